@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/dev
+	$(BIN)/python examples/listops.py
+
+test: .venv/dev
+	$(BIN)/python -m pytest -q
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/benchmarks
+	$(BIN)/python benchmarks/sst.py $(if $(SST),--data $(SST))
+
+# One marker file per extra in pyproject.toml. Development pins torch; the package does not.
+.venv/dev .venv/benchmarks: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[$(@F)]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Record ordinary Python, written for one example, into the engine."""

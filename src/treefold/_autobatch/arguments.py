@@ -1,0 +1,51 @@
+"""Split one call's arguments into a spec, which groups calls, and the operands to stack."""
+
+from collections.abc import Callable
+from typing import Any
+
+from treefold._autobatch.constants import NUMERIC
+from treefold._autobatch.pending import Example, Pending, settle
+from treefold._autobatch.spec import Spec, Whole
+from treefold._autobatch.structure import split
+from treefold._engine.signature import RowType
+
+
+class Arguments:
+    __slots__ = ("_constant", "_example", "lengths", "operands")
+
+    def __init__(
+        self, example: Example | None, constant: Callable[[Any], tuple[RowType, Any]]
+    ) -> None:
+        """`constant` gives the type and operand of a number, array or real tensor."""
+        self._example, self._constant = example, constant
+        self.operands: list[Any] = []
+        self.lengths: list[int] = []
+
+    def of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spec:
+        """The spec of `(kwargs, *args)`."""
+        keywords = self.describe(dict(sorted(kwargs.items()))) if kwargs else _NO_KEYWORDS
+        return tuple, keywords, *map(self.describe, args)
+
+    def describe(self, x: Any) -> Spec:
+        kind = type(x)
+        if kind is Pending:
+            if x.example is self._example:
+                self.operands.append(x.value)
+                return x.row_type
+            x = settle(x)
+        elif kind is tuple:
+            return tuple, *map(self.describe, x)
+        if isinstance(x, NUMERIC):
+            row_type, operand = self._constant(x)
+            self.operands.append(operand)
+            return row_type
+        if kind is Whole:
+            return x
+        if isinstance(x, list):
+            raise TypeError("an operation cannot take a list; pass a tuple, or use td.shared")
+        if parts := split(x):
+            return parts[0], *map(self.describe, parts[1])
+        return Whole(x)
+
+
+_NO_KEYWORDS = (dict,)

@@ -1,0 +1,109 @@
+"""Run a user's batched function on a batch, and hold its results to what was promised."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from treefold._autobatch.constants import changed_after_recording
+from treefold._autobatch.context import switched
+from treefold._autobatch.pending import settle
+from treefold._autobatch.spec import Spec, Whole, build, show, slots, wholes
+from treefold._autobatch.structure import split
+from treefold._engine.internals import version
+from treefold._engine.mode import Mode
+from treefold._engine.signature import Batch, RowType, Signature
+
+
+class Callee(NamedTuple):
+    """An operation, apart from any wrapper: two wrappers around one module are one operation."""
+
+    function: Callable[..., Any]
+    label: str | None = None
+
+
+class Outcome(NamedTuple):
+    """What a probe found that calls with one signature do."""
+
+    results: Spec
+    overwrites: tuple[int, ...] = ()
+    """The argument slots that are written to. Their new values follow the results."""
+
+
+class ChangedOutcome(RuntimeError):
+    """An operation did not do what it did when it was probed."""
+
+
+def call(callee: Callee, arguments: Spec, batch: Batch) -> tuple[Spec, list[Tensor]]:
+    """Call the function, and return the spec and the tensors of its results."""
+    if not batch.tensors:
+        raise TypeError(
+            "an operation needs at least one tensor or number among its arguments, "
+            "or it cannot tell how many rows to return"
+        )
+    kwargs, *args = build(arguments, iter(batch.tensors))
+    with switched(None, inside_operation=True):
+        result = callee.function(*args, **kwargs)
+        tensors: list[Tensor] = []
+        return _describe(result, batch, tensors), tensors
+
+
+def _describe(result: Any, batch: Batch, tensors: list[Tensor]) -> Spec:
+    if isinstance(result, Tensor):
+        result = settle(result)
+        shape = tuple(result.shape)
+        if shape[:1] != (batch.rows,):
+            raise ValueError(
+                f"an operation must return one row per call, but for {batch.rows} it returned "
+                f"shape {list(shape)}. Keep the first axis: a loss needs reduction='none'."
+            )
+        tensors.append(result)
+        return RowType(shape[1:], result.dtype)
+    if result is None:
+        return Whole(None)
+    if parts := split(result):
+        return parts[0], *[_describe(item, batch, tensors) for item in parts[1]]
+    raise TypeError(
+        "an operation must return tensors or None, alone or in tuples, dataclasses and dicts, "
+        f"not {type(result).__name__}"
+    )
+
+
+class OperationSignature(Signature):
+    def __init__(
+        self,
+        callee: Callee,
+        spec: Spec,
+        outcome: Outcome,
+        mode: Mode,
+        name: Callable[[Callee], str],
+    ) -> None:
+        arguments = slots(spec)
+        results = slots(outcome.results) + tuple(arguments[i] for i in outcome.overwrites)
+        super().__init__(arguments, results, 0, mode)
+        self.callee, self.spec, self.outcome, self._name = callee, spec, outcome, name
+        self._shared = [(x, version(x)) for x in wholes(spec) if isinstance(x, Tensor)]
+
+    @property
+    def name(self) -> str:
+        return self._name(self.callee)
+
+    def run(self, batch: Batch) -> Sequence[Tensor]:
+        for tensor, before in self._shared:
+            if version(tensor) != before:
+                raise changed_after_recording(tensor)
+        given, overwrites = batch.tensors, self.outcome.overwrites
+        versions = list(map(version, given))
+        if overwrites:
+            copies = [x.clone() if i in overwrites else x for i, x in enumerate(given)]
+            batch = batch._replace(tensors=copies)
+        results, tensors = call(self.callee, self.spec, batch)
+        if results != self.outcome.results:
+            raise ChangedOutcome(
+                f"an operation returned {show(results)} for each call, where it had returned "
+                f"{show(self.outcome.results)}. These types must not depend on the values or the "
+                "number of rows. If the model has changed, make its weaves again."
+            )
+        if versions != list(map(version, given)):
+            raise ChangedOutcome("an operation writes to its arguments for some values only")
+        return tensors + [batch.tensors[i] for i in overwrites]

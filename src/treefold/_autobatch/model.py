@@ -1,0 +1,178 @@
+"""`autobatch`: a module over a batch of examples, from a function of one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from treefold._autobatch import weaving
+from treefold._autobatch.callee import ChangedOutcome
+from treefold._autobatch.constants import Setting
+from treefold._autobatch.directory import Directory
+from treefold._autobatch.pending import settle
+from treefold._autobatch.probe import forget_outcomes
+from treefold._autobatch.recorder import Recorder
+from treefold._autobatch.results import Assemble, Results
+from treefold._autobatch.weave import Precision, Weave, load
+from treefold._autobatch.wrapper import Wrapper
+from treefold._engine.executor import Executor, Observer
+from treefold._engine.mode import current_mode
+
+
+class Autobatch(Wrapper):
+    """What `autobatch` returns."""
+
+    _function: Callable[..., Any]
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        stack: bool,
+        max_rows: int | None,
+        max_calls: int | None,
+        device: torch.device | None,
+    ) -> None:
+        owner = getattr(function, "__self__", None)
+        super().__init__(owner if isinstance(owner, nn.Module) else function)
+        vars(self)["_function"] = function  # not as a child, which would change the keys
+        self._stack, self._max_rows, self._max_calls = stack, max_rows, max_calls
+        self._device = device
+        self._forms: dict[str, Any] = {}
+
+    def forward(self, *args: Iterable[Any], **kwargs: Any) -> Any:
+        return self._run(examples_of(args), kwargs)
+
+    def weave(self, *args: Any, **kwargs: Any) -> Weave:
+        """Record one example's calls, so that later batches need not run its Python again."""
+        function = partial(self._function, *args, **kwargs)
+        return self._weave(0, 1, partial(weaving.weave, function=function))
+
+    def __repr__(self) -> str:
+        return f"autobatch({self._function!r})"
+
+    def _run(
+        self,
+        examples: list[tuple[Any, ...]],
+        kwargs: dict[str, Any],
+        observer: Observer | None = None,
+        max_rows: int | None = None,
+    ) -> Any:
+        directory = Directory(self._function)
+        setting = directory.setting(self._device)
+        executor = Executor(len(examples), setting.device, max_rows or self._max_rows, observer)
+        try:
+            if any(isinstance(example[0], Weave) for example in examples):
+                weaves = self._weaves(examples, kwargs, setting)
+                signatures, calls, first_values = load(weaves, directory, setting, executor)
+                results = Results(setting, self._forms, first_values)
+                assemble = self._collect(results, [weave._result for weave in weaves])
+                return assemble(executor.run(signatures, calls, results.outputs))
+
+            with closing(Recorder(directory, setting, executor, self._max_calls)) as recorder:
+                returned: list[Any] = []
+                owners: list[Any] = []
+                for index, example in enumerate(examples):
+                    returned.append(
+                        recorder.record(index, partial(self._function, *example, **kwargs))
+                    )
+                    owners.append(recorder.example)
+                results = Results(setting, self._forms, np.zeros(len(examples), np.int64), owners)
+                assemble = self._collect(results, returned)
+                return assemble(recorder.finish(results.outputs))
+        except ChangedOutcome:
+            forget_outcomes()
+            raise
+
+    def _collect(self, results: Results, returned: Sequence[Any]) -> Assemble:
+        return results.stacked(returned) if self._stack else results.separate(returned)
+
+    def _weaves(
+        self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any], setting: Setting
+    ) -> list[Weave]:
+        """A weave for each example, with the dtypes of this batch."""
+        if kwargs or len(examples[0]) > 1:
+            raise TypeError("a weave holds all its arguments already; give them to model.weave")
+        precision = Precision(setting.dtype, current_mode().autocast)
+        weaves = []
+        for index, (weave,) in enumerate(examples):
+            if not isinstance(weave, Weave):
+                make = partial(weaving.weave, function=partial(self._function, weave))
+                weave = self._weave(index, len(examples), make)
+            elif weave._precision != precision:
+                if precision not in weave._converted:
+                    make = partial(weaving.convert, old=weave)
+                    weave._converted[precision] = self._weave(index, len(examples), make)
+                weave = weave._converted[precision]
+            weaves.append(weave)
+        return weaves
+
+    def _weave(self, index: int, total: int, make: Callable[[Recorder], Weave]) -> Weave:
+        directory = Directory(self._function)
+        setting = directory.setting(self._device)
+        executor = Executor(total, setting.device)
+        with closing(Recorder(directory, setting, executor, self._max_calls)) as recorder:
+            weave: Weave = recorder.record(index, partial(make, recorder))
+            return weave
+
+
+def examples_of(args: Sequence[Iterable[Any]]) -> list[tuple[Any, ...]]:
+    """The positional arguments of each example."""
+    if not args:
+        raise TypeError("the model needs a batch: a positional argument with one item per example")
+    for position, arg in enumerate(args):
+        if isinstance(arg, Mapping | str | bytes) or not hasattr(arg, "__iter__") | hasattr(
+            arg, "__getitem__"
+        ):
+            raise TypeError(
+                f"argument {position} must hold one item per example, but it is a "
+                f"{type(arg).__name__}. Put one example in a list; pass what all share by keyword."
+            )
+    columns = [list(settle(arg)) for arg in args]
+    if len(set(map(len, columns))) > 1:
+        raise ValueError(
+            f"the arguments have different numbers of examples: {[*map(len, columns)]}"
+        )
+    return list(zip(*columns, strict=True))
+
+
+def autobatch(
+    f: Callable[..., Any],
+    *,
+    stack: bool = True,
+    max_rows: int | None = None,
+    max_calls: int | None = 2_000_000,
+    device: torch.device | str | None = None,
+) -> Autobatch:
+    """Turn a module, function or method for one example into a module for a batch of them.
+
+    The result maps `f` over its positional arguments, as `map` does, and runs the calls that the
+    examples make as a few batched steps. Keyword arguments go to every example whole.
+
+    Args:
+        f: The model for one example. It, or a method's owner, becomes `.module`.
+        stack: Stack the results by example, with lists as `Ragged`. If false, give a plain list.
+        max_rows: The most calls in one step.
+        max_calls: The most calls by one example, which stops one that never ends.
+        device: Where values go. By default, where the parameters are.
+
+    >>> import treefold as td
+    >>> add = td.batched(torch.add)
+    >>> def total(tree):
+    ...     return add(total(tree[0]), total(tree[1])) if isinstance(tree, tuple) else tree
+    >>> td.autobatch(total)([(1, (2, 3)), (4, 5), 6])
+    tensor([6, 9, 6])
+    """
+    if not callable(f) or isinstance(f, type):
+        raise TypeError(
+            f"td.autobatch needs a module instance, a function or a method, not {f!r:.80}"
+        )
+    for name, limit in {"max_rows": max_rows, "max_calls": max_calls}.items():
+        if limit is not None and not (isinstance(limit, int) and limit > 0):
+            raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
+    return Autobatch(
+        f, stack, max_rows, max_calls, None if device is None else torch.device(device)
+    )

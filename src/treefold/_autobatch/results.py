@@ -1,0 +1,232 @@
+"""Turn the examples' results into the batch's result.
+
+This takes two moves, because the executor wants to know all outputs before it runs: first note
+which values are needed, then assemble the result from their tensors.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._autobatch.constants import NUMERIC, Setting
+from treefold._autobatch.pending import Example, Pending, settle
+from treefold._autobatch.structure import Keyed, Kind, join, map_leaves, split
+from treefold._engine.arrays import Ints, bounds, ints, slices
+from treefold._engine.blame import name_example
+from treefold._engine.layout import Values
+from treefold._engine.ragged import Ragged
+from treefold._engine.signature import RowType
+
+Assemble = Callable[[Sequence[Tensor]], Any]
+
+
+class Stored:
+    """A pending value in a weave's result."""
+
+    __slots__ = ("row_type", "value")
+
+    def __init__(self, row_type: RowType, value: int) -> None:
+        self.row_type, self.value = row_type, value
+
+
+class _Container(NamedTuple):
+    kind: Kind
+    size: int
+
+
+class Results:
+    def __init__(
+        self,
+        setting: Setting,
+        forms: dict[str, Any],
+        first_values: Ints,
+        examples: Sequence[Example] = (),
+    ) -> None:
+        """`forms` tells what earlier batches had at each path, for when this one has nothing there.
+
+        `first_values` is what each example's value numbers start from.
+        """
+        self.outputs: list[Values] = []
+        self._setting, self._forms = setting, forms
+        self._first_values, self._examples = first_values, examples
+
+    def stacked(self, results: Sequence[Any]) -> Assemble:
+        if not results and "result" not in self._forms:
+            raise ValueError(
+                "the batch is empty, and the model has not run yet, so the types of its results "
+                "are not known"
+            )
+        return self._column(results, np.arange(len(results)), "result")
+
+    def separate(self, results: Sequence[Any]) -> Assemble:
+        numbers: dict[RowType, dict[int, None]] = {}
+
+        def note(x: Any, example: int) -> Any:
+            if type(x := self._own(x, example)) not in (Pending, Stored):
+                return x
+            value = x.value + int(self._first_values[example])
+            numbers.setdefault(x.row_type, {})[value] = None
+            return Stored(x.row_type, value)
+
+        noted = [map_leaves(partial(note, example=i), result) for i, result in enumerate(results)]
+        self.outputs += [Values(type, ints(list(found))) for type, found in numbers.items()]
+
+        def assemble(tensors: Sequence[Tensor]) -> Any:
+            # Copies, because autograd forbids writing to one of several views made at once.
+            rows = (row.clone() for tensor in tensors for row in tensor)
+            by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
+            return map_leaves(lambda x: by_value[x.value] if type(x) is Stored else x, noted)
+
+        return assemble
+
+    def _own(self, x: Any, example: int) -> Any:
+        if type(x) is not Pending or (self._examples and x.example is self._examples[example]):
+            return x
+        try:
+            return settle(x)
+        except RuntimeError as error:
+            name_example(error, int(example), len(self._first_values))
+            raise
+
+    def _column(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
+        """Stack what the examples have at one path. `examples` says whose each item is."""
+        form = self._form(items, examples, path)
+        if form is Tensor:
+            return self._numbers(items, examples, path)
+        if form is list:
+            lengths = [len(item) for item in items]
+            members = list(chain.from_iterable(items))
+            inner = self._column(members, examples.repeat(lengths), f"{path}[:]")
+            edges, device = bounds(lengths), self._setting.device
+            return lambda tensors: _grouped(
+                inner(tensors), edges, torch.from_numpy(edges).to(device)
+            )
+        if form is object:
+            return lambda _: list(items)
+        kind, size = form
+        keys: Sequence[Hashable] = kind.keys if isinstance(kind, Keyed) else range(size)
+        if issubclass(getattr(kind, "container", kind), tuple | dict):
+            columns = [[item[key] for item in items] for key in keys]
+        else:
+            columns = [[getattr(item, str(key)) for item in items] for key in keys]
+        parts = [
+            self._column(column, examples, f"{path}[{key!r}]")
+            for key, column in zip(keys, columns, strict=True)
+        ]
+        return lambda tensors: join(kind, [part(tensors) for part in parts])
+
+    def _form(self, items: Sequence[Any], examples: Ints, path: str) -> Any:
+        if not items:
+            return self._forms.get(path, Tensor)
+        form = self._forms[path] = _form(items[0])
+        if isinstance(form, _Container) or len(set(map(type, items))) > 1:
+            for item, example in zip(items, examples.tolist(), strict=True):
+                if not _alike(other := _form(item), form):
+                    raise self._differs(path, _show(form, items[0]), _show(other, item), example)
+        return form
+
+    def _numbers(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
+        setting, forms = self._setting, self._forms
+        if not items:
+            shape, dtype = forms.get(f"{path}.type", ((), setting.dtype))
+            return lambda _: torch.empty(0, *shape, dtype=dtype, device=setting.device)
+        if self._examples or Pending in set(map(type, items)):
+            items = list(map(self._own, items, examples.tolist()))
+        places: dict[Any, list[int]] = {}
+        for place, item in enumerate(items):
+            places.setdefault(getattr(item, "row_type", None), []).append(place)
+        real = places.pop(None, [])
+        shapes = {found[0]: type.shape for type, found in places.items()}
+        shapes |= {place: tuple(getattr(items[place], "shape", ())) for place in real}
+        for place in sorted(shapes):
+            if shapes[place] != shapes[0]:
+                first, other = (f"shape {list(shapes[i])}" for i in (0, place))
+                raise self._differs(path, first, other, int(examples[place]))
+
+        read = slice(len(self.outputs), len(self.outputs) + len(places))
+        for row_type, found in places.items():
+            values = ints([items[place].value for place in found])
+            self.outputs.append(Values(row_type, values + self._first_values[examples[found]]))
+
+        def assemble(tensors: Sequence[Tensor]) -> Tensor:
+            parts = list(tensors[read])
+            if real:
+                parts.append(_stack([items[place] for place in real], parts, setting))
+            result = parts[0]
+            if len(parts) > 1:
+                result = torch.cat(parts)[torch.tensor([*chain(*places.values(), real)]).argsort()]
+            forms[f"{path}.type"] = tuple(result.shape[1:]), result.dtype
+            return result
+
+        return assemble
+
+    def _differs(self, path: str, first: str, other: str, example: int) -> ValueError:
+        error = ValueError(
+            f"the results cannot be stacked: {path} has {other} here, but began with {first}. "
+            "Return a list for something of varying length, or give autobatch stack=False."
+        )
+        name_example(error, example, len(self._first_values))
+        return error
+
+
+def _form(item: Any) -> Any:
+    if isinstance(item, (Stored, *NUMERIC)) and not _is_text(item):
+        return Tensor
+    if isinstance(item, list):
+        return list
+    parts = split(item)
+    return _Container(parts[0], len(parts[1])) if parts else object
+
+
+def _is_text(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype.kind not in "biufc"
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Whether two forms are the same, but for the order of keys."""
+    if one == other:
+        return True
+    a, b = (getattr(form, "kind", None) for form in (one, other))
+    keyed = isinstance(a, Keyed) and isinstance(b, Keyed)
+    return keyed and a.container is b.container and set(a.keys) == set(b.keys)  # type: ignore[union-attr]
+
+
+def _show(form: Any, item: Any) -> str:
+    if form is Tensor:
+        return "a tensor or number"
+    if not isinstance(form, _Container):
+        return "None" if item is None else f"a {type(item).__name__}"
+    return f"a {type(item).__name__} of {getattr(form.kind, 'keys', form.size)}"
+
+
+def _stack(items: list[Any], beside: list[Tensor], setting: Setting) -> Tensor:
+    """Stack real tensors and numbers. Numbers take the dtype of the tensors, if they fit it."""
+    tensors = [*beside, *(x for x in items if isinstance(x, Tensor))]
+    if not tensors:
+        return setting.tensor(np.array(items))
+    like = tensors[0]
+    if like.is_floating_point():
+        setting = setting._replace(dtype=like.dtype)
+
+    def convert(item: Any) -> Tensor:
+        tensor = setting.tensor(item)
+        if isinstance(item, Tensor):
+            return tensor
+        cast = tensor.to(like.dtype)
+        return cast if like.is_floating_point() or np.all(cast.tolist() == item) else tensor
+
+    return torch.stack(list(map(convert, items)))
+
+
+def _grouped(members: Any, edges: Ints, offsets: Tensor) -> Any:
+    """Share out stacked members among their lists. A list of tuples gives a tuple of `Ragged`s."""
+    if isinstance(members, list):
+        return [members[part] for part in slices(edges)]
+    if parts := split(members):
+        return join(parts[0], [_grouped(item, edges, offsets) for item in parts[1]])
+    return Ragged(members, offsets)

@@ -1,0 +1,186 @@
+"""One example's calls, recorded once and run many times.
+
+A weave refers to operations and weights by name, so it runs on whichever model is given it, with
+the weights that model has then.
+"""
+
+import pickle
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._autobatch.callee import Callee, OperationSignature, Outcome
+from treefold._autobatch.constants import Group, Setting
+from treefold._autobatch.directory import Directory
+from treefold._autobatch.spec import Spec, Whole, map_spec
+from treefold._autobatch.structure import leaves, map_leaves
+from treefold._engine.arrays import Ints, bounds, ints
+from treefold._engine.blame import name_example
+from treefold._engine.executor import Executor
+from treefold._engine.mode import TRAINING, Mode, current_mode
+from treefold._engine.signature import Signature
+from treefold._engine.tape import Calls, merge
+
+
+class Name:
+    """Stands for an operation, module or weight of the model."""
+
+    def __init__(self, text: str, unfindable: Any = None) -> None:
+        """`unfindable` is the thing itself if the name does not single it out."""
+        self.text, self.unfindable = text, unfindable
+
+    def __eq__(self, other: object) -> bool:
+        same = isinstance(other, Name) and self.text == other.text
+        return same and self.unfindable == other.unfindable  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.unfindable is not None:
+            raise pickle.PicklingError(
+                f"this weave cannot be saved or sent: {self.text!r} does not name exactly one "
+                "operation. Make it an attribute of the model, or give td.batched a unique name=."
+            )
+        return Name, (self.text,)
+
+    def find(self, directory: Directory) -> Any:
+        if self.unfindable is not None:
+            return self.unfindable
+        found = directory.find(self.text)
+        if len(found) != 1:
+            raise ValueError(
+                f"a weave refers to {self.text!r}, and this model has {len(found) or 'nothing'} "
+                "by that name. Was it made for another model?"
+            )
+        return found[0]
+
+
+class Portable:
+    """A signature with names in place of the model's parts. Equal ones are one object."""
+
+    parts: tuple[Name, str | None, Spec, Outcome, Mode]
+
+    def __new__(cls, *parts: Any) -> "Portable":
+        new = super().__new__(cls)
+        new.parts = parts
+        return _interned.setdefault(parts, new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Portable, self.parts
+
+    def bind(self, directory: Directory, outer: Mode) -> OperationSignature:
+        name, label, spec, outcome, mode = self.parts
+
+        def find(part: Spec) -> Spec:
+            if type(part) is not Whole:
+                return part
+            return Whole(
+                map_shared(lambda x: x.find(directory) if type(x) is Name else x, part.value)
+            )
+
+        mode = mode._replace(
+            grad=mode.grad and outer.grad, inference=mode.inference or outer.inference
+        )
+        callee = Callee(name.find(directory), label)
+        return OperationSignature(callee, map_spec(find, spec), outcome, mode, directory.title)
+
+
+_interned: weakref.WeakValueDictionary[Hashable, Portable] = weakref.WeakValueDictionary()
+
+
+def map_shared(function: Any, value: Any) -> Any:
+    """Map the leaves of a shared value. It stays the same object if they all do."""
+    if all(function(leaf) is leaf for leaf in leaves(value)):
+        return value
+    return map_leaves(function, value)
+
+
+class Precision(NamedTuple):
+    """What the dtypes in a weave depend on."""
+
+    dtype: torch.dtype
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+
+@dataclass(eq=False, repr=False)
+class Weave:
+    """One example's calls, as `model.weave(example)` recorded them. `model(weaves)` runs them.
+
+    It can be pickled, and runs on any copy of the model. `len(weave)` is the number of calls.
+    """
+
+    _calls: Calls
+    _signatures: tuple[Portable, ...]
+    _constants: list[Group]
+    _weights: list[tuple[int, Name]]
+    """Values that are parameters or buffers."""
+    _flags: tuple[tuple[Name, bool], ...]
+    """The modules whose training flag the example read, and what it saw."""
+    _result: Any
+    _precision: Precision
+    _converted: dict[Precision, "Weave"] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self._calls.table)
+
+    def __repr__(self) -> str:
+        return f"<Weave of {len(self)} calls>"
+
+
+def load(
+    weaves: Sequence[Weave], directory: Directory, setting: Setting, executor: Executor
+) -> tuple[list[Signature], Calls, Ints]:
+    """Give the executor the weaves' constants. Return their calls, and each one's first value."""
+    first_values = bounds([weave._calls.values for weave in weaves])[:-1]
+    mode = current_mode()
+    signatures: list[Signature] = []
+    numbers: dict[Portable, int] = {}
+    groups: dict[Hashable, list[tuple[Ints, Any]]] = {}
+    weights: dict[Name, tuple[Tensor, list[int]]] = {}
+    flags: set[Hashable] = set()
+    for index, (weave, first) in enumerate(zip(weaves, first_values.tolist(), strict=True)):
+        try:
+            for portable in weave._signatures:
+                if portable not in numbers:
+                    numbers[portable] = len(signatures)
+                    signatures.append(portable.bind(directory, mode))
+            for value, name in weave._weights:
+                if name not in weights:
+                    weights[name] = name.find(directory), []
+                weights[name][1].append(first + value)
+            if weave._flags not in flags:
+                check_flags(weave, directory)
+                flags.add(weave._flags)
+        except ValueError as error:
+            name_example(error, index, len(weaves))
+            raise
+        for values, rows in weave._constants:
+            groups.setdefault((rows.dtype, rows.shape[1:], rows.device), []).append(
+                (first + values, rows)
+            )
+
+    with TRAINING.entered():
+        for group in groups.values():
+            values, rows = zip(*group, strict=True)
+            joined = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
+            executor.load(np.concatenate(values), setting.tensor(joined))
+        for weight, found in weights.values():
+            executor.load(ints(found), torch.stack([setting.tensor(weight)] * len(found)))
+    own_numbers = ([numbers[portable] for portable in weave._signatures] for weave in weaves)
+    return signatures, merge([weave._calls for weave in weaves], own_numbers), first_values
+
+
+def check_flags(weave: Weave, directory: Directory) -> None:
+    for name, training in weave._flags:
+        if name.find(directory).training != training:
+            then, now = ("train", "eval") if training else ("eval", "train")
+            raise ValueError(
+                f"a weave read the training flag of {name.text or 'the model'} under {then}(), so "
+                f"it cannot run under {now}(). Weave again, or read the flag inside an operation."
+            )

@@ -1,0 +1,63 @@
+"""Integer-array idioms that let merging and scheduling go without a Python loop per call."""
+
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+
+def ints(values: ArrayLike) -> Ints:
+    return np.array(values, dtype=np.int64)
+
+
+def bounds(sizes: ArrayLike) -> Ints:
+    """Where runs of these sizes start when laid end to end, and where the last one stops.
+
+    >>> bounds([2, 0, 3]).tolist()
+    [0, 2, 2, 5]
+    """
+    sizes = np.asarray(sizes, dtype=np.int64)
+    result = np.zeros(len(sizes) + 1, dtype=np.int64)
+    sizes.cumsum(out=result[1:])
+    return result
+
+
+def slices(edges: Ints) -> list[slice]:
+    """The runs between bounds."""
+    return [slice(start, stop) for start, stop in pairwise(edges.tolist())]
+
+
+def ranges(starts: Ints | int, sizes: Ints) -> Ints:
+    """Several ranges, joined.
+
+    >>> ranges(ints([10, 20]), ints([2, 3])).tolist()
+    [10, 11, 20, 21, 22]
+    """
+    edges = bounds(sizes)
+    return (starts - edges[:-1]).repeat(sizes) + np.arange(edges[-1])
+
+
+def owners(sizes: Ints) -> Ints:
+    """The run that each item belongs to.
+
+    >>> owners(ints([2, 0, 1])).tolist()
+    [0, 0, 2]
+    """
+    return np.arange(len(sizes)).repeat(sizes)
+
+
+def distinct_pairs(left: Ints, right: Ints) -> tuple[Ints, Ints]:
+    """The distinct pairs of two columns of non-negative numbers, sorted."""
+    width = right.max(initial=0) + 1
+    codes = np.sort(left * width + right)
+    return np.divmod(codes[np.diff(codes, prepend=-1) != 0], width)
+
+
+def with_room(array: Ints, size: int) -> Ints:
+    """The array, padded with -1 to at least this size. Doubling keeps repeated growth linear."""
+    if size <= len(array):
+        return array
+    return np.concatenate([array, np.full(max(size - len(array), len(array)), -1)])

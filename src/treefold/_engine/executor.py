@@ -1,0 +1,101 @@
+"""Run recorded calls as batched steps. More calls may follow, and read what earlier ones made."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from treefold._engine.arrays import Ints, ints
+from treefold._engine.blame import failing_row, name_example, name_operation
+from treefold._engine.buffers import Buffers
+from treefold._engine.layout import Layout, Read, Values
+from treefold._engine.mode import TRAINING
+from treefold._engine.schedule import schedule
+from treefold._engine.signature import Batch, RowType, Signature
+from treefold._engine.tape import Calls
+from treefold._engine.weights import DeferredWeights
+
+Observer = Callable[[Signature, Batch, Ints], None]
+"""Is shown each step before it runs: its signature, its arguments, and each row's example."""
+
+
+class Executor:
+    """The computed values of one batch of examples."""
+
+    def __init__(
+        self,
+        examples: int,
+        device: torch.device,
+        max_rows: int | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self.examples, self.device = examples, device
+        self.max_rows, self.observer = max_rows, observer
+        self.layout = Layout()
+        self._buffers = Buffers(self.layout, device)
+        self._weights = DeferredWeights()
+        self._weightless: set[Signature] = set()
+
+    def load(self, values: Ints, tensor: Tensor) -> None:
+        """Give values that no call makes: a row of the tensor for each."""
+        type = RowType(tuple(tensor.shape[1:]), tensor.dtype)
+        block = self.layout.add_blocks([type], values, ints([len(values)]))
+        self._buffers.blocks[block] = tensor
+
+    def run(
+        self, signatures: Sequence[Signature], calls: Calls, outputs: Sequence[Values]
+    ) -> list[Tensor]:
+        """Run all the calls, and return a tensor for each of `outputs`."""
+        plan = schedule(self.layout, signatures, calls, outputs, self.max_rows)
+        indices = self._to_device(plan.indices)
+        buffers = self._buffers
+        for signature, rows, reads, offsets, first_block in plan.steps:
+            with signature.mode.entered():
+                batch = Batch(
+                    rows.stop - rows.start,
+                    buffers.gather(reads, indices),
+                    [indices[part] for part in offsets],
+                )
+                results = self._step(signature, batch, plan.examples[rows])
+            buffers.blocks.update(enumerate(results, first_block))
+        return self._copies(plan.outputs, indices)
+
+    def read(self, values: Values) -> Tensor:
+        """Values that are computed already, as a new tensor."""
+        reads, indices = self.layout.reads(
+            [values.type], values.numbers, ints([len(values.numbers)])
+        )
+        return self._copies(reads, self._to_device(indices))[0]
+
+    def _step(self, signature: Signature, batch: Batch, examples: Ints) -> Sequence[Tensor]:
+        if self.observer:
+            self.observer(signature, batch, examples)
+        try:
+            # The mode costs a little on every torch call, so it is dropped where it found nothing.
+            if not signature.mode.grad or signature in self._weightless:
+                return signature.run(batch)
+            uses = self._weights.uses
+            with self._weights:
+                results = signature.run(batch)
+            if self._weights.uses == uses:
+                self._weightless.add(signature)
+            return results
+        except Exception as error:
+            row = failing_row(signature, batch, error, self.device)
+            if row is None:
+                error.add_note(
+                    f"  example:   none fails alone, only these {batch.rows} calls together"
+                )
+            else:
+                name_example(error, int(examples[row]), self.examples)
+            name_operation(error, signature.name, signature.arguments)
+            raise
+
+    def _copies(self, reads: Sequence[Read], indices: Tensor) -> list[Tensor]:
+        # One gather each, so that backward from one output never enters the graph of another.
+        tensors = [self._buffers.gather([read], indices)[0] for read in reads]
+        return [x.clone() if read.whole else x for read, x in zip(reads, tensors, strict=True)]
+
+    def _to_device(self, indices: Ints) -> Tensor:
+        with TRAINING.entered():
+            return torch.from_numpy(indices).to(self.device, non_blocking=True)

@@ -1,0 +1,46 @@
+"""The thread's autograd and autocast switches, as a value that a recorded call can carry."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+
+from treefold._engine.internals import any_autocast_enabled
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class Mode(NamedTuple):
+    grad: bool
+    inference: bool = False
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    """Each device type that has autocast on, with its dtype."""
+
+    def entered(self) -> AbstractContextManager[None]:
+        return nullcontext() if self == current_mode() else self._switched()
+
+    @contextmanager
+    def _switched(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for device, dtype in (
+                dict.fromkeys(dict(current_mode().autocast)) | dict(self.autocast)
+            ).items():
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            yield
+
+
+TRAINING = Mode(grad=True)
+_WITHOUT_AUTOCAST = [
+    [Mode(grad, inference) for inference in (False, True)] for grad in (False, True)
+]
+
+
+def current_mode() -> Mode:
+    mode = _WITHOUT_AUTOCAST[torch.is_grad_enabled()][torch.is_inference_mode_enabled()]
+    if not any_autocast_enabled():
+        return mode
+    devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return mode._replace(autocast=tuple((d, torch.get_autocast_dtype(d)) for d in devices))

@@ -1,0 +1,82 @@
+"""Decide which calls share a step, and the order of the steps.
+
+Signatures that feed one another in a circle form a cycle. Cycles run one after another, each by
+depth within itself, so a signature in no cycle runs once. Calls are numbered in the order of
+recording; an edge goes from the call that writes a value to one that reads it, and edges come
+sorted by reader.
+"""
+
+import numpy as np
+
+from treefold._engine.arrays import Bools, Ints, distinct_pairs, ints, ranges
+
+
+def assign_steps(kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None) -> Ints:
+    """The step of each call. Only calls of one kind share a step."""
+    ranks = _cycle_ranks(int(kinds.max(initial=0)) + 1, kinds[writers], kinds[readers])[kinds]
+    within = ranks[writers] == ranks[readers]
+    depths = _depths(len(kinds), writers[within], readers[within])
+
+    keys = np.stack([kinds, depths, ranks])
+    order = np.lexsort(keys)
+    starts = np.diff(keys[:, order], prepend=-1).any(axis=0)
+    if max_rows is not None:
+        starts = ranges(0, np.bincount(starts.cumsum() - 1)) % max_rows == 0
+    steps = np.empty_like(kinds)
+    steps[order] = starts.cumsum() - 1
+    return steps
+
+
+def reaching(targets: Bools, writers: Ints, readers: Ints) -> Bools:
+    """Which calls are targets, or lead to one."""
+    used = targets.copy()
+    used[writers] = True
+    if used.all():  # every path then ends at a target
+        return used
+    reached = targets.tolist()
+    for writer, reader in zip(writers[::-1].tolist(), readers[::-1].tolist(), strict=True):
+        if reached[reader]:
+            reached[writer] = True
+    return np.array(reached, dtype=np.bool_)
+
+
+def _depths(calls: int, writers: Ints, readers: Ints) -> Ints:
+    depths = [0] * calls
+    for writer, reader in zip(writers.tolist(), readers.tolist(), strict=True):
+        if depths[writer] >= depths[reader]:
+            depths[reader] = depths[writer] + 1
+    return ints(depths)
+
+
+def _cycle_ranks(nodes: int, tails: Ints, heads: Ints) -> Ints:
+    """Number the strongly connected components so that edges never lead to a lower number.
+
+    This is Kosaraju's algorithm: taken in reverse order of finishing a depth-first search, each
+    node claims all its unclaimed ancestors.
+    """
+    successors: list[list[int]] = [[] for _ in range(nodes)]
+    predecessors: list[list[int]] = [[] for _ in range(nodes)]
+    tails, heads = distinct_pairs(tails, heads)
+    for tail, head in zip(tails.tolist(), heads.tolist(), strict=True):
+        successors[tail].append(head)
+        predecessors[head].append(tail)
+
+    finished, seen = [], [False] * nodes
+    stack = list(range(nodes))
+    while stack:
+        node = stack.pop()
+        if node < 0:
+            finished.append(~node)
+        elif not seen[node]:
+            seen[node] = True
+            stack += [~node, *successors[node]]
+
+    ranks = [-1] * nodes
+    for rank, root in enumerate(reversed(finished)):
+        stack = [root]
+        while stack:
+            node = stack.pop()
+            if ranks[node] < 0:
+                ranks[node] = rank
+                stack += predecessors[node]
+    return ints(ranks)

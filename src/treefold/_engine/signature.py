@@ -1,0 +1,83 @@
+"""What the engine knows about a kind of call: its types, its mode, and how to run a batch of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treefold._engine.arrays import bounds, ints, ranges
+from treefold._engine.mode import Mode
+
+
+class RowType(NamedTuple):
+    """The shape and dtype of one example's value, without the batch axis.
+
+    >>> print(RowType((2, 3), torch.float32))
+    float32[2, 3]
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+class Slot(NamedTuple):
+    """One argument or result: a value per call, or one per member of one of the call's lists."""
+
+    type: RowType
+    list_index: int = -1
+
+    def __str__(self) -> str:
+        return str(self.type) if self.list_index < 0 else f"list of {self.type}"
+
+
+class Batch(NamedTuple):
+    """The arguments of several calls: a tensor per slot, and the offsets of each list."""
+
+    rows: int
+    tensors: Sequence[Tensor]
+    offsets: Sequence[Tensor] = ()
+
+    def size(self, slot: Slot) -> int:
+        """How many values a slot holds. For a list, this waits for the device."""
+        return self.rows if slot.list_index < 0 else int(self.offsets[slot.list_index][-1])
+
+    def take(self, slots: Sequence[Slot], rows: Sequence[int]) -> "Batch":
+        """A copy that holds only these calls."""
+        chosen = ints(rows)
+        members, offsets = [], []
+        for tensor in self.offsets:
+            edges = ints(tensor.tolist())
+            sizes = edges[chosen + 1] - edges[chosen]
+            members.append(ranges(edges[chosen], sizes))
+            offsets.append(tensor.new_tensor(bounds(sizes)))
+        members.append(chosen)  # where index -1 finds it
+        tensors = [
+            tensor[torch.from_numpy(members[slot.list_index])]
+            for slot, tensor in zip(slots, self.tensors, strict=True)
+        ]
+        return Batch(len(chosen), tensors, offsets)
+
+
+@dataclass(eq=False)
+class Signature(ABC):
+    """Calls with one signature can share a step."""
+
+    arguments: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    lists: int
+    mode: Mode
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The operation's name in errors and reports."""
+
+    @abstractmethod
+    def run(self, batch: Batch) -> Sequence[Tensor]:
+        """A tensor per result slot, of that slot's type. The batch must stay unchanged."""

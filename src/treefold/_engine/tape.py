@@ -1,0 +1,122 @@
+"""Recorded calls as flat integer arrays.
+
+Values are numbered in the order they appear. A call's results are consecutive numbers, and its
+operands all come before them, so the order of recording is always a valid order of execution.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treefold._engine.arrays import Ints, bounds, ints
+from treefold._engine.signature import Signature
+
+# The columns of the table of calls.
+SIGNATURE, EXAMPLE, FIRST_RESULT, FIRST_OPERAND, OPERAND_COUNT, FIRST_LENGTH = range(6)
+_COLUMNS = 6
+
+
+class Calls(NamedTuple):
+    table: Ints
+    """A row per call, in the order of recording."""
+    operands: Ints
+    """The values that each call reads, slot by slot."""
+    lengths: Ints
+    """The length of each of each call's lists."""
+    values: int
+    """How many values are numbered, constants included."""
+
+
+class Call(NamedTuple):
+    signature: int
+    example: int
+    first_result: int
+    operands: Sequence[int]
+    lengths: Sequence[int]
+
+
+class Tape:
+    """Calls as they are being recorded."""
+
+    def __init__(self) -> None:
+        self.signatures: list[Signature] = []
+        self.values = 0
+        self._table = array("q")
+        self._operands = array("q")
+        self._lengths = array("q")
+
+    def __len__(self) -> int:
+        return len(self._table) // _COLUMNS
+
+    def __getitem__(self, index: int) -> Call:
+        signature, example, result, operand, count, length = self._table[
+            index * _COLUMNS : (index + 1) * _COLUMNS
+        ]
+        lengths = self._lengths[length : length + self.signatures[signature].lists]
+        return Call(signature, example, result, self._operands[operand : operand + count], lengths)
+
+    @classmethod
+    def replay(cls, signatures: Sequence[Signature], calls: Calls) -> Iterator[Call]:
+        """Finished calls, one by one."""
+        tape = cls()
+        tape.signatures += signatures
+        tape._table.frombytes(calls.table.tobytes())
+        tape._operands.frombytes(calls.operands.tobytes())
+        tape._lengths.frombytes(calls.lengths.tobytes())
+        return map(tape.__getitem__, range(len(tape)))
+
+    def add_constant(self) -> int:
+        self.values += 1
+        return self.values - 1
+
+    def add_call(
+        self, signature: int, example: int, operands: list[int], lengths: list[int], results: int
+    ) -> int:
+        """Record a call and return the number of its first result."""
+        first = self.values
+        self.values = first + results
+        self._table.fromlist(
+            [signature, example, first, len(self._operands), len(operands), len(self._lengths)]
+        )
+        self._operands.fromlist(operands)
+        if lengths:
+            self._lengths.fromlist(lengths)
+        return first
+
+    def producer(self, value: int) -> int:
+        """The call that makes this value, which must not be a constant."""
+        table = self._table
+        after = bisect_right(
+            range(len(self)), value, key=lambda i: table[i * _COLUMNS + FIRST_RESULT]
+        )
+        return after - 1
+
+    def calls(self) -> Calls:
+        table = ints(self._table).reshape(-1, _COLUMNS)
+        return Calls(table, ints(self._operands), ints(self._lengths), self.values)
+
+
+def merge(examples: Sequence[Calls], signatures: Iterable[Sequence[int]]) -> Calls:
+    """Join calls that were recorded apart. Values are renumbered to follow one another.
+
+    `signatures` gives, for each example, the common number of each of its own signatures.
+    """
+    tables, operands, lengths, values = zip(*examples, strict=True)
+    numbers = list(signatures)
+    sizes = [len(table) for table in tables]
+    first_values = bounds(values)
+    operand_counts = [len(part) for part in operands]
+
+    shift = np.zeros((len(examples), _COLUMNS), dtype=np.int64)
+    shift[:, SIGNATURE] = bounds([len(part) for part in numbers])[:-1]
+    shift[:, EXAMPLE] = np.arange(len(examples))
+    shift[:, FIRST_RESULT] = first_values[:-1]
+    shift[:, FIRST_OPERAND] = bounds(operand_counts)[:-1]
+    shift[:, FIRST_LENGTH] = bounds([len(part) for part in lengths])[:-1]
+    table = np.concatenate(tables) + shift.repeat(sizes, axis=0)
+    table[:, SIGNATURE] = ints([n for part in numbers for n in part])[table[:, SIGNATURE]]
+    joined = np.concatenate(operands) + first_values[:-1].repeat(operand_counts)
+    return Calls(table, joined, np.concatenate(lengths), int(first_values[-1]))

@@ -1,0 +1,235 @@
+"""Defer the weight gradients of linear layers and embeddings to one product or scatter.
+
+A step of three rows would otherwise make a gradient the size of the whole weight, and add it to the
+total. Here each use only notes its input and its incoming gradient. All uses hang from one node,
+which autograd therefore reaches last, and which does the work for all of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from treefold._engine.internals import (
+    Function,
+    any_autocast_enabled,
+    inside_func_transform,
+    saved_tensor_hook,
+)
+from treefold._engine.passes import PerPass
+
+# This many rows make an efficient product by themselves, so holding more would only cost memory.
+_FULL_PRODUCT = 512
+
+
+class DeferredWeights(TorchFunctionMode):
+    """While active, takes over `F.linear`, `x @ weight` and `F.embedding` on trainable weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.uses = 0
+        self._hook = saved_tensor_hook()
+        self._totals: dict[tuple[object, ...], tuple[Any, ...]] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _RULES and self._applies(types):
+            result = _RULES[func](self, *args, **kwargs)
+            if result is not None:
+                self.uses += 1
+                return result
+        return func(*args, **kwargs)
+
+    def _applies(self, types: Sequence[type]) -> bool:
+        return (
+            torch.is_grad_enabled()
+            and all(type is Tensor for type in types)
+            and not (any_autocast_enabled() or inside_func_transform())
+            and not torch.compiler.is_compiling()
+            # A checkpoint inside the operation reruns it without this mode, and must save the same.
+            and saved_tensor_hook() is self._hook
+        )
+
+    def _linear(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
+    ) -> Tensor | None:
+        plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
+        if (
+            not (_is_weight(weight) and plain_bias and input.layout == torch.strided)
+            or input.is_nested
+        ):
+            return None
+        key = (id(weight), id(bias), transposed)
+        if key not in self._totals:
+            matrix, notes = weight.t() if transposed else weight, PerPass(_Products)
+            self._totals[key] = notes, _Total.apply(notes, matrix, bias), matrix, bias
+        result: Tensor = _Linear.apply(input, *self._totals[key])
+        return result
+
+    def _matmul(self, input: Tensor, other: Tensor, **options: Any) -> Tensor | None:
+        if options or not isinstance(other, Tensor):
+            return None
+        return self._linear(input, other, transposed=True)
+
+    def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+        if (
+            not _is_weight(weight)
+            or options["max_norm"] is not None
+            or options["scale_grad_by_freq"]
+        ):
+            return None
+        rows, padding, sparse = len(weight), options["padding_idx"], options["sparse"]
+        key = (id(weight), padding, sparse)
+        if key not in self._totals:
+            padding = -1 if padding is None else padding % rows
+            notes = PerPass(lambda: _Lookups(rows, padding, sparse))
+            self._totals[key] = notes, _Total.apply(notes, weight, None), weight.detach()
+        result: Tensor = _Embedding.apply(input, *self._totals[key])
+        return result
+
+
+_RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+    F.linear: DeferredWeights._linear,
+    F.embedding: DeferredWeights._embedding,
+    torch.matmul: DeferredWeights._matmul,
+    Tensor.matmul: DeferredWeights._matmul,
+}
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.requires_grad
+        and tensor.is_leaf
+        and tensor.dim() == 2
+        and tensor.is_floating_point()
+        and tensor.layout == torch.strided
+    )
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return (
+        tensor if tensor.dim() == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    )
+
+
+class _Products:
+    """The uses of one linear layer in one backward pass."""
+
+    def __init__(self) -> None:
+        self._held: list[tuple[Tensor, Tensor]] = []
+        self._rows = 0
+        self._total: tuple[Tensor, Tensor] | None = None
+
+    def note(self, input: Tensor, gradient: Tensor) -> None:
+        use = _as_matrix(input), _as_matrix(gradient)
+        rows = use[0].shape[0]
+        if rows >= _FULL_PRODUCT:
+            self._add(*use)
+            return
+        self._held.append(use)
+        self._rows += rows
+        if self._rows >= _FULL_PRODUCT:
+            self.gradients()
+
+    def gradients(self) -> tuple[Tensor | None, Tensor | None]:
+        if self._held:
+            inputs, gradients = map(_joined, zip(*self._held, strict=True))
+            self._held, self._rows = [], 0
+            self._add(inputs, gradients)
+        return self._total or (None, None)
+
+    def _add(self, input: Tensor, gradient: Tensor) -> None:
+        if self._total is None:
+            self._total = gradient.t() @ input, gradient.sum(0)
+        else:
+            self._total[0].addmm_(gradient.t(), input)
+            self._total[1].add_(gradient.sum(0))
+
+
+class _Lookups:
+    """The uses of one embedding in one backward pass."""
+
+    def __init__(self, rows: int, padding: int, sparse: bool) -> None:
+        self._options = rows, padding, False, sparse
+        self._held: list[tuple[Tensor, Tensor]] = []
+
+    def note(self, ids: Tensor, gradient: Tensor) -> None:
+        self._held.append((_as_matrix(gradient), ids.flatten().long()))
+
+    def gradients(self) -> tuple[Tensor | None, None]:
+        if not self._held:
+            return None, None
+        gradient, ids = map(_joined, zip(*self._held, strict=True))
+        return torch.ops.aten.embedding_backward(gradient, ids, *self._options), None
+
+
+class _Total(Function):
+    """The node that all uses of a weight hang from, by its empty token."""
+
+    @staticmethod
+    def forward(ctx: Any, notes: PerPass[Any], weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.notes = notes
+        return weight.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        weight, bias = ctx.notes.take().gradients()
+        return None, weight, bias if ctx.needs_input_grad[2] else None
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        notes: PerPass[_Products],
+        _: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+        ctx.notes = notes
+        result = F.linear(x, weight, bias)
+        # Other ranks give a view, and autograd forbids writing to a view made in here.
+        return result if x.dim() == 2 else result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 5
+        x, weight = ctx.saved_tensors
+        ctx.notes.get().note(x, gradient)
+        return gradient @ weight if ctx.needs_input_grad[0] else None, None, None, None, None
+
+
+class _Embedding(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ids: Tensor, notes: PerPass[_Lookups], _: Tensor, weight: Tensor
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(ids)
+        ctx.notes = notes
+        return F.embedding(ids, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        if gradient is not None:
+            ctx.notes.get().note(*ctx.saved_tensors, gradient)
+        return (None,) * 4

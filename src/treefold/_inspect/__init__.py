@@ -1,0 +1,1 @@
+"""Look at what a model does when it is batched."""

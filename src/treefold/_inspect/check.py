@@ -1,0 +1,219 @@
+"""`check`: compare a batch with one call at a time, and find the operation to blame."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from treefold._autobatch.directory import Directory
+from treefold._autobatch.model import Autobatch, examples_of
+from treefold._autobatch.results import Results
+from treefold._autobatch.structure import leaves
+from treefold._autobatch.weave import Weave
+from treefold._engine.arrays import Ints
+from treefold._engine.blame import name_example, name_operation
+from treefold._engine.mode import Mode, current_mode
+from treefold._engine.ragged import Ragged
+from treefold._engine.rehearsal import rehearse
+from treefold._engine.signature import Batch, Signature
+from treefold._inspect.explain import require_autobatch
+
+_DROPOUTS = {
+    F.dropout,
+    F.dropout1d,
+    F.dropout2d,
+    F.dropout3d,
+    F.alpha_dropout,
+    F.feature_alpha_dropout,
+}
+
+
+class _Step(NamedTuple):
+    signature: Signature
+    batch: Batch
+    examples: Ints
+
+
+def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
+    """Raise an `AssertionError` unless `model(*args, **kwargs)` equals one call at a time.
+
+    Values and gradients are compared, and the error names the operation that mixes rows. It also
+    finds a result whose gradient would be NaN if the loss ignored it. Dropout is off meanwhile. If
+    anything else is random, only the independence of each step's rows can be checked. Weights,
+    gradients, buffers and random state stay as they are.
+    """
+    require_autobatch(model)
+    examples, directory = examples_of(args), Directory(model._function)
+    setting = directory.setting(model._device)
+    steps: list[_Step] = []
+
+    def loop() -> Any:
+        results = Results(setting, {}, np.zeros(len(examples), np.int64))
+        return model._collect(results, [model._function(*x, **kwargs) for x in examples])([])
+
+    def alone() -> Any:
+        return model._run(examples, kwargs, max_rows=1)
+
+    with Mode(grad=True, autocast=current_mode().autocast).entered(), _WithoutDropout():
+        with rehearse(setting.device, directory.modules()) as rehearsal:
+            actual = _tensors(
+                model._run(examples, kwargs, lambda *step: steps.append(_Step(*step)))
+            )
+        with rehearse(setting.device, directory.modules()):
+            _blame(steps, _mixes_rows, len(examples))
+            if not _finite(_gradients(actual, _weights(actual), torch.zeros_like)):
+                _blame(steps[::-1], _infinite_derivative, len(examples))
+                raise AssertionError("the gradients are not finite, even where the loss is ignored")
+            if not rehearsal.random and examples:
+                woven = any(isinstance(example[0], Weave) for example in examples)
+                _compare(actual, _tensors(alone() if woven else loop()))
+
+
+def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
+    weights = _weights(actual + expected)
+    if len(actual) != len(expected) or not all(map(_close, actual, expected)):
+        wrong = "values"
+    elif not all(map(_close, *(_gradients(xs, weights, _uneven) for xs in (actual, expected)))):
+        wrong = "gradients"
+    else:
+        return
+    raise AssertionError(
+        f"the batch's {wrong} differ from those of one call at a time, though no step mixes its "
+        "rows. Does an operation keep state between calls, or depend on their order?"
+    )
+
+
+def _blame(steps: list[_Step], find: Callable[[_Step], tuple[int, str] | None], total: int) -> None:
+    for step in steps:
+        with step.signature.mode.entered():
+            found = find(step)
+        if found:
+            error = AssertionError(f"operation {step.signature.name} {found[1]}")
+            name_example(error, int(step.examples[found[0]]), total)
+            name_operation(error, step.signature.name, step.signature.arguments)
+            raise error
+
+
+def _mixes_rows(step: _Step) -> tuple[int, str] | None:
+    signature, rows = step.signature, step.batch.rows
+    batch = _differentiable(step.batch)
+    device = batch.tensors[0].device
+    with rehearse(device) as rehearsal:
+        results = list(signature.run(batch))
+    gradients = _gradients(results, batch.tensors, _uneven)
+    cotangents = Batch(rows, list(map(_uneven, results)), batch.offsets)
+    for row in range(rows):
+        own = batch._replace(tensors=results).take(signature.results, [row]).tensors
+        if rehearsal.random:
+            # The same draws for as many rows, with every other row replaced by this one.
+            if signature.lists or row not in (0, rows - 1):
+                continue
+            with rehearse(device):
+                again = signature.run(batch.take(signature.arguments, [row] * rows))
+            if not all(map(_close, own, (x[row : row + 1] for x in again))):
+                return row, "mixes rows: a call's result depends on the others in its step"
+            continue
+        single = _differentiable(batch.take(signature.arguments, [row]))
+        try:
+            alone = list(signature.run(single))
+        except Exception as error:
+            return row, f"mixes rows, or needs several: for one call alone it raises {error!r}"
+        if not all(map(_close, own, alone)):
+            return row, "mixes rows: a call's result depends on the others in its step"
+        weights = dict(
+            zip(map(id, alone), cotangents.take(signature.results, [row]).tensors, strict=True)
+        )
+        expected = _gradients(alone, single.tensors, lambda x: weights[id(x)])  # noqa: B023
+        own = batch._replace(tensors=gradients).take(signature.arguments, [row]).tensors
+        if len(weights) == len(alone) and not all(map(_close, own, expected)):
+            return row, "mixes rows: a call's gradient depends on the others in its step"
+    return None
+
+
+def _infinite_derivative(step: _Step) -> tuple[int, str] | None:
+    for row in range(step.batch.rows):
+        single = _differentiable(step.batch.take(step.signature.arguments, [row]))
+        results = list(step.signature.run(single))
+        if not _finite(_gradients(results, _weights(results), torch.zeros_like)):
+            return row, (
+                "has no finite derivative for one of its calls. That makes its whole step's "
+                "gradients NaN, even if the loss ignores the result. Keep it away from such "
+                "points, or do not return the result."
+            )
+    return None
+
+
+def _differentiable(batch: Batch) -> Batch:
+    copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in batch.tensors]
+    return batch._replace(tensors=copies)
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    found = leaves(result)
+    for x in found:
+        if isinstance(x, Ragged):
+            found += [x.values, x.offsets]
+    return [x for x in found if isinstance(x, Tensor)]
+
+
+def _weights(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Every leaf of the outputs' graph, so that closures count as well as parameters."""
+    stack: list[Any] = [x.grad_fn for x in outputs]
+    seen, found = {None}, []
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            stack += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                found.append(node.variable)
+    return found
+
+
+def _gradients(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangent: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    """Dense gradients, with zeros for inputs that have none."""
+    outputs = [x for x in outputs if x.requires_grad]
+    wanted = [x for x in inputs if x.requires_grad]
+    found: Iterator[Tensor | None] = iter(())
+    if outputs and wanted:
+        cotangents = list(map(cotangent, outputs))
+        found = iter(torch.autograd.grad(outputs, wanted, cotangents, True, allow_unused=True))
+    gradients = [next(found, None) if x.requires_grad else None for x in inputs]
+    return [
+        torch.zeros_like(x) if g is None else g.to_dense()
+        for x, g in zip(inputs, gradients, strict=True)
+    ]
+
+
+def _uneven(x: Tensor) -> Tensor:
+    """Weights that expose a gradient sent to the wrong row, which a plain sum can hide."""
+    weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(x.numel()))
+    return weights.to(x)
+
+
+def _finite(tensors: Sequence[Tensor]) -> bool:
+    return all(bool(x.isfinite().all()) for x in tensors)
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not actual.is_floating_point() or not actual.numel():
+        return torch.equal(actual, expected)
+    # Sums in another order round differently, by an amount that follows the largest entry.
+    tolerance = torch.finfo(torch.bfloat16 if current_mode().autocast else actual.dtype).eps ** 0.5
+    scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) + 0.01
+    return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+class _WithoutDropout(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        return func(*args, **(kwargs | {"training": False} if func in _DROPOUTS else kwargs))

@@ -1,0 +1,39 @@
+"""The TreeLSTM cells of Tai, Socher and Manning (2015)."""
+
+import torch
+from torch import Tensor, nn
+
+State = tuple[Tensor, Tensor]
+
+
+class BinaryTreeLSTM(nn.Module):
+    """A TreeLSTM cell for trees with inputs at the leaves and two ordered children elsewhere.
+
+    `cell(x)` is the state `(h, c)` of a leaf, and `cell(left, right)` that of the parent of two
+    states. Each child has its own forget gate, which sees both children.
+
+    >>> import treefold as td
+    >>> cell = td.batched(td.nn.BinaryTreeLSTM(input_size=8, hidden_size=4))
+    >>> h, c = cell(cell(torch.randn(8)), cell(torch.randn(8)))
+    >>> h.shape
+    torch.Size([4])
+    """
+
+    def __init__(self, input_size: int, hidden_size: int) -> None:
+        super().__init__()
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self.leaf = nn.Linear(input_size, 3 * hidden_size)
+        self.join = nn.Linear(2 * hidden_size, 5 * hidden_size)
+
+    def forward(self, first: Tensor | State, right: State | None = None, /) -> State:
+        if isinstance(first, Tensor) != (right is None):
+            raise TypeError("call the cell with a leaf's input, or with two children's (h, c)")
+        if right is None:
+            i, o, u = self.leaf(first).chunk(3, dim=-1)
+            c = i.sigmoid() * u.tanh()
+        else:
+            (left_h, left_c), (right_h, right_c) = first, right
+            gates = self.join(torch.cat([left_h, right_h], dim=-1))
+            i, o, u, left_f, right_f = gates.chunk(5, dim=-1)
+            c = i.sigmoid() * u.tanh() + left_f.sigmoid() * left_c + right_f.sigmoid() * right_c
+        return o.sigmoid() * c.tanh(), c
