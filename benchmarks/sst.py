@@ -1,0 +1,173 @@
+"""Time one training step of a binary TreeLSTM with treefold and with the alternatives.
+
+A step is forward and backward, with a loss at every node. Recording, merging and scheduling
+count in the time. Only work on a single tree is cached: hand batching's index arrays and
+treefold's weaves. Nothing is timed until all agree on the loss and on every gradient.
+"""
+
+import argparse
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import harness
+import sst_baselines
+import torch
+from harness import Batch, Contender
+from sst_data import SST_WORDS, Tree, random_trees, read_trees
+from sst_model import Cells, State
+from torch import Tensor, nn
+
+import treefold as td
+
+EMBEDDING, HIDDEN = 300, 150
+
+
+class Encoder(nn.Module):
+    """One tree to the state and the label of each of its nodes, like the plain loop."""
+
+    def __init__(self, cells: Cells) -> None:
+        super().__init__()
+        self.leaf = td.batched(cells.leaf)
+        self.join = td.batched(cells.join)
+
+    def forward(self, tree: Tree) -> tuple[list[Tensor], list[int]]:
+        states: list[Tensor] = []
+        labels: list[int] = []
+        self.encode(tree, states, labels)
+        return states, labels
+
+    def encode(self, tree: Tree, states: list[Tensor], labels: list[int]) -> State:
+        if len(tree) == 2:
+            h, c = self.leaf(tree[1])
+        else:
+            left = self.encode(tree[1], states, labels)
+            right = self.encode(tree[2], states, labels)
+            h, c = self.join(*left, *right)
+        states.append(h)
+        labels.append(tree[0])
+        return h, c
+
+
+def treefold(cells: Cells, *, woven: bool) -> Contender:
+    model = td.autobatch(Encoder(cells))
+
+    def loss(batch: Batch) -> Tensor:
+        states, labels = model(batch)
+        return cells.loss(states.values, labels.values)
+
+    return harness.torch_contender(cells, loss, prepare=model.weave if woven else lambda x: x)
+
+
+CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
+    "loop": sst_baselines.loop,
+    "dynet": sst_baselines.dynet,
+    "torchfold": sst_baselines.torchfold,
+    "hand": sst_baselines.hand,
+    "treefold-raw": lambda cells: treefold(cells, woven=False),
+    "treefold-weaves": lambda cells: treefold(cells, woven=True),
+    "floor": sst_baselines.floor,
+}
+
+
+def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="the folder with train.txt from https://nlp.stanford.edu/sentiment/"
+        "trainDevTestTrees_PTB.zip (default: random trees of similar sizes)",
+    )
+    add(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        default=list(CONTENDERS),
+        metavar="NAME",
+        help=f"any of {', '.join(CONTENDERS)} (default: all); hand, the reference, always runs",
+    )
+    add("--batch-sizes", nargs="+", type=positive, default=[25, 256], help="(default: 25 256)")
+    add("--rounds", type=positive, default=3, help="timed passes over the batches (default: 3)")
+    add("--threads", type=positive, default=1, help="for PyTorch; DyNet has one (default: 1)")
+    add("--check-only", action="store_true", help="check agreement and measure nothing")
+    options = parser.parse_args(argv)
+    if options.data and not (options.data / "train.txt").is_file():
+        parser.error(f"there is no train.txt in {options.data}")
+    return options
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def measure(
+    contenders: Mapping[str, Contender],
+    batches: Sequence[Batch],
+    rounds: int,
+    clock: Callable[[], float],
+) -> None:
+    times = harness.take_turns(contenders, batches, rounds, clock)
+    print(f"\n{harness.time_table(times, 'hand')}\n")
+    for peer in ("torchfold", "dynet"):
+        if peer in times and "treefold-raw" in times:
+            speed = harness.ratio(times, peer, "treefold-raw")
+            print(f"treefold-raw is {speed:.2f}x as fast as {peer}")
+    peaks = {
+        name: harness.peak_memory(contender, batches[0])
+        for name, contender in contenders.items()
+        if name == "hand" or name.startswith("treefold")
+    }
+    print(f"\n{harness.memory_table(peaks, 'hand')}", flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse_options(argv)
+    torch.set_num_threads(options.threads)
+    torch.manual_seed(0)
+    if options.data:
+        trees, words = read_trees(options.data / "train.txt")
+        print(f"Stanford Sentiment Treebank: {len(trees)} trees, {words} words")
+    else:
+        trees, words = random_trees(max(2000, *options.batch_sizes)), SST_WORDS
+        print("Seeded random trees of SST-like sizes, not the treebank; for that, pass --data DIR")
+    if max(options.batch_sizes) > len(trees):
+        raise SystemExit(f"there are only {len(trees)} trees; choose a smaller batch size")
+    random.Random(0).shuffle(trees)
+
+    # One thread's own time leaves out whatever else the machine is running.
+    clock = time.thread_time if options.threads == 1 else time.perf_counter
+    print(
+        f"Embedding {EMBEDDING} (sparse), hidden {HIDDEN}, torch {torch.__version__}, "
+        f"{options.threads} thread(s), timed by time.{clock.__name__}"
+    )
+
+    cells = Cells(words, EMBEDDING, HIDDEN)
+    contenders = {}
+    for name, make in CONTENDERS.items():
+        if name in ("hand", *options.contenders):
+            try:
+                contenders[name] = make(cells)
+            except harness.MissingPeer as error:
+                print(f"Skipped {name}: {error}")
+
+    for size in options.batch_sizes:
+        count = min(max(4, 600 // size), 12, len(trees) // size)
+        batches = [trees[i * size : (i + 1) * size] for i in range(count)]
+        print(f"\n== {count} batches of {size} trees ==")
+        if errors := harness.check_agreement(contenders, "hand", batches[0]):
+            worst, names = max(errors.values()), ", ".join(errors)
+            print(f"Loss and gradients match hand's to {worst:.0e}: {names}", flush=True)
+        if not options.check_only:
+            measure(contenders, batches, options.rounds, clock)
+    if not options.check_only:
+        print("\nRatios of times are medians over pairs of steps on the same batch.")
+        print(f"Peak memory:\n{harness.MEMORY_METHOD}")
+
+
+if __name__ == "__main__":
+    main()
