@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treefold._engine.arrays import Ints, ints
-from treefold._engine.internals import version
+from treefold._engine.internals import version, view_base
 from treefold._engine.mode import TRAINING
 from treefold._engine.signature import RowType
 from treefold._engine.tape import Tape
@@ -116,11 +116,20 @@ class Constants:
     def drain(self) -> list[Group]:
         groups = []
         for (type, device), group in self._groups.items():
-            if group:
-                groups.append(Group(ints(list(group)), _stack(type, device, list(group.values()))))
-                group.clear()
+            for part in _by_origin(group) if device else [group]:
+                if part:
+                    groups.append(Group(ints(list(part)), _stack(type, device, [*part.values()])))
+            group.clear()
         self.tensors.clear()
         return groups
+
+
+def _by_origin(group: dict[int, Tensor]) -> list[dict[int, Tensor]]:
+    """Part tensors that need a gradient, or one that only discarded calls use would get zeros."""
+    parts: dict[int | None, dict[int, Tensor]] = {}
+    for value, row in group.items():
+        parts.setdefault(id(view_base(row)) if row.requires_grad else None, {})[value] = row
+    return list(parts.values())
 
 
 def _stack(type: RowType, device: torch.device | None, rows: Sequence[Any]) -> Any:
