@@ -19,7 +19,7 @@ from treefold._autobatch.spec import Spec, Whole, map_spec, slots
 from treefold._engine.arrays import bounds
 from treefold._engine.blame import name_operation
 from treefold._engine.internals import version
-from treefold._engine.mode import Mode
+from treefold._engine.mode import TRAINING, Mode
 from treefold._engine.rehearsal import rehearse
 from treefold._engine.signature import Batch, Slot
 from treefold._engine.tape import Tape
@@ -61,7 +61,7 @@ class Prober:
             if value in samples:
                 continue
             if (tensor := self._known(value)) is not None:
-                samples[value] = tensor.detach()
+                samples[value] = _cut_off(tensor)
             elif (index := tape.producer(value)) not in needed:
                 needed.add(index)
                 stack += tape[index].operands
@@ -79,7 +79,8 @@ class Prober:
                 except Exception as error:
                     name_operation(error, signature.name, signature.arguments)
                     raise
-                rows = [row for x in results for row in x.detach()[: len(x) // 2]]
+                with TRAINING.entered():
+                    rows = [row for x in results for row in _cut_off(x)[: len(x) // 2]]
                 samples.update(enumerate(rows, first))
 
     def _twice(
@@ -108,6 +109,11 @@ def repeated(
         start += size
     offsets = [torch.from_numpy(bounds([length] * times)).to(device) for length in lengths]
     return Batch(times, tensors, offsets)
+
+
+def _cut_off(x: Tensor) -> Tensor:
+    """Out of the real graph, but still differentiable: an operation may take its own gradients."""
+    return x.detach().requires_grad_(x.requires_grad)
 
 
 def _counting(mode: Mode) -> Mode:

@@ -99,7 +99,9 @@ class Recorder:
             )
         number = self._numbers.get((key, spec, mode))
         if number is None:
-            tape.signatures.append(self._signature(callee, spec, mode, operands, lengths))
+            # What this looks at, such as a training flag, is not the example's doing.
+            with switched(None, inside_operation=True):
+                tape.signatures.append(self._signature(callee, spec, mode, operands, lengths))
             number = self._numbers[key, spec, mode] = len(tape.signatures) - 1
         signature: Any = tape.signatures[number]
         return signature, tape.add_call(

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from treefold._autobatch.pending import Pending
 from treefold._autobatch.structure import join
 from treefold._engine.internals import version
 from treefold._engine.signature import RowType, Slot
@@ -61,7 +62,7 @@ def _key(value: Any) -> object:
     if isinstance(value, tuple):
         return kind, *map(_key, value)
     if isinstance(value, Tensor):
-        return id(value), version(value)
+        return id(value), None if type(value) is Pending else version(value)
     try:
         hash(value)
     except TypeError:
