@@ -12,7 +12,7 @@ from torch import nn
 from treefold._autobatch import weaving
 from treefold._autobatch.callee import ChangedOutcome
 from treefold._autobatch.constants import Setting
-from treefold._autobatch.directory import Directory
+from treefold._autobatch.directory import Directory, Marked
 from treefold._autobatch.pending import settle
 from treefold._autobatch.probe import forget_outcomes
 from treefold._autobatch.recorder import Recorder
@@ -36,7 +36,8 @@ class Autobatch(Wrapper):
         max_calls: int | None,
         device: torch.device | None,
     ) -> None:
-        owner = getattr(function, "__self__", None)
+        unmarked = function.callee.function if isinstance(function, Marked) else function
+        owner = getattr(unmarked, "__self__", None)
         super().__init__(owner if isinstance(owner, nn.Module) else function)
         vars(self)["_function"] = function  # not as a child, which would change the keys
         self._stack, self._max_rows, self._max_calls = stack, max_rows, max_calls

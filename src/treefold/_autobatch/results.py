@@ -7,6 +7,7 @@ which values are needed, then assemble the result from their tensors.
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,9 +96,10 @@ class Results:
 
     def _column(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
         """Stack what the examples have at one path. `examples` says whose each item is."""
-        form = self._form(items, examples, path)
+        kinds = set(map(type, items))
+        form = self._form(items, kinds, examples, path)
         if form is Tensor:
-            return self._numbers(items, examples, path)
+            return self._tensor(items, kinds, examples, path)
         if form is list:
             lengths = [len(item) for item in items]
             members = list(chain.from_iterable(items))
@@ -120,48 +122,79 @@ class Results:
         ]
         return lambda tensors: join(kind, [part(tensors) for part in parts])
 
-    def _form(self, items: Sequence[Any], examples: Ints, path: str) -> Any:
+    def _form(self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str) -> Any:
         if not items:
             return self._forms.get(path, Tensor)
         form = self._forms[path] = _form(items[0])
-        if isinstance(form, _Container) or len(set(map(type, items))) > 1:
+        if isinstance(form, _Container) or len(kinds) > 1:
             for item, example in zip(items, examples.tolist(), strict=True):
                 if not _alike(other := _form(item), form):
                     raise self._differs(path, _show(form, items[0]), _show(other, item), example)
         return form
 
-    def _numbers(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
+    def _tensor(
+        self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str
+    ) -> Assemble:
         setting, forms = self._setting, self._forms
         if not items:
-            shape, dtype = forms.get(f"{path}.type", ((), setting.dtype))
+            shape, dtype = forms.get(f"{path}.type", ((), None))
+            dtype = dtype or setting.dtype
             return lambda _: torch.empty(0, *shape, dtype=dtype, device=setting.device)
-        if self._examples or Pending in set(map(type, items)):
-            items = list(map(self._own, items, examples.tolist()))
-        places: dict[Any, list[int]] = {}
+        # A result at every node makes long columns, and nearly all are of one kind and type.
+        stack: Assemble
+        if kinds <= {bool, int, float}:
+            stack = self._plain(items)
+        elif self._uniform(items, kinds, examples):
+            stack = itemgetter(self._request(items, examples))
+        else:
+            stack = self._mixed(list(map(self._own, items, examples.tolist())), examples, path)
+
+        def assemble(tensors: Sequence[Tensor]) -> Tensor:
+            result: Tensor = stack(tensors)
+            own_dtype = None if result.dtype == setting.dtype else result.dtype  # else the model's
+            forms[f"{path}.type"] = tuple(result.shape[1:]), own_dtype
+            return result
+
+        return assemble
+
+    def _plain(self, numbers: Sequence[Any]) -> Assemble:
+        tensor = self._setting.tensor(np.array(numbers))
+        return lambda _: tensor
+
+    def _uniform(self, items: Sequence[Any], kinds: set[type], examples: Ints) -> bool:
+        """Whether all items are their own example's pending values, and of one type."""
+        if kinds == {Pending} and self._examples:
+            if [x.example for x in items] != [self._examples[i] for i in examples.tolist()]:
+                return False
+        elif kinds != {Stored}:
+            return False
+        types = [x.row_type for x in items]
+        return types.count(types[0]) == len(types)
+
+    def _request(self, items: Sequence[Any], examples: Ints) -> int:
+        """Ask for pending values of one type, and return which output they will be."""
+        values = ints([x.value for x in items]) + self._first_values[examples]
+        self.outputs.append(Values(items[0].row_type, values))
+        return len(self.outputs) - 1
+
+    def _mixed(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
+        shapes = [tuple(getattr(getattr(x, "row_type", x), "shape", ())) for x in items]
+        for shape, example in zip(shapes, examples.tolist(), strict=True):
+            if shape != shapes[0]:
+                raise self._differs(path, f"shape {[*shapes[0]]}", f"shape {[*shape]}", example)
+        places: dict[RowType | None, list[int]] = {}
         for place, item in enumerate(items):
             places.setdefault(getattr(item, "row_type", None), []).append(place)
         real = places.pop(None, [])
-        shapes = {found[0]: type.shape for type, found in places.items()}
-        shapes |= {place: tuple(getattr(items[place], "shape", ())) for place in real}
-        for place in sorted(shapes):
-            if shapes[place] != shapes[0]:
-                first, other = (f"shape {list(shapes[i])}" for i in (0, place))
-                raise self._differs(path, first, other, int(examples[place]))
-
-        read = slice(len(self.outputs), len(self.outputs) + len(places))
-        for row_type, found in places.items():
-            values = ints([items[place].value for place in found])
-            self.outputs.append(Values(row_type, values + self._first_values[examples[found]]))
+        outputs = [
+            self._request([items[i] for i in part], examples[part]) for part in places.values()
+        ]
 
         def assemble(tensors: Sequence[Tensor]) -> Tensor:
-            parts = list(tensors[read])
+            parts = [tensors[output] for output in outputs]
             if real:
-                parts.append(_stack([items[place] for place in real], parts, setting))
-            result = parts[0]
-            if len(parts) > 1:
-                result = torch.cat(parts)[torch.tensor([*chain(*places.values(), real)]).argsort()]
-            forms[f"{path}.type"] = tuple(result.shape[1:]), result.dtype
-            return result
+                parts.append(_stack([items[place] for place in real], parts, self._setting))
+            return torch.cat(parts)[torch.tensor([*chain(*places.values(), real)]).argsort()]
 
         return assemble
 
