@@ -158,4 +158,5 @@ class _Grouping:
         return call, position, per_step[self.step_of[call]] + position, per_step
 
     def _lengths(self, call: Ints, index: Ints) -> Ints:
-        return self.calls.lengths.take(self.calls.table[call, FIRST_LENGTH] + index)
+        places: Ints = self.calls.table[call, FIRST_LENGTH] + index
+        return self.calls.lengths[places]
