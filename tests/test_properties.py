@@ -1,0 +1,82 @@
+"""Random programs give what one call at a time gives. `--seeds 3000` makes a long run."""
+
+import pickle
+from collections import Counter
+
+import pytest
+import torch
+from programs import Loop, Machine, Pair, draw, expected_steps, flat
+from torch.testing import assert_close
+
+import treefold as td
+
+
+def unstacked(result):
+    pairs = zip(*result["pairs"], strict=True) if isinstance(result["pairs"], Pair) else None
+    return [
+        {
+            "root": root,
+            "pairs": list(map(Pair, *next(pairs))) if pairs else list(result["pairs"][i]),
+            "lists": [list(inner) for inner in result["lists"][i]],
+        }
+        for i, root in enumerate(result["root"])
+    ]
+
+
+def gradients(results, machine):
+    # Unequal weights expose a gradient sent to the wrong row; a plain sum can hide it.
+    generator = torch.Generator().manual_seed(0)
+    loss = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in flat(results))
+    if loss.requires_grad:
+        loss.backward()
+    return {name: weight.grad for name, weight in machine.weights().items()}
+
+
+def assert_equals_loop(actual, machine, program, seed):
+    oracle = Machine(Loop, seed)
+    expected = [oracle(example) for example in program.examples]
+    tolerance = 1e-4 if program.features & {"lower", "lift"} else 1e-9
+    assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+    found, wanted = gradients(actual, machine), gradients(expected, oracle)
+    # A call that reaches an output only past a cut in the gradient may share a step, and get zeros.
+    cuts = program.features & {"decide", "no_grad"}
+    for name, gradient in wanted.items():
+        if gradient is None and found[name] is not None and cuts:
+            wanted[name] = torch.zeros_like(found[name])
+        elif gradient is not None and found[name] is not None:
+            assert found[name].layout == gradient.layout
+    found, wanted = (
+        {name: x if x is None else x.to_dense() for name, x in side.items()}
+        for side in (found, wanted)
+    )
+    assert_close(found, wanted, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("source", ["raw", "weaves", "pickled"])
+def test_batching_changes_neither_values_nor_gradients(seed, source):
+    program, machine = draw(seed, weavable=source != "raw"), Machine(td, seed)
+    stack, max_rows = seed % 3 > 0, [None, None, None, 1, 3][seed % 5]
+    model = td.autobatch(machine, stack=stack, max_rows=max_rows)
+    batch = program.examples
+    if source == "weaves":
+        batch = [model.weave(example) for example in batch]
+    if source == "pickled":
+        other = td.autobatch(Machine(td, seed + 1))
+        batch = [pickle.loads(pickle.dumps(other.weave(example))) for example in batch]
+
+    result = model(batch)
+    assert_equals_loop(unstacked(result) if stack else result, machine, program, seed)
+    steps = Counter((step.op, step.rows) for step in td.explain(model, batch).steps)
+    renamed = Counter({("embed" if op == "table" else op, n): k for (op, n), k in steps.items()})
+    assert renamed == expected_steps(program.examples, max_rows)
+
+
+def test_a_model_outside_autobatch_is_its_own_reference(seed):
+    program, machine = draw(seed), Machine(td, seed)
+    torch.set_default_dtype(torch.float64)  # a function alone has no model to take a dtype from
+    try:
+        actual = [machine(example) for example in program.examples]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_equals_loop(actual, machine, program, seed)
