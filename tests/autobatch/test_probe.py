@@ -1,0 +1,84 @@
+"""Probes learn an operation's types, and leave no other trace."""
+
+import copy
+import gc
+import random
+import weakref
+
+import numpy as np
+import torch
+from models import TREES, Encoder, assert_like_loop
+from torch import nn
+from torch.testing import assert_close
+
+import treefold as td
+
+
+def test_random_state_is_left_alone():
+    def noisy(x):
+        return x + torch.rand_like(x) + random.random() + np.random.rand()
+
+    operation, results = td.batched(noisy), []
+    for function in td.autobatch(lambda x: operation(operation(x))), lambda x: noisy(noisy(x)):
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        results.append(function(torch.zeros(3, 2)))
+    assert_close(*results)
+
+
+def test_batch_norm_sees_only_the_real_batch():
+    norm, inputs, after = nn.BatchNorm1d(2), torch.randn(5, 2), td.batched(lambda x: x + 1)
+    twin, operation = copy.deepcopy(norm), td.batched(lambda x: norm(x))
+    assert_close(td.autobatch(lambda x: after(operation(x)))(inputs), twin(inputs) + 1)
+    assert_close(norm.state_dict(), twin.state_dict())
+
+
+def test_lazy_modules_get_weights_of_their_own():
+    encoder = Encoder(nn.Sequential(nn.LazyLinear(8), nn.LazyLinear(8), nn.LazyLinear(4)))
+    assert_like_loop(encoder)
+    a, b = td.batched(nn.LazyLinear(2)), td.batched(nn.LazyLinear(2))
+    td.autobatch(lambda x: b(a(x)))(torch.ones(1, 2))
+    assert not torch.equal(a.weight, b.weight)
+
+
+def test_lazy_batch_norm_starts_from_fresh_statistics():
+    lazy, twin, inputs = nn.LazyBatchNorm1d(), nn.BatchNorm1d(2), torch.randn(5, 2)
+    assert_close(td.autobatch(td.batched(lazy))(inputs), twin(inputs))
+    assert_close(lazy.state_dict(), twin.state_dict())
+
+
+def test_a_probe_gets_real_arguments():
+    one_hot = td.batched(lambda i: torch.eye(3)[i - 5])
+    sample = td.batched(lambda weights: torch.multinomial(weights, 1)[:, 0])
+    assert td.autobatch(lambda i: sample(one_hot(i)))([7, 5]).tolist() == [2, 0]
+
+
+def test_there_is_one_probe_for_all_batches():
+    rows = []
+    scale = td.batched(lambda x, by: rows.append(len(x)) or x * by)
+    for _ in range(2):
+        td.autobatch(lambda x, by: scale(x, td.shared(by)))([1, 2, 3], by=torch.ones(()))
+    assert rows == [2, 3, 3]
+
+
+def test_types_follow_a_replaced_layer():
+    layers = td.batched(nn.Sequential(nn.Linear(2, 3)))
+    model = td.autobatch(layers)
+    model(torch.ones(1, 2))
+    layers.module[0] = nn.Linear(2, 5)
+    assert model(torch.ones(1, 2)).shape == (1, 5)
+
+
+def test_cached_parametrizations_keep_their_gradient():
+    encoder = Encoder(nn.utils.parametrizations.weight_norm(nn.Linear(8, 4)))
+    with nn.utils.parametrize.cached():
+        td.autobatch(encoder)(TREES).sum().backward()
+    assert all(weight.grad is not None for weight in encoder.parameters())
+
+
+def test_remembered_types_keep_no_model_alive():
+    encoder = Encoder()
+    td.autobatch(encoder)(TREES)
+    ref = weakref.ref(encoder.join.module)
+    del encoder
+    gc.collect()
+    assert ref() is None

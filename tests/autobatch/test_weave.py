@@ -1,0 +1,147 @@
+import copy
+import pickle
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import models
+import numpy as np
+import pytest
+import torch
+from models import TREES, Encoder, assert_same, loop
+from torch import nn
+from torch.testing import assert_close
+
+import treefold as td
+
+
+class Custom(nn.Module):
+    """A model whose per-example code is `function(self, x)`."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.layer, self.drop = td.batched(nn.Linear(2, 2)), td.batched(nn.Dropout(1.0))
+        self.scale = td.batched(torch.mul)
+        self.start = nn.Parameter(torch.randn(2))
+        self.register_buffer("offset", torch.randn(2))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def test_a_weave_runs_without_the_examples_code():
+    seen = []
+    model = td.autobatch(Custom(lambda self, x: seen.append(x) or self.scale(self.scale(x, 2), 3)))
+    weave = model.weave(x=5)
+    assert isinstance(weave, td.Weave) and len(weave) == 2
+    assert model([weave, 1, weave]).tolist() == [30, 6, 30]
+    assert seen == [5, 1]
+    with pytest.raises(TypeError, match="all its arguments"):
+        model([weave], x=1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.double(),
+        lambda model: model.requires_grad_(True),
+        lambda model: [x.data.add_(1) for x in model.state_dict().values()],
+        lambda model: model.load_state_dict(Custom(None).state_dict(), assign=True),
+    ],
+)
+def test_a_weave_uses_the_current_weights(change):
+    def function(self, x):
+        y = self.scale(self.layer(self.start), self.scale(self.offset, np.full(2, x)))
+        return self.scale(self.scale(y, td.shared(self.start)), np.array([0.1, 0.2]))
+
+    module = Custom(function)
+    module.start.requires_grad_(False)
+    model = td.autobatch(module)
+    weaves = [model.weave(x) for x in (0.5, 2.0)]
+    model(weaves)
+    change(model)
+    assert_same(model(weaves), loop(module, [0.5, 2.0]), module.parameters())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda _: Encoder()])
+def test_a_weave_runs_on_another_copy_of_the_model(clone):
+    encoder = Encoder()
+    weaves, other = [td.autobatch(encoder).weave(tree) for tree in TREES], clone(encoder)
+    assert_same(td.autobatch(other)(weaves), loop(other), other.parameters())
+
+
+def test_a_weave_comes_from_another_process():
+    script = """if True:
+        import pickle, sys, models, treefold
+        model = treefold.autobatch(models.Encoder())
+        pickle.dump([model.weave(tree) for tree in models.TREES], sys.stdout.buffer)
+    """
+    sent = subprocess.check_output([sys.executable, "-c", script], cwd=Path(models.__file__).parent)
+    encoder = Encoder()
+    assert_close(td.autobatch(encoder)(pickle.loads(sent)), loop(encoder))
+
+
+def test_a_weave_may_be_deeper_than_pickle_can_go():
+    def count(self, n):
+        x = 1.0
+        for _ in range(n):
+            x = self.scale(x, -1)
+        return self.scale(x, 2.0)  # a new signature, whose probe needs the whole chain
+
+    model = td.autobatch(Custom(count))
+    assert model([pickle.loads(pickle.dumps(model.weave(1501)))]).tolist() == [-2]
+
+
+def test_a_weave_for_another_model_is_refused():
+    weave = td.autobatch(Encoder()).weave((1, 2))
+    with pytest.raises(ValueError, match=r"'leaf'.*another model"):
+        td.autobatch(Custom(None))([weave])
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda self, x: self.layer(torch.randn(2)), "random numbers"),
+        (lambda self, x: self.scale(x, random.random()), "random numbers"),
+        (lambda self, x: self.scale(x, np.random.rand()), "random numbers"),
+        (lambda self, x: self.layer(self.start * 2), "needs a gradient"),
+        (lambda self, x: self.scale(x, td.shared(self.start * 2)), "needs a gradient"),
+        (lambda self, x: self.start * 2, "needs a gradient"),
+    ],
+)
+@pytest.mark.parametrize("grad", [True, False])
+def test_weaving_refuses_to_freeze_what_should_vary(function, message, grad):
+    with torch.set_grad_enabled(grad), pytest.raises(RuntimeError, match=message):
+        td.autobatch(Custom(function)).weave(1.0)
+
+
+def test_a_captured_training_flag_is_refused_under_the_other():
+    model = td.autobatch(Custom(lambda self, x: self.scale(x, 2 if self.training else 3)))
+    weave = model.weave(1)
+    assert "training" not in vars(nn.Module)
+    with pytest.raises(ValueError, match=r"cannot run under eval\(\)"):
+        model.eval()([weave])
+    assert model.train()([weave]).tolist() == [2]
+
+
+def test_a_flag_read_inside_an_operation_stays_free():
+    model = td.autobatch(Custom(lambda self, x: self.drop(x)))
+    weaves = [model.weave(1.0)]
+    assert (model(weaves).item(), model.eval()(weaves).item()) == (0, 1)
+
+
+def test_colliding_names_raise_only_when_a_weave_is_sent():
+    def model_with(*names):
+        pair = {td.batched(lambda x, k=k: x * k, name=name) for k, name in enumerate(names, 2)}
+        return td.autobatch(lambda x: [operation(x) for operation in pair])
+
+    for names in [(None, None), ("same", "same")]:
+        model = model_with(*names)
+        weave = model.weave(1)
+        assert sorted(model([weave])[0].tolist()) == [2, 3]
+        with pytest.raises(pickle.PicklingError, match="unique name="):
+            pickle.dumps(weave)
+    model = model_with("twice", "thrice")
+    assert sorted(model([pickle.loads(pickle.dumps(model.weave(1)))])[0].tolist()) == [2, 3]
