@@ -23,8 +23,14 @@ class Arguments:
 
     def of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spec:
         """The spec of `(kwargs, *args)`."""
-        keywords = self.describe(dict(sorted(kwargs.items()))) if kwargs else _NO_KEYWORDS
-        return tuple, keywords, *map(self.describe, args)
+        spec = [tuple, self.describe(dict(sorted(kwargs.items()))) if kwargs else _NO_KEYWORDS]
+        for x in args:
+            if type(x) is Pending and x.example is self._example:  # as below, without the call
+                self.operands.append(x.value)
+                spec.append(x.row_type)
+            else:
+                spec.append(self.describe(x))
+        return tuple(spec)
 
     def describe(self, x: Any) -> Spec:
         kind = type(x)

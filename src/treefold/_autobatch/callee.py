@@ -8,9 +8,9 @@ from torch import Tensor
 from treefold._autobatch.constants import changed_after_recording
 from treefold._autobatch.context import switched
 from treefold._autobatch.pending import settle
-from treefold._autobatch.spec import Spec, Whole, build, show, slots, wholes
+from treefold._autobatch.spec import Spec, Whole, build, packager, show, slots, wholes
 from treefold._autobatch.structure import split
-from treefold._engine.internals import version
+from treefold._engine.internals import version, without_function_modes
 from treefold._engine.mode import Mode
 from treefold._engine.signature import Batch, RowType, Signature
 
@@ -45,7 +45,8 @@ def call(callee: Callee, arguments: Spec, batch: Batch) -> tuple[Spec, list[Tens
     with switched(None, inside_operation=True):
         result = callee.function(*args, **kwargs)
         tensors: list[Tensor] = []
-        return _describe(result, batch, tensors), tensors
+        with without_function_modes():
+            return _describe(result, batch, tensors), tensors
 
 
 def _describe(result: Any, batch: Batch, tensors: list[Tensor]) -> Spec:
@@ -82,6 +83,7 @@ class OperationSignature(Signature):
         results = slots(outcome.results) + tuple(arguments[i] for i in outcome.overwrites)
         super().__init__(arguments, results, 0, mode)
         self.callee, self.spec, self.outcome, self._name = callee, spec, outcome, name
+        self.package = packager(outcome.results)
         self._shared = [(x, version(x)) for x in wholes(spec) if isinstance(x, Tensor)]
 
     @property
@@ -93,7 +95,6 @@ class OperationSignature(Signature):
             if version(tensor) != before:
                 raise changed_after_recording(tensor)
         given, overwrites = batch.tensors, self.outcome.overwrites
-        versions = list(map(version, given))
         if overwrites:
             copies = [x.clone() if i in overwrites else x for i, x in enumerate(given)]
             batch = batch._replace(tensors=copies)
@@ -104,6 +105,4 @@ class OperationSignature(Signature):
                 f"{show(self.outcome.results)}. These types must not depend on the values or the "
                 "number of rows. If the model has changed, make its weaves again."
             )
-        if versions != list(map(version, given)):
-            raise ChangedOutcome("an operation writes to its arguments for some values only")
         return tensors + [batch.tensors[i] for i in overwrites]

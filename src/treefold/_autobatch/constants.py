@@ -13,7 +13,7 @@ from treefold._engine.mode import TRAINING
 from treefold._engine.signature import RowType
 from treefold._engine.tape import Tape
 
-NUMERIC = (Tensor, int, float, np.ndarray, np.number, np.bool_)
+NUMERIC = (int, float, Tensor, np.ndarray, np.number, np.bool_)
 _INTEGER = RowType((), torch.int64)
 
 

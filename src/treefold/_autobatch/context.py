@@ -1,8 +1,6 @@
 """What this thread is doing, which decides what calling an operation means."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,11 +17,18 @@ class _Context(threading.local):
 context = _Context()
 
 
-@contextmanager
-def switched(recorder: "Recorder | None", inside_operation: bool = False) -> Iterator[None]:
-    before = context.recorder, context.inside_operation
-    context.recorder, context.inside_operation = recorder, inside_operation
-    try:
-        yield
-    finally:
-        context.recorder, context.inside_operation = before
+class switched:
+    """Sets the context for a `with` block. A class, because every step pays for one."""
+
+    def __init__(self, recorder: "Recorder | None", inside_operation: bool = False) -> None:
+        self._state = {"recorder": recorder, "inside_operation": inside_operation}
+
+    def __enter__(self) -> None:
+        state = vars(context)
+        self._before = state.copy()
+        state.update(self._state)
+
+    def __exit__(self, *_: object) -> None:
+        state = vars(context)
+        state.clear()
+        state.update(self._before)

@@ -12,7 +12,7 @@ from treefold._autobatch.context import switched
 from treefold._autobatch.directory import Directory, Marked
 from treefold._autobatch.pending import Example, Pending, pending
 from treefold._autobatch.probe import Memory, Prober
-from treefold._autobatch.spec import Spec, build, slots
+from treefold._autobatch.spec import Spec, slots
 from treefold._autobatch.structure import leaves
 from treefold._engine.arrays import ints
 from treefold._engine.blame import name_example, name_operation
@@ -67,13 +67,13 @@ class Recorder:
             arguments.operands,
             arguments.lengths,
         )
-        results = [
-            pending(example, slot.type, i) for i, slot in enumerate(signature.results, first)
-        ]
-        outcome = signature.outcome
-        if outcome.overwrites:
+        results = []
+        for row_type, _ in signature.results:
+            results.append(pending(example, row_type, first))
+            first += 1
+        if signature.outcome.overwrites:
             self._overwrite(signature, (args, kwargs), arguments.operands, results)
-        return build(outcome.results, iter(results))
+        return signature.package(results)
 
     def constant(self, constant: Any) -> tuple[RowType, int]:
         assert self.example is not None

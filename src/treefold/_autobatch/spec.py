@@ -7,6 +7,7 @@ A spec is one of:
 """
 
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
@@ -77,7 +78,17 @@ def build(spec: Spec, tensors: Iterator[Any]) -> Any:
         return next(tensors)
     if kind is Whole:
         return spec.value
-    return join(spec[0], [build(item, tensors) for item in spec[1:]])
+    items = [next(tensors) if type(x) is RowType else build(x, tensors) for x in spec[1:]]
+    return tuple(items) if spec[0] is tuple else join(spec[0], items)
+
+
+def packager(spec: Spec) -> Callable[[list[Any]], Any]:
+    """`build` for one spec, which is quick for the usual ones. It may be given spare tensors."""
+    if type(spec) is RowType:
+        return itemgetter(0)
+    if type(spec) is tuple and spec[0] is tuple and all(type(x) is RowType for x in spec[1:]):
+        return lambda tensors: tuple(tensors[: len(spec) - 1])
+    return lambda tensors: build(spec, iter(tensors))
 
 
 def map_spec(function: Callable[[Any], Any], spec: Spec) -> Spec:

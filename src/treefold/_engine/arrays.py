@@ -49,11 +49,17 @@ def owners(sizes: Ints) -> Ints:
     return np.arange(len(sizes)).repeat(sizes)
 
 
+def stable_order(keys: Ints) -> Ints:
+    """The stable sorting order of non-negative keys. NumPy has a radix sort, for narrow types."""
+    return keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
+
+
 def distinct_pairs(left: Ints, right: Ints) -> tuple[Ints, Ints]:
     """The distinct pairs of two columns of non-negative numbers, sorted."""
-    width = right.max(initial=0) + 1
-    codes = np.sort(left * width + right)
-    return np.divmod(codes[np.diff(codes, prepend=-1) != 0], width)
+    width = int(right.max(initial=0)) + 1
+    codes = left * width + right
+    dense = codes.max(initial=0) < 8 * len(codes)
+    return np.divmod(np.bincount(codes).nonzero()[0] if dense else np.unique(codes), width)
 
 
 def with_room(array: Ints, size: int) -> Ints:

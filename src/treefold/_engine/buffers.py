@@ -8,7 +8,7 @@ before the block itself, while the operations stay in the ordinary graph.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,59 +22,78 @@ from treefold._engine.signature import RowType
 
 class Buffers:
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.blocks: dict[int, Tensor] = {}
-        """The blocks that are not stored."""
         self._layout, self._device = layout, device
+        self._blocks: dict[int, Tensor] = {}  # those that are not stored
         self._buffers: dict[RowType, Tensor] = {}
-        self._tokens: dict[int, Tensor] = {}
+        self._tokens: dict[int, tuple[int, Tensor]] = {}  # by block; each with its id
         self._gradients = PerPass(partial(_Gradients, layout.buffer_sizes, device))
+
+    def prepare(self) -> None:
+        """Catch up with the layout, after it has planned reads."""
+        with TRAINING.entered():  # the first reader may be under no_grad, and the next not
+            for type, size in self._layout.buffer_sizes.items():
+                old = self._buffers.get(type)
+                if old is None or len(old) < size:
+                    size = size if old is None else max(size, 2 * len(old))
+                    new = torch.empty(size, *type.shape, dtype=type.dtype, device=self._device)
+                    if old is not None:
+                        new[: len(old)] = old
+                    self._buffers[type] = new
+            for block in self._blocks.keys() & self._layout.take_newly_stored():
+                self.add(block, [self._blocks.pop(block)])
+
+    def add(self, first_block: int, tensors: Sequence[Tensor]) -> None:
+        """Take the blocks that one step made."""
+        places, tracked = [], []
+        for block, tensor in enumerate(tensors, first_block):
+            start = self._layout.block_starts.item(block)
+            if start < 0:
+                self._blocks[block] = tensor
+                continue
+            type, rows = self._layout.block_types[block], slice(start, start + tensor.shape[0])
+            self._buffers[type][rows].copy_(tensor.detach())
+            if tensor.requires_grad:
+                places.append((block, type, rows))
+                tracked.append(tensor)
+        if tracked:
+            token = _Store.apply(self._gradients, places, *tracked)
+            self._tokens.update((block, (id(token), token)) for block, _, _ in places)
 
     def gather(self, reads: Sequence[Read], indices: Tensor) -> list[Tensor]:
         """The tensor for each read. A whole read gives the block itself, not a copy."""
-        tensors: list[Any] = []
-        tracked: list[tuple[int, Read, Tensor]] = []
+        tensors: list[Any] = [None] * len(reads)
+        runs: list[_Run] = []
         tokens: dict[int, Tensor] = {}
-        grad = torch.is_grad_enabled()
-        for read in reads:
+        known = self._tokens if torch.is_grad_enabled() else {}
+        for position, read in enumerate(reads):
             if read.whole:
-                tensors.append(self.blocks[read.sources[0]])
-                continue
-            buffer = self._buffer(read.type)
-            for block in self.blocks.keys() & read.sources:
-                self._store(block, buffer)
-            index = indices[read.indices]
-            if grad and (found := {b: self._tokens[b] for b in read.sources if b in self._tokens}):
-                tokens |= found
-                tracked.append((len(tensors), read, index))
-            tensors.append(buffer.index_select(0, index))
-        if tracked:
-            gathered = _Gather.apply(self._gradients, tracked, tensors, *tokens.values())
-            for (position, _, _), tensor in zip(tracked, gathered, strict=True):
-                tensors[position] = tensor
-        return tensors
+                tensors[position] = self._blocks[read.sources[0]]
+            elif not read.sources:
+                shape, dtype = read.type
+                tensors[position] = torch.empty(0, *shape, dtype=dtype, device=self._device)
+            elif found := [known[block] for block in read.sources if block in known]:
+                tokens.update(found)
+                if runs and runs[-1].continued_by(read):
+                    runs[-1].reads.append(read)
+                else:
+                    runs.append(_Run(self._buffers[read.type], [read]))
+            else:
+                tensors[position] = self._buffers[read.type].index_select(0, indices[read.indices])
+        if not runs:
+            return tensors
+        tracked = iter(_Gather.apply(self._gradients, runs, indices, *tokens.values()))
+        return [next(tracked) if x is None else x for x in tensors]
 
-    def _buffer(self, type: RowType) -> Tensor:
-        old, size = self._buffers.get(type), self._layout.buffer_sizes.get(type, 0)
-        if old is not None and len(old) >= size:
-            return old
-        if old is not None:
-            size = max(size, 2 * len(old))
-        with TRAINING.entered():  # an inference tensor could not be written to by other steps
-            new = torch.empty(size, *type.shape, dtype=type.dtype, device=self._device)
-        if old is not None:
-            new[: len(old)] = old
-        self._buffers[type] = new
-        return new
 
-    def _store(self, block: int, buffer: Tensor) -> None:
-        tensor = self.blocks.pop(block)
-        start = int(self._layout.block_starts[block])
-        rows = slice(start, start + tensor.shape[0])
-        buffer[rows] = tensor.detach()
-        if tensor.requires_grad:
-            type = self._layout.block_types[block]
-            with TRAINING.entered():  # the first reader may be under no_grad, and the next not
-                self._tokens[block] = _Store.apply(self._gradients, block, type, rows, tensor)
+class _Run(NamedTuple):
+    """Neighbouring reads of one type, such as a cell's children, which one kernel can serve."""
+
+    buffer: Tensor
+    reads: list[Read]
+
+    def continued_by(self, read: Read) -> bool:
+        last = self.reads[-1]
+        return last.indices.stop == read.indices.start and last.type == read.type
 
 
 class _Gradients:
@@ -94,43 +113,61 @@ class _Gradients:
 
 
 class _Store(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, gradients: PerPass[_Gradients], block: int, type: RowType, rows: slice, x: Tensor
-    ) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.place = gradients, block, type, rows
-        return x.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        per_pass, block, type, rows = ctx.place
-        gradients = per_pass.get()
-        # A view would share its version counter with rows that are still being added to.
-        gradient = gradients.buffer(type)[rows].clone() if block in gradients.reached else None
-        return None, None, None, None, gradient
-
-
-class _Gather(Function):
-    """Attaches rows that were gathered outside autograd to the tokens of their blocks."""
+    """Gives the token for one step's stored blocks, and hands them their gradients."""
 
     @staticmethod
     def forward(
         ctx: Any,
         gradients: PerPass[_Gradients],
-        tracked: list[tuple[int, Read, Tensor]],
-        tensors: list[Tensor],
-        *tokens: Tensor,
+        places: list[tuple[int, RowType, slice]],
+        *blocks: Tensor,
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.gradients, ctx.places = gradients, places
+        return blocks[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients.get()
+        found = [
+            gradients.buffer(type)[rows] if block in gradients.reached else None
+            for block, type, rows in ctx.places
+        ]
+        # No reader is left to add to these rows, so views will do, unless they are to be saved for
+        # a second derivative: they share their version counter with the rest of the buffer.
+        if torch.is_grad_enabled():
+            found = [x if x is None else x.clone() for x in found]
+        return None, None, *found
+
+
+class _Gather(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, gradients: PerPass[_Gradients], runs: list[_Run], indices: Tensor, *tokens: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.gradients, ctx.tracked, ctx.inputs = gradients, tracked, 3 + len(tokens)
-        return tuple(tensors[position] for position, _, _ in tracked)
+        ctx.gradients, ctx.indices, ctx.runs = gradients, indices, []
+        tensors: list[Tensor] = []
+        for buffer, reads in runs:
+            index = indices[reads[0].indices.start : reads[-1].indices.stop]
+            ctx.runs.append((index, reads))
+            rows = buffer.index_select(0, index)
+            sizes = [read.indices.stop - read.indices.start for read in reads]
+            tensors += rows.unsafe_split_with_sizes(sizes) if len(reads) > 1 else [rows]
+        return tuple(tensors)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[None, ...]:
-        gradients = ctx.gradients.get()
-        for (_, read, index), gradient in zip(ctx.tracked, incoming, strict=True):
-            if gradient is not None:
-                gradients.buffer(read.type).index_add_(0, index, gradient)
+        gradients, remaining = ctx.gradients.get(), iter(incoming)
+        for index, reads in ctx.runs:
+            given = [(read, x) for read, x in zip(reads, remaining, strict=False) if x is not None]
+            if not given:
+                continue
+            if len(given) < len(reads):
+                index = torch.cat([ctx.indices[read.indices] for read, _ in given])
+            # From a strided source, such as the gradient of `cat`, adding is five times slower.
+            rows = torch.cat([x for _, x in given]) if len(given) > 1 else given[0][1].contiguous()
+            gradients.buffer(reads[0].type).index_add_(0, index, rows)
+            for read, _ in given:
                 gradients.reached.update(read.sources)
-        return (None,) * int(ctx.inputs)
+        return (None,) * len(ctx.needs_input_grad)

@@ -8,6 +8,7 @@ from torch import Tensor
 from treefold._engine.arrays import Ints, ints
 from treefold._engine.blame import failing_row, name_example, name_operation
 from treefold._engine.buffers import Buffers
+from treefold._engine.internals import inside_func_transform, versions
 from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.mode import TRAINING
 from treefold._engine.schedule import schedule
@@ -29,6 +30,10 @@ class Executor:
         max_rows: int | None = None,
         observer: Observer | None = None,
     ) -> None:
+        if inside_func_transform():
+            raise RuntimeError(
+                "a batch cannot run inside a torch.func transform; use torch.autograd"
+            )
         self.examples, self.device = examples, device
         self.max_rows, self.observer = max_rows, observer
         self.layout = Layout()
@@ -40,7 +45,7 @@ class Executor:
         """Give values that no call makes: a row of the tensor for each."""
         type = RowType(tuple(tensor.shape[1:]), tensor.dtype)
         block = self.layout.add_blocks([type], values, ints([len(values)]))
-        self._buffers.blocks[block] = tensor
+        self._buffers.add(block, [tensor])
 
     def run(
         self, signatures: Sequence[Signature], calls: Calls, outputs: Sequence[Values]
@@ -49,6 +54,7 @@ class Executor:
         plan = schedule(self.layout, signatures, calls, outputs, self.max_rows)
         indices = self._to_device(plan.indices)
         buffers = self._buffers
+        buffers.prepare()
         for signature, rows, reads, offsets, first_block in plan.steps:
             with signature.mode.entered():
                 batch = Batch(
@@ -57,7 +63,7 @@ class Executor:
                     [indices[part] for part in offsets],
                 )
                 results = self._step(signature, batch, plan.examples[rows])
-            buffers.blocks.update(enumerate(results, first_block))
+                buffers.add(first_block, results)
         return self._copies(plan.outputs, indices)
 
     def read(self, values: Values) -> Tensor:
@@ -65,20 +71,17 @@ class Executor:
         reads, indices = self.layout.reads(
             [values.type], values.numbers, ints([len(values.numbers)])
         )
+        self._buffers.prepare()
         return self._copies(reads, self._to_device(indices))[0]
 
     def _step(self, signature: Signature, batch: Batch, examples: Ints) -> Sequence[Tensor]:
         if self.observer:
             self.observer(signature, batch, examples)
         try:
-            # The mode costs a little on every torch call, so it is dropped where it found nothing.
-            if not signature.mode.grad or signature in self._weightless:
-                return signature.run(batch)
-            uses = self._weights.uses
-            with self._weights:
-                results = signature.run(batch)
-            if self._weights.uses == uses:
-                self._weightless.add(signature)
+            before = versions(batch.tensors)
+            results = self._deferring(signature, batch)
+            if versions(batch.tensors) != before:
+                raise RuntimeError("an operation writes to its arguments for some values only")
             return results
         except Exception as error:
             row = failing_row(signature, batch, error, self.device)
@@ -90,6 +93,17 @@ class Executor:
                 name_example(error, int(examples[row]), self.examples)
             name_operation(error, signature.name, signature.arguments)
             raise
+
+    def _deferring(self, signature: Signature, batch: Batch) -> Sequence[Tensor]:
+        # The mode costs a little on every torch call, so it is dropped where it found nothing.
+        if not signature.mode.grad or signature in self._weightless:
+            return signature.run(batch)
+        uses = self._weights.uses
+        with self._weights:
+            results = signature.run(batch)
+        if self._weights.uses == uses:
+            self._weightless.add(signature)
+        return results
 
     def _copies(self, reads: Sequence[Read], indices: Tensor) -> list[Tensor]:
         # One gather each, so that backward from one output never enters the graph of another.

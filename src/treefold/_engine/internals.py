@@ -1,6 +1,7 @@
 """Every private torch name that treefold uses, so that a new release is checked in one place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 tensor_without_storage: Callable[..., Tensor] = Tensor._make_wrapper_subclass
 
 
 class Function(torch.autograd.Function):
-    """`torch.autograd.Function`, with an `apply` that type checkers accept."""
+    """Skips the Python wrapper around `apply`, which serves only `torch.func` and is slow."""
 
-    apply: ClassVar[Callable[..., Any]]
+    apply: ClassVar[Callable[..., Any]] = vars(torch._C._FunctionBase)["apply"]
 
 
 def after_backward_pass(callback: Callable[[], Any]) -> None:
@@ -31,6 +33,13 @@ def saved_tensor_hook() -> object:
 def version(tensor: Tensor) -> int:
     """A number that changes when the tensor is written to. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -50,6 +50,7 @@ class Layout:
         self.block_starts = ints([])
         """The first buffer row of each block, or -1 if it is not stored."""
         self.buffer_sizes: dict[RowType, int] = {}
+        self._newly_stored: list[int] = []
 
     def has(self, value: int) -> bool:
         return value < len(self.block_of) and self.block_of[value] >= 0
@@ -86,6 +87,11 @@ class Layout:
         reads = list(map(Read, types, whole.tolist(), lists, slices(edges)))
         return reads, self.block_starts[blocks] + rows
 
+    def take_newly_stored(self) -> list[int]:
+        """The blocks that were given a place in a buffer since this was last asked."""
+        blocks, self._newly_stored = self._newly_stored, []
+        return blocks
+
     def reserve(self, values: int) -> None:
         self.block_of = with_room(self.block_of, values)
         self.row_of = with_room(self.row_of, values)
@@ -94,6 +100,7 @@ class Layout:
 
     def _store(self, blocks: Ints) -> None:
         for block in sorted(set(blocks[self.block_starts[blocks] < 0].tolist())):
+            self._newly_stored.append(block)
             type = self.block_types[block]
             start = self.block_starts[block] = self.buffer_sizes.get(type, 0)
             self.buffer_sizes[type] = start + int(self.block_sizes[block])

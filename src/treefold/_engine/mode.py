@@ -18,7 +18,7 @@ class Mode(NamedTuple):
     """Each device type that has autocast on, with its dtype."""
 
     def entered(self) -> AbstractContextManager[None]:
-        return nullcontext() if self == current_mode() else self._switched()
+        return _UNCHANGED if self == current_mode() else self._switched()
 
     @contextmanager
     def _switched(self) -> Iterator[None]:
@@ -32,6 +32,7 @@ class Mode(NamedTuple):
             yield
 
 
+_UNCHANGED = nullcontext()
 TRAINING = Mode(grad=True)
 _WITHOUT_AUTOCAST = [
     [Mode(grad, inference) for inference in (False, True)] for grad in (False, True)

@@ -8,7 +8,7 @@ sorted by reader.
 
 import numpy as np
 
-from treefold._engine.arrays import Bools, Ints, distinct_pairs, ints, ranges
+from treefold._engine.arrays import Bools, Ints, distinct_pairs, ints, ranges, stable_order
 
 
 def assign_steps(kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None) -> Ints:
@@ -17,9 +17,12 @@ def assign_steps(kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None
     within = ranks[writers] == ranks[readers]
     depths = _depths(len(kinds), writers[within], readers[within])
 
-    keys = np.stack([kinds, depths, ranks])
-    order = np.lexsort(keys)
-    starts = np.diff(keys[:, order], prepend=-1).any(axis=0)
+    order = stable_order(kinds)
+    order = order[stable_order(depths[order])]
+    order = order[stable_order(ranks[order])]
+    starts = np.ones(len(kinds), dtype=np.bool_)
+    sorted_kinds, sorted_depths = kinds[order], depths[order]
+    starts[1:] = (sorted_kinds[1:] != sorted_kinds[:-1]) | (sorted_depths[1:] != sorted_depths[:-1])
     if max_rows is not None:
         starts = ranges(0, np.bincount(starts.cumsum() - 1)) % max_rows == 0
     steps = np.empty_like(kinds)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treefold._engine.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
+from treefold._engine.arrays import Bools, Ints, bounds, ints, owners, ranges, slices, stable_order
 from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.order import assign_steps, reaching
 from treefold._engine.signature import RowType, Signature, Slot
@@ -61,7 +61,8 @@ def schedule(
     targets[_writers(layout, table, wanted)[1]] = True
     # Discarded calls get steps of their own, which backward never enters. In a shared step a
     # zero gradient times an infinite derivative would put NaN into the weights' gradients.
-    used, kinds = np.unique(table[:, SIGNATURE], return_inverse=True)
+    used = np.bincount(table[:, SIGNATURE]).nonzero()[0]
+    kinds = used.searchsorted(table[:, SIGNATURE])
     discarded = ~reaching(targets, writers, readers)
     step_of = assign_steps(kinds + len(used) * discarded, writers, readers, max_rows)
 
@@ -90,7 +91,7 @@ def schedule(
         offset_slices,
         (first_block + results.per_step).tolist(),
     )
-    examples = table[step_of.argsort(kind="stable"), EXAMPLE]
+    examples = table[stable_order(step_of), EXAMPLE]
     output_reads = reads[len(arguments.types) :]
     return Schedule(list(steps), output_reads, np.concatenate([indices, offsets]), examples)
 
@@ -131,7 +132,7 @@ class _Grouping:
             members[listed] = self._lengths(call[listed], index[listed])
             call, column = call.repeat(members), column.repeat(members)
         return _Columns(
-            column.argsort(kind="stable"),
+            stable_order(column),
             np.bincount(column, minlength=per_step[-1]),
             [slot.type for kind in self.step_kinds.tolist() for slot in slots[kind]],
             per_step,
@@ -143,7 +144,7 @@ class _Grouping:
         if not any(lists):
             return ints([]), [[]] * len(self.step_kinds)
         call, index, column, per_step = self._columns(ints(lists))
-        totals = bounds(self._lengths(call, index)[column.argsort(kind="stable")])
+        totals = bounds(self._lengths(call, index)[stable_order(column)])
         rows = np.bincount(column, minlength=per_step[-1])
         firsts = bounds(rows)[:-1]
         offsets = totals[ranges(firsts, rows + 1)] - totals[firsts].repeat(rows + 1)

@@ -41,18 +41,17 @@ class DeferredWeights(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
         if func in _RULES and self._applies(types):
-            result = _RULES[func](self, *args, **kwargs)
+            result = _RULES[func](self, *args, **kwargs or {})
             if result is not None:
                 self.uses += 1
                 return result
-        return func(*args, **kwargs)
+        return func(*args, **kwargs) if kwargs else func(*args)
 
     def _applies(self, types: Sequence[type]) -> bool:
         return (
             torch.is_grad_enabled()
-            and all(type is Tensor for type in types)
+            and types in ((), (Tensor,))
             and not (any_autocast_enabled() or inside_func_transform())
             and not torch.compiler.is_compiling()
             # A checkpoint inside the operation reruns it without this mode, and must save the same.
@@ -62,14 +61,13 @@ class DeferredWeights(TorchFunctionMode):
     def _linear(
         self, input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
     ) -> Tensor | None:
-        plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
-        if (
-            not (_is_weight(weight) and plain_bias and input.layout == torch.strided)
-            or input.is_nested
-        ):
+        if input.is_nested or input.layout != torch.strided:
             return None
         key = (id(weight), id(bias), transposed)
         if key not in self._totals:
+            plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
+            if not (_is_weight(weight) and plain_bias):
+                return None
             matrix, notes = weight.t() if transposed else weight, PerPass(_Products)
             self._totals[key] = notes, _Total.apply(notes, matrix, bias), matrix, bias
         result: Tensor = _Linear.apply(input, *self._totals[key])
