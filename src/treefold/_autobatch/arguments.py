@@ -11,23 +11,29 @@ from treefold._engine.signature import RowType
 
 
 class Arguments:
-    __slots__ = ("_constant", "_example", "lengths", "operands")
+    __slots__ = ("_constant", "example", "lengths", "operands")
+    operands: list[Any]
+    lengths: list[int]
 
-    def __init__(
-        self, example: Example | None, constant: Callable[[Any], tuple[RowType, Any]]
-    ) -> None:
+    def __init__(self, constant: Callable[[Any], tuple[RowType, Any]]) -> None:
         """`constant` gives the type and operand of a number, array or real tensor."""
-        self._example, self._constant = example, constant
-        self.operands: list[Any] = []
-        self.lengths: list[int] = []
+        self._constant = constant
+        self.example: Example | None = None
 
     def of_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spec:
-        """The spec of `(kwargs, *args)`."""
+        """The spec of `(kwargs, *args)`. It starts `operands` and `lengths` anew."""
+        operands = self.operands = []
+        self.lengths = []
         spec = [tuple, self.describe(dict(sorted(kwargs.items()))) if kwargs else _NO_KEYWORDS]
         for x in args:
-            if type(x) is Pending and x.example is self._example:  # as below, without the call
-                self.operands.append(x.value)
+            # The usual cases of `describe`, without the call.
+            if type(x) is Pending and x.example is self.example:
+                operands.append(x.value)
                 spec.append(x.row_type)
+            elif type(x) is int:
+                row_type, operand = self._constant(x)
+                operands.append(operand)
+                spec.append(row_type)
             else:
                 spec.append(self.describe(x))
         return tuple(spec)
@@ -35,7 +41,7 @@ class Arguments:
     def describe(self, x: Any) -> Spec:
         kind = type(x)
         if kind is Pending:
-            if x.example is self._example:
+            if x.example is self.example:
                 self.operands.append(x.value)
                 return x.row_type
             x = settle(x)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from treefold._autobatch.constants import changed_after_recording
-from treefold._autobatch.context import switched
+from treefold._autobatch.context import INSIDE_OPERATION, context
 from treefold._autobatch.pending import settle
 from treefold._autobatch.spec import Spec, Whole, build, packager, show, slots, wholes
 from treefold._autobatch.structure import split
@@ -42,16 +42,20 @@ def call(callee: Callee, arguments: Spec, batch: Batch) -> tuple[Spec, list[Tens
             "or it cannot tell how many rows to return"
         )
     kwargs, *args = build(arguments, iter(batch.tensors))
-    with switched(None, inside_operation=True):
+    tensors: list[Tensor] = []
+    before, context.recorder = context.recorder, INSIDE_OPERATION
+    try:
         result = callee.function(*args, **kwargs)
-        tensors: list[Tensor] = []
         with without_function_modes():
             return _describe(result, batch, tensors), tensors
+    finally:
+        context.recorder = before
 
 
 def _describe(result: Any, batch: Batch, tensors: list[Tensor]) -> Spec:
     if isinstance(result, Tensor):
-        result = settle(result)
+        if type(result) is not Tensor:
+            result = settle(result)
         shape = tuple(result.shape)
         if shape[:1] != (batch.rows,):
             raise ValueError(
@@ -60,6 +64,8 @@ def _describe(result: Any, batch: Batch, tensors: list[Tensor]) -> Spec:
             )
         tensors.append(result)
         return RowType(shape[1:], result.dtype)
+    if type(result) is tuple:
+        return tuple, *[_describe(item, batch, tensors) for item in result]
     if result is None:
         return Whole(None)
     if parts := split(result):
@@ -83,6 +89,7 @@ class OperationSignature(Signature):
         results = slots(outcome.results) + tuple(arguments[i] for i in outcome.overwrites)
         super().__init__(arguments, results, 0, mode)
         self.callee, self.spec, self.outcome, self._name = callee, spec, outcome, name
+        self.types = tuple(slot.type for slot in results)
         self.package = packager(outcome.results)
         self._shared = [(x, version(x)) for x in wholes(spec) if isinstance(x, Tensor)]
 

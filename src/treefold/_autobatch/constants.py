@@ -34,7 +34,7 @@ class Setting(NamedTuple):
 
 
 def type_of(tensor: Tensor) -> RowType:
-    return RowType(tuple(tensor.shape), tensor.dtype)
+    return RowType(tensor.shape, tensor.dtype)
 
 
 class Group(NamedTuple):
@@ -52,22 +52,24 @@ class Constants:
         self._host = Setting(torch.device("cpu"), setting.dtype)
         self._groups: dict[tuple[RowType, torch.device | None], dict[int, Any]] = {}
         self._integers = self._groups[_INTEGER, None] = {}
+        self.example = 0
+        """The index of the example that is giving constants."""
         self._float = RowType((), setting.dtype)
         self.tensors: dict[int, tuple[Tensor, int, int, int]] = {}
         """Each tensor by id: itself, its version, its value, and the example that first gave it."""
 
-    def add(self, constant: Any, example: int) -> tuple[RowType, int]:
+    def add(self, constant: Any) -> tuple[RowType, int]:
         if type(constant) is int and -(2**63) <= constant < 2**63:
             value = self._tape.add_constant()
             self._integers[value] = constant
             return _INTEGER, value
         if isinstance(constant, Tensor):
-            return self._add_tensor(constant, example)
+            return self._add_tensor(constant)
         if type(constant) is float:
             return self._put(self._float, None, constant)
         return self._put(type_of(self._host.tensor(constant)), None, np.array(constant))
 
-    def _add_tensor(self, tensor: Tensor, example: int) -> tuple[RowType, int]:
+    def _add_tensor(self, tensor: Tensor) -> tuple[RowType, int]:
         known = self.tensors.get(id(tensor))
         if known and known[1] != version(tensor):
             raise changed_after_recording(tensor)
@@ -76,7 +78,7 @@ class Constants:
             return type_of(tensor), known[2]
         kept = tensor if tensor.requires_grad else tensor.clone()
         type, value = self._put(type_of(tensor), tensor.device, kept)
-        self.tensors[id(tensor)] = tensor, version(tensor), value, example
+        self.tensors[id(tensor)] = tensor, version(tensor), value, self.example
         return type, value
 
     def _same(self, tensor: Tensor, value: int) -> bool:

@@ -74,19 +74,22 @@ class Autobatch(Wrapper):
                 return assemble(executor.run(signatures, calls, results.outputs))
 
             with closing(Recorder(directory, setting, executor, self._max_calls)) as recorder:
-                returned: list[Any] = []
-                owners: list[Any] = []
-                for index, example in enumerate(examples):
-                    returned.append(
-                        recorder.record(index, partial(self._function, *example, **kwargs))
-                    )
-                    owners.append(recorder.example)
-                results = Results(setting, self._forms, np.zeros(len(examples), np.int64), owners)
-                assemble = self._collect(results, returned)
-                return assemble(recorder.finish(results.outputs))
+                return self._record(recorder, examples, kwargs)
         except ChangedOutcome:
             forget_outcomes()
             raise
+
+    def _record(
+        self, recorder: Recorder, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]
+    ) -> Any:
+        returned: list[Any] = []
+        owners: list[Any] = []
+        for index, example in enumerate(examples):
+            returned.append(recorder.record(index, partial(self._function, *example, **kwargs)))
+            owners.append(recorder.example)
+        results = Results(recorder.setting, self._forms, np.zeros(len(examples), np.int64), owners)
+        assemble = self._collect(results, returned)
+        return assemble(recorder.finish(results.outputs))
 
     def _collect(self, results: Results, returned: Sequence[Any]) -> Assemble:
         return results.stacked(returned) if self._stack else results.separate(returned)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from treefold._autobatch.arguments import Arguments
 from treefold._autobatch.callee import Callee, call
 from treefold._autobatch.constants import Setting, type_of
-from treefold._autobatch.context import context
+from treefold._autobatch.context import INSIDE_OPERATION, context
 from treefold._autobatch.directory import Directory, Marked
 from treefold._autobatch.spec import build, slots
 from treefold._autobatch.wrapper import Wrapper
@@ -23,7 +23,7 @@ class Operation(Marked):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recorder := context.recorder:
             return recorder.call(self, args, kwargs)
-        if context.inside_operation:
+        if recorder is INSIDE_OPERATION:
             return self.callee.function(*args, **kwargs)
         return _call_alone(self.callee, args, kwargs)
 
@@ -124,7 +124,7 @@ def _call_alone(callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     def setting() -> Setting:
         return directory.setting(hints=(args, kwargs))
 
-    arguments = Arguments(None, constant)
+    arguments = Arguments(constant)
     spec = arguments.of_call(args, kwargs)
     try:
         results, tensors = call(callee, spec, Batch(1, [x[None] for x in arguments.operands]))

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treefold._autobatch.context import context
+from treefold._autobatch.context import INSIDE_OPERATION, context
 from treefold._autobatch.structure import map_leaves
-from treefold._engine.internals import tensor_without_storage
 from treefold._engine.signature import RowType
 
 if TYPE_CHECKING:
@@ -26,7 +25,7 @@ class Pending(Tensor):
     """The result of a recorded call. One that is kept past its batch acts as its tensor."""
 
     # A real subclass, so that `isinstance(x, Tensor)` takes the same branch as in a loop.
-    __slots__ = ("example", "row_type", "settled", "value")
+    __slots__ = ("example", "row_type", "value")
     example: Example
     row_type: RowType
     value: int
@@ -34,7 +33,7 @@ class Pending(Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self.row_type.shape)
+        return self.row_type.shape
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -73,12 +72,6 @@ class Pending(Tensor):
         )
 
 
-def pending(example: Example, row_type: RowType, value: int) -> Pending:
-    result: Any = tensor_without_storage(Pending, ())
-    result.example, result.row_type, result.value = example, row_type, value
-    return result  # type: ignore[no-any-return]
-
-
 def settle(x: Any) -> Any:
     """The tensor of a pending value that is used outside its example. Anything else as it is."""
     if type(x) is not Pending:
@@ -90,7 +83,7 @@ def settle(x: Any) -> Any:
         return x.settled
     if recorder.example is None:
         problem = "comes from a batch that failed, or from a weave, so it was never computed."
-    elif context.inside_operation:
+    elif context.recorder is INSIDE_OPERATION:
         problem = (
             "reached an operation through a closure, an attribute or a shared object. "
             "Pass it as an argument, alone or in a tuple, dataclass or dict."

@@ -100,12 +100,10 @@ def repeated(
 ) -> Batch:
     """A batch that holds copies of one call."""
     tensors, start = [], 0
-    for (shape, dtype), list_index in slots:
+    for type, list_index in slots:
         size = 1 if list_index < 0 else lengths[list_index]
         part = list(rows[start : start + size]) * times
-        tensors.append(
-            torch.stack(part) if part else torch.empty(0, *shape, dtype=dtype, device=device)
-        )
+        tensors.append(torch.stack(part) if part else type.empty(0, device))
         start += size
     offsets = [torch.from_numpy(bounds([length] * times)).to(device) for length in lengths]
     return Batch(times, tensors, offsets)

@@ -1,5 +1,6 @@
 """Record the calls that examples make, and hand them to the executor."""
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import Tensor
 from treefold._autobatch.arguments import Arguments
 from treefold._autobatch.callee import Callee, OperationSignature
 from treefold._autobatch.constants import Constants, Setting, changed_after_recording
-from treefold._autobatch.context import switched
+from treefold._autobatch.context import INSIDE_OPERATION, switched
 from treefold._autobatch.directory import Directory, Marked
-from treefold._autobatch.pending import Example, Pending, pending
+from treefold._autobatch.pending import Example, Pending
+from treefold._autobatch.pool import Pool
 from treefold._autobatch.probe import Memory, Prober
 from treefold._autobatch.spec import Spec, slots
 from treefold._autobatch.structure import leaves
@@ -19,7 +21,6 @@ from treefold._engine.blame import name_example, name_operation
 from treefold._engine.executor import Executor
 from treefold._engine.layout import Values
 from treefold._engine.mode import TRAINING, Mode, current_mode
-from treefold._engine.signature import RowType
 from treefold._engine.tape import Tape
 
 
@@ -30,19 +31,21 @@ class Recorder:
         self, directory: Directory, setting: Setting, executor: Executor, max_calls: int | None
     ) -> None:
         self.directory, self.setting, self.executor = directory, setting, executor
-        self.max_calls = max_calls
+        self.max_calls = max_calls or sys.maxsize
         self.tape = Tape()
         self.constants = Constants(self.tape, setting)
         self.prober = Prober(self.tape, setting.device, self.constants.find)
         self.example: Example | None = None
         """The example whose code is running; None once the batch is over."""
         self.finished = False
+        self._arguments, self._pool = Arguments(self.constants.add), Pool()
         self._numbers: dict[Hashable, int] = {}
         self._training = next((module.training for module in directory.modules()), None)
 
     def record(self, index: int, function: Callable[[], Any]) -> Any:
         """Run one example's code, and return its result with pending values in it."""
-        self.example = Example(self, index)
+        self.example = self._arguments.example = Example(self, index)
+        self.constants.example = index
         try:
             with switched(self):
                 return function()
@@ -53,7 +56,7 @@ class Recorder:
     def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         example = self.example
         assert example is not None
-        arguments = Arguments(example, self.constant)
+        arguments = self._arguments
         try:
             spec = arguments.of_call(args, kwargs)
         except Exception as error:
@@ -67,17 +70,10 @@ class Recorder:
             arguments.operands,
             arguments.lengths,
         )
-        results = []
-        for row_type, _ in signature.results:
-            results.append(pending(example, row_type, first))
-            first += 1
+        results = self._pool.take(example, signature.types, first)
         if signature.outcome.overwrites:
             self._overwrite(signature, (args, kwargs), arguments.operands, results)
         return signature.package(results)
-
-    def constant(self, constant: Any) -> tuple[RowType, int]:
-        assert self.example is not None
-        return self.constants.add(constant, self.example.index)
 
     def add(
         self,
@@ -92,7 +88,7 @@ class Recorder:
         example, tape = self.example, self.tape
         assert example is not None
         example.calls += 1
-        if self.max_calls is not None and example.calls > self.max_calls:
+        if example.calls > self.max_calls:
             raise RuntimeError(
                 f"an example made more than {self.max_calls:,} calls. If it is meant to, "
                 "give autobatch a higher max_calls, or None."
@@ -100,7 +96,7 @@ class Recorder:
         number = self._numbers.get((key, spec, mode))
         if number is None:
             # What this looks at, such as a training flag, is not the example's doing.
-            with switched(None, inside_operation=True):
+            with switched(INSIDE_OPERATION):
                 tape.signatures.append(self._signature(callee, spec, mode, operands, lengths))
             number = self._numbers[key, spec, mode] = len(tape.signatures) - 1
         signature: Any = tape.signatures[number]
@@ -162,7 +158,9 @@ class Recorder:
     def close(self) -> None:
         """Let go of all that values kept past the batch do not need."""
         self.example = None
-        del self.tape, self.constants, self.prober, self.directory, self._numbers
+        self._pool.sweep()
+        del self.tape, self.constants, self.prober, self.directory
+        del self._arguments, self._pool, self._numbers
 
     def tensor(self, x: Pending) -> Tensor:
         """A computed value as a tensor of its own."""

@@ -44,7 +44,7 @@ def weave(recorder: Recorder, function: Callable[[], Any]) -> Weave:
     def store(x: Any) -> Any:
         if type(x) is Pending and x.example is recorder.example:
             return Stored(x.row_type, x.value)
-        return Stored(*recorder.constant(settle(x))) if isinstance(x, Tensor) else x
+        return Stored(*recorder.constants.add(settle(x))) if isinstance(x, Tensor) else x
 
     named = [(_name(recorder.directory, Callee(module)), flag) for module, flag in flags.values()]
     return _pack(recorder, map_leaves(store, result), tuple(named))

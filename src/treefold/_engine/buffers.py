@@ -4,6 +4,9 @@ The buffers are outside autograd: writing into a tracked tensor would cost steps
 backward. Their gradients collect in twin buffers instead. Storing a block gives an empty token,
 and a gather takes the tokens of the blocks it touches, so autograd unwinds every reader of a block
 before the block itself, while the operations stay in the ordinary graph.
+
+Within a stretch of like steps, one node stores a step's results and gathers the next one's
+arguments, and the latest token stands for all the stretch's blocks.
 """
 
 from collections.abc import Sequence
@@ -19,13 +22,35 @@ from treefold._engine.mode import TRAINING
 from treefold._engine.passes import PerPass
 from treefold._engine.signature import RowType
 
+# Neighbouring reads share a kernel up to this many elements. Beyond, that saves nothing, and one
+# of them that is saved for backward would keep the others alive.
+_MAX_SHARED_READ = 2**14
+
+
+class _Place(NamedTuple):
+    block: int
+    type: RowType
+    rows: slice
+
+
+class _Stretch:
+    """Like steps in a row: their token, and the last one's blocks until they are stored."""
+
+    __slots__ = ("places", "tensors", "token")
+
+    def __init__(self) -> None:
+        self.token: Tensor | None = None
+        self.places: list[_Place] = []
+        self.tensors: list[Tensor] = []
+
 
 class Buffers:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device = layout, device
         self._blocks: dict[int, Tensor] = {}  # those that are not stored
         self._buffers: dict[RowType, Tensor] = {}
-        self._tokens: dict[int, tuple[int, Tensor]] = {}  # by block; each with its id
+        self._tracked: dict[int, _Stretch] = {}  # by block
+        self._stretch = _Stretch()
         self._gradients = PerPass(partial(_Gradients, layout.buffer_sizes, device))
 
     def prepare(self) -> None:
@@ -33,67 +58,84 @@ class Buffers:
         with TRAINING.entered():  # the first reader may be under no_grad, and the next not
             for type, size in self._layout.buffer_sizes.items():
                 old = self._buffers.get(type)
-                if old is None or len(old) < size:
-                    size = size if old is None else max(size, 2 * len(old))
-                    new = torch.empty(size, *type.shape, dtype=type.dtype, device=self._device)
-                    if old is not None:
-                        new[: len(old)] = old
-                    self._buffers[type] = new
+                if old is None:
+                    self._buffers[type] = type.empty(size, self._device)
+                elif len(old) < size:
+                    self._buffers[type] = type.empty(max(size, 2 * len(old)), self._device)
+                    self._buffers[type][: len(old)] = old
             for block in self._blocks.keys() & self._layout.take_newly_stored():
                 self.add(block, [self._blocks.pop(block)])
+                self.end_stretch()
 
     def add(self, first_block: int, tensors: Sequence[Tensor]) -> None:
         """Take the blocks that one step made."""
-        places, tracked = [], []
+        layout, stretch = self._layout, self._stretch
         for block, tensor in enumerate(tensors, first_block):
-            start = self._layout.block_starts.item(block)
+            start = layout.block_starts.item(block)
             if start < 0:
                 self._blocks[block] = tensor
                 continue
-            type, rows = self._layout.block_types[block], slice(start, start + tensor.shape[0])
-            self._buffers[type][rows].copy_(tensor.detach())
+            type, rows = layout.block_types[block], slice(start, start + tensor.shape[0])
             if tensor.requires_grad:
-                places.append((block, type, rows))
-                tracked.append(tensor)
-        if tracked:
-            token = _Store.apply(self._gradients, places, *tracked)
-            self._tokens.update((block, (id(token), token)) for block, _, _ in places)
+                self._tracked[block] = stretch
+                stretch.places.append(_Place(block, type, rows))
+                stretch.tensors.append(tensor)
+            else:
+                self._buffers[type][rows] = tensor
+
+    def end_stretch(self) -> None:
+        if self._stretch.places:
+            self._exchange([], None, set())
+        if self._stretch.token is not None:
+            self._stretch = _Stretch()
 
     def gather(self, reads: Sequence[Read], indices: Tensor) -> list[Tensor]:
         """The tensor for each read. A whole read gives the block itself, not a copy."""
-        tensors: list[Any] = [None] * len(reads)
-        runs: list[_Run] = []
-        tokens: dict[int, Tensor] = {}
-        known = self._tokens if torch.is_grad_enabled() else {}
-        for position, read in enumerate(reads):
-            if read.whole:
-                tensors[position] = self._blocks[read.sources[0]]
-            elif not read.sources:
-                shape, dtype = read.type
-                tensors[position] = torch.empty(0, *shape, dtype=dtype, device=self._device)
-            elif found := [known[block] for block in read.sources if block in known]:
-                tokens.update(found)
-                if runs and runs[-1].continued_by(read):
-                    runs[-1].reads.append(read)
-                else:
-                    runs.append(_Run(self._buffers[read.type], [read]))
+        tensors: list[Any] = []
+        runs: list[list[Read]] = []
+        stretches: set[Any] = set()
+        for read in reads:
+            type, whole, sources, part = read
+            if whole:
+                tensors.append(self._blocks[sources[0]])
+            elif not sources:
+                tensors.append(type.empty(0, self._device))
+            elif self._tracked.keys().isdisjoint(sources) or not torch.is_grad_enabled():
+                tensors.append(self._buffers[type].index_select(0, indices[part]))
             else:
-                tensors[position] = self._buffers[read.type].index_select(0, indices[read.indices])
+                tensors.append(None)
+                stretches.update(map(self._tracked.get, sources))
+                if runs and _continues(read, runs[-1][-1]):
+                    runs[-1].append(read)
+                else:
+                    runs.append([read])
         if not runs:
             return tensors
-        tracked = iter(_Gather.apply(self._gradients, runs, indices, *tokens.values()))
+        tracked = iter(self._exchange(runs, indices, stretches))
         return [next(tracked) if x is None else x for x in tensors]
 
+    def _exchange(
+        self, runs: list[list[Read]], indices: Tensor | None, sources: set[Any]
+    ) -> Sequence[Tensor]:
+        own = self._stretch
+        places, blocks, own.places, own.tensors = own.places, own.tensors, [], []
+        tokens = [x.token for x in sources | {own} if x and x.token is not None]
+        tensors: Sequence[Tensor] = _Exchange.apply(
+            self._buffers, self._gradients, places, runs, indices, *blocks, *tokens
+        )
+        if places:
+            own.token = tensors[-1]
+        return tensors
 
-class _Run(NamedTuple):
-    """Neighbouring reads of one type, such as a cell's children, which one kernel can serve."""
 
-    buffer: Tensor
-    reads: list[Read]
-
-    def continued_by(self, read: Read) -> bool:
-        last = self.reads[-1]
-        return last.indices.stop == read.indices.start and last.type == read.type
+def _continues(read: Read, last: Read) -> bool:
+    """Whether one kernel should serve both reads, such as a cell's two children."""
+    start, stop = read.indices.start, read.indices.stop
+    return (
+        last.indices.stop == start
+        and last.type is read.type
+        and (stop - start) * read.type.shape.numel() <= _MAX_SHARED_READ
+    )
 
 
 class _Gradients:
@@ -107,67 +149,61 @@ class _Gradients:
 
     def buffer(self, type: RowType) -> Tensor:
         if type not in self._buffers:
-            shape = (self._sizes[type], *type.shape)
-            self._buffers[type] = torch.zeros(shape, dtype=type.dtype, device=self._device)
+            self._buffers[type] = type.empty(self._sizes[type], self._device).zero_()
         return self._buffers[type]
 
 
-class _Store(Function):
-    """Gives the token for one step's stored blocks, and hands them their gradients."""
+class _Exchange(Function):
+    """Stores blocks, then gathers runs of reads. If it stores any, its last result is a token."""
 
     @staticmethod
     def forward(
         ctx: Any,
+        buffers: dict[RowType, Tensor],
         gradients: PerPass[_Gradients],
-        places: list[tuple[int, RowType, slice]],
-        *blocks: Tensor,
-    ) -> Tensor:
+        places: list[_Place],
+        runs: list[list[Read]],
+        indices: Tensor,
+        *blocks_and_tokens: Tensor,
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.gradients, ctx.places = gradients, places
-        return blocks[0].new_empty(0)
+        for (_, type, rows), block in zip(places, blocks_and_tokens, strict=False):
+            buffers[type][rows] = block
+        tensors: list[Tensor] = []
+        joined = []
+        for reads in runs:
+            joined.append(indices[reads[0].indices.start : reads[-1].indices.stop])
+            found = buffers[reads[0].type].index_select(0, joined[-1])
+            sizes = [read.indices.stop - read.indices.start for read in reads]
+            tensors += found.unsafe_split_with_sizes(sizes) if len(reads) > 1 else [found]
+        ctx.plan = gradients, places, runs, joined, indices, len(blocks_and_tokens) - len(places)
+        return (*tensors, blocks_and_tokens[0].new_empty(0)) if places else tuple(tensors)
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        gradients = ctx.gradients.get()
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        per_pass, places, runs, joined, indices, tokens = ctx.plan
+        gradients, remaining = per_pass.get(), iter(incoming)
+        for reads, index in zip(runs, joined, strict=True):
+            parts, given = [], []
+            for read, x in zip(reads, remaining, strict=False):
+                if x is not None:
+                    parts.append(read.indices)
+                    given.append(x)
+                    gradients.reached.update(read.sources)
+            if not given:
+                continue
+            if len(given) < len(reads):
+                index = torch.cat([indices[part] for part in parts])
+            # From a strided source, such as the gradient of `cat`, adding is five times slower.
+            added = torch.cat(given) if len(given) > 1 else given[0].contiguous()
+            gradients.buffer(reads[0].type).index_add_(0, index, added)
+
         found = [
             gradients.buffer(type)[rows] if block in gradients.reached else None
-            for block, type, rows in ctx.places
+            for block, type, rows in places
         ]
         # No reader is left to add to these rows, so views will do, unless they are to be saved for
         # a second derivative: they share their version counter with the rest of the buffer.
         if torch.is_grad_enabled():
             found = [x if x is None else x.clone() for x in found]
-        return None, None, *found
-
-
-class _Gather(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, gradients: PerPass[_Gradients], runs: list[_Run], indices: Tensor, *tokens: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.gradients, ctx.indices, ctx.runs = gradients, indices, []
-        tensors: list[Tensor] = []
-        for buffer, reads in runs:
-            index = indices[reads[0].indices.start : reads[-1].indices.stop]
-            ctx.runs.append((index, reads))
-            rows = buffer.index_select(0, index)
-            sizes = [read.indices.stop - read.indices.start for read in reads]
-            tensors += rows.unsafe_split_with_sizes(sizes) if len(reads) > 1 else [rows]
-        return tuple(tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[None, ...]:
-        gradients, remaining = ctx.gradients.get(), iter(incoming)
-        for index, reads in ctx.runs:
-            given = [(read, x) for read, x in zip(reads, remaining, strict=False) if x is not None]
-            if not given:
-                continue
-            if len(given) < len(reads):
-                index = torch.cat([ctx.indices[read.indices] for read, _ in given])
-            # From a strided source, such as the gradient of `cat`, adding is five times slower.
-            rows = torch.cat([x for _, x in given]) if len(given) > 1 else given[0][1].contiguous()
-            gradients.buffer(reads[0].type).index_add_(0, index, rows)
-            for read, _ in given:
-                gradients.reached.update(read.sources)
-        return (None,) * len(ctx.needs_input_grad)
+        return (None,) * 5 + tuple(found) + (None,) * tokens

@@ -1,6 +1,8 @@
 """Run recorded calls as batched steps. More calls may follow, and read what earlier ones made."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -43,7 +45,7 @@ class Executor:
 
     def load(self, values: Ints, tensor: Tensor) -> None:
         """Give values that no call makes: a row of the tensor for each."""
-        type = RowType(tuple(tensor.shape[1:]), tensor.dtype)
+        type = RowType(tensor.shape[1:], tensor.dtype)
         block = self.layout.add_blocks([type], values, ints([len(values)]))
         self._buffers.add(block, [tensor])
 
@@ -55,15 +57,13 @@ class Executor:
         indices = self._to_device(plan.indices)
         buffers = self._buffers
         buffers.prepare()
-        for signature, rows, reads, offsets, first_block in plan.steps:
+        for (_, signature), stretch in groupby(plan.steps, attrgetter("kind", "signature")):
             with signature.mode.entered():
-                batch = Batch(
-                    rows.stop - rows.start,
-                    buffers.gather(reads, indices),
-                    [indices[part] for part in offsets],
-                )
-                results = self._step(signature, batch, plan.examples[rows])
-                buffers.add(first_block, results)
+                for _, _, rows, reads, offsets, first_block in stretch:
+                    tensors = buffers.gather(reads, indices)
+                    batch = Batch(rows.stop - rows.start, tensors, [indices[x] for x in offsets])
+                    buffers.add(first_block, self._step(signature, batch, plan.examples, rows))
+                buffers.end_stretch()
         return self._copies(plan.outputs, indices)
 
     def read(self, values: Values) -> Tensor:
@@ -74,9 +74,11 @@ class Executor:
         self._buffers.prepare()
         return self._copies(reads, self._to_device(indices))[0]
 
-    def _step(self, signature: Signature, batch: Batch, examples: Ints) -> Sequence[Tensor]:
+    def _step(
+        self, signature: Signature, batch: Batch, examples: Ints, rows: slice
+    ) -> Sequence[Tensor]:
         if self.observer:
-            self.observer(signature, batch, examples)
+            self.observer(signature, batch, examples[rows])
         try:
             before = versions(batch.tensors)
             results = self._deferring(signature, batch)
@@ -90,7 +92,7 @@ class Executor:
                     f"  example:   none fails alone, only these {batch.rows} calls together"
                 )
             else:
-                name_example(error, int(examples[row]), self.examples)
+                name_example(error, int(examples[rows][row]), self.examples)
             name_operation(error, signature.name, signature.arguments)
             raise
 

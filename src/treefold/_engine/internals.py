@@ -11,7 +11,7 @@ any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
-tensor_without_storage: Callable[..., Tensor] = Tensor._make_wrapper_subclass
+tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 
 
 class Function(torch.autograd.Function):

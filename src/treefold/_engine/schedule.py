@@ -25,6 +25,8 @@ from treefold._engine.tape import (
 
 
 class Step(NamedTuple):
+    kind: int
+    """Equal for steps of one signature, except that discarded calls are a kind of their own."""
     signature: Signature
     calls: slice
     reads: list[Read]
@@ -62,15 +64,15 @@ def schedule(
     # Discarded calls get steps of their own, which backward never enters. In a shared step a
     # zero gradient times an infinite derivative would put NaN into the weights' gradients.
     used = np.bincount(table[:, SIGNATURE]).nonzero()[0]
-    kinds = used.searchsorted(table[:, SIGNATURE])
     discarded = ~reaching(targets, writers, readers)
-    step_of = assign_steps(kinds + len(used) * discarded, writers, readers, max_rows)
+    kinds = used.searchsorted(table[:, SIGNATURE]) + len(used) * discarded
+    step_of = assign_steps(kinds, writers, readers, max_rows)
 
     rows = np.bincount(step_of)
     step_kinds = np.empty_like(rows)
     step_kinds[step_of] = kinds
     grouping = _Grouping(calls, step_of, step_kinds)
-    present = [signatures[number] for number in used.tolist()]
+    present = [signatures[number] for number in used.tolist()] * 2
 
     results = grouping.by_slot([signature.results for signature in present])
     made = ranges(table[:, FIRST_RESULT], results.per_call)
@@ -85,6 +87,7 @@ def schedule(
     offsets, offset_slices = grouping.offsets([s.lists for s in present], len(indices))
     steps = map(
         Step,
+        step_kinds.tolist(),
         [present[kind] for kind in step_kinds.tolist()],
         slices(bounds(rows)),
         [reads[part] for part in slices(arguments.per_step)],

@@ -12,18 +12,37 @@ from treefold._engine.arrays import bounds, ints, ranges
 from treefold._engine.mode import Mode
 
 
-class RowType(NamedTuple):
+class RowType:
     """The shape and dtype of one example's value, without the batch axis.
+
+    Equal types are one object, because every recorded call hashes and compares several.
 
     >>> print(RowType((2, 3), torch.float32))
     float32[2, 3]
     """
 
-    shape: tuple[int, ...]
+    __slots__ = ("dtype", "shape")
+    shape: torch.Size
     dtype: torch.dtype
 
-    def __str__(self) -> str:
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "RowType":
+        if known := _row_types.get((shape, dtype)):
+            return known
+        new = super().__new__(cls)
+        new.shape, new.dtype = torch.Size(shape), dtype
+        return _row_types.setdefault((shape, dtype), new)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RowType, (tuple(self.shape), self.dtype)
+
+    def empty(self, rows: int, device: torch.device) -> Tensor:
+        return torch.empty(rows, *self.shape, dtype=self.dtype, device=device)
+
+    def __repr__(self) -> str:
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+_row_types: dict[tuple[tuple[int, ...], torch.dtype], RowType] = {}
 
 
 class Slot(NamedTuple):

@@ -213,7 +213,7 @@ class _Linear(Function):
             return (None,) * 5
         x, weight = ctx.saved_tensors
         ctx.notes.get().note(x, gradient)
-        return gradient @ weight if ctx.needs_input_grad[0] else None, None, None, None, None
+        return gradient.matmul(weight) if ctx.needs_input_grad[0] else None, None, None, None, None
 
 
 class _Embedding(Function):
