@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, filterfalse
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -18,6 +18,7 @@ from treefold._autobatch.structure import leaves
 from treefold._autobatch.wrapper import Wrapper
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 _everywhere: weakref.WeakSet["Marked"] = weakref.WeakSet()
 
 
@@ -108,9 +109,9 @@ class Directory:
                 continue
             for path, module in found.named_modules(prefix=prefix):
                 yield path, module
-                members = chain(module._parameters.items(), module._buffers.items())
-                for name, member in chain(members, module._modules.items(), vars(module).items()):
-                    name = f"{path}.{name}".lstrip(".")
+                members = module._parameters | module._buffers | module._modules | vars(module)
+                for name in filterfalse(_BOOKKEEPING.__contains__, members):
+                    name, member = f"{path}.{name}".lstrip("."), members[name]
                     if isinstance(member, Marked):
                         yield member.callee.label or name, member.callee.function
                     elif isinstance(member, Tensor):

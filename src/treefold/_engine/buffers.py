@@ -206,4 +206,4 @@ class _Exchange(Function):
         # a second derivative: they share their version counter with the rest of the buffer.
         if torch.is_grad_enabled():
             found = [x if x is None else x.clone() for x in found]
-        return (None,) * 5 + tuple(found) + (None,) * tokens
+        return (*[None] * 5, *found, *[None] * tokens)

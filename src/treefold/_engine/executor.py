@@ -10,13 +10,13 @@ from torch import Tensor
 from treefold._engine.arrays import Ints, ints
 from treefold._engine.blame import failing_row, name_example, name_operation
 from treefold._engine.buffers import Buffers
+from treefold._engine.interception import Interceptor
 from treefold._engine.internals import inside_func_transform, versions
 from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.mode import TRAINING
 from treefold._engine.schedule import schedule
 from treefold._engine.signature import Batch, RowType, Signature
 from treefold._engine.tape import Calls
-from treefold._engine.weights import DeferredWeights
 
 Observer = Callable[[Signature, Batch, Ints], None]
 """Is shown each step before it runs: its signature, its arguments, and each row's example."""
@@ -40,8 +40,7 @@ class Executor:
         self.max_rows, self.observer = max_rows, observer
         self.layout = Layout()
         self._buffers = Buffers(self.layout, device)
-        self._weights = DeferredWeights()
-        self._weightless: set[Signature] = set()
+        self._interceptor = Interceptor()
 
     def load(self, values: Ints, tensor: Tensor) -> None:
         """Give values that no call makes: a row of the tensor for each."""
@@ -81,7 +80,7 @@ class Executor:
             self.observer(signature, batch, examples[rows])
         try:
             before = versions(batch.tensors)
-            results = self._deferring(signature, batch)
+            results = self._interceptor.run(signature, batch)
             if versions(batch.tensors) != before:
                 raise RuntimeError("an operation writes to its arguments for some values only")
             return results
@@ -95,17 +94,6 @@ class Executor:
                 name_example(error, int(examples[rows][row]), self.examples)
             name_operation(error, signature.name, signature.arguments)
             raise
-
-    def _deferring(self, signature: Signature, batch: Batch) -> Sequence[Tensor]:
-        # The mode costs a little on every torch call, so it is dropped where it found nothing.
-        if not signature.mode.grad or signature in self._weightless:
-            return signature.run(batch)
-        uses = self._weights.uses
-        with self._weights:
-            results = signature.run(batch)
-        if self._weights.uses == uses:
-            self._weightless.add(signature)
-        return results
 
     def _copies(self, reads: Sequence[Read], indices: Tensor) -> list[Tensor]:
         # One gather each, so that backward from one output never enters the graph of another.

@@ -20,6 +20,16 @@ class Function(torch.autograd.Function):
     apply: ClassVar[Callable[..., Any]] = vars(torch._C._FunctionBase)["apply"]
 
 
+def processor_name() -> str:
+    known = hasattr(torch.cpu, "get_capabilities")
+    return str(torch.cpu.get_capabilities().get("cpu_name")) if known else ""
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return result
+
+
 def after_backward_pass(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from treefold._engine.internals import (
     Function,
@@ -20,43 +19,37 @@ from treefold._engine.internals import (
     saved_tensor_hook,
 )
 from treefold._engine.passes import PerPass
+from treefold._engine.products import linear, weight_gradient
 
 # This many rows make an efficient product by themselves, so holding more would only cost memory.
 _FULL_PRODUCT = 512
 
 
-class DeferredWeights(TorchFunctionMode):
-    """While active, takes over `F.linear`, `x @ weight` and `F.embedding` on trainable weights."""
+class DeferredWeights:
+    """Takes over `F.linear`, `x @ weight` and `F.embedding` on trainable weights."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.uses = 0
+        self.used: dict[int, Tensor] = {}
+        """The weights of the calls that were taken over, by id."""
         self._hook = saved_tensor_hook()
         self._totals: dict[tuple[object, ...], tuple[Any, ...]] = {}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func in _RULES and self._applies(types):
-            result = _RULES[func](self, *args, **kwargs or {})
-            if result is not None:
-                self.uses += 1
-                return result
-        return func(*args, **kwargs) if kwargs else func(*args)
-
-    def _applies(self, types: Sequence[type]) -> bool:
-        return (
-            torch.is_grad_enabled()
-            and types in ((), (Tensor,))
-            and not (any_autocast_enabled() or inside_func_transform())
-            and not torch.compiler.is_compiling()
-            # A checkpoint inside the operation reruns it without this mode, and must save the same.
-            and saved_tensor_hook() is self._hook
-        )
+    def defer(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any] | None
+    ) -> Tensor | None:
+        """The result of a torch call, or None if torch had better make it."""
+        rule = _RULES.get(func)
+        if (
+            rule is None
+            or not torch.is_grad_enabled()
+            or any_autocast_enabled()
+            or inside_func_transform()
+            or torch.compiler.is_compiling()
+            # A checkpoint inside the operation reruns it unwatched, and must save the same.
+            or saved_tensor_hook() is not self._hook
+        ):
+            return None
+        return rule(self, *args, **kwargs) if kwargs else rule(self, *args)
 
     def _linear(
         self, input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
@@ -68,8 +61,9 @@ class DeferredWeights(TorchFunctionMode):
             plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
             if not (_is_weight(weight) and plain_bias):
                 return None
-            matrix, notes = weight.t() if transposed else weight, PerPass(_Products)
+            matrix, notes = weight.t() if transposed else weight[:], PerPass(_Products)
             self._totals[key] = notes, _Total.apply(notes, matrix, bias), matrix, bias
+        self.used[id(weight)] = weight
         result: Tensor = _Linear.apply(input, *self._totals[key])
         return result
 
@@ -79,18 +73,18 @@ class DeferredWeights(TorchFunctionMode):
         return self._linear(input, other, transposed=True)
 
     def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-        if (
-            not _is_weight(weight)
-            or options["max_norm"] is not None
-            or options["scale_grad_by_freq"]
-        ):
+        if options["max_norm"] is not None or options["scale_grad_by_freq"]:
             return None
-        rows, padding, sparse = len(weight), options["padding_idx"], options["sparse"]
+        padding, sparse = options["padding_idx"], options["sparse"]
         key = (id(weight), padding, sparse)
         if key not in self._totals:
+            if not _is_weight(weight):
+                return None
+            rows = len(weight)
             padding = -1 if padding is None else padding % rows
             notes = PerPass(lambda: _Lookups(rows, padding, sparse))
             self._totals[key] = notes, _Total.apply(notes, weight, None), weight.detach()
+        self.used[id(weight)] = weight
         result: Tensor = _Embedding.apply(input, *self._totals[key])
         return result
 
@@ -151,11 +145,10 @@ class _Products:
         return self._total or (None, None)
 
     def _add(self, input: Tensor, gradient: Tensor) -> None:
-        if self._total is None:
-            self._total = gradient.t() @ input, gradient.sum(0)
-        else:
-            self._total[0].addmm_(gradient.t(), input)
-            self._total[1].add_(gradient.sum(0))
+        weight, bias = weight_gradient(input, gradient), gradient.sum(0)
+        if self._total is not None:
+            weight, bias = self._total[0].add_(weight), self._total[1].add_(bias)
+        self._total = weight, bias
 
 
 class _Lookups:
@@ -203,9 +196,8 @@ class _Linear(Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         ctx.notes = notes
-        result = F.linear(x, weight, bias)
-        # Other ranks give a view, and autograd forbids writing to a view made in here.
-        return result if x.dim() == 2 else result.detach()
+        # Autograd forbids writing to a view made in here.
+        return linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -213,7 +205,7 @@ class _Linear(Function):
             return (None,) * 5
         x, weight = ctx.saved_tensors
         ctx.notes.get().note(x, gradient)
-        return gradient.matmul(weight) if ctx.needs_input_grad[0] else None, None, None, None, None
+        return (linear(gradient, weight.t()) if ctx.needs_input_grad[0] else None, *(None,) * 4)
 
 
 class _Embedding(Function):

@@ -1,0 +1,67 @@
+"""oneDNN's products equal torch's own, on whichever processor the tests run."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import TREES, Encoder, assert_like_loop, gradients, loop
+from torch import nn
+from torch.testing import assert_close
+
+import treefold as td
+from treefold._engine import products
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    calls, real = [], products.onednn_linear
+    monkeypatch.setattr(products, "onednn_linear", lambda *x: calls.append(1) or real(*x))
+    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(products, "_MIN_SIDE", 1)
+    monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 1)
+    return calls
+
+
+LAYOUTS = {
+    "plain": lambda *shape: torch.randn(shape),
+    "transposed": lambda *shape: torch.randn(shape[::-1]).t(),
+    "offset": lambda *shape: torch.randn(2, *shape)[1],
+    "strided": lambda *shape: torch.randn(*shape, 2)[..., 0],
+    "expanded": lambda *shape: torch.randn(()).expand(shape),
+}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("first", LAYOUTS)
+@pytest.mark.parametrize("second", LAYOUTS)
+@pytest.mark.parametrize(
+    ("rows", "width", "out"), [(7, 5, 9), (37, 9, 5), (67, 2, 3), (1, 3, 1), (4, 1, 2)]
+)
+def test_any_layout_gives_the_same_products(first, second, rows, width, out):
+    x, other = LAYOUTS[first](rows, width), LAYOUTS[second]
+    weight, bias, gradient = other(out, width), other(out), other(rows, out)
+    assert_close(products.linear(x, weight, bias), F.linear(x, weight, bias))
+    assert_close(products.weight_gradient(x, gradient), gradient.T @ x)
+
+
+def test_a_model_gets_the_gradients_of_the_loop(calls):
+    assert_like_loop(Encoder(nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 4))))
+    assert calls
+
+
+def test_second_derivatives_are_right():
+    encoder = Encoder()
+    weights = list(encoder.parameters())
+
+    def second(result):
+        first = gradients(result, weights, create_graph=True)
+        return gradients(torch.cat([x.square().flatten() for x in first]), weights)
+
+    assert_close(second(td.autobatch(encoder)(TREES)), second(loop(encoder)))
+
+
+def test_torchs_switch_turns_it_off(calls, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert_like_loop(Encoder())
+    assert not calls
