@@ -6,11 +6,14 @@ Nothing here knows about a model. A benchmark supplies contenders and batches of
 import gc
 import importlib.util
 import itertools
+import operator
 import os
 import random
 import statistics
+import sys
 import time
 import tracemalloc
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,15 +22,14 @@ import torch
 from torch import Tensor, nn
 
 Batch = Sequence[Any]
-Times = dict[str, list[float]]  # seconds; the same position is the same batch and round
+Times = dict[str, list[float]]  # seconds; the same position is the same batch
 
 SLOW_TURNS = 3
 
 MEMORY_METHOD = (
     "The most bytes alive during one step on the first batch, gradients included, beyond what\n"
     "was alive before it: tensors from the PyTorch profiler's allocation events, Python objects\n"
-    "and NumPy arrays from tracemalloc. Neither sees autograd's C++ nodes or BLAS workspaces.\n"
-    "The two may peak at different moments, so their sum is an upper bound on the joint peak."
+    "and NumPy arrays from tracemalloc. Neither sees autograd's C++ nodes or BLAS workspaces."
 )
 
 
@@ -54,10 +56,10 @@ class Contender:
 
 @dataclass(frozen=True, slots=True)
 class Peak:
-    """The most bytes alive in each heap. The two may peak at different moments."""
+    """The most bytes alive at once: in tensors, and in those and Python's heap together."""
 
     tensors: int
-    python: int
+    total: int
 
 
 class Disagreement(Exception):
@@ -129,34 +131,31 @@ def _outcome(contender: Contender, batch: Batch) -> dict[str, Tensor] | None:
 def take_turns(
     contenders: Mapping[str, Contender],
     batches: Sequence[Batch],
-    rounds: int,
+    warm_up: int,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Times:
     """Time every contender on one batch before the next, so that all meet the same machine.
 
-    An untimed round comes first. The garbage collector stays on, as it does in training.
+    The first `warm_up` batches are not timed. As in training, no batch comes twice, and the
+    garbage collector stays on.
     """
     prepared = {
         name: [[*map(contender.prepare, batch)] for batch in batches]
         for name, contender in contenders.items()
     }
-    for name, contender in contenders.items():
-        for batch in prepared[name][: 1 if contender.slow else None]:
-            contender.reset()
-            contender.step(batch)
-
     times: Times = {name: [] for name in contenders}
     rng = random.Random(0)
-    for turn in range(rounds * len(batches)):
+    for turn in range(len(batches)):
         # In a fixed order, each would always inherit the same neighbour's cache and heap.
         for name in rng.sample(list(contenders), len(contenders)):
-            contender, batch = contenders[name], prepared[name][turn % len(batches)]
-            if contender.slow and turn >= SLOW_TURNS:
+            contender = contenders[name]
+            if contender.slow and not warm_up - 1 <= turn < warm_up + SLOW_TURNS:
                 continue
             contender.reset()
             start = clock()
-            contender.step(batch)
-            times[name].append(clock() - start)
+            contender.step(prepared[name][turn])
+            if turn >= warm_up:
+                times[name].append(clock() - start)
     return times
 
 
@@ -177,18 +176,34 @@ def peak_memory(contender: Contender, batch: Batch) -> Peak:
     clear()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        contender.step(prepared)
+        python = _python_allocations(lambda: contender.step(prepared))
         clear()  # while it watches, or the profiler would remember these blocks as alive
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    tensors = max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    events = profile.kineto_results.events()
+    tensors = [(x.start_ns(), x.nbytes()) for x in events if x.name() == "[memory]"]
+    return Peak(_highest(tensors), _highest(tensors + python))
+
+
+def _python_allocations(run: Callable[[], object]) -> list[tuple[int, int]]:
+    """When Python's heap changed and by how much, as seen at every call and return."""
+    times, sizes = array("q"), array("q")
+
+    def sample(*_: object) -> None:
+        times.append(time.time_ns())
+        sizes.append(tracemalloc.get_traced_memory()[0] - 2 * sys.getsizeof(times))
 
     tracemalloc.start()
+    sys.setprofile(sample)
     try:
-        contender.step(prepared)
-        return Peak(tensors, tracemalloc.get_traced_memory()[1])
+        run()
     finally:
+        sys.setprofile(None)
         tracemalloc.stop()
+    return list(zip(times, map(operator.sub, sizes, [0, *sizes]), strict=True))
+
+
+def _highest(changes: list[tuple[int, int]]) -> int:
+    in_order = sorted(changes, key=operator.itemgetter(0))
+    return max(itertools.accumulate((size for _, size in in_order), initial=0))
 
 
 def time_table(times: Times, reference: str) -> str:
@@ -202,11 +217,10 @@ def time_table(times: Times, reference: str) -> str:
 
 
 def memory_table(peaks: Mapping[str, Peak], reference: str) -> str:
-    totals = {name: peak.tensors + peak.python for name, peak in peaks.items()}
-    rows = [["peak MiB", "tensors", "Python", "sum", f"sum / {reference}"]]
+    rows = [["peak MiB", "tensors", "with Python", f"/ {reference}"]]
     for name, peak in peaks.items():
-        sizes = (f"{size / 2**20:.1f}" for size in (peak.tensors, peak.python, totals[name]))
-        rows.append([name, *sizes, f"{totals[name] / totals[reference]:.2f}"])
+        sizes = (f"{size / 2**20:.1f}" for size in (peak.tensors, peak.total))
+        rows.append([name, *sizes, f"{peak.total / peaks[reference].total:.2f}"])
     return table(rows)
 
 

@@ -90,7 +90,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"any of {', '.join(CONTENDERS)} (default: all); hand, the reference, always runs",
     )
     add("--batch-sizes", nargs="+", type=positive, default=[25, 256], help="(default: 25 256)")
-    add("--rounds", type=positive, default=3, help="timed passes over the batches (default: 3)")
+    add("--trees", type=positive, default=4000, help="timed at each batch size (default: 4000)")
     add("--threads", type=positive, default=1, help="for PyTorch; DyNet has one (default: 1)")
     add("--check-only", action="store_true", help="check agreement and measure nothing")
     options = parser.parse_args(argv)
@@ -108,10 +108,9 @@ def positive(text: str) -> int:
 def measure(
     contenders: Mapping[str, Contender],
     batches: Sequence[Batch],
-    rounds: int,
     clock: Callable[[], float],
 ) -> None:
-    times = harness.take_turns(contenders, batches, rounds, clock)
+    times = harness.take_turns(contenders, batches, max(len(batches) // 5, 1), clock)
     print(f"\n{harness.time_table(times, 'hand')}\n")
     for peer in ("torchfold", "dynet"):
         if peer in times and "treefold-raw" in times:
@@ -137,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print("Seeded random trees of SST-like sizes, not the treebank; for that, pass --data DIR")
     if max(options.batch_sizes) > len(trees):
         raise SystemExit(f"there are only {len(trees)} trees; choose a smaller batch size")
-    random.Random(0).shuffle(trees)
+    rng = random.Random(0)
 
     # One thread's own time leaves out whatever else the machine is running.
     clock = time.thread_time if options.threads == 1 else time.perf_counter
@@ -156,14 +155,14 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(f"Skipped {name}: {error}")
 
     for size in options.batch_sizes:
-        count = min(max(4, 600 // size), 12, len(trees) // size)
-        batches = [trees[i * size : (i + 1) * size] for i in range(count)]
-        print(f"\n== {count} batches of {size} trees ==")
+        count = max(options.trees // size, 1)
+        batches = [rng.sample(trees, size) for _ in range(count + max(count // 4, 1))]
+        print(f"\n== batches of {size} trees ==")
         if errors := harness.check_agreement(contenders, "hand", batches[0]):
             worst, names = max(errors.values()), ", ".join(errors)
             print(f"Loss and gradients match hand's to {worst:.0e}: {names}", flush=True)
         if not options.check_only:
-            measure(contenders, batches, options.rounds, clock)
+            measure(contenders, batches, clock)
     if not options.check_only:
         print("\nRatios of times are medians over pairs of steps on the same batch.")
         print(f"Peak memory:\n{harness.MEMORY_METHOD}")

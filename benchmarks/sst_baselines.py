@@ -14,6 +14,8 @@ from sst_data import Tree, count_leaves
 from sst_model import Cells, State
 from torch import Tensor
 
+from treefold._engine.products import linear, weight_gradient
+
 
 def loop(cells: Cells) -> Contender:
     """Plain recursion, one node at a time."""
@@ -192,11 +194,15 @@ def dynet(cells: Cells) -> Contender:
 
 
 def floor(cells: Cells) -> Contender:
-    """Only the matrix products, each as one call: a layer's output and its two gradients."""
+    """Only the matrix products, each as one call: a layer's output and its two gradients.
+
+    They are made as treefold makes them, which on some processors is faster than `torch.mm`.
+    """
     layers = cells.leaf.gates, cells.join.gates, cells.classify
     weights = [layer.weight.detach() for layer in layers]
     noise = torch.empty(0)
 
+    @torch.no_grad()
     def step(leaf_counts: Batch) -> float:
         nonlocal noise
         leaves = sum(leaf_counts)
@@ -206,9 +212,9 @@ def floor(cells: Cells) -> Contender:
             if len(noise) < rows * width:  # only while warming up
                 noise = torch.randn(rows * width)
             x = noise[: rows * width].view(rows, width)
-            y = torch.mm(x, weight.T)
-            torch.mm(y, weight)
-            torch.mm(y.T, x)
+            y = linear(x, weight)
+            linear(y, weight.T)
+            weight_gradient(x, y)
         return 0.0
 
     return Contender(step, prepare=count_leaves)

@@ -80,13 +80,13 @@ def test_a_missing_peer_is_skipped_with_advice(monkeypatch, capsys):
 def test_peak_memory_counts_only_what_is_alive_at_once():
     def step(batch):
         for _ in range(3):
-            torch.empty(2**20, dtype=torch.uint8)
-            bytearray(2**21)
+            len([torch.empty(2**20, dtype=torch.uint8), bytearray(2**21)])
+            len(bytearray(2**21 + 2**19))
         return 0.0
 
     peak = harness.peak_memory(harness.Contender(step), [])
     assert peak.tensors == 2**20
-    assert peak.python == pytest.approx(2**21, rel=0.1)
+    assert peak.total == pytest.approx(2**20 + 2**21, rel=0.05)
 
 
 def test_trees_are_read_with_their_words_numbered(tmp_path):
