@@ -210,7 +210,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch-size", type=count, default=25, help=default)
     add("--learning-rate", type=float, default=0.05, help=default)
     add("--seed", type=int, default=0, help=default)
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if not 0 <= args.dropout < 1 or not args.learning_rate > 0:
+        parser.error("--dropout must be at least 0 and below 1, and --learning-rate above 0")
+    if args.data and not args.resume and args.checkpoint.exists():
+        parser.error(f"{args.checkpoint} exists; give --resume, or another --checkpoint")
+    return args
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -152,3 +152,9 @@ def test_results_can_be_changed_in_place():
     a += 1
     c += 1
     assert (b == 2).all() and (inputs == 1).all()
+
+
+def test_setting_an_attribute_reaches_the_module():
+    model = td.autobatch(nn.Dropout(0.5))
+    model.p = 0.1
+    assert model.module.p == 0.1

@@ -182,3 +182,24 @@ def test_whole_arguments_group_calls(a, b, together):
     model = td.autobatch(lambda whole: length(1, whole))
     assert_close(model([a, b]), loop(lambda whole: length(1, whole), [a, b]))
     assert len(steps(model, [a, b])) == (1 if together else 2)
+
+
+def test_a_closure_variable_that_changes_after_the_call_raises():
+    def function(x):
+        for k in (2.0, 3.0):
+            x = td.batched(lambda v: v * k)(x)  # noqa: B023
+        return x
+
+    with pytest.raises(RuntimeError, match="variable 'k'"):
+        td.autobatch(function)([1.0])
+
+
+def test_a_parametrization_belongs_on_the_module():
+    with pytest.raises(TypeError, match=r"\.module"):
+        nn.utils.parametrizations.weight_norm(td.batched(nn.Linear(2, 2)))
+
+
+def test_a_stacked_flag_points_to_shared():
+    with pytest.raises(TypeError) as caught:
+        td.autobatch(lambda x: td.batched(torch.softmax)(x, dim=-1))(torch.ones(1, 2))
+    assert "td.shared" in caught.value.__notes__[1]

@@ -145,3 +145,17 @@ def test_colliding_names_raise_only_when_a_weave_is_sent():
             pickle.dumps(weave)
     model = model_with("twice", "thrice")
     assert sorted(model([pickle.loads(pickle.dumps(model.weave(1)))])[0].tolist()) == [2, 3]
+
+
+class OnTheFly(nn.Linear):
+    def forward(self, x):
+        self.kept = [td.batched(lambda v: v @ self.weight)]
+        return self.kept[0](x)
+
+
+def test_an_operation_made_around_one_model_does_not_serve_another():
+    model = td.autobatch(OnTheFly(2, 2))
+    weaves = [model.weave(torch.ones(2))]
+    assert_close(model(weaves), model(torch.ones(1, 2)))
+    with pytest.raises(ValueError, match="another model"):
+        td.autobatch(OnTheFly(2, 2))(weaves)

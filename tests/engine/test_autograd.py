@@ -149,3 +149,13 @@ def test_a_discarded_call_sends_no_gradient_to_its_inputs():
     model = td.autobatch(lambda x: [double(unused), double(zero.sqrt()), double(x)][-1])
     model([used]).sum().backward()
     assert (used.grad.tolist(), unused.grad, zero.grad) == ([2, 2], None, None)
+
+
+@pytest.mark.parametrize("cell", [lambda x: x, lambda x: x + 1])
+def test_an_operation_may_pass_its_gradient_straight_through(cell):
+    step, start = td.batched(cell), torch.ones(3, requires_grad=True)
+
+    def chain(length):
+        return step(chain(length - 1)) if length else start
+
+    assert_same(td.autobatch(chain)([1, 2, 3]), loop(chain, [1, 2, 3]), [start])

@@ -66,3 +66,8 @@ def test_a_weight_gradient_that_depends_on_the_step_is_found():
 def test_the_model_must_come_from_autobatch(tool):
     with pytest.raises(TypeError, match=r"td\.autobatch"):
         tool(Encoder(), TREES)
+
+
+def test_floats_take_the_dtype_of_the_model_in_the_loop_too():
+    column, linear = td.batched(lambda x: x[:, None]), td.batched(nn.Linear(1, 1).double())
+    assert td.check(td.autobatch(lambda x: linear(column(x))), [0.1]) is None

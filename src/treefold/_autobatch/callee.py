@@ -1,6 +1,10 @@
 """Run a user's batched function on a batch, and hold its results to what was promised."""
 
+import dis
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -76,6 +80,22 @@ def _describe(result: Any, batch: Batch, tensors: list[Tensor]) -> Spec:
     )
 
 
+def closed_over(function: Callable[..., Any]) -> dict[str, Any]:
+    """The variables of enclosing functions that this one reads and does not assign."""
+    found = {}
+    if type(function) is FunctionType and function.__closure__:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+            if name not in _assigned(function.__code__):
+                with suppress(ValueError):  # it has no value yet
+                    found[name] = cell.cell_contents
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+
+
 class OperationSignature(Signature):
     def __init__(
         self,
@@ -92,15 +112,14 @@ class OperationSignature(Signature):
         self.types = tuple(slot.type for slot in results)
         self.package = packager(outcome.results)
         self._shared = [(x, version(x)) for x in wholes(spec) if isinstance(x, Tensor)]
+        self._closure = closed_over(callee.function)
 
     @property
     def name(self) -> str:
         return self._name(self.callee)
 
     def run(self, batch: Batch) -> Sequence[Tensor]:
-        for tensor, before in self._shared:
-            if version(tensor) != before:
-                raise changed_after_recording(tensor)
+        self._require_unchanged()
         given, overwrites = batch.tensors, self.outcome.overwrites
         if overwrites:
             copies = [x.clone() if i in overwrites else x for i, x in enumerate(given)]
@@ -113,3 +132,16 @@ class OperationSignature(Signature):
                 "number of rows. If the model has changed, make its weaves again."
             )
         return tensors + [batch.tensors[i] for i in overwrites]
+
+    def _require_unchanged(self) -> None:
+        for tensor, before in self._shared:
+            if version(tensor) != before:
+                raise changed_after_recording(tensor)
+        if self._closure:
+            now = closed_over(self.callee.function)
+            for name, before in self._closure.items():
+                if now.get(name) is not before and Whole(now.get(name)) != Whole(before):
+                    raise RuntimeError(
+                        f"an operation reads the variable {name!r}, which was given another value "
+                        "after the call. Operations run later, so pass it as an argument."
+                    )

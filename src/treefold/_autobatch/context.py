@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Final, Literal
 
 if TYPE_CHECKING:
+    from treefold._autobatch.constants import Setting
     from treefold._autobatch.recorder import Recorder
 
 
@@ -13,6 +14,8 @@ class _Context(threading.local):
     recorder: "Recorder | Literal[False] | None" = None
     """Set while an example's own code runs: operations are then recorded. `INSIDE_OPERATION`
     while an operation's code runs: others are then plain calls."""
+    setting: "Setting | None" = None
+    """The model's, while `check` runs it outside `autobatch`."""
 
 
 INSIDE_OPERATION: Final = False

@@ -47,10 +47,10 @@ class Directory:
     """
 
     def __init__(self, root: Any) -> None:
-        self._root = root
+        self.root = root
 
     def modules(self) -> Iterator[nn.Module]:
-        return (x for _, x in _surroundings(self._root) if isinstance(x, nn.Module))
+        return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
 
     def setting(self, device: torch.device | None = None, hints: Any = ()) -> Setting:
         """That of the weights, else of the tensors among `hints`, else torch's defaults."""
@@ -102,7 +102,7 @@ class Directory:
         return dict(reversed(pairs))
 
     def _walk(self) -> Iterator[tuple[str, Any]]:
-        for prefix, found in _surroundings(self._root):
+        for prefix, found in _surroundings(self.root):
             if isinstance(found, Marked):
                 yield found.callee.label or prefix, found.callee.function
             if not isinstance(found, nn.Module):

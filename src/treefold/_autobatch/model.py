@@ -52,6 +52,10 @@ class Autobatch(Wrapper):
         function = partial(self._function, *args, **kwargs)
         return self._weave(0, 1, partial(weaving.weave, function=function))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name == "training" or not hasattr(self._inner, name)
+        (super() if own else self._inner).__setattr__(name, value)
+
     def __repr__(self) -> str:
         return f"autobatch({self._function!r})"
 

@@ -77,6 +77,8 @@ class ModuleOperation(Operation, Wrapper):
         return self._inner.register_full_backward_hook(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":  # as parametrizations do
+            raise TypeError("this changes a module's class, so apply it to the operation's .module")
         setattr(self._inner, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,7 +124,7 @@ def _call_alone(callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
     @functools.cache
     def setting() -> Setting:
-        return directory.setting(hints=(args, kwargs))
+        return context.setting or directory.setting(hints=(args, kwargs))
 
     arguments = Arguments(constant)
     spec = arguments.of_call(args, kwargs)

@@ -115,6 +115,10 @@ class Recorder:
                 outcome, modules = self.prober.probe(callee, spec, mode, operands, lengths)
             except Exception as error:
                 name_operation(error, self.directory.title(callee), slots(spec))
+                if any(slot.type.shape == () for slot in slots(spec)):
+                    error.add_note(
+                        "Numbers and flags are stacked too; td.shared keeps one as it is."
+                    )
                 raise
             memory.remember(outcome, modules)
         return OperationSignature(callee, spec, outcome, mode, self.directory.title)

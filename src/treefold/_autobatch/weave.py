@@ -30,27 +30,25 @@ from treefold._engine.tape import Calls, merge
 class Name:
     """Stands for an operation, module or weight of the model."""
 
-    def __init__(self, text: str, unfindable: Any = None) -> None:
-        """`unfindable` is the thing itself if the name does not single it out."""
-        self.text, self.unfindable = text, unfindable
+    def __init__(self, text: str, unfindable: Any = None, model: Any = None) -> None:
+        """`unfindable` is the thing itself, in `model`, if the name does not single it out."""
+        self.text, self.unfindable, self.model = text, unfindable, model
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, Name) and self.text == other.text
-        return same and self.unfindable == other.unfindable  # type: ignore[attr-defined]
+        return type(other) is Name and vars(self) == vars(other)
 
     def __hash__(self) -> int:
         return hash(self.text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.unfindable is not None:
-            raise pickle.PicklingError(
-                f"this weave cannot be saved or sent: {self.text!r} does not name exactly one "
-                "operation. Make it an attribute of the model, or give td.batched a unique name=."
-            )
+            raise pickle.PicklingError(self._refusal("be saved or sent"))
         return Name, (self.text,)
 
     def find(self, directory: Directory) -> Any:
         if self.unfindable is not None:
+            if directory.root != self.model:
+                raise ValueError(self._refusal("run on another model"))
             return self.unfindable
         found = directory.find(self.text)
         if len(found) != 1:
@@ -59,6 +57,12 @@ class Name:
                 "by that name. Was it made for another model?"
             )
         return found[0]
+
+    def _refusal(self, act: str) -> str:
+        return (
+            f"this weave cannot {act}: {self.text!r} does not name exactly one operation. "
+            "Make it an attribute of the model, or give td.batched a unique name=."
+        )
 
 
 class Portable:

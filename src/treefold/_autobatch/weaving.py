@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treefold._autobatch.callee import Callee, OperationSignature
+from treefold._autobatch.callee import Callee, OperationSignature, closed_over
 from treefold._autobatch.constants import type_of
 from treefold._autobatch.context import context
 from treefold._autobatch.directory import Directory, global_name
@@ -112,9 +112,16 @@ def _pack(recorder: Recorder, result: Any, flags: tuple[tuple[Name, bool], ...])
 
 
 def _name(directory: Directory, callee: Callee) -> Name:
-    text = callee.label or directory.name(callee.function)
-    text = global_name(callee) if text is None else text
-    return Name(text, None if directory.find(text) == [callee.function] else callee.function)
+    function = callee.function
+    path = directory.name(function)
+    text = global_name(callee) if path is None else callee.label or path
+    # One that was made on the fly around this model's weights must not serve a copy of the model.
+    tied = path is None and any(
+        directory.name(x) is not None for x in closed_over(function).values()
+    )
+    if tied or directory.find(text) != [function]:
+        return Name(text, function, directory.root)
+    return Name(text)
 
 
 def _by_name(directory: Directory, x: Any) -> Any:

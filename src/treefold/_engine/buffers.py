@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from treefold._engine.internals import Function
+from treefold._engine.internals import Function, shares_memory
 from treefold._engine.layout import Layout, Read
 from treefold._engine.mode import TRAINING
 from treefold._engine.passes import PerPass
@@ -196,7 +196,10 @@ class _Exchange(Function):
                 index = torch.cat([indices[part] for part in parts])
             # From a strided source, such as the gradient of `cat`, adding is five times slower.
             added = torch.cat(given) if len(given) > 1 else given[0].contiguous()
-            gradients.buffer(reads[0].type).index_add_(0, index, added)
+            twin = gradients.buffer(reads[0].type)
+            if shares_memory(added, twin):  # an operation such as `a + b` passed a view on
+                added = added.clone()
+            twin.index_add_(0, index, added)
 
         found = [
             gradients.buffer(type)[rows] if block in gradients.reached else None

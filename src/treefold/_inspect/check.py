@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._autobatch.context import context
 from treefold._autobatch.directory import Directory
 from treefold._autobatch.model import Autobatch, examples_of
 from treefold._autobatch.results import Results
@@ -53,7 +54,11 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
 
     def loop() -> Any:
         results = Results(setting, {}, np.zeros(len(examples), np.int64))
-        return model._collect(results, [model._function(*x, **kwargs) for x in examples])([])
+        outer, context.setting = context.setting, setting
+        try:
+            return model._collect(results, [model._function(*x, **kwargs) for x in examples])([])
+        finally:
+            context.setting = outer
 
     def alone() -> Any:
         return model._run(examples, kwargs, max_rows=1)
@@ -83,7 +88,8 @@ def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
         return
     raise AssertionError(
         f"the batch's {wrong} differ from those of one call at a time, though no step mixes its "
-        "rows. Does an operation keep state between calls, or depend on their order?"
+        "rows' results. Does an operation read an attribute that the example changes, keep state "
+        "between calls, or scale its weights' gradients by what else is in the batch?"
     )
 
 
