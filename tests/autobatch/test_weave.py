@@ -100,21 +100,44 @@ def test_a_weave_for_another_model_is_refused():
         td.autobatch(Custom(None))([weave])
 
 
+OUTSIDE = torch.ones(2, requires_grad=True)
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda self, x: self.layer(torch.randn(2)), "random numbers"),
         (lambda self, x: self.scale(x, random.random()), "random numbers"),
         (lambda self, x: self.scale(x, np.random.rand()), "random numbers"),
-        (lambda self, x: self.layer(self.start * 2), "needs a gradient"),
-        (lambda self, x: self.scale(x, td.shared(self.start * 2)), "needs a gradient"),
-        (lambda self, x: self.start * 2, "needs a gradient"),
+        (lambda self, x: self.layer(OUTSIDE * 2), "needs a gradient"),
+        (lambda self, x: self.scale(x, td.shared(OUTSIDE)), "needs a gradient"),
+        (lambda self, x: OUTSIDE, "needs a gradient"),
+        (lambda self, x: self.scale(x, self.start[0].item()), "value of a weight"),
+        (lambda self, x: self.layer((self.start * 2).relu_()), "writes to a tensor"),
     ],
 )
 @pytest.mark.parametrize("grad", [True, False])
 def test_weaving_refuses_to_freeze_what_should_vary(function, message, grad):
     with torch.set_grad_enabled(grad), pytest.raises(RuntimeError, match=message):
         td.autobatch(Custom(function)).weave(1.0)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: self.layer(self.start * 2),
+        lambda self, x: self.scale(x, td.shared(self.start.exp()[0])),
+        lambda self, x: self.start * 2,
+    ],
+)
+def test_what_an_example_computes_from_weights_follows_them(function, frozen):
+    weave = pickle.loads(
+        pickle.dumps(td.autobatch(Custom(function).requires_grad_(not frozen)).weave(1.0))
+    )
+    other = Custom(function)
+    nn.init.normal_(other.start)
+    assert_same(td.autobatch(other)([weave]), loop(other, [1.0]), other.parameters())
 
 
 def test_a_captured_training_flag_is_refused_under_the_other():

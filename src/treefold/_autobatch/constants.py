@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._engine.arrays import Ints, ints
-from treefold._engine.internals import version, view_base
+from treefold._engine.arrays import Ints, ints, ranges
+from treefold._engine.internals import version, view_base, without_function_modes
 from treefold._engine.mode import TRAINING
 from treefold._engine.signature import RowType
 from treefold._engine.tape import Tape
@@ -48,43 +48,52 @@ class Constants:
     """The constants on a tape that the executor does not have yet."""
 
     def __init__(self, tape: Tape, setting: Setting) -> None:
-        self._tape, self._setting = tape, setting
+        self._tape, self.setting = tape, setting
         self._host = Setting(torch.device("cpu"), setting.dtype)
         self._groups: dict[tuple[RowType, torch.device | None], dict[int, Any]] = {}
         self._integers = self._groups[_INTEGER, None] = {}
+        self._rows: dict[int, Tensor] = {}  # whole tensors, by the value of their first row
+        self._from_tensors: set[int] = set()
         self.example = 0
         """The index of the example that is giving constants."""
         self._float = RowType((), setting.dtype)
         self.tensors: dict[int, tuple[Tensor, int, int, int]] = {}
-        """Each tensor by id: itself, its version, its value, and the example that first gave it."""
+        """Each tensor by id: itself, its version, its value, and the example that first gave it.
+        One that was given as rows has its id negated."""
 
     def add(self, constant: Any) -> tuple[RowType, int]:
         if type(constant) is int and -(2**63) <= constant < 2**63:
             value = self._tape.add_constant()
             self._integers[value] = constant
             return _INTEGER, value
-        if isinstance(constant, Tensor):
-            return self._add_tensor(constant)
         if type(constant) is float:
             return self._put(self._float, None, constant)
-        return self._put(type_of(self._host.tensor(constant)), None, np.array(constant))
+        with without_function_modes():
+            if not isinstance(constant, Tensor):
+                return self._put(type_of(self._host.tensor(constant)), None, np.array(constant))
+            row_type, place = type_of(constant), constant.device
+            group = self._groups.setdefault((row_type, place), {})
+            value = self._add_tensor(id(constant), constant, group, 1)
+        self._from_tensors.add(value)
+        return row_type, value
 
-    def _add_tensor(self, tensor: Tensor) -> tuple[RowType, int]:
-        known = self.tensors.get(id(tensor))
+    def add_rows(self, tensor: Tensor) -> tuple[RowType, range]:
+        with without_function_modes():
+            type, size = RowType(tensor.shape[1:], tensor.dtype), len(tensor)
+            first = self._add_tensor(-id(tensor), tensor, self._rows, size) if size else 0
+        return type, range(first, first + size)
+
+    def _add_tensor(self, key: int, tensor: Tensor, kept: dict[int, Tensor], values: int) -> int:
+        known = self.tensors.get(key)
         if known and known[1] != version(tensor):
             raise changed_after_recording(tensor)
         # The version misses writes through NumPy, so a reused buffer must be copied and compared.
-        if known and (tensor.requires_grad or self._same(tensor, known[2])):
-            return type_of(tensor), known[2]
-        kept = tensor if tensor.requires_grad else tensor.clone()
-        type, value = self._put(type_of(tensor), tensor.device, kept)
-        self.tensors[id(tensor)] = tensor, version(tensor), value, self.example
-        return type, value
-
-    def _same(self, tensor: Tensor, value: int) -> bool:
-        on_host = tensor.device.type == "cpu"
-        kept = self._groups[type_of(tensor), tensor.device][value]
-        return (not on_host and not tensor.is_inference()) or torch.equal(tensor, kept)
+        if known and (tensor.requires_grad or _same(tensor, kept[known[2]])):
+            return known[2]
+        value = self._tape.add_constant(values)
+        kept[value] = tensor if tensor.requires_grad else tensor.clone()
+        self.tensors[key] = tensor, version(tensor), value, self.example
+        return value
 
     def _put(self, type: RowType, device: torch.device | None, row: Any) -> tuple[RowType, int]:
         value = self._tape.add_constant()
@@ -101,8 +110,15 @@ class Constants:
     def find(self, value: int) -> Tensor | None:
         for (type, _), group in self._groups.items():
             if value in group:
-                return self._setting.tensor(group[value]).to(type.dtype)
+                return self.setting.tensor(group[value]).to(type.dtype)
+        for first, rows in self._rows.items():
+            if first <= value < first + len(rows):
+                return self.setting.tensor(rows[value - first])
         return None
+
+    def is_tensor(self, value: int) -> bool:
+        """Whether this value was given as a real tensor, and not as a number or array."""
+        return value in self._from_tensors
 
     def remove(self, value: int) -> None:
         for group in self._groups.values():
@@ -122,15 +138,25 @@ class Constants:
                 if part:
                     groups.append(Group(ints(list(part)), _stack(type, device, [*part.values()])))
             group.clear()
-        self.tensors.clear()
+        for part in _by_origin(self._rows):
+            values = ranges(ints(list(part)), ints(list(map(len, part.values()))))
+            with TRAINING.entered():
+                groups.append(Group(values, torch.cat(list(part.values()))))
+        for held in (self._rows, self._from_tensors, self.tensors):
+            held.clear()
         return groups
+
+
+def _same(tensor: Tensor, copy: Tensor) -> bool:
+    return (not tensor.is_cpu and not tensor.is_inference()) or torch.equal(tensor, copy)
 
 
 def _by_origin(group: dict[int, Tensor]) -> list[dict[int, Tensor]]:
     """Part tensors that need a gradient, or one that only discarded calls use would get zeros."""
-    parts: dict[int | None, dict[int, Tensor]] = {}
-    for value, row in group.items():
-        parts.setdefault(id(view_base(row)) if row.requires_grad else None, {})[value] = row
+    parts: dict[object, dict[int, Tensor]] = {}
+    for value, x in group.items():
+        origin = id(view_base(x)) if x.requires_grad else None
+        parts.setdefault((origin, x.shape[1:], x.dtype, x.device), {})[value] = x
     return list(parts.values())
 
 

@@ -28,10 +28,14 @@ class Marked:
     callee: Callee
     key: Hashable
     """Equal for wrappers of one operation, for as long as that lives."""
+    list_specs: dict[Hashable, Any]
+    """What its lists last held, which is what an empty one is taken to hold."""
 
-    def mark(self, callee: Callee, register: bool = True) -> None:
-        vars(self).update(callee=callee, key=(_identity(callee.function), callee.label))
-        if register:
+    def mark(self, callee: Callee, unbound: "Marked | None" = None) -> None:
+        key = _identity(callee.function), callee.label
+        specs = unbound.list_specs if unbound else {}
+        vars(self).update(callee=callee, key=key, list_specs=specs)
+        if unbound is None:
             _everywhere.add(self)
 
 
@@ -64,8 +68,11 @@ class Directory:
 
     def title(self, callee: Callee) -> str:
         """A short name, for people."""
-        function = callee.function
-        own = getattr(function, "__name__", type(function).__name__)
+        function: Any = callee.function
+        own: str = getattr(function, "__name__", type(function).__name__)
+        if callee.lifted:
+            own = function.__self__.__name__ if own == "__get__" else own  # as `x.T` comes
+            return own.removeprefix("__").removesuffix("__")
         return callee.label or self.name(function) or own
 
     def name(self, target: Any) -> str | None:

@@ -1,7 +1,7 @@
 """`autobatch`: a module over a batch of examples, from a function of one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from treefold._autobatch import weaving
 from treefold._autobatch.callee import ChangedOutcome
 from treefold._autobatch.constants import Setting
+from treefold._autobatch.context import context
 from treefold._autobatch.directory import Directory, Marked
 from treefold._autobatch.pending import settle
 from treefold._autobatch.probe import forget_outcomes
@@ -33,6 +34,7 @@ class Autobatch(Wrapper):
         function: Callable[..., Any],
         stack: bool,
         max_rows: int | None,
+        max_examples: int | None,
         max_calls: int | None,
         device: torch.device | None,
     ) -> None:
@@ -41,16 +43,18 @@ class Autobatch(Wrapper):
         super().__init__(owner if isinstance(owner, nn.Module) else function)
         vars(self)["_function"] = function  # not as a child, which would change the keys
         self._stack, self._max_rows, self._max_calls = stack, max_rows, max_calls
-        self._device = device
+        self._max_examples, self._device = max_examples, device
         self._forms: dict[str, Any] = {}
 
     def forward(self, *args: Iterable[Any], **kwargs: Any) -> Any:
-        return self._run(examples_of(args), kwargs)
+        with apart():
+            return self._run(examples_of(args), kwargs)
 
     def weave(self, *args: Any, **kwargs: Any) -> Weave:
         """Record one example's calls, so that later batches need not run its Python again."""
         function = partial(self._function, *args, **kwargs)
-        return self._weave(0, 1, partial(weaving.weave, function=function))
+        with apart():
+            return self._weave(0, 1, partial(weaving.weave, function=function))
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = name.startswith("_") or name == "training" or not hasattr(self._inner, name)
@@ -86,11 +90,11 @@ class Autobatch(Wrapper):
     def _record(
         self, recorder: Recorder, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]
     ) -> Any:
-        returned: list[Any] = []
-        owners: list[Any] = []
-        for index, example in enumerate(examples):
-            returned.append(recorder.record(index, partial(self._function, *example, **kwargs)))
-            owners.append(recorder.example)
+        owners, returned = recorder.run(
+            lambda i: self._function(*examples[i], **kwargs),
+            range(len(examples)),
+            self._max_examples,
+        )
         results = Results(recorder.setting, self._forms, np.zeros(len(examples), np.int64), owners)
         assemble = self._collect(results, returned)
         return assemble(recorder.finish(results.outputs))
@@ -122,9 +126,15 @@ class Autobatch(Wrapper):
         directory = Directory(self._function)
         setting = directory.setting(self._device)
         executor = Executor(total, setting.device)
-        with closing(Recorder(directory, setting, executor, self._max_calls)) as recorder:
-            weave: Weave = recorder.record(index, partial(make, recorder))
+        recorder = Recorder(directory, setting, executor, self._max_calls, weaving=True)
+        with closing(recorder):
+            weave: Weave = recorder.run(lambda _: make(recorder), [index])[1][0]
             return weave
+
+
+def apart() -> AbstractContextManager[None]:
+    """A batch inside another's example runs by itself, on real tensors."""
+    return context.recorder.aside(None) if context.recorder else nullcontext()
 
 
 def examples_of(args: Sequence[Iterable[Any]]) -> list[tuple[Any, ...]]:
@@ -152,6 +162,7 @@ def autobatch(
     *,
     stack: bool = True,
     max_rows: int | None = None,
+    max_examples: int | None = None,
     max_calls: int | None = 2_000_000,
     device: torch.device | str | None = None,
 ) -> Autobatch:
@@ -164,6 +175,7 @@ def autobatch(
         f: The model for one example. It, or a method's owner, becomes `.module`.
         stack: Stack the results by example, with lists as `Ragged`. If false, give a plain list.
         max_rows: The most calls in one step.
+        max_examples: The most examples in progress. The next starts when one finishes.
         max_calls: The most calls by one example, which stops one that never ends.
         device: Where values go. By default, where the parameters are.
 
@@ -178,9 +190,15 @@ def autobatch(
         raise TypeError(
             f"td.autobatch needs a module instance, a function or a method, not {f!r:.80}"
         )
-    for name, limit in {"max_rows": max_rows, "max_calls": max_calls}.items():
+    limits = {"max_rows": max_rows, "max_examples": max_examples, "max_calls": max_calls}
+    for name, limit in limits.items():
         if limit is not None and not (isinstance(limit, int) and limit > 0):
             raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
     return Autobatch(
-        f, stack, max_rows, max_calls, None if device is None else torch.device(device)
+        f,
+        stack,
+        max_rows,
+        max_examples,
+        max_calls,
+        None if device is None else torch.device(device),
     )

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, overload
 
@@ -13,9 +13,11 @@ from treefold._autobatch.callee import Callee, call
 from treefold._autobatch.constants import Setting, type_of
 from treefold._autobatch.context import INSIDE_OPERATION, context
 from treefold._autobatch.directory import Directory, Marked
+from treefold._autobatch.probe import repeated
 from treefold._autobatch.spec import build, slots
 from treefold._autobatch.wrapper import Wrapper
 from treefold._engine.blame import name_operation
+from treefold._engine.ragged import as_group
 from treefold._engine.signature import Batch, RowType
 
 
@@ -25,7 +27,7 @@ class Operation(Marked):
             return recorder.call(self, args, kwargs)
         if recorder is INSIDE_OPERATION:
             return self.callee.function(*args, **kwargs)
-        return _call_alone(self.callee, args, kwargs)
+        return _call_alone(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("callee", "_inner") or name.startswith("__"):
@@ -49,7 +51,7 @@ class FunctionOperation(Operation):
             return self
         bound = FunctionOperation.__new__(FunctionOperation)
         bound.module = MethodType(self.module, owner)
-        bound.mark(Callee(bound.module, self.callee.label), register=False)
+        bound.mark(Callee(bound.module, self.callee.label), unbound=self)
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -115,22 +117,39 @@ def batched(f: Callable[..., Any] | None = None, *, name: str | None = None) -> 
     return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(Callee(f, name))
 
 
-def _call_alone(callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    directory = Directory(callee.function)
+class _Tensors:
+    """Turns one call's constants into tensors."""
 
-    def constant(x: Any) -> tuple[RowType, Tensor]:
-        tensor = x if isinstance(x, Tensor) else setting().tensor(x)
+    def __init__(self, directory: Directory, hints: Any) -> None:
+        self._directory, self._hints = directory, hints
+
+    @functools.cached_property
+    def setting(self) -> Setting:
+        return context.setting or self._directory.setting(hints=self._hints)
+
+    def add(self, constant: Any) -> tuple[RowType, Tensor]:
+        tensor = constant if isinstance(constant, Tensor) else self.setting.tensor(constant)
         return type_of(tensor), tensor
 
-    @functools.cache
-    def setting() -> Setting:
-        return context.setting or directory.setting(hints=(args, kwargs))
+    def add_rows(self, tensor: Tensor) -> tuple[RowType, Sequence[Tensor]]:
+        return RowType(tensor.shape[1:], tensor.dtype), tensor.unbind()
 
-    arguments = Arguments(constant)
-    spec = arguments.of_call(args, kwargs)
+
+def _call_alone(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    callee = operation.callee
+    directory = Directory(callee.function)
+    constants = _Tensors(directory, (args, kwargs))
+    arguments = Arguments(constants)
+    spec = arguments.of_call(operation, args, kwargs)
+    rows, lengths = arguments.operands, arguments.lengths
+    if lengths:
+        batch = repeated(1, slots(spec), rows, lengths, constants.setting.device)
+    else:
+        batch = Batch(1, [x[None] for x in rows])
     try:
-        results, tensors = call(callee, spec, Batch(1, [x[None] for x in arguments.operands]))
+        results, tensors = call(callee, spec, batch)
     except Exception as error:
         name_operation(error, directory.title(callee), slots(spec))
         raise
-    return build(results, (x.squeeze(0) for x in tensors))
+    pairs = zip(slots(results), tensors, strict=True)
+    return build(results, (x.squeeze(0) if n < 0 else as_group(x[:]) for (_, n), x in pairs))

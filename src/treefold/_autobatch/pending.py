@@ -8,6 +8,8 @@ from torch import Tensor
 
 from treefold._autobatch.context import INSIDE_OPERATION, context
 from treefold._autobatch.structure import map_leaves
+from treefold._engine.internals import without_function_modes
+from treefold._engine.ragged import as_group, is_group
 from treefold._engine.signature import RowType
 
 if TYPE_CHECKING:
@@ -19,6 +21,22 @@ class Example:
 
     def __init__(self, recorder: "Recorder", index: int) -> None:
         self.recorder, self.index, self.calls = recorder, index, 0
+
+
+def _reading(read: Callable[..., Any]) -> Any:
+    """A method that needs the numbers. Examples pause only here, outside torch's own frames."""
+
+    def method(x: "Pending", *args: Any, **kwargs: Any) -> Any:
+        recorder = x.example.recorder
+        tensor = settle(x) if recorder.finished else recorder.read(own(x))
+        with without_function_modes():
+            return read(tensor if recorder.finished else tensor.clone(), *args, **kwargs)
+
+    return method
+
+
+def _of_real_tensor(name: str) -> Any:
+    return property(lambda x: getattr(settle(x), name))
 
 
 class Pending(Tensor):
@@ -43,6 +61,15 @@ class Pending(Tensor):
     def device(self) -> torch.device:  # type: ignore[override]
         return self.example.recorder.setting.device
 
+    def size(self, dim: int | None = None) -> Any:
+        return self.row_type.shape if dim is None else self.row_type.shape[dim]
+
+    def dim(self) -> int:
+        return len(self.row_type.shape)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self if self.is_cpu else settle(self).cpu(*args, **kwargs)
+
     def __len__(self) -> int:
         if not self.row_type.shape:
             raise TypeError("len() of a 0-d tensor")
@@ -52,6 +79,20 @@ class Pending(Tensor):
         if self.example.recorder.finished:
             return repr(settle(self))
         return f"<pending {self.row_type}>"
+
+    ndim: Any = property(dim)
+    is_cpu: Any = property(lambda x: x.device.type == "cpu")
+    is_cuda: Any = property(lambda x: x.device.type == "cuda")
+
+    __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
+    __complex__, __format__ = _reading(complex), _reading(format)
+    __index__, __array__ = _reading(Tensor.__index__), _reading(Tensor.__array__)
+    item, tolist, numpy = _reading(Tensor.item), _reading(Tensor.tolist), _reading(Tensor.numpy)
+
+    # These depend neither on the numbers alone nor on the type alone.
+    requires_grad, grad_fn, is_leaf = map(_of_real_tensor, ["requires_grad", "grad_fn", "is_leaf"])
+    data_ptr, untyped_storage = map(_of_real_tensor, ["data_ptr", "untyped_storage"])
+    __deepcopy__, __reduce_ex__ = map(_of_real_tensor, ["__deepcopy__", "__reduce_ex__"])
 
     @classmethod
     def __torch_function__(
@@ -67,32 +108,81 @@ class Pending(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise RuntimeError(
-            f"{func} was given a pending value by code that treefold cannot follow. "
-            "Mark that code with td.batched."
+            f"{func} was given a pending value by code that treefold cannot follow, such as an "
+            "autograd.Function or a torch.func transform. Mark that code with td.batched."
         )
 
 
+class PendingGroup(Pending):
+    """A list of values that the example sees as one tensor, and an operation as a `Ragged`.
+
+    Its `value` is -1 until a torch call needs it in one piece.
+    """
+
+    members: Sequence[int]
+    member_type: RowType
+
+
+class Stored:
+    """A value without a tensor to stand for it, such as one in a weave's result."""
+
+    __slots__ = ("row_type", "value")
+
+    def __init__(self, row_type: RowType, value: int) -> None:
+        self.row_type, self.value = row_type, value
+
+
+class StoredGroup:
+    __slots__ = ("member_type", "members")
+
+    def __init__(self, member_type: RowType, members: Sequence[int]) -> None:
+        self.member_type, self.members = member_type, members
+
+
+def is_list(x: Any) -> bool:
+    """Whether this is a list, or a group that counts as one."""
+    return isinstance(x, list | PendingGroup | StoredGroup) or (
+        isinstance(x, Tensor) and is_group(x)
+    )
+
+
+def members_of(x: Any) -> Sequence[Any]:
+    if isinstance(x, PendingGroup | StoredGroup):
+        return [Stored(x.member_type, value) for value in x.members]
+    with without_function_modes():
+        return x if isinstance(x, list) else x.unbind()
+
+
 def settle(x: Any) -> Any:
-    """The tensor of a pending value that is used outside its example. Anything else as it is."""
-    if type(x) is not Pending:
+    """The real tensor of a pending value, computed now if need be. Anything else as it is."""
+    if not isinstance(x, Pending):
         return x
     recorder = x.example.recorder
-    if recorder.finished:
-        if not hasattr(x, "settled"):
-            x.settled = recorder.tensor(x)
+    if recorder.finished and hasattr(x, "settled"):
         return x.settled
-    if recorder.example is None:
+    tensor = recorder.tensor(x if recorder.finished else own(x))
+    if type(x) is PendingGroup:
+        as_group(tensor)
+    if recorder.finished:
+        x.settled = tensor
+    return tensor
+
+
+def own(x: Pending) -> Pending:
+    """The value, if the running example may use it."""
+    recorder = x.example.recorder
+    if recorder.closed:
         problem = "comes from a batch that failed, or from a weave, so it was never computed."
     elif context.recorder is INSIDE_OPERATION:
         problem = (
             "reached an operation through a closure, an attribute or a shared object. "
-            "Pass it as an argument, alone or in a tuple, dataclass or dict."
+            "Pass it as an argument, alone or in a tuple, list, dataclass or dict."
         )
-    elif x.example is not recorder.example or context.recorder is not recorder:
+    elif x.example is not recorder.example:
         problem = (
             f"belongs to example {x.example.index} and was used outside it. "
             "Examples share the model object, so keep their state in local variables."
         )
     else:
-        problem = "can only be passed to operations marked with td.batched, or returned."
+        return x
     raise RuntimeError(f"a pending {x.row_type} {problem}")

@@ -7,24 +7,27 @@ the side and thrown away, so the first batch has the same steps and random draws
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import Enum
-from types import MethodType
+from itertools import pairwise
+from types import EllipsisType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treefold._autobatch.callee import Callee, Outcome, call
+from treefold._autobatch.callee import Callee, Outcome, call, viewed
+from treefold._autobatch.lifting import examine
 from treefold._autobatch.spec import Spec, Whole, map_spec, slots
 from treefold._engine.arrays import bounds
 from treefold._engine.blame import name_operation
 from treefold._engine.internals import version
 from treefold._engine.mode import TRAINING, Mode
 from treefold._engine.rehearsal import rehearse
-from treefold._engine.signature import Batch, Slot
+from treefold._engine.signature import Batch, Slot, first_positions
 from treefold._engine.tape import Tape
 
-_PLAIN = (str, bytes, int, float, complex, type(None), type(...), Enum, torch.dtype, torch.device)
+_PLAIN = str | bytes | int | float | complex | EllipsisType | Enum | None
+_OPTIONS = torch.dtype | torch.device | torch.memory_format | torch.layout
 _MAX_REMEMBERED = 20_000
 
 
@@ -43,32 +46,37 @@ class Prober:
         self, callee: Callee, spec: Spec, mode: Mode, operands: list[int], lengths: list[int]
     ) -> tuple[Outcome, Iterable[nn.Module]]:
         """The outcome, and the modules that had a part in it. `compute` the operands first."""
+        if callee.lifted:
+            rows = [self._samples[value] for value in operands]
+            with rehearse(self._device), _counting(mode).entered():
+                return examine(callee.function, spec, rows, self._device), ()
         with rehearse(self._device, _owner(callee)) as rehearsal, _counting(mode).entered():
             batch = self._twice(slots(spec), operands, lengths)
             versions = list(map(version, batch.tensors))
-            results, _ = call(callee, spec, batch)
+            results, tensors = call(callee, spec, batch)
         self.initialised_weights |= bool(rehearsal.lazy)
         overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
-        return Outcome(results, overwrites), rehearsal.modules.values()
+        views = viewed(tensors, batch.tensors, [])
+        return Outcome(results, overwrites, views), rehearsal.modules.values()
+
+    def forget(self) -> None:
+        """Values have been renumbered."""
+        self._samples.clear()
 
     def compute(self, values: Sequence[int]) -> None:
         """Work out these values on the side, one call at a time."""
         tape, samples = self._tape, self._samples
-        needed: set[int] = set()
-        stack = list(values)
-        while stack:
-            value = stack.pop()
-            if value in samples:
-                continue
-            if (tensor := self._known(value)) is not None:
+
+        def is_known(value: int) -> bool:
+            if value not in samples and (tensor := self._known(value)) is not None:
                 samples[value] = _cut_off(tensor)
-            elif (index := tape.producer(value)) not in needed:
-                needed.add(index)
-                stack += tape[index].operands
+            return value in samples
+
+        needed = tape.ancestors(values, is_known)
         if not needed:
             return
         with rehearse(self._device) as rehearsal:
-            for index in sorted(needed):
+            for index in needed:
                 number, _, first, operands, lengths = tape[index]
                 signature: Any = tape.signatures[number]
                 for module in _owner(signature.callee):
@@ -99,12 +107,14 @@ def repeated(
     device: torch.device,
 ) -> Batch:
     """A batch that holds copies of one call."""
-    tensors, start = [], 0
-    for type, list_index in slots:
-        size = 1 if list_index < 0 else lengths[list_index]
-        part = list(rows[start : start + size]) * times
-        tensors.append(torch.stack(part) if part else type.empty(0, device))
-        start += size
+    tensors = []
+    edges = pairwise(first_positions(slots, lengths))
+    for (type, list_index), (start, stop) in zip(slots, edges, strict=True):
+        part = list(rows[start:stop]) * times
+        if times == 1 and list_index < 0:
+            tensors.append(part[0][None])  # a view, so that a write to it reaches the caller
+        else:
+            tensors.append(torch.stack(part) if part else type.empty(0, device))
     offsets = [torch.from_numpy(bounds([length] * times)).to(device) for length in lengths]
     return Batch(times, tensors, offsets)
 
@@ -141,7 +151,9 @@ class Memory:
         self._objects: list[weakref.ref[Any]] = []
         self._lasting = True
         arguments = map_spec(lambda x: self._typed(x.value) if type(x) is Whole else x, spec)
-        self._key = (self._typed(callee.function), arguments, *circumstances)
+        # Torch's functions last, and not all of them can be referred to weakly.
+        function = callee if callee.lifted else self._typed(callee.function)
+        self._key = (function, arguments, *circumstances)
 
     def recall(self) -> Outcome | None:
         entry = _remembered.get(self._key) if self._lasting else None
@@ -158,10 +170,11 @@ class Memory:
             _remembered[self._key] = _Entry(outcome, self._objects, states)
 
     def _typed(self, value: Any) -> Any:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, _PLAIN | _OPTIONS):
             return type(value), repr(value)
         if isinstance(value, Tensor | np.ndarray):
-            return type(value), tuple(value.shape), value.dtype
+            traits = [getattr(value, name, None) for name in ("requires_grad", "layout")]
+            return type(value), tuple(value.shape), value.dtype, *traits
         if isinstance(value, tuple):
             return type(value), *map(self._typed, value)
         if isinstance(value, MethodType):

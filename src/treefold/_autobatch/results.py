@@ -15,24 +15,24 @@ import torch
 from torch import Tensor
 
 from treefold._autobatch.constants import NUMERIC, Setting
-from treefold._autobatch.pending import Example, Pending, settle
+from treefold._autobatch.pending import (
+    Example,
+    Pending,
+    PendingGroup,
+    Stored,
+    StoredGroup,
+    is_list,
+    members_of,
+    settle,
+)
 from treefold._autobatch.structure import Keyed, Kind, join, map_leaves, split
 from treefold._engine.arrays import Ints, bounds, ints, slices
 from treefold._engine.blame import name_example
 from treefold._engine.layout import Values
-from treefold._engine.ragged import Ragged
+from treefold._engine.ragged import Ragged, as_group
 from treefold._engine.signature import RowType
 
 Assemble = Callable[[Sequence[Tensor]], Any]
-
-
-class Stored:
-    """A pending value in a weave's result."""
-
-    __slots__ = ("row_type", "value")
-
-    def __init__(self, row_type: RowType, value: int) -> None:
-        self.row_type, self.value = row_type, value
 
 
 class _Container(NamedTuple):
@@ -68,7 +68,9 @@ class Results:
         numbers: dict[RowType, dict[int, None]] = {}
 
         def note(x: Any, example: int) -> Any:
-            if type(x := self._own(x, example)) not in (Pending, Stored):
+            if isinstance(x := self._own(x, example), PendingGroup | StoredGroup):
+                return StoredGroup(x.member_type, [note(y, example).value for y in members_of(x)])
+            if type(x) not in (Pending, Stored):
                 return x
             value = x.value + int(self._first_values[example])
             numbers.setdefault(x.row_type, {})[value] = None
@@ -81,12 +83,20 @@ class Results:
             # Copies, because autograd forbids writing to one of several views made at once.
             rows = (row.clone() for tensor in tensors for row in tensor)
             by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
-            return map_leaves(lambda x: by_value[x.value] if type(x) is Stored else x, noted)
+
+            def real(x: Any) -> Any:
+                if type(x) is not StoredGroup:
+                    return by_value[x.value] if type(x) is Stored else x
+                if x.members:
+                    return as_group(torch.stack([by_value[value] for value in x.members]))
+                return as_group(x.member_type.empty(0, self._setting.device))
+
+            return map_leaves(real, noted)
 
         return assemble
 
     def _own(self, x: Any, example: int) -> Any:
-        if type(x) is not Pending or (self._examples and x.example is self._examples[example]):
+        if not isinstance(x, Pending) or (self._examples and x.example is self._examples[example]):
             return x
         try:
             return settle(x)
@@ -101,6 +111,10 @@ class Results:
         if form is Tensor:
             return self._tensor(items, kinds, examples, path)
         if form is list:
+            if kinds != {list}:
+                items = list(map(self._own, items, examples.tolist()))
+                self._note_member_type(items, f"{path}[:]")
+                items = list(map(members_of, items))
             lengths = [len(item) for item in items]
             members = list(chain.from_iterable(items))
             inner = self._column(members, examples.repeat(lengths), f"{path}[:]")
@@ -122,11 +136,17 @@ class Results:
         ]
         return lambda tensors: join(kind, [part(tensors) for part in parts])
 
+    def _note_member_type(self, lists: Sequence[Any], path: str) -> None:
+        """A group has a type even if it is empty."""
+        if (x := next((x for x in lists if not isinstance(x, list)), None)) is not None:
+            type = getattr(x, "member_type", None) or RowType(x.shape[1:], x.dtype)
+            self._forms[path], self._forms[f"{path}.type"] = Tensor, (type.shape, type.dtype)
+
     def _form(self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str) -> Any:
         if not items:
             return self._forms.get(path, Tensor)
         form = self._forms[path] = _form(items[0])
-        if isinstance(form, _Container) or len(kinds) > 1:
+        if isinstance(form, _Container) or len(kinds) > 1 or Tensor in kinds:
             for item, example in zip(items, examples.tolist(), strict=True):
                 if not _alike(other := _form(item), form):
                     raise self._differs(path, _show(form, items[0]), _show(other, item), example)
@@ -208,10 +228,10 @@ class Results:
 
 
 def _form(item: Any) -> Any:
+    if is_list(item):
+        return list
     if isinstance(item, (Stored, *NUMERIC)) and not _is_text(item):
         return Tensor
-    if isinstance(item, list):
-        return list
     parts = split(item)
     return _Container(parts[0], len(parts[1])) if parts else object
 
@@ -232,6 +252,8 @@ def _alike(one: Any, other: Any) -> bool:
 def _show(form: Any, item: Any) -> str:
     if form is Tensor:
         return "a tensor or number"
+    if form is list:
+        return "a list"
     if not isinstance(form, _Container):
         return "None" if item is None else f"a {type(item).__name__}"
     return f"a {type(item).__name__} of {getattr(form.kind, 'keys', form.size)}"

@@ -2,38 +2,43 @@
 
 A spec is one of:
 - a `RowType`, for a value that is stacked with those of the other calls;
+- a `Slot`, for a list of such values;
 - a `Whole`, for one that is passed as it is;
 - a plain tuple `(kind, *specs)`, for a container. Plain, because one is made for every call.
+  A list of lists is `(Ragged, lengths, members)`: the inner lengths are data.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
 from treefold._autobatch.pending import Pending
-from treefold._autobatch.structure import join
-from treefold._engine.internals import version
+from treefold._autobatch.structure import join, map_leaves, split_any
+from treefold._engine.internals import version, without_function_modes
+from treefold._engine.ragged import Ragged, offsets_of
 from treefold._engine.signature import RowType, Slot
 
 Spec = Any
 T = TypeVar("T")
+NO_KEYWORDS = (dict,)
 
 
 class Whole(Generic[T]):
     """An argument that is not stacked. Calls share a step only if theirs are equal."""
 
-    __slots__ = ("key", "value")
+    __slots__ = ("_hash", "key", "value")
 
     def __init__(self, value: T) -> None:
         self.value, self.key = value, _key(value)
+        self._hash = hash(self.key)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Whole and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Whole, (self.value,)
@@ -63,7 +68,8 @@ def _key(value: Any) -> object:
     if isinstance(value, tuple):
         return kind, *map(_key, value)
     if isinstance(value, Tensor):
-        return id(value), None if type(value) is Pending else version(value)
+        with without_function_modes():
+            return id(value), None if isinstance(value, Pending) else version(value)
     try:
         hash(value)
     except TypeError:
@@ -71,14 +77,37 @@ def _key(value: Any) -> object:
     return kind, value
 
 
-def build(spec: Spec, tensors: Iterator[Any]) -> Any:
-    """The value that a spec describes, with the next of `tensors` for each stacked part."""
+def call_spec(describe: Callable[[Any], Spec], args: Any, kwargs: dict[str, Any]) -> Spec:
+    """The spec of `(kwargs, *args)` for a torch call, in which a list is a container like any."""
+
+    def walk(x: Any) -> Spec:
+        return container_spec(walk, x) or describe(x)
+
+    return tuple, walk(kwargs), *map(walk, args)
+
+
+def container_spec(describe: Callable[[Any], Spec], x: Any) -> Spec | None:
+    parts = split_any(x)
+    return parts and (parts[0], *map(describe, parts[1]))
+
+
+def build(spec: Spec, tensors: Iterator[Any], offsets: Sequence[Tensor] = ()) -> Any:
+    """The value that a spec describes, with the next of `tensors` for each stacked part.
+
+    Lists become `Ragged`s if their `offsets` are given.
+    """
     kind = type(spec)
     if kind is RowType:
         return next(tensors)
     if kind is Whole:
         return spec.value
-    items = [next(tensors) if type(x) is RowType else build(x, tensors) for x in spec[1:]]
+    if kind is Slot:
+        return Ragged(next(tensors), offsets[spec.list_index]) if offsets else next(tensors)
+    items = [next(tensors) if type(x) is RowType else build(x, tensors, offsets) for x in spec[1:]]
+    if spec[0] is Ragged:
+        lengths, members = items
+        edges = offsets_of(lengths.values)
+        return map_leaves(lambda x: Ragged(Ragged(x.values, edges), lengths.offsets), members)
     return tuple(items) if spec[0] is tuple else join(spec[0], items)
 
 
@@ -92,16 +121,27 @@ def packager(spec: Spec) -> Callable[[list[Any]], Any]:
 
 
 def map_spec(function: Callable[[Any], Any], spec: Spec) -> Spec:
-    """Replace each `RowType` and `Whole`."""
+    """Replace each `RowType`, `Slot` and `Whole`."""
     if type(spec) is tuple:
         return spec[0], *[map_spec(function, item) for item in spec[1:]]
     return function(spec)
 
 
+def with_types(spec: Spec, types: Iterator[RowType]) -> Spec:
+    """The spec with the next of these types in each slot."""
+
+    def replace(x: Spec) -> Spec:
+        if type(x) is Slot:
+            return Slot(next(types), x.list_index)
+        return next(types) if type(x) is RowType else x
+
+    return map_spec(replace, spec)
+
+
 def slots(spec: Spec) -> tuple[Slot, ...]:
     if type(spec) is tuple:
         return tuple(slot for item in spec[1:] for slot in slots(item))
-    return (Slot(spec),) if type(spec) is RowType else ()
+    return () if type(spec) is Whole else (spec if type(spec) is Slot else Slot(spec),)
 
 
 def wholes(spec: Spec) -> list[Any]:

@@ -32,9 +32,32 @@ def split(value: Any) -> tuple[Kind, Sequence[Any]] | None:
     return None
 
 
+def split_any(value: Any) -> tuple[Kind, Sequence[Any]] | None:
+    """`split`, for lists and slices too."""
+    if type(value) is slice:
+        return slice, (value.start, value.stop, value.step)
+    return (list, value) if isinstance(value, list) else split(value)
+
+
+def columns(items: Sequence[Any]) -> tuple[Kind, list[Sequence[Any]]] | None:
+    """The kind of some like containers, and what they have in each place. None for others."""
+    if not items or not (first := split(items[0])):
+        return None
+    kind, size = first[0], len(first[1])
+    rows = []
+    for item in items:
+        if isinstance(item, dict) and isinstance(kind, Keyed) and item.keys() == set(kind.keys):
+            rows.append([item[key] for key in kind.keys])
+        elif (parts := split(item)) and parts[0] == kind and len(parts[1]) == size:
+            rows.append(list(parts[1]))
+        else:
+            raise TypeError(f"the members of a list differ in form: {items[0]!r:.60}, {item!r:.60}")
+    return kind, list(zip(*rows, strict=True))
+
+
 def join(kind: Kind, items: Iterable[Any]) -> Any:
     if not isinstance(kind, Keyed):
-        return getattr(kind, "_make", kind)(items)
+        return slice(*items) if kind is slice else getattr(kind, "_make", kind)(items)
     # Constructors are bypassed: they may check or convert fields that now hold a whole batch.
     result = kind.container.__new__(kind.container)  # type: ignore[call-overload]
     assign: Any = type(result).__setitem__ if isinstance(result, dict) else object.__setattr__
@@ -56,7 +79,7 @@ def map_leaves(function: Callable[[Any], Any], root: Any) -> Any:
             done[start:] = [rebuilt.setdefault(id(value), join(parts[0], done[start:]))]
         elif id(value) in rebuilt:
             done.append(rebuilt[id(value)])
-        elif parts := (list, value) if isinstance(value, list) else split(value):
+        elif parts := split_any(value):
             if id(value) in unfinished:
                 raise ValueError(f"a {type(value).__name__} contains itself")
             unfinished.add(id(value))

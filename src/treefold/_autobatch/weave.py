@@ -8,6 +8,7 @@ import pickle
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,10 @@ from torch import Tensor
 from treefold._autobatch.callee import Callee, OperationSignature, Outcome
 from treefold._autobatch.constants import Group, Setting
 from treefold._autobatch.directory import Directory
-from treefold._autobatch.spec import Spec, Whole, map_spec
+from treefold._autobatch.lifting import signature_for
+from treefold._autobatch.spec import Spec, Whole, build, map_spec
 from treefold._autobatch.structure import leaves, map_leaves
+from treefold._autobatch.weights import Recipe
 from treefold._engine.arrays import Ints, bounds, ints
 from treefold._engine.blame import name_example
 from treefold._engine.executor import Executor
@@ -65,10 +68,63 @@ class Name:
         )
 
 
+class TorchName:
+    """Stands for one of torch's functions."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is TorchName and self.function == other.function
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        path = torch.overrides.resolve_name(self.function)
+        return (_torch_name, (path,)) if path else (TorchName, (self.function,))
+
+    def find(self, directory: Directory) -> Any:
+        return self.function
+
+
+def _torch_name(path: str) -> TorchName:
+    root = torch if path.startswith("torch.") else torch.ops
+    return TorchName(attrgetter(path.removeprefix("torch."))(root))
+
+
+class Derived:
+    """Stands for a tensor that is computed from the model's weights alone."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Derived and self.recipe == other.recipe
+
+    def __hash__(self) -> int:
+        return hash(self.recipe)
+
+    def find(self, directory: Directory) -> Any:
+        function, spec, mode, place = self.recipe
+        kwargs, *args = build(_bound(spec, directory), iter(()))
+        with mode.entered():
+            return leaves(function.find(directory)(*args, **kwargs))[place]
+
+
+def _bound(spec: Spec, directory: Directory) -> Spec:
+    """The spec with the model's parts in place of their names."""
+
+    def find(x: Any) -> Any:
+        return x.find(directory) if isinstance(x, Name | Derived) else x
+
+    return map_spec(lambda x: Whole(map_shared(find, x.value)) if type(x) is Whole else x, spec)
+
+
 class Portable:
     """A signature with names in place of the model's parts. Equal ones are one object."""
 
-    parts: tuple[Name, str | None, Spec, Outcome, Mode]
+    parts: tuple[Name | TorchName, str | None, Spec, Outcome, Mode]
 
     def __new__(cls, *parts: Any) -> "Portable":
         new = super().__new__(cls)
@@ -80,19 +136,11 @@ class Portable:
 
     def bind(self, directory: Directory, outer: Mode) -> OperationSignature:
         name, label, spec, outcome, mode = self.parts
-
-        def find(part: Spec) -> Spec:
-            if type(part) is not Whole:
-                return part
-            return Whole(
-                map_shared(lambda x: x.find(directory) if type(x) is Name else x, part.value)
-            )
-
         mode = mode._replace(
             grad=mode.grad and outer.grad, inference=mode.inference or outer.inference
         )
-        callee = Callee(name.find(directory), label)
-        return OperationSignature(callee, map_spec(find, spec), outcome, mode, directory.title)
+        callee = Callee(name.find(directory), label, lifted=type(name) is TorchName)
+        return signature_for(callee, _bound(spec, directory), outcome, mode, directory.title)
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Portable] = weakref.WeakValueDictionary()
@@ -122,8 +170,8 @@ class Weave:
     _calls: Calls
     _signatures: tuple[Portable, ...]
     _constants: list[Group]
-    _weights: list[tuple[int, Name]]
-    """Values that are parameters or buffers."""
+    _weights: list[tuple[int, Name | Derived]]
+    """Values that are parameters or buffers, or follow from them."""
     _flags: tuple[tuple[Name, bool], ...]
     """The modules whose training flag the example read, and what it saw."""
     _result: Any
@@ -146,7 +194,7 @@ def load(
     signatures: list[Signature] = []
     numbers: dict[Portable, int] = {}
     groups: dict[Hashable, list[tuple[Ints, Any]]] = {}
-    weights: dict[Name, tuple[Tensor, list[int]]] = {}
+    weights: dict[Name | Derived, tuple[Tensor, list[int]]] = {}
     flags: set[Hashable] = set()
     for index, (weave, first) in enumerate(zip(weaves, first_values.tolist(), strict=True)):
         try:

@@ -83,6 +83,14 @@ class Buffers:
             else:
                 self._buffers[type][rows] = tensor
 
+    def row(self, value: int) -> Tensor:
+        """A view of one value, only to be looked at."""
+        layout = self._layout
+        block, row = layout.block_of.item(value), layout.row_of.item(value)
+        if block in self._blocks:
+            return self._blocks[block].detach()[row]
+        return self._buffers[layout.block_types[block]][layout.block_starts.item(block) + row]
+
     def end_stretch(self) -> None:
         if self._stretch.places:
             self._exchange([], None, set())

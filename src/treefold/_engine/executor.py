@@ -10,13 +10,14 @@ from torch import Tensor
 from treefold._engine.arrays import Ints, ints
 from treefold._engine.blame import failing_row, name_example, name_operation
 from treefold._engine.buffers import Buffers
+from treefold._engine.discarded import EarlySteps
 from treefold._engine.interception import Interceptor
 from treefold._engine.internals import inside_func_transform, versions
 from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.mode import TRAINING
 from treefold._engine.schedule import schedule
 from treefold._engine.signature import Batch, RowType, Signature
-from treefold._engine.tape import Calls
+from treefold._engine.tape import EXAMPLE, Calls
 
 Observer = Callable[[Signature, Batch, Ints], None]
 """Is shown each step before it runs: its signature, its arguments, and each row's example."""
@@ -38,8 +39,13 @@ class Executor:
             )
         self.examples, self.device = examples, device
         self.max_rows, self.observer = max_rows, observer
+        self.early_steps = EarlySteps()
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all values."""
         self.layout = Layout()
-        self._buffers = Buffers(self.layout, device)
+        self._buffers = Buffers(self.layout, self.device)
         self._interceptor = Interceptor()
 
     def load(self, values: Ints, tensor: Tensor) -> None:
@@ -49,11 +55,18 @@ class Executor:
         self._buffers.add(block, [tensor])
 
     def run(
-        self, signatures: Sequence[Signature], calls: Calls, outputs: Sequence[Values]
+        self,
+        signatures: Sequence[Signature],
+        calls: Calls,
+        outputs: Sequence[Values] = (),
+        early: Ints | None = None,
     ) -> list[Tensor]:
-        """Run all the calls, and return a tensor for each of `outputs`."""
-        plan = schedule(self.layout, signatures, calls, outputs, self.max_rows)
-        indices = self._to_device(plan.indices)
+        """Run all the calls, and return a tensor for each of `outputs`.
+
+        If the batch's outputs are not known yet, `early` gives the calls' numbers on their tape.
+        """
+        plan = schedule(self.layout, signatures, calls, outputs, self.max_rows, early is not None)
+        indices, examples = self._to_device(plan.indices), calls.table[plan.order, EXAMPLE]
         buffers = self._buffers
         buffers.prepare()
         for (_, signature), stretch in groupby(plan.steps, attrgetter("kind", "signature")):
@@ -61,9 +74,19 @@ class Executor:
                 for _, _, rows, reads, offsets, first_block in stretch:
                     tensors = buffers.gather(reads, indices)
                     batch = Batch(rows.stop - rows.start, tensors, [indices[x] for x in offsets])
-                    buffers.add(first_block, self._step(signature, batch, plan.examples, rows))
+                    if early is not None and signature.mode.grad:
+                        tensors[:] = [
+                            x[:] if r.whole else x for r, x in zip(reads, tensors, strict=True)
+                        ]
+                        self.early_steps.add(early[plan.order[rows]], signature.arguments, batch)
+                    buffers.add(first_block, self._step(signature, batch, examples, rows))
                 buffers.end_stretch()
         return self._copies(plan.outputs, indices)
+
+    def fetch(self, values: Sequence[int]) -> list[Tensor]:
+        """Computed values on the host, only to be looked at. The device is waited for once."""
+        rows = list(map(self._buffers.row, values))
+        return rows if self.device.type == "cpu" else to_host(rows)
 
     def read(self, values: Values) -> Tensor:
         """Values that are computed already, as a new tensor."""
@@ -103,3 +126,14 @@ class Executor:
     def _to_device(self, indices: Ints) -> Tensor:
         with TRAINING.entered():
             return torch.from_numpy(indices).to(self.device, non_blocking=True)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy tensors of any types in one transfer."""
+    if not tensors:
+        return []
+    parts = [x.flatten().contiguous().view(torch.uint8) for x in tensors]
+    copies = torch.cat(parts).cpu().split([len(part) for part in parts])
+    return [
+        copy.clone().view(x.dtype).view(x.shape) for copy, x in zip(copies, tensors, strict=True)
+    ]

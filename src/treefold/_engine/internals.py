@@ -1,7 +1,7 @@
 """Every private torch name that treefold uses, so that a new release is checked in one place."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +18,65 @@ class Function(torch.autograd.Function):
     """Skips the Python wrapper around `apply`, which serves only `torch.func` and is slow."""
 
     apply: ClassVar[Callable[..., Any]] = vars(torch._C._FunctionBase)["apply"]
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, outermost first. One whose handler is running is not."""
+    modes: list[Any] = torch.overrides._get_current_function_mode_stack()
+    return modes
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def inside_autograd_function() -> bool:
+    """Whether a `Function`'s forward is running: only that and inference turn forward AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def inside_tensor_constructor() -> bool:
+    """Whether torch is reading the items of a list, as in `LongTensor([x])`, with autograd off."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python))
+
+
+def dispatch_state() -> Callable[[], AbstractContextManager[None]]:
+    """A way to come back to the dispatch keys of this moment."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return lambda: torch._C._ForceDispatchKeyGuard(*keys)
+
+
+def hooks_and_dispatch_modes() -> tuple[object, int]:
+    return saved_tensor_hook(), torch._C._len_torch_dispatch_stack()
+
+
+def vmap(
+    function: Callable[[list[Tensor]], list[Tensor]], tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """`torch.vmap` with different random draws for each row, at a tenth of its cost per call."""
+    functorch, rows = torch._C._functorch, tensors[0].shape[0]
+    level = functorch._vmap_increment_nesting(rows, "different")
+    try:
+        results = function([functorch._add_batch_dim(x, 0, level) for x in tensors])
+        return [functorch._remove_batch_dim(x, level, rows, 0) for x in results]
+    finally:
+        functorch._vmap_decrement_nesting()
+
+
+@contextmanager
+def strict_vmap() -> Iterator[None]:
+    """Make `vmap` raise where it would loop over the rows."""
+    functorch: Any = torch._C._functorch
+    torch.vmap(torch.neg)(torch.ones(1))  # which registers rules that are written in Python
+    before = functorch._is_vmap_fallback_enabled()
+    functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_enabled(before)
 
 
 def processor_name() -> str:

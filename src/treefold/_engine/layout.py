@@ -53,7 +53,7 @@ class Layout:
         self._newly_stored: list[int] = []
 
     def has(self, value: int) -> bool:
-        return value < len(self.block_of) and self.block_of[value] >= 0
+        return value < len(self.block_of) and self.block_of.item(value) >= 0
 
     def add_blocks(self, types: Sequence[RowType], values: Ints, sizes: Ints) -> int:
         """Place values, given block after block, and return the number of the first block."""

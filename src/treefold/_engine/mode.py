@@ -29,6 +29,9 @@ class Mode(NamedTuple):
                 dict.fromkeys(dict(current_mode().autocast)) | dict(self.autocast)
             ).items():
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            # A weight that autocast cached under no_grad would get no gradient afterwards.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
             yield
 
 

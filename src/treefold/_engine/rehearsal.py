@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +82,13 @@ class Rehearsal:
                 module.reset_running_stats()  # type: ignore[operator]
 
 
+def plain_saving(unless: object = None) -> AbstractContextManager[object]:
+    """Hide saved tensors from a checkpoint that would not save them again in its rerun."""
+    if saved_tensor_hook() in (None, unless):
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+
+
 @contextmanager
 def rehearse(device: torch.device, modules: Iterable[nn.Module] = ()) -> Iterator[Rehearsal]:
     """Undo the block's effect on random state, and on the buffers of `modules` and any it calls."""
@@ -97,10 +104,7 @@ def rehearse(device: torch.device, modules: Iterable[nn.Module] = ()) -> Iterato
         for module in modules:
             rehearsal.protect(module)
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(on_call))
-        if saved_tensor_hook():  # a checkpoint must not count tensors that its rerun will not save
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-            )
+        stack.enter_context(plain_saving())
         try:
             yield rehearsal
         finally:

@@ -14,7 +14,6 @@ from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.order import assign_steps, reaching
 from treefold._engine.signature import RowType, Signature, Slot
 from treefold._engine.tape import (
-    EXAMPLE,
     FIRST_LENGTH,
     FIRST_OPERAND,
     FIRST_RESULT,
@@ -39,8 +38,8 @@ class Schedule(NamedTuple):
     outputs: list[Read]
     indices: Ints
     """Buffer rows and list offsets for all steps, so that one copy takes them to the device."""
-    examples: Ints
-    """The example of each call, in the order of the steps."""
+    order: Ints
+    """The calls, in the order of the steps."""
 
 
 def schedule(
@@ -49,6 +48,7 @@ def schedule(
     calls: Calls,
     outputs: Sequence[Values],
     max_rows: int | None = None,
+    all_needed: bool = False,
 ) -> Schedule:
     """Schedule calls whose operands are placed already or made by one of them."""
     layout.reserve(calls.values)
@@ -59,7 +59,7 @@ def schedule(
 
     waited_for, writers = _writers(layout, table, operands)
     readers = owners(counts)[waited_for]
-    targets = np.zeros(len(table), dtype=np.bool_)
+    targets = np.full(len(table), all_needed)
     targets[_writers(layout, table, wanted)[1]] = True
     # Discarded calls get steps of their own, which backward never enters. In a shared step a
     # zero gradient times an infinite derivative would put NaN into the weights' gradients.
@@ -94,9 +94,27 @@ def schedule(
         offset_slices,
         (first_block + results.per_step).tolist(),
     )
-    examples = table[stable_order(step_of), EXAMPLE]
     output_reads = reads[len(arguments.types) :]
-    return Schedule(list(steps), output_reads, np.concatenate([indices, offsets]), examples)
+    return Schedule(
+        list(steps), output_reads, np.concatenate([indices, offsets]), stable_order(step_of)
+    )
+
+
+def discarded_calls(signatures: Sequence[Signature], calls: Calls, outputs: Ints) -> Bools:
+    """Which calls of a whole tape reach none of these values."""
+    table = calls.table
+    sizes = ints([len(signature.results) for signature in signatures])[table[:, SIGNATURE]]
+    for number, signature in enumerate(signatures):
+        for slot in signature.results:
+            if slot.list_index >= 0:
+                own = table[:, SIGNATURE] == number
+                sizes[own] += calls.lengths[table[own, FIRST_LENGTH] + slot.list_index] - 1
+    writer_of = np.full(calls.values, -1)
+    writer_of[ranges(table[:, FIRST_RESULT], sizes)] = owners(sizes)
+    writers, readers = writer_of[calls.operands], owners(table[:, OPERAND_COUNT])
+    targets = np.zeros(len(table) + 1, dtype=np.bool_)  # the last takes constants
+    targets[writer_of[outputs]] = True
+    return ~reaching(targets[:-1], writers[writers >= 0], readers[writers >= 0])
 
 
 def _writers(layout: Layout, table: Ints, values: Ints) -> tuple[Bools, Ints]:

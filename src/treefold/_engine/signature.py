@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -55,6 +56,12 @@ class Slot(NamedTuple):
         return str(self.type) if self.list_index < 0 else f"list of {self.type}"
 
 
+def first_positions(slots: Sequence[Slot], lengths: Sequence[int]) -> list[int]:
+    """Where each slot's values start among those of one call, and where the last stop."""
+    sizes = (1 if slot.list_index < 0 else lengths[slot.list_index] for slot in slots)
+    return list(accumulate(sizes, initial=0))
+
+
 class Batch(NamedTuple):
     """The arguments of several calls: a tensor per slot, and the offsets of each list."""
 
@@ -91,6 +98,8 @@ class Signature(ABC):
     results: tuple[Slot, ...]
     lists: int
     mode: Mode
+    singly: bool = False
+    """Whether its calls run one at a time after all."""
 
     @property
     @abstractmethod

@@ -6,12 +6,13 @@ operands all come before them, so the order of recording is always a valid order
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
 
-from treefold._engine.arrays import Ints, bounds, ints
+from treefold._engine.arrays import Ints, bounds, ints, ranges
 from treefold._engine.signature import Signature
 
 # The columns of the table of calls.
@@ -68,9 +69,10 @@ class Tape:
         tape._lengths.frombytes(calls.lengths.tobytes())
         return map(tape.__getitem__, range(len(tape)))
 
-    def add_constant(self) -> int:
-        self.values += 1
-        return self.values - 1
+    def add_constant(self, count: int = 1) -> int:
+        """Number values that no call makes, and return the first."""
+        self.values += count
+        return self.values - count
 
     def add_call(
         self, signature: int, example: int, operands: list[int], lengths: list[int], results: int
@@ -86,13 +88,37 @@ class Tape:
             self._lengths.fromlist(lengths)
         return first
 
-    def producer(self, value: int) -> int:
-        """The call that makes this value, which must not be a constant."""
-        table = self._table
-        after = bisect_right(
-            range(len(self)), value, key=lambda i: table[i * _COLUMNS + FIRST_RESULT]
+    def clear(self) -> None:
+        self.signatures.clear()
+        self.values = 0
+        del self._table[:], self._operands[:], self._lengths[:]
+
+    def ancestors(self, values: Iterable[int], known: Callable[[int], bool]) -> list[int]:
+        """The calls that these values wait for, in order. Constants must be `known`."""
+        found: set[int] = set()
+        stack, table, operands = list(values), self._table, self._operands
+        with memoryview(table) as view, view[FIRST_RESULT::_COLUMNS] as first_results:
+            for value in filterfalse(known, stack):
+                if (call := bisect_right(first_results, value) - 1) not in found:
+                    found.add(call)
+                    start = table[call * _COLUMNS + FIRST_OPERAND]
+                    stack += operands[start : start + table[call * _COLUMNS + OPERAND_COUNT]]
+        return sorted(found)
+
+    def some_calls(self, chosen: Ints) -> Calls:
+        """Only these calls, in time that does not depend on how many others there are."""
+        whole, operands, lengths = (
+            np.frombuffer(x, np.int64) for x in (self._table, self._operands, self._lengths)
         )
-        return after - 1
+        whole = whole.reshape(-1, _COLUMNS)
+        table, last = whole[chosen], chosen == len(whole) - 1
+        list_stops = np.where(last, len(lengths), whole[chosen + ~last, FIRST_LENGTH])
+        lists = list_stops - table[:, FIRST_LENGTH]
+        operands = operands[ranges(table[:, FIRST_OPERAND], table[:, OPERAND_COUNT])]
+        lengths = lengths[ranges(table[:, FIRST_LENGTH], lists)]
+        table[:, FIRST_OPERAND] = bounds(table[:, OPERAND_COUNT])[:-1]
+        table[:, FIRST_LENGTH] = bounds(lists)[:-1]
+        return Calls(table, operands, lengths, self.values)
 
     def calls(self) -> Calls:
         table = ints(self._table).reshape(-1, _COLUMNS)

@@ -1,6 +1,6 @@
 """`check`: compare a batch with one call at a time, and find the operation to blame."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._autobatch.context import context
 from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import Autobatch, examples_of
+from treefold._autobatch.model import Autobatch, apart, examples_of
 from treefold._autobatch.results import Results
 from treefold._autobatch.structure import leaves
 from treefold._autobatch.weave import Weave
 from treefold._engine.arrays import Ints
 from treefold._engine.blame import name_example, name_operation
+from treefold._engine.compare import close, gradients_of, uneven
 from treefold._engine.mode import Mode, current_mode
 from treefold._engine.ragged import Ragged
 from treefold._engine.rehearsal import rehearse
@@ -63,14 +64,14 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     def alone() -> Any:
         return model._run(examples, kwargs, max_rows=1)
 
-    with Mode(grad=True, autocast=current_mode().autocast).entered(), _WithoutDropout():
+    with apart(), Mode(grad=True, autocast=current_mode().autocast).entered(), _WithoutDropout():
         with rehearse(setting.device, directory.modules()) as rehearsal:
             actual = _tensors(
                 model._run(examples, kwargs, lambda *step: steps.append(_Step(*step)))
             )
         with rehearse(setting.device, directory.modules()):
             _blame(steps, _mixes_rows, len(examples))
-            if not _finite(_gradients(actual, _weights(actual), torch.zeros_like)):
+            if not _finite(gradients_of(actual, _weights(actual), torch.zeros_like)):
                 _blame(steps[::-1], _infinite_derivative, len(examples))
                 raise AssertionError("the gradients are not finite, even where the loss is ignored")
             if not rehearsal.random and examples:
@@ -80,9 +81,9 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
 
 def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
     weights = _weights(actual + expected)
-    if len(actual) != len(expected) or not all(map(_close, actual, expected)):
+    if len(actual) != len(expected) or not all(map(close, actual, expected)):
         wrong = "values"
-    elif not all(map(_close, *(_gradients(xs, weights, _uneven) for xs in (actual, expected)))):
+    elif not all(map(close, *(gradients_of(xs, weights, uneven) for xs in (actual, expected)))):
         wrong = "gradients"
     else:
         return
@@ -95,6 +96,8 @@ def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
 
 def _blame(steps: list[_Step], find: Callable[[_Step], tuple[int, str] | None], total: int) -> None:
     for step in steps:
+        if step.signature.singly:
+            continue
         with step.signature.mode.entered():
             found = find(step)
         if found:
@@ -110,8 +113,8 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
     device = batch.tensors[0].device
     with rehearse(device) as rehearsal:
         results = list(signature.run(batch))
-    gradients = _gradients(results, batch.tensors, _uneven)
-    cotangents = Batch(rows, list(map(_uneven, results)), batch.offsets)
+    gradients = gradients_of(results, batch.tensors, uneven)
+    cotangents = Batch(rows, list(map(uneven, results)), batch.offsets)
     for row in range(rows):
         own = batch._replace(tensors=results).take(signature.results, [row]).tensors
         if rehearsal.random:
@@ -120,7 +123,7 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
                 continue
             with rehearse(device):
                 again = signature.run(batch.take(signature.arguments, [row] * rows))
-            if not all(map(_close, own, (x[row : row + 1] for x in again))):
+            if not all(map(close, own, (x[row : row + 1] for x in again))):
                 return row, "mixes rows: a call's result depends on the others in its step"
             continue
         single = _differentiable(batch.take(signature.arguments, [row]))
@@ -128,14 +131,14 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
             alone = list(signature.run(single))
         except Exception as error:
             return row, f"mixes rows, or needs several: for one call alone it raises {error!r}"
-        if not all(map(_close, own, alone)):
+        if not all(map(close, own, alone)):
             return row, "mixes rows: a call's result depends on the others in its step"
         weights = dict(
             zip(map(id, alone), cotangents.take(signature.results, [row]).tensors, strict=True)
         )
-        expected = _gradients(alone, single.tensors, lambda x: weights[id(x)])  # noqa: B023
+        expected = gradients_of(alone, single.tensors, lambda x: weights[id(x)])  # noqa: B023
         own = batch._replace(tensors=gradients).take(signature.arguments, [row]).tensors
-        if len(weights) == len(alone) and not all(map(_close, own, expected)):
+        if len(weights) == len(alone) and not all(map(close, own, expected)):
             return row, "mixes rows: a call's gradient depends on the others in its step"
     return None
 
@@ -144,7 +147,7 @@ def _infinite_derivative(step: _Step) -> tuple[int, str] | None:
     for row in range(step.batch.rows):
         single = _differentiable(step.batch.take(step.signature.arguments, [row]))
         results = list(step.signature.run(single))
-        if not _finite(_gradients(results, _weights(results), torch.zeros_like)):
+        if not _finite(gradients_of(results, _weights(results), torch.zeros_like)):
             return row, (
                 "has no finite derivative for one of its calls. That makes its whole step's "
                 "gradients NaN, even if the loss ignores the result. Keep it away from such "
@@ -179,42 +182,8 @@ def _weights(outputs: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
-def _gradients(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangent: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
-    """Dense gradients, with zeros for inputs that have none."""
-    outputs = [x for x in outputs if x.requires_grad]
-    wanted = [x for x in inputs if x.requires_grad]
-    found: Iterator[Tensor | None] = iter(())
-    if outputs and wanted:
-        cotangents = list(map(cotangent, outputs))
-        found = iter(torch.autograd.grad(outputs, wanted, cotangents, True, allow_unused=True))
-    gradients = [next(found, None) if x.requires_grad else None for x in inputs]
-    return [
-        torch.zeros_like(x) if g is None else g.to_dense()
-        for x, g in zip(inputs, gradients, strict=True)
-    ]
-
-
-def _uneven(x: Tensor) -> Tensor:
-    """Weights that expose a gradient sent to the wrong row, which a plain sum can hide."""
-    weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(x.numel()))
-    return weights.to(x)
-
-
 def _finite(tensors: Sequence[Tensor]) -> bool:
     return all(bool(x.isfinite().all()) for x in tensors)
-
-
-def _close(actual: Tensor, expected: Tensor) -> bool:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    if not actual.is_floating_point() or not actual.numel():
-        return torch.equal(actual, expected)
-    # Sums in another order round differently, by an amount that follows the largest entry.
-    tolerance = torch.finfo(torch.bfloat16 if current_mode().autocast else actual.dtype).eps ** 0.5
-    scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) + 0.01
-    return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 class _WithoutDropout(TorchFunctionMode):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import Autobatch, examples_of
+from treefold._autobatch.model import Autobatch, apart, examples_of
 from treefold._engine.arrays import Ints
 from treefold._engine.rehearsal import rehearse
 from treefold._engine.signature import Batch, Signature
@@ -20,6 +20,8 @@ class Step:
     op: str
     rows: int
     arguments: str
+    batched: bool = True
+    """False for a torch call that has no batched form, and so ran one row at a time."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,9 +43,11 @@ class Report:
         if (hidden := len(lines) - _MAX_LINES) > 1:
             lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = [("", f"({hidden:,} more)", "", "")]
         head = f"examples: {self.examples:,}, calls: {calls.total():,}, steps: {len(self.steps):,}"
+        singly = Counter(step.op for step in self.steps if not step.batched)
+        warning = f"\nnot batched, so run one call at a time: {', '.join(singly)}" if singly else ""
         return "\n\n".join(
             [
-                head,
+                head + warning,
                 _table("<>>>", ("operation", "calls", "steps", "rows per step"), totals),
                 _table("><><", ("step", "operation", "rows", "arguments"), lines),
             ]
@@ -77,10 +81,11 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
     steps = []
 
     def observe(signature: Signature, batch: Batch, _: Ints) -> None:
-        steps.append(Step(signature.name, batch.rows, ", ".join(map(str, signature.arguments))))
+        arguments = ", ".join(map(str, signature.arguments))
+        steps.append(Step(signature.name, batch.rows, arguments, not signature.singly))
 
     examples, directory = examples_of(args), Directory(model._function)
-    with rehearse(directory.setting(model._device).device, directory.modules()):
+    with apart(), rehearse(directory.setting(model._device).device, directory.modules()):
         model._run(examples, kwargs, observe)
     return Report(len(examples), steps)
 

@@ -1,5 +1,5 @@
 """Ready cells. They are ordinary modules over a batch of rows; mark them with `td.batched`."""
 
-from treefold.nn._tree_lstm import BinaryTreeLSTM
+from treefold.nn._tree_lstm import BinaryTreeLSTM, ChildSumTreeLSTM
 
-__all__ = ["BinaryTreeLSTM"]
+__all__ = ["BinaryTreeLSTM", "ChildSumTreeLSTM"]

@@ -1,0 +1,179 @@
+"""Record the torch calls that an example makes, so that unmodified models are batched too.
+
+A call is recorded if it has a pending argument, or applies a weight to an example's own data, as
+`embed(torch.tensor(i))` does. All others run as usual.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from treefold._autobatch.context import context
+from treefold._autobatch.lists import in_one_piece
+from treefold._autobatch.pending import Pending, PendingGroup, settle
+from treefold._autobatch.spec import NO_KEYWORDS, Spec, Whole, call_spec, container_spec
+
+if TYPE_CHECKING:
+    from treefold._autobatch.recorder import Recorder
+
+# Stacking copies a tensor for each call. Past these sizes, one that many calls use is passed whole.
+_MAX_STACKED_WEIGHT, _MAX_STACKED_REUSED = 2**10, 2**12
+
+_ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
+_OPERATORS = frozenset(
+    function
+    for name in _ARITHMETIC.split()
+    for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
+    for owner in (Tensor, torch)
+    if (function := getattr(owner, form.format(name), None))
+)
+_INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
+_WITH_NUMBERS = _OPERATORS | _INDEXING
+_CONSTANTS = frozenset([int, str, bool, type(None), type(...), torch.dtype])
+
+
+class _Datum:
+    """A number that is stacked like a tensor, so that calls with different ones share a step."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: float | Tensor) -> None:
+        self.number = number
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._operands: list[int] = []
+        self._large: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        recorder = self._recorder
+        if context.recorder is not recorder:
+            return func(*args, **kwargs or {})
+        if Pending not in types and not self._is_recorded(func, args, kwargs or {}):
+            if self._only_weights(args, kwargs or {}):
+                return recorder.weights.derive(func, args, kwargs or {})
+            return func(*args, **kwargs or {})
+
+        data = self._with_data(func, args) if func in _WITH_NUMBERS else args
+        example = recorder.example
+        operands = self._operands = []
+        parts = [tuple, call_spec(self._describe, (), kwargs)[1] if kwargs else NO_KEYWORDS]
+        for x in data:
+            if type(x) is Pending and x.example is example:
+                operands.append(x.value)
+                parts.append(x.row_type)
+            else:
+                parts.append(self._describe(x))
+        return recorder.torch_call(func, tuple(parts), operands, args, kwargs)
+
+    def _is_recorded(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether to record a call in which torch itself saw no plain pending value."""
+        tensors = list(_tensors_in((*args, *kwargs.values())))
+        if any(isinstance(x, Pending) for x in tensors):
+            return True
+        shared = [self._recorder.weights.whole(x) is not None for x in tensors]
+        if func is Tensor.__getitem__ and shared == [True] and type(args[1]) in (int, list):
+            return bool(args[0].shape[1:].numel() <= _MAX_STACKED_REUSED)  # a row of a table
+        return any(shared) and not all(shared)
+
+    def _only_weights(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        first = next(_tensors_in((*args, *kwargs.values())), None)
+        return first is not None and self._recorder.weights.whole(first) is not None
+
+    def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
+        """The arguments, with integer indices and arithmetic operands marked as data."""
+        if func in _INDEXING:
+            x, index, *value = args
+            return x, _index_as_data(x, index), *[self._operand(x, number) for number in value]
+        if len(args) != 2 or type(args[1]) is Pending:
+            return args
+        return args[0], self._operand(*args)
+
+    def _operand(self, x: Any, number: Any) -> Any:
+        """Data only where a tensor of the number would give the same dtype and precision."""
+        kind, dtype = type(number), getattr(x, "dtype", None)
+        if isinstance(number, np.number):
+            return self._operand(x, number.item())
+        if kind is int and dtype is torch.int64 and abs(number) < 2**63:
+            return _Datum(number)
+        if kind in (int, float) and dtype in (torch.float32, torch.float64):
+            usual = dtype is self._recorder.setting.dtype
+            return _Datum(float(number) if usual else torch.tensor(number, dtype=dtype))
+        return number
+
+    def _describe(self, x: Any) -> Spec:
+        kind, recorder = type(x), self._recorder
+        if kind is Pending and x.example is recorder.example:
+            self._operands.append(x.value)
+            return x.row_type
+        if kind in _CONSTANTS:
+            return _constant(x)
+        if kind is _Datum:
+            return self._stacked(x.number)
+        if kind is PendingGroup and x.example is recorder.example:
+            self._operands.append(in_one_piece(x))
+            return x.row_type
+        if isinstance(x, Tensor):
+            return self._tensor(settle(x))
+        if isinstance(x, np.ndarray):
+            return self._stacked(torch.from_numpy(x.copy()))
+        if isinstance(x, np.generic):
+            return Whole(x.item())
+        return container_spec(self._describe, x) or Whole(x)
+
+    def _tensor(self, x: Tensor) -> Spec:
+        weights = self._recorder.weights
+        if whole := weights.whole(x):
+            # Small ones are often looked up by an example's data, as `table[i : i + 1]` is.
+            small = weights.recipe(x) and x.numel() <= _MAX_STACKED_WEIGHT
+            return self._stacked(whole.value) if small else whole
+        if x.layout != torch.strided or self._large.get(id(x)) is x:
+            return Whole(x)
+        if x.numel() > _MAX_STACKED_REUSED:
+            self._large[id(x)] = x
+        return self._stacked(x)
+
+    def _stacked(self, constant: Any) -> Spec:
+        row_type, operand = self._recorder.constants.add(constant)
+        self._operands.append(operand)
+        return row_type
+
+
+_constant = functools.lru_cache(maxsize=1024, typed=True)(Whole)
+
+
+def _tensors_in(items: Any) -> Iterator[Tensor]:
+    for x in items:
+        if isinstance(x, Tensor):
+            yield x
+        elif type(x) in (list, tuple) and x and not isinstance(x[0], int | float):
+            yield from _tensors_in(x)
+
+
+def _index_as_data(x: Tensor, index: Any) -> Any:
+    if isinstance(index, np.integer):
+        index = int(index)
+    if type(index) is int:
+        if x.dim() and not -len(x) <= index < len(x):  # now, where the example can catch it
+            raise IndexError(f"index {index} is out of bounds for dimension 0 with size {len(x)}")
+        return _Datum(index)
+    if type(index) is list and index and all(type(i) is int for i in index):
+        return _Datum(torch.tensor(index))
+    basic = int | np.integer | slice | EllipsisType | None
+    if type(index) is tuple and all(isinstance(i, basic) for i in index):
+        return tuple(
+            _Datum(int(i)) if type(i) is int or isinstance(i, np.integer) else i for i in index
+        )
+    return index

@@ -1,0 +1,104 @@
+"""The tensors that all examples share: parameters, buffers, and what is computed from them alone.
+
+Each example that writes `self.weight.t()` gets a tensor of its own, as in a loop. Recorded calls
+use the first of these in place of the others, so that they can share a step.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from treefold._autobatch.directory import Directory
+from treefold._autobatch.spec import Spec, Whole, call_spec
+from treefold._autobatch.structure import leaves
+from treefold._engine.internals import version
+from treefold._engine.mode import Mode, current_mode
+from treefold._engine.rehearsal import RandomState
+
+_READS = re.compile("item|tolist|numpy|equal|allclose|__(bool|int|float|index|array)__")
+
+
+class Recipe(NamedTuple):
+    """How a tensor follows from weights: it is one of the results of a call."""
+
+    function: Any
+    spec: Spec
+    mode: Mode
+    result: int
+
+
+class _Known(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    version: int
+    first: Whole[Tensor]
+    first_version: int
+    recipe: Recipe | None
+
+
+class Weights:
+    def __init__(self, directory: Directory, device: torch.device) -> None:
+        self._directory, self._device = directory, device
+        self._known: dict[int, _Known] = {}
+        self._first: dict[Recipe, _Known] = {}
+        self._random: dict[Hashable, bool] = {}
+        self.were_read = False
+        """Whether an example turned one into Python values."""
+
+    def whole(self, x: Tensor) -> Whole[Tensor] | None:
+        """What stands for this tensor in a call, if it is shared."""
+        known = self._known.get(id(x))
+        if known and known.tensor() is x and known.version == version(x):
+            unchanged = known.first.value is x or version(known.first.value) == known.first_version
+            return known.first if unchanged else None
+        if is_lazy(x) or not (isinstance(x, nn.Parameter) or id(x) in self._buffers):
+            return None
+        return self._note(x, None).first
+
+    def recipe(self, x: Tensor) -> Recipe | None:
+        """That of a tensor that was computed from weights, even if it has changed since."""
+        known = self._known.get(id(x))
+        return known.recipe if known and known.tensor() is x else None
+
+    def derive(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call whose only tensors are shared."""
+        self.were_read |= bool(_READS.fullmatch(getattr(function, "__name__", "")))
+        call = function, call_spec(self._describe, args, kwargs), current_mode()
+        before = None if call in self._random else RandomState.capture(self._device)
+        result = function(*args, **kwargs)
+        if before:
+            self._random[call] = RandomState.capture(self._device) != before
+        # A gradient or a draw is no function of the weights.
+        if self._random[call] or "generator" in kwargs or function == Tensor.grad.__get__:  # type: ignore[union-attr]
+            return result
+        for place, x in enumerate(leaves(result)):
+            if isinstance(x, Tensor) and not any(x is given for given in args):
+                self._note(x, Recipe(*call, place))
+        return result
+
+    def forget(self) -> None:
+        for known in (self._known, self._first, self._random):
+            known.clear()
+
+    def _describe(self, x: Any) -> Spec:
+        return (isinstance(x, Tensor) and self.whole(x)) or Whole(x)
+
+    def _note(self, x: Tensor, recipe: Recipe | None) -> _Known:
+        known = _Known(weakref.ref(x), version(x), Whole(x), version(x), recipe)
+        if recipe:
+            first = self._first.setdefault(recipe, known)
+            if version(first.first.value) == first.first_version:
+                known = known._replace(first=first.first, first_version=first.first_version)
+            else:
+                self._first[recipe] = known
+        self._known[id(x)] = known
+        return known
+
+    @cached_property
+    def _buffers(self) -> dict[int, Tensor]:
+        return {id(x): x for module in self._directory.modules() for x in module.buffers()}

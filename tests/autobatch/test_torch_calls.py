@@ -1,0 +1,273 @@
+"""Models with no treefold name in them, wrapped in `autobatch`."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from models import TREES, assert_like_loop, assert_same, loop, steps
+from torch import nn
+from torch.testing import assert_close
+
+import treefold as td
+
+
+class Calls(nn.Module):
+    """Applies a function to a word's vector `x`, with some layers at hand."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.embed, self.linear, self.norm = nn.Embedding(9, 4), nn.Linear(4, 4), nn.LayerNorm(4)
+        self.lstm_cell, self.gru_cell = nn.LSTMCell(4, 4), nn.GRUCell(4, 4)
+        self.lstm, self.bilinear = nn.LSTM(4, 4), nn.Bilinear(4, 4, 2)
+        self.attention = nn.MultiheadAttention(4, 2)
+        self.frequent = nn.Embedding(9, 4, scale_grad_by_freq=True)
+        self.matrix = nn.Parameter(torch.randn(4, 4))
+        self.register_buffer("fixed", torch.randn(4))
+        self.double()
+
+    def forward(self, i):
+        return self.function(self, self.embed(torch.tensor(i)), i)
+
+
+WORDS = [0, 3, 1, 3, 2]
+
+
+def added_in_place(m, x, i):
+    y = alias = x * 2
+    y += m.linear(x)
+    y.relu_()
+    return alias
+
+
+def assigned(m, x, i):
+    y = x.clone()
+    y[i] = x.sum()
+    y[:1] = 0.5
+    return y
+
+
+BATCHED = {
+    "operators": lambda m, x, i: (-x * 2 + 1 / (x**2 + 1) - x.abs()) @ m.matrix,
+    "numbers as data": lambda m, x, i: x * i + 0.5 * i - (i - x) / (i + 1),
+    "comparisons": lambda m, x, i: torch.where((x > 0) & ~(x > i), x, x.exp()),
+    "an integer index": lambda m, x, i: x[i] * x[-1],
+    "a NumPy index": lambda m, x, i: x[np.int64(i)],
+    "a list index": lambda m, x, i: x[[i, 0, i]],
+    "a pending index": lambda m, x, i: x[x.argmax()] + m.embed(x.argmin()),
+    "a tuple index": lambda m, x, i: x.outer(x)[i, 1:, None],
+    "a row of a weight": lambda m, x, i: m.matrix[i] * x,
+    "a transposed weight": lambda m, x, i: x @ m.matrix.t() + (m.fixed * 2).sin(),
+    "iteration": lambda m, x, i: sum(a * b for a, b in zip(x, x.flip(0), strict=True)),
+    "lists of tensors": lambda m, x, i: torch.stack([torch.cat([x, m.fixed]), x.repeat(2)], dim=1),
+    "several results": lambda m, x, i: x.topk(2).values + x.chunk(2)[1] * x.max(0)[0],
+    "shapes": lambda m, x, i: x.view(2, -1).T.reshape(x.size(0)).unsqueeze(0).expand(3, -1),
+    "layers": lambda m, x, i: m.norm(F.gelu(m.linear(x))).softmax(-1),
+    "lstm cell": lambda m, x, i: m.lstm_cell(x, m.lstm_cell(x))[0],
+    "lstm cell on a row": lambda m, x, i: m.lstm_cell(x[None], m.lstm_cell(x[None]))[1],
+    "gru cell": lambda m, x, i: m.gru_cell(x, m.gru_cell(x)),
+    "gru cell on a row": lambda m, x, i: m.gru_cell(x[None], x[None]),
+    "a loss": lambda m, x, i: F.cross_entropy(x[None], torch.tensor([i])),
+    "a loss without a row": lambda m, x, i: F.nll_loss(x.log_softmax(0), torch.tensor(i)),
+    "einsum": lambda m, x, i: torch.einsum("i,ij,j->", x, m.matrix, x),
+    "new tensors": lambda m, x, i: x.new_ones(4) + torch.zeros_like(x) + x * torch.full([4], i),
+    "conversions": lambda m, x, i: x.float().to(x.dtype).type_as(x) + x.detach(),
+    "an array": lambda m, x, i: x * torch.from_numpy(np.arange(4.0) * i),
+    "in place": added_in_place,
+    "assignment": assigned,
+}
+OTHERS = {
+    "bilinear": lambda m, x, i: m.bilinear(x, x),
+    "data": lambda m, x, i: x * x.data,
+    "a mask": lambda m, x, i: x[x > 0].sum(),
+    "nonzero": lambda m, x, i: x.sum() * len((x > 0).nonzero()),
+    "unique": lambda m, x, i: x.sum() * (x > 0).long().unique().sum(),
+    "a whole lstm": lambda m, x, i: m.lstm(x.expand(i + 1, 4))[0][-1],
+    "attention": lambda m, x, i: m.attention(*[x.outer(x)] * 3)[0],
+    "gradients by frequency": lambda m, x, i: m.frequent(torch.tensor([i, 1, 1])),
+    "a slice by a value": lambda m, x, i: x[: x.argmax() + 1].sum(),
+    "a slice by data": lambda m, x, i: x[: i + 1].sum(),
+    "a list indexed by a value": lambda m, x, i: [x, -x, x * x, x.sin()][x.argmax()],
+    "a tensor of values": lambda m, x, i: m.embed(torch.LongTensor([x.argmax()])),
+    "a new tensor of values": lambda m, x, i: x[:2] * torch.tensor([x.argmax(), x.argmin()]),
+    "equal": lambda m, x, i: x * torch.equal(x, x.abs()),
+    "categorical": lambda m, x, i: torch.distributions.Categorical(logits=x).log_prob(x.argmax()),
+    "normal": lambda m, x, i: torch.distributions.Normal(x, x.exp()).entropy(),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED | OTHERS)
+def test_a_torch_call_gives_the_values_and_gradients_of_the_loop(name):
+    module = Calls((BATCHED | OTHERS)[name])
+    for _ in range(2):  # the second time, the probes are remembered
+        assert_like_loop(module, WORDS)
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_torch_call_is_batched_across_examples(name):
+    report = td.explain(td.autobatch(Calls(BATCHED[name])), WORDS)
+    assert all(step.batched and step.rows >= len(WORDS) for step in report.steps), report
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_weave_of_torch_calls_follows_the_weights(name):
+    weaves = [td.autobatch(Calls(BATCHED[name])).weave(i) for i in WORDS]
+    module = Calls(BATCHED[name])
+    actual = td.autobatch(module)(pickle.loads(pickle.dumps(weaves)))
+    assert_same(actual, loop(module, WORDS), module.parameters())
+
+
+@pytest.mark.parametrize("name", ["a mask", "bilinear"])
+def test_explain_says_what_is_not_batched(name):
+    report = td.explain(td.autobatch(Calls(OTHERS[name])), WORDS)
+    assert not all(step.batched for step in report.steps)
+    assert "not batched" in str(report)
+
+
+class TreeLSTM(nn.Module):
+    def __init__(self, row):
+        super().__init__()
+        self.row, self.embed, self.gates = row, nn.Embedding(10, 4), nn.Linear(8, 12)
+
+    def state(self, tree):
+        if isinstance(tree, int):
+            c = self.embed(torch.tensor([tree] if self.row else tree))
+            return c.tanh(), c
+        (left_h, left_c), (right_h, right_c) = map(self.state, tree)
+        i, f, u = self.gates(torch.cat([left_h, right_h], dim=-1)).chunk(3, dim=-1)
+        c = torch.sigmoid(i) * torch.tanh(u) + f.sigmoid() * (left_c + right_c)
+        return c.tanh(), c
+
+    def forward(self, tree):
+        return self.state(tree)[0]
+
+
+@pytest.mark.parametrize("row", [False, True])
+def test_a_tree_model_is_batched_level_by_level(row):
+    assert_like_loop(module := TreeLSTM(row))
+    found = steps(td.autobatch(module), TREES)
+    assert [rows for op, rows in found if op == "embedding"] == [11]
+    assert [rows for op, rows in found if op == "linear"] == [4, 2, 1]
+
+
+@pytest.mark.parametrize("draw", [lambda x: F.dropout(x, 0.5), torch.rand_like, torch.bernoulli])
+def test_each_example_draws_its_own_numbers(draw):
+    half = td.batched(lambda x: x[:, None].expand(-1, 200) / 2)
+    result = td.autobatch(lambda x: draw(half(x)))([1.0] * 8)
+    assert len(result.unique(dim=0)) == 8
+    assert 0.4 < result.mean() < 0.6
+
+
+def test_dropout_follows_the_training_flag():
+    model = td.autobatch(nn.Sequential(nn.Linear(2, 50), nn.Dropout()))
+    x = torch.ones(3, 2)
+    assert (model(x) == 0).any()
+    assert_close(model.eval()(x), model.module(x))
+
+
+def test_sampling_follows_each_examples_distribution():
+    def sample(i):
+        return torch.distributions.Categorical(logits=table[i] * 50).sample()
+
+    table = nn.Parameter(torch.eye(3))
+    assert td.autobatch(sample)([2, 0, 1, 2]).tolist() == [2, 0, 1, 2]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class ReversedAsItIs(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
+@pytest.mark.parametrize("function", [Reversed, ReversedAsItIs])
+def test_an_autograd_function_never_loses_its_gradient(function):
+    with pytest.raises(RuntimeError, match=r"autograd\.Function"):
+        td.autobatch(Calls(lambda m, x, i: function.apply(x)))(WORDS)
+    marked = td.batched(function.apply)
+    assert_like_loop(Calls(lambda m, x, i: marked(x)), WORDS)
+
+
+def changes_a_view(m, x, i):
+    y = x * 2
+    y[:2].zero_()
+    return y
+
+
+def changes_a_base(m, x, i):
+    y = x * 2
+    view = y.view(2, 2)
+    y += 1
+    return view
+
+
+def fills_a_real_tensor(m, x, i):
+    out = torch.zeros(2, 4)
+    out[0] = x
+    return out
+
+
+def adds_to_a_real_tensor(m, x, i):
+    total = torch.zeros(4)
+    total += x
+    return total
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (changes_a_view, "shares memory"),
+        (changes_a_base, "shares memory"),
+        (fills_a_real_tensor, "writes to a real tensor"),
+        (adds_to_a_real_tensor, "writes to a real tensor"),
+        (lambda m, x, i: x.sum().backward(), "not in autograd's graph"),
+        (lambda m, x, i: x.register_hook(print), "not in autograd's graph"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(function, message):
+    with pytest.raises(RuntimeError, match=message) as caught:
+        td.autobatch(Calls(function))(WORDS)
+    assert caught.value.example_index == 0
+
+
+def test_a_failing_torch_call_names_its_example():
+    model = td.autobatch(Calls(lambda m, x, i: x))
+    with pytest.raises(IndexError) as caught:
+        model([0, 1, 9, 2])
+    assert caught.value.example_index == 2
+    assert "embedding" in caught.value.__notes__[-1]
+
+
+def test_an_upward_pass_feeds_a_downward_one_between_batched_tensors():
+    encoder, up, down = nn.Linear(3, 4), td.batched(nn.GRUCell(4, 4)), nn.GRUCell(4, 4)
+
+    def tag(tree, words):
+        def rise(node):
+            if isinstance(node, int):
+                return words[node], ()
+            children = tuple(map(rise, node))
+            return up(children[0][0], children[1][0]), children
+
+        def fall(node, above):
+            state = down(node[0], above)
+            return [state, *(x for child in node[1] for x in fall(child, state))]
+
+        return fall(rise(tree), words.mean(0))
+
+    inputs = torch.randn(len(TREES), 8, 3)
+    states = td.autobatch(tag)(TREES, encoder(inputs))
+    expected = [x for pair in zip(TREES, encoder(inputs), strict=True) for x in tag(*pair)]
+    assert states.lengths.tolist() == [9, 1, 5, 3]
+    weights = [*encoder.parameters(), *up.parameters(), *down.parameters()]
+    assert_same(states.values, torch.stack(expected), weights)
