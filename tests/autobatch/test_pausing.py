@@ -239,7 +239,8 @@ def test_without_gradients_memory_follows_what_is_still_referred_to(monkeypatch)
         first = state = turn(torch.full([8], start))
         kept = td.ragged([first, turn(first)])
         for step in range(600):
-            assert int((state := turn(state))[0]) == start + step + 2
+            state = turn(state)
+            assert int(state[0]) == start + step + 2
             if start == 0 and step % 100 == 99:
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])

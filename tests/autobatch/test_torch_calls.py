@@ -126,6 +126,16 @@ def test_explain_says_what_is_not_batched(name):
     assert "not batched" in str(report)
 
 
+def test_equal_parts_of_a_weight_are_shared_as_one():
+    matrices, project = nn.Parameter(torch.randn(2, 3, 3)), td.batched(torch.matmul)
+
+    def example(k):
+        return project(torch.ones(3), td.shared(matrices[k].t()))
+
+    assert_same(td.autobatch(example)([0, 1, 0]), loop(example, [0, 1, 0]), [matrices])
+    assert sorted(rows for _, rows in steps(td.autobatch(example), [0, 1, 0])) == [1, 2]
+
+
 class TreeLSTM(nn.Module):
     def __init__(self, row):
         super().__init__()

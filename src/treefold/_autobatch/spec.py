@@ -10,10 +10,11 @@ A spec is one of:
 
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from torch import Tensor
 
+from treefold._autobatch.context import context
 from treefold._autobatch.pending import Pending
 from treefold._autobatch.structure import join, map_leaves, split_any
 from treefold._engine.internals import version, without_function_modes
@@ -58,6 +59,9 @@ def shared(value: T) -> Whole[T]:
     >>> project(torch.ones(2), td.shared(torch.eye(2)))
     tensor([1., 1.])
     """
+    if type(value) is Tensor and (recorder := context.recorder):
+        with without_function_modes():  # each example has its own `weights[k]`, and all are equal
+            return cast(Whole[T], recorder.weights.whole(value) or Whole(value))
     return value if isinstance(value, Whole) else Whole(value)
 
 

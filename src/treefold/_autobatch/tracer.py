@@ -85,7 +85,7 @@ class Tracer(TorchFunctionMode):
             return True
         shared = [self._recorder.weights.whole(x) is not None for x in tensors]
         if func is Tensor.__getitem__ and shared == [True] and type(args[1]) in (int, list):
-            return bool(args[0].shape[1:].numel() <= _MAX_STACKED_REUSED)  # a row of a table
+            return args[0].dim() == 2 and args[0].shape[1] <= _MAX_STACKED_REUSED  # as an embedding
         return any(shared) and not all(shared)
 
     def _only_weights(self, args: Any, kwargs: dict[str, Any]) -> bool:
