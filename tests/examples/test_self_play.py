@@ -55,6 +55,6 @@ def test_games_share_batches_and_go_as_they_would_alone():
 
 
 def test_a_short_run_wins_more_games(capsys):
-    self_play.main(["--rounds", "2", "--games", "60", "--simulations", "12", "--held-out", "400"])
+    self_play.main(["--rounds", "3", "--games", "80", "--simulations", "8", "--held-out", "400"])
     untrained, *_, trained = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert trained > untrained + 10
