@@ -2,7 +2,7 @@
 
 A program is a batch of examples. An example is data: statements, each of which adds to a list of
 values, and a result that refers to those. A `Machine` interprets one example, through treefold or
-through `Loop`. To cover something new, add a statement with a `run` method and a rule to `RULES`.
+through `Loop`. To cover something new, add a statement with a `run` method, and a rule for it.
 """
 
 import math
@@ -45,6 +45,10 @@ def flat(x):
     return found
 
 
+def tensor(x):
+    return x if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
+
+
 class Loop:
     """The oracle: the part of treefold's interface that a machine uses, one call at a time."""
 
@@ -56,14 +60,48 @@ class Loop:
         def row(x):
             if isinstance(x, Loop.shared):
                 return x.value
-            if isinstance(x, str):
-                return x
-            return (x if isinstance(x, Tensor) else torch.from_numpy(np.array(x)))[None]
+            if getattr(x, "is_list", False):
+                return OneList(x)
+            return x if isinstance(x, str) else tensor(x)[None]
+
+        def result(x):
+            return Loop.ragged(x.values, x.values.sum(0)) if isinstance(x, OneList) else x[0]
 
         def call(*args):
-            return mapped(lambda x: x[0], function(*mapped(row, args)))
+            args = [Loop.ragged(x, x[0]) if type(x) is list else x for x in args]
+            return mapped(result, function(*mapped(row, args)))
 
         return call
+
+    @staticmethod
+    def ragged(items, like):
+        members = (
+            torch.stack([*map(tensor, items)]) if len(items) else tensor(like).detach()[None][:0]
+        )
+        members.is_list = True
+        return members
+
+    @staticmethod
+    def fork(function, items):
+        return [function(x) for x in items]
+
+
+class OneList(NamedTuple):
+    """A `Ragged` of one group."""
+
+    values: Tensor
+
+    def sum(self):
+        return self.values.sum(0, keepdim=True)
+
+    def softmax(self):
+        return OneList(self.values.softmax(0))
+
+    def expand(self, x):
+        return x.expand(len(self.values), *x.shape[1:])
+
+    def with_values(self, values):
+        return OneList(values)
 
 
 class Machine(nn.Module):
@@ -100,6 +138,8 @@ class Machine(nn.Module):
             "lift": lambda x: x.double(),
             "choose": lambda flag, a, b: torch.where(flag[:, None], a, b),
             "decide": lambda x: (x[:, 0].mul(3).add(0.37).long() % 5, x[:, 1] > 0.123),
+            "pool": lambda xs, y: (self.heads[1](xs.sum()) + y).tanh(),
+            "weigh": lambda xs, y: xs.with_values(xs.softmax().values * xs.expand(y)),
         }
         for name, function in operations.items():
             setattr(self, name, library.batched(function))
@@ -109,8 +149,8 @@ class Machine(nn.Module):
         named.pop("embed.weight", None)
         return named | dict(enumerate(self.unregistered))
 
-    def forward(self, example):
-        values = []
+    def forward(self, example, outer=()):
+        values = list(outer)
         for statement in example.statements:
             values += statement.run(self, values)
         return self.resolve(example.result, values)
@@ -146,7 +186,7 @@ class Call(NamedTuple):
     grad: bool
 
     def run(self, machine, values):
-        with torch.set_grad_enabled(self.grad):
+        with torch.set_grad_enabled(self.grad and torch.is_grad_enabled()):
             return flat(getattr(machine, self.operation)(*machine.resolve(self.arguments, values)))
 
 
@@ -160,16 +200,25 @@ class Example(NamedTuple):
 class Draft:
     """An example that is being drawn."""
 
-    def __init__(self, rng, features):
-        self.rng, self.features = rng, features
+    def __init__(self, rng, features, rules):
+        self.rng, self.features, self.rules = rng, features, rules
         self.statements, self.makers, self.unused = [], [], {}
 
     def call(self, operation, arguments, results, variant=None):
-        grad = "no_grad" not in self.features or self.rng.random() < 0.85
+        self.add(Call(operation, arguments, variant, self.grad()), results)
+
+    def grad(self):
+        return "no_grad" not in self.features or self.rng.random() < 0.85
+
+    def add(self, statement, results):
         for type in results:
             self.unused.setdefault(type, []).append(Ref(len(self.makers)))
             self.makers.append(len(self.statements))
-        self.statements.append(Call(operation, arguments, variant, grad))
+        self.statements.append(statement)
+
+    def fill(self, statements):
+        for _ in range(statements):
+            self.rng.choice(self.rules)(self)
 
     def value(self, type):
         found = self.unused.get(type)
@@ -245,22 +294,23 @@ class Program(NamedTuple):
     features: set
 
 
-def draw(seed, weavable=False):
+def draw(seed, weavable=False, more_rules=None):
     """Each program has only some of the features, so that those meet often."""
     rng = random.Random(seed)
     odds = {"dag": 0.6, "weights": 0.5, "inputs": 0 if weavable else 0.5, "no_grad": 0.15}
-    rules = rng.sample(sorted(RULES), rng.randint(2, 9))
+    rules = dict(rng.sample(sorted(RULES.items()), rng.randint(2, 9)))
+    if more_rules:
+        rules |= dict(rng.sample(sorted(more_rules.items()), rng.randint(1, len(more_rules))))
     features = {name for name, chance in odds.items() if rng.random() < chance} | set(rules)
     root_type, member_type = rng.choice([LONG, LONG, *FLOATS, INDEX]), rng.choice(FLOATS)
 
     def example():
-        draft = Draft(rng, features)
-        for _ in range(rng.choice([0, 1, 5, 10, 25])):
-            RULES[rng.choice(rules)](draft)
+        draft = Draft(rng, features, list(rules.values()))
+        draft.fill(rng.choice([0, 1, 5, 10, 25]))
 
         def output(type):  # an array or number in a result is tested apart
             x = draft.value(type)
-            return x if isinstance(x, Ref | Weight | Tensor) else torch.from_numpy(np.array(x))
+            return x if isinstance(x, Ref | Weight) else tensor(x)
 
         result = {
             "root": output(root_type),

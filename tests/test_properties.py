@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from free_programs import FREE_RULES, WEAVABLE_RULES
 from programs import Loop, Machine, Pair, draw, expected_steps, flat
 from torch.testing import assert_close
 
@@ -40,7 +41,7 @@ def assert_equals_loop(actual, machine, program, seed):
 
     found, wanted = gradients(actual, machine), gradients(expected, oracle)
     # A call that reaches an output only past a cut in the gradient may share a step, and get zeros.
-    cuts = program.features & {"decide", "no_grad"}
+    cuts = program.features & {"decide", "no_grad", *FREE_RULES}
     for name, gradient in wanted.items():
         if gradient is None and found[name] is not None and cuts:
             wanted[name] = torch.zeros_like(found[name])
@@ -72,8 +73,35 @@ def test_batching_changes_neither_values_nor_gradients(seed, source):
     assert renamed == expected_steps(program.examples, max_rows)
 
 
+@pytest.mark.parametrize("variant", range(3))
+def test_nor_with_lists_torch_calls_branches_loops_and_forks(seed, variant):
+    seed = 3 * seed + variant
+    program, machine = draw(seed, more_rules=FREE_RULES), Machine(td, seed)
+    limits = {"max_rows": [None, None, None, 1, 3][seed % 5], "max_examples": seed % 4 or None}
+    result = td.autobatch(machine, stack=variant > 0, **limits)(program.examples)
+    assert_equals_loop(unstacked(result) if variant else result, machine, program, seed)
+
+
+def test_nor_in_weaves_of_lists_and_torch_calls(seed):
+    program, machine = draw(seed, True, WEAVABLE_RULES), Machine(td, seed)
+    other = td.autobatch(Machine(td, seed + 2))  # other weights, but as sparse
+    weaves = pickle.loads(pickle.dumps([other.weave(example) for example in program.examples]))
+    assert_equals_loop(unstacked(td.autobatch(machine)(weaves)), machine, program, seed)
+
+
+def test_dropping_unused_values_at_every_pause_changes_nothing(seed, monkeypatch):
+    monkeypatch.setattr(
+        "treefold._autobatch.evaluation.Evaluation.worth_compacting", lambda _: True
+    )
+    program, machine = draw(seed, more_rules=FREE_RULES), Machine(td, seed)
+    with torch.no_grad():
+        actual = td.autobatch(machine, stack=False)(program.examples)
+        expected = list(map(Machine(Loop, seed), program.examples))
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_model_outside_autobatch_is_its_own_reference(seed):
-    program, machine = draw(seed), Machine(td, seed)
+    program, machine = draw(seed, more_rules=FREE_RULES), Machine(td, seed)
     torch.set_default_dtype(torch.float64)  # a function alone has no model to take a dtype from
     try:
         actual = [machine(example) for example in program.examples]

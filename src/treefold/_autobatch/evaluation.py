@@ -28,6 +28,8 @@ class Evaluation:
     def __init__(self, tape: Tape, constants: Constants, executor: Executor) -> None:
         self._tape, self._constants, self._executor = tape, constants, executor
         self._early: list[Ints] = []
+        self.escaped: list[int] = []
+        """Values that were handed out as real tensors, whose uses the tape does not show."""
         self._blocks_counted = self._bytes = 0
         self._limit = _MIN_GARBAGE
         self.failure: BaseException | None = None
@@ -44,7 +46,8 @@ class Evaluation:
         self._load_constants()
         tape, executor = self._tape, self._executor
         if executor.early_steps:
-            used = [ints([n for x in kept for n in values_of(x)]), *(x.numbers for x in outputs)]
+            outside = ints(self.escaped + [value for x in kept for value in values_of(x)])
+            used = [outside, *(x.numbers for x in outputs)]
             discarded = discarded_calls(tape.signatures, tape.calls(), np.concatenate(used))
             executor.early_steps.mask(discarded)
         if not self._early:
@@ -78,7 +81,7 @@ class Evaluation:
                 x.value, x.members = -1, [numbers[value] for value in x.members]
             else:
                 x.value = numbers[x.value]
-        self._early, self._blocks_counted, self._bytes = [], 0, 0
+        self._early, self.escaped, self._blocks_counted, self._bytes = [], [], 0, 0
         self._limit = _MIN_GARBAGE + 2 * self._size()
         return numbers
 

@@ -203,6 +203,7 @@ class Recorder:
         """A value as a tensor of its own, with its gradient."""
         if not self.finished:
             self.wait_for([x])
+            self.evaluation.escaped += values_of(x)
         type = x.member_type if isinstance(x, PendingGroup) else x.row_type
         with nullcontext() if self.finished else self.aside(None), TRAINING.entered():
             rows = self.executor.read(Values(type, ints(values_of(x))))

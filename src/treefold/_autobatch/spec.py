@@ -59,7 +59,11 @@ def shared(value: T) -> Whole[T]:
     >>> project(torch.ones(2), td.shared(torch.eye(2)))
     tensor([1., 1.])
     """
-    if type(value) is Tensor and (recorder := context.recorder):
+    if (
+        isinstance(value, Tensor)
+        and not isinstance(value, Pending)
+        and (recorder := context.recorder)
+    ):
         with without_function_modes():  # each example has its own `weights[k]`, and all are equal
             return cast(Whole[T], recorder.weights.whole(value) or Whole(value))
     return value if isinstance(value, Whole) else Whole(value)

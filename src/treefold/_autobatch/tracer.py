@@ -5,6 +5,7 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 """
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from types import EllipsisType
@@ -34,6 +35,7 @@ _OPERATORS = frozenset(
     for owner in (Tensor, torch)
     if (function := getattr(owner, form.format(name), None))
 )
+_IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv))__")
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _CONSTANTS = frozenset([int, str, bool, type(None), type(...), torch.dtype])
@@ -83,14 +85,17 @@ class Tracer(TorchFunctionMode):
         tensors = list(_tensors_in((*args, *kwargs.values())))
         if any(isinstance(x, Pending) for x in tensors):
             return True
+        if "out" in kwargs or _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
+            return False
         shared = [self._recorder.weights.whole(x) is not None for x in tensors]
         if func is Tensor.__getitem__ and shared == [True] and type(args[1]) in (int, list):
-            return args[0].dim() == 2 and args[0].shape[1] <= _MAX_STACKED_REUSED  # as an embedding
+            table: Tensor = args[0]  # used as an embedding
+            return table.dim() == 2 and table.shape[1] <= _MAX_STACKED_REUSED
         return any(shared) and not all(shared)
 
     def _only_weights(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        first = next(_tensors_in((*args, *kwargs.values())), None)
-        return first is not None and self._recorder.weights.whole(first) is not None
+        tensors = list(_tensors_in((*args, *kwargs.values())))
+        return bool(tensors) and all(map(self._recorder.weights.whole, tensors))
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""

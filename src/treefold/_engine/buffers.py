@@ -105,7 +105,8 @@ class Buffers:
         for read in reads:
             type, whole, sources, part = read
             if whole:
-                tensors.append(self._blocks[sources[0]])
+                block = self._blocks[sources[0]]  # which an operation may return as it is
+                tensors.append(block if torch.is_grad_enabled() else block.detach())
             elif not sources:
                 tensors.append(type.empty(0, self._device))
             elif self._tracked.keys().isdisjoint(sources) or not torch.is_grad_enabled():
