@@ -169,8 +169,9 @@ class OperationSignature(Signature):
         self.call_mode, self.number = mode, -1
         self.returns_lists = any(slot.list_index >= 0 for slot in results)
         self.usual = bool(results) and not (
-            self.returns_lists or outcome.overwrites or outcome.views or outcome.same
+            self.returns_lists or outcome.overwrites or outcome.same
         )
+        self.only_result = outcome.results if type(outcome.results) is RowType else None
         self.types = tuple(slot.type for slot in results)
         self.package = packager(outcome.results)
         self._shared = [(x, version(x)) for x in wholes(spec) if isinstance(x, Tensor)]

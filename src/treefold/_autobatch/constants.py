@@ -142,9 +142,13 @@ class Constants:
             values = ranges(ints(list(part)), ints(list(map(len, part.values()))))
             with TRAINING.entered():
                 groups.append(Group(values, torch.cat(list(part.values()))))
-        for held in (self._rows, self._from_tensors, self.tensors):
+        for held in (self._rows, self.tensors):
             held.clear()
         return groups
+
+    def forget(self) -> None:
+        """Values have been renumbered."""
+        self._from_tensors.clear()
 
 
 def _same(tensor: Tensor, copy: Tensor) -> bool:

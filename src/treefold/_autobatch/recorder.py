@@ -20,6 +20,7 @@ from treefold._autobatch.pausing import Runner, TorchState
 from treefold._autobatch.pending import Example, Pending, PendingGroup
 from treefold._autobatch.pool import Pool
 from treefold._autobatch.probe import Memory, Prober
+from treefold._autobatch.shortcuts import install_shortcuts
 from treefold._autobatch.spec import Spec, slots
 from treefold._autobatch.tracer import Tracer
 from treefold._autobatch.unusual import call_on_graph, record_unusual, works_on_graph
@@ -41,6 +42,8 @@ from treefold._engine.rehearsal import plain_saving
 from treefold._engine.signature import RowType
 from treefold._engine.tape import Tape
 
+install_shortcuts()
+
 
 class Recorder:
     """One batch, or one weave, from its first call until its values are no longer referred to."""
@@ -60,7 +63,8 @@ class Recorder:
         self.finished = self.closed = False
         self.tape, self.pool = Tape(), Pool()
         self.constants = Constants(self.tape, setting)
-        self.arguments, self.aliases = Arguments(self.constants), Aliases(self.pool)
+        self.arguments, self.tracer = Arguments(self.constants), Tracer(self)
+        self.aliases = Aliases(self.tape, self.constants, self.pool)
         self.weights = Weights(directory, setting.device)
         self.prober = Prober(self.tape, setting.device, self._known)
         self.evaluation = Evaluation(self.tape, self.constants, executor)
@@ -87,7 +91,7 @@ class Recorder:
                 raise
 
         examples = [Example(self, index) for index in indices]
-        with switched(self), Tracer(self):
+        with switched(self), self.tracer:
             results = self._runner.run(run_one, examples, limit)
         self.example = None
         return examples, results
@@ -143,7 +147,9 @@ class Recorder:
             return record_unusual(self, signature, operands, lengths, args, kwargs or {})
         types = signature.types
         first = self.tape.add_call(signature.number, example.index, operands, lengths, len(types))
-        return signature.package(self.pool.take(example, types, first))
+        if signature.only_result:
+            return self.pool.take(example, signature.only_result, first)
+        return signature.package(self.pool.take_all(example, types, first))
 
     def signature(
         self,
@@ -258,12 +264,16 @@ class Recorder:
         with self.aside(None):
             self.evaluation.compute(value for x in wanted for value in values_of(x))
             if self.evaluation.worth_compacting():
-                self.aliases.renumber(self.evaluation.compact(self._kept()))
-                self._signatures.clear()
-                self.prober.forget()
-                self.weights.forget()
+                self._compact()
             values = [x.value for x in wanted if type(x) is Pending]
             self._fetched = dict(zip(values, self.executor.fetch(values), strict=True))
+
+    def _compact(self) -> None:
+        self.aliases.catch_up()
+        self.aliases.renumber(self.evaluation.compact(self._kept()))
+        self._signatures.clear()
+        for part in (self.constants, self.prober, self.weights):
+            part.forget()
 
     def _kept(self) -> list[Pending]:
         """The pending values that something still refers to."""

@@ -7,7 +7,7 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 import functools
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from treefold._autobatch.context import context
 from treefold._autobatch.lists import in_one_piece
 from treefold._autobatch.pending import Pending, PendingGroup, settle
-from treefold._autobatch.spec import NO_KEYWORDS, Spec, Whole, call_spec, container_spec
+from treefold._autobatch.spec import NO_KEYWORDS, Spec, Whole, container_spec
+from treefold._engine.internals import function_mode_count
 
 if TYPE_CHECKING:
     from treefold._autobatch.recorder import Recorder
@@ -39,6 +40,7 @@ _IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv))__")
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _CONSTANTS = frozenset([int, str, bool, type(None), type(...), torch.dtype])
+_OPTIONS = _CONSTANTS | {float}
 
 
 class _Datum:
@@ -54,6 +56,8 @@ class Tracer(TorchFunctionMode):
     def __init__(self, recorder: "Recorder") -> None:
         super().__init__()
         self._recorder = recorder
+        self.depth = function_mode_count() + 1
+        """How many function modes are on when this one is the innermost."""
         self._operands: list[int] = []
         self._large: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -63,16 +67,21 @@ class Tracer(TorchFunctionMode):
         recorder = self._recorder
         if context.recorder is not recorder:
             return func(*args, **kwargs or {})
-        if Pending not in types and not self._is_recorded(func, args, kwargs or {}):
-            if self._only_weights(args, kwargs or {}):
-                return recorder.weights.derive(func, args, kwargs or {})
-            return func(*args, **kwargs or {})
+        if Pending not in types:
+            tensors = _tensors_in([*args, *kwargs.values()] if kwargs else args)
+            shared = [not isinstance(x, Pending) and recorder.weights.whole(x) for x in tensors]
+            if not _is_recorded(func, args, kwargs or {}, tensors, shared):
+                if shared and all(shared):
+                    return recorder.weights.derive(func, args, kwargs or {})
+                return func(*args, **kwargs or {})
+        return self.record(func, args, kwargs)
 
-        data = self._with_data(func, args) if func in _WITH_NUMBERS else args
+    def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
+        recorder = self._recorder
         example = recorder.example
         operands = self._operands = []
-        parts = [tuple, call_spec(self._describe, (), kwargs)[1] if kwargs else NO_KEYWORDS]
-        for x in data:
+        parts = [tuple, self._keywords(kwargs) if kwargs else NO_KEYWORDS]
+        for x in self._with_data(func, args) if func in _WITH_NUMBERS else args:
             if type(x) is Pending and x.example is example:
                 operands.append(x.value)
                 parts.append(x.row_type)
@@ -80,22 +89,10 @@ class Tracer(TorchFunctionMode):
                 parts.append(self._describe(x))
         return recorder.torch_call(func, tuple(parts), operands, args, kwargs)
 
-    def _is_recorded(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whether to record a call in which torch itself saw no plain pending value."""
-        tensors = list(_tensors_in((*args, *kwargs.values())))
-        if any(isinstance(x, Pending) for x in tensors):
-            return True
-        if "out" in kwargs or _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
-            return False
-        shared = [self._recorder.weights.whole(x) is not None for x in tensors]
-        if func is Tensor.__getitem__ and shared == [True] and type(args[1]) in (int, list):
-            table: Tensor = args[0]  # used as an embedding
-            return table.dim() == 2 and table.shape[1] <= _MAX_STACKED_REUSED
-        return any(shared) and not all(shared)
-
-    def _only_weights(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        tensors = list(_tensors_in((*args, *kwargs.values())))
-        return bool(tensors) and all(map(self._recorder.weights.whole, tensors))
+    def _keywords(self, kwargs: dict[str, Any]) -> Spec:
+        if _OPTIONS.issuperset(map(type, kwargs.values())):
+            return _options(**kwargs)
+        return container_spec(self._describe, kwargs)
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""
@@ -125,6 +122,8 @@ class Tracer(TorchFunctionMode):
             return x.row_type
         if kind in _CONSTANTS:
             return _constant(x)
+        if kind is list:
+            return list, *map(self._describe, x)
         if kind is _Datum:
             return self._stacked(x.number)
         if kind is PendingGroup and x.example is recorder.example:
@@ -159,12 +158,35 @@ class Tracer(TorchFunctionMode):
 _constant = functools.lru_cache(maxsize=1024, typed=True)(Whole)
 
 
-def _tensors_in(items: Any) -> Iterator[Tensor]:
+@functools.lru_cache(maxsize=1024, typed=True)
+def _options(**kwargs: Any) -> Spec:
+    return container_spec(Whole, kwargs)
+
+
+def _tensors_in(items: Any) -> list[Tensor]:
+    found = []
     for x in items:
-        if isinstance(x, Tensor):
-            yield x
-        elif type(x) in (list, tuple) and x and not isinstance(x[0], int | float):
-            yield from _tensors_in(x)
+        if type(x) in (list, tuple):
+            if x and type(x[0]) not in (int, float):
+                found += _tensors_in(x)
+        elif type(x) not in _OPTIONS and isinstance(x, Tensor):
+            found.append(x)
+    return found
+
+
+def _is_recorded(
+    func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], shared: list[Any]
+) -> bool:
+    """Whether to record a call in which torch itself saw no plain pending value."""
+    if not any(shared):
+        return any(isinstance(x, Pending) for x in tensors)
+    if not all(shared):
+        writes = "out" in kwargs or _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
+        return not writes or any(isinstance(x, Pending) for x in tensors)
+    if func is Tensor.__getitem__ and len(tensors) == 1 and type(args[1]) in (int, list):
+        table = tensors[0]  # used as an embedding
+        return table.dim() == 2 and table.shape[1] <= _MAX_STACKED_REUSED
+    return False
 
 
 def _index_as_data(x: Tensor, index: Any) -> Any:

@@ -1,6 +1,6 @@
 """Record a call that does more than make new values of a fixed size.
 
-It may return lists, views or its own argument, write to an argument, or be unable to wait.
+It may return lists or its own argument, write to an argument, or be unable to wait.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from treefold._autobatch.aliases import written_into_real
 from treefold._autobatch.callee import AT_ONCE, WHOLE, OperationSignature
 from treefold._autobatch.pending import Pending, PendingGroup, settle
 from treefold._autobatch.structure import leaves, map_leaves
-from treefold._autobatch.tracer import Tracer
 from treefold._engine.arrays import ints
 from treefold._engine.blame import name_operation
 from treefold._engine.internals import shares_memory, version
@@ -64,8 +63,6 @@ def record_unusual(
         return signature.package([])
 
     results = _add(recorder, signature, operands, lengths)
-    if outcome.views:
-        _note_views(recorder, signature, operands, lengths, results)
     for target, new in zip(targets, results[len(results) - len(targets) :], strict=True):
         if target is not None:
             _repoint(target, new)
@@ -94,13 +91,13 @@ def _add(
         first = recorder.tape.add_call(
             signature.number, example.index, operands, lengths, len(slots)
         )
-        return recorder.pool.take(example, signature.types, first)
+        return recorder.pool.take_all(example, signature.types, first)
     *starts, size = first_positions(slots, lengths)
     first = recorder.tape.add_call(signature.number, example.index, operands, lengths, size)
 
     def result(slot: Slot, value: int) -> Pending:
         if slot.list_index < 0:
-            return recorder.pool.take(example, (slot.type,), value)[0]
+            return recorder.pool.take(example, slot.type, value)
         return recorder.group(slot.type, range(value, value + lengths[slot.list_index]))
 
     return [result(slot, first + start) for slot, start in zip(slots, starts, strict=True)]
@@ -135,31 +132,8 @@ def _targets(
 def _repoint(x: Pending, new: Pending) -> None:
     x.value = new.value
     if isinstance(x, PendingGroup):
-        with Tracer(x.example.recorder):  # torch has set the batch's own aside
-            x.members = [row.value for row in new.unbind()]  # type: ignore[attr-defined]
-
-
-def _note_views(
-    recorder: "Recorder",
-    signature: OperationSignature,
-    operands: list[int],
-    lengths: list[int],
-    results: list[Pending],
-) -> None:
-    for slot, places in signature.outcome.views:
-        views = [results[place].value for place in places if type(results[place]) is Pending]
-        if not views:
-            continue
-        base: int | None = views[0]
-        if slot == WHOLE:
-            base = None
-        elif slot is not None and signature.arguments[slot].list_index < 0:
-            base = operands[
-                first_positions(signature.arguments, lengths)[slot] if lengths else slot
-            ]
-            if recorder.constants.is_tensor(base):
-                base = None
-        recorder.aliases.add(views, base)
+        rows = x.example.recorder.tracer.record(Tensor.unbind, (new,), None)
+        x.members = [row.value for row in rows]
 
 
 def _call_at_once(

@@ -56,7 +56,10 @@ class Weights:
         if known and known.tensor() is x and known.version == version(x):
             unchanged = known.first.value is x or version(known.first.value) == known.first_version
             return known.first if unchanged else None
-        if is_lazy(x) or not (isinstance(x, nn.Parameter) or id(x) in self._buffers):
+        plain = type(x) is Tensor and not vars(x)  # which `isinstance` is slow to tell
+        if not (id(x) in self._buffers or (not plain and isinstance(x, nn.Parameter))) or is_lazy(
+            x
+        ):
             return None
         return self._note(x, None).first
 

@@ -10,6 +10,7 @@ from torch import Tensor
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 
@@ -27,7 +28,7 @@ def function_modes() -> list[Any]:
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
-    for _ in range(torch._C._len_torch_function_stack()):
+    for _ in range(function_mode_count()):
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)

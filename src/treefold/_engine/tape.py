@@ -8,6 +8,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse
+from struct import Struct
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from treefold._engine.signature import Signature
 # The columns of the table of calls.
 SIGNATURE, EXAMPLE, FIRST_RESULT, FIRST_OPERAND, OPERAND_COUNT, FIRST_LENGTH = range(6)
 _COLUMNS = 6
+_row = Struct(f"{_COLUMNS}q").pack
 
 
 class Calls(NamedTuple):
@@ -59,6 +61,10 @@ class Tape:
         lengths = self._lengths[length : length + self.signatures[signature].lists]
         return Call(signature, example, result, self._operands[operand : operand + count], lengths)
 
+    def signatures_from(self, start: int) -> Iterator[Signature]:
+        """The signature of each call from this one on."""
+        return map(self.signatures.__getitem__, self._table[start * _COLUMNS :: _COLUMNS])
+
     @classmethod
     def replay(cls, signatures: Sequence[Signature], calls: Calls) -> Iterator[Call]:
         """Finished calls, one by one."""
@@ -80,8 +86,8 @@ class Tape:
         """Record a call and return the number of its first result."""
         first = self.values
         self.values = first + results
-        self._table.fromlist(
-            [signature, example, first, len(self._operands), len(operands), len(self._lengths)]
+        self._table.frombytes(
+            _row(signature, example, first, len(self._operands), len(operands), len(self._lengths))
         )
         self._operands.fromlist(operands)
         if lengths:
