@@ -24,6 +24,10 @@ def values_of(x: Pending) -> Sequence[int]:
     return x.members if type(x) is PendingGroup else (x.value,)
 
 
+def all_values_of(pending: Iterable[Pending]) -> list[int]:
+    return [value for x in pending for value in values_of(x)]
+
+
 class Evaluation:
     def __init__(self, tape: Tape, constants: Constants, executor: Executor) -> None:
         self._tape, self._constants, self._executor = tape, constants, executor
@@ -46,7 +50,7 @@ class Evaluation:
         self._load_constants()
         tape, executor = self._tape, self._executor
         if executor.early_steps:
-            outside = ints(self.escaped + [value for x in kept for value in values_of(x)])
+            outside = ints(self.escaped + all_values_of(kept))
             used = [outside, *(x.numbers for x in outputs)]
             discarded = discarded_calls(tape.signatures, tape.calls(), np.concatenate(used))
             executor.early_steps.mask(discarded)

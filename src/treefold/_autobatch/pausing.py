@@ -121,9 +121,8 @@ class Runner:
         """Not within a torch function or handler: C++ keeps pointers into such a stack."""
         if getattr(getcurrent(), "runner", None) is not self or self._closing:
             return False
-        modes = function_modes()
         return (
-            all(mode in modes for mode in self._batch.state.function_modes)
+            all(map(function_modes().__contains__, self._batch.state.function_modes))
             and hooks_and_dispatch_modes() == self._hooks
             and not (inside_tensor_constructor() or inside_autograd_function())
             and not inside_func_transform()

@@ -23,14 +23,16 @@ class Example:
         self.recorder, self.index, self.calls = recorder, index, 0
 
 
-def _reading(read: Callable[..., Any]) -> Any:
+def _reading(read: Callable[..., Any], copy: bool = False) -> Any:
     """A method that needs the numbers. Examples pause only here, outside torch's own frames."""
 
     def method(x: "Pending", *args: Any, **kwargs: Any) -> Any:
         recorder = x.example.recorder
         tensor = settle(x) if recorder.finished else recorder.read(own(x))
         with without_function_modes():
-            return read(tensor if recorder.finished else tensor.clone(), *args, **kwargs)
+            return read(
+                tensor.clone() if copy and not recorder.finished else tensor, *args, **kwargs
+            )
 
     return method
 
@@ -86,8 +88,8 @@ class Pending(Tensor):
 
     __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
     __complex__, __format__ = _reading(complex), _reading(format)
-    __index__, __array__ = _reading(Tensor.__index__), _reading(Tensor.__array__)
-    item, tolist, numpy = _reading(Tensor.item), _reading(Tensor.tolist), _reading(Tensor.numpy)
+    __index__, item, tolist = map(_reading, [Tensor.__index__, Tensor.item, Tensor.tolist])
+    __array__, numpy = _reading(Tensor.__array__, copy=True), _reading(Tensor.numpy, copy=True)
 
     # These depend neither on the numbers alone nor on the type alone.
     requires_grad, grad_fn, is_leaf = map(_of_real_tensor, ["requires_grad", "grad_fn", "is_leaf"])

@@ -2,10 +2,12 @@
 
 A probe uses the call's real arguments, since filler values break real cells. Those are computed on
 the side and thrown away, so the first batch has the same steps and random draws as any later one.
+Only torch calls, which meet a new shape with each size of example, try filler first.
 """
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from enum import Enum
 from itertools import pairwise
 from types import EllipsisType, MethodType
@@ -15,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treefold._autobatch.callee import Callee, Outcome, call, viewed
+from treefold._autobatch.callee import VMAP, Callee, Outcome, call, viewed
 from treefold._autobatch.lifting import examine
 from treefold._autobatch.spec import Spec, Whole, map_spec, slots
 from treefold._engine.arrays import bounds
@@ -58,6 +60,22 @@ class Prober:
         overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
         views = viewed(tensors, batch.tensors, [])
         return Outcome(results, overwrites, views), rehearsal.modules.values()
+
+    def guess(self, callee: Callee, spec: Spec, mode: Mode, operands: list[int]) -> Outcome | None:
+        """A torch call's outcome, if it batches with filler for the floats that are not known."""
+        if not callee.lifted:
+            return None
+        rows, generator = [], torch.Generator().manual_seed(0)
+        with suppress(Exception), rehearse(self._device), _counting(mode).entered():
+            for (type, _), value in zip(slots(spec), operands, strict=True):
+                if (row := self._known(value)) is None:
+                    row = torch.rand(type.shape, dtype=type.dtype, generator=generator)
+                    row = row.to(self._device).requires_grad_()
+                rows.append(row)
+            outcome = examine(callee.function, spec, rows, self._device)
+            if outcome.method == VMAP:
+                return outcome
+        return None
 
     def forget(self) -> None:
         """Values have been renumbered."""

@@ -14,7 +14,7 @@ from treefold._autobatch.callee import Callee, OperationSignature
 from treefold._autobatch.constants import Constants, Setting
 from treefold._autobatch.context import INSIDE_OPERATION, switched
 from treefold._autobatch.directory import Directory, Marked
-from treefold._autobatch.evaluation import Evaluation, values_of
+from treefold._autobatch.evaluation import Evaluation, all_values_of, values_of
 from treefold._autobatch.lifting import signature_for
 from treefold._autobatch.pausing import Runner, TorchState
 from treefold._autobatch.pending import Example, Pending, PendingGroup
@@ -168,6 +168,8 @@ class Recorder:
             modes = tuple(map(type, self._outer.function_modes))
             memory = Memory(callee, spec, mode, self.setting, self._training, modes)
             outcome = memory.recall()
+            if outcome is None and (outcome := self.prober.guess(callee, spec, mode, operands)):
+                memory.remember(outcome, ())
             if outcome is None:
                 self.prober.compute(operands)
                 try:
@@ -222,7 +224,7 @@ class Recorder:
                 "the example reads a computed value, or makes a torch call whose result's shape "
                 "depends on one, and a weave would freeze the outcome. Do without weaves."
             )
-        values = [value for x in pending for value in values_of(x)]
+        values = values_of(*pending) if len(pending) == 1 else all_values_of(pending)
         if all(map(self.executor.layout.has, values)) and not self.evaluation.failure:
             return
         self._runner.require_running()
@@ -262,7 +264,7 @@ class Recorder:
         """Compute what the paused examples wait for."""
         wanted, self._wanted, self._fetched = self._wanted, [], {}
         with self.aside(None):
-            self.evaluation.compute(value for x in wanted for value in values_of(x))
+            self.evaluation.compute(all_values_of(wanted))
             if self.evaluation.worth_compacting():
                 self._compact()
             values = [x.value for x in wanted if type(x) is Pending]

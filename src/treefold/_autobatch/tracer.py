@@ -106,7 +106,7 @@ class Tracer(TorchFunctionMode):
     def _operand(self, x: Any, number: Any) -> Any:
         """Data only where a tensor of the number would give the same dtype and precision."""
         kind, dtype = type(number), getattr(x, "dtype", None)
-        if isinstance(number, np.number):
+        if kind not in (int, float) and isinstance(number, np.number):
             return self._operand(x, number.item())
         if kind is int and dtype is torch.int64 and abs(number) < 2**63:
             return _Datum(number)

@@ -9,6 +9,7 @@ Within a stretch of like steps, one node stores a step's results and gathers the
 arguments, and the latest token stands for all the stretch's blocks.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from treefold._engine.arrays import ints
 from treefold._engine.internals import Function, shares_memory
 from treefold._engine.layout import Layout, Read
 from treefold._engine.mode import TRAINING
@@ -83,13 +85,25 @@ class Buffers:
             else:
                 self._buffers[type][rows] = tensor
 
-    def row(self, value: int) -> Tensor:
-        """A view of one value, only to be looked at."""
-        layout = self._layout
-        block, row = layout.block_of.item(value), layout.row_of.item(value)
+    def rows(self, values: Sequence[int]) -> list[Tensor]:
+        """Views of values, only to be looked at."""
+        layout, found = self._layout, []
+        blocks = layout.block_of[ints(values)].tolist()
+        # Splitting a block whole is several times cheaper per row than indexing it.
+        sources = {
+            block: self._block(block).unbind() if 4 * count >= layout.block_sizes[block] else None
+            for block, count in Counter(blocks).items()
+        }
+        for block, row in zip(blocks, layout.row_of[ints(values)].tolist(), strict=True):
+            found.append((sources[block] or self._block(block))[row])
+        return found
+
+    def _block(self, block: int) -> Tensor:
         if block in self._blocks:
-            return self._blocks[block].detach()[row]
-        return self._buffers[layout.block_types[block]][layout.block_starts.item(block) + row]
+            return self._blocks[block].detach()
+        layout = self._layout
+        start, size = layout.block_starts.item(block), layout.block_sizes.item(block)
+        return self._buffers[layout.block_types[block]][start : start + size]
 
     def end_stretch(self) -> None:
         if self._stretch.places:

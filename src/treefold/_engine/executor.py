@@ -85,7 +85,7 @@ class Executor:
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""
-        rows = list(map(self._buffers.row, values))
+        rows = self._buffers.rows(values)
         return rows if self.device.type == "cpu" else to_host(rows)
 
     def read(self, values: Values) -> Tensor:

@@ -23,8 +23,7 @@ class Function(torch.autograd.Function):
 
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, outermost first. One whose handler is running is not."""
-    modes: list[Any] = torch.overrides._get_current_function_mode_stack()
-    return modes
+    return [*map(torch._C._get_function_stack_at, range(function_mode_count()))]
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
