@@ -16,6 +16,7 @@ lint: .venv/dev
 
 bench: .venv/benchmarks
 	$(BIN)/python benchmarks/sst.py $(if $(SST),--data $(SST))
+	$(BIN)/python benchmarks/workloads.py $(if $(SST),--data $(SST))
 
 # One marker file per extra in pyproject.toml. Development pins torch; the package does not.
 .venv/dev .venv/benchmarks: pyproject.toml

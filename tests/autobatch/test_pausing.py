@@ -260,3 +260,18 @@ def test_without_gradients_memory_follows_what_is_still_referred_to(monkeypatch)
 def test_one_transfer_brings_values_of_any_types_to_the_host():
     tensors = [torch.tensor(True), torch.randn(2, 3).t(), torch.arange(3), torch.empty(0).half()]
     assert_close(to_host(tensors), tensors)
+
+
+def test_an_operation_that_returns_its_argument_under_no_grad_passes_no_gradient():
+    layer, same = td.batched(nn.Linear(2, 2)), td.batched(lambda x: x)
+
+    def program(x):
+        h = layer(x)
+        with torch.no_grad():
+            frozen = same(h)
+        return h * frozen
+
+    x = torch.randn(3, 2)
+    h = layer.module(x)
+    expected = torch.autograd.grad((h * h.detach()).sum(), layer.weight)
+    assert_close(torch.autograd.grad(td.autobatch(program)(x).sum(), layer.weight), expected)
