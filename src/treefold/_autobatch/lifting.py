@@ -1,8 +1,8 @@
 """Batch a torch call that was written for one example, with no rule for any one function.
 
-Each way is tried once against the real call, in values and gradients: `vmap`, then `vmap` over the
-parts of the ATen operator. If neither agrees, the calls of a step run one at a time. A call whose
-result types depend on its numbers cannot be recorded at all, and runs at once.
+Each way is tried against the real call, in values and gradients, and again with ties: `vmap`, then
+`vmap` over the parts of the ATen operator. If neither agrees, the calls of a step run one at a
+time. A call whose result types depend on its numbers cannot be recorded at all, and runs at once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._autobatch.callee import (
@@ -129,6 +130,11 @@ def examine(
     result = function(*args, **kwargs)
     random = RandomState.capture(device) != random_state
 
+    if list(map(type_of, trial.rows)) != list(map(type_of, rows)):
+        raise RuntimeError(
+            "the shape of a pending value cannot change in place. Assign the result of the same "
+            "call without its underscore, as in x = x.unsqueeze(0)."
+        )
     written = [version(x) != n for x, n in zip(trial.rows + trial.wholes, before, strict=True)]
     overwrites = tuple(i for i in range(len(rows)) if written[i])
     originals = _tensors(wholes(spec))
@@ -145,10 +151,17 @@ def examine(
     if not all(x.layout == torch.strided and x.device == rows[0].device for x in tensors):
         return outcome
     if expected := tensors + [trial.rows[slot] for slot in overwrites]:
-        for method in _methods(function):
+        trials = [(trial, expected)]
+        if torch.is_grad_enabled() and not random:
+            with suppress(Exception):  # equal numbers may be no valid input
+                trials.append(_with_ties(function, spec, rows, outcome))
+        for method in (
+            [] if _couples_rows(function, args, kwargs, trial) else _methods(function, random)
+        ):
+            batched = outcome._replace(method=method)
             with suppress(Exception), strict_vmap():
-                if _agrees(function, outcome._replace(method=method), trial, expected, random):
-                    return outcome._replace(method=method)
+                if all(_agrees(function, batched, *case, random) for case in trials):
+                    return batched
     with suppress(Exception):  # without numbers, only a call whose types are fixed can run
         blank = _Trial(spec, rows, "meta")
         if _describe(_call(function, blank.spec, blank.rows)) == _describe(result):
@@ -161,9 +174,27 @@ def _differs(x: Tensor, original: Tensor) -> bool:
     return comparable and not torch.allclose(x, original, rtol=0, atol=0, equal_nan=True)
 
 
-def _methods(function: Callable[..., Any]) -> Iterator[str]:
+def _with_ties(
+    function: Callable[..., Any], spec: Spec, rows: Sequence[Tensor], outcome: Outcome
+) -> tuple[_Trial, list[Tensor]]:
+    """A trial on equal numbers, and its results: `vmap` shares the gradient of `max` otherwise."""
+    trial = _Trial(spec, [x * 0 + 0.5 if x.is_floating_point() else x for x in rows])
+    return trial, _one(function, trial.spec, outcome, current_mode(), trial.rows)
+
+
+def _couples_rows(function: Any, args: list[Any], kwargs: dict[str, Any], trial: _Trial) -> bool:
+    """`vmap` makes one lookup of many, which a trial notices only for some indices."""
+    if function not in (F.embedding, torch.embedding):
+        return False
+    table = args[function is F.embedding]
+    by_frequency = kwargs.get("scale_grad_by_freq") or args[3:4] == [True]
+    return bool(by_frequency) or any(table is x for x in trial.rows)
+
+
+def _methods(function: Callable[..., Any], random: bool) -> Iterator[str]:
     yield VMAP
-    yield from getattr(_operator(function), "overloads", list)()
+    if not random:  # draws cannot be compared, and the parts of `nn.GRU` leave out its dropout
+        yield from getattr(_operator(function), "overloads", list)()
 
 
 def _agrees(

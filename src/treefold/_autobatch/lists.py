@@ -71,7 +71,9 @@ def _of_rows(tensor: Tensor) -> Tensor:
     else:
         return recorder.group(*recorder.constants.add_rows(settle(tensor)))
     if rows:
-        return _of_members(rows, size)
+        group = _of_members(rows, size)
+        vars(group)["views"] = rows  # kept alive, so that changing the tensor in place is refused
+        return group
     with without_function_modes():
         return _of_members([torch.empty(tensor.shape[1:], dtype=tensor.dtype)], 0)
 

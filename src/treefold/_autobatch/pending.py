@@ -82,6 +82,9 @@ class Pending(Tensor):
             return repr(settle(self))
         return f"<pending {self.row_type}>"
 
+    def __array_wrap__(self, array: Any, *_: Any) -> Tensor:
+        return torch.tensor(array)
+
     ndim: Any = property(dim)
     is_cpu: Any = property(lambda x: x.device.type == "cpu")
     is_cuda: Any = property(lambda x: x.device.type == "cuda")

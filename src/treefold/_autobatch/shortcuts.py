@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import MethodDescriptorType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from treefold._autobatch.context import context
@@ -45,6 +47,8 @@ def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Cal
                 return recorder.torch_call(function, spec, [x.value, y.value], args, None)
         if _SIMPLE.issuperset(map(type, args)):
             return recorder.tracer.record(function, args, None)
+        if type(y) is np.ndarray and original.__name__.startswith("__"):
+            return method(x, torch.tensor(y))  # NumPy would read the value, and lose its gradient
         return original(*args)
 
     return method

@@ -6,7 +6,6 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 
 import functools
 import re
-import weakref
 from collections.abc import Callable
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._autobatch.context import context
 from treefold._autobatch.lists import in_one_piece
@@ -37,6 +37,7 @@ _OPERATORS = frozenset(
     if (function := getattr(owner, form.format(name), None))
 )
 _IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv))__")
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _CONSTANTS = frozenset([int, str, bool, type(None), type(...), torch.dtype])
@@ -59,7 +60,8 @@ class Tracer(TorchFunctionMode):
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._operands: list[int] = []
-        self._large: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._large = WeakTensorKeyDictionary()
+        """For each large tensor that was used, a copy if it has no gradient."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -68,6 +70,11 @@ class Tracer(TorchFunctionMode):
         if context.recorder is not recorder:
             return func(*args, **kwargs or {})
         if Pending not in types:
+            # A write through `.data` would otherwise go uncounted, and reach earlier calls.
+            if func == _GET_DATA:
+                func = Tensor.detach
+            elif func == _SET_DATA:
+                torch.autograd.graph.increment_version(args[0])
             tensors = _tensors_in([*args, *kwargs.values()] if kwargs else args)
             shared = [not isinstance(x, Pending) and recorder.weights.whole(x) for x in tensors]
             if not _is_recorded(func, args, kwargs or {}, tensors, shared):
@@ -143,10 +150,14 @@ class Tracer(TorchFunctionMode):
             # Small ones are often looked up by an example's data, as `table[i : i + 1]` is.
             small = weights.recipe(x) and x.numel() <= _MAX_STACKED_WEIGHT
             return self._stacked(whole.value) if small else whole
-        if x.layout != torch.strided or self._large.get(id(x)) is x:
+        if x.layout != torch.strided:
             return Whole(x)
         if x.numel() > _MAX_STACKED_REUSED:
-            self._large[id(x)] = x
+            # The version misses writes through NumPy, so only a copy shows that it is the same.
+            copy = self._large.get(x, x)
+            if copy is None or (copy is not x and torch.equal(copy, x)):
+                return Whole(x if copy is None else copy)
+            self._large[x] = None if x.requires_grad or not x.is_cpu else x.clone()
         return self._stacked(x)
 
     def _stacked(self, constant: Any) -> Spec:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -17,11 +18,26 @@ from torch.nn.parameter import is_lazy
 from treefold._autobatch.directory import Directory
 from treefold._autobatch.spec import Spec, Whole, call_spec
 from treefold._autobatch.structure import leaves
-from treefold._engine.internals import version
+from treefold._autobatch.unusual import works_on_graph
+from treefold._engine.internals import inside_autograd_function, version
 from treefold._engine.mode import Mode, current_mode
 from treefold._engine.rehearsal import RandomState
 
 _READS = re.compile("item|tolist|numpy|equal|allclose|__(bool|int|float|index|array)__")
+
+
+_FRESH = re.compile("new|new_.*|.*_like")
+
+
+def _follows_from_weights(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the same call by another example would give an interchangeable tensor."""
+    return not (
+        _FRESH.fullmatch(getattr(function, "__name__", ""))
+        or works_on_graph(function)
+        or function == Tensor.grad.__get__  # type: ignore[union-attr]
+        or inside_autograd_function()
+        or any(isinstance(x, np.ndarray | torch.Generator) for x in (*args, *kwargs.values()))
+    )
 
 
 class Recipe(NamedTuple):
@@ -47,6 +63,7 @@ class Weights:
         self._known: dict[int, _Known] = {}
         self._first: dict[Recipe, _Known] = {}
         self._random: dict[Hashable, bool] = {}
+        self._lent: set[int] = set()  # the first tensors that have stood for others
         self.were_read = False
         """Whether an example turned one into Python values."""
 
@@ -55,6 +72,8 @@ class Weights:
         known = self._known.get(id(x))
         if known and known.tensor() is x and known.version == version(x):
             unchanged = known.first.value is x or version(known.first.value) == known.first_version
+            if known.first.value is not x:
+                self._lent.add(id(known.first.value))
             return known.first if unchanged else None
         plain = type(x) is Tensor and not vars(x)  # which `isinstance` is slow to tell
         if not (id(x) in self._buffers or (not plain and isinstance(x, nn.Parameter))) or is_lazy(
@@ -71,13 +90,15 @@ class Weights:
     def derive(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a call whose only tensors are shared."""
         self.were_read |= bool(_READS.fullmatch(getattr(function, "__name__", "")))
+        if not _follows_from_weights(function, args, kwargs):
+            self._set_apart(function, args[0] if args else None)
+            return function(*args, **kwargs)
         call = function, call_spec(self._describe, args, kwargs), current_mode()
         before = None if call in self._random else RandomState.capture(self._device)
         result = function(*args, **kwargs)
         if before:
             self._random[call] = RandomState.capture(self._device) != before
-        # A gradient or a draw is no function of the weights.
-        if self._random[call] or "generator" in kwargs or function == Tensor.grad.__get__:  # type: ignore[union-attr]
+        if self._random[call]:
             return result
         for place, x in enumerate(leaves(result)):
             if isinstance(x, Tensor) and not any(x is given for given in args):
@@ -85,8 +106,18 @@ class Weights:
         return result
 
     def forget(self) -> None:
-        for known in (self._known, self._first, self._random):
+        for known in (self._known, self._first, self._random, self._lent):
             known.clear()
+
+    def _set_apart(self, function: Callable[..., Any], x: Any) -> None:
+        """A tensor with a hook of its own, or the like, no longer equals its copies."""
+        if works_on_graph(function) and isinstance(x, Tensor) and (recipe := self.recipe(x)):
+            if id(self._known.pop(id(x)).first.value) in self._lent:
+                raise RuntimeError(
+                    f"{function.__name__} cannot be used with a tensor that other examples compute "
+                    "from the weights too. Compute it once, outside the batch."
+                )
+            self._first.pop(recipe, None)
 
     def _describe(self, x: Any) -> Spec:
         return (isinstance(x, Tensor) and self.whole(x)) or Whole(x)
