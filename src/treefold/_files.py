@@ -1,0 +1,45 @@
+"""Files of tensors with a format version, which are never seen half written."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from uuid import uuid4
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], format: str, version: int) -> None:
+    copies = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
+    metadata = {"format": format, "version": str(version)}
+    write_atomically(path, safetensors.torch.save(copies, metadata))
+
+
+def load_tensors(path: Path, format: str, version: int) -> dict[str, Tensor]:
+    """Raises a `ValueError` for a file that is damaged, of another format or of a later version."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != format:
+                raise ValueError(f"{path} is not a {format}")
+            if metadata.get("version") not in [str(n + 1) for n in range(version)]:
+                raise ValueError(
+                    f"{path} has format version {metadata.get('version')}, and this treefold "
+                    f"reads up to {version}. Upgrade treefold."
+                )
+            return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or not a {format}: {error}") from None

@@ -1,0 +1,192 @@
+"""Variables, whose values live in sessions, and the operations that read and change them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from treefold.graph._build import builds, group, make
+from treefold.graph._convert import convert, operands
+from treefold.graph._dims import merge, show
+from treefold.graph._dtypes import ALL, NUMBERS, as_dtype
+from treefold.graph._graph import GraphKeys, enclosing, get_collection, get_default_graph
+from treefold.graph._run import Run
+from treefold.graph._shapes import TensorShape
+from treefold.graph._tensor import RUN, Operand, Operation, Tensor
+
+if TYPE_CHECKING:
+    from treefold.graph._code import Code
+    from treefold.graph._session import Session
+
+
+def top_level() -> AbstractContextManager[None]:
+    """Build outside all branches, loops and control dependencies."""
+    return get_default_graph()._at(after=(), region=None)
+
+
+class Variable(Operand):
+    """A tensor that keeps its value from run to run. Each session has its own, at first none."""
+
+    @builds
+    def __init__(
+        self,
+        initial_value: Any,
+        trainable: bool = True,
+        collections: Iterable[Any] | None = None,
+        *,
+        name: str | None = None,
+        dtype: Any = None,
+    ) -> None:
+        self.graph, self.trainable = get_default_graph(), trainable
+        dtype, name = (
+            None if dtype is None else as_dtype(dtype),
+            self.graph._unique(name or "Variable"),
+        )
+        with top_level(), self.graph._at(prefix=f"{name}/"):
+            value = initial_value() if callable(initial_value) else initial_value
+            self.initial_value = value = convert(value, dtype, "initial_value")
+            if not value.shape.is_fully_defined() or dtype not in (None, value.dtype):
+                wanted = f" and dtype {dtype.name}" if dtype else ""
+                raise ValueError(f"variable {name!r} needs a known shape{wanted}, not {value!r}")
+            self.dtype, self._dims = value.dtype, value._dims
+            # This comes before the read, so one run can initialise variables from one another.
+            self.initializer = Operation("Assign", None, _assign, [RUN, self, value])
+            self._first_read = make(
+                "Variable", Run.read, [RUN, self], self.dtype, self._dims, f"{name}/"
+            )
+        self.op, self.name, self.device = self._first_read.op, f"{name}:0", self.initializer.device
+        keys = [GraphKeys.GLOBAL_VARIABLES] if collections is None else list(collections)
+        for key in dict.fromkeys(keys + [GraphKeys.TRAINABLE_VARIABLES] * bool(trainable)):
+            self.graph.add_to_collection(key, self)
+
+    @property
+    def shape(self) -> TensorShape:
+        return TensorShape(self._dims)
+
+    def get_shape(self) -> TensorShape:
+        return self.shape
+
+    def eval(self, session: "Session | None" = None) -> Any:
+        return self._first_read.eval(session=session)
+
+    @builds
+    def read_value(self) -> Tensor:
+        """The value at this point of the run, which is after the writes it is made to wait for."""
+        return Read(self).outputs[0]
+
+    @builds
+    def initialized_value(self) -> Tensor:
+        """The current value if there is one, else the initial value."""
+        arguments = [RUN, self, self.initial_value]
+        return make(
+            "InitializedValue", _current_or, arguments, self.dtype, self._dims, differentiable=False
+        )
+
+    def assign(self, value: Any, name: str | None = None) -> Tensor:
+        return assign(self, value, name)
+
+    def assign_add(self, delta: Any, name: str | None = None) -> Tensor:
+        return assign_add(self, delta, name)
+
+    def assign_sub(self, delta: Any, name: str | None = None) -> Tensor:
+        return assign_sub(self, delta, name)
+
+    def _as_tensor(self) -> Tensor:
+        place = self.graph._place
+        may_have_changed = place.after or any(x.is_loop for x in enclosing(place.region))
+        return self.read_value() if may_have_changed else self._first_read
+
+    def __repr__(self) -> str:
+        return f"<tf.Variable {self.name!r} shape={show(self._dims)} dtype={self.dtype.name}>"
+
+
+class Read(Operation):
+    """A later read of a variable. Feeds and gradients treat it as the first."""
+
+    def __init__(self, variable: Variable) -> None:
+        super().__init__("Read", None, results=[(variable.dtype, variable._dims)])
+        self._variable = variable
+
+    def _sources(self, output: Tensor) -> list[Tensor]:
+        return [self._variable._first_read]
+
+    def _emit(self, code: "Code") -> None:
+        first = self._variable._first_read
+        if first in code.needed.fed:
+            value = code.held(first)
+        elif first in code.needed.watched:
+            value = code.call(Run.read_again, RUN, self._variable, first)
+        else:
+            value = code.call(Run.read, RUN, self._variable)
+        code.assign(self.outputs, value, many=False)
+
+
+def _current_or(run: Run, variable: Variable, initial: torch.Tensor) -> torch.Tensor:
+    value = run.find(variable)
+    return (initial if value is None else value).detach()
+
+
+def _assign(run: Run, variable: Variable, value: torch.Tensor) -> torch.Tensor:
+    merge(variable._dims, value.shape)
+    return run.write(variable, value.clone())
+
+
+def _add(run: Run, variable: Variable, value: torch.Tensor) -> torch.Tensor:
+    merge(variable._dims, value.shape)
+    return run.write(variable, run.read(variable) + value)
+
+
+def _subtract(run: Run, variable: Variable, value: torch.Tensor) -> torch.Tensor:
+    merge(variable._dims, value.shape)
+    return run.write(variable, run.read(variable) - value)
+
+
+def _change(
+    kind: str, compute: Callable[..., Any], ref: Any, value: Any, name: str | None
+) -> Tensor:
+    if not isinstance(ref, Variable):
+        raise TypeError(f"only a variable can be assigned to, not {ref!r:.80}")
+    _, value = operands([ref._first_read, value], ALL if compute is _assign else NUMBERS)
+    return make(
+        kind,
+        compute,
+        [RUN, ref, value],
+        ref.dtype,
+        lambda _, ref, dims: merge(ref._dims, dims),
+        name,
+        differentiable=False,
+    )
+
+
+@builds
+def assign(ref: Variable, value: Any, name: str | None = None) -> Tensor:
+    """When run, set a variable and give its new value. Nothing broadcasts."""
+    return _change("Assign", _assign, ref, value, name)
+
+
+@builds
+def assign_add(ref: Variable, value: Any, name: str | None = None) -> Tensor:
+    return _change("AssignAdd", _add, ref, value, name)
+
+
+@builds
+def assign_sub(ref: Variable, value: Any, name: str | None = None) -> Tensor:
+    return _change("AssignSub", _subtract, ref, value, name)
+
+
+def global_variables(scope: str | None = None) -> list[Variable]:
+    return get_collection(GraphKeys.GLOBAL_VARIABLES, scope)
+
+
+def trainable_variables(scope: str | None = None) -> list[Variable]:
+    return get_collection(GraphKeys.TRAINABLE_VARIABLES, scope)
+
+
+def variables_initializer(var_list: Iterable[Variable], name: str = "init") -> Operation:
+    return group([variable.initializer for variable in var_list], name=name)
+
+
+def global_variables_initializer() -> Operation:
+    """An operation that gives the variables that exist now their initial values."""
+    return variables_initializer(global_variables())
