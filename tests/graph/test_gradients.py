@@ -80,3 +80,57 @@ def test_back_prop_decides_whether_a_loop_has_gradients(back_prop):
     x = tf.ones([2])
     (gradient,) = tf.gradients([tf.map_fn(tf.square, x, back_prop=back_prop), x], x)
     assert gradient.eval().tolist() == [1 + 2 * back_prop] * 2
+
+
+def test_feeding_a_value_that_is_passed_through_leaves_its_source_alone(sess):
+    x = tf.constant([1.0, 2.0])
+    source = tf.nn.relu(x)
+    passed = tf.identity(source)
+    loss = tf.reduce_sum(passed * passed + source * source)
+    assert sess.run([loss, tf.gradients(loss, x)], {passed: [5, 5]})[0] == 55
+
+
+def test_a_lookup_that_only_an_untaken_branch_uses_keeps_its_rows(sess):
+    table = tf.constant([[1.0], [2.0], [3.0]])
+    rows = tf.gather(table, [0, 2])
+    y = tf.cond(tf.constant(False), lambda: tf.reduce_sum(rows), lambda: 0.0)
+    values, indices, _ = sess.run(tf.gradients(y, table)[0])
+    assert (values.tolist(), indices.tolist()) == ([[0], [0]], [0, 2])
+
+
+def test_a_negative_base_sends_nothing_to_the_exponent():
+    power = tf.constant(2.0)
+    assert_allclose(tf.gradients([-2.0, 3.0] ** power, power)[0].eval(), 9 * np.log(3), 1e-6)
+
+
+def test_a_gradient_inside_a_loop_does_not_follow_an_array_into_earlier_iterations():
+    x = tf.constant(2.0)
+
+    def body(i, array):
+        return i + 1, array.write(i + 1, tf.gradients(array.read(i) * x, x)[0] * x)
+
+    start = tf.TensorArray(tf.float32, 4, clear_after_read=False).write(0, 1.0)
+    _, array = tf.while_loop(lambda i, _: i < 3, body, (0, start))
+    assert array.stack().eval().tolist() == [1, 2, 4, 8]
+
+
+def test_a_loop_without_back_prop_cuts_only_its_own_array():
+    x = tf.constant(2.0)
+    array = tf.TensorArray(tf.float32, 1, clear_after_read=False).write(0, x * x)
+    cut = tf.while_loop(lambda _: False, lambda a: a, [array], back_prop=False)
+    assert tf.gradients(cut.read(0) + array.read(0), x)[0].eval() == 4
+
+
+def test_a_later_loop_sees_the_weights_from_before_the_step(sess):
+    w = tf.Variable(3.0)
+    step = tf.train.GradientDescentOptimizer(1.0).minimize(w * w)
+    sess.run(w.initializer)
+    assert sess.run([step, tf.map_fn(lambda x: x * w, tf.ones([1]))])[1] == 3
+
+
+def test_cross_entropies_keep_their_digits():
+    small = tf.nn.sigmoid_cross_entropy_with_logits(labels=[0.0], logits=[-17.0])
+    assert_allclose(small.eval(), np.exp(-17), 1e-5)
+    logits = tf.constant([1e8, 1e8])
+    loss = tf.nn.softmax_cross_entropy_with_logits(labels=[0.0, 0.0], logits=logits)
+    assert tf.gradients(loss, logits)[0].eval().tolist() == [0.5, 0.5]

@@ -89,7 +89,7 @@ def test_seeded_draws_differ_between_operations_and_iterations(sess):
         ("app", "argparse"),
         ("nn.dynamic_rnn", "scan"),
         ("contrib.crf", "PyTorch"),
-        ("zoo", "has no"),
+        ("cumsum", "own functions"),
     ],
 )
 def test_a_name_that_is_left_out_says_what_to_use(name, advice):

@@ -100,3 +100,22 @@ def test_indexing_is_numpys(seed):
     assert x[tuple(key)].shape == expected.shape
     for index in (key, map(at_run_time, key)):
         assert np.array_equal(x[tuple(index)].eval(), expected)
+
+
+def test_sizes_that_follow_from_constants_are_known_and_fed_ones_are_not():
+    rows, columns, _ = tf.unstack(tf.shape(X))
+    assert tf.zeros([rows + 0, columns * 2]).shape == [2, 6]
+    assert tf.reduce_sum(X, tf.range(2)).shape == [4]
+    assert tf.zeros([tf.placeholder_with_default(2, [])]).shape.as_list() == [None]
+    assert tf.zeros([tf.placeholder(tf.int32)]).shape.as_list() == [None]
+    with pytest.raises(ValueError, match="cannot be fed"):
+        tf.reduce_sum(X, axis := tf.constant(0)).eval({axis: 1})
+
+
+def test_a_branch_knows_only_what_both_arrays_share():
+    def array(value, dtype=tf.float32):
+        return lambda: tf.TensorArray(dtype, 1).write(0, value)
+
+    assert tf.cond(tf.constant(False), array([1]), array([1, 2])).stack().shape == [1, None]
+    with pytest.raises(ValueError, match="dtype"):
+        tf.cond(tf.constant(False), array(1), array(1, tf.int32))

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from treefold.graph import (
+    _torch_calls,  # noqa: F401  (lets tensors take torch's functions)
     contrib,
     control_flow_ops,
     errors,

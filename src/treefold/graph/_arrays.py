@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from treefold.graph._build import builds, checked, infer, make, static
+from treefold.graph._build import builds, checked, fold, infer, make, static
 from treefold.graph._convert import axis_of, convert, fixed_integers, integers, operands
 from treefold.graph._dims import (
     Dims,
@@ -23,7 +23,6 @@ from treefold.graph._dims import (
 )
 from treefold.graph._dtypes import INDICES, int32
 from treefold.graph._reductions import index_dtype
-from treefold.graph._shapes import Dimension
 from treefold.graph._tensor import Operand, Operation, Plain, Tensor
 
 Sizes = Sequence[Size] | None
@@ -126,7 +125,8 @@ def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
 def _tiled(dims: Dims, multiples: Sizes) -> Dims:
     if (counts := from_sizes(multiples)) is None:
         return dims and (None,) * len(dims)
-    return tuple(map(product, zip(with_rank(dims, len(counts)), counts, strict=True)))
+    pairs = zip(with_rank(dims, len(counts)), counts, strict=True)
+    return tuple(0 if 0 in pair else product(pair) for pair in pairs)
 
 
 @builds
@@ -161,7 +161,7 @@ def _pieces(
     name: str | None,
 ) -> list[Tensor]:
     results = [(arguments[0].dtype, dims) for dims in infer(kind, rule, arguments)]
-    return Operation(kind, name, compute, arguments, results, many=True).outputs[:]
+    return fold(Operation(kind, name, compute, arguments, results, many=True))
 
 
 @builds
@@ -169,10 +169,11 @@ def split(
     value: Any, num_or_size_splits: Any, axis: int = 0, name: str | None = None
 ) -> list[Tensor]:
     """An int is the number of equal pieces. A list gives sizes, one of which may be -1."""
-    is_count = isinstance(num_or_size_splits, Dimension) or not (
-        isinstance(num_or_size_splits, Operand) or hasattr(num_or_size_splits, "__len__")
+    is_count = (
+        not isinstance(num_or_size_splits, Sequence)
+        and getattr(num_or_size_splits, "shape", ()) == ()
     )
-    parts = int(num_or_size_splits) if is_count else integers(num_or_size_splits)
+    parts = axis_of(num_or_size_splits) if is_count else integers(num_or_size_splits)
 
     def compute(x: torch.Tensor, parts: Any, axis: int) -> Any:
         sizes: Any = _piece_sizes(x.shape[axis], parts)

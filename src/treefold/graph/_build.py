@@ -2,19 +2,20 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from treefold.graph._dims import Dims, is_known
-from treefold.graph._dtypes import DType
+from treefold.graph._dims import Dims, is_known, product
+from treefold.graph._dtypes import INDICES, DType
 from treefold.graph._graph import Graph, get_default_graph
 from treefold.graph._nest import flatten
-from treefold.graph._tensor import Operand, Operation, Plain, Tensor
+from treefold.graph._tensor import RUN, Operand, Operation, Plain, Tensor
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_MAX_FOLDED = 64
 
 
 def graph_of(values: Any) -> Graph:
@@ -57,9 +58,29 @@ def make(
         compute = checked(compute, shape, arguments) if check else compute
         shape = infer(kind, shape, arguments)
     results = [(dtype, shape)]
-    return Operation(
-        kind, name, compute, arguments, results, differentiable=differentiable
-    ).outputs[0]
+    operation = Operation(kind, name, compute, arguments, results, differentiable=differentiable)
+    return fold(operation)[0]
+
+
+def fold(operation: Operation) -> list[Tensor]:
+    """Its outputs. A few integers that follow from known ones become known, as shapes need."""
+    outputs, arguments, compute = operation.outputs[:], operation._arguments, operation._compute
+    small = all(x.dtype in INDICES and len(x._dims or ()) < 2 and _is_small(x) for x in outputs)
+    known = all(x._hint is not None and None not in flatten(x._hint) for x in operation.inputs)
+    if compute and small and known and not any(x is RUN for x in arguments):
+        with suppress(Exception):  # the run reports it, if it is ever needed
+            values = compute(*map(_known_value, arguments))
+            for x, value in zip(outputs, values if operation._many else [values], strict=True):
+                x._hint = value if isinstance(value, int) else value.tolist()
+    return outputs
+
+
+def _is_small(x: Tensor) -> bool:
+    return (size := product(x._dims)) is not None and size <= _MAX_FOLDED
+
+
+def _known_value(x: Any) -> Any:
+    return torch.tensor(x._hint, dtype=x.dtype._torch) if isinstance(x, Tensor) else static(x)
 
 
 def infer(kind: str, rule: Callable[..., Result], arguments: Sequence[Any]) -> Result:

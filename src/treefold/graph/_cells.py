@@ -201,7 +201,8 @@ def fully_connected(
     with variable_scope(scope, "fully_connected"):
         shape = [_width(x), num_outputs]
         weights = get_variable("weights", shape, x.dtype, glorot_uniform_initializer)
-        y = matmul(x, weights) + get_variable("biases", shape[1:], x.dtype, zeros_initializer)
+        product = matmul(x[None], weights)[0] if x.shape.ndims == 1 else matmul(x, weights)
+        y = product + get_variable("biases", shape[1:], x.dtype, zeros_initializer)
         return y if activation_fn is None else activation_fn(y)
 
 

@@ -20,6 +20,8 @@ from treefold.graph._needed import Needed
 from treefold.graph._run import stand_in
 from treefold.graph._tensor import RUN, Operation, Plain, Tensor
 
+_SAVE_RESULTS = torch.tanh, torch.sigmoid, torch.exp, torch.sqrt, torch.relu, torch.softmax
+
 
 @dataclass
 class Function:
@@ -89,7 +91,8 @@ class Code:
                 if x._is_number:
                     self._update(x, bool if x.dtype is boolean else int)
                 if x in self.needed.fed:
-                    self._update(x, _replace, self._use(fed_name(x)))
+                    replace = _overwrite if x.op._compute in _SAVE_RESULTS else _replace
+                    self._update(x, replace, self._use(fed_name(x)))
                 self.prepare(x)
 
     def prepare(self, x: Tensor) -> None:
@@ -97,7 +100,7 @@ class Code:
         if x._asserted:
             self._update(x, _require_shape, self.bind(x._dims))
         if x in self.needed.watched:
-            self._update(x, _watch)
+            self._update(x, _watch_variable if x._variable is not None else _watch)
 
     def accept(self, x: Tensor) -> None:
         """Take a fed value, unless its operation is going to run for a gradient's sake."""
@@ -165,8 +168,18 @@ def _watch(value: torch.Tensor) -> torch.Tensor:
     return value.view_as(value) if value.requires_grad else value.detach().requires_grad_()
 
 
+def _watch_variable(value: torch.Tensor) -> torch.Tensor:
+    """A module's parameter stays itself, since the module uses it directly."""
+    return value if value.requires_grad else _watch(value)
+
+
 def _replace(computed: torch.Tensor, fed: torch.Tensor) -> torch.Tensor:
-    """A derivative that is made from the result, as that of tanh is, takes the fed one too."""
-    if (saved := getattr(computed.grad_fn, "_saved_result", None)) is not None:
-        saved.data.copy_(fed)
+    merge(computed.shape, fed.shape)
     return stand_in(fed, computed)
+
+
+def _overwrite(computed: torch.Tensor, fed: torch.Tensor) -> torch.Tensor:
+    """A derivative that is made from the result must be made from the fed one."""
+    merge(computed.shape, fed.shape)
+    computed.data.copy_(fed)
+    return computed

@@ -113,7 +113,9 @@ def cond(
         for a, b in zip(branches[0][1], branches[1][1], strict=True):
             if a.dtype is not b.dtype:
                 raise ValueError(f"the branches differ in dtype: {a!r} and {b!r}")
-        return _restored(results[0], _Cond(f"{scope}Merge/", pred, branches).outputs)
+        pairs = zip(flatten(results[0]), flatten(results[1]), strict=True)
+        like = pack(results[0], [a._or(b) if isinstance(a, TensorArray) else a for a, b in pairs])
+        return _restored(like, _Cond(f"{scope}Merge/", pred, branches).outputs)
 
 
 class _Iteration(Operation):
@@ -122,6 +124,7 @@ class _Iteration(Operation):
     def __init__(self, initial: list[Tensor], shapes: list[Dims]) -> None:
         results = [(x.dtype, dims) for x, dims in zip(initial, shapes, strict=True)]
         super().__init__("Iteration", None, arguments=initial, results=results)
+        self.shapes = shapes
         self.following: list[Tensor] = []
 
     def _needs(self, output: Tensor | None) -> list[Tensor]:
@@ -145,7 +148,7 @@ class _Test(Operation):
 class _Loop(Operation):
     def __init__(self, name: str, iteration: _Iteration, test: _Test, limit: Any) -> None:
         self._iteration, self._test = iteration, test
-        results = [(x.dtype, x._dims) for x in iteration.outputs]
+        results = zip([x.dtype for x in iteration.outputs], iteration.shapes, strict=True)
         super().__init__("Loop", name, arguments=[limit], results=results)
 
     def _needs(self, output: Tensor | None) -> Sequence[Tensor | Operation]:
@@ -206,7 +209,9 @@ def while_loop(
             variables = _restored(loop_vars, iteration.outputs)
             test = _Test("LoopCond", None, arguments=[Plain(_predicate(cond(*variables)))])
             results = _like_loop_vars(body(*variables), loop_vars)
-            iteration.following = list(map(_following, flatten(results), iteration.outputs))
+            iteration.following = list(
+                map(_following, flatten(results), iteration.outputs, iteration.shapes)
+            )
         outputs = _Loop(f"{scope}Exit/", iteration, test, limit).outputs
         results = _restored(results, outputs if back_prop else map(stop_gradient, outputs))
     return results[0] if len(outputs) == 1 and not return_same_structure else results
@@ -233,9 +238,9 @@ def _invariants(loop_vars: Sequence[Any], initial: list[Tensor], given: Any) -> 
     return invariants
 
 
-def _following(result: Any, variable: Tensor) -> Tensor:
+def _following(result: Any, variable: Tensor, dims: Dims) -> Tensor:
     """A loop variable's next value. If less is known of its shape, the run checks it."""
-    x, dims = _carried(result, variable.dtype), variable._dims
+    x = _carried(result, variable.dtype)
     if x.dtype is not variable.dtype or not compatible(x._dims, dims):
         raise ValueError(
             f"the body returns {x!r} for a loop variable of shape {show(dims)} and dtype "

@@ -14,8 +14,6 @@ from treefold.graph._nest import flatten
 from treefold.graph._shapes import Dimension, TensorShape, as_dims
 from treefold.graph._tensor import Operand, Plain, Tensor
 
-_MAX_HINT = 1024
-
 
 @builds
 def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
@@ -32,16 +30,14 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
     array = to_array(value, None if dtype is None else as_dtype(dtype))
     if shape is not None:
         dims: Any = as_dims(shape)
-        if (size := product(dims)) is None or array.size > size:
+        if (size := product(dims)) is None or (array.ndim and array.size > size):
             raise ValueError(f"{array.size} values cannot fill shape {show(dims)}")
         filled = np.full(size, array.flat[-1] if array.size else 0, array.dtype)
-        filled[: array.size] = array.ravel()
+        filled[: array.size] = array.ravel()[:size]
         array = filled.reshape(dims)
     value = torch.from_numpy(array)
     tensor = make("Const", same, [value], as_dtype(array.dtype), array.shape, name)
     tensor._constant = value
-    if tensor.dtype in INDICES and array.ndim < 2 and array.size <= _MAX_HINT:
-        tensor._hint = array.tolist()
     return tensor
 
 
@@ -84,7 +80,7 @@ def convert(value: Any, preferred: DType | None = None, name: str = "literal") -
     if isinstance(value, Operand):
         return value._as_tensor()
     if isinstance(value, list | tuple) and dtype_in(value):
-        return stack(value)
+        return stack(value, name=name)
     return constant(value, preferred, name=name)
 
 
@@ -93,7 +89,8 @@ def operands(values: Iterable[Any], allowed: Sequence[DType] = ALL) -> list[Tens
     values = list(values)
     tensors, dtype = [], dtype_in(values)
     for value in values:
-        tensors.append(tensor := convert(value, dtype))
+        empty = isinstance(value, list | tuple) and not value and float32 not in allowed
+        tensors.append(tensor := convert(value, dtype or (allowed[0] if empty else None)))
         if tensor.dtype is not (dtype := dtype or tensor.dtype):
             raise TypeError(f"{tensor!r} is used with {dtype.name} values; tf.cast converts it")
         if dtype not in allowed:
@@ -106,18 +103,19 @@ def operand(value: Any, allowed: Sequence[DType] = ALL) -> Tensor:
 
 
 def indices_of(value: Any) -> Tensor:
-    empty = isinstance(value, list | tuple) and not flatten(value)
-    return operand(convert(value, int32 if empty else None), INDICES)
+    return operand(value, INDICES)
 
 
 def integer(value: Any) -> int | Plain:
     """An argument that is one integer, which a tensor may give at run time."""
-    if not isinstance(value, Operand):
-        return operator.index(value)
-    tensor = operand(value, INDICES)
-    if not tensor._is_number:
-        tensor = make("Scalar", same, [tensor], tensor.dtype, lambda x: with_rank(x, 0), check=True)
-    return Plain(tensor)
+    return Plain(_scalar(value)) if isinstance(value, Operand) else operator.index(value)
+
+
+def _scalar(value: Operand) -> Tensor:
+    x = operand(value, INDICES)
+    if x._is_number:
+        return x
+    return make("Scalar", same, [x], x.dtype, lambda dims: with_rank(dims, 0), check=True)
 
 
 def integers(value: Any) -> list[int] | Plain:
@@ -126,6 +124,8 @@ def integers(value: Any) -> list[int] | Plain:
         array = to_array(value, int64)
         with_rank(array.shape or (1,), 1)
         return list(array.ravel().tolist())
+    if isinstance(value, list | tuple):
+        value = [_scalar(x) if isinstance(x, Operand) else x for x in value]
     tensor = operand(value, INDICES)
     tensor = stack([tensor]) if tensor._dims == () else tensor
     with_rank(tensor._dims, 1)
@@ -138,6 +138,8 @@ def fixed_integers(value: Any) -> list[int]:
     known: list[int] | None = found.tensor._hint if isinstance(found, Plain) else found
     if known is None or not is_known(tuple(known)):
         raise ValueError(f"an axis must be known at build, and {value!r} is not")
+    if isinstance(value, Tensor):
+        value._feedable = False
     return known
 
 
@@ -149,9 +151,10 @@ def axis_of(value: Any) -> int:
 @builds
 def stack(values: Any, axis: int = 0, name: str | None = None) -> Tensor:
     """Join tensors of one shape along a new axis."""
-    if axis == 0 and (isinstance(values, Operand) or not len(values)):
-        return convert(values)
-    tensors = operands(values)
+    axis = axis_of(axis)
+    if axis == 0 and (isinstance(values, Operand) or not dtype_in(values)):
+        return convert(values, name=name or "Stack")
+    tensors = operands(values if dtype_in(values) else to_array(values, None))
     joined = make(
         "Stack",
         lambda axis, *xs: torch.stack(xs, axis),

@@ -69,10 +69,7 @@ def _binary(
         if not dtype.is_integer:
             return make(kind, on_numbers, [Plain(x), Plain(y)], dtype, (), name)
         wrapping = partial(_wrap_around, on_numbers, -torch.iinfo(dtype._torch).min)
-        number = make(kind, wrapping, [Plain(x), Plain(y)], dtype, (), name)
-        if x._hint is not None and y._hint:
-            number._hint = wrapping(x._hint, y._hint)
-        return number
+        return make(kind, wrapping, [Plain(x), Plain(y)], dtype, (), name)
 
     declared: Binary = named(kind, function)
     return declared
@@ -90,6 +87,8 @@ def _floor_divide(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 def _power(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if not x.is_floating_point() and (y < 0).any():
         raise ValueError("an integer cannot be raised to a negative power")
+    if y.requires_grad:  # the logarithm of a negative base would make its gradient NaN
+        return x ** y.where(x > 0, y.detach())
     return x**y
 
 

@@ -102,8 +102,10 @@ class _Gradients(Derivative):
         results = [result for entry in entries for result in entry.results]
         super().__init__("gradients", name, arguments=[*ys, *weights], results=results)
         self._entries = [entry for entry in entries for _ in entry.results]  # by output
-        loops = enclosing(self._region)
-        self._walls = [x for loop in loops for x in loop.variables if x.dtype.is_floating]
+        carried = {x for loop in enclosing(self._region) for x in loop.variables}
+        read = [x for x in self._paths.reaches if carried.intersection(x.op.inputs[:1])]
+        arrays = [x for x in read if x.op.inputs[0].dtype is OPAQUE]
+        self._walls = [x for x in (*carried, *arrays) if x.dtype.is_floating]
 
     def of(self, x: Tensor) -> list[Tensor]:
         return [y for y, entry in zip(self.outputs, self._entries, strict=True) if entry.x is x]
@@ -155,7 +157,7 @@ def _differentiate(
     weights: list[torch.Tensor | None],
     walls: list[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """`walls` are the variables of enclosing loops, past which lie earlier iterations."""
+    """`walls` are what enclosing loops carry, past which lie earlier iterations."""
     lookups = [[x for x in run.lookups if x[0] in entry.lookups] for entry in entries]
     inputs = [
         [rows for _, _, rows in found] if entry.lookups else [x]
@@ -171,7 +173,11 @@ def _differentiate(
             gradient = next(found)
             results.append(torch.zeros_like(x) if gradient is None else gradient.to_dense())
             continue
-        parts = [(ids, g) for (_, ids, _), g in zip(made, found, strict=False) if g is not None]
+        parts = [
+            (ids, torch.zeros_like(rows) if g is None else g)
+            for (_, ids, rows), g in zip(made, found, strict=False)
+            if g is not None or not walls
+        ]
         values = [g.reshape(ids.numel(), *x.shape[1:]) for ids, g in parts]
         indices = [ids.flatten() for ids, _ in parts]
         no_indices = torch.empty(0, dtype=entry.results[1][0]._torch)

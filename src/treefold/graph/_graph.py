@@ -145,6 +145,7 @@ class _Defaults(threading.local):
     def __init__(self) -> None:
         self.graphs: list[Graph] = []
         self.sessions: list[Session] = []
+        self.out_of_bounds = False
 
 
 _TOP, defaults, _global_graph = Place(), _Defaults(), Graph()
@@ -159,7 +160,22 @@ def pushed(stack: list[Item], item: Item) -> Iterator[Item]:
         del stack[max(i for i, x in enumerate(stack) if x is item)]
 
 
+class TouchedGraph(BaseException):
+    """Stops code that turns out to build on a graph. No `except Exception` of its own sees it."""
+
+
+@contextmanager
+def out_of_bounds() -> Iterator[None]:
+    before, defaults.out_of_bounds = defaults.out_of_bounds, True
+    try:
+        yield
+    finally:
+        defaults.out_of_bounds = before
+
+
 def get_default_graph() -> Graph:
+    if defaults.out_of_bounds:
+        raise TouchedGraph
     return defaults.graphs[-1] if defaults.graphs else _global_graph
 
 
@@ -186,10 +202,12 @@ def get_collection(key: Any, scope: str | None = None) -> list[Any]:
     return get_default_graph().get_collection(key, scope)
 
 
-def device(device_name_or_function: str) -> AbstractContextManager[None]:
+def device(device_name_or_function: str | None) -> AbstractContextManager[None]:
     """Record a device on the operations built inside. It never changes a result."""
-    if not isinstance(device_name_or_function, str):
+    if not isinstance(device_name_or_function, str | None):
         raise TypeError("tf.device takes only a string, such as '/cpu:0'")
     pattern = r"(?i)(?:^|/)(?:device:)?(cpu|gpu)"
-    name = re.sub(pattern, lambda found: f"/device:{found[1].upper()}", device_name_or_function)
+    name = re.sub(
+        pattern, lambda found: f"/device:{found[1].upper()}", device_name_or_function or ""
+    )
     return get_default_graph()._at(device=name)

@@ -51,9 +51,9 @@ def explain_missing(module: str) -> Callable[[str], NoReturn]:
 
     def missing(name: str) -> NoReturn:
         short = f"{module}.{name}".removeprefix("treefold.graph.")
-        default = "Use PyTorch itself." if module.endswith("contrib") and name[0] != "_" else None
-        if advice := _ADVICE.get(short, default):
-            raise AttributeError(f"tf.{short} is left out of treefold.graph. {advice}")
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        if name.startswith("_"):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        advice = _ADVICE.get(short, "PyTorch's own functions work on graph tensors too.")
+        raise AttributeError(f"tf.{short} is left out of treefold.graph. {advice}")
 
     return missing

@@ -1,6 +1,5 @@
 """Activations and losses. Classes lie on the last axis, and losses are never averaged."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -78,7 +77,7 @@ def softmax_cross_entropy_with_logits(
         loss = -(labels * logits.log_softmax(-1)).sum(-1)
         if not logits.requires_grad:
             return loss
-        normaliser = logits.logsumexp(-1)
+        normaliser = (logits - logits.detach().amax(-1, True)).logsumexp(-1)
         return loss + (1 - labels.sum(-1)) * (normaliser - normaliser.detach())
 
     def shape(logits: Dims, labels: Dims) -> Dims:
@@ -109,6 +108,9 @@ def sparse_softmax_cross_entropy_with_logits(
 def sigmoid_cross_entropy_with_logits(
     *, labels: Any, logits: Any, name: str | None = None
 ) -> Tensor:
+    def compute(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        # Torch's own loss rounds a small one away.
+        return -(labels * F.logsigmoid(logits) + (1 - labels) * F.logsigmoid(-logits))
+
     xs = operands([logits, labels], FLOATS)
-    compute = partial(F.binary_cross_entropy_with_logits, reduction="none")
-    return make("SigmoidCrossEntropy", compute, xs, xs[0].dtype, merge, name)
+    return make("SigmoidCrossEntropy", compute, xs, xs[0].dtype, merge, name, check=True)

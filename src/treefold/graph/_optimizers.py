@@ -12,6 +12,7 @@ from treefold.graph._dims import merge, with_rank
 from treefold.graph._dtypes import FLOATS, NUMBERS, int64
 from treefold.graph._gradients import gradients
 from treefold.graph._graph import Graph, get_default_graph
+from treefold.graph._nest import flatten
 from treefold.graph._run import Run
 from treefold.graph._scopes import AUTO_REUSE, VariableScope, get_variable, variable_scope
 from treefold.graph._slices import IndexedSlices, to_dense
@@ -48,7 +49,8 @@ class Optimizer:
         self, loss: Any, var_list: Iterable[Variable] | None = None
     ) -> list[tuple[Any, Variable]]:
         """A `(gradient or None, variable)` for each of `var_list`, or each trainable variable."""
-        variables = trainable_variables() if var_list is None else list(var_list)
+        variables = trainable_variables() if var_list is None else var_list
+        variables = flatten(variables if isinstance(variables, Variable) else list(variables))
         if not variables:
             raise ValueError("there are no variables to optimize")
         return list(zip(gradients(operand(loss, FLOATS), variables), variables, strict=True))
@@ -67,6 +69,9 @@ class Optimizer:
             raise TypeError(f"only variables can be optimized, not {odd[0]!r:.80}")
         with graph_of(pairs).as_default(), name_scope(name, self._name) as scope:
             settings = list(map(_setting, self._step_settings()))
+            pairs = [
+                (g if isinstance(g, IndexedSlices) else convert(g, x.dtype), x) for g, x in pairs
+            ]
             updates: list[Any] = [self._apply(g, variable, settings) for g, variable in pairs]
             if global_step is not None:
                 with control_dependencies(updates):
@@ -84,9 +89,10 @@ class Optimizer:
         if variable not in self._states:
             self._states[variable] = [self._new_state(variable, start) for start in self._starts]
         sparse = isinstance(gradient, IndexedSlices)
-        values = gradient.values if sparse else convert(gradient, variable.dtype)
+        values = gradient.values if sparse else gradient
         operand(values, [variable.dtype])
         merge(values._dims, (None, *(variable._dims or ())[1:]) if sparse else variable._dims)
+        variable._note_write()
         targets = [variable, *self._states[variable]]
         arguments = [RUN, targets, values, gradient.indices if sparse else None, *settings]
         return Operation(f"update_{variable.op.name}", None, self._step, arguments)

@@ -20,7 +20,7 @@ class Plan:
         region: Region | None = None,
     ) -> None:
         """Within a region, all that the targets need from outside it must be fed."""
-        needed = Needed(targets, fed)
+        needed, self._recipe = Needed(targets, fed), (targets, fed, region)
         self.differentiates = bool(needed.watched)
         code = Code(needed)
         with code.function(list(map(fed_name, fed))) as main:
@@ -33,6 +33,9 @@ class Plan:
         self._namespace = code.namespace
         exec(compile("\n".join(source), "<graph>", "exec"), self._namespace)
         self._main = self._namespace[main.call.partition("(")[0]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, self._recipe
 
     def __call__(self, run: Run, *fed: Any) -> list[Any]:
         """A torch tensor for each target, or None for an operation."""

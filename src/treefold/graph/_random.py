@@ -21,14 +21,14 @@ def set_random_seed(seed: int | None) -> None:
     get_default_graph()._seed = seed
 
 
-def _draw(
+def draw(
     kind: str,
-    draw: Callable[..., torch.Tensor],
+    sample: Callable[..., torch.Tensor],
     arguments: list[Any],
     dtype: DType,
     dims: Dims,
-    seed: int | None,
-    name: str | None,
+    seed: int | None = None,
+    name: str | None = None,
 ) -> Tensor:
     graph, number = get_default_graph(), None
     if graph._seed is not None or seed is not None:
@@ -38,25 +38,25 @@ def _draw(
         )
 
     def compute(run: Run, seed: Seed, *values: Any) -> torch.Tensor:
-        return draw(run.generator(seed), *values)
+        return sample(run.generator(seed), *values)
 
     return make(kind, compute, [RUN, Seed(number), *arguments], dtype, dims, name)
 
 
 def _scaled(
-    kind: str, draw: Callable[..., Any], shape: Any, numbers: list[Any], dtype: Any, *rest: Any
+    kind: str, fill: Callable[..., Any], shape: Any, numbers: list[Any], dtype: Any, *rest: Any
 ) -> Tensor:
     """Floats that are drawn into an empty tensor, and moved by two numbers."""
     dtype, sizes = as_dtype(dtype), integers(shape)
-    a, b = operands(
-        [convert(x, dtype) for x in numbers], [x for x in FLOATS if x is dtype] or FLOATS
-    )
+    if not dtype.is_floating:
+        raise TypeError(f"{kind} cannot draw numbers of dtype {dtype.name}")
+    a, b = operands([convert(x, dtype) for x in numbers], [dtype])
     dims = broadcast(broadcast(from_sizes(static(sizes)), a._dims), b._dims)
 
     def compute(generator: Any, sizes: list[int], a: torch.Tensor, b: torch.Tensor) -> Any:
-        return draw(a.new_empty(sizes), a, b, generator)
+        return fill(a.new_empty(sizes), a, b, generator)
 
-    return _draw(kind, compute, [sizes, a, b], dtype, dims, *rest)
+    return draw(kind, compute, [sizes, a, b], dtype, dims, *rest)
 
 
 def _uniform(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor, generator: Any) -> Any:
@@ -92,7 +92,7 @@ def random_uniform(
         return torch.randint(low, high, sizes, generator=generator, dtype=dtype._torch)
 
     arguments = [integer(minval), integer(maxval), sizes := integers(shape)]
-    return _draw("random_uniform", compute, arguments, dtype, from_sizes(static(sizes)), seed, name)
+    return draw("random_uniform", compute, arguments, dtype, from_sizes(static(sizes)), seed, name)
 
 
 @builds
@@ -139,7 +139,7 @@ def multinomial(
         return x.detach().softmax(1).multinomial(count, True, generator=generator).to(dtype._torch)
 
     dims = from_sizes([with_rank(x._dims, 2)[0], static(count)])
-    return _draw("multinomial", compute, [x, count], dtype, dims, seed, name)
+    return draw("multinomial", compute, [x, count], dtype, dims, seed, name)
 
 
 @builds
@@ -160,7 +160,7 @@ def dropout(
         with_rank(keep.tensor._dims, 0)
     else:
         _require_probability(keep)
-    return _draw("dropout", _drop, [x, keep], x.dtype, x._dims, seed, name)
+    return draw("dropout", _drop, [x, keep], x.dtype, x._dims, seed, name)
 
 
 def _require_probability(keep: float) -> None:

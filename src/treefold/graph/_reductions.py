@@ -201,7 +201,8 @@ def matmul(
         return None if batch is None else (*batch, rows, columns)
 
     a, b = operands([a, b], NUMBERS)
-    compute = transposing if transpose_a or transpose_b else torch.matmul
+    plain = torch.mm if a.shape.ndims == b.shape.ndims == 2 else torch.matmul
+    compute = transposing if transpose_a or transpose_b else plain
     return make("MatMul", compute, [a, b], a.dtype, shape, name, check=None in (a._dims, b._dims))
 
 

@@ -4,6 +4,7 @@ Within a run no tensor is changed. Its writes reach the store together when it h
 a loss is the one before the step, and a run that fails changes nothing.
 """
 
+import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -16,26 +17,42 @@ if TYPE_CHECKING:
 
 
 class Store:
-    """The state of one session."""
+    """The state of one session.
+
+    A variable's `nn.Parameter` is its value in the last session that initialised it, so a model has
+    one set of weights, whether a session or a torch optimiser trains it.
+    """
 
     def __init__(self) -> None:
         self.values: dict[Variable, torch.Tensor] = {}
         self.generators: dict[Hashable, torch.Generator] = {}
 
     def get(self, variable: "Variable") -> torch.Tensor | None:
+        if variable._borrowed:
+            return variable._parameter
         value = self.values.get(variable)
-        return None if value is None else value.detach()
+        return None if value is None else value.detach().to("cpu", variable.dtype._torch)
 
     @torch.no_grad()
-    def put(self, variable: "Variable", value: torch.Tensor) -> None:
-        if variable in self.values:
-            self.values[variable].copy_(value)
-        else:
-            self.values[variable] = value.clone(memory_format=torch.contiguous_format)
+    def put(self, variable: "Variable", value: torch.Tensor, initial: bool = False) -> None:
+        if initial or variable not in self.values:
+            self.adopt(variable)
+        self.values[variable].copy_(value)
 
     @torch.no_grad()
     def put_rows(self, variable: "Variable", rows: torch.Tensor, values: torch.Tensor) -> None:
-        self.values[variable][rows] = values
+        stored: Any = self.values.get(variable, variable._parameter)
+        stored[rows] = values.to(stored)
+
+    def adopt(self, variable: "Variable") -> None:
+        """Take over the variable's parameter. The session that had it keeps a copy."""
+        parameter, before = variable._storage(), owners.get(variable, lambda: None)()
+        if before is not None and before is not self and not variable._borrowed:
+            before.values[variable] = parameter.detach().clone()
+        self.values[variable], owners[variable] = parameter, weakref.ref(self)
+
+
+owners: weakref.WeakKeyDictionary["Variable", weakref.ref[Store]] = weakref.WeakKeyDictionary()
 
 
 class Run:
@@ -44,6 +61,7 @@ class Run:
         self._values: dict[Variable, torch.Tensor] = {}
         self._written: dict[Variable, tuple[torch.Tensor, torch.Tensor] | None] = {}
         """For a change to some rows only, those and their values."""
+        self._initialised: set[Variable] = set()
         self.lookups: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
         """The operation, indices and result of each lookup that a sparse gradient is about."""
 
@@ -74,6 +92,11 @@ class Run:
         self._written[variable] = None
         return value
 
+    def initialise(self, variable: "Variable", value: torch.Tensor) -> None:
+        if not variable._borrowed:
+            self.write(variable, value.clone())
+            self._initialised.add(variable)
+
     def write_rows(self, variable: "Variable", rows: torch.Tensor, values: torch.Tensor) -> None:
         """Change distinct rows, without copying the others unless the run reads them again."""
         if variable in self._written:
@@ -94,7 +117,8 @@ class Run:
             if patch:
                 self._store.put_rows(variable, *patch)
             else:
-                self._store.put(variable, self._values[variable])
+                self._store.put(variable, self._values[variable], variable in self._initialised)
+        self._written.clear()
 
 
 class Seed:

@@ -1,6 +1,6 @@
 """Run parts of a graph, with NumPy values going in and out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Self
 
@@ -59,16 +59,10 @@ class Session:
         A fetch is a tensor, variable, operation or name. Any tensor can be fed, which cuts off
         the operations behind it.
         """
-        run = self._start()
-        leaves = flatten(fetches)
-        targets = tuple(self._target(part) for x in leaves for part in _parts(x))
-        feeds = self._feeds(feed_dict or {})
-        key = targets, tuple(feeds)
-        if key not in self._plans:
-            self._plans[key] = Plan(*key)
-        plan = self._plans[key]
-        with torch.inference_mode(False), torch.set_grad_enabled(plan.differentiates):
-            values = iter([to_numpy(x) for x in plan(run, *feeds.values())])
+        run, leaves = self._start(), flatten(fetches)
+        targets = [part for x in leaves for part in _parts(x)]
+        with torch.inference_mode(False):
+            values = iter([to_numpy(x) for x in self._compute(run, targets, feed_dict)])
             run.commit()
         return pack(fetches, [_whole(x, values) for x in leaves])
 
@@ -93,6 +87,14 @@ class Session:
         if self._store is None:
             raise RuntimeError("this session is closed")
         return Run(self._store)
+
+    def _compute(self, run: Run, fetches: Sequence[Any], feed_dict: Any) -> list[Any]:
+        targets, feeds = tuple(map(self._target, fetches)), self._feeds(feed_dict or {})
+        key = targets, tuple(feeds)
+        if key not in self._plans:
+            self._plans[key] = Plan(*key)
+        with torch.set_grad_enabled(self._plans[key].differentiates):
+            return self._plans[key](run, *feeds.values())
 
     def _target(self, x: Any) -> Tensor | Operation:
         if isinstance(x, str):
@@ -122,6 +124,10 @@ class Session:
                 if not isinstance(key, Tensor | Variable) or key.graph is not self.graph:
                     raise TypeError(f"feed key {key!r:.80} is no tensor of the session's graph")
                 tensor: Any = self._target(key)
+                if not tensor._feedable:
+                    raise ValueError(
+                        f"{tensor!r} was read at build as an axis, so it cannot be fed"
+                    )
                 feeds[tensor] = fed_value(tensor, value)
         return feeds
 
@@ -157,8 +163,6 @@ def fed_value(tensor: Tensor, value: Any) -> Any:
         raise TypeError(f"{tensor.name} must be fed numbers or an array, not {value!r}")
     if tensor.dtype is OPAQUE:
         return value
-    if value is None:
-        raise TypeError(f"{tensor.name} must be fed numbers or an array, not None")
     try:
         array = np.asarray(value, tensor.dtype.name).copy()
     except (TypeError, ValueError, OverflowError) as error:

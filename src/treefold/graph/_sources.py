@@ -23,7 +23,7 @@ from treefold.graph._dtypes import (
     uint8,
 )
 from treefold.graph._shapes import as_dims
-from treefold.graph._tensor import Operand, Plain, Tensor
+from treefold.graph._tensor import Operand, Operation, Plain, Tensor
 
 
 def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
@@ -40,7 +40,7 @@ def _not_fed(dtype: str, shape: str) -> None:
 def placeholder_with_default(input: Any, shape: Any, name: str | None = None) -> Tensor:
     x, dims = convert(input), as_dims(shape)
     merge(x._dims, dims)
-    return make("PlaceholderWithDefault", same, [x], x.dtype, dims, name)
+    return Operation("PlaceholderWithDefault", name, same, [x], [(x.dtype, dims)]).outputs[0]
 
 
 def _filled(kind: str, value: int, shape: Any, dtype: Any, name: str | None) -> Tensor:
@@ -97,6 +97,8 @@ def range(
         with_rank(x._dims, 0)
     widths = [uint8, int32, int64, float32, float64]
     dtype = max((x.dtype for x in tensors), key=widths.index) if dtype is None else as_dtype(dtype)
+    if dtype.is_integer and any(x.dtype.is_floating for x in tensors):
+        raise TypeError(f"a range of {dtype.name} needs integer bounds")
     bounds = [
         Plain(x) if isinstance(value, Operand) else np.array(value, dtype.name).item()
         for x, value in zip(tensors, given, strict=True)

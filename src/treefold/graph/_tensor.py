@@ -54,6 +54,10 @@ class Operand:
     __neg__, __abs__, __invert__ = _operator("negative"), _operator("abs"), _operator("logical_not")
     __getitem__ = _operator("getitem")
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return OPERATORS["torch"](function, args, kwargs or {})
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             f"{self!r} has no value until Session.run. "
@@ -74,6 +78,9 @@ class Tensor(Operand):
         self._hint: Any = None
         """What is known at build of an integer, or of a list of them."""
         self._asserted = False
+        self._feedable = True
+        self._variable: Any = None
+        """The variable that this is the first read of."""
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """Lists of tensors that loops write and read, for one run."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 
 from treefold.graph._build import builds, make, static
 from treefold.graph._convert import convert, integer, integers, operand
-from treefold.graph._dims import Dims, from_sizes, insert, is_known, merge, replace, show
+from treefold.graph._dims import Dims, common, from_sizes, insert, is_known, merge, replace, show
 from treefold.graph._dtypes import OPAQUE, DType, as_dtype, int32
 from treefold.graph._shapes import as_dims
 from treefold.graph._tensor import Tensor
@@ -84,8 +85,9 @@ class _Slots:
         return self._zeros()
 
     def detach(self) -> "_Slots":
-        self._written = {i: x if x is None else x.detach() for i, x in self._written.items()}
-        return self
+        cut = copy(self)
+        cut._written = {i: x if x is None else x.detach() for i, x in self._written.items()}
+        return cut
 
     def _zeros(self, *leading: int) -> torch.Tensor:
         element: Any = self._element
@@ -179,6 +181,15 @@ class TensorArray:
         self, method: Callable[..., Any], arguments: list[Any], dims: Dims, name: str | None
     ) -> Tensor:
         return make("TensorArrayRead", method, [self._flow, *arguments], self.dtype, dims, name)
+
+    def _or(self, other: Any) -> "TensorArray":
+        """An array of which only what it shares with the other is known."""
+        if not isinstance(other, TensorArray) or other.dtype is not self.dtype:
+            raise ValueError("the branches' TensorArrays differ in dtype")
+        array, a, b = copy(self), self._kind, other._kind
+        array._kind = a if a is b else dataclasses.replace(a, element=common(a.element, b.element))
+        array._length = self._length if self._length == other._length else None
+        return array
 
     def _with_flow(self, flow: Tensor) -> "TensorArray":
         array = copy(self)

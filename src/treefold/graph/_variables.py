@@ -28,6 +28,11 @@ def top_level() -> AbstractContextManager[None]:
 class Variable(Operand):
     """A tensor that keeps its value from run to run. Each session has its own, at first none."""
 
+    _parameter: torch.Tensor | None = None
+    _has_own_value = _changes_in_loop = False
+    _borrowed = False
+    """Whether the parameter is a torch module's, which all sessions share and none initialises."""
+
     @builds
     def __init__(
         self,
@@ -51,11 +56,12 @@ class Variable(Operand):
                 raise ValueError(f"variable {name!r} needs a known shape{wanted}, not {value!r}")
             self.dtype, self._dims = value.dtype, value._dims
             # This comes before the read, so one run can initialise variables from one another.
-            self.initializer = Operation("Assign", None, _assign, [RUN, self, value])
+            self.initializer = Operation("Assign", None, Run.initialise, [RUN, self, value])
             self._first_read = make(
                 "Variable", Run.read, [RUN, self], self.dtype, self._dims, f"{name}/"
             )
         self.op, self.name, self.device = self._first_read.op, f"{name}:0", self.initializer.device
+        self._first_read._variable = self
         keys = [GraphKeys.GLOBAL_VARIABLES] if collections is None else list(collections)
         for key in dict.fromkeys(keys + [GraphKeys.TRAINABLE_VARIABLES] * bool(trainable)):
             self.graph.add_to_collection(key, self)
@@ -92,10 +98,29 @@ class Variable(Operand):
     def assign_sub(self, delta: Any, name: str | None = None) -> Tensor:
         return assign_sub(self, delta, name)
 
+    def _storage(self) -> torch.Tensor:
+        """The parameter, which has no value if it is new."""
+        if self._parameter is None:
+            with torch.inference_mode(False):
+                empty = torch.empty(self.shape.as_list(), dtype=self.dtype._torch)
+                learns = bool(self.trainable and self.dtype.is_floating)
+                self._parameter = torch.nn.Parameter(empty, learns)
+        return self._parameter
+
     def _as_tensor(self) -> Tensor:
-        place = self.graph._place
-        may_have_changed = place.after or any(x.is_loop for x in enclosing(place.region))
-        return self.read_value() if may_have_changed else self._first_read
+        if self.graph._place.after:
+            return self.read_value()
+        return self._read_in_loop() if self._in_loop() else self._first_read
+
+    @builds
+    def _read_in_loop(self) -> Tensor:
+        return Read(self, self._first_read).outputs[0]
+
+    def _in_loop(self) -> bool:
+        return any(region.is_loop for region in enclosing(self.graph._place.region))
+
+    def _note_write(self) -> None:
+        self._changes_in_loop |= self._in_loop()
 
     def __repr__(self) -> str:
         return f"<tf.Variable {self.name!r} shape={show(self._dims)} dtype={self.dtype.name}>"
@@ -104,8 +129,9 @@ class Variable(Operand):
 class Read(Operation):
     """A later read of a variable. Feeds and gradients treat it as the first."""
 
-    def __init__(self, variable: Variable) -> None:
-        super().__init__("Read", None, results=[(variable.dtype, variable._dims)])
+    def __init__(self, variable: Variable, *first: Tensor) -> None:
+        """Given the first read, it is that one unless some loop changes the variable."""
+        super().__init__("Read", None, None, first, [(variable.dtype, variable._dims)])
         self._variable = variable
 
     def _sources(self, output: Tensor) -> list[Tensor]:
@@ -113,7 +139,7 @@ class Read(Operation):
 
     def _emit(self, code: "Code") -> None:
         first = self._variable._first_read
-        if first in code.needed.fed:
+        if first in code.needed.fed or (self.inputs and not self._variable._changes_in_loop):
             value = code.held(first)
         elif first in code.needed.watched:
             value = code.call(Run.read_again, RUN, self._variable, first)
@@ -147,6 +173,7 @@ def _change(
 ) -> Tensor:
     if not isinstance(ref, Variable):
         raise TypeError(f"only a variable can be assigned to, not {ref!r:.80}")
+    ref._note_write()
     _, value = operands([ref._first_read, value], ALL if compute is _assign else NUMBERS)
     return make(
         kind,
