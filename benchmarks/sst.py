@@ -9,6 +9,7 @@ import argparse
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 
 import harness
@@ -60,6 +61,23 @@ def treefold(cells: Cells, *, woven: bool) -> Contender:
     return harness.torch_contender(cells, loss, prepare=model.weave if woven else lambda x: x)
 
 
+def blocks(cells: Cells, *, woven: bool) -> Contender:
+    subtree = td.ForwardDeclaration(td.PyObjectType(), (cells.hidden, cells.hidden))
+    leaf = td.GetItem(1) >> td.Scalar("int64") >> cells.leaf
+    join = [(1, subtree()), (2, subtree())] >> td.Function(lambda a, b: cells.join(*a, *b))
+    state = td.OneOf(len, {2: leaf, 3: join})
+    noted = td.AllOf(td.Identity(), td.GetItem(0) >> td.Metric("state")) >> td.GetItem(0)
+    label = td.GetItem(0) >> td.Scalar("int64") >> td.Metric("label")
+    subtree.resolve_to(tree := td.AllOf(state >> noted, label) >> td.GetItem(0))
+    model = td.Compiler.create(tree >> td.Void())
+
+    def loss(batch: Batch) -> Tensor:
+        _, metrics = model(batch)
+        return cells.loss(metrics["state"], metrics["label"])
+
+    return harness.torch_contender(cells, loss, prepare=model.weave if woven else lambda x: x)
+
+
 CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
     "loop": sst_baselines.loop,
     "dynet": sst_baselines.dynet,
@@ -67,6 +85,8 @@ CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
     "hand": sst_baselines.hand,
     "treefold-raw": lambda cells: treefold(cells, woven=False),
     "treefold-weaves": lambda cells: treefold(cells, woven=True),
+    "blocks-raw": lambda cells: blocks(cells, woven=False),
+    "blocks-weaves": lambda cells: blocks(cells, woven=True),
     "floor": sst_baselines.floor,
 }
 
@@ -112,10 +132,9 @@ def measure(
 ) -> None:
     times = harness.take_turns(contenders, batches, max(len(batches) // 5, 1), clock)
     print(f"\n{harness.time_table(times, 'hand')}\n")
-    for peer in ("torchfold", "dynet"):
-        if peer in times and "treefold-raw" in times:
-            speed = harness.ratio(times, peer, "treefold-raw")
-            print(f"treefold-raw is {speed:.2f}x as fast as {peer}")
+    for name, peer in product(["treefold-raw", "blocks-raw"], ["torchfold", "dynet"]):
+        if name in times and peer in times:
+            print(f"{name} is {harness.ratio(times, peer, name):.2f}x as fast as {peer}")
     peaks = {
         name: harness.peak_memory(contender, batches[0])
         for name, contender in contenders.items()

@@ -202,4 +202,4 @@ def test_a_parametrization_belongs_on_the_module():
 def test_a_stacked_flag_points_to_shared():
     with pytest.raises(TypeError) as caught:
         td.autobatch(lambda x: td.batched(torch.softmax)(x, dim=-1))(torch.ones(1, 2))
-    assert "td.shared" in caught.value.__notes__[1]
+    assert "td.shared" in caught.value.__notes__[-1]

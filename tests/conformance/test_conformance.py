@@ -9,6 +9,7 @@ import pytest
 
 import treefold as td
 import treefold.graph as tf
+from treefold import loom
 
 TOLERANCE = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2}
 
@@ -47,12 +48,12 @@ def assert_matches(actual, expected):
             assert (type(actual), actual) == (type(expected), expected)
 
 
-@pytest.mark.parametrize(("case", "expected"), recorded("graph"))
+@pytest.mark.parametrize(("case", "expected"), recorded("graph") + recorded("fold"))
 def test_a_case_does_what_the_original_did(case, expected):
     with tf.Graph().as_default(), tf.Session():
         if isinstance(expected, dict) and "raises" in expected:
             with pytest.raises(Exception) as caught:
-                case(td, tf, None)
+                case(td, tf, loom)
             assert expected["raises"] in [kind.__name__ for kind in caught.type.__mro__]
         else:
-            assert_matches(case(td, tf, None), expected)
+            assert_matches(case(td, tf, loom), expected)

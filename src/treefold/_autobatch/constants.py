@@ -77,6 +77,16 @@ class Constants:
         self._from_tensors.add(value)
         return row_type, value
 
+    def add_exact(self, type: RowType, row: Any) -> int:
+        """A number, or an array that nothing else will change, as a value of this type."""
+        if type.dtype.is_floating_point and type.dtype is not self.setting.dtype:
+            return self._put(type, self._host.device, torch.tensor(row, dtype=type.dtype))[1]
+        value, group = self._tape.add_constant(), self._groups.get((type, None))
+        if group is None:
+            group = self._groups[type, None] = {}
+        group[value] = row
+        return value
+
     def add_rows(self, tensor: Tensor) -> tuple[RowType, range]:
         with without_function_modes():
             type, size = RowType(tensor.shape[1:], tensor.dtype), len(tensor)
@@ -166,7 +176,10 @@ def _by_origin(group: dict[int, Tensor]) -> list[dict[int, Tensor]]:
 
 def _stack(type: RowType, device: torch.device | None, rows: Sequence[Any]) -> Any:
     if device is None:
-        return np.array(rows, dtype=np.int64 if type == _INTEGER else None)
+        if not type.dtype.is_floating_point:
+            return np.array(rows, str(type.dtype).removeprefix("torch."))
+        array = np.array(rows)
+        return array if array.dtype.kind == "f" else array.astype(float)
     with TRAINING.entered():
         return torch.stack(list(rows))
 

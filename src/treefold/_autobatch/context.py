@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Final, Literal
+from typing import TYPE_CHECKING, Any, Final, Literal
 
 if TYPE_CHECKING:
     from treefold._autobatch.constants import Setting
@@ -16,6 +16,8 @@ class _Context(threading.local):
     while an operation's code runs: others are then plain calls."""
     setting: "Setting | None" = None
     """The model's, while `check` runs it outside `autobatch`."""
+    scratch: dict[Any, Any] | None = None
+    """Where operations keep what they compute once per batch."""
 
 
 INSIDE_OPERATION: Final = False
@@ -29,3 +31,12 @@ def switched(recorder: "Recorder | Literal[False] | None") -> Iterator[None]:
         yield
     finally:
         context.recorder = before
+
+
+@contextmanager
+def with_scratch(scratch: dict[Any, Any]) -> Iterator[None]:
+    before, context.scratch = context.scratch, scratch
+    try:
+        yield
+    finally:
+        context.scratch = before

@@ -32,14 +32,14 @@ class Marked:
     """What its lists last held, which is what an empty one is taken to hold."""
 
     def mark(self, callee: Callee, unbound: "Marked | None" = None) -> None:
-        key = _identity(callee.function), callee.label
+        key = identity(callee.function), callee.label
         specs = unbound.list_specs if unbound else {}
         vars(self).update(callee=callee, key=key, list_specs=specs)
         if unbound is None:
             _everywhere.add(self)
 
 
-def _identity(x: Any) -> Hashable:
+def identity(x: Any) -> Hashable:
     return (id(x.__self__), id(x.__func__)) if isinstance(x, MethodType) else id(x)
 
 
@@ -76,7 +76,7 @@ class Directory:
         return callee.label or self.name(function) or own
 
     def name(self, target: Any) -> str | None:
-        if (name := self._names.get(_identity(target))) is not None:
+        if (name := self._names.get(identity(target))) is not None:
             return name
         if isinstance(target, MethodType) and (owner := self.name(target.__self__)) is not None:
             return f"{owner}.{target.__name__}".lstrip(".")
@@ -94,7 +94,7 @@ class Directory:
             found = [
                 op.callee.function for op in list(_everywhere) if global_name(op.callee) == name
             ]
-        return list({_identity(x): x for x in found}.values())
+        return list({identity(x): x for x in found}.values())
 
     @functools.cached_property
     def _entries(self) -> dict[str, list[Any]]:
@@ -105,7 +105,7 @@ class Directory:
 
     @functools.cached_property
     def _names(self) -> dict[Hashable, str]:
-        pairs = [(_identity(x), name) for name, found in self._entries.items() for x in found]
+        pairs = [(identity(x), name) for name, found in self._entries.items() for x in found]
         return dict(reversed(pairs))
 
     def _walk(self) -> Iterator[tuple[str, Any]]:

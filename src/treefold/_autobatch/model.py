@@ -12,16 +12,18 @@ from torch import nn
 from treefold._autobatch import weaving
 from treefold._autobatch.callee import ChangedOutcome
 from treefold._autobatch.constants import Setting
-from treefold._autobatch.context import context
+from treefold._autobatch.context import context, with_scratch
 from treefold._autobatch.directory import Directory, Marked
 from treefold._autobatch.pending import settle
 from treefold._autobatch.probe import forget_outcomes
 from treefold._autobatch.recorder import Recorder
 from treefold._autobatch.results import Assemble, Results
-from treefold._autobatch.weave import Precision, Weave, load
+from treefold._autobatch.weave import Precision, Weave, load, results_of
 from treefold._autobatch.wrapper import Wrapper
 from treefold._engine.executor import Executor, Observer
 from treefold._engine.mode import current_mode
+
+MAX_CALLS = 2_000_000
 
 
 class Autobatch(Wrapper):
@@ -36,14 +38,19 @@ class Autobatch(Wrapper):
         max_rows: int | None,
         max_examples: int | None,
         max_calls: int | None,
-        device: torch.device | None,
+        device: torch.device | str | None,
     ) -> None:
+        limits = {"max_rows": max_rows, "max_examples": max_examples, "max_calls": max_calls}
+        for name, limit in limits.items():
+            if limit is not None and not (isinstance(limit, int) and limit > 0):
+                raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
         unmarked = function.callee.function if isinstance(function, Marked) else function
         owner = getattr(unmarked, "__self__", None)
         super().__init__(owner if isinstance(owner, nn.Module) else function)
         vars(self)["_function"] = function  # not as a child, which would change the keys
         self._stack, self._max_rows, self._max_calls = stack, max_rows, max_calls
-        self._max_examples, self._device = max_examples, device
+        self._max_examples = max_examples
+        self._device = None if device is None else torch.device(device)
         self._forms: dict[str, Any] = {}
 
     def forward(self, *args: Iterable[Any], **kwargs: Any) -> Any:
@@ -69,23 +76,32 @@ class Autobatch(Wrapper):
         kwargs: dict[str, Any],
         observer: Observer | None = None,
         max_rows: int | None = None,
+        scratch: dict[Any, Any] | None = None,
     ) -> Any:
         directory = Directory(self._function)
-        setting = directory.setting(self._device)
+        setting = self._setting(directory)
         executor = Executor(len(examples), setting.device, max_rows or self._max_rows, observer)
         try:
-            if any(isinstance(example[0], Weave) for example in examples):
-                weaves = self._weaves(examples, kwargs, setting)
-                signatures, calls, first_values = load(weaves, directory, setting, executor)
-                results = Results(setting, self._forms, first_values)
-                assemble = self._collect(results, [weave._result for weave in weaves])
-                return assemble(executor.run(signatures, calls, results.outputs))
-
-            with closing(Recorder(directory, setting, executor, self._max_calls)) as recorder:
-                return self._record(recorder, examples, kwargs)
+            with with_scratch(scratch or {}):
+                if any(isinstance(example[0], Weave) for example in examples):
+                    weaves = self._weaves(examples, kwargs, setting)
+                    return self._replay(weaves, directory, setting, executor)
+                with closing(Recorder(directory, setting, executor, self._max_calls)) as recorder:
+                    return self._record(recorder, examples, kwargs)
         except ChangedOutcome:
             forget_outcomes()
             raise
+
+    def _setting(self, directory: Directory) -> Setting:
+        return directory.setting(self._device)
+
+    def _replay(
+        self, weaves: list[Weave], directory: Directory, setting: Setting, executor: Executor
+    ) -> Any:
+        signatures, calls, first_values = load(weaves, directory, setting, executor)
+        executor.examples, results = len(first_values), Results(setting, self._forms, first_values)
+        assemble = self._collect(results, results_of(weaves))
+        return assemble(executor.run(signatures, calls, results.outputs))
 
     def _record(
         self, recorder: Recorder, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]
@@ -123,13 +139,15 @@ class Autobatch(Wrapper):
         return weaves
 
     def _weave(self, index: int, total: int, make: Callable[[Recorder], Weave]) -> Weave:
-        directory = Directory(self._function)
-        setting = directory.setting(self._device)
-        executor = Executor(total, setting.device)
-        recorder = Recorder(directory, setting, executor, self._max_calls, weaving=True)
-        with closing(recorder):
+        with self._weaver(total) as recorder:
             weave: Weave = recorder.run(lambda _: make(recorder), [index])[1][0]
             return weave
+
+    def _weaver(self, total: int | None, directory: Directory | None = None) -> closing[Recorder]:
+        directory = directory or Directory(self._function)
+        setting = self._setting(directory)
+        executor = Executor(total, setting.device)
+        return closing(Recorder(directory, setting, executor, self._max_calls, weaving=True))
 
 
 def apart() -> AbstractContextManager[None]:
@@ -163,7 +181,7 @@ def autobatch(
     stack: bool = True,
     max_rows: int | None = None,
     max_examples: int | None = None,
-    max_calls: int | None = 2_000_000,
+    max_calls: int | None = MAX_CALLS,
     device: torch.device | str | None = None,
 ) -> Autobatch:
     """Turn a module, function or method for one example into a module for a batch of them.
@@ -190,15 +208,4 @@ def autobatch(
         raise TypeError(
             f"td.autobatch needs a module instance, a function or a method, not {f!r:.80}"
         )
-    limits = {"max_rows": max_rows, "max_examples": max_examples, "max_calls": max_calls}
-    for name, limit in limits.items():
-        if limit is not None and not (isinstance(limit, int) and limit > 0):
-            raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
-    return Autobatch(
-        f,
-        stack,
-        max_rows,
-        max_examples,
-        max_calls,
-        None if device is None else torch.device(device),
-    )
+    return Autobatch(f, stack, max_rows, max_examples, max_calls, device)

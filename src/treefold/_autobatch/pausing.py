@@ -142,7 +142,7 @@ class Runner:
         """Run the items here, in order. Whenever one waits, other workers take the rest."""
         job = _Job(function, items, self._owner)
         self._forks.append(job)
-        if not _is_deep():
+        if not is_deep():
             while job.open:
                 self._run_next(job)
         if job.open or job.running:
@@ -200,7 +200,7 @@ class Runner:
             self._ready.append(job.waiter)
 
 
-def _is_deep() -> bool:
+def is_deep() -> bool:
     try:
         sys._getframe(_MAX_FRAMES)
     except ValueError:

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treefold._autobatch.aliases import Aliases
 from treefold._autobatch.arguments import Arguments
-from treefold._autobatch.callee import Callee, OperationSignature
+from treefold._autobatch.callee import Callee, OperationSignature, Outcome
 from treefold._autobatch.constants import Constants, Setting
 from treefold._autobatch.context import INSIDE_OPERATION, switched
 from treefold._autobatch.directory import Directory, Marked
@@ -61,6 +61,8 @@ class Recorder:
         self.example: Example | None = None
         """The example whose code is running."""
         self.finished = self.closed = False
+        self.pins = 0
+        """How many holders of bare value numbers there are, which forbid renumbering."""
         self.tape, self.pool = Tape(), Pool()
         self.constants = Constants(self.tape, setting)
         self.arguments, self.tracer = Arguments(self.constants), Tracer(self)
@@ -68,7 +70,7 @@ class Recorder:
         self.weights = Weights(directory, setting.device)
         self.prober = Prober(self.tape, setting.device, self._known)
         self.evaluation = Evaluation(self.tape, self.constants, executor)
-        self._signatures: dict[Hashable, OperationSignature] = {}
+        self.signatures: dict[Hashable, OperationSignature] = {}
         self._groups: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         self._wanted: list[Pending] = []
         self._fetched: dict[int, Tensor] = {}
@@ -105,7 +107,7 @@ class Recorder:
             raise
         operands, lengths, mode = arguments.operands, arguments.lengths, current_mode()
         key = operation.key, spec, mode
-        signature = self._signatures.get(key)
+        signature = self.signatures.get(key)
         if signature is None:
             signature = self.signature(key, operation.callee, spec, mode, operands, lengths)
         return self._record(signature, operands, lengths, args, kwargs)
@@ -115,7 +117,7 @@ class Recorder:
     ) -> Any:
         mode = current_mode()
         key = function, spec, mode
-        signature = self._signatures.get(key)
+        signature = self.signatures.get(key)
         if signature is None:
             if works_on_graph(function):
                 return call_on_graph(function, args, kwargs or {})
@@ -134,10 +136,7 @@ class Recorder:
         example: Any = self.example
         example.calls += 1
         if example.calls > self.max_calls:
-            raise RuntimeError(
-                f"an example made more than {self.max_calls:,} calls. If it is meant to, "
-                "give autobatch a higher max_calls, or None."
-            )
+            raise self.runaway()
         if not signature.call_mode.grad and self._outer.mode.grad and inside_autograd_function():
             raise RuntimeError(
                 "an autograd.Function cannot be applied to pending values, or its backward would "
@@ -151,6 +150,12 @@ class Recorder:
             return self.pool.take(example, signature.only_result, first)
         return signature.package(self.pool.take_all(example, types, first))
 
+    def runaway(self) -> RuntimeError:
+        return RuntimeError(
+            f"an example made more than {self.max_calls:,} calls. If it is meant to, "
+            "give the model a higher max_calls, or None."
+        )
+
     def signature(
         self,
         key: Hashable,
@@ -159,31 +164,38 @@ class Recorder:
         mode: Mode,
         operands: list[int],
         lengths: list[int],
+        known: Outcome | None = None,
     ) -> OperationSignature:
         """The signature of a call. `key` is the same for calls with the same one."""
-        if key in self._signatures:
-            return self._signatures[key]
+        if key in self.signatures:
+            return self.signatures[key]
         # What this looks at, such as a training flag, is not the example's doing.
-        with self.aside(INSIDE_OPERATION):
-            modes = tuple(map(type, self._outer.function_modes))
-            memory = Memory(callee, spec, mode, self.setting, self._training, modes)
-            outcome = memory.recall()
-            if outcome is None and (outcome := self.prober.guess(callee, spec, mode, operands)):
-                memory.remember(outcome, ())
-            if outcome is None:
-                self.prober.compute(operands)
-                try:
-                    outcome, modules = self.prober.probe(callee, spec, mode, operands, lengths)
-                except Exception as error:
-                    name_operation(error, self.directory.title(callee), slots(spec))
-                    if not callee.lifted and any(slot.type.shape == () for slot in slots(spec)):
-                        error.add_note("Numbers and flags are stacked; td.shared keeps one whole.")
-                    raise
-                memory.remember(outcome, modules)
+        with nullcontext() if known else self.aside(INSIDE_OPERATION):
+            outcome = known or self._outcome(callee, spec, mode, operands, lengths)
             signature = signature_for(callee, spec, outcome, mode, self.directory.title)
         signature.number = len(self.tape.signatures)
         self.tape.signatures.append(signature)
-        return self._signatures.setdefault(key, signature)
+        return self.signatures.setdefault(key, signature)
+
+    def _outcome(
+        self, callee: Callee, spec: Spec, mode: Mode, operands: list[int], lengths: list[int]
+    ) -> Outcome:
+        modes = tuple(map(type, self._outer.function_modes))
+        memory = Memory(callee, spec, mode, self.setting, self._training, modes)
+        if outcome := memory.recall():
+            return outcome
+        modules: Iterable[Any] = ()
+        if not (outcome := self.prober.guess(callee, spec, mode, operands)):
+            self.prober.compute(operands)
+            try:
+                outcome, modules = self.prober.probe(callee, spec, mode, operands, lengths)
+            except Exception as error:
+                name_operation(error, self.directory.title(callee), slots(spec))
+                if not callee.lifted and any(slot.type.shape == () for slot in slots(spec)):
+                    error.add_note("Numbers and flags are stacked; td.shared keeps one whole.")
+                raise
+        memory.remember(outcome, modules)
+        return outcome
 
     def group(self, type: RowType, members: Sequence[int]) -> PendingGroup:
         shape = (len(members), *type.shape)
@@ -265,7 +277,7 @@ class Recorder:
         wanted, self._wanted, self._fetched = self._wanted, [], {}
         with self.aside(None):
             self.evaluation.compute(all_values_of(wanted))
-            if self.evaluation.worth_compacting():
+            if not self.pins and self.evaluation.worth_compacting():
                 self._compact()
             values = [x.value for x in wanted if type(x) is Pending]
             self._fetched = dict(zip(values, self.executor.fetch(values), strict=True))
@@ -273,7 +285,7 @@ class Recorder:
     def _compact(self) -> None:
         self.aliases.catch_up()
         self.aliases.renumber(self.evaluation.compact(self._kept()))
-        self._signatures.clear()
+        self.signatures.clear()
         for part in (self.constants, self.prober, self.weights):
             part.forget()
 

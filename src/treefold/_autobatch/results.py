@@ -53,7 +53,7 @@ class Results:
         `first_values` is what each example's value numbers start from.
         """
         self.outputs: list[Values] = []
-        self._setting, self._forms = setting, forms
+        self.setting, self._forms = setting, forms
         self._first_values, self._examples = first_values, examples
 
     def stacked(self, results: Sequence[Any]) -> Assemble:
@@ -63,6 +63,12 @@ class Results:
                 "are not known"
             )
         return self._column(results, np.arange(len(results)), "result")
+
+    def tensor(self, items: Sequence[Any], examples: Ints, type: RowType) -> Assemble:
+        """Stack tensors, given whose each is, and their type in case there are none."""
+        if not items:
+            return lambda _: type.empty(0, self.setting.device)
+        return self._tensor(items, {item.__class__ for item in items}, examples, "result")
 
     def separate(self, results: Sequence[Any]) -> Assemble:
         numbers: dict[RowType, dict[int, None]] = {}
@@ -81,7 +87,7 @@ class Results:
 
         def assemble(tensors: Sequence[Tensor]) -> Any:
             # Copies, because autograd forbids writing to one of several views made at once.
-            rows = (row.clone() for tensor in tensors for row in tensor)
+            rows = (row.clone() for tensor in tensors[: len(numbers)] for row in tensor)
             by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
 
             def real(x: Any) -> Any:
@@ -89,7 +95,7 @@ class Results:
                     return by_value[x.value] if type(x) is Stored else x
                 if x.members:
                     return as_group(torch.stack([by_value[value] for value in x.members]))
-                return as_group(x.member_type.empty(0, self._setting.device))
+                return as_group(x.member_type.empty(0, self.setting.device))
 
             return map_leaves(real, noted)
 
@@ -118,8 +124,8 @@ class Results:
             lengths = [len(item) for item in items]
             members = list(chain.from_iterable(items))
             inner = self._column(members, examples.repeat(lengths), f"{path}[:]")
-            edges, device = bounds(lengths), self._setting.device
-            return lambda tensors: _grouped(
+            edges, device = bounds(lengths), self.setting.device
+            return lambda tensors: grouped(
                 inner(tensors), edges, torch.from_numpy(edges).to(device)
             )
         if form is object:
@@ -155,7 +161,7 @@ class Results:
     def _tensor(
         self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str
     ) -> Assemble:
-        setting, forms = self._setting, self._forms
+        setting, forms = self.setting, self._forms
         if not items:
             shape, dtype = forms.get(f"{path}.type", ((), None))
             dtype = dtype or setting.dtype
@@ -178,7 +184,7 @@ class Results:
         return assemble
 
     def _plain(self, numbers: Sequence[Any]) -> Assemble:
-        tensor = self._setting.tensor(np.array(numbers))
+        tensor = self.setting.tensor(np.array(numbers))
         return lambda _: tensor
 
     def _uniform(self, items: Sequence[Any], kinds: set[type], examples: Ints) -> bool:
@@ -213,7 +219,7 @@ class Results:
         def assemble(tensors: Sequence[Tensor]) -> Tensor:
             parts = [tensors[output] for output in outputs]
             if real:
-                parts.append(_stack([items[place] for place in real], parts, self._setting))
+                parts.append(_stack([items[place] for place in real], parts, self.setting))
             return torch.cat(parts)[torch.tensor([*chain(*places.values(), real)]).argsort()]
 
         return assemble
@@ -278,10 +284,12 @@ def _stack(items: list[Any], beside: list[Tensor], setting: Setting) -> Tensor:
     return torch.stack(list(map(convert, items)))
 
 
-def _grouped(members: Any, edges: Ints, offsets: Tensor) -> Any:
+def grouped(members: Any, edges: Ints, offsets: Tensor) -> Any:
     """Share out stacked members among their lists. A list of tuples gives a tuple of `Ragged`s."""
+    if members is None:
+        return None
     if isinstance(members, list):
         return [members[part] for part in slices(edges)]
     if parts := split(members):
-        return join(parts[0], [_grouped(item, edges, offsets) for item in parts[1]])
+        return join(parts[0], [grouped(item, edges, offsets) for item in parts[1]])
     return Ragged(members, offsets)

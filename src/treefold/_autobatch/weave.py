@@ -176,6 +176,8 @@ class Weave:
     """The modules whose training flag the example read, and what it saw."""
     _result: Any
     _precision: Precision
+    _size: int | None = None
+    """If it holds several examples, how many. Its result is then a list of theirs."""
     _converted: dict[Precision, "Weave"] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -188,7 +190,9 @@ class Weave:
 def load(
     weaves: Sequence[Weave], directory: Directory, setting: Setting, executor: Executor
 ) -> tuple[list[Signature], Calls, Ints]:
-    """Give the executor the weaves' constants. Return their calls, and each one's first value."""
+    """Give the executor the weaves' constants. Return their calls, and examples' first values."""
+    sizes = [1 if weave._size is None else weave._size for weave in weaves]
+    first_examples = bounds(sizes)[:-1]
     first_values = bounds([weave._calls.values for weave in weaves])[:-1]
     mode = current_mode()
     signatures: list[Signature] = []
@@ -210,7 +214,7 @@ def load(
                 check_flags(weave, directory)
                 flags.add(weave._flags)
         except ValueError as error:
-            name_example(error, index, len(weaves))
+            name_example(error, int(first_examples[index]), sum(sizes))
             raise
         for values, rows in weave._constants:
             groups.setdefault((rows.dtype, rows.shape[1:], rows.device), []).append(
@@ -225,7 +229,12 @@ def load(
         for weight, found in weights.values():
             executor.load(ints(found), torch.stack([setting.tensor(weight)] * len(found)))
     own_numbers = ([numbers[portable] for portable in weave._signatures] for weave in weaves)
-    return signatures, merge([weave._calls for weave in weaves], own_numbers), first_values
+    calls = merge([weave._calls for weave in weaves], own_numbers, first_examples)
+    return signatures, calls, first_values.repeat(sizes)
+
+
+def results_of(weaves: Sequence[Weave]) -> list[Any]:
+    return [x for w in weaves for x in ([w._result] if w._size is None else w._result)]
 
 
 def check_flags(weave: Weave, directory: Directory) -> None:

@@ -31,7 +31,7 @@ from treefold._engine.mode import Mode, current_mode
 from treefold._engine.ragged import is_group
 from treefold._engine.rehearsal import RandomState
 from treefold._engine.signature import RowType, first_positions
-from treefold._engine.tape import Tape
+from treefold._engine.tape import EXAMPLE, Tape
 
 _flag_lock = threading.RLock()
 
@@ -72,7 +72,19 @@ def weave(recorder: Recorder, function: Callable[[], Any]) -> Weave:
             )
         directory = recorder.directory
         named = [(_name(directory, Callee(module)), flag) for module, flag in flags.values()]
-        return _pack(recorder, map_leaves(store, result), tuple(named))
+        packed = _pack(recorder, map_leaves(store, result), tuple(named))
+    packed._calls.table[:, EXAMPLE] = 0
+    return packed
+
+
+def bundle(recorder: Recorder, function: Callable[[int], Any], indices: range) -> Weave:
+    """One weave of several examples, whose results hold only `Stored` values."""
+    with Mode(grad=True, autocast=current_mode().autocast).entered():
+        _, results = recorder.run(function, indices)
+    packed = _pack(recorder, results, ())
+    packed._calls.table[:, EXAMPLE] -= indices.start
+    packed._size = len(indices)
+    return packed
 
 
 def convert(recorder: Recorder, old: Weave) -> Weave:
@@ -91,7 +103,7 @@ def convert(recorder: Recorder, old: Weave) -> Weave:
         for value, _ in old._weights:
             recorder.constants.remove(value)
         converted = _pack(recorder, map_leaves(retyped, old._result), old._flags)
-    converted._weights = old._weights
+    converted._weights, converted._size = old._weights, old._size
     return converted
 
 
@@ -117,7 +129,7 @@ def _replay(recorder: Recorder, old: Weave) -> dict[int, RowType]:
         if mode.autocast == old._precision.autocast:
             mode = mode._replace(autocast=autocast)
         call = [list(operands), list(lengths)]
-        new = recorder.signature((number, spec), signature.callee, spec, mode, *call)
+        new = recorder.signature((number, spec), signature.callee, spec, mode, call[0], call[1])
         starts = first_positions(new.results, lengths)
         tape.values = first
         tape.add_call(new.number, example, call[0], call[1], starts[-1])

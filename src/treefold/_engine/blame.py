@@ -8,9 +8,11 @@ from treefold._engine.rehearsal import rehearse
 from treefold._engine.signature import Batch, Signature
 
 
-def name_example(error: BaseException, index: int, total: int) -> None:
+def name_example(error: BaseException, index: int, total: int | None) -> None:
     error.example_index = index  # type: ignore[attr-defined]
-    error.add_note(f"  example:   {index} (of {total}, counting from 0)")
+    among = "" if total is None else f"of {total}, "
+    note = f"  example:   {index} ({among}counting from 0)"
+    error.__notes__ = [note, *getattr(error, "__notes__", ())]
 
 
 def name_operation(error: BaseException, name: str, arguments: Sequence[object] = ()) -> None:

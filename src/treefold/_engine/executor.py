@@ -28,7 +28,7 @@ class Executor:
 
     def __init__(
         self,
-        examples: int,
+        examples: int | None,
         device: torch.device,
         max_rows: int | None = None,
         observer: Observer | None = None,

@@ -131,7 +131,9 @@ class Tape:
         return Calls(table, ints(self._operands), ints(self._lengths), self.values)
 
 
-def merge(examples: Sequence[Calls], signatures: Iterable[Sequence[int]]) -> Calls:
+def merge(
+    examples: Sequence[Calls], signatures: Iterable[Sequence[int]], first_examples: Ints
+) -> Calls:
     """Join calls that were recorded apart. Values are renumbered to follow one another.
 
     `signatures` gives, for each example, the common number of each of its own signatures.
@@ -144,7 +146,7 @@ def merge(examples: Sequence[Calls], signatures: Iterable[Sequence[int]]) -> Cal
 
     shift = np.zeros((len(examples), _COLUMNS), dtype=np.int64)
     shift[:, SIGNATURE] = bounds([len(part) for part in numbers])[:-1]
-    shift[:, EXAMPLE] = np.arange(len(examples))
+    shift[:, EXAMPLE] = first_examples
     shift[:, FIRST_RESULT] = first_values[:-1]
     shift[:, FIRST_OPERAND] = bounds(operand_counts)[:-1]
     shift[:, FIRST_LENGTH] = bounds([len(part) for part in lengths])[:-1]

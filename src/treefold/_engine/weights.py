@@ -92,6 +92,7 @@ class DeferredWeights:
 _RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
     F.linear: DeferredWeights._linear,
     F.embedding: DeferredWeights._embedding,
+    torch.mm: DeferredWeights._matmul,
     torch.matmul: DeferredWeights._matmul,
     Tensor.matmul: DeferredWeights._matmul,
 }

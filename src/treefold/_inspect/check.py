@@ -50,7 +50,7 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     """
     require_autobatch(model)
     examples, directory = examples_of(args), Directory(model._function)
-    setting = directory.setting(model._device)
+    setting = model._setting(directory)
     steps: list[_Step] = []
 
     def loop() -> Any:

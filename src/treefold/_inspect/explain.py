@@ -85,7 +85,7 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
         steps.append(Step(signature.name, batch.rows, arguments, not signature.singly))
 
     examples, directory = examples_of(args), Directory(model._function)
-    with apart(), rehearse(directory.setting(model._device).device, directory.modules()):
+    with apart(), rehearse(model._setting(directory).device, directory.modules()):
         model._run(examples, kwargs, observe)
     return Report(len(examples), steps)
 

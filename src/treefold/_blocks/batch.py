@@ -1,0 +1,96 @@
+"""A program over a batch of examples, whose results are stacked as its types say."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from treefold._autobatch.constants import Setting
+from treefold._autobatch.directory import Directory
+from treefold._autobatch.model import MAX_CALLS, Autobatch
+from treefold._autobatch.results import Assemble, Results, grouped
+from treefold._blocks.program import Program, Recorded, on_tensors
+from treefold._blocks.run import row_type
+from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
+from treefold._engine.arrays import Ints, bounds, owners
+
+
+class BlockModel(Autobatch):
+    module: Program
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        stack: bool = True,
+        max_rows: int | None = None,
+        max_examples: int | None = None,
+        max_calls: int | None = MAX_CALLS,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(program.record, stack, max_rows, max_examples, max_calls, device)
+
+    def _setting(self, directory: Directory) -> Setting:
+        return super()._setting(directory)._replace(dtype=self.module.floats)
+
+    def _collect(self, results: Results, returned: Sequence[Recorded]) -> Assemble:
+        program = self.module
+        if not self._stack:
+            return _separate(program, results, returned)
+        outputs = [x.output for x in returned]
+        output = _stack(results, program.root.output_type, outputs, np.arange(len(outputs)))
+        metrics = _metrics(program, results, returned)
+        if not metrics:
+            return output
+        return lambda found: (output(found), {name: x(found) for name, x in metrics.items()})
+
+
+def _metrics(
+    program: Program, results: Results, returned: Sequence[Recorded]
+) -> dict[str, Assemble]:
+    metrics = {}
+    for name, found in program.metrics.items():
+        lists = [x.metrics.get(name, ()) for x in returned]
+        examples = owners(np.array(list(map(len, lists)), np.int64))
+        metrics[name] = _stack(results, found, list(chain.from_iterable(lists)), examples)
+    return metrics
+
+
+def _stack(results: Results, found: ResultType, items: Sequence[Any], examples: Ints) -> Assemble:
+    """`examples` says whose each item is."""
+    if isinstance(found, TensorType):
+        return results.tensor(items, examples, row_type(found, results.setting.dtype))
+    if isinstance(found, TupleType):
+        parts = [_stack(results, x, [y[i] for y in items], examples) for i, x in enumerate(found)]
+        return lambda tensors: tuple(part(tensors) for part in parts)
+    if not isinstance(found, SequenceType):
+        return lambda _: None
+    lengths = list(map(len, items))
+    members = _stack(results, found.element_type, [*chain(*items)], examples.repeat(lengths))
+    edges, device = bounds(lengths), results.setting.device
+    return lambda tensors: grouped(members(tensors), edges, torch.from_numpy(edges).to(device))
+
+
+def _separate(program: Program, results: Results, returned: Sequence[Recorded]) -> Assemble:
+    """A result for each example, in which sequences are lists."""
+    found = program.root.output_type
+    values: list[Any] = []
+    for x in returned:
+        values.append([])
+        on_tensors(found, lambda _, value: values[-1].append(value), x.output)
+    separate, metrics = results.separate(values), _metrics(program, results, returned)
+
+    def assemble(tensors: Sequence[torch.Tensor]) -> list[Any]:
+        real = chain.from_iterable(separate(tensors))
+        outputs = [on_tensors(found, lambda *_: next(real), x.output) for x in returned]
+        if not metrics:
+            return outputs
+        parts = {
+            name: stack(tensors).split([len(x.metrics.get(name, ())) for x in returned])
+            for name, stack in metrics.items()
+        }
+        return [(x, {name: parts[name][i] for name in parts}) for i, x in enumerate(outputs)]
+
+    return assemble

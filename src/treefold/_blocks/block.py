@@ -1,0 +1,170 @@
+"""What all blocks share.
+
+Its conveniences use blocks and the compiler, which build on this module, so they import late.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from torch import nn
+
+from treefold._blocks.inference import IOBase
+
+if TYPE_CHECKING:
+    from treefold._blocks.program import Program
+    from treefold._blocks.run import Run
+
+Closure = Callable[["Run", Any], Any]
+"""A compiled block. Tensors are `Stored` values, sequences lists, and endless ones `repeat`s."""
+CONVERTERS: list[Callable[[Any], "Block | None"]] = []
+
+
+def convert_to_block(block_like: Any) -> "Block":
+    """A layer or module as a `Function`, a tensor as `FromTensor`, a container as a `Record`."""
+    if isinstance(block_like, Block):
+        return block_like
+    for convert in CONVERTERS:
+        if (block := convert(block_like)) is not None:
+            return block
+    hint = " Wrap a function in td.Function or td.InputTransform." if callable(block_like) else ""
+    raise TypeError(f"{block_like!r:.60} is not a block, and cannot be made one.{hint}")
+
+
+class Piped:
+    """Something that `>>` works on."""
+
+    def __rshift__(self, other: Any) -> "Block":
+        from treefold._blocks.combinators import Pipe
+
+        return Pipe(self, other)
+
+    def __rrshift__(self, other: Any) -> "Block":
+        from treefold._blocks.combinators import Pipe
+
+        return Pipe(other, self)
+
+
+class Block(IOBase, Piped, nn.Module):
+    """A function of one example, with an input type and an output type.
+
+    It is a module so that one that holds it finds its weights.
+    """
+
+    wirings: ClassVar[int] = 0
+    """Counts changes to compositions, which outdate compiled programs."""
+
+    def __init__(
+        self,
+        children: Sequence["Block"] = (),
+        input_type: Any = None,
+        output_type: Any = None,
+        name: str | None = None,
+    ) -> None:
+        vars(self).update(vars(nn.Module()))  # its constructor would assign `_modules`
+        IOBase.__init__(self, input_type, output_type, name)
+        self._children = list(children)
+        self._program: Program | None = None
+        self._listen(*children)
+
+    def eval(  # type: ignore[override]
+        self,
+        inp: Any,
+        feed_dict: Any = None,
+        session: Any = None,
+        tolist: bool = False,
+        use_while_loop: bool = True,
+    ) -> Any:
+        """The result for one example, in NumPy arrays; `(result, metrics)` if it has a `Metric`.
+
+        It uses the variables of `session` or the default one, initialising any that are missing,
+        and without a session the model's own.
+        """
+        from treefold._blocks.evaluation import evaluate
+
+        return evaluate(self, inp, feed_dict, session, tolist)
+
+    def max_depth(self, inp: Any) -> int:
+        """The longest chain of operations that an example needs."""
+        from treefold._blocks.evaluation import depth_of
+
+        return depth_of(self, inp)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Apply the block to one example's values, batched with all else under `autobatch`."""
+        from treefold._blocks.program import program_for
+
+        value = inputs[0] if len(inputs) == 1 else inputs or None
+        return program_for(self, value)(value)
+
+    def reads(self, *sources: Any) -> Self:
+        """Feed this block from these, in the composition whose scope this is."""
+        from treefold._blocks.composition import current_composition
+
+        current_composition().connect(sources, self)
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        """An item of the output as a source in a composition, or a slice of it."""
+        if isinstance(key, slice):
+            from treefold._blocks.selection import GetItem
+
+            return GetItem(key).reads(self)
+        return Source(self, (self._position(key),))
+
+    def _position(self, key: Any) -> Any:
+        return key
+
+    def _prepare(self) -> None:
+        """Raise if it is not wired completely."""
+
+    def _resolve(self, kernels: dict[Any, Any]) -> None:
+        """Find the types that take running the user's code."""
+
+    def _compile(self, program: "Program") -> Closure:
+        raise NotImplementedError
+
+    def _assuming(self) -> Iterator["Block"]:
+        return walk(self)
+
+    def _details(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def _modules(self) -> dict[str, Any]:  # type: ignore[override]
+        from treefold._blocks.program import weights_of
+
+        return {"block": weights_of(self)}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value  # blocks inside it are no submodules: they may form cycles
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        parts = [f"td.{type(self).__name__.lstrip('_')}", *[repr(self.name)] * bool(self.name)]
+        return f"<{' '.join(parts + [f'{k}={v!r}' for k, v in self._details().items()])}>"
+
+    __iter__ = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A block's output, or an item of it."""
+
+    block: Block
+    path: tuple[Any, ...] = ()
+
+    def __getitem__(self, key: Any) -> "Source":
+        return Source(self.block, (*self.path, key))
+
+
+def walk(root: Block) -> Iterator[Block]:
+    """Each block of a model once, depth first."""
+    seen, stack = set(), [root]
+    while stack:
+        if (block := stack.pop()) not in seen:
+            seen.add(block)
+            yield block
+            stack += reversed(block._children)

@@ -1,0 +1,190 @@
+"""Blocks that put others one after another, or side by side."""
+
+from collections import OrderedDict
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from treefold._blocks.block import CONVERTERS, Block, Closure, convert_to_block
+from treefold._blocks.inference import split, tie
+from treefold._blocks.inputs import InputTransform
+from treefold._blocks.run import Run
+from treefold._blocks.selection import GetItem
+from treefold._blocks.trail import blame, subscript
+from treefold._blocks.types import PY, VOID, TupleType
+
+if TYPE_CHECKING:
+    from treefold._blocks.program import Program
+
+
+def pass_on(_: Run, x: Any) -> Any:
+    return x
+
+
+class Identity(Block):
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(name=name)
+
+    def _infer(self) -> None:
+        tie(self._in, self._out)
+
+    def _compile(self, program: "Program") -> Closure:
+        return pass_on
+
+
+class Void(Block):
+    """Discards its input. What comes before it still records its metrics."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__((), None, VOID, name)
+
+    def _compile(self, program: "Program") -> Closure:
+        return lambda run, x: None
+
+
+def Pipe(*blocks: Any, name: str | None = None) -> Block:
+    """Each block feeds the next, as with `>>`."""
+    stages = list(map(convert_to_block, blocks))
+    if len(stages) < 2:
+        identity = Identity(name)
+        return stages[0] if stages else identity
+    flat = [x for b in stages for x in (b._children if type(b) is _Pipe and not b.name else [b])]
+    return _Pipe(flat, name=name)
+
+
+class _Pipe(Block):
+    def _infer(self) -> None:
+        tie(self._children[0]._in, self._in)
+        for before, after in pairwise(self._children):
+            tie(before._out, after._in)
+        tie(self._children[-1]._out, self._out)
+
+    def _compile(self, program: "Program") -> Closure:
+        stages = [(i, program.closure(block)) for i, block in enumerate(self._children)]
+
+        def pipe(run: Run, x: Any) -> Any:
+            try:
+                for index, stage in stages:  # noqa: B007
+                    x = stage(run, x)
+                return x
+            except Exception as error:
+                blame(error, self._children[index], path=_path(self._children[:index]))
+                raise
+
+        return pipe
+
+
+def _path(stages: list[Block]) -> str:
+    """How these led from a part of the example to a smaller one."""
+    return "".join(
+        subscript(x.key) if isinstance(x, GetItem) else f" -> {x._title()}"
+        for x in stages
+        if isinstance(x, GetItem | InputTransform) and x.input_type == PY
+    )
+
+
+def AllOf(*blocks: Any, name: str | None = None) -> Block:
+    """Gives each block the same input, and a tuple of their results."""
+    return _AllOf(list(map(convert_to_block, blocks)), name=name) if blocks else Void(name)
+
+
+class _AllOf(Block):
+    def _infer(self) -> None:
+        tie(self._in, *[x._in for x in self._children if x.input_type != VOID])
+        split(self._out, [x._out for x in self._children])
+
+    def _compile(self, program: "Program") -> Closure:
+        children = [(block, program.closure(block)) for block in self._children]
+
+        def all_of(run: Run, x: Any) -> Any:
+            results = []
+            try:
+                for block, child in children:  # noqa: B007
+                    results.append(child(run, x))
+                return tuple(results)
+            except Exception as error:
+                blame(error, block)
+                raise
+
+        return all_of
+
+
+def keyed_blocks(given: Any) -> list[tuple[Any, Block]]:
+    """A dict, pairs or a tuple of blocks, as pairs of a key and a block."""
+    if isinstance(given, dict | tuple):
+        pairs = given.items() if isinstance(given, dict) else enumerate(given)
+    elif isinstance(given, list) and all(
+        isinstance(x, list | tuple) and len(x) == 2 for x in given
+    ):
+        pairs = given  # type: ignore[assignment]
+    else:
+        raise TypeError(
+            f"expected a dict, a tuple of blocks, or a list of (key, block), not {given!r:.80}"
+        )
+    return [(key, convert_to_block(block)) for key, block in pairs]
+
+
+class Record(Block):
+    """The child with key `k` gets `x[k]`. A plain dict's children are ordered by sorted key."""
+
+    def __init__(self, named_children: Any, name: str | None = None) -> None:
+        self._ordered = isinstance(named_children, OrderedDict) or not isinstance(
+            named_children, dict
+        )
+        pairs = keyed_blocks(named_children)
+        pairs = pairs if self._ordered else sorted(pairs, key=lambda pair: pair[0])
+        self._keys = [key for key, _ in pairs]
+        super().__init__([block for _, block in pairs], name=name)
+
+    def _infer(self) -> None:
+        inputs = [x._in for x in self._children]
+        if isinstance(self.input_type, TupleType) and not self._ordered:
+            self._in.refuse("a dict, since it was made from an unordered one", RuntimeError)
+        if self.input_type:
+            items = self._in.items(len(inputs))
+            for port, place in zip(inputs, self._places(), strict=True):
+                port.set(items[place], self._in.origin)
+        elif inputs and all(port.type == PY for port in inputs):
+            self._in.set(PY)
+        elif inputs and self._ordered and self._places() == list(range(len(inputs))):
+            split(self._in, inputs)
+        split(self._out, [x._out for x in self._children])
+
+    def _places(self) -> list[int]:
+        """Where each child's input is in a tuple: at its key, or else in order."""
+        size = len(self._keys)
+        by_key = all(isinstance(key, int) and -size <= key < size for key in self._keys)
+        return self._keys if by_key else list(range(size))
+
+    def _position(self, key: Any) -> int:
+        if key not in self._keys:
+            raise KeyError(f"{self._title()} has no key {key!r}, only {self._keys}")
+        return self._keys.index(key)
+
+    def _compile(self, program: "Program") -> Closure:
+        on_python = self.input_type == PY
+        keys = self._keys if on_python else self._places()
+        children = list(zip(keys, map(program.closure, self._children), strict=True))
+
+        def record(run: Run, x: Any) -> Any:
+            results, missing = [], True
+            try:
+                for key, child in children:
+                    missing = True
+                    item, missing = x[key], False
+                    results.append(child(run, item))
+                return tuple(results)
+            except Exception as error:
+                if missing:
+                    blame(error, self, path=subscript(key))
+                else:
+                    step, block = subscript(key), self._children[len(results)]
+                    blame(error, block, self._title() + step, step * on_python)
+                raise
+
+        return record
+
+    def _details(self) -> dict[str, Any]:
+        return {"ordered": self._ordered}
+
+
+CONVERTERS.append(lambda x: Record(x) if isinstance(x, dict | list | tuple) else None)

@@ -1,0 +1,63 @@
+"""Run a block on one example, to look at its result. This adds nothing to a graph."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+import treefold.graph as tf
+from treefold._autobatch.context import context
+from treefold._autobatch.model import apart, autobatch
+from treefold._blocks.batch import BlockModel
+from treefold._blocks.block import Block
+from treefold._blocks.program import Program, on_tensors, program_for
+from treefold._blocks.run import MeasuredRun
+from treefold._blocks.types import PY, VOID
+from treefold.graph._foreign import OwnStore, evaluate_alone, initialise_missing
+from treefold.graph._run import Run
+
+
+def _compiled(block: Block) -> Program:
+    if block.input_type not in (None, PY, VOID):
+        block._in.refuse("a Python object, as the root of a model")
+    return program_for(block)
+
+
+def evaluate(block: Block, example: Any, feed_dict: Any, session: Any, tolist: bool) -> Any:
+    session = session or tf.get_default_session()
+    with session.graph.as_default() if session else nullcontext():
+        program = _compiled(block)
+    with apart(), torch.no_grad():
+        if session:
+            initialise_missing(session, feed_dict)
+            values = session._compute(run := session._start(), program.graph_tensors, feed_dict)
+        else:
+            values = evaluate_alone(run := Run(OwnStore()), program.graph_tensors, feed_dict or {})
+        scratch = {program: (run, dict(zip(program.graph_tensors, values, strict=True)))}
+        (result,) = BlockModel(program, stack=False)._run([(example,)], {}, scratch=scratch)
+        run.commit()
+
+    def convert(_: Any, x: torch.Tensor) -> Any:
+        return x.tolist() if tolist else np.array(x.numpy(force=True))
+
+    output = on_tensors(block.output_type, convert, result[0] if program.metrics else result)
+    if not program.metrics:
+        return output
+    return output, {name: convert(None, x) for name, x in result[1].items()}
+
+
+def depth_of(block: Block, example: Any) -> int:
+    program = _compiled(block)
+
+    def measure(example: Any) -> int:
+        assert context.recorder
+        context.recorder.pins += 1
+        program.apply_to(run := MeasuredRun(context.recorder), example)
+        return run.depth
+
+    if program.branches:  # its depth depends on computed values
+        with torch.no_grad():
+            return int(autobatch(measure)([example]))
+    with apart(), BlockModel(program)._weaver(1) as recorder:
+        return recorder.run(lambda _: measure(example), [0])[1][0]  # type: ignore[no-any-return]

@@ -1,0 +1,170 @@
+"""Blocks that take Python objects."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from treefold._blocks.block import Block, Closure
+from treefold._blocks.kernels import Kernel
+from treefold._blocks.run import Run, row_type
+from treefold._blocks.types import PY, TensorType
+
+if TYPE_CHECKING:
+    from treefold._blocks.program import Program
+
+_INDEX = TensorType((), "int64")
+
+
+class Tensor(Block):
+    """Numbers, nested lists or an array as a tensor, converted as `np.asarray` would."""
+
+    def __init__(self, shape: Any, dtype: Any = "float32", name: str | None = None) -> None:
+        self._type = TensorType(shape, dtype)
+        super().__init__((), PY, self._type, name)
+
+    def _compile(self, program: "Program") -> Closure:
+        type, dtype = row_type(self._type), self._type.dtype
+        is_float, limits = "float" in dtype, np.iinfo(dtype if "int" in dtype else "uint8")
+        plain = None if type.shape or dtype == "bool" else float if is_float else int
+        lowest, highest = (-np.inf, np.inf) if is_float else (limits.min, limits.max)
+
+        def tensor(run: Run, x: Any) -> Any:
+            if x.__class__ is plain and lowest <= x <= highest:
+                return run.constant(type, x)
+            if isinstance(x, torch.Tensor) and x.shape == type.shape:
+                return run.take(self._type, x)
+            return run.constant(type, self._array(x, "float64" if is_float else dtype))
+
+        return tensor
+
+    def _array(self, x: Any, dtype: str) -> np.ndarray[Any, Any]:
+        keeps = isinstance(x, np.ndarray) and x.dtype == self._type.dtype
+        array = np.array(x.numpy(force=True) if torch.is_tensor(x) else x, None if keeps else dtype)
+        # NumPy reads None as NaN, or as False.
+        suspect = not keeps and (dtype == "bool" or (dtype == "float64" and np.isnan(array).any()))
+        if suspect and any(item is None for item in np.array(x, object).flat):
+            error = TypeError(f"{self._title()} expected numbers but got None")
+            error.add_note("If the value may be missing, use Optional.")
+            raise error
+        if array.shape != self._type.shape:
+            wanted, found = map(_amount, (self._type.shape, array.shape))
+            found = found.removesuffix(" numbers") if array.ndim == self._type.ndim else found
+            error = TypeError(f"{self._title()} expected {wanted} but got {found}: {x!r:.80}")
+            if array.ndim == 1:
+                error.add_note("If the length is meant to vary, use Map(Scalar()).")
+            raise error
+        return array
+
+    def _title(self) -> str:
+        return self.name or f"Tensor({list(self._type.shape)})"
+
+    def _details(self) -> dict[str, Any]:
+        return {"dtype": self._type.dtype, "shape": self._type.shape}
+
+
+def _amount(shape: tuple[int, ...]) -> str:
+    return f"shape {list(shape)}" if shape[1:] else f"{shape[0]} numbers" if shape else "one number"
+
+
+class Scalar(Tensor):
+    def __init__(self, dtype: Any = "float32", name: str | None = None) -> None:
+        super().__init__((), dtype, name)
+
+    def _title(self) -> str:
+        return self.name or "Scalar()"
+
+    def _details(self) -> dict[str, Any]:
+        return {"dtype": self._type.dtype}
+
+
+class Vector(Tensor):
+    def __init__(self, size: int, dtype: Any = "float32", name: str | None = None) -> None:
+        super().__init__((size,), dtype, name)
+
+    def _title(self) -> str:
+        return self.name or f"Vector({self._type.size})"
+
+    def _details(self) -> dict[str, Any]:
+        return {"dtype": self._type.dtype, "size": self._type.size}
+
+
+class InputTransform(Block):
+    """Applies a Python function."""
+
+    def __init__(self, py_fn: Callable[[Any], Any], name: str | None = None) -> None:
+        if not callable(py_fn):
+            raise TypeError(f"InputTransform needs a function, not {py_fn!r:.60}")
+        self.py_fn = py_fn
+        super().__init__((), PY, PY, name)
+
+    def _compile(self, program: "Program") -> Closure:
+        function = self.py_fn
+        return lambda _, x: function(x)
+
+    def _title(self) -> str:
+        return self.name or f"InputTransform({getattr(self.py_fn, '__name__', '...')})"
+
+
+class _OneHot(Block):
+    def __init__(self, size: int, dtype: Any, name: str | None) -> None:
+        self._type = TensorType([size], dtype)
+        super().__init__((), PY, self._type, name)
+
+    def _index(self, x: Any) -> int:
+        """Where the 1 goes. Outside the vector, nowhere."""
+        raise NotImplementedError
+
+    def _compile(self, program: "Program") -> Closure:
+        kernel = Kernel(partial(_one_hot, program, self._type), self._type, is_source=True)
+        step, index = (
+            program.step((_OneHot, self._type), "OneHot", kernel, _INDEX),
+            row_type(_INDEX),
+        )
+        return lambda run, x: run.call(step, [run.constant(index, self._index(x))])[0]
+
+
+def _one_hot(program: "Program", result: TensorType, index: torch.Tensor) -> list[torch.Tensor]:
+    hot = index[:, None] == torch.arange(result.size, device=index.device)
+    return [hot.to(row_type(result, program.floats).dtype)]
+
+
+class OneHot(_OneHot):
+    """An integer from `start` up to `stop`, or from 0 up to `start`, as a one-hot vector."""
+
+    def __init__(
+        self, start: int, stop: int | None = None, dtype: Any = "float32", name: str | None = None
+    ) -> None:
+        self._range = range(start) if stop is None else range(start, stop)
+        if not self._range:
+            raise IndexError(f"OneHot needs at least one class, and {self._range} has none")
+        super().__init__(len(self._range), dtype, name)
+
+    def _index(self, x: Any) -> int:
+        number = operator.index(x) if isinstance(x, np.integer) else x
+        if number not in self._range:
+            raise KeyError(f"{x!r:.60} is not in {self._range}")
+        return self._range.index(number)
+
+
+class OneHotFromList(_OneHot):
+    """One of `elements` as a one-hot vector. Unless `strict`, anything else gives zeros."""
+
+    def __init__(
+        self,
+        elements: Iterable[Hashable],
+        dtype: Any = "float32",
+        strict: bool = True,
+        name: str | None = None,
+    ) -> None:
+        elements = list(elements)
+        self._places, self._strict = {x: i for i, x in enumerate(elements)}, strict
+        if len(self._places) < len(elements):
+            raise AssertionError(f"OneHotFromList has repeated elements: {elements!r:.80}")
+        super().__init__(len(elements), dtype, name)
+
+    def _index(self, x: Any) -> int:
+        return self._places[x] if self._strict else self._places.get(x, -1)

@@ -1,0 +1,255 @@
+"""Functions of batch tensors that own graph variables, which all their uses share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import treefold.graph as tf
+from treefold._blocks.block import CONVERTERS, Piped
+from treefold._blocks.inference import IOBase, Port
+from treefold._blocks.tensors import Function
+from treefold._blocks.types import TensorType
+from treefold.graph._convert import convert
+from treefold.graph._scopes import VariableScope
+
+
+def create_variable_scope(name: str) -> VariableScope:
+    """A new scope under the current one. Its name is made unique unless it ends in a slash."""
+    if not isinstance(name, str):
+        raise TypeError(f"a name must be a string, not {name!r:.60}")
+    if not name:
+        raise ValueError("a variable scope needs a name")
+    with tf.variable_scope(name[:-1] if name.endswith("/") else None, name) as scope:
+        return scope
+
+
+class Layer(IOBase, Piped):
+    """The base of layers. A subclass defines `__call__`, on batch tensors."""
+
+    def __init__(
+        self, input_type: Any = None, output_type: Any = None, name_or_scope: Any = None
+    ) -> None:
+        scope = type(self).__name__ if name_or_scope is None else name_or_scope
+        super().__init__(input_type, output_type, getattr(scope, "name", scope))
+        is_scope = isinstance(scope, VariableScope)
+        self.variable_scope: Any = scope if is_scope else create_variable_scope(scope)
+        self._graph = tf.get_default_graph()
+
+    def __call__(self, *inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<td.{type(self).__name__} {self.name!r}>"
+
+
+CONVERTERS.append(lambda x: Function(x) if isinstance(x, Layer) else None)
+
+
+class TensorLayer(Layer):
+    """A layer from one tensor to one, whose type is fixed at its first use."""
+
+    _variables: dict[str, tf.Variable] | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        with self._graph.as_default():
+            (x,) = map(convert, inputs)
+            if not x.shape[1:].is_fully_defined():
+                raise TypeError(f"{self.name} needs known sizes after the batch axis, not {x!r}")
+            self.set_input_type(TensorType(x.shape.as_list()[1:], x.dtype))
+            self.create_variables()
+            with tf.variable_scope(self.variable_scope):
+                return self._apply(x)
+
+    def create_variables(self) -> None:
+        """Create the variables now, which takes a known input type."""
+        if self.input_type is None:
+            raise TypeError(f"{self.name} needs its input type to create its variables")
+        if self._variables is None:
+            with self._graph.as_default(), tf.variable_scope(self.variable_scope):
+                self._variables = self._create()
+
+    def _create(self) -> dict[str, tf.Variable]:
+        return {}
+
+    def _apply(self, x: tf.Tensor) -> Any:
+        raise NotImplementedError
+
+    def _variable(self, name: str) -> tf.Variable:
+        if name not in (self._variables or {}):
+            raise RuntimeError(
+                f"{self.name} has no {name} until it is called or compiled with them"
+            )
+        return (self._variables or {})[name]
+
+
+def _weights(shape: list[int], dtype: str, initializer: Any, trainable: bool = True) -> tf.Variable:
+    if callable(initializer):
+        return tf.get_variable("weights", shape, dtype, initializer, trainable=trainable)
+    return tf.get_variable(
+        "weights", None, dtype, _fitting(initializer, shape), trainable=trainable
+    )
+
+
+def _fitting(initializer: Any, shape: list[int]) -> Any:
+    found = tf.TensorShape(getattr(initializer, "shape", None) or np.shape(initializer))
+    if not callable(initializer) and not found.is_compatible_with(shape):
+        raise ValueError(f"the weights have shape {shape}, and their initializer {found}")
+    return initializer
+
+
+_GAINS: dict[Any, float] = {
+    **dict.fromkeys([tf.nn.relu, tf.nn.relu6, torch.relu, torch.nn.functional.relu], 1.43),
+    **dict.fromkeys([tf.tanh, torch.tanh], 1.15),
+    None: 1.0,
+}
+
+
+class FC(TensorLayer):
+    """`activation(x @ weights + bias)` on vectors, with ReLU by default.
+
+    Args:
+        initializer: For the weights: an initializer or an array. The default suits the activation.
+        input_keep_prob, output_keep_prob: Dropout, as numbers or scalar tensors.
+        normalization_fn: Applied before the activation, if there is one.
+        weight_norm: Use each column of the weights at unit length, times a learned scale.
+    """
+
+    def __init__(
+        self,
+        num_units_out: int,
+        activation: Callable[[Any], Any] | None = tf.nn.relu,
+        initializer: Any = None,
+        input_keep_prob: Any = None,
+        output_keep_prob: Any = None,
+        normalization_fn: Callable[[Any], Any] | None = None,
+        weight_norm: bool = False,
+        name: str | None = None,
+    ) -> None:
+        (self.output_size,) = TensorType([num_units_out]).shape
+        if initializer is None and activation in _GAINS:
+            initializer = tf.uniform_unit_scaling_initializer(_GAINS[activation])
+        elif initializer is None:
+            initializer = tf.truncated_normal_initializer(stddev=0.01)
+        self._activation, self._normalization = activation, normalization_fn
+        self._initializer, self._weight_norm = initializer, weight_norm
+        self._keep = input_keep_prob, output_keep_prob
+        super().__init__(name_or_scope=f"FC_{num_units_out}" if name is None else name)
+
+    @property
+    def weights(self) -> tf.Variable:
+        return self._variable("weights")
+
+    @property
+    def bias(self) -> tf.Variable:
+        return self._variable("bias")
+
+    @property
+    def scales(self) -> tf.Variable:
+        return self._variable("scales")
+
+    def _infer(self) -> None:
+        for port in (self._in, self._out):
+            if found := port.type:
+                if not (
+                    isinstance(found, TensorType) and found.ndim == 1 and "float" in found.dtype
+                ):
+                    port.refuse("a vector of floats")
+                self._out.set(TensorType([self.output_size], found.dtype), Port(self, "gives"))
+
+    def _assume(self) -> None:
+        self._out.set(self._out.type or self.output_size)
+
+    def _create(self) -> dict[str, tf.Variable]:
+        size, dtype = self.output_size, self.input_type.dtype
+        variables = {"weights": _weights([self.input_type.size, size], dtype, self._initializer)}
+        variables["bias"] = tf.get_variable("bias", [size], dtype, tf.zeros_initializer)
+        if self._weight_norm:
+            variables["scales"] = tf.get_variable("scales", [size], dtype, tf.ones_initializer)
+        return variables
+
+    def _apply(self, x: tf.Tensor) -> Any:
+        y = _dropout(x, self._keep[0]) @ self.weights
+        if self._weight_norm:
+            y *= self.scales / tf.sqrt(tf.maximum(tf.reduce_sum(tf.square(self.weights), 0), 1e-12))
+        y += self.bias
+        if self._activation is not None:
+            y = self._activation(y if self._normalization is None else self._normalization(y))
+        return _dropout(y, self._keep[1])
+
+
+def _dropout(x: Any, keep: Any) -> Any:
+    return x if keep is None else tf.nn.dropout(x, keep)
+
+
+class Embedding(TensorLayer):
+    """Row `abs(x) % num_buckets` of a table, or without `mod_inputs` row `x`."""
+
+    def __init__(
+        self,
+        num_buckets: int,
+        num_units_out: int,
+        initializer: Any = None,
+        name: str | None = None,
+        trainable: bool = True,
+        mod_inputs: bool = True,
+    ) -> None:
+        self.num_buckets, self.num_units_out = TensorType([num_buckets, num_units_out]).shape
+        if initializer is None:
+            initializer = tf.uniform_unit_scaling_initializer()
+        elif not callable(initializer):
+            _fitting(initializer, [num_buckets, num_units_out])
+            if "float32" not in str(getattr(initializer, "dtype", "float32")):
+                raise ValueError(f"an Embedding's table is float32, not {initializer.dtype}")
+        self._initializer, self._trainable, self._wraps = initializer, trainable, mod_inputs
+        name = f"Embedding_{num_buckets}_{num_units_out}" if name is None else name
+        super().__init__(None, self.num_units_out, name)
+
+    @property
+    def weights(self) -> tf.Variable:
+        return self._variable("weights")
+
+    def _infer(self) -> None:
+        found = self.input_type
+        if found and not (
+            isinstance(found, TensorType) and not found.ndim and "int" in found.dtype
+        ):
+            self._in.refuse("an integer scalar")
+
+    def _create(self) -> dict[str, tf.Variable]:
+        shape = [self.num_buckets, self.num_units_out]
+        return {"weights": _weights(shape, "float32", self._initializer, self._trainable)}
+
+    def _apply(self, x: tf.Tensor) -> Any:
+        ids = tf.cast(x, tf.int64)
+        return tf.gather(self.weights, abs(ids) % self.num_buckets if self._wraps else ids)
+
+
+class ScopedLayer(Layer):
+    """Calls `layer_fn(*inputs, scope=...)`, such as an RNN cell, with one set of variables."""
+
+    def __init__(self, layer_fn: Callable[..., Any], name_or_scope: Any = None) -> None:
+        if not callable(layer_fn):
+            raise TypeError(f"ScopedLayer needs a function or cell, not {layer_fn!r:.60}")
+        self._function: Any = layer_fn
+        self._was_called = False
+        own = getattr(layer_fn, "__name__", type(layer_fn).__name__).strip("<>")
+        is_cell = isinstance(layer_fn, tf.contrib.rnn.RNNCell)
+        sizes = (self.output_size, self.state_size) if is_cell else None
+        super().__init__(None, sizes, own if name_or_scope is None else name_or_scope)
+
+    @property
+    def state_size(self) -> Any:
+        return self._function.state_size
+
+    @property
+    def output_size(self) -> Any:
+        return self._function.output_size
+
+    def __call__(self, *inputs: Any) -> Any:
+        with self._graph.as_default():
+            with tf.variable_scope(self.variable_scope, reuse=self._was_called) as scope:
+                result = self._function(*inputs, scope=scope)
+            self._was_called = True
+            return result

@@ -1,0 +1,57 @@
+"""Collect tensors from anywhere in a model."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from treefold._blocks.block import Block, Closure
+from treefold._blocks.run import Run
+from treefold._blocks.types import PY, VOID, TensorType, TupleType
+
+if TYPE_CHECKING:
+    from treefold._blocks.program import Program
+
+
+class Metric(Block):
+    """Appends a tensor, or a tensor and its Python label, to the metric of this name.
+
+    The order is that of evaluating the examples one after another.
+    """
+
+    def __init__(self, metric_name: str) -> None:
+        self.metric_name = metric_name
+        super().__init__((), None, VOID, str(metric_name))
+
+    @property
+    def labelled(self) -> bool:
+        return isinstance(self.input_type, TupleType)
+
+    def _infer(self) -> None:
+        if found := self.input_type:
+            tensor, label = self._in.items(2) if self.labelled else (found, PY)
+            if not isinstance(tensor, TensorType) or label != PY:
+                self._in.refuse("a tensor, or a tensor and a Python label")
+
+    def _compile(self, program: "Program") -> Closure:
+        name = self.metric_name
+
+        def with_label(run: Run, pair: Any) -> None:
+            run.metrics[name].append(pair[0])
+            run.labels[name].append(pair[1])
+
+        return with_label if self.labelled else lambda run, x: run.metrics[name].append(x)
+
+    def _title(self) -> str:
+        return f"Metric({self.metric_name!r})"
+
+
+def metric_types(blocks: Iterable[Block]) -> dict[str, TensorType]:
+    """The type of each metric, by sorted name."""
+    found: dict[str, tuple[TensorType, Metric]] = {}
+    for block in blocks:
+        if isinstance(block, Metric):
+            own = next(block.input_type.terminal_types())
+            first, other = found.setdefault(block.metric_name, (own, block))
+            if first != own:
+                claims = "".join(f"\n  {x._in.claim(own)}" for x in (other, block))
+                raise TypeError(f"one metric has two types:{claims}")
+    return {name: found[name][0] for name in sorted(found)}

@@ -1,0 +1,241 @@
+"""Compile a block once: settle its types, find its weights, and turn it into closures."""
+
+import re
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from treefold._autobatch.context import context
+from treefold._autobatch.model import apart, autobatch
+from treefold._autobatch.operation import batched
+from treefold._autobatch.structure import leaves
+from treefold._blocks.block import Block, Closure, walk
+from treefold._blocks.choice import Branching
+from treefold._blocks.inference import IOBase, transaction
+from treefold._blocks.kernels import Kernel
+from treefold._blocks.metrics import Metric, metric_types
+from treefold._blocks.run import MeasuredRun, Run, Step
+from treefold._blocks.tensors import Function
+from treefold._blocks.trail import explain
+from treefold._blocks.types import PY, VOID, ResultType, SequenceType, TensorType, TupleType
+from treefold._engine.mode import TRAINING
+from treefold.graph import _foreign, _run
+from treefold.graph._plan import Plan
+
+Outside = tuple[_run.Run, _foreign.Values]
+
+
+class Recorded(NamedTuple):
+    """What one example gives."""
+
+    output: Any
+    metrics: dict[str, list[Any]]
+    labels: dict[str, list[Any]]
+
+
+def settle_types(root: Block, input_type: ResultType) -> list[Block]:
+    """Give every block both its types, and return them all."""
+    blocks, kernels = list(walk(root)), {}  # type: ignore[var-annotated]
+    with transaction():
+        for block in blocks:
+            block._prepare()
+        if root.input_type != VOID:
+            root.set_input_type(input_type)
+
+        def unknown() -> list[Block]:
+            return [block for block in blocks if not (block._in.type and block._out.type)]
+
+        before = None
+        while before != (before := len(unknown())):
+            for block in blocks:
+                block._resolve(kernels)
+            for block in unknown() if before == len(unknown()) else ():
+                block._assume()
+        if missing := unknown():
+            block = next((x for x in missing if not x._children), missing[0])
+            side = "output" if block.input_type else "input"
+            raise TypeError(
+                f"the {side} type of {block._title()}, made at {block._made_at}, cannot be "
+                "inferred. Declare it with set_input_type, set_output_type "
+                "or the arguments of a ForwardDeclaration."
+            )
+    return blocks
+
+
+class Program(nn.Module):
+    """A compiled block, as a module for one example.
+
+    Its `layers` and `variables` are numbered in the order the block uses them, so their names do
+    not depend on what else was built.
+    """
+
+    root: Block
+    wirings: int
+    metrics: dict[str, TensorType]
+    max_depth: int | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers, self.variables = nn.ModuleList(), nn.ParameterDict()
+        self.floats, self.max_depth = torch.float32, None
+        self._steps: dict[Hashable, Step] = {}
+        self._store = _foreign.OwnStore()
+
+    def build(self, root: Block, input_type: ResultType = PY) -> Self:
+        with apart():
+            blocks = settle_types(root, input_type)
+            vars(self).update(root=root, wirings=Block.wirings, metrics=metric_types(blocks))
+            self.branches = any(isinstance(block, Branching) for block in blocks)
+            self.labelled = any(isinstance(block, Metric) and block.labelled for block in blocks)
+            self._closure  # noqa: B018
+            kernels = [step.kernel for step in self._steps.values()]
+            traced = [x.compute for x in kernels if isinstance(x.compute, _foreign.Traced)]
+            self.graph_tensors = list(dict.fromkeys(x for each in traced for x in each.outside))
+            if len({x.graph for x in self.graph_tensors}) > 1:
+                raise ValueError("the block's layers and tensors belong to different graphs")
+            self._plan = Plan(self.graph_tensors, [])
+            self._register(kernels)
+        return self
+
+    def _register(self, kernels: list[Kernel]) -> None:
+        modules = {id(x): x for kernel in kernels for x in kernel.modules}
+        self.layers.extend(modules.values())
+        seen = set(map(id, self.parameters()))
+        loose = {id(x): x for kernel in kernels for x in kernel.parameters if id(x) not in seen}
+        self.loose_parameters = list(loose.values())
+        for kernel in kernels:
+            variables = _foreign.variables_behind(getattr(kernel.compute, "outside", []))
+            named = [(x.op.name, _foreign.parameter_of(x)) for x in variables]
+            for name, weight in named + [("parameter", x) for x in kernel.parameters]:
+                if id(weight) not in seen and isinstance(weight, nn.Parameter):
+                    seen.add(id(weight))
+                    name = re.sub(r".*/|_\d+$|\.", "", name)
+                    self.variables[f"{len(self.variables)}_{name}"] = weight
+
+    @cached_property
+    def _closure(self) -> Closure:
+        self._closures: dict[Block, Closure] = {}
+        self._later: list[tuple[Block, list[Closure]]] = []
+        closure = self.closure(self.root)
+        for block, place in self._later:
+            place.append(self.closure(block))
+        del self._closures, self._later
+        return closure
+
+    def closure(self, block: Block) -> Closure:
+        if block not in self._closures:
+            self._closures[block] = block._compile(self)
+        return self._closures[block]
+
+    def later(self, block: Block) -> list[Closure]:
+        """A list that will hold the closure of a block, which may be the one being compiled."""
+        self._later.append((block, []))
+        return self._later[-1][1]
+
+    def step(self, key: Hashable, title: str, kernel: Kernel, input_type: ResultType) -> Step:
+        """The one operation for all blocks with this key. Weaves and reports use its title."""
+        if key not in self._steps:
+            self._steps[key] = Step(self, kernel, input_type)
+            name = title = title.replace(".", "_")
+            while hasattr(self, name):
+                name = f"{title}_{int(name.removeprefix(title)[1:] or 0) + 1}"
+            vars(self)[name] = batched(self._steps[key])
+        return self._steps[key]
+
+    def outside(self) -> Outside:
+        """The values of `graph_tensors` in this batch: a session's, or else the model's own."""
+        scratch = {} if context.scratch is None else context.scratch
+        if self not in scratch:
+            with TRAINING.entered():
+                values = self._plan(run := _run.Run(self._store))
+            scratch[self] = run, dict(zip(self.graph_tensors, values, strict=True))
+        found: Outside = scratch[self]
+        return found
+
+    def record(self, *inputs: Any) -> Recorded:
+        """Record one example of a batch, whose values stay bare numbers until it ends."""
+        example = inputs[0] if len(inputs) == 1 else inputs
+        if not context.recorder:
+            alone: Recorded = autobatch(self.record, stack=False, max_rows=1)([example])[0]
+            return alone
+        context.recorder.pins += 1
+        if self.max_depth is None:
+            return self.apply_to(Run(context.recorder), example)
+        recorded = self.apply_to(run := MeasuredRun(context.recorder), example)
+        if run.depth > self.max_depth:
+            raise AssertionError(
+                f"the example needs depth {run.depth}, and max_depth is {self.max_depth}"
+            )
+        return recorded
+
+    def apply_to(self, run: Run, value: Any) -> Recorded:
+        try:
+            return Recorded(self._closure(run, value), dict(run.metrics), dict(run.labels))
+        except Exception as error:
+            if error is not run.recorder.evaluation.failure:  # which may be another example's
+                explain(error, self.root)
+            raise
+
+    def forward(self, value: Any) -> Any:
+        """The block's result for one example; with metrics, that and a list for each."""
+        if not (recorder := context.recorder):
+            return autobatch(self, stack=False)([value])[0]
+        run = Run(recorder)
+        recorder.pins += 1
+        try:
+            value = on_tensors(self.root.input_type, run.take, value)
+            output, metrics, _ = self.apply_to(run, value)
+        finally:
+            recorder.pins -= 1
+        output = on_tensors(self.root.output_type, lambda _, x: run.give(x), output)
+        lists = {name: list(map(run.give, metrics.get(name, ()))) for name in self.metrics}
+        return (output, lists) if lists else output
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.floats = fn(torch.empty(0, dtype=self.floats)).dtype
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: x for name, x in vars(self).items() if name != "_closure"}
+        return state | {"_store": _foreign.OwnStore()}
+
+
+def on_tensors(found: ResultType, function: Callable[[Any, Any], Any], value: Any) -> Any:
+    """Replace each tensor in a value by `function(type, tensor)`."""
+    return found._map(lambda kind, x: x if kind == PY else function(kind, x), value)
+
+
+def program_for(block: Block, value: Any = None) -> Program:
+    """The block's own program. An undeclared input type is taken from the value."""
+    if block._program is None or block._program.wirings != Block.wirings:
+        block._program = Program().build(block, block.input_type or _type_of(value))
+    return block._program
+
+
+def _type_of(value: Any) -> ResultType:
+    if isinstance(value, Tensor):
+        usual = context.recorder and value.dtype is context.recorder.setting.dtype
+        return TensorType(value.shape, "float32" if usual else value.dtype)
+    if not isinstance(value, list | tuple) or not any(map(torch.is_tensor, leaves(value))):
+        return PY
+    if isinstance(value, list):
+        return SequenceType(_type_of(value[0]))
+    return TupleType(map(_type_of, value))
+
+
+def weights_of(block: Block) -> nn.Module:
+    """A module with a block's weights, for the module that holds the block."""
+    try:
+        return program_for(block)
+    except TypeError as error:
+        functions = [x.tf_fn for x in walk(block) if isinstance(x, Function)]
+        if block.input_type or any(isinstance(x, IOBase) for x in functions):
+            error.add_note("A block needs its input type to have weights: use set_input_type.")
+            raise
+    early = Program()  # the block takes tensors of a type that its first call will tell
+    early.layers.extend({id(x): x for x in functions if isinstance(x, nn.Module)}.values())
+    return early

@@ -1,0 +1,87 @@
+"""Blocks that refer to themselves, to any depth."""
+
+from typing import TYPE_CHECKING, Any
+
+from treefold._autobatch.pausing import fork, is_deep
+from treefold._blocks.block import Block, Closure, convert_to_block
+from treefold._blocks.inference import IOBase, on_failure, tie, transaction
+from treefold._blocks.run import Run
+from treefold._blocks.trail import blame
+
+if TYPE_CHECKING:
+    from treefold._blocks.program import Program
+
+_LOOK_EVERY = 8  # levels, at how deep Python's stack is
+_CALLS_PER_LEVEL = 4  # what a level counts as towards `max_calls`, for its frames' memory
+
+
+class ForwardDeclaration(IOBase):
+    """A block that is defined later. Calling it gives a reference; `resolve_to` defines it."""
+
+    def __init__(
+        self, input_type: Any = None, output_type: Any = None, name: str | None = None
+    ) -> None:
+        super().__init__(input_type, output_type, name)
+        self._target: list[Block] = []
+
+    def __call__(self) -> Block:
+        if self._target:
+            raise ValueError("this declaration is resolved already, so use the block itself")
+        return _Reference(self)
+
+    def resolve_to(self, target_block: Any) -> None:
+        if self._target:
+            raise ValueError("this declaration is resolved already")
+        with transaction():
+            self._target.append(convert_to_block(target_block))
+            on_failure(self._target.clear)
+            self._listen(*self._target)
+
+    def _infer(self) -> None:
+        for target in self._target:
+            tie(self._in, target._in)
+            tie(self._out, target._out)
+
+
+class _Reference(Block):
+    def __init__(self, declaration: ForwardDeclaration) -> None:
+        self._declaration = declaration
+        super().__init__(name=declaration.name)
+        self._children = declaration._target
+        self._listen(declaration)
+
+    def _infer(self) -> None:
+        tie(self._declaration._in, self._in)
+        tie(self._declaration._out, self._out)
+
+    def _prepare(self) -> None:
+        if not self._children:
+            raise TypeError(
+                f"the ForwardDeclaration made at {self._declaration._made_at} was never resolved"
+            )
+
+    def _compile(self, program: "Program") -> Closure:
+        target = program.later(self._children[0])
+
+        def reference(run: Run, x: Any) -> Any:
+            nesting = run.nesting = run.nesting + 1
+            try:
+                if nesting % _LOOK_EVERY or not is_deep():
+                    return target[0](run, x)
+                _require_end(run)
+                return fork(lambda x: target[0](run, x), [x])[0]  # which goes on in a fresh stack
+            except Exception as error:
+                blame(error, self._children[0])
+                raise
+            finally:
+                run.nesting = nesting - 1
+
+        return reference
+
+
+def _require_end(run: Run) -> None:
+    if run.nesting > (limit := run.recorder.max_calls // _CALLS_PER_LEVEL):
+        raise RecursionError(
+            f"an example is nested more than {limit:,} deep. Does it contain itself? "
+            "If not, give the model a higher max_calls, or None."
+        )

@@ -1,0 +1,241 @@
+"""Blocks that make and compute tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import treefold.graph as tf
+from treefold._autobatch.directory import identity
+from treefold._autobatch.operation import Operation
+from treefold._blocks.block import CONVERTERS, Block, Closure
+from treefold._blocks.inference import IOBase, Port, tie
+from treefold._blocks.kernels import Kernel, find_kernel
+from treefold._blocks.run import Run, Step, row_type
+from treefold._blocks.types import (
+    VOID,
+    ResultType,
+    SequenceType,
+    TensorType,
+    TupleType,
+    VoidType,
+    holds_only_tensors,
+    parts_of,
+)
+from treefold.graph._foreign import Traced
+
+if TYPE_CHECKING:
+    from treefold._blocks.program import Program
+
+_ANY = TensorType((), "int64")
+_TENSORS = tf.Tensor | tf.Variable | np.ndarray | torch.Tensor
+
+
+def calling(step: Step, input_type: ResultType) -> Closure:
+    """A closure that records a call, taking tuples apart and putting them together again."""
+    flatten, rebuild = _flattener(input_type), _rebuilder(step.kernel.output_type)
+    return lambda run, x: rebuild(run.call(step, flatten(x)))
+
+
+def _flattener(found: ResultType) -> Callable[[Any], Any]:
+    if not isinstance(found, TupleType):
+        return lambda x: (x,)
+    if all(isinstance(item, TensorType) for item in found):
+        return tuple
+    if all(isinstance(item, TupleType) and _flattener(item) is tuple for item in found):
+        return lambda x: sum(x, ())
+    parts = list(map(_flattener, found))
+    return lambda x: [y for part, item in zip(parts, x, strict=True) for y in part(item)]
+
+
+def _rebuilder(found: ResultType) -> Callable[[Any], Any]:
+    if not isinstance(found, TupleType):
+        return itemgetter(0)
+    if all(isinstance(item, TensorType) for item in found):
+        return tuple
+    return lambda values: found.unflatten(values, None)
+
+
+class Function(Block):
+    """Applies a function of batch tensors, whose rows are independent calls.
+
+    A tuple is spread into its arguments. It may be a module, a layer, or a function that uses
+    torch or `treefold.graph`.
+    """
+
+    def __init__(
+        self, tf_fn: Callable[..., Any], name: str | None = None, infer_output_type: bool = True
+    ) -> None:
+        if not callable(tf_fn) or isinstance(tf_fn, Block):
+            raise TypeError(f"Function needs a function, module or layer, not {tf_fn!r:.60}")
+        self.tf_fn = tf_fn.callee.function if isinstance(tf_fn, Operation) else tf_fn
+        self._infers, self._layer = infer_output_type, tf_fn if isinstance(tf_fn, IOBase) else None
+        self._kernel: Kernel | None = None
+        super().__init__(name=name)
+        self._listen(*[self._layer] if self._layer else [])
+
+    def _infer(self) -> None:
+        if self._layer:
+            tie(self._layer._in, self._in)
+            tie(self._layer._out, self._out)
+        for port in (self._in, self._out):
+            if port.type and not holds_only_tensors(port.type):
+                port.refuse("tensors, alone or in tuples")
+
+    def _assume(self) -> None:
+        if self._layer:
+            self._layer._assume()
+
+    def _resolve(self, kernels: dict[Any, Any]) -> None:
+        if not self.input_type or not (self._infers or self._out.type):
+            return
+        key = identity(self.tf_fn), self.input_type
+        if self._kernel is None or self._kernel_input != self.input_type:
+            declared = None if self._infers else self._out.type
+            try:
+                self._kernel = kernels.get(key) or find_kernel(
+                    self.tf_fn, self.input_type, declared
+                )
+            except Exception as error:
+                error.add_note(f"  block:     {self._in.claim(self.input_type)}")
+                raise
+            self._kernel_input: ResultType = self.input_type
+        # A function that makes variables makes its own for each block, unless it is a layer.
+        if self._layer or not getattr(self._kernel.compute, "made_variables", False):
+            self._kernel = kernels.setdefault(key, self._kernel)
+        result = Port(self, "returns")
+        self._out.set(self._kernel.output_type, None if self._out.type is None else result)
+
+    def _compile(self, program: "Program") -> Closure:
+        assert self._kernel is not None
+        step = program.step(self._kernel, self._label(), self._kernel, self.input_type)
+        return calling(step, self.input_type)
+
+    def _label(self) -> str:
+        if self._layer:
+            return self.name or self._layer._title()
+        own: str = getattr(self.tf_fn, "__name__", type(self.tf_fn).__name__)
+        return self.name or own.strip("<>")
+
+    def _title(self) -> str:
+        return self.name or f"Function({self._label()})"
+
+
+class Concat(Block):
+    """Joins a tuple of tensors along an axis. Scalars count as vectors of length 1."""
+
+    def __init__(self, concat_dim: int = 0, flatten: bool = False, name: str | None = None) -> None:
+        self._axis, self._flatten = concat_dim, flatten
+        super().__init__(name=name)
+
+    def _infer(self) -> None:
+        if not (found := self.input_type):
+            return
+        flat = isinstance(found, TupleType) and all(isinstance(x, TensorType) for x in found)
+        if isinstance(found, TensorType) or not (
+            holds_only_tensors(found) and (flat or self._flatten)
+        ):
+            self._in.refuse("a tuple of tensors, or with flatten=True nested ones")
+        items, axis = list(found.terminal_types()), self._axis
+        shapes = [list(x.shape or (1,)) for x in items]
+        if len({x.dtype for x in items}) > 1:
+            self._in.refuse("tensors of one dtype")
+        if not all(-len(shape) <= axis < len(shape) for shape in shapes):
+            self._in.refuse(f"tensors that have an axis {axis}")
+        size = sum(shape[axis] for shape in shapes)
+        for shape in shapes:
+            shape[axis] = size
+        if shapes.count(shapes[0]) < len(shapes):
+            self._in.refuse(f"tensors that differ only along axis {axis}")
+        self._out.set(TensorType(shapes[0], items[0].dtype))
+
+    def _compile(self, program: "Program") -> Closure:
+        kernel = Kernel(partial(_concat, self._axis + (self._axis >= 0)), self.output_type)
+        key = Concat, self._axis, self.input_type
+        return calling(program.step(key, self._title(), kernel, self.input_type), self.input_type)
+
+
+def _concat(axis: int, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    return [torch.cat([x if x.dim() > 1 else x[:, None] for x in tensors], axis)]
+
+
+class FromTensor(Block):
+    """A constant, or a tensor or variable, which is read at each run and gets gradients."""
+
+    def __init__(self, tensor: Any, name: str | None = None) -> None:
+        if not isinstance(tensor, _TENSORS):
+            raise TypeError(f"FromTensor needs a tensor, variable or array, not {tensor!r:.60}")
+        if not (shape := tf.TensorShape(tensor.shape)).is_fully_defined():
+            raise TypeError(f"FromTensor needs a known shape, and {tensor!r} has none")
+        self.tensor = tensor.copy() if isinstance(tensor, np.ndarray) else tensor
+        self._kernel: Kernel | None = None
+        super().__init__((), VOID, TensorType(shape.as_list(), tensor.dtype), name)
+
+    def _resolve(self, kernels: dict[Any, Any]) -> None:
+        x = self.tensor
+        if self._kernel or isinstance(x, np.ndarray):
+            return
+        if isinstance(x, torch.Tensor):
+            learned = [x] if isinstance(x, nn.Parameter) else []
+            self._kernel = Kernel(partial(_for_each, x), self.output_type, [], learned, True)
+            return
+        with x.graph.as_default():
+            traced = Traced(lambda rows: _graph_for_each(x, *rows), [(tf.int64, (None,))])
+        self._kernel = Kernel(traced, self.output_type, is_source=True)
+
+    def _compile(self, program: "Program") -> Closure:
+        if not self._kernel:
+            type, array = row_type(self.output_type), self.tensor
+            return once(lambda run: run.constant(type, array))
+        step, type = program.step(self._kernel, self._title(), self._kernel, _ANY), row_type(_ANY)
+        return once(lambda run: run.call(step, [run.constant(type, 0)])[0])
+
+
+def _for_each(x: torch.Tensor, rows: torch.Tensor) -> list[torch.Tensor]:
+    return [x.to(rows.device).expand(len(rows), *x.shape).contiguous()]
+
+
+def _graph_for_each(x: Any, rows: tf.Tensor) -> tf.Tensor:
+    return tf.tile(tf.expand_dims(x, 0), [tf.size(rows), *[1] * len(x.shape)])
+
+
+def once(make: Callable[[Run], Any]) -> Closure:
+    return lambda run, _: run.once(make)
+
+
+class Zeros(Block):
+    """Zeros for tensors, `[]` for sequences and None for Void, item by item for tuples."""
+
+    def __init__(self, output_type: Any, name: str | None = None) -> None:
+        super().__init__((), VOID, output_type, name)
+
+    def _infer(self) -> None:
+        require_zeros(self._out)
+
+    def _compile(self, program: "Program") -> Closure:
+        return zeros(self.output_type)
+
+
+def require_zeros(port: Port) -> None:
+    kinds = set(map(type, parts_of(port.type or VOID)))
+    if not kinds <= {TensorType, TupleType, SequenceType, VoidType}:
+        port.refuse("a type that has zeros: no Python object, no endless sequence")
+
+
+def zeros(whole: ResultType) -> Closure:
+    def make(found: ResultType, run: Run) -> Any:
+        if isinstance(found, TensorType):
+            return run.constant(row_type(found), np.zeros(found.shape, found.dtype))
+        if isinstance(found, TupleType):
+            return tuple(make(item, run) for item in found)
+        return None if found == VOID else []
+
+    return once(partial(make, whole))
+
+
+CONVERTERS.append(lambda x: FromTensor(x) if isinstance(x, _TENSORS) else None)
+CONVERTERS.append(lambda x: Function(x) if isinstance(x, nn.Module | Operation) else None)

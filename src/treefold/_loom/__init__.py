@@ -1,0 +1,1 @@
+"""Loom: hand-woven calls, recorded straight onto the engine's tape."""
