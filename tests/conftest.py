@@ -16,3 +16,9 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _same_random_state():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def options():
+    """Those of the models in property tests."""
+    return {}
