@@ -1,6 +1,7 @@
 """One compiled block as a torch module and as a node of a graph."""
 
 import copy
+import itertools
 import pickle
 
 import cloudpickle
@@ -191,3 +192,37 @@ def test_drop_path_makes_one_choice_for_a_whole_run():
     assert torch.equal(runs[:, 0], runs[:, 1]) and len(runs.unique(dim=0)) > 3
     net.drop_path = False
     assert torch.equal(model([[1, 2]]), model([[1, 2]]))
+
+
+def test_a_parameter_in_a_traced_function_stays_a_parameter():
+    w = nn.Parameter(torch.ones(1))
+    model = td.Compiler.create(td.Vector(1) >> td.Function(lambda x: tf.identity(x) * w))
+    model([[3]]).backward()
+    assert w.grad == 3 and [*model.parameters()] == [w]
+    with pytest.raises(TypeError, match="freeze"):
+        td.Compiler.create(td.Vector(1) >> td.Function(lambda x: tf.identity(x) * w.exp()))
+
+
+def test_weights_are_found_where_a_trial_cannot_reach_them():
+    table, layer = nn.Embedding(5, 2), nn.Linear(2, 2)
+    late = td.Function(lambda x: layer(table(x - 2)), infer_output_type=False).set_output_type(2)
+    assert len([*td.Compiler.create(td.Scalar("int64") >> late).parameters()]) == 3
+    assert len([*nn.ModuleList([td.Function(lambda x: layer(x))]).parameters()]) == 2
+
+
+def test_assigned_weights_are_used():
+    first, second = mixed(), mixed()
+    second.load_state_dict(first.state_dict(), assign=True)
+    assert_close(second(LISTS), first(LISTS))
+
+
+def test_look_alikes_keep_their_meaning(sess):
+    assert td.Map(td.Scalar()).eval(itertools.repeat(1, 2), tolist=True) == [1, 1]
+    one_hot = td.Compiler.create(td.OneHotFromList([1, 3], strict=False))
+    assert one_hot(torch.tensor([3])).tolist() == [[0, 1]]
+    with pytest.raises(TypeError, match="float32"):
+        td.Function(torch.neg).set_input_type("int64")(torch.tensor(0.5))
+    td.FC(3) >> (after := td.Identity())
+    assert after.input_type == td.TensorType([3])
+    normed = td.Compiler.create(td.Vector(1) >> nn.BatchNorm1d(1)).eval()
+    assert_close(in_session(normed, sess, [[2]]), normed([[2]]))

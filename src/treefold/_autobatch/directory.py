@@ -155,13 +155,13 @@ def _surroundings(root: Any) -> Iterator[tuple[str, Any]]:
         elif isinstance(x, functools.partial):
             queue += [(name, x.func), (f"{name}.args", x.args), *x.keywords.items()]
         elif isinstance(x, FunctionType) and x.__module__ == home:
-            queue += _variables(x)
+            queue += variables_of(x)
         elif isinstance(x, list | tuple | dict) and len(x) <= _MAX_TABLE:
             items = x.items() if isinstance(x, dict) else enumerate(x)
             queue += [(f"{name}.{key}", item) for key, item in items if callable(item)]
 
 
-def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             yield name, cell.cell_contents

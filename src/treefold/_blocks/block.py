@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from treefold._blocks.run import Run
 
 Closure = Callable[["Run", Any], Any]
-"""A compiled block. Tensors are `Stored` values, sequences lists, and endless ones `repeat`s."""
+"""A compiled block. Tensors are `Stored` values, sequences lists, and endless ones `Endless`."""
 CONVERTERS: list[Callable[[Any], "Block | None"]] = []
 
 
@@ -124,8 +124,8 @@ class Block(IOBase, Piped, nn.Module):
     def _compile(self, program: "Program") -> Closure:
         raise NotImplementedError
 
-    def _assuming(self) -> Iterator["Block"]:
-        return walk(self)
+    def _neighbours(self) -> list[IOBase]:
+        return [*self._listeners, *self._children]
 
     def _details(self) -> dict[str, Any]:
         return {}

@@ -1,5 +1,6 @@
 """Blocks that choose what to run: by the example, or by a computed value."""
 
+import operator
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,11 @@ class OneOf(Block):
         self._cases = dict(keyed_blocks(case_blocks))
         if not self._cases:
             raise ValueError("OneOf needs at least one case")
-        self._key = key_fn if isinstance(key_fn, Block) else InputTransform(key_fn)
+        self._key = (
+            InputTransform(key_fn)
+            if callable(key_fn) and not isinstance(key_fn, Block)
+            else convert_to_block(key_fn)
+        )
         self._before = [] if pre_block is None else [convert_to_block(pre_block)]
         super().__init__([self._key, *self._before, *self._cases.values()], name=name)
 
@@ -112,9 +117,7 @@ class While(Branching):
     def __init__(
         self, pred: Any, body: Any, max_iterations: int | None = None, name: str | None = None
     ) -> None:
-        if max_iterations is not None and not (
-            isinstance(max_iterations, int) and max_iterations >= 0
-        ):
+        if max_iterations is not None and operator.index(max_iterations) < 0:
             raise ValueError(f"max_iterations must be None or at least 0, not {max_iterations!r}")
         self._limit = max_iterations
         super().__init__(list(map(convert_to_block, (pred, body))), name=name)

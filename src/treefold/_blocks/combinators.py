@@ -1,6 +1,7 @@
 """Blocks that put others one after another, or side by side."""
 
 from collections import OrderedDict
+from collections.abc import ItemsView, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -47,16 +48,21 @@ def Pipe(*blocks: Any, name: str | None = None) -> Block:
     if len(stages) < 2:
         identity = Identity(name)
         return stages[0] if stages else identity
-    flat = [x for b in stages for x in (b._children if type(b) is _Pipe and not b.name else [b])]
-    return _Pipe(flat, name=name)
+    return _Pipe(stages, name)
 
 
 class _Pipe(Block):
+    def __init__(self, parts: list[Block], name: str | None) -> None:
+        self._parts = parts
+        super().__init__(parts, name=name)
+        # Flat, so that a long chain of `>>` does not run as deeply nested calls.
+        self._children = [x for b in parts for x in (b._children if type(b) is _Pipe else [b])]
+
     def _infer(self) -> None:
-        tie(self._children[0]._in, self._in)
-        for before, after in pairwise(self._children):
+        tie(self._parts[0]._in, self._in)
+        for before, after in pairwise(self._parts):
             tie(before._out, after._in)
-        tie(self._children[-1]._out, self._out)
+        tie(self._parts[-1]._out, self._out)
 
     def _compile(self, program: "Program") -> Closure:
         stages = [(i, program.closure(block)) for i, block in enumerate(self._children)]
@@ -110,6 +116,7 @@ class _AllOf(Block):
 
 def keyed_blocks(given: Any) -> list[tuple[Any, Block]]:
     """A dict, pairs or a tuple of blocks, as pairs of a key and a block."""
+    given = list(given) if isinstance(given, Iterator | ItemsView) else given
     if isinstance(given, dict | tuple):
         pairs = given.items() if isinstance(given, dict) else enumerate(given)
     elif isinstance(given, list) and all(
@@ -142,7 +149,7 @@ class Record(Block):
         if self.input_type:
             items = self._in.items(len(inputs))
             for port, place in zip(inputs, self._places(), strict=True):
-                port.set(items[place], self._in.origin)
+                port.set(PY if self.input_type == PY else items[place], self._in.origin)
         elif inputs and all(port.type == PY for port in inputs):
             self._in.set(PY)
         elif inputs and self._ordered and self._places() == list(range(len(inputs))):
@@ -151,9 +158,8 @@ class Record(Block):
 
     def _places(self) -> list[int]:
         """Where each child's input is in a tuple: at its key, or else in order."""
-        size = len(self._keys)
-        by_key = all(isinstance(key, int) and -size <= key < size for key in self._keys)
-        return self._keys if by_key else list(range(size))
+        by_key = all(isinstance(key, int) for key in self._keys)
+        return self._keys if by_key else list(range(len(self._keys)))
 
     def _position(self, key: Any) -> int:
         if key not in self._keys:

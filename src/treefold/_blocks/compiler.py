@@ -80,7 +80,7 @@ class Compiler(BlockModel):
 
         Args:
             max_depth: The longest chain of operations that an example may need.
-            loom_input_tensor: Another compiler's, to take its feed.
+            loom_input_tensor: That of a compiler of the same block, to take its feed.
             input_tensor: A tensor whose rows are the examples, in place of a feed.
             back_prop: False turns gradients off.
         """

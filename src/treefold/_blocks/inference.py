@@ -7,7 +7,7 @@ all of it is undone, so blocks that failed to fit together can still be used.
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn, Self
 
 from treefold._blocks.types import (
@@ -149,16 +149,11 @@ class IOBase:
 
     @property
     def input_type(self) -> Any:
-        return self._in.type
+        return self._in.type or self._assumed(self._in)
 
     @property
     def output_type(self) -> Any:
-        if self._out.type:
-            return self._out.type
-        with transaction(keep=False):
-            for part in self._assuming():
-                part._assume()
-            return self._out.type
+        return self._out.type or self._assumed(self._out)
 
     def set_input_type(self, input_type: Any) -> Self:
         self._in.set(input_type)
@@ -190,8 +185,22 @@ class IOBase:
     def _assume(self) -> None:
         """Set the output type that it has unless its input turns out to be unusual."""
 
-    def _assuming(self) -> Iterable["IOBase"]:
-        return [self]
+    def _assumed(self, port: Port) -> ResultType | None:
+        """What users see of a type that follows from assumptions. Inference itself waits."""
+        if _journal.undo is not None:
+            return None
+        connected, seen = [self], {self}
+        for part in connected:
+            connected += [x for x in part._neighbours() if x not in seen]
+            seen.update(part._neighbours())
+        with suppress(TypeError), transaction(keep=False):
+            for part in connected[::-1] + connected:
+                part._assume()
+            return port.type
+        return None
+
+    def _neighbours(self) -> list["IOBase"]:
+        return self._listeners
 
     def _title(self) -> str:
         return self.name or type(self).__name__.lstrip("_")

@@ -36,7 +36,7 @@ class Tensor(Block):
             if x.__class__ is plain and lowest <= x <= highest:
                 return run.constant(type, x)
             if isinstance(x, torch.Tensor) and x.shape == type.shape:
-                return run.take(self._type, x)
+                return run.take(self._type, x, cast=True)
             return run.constant(type, self._array(x, "float64" if is_float else dtype))
 
         return tensor

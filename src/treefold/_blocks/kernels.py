@@ -7,6 +7,7 @@ is traced once.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 import treefold.graph as tf
 from treefold._autobatch.context import INSIDE_OPERATION, switched
+from treefold._autobatch.directory import variables_of
 from treefold._autobatch.model import apart
 from treefold._autobatch.structure import leaves
+from treefold._blocks.block import Block
 from treefold._blocks.types import ResultType, TensorType, TupleType
 from treefold._engine.internals import versions
 from treefold._engine.mode import TRAINING
@@ -56,15 +59,24 @@ def find_kernel(
                 kernel = None
             except (AttributeError, TypeError, ValueError, RuntimeError) as error:
                 kernel = _trace_instead(function, input_type, declared, error)
-        modules = list(rehearsal.modules.values())
+        modules = [*rehearsal.modules.values(), *(kernel.modules if kernel else ())]
         if kernel is None:
             with rehearse(torch.device("cpu"), own) as rehearsal:
                 kernel = _trace(function, input_type, declared)
             modules += rehearsal.modules.values()
     inner = {id(child) for module in modules for child in module.children()}
     kernel.modules = list({id(x): x for x in modules if id(x) not in inner}.values())
-    kernel.parameters = list(spy.parameters.values())
+    kernel.parameters += spy.parameters.values()
     return kernel
+
+
+def named_by(function: Callable[..., Any]) -> tuple[list[nn.Module], list[nn.Parameter]]:
+    """The weights that a function's code names, for when it cannot be run to find them."""
+    if not isinstance(function, FunctionType):
+        return [function] if isinstance(function, nn.Module) else [], []
+    found = [x for name, x in variables_of(function) if name != "self" and not isinstance(x, Block)]
+    parameters = [x for x in found if isinstance(x, nn.Parameter)]
+    return [x for x in found if isinstance(x, nn.Module)], parameters
 
 
 def spread(function: Callable[..., Any], input_type: ResultType, tensors: Sequence[Any]) -> Any:
@@ -89,16 +101,18 @@ def _try(
             before = versions(trials[0])
             results = [spread(function, input_type, tensors) for tensors in trials]
             break
-        except (IndexError, RuntimeError, ValueError) as error:
-            if integer and (not declared or _wants_graph(error)):
+        except Exception as error:
+            if _wants_graph(error):
+                raise
+            if integer and not declared:
                 error.add_note(
                     "This was a trial on filler values, to find the Function's output type. "
-                    "To skip it, give infer_output_type=False and use set_output_type."
+                    "If it cannot take them, give infer_output_type=False and use set_output_type."
                 )
                 raise
     else:
         assert declared is not None
-        return Kernel(partial(_apply, function, input_type, True), declared)
+        return Kernel(partial(_apply, function, input_type, True), declared, *named_by(function))
     compute = partial(_apply, function, input_type, versions(trials[0]) != before)
     return Kernel(compute, declared or _type_of(results, _torch_shape))
 
@@ -116,8 +130,8 @@ def _fillers(function: Any, input_type: ResultType, rows: int, integer: int) -> 
 
 
 def _wants_graph(error: Exception) -> bool:
-    """Graph tensors have other methods, and take NumPy operands and negative steps."""
-    return isinstance(error, AttributeError) or any(
+    """Graph tensors have other methods, and take NumPy and list operands and negative steps."""
+    return isinstance(error, AttributeError | TypeError) or any(
         sign in str(error) for sign in ("numpy", "step must be greater")
     )
 

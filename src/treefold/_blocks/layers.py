@@ -1,5 +1,6 @@
 """Functions of batch tensors that own graph variables, which all their uses share."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -54,7 +55,9 @@ class TensorLayer(Layer):
 
     def __call__(self, *inputs: Any) -> Any:
         with self._graph.as_default():
-            (x,) = map(convert, inputs)
+            if len(inputs) != 1:
+                raise TypeError(f"{self.name} takes one tensor, not {len(inputs)}")
+            x = convert(inputs[0])
             if not x.shape[1:].is_fully_defined():
                 raise TypeError(f"{self.name} needs known sizes after the batch axis, not {x!r}")
             self.set_input_type(TensorType(x.shape.as_list()[1:], x.dtype))
@@ -233,7 +236,6 @@ class ScopedLayer(Layer):
         if not callable(layer_fn):
             raise TypeError(f"ScopedLayer needs a function or cell, not {layer_fn!r:.60}")
         self._function: Any = layer_fn
-        self._was_called = False
         own = getattr(layer_fn, "__name__", type(layer_fn).__name__).strip("<>")
         is_cell = isinstance(layer_fn, tf.contrib.rnn.RNNCell)
         sizes = (self.output_size, self.state_size) if is_cell else None
@@ -249,7 +251,7 @@ class ScopedLayer(Layer):
 
     def __call__(self, *inputs: Any) -> Any:
         with self._graph.as_default():
-            with tf.variable_scope(self.variable_scope, reuse=self._was_called) as scope:
+            with tf.variable_scope(self.variable_scope) as scope:
                 result = self._function(*inputs, scope=scope)
-            self._was_called = True
+            self.variable_scope = dataclasses.replace(self.variable_scope, reuse=True)
             return result

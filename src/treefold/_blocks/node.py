@@ -65,7 +65,7 @@ class Node:
     def _compute(self, run: Run, given: Any, values: Values) -> list[torch.Tensor]:
         model, program = self._model, self._model.module
         for x in self._borrowed:
-            if values[x].data_ptr() != x._variable._parameter.data_ptr():
+            if not x._is_number and values[x].data_ptr() != x._variable._parameter.data_ptr():
                 raise ValueError(f"{x.name} is a torch module's own weight, so it cannot be fed")
         examples = self.weaver.unpack(given) if self.examples is None else list(given)
         stacking = BlockModel(program, max_rows=model._max_rows, max_calls=model._max_calls)

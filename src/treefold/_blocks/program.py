@@ -15,10 +15,10 @@ from treefold._autobatch.structure import leaves
 from treefold._blocks.block import Block, Closure, walk
 from treefold._blocks.choice import Branching
 from treefold._blocks.inference import IOBase, transaction
-from treefold._blocks.kernels import Kernel
+from treefold._blocks.kernels import Kernel, named_by
 from treefold._blocks.metrics import Metric, metric_types
 from treefold._blocks.run import MeasuredRun, Run, Step
-from treefold._blocks.tensors import Function
+from treefold._blocks.tensors import FromTensor, Function
 from treefold._blocks.trail import explain
 from treefold._blocks.types import PY, VOID, ResultType, SequenceType, TensorType, TupleType
 from treefold._engine.mode import TRAINING
@@ -76,6 +76,7 @@ class Program(nn.Module):
     wirings: int
     metrics: dict[str, TensorType]
     max_depth: int | None
+    _keys: dict[str, Any]
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,17 +104,20 @@ class Program(nn.Module):
     def _register(self, kernels: list[Kernel]) -> None:
         modules = {id(x): x for kernel in kernels for x in kernel.modules}
         self.layers.extend(modules.values())
-        seen = set(map(id, self.parameters()))
+        seen, self._keys = set(map(id, self.parameters())), {}
         loose = {id(x): x for kernel in kernels for x in kernel.parameters if id(x) not in seen}
         self.loose_parameters = list(loose.values())
         for kernel in kernels:
             variables = _foreign.variables_behind(getattr(kernel.compute, "outside", []))
-            named = [(x.op.name, _foreign.parameter_of(x)) for x in variables]
-            for name, weight in named + [("parameter", x) for x in kernel.parameters]:
+            named: list[Any] = [(x.op.name, _foreign.parameter_of(x), x) for x in variables]
+            for name, weight, variable in named + [
+                ("parameter", x, None) for x in kernel.parameters
+            ]:
                 if id(weight) not in seen and isinstance(weight, nn.Parameter):
                     seen.add(id(weight))
                     name = re.sub(r".*/|_\d+$|\.", "", name)
-                    self.variables[f"{len(self.variables)}_{name}"] = weight
+                    self.variables[key := f"{len(self.variables)}_{name}"] = weight
+                    self._keys.update({key: variable} if variable is not None else {})
 
     @cached_property
     def _closure(self) -> Closure:
@@ -149,6 +153,8 @@ class Program(nn.Module):
         """The values of `graph_tensors` in this batch: a session's, or else the model's own."""
         scratch = {} if context.scratch is None else context.scratch
         if self not in scratch:
+            for key, variable in self._keys.items():  # as `assign=True` replaces them
+                variable._parameter = self.variables[key]
             with TRAINING.entered():
                 values = self._plan(run := _run.Run(self._store))
             scratch[self] = run, dict(zip(self.graph_tensors, values, strict=True))
@@ -158,6 +164,8 @@ class Program(nn.Module):
     def record(self, *inputs: Any) -> Recorded:
         """Record one example of a batch, whose values stay bare numbers until it ends."""
         example = inputs[0] if len(inputs) == 1 else inputs
+        if type(example) is Tensor and not example.requires_grad:
+            example = example.numpy(force=True)[()]  # a tensor would be a key by its identity
         if not context.recorder:
             alone: Recorded = autobatch(self.record, stack=False, max_rows=1)([example])[0]
             return alone
@@ -237,5 +245,9 @@ def weights_of(block: Block) -> nn.Module:
             error.add_note("A block needs its input type to have weights: use set_input_type.")
             raise
     early = Program()  # the block takes tensors of a type that its first call will tell
-    early.layers.extend({id(x): x for x in functions if isinstance(x, nn.Module)}.values())
+    kernels = [Kernel(len, VOID, *named_by(x)) for x in functions]  # type: ignore[arg-type]
+    sources = [x for x in walk(block) if isinstance(x, FromTensor)]
+    for source in sources:
+        source._resolve({})
+    early._register(kernels + [x._kernel for x in sources if x._kernel])
     return early

@@ -90,15 +90,18 @@ class Run:
         )
         return self._record(signature, values, lengths)[0]
 
-    def take(self, wanted: TensorType, x: Any) -> Stored:
+    def take(self, wanted: TensorType, x: Any, cast: bool = False) -> Stored:
         """A tensor from outside the program, with its gradient."""
         type = row_type(wanted, self._floats)
         if not isinstance(x, Tensor) or x.shape != type.shape:
             found = f"shape {list(x.shape)}" if isinstance(x, Tensor) else f"{x!r:.60}"
             raise TypeError(f"expected a tensor of {wanted}, not {found}")
-        x = x if x.dtype is type.dtype else x.to(type.dtype)
+        if x.dtype is not type.dtype and cast:
+            x = x.to(type.dtype)
+        elif x.dtype is not type.dtype and not (self._mode.autocast and x.is_floating_point()):
+            raise TypeError(f"expected a tensor of {wanted}, not one of {x.dtype}")
         if x.__class__ is Pending and not x.example.recorder.finished:
-            return Stored(type, own(x).value)
+            return Stored(x.row_type, own(x).value)
         return Stored(*self.recorder.constants.add(settle(x)))
 
     def give(self, x: Stored) -> Pending:

@@ -1,7 +1,6 @@
 """Blocks that pick from, or regroup, what they are given. They compute nothing."""
 
 import operator
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from treefold._blocks.block import Block, Closure
@@ -9,6 +8,7 @@ from treefold._blocks.run import row_type
 from treefold._blocks.types import (
     PY,
     BroadcastSequenceType,
+    Endless,
     SequenceType,
     TensorType,
     TupleType,
@@ -104,7 +104,7 @@ class Broadcast(Block):
             self._in.set(self._out.element(endless=True))
 
     def _compile(self, program: "Program") -> Closure:
-        return lambda _, x: repeat(x)
+        return lambda _, x: Endless(x)
 
 
 class Zip(Block):
@@ -125,8 +125,8 @@ class Zip(Block):
 
     def _compile(self, program: "Program") -> Closure:
         def zipped(_: Any, sequences: tuple[Any, ...]) -> Any:
-            if all(type(x) is repeat for x in sequences):
-                return repeat(tuple(map(next, sequences)))
+            if all(type(x) is Endless for x in sequences):
+                return Endless(tuple(map(next, sequences)))
             return list(zip(*sequences, strict=False))
 
         return zipped
@@ -150,5 +150,5 @@ class NGrams(Block):
     def _compile(self, program: "Program") -> Closure:
         n = self.n
         if not is_finite(self.input_type):
-            return lambda _, x: repeat((next(x),) * n)
+            return lambda _, x: Endless((next(x),) * n)
         return lambda _, x: list(zip(*[x[start:] for start in range(n)], strict=False))

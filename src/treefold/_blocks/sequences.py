@@ -1,6 +1,5 @@
 """Blocks that walk over a sequence."""
 
-from itertools import repeat
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -13,7 +12,14 @@ from treefold._blocks.run import Run
 from treefold._blocks.selection import Zip
 from treefold._blocks.tensors import Zeros, require_zeros, zeros
 from treefold._blocks.trail import blame
-from treefold._blocks.types import PY, VOID, BroadcastSequenceType, SequenceType, TensorType
+from treefold._blocks.types import (
+    PY,
+    VOID,
+    BroadcastSequenceType,
+    Endless,
+    SequenceType,
+    TensorType,
+)
 from treefold._engine.ragged import Ragged
 
 if TYPE_CHECKING:
@@ -26,7 +32,7 @@ def _blame_element(error: Exception, walker: Block, index: int) -> None:
 
 
 def _elements(x: Any) -> Any:
-    if type(x) is repeat:
+    if type(x) is Endless:
         raise TypeError("a broadcast sequence has no end; zip it with one that has")
     return iter(x)
 
@@ -51,7 +57,6 @@ class Map(Block):
 
     def _assume(self) -> None:
         if not self._out.type:
-            self.element_block.set_output_type(self.element_block.output_type)
             self._give()
 
     def _give(self) -> None:
@@ -61,10 +66,13 @@ class Map(Block):
 
     def _compile(self, program: "Program") -> Closure:
         each = program.closure(self.element_block)
+        endless = type(self.output_type) is not SequenceType
 
         def mapped(run: Run, x: Any) -> Any:
-            if type(x) is repeat:
-                return repeat(each(run, next(x)))
+            if type(x) is Endless:
+                if not endless:
+                    raise TypeError("a broadcast Python object has no end; zip it first")
+                return Endless(each(run, next(x)))
             results, elements = [], iter(x)
             try:
                 for element in elements:
@@ -165,7 +173,7 @@ class RNN(Block):
             cell._in.set((element, states[0]), self._in.origin)
         if cell._out.type:
             output, state = cell._out.items(2)
-            if state != states[0] if states else False:
+            if states and state != states[0]:
                 cell._out.refuse(f"an output and a state of {states[0]}")
             self._out.set((SequenceType(output), state))
 

@@ -23,6 +23,7 @@ from treefold._blocks.types import (
     TensorType,
     TupleType,
     VoidType,
+    convert_to_type,
     holds_only_tensors,
     parts_of,
 )
@@ -211,7 +212,7 @@ class Zeros(Block):
     """Zeros for tensors, `[]` for sequences and None for Void, item by item for tuples."""
 
     def __init__(self, output_type: Any, name: str | None = None) -> None:
-        super().__init__((), VOID, output_type, name)
+        super().__init__((), VOID, convert_to_type(output_type), name)
 
     def _infer(self) -> None:
         require_zeros(self._out)

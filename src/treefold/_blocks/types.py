@@ -157,11 +157,15 @@ class SequenceType(ResultType):
         return f"{type(self).__name__}({self.element_type})"
 
 
+class Endless(repeat):  # type: ignore[type-arg]
+    """The value of a broadcast sequence. A user's own `repeat` may have an end."""
+
+
 class BroadcastSequenceType(SequenceType):
     """One value, repeated without end."""
 
     def _map(self, fn: Callable[[Any, Any], Any], value: Any) -> Any:
-        return repeat(self.element_type._map(fn, next(iter(value))))
+        return Endless(self.element_type._map(fn, next(iter(value))))
 
 
 def convert_to_type(type_like: Any) -> ResultType:

@@ -80,6 +80,7 @@ class Loom:
                 for name, (_, op) in self._ops.items()
             ]
         )
+        self._likeness += repr(sorted(self._named))
         self._outputs: dict[TypeShape, tf.Tensor] = {}
         self._fed = loom_input_tensor
         if not dry_run:

@@ -76,14 +76,14 @@ class Weaver:
         if op_name not in self._loom._ops:
             raise NameError(f"the loom has no operation {op_name!r}")
         (number, op), woven = self._loom._ops[op_name], self._woven
-        kinds = list(map(self.get_type_shape, args))
+        kinds = list(map(self.get_type_shape, args := list(args)))
         if kinds != op.input_type_shapes:
             raise AssertionError(f"{op_name} takes {op.input_type_shapes}, not {kinds}")
         depth, limit = 1 + max(woven.depths[x] for x in args), self._loom._max_depth
         if limit is not None and depth > limit:
             raise AssertionError(f"this call of {op_name} is deeper than max_depth, {limit}")
         count = len(op.output_type_shapes)
-        first = woven.tape.add_call(number, 0, list(args), [], count)
+        first = woven.tape.add_call(number, 0, args, [], count)
         woven.kinds += op.output_type_shapes
         woven.depths += [depth] * count
         return list(range(first, first + count))

@@ -12,7 +12,7 @@ from treefold.graph._dims import insert, is_known, merge, product, show, with_ra
 from treefold.graph._dtypes import ALL, INDICES, DType, as_dtype, float32, int32, int64
 from treefold.graph._nest import flatten
 from treefold.graph._shapes import Dimension, TensorShape, as_dims
-from treefold.graph._tensor import Operand, Plain, Tensor
+from treefold.graph._tensor import OPERATORS, Operand, Plain, Tensor
 
 
 @builds
@@ -44,7 +44,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
 def to_array(value: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
     """A new array. Python's floats become float32, and its ints int32 if they fit."""
     if isinstance(value, torch.Tensor):
-        value = value.numpy(force=True)
+        value = without_gradient(value).numpy(force=True)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return np.array(value, (dtype or as_dtype(value.dtype)).name, order="C")
     value = _without_dimensions(value)
@@ -64,6 +64,15 @@ def to_array(value: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
     return converted
 
 
+def without_gradient(x: Any) -> Any:
+    if isinstance(x, torch.Tensor) and x.requires_grad:
+        raise TypeError(
+            "a graph would freeze this torch tensor and lose its gradient. "
+            "Use the parameter itself, after tf.convert_to_tensor if torch computes with it."
+        )
+    return x
+
+
 def _without_dimensions(value: Any) -> Any:
     if isinstance(value, list | tuple | TensorShape):
         return [_without_dimensions(item) for item in value]
@@ -77,6 +86,8 @@ def dtype_in(values: Any) -> DType | None:
 
 def convert(value: Any, preferred: DType | None = None, name: str = "literal") -> Tensor:
     """A tensor keeps its dtype; anything else takes the preferred one."""
+    if isinstance(value, torch.nn.Parameter):
+        value = OPERATORS["borrow"](value)
     if isinstance(value, Operand):
         return value._as_tensor()
     if isinstance(value, list | tuple) and dtype_in(value):

@@ -54,6 +54,6 @@ def explain_missing(module: str) -> Callable[[str], NoReturn]:
         if name.startswith("_"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
         advice = _ADVICE.get(short, "PyTorch's own functions work on graph tensors too.")
-        raise AttributeError(f"tf.{short} is left out of treefold.graph. {advice}")
+        raise AttributeError(f"tf.{short} is left out of treefold.graph. {advice[:-1]}")
 
     return missing

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from treefold.graph._build import builds
-from treefold.graph._convert import convert
+from treefold.graph._convert import convert, without_gradient
 from treefold.graph._dims import common
 from treefold.graph._dtypes import as_dtype
 from treefold.graph._foreign import borrow
@@ -22,7 +22,7 @@ _TRIAL_SIZES = 2, 3
 def call_torch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """The result's shape comes from trying the function with two sizes for unknown ones."""
     given = [borrow(x) if isinstance(x, nn.Parameter) else x for x in flatten((args, kwargs))]
-    given = [convert(x) if isinstance(x, Operand) else x for x in given]
+    given = [convert(x) if isinstance(x, Operand) else without_gradient(x) for x in given]
     form = pack((args, kwargs), [None] * len(given))
     module = _calling_module() if "training" in kwargs else None
 
@@ -61,4 +61,4 @@ def _calling_module() -> nn.Module | None:
     return found if isinstance(found, nn.Module) and frame.f_code.co_name == "forward" else None
 
 
-OPERATORS["torch"] = call_torch
+OPERATORS.update(torch=call_torch, borrow=borrow)
