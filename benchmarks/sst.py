@@ -51,8 +51,8 @@ class Encoder(nn.Module):
         return h, c
 
 
-def treefold(cells: Cells, *, woven: bool) -> Contender:
-    model = td.autobatch(Encoder(cells))
+def treefold(cells: Cells, *, woven: bool, fuse: bool = False) -> Contender:
+    model = td.autobatch(Encoder(cells), fuse=fuse)
 
     def loss(batch: Batch) -> Tensor:
         states, labels = model(batch)
@@ -85,6 +85,7 @@ CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
     "hand": sst_baselines.hand,
     "treefold-raw": lambda cells: treefold(cells, woven=False),
     "treefold-weaves": lambda cells: treefold(cells, woven=True),
+    "treefold-fused": lambda cells: treefold(cells, woven=True, fuse=True),
     "blocks-raw": lambda cells: blocks(cells, woven=False),
     "blocks-weaves": lambda cells: blocks(cells, woven=True),
     "floor": sst_baselines.floor,

@@ -1,11 +1,14 @@
 import pytest
 import torch
 
+from treefold._engine import executor
+
 torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=60, help="random programs per property test")
+    parser.addoption("--fused", type=int, default=2, help="how many of those run with fuse=True")
 
 
 def pytest_generate_tests(metafunc):
@@ -19,6 +22,7 @@ def _same_random_state():
 
 
 @pytest.fixture
-def options():
-    """Those of the models in property tests."""
-    return {}
+def options(request, seed, monkeypatch):
+    """Those of the models in property tests, which also recycle rows however few they have."""
+    monkeypatch.setattr(executor, "_MIN_RECYCLED", 0)
+    return {"fuse": seed < request.config.getoption("fused")}

@@ -4,7 +4,7 @@ import dis
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from treefold._autobatch.constants import changed_after_recording
-from treefold._autobatch.context import INSIDE_OPERATION, context
+from treefold._autobatch.context import INSIDE_OPERATION, context, switched
 from treefold._autobatch.pending import settle
 from treefold._autobatch.spec import Spec, Whole, build, packager, show, slots, wholes
-from treefold._autobatch.structure import split
+from treefold._autobatch.structure import leaves, split
 from treefold._engine.internals import shares_memory, version, without_function_modes
 from treefold._engine.mode import Mode
 from treefold._engine.ragged import Ragged
@@ -184,6 +184,27 @@ class OperationSignature(Signature):
     def run(self, batch: Batch) -> Sequence[Tensor]:
         self._require_unchanged()
         return self._compute(batch)
+
+    def plain(self) -> tuple[Hashable, Callable[[Batch], Sequence[Tensor]]] | None:
+        if self.callee.lifted or self.outcome.overwrites:
+            return None
+        self._require_unchanged()
+        function = self.callee.function
+        getattr(function, "_before_steps", list)()
+        return (
+            id(getattr(function, "__self__", None)),
+            id(getattr(function, "__func__", function)),
+        ), self._call
+
+    def _call(self, batch: Batch) -> list[Tensor]:
+        kwargs, *args = build(self.spec, iter(batch.tensors), batch.offsets)
+        with switched(INSIDE_OPERATION):
+            found = leaves(self.callee.function(*args, **kwargs))
+        tensors = [x.values if isinstance(x, Ragged) else x for x in found if x is not None]
+        with without_function_modes():
+            if [RowType(x.shape[1:], x.dtype) for x in tensors] != list(self.types):
+                raise ChangedOutcome("its results' types have changed")
+        return tensors
 
     def _compute(self, batch: Batch) -> Sequence[Tensor]:
         given, overwrites = batch.tensors, self.outcome.overwrites

@@ -35,7 +35,7 @@ class Evaluation:
         self.escaped: list[int] = []
         """Values that were handed out as real tensors, whose uses the tape does not show."""
         self._blocks_counted = self._bytes = 0
-        self._limit = _MIN_GARBAGE
+        self._limit, self._has_compacted = _MIN_GARBAGE, False
         self.failure: BaseException | None = None
         """What interrupted a run. Values are missing since, so nothing else may run."""
 
@@ -45,8 +45,10 @@ class Evaluation:
             self._early.append(ints(calls))
             self._run(self._early[-1], (), early=True)
 
-    def finish(self, outputs: Sequence[Values], kept: Iterable[Pending]) -> list[Tensor]:
-        """Run all other calls, and return a tensor for each of `outputs`."""
+    def finish(
+        self, outputs: Sequence[Values], kept: Iterable[Pending], last: bool = False
+    ) -> list[Tensor]:
+        """Run all other calls; return a tensor for each of `outputs`. `last` drops the rest."""
         self._load_constants()
         tape, executor = self._tape, self._executor
         if executor.early_steps:
@@ -55,7 +57,7 @@ class Evaluation:
             discarded = discarded_calls(tape.signatures, tape.calls(), np.concatenate(used))
             executor.early_steps.mask(discarded)
         if not self._early:
-            return self._run(None, outputs)
+            return self._run(None, outputs, last=last and not (self.escaped or self._has_compacted))
         waiting = np.ones(len(tape), dtype=np.bool_)
         waiting[np.concatenate(self._early)] = False
         return self._run(waiting.nonzero()[0], outputs)
@@ -86,7 +88,7 @@ class Evaluation:
             else:
                 x.value = numbers[x.value]
         self._early, self.escaped, self._blocks_counted, self._bytes = [], [], 0, 0
-        self._limit = _MIN_GARBAGE + 2 * self._size()
+        self._limit, self._has_compacted = _MIN_GARBAGE + 2 * self._size(), True
         return numbers
 
     def require_unchanged_constants(self) -> None:
@@ -103,12 +105,18 @@ class Evaluation:
                 self._executor.load(values, self._constants.setting.tensor(rows))
 
     def _run(
-        self, chosen: Ints | None, outputs: Sequence[Values], early: bool = False
+        self,
+        chosen: Ints | None,
+        outputs: Sequence[Values],
+        early: bool = False,
+        last: bool = False,
     ) -> list[Tensor]:
         tape = self._tape
         calls = tape.calls() if chosen is None else tape.some_calls(chosen)
         try:
-            return self._executor.run(tape.signatures, calls, outputs, chosen if early else None)
+            return self._executor.run(
+                tape.signatures, calls, outputs, chosen if early else None, last
+            )
         except BaseException as error:
             self.failure = error
             raise

@@ -21,7 +21,9 @@ from treefold._autobatch.results import Assemble, Results
 from treefold._autobatch.weave import Precision, Weave, load, results_of
 from treefold._autobatch.wrapper import Wrapper
 from treefold._engine.executor import Executor, Observer
+from treefold._engine.internals import has_hooks
 from treefold._engine.mode import current_mode
+from treefold._fuse.fuser import Fuser
 
 MAX_CALLS = 2_000_000
 
@@ -35,6 +37,7 @@ class Autobatch(Wrapper):
         self,
         function: Callable[..., Any],
         stack: bool,
+        fuse: bool,
         max_rows: int | None,
         max_examples: int | None,
         max_calls: int | None,
@@ -51,6 +54,7 @@ class Autobatch(Wrapper):
         self._stack, self._max_rows, self._max_calls = stack, max_rows, max_calls
         self._max_examples = max_examples
         self._device = None if device is None else torch.device(device)
+        self._fuser = Fuser() if fuse else None
         self._forms: dict[str, Any] = {}
 
     def forward(self, *args: Iterable[Any], **kwargs: Any) -> Any:
@@ -80,7 +84,10 @@ class Autobatch(Wrapper):
     ) -> Any:
         directory = Directory(self._function)
         setting = self._setting(directory)
-        executor = Executor(len(examples), setting.device, max_rows or self._max_rows, observer)
+        fuser = None if observer else self._fuser_for(directory)
+        executor = Executor(
+            len(examples), setting.device, max_rows or self._max_rows, observer, fuser
+        )
         try:
             with with_scratch(scratch or {}):
                 if any(isinstance(example[0], Weave) for example in examples):
@@ -95,13 +102,19 @@ class Autobatch(Wrapper):
     def _setting(self, directory: Directory) -> Setting:
         return directory.setting(self._device)
 
+    def _fuser_for(self, directory: Directory) -> Fuser | None:
+        if self._fuser and any(map(has_hooks, directory.modules())):
+            self._fuser.warn("the model is not fused while its modules have hooks")
+            return None
+        return self._fuser
+
     def _replay(
         self, weaves: list[Weave], directory: Directory, setting: Setting, executor: Executor
     ) -> Any:
         signatures, calls, first_values = load(weaves, directory, setting, executor)
         executor.examples, results = len(first_values), Results(setting, self._forms, first_values)
         assemble = self._collect(results, results_of(weaves))
-        return assemble(executor.run(signatures, calls, results.outputs))
+        return assemble(executor.run(signatures, calls, results.outputs, last=True))
 
     def _record(
         self, recorder: Recorder, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]
@@ -113,6 +126,7 @@ class Autobatch(Wrapper):
         )
         results = Results(recorder.setting, self._forms, np.zeros(len(examples), np.int64), owners)
         assemble = self._collect(results, returned)
+        del returned  # so that only values that the user keeps stay readable
         return assemble(recorder.finish(results.outputs))
 
     def _collect(self, results: Results, returned: Sequence[Any]) -> Assemble:
@@ -179,6 +193,7 @@ def autobatch(
     f: Callable[..., Any],
     *,
     stack: bool = True,
+    fuse: bool = False,
     max_rows: int | None = None,
     max_examples: int | None = None,
     max_calls: int | None = MAX_CALLS,
@@ -192,6 +207,7 @@ def autobatch(
     Args:
         f: The model for one example. It, or a method's owner, becomes `.module`.
         stack: Stack the results by example, with lists as `Ragged`. If false, give a plain list.
+        fuse: Compile each operation with PyTorch's compiler, which takes seconds the first time.
         max_rows: The most calls in one step.
         max_examples: The most examples in progress. The next starts when one finishes.
         max_calls: The most calls by one example, which stops one that never ends.
@@ -208,4 +224,4 @@ def autobatch(
         raise TypeError(
             f"td.autobatch needs a module instance, a function or a method, not {f!r:.80}"
         )
-    return Autobatch(f, stack, max_rows, max_examples, max_calls, device)
+    return Autobatch(f, stack, fuse, max_rows, max_examples, max_calls, device)

@@ -249,7 +249,9 @@ class Recorder:
 
     def finish(self, outputs: Sequence[Values]) -> list[Tensor]:
         """Run all calls, and return a tensor for each of `outputs`."""
-        tensors = self.evaluation.finish(outputs, self._kept() if self.executor.early_steps else ())
+        frugal = not self._outer.mode.grad
+        kept = self._kept() if frugal or self.executor.early_steps else ()
+        tensors = self.evaluation.finish(outputs, kept, last=frugal and not kept)
         self.finished = True
         return tensors
 

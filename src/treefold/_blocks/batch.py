@@ -25,12 +25,13 @@ class BlockModel(Autobatch):
         program: Program,
         *,
         stack: bool = True,
+        fuse: bool = False,
         max_rows: int | None = None,
         max_examples: int | None = None,
         max_calls: int | None = MAX_CALLS,
         device: torch.device | str | None = None,
     ) -> None:
-        super().__init__(program.record, stack, max_rows, max_examples, max_calls, device)
+        super().__init__(program.record, stack, fuse, max_rows, max_examples, max_calls, device)
 
     def _setting(self, directory: Directory) -> Setting:
         return super()._setting(directory)._replace(dtype=self.module.floats)

@@ -69,6 +69,7 @@ class Node:
                 raise ValueError(f"{x.name} is a torch module's own weight, so it cannot be fed")
         examples = self.weaver.unpack(given) if self.examples is None else list(given)
         stacking = BlockModel(program, max_rows=model._max_rows, max_calls=model._max_calls)
+        stacking._fuser = model._fuser
         result = stacking._run([(x,) for x in examples], {}, scratch={program: (run, values)})
         output, metrics = result if program.metrics else (result, {})
         return [x.cpu() for x in flatten((_tensors(output), metrics))]

@@ -37,6 +37,11 @@ class Step:
             tuple(map(row_type, x.terminal_types())) for x in (input_type, kernel.output_type)
         )
 
+    def _before_steps(self) -> None:
+        """Compute the values of the batch, which are no part of any one step."""
+        if isinstance(self.kernel.compute, Traced):
+            self._program.outside()
+
     def __call__(self, *tensors: Any) -> tuple[Tensor, ...]:
         if isinstance(compute := self.kernel.compute, Traced):
             return tuple(compute(*self._program.outside(), *tensors))

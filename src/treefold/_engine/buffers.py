@@ -10,7 +10,7 @@ arguments, and the latest token stands for all the stretch's blocks.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,7 +53,40 @@ class Buffers:
         self._buffers: dict[RowType, Tensor] = {}
         self._tracked: dict[int, _Stretch] = {}  # by block
         self._stretch = _Stretch()
-        self._gradients = PerPass(partial(_Gradients, layout.buffer_sizes, device))
+        self.recycled: dict[int, Tensor] = {}
+        """The rows of each block, if rows are used more than once."""
+        self.gradients = PerPass(partial(Gradients, layout.buffer_sizes, device))
+
+    @property
+    def recycles(self) -> bool:
+        return bool(self.recycled)
+
+    def of(self, type: RowType) -> Tensor:
+        return self._buffers[type] if type in self._buffers else type.empty(0, self._device)
+
+    def place(self, block: int) -> Any:
+        """The rows of a stored block in its buffer."""
+        if self.recycled:
+            return self.recycled[block]
+        start = self._layout.block_starts.item(block)
+        return slice(start, start + self._layout.block_sizes.item(block))
+
+    def tracks(self, blocks: Iterable[int]) -> bool:
+        return not self._tracked.keys().isdisjoint(blocks)
+
+    def tokens(self, blocks: Iterable[int]) -> list[Tensor]:
+        """What a reader of these blocks takes, so that it is unwound before them."""
+        return [x.token for x in set(map(self._tracked.get, blocks)) if x and x.token is not None]
+
+    def track(self, blocks: Iterable[int], token: Tensor) -> None:
+        """Note blocks that the token's node has stored, and will take the gradients of."""
+        stretch = _Stretch()
+        stretch.token = token
+        self._tracked.update(dict.fromkeys(blocks, stretch))
+
+    def drop(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            del self._blocks[block]
 
     def prepare(self) -> None:
         """Catch up with the layout, after it has planned reads."""
@@ -78,7 +111,9 @@ class Buffers:
                 self._blocks[block] = tensor
                 continue
             type, rows = layout.block_types[block], slice(start, start + tensor.shape[0])
-            if tensor.requires_grad:
+            if self.recycled:
+                self._buffers[type][self.recycled[block]] = tensor.detach()
+            elif tensor.requires_grad:
                 self._tracked[block] = stretch
                 stretch.places.append(_Place(block, type, rows))
                 stretch.tensors.append(tensor)
@@ -144,7 +179,7 @@ class Buffers:
         places, blocks, own.places, own.tensors = own.places, own.tensors, [], []
         tokens = [x.token for x in sources | {own} if x and x.token is not None]
         tensors: Sequence[Tensor] = _Exchange.apply(
-            self._buffers, self._gradients, places, runs, indices, *blocks, *tokens
+            self._buffers, self.gradients, places, runs, indices, *blocks, *tokens
         )
         if places:
             own.token = tensors[-1]
@@ -161,7 +196,7 @@ def _continues(read: Read, last: Read) -> bool:
     )
 
 
-class _Gradients:
+class Gradients:
     """The buffers' twins in one backward pass."""
 
     def __init__(self, sizes: dict[RowType, int], device: torch.device) -> None:
@@ -183,7 +218,7 @@ class _Exchange(Function):
     def forward(
         ctx: Any,
         buffers: dict[RowType, Tensor],
-        gradients: PerPass[_Gradients],
+        gradients: PerPass[Gradients],
         places: list[_Place],
         runs: list[list[Read]],
         indices: Tensor,

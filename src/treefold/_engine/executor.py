@@ -1,8 +1,10 @@
 """Run recorded calls as batched steps. More calls may follow, and read what earlier ones made."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +17,36 @@ from treefold._engine.interception import Interceptor
 from treefold._engine.internals import inside_func_transform, versions
 from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.mode import TRAINING
-from treefold._engine.schedule import schedule
+from treefold._engine.recycling import recycle
+from treefold._engine.schedule import Schedule, Step, schedule
 from treefold._engine.signature import Batch, RowType, Signature
 from treefold._engine.tape import EXAMPLE, Calls
 
+_MIN_RECYCLED = 2**20  # numbers in the buffers; fewer do not repay the planning
+
 Observer = Callable[[Signature, Batch, Ints], None]
 """Is shown each step before it runs: its signature, its arguments, and each row's example."""
+
+
+class Stretch(NamedTuple):
+    """Like steps in a row."""
+
+    signature: Signature
+    steps: list[Step]
+    indices: Tensor
+    buffers: Buffers
+
+    def sample(self) -> Batch:
+        """Two copies of the first call, outside autograd."""
+        step = self.steps[0]
+        with TRAINING.entered(), torch.no_grad():
+            tensors = self.buffers.gather(step.reads, self.indices)
+            batch = Batch(0, tensors, [self.indices[x] for x in step.offsets])
+            return batch.take(self.signature.arguments, [0, 0])
+
+
+Fuser = Callable[[Stretch], bool]
+"""Runs a stretch in its own way, and stores the results, or declines to."""
 
 
 class Executor:
@@ -32,19 +58,20 @@ class Executor:
         device: torch.device,
         max_rows: int | None = None,
         observer: Observer | None = None,
+        fuser: Fuser | None = None,
     ) -> None:
         if inside_func_transform():
             raise RuntimeError(
                 "a batch cannot run inside a torch.func transform; use torch.autograd"
             )
         self.examples, self.device = examples, device
-        self.max_rows, self.observer = max_rows, observer
+        self.max_rows, self.observer, self._fuser = max_rows, observer, fuser
         self.early_steps = EarlySteps()
         self.clear()
 
     def clear(self) -> None:
         """Forget all values."""
-        self.layout = Layout()
+        self.layout = Layout(stores_all=self._fuser is not None)
         self._buffers = Buffers(self.layout, self.device)
         self._interceptor = Interceptor()
 
@@ -60,28 +87,71 @@ class Executor:
         calls: Calls,
         outputs: Sequence[Values] = (),
         early: Ints | None = None,
+        last: bool = False,
     ) -> list[Tensor]:
         """Run all the calls, and return a tensor for each of `outputs`.
 
         If the batch's outputs are not known yet, `early` gives the calls' numbers on their tape.
+        With `last`, nothing else will be read, so values may be dropped on the way.
         """
         plan = schedule(self.layout, signatures, calls, outputs, self.max_rows, early is not None)
-        indices, examples = self._to_device(plan.indices), calls.table[plan.order, EXAMPLE]
+        return self.execute(plan, calls.table[plan.order, EXAMPLE], early, last)
+
+    def execute(
+        self, plan: Schedule, examples: Ints, early: Ints | None = None, last: bool = False
+    ) -> list[Tensor]:
+        """Run a plan that was made with this layout. `examples` says whose each call is."""
         buffers = self._buffers
+        plan, unneeded = self._economise(plan) if last else (plan, {})
+        indices = self._to_device(plan.indices)
         buffers.prepare()
-        for (_, signature), stretch in groupby(plan.steps, attrgetter("kind", "signature")):
+        for (_, signature), like in groupby(plan.steps, attrgetter("kind", "signature")):
+            steps, masked = list(like), early is not None and signature.mode.grad
             with signature.mode.entered():
-                for _, _, rows, reads, offsets, first_block in stretch:
+                if (
+                    self._fuser
+                    and not masked
+                    and self._fuser(Stretch(signature, steps, indices, buffers))
+                ):
+                    continue
+                for _, _, rows, reads, offsets, first_block in steps:
                     tensors = buffers.gather(reads, indices)
                     batch = Batch(rows.stop - rows.start, tensors, [indices[x] for x in offsets])
-                    if early is not None and signature.mode.grad:
+                    if early is not None and masked:
                         tensors[:] = [
                             x[:] if r.whole else x for r, x in zip(reads, tensors, strict=True)
                         ]
                         self.early_steps.add(early[plan.order[rows]], signature.arguments, batch)
                     buffers.add(first_block, self._step(signature, batch, examples, rows))
+                    if unneeded:
+                        buffers.drop(unneeded.get(rows.start, ()))
                 buffers.end_stretch()
         return self._copies(plan.outputs, indices)
+
+    def _economise(self, plan: Schedule) -> tuple[Schedule, dict[int, list[int]]]:
+        """Without gradients, recycle rows. Also list the whole blocks to drop after each step."""
+        layout = self.layout
+        if torch.is_grad_enabled() or any(x.signature.mode.grad for x in plan.steps):
+            return plan, {}
+        size = sum(n * x.shape.numel() for x, n in layout.buffer_sizes.items())
+        if size > _MIN_RECYCLED and plan.steps:
+            plan = plan._replace(indices=plan.indices.copy())
+            self._buffers.recycled = {
+                b: self._to_device(x) for b, x in recycle(layout, plan).items()
+            }
+        last_read = {
+            block: step.calls.start
+            for step in plan.steps
+            for block in [
+                *range(step.first_block, step.first_block + len(step.signature.results)),
+                *(x.sources[0] for x in step.reads if x.whole),
+            ]
+            if layout.block_starts[block] < 0
+        }
+        unneeded = defaultdict(list)
+        for block in last_read.keys() - {x.sources[0] for x in plan.outputs if x.whole}:
+            unneeded[last_read[block]].append(block)
+        return plan, unneeded
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""

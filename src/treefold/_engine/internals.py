@@ -117,3 +117,11 @@ shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type:
 def view_base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def has_hooks(root: torch.nn.Module) -> bool:
+    """Whether calling the module or one inside it would run a hook."""
+    return any(
+        x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
+        for x in root.modules()
+    )

@@ -41,7 +41,9 @@ class Read(NamedTuple):
 class Layout:
     """Where each computed value lives. It lasts across schedules, so execution can resume."""
 
-    def __init__(self) -> None:
+    def __init__(self, stores_all: bool = False) -> None:
+        self.stores_all = stores_all
+        """Whether no block is handed on whole, since compiled kernels work on the buffers."""
         self.block_of = ints([])
         """The block of each value, or -1 until it is scheduled."""
         self.row_of = ints([])
@@ -75,8 +77,9 @@ class Layout:
             & (self.block_sizes[blocks] == sizes[read])
         )
         scattered = np.bincount(read[~in_place], minlength=len(sizes)) > 0
+        scattered |= self.stores_all
         source_reads, sources = distinct_pairs(read, blocks)
-        self._store(sources[scattered[source_reads]])
+        self.store(sources[scattered[source_reads]])
         # A stored block gives up its own tensor, so even a whole read of it uses the buffer.
         whole = np.zeros(len(sizes), dtype=np.bool_)
         whole[source_reads] = self.block_starts[sources] < 0
@@ -98,7 +101,7 @@ class Layout:
         self.block_sizes = with_room(self.block_sizes, len(self.block_types))
         self.block_starts = with_room(self.block_starts, len(self.block_types))
 
-    def _store(self, blocks: Ints) -> None:
+    def store(self, blocks: Ints) -> None:
         for block in sorted(set(blocks[self.block_starts[blocks] < 0].tolist())):
             self._newly_stored.append(block)
             type = self.block_types[block]

@@ -1,14 +1,17 @@
 """Decide which calls share a step, and the order of the steps.
 
 Signatures that feed one another in a circle form a cycle. Cycles run one after another, each by
-depth within itself, so a signature in no cycle runs once. Calls are numbered in the order of
+depth or an agenda, so a signature in no cycle runs once. Calls are numbered in the order of
 recording; an edge goes from the call that writes a value to one that reads it, and edges come
 sorted by reader.
 """
 
 import numpy as np
 
+from treefold._engine.agenda import agenda_order
 from treefold._engine.arrays import Bools, Ints, distinct_pairs, ints, ranges, stable_order
+
+_MAX_AGENDA_KINDS = 8  # its cost grows with their number
 
 
 def assign_steps(kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None) -> Ints:
@@ -16,6 +19,7 @@ def assign_steps(kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None
     ranks = _cycle_ranks(int(kinds.max(initial=0)) + 1, kinds[writers], kinds[readers])[kinds]
     within = ranks[writers] == ranks[readers]
     depths = _depths(len(kinds), writers[within], readers[within])
+    _improve(depths, ranks, kinds, writers[within], readers[within])
 
     order = stable_order(kinds)
     order = order[stable_order(depths[order])]
@@ -28,6 +32,19 @@ def assign_steps(kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None
     steps = np.empty_like(kinds)
     steps[order] = starts.cumsum() - 1
     return steps
+
+
+def _improve(depths: Ints, ranks: Ints, kinds: Ints, writers: Ints, readers: Ints) -> None:
+    """Replace the depths in each cycle that an agenda orders in fewer steps."""
+    members = np.bincount(distinct_pairs(ranks, kinds)[0])
+    for rank in np.flatnonzero((members > 1) & (members <= _MAX_AGENDA_KINDS)):
+        inside = ranks == rank
+        steps = len(distinct_pairs(depths[inside], kinds[inside])[0])
+        if steps > depths[inside].max() + 1:  # else as short as the longest path
+            numbers, edges = inside.cumsum() - 1, inside[readers]
+            order = agenda_order(kinds[inside], numbers[writers[edges]], numbers[readers[edges]])
+            if order.max() + 1 < steps:
+                depths[inside] = order
 
 
 def reaching(targets: Bools, writers: Ints, readers: Ints) -> Bools:

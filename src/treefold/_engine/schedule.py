@@ -77,6 +77,8 @@ def schedule(
     results = grouping.by_slot([signature.results for signature in present])
     made = ranges(table[:, FIRST_RESULT], results.per_call)
     first_block = layout.add_blocks(results.types, made[results.order], results.sizes)
+    if layout.stores_all:
+        layout.store(first_block + np.arange(len(results.sizes)))
 
     arguments = grouping.by_slot([signature.arguments for signature in present])
     reads, indices = layout.reads(

@@ -1,7 +1,7 @@
 """What the engine knows about a kind of call: its types, its mode, and how to run a batch of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -105,6 +105,10 @@ class Signature(ABC):
     @abstractmethod
     def name(self) -> str:
         """The operation's name in errors and reports."""
+
+    def plain(self) -> tuple[Hashable, Callable[[Batch], Sequence[Tensor]]] | None:
+        """What `run` does without its checks, after a key that lasts across batches, if any."""
+        return None
 
     @abstractmethod
     def run(self, batch: Batch) -> Sequence[Tensor]:

@@ -61,7 +61,7 @@ class DeferredWeights:
             plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
             if not (_is_weight(weight) and plain_bias):
                 return None
-            matrix, notes = weight.t() if transposed else weight[:], PerPass(_Products)
+            matrix, notes = weight.t() if transposed else weight[:], PerPass(Products)
             self._totals[key] = notes, _Total.apply(notes, matrix, bias), matrix, bias
         self.used[id(weight)] = weight
         result: Tensor = _Linear.apply(input, *self._totals[key])
@@ -82,7 +82,7 @@ class DeferredWeights:
                 return None
             rows = len(weight)
             padding = -1 if padding is None else padding % rows
-            notes = PerPass(lambda: _Lookups(rows, padding, sparse))
+            notes = PerPass(lambda: Lookups(rows, padding, sparse))
             self._totals[key] = notes, _Total.apply(notes, weight, None), weight.detach()
         self.used[id(weight)] = weight
         result: Tensor = _Embedding.apply(input, *self._totals[key])
@@ -119,12 +119,12 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     )
 
 
-class _Products:
+class Products:
     """The uses of one linear layer in one backward pass."""
 
-    def __init__(self) -> None:
+    def __init__(self, bias: bool = True) -> None:
         self._held: list[tuple[Tensor, Tensor]] = []
-        self._rows = 0
+        self._rows, self._bias = 0, bias
         self._total: tuple[Tensor, Tensor] | None = None
 
     def note(self, input: Tensor, gradient: Tensor) -> None:
@@ -146,13 +146,16 @@ class _Products:
         return self._total or (None, None)
 
     def _add(self, input: Tensor, gradient: Tensor) -> None:
-        weight, bias = weight_gradient(input, gradient), gradient.sum(0)
+        weight, bias = (
+            weight_gradient(input, gradient),
+            gradient[: None if self._bias else 0].sum(0),
+        )
         if self._total is not None:
             weight, bias = self._total[0].add_(weight), self._total[1].add_(bias)
         self._total = weight, bias
 
 
-class _Lookups:
+class Lookups:
     """The uses of one embedding in one backward pass."""
 
     def __init__(self, rows: int, padding: int, sparse: bool) -> None:
@@ -189,7 +192,7 @@ class _Linear(Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        notes: PerPass[_Products],
+        notes: PerPass[Products],
         _: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -212,7 +215,7 @@ class _Linear(Function):
 class _Embedding(Function):
     @staticmethod
     def forward(
-        ctx: Any, ids: Tensor, notes: PerPass[_Lookups], _: Tensor, weight: Tensor
+        ctx: Any, ids: Tensor, notes: PerPass[Lookups], _: Tensor, weight: Tensor
     ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(ids)

@@ -1,0 +1,117 @@
+"""Find the compiled form of each of a batch's operations, or say once why there is none."""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._engine.executor import Stretch
+from treefold._engine.rehearsal import rehearse
+from treefold._engine.signature import Batch, Signature
+from treefold._fuse.watch import Tree, Unfusable, Unknown, Watch
+
+_MAX_PROGRAMS, _MAX_OPERATIONS = 8, 1024
+_lock = threading.RLock()
+_compiled: dict[Hashable, Any] = {}
+"""By program, so that copies of a model share their kernels."""
+
+
+@dataclass
+class _Operation:
+    sample: Batch
+    programs: Tree = field(default_factory=dict)
+    count: int = 0
+    refused: bool = False
+
+
+class Fuser:
+    """What one model has learned of its operations. A copy of the model starts afresh."""
+
+    def __init__(self) -> None:
+        self._operations: dict[Hashable, _Operation] = {}
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fuser, ()
+
+    def __call__(self, stretch: Stretch) -> bool:
+        """Run like steps through compiled kernels. False leaves them to the default path."""
+        signature = stretch.signature
+        if (plain := signature.plain()) is None:
+            return False
+        key = plain[0], signature.arguments, signature.mode, torch.get_num_threads()
+        if key not in self._operations:
+            if len(self._operations) >= _MAX_OPERATIONS:
+                self._operations.clear()
+            self._operations[key] = _Operation(stretch.sample())
+        operation = self._operations[key]
+        if operation.refused:
+            return False
+        try:
+            kernels, weights = self._find(operation, signature, plain[1])
+            ready = kernels and kernels.prepare(stretch)
+        except Exception as error:
+            import os
+            import traceback
+
+            os.environ.get("DBG") and traceback.print_exc()
+            operation.refused = True
+            reason = (
+                error if isinstance(error, Unfusable) else f"compiling it raised {error!r:.200}"
+            )
+            self.warn(f"{signature.name} is not fused, since {reason}")
+            return False
+        return bool(ready and ready(weights))
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{message}. It takes the default path.", stacklevel=2)
+
+    def _find(
+        self, operation: _Operation, signature: Signature, function: Callable[[Batch], Any]
+    ) -> tuple[Any, Sequence[Tensor]]:
+        if signature.mode.autocast or not operation.sample.tensors[0].is_cpu:
+            raise Unfusable("it runs under autocast, or not on the CPU")
+        try:
+            watch = _watch(function, operation.sample, operation.programs)
+        except Unknown:
+            self._learn(operation, signature, function)
+            try:
+                watch = _watch(function, operation.sample, operation.programs)
+            except Unknown:
+                raise Unfusable("its torch calls differ from one call to the next") from None
+        assert watch.rest is not None
+        return watch.rest[None], watch.weights
+
+    def _learn(
+        self, operation: _Operation, signature: Signature, function: Callable[[Batch], Any]
+    ) -> None:
+        operation.count += 1
+        if operation.count > _MAX_PROGRAMS:
+            raise Unfusable("a number or flag that it reads keeps changing")
+        with _lock, rehearse(torch.device("cpu")):
+            function(operation.sample)  # which fills any cache that it has
+            watch = _watch(function, operation.sample, None)
+            if not all(torch.equal(x.nan_to_num(), old.nan_to_num()) for x, old in watch.before):
+                raise Unfusable("it changes a buffer")
+            types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
+            if (key := (*types, *watch.calls)) not in _compiled:
+                from treefold._fuse.kernels import compile_operation
+
+                _compiled[key] = compile_operation(function, signature, watch.weights)
+        tree = operation.programs
+        for call in watch.calls:
+            tree = tree.setdefault(call, {})
+        tree[None] = _compiled[key]
+
+
+def _watch(function: Callable[[Batch], Any], sample: Batch, known: Tree | None) -> Watch:
+    with Watch([*sample.tensors, *sample.offsets], known) as watch:
+        results = function(sample)
+    watch.note("return", results)
+    return watch

@@ -1,0 +1,116 @@
+"""`fuse=True` gives the default path's answers, or warns and takes that path."""
+
+import copy
+
+import pytest
+import torch
+from models import assert_same
+from torch import nn
+from torch.testing import assert_close
+
+import treefold as td
+from treefold._fuse import fuser
+
+pytestmark = pytest.mark.filterwarnings("error:.*not fused")
+TREES = [(i % 3, [(1, []), (2, [(i % 5, [])] * (i % 4))][: i % 3]) for i in range(40)]
+
+
+class ChildSum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.drop, self.scale = nn.Embedding(5, 4, sparse=True), nn.Dropout(0.5), 1.0
+        self.side, self.cell = nn.Linear(4, 4), td.batched(td.nn.ChildSumTreeLSTM(4, 3))
+
+    @td.batched
+    def embed(self, word):
+        x = self.drop(self.table(word).tanh() * self.scale)
+        return x.view(len(x), -1), (self.side(x) * 0).sqrt()  # the second is never used
+
+    def forward(self, tree):
+        return self.cell(self.embed(tree[0])[0], [self(child) for child in tree[1]])
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The names of the operations that ran fused."""
+    names, original = set(), fuser.Fuser.__call__
+
+    def noting(self, stretch):
+        fused = original(self, stretch)
+        names.update([stretch.signature.name] * fused)
+        return fused
+
+    monkeypatch.setattr(fuser.Fuser, "__call__", noting)
+    return names
+
+
+def assert_like_default(model, batch=TREES):
+    default = td.autobatch(model.module)
+    weights = [x for name, x in model.named_parameters() if "side" not in name]
+    assert_same(model(batch)[0], default(TREES)[0], weights)
+
+
+def test_a_fused_model_follows_its_weights_flags_and_attributes(ran):
+    model = td.autobatch(ChildSum(), fuse=True).eval()
+    assert_like_default(model)
+    assert ran == {"embed", "cell"}
+    model.table.weight = nn.Parameter(torch.randn(5, 4))
+    nn.init.normal_(model.cell.sum_gates.weight)
+    assert_like_default(model, list(map(model.weave, TREES)))
+    assert_like_default(copy.deepcopy(model))
+    model(TREES)[0].sum().backward()
+    assert model.table.weight.grad.is_sparse and model.side.weight.grad is None
+    model.scale = 0.0
+    with torch.no_grad():
+        assert_close(model(TREES), td.autobatch(model.module)(TREES))
+
+
+def test_repeated_calls_get_masks_of_their_own_which_backward_uses(ran):
+    module = ChildSum()
+    result = td.autobatch(lambda word: module.embed(word)[0], fuse=True)([1] * 80)
+    result.sum().backward()
+    slope = 2 * (1 - module.table.weight[1].tanh() ** 2)
+    assert ran and len(result.unique(dim=0)) > 8
+    assert_close(module.table.weight.grad.to_dense()[1], (result != 0).sum(0) * slope)
+
+
+def test_a_bad_id_names_its_example_and_a_second_derivative_is_refused():
+    model = td.autobatch(ChildSum(), fuse=True).eval()
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(model(TREES)[0].sum(), model.cell.sum_gates.weight, create_graph=True)
+    for word in (-1, 5):
+        with pytest.raises(IndexError) as caught:
+            model([*TREES, (word, [])])
+        assert caught.value.example_index == len(TREES)
+    assert_like_default(model)
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [Reverse.apply, lambda x: x * float(x.detach().max() > -9), nn.BatchNorm1d(2)],
+    ids=["own backward", "reads a value", "changes a buffer"],
+)
+def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
+    x, twin = torch.randn(5, 2, requires_grad=True), copy.deepcopy(function)
+    model = td.autobatch(td.batched(lambda x: function(x).sin().cos().exp()), fuse=True)
+    with pytest.warns(UserWarning, match="not fused") as caught:
+        for _ in range(2):
+            assert_same(model(x), twin(x).sin().cos().exp(), [x])
+    assert len(caught) == 1
+    assert_close(*[getattr(f, "running_mean", None) for f in (function, twin)])
+
+
+def test_a_machine_without_a_compiler_takes_the_default_path(monkeypatch, tmp_path):
+    from torch._inductor import config
+
+    monkeypatch.setattr(config.cpp, "cxx", (str(tmp_path / "absent"),))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x = torch.rand(3, 7)
+    with pytest.warns(UserWarning, match="not fused"):
+        result = td.autobatch(td.batched(lambda x: x.atan().erf().sinh()), fuse=True)(x)
+    assert_close(result, x.atan().erf().sinh())
