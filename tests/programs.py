@@ -323,7 +323,7 @@ def draw(seed, weavable=False, more_rules=None):
 
 
 def expected_steps(examples, max_rows=None):
-    """How often each (operation, rows) should run.
+    """How often each (operation, rows) would run in order of depth.
 
     Calls of a kind share a step unless one must wait for another within a cycle of kinds. Calls
     that reach no output are a kind of their own.

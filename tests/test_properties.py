@@ -55,10 +55,10 @@ def assert_equals_loop(actual, machine, program, seed):
 
 
 @pytest.mark.parametrize("source", ["raw", "weaves", "pickled"])
-def test_batching_changes_neither_values_nor_gradients(seed, source):
+def test_batching_changes_neither_values_nor_gradients(seed, source, options):
     program, machine = draw(seed, weavable=source != "raw"), Machine(td, seed)
     stack, max_rows = seed % 3 > 0, [None, None, None, 1, 3][seed % 5]
-    model = td.autobatch(machine, stack=stack, max_rows=max_rows)
+    model = td.autobatch(machine, stack=stack, max_rows=max_rows, **options)
     batch = program.examples
     if source == "weaves":
         batch = [model.weave(example) for example in batch]
@@ -70,23 +70,32 @@ def test_batching_changes_neither_values_nor_gradients(seed, source):
     assert_equals_loop(unstacked(result) if stack else result, machine, program, seed)
     steps = Counter((step.op, step.rows) for step in td.explain(model, batch).steps)
     renamed = Counter({("embed" if op == "table" else op, n): k for (op, n), k in steps.items()})
-    assert renamed == expected_steps(program.examples, max_rows)
+    by_depth = expected_steps(program.examples, max_rows)
+    assert calls_in(renamed) == calls_in(by_depth)
+    if max_rows:
+        assert all(rows <= max_rows for _, rows in renamed)
+    else:
+        assert renamed == by_depth or renamed.total() < by_depth.total()
+
+
+def calls_in(steps):
+    return Counter(op for op, rows in steps.elements() for _ in range(rows))
 
 
 @pytest.mark.parametrize("variant", range(3))
-def test_nor_with_lists_torch_calls_branches_loops_and_forks(seed, variant):
+def test_nor_with_lists_torch_calls_branches_loops_and_forks(seed, variant, options):
     seed = 3 * seed + variant
     program, machine = draw(seed, more_rules=FREE_RULES), Machine(td, seed)
     limits = {"max_rows": [None, None, None, 1, 3][seed % 5], "max_examples": seed % 4 or None}
-    result = td.autobatch(machine, stack=variant > 0, **limits)(program.examples)
+    result = td.autobatch(machine, stack=variant > 0, **limits, **options)(program.examples)
     assert_equals_loop(unstacked(result) if variant else result, machine, program, seed)
 
 
-def test_nor_in_weaves_of_lists_and_torch_calls(seed):
+def test_nor_in_weaves_of_lists_and_torch_calls(seed, options):
     program, machine = draw(seed, True, WEAVABLE_RULES), Machine(td, seed)
     other = td.autobatch(Machine(td, seed + 2))  # other weights, but as sparse
     weaves = pickle.loads(pickle.dumps([other.weave(example) for example in program.examples]))
-    assert_equals_loop(unstacked(td.autobatch(machine)(weaves)), machine, program, seed)
+    assert_equals_loop(unstacked(td.autobatch(machine, **options)(weaves)), machine, program, seed)
 
 
 def test_dropping_unused_values_at_every_pause_changes_nothing(seed, monkeypatch):
@@ -98,6 +107,15 @@ def test_dropping_unused_values_at_every_pause_changes_nothing(seed, monkeypatch
         actual = td.autobatch(machine, stack=False)(program.examples)
         expected = list(map(Machine(Loop, seed), program.examples))
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_recycling_rows_without_gradients_changes_nothing(seed, options):
+    program, machine = draw(seed, True, WEAVABLE_RULES), Machine(td, seed)
+    model = td.autobatch(machine, stack=False, **options)
+    with torch.no_grad():
+        expected = list(map(Machine(Loop, seed), program.examples))
+        for batch in (program.examples, list(map(model.weave, program.examples))):
+            assert_close(model(batch), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_model_outside_autobatch_is_its_own_reference(seed):

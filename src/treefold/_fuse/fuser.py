@@ -23,6 +23,7 @@ _compiled: dict[Hashable, Any] = {}
 @dataclass
 class _Operation:
     sample: Batch
+    alike: tuple[int, ...]
     programs: Tree = field(default_factory=dict)
     count: int = 0
     refused: bool = False
@@ -43,11 +44,12 @@ class Fuser:
         signature = stretch.signature
         if (plain := signature.plain()) is None:
             return False
-        key = plain[0], signature.arguments, signature.mode, torch.get_num_threads()
+        alike = _alike(stretch)
+        key = plain[0], alike, signature.arguments, signature.mode, torch.get_num_threads()
         if key not in self._operations:
             if len(self._operations) >= _MAX_OPERATIONS:
                 self._operations.clear()
-            self._operations[key] = _Operation(stretch.sample())
+            self._operations[key] = _Operation(stretch.sample(), alike)
         operation = self._operations[key]
         if operation.refused:
             return False
@@ -100,18 +102,31 @@ class Fuser:
             if not all(torch.equal(x.nan_to_num(), old.nan_to_num()) for x, old in watch.before):
                 raise Unfusable("it changes a buffer")
             types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
-            if (key := (*types, *watch.calls)) not in _compiled:
+            if (key := (*types, operation.alike, *watch.calls)) not in _compiled:
                 from treefold._fuse.kernels import compile_operation
 
-                _compiled[key] = compile_operation(function, signature, watch.weights)
+                _compiled[key] = compile_operation(
+                    function, signature, watch.weights, operation.alike
+                )
         tree = operation.programs
         for call in watch.calls:
             tree = tree.setdefault(call, {})
         tree[None] = _compiled[key]
 
 
+def _alike(stretch: Stretch) -> tuple[int, ...]:
+    """For each list, the first with as many members in every step, as children's `h` and `c`."""
+    sizes: list[Any] = [None] * stretch.signature.lists
+    for place, slot in enumerate(stretch.signature.arguments):
+        if slot.list_index >= 0:
+            parts = [step.reads[place].indices for step in stretch.steps]
+            sizes[slot.list_index] = [part.stop - part.start for part in parts]
+    return tuple(map(sizes.index, sizes))
+
+
 def _watch(function: Callable[[Batch], Any], sample: Batch, known: Tree | None) -> Watch:
-    with Watch([*sample.tensors, *sample.offsets], known) as watch:
+    watch = Watch([*sample.tensors, *sample.offsets], known)
+    with watch:
         results = function(sample)
     watch.note("return", results)
     return watch

@@ -19,6 +19,7 @@ from treefold._engine.products import linear
 from treefold._engine.signature import Batch, Signature
 from treefold._fuse.stretch import Backward, Term, prepare
 from treefold._fuse.tracing import Joint, aten, regroup
+from treefold._fuse.watch import Unfusable
 
 _MIN_CALLS = 3  # fewer leave nothing to fuse
 _CHEAP = {aten.cat.default, aten.full.default, aten.clone.default, aten._to_copy.default}
@@ -33,9 +34,12 @@ torch.library.register_fake(
 
 
 def compile_operation(
-    function: Callable[[Batch], Any], signature: Signature, weights: Sequence[Tensor]
+    function: Callable[[Batch], Any],
+    signature: Signature,
+    weights: Sequence[Tensor],
+    alike: Sequence[int],
 ) -> "Kernels | None":
-    joint = Joint(function, signature, weights)
+    joint = Joint(function, signature, weights, alike)
     computing = [x for x in _ancestors(joint.results) if not getattr(x.target, "is_view", True)]
     return Kernels(joint, signature) if len(computing) >= _MIN_CALLS else None
 
@@ -58,9 +62,10 @@ def _is_random(node: Node) -> bool:
 def _is_costly(node: Node) -> bool:
     if not isinstance(node.meta.get("val"), Tensor) or node.op != "call_function":
         return False
-    target: Any = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
+    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    target: Any = maker.target
     cheap = target.is_view or torch.Tag.pointwise in target.tags or target in _CHEAP
-    return _is_random(node) or not cheap
+    return _is_random(maker) or not cheap
 
 
 class Kernels:
@@ -80,8 +85,12 @@ class Kernels:
                     self._tangents[x] if isinstance(x.meta.get("val"), Tensor | list | tuple) else 0
                 )
                 self._by_row.update([node] if x in self._by_row else [])
-        kept = set(filter(_is_costly, _ancestors(joint.results)))
+        forward = _ancestors(joint.results)
+        forward |= {y for x in forward for y in x.users if y.target is operator.getitem}
+        kept = set(filter(_is_costly, forward))
         used = _ancestors(joint.gradients + joint.weight_gradients, kept.__contains__)
+        if any(map(_is_random, used - kept)):
+            raise Unfusable("its backward would draw random numbers again")
         self._saved = [node for node in self._tangents if node in used & kept]
         self.is_pure = not any(map(_is_random, self._tangents))
         self.forward = self._compile_forward()

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx_inner
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.lowering import lowerings, make_fallback
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
@@ -35,6 +37,8 @@ _LEFT_TO_TORCH = {
     aten.nll_loss_backward.default,
     aten.nll_loss_forward.default,
 }
+for _operator in _LEFT_TO_TORCH - lowerings.keys():
+    make_fallback(_operator, warn=False, override_decomp=True)
 
 
 class Symbols:
@@ -65,7 +69,7 @@ class Symbols:
         with config.patch(_OPTIONS):
             kept = {*_LEFT_TO_TORCH, aten.mm.default, aten.addmm.default}
             table = {op: x for op, x in select_decomp_table().items() if plain and op not in kept}
-        with self.mode, torch._dispatch.python.enable_python_dispatcher():
+        with self.mode, enable_python_dispatcher():
             graph = make_fx(lambda *x: function(*x), table)(*inputs)
         for guard in self._shapes.guards:
             for sizes in ([2, 3] * 50, [3, 2] * 50, [5] * 100, [10**6 + 3, 10**5] * 50):
@@ -106,10 +110,15 @@ class Joint:
     """The graph of `(sizes, weights, arguments, offsets, tangents)` to results and gradients."""
 
     def __init__(
-        self, function: Callable[[Batch], Any], signature: Signature, weights: Sequence[Tensor]
+        self,
+        function: Callable[[Batch], Any],
+        signature: Signature,
+        weights: Sequence[Tensor],
+        alike: Sequence[int],
     ) -> None:
         symbols = self.symbols = Symbols()
-        sizes = self.sizes = [symbols.size() for _ in range(signature.lists + 1)]
+        distinct = {first: symbols.size() for first in alike}
+        sizes = self.sizes = [*map(distinct.get, alike), symbols.size()]
         self.weights = [symbols.tensor(x.shape, x.dtype, x.stride()) for x in weights]
         self.offsets = [symbols.tensor([sizes[-1] + 1], torch.int64) for _ in sizes[:-1]]
         arguments, tangents = (self.values(x) for x in (signature.arguments, signature.results))
