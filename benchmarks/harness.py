@@ -15,7 +15,7 @@ import time
 import tracemalloc
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class Contender:
         prepare: What may be cached for one example. It never sees a batch, as those are
             shuffled anew in every epoch.
         slow: Take only `SLOW_TURNS` turns.
+        forward: The step without its backward pass, for `inference`.
     """
 
     step: Callable[[Batch], float]
@@ -52,6 +53,7 @@ class Contender:
     reset: Callable[[], None] = lambda: None
     prepare: Callable[[Any], Any] = lambda example: example
     slow: bool = False
+    forward: Callable[[Batch], float] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +91,18 @@ def torch_contender(model: nn.Module, loss: Callable[[Batch], Tensor], **options
             for name, p in model.named_parameters()
         }
 
-    return Contender(step, gradients, model.zero_grad, **options)
+    def forward(batch: Batch) -> float:
+        return loss(batch).item()
+
+    return Contender(step, gradients, model.zero_grad, forward=forward, **options)
+
+
+def inference(contender: Contender) -> Contender:
+    """The contender's forward pass alone, under `no_grad`. Only its loss can be checked."""
+    if contender.forward is None:
+        raise ValueError("this contender has no separate forward pass")
+    gradients = None if contender.gradients is None else dict
+    return replace(contender, step=torch.no_grad()(contender.forward), gradients=gradients)
 
 
 def check_agreement(

@@ -3,6 +3,7 @@
 A step is forward and backward, with a loss at every node. Recording, merging and scheduling
 count in the time. Only work on a single tree is cached: hand batching's index arrays and
 treefold's weaves. Nothing is timed until all agree on the loss and on every gradient.
+With --inference, a step is the forward pass alone, loss included, under no_grad.
 """
 
 import argparse
@@ -113,6 +114,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch-sizes", nargs="+", type=positive, default=[25, 256], help="(default: 25 256)")
     add("--trees", type=positive, default=4000, help="timed at each batch size (default: 4000)")
     add("--threads", type=positive, default=1, help="for PyTorch; DyNet has one (default: 1)")
+    add("--inference", action="store_true", help="time only the forward pass; leaves out DyNet")
     add("--check-only", action="store_true", help="check agreement and measure nothing")
     options = parser.parse_args(argv)
     if options.data and not (options.data / "train.txt").is_file():
@@ -163,16 +165,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(
         f"Embedding {EMBEDDING} (sparse), hidden {HIDDEN}, torch {torch.__version__}, "
         f"{options.threads} thread(s), timed by time.{clock.__name__}"
+        + (", forward only under no_grad" if options.inference else "")
     )
 
     cells = Cells(words, EMBEDDING, HIDDEN)
     contenders = {}
     for name, make in CONTENDERS.items():
-        if name in ("hand", *options.contenders):
+        if name == "dynet" and name in options.contenders and options.inference:
+            print("Skipped dynet: --inference is for the PyTorch contenders")
+        elif name in ("hand", *options.contenders):
             try:
                 contenders[name] = make(cells)
             except harness.MissingPeer as error:
                 print(f"Skipped {name}: {error}")
+    if options.inference:
+        contenders = {name: harness.inference(each) for name, each in contenders.items()}
+    checked = "Losses" if options.inference else "Loss and gradients"
 
     for size in options.batch_sizes:
         count = max(options.trees // size, 1)
@@ -180,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"\n== batches of {size} trees ==")
         if errors := harness.check_agreement(contenders, "hand", batches[0]):
             worst, names = max(errors.values()), ", ".join(errors)
-            print(f"Loss and gradients match hand's to {worst:.0e}: {names}", flush=True)
+            print(f"{checked} match hand's to {worst:.0e}: {names}", flush=True)
         if not options.check_only:
             measure(contenders, batches, clock)
     if not options.check_only:

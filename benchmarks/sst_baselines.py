@@ -203,7 +203,7 @@ def floor(cells: Cells) -> Contender:
     noise = torch.empty(0)
 
     @torch.no_grad()
-    def step(leaf_counts: Batch) -> float:
+    def step(leaf_counts: Batch, backward: bool = True) -> float:
         nonlocal noise
         leaves = sum(leaf_counts)
         joins = leaves - len(leaf_counts)
@@ -213,8 +213,9 @@ def floor(cells: Cells) -> Contender:
                 noise = torch.randn(rows * width)
             x = noise[: rows * width].view(rows, width)
             y = linear(x, weight)
-            linear(y, weight.T)
-            weight_gradient(x, y)
+            if backward:
+                linear(y, weight.T)
+                weight_gradient(x, y)
         return 0.0
 
-    return Contender(step, prepare=count_leaves)
+    return Contender(step, prepare=count_leaves, forward=lambda batch: step(batch, backward=False))

@@ -96,8 +96,8 @@ class Encoder(nn.Module):
         return self.cell(self.embed(node.word), [self.encode(child) for child in node.children])
 
 
-def treefold(weights: Weights, *, woven: bool) -> Contender:
-    model = td.autobatch(Encoder(weights))
+def treefold(weights: Weights, *, woven: bool, fuse: bool = False) -> Contender:
+    model = td.autobatch(Encoder(weights), fuse=fuse)
     prepare = model.weave if woven else lambda tree: tree
     return torch_contender(weights, lambda batch: weights.loss(model(batch)[0]), prepare=prepare)
 
@@ -112,4 +112,5 @@ def contenders(words: int, hidden: int) -> dict[str, Contender]:
     return found | {
         "treefold-raw": treefold(weights, woven=False),
         "treefold-weaves": treefold(weights, woven=True),
+        "treefold-fused": treefold(weights, woven=True, fuse=True),
     }

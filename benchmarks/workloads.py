@@ -134,7 +134,7 @@ def measure(contenders: dict[str, Contender], batches: list[Batch]) -> None:
     print(f"\n{harness.time_table(times, 'loop')}", flush=True)
     if (peer := "pytorch-tree-lstm") in times:
         print()
-        for name in ("treefold-raw", "treefold-weaves"):
+        for name in ("treefold-raw", "treefold-weaves", "treefold-fused"):
             print(f"{name} is {harness.ratio(times, peer, name):.2f}x as fast as {peer}")
 
 

@@ -35,6 +35,13 @@ def test_a_contender_agrees_with_the_loop(cells, name):
     assert "other" in check_against_loop(cells, contender)
 
 
+@pytest.mark.parametrize("name", ["hand", "treefold-raw", "treefold-weaves", "blocks-weaves"])
+def test_inference_gives_the_same_loss_and_no_gradients(cells, name):
+    contenders = {key: harness.inference(sst.CONTENDERS[key](cells)) for key in ("loop", name)}
+    assert name in harness.check_agreement(contenders, "loop", TREES)
+    assert all(weight.grad is None for weight in cells.parameters())
+
+
 @pytest.mark.skipif(importlib.util.find_spec("dynet") is None, reason="dynet is not installed")
 def test_dynet_agrees():
     # In its own process, because DyNet crashes in one that has loaded Inductor.
