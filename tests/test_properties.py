@@ -54,9 +54,12 @@ def assert_equals_loop(actual, machine, program, seed):
     assert_close(found, wanted, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("source", ["raw", "weaves", "pickled"])
-def test_batching_changes_neither_values_nor_gradients(seed, source, options):
-    program, machine = draw(seed, weavable=source != "raw"), Machine(td, seed)
+@pytest.mark.parametrize("source", ["raw", "weaves", "pickled", "saved", "collated"])
+def test_batching_changes_neither_values_nor_gradients(seed, source, options, tmp_path):
+    program, machine = (
+        draw(seed, weavable=source != "raw" and (source != "collated" or seed % 4 > 0)),
+        Machine(td, seed),
+    )
     stack, max_rows = seed % 3 > 0, [None, None, None, 1, 3][seed % 5]
     model = td.autobatch(machine, stack=stack, max_rows=max_rows, **options)
     batch = program.examples
@@ -65,6 +68,11 @@ def test_batching_changes_neither_values_nor_gradients(seed, source, options):
     if source == "pickled":
         other = td.autobatch(Machine(td, seed + 1))
         batch = [pickle.loads(pickle.dumps(other.weave(example))) for example in batch]
+    if source == "saved":
+        td.save_weaves(map(model.weave, batch), tmp_path / "weaves")
+        batch = td.load_weaves(tmp_path / "weaves")
+    if source == "collated":
+        batch = model.collate(batch)
 
     result = model(batch)
     assert_equals_loop(unstacked(result) if stack else result, machine, program, seed)
@@ -91,10 +99,12 @@ def test_nor_with_lists_torch_calls_branches_loops_and_forks(seed, variant, opti
     assert_equals_loop(unstacked(result) if variant else result, machine, program, seed)
 
 
-def test_nor_in_weaves_of_lists_and_torch_calls(seed, options):
+def test_nor_in_weaves_of_lists_and_torch_calls(seed, options, tmp_path):
     program, machine = draw(seed, True, WEAVABLE_RULES), Machine(td, seed)
     other = td.autobatch(Machine(td, seed + 2))  # other weights, but as sparse
     weaves = pickle.loads(pickle.dumps([other.weave(example) for example in program.examples]))
+    td.save_weaves(weaves, tmp_path / "weaves")
+    weaves = td.load_weaves(tmp_path / "weaves") if seed % 2 else weaves
     assert_equals_loop(unstacked(td.autobatch(machine, **options)(weaves)), machine, program, seed)
 
 

@@ -1,6 +1,7 @@
 """Dynamic batching for PyTorch: write the model for one example, and run a batch of them fast."""
 
 from treefold import nn
+from treefold._autobatch.collation import Schedule
 from treefold._autobatch.lists import ragged
 from treefold._autobatch.model import autobatch
 from treefold._autobatch.operation import batched
@@ -34,6 +35,8 @@ from treefold._blocks.types import (
     convert_to_type,
 )
 from treefold._blocks.utilities import EdibleIterator, epochs, group_by_batches
+from treefold._data.sampler import BalancedSampler
+from treefold._data.stored import load_weaves, save_weaves
 from treefold._engine.ragged import Ragged
 from treefold._inspect.check import check
 from treefold._inspect.explain import explain
@@ -42,6 +45,7 @@ __all__ = [
     "FC",
     "RNN",
     "AllOf",
+    "BalancedSampler",
     "Block",
     "Broadcast",
     "BroadcastSequenceType",
@@ -80,6 +84,7 @@ __all__ = [
     "Reduce",
     "ResultType",
     "Scalar",
+    "Schedule",
     "ScopedLayer",
     "SequenceType",
     "SerializedMessageToTree",
@@ -107,7 +112,9 @@ __all__ = [
     "explain",
     "fork",
     "group_by_batches",
+    "load_weaves",
     "nn",
     "ragged",
+    "save_weaves",
     "shared",
 ]

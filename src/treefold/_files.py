@@ -1,12 +1,14 @@
 """Files of tensors with a format version, which are never seen half written."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from uuid import uuid4
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 
@@ -24,7 +26,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], format: str, version: int) -> None:
     copies = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
-    metadata = {"format": format, "version": str(version)}
+    metadata = {"format": format, "version": str(version), "crc32": _checksum(copies)}
     write_atomically(path, safetensors.torch.save(copies, metadata))
 
 
@@ -40,6 +42,16 @@ def load_tensors(path: Path, format: str, version: int) -> dict[str, Tensor]:
                     f"{path} has format version {metadata.get('version')}, and this treefold "
                     f"reads up to {version}. Upgrade treefold."
                 )
-            return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged, or not a {format}: {error}") from None
+    if metadata.get("crc32") != _checksum(tensors):
+        raise ValueError(f"{path} is damaged: its checksum does not match")
+    return tensors
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    return str(total)

@@ -11,6 +11,7 @@ from torch import nn
 
 from treefold._autobatch import weaving
 from treefold._autobatch.callee import ChangedOutcome
+from treefold._autobatch.collation import Collator, Schedule, circumstances, run_planned
 from treefold._autobatch.constants import Setting
 from treefold._autobatch.context import context, with_scratch
 from treefold._autobatch.directory import Directory, Marked
@@ -57,9 +58,22 @@ class Autobatch(Wrapper):
         self._fuser = Fuser() if fuse else None
         self._forms: dict[str, Any] = {}
 
-    def forward(self, *args: Iterable[Any], **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         with apart():
-            return self._run(examples_of(args), kwargs)
+            if args and isinstance(args[0], Schedule) and (planned := args[0]._plan()):
+                directory = Directory(self._function)
+                setting, fuser = self._setting(directory), self._fuser_for(directory)
+                fits = planned.circumstances == circumstances(self, setting, bool(fuser))
+                if fits and len(args) == 1 and not kwargs:
+                    executor = Executor(len(args[0]), setting.device, fuser=fuser)
+                    with with_scratch({}):
+                        return run_planned(planned, directory, executor)
+            return self._run(*batch_of(args, kwargs))
+
+    @property
+    def collate(self) -> Collator:
+        """A `DataLoader`'s `collate_fn`, which records and schedules the batch in its worker."""
+        return Collator(self)
 
     def weave(self, *args: Any, **kwargs: Any) -> Weave:
         """Record one example's calls, so that later batches need not run its Python again."""
@@ -169,8 +183,18 @@ def apart() -> AbstractContextManager[None]:
     return context.recorder.aside(None) if context.recorder else nullcontext()
 
 
-def examples_of(args: Sequence[Iterable[Any]]) -> list[tuple[Any, ...]]:
-    """The positional arguments of each example."""
+def batch_of(
+    args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[tuple[Any, ...]], dict[str, Any]]:
+    """The positional arguments of each example, and the keywords of all."""
+    if not (args and isinstance(args[0], Schedule)):
+        return _examples_of(args), kwargs
+    if len(args) > 1 or kwargs:
+        raise TypeError("a schedule holds all its arguments already; give them to model.collate")
+    return args[0]._examples(), args[0]._kwargs
+
+
+def _examples_of(args: Sequence[Iterable[Any]]) -> list[tuple[Any, ...]]:
     if not args:
         raise TypeError("the model needs a batch: a positional argument with one item per example")
     for position, arg in enumerate(args):

@@ -7,6 +7,7 @@ the weights that model has then.
 import pickle
 import weakref
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -82,15 +83,20 @@ class TorchName:
 
     def __reduce__(self) -> tuple[Any, ...]:
         path = torch.overrides.resolve_name(self.function)
-        return (_torch_name, (path,)) if path else (TorchName, (self.function,))
+        return (TorchName.from_path, (path,)) if path else (TorchName, (self.function,))
 
     def find(self, directory: Directory) -> Any:
         return self.function
 
-
-def _torch_name(path: str) -> TorchName:
-    root = torch if path.startswith("torch.") else torch.ops
-    return TorchName(attrgetter(path.removeprefix("torch."))(root))
+    @classmethod
+    def from_path(cls, path: str) -> "TorchName":
+        """Only a function that works on tensors, whatever else the path may lead to."""
+        root = torch if path.startswith("torch.") else torch.ops
+        with suppress(AttributeError, TypeError):
+            function = attrgetter(path.removeprefix("torch."))(root)
+            if torch.overrides.resolve_name(function):
+                return cls(function)
+        raise LookupError(path)
 
 
 class Derived:
@@ -178,6 +184,7 @@ class Weave:
     _precision: Precision
     _size: int | None = None
     """If it holds several examples, how many. Its result is then a list of theirs."""
+    _file: str | None = None
     _converted: dict[Precision, "Weave"] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -215,6 +222,8 @@ def load(
                 flags.add(weave._flags)
         except ValueError as error:
             name_example(error, int(first_examples[index]), sum(sizes))
+            if weave._file:
+                error.add_note(f"  file:      {weave._file}")
             raise
         for values, rows in weave._constants:
             groups.setdefault((rows.dtype, rows.shape[1:], rows.device), []).append(

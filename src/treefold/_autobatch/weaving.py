@@ -47,17 +47,6 @@ def weave(recorder: Recorder, function: Callable[[], Any]) -> Weave:
     ):
         result = function()
 
-    def store(x: Any) -> Any:
-        if isinstance(x, Pending) and x.example is recorder.example:
-            if type(x) is PendingGroup:
-                return StoredGroup(x.member_type, x.members)
-            return Stored(x.row_type, x.value)
-        if not isinstance(x := settle(x), Tensor):
-            return x
-        if is_group(x):
-            return StoredGroup(*recorder.constants.add_rows(x))
-        return Stored(*recorder.constants.add(x))
-
     with recorder.aside(None):
         drew = RandomState.capture(recorder.setting.device) != before
         if drew and not recorder.prober.initialised_weights:
@@ -72,8 +61,35 @@ def weave(recorder: Recorder, function: Callable[[], Any]) -> Weave:
             )
         directory = recorder.directory
         named = [(_name(directory, Callee(module)), flag) for module, flag in flags.values()]
-        packed = _pack(recorder, map_leaves(store, result), tuple(named))
+        packed = _pack(recorder, map_leaves(partial(_store, recorder), result), tuple(named))
     packed._calls.table[:, EXAMPLE] = 0
+    return packed
+
+
+def _store(recorder: Recorder, x: Any) -> Any:
+    if isinstance(x, Pending) and x.example is recorder.example:
+        if type(x) is PendingGroup:
+            return StoredGroup(x.member_type, x.members)
+        return Stored(x.row_type, x.value)
+    if not isinstance(x := settle(x), Tensor):
+        return x
+    if is_group(x):
+        return StoredGroup(*recorder.constants.add_rows(x))
+    return Stored(*recorder.constants.add(x))
+
+
+def weave_together(recorder: Recorder, function: Callable[[int], Any], count: int) -> Weave:
+    """One weave of a batch that is to run once, so random draws are fine. Flags are not."""
+
+    def record(index: int) -> Any:
+        result = function(index)
+        with recorder.aside(None):
+            return map_leaves(partial(_store, recorder), result)
+
+    with _flags_read(recorder) as flags:
+        packed = bundle(recorder, record, range(count))
+    if flags or recorder.weights.were_read:
+        raise RuntimeError("the examples read the model's state, which may change before they run")
     return packed
 
 

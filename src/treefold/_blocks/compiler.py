@@ -126,7 +126,7 @@ class Compiler(BlockModel):
     def max_depth(self, inp: Any) -> int:
         return self.root.max_depth(inp)
 
-    def forward(self, *args: Iterable[Any], **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         self.root  # noqa: B018
         learns = self._node is None or self._node.differentiable
         with torch.set_grad_enabled(learns and torch.is_grad_enabled()):

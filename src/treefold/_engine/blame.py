@@ -1,11 +1,15 @@
 """Say which example and operation an exception came from. It keeps its class and traceback."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from treefold._engine.internals import is_profiling
 from treefold._engine.rehearsal import rehearse
 from treefold._engine.signature import Batch, Signature
+
+_UNNAMED = nullcontext()
 
 
 def name_example(error: BaseException, index: int, total: int | None) -> None:
@@ -18,6 +22,11 @@ def name_example(error: BaseException, index: int, total: int | None) -> None:
 def name_operation(error: BaseException, name: str, arguments: Sequence[object] = ()) -> None:
     types = f", called with {', '.join(map(str, arguments))}" if arguments else ""
     error.add_note(f"  operation: {name}{types}")
+
+
+def profiled(signature: Signature) -> AbstractContextManager[object]:
+    """Give a step its operation's name in `torch.profiler`, at no cost without one."""
+    return torch.profiler.record_function(signature.name) if is_profiling() else _UNNAMED
 
 
 def failing_row(

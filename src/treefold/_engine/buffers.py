@@ -84,6 +84,10 @@ class Buffers:
         stretch.token = token
         self._tracked.update(dict.fromkeys(blocks, stretch))
 
+    @property
+    def unstored(self) -> dict[int, Tensor]:
+        return self._blocks
+
     def drop(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             del self._blocks[block]

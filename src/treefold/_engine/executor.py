@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from treefold._engine.arrays import Ints, ints
-from treefold._engine.blame import failing_row, name_example, name_operation
+from treefold._engine.blame import failing_row, name_example, name_operation, profiled
 from treefold._engine.buffers import Buffers
 from treefold._engine.discarded import EarlySteps
 from treefold._engine.interception import Interceptor
@@ -25,7 +25,8 @@ from treefold._engine.tape import EXAMPLE, Calls
 _MIN_RECYCLED = 2**20  # numbers in the buffers; fewer do not repay the planning
 
 Observer = Callable[[Signature, Batch, Ints], None]
-"""Is shown each step before it runs: its signature, its arguments, and each row's example."""
+"""Is shown each step before it runs: its signature, its arguments, and each row's example.
+If it has a method `planned`, that is first shown the calls and their schedule."""
 
 
 class Stretch(NamedTuple):
@@ -75,6 +76,15 @@ class Executor:
         self._buffers = Buffers(self.layout, self.device)
         self._interceptor = Interceptor()
 
+    def suspend(self) -> tuple[Layout, dict[int, Tensor]]:
+        """What `resume` needs to execute a plan elsewhere, when only constants are loaded."""
+        self.layout.block_of = self.layout.row_of = ints([])
+        return self.layout, self._buffers.unstored
+
+    def resume(self, layout: Layout, constants: dict[int, Tensor]) -> None:
+        self.layout, self._buffers = layout, Buffers(layout, self.device)
+        self._buffers.unstored.update(constants)
+
     def load(self, values: Ints, tensor: Tensor) -> None:
         """Give values that no call makes: a row of the tensor for each."""
         type = RowType(tensor.shape[1:], tensor.dtype)
@@ -95,6 +105,7 @@ class Executor:
         With `last`, nothing else will be read, so values may be dropped on the way.
         """
         plan = schedule(self.layout, signatures, calls, outputs, self.max_rows, early is not None)
+        getattr(self.observer, "planned", lambda *_: None)(calls, plan)
         return self.execute(plan, calls.table[plan.order, EXAMPLE], early, last)
 
     def execute(
@@ -173,7 +184,8 @@ class Executor:
             self.observer(signature, batch, examples[rows])
         try:
             before = versions(batch.tensors)
-            results = self._interceptor.run(signature, batch)
+            with profiled(signature):
+                results = self._interceptor.run(signature, batch)
             if versions(batch.tensors) != before:
                 raise RuntimeError("an operation writes to its arguments for some values only")
             return results

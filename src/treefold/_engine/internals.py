@@ -9,6 +9,7 @@ from torch import Tensor
 
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction

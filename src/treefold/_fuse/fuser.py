@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._engine.blame import profiled
 from treefold._engine.executor import Stretch
 from treefold._engine.rehearsal import rehearse
 from treefold._engine.signature import Batch, Signature
@@ -57,17 +58,14 @@ class Fuser:
             kernels, weights = self._find(operation, signature, plain[1])
             ready = kernels and kernels.prepare(stretch)
         except Exception as error:
-            import os
-            import traceback
-
-            os.environ.get("DBG") and traceback.print_exc()
             operation.refused = True
             reason = (
                 error if isinstance(error, Unfusable) else f"compiling it raised {error!r:.200}"
             )
             self.warn(f"{signature.name} is not fused, since {reason}")
             return False
-        return bool(ready and ready(weights))
+        with profiled(signature):
+            return bool(ready and ready(weights))
 
     def warn(self, message: str) -> None:
         if message not in self._warned:

@@ -118,7 +118,7 @@ class Joint:
     ) -> None:
         symbols = self.symbols = Symbols()
         distinct = {first: symbols.size() for first in alike}
-        sizes = self.sizes = [*map(distinct.get, alike), symbols.size()]
+        sizes = self.sizes = [*(distinct[first] for first in alike), symbols.size()]
         self.weights = [symbols.tensor(x.shape, x.dtype, x.stride()) for x in weights]
         self.offsets = [symbols.tensor([sizes[-1] + 1], torch.int64) for _ in sizes[:-1]]
         arguments, tangents = (self.values(x) for x in (signature.arguments, signature.results))

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._autobatch.context import context
 from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import Autobatch, apart, examples_of
+from treefold._autobatch.model import Autobatch, apart, batch_of
 from treefold._autobatch.results import Results
 from treefold._autobatch.structure import leaves
 from treefold._autobatch.weave import Weave
@@ -49,7 +49,7 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     gradients, buffers and random state stay as they are.
     """
     require_autobatch(model)
-    examples, directory = examples_of(args), Directory(model._function)
+    (examples, kwargs), directory = batch_of(args, kwargs), Directory(model._function)
     setting = model._setting(directory)
     steps: list[_Step] = []
 

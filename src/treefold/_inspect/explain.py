@@ -1,16 +1,23 @@
 """`explain`: list the batched steps that a batch takes."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from treefold._autobatch.collation import Schedule
 from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import Autobatch, apart, examples_of
+from treefold._autobatch.model import Autobatch, apart, batch_of
+from treefold._engine import schedule
 from treefold._engine.arrays import Ints
 from treefold._engine.rehearsal import rehearse
-from treefold._engine.signature import Batch, Signature
+from treefold._engine.signature import Batch, Signature, first_positions
+from treefold._engine.tape import EXAMPLE, Calls
+from treefold._inspect import picture
 
 _MAX_LINES = 60
+_MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,19 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The steps of one batch, in the order they ran. It prints as a table."""
+    """The steps of one batch, in order. It prints as a table, and shows as a picture."""
 
     examples: int
     steps: list[Step]
+    _calls: list[picture.Call]
+
+    def save(self, path: str | os.PathLike[str], *, animate: bool = False) -> None:
+        """Write the picture as an SVG file. With `animate`, its steps light up in turn."""
+        Path(path).write_text(self._repr_svg_(animate), "utf-8")
+
+    def _repr_svg_(self, animate: bool = False) -> str:
+        steps = [(step.op, step.rows) for step in self.steps]
+        return picture.draw(self.examples, steps, self._calls, animate)
 
     def __repr__(self) -> str:
         counts = Counter(step.op for step in self.steps)
@@ -78,16 +94,46 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
        1  add           1  int64[], int64[]
     """
     require_autobatch(model)
-    steps = []
-
-    def observe(signature: Signature, batch: Batch, _: Ints) -> None:
-        arguments = ", ".join(map(str, signature.arguments))
-        steps.append(Step(signature.name, batch.rows, arguments, not signature.singly))
-
-    examples, directory = examples_of(args), Directory(model._function)
+    notes, directory = _Notes(), Directory(model._function)
+    examples, kwargs = batch_of(args, kwargs)
     with apart(), rehearse(model._setting(directory).device, directory.modules()):
-        model._run(examples, kwargs, observe)
-    return Report(len(examples), steps)
+        model._run(examples, kwargs, notes)
+    size = len(args[0]) if isinstance(args[0], Schedule) else len(examples)
+    return Report(size, notes.steps, notes.calls)
+
+
+class _Notes:
+    """Watches a batch run: all its steps, and the first calls of its first examples."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.calls: list[picture.Call] = []
+        self._makers: dict[int, int] = {}
+        self._drawn: Counter[int] = Counter()
+
+    def __call__(self, signature: Signature, batch: Batch, _: Ints) -> None:
+        arguments = ", ".join(map(str, signature.arguments))
+        self.steps.append(Step(signature.name, batch.rows, arguments, not signature.singly))
+
+    def planned(self, calls: Calls, plan: schedule.Schedule) -> None:
+        for number, (_, signature, rows, *_) in enumerate(plan.steps, len(self.steps)):
+            table = calls.table[plan.order[rows]]
+            for _, example, first, operand, count, length in table[
+                table[:, EXAMPLE] < _MAX_EXAMPLES
+            ].tolist():
+                if self._drawn[example] < _MAX_CALLS:
+                    self._drawn[example] += 1
+                    read = map(self._makers.get, calls.operands[operand : operand + count].tolist())
+                    sources = [
+                        x
+                        for x in dict.fromkeys(read)
+                        if x is not None and self.calls[x].example == example
+                    ]
+                    made = first_positions(
+                        signature.results, calls.lengths[length : length + signature.lists].tolist()
+                    )[-1]
+                    self._makers.update(dict.fromkeys(range(first, first + made), len(self.calls)))
+                    self.calls.append(picture.Call(example, number, sources))
 
 
 def require_autobatch(model: object) -> None:

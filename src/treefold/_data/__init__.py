@@ -1,0 +1,1 @@
+"""Getting examples to a model: stored weaves, and batches of even size."""
