@@ -108,9 +108,11 @@ def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
 def test_a_machine_without_a_compiler_takes_the_default_path(monkeypatch, tmp_path):
     from torch._inductor import config
 
-    monkeypatch.setattr(config.cpp, "cxx", (str(tmp_path / "absent"),))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     x = torch.rand(3, 7)
-    with pytest.warns(UserWarning, match="not fused"):
+    with (
+        config.patch({"cpp.cxx": (str(tmp_path / "absent"),)}),
+        pytest.warns(UserWarning, match="not fused.*[cC]ompiler"),
+    ):
         result = td.autobatch(td.batched(lambda x: x.atan().erf().sinh()), fuse=True)(x)
     assert_close(result, x.atan().erf().sinh())

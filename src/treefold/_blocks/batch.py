@@ -40,7 +40,7 @@ class BlockModel(Autobatch):
         program = self.module
         if not self._stack:
             return _separate(program, results, returned)
-        outputs = [x.output for x in returned]
+        outputs = [x[0] for x in returned]
         output = _stack(results, program.root.output_type, outputs, np.arange(len(outputs)))
         metrics = _metrics(program, results, returned)
         if not metrics:
@@ -53,7 +53,7 @@ def _metrics(
 ) -> dict[str, Assemble]:
     metrics = {}
     for name, found in program.metrics.items():
-        lists = [x.metrics.get(name, ()) for x in returned]
+        lists = [x[1].get(name, ()) for x in returned]
         examples = owners(np.array(list(map(len, lists)), np.int64))
         metrics[name] = _stack(results, found, list(chain.from_iterable(lists)), examples)
     return metrics
@@ -80,16 +80,16 @@ def _separate(program: Program, results: Results, returned: Sequence[Recorded]) 
     values: list[Any] = []
     for x in returned:
         values.append([])
-        on_tensors(found, lambda _, value: values[-1].append(value), x.output)
+        on_tensors(found, lambda _, value: values[-1].append(value), x[0])
     separate, metrics = results.separate(values), _metrics(program, results, returned)
 
     def assemble(tensors: Sequence[torch.Tensor]) -> list[Any]:
         real = chain.from_iterable(separate(tensors))
-        outputs = [on_tensors(found, lambda *_: next(real), x.output) for x in returned]
+        outputs = [on_tensors(found, lambda *_: next(real), x[0]) for x in returned]
         if not metrics:
             return outputs
         parts = {
-            name: stack(tensors).split([len(x.metrics.get(name, ())) for x in returned])
+            name: stack(tensors).split([len(x[1].get(name, ())) for x in returned])
             for name, stack in metrics.items()
         }
         return [(x, {name: parts[name][i] for name in parts}) for i, x in enumerate(outputs)]

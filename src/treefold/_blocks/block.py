@@ -51,7 +51,7 @@ class Block(IOBase, Piped, nn.Module):
     It is a module so that one that holds it finds its weights.
     """
 
-    wirings: ClassVar[int] = 0
+    _wirings: ClassVar[int] = 0
     """Counts changes to compositions, which outdate compiled programs."""
 
     def __init__(

@@ -81,7 +81,7 @@ class Composition(Block):
             self._sources[b] = sources
             self._children += new
             self._listen(*new)
-        Block.wirings += 1
+        Block._wirings += 1
 
     def _order(self, roots: Iterable[Block]) -> Iterator[Block]:
         """These and what they depend on, depth first, with sources before their readers."""

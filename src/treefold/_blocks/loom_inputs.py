@@ -47,10 +47,10 @@ class Weaver:
             return LoomInput(examples, self._likeness), labels
 
         def record(index: int) -> Any:
-            recorded = program.record(examples[index - start])
-            for name, found in recorded.labels.items():
+            output, metrics, own = program.record(examples[index - start])
+            for name, found in own.items():
                 labels[name] += found
-            return recorded._replace(labels={})
+            return output, metrics, {}
 
         with apart(), self._model._weaver(total, self._directory) as recorder:
             weave = weaving.bundle(recorder, record, range(start, start + len(examples)))

@@ -22,12 +22,12 @@ class Metric(Block):
         super().__init__((), None, VOID, str(metric_name))
 
     @property
-    def labelled(self) -> bool:
+    def _labelled(self) -> bool:
         return isinstance(self.input_type, TupleType)
 
     def _infer(self) -> None:
         if found := self.input_type:
-            tensor, label = self._in.items(2) if self.labelled else (found, PY)
+            tensor, label = self._in.items(2) if self._labelled else (found, PY)
             if not isinstance(tensor, TensorType) or label != PY:
                 self._in.refuse("a tensor, or a tensor and a Python label")
 
@@ -38,7 +38,7 @@ class Metric(Block):
             run.metrics[name].append(pair[0])
             run.labels[name].append(pair[1])
 
-        return with_label if self.labelled else lambda run, x: run.metrics[name].append(x)
+        return with_label if self._labelled else lambda run, x: run.metrics[name].append(x)
 
     def _title(self) -> str:
         return f"Metric({self.metric_name!r})"

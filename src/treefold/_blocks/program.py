@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +28,8 @@ from treefold.graph._plan import Plan
 Outside = tuple[_run.Run, _foreign.Values]
 
 
-class Recorded(NamedTuple):
-    """What one example gives."""
-
-    output: Any
-    metrics: dict[str, list[Any]]
-    labels: dict[str, list[Any]]
+Recorded = tuple[Any, dict[str, list[Any]], dict[str, list[Any]]]
+"""What one example gives: its output, metrics and labels. Plain, since weaves store it."""
 
 
 def settle_types(root: Block, input_type: ResultType) -> list[Block]:
@@ -88,9 +84,9 @@ class Program(nn.Module):
     def build(self, root: Block, input_type: ResultType = PY) -> Self:
         with apart():
             blocks = settle_types(root, input_type)
-            vars(self).update(root=root, wirings=Block.wirings, metrics=metric_types(blocks))
+            vars(self).update(root=root, wirings=Block._wirings, metrics=metric_types(blocks))
             self.branches = any(isinstance(block, Branching) for block in blocks)
-            self.labelled = any(isinstance(block, Metric) and block.labelled for block in blocks)
+            self.labelled = any(isinstance(block, Metric) and block._labelled for block in blocks)
             self._closure  # noqa: B018
             kernels = [step.kernel for step in self._steps.values()]
             traced = [x.compute for x in kernels if isinstance(x.compute, _foreign.Traced)]
@@ -181,7 +177,7 @@ class Program(nn.Module):
 
     def apply_to(self, run: Run, value: Any) -> Recorded:
         try:
-            return Recorded(self._closure(run, value), dict(run.metrics), dict(run.labels))
+            return self._closure(run, value), dict(run.metrics), dict(run.labels)
         except Exception as error:
             if error is not run.recorder.evaluation.failure:  # which may be another example's
                 explain(error, self.root)
@@ -219,7 +215,7 @@ def on_tensors(found: ResultType, function: Callable[[Any, Any], Any], value: An
 
 def program_for(block: Block, value: Any = None) -> Program:
     """The block's own program. An undeclared input type is taken from the value."""
-    if block._program is None or block._program.wirings != Block.wirings:
+    if block._program is None or block._program.wirings != Block._wirings:
         block._program = Program().build(block, block.input_type or _type_of(value))
     return block._program
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treefold._engine.blame import profiled
 from treefold._engine.executor import Stretch
-from treefold._engine.rehearsal import rehearse
+from treefold._engine.rehearsal import plain_saving, rehearse
 from treefold._engine.signature import Batch, Signature
 from treefold._fuse.watch import Tree, Unfusable, Unknown, Watch
 
@@ -124,7 +124,7 @@ def _alike(stretch: Stretch) -> tuple[int, ...]:
 
 def _watch(function: Callable[[Batch], Any], sample: Batch, known: Tree | None) -> Watch:
     watch = Watch([*sample.tensors, *sample.offsets], known)
-    with watch:
+    with plain_saving(), watch:
         results = function(sample)
     watch.note("return", results)
     return watch

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _MIN_REPEATS = 32  # fewer do not repay finding them
 
 
+class _KernelFailed(Exception):
+    pass
+
+
 class Term(NamedTuple):
     """Part of a weight's gradient, which the backward kernel returns the makings of."""
 
@@ -64,6 +68,7 @@ def prepare(kernels: "Kernels", stretch: Stretch) -> Callable[[Sequence[Tensor]]
     recurrent = sum(1 << slot for slot in set().union(*inner))
 
     def run(weights: Sequence[Tensor]) -> bool:
+        done = 0
         try:
             calls = [
                 _call(kernels, stretch, step, repeats=not any(inner))
@@ -72,16 +77,15 @@ def prepare(kernels: "Kernels", stretch: Stretch) -> Callable[[Sequence[Tensor]]
             calls += [_call(kernels, stretch, step, repeats=False) for step in steps[len(calls) :]]
             if not learning:
                 with torch.no_grad():
-                    for call in calls:
+                    for done, call in enumerate(calls):  # noqa: B007
                         _forward(kernels, stretch, call, weights)
                 return True
             plan = kernels, stretch, calls, tracked, learning, recurrent
             token = _Fused.apply(
                 plan, len(weights), *weights, *buffers.tokens(set().union(*sources))
             )
-        except Exception:
-            if buffers.recycles:  # rows that the default path would read are overwritten
-                raise
+        except _KernelFailed:
+            del steps[:done]  # whose arguments' rows may have been used again
             return False  # the default path names the example
         slots = [slot for slot in range(len(results)) if learning >> slot & 1]
         buffers.track([step.first_block + slot for step in steps for slot in slots], token)
@@ -125,7 +129,11 @@ def _forward(kernels: "Kernels", stretch: Stretch, call: _Call, weights: Sequenc
         for (type, list_index), rows in zip(slots, call.places, strict=True)
     ]
     read = map(of, kernels.types)
-    saved = kernels.forward([*call.sizes, *weights, *read, *call.indices, *call.offsets, *results])
+    inputs = [*call.sizes, *weights, *read, *call.indices, *call.offsets, *results]
+    try:
+        saved = kernels.forward(inputs)
+    except Exception as error:
+        raise _KernelFailed from error
     for (type, _), rows, x in zip(slots, call.places, () if direct else results, strict=False):
         if call.repeats is None or not isinstance(rows, slice):
             of(type)[rows] = x if call.repeats is None else x[call.repeats]

@@ -1,0 +1,116 @@
+"""What has been released keeps working: its names and signatures, and the files it stored.
+
+`surface.txt` may gain lines, and parameters with defaults. The files beside it never change.
+"""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import treefold as td
+import treefold.graph as tf
+
+HERE = Path(__file__).parent
+MODULES = ["", ".nn", ".loom", ".graph"] + [
+    f".graph.{name}"
+    for name in [
+        "contrib.layers",
+        "contrib.rnn",
+        "control_flow_ops",
+        "errors",
+        "math",
+        "nn",
+        "random",
+        "tensor_array_ops",
+        "train",
+    ]
+]
+TREES = [(1, (2, 0)), 2]
+
+
+def parameters(function):
+    def shown(x):
+        plain = isinstance(x.default, int | float | str | None) or x.default is x.empty
+        return x.replace(annotation=x.empty, default=x.default if plain else ...)
+
+    try:
+        return str(inspect.Signature(map(shown, inspect.signature(function).parameters.values())))
+    except (TypeError, ValueError):
+        return ""
+
+
+def described(name, x):
+    yield name + parameters(x)
+    for base in getattr(x, "__mro__", ()):
+        # What a class inherits from a public one is listed there.
+        if base is x or (base.__module__.startswith("treefold") and not hasattr(td, base.__name__)):
+            for member, value in vars(base).items():
+                if not member.startswith("_"):
+                    yield f"{name}.{member}{parameters(getattr(value, '__func__', value))}"
+
+
+def surface():
+    lines = []
+    for suffix in MODULES:
+        module = importlib.import_module(f"treefold{suffix}")
+        for name in module.__all__:
+            lines += described(f"{module.__name__}.{name}", getattr(module, name))
+    model = td.autobatch(abs)
+    lines += described("autobatch()", type(model))
+    lines += described("explain()", type(td.explain(model, [1])))
+    return sorted(set(lines))
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = td.batched(nn.Embedding(3, 2))
+        self.cell = td.batched(td.nn.BinaryTreeLSTM(2, 2))
+        self.pool = td.batched(td.nn.ChildSumTreeLSTM(2, 2))
+
+    def forward(self, tree):
+        if isinstance(tree, int):
+            return self.pool(self.embed(tree), [self.cell(self.embed.weight[0] * 2.0)])
+        return self.cell(*map(self, tree))
+
+
+def in_blocks():
+    subtree = td.ForwardDeclaration()
+    join = (subtree(), subtree()) >> td.Concat() >> td.FC(2, tf.tanh) >> nn.Linear(2, 2)
+    subtree.resolve_to(
+        tree := td.OneOf(type, {int: td.Scalar("int32") >> td.Embedding(3, 2), tuple: join})
+    )
+    return td.Compiler.create(tree >> td.AllOf(td.Identity(), td.Metric("root")))
+
+
+MODELS = {"plain": lambda: td.autobatch(Encoder()), "blocks": in_blocks}
+
+
+def trainer():
+    w = tf.get_variable("w", initializer=[1.0, -2.0])
+    return w, tf.train.AdamOptimizer(0.1).minimize(w * w, tf.train.get_or_create_global_step())
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    assert surface() == (HERE / "surface.txt").read_text("utf-8").splitlines()
+
+
+def test_stored_weights_and_weaves_give_the_stored_results():
+    for name, make in MODELS.items():
+        model, stored = make(), torch.load(HERE / f"{name}.pth")
+        model.load_state_dict(stored["state"])
+        for batch in (TREES, td.load_weaves(HERE / f"{name}-weaves.safetensors")):
+            torch.testing.assert_close(model(batch), stored["result"])
+
+
+def test_a_stored_checkpoint_goes_on_training():
+    with tf.Graph().as_default():
+        (w, step), fresh, restored = trainer(), tf.Session(), tf.Session()
+        tf.train.Saver().restore(restored, tf.train.latest_checkpoint(HERE))
+        fresh.run(tf.global_variables_initializer())
+        for sess in (fresh, fresh, restored):
+            sess.run(step)
+        torch.testing.assert_close(restored.run(w), fresh.run(w))
