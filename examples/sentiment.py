@@ -3,6 +3,9 @@
     python examples/sentiment.py --data trees
     python examples/sentiment.py --data trees --resume --epochs 6
     python examples/sentiment.py --classify "((a (lovely film)) .)"
+    torchrun --nproc-per-node 2 examples/sentiment.py --data trees
+
+Under torchrun each process takes batches of --batch-size, and the first evaluates and saves.
 
 The treebank (Socher et al., 2013) is trainDevTestTrees_PTB.zip, from
 https://nlp.stanford.edu/sentiment. It unpacks to the directory `trees`.
@@ -10,16 +13,18 @@ https://nlp.stanford.edu/sentiment. It unpacks to the directory `trees`.
 
 import argparse
 import copy
+import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from nltk import Tree
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 from treebank import normalize, parse_typed, read_trees, read_vectors
 
@@ -75,15 +80,37 @@ class Accuracy(NamedTuple):
         return f"five-class {self.five_class:.1%}, binary {self.binary:.1%}"
 
 
+def rank() -> int:
+    """The number that torchrun gave this process, or 0."""
+    return int(os.environ["RANK"]) if distributed.is_torchelastic_launched() else 0
+
+
+def progress(items: Iterable[Any], name: str) -> tqdm:
+    return tqdm(items, name, leave=False, disable=True if rank() else None)
+
+
+def draw_batches(weaves: list[td.Weave], batch_size: int, seed: int, epoch: int) -> list[list[int]]:
+    """This process's batches for an epoch, in random order."""
+    if not distributed.is_initialized():
+        return [batch.tolist() for batch in torch.randperm(len(weaves)).split(batch_size)]
+    # Each rank draws its own dropout masks, and the same ones in a resumed run.
+    torch.manual_seed(hash((seed, epoch, rank())))
+    sampler = td.BalancedSampler(map(len, weaves), batch_size, seed=seed)
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
 def train_epoch(
-    model: nn.Module, optimizer: torch.optim.Optimizer, weaves: list[td.Weave], batch_size: int
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    weaves: list[td.Weave],
+    batches: list[list[int]],
 ) -> float:
-    """Go once through the trees, in random order. Return the mean loss of a node."""
+    """Take a step on each batch. Return the mean loss of a node, over all processes."""
     model.train()
     total, nodes = 0.0, 0
-    batches = torch.randperm(len(weaves)).split(batch_size)
-    for batch in (bar := tqdm(batches, desc="training", leave=False, disable=None)):
-        logits, labels = model([weaves[i] for i in batch.tolist()])  # each a td.Ragged, by tree
+    for batch in (bar := progress(batches, "training")):
+        logits, labels = model([weaves[i] for i in batch])  # each a td.Ragged, by tree
         loss = F.cross_entropy(logits.values, labels.values, reduction="sum")
         optimizer.zero_grad()
         (loss / len(batch)).backward()
@@ -91,6 +118,9 @@ def train_epoch(
             optimizer.step()
         total, nodes = total + loss.item(), nodes + len(labels.values)
         bar.set_postfix(loss=total / nodes, refresh=False)
+    if distributed.is_initialized():
+        distributed.all_reduce(sums := torch.tensor([total, nodes], dtype=torch.float64))
+        total, nodes = sums.tolist()
     return total / nodes
 
 
@@ -113,16 +143,24 @@ def train(args: argparse.Namespace, trees: dict[str, list[Tree]], state: dict[st
     optimizer = torch.optim.Adagrad(model.parameters(), lr=args.learning_rate)
     # A weave is one tree's calls, recorded once: the epochs do not run the recursion again.
     weaves = {
-        split: [model.weave(tree) for tree in tqdm(trees[split], split, leave=False, disable=None)]
-        for split in SPLITS
+        split: [model.weave(tree) for tree in progress(trees[split], split)]
+        for split in (["train"] if rank() else SPLITS)
     }
     if state["epoch"]:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
         torch.set_rng_state(state["random"])
+    seed = state.setdefault("seed", args.seed)
+    trained: nn.Module = model
+    if distributed.is_initialized():
+        # A batch of single words leaves the weights that join children unused.
+        trained = DistributedDataParallel(model, find_unused_parameters=True)
 
     for epoch in range(state["epoch"] + 1, args.epochs + 1):
-        loss = train_epoch(model, optimizer, weaves["train"], state["batch_size"])
+        batches = draw_batches(weaves["train"], state["batch_size"], seed, epoch)
+        loss = train_epoch(trained, optimizer, weaves["train"], batches)
+        if rank():
+            continue
         dev = evaluate(model, weaves["dev"])
         print(f"epoch {epoch}: loss {loss:.3f}, dev {dev}", flush=True)
         if epoch == 1 or dev.five_class > state["best"]["accuracy"]:
@@ -132,8 +170,10 @@ def train(args: argparse.Namespace, trees: dict[str, list[Tree]], state: dict[st
         state["model"], state["optimizer"] = model.state_dict(), optimizer.state_dict()
         save(state, args.checkpoint)
 
-    model.load_state_dict(state["best"]["model"])
-    print(f"epoch {state['best']['epoch']} is best on dev: test {evaluate(model, weaves['test'])}")
+    if not rank():
+        model.load_state_dict(state["best"]["model"])
+        test = evaluate(model, weaves["test"])
+        print(f"epoch {state['best']['epoch']} is best on dev: test {test}")
 
 
 @torch.no_grad()
@@ -223,13 +263,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.set_num_threads(args.threads)
     try:
         if args.classify is not None:
-            return classify(parse_typed(args.classify), load(args.checkpoint))
+            return None if rank() else classify(parse_typed(args.classify), load(args.checkpoint))
         trees = {split: read_trees(args.data / f"{split}.txt") for split in SPLITS}
         state = load(args.checkpoint) if args.resume else new_state(args, trees)
         args.checkpoint.parent.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
-    train(args, trees, state)
+    if not distributed.is_torchelastic_launched():
+        return train(args, trees, state)
+    distributed.init_process_group("gloo")
+    try:
+        train(args, trees, state)
+        distributed.barrier()
+    finally:
+        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

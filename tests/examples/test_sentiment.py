@@ -1,4 +1,8 @@
 import itertools
+import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,6 +106,25 @@ def test_resuming_is_exact():
     whole, resumed = (torch.load(name, weights_only=True) for name in ("whole.pt", "sentiment.pt"))
     for key in ("model", "best", "random", "epoch"):
         assert_close(resumed[key], whole[key], rtol=0, atol=0)
+
+
+def torchrun(options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    options = f"--data . --embedding 8 --hidden 8 --batch-size 2 {options}"
+    command = [sys.executable, *launch.split(), sentiment.__file__, *options.split()]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.check_output(command, env=env, text=True, timeout=180).splitlines()
+
+
+def test_under_torchrun_one_rank_prints_and_saves():
+    write("train.txt", Path("train.txt").read_text() + "(4 superb)\n" * 11)  # some never join
+    *epochs, best = torchrun("--epochs 12 --dropout 0 --learning-rate 0.3")
+    assert len(epochs) == 12 and "dev five-class 100.0%" in epochs[-1] and "is best" in best
+    assert sentiment.load(Path("sentiment.pt"))["epoch"] == 12
 
 
 def test_a_failed_save_keeps_the_checkpoint():
