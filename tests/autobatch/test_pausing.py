@@ -275,3 +275,14 @@ def test_an_operation_that_returns_its_argument_under_no_grad_passes_no_gradient
     h = layer.module(x)
     expected = torch.autograd.grad((h * h.detach()).sum(), layer.weight)
     assert_close(torch.autograd.grad(td.autobatch(program)(x).sum(), layer.weight), expected)
+
+
+def test_forks_and_reads_without_end_are_stopped():
+    def descend(x):
+        return td.fork(descend, [x]) if x else 0
+
+    with pytest.raises(RecursionError, match="nested more than 2,000 deep") as caught:
+        td.autobatch(descend, max_calls=20_000)([0, 1])
+    assert caught.value.example_index == 1
+    with pytest.raises(RuntimeError, match="for each read"):
+        td.autobatch(count_down, max_calls=2000)([1, 500])

@@ -52,6 +52,8 @@ class TorchState(NamedTuple):
 
 class _Worker(greenlet):
     runner: "Runner"
+    depth = 0
+    """How many forks deep the item that it runs is."""
 
 
 class _Job:
@@ -62,7 +64,7 @@ class _Job:
         self.state, self.variables = TorchState.capture(), contextvars.copy_context()
         self.results: list[Any] = [None] * len(items)
         self.errors: dict[int, Exception] = {}
-        self.started = self.running = 0
+        self.started = self.running = self.depth = 0
         self.waiter: greenlet | None = None
 
     @property
@@ -75,9 +77,11 @@ class Runner:
         self,
         catch_up: Callable[[], None] = lambda: None,
         enter: Callable[[Any], None] = lambda _: None,
+        max_depth: int = sys.maxsize,
     ) -> None:
         """`catch_up` is called when all wait. `enter` is told whose code is about to run."""
         self._catch_up, self._enter = catch_up, enter
+        self.max_depth = max_depth
         self._owner: Any = None
         self._forks: list[_Job] = []
         self._ready: deque[greenlet] = deque()
@@ -141,6 +145,10 @@ class Runner:
     def fork(self, function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
         """Run the items here, in order. Whenever one waits, other workers take the rest."""
         job = _Job(function, items, self._owner)
+        worker: Any = getcurrent()
+        job.depth = worker.depth + 1
+        if job.depth > self.max_depth:
+            raise too_deep(self.max_depth)
         self._forks.append(job)
         if not is_deep():
             while job.open:
@@ -188,6 +196,8 @@ class Runner:
         index = job.started
         job.started += 1
         job.running += 1
+        worker: Any = getcurrent()
+        outer, worker.depth = worker.depth, job.depth
         try:
             job.results[index] = job.function(job.items[index])
         except Exception as error:
@@ -196,8 +206,16 @@ class Runner:
             job.errors[index] = error
         finally:
             job.running -= 1
+            worker.depth = outer
         if job.waiter is not None and not (job.open or job.running):
             self._ready.append(job.waiter)
+
+
+def too_deep(limit: int) -> RecursionError:
+    return RecursionError(
+        f"an example is nested more than {limit:,} deep. Does it contain itself? "
+        "If not, give the model a higher max_calls, or None."
+    )
 
 
 def is_deep() -> bool:
@@ -211,7 +229,7 @@ def is_deep() -> bool:
 def fork(f: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`[f(x) for x in items]`, with the items side by side, so that siblings pause together.
 
-    Their side effects may then interleave. Recursion through `fork` has no depth limit.
+    Their side effects may then interleave. Python's recursion limit does not apply.
 
     >>> def depth(tree):
     ...     return 1 + max(fork(depth, tree), default=0)

@@ -43,6 +43,8 @@ from treefold._engine.signature import RowType
 from treefold._engine.tape import Tape
 
 install_shortcuts()
+# What these count as towards `max_calls`, for their memory and their time.
+_CALLS_PER_LEVEL, _CALLS_PER_READ = 10, 20
 
 
 class Recorder:
@@ -58,6 +60,7 @@ class Recorder:
     ) -> None:
         self.directory, self.setting, self.executor = directory, setting, executor
         self.max_calls, self.weaving = max_calls or sys.maxsize, weaving
+        self.max_depth = self.max_calls // _CALLS_PER_LEVEL
         self.example: Example | None = None
         """The example whose code is running."""
         self.finished = self.closed = False
@@ -77,7 +80,7 @@ class Recorder:
         self._training = next((module.training for module in directory.modules()), None)
         self._outer, self._dispatch_state = TorchState.capture(), dispatch_state()
         self._hook = saved_tensor_hook()
-        self._runner = Runner(self._catch_up, self._enter)
+        self._runner = Runner(self._catch_up, self._enter, self.max_depth)
 
     def run(
         self, function: Callable[[int], Any], indices: Sequence[int], limit: int | None = None
@@ -152,8 +155,8 @@ class Recorder:
 
     def runaway(self) -> RuntimeError:
         return RuntimeError(
-            f"an example made more than {self.max_calls:,} calls. If it is meant to, "
-            "give the model a higher max_calls, or None."
+            f"an example made more than {self.max_calls:,} calls, with {_CALLS_PER_READ} for each "
+            "read. If it is meant to, give the model a higher max_calls, or None."
         )
 
     def signature(
@@ -240,6 +243,8 @@ class Recorder:
         if all(map(self.executor.layout.has, values)) and not self.evaluation.failure:
             return
         self._runner.require_running()
+        if self.example:
+            self.example.calls += _CALLS_PER_READ
         if self._runner.can_pause():
             self._wanted += pending
             self._runner.pause()

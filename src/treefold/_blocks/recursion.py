@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from treefold._autobatch.pausing import fork, is_deep
+from treefold._autobatch.pausing import fork, is_deep, too_deep
 from treefold._blocks.block import Block, Closure, convert_to_block
 from treefold._blocks.inference import IOBase, on_failure, tie, transaction
 from treefold._blocks.run import Run
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from treefold._blocks.program import Program
 
 _LOOK_EVERY = 8  # levels, at how deep Python's stack is
-_CALLS_PER_LEVEL = 4  # what a level counts as towards `max_calls`, for its frames' memory
 
 
 class ForwardDeclaration(IOBase):
@@ -68,7 +67,8 @@ class _Reference(Block):
             try:
                 if nesting % _LOOK_EVERY or not is_deep():
                     return target[0](run, x)
-                _require_end(run)
+                if nesting > run.recorder.max_depth:
+                    raise too_deep(run.recorder.max_depth)
                 return fork(lambda x: target[0](run, x), [x])[0]  # which goes on in a fresh stack
             except Exception as error:
                 blame(error, self._children[0])
@@ -77,11 +77,3 @@ class _Reference(Block):
                 run.nesting = nesting - 1
 
         return reference
-
-
-def _require_end(run: Run) -> None:
-    if run.nesting > (limit := run.recorder.max_calls // _CALLS_PER_LEVEL):
-        raise RecursionError(
-            f"an example is nested more than {limit:,} deep. Does it contain itself? "
-            "If not, give the model a higher max_calls, or None."
-        )
