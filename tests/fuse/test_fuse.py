@@ -85,6 +85,35 @@ def test_a_bad_id_names_its_example_and_a_second_derivative_is_refused():
     assert_like_default(model)
 
 
+def test_other_batches_need_other_gradients(ran):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(2, 2, scale_grad_by_freq=True)
+            self.used, self.unused = nn.Linear(2, 2), nn.Linear(2, 2)
+
+        @td.batched
+        def start(self, word):
+            return self.table(word).sin().exp()
+
+        @td.batched
+        def step(self, h, c):
+            return self.used(h).tanh(), self.unused(c).tanh()
+
+        def forward(self, length):
+            h = c = self.start(1)
+            for _ in range(length):
+                h, c = self.step(h, c)
+            return h
+
+    module = Recurrent()
+    fused, default = td.autobatch(module, fuse=True), td.autobatch(module)
+    for batch in ([3] * 70, [1]):
+        assert_same(fused(batch), default(batch), module.parameters())
+        module.table.requires_grad_(False)
+    assert ran == {"start", "step"}
+
+
 class Reverse(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: -gradient)
@@ -92,8 +121,15 @@ class Reverse(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     "function",
-    [Reverse.apply, lambda x: x * float(x.detach().max() > -9), nn.BatchNorm1d(2)],
-    ids=["own backward", "reads a value", "changes a buffer"],
+    [
+        Reverse.apply,
+        lambda x: x * float(x.detach().max() > -9),
+        nn.BatchNorm1d(2),
+        lambda x: x if len(x) == 1 else 2 * x,
+        lambda x, kept=[]: kept.append(y := 2 * x) or y,
+        lambda x: ((y := x * 1).requires_grad and y.register_hook(torch.neg), y)[1],
+    ],
+    ids=["own backward", "reads", "changes a buffer", "counts rows", "keeps", "hooks"],
 )
 def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
     x, twin = torch.randn(5, 2, requires_grad=True), copy.deepcopy(function)

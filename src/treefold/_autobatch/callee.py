@@ -186,10 +186,10 @@ class OperationSignature(Signature):
         return self._compute(batch)
 
     def plain(self) -> tuple[Hashable, Callable[[Batch], Sequence[Tensor]]] | None:
-        if self.callee.lifted or self.outcome.overwrites:
+        function = self.callee.function
+        if self.callee.lifted or self.outcome.overwrites or getattr(function, "_only_moves", False):
             return None
         self._require_unchanged()
-        function = self.callee.function
         getattr(function, "_before_steps", list)()
         return (
             id(getattr(function, "__self__", None)),

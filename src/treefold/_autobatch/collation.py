@@ -85,7 +85,7 @@ class Collator:
     """A model's `collate`: from examples or weaves to a `Schedule`. Keywords go to every example.
 
     It can be sent to any kind of worker. What cannot be recorded ahead, such as a model that reads
-    values, is left to `model(schedule)`.
+    values, is left to `model(schedule)`. A worker does not see later changes to attributes.
     """
 
     def __init__(self, model: "Autobatch") -> None:
@@ -98,17 +98,13 @@ class Collator:
         if not items or setting.device.type != "cpu":
             return Schedule(len(items), items, kwargs)
         # Any error comes again in the main process, where it keeps its class and its example.
-        weaves = None
         with suppress(Exception), TRAINING.entered():
             weaves = _weaves(model, items, kwargs, setting)
-        if weaves is None:
-            return Schedule(len(items), items, kwargs)
-        planned = None
-        with suppress(Exception), TRAINING.entered():
-            planned = _planned(model, weaves, directory, setting)
-        return Schedule(
-            len(items), pickle.dumps(weaves) if get_worker_info() else weaves, {}, planned
-        )
+            kept = pickle.dumps(weaves) if get_worker_info() else weaves
+            with suppress(pickle.PicklingError):
+                return Schedule(len(items), kept, {}, _planned(model, weaves, directory, setting))
+            return Schedule(len(items), kept, {})
+        return Schedule(len(items), items, kwargs)
 
 
 def _weaves(model: "Autobatch", items: list[Any], kwargs: Any, setting: Setting) -> list[Weave]:

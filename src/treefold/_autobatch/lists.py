@@ -84,6 +84,9 @@ def _stack(members: Ragged, size: int) -> Tensor:
     return stacked
 
 
+_stack.module._only_moves = True  # so there is nothing to fuse
+
+
 def in_one_piece(group: PendingGroup) -> int:
     """The value that holds all of a group's members."""
     if group.value < 0:

@@ -32,7 +32,7 @@ class Step:
     """A kernel as an operation of one program."""
 
     def __init__(self, program: "Program", kernel: Kernel, input_type: ResultType) -> None:
-        self._program, self.kernel = program, kernel
+        self._program, self.kernel, self._only_moves = program, kernel, kernel.is_source
         self.arguments, self.results = (
             tuple(map(row_type, x.terminal_types())) for x in (input_type, kernel.output_type)
         )

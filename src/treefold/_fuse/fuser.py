@@ -95,10 +95,7 @@ class Fuser:
         if operation.count > _MAX_PROGRAMS:
             raise Unfusable("a number or flag that it reads keeps changing")
         with _lock, rehearse(torch.device("cpu")):
-            function(operation.sample)  # which fills any cache that it has
-            watch = _watch(function, operation.sample, None)
-            if not all(torch.equal(x.nan_to_num(), old.nan_to_num()) for x, old in watch.before):
-                raise Unfusable("it changes a buffer")
+            watch = _vet(function, operation.sample, signature)
             types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
             if (key := (*types, operation.alike, *watch.calls)) not in _compiled:
                 from treefold._fuse.kernels import compile_operation
@@ -122,7 +119,31 @@ def _alike(stretch: Stretch) -> tuple[int, ...]:
     return tuple(map(sizes.index, sizes))
 
 
+def _vet(function: Callable[[Batch], Any], sample: Batch, signature: Signature) -> Watch:
+    """Watch an operation in ways that show what a trace would miss."""
+    function(sample)  # which fills any cache that it has
+    watch = _watch(function, sample, None)
+    if not all(torch.equal(x.nan_to_num(), old.nan_to_num()) for x, old in watch.before):
+        raise Unfusable("it changes a buffer")
+    with torch.no_grad():
+        made = _watch(function, sample, None).made()
+    if any(x() is not None for x in made):
+        raise Unfusable("it keeps a tensor for later")
+    # A trace takes every size to be at least two.
+    slots = zip(signature.arguments, sample.tensors, strict=True)
+    empty = Batch(
+        2, [x if n < 0 else x[:0] for (_, n), x in slots], [0 * x for x in sample.offsets]
+    )
+    for other in (sample.take(signature.arguments, [0]), empty):
+        if [x[0] for x in _watch(function, other, None).calls] != [x[0] for x in watch.calls]:
+            raise Unfusable("what it does depends on the number of rows")
+    return watch
+
+
 def _watch(function: Callable[[Batch], Any], sample: Batch, known: Tree | None) -> Watch:
+    learns = torch.is_grad_enabled()  # as in the trace
+    tensors = [x.detach().requires_grad_(learns and x.is_floating_point()) for x in sample.tensors]
+    sample = sample._replace(tensors=tensors)
     watch = Watch([*sample.tensors, *sample.offsets], known)
     with plain_saving(), watch:
         results = function(sample)

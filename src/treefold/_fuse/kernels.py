@@ -59,6 +59,11 @@ def _is_random(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
+def _counts_rows(node: Node) -> bool:
+    """As `scale_grad_by_freq` does."""
+    return node.target is aten.embedding_dense_backward.default and bool(node.args[4])
+
+
 def _is_costly(node: Node) -> bool:
     if not isinstance(node.meta.get("val"), Tensor) or node.op != "call_function":
         return False
@@ -92,7 +97,8 @@ class Kernels:
         if any(map(_is_random, used - kept)):
             raise Unfusable("its backward would draw random numbers again")
         self._saved = [node for node in self._tangents if node in used & kept]
-        self.is_pure = not any(map(_is_random, self._tangents))
+        self.is_pure = not any(_is_random(x) or _counts_rows(x) for x in self._tangents)
+        """Whether equal calls can be computed once."""
         self.forward = self._compile_forward()
         self._backwards: dict[tuple[int, tuple[bool, ...]], Backward] = {}
         self.prepare: Callable[[Stretch], Any] = partial(prepare, self)
@@ -104,6 +110,13 @@ class Kernels:
         for node in filter(None, [*joint.weight_gradients, *(x for x, wanted in pairs if wanted)]):
             bits |= self._tangents[node]
         return bits
+
+    def spread(self, live: int, fed_by: Sequence[int]) -> int:
+        """Add the results that reach live ones in later steps. `fed_by` has bits by argument."""
+        for _ in self._results:
+            for node, bits in zip(self._joint.gradients, fed_by, strict=True):
+                live |= bits if node is not None and self._tangents[node] & live else 0
+        return live
 
     def backward(self, live: int, tracked: tuple[bool, ...]) -> Backward:
         """The kernel for when the results in `live` have gradients."""

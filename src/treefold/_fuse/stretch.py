@@ -65,7 +65,7 @@ def prepare(kernels: "Kernels", stretch: Stretch) -> Callable[[Sequence[Tensor]]
         for slot, blocks, own in zip(stretch.signature.arguments, sources, inner, strict=True)
     )
     learning = kernels.differentiable(tracked) if grad else 0
-    recurrent = sum(1 << slot for slot in set().union(*inner))
+    fed_by = [sum(1 << slot for slot in slots) for slots in inner]
 
     def run(weights: Sequence[Tensor]) -> bool:
         done = 0
@@ -80,7 +80,7 @@ def prepare(kernels: "Kernels", stretch: Stretch) -> Callable[[Sequence[Tensor]]
                     for done, call in enumerate(calls):  # noqa: B007
                         _forward(kernels, stretch, call, weights)
                 return True
-            plan = kernels, stretch, calls, tracked, learning, recurrent
+            plan = kernels, stretch, calls, tracked, learning, fed_by
             token = _Fused.apply(
                 plan, len(weights), *weights, *buffers.tokens(set().union(*sources))
             )
@@ -171,7 +171,7 @@ class _Fused(Function):
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True does not work with fuse=True")
-        kernels, results, per_pass, calls, count, tracked, learning, live = ctx.plan
+        kernels, results, per_pass, calls, count, tracked, learning, fed_by = ctx.plan
         gradients: Gradients = per_pass.get()
         reached, answer = gradients.reached, [None] * len(ctx.needs_input_grad)
         slots = range(len(results))
@@ -180,7 +180,8 @@ class _Fused(Function):
         }
         if not found:
             return tuple(answer)
-        backward = kernels.backward((live | sum(1 << slot for slot in found)) & learning, tracked)
+        live = kernels.spread(sum(1 << slot for slot in found), fed_by)
+        backward = kernels.backward(live & learning, tracked)
         tensors, start = ctx.saved_tensors, count + len(kernels.types)
         common, each = tensors[:start], (len(tensors) - start) // len(calls)
         twins, totals = (

@@ -70,12 +70,14 @@ class Symbols:
             kept = {*_LEFT_TO_TORCH, aten.mm.default, aten.addmm.default}
             table = {op: x for op, x in select_decomp_table().items() if plain and op not in kept}
         with self.mode, enable_python_dispatcher():
-            graph = make_fx(lambda *x: function(*x), table)(*inputs)
+            return make_fx(lambda *x: function(*x), table)(*inputs)
+
+    def require_any_size(self) -> None:
+        """Call it before compiling, which adds guards that only choose among equal ways."""
         for guard in self._shapes.guards:
             for sizes in ([2, 3] * 50, [3, 2] * 50, [5] * 100, [10**6 + 3, 10**5] * 50):
                 if not guard.expr.subs(dict(zip(self._sizes, sizes, strict=False))):
                     raise Unfusable("what it does depends on the number of rows")
-        return graph
 
     def compile(
         self, function: Callable[..., Any], inputs: Sequence[Any], data: Sequence[Any]
@@ -153,6 +155,7 @@ class Joint:
             if pure.graph.find_nodes(op="call_function", target=aten.copy_.default):
                 raise Unfusable("it writes to a weight or an argument")
             self.module: GraphModule = symbols.trace(pure, flat)
+        symbols.require_any_size()
         graph = self.module.graph
         self.inputs = regroup(graph.find_nodes(op="placeholder"), groups)
         outputs: Any = graph.find_nodes(op="output")[0].args[0]

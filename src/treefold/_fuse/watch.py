@@ -4,6 +4,7 @@ That one look per batch replaces guards per call: a changed flag, attribute or w
 another call or another outside tensor.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import EllipsisType
 from typing import Any
@@ -31,11 +32,11 @@ class Watch(TorchFunctionMode):
     def __init__(self, inputs: Sequence[Tensor], known: Tree | None) -> None:
         """`known` is a tree of the sequences of calls to allow. None allows any."""
         super().__init__()
-        self.calls: list[Hashable] = []
+        self.calls: list[tuple[Hashable, ...]] = []
         self.weights: list[Tensor] = []
         """The tensors that it neither was given nor made, in order of first use."""
         self.before: list[tuple[Tensor, Tensor]] = []
-        self.rest, self._tensors = known, list(inputs)
+        self.rest, self._inputs, self._tensors = known, inputs, list(inputs)
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
 
     def __torch_function__(
@@ -49,6 +50,10 @@ class Watch(TorchFunctionMode):
             if isinstance(x, Tensor):
                 self._number(x)
         return result
+
+    def made(self) -> list[weakref.ref[Tensor]]:
+        given = {*map(id, self._inputs), *map(id, self.weights)}
+        return [weakref.ref(x) for x in self._tensors if id(x) not in given]
 
     def note(self, func: Any, *arguments: Any) -> None:
         self.calls.append(call := (func, torch.is_grad_enabled(), self._describe(arguments)))
