@@ -154,7 +154,8 @@ def train(args: argparse.Namespace, trees: dict[str, list[Tree]], state: dict[st
     trained: nn.Module = model
     if distributed.is_initialized():
         # A batch of single words leaves the weights that join children unused.
-        trained = DistributedDataParallel(model, find_unused_parameters=True)
+        single_words = any(len(tree) == 1 for tree in trees["train"])
+        trained = DistributedDataParallel(model, find_unused_parameters=single_words)
 
     for epoch in range(state["epoch"] + 1, args.epochs + 1):
         batches = draw_batches(weaves["train"], state["batch_size"], seed, epoch)
