@@ -16,11 +16,11 @@ from treefold._autobatch.constants import Setting
 from treefold._autobatch.directory import Directory
 from treefold._autobatch.results import Assemble, Results
 from treefold._autobatch.weave import Portable, Weave, load, results_of
-from treefold._engine import schedule
 from treefold._engine.arrays import Ints
 from treefold._engine.executor import Executor
 from treefold._engine.layout import Layout
 from treefold._engine.mode import TRAINING, current_mode
+from treefold._engine.schedule import Plan, schedule
 from treefold._engine.tape import EXAMPLE
 from treefold._shipping import Shipped
 
@@ -35,7 +35,7 @@ class Planned(NamedTuple):
     """What must be the same when it runs."""
     layout: Layout
     constants: dict[int, Tensor]
-    plan: schedule.Schedule
+    plan: Plan
     examples: Ints
     assemble: Assemble
 
@@ -124,7 +124,7 @@ def _planned(
     signatures, calls, first_values = load(weaves, directory, setting, executor)
     results = Results(setting, dict(model._forms), first_values)
     assemble = model._collect(results, results_of(weaves))
-    plan = schedule.schedule(executor.layout, signatures, calls, results.outputs, model._max_rows)
+    plan = schedule(executor.layout, signatures, calls, results.outputs, model._max_rows)
     portables = dict.fromkeys(x for weave in weaves for x in weave._signatures)
     named: dict[Any, Any] = dict(zip(signatures, portables, strict=True))
     plan = plan._replace(steps=[x._replace(signature=named[x.signature]) for x in plan.steps])

@@ -92,7 +92,7 @@ class Block(IOBase, Piped, nn.Module):
 
     def __call__(self, *inputs: Any) -> Any:
         """Apply the block to one example's values, batched with all else under `autobatch`."""
-        from treefold._blocks.program import program_for
+        from treefold._blocks.standalone import program_for
 
         value = inputs[0] if len(inputs) == 1 else inputs or None
         return program_for(self, value)(value)
@@ -132,7 +132,7 @@ class Block(IOBase, Piped, nn.Module):
 
     @property
     def _modules(self) -> dict[str, Any]:  # type: ignore[override]
-        from treefold._blocks.program import weights_of
+        from treefold._blocks.standalone import weights_of
 
         return {"block": weights_of(self)}
 

@@ -11,8 +11,9 @@ from treefold._autobatch.context import context
 from treefold._autobatch.model import apart, autobatch
 from treefold._blocks.batch import BlockModel
 from treefold._blocks.block import Block
-from treefold._blocks.program import Program, on_tensors, program_for
+from treefold._blocks.program import Program, on_tensors
 from treefold._blocks.run import MeasuredRun
+from treefold._blocks.standalone import program_for
 from treefold._blocks.types import PY, VOID
 from treefold.graph._foreign import OwnStore, evaluate_alone, initialise_missing
 from treefold.graph._run import Run

@@ -11,16 +11,14 @@ from torch import Tensor, nn
 from treefold._autobatch.context import context
 from treefold._autobatch.model import apart, autobatch
 from treefold._autobatch.operation import batched
-from treefold._autobatch.structure import leaves
-from treefold._blocks.block import Block, Closure, walk
+from treefold._blocks.block import Block, Closure
 from treefold._blocks.choice import Branching
-from treefold._blocks.inference import IOBase, transaction
-from treefold._blocks.kernels import Kernel, named_by
+from treefold._blocks.kernels import Kernel
 from treefold._blocks.metrics import Metric, metric_types
 from treefold._blocks.run import MeasuredRun, Run, Step
-from treefold._blocks.tensors import FromTensor, Function
+from treefold._blocks.settling import settle_types
 from treefold._blocks.trail import explain
-from treefold._blocks.types import PY, VOID, ResultType, SequenceType, TensorType, TupleType
+from treefold._blocks.types import PY, ResultType, TensorType
 from treefold._engine.mode import TRAINING
 from treefold.graph import _foreign, _run
 from treefold.graph._plan import Plan
@@ -30,35 +28,6 @@ Outside = tuple[_run.Run, _foreign.Values]
 
 Recorded = tuple[Any, dict[str, list[Any]], dict[str, list[Any]]]
 """What one example gives: its output, metrics and labels. Plain, since weaves store it."""
-
-
-def settle_types(root: Block, input_type: ResultType) -> list[Block]:
-    """Give every block both its types, and return them all."""
-    blocks, kernels = list(walk(root)), {}  # type: ignore[var-annotated]
-    with transaction():
-        for block in blocks:
-            block._prepare()
-        if root.input_type != VOID:
-            root.set_input_type(input_type)
-
-        def unknown() -> list[Block]:
-            return [block for block in blocks if not (block._in.type and block._out.type)]
-
-        before = None
-        while before != (before := len(unknown())):
-            for block in blocks:
-                block._resolve(kernels)
-            for block in unknown() if before == len(unknown()) else ():
-                block._assume()
-        if missing := unknown():
-            block = next((x for x in missing if not x._children), missing[0])
-            side = "output" if block.input_type else "input"
-            raise TypeError(
-                f"the {side} type of {block._title()}, made at {block._made_at}, cannot be "
-                "inferred. Declare it with set_input_type, set_output_type "
-                "or the arguments of a ForwardDeclaration."
-            )
-    return blocks
 
 
 class Program(nn.Module):
@@ -211,39 +180,3 @@ class Program(nn.Module):
 def on_tensors(found: ResultType, function: Callable[[Any, Any], Any], value: Any) -> Any:
     """Replace each tensor in a value by `function(type, tensor)`."""
     return found._map(lambda kind, x: x if kind == PY else function(kind, x), value)
-
-
-def program_for(block: Block, value: Any = None) -> Program:
-    """The block's own program. An undeclared input type is taken from the value."""
-    if block._program is None or block._program.wirings != Block._wirings:
-        block._program = Program().build(block, block.input_type or _type_of(value))
-    return block._program
-
-
-def _type_of(value: Any) -> ResultType:
-    if isinstance(value, Tensor):
-        usual = context.recorder and value.dtype is context.recorder.setting.dtype
-        return TensorType(value.shape, "float32" if usual else value.dtype)
-    if not isinstance(value, list | tuple) or not any(map(torch.is_tensor, leaves(value))):
-        return PY
-    if isinstance(value, list):
-        return SequenceType(_type_of(value[0]))
-    return TupleType(map(_type_of, value))
-
-
-def weights_of(block: Block) -> nn.Module:
-    """A module with a block's weights, for the module that holds the block."""
-    try:
-        return program_for(block)
-    except TypeError as error:
-        functions = [x.tf_fn for x in walk(block) if isinstance(x, Function)]
-        if block.input_type or any(isinstance(x, IOBase) for x in functions):
-            error.add_note("A block needs its input type to have weights: use set_input_type.")
-            raise
-    early = Program()  # the block takes tensors of a type that its first call will tell
-    kernels = [Kernel(len, VOID, *named_by(x)) for x in functions]  # type: ignore[arg-type]
-    sources = [x for x in walk(block) if isinstance(x, FromTensor)]
-    for source in sources:
-        source._resolve({})
-    early._register(kernels + [x._kernel for x in sources if x._kernel])
-    return early

@@ -1,6 +1,5 @@
 """Run recorded calls as batched steps. More calls may follow, and read what earlier ones made."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -17,8 +16,8 @@ from treefold._engine.interception import Interceptor
 from treefold._engine.internals import inside_func_transform, versions
 from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.mode import TRAINING
-from treefold._engine.recycling import recycle
-from treefold._engine.schedule import Schedule, Step, schedule
+from treefold._engine.recycling import last_uses, recycle
+from treefold._engine.schedule import Plan, Step, schedule
 from treefold._engine.signature import Batch, RowType, Signature
 from treefold._engine.tape import EXAMPLE, Calls
 
@@ -109,7 +108,7 @@ class Executor:
         return self.execute(plan, calls.table[plan.order, EXAMPLE], early, last)
 
     def execute(
-        self, plan: Schedule, examples: Ints, early: Ints | None = None, last: bool = False
+        self, plan: Plan, examples: Ints, early: Ints | None = None, last: bool = False
     ) -> list[Tensor]:
         """Run a plan that was made with this layout. `examples` says whose each call is."""
         buffers = self._buffers
@@ -139,7 +138,7 @@ class Executor:
                 buffers.end_stretch()
         return self._copies(plan.outputs, indices)
 
-    def _economise(self, plan: Schedule) -> tuple[Schedule, dict[int, list[int]]]:
+    def _economise(self, plan: Plan) -> tuple[Plan, dict[int, list[int]]]:
         """Without gradients, recycle rows. Also list the whole blocks to drop after each step."""
         layout = self.layout
         if torch.is_grad_enabled() or any(x.signature.mode.grad for x in plan.steps):
@@ -150,19 +149,7 @@ class Executor:
             self._buffers.recycled = {
                 b: self._to_device(x) for b, x in recycle(layout, plan).items()
             }
-        last_read = {
-            block: step.calls.start
-            for step in plan.steps
-            for block in [
-                *range(step.first_block, step.first_block + len(step.signature.results)),
-                *(x.sources[0] for x in step.reads if x.whole),
-            ]
-            if layout.block_starts[block] < 0
-        }
-        unneeded = defaultdict(list)
-        for block in last_read.keys() - {x.sources[0] for x in plan.outputs if x.whole}:
-            unneeded[last_read[block]].append(block)
-        return plan, unneeded
+        return plan, last_uses(layout, plan)
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""

@@ -3,11 +3,13 @@
 Memory then follows the widest level of a batch, and not its size.
 """
 
+from collections import defaultdict
+
 import numpy as np
 
 from treefold._engine.arrays import Ints
 from treefold._engine.layout import Layout
-from treefold._engine.schedule import Schedule
+from treefold._engine.schedule import Plan
 from treefold._engine.signature import RowType
 
 
@@ -34,7 +36,7 @@ class _Rows:
         self._spare += len(rows)
 
 
-def recycle(layout: Layout, plan: Schedule) -> dict[int, Ints]:
+def recycle(layout: Layout, plan: Plan) -> dict[int, Ints]:
     """Point the plan's reads at fewer rows, and return the rows of each stored block."""
     buffers: dict[RowType, _Rows] = {x: _Rows(size) for x, size in layout.buffer_sizes.items()}
     gathers = [(time, x) for time, step in enumerate(plan.steps) for x in step.reads]
@@ -65,3 +67,16 @@ def recycle(layout: Layout, plan: Schedule) -> dict[int, Ints]:
         plan.indices[read.indices] = buffers[read.type].real[plan.indices[read.indices]]
     layout.buffer_sizes.update({type: rows.size for type, rows in buffers.items()})
     return places
+
+
+def last_uses(layout: Layout, plan: Plan) -> dict[int, list[int]]:
+    """The blocks outside the buffers that each step, by its first call, is the last to use."""
+    last = {}
+    for step in plan.steps:
+        made = range(step.first_block, step.first_block + len(step.signature.results))
+        read = [x.sources[0] for x in step.reads if x.whole]
+        last.update({x: step.calls.start for x in (*made, *read) if layout.block_starts[x] < 0})
+    unneeded = defaultdict(list)
+    for block in last.keys() - {x.sources[0] for x in plan.outputs if x.whole}:
+        unneeded[last[block]].append(block)
+    return unneeded

@@ -33,7 +33,7 @@ class Step(NamedTuple):
     first_block: int
 
 
-class Schedule(NamedTuple):
+class Plan(NamedTuple):
     steps: list[Step]
     outputs: list[Read]
     indices: Ints
@@ -49,7 +49,7 @@ def schedule(
     outputs: Sequence[Values],
     max_rows: int | None = None,
     all_needed: bool = False,
-) -> Schedule:
+) -> Plan:
     """Schedule calls whose operands are placed already or made by one of them."""
     layout.reserve(calls.values)
     table = calls.table
@@ -97,7 +97,7 @@ def schedule(
         (first_block + results.per_step).tolist(),
     )
     output_reads = reads[len(arguments.types) :]
-    return Schedule(
+    return Plan(
         list(steps), output_reads, np.concatenate([indices, offsets]), stable_order(step_of)
     )
 

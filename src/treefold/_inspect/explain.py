@@ -9,9 +9,9 @@ from typing import Any
 from treefold._autobatch.collation import Schedule
 from treefold._autobatch.directory import Directory
 from treefold._autobatch.model import Autobatch, apart, batch_of
-from treefold._engine import schedule
 from treefold._engine.arrays import Ints
 from treefold._engine.rehearsal import rehearse
+from treefold._engine.schedule import Plan
 from treefold._engine.signature import Batch, Signature, first_positions
 from treefold._engine.tape import EXAMPLE, Calls
 from treefold._inspect import picture
@@ -115,7 +115,7 @@ class _Notes:
         arguments = ", ".join(map(str, signature.arguments))
         self.steps.append(Step(signature.name, batch.rows, arguments, not signature.singly))
 
-    def planned(self, calls: Calls, plan: schedule.Schedule) -> None:
+    def planned(self, calls: Calls, plan: Plan) -> None:
         for number, (_, signature, rows, *_) in enumerate(plan.steps, len(self.steps)):
             table = calls.table[plan.order[rows]]
             for _, example, first, operand, count, length in table[
