@@ -84,6 +84,15 @@ def _floor_divide(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x.detach() // y.detach()
 
 
+def _larger(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Torch would share the gradient of a tie, all of which belongs to the first."""
+    return x.where((x >= y) | x.isnan(), y) if x.requires_grad or y.requires_grad else x.maximum(y)
+
+
+def _smaller(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return x.where((x <= y) | x.isnan(), y) if x.requires_grad or y.requires_grad else x.minimum(y)
+
+
 def _power(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if not x.is_floating_point() and (y < 0).any():
         raise ValueError("an integer cannot be raised to a negative power")
@@ -98,9 +107,8 @@ multiply = _binary("multiply", torch.mul, operator.mul)
 floordiv = _binary("floordiv", _floor_divide, operator.floordiv, differentiable=False)
 mod = _binary("mod", torch.remainder, operator.mod)
 pow = _binary("pow", _power, None)
-# Unlike torch.maximum, clamping gives the whole gradient of a tie to the first argument.
-maximum = _binary("maximum", torch.clamp_min, max)
-minimum = _binary("minimum", torch.clamp_max, min)
+maximum = _binary("maximum", _larger, max)
+minimum = _binary("minimum", _smaller, min)
 equal = _binary("equal", torch.eq, operator.eq, ALL, boolean)
 not_equal = _binary("not_equal", torch.ne, operator.ne, ALL, boolean)
 less = _binary("less", torch.lt, operator.lt, result=boolean)
@@ -183,7 +191,7 @@ def clip_by_value(
     """`maximum(minimum(t, clip_value_max), clip_value_min)`: of crossed bounds, the lower wins."""
 
     def compute(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
-        return x.clamp_max(high).clamp_min(low)
+        return _larger(_smaller(x, high), low)
 
     def shape(x: Dims, low: Dims, high: Dims) -> Dims:
         if not compatible(x, widened := broadcast(broadcast(x, low), high)):
