@@ -226,3 +226,11 @@ def test_look_alikes_keep_their_meaning(sess):
     assert after.input_type == td.TensorType([3])
     normed = td.Compiler.create(td.Vector(1) >> nn.BatchNorm1d(1)).eval()
     assert_close(in_session(normed, sess, [[2]]), normed([[2]]))
+
+
+def test_a_copy_leaves_an_unrelated_graph_behind_and_joins_with_its_own_weights(sess):
+    tf.random_normal([])  # which pickle cannot take
+    model = td.Compiler.create(td.Vector(1) >> nn.Linear(1, 1, bias=False))
+    before, twin = in_session(model, sess, [[1]]), pickle.loads(pickle.dumps(model))
+    nn.init.zeros_(twin.layers[0].weight)
+    assert in_session(twin, sess, [[1]]) == 0 != before

@@ -33,6 +33,15 @@ class Node:
                 raise TypeError("loom_input_tensor must be that of another compiler")
             self.fed = fed
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes a node of its own, and takes the graph along only if the model uses it."""
+        kept = {name: vars(self)[name] for name in ("_model", "differentiable", "examples")}
+        uses_graph = self._model.module.graph_tensors or self.examples is not None
+        return kept | {"_graph": self._graph if uses_graph else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _graph=state["_graph"] or tf.get_default_graph())
+
     @cached_property
     def weaver(self) -> Weaver:
         return Weaver(self._model)
