@@ -115,3 +115,15 @@ def test_changes_that_cannot_be_followed_are_refused():
         td.autobatch(change_after_ragged)(torch.ones(2, 2))
     with pytest.raises(RuntimeError, match="without its underscore"):
         td.autobatch(lambda x: layer(x).unsqueeze_(0))(torch.ones(2, 2))
+
+
+def test_a_list_that_was_first_used_under_no_grad_keeps_its_gradient():
+    w = nn.Parameter(torch.randn(3))
+
+    def program(i):
+        rows = td.ragged([w * torch.tensor(i + 1.0), w * torch.tensor(2.0)])
+        with torch.no_grad():
+            scale = rows.sum()
+        return rows.sin().sum(0) * scale
+
+    assert_same(td.autobatch(program)([0, 1]), loop(program, [0, 1]), [w])

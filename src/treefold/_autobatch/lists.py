@@ -89,6 +89,7 @@ _stack.module._only_moves = True  # so there is nothing to fuse
 
 def in_one_piece(group: PendingGroup) -> int:
     """The value that holds all of a group's members."""
-    if group.value < 0:
+    if group.value < 0 or (group.is_cut_off and torch.is_grad_enabled()):
         group.value = _stack(group, shared(len(group))).value
+        group.is_cut_off = not torch.is_grad_enabled()
     return group.value

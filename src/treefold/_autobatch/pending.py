@@ -126,6 +126,8 @@ class PendingGroup(Pending):
 
     members: Sequence[int]
     member_type: RowType
+    is_cut_off = False
+    """Whether that piece was made under `no_grad`, and so cannot serve a use with gradients."""
 
 
 class Stored:

@@ -6,6 +6,7 @@ It may return lists or its own argument, write to an argument, or be unable to w
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from treefold._autobatch.aliases import written_into_real
@@ -132,7 +133,8 @@ def _targets(
 def _repoint(x: Pending, new: Pending) -> None:
     x.value = new.value
     if isinstance(x, PendingGroup):
-        rows = x.example.recorder.tracer.record(Tensor.unbind, (new,), None)
+        with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):  # as the write was
+            rows = x.example.recorder.tracer.record(Tensor.unbind, (new,), None)
         x.members = [row.value for row in rows]
 
 
