@@ -13,6 +13,7 @@ from treefold._engine.blame import profiled
 from treefold._engine.executor import Stretch
 from treefold._engine.rehearsal import plain_saving, rehearse
 from treefold._engine.signature import Batch, Signature
+from treefold._fuse.stretch import run_stretch
 from treefold._fuse.watch import Tree, Unfusable, Unknown, Watch
 
 _MAX_PROGRAMS, _MAX_OPERATIONS = 8, 1024
@@ -56,7 +57,6 @@ class Fuser:
             return False
         try:
             kernels, weights = self._find(operation, signature, plain[1])
-            ready = kernels and kernels.prepare(stretch)
         except Exception as error:
             operation.refused = True
             reason = (
@@ -65,7 +65,7 @@ class Fuser:
             self.warn(f"{signature.name} is not fused, since {reason}")
             return False
         with profiled(signature):
-            return bool(ready and ready(weights))
+            return kernels is not None and run_stretch(kernels, stretch, weights)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:

@@ -6,7 +6,6 @@ again. Products for the weights' gradients are left out, to be made once for man
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +13,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from treefold._engine.executor import Stretch
 from treefold._engine.products import linear
 from treefold._engine.signature import Batch, Signature
-from treefold._fuse.stretch import Backward, Term, prepare
+from treefold._fuse.stretch import Backward, Term
 from treefold._fuse.tracing import Joint, aten, regroup
 from treefold._fuse.watch import Unfusable
 
@@ -101,7 +99,6 @@ class Kernels:
         """Whether equal calls can be computed once."""
         self.forward = self._compile_forward()
         self._backwards: dict[tuple[int, tuple[bool, ...]], Backward] = {}
-        self.prepare: Callable[[Stretch], Any] = partial(prepare, self)
 
     def differentiable(self, tracked: Sequence[bool]) -> int:
         """A bit for each result that needs a gradient, given which arguments do."""

@@ -53,8 +53,8 @@ class _Call(NamedTuple):
     """If only distinct calls are computed, which of those each call is."""
 
 
-def prepare(kernels: "Kernels", stretch: Stretch) -> Callable[[Sequence[Tensor]], bool]:
-    """Compile what the stretch will most likely need, and return a way to run it."""
+def run_stretch(kernels: "Kernels", stretch: Stretch, weights: Sequence[Tensor]) -> bool:
+    """False if a kernel failed, which leaves the remaining steps to the default path."""
     buffers, steps, grad = stretch.buffers, stretch.steps, stretch.signature.mode.grad
     results, first = stretch.signature.results, steps[0].first_block
     columns = zip(*[step.reads for step in steps], strict=True)
@@ -66,32 +66,22 @@ def prepare(kernels: "Kernels", stretch: Stretch) -> Callable[[Sequence[Tensor]]
     )
     learning = kernels.differentiable(tracked) if grad else 0
     fed_by = [sum(1 << slot for slot in slots) for slots in inner]
-
-    def run(weights: Sequence[Tensor]) -> bool:
-        done = 0
-        try:
-            calls = [
-                _call(kernels, stretch, step, repeats=not any(inner))
-                for step in steps[: 1 if any(inner) else None]
-            ]
-            calls += [_call(kernels, stretch, step, repeats=False) for step in steps[len(calls) :]]
-            if not learning:
-                with torch.no_grad():
-                    for done, call in enumerate(calls):  # noqa: B007
-                        _forward(kernels, stretch, call, weights)
-                return True
-            plan = kernels, stretch, calls, tracked, learning, fed_by
-            token = _Fused.apply(
-                plan, len(weights), *weights, *buffers.tokens(set().union(*sources))
-            )
-        except _KernelFailed:
-            del steps[:done]  # whose arguments' rows may have been used again
-            return False  # the default path names the example
-        slots = [slot for slot in range(len(results)) if learning >> slot & 1]
-        buffers.track([step.first_block + slot for step in steps for slot in slots], token)
-        return True
-
-    return run
+    calls = [_call(kernels, stretch, step, repeats=not any(inner)) for step in steps]
+    done = 0
+    try:
+        if not learning:
+            with torch.no_grad():
+                for done, call in enumerate(calls):  # noqa: B007
+                    _forward(kernels, stretch, call, weights)
+            return True
+        plan = kernels, stretch, calls, tracked, learning, fed_by
+        token = _Fused.apply(plan, len(weights), *weights, *buffers.tokens(set().union(*sources)))
+    except _KernelFailed:
+        del steps[:done]  # whose arguments' rows may have been used again
+        return False  # the default path names the example
+    slots = [slot for slot in range(len(results)) if learning >> slot & 1]
+    buffers.track([step.first_block + slot for step in steps for slot in slots], token)
+    return True
 
 
 def _call(kernels: "Kernels", stretch: Stretch, step: Step, repeats: bool) -> _Call:
