@@ -33,14 +33,13 @@ class ChildSum(nn.Module):
 @pytest.fixture
 def ran(monkeypatch):
     """The names of the operations that ran fused."""
-    names, original = set(), fuser.Fuser.__call__
+    names, original = set(), fuser.run_stretch
 
-    def noting(self, stretch):
-        fused = original(self, stretch)
-        names.update([stretch.signature.name] * fused)
-        return fused
+    def noting(kernels, stretch, *rest):
+        original(kernels, stretch, *rest)
+        names.add(stretch.signature.name)
 
-    monkeypatch.setattr(fuser.Fuser, "__call__", noting)
+    monkeypatch.setattr(fuser, "run_stretch", noting)
     return names
 
 
@@ -152,3 +151,28 @@ def test_a_machine_without_a_compiler_takes_the_default_path(monkeypatch, tmp_pa
     ):
         result = td.autobatch(td.batched(lambda x: x.atan().erf().sinh()), fuse=True)(x)
     assert_close(result, x.atan().erf().sinh())
+
+
+def test_a_kernel_that_fails_by_itself_is_reported(monkeypatch):
+    monkeypatch.setattr("treefold._fuse.tracing.Symbols.compile", lambda *_: lambda _: 1 / 0)
+    x = torch.rand(3, 9)
+    with pytest.warns(UserWarning, match="not fused.*ZeroDivisionError"):
+        result = td.autobatch(td.batched(lambda x: x.atan().erf().cosh()), fuse=True)(x)
+    assert_close(result, x.atan().erf().cosh())
+
+
+def test_a_backward_that_does_not_compile_runs_as_it_is(monkeypatch):
+    x = torch.rand(3, 9, requires_grad=True)
+    result = td.autobatch(td.batched(lambda x: x.atan().erf().tan()), fuse=True)(x)
+    monkeypatch.setattr("treefold._fuse.tracing.Symbols.compile", None)
+    with pytest.warns(UserWarning, match="backward is not fused"):
+        assert_same(result, x.atan().erf().tan(), [x])
+
+
+def test_a_bad_first_batch_does_not_end_fusing(ran):
+    model = td.autobatch(ChildSum(), fuse=True).eval()
+    weaves = [model.weave(tree) for tree in [(0, []), (5, [])]]
+    with pytest.raises(IndexError):
+        model(weaves[1:])
+    model(weaves[:1])
+    assert "embed" in ran

@@ -45,8 +45,8 @@ class Stretch(NamedTuple):
             return batch.take(self.signature.arguments, [0, 0])
 
 
-Fuser = Callable[[Stretch], bool]
-"""Runs a stretch in its own way, and stores the results, or declines to."""
+Fuser = Callable[[Stretch, Callable[[Stretch], None]], None]
+"""Runs a stretch in its own way and stores the results, or hands it to the function given."""
 
 
 class Executor:
@@ -115,27 +115,29 @@ class Executor:
         plan, unneeded = self._economise(plan) if last else (plan, {})
         indices = self._to_device(plan.indices)
         buffers.prepare()
+
+        def run(stretch: Stretch) -> None:
+            for _, signature, rows, reads, offsets, first_block in stretch.steps:
+                tensors = buffers.gather(reads, indices)
+                batch = Batch(rows.stop - rows.start, tensors, [indices[x] for x in offsets])
+                if early is not None and signature.mode.grad:
+                    tensors[:] = [
+                        x[:] if read.whole else x for read, x in zip(reads, tensors, strict=True)
+                    ]
+                    self.early_steps.add(early[plan.order[rows]], signature.arguments, batch)
+                buffers.add(first_block, self._step(signature, batch, examples, rows))
+                if unneeded:
+                    buffers.drop(unneeded.get(rows.start, ()))
+            buffers.end_stretch()
+
         for (_, signature), like in groupby(plan.steps, attrgetter("kind", "signature")):
-            steps, masked = list(like), early is not None and signature.mode.grad
+            stretch = Stretch(signature, list(like), indices, buffers)
             with signature.mode.entered():
-                if (
-                    self._fuser
-                    and not masked
-                    and self._fuser(Stretch(signature, steps, indices, buffers))
-                ):
-                    continue
-                for _, _, rows, reads, offsets, first_block in steps:
-                    tensors = buffers.gather(reads, indices)
-                    batch = Batch(rows.stop - rows.start, tensors, [indices[x] for x in offsets])
-                    if early is not None and masked:
-                        tensors[:] = [
-                            x[:] if r.whole else x for r, x in zip(reads, tensors, strict=True)
-                        ]
-                        self.early_steps.add(early[plan.order[rows]], signature.arguments, batch)
-                    buffers.add(first_block, self._step(signature, batch, examples, rows))
-                    if unneeded:
-                        buffers.drop(unneeded.get(rows.start, ()))
-                buffers.end_stretch()
+                # A kernel's gradients could not be masked, as those of early steps are.
+                if self._fuser and (early is None or not signature.mode.grad):
+                    self._fuser(stretch, run)
+                else:
+                    run(stretch)
         return self._copies(plan.outputs, indices)
 
     def _economise(self, plan: Plan) -> tuple[Plan, dict[int, list[int]]]:

@@ -22,7 +22,7 @@ from treefold._engine.passes import PerPass
 from treefold._engine.products import linear, weight_gradient
 
 # This many rows make an efficient product by themselves, so holding more would only cost memory.
-_FULL_PRODUCT = 512
+FULL_PRODUCT = 512
 
 
 class DeferredWeights:
@@ -130,12 +130,12 @@ class Products:
     def note(self, input: Tensor, gradient: Tensor) -> None:
         use = _as_matrix(input), _as_matrix(gradient)
         rows = use[0].shape[0]
-        if rows >= _FULL_PRODUCT:
+        if rows >= FULL_PRODUCT:
             self._add(*use)
             return
         self._held.append(use)
         self._rows += rows
-        if self._rows >= _FULL_PRODUCT:
+        if self._rows >= FULL_PRODUCT:
             self.gradients()
 
     def gradients(self) -> tuple[Tensor | None, Tensor | None]:

@@ -3,8 +3,9 @@
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,20 +14,27 @@ from treefold._engine.blame import profiled
 from treefold._engine.executor import Stretch
 from treefold._engine.rehearsal import plain_saving, rehearse
 from treefold._engine.signature import Batch, Signature
-from treefold._fuse.stretch import run_stretch
-from treefold._fuse.watch import Tree, Unfusable, Unknown, Watch
+from treefold._fuse.stretch import KernelFailed, feeding, run_stretch
+from treefold._fuse.watch import Branch, Replay, Unfusable, Unknown, Watch
+
+if TYPE_CHECKING:
+    from treefold._fuse.kernels import Compiled
 
 _MAX_PROGRAMS, _MAX_OPERATIONS = 8, 1024
 _lock = threading.RLock()
-_compiled: dict[Hashable, Any] = {}
+_compiled: dict[Hashable, "Compiled"] = {}
 """By program, so that copies of a model share their kernels."""
+
+
+class _BadSample(Exception):
+    """The operation itself raises for these arguments."""
 
 
 @dataclass
 class _Operation:
     sample: Batch
     alike: tuple[int, ...]
-    programs: Tree = field(default_factory=dict)
+    programs: Branch = field(default_factory=Branch)
     count: int = 0
     refused: bool = False
 
@@ -41,72 +49,78 @@ class Fuser:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fuser, ()
 
-    def __call__(self, stretch: Stretch) -> bool:
-        """Run like steps through compiled kernels. False leaves them to the default path."""
+    def __call__(self, stretch: Stretch, default: Callable[[Stretch], None]) -> None:
+        """Run like steps through compiled kernels, or else by the `default` path."""
         signature = stretch.signature
         if (plain := signature.plain()) is None:
-            return False
+            return default(stretch)
         alike = _alike(stretch)
         key = plain[0], alike, signature.arguments, signature.mode, torch.get_num_threads()
         if key not in self._operations:
             if len(self._operations) >= _MAX_OPERATIONS:
                 self._operations.clear()
             self._operations[key] = _Operation(stretch.sample(), alike)
-        operation = self._operations[key]
-        if operation.refused:
-            return False
+        if (operation := self._operations[key]).refused:
+            return default(stretch)
         try:
-            kernels, weights = self._find(operation, signature, plain[1])
+            compiled, weights = _find(operation, signature, plain[1])
+            if compiled.worth_fusing:
+                fed_by = feeding(stretch)
+                with _lock:
+                    kernels = compiled.kernels(tuple(not bits for bits in fed_by))
+                with profiled(signature):
+                    return run_stretch(kernels, stretch, weights, fed_by)
+            reason = None
+        except _BadSample:
+            del self._operations[key]
+            reason = None
+        except Unfusable as error:
+            reason = str(error)
+        except KernelFailed as error:
+            reason = f"its kernel raised {error.__cause__!r:.200}"
         except Exception as error:
+            reason = f"compiling it raised {error!r:.200}"
+        default(stretch)  # which raises if an example is to blame, and names it
+        if reason:
             operation.refused = True
-            reason = (
-                error if isinstance(error, Unfusable) else f"compiling it raised {error!r:.200}"
-            )
             self.warn(f"{signature.name} is not fused, since {reason}")
-            return False
-        with profiled(signature):
-            return kernels is not None and run_stretch(kernels, stretch, weights)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(f"{message}. It takes the default path.", stacklevel=2)
 
-    def _find(
-        self, operation: _Operation, signature: Signature, function: Callable[[Batch], Any]
-    ) -> tuple[Any, Sequence[Tensor]]:
-        if signature.mode.autocast or not operation.sample.tensors[0].is_cpu:
-            raise Unfusable("it runs under autocast, or not on the CPU")
-        try:
-            watch = _watch(function, operation.sample, operation.programs)
-        except Unknown:
-            self._learn(operation, signature, function)
-            try:
-                watch = _watch(function, operation.sample, operation.programs)
-            except Unknown:
-                raise Unfusable("its torch calls differ from one call to the next") from None
-        assert watch.rest is not None
-        return watch.rest[None], watch.weights
 
-    def _learn(
-        self, operation: _Operation, signature: Signature, function: Callable[[Batch], Any]
-    ) -> None:
-        operation.count += 1
-        if operation.count > _MAX_PROGRAMS:
-            raise Unfusable("a number or flag that it reads keeps changing")
-        with _lock, rehearse(torch.device("cpu")):
-            watch = _vet(function, operation.sample, signature)
-            types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
-            if (key := (*types, operation.alike, *watch.calls)) not in _compiled:
-                from treefold._fuse.kernels import compile_operation
+def _find(
+    operation: _Operation, signature: Signature, function: Callable[[Batch], Any]
+) -> tuple["Compiled", Sequence[Tensor]]:
+    """The program that the operation is now, and the weights that it uses."""
+    sample = operation.sample
+    if signature.mode.autocast or not sample.tensors[0].is_cpu:
+        raise Unfusable("it runs under autocast, or not on the CPU")
+    for learn in (False, True):
+        if learn:
+            _learn(operation, signature, function)
+        with suppress(Unknown):
+            with Replay([*sample.tensors, *sample.offsets], operation.programs) as replay:
+                results = function(sample)
+            replay.finish(results)
+            return replay.branch.compiled, replay.weights
+    raise Unfusable("its torch calls differ from one call to the next")
 
-                _compiled[key] = compile_operation(
-                    function, signature, watch.weights, operation.alike
-                )
-        tree = operation.programs
-        for call in watch.calls:
-            tree = tree.setdefault(call, {})
-        tree[None] = _compiled[key]
+
+def _learn(operation: _Operation, signature: Signature, function: Callable[[Batch], Any]) -> None:
+    operation.count += 1
+    if operation.count > _MAX_PROGRAMS:
+        raise Unfusable("a number or flag that it reads keeps changing")
+    with _lock, rehearse(torch.device("cpu")):
+        watch = _vet(function, operation.sample, signature)
+        types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
+        if (key := (*types, operation.alike, *watch.calls)) not in _compiled:
+            from treefold._fuse.kernels import Compiled
+
+            _compiled[key] = Compiled(function, signature, watch.weights, operation.alike)
+    watch.add_to(operation.programs).compiled = _compiled[key]
 
 
 def _alike(stretch: Stretch) -> tuple[int, ...]:
@@ -121,12 +135,15 @@ def _alike(stretch: Stretch) -> tuple[int, ...]:
 
 def _vet(function: Callable[[Batch], Any], sample: Batch, signature: Signature) -> Watch:
     """Watch an operation in ways that show what a trace would miss."""
-    function(sample)  # which fills any cache that it has
-    watch = _watch(function, sample, None)
+    try:
+        function(sample)  # which fills any cache that it has
+    except Exception as error:
+        raise _BadSample from error
+    watch = _watch(function, sample)
     if not all(torch.equal(x.nan_to_num(), old.nan_to_num()) for x, old in watch.before):
         raise Unfusable("it changes a buffer")
     with torch.no_grad():
-        made = _watch(function, sample, None).made()
+        made = _watch(function, sample).made()
     if any(x() is not None for x in made):
         raise Unfusable("it keeps a tensor for later")
     # A trace takes every size to be at least two.
@@ -135,17 +152,17 @@ def _vet(function: Callable[[Batch], Any], sample: Batch, signature: Signature) 
         2, [x if n < 0 else x[:0] for (_, n), x in slots], [0 * x for x in sample.offsets]
     )
     for other in (sample.take(signature.arguments, [0]), empty):
-        if [x[0] for x in _watch(function, other, None).calls] != [x[0] for x in watch.calls]:
+        if [x[0] for x in _watch(function, other).calls] != [x[0] for x in watch.calls]:
             raise Unfusable("what it does depends on the number of rows")
     return watch
 
 
-def _watch(function: Callable[[Batch], Any], sample: Batch, known: Tree | None) -> Watch:
+def _watch(function: Callable[[Batch], Any], sample: Batch) -> Watch:
     learns = torch.is_grad_enabled()  # as in the trace
     tensors = [x.detach().requires_grad_(learns and x.is_floating_point()) for x in sample.tensors]
     sample = sample._replace(tensors=tensors)
-    watch = Watch([*sample.tensors, *sample.offsets], known)
+    watch = Watch([*sample.tensors, *sample.offsets])
     with plain_saving(), watch:
         results = function(sample)
-    watch.note("return", results)
+    watch.finish(results)
     return watch

@@ -1,134 +1,189 @@
 """Run all of a stretch's steps through compiled kernels, as one node of autograd's graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._engine.buffers import Gradients
+from treefold._engine.buffers import Buffers, Gradients
 from treefold._engine.executor import Stretch
 from treefold._engine.internals import Function
+from treefold._engine.passes import PerPass
 from treefold._engine.schedule import Step
-from treefold._engine.signature import RowType
-from treefold._engine.weights import Lookups, Products
+from treefold._engine.signature import Slot
+from treefold._engine.weights import FULL_PRODUCT
+from treefold._fuse.terms import Totals, by_weight
 
 if TYPE_CHECKING:
-    from treefold._fuse.kernels import Kernels
+    from treefold._fuse.kernels import Backward, Kernels
 
 _MIN_REPEATS = 32  # fewer do not repay finding them
 
 
-class _KernelFailed(Exception):
-    pass
+class KernelFailed(Exception):
+    """A forward kernel raised. The stretch is left with the steps that are still to run."""
 
 
-class Term(NamedTuple):
-    """Part of a weight's gradient, which the backward kernel returns the makings of."""
-
-    weight: int
-    kind: str
-    transposed: bool = False
-    options: Any = None
-
-
-class Backward(NamedTuple):
-    kernel: Callable[[list[Any]], Sequence[Tensor]]
-    scattered: list[int]
-    """The arguments whose gradients it adds to the twins."""
-    types: list[RowType]
-    terms: list[Term]
-
-
-class _Call(NamedTuple):
+class _Launch(NamedTuple):
     """One step, as the kernels take it."""
 
     step: Step
     sizes: list[int]
-    indices: list[Tensor]
+    """The members of each list, then the rows."""
+    indices: Sequence[Tensor]
     offsets: list[Tensor]
     places: list[Any]
-    repeats: Tensor | None
+    repeats: Tensor | None = None
     """If only distinct calls are computed, which of those each call is."""
 
 
-def run_stretch(kernels: "Kernels", stretch: Stretch, weights: Sequence[Tensor]) -> bool:
-    """False if a kernel failed, which leaves the remaining steps to the default path."""
-    buffers, steps, grad = stretch.buffers, stretch.steps, stretch.signature.mode.grad
-    results, first = stretch.signature.results, steps[0].first_block
-    columns = zip(*[step.reads for step in steps], strict=True)
-    sources = [{block for read in column for block in read.sources} for column in columns]
-    inner = [{(block - first) % len(results) for block in x if block >= first} for x in sources]
+class _Record(NamedTuple):
+    """What backward must know of a stretch. It keeps no buffer alive."""
+
+    kernels: "Kernels"
+    arguments: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    groups: list[list[_Launch]]
+    gradients: PerPass[Gradients]
+    tracked: tuple[bool, ...]
+    """Which arguments need a gradient."""
+    learning: int
+    """A bit for each result that does."""
+    fed_by: list[int]
+
+
+def feeding(stretch: Stretch) -> list[int]:
+    """For each argument, a bit for each result that it reads from an earlier of these steps."""
+    first, results = stretch.steps[0].first_block, len(stretch.signature.results)
+    return [
+        sum({1 << (block - first) % results for block in blocks if block >= first})
+        for blocks in _sources(stretch)
+    ]
+
+
+def run_stretch(
+    kernels: "Kernels", stretch: Stretch, weights: Sequence[Tensor], fed_by: list[int]
+) -> None:
+    signature, buffers, sources = stretch.signature, stretch.buffers, _sources(stretch)
     tracked = tuple(
-        grad and slot.type.dtype.is_floating_point and (bool(own) or buffers.tracks(blocks))
-        for slot, blocks, own in zip(stretch.signature.arguments, sources, inner, strict=True)
+        slot.type.dtype.is_floating_point and (bool(own) or buffers.tracks(blocks))
+        for slot, blocks, own in zip(signature.arguments, sources, fed_by, strict=True)
     )
-    learning = kernels.differentiable(tracked) if grad else 0
-    fed_by = [sum(1 << slot for slot in slots) for slots in inner]
-    calls = [_call(kernels, stretch, step, repeats=not any(inner)) for step in steps]
-    done = 0
-    try:
-        if not learning:
-            with torch.no_grad():
-                for done, call in enumerate(calls):  # noqa: B007
-                    _forward(kernels, stretch, call, weights)
-            return True
-        plan = kernels, stretch, calls, tracked, learning, fed_by
-        token = _Fused.apply(plan, len(weights), *weights, *buffers.tokens(set().union(*sources)))
-    except _KernelFailed:
-        del steps[:done]  # whose arguments' rows may have been used again
-        return False  # the default path names the example
-    slots = [slot for slot in range(len(results)) if learning >> slot & 1]
-    buffers.track([step.first_block + slot for step in steps for slot in slots], token)
-    return True
+    learning = kernels.program.differentiable(tracked) if signature.mode.grad else 0
+    launches = [_launch(stretch, step) for step in stretch.steps]
+    if kernels.program.is_pure and not any(fed_by) and _takes_only_ids(signature.arguments):
+        launches = [_without_repeats(launch, buffers) for launch in launches]
+    groups = list(_grouped(launches)) if kernels.head.nodes else [launches]
+    if not learning:
+        with torch.no_grad():
+            done = 0
+            try:
+                for _ in _forward(kernels, stretch, groups, weights):
+                    done += 1
+            finally:
+                del stretch.steps[:done]  # whose arguments' rows may have been used again
+        return
+    slots = signature.arguments, signature.results
+    record = _Record(kernels, *slots, groups, buffers.gradients, tracked, learning, fed_by)
+    tokens = buffers.tokens(set().union(*sources))
+    token = _Fused.apply(record, stretch, len(weights), *weights, *tokens)
+    learners = [slot for slot in range(len(signature.results)) if learning >> slot & 1]
+    buffers.track([step.first_block + slot for step in stretch.steps for slot in learners], token)
 
 
-def _call(kernels: "Kernels", stretch: Stretch, step: Step, repeats: bool) -> _Call:
-    signature, all_indices = stretch.signature, stretch.indices
-    indices = [all_indices[read.indices] for read in step.reads]
+def _sources(stretch: Stretch) -> list[set[int]]:
+    columns = zip(*[step.reads for step in stretch.steps], strict=True)
+    return [{block for read in column for block in read.sources} for column in columns]
+
+
+def _launch(stretch: Stretch, step: Step) -> _Launch:
+    signature, reads = stretch.signature, step.reads
+    counts = [read.indices.stop - read.indices.start for read in reads]
     sizes = [step.calls.stop - step.calls.start] * (signature.lists + 1)
-    for slot, read in zip(signature.arguments, step.reads, strict=True):
-        sizes[slot.list_index] = read.indices.stop - read.indices.start
+    for slot, count in zip(signature.arguments, counts, strict=True):
+        sizes[slot.list_index] = count
+    indices = stretch.indices[reads[0].indices.start : reads[-1].indices.stop]
+    offsets = [stretch.indices[part] for part in step.offsets]
     places = [stretch.buffers.place(step.first_block + i) for i in range(len(signature.results))]
-    call = _Call(step, sizes, indices, [all_indices[x] for x in step.offsets], places, None)
-    ids = all(
-        x.type.dtype in (torch.int32, torch.int64) and not x.type.shape for x in signature.arguments
+    return _Launch(step, sizes, indices.unsafe_split_with_sizes(counts), offsets, places)
+
+
+def _takes_only_ids(arguments: Sequence[Slot]) -> bool:
+    return all(
+        type.dtype in (torch.int32, torch.int64) and not type.shape and list_index < 0
+        for type, list_index in arguments
     )
-    if not (
-        repeats and ids and kernels.is_pure and not signature.lists and sizes[0] > _MIN_REPEATS
-    ):
-        return call
-    pairs = zip(signature.arguments, indices, strict=True)
-    columns = [stretch.buffers.of(slot.type)[index].numpy() for slot, index in pairs]
+
+
+def _without_repeats(launch: _Launch, buffers: Buffers) -> _Launch:
+    if launch.sizes[0] <= _MIN_REPEATS:
+        return launch
+    pairs = zip(launch.step.reads, launch.indices, strict=True)
+    columns = [buffers.of(read.type)[index].numpy() for read, index in pairs]
     keys, axis = (columns[0], None) if len(columns) == 1 else (np.stack(columns, 1), 0)
     _, firsts, which = np.unique(keys, True, True, axis=axis)
-    if sizes[0] - len(firsts) < _MIN_REPEATS:
-        return call
-    indices = [index[torch.from_numpy(firsts)] for index in indices]
-    return call._replace(
-        sizes=[len(firsts)], indices=indices, repeats=torch.from_numpy(which.ravel())
-    )
+    if launch.sizes[0] - len(firsts) < _MIN_REPEATS:
+        return launch
+    indices = [index[torch.from_numpy(firsts)] for index in launch.indices]
+    repeats = torch.from_numpy(which.ravel())
+    return launch._replace(sizes=[len(firsts)], indices=indices, repeats=repeats)
 
 
-def _forward(kernels: "Kernels", stretch: Stretch, call: _Call, weights: Sequence[Tensor]) -> Any:
-    of, slots = stretch.buffers.of, stretch.signature.results
-    direct = call.repeats is None and not stretch.buffers.recycles
-    results = [
-        of(type)[rows] if direct else type.empty(call.sizes[list_index], torch.device("cpu"))
-        for (type, list_index), rows in zip(slots, call.places, strict=True)
-    ]
-    read = map(of, kernels.types)
-    inputs = [*call.sizes, *weights, *read, *call.indices, *call.offsets, *results]
+def _grouped(launches: list[_Launch]) -> Iterator[list[_Launch]]:
+    """Runs of steps that share a head and a tail."""
+    start = rows = 0
+    for stop, launch in enumerate(launches, 1):
+        rows += launch.sizes[-1]
+        if rows >= FULL_PRODUCT or stop == len(launches):
+            yield launches[start:stop]
+            start, rows = stop, 0
+
+
+def _rows_of(argument: int, group: Sequence[_Launch]) -> Tensor:
+    return torch.cat([launch.indices[argument] for launch in group])
+
+
+def _forward(
+    kernels: "Kernels", stretch: Stretch, groups: list[list[_Launch]], weights: Sequence[Tensor]
+) -> Iterator[Sequence[Tensor]]:
+    """Run the steps, and yield what backward needs of each."""
+    signature, of = stretch.signature, stretch.buffers.of
+    read = list(map(of, kernels.types))
+    common = [*weights, *read, *map(len, read)]
     try:
-        saved = kernels.forward(inputs)
+        for group in groups:
+            hoisted: list[Any] = []
+            if kernels.head.nodes:
+                arguments = [
+                    of(signature.arguments[i].type).index_select(0, _rows_of(i, group))
+                    for i in kernels.head.arguments
+                ]
+                rows = [launch.sizes[-1] for launch in group]
+                hoisted = [x.split(rows) for x in kernels.run_head(weights, arguments)]
+            for launch, *own in zip(group, *hoisted, strict=True):
+                yield _forward_step(kernels, stretch, launch, common, own)
     except Exception as error:
-        raise _KernelFailed from error
-    for (type, _), rows, x in zip(slots, call.places, () if direct else results, strict=False):
-        if call.repeats is None or not isinstance(rows, slice):
-            of(type)[rows] = x if call.repeats is None else x[call.repeats]
+        raise KernelFailed from error
+
+
+def _forward_step(
+    kernels: "Kernels", stretch: Stretch, launch: _Launch, common: list[Any], hoisted: list[Tensor]
+) -> Sequence[Tensor]:
+    _, sizes, indices, offsets, places, repeats = launch
+    of, slots = stretch.buffers.of, stretch.signature.results
+    direct = repeats is None and not stretch.buffers.recycles
+    results = [
+        of(type)[rows] if direct else type.empty(sizes[list_index], torch.device("cpu"))
+        for (type, list_index), rows in zip(slots, places, strict=True)
+    ]
+    saved = kernels.forward([*sizes, *common, *indices, *offsets, *results, *hoisted])
+    for (type, _), rows, x in zip(slots, places, () if direct else results, strict=False):
+        if repeats is not None and isinstance(rows, slice):
+            torch.index_select(x, 0, repeats, out=of(type)[rows])
         else:
-            torch.index_select(x, 0, call.repeats, out=of(type)[rows])
+            of(type).index_copy_(0, rows, x if repeats is None else x.index_select(0, repeats))
     return saved
 
 
@@ -136,93 +191,78 @@ class _Fused(Function):
     """Its result is the token that readers of the stretch's blocks take."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Any, count: int, *weights_and_tokens: Tensor) -> Tensor:
-        kernels, stretch, calls, *rest = plan
-        weights = weights_and_tokens[:count]
-        saved = [
-            x.contiguous() for call in calls for x in _forward(kernels, stretch, call, weights)
-        ]
+    def forward(
+        ctx: Any, record: _Record, stretch: Stretch, count: int, *weights_and_tokens: Tensor
+    ) -> Tensor:
+        kernels, weights = record.kernels, weights_and_tokens[:count]
+        steps = _forward(kernels, stretch, record.groups, weights)
+        saved = [x.contiguous() for step in steps for x in step]
         # Later steps write other rows of the buffers, which `.data` hides from autograd.
-        ctx.save_for_backward(
-            *weights, *[stretch.buffers.of(x).data for x in kernels.types], *saved
-        )
+        read = [stretch.buffers.of(type).data for type in kernels.types]
+        ctx.save_for_backward(*weights, *read, *saved)
         ctx.set_materialize_grads(False)
-        ctx.plan = (
-            kernels,
-            stretch.signature.results,
-            stretch.buffers.gradients,
-            calls,
-            count,
-            *rest,
-        )
+        ctx.record, ctx.count = record, count
         return torch.empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True does not work with fuse=True")
-        kernels, results, per_pass, calls, count, tracked, learning, fed_by = ctx.plan
-        gradients: Gradients = per_pass.get()
-        reached, answer = gradients.reached, [None] * len(ctx.needs_input_grad)
-        slots = range(len(results))
+        record: _Record = ctx.record
+        gradients, answer = record.gradients.get(), [None] * len(ctx.needs_input_grad)
         found = {
-            slot for call in calls for slot in slots if call.step.first_block + slot in reached
+            slot
+            for group in record.groups
+            for launch in group
+            for slot in range(len(record.results))
+            if launch.step.first_block + slot in gradients.reached
         }
         if not found:
             return tuple(answer)
-        live = kernels.spread(sum(1 << slot for slot in found), fed_by)
-        backward = kernels.backward(live & learning, tracked)
-        tensors, start = ctx.saved_tensors, count + len(kernels.types)
-        common, each = tensors[:start], (len(tensors) - start) // len(calls)
-        twins, totals = (
-            list(map(gradients.buffer, backward.types)),
-            list(map(_Total, backward.terms)),
-        )
-        for number, call in reversed(list(enumerate(calls))):
-            if reached.isdisjoint(
-                range(call.step.first_block, call.step.first_block + len(results))
-            ):
+        live = record.kernels.program.spread(sum(1 << slot for slot in found), record.fed_by)
+        backward = record.kernels.backward(live & record.learning, record.tracked)
+        sums = _unwind(record, backward, gradients, ctx.count, list(ctx.saved_tensors))
+        return None, None, None, *sums, *answer[3 + ctx.count :]
+
+
+def _unwind(
+    record: _Record, backward: "Backward", gradients: Gradients, count: int, saved: list[Tensor]
+) -> list[Tensor | None]:
+    """Run the steps backwards. Return the gradients of the `count` weights that begin `saved`."""
+    weights, read = saved[:count], saved[count : count + len(record.kernels.types)]
+    twins = list(map(gradients.buffer, backward.types))
+    before, after = [*weights, *read, *map(len, read)], [*twins, *map(len, twins)]
+    tail, each, stop = backward.tail, len(record.kernels.program.saved), len(saved)
+    totals, late_totals = Totals(backward.terms), Totals(tail.terms if tail else [])
+    for group in reversed(record.groups):
+        unwound, for_tail = [], []
+        for launch in reversed(group):
+            step, sizes, indices, offsets, *_ = launch
+            own, stop = saved[stop - each : stop], stop - each
+            blocks = range(step.first_block, step.first_block + len(record.results))
+            if gradients.reached.isdisjoint(blocks):
                 continue
-            tangents = [
-                gradients.buffer(x.type)[rows] for x, rows in zip(results, call.places, strict=True)
-            ]
-            if call.repeats is not None:
-                tangents = [
-                    x.new_zeros(call.sizes[0], *x.shape[1:]).index_add_(0, call.repeats, x)
-                    for x in tangents
-                ]
-            saved = tensors[start + number * each : start + (number + 1) * each]
-            inputs = [*call.sizes, *common, *call.indices, *call.offsets, *tangents, *saved, *twins]
-            parts = iter(backward.kernel(inputs))
-            for total in totals:
-                total.add(parts)
-            for argument in backward.scattered:
-                reached.update(call.step.reads[argument].sources)
-        return None, None, *_by_weight(totals, count), *answer[2 + count :]
+            tangents = _tangents(record.results, launch, gradients)
+            found = backward.kernel([*sizes, *before, *indices, *offsets, *tangents, *own, *after])
+            totals.add(found)
+            for argument in backward.reaches:
+                gradients.reached.update(step.reads[argument].sources)
+            if tail:
+                unwound.append(launch)
+                for_tail.append(found[-tail.needs :])
+        if tail and unwound:
+            found = tail.run(weights, list(map(torch.cat, zip(*for_tail, strict=True))))
+            for argument, gradient in zip(tail.arguments, found, strict=False):
+                twin = gradients.buffer(record.arguments[argument].type)
+                twin.index_add_(0, _rows_of(argument, unwound), gradient)
+            late_totals.add(found[len(tail.arguments) :])
+    return by_weight([totals, late_totals], count)
 
 
-class _Total:
-    def __init__(self, term: Term) -> None:
-        self.term = term
-        self._notes: Any = None
-        if term.kind != "sum":
-            self._notes = Products(bias=False) if term.kind == "product" else Lookups(*term.options)
-
-    def add(self, parts: Any) -> None:
-        first = next(parts)
-        if self.term.kind != "sum":
-            self._notes.note(next(parts), first)
-        else:
-            self._notes = first.clone() if self._notes is None else self._notes.add_(first)
-
-    def result(self) -> Tensor:
-        total: Tensor = self._notes if self.term.kind == "sum" else self._notes.gradients()[0]
-        return total.t() if self.term.transposed else total
-
-
-def _by_weight(totals: list[_Total], count: int) -> list[Tensor | None]:
-    sums: list[Tensor | None] = [None] * count
-    for total in sorted(totals, key=lambda x: x.term.kind == "lookup"):  # dense + sparse works
-        before, part = sums[total.term.weight], total.result()
-        sums[total.term.weight] = part if before is None else before + part
-    return sums
+def _tangents(results: Sequence[Slot], launch: _Launch, gradients: Gradients) -> list[Tensor]:
+    pairs = zip(results, launch.places, strict=True)
+    tangents = [gradients.buffer(slot.type)[rows] for slot, rows in pairs]
+    if launch.repeats is None:
+        return tangents
+    rows = launch.sizes[0]
+    return [x.new_zeros(rows, *x.shape[1:]).index_add_(0, launch.repeats, x) for x in tangents]

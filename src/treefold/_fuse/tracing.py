@@ -81,7 +81,7 @@ class Symbols:
 
     def compile(
         self, function: Callable[..., Any], inputs: Sequence[Any], data: Sequence[Any]
-    ) -> Any:
+    ) -> Callable[[list[Any]], Sequence[Tensor]]:
         """A function of a list like `inputs`. Integers from those in `data` are the user's."""
         with torch.no_grad():
             graph: GraphModule = self.trace(function, inputs)
@@ -92,7 +92,7 @@ class Symbols:
             context = torch._guards.tracing(torch._guards.TracingContext(self.mode))
             with config.patch(_OPTIONS), V.set_fake_mode(self.mode), context:
                 compiled: Any = compile_fx_inner(graph, inputs, is_inference=True)
-        return compiled.current_callable
+        return compiled.current_callable  # type: ignore[no-any-return]
 
 
 def _leave_to_torch(graph: GraphModule, data: set[Node]) -> None:
