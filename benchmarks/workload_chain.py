@@ -1,4 +1,4 @@
-"""One long chain of an LSTM cell. Nothing batches or pauses, so treefold can only add overhead."""
+"""One long chain of an LSTM cell. Nothing batches, so only fusing can beat the loop."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,11 @@ class Chain(nn.Module):
 
 def contenders(hidden: int) -> dict[str, Contender]:
     cell = nn.LSTMCell(hidden, hidden)
-    plain, model = Chain(cell), td.autobatch(Chain(td.batched(cell)))
+    plain = Chain(cell)
+
+    def treefold(*, fuse: bool) -> Contender:
+        model = td.autobatch(Chain(td.batched(cell)), fuse=fuse)
+        return torch_contender(cell, lambda batch: model(batch).square().sum())
 
     def loop(batch: Batch) -> Tensor:
         (inputs,) = batch
@@ -33,5 +37,6 @@ def contenders(hidden: int) -> dict[str, Contender]:
 
     return {
         "loop": torch_contender(cell, loop),
-        "treefold": torch_contender(cell, lambda batch: model(batch).square().sum()),
+        "treefold": treefold(fuse=False),
+        "treefold-fused": treefold(fuse=True),
     }

@@ -136,6 +136,11 @@ def test_a_second_derivative_is_right_or_refused(make, cells):
         assert_close(second(model(TREES)), second(cells()))
 
 
+def test_forward_mode_is_refused(make, cells):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        make(cells)(TREES)
+
+
 def test_a_checkpoint_around_the_model(make, cells):
     assert_same(checkpoint(make(cells), TREES, use_reentrant=False), cells(), cells.parameters())
 

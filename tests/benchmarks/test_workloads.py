@@ -34,7 +34,7 @@ def compile_nothing(monkeypatch):
         ("child-sum", "treefold-raw, treefold-weaves, treefold-fused"),
         ("decoder", "treefold-recursion, treefold-fork"),
         ("unmodified", "treefold"),
-        ("chain", "treefold"),
+        ("chain", "treefold, treefold-fused"),
     ],
 )
 def test_treefold_agrees_with_the_loop(capsys, workload, checked):

@@ -20,6 +20,7 @@ def calls(monkeypatch):
     monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", True)
     monkeypatch.setattr(products, "_MIN_SIDE", 1)
     monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(products, "_MIN_WATCHED", 1)
     return calls
 
 
@@ -47,6 +48,14 @@ def test_any_layout_gives_the_same_products(first, second, rows, width, out):
 
 def test_a_model_gets_the_gradients_of_the_loop(calls):
     assert_like_loop(Encoder(nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 4))))
+    assert calls
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_so_does_one_without_gradients(calls, mode):
+    encoder = Encoder(nn.Sequential(nn.Linear(8, 12), nn.ReLU(inplace=True), nn.Linear(12, 4)))
+    with mode():
+        assert_close(td.autobatch(encoder)(TREES), loop(encoder))
     assert calls
 
 

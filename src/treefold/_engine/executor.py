@@ -13,7 +13,7 @@ from treefold._engine.blame import failing_row, name_example, name_operation, pr
 from treefold._engine.buffers import Buffers
 from treefold._engine.discarded import EarlySteps
 from treefold._engine.interception import Interceptor
-from treefold._engine.internals import inside_func_transform, versions
+from treefold._engine.internals import in_forward_ad, inside_func_transform, versions
 from treefold._engine.layout import Layout, Read, Values
 from treefold._engine.mode import TRAINING
 from treefold._engine.recycling import last_uses, recycle
@@ -60,9 +60,10 @@ class Executor:
         observer: Observer | None = None,
         fuser: Fuser | None = None,
     ) -> None:
-        if inside_func_transform():
+        if inside_func_transform() or in_forward_ad():
             raise RuntimeError(
-                "a batch cannot run inside a torch.func transform; use torch.autograd"
+                "a batch cannot run inside a torch.func transform or under forward-mode AD; "
+                "use backward or torch.autograd.grad"
             )
         self.examples, self.device = examples, device
         self.max_rows, self.observer, self._fuser = max_rows, observer, fuser

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from treefold._engine.products import faster_products
 from treefold._engine.signature import Batch, Signature
 from treefold._engine.weights import DeferredWeights
 
@@ -24,7 +25,8 @@ class Interceptor(TorchFunctionMode):
 
     def run(self, signature: Signature, batch: Batch) -> Sequence[Tensor]:
         if not signature.mode.grad:
-            return signature.run(batch)
+            with faster_products(batch.rows):
+                return signature.run(batch)
         weights = self._found.get(signature)
         if weights is None:
             self.weights.used.clear()

@@ -22,6 +22,15 @@ class Function(torch.autograd.Function):
     apply: ClassVar[Callable[..., Any]] = vars(torch._C._FunctionBase)["apply"]
 
 
+def in_forward_ad() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_plain_eager() -> bool:
+    """Whether a torch call means only its kernel and its backward, so another may stand in."""
+    return not (any_autocast_enabled() or inside_func_transform() or torch.compiler.is_compiling())
+
+
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, outermost first. One whose handler is running is not."""
     return [*map(torch._C._get_function_stack_at, range(function_mode_count()))]

@@ -4,11 +4,16 @@ Torch multiplies with MKL, which uses AVX-512 only on Intel processors. On AMD's
 as fast. It has no derivative, so it serves only where autograd is not looking.
 """
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from treefold._engine.internals import onednn_linear, processor_name
+from treefold._engine.internals import is_plain_eager, onednn_linear, processor_name
 
 _ONEDNN_IS_FASTER = (
     torch.backends.mkl.is_available()
@@ -18,6 +23,7 @@ _ONEDNN_IS_FASTER = (
 )
 # Smaller products do not repay oneDNN's cost per call.
 _MIN_SIDE, _MIN_MULTIPLICATIONS = 6, 2**22
+_MIN_WATCHED = 64  # rows; watching slows every torch call of a step
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -39,6 +45,30 @@ def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
     if not _suits_onednn(left, right):
         return gradient.t() @ x
     return onednn_linear(left, right, None).addmm_(gradient[rows:].t(), x[rows:])
+
+
+def faster_products(rows: int) -> AbstractContextManager[object]:
+    """Send the linear layers of a step without gradients through `linear`, if that may pay."""
+    return _FasterProducts() if _ONEDNN_IS_FASTER and rows >= _MIN_WATCHED else nullcontext()
+
+
+class _FasterProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs and _are_ordinary(*args) and is_plain_eager():
+            return linear(*args)
+        return func(*args, **kwargs or {})
+
+
+def _are_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    return (
+        all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in tensors)
+        and not x.is_nested
+        and weight.dim() == 2
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
 
 
 def _grain(rows: int) -> int:

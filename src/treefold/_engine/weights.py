@@ -12,12 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treefold._engine.internals import (
-    Function,
-    any_autocast_enabled,
-    inside_func_transform,
-    saved_tensor_hook,
-)
+from treefold._engine.internals import Function, is_plain_eager, saved_tensor_hook
 from treefold._engine.passes import PerPass
 from treefold._engine.products import linear, weight_gradient
 
@@ -42,9 +37,7 @@ class DeferredWeights:
         if (
             rule is None
             or not torch.is_grad_enabled()
-            or any_autocast_enabled()
-            or inside_func_transform()
-            or torch.compiler.is_compiling()
+            or not is_plain_eager()
             # A checkpoint inside the operation reruns it unwatched, and must save the same.
             or saved_tensor_hook() is not self._hook
         ):

@@ -62,24 +62,24 @@ class Fuser:
             self._operations[key] = _Operation(stretch.sample(), alike)
         if (operation := self._operations[key]).refused:
             return default(stretch)
+        kernels, reason, fed_by = None, None, feeding(stretch)
         try:
             compiled, weights = _find(operation, signature, plain[1])
             if compiled.worth_fusing:
-                fed_by = feeding(stretch)
                 with _lock:
                     kernels = compiled.kernels(tuple(not bits for bits in fed_by))
-                with profiled(signature):
-                    return run_stretch(kernels, stretch, weights, fed_by)
-            reason = None
         except _BadSample:
-            del self._operations[key]
-            reason = None
+            self._operations.pop(key, None)
         except Unfusable as error:
             reason = str(error)
-        except KernelFailed as error:
-            reason = f"its kernel raised {error.__cause__!r:.200}"
         except Exception as error:
             reason = f"compiling it raised {error!r:.200}"
+        try:
+            if kernels:
+                with profiled(signature):
+                    return run_stretch(kernels, stretch, weights, fed_by)
+        except KernelFailed as error:
+            reason = f"its kernel raised {error.__cause__!r:.200}"
         default(stretch)  # which raises if an example is to blame, and names it
         if reason:
             operation.refused = True
