@@ -1,0 +1,89 @@
+"""Run the property tests on many more random programs than pytest could collect."""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from runpy import run_path
+
+import torch
+
+import treefold.graph as tf
+from treefold._engine import executor
+
+HERE = Path(__file__).parent
+PLAIN, BLOCKS, GRAPH = (
+    run_path(str(HERE / folder / "test_properties.py")) for folder in (".", "blocks", "graph")
+)
+SOURCES = ["raw", "weaves", "pickled", "saved", "collated"]
+
+
+def plain(seed, options, folder):
+    number, kind = divmod(seed, 8)
+    if kind < 2:
+        test = PLAIN["test_batching_changes_neither_values_nor_gradients"]
+        test(seed, SOURCES[number % 5], options, folder)
+    elif kind < 5:
+        PLAIN["test_nor_with_lists_torch_calls_branches_loops_and_forks"](seed, kind - 2, options)
+    elif kind < 7:
+        PLAIN["test_nor_in_weaves_of_lists_and_torch_calls"](seed, options, folder)
+    else:
+        PLAIN["test_recycling_rows_without_gradients_changes_nothing"](seed, options)
+
+
+def blocks(seed, options, folder):
+    with tf.Graph().as_default(), tf.Session() as session:
+        test = BLOCKS["test_a_random_block_agrees_with_its_interpreter_in_both_worlds"]
+        test(seed, session, options)
+
+
+def graph(seed, options, folder):
+    with tf.Graph().as_default(), tf.Session() as session:
+        GRAPH["test_a_random_graph_agrees_with_torch"](seed, session)
+
+
+def run(task, fuse):
+    """The front end's name, and a report if it failed."""
+    front_end, seed = task
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    executor._MIN_RECYCLED = 0
+    try:
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*(compiling it|its kernel) raised")
+            front_end(seed, {"fuse": fuse}, Path(folder))
+    except Exception:
+        return front_end.__name__, f"{front_end.__name__}, seed {seed}\n{traceback.format_exc()}"
+    return front_end.__name__, None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, count in {"plain": 25_000, "blocks": 15_000, "graph": 60_000}.items():
+        parser.add_argument(f"--{name}", type=int, default=count, help=f"programs ({count})")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--fuse", action="store_true")
+    options = parser.parse_args()
+    counts = {x: getattr(options, x.__name__) for x in (plain, blocks, graph)}
+    tasks = [(x, i) for x, count in counts.items() for i in range(count)]
+    tasks.sort(key=lambda task: task[1] / counts[task[0]])  # so that all advance together
+    tasks = [(x, options.first_seed + i) for x, i in tasks]
+    done, failures = Counter(), 0
+    with multiprocessing.Pool() as pool:
+        chunk = 1 if options.fuse else 50
+        for name, report in pool.imap_unordered(partial(run, fuse=options.fuse), tasks, chunk):
+            done[name] += 1
+            failures += bool(report)
+            if report or done.total() % max(len(tasks) // 50, 1) == 0:
+                print(report or dict(done), flush=True)
+    print(f"{done.total()} programs, {failures} failed: {dict(done)}")
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()
