@@ -5,12 +5,12 @@ softmax weights an average. Several steps read the same values, so a pipe will n
 is wired as a Composition. The baseline is the same network with a plain average.
 """
 
-import argparse
 import random
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from common import fit, start
 from torch import Tensor, nn
 
 import treefold as td
@@ -53,27 +53,15 @@ def adder(pool: td.Block) -> nn.Module:
 
 
 def train(model: nn.Module, steps: int, rng: random.Random) -> None:
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in range(steps):
-        batch = [generate(rng) for _ in range(BATCH_SIZE)]
-        optimizer.zero_grad()
-        F.mse_loss(model(batch), totals(batch)).backward()
-        optimizer.step()
-        decay.step()
+    def loss(batch: list[Marked]) -> Tensor:
+        return F.mse_loss(model(batch), totals(batch))
+
+    batches = ([generate(rng) for _ in range(BATCH_SIZE)] for _ in range(steps))
+    list(fit(model, loss, batches, steps, rate=0.02, report_every=steps))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--steps", type=int, default=500, help=f"batches to train each model on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
+    args = start(__doc__, argv, steps=(500, "batches to train each model on"))
     rng = random.Random(args.seed)
     held_out = [generate(rng) for _ in range(HELD_OUT)]
     truth = totals(held_out)

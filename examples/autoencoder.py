@@ -5,7 +5,6 @@ a score to decide whether to split, so the shape of its work is unknown until it
 score pauses that branch, and treefold computes a level of all the trees at once.
 """
 
-import argparse
 import random
 import statistics
 import time
@@ -14,6 +13,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from common import fit, in_batches, start
 from torch import Tensor, nn
 
 import treefold as td
@@ -118,18 +118,10 @@ def compare(trees: Sequence[Tree], copies: Sequence[Tree]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--train", type=int, default=64_000, help=f"trees to train on; {default}")
-    add("--held-out", type=int, default=500, help=f"trees to test on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if min(args.train, args.held_out) < 1:
-        parser.error("--train and --held-out must be at least 1")
-
+    args = start(
+        __doc__, argv, train=(64_000, "trees to train on"), held_out=(500, "trees to test on")
+    )
     began = time.perf_counter()
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
     training, held_out = dataset(random.Random(args.seed), args.train, args.held_out)
     shapes = Counter(map(shape, held_out))
     guess = max(held_out, key=lambda tree: shapes[shape(tree)])
@@ -138,19 +130,16 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     model = td.autobatch(Autoencoder())
     reconstruct = td.autobatch(model.module.reconstruct, stack=False)  # trees do not stack
-    batches = [training[i : i + BATCH_SIZE] for i in range(0, len(training), BATCH_SIZE)]
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    for step, batch in enumerate(batches, start=1):
-        optimizer.zero_grad()
-        model(batch).values.mean().backward()
-        optimizer.step()
-        decay.step()
-        if step % 200 == 0 or step == len(batches):
-            with torch.no_grad():
-                copies = reconstruct(held_out)
-            seconds = time.perf_counter() - began
-            print(f"step {step}: {compare(held_out, copies)} at {seconds:.0f} s", flush=True)
+
+    def loss(batch: list[Tree]) -> Tensor:
+        return model(batch).values.mean()
+
+    batches = in_batches(training, BATCH_SIZE)
+    for step in fit(model, loss, batches, len(batches), rate=0.005, report_every=200):
+        with torch.no_grad():
+            copies = reconstruct(held_out)
+        seconds = time.perf_counter() - began
+        print(f"step {step}: {compare(held_out, copies)} at {seconds:.0f} s", flush=True)
 
     for tree, copy in zip(held_out[:3], copies, strict=False):
         print(f"{show(tree)} comes back as {show(copy)}")

@@ -5,13 +5,12 @@ needs, and the loom runs those of many trees together. Only the final answer is 
 test is on expressions that are longer than any in training.
 """
 
-import argparse
 import operator
 import random
 from collections import Counter
 from collections.abc import Sequence
 
-import torch
+from common import start
 
 import treefold as td
 import treefold.graph as tf
@@ -74,15 +73,7 @@ class Calculator:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--steps", type=int, default=1500, help=f"batches to train on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-
-    torch.set_num_threads(1)  # the steps are too small to gain from more
+    args = start(__doc__, argv, steps=(1500, "batches to train on"))
     rng = random.Random(args.seed)
     held_out = [generate(rng, HELD_OUT_SIZE) for _ in range(HELD_OUT)]
     commonest = max(Counter(map(calculate, held_out)).values()) / HELD_OUT

@@ -5,7 +5,6 @@ signals, and many gates may read the same one. Such sharing correlates signals, 
 estimate, which multiplies probabilities, goes wrong. The model has to learn the correlations.
 """
 
-import argparse
 import math
 import operator
 import random
@@ -16,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from common import fit, in_batches, start
 from torch import Tensor, nn
 
 import treefold as td
@@ -91,18 +91,10 @@ class Predictor(nn.Module):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--train", type=int, default=16_000, help=f"circuits to train on; {default}")
-    add("--held-out", type=int, default=500, help=f"circuits to test on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if min(args.train, args.held_out) < 1:
-        parser.error("--train and --held-out must be at least 1")
-
+    args = start(
+        __doc__, argv, train=(16_000, "circuits to train on"), held_out=(500, "circuits to test on")
+    )
     began = time.perf_counter()
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
     rng = random.Random(args.seed)
     training = [generate(rng) for _ in range(args.train)]
     held_out = [generate(rng) for _ in range(args.held_out)]  # too many exist for one to recur
@@ -117,20 +109,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"assuming independence: {error(textbook)}", flush=True)
 
     model = td.autobatch(Predictor())  # gives a td.Ragged, with one group per circuit
-    batches = [training[i : i + BATCH_SIZE] for i in range(0, len(training), BATCH_SIZE)]
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    for step, batch in enumerate(batches, start=1):
+
+    def loss(batch: list[Circuit]) -> Tensor:
         target = torch.tensor([p for circuit in batch for p in simulate(circuit)])
-        optimizer.zero_grad()
-        F.binary_cross_entropy(model(batch).values, target).backward()
-        optimizer.step()
-        decay.step()
-        if step % 100 == 0 or step == len(batches):
-            with torch.no_grad():
-                estimate = model(held_out).values.view_as(truth)
-            seconds = time.perf_counter() - began
-            print(f"step {step}: held-out {error(estimate)} at {seconds:.0f} s", flush=True)
+        return F.binary_cross_entropy(model(batch).values, target)
+
+    batches = in_batches(training, BATCH_SIZE)
+    for step in fit(model, loss, batches, len(batches), rate=0.005, report_every=100):
+        with torch.no_grad():
+            estimate = model(held_out).values.view_as(truth)
+        seconds = time.perf_counter() - began
+        print(f"step {step}: held-out {error(estimate)} at {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

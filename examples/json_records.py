@@ -7,13 +7,13 @@ ordinary nn.Module that takes a list of dicts. The orders are made up, and look 
      "items": [{"product": "lamp", "quantity": 2, "extras": ["engraving"]}, ...]}
 """
 
-import argparse
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from common import fit, start
 from torch import nn
 
 import treefold as td
@@ -79,16 +79,7 @@ def estimator(width: int = 64) -> nn.Module:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--steps", type=int, default=1000, help=f"batches to train on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
+    args = start(__doc__, argv, steps=(1000, "batches to train on"))
     rng = random.Random(args.seed)
     held_out = [generate(rng) for _ in range(HELD_OUT)]
     truth = torch.tensor([[cost(order)] for order in held_out])
@@ -98,18 +89,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"a line through the total quantity: mean error {F.l1_loss(line, truth):.2f}", flush=True)
 
     model = estimator()
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
-    for step in range(1, args.steps + 1):
-        batch = [generate(rng) for _ in range(BATCH_SIZE)]
-        optimizer.zero_grad()
-        F.mse_loss(model(batch), torch.tensor([[cost(x) / UNIT] for x in batch])).backward()
-        optimizer.step()
-        decay.step()
-        if step % 250 == 0 or step == args.steps:
-            with torch.no_grad():
-                error = F.l1_loss(model(held_out) * UNIT, truth)
-            print(f"step {step}: held-out mean error {error:.2f}", flush=True)
+
+    def loss(batch: list[Json]) -> torch.Tensor:
+        return F.mse_loss(model(batch), torch.tensor([[cost(x) / UNIT] for x in batch]))
+
+    batches = ([generate(rng) for _ in range(BATCH_SIZE)] for _ in range(args.steps))
+    for step in fit(model, loss, batches, args.steps, rate=0.01, report_every=250):
+        with torch.no_grad():
+            error = F.l1_loss(model(held_out) * UNIT, truth)
+        print(f"step {step}: held-out mean error {error:.2f}", flush=True)
 
 
 if __name__ == "__main__":

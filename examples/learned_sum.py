@@ -4,12 +4,11 @@ The network only ever sees the total of a whole list, and has to find out for it
 a pair. The task is from TensorFlow Fold's quick start, and runs in a session as it did there.
 """
 
-import argparse
 import random
 import statistics
 from collections.abc import Sequence
 
-import torch
+from common import start
 
 import treefold as td
 import treefold.graph as tf
@@ -31,15 +30,7 @@ def learned_sum() -> td.Block:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--steps", type=int, default=2000, help=f"batches to train on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-
-    torch.set_num_threads(1)  # the steps are too small to gain from more
+    args = start(__doc__, argv, steps=(2000, "batches to train on"))
     rng = random.Random(args.seed)
     tf.reset_default_graph()
     tf.set_random_seed(args.seed)

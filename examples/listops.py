@@ -5,7 +5,6 @@ has a shape of its own. The model is plain recursion over one of them; treefold 
 It is trained on the value of every list, and tested on that of whole expressions it never saw.
 """
 
-import argparse
 import random
 import statistics
 import time
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from common import fit, in_batches, start
 from torch import Tensor, nn
 
 import treefold as td
@@ -103,38 +103,30 @@ def predict(model: nn.Module, expressions: list[Expression]) -> list[int]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--train", type=int, default=16_000, help=f"expressions to train on; {default}")
-    add("--held-out", type=int, default=1000, help=f"expressions to test on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if min(args.train, args.held_out) < 1:
-        parser.error("--train and --held-out must be at least 1")
-
+    args = start(
+        __doc__,
+        argv,
+        train=(16_000, "expressions to train on"),
+        held_out=(1000, "expressions to test on"),
+    )
     began = time.perf_counter()
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
     training, held_out = dataset(random.Random(args.seed), args.train, args.held_out)
     guess, hits = Counter(expression.value for expression in held_out).most_common(1)[0]
     print(f"{len(training):,} expressions to train on, {len(held_out):,} others held out")
     print(f"best constant guess ({guess}): {hits / len(held_out):.1%}", flush=True)
 
     model = td.autobatch(Evaluator())  # takes a list of expressions
-    batches = [training[i : i + BATCH_SIZE] for i in range(0, len(training), BATCH_SIZE)]
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    for step, batch in enumerate(batches, start=1):
+
+    def loss(batch: list[Expression]) -> Tensor:
         logits, values = model(batch)  # each a td.Ragged, with one group per expression
-        optimizer.zero_grad()
-        F.cross_entropy(logits.values, values.values).backward()
-        optimizer.step()
-        decay.step()
-        if step % 50 == 0 or step == len(batches):
-            results = list(zip(held_out, predict(model, held_out), strict=True))
-            accuracy = statistics.mean(expression.value == answer for expression, answer in results)
-            seconds = time.perf_counter() - began
-            print(f"step {step}: held-out accuracy {accuracy:.1%} at {seconds:.0f} s", flush=True)
+        return F.cross_entropy(logits.values, values.values)
+
+    batches = in_batches(training, BATCH_SIZE)
+    for step in fit(model, loss, batches, len(batches), rate=0.01, report_every=50):
+        results = list(zip(held_out, predict(model, held_out), strict=True))
+        accuracy = statistics.mean(expression.value == answer for expression, answer in results)
+        seconds = time.perf_counter() - began
+        print(f"step {step}: held-out accuracy {accuracy:.1%} at {seconds:.0f} s", flush=True)
 
     for expression, answer in results[:3]:
         print(f"{expression} = {expression.value}; the model says {answer}")

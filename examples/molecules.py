@@ -5,7 +5,6 @@ It keeps a vector for every atom and for every pair of atoms, and a module updat
 both. It is only told which atoms are bonded, so it has to find longer paths for itself.
 """
 
-import argparse
 import itertools
 import random
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from common import fit, start
 from torch import Tensor, nn
 
 import treefold as td
@@ -92,16 +92,7 @@ def counter(width: int = 32) -> nn.Module:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--steps", type=int, default=800, help=f"batches to train on; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
-
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
+    args = start(__doc__, argv, steps=(800, "batches to train on"))
     rng = random.Random(args.seed)
     held_out = [generate(rng) for _ in range(HELD_OUT)]
     truth = torch.tensor([[count_pairs(x)] for x in held_out])
@@ -114,18 +105,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"a line through N times O, blind to bonds: mean error {F.l1_loss(line, truth):.3f}")
 
     model = counter()
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
-    for step in range(1, args.steps + 1):
-        batch = list(itertools.islice(training, BATCH_SIZE))
-        optimizer.zero_grad()
-        F.mse_loss(model(batch), torch.tensor([[count_pairs(x)] for x in batch])).backward()
-        optimizer.step()
-        decay.step()
-        if step % 250 == 0 or step == args.steps:
-            with torch.no_grad():
-                error = F.l1_loss(model(held_out), truth)
-            print(f"step {step}: held-out mean error {error:.3f}", flush=True)
+
+    def loss(batch: list[Molecule]) -> torch.Tensor:
+        return F.mse_loss(model(batch), torch.tensor([[count_pairs(x)] for x in batch]))
+
+    batches = (list(itertools.islice(training, BATCH_SIZE)) for _ in range(args.steps))
+    for step in fit(model, loss, batches, args.steps, rate=0.005, report_every=250):
+        with torch.no_grad():
+            error = F.l1_loss(model(held_out), truth)
+        print(f"step {step}: held-out mean error {error:.3f}", flush=True)
 
 
 if __name__ == "__main__":

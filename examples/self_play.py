@@ -5,7 +5,6 @@ the network about one position at a time. Reading the answer pauses that game, s
 share each batch. The test is against a random player, whom the network never meets in training.
 """
 
-import argparse
 import math
 import random
 import time
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from common import start
 from torch import Tensor, nn
 
 import treefold as td
@@ -121,20 +121,15 @@ class Player(nn.Module):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--rounds", type=int, default=6, help=f"rounds of self-play and training; {default}")
-    add("--games", type=int, default=300, help=f"games of self-play in a round; {default}")
-    add("--simulations", type=int, default=24, help=f"simulations for each move; {default}")
-    add("--held-out", type=int, default=1000, help=f"games against a random player; {default}")
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if min(args.rounds, args.games, args.simulations, args.held_out) < 1:
-        parser.error("--rounds, --games, --simulations and --held-out must be at least 1")
-
+    args = start(
+        __doc__,
+        argv,
+        rounds=(6, "rounds of self-play and training"),
+        games=(300, "games of self-play in a round"),
+        simulations=(24, "simulations for each move"),
+        held_out=(1000, "games against a random player"),
+    )
     began = time.perf_counter()
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
     player = Player(args.simulations)
     # As one game ends the next begins, so the batches stay full.
     self_play = td.autobatch(player.self_play, max_examples=GAMES_AT_ONCE)

@@ -5,7 +5,6 @@ leaves up, where a node may have any number of children, and the root then atten
 It is tested on files that it never saw.
 """
 
-import argparse
 import ast
 import random
 import re
@@ -18,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from common import in_batches, start
 from torch import Tensor, nn
 
 import treefold as td
@@ -107,17 +107,8 @@ def predict(model: nn.Module, functions: list[Function]) -> list[int]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add, default = parser.add_argument, "default: %(default)s"
-    add("--epochs", type=int, default=15, help=default)
-    add("--seed", type=int, default=0, help=default)
-    args = parser.parse_args(argv)
-    if args.epochs < 1:
-        parser.error("--epochs must be at least 1")
-
+    args = start(__doc__, argv, epochs=(15, "passes over the data"))
     began = time.perf_counter()
-    torch.set_num_threads(1)  # the steps are too small to gain from more
-    torch.manual_seed(args.seed)
     rng, files = random.Random(args.seed), library_files()
     rng.shuffle(files)
     # Split by file, because the functions of one file often resemble each other.
@@ -138,8 +129,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for epoch in range(1, args.epochs + 1):
         model.train()
         rng.shuffle(examples)
-        for start in range(0, len(examples), BATCH_SIZE):
-            weaves, verbs = zip(*examples[start : start + BATCH_SIZE], strict=True)
+        for batch in in_batches(examples, BATCH_SIZE):
+            weaves, verbs = zip(*batch, strict=True)
             optimizer.zero_grad()
             F.cross_entropy(model(weaves), torch.tensor(verbs)).backward()
             optimizer.step()
