@@ -6,7 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,20 @@ class Callee(NamedTuple):
     label: str | None = None
     lifted: bool = False
     """Whether it is a torch function that is called for one example, and not a marked one."""
+
+
+def identity(x: Any) -> Hashable:
+    return (id(x.__self__), id(x.__func__)) if isinstance(x, MethodType) else id(x)
+
+
+class OwnFunction:
+    """One that treefold itself makes an operation of, and so knows more about."""
+
+    only_moves = False
+    """Whether it computes nothing, which leaves nothing to fuse."""
+
+    def before_steps(self) -> None:
+        """Do what serves the whole batch, and so must stay out of a step's trace."""
 
 
 VMAP, SINGLY, AT_ONCE = "vmap", "singly", "at once"
@@ -187,14 +201,12 @@ class OperationSignature(Signature):
 
     def plain(self) -> tuple[Hashable, Callable[[Batch], Sequence[Tensor]]] | None:
         function = self.callee.function
-        if self.callee.lifted or self.outcome.overwrites or getattr(function, "_only_moves", False):
+        own = function if isinstance(function, OwnFunction) else OwnFunction()
+        if self.callee.lifted or self.outcome.overwrites or own.only_moves:
             return None
         self._require_unchanged()
-        getattr(function, "_before_steps", list)()
-        return (
-            id(getattr(function, "__self__", None)),
-            id(getattr(function, "__func__", function)),
-        ), self._call
+        own.before_steps()
+        return identity(function), self._call
 
     def _call(self, batch: Batch) -> list[Tensor]:
         kwargs, *args = build(self.spec, iter(batch.tensors), batch.offsets)

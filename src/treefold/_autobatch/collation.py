@@ -128,9 +128,7 @@ def _planned(
     portables = dict.fromkeys(x for weave in weaves for x in weave._signatures)
     named: dict[Any, Any] = dict(zip(signatures, portables, strict=True))
     plan = plan._replace(steps=[x._replace(signature=named[x.signature]) for x in plan.steps])
-    fit, examples = (
-        circumstances(model, setting, bool(model._fuser)),
-        calls.table[plan.order, EXAMPLE],
-    )
+    fit = circumstances(model, setting, bool(model._fuser))
+    examples = calls.table[plan.order, EXAMPLE]
     packed: bytes = cloudpickle.dumps(Planned(fit, *executor.suspend(), plan, examples, assemble))
     return packed

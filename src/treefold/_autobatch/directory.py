@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treefold._autobatch.callee import Callee
+from treefold._autobatch.callee import Callee, identity
 from treefold._autobatch.constants import Setting
 from treefold._autobatch.structure import leaves
 from treefold._autobatch.wrapper import Wrapper
@@ -37,10 +37,6 @@ class Marked:
         vars(self).update(callee=callee, key=key, list_specs=specs)
         if unbound is None:
             _everywhere.add(self)
-
-
-def identity(x: Any) -> Hashable:
-    return (id(x.__self__), id(x.__func__)) if isinstance(x, MethodType) else id(x)
 
 
 class Directory:

@@ -17,7 +17,7 @@ from treefold._engine.signature import RowType
 from treefold._engine.tape import Tape
 
 # Rough costs in bytes, which decide when dropping the unused values is worth its copying.
-_MIN_GARBAGE, _PER_SIGNATURE, _PER_BLOCK, _PER_VALUE = 2**22, 2**12, 2**10, 2**7
+_MIN_GARBAGE, _PER_SIGNATURE, _PER_SLAB, _PER_VALUE = 2**22, 2**12, 2**10, 2**7
 
 
 def values_of(x: Pending) -> Sequence[int]:
@@ -34,7 +34,7 @@ class Evaluation:
         self._early: list[Ints] = []
         self.escaped: list[int] = []
         """Values that were handed out as real tensors, whose uses the tape does not show."""
-        self._blocks_counted = self._bytes = 0
+        self._slabs_counted = self._bytes = 0
         self._limit, self._has_compacted = _MIN_GARBAGE, False
         self.failure: BaseException | None = None
         """What interrupted a run. Values are missing since, so nothing else may run."""
@@ -87,7 +87,7 @@ class Evaluation:
                 x.value, x.members = -1, [numbers[value] for value in x.members]
             else:
                 x.value = numbers[x.value]
-        self._early, self.escaped, self._blocks_counted, self._bytes = [], [], 0, 0
+        self._early, self.escaped, self._slabs_counted, self._bytes = [], [], 0, 0
         self._limit, self._has_compacted = _MIN_GARBAGE + 2 * self._size(), True
         return numbers
 
@@ -122,10 +122,10 @@ class Evaluation:
             raise
 
     def _size(self) -> int:
-        layout, tape, start = self._executor.layout, self._tape, self._blocks_counted
-        for block, type in enumerate(layout.block_types[start:], start):
-            elements = layout.block_sizes.item(block) * type.shape.numel()
-            self._bytes += _PER_BLOCK + elements * type.dtype.itemsize
-        self._blocks_counted = len(layout.block_types)
+        layout, tape, start = self._executor.layout, self._tape, self._slabs_counted
+        for slab, type in enumerate(layout.slab_types[start:], start):
+            elements = layout.slab_sizes.item(slab) * type.shape.numel()
+            self._bytes += _PER_SLAB + elements * type.dtype.itemsize
+        self._slabs_counted = len(layout.slab_types)
         records = _PER_VALUE * (tape.values + len(tape)) + _PER_SIGNATURE * len(tape.signatures)
         return self._bytes + records

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._autobatch.callee import OwnFunction
 from treefold._autobatch.constants import NUMERIC
 from treefold._autobatch.context import context
 from treefold._autobatch.directory import Directory
@@ -78,13 +79,15 @@ def _of_rows(tensor: Tensor) -> Tensor:
         return _of_members([torch.empty(tensor.shape[1:], dtype=tensor.dtype)], 0)
 
 
-@batched(name="td.ragged")
-def _stack(members: Ragged, size: int) -> Tensor:
-    stacked: Tensor = members.values.view(len(members), size, *members.values.shape[1:])
-    return stacked
+class _Stack(OwnFunction):
+    only_moves = True
+
+    def __call__(self, members: Ragged, size: int) -> Tensor:
+        stacked: Tensor = members.values.view(len(members), size, *members.values.shape[1:])
+        return stacked
 
 
-_stack.module._only_moves = True  # so there is nothing to fuse
+_stack = batched(_Stack(), name="td.ragged")
 
 
 def in_one_piece(group: PendingGroup) -> int:

@@ -60,14 +60,8 @@ class Autobatch(Wrapper):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with apart():
-            if args and isinstance(args[0], Schedule) and (planned := args[0]._plan()):
-                directory = Directory(self._function)
-                setting, fuser = self._setting(directory), self._fuser_for(directory)
-                fits = planned.circumstances == circumstances(self, setting, bool(fuser))
-                if fits and len(args) == 1 and not kwargs:
-                    executor = Executor(len(args[0]), setting.device, fuser=fuser)
-                    with with_scratch({}):
-                        return run_planned(planned, directory, executor)
+            if len(args) == 1 and not kwargs and isinstance(args[0], Schedule):
+                return self._run_schedule(args[0])
             return self._run(*batch_of(args, kwargs))
 
     @property
@@ -112,6 +106,15 @@ class Autobatch(Wrapper):
         except ChangedOutcome:
             forget_outcomes()
             raise
+
+    def _run_schedule(self, schedule: Schedule) -> Any:
+        directory, planned = Directory(self._function), schedule._plan()
+        setting, fuser = self._setting(directory), self._fuser_for(directory)
+        if not planned or planned.circumstances != circumstances(self, setting, bool(fuser)):
+            return self._run(schedule._examples(), schedule._kwargs)
+        with with_scratch({}):
+            executor = Executor(len(schedule), setting.device, fuser=fuser)
+            return run_planned(planned, directory, executor)
 
     def _setting(self, directory: Directory) -> Setting:
         return directory.setting(self._device)
@@ -198,9 +201,8 @@ def _examples_of(args: Sequence[Iterable[Any]]) -> list[tuple[Any, ...]]:
     if not args:
         raise TypeError("the model needs a batch: a positional argument with one item per example")
     for position, arg in enumerate(args):
-        if isinstance(arg, Mapping | str | bytes) or not hasattr(arg, "__iter__") | hasattr(
-            arg, "__getitem__"
-        ):
+        iterable = hasattr(arg, "__iter__") or hasattr(arg, "__getitem__")
+        if isinstance(arg, Mapping | str | bytes) or not iterable:
             raise TypeError(
                 f"argument {position} must hold one item per example, but it is a "
                 f"{type(arg).__name__}. Put one example in a list; pass what all share by keyword."

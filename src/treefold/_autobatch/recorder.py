@@ -305,5 +305,5 @@ class Recorder:
         if not layout.has(value):
             return self.constants.find(value)
         with TRAINING.entered():
-            type = layout.block_types[layout.block_of[value]]
+            type = layout.slab_types[layout.slab_of[value]]
             return self.executor.read(Values(type, ints([value])))[0]

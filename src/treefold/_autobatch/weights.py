@@ -24,8 +24,6 @@ from treefold._engine.mode import Mode, current_mode
 from treefold._engine.rehearsal import RandomState
 
 _READS = re.compile("item|tolist|numpy|equal|allclose|__(bool|int|float|index|array)__")
-
-
 _FRESH = re.compile("new|new_.*|.*_like")
 
 
@@ -76,11 +74,8 @@ class Weights:
                 self._lent.add(id(known.first.value))
             return known.first if unchanged else None
         plain = type(x) is Tensor and not vars(x)  # which `isinstance` is slow to tell
-        if not (id(x) in self._buffers or (not plain and isinstance(x, nn.Parameter))) or is_lazy(
-            x
-        ):
-            return None
-        return self._note(x, None).first
+        shared = id(x) in self._buffers or (not plain and isinstance(x, nn.Parameter))
+        return self._note(x, None).first if shared and not is_lazy(x) else None
 
     def recipe(self, x: Tensor) -> Recipe | None:
         """That of a tensor that was computed from weights, even if it has changed since."""

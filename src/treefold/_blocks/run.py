@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treefold._autobatch.callee import Callee, OperationSignature, Outcome
+from treefold._autobatch.callee import Callee, OperationSignature, Outcome, OwnFunction
 from treefold._autobatch.pending import Pending, Stored, own, settle
 from treefold._autobatch.recorder import Recorder
 from treefold._autobatch.spec import NO_KEYWORDS
@@ -28,17 +28,16 @@ def row_type(found: Any, floats: torch.dtype = torch.float32) -> RowType:
     return RowType(found.shape, floats if found.dtype == "float32" else getattr(torch, found.dtype))
 
 
-class Step:
+class Step(OwnFunction):
     """A kernel as an operation of one program."""
 
     def __init__(self, program: "Program", kernel: Kernel, input_type: ResultType) -> None:
-        self._program, self.kernel, self._only_moves = program, kernel, kernel.is_source
+        self._program, self.kernel, self.only_moves = program, kernel, kernel.is_source
         self.arguments, self.results = (
             tuple(map(row_type, x.terminal_types())) for x in (input_type, kernel.output_type)
         )
 
-    def _before_steps(self) -> None:
-        """Compute the values of the batch, which are no part of any one step."""
+    def before_steps(self) -> None:
         if isinstance(self.kernel.compute, Traced):
             self._program.outside()
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import treefold.graph as tf
-from treefold._autobatch.directory import identity
+from treefold._autobatch.callee import identity
 from treefold._autobatch.operation import Operation
 from treefold._blocks.block import CONVERTERS, Block, Closure
 from treefold._blocks.inference import IOBase, Port, tie

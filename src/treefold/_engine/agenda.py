@@ -12,10 +12,8 @@ from treefold._engine.arrays import Ints, bounds, ints, stable_order
 
 def heights(kinds: Ints, writers: Ints, readers: Ints) -> Ints:
     """For each call, the most calls of its own kind on a path that starts with it."""
-    found, edges = (
-        np.zeros_like(kinds),
-        list(zip(writers[::-1].tolist(), readers[::-1].tolist(), strict=True)),
-    )
+    found = np.zeros_like(kinds)
+    edges = list(zip(writers[::-1].tolist(), readers[::-1].tolist(), strict=True))
     for kind in np.unique(kinds):
         own = (kinds == kind).tolist()
         height = list(map(int, own))

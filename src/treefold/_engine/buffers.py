@@ -1,12 +1,12 @@
-"""Hold computed blocks and gather rows from them, differentiably and in linear time.
+"""Hold computed slabs and gather rows from them, differentiably and in linear time.
 
 The buffers are outside autograd: writing into a tracked tensor would cost steps x values in
-backward. Their gradients collect in twin buffers instead. Storing a block gives an empty token,
-and a gather takes the tokens of the blocks it touches, so autograd unwinds every reader of a block
-before the block itself, while the operations stay in the ordinary graph.
+backward. Their gradients collect in twin buffers instead. Storing a slab gives an empty token,
+and a gather takes the tokens of the slabs it touches, so autograd unwinds every reader of a slab
+before the slab itself, while the operations stay in the ordinary graph.
 
 Within a stretch of like steps, one node stores a step's results and gathers the next one's
-arguments, and the latest token stands for all the stretch's blocks.
+arguments, and the latest token stands for all the stretch's slabs.
 """
 
 from collections import Counter
@@ -30,13 +30,13 @@ _MAX_SHARED_READ = 2**14
 
 
 class _Place(NamedTuple):
-    block: int
+    slab: int
     type: RowType
     rows: slice
 
 
 class _Stretch:
-    """Like steps in a row: their token, and the last one's blocks until they are stored."""
+    """Like steps in a row: their token, and the last one's slabs until they are stored."""
 
     __slots__ = ("places", "tensors", "token")
 
@@ -49,12 +49,12 @@ class _Stretch:
 class Buffers:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device = layout, device
-        self._blocks: dict[int, Tensor] = {}  # those that are not stored
+        self._slabs: dict[int, Tensor] = {}  # those that are not stored
         self._buffers: dict[RowType, Tensor] = {}
-        self._tracked: dict[int, _Stretch] = {}  # by block
+        self._tracked: dict[int, _Stretch] = {}  # by slab
         self._stretch = _Stretch()
         self.recycled: dict[int, Tensor] = {}
-        """The rows of each block, if rows are used more than once."""
+        """The rows of each slab, if rows are used more than once."""
         self.gradients = PerPass(partial(Gradients, layout.buffer_sizes, device))
 
     @property
@@ -64,33 +64,33 @@ class Buffers:
     def of(self, type: RowType) -> Tensor:
         return self._buffers[type] if type in self._buffers else type.empty(0, self._device)
 
-    def place(self, block: int) -> Any:
-        """The rows of a stored block in its buffer."""
+    def place(self, slab: int) -> Any:
+        """The rows of a stored slab in its buffer."""
         if self.recycled:
-            return self.recycled[block]
-        start = self._layout.block_starts.item(block)
-        return slice(start, start + self._layout.block_sizes.item(block))
+            return self.recycled[slab]
+        start = self._layout.slab_starts.item(slab)
+        return slice(start, start + self._layout.slab_sizes.item(slab))
 
-    def tracks(self, blocks: Iterable[int]) -> bool:
-        return not self._tracked.keys().isdisjoint(blocks)
+    def tracks(self, slabs: Iterable[int]) -> bool:
+        return not self._tracked.keys().isdisjoint(slabs)
 
-    def tokens(self, blocks: Iterable[int]) -> list[Tensor]:
-        """What a reader of these blocks takes, so that it is unwound before them."""
-        return [x.token for x in set(map(self._tracked.get, blocks)) if x and x.token is not None]
+    def tokens(self, slabs: Iterable[int]) -> list[Tensor]:
+        """What a reader of these slabs takes, so that it is unwound before them."""
+        return [x.token for x in set(map(self._tracked.get, slabs)) if x and x.token is not None]
 
-    def track(self, blocks: Iterable[int], token: Tensor) -> None:
-        """Note blocks that the token's node has stored, and will take the gradients of."""
+    def track(self, slabs: Iterable[int], token: Tensor) -> None:
+        """Note slabs that the token's node has stored, and will take the gradients of."""
         stretch = _Stretch()
         stretch.token = token
-        self._tracked.update(dict.fromkeys(blocks, stretch))
+        self._tracked.update(dict.fromkeys(slabs, stretch))
 
     @property
     def unstored(self) -> dict[int, Tensor]:
-        return self._blocks
+        return self._slabs
 
-    def drop(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            del self._blocks[block]
+    def drop(self, slabs: Iterable[int]) -> None:
+        for slab in slabs:
+            del self._slabs[slab]
 
     def prepare(self) -> None:
         """Catch up with the layout, after it has planned reads."""
@@ -102,24 +102,24 @@ class Buffers:
                 elif len(old) < size:
                     self._buffers[type] = type.empty(max(size, 2 * len(old)), self._device)
                     self._buffers[type][: len(old)] = old
-            for block in self._blocks.keys() & self._layout.take_newly_stored():
-                self.add(block, [self._blocks.pop(block)])
+            for slab in self._slabs.keys() & self._layout.take_newly_stored():
+                self.add(slab, [self._slabs.pop(slab)])
                 self.end_stretch()
 
-    def add(self, first_block: int, tensors: Sequence[Tensor]) -> None:
-        """Take the blocks that one step made."""
+    def add(self, first_slab: int, tensors: Sequence[Tensor]) -> None:
+        """Take the slabs that one step made."""
         layout, stretch = self._layout, self._stretch
-        for block, tensor in enumerate(tensors, first_block):
-            start = layout.block_starts.item(block)
+        for slab, tensor in enumerate(tensors, first_slab):
+            start = layout.slab_starts.item(slab)
             if start < 0:
-                self._blocks[block] = tensor
+                self._slabs[slab] = tensor
                 continue
-            type, rows = layout.block_types[block], slice(start, start + tensor.shape[0])
+            type, rows = layout.slab_types[slab], slice(start, start + tensor.shape[0])
             if self.recycled:
-                self._buffers[type][self.recycled[block]] = tensor.detach()
+                self._buffers[type][self.recycled[slab]] = tensor.detach()
             elif tensor.requires_grad:
-                self._tracked[block] = stretch
-                stretch.places.append(_Place(block, type, rows))
+                self._tracked[slab] = stretch
+                stretch.places.append(_Place(slab, type, rows))
                 stretch.tensors.append(tensor)
             else:
                 self._buffers[type][rows] = tensor
@@ -127,22 +127,22 @@ class Buffers:
     def rows(self, values: Sequence[int]) -> list[Tensor]:
         """Views of values, only to be looked at."""
         layout, found = self._layout, []
-        blocks = layout.block_of[ints(values)].tolist()
-        # Splitting a block whole is several times cheaper per row than indexing it.
+        slabs = layout.slab_of[ints(values)].tolist()
+        # Splitting a slab whole is several times cheaper per row than indexing it.
         sources = {
-            block: self._block(block).unbind() if 4 * count >= layout.block_sizes[block] else None
-            for block, count in Counter(blocks).items()
+            slab: self._slab(slab).unbind() if 4 * count >= layout.slab_sizes[slab] else None
+            for slab, count in Counter(slabs).items()
         }
-        for block, row in zip(blocks, layout.row_of[ints(values)].tolist(), strict=True):
-            found.append((sources[block] or self._block(block))[row])
+        for slab, row in zip(slabs, layout.row_of[ints(values)].tolist(), strict=True):
+            found.append((sources[slab] or self._slab(slab))[row])
         return found
 
-    def _block(self, block: int) -> Tensor:
-        if block in self._blocks:
-            return self._blocks[block].detach()
+    def _slab(self, slab: int) -> Tensor:
+        if slab in self._slabs:
+            return self._slabs[slab].detach()
         layout = self._layout
-        start, size = layout.block_starts.item(block), layout.block_sizes.item(block)
-        return self._buffers[layout.block_types[block]][start : start + size]
+        start, size = layout.slab_starts.item(slab), layout.slab_sizes.item(slab)
+        return self._buffers[layout.slab_types[slab]][start : start + size]
 
     def end_stretch(self) -> None:
         if self._stretch.places:
@@ -151,15 +151,15 @@ class Buffers:
             self._stretch = _Stretch()
 
     def gather(self, reads: Sequence[Read], indices: Tensor) -> list[Tensor]:
-        """The tensor for each read. A whole read gives the block itself, not a copy."""
+        """The tensor for each read. A whole read gives the slab itself, not a copy."""
         tensors: list[Any] = []
         runs: list[list[Read]] = []
         stretches: set[Any] = set()
         for read in reads:
             type, whole, sources, part = read
             if whole:
-                block = self._blocks[sources[0]]  # which an operation may return as it is
-                tensors.append(block if torch.is_grad_enabled() else block.detach())
+                slab = self._slabs[sources[0]]  # which an operation may return as it is
+                tensors.append(slab if torch.is_grad_enabled() else slab.detach())
             elif not sources:
                 tensors.append(type.empty(0, self._device))
             elif self._tracked.keys().isdisjoint(sources) or not torch.is_grad_enabled():
@@ -180,10 +180,10 @@ class Buffers:
         self, runs: list[list[Read]], indices: Tensor | None, sources: set[Any]
     ) -> Sequence[Tensor]:
         own = self._stretch
-        places, blocks, own.places, own.tensors = own.places, own.tensors, [], []
+        places, slabs, own.places, own.tensors = own.places, own.tensors, [], []
         tokens = [x.token for x in sources | {own} if x and x.token is not None]
         tensors: Sequence[Tensor] = _Exchange.apply(
-            self._buffers, self.gradients, places, runs, indices, *blocks, *tokens
+            self._buffers, self.gradients, places, runs, indices, *slabs, *tokens
         )
         if places:
             own.token = tensors[-1]
@@ -205,7 +205,7 @@ class Gradients:
 
     def __init__(self, sizes: dict[RowType, int], device: torch.device) -> None:
         self.reached: set[int] = set()
-        """Blocks that were sent a gradient. The others get None, not zeros, as in a loop."""
+        """Slabs that were sent a gradient. The others get None, not zeros, as in a loop."""
         self._sizes, self._device = sizes, device
         self._buffers: dict[RowType, Tensor] = {}
 
@@ -216,7 +216,7 @@ class Gradients:
 
 
 class _Exchange(Function):
-    """Stores blocks, then gathers runs of reads. If it stores any, its last result is a token."""
+    """Stores slabs, then gathers runs of reads. If it stores any, its last result is a token."""
 
     @staticmethod
     def forward(
@@ -226,11 +226,11 @@ class _Exchange(Function):
         places: list[_Place],
         runs: list[list[Read]],
         indices: Tensor,
-        *blocks_and_tokens: Tensor,
+        *slabs_and_tokens: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        for (_, type, rows), block in zip(places, blocks_and_tokens, strict=False):
-            buffers[type][rows] = block
+        for (_, type, rows), slab in zip(places, slabs_and_tokens, strict=False):
+            buffers[type][rows] = slab
         tensors: list[Tensor] = []
         joined = []
         for reads in runs:
@@ -238,8 +238,8 @@ class _Exchange(Function):
             found = buffers[reads[0].type].index_select(0, joined[-1])
             sizes = [read.indices.stop - read.indices.start for read in reads]
             tensors += found.unsafe_split_with_sizes(sizes) if len(reads) > 1 else [found]
-        ctx.plan = gradients, places, runs, joined, indices, len(blocks_and_tokens) - len(places)
-        return (*tensors, blocks_and_tokens[0].new_empty(0)) if places else tuple(tensors)
+        ctx.plan = gradients, places, runs, joined, indices, len(slabs_and_tokens) - len(places)
+        return (*tensors, slabs_and_tokens[0].new_empty(0)) if places else tuple(tensors)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -264,8 +264,8 @@ class _Exchange(Function):
             twin.index_add_(0, index, added)
 
         found = [
-            gradients.buffer(type)[rows] if block in gradients.reached else None
-            for block, type, rows in places
+            gradients.buffer(type)[rows] if slab in gradients.reached else None
+            for slab, type, rows in places
         ]
         # No reader is left to add to these rows, so views will do, unless they are to be saved for
         # a second derivative: they share their version counter with the rest of the buffer.

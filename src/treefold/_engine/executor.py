@@ -78,7 +78,7 @@ class Executor:
 
     def suspend(self) -> tuple[Layout, dict[int, Tensor]]:
         """What `resume` needs to execute a plan elsewhere, when only constants are loaded."""
-        self.layout.block_of = self.layout.row_of = ints([])
+        self.layout.slab_of = self.layout.row_of = ints([])
         return self.layout, self._buffers.unstored
 
     def resume(self, layout: Layout, constants: dict[int, Tensor]) -> None:
@@ -88,8 +88,8 @@ class Executor:
     def load(self, values: Ints, tensor: Tensor) -> None:
         """Give values that no call makes: a row of the tensor for each."""
         type = RowType(tensor.shape[1:], tensor.dtype)
-        block = self.layout.add_blocks([type], values, ints([len(values)]))
-        self._buffers.add(block, [tensor])
+        slab = self.layout.add_slabs([type], values, ints([len(values)]))
+        self._buffers.add(slab, [tensor])
 
     def run(
         self,
@@ -118,7 +118,7 @@ class Executor:
         buffers.prepare()
 
         def run(stretch: Stretch) -> None:
-            for _, signature, rows, reads, offsets, first_block in stretch.steps:
+            for _, signature, rows, reads, offsets, first_slab in stretch.steps:
                 tensors = buffers.gather(reads, indices)
                 batch = Batch(rows.stop - rows.start, tensors, [indices[x] for x in offsets])
                 if early is not None and signature.mode.grad:
@@ -126,7 +126,7 @@ class Executor:
                         x[:] if read.whole else x for read, x in zip(reads, tensors, strict=True)
                     ]
                     self.early_steps.add(early[plan.order[rows]], signature.arguments, batch)
-                buffers.add(first_block, self._step(signature, batch, examples, rows))
+                buffers.add(first_slab, self._step(signature, batch, examples, rows))
                 if unneeded:
                     buffers.drop(unneeded.get(rows.start, ()))
             buffers.end_stretch()
@@ -142,7 +142,7 @@ class Executor:
         return self._copies(plan.outputs, indices)
 
     def _economise(self, plan: Plan) -> tuple[Plan, dict[int, list[int]]]:
-        """Without gradients, recycle rows. Also list the whole blocks to drop after each step."""
+        """Without gradients, recycle rows. Also list the whole slabs to drop after each step."""
         layout = self.layout
         if torch.is_grad_enabled() or any(x.signature.mode.grad for x in plan.steps):
             return plan, {}

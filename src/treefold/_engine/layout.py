@@ -1,6 +1,6 @@
 """Where computed values live, and how to read any list of them.
 
-Each result of a step is a block: a tensor with a row per value. A block that is only ever read
+Each result of a step is a slab: a tensor with a row per value. A slab that is only ever read
 whole is handed on as it is. Any other is stored in its type's one buffer, and gathered by index.
 """
 
@@ -43,67 +43,67 @@ class Layout:
 
     def __init__(self, stores_all: bool = False) -> None:
         self.stores_all = stores_all
-        """Whether no block is handed on whole, since compiled kernels work on the buffers."""
-        self.block_of = ints([])
-        """The block of each value, or -1 until it is scheduled."""
+        """Whether no slab is handed on whole, since compiled kernels work on the buffers."""
+        self.slab_of = ints([])
+        """The slab of each value, or -1 until it is scheduled."""
         self.row_of = ints([])
-        self.block_types: list[RowType] = []
-        self.block_sizes = ints([])
-        self.block_starts = ints([])
-        """The first buffer row of each block, or -1 if it is not stored."""
+        self.slab_types: list[RowType] = []
+        self.slab_sizes = ints([])
+        self.slab_starts = ints([])
+        """The first buffer row of each slab, or -1 if it is not stored."""
         self.buffer_sizes: dict[RowType, int] = {}
         self._newly_stored: list[int] = []
 
     def has(self, value: int) -> bool:
-        return value < len(self.block_of) and self.block_of.item(value) >= 0
+        return value < len(self.slab_of) and self.slab_of.item(value) >= 0
 
-    def add_blocks(self, types: Sequence[RowType], values: Ints, sizes: Ints) -> int:
-        """Place values, given block after block, and return the number of the first block."""
-        first = len(self.block_types)
-        self.block_types += types
+    def add_slabs(self, types: Sequence[RowType], values: Ints, sizes: Ints) -> int:
+        """Place values, given slab after slab, and return the number of the first slab."""
+        first = len(self.slab_types)
+        self.slab_types += types
         self.reserve(int(values.max(initial=-1)) + 1)
-        self.block_of[values] = first + owners(sizes)
+        self.slab_of[values] = first + owners(sizes)
         self.row_of[values] = ranges(0, sizes)
-        self.block_sizes[first : first + len(sizes)] = sizes
+        self.slab_sizes[first : first + len(sizes)] = sizes
         return first
 
     def reads(self, types: Sequence[RowType], values: Ints, sizes: Ints) -> tuple[list[Read], Ints]:
         """Plan reads of these sizes from values given read after read; also their buffer rows."""
-        blocks, rows, read = self.block_of[values], self.row_of[values], owners(sizes)
+        slabs, rows, read = self.slab_of[values], self.row_of[values], owners(sizes)
         edges = bounds(sizes)
         in_place = (
             (rows == ranges(0, sizes))
-            & (blocks == blocks[edges[read]])
-            & (self.block_sizes[blocks] == sizes[read])
+            & (slabs == slabs[edges[read]])
+            & (self.slab_sizes[slabs] == sizes[read])
         )
         scattered = np.bincount(read[~in_place], minlength=len(sizes)) > 0
         scattered |= self.stores_all
-        source_reads, sources = distinct_pairs(read, blocks)
+        source_reads, sources = distinct_pairs(read, slabs)
         self.store(sources[scattered[source_reads]])
-        # A stored block gives up its own tensor, so even a whole read of it uses the buffer.
+        # A stored slab gives up its own tensor, so even a whole read of it uses the buffer.
         whole = np.zeros(len(sizes), dtype=np.bool_)
-        whole[source_reads] = self.block_starts[sources] < 0
+        whole[source_reads] = self.slab_starts[sources] < 0
 
         source_edges = bounds(np.bincount(source_reads, minlength=len(sizes)))
         source_list = sources.tolist()
         lists = [source_list[part] for part in slices(source_edges)]
         reads = list(map(Read, types, whole.tolist(), lists, slices(edges)))
-        return reads, self.block_starts[blocks] + rows
+        return reads, self.slab_starts[slabs] + rows
 
     def take_newly_stored(self) -> list[int]:
-        """The blocks that were given a place in a buffer since this was last asked."""
-        blocks, self._newly_stored = self._newly_stored, []
-        return blocks
+        """The slabs that were given a place in a buffer since this was last asked."""
+        slabs, self._newly_stored = self._newly_stored, []
+        return slabs
 
     def reserve(self, values: int) -> None:
-        self.block_of = with_room(self.block_of, values)
+        self.slab_of = with_room(self.slab_of, values)
         self.row_of = with_room(self.row_of, values)
-        self.block_sizes = with_room(self.block_sizes, len(self.block_types))
-        self.block_starts = with_room(self.block_starts, len(self.block_types))
+        self.slab_sizes = with_room(self.slab_sizes, len(self.slab_types))
+        self.slab_starts = with_room(self.slab_starts, len(self.slab_types))
 
-    def store(self, blocks: Ints) -> None:
-        for block in sorted(set(blocks[self.block_starts[blocks] < 0].tolist())):
-            self._newly_stored.append(block)
-            type = self.block_types[block]
-            start = self.block_starts[block] = self.buffer_sizes.get(type, 0)
-            self.buffer_sizes[type] = start + int(self.block_sizes[block])
+    def store(self, slabs: Ints) -> None:
+        for slab in sorted(set(slabs[self.slab_starts[slabs] < 0].tolist())):
+            self._newly_stored.append(slab)
+            type = self.slab_types[slab]
+            start = self.slab_starts[slab] = self.buffer_sizes.get(type, 0)
+            self.buffer_sizes[type] = start + int(self.slab_sizes[slab])

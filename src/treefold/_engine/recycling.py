@@ -37,7 +37,7 @@ class _Rows:
 
 
 def recycle(layout: Layout, plan: Plan) -> dict[int, Ints]:
-    """Point the plan's reads at fewer rows, and return the rows of each stored block."""
+    """Point the plan's reads at fewer rows, and return the rows of each stored slab."""
     buffers: dict[RowType, _Rows] = {x: _Rows(size) for x, size in layout.buffer_sizes.items()}
     gathers = [(time, x) for time, step in enumerate(plan.steps) for x in step.reads]
     gathers += [(len(plan.steps), read) for read in plan.outputs]
@@ -52,13 +52,13 @@ def recycle(layout: Layout, plan: Plan) -> dict[int, Ints]:
             rows.last_read[order].searchsorted(np.arange(len(plan.steps) + 1)).tolist(),
         )
 
-    places, block = {}, 0
+    places, slab = {}, 0
     for time, step in enumerate(plan.steps):
-        while block < step.first_block + len(step.signature.results):
-            if (start := layout.block_starts.item(block)) >= 0:
-                own = slice(start, start + layout.block_sizes.item(block))
-                places[block] = buffers[layout.block_types[block]].take(own)
-            block += 1
+        while slab < step.first_slab + len(step.signature.results):
+            if (start := layout.slab_starts.item(slab)) >= 0:
+                own = slice(start, start + layout.slab_sizes.item(slab))
+                places[slab] = buffers[layout.slab_types[slab]].take(own)
+            slab += 1
         # Only now, since a fused step writes its results while it reads.
         for type in {read.type for read in step.reads if read.type in buffers}:
             order, edges = ends[type]
@@ -70,13 +70,13 @@ def recycle(layout: Layout, plan: Plan) -> dict[int, Ints]:
 
 
 def last_uses(layout: Layout, plan: Plan) -> dict[int, list[int]]:
-    """The blocks outside the buffers that each step, by its first call, is the last to use."""
+    """The slabs outside the buffers that each step, by its first call, is the last to use."""
     last = {}
     for step in plan.steps:
-        made = range(step.first_block, step.first_block + len(step.signature.results))
+        made = range(step.first_slab, step.first_slab + len(step.signature.results))
         read = [x.sources[0] for x in step.reads if x.whole]
-        last.update({x: step.calls.start for x in (*made, *read) if layout.block_starts[x] < 0})
+        last.update({x: step.calls.start for x in (*made, *read) if layout.slab_starts[x] < 0})
     unneeded = defaultdict(list)
-    for block in last.keys() - {x.sources[0] for x in plan.outputs if x.whole}:
-        unneeded[last[block]].append(block)
+    for slab in last.keys() - {x.sources[0] for x in plan.outputs if x.whole}:
+        unneeded[last[slab]].append(slab)
     return unneeded

@@ -30,7 +30,7 @@ class Step(NamedTuple):
     calls: slice
     reads: list[Read]
     offsets: list[slice]
-    first_block: int
+    first_slab: int
 
 
 class Plan(NamedTuple):
@@ -76,9 +76,9 @@ def schedule(
 
     results = grouping.by_slot([signature.results for signature in present])
     made = ranges(table[:, FIRST_RESULT], results.per_call)
-    first_block = layout.add_blocks(results.types, made[results.order], results.sizes)
+    first_slab = layout.add_slabs(results.types, made[results.order], results.sizes)
     if layout.stores_all:
-        layout.store(first_block + np.arange(len(results.sizes)))
+        layout.store(first_slab + np.arange(len(results.sizes)))
 
     arguments = grouping.by_slot([signature.arguments for signature in present])
     reads, indices = layout.reads(
@@ -94,7 +94,7 @@ def schedule(
         slices(bounds(rows)),
         [reads[part] for part in slices(arguments.per_step)],
         offset_slices,
-        (first_block + results.per_step).tolist(),
+        (first_slab + results.per_step).tolist(),
     )
     output_reads = reads[len(arguments.types) :]
     return Plan(
@@ -121,7 +121,7 @@ def discarded_calls(signatures: Sequence[Signature], calls: Calls, outputs: Ints
 
 def _writers(layout: Layout, table: Ints, values: Ints) -> tuple[Bools, Ints]:
     """Which of the values are still to be made, and the call that makes each of those."""
-    missing = layout.block_of[values] < 0
+    missing = layout.slab_of[values] < 0
     return missing, table[:, FIRST_RESULT].searchsorted(values[missing], side="right") - 1
 
 

@@ -139,10 +139,8 @@ class Products:
         return self._total or (None, None)
 
     def _add(self, input: Tensor, gradient: Tensor) -> None:
-        weight, bias = (
-            weight_gradient(input, gradient),
-            gradient[: None if self._bias else 0].sum(0),
-        )
+        weight = weight_gradient(input, gradient)
+        bias = gradient[: None if self._bias else 0].sum(0)
         if self._total is not None:
             weight, bias = self._total[0].add_(weight), self._total[1].add_(bias)
         self._total = weight, bias

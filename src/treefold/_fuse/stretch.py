@@ -56,10 +56,10 @@ class _Record(NamedTuple):
 
 def feeding(stretch: Stretch) -> list[int]:
     """For each argument, a bit for each result that it reads from an earlier of these steps."""
-    first, results = stretch.steps[0].first_block, len(stretch.signature.results)
+    first, results = stretch.steps[0].first_slab, len(stretch.signature.results)
     return [
-        sum({1 << (block - first) % results for block in blocks if block >= first})
-        for blocks in _sources(stretch)
+        sum({1 << (slab - first) % results for slab in slabs if slab >= first})
+        for slabs in _sources(stretch)
     ]
 
 
@@ -68,8 +68,8 @@ def run_stretch(
 ) -> None:
     signature, buffers, sources = stretch.signature, stretch.buffers, _sources(stretch)
     tracked = tuple(
-        slot.type.dtype.is_floating_point and (bool(own) or buffers.tracks(blocks))
-        for slot, blocks, own in zip(signature.arguments, sources, fed_by, strict=True)
+        slot.type.dtype.is_floating_point and (bool(own) or buffers.tracks(slabs))
+        for slot, slabs, own in zip(signature.arguments, sources, fed_by, strict=True)
     )
     learning = kernels.program.differentiable(tracked) if signature.mode.grad else 0
     launches = [_launch(stretch, step) for step in stretch.steps]
@@ -90,12 +90,12 @@ def run_stretch(
     tokens = buffers.tokens(set().union(*sources))
     token = _Fused.apply(record, stretch, len(weights), *weights, *tokens)
     learners = [slot for slot in range(len(signature.results)) if learning >> slot & 1]
-    buffers.track([step.first_block + slot for step in stretch.steps for slot in learners], token)
+    buffers.track([step.first_slab + slot for step in stretch.steps for slot in learners], token)
 
 
 def _sources(stretch: Stretch) -> list[set[int]]:
     columns = zip(*[step.reads for step in stretch.steps], strict=True)
-    return [{block for read in column for block in read.sources} for column in columns]
+    return [{slab for read in column for slab in read.sources} for column in columns]
 
 
 def _launch(stretch: Stretch, step: Step) -> _Launch:
@@ -106,7 +106,7 @@ def _launch(stretch: Stretch, step: Step) -> _Launch:
         sizes[slot.list_index] = count
     indices = stretch.indices[reads[0].indices.start : reads[-1].indices.stop]
     offsets = [stretch.indices[part] for part in step.offsets]
-    places = [stretch.buffers.place(step.first_block + i) for i in range(len(signature.results))]
+    places = [stretch.buffers.place(step.first_slab + i) for i in range(len(signature.results))]
     return _Launch(step, sizes, indices.unsafe_split_with_sizes(counts), offsets, places)
 
 
@@ -188,7 +188,7 @@ def _forward_step(
 
 
 class _Fused(Function):
-    """Its result is the token that readers of the stretch's blocks take."""
+    """Its result is the token that readers of the stretch's slabs take."""
 
     @staticmethod
     def forward(
@@ -215,7 +215,7 @@ class _Fused(Function):
             for group in record.groups
             for launch in group
             for slot in range(len(record.results))
-            if launch.step.first_block + slot in gradients.reached
+            if launch.step.first_slab + slot in gradients.reached
         }
         if not found:
             return tuple(answer)
@@ -239,8 +239,8 @@ def _unwind(
         for launch in reversed(group):
             step, sizes, indices, offsets, *_ = launch
             own, stop = saved[stop - each : stop], stop - each
-            blocks = range(step.first_block, step.first_block + len(record.results))
-            if gradients.reached.isdisjoint(blocks):
+            slabs = range(step.first_slab, step.first_slab + len(record.results))
+            if gradients.reached.isdisjoint(slabs):
                 continue
             tangents = _tangents(record.results, launch, gradients)
             found = backward.kernel([*sizes, *before, *indices, *offsets, *tangents, *own, *after])
