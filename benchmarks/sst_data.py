@@ -16,7 +16,7 @@ def read_trees(path: Path) -> tuple[list[Tree], int]:
     words: dict[str, int] = {}
     stack: list[list[Any]] = [[]]
     # Not \s, because a few of the treebank's words hold a no-break space.
-    for token in re.findall(r"[()]|[^() \n]+", path.read_text(encoding="utf-8")):
+    for token in re.findall(r"[()]|[^() \t\n]+", path.read_text(encoding="utf-8-sig")):
         if token == "(":
             stack.append([])
         elif token == ")":

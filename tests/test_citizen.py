@@ -18,7 +18,10 @@ from torch.utils.checkpoint import checkpoint
 import treefold as td
 
 TREES = [((1, 2), (3, (1, 0))), 4, ((2, 2), 0), (3, 1)]
-pytestmark = pytest.mark.filterwarnings("ignore:.*default path")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*default path"),
+    pytest.mark.filterwarnings("error:.*(compiling it|its kernel) raised"),
+]
 
 
 class Join(nn.Module):

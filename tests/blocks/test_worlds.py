@@ -98,6 +98,16 @@ def test_a_copy_has_weights_of_its_own(duplicate):
     assert not twin(LISTS).any() and torch.equal(model(LISTS), expected)
 
 
+def test_a_deep_copy_does_not_run_on_the_weights_in_a_closure():
+    layer = nn.Linear(2, 1)
+    model = td.Compiler.create(td.Vector(2) >> td.Function(lambda x: layer(x).tanh()))
+    twin = copy.deepcopy(model)
+    assert_close(twin.state_dict(), model.state_dict())
+    with pytest.raises(RuntimeError, match="deepcopy"):
+        twin(LISTS[:1])
+    assert_close(pickle.loads(cloudpickle.dumps(model))(LISTS[:1]), model(LISTS[:1]))
+
+
 def test_a_model_can_change_its_precision():
     model = mixed()
     expected, weaves = model(LISTS), list(map(model.weave, LISTS))

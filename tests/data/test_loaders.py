@@ -111,3 +111,10 @@ def test_stored_weaves_run_on_a_copy_and_bad_files_are_refused_by_name(tmp_path)
         path.write_bytes(broken)
         with pytest.raises(ValueError, match=f"trees.safetensors .*{complaint}"):
             td.load_weaves(path)
+
+
+def test_complex_constants_are_stored(tmp_path):
+    model = td.autobatch(lambda x: torch.conj_physical(td.ragged([x, x])).sum())
+    numbers = torch.tensor([1 + 2j, 3j], dtype=torch.complex128)
+    td.save_weaves(map(model.weave, numbers), tmp_path / "weaves")
+    assert torch.equal(model(td.load_weaves(tmp_path / "weaves")), 2 * numbers.conj())

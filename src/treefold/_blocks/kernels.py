@@ -67,6 +67,9 @@ def find_kernel(
     inner = {id(child) for module in modules for child in module.children()}
     kernel.modules = list({id(x): x for x in modules if id(x) not in inner}.values())
     kernel.parameters += spy.parameters.values()
+    closes_over_weights = kernel.parameters and isinstance(function, FunctionType)
+    if closes_over_weights and not isinstance(kernel.compute, Traced):
+        kernel.compute = _Tied(kernel.compute, function.__name__)
     return kernel
 
 
@@ -193,6 +196,25 @@ def _torch_shape(*trials: Tensor) -> Any:
     if columns and columns[0] != _TRIAL_ROWS:
         return tuple(trials[0].shape)
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in columns)
+
+
+@dataclass
+class _Tied:
+    """Stays with the weights that it closes over, since `deepcopy` copies no function."""
+
+    compute: Callable[..., Sequence[Tensor]] | None
+    name: str
+
+    def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
+        if self.compute is None:
+            raise RuntimeError(
+                f"this model is a deepcopy, but its Function {self.name} would use the original's "
+                "weights. Give Function a module, or load the state_dict into a new model."
+            )
+        return self.compute(*tensors)
+
+    def __deepcopy__(self, _: object) -> "_Tied":
+        return _Tied(None, self.name)
 
 
 class _Spy(TorchFunctionMode):

@@ -73,6 +73,8 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
             raise
     text = json.dumps({"shared": writer.shared, "weaves": roots}, separators=(",", ":"))
     tensors = {name: torch.cat(parts) for name, parts in writer.pools.items()}
+    if "complex128" in tensors:  # which safetensors has no name for
+        tensors["complex128"] = tensors["complex128"].view(torch.float64)
     tensors["index"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     save_tensors(Path(path), tensors, _FORMAT, _VERSION)
 
@@ -80,6 +82,8 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
 def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
     """Read what `save_weaves` wrote. Classes in the weaves' results must be imported already."""
     tensors = load_tensors(Path(path), _FORMAT, _VERSION)
+    if "complex128" in tensors:
+        tensors["complex128"] = tensors["complex128"].view(torch.complex128)
     index, reader = json.loads(tensors["index"].numpy().tobytes()), _Reader(tensors)
     try:
         for item in index["shared"]:

@@ -9,6 +9,7 @@ import torch
 
 import treefold.graph as tf
 from treefold._engine.arrays import bounds, ints
+from treefold._engine.blame import name_example
 from treefold._engine.executor import Executor
 from treefold._engine.layout import Values
 from treefold._engine.mode import current_mode
@@ -127,13 +128,21 @@ class Loom:
             raise ValueError("this weaver was made by a loom with other operations")
         return [fed]
 
+    def _require_rows(self, weavers: Sequence[Woven], values: _foreign.Values) -> None:
+        for index, woven in enumerate(weavers):
+            for kind, rows in woven.rows.items():
+                size, last = len(values[self._batch_inputs[kind]]), max(rows.values())
+                if last >= size:
+                    error = IndexError(f"the batch input has {size} rows, and no row {last}")
+                    name_example(error, index, len(weavers))
+                    raise error
+
     def _compute(self, run: Run, fed: Any, values: _foreign.Values) -> list[torch.Tensor]:
         weavers = self._unpack(fed) or [Woven(self._likeness)]
+        self._require_rows(weavers, values)
         starts = bounds([x.tape.values for x in weavers]).tolist()
-        executor, placed = (
-            Executor(len(weavers), torch.device("cpu")),
-            list(zip(weavers, starts, strict=False)),
-        )
+        placed = list(zip(weavers, starts, strict=False))
+        executor = Executor(len(weavers), torch.device("cpu"))
 
         def load(
             found: Iterable[tuple[int, Any]], make: Callable[[list[Any]], torch.Tensor]
