@@ -190,14 +190,14 @@ class Compiler(BlockModel):
     def _loom_inputs(
         self, examples: Iterable[Any], size: int, chunk: int, labelled: bool, ordered: bool
     ) -> Iterator[tuple[LoomInput, Labels]]:
-        weaver, program = self._loom.weaver, self.module
+        maker, program = self._loom.maker, self.module
         if labelled and program.labelled and program.branches:
             raise ValueError("with Cond or While, a model's labels are not known before it runs")
         total = len(examples) if isinstance(examples, Sized) else None
         batches = enumerate(group_by_batches(iter(examples), size))
         tasks = ((batch, index * size, total) for index, batch in batches)
         if self._pool is None:
-            return starmap(weaver.record, tasks)
+            return starmap(maker.record, tasks)
         return (self._pool.imap if ordered else self._pool.imap_unordered)(
             record_in_worker, tasks, chunk
         )

@@ -120,11 +120,9 @@ class _OneHot(Block):
 
     def _compile(self, program: "Program") -> Closure:
         kernel = Kernel(partial(_one_hot, program, self._type), self._type, is_source=True)
-        step, index = (
-            program.step((_OneHot, self._type), "OneHot", kernel, _INDEX),
-            row_type(_INDEX),
-        )
-        return lambda run, x: run.call(step, [run.constant(index, self._index(x))])[0]
+        operation = program.operation((_OneHot, self._type), "OneHot", kernel, _INDEX)
+        index = row_type(_INDEX)
+        return lambda run, x: run.call(operation, [run.constant(index, self._index(x))])[0]
 
 
 def _one_hot(program: "Program", result: TensorType, index: torch.Tensor) -> list[torch.Tensor]:

@@ -28,14 +28,16 @@ class LoomInput:
     """What the model that it was made for looks like."""
 
 
-class Weaver:
+class InputMaker:
     """Makes one model's loom inputs."""
 
     def __init__(self, model: BlockModel) -> None:
         self._model, self._directory = model, Directory(model._function)
         program = model.module
-        steps = [(step.arguments, step.results) for step in program._steps.values()]
-        self._likeness = repr((program.root.output_type, program.metrics, steps))
+        types = [
+            (operation.arguments, operation.results) for operation in program._operations.values()
+        ]
+        self._likeness = repr((program.root.output_type, program.metrics, types))
 
     def record(
         self, examples: list[Any], start: int, total: int | None
@@ -71,16 +73,16 @@ class Weaver:
         return [x for item in fed for x in self.unpack(item)]
 
 
-_workers_weaver: list[Weaver] = []
+_in_worker: list[InputMaker] = []
 
 
 def _start_worker(model: Shipped[BlockModel]) -> None:
     torch.set_num_threads(1)
-    _workers_weaver.append(Weaver(model.cargo))
+    _in_worker.append(InputMaker(model.cargo))
 
 
 def record_in_worker(task: tuple[list[Any], int, int | None]) -> tuple[LoomInput, Labels]:
-    return _workers_weaver[0].record(*task)
+    return _in_worker[0].record(*task)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 
 import treefold.graph as tf
 from treefold._blocks.batch import BlockModel
-from treefold._blocks.loom_inputs import Weaver
+from treefold._blocks.loom_inputs import InputMaker
 from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
 from treefold._engine.ragged import Ragged
 from treefold.graph._convert import convert
@@ -43,8 +43,8 @@ class Node:
         vars(self).update(state, _graph=state["_graph"] or tf.get_default_graph())
 
     @cached_property
-    def weaver(self) -> Weaver:
-        return Weaver(self._model)
+    def maker(self) -> InputMaker:
+        return InputMaker(self._model)
 
     @cached_property
     def fed(self) -> tf.Tensor:
@@ -76,7 +76,7 @@ class Node:
         for x in self._borrowed:
             if not x._is_number and values[x].data_ptr() != x._variable._parameter.data_ptr():
                 raise ValueError(f"{x.name} is a torch module's own weight, so it cannot be fed")
-        examples = self.weaver.unpack(given) if self.examples is None else list(given)
+        examples = self.maker.unpack(given) if self.examples is None else list(given)
         stacking = BlockModel(program, max_rows=model._max_rows, max_calls=model._max_calls)
         stacking._fuser = model._fuser
         result = stacking._run([(x,) for x in examples], {}, scratch={program: (run, values)})

@@ -15,9 +15,9 @@ from treefold._blocks.block import Block, Closure
 from treefold._blocks.choice import Branching
 from treefold._blocks.kernels import Kernel
 from treefold._blocks.metrics import Metric, metric_types
-from treefold._blocks.run import MeasuredRun, Run, Step
+from treefold._blocks.run import BlockOperation, MeasuredRun, Run
 from treefold._blocks.settling import settle_types
-from treefold._blocks.trail import explain
+from treefold._blocks.trail import add_notes
 from treefold._blocks.types import PY, ResultType, TensorType
 from treefold._engine.mode import TRAINING
 from treefold.graph import _foreign, _run
@@ -47,7 +47,7 @@ class Program(nn.Module):
         super().__init__()
         self.layers, self.variables = nn.ModuleList(), nn.ParameterDict()
         self.floats, self.max_depth = torch.float32, None
-        self._steps: dict[Hashable, Step] = {}
+        self._operations: dict[Hashable, BlockOperation] = {}
         self._store = _foreign.OwnStore()
 
     def build(self, root: Block, input_type: ResultType = PY) -> Self:
@@ -57,7 +57,7 @@ class Program(nn.Module):
             self.branches = any(isinstance(block, Branching) for block in blocks)
             self.labelled = any(isinstance(block, Metric) and block._labelled for block in blocks)
             self._closure  # noqa: B018
-            kernels = [step.kernel for step in self._steps.values()]
+            kernels = [operation.kernel for operation in self._operations.values()]
             traced = [x.compute for x in kernels if isinstance(x.compute, _foreign.Traced)]
             self.graph_tensors = list(dict.fromkeys(x for each in traced for x in each.outside))
             if len({x.graph for x in self.graph_tensors}) > 1:
@@ -75,9 +75,8 @@ class Program(nn.Module):
         for kernel in kernels:
             variables = _foreign.variables_behind(getattr(kernel.compute, "outside", []))
             named: list[Any] = [(x.op.name, _foreign.parameter_of(x), x) for x in variables]
-            for name, weight, variable in named + [
-                ("parameter", x, None) for x in kernel.parameters
-            ]:
+            named += [("parameter", x, None) for x in kernel.parameters]
+            for name, weight, variable in named:
                 if id(weight) not in seen and isinstance(weight, nn.Parameter):
                     seen.add(id(weight))
                     name = re.sub(r".*/|_\d+$|\.", "", name)
@@ -104,15 +103,17 @@ class Program(nn.Module):
         self._later.append((block, []))
         return self._later[-1][1]
 
-    def step(self, key: Hashable, title: str, kernel: Kernel, input_type: ResultType) -> Step:
+    def operation(
+        self, key: Hashable, title: str, kernel: Kernel, input_type: ResultType
+    ) -> BlockOperation:
         """The one operation for all blocks with this key. Weaves and reports use its title."""
-        if key not in self._steps:
-            self._steps[key] = Step(self, kernel, input_type)
+        if key not in self._operations:
+            self._operations[key] = BlockOperation(self, kernel, input_type)
             name = title = title.replace(".", "_")
             while hasattr(self, name):
                 name = f"{title}_{int(name.removeprefix(title)[1:] or 0) + 1}"
-            vars(self)[name] = batched(self._steps[key])
-        return self._steps[key]
+            vars(self)[name] = batched(self._operations[key])
+        return self._operations[key]
 
     def outside(self) -> Outside:
         """The values of `graph_tensors` in this batch: a session's, or else the model's own."""
@@ -149,7 +150,7 @@ class Program(nn.Module):
             return self._closure(run, value), dict(run.metrics), dict(run.labels)
         except Exception as error:
             if error is not run.recorder.evaluation.failure:  # which may be another example's
-                explain(error, self.root)
+                add_notes(error, self.root)
             raise
 
     def forward(self, value: Any) -> Any:

@@ -28,7 +28,7 @@ def row_type(found: Any, floats: torch.dtype = torch.float32) -> RowType:
     return RowType(found.shape, floats if found.dtype == "float32" else getattr(torch, found.dtype))
 
 
-class Step(OwnFunction):
+class BlockOperation(OwnFunction):
     """A kernel as an operation of one program."""
 
     def __init__(self, program: "Program", kernel: Kernel, input_type: ResultType) -> None:
@@ -71,21 +71,21 @@ class Run:
             self._made[make] = make(self)
         return self._made[make]
 
-    def call(self, step: Step, operands: Sequence[Stored]) -> list[Stored]:
-        key = step, self._mode, *[x.row_type for x in operands]
+    def call(self, operation: BlockOperation, operands: Sequence[Stored]) -> list[Stored]:
+        key = operation, self._mode, *[x.row_type for x in operands]
         values = [x.value for x in operands]
         signature = self._signatures.get(key) or self._signature(key, values)
         return self._record(signature, values, _NO_LISTS)
 
-    def reduce(self, step: Step, members: Sequence[Stored]) -> Stored:
-        """Call a step that takes a `Ragged`, and gives a value of its members' type."""
+    def reduce(self, operation: BlockOperation, members: Sequence[Stored]) -> Stored:
+        """Call an operation that takes a `Ragged`, and gives a value of its members' type."""
         type, values, lengths = members[0].row_type, [x.value for x in members], [len(members)]
         if len({x.row_type for x in members}) > 1:
             raise TypeError(f"under autocast, only some of these have become {type.dtype}")
-        key = step, self._mode, type
+        key = operation, self._mode, type
         signature = self._signatures.get(key) or self.recorder.signature(
             key,
-            Callee(step),
+            Callee(operation),
             (tuple, NO_KEYWORDS, Slot(type, 0)),
             self._mode,
             values,
@@ -112,11 +112,11 @@ class Run:
         return self.recorder.pool.take(self._example, x.row_type, x.value)
 
     def _signature(self, key: tuple[Any, ...], values: list[int]) -> OperationSignature:
-        step, mode, *types = key
-        as_declared = tuple(types) == step.arguments and self._floats is torch.float32
-        known = Outcome((tuple, *step.results)) if as_declared and not mode.autocast else None
+        operation, mode, *types = key
+        as_declared = tuple(types) == operation.arguments and self._floats is torch.float32
+        known = Outcome((tuple, *operation.results)) if as_declared and not mode.autocast else None
         spec = tuple, NO_KEYWORDS, *types
-        return self.recorder.signature(key, Callee(step), spec, mode, values, [], known)
+        return self.recorder.signature(key, Callee(operation), spec, mode, values, [], known)
 
     def _record(
         self, signature: OperationSignature, values: list[int], lengths: list[int]
@@ -143,8 +143,8 @@ class MeasuredRun(Run):
         self, signature: OperationSignature, values: list[int], lengths: list[int]
     ) -> list[Stored]:
         results = super()._record(signature, values, lengths)
-        step: Any = signature.callee.function
-        depth = max(self._depths.get(x, 0) for x in values) + (not step.kernel.is_source)
+        operation: Any = signature.callee.function
+        depth = max(self._depths.get(x, 0) for x in values) + (not operation.kernel.is_source)
         self._depths.update((x.value, depth) for x in results)
         self.depth = max(self.depth, depth)
         return results

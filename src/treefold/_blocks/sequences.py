@@ -251,10 +251,15 @@ class _Reduction(Block):
 
     def _compile(self, program: "Program") -> Closure:
         found, empty = self.output_type, zeros(self.output_type)
-        step = program.step(
-            (self._method, found), self._title(), Kernel(self._reduce, found), found
-        )
-        return lambda run, x: run.reduce(step, x) if len(x) > 1 else x[0] if x else empty(run, None)
+        kernel = Kernel(self._reduce, found)
+        operation = program.operation((self._method, found), self._title(), kernel, found)
+
+        def reduce(run: Run, x: Any) -> Any:
+            if len(x) > 1:
+                return run.reduce(operation, x)
+            return x[0] if x else empty(run, None)
+
+        return reduce
 
     def _reduce(self, members: Ragged) -> list[torch.Tensor]:
         return [getattr(members, self._method)().to(members.values.dtype)]

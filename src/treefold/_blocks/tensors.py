@@ -15,7 +15,7 @@ from treefold._autobatch.operation import Operation
 from treefold._blocks.block import CONVERTERS, Block, Closure
 from treefold._blocks.inference import IOBase, Port, tie
 from treefold._blocks.kernels import Kernel, find_kernel
-from treefold._blocks.run import Run, Step, row_type
+from treefold._blocks.run import BlockOperation, Run, row_type
 from treefold._blocks.types import (
     VOID,
     ResultType,
@@ -36,10 +36,10 @@ _ANY = TensorType((), "int64")
 _TENSORS = tf.Tensor | tf.Variable | np.ndarray | torch.Tensor
 
 
-def calling(step: Step, input_type: ResultType) -> Closure:
+def calling(operation: BlockOperation, input_type: ResultType) -> Closure:
     """A closure that records a call, taking tuples apart and putting them together again."""
-    flatten, rebuild = _flattener(input_type), _rebuilder(step.kernel.output_type)
-    return lambda run, x: rebuild(run.call(step, flatten(x)))
+    flatten, rebuild = _flattener(input_type), _rebuilder(operation.kernel.output_type)
+    return lambda run, x: rebuild(run.call(operation, flatten(x)))
 
 
 def _flattener(found: ResultType) -> Callable[[Any], Any]:
@@ -113,8 +113,8 @@ class Function(Block):
 
     def _compile(self, program: "Program") -> Closure:
         assert self._kernel is not None
-        step = program.step(self._kernel, self._label(), self._kernel, self.input_type)
-        return calling(step, self.input_type)
+        operation = program.operation(self._kernel, self._label(), self._kernel, self.input_type)
+        return calling(operation, self.input_type)
 
     def _label(self) -> str:
         if self._layer:
@@ -157,7 +157,9 @@ class Concat(Block):
     def _compile(self, program: "Program") -> Closure:
         kernel = Kernel(partial(_concat, self._axis + (self._axis >= 0)), self.output_type)
         key = Concat, self._axis, self.input_type
-        return calling(program.step(key, self._title(), kernel, self.input_type), self.input_type)
+        return calling(
+            program.operation(key, self._title(), kernel, self.input_type), self.input_type
+        )
 
 
 def _concat(axis: int, *tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -192,8 +194,11 @@ class FromTensor(Block):
         if not self._kernel:
             type, array = row_type(self.output_type), self.tensor
             return once(lambda run: run.constant(type, array))
-        step, type = program.step(self._kernel, self._title(), self._kernel, _ANY), row_type(_ANY)
-        return once(lambda run: run.call(step, [run.constant(type, 0)])[0])
+        operation, type = (
+            program.operation(self._kernel, self._title(), self._kernel, _ANY),
+            row_type(_ANY),
+        )
+        return once(lambda run: run.call(operation, [run.constant(type, 0)])[0])
 
 
 def _for_each(x: torch.Tensor, rows: torch.Tensor) -> list[torch.Tensor]:

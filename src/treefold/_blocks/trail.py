@@ -34,7 +34,7 @@ def blame(error: Exception, culprit: Block, through: str = "", path: str = "") -
     trail.blocks += [through] * bool(through)
 
 
-def explain(error: Exception, root: Block) -> None:
+def add_notes(error: Exception, root: Block) -> None:
     """Turn the trail into notes, which come before any advice."""
     trail = _trail(error, root)
     del vars(error)["_trail"]

@@ -115,6 +115,7 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
         results = list(signature.run(batch))
     gradients = gradients_of(results, batch.tensors, uneven)
     cotangents = Batch(rows, list(map(uneven, results)), batch.offsets)
+    mixed = "mixes rows: a call's result depends on the others in its step"
     for row in range(rows):
         own = batch._replace(tensors=results).take(signature.results, [row]).tensors
         if rehearsal.random:
@@ -124,7 +125,7 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
             with rehearse(device):
                 again = signature.run(batch.take(signature.arguments, [row] * rows))
             if not all(map(close, own, (x[row : row + 1] for x in again))):
-                return row, "mixes rows: a call's result depends on the others in its step"
+                return row, mixed
             continue
         single = _differentiable(batch.take(signature.arguments, [row]))
         try:
@@ -132,7 +133,7 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
         except Exception as error:
             return row, f"mixes rows, or needs several: for one call alone it raises {error!r}"
         if not all(map(close, own, alone)):
-            return row, "mixes rows: a call's result depends on the others in its step"
+            return row, mixed
         weights = dict(
             zip(map(id, alone), cotangents.take(signature.results, [row]).tensors, strict=True)
         )

@@ -118,22 +118,20 @@ class _Notes:
     def planned(self, calls: Calls, plan: Plan) -> None:
         for number, (_, signature, rows, *_) in enumerate(plan.steps, len(self.steps)):
             table = calls.table[plan.order[rows]]
-            for _, example, first, operand, count, length in table[
-                table[:, EXAMPLE] < _MAX_EXAMPLES
-            ].tolist():
-                if self._drawn[example] < _MAX_CALLS:
-                    self._drawn[example] += 1
-                    read = map(self._makers.get, calls.operands[operand : operand + count].tolist())
-                    sources = [
-                        x
-                        for x in dict.fromkeys(read)
-                        if x is not None and self.calls[x].example == example
-                    ]
-                    made = first_positions(
-                        signature.results, calls.lengths[length : length + signature.lists].tolist()
-                    )[-1]
-                    self._makers.update(dict.fromkeys(range(first, first + made), len(self.calls)))
-                    self.calls.append(picture.Call(example, number, sources))
+            shown = table[table[:, EXAMPLE] < _MAX_EXAMPLES].tolist()
+            for _, example, first, operand, count, length in shown:
+                operands = calls.operands[operand : operand + count].tolist()
+                lengths = calls.lengths[length : length + signature.lists].tolist()
+                made = range(first, first + first_positions(signature.results, lengths)[-1])
+                self._draw(example, number, operands, made)
+
+    def _draw(self, example: int, step: int, operands: list[int], made: range) -> None:
+        if self._drawn[example] < _MAX_CALLS:
+            self._drawn[example] += 1
+            makers = dict.fromkeys(self._makers[x] for x in operands if x in self._makers)
+            sources = [x for x in makers if self.calls[x].example == example]
+            self._makers.update(dict.fromkeys(made, len(self.calls)))
+            self.calls.append(picture.Call(example, step, sources))
 
 
 def require_autobatch(model: object) -> None:

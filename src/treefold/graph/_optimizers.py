@@ -158,9 +158,8 @@ class MomentumOptimizer(Optimizer):
     def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
         rate, momentum, nesterov = settings
         velocity = g.add(state[0], alpha=momentum)
-        return w.sub(
-            g.add(velocity, alpha=momentum) if nesterov else velocity, alpha=rate
-        ), velocity
+        direction = g.add(velocity, alpha=momentum) if nesterov else velocity
+        return w.sub(direction, alpha=rate), velocity
 
 
 class AdagradOptimizer(Optimizer):

@@ -44,10 +44,8 @@ class Variable(Operand):
         dtype: Any = None,
     ) -> None:
         self.graph, self.trainable = get_default_graph(), trainable
-        dtype, name = (
-            None if dtype is None else as_dtype(dtype),
-            self.graph._unique(name or "Variable"),
-        )
+        dtype = None if dtype is None else as_dtype(dtype)
+        name = self.graph._unique(name or "Variable")
         with top_level(), self.graph._at(prefix=f"{name}/"):
             value = initial_value() if callable(initial_value) else initial_value
             self.initial_value = value = convert(value, dtype, "initial_value")
