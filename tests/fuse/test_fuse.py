@@ -1,6 +1,7 @@
 """`fuse=True` gives the default path's answers, or warns and takes that path."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -127,8 +128,10 @@ class Reverse(torch.autograd.Function):
         lambda x: x if len(x) == 1 else 2 * x,
         lambda x, kept=[]: kept.append(y := 2 * x) or y,
         lambda x: ((y := x * 1).requires_grad and y.register_hook(torch.neg), y)[1],
+        lambda x: (setattr(y := x * 1, "data", y.data.round()), y)[1],
+        lambda x: x * (random.random() < 2),
     ],
-    ids=["own backward", "reads", "changes a buffer", "counts rows", "keeps", "hooks"],
+    ids=["own backward", "reads", "buffer", "counts rows", "keeps", "hooks", "data", "coin"],
 )
 def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
     x, twin = torch.randn(5, 2, requires_grad=True), copy.deepcopy(function)
@@ -176,3 +179,33 @@ def test_a_bad_first_batch_does_not_end_fusing(ran):
         model(weaves[1:])
     model(weaves[:1])
     assert "embed" in ran
+
+
+def test_a_trace_that_differs_from_the_operation_is_refused():
+    def cell(x):
+        return (x * (2.0 if isinstance(x.shape[0], int) else 3.0)).sin().exp()
+
+    x = torch.rand(3, 2)
+    with pytest.warns(UserWarning, match="trace gives other values"):
+        assert_close(td.autobatch(td.batched(cell), fuse=True)(x), cell(x))
+
+
+def test_complex_values_keep_their_gradients():
+    x = torch.rand(3, 2, requires_grad=True)
+    make, measure = (lambda x: torch.complex(x.sin(), x.exp())), (lambda z: z.abs().sin().exp())
+    first, second = td.batched(make), td.batched(measure)
+    with pytest.warns(UserWarning, match="complex"):
+        assert_same(td.autobatch(lambda x: second(first(x)), fuse=True)(x), measure(make(x)), [x])
+
+
+def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward(ran):
+    mean = torch.rand(5, dtype=torch.bfloat16)
+    x = torch.randn(20, 5, dtype=torch.bfloat16, requires_grad=True)
+
+    def cell(x):
+        return (x - mean).tanh().sum(1) + (x.sigmoid() * x.tanh()).amax(1)
+
+    results = td.autobatch(td.batched(cell), fuse=True)(x), cell(x)
+    mean += 1
+    assert_close(*[torch.autograd.grad(y.sum(), x) for y in results], atol=0.03, rtol=0)
+    assert ran

@@ -37,11 +37,11 @@ CELLS = {
 
 @pytest.fixture
 def products(monkeypatch):
-    """The rows of each product with a word's vector, or its gradient."""
+    """The rows of each product with a word's vector, or its gradient. A sample has two."""
     rows, linear = [], program.linear
 
     def noting(x, weight, bias):
-        rows.extend([len(x)] * (WORD in weight.shape))
+        rows.extend([len(x)] * (WORD in weight.shape and len(x) != 2))
         return linear(x, weight, bias)
 
     monkeypatch.setattr(program, "linear", noting)

@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from treefold._engine.blame import profiled
+from treefold._engine.compare import close
 from treefold._engine.executor import Stretch
-from treefold._engine.rehearsal import plain_saving, rehearse
+from treefold._engine.rehearsal import RandomState, plain_saving, rehearse
 from treefold._engine.signature import Batch, Signature
 from treefold._fuse.stretch import KernelFailed, feeding, run_stretch
 from treefold._fuse.watch import Branch, Replay, Unfusable, Unknown, Watch
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from treefold._fuse.kernels import Compiled
 
 _MAX_PROGRAMS, _MAX_OPERATIONS = 8, 1024
+_CPU = torch.device("cpu")
 _lock = threading.RLock()
 _compiled: dict[Hashable, "Compiled"] = {}
 """By program, so that copies of a model share their kernels."""
@@ -113,13 +116,19 @@ def _learn(operation: _Operation, signature: Signature, function: Callable[[Batc
     operation.count += 1
     if operation.count > _MAX_PROGRAMS:
         raise Unfusable("a number or flag that it reads keeps changing")
-    with _lock, rehearse(torch.device("cpu")):
-        watch = _vet(function, operation.sample, signature)
+    with _lock, rehearse(_CPU):
+        with rehearse(_CPU):  # so that the trace can make the same random draws
+            watch = _vet(function, operation.sample, signature)
         types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
         if (key := (*types, operation.alike, *watch.calls)) not in _compiled:
             from treefold._fuse.kernels import Compiled
 
-            _compiled[key] = Compiled(function, signature, watch.weights, operation.alike)
+            compiled = Compiled(function, signature, watch.weights, operation.alike)
+            # The trace was another call than the one that was watched, and sees less.
+            traced = compiled.interpret(operation.sample, watch.weights)
+            if not all(map(partial(close, through=watch.weights), traced, watch.outcome)):
+                raise Unfusable("its trace gives other values than it does")
+            _compiled[key] = compiled
     watch.add_to(operation.programs).compiled = _compiled[key]
 
 
@@ -136,10 +145,17 @@ def _alike(stretch: Stretch) -> tuple[int, ...]:
 def _vet(function: Callable[[Batch], Any], sample: Batch, signature: Signature) -> Watch:
     """Watch an operation in ways that show what a trace would miss."""
     try:
-        function(sample)  # which fills any cache that it has
+        with rehearse(_CPU):
+            before = RandomState.capture(_CPU)
+            function(sample)  # which fills any cache that it has
+            after = RandomState.capture(_CPU)
     except Exception as error:
         raise _BadSample from error
+    if (before.python, before.numpy) != (after.python, after.numpy):
+        raise Unfusable("it draws random numbers from Python or NumPy")
     watch = _watch(function, sample)
+    if any(x.is_complex() for x in (*sample.tensors, *watch.weights, *watch.outcome)):
+        raise Unfusable("it has complex numbers")
     if not all(torch.equal(x.nan_to_num(), old.nan_to_num()) for x, old in watch.before):
         raise Unfusable("it changes a buffer")
     with torch.no_grad():

@@ -57,6 +57,15 @@ class Compiled:
         self._kernels: dict[Head, Kernels] = {}
         self.worth_fusing = self._program.worth_fusing
 
+    def interpret(self, batch: Batch, weights: Sequence[Tensor]) -> list[Tensor]:
+        """The results of the trace itself, to compare with the operation's."""
+        joint = self._program.joint
+        sizes = [*(int(x[-1]) for x in batch.offsets), batch.rows]
+        nodes = [node for group in joint.inputs[:4] for node in group]
+        known = dict(zip(nodes, [*sizes, *weights, *batch.tensors, *batch.offsets], strict=True))
+        with torch.no_grad():
+            return self._program.evaluate(joint.results, known)
+
     def kernels(self, ready: tuple[bool, ...]) -> "Kernels":
         """`ready` tells which arguments have all their values before the first step."""
         if ready not in self._heads:

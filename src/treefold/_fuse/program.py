@@ -49,10 +49,15 @@ class Program:
         self.forward = ancestors(joint.results)
         self.forward |= {y for x in self.forward for y in x.users if y.target is operator.getitem}
         kept = set(filter(is_costly, self.forward))
+        # The gradient of `amax` goes where the input equals the result, to the last bit.
+        equalities = [x for x in self.nodes if x.target is aten.eq.Tensor and x not in self.forward]
+        compared = ancestors(equalities, self.forward.__contains__) & self.forward
+        kept |= set(filter(_is_computed, compared))
         used = ancestors(joint.gradients + joint.weight_gradients, kept.__contains__)
         if any(map(_is_random, used - kept)):
             raise Unfusable("its backward would draw random numbers again")
         self.saved = self.in_order(used & kept)
+        self.weights_in_backward = [x in used for x in joint.inputs[1]]
         self.is_pure = not any(_is_random(x) or counts_rows(x) for x in self.nodes)
         """Whether equal calls can be computed once."""
 
@@ -176,9 +181,12 @@ def is_cheap(node: Node) -> bool:
 
 
 def is_costly(node: Node) -> bool:
-    if not isinstance(node.meta.get("val"), Tensor) or node.op != "call_function":
-        return False
-    return not is_cheap(node.all_input_nodes[0] if node.target is operator.getitem else node)
+    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return _is_computed(node) and not is_cheap(maker)
+
+
+def _is_computed(node: Node) -> bool:
+    return node.op == "call_function" and isinstance(node.meta.get("val"), Tensor)
 
 
 def _is_random(node: Node) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from treefold._fuse.kernels import Backward, Kernels
 
 _MIN_REPEATS = 32  # fewer do not repay finding them
+_MAX_COPIED = 2**14
 
 
 class KernelFailed(Exception):
@@ -199,7 +200,8 @@ class _Fused(Function):
         saved = [x.contiguous() for step in steps for x in step]
         # Later steps write other rows of the buffers, which `.data` hides from autograd.
         read = [stretch.buffers.of(type).data for type in kernels.types]
-        ctx.save_for_backward(*weights, *read, *saved)
+        kept = map(_kept, weights, kernels.program.weights_in_backward)
+        ctx.save_for_backward(*kept, *read, *saved)
         ctx.set_materialize_grads(False)
         ctx.record, ctx.count = record, count
         return torch.empty(0)
@@ -223,6 +225,13 @@ class _Fused(Function):
         backward = record.kernels.backward(live & record.learning, record.tracked)
         sums = _unwind(record, backward, gradients, ctx.count, list(ctx.saved_tensors))
         return None, None, None, *sums, *answer[3 + ctx.count :]
+
+
+def _kept(weight: Tensor, is_read: bool) -> Tensor:
+    """Backward reads some that a loop's would not, such as a running mean, which may change."""
+    if not is_read:
+        return weight.data
+    return weight.clone() if weight.numel() <= _MAX_COPIED and weight.is_contiguous() else weight
 
 
 def _unwind(

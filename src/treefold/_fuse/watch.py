@@ -28,6 +28,7 @@ _PLAIN = (
     torch.layout,
 )
 _ON_AUTOGRAD = frozenset(["backward", "grad", "register_hook", "retain_grad", "requires_grad_"])
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _ASK_AGAIN = object()
 
 
@@ -67,8 +68,11 @@ class _Observer(TorchFunctionMode):
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> tuple[Hashable, ...]:
-        if inside_autograd_function() or getattr(func, "__name__", "") in _ON_AUTOGRAD:
+        name = getattr(func, "__name__", "")
+        if inside_autograd_function() or name in _ON_AUTOGRAD:
             raise Unfusable("it has a backward of its own, or works on autograd's graph")
+        if name in ("__set__", "detach_") or func == _GET_DATA:
+            raise Unfusable("it uses .data or the like, which a trace does not see")
         return func, current_mode(), self._describe((*args, *kwargs.items()))
 
     def _number(self, x: Tensor) -> int:
@@ -106,6 +110,7 @@ class Watch(_Observer):
         self.calls: list[tuple[Hashable, ...]] = []
         self.before: list[tuple[Tensor, Tensor]] = []
         """The buffers that it used, each with its values at the start."""
+        self.outcome: list[Tensor] = []
         self._inputs, self._results = len(inputs), list[Any]()
 
     def __torch_function__(
@@ -121,6 +126,7 @@ class Watch(_Observer):
 
     def finish(self, results: Sequence[Tensor]) -> None:
         self.calls.append(self._call(None, results, {}))
+        self.outcome = [x.detach().clone() for x in results]
         self._results.append(None)
 
     def made(self) -> list[weakref.ref[Tensor]]:
