@@ -38,11 +38,8 @@ class FractalNet(TensorLayer):
         name: str | None = None,
     ) -> None:
         super().__init__(name_or_scope=name)
-        self.drop_path, self._blocks, self._depth = (
-            drop_path,
-            num_fractal_blocks,
-            fractal_block_depth,
-        )
+        self.drop_path = drop_path
+        self._blocks, self._depth = num_fractal_blocks, fractal_block_depth
         self._mixer = mixer or (lambda a, b: (a + b) / 2)
         self._chances = p_local_drop_path, p_drop_base_case, p_drop_recursive_case
         bits = [x for length in range(self._depth + 1) for x in product((0, 1), repeat=length)]

@@ -34,9 +34,7 @@ class InputMaker:
     def __init__(self, model: BlockModel) -> None:
         self._model, self._directory = model, Directory(model._function)
         program = model.module
-        types = [
-            (operation.arguments, operation.results) for operation in program._operations.values()
-        ]
+        types = [(x.arguments, x.results) for x in program._operations.values()]
         self._likeness = repr((program.root.output_type, program.metrics, types))
 
     def record(

@@ -157,9 +157,8 @@ class Concat(Block):
     def _compile(self, program: "Program") -> Closure:
         kernel = Kernel(partial(_concat, self._axis + (self._axis >= 0)), self.output_type)
         key = Concat, self._axis, self.input_type
-        return calling(
-            program.operation(key, self._title(), kernel, self.input_type), self.input_type
-        )
+        operation = program.operation(key, self._title(), kernel, self.input_type)
+        return calling(operation, self.input_type)
 
 
 def _concat(axis: int, *tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -194,10 +193,8 @@ class FromTensor(Block):
         if not self._kernel:
             type, array = row_type(self.output_type), self.tensor
             return once(lambda run: run.constant(type, array))
-        operation, type = (
-            program.operation(self._kernel, self._title(), self._kernel, _ANY),
-            row_type(_ANY),
-        )
+        operation = program.operation(self._kernel, self._title(), self._kernel, _ANY)
+        type = row_type(_ANY)
         return once(lambda run: run.call(operation, [run.constant(type, 0)])[0])
 
 

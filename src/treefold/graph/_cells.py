@@ -118,10 +118,8 @@ class BasicLSTMCell(_Gated):
         return _affine("", [rows, 4 * self._num_units], dtype, zeros_initializer)
 
     def _step(self, x: Tensor, state: Any) -> tuple[Any, Any]:
-        (kernel, bias), (c, h) = (
-            self._variables,
-            state if self._state_is_tuple else split(state, 2, 1),
-        )
+        kernel, bias = self._variables
+        c, h = state if self._state_is_tuple else split(state, 2, 1)
         i, j, f, o = split(matmul(concat([x, h], 1), kernel) + bias, 4, 1)
         c = c * sigmoid(f + self._forget_bias) + sigmoid(i) * self._activation(j)
         h = self._activation(c) * sigmoid(o)

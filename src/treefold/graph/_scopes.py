@@ -73,11 +73,8 @@ def variable_scope(
     with graph_of(list(values or ())).as_default() as graph:
         outer, opened = get_variable_scope(), _registry().opened
         if isinstance(name_or_scope, VariableScope):
-            outer, name, label = (
-                name_or_scope,
-                name_or_scope.name,
-                name_or_scope.name.split("/")[-1],
-            )
+            outer, name = name_or_scope, name_or_scope.name
+            label = name.split("/")[-1]
         elif isinstance(name_or_scope, str):
             name, label = outer._inner(name_or_scope), name_or_scope
         elif name_or_scope is None and default_name is not None:
@@ -112,11 +109,8 @@ def get_variable(
     `initializer` is an initializer, or a value. By default floats are Glorot uniform.
     """
     scope, variables = get_variable_scope(), _registry().variables
-    name, dims, dtype = (
-        scope._inner(name),
-        as_dims(shape),
-        None if dtype is None else as_dtype(dtype),
-    )
+    name, dims = scope._inner(name), as_dims(shape)
+    dtype = None if dtype is None else as_dtype(dtype)
     initializer = scope.initializer if initializer is None else initializer
     is_value = initializer is not None and not callable(initializer)
     if is_value and shape is not None:
