@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 import treefold as td
 from treefold._engine import executor
-from treefold._engine.agenda import lower_bound
-from treefold._engine.order import assign_steps
+from treefold._engine.agenda import heights, lower_bound
+from treefold._engine.order import assign_steps, depths_of
 
 
 def test_an_agenda_is_valid_and_no_longer_than_the_order_of_depth(seed):
@@ -24,7 +24,13 @@ def test_an_agenda_is_valid_and_no_longer_than_the_order_of_depth(seed):
     assert (steps[writers] < steps[readers]).all()
     count = len(set(zip(steps, kinds, strict=True)))
     by_depth = len(set(zip(depths, kinds, strict=True)))
-    assert lower_bound(kinds, writers, readers) <= count == steps.max() + 1 <= by_depth
+    height = heights(kinds, depths_of(len(kinds), writers, readers), writers, readers)
+    for kind in set(kinds.tolist()):
+        most = (kinds == kind).astype(int)
+        for writer, reader in zip(writers[::-1], readers[::-1], strict=True):
+            most[writer] = max(most[writer], most[reader] + (kinds[writer] == kind))
+        assert (height == most)[kinds == kind].all()
+    assert lower_bound(kinds, height) <= count == steps.max() + 1 <= by_depth
 
 
 def test_chains_that_are_out_of_phase_still_share_steps():

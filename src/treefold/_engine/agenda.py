@@ -7,33 +7,35 @@ if all are ready, that step brings the bound down by one.
 
 import numpy as np
 
-from treefold._engine.arrays import Ints, bounds, ints, stable_order
+from treefold._engine.arrays import Ints, bounds, ints, slices, stable_order
 
 
-def heights(kinds: Ints, writers: Ints, readers: Ints) -> Ints:
+def heights(kinds: Ints, depths: Ints, writers: Ints, readers: Ints) -> Ints:
     """For each call, the most calls of its own kind on a path that starts with it."""
-    found = np.zeros_like(kinds)
-    edges = list(zip(writers[::-1].tolist(), readers[::-1].tolist(), strict=True))
-    for kind in np.unique(kinds):
-        own = (kinds == kind).tolist()
-        height = list(map(int, own))
-        for writer, reader in edges:
-            if height[reader] + own[writer] > height[writer]:
-                height[writer] = height[reader] + own[writer]
-        found += ints(height) * own
-    return found
+    own = kinds[:, None] == np.unique(kinds)
+    most = own.astype(np.int32)  # a column for each kind
+    order = stable_order(writers)
+    order = order[stable_order(depths[writers[order]])]
+    writers, readers = writers[order], readers[order]
+    starts = np.flatnonzero(np.diff(writers, prepend=-1))
+    levels = np.flatnonzero(np.diff(depths[writers[starts]], prepend=-1, append=-1))
+    edges = np.append(starts, len(writers))
+    for level in reversed(slices(levels)):
+        first, stop = edges[level.start], edges[level.stop]
+        after = np.maximum.reduceat(most[readers[first:stop]], starts[level] - first)
+        most[writers[starts[level]]] += after
+    return ints(most[own])
 
 
-def lower_bound(kinds: Ints, writers: Ints, readers: Ints) -> int:
-    """No schedule of these calls has fewer steps."""
-    height = heights(kinds, writers, readers)
+def lower_bound(kinds: Ints, height: Ints) -> int:
+    """No schedule of calls with these `heights` has fewer steps."""
     return sum(int(height[kinds == kind].max()) for kind in np.unique(kinds))
 
 
-def agenda_order(kinds: Ints, writers: Ints, readers: Ints) -> Ints:
+def agenda_order(kinds: Ints, height: Ints, writers: Ints, readers: Ints) -> Ints:
     """The step of each call."""
     kinds = np.unique(kinds, return_inverse=True)[1]
-    height, kind_of = heights(kinds, writers, readers), kinds.tolist()
+    kind_of = kinds.tolist()
     remaining = [np.bincount(height[kinds == kind]).tolist() for kind in range(max(kind_of) + 1)]
     waiting, height_of = np.bincount(readers, minlength=len(kinds)).tolist(), height.tolist()
     successors = readers[stable_order(writers)].tolist()

@@ -8,17 +8,18 @@ sorted by reader.
 
 import numpy as np
 
-from treefold._engine.agenda import agenda_order
+from treefold._engine.agenda import agenda_order, heights, lower_bound
 from treefold._engine.arrays import Bools, Ints, distinct_pairs, ints, ranges, stable_order
 
 _MAX_AGENDA_KINDS = 8  # its cost grows with their number
+_CALLS_PER_STEP = 200  # an agenda orders about this many in the time of the cheapest step
 
 
 def assign_steps(kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None) -> Ints:
     """The step of each call. Only calls of one kind share a step."""
     ranks = _cycle_ranks(int(kinds.max(initial=0)) + 1, kinds[writers], kinds[readers])[kinds]
     within = ranks[writers] == ranks[readers]
-    depths = _depths(len(kinds), writers[within], readers[within])
+    depths = depths_of(len(kinds), writers[within], readers[within])
     _improve(depths, ranks, kinds, writers[within], readers[within])
 
     order = stable_order(kinds)
@@ -40,9 +41,13 @@ def _improve(depths: Ints, ranks: Ints, kinds: Ints, writers: Ints, readers: Int
     for rank in np.flatnonzero((members > 1) & (members <= _MAX_AGENDA_KINDS)):
         inside = ranks == rank
         steps = len(distinct_pairs(depths[inside], kinds[inside])[0])
-        if steps > depths[inside].max() + 1:  # else as short as the longest path
-            numbers, edges = inside.cumsum() - 1, inside[readers]
-            order = agenda_order(kinds[inside], numbers[writers[edges]], numbers[readers[edges]])
+        if steps == depths[inside].max() + 1:  # as short as the longest path
+            continue
+        numbers, edges = inside.cumsum() - 1, inside[readers]
+        own, graph = kinds[inside], (numbers[writers[edges]], numbers[readers[edges]])
+        height = heights(own, depths[inside], *graph)
+        if (steps - lower_bound(own, height)) * _CALLS_PER_STEP > len(own):
+            order = agenda_order(own, height, *graph)
             if order.max() + 1 < steps:
                 depths[inside] = order
 
@@ -60,7 +65,8 @@ def reaching(targets: Bools, writers: Ints, readers: Ints) -> Bools:
     return np.array(reached, dtype=np.bool_)
 
 
-def _depths(calls: int, writers: Ints, readers: Ints) -> Ints:
+def depths_of(calls: int, writers: Ints, readers: Ints) -> Ints:
+    """The length of the longest path to each call."""
     depths = [0] * calls
     for writer, reader in zip(writers.tolist(), readers.tolist(), strict=True):
         if depths[writer] >= depths[reader]:
