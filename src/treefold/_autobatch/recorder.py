@@ -23,7 +23,7 @@ from treefold._autobatch.probe import Memory, Prober
 from treefold._autobatch.shortcuts import install_shortcuts
 from treefold._autobatch.spec import Spec, slots
 from treefold._autobatch.tracer import Tracer
-from treefold._autobatch.unusual import call_on_graph, record_unusual, works_on_graph
+from treefold._autobatch.unusual import call_on_graph, record_unusual
 from treefold._autobatch.weights import Weights
 from treefold._engine.arrays import ints
 from treefold._engine.blame import name_example, name_operation
@@ -35,6 +35,7 @@ from treefold._engine.internals import (
     saved_tensor_hook,
     tensor_without_storage,
     without_function_modes,
+    works_on_graph,
 )
 from treefold._engine.layout import Values
 from treefold._engine.mode import TRAINING, Mode, current_mode

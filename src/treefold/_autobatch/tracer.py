@@ -20,7 +20,7 @@ from treefold._autobatch.context import context
 from treefold._autobatch.lists import in_one_piece
 from treefold._autobatch.pending import Pending, PendingGroup, settle
 from treefold._autobatch.spec import NO_KEYWORDS, Spec, Whole, container_spec
-from treefold._engine.internals import function_mode_count
+from treefold._engine.internals import GET_DATA, SET_DATA, function_mode_count
 
 if TYPE_CHECKING:
     from treefold._autobatch.recorder import Recorder
@@ -37,7 +37,6 @@ _OPERATORS = frozenset(
     if (function := getattr(owner, form.format(name), None))
 )
 _IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv))__")
-_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _CONSTANTS = frozenset([int, str, bool, type(None), type(...), torch.dtype])
@@ -71,9 +70,9 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs or {})
         if Pending not in types:
             # A write through `.data` would otherwise go uncounted, and reach earlier calls.
-            if func == _GET_DATA:
+            if func == GET_DATA:
                 func = Tensor.detach
-            elif func == _SET_DATA:
+            elif func == SET_DATA:
                 torch.autograd.graph.increment_version(args[0])
             tensors = _tensors_in([*args, *kwargs.values()] if kwargs else args)
             shared = [not isinstance(x, Pending) and recorder.weights.whole(x) for x in tensors]

@@ -21,14 +21,6 @@ from treefold._engine.signature import Batch, Slot, first_positions
 if TYPE_CHECKING:
     from treefold._autobatch.recorder import Recorder
 
-_GRAPH_ACCESS = frozenset(
-    ["backward", "grad", "register_hook", "retain_grad", "requires_grad_", "detach_", "__set__"]
-)
-
-
-def works_on_graph(function: Any) -> bool:
-    return getattr(function, "__name__", "") in _GRAPH_ACCESS
-
 
 def call_on_graph(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make a call that works on autograd's graph, which only real tensors are in."""

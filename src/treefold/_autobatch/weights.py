@@ -18,8 +18,7 @@ from torch.nn.parameter import is_lazy
 from treefold._autobatch.directory import Directory
 from treefold._autobatch.spec import Spec, Whole, call_spec
 from treefold._autobatch.structure import leaves
-from treefold._autobatch.unusual import works_on_graph
-from treefold._engine.internals import inside_autograd_function, version
+from treefold._engine.internals import inside_autograd_function, version, works_on_graph
 from treefold._engine.mode import Mode, current_mode
 from treefold._engine.rehearsal import RandomState
 

@@ -14,12 +14,21 @@ backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
+GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_GRAPH_ACCESS = frozenset(
+    ["backward", "grad", "register_hook", "retain_grad", "requires_grad_", "detach_", "__set__"]
+)
 
 
 class Function(torch.autograd.Function):
     """Skips the Python wrapper around `apply`, which serves only `torch.func` and is slow."""
 
     apply: ClassVar[Callable[..., Any]] = vars(torch._C._FunctionBase)["apply"]
+
+
+def works_on_graph(function: Any) -> bool:
+    """Whether a torch call acts on autograd's graph, and not on numbers."""
+    return getattr(function, "__name__", "") in _GRAPH_ACCESS
 
 
 def in_forward_ad() -> bool:

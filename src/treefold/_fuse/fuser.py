@@ -16,7 +16,7 @@ from treefold._engine.compare import close
 from treefold._engine.executor import Stretch
 from treefold._engine.rehearsal import RandomState, plain_saving, rehearse
 from treefold._engine.signature import Batch, Signature
-from treefold._fuse.stretch import KernelFailed, feeding, run_stretch
+from treefold._fuse.stretch import KernelFailed, feeding_of, run_stretch
 from treefold._fuse.watch import Branch, Replay, Unfusable, Unknown, Watch
 
 if TYPE_CHECKING:
@@ -65,12 +65,12 @@ class Fuser:
             self._operations[key] = _Operation(stretch.sample(), alike)
         if (operation := self._operations[key]).refused:
             return default(stretch)
-        kernels, reason, fed_by = None, None, feeding(stretch)
+        kernels, reason, feeding = None, None, feeding_of(stretch)
         try:
             compiled, weights = _find(operation, signature, plain[1])
             if compiled.worth_fusing:
                 with _lock:
-                    kernels = compiled.kernels(tuple(not bits for bits in fed_by))
+                    kernels = compiled.kernels(tuple(not bits for bits in feeding.fed_by))
         except _BadSample:
             self._operations.pop(key, None)
         except Unfusable as error:
@@ -80,7 +80,7 @@ class Fuser:
         try:
             if kernels:
                 with profiled(signature):
-                    return run_stretch(kernels, stretch, weights, fed_by)
+                    return run_stretch(kernels, stretch, weights, feeding)
         except KernelFailed as error:
             reason = f"its kernel raised {error.__cause__!r:.200}"
         default(stretch)  # which raises if an example is to blame, and names it
@@ -122,8 +122,9 @@ def _learn(operation: _Operation, signature: Signature, function: Callable[[Batc
         types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
         if (key := (*types, operation.alike, *watch.calls)) not in _compiled:
             from treefold._fuse.kernels import Compiled
+            from treefold._fuse.tracing import Joint
 
-            compiled = Compiled(function, signature, watch.weights, operation.alike)
+            compiled = Compiled(Joint(function, signature, watch.weights, operation.alike))
             # The trace was another call than the one that was watched, and sees less.
             traced = compiled.interpret(operation.sample, watch.weights)
             if not all(map(partial(close, through=watch.weights), traced, watch.outcome)):

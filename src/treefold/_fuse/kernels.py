@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from treefold._engine.signature import Batch, RowType, Signature
+from treefold._engine.signature import Batch, RowType
 from treefold._fuse.hoisting import Head, find_head, find_tail
 from treefold._fuse.program import Part, Program
 from treefold._fuse.terms import Term
@@ -44,15 +44,8 @@ class LateWork(NamedTuple):
 class Compiled:
     """An operation's kernels, for each way in which its steps have fed one another."""
 
-    def __init__(
-        self,
-        function: Callable[[Batch], Any],
-        signature: Signature,
-        weights: Sequence[Tensor],
-        alike: Sequence[int],
-    ) -> None:
-        self._program = Program(Joint(function, signature, weights, alike))
-        self._slots = signature.arguments, signature.results
+    def __init__(self, joint: Joint) -> None:
+        self._program = Program(joint)
         self._heads: dict[tuple[bool, ...], Head] = {}
         self._kernels: dict[Head, Kernels] = {}
         self.worth_fusing = self._program.worth_fusing
@@ -61,8 +54,7 @@ class Compiled:
         """The results of the trace itself, to compare with the operation's."""
         joint = self._program.joint
         sizes = [*(int(x[-1]) for x in batch.offsets), batch.rows]
-        nodes = [node for group in joint.inputs[:4] for node in group]
-        known = dict(zip(nodes, [*sizes, *weights, *batch.tensors, *batch.offsets], strict=True))
+        known = joint.bind(sizes, weights, batch.tensors, batch.offsets)
         with torch.no_grad():
             return self._program.evaluate(joint.results, known)
 
@@ -71,15 +63,15 @@ class Compiled:
         if ready not in self._heads:
             self._heads[ready] = Head() if all(ready) else find_head(self._program, ready)
         if (head := self._heads[ready]) not in self._kernels:
-            self._kernels[head] = Kernels(self._program, head, *self._slots)
+            self._kernels[head] = Kernels(self._program, head)
         return self._kernels[head]
 
 
 class Kernels:
-    def __init__(self, program: Program, head: Head, arguments: Any, results: Any) -> None:
+    def __init__(self, program: Program, head: Head) -> None:
         self.program, self.head, self._joint = program, head, program.joint
-        self._arguments, self._results = arguments, results
-        self.types = list(dict.fromkeys(slot.type for slot in arguments))
+        self._arguments, self._results = program.joint.argument_slots, program.joint.result_slots
+        self.types = list(dict.fromkeys(slot.type for slot in self._arguments))
         """Those of the buffers that it reads."""
         self.forward = self._compile_forward()
         """Also takes the head's tensors. Writes the results, and returns what backward needs."""
@@ -193,8 +185,7 @@ class Kernels:
             aten._unsafe_index(buffers[self.types.index(slot.type)], [index])
             for slot, index in zip(self._arguments, indices, strict=True)
         ]
-        nodes = [node for group in self._joint.inputs[:4] for node in group]
-        return dict(zip(nodes, [*sizes, *weights, *gathered, *offsets], strict=True))
+        return self._joint.bind(sizes, weights, gathered, offsets)
 
     def _known_outside(
         self, weights: Sequence[Tensor], nodes: Sequence[Node], tensors: Sequence[Tensor]

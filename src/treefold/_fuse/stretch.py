@@ -55,19 +55,28 @@ class _Record(NamedTuple):
     fed_by: list[int]
 
 
-def feeding(stretch: Stretch) -> list[int]:
-    """For each argument, a bit for each result that it reads from an earlier of these steps."""
+class Feeding(NamedTuple):
+    """Where each of a stretch's arguments comes from."""
+
+    sources: list[set[int]]
+    """The slabs that it reads."""
+    fed_by: list[int]
+    """A bit for each result that it reads from an earlier of these steps."""
+
+
+def feeding_of(stretch: Stretch) -> Feeding:
     first, results = stretch.steps[0].first_slab, len(stretch.signature.results)
-    return [
-        sum({1 << (slab - first) % results for slab in slabs if slab >= first})
-        for slabs in _sources(stretch)
-    ]
+    columns = zip(*[step.reads for step in stretch.steps], strict=True)
+    sources = [{slab for read in column for slab in read.sources} for column in columns]
+    fed_by = [sum({1 << (x - first) % results for x in slabs if x >= first}) for slabs in sources]
+    return Feeding(sources, fed_by)
 
 
 def run_stretch(
-    kernels: "Kernels", stretch: Stretch, weights: Sequence[Tensor], fed_by: list[int]
+    kernels: "Kernels", stretch: Stretch, weights: Sequence[Tensor], feeding: Feeding
 ) -> None:
-    signature, buffers, sources = stretch.signature, stretch.buffers, _sources(stretch)
+    signature, buffers = stretch.signature, stretch.buffers
+    sources, fed_by = feeding
     tracked = tuple(
         slot.type.dtype.is_floating_point and (bool(own) or buffers.tracks(slabs))
         for slot, slabs, own in zip(signature.arguments, sources, fed_by, strict=True)
@@ -92,11 +101,6 @@ def run_stretch(
     token = _Fused.apply(record, stretch, len(weights), *weights, *tokens)
     learners = [slot for slot in range(len(signature.results)) if learning >> slot & 1]
     buffers.track([step.first_slab + slot for step in stretch.steps for slot in learners], token)
-
-
-def _sources(stretch: Stretch) -> list[set[int]]:
-    columns = zip(*[step.reads for step in stretch.steps], strict=True)
-    return [{slab for read in column for slab in read.sources} for column in columns]
 
 
 def _launch(stretch: Stretch, step: Step) -> _Launch:

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -119,6 +120,7 @@ class Joint:
         alike: Sequence[int],
     ) -> None:
         symbols = self.symbols = Symbols()
+        self.argument_slots, self.result_slots = signature.arguments, signature.results
         distinct = {first: symbols.size() for first in alike}
         sizes = self.sizes = [*(distinct[first] for first in alike), symbols.size()]
         self.weights = [symbols.tensor(x.shape, x.dtype, x.stride()) for x in weights]
@@ -164,6 +166,10 @@ class Joint:
         )
         self.sparse = swap.sparse
         """The places of the weights that are sparse embeddings."""
+
+    def bind(self, *groups: Sequence[Any]) -> dict[Node, Any]:
+        """Pair the sizes, weights, arguments and offsets with their nodes."""
+        return dict(zip(chain(*self.inputs[:4]), chain(*groups), strict=True))
 
     def values(self, slots: Sequence[Slot]) -> list[Tensor]:
         return [self.symbols.rows(self.sizes[slot.list_index], slot.type) for slot in slots]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._engine.internals import inside_autograd_function
+from treefold._engine.internals import GET_DATA, SET_DATA, inside_autograd_function, works_on_graph
 from treefold._engine.mode import current_mode
 
 _PLAIN = (
@@ -27,8 +27,6 @@ _PLAIN = (
     torch.memory_format,
     torch.layout,
 )
-_ON_AUTOGRAD = frozenset(["backward", "grad", "register_hook", "retain_grad", "requires_grad_"])
-_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _ASK_AGAIN = object()
 
 
@@ -68,11 +66,10 @@ class _Observer(TorchFunctionMode):
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> tuple[Hashable, ...]:
-        name = getattr(func, "__name__", "")
-        if inside_autograd_function() or name in _ON_AUTOGRAD:
+        if func in (GET_DATA, SET_DATA):
+            raise Unfusable("it uses .data, which a trace does not see")
+        if inside_autograd_function() or works_on_graph(func):
             raise Unfusable("it has a backward of its own, or works on autograd's graph")
-        if name in ("__set__", "detach_") or func == _GET_DATA:
-            raise Unfusable("it uses .data or the like, which a trace does not see")
         return func, current_mode(), self._describe((*args, *kwargs.items()))
 
     def _number(self, x: Tensor) -> int:
