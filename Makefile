@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/dev
 	$(BIN)/python examples/listops.py
@@ -17,6 +17,10 @@ lint: .venv/dev
 bench: .venv/benchmarks
 	$(BIN)/python benchmarks/sst.py $(if $(SST),--data $(SST))
 	$(BIN)/python benchmarks/workloads.py $(if $(SST),--data $(SST))
+
+# In the environment at hand, whose torch suits its GPU's driver.
+gpu:
+	@PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py $(if $(SST),--data $(SST))
 
 # One marker file per extra in pyproject.toml. Development pins torch; the package does not.
 .venv/dev .venv/benchmarks: pyproject.toml

@@ -172,6 +172,16 @@ def take_turns(
     return times
 
 
+def device_clock(device: torch.device) -> Callable[[], float]:
+    """A clock that first waits for all the kernels that were launched."""
+
+    def synchronised_perf_counter() -> float:
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter()
+
+    return synchronised_perf_counter
+
+
 def ratio(times: Times, name: str, other: str) -> float:
     """`name`'s time over `other`'s: the median over the turns that both took."""
     return statistics.median(a / b for a, b in zip(times[name], times[other], strict=False))

@@ -91,6 +91,7 @@ CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
     "blocks-weaves": lambda cells: blocks(cells, woven=True),
     "floor": sst_baselines.floor,
 }
+CPU_ONLY = {"dynet", "treefold-fused"}
 
 
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -113,12 +114,16 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--batch-sizes", nargs="+", type=positive, default=[25, 256], help="(default: 25 256)")
     add("--trees", type=positive, default=4000, help="timed at each batch size (default: 4000)")
+    add("--hidden", type=positive, default=HIDDEN, help="the embedding is twice as wide (150)")
+    add("--device", type=torch.device, default="cpu", help="such as cuda (default: cpu)")
     add("--threads", type=positive, default=1, help="for PyTorch; DyNet has one (default: 1)")
     add("--inference", action="store_true", help="time only the forward pass; leaves out DyNet")
     add("--check-only", action="store_true", help="check agreement and measure nothing")
     options = parser.parse_args(argv)
     if options.data and not (options.data / "train.txt").is_file():
         parser.error(f"there is no train.txt in {options.data}")
+    if options.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("this torch sees no CUDA device")
     return options
 
 
@@ -132,12 +137,15 @@ def measure(
     contenders: Mapping[str, Contender],
     batches: Sequence[Batch],
     clock: Callable[[], float],
+    device: torch.device,
 ) -> None:
     times = harness.take_turns(contenders, batches, max(len(batches) // 5, 1), clock)
     print(f"\n{harness.time_table(times, 'hand')}\n")
     for name, peer in product(["treefold-raw", "blocks-raw"], ["torchfold", "dynet"]):
         if name in times and peer in times:
             print(f"{name} is {harness.ratio(times, peer, name):.2f}x as fast as {peer}")
+    if device.type != "cpu":  # the profiler's events would mix the host's memory with the device's
+        return
     peaks = {
         name: harness.peak_memory(contender, batches[0])
         for name, contender in contenders.items()
@@ -161,18 +169,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     rng = random.Random(0)
 
     # One thread's own time leaves out whatever else the machine is running.
+    device, hidden = options.device, options.hidden
     clock = time.thread_time if options.threads == 1 else time.perf_counter
+    if device.type != "cpu":
+        clock = harness.device_clock(device)
     print(
-        f"Embedding {EMBEDDING} (sparse), hidden {HIDDEN}, torch {torch.__version__}, "
-        f"{options.threads} thread(s), timed by time.{clock.__name__}"
+        f"Embedding {2 * hidden} (sparse), hidden {hidden}, torch {torch.__version__}, {device}, "
+        f"{options.threads} thread(s), timed by {clock.__name__}"
         + (", forward only under no_grad" if options.inference else "")
     )
 
-    cells = Cells(words, EMBEDDING, HIDDEN)
+    cells = Cells(words, 2 * hidden, hidden).to(device)
     contenders = {}
     for name, make in CONTENDERS.items():
         if name == "dynet" and name in options.contenders and options.inference:
             print("Skipped dynet: --inference is for the PyTorch contenders")
+        elif name in CPU_ONLY and name in options.contenders and device.type != "cpu":
+            print(f"Skipped {name}: it runs only on the CPU")
         elif name in ("hand", *options.contenders):
             try:
                 contenders[name] = make(cells)
@@ -190,9 +203,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             worst, names = max(errors.values()), ", ".join(errors)
             print(f"{checked} match hand's to {worst:.0e}: {names}", flush=True)
         if not options.check_only:
-            measure(contenders, batches, clock)
+            measure(contenders, batches, clock, device)
     if not options.check_only:
         print("\nRatios of times are medians over pairs of steps on the same batch.")
+    if not options.check_only and device.type == "cpu":
         print(f"Peak memory:\n{harness.MEMORY_METHOD}")
 
 

@@ -19,10 +19,11 @@ from treefold._engine.products import linear, weight_gradient
 
 def loop(cells: Cells) -> Contender:
     """Plain recursion, one node at a time."""
+    device = cells.device
 
     def encode(tree: Tree, states: list[Tensor], labels: list[int]) -> State:
         if len(tree) == 2:
-            h, c = cells.leaf(torch.tensor([tree[1]]))
+            h, c = cells.leaf(torch.tensor([tree[1]], device=device))
         else:
             h, c = cells.join(*encode(tree[1], states, labels), *encode(tree[2], states, labels))
         states.append(h)
@@ -34,17 +35,19 @@ def loop(cells: Cells) -> Contender:
         labels: list[int] = []
         for tree in trees:
             encode(tree, states, labels)
-        return cells.loss(torch.cat(states), torch.tensor(labels))
+        return cells.loss(torch.cat(states), torch.tensor(labels, device=device))
 
     return torch_contender(cells, loss, slow=True)
 
 
 def hand(cells: Cells) -> Contender:
     """Level by level into preallocated tensors, from index arrays cached for each tree."""
+    device = cells.device
 
     def loss(tables: Batch) -> Tensor:
-        words, lefts, rights, labels, ends = _merge(tables)
-        h, c = torch.zeros(ends[-1], cells.hidden), torch.zeros(ends[-1], cells.hidden)
+        *indices, ends = _merge(tables)
+        words, lefts, rights, labels = (x.to(device, non_blocking=True) for x in indices)
+        h, c = (torch.zeros(ends[-1], cells.hidden, device=device) for _ in "hc")
         h[: ends[0]], c[: ends[0]] = cells.leaf(words)
         for start, end in itertools.pairwise(ends):
             left, right = lefts[start:end], rights[start:end]
@@ -98,12 +101,14 @@ def torchfold(cells: Cells) -> Contender:
     require("torchfold")
     import torchfold.torchfold as library
 
+    device = cells.device
     # Version 0.1.0 names torch.tensor._TensorBase, which is gone. Lend it a torch that has one.
     library.torch = SimpleNamespace(
         tensor=SimpleNamespace(_TensorBase=Tensor),
         cat=torch.cat,
         chunk=torch.chunk,
         LongTensor=torch.LongTensor,
+        cuda=torch.cuda,
     )
 
     def encode(tree: Tree, fold: Any, states: list[Any], labels: list[int]) -> tuple[Any, Any]:
@@ -118,13 +123,13 @@ def torchfold(cells: Cells) -> Contender:
         return h, c
 
     def loss(trees: Batch) -> Tensor:
-        fold = library.Fold()
+        fold = library.Fold(cuda=device.type == "cuda")
         states: list[Any] = []
         labels: list[int] = []
         for tree in trees:
             encode(tree, fold, states, labels)
         (h,) = fold.apply(cells, [states])
-        return cells.loss(h, torch.tensor(labels))
+        return cells.loss(h, torch.tensor(labels, device=device))
 
     return torch_contender(cells, loss)
 
@@ -210,7 +215,7 @@ def floor(cells: Cells) -> Contender:
         for rows, weight in zip((leaves, joins, leaves + joins), weights, strict=True):
             width = weight.shape[1]
             if len(noise) < rows * width:  # only while warming up
-                noise = torch.randn(rows * width)
+                noise = torch.randn(rows * width, device=weight.device)
             x = noise[: rows * width].view(rows, width)
             y = linear(x, weight)
             if backward:

@@ -41,5 +41,9 @@ class Cells(nn.Module):
         self.join = Join(hidden)
         self.classify = nn.Linear(hidden, CLASSES)
 
+    @property
+    def device(self) -> torch.device:
+        return self.classify.weight.device
+
     def loss(self, h: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.classify(h), labels, reduction="sum")
