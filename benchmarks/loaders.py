@@ -28,7 +28,7 @@ from sst_model import Cells
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import treefold as td
-from treefold._engine.executor import Executor
+from treefold._run.executor import Executor
 
 WARM_UP = 3
 

@@ -14,7 +14,7 @@ from sst_data import Tree, count_leaves
 from sst_model import Cells, State
 from torch import Tensor
 
-from treefold._engine.products import linear, weight_gradient
+from treefold._run.products import linear, weight_gradient
 
 
 def loop(cells: Cells) -> Contender:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from treefold._engine import executor
+from treefold._plan import recycling
 
 torch.set_num_threads(1)
 
@@ -24,5 +24,5 @@ def _same_random_state():
 @pytest.fixture
 def options(request, seed, monkeypatch):
     """Those of the models in property tests, which also recycle rows however few they have."""
-    monkeypatch.setattr(executor, "_MIN_RECYCLED", 0)
+    monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
     return {"fuse": seed < request.config.getoption("fused")}

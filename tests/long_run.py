@@ -14,7 +14,7 @@ from runpy import run_path
 import torch
 
 import treefold.graph as tf
-from treefold._engine import executor
+from treefold._plan import recycling
 
 HERE = Path(__file__).parent
 PLAIN, BLOCKS, GRAPH = (
@@ -52,7 +52,7 @@ def run(task, fuse):
     front_end, seed = task
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    executor._MIN_RECYCLED = 0
+    recycling._MIN_RECYCLED = 0
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.filterwarnings("error", ".*(compiling it|its kernel) raised")

@@ -109,9 +109,7 @@ def test_nor_in_weaves_of_lists_and_torch_calls(seed, options, tmp_path):
 
 
 def test_dropping_unused_values_at_every_pause_changes_nothing(seed, monkeypatch):
-    monkeypatch.setattr(
-        "treefold._autobatch.evaluation.Evaluation.worth_compacting", lambda _: True
-    )
+    monkeypatch.setattr("treefold._record.evaluator.Evaluator.worth_compacting", lambda _: True)
     program, machine = draw(seed, more_rules=FREE_RULES), Machine(td, seed)
     with torch.no_grad():
         actual = td.autobatch(machine, stack=False)(program.examples)

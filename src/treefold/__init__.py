@@ -1,45 +1,25 @@
 """Dynamic batching for PyTorch: write the model for one example, and run a batch of them fast."""
 
-from treefold import nn
-from treefold._autobatch.collation import Schedule
-from treefold._autobatch.lists import ragged
-from treefold._autobatch.model import autobatch
-from treefold._autobatch.operation import batched
-from treefold._autobatch.pausing import fork
-from treefold._autobatch.spec import shared
-from treefold._autobatch.weave import Weave
-from treefold._blocks.block import Block, convert_to_block
-from treefold._blocks.choice import Cond, OneOf, Optional, While
-from treefold._blocks.combinators import AllOf, Identity, Pipe, Record, Void
-from treefold._blocks.compiler import Compiler
-from treefold._blocks.composition import Composition
-from treefold._blocks.fractal import FractalNet
-from treefold._blocks.inference import IOBase
-from treefold._blocks.inputs import InputTransform, OneHot, OneHotFromList, Scalar, Tensor, Vector
-from treefold._blocks.layers import FC, Embedding, Layer, ScopedLayer, create_variable_scope
-from treefold._blocks.messages import SerializedMessageToTree
-from treefold._blocks.metrics import Metric
-from treefold._blocks.recursion import ForwardDeclaration
-from treefold._blocks.selection import Broadcast, GetItem, Length, NGrams, Nth, Slice, Zip
-from treefold._blocks.sequences import RNN, Fold, Map, Max, Mean, Min, Reduce, Sum, ZipWith
-from treefold._blocks.tensors import Concat, FromTensor, Function, Zeros
-from treefold._blocks.types import (
-    BroadcastSequenceType,
-    PyObjectType,
-    ResultType,
-    SequenceType,
-    TensorType,
-    TupleType,
-    VoidType,
-    canonicalize_type,
-    convert_to_type,
-)
-from treefold._blocks.utilities import EdibleIterator, epochs, group_by_batches
-from treefold._data.sampler import BalancedSampler
-from treefold._data.stored import load_weaves, save_weaves
-from treefold._engine.ragged import Ragged
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from treefold import _pickles, nn
 from treefold._inspect.check import check
 from treefold._inspect.explain import explain
+from treefold._ir.ragged import Ragged
+from treefold._model.collation import Schedule
+from treefold._model.model import autobatch
+from treefold._model.sampler import BalancedSampler
+from treefold._ops.operation import batched
+from treefold._record.markers import ragged, shared
+from treefold._record.pausing import fork
+from treefold._weave.files import load_weaves, save_weaves
+from treefold._weave.weave import Weave
+
+if TYPE_CHECKING:
+    from treefold._blocks import *
+
+_pickles.register()
 
 __all__ = [
     "FC",
@@ -118,3 +98,16 @@ __all__ = [
     "save_weaves",
     "shared",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The blocks and `treefold.graph` are most of the package, so they load when first used."""
+    if name in ("graph", "loom"):
+        return importlib.import_module(f"treefold.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'treefold' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module("treefold._blocks"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -14,9 +14,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._engine.executor import to_host
-from treefold._engine.internals import function_modes
-from treefold._engine.mode import current_mode
+from treefold._run.executor import to_host
+from treefold._torch.internals import function_modes
+from treefold._torch.mode import current_mode
 
 less = td.batched(lambda n: n - 1, name="less")
 
@@ -232,7 +232,7 @@ def test_a_weave_cannot_read_a_value():
 
 
 def test_without_gradients_memory_follows_what_is_still_referred_to(monkeypatch):
-    monkeypatch.setattr("treefold._autobatch.evaluation._MIN_GARBAGE", 2**16)
+    monkeypatch.setattr("treefold._record.evaluator._MIN_GARBAGE", 2**16)
     turn, sizes = td.batched(lambda x: x.roll(1, dims=1) + 1), []
 
     def example(start):

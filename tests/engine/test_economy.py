@@ -8,9 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._engine import executor
-from treefold._engine.agenda import heights, lower_bound
-from treefold._engine.order import assign_steps, depths_of
+from treefold._plan import recycling
+from treefold._plan.agenda import heights, lower_bound
+from treefold._plan.order import depths_of, order_calls
+from treefold._run.buffers import Buffers
 
 
 def test_an_agenda_is_valid_and_no_longer_than_the_order_of_depth(seed):
@@ -18,7 +19,8 @@ def test_an_agenda_is_valid_and_no_longer_than_the_order_of_depth(seed):
     kinds = np.array([rng.randrange(3) for _ in range(60)])
     edges = [(w, r) for r in range(1, 60) for w in rng.sample(range(r), min(r, rng.randrange(3)))]
     writers, readers = np.array(edges).T
-    steps, depths = assign_steps(kinds, writers, readers, None), [0] * 60
+    (order, sizes), depths = order_calls(kinds, writers, readers), [0] * 60
+    steps = np.arange(len(sizes)).repeat(sizes)[order.argsort()]
     for writer, reader in edges:
         depths[reader] = max(depths[reader], depths[writer] + 1)
     assert (steps[writers] < steps[readers]).all()
@@ -47,12 +49,12 @@ def test_chains_that_are_out_of_phase_still_share_steps():
 
 @pytest.mark.parametrize("woven", [False, True])
 def test_inference_needs_rows_only_for_a_level_or_two(woven, monkeypatch):
-    sizes, original = [], executor.Buffers.prepare
-    monkeypatch.setattr(executor, "_MIN_RECYCLED", 0)
+    sizes, original = [], Buffers.begin
+    monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
     monkeypatch.setattr(
-        executor.Buffers,
-        "prepare",
-        lambda x: (sizes.extend(x._layout.buffer_sizes.values()), original(x)),
+        Buffers,
+        "begin",
+        lambda x, plan: (sizes.extend(plan.buffer_sizes.values()), original(x, plan)),
     )
     mix = td.batched(lambda a, b: (a + 2 * b).sin())
 

@@ -6,12 +6,12 @@ import torch
 from models import assert_same
 from torch.testing import assert_close
 
-from treefold._engine.arrays import ints
-from treefold._engine.executor import Executor
-from treefold._engine.layout import Values
-from treefold._engine.mode import TRAINING
-from treefold._engine.signature import RowType, Signature, Slot
-from treefold._engine.tape import Tape
+from treefold._ir.arrays import ints
+from treefold._ir.signature import RowType, Signature, Slot
+from treefold._ir.tape import Tape
+from treefold._plan.plan import Output
+from treefold._run.executor import Executor
+from treefold._torch.mode import TRAINING
 
 ROW = RowType((2,), torch.float64)
 
@@ -45,7 +45,7 @@ class Rig:
     def run(self, outputs):
         tape, self.tape = self.tape, Tape()
         self.tape.values = tape.values
-        return self.executor.run(tape.signatures, tape.calls(), [Values(ROW, ints(outputs))])[0]
+        return self.executor.run(tape.signatures, tape.calls(), [Output(ROW, ints(outputs))])[0]
 
 
 def leaf(*shape):
@@ -79,7 +79,7 @@ def test_execution_resumes_on_earlier_values(seed):
         expected += [values[i] for i in outputs]
         if rng.random() < 0.3:  # a backward pass between rounds leaves nothing behind
             torch.autograd.grad(actual[-1].sum(), inputs, retain_graph=True)
-    assert_close(rig.executor.read(Values(ROW, ints(range(len(values))))), torch.stack(values))
+    assert_close(rig.executor.read(Output(ROW, ints(range(len(values))))), torch.stack(values))
     actual, expected = (x + 0 * weight.sum() for x in (torch.cat(actual), torch.stack(expected)))
     assert_same(actual, expected, [inputs, weight])
 

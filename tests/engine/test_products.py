@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._engine import products
+from treefold._run import products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 

@@ -34,13 +34,13 @@ class ChildSum(nn.Module):
 @pytest.fixture
 def ran(monkeypatch):
     """The names of the operations that ran fused."""
-    names, original = set(), fuser.run_stretch
+    names, original = set(), fuser.run_segment
 
-    def noting(kernels, stretch, *rest):
-        original(kernels, stretch, *rest)
-        names.add(stretch.signature.name)
+    def noting(kernels, segment, *rest):
+        original(kernels, segment, *rest)
+        names.add(segment.signature.name)
 
-    monkeypatch.setattr(fuser, "run_stretch", noting)
+    monkeypatch.setattr(fuser, "run_segment", noting)
     return names
 
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._engine import executor
-from treefold._fuse import program, stretch
+from treefold._fuse import analysis, segment
+from treefold._plan import recycling
 
 pytestmark = pytest.mark.filterwarnings("error:.*not fused")
 WORD, STATE = 7, 3
@@ -38,13 +38,13 @@ CELLS = {
 @pytest.fixture
 def products(monkeypatch):
     """The rows of each product with a word's vector, or its gradient. A sample has two."""
-    rows, linear = [], program.linear
+    rows, linear = [], analysis.linear
 
     def noting(x, weight, bias):
         rows.extend([len(x)] * (WORD in weight.shape and len(x) != 2))
         return linear(x, weight, bias)
 
-    monkeypatch.setattr(program, "linear", noting)
+    monkeypatch.setattr(analysis, "linear", noting)
     return rows
 
 
@@ -55,7 +55,7 @@ def test_input_layers_run_once_each_way(name, products, monkeypatch):
     fused(SENTENCES).sum().backward()
     assert products == [sum(map(len, SENTENCES))] * (2 if name == "stock" else 4)
 
-    monkeypatch.setattr(stretch, "FULL_PRODUCT", 8)  # several groups of steps
+    monkeypatch.setattr(segment, "FULL_PRODUCT", 8)  # several groups of steps
     assert_same(fused(SENTENCES), default(SENTENCES), module.parameters())
     with pytest.raises(IndexError) as caught:
         fused([*SENTENCES, [1, 1, 1, 5]])
@@ -63,8 +63,8 @@ def test_input_layers_run_once_each_way(name, products, monkeypatch):
 
 
 def test_rows_are_recycled_around_hoisted_layers(products, monkeypatch):
-    monkeypatch.setattr(executor, "_MIN_RECYCLED", 0)
-    monkeypatch.setattr(stretch, "FULL_PRODUCT", 12)
+    monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
+    monkeypatch.setattr(segment, "FULL_PRODUCT", 12)
     module = Reader(CELLS["stock"])
     with torch.no_grad():
         assert_close(td.autobatch(module, fuse=True)(SENTENCES), td.autobatch(module)(SENTENCES))

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from treefold._autobatch.constants import Setting
-from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import MAX_CALLS, Autobatch
-from treefold._autobatch.results import Assemble, Results, grouped
 from treefold._blocks.program import Program, Recorded, on_tensors
 from treefold._blocks.run import row_type
 from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
-from treefold._engine.arrays import Ints, bounds, owners
+from treefold._ir.arrays import Ints, bounds, owners
+from treefold._ir.values import Setting
+from treefold._model.model import MAX_CALLS, Autobatch
+from treefold._model.results import Assemble, Results, grouped
+from treefold._ops.namespace import Namespace
 
 
 class BlockModel(Autobatch):
@@ -33,8 +33,8 @@ class BlockModel(Autobatch):
     ) -> None:
         super().__init__(program.record, stack, fuse, max_rows, max_examples, max_calls, device)
 
-    def _setting(self, directory: Directory) -> Setting:
-        return super()._setting(directory)._replace(dtype=self.module.floats)
+    def _setting(self, namespace: Namespace) -> Setting:
+        return super()._setting(namespace)._replace(dtype=self.module.floats)
 
     def _collect(self, results: Results, returned: Sequence[Recorded]) -> Assemble:
         program = self.module
@@ -71,7 +71,7 @@ def _stack(results: Results, found: ResultType, items: Sequence[Any], examples: 
     lengths = list(map(len, items))
     members = _stack(results, found.element_type, [*chain(*items)], examples.repeat(lengths))
     edges, device = bounds(lengths), results.setting.device
-    return lambda tensors: grouped(members(tensors), edges, torch.from_numpy(edges).to(device))
+    return lambda tensors: grouped(members(tensors), edges, torch.tensor(edges, device=device))
 
 
 def _separate(program: Program, results: Results, returned: Sequence[Recorded]) -> Assemble:

@@ -1,22 +1,19 @@
 """What all blocks share.
 
-Its conveniences use blocks and the compiler, which build on this module, so they import late.
+`>>`, `reads` and slicing make other blocks, which build on this module, so they import late.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, Self
 
 from torch import nn
 
+from treefold._blocks.compilable import Compilable
+from treefold._blocks.evaluation import depth_of, evaluate
 from treefold._blocks.inference import IOBase
+from treefold._blocks.standalone import program_for, weights_of
 
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
-    from treefold._blocks.run import Run
-
-Closure = Callable[["Run", Any], Any]
-"""A compiled block. Tensors are `Stored` values, sequences lists, and endless ones `Endless`."""
 CONVERTERS: list[Callable[[Any], "Block | None"]] = []
 
 
@@ -45,14 +42,13 @@ class Piped:
         return Pipe(other, self)
 
 
-class Block(IOBase, Piped, nn.Module):
+class Block(Compilable, Piped, nn.Module):
     """A function of one example, with an input type and an output type.
 
     It is a module so that one that holds it finds its weights.
     """
 
-    _wirings: ClassVar[int] = 0
-    """Counts changes to compositions, which outdate compiled programs."""
+    _children: list["Block"]
 
     def __init__(
         self,
@@ -64,7 +60,7 @@ class Block(IOBase, Piped, nn.Module):
         vars(self).update(vars(nn.Module()))  # its constructor would assign `_modules`
         IOBase.__init__(self, input_type, output_type, name)
         self._children = list(children)
-        self._program: Program | None = None
+        self._program = None
         self._listen(*children)
 
     def eval(  # type: ignore[override]
@@ -80,20 +76,14 @@ class Block(IOBase, Piped, nn.Module):
         It uses the variables of `session` or the default one, initialising any that are missing,
         and without a session the model's own.
         """
-        from treefold._blocks.evaluation import evaluate
-
         return evaluate(self, inp, feed_dict, session, tolist)
 
     def max_depth(self, inp: Any) -> int:
         """The longest chain of operations that an example needs."""
-        from treefold._blocks.evaluation import depth_of
-
         return depth_of(self, inp)
 
     def __call__(self, *inputs: Any) -> Any:
         """Apply the block to one example's values, batched with all else under `autobatch`."""
-        from treefold._blocks.standalone import program_for
-
         value = inputs[0] if len(inputs) == 1 else inputs or None
         return program_for(self, value)(value)
 
@@ -115,15 +105,6 @@ class Block(IOBase, Piped, nn.Module):
     def _position(self, key: Any) -> Any:
         return key
 
-    def _prepare(self) -> None:
-        """Raise if it is not wired completely."""
-
-    def _resolve(self, kernels: dict[Any, Any]) -> None:
-        """Find the types that take running the user's code."""
-
-    def _compile(self, program: "Program") -> Closure:
-        raise NotImplementedError
-
     def _neighbours(self) -> list[IOBase]:
         return [*self._listeners, *self._children]
 
@@ -132,12 +113,14 @@ class Block(IOBase, Piped, nn.Module):
 
     @property
     def _modules(self) -> dict[str, Any]:  # type: ignore[override]
-        from treefold._blocks.standalone import weights_of
-
         return {"block": weights_of(self)}
 
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self)[name] = value  # blocks inside it are no submodules: they may form cycles
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_kernel": "_batch_function", "_kernel_input": "_batch_input"}  # since b897a72
+        vars(self).update({renamed.get(name, name): x for name, x in state.items()})
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
@@ -158,13 +141,3 @@ class Source:
 
     def __getitem__(self, key: Any) -> "Source":
         return Source(self.block, (*self.path, key))
-
-
-def walk(root: Block) -> Iterator[Block]:
-    """Each block of a model once, depth first."""
-    seen, stack = set(), [root]
-    while stack:
-        if (block := stack.pop()) not in seen:
-            seen.add(block)
-            yield block
-            stack += reversed(block._children)

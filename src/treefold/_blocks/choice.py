@@ -2,19 +2,17 @@
 
 import operator
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treefold._blocks.block import Block, Closure, convert_to_block
+from treefold._blocks.block import Block, convert_to_block
 from treefold._blocks.combinators import keyed_blocks
+from treefold._blocks.compilable import Builder, Closure
 from treefold._blocks.inference import tie
 from treefold._blocks.inputs import InputTransform
 from treefold._blocks.run import Run
 from treefold._blocks.tensors import require_zeros, zeros
 from treefold._blocks.trail import blame, subscript
 from treefold._blocks.types import PY, VOID, TensorType
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
 
 
 class OneOf(Block):
@@ -41,7 +39,7 @@ class OneOf(Block):
         tie(source, *[case._in for case in self._cases.values()])
         tie(*[case._out for case in self._cases.values()], self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         key_of, before = program.closure(self._key), list(map(program.closure, self._before))
         cases = {key: program.closure(case) for key, case in self._cases.items()}
 
@@ -72,7 +70,7 @@ class Optional(Block):
         if not none:
             require_zeros(self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         some, *given = map(program.closure, self._children)
         none = given[0] if given else zeros(self.output_type)
 
@@ -88,6 +86,8 @@ class Optional(Block):
 
 class Branching(Block):
     """A block that waits for a computed value, while the other examples catch up."""
+
+    _branches = True
 
     def _infer(self) -> None:
         self._children[0]._out.set(TensorType((), "bool"))
@@ -106,7 +106,7 @@ class Cond(Branching):
         super()._infer()
         tie(*[x._out for x in self._children[1:]], self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         pred, if_true, if_false = map(program.closure, self._children)
         return lambda run, x: (if_true if run.give(pred(run, x)) else if_false)(run, x)
 
@@ -126,15 +126,15 @@ class While(Branching):
         super()._infer()
         tie(self._in, self._children[1]._out, self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         pred, body = map(program.closure, self._children)
 
         def loop(run: Run, x: Any) -> Any:
             for done in count() if self._limit is None else range(self._limit):
                 if not run.give(pred(run, x)):
                     break
-                if done >= run.recorder.max_calls:  # a loop may make no call at all
-                    raise run.recorder.runaway()
+                if done >= run.recorder.builder.max_calls:  # a loop may make no call at all
+                    raise run.recorder.builder.runaway()
                 x = body(run, x)
             return x
 

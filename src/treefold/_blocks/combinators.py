@@ -3,18 +3,16 @@
 from collections import OrderedDict
 from collections.abc import ItemsView, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treefold._blocks.block import CONVERTERS, Block, Closure, convert_to_block
+from treefold._blocks.block import CONVERTERS, Block, convert_to_block
+from treefold._blocks.compilable import Builder, Closure
 from treefold._blocks.inference import split, tie
 from treefold._blocks.inputs import InputTransform
 from treefold._blocks.run import Run
 from treefold._blocks.selection import GetItem
 from treefold._blocks.trail import blame, subscript
 from treefold._blocks.types import PY, VOID, TupleType
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
 
 
 def pass_on(_: Run, x: Any) -> Any:
@@ -28,7 +26,7 @@ class Identity(Block):
     def _infer(self) -> None:
         tie(self._in, self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         return pass_on
 
 
@@ -38,7 +36,7 @@ class Void(Block):
     def __init__(self, name: str | None = None) -> None:
         super().__init__((), None, VOID, name)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         return lambda run, x: None
 
 
@@ -64,7 +62,7 @@ class _Pipe(Block):
             tie(before._out, after._in)
         tie(self._parts[-1]._out, self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         stages = [(i, program.closure(block)) for i, block in enumerate(self._children)]
 
         def pipe(run: Run, x: Any) -> Any:
@@ -98,7 +96,7 @@ class _AllOf(Block):
         tie(self._in, *[x._in for x in self._children if x.input_type != VOID])
         split(self._out, [x._out for x in self._children])
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         children = [(block, program.closure(block)) for block in self._children]
 
         def all_of(run: Run, x: Any) -> Any:
@@ -166,7 +164,7 @@ class Record(Block):
             raise KeyError(f"{self._title()} has no key {key!r}, only {self._keys}")
         return self._keys.index(key)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         on_python = self.input_type == PY
         keys = self._keys if on_python else self._places()
         children = list(zip(keys, map(program.closure, self._children), strict=True))

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import starmap
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
@@ -95,7 +95,7 @@ class Compiler(BlockModel):
     def root(self) -> Block:
         if "root" not in vars(self.module):
             raise RuntimeError("the compiler has no block yet; call compile first")
-        return self.module.root
+        return cast(Block, self.module.root)
 
     @property
     def is_loom_initialized(self) -> bool:

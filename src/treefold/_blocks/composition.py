@@ -4,18 +4,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treefold._blocks.block import Block, Closure, Source, convert_to_block
+from treefold._blocks.block import Block, Source, convert_to_block
 from treefold._blocks.combinators import Identity
+from treefold._blocks.compilable import Builder, Closure, Compilable
 from treefold._blocks.inference import on_failure, tie, transaction
 from treefold._blocks.run import Run
 from treefold._blocks.trail import blame
 from treefold._blocks.types import PY, VOID, ResultType, TupleType
 from treefold.graph._graph import pushed
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
 
 
 class _Scopes(threading.local):
@@ -81,7 +79,7 @@ class Composition(Block):
             self._sources[b] = sources
             self._children += new
             self._listen(*new)
-        Block._wirings += 1
+        Compilable._wirings += 1
 
     def _order(self, roots: Iterable[Block]) -> Iterator[Block]:
         """These and what they depend on, depth first, with sources before their readers."""
@@ -125,7 +123,7 @@ class Composition(Block):
                     block._in.refuse("nothing, since nothing is wired to it")
                 block._in.set(VOID)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         for block in self._unread():
             if block.output_type != VOID:
                 block._out.refuse("nothing, since nothing reads it")

@@ -7,25 +7,25 @@ import numpy as np
 import torch
 
 import treefold.graph as tf
-from treefold._autobatch.context import context
-from treefold._autobatch.model import apart, autobatch
 from treefold._blocks.batch import BlockModel
-from treefold._blocks.block import Block
+from treefold._blocks.compilable import Compilable
 from treefold._blocks.program import Program, on_tensors
 from treefold._blocks.run import MeasuredRun
 from treefold._blocks.standalone import program_for
 from treefold._blocks.types import PY, VOID
+from treefold._model.model import autobatch
+from treefold._record.recorder import apart, current_recorder
 from treefold.graph._foreign import OwnStore, evaluate_alone, initialise_missing
 from treefold.graph._run import Run
 
 
-def _compiled(block: Block) -> Program:
+def _compiled(block: Compilable) -> Program:
     if block.input_type not in (None, PY, VOID):
         block._in.refuse("a Python object, as the root of a model")
     return program_for(block)
 
 
-def evaluate(block: Block, example: Any, feed_dict: Any, session: Any, tolist: bool) -> Any:
+def evaluate(block: Compilable, example: Any, feed_dict: Any, session: Any, tolist: bool) -> Any:
     session = session or tf.get_default_session()
     with session.graph.as_default() if session else nullcontext():
         program = _compiled(block)
@@ -48,17 +48,18 @@ def evaluate(block: Block, example: Any, feed_dict: Any, session: Any, tolist: b
     return output, {name: convert(None, x) for name, x in result[1].items()}
 
 
-def depth_of(block: Block, example: Any) -> int:
+def depth_of(block: Compilable, example: Any) -> int:
     program = _compiled(block)
 
     def measure(example: Any) -> int:
-        assert context.recorder
-        context.recorder.pins += 1
-        program.apply_to(run := MeasuredRun(context.recorder), example)
+        recorder = current_recorder()
+        assert recorder is not None
+        recorder.builder.pins += 1
+        program.apply_to(run := MeasuredRun(recorder), example)
         return run.depth
 
     if program.branches:  # its depth depends on computed values
         with torch.no_grad():
             return int(autobatch(measure)([example]))
     with apart(), BlockModel(program)._weaver(1) as recorder:
-        return recorder.run(lambda _: measure(example), [0])[1][0]  # type: ignore[no-any-return]
+        return recorder.run(lambda _: measure(example), [0])[0]  # type: ignore[no-any-return]

@@ -3,18 +3,16 @@
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from treefold._blocks.block import Block, Closure
-from treefold._blocks.kernels import Kernel
+from treefold._blocks.block import Block
+from treefold._blocks.compilable import Builder, Closure
+from treefold._blocks.functions import BatchFunction
 from treefold._blocks.run import Run, row_type
 from treefold._blocks.types import PY, TensorType
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
 
 _INDEX = TensorType((), "int64")
 
@@ -26,7 +24,7 @@ class Tensor(Block):
         self._type = TensorType(shape, dtype)
         super().__init__((), PY, self._type, name)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         type, dtype = row_type(self._type), self._type.dtype
         is_float, limits = "float" in dtype, np.iinfo(dtype if "int" in dtype else "uint8")
         plain = None if type.shape or dtype == "bool" else float if is_float else int
@@ -101,7 +99,7 @@ class InputTransform(Block):
         self.py_fn = py_fn
         super().__init__((), PY, PY, name)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         function = self.py_fn
         return lambda _, x: function(x)
 
@@ -118,14 +116,16 @@ class _OneHot(Block):
         """Where the 1 goes. Outside the vector, nowhere."""
         raise NotImplementedError
 
-    def _compile(self, program: "Program") -> Closure:
-        kernel = Kernel(partial(_one_hot, program, self._type), self._type, is_source=True)
-        operation = program.operation((_OneHot, self._type), "OneHot", kernel, _INDEX)
+    def _compile(self, program: Builder) -> Closure:
+        batch_function = BatchFunction(
+            partial(_one_hot, program, self._type), self._type, is_source=True
+        )
+        operation = program.operation((_OneHot, self._type), "OneHot", batch_function, _INDEX)
         index = row_type(_INDEX)
         return lambda run, x: run.call(operation, [run.constant(index, self._index(x))])[0]
 
 
-def _one_hot(program: "Program", result: TensorType, index: torch.Tensor) -> list[torch.Tensor]:
+def _one_hot(program: Builder, result: TensorType, index: torch.Tensor) -> list[torch.Tensor]:
     hot = index[:, None] == torch.arange(result.size, device=index.device)
     return [hot.to(row_type(result, program.floats).dtype)]
 

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from treefold._autobatch import weaving
-from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import apart
-from treefold._autobatch.weave import Weave
 from treefold._blocks.batch import BlockModel
+from treefold._record.recorder import apart
 from treefold._shipping import Shipped
+from treefold._weave.weave import Weave
+from treefold._weave.weaving import weave_together
 
 Labels = dict[str, list[Any]]
 
@@ -32,7 +31,7 @@ class InputMaker:
     """Makes one model's loom inputs."""
 
     def __init__(self, model: BlockModel) -> None:
-        self._model, self._directory = model, Directory(model._function)
+        self._model = model
         program = model.module
         types = [(x.arguments, x.results) for x in program._operations.values()]
         self._likeness = repr((program.root.output_type, program.metrics, types))
@@ -52,8 +51,8 @@ class InputMaker:
                 labels[name] += found
             return output, metrics, {}
 
-        with apart(), self._model._weaver(total, self._directory) as recorder:
-            weave = weaving.bundle(recorder, record, range(start, start + len(examples)))
+        with apart(), self._model._weaver(total) as recorder:
+            weave = weave_together(recorder, record, range(start, start + len(examples)))
         return LoomInput(weave, self._likeness), labels
 
     def unpack(self, fed: Any) -> list[Any]:

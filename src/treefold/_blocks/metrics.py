@@ -1,14 +1,11 @@
 """Collect tensors from anywhere in a model."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treefold._blocks.block import Block, Closure
+from treefold._blocks.block import Block
+from treefold._blocks.compilable import Builder, Closure
 from treefold._blocks.run import Run
 from treefold._blocks.types import PY, VOID, TensorType, TupleType
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
 
 
 class Metric(Block):
@@ -31,7 +28,7 @@ class Metric(Block):
             if not isinstance(tensor, TensorType) or label != PY:
                 self._in.refuse("a tensor, or a tensor and a Python label")
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         name = self.metric_name
 
         def with_label(run: Run, pair: Any) -> None:
@@ -40,18 +37,8 @@ class Metric(Block):
 
         return with_label if self._labelled else lambda run, x: run.metrics[name].append(x)
 
+    def _metric(self) -> tuple[str, bool]:
+        return self.metric_name, self._labelled
+
     def _title(self) -> str:
         return f"Metric({self.metric_name!r})"
-
-
-def metric_types(blocks: Iterable[Block]) -> dict[str, TensorType]:
-    """The type of each metric, by sorted name."""
-    found: dict[str, tuple[TensorType, Metric]] = {}
-    for block in blocks:
-        if isinstance(block, Metric):
-            own = next(block.input_type.terminal_types())
-            first, other = found.setdefault(block.metric_name, (own, block))
-            if first != own:
-                claims = "".join(f"\n  {x._in.claim(own)}" for x in (other, block))
-                raise TypeError(f"one metric has two types:{claims}")
-    return {name: found[name][0] for name in sorted(found)}

@@ -8,18 +8,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from treefold._autobatch.context import context
-from treefold._autobatch.model import apart, autobatch
-from treefold._autobatch.operation import batched
-from treefold._blocks.block import Block, Closure
-from treefold._blocks.choice import Branching
-from treefold._blocks.kernels import Kernel
-from treefold._blocks.metrics import Metric, metric_types
+from treefold._blocks.compilable import Closure, Compilable
+from treefold._blocks.functions import BatchFunction
 from treefold._blocks.run import BlockOperation, MeasuredRun, Run
-from treefold._blocks.settling import settle_types
+from treefold._blocks.settling import metric_types, settle_types
 from treefold._blocks.trail import add_notes
 from treefold._blocks.types import PY, ResultType, TensorType
-from treefold._engine.mode import TRAINING
+from treefold._model.model import autobatch
+from treefold._ops.context import context
+from treefold._ops.operation import batched
+from treefold._record.recorder import apart, current_recorder
+from treefold._torch.mode import TRAINING
 from treefold.graph import _foreign, _run
 from treefold.graph._plan import Plan
 
@@ -37,7 +36,7 @@ class Program(nn.Module):
     not depend on what else was built.
     """
 
-    root: Block
+    root: Compilable
     wirings: int
     metrics: dict[str, TensorType]
     max_depth: int | None
@@ -50,32 +49,37 @@ class Program(nn.Module):
         self._operations: dict[Hashable, BlockOperation] = {}
         self._store = _foreign.OwnStore()
 
-    def build(self, root: Block, input_type: ResultType = PY) -> Self:
+    def build(self, root: Compilable, input_type: ResultType = PY) -> Self:
         with apart():
             blocks = settle_types(root, input_type)
-            vars(self).update(root=root, wirings=Block._wirings, metrics=metric_types(blocks))
-            self.branches = any(isinstance(block, Branching) for block in blocks)
-            self.labelled = any(isinstance(block, Metric) and block._labelled for block in blocks)
+            vars(self).update(root=root, wirings=Compilable._wirings, metrics=metric_types(blocks))
+            self.branches = any(block._branches for block in blocks)
+            self.labelled = any((metric := block._metric()) and metric[1] for block in blocks)
             self._closure  # noqa: B018
-            kernels = [operation.kernel for operation in self._operations.values()]
-            traced = [x.compute for x in kernels if isinstance(x.compute, _foreign.Traced)]
+            batch_functions = [operation.batch_function for operation in self._operations.values()]
+            traced = [x.compute for x in batch_functions if isinstance(x.compute, _foreign.Traced)]
             self.graph_tensors = list(dict.fromkeys(x for each in traced for x in each.outside))
             if len({x.graph for x in self.graph_tensors}) > 1:
                 raise ValueError("the block's layers and tensors belong to different graphs")
             self._plan = Plan(self.graph_tensors, [])
-            self._register(kernels)
+            self._register(batch_functions)
         return self
 
-    def _register(self, kernels: list[Kernel]) -> None:
-        modules = {id(x): x for kernel in kernels for x in kernel.modules}
+    def _register(self, batch_functions: list[BatchFunction]) -> None:
+        modules = {id(x): x for batch_function in batch_functions for x in batch_function.modules}
         self.layers.extend(modules.values())
         seen, self._keys = set(map(id, self.parameters())), {}
-        loose = {id(x): x for kernel in kernels for x in kernel.parameters if id(x) not in seen}
+        loose = {
+            id(x): x
+            for batch_function in batch_functions
+            for x in batch_function.parameters
+            if id(x) not in seen
+        }
         self.loose_parameters = list(loose.values())
-        for kernel in kernels:
-            variables = _foreign.variables_behind(getattr(kernel.compute, "outside", []))
+        for batch_function in batch_functions:
+            variables = _foreign.variables_behind(getattr(batch_function.compute, "outside", []))
             named: list[Any] = [(x.op.name, _foreign.parameter_of(x), x) for x in variables]
-            named += [("parameter", x, None) for x in kernel.parameters]
+            named += [("parameter", x, None) for x in batch_function.parameters]
             for name, weight, variable in named:
                 if id(weight) not in seen and isinstance(weight, nn.Parameter):
                     seen.add(id(weight))
@@ -85,30 +89,30 @@ class Program(nn.Module):
 
     @cached_property
     def _closure(self) -> Closure:
-        self._closures: dict[Block, Closure] = {}
-        self._later: list[tuple[Block, list[Closure]]] = []
+        self._closures: dict[Compilable, Closure] = {}
+        self._later: list[tuple[Compilable, list[Closure]]] = []
         closure = self.closure(self.root)
         for block, place in self._later:
             place.append(self.closure(block))
         del self._closures, self._later
         return closure
 
-    def closure(self, block: Block) -> Closure:
+    def closure(self, block: Compilable) -> Closure:
         if block not in self._closures:
             self._closures[block] = block._compile(self)
         return self._closures[block]
 
-    def later(self, block: Block) -> list[Closure]:
+    def later(self, block: Compilable) -> list[Closure]:
         """A list that will hold the closure of a block, which may be the one being compiled."""
         self._later.append((block, []))
         return self._later[-1][1]
 
     def operation(
-        self, key: Hashable, title: str, kernel: Kernel, input_type: ResultType
+        self, key: Hashable, title: str, batch_function: BatchFunction, input_type: ResultType
     ) -> BlockOperation:
         """The one operation for all blocks with this key. Weaves and reports use its title."""
         if key not in self._operations:
-            self._operations[key] = BlockOperation(self, kernel, input_type)
+            self._operations[key] = BlockOperation(self, batch_function, input_type)
             name = title = title.replace(".", "_")
             while hasattr(self, name):
                 name = f"{title}_{int(name.removeprefix(title)[1:] or 0) + 1}"
@@ -132,13 +136,13 @@ class Program(nn.Module):
         example = inputs[0] if len(inputs) == 1 else inputs
         if type(example) is Tensor and not example.requires_grad:
             example = example.numpy(force=True)[()]  # a tensor would be a key by its identity
-        if not context.recorder:
+        if not (recorder := current_recorder()):
             alone: Recorded = autobatch(self.record, stack=False, max_rows=1)([example])[0]
             return alone
-        context.recorder.pins += 1
+        recorder.builder.pins += 1
         if self.max_depth is None:
-            return self.apply_to(Run(context.recorder), example)
-        recorded = self.apply_to(run := MeasuredRun(context.recorder), example)
+            return self.apply_to(Run(recorder), example)
+        recorded = self.apply_to(run := MeasuredRun(recorder), example)
         if run.depth > self.max_depth:
             raise AssertionError(
                 f"the example needs depth {run.depth}, and max_depth is {self.max_depth}"
@@ -149,21 +153,21 @@ class Program(nn.Module):
         try:
             return self._closure(run, value), dict(run.metrics), dict(run.labels)
         except Exception as error:
-            if error is not run.recorder.evaluation.failure:  # which may be another example's
+            if error is not run.recorder.evaluator.failure:  # which may be another example's
                 add_notes(error, self.root)
             raise
 
     def forward(self, value: Any) -> Any:
         """The block's result for one example; with metrics, that and a list for each."""
-        if not (recorder := context.recorder):
+        if not (recorder := current_recorder()):
             return autobatch(self, stack=False)([value])[0]
         run = Run(recorder)
-        recorder.pins += 1
+        recorder.builder.pins += 1
         try:
             value = on_tensors(self.root.input_type, run.take, value)
             output, metrics, _ = self.apply_to(run, value)
         finally:
-            recorder.pins -= 1
+            recorder.builder.pins -= 1
         output = on_tensors(self.root.output_type, lambda _, x: run.give(x), output)
         lists = {name: list(map(run.give, metrics.get(name, ()))) for name in self.metrics}
         return (output, lists) if lists else output

@@ -1,15 +1,13 @@
 """Blocks that refer to themselves, to any depth."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treefold._autobatch.pausing import fork, is_deep, too_deep
-from treefold._blocks.block import Block, Closure, convert_to_block
+from treefold._blocks.block import Block, convert_to_block
+from treefold._blocks.compilable import Builder, Closure
 from treefold._blocks.inference import IOBase, on_failure, tie, transaction
 from treefold._blocks.run import Run
 from treefold._blocks.trail import blame
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
+from treefold._record.pausing import fork, is_deep, too_deep
 
 _LOOK_EVERY = 8  # levels, at how deep Python's stack is
 
@@ -59,7 +57,7 @@ class _Reference(Block):
                 f"the ForwardDeclaration made at {self._declaration._made_at} was never resolved"
             )
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         target = program.later(self._children[0])
 
         def reference(run: Run, x: Any) -> Any:
@@ -67,8 +65,8 @@ class _Reference(Block):
             try:
                 if nesting % _LOOK_EVERY or not is_deep():
                     return target[0](run, x)
-                if nesting > run.recorder.max_depth:
-                    raise too_deep(run.recorder.max_depth)
+                if nesting > run.recorder.runner.max_depth:
+                    raise too_deep(run.recorder.runner.max_depth)
                 return fork(lambda x: target[0](run, x), [x])[0]  # which goes on in a fresh stack
             except Exception as error:
                 blame(error, self._children[0])

@@ -1,26 +1,25 @@
 """Record one example's calls. Blocks know their types, so values are bare numbers on the tape."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from treefold._autobatch.callee import Callee, OperationSignature, Outcome, OwnFunction
-from treefold._autobatch.pending import Pending, Stored, own, settle
-from treefold._autobatch.recorder import Recorder
-from treefold._autobatch.spec import NO_KEYWORDS
-from treefold._blocks.kernels import Kernel
+from treefold._blocks.functions import BatchFunction
 from treefold._blocks.types import ResultType, TensorType
-from treefold._engine.mode import current_mode
-from treefold._engine.signature import RowType, Slot
+from treefold._ir.outcome import Outcome
+from treefold._ir.signature import RowType, Slot
+from treefold._ir.structure import Container
+from treefold._ir.values import Value, materialise
+from treefold._ops.arguments import NO_KEYWORDS
+from treefold._ops.target import OwnFunction, Target
+from treefold._record.builder import Entry
+from treefold._record.pending import Pending
+from treefold._record.recorder import Recorder
+from treefold._torch.mode import current_mode
 from treefold.graph._foreign import Traced
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
-
-_NO_LISTS: list[int] = []
 
 
 def row_type(found: Any, floats: torch.dtype = torch.float32) -> RowType:
@@ -28,21 +27,38 @@ def row_type(found: Any, floats: torch.dtype = torch.float32) -> RowType:
     return RowType(found.shape, floats if found.dtype == "float32" else getattr(torch, found.dtype))
 
 
-class BlockOperation(OwnFunction):
-    """A kernel as an operation of one program."""
+class Outer(Protocol):
+    def outside(self) -> tuple[Any, Any]:
+        """A run of the graph, and the values in it of the tensors that the model uses."""
 
-    def __init__(self, program: "Program", kernel: Kernel, input_type: ResultType) -> None:
-        self._program, self.kernel, self.only_moves = program, kernel, kernel.is_source
+
+class BlockOperation(OwnFunction):
+    """A batch function as an operation of one model."""
+
+    def __init__(
+        self, program: Outer, batch_function: BatchFunction, input_type: ResultType
+    ) -> None:
+        self._program, self.batch_function, self.only_moves = (
+            program,
+            batch_function,
+            batch_function.is_source,
+        )
         self.arguments, self.results = (
-            tuple(map(row_type, x.terminal_types())) for x in (input_type, kernel.output_type)
+            tuple(map(row_type, x.terminal_types()))
+            for x in (input_type, batch_function.output_type)
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "kernel" in state:  # as of b897a72
+            self.batch_function = vars(self).pop("kernel")
+
     def before_steps(self) -> None:
-        if isinstance(self.kernel.compute, Traced):
+        if isinstance(self.batch_function.compute, Traced):
             self._program.outside()
 
     def __call__(self, *tensors: Any) -> tuple[Tensor, ...]:
-        if isinstance(compute := self.kernel.compute, Traced):
+        if isinstance(compute := self.batch_function.compute, Traced):
             return tuple(compute(*self._program.outside(), *tensors))
         return tuple(compute(*tensors))
 
@@ -51,19 +67,18 @@ class Run:
     """One example on its way through a program."""
 
     def __init__(self, recorder: Recorder) -> None:
-        assert recorder.example is not None
-        self.recorder, self._example, self._mode = recorder, recorder.example, current_mode()
-        self._tape, self._signatures = recorder.tape, recorder.signatures
-        self._add_constant, self._floats = recorder.constants.add_exact, recorder.setting.dtype
+        self.recorder, self._builder, self._mode = recorder, recorder.builder, current_mode()
+        self._entries, self._floats = recorder.signatures.entries, recorder.setting.dtype
+        self._add_constant = recorder.builder.constants.add_exact
         self.nesting = 0
-        self.metrics: dict[str, list[Stored]] = defaultdict(list)
+        self.metrics: dict[str, list[Value]] = defaultdict(list)
         self.labels: dict[str, list[Any]] = defaultdict(list)
         self._made: dict[Any, Any] = {}
 
-    def constant(self, type: RowType, row: Any) -> Stored:
+    def constant(self, type: RowType, row: Any) -> Value:
         if type.dtype is torch.float32 and self._floats is not torch.float32:
             type = RowType(type.shape, self._floats)
-        return Stored(type, self._add_constant(type, row))
+        return Value(type, self._add_constant(type, row))
 
     def once(self, make: Callable[["Run"], Any]) -> Any:
         """A value that is the same throughout the example."""
@@ -71,30 +86,24 @@ class Run:
             self._made[make] = make(self)
         return self._made[make]
 
-    def call(self, operation: BlockOperation, operands: Sequence[Stored]) -> list[Stored]:
+    def call(self, operation: BlockOperation, operands: Sequence[Value]) -> list[Value]:
         key = operation, self._mode, *[x.row_type for x in operands]
         values = [x.value for x in operands]
-        signature = self._signatures.get(key) or self._signature(key, values)
-        return self._record(signature, values, _NO_LISTS)
+        return self._record(self._entries.get(key) or self._entry(key, values), values, ())
 
-    def reduce(self, operation: BlockOperation, members: Sequence[Stored]) -> Stored:
+    def reduce(self, operation: BlockOperation, members: Sequence[Value]) -> Value:
         """Call an operation that takes a `Ragged`, and gives a value of its members' type."""
         type, values, lengths = members[0].row_type, [x.value for x in members], [len(members)]
         if len({x.row_type for x in members}) > 1:
             raise TypeError(f"under autocast, only some of these have become {type.dtype}")
         key = operation, self._mode, type
-        signature = self._signatures.get(key) or self.recorder.signature(
-            key,
-            Callee(operation),
-            (tuple, NO_KEYWORDS, Slot(type, 0)),
-            self._mode,
-            values,
-            lengths,
-            Outcome((tuple, type)),
-        )
-        return self._record(signature, values, lengths)[0]
+        if (entry := self._entries.get(key)) is None:
+            arguments, outcome = (tuple, NO_KEYWORDS, Slot(type, 0)), _giving([type])
+            details = Target(operation), arguments, self._mode, values, lengths, outcome
+            entry = self.recorder.signatures.add(key, *details)
+        return self._record(entry, values, lengths)[0]
 
-    def take(self, wanted: TensorType, x: Any, cast: bool = False) -> Stored:
+    def take(self, wanted: TensorType, x: Any, cast: bool = False) -> Value:
         """A tensor from outside the program, with its gradient."""
         type = row_type(wanted, self._floats)
         if not isinstance(x, Tensor) or x.shape != type.shape:
@@ -104,31 +113,31 @@ class Run:
             x = x.to(type.dtype)
         elif x.dtype is not type.dtype and not (self._mode.autocast and x.is_floating_point()):
             raise TypeError(f"expected a tensor of {wanted}, not one of {x.dtype}")
-        if x.__class__ is Pending and not x.example.recorder.finished:
-            return Stored(x.row_type, own(x).value)
-        return Stored(*self.recorder.constants.add(settle(x)))
+        if x.__class__ is Pending and x.example.source is self.recorder.reader:
+            return Value(x.row_type, self.recorder.reader.own(x).value)
+        return Value(*self._builder.constants.add(materialise(x)))
 
-    def give(self, x: Stored) -> Pending:
-        return self.recorder.pool.take(self._example, x.row_type, x.value)
+    def give(self, x: Value) -> Pending:
+        return self._builder.pending(x.row_type, x.value)
 
-    def _signature(self, key: tuple[Any, ...], values: list[int]) -> OperationSignature:
+    def _entry(self, key: tuple[Any, ...], values: list[int]) -> Entry:
         operation, mode, *types = key
         as_declared = tuple(types) == operation.arguments and self._floats is torch.float32
-        known = Outcome((tuple, *operation.results)) if as_declared and not mode.autocast else None
-        spec = tuple, NO_KEYWORDS, *types
-        return self.recorder.signature(key, Callee(operation), spec, mode, values, [], known)
+        known = _giving(operation.results) if as_declared and not mode.autocast else None
+        arguments = tuple, NO_KEYWORDS, *types
+        return self.recorder.signatures.add(
+            key, Target(operation), arguments, mode, values, (), known
+        )
 
-    def _record(
-        self, signature: OperationSignature, values: list[int], lengths: list[int]
-    ) -> list[Stored]:
-        example, types = self._example, signature.types
-        example.calls += 1
-        if example.calls > self.recorder.max_calls:
-            raise self.recorder.runaway()
-        first = self._tape.add_call(signature.number, example.index, values, lengths, len(types))
+    def _record(self, entry: Entry, values: list[int], lengths: Sequence[int]) -> list[Value]:
+        first, types = self._builder.bind(entry, values, lengths), entry.types
         if len(types) == 1:
-            return [Stored(types[0], first)]
-        return [Stored(type, value) for value, type in enumerate(types, first)]
+            return [Value(types[0], first)]
+        return [Value(type, value) for value, type in enumerate(types, first)]
+
+
+def _giving(types: Iterable[RowType]) -> Outcome:
+    return Outcome(Container(tuple, tuple(map(Slot, types))))
 
 
 class MeasuredRun(Run):
@@ -139,12 +148,12 @@ class MeasuredRun(Run):
         self.depth = 0
         self._depths: dict[int, int] = {}
 
-    def _record(
-        self, signature: OperationSignature, values: list[int], lengths: list[int]
-    ) -> list[Stored]:
-        results = super()._record(signature, values, lengths)
-        operation: Any = signature.callee.function
-        depth = max(self._depths.get(x, 0) for x in values) + (not operation.kernel.is_source)
+    def _record(self, entry: Entry, values: list[int], lengths: Sequence[int]) -> list[Value]:
+        results = super()._record(entry, values, lengths)
+        operation: Any = entry.signature.target.function
+        depth = max(self._depths.get(x, 0) for x in values) + (
+            not operation.batch_function.is_source
+        )
         self._depths.update((x.value, depth) for x in results)
         self.depth = max(self.depth, depth)
         return results

@@ -1,9 +1,10 @@
 """Blocks that pick from, or regroup, what they are given. They compute nothing."""
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from treefold._blocks.block import Block, Closure
+from treefold._blocks.block import Block
+from treefold._blocks.compilable import Builder, Closure
 from treefold._blocks.run import row_type
 from treefold._blocks.types import (
     PY,
@@ -14,9 +15,6 @@ from treefold._blocks.types import (
     TupleType,
     is_finite,
 )
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
 
 
 class GetItem(Block):
@@ -39,7 +37,7 @@ class GetItem(Block):
         else:
             self._in.refuse("a Python object, a tuple or a sequence with an end")
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         key = self.key
         return lambda _, x: x[key]
 
@@ -71,7 +69,7 @@ class Nth(Block):
                 self._in.refuse("a sequence with an end, and a Python integer")
             self._out.set(sequence.element_type)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         return lambda _, pair: operator.getitem(*pair)
 
 
@@ -86,7 +84,7 @@ class Length(Block):
         if found and not (found == PY or isinstance(found, TupleType) or is_finite(found)):
             self._in.refuse("a Python object, a tuple or a sequence with an end")
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         type = row_type(self.output_type)
         return lambda run, x: run.constant(type, len(x))
 
@@ -103,7 +101,7 @@ class Broadcast(Block):
         elif self._out.type:
             self._in.set(self._out.element(endless=True))
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         return lambda _, x: Endless(x)
 
 
@@ -123,7 +121,7 @@ class Zip(Block):
         element = TupleType([getattr(x, "element_type", PY) for x in items])
         self._out.set((BroadcastSequenceType if endless else SequenceType)(element))
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         def zipped(_: Any, sequences: tuple[Any, ...]) -> Any:
             if all(type(x) is Endless for x in sequences):
                 return Endless(tuple(map(next, sequences)))
@@ -147,7 +145,7 @@ class NGrams(Block):
                 self._in.refuse("a sequence")
             self._out.set(type(found)(TupleType([found.element_type] * self.n)))
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         n = self.n
         if not is_finite(self.input_type):
             return lambda _, x: Endless((next(x),) * n)

@@ -1,13 +1,14 @@
 """Blocks that walk over a sequence."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-from treefold._blocks.block import Block, Closure, convert_to_block
+from treefold._blocks.block import Block, convert_to_block
 from treefold._blocks.combinators import Pipe
+from treefold._blocks.compilable import Builder, Closure
+from treefold._blocks.functions import BatchFunction
 from treefold._blocks.inference import tie
-from treefold._blocks.kernels import Kernel
 from treefold._blocks.run import Run
 from treefold._blocks.selection import Zip
 from treefold._blocks.tensors import Zeros, require_zeros, zeros
@@ -20,10 +21,7 @@ from treefold._blocks.types import (
     SequenceType,
     TensorType,
 )
-from treefold._engine.ragged import Ragged
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
+from treefold._ir.ragged import Ragged
 
 
 def _blame_element(error: Exception, walker: Block, index: int) -> None:
@@ -64,7 +62,7 @@ class Map(Block):
         if element := self.element_block._out.type:
             self._out.set((BroadcastSequenceType if endless else SequenceType)(element))
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         each = program.closure(self.element_block)
         endless = type(self.output_type) is not SequenceType
 
@@ -110,7 +108,7 @@ class Fold(Block):
         if element and self._out.type:
             combine._in.set((self._out.type, element), self._in.origin)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         combine, start = map(program.closure, self._children)
 
         def fold(run: Run, x: Any) -> Any:
@@ -177,7 +175,7 @@ class RNN(Block):
                 cell._out.refuse(f"an output and a state of {states[0]}")
             self._out.set((SequenceType(output), state))
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         cell, *start = map(program.closure, self._children)
 
         def rnn(run: Run, x: Any) -> Any:
@@ -216,7 +214,7 @@ class Reduce(Block):
         if not default:
             require_zeros(self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         combine, *given = map(program.closure, self._children)
         default = given[0] if given else zeros(self.output_type)
 
@@ -249,10 +247,10 @@ class _Reduction(Block):
             ):
                 self._out.refuse(f"a tensor of {wanted or 'number'}s")
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         found, empty = self.output_type, zeros(self.output_type)
-        kernel = Kernel(self._reduce, found)
-        operation = program.operation((self._method, found), self._title(), kernel, found)
+        batch_function = BatchFunction(self._reduce, found)
+        operation = program.operation((self._method, found), self._title(), batch_function, found)
 
         def reduce(run: Run, x: Any) -> Any:
             if len(x) > 1:

@@ -1,26 +1,28 @@
 """Finish a model's types, with what only running its functions can tell."""
 
-from treefold._blocks.block import Block, walk
+from collections.abc import Iterable
+
+from treefold._blocks.compilable import Compilable, walk
 from treefold._blocks.inference import transaction
-from treefold._blocks.types import VOID, ResultType
+from treefold._blocks.types import VOID, ResultType, TensorType
 
 
-def settle_types(root: Block, input_type: ResultType) -> list[Block]:
+def settle_types(root: Compilable, input_type: ResultType) -> list[Compilable]:
     """Give every block both its types, and return them all."""
-    blocks, kernels = list(walk(root)), {}  # type: ignore[var-annotated]
+    blocks, batch_functions = list(walk(root)), {}  # type: ignore[var-annotated]
     with transaction():
         for block in blocks:
             block._prepare()
         if root.input_type != VOID:
             root.set_input_type(input_type)
 
-        def unknown() -> list[Block]:
+        def unknown() -> list[Compilable]:
             return [block for block in blocks if not (block._in.type and block._out.type)]
 
         before = None
         while before != (before := len(unknown())):
             for block in blocks:
-                block._resolve(kernels)
+                block._resolve(batch_functions)
             for block in unknown() if before == len(unknown()) else ():
                 block._assume()
         if missing := unknown():
@@ -32,3 +34,16 @@ def settle_types(root: Block, input_type: ResultType) -> list[Block]:
                 "or the arguments of a ForwardDeclaration."
             )
     return blocks
+
+
+def metric_types(blocks: Iterable[Compilable]) -> dict[str, TensorType]:
+    """The type of each metric, by sorted name."""
+    found: dict[str, tuple[TensorType, Compilable]] = {}
+    for block in blocks:
+        if metric := block._metric():
+            own = next(block.input_type.terminal_types())
+            first, other = found.setdefault(metric[0], (own, block))
+            if first != own:
+                claims = "".join(f"\n  {x._in.claim(own)}" for x in (other, block))
+                raise TypeError(f"one metric has two types:{claims}")
+    return {name: found[name][0] for name in sorted(found)}

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 import treefold.graph as tf
-from treefold._autobatch.callee import identity
-from treefold._autobatch.operation import Operation
-from treefold._blocks.block import CONVERTERS, Block, Closure
+from treefold._blocks.block import CONVERTERS, Block
+from treefold._blocks.compilable import Builder, Closure
+from treefold._blocks.functions import BatchFunction, named_by, try_function
 from treefold._blocks.inference import IOBase, Port, tie
-from treefold._blocks.kernels import Kernel, find_kernel
 from treefold._blocks.run import BlockOperation, Run, row_type
 from treefold._blocks.types import (
     VOID,
@@ -27,10 +26,9 @@ from treefold._blocks.types import (
     holds_only_tensors,
     parts_of,
 )
+from treefold._ops.operation import Operation
+from treefold._ops.target import identity, unmarked
 from treefold.graph._foreign import Traced
-
-if TYPE_CHECKING:
-    from treefold._blocks.program import Program
 
 _ANY = TensorType((), "int64")
 _TENSORS = tf.Tensor | tf.Variable | np.ndarray | torch.Tensor
@@ -38,7 +36,7 @@ _TENSORS = tf.Tensor | tf.Variable | np.ndarray | torch.Tensor
 
 def calling(operation: BlockOperation, input_type: ResultType) -> Closure:
     """A closure that records a call, taking tuples apart and putting them together again."""
-    flatten, rebuild = _flattener(input_type), _rebuilder(operation.kernel.output_type)
+    flatten, rebuild = _flattener(input_type), _rebuilder(operation.batch_function.output_type)
     return lambda run, x: rebuild(run.call(operation, flatten(x)))
 
 
@@ -73,9 +71,9 @@ class Function(Block):
     ) -> None:
         if not callable(tf_fn) or isinstance(tf_fn, Block):
             raise TypeError(f"Function needs a function, module or layer, not {tf_fn!r:.60}")
-        self.tf_fn = tf_fn.callee.function if isinstance(tf_fn, Operation) else tf_fn
+        self.tf_fn = unmarked(tf_fn)
         self._infers, self._layer = infer_output_type, tf_fn if isinstance(tf_fn, IOBase) else None
-        self._kernel: Kernel | None = None
+        self._batch_function: BatchFunction | None = None
         super().__init__(name=name)
         self._listen(*[self._layer] if self._layer else [])
 
@@ -91,30 +89,37 @@ class Function(Block):
         if self._layer:
             self._layer._assume()
 
-    def _resolve(self, kernels: dict[Any, Any]) -> None:
+    def _resolve(self, batch_functions: dict[Any, Any]) -> None:
         if not self.input_type or not (self._infers or self._out.type):
             return
         key = identity(self.tf_fn), self.input_type
-        if self._kernel is None or self._kernel_input != self.input_type:
+        if self._batch_function is None or self._batch_input != self.input_type:
             declared = None if self._infers else self._out.type
             try:
-                self._kernel = kernels.get(key) or find_kernel(
+                self._batch_function = batch_functions.get(key) or try_function(
                     self.tf_fn, self.input_type, declared
                 )
             except Exception as error:
                 error.add_note(f"  block:     {self._in.claim(self.input_type)}")
                 raise
-            self._kernel_input: ResultType = self.input_type
+            self._batch_input: ResultType = self.input_type
         # A function that makes variables makes its own for each block, unless it is a layer.
-        if self._layer or not getattr(self._kernel.compute, "made_variables", False):
-            self._kernel = kernels.setdefault(key, self._kernel)
+        if self._layer or not getattr(self._batch_function.compute, "made_variables", False):
+            self._batch_function = batch_functions.setdefault(key, self._batch_function)
         result = Port(self, "returns")
-        self._out.set(self._kernel.output_type, None if self._out.type is None else result)
+        self._out.set(self._batch_function.output_type, None if self._out.type is None else result)
 
-    def _compile(self, program: "Program") -> Closure:
-        assert self._kernel is not None
-        operation = program.operation(self._kernel, self._label(), self._kernel, self.input_type)
+    def _compile(self, program: Builder) -> Closure:
+        assert self._batch_function is not None
+        operation = program.operation(
+            self._batch_function, self._label(), self._batch_function, self.input_type
+        )
         return calling(operation, self.input_type)
+
+    def _named_weights(self) -> list[BatchFunction] | None:
+        if isinstance(self.tf_fn, IOBase):
+            return None
+        return [BatchFunction(len, VOID, *named_by(self.tf_fn))]  # type: ignore[arg-type]
 
     def _label(self) -> str:
         if self._layer:
@@ -154,10 +159,12 @@ class Concat(Block):
             self._in.refuse(f"tensors that differ only along axis {axis}")
         self._out.set(TensorType(shapes[0], items[0].dtype))
 
-    def _compile(self, program: "Program") -> Closure:
-        kernel = Kernel(partial(_concat, self._axis + (self._axis >= 0)), self.output_type)
+    def _compile(self, program: Builder) -> Closure:
+        batch_function = BatchFunction(
+            partial(_concat, self._axis + (self._axis >= 0)), self.output_type
+        )
         key = Concat, self._axis, self.input_type
-        operation = program.operation(key, self._title(), kernel, self.input_type)
+        operation = program.operation(key, self._title(), batch_function, self.input_type)
         return calling(operation, self.input_type)
 
 
@@ -174,26 +181,34 @@ class FromTensor(Block):
         if not (shape := tf.TensorShape(tensor.shape)).is_fully_defined():
             raise TypeError(f"FromTensor needs a known shape, and {tensor!r} has none")
         self.tensor = tensor.copy() if isinstance(tensor, np.ndarray) else tensor
-        self._kernel: Kernel | None = None
+        self._batch_function: BatchFunction | None = None
         super().__init__((), VOID, TensorType(shape.as_list(), tensor.dtype), name)
 
-    def _resolve(self, kernels: dict[Any, Any]) -> None:
+    def _resolve(self, batch_functions: dict[Any, Any]) -> None:
         x = self.tensor
-        if self._kernel or isinstance(x, np.ndarray):
+        if self._batch_function or isinstance(x, np.ndarray):
             return
         if isinstance(x, torch.Tensor):
             learned = [x] if isinstance(x, nn.Parameter) else []
-            self._kernel = Kernel(partial(_for_each, x), self.output_type, [], learned, True)
+            self._batch_function = BatchFunction(
+                partial(_for_each, x), self.output_type, [], learned, True
+            )
             return
         with x.graph.as_default():
             traced = Traced(lambda rows: _graph_for_each(x, *rows), [(tf.int64, (None,))])
-        self._kernel = Kernel(traced, self.output_type, is_source=True)
+        self._batch_function = BatchFunction(traced, self.output_type, is_source=True)
 
-    def _compile(self, program: "Program") -> Closure:
-        if not self._kernel:
+    def _named_weights(self) -> list[BatchFunction]:
+        self._resolve({})
+        return [self._batch_function] if self._batch_function else []
+
+    def _compile(self, program: Builder) -> Closure:
+        if not self._batch_function:
             type, array = row_type(self.output_type), self.tensor
             return once(lambda run: run.constant(type, array))
-        operation = program.operation(self._kernel, self._title(), self._kernel, _ANY)
+        operation = program.operation(
+            self._batch_function, self._title(), self._batch_function, _ANY
+        )
         type = row_type(_ANY)
         return once(lambda run: run.call(operation, [run.constant(type, 0)])[0])
 
@@ -219,7 +234,7 @@ class Zeros(Block):
     def _infer(self) -> None:
         require_zeros(self._out)
 
-    def _compile(self, program: "Program") -> Closure:
+    def _compile(self, program: Builder) -> Closure:
         return zeros(self.output_type)
 
 

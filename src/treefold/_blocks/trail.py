@@ -6,19 +6,19 @@ Each block that an exception passes adds to its trail, so an example that is fin
 import json
 from typing import Any
 
-from treefold._blocks.block import Block
+from treefold._blocks.inference import IOBase
 
 _MAX_SHOWN = 16
 
 
 class _Trail:
-    def __init__(self, culprit: Block) -> None:
+    def __init__(self, culprit: IOBase) -> None:
         self.culprit = culprit
         self.path: list[str] = []
         self.blocks: list[str] = []
 
 
-def _trail(error: Exception, culprit: Block) -> _Trail:
+def _trail(error: Exception, culprit: IOBase) -> _Trail:
     trail: _Trail = vars(error).get("_trail") or vars(error).setdefault("_trail", _Trail(culprit))
     return trail
 
@@ -27,14 +27,14 @@ def subscript(key: Any) -> str:
     return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key):.40}]"
 
 
-def blame(error: Exception, culprit: Block, through: str = "", path: str = "") -> None:
+def blame(error: Exception, culprit: IOBase, through: str = "", path: str = "") -> None:
     """Note that the error came out of a block that was reached in this way."""
     trail = _trail(error, culprit)
     trail.path += [path] * bool(path)
     trail.blocks += [through] * bool(through)
 
 
-def add_notes(error: Exception, root: Block) -> None:
+def add_notes(error: Exception, root: IOBase) -> None:
     """Turn the trail into notes, which come before any advice."""
     trail = _trail(error, root)
     del vars(error)["_trail"]

@@ -11,22 +11,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from treefold._engine.blame import profiled
-from treefold._engine.compare import close
-from treefold._engine.executor import Stretch
-from treefold._engine.rehearsal import RandomState, plain_saving, rehearse
-from treefold._engine.signature import Batch, Signature
-from treefold._fuse.stretch import KernelFailed, feeding_of, run_stretch
+from treefold._fuse.segment import KernelFailed, feeding_of, run_segment
 from treefold._fuse.watch import Branch, Replay, Unfusable, Unknown, Watch
+from treefold._ir.signature import Batch, Signature
+from treefold._run.blame import profiled
+from treefold._run.executor import Segment
+from treefold._torch.compare import close
+from treefold._torch.dry_run import dry_run, plain_saving
+from treefold._torch.random_state import RandomState
 
 if TYPE_CHECKING:
     from treefold._fuse.kernels import Compiled
 
-_MAX_PROGRAMS, _MAX_OPERATIONS = 8, 1024
+_MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
 _CPU = torch.device("cpu")
 _lock = threading.RLock()
 _compiled: dict[Hashable, "Compiled"] = {}
-"""By program, so that copies of a model share their kernels."""
+"""By variant, so that copies of a model share their kernels."""
 
 
 class _BadSample(Exception):
@@ -37,7 +38,7 @@ class _BadSample(Exception):
 class _Operation:
     sample: Batch
     alike: tuple[int, ...]
-    programs: Branch = field(default_factory=Branch)
+    variants: Branch = field(default_factory=Branch)
     count: int = 0
     refused: bool = False
 
@@ -52,22 +53,22 @@ class Fuser:
     def __reduce__(self) -> tuple[Any, ...]:
         return Fuser, ()
 
-    def __call__(self, stretch: Stretch, default: Callable[[Stretch], None]) -> None:
+    def __call__(self, segment: Segment, default: Callable[[Segment], None]) -> None:
         """Run like steps through compiled kernels, or else by the `default` path."""
-        signature = stretch.signature
-        if (plain := signature.plain()) is None:
-            return default(stretch)
-        alike = _alike(stretch)
-        key = plain[0], alike, signature.arguments, signature.mode, torch.get_num_threads()
+        signature = segment.signature
+        if (traceable := signature.traceable()) is None:
+            return default(segment)
+        alike = _alike(segment)
+        key = traceable.key, alike, signature.arguments, signature.mode, torch.get_num_threads()
         if key not in self._operations:
             if len(self._operations) >= _MAX_OPERATIONS:
                 self._operations.clear()
-            self._operations[key] = _Operation(stretch.sample(), alike)
+            self._operations[key] = _Operation(segment.sample(), alike)
         if (operation := self._operations[key]).refused:
-            return default(stretch)
-        kernels, reason, feeding = None, None, feeding_of(stretch)
+            return default(segment)
+        kernels, reason, feeding = None, None, feeding_of(segment)
         try:
-            compiled, weights = _find(operation, signature, plain[1])
+            compiled, weights = _find(operation, signature, traceable.run)
             if compiled.worth_fusing:
                 with _lock:
                     kernels = compiled.kernels(tuple(not bits for bits in feeding.fed_by))
@@ -80,10 +81,12 @@ class Fuser:
         try:
             if kernels:
                 with profiled(signature):
-                    return run_stretch(kernels, stretch, weights, feeding)
+                    return run_segment(kernels, segment, weights, feeding)
         except KernelFailed as error:
+            # The rows of the finished steps' arguments may have been used again.
+            segment = segment._replace(steps=segment.steps[error.done :])
             reason = f"its kernel raised {error.__cause__!r:.200}"
-        default(stretch)  # which raises if an example is to blame, and names it
+        default(segment)  # which raises if an example is to blame, and names it
         if reason:
             operation.refused = True
             self.warn(f"{signature.name} is not fused, since {reason}")
@@ -97,7 +100,7 @@ class Fuser:
 def _find(
     operation: _Operation, signature: Signature, function: Callable[[Batch], Any]
 ) -> tuple["Compiled", Sequence[Tensor]]:
-    """The program that the operation is now, and the weights that it uses."""
+    """The compiled form of what the operation does now, and the weights that it uses."""
     sample = operation.sample
     if signature.mode.autocast or not sample.tensors[0].is_cpu:
         raise Unfusable("it runs under autocast, or not on the CPU")
@@ -105,7 +108,7 @@ def _find(
         if learn:
             _learn(operation, signature, function)
         with suppress(Unknown):
-            with Replay([*sample.tensors, *sample.offsets], operation.programs) as replay:
+            with Replay([*sample.tensors, *sample.offsets], operation.variants) as replay:
                 results = function(sample)
             replay.finish(results)
             return replay.branch.compiled, replay.weights
@@ -114,10 +117,10 @@ def _find(
 
 def _learn(operation: _Operation, signature: Signature, function: Callable[[Batch], Any]) -> None:
     operation.count += 1
-    if operation.count > _MAX_PROGRAMS:
+    if operation.count > _MAX_VARIANTS:
         raise Unfusable("a number or flag that it reads keeps changing")
-    with _lock, rehearse(_CPU):
-        with rehearse(_CPU):  # so that the trace can make the same random draws
+    with _lock, dry_run(_CPU):
+        with dry_run(_CPU):  # so that the trace can make the same random draws
             watch = _vet(function, operation.sample, signature)
         types = signature.arguments, signature.results, signature.mode, torch.get_num_threads()
         if (key := (*types, operation.alike, *watch.calls)) not in _compiled:
@@ -130,15 +133,15 @@ def _learn(operation: _Operation, signature: Signature, function: Callable[[Batc
             if not all(map(partial(close, through=watch.weights), traced, watch.outcome)):
                 raise Unfusable("its trace gives other values than it does")
             _compiled[key] = compiled
-    watch.add_to(operation.programs).compiled = _compiled[key]
+    watch.add_to(operation.variants).compiled = _compiled[key]
 
 
-def _alike(stretch: Stretch) -> tuple[int, ...]:
+def _alike(segment: Segment) -> tuple[int, ...]:
     """For each list, the first with as many members in every step, as children's `h` and `c`."""
-    sizes: list[Any] = [None] * stretch.signature.lists
-    for place, slot in enumerate(stretch.signature.arguments):
+    sizes: list[Any] = [None] * segment.signature.lists
+    for place, slot in enumerate(segment.signature.arguments):
         if slot.list_index >= 0:
-            parts = [step.reads[place].indices for step in stretch.steps]
+            parts = [step.reads[place].indices for step in segment.steps]
             sizes[slot.list_index] = [part.stop - part.start for part in parts]
     return tuple(map(sizes.index, sizes))
 
@@ -146,7 +149,7 @@ def _alike(stretch: Stretch) -> tuple[int, ...]:
 def _vet(function: Callable[[Batch], Any], sample: Batch, signature: Signature) -> Watch:
     """Watch an operation in ways that show what a trace would miss."""
     try:
-        with rehearse(_CPU):
+        with dry_run(_CPU):
             before = RandomState.capture(_CPU)
             function(sample)  # which fills any cache that it has
             after = RandomState.capture(_CPU)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
-from treefold._fuse.program import Program, ancestors, counts_rows, is_cheap, is_costly, shape
+from treefold._fuse.analysis import Analysis, ancestors, counts_rows, is_cheap, is_costly, shape
 from treefold._fuse.tracing import aten
 
 
@@ -29,37 +29,37 @@ class Tail(NamedTuple):
     """What the steps give it."""
 
 
-def find_head(program: Program, ready: Sequence[bool]) -> Head:
+def find_head(analysis: Analysis, ready: Sequence[bool]) -> Head:
     """`ready` tells for each argument whether all its values are there before the first step."""
-    arguments = program.joint.inputs[2]
+    arguments = analysis.joint.inputs[2]
     given = {x for x, is_ready in zip(arguments, ready, strict=True) if is_ready}
     nodes: set[Node] = set()
-    for layer in filter(program.is_layer, program.forward & program.by_row):
+    for layer in filter(analysis.is_layer, analysis.forward & analysis.by_row):
         needed = ancestors([layer])
-        if all(_has_rows(program, x) for x in needed & given) and all(
-            _keeps_rows_apart(program, x) for x in needed - given
+        if all(_has_rows(analysis, x) for x in needed & given) and all(
+            _keeps_rows_apart(analysis, x) for x in needed - given
         ):
             nodes |= needed
-    costly = program.in_order(set(filter(is_costly, nodes & program.by_row)))
+    costly = analysis.in_order(set(filter(is_costly, nodes & analysis.by_row)))
     return Head(tuple(i for i, x in enumerate(arguments) if x in nodes), tuple(costly))
 
 
-def find_tail(program: Program, head: Head, wanted: Iterable[Sequence[Node]]) -> Tail:
+def find_tail(analysis: Analysis, head: Head, wanted: Iterable[Sequence[Node]]) -> Tail:
     """Of the gradients `wanted`, those in one sequence must be made together."""
     if not head.nodes:
         return Tail()
-    urgent = ancestors(x for i, x in enumerate(program.joint.gradients) if i not in head.arguments)
-    layers = [x for x in program.nodes if program.tangents[x] and program.is_layer(x)]
-    late = program.descendants(x for x in layers if x not in urgent and _has_rows(program, x))
+    urgent = ancestors(x for i, x in enumerate(analysis.joint.gradients) if i not in head.arguments)
+    layers = [x for x in analysis.nodes if analysis.tangents[x] and analysis.is_layer(x)]
+    late = analysis.descendants(x for x in layers if x not in urgent and _has_rows(analysis, x))
     nodes = frozenset(x for together in wanted if not late.isdisjoint(together) for x in together)
 
     def is_given(node: Node) -> bool:
-        return node not in late and _has_rows(program, node)
+        return node not in late and _has_rows(analysis, node)
 
     needed = ancestors(nodes, is_given)
     needs = set(filter(is_given, needed))
-    if all(_keeps_rows_apart(program, x) or _adds_rows_up(program, x) for x in needed - needs):
-        return Tail(nodes, tuple(program.in_order(needs)))
+    if all(_keeps_rows_apart(analysis, x) or _adds_rows_up(analysis, x) for x in needed - needs):
+        return Tail(nodes, tuple(analysis.in_order(needs)))
     return Tail()
 
 
@@ -67,30 +67,30 @@ def _is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), Tensor)
 
 
-def _has_rows(program: Program, node: Node) -> bool:
+def _has_rows(analysis: Analysis, node: Node) -> bool:
     """Whether it has a row per call, of a fixed shape."""
     if not _is_tensor(node) or shape(node)[:1] != (None,) or None in shape(node)[1:]:
         return False
-    return bool(node.meta["val"].shape[0].node.expr == program.joint.sizes[-1].node.expr)
+    return bool(node.meta["val"].shape[0].node.expr == analysis.joint.sizes[-1].node.expr)
 
 
-def _keeps_rows_apart(program: Program, node: Node) -> bool:
-    rows = program.joint.inputs[0][-1]
-    if node not in program.by_row:
+def _keeps_rows_apart(analysis: Analysis, node: Node) -> bool:
+    rows = analysis.joint.inputs[0][-1]
+    if node not in analysis.by_row:
         # A random draw, such as dropout on a weight, is made anew for each step.
         return node.op != "call_function" or is_cheap(node)
     if node is rows:
         return True
     sized = getattr(node.target, "is_view", False) or node.target is aten.full.default
-    inputs = program.by_row.intersection(node.all_input_nodes) - ({rows} if sized else set())
-    simple = is_cheap(node) or program.is_layer(node) or node.target is aten.embedding.default
-    return simple and all(_has_rows(program, x) for x in (node, *inputs))
+    inputs = analysis.by_row.intersection(node.all_input_nodes) - ({rows} if sized else set())
+    simple = is_cheap(node) or analysis.is_layer(node) or node.target is aten.embedding.default
+    return simple and all(_has_rows(analysis, x) for x in (node, *inputs))
 
 
-def _adds_rows_up(program: Program, node: Node) -> bool:
+def _adds_rows_up(analysis: Analysis, node: Node) -> bool:
     """Whether it is on the way from the rows to a weight's gradient, which is their sum."""
-    if node.op != "call_function" or _has_rows(program, node) or counts_rows(node):
+    if node.op != "call_function" or _has_rows(analysis, node) or counts_rows(node):
         return False
-    inputs = program.by_row.intersection(node.all_input_nodes)
-    linear = bool(program.tangents[node]) or getattr(node.target, "is_view", False)
+    inputs = analysis.by_row.intersection(node.all_input_nodes)
+    linear = bool(analysis.tangents[node]) or getattr(node.target, "is_view", False)
     return linear and all(map(_is_tensor, (node, *inputs)))

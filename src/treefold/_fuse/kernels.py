@@ -1,4 +1,4 @@
-"""Cut a program into a forward and a backward kernel, with the gathers and scatters in them.
+"""Cut a joint graph into a forward and a backward kernel, with the gathers and scatters in them.
 
 Both take a flat list: sizes, weights, buffers and their lengths, each argument's rows in its
 buffer, offsets, and a tensor per result, followed by what is their own.
@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from treefold._engine.signature import Batch, RowType
+from treefold._fuse.analysis import Analysis, Part
 from treefold._fuse.hoisting import Head, find_head, find_tail
-from treefold._fuse.program import Part, Program
 from treefold._fuse.terms import Term
 from treefold._fuse.tracing import Joint, aten, regroup
+from treefold._ir.signature import Batch, RowType
 
 Kernel = Callable[[list[Any]], Sequence[Tensor]]
 
 
 class Backward(NamedTuple):
     kernel: Kernel
-    """Also takes the saved tensors, the twins and their lengths. Adds to the twins, and returns
-    the tensors for `terms` and then those for the tail."""
+    """Also takes the saved tensors, the gradient buffers and their lengths. Adds to those, and
+    returns the tensors for `terms` and then those for the tail."""
     types: list[RowType]
-    """Those of the twins."""
+    """Those of the gradient buffers."""
     terms: list[Term]
     reaches: list[int]
     """The arguments that get a gradient, from the kernel or the tail."""
@@ -45,32 +45,32 @@ class Compiled:
     """An operation's kernels, for each way in which its steps have fed one another."""
 
     def __init__(self, joint: Joint) -> None:
-        self._program = Program(joint)
+        self._analysis = Analysis(joint)
         self._heads: dict[tuple[bool, ...], Head] = {}
         self._kernels: dict[Head, Kernels] = {}
-        self.worth_fusing = self._program.worth_fusing
+        self.worth_fusing = self._analysis.worth_fusing
 
     def interpret(self, batch: Batch, weights: Sequence[Tensor]) -> list[Tensor]:
         """The results of the trace itself, to compare with the operation's."""
-        joint = self._program.joint
+        joint = self._analysis.joint
         sizes = [*(int(x[-1]) for x in batch.offsets), batch.rows]
         known = joint.bind(sizes, weights, batch.tensors, batch.offsets)
         with torch.no_grad():
-            return self._program.evaluate(joint.results, known)
+            return self._analysis.evaluate(joint.results, known)
 
     def kernels(self, ready: tuple[bool, ...]) -> "Kernels":
         """`ready` tells which arguments have all their values before the first step."""
         if ready not in self._heads:
-            self._heads[ready] = Head() if all(ready) else find_head(self._program, ready)
+            self._heads[ready] = Head() if all(ready) else find_head(self._analysis, ready)
         if (head := self._heads[ready]) not in self._kernels:
-            self._kernels[head] = Kernels(self._program, head)
+            self._kernels[head] = Kernels(self._analysis, head)
         return self._kernels[head]
 
 
 class Kernels:
-    def __init__(self, program: Program, head: Head) -> None:
-        self.program, self.head, self._joint = program, head, program.joint
-        self._arguments, self._results = program.joint.argument_slots, program.joint.result_slots
+    def __init__(self, analysis: Analysis, head: Head) -> None:
+        self.analysis, self.head, self._joint = analysis, head, analysis.joint
+        self._arguments, self._results = analysis.joint.argument_slots, analysis.joint.result_slots
         self.types = list(dict.fromkeys(slot.type for slot in self._arguments))
         """Those of the buffers that it reads."""
         self.forward = self._compile_forward()
@@ -81,7 +81,7 @@ class Kernels:
         """It runs once for many steps, so it is not compiled."""
         nodes = [self._joint.inputs[2][place] for place in self.head.arguments]
         known = self._known_outside(weights, nodes, arguments)
-        return [x.contiguous() for x in self.program.evaluate(self.head.nodes, known)]
+        return [x.contiguous() for x in self.analysis.evaluate(self.head.nodes, known)]
 
     def backward(self, live: int, tracked: tuple[bool, ...]) -> Backward:
         """The kernel for when the results in `live` have gradients."""
@@ -90,12 +90,12 @@ class Kernels:
         return self._backwards[live, tracked]
 
     def _compile_forward(self) -> Kernel:
-        program, results = self.program, self._joint.results
+        analysis, results = self.analysis, self._joint.results
 
         def forward(*groups: Any) -> list[Tensor]:
             *common, places, hoisted = groups
             known = self._known(*common) | dict(zip(self.head.nodes, hoisted, strict=True))
-            values = program.evaluate(results + program.saved, known)
+            values = analysis.evaluate(results + analysis.saved, known)
             for place, x in zip(places, values, strict=False):
                 place.copy_(x)
             return [x.contiguous() for x in values[len(results) :]]
@@ -103,11 +103,11 @@ class Kernels:
         return self._compile(forward, [*self._common_inputs(), self._like(self.head.nodes)])
 
     def _compile_backward(self, live: int, tracked: tuple[bool, ...]) -> Backward:
-        program, gradients = self.program, self._joint.gradients
-        reaches = [i for i, x in enumerate(gradients) if tracked[i] and program.is_live(x, live)]
-        parts = program.parts(live)
+        analysis, gradients = self.analysis, self._joint.gradients
+        reaches = [i for i, x in enumerate(gradients) if tracked[i] and analysis.is_live(x, live)]
+        parts = analysis.parts(live)
         wanted = [[gradients[i]] for i in reaches] + [nodes for _, nodes in parts]
-        tail = find_tail(program, self.head, wanted)
+        tail = find_tail(analysis, self.head, wanted)
         late = [i for i in reaches if i in self.head.arguments and gradients[i] in tail.nodes]
         late_parts = [part for part in parts if tail.nodes.issuperset(part[1])]
         scattered = [i for i in reaches if i not in late]
@@ -115,20 +115,20 @@ class Kernels:
         types = list(dict.fromkeys(self._arguments[i].type for i in scattered))
 
         def backward(*groups: Any) -> list[Tensor]:
-            *common, tangents, saved, twins, _ = groups
+            *common, tangents, saved, gradient_buffers, _ = groups
             known = self._known(*common)
-            known.update(zip(self._joint.inputs[4] + program.saved, tangents + saved, strict=True))
+            known.update(zip(self._joint.inputs[4] + analysis.saved, tangents + saved, strict=True))
             found = self._gradients(scattered, parts, tail.needs, known, live)
             for i, gradient in zip(scattered, found, strict=False):
-                twin = twins[types.index(self._arguments[i].type)]
-                twin.index_put_((common[4][i],), gradient, accumulate=True)
+                gradient_buffer = gradient_buffers[types.index(self._arguments[i].type)]
+                gradient_buffer.index_put_((common[4][i],), gradient, accumulate=True)
             return found[len(scattered) :]
 
         def run_tail(weights: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor]:
             known = self._known_outside(weights, tail.needs, given)
             return self._gradients(late, late_parts, (), known, live)
 
-        groups = [*self._common_inputs(), self._like(program.saved), *self._buffers(types)]
+        groups = [*self._common_inputs(), self._like(analysis.saved), *self._buffers(types)]
         try:
             kernel = self._compile(backward, groups)
         except Exception as error:  # and it is too late for the default path
@@ -158,7 +158,7 @@ class Kernels:
         for term, own in parts:
             transposed.update([len(nodes)] if term.kind == "product" else [])
             nodes += own
-        values = self.program.evaluate([*nodes, *others], known, live)
+        values = self.analysis.evaluate([*nodes, *others], known, live)
         return [x.t() if place in transposed else x for place, x in enumerate(values)]
 
     def _common_inputs(self) -> list[list[Any]]:

@@ -1,11 +1,11 @@
-"""Add up the weights' gradients over a stretch, from what its backward kernels return."""
+"""Add up the weights' gradients over a segment, from what its backward kernels return."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from treefold._engine.weights import Lookups, Products
+from treefold._run.weights import Lookups, Products
 
 
 class Term(NamedTuple):

@@ -1,8 +1,6 @@
 """Trace an operation and its backward into one graph, with a symbolic number of rows."""
 
-import builtins
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -23,12 +21,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from treefold._engine.ragged import Ragged
-from treefold._engine.signature import Batch, RowType, Signature, Slot
 from treefold._fuse.watch import Unfusable
+from treefold._ir.signature import Batch, RowType, Signature, Slot
 
 aten = torch.ops.aten
 _OPTIONS = {"size_asserts": False, "alignment_asserts": False, "fallback_random": True}
+_STAND_INS = 1_000_003, 50_026  # one odd and one even
 # Compiled indexing would wrap a negative index around, or abort the process on a large one.
 _LEFT_TO_TORCH = {
     aten.embedding.default,
@@ -132,7 +130,8 @@ class Joint:
 
         def joint(*flat: Any) -> list[Any]:
             sizes, swap.weights, arguments, offsets, tangents = regroup(flat, groups)
-            with swap, _symbolic_len():
+            swap.begin(sizes)
+            with swap:
                 results = function(Batch(sizes[-1], arguments, offsets))
             if len(swap.places) != len(weights):
                 raise Unfusable("its torch calls differ from one call to the next")
@@ -150,6 +149,10 @@ class Joint:
             x.requires_grad_(wanted and signature.mode.grad)
         with torch.inference_mode(False), torch.set_grad_enabled(signature.mode.grad):
             first = symbols.trace(joint, flat, plain=False)
+            if swap.gave_lengths:  # a number that was computed from one would be in the graph
+                swap.base = _STAND_INS[1]
+                if symbols.trace(joint, flat, plain=False).code != first.code:
+                    raise Unfusable("what it does depends on the number of rows")
         for x in self.weights + arguments:
             x.requires_grad_(False)
         with torch.no_grad():
@@ -181,17 +184,28 @@ def regroup(flat: Sequence[Any], like: Sequence[Sequence[Any]]) -> list[list[Any
 
 
 class _Swap(TorchFunctionMode):
-    """Puts the graph's inputs in place of the real tensors that an operation closes over."""
+    """Puts the graph's inputs in place of the real tensors that an operation closes over.
+
+    `len` insists on an int, which would fix the number of rows. So it gets an unlikely number that
+    stands in for the size, and that number is swapped back where it reaches a torch call.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        self.base, self.gave_lengths = _STAND_INS[0], False
         self.weights: list[Tensor] = []
         self.places: dict[int, tuple[int, Tensor]] = {}
         self.sparse: set[int] = set()
 
+    def begin(self, sizes: Sequence[Any]) -> None:
+        numbers = {x.node.expr: self.base + 2018 * i for i, x in enumerate(sizes)}
+        self._numbers, self._sizes = numbers, {numbers[x.node.expr]: x for x in sizes}
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__len__ and isinstance(args[0], FakeTensor) and args[0].dim():
+            return self._length(args[0].shape[0])
         table = args[1] if func is F.embedding and kwargs["sparse"] else None
-        args, kwargs = tree_map_only(Tensor, self._swap, (args, kwargs or {}))
+        args, kwargs = tree_map_only((Tensor, int, slice), self._swap, (args, kwargs or {}))
         if table is not None:
             if isinstance(table, FakeTensor):
                 raise Unfusable("it has a sparse embedding of a computed table")
@@ -199,24 +213,19 @@ class _Swap(TorchFunctionMode):
             kwargs["sparse"] = False
         return func(*args, **kwargs)
 
-    def _swap(self, x: Tensor) -> Tensor:
+    def _length(self, size: Any) -> int:
+        if isinstance(size, int):
+            return size
+        number, self.gave_lengths = int(size.node.expr.subs(self._numbers)), True
+        self._sizes[number] = size
+        return number
+
+    def _swap(self, x: Any) -> Any:
+        if isinstance(x, slice):
+            return slice(*tree_map_only(int, self._swap, (x.start, x.stop, x.step)))
+        if isinstance(x, int):
+            multiples = (x // n * size for n, size in self._sizes.items() if x and x % n == 0)
+            return self._sizes.get(x, next(multiples, x))
         if isinstance(x, FakeTensor):
             return x
         return self.weights[self.places.setdefault(id(x), (len(self.places), x))[0]]
-
-
-@contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """`len` insists on an int, which would fix the number of rows. Other uses see no change."""
-    original = builtins.len
-
-    def length(x: Any) -> Any:
-        if isinstance(x, FakeTensor):
-            return x.shape[0]
-        return x.__len__() if isinstance(x, Ragged) else original(x)
-
-    builtins.len = length
-    try:
-        yield
-    finally:
-        builtins.len = original

@@ -1,4 +1,4 @@
-"""Tell which program an operation is today, by running its Python once without its arithmetic.
+"""Tell which torch calls an operation makes today, by running its Python without arithmetic.
 
 That one look per batch replaces guards per call: a changed flag, attribute or weight shows as
 another torch call or another outside tensor.
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._engine.internals import GET_DATA, SET_DATA, inside_autograd_function, works_on_graph
-from treefold._engine.mode import current_mode
+from treefold._torch.internals import GET_DATA, SET_DATA, inside_autograd_function, works_on_graph
+from treefold._torch.mode import current_mode
 
 _PLAIN = (
     int,

@@ -9,20 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._autobatch.context import context
-from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import Autobatch, apart, batch_of
-from treefold._autobatch.results import Results
-from treefold._autobatch.structure import leaves
-from treefold._autobatch.weave import Weave
-from treefold._engine.arrays import Ints
-from treefold._engine.blame import name_example, name_operation
-from treefold._engine.compare import close, gradients_of, uneven
-from treefold._engine.mode import Mode, current_mode
-from treefold._engine.ragged import Ragged
-from treefold._engine.rehearsal import rehearse
-from treefold._engine.signature import Batch, Signature
 from treefold._inspect.explain import require_autobatch
+from treefold._ir.arrays import Ints
+from treefold._ir.containers import leaves
+from treefold._ir.ragged import Ragged
+from treefold._ir.signature import Batch, Signature
+from treefold._ir.tape import Calls
+from treefold._model.model import Autobatch, batch_of
+from treefold._model.results import Results
+from treefold._ops.context import switched
+from treefold._plan.plan import Plan
+from treefold._record.recorder import apart
+from treefold._run.blame import name_example, name_operation
+from treefold._torch.compare import close, gradients_of, uneven
+from treefold._torch.dry_run import dry_run
+from treefold._torch.mode import Mode, current_mode
+from treefold._weave.weave import Weave
 
 _DROPOUTS = {
     F.dropout,
@@ -40,41 +42,50 @@ class _Step(NamedTuple):
     examples: Ints
 
 
+class _Collector:
+    """Observes a batch, and keeps its steps."""
+
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+
+    def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
+        pass
+
+    def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
+        self.steps.append(_Step(signature, batch, examples))
+
+
 def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     """Raise an `AssertionError` unless `model(*args, **kwargs)` equals one call at a time.
 
-    Values and gradients are compared, and the error names the operation that mixes rows. It also
+    Output and gradients are compared, and the error names the operation that mixes rows. It also
     finds a result whose gradient would be NaN if the loss ignored it. Dropout is off meanwhile. If
     anything else is random, only the independence of each step's rows can be checked. Weights,
     gradients, buffers and random state stay as they are.
     """
     require_autobatch(model)
-    (examples, kwargs), directory = batch_of(args, kwargs), Directory(model._function)
-    setting = model._setting(directory)
-    steps: list[_Step] = []
+    (examples, kwargs), namespace = batch_of(args, kwargs), model._namespace()
+    setting = model._setting(namespace)
+    collector = _Collector()
+    steps = collector.steps
 
     def loop() -> Any:
         results = Results(setting, {}, np.zeros(len(examples), np.int64))
-        outer, context.setting = context.setting, setting
-        try:
+        with switched(setting=setting):
             return model._collect(results, [model._function(*x, **kwargs) for x in examples])([])
-        finally:
-            context.setting = outer
 
     def alone() -> Any:
         return model._run(examples, kwargs, max_rows=1)
 
     with apart(), Mode(grad=True, autocast=current_mode().autocast).entered(), _WithoutDropout():
-        with rehearse(setting.device, directory.modules()) as rehearsal:
-            actual = _tensors(
-                model._run(examples, kwargs, lambda *step: steps.append(_Step(*step)))
-            )
-        with rehearse(setting.device, directory.modules()):
+        with dry_run(setting.device, namespace.modules()) as dry:
+            actual = _tensors(model._run(examples, kwargs, collector))
+        with dry_run(setting.device, namespace.modules()):
             _blame(steps, _mixes_rows, len(examples))
             if not _finite(gradients_of(actual, _weights(actual), torch.zeros_like)):
                 _blame(steps[::-1], _infinite_derivative, len(examples))
                 raise AssertionError("the gradients are not finite, even where the loss is ignored")
-            if not rehearsal.random and examples:
+            if not dry.random and examples:
                 woven = any(isinstance(example[0], Weave) for example in examples)
                 _compare(actual, _tensors(alone() if woven else loop()))
 
@@ -111,18 +122,18 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
     signature, rows = step.signature, step.batch.rows
     batch = _differentiable(step.batch)
     device = batch.tensors[0].device
-    with rehearse(device) as rehearsal:
+    with dry_run(device) as dry:
         results = list(signature.run(batch))
     gradients = gradients_of(results, batch.tensors, uneven)
     cotangents = Batch(rows, list(map(uneven, results)), batch.offsets)
     mixed = "mixes rows: a call's result depends on the others in its step"
     for row in range(rows):
         own = batch._replace(tensors=results).take(signature.results, [row]).tensors
-        if rehearsal.random:
+        if dry.random:
             # The same draws for as many rows, with every other row replaced by this one.
             if signature.lists or row not in (0, rows - 1):
                 continue
-            with rehearse(device):
+            with dry_run(device):
                 again = signature.run(batch.take(signature.arguments, [row] * rows))
             if not all(map(close, own, (x[row : row + 1] for x in again))):
                 return row, mixed

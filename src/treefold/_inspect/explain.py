@@ -2,19 +2,20 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treefold._autobatch.collation import Schedule
-from treefold._autobatch.directory import Directory
-from treefold._autobatch.model import Autobatch, apart, batch_of
-from treefold._engine.arrays import Ints
-from treefold._engine.rehearsal import rehearse
-from treefold._engine.schedule import Plan
-from treefold._engine.signature import Batch, Signature, first_positions
-from treefold._engine.tape import EXAMPLE, Calls
 from treefold._inspect import picture
+from treefold._ir.arrays import Ints
+from treefold._ir.signature import Batch, Signature, first_positions
+from treefold._ir.tape import EXAMPLE, Calls
+from treefold._model.collation import Schedule
+from treefold._model.model import Autobatch, batch_of
+from treefold._plan.plan import Plan
+from treefold._record.recorder import apart
+from treefold._torch.dry_run import dry_run
 
 _MAX_LINES = 60
 _MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each
@@ -94,9 +95,9 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
        1  add           1  int64[], int64[]
     """
     require_autobatch(model)
-    notes, directory = _Notes(), Directory(model._function)
+    notes, namespace = _Notes(), model._namespace()
     examples, kwargs = batch_of(args, kwargs)
-    with apart(), rehearse(model._setting(directory).device, directory.modules()):
+    with apart(), dry_run(model._setting(namespace).device, namespace.modules()):
         model._run(examples, kwargs, notes)
     size = len(args[0]) if isinstance(args[0], Schedule) else len(examples)
     return Report(size, notes.steps, notes.calls)
@@ -111,13 +112,14 @@ class _Notes:
         self._makers: dict[int, int] = {}
         self._drawn: Counter[int] = Counter()
 
-    def __call__(self, signature: Signature, batch: Batch, _: Ints) -> None:
+    def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
         arguments = ", ".join(map(str, signature.arguments))
         self.steps.append(Step(signature.name, batch.rows, arguments, not signature.singly))
 
-    def planned(self, calls: Calls, plan: Plan) -> None:
-        for number, (_, signature, rows, *_) in enumerate(plan.steps, len(self.steps)):
-            table = calls.table[plan.order[rows]]
+    def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
+        for number, step in enumerate(plan.steps, len(self.steps)):
+            signature = signatures[plan.signatures[step.kind]]
+            table = calls.table[plan.order[step.calls]]
             shown = table[table[:, EXAMPLE] < _MAX_EXAMPLES].tolist()
             for _, example, first, operand, count, length in shown:
                 operands = calls.operands[operand : operand + count].tolist()

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 import treefold.graph as tf
-from treefold._engine.arrays import bounds, ints
-from treefold._engine.blame import name_example
-from treefold._engine.executor import Executor
-from treefold._engine.layout import Values
-from treefold._engine.mode import current_mode
-from treefold._engine.signature import Batch, RowType, Signature, Slot
-from treefold._engine.tape import merge
+from treefold._ir.arrays import bounds, ints
+from treefold._ir.signature import Batch, RowType, Signature, Slot
+from treefold._ir.tape import merge
 from treefold._loom.ops import LoomOp, TypeShape
 from treefold._loom.weaver import Weaver, Woven
+from treefold._plan.plan import Output
+from treefold._run.blame import name_example
+from treefold._run.executor import Executor
+from treefold._torch.mode import current_mode
 from treefold.graph import _foreign
 from treefold.graph._dtypes import OPAQUE
 from treefold.graph._run import Run
@@ -159,7 +159,7 @@ class Loom:
             rows = ((start + v, x) for w, start in placed for v, x in w.rows.get(kind, {}).items())
             load(rows, lambda rows: values[self._batch_inputs[kind]][torch.tensor(rows)])  # noqa: B023
             wanted = [start + v for w, start in placed for v in w.outputs if w.kinds[v] == kind]
-            outputs.append(Values(_row_type(kind), ints(wanted)))
+            outputs.append(Output(_row_type(kind), ints(wanted)))
         for name, (x, _) in self._named.items():
             uses = ((start + w.named[name], values[x]) for w, start in placed if name in w.named)
             load(uses, torch.stack)

@@ -5,16 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from treefold._engine.tape import Tape
-from treefold._loom.ops import TypeShape
-
-if TYPE_CHECKING:
-    from treefold._loom.loom import Loom
-
+from treefold._ir.tape import Tape
+from treefold._loom.ops import LoomOp, TypeShape
 
 _by_kind: Any = partial(defaultdict, dict)
 
@@ -41,10 +37,22 @@ class Woven:
         return new
 
 
+class Vocabulary(Protocol):
+    """What a weaver may use: the parts of its loom."""
+
+    type_shapes: list[TypeShape]
+    _kinds: set[TypeShape]
+    _ops: dict[str, tuple[int, LoomOp]]
+    _named: dict[str, Any]
+    _batch_inputs: dict[TypeShape, Any]
+    _max_depth: int | None
+    _fed: Any
+
+
 class Weaver:
     """From `loom.make_weaver()`. Each operation and named tensor of the loom is an attribute."""
 
-    def __init__(self, loom: "Loom", woven: Woven) -> None:
+    def __init__(self, loom: Vocabulary, woven: Woven) -> None:
         self._loom, self._woven = loom, woven
 
     def constant(self, value: Any, tag: str = "") -> int:

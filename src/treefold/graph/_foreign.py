@@ -103,10 +103,10 @@ class Foreign(Operation):
 class OwnStore(Store):
     """Stands in for a session, with each variable's own parameter."""
 
-    def get(self, variable: Variable) -> torch.Tensor:
+    def get(self, variable: Any) -> torch.Tensor:
         return parameter_of(variable)
 
-    def adopt(self, variable: Variable) -> None:
+    def adopt(self, variable: Any) -> None:
         self.values[variable] = parameter_of(variable)
 
 

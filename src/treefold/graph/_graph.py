@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
-    from treefold.graph._session import Session
     from treefold.graph._tensor import Operation, Tensor
 
 Item = TypeVar("Item")
@@ -144,7 +143,7 @@ class Graph:
 class _Defaults(threading.local):
     def __init__(self) -> None:
         self.graphs: list[Graph] = []
-        self.sessions: list[Session] = []
+        self.sessions: list[Any] = []
         self.out_of_bounds = False
 
 
@@ -187,10 +186,6 @@ def reset_default_graph() -> None:
             "the default graph cannot be reset inside a graph's or session's block"
         )
     _global_graph = Graph()
-
-
-def get_default_session() -> "Session | None":
-    return defaults.sessions[-1] if defaults.sessions else None
 
 
 def add_to_collection(name: Any, value: Any) -> None:

@@ -6,14 +6,23 @@ a loss is the one before the step, and a run that fails changes nothing.
 
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
+from treefold.graph._dtypes import DType
 from treefold.graph.errors import FailedPreconditionError
 
-if TYPE_CHECKING:
-    from treefold.graph._variables import Variable
+
+class Variable(Protocol):
+    """What a store needs of a `tf.Variable`."""
+
+    dtype: DType
+    op: Any
+    _borrowed: bool
+    _parameter: torch.Tensor | None
+
+    def _storage(self) -> torch.Tensor: ...
 
 
 class Store:
@@ -27,24 +36,24 @@ class Store:
         self.values: dict[Variable, torch.Tensor] = {}
         self.generators: dict[Hashable, torch.Generator] = {}
 
-    def get(self, variable: "Variable") -> torch.Tensor | None:
+    def get(self, variable: Variable) -> torch.Tensor | None:
         if variable._borrowed:
             return variable._parameter
         value = self.values.get(variable)
         return None if value is None else value.detach().to("cpu", variable.dtype._torch)
 
     @torch.no_grad()
-    def put(self, variable: "Variable", value: torch.Tensor, initial: bool = False) -> None:
+    def put(self, variable: Variable, value: torch.Tensor, initial: bool = False) -> None:
         if initial or variable not in self.values:
             self.adopt(variable)
         self.values[variable].copy_(value)
 
     @torch.no_grad()
-    def put_rows(self, variable: "Variable", rows: torch.Tensor, values: torch.Tensor) -> None:
+    def put_rows(self, variable: Variable, rows: torch.Tensor, values: torch.Tensor) -> None:
         stored: Any = self.values.get(variable, variable._parameter)
         stored[rows] = values.to(stored)
 
-    def adopt(self, variable: "Variable") -> None:
+    def adopt(self, variable: Variable) -> None:
         """Take over the variable's parameter. The session that had it keeps a copy."""
         parameter, before = variable._storage(), owners.get(variable, lambda: None)()
         if before is not None and before is not self and not variable._borrowed:
@@ -52,7 +61,7 @@ class Store:
         self.values[variable], owners[variable] = parameter, weakref.ref(self)
 
 
-owners: weakref.WeakKeyDictionary["Variable", weakref.ref[Store]] = weakref.WeakKeyDictionary()
+owners: weakref.WeakKeyDictionary[Variable, weakref.ref[Store]] = weakref.WeakKeyDictionary()
 
 
 class Run:
@@ -65,7 +74,7 @@ class Run:
         self.lookups: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
         """The operation, indices and result of each lookup that a sparse gradient is about."""
 
-    def find(self, variable: "Variable") -> torch.Tensor | None:
+    def find(self, variable: Variable) -> torch.Tensor | None:
         value = self._values.get(variable)
         if value is None and (value := self._store.get(variable)) is not None:
             if patch := self._written.get(variable):
@@ -73,7 +82,7 @@ class Run:
             self._values[variable] = value
         return value
 
-    def read(self, variable: "Variable") -> torch.Tensor:
+    def read(self, variable: Variable) -> torch.Tensor:
         value = self.find(variable)
         if value is None:
             raise FailedPreconditionError(
@@ -82,22 +91,22 @@ class Run:
             )
         return value
 
-    def read_again(self, variable: "Variable", first: torch.Tensor) -> torch.Tensor:
+    def read_again(self, variable: Variable, first: torch.Tensor) -> torch.Tensor:
         """The current value, with its gradient going to the run's first read."""
         return stand_in(self.read(variable), first) if variable in self._written else first
 
-    def write(self, variable: "Variable", value: torch.Tensor) -> torch.Tensor:
+    def write(self, variable: Variable, value: torch.Tensor) -> torch.Tensor:
         """The value must share no memory with a variable."""
         value = self._values[variable] = value.detach()
         self._written[variable] = None
         return value
 
-    def initialise(self, variable: "Variable", value: torch.Tensor) -> None:
+    def initialise(self, variable: Variable, value: torch.Tensor) -> None:
         if not variable._borrowed:
             self.write(variable, value.clone())
             self._initialised.add(variable)
 
-    def write_rows(self, variable: "Variable", rows: torch.Tensor, values: torch.Tensor) -> None:
+    def write_rows(self, variable: Variable, rows: torch.Tensor, values: torch.Tensor) -> None:
         """Change distinct rows, without copying the others unless the run reads them again."""
         if variable in self._written:
             self.write(variable, self.read(variable).index_copy(0, rows, values))

@@ -3,22 +3,24 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
 from treefold.graph._dims import Dims, merge, show
 from treefold.graph._dtypes import INDICES, DType, boolean
-from treefold.graph._graph import Graph, enclosing, get_default_graph, get_default_session
+from treefold.graph._graph import Graph, defaults, enclosing, get_default_graph
 from treefold.graph._shapes import TensorShape, as_dims
-
-if TYPE_CHECKING:
-    from treefold.graph._code import Code
-    from treefold.graph._session import Session
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
 """Filled in by the modules that define them, which build on this one."""
 _PACKAGE = str(Path(__file__).parent.parent)
+
+
+class Runs(Protocol):
+    """A session."""
+
+    def run(self, fetches: Any, feed_dict: Any = None) -> Any: ...
 
 
 def _operator(name: str) -> Callable[..., "Tensor"]:
@@ -103,7 +105,7 @@ class Tensor(Operand):
         self._asserted |= merged != self._dims
         self._dims = merged
 
-    def eval(self, feed_dict: Any = None, session: "Session | None" = None) -> Any:
+    def eval(self, feed_dict: Any = None, session: Runs | None = None) -> Any:
         return _session_or_default(session).run(self, feed_dict)
 
     def _as_tensor(self) -> "Tensor":
@@ -156,7 +158,7 @@ class Operation:
         self._origin = users_line()
         self._order = self.graph._add(self)
 
-    def run(self, feed_dict: Any = None, session: "Session | None" = None) -> None:
+    def run(self, feed_dict: Any = None, session: Runs | None = None) -> None:
         _session_or_default(session).run(self, feed_dict)
 
     def _needs(self, output: Tensor | None) -> Iterable["Tensor | Operation"]:
@@ -167,7 +169,8 @@ class Operation:
         """Where an output's gradient goes."""
         return [x for x in self._arguments if isinstance(x, Tensor) and self._differentiable]
 
-    def _emit(self, code: "Code") -> None:
+    def _emit(self, code: Any) -> None:
+        """Write its lines into a `Code`."""
         if self._compute:
             code.assign(self.outputs, code.call(self._compute, *self._arguments), self._many)
 
@@ -200,7 +203,7 @@ def users_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _session_or_default(session: "Session | None") -> "Session":
-    if found := session or get_default_session():
-        return found
+def _session_or_default(session: Runs | None) -> Runs:
+    if session or defaults.sessions:
+        return session or defaults.sessions[-1]
     raise ValueError("there is no default session; pass session=, or use `with tf.Session():`")

@@ -2,22 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from treefold.graph._build import builds, group, make
+from treefold.graph._code import Code
 from treefold.graph._convert import convert, operands
 from treefold.graph._dims import merge, show
 from treefold.graph._dtypes import ALL, NUMBERS, as_dtype
 from treefold.graph._graph import GraphKeys, enclosing, get_collection, get_default_graph
 from treefold.graph._run import Run
 from treefold.graph._shapes import TensorShape
-from treefold.graph._tensor import RUN, Operand, Operation, Tensor
-
-if TYPE_CHECKING:
-    from treefold.graph._code import Code
-    from treefold.graph._session import Session
+from treefold.graph._tensor import RUN, Operand, Operation, Runs, Tensor
 
 
 def top_level() -> AbstractContextManager[None]:
@@ -71,7 +68,7 @@ class Variable(Operand):
     def get_shape(self) -> TensorShape:
         return self.shape
 
-    def eval(self, session: "Session | None" = None) -> Any:
+    def eval(self, session: Runs | None = None) -> Any:
         return self._first_read.eval(session=session)
 
     @builds
@@ -135,7 +132,7 @@ class Read(Operation):
     def _sources(self, output: Tensor) -> list[Tensor]:
         return [self._variable._first_read]
 
-    def _emit(self, code: "Code") -> None:
+    def _emit(self, code: Code) -> None:
         first = self._variable._first_read
         if first in code.needed.fed or (self.inputs and not self._variable._changes_in_loop):
             value = code.held(first)

@@ -1,1 +1,0 @@
-"""Record ordinary Python, written for one example, into the engine."""

@@ -1,1 +1,0 @@
-"""Getting examples to a model: stored weaves, and batches of even size."""

@@ -1,0 +1,1 @@
+"""Plain data that all layers share: row types, signatures, the tape and `Ragged`."""

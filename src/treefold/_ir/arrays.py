@@ -1,0 +1,76 @@
+"""Integer-array idioms that let merging and scheduling go without a Python loop per call."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+
+def ints(values: ArrayLike) -> Ints:
+    return np.array(values, dtype=np.int64)
+
+
+def packed(values: Sequence[int]) -> Ints:
+    """`ints` of a long list in half the time. The result is read-only."""
+    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+
+
+def bounds(sizes: ArrayLike) -> Ints:
+    """Where runs of these sizes start when laid end to end, and where the last one stops.
+
+    >>> bounds([2, 0, 3]).tolist()
+    [0, 2, 2, 5]
+    """
+    sizes = np.asarray(sizes, dtype=np.int64)
+    result = np.zeros(len(sizes) + 1, dtype=np.int64)
+    sizes.cumsum(out=result[1:])
+    return result
+
+
+def slices(edges: Ints) -> list[slice]:
+    """The runs between bounds."""
+    stops = edges.tolist()
+    return list(map(slice, stops, stops[1:]))
+
+
+def ranges(starts: Ints | int, sizes: Ints) -> Ints:
+    """Several ranges, joined.
+
+    >>> ranges(ints([10, 20]), ints([2, 3])).tolist()
+    [10, 11, 20, 21, 22]
+    """
+    edges = bounds(sizes)
+    return (starts - edges[:-1]).repeat(sizes) + np.arange(edges[-1])
+
+
+def owners(sizes: Ints) -> Ints:
+    """The run that each item belongs to.
+
+    >>> owners(ints([2, 0, 1])).tolist()
+    [0, 0, 2]
+    """
+    return np.arange(len(sizes)).repeat(sizes)
+
+
+def stable_order(keys: Ints) -> Ints:
+    """The stable sorting order of non-negative keys. NumPy has a radix sort, for narrow types."""
+    return (keys.astype(np.uint16) if keys.max(initial=0) < 2**16 else keys).argsort(kind="stable")
+
+
+def distinct_pairs(left: Ints, right: Ints) -> tuple[Ints, Ints]:
+    """The distinct pairs of two columns of non-negative numbers, sorted."""
+    width = int(right.max(initial=0)) + 1
+    codes = left * width + right
+    dense = codes.max(initial=0) < 8 * len(codes)
+    return np.divmod(np.bincount(codes).nonzero()[0] if dense else np.unique(codes), width)
+
+
+def with_room(array: Ints, size: int) -> Ints:
+    """The array, padded with -1 to at least this size. Doubling keeps repeated growth linear."""
+    if size <= len(array):
+        return array
+    return np.concatenate([array, np.full(max(size - len(array), len(array)), -1)])

@@ -1,0 +1,47 @@
+"""What the calls of one signature do, as a probe found it: their results and their effects."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treefold._ir.structure import Structure
+from treefold._torch.internals import shares_memory
+
+VMAP, SINGLY, AT_ONCE = "vmap", "singly", "at once"
+STATIC = -1
+"""In place of an argument's slot: a static argument."""
+Views = tuple[tuple[int | None, tuple[int, ...]], ...]
+
+
+class Outcome(NamedTuple):
+    results: Structure
+    overwrites: tuple[int, ...] = ()
+    """The argument slots that are written to. Their new values follow the results."""
+    views: Views = ()
+    """Results that share memory, by what with: a slot, `STATIC`, or None for only one another."""
+    same: bool = False
+    """Whether the result is the first argument itself."""
+    method: str = VMAP
+    """How a torch function is batched: one of the constants, or the ATen overload to decompose."""
+
+
+class ChangedOutcome(RuntimeError):
+    """An operation did not do what it did when it was probed."""
+
+
+def find_views(
+    results: Sequence[Tensor], stacked: Sequence[Tensor], static: Sequence[Tensor]
+) -> Views:
+    """Which of a call's results share memory with its arguments, or with one another."""
+    found: dict[int | None, list[int]] = {}
+    bases = [*enumerate(stacked), *((STATIC, x) for x in static)]
+    strided = {place: x for place, x in enumerate(results) if x.layout == torch.strided}
+    starts = Counter(x.data_ptr() for x in strided.values())
+    for place, x in strided.items():
+        slot = next((slot for slot, base in bases if shares_memory(x, base)), None)
+        if slot is not None or (x.data_ptr() and starts[x.data_ptr()] > 1):
+            found.setdefault(slot, []).append(place)
+    return tuple((slot, tuple(places)) for slot, places in found.items())

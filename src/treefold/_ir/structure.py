@@ -1,0 +1,154 @@
+"""The structure of a call's arguments or results: all about them but the stacked numbers.
+
+It is a tree of `Container`s. A leaf is a `Slot`, which is stacked with those of the other calls in
+the step, or a `Static`, which they all share.
+
+>>> import torch
+>>> row = Slot(RowType((2,), torch.float32))
+>>> structure = Container(tuple, (row, Static("sum")))
+>>> print(structure)
+(float32[2], 'sum')
+>>> build(structure, iter([torch.zeros(1, 2)]))
+(tensor([[0., 0.]]), 'sum')
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from treefold._ir.containers import Kind, join, map_leaves, split_any
+from treefold._ir.ragged import Ragged, offsets_of
+from treefold._ir.signature import RowType, Slot
+from treefold._torch.internals import version, without_function_modes
+
+T = TypeVar("T")
+
+
+class Static(Generic[T]):
+    """An argument that is not stacked. Calls share a step only if theirs are equal."""
+
+    __slots__ = ("_hash", "key", "value")
+
+    def __init__(self, value: T) -> None:
+        self.value, self.key = value, _identity(value)
+        self._hash = hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Static and self.key == other.key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Static, (self.value,)
+
+    def __repr__(self) -> str:
+        return f"shared({self.value!r})"
+
+
+def _identity(value: Any) -> object:
+    kind = type(value)
+    if isinstance(value, float):
+        return kind, repr(value)  # 0.0 equals -0.0, and NaN does not equal itself
+    if isinstance(value, tuple):
+        return kind, *map(_identity, value)
+    if isinstance(value, Tensor):
+        with without_function_modes():
+            return id(value), version(value)
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return kind, value
+
+
+class Container(NamedTuple):
+    """A tuple, list, dict or dataclass. Of kind `Ragged`, a list of lists: lengths, members."""
+
+    kind: Kind
+    items: tuple["Structure", ...]
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(show, self.items))})"
+
+
+Structure = Slot | Static[Any] | Container
+
+
+def structure_of(root: Any, leaf: Callable[[Any], Structure]) -> Structure:
+    """That of a value in which a list is a container like any other, as it is for torch."""
+    if parts := split_any(root):
+        return Container(parts[0], tuple(structure_of(x, leaf) for x in parts[1]))
+    return leaf(root)
+
+
+def build(structure: Structure, tensors: Iterator[Any], offsets: Sequence[Tensor] = ()) -> Any:
+    """The value, with the next of `tensors` in each slot. With `offsets`, lists are `Ragged`s."""
+    if isinstance(structure, Slot):
+        listed = offsets and structure.list_index >= 0
+        return Ragged(next(tensors), offsets[structure.list_index]) if listed else next(tensors)
+    if isinstance(structure, Static):
+        return structure.value
+    items = [build(x, tensors, offsets) for x in structure.items]
+    if structure.kind is Ragged:
+        lengths, members = items
+        edges = offsets_of(lengths.values)
+        return map_leaves(lambda x: Ragged(Ragged(x.values, edges), lengths.offsets), members)
+    return tuple(items) if structure.kind is tuple else join(structure.kind, items)
+
+
+def call_with(
+    function: Callable[..., Any],
+    arguments: Structure,
+    tensors: Iterable[Tensor],
+    offsets: Sequence[Tensor] = (),
+) -> Any:
+    """Call a function. The structure of its arguments is that of `(kwargs, *args)`."""
+    kwargs, *args = build(arguments, iter(tensors), offsets)
+    return function(*args, **kwargs)
+
+
+def map_structure(function: Callable[[Any], Structure], structure: Structure) -> Structure:
+    """Replace each `Slot` and `Static`."""
+    if isinstance(structure, Container):
+        items = tuple([map_structure(function, x) for x in structure.items])
+        return Container(structure.kind, items)
+    return function(structure)
+
+
+def map_statics(function: Callable[[Any], Any], structure: Structure) -> Structure:
+    """Replace the value of each `Static`."""
+    return map_structure(lambda x: x if type(x) is Slot else Static(function(x.value)), structure)
+
+
+def with_types(structure: Structure, types: Iterator[RowType]) -> Structure:
+    """The structure with the next of these types in each slot."""
+    return map_structure(
+        lambda x: Slot(next(types), x.list_index) if type(x) is Slot else x, structure
+    )
+
+
+def parts_of(structure: Structure) -> list[Slot | Static[Any]]:
+    if isinstance(structure, Container):
+        return [x for item in structure.items for x in parts_of(item)]
+    return [structure]
+
+
+def slots(structure: Structure) -> tuple[Slot, ...]:
+    return tuple([x for x in parts_of(structure) if isinstance(x, Slot)])
+
+
+def statics(structure: Structure) -> list[Any]:
+    return [x.value for x in parts_of(structure) if isinstance(x, Static)]
+
+
+def is_flat(structure: Structure) -> bool:
+    """Whether it is a plain tuple of single values."""
+    if not isinstance(structure, Container) or structure.kind is not tuple:
+        return False
+    return all(type(x) is Slot and x.list_index < 0 for x in structure.items)
+
+
+def show(structure: Structure) -> str:
+    return repr(structure.value) if isinstance(structure, Static) else str(structure)

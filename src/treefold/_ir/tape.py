@@ -1,0 +1,152 @@
+"""Recorded calls, as flat lists of integers.
+
+Values are numbered in the order they appear. A call's results are consecutive numbers, and its
+operands all come before them, so the order of recording is always a valid order of execution.
+
+>>> tape = Tape()
+>>> x = tape.add_constant()
+>>> y = tape.add_call(signature=0, example=0, operands=[x, x], lengths=(), results=1)
+>>> tape[0]
+Call(signature=0, example=0, first_result=1, operands=[0, 0], lengths=[])
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, filterfalse
+from typing import NamedTuple
+
+import numpy as np
+
+from treefold._ir.arrays import Ints, ints, packed, with_room
+from treefold._ir.signature import Signature
+
+# The columns of the table of calls.
+SIGNATURE, EXAMPLE, FIRST_RESULT, FIRST_OPERAND, OPERAND_COUNT, FIRST_LENGTH = range(6)
+_COLUMNS = 6
+
+
+class Calls(NamedTuple):
+    """Finished calls, as arrays."""
+
+    table: Ints
+    """A row per call, in the order of recording."""
+    operands: Ints
+    """The values that each call reads, slot by slot."""
+    lengths: Ints
+    """The length of each of each call's lists."""
+    values: int
+    """How many values are numbered, constants included."""
+
+    def select(self, chosen: Ints) -> "Calls":
+        """Only these calls. Operands and lengths stay where they are."""
+        return self._replace(table=self.table[chosen])
+
+
+class Call(NamedTuple):
+    signature: int
+    example: int
+    first_result: int
+    operands: list[int]
+    lengths: list[int]
+
+
+class Tape:
+    """Calls as they are being recorded. A signature is known by its place in `signatures`."""
+
+    def __init__(self) -> None:
+        self.signatures: list[Signature] = []
+        self.values = 0
+        self._table: list[int] = []
+        self._operands: list[int] = []
+        self._lengths: list[int] = []
+        self._first_results: list[int] = []  # a column of the table, to search in
+        self._arrays, self._copied = [ints([])] * 3, [0] * 3
+
+    @classmethod
+    def of(cls, calls: Calls) -> "Tape":
+        tape = cls()
+        tape._table, tape._operands, tape._lengths = (x.ravel().tolist() for x in calls[:3])
+        tape.values = calls.values
+        return tape
+
+    def __len__(self) -> int:
+        return len(self._table) // _COLUMNS
+
+    def __getitem__(self, index: int) -> Call:
+        row = self._table[index * _COLUMNS : (index + 2) * _COLUMNS]
+        signature, example, result, operand, count, length = row[:_COLUMNS]
+        lengths = self._lengths[length : row[-1] if len(row) > _COLUMNS else None]
+        return Call(signature, example, result, self._operands[operand : operand + count], lengths)
+
+    def signatures_from(self, start: int) -> Iterator[Signature]:
+        """The signature of each call from this one on."""
+        return map(self.signatures.__getitem__, self._table[start * _COLUMNS :: _COLUMNS])
+
+    def add_constant(self, count: int = 1) -> int:
+        """Number values that no call makes, and return the first."""
+        self.values += count
+        return self.values - count
+
+    def add_call(
+        self,
+        signature: int,
+        example: int,
+        operands: Sequence[int],
+        lengths: Sequence[int],
+        results: int,
+    ) -> int:
+        """Record a call and return the number of its first result."""
+        first, all_operands, all_lengths = self.values, self._operands, self._lengths
+        self.values = first + results
+        self._table += signature, example, first, len(all_operands), len(operands), len(all_lengths)
+        all_operands += operands
+        if lengths:
+            all_lengths += lengths
+        return first
+
+    def clear(self) -> None:
+        vars(self).update(vars(Tape()))
+
+    def ancestors(self, values: Iterable[int], known: Callable[[int], bool]) -> list[int]:
+        """The calls that these values wait for, in order. Constants must be `known`."""
+        table, operands, first_results = self._table, self._operands, self._first_results
+        first_results += table[len(first_results) * _COLUMNS + FIRST_RESULT :: _COLUMNS]
+        found: set[int] = set()
+        stack = list(values)
+        for value in filterfalse(known, stack):
+            if (call := bisect_right(first_results, value) - 1) not in found:
+                found.add(call)
+                start = table[call * _COLUMNS + FIRST_OPERAND]
+                stack += operands[start : start + table[call * _COLUMNS + OPERAND_COUNT]]
+        return sorted(found)
+
+    def calls(self) -> Calls:
+        """All calls so far, in time that follows only those since the last time."""
+        parts = []
+        for i, numbers in enumerate([self._table, self._operands, self._lengths]):
+            start, stop = self._copied[i], len(numbers)
+            if stop > start:
+                self._arrays[i], self._copied[i] = with_room(self._arrays[i], stop), stop
+                self._arrays[i][start:stop] = packed(numbers[start:] if start else numbers)
+            parts.append(self._arrays[i][:stop])
+        return Calls(parts[0].reshape(-1, _COLUMNS), parts[1], parts[2], self.values)
+
+
+def merge(parts: Sequence[Calls], signatures: Sequence[Sequence[int]], examples: Ints) -> Calls:
+    """Join calls that were recorded apart. Values are renumbered to follow one another.
+
+    For each part, `signatures` has the common number of each of its own signatures, and `examples`
+    the number of its first example.
+    """
+    tables, operands, lengths, values = zip(*parts, strict=True)
+    sizes = ints([[*map(len, x)] for x in (tables, operands, lengths, signatures)] + [values])
+    _, first_operand, first_length, first_signature, first_value = sizes.cumsum(1) - sizes
+    shift = np.zeros((len(parts), _COLUMNS), dtype=np.int64)
+    shift[:, SIGNATURE], shift[:, EXAMPLE] = first_signature, examples
+    shift[:, FIRST_RESULT], shift[:, FIRST_OPERAND] = first_value, first_operand
+    shift[:, FIRST_LENGTH] = first_length
+    table = np.concatenate(tables)
+    table += shift.repeat(sizes[0], axis=0)
+    table[:, SIGNATURE] = ints([*chain.from_iterable(signatures)])[table[:, SIGNATURE]]
+    joined = np.concatenate(operands) + first_value.repeat(sizes[1])
+    return Calls(table, joined, np.concatenate(lengths), sum(values))

@@ -1,0 +1,94 @@
+"""Values on a tape, for where no tensor stands for them, and the constants that calls read."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import Ints
+from treefold._ir.ragged import is_group
+from treefold._ir.signature import RowType
+from treefold._torch.internals import without_function_modes
+
+NUMERIC = (int, float, Tensor, np.ndarray, np.number, np.bool_)
+
+
+class Value:
+    """A value's type and number, such as in a weave's result."""
+
+    __slots__ = ("row_type", "value")
+
+    def __init__(self, row_type: RowType, value: int) -> None:
+        self.row_type, self.value = row_type, value
+
+
+class ValueGroup:
+    """The numbers of the members of a `td.ragged` list."""
+
+    __slots__ = ("member_type", "members")
+
+    def __init__(self, member_type: RowType, members: Sequence[int]) -> None:
+        self.member_type, self.members = member_type, members
+
+
+class ConstantRows(NamedTuple):
+    """Constants of one type. Numbers stay in NumPy, so floats can take whatever dtype runs them."""
+
+    values: Ints
+    rows: np.ndarray[Any, Any] | Tensor
+
+
+class Setting(NamedTuple):
+    """Where a model's values go, and the dtype that Python and NumPy floats take."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def tensor(self, value: Any) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.to(self.device)
+        array = np.array(value, dtype=np.int64 if isinstance(value, np.integer) else None)
+        if array.dtype.kind not in "biufc" or (isinstance(value, int) and array.dtype.kind == "u"):
+            raise TypeError(f"{value!r:.80} cannot be made a tensor; td.shared passes it as it is")
+        dtype = self.dtype if array.dtype.kind == "f" else None
+        return torch.from_numpy(array).to(self.device, dtype)
+
+
+class Placeholder(Tensor):
+    """A tensor without numbers that stands for a value of one example, or for a group of them."""
+
+    __slots__ = ("example", "row_type", "value")
+    example: Any
+    row_type: RowType
+    value: int
+    member_type: RowType
+    members: Sequence[int] = ()
+
+    def _materialise(self) -> Tensor:
+        raise NotImplementedError
+
+
+def materialise(x: Any) -> Any:
+    """The real tensor for a placeholder, computed now if need be. Anything else as it is."""
+    return x._materialise() if isinstance(x, Placeholder) else x
+
+
+def is_list(x: Any) -> bool:
+    """Whether this is a list, or a group that counts as one."""
+    return isinstance(x, list | ValueGroup) or (isinstance(x, Tensor) and is_group(x))
+
+
+def members_of(x: Any) -> Sequence[Any]:
+    if isinstance(x, Placeholder | ValueGroup):
+        return [Value(x.member_type, value) for value in x.members]
+    with without_function_modes():
+        return x if isinstance(x, list) else x.unbind()
+
+
+def changed_after_recording(tensor: Tensor) -> RuntimeError:
+    return RuntimeError(
+        f"a {RowType.of(tensor)} tensor was changed in place after it was passed to an operation, "
+        "which runs later. Pass a clone, or make a new tensor instead of changing this one."
+    )

@@ -1,0 +1,67 @@
+"""Run a torch call that was written for one example on a batch of them, in a way that is given.
+
+The ways are `vmap`, `vmap` over the parts of the ATen operator, and one row at a time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.containers import leaves
+from treefold._ir.outcome import SINGLY, VMAP, Outcome
+from treefold._ir.signature import Batch
+from treefold._ir.structure import Structure, call_with
+from treefold._torch.indexing import indexing_under_vmap
+from treefold._torch.internals import vmap, without_function_modes
+from treefold._torch.mode import Mode
+
+
+def run_batched(
+    function: Callable[..., Any], arguments: Structure, outcome: Outcome, mode: Mode, batch: Batch
+) -> list[Tensor]:
+    """The results of all the calls, then the new values of the arguments that they write to."""
+    if outcome.method not in (VMAP, SINGLY):
+        function = partial(_in_parts, getattr(aten_operator(function), outcome.method))
+    elif outcome.method == VMAP:
+        function = indexing_under_vmap(function)
+    one = partial(run_one, function, arguments, outcome, mode)
+    tensors = [x.contiguous() for x in batch.tensors]  # as in the trial, so that `view` works
+    if outcome.method != SINGLY:
+        return vmap(one, tensors)
+    results = [one(list(row)) for row in zip(*tensors, strict=True)]
+    return [torch.stack(column) for column in zip(*results, strict=True)]
+
+
+def run_one(
+    function: Callable[..., Any],
+    arguments: Structure,
+    outcome: Outcome,
+    mode: Mode,
+    tensors: list[Tensor],
+) -> list[Tensor]:
+    """The same for one call. `mode` is the call's own, if it writes."""
+    if not outcome.overwrites:
+        return tensors_in(call_with(function, arguments, tensors))
+    for slot in outcome.overwrites:
+        tensors[slot] = tensors[slot].clone()
+    with mode.entered():
+        result = call_with(function, arguments, tensors)
+    return tensors_in(None if outcome.same else result) + [tensors[i] for i in outcome.overwrites]
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    return [x for x in leaves(result) if isinstance(x, Tensor)]
+
+
+def aten_operator(function: Callable[..., Any]) -> Any:
+    return getattr(torch.ops.aten, getattr(function, "__name__", ""), None)
+
+
+def _in_parts(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    with without_function_modes():  # one would call the whole operator again
+        return operator.decompose(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""What the user holds: `autobatch`, its results, `collate` and the sampler."""

@@ -1,0 +1,294 @@
+"""Turn the examples' results into the batch's result.
+
+This takes two moves, because the executor wants to know all outputs before it runs: first note
+which values are needed, then assemble the result from their tensors.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import Ints, bounds, ints, slices
+from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
+from treefold._ir.ragged import Ragged, as_group
+from treefold._ir.signature import RowType
+from treefold._ir.values import (
+    NUMERIC,
+    Setting,
+    Value,
+    ValueGroup,
+    is_list,
+    materialise,
+    members_of,
+)
+from treefold._plan.plan import Output
+from treefold._record.pending import Example, Pending, PendingGroup
+from treefold._run.blame import name_example
+
+Assemble = Callable[[Sequence[Tensor]], Any]
+
+
+class _Form(NamedTuple):
+    kind: Kind
+    size: int
+
+
+class Results:
+    def __init__(
+        self,
+        setting: Setting,
+        forms: dict[str, Any],
+        first_values: Ints,
+        examples: Sequence[Example] = (),
+    ) -> None:
+        """`forms` tells what earlier batches had at each path, for when this one has nothing there.
+
+        `first_values` is what each example's value numbers start from.
+        """
+        self.outputs: list[Output] = []
+        self.setting, self._forms = setting, forms
+        self._first_values, self._examples = first_values, examples
+
+    def stacked(self, results: Sequence[Any]) -> Assemble:
+        if not results and "result" not in self._forms:
+            raise ValueError(
+                "the batch is empty, and the model has not run yet, so the types of its results "
+                "are not known"
+            )
+        return self._column(results, np.arange(len(results)), "result")
+
+    def tensor(self, items: Sequence[Any], examples: Ints, type: RowType) -> Assemble:
+        """Stack tensors, given whose each is, and their type in case there are none."""
+        if not items:
+            return lambda _: type.empty(0, self.setting.device)
+        return self._tensor(items, {item.__class__ for item in items}, examples, "result")
+
+    def separate(self, results: Sequence[Any]) -> Assemble:
+        numbers: dict[RowType, dict[int, None]] = {}
+
+        def note(x: Any, example: int) -> Any:
+            if isinstance(x := self._own(x, example), PendingGroup | ValueGroup):
+                return ValueGroup(x.member_type, [note(y, example).value for y in members_of(x)])
+            if type(x) not in (Pending, Value):
+                return x
+            value = x.value + int(self._first_values[example])
+            numbers.setdefault(x.row_type, {})[value] = None
+            return Value(x.row_type, value)
+
+        noted = [map_leaves(partial(note, example=i), result) for i, result in enumerate(results)]
+        self.outputs += [Output(type, ints(list(found))) for type, found in numbers.items()]
+
+        def assemble(tensors: Sequence[Tensor]) -> Any:
+            # Copies, because autograd forbids writing to one of several views made at once.
+            rows = (row.clone() for tensor in tensors[: len(numbers)] for row in tensor)
+            by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
+
+            def real(x: Any) -> Any:
+                if type(x) is not ValueGroup:
+                    return by_value[x.value] if type(x) is Value else x
+                if x.members:
+                    return as_group(torch.stack([by_value[value] for value in x.members]))
+                return as_group(x.member_type.empty(0, self.setting.device))
+
+            return map_leaves(real, noted)
+
+        return assemble
+
+    def _own(self, x: Any, example: int) -> Any:
+        if not isinstance(x, Pending) or (self._examples and x.example is self._examples[example]):
+            return x
+        try:
+            return materialise(x)
+        except RuntimeError as error:
+            name_example(error, int(example), len(self._first_values))
+            raise
+
+    def _column(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
+        """Stack what the examples have at one path. `examples` says whose each item is."""
+        kinds = set(map(type, items))
+        form = self._form(items, kinds, examples, path)
+        if form is Tensor:
+            return self._tensor(items, kinds, examples, path)
+        if form is list:
+            if kinds != {list}:
+                items = list(map(self._own, items, examples.tolist()))
+                self._note_member_type(items, f"{path}[:]")
+                items = list(map(members_of, items))
+            lengths = [len(item) for item in items]
+            members = list(chain.from_iterable(items))
+            inner = self._column(members, examples.repeat(lengths), f"{path}[:]")
+            edges, device = bounds(lengths), self.setting.device
+            return lambda tensors: grouped(
+                inner(tensors), edges, torch.tensor(edges, device=device)
+            )
+        if form is object:
+            return lambda _: list(items)
+        kind, size = form
+        keys: Sequence[Hashable] = kind.keys if isinstance(kind, Keyed) else range(size)
+        if issubclass(getattr(kind, "container", kind), tuple | dict):
+            columns = [[item[key] for item in items] for key in keys]
+        else:
+            columns = [[getattr(item, str(key)) for item in items] for key in keys]
+        parts = [
+            self._column(column, examples, f"{path}[{key!r}]")
+            for key, column in zip(keys, columns, strict=True)
+        ]
+        return lambda tensors: join(kind, [part(tensors) for part in parts])
+
+    def _note_member_type(self, lists: Sequence[Any], path: str) -> None:
+        """A group has a type even if it is empty."""
+        if (x := next((x for x in lists if not isinstance(x, list)), None)) is not None:
+            type = getattr(x, "member_type", None) or RowType(x.shape[1:], x.dtype)
+            self._forms[path], self._forms[f"{path}.type"] = Tensor, (type.shape, type.dtype)
+
+    def _form(self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str) -> Any:
+        if not items:
+            return self._forms.get(path, Tensor)
+        form = self._forms[path] = _form(items[0])
+        if isinstance(form, _Form) or len(kinds) > 1 or Tensor in kinds:
+            for item, example in zip(items, examples.tolist(), strict=True):
+                if not _alike(other := _form(item), form):
+                    raise self._differs(path, _show(form, items[0]), _show(other, item), example)
+        return form
+
+    def _tensor(
+        self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str
+    ) -> Assemble:
+        setting, forms = self.setting, self._forms
+        if not items:
+            shape, dtype = forms.get(f"{path}.type", ((), None))
+            dtype = dtype or setting.dtype
+            return lambda _: torch.empty(0, *shape, dtype=dtype, device=setting.device)
+        # A result at every node makes long columns, and nearly all are of one kind and type.
+        stack: Assemble
+        if kinds <= {bool, int, float}:
+            stack = self._plain(items)
+        elif self._uniform(items, kinds, examples):
+            stack = itemgetter(self._request(items, examples))
+        else:
+            stack = self._mixed(list(map(self._own, items, examples.tolist())), examples, path)
+
+        def assemble(tensors: Sequence[Tensor]) -> Tensor:
+            result: Tensor = stack(tensors)
+            own_dtype = None if result.dtype == setting.dtype else result.dtype  # else the model's
+            forms[f"{path}.type"] = tuple(result.shape[1:]), own_dtype
+            return result
+
+        return assemble
+
+    def _plain(self, numbers: Sequence[Any]) -> Assemble:
+        array, setting = np.array(numbers), self.setting
+        return lambda _: setting.tensor(array)
+
+    def _uniform(self, items: Sequence[Any], kinds: set[type], examples: Ints) -> bool:
+        """Whether all items are their own example's pending values, and of one type."""
+        if kinds == {Pending} and self._examples:
+            if [x.example for x in items] != [self._examples[i] for i in examples.tolist()]:
+                return False
+        elif kinds != {Value}:
+            return False
+        types = [x.row_type for x in items]
+        return types.count(types[0]) == len(types)
+
+    def _request(self, items: Sequence[Any], examples: Ints) -> int:
+        """Ask for pending values of one type, and return which output they will be."""
+        values = ints([x.value for x in items]) + self._first_values[examples]
+        self.outputs.append(Output(items[0].row_type, values))
+        return len(self.outputs) - 1
+
+    def _mixed(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
+        shapes = [tuple(getattr(getattr(x, "row_type", x), "shape", ())) for x in items]
+        for shape, example in zip(shapes, examples.tolist(), strict=True):
+            if shape != shapes[0]:
+                raise self._differs(path, f"shape {[*shapes[0]]}", f"shape {[*shape]}", example)
+        places: dict[RowType | None, list[int]] = {}
+        for place, item in enumerate(items):
+            places.setdefault(getattr(item, "row_type", None), []).append(place)
+        real = places.pop(None, [])
+        outputs = [
+            self._request([items[i] for i in part], examples[part]) for part in places.values()
+        ]
+
+        def assemble(tensors: Sequence[Tensor]) -> Tensor:
+            parts = [tensors[output] for output in outputs]
+            if real:
+                parts.append(_stack([items[place] for place in real], parts, self.setting))
+            return torch.cat(parts)[torch.tensor([*chain(*places.values(), real)]).argsort()]
+
+        return assemble
+
+    def _differs(self, path: str, first: str, other: str, example: int) -> ValueError:
+        error = ValueError(
+            f"the results cannot be stacked: {path} has {other} here, but began with {first}. "
+            "Return a list for something of varying length, or give autobatch stack=False."
+        )
+        name_example(error, example, len(self._first_values))
+        return error
+
+
+def _form(item: Any) -> Any:
+    if is_list(item):
+        return list
+    if isinstance(item, (Value, *NUMERIC)) and not _is_text(item):
+        return Tensor
+    parts = split(item)
+    return _Form(parts[0], len(parts[1])) if parts else object
+
+
+def _is_text(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype.kind not in "biufc"
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Whether two forms are the same, but for the order of keys."""
+    if one == other:
+        return True
+    a, b = (getattr(form, "kind", None) for form in (one, other))
+    keyed = isinstance(a, Keyed) and isinstance(b, Keyed)
+    return keyed and a.container is b.container and set(a.keys) == set(b.keys)  # type: ignore[union-attr]
+
+
+def _show(form: Any, item: Any) -> str:
+    if form is Tensor:
+        return "a tensor or number"
+    if form is list:
+        return "a list"
+    if not isinstance(form, _Form):
+        return "None" if item is None else f"a {type(item).__name__}"
+    return f"a {type(item).__name__} of {getattr(form.kind, 'keys', form.size)}"
+
+
+def _stack(items: list[Any], beside: list[Tensor], setting: Setting) -> Tensor:
+    """Stack real tensors and numbers. Numbers take the dtype of the tensors, if they fit it."""
+    tensors = [*beside, *(x for x in items if isinstance(x, Tensor))]
+    if not tensors:
+        return setting.tensor(np.array(items))
+    like = tensors[0]
+    if like.is_floating_point():
+        setting = setting._replace(dtype=like.dtype)
+
+    def convert(item: Any) -> Tensor:
+        tensor = setting.tensor(item)
+        if isinstance(item, Tensor):
+            return tensor
+        cast = tensor.to(like.dtype)
+        return cast if like.is_floating_point() or np.all(cast.tolist() == item) else tensor
+
+    return torch.stack(list(map(convert, items)))
+
+
+def grouped(members: Any, edges: Ints, offsets: Tensor) -> Any:
+    """Share out stacked members among their lists. A list of tuples gives a tuple of `Ragged`s."""
+    if members is None:
+        return None
+    if isinstance(members, list):
+        return [members[part] for part in slices(edges)]
+    if parts := split(members):
+        return join(parts[0], [grouped(item, edges, offsets) for item in parts[1]])
+    return Ragged(members, offsets)

@@ -1,0 +1,43 @@
+"""Per-thread state that decides what a call of an operation does.
+
+In an example's own code it is recorded. Inside another operation it is a plain call. Anywhere else
+it runs at once, on a batch of one.
+"""
+
+import threading
+from typing import Any, Final, Literal, Protocol
+
+from treefold._ir.values import Setting
+from treefold._ops.target import Marked
+
+INSIDE_OPERATION: Final = False
+
+
+class Recording(Protocol):
+    def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record a call, and return placeholders for its results."""
+
+
+class _Context(threading.local):
+    recorder: Recording | Literal[False] | None = None
+    setting: Setting | None = None
+    """The model's, while `check` runs it outside `autobatch`."""
+    scratch: dict[Any, Any] | None = None
+    """Where operations keep what they compute once per batch."""
+
+
+context = _Context()
+
+
+class switched:
+    """A block in which some fields of `context` have other values."""
+
+    def __init__(self, **fields: Any) -> None:
+        self._fields = fields
+
+    def __enter__(self) -> None:
+        self._before = {name: getattr(context, name) for name in self._fields}
+        vars(context).update(self._fields)
+
+    def __exit__(self, *_: object) -> None:
+        vars(context).update(self._before)

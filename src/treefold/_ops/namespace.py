@@ -1,0 +1,210 @@
+"""The names of a model's operations and weights, which mean the same in any copy of the model.
+
+>>> model = nn.Sequential(nn.Linear(2, 2))
+>>> Namespace(model).name(model[0].bias)
+'0.bias'
+>>> Namespace(model).find("0") == [model[0]]
+True
+"""
+
+import dis
+import functools
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain, filterfalse, islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treefold._ir.containers import leaves
+from treefold._ir.values import Setting
+from treefold._ops.target import Marked, Target, everywhere, identity, unmarked
+from treefold._ops.wrapper import Wrapper
+
+_MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_MAX_SEARCHED = 5000  # objects, for modules that have no name
+
+
+class _Tables:
+    """What is found by walking a model. It stays true while the model has the same members."""
+
+    def __init__(self, root: Any) -> None:
+        self._root, tops = root, list(_surroundings(root))
+        self.entries: dict[str, list[Any]] = {}
+        for name, x in _named(tops):
+            self.entries.setdefault(name, []).append(x)
+        pairs = [(identity(x), name) for name, found in self.entries.items() for x in found]
+        self.names = dict(reversed(pairs))
+        modules = [x for _, top in tops if isinstance(top, nn.Module) for x in top.modules()]
+        self._dicts = [d for x in modules for d in (x._parameters, x._buffers, x._modules, vars(x))]
+        self._members = self._snapshot(tops)
+
+    def is_current(self) -> bool:
+        return self._members == self._snapshot(_surroundings(self._root))
+
+    def _snapshot(self, tops: Iterable[tuple[str, Any]]) -> tuple[list[Any], list[int]]:
+        members = chain.from_iterable([x.values() for x in self._dicts])
+        return [(name, id(x)) for name, x in tops], list(map(id, members))
+
+    @cached_property
+    def reachable(self) -> list[nn.Module]:
+        queue, seen = [self._root, *chain(*self.entries.values())], set()
+        for x in islice(queue, _MAX_SEARCHED):
+            if id(x) not in seen and not isinstance(x, type | ModuleType | Tensor):
+                is_function = isinstance(x, FunctionType)
+                near = dict(variables_of(x)).values() if is_function else gc.get_referents(x)
+                queue += filter(gc.is_tracked, near)
+            seen.add(id(x))
+        return list({id(x): x for x in queue if isinstance(x, nn.Module)}.values())
+
+
+class NameCache:
+    """Lets a model's batches share one walk of it. A copy starts empty."""
+
+    tables: _Tables | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NameCache, ()
+
+
+class Namespace:
+    """Names everything that a per-example function can reach.
+
+    A module, weight or operation is named by its path from the model, or from the variable through
+    which a function sees it. A method is named after its owner. `name=` comes before all these.
+    """
+
+    def __init__(self, root: Any, cache: NameCache | None = None) -> None:
+        self.root, self._cache = root, cache or NameCache()
+
+    def modules(self) -> Iterator[nn.Module]:
+        return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
+
+    def setting(self, device: torch.device | None = None, hints: Any = ()) -> Setting:
+        """That of the weights, else of the tensors among `hints`, else torch's defaults."""
+        weights = (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))
+        for x in chain(weights, _lazily(hints)):
+            if isinstance(x, Tensor):
+                device = device or x.device
+                if x.is_floating_point():
+                    return Setting(device, x.dtype)
+        return Setting(device or torch.get_default_device(), torch.get_default_dtype())
+
+    def title(self, target: Target) -> str:
+        """A short name, for people."""
+        function: Any = target.function
+        own: str = getattr(function, "__name__", type(function).__name__)
+        if target.lifted:
+            own = function.__self__.__name__ if own == "__get__" else own  # as `x.T` comes
+            return own.removeprefix("__").removesuffix("__")
+        return target.label or self.name(function) or own
+
+    def name(self, target: Any) -> str | None:
+        if (name := self._tables.names.get(identity(target))) is not None:
+            return name
+        if isinstance(target, MethodType) and (owner := self.name(target.__self__)) is not None:
+            return f"{owner}.{target.__name__}".lstrip(".")
+        return None
+
+    def find(self, name: str) -> list[Any]:
+        """Everything by this name. More than one is a collision."""
+        found = self._tables.entries.get(name)
+        if not found:
+            owner, _, method = name.rpartition(".")
+            members = [getattr(x, method, None) for x in self._tables.entries.get(owner, ())]
+            functions = [unmarked(x) for x in members]
+            found = [x for x in functions if isinstance(x, MethodType)]
+        if not found:
+            found = [
+                op._target.function for op in list(everywhere) if global_name(op._target) == name
+            ]
+        return list({identity(x): x for x in found}.values())
+
+    def reachable_modules(self) -> list[nn.Module]:
+        """Those with a name, and others that plain objects lead to."""
+        return self._look().reachable
+
+    @cached_property
+    def _tables(self) -> _Tables:
+        return self._look()
+
+    def _look(self) -> _Tables:
+        tables = self._cache.tables
+        if tables is None or not tables.is_current():
+            tables = self._cache.tables = _Tables(self.root)
+        return tables
+
+
+def _named(tops: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for prefix, found in tops:
+        if isinstance(found, Marked):
+            yield found._target.label or prefix, found._target.function
+        if not isinstance(found, nn.Module):
+            continue
+        for path, module in found.named_modules(prefix=prefix):
+            yield path, module
+            members = module._parameters | module._buffers | module._modules | vars(module)
+            for name in filterfalse(_BOOKKEEPING.__contains__, members):
+                name, member = f"{path}.{name}".lstrip("."), members[name]
+                if isinstance(member, Marked):
+                    yield member._target.label or name, member._target.function
+                elif isinstance(member, Tensor):
+                    yield name, member
+
+
+def global_name(target: Target) -> str:
+    """The name of an operation that the model reaches in a way that cannot be followed."""
+    function = target.function
+    described = function if hasattr(function, "__qualname__") else type(function)
+    return target.label or f"{getattr(described, '__module__', '')}:{described.__qualname__}"
+
+
+def _lazily(root: Any) -> Iterator[Any]:
+    yield from leaves(root)
+
+
+def _surroundings(root: Any) -> Iterator[tuple[str, Any]]:
+    """The root and what it refers to, following functions from its own file and small tables."""
+    queue, seen = [("", root)], set()
+    home = getattr(getattr(root, "func", root), "__module__", None)
+    for name, x in queue:
+        if id(x) in seen:
+            continue
+        seen.add(id(x))
+        if isinstance(x, Marked | nn.Module):
+            yield name, x
+        if isinstance(x, Marked):
+            queue.append((name, x._target.function))
+        elif isinstance(x, Wrapper):
+            queue.append((name, x.module))
+        elif isinstance(x, MethodType):
+            queue += [(name if x is root else f"{name}.self", x.__self__), (name, x.__func__)]
+        elif isinstance(x, functools.partial):
+            queue += [(name, x.func), (f"{name}.args", x.args), *x.keywords.items()]
+        elif isinstance(x, FunctionType) and x.__module__ == home:
+            queue += variables_of(x)
+        elif isinstance(x, list | tuple | dict) and len(x) <= _MAX_TABLE:
+            items = x.items() if isinstance(x, dict) else enumerate(x)
+            queue += [(f"{name}.{key}", item) for key, item in items if callable(item)]
+
+
+def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not assigned yet
+            yield name, cell.cell_contents
+    codes = [function.__code__]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+        for name in _global_names(code):
+            if name in function.__globals__:
+                yield name, function.__globals__[name]
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> list[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]

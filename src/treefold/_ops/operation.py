@@ -1,0 +1,160 @@
+"""`batched`: mark code written for a batch of rows, so that examples can call it for one.
+
+It returns an `Operation`, whose call is recorded under `autobatch` and runs at once elsewhere.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, overload
+
+from torch import Tensor, nn
+
+from treefold._ir.ragged import as_group
+from treefold._ir.signature import Batch, RowType
+from treefold._ir.structure import build, slots
+from treefold._ir.values import Setting
+from treefold._ops.arguments import Arguments, structure_for
+from treefold._ops.context import INSIDE_OPERATION, context
+from treefold._ops.namespace import Namespace
+from treefold._ops.probe import repeated
+from treefold._ops.signature import call
+from treefold._ops.target import Marked, Target
+from treefold._ops.wrapper import Wrapper
+from treefold._run.blame import name_operation
+
+
+class Operation(Marked):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if recorder := context.recorder:
+            return recorder.call(self, args, kwargs)
+        if recorder is INSIDE_OPERATION:
+            return self._target.function(*args, **kwargs)
+        return _call_alone(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_target", "_inner") or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._target.function, name)
+
+
+class FunctionOperation(Operation):
+    def __init__(self, target: Target) -> None:
+        functools.update_wrapper(self, target.function, updated=())
+        self._mark(target)
+        self.module = target.function
+
+    def __get__(self, owner: object, _: type | None = None) -> "FunctionOperation":
+        """Bind like a function, so that a method can be decorated."""
+        if (
+            owner is None
+            or not hasattr(type(self.module), "__get__")
+            or hasattr(self.module, "__self__")
+        ):
+            return self
+        bound, method = object.__new__(FunctionOperation), MethodType(self.module, owner)
+        label = self._target.label
+        bound.module, bound._target = method, Target(method, label)
+        bound._key, bound._last_lists = ((id(owner), id(self.module)), label), self._last_lists
+        return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function's own name now leads to this wrapper, so pickle could not find it.
+        path = getattr(self.module, "__qualname__", "")
+        home = sys.modules.get(getattr(self.module, "__module__", ""))
+        found: Any = functools.reduce(lambda x, name: getattr(x, name, None), path.split("."), home)
+        return path if found is self else (FunctionOperation, (self._target,))
+
+    def __repr__(self) -> str:
+        return f"batched({getattr(self.module, '__qualname__', self.module)})"
+
+
+class ModuleOperation(Operation, Wrapper):
+    def __init__(self, target: Target) -> None:
+        Wrapper.__init__(self, target.function)
+        self._mark(target)
+        # Hooks belong to the real module, where they see the batch.
+        vars(self).update({name: x for name, x in vars(self._inner).items() if "hooks" in name})
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, **kwargs)
+
+    def register_full_backward_hook(self, *args: Any, **kwargs: Any) -> Any:
+        return self._inner.register_full_backward_hook(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__":  # as parametrizations do
+            raise TypeError("this changes a module's class, so apply it to the operation's .module")
+        setattr(self._inner, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleOperation, (self._target,)
+
+    def __repr__(self) -> str:
+        return f"batched({self.module!r})"
+
+
+@overload
+def batched(f: Callable[..., Any], *, name: str | None = None) -> Any: ...
+@overload
+def batched(*, name: str | None = None) -> Callable[[Callable[..., Any]], Any]: ...
+def batched(f: Callable[..., Any] | None = None, *, name: str | None = None) -> Any:
+    """Mark a module, function or method, written for a leading batch axis, as one operation.
+
+    The wrapper is called with one example's values. Under `autobatch` its calls are recorded and
+    run together. Elsewhere it runs at once, so every model is its own reference. `f` is left
+    untouched and is the wrapper's `.module`; `state_dict` keys do not change.
+
+    >>> import treefold as td
+    >>> embed = td.batched(nn.Embedding(10, 4))
+    >>> embed(7).shape
+    torch.Size([4])
+    """
+    if f is None:
+        return functools.partial(batched, name=name)
+    if isinstance(f, Operation):
+        return batched(f._target.function, name=name or f._target.label)
+    if not callable(f) or isinstance(f, type):
+        raise TypeError(
+            f"td.batched needs a module instance, a function or a method, not {f!r:.80}"
+        )
+    return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(Target(f, name))
+
+
+class _Tensors:
+    """Turns one call's constants into tensors."""
+
+    def __init__(self, namespace: Namespace, hints: Any) -> None:
+        self._namespace, self._hints = namespace, hints
+
+    @functools.cached_property
+    def setting(self) -> Setting:
+        return context.setting or self._namespace.setting(hints=self._hints)
+
+    def add(self, constant: Any) -> tuple[RowType, Tensor]:
+        tensor = constant if isinstance(constant, Tensor) else self.setting.tensor(constant)
+        return RowType.of(tensor), tensor
+
+    def add_rows(self, tensor: Tensor) -> tuple[RowType, Sequence[Tensor]]:
+        return RowType.of_rows(tensor), tensor.unbind()
+
+
+def _call_alone(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    target = operation._target
+    namespace = Namespace(target.function)
+    constants = _Tensors(namespace, (args, kwargs))
+    arguments = Arguments(constants)
+    structure = structure_for(arguments.of_call(operation, args, kwargs))
+    rows, lengths = arguments.operands, arguments.lengths
+    if lengths:
+        batch = repeated(1, slots(structure), rows, lengths, constants.setting.device)
+    else:
+        batch = Batch(1, [x[None] for x in rows])
+    try:
+        results, tensors = call(target, structure, batch)
+    except Exception as error:
+        name_operation(error, namespace.title(target), slots(structure))
+        raise
+    pairs = zip(slots(results), tensors, strict=True)
+    return build(results, (x.squeeze(0) if n < 0 else as_group(x[:]) for (_, n), x in pairs))

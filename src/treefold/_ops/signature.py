@@ -1,0 +1,190 @@
+"""Run an operation on a batch, and hold its results to the types that its probe found."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.containers import leaves, split
+from treefold._ir.outcome import AT_ONCE, SINGLY, ChangedOutcome, Outcome
+from treefold._ir.ragged import Ragged
+from treefold._ir.signature import Batch, RowType, Signature, Slot, Traceable
+from treefold._ir.structure import Container, Static, Structure, call_with, parts_of, show, slots
+from treefold._ir.values import changed_after_recording, materialise
+from treefold._lift.vectorise import run_batched
+from treefold._ops.context import INSIDE_OPERATION, context
+from treefold._ops.target import OwnFunction, Target, closed_over, identity
+from treefold._torch.internals import version, without_function_modes
+from treefold._torch.mode import Mode
+
+
+class OperationSignature(Signature):
+    """That of calls to a marked function. `title` gives a target's name, when one is needed."""
+
+    def __init__(
+        self,
+        target: Target,
+        structure: Structure,
+        outcome: Outcome,
+        mode: Mode,
+        title: Callable[[Target], str],
+    ) -> None:
+        parts = parts_of(structure)
+        arguments = tuple([x for x in parts if isinstance(x, Slot)])
+        recorded = outcome.method != AT_ONCE
+        written = tuple([arguments[i] for i in outcome.overwrites]) if recorded else ()
+        results = slots(outcome.results) + written if recorded else ()
+        lists = len([slot for slot in arguments if slot.list_index >= 0])
+        # A tensor that is written to under no_grad keeps its gradient, so its copy must.
+        outer = mode._replace(grad=not mode.inference) if written else mode
+        super().__init__(arguments, results, lists, outer, outcome.method in (SINGLY, AT_ONCE))
+        self.target, self.structure, self.outcome = target, structure, outcome
+        self.call_mode, self._title = mode, title
+        static = [x.value for x in parts if isinstance(x, Static)]
+        self._versions = [(x, version(x)) for x in static if isinstance(x, Tensor)]
+        self._closure = {} if target.lifted else closed_over(target.function)
+
+    @property
+    def name(self) -> str:
+        return self._title(self.target)
+
+    def run(self, batch: Batch) -> Sequence[Tensor]:
+        if self._versions or self._closure:
+            self._require_unchanged()
+        return self._compute(batch)
+
+    def traceable(self) -> Traceable | None:
+        function = self.target.function
+        own = function if isinstance(function, OwnFunction) else OwnFunction()
+        if self.target.lifted or self.outcome.overwrites or own.only_moves:
+            return None
+        self._require_unchanged()
+        own.before_steps()
+        return Traceable(identity(function), self._trace)
+
+    def _trace(self, batch: Batch) -> list[Tensor]:
+        found = leaves(_call(self.target, self.structure, batch))
+        tensors = [x.values if isinstance(x, Ragged) else x for x in found if x is not None]
+        with without_function_modes():
+            if list(map(RowType.of_rows, tensors)) != [slot.type for slot in self.results]:
+                raise ChangedOutcome("its results' types have changed")
+        return tensors
+
+    def _compute(self, batch: Batch) -> Sequence[Tensor]:
+        overwrites = self.outcome.overwrites
+        if not overwrites:
+            return self._checked(_call(self.target, self.structure, batch), batch)
+        copies = [x.clone() if i in overwrites else x for i, x in enumerate(batch.tensors)]
+        with self.call_mode.entered():
+            result = _call(self.target, self.structure, batch._replace(tensors=copies))
+        return [*self._checked(result, batch), *(copies[i] for i in overwrites)]
+
+    def _checked(self, result: Any, batch: Batch) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        with without_function_modes():
+            structure = _describe(result, batch, self.results, tensors)
+        if structure != self.outcome.results:
+            raise ChangedOutcome(
+                f"an operation returned {show(structure)} for each call, where it had returned "
+                f"{show(self.outcome.results)}. These types must not depend on the values or the "
+                "number of rows. If the model has changed, make its weaves again."
+            )
+        return tensors
+
+    def _require_unchanged(self) -> None:
+        for tensor, before in self._versions:
+            if version(tensor) != before:
+                raise changed_after_recording(tensor)
+        if self._closure:
+            now = closed_over(self.target.function)
+            for name, before in self._closure.items():
+                if now.get(name) is not before and Static(now.get(name)) != Static(before):
+                    raise RuntimeError(
+                        f"an operation reads the variable {name!r}, which was given another value "
+                        "after the call. Operations run later, so pass it as an argument."
+                    )
+
+
+class TorchSignature(OperationSignature):
+    """That of calls to one of torch's functions, which were written for one example."""
+
+    def _compute(self, batch: Batch) -> Sequence[Tensor]:
+        function = self.target.function
+        results = run_batched(function, self.structure, self.outcome, self.call_mode, batch)
+        for x, (type, _) in zip(results, self.results, strict=True):
+            if x.shape[1:] != type.shape or x.dtype != type.dtype:
+                raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
+        return results
+
+
+def signature_for(target: Target, *details: Any) -> OperationSignature:
+    return (TorchSignature if target.lifted else OperationSignature)(target, *details)
+
+
+def call(target: Target, arguments: Structure, batch: Batch) -> tuple[Structure, list[Tensor]]:
+    """Call a marked function, and return the structure and the tensors of its results."""
+    if not batch.tensors:
+        raise TypeError(
+            "an operation needs at least one tensor or number among its arguments, "
+            "or it cannot tell how many rows to return"
+        )
+    result, tensors = _call(target, arguments, batch), list[Tensor]()
+    with without_function_modes():
+        return _describe(result, batch, (), tensors), tensors
+
+
+def _call(target: Target, arguments: Structure, batch: Batch) -> Any:
+    before, context.recorder = context.recorder, INSIDE_OPERATION
+    try:
+        return call_with(target.function, arguments, batch.tensors, batch.offsets)
+    finally:
+        context.recorder = before
+
+
+def _describe(
+    result: Any, batch: Batch, promised: Sequence[Slot], tensors: list[Tensor]
+) -> Structure:
+    """The structure of a result, whose tensors are added to the list."""
+    if isinstance(result, Tensor):
+        if type(result) is not Tensor:
+            result = materialise(result)
+        shape = tuple(result.shape)
+        if shape[:1] != (batch.rows,):
+            raise ValueError(
+                f"an operation must return one row per call, but for {batch.rows} it returned "
+                f"shape {list(shape)}. Keep the first axis: a loss needs reduction='none'."
+            )
+        tensors.append(result)
+        return Slot(RowType(shape[1:], result.dtype))
+    if type(result) is Ragged and isinstance(values := result.values, Tensor):
+        index = _list_index(result, batch, promised[len(tensors) : len(tensors) + 1])
+        tensors.append(values)
+        return Slot(RowType.of_rows(values), index)
+    if result is None:
+        return Static(None)
+    if parts := split(result):
+        items = [_describe(item, batch, promised, tensors) for item in parts[1]]
+        return Container(parts[0], tuple(items))
+    raise TypeError(
+        "an operation must return tensors, Raggeds of tensors or None, alone or in tuples, "
+        f"dataclasses and dicts, not {type(result).__name__}"
+    )
+
+
+def _list_index(result: Ragged, batch: Batch, promised: Sequence[Slot]) -> int:
+    """Which of the call's lists a result follows."""
+    candidates = [slot.list_index for slot in promised if slot.list_index >= 0]
+    candidates += range(len(batch.offsets))
+    for same in (operator.is_, torch.equal):
+        for index in candidates:
+            offsets = batch.offsets[index]
+            if same(result.offsets, offsets) and (
+                offsets.is_meta or len(result.values) == offsets[-1]
+            ):
+                return index
+    raise ValueError(
+        "an operation can only return a Ragged with the groups of one that it was given. "
+        "Make it with that one's with_values."
+    )

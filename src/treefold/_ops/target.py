@@ -1,0 +1,70 @@
+"""The function behind an operation, apart from the wrappers that users hold."""
+
+import dis
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+everywhere: weakref.WeakSet["Marked"] = weakref.WeakSet()
+"""All operations, for a weave to find one that its model does not lead to."""
+
+
+class Target(NamedTuple):
+    """What a call calls. Two wrappers around one module have one target, and share steps."""
+
+    function: Callable[..., Any]
+    label: str | None = None
+    lifted: bool = False
+    """Whether it is a torch function that is called for one example, and not a marked one."""
+
+
+class Marked:
+    """Something that `batched` returned. Public attributes are left to the function."""
+
+    _target: Target
+    _key: Hashable
+    """Equal for wrappers of one operation, for as long as that lives."""
+    _last_lists: dict[Hashable, Any]
+    """What its lists last held, which is what an empty one is taken to hold."""
+
+    def _mark(self, target: Target) -> None:
+        key = identity(target.function), target.label
+        vars(self).update(_target=target, _key=key, _last_lists={})
+        everywhere.add(self)
+
+
+def unmarked(x: Any) -> Any:
+    return x._target.function if isinstance(x, Marked) else x
+
+
+def identity(x: Any) -> Hashable:
+    return (id(x.__self__), id(x.__func__)) if isinstance(x, MethodType) else id(x)
+
+
+class OwnFunction:
+    """One that treefold itself makes an operation of, and so knows more about."""
+
+    only_moves = False
+    """Whether it computes nothing, which leaves nothing to fuse."""
+
+    def before_steps(self) -> None:
+        """Do what serves the whole batch, and so must stay out of a step's trace."""
+
+
+def closed_over(function: Callable[..., Any]) -> dict[str, Any]:
+    """The variables of enclosing functions that this one reads and does not assign."""
+    found = {}
+    if type(function) is FunctionType and function.__closure__:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
+            if name not in _assigned(function.__code__):
+                with suppress(ValueError):  # it has no value yet
+                    found[name] = cell.cell_contents
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _assigned(code: CodeType) -> set[str]:
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}

@@ -1,0 +1,97 @@
+"""Where each value lives: its column, its row there, and the column's place in a buffer.
+
+A layout lasts across the plans of one batch, so that later steps can read what earlier ones made.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treefold._ir.arrays import (
+    Ints,
+    bounds,
+    distinct_pairs,
+    ints,
+    owners,
+    ranges,
+    slices,
+    with_room,
+)
+from treefold._ir.signature import RowType
+from treefold._plan.plan import Column, Read
+
+
+class Layout:
+    def __init__(self, stores_all: bool = False) -> None:
+        self.stores_all = stores_all
+        """Whether no column is handed on whole, since compiled kernels work on the buffers."""
+        self.column_of, self.row_of = ints([]), ints([])
+        """For each value; -1 until it is planned."""
+        self.types: list[RowType] = []
+        self.sizes, self.starts = ints([]), ints([])
+        """For each column. It starts at -1 if it is not stored."""
+        self.buffer_sizes: dict[RowType, int] = {}
+
+    def has(self, value: int) -> bool:
+        return value < len(self.column_of) and self.column_of.item(value) >= 0
+
+    def type_of(self, value: int) -> RowType:
+        return self.types[self.column_of.item(value)]
+
+    def reserve(self, values: int) -> None:
+        self.column_of, self.row_of = (with_room(x, values) for x in (self.column_of, self.row_of))
+
+    def add(self, types: Sequence[RowType], values: Ints, sizes: Ints) -> int:
+        """Place values, given column after column, and return the number of the first column."""
+        first = len(self.types)
+        self.types += types
+        self.sizes, self.starts = (with_room(x, len(self.types)) for x in (self.sizes, self.starts))
+        self.sizes[first : len(self.types)] = sizes
+        self.column_of[values] = np.arange(first, len(self.types)).repeat(sizes)
+        self.row_of[values] = ranges(0, sizes)
+        return first
+
+    def add_constants(self, type: RowType, values: Ints) -> int:
+        self.reserve(int(values.max(initial=-1)) + 1)
+        return self.add([type], values, ints([len(values)]))
+
+    def columns(self, numbers: Ints) -> list[Column]:
+        places = zip(*(x.tolist() for x in (numbers, self.starts[numbers], self.sizes[numbers])))  # noqa: B905
+        return [
+            Column(number, self.types[number], None if start < 0 else slice(start, start + size))
+            for number, start, size in places
+        ]
+
+    def store(self, columns: Ints) -> Ints:
+        """Give these columns places in their buffers. Return those that had none."""
+        new = ints(sorted(set(columns[self.starts[columns] < 0].tolist())))
+        starts, filled = [], self.buffer_sizes
+        for column, size in zip(new.tolist(), self.sizes[new].tolist(), strict=True):
+            starts.append(filled.get(type := self.types[column], 0))
+            filled[type] = starts[-1] + size
+        self.starts[new] = starts
+        return new
+
+    def reads(
+        self, types: Sequence[RowType], values: Ints, sizes: Ints
+    ) -> tuple[list[Read], Ints, Ints]:
+        """Plan reads of these sizes from values that are given read after read.
+
+        Returns them, all their buffer rows, and the columns that had to be stored for them.
+        """
+        columns, rows, read = self.column_of[values], self.row_of[values], owners(sizes)
+        readers, sources = distinct_pairs(read, columns)
+        counts = np.bincount(readers, minlength=len(sizes))
+        whole = (counts[readers] == 1) & (self.sizes[sources] == sizes[readers])
+        whole &= not self.stores_all
+        if whole.any():  # but perhaps in another order
+            shuffled = np.zeros(len(sizes), dtype=np.bool_)
+            shuffled[read[rows != ranges(0, sizes)]] = True
+            whole &= ~shuffled[readers]
+        stored = self.store(sources[~whole])
+        # A stored column gives up its own tensor, so even a whole read of it uses the buffer.
+        whole = np.zeros(len(sizes), dtype=np.bool_)
+        whole[readers] = self.starts[sources] < 0
+        lists = map(sources.tolist().__getitem__, slices(bounds(counts)))
+        reads = list(map(Read, types, whole.tolist(), lists, slices(bounds(sizes))))
+        return reads, self.starts[columns] + rows, stored

@@ -1,0 +1,174 @@
+"""Turn single calls into a short list of batched steps.
+
+A step holds calls with one signature, and comes after every step that it reads from. All work per
+call is done on whole arrays; only steps and columns are Python objects.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from treefold._ir.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
+from treefold._ir.signature import RowType, Signature, Slot
+from treefold._ir.tape import FIRST_LENGTH, FIRST_RESULT, OPERAND_COUNT, SIGNATURE, Calls
+from treefold._plan.layout import Layout
+from treefold._plan.order import order_calls, reaching
+from treefold._plan.plan import Output, Plan, Step
+
+
+def make_plan(
+    layout: Layout,
+    signatures: Sequence[Signature],
+    calls: Calls,
+    outputs: Sequence[Output],
+    max_rows: int | None = None,
+    all_needed: bool = False,
+) -> Plan:
+    """Plan calls whose operands are in the layout or made by one of them, and add their results.
+
+    Unless `all_needed`, calls that lead to none of `outputs` get steps of their own, which backward
+    never enters. In a shared step, their zero gradient times an infinite derivative would put NaN
+    into the weights' gradients.
+    """
+    layout.reserve(calls.values)
+    numbers, examples, first_results, first_operands, counts, _ = calls.table.T.copy()
+    operands = calls.operands
+    if len(operands) != counts.sum():  # some calls of a tape
+        operands = operands[ranges(first_operands, counts)]
+    wanted = np.concatenate([ints([]), *(output.values for output in outputs)])
+
+    waits = layout.column_of[operands] < 0
+    writers, readers = _edges(first_results, operands[waits], owners(counts)[waits])
+    used = np.bincount(numbers).nonzero()[0]
+    kinds = used.searchsorted(numbers)
+    if not all_needed:
+        targets = np.zeros(len(kinds), dtype=np.bool_)
+        targets[_writers(first_results, wanted[layout.column_of[wanted] < 0])] = True
+        kinds += len(used) * ~reaching(targets, writers, readers)
+    order, rows = order_calls(kinds, writers, readers, max_rows)
+
+    steps = _Steps(calls, order, rows, kinds)
+    present = [signatures[number] for number in used.tolist()] * 2
+    results = steps.columns([x.results for x in present], first_results)
+    arguments = steps.columns([x.arguments for x in present], first_operands)
+    first = layout.add(results.types, results.places, results.sizes)
+    made = np.arange(first, len(layout.types))
+    if layout.stores_all:
+        layout.store(made)
+    reads, indices, stored = layout.reads(
+        arguments.types + [output.type for output in outputs],
+        np.concatenate([calls.operands[arguments.places], wanted]),
+        np.concatenate([arguments.sizes, ints([len(output.values) for output in outputs])]),
+    )
+    offsets, offset_parts = steps.offsets([x.lists for x in present], len(indices))
+    planned = map(
+        Step,
+        steps.kinds.tolist(),
+        slices(steps.edges),
+        map(reads.__getitem__, arguments.per_step),
+        offset_parts,
+        map(layout.columns(made).__getitem__, results.per_step),
+    )
+    return Plan(
+        list(planned),
+        reads[len(arguments.types) :],
+        used.tolist() * 2,
+        np.concatenate([indices, offsets]),
+        order,
+        examples[order],
+        layout.columns(stored[stored < first]),
+        dict(layout.buffer_sizes),
+    )
+
+
+def plan_reading(layout: Layout, output: Output) -> Plan:
+    """A plan without steps, for values that are computed already."""
+    none = ints([])
+    reads, indices, stored = layout.reads([output.type], output.values, ints([len(output.values)]))
+    return Plan([], reads, [], indices, none, none, layout.columns(stored), {**layout.buffer_sizes})
+
+
+def discarded_calls(signatures: Sequence[Signature], calls: Calls, outputs: Ints) -> Bools:
+    """Which calls of a whole tape lead to none of these values."""
+    table = calls.table
+    sizes = ints([len(signature.results) for signature in signatures])[table[:, SIGNATURE]]
+    for number, signature in enumerate(signatures):
+        for slot in signature.results:
+            if slot.list_index >= 0:
+                own = table[:, SIGNATURE] == number
+                sizes[own] += calls.lengths[table[own, FIRST_LENGTH] + slot.list_index] - 1
+    writer_of = np.full(calls.values, -1)
+    writer_of[ranges(table[:, FIRST_RESULT], sizes)] = owners(sizes)
+    writers, readers = writer_of[calls.operands], owners(table[:, OPERAND_COUNT])
+    targets = np.zeros(len(table) + 1, dtype=np.bool_)  # the last takes constants
+    targets[writer_of[outputs]] = True
+    return ~reaching(targets[:-1], writers[writers >= 0], readers[writers >= 0])
+
+
+def _writers(first_results: Ints, values: Ints) -> Ints:
+    return first_results.searchsorted(values, side="right") - 1
+
+
+def _edges(first_results: Ints, values: Ints, readers: Ints) -> tuple[Ints, Ints]:
+    """Pairs of calls, without the repeats that come of reading a state's several parts."""
+    writers, new = _writers(first_results, values), np.ones(len(values), dtype=np.bool_)
+    new[1:] = (writers[1:] != writers[:-1]) | (readers[1:] != readers[:-1])
+    return writers[new], readers[new]
+
+
+class _Columns(NamedTuple):
+    """What calls list one after another, regrouped into a column for each step and slot."""
+
+    places: Ints
+    """Where each item was, column after column."""
+    sizes: Ints
+    types: list[RowType]
+    per_step: list[slice]
+
+
+class _Steps:
+    """Calls in the order of their steps. A cell is one slot of one call."""
+
+    def __init__(self, calls: Calls, order: Ints, rows: Ints, kinds: Ints) -> None:
+        self._calls, self._order, self._rows, self.edges = calls, order, rows, bounds(rows)
+        self.kinds, self._call_kinds = kinds[order[self.edges[:-1]]], kinds
+
+    def columns(self, slots: list[tuple[Slot, ...]], firsts: Ints) -> _Columns:
+        """Regroup arguments or results, given each kind's slots and each call's first item."""
+        counts = ints([len(kind) for kind in slots])
+        call, position, sizes, per_step = self._cells(counts)
+        of_columns = [slot for kind in self.kinds.tolist() for slot in slots[kind]]
+        if any(slot.list_index >= 0 for kind in slots for slot in kind):
+            index = ints([slot.list_index for slot in of_columns]).repeat(sizes)
+            members, listed = np.ones_like(call), index >= 0
+            members[listed] = self._lengths(call[listed], index[listed])
+            # A cell's items come after those of the call's earlier slots.
+            cell, in_call_order = bounds(counts[self._call_kinds])[call], np.empty_like(members)
+            in_call_order[cell + position] = members
+            before = bounds(in_call_order)
+            places = ranges(firsts[call] + before[cell + position] - before[cell], members)
+            sizes = np.diff(bounds(members)[bounds(sizes)])
+        else:
+            places = firsts[call] + position
+        return _Columns(places, sizes, [slot.type for slot in of_columns], per_step)
+
+    def offsets(self, lists: list[int], start: int) -> tuple[Ints, list[list[slice]]]:
+        """All steps' list offsets, joined, and where each lies if they begin at `start`."""
+        if not any(lists):
+            return ints([]), [[]] * len(self.kinds)
+        call, index, rows, per_step = self._cells(ints(lists))
+        totals, firsts = bounds(self._lengths(call, index)), bounds(rows)[:-1]
+        offsets = totals[ranges(firsts, rows + 1)] - totals[firsts].repeat(rows + 1)
+        return offsets, list(map(slices(start + bounds(rows + 1)).__getitem__, per_step))
+
+    def _cells(self, counts: Ints) -> tuple[Ints, Ints, Ints, list[slice]]:
+        """Each cell's call and slot, column after column; the columns' sizes; each step's."""
+        counts = counts[self.kinds]
+        rows = self._rows.repeat(counts)
+        call = self._order[ranges(self.edges[:-1].repeat(counts), rows)]
+        return call, ranges(0, counts).repeat(rows), rows, slices(bounds(counts))
+
+    def _lengths(self, call: Ints, index: Ints) -> Ints:
+        places: Ints = self._calls.table[call, FIRST_LENGTH] + index
+        return self._calls.lengths[places]

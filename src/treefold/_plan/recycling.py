@@ -1,0 +1,95 @@
+"""Without gradients, rewrite a plan so that memory follows the widest level and not the batch.
+
+A buffer's row is used again once nothing will read it, and other columns are freed after their
+last use.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from treefold._ir.arrays import Ints, stable_order
+from treefold._plan.plan import Column, Plan
+
+_MIN_RECYCLED = 2**20  # numbers in the buffers; fewer do not repay the planning
+
+
+class _Rows:
+    """The real row of each of the rows that the plan numbered in one buffer."""
+
+    def __init__(self, size: int) -> None:
+        self.real, self.last_read = np.empty(size, np.int64), np.full(size, -1)
+        self._free = np.empty(size, np.int64)
+        self._spare = self.size = 0
+
+    def take(self, rows: slice) -> Ints:
+        count = rows.stop - rows.start
+        used = min(count, self._spare)
+        self._spare -= used
+        real = self.real[rows]
+        real[:used] = self._free[self._spare : self._spare + used]
+        real[used:] = np.arange(self.size, self.size + count - used)
+        self.size += count - used
+        return real
+
+    def release(self, rows: Ints) -> None:
+        self._free[self._spare : self._spare + len(rows)] = self.real[rows]
+        self._spare += len(rows)
+
+
+def economise(plan: Plan) -> Plan:
+    """The same steps in less memory. It must be the batch's only plan, and have no gradients."""
+    size = sum(rows * type.numel for type, rows in plan.buffer_sizes.items())
+    return _with_frees(_recycled(plan) if size > _MIN_RECYCLED and plan.steps else plan)
+
+
+def _recycled(plan: Plan) -> Plan:
+    buffers = {type: _Rows(size) for type, size in plan.buffer_sizes.items()}
+    gathers = [(time, x) for time, step in enumerate(plan.steps) for x in step.reads]
+    gathers += [(len(plan.steps), read) for read in plan.outputs]
+    gathers = [(time, read) for time, read in gathers if read.sources and not read.whole]
+    for time, read in gathers:
+        buffers[read.type].last_read[plan.indices[read.indices]] = time
+    ends = {}
+    for type, rows in buffers.items():
+        order = stable_order(rows.last_read + 1)
+        edges = rows.last_read[order].searchsorted(np.arange(len(plan.steps) + 1))
+        ends[type] = order, edges.tolist()
+
+    parts, filled = [plan.indices], len(plan.indices)
+
+    def place(column: Column) -> Column:
+        nonlocal filled
+        if column.rows is None:
+            return column
+        parts.append(buffers[column.type].take(column.rows))
+        filled += len(parts[-1])
+        return column._replace(rows=slice(filled - len(parts[-1]), filled))
+
+    stores, steps = list(map(place, plan.stores)), []
+    for time, step in enumerate(plan.steps):
+        steps.append(step._replace(results=list(map(place, step.results))))
+        # Only now, since a fused step writes its results while it reads.
+        for type in {read.type for read in step.reads if read.type in buffers}:
+            order, stops = ends[type]
+            buffers[type].release(order[stops[time] : stops[time + 1]])
+    indices = np.concatenate(parts)
+    for _, read in gathers:
+        indices[read.indices] = buffers[read.type].real[indices[read.indices]]
+    sizes = {type: rows.size for type, rows in buffers.items()}
+    return plan._replace(
+        steps=steps, indices=indices, stores=stores, buffer_sizes=sizes, recycled=True
+    )
+
+
+def _with_frees(plan: Plan) -> Plan:
+    last = {}
+    for time, step in enumerate(plan.steps):
+        last.update({x.number: time for x in step.results if x.rows is None})
+        last.update({x.sources[0]: time for x in step.reads if x.whole})
+    frees, steps = defaultdict(list), list(plan.steps)
+    for column in last.keys() - {x.sources[0] for x in plan.outputs if x.whole}:
+        frees[last[column]].append(column)
+    for time, columns in frees.items():
+        steps[time] = steps[time]._replace(frees=columns)
+    return plan._replace(steps=steps)

@@ -1,0 +1,1 @@
+"""Run the examples' own code, and put the calls that it makes on a tape."""

@@ -1,0 +1,109 @@
+"""Put calls on the tape, and make the pending values that stand for their results."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from treefold._ir.ragged import as_group
+from treefold._ir.signature import RowType, Slot, first_positions
+from treefold._ir.structure import build, is_flat
+from treefold._ir.tape import Tape
+from treefold._ir.values import Setting
+from treefold._ops.signature import OperationSignature
+from treefold._record.constants import Constants
+from treefold._record.pending import Example, Pending, PendingGroup
+from treefold._record.pool import Pool, placeholder
+
+# What these count as towards `max_calls`, for their memory and their time.
+CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
+
+
+class Entry:
+    """A signature on one tape, with what each of its calls needs worked out ahead."""
+
+    __slots__ = ("free", "is_tuple", "number", "returns_lists", "signature", "types", "usual")
+
+    def __init__(self, signature: OperationSignature, number: int, pool: Pool, grad: bool) -> None:
+        """`grad` is whether the batch as a whole has gradients."""
+        outcome = signature.outcome
+        self.signature, self.number = signature, number
+        self.types = [slot.type for slot in signature.results]
+        self.free = [pool.free[type] for type in self.types]
+        self.returns_lists = any(slot.list_index >= 0 for slot in signature.results)
+        self.is_tuple = is_flat(outcome.results)
+        special = self.returns_lists or outcome.overwrites or outcome.same
+        self.usual = bool(self.types) and not special and signature.call_mode.grad >= grad
+        """Whether a call only makes new values, so that `TapeBuilder.record` is all it needs."""
+
+
+class TapeBuilder:
+    example: Example
+    """The one whose code is running."""
+
+    def __init__(self, setting: Setting, max_calls: int | None) -> None:
+        self.tape, self.pool = Tape(), Pool()
+        self.constants = Constants(self.tape, setting)
+        self.max_calls = max_calls or sys.maxsize
+        self.pins = 0
+        """How many holders of bare value numbers there are, which forbid renumbering."""
+        self._groups: list[weakref.ref[Pending]] = []
+
+    def bind(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> int:
+        """Every call goes through here. Returns the number of its first result."""
+        example = self.example
+        example.calls += 1
+        if example.calls > self.max_calls:
+            raise self.runaway()
+        size = len(entry.types)
+        if entry.returns_lists:
+            size = first_positions(entry.signature.results, lengths)[-1]
+        return self.tape.add_call(entry.number, example.index, operands, lengths, size)
+
+    def record(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> Any:
+        """Bind a usual call, and return its results as the function would."""
+        value, example = self.bind(entry, operands, lengths), self.example
+        results: list[Pending] = []
+        for free in entry.free:
+            x = free.pop() if free else self.pool.refill(entry.types[len(results)])
+            x.example, x.value = example, value
+            results.append(x)
+            value += 1
+        if entry.is_tuple:
+            return tuple(results)
+        structure = entry.signature.outcome.results
+        return x if type(structure) is Slot else build(structure, iter(results))
+
+    def record_slots(
+        self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]
+    ) -> list[Pending]:
+        """Bind any call, and return a pending value or group for each of its result slots."""
+        value, results = self.bind(entry, operands, lengths), []
+        for type, index in entry.signature.results:
+            size = 1 if index < 0 else lengths[index]
+            members = range(value, value + size)
+            results.append(self.pending(type, value) if index < 0 else self.group(type, members))
+            value += size
+        return results
+
+    def pending(self, type: RowType, value: int) -> Pending:
+        return self.pool.take(self.example, type, value)
+
+    def group(self, type: RowType, members: Sequence[int]) -> Pending:
+        x: Pending = placeholder(PendingGroup, RowType((len(members), *type.shape), type.dtype))
+        x.example, x.value, x.member_type, x.members = self.example, -1, type, members
+        as_group(x)
+        self._groups.append(weakref.ref(x))
+        return x
+
+    def in_use(self) -> list[Pending]:
+        """The pending values that something still refers to."""
+        groups = [x for ref in self._groups if (x := ref()) is not None]
+        self._groups = list(map(weakref.ref, groups))
+        return self.pool.sweep() + groups
+
+    def runaway(self) -> RuntimeError:
+        return RuntimeError(
+            f"an example made more than {self.max_calls:,} calls, with {CALLS_PER_READ} for each "
+            "read. If it is meant to, give the model a higher max_calls, or None."
+        )

@@ -1,0 +1,162 @@
+"""The numbers, arrays and real tensors that examples pass to operations.
+
+Each gets a value's number on the tape at once, and they are stacked by type when steps are to run.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import ints, ranges
+from treefold._ir.signature import RowType
+from treefold._ir.tape import Tape
+from treefold._ir.values import ConstantRows, Setting, changed_after_recording
+from treefold._torch.internals import version, view_base, without_function_modes
+from treefold._torch.mode import TRAINING
+
+_INTEGER = RowType((), torch.int64)
+
+
+class Constants:
+    """The constants on a tape that the executor does not have yet."""
+
+    def __init__(self, tape: Tape, setting: Setting) -> None:
+        self._tape, self.setting = tape, setting
+        self._host = Setting(torch.device("cpu"), setting.dtype)
+        self._groups: dict[tuple[RowType, torch.device | None], dict[int, Any]] = {}
+        self._integers = self._groups[_INTEGER, None] = {}
+        self._rows: dict[int, Tensor] = {}  # whole tensors, by the value of their first row
+        self._from_tensors: set[int] = set()
+        self.example = 0
+        """The index of the example that is giving constants."""
+        self._float = RowType((), setting.dtype)
+        self.tensors: dict[int, tuple[Tensor, int, int, int]] = {}
+        """Each tensor by id: itself, its version, its value, and the example that first gave it.
+        One that was given as rows has its id negated."""
+
+    def add(self, constant: Any) -> tuple[RowType, int]:
+        if type(constant) is int and -(2**63) <= constant < 2**63:
+            value = self._tape.add_constant()
+            self._integers[value] = constant
+            return _INTEGER, value
+        if type(constant) is float:
+            return self._put(self._float, None, constant)
+        with without_function_modes():
+            if not isinstance(constant, Tensor):
+                return self._put(RowType.of(self._host.tensor(constant)), None, np.array(constant))
+            row_type, place = RowType.of(constant), constant.device
+            group = self._groups.setdefault((row_type, place), {})
+            value = self._add_tensor(id(constant), constant, group, 1)
+        self._from_tensors.add(value)
+        return row_type, value
+
+    def add_exact(self, type: RowType, row: Any) -> int:
+        """A number, or an array that nothing else will change, as a value of this type."""
+        if type.dtype.is_floating_point and type.dtype is not self.setting.dtype:
+            return self._put(type, self._host.device, torch.tensor(row, dtype=type.dtype))[1]
+        value, group = self._tape.add_constant(), self._groups.get((type, None))
+        if group is None:
+            group = self._groups[type, None] = {}
+        group[value] = row
+        return value
+
+    def add_rows(self, tensor: Tensor) -> tuple[RowType, range]:
+        with without_function_modes():
+            type, size = RowType.of_rows(tensor), len(tensor)
+            first = self._add_tensor(-id(tensor), tensor, self._rows, size) if size else 0
+        return type, range(first, first + size)
+
+    def _add_tensor(self, key: int, tensor: Tensor, kept: dict[int, Tensor], values: int) -> int:
+        known = self.tensors.get(key)
+        if known and known[1] != version(tensor):
+            raise changed_after_recording(tensor)
+        # The version misses writes through NumPy, so a reused buffer must be copied and compared.
+        if known and (tensor.requires_grad or _same(tensor, kept[known[2]])):
+            return known[2]
+        value = self._tape.add_constant(values)
+        kept[value] = tensor if tensor.requires_grad else tensor.clone()
+        self.tensors[key] = tensor, version(tensor), value, self.example
+        return value
+
+    def _put(self, type: RowType, device: torch.device | None, row: Any) -> tuple[RowType, int]:
+        value = self._tape.add_constant()
+        self._groups.setdefault((type, device), {})[value] = row
+        return type, value
+
+    def restore(self, value: int, row: Any) -> RowType:
+        """Put back a constant from a `ConstantRows`, under its own number."""
+        device = row.device if isinstance(row, Tensor) else None
+        type = RowType.of(row if device else self._host.tensor(np.asarray(row)))
+        self._groups.setdefault((type, device), {})[value] = row
+        return type
+
+    def find(self, value: int) -> Tensor | None:
+        for (type, _), group in self._groups.items():
+            if value in group:
+                return self.setting.tensor(group[value]).to(type.dtype)
+        for first, rows in self._rows.items():
+            if first <= value < first + len(rows):
+                return self.setting.tensor(rows[value - first])
+        return None
+
+    def is_tensor(self, value: int) -> bool:
+        """Whether this value was given as a real tensor, and not as a number or array."""
+        return value in self._from_tensors
+
+    def remove(self, value: int) -> None:
+        for group in self._groups.values():
+            group.pop(value, None)
+
+    def changed(self) -> tuple[Tensor, int] | None:
+        """A tensor that was written to since it was given, and the example that gave it."""
+        for tensor, before, _, example in self.tensors.values():
+            if version(tensor) != before:
+                return tensor, example
+        return None
+
+    def drain(self) -> list[ConstantRows]:
+        groups = []
+        for (type, device), group in self._groups.items():
+            for part in _by_origin(group) if device else [group]:
+                if part:
+                    groups.append(
+                        ConstantRows(ints(list(part)), _stack(type, device, [*part.values()]))
+                    )
+            group.clear()
+        for part in _by_origin(self._rows) if self._rows else ():
+            values = ranges(ints(list(part)), ints(list(map(len, part.values()))))
+            with TRAINING.entered():
+                groups.append(ConstantRows(values, torch.cat(list(part.values()))))
+        for held in (self._rows, self.tensors):
+            held.clear()
+        return groups
+
+    def forget(self) -> None:
+        """Output have been renumbered."""
+        self._from_tensors.clear()
+
+
+def _same(tensor: Tensor, copy: Tensor) -> bool:
+    return (not tensor.is_cpu and not tensor.is_inference()) or torch.equal(tensor, copy)
+
+
+def _by_origin(group: dict[int, Tensor]) -> list[dict[int, Tensor]]:
+    """Part tensors that need a gradient, or one that only discarded calls use would get zeros."""
+    parts: dict[object, dict[int, Tensor]] = {}
+    for value, x in group.items():
+        origin = id(view_base(x)) if x.requires_grad else None
+        parts.setdefault((origin, x.shape[1:], x.dtype, x.device), {})[value] = x
+    return list(parts.values())
+
+
+def _stack(type: RowType, device: torch.device | None, rows: Sequence[Any]) -> Any:
+    if device is None:
+        if not type.dtype.is_floating_point:
+            return np.array(rows, str(type.dtype).removeprefix("torch."))
+        array = np.array(rows)
+        return array if array.dtype.kind == "f" else array.astype(float)
+    with TRAINING.entered():
+        return torch.stack(list(rows))

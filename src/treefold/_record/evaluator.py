@@ -1,0 +1,140 @@
+"""Run a tape's calls: early those that a read waits for, and the rest at the end.
+
+In a long run without gradients, the tape starts afresh from the values still in use whenever it has
+doubled, so memory follows what the examples hold.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from treefold._ir.arrays import Ints, ints
+from treefold._ir.signature import RowType
+from treefold._ir.tape import Tape
+from treefold._ir.values import changed_after_recording
+from treefold._plan.plan import Output
+from treefold._plan.planner import discarded_calls
+from treefold._record.constants import Constants
+from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
+from treefold._run.blame import name_example
+from treefold._run.executor import Executor
+from treefold._torch.mode import TRAINING
+
+# Rough costs in bytes, which decide when dropping the unused values is worth its copying.
+_MIN_GARBAGE, _PER_SIGNATURE, _PER_COLUMN, _PER_VALUE = 2**22, 2**12, 2**10, 2**7
+
+
+def all_values_of(pending: Iterable[Pending]) -> list[int]:
+    return [value for x in pending for value in values_of(x)]
+
+
+class Evaluator:
+    def __init__(self, tape: Tape, constants: Constants, executor: Executor) -> None:
+        self._tape, self._constants, self.executor = tape, constants, executor
+        self._early: list[Ints] = []
+        self.escaped: list[int] = []
+        """Output that were handed out as real tensors, whose uses the tape does not show."""
+        self._columns_counted = self._bytes = 0
+        self._limit = _MIN_GARBAGE
+        self.failure: BaseException | None = None
+        """What interrupted a run. Output are missing since, so nothing else may run."""
+
+    def compute(self, values: Iterable[int]) -> None:
+        self._load_constants()
+        if calls := self._tape.ancestors(values, self.executor.layout.has):
+            self._early.append(ints(calls))
+            self._run(self._early[-1], (), early=True)
+
+    def finish(
+        self, outputs: Sequence[Output], kept: Iterable[Pending], last: bool = False
+    ) -> list[Tensor]:
+        """Run all other calls; return a tensor for each of `outputs`. `last` drops the rest."""
+        tape, executor = self._tape, self.executor
+        last = last and not executor.layout.types
+        self._load_constants()
+        if executor.early_steps:
+            outside = ints(self.escaped + all_values_of(kept))
+            used = [outside, *(x.values for x in outputs)]
+            discarded = discarded_calls(tape.signatures, tape.calls(), np.concatenate(used))
+            executor.early_steps.mask(discarded)
+        if not self._early:
+            return self._run(None, outputs, last=last)
+        waiting = np.ones(len(tape), dtype=np.bool_)
+        waiting[np.concatenate(self._early)] = False
+        return self._run(waiting.nonzero()[0], outputs)
+
+    def worth_compacting(self) -> bool:
+        """Backward needs the whole record, so only calls without gradients can be forgotten."""
+        return self._size() > self._limit and not any(s.mode.grad for s in self._tape.signatures)
+
+    def compact(self, kept: Sequence[Pending]) -> dict[int, int]:
+        """Start afresh with only these values. Return the new number of each."""
+        by_type: dict[RowType, dict[int, None]] = {}
+        for x in kept:
+            by_type.setdefault(member_type_of(x), {}).update(dict.fromkeys(values_of(x)))
+        outputs = [Output(type, ints(list(values))) for type, values in by_type.items()]
+        with TRAINING.entered():
+            tensors = self.finish(outputs, ())
+        self._tape.clear()
+        self.executor.clear()
+        numbers: dict[int, int] = {}
+        for values, tensor in zip(by_type.values(), tensors, strict=True):
+            new = np.arange(len(values)) + self._tape.add_constant(len(values))
+            numbers.update(zip(values, new.tolist(), strict=True))
+            self.executor.load(new, tensor)
+        for x in kept:
+            if isinstance(x, PendingGroup):
+                x.value, x.members = -1, [numbers[value] for value in x.members]
+            else:
+                x.value = numbers[x.value]
+        self._early, self.escaped, self._columns_counted, self._bytes = [], [], 0, 0
+        self._limit = _MIN_GARBAGE + 2 * self._size()
+        return numbers
+
+    def known(self, value: int) -> Tensor | None:
+        """The tensor of a constant, or of a value that is computed already."""
+        layout = self.executor.layout
+        if not layout.has(value):
+            return self._constants.find(value)
+        with TRAINING.entered():
+            return self.executor.read(Output(layout.type_of(value), ints([value])))[0]
+
+    def require_unchanged_constants(self) -> None:
+        if changed := self._constants.changed():
+            self.failure = changed_after_recording(changed[0])
+            name_example(self.failure, changed[1], self.executor.examples)
+        if self.failure:
+            raise self.failure
+
+    def _load_constants(self) -> None:
+        self.require_unchanged_constants()
+        with TRAINING.entered():
+            for values, rows in self._constants.drain():
+                self.executor.load(values, self._constants.setting.tensor(rows))
+
+    def _run(
+        self,
+        chosen: Ints | None,
+        outputs: Sequence[Output],
+        early: bool = False,
+        last: bool = False,
+    ) -> list[Tensor]:
+        tape = self._tape
+        calls = tape.calls() if chosen is None else tape.calls().select(chosen)
+        try:
+            return self.executor.run(
+                tape.signatures, calls, outputs, chosen if early else None, last
+            )
+        except BaseException as error:
+            self.failure = error
+            raise
+
+    def _size(self) -> int:
+        layout, tape, start = self.executor.layout, self._tape, self._columns_counted
+        for column, type in enumerate(layout.types[start:], start):
+            elements = layout.sizes.item(column) * type.numel
+            self._bytes += _PER_COLUMN + elements * type.dtype.itemsize
+        self._columns_counted = len(layout.types)
+        records = _PER_VALUE * (tape.values + len(tape)) + _PER_SIGNATURE * len(tape.signatures)
+        return self._bytes + records

@@ -1,0 +1,224 @@
+"""Run examples side by side, so that one can wait for a value while the others catch up.
+
+Each example that waits holds a greenlet; if none waits, one greenlet runs them all. Every switch
+happens with torch's per-thread state as the batch found it, so no example sees another's.
+"""
+
+import contextvars
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from greenlet import GreenletExit, getcurrent, greenlet
+
+from treefold._record.state import TorchState
+from treefold._torch.internals import (
+    function_modes,
+    hooks_and_dispatch_modes,
+    inside_autograd_function,
+    inside_func_transform,
+    inside_tensor_constructor,
+)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MAX_FRAMES = 200  # a fork from deeper than this goes on in a fresh greenlet
+
+
+class _Worker(greenlet):
+    runner: "Runner"
+    depth = 0
+    """How many forks deep the item that it runs is."""
+
+
+class _Job:
+    """Items to run side by side: a batch's examples, or those of one `fork`."""
+
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], owner: Any) -> None:
+        self.function, self.items, self.owner = function, items, owner
+        self.state, self.variables = TorchState.capture(), contextvars.copy_context()
+        self.results: list[Any] = [None] * len(items)
+        self.errors: dict[int, Exception] = {}
+        self.started = self.running = self.depth = 0
+        self.waiter: greenlet | None = None
+
+    @property
+    def open(self) -> bool:
+        return self.started < len(self.items) and not self.errors
+
+
+class Runner:
+    """Decides whose code runs. `max_depth` limits the nesting of forks."""
+
+    def __init__(self, max_depth: int = sys.maxsize) -> None:
+        self.max_depth = max_depth
+        self._owner: Any = None
+        self._forks: list[_Job] = []
+        self._ready: deque[greenlet] = deque()
+        self._paused: list[greenlet] = []
+        self._idle: list[greenlet] = []
+        self._closing = False
+
+    def run(
+        self,
+        function: Callable[[Item], Result],
+        examples: Sequence[Item],
+        limit: int | None = None,
+        catch_up: Callable[[], None] = lambda: None,
+        enter: Callable[[Item], None] = lambda _: None,
+    ) -> list[Result]:
+        """`function` of each example, with at most `limit` of them in progress.
+
+        `catch_up` is called when all wait. `enter` is told whose code is about to run.
+        """
+        self._enter = enter
+        batch = self._batch = _Job(function, examples, None)
+        self._limit, self._main = limit or sys.maxsize, getcurrent()
+        self._hooks = hooks_and_dispatch_modes()
+        workers = []
+        try:
+            while batch.open or batch.running:
+                if self._ready:
+                    self._ready.popleft().switch()
+                elif not self._open_job():
+                    catch_up()
+                    self._ready += self._paused
+                    self._paused.clear()
+                elif self._idle:
+                    self._idle.pop().switch()
+                else:
+                    workers.append(_Worker(self._work))
+                    workers[-1].runner = self
+                    workers[-1].switch()
+            return batch.results
+        finally:
+            self._closing = True
+            for worker in reversed(workers):
+                with suppress(Exception):  # the error that ended the batch is the one to see
+                    worker.throw()
+            for held in (self._forks, self._ready, self._paused, self._idle):
+                held.clear()
+            del self._batch, self._owner, self._enter
+
+    def can_pause(self) -> bool:
+        """Not within a torch function or handler: C++ keeps pointers into such a stack."""
+        if getattr(getcurrent(), "runner", None) is not self or self._closing:
+            return False
+        return (
+            all(map(function_modes().__contains__, self._batch.state.function_modes))
+            and hooks_and_dispatch_modes() == self._hooks
+            and not (inside_tensor_constructor() or inside_autograd_function())
+            and not inside_func_transform()
+        )
+
+    def pause(self) -> None:
+        """Return after the next `catch_up`."""
+        self._paused.append(getcurrent())
+        self._suspend()
+
+    def require_running(self) -> None:
+        """Stop an example that goes on while the batch is being unwound."""
+        if self._closing:
+            raise GreenletExit
+
+    def fork(self, function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+        """Run the items here, in order. Whenever one waits, other workers take the rest."""
+        job = _Job(function, items, self._owner)
+        worker: Any = getcurrent()
+        job.depth = worker.depth + 1
+        if job.depth > self.max_depth:
+            raise too_deep(self.max_depth)
+        self._forks.append(job)
+        if not is_deep():
+            while job.open:
+                self._run_next(job)
+        if job.open or job.running:
+            job.waiter = getcurrent()
+            self._suspend()
+        self._open_job()  # which drops this one
+        if job.errors:
+            raise job.errors.pop(min(job.errors))
+        return job.results
+
+    def _suspend(self) -> None:
+        self.require_running()
+        owner = self._owner
+        try:
+            with self._batch.state.entered():
+                self._main.switch()
+        finally:
+            self._become(owner)
+
+    def _become(self, owner: Any) -> None:
+        self._owner = owner
+        self._enter(owner)
+
+    def _open_job(self) -> _Job | None:
+        forks, batch = self._forks, self._batch
+        while forks and not forks[-1].open:
+            forks.pop()
+        if forks:
+            return forks[-1]
+        return batch if batch.open and batch.running < self._limit else None
+
+    def _work(self) -> None:
+        while not self._closing:
+            if self._ready or not (job := self._open_job()):
+                self._idle.append(getcurrent())
+                self._main.switch()
+                continue
+            self._become(job.items[job.started] if job is self._batch else job.owner)
+            with job.state.entered():
+                job.variables.copy().run(self._run_next, job)
+
+    def _run_next(self, job: _Job) -> None:
+        index = job.started
+        job.started += 1
+        job.running += 1
+        worker: Any = getcurrent()
+        outer, worker.depth = worker.depth, job.depth
+        try:
+            job.results[index] = job.function(job.items[index])
+        except Exception as error:
+            if job is self._batch:
+                raise
+            job.errors[index] = error
+        finally:
+            job.running -= 1
+            worker.depth = outer
+        if job.waiter is not None and not (job.open or job.running):
+            self._ready.append(job.waiter)
+
+
+def too_deep(limit: int) -> RecursionError:
+    return RecursionError(
+        f"an example is nested more than {limit:,} deep. Does it contain itself? "
+        "If not, give the model a higher max_calls, or None."
+    )
+
+
+def is_deep() -> bool:
+    try:
+        sys._getframe(_MAX_FRAMES)
+    except ValueError:
+        return False
+    return True
+
+
+def fork(f: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`[f(x) for x in items]`, with the items side by side, so that siblings pause together.
+
+    Their side effects may then interleave. Python's recursion limit does not apply.
+
+    >>> def depth(tree):
+    ...     return 1 + max(fork(depth, tree), default=0)
+    >>> depth([[], [[]]])
+    3
+    """
+    items = list(items)
+    runner: Runner | None = getattr(getcurrent(), "runner", None)
+    if runner is None:
+        return Runner().run(lambda _: fork(f, items), [None])[0]
+    return runner.fork(f, items) if items and runner.can_pause() else [f(x) for x in items]

@@ -1,0 +1,147 @@
+"""Pending values: the tensors that an example holds while its calls wait to be batched.
+
+One knows its shape, dtype and device, and its number on the tape. Asking for its numbers, as
+`.item()` does, pauses the example until they are computed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from treefold._ir.containers import map_leaves
+from treefold._ir.signature import RowType
+from treefold._ir.values import Placeholder, materialise
+from treefold._torch.internals import without_function_modes
+
+
+class Source(Protocol):
+    """Where an example's values come from: its batch, while that runs or after it has ended."""
+
+    device: torch.device
+    finished: bool
+
+    def read(self, x: "Pending") -> Tensor:
+        """The numbers on the host, only to be looked at."""
+
+    def materialise(self, x: "Pending") -> Tensor:
+        """A tensor of its own, with its gradient."""
+
+
+class Example:
+    __slots__ = ("calls", "index", "source")
+
+    def __init__(self, source: Source, index: int) -> None:
+        self.source, self.index, self.calls = source, index, 0
+
+
+def _reading(read: Callable[..., Any], copy: bool = False) -> Any:
+    """A method that needs the numbers. Examples pause only here, outside torch's own frames."""
+
+    def method(x: "Pending", *args: Any, **kwargs: Any) -> Any:
+        source = x.example.source
+        tensor = source.read(x)
+        with without_function_modes():
+            return read(tensor.clone() if copy and not source.finished else tensor, *args, **kwargs)
+
+    return method
+
+
+def _of_real_tensor(name: str) -> Any:
+    return property(lambda x: getattr(materialise(x), name))
+
+
+class Pending(Placeholder):
+    """The result of a recorded call. One that is kept past its batch acts as its tensor."""
+
+    # A real subclass, so that `isinstance(x, Tensor)` takes the same branch as in a loop.
+    __slots__ = ()
+    example: Example
+
+    def _materialise(self) -> Tensor:
+        return self.example.source.materialise(self)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self.row_type.shape
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.row_type.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.example.source.device
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.row_type.shape if dim is None else self.row_type.shape[dim]
+
+    def dim(self) -> int:
+        return len(self.row_type.shape)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self if self.is_cpu else materialise(self).cpu(*args, **kwargs)
+
+    def __len__(self) -> int:
+        if not self.row_type.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self.row_type.shape[0]
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        if self.example.source.finished:
+            return repr(materialise(self))
+        return f"<pending {self.row_type}>"
+
+    def __array_wrap__(self, array: Any, *_: Any) -> Tensor:
+        return torch.tensor(array)
+
+    ndim: Any = property(dim)
+    is_cpu: Any = property(lambda x: x.device.type == "cpu")
+    is_cuda: Any = property(lambda x: x.device.type == "cuda")
+
+    __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
+    __complex__, __format__ = _reading(complex), _reading(format)
+    __index__, item, tolist = map(_reading, [Tensor.__index__, Tensor.item, Tensor.tolist])
+    __array__, numpy = _reading(Tensor.__array__, copy=True), _reading(Tensor.numpy, copy=True)
+
+    # These depend neither on the numbers alone nor on the type alone.
+    requires_grad, grad_fn, is_leaf = map(_of_real_tensor, ["requires_grad", "grad_fn", "is_leaf"])
+    data_ptr, untyped_storage = map(_of_real_tensor, ["data_ptr", "untyped_storage"])
+    __deepcopy__, __reduce_ex__ = map(_of_real_tensor, ["__deepcopy__", "__reduce_ex__"])
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        args, kwargs = map_leaves(materialise, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(
+            f"{func} was given a pending value by code that treefold cannot follow, such as an "
+            "autograd.Function or a torch.func transform. Mark that code with td.batched."
+        )
+
+
+class PendingGroup(Pending):
+    """A list of values that the example sees as one tensor, and an operation as a `Ragged`.
+
+    Its `value` is -1 until a torch call needs it in one piece.
+    """
+
+    is_cut_off = False
+    """Whether that piece was made under `no_grad`, and so cannot serve a use with gradients."""
+
+
+def values_of(x: Pending) -> Sequence[int]:
+    return x.members if type(x) is PendingGroup else (x.value,)
+
+
+def member_type_of(x: Pending) -> RowType:
+    return x.member_type if type(x) is PendingGroup else x.row_type

@@ -1,0 +1,146 @@
+"""Run a batch's examples, with their calls going onto one tape.
+
+A call takes one way down: `Arguments` splits it into operands and a key, the `SignatureCache` finds
+its signature by that key, and the `TapeBuilder` puts it on the tape and gives pending values. The
+`Evaluator` later sends the tape on to be planned and run.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+
+from treefold._ir.values import Setting
+from treefold._ops.arguments import Arguments
+from treefold._ops.context import context, switched
+from treefold._ops.namespace import Namespace
+from treefold._ops.target import Marked
+from treefold._plan.plan import Output
+from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
+from treefold._record.effects import Effects
+from treefold._record.evaluator import Evaluator
+from treefold._record.methods import install_methods
+from treefold._record.pausing import Runner
+from treefold._record.pending import Example, Pending
+from treefold._record.reading import Ended, Reader
+from treefold._record.signatures import SignatureCache
+from treefold._record.state import Outside
+from treefold._record.torch_calls import TorchCalls
+from treefold._record.weights import Weights
+from treefold._run.blame import name_example, name_operation
+from treefold._run.executor import Executor
+from treefold._torch.mode import current_mode
+
+install_methods()
+
+
+class Recorder:
+    """One batch, or one weave. Use it in a `with` block, which ends its pending values' batch."""
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        setting: Setting,
+        executor: Executor,
+        max_calls: int | None,
+        weaving: bool = False,
+    ) -> None:
+        self.namespace, self.setting, self.weaving = namespace, setting, weaving
+        builder = self.builder = TapeBuilder(setting, max_calls)
+        outside = self.outside = Outside()
+        self.runner = Runner(builder.max_calls // CALLS_PER_LEVEL)
+        self.arguments = Arguments(builder.constants, Pending)
+        self.weights = Weights(namespace, setting.device)
+        self.evaluator = Evaluator(builder.tape, builder.constants, executor)
+        self.signatures = SignatureCache(builder, namespace, outside, self.evaluator.known)
+        self.reader = Reader(builder, self.evaluator, self.runner, outside, weaving)
+        self._effects = Effects(builder, self.reader, executor, weaving)
+        self.torch_calls = TorchCalls(builder, self.signatures, self._effects, self.weights)
+        self.examples: list[Example] = []
+        self._finished = False
+
+    def run(
+        self, function: Callable[[int], Any], indices: Iterable[int], limit: int | None = None
+    ) -> list[Any]:
+        """Run `function(index)` as each example. Its results hold pending values."""
+
+        def run_one(example: Example) -> Any:
+            try:
+                return function(example.index)
+            except Exception as error:
+                if error is not self.evaluator.failure:  # which has its own example
+                    name_example(error, example.index, self.evaluator.executor.examples)
+                raise
+
+        self.examples = [Example(self.reader, index) for index in indices]
+        catch_up = partial(self.reader.catch_up, self._compact)
+        with switched(recorder=self), self.torch_calls:
+            results = self.runner.run(run_one, self.examples, limit, catch_up, self._enter)
+        self._enter(_NOBODY)
+        return results
+
+    def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record a call of a marked operation, and return what it would."""
+        split = self.arguments
+        try:
+            arguments = split.of_call(operation, args, kwargs)
+        except Exception as error:
+            name_operation(error, self.namespace.title(operation._target))
+            raise
+        operands, lengths, mode = split.operands, split.lengths, current_mode()
+        key = operation._key, mode, arguments
+        entry = self.signatures.entries.get(key)
+        if entry is None:
+            entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
+        if entry.usual:
+            return self.builder.record(entry, operands, lengths)
+        return self._effects.record(entry, operands, lengths, args, kwargs)
+
+    def finish(self, outputs: Sequence[Output]) -> list[Tensor]:
+        """Run all calls, and return a tensor for each of `outputs`."""
+        frugal = not self.outside.mode.grad
+        kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()
+        tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
+        self._finished = True
+        return tensors
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Values that are still in use get what they need, and the others keep nothing alive."""
+        device = self.setting.device
+        ended = Ended(device, self.evaluator.executor if self._finished else None)
+        kept, nothing = Example(ended, -1), Ended(device)
+        for x in self.builder.in_use():
+            x.example = kept
+        for example in self.examples:
+            example.source = nothing
+
+    def _enter(self, example: Example) -> None:
+        self.builder.example = self.arguments.example = example
+        self.builder.constants.example = example.index
+
+    def _compact(self) -> None:
+        if not self.builder.pins and self.evaluator.worth_compacting():
+            self._effects.aliases.catch_up()
+            self._effects.aliases.renumber(self.evaluator.compact(self.builder.in_use()))
+            for part in (self.signatures, self.builder.constants, self.weights):
+                part.forget()
+
+
+_NOBODY = Example(Ended(torch.device("cpu")), -1)
+
+
+def current_recorder() -> Recorder | None:
+    """That of the example whose own code is running."""
+    return cast(Recorder | None, context.recorder or None)
+
+
+def apart() -> AbstractContextManager[None]:
+    """A block that runs by itself, on real tensors, even if it is inside an example."""
+    recorder = current_recorder()
+    return recorder.outside.entered() if recorder else nullcontext()

@@ -1,0 +1,132 @@
+"""The tensors that all examples share: parameters, buffers, and what is computed from them alone.
+
+Each example that writes `self.weight.t()` gets a tensor of its own, as in a loop. Recorded calls
+use the first of these in place of the others, so that they can share a step.
+"""
+
+import re
+import weakref
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from treefold._ir.containers import leaves
+from treefold._ir.structure import Static, Structure, structure_of
+from treefold._ops.namespace import Namespace
+from treefold._torch.internals import inside_autograd_function, version, works_on_graph
+from treefold._torch.mode import Mode, current_mode
+from treefold._torch.random_state import RandomState
+
+_READS = re.compile("item|tolist|numpy|equal|allclose|__(bool|int|float|index|array)__")
+_FRESH = re.compile("new|new_.*|.*_like")
+
+
+def _follows_from_weights(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the same call by another example would give an interchangeable tensor."""
+    return not (
+        _FRESH.fullmatch(getattr(function, "__name__", ""))
+        or works_on_graph(function)
+        or function == Tensor.grad.__get__  # type: ignore[union-attr]
+        or inside_autograd_function()
+        or any(isinstance(x, np.ndarray | torch.Generator) for x in (*args, *kwargs.values()))
+    )
+
+
+class Recipe(NamedTuple):
+    """How a tensor follows from weights: it is one of the results of a call."""
+
+    function: Any
+    structure: Structure
+    mode: Mode
+    result: int
+
+
+class _Known(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    version: int
+    first: Static[Tensor]
+    first_version: int
+    recipe: Recipe | None
+
+
+class Weights:
+    def __init__(self, namespace: Namespace, device: torch.device) -> None:
+        self._namespace, self._device = namespace, device
+        self._known: dict[int, _Known] = {}
+        self._first: dict[Recipe, _Known] = {}
+        self._random: dict[Hashable, bool] = {}
+        self._lent: set[int] = set()  # the first tensors that have stood for others
+        self.were_read = False
+        """Whether an example turned one into Python values."""
+
+    def static(self, x: Tensor) -> Static[Tensor] | None:
+        """What stands for this tensor in a call, if it is shared."""
+        known = self._known.get(id(x))
+        if known and known.tensor() is x and known.version == version(x):
+            unchanged = known.first.value is x or version(known.first.value) == known.first_version
+            if known.first.value is not x:
+                self._lent.add(id(known.first.value))
+            return known.first if unchanged else None
+        plain = type(x) is Tensor and not vars(x)  # which `isinstance` is slow to tell
+        shared = id(x) in self._buffers or (not plain and isinstance(x, nn.Parameter))
+        return self._note(x, None).first if shared and not is_lazy(x) else None
+
+    def recipe(self, x: Tensor) -> Recipe | None:
+        """That of a tensor that was computed from weights, even if it has changed since."""
+        known = self._known.get(id(x))
+        return known.recipe if known and known.tensor() is x else None
+
+    def derive(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make a call whose only tensors are shared."""
+        self.were_read |= bool(_READS.fullmatch(getattr(function, "__name__", "")))
+        if not _follows_from_weights(function, args, kwargs):
+            self._set_apart(function, args[0] if args else None)
+            return function(*args, **kwargs)
+        call = function, structure_of((kwargs, *args), self._describe), current_mode()
+        before = None if call in self._random else RandomState.capture(self._device)
+        result = function(*args, **kwargs)
+        if before:
+            self._random[call] = RandomState.capture(self._device) != before
+        if self._random[call]:
+            return result
+        for place, x in enumerate(leaves(result)):
+            if isinstance(x, Tensor) and not any(x is given for given in args):
+                self._note(x, Recipe(*call, place))
+        return result
+
+    def forget(self) -> None:
+        for known in (self._known, self._first, self._random, self._lent):
+            known.clear()
+
+    def _set_apart(self, function: Callable[..., Any], x: Any) -> None:
+        """A tensor with a hook of its own, or the like, no longer equals its copies."""
+        if works_on_graph(function) and isinstance(x, Tensor) and (recipe := self.recipe(x)):
+            if id(self._known.pop(id(x)).first.value) in self._lent:
+                raise RuntimeError(
+                    f"{function.__name__} cannot be used with a tensor that other examples compute "
+                    "from the weights too. Compute it once, outside the batch."
+                )
+            self._first.pop(recipe, None)
+
+    def _describe(self, x: Any) -> Structure:
+        return (isinstance(x, Tensor) and self.static(x)) or Static(x)
+
+    def _note(self, x: Tensor, recipe: Recipe | None) -> _Known:
+        known = _Known(weakref.ref(x), version(x), Static(x), version(x), recipe)
+        if recipe:
+            first = self._first.setdefault(recipe, known)
+            if version(first.first.value) == first.first_version:
+                known = known._replace(first=first.first, first_version=first.first_version)
+            else:
+                self._first[recipe] = known
+        self._known[id(x)] = known
+        return known
+
+    @cached_property
+    def _buffers(self) -> dict[int, Tensor]:
+        return {id(x): x for module in self._namespace.modules() for x in module.buffers()}

@@ -1,0 +1,1 @@
+"""Execute a plan on a device, inside ordinary autograd."""

@@ -1,0 +1,69 @@
+"""Say which example and operation an exception came from. It keeps its class and traceback."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from treefold._ir.arrays import Ints
+from treefold._ir.signature import Batch, Signature
+from treefold._torch.dry_run import dry_run
+from treefold._torch.internals import is_profiling
+
+_UNNAMED = nullcontext()
+
+
+def name_example(error: BaseException, index: int, total: int | None) -> None:
+    error.example_index = index  # type: ignore[attr-defined]
+    among = "" if total is None else f"of {total}, "
+    note = f"  example:   {index} ({among}counting from 0)"
+    error.__notes__ = [note, *getattr(error, "__notes__", ())]
+
+
+def name_operation(error: BaseException, name: str, arguments: Sequence[object] = ()) -> None:
+    types = f", called with {', '.join(map(str, arguments))}" if arguments else ""
+    error.add_note(f"  operation: {name}{types}")
+
+
+def profiled(signature: Signature) -> AbstractContextManager[object]:
+    """Give a step its operation's name in `torch.profiler`, at no cost without one."""
+    return torch.profiler.record_function(signature.name) if is_profiling() else _UNNAMED
+
+
+def blame_step(
+    error: Exception,
+    signature: Signature,
+    batch: Batch,
+    examples: Ints,
+    total: int | None,
+    device: torch.device,
+) -> None:
+    """Add the notes to an error that a step raised. `examples` says whose each row is."""
+    if (row := _failing_row(signature, batch, error, device)) is None:
+        error.add_note(f"  example:   none fails alone, only these {batch.rows} calls together")
+    else:
+        name_example(error, int(examples[row]), total)
+    name_operation(error, signature.name, signature.arguments)
+
+
+def _failing_row(
+    signature: Signature, batch: Batch, error: Exception, device: torch.device
+) -> int | None:
+    """Find, by halving, the first call that raises such an error without the others."""
+
+    def fails(rows: range) -> bool:
+        # Some operations refuse a single row whatever it holds, as BatchNorm does.
+        chosen = [rows[0]] * 2 if len(rows) == 1 else rows
+        try:
+            signature.run(batch.take(signature.arguments, chosen))
+        except Exception as again:
+            return type(again) is type(error)
+        return False
+
+    rows = range(batch.rows)
+    with dry_run(device):
+        while len(rows) > 1:
+            halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            if not (rows := next(filter(fails, halves), range(0))):
+                return None
+    return rows[0]

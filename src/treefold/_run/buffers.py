@@ -1,0 +1,244 @@
+"""Hold computed columns and gather rows from them, differentiably and in linear time.
+
+The buffers are outside autograd: writing into a tracked tensor would cost steps x values in
+backward. Each has a gradient buffer instead, which gathers add to. Storing a column gives an empty
+token, and a gather takes the tokens of the columns that it touches. So autograd runs the backward
+of every reader of a column before that of the column, and operations stay in the ordinary graph.
+
+Within a segment of like steps, one node stores a step's results and gathers the next one's
+arguments, and the latest token stands for all the segment's columns.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treefold._ir.signature import RowType
+from treefold._plan.plan import Column, Plan, Read
+from treefold._run.passes import PerPass
+from treefold._torch.internals import Function, shares_memory
+from treefold._torch.mode import TRAINING
+
+# Neighbouring reads share a kernel up to this many elements. Beyond, that saves nothing, and one
+# of them that is saved for backward would keep the others alive.
+_MAX_SHARED_READ = 2**14
+
+
+class _Writer:
+    """What stored some columns: a segment, by its latest token."""
+
+    __slots__ = ("token",)
+
+    def __init__(self, token: Tensor | None = None) -> None:
+        self.token = token
+
+
+class _Gather(NamedTuple):
+    """Neighbouring reads that one kernel serves, such as a cell's two children."""
+
+    reads: list[Read]
+    sizes: list[int]
+    rows: Tensor
+
+
+class Buffers:
+    """The columns of one batch. Call `begin` with each plan before its steps."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._sizes = device, dict[RowType, int]()
+        self._unstored: dict[int, Tensor] = {}
+        self._buffers: dict[RowType, Tensor] = {}
+        self._writers: dict[int, _Writer] = {}  # of the stored columns that need a gradient
+        self._writer = _Writer()
+        self._waiting: tuple[list[Column], list[Tensor]] = [], []  # for the next node to store
+        self.indices, self.recycled = _NO_INDICES, False
+        self.gradients = PerPass(partial(Gradients, self._sizes, device))
+
+    def begin(self, plan: Plan) -> None:
+        self._sizes.update(plan.buffer_sizes)
+        self.recycled = plan.recycled
+        with TRAINING.entered():  # the first reader may be under no_grad, and the next not
+            self.indices = torch.from_numpy(plan.indices).to(self._device, non_blocking=True)
+            for type, size in plan.buffer_sizes.items():
+                old = self._buffers.get(type)
+                if old is None:
+                    self._buffers[type] = type.empty(size, self._device)
+                elif len(old) < size:
+                    self._buffers[type] = type.empty(max(size, 2 * len(old)), self._device)
+                    self._buffers[type][: len(old)] = old
+            for column in plan.stores:
+                self.add([column], [self._unstored.pop(column.number)])
+                self.end_segment()
+
+    def of(self, type: RowType) -> Tensor:
+        return self._buffers[type] if type in self._buffers else type.empty(0, self._device)
+
+    def rows_of(self, column: Column) -> Any:
+        """What picks a stored column's rows from its buffer: a slice, or a tensor if recycled."""
+        return self.indices[column.rows] if self.recycled else column.rows
+
+    def look_at(self, column: Column) -> Tensor:
+        """A column's numbers, outside autograd and without a copy."""
+        if column.rows is None:
+            return self._unstored[column.number].detach()
+        return self._buffers[column.type][self.rows_of(column)]
+
+    def tracks(self, columns: Iterable[int]) -> bool:
+        return not self._writers.keys().isdisjoint(columns)
+
+    def tokens(self, columns: Iterable[int]) -> list[Tensor]:
+        """What a reader of these columns takes, so that its backward runs before theirs."""
+        writers = set(map(self._writers.get, columns))
+        return [x.token for x in writers if x and x.token is not None]
+
+    def track(self, columns: Iterable[int], token: Tensor) -> None:
+        """Note columns that the token's node has stored, and will take the gradients of."""
+        self._writers.update(dict.fromkeys(columns, _Writer(token)))
+
+    def free(self, columns: Iterable[int]) -> None:
+        for column in columns:
+            del self._unstored[column]
+
+    def add(self, columns: Sequence[Column], tensors: Sequence[Tensor]) -> None:
+        """Take a step's results, or constants."""
+        for column, tensor in zip(columns, tensors, strict=True):
+            if column.rows is None:
+                self._unstored[column.number] = tensor
+            elif self.recycled:
+                self._buffers[column.type][self.indices[column.rows]] = tensor.detach()
+            elif tensor.requires_grad:
+                self._writers[column.number] = self._writer
+                self._waiting[0].append(column)
+                self._waiting[1].append(tensor)
+            else:
+                self._buffers[column.type][column.rows] = tensor
+
+    def end_segment(self) -> None:
+        if self._waiting[0]:
+            self._exchange([], [])
+        if self._writer.token is not None:
+            self._writer = _Writer()
+
+    def gather(self, reads: Sequence[Read]) -> Sequence[Tensor]:
+        """The tensor for each read. A whole read gives the column itself, not a copy."""
+        grad, untracked = torch.is_grad_enabled(), self._writers.keys().isdisjoint
+        tensors: list[Any] = []
+        tracked, sources = [], []
+        for read in reads:
+            type, whole, columns, part = read
+            if whole:
+                column = self._unstored[columns[0]]  # which an operation may return as it is
+                tensors.append(column if grad else column.detach())
+            elif not columns:
+                tensors.append(type.empty(0, self._device))
+            elif not grad or untracked(columns):
+                tensors.append(self._buffers[type].index_select(0, self.indices[part]))
+            else:
+                tensors.append(None)
+                tracked.append(read)
+                sources += columns
+        if not tracked:
+            return tensors
+        found = iter(self._exchange(self._gathers(tracked), sources))
+        return [next(found) if x is None else x for x in tensors]
+
+    def _gathers(self, reads: list[Read]) -> list[_Gather]:
+        groups: list[tuple[list[Read], list[int]]] = []
+        last, stop = None, None
+        for read in reads:
+            type, _, _, part = read
+            size = part.stop - part.start
+            if type is not last or part.start != stop or size * type.numel > _MAX_SHARED_READ:
+                groups.append(([], []))
+            groups[-1][0].append(read)
+            groups[-1][1].append(size)
+            last, stop = type, part.stop
+        return [
+            _Gather(own, sizes, self.indices[own[0].indices.start : own[-1].indices.stop])
+            for own, sizes in groups
+        ]
+
+    def _exchange(self, gathers: list[_Gather], sources: list[int]) -> Sequence[Tensor]:
+        (columns, tensors), self._waiting = self._waiting, ([], [])
+        writers = {self._writer, *map(self._writers.get, sources)}
+        tokens = [x.token for x in writers if x and x.token is not None]
+        job = self._buffers, self.gradients, columns, gathers
+        results: Sequence[Tensor] = _Exchange.apply(job, *tensors, *tokens)
+        if columns:
+            self._writer.token = results[-1]
+        return results
+
+
+_NO_INDICES = torch.empty(0, dtype=torch.int64)
+
+
+class Gradients:
+    """The gradient buffers of one backward pass."""
+
+    def __init__(self, sizes: dict[RowType, int], device: torch.device) -> None:
+        self.reached: set[int] = set()
+        """Columns that were sent a gradient. The others get None, not zeros, as in a loop."""
+        self._sizes, self._device = sizes, device
+        self._buffers: dict[RowType, Tensor] = {}
+
+    def buffer(self, type: RowType) -> Tensor:
+        if type not in self._buffers:
+            self._buffers[type] = type.empty(self._sizes[type], self._device).zero_()
+        return self._buffers[type]
+
+
+class _Exchange(Function):
+    """Stores columns, then gathers rows. If it stores any, its last result is a token."""
+
+    @staticmethod
+    def forward(ctx: Any, job: Any, *columns_and_tokens: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        buffers, gradients, columns, gathers = job
+        ctx.job = gradients, columns, gathers, len(columns_and_tokens) - len(columns)
+        for (_, type, rows), tensor in zip(columns, columns_and_tokens, strict=False):
+            buffers[type][rows] = tensor
+        tensors: list[Tensor] = []
+        for reads, sizes, rows in gathers:
+            found = buffers[reads[0].type].index_select(0, rows)
+            tensors += found.unsafe_split_with_sizes(sizes) if len(sizes) > 1 else [found]
+        if columns:
+            tensors.append(columns_and_tokens[0].new_empty(0))
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        per_pass, columns, gathers, tokens = ctx.job
+        gradients, remaining = per_pass.get(), iter(incoming)
+        reached = gradients.reached
+        for reads, sizes, rows in gathers:
+            given, present = [], []
+            for read, x in zip(reads, remaining, strict=False):
+                present.append(x is not None)
+                if x is not None:
+                    given.append(x)
+                    reached.update(read.sources)
+            if not given:
+                continue
+            if len(given) < len(reads):
+                rows = torch.cat([*compress(rows.split(sizes), present)])
+            buffer = gradients.buffer(reads[0].type)
+            # From a strided source, such as the gradient of `cat`, adding is five times slower.
+            added = torch.cat(given) if len(given) > 1 else given[0].contiguous()
+            # An operation such as `a + b` passes on a view of the buffer.
+            if len(given) == 1 and shares_memory(added, buffer):
+                added = added.clone()
+            buffer.index_add_(0, rows, added)
+
+        found = [
+            gradients.buffer(type)[rows] if number in reached else None
+            for number, type, rows in columns
+        ]
+        # No reader is left to add to these rows, so views will do, unless they are to be saved for
+        # a second derivative: they share their version counter with the rest of the buffer.
+        if torch.is_grad_enabled():
+            found = [x if x is None else x.clone() for x in found]
+        return (None, *found, *[None] * tokens)

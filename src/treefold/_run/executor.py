@@ -1,0 +1,184 @@
+"""Run recorded calls as batched steps: gather each step's arguments, call it, store its results.
+
+One executor serves one batch. It may be given more calls later, which read what earlier ones made.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import Ints, ints
+from treefold._ir.signature import Batch, RowType, Signature
+from treefold._ir.tape import Calls
+from treefold._plan.layout import Layout
+from treefold._plan.plan import Column, Output, Plan, Step
+from treefold._plan.planner import make_plan, plan_reading
+from treefold._plan.recycling import economise
+from treefold._run.blame import blame_step, profiled
+from treefold._run.buffers import Buffers
+from treefold._run.masking import EarlySteps
+from treefold._run.weights import DeferredWeights
+from treefold._torch.internals import in_forward_ad, inside_func_transform, versions
+from treefold._torch.mode import TRAINING
+
+
+class Observer(Protocol):
+    """Watches a batch run, for `check` and `explain`."""
+
+    def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
+        """These calls are about to run."""
+
+    def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
+        """This step is about to run. `examples` says whose each row is."""
+
+
+class Segment(NamedTuple):
+    """Steps of one signature in a row."""
+
+    signature: Signature
+    steps: list[Step]
+    buffers: Buffers
+
+    def arguments(self, step: Step) -> Batch:
+        buffers, calls = self.buffers, step.calls
+        offsets = [buffers.indices[part] for part in step.offsets]
+        return Batch(calls.stop - calls.start, buffers.gather(step.reads), offsets)
+
+    def sample(self) -> Batch:
+        """Two copies of the first call, outside autograd."""
+        with TRAINING.entered(), torch.no_grad():
+            return self.arguments(self.steps[0]).take(self.signature.arguments, [0, 0])
+
+
+SegmentRunner = Callable[[Segment, Callable[[Segment], None]], None]
+"""Runs a segment in its own way and stores the results, or hands it to the function given."""
+
+
+class Executor:
+    """The computed values of one batch. `examples` is how many it has, for error messages."""
+
+    def __init__(
+        self,
+        examples: int | None,
+        device: torch.device,
+        max_rows: int | None = None,
+        observer: Observer | None = None,
+        fuser: SegmentRunner | None = None,
+    ) -> None:
+        if inside_func_transform() or in_forward_ad():
+            raise RuntimeError(
+                "a batch cannot run inside a torch.func transform or under forward-mode AD; "
+                "use backward or torch.autograd.grad"
+            )
+        self.examples, self.device = examples, device
+        self.max_rows, self.observer, self._fuser = max_rows, observer, fuser
+        self.early_steps = EarlySteps()
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all values."""
+        self.layout = Layout(stores_all=self._fuser is not None)
+        self._buffers, self._weights = Buffers(self.device), DeferredWeights()
+
+    def load(self, values: Ints, tensor: Tensor) -> None:
+        """Give values that no call makes: a row of the tensor for each."""
+        type = RowType.of_rows(tensor)
+        self._buffers.add([Column(self.layout.add_constants(type, values), type, None)], [tensor])
+
+    def run(
+        self,
+        signatures: Sequence[Signature],
+        calls: Calls,
+        outputs: Sequence[Output] = (),
+        early: Ints | None = None,
+        last: bool = False,
+    ) -> list[Tensor]:
+        """Plan and run all the calls, and return a tensor for each of `outputs`.
+
+        If the batch's outputs are not known yet, `early` gives the calls' numbers on their tape.
+        With `last`, nothing ran before or will be read after, so values may be dropped on the way.
+        """
+        plan = make_plan(self.layout, signatures, calls, outputs, self.max_rows, early is not None)
+        if self.observer:
+            self.observer.planned(calls, plan, signatures)
+        return self.execute(plan, signatures, early, last)
+
+    def execute(
+        self,
+        plan: Plan,
+        signatures: Sequence[Signature],
+        early: Ints | None = None,
+        last: bool = False,
+    ) -> list[Tensor]:
+        """Run a plan that was made for the values that are loaded, in the same order."""
+        kinds, buffers = [signatures[number] for number in plan.signatures], self._buffers
+        if last and not (torch.is_grad_enabled() or any(x.mode.grad for x in kinds)):
+            plan = economise(plan)
+        buffers.begin(plan)
+        run = partial(self._run_segment, plan, early)
+        for kind, steps in groupby(plan.steps, attrgetter("kind")):
+            segment, mode = Segment(kinds[kind], list(steps), buffers), kinds[kind].mode
+            with mode.entered():
+                # A kernel's gradients could not be masked, as those of early steps are.
+                if self._fuser and (early is None or not mode.grad):
+                    self._fuser(segment, run)
+                else:
+                    run(segment)
+        # One gather each, so that backward from one output never enters the graph of another.
+        found = [(read.whole, buffers.gather([read])[0]) for read in plan.outputs]
+        return [x.clone() if whole else x for whole, x in found]
+
+    def read(self, output: Output) -> Tensor:
+        """Values that are computed already, as a new tensor."""
+        return self.execute(plan_reading(self.layout, output), ())[0]
+
+    def fetch(self, values: Sequence[int]) -> list[Tensor]:
+        """Computed values on the host, only to be looked at. The device is waited for once."""
+        layout, chosen = self.layout, ints(values)
+        counts = Counter(numbers := layout.column_of[chosen].tolist())
+        columns: dict[int, Any] = {}
+        for column in layout.columns(ints(list(counts))):
+            x = self._buffers.look_at(column)
+            # Splitting a column whole is several times cheaper per row than indexing it.
+            columns[column.number] = x.unbind() if 4 * counts[column.number] >= len(x) else x
+        rows = [columns[x][row] for x, row in zip(numbers, layout.row_of[chosen].tolist())]  # noqa: B905
+        return rows if self.device.type == "cpu" else to_host(rows)
+
+    def _run_segment(self, plan: Plan, early: Ints | None, segment: Segment) -> None:
+        signature, steps, buffers = segment
+        for step in steps:
+            batch = segment.arguments(step)
+            if early is not None and signature.mode.grad:
+                batch = self.early_steps.add(early[plan.order[step.calls]], signature, step, batch)
+            if self.observer:
+                self.observer.step(signature, batch, plan.examples[step.calls])
+            try:
+                before = versions(batch.tensors)
+                with profiled(signature):
+                    buffers.add(step.results, self._weights.run(signature, batch))
+                if versions(batch.tensors) != before:
+                    raise RuntimeError("an operation writes to its arguments for some values only")
+            except Exception as error:
+                examples = plan.examples[step.calls]
+                blame_step(error, signature, batch, examples, self.examples, self.device)
+                raise
+            if step.frees:
+                buffers.free(step.frees)
+        buffers.end_segment()
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy tensors of any types in one transfer."""
+    if not tensors:
+        return []
+    parts = [x.flatten().contiguous().view(torch.uint8) for x in tensors]
+    copies = torch.cat(parts).cpu().split([len(part) for part in parts])
+    return [
+        copy.clone().view(x.dtype).view(x.shape) for copy, x in zip(copies, tensors, strict=True)
+    ]

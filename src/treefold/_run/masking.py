@@ -1,0 +1,59 @@
+"""Keep calls that turn out to reach no output from spoiling gradients.
+
+A step that runs for the sake of a read value cannot know which of its calls the results will need.
+Backward gives the others a zero gradient, and zero times an infinite derivative is NaN. So once the
+outputs are known, what those calls send to their arguments is masked.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import Bools, Ints
+from treefold._ir.signature import Batch, Signature, Slot
+from treefold._plan.plan import Step
+
+
+class _EarlyStep(NamedTuple):
+    calls: Ints
+    slots: tuple[Slot, ...]
+    batch: Batch
+
+
+class EarlySteps:
+    """The differentiable steps that ran before the outputs were known."""
+
+    def __init__(self) -> None:
+        self._steps: list[_EarlyStep] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._steps)
+
+    def add(self, calls: Ints, signature: Signature, step: Step, batch: Batch) -> Batch:
+        """Note a step, and return its arguments as tensors that have no other reader."""
+        pairs = zip(step.reads, batch.tensors, strict=True)
+        batch = batch._replace(tensors=[x[:] if read.whole else x for read, x in pairs])
+        if any(x.requires_grad for x in batch.tensors):
+            self._steps.append(_EarlyStep(calls, signature.arguments, batch))
+        return batch
+
+    def mask(self, discarded: Bools) -> None:
+        steps, self._steps = self._steps, []
+        for calls, slots, batch in steps:
+            if not (chosen := discarded[calls]).any():
+                continue
+            for (_, list_index), x in zip(slots, batch.tensors, strict=True):
+                if x.requires_grad:
+                    offsets = batch.offsets[list_index] if list_index >= 0 else None
+                    x.register_hook(partial(_masked, chosen, offsets))
+
+
+def _masked(chosen: Bools, offsets: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None:
+        return None
+    rows = torch.from_numpy(chosen).to(gradient.device)
+    if offsets is not None:
+        rows = rows.repeat_interleave(offsets.diff(), output_size=len(gradient))
+    return gradient.masked_fill(rows.view(len(rows), *[1] * (gradient.dim() - 1)), 0)

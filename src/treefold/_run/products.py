@@ -1,0 +1,92 @@
+"""The matrix products of deferred linear layers, by the faster of torch's two CPU libraries.
+
+Torch multiplies with MKL, which uses AVX-512 only on Intel processors. On AMD's, oneDNN is twice
+as fast. It has no derivative, so it serves only where autograd is not looking.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from treefold._torch.internals import is_plain_eager, onednn_linear, processor_name
+
+_ONEDNN_IS_FASTER = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in processor_name()
+)
+# Smaller products do not repay oneDNN's cost per call.
+_MIN_SIDE, _MIN_MULTIPLICATIONS = 6, 2**22
+_MIN_WATCHED = 64  # rows; watching slows every torch call of a step
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. The result may be a view."""
+    if not _suits_onednn(x, weight) or (bias is not None and bias.dtype != x.dtype):
+        return F.linear(x, weight, bias)
+    rows = x.shape[0]
+    if extra := -rows % _grain(rows):
+        x = torch.cat([x, x[:extra]])
+    return onednn_linear(x, weight, bias if bias is None else bias.contiguous())[:rows]
+
+
+def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
+    """`gradient.T @ x`."""
+    if x.shape[1] < gradient.shape[1]:  # oneDNN copies its first operand
+        return weight_gradient(gradient, x).t()
+    rows = len(x) - len(x) % _grain(len(x))
+    left, right = gradient[:rows].t(), x[:rows].t()
+    if not _suits_onednn(left, right):
+        return gradient.t() @ x
+    return onednn_linear(left, right, None).addmm_(gradient[rows:].t(), x[rows:])
+
+
+def faster_products(rows: int) -> AbstractContextManager[object]:
+    """Send the linear layers of a step without gradients through `linear`, if that may pay."""
+    return _FasterProducts() if _ONEDNN_IS_FASTER and rows >= _MIN_WATCHED else nullcontext()
+
+
+class _FasterProducts(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs and _are_ordinary(*args) and is_plain_eager():
+            return linear(*args)
+        return func(*args, **kwargs or {})
+
+
+def _are_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    return (
+        all(type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided for t in tensors)
+        and not x.is_nested
+        and weight.dim() == 2
+        and (bias is None or bias.shape == weight.shape[:1])
+    )
+
+
+def _grain(rows: int) -> int:
+    """What to round a number of rows to, since oneDNN compiles a kernel for each new shape."""
+    return 1 << max(rows.bit_length() - 4, 0)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        _ONEDNN_IS_FASTER
+        and x.dim() == 2
+        and (shape := x.shape)[0] * weight.numel() >= _MIN_MULTIPLICATIONS
+        and min(shape) >= _MIN_SIDE
+        and shape[1] == weight.shape[1]
+        and x.dtype == weight.dtype == torch.float32
+        and x.is_cpu
+        and weight.is_cpu
+        and (weight.is_contiguous() or weight.t().is_contiguous())
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_grad_enabled()
+    )

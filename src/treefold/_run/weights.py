@@ -1,0 +1,233 @@
+"""Defer the weight gradients of linear layers and embeddings to one product or scatter.
+
+A step of three rows would otherwise make a gradient the size of the whole weight, and add it to the
+total. Here each use only notes its input and its incoming gradient. All uses hang from one node,
+which autograd therefore reaches last, and which does the work for all of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from treefold._ir.signature import Batch, Signature
+from treefold._run.passes import PerPass
+from treefold._run.products import faster_products, linear, weight_gradient
+from treefold._torch.internals import Function, is_plain_eager, saved_tensor_hook
+
+# This many rows make an efficient product by themselves, so holding more would only cost memory.
+FULL_PRODUCT = 512
+
+
+class DeferredWeights(TorchFunctionMode):
+    """Takes over `F.linear`, `x @ weight` and `F.embedding` on trainable weights, in one batch."""
+
+    def __init__(self) -> None:
+        self._hook = saved_tensor_hook()
+        self._totals: dict[tuple[object, ...], tuple[Any, ...]] = {}
+        self._weightless: set[Signature] = set()
+        self._deferred = 0
+
+    def run(self, signature: Signature, batch: Batch) -> Sequence[Tensor]:
+        """Run a step. The mode slows all torch calls, so it is left off where it found nothing."""
+        if not signature.mode.grad:
+            with faster_products(batch.rows):
+                return signature.run(batch)
+        if signature in self._weightless:
+            return signature.run(batch)
+        before = self._deferred
+        with self:
+            results = signature.run(batch)
+        if self._deferred == before:
+            self._weightless.add(signature)
+        return results
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _RULES and types in ((), (Tensor,)) and self._can_defer():
+            result = _RULES[func](self, *args, **kwargs or {})
+            if result is not None:
+                self._deferred += 1
+                return result
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _can_defer(self) -> bool:
+        # A checkpoint inside the operation reruns it unwatched, and must save the same.
+        return torch.is_grad_enabled() and is_plain_eager() and saved_tensor_hook() is self._hook
+
+    def _linear(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
+    ) -> Tensor | None:
+        if input.is_nested or input.layout != torch.strided:
+            return None
+        key = (id(weight), id(bias), transposed)
+        if key not in self._totals:
+            plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
+            if not (_is_weight(weight) and plain_bias):
+                return None
+            matrix, notes = weight.t() if transposed else weight[:], PerPass(Products)
+            self._totals[key] = notes, _Total.apply(notes, matrix, bias), matrix, bias
+        result: Tensor = _Linear.apply(input, *self._totals[key])
+        return result
+
+    def _matmul(self, input: Tensor, other: Tensor, **options: Any) -> Tensor | None:
+        if options or not isinstance(other, Tensor):
+            return None
+        return self._linear(input, other, transposed=True)
+
+    def _embedding(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+        if options["max_norm"] is not None or options["scale_grad_by_freq"]:
+            return None
+        padding, sparse = options["padding_idx"], options["sparse"]
+        key = (id(weight), padding, sparse)
+        if key not in self._totals:
+            if not _is_weight(weight):
+                return None
+            rows = len(weight)
+            padding = -1 if padding is None else padding % rows
+            notes = PerPass(lambda: Lookups(rows, padding, sparse))
+            self._totals[key] = notes, _Total.apply(notes, weight, None), weight.detach()
+        result: Tensor = _Embedding.apply(input, *self._totals[key])
+        return result
+
+
+_RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+    F.linear: DeferredWeights._linear,
+    F.embedding: DeferredWeights._embedding,
+    torch.mm: DeferredWeights._matmul,
+    torch.matmul: DeferredWeights._matmul,
+    Tensor.matmul: DeferredWeights._matmul,
+}
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.requires_grad
+        and tensor.is_leaf
+        and tensor.dim() == 2
+        and tensor.is_floating_point()
+        and tensor.layout == torch.strided
+    )
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return (
+        tensor if tensor.dim() == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    )
+
+
+class Products:
+    """The uses of one linear layer in one backward pass."""
+
+    def __init__(self, bias: bool = True) -> None:
+        self._held: list[tuple[Tensor, Tensor]] = []
+        self._rows, self._bias = 0, bias
+        self._total: tuple[Tensor, Tensor] | None = None
+
+    def note(self, input: Tensor, gradient: Tensor) -> None:
+        use = _as_matrix(input), _as_matrix(gradient)
+        rows = use[0].shape[0]
+        if rows >= FULL_PRODUCT:
+            self._add(*use)
+            return
+        self._held.append(use)
+        self._rows += rows
+        if self._rows >= FULL_PRODUCT:
+            self.gradients()
+
+    def gradients(self) -> tuple[Tensor | None, Tensor | None]:
+        if self._held:
+            inputs, gradients = map(_joined, zip(*self._held, strict=True))
+            self._held, self._rows = [], 0
+            self._add(inputs, gradients)
+        return self._total or (None, None)
+
+    def _add(self, input: Tensor, gradient: Tensor) -> None:
+        weight = weight_gradient(input, gradient)
+        bias = gradient[: None if self._bias else 0].sum(0)
+        if self._total is not None:
+            weight, bias = self._total[0].add_(weight), self._total[1].add_(bias)
+        self._total = weight, bias
+
+
+class Lookups:
+    """The uses of one embedding in one backward pass."""
+
+    def __init__(self, rows: int, padding: int, sparse: bool) -> None:
+        self._options = rows, padding, False, sparse
+        self._held: list[tuple[Tensor, Tensor]] = []
+
+    def note(self, ids: Tensor, gradient: Tensor) -> None:
+        self._held.append((_as_matrix(gradient), ids.flatten().long()))
+
+    def gradients(self) -> tuple[Tensor | None, None]:
+        if not self._held:
+            return None, None
+        gradient, ids = map(_joined, zip(*self._held, strict=True))
+        return torch.ops.aten.embedding_backward(gradient, ids, *self._options), None
+
+
+class _Total(Function):
+    """The node that all uses of a weight hang from, by its empty token."""
+
+    @staticmethod
+    def forward(ctx: Any, notes: PerPass[Any], weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.notes = notes
+        return weight.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        weight, bias = ctx.notes.take().gradients()
+        return None, weight, bias if ctx.needs_input_grad[2] else None
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        notes: PerPass[Products],
+        _: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight)
+        ctx.notes = notes
+        # Autograd forbids writing to a view made in here.
+        return linear(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 5
+        x, weight = ctx.saved_tensors
+        ctx.notes.get().note(x, gradient)
+        return (linear(gradient, weight.t()) if ctx.needs_input_grad[0] else None, *(None,) * 4)
+
+
+class _Embedding(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ids: Tensor, notes: PerPass[Lookups], _: Tensor, weight: Tensor
+    ) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(ids)
+        ctx.notes = notes
+        return F.embedding(ids, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
+        if gradient is not None:
+            ctx.notes.get().note(*ctx.saved_tensors, gradient)
+        return (None,) * 4

@@ -1,0 +1,1 @@
+"""All that depends on torch's private names, its per-thread state or its version."""

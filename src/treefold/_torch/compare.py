@@ -1,0 +1,45 @@
+"""Compare a batched computation with a reference, in values and gradients, up to rounding."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from treefold._torch.mode import current_mode
+
+
+def gradients_of(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangent: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    """Dense gradients, with zeros for inputs that have none."""
+    outputs = [x for x in outputs if x.requires_grad]
+    wanted = [x for x in inputs if x.requires_grad]
+    found: Iterator[Tensor | None] = iter(())
+    if outputs and wanted:
+        cotangents = list(map(cotangent, outputs))
+        found = iter(torch.autograd.grad(outputs, wanted, cotangents, True, allow_unused=True))
+    gradients = [next(found, None) if x.requires_grad else None for x in inputs]
+    return [
+        torch.zeros_like(x) if g is None else g.to_dense()
+        for x, g in zip(inputs, gradients, strict=True)
+    ]
+
+
+def uneven(x: Tensor) -> Tensor:
+    """Weights that expose a gradient sent to the wrong row, which a plain sum can hide."""
+    weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(x.numel()))
+    return weights.to(x)
+
+
+def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> bool:
+    """Equal but for rounding, at the lowest precision among these and the tensors `through`."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    if not actual.is_floating_point() or not actual.numel():
+        return torch.equal(actual, expected)
+    # Sums in another order round differently, by an amount that follows the largest entry.
+    dtypes = [x.dtype for x in (actual, *through) if x.is_floating_point()]
+    dtypes += [torch.bfloat16] if current_mode().autocast else []
+    tolerance = max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
+    scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) + 0.01
+    return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

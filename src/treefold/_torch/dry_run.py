@@ -1,0 +1,85 @@
+"""Run the user's code only to learn about it: its random draws and buffer updates are undone.
+
+Probes, `check` and `explain` all run operations more often than a loop would.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from treefold._torch.internals import saved_tensor_hook
+from treefold._torch.random_state import RandomState
+
+
+class DryRun:
+    """What was seen during `dry_run`."""
+
+    def __init__(self) -> None:
+        self.modules: dict[int, nn.Module] = {}
+        """Every module that was named or called, by id."""
+        self.random = False
+        """Whether random numbers were drawn; known once the dry is over."""
+        self.lazy: list[nn.Module] = []
+        """Modules that had no weights yet."""
+        self._swapped: list[tuple[nn.Module, str, Tensor]] = []
+
+    def protect(self, root: nn.Module) -> None:
+        """Give the module copies of its buffers. Copying values back would spoil live graphs."""
+        if id(root) in self.modules:
+            return
+        for module in root.modules():
+            if id(module) in self.modules:
+                continue
+            self.modules[id(module)] = module
+            if any(map(is_lazy, [*module.parameters(False), *module.buffers(False)])):
+                self.lazy.append(module)
+            for name, buffer in module._buffers.items():
+                if buffer is not None and not is_lazy(buffer):
+                    module._buffers[name] = buffer.clone()
+                    self._swapped.append((module, name, buffer))
+
+    def restore_buffers(self) -> None:
+        for module, name, buffer in self._swapped:
+            # One that was replaced by another size is a cache, and the module relies on its size.
+            now = module._buffers.get(name)
+            if now is not None and now.shape == buffer.shape:
+                module._buffers[name] = buffer
+        for module in self.lazy:
+            if hasattr(module, "reset_running_stats") and not any(map(is_lazy, module.buffers())):
+                module.reset_running_stats()  # type: ignore[operator]
+
+
+def plain_saving(unless: object = None) -> AbstractContextManager[object]:
+    """Hide saved tensors from a checkpoint that would not save them again in its rerun."""
+    if saved_tensor_hook() in (None, unless):
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+
+
+@contextmanager
+def dry_run(device: torch.device, modules: Iterable[nn.Module] = ()) -> Iterator[DryRun]:
+    """Undo the block's effect on random state, and on the buffers of `modules` and any it calls."""
+    dry, thread = DryRun(), threading.get_ident()
+    before = RandomState.capture(device)
+
+    def on_call(module: nn.Module, _: object) -> None:
+        if threading.get_ident() == thread:
+            dry.protect(module)
+
+    with ExitStack() as stack:
+        stack.callback(dry.restore_buffers)
+        for module in modules:
+            dry.protect(module)
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(on_call))
+        stack.enter_context(plain_saving())
+        try:
+            yield dry
+        finally:
+            dry.random = RandomState.capture(device) != before
+            # Draws that initialised weights must stand, or the next layer would get the same ones.
+            if all(any(map(is_lazy, m.parameters(False))) for m in dry.lazy):
+                before.restore()

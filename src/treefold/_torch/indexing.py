@@ -1,0 +1,54 @@
+"""Indexing by 0-d tensors under `vmap`, for releases of torch that read such an index as a number.
+
+There, the basic part of the index is applied first, and the tensors go straight to `aten.index`.
+"""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._torch.internals import without_function_modes
+
+
+def indexing_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, or one that does the same and that `vmap` can run."""
+    if function in (Tensor.__getitem__, Tensor.__setitem__) and not _vmap_can_index():
+        return partial(_index, function)
+    return function
+
+
+@functools.cache
+def _vmap_can_index() -> bool:
+    try:
+        with without_function_modes():
+            torch.vmap(Tensor.__getitem__)(torch.ones(1, 1), torch.zeros(1, dtype=torch.int64))
+    except RuntimeError:
+        return False
+    return True
+
+
+def _index(function: Callable[..., Any], x: Tensor, index: Any, *value: Any) -> Any:
+    items = index if type(index) is tuple else (index,)
+    tensors = [i for i in items if not (i is None or i is ... or type(i) in (int, slice))]
+    if not tensors or not all(map(_is_scalar_index, tensors)):
+        return function(x, index, *value)
+    view = x[tuple(slice(None) if isinstance(i, Tensor) else i for i in items)]
+    axes = [i for i in items if type(i) is not int]
+    skipped = view.dim() - len(axes) + 1
+    indices = [
+        i if isinstance(i, Tensor) else None
+        for i in axes
+        for _ in range(skipped if i is ... else 1)
+    ]
+    if not value:
+        return torch.ops.aten.index(view, indices)
+    torch.ops.aten.index_put_(view, indices, torch.as_tensor(*value).to(x.device, x.dtype))
+    return None
+
+
+def _is_scalar_index(i: Any) -> bool:
+    return isinstance(i, Tensor) and not i.dim() and i.dtype in (torch.int32, torch.int64)

@@ -1,0 +1,59 @@
+"""Grad mode, inference mode and autocast, as one hashable value.
+
+A call runs later than it is recorded, so it carries the `Mode` that it was made under.
+
+>>> with torch.no_grad():
+...     mode = current_mode()
+>>> with mode.entered():
+...     torch.is_grad_enabled()
+False
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+
+from treefold._torch.internals import any_autocast_enabled
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class Mode(NamedTuple):
+    grad: bool
+    inference: bool = False
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    """Each device type that has autocast on, with its dtype."""
+
+    def entered(self) -> AbstractContextManager[None]:
+        return _UNCHANGED if self == current_mode() else self._switched()
+
+    @contextmanager
+    def _switched(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for device, dtype in (
+                dict.fromkeys(dict(current_mode().autocast)) | dict(self.autocast)
+            ).items():
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            # A weight that autocast cached under no_grad would get no gradient afterwards.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            yield
+
+
+_UNCHANGED = nullcontext()
+TRAINING = Mode(grad=True)
+_WITHOUT_AUTOCAST = [
+    [Mode(grad, inference) for inference in (False, True)] for grad in (False, True)
+]
+
+
+def current_mode() -> Mode:
+    mode = _WITHOUT_AUTOCAST[torch.is_grad_enabled()][torch.is_inference_mode_enabled()]
+    if not any_autocast_enabled():
+        return mode
+    devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return mode._replace(autocast=tuple((d, torch.get_autocast_dtype(d)) for d in devices))

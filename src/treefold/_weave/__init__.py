@@ -1,0 +1,1 @@
+"""One example's calls, kept for reuse: making, merging and storing them."""

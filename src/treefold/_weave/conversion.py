@@ -1,0 +1,86 @@
+"""Record a weave's calls again, to find their types under another float dtype or autocast."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from treefold._ir.containers import map_leaves
+from treefold._ir.signature import RowType, first_positions
+from treefold._ir.structure import with_types
+from treefold._ir.tape import Call, Tape
+from treefold._ir.values import Value, ValueGroup
+from treefold._ops.arguments import key_for
+from treefold._ops.signature import OperationSignature
+from treefold._record.recorder import Recorder
+from treefold._torch.mode import TRAINING, current_mode
+from treefold._weave.weave import Weave, check_flags
+from treefold._weave.weaving import pack
+
+
+def convert(recorder: Recorder, old: Weave, index: int) -> Weave:
+    """The same calls with today's dtypes. Errors name it as the example with this index."""
+
+    def as_example(_: int) -> Weave:
+        with recorder.outside.entered():
+            check_flags(old, recorder.namespace)
+            result = map_leaves(_Replay(recorder, old).retyped, old._result)
+            for value, _name in old._weights:
+                recorder.builder.constants.remove(value)
+            return pack(recorder, result)
+
+    new: Weave = recorder.run(as_example, [index])[0]
+    new._weights, new._flags, new._size = old._weights, old._flags, old._size
+    return new
+
+
+class _Replay:
+    """Puts a weave's calls on the recorder's tape, under the numbers that they had."""
+
+    def __init__(self, recorder: Recorder, old: Weave) -> None:
+        self._recorder, self._before = recorder, old._precision
+        self._types: dict[int, RowType] = {}
+        namespace, constants = recorder.namespace, recorder.builder.constants
+        for values, rows in old._constants:
+            for value, row in zip(values.tolist(), rows, strict=True):
+                self._types[value] = constants.restore(value, row)
+        for value, name in old._weights:
+            self._types[value] = constants.restore(value, name.find(namespace))
+        signatures = [named.bind(namespace, TRAINING) for named in old._signatures]
+        calls = Tape.of(old._calls)
+        for call in map(calls.__getitem__, range(len(calls))):
+            self._add(call, signatures[call.signature])
+        recorder.builder.tape.values = old._calls.values
+
+    def retyped(self, x: Any) -> Any:
+        if type(x) is ValueGroup:
+            return ValueGroup(self._type_of(x.members, x.member_type), x.members)
+        return Value(self._types[x.value], x.value) if type(x) is Value else x
+
+    def _add(self, call: Call, old: OperationSignature) -> None:
+        number, example, first, operands, lengths = call
+        cache, tape = self._recorder.signatures, self._recorder.builder.tape
+        edges = pairwise(first_positions(old.arguments, lengths))
+        types = [
+            self._type_of(operands[start:stop], slot.type)
+            for slot, (start, stop) in zip(old.arguments, edges, strict=True)
+        ]
+        if (entry := cache.entries.get(key := (number, *types))) is None:
+            arguments, mode = key_for(with_types(old.structure, iter(types))), old.call_mode
+            if mode.autocast == self._before.autocast:
+                mode = mode._replace(autocast=current_mode().autocast)
+            entry = cache.add(key, old.target, arguments, mode, operands, lengths)
+        starts = first_positions(entry.signature.results, lengths)
+        tape.values = first
+        tape.add_call(entry.number, example, operands, lengths, starts[-1])
+        for type, (start, stop) in zip(entry.types, pairwise(starts), strict=True):
+            self._types.update(dict.fromkeys(range(first + start, first + stop), type))
+
+    def _type_of(self, values: Sequence[int], before: RowType) -> RowType:
+        """The new type of a value or of a list's members."""
+        found = {self._types[value] for value in values}
+        if len(found) > 1:
+            raise TypeError(f"the members of a list must have one type, not {found}")
+        if found:
+            return found.pop()
+        follows_model = before.dtype == self._before.dtype
+        return RowType(before.shape, self._recorder.setting.dtype) if follows_model else before

@@ -1,0 +1,146 @@
+"""Save weaves to a file and load them. `version1` describes the format."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._files import load_tensors, save_tensors
+from treefold._ir.containers import Keyed, split_any
+from treefold._ir.outcome import Outcome
+from treefold._ir.ragged import Ragged
+from treefold._ir.signature import RowType, Slot
+from treefold._ir.structure import Container, Static
+from treefold._ir.tape import Calls
+from treefold._ir.values import ConstantRows, Value, ValueGroup
+from treefold._record.weights import Recipe
+from treefold._torch.mode import Mode
+from treefold._weave import version1
+from treefold._weave.names import Derived, Name, NamedSignature, TorchName
+from treefold._weave.weave import Precision, Weave
+
+_FORMAT, _VERSION = "treefold weave file", 1
+_KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
+# For each class, its tag and the attributes that the format has, whatever else the class may hold.
+_RECORDS: dict[type, tuple[str, str]] = {
+    Weave: ("weave", "_calls _signatures _constants _weights _flags _result _precision"),
+    Calls: ("calls", "table operands lengths values"),
+    ConstantRows: ("group", "values rows"),
+    Value: ("stored", "row_type value"),
+    ValueGroup: ("members", "member_type members"),
+    Precision: ("precision", "dtype autocast"),
+    NamedSignature: ("signature", "name label arguments outcome mode"),
+    Outcome: ("outcome", "results overwrites views same method"),
+    Recipe: ("recipe", "function structure mode result"),
+    Derived: ("derived", "recipe"),
+    Mode: ("mode", "grad inference autocast"),
+    RowType: ("type", "shape dtype"),
+    Slot: ("slot", "type list_index"),
+    Static: ("whole", "value"),
+    Keyed: ("keyed", "container keys"),
+    range: ("range", "start stop step"),
+    slice: ("slice", "start stop step"),
+    complex: ("complex", "real imag"),
+    torch.device: ("device", "type index"),
+}
+
+
+def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
+    """Write weaves to a safetensors file. If that fails, an earlier file stays as it was."""
+    writer, roots = _Writer(), []
+    for index, weave in enumerate(weaves):
+        try:
+            if not isinstance(weave, Weave):
+                raise TypeError(f"expected a weave from model.weave, not {weave!r:.60}")
+            roots.append(writer.encode(weave))
+        except Exception as error:
+            error.add_note(f"  weave:     {index} (counting from 0)")
+            raise
+    text = json.dumps({"shared": writer.shared, "weaves": roots}, separators=(",", ":"))
+    tensors = {name: torch.cat(parts) for name, parts in writer.arrays.items()}
+    if "complex128" in tensors:  # which safetensors has no name for
+        tensors["complex128"] = tensors["complex128"].view(torch.float64)
+    tensors["index"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    save_tensors(Path(path), tensors, _FORMAT, _VERSION)
+
+
+def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
+    """Read what `save_weaves` wrote. Classes in the weaves' results must be imported already."""
+    arrays = load_tensors(Path(path), _FORMAT, _VERSION)
+    try:
+        weaves = version1.read(arrays)
+    except LookupError as error:
+        raise ValueError(
+            f"{path} needs {error.args[0]}, which this program does not have"
+        ) from None
+    for weave in weaves:
+        weave._file = os.fspath(path)
+    return weaves
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.arrays: dict[str, list[Tensor]] = defaultdict(list)
+        self.shared: list[Any] = []
+        """Signatures and types, which many weaves have in common."""
+        self._places: dict[Any, int] = {}
+        self._filled: dict[str, int] = defaultdict(int)
+
+    def encode(self, x: Any) -> Any:
+        if type(x) not in (NamedSignature, RowType):
+            return self._encode(x)
+        if x not in self._places:
+            self.shared.append(self._encode(x))
+            self._places[x] = len(self.shared) - 1
+        return ["shared", self._places[x]]
+
+    def _encode(self, x: Any) -> Any:
+        if type(x) is Slot and x.list_index < 0:
+            return self.encode(x.type)
+        kind = type(x)
+        if x is None or kind in (bool, int, float, str):
+            return x
+        if kind in _RECORDS:
+            tag, fields = _RECORDS[kind]
+            return [tag, *[self.encode(getattr(x, name)) for name in fields.split()]]
+        if kind in (tuple, list, torch.Size):
+            return [_KINDS[kind], *map(self.encode, x)]
+        match x:
+            case Container():
+                return ["tuple", *map(self.encode, (x.kind, *x.items))]
+            case Name():
+                return ["name", *x.__reduce__()[1]]
+            case TorchName() if path := torch.overrides.resolve_name(x.function):
+                return ["function", path]
+            case Tensor():
+                return ["tensor", *self._appended(x)]
+            case np.ndarray() | np.generic() if x.dtype.kind in "biufc":
+                tag = "array" if isinstance(x, np.ndarray) else "scalar"
+                return [tag, *self._appended(torch.from_numpy(np.array(x)))]
+            case type() if x in _KINDS:
+                return ["kind", _KINDS[x]]
+            case type() if version1.is_container(x):
+                return ["class", x.__module__, x.__qualname__]
+            case Enum():
+                return ["enum", kind.__module__, kind.__qualname__, x.name]
+        if x is ... or isinstance(x, torch.dtype | torch.layout | torch.memory_format):
+            return ["constant", str(x).removeprefix("torch.")]
+        if parts := split_any(x):
+            return ["container", *map(self.encode, (parts[0], *parts[1]))]
+        raise TypeError(
+            f"a {kind.__name__} in a weave cannot be saved. "
+            "Use numbers, strings, arrays, tuples, lists, dicts and dataclasses."
+        )
+
+    def _appended(self, x: Tensor) -> list[Any]:
+        dtype = str(x.dtype).removeprefix("torch.")
+        self.arrays[dtype].append(x.detach().cpu().flatten())
+        self._filled[dtype] += x.numel()
+        return [dtype, self._filled[dtype] - x.numel(), *x.shape]

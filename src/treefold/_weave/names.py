@@ -1,0 +1,199 @@
+"""Names that stand in a weave for the parts of a model, so that it runs on any copy of it."""
+
+import pickle
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treefold._ir.containers import leaves, map_leaves
+from treefold._ir.outcome import Outcome
+from treefold._ir.signature import RowType
+from treefold._ir.structure import Structure, call_with, map_statics, statics
+from treefold._ops.namespace import Namespace, global_name
+from treefold._ops.signature import OperationSignature, signature_for
+from treefold._ops.target import Target, closed_over
+from treefold._record.weights import Recipe, Weights
+from treefold._torch.mode import Mode
+
+
+class Name:
+    """Stands for an operation, module or weight of the model."""
+
+    def __init__(self, text: str, unfindable: Any = None, model: Any = None) -> None:
+        """`unfindable` is the thing itself, in `model`, if the name does not single it out."""
+        self.text, self.unfindable, self.model = text, unfindable, model
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Name and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.unfindable is not None:
+            raise pickle.PicklingError(self._refusal("be saved or sent"))
+        return Name, (self.text,)
+
+    def find(self, namespace: Namespace) -> Any:
+        if self.unfindable is not None:
+            if namespace.root != self.model:
+                raise ValueError(self._refusal("run on another model"))
+            return self.unfindable
+        found = namespace.find(self.text)
+        if len(found) != 1:
+            raise ValueError(
+                f"a weave refers to {self.text!r}, and this model has {len(found) or 'nothing'} "
+                "by that name. Was it made for another model?"
+            )
+        return found[0]
+
+    def _refusal(self, act: str) -> str:
+        return (
+            f"this weave cannot {act}: {self.text!r} does not name exactly one operation. "
+            "Make it an attribute of the model, or give td.batched a unique name=."
+        )
+
+
+class TorchName:
+    """Stands for one of torch's functions."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is TorchName and self.function == other.function
+
+    def __hash__(self) -> int:
+        return hash(self.function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        path = torch.overrides.resolve_name(self.function)
+        return (TorchName.from_path, (path,)) if path else (TorchName, (self.function,))
+
+    def find(self, namespace: Namespace) -> Any:
+        return self.function
+
+    @classmethod
+    def from_path(cls, path: str) -> "TorchName":
+        """Only a function that works on tensors, whatever else the path may lead to."""
+        root = torch if path.startswith("torch.") else torch.ops
+        with suppress(AttributeError, TypeError):
+            function = attrgetter(path.removeprefix("torch."))(root)
+            if torch.overrides.resolve_name(function):
+                return cls(function)
+        raise LookupError(path)
+
+
+class Derived:
+    """Stands for a tensor that is computed from the model's weights alone."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Derived and self.recipe == other.recipe
+
+    def __hash__(self) -> int:
+        return hash(self.recipe)
+
+    def find(self, namespace: Namespace) -> Any:
+        function, structure, mode, place = self.recipe
+        arguments = _bound(structure, namespace)
+        with mode.entered():
+            return leaves(call_with(function.find(namespace), arguments, ()))[place]
+
+
+@dataclass(frozen=True, eq=False)
+class NamedSignature:
+    """A signature with names in place of the model's parts. `interned` makes equal ones one."""
+
+    name: Name | TorchName
+    label: str | None
+    arguments: Structure
+    outcome: Outcome
+    mode: Mode
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return interned, (self.name, self.label, self.arguments, self.outcome, self.mode)
+
+    def bind(self, namespace: Namespace, outer: Mode) -> OperationSignature:
+        """The signature on this model, for a batch that runs under this mode."""
+        grad, inference, autocast = self.mode
+        mode = Mode(grad and outer.grad, inference or outer.inference, autocast)
+        target = Target(self.name.find(namespace), self.label, type(self.name) is TorchName)
+        arguments = _bound(self.arguments, namespace)
+        return signature_for(target, arguments, self.outcome, mode, namespace.title)
+
+
+_interned: weakref.WeakValueDictionary[Hashable, NamedSignature] = weakref.WeakValueDictionary()
+
+
+def interned(*parts: Any) -> NamedSignature:
+    return _interned.get(parts) or _interned.setdefault(parts, NamedSignature(*parts))
+
+
+def _bound(structure: Structure, namespace: Namespace) -> Structure:
+    return _map_parts(lambda x: x.find(namespace) if type(x) in (Name, Derived) else x, structure)
+
+
+def _map_parts(function: Callable[[Any], Any], structure: Structure) -> Structure:
+    """Map the leaves of the static values. One stays the same object if its leaves all do."""
+
+    def mapped(value: Any) -> Any:
+        same = all(function(leaf) is leaf for leaf in leaves(value))
+        return value if same else map_leaves(function, value)
+
+    return map_statics(mapped, structure) if statics(structure) else structure
+
+
+class Namer:
+    """Names what one recording used."""
+
+    def __init__(self, namespace: Namespace, weights: Weights) -> None:
+        self._namespace, self._weights = namespace, weights
+
+    def signature(self, x: OperationSignature) -> NamedSignature:
+        target, arguments = x.target, _map_parts(self.part, x.structure)
+        name = TorchName(target.function) if target.lifted else self.target(target)
+        return interned(name, target.label, arguments, x.outcome, x.call_mode)
+
+    def target(self, target: Target) -> Name:
+        function, namespace = target.function, self._namespace
+        path = namespace.name(function)
+        text = global_name(target) if path is None else target.label or path
+        # One that was made on the fly around this model's weights must not serve a copy of it.
+        tied = path is None and any(
+            namespace.name(x) is not None for x in closed_over(function).values()
+        )
+        if tied or namespace.find(text) != [function]:
+            return Name(text, function, namespace.root)
+        return Name(text)
+
+    def part(self, x: Any) -> Any:
+        """A part of the model as its name. Anything else as it is, unless it needs a gradient."""
+        if not isinstance(x, Tensor):
+            known = callable(x) and self._namespace.name(x) is not None
+            return self.target(Target(x)) if known or isinstance(x, nn.Module) else x
+        if (name := self._namespace.name(x)) is not None:
+            return Name(name)
+        if recipe := self._weights.recipe(x):
+            if not self._weights.static(x):
+                raise RuntimeError(
+                    "the example writes to a tensor that it computed from weights, and a weave "
+                    "would freeze the result. Make a new tensor instead."
+                )
+            arguments = _map_parts(self.part, recipe.structure)
+            return Derived(Recipe(TorchName(recipe.function), arguments, *recipe[2:]))
+        if x.requires_grad:
+            raise RuntimeError(
+                f"the example uses a {RowType.of(x)} tensor that needs a gradient but is no "
+                "parameter of the model, and a weave would freeze it. Compute it inside a "
+                "td.batched operation."
+            )
+        return x

@@ -1,0 +1,132 @@
+"""A weave: one example's calls, recorded once and run many times.
+
+It refers to operations and weights by name, so it runs on whichever model is given it, with the
+weights that this model has then.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import Ints, bounds, ints
+from treefold._ir.signature import Signature
+from treefold._ir.tape import Calls, merge
+from treefold._ir.values import ConstantRows, Setting
+from treefold._ops.namespace import Namespace
+from treefold._run.blame import name_example
+from treefold._torch.mode import TRAINING, current_mode
+from treefold._weave.names import Derived, Name, NamedSignature
+
+
+class Precision(NamedTuple):
+    """What the dtypes in a weave depend on."""
+
+    dtype: torch.dtype
+    autocast: tuple[tuple[str, torch.dtype], ...]
+
+
+@dataclass(eq=False, repr=False)
+class Weave:
+    """One example's calls, as `model.weave(example)` recorded them. `model(weaves)` runs them.
+
+    It can be pickled, and runs on any copy of the model. `len(weave)` is the number of calls.
+    """
+
+    _calls: Calls
+    _signatures: tuple[NamedSignature, ...]
+    _constants: list[ConstantRows]
+    _weights: list[tuple[int, Name | Derived]]
+    """Output that are parameters or buffers, or follow from them."""
+    _flags: tuple[tuple[Name, bool], ...]
+    """The modules whose training flag the example read, and what it saw."""
+    _result: Any
+    _precision: Precision
+    _size: int | None = None
+    """If it holds several examples, how many. Its result is then a list of theirs."""
+    _file: str | None = None
+    _converted: dict[Precision, "Weave"] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self._calls.table)
+
+    def __repr__(self) -> str:
+        return f"<Weave of {len(self)} calls>"
+
+
+class Merged(NamedTuple):
+    """A batch of weaves as one tape, for one model."""
+
+    calls: Calls
+    names: list[NamedSignature]
+    signatures: list[Signature]
+    constants: list[tuple[Ints, Tensor]]
+    """Values, and a row for each."""
+    results: list[Any]
+    first_values: Ints
+    """For each example, what to add to the numbers in its result."""
+
+
+def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting) -> Merged:
+    sizes = [1 if weave._size is None else weave._size for weave in weaves]
+    first_examples = bounds(sizes)[:-1]
+    first_values = bounds([weave._calls.values for weave in weaves])[:-1]
+    mode, signatures = current_mode(), list[Signature]()
+    numbers: dict[NamedSignature, int] = {}
+    renumbered: dict[tuple[NamedSignature, ...], list[int]] = {}
+    groups: defaultdict[Hashable, list[tuple[int, Ints, Any]]] = defaultdict(list)
+    weights: dict[Name | Derived, tuple[Tensor, list[int]]] = {}
+    flags: set[Hashable] = {()}
+    for index, (weave, first) in enumerate(zip(weaves, first_values.tolist(), strict=True)):
+        try:
+            if weave._signatures not in renumbered:
+                for named in filterfalse(numbers.__contains__, weave._signatures):
+                    numbers[named] = len(signatures)
+                    signatures.append(named.bind(namespace, mode))
+                renumbered[weave._signatures] = [numbers[x] for x in weave._signatures]
+            for value, name in weave._weights:
+                if name not in weights:
+                    weights[name] = name.find(namespace), []
+                weights[name][1].append(first + value)
+            if weave._flags not in flags:
+                check_flags(weave, namespace)
+                flags.add(weave._flags)
+        except ValueError as error:
+            name_example(error, int(first_examples[index]), sum(sizes))
+            if weave._file:
+                error.add_note(f"  file:      {weave._file}")
+            raise
+        for values, rows in weave._constants:
+            kind = rows.dtype, rows.shape[1:], getattr(rows, "device", None)
+            groups[kind].append((first, values, rows))
+
+    with TRAINING.entered():
+        constants = [_joined(group, setting) for group in groups.values()]
+        for weight, found in weights.values():
+            constants.append((ints(found), torch.stack([setting.tensor(weight)] * len(found))))
+    own_numbers = [renumbered[weave._signatures] for weave in weaves]
+    calls = merge([weave._calls for weave in weaves], own_numbers, first_examples)
+    results = [x for w in weaves for x in ([w._result] if w._size is None else w._result)]
+    return Merged(calls, list(numbers), signatures, constants, results, first_values.repeat(sizes))
+
+
+def _joined(group: list[tuple[int, Ints, Any]], setting: Setting) -> tuple[Ints, Tensor]:
+    firsts, values, rows = zip(*group, strict=True)
+    joined = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
+    shifted = np.concatenate(values) + ints(firsts).repeat(list(map(len, values)))
+    return shifted, setting.tensor(joined)
+
+
+def check_flags(weave: Weave, namespace: Namespace) -> None:
+    for name, training in weave._flags:
+        if name.find(namespace).training != training:
+            then, now = ("train", "eval") if training else ("eval", "train")
+            raise ValueError(
+                f"a weave read the training flag of {name.text or 'the model'} under {then}(), so "
+                f"it cannot run under {now}(). Weave again, or read the flag inside an operation."
+            )
