@@ -55,7 +55,9 @@ def _metrics(
     for name, found in program.metrics.items():
         lists = [x[1].get(name, ()) for x in returned]
         examples = owners(np.array(list(map(len, lists)), np.int64))
-        metrics[name] = _stack(results, found, list(chain.from_iterable(lists)), examples)
+        metrics[name] = results.packed(lists, np.arange(len(lists))) or _stack(
+            results, found, list(chain.from_iterable(lists)), examples
+        )
     return metrics
 
 

@@ -251,7 +251,7 @@ def _unwind(
 ) -> list[Tensor | None]:
     """Run the steps backwards. Return the gradients of the `count` weights that begin `saved`."""
     weights, read = saved[:count], saved[count : count + len(record.kernels.types)]
-    gradient_buffers = list(map(gradients.buffer, backward.types))
+    gradient_buffers = list(map(gradients.__getitem__, backward.types))
     before, after = (
         [*weights, *read, *map(len, read)],
         [*gradient_buffers, *map(len, gradient_buffers)],
@@ -276,7 +276,7 @@ def _unwind(
         if tail and unwound:
             found = tail.run(weights, list(map(torch.cat, zip(*for_tail, strict=True))))
             for argument, gradient in zip(tail.arguments, found, strict=False):
-                gradient_buffer = gradients.buffer(record.arguments[argument].type)
+                gradient_buffer = gradients[record.arguments[argument].type]
                 gradient_buffer.index_add_(0, _rows_of(argument, unwound), gradient)
             late_totals.add(found[len(tail.arguments) :])
     return by_weight([totals, late_totals], count)
@@ -284,7 +284,7 @@ def _unwind(
 
 def _tangents(results: Sequence[Slot], launch: _Launch, gradients: Gradients) -> list[Tensor]:
     pairs = zip(results, launch.places, strict=True)
-    tangents = [gradients.buffer(slot.type)[rows] for slot, rows in pairs]
+    tangents = [gradients[slot.type][rows] for slot, rows in pairs]
     if launch.repeats is None:
         return tangents
     rows = launch.sizes[0]

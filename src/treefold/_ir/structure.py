@@ -100,13 +100,14 @@ def build(structure: Structure, tensors: Iterator[Any], offsets: Sequence[Tensor
 
 def call_with(
     function: Callable[..., Any],
-    arguments: Structure,
+    arguments: Any,
     tensors: Iterable[Tensor],
     offsets: Sequence[Tensor] = (),
 ) -> Any:
     """Call a function. The structure of its arguments is that of `(kwargs, *args)`."""
-    kwargs, *args = build(arguments, iter(tensors), offsets)
-    return function(*args, **kwargs)
+    remaining, (keywords, *others) = iter(tensors), arguments.items
+    kwargs = build(keywords, remaining, offsets) if keywords.items else {}
+    return function(*[build(x, remaining, offsets) for x in others], **kwargs)
 
 
 def map_structure(function: Callable[[Any], Structure], structure: Structure) -> Structure:
@@ -143,11 +144,20 @@ def statics(structure: Structure) -> list[Any]:
     return [x.value for x in parts_of(structure) if isinstance(x, Static)]
 
 
+def is_single(structure: Structure) -> bool:
+    return type(structure) is Slot and structure.list_index < 0
+
+
 def is_flat(structure: Structure) -> bool:
     """Whether it is a plain tuple of single values."""
-    if not isinstance(structure, Container) or structure.kind is not tuple:
+    if not isinstance(structure, Container):
         return False
-    return all(type(x) is Slot and x.list_index < 0 for x in structure.items)
+    return structure.kind is tuple and all(map(is_single, structure.items))
+
+
+def is_positional(arguments: Any) -> bool:
+    """Whether a call's arguments are single values, without keywords."""
+    return not arguments.items[0].items and all(map(is_single, arguments.items[1:]))
 
 
 def show(structure: Structure) -> str:

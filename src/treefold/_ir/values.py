@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.arrays import Ints
+from treefold._ir.arrays import Ints, ints
 from treefold._ir.ragged import is_group
 from treefold._ir.signature import RowType
 from treefold._torch.internals import without_function_modes
@@ -31,6 +31,30 @@ class ValueGroup:
 
     def __init__(self, member_type: RowType, members: Sequence[int]) -> None:
         self.member_type, self.members = member_type, members
+
+
+class PackedList(list[Any]):
+    """A list of integers, or of `Value`s of one type, that also has their numbers as an array."""
+
+    __slots__ = ("numbers", "row_type")
+    numbers: Ints
+    row_type: RowType | None
+
+
+def with_packed_lists(x: Any) -> Any:
+    """A weave's result with its outer lists packed, as they may have an item for each node."""
+    if type(x) is tuple:
+        return tuple([y if type(y) is tuple else with_packed_lists(y) for y in x])
+    if type(x) is dict:
+        return {key: y if type(y) is dict else with_packed_lists(y) for key, y in x.items()}
+    if type(x) is not list or (kinds := set(map(type, x))) not in ({Value}, {int}):
+        return x
+    result = PackedList(x)
+    if kinds == {int}:
+        result.numbers, result.row_type = np.array(x), None
+        return result if result.numbers.dtype == np.int64 else x
+    result.numbers, result.row_type = ints([y.value for y in x]), x[0].row_type
+    return result if len({y.row_type for y in x}) == 1 else x
 
 
 class ConstantRows(NamedTuple):

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.arrays import Ints, bounds, ints, slices
+from treefold._ir.arrays import Ints, bounds, ints, packed, slices
 from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
 from treefold._ir.ragged import Ragged, as_group
 from treefold._ir.signature import RowType
 from treefold._ir.values import (
     NUMERIC,
+    PackedList,
     Setting,
     Value,
     ValueGroup,
@@ -67,7 +68,19 @@ class Results:
         """Stack tensors, given whose each is, and their type in case there are none."""
         if not items:
             return lambda _: type.empty(0, self.setting.device)
-        return self._tensor(items, {item.__class__ for item in items}, examples, "result")
+        return self._column(items, examples, "result")
+
+    def packed(self, lists: Sequence[Any], examples: Ints, path: str = "result") -> Assemble | None:
+        """Stack the members of lists, if these are all packed alike, without looking at each."""
+        if set(map(type, lists)) != {PackedList} or len({x.row_type for x in lists}) > 1:
+            return None
+        numbers, row_type = np.concatenate([x.numbers for x in lists]), lists[0].row_type
+        self._forms[path] = Tensor
+        if row_type is None:
+            return self._noting_type(self._plain(numbers), path)
+        numbers += self._first_values[examples].repeat(list(map(len, lists)))
+        self.outputs.append(Output(row_type, numbers))
+        return self._noting_type(itemgetter(len(self.outputs) - 1), path)
 
     def separate(self, results: Sequence[Any]) -> Assemble:
         numbers: dict[RowType, dict[int, None]] = {}
@@ -111,18 +124,22 @@ class Results:
 
     def _column(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
         """Stack what the examples have at one path. `examples` says whose each item is."""
+        if (output := self._pending(items, examples)) is not None:
+            self._forms[path] = Tensor
+            return self._noting_type(itemgetter(output), path)
         kinds = set(map(type, items))
         form = self._form(items, kinds, examples, path)
         if form is Tensor:
             return self._tensor(items, kinds, examples, path)
         if form is list:
-            if kinds != {list}:
+            if not kinds <= {list, PackedList}:
                 items = list(map(self._own, items, examples.tolist()))
                 self._note_member_type(items, f"{path}[:]")
                 items = list(map(members_of, items))
-            lengths = [len(item) for item in items]
-            members = list(chain.from_iterable(items))
-            inner = self._column(members, examples.repeat(lengths), f"{path}[:]")
+            lengths = list(map(len, items))
+            inner = self.packed(items, examples, f"{path}[:]") or self._column(
+                list(chain.from_iterable(items)), examples.repeat(lengths), f"{path}[:]"
+            )
             edges, device = bounds(lengths), self.setting.device
             return lambda tensors: grouped(
                 inner(tensors), edges, torch.tensor(edges, device=device)
@@ -165,14 +182,13 @@ class Results:
             shape, dtype = forms.get(f"{path}.type", ((), None))
             dtype = dtype or setting.dtype
             return lambda _: torch.empty(0, *shape, dtype=dtype, device=setting.device)
-        # A result at every node makes long columns, and nearly all are of one kind and type.
-        stack: Assemble
         if kinds <= {bool, int, float}:
-            stack = self._plain(items)
-        elif self._uniform(items, kinds, examples):
-            stack = itemgetter(self._request(items, examples))
-        else:
-            stack = self._mixed(list(map(self._own, items, examples.tolist())), examples, path)
+            return self._noting_type(self._plain(items), path)
+        items = list(map(self._own, items, examples.tolist()))
+        return self._noting_type(self._mixed(items, examples, path), path)
+
+    def _noting_type(self, stack: Assemble, path: str) -> Assemble:
+        setting, forms = self.setting, self._forms
 
         def assemble(tensors: Sequence[Tensor]) -> Tensor:
             result: Tensor = stack(tensors)
@@ -182,19 +198,31 @@ class Results:
 
         return assemble
 
-    def _plain(self, numbers: Sequence[Any]) -> Assemble:
+    def _plain(self, numbers: Any) -> Assemble:
         array, setting = np.array(numbers), self.setting
         return lambda _: setting.tensor(array)
 
-    def _uniform(self, items: Sequence[Any], kinds: set[type], examples: Ints) -> bool:
-        """Whether all items are their own example's pending values, and of one type."""
-        if kinds == {Pending} and self._examples:
-            if [x.example for x in items] != [self._examples[i] for i in examples.tolist()]:
-                return False
-        elif kinds != {Value}:
-            return False
-        types = [x.row_type for x in items]
-        return types.count(types[0]) == len(types)
+    def _pending(self, items: Sequence[Any], examples: Ints) -> int | None:
+        """Ask for the items if they are their examples' own values, and of one type.
+
+        Returns which output they will be. A result at every node makes such columns long.
+        """
+        kind = type(items[0]) if items else None
+        if kind is not Value and not (kind is Pending and self._examples):
+            return None
+        row_type, owners = items[0].row_type, map(self._examples.__getitem__, examples.tolist())
+        if kind is Value:
+            values = [x.value for x in items if type(x) is Value and x.row_type is row_type]
+        else:
+            values = [
+                x.value
+                for x, owner in zip(items, owners, strict=True)
+                if type(x) is Pending and x.row_type is row_type and x.example is owner
+            ]
+        if len(values) < len(items):
+            return None
+        self.outputs.append(Output(row_type, packed(values) + self._first_values[examples]))
+        return len(self.outputs) - 1
 
     def _request(self, items: Sequence[Any], examples: Ints) -> int:
         """Ask for pending values of one type, and return which output they will be."""

@@ -5,6 +5,7 @@ it runs at once, on a batch of one.
 """
 
 import threading
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Final, Literal, Protocol
 
 from treefold._ir.values import Setting
@@ -14,6 +15,10 @@ INSIDE_OPERATION: Final = False
 
 
 class Recording(Protocol):
+    @property
+    def shortcuts(self) -> Mapping[Hashable, Callable[[tuple[Any, ...]], Any]]:
+        """By an operation's key, a quicker `call` for positional arguments, which may give None."""
+
     def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a call, and return placeholders for its results."""
 

@@ -28,7 +28,10 @@ from treefold._run.blame import name_operation
 class Operation(Marked):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recorder := context.recorder:
-            return recorder.call(self, args, kwargs)
+            shortcut = None if kwargs else recorder.shortcuts.get(self._key)
+            if shortcut is None or (results := shortcut(args)) is None:
+                return recorder.call(self, args, kwargs)
+            return results
         if recorder is INSIDE_OPERATION:
             return self._target.function(*args, **kwargs)
         return _call_alone(self, args, kwargs)

@@ -11,7 +11,18 @@ from treefold._ir.containers import leaves, split
 from treefold._ir.outcome import AT_ONCE, SINGLY, ChangedOutcome, Outcome
 from treefold._ir.ragged import Ragged
 from treefold._ir.signature import Batch, RowType, Signature, Slot, Traceable
-from treefold._ir.structure import Container, Static, Structure, call_with, parts_of, show, slots
+from treefold._ir.structure import (
+    Container,
+    Static,
+    Structure,
+    call_with,
+    is_flat,
+    is_positional,
+    is_single,
+    parts_of,
+    show,
+    slots,
+)
 from treefold._ir.values import changed_after_recording, materialise
 from treefold._lift.vectorise import run_batched
 from treefold._ops.context import INSIDE_OPERATION, context
@@ -44,6 +55,9 @@ class OperationSignature(Signature):
         self.call_mode, self._title = mode, title
         static = [x.value for x in parts if isinstance(x, Static)]
         self._versions = [(x, version(x)) for x in static if isinstance(x, Tensor)]
+        self._is_flat = is_positional(structure) and not (target.lifted or outcome.overwrites)
+        self._is_tuple = is_flat(outcome.results)
+        self._is_plain = not written and (self._is_tuple or is_single(outcome.results))
         self._closure = {} if target.lifted else closed_over(target.function)
 
     @property
@@ -53,7 +67,15 @@ class OperationSignature(Signature):
     def run(self, batch: Batch) -> Sequence[Tensor]:
         if self._versions or self._closure:
             self._require_unchanged()
-        return self._compute(batch)
+        if not self._is_flat:
+            return self._compute(batch)
+        # The usual step, with as little Python as will do.
+        before, context.recorder = context.recorder, INSIDE_OPERATION
+        try:
+            result = self.target.function(*batch.tensors)
+        finally:
+            context.recorder = before
+        return self._checked(result, batch)
 
     def traceable(self) -> Traceable | None:
         function = self.target.function
@@ -81,9 +103,13 @@ class OperationSignature(Signature):
             result = _call(self.target, self.structure, batch._replace(tensors=copies))
         return [*self._checked(result, batch), *(copies[i] for i in overwrites)]
 
-    def _checked(self, result: Any, batch: Batch) -> list[Tensor]:
+    def _checked(self, result: Any, batch: Batch) -> Sequence[Tensor]:
         tensors: list[Tensor] = []
         with without_function_modes():
+            if self._is_tuple == (type(result) is tuple) and self._is_plain:
+                found: Sequence[Tensor] = result if self._is_tuple else [result]
+                if _have_types(found, self.results, batch.rows):
+                    return found
             structure = _describe(result, batch, self.results, tensors)
         if structure != self.outcome.results:
             raise ChangedOutcome(
@@ -141,6 +167,13 @@ def _call(target: Target, arguments: Structure, batch: Batch) -> Any:
         return call_with(target.function, arguments, batch.tensors, batch.offsets)
     finally:
         context.recorder = before
+
+
+def _have_types(tensors: Sequence[Any], promised: Sequence[Slot], rows: int) -> bool:
+    for x, (row_type, _) in zip(tensors, promised, strict=False):
+        if type(x) is not Tensor or x.dtype != row_type.dtype or x.shape != (rows, *row_type.shape):
+            return False
+    return len(tensors) == len(promised)
 
 
 def _describe(

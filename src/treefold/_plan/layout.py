@@ -20,11 +20,15 @@ from treefold._ir.arrays import (
 from treefold._ir.signature import RowType
 from treefold._plan.plan import Column, Read
 
+# Neighbouring tensors of up to this many elements are gathered by one kernel. Beyond, that saves
+# nothing, and one of them that is saved for backward would keep the others alive.
+_MAX_JOINED = 2**14
+
 
 class Layout:
     def __init__(self, stores_all: bool = False) -> None:
         self.stores_all = stores_all
-        """Whether no column is handed on whole, since compiled kernels work on the buffers."""
+        """Whether each tensor is gathered by itself from a buffer, as compiled kernels need."""
         self.column_of, self.row_of = ints([]), ints([])
         """For each value; -1 until it is planned."""
         self.types: list[RowType] = []
@@ -73,11 +77,12 @@ class Layout:
         return new
 
     def reads(
-        self, types: Sequence[RowType], values: Ints, sizes: Ints
-    ) -> tuple[list[Read], Ints, Ints]:
-        """Plan reads of these sizes from values that are given read after read.
+        self, types: Sequence[RowType], values: Ints, sizes: Ints, steps: Sequence[slice]
+    ) -> tuple[list[list[Read]], Ints, Ints]:
+        """Plan how to get tensors of these sizes, whose values are given one after another.
 
-        Returns them, all their buffer rows, and the columns that had to be stored for them.
+        Returns the reads for each of `steps`, which are runs of the tensors; all their buffer
+        rows; and the columns that had to be stored for them.
         """
         columns, rows, read = self.column_of[values], self.row_of[values], owners(sizes)
         readers, sources = distinct_pairs(read, columns)
@@ -92,6 +97,31 @@ class Layout:
         # A stored column gives up its own tensor, so even a whole read of it uses the buffer.
         whole = np.zeros(len(sizes), dtype=np.bool_)
         whole[readers] = self.starts[sources] < 0
-        lists = map(sources.tolist().__getitem__, slices(bounds(counts)))
-        reads = list(map(Read, types, whole.tolist(), lists, slices(bounds(sizes))))
+        parts = list(map(sources.tolist().__getitem__, slices(bounds(counts))))
+        lists = types, whole.tolist(), parts, sizes.tolist(), bounds(sizes).tolist()
+        reads = [self._joined(step, *lists) for step in steps]
         return reads, self.starts[columns] + rows, stored
+
+    def _joined(
+        self,
+        step: slice,
+        types: Sequence[RowType],
+        whole: list[bool],
+        parts: list[list[int]],
+        sizes: list[int],
+        edges: list[int],
+    ) -> list[Read]:
+        limit = 0 if self.stores_all else _MAX_JOINED
+        reads, start = [], step.start
+        while start < step.stop:
+            type, stop = types[start], start
+            while stop < step.stop and types[stop] is type and not whole[stop]:
+                if not 0 < sizes[stop] * type.numel <= limit:
+                    break
+                stop += 1
+            stop = max(stop, start + 1)
+            own, rows = parts[start:stop], slice(edges[start], edges[stop])
+            sources = own[0] if len(own) == 1 else list(set().union(*own))
+            reads.append(Read(type, whole[start], sources, rows, sizes[start:stop], own))
+            start = stop
+        return reads

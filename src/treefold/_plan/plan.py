@@ -27,7 +27,10 @@ class Column(NamedTuple):
 
 
 class Read(NamedTuple):
-    """How to get one tensor: the only source itself if `whole`, else rows of the type's buffer."""
+    """How to get one tensor, or several neighbouring ones such as a cell's two children.
+
+    If `whole`, it is the only source itself. Otherwise it is rows of the type's buffer.
+    """
 
     type: RowType
     whole: bool
@@ -35,6 +38,10 @@ class Read(NamedTuple):
     """The columns that it touches."""
     indices: slice
     """The part of the plan's `indices` that has its rows."""
+    sizes: list[int]
+    """The rows of each tensor."""
+    parts: list[list[int]]
+    """The sources of each."""
 
 
 class Step(NamedTuple):

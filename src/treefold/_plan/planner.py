@@ -60,19 +60,20 @@ def make_plan(
         arguments.types + [output.type for output in outputs],
         np.concatenate([calls.operands[arguments.places], wanted]),
         np.concatenate([arguments.sizes, ints([len(output.values) for output in outputs])]),
+        arguments.per_step + slices(len(arguments.types) + np.arange(len(outputs) + 1)),
     )
     offsets, offset_parts = steps.offsets([x.lists for x in present], len(indices))
     planned = map(
         Step,
         steps.kinds.tolist(),
         slices(steps.edges),
-        map(reads.__getitem__, arguments.per_step),
+        reads,
         offset_parts,
         map(layout.columns(made).__getitem__, results.per_step),
     )
     return Plan(
         list(planned),
-        reads[len(arguments.types) :],
+        [read for (read,) in reads[len(rows) :]],
         used.tolist() * 2,
         np.concatenate([indices, offsets]),
         order,
@@ -85,7 +86,8 @@ def make_plan(
 def plan_reading(layout: Layout, output: Output) -> Plan:
     """A plan without steps, for values that are computed already."""
     none = ints([])
-    reads, indices, stored = layout.reads([output.type], output.values, ints([len(output.values)]))
+    sizes = ints([len(output.values)])
+    (reads,), indices, stored = layout.reads([output.type], output.values, sizes, [slice(0, 1)])
     return Plan([], reads, [], indices, none, none, layout.columns(stored), {**layout.buffer_sizes})
 
 

@@ -22,14 +22,15 @@ CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
 class Entry:
     """A signature on one tape, with what each of its calls needs worked out ahead."""
 
-    __slots__ = ("free", "is_tuple", "number", "returns_lists", "signature", "types", "usual")
+    __slots__ = ("calls", "is_tuple", "number", "returns_lists", "signature", "types", "usual")
 
-    def __init__(self, signature: OperationSignature, number: int, pool: Pool, grad: bool) -> None:
+    def __init__(self, signature: OperationSignature, number: int, grad: bool) -> None:
         """`grad` is whether the batch as a whole has gradients."""
         outcome = signature.outcome
         self.signature, self.number = signature, number
         self.types = [slot.type for slot in signature.results]
-        self.free = [pool.free[type] for type in self.types]
+        self.calls = 0
+        """How many have taken the general path."""
         self.returns_lists = any(slot.list_index >= 0 for slot in signature.results)
         self.is_tuple = is_flat(outcome.results)
         special = self.returns_lists or outcome.overwrites or outcome.same
@@ -62,17 +63,12 @@ class TapeBuilder:
 
     def record(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> Any:
         """Bind a usual call, and return its results as the function would."""
-        value, example = self.bind(entry, operands, lengths), self.example
-        results: list[Pending] = []
-        for free in entry.free:
-            x = free.pop() if free else self.pool.refill(entry.types[len(results)])
-            x.example, x.value = example, value
-            results.append(x)
-            value += 1
-        if entry.is_tuple:
-            return tuple(results)
+        first, example, take = self.bind(entry, operands, lengths), self.example, self.pool.take
         structure = entry.signature.outcome.results
-        return x if type(structure) is Slot else build(structure, iter(results))
+        if type(structure) is Slot:
+            return take(example, structure.type, first)
+        results = [take(example, type, value) for value, type in enumerate(entry.types, first)]
+        return tuple(results) if entry.is_tuple else build(structure, iter(results))
 
     def record_slots(
         self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]

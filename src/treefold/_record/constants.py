@@ -33,17 +33,16 @@ class Constants:
         self.example = 0
         """The index of the example that is giving constants."""
         self._float = RowType((), setting.dtype)
+        self._floats = self._groups.setdefault((self._float, None), {})
         self.tensors: dict[int, tuple[Tensor, int, int, int]] = {}
         """Each tensor by id: itself, its version, its value, and the example that first gave it.
         One that was given as rows has its id negated."""
 
     def add(self, constant: Any) -> tuple[RowType, int]:
         if type(constant) is int and -(2**63) <= constant < 2**63:
-            value = self._tape.add_constant()
-            self._integers[value] = constant
-            return _INTEGER, value
+            return _INTEGER, self.add_integer(constant)
         if type(constant) is float:
-            return self._put(self._float, None, constant)
+            return self._float, self.add_float(constant)
         with without_function_modes():
             if not isinstance(constant, Tensor):
                 return self._put(RowType.of(self._host.tensor(constant)), None, np.array(constant))
@@ -52,6 +51,16 @@ class Constants:
             value = self._add_tensor(id(constant), constant, group, 1)
         self._from_tensors.add(value)
         return row_type, value
+
+    def add_integer(self, number: int) -> int:
+        value = self._tape.add_constant()
+        self._integers[value] = number
+        return value
+
+    def add_float(self, number: float) -> int:
+        value = self._tape.add_constant()
+        self._floats[value] = number
+        return value
 
     def add_exact(self, type: RowType, row: Any) -> int:
         """A number, or an array that nothing else will change, as a value of this type."""

@@ -36,17 +36,17 @@ class _Worker(greenlet):
 class _Job:
     """Items to run side by side: a batch's examples, or those of one `fork`."""
 
-    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], owner: Any) -> None:
+    def __init__(
+        self, function: Callable[[Any], Any], items: Sequence[Any], owner: Any, state: TorchState
+    ) -> None:
         self.function, self.items, self.owner = function, items, owner
-        self.state, self.variables = TorchState.capture(), contextvars.copy_context()
+        self.state, self.variables = state, contextvars.copy_context()
+        self.open = bool(items)
+        """Whether an item is still to be started."""
         self.results: list[Any] = [None] * len(items)
         self.errors: dict[int, Exception] = {}
         self.started = self.running = self.depth = 0
         self.waiter: greenlet | None = None
-
-    @property
-    def open(self) -> bool:
-        return self.started < len(self.items) and not self.errors
 
 
 class Runner:
@@ -73,8 +73,8 @@ class Runner:
 
         `catch_up` is called when all wait. `enter` is told whose code is about to run.
         """
-        self._enter = enter
-        batch = self._batch = _Job(function, examples, None)
+        self._enter, self._owner = enter, None
+        batch = self._batch = _Job(function, examples, None, TorchState.capture())
         self._limit, self._main = limit or sys.maxsize, getcurrent()
         self._hooks = hooks_and_dispatch_modes()
         workers = []
@@ -106,8 +106,9 @@ class Runner:
         """Not within a torch function or handler: C++ keeps pointers into such a stack."""
         if getattr(getcurrent(), "runner", None) is not self or self._closing:
             return False
+        state = self._batch.state
         return (
-            all(map(function_modes().__contains__, self._batch.state.function_modes))
+            (state.has_its_modes() or all(map(function_modes().__contains__, state.function_modes)))
             and hooks_and_dispatch_modes() == self._hooks
             and not (inside_tensor_constructor() or inside_autograd_function())
             and not inside_func_transform()
@@ -125,7 +126,8 @@ class Runner:
 
     def fork(self, function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
         """Run the items here, in order. Whenever one waits, other workers take the rest."""
-        job = _Job(function, items, self._owner)
+        state = self._batch.state
+        job = _Job(function, items, self._owner, state if state.is_current() else state.capture())
         worker: Any = getcurrent()
         job.depth = worker.depth + 1
         if job.depth > self.max_depth:
@@ -146,14 +148,18 @@ class Runner:
         self.require_running()
         owner = self._owner
         try:
-            with self._batch.state.entered():
+            if self._batch.state.is_current():
                 self._main.switch()
+            else:
+                with self._batch.state.entered():
+                    self._main.switch()
         finally:
             self._become(owner)
 
     def _become(self, owner: Any) -> None:
-        self._owner = owner
-        self._enter(owner)
+        if owner is not self._owner:
+            self._owner = owner
+            self._enter(owner)
 
     def _open_job(self) -> _Job | None:
         forks, batch = self._forks, self._batch
@@ -176,6 +182,7 @@ class Runner:
     def _run_next(self, job: _Job) -> None:
         index = job.started
         job.started += 1
+        job.open = job.started < len(job.items)
         job.running += 1
         worker: Any = getcurrent()
         outer, worker.depth = worker.depth, job.depth
@@ -184,7 +191,7 @@ class Runner:
         except Exception as error:
             if job is self._batch:
                 raise
-            job.errors[index] = error
+            job.errors[index], job.open = error, False
         finally:
             job.running -= 1
             worker.depth = outer

@@ -6,10 +6,8 @@ taken by the same C loop, with no Python frame that a debugger could look into, 
 holder only raises a count. So a count can cost a reuse, and never cause a wrong one.
 """
 
-import operator
 import threading
 from collections import defaultdict
-from itertools import compress
 from sys import getrefcount
 from typing import Any
 from weakref import getweakrefcount
@@ -21,6 +19,7 @@ from treefold._record.pending import Example, Pending
 from treefold._torch.internals import tensor_without_storage
 
 _MAX_SPARE = 2**15  # for each thread; under 15 MB
+_REFILL = 256  # few enough to be still in the cache when they are searched
 _CPU = torch.device("cpu")
 
 
@@ -44,9 +43,11 @@ def _partition(values: list[Any]) -> tuple[list[Pending], list[Pending]]:
     alone, shared = map(getrefcount, [object(), held])
     if alone >= shared:  # counts tell nothing here
         return [], values[:]
-    unused = [count == alone for count in map(getrefcount, values)]
-    clean = [x for x in compress(values, unused) if not (x.__dict__ or getweakrefcount(x))]
-    return clean, list(compress(values, map(operator.not_, unused)))
+    counts = list(map(getrefcount, values))
+    found = [x for x, count in zip(values, counts, strict=True) if count == alone]
+    if any(map(vars, found)) or any(map(getweakrefcount, found)):
+        found = [x for x in found if not (vars(x) or getweakrefcount(x))]
+    return found, [x for x, count in zip(values, counts, strict=True) if count != alone]
 
 
 class Pool:
@@ -55,7 +56,9 @@ class Pool:
     def __init__(self) -> None:
         self.free: defaultdict[RowType, list[Pending]] = defaultdict(list)
         """By type, values to pop. When a list is empty, call `refill`."""
-        self._lent: defaultdict[RowType, list[Pending]] = defaultdict(list)
+        self._young: dict[RowType, list[Pending]] = {}  # the last refill, the free ones last
+        self._old: defaultdict[RowType, list[Pending]] = defaultdict(list)
+        self._searched: dict[RowType, int] = {}  # how many were in use at the last full search
 
     def take(self, example: Example, type: RowType, value: int) -> Pending:
         free = self.free[type]
@@ -64,17 +67,23 @@ class Pool:
         return x
 
     def refill(self, type: RowType) -> Pending:
-        """Fill the empty list of a type, and pop a value. It grows enough to repay the search."""
-        free, spare = self.free[type], _spare.by_type[type]
-        found, used = _partition(self._lent[type])
-        wanted = max(len(used), 64 if spare else 1) - len(found)
-        if wanted > 0:
-            found += spare[-wanted:]
-            del spare[-wanted:]
-        found += [placeholder(Pending, type) for _ in range(len(used) // 4 + 1 - len(found))]
-        self._lent[type] = used + found
-        free += reversed(found)  # so that those still free are the last that were lent
-        return free.pop()
+        """Fill the empty list of a type, and pop a value.
+
+        Most values die young, so the others are searched only when their number has doubled.
+        """
+        old, spare = self._old[type], _spare.by_type[type]
+        found, used = _partition(self._young.pop(type, []))
+        old += used
+        if not spare and len(old) > 2 * self._searched.get(type, _REFILL):
+            del used
+            spare[:], old[:] = _partition(old)
+            self._searched[type] = max(len(old), _REFILL)
+        if (missing := min(len(old) + len(found) + 8, _REFILL) - len(found)) > 0:
+            found += spare[-missing:] or [placeholder(Pending, type) for _ in range(missing)]
+            del spare[-missing:]
+        self._young[type] = found
+        self.free[type] += reversed(found)
+        return self.free[type].pop()
 
     def sweep(self) -> list[Pending]:
         """Give back the values that nothing refers to, and return the others."""
@@ -82,13 +91,14 @@ class Pool:
         room = _MAX_SPARE - sum(map(len, spare.values()))
         if room <= 0:  # the model may have moved on to other types
             spare.clear()
-        for type, lent in self._lent.items():
-            free = self.free[type]
-            del lent[len(lent) - len(free) :]
-            found, lent[:] = _partition(lent)
+        for type, old in self._old.items():
+            young, free = self._young.pop(type, []), self.free[type]
+            old += young[: len(young) - len(free)]
+            young.clear()
+            found, old[:] = _partition(old)
             found += free
             free.clear()
             spare[type] += found[: max(room, 0)]
             room -= len(found)
-            in_use += lent
+            in_use += old
         return in_use

@@ -26,6 +26,7 @@ from treefold._record.methods import install_methods
 from treefold._record.pausing import Runner
 from treefold._record.pending import Example, Pending
 from treefold._record.reading import Ended, Reader
+from treefold._record.shortcuts import AFTER_CALLS
 from treefold._record.signatures import SignatureCache
 from treefold._record.state import Outside
 from treefold._record.torch_calls import TorchCalls
@@ -56,6 +57,7 @@ class Recorder:
         self.weights = Weights(namespace, setting.device)
         self.evaluator = Evaluator(builder.tape, builder.constants, executor)
         self.signatures = SignatureCache(builder, namespace, outside, self.evaluator.known)
+        self.shortcuts = self.signatures.shortcuts
         self.reader = Reader(builder, self.evaluator, self.runner, outside, weaving)
         self._effects = Effects(builder, self.reader, executor, weaving)
         self.torch_calls = TorchCalls(builder, self.signatures, self._effects, self.weights)
@@ -95,9 +97,12 @@ class Recorder:
         entry = self.signatures.entries.get(key)
         if entry is None:
             entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
-        if entry.usual:
-            return self.builder.record(entry, operands, lengths)
-        return self._effects.record(entry, operands, lengths, args, kwargs)
+        if not entry.usual:
+            return self._effects.record(entry, operands, lengths, args, kwargs)
+        entry.calls += 1
+        if entry.calls == AFTER_CALLS and not kwargs:
+            self.shortcuts.add(operation._key, entry, arguments, args)
+        return self.builder.record(entry, operands, lengths)
 
     def finish(self, outputs: Sequence[Output]) -> list[Tensor]:
         """Run all calls, and return a tensor for each of `outputs`."""

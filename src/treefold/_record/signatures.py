@@ -14,6 +14,7 @@ from treefold._ops.probe import Prober
 from treefold._ops.signature import signature_for
 from treefold._ops.target import Target
 from treefold._record.builder import Entry, TapeBuilder
+from treefold._record.shortcuts import Shortcuts
 from treefold._record.state import Outside
 from treefold._run.blame import name_operation
 from treefold._torch.internals import without_function_modes
@@ -31,6 +32,7 @@ class SignatureCache:
         """`known` gives the tensor of a value that needs no computing."""
         self.entries: dict[Hashable, Entry] = {}
         """By operation, mode and the key of the arguments. Call `add` for one that is missing."""
+        self.shortcuts = Shortcuts(builder)
         self._builder, self._title, self._outside = builder, namespace.title, outside
         setting = builder.constants.setting
         self.prober = Prober(builder.tape, setting.device, known)
@@ -62,12 +64,13 @@ class SignatureCache:
             signature = signature_for(target, structure, outcome, mode, self._title)
         signatures = builder.tape.signatures
         signatures.append(signature)
-        entry = Entry(signature, len(signatures) - 1, builder.pool, self._outside.mode.grad)
+        entry = Entry(signature, len(signatures) - 1, self._outside.mode.grad)
         return self.entries.setdefault(key, entry)
 
     def forget(self) -> None:
         """The tape has started afresh."""
         self.entries.clear()
+        self.shortcuts.forget()
         self.prober.forget()
 
     def _probe(

@@ -8,6 +8,8 @@ from treefold._ops.context import switched
 from treefold._torch.dry_run import plain_saving
 from treefold._torch.internals import (
     dispatch_state,
+    function_mode_at,
+    function_mode_count,
     function_modes,
     inside_tensor_constructor,
     saved_tensor_hook,
@@ -24,8 +26,18 @@ class TorchState(NamedTuple):
     def capture(cls) -> "TorchState":
         return cls(current_mode(), function_modes())
 
+    def has_its_modes(self) -> bool:
+        """Whether just its function modes are on. They are a stack, so the top one tells."""
+        count = function_mode_count()
+        if count != len(self.function_modes):
+            return False
+        return not count or function_mode_at(count - 1) is self.function_modes[-1]
+
+    def is_current(self) -> bool:
+        return self.mode == current_mode() and self.has_its_modes()
+
     def entered(self) -> AbstractContextManager[None]:
-        return nullcontext() if self == (current_mode(), function_modes()) else self._switched()
+        return nullcontext() if self.is_current() else self._switched()
 
     @contextmanager
     def _switched(self) -> Iterator[None]:

@@ -27,6 +27,7 @@ from treefold._record.builder import TapeBuilder
 from treefold._record.effects import Effects, call_on_graph
 from treefold._record.groups import in_one_piece
 from treefold._record.pending import Pending, PendingGroup
+from treefold._record.shortcuts import AFTER_CALLS
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.internals import GET_DATA, SET_DATA, function_mode_count, works_on_graph
@@ -67,6 +68,7 @@ class TorchCalls(TorchFunctionMode):
     ) -> None:
         self._builder, self._signatures = builder, signatures
         self._effects, self._weights = effects, weights
+        self.shortcuts = signatures.shortcuts
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._operands: list[int] = []
@@ -99,10 +101,12 @@ class TorchCalls(TorchFunctionMode):
 
     def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
         """Record a call, and return what it would."""
+        shortcut = None if kwargs else self.shortcuts.get(func)
+        if shortcut is not None and (results := shortcut(args)) is not None:
+            return results
         operands = self._operands = []
         key = [tuple, self._keywords(kwargs) if kwargs else NO_KEYWORDS]
-        is_plain = func not in _WITH_NUMBERS or (func in _OPERATORS and type(args[-1]) is Pending)
-        arguments = self._keys(key, args if is_plain else self._with_data(func, args))
+        arguments = self._keys(key, self._with_data(func, args) if func in _WITH_NUMBERS else args)
         mode = current_mode()
         entry = self._signatures.entries.get((func, mode, arguments))
         if entry is None:
@@ -110,9 +114,12 @@ class TorchCalls(TorchFunctionMode):
                 return call_on_graph(func, args, kwargs or {})
             target = Target(func, lifted=True)
             entry = self._signatures.add((func, mode, arguments), target, arguments, mode, operands)
-        if entry.usual:
-            return self._builder.record(entry, operands, ())
-        return self._effects.record(entry, operands, (), args, kwargs)
+        if not entry.usual:
+            return self._effects.record(entry, operands, (), args, kwargs)
+        entry.calls += 1
+        if entry.calls == AFTER_CALLS and not kwargs and func not in _INDEXING:
+            self.shortcuts.add(func, entry, arguments, args)
+        return self._builder.record(entry, operands, ())
 
     def _keys(self, key: list[Any], items: Iterable[Any]) -> Key:
         example = self._builder.example

@@ -11,8 +11,9 @@ arguments, and the latest token stands for all the segment's columns.
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import compress
-from typing import Any, NamedTuple
+from itertools import chain, compress
+from types import NoneType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +24,6 @@ from treefold._run.passes import PerPass
 from treefold._torch.internals import Function, shares_memory
 from treefold._torch.mode import TRAINING
 
-# Neighbouring reads share a kernel up to this many elements. Beyond, that saves nothing, and one
-# of them that is saved for backward would keep the others alive.
-_MAX_SHARED_READ = 2**14
-
 
 class _Writer:
     """What stored some columns: a segment, by its latest token."""
@@ -35,14 +32,6 @@ class _Writer:
 
     def __init__(self, token: Tensor | None = None) -> None:
         self.token = token
-
-
-class _Gather(NamedTuple):
-    """Neighbouring reads that one kernel serves, such as a cell's two children."""
-
-    reads: list[Read]
-    sizes: list[int]
-    rows: Tensor
 
 
 class Buffers:
@@ -119,55 +108,47 @@ class Buffers:
 
     def end_segment(self) -> None:
         if self._waiting[0]:
-            self._exchange([], [])
+            self._exchange([], set())
         if self._writer.token is not None:
             self._writer = _Writer()
 
     def gather(self, reads: Sequence[Read]) -> Sequence[Tensor]:
-        """The tensor for each read. A whole read gives the column itself, not a copy."""
-        grad, untracked = torch.is_grad_enabled(), self._writers.keys().isdisjoint
+        """The tensors that these reads give. A whole read gives the column itself, not a copy."""
+        grad, tracked, writers = torch.is_grad_enabled(), [], set[Any]()
         tensors: list[Any] = []
-        tracked, sources = [], []
         for read in reads:
-            type, whole, columns, part = read
+            type, whole, sources, part, sizes, _ = read
             if whole:
-                column = self._unstored[columns[0]]  # which an operation may return as it is
+                column = self._unstored[sources[0]]  # which an operation may return as it is
                 tensors.append(column if grad else column.detach())
-            elif not columns:
+            elif not sources:
                 tensors.append(type.empty(0, self._device))
-            elif not grad or untracked(columns):
-                tensors.append(self._buffers[type].index_select(0, self.indices[part]))
-            else:
-                tensors.append(None)
+            elif grad and any(own := set(map(self._writers.get, sources))):
                 tracked.append(read)
-                sources += columns
+                writers |= own
+                tensors += [None] * len(sizes)
+            else:
+                found = self._buffers[type].index_select(0, self.indices[part])
+                tensors += found.unsafe_split_with_sizes(sizes) if len(sizes) > 1 else [found]
         if not tracked:
             return tensors
-        found = iter(self._exchange(self._gathers(tracked), sources))
-        return [next(found) if x is None else x for x in tensors]
+        results = self._exchange(tracked, writers)
+        if len(tracked) == len(reads):
+            return results[: len(tensors)]
+        remaining = iter(results)
+        return [next(remaining) if x is None else x for x in tensors]
 
-    def _gathers(self, reads: list[Read]) -> list[_Gather]:
-        groups: list[tuple[list[Read], list[int]]] = []
-        last, stop = None, None
-        for read in reads:
-            type, _, _, part = read
-            size = part.stop - part.start
-            if type is not last or part.start != stop or size * type.numel > _MAX_SHARED_READ:
-                groups.append(([], []))
-            groups[-1][0].append(read)
-            groups[-1][1].append(size)
-            last, stop = type, part.stop
-        return [
-            _Gather(own, sizes, self.indices[own[0].indices.start : own[-1].indices.stop])
-            for own, sizes in groups
-        ]
-
-    def _exchange(self, gathers: list[_Gather], sources: list[int]) -> Sequence[Tensor]:
+    def _exchange(self, reads: list[Read], writers: set[Any]) -> Sequence[Tensor]:
         (columns, tensors), self._waiting = self._waiting, ([], [])
-        writers = {self._writer, *map(self._writers.get, sources)}
-        tokens = [x.token for x in writers if x and x.token is not None]
-        job = self._buffers, self.gradients, columns, gathers
-        results: Sequence[Tensor] = _Exchange.apply(job, *tensors, *tokens)
+        constant = []
+        if None in writers:  # so one of the tensors may need no gradient
+            constant = [not self.tracks(part) for read in reads for part in read.parts]
+        writers.add(self._writer)
+        for writer in writers:
+            if writer and writer.token is not None:
+                tensors.append(writer.token)
+        job = self._buffers, self.indices, self.gradients, columns, reads, constant
+        results: Sequence[Tensor] = _Exchange.apply(job, *tensors)
         if columns:
             self._writer.token = results[-1]
         return results
@@ -176,19 +157,16 @@ class Buffers:
 _NO_INDICES = torch.empty(0, dtype=torch.int64)
 
 
-class Gradients:
-    """The gradient buffers of one backward pass."""
+class Gradients(dict[RowType, Tensor]):
+    """The gradient buffers of one backward pass, by type."""
 
     def __init__(self, sizes: dict[RowType, int], device: torch.device) -> None:
         self.reached: set[int] = set()
         """Columns that were sent a gradient. The others get None, not zeros, as in a loop."""
         self._sizes, self._device = sizes, device
-        self._buffers: dict[RowType, Tensor] = {}
 
-    def buffer(self, type: RowType) -> Tensor:
-        if type not in self._buffers:
-            self._buffers[type] = type.empty(self._sizes[type], self._device).zero_()
-        return self._buffers[type]
+    def __missing__(self, type: RowType) -> Tensor:
+        return self.setdefault(type, type.empty(self._sizes[type], self._device).zero_())
 
 
 class _Exchange(Function):
@@ -197,46 +175,44 @@ class _Exchange(Function):
     @staticmethod
     def forward(ctx: Any, job: Any, *columns_and_tokens: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        buffers, gradients, columns, gathers = job
-        ctx.job = gradients, columns, gathers, len(columns_and_tokens) - len(columns)
+        buffers, indices, gradients, columns, reads, constant = job
         for (_, type, rows), tensor in zip(columns, columns_and_tokens, strict=False):
             buffers[type][rows] = tensor
         tensors: list[Tensor] = []
-        for reads, sizes, rows in gathers:
-            found = buffers[reads[0].type].index_select(0, rows)
-            tensors += found.unsafe_split_with_sizes(sizes) if len(sizes) > 1 else [found]
+        gathered = []
+        for read in reads:
+            gathered.append(rows := indices[read.indices])
+            found = buffers[read.type].index_select(0, rows)
+            tensors += found.unsafe_split_with_sizes(read.sizes) if len(read.sizes) > 1 else [found]
+        if constant:
+            ctx.mark_non_differentiable(*compress(tensors, constant))
         if columns:
             tensors.append(columns_and_tokens[0].new_empty(0))
+        ctx.job = gradients, columns, reads, gathered, len(columns_and_tokens) - len(columns)
         return tuple(tensors)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        per_pass, columns, gathers, tokens = ctx.job
-        gradients, remaining = per_pass.get(), iter(incoming)
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        per_pass, columns, reads, gathered, tokens = ctx.job
+        gradients, stop = per_pass.get(), 0
         reached = gradients.reached
-        for reads, sizes, rows in gathers:
-            given, present = [], []
-            for read, x in zip(reads, remaining, strict=False):
-                present.append(x is not None)
-                if x is not None:
-                    given.append(x)
-                    reached.update(read.sources)
-            if not given:
-                continue
-            if len(given) < len(reads):
+        for (row_type, _, sources, _, sizes, parts), rows in zip(reads, gathered, strict=True):
+            given, stop = incoming[stop : stop + len(sizes)], stop + len(sizes)
+            if NoneType in map(type, given):
+                if not any(present := [x is not None for x in given]):
+                    continue
+                given, sources = [*compress(given, present)], chain(*compress(parts, present))
                 rows = torch.cat([*compress(rows.split(sizes), present)])
-            buffer = gradients.buffer(reads[0].type)
-            # From a strided source, such as the gradient of `cat`, adding is five times slower.
-            added = torch.cat(given) if len(given) > 1 else given[0].contiguous()
-            # An operation such as `a + b` passes on a view of the buffer.
-            if len(given) == 1 and shares_memory(added, buffer):
-                added = added.clone()
-            buffer.index_add_(0, rows, added)
+            reached.update(sources)
+            if len(given) > 1:
+                added = torch.cat(given)
+            elif shares_memory(given[0], gradients[row_type]):  # `a + b` passes on a view of it
+                added = given[0].clone()
+            else:  # from a strided source, such as the gradient of `cat`, adding is much slower
+                added = given[0].contiguous()
+            gradients[row_type].index_add_(0, rows, added)
 
-        found = [
-            gradients.buffer(type)[rows] if number in reached else None
-            for number, type, rows in columns
-        ]
+        found = [gradients[x.type][x.rows] if x.number in reached else None for x in columns]
         # No reader is left to add to these rows, so views will do, unless they are to be saved for
         # a second derivative: they share their version counter with the rest of the buffer.
         if torch.is_grad_enabled():

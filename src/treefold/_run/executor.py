@@ -20,11 +20,11 @@ from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Output, Plan, Step
 from treefold._plan.planner import make_plan, plan_reading
 from treefold._plan.recycling import economise
-from treefold._run.blame import blame_step, profiled
+from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.masking import EarlySteps
 from treefold._run.weights import DeferredWeights
-from treefold._torch.internals import in_forward_ad, inside_func_transform, versions
+from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
 
 
@@ -47,7 +47,7 @@ class Segment(NamedTuple):
 
     def arguments(self, step: Step) -> Batch:
         buffers, calls = self.buffers, step.calls
-        offsets = [buffers.indices[part] for part in step.offsets]
+        offsets = [buffers.indices[part] for part in step.offsets] if step.offsets else ()
         return Batch(calls.stop - calls.start, buffers.gather(step.reads), offsets)
 
     def sample(self) -> Batch:
@@ -152,22 +152,26 @@ class Executor:
 
     def _run_segment(self, plan: Plan, early: Ints | None, segment: Segment) -> None:
         signature, steps, buffers = segment
+        run, observer = self._weights.runner(signature), self.observer
+        if is_profiling():
+            run = torch.profiler.record_function(signature.name)(run)
         for step in steps:
             batch = segment.arguments(step)
             if early is not None and signature.mode.grad:
                 batch = self.early_steps.add(early[plan.order[step.calls]], signature, step, batch)
-            if self.observer:
-                self.observer.step(signature, batch, plan.examples[step.calls])
+            if observer:
+                observer.step(signature, batch, plan.examples[step.calls])
             try:
                 before = versions(batch.tensors)
-                with profiled(signature):
-                    buffers.add(step.results, self._weights.run(signature, batch))
+                results = run(batch)
                 if versions(batch.tensors) != before:
                     raise RuntimeError("an operation writes to its arguments for some values only")
             except Exception as error:
                 examples = plan.examples[step.calls]
                 blame_step(error, signature, batch, examples, self.examples, self.device)
                 raise
+            buffers.add(step.results, results)
+            del results, batch  # before the next step makes its own
             if step.frees:
                 buffers.free(step.frees)
         buffers.end_segment()

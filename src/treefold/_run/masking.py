@@ -33,7 +33,7 @@ class EarlySteps:
 
     def add(self, calls: Ints, signature: Signature, step: Step, batch: Batch) -> Batch:
         """Note a step, and return its arguments as tensors that have no other reader."""
-        pairs = zip(step.reads, batch.tensors, strict=True)
+        pairs = zip([read for read in step.reads for _ in read.sizes], batch.tensors, strict=True)
         batch = batch._replace(tensors=[x[:] if read.whole else x for read, x in pairs])
         if any(x.requires_grad for x in batch.tensors):
             self._steps.append(_EarlyStep(calls, signature.arguments, batch))

@@ -5,14 +5,15 @@ as fast. It has no derivative, so it serves only where autograd is not looking.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from treefold._ir.signature import Batch
 from treefold._torch.internals import is_plain_eager, onednn_linear, processor_name
 
 _ONEDNN_IS_FASTER = (
@@ -26,14 +27,24 @@ _MIN_SIDE, _MIN_MULTIPLICATIONS = 6, 2**22
 _MIN_WATCHED = 64  # rows; watching slows every torch call of a step
 
 
+Result = TypeVar("Result")
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. The result may be a view."""
-    if not _suits_onednn(x, weight) or (bias is not None and bias.dtype != x.dtype):
+    if not (_ONEDNN_IS_FASTER and _suits_onednn(x, weight)) or (
+        bias is not None and bias.dtype != x.dtype
+    ):
         return F.linear(x, weight, bias)
     rows = x.shape[0]
     if extra := -rows % _grain(rows):
         x = torch.cat([x, x[:extra]])
     return onednn_linear(x, weight, bias if bias is None else bias.contiguous())[:rows]
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight`."""
+    return linear(x, weight.t()) if _ONEDNN_IS_FASTER else x.matmul(weight)
 
 
 def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
@@ -47,9 +58,14 @@ def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
     return onednn_linear(left, right, None).addmm_(gradient[rows:].t(), x[rows:])
 
 
-def faster_products(rows: int) -> AbstractContextManager[object]:
-    """Send the linear layers of a step without gradients through `linear`, if that may pay."""
-    return _FasterProducts() if _ONEDNN_IS_FASTER and rows >= _MIN_WATCHED else nullcontext()
+def with_faster_products(run: Callable[[Batch], Result]) -> Callable[[Batch], Result]:
+    """Send the linear layers of steps without gradients through `linear`, where that may pay."""
+
+    def watched(batch: Batch) -> Result:
+        with _FasterProducts() if batch.rows >= _MIN_WATCHED else nullcontext():
+            return run(batch)
+
+    return watched if _ONEDNN_IS_FASTER else run
 
 
 class _FasterProducts(TorchFunctionMode):

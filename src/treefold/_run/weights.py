@@ -6,6 +6,7 @@ which autograd therefore reaches last, and which does the work for all of them.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch, Signature
 from treefold._run.passes import PerPass
-from treefold._run.products import faster_products, linear, weight_gradient
-from treefold._torch.internals import Function, is_plain_eager, saved_tensor_hook
+from treefold._run.products import linear, product, weight_gradient, with_faster_products
+from treefold._torch.internals import (
+    Function,
+    is_plain_eager,
+    is_view,
+    pop_function_mode,
+    push_function_mode,
+    saved_tensor_hook,
+)
 
 # This many rows make an efficient product by themselves, so holding more would only cost memory.
 FULL_PRODUCT = 512
@@ -31,16 +39,22 @@ class DeferredWeights(TorchFunctionMode):
         self._weightless: set[Signature] = set()
         self._deferred = 0
 
-    def run(self, signature: Signature, batch: Batch) -> Sequence[Tensor]:
-        """Run a step. The mode slows all torch calls, so it is left off where it found nothing."""
+    def runner(self, signature: Signature) -> Callable[[Batch], Sequence[Tensor]]:
+        """A function that runs a step of this signature."""
         if not signature.mode.grad:
-            with faster_products(batch.rows):
-                return signature.run(batch)
+            return with_faster_products(signature.run)
+        return partial(self._run, signature)
+
+    def _run(self, signature: Signature, batch: Batch) -> Sequence[Tensor]:
+        """The mode slows all torch calls, so it is left off where it once found nothing."""
         if signature in self._weightless:
             return signature.run(batch)
         before = self._deferred
-        with self:
+        push_function_mode(self)
+        try:
             results = signature.run(batch)
+        finally:
+            pop_function_mode()
         if self._deferred == before:
             self._weightless.add(signature)
         return results
@@ -49,7 +63,7 @@ class DeferredWeights(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func in _RULES and types in ((), (Tensor,)) and self._can_defer():
-            result = _RULES[func](self, *args, **kwargs or {})
+            result = _RULES[func](self, *args, **kwargs) if kwargs else _RULES[func](self, *args)
             if result is not None:
                 self._deferred += 1
                 return result
@@ -70,7 +84,7 @@ class DeferredWeights(TorchFunctionMode):
             if not (_is_weight(weight) and plain_bias):
                 return None
             matrix, notes = weight.t() if transposed else weight[:], PerPass(Products)
-            self._totals[key] = notes, _Total.apply(notes, matrix, bias), matrix, bias
+            self._totals[key] = _Total.apply(notes, matrix, bias), (notes, matrix, bias)
         result: Tensor = _Linear.apply(input, *self._totals[key])
         return result
 
@@ -134,7 +148,7 @@ class Products:
         self._total: tuple[Tensor, Tensor] | None = None
 
     def note(self, input: Tensor, gradient: Tensor) -> None:
-        use = _as_matrix(input), _as_matrix(gradient)
+        use = (input, gradient) if input.dim() == 2 else (_as_matrix(input), _as_matrix(gradient))
         rows = use[0].shape[0]
         if rows >= FULL_PRODUCT:
             self._add(*use)
@@ -196,24 +210,22 @@ class _Linear(Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        notes: PerPass[Products],
         _: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        layer: tuple[PerPass[Products], Tensor, Tensor | None],
     ) -> Tensor:
         ctx.set_materialize_grads(False)
+        ctx.notes, weight, bias = layer
         ctx.save_for_backward(x, weight)
-        ctx.notes = notes
-        # Autograd forbids writing to a view made in here.
-        return linear(x, weight, bias).detach()
+        result = linear(x, weight, bias)
+        return result.detach() if is_view(result) else result  # or it could not be written to
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return (None,) * 5
+            return None, None, None
         x, weight = ctx.saved_tensors
         ctx.notes.get().note(x, gradient)
-        return (linear(gradient, weight.t()) if ctx.needs_input_grad[0] else None, *(None,) * 4)
+        return product(gradient, weight) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _Embedding(Function):

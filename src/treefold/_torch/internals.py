@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,11 @@ function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
+push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+_PYTHON_KEY = torch.DispatchKey.Python
+_version_of = attrgetter("_version")
 _GRAPH_ACCESS = frozenset(
     ["backward", "grad", "register_hook", "retain_grad", "requires_grad_", "detach_", "__set__"]
 )
@@ -42,14 +48,14 @@ def is_plain_eager() -> bool:
 
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, outermost first. One whose handler is running is not."""
-    return [*map(torch._C._get_function_stack_at, range(function_mode_count()))]
+    return [*map(function_mode_at, range(function_mode_count()))]
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
     for _ in range(function_mode_count()):
-        torch._C._pop_torch_function_stack()
+        pop_function_mode()
     for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+        push_function_mode(mode)
 
 
 def inside_autograd_function() -> bool:
@@ -59,7 +65,7 @@ def inside_autograd_function() -> bool:
 
 def inside_tensor_constructor() -> bool:
     """Whether torch is reading the items of a list, as in `LongTensor([x])`, with autograd off."""
-    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(torch.DispatchKey.Python))
+    return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON_KEY))
 
 
 def dispatch_state() -> Callable[[], AbstractContextManager[None]]:
@@ -125,12 +131,15 @@ def version(tensor: Tensor) -> int:
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version_of, tensors))
     except RuntimeError:
         return list(map(version, tensors))
 
 
 shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+is_view: Callable[[Tensor], bool] = Tensor._is_view
 
 
 def view_base(tensor: Tensor) -> Tensor:

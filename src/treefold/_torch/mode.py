@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import NamedTuple
 
 import torch
+from torch import is_grad_enabled, is_inference_mode_enabled
 
 from treefold._torch.internals import any_autocast_enabled
 
@@ -52,7 +53,7 @@ _WITHOUT_AUTOCAST = [
 
 
 def current_mode() -> Mode:
-    mode = _WITHOUT_AUTOCAST[torch.is_grad_enabled()][torch.is_inference_mode_enabled()]
+    mode = _WITHOUT_AUTOCAST[is_grad_enabled()][is_inference_mode_enabled()]
     if not any_autocast_enabled():
         return mode
     devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)

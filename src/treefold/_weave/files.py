@@ -19,7 +19,7 @@ from treefold._ir.ragged import Ragged
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static
 from treefold._ir.tape import Calls
-from treefold._ir.values import ConstantRows, Value, ValueGroup
+from treefold._ir.values import ConstantRows, PackedList, Value, ValueGroup, with_packed_lists
 from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
 from treefold._weave import version1
@@ -81,7 +81,7 @@ def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
             f"{path} needs {error.args[0]}, which this program does not have"
         ) from None
     for weave in weaves:
-        weave._file = os.fspath(path)
+        weave._file, weave._result = os.fspath(path), with_packed_lists(weave._result)
     return weaves
 
 
@@ -104,7 +104,7 @@ class _Writer:
     def _encode(self, x: Any) -> Any:
         if type(x) is Slot and x.list_index < 0:
             return self.encode(x.type)
-        kind = type(x)
+        kind = list if type(x) is PackedList else type(x)
         if x is None or kind in (bool, int, float, str):
             return x
         if kind in _RECORDS:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treefold._ir.containers import map_leaves
 from treefold._ir.ragged import is_group
 from treefold._ir.tape import EXAMPLE
-from treefold._ir.values import Value, ValueGroup, materialise
+from treefold._ir.values import Value, ValueGroup, materialise, with_packed_lists
 from treefold._ops.signature import OperationSignature
 from treefold._ops.target import Target
 from treefold._record.pending import Pending, PendingGroup
@@ -74,6 +74,7 @@ def pack(recorder: Recorder, result: Any, flags_of: Iterable[nn.Module] = ()) ->
     signatures = tuple(map(namer.signature, cast(list[OperationSignature], tape.signatures)))
     flags = tuple([(namer.target(Target(module)), module.training) for module in flags_of])
     precision = Precision(recorder.setting.dtype, current_mode().autocast)
+    result = with_packed_lists(result)
     return Weave(tape.calls(), signatures, constants.drain(), weights, flags, result, precision)
 
 
