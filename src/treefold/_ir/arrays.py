@@ -15,8 +15,8 @@ def ints(values: ArrayLike) -> Ints:
 
 
 def packed(values: Sequence[int]) -> Ints:
-    """`ints` of a long list in half the time. The result is read-only."""
-    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+    """`ints` of a long list in half the time."""
+    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64).copy()
 
 
 def bounds(sizes: ArrayLike) -> Ints:

@@ -7,6 +7,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -86,7 +87,7 @@ def map_leaves(function: Callable[[Any], Any], root: Any) -> Any:
             done[start:] = [rebuilt.setdefault(id(value), join(parts[0], done[start:]))]
         elif id(value) in rebuilt:
             done.append(rebuilt[id(value)])
-        elif parts := split_any(value):
+        elif _may_split(type(value)) and (parts := split_any(value)):
             if id(value) in unfinished:
                 raise ValueError(f"a {type(value).__name__} contains itself")
             unfinished.add(id(value))
@@ -100,6 +101,7 @@ def map_leaves(function: Callable[[Any], Any], root: Any) -> Any:
     return done[0]
 
 
+@lru_cache(maxsize=256)
 def _may_split(kind: type) -> bool:
     return issubclass(kind, tuple | list | dict | slice) or hasattr(kind, "__dataclass_fields__")
 

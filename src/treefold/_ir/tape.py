@@ -125,9 +125,12 @@ class Tape:
         parts = []
         for i, numbers in enumerate([self._table, self._operands, self._lengths]):
             start, stop = self._copied[i], len(numbers)
-            if stop > start:
-                self._arrays[i], self._copied[i] = with_room(self._arrays[i], stop), stop
-                self._arrays[i][start:stop] = packed(numbers[start:] if start else numbers)
+            if stop > start > 0:
+                self._arrays[i] = with_room(self._arrays[i], stop)
+                self._arrays[i][start:stop] = packed(numbers[start:])
+            elif stop > start:
+                self._arrays[i] = packed(numbers)
+            self._copied[i] = stop
             parts.append(self._arrays[i][:stop])
         return Calls(parts[0].reshape(-1, _COLUMNS), parts[1], parts[2], self.values)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.arrays import Ints, ints
+from treefold._ir.arrays import Ints, packed
 from treefold._ir.ragged import is_group
 from treefold._ir.signature import RowType
 from treefold._torch.internals import without_function_modes
@@ -53,7 +53,7 @@ def with_packed_lists(x: Any) -> Any:
     if kinds == {int}:
         result.numbers, result.row_type = np.array(x), None
         return result if result.numbers.dtype == np.int64 else x
-    result.numbers, result.row_type = ints([y.value for y in x]), x[0].row_type
+    result.numbers, result.row_type = packed([y.value for y in x]), x[0].row_type
     return result if len({y.row_type for y in x}) == 1 else x
 
 

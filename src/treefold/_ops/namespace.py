@@ -170,6 +170,9 @@ def _lazily(root: Any) -> Iterator[Any]:
 
 def _surroundings(root: Any) -> Iterator[tuple[str, Any]]:
     """The root and what it refers to, following functions from its own file and small tables."""
+    if isinstance(root, nn.Module) and not isinstance(root, Marked | Wrapper):
+        yield "", root
+        return
     queue, seen = [("", root)], set()
     home = getattr(getattr(root, "func", root), "__module__", None)
     for name, x in queue:

@@ -84,21 +84,21 @@ class Layout:
         Returns the reads for each of `steps`, which are runs of the tensors; all their buffer
         rows; and the columns that had to be stored for them.
         """
-        columns, rows, read = self.column_of[values], self.row_of[values], owners(sizes)
-        readers, sources = distinct_pairs(read, columns)
+        columns, rows, edges = self.column_of[values], self.row_of[values], bounds(sizes)
+        readers, sources = distinct_pairs(owners(sizes), columns)
         counts = np.bincount(readers, minlength=len(sizes))
         whole = (counts[readers] == 1) & (self.sizes[sources] == sizes[readers])
         whole &= not self.stores_all
         if whole.any():  # but perhaps in another order
-            shuffled = np.zeros(len(sizes), dtype=np.bool_)
-            shuffled[read[rows != ranges(0, sizes)]] = True
-            whole &= ~shuffled[readers]
+            own = sizes[readers[whole]]
+            in_place = rows[ranges(edges[readers[whole]], own)] == ranges(0, own)
+            whole[whole.copy()] = np.logical_and.reduceat(in_place, bounds(own)[:-1])
         stored = self.store(sources[~whole])
         # A stored column gives up its own tensor, so even a whole read of it uses the buffer.
         whole = np.zeros(len(sizes), dtype=np.bool_)
         whole[readers] = self.starts[sources] < 0
         parts = list(map(sources.tolist().__getitem__, slices(bounds(counts))))
-        lists = types, whole.tolist(), parts, sizes.tolist(), bounds(sizes).tolist()
+        lists = types, whole.tolist(), parts, sizes.tolist(), edges.tolist()
         reads = [self._joined(step, *lists) for step in steps]
         return reads, self.starts[columns] + rows, stored
 

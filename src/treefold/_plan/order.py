@@ -8,7 +8,7 @@ sorted by reader.
 
 import numpy as np
 
-from treefold._ir.arrays import Bools, Ints, distinct_pairs, ints, ranges, stable_order
+from treefold._ir.arrays import Bools, Ints, distinct_pairs, ints, packed, ranges, stable_order
 from treefold._plan.agenda import agenda_order, heights, lower_bound
 
 _MAX_AGENDA_KINDS = 8  # its cost grows with their number
@@ -27,7 +27,7 @@ def order_calls(
     count = int(kinds.max(initial=0)) + 1
     cycles = _cycle_ranks(count, kinds[writers], kinds[readers])
     ranks = cycles[kinds]
-    within = ranks[writers] == ranks[readers]
+    within = (ranks[writers] == ranks[readers]).nonzero()[0]
     writers, readers = writers[within], readers[within]
     depths = depths_of(len(kinds), writers, readers)
     if len(set(cycles.tolist())) < count:
@@ -79,7 +79,7 @@ def depths_of(calls: int, writers: Ints, readers: Ints) -> Ints:
     for writer, reader in zip(writers.tolist(), readers.tolist(), strict=True):
         if depths[writer] >= depths[reader]:
             depths[reader] = depths[writer] + 1
-    return ints(depths)
+    return packed(depths)
 
 
 def _cycle_ranks(nodes: int, tails: Ints, heads: Ints) -> Ints:

@@ -38,14 +38,16 @@ def make_plan(
         operands = operands[ranges(first_operands, counts)]
     wanted = np.concatenate([ints([]), *(output.values for output in outputs)])
 
-    waits = layout.column_of[operands] < 0
-    writers, readers = _edges(first_results, operands[waits], owners(counts)[waits])
+    # A value that is placed already has the writer -1.
+    values = np.concatenate([operands, wanted])
+    found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
+    writers, readers = _edges(found[: len(operands)], owners(counts))
     used = np.bincount(numbers).nonzero()[0]
     kinds = used.searchsorted(numbers)
     if not all_needed:
-        targets = np.zeros(len(kinds), dtype=np.bool_)
-        targets[_writers(first_results, wanted[layout.column_of[wanted] < 0])] = True
-        kinds += len(used) * ~reaching(targets, writers, readers)
+        targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
+        targets[found[len(operands) :]] = True
+        kinds += len(used) * ~reaching(targets[:-1], writers, readers)
     order, rows = order_calls(kinds, writers, readers, max_rows)
 
     steps = _Steps(calls, order, rows, kinds)
@@ -109,14 +111,18 @@ def discarded_calls(signatures: Sequence[Signature], calls: Calls, outputs: Ints
 
 
 def _writers(first_results: Ints, values: Ints) -> Ints:
-    return first_results.searchsorted(values, side="right") - 1
+    """For each value, the last call whose results do not start after it."""
+    if (size := values.max(initial=0) + 1) > 8 * len(values):  # a few calls of a long tape
+        return first_results.searchsorted(values, side="right") - 1
+    return np.bincount(first_results, minlength=size).cumsum()[values] - 1
 
 
-def _edges(first_results: Ints, values: Ints, readers: Ints) -> tuple[Ints, Ints]:
+def _edges(writers: Ints, readers: Ints) -> tuple[Ints, Ints]:
     """Pairs of calls, without the repeats that come of reading a state's several parts."""
-    writers, new = _writers(first_results, values), np.ones(len(values), dtype=np.bool_)
-    new[1:] = (writers[1:] != writers[:-1]) | (readers[1:] != readers[:-1])
-    return writers[new], readers[new]
+    new = writers >= 0
+    new[1:] &= (writers[1:] != writers[:-1]) | (readers[1:] != readers[:-1])
+    chosen = new.nonzero()[0]
+    return writers[chosen], readers[chosen]
 
 
 class _Columns(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.arrays import ints, ranges
+from treefold._ir.arrays import ints, packed, ranges
 from treefold._ir.signature import RowType
 from treefold._ir.tape import Tape
 from treefold._ir.values import ConstantRows, Setting, changed_after_recording
@@ -132,7 +132,7 @@ class Constants:
             for part in _by_origin(group) if device else [group]:
                 if part:
                     groups.append(
-                        ConstantRows(ints(list(part)), _stack(type, device, [*part.values()]))
+                        ConstantRows(packed(list(part)), _stack(type, device, [*part.values()]))
                     )
             group.clear()
         for part in _by_origin(self._rows) if self._rows else ():

@@ -39,6 +39,8 @@ def placeholder(kind: type[Pending], type: RowType) -> Any:
 
 def _partition(values: list[Any]) -> tuple[list[Pending], list[Pending]]:
     """Those that only this list refers to and that are as good as new, and those in use."""
+    if not values:
+        return [], []
     held = object()
     alone, shared = map(getrefcount, [object(), held])
     if alone >= shared:  # counts tell nothing here

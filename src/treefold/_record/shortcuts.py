@@ -34,7 +34,7 @@ from treefold._record.pool import Pool
 from treefold._torch.internals import any_autocast_enabled, version
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
-AFTER_CALLS = 3  # one that is used less would not repay writing it
+AFTER_CALLS = 16  # one that is used less would not repay writing it
 _MAX_ARGUMENTS, _MAX_CHAIN = 24, 4
 _PLAIN = frozenset([int, str, bool, type(None), torch.dtype])
 _NAMES = {
