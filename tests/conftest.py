@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from treefold._plan import recycling
+from treefold._record import shortcuts
 
 torch.set_num_threads(1)
 
@@ -23,6 +24,7 @@ def _same_random_state():
 
 @pytest.fixture
 def options(request, seed, monkeypatch):
-    """Those of the models in property tests, which also recycle rows however few they have."""
+    """Those of the models in property tests, which also take the paths that are meant for large ones."""
+    monkeypatch.setattr(shortcuts, "_AFTER_CALLS", 1 + seed % 3)
     monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
     return {"fuse": seed < request.config.getoption("fused")}

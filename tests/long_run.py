@@ -15,6 +15,7 @@ import torch
 
 import treefold.graph as tf
 from treefold._plan import recycling
+from treefold._record import shortcuts
 
 HERE = Path(__file__).parent
 PLAIN, BLOCKS, GRAPH = (
@@ -52,7 +53,7 @@ def run(task, fuse):
     front_end, seed = task
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    recycling._MIN_RECYCLED = 0
+    recycling._MIN_RECYCLED, shortcuts._AFTER_CALLS = 0, 1 + seed % 3
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.filterwarnings("error", ".*(compiling it|its kernel) raised")

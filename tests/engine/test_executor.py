@@ -1,5 +1,6 @@
 """The engine alone: tapes in, tensors out."""
 
+import pickle
 import random
 
 import torch
@@ -9,9 +10,11 @@ from torch.testing import assert_close
 from treefold._ir.arrays import ints
 from treefold._ir.signature import RowType, Signature, Slot
 from treefold._ir.tape import Tape
+from treefold._plan.layout import Layout
 from treefold._plan.plan import Output
+from treefold._plan.planner import make_plan
 from treefold._run.executor import Executor
-from treefold._torch.mode import TRAINING
+from treefold._torch.mode import TRAINING, Mode
 
 ROW = RowType((2,), torch.float64)
 
@@ -94,3 +97,21 @@ def test_a_chain_may_be_tens_of_thousands_deep():
     assert_close(result, inputs[0] + depth * inputs[1])
     result.sum().backward()
     assert inputs.grad.tolist() == [[1, 1], [depth, depth]]
+
+
+def test_a_plan_is_left_as_it_was_and_runs_again(monkeypatch):
+    monkeypatch.setattr("treefold._plan.recycling._MIN_RECYCLED", 0)
+    inputs, tape, layout = leaf(3, 2), Tape(), Layout()
+    add = Function(torch.add, 2)
+    add.mode, tape.values = Mode(grad=False), 3
+    for _ in range(5):
+        tape.add_call(0, 0, [tape.values - 1, tape.values - 3], [], 1)
+    layout.add_constants(ROW, ints(range(3)))
+    plan = make_plan(layout, [add], tape.calls(), [Output(ROW, ints([7]))])
+    before = pickle.dumps(plan)
+    for last in (True, False, True):
+        (executor := Executor(1, inputs.device)).load(ints(range(3)), inputs)
+        with torch.no_grad():
+            (result,) = executor.execute(plan, [add], last=last)
+        assert_close(result[0], 3 * inputs[0] + 2 * inputs[1] + 4 * inputs[2])
+    assert pickle.dumps(plan) == before

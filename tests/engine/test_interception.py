@@ -1,4 +1,4 @@
-"""Weights report their use during a step, and are plain parameters at any other time."""
+"""Deferring the weights' gradients follows whatever an operation does with them."""
 
 from concurrent.futures import ThreadPoolExecutor
 

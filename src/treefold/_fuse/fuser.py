@@ -171,7 +171,7 @@ def _vet(function: Callable[[Batch], Any], sample: Batch, signature: Signature) 
     empty = Batch(
         2, [x if n < 0 else x[:0] for (_, n), x in slots], [0 * x for x in sample.offsets]
     )
-    for other in (sample.take(signature.arguments, [0]), empty):
+    for other in (*(sample.take(signature.arguments, [0] * n) for n in (1, 3, 5)), empty):
         if [x[0] for x in _watch(function, other).calls] != [x[0] for x in watch.calls]:
             raise Unfusable("what it does depends on the number of rows")
     return watch

@@ -26,6 +26,7 @@ from treefold._torch.dry_run import dry_run
 from treefold._torch.mode import Mode, current_mode
 from treefold._weave.weave import Weave
 
+_MIXES_GRADIENTS = "mixes rows: a call's gradient depends on the others in its step"
 _DROPOUTS = {
     F.dropout,
     F.dropout1d,
@@ -119,6 +120,19 @@ def _blame(steps: list[_Step], find: Callable[[_Step], tuple[int, str] | None], 
 
 
 def _mixes_rows(step: _Step) -> tuple[int, str] | None:
+    found = _differs_alone(step)
+    if not found or found[1] != _MIXES_GRADIENTS:
+        return found
+    # At a tie, as in `max`, a product's last bit decides where the gradient goes, and that bit
+    # may depend on the number of rows. So ask again, a little away from any tie.
+    nudged = [x * (1 + uneven(x) / 100) if x.is_floating_point() else x for x in step.batch.tensors]
+    try:
+        return _differs_alone(step._replace(batch=step.batch._replace(tensors=nudged))) and found
+    except Exception:  # which the operation does not take
+        return found
+
+
+def _differs_alone(step: _Step) -> tuple[int, str] | None:
     signature, rows = step.signature, step.batch.rows
     batch = _differentiable(step.batch)
     device = batch.tensors[0].device
@@ -151,7 +165,7 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
         expected = gradients_of(alone, single.tensors, lambda x: weights[id(x)])  # noqa: B023
         own = batch._replace(tensors=gradients).take(signature.arguments, [row]).tensors
         if len(weights) == len(alone) and not all(map(close, own, expected)):
-            return row, "mixes rows: a call's gradient depends on the others in its step"
+            return row, _MIXES_GRADIENTS
     return None
 
 

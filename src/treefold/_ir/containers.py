@@ -87,7 +87,7 @@ def map_leaves(function: Callable[[Any], Any], root: Any) -> Any:
             done[start:] = [rebuilt.setdefault(id(value), join(parts[0], done[start:]))]
         elif id(value) in rebuilt:
             done.append(rebuilt[id(value)])
-        elif _may_split(type(value)) and (parts := split_any(value)):
+        elif _may_split(value.__class__) and (parts := split_any(value)):
             if id(value) in unfinished:
                 raise ValueError(f"a {type(value).__name__} contains itself")
             unfinished.add(id(value))

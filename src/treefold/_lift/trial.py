@@ -151,5 +151,5 @@ def _agrees(
         return True
     inputs = trial.leaves + trial.statics if mode.grad else []
     gradients = [gradients_of(results, inputs, uneven) for results in (actual, expected)]
-    near = partial(close, through=[*expected, *inputs])
+    near = partial(close, through=list({x.dtype: x for x in (*expected, *inputs)}.values()))
     return all(map(near, actual, expected)) and all(map(near, *gradients))

@@ -114,7 +114,8 @@ def _writers(first_results: Ints, values: Ints) -> Ints:
     """For each value, the last call whose results do not start after it."""
     if (size := values.max(initial=0) + 1) > 8 * len(values):  # a few calls of a long tape
         return first_results.searchsorted(values, side="right") - 1
-    return np.bincount(first_results, minlength=size).cumsum()[values] - 1
+    started: Ints = np.bincount(first_results, minlength=size).cumsum()
+    return started[values] - 1
 
 
 def _edges(writers: Ints, readers: Ints) -> tuple[Ints, Ints]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from treefold._ir.ragged import as_group
 from treefold._ir.signature import RowType, Slot, first_positions
-from treefold._ir.structure import build, is_flat
+from treefold._ir.structure import build, is_flat, is_single
 from treefold._ir.tape import Tape
 from treefold._ir.values import Setting
 from treefold._ops.signature import OperationSignature
@@ -22,7 +22,7 @@ CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
 class Entry:
     """A signature on one tape, with what each of its calls needs worked out ahead."""
 
-    __slots__ = ("calls", "is_tuple", "number", "returns_lists", "signature", "types", "usual")
+    __slots__ = ("calls", "is_tuple", "number", "signature", "size", "types", "usual")
 
     def __init__(self, signature: OperationSignature, number: int, grad: bool) -> None:
         """`grad` is whether the batch as a whole has gradients."""
@@ -31,10 +31,11 @@ class Entry:
         self.types = [slot.type for slot in signature.results]
         self.calls = 0
         """How many have taken the general path."""
-        self.returns_lists = any(slot.list_index >= 0 for slot in signature.results)
+        self.size = len(self.types) if all(map(is_single, signature.results)) else 0
+        """How many values a call makes, or 0 if that depends on its lists."""
         self.is_tuple = is_flat(outcome.results)
-        special = self.returns_lists or outcome.overwrites or outcome.same
-        self.usual = bool(self.types) and not special and signature.call_mode.grad >= grad
+        special = outcome.overwrites or outcome.same
+        self.usual = bool(self.size) and not special and signature.call_mode.grad >= grad
         """Whether a call only makes new values, so that `TapeBuilder.record` is all it needs."""
 
 
@@ -56,9 +57,7 @@ class TapeBuilder:
         example.calls += 1
         if example.calls > self.max_calls:
             raise self.runaway()
-        size = len(entry.types)
-        if entry.returns_lists:
-            size = first_positions(entry.signature.results, lengths)[-1]
+        size = entry.size or first_positions(entry.signature.results, lengths)[-1]
         return self.tape.add_call(entry.number, example.index, operands, lengths, size)
 
     def record(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> Any:

@@ -53,8 +53,8 @@ class Constants:
         return row_type, value
 
     def add_integer(self, number: int) -> int:
-        value = self._tape.add_constant()
-        self._integers[value] = number
+        value = self._tape.values
+        self._tape.values, self._integers[value] = value + 1, number
         return value
 
     def add_float(self, number: float) -> int:

@@ -41,7 +41,9 @@ def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Cal
             if type(x) not in _SIMPLE:
                 break
         else:
-            return recorder.torch_calls.record(function, args, None)
+            shortcut = recorder.shortcuts.get(function)
+            results = shortcut and shortcut(args)
+            return recorder.torch_calls.record(function, args, None) if results is None else results
         if type(args[-1]) is np.ndarray and original.__name__.startswith("__"):
             # NumPy would read the value, and lose its gradient.
             return method(args[0], torch.tensor(args[-1]))

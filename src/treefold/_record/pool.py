@@ -46,10 +46,13 @@ def _partition(values: list[Any]) -> tuple[list[Pending], list[Pending]]:
     if alone >= shared:  # counts tell nothing here
         return [], values[:]
     counts = list(map(getrefcount, values))
-    found = [x for x, count in zip(values, counts, strict=True) if count == alone]
+    found, used = values[:], []
+    if counts.count(alone) < len(counts):
+        found = [x for x, count in zip(values, counts, strict=True) if count == alone]
+        used = [x for x, count in zip(values, counts, strict=True) if count != alone]
     if any(map(vars, found)) or any(map(getweakrefcount, found)):
         found = [x for x in found if not (vars(x) or getweakrefcount(x))]
-    return found, [x for x, count in zip(values, counts, strict=True) if count != alone]
+    return found, used
 
 
 class Pool:

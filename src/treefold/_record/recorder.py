@@ -26,7 +26,6 @@ from treefold._record.methods import install_methods
 from treefold._record.pausing import Runner
 from treefold._record.pending import Example, Pending
 from treefold._record.reading import Ended, Reader
-from treefold._record.shortcuts import AFTER_CALLS
 from treefold._record.signatures import SignatureCache
 from treefold._record.state import Outside
 from treefold._record.torch_calls import TorchCalls
@@ -99,9 +98,8 @@ class Recorder:
             entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
         if not entry.usual:
             return self._effects.record(entry, operands, lengths, args, kwargs)
-        entry.calls += 1
-        if entry.calls == AFTER_CALLS and not kwargs:
-            self.shortcuts.add(operation._key, entry, arguments, args)
+        if not kwargs:
+            self.shortcuts.note(operation._key, entry, arguments, args)
         return self.builder.record(entry, operands, lengths)
 
     def finish(self, outputs: Sequence[Output]) -> list[Tensor]:

@@ -31,10 +31,10 @@ from treefold._ops.arguments import Key
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
-from treefold._torch.internals import any_autocast_enabled, version
+from treefold._torch.internals import any_autocast_enabled, tracked_version, version
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
-AFTER_CALLS = 16  # one that is used less would not repay writing it
+_AFTER_CALLS = 16  # one that is used less would not repay writing it
 _MAX_ARGUMENTS, _MAX_CHAIN = 24, 4
 _PLAIN = frozenset([int, str, bool, type(None), torch.dtype])
 _NAMES = {
@@ -42,7 +42,7 @@ _NAMES = {
     "grad": torch.is_grad_enabled,
     "inference": torch.is_inference_mode_enabled,
     "autocast": any_autocast_enabled,
-    "version": version,
+    "version": tracked_version,
 }
 
 
@@ -52,8 +52,13 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def __init__(self, builder: TapeBuilder) -> None:
         self._builder, self._counts = builder, Counter[Hashable]()
 
-    def add(self, key: Hashable, entry: Entry, arguments: Key, args: tuple[Any, ...]) -> None:
-        """Add one for calls like this usual one, which has no keywords, if they are simple."""
+    def note(self, key: Hashable, entry: Entry, arguments: Key, args: tuple[Any, ...]) -> None:
+        """Count a usual call without keywords that took the general path."""
+        entry.calls += 1
+        if entry.calls == _AFTER_CALLS:
+            self._add(key, entry, arguments, args)
+
+    def _add(self, key: Hashable, entry: Entry, arguments: Key, args: tuple[Any, ...]) -> None:
         signature, builder = entry.signature, self._builder
         grad, inference, autocast = signature.call_mode
         if autocast or self._counts[key] >= _MAX_CHAIN:
@@ -130,7 +135,12 @@ class _Code:
             return self.unpack(x, item, key[1:])
         elif kind in _PLAIN and type(key) is Static:
             self.require(f"type({x}) is {self.name(kind)} and {x} == {self.name(item)}")
-        elif kind is nn.Parameter and type(key) is Static and key.value is item:
+        elif (
+            kind is nn.Parameter
+            and type(key) is Static
+            and key.value is item
+            and not item.is_inference()
+        ):
             unchanged = f"version({x}) == {self.name(version(item))}"
             self.require(f"{x} is {self.name(item)} and {unchanged}")
         else:

@@ -27,7 +27,6 @@ from treefold._record.builder import TapeBuilder
 from treefold._record.effects import Effects, call_on_graph
 from treefold._record.groups import in_one_piece
 from treefold._record.pending import Pending, PendingGroup
-from treefold._record.shortcuts import AFTER_CALLS
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.internals import GET_DATA, SET_DATA, function_mode_count, works_on_graph
@@ -68,7 +67,7 @@ class TorchCalls(TorchFunctionMode):
     ) -> None:
         self._builder, self._signatures = builder, signatures
         self._effects, self._weights = effects, weights
-        self.shortcuts = signatures.shortcuts
+        self._shortcuts = signatures.shortcuts
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._operands: list[int] = []
@@ -84,7 +83,9 @@ class TorchCalls(TorchFunctionMode):
         if not context.recorder:
             return func(*args, **kwargs or {})
         if Pending in types:
-            return self.record(func, args, kwargs)
+            shortcut = None if kwargs else self._shortcuts.get(func)
+            results = shortcut and shortcut(args)
+            return self.record(func, args, kwargs) if results is None else results
         # A write through `.data` would otherwise go uncounted, and reach earlier calls.
         if func == GET_DATA:
             func = Tensor.detach
@@ -101,9 +102,6 @@ class TorchCalls(TorchFunctionMode):
 
     def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
         """Record a call, and return what it would."""
-        shortcut = None if kwargs else self.shortcuts.get(func)
-        if shortcut is not None and (results := shortcut(args)) is not None:
-            return results
         operands = self._operands = []
         key = [tuple, self._keywords(kwargs) if kwargs else NO_KEYWORDS]
         arguments = self._keys(key, self._with_data(func, args) if func in _WITH_NUMBERS else args)
@@ -116,9 +114,8 @@ class TorchCalls(TorchFunctionMode):
             entry = self._signatures.add((func, mode, arguments), target, arguments, mode, operands)
         if not entry.usual:
             return self._effects.record(entry, operands, (), args, kwargs)
-        entry.calls += 1
-        if entry.calls == AFTER_CALLS and not kwargs and func not in _INDEXING:
-            self.shortcuts.add(func, entry, arguments, args)
+        if not kwargs and func not in _INDEXING:
+            self._shortcuts.note(func, entry, arguments, args)
         return self._builder.record(entry, operands, ())
 
     def _keys(self, key: list[Any], items: Iterable[Any]) -> Key:
@@ -166,8 +163,8 @@ class TorchCalls(TorchFunctionMode):
         if kind is PendingGroup and x.example is self._builder.example:
             self._operands.append(in_one_piece(x))
             return x.row_type
-        if isinstance(x, Tensor):
-            return self._tensor(materialise(x))
+        if kind is Tensor or isinstance(x, Tensor):
+            return self._tensor(x if kind is Tensor else materialise(x))
         if isinstance(x, np.ndarray):
             return self._stacked(torch.from_numpy(x.copy()))
         if isinstance(x, np.generic):

@@ -201,7 +201,7 @@ class _Exchange(Function):
             if NoneType in map(type, given):
                 if not any(present := [x is not None for x in given]):
                     continue
-                given, sources = [*compress(given, present)], chain(*compress(parts, present))
+                given, sources = (*compress(given, present),), chain(*compress(parts, present))
                 rows = torch.cat([*compress(rows.split(sizes), present)])
             reached.update(sources)
             if len(given) > 1:

@@ -47,8 +47,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return linear(x, weight.t()) if _ONEDNN_IS_FASTER else x.matmul(weight)
 
 
-def weight_gradient(x: Tensor, gradient: Tensor) -> Tensor:
-    """`gradient.T @ x`."""
+def weight_gradient(x: Tensor, gradient: Tensor, total: Tensor | None = None) -> Tensor:
+    """`gradient.T @ x`, which is added into `total` if there is one."""
+    if not _ONEDNN_IS_FASTER:
+        return gradient.t() @ x if total is None else total.addmm_(gradient.t(), x)
+    if total is not None:
+        return total.add_(weight_gradient(x, gradient))
     if x.shape[1] < gradient.shape[1]:  # oneDNN copies its first operand
         return weight_gradient(gradient, x).t()
     rows = len(x) - len(x) % _grain(len(x))

@@ -166,11 +166,10 @@ class Products:
         return self._total or (None, None)
 
     def _add(self, input: Tensor, gradient: Tensor) -> None:
-        weight = weight_gradient(input, gradient)
+        weight, before = self._total or (None, None)
         bias = gradient[: None if self._bias else 0].sum(0)
-        if self._total is not None:
-            weight, bias = self._total[0].add_(weight), self._total[1].add_(bias)
-        self._total = weight, bias
+        weight = weight_gradient(input, gradient, weight)
+        self._total = weight, bias if before is None else before.add_(bias)
 
 
 class Lookups:

@@ -35,8 +35,8 @@ def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> b
     """Equal but for rounding, at the lowest precision among these and the tensors `through`."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    if not actual.is_floating_point() or not actual.numel():
-        return torch.equal(actual, expected)
+    if (equal := torch.equal(actual, expected)) or not actual.is_floating_point():
+        return equal
     # Sums in another order round differently, by an amount that follows the largest entry.
     dtypes = [x.dtype for x in (actual, *through) if x.is_floating_point()]
     dtypes += [torch.bfloat16] if current_mode().autocast else []

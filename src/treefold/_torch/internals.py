@@ -20,7 +20,7 @@ function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 _PYTHON_KEY = torch.DispatchKey.Python
-_version_of = attrgetter("_version")
+tracked_version = attrgetter("_version")
 _GRAPH_ACCESS = frozenset(
     ["backward", "grad", "register_hook", "retain_grad", "requires_grad_", "detach_", "__set__"]
 )
@@ -131,7 +131,7 @@ def version(tensor: Tensor) -> int:
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        return list(map(_version_of, tensors))
+        return list(map(tracked_version, tensors))
     except RuntimeError:
         return list(map(version, tensors))
 

@@ -1,0 +1,114 @@
+"""After many like calls, one that differs in any way must still get its own answer."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import assert_same, loop
+from torch import nn
+
+import treefold as td
+
+Pair = namedtuple("Pair", "first second")
+USUAL = 40  # calls, enough for a shortcut
+
+
+@td.batched
+def mix(pair, number, how):
+    first, second = pair if isinstance(pair, tuple) else (pair.sum(), pair.mean())
+    scale = 3 if number.dtype is torch.bool or type(pair) is Pair else 1
+    total = getattr(torch, how or "cos")(first + second) * number.view(-1, 1) * scale
+    return {"total": total.float().sum(1), "nothing": None}
+
+
+def without_gradient(x):
+    with torch.no_grad():
+        return mix((x, x), 2, "sin")["total"]
+
+
+MARKED = {
+    "the same": lambda x: mix((x, x), 5, "sin")["total"],
+    "a float": lambda x: mix((x, x), 2.5, "sin")["total"],
+    "a flag": lambda x: mix((x, x), True, "sin")["total"],
+    "a string": lambda x: mix((x, x), 2, "tanh")["total"],
+    "None": lambda x: mix((x, x), 2, None)["total"],
+    "a shape": lambda x: mix((x, x[:1]), 2, "sin")["total"],
+    "a dtype": lambda x: mix((x, x.long()), 2, "sin")["total"],
+    "a real tensor": lambda x: mix((x, torch.ones(3)), 2, "sin")["total"],
+    "a named tuple": lambda x: mix(Pair(x, x), 2, "sin")["total"],
+    "a list": lambda x: mix([x, x], 2, "sin")["total"],
+    "a keyword": lambda x: mix((x, x), 2, how="tanh")["total"],
+    "no_grad": without_gradient,
+}
+
+
+@pytest.mark.parametrize("name", MARKED)
+def test_a_marked_call_that_differs(name):
+    embed = td.batched(nn.Embedding(4, 3))
+
+    def example(word):
+        x = embed(word)
+        usual = [mix((x, x), n, "sin")["total"] / USUAL for n in range(USUAL)]
+        return torch.stack([sum(usual), MARKED[name](x)])
+
+    assert_same(
+        td.autobatch(example)([1, 2]),
+        loop(example, [1, 2]),
+        embed.parameters(),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize(
+    "differing",
+    [
+        lambda x, layers: F.linear(x, layers[1].weight, layers[0].bias),
+        lambda x, layers: F.linear(x, layers[0].weight, None),
+        lambda x, layers: torch.cat([x, x, x], 0)[3:6],
+        lambda x, layers: x * 3,
+        lambda x, layers: x * -0.25,
+        lambda x, layers: (x.long() * 2.5).float(),
+        lambda x, layers: x.roll(2),
+    ],
+)
+def test_a_torch_call_that_differs(differing):
+    layers = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+
+    def example(x):
+        for _ in range(USUAL):
+            x = torch.cat([layers[0](x), x], 0).roll(1).chunk(2)[0] * 0.9
+        return differing(x, layers)
+
+    batch = torch.randn(2, 3)
+    actual, expected = (
+        x + layers[1](batch) for x in (td.autobatch(example)(batch), loop(example, batch))
+    )
+    assert_same(actual, expected, layers.parameters())
+
+
+def test_a_value_of_another_example_is_still_refused():
+    double, kept = td.batched(lambda x: 2 * x), []
+
+    def example(x):
+        for _ in range(USUAL):
+            kept.append(x := double(x))
+        return double(kept[0])
+
+    with pytest.raises(RuntimeError, match="belongs to example 0"):
+        td.autobatch(example)([1.0, 2.0])
+
+
+def test_a_weight_that_changes_between_calls_is_still_refused():
+    layer = nn.Linear(2, 2)
+
+    def example(x):
+        for _ in range(USUAL):
+            x = layer(x)
+        with torch.no_grad():
+            layer.weight.mul_(2)
+        return layer(x)
+
+    with pytest.raises(RuntimeError, match="changed in place"):
+        td.autobatch(example)(torch.ones(1, 2))
