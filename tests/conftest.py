@@ -24,7 +24,7 @@ def _same_random_state():
 
 @pytest.fixture
 def options(request, seed, monkeypatch):
-    """Those of the models in property tests, which also take the paths that are meant for large ones."""
+    """Those of the models in property tests, which also take the paths meant for large batches."""
     monkeypatch.setattr(shortcuts, "_AFTER_CALLS", 1 + seed % 3)
     monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
     return {"fuse": seed < request.config.getoption("fused")}

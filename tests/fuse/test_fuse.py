@@ -134,7 +134,7 @@ class Reverse(torch.autograd.Function):
         lambda x: (setattr(y := x * 1, "data", y.data.round()), y)[1],
         lambda x: x * (random.random() < 2),
     ],
-    ids=["own backward", "reads", "buffer", "counts rows", "keeps", "hooks", "data", "coin"],
+    ids="backward reads buffer one three many odd keeps hooks data coin".split(),  # noqa: SIM905
 )
 def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
     x, twin = torch.randn(5, 2, requires_grad=True), copy.deepcopy(function)

@@ -51,26 +51,26 @@ def try_function(
     spy = _Spy()
     own = [function] if isinstance(function, nn.Module) else []
     with apart(), switched(recorder=INSIDE_OPERATION), TRAINING.entered():
-        with dry_run(torch.device("cpu"), own) as dry:
+        with dry_run(torch.device("cpu"), own) as seen:
             try:
                 with out_of_bounds(), spy:
-                    batch_function = _try(function, input_type, declared)
+                    found = _try(function, input_type, declared)
             except TouchedGraph:
-                batch_function = None
+                found = None
             except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-                batch_function = _trace_instead(function, input_type, declared, error)
-        modules = [*dry.modules.values(), *(batch_function.modules if batch_function else ())]
-        if batch_function is None:
-            with dry_run(torch.device("cpu"), own) as dry:
-                batch_function = _trace(function, input_type, declared)
-            modules += dry.modules.values()
+                found = _trace_instead(function, input_type, declared, error)
+        modules = [*seen.modules.values(), *(found.modules if found else ())]
+        if found is None:
+            with dry_run(torch.device("cpu"), own) as seen:
+                found = _trace(function, input_type, declared)
+            modules += seen.modules.values()
     inner = {id(child) for module in modules for child in module.children()}
-    batch_function.modules = list({id(x): x for x in modules if id(x) not in inner}.values())
-    batch_function.parameters += spy.parameters.values()
-    closes_over_weights = batch_function.parameters and isinstance(function, FunctionType)
-    if closes_over_weights and not isinstance(batch_function.compute, Traced):
-        batch_function.compute = _Tied(batch_function.compute, function.__name__)
-    return batch_function
+    found.modules = list({id(x): x for x in modules if id(x) not in inner}.values())
+    found.parameters += spy.parameters.values()
+    closes_over_weights = found.parameters and isinstance(function, FunctionType)
+    if closes_over_weights and not isinstance(found.compute, Traced):
+        found.compute = _Tied(found.compute, function.__name__)
+    return found
 
 
 def named_by(function: Callable[..., Any]) -> tuple[list[nn.Module], list[nn.Parameter]]:

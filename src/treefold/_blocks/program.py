@@ -56,30 +56,27 @@ class Program(nn.Module):
             self.branches = any(block._branches for block in blocks)
             self.labelled = any((metric := block._metric()) and metric[1] for block in blocks)
             self._closure  # noqa: B018
-            batch_functions = [operation.batch_function for operation in self._operations.values()]
-            traced = [x.compute for x in batch_functions if isinstance(x.compute, _foreign.Traced)]
+            functions = [operation.batch_function for operation in self._operations.values()]
+            traced = [x.compute for x in functions if isinstance(x.compute, _foreign.Traced)]
             self.graph_tensors = list(dict.fromkeys(x for each in traced for x in each.outside))
             if len({x.graph for x in self.graph_tensors}) > 1:
                 raise ValueError("the block's layers and tensors belong to different graphs")
             self._plan = Plan(self.graph_tensors, [])
-            self._register(batch_functions)
+            self._register(functions)
         return self
 
-    def _register(self, batch_functions: list[BatchFunction]) -> None:
-        modules = {id(x): x for batch_function in batch_functions for x in batch_function.modules}
+    def _register(self, functions: list[BatchFunction]) -> None:
+        modules = {id(x): x for function in functions for x in function.modules}
         self.layers.extend(modules.values())
         seen, self._keys = set(map(id, self.parameters())), {}
         loose = {
-            id(x): x
-            for batch_function in batch_functions
-            for x in batch_function.parameters
-            if id(x) not in seen
+            id(x): x for function in functions for x in function.parameters if id(x) not in seen
         }
         self.loose_parameters = list(loose.values())
-        for batch_function in batch_functions:
-            variables = _foreign.variables_behind(getattr(batch_function.compute, "outside", []))
+        for function in functions:
+            variables = _foreign.variables_behind(getattr(function.compute, "outside", []))
             named: list[Any] = [(x.op.name, _foreign.parameter_of(x), x) for x in variables]
-            named += [("parameter", x, None) for x in batch_function.parameters]
+            named += [("parameter", x, None) for x in function.parameters]
             for name, weight, variable in named:
                 if id(weight) not in seen and isinstance(weight, nn.Parameter):
                     seen.add(id(weight))
@@ -108,11 +105,11 @@ class Program(nn.Module):
         return self._later[-1][1]
 
     def operation(
-        self, key: Hashable, title: str, batch_function: BatchFunction, input_type: ResultType
+        self, key: Hashable, title: str, function: BatchFunction, input_type: ResultType
     ) -> BlockOperation:
         """The one operation for all blocks with this key. Weaves and reports use its title."""
         if key not in self._operations:
-            self._operations[key] = BlockOperation(self, batch_function, input_type)
+            self._operations[key] = BlockOperation(self, function, input_type)
             name = title = title.replace(".", "_")
             while hasattr(self, name):
                 name = f"{title}_{int(name.removeprefix(title)[1:] or 0) + 1}"

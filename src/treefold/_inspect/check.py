@@ -79,14 +79,14 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
         return model._run(examples, kwargs, max_rows=1)
 
     with apart(), Mode(grad=True, autocast=current_mode().autocast).entered(), _WithoutDropout():
-        with dry_run(setting.device, namespace.modules()) as dry:
+        with dry_run(setting.device, namespace.modules()) as seen:
             actual = _tensors(model._run(examples, kwargs, collector))
         with dry_run(setting.device, namespace.modules()):
             _blame(steps, _mixes_rows, len(examples))
             if not _finite(gradients_of(actual, _weights(actual), torch.zeros_like)):
                 _blame(steps[::-1], _infinite_derivative, len(examples))
                 raise AssertionError("the gradients are not finite, even where the loss is ignored")
-            if not dry.random and examples:
+            if not seen.random and examples:
                 woven = any(isinstance(example[0], Weave) for example in examples)
                 _compare(actual, _tensors(alone() if woven else loop()))
 
@@ -136,14 +136,14 @@ def _differs_alone(step: _Step) -> tuple[int, str] | None:
     signature, rows = step.signature, step.batch.rows
     batch = _differentiable(step.batch)
     device = batch.tensors[0].device
-    with dry_run(device) as dry:
+    with dry_run(device) as seen:
         results = list(signature.run(batch))
     gradients = gradients_of(results, batch.tensors, uneven)
     cotangents = Batch(rows, list(map(uneven, results)), batch.offsets)
     mixed = "mixes rows: a call's result depends on the others in its step"
     for row in range(rows):
         own = batch._replace(tensors=results).take(signature.results, [row]).tensors
-        if dry.random:
+        if seen.random:
             # The same draws for as many rows, with every other row replaced by this one.
             if signature.lists or row not in (0, rows - 1):
                 continue

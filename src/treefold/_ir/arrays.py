@@ -1,4 +1,7 @@
-"""Integer-array idioms that let merging and scheduling go without a Python loop per call."""
+"""Idioms on NumPy integer arrays, with which merging and planning need no Python loop per call.
+
+Most deal with runs: groups of different sizes that are laid end to end in one array.
+"""
 
 import struct
 from collections.abc import Sequence

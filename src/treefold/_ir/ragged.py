@@ -1,4 +1,4 @@
-"""Groups of different lengths, held without padding."""
+"""`Ragged`: a batch of lists of different lengths, as one tensor of members and their offsets."""
 
 import math
 import operator

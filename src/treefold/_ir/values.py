@@ -1,4 +1,8 @@
-"""Values on a tape, for where no tensor stands for them, and the constants that calls read."""
+"""The forms that a value takes outside the buffers.
+
+A `Placeholder` is a tensor that stands for one, and a `Value` is its bare number and type. Numbers
+and arrays that an example gives become tensors by the model's `Setting`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

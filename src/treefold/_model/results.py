@@ -1,7 +1,7 @@
-"""Turn the examples' results into the batch's result.
+"""Turn the examples' results, which hold pending values, into the batch's result, which is tensors.
 
-This takes two moves, because the executor wants to know all outputs before it runs: first note
-which values are needed, then assemble the result from their tensors.
+The executor must know all outputs before it runs. So `Results` first lists the values that are
+needed in `outputs`, and gives a function that later assembles the result from their tensors.
 """
 
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,4 @@
-"""Batches that take about equally long, on every rank."""
+"""`BalancedSampler`: from the examples' sizes to batches that take about as long on every rank."""
 
 import heapq
 import random

@@ -51,14 +51,14 @@ class Prober:
             rows = [self._samples[value] for value in operands]
             with dry_run(self._device), _counting(mode).entered():
                 return examine(target.function, structure, rows, self._device), ()
-        with dry_run(self._device, _owner(target)) as dry, _counting(mode).entered():
+        with dry_run(self._device, _owner(target)) as seen, _counting(mode).entered():
             batch = self._twice(slots(structure), operands, lengths)
             versions = list(map(version, batch.tensors))
             results, tensors = call(target, structure, batch)
-        self.initialised_weights |= bool(dry.lazy)
+        self.initialised_weights |= bool(seen.lazy)
         overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
         views = find_views(tensors, batch.tensors, [])
-        return Outcome(results, overwrites, views), dry.modules.values()
+        return Outcome(results, overwrites, views), seen.modules.values()
 
     def guess(
         self, target: Target, structure: Structure, mode: Mode, operands: Sequence[int]
@@ -94,12 +94,12 @@ class Prober:
         needed = tape.ancestors(values, is_known)
         if not needed:
             return
-        with dry_run(self._device) as dry:
+        with dry_run(self._device) as seen:
             for index in needed:
                 number, _, first, operands, lengths = tape[index]
                 signature: Any = tape.signatures[number]
                 for module in _owner(signature.target):
-                    dry.protect(module)
+                    seen.protect(module)
                 try:
                     with _counting(signature.mode).entered():
                         results = signature.run(self._twice(signature.arguments, operands, lengths))

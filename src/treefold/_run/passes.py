@@ -1,4 +1,4 @@
-"""State that belongs to one backward pass."""
+"""Keep state for the length of one backward pass, such as gradient buffers and deferred products."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar

@@ -22,7 +22,7 @@ class DryRun:
         self.modules: dict[int, nn.Module] = {}
         """Every module that was named or called, by id."""
         self.random = False
-        """Whether random numbers were drawn; known once the dry is over."""
+        """Whether random numbers were drawn; known once the dry run is over."""
         self.lazy: list[nn.Module] = []
         """Modules that had no weights yet."""
         self._swapped: list[tuple[nn.Module, str, Tensor]] = []
@@ -63,23 +63,23 @@ def plain_saving(unless: object = None) -> AbstractContextManager[object]:
 @contextmanager
 def dry_run(device: torch.device, modules: Iterable[nn.Module] = ()) -> Iterator[DryRun]:
     """Undo the block's effect on random state, and on the buffers of `modules` and any it calls."""
-    dry, thread = DryRun(), threading.get_ident()
+    seen, thread = DryRun(), threading.get_ident()
     before = RandomState.capture(device)
 
     def on_call(module: nn.Module, _: object) -> None:
         if threading.get_ident() == thread:
-            dry.protect(module)
+            seen.protect(module)
 
     with ExitStack() as stack:
-        stack.callback(dry.restore_buffers)
+        stack.callback(seen.restore_buffers)
         for module in modules:
-            dry.protect(module)
+            seen.protect(module)
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(on_call))
         stack.enter_context(plain_saving())
         try:
-            yield dry
+            yield seen
         finally:
-            dry.random = RandomState.capture(device) != before
+            seen.random = RandomState.capture(device) != before
             # Draws that initialised weights must stand, or the next layer would get the same ones.
-            if all(any(map(is_lazy, m.parameters(False))) for m in dry.lazy):
+            if all(any(map(is_lazy, m.parameters(False))) for m in seen.lazy):
                 before.restore()
