@@ -47,20 +47,20 @@ class _Tables:
     def is_current(self) -> bool:
         return self._members == self._snapshot(_surroundings(self._root))
 
-    def _snapshot(self, tops: Iterable[tuple[str, Any]]) -> tuple[list[Any], list[int]]:
+    def _snapshot(self, tops: Iterable[tuple[str, Any]]) -> tuple[list[Any], ...]:
         members = chain.from_iterable([x.values() for x in self._dicts])
-        return [(name, id(x)) for name, x in tops], list(map(id, members))
+        return [(name, id(x)) for name, x in tops], list(map(id, members)), [*chain(*self._dicts)]
 
     @cached_property
     def reachable(self) -> list[nn.Module]:
         queue, seen = [self._root, *chain(*self.entries.values())], set()
         for x in islice(queue, _MAX_SEARCHED):
-            if id(x) not in seen and not isinstance(x, type | ModuleType | Tensor):
-                is_function = isinstance(x, FunctionType)
+            if id(x) not in seen and not issubclass(type(x), type | ModuleType | Tensor):
+                is_function = type(x) is FunctionType
                 near = dict(variables_of(x)).values() if is_function else gc.get_referents(x)
                 queue += filter(gc.is_tracked, near)
             seen.add(id(x))
-        return list({id(x): x for x in queue if isinstance(x, nn.Module)}.values())
+        return list({id(x): x for x in queue if issubclass(type(x), nn.Module)}.values())
 
 
 class NameCache:

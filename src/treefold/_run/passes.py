@@ -1,4 +1,4 @@
-"""Keep state for the length of one backward pass, such as gradient buffers and deferred products."""
+"""Keep state for the length of one backward pass, such as gradient buffers."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
