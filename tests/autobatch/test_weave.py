@@ -1,8 +1,10 @@
 import copy
+import gc
 import pickle
 import random
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import models
@@ -182,3 +184,58 @@ def test_an_operation_made_around_one_model_does_not_serve_another():
     assert_close(model(weaves), model(torch.ones(1, 2)))
     with pytest.raises(ValueError, match="another model"):
         td.autobatch(OnTheFly(2, 2))(weaves)
+
+
+DROPOUT = nn.Dropout(0.5)
+
+
+class Dropping(nn.Linear):
+    def forward(self, x, given=None):
+        for layer in self.unregistered if given is None else [given]:
+            x = (layer or DROPOUT)(super().forward(x))
+        return x
+
+
+@pytest.mark.parametrize("where", ["a global", "an argument", "a list that has grown"])
+def test_a_flag_is_noticed_in_a_module_outside_the_model(where, monkeypatch):
+    module, own, x = Dropping(2, 2), nn.Dropout(0.5), torch.ones(2)
+    module.unregistered, model = [], td.autobatch(module)
+    model([model.weave(x), model.weave(x)])
+    module.unregistered += {"a global": [None], "a list that has grown": [own]}.get(where, [])
+    weave = model.weave(x, given=own if where == "an argument" else None)
+    monkeypatch.setattr(DROPOUT if where == "a global" else own, "training", False)
+    with pytest.raises(ValueError, match="training flag"):
+        model([weave])
+
+
+def test_setting_a_flag_is_not_reading_it():
+    model = td.autobatch(Custom(lambda self, x: self.drop.eval()(x)))
+    weave = model.weave(1.0)
+    assert model.train()([weave]).item() == 0
+
+
+def test_a_weave_runs_the_operation_that_has_the_name_now():
+    module = Custom(lambda self, x: self.scale(x, 2.0))
+    model = td.autobatch(module)
+    weaves = [model.weave(3.0)]
+    for function, expected in [(torch.add, 5), (torch.sub, 1), (torch.pow, 9)]:
+        module.scale = None  # so that the next may get its address
+        module.scale = td.batched(function)
+        assert model(weaves).item() == expected
+
+
+def test_a_replaced_module_is_freed():
+    model = td.autobatch(encoder := Encoder())
+    model([model.weave(1)])
+    weight = weakref.ref(encoder.leaf.weight)
+    encoder.leaf = td.batched(nn.Embedding(10, 4))
+    model([1])
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_weave_of_an_unmarked_layer_follows_autocast():
+    module = nn.Sequential(td.batched(nn.Embedding(5, 2)), nn.Linear(2, 2))
+    weaves = list(map(td.autobatch(module).weave, [1, 2]))
+    with torch.autocast("cpu"):
+        assert_close(td.autobatch(module)(weaves), loop(module, [1, 2]))

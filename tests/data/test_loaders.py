@@ -118,3 +118,11 @@ def test_complex_constants_are_stored(tmp_path):
     numbers = torch.tensor([1 + 2j, 3j], dtype=torch.complex128)
     td.save_weaves(map(model.weave, numbers), tmp_path / "weaves")
     assert torch.equal(model(td.load_weaves(tmp_path / "weaves")), 2 * numbers.conj())
+
+
+def test_plain_torch_calls_are_planned_ahead_too():
+    embed = td.batched(nn.Embedding(5, 2))
+    model = td.autobatch(lambda word: embed(word).tanh() * 2)
+    schedule = model.collate([1, 2])
+    assert schedule._planned
+    assert_close(model(schedule), model([1, 2]))

@@ -212,3 +212,11 @@ def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward
     mean += 1
     assert_close(*[torch.autograd.grad(y.sum(), x) for y in results], atol=0.03, rtol=0)
     assert ran
+
+
+def test_a_number_that_stands_for_a_length_in_traces_keeps_its_own_meaning(ran):
+    hashed = td.batched(lambda a, b: ((a * 1_000_003 + b) % 97).float().sin().cos())
+    batch = [0, 0, 3, 9], [5, 7, 9, 4]
+    with torch.no_grad():
+        assert_close(td.autobatch(hashed, fuse=True)(*batch), td.autobatch(hashed)(*batch))
+    assert ran

@@ -223,6 +223,8 @@ class _Swap(TorchFunctionMode):
     def _swap(self, x: Any) -> Any:
         if isinstance(x, slice):
             return slice(*tree_map_only(int, self._swap, (x.start, x.stop, x.step)))
+        if isinstance(x, int) and not self.gave_lengths:
+            return x
         if isinstance(x, int):
             multiples = (x // n * size for n, size in self._sizes.items() if x and x % n == 0)
             return self._sizes.get(x, next(multiples, x))

@@ -32,10 +32,11 @@ from treefold._torch.mode import current_mode
 from treefold._torch.random_state import RandomState
 
 
-def _describe(result: Any) -> Structure:
-    return structure_of(
-        result, lambda x: Slot(RowType.of(x)) if isinstance(x, Tensor) else Static(x)
-    )
+def _describe(result: Any, dtype: torch.dtype | None = None) -> Structure:
+    def leaf(x: Any) -> Structure:
+        return Slot(RowType(x.shape, dtype or x.dtype)) if isinstance(x, Tensor) else Static(x)
+
+    return structure_of(result, leaf)
 
 
 class _Trial:
@@ -99,7 +100,9 @@ def examine(
                     return batched
     with suppress(Exception):  # without numbers, only a call whose types are fixed can run
         blank = _Trial(structure, rows, "meta")
-        if _describe(call_with(function, blank.structure, blank.rows)) == _describe(result):
+        found = call_with(function, blank.structure, blank.rows)
+        # Autocast passes over the meta device, so only the shapes can be compared.
+        if _describe(found, torch.bool) == _describe(result, torch.bool):
             return outcome._replace(method=SINGLY)
     return outcome
 

@@ -143,7 +143,7 @@ class Autobatch(Wrapper):
         else:
             function = partial(self._function, **kwargs)
             with self._weaver(len(items)) as recorder:
-                weaves = [weave_batch(recorder, lambda i: function(items[i]), len(items))]
+                weaves = [weave_batch(recorder, function, items)]
         if any(weave._weights or weave._flags for weave in weaves):
             return weaves, None
         merged, layout = merge_weaves(weaves, namespace, setting), Layout(bool(self._fuser))

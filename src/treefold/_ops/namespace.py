@@ -10,10 +10,12 @@ True
 import dis
 import functools
 import gc
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, filterfalse, islice
+from operator import is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -27,11 +29,12 @@ from treefold._ops.wrapper import Wrapper
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_MAX_SEARCHED = 5000  # objects, for modules that have no name
+_MAX_SEARCHED = 2000  # objects, for modules that have no name
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "treefold"}
 
 
 class _Tables:
-    """What is found by walking a model. It stays true while the model has the same members."""
+    """What is found by walking a model. It stays true while all that was looked at is the same."""
 
     def __init__(self, root: Any) -> None:
         self._root, tops = root, list(_surroundings(root))
@@ -42,31 +45,53 @@ class _Tables:
         self.names = dict(reversed(pairs))
         modules = [x for _, top in tops if isinstance(top, nn.Module) for x in top.modules()]
         self._dicts = [d for x in modules for d in (x._parameters, x._buffers, x._modules, vars(x))]
-        self._members = self._snapshot(tops)
+        self._holders: list[Any] = [*self._dicts]
+        self._functions: list[FunctionType] = []
+        self._seen = self._look()
 
     def is_current(self) -> bool:
-        return self._members == self._snapshot(_surroundings(self._root))
+        (names, now), (old_names, before) = self._look(), self._seen
+        return len(now) == len(before) and all(map(is_, now, before)) and names == old_names
 
-    def _snapshot(self, tops: Iterable[tuple[str, Any]]) -> tuple[list[Any], ...]:
-        members = chain.from_iterable([x.values() for x in self._dicts])
-        return [(name, id(x)) for name, x in tops], list(map(id, members)), [*chain(*self._dicts)]
+    def _look(self) -> tuple[list[str], list[Any]]:
+        named = [*_surroundings(self._root), *chain(*map(variables_of, self._functions))]
+        names = [*(name for name, _ in named), *chain(*self._dicts)]
+        return names, [x for _, x in named] + gc.get_referents(*self._holders)
 
     @cached_property
     def reachable(self) -> list[nn.Module]:
-        queue, seen = [self._root, *chain(*self.entries.values())], set()
-        for x in islice(queue, _MAX_SEARCHED):
-            if id(x) not in seen and not issubclass(type(x), type | ModuleType | Tensor):
-                is_function = type(x) is FunctionType
-                near = dict(variables_of(x)).values() if is_function else gc.get_referents(x)
-                queue += filter(gc.is_tracked, near)
-            seen.add(id(x))
-        return list({id(x): x for x in queue if issubclass(type(x), nn.Module)}.values())
+        found = {id(x): x for x in (self._root, *chain(*self.entries.values()))}
+        queue = list(found.values())
+        for x in islice(queue, 20 * len(queue) + _MAX_SEARCHED):
+            if type(x) is FunctionType:
+                is_own = _is_users(x) or x is self._root
+                self._functions += [x] * is_own
+                near = [y for _, y in variables_of(x)] if is_own else [*(x.__closure__ or ())]
+            elif issubclass(type(x), type):
+                near = [y for base in filter(_is_users, x.__mro__) for y in vars(base).values()]
+            elif issubclass(type(x), ModuleType | Tensor):
+                continue
+            elif len(near := gc.get_referents(x)) <= _MAX_SEARCHED:  # or else it is data
+                self._holders.append(x)
+            new = {id(y): y for y in near[:_MAX_SEARCHED] if gc.is_tracked(y) or type(y) is dict}
+            queue += [y for key, y in new.items() if key not in found]
+            found |= new
+        self._seen = self._look()
+        return [x for x in queue if issubclass(type(x), nn.Module)]
+
+
+def _is_users(x: Any) -> bool:
+    return str(x.__module__).partition(".")[0] not in _LIBRARIES
 
 
 class NameCache:
     """Lets a model's batches share one walk of it. A copy starts empty."""
 
     tables: _Tables | None = None
+
+    def drop_if_stale(self) -> None:
+        if (tables := self.tables) and not tables.is_current():
+            self.tables = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NameCache, ()
@@ -81,6 +106,7 @@ class Namespace:
 
     def __init__(self, root: Any, cache: NameCache | None = None) -> None:
         self.root, self._cache = root, cache or NameCache()
+        self._cache.drop_if_stale()
 
     def modules(self) -> Iterator[nn.Module]:
         return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
@@ -126,17 +152,16 @@ class Namespace:
         return list({identity(x): x for x in found}.values())
 
     def reachable_modules(self) -> list[nn.Module]:
-        """Those with a name, and others that plain objects lead to."""
-        return self._look().reachable
+        """Those with a name, and others that plain objects and the code's variables lead to."""
+        return self._current().reachable
 
     @cached_property
     def _tables(self) -> _Tables:
-        return self._look()
+        self._cache.drop_if_stale()  # again, as the examples' code may have changed the model
+        return self._current()
 
-    def _look(self) -> _Tables:
-        tables = self._cache.tables
-        if tables is None or not tables.is_current():
-            tables = self._cache.tables = _Tables(self.root)
+    def _current(self) -> _Tables:
+        tables = self._cache.tables = self._cache.tables or _Tables(self.root)
         return tables
 
 

@@ -79,7 +79,7 @@ class Prober:
         return None
 
     def forget(self) -> None:
-        """Output have been renumbered."""
+        """Values have been renumbered."""
         self._samples.clear()
 
     def compute(self, values: Sequence[int]) -> None:

@@ -144,7 +144,7 @@ class Constants:
         return groups
 
     def forget(self) -> None:
-        """Output have been renumbered."""
+        """Values have been renumbered."""
         self._from_tensors.clear()
 
 

@@ -34,11 +34,11 @@ class Evaluator:
         self._tape, self._constants, self.executor = tape, constants, executor
         self._early: list[Ints] = []
         self.escaped: list[int] = []
-        """Output that were handed out as real tensors, whose uses the tape does not show."""
+        """Values that were handed out as real tensors, whose uses the tape does not show."""
         self._columns_counted = self._bytes = 0
         self._limit = _MIN_GARBAGE
         self.failure: BaseException | None = None
-        """What interrupted a run. Output are missing since, so nothing else may run."""
+        """What interrupted a run. Values are missing since, so nothing else may run."""
 
     def compute(self, values: Iterable[int]) -> None:
         self._load_constants()

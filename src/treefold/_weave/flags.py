@@ -2,10 +2,11 @@
 
 Python has no hook for reading one instance's attribute, short of changing its class. But a
 dictionary asks a key whether it equals the name that is looked up. So for the time being, the flag
-is kept under a key that equals "training" and notes who asked. The class, the flag and the module's
-dictionary all compare, copy and pickle as before.
+is kept under a key that equals "training" and notes who asked. The class and the flag are
+untouched, and the dictionary equals what it was.
 """
 
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,18 +17,20 @@ from torch import nn
 from treefold._ops.context import context
 
 _lock = threading.RLock()
+_SETTING = nn.Module.__setattr__.__code__
+Flags = dict[int, tuple[nn.Module, bool]]
 
 
 class _Name(str):
     __slots__ = ("module", "reader", "seen")
     module: nn.Module
     reader: object
-    seen: dict[int, nn.Module]
+    seen: Flags
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
-        if context.recorder is self.reader:
-            self.seen[id(self.module)] = self.module
+        if context.recorder is self.reader and sys._getframe(1).f_code is not _SETTING:
+            self.seen[id(self.module)] = self.module, vars(self.module)[self]
         return str.__eq__(self, other)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,13 +43,13 @@ def _rename(members: dict[str, Any], old: str, new: str) -> None:
 
 
 @contextmanager
-def flags_read(modules: Iterable[nn.Module], reader: object) -> Iterator[dict[int, nn.Module]]:
-    """Collects, by id, those of the modules whose flag this recorder's examples read."""
-    seen: dict[int, nn.Module] = {}
+def flags_read(modules: Iterable[nn.Module], reader: object) -> Iterator[Flags]:
+    """Collects, by id, those of the modules whose flag this recorder's examples read, with it."""
+    seen: Flags = {}
     names = []
     with _lock:
         try:
-            for module in modules:
+            for module in {id(x): x for x in modules}.values():
                 if "training" in vars(module):
                     name = _Name("training")
                     name.module, name.reader, name.seen = module, reader, seen
@@ -55,4 +58,5 @@ def flags_read(modules: Iterable[nn.Module], reader: object) -> Iterator[dict[in
             yield seen
         finally:
             for name in names:
+                name.reader = _lock  # nobody: a shallow copy of the module may keep the key
                 _rename(vars(name.module), name, "training")

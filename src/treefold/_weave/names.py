@@ -79,14 +79,14 @@ class TorchName:
     def find(self, namespace: Namespace) -> Any:
         return self.function
 
-    @classmethod
-    def from_path(cls, path: str) -> "TorchName":
+    @staticmethod  # cloudpickle would take a class method's globals along
+    def from_path(path: str) -> "TorchName":
         """Only a function that works on tensors, whatever else the path may lead to."""
         root = torch if path.startswith("torch.") else torch.ops
         with suppress(AttributeError, TypeError):
             function = attrgetter(path.removeprefix("torch."))(root)
             if torch.overrides.resolve_name(function):
-                return cls(function)
+                return TorchName(function)
         raise LookupError(path)
 
 

@@ -42,7 +42,7 @@ class Weave:
     _signatures: tuple[NamedSignature, ...]
     _constants: list[ConstantRows]
     _weights: list[tuple[int, Name | Derived]]
-    """Output that are parameters or buffers, or follow from them."""
+    """Values that are parameters or buffers, or follow from them."""
     _flags: tuple[tuple[Name, bool], ...]
     """The modules whose training flag the example read, and what it saw."""
     _result: Any

@@ -1,7 +1,9 @@
 """Record examples into a weave, and refuse to if it would freeze something that should vary."""
 
-from collections.abc import Callable, Iterable, Iterator
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -22,11 +24,11 @@ from treefold._weave.names import Derived, Name, Namer
 from treefold._weave.weave import Precision, Weave
 
 
-def weave_one(recorder: Recorder, function: Callable[[], Any], index: int = 0) -> Weave:
+def weave_one(recorder: Recorder, function: partial[Any], index: int = 0) -> Weave:
     """The weave of `function()`. Errors name it as the example with this index."""
     device = recorder.setting.device
     before = RandomState.capture(device)
-    with flags_read(recorder.namespace.reachable_modules(), recorder) as read:
+    with flags_read(_modules(recorder, function), recorder) as read:
         (result,) = _record(recorder, lambda _: function(), [index])
     with _blaming(recorder, index):
         drew = RandomState.capture(device) != before
@@ -45,10 +47,10 @@ def weave_one(recorder: Recorder, function: Callable[[], Any], index: int = 0) -
     return weave
 
 
-def weave_batch(recorder: Recorder, function: Callable[[int], Any], count: int) -> Weave:
+def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]) -> Weave:
     """One weave of a batch that is to run once, so random draws are fine. Flags are not."""
-    with flags_read(recorder.namespace.reachable_modules(), recorder) as read:
-        weave = weave_together(recorder, function, range(count))
+    with flags_read(_modules(recorder, function, items), recorder) as read:
+        weave = weave_together(recorder, lambda i: function(items[i]), range(len(items)))
     if read or recorder.weights.were_read:
         raise RuntimeError("the examples read the model's state, which may change before they run")
     return weave
@@ -62,7 +64,7 @@ def weave_together(recorder: Recorder, function: Callable[[int], Any], indices: 
     return weave
 
 
-def pack(recorder: Recorder, result: Any, flags_of: Iterable[nn.Module] = ()) -> Weave:
+def pack(recorder: Recorder, result: Any, read: Iterable[tuple[nn.Module, bool]] = ()) -> Weave:
     """The recorder's tape as a weave. The result has `Value`s in place of its tensors."""
     constants, tape = recorder.builder.constants, recorder.builder.tape
     recorder.evaluator.require_unchanged_constants()
@@ -72,10 +74,18 @@ def pack(recorder: Recorder, result: Any, flags_of: Iterable[nn.Module] = ()) ->
             weights.append((value, name))
             constants.remove(value)
     signatures = tuple(map(namer.signature, cast(list[OperationSignature], tape.signatures)))
-    flags = tuple([(namer.target(Target(module)), module.training) for module in flags_of])
+    flags = tuple([(namer.target(Target(module)), flag) for module, flag in read])
     precision = Precision(recorder.setting.dtype, current_mode().autocast)
     result = with_packed_lists(result)
     return Weave(tape.calls(), signatures, constants.drain(), weights, flags, result, precision)
+
+
+def _modules(recorder: Recorder, call: partial[Any], items: Sequence[Any] = ()) -> list[nn.Module]:
+    """Those of the model, and those among the arguments and what these hold directly."""
+    given = [*call.args, *call.keywords.values(), *items]
+    given += gc.get_referents(*given)
+    tops = [x for x in given if issubclass(type(x), nn.Module)]
+    return recorder.namespace.reachable_modules() + [x for top in tops for x in top.modules()]
 
 
 def _record(recorder: Recorder, function: Callable[[int], Any], indices: Iterable[int]) -> Any:

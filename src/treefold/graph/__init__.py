@@ -76,6 +76,7 @@ from treefold.graph._graph import (
     device,
     get_collection,
     get_default_graph,
+    get_default_session,
     reset_default_graph,
 )
 from treefold.graph._indexing import boolean_mask, gather, slice
@@ -124,7 +125,7 @@ from treefold.graph._segments import (
     unsorted_segment_prod,
     unsorted_segment_sum,
 )
-from treefold.graph._session import ConfigProto, InteractiveSession, Session, get_default_session
+from treefold.graph._session import ConfigProto, InteractiveSession, Session
 from treefold.graph._shapes import Dimension, TensorShape
 from treefold.graph._slices import IndexedSlices, clip_by_global_norm, scalar_mul
 from treefold.graph._sources import (

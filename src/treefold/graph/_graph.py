@@ -188,6 +188,11 @@ def reset_default_graph() -> None:
     _global_graph = Graph()
 
 
+def get_default_session() -> Any:
+    """The `Session` of the innermost `with` block, or None."""
+    return defaults.sessions[-1] if defaults.sessions else None
+
+
 def add_to_collection(name: Any, value: Any) -> None:
     get_default_graph().add_to_collection(name, value)
 

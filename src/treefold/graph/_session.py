@@ -176,7 +176,3 @@ def fed_value(tensor: Tensor, value: Any) -> Any:
 def to_numpy(value: Any) -> Any:
     """A copy, and a scalar at rank 0."""
     return value.numpy(force=True).copy()[()] if isinstance(value, torch.Tensor) else value
-
-
-def get_default_session() -> Session | None:
-    return defaults.sessions[-1] if defaults.sessions else None
