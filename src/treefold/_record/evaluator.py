@@ -76,7 +76,6 @@ class Evaluator:
         outputs = [Output(type, ints(list(values))) for type, values in by_type.items()]
         with TRAINING.entered():
             tensors = self.finish(outputs, ())
-        self._tape.clear()
         self.executor.clear()
         numbers: dict[int, int] = {}
         for values, tensor in zip(by_type.values(), tensors, strict=True):
@@ -122,10 +121,11 @@ class Evaluator:
     ) -> list[Tensor]:
         tape = self._tape
         calls = tape.calls() if chosen is None else tape.calls().select(chosen)
+        signatures = tape.signatures
+        if not early:  # its lists take several times the memory of the arrays
+            tape.clear()
         try:
-            return self.executor.run(
-                tape.signatures, calls, outputs, chosen if early else None, last
-            )
+            return self.executor.run(signatures, calls, outputs, chosen if early else None, last)
         except BaseException as error:
             self.failure = error
             raise
