@@ -8,9 +8,10 @@ from treefold._inspect.check import check
 from treefold._inspect.explain import explain
 from treefold._ir.ragged import Ragged
 from treefold._model.collation import Schedule
+from treefold._model.examples import each
 from treefold._model.model import autobatch
 from treefold._model.sampler import BalancedSampler
-from treefold._ops.operation import batched
+from treefold._ops.operation import batched, traced
 from treefold._record.markers import ragged, shared
 from treefold._record.pausing import fork
 from treefold._weave.files import load_weaves, save_weaves
@@ -88,6 +89,7 @@ __all__ = [
     "convert_to_block",
     "convert_to_type",
     "create_variable_scope",
+    "each",
     "epochs",
     "explain",
     "fork",
@@ -97,6 +99,7 @@ __all__ = [
     "ragged",
     "save_weaves",
     "shared",
+    "traced",
 ]
 
 

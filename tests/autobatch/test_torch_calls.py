@@ -119,7 +119,7 @@ def test_a_weave_of_torch_calls_follows_the_weights(name):
     assert_same(actual, loop(module, WORDS), module.parameters())
 
 
-@pytest.mark.parametrize("name", ["a mask", "bilinear"])
+@pytest.mark.parametrize("name", ["a mask", "gradients by frequency"])
 def test_explain_says_what_is_not_batched(name):
     report = td.explain(td.autobatch(Calls(OTHERS[name])), WORDS)
     assert not all(step.batched for step in report.steps)

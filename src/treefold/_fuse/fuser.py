@@ -56,7 +56,8 @@ class Fuser:
     def __call__(self, segment: Segment, default: Callable[[Segment], None]) -> None:
         """Run like steps through compiled kernels, or else by the `default` path."""
         signature = segment.signature
-        if (traceable := signature.traceable()) is None:
+        loose = any(read.whole or read.pieces for step in segment.steps for read in step.reads)
+        if loose or (traceable := signature.traceable()) is None:  # a kernel reads only buffers
             return default(segment)
         alike = _alike(segment)
         key = traceable.key, alike, signature.arguments, signature.mode, torch.get_num_threads()

@@ -12,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 from treefold._inspect.explain import require_autobatch
 from treefold._ir.arrays import Ints
 from treefold._ir.containers import leaves
+from treefold._ir.jagged import Jagged
 from treefold._ir.ragged import Ragged
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import Calls
-from treefold._model.model import Autobatch, batch_of
+from treefold._model.examples import batch_of, for_example, has_weaves
+from treefold._model.model import Autobatch
 from treefold._model.results import Results
 from treefold._ops.context import switched
 from treefold._plan.plan import Plan
@@ -24,7 +26,6 @@ from treefold._run.blame import name_example, name_operation
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.dry_run import dry_run
 from treefold._torch.mode import Mode, current_mode
-from treefold._weave.weave import Weave
 
 _MIXES_GRADIENTS = "mixes rows: a call's gradient depends on the others in its step"
 _DROPOUTS = {
@@ -55,6 +56,9 @@ class _Collector:
     def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
         self.steps.append(_Step(signature, batch, examples))
 
+    def not_traced(self, name: str, reason: str) -> None:
+        pass
+
 
 def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     """Raise an `AssertionError` unless `model(*args, **kwargs)` equals one call at a time.
@@ -72,8 +76,9 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
 
     def loop() -> Any:
         results = Results(setting, {}, np.zeros(len(examples), np.int64))
+        run = for_example(model._function, examples, kwargs)
         with switched(setting=setting):
-            return model._collect(results, [model._function(*x, **kwargs) for x in examples])([])
+            return model._collect(results, list(map(run, range(len(examples)))))([])
 
     def alone() -> Any:
         return model._run(examples, kwargs, max_rows=1)
@@ -87,8 +92,7 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
                 _blame(steps[::-1], _infinite_derivative, len(examples))
                 raise AssertionError("the gradients are not finite, even where the loss is ignored")
             if not seen.random and examples:
-                woven = any(isinstance(example[0], Weave) for example in examples)
-                _compare(actual, _tensors(alone() if woven else loop()))
+                _compare(actual, _tensors(alone() if has_weaves(examples) else loop()))
 
 
 def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
@@ -120,6 +124,8 @@ def _blame(steps: list[_Step], find: Callable[[_Step], tuple[int, str] | None], 
 
 
 def _mixes_rows(step: _Step) -> tuple[int, str] | None:
+    if step.batch.sizes is not None or not step.batch.tensors:  # it was written for one example
+        return None
     found = _differs_alone(step)
     if not found or found[1] != _MIXES_GRADIENTS:
         return found
@@ -172,7 +178,7 @@ def _differs_alone(step: _Step) -> tuple[int, str] | None:
 def _infinite_derivative(step: _Step) -> tuple[int, str] | None:
     for row in range(step.batch.rows):
         single = _differentiable(step.batch.take(step.signature.arguments, [row]))
-        results = list(step.signature.run(single))
+        results = [x.rows if type(x) is Jagged else x for x in step.signature.run(single)]
         if not _finite(gradients_of(results, _weights(results), torch.zeros_like)):
             return row, (
                 "has no finite derivative for one of its calls. That makes its whole step's "
@@ -183,7 +189,8 @@ def _infinite_derivative(step: _Step) -> tuple[int, str] | None:
 
 
 def _differentiable(batch: Batch) -> Batch:
-    copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in batch.tensors]
+    tensors = [x.rows if type(x) is Jagged else x for x in batch.tensors]  # of one call, if jagged
+    copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in tensors]
     return batch._replace(tensors=copies)
 
 

@@ -1,18 +1,23 @@
 """`explain`: list the batched steps that a batch takes."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from treefold._inspect import picture
+from treefold._ir import jagged
 from treefold._ir.arrays import Ints
 from treefold._ir.signature import Batch, Signature, first_positions
+from treefold._ir.sizes import Shapes
 from treefold._ir.tape import EXAMPLE, Calls
+from treefold._lift import trace
 from treefold._model.collation import Schedule
-from treefold._model.model import Autobatch, batch_of
+from treefold._model.examples import batch_of
+from treefold._model.model import Autobatch
 from treefold._plan.plan import Plan
 from treefold._record.recorder import apart
 from treefold._torch.dry_run import dry_run
@@ -30,6 +35,8 @@ class Step:
     arguments: str
     batched: bool = True
     """False for a torch call that has no batched form, and so ran one row at a time."""
+    how: str = "stacked"
+    """Or, where sizes differ, "packed" or "padded" and how much; or "singly" and why."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +46,8 @@ class Report:
     examples: int
     steps: list[Step]
     _calls: list[picture.Call]
+    not_traced: dict[str, str] = field(default_factory=dict)
+    """For each function whose torch calls were recorded though it is `traced`, where and why."""
 
     def save(self, path: str | os.PathLike[str], *, animate: bool = False) -> None:
         """Write the picture as an SVG file. With `animate`, its steps light up in turn."""
@@ -56,17 +65,24 @@ class Report:
         totals = [
             (op, f"{calls[op]:,}", f"{n:,}", f"{calls[op] / n:,.1f}") for op, n in counts.items()
         ]
-        lines = [(f"{i}", s.op, f"{s.rows:,}", s.arguments) for i, s in enumerate(self.steps)]
+        lines = [
+            (f"{i}", s.op, f"{s.rows:,}", s.arguments, s.how) for i, s in enumerate(self.steps)
+        ]
         if (hidden := len(lines) - _MAX_LINES) > 1:
-            lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = [("", f"({hidden:,} more)", "", "")]
+            lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = [("", f"({hidden:,} more)", "", "", "")]
+        width = 4 + any(step.how != Step.how for step in self.steps)
+        header = ("step", "operation", "rows", "arguments", "how")[:width]
         head = f"examples: {self.examples:,}, calls: {calls.total():,}, steps: {len(self.steps):,}"
         singly = Counter(step.op for step in self.steps if not step.batched)
         warning = f"\nnot batched, so run one call at a time: {', '.join(singly)}" if singly else ""
+        warning += "".join(
+            f"\n{name} is not traced: it {why}" for name, why in self.not_traced.items()
+        )
         return "\n\n".join(
             [
                 head + warning,
                 _table("<>>>", ("operation", "calls", "steps", "rows per step"), totals),
-                _table("><><", ("step", "operation", "rows", "arguments"), lines),
+                _table("><><<"[:width], header, [line[:width] for line in lines]),
             ]
         )
 
@@ -98,9 +114,12 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
     notes, namespace = _Notes(), model._namespace()
     examples, kwargs = batch_of(args, kwargs)
     with apart(), dry_run(model._setting(namespace).device, namespace.modules()):
-        model._run(examples, kwargs, notes)
+        try:
+            model._run(examples, kwargs, notes)
+        finally:
+            notes.end_step()
     size = len(args[0]) if isinstance(args[0], Schedule) else len(examples)
-    return Report(size, notes.steps, notes.calls)
+    return Report(size, notes.steps, notes.calls, notes.reasons)
 
 
 class _Notes:
@@ -109,16 +128,37 @@ class _Notes:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.calls: list[picture.Call] = []
+        self.reasons: dict[str, str] = {}
         self._makers: dict[int, int] = {}
         self._drawn: Counter[int] = Counter()
 
     def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
+        self.end_step()
+        how = (
+            "packed"
+            if any(x.type.varies for x in signature.arguments + signature.results)
+            else Step.how
+        )
+        if signature.obstacle:
+            how = f"{'singly' if signature.singly else 'by size'}: it {signature.obstacle}"
         arguments = ", ".join(map(str, signature.arguments))
-        self.steps.append(Step(signature.name, batch.rows, arguments, not signature.singly))
+        self.steps.append(Step(signature.name, batch.rows, arguments, not signature.singly, how))
+        jagged.watch.padded, trace.watch.singly = [], []
+
+    def end_step(self) -> None:
+        padded, singly = jagged.watch.padded, trace.watch.singly
+        jagged.watch.padded = trace.watch.singly = None
+        if singly:
+            self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {singly[0]}")
+        elif padded:
+            self.steps[-1] = replace(self.steps[-1], how=f"padded, {_padding(padded):.0%} padding")
+
+    def not_traced(self, name: str, reason: str) -> None:
+        self.reasons.setdefault(name, reason)
 
     def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
         for number, step in enumerate(plan.steps, len(self.steps)):
-            signature = signatures[plan.signatures[step.kind]]
+            signature = plan.kinds[step.kind]
             table = calls.table[plan.order[step.calls]]
             shown = table[table[:, EXAMPLE] < _MAX_EXAMPLES].tolist()
             for _, example, first, operand, count, length in shown:
@@ -134,6 +174,12 @@ class _Notes:
             sources = [x for x in makers if self.calls[x].example == example]
             self._makers.update(dict.fromkeys(made, len(self.calls)))
             self.calls.append(picture.Call(example, step, sources))
+
+
+def _padding(padded: Sequence[Shapes]) -> float:
+    """The share of these padded tensors' numbers that belong to no call."""
+    real = sum(x.total * math.prod(x.row) for x in padded)
+    return 1 - real / max(sum(x.count * math.prod(x.longest) for x in padded), 1)
 
 
 def require_autobatch(model: object) -> None:

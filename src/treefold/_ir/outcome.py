@@ -10,7 +10,7 @@ from torch import Tensor
 from treefold._ir.structure import Structure
 from treefold._torch.internals import shares_memory
 
-VMAP, SINGLY, AT_ONCE = "vmap", "singly", "at once"
+VMAP, TRACE, SINGLY, AT_ONCE = "vmap", "trace", "singly", "at once"
 STATIC = -1
 """In place of an argument's slot: a static argument."""
 Views = tuple[tuple[int | None, tuple[int, ...]], ...]
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     same: bool = False
     """Whether the result is the first argument itself."""
     method: str = VMAP
-    """How a torch function is batched: one of the constants, or the ATen overload to decompose."""
+    """How code for one example is batched: a constant, or the ATen overload to decompose."""
 
 
 class ChangedOutcome(RuntimeError):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from treefold._torch.mode import TRAINING
 
@@ -47,6 +48,16 @@ class Ragged:
             raise ValueError(f"lengths must be from 0 to {x.shape[1]}: {sizes.tolist()!s:.80}")
         mask = torch.arange(x.shape[1], device=x.device) < sizes[:, None]
         return cls(x[mask], offsets_of(sizes))
+
+    @classmethod
+    def from_packed(cls, packed: PackedSequence) -> "Ragged":
+        """The sequences of a `PackedSequence`, in the order that they had before it sorted them."""
+        sizes, device = packed.batch_sizes.to(packed.data.device), packed.data.device
+        ranks = packed.unsorted_indices
+        ranks = torch.arange(int(sizes[0]), device=device) if ranks is None else ranks
+        lengths = torch.searchsorted(-sizes, -ranks)
+        groups = cls(packed.data, offsets_of(lengths))
+        return groups.with_values(packed.data.index_select(0, groups._packed_rows(sizes, ranks)))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -139,6 +150,22 @@ class Ragged:
         mask = torch.arange(longest, device=lengths.device) < lengths[:, None]
         padded = values.new_full((len(self), longest, *values.shape[1:]), value)
         return padded.index_put((mask,), values), mask
+
+    def to_packed(self) -> PackedSequence:
+        """For `nn.LSTM`, `GRU` and `RNN`. Their last states are in the order of the groups."""
+        lengths, order = self.lengths.sort(descending=True, stable=True)
+        if not len(self) or not lengths[-1]:
+            raise ValueError("a PackedSequence cannot hold an empty group, or no group at all")
+        sizes = torch.searchsorted(-lengths, -torch.arange(int(lengths[0]), device=order.device))
+        ranks = order.argsort()
+        data = self._tensor.index_select(0, self._packed_rows(sizes, ranks).argsort())
+        return PackedSequence(data, sizes.cpu(), order, ranks)
+
+    def _packed_rows(self, batch_sizes: Tensor, ranks: Tensor) -> Tensor:
+        """Each member's row in a `PackedSequence`, given each group's rank by length."""
+        owners = self._owners
+        times = torch.arange(len(owners), device=owners.device) - self.offsets[owners]
+        return offsets_of(batch_sizes)[times] + ranks[owners]
 
     def to_nested(self) -> Tensor:
         """A jagged `torch.nested` tensor over the same values."""

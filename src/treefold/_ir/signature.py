@@ -4,17 +4,23 @@ A `RowType` is one example's tensor without its numbers. A `Signature` says whic
 step, and runs a `Batch` of them. Planning and execution know nothing else about a model.
 """
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treefold._ir.arrays import bounds, ints, ranges
+from treefold._ir.jagged import Jagged
 from treefold._torch.mode import Mode
+
+VARIES = -1
+"""In the type of a step's argument or result: a size that differs from call to call."""
 
 
 class RowType:
@@ -26,18 +32,29 @@ class RowType:
     float32[2, 3]
     """
 
-    __slots__ = ("dtype", "numel", "shape")
+    __slots__ = ("__weakref__", "dtype", "numel", "pattern", "shape", "stand_in", "varies")
     shape: torch.Size
     dtype: torch.dtype
+    varies: bool
     numel: int
+    """0 if it varies."""
+    pattern: "RowType"
+    """The same with every size varying."""
+    stand_in: "RowType"
+    """One of few types, which torch's argument parser treats as it does this one."""
 
     def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "RowType":
-        if known := _row_types.get((shape, dtype)):
+        if (ref := _row_types.get((shape, dtype))) and (known := ref()):
             return known
-        new = super().__new__(cls)
-        new.shape, new.dtype = torch.Size(shape), dtype
-        new.numel = new.shape.numel()
-        return _row_types.setdefault((shape, dtype), new)
+        new, shape, rank = super().__new__(cls), tuple(shape), len(shape)
+        new.shape, new.dtype, new.varies = torch.Size(shape), dtype, VARIES in shape
+        new.numel = 0 if new.varies else new.shape.numel()
+        pattern, stand_in = (VARIES,) * rank, (1 if new.numel == 1 else 2,) * rank
+        new.pattern = new if shape == pattern else RowType(pattern, dtype)
+        new.stand_in = new if new.varies or shape == stand_in else RowType(stand_in, dtype)
+        # Sizes may be ever new, so the table must not keep a type alive.
+        ref = weakref.ref(new, partial(_row_types.pop, (shape, dtype)))
+        return _row_types.setdefault((shape, dtype), ref)() or new
 
     def __reduce__(self) -> tuple[object, ...]:
         return RowType, (tuple(self.shape), self.dtype)
@@ -51,13 +68,14 @@ class RowType:
         return RowType(tensor.shape[1:], tensor.dtype)
 
     def empty(self, rows: int, device: torch.device) -> Tensor:
-        return torch.empty(rows, *self.shape, dtype=self.dtype, device=device)
+        shape = [max(size, 0) for size in self.shape] if self.varies else self.shape
+        return torch.empty(rows, *shape, dtype=self.dtype, device=device)
 
     def __repr__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}".replace("-1", "*")
 
 
-_row_types: dict[tuple[tuple[int, ...], torch.dtype], RowType] = {}
+_row_types: dict[tuple[tuple[int, ...], torch.dtype], weakref.ref[RowType]] = {}
 
 
 class Slot(NamedTuple):
@@ -80,8 +98,11 @@ class Batch(NamedTuple):
     """The arguments of several calls: a tensor per slot, and the offsets of each list."""
 
     rows: int
-    tensors: Sequence[Tensor]
+    tensors: Sequence[Any]
+    """One whose type varies may be a `Jagged`."""
     offsets: Sequence[Tensor] = ()
+    sizes: Any = None
+    """If the calls have different signatures of one family, the `sizes` of each, as a matrix."""
 
     def take(self, slots: Sequence[Slot], rows: Sequence[int]) -> "Batch":
         """A copy that holds only these calls."""
@@ -94,10 +115,12 @@ class Batch(NamedTuple):
             offsets.append(tensor.new_tensor(bounds(sizes)))
         members.append(chosen)  # where index -1 finds it
         tensors = [
-            tensor[torch.from_numpy(members[slot.list_index])]
-            for slot, tensor in zip(slots, self.tensors, strict=True)
+            x.take(members[n]) if type(x) is Jagged else x[torch.from_numpy(members[n])]
+            for (_, n), x in zip(slots, self.tensors, strict=True)
         ]
-        return Batch(len(chosen), tensors, offsets)
+        return Batch(
+            len(chosen), tensors, offsets, self.sizes if self.sizes is None else self.sizes[chosen]
+        )
 
 
 class Traceable(NamedTuple):
@@ -118,6 +141,14 @@ class Signature(ABC):
     mode: Mode
     singly: bool = False
     """Whether its calls run one at a time after all."""
+    obstacle: str = ""
+    """Why they do, or why they share no step with other sizes."""
+    family: Hashable = None
+    """Signatures with the same one differ only in `sizes`, and any of them runs a batch of all."""
+    sizes: tuple[Any, ...] = ()
+    """Those of the arguments, any numbers among the arguments, and those of the results."""
+    has_widths: bool = True
+    """Whether a family may well hold calls from layers of different widths."""
 
     @property
     @abstractmethod
@@ -129,5 +160,28 @@ class Signature(ABC):
         return None
 
     @abstractmethod
-    def run(self, batch: Batch) -> Sequence[Tensor]:
+    def run(self, batch: Batch) -> Sequence[Any]:
         """A tensor per result slot, of that slot's type. The batch must stay unchanged."""
+
+
+class AcrossSizes(Signature):
+    """That of steps whose calls are of one family. `member` is any of its signatures."""
+
+    def __init__(
+        self, member: Signature, arguments: tuple[Slot, ...], results: tuple[Slot, ...]
+    ) -> None:
+        super().__init__(arguments, results, member.lists, member.mode)
+        self._member = member
+
+    @property
+    def name(self) -> str:
+        return self._member.name
+
+    def run(self, batch: Batch) -> Sequence[Any]:
+        return as_columns(self._member.run(batch), self.results)
+
+
+def as_columns(results: Sequence[Any], slots: Sequence[Slot]) -> list[Any]:
+    """A plain tensor for each result whose type does not vary."""
+    pairs = zip(results, slots, strict=True)
+    return [x.rows.contiguous() if type(x) is Jagged and not t.varies else x for x, (t, _) in pairs]

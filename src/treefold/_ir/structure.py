@@ -3,7 +3,6 @@
 It is a tree of `Container`s. A leaf is a `Slot`, which is stacked with those of the other calls in
 the step, or a `Static`, which they all share.
 
->>> import torch
 >>> row = Slot(RowType((2,), torch.float32))
 >>> structure = Container(tuple, (row, Static("sum")))
 >>> print(structure)
@@ -13,8 +12,11 @@ the step, or a `Static`, which they all share.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
+from types import EllipsisType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from treefold._ir.containers import Kind, join, map_leaves, split_any
@@ -158,6 +160,15 @@ def is_flat(structure: Structure) -> bool:
 def is_positional(arguments: Any) -> bool:
     """Whether a call's arguments are single values, without keywords."""
     return not arguments.items[0].items and all(map(is_single, arguments.items[1:]))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value never changes, and holds no tensor."""
+    return isinstance(value, _PLAIN)
+
+
+_PLAIN = str | bytes | int | float | complex | EllipsisType | Enum | torch.Size | None
+_PLAIN |= torch.dtype | torch.device | torch.memory_format | torch.layout  # type: ignore[misc]
 
 
 def show(structure: Structure) -> str:

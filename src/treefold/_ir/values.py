@@ -4,7 +4,8 @@ A `Placeholder` is a tensor that stands for one, and a `Value` is its bare numbe
 and arrays that an example gives become tensors by the model's `Setting`.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +66,13 @@ class ConstantRows(NamedTuple):
     """Constants of one type. Numbers stay in NumPy, so floats can take whatever dtype runs them."""
 
     values: Ints
-    rows: np.ndarray[Any, Any] | Tensor
+    rows: np.ndarray[Any, Any] | Tensor | list[Tensor]
+    """A list if they have one rank and dtype, but different sizes."""
+
+
+def of_many_sizes(types: Iterable[RowType]) -> set[RowType]:
+    """The patterns that so many of these distinct types have that they are best kept as one."""
+    return {pattern for pattern, n in Counter(x.pattern for x in types).items() if n > 2}
 
 
 class Setting(NamedTuple):
@@ -82,6 +89,12 @@ class Setting(NamedTuple):
             raise TypeError(f"{value!r:.80} cannot be made a tensor; td.shared passes it as it is")
         dtype = self.dtype if array.dtype.kind == "f" else None
         return torch.from_numpy(array).to(self.device, dtype)
+
+    def column(self, rows: Any) -> Tensor | list[Tensor]:
+        """Those of a `ConstantRows`."""
+        if type(rows) is not list:
+            return self.tensor(rows)
+        return rows if rows[0].device == self.device else list(map(self.tensor, rows))
 
 
 class Placeholder(Tensor):

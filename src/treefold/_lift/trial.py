@@ -55,9 +55,16 @@ class _Trial:
 
 
 def examine(
-    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor], device: torch.device
+    function: Callable[..., Any],
+    structure: Structure,
+    rows: Sequence[Tensor],
+    device: torch.device,
+    only_vmap: bool = False,
 ) -> Outcome:
-    """Find what a call does and how to batch it. `rows` are its stacked arguments."""
+    """Find what a call does and how to batch it. `rows` are its stacked arguments.
+
+    With `only_vmap`, the method is `VMAP` or else `AT_ONCE`.
+    """
     if not rows or any(isinstance(x, torch.Generator) for x in statics(structure)):
         return Outcome(Static(None), method=AT_ONCE)
     trial, random_state = _Trial(structure, rows), RandomState.capture(device)
@@ -92,12 +99,16 @@ def examine(
             with suppress(Exception):  # equal numbers may be no valid input
                 trials.append(_with_ties(function, structure, rows, outcome))
         for method in (
-            [] if _couples_rows(function, args, kwargs, trial) else _methods(function, random)
+            []
+            if _couples_rows(function, args, kwargs, trial)
+            else _methods(function, random or only_vmap)
         ):
             batched = outcome._replace(method=method)
             with suppress(Exception), strict_vmap():
                 if all(_agrees(function, batched, *case, random) for case in trials):
                     return batched
+    if only_vmap:
+        return outcome
     with suppress(Exception):  # without numbers, only a call whose types are fixed can run
         blank = _Trial(structure, rows, "meta")
         found = call_with(function, blank.structure, blank.rows)
@@ -129,9 +140,10 @@ def _couples_rows(function: Any, args: list[Any], kwargs: dict[str, Any], trial:
     return bool(by_frequency) or any(table is x for x in trial.rows)
 
 
-def _methods(function: Callable[..., Any], random: bool) -> Iterator[str]:
+def _methods(function: Callable[..., Any], whole: bool) -> Iterator[str]:
+    """A random call stays `whole`: draws cannot be compared, and a GRU's parts lack its dropout."""
     yield VMAP
-    if not random:  # draws cannot be compared, and the parts of `nn.GRU` leave out its dropout
+    if not whole:
         yield from getattr(aten_operator(function), "overloads", list)()
 
 

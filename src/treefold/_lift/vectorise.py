@@ -31,7 +31,8 @@ def run_batched(
     tensors = [x.contiguous() for x in batch.tensors]  # as in the trial, so that `view` works
     if outcome.method != SINGLY:
         return vmap(one, tensors)
-    results = [one(list(row)) for row in zip(*tensors, strict=True)]
+    rows = [x.unbind() for x in tensors]
+    results = [one([x[row] for x in rows]) for row in range(batch.rows)]
     return [torch.stack(column) for column in zip(*results, strict=True)]
 
 

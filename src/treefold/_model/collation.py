@@ -9,17 +9,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self
 
 import cloudpickle
-from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from treefold._ir.arrays import Ints
+from treefold._ir.values import Setting
 from treefold._model.results import Assemble
 from treefold._ops.namespace import Namespace
 from treefold._plan.plan import Plan
 from treefold._run.executor import Executor
 from treefold._shipping import Shipped
 from treefold._torch.mode import TRAINING, current_mode
-from treefold._weave.names import NamedSignature
+from treefold._weave.names import Binder, NamedSignature
 from treefold._weave.weave import Weave
 
 
@@ -29,12 +29,13 @@ class Planned(NamedTuple):
     circumstances: Any
     """What must be the same when it runs."""
     signatures: list[NamedSignature]
-    constants: list[tuple[Ints, Tensor]]
+    """One for each kind of step."""
+    constants: list[tuple[Ints, Any]]
     plan: Plan
     assemble: Assemble
 
-    def run(self, namespace: Namespace, executor: Executor) -> Any:
-        signatures = [named.bind(namespace, current_mode()) for named in self.signatures]
+    def run(self, namespace: Namespace, setting: Setting, executor: Executor) -> Any:
+        signatures = list(map(Binder(namespace, setting, current_mode()), self.signatures))
         for constants in self.constants:
             executor.load(*constants)
         return self.assemble(executor.execute(self.plan, signatures, last=True))

@@ -4,7 +4,7 @@ A batch is raw examples, which are recorded now; weaves, which are merged; or a 
 planned already. All three end in an `Executor`, whose tensors `Results` puts together.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,9 @@ from torch import nn
 
 from treefold._fuse.fuser import Fuser
 from treefold._ir.outcome import ChangedOutcome
-from treefold._ir.signature import RowType
-from treefold._ir.values import Setting, materialise
+from treefold._ir.values import Setting
 from treefold._model.collation import Collator, Planned, Schedule
+from treefold._model.examples import Each, batch_of, for_example, has_weaves
 from treefold._model.results import Assemble, Results
 from treefold._ops.context import switched
 from treefold._ops.memory import forget_outcomes
@@ -26,7 +26,7 @@ from treefold._ops.wrapper import Wrapper
 from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
 from treefold._record.recorder import Recorder, apart
-from treefold._run.executor import Executor, Observer
+from treefold._run.executor import Executor, Observer, type_of_column
 from treefold._torch.internals import has_hooks
 from treefold._torch.mode import current_mode
 from treefold._weave.conversion import convert
@@ -103,7 +103,7 @@ class Autobatch(Wrapper):
         )
         try:
             with switched(scratch=scratch or {}):
-                if any(isinstance(example[0], Weave) for example in examples):
+                if has_weaves(examples):
                     weaves = self._weaves(examples, kwargs, setting)
                     return self._replay(merge_weaves(weaves, namespace, setting), setting, executor)
                 with Recorder(namespace, setting, executor, self._max_calls) as recorder:
@@ -115,10 +115,8 @@ class Autobatch(Wrapper):
     def _record(
         self, recorder: Recorder, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]
     ) -> Any:
-        function, count = self._function, len(examples)
-        returned = recorder.run(
-            lambda i: function(*examples[i], **kwargs), range(count), self._max_examples
-        )
+        function, count = for_example(self._function, examples, kwargs), len(examples)
+        returned = recorder.run(function, range(count), self._max_examples)
         first_values = np.zeros(count, np.int64)
         results = Results(recorder.setting, self._forms, first_values, recorder.examples)
         assemble = self._collect(results, returned)
@@ -138,6 +136,8 @@ class Autobatch(Wrapper):
         namespace = self._namespace()
         if (setting := self._setting(namespace)).device.type != "cpu":
             raise NotImplementedError("only a batch for the CPU is prepared ahead")
+        if any(type(x) is Each for x in kwargs.values()):
+            raise NotImplementedError("only keywords that all examples share are prepared ahead")
         if any(isinstance(item, Weave) for item in items):
             weaves = self._weaves([(item,) for item in items], kwargs, setting)
         else:
@@ -150,18 +150,23 @@ class Autobatch(Wrapper):
         results = Results(setting, dict(self._forms), merged.first_values)
         assemble = self._collect(results, merged.results)
         for values, rows in merged.constants:
-            layout.add_constants(RowType.of_rows(rows), values)
+            layout.add_constants(type_of_column(rows), values)
         plan = make_plan(layout, merged.signatures, merged.calls, results.outputs, self._max_rows)
         circumstances = self._circumstances(setting, self._fuser)
-        return weaves, Planned(circumstances, merged.names, merged.constants, plan, assemble)
+        kinds = plan.kinds[: len(plan.kinds) // 2]
+        names = [merged.names[kind.signature] for kind in kinds]
+        plan = plan._replace(kinds=[x._replace(signature=n) for n, x in enumerate(kinds)] * 2)
+        return weaves, Planned(circumstances, names, merged.constants, plan, assemble)
 
     def _run_schedule(self, schedule: Schedule) -> Any:
         namespace, planned = self._namespace(), schedule._plan()
         setting, fuser = self._setting(namespace), self._fuser_for(namespace)
         if not planned or planned.circumstances != self._circumstances(setting, fuser):
-            return self._run(schedule._examples(), schedule._kwargs)
+            return self._run(*batch_of([schedule], {}))
         with switched(scratch={}):
-            return planned.run(namespace, Executor(len(schedule), setting.device, fuser=fuser))
+            return planned.run(
+                namespace, setting, Executor(len(schedule), setting.device, fuser=fuser)
+            )
 
     def _circumstances(self, setting: Setting, fuser: Fuser | None) -> Any:
         return setting, current_mode().autocast, bool(fuser), self._max_rows, self._stack
@@ -209,35 +214,6 @@ class Autobatch(Wrapper):
         return Recorder(namespace, setting, executor, self._max_calls, weaving=True)
 
 
-def batch_of(
-    args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[list[tuple[Any, ...]], dict[str, Any]]:
-    """The positional arguments of each example, and the keywords of all."""
-    if not (args and isinstance(args[0], Schedule)):
-        return _examples_of(args), kwargs
-    if len(args) > 1 or kwargs:
-        raise TypeError("a schedule holds all its arguments already; give them to model.collate")
-    return args[0]._examples(), args[0]._kwargs
-
-
-def _examples_of(args: Sequence[Iterable[Any]]) -> list[tuple[Any, ...]]:
-    if not args:
-        raise TypeError("the model needs a batch: a positional argument with one item per example")
-    for position, arg in enumerate(args):
-        iterable = hasattr(arg, "__iter__") or hasattr(arg, "__getitem__")
-        if isinstance(arg, Mapping | str | bytes) or not iterable:
-            raise TypeError(
-                f"argument {position} must hold one item per example, but it is a "
-                f"{type(arg).__name__}. Put one example in a list; pass what all share by keyword."
-            )
-    columns = [list(materialise(arg)) for arg in args]
-    if len(set(map(len, columns))) > 1:
-        raise ValueError(
-            f"the arguments have different numbers of examples: {[*map(len, columns)]}"
-        )
-    return list(zip(*columns, strict=True))
-
-
 def autobatch(
     f: Callable[..., Any],
     *,
@@ -251,7 +227,8 @@ def autobatch(
     """Turn a module, function or method for one example into a module for a batch of them.
 
     The result maps `f` over its positional arguments, as `map` does, and runs the calls that the
-    examples make as a few batched steps. Keyword arguments go to every example whole.
+    examples make as a few batched steps. Keyword arguments go to every example whole, unless
+    they come from `each`.
 
     Args:
         f: The model for one example. It, or a method's owner, becomes `.module`.

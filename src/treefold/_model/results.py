@@ -27,6 +27,7 @@ from treefold._ir.values import (
     is_list,
     materialise,
     members_of,
+    of_many_sizes,
 )
 from treefold._plan.plan import Output
 from treefold._record.pending import Example, Pending, PendingGroup
@@ -95,11 +96,14 @@ class Results:
             return Value(x.row_type, value)
 
         noted = [map_leaves(partial(note, example=i), result) for i, result in enumerate(results)]
+        many = of_many_sizes(numbers)
+        for own in [x for x in numbers if x.pattern in many]:
+            numbers.setdefault(own.pattern, {}).update(numbers.pop(own))
         self.outputs += [Output(type, ints(list(found))) for type, found in numbers.items()]
 
         def assemble(tensors: Sequence[Tensor]) -> Any:
             # Copies, because autograd forbids writing to one of several views made at once.
-            rows = (row.clone() for tensor in tensors[: len(numbers)] for row in tensor)
+            rows = (row.clone() for tensor in tensors[: len(numbers)] for row in tensor.unbind())
             by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
 
             def real(x: Any) -> Any:
@@ -135,7 +139,11 @@ class Results:
             if not kinds <= {list, PackedList}:
                 items = list(map(self._own, items, examples.tolist()))
                 self._note_member_type(items, f"{path}[:]")
-                items = list(map(members_of, items))
+                items = (
+                    list(map(_members, items))
+                    if _are_alike(items)
+                    else list(map(members_of, items))
+                )
             lengths = list(map(len, items))
             inner = self.packed(items, examples, f"{path}[:]") or self._column(
                 list(chain.from_iterable(items)), examples.repeat(lengths), f"{path}[:]"
@@ -254,7 +262,8 @@ class Results:
     def _differs(self, path: str, first: str, other: str, example: int) -> ValueError:
         error = ValueError(
             f"the results cannot be stacked: {path} has {other} here, but began with {first}. "
-            "Return a list for something of varying length, or give autobatch stack=False."
+            "Return a list or td.ragged(tensor) for something of varying length, or give "
+            "autobatch stack=False."
         )
         name_example(error, example, len(self._first_values))
         return error
@@ -267,6 +276,20 @@ def _form(item: Any) -> Any:
         return Tensor
     parts = split(item)
     return _Form(parts[0], len(parts[1])) if parts else object
+
+
+def _are_alike(lists: Sequence[Any]) -> bool:
+    """Whether these are groups with members of one type."""
+    if not set(map(type, lists)) <= {PendingGroup, ValueGroup}:
+        return False
+    return len({x.member_type for x in lists}) == 1
+
+
+def _members(group: Any) -> PackedList:
+    """Its items are not looked at."""
+    result = PackedList(group.members)
+    result.numbers, result.row_type = packed(result), group.member_type
+    return result
 
 
 def _is_text(item: Any) -> bool:

@@ -6,26 +6,22 @@ once a module that took part has other flags, children or types of weights.
 
 import weakref
 from collections.abc import Hashable, Iterable
-from enum import Enum
-from types import EllipsisType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from treefold._ir.outcome import Outcome
-from treefold._ir.structure import Static
+from treefold._ir.structure import Static, is_plain
 from treefold._ops.arguments import Key
 from treefold._ops.target import Target
 
-_PLAIN = str | bytes | int | float | complex | EllipsisType | Enum | None
-_OPTIONS = torch.dtype | torch.device | torch.memory_format | torch.layout
 _MAX_REMEMBERED = 20_000
 
 
 class _Entry(NamedTuple):
-    outcome: Outcome
+    outcome: Any
+    """An `Outcome`, or for code that is written for one example a `Form`."""
     objects: list[weakref.ref[Any]]
     """What the key names by id, which means nothing once they are gone."""
     modules: list[tuple[weakref.ref[nn.Module], Hashable]]
@@ -37,7 +33,14 @@ _remembered: dict[Hashable, _Entry] = {}
 class Memory:
     """The place where one signature's outcome is remembered. It keeps no model or tensor alive."""
 
-    def __init__(self, target: Target, arguments: Key, *circumstances: Hashable) -> None:
+    def __init__(
+        self,
+        target: Target,
+        arguments: Key,
+        *circumstances: Hashable,
+        store: dict[Hashable, Any] | None = None,
+    ) -> None:
+        self._store = _remembered if store is None else store
         self._objects: list[weakref.ref[Any]] = []
         self._lasting = True
         arguments = self._typed_key(arguments)
@@ -45,19 +48,19 @@ class Memory:
         function = target if target.lifted else self._typed(target.function)
         self._key = (function, arguments, *circumstances)
 
-    def recall(self) -> Outcome | None:
-        entry = _remembered.get(self._key) if self._lasting else None
+    def recall(self) -> Any:
+        entry = self._store.get(self._key) if self._lasting else None
         if entry is None or any(ref() is None for ref in entry.objects):
             return None
         same = all((m := ref()) is not None and _state(m) == state for ref, state in entry.modules)
         return entry.outcome if same else None
 
-    def remember(self, outcome: Outcome, modules: Iterable[nn.Module]) -> None:
-        if len(_remembered) >= _MAX_REMEMBERED:
-            forget_outcomes()
+    def remember(self, outcome: Any, modules: Iterable[nn.Module] = ()) -> None:
+        if len(self._store) >= _MAX_REMEMBERED:
+            self._store.clear()
         if self._lasting:
             states = [(weakref.ref(module), _state(module)) for module in modules]
-            _remembered[self._key] = _Entry(outcome, self._objects, states)
+            self._store[self._key] = _Entry(outcome, self._objects, states)
 
     def _typed_key(self, key: Key) -> Hashable:
         if type(key) is tuple:
@@ -66,7 +69,7 @@ class Memory:
         return typed
 
     def _typed(self, value: Any) -> Any:
-        if isinstance(value, _PLAIN | _OPTIONS):
+        if is_plain(value):
             return type(value), repr(value)
         if isinstance(value, Tensor | np.ndarray):
             traits = [getattr(value, name, None) for name in ("requires_grad", "layout")]

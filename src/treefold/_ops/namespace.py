@@ -30,7 +30,7 @@ from treefold._ops.wrapper import Wrapper
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _MAX_SEARCHED = 2000  # objects, for modules that have no name
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "treefold"}
+LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "treefold"}
 
 
 class _Tables:
@@ -64,11 +64,11 @@ class _Tables:
         queue = list(found.values())
         for x in islice(queue, 20 * len(queue) + _MAX_SEARCHED):
             if type(x) is FunctionType:
-                is_own = _is_users(x) or x is self._root
+                is_own = is_users(x) or x is self._root
                 self._functions += [x] * is_own
                 near = [y for _, y in variables_of(x)] if is_own else [*(x.__closure__ or ())]
             elif issubclass(type(x), type):
-                near = [y for base in filter(_is_users, x.__mro__) for y in vars(base).values()]
+                near = [y for base in filter(is_users, x.__mro__) for y in vars(base).values()]
             elif issubclass(type(x), ModuleType | Tensor):
                 continue
             elif len(near := gc.get_referents(x)) <= _MAX_SEARCHED:  # or else it is data
@@ -80,14 +80,18 @@ class _Tables:
         return [x for x in queue if issubclass(type(x), nn.Module)]
 
 
-def _is_users(x: Any) -> bool:
-    return str(x.__module__).partition(".")[0] not in _LIBRARIES
+def is_users(x: Any) -> bool:
+    return str(x.__module__).partition(".")[0] not in LIBRARIES
 
 
 class NameCache:
-    """Lets a model's batches share one walk of it. A copy starts empty."""
+    """Lets a model's batches share one walk of it, and its traces. A copy starts empty."""
 
-    tables: _Tables | None = None
+    def __init__(self) -> None:
+        self.tables: _Tables | None = None
+        self.has_warned = False
+        self.traced: dict[Any, Any] = {}
+        """What is known of each of its traced functions."""
 
     def drop_if_stale(self) -> None:
         if (tables := self.tables) and not tables.is_current():
@@ -105,8 +109,8 @@ class Namespace:
     """
 
     def __init__(self, root: Any, cache: NameCache | None = None) -> None:
-        self.root, self._cache = root, cache or NameCache()
-        self._cache.drop_if_stale()
+        self.root, self.cache = root, cache or NameCache()
+        self.cache.drop_if_stale()
 
     def modules(self) -> Iterator[nn.Module]:
         return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
@@ -157,11 +161,11 @@ class Namespace:
 
     @cached_property
     def _tables(self) -> _Tables:
-        self._cache.drop_if_stale()  # again, as the examples' code may have changed the model
+        self.cache.drop_if_stale()  # again, as the examples' code may have changed the model
         return self._current()
 
     def _current(self) -> _Tables:
-        tables = self._cache.tables = self._cache.tables or _Tables(self.root)
+        tables = self.cache.tables = self.cache.tables or _Tables(self.root)
         return tables
 
 
@@ -228,11 +232,11 @@ def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
     codes = [function.__code__]
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, CodeType)]
-        for name in _global_names(code):
+        for name in global_names(code):
             if name in function.__globals__:
                 yield name, function.__globals__[name]
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> list[str]:
+def global_names(code: CodeType) -> list[str]:
     return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]

@@ -1,6 +1,6 @@
-"""`batched`: mark code written for a batch of rows, so that examples can call it for one.
+"""`batched` and `traced`: mark code, written for a batch or for one example, as one operation.
 
-It returns an `Operation`, whose call is recorded under `autobatch` and runs at once elsewhere.
+Each returns an `Operation`, whose call is recorded under `autobatch` and runs at once elsewhere.
 """
 
 import functools
@@ -32,9 +32,13 @@ class Operation(Marked):
             if shortcut is None or (results := shortcut(args)) is None:
                 return recorder.call(self, args, kwargs)
             return results
-        if recorder is INSIDE_OPERATION:
+        if recorder is INSIDE_OPERATION or self._target.traced:
             return self._target.function(*args, **kwargs)
         return _call_alone(self, args, kwargs)
+
+    @property
+    def _marker(self) -> str:
+        return "traced" if self._target.traced else "batched"
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_target", "_inner") or name.startswith("__"):
@@ -57,9 +61,10 @@ class FunctionOperation(Operation):
         ):
             return self
         bound, method = object.__new__(FunctionOperation), MethodType(self.module, owner)
-        label = self._target.label
-        bound.module, bound._target = method, Target(method, label)
-        bound._key, bound._last_lists = ((id(owner), id(self.module)), label), self._last_lists
+        _, label, _, is_traced = self._target
+        bound.module, bound._target = method, Target(method, label, False, is_traced)
+        bound._key = (id(owner), id(self.module)), label, is_traced
+        bound._last_lists = self._last_lists
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -70,7 +75,7 @@ class FunctionOperation(Operation):
         return path if found is self else (FunctionOperation, (self._target,))
 
     def __repr__(self) -> str:
-        return f"batched({getattr(self.module, '__qualname__', self.module)})"
+        return f"{self._marker}({getattr(self.module, '__qualname__', self.module)})"
 
 
 class ModuleOperation(Operation, Wrapper):
@@ -95,7 +100,7 @@ class ModuleOperation(Operation, Wrapper):
         return ModuleOperation, (self._target,)
 
     def __repr__(self) -> str:
-        return f"batched({self.module!r})"
+        return f"{self._marker}({self.module!r})"
 
 
 @overload
@@ -116,13 +121,42 @@ def batched(f: Callable[..., Any] | None = None, *, name: str | None = None) -> 
     """
     if f is None:
         return functools.partial(batched, name=name)
+    if isinstance(f, Operation) and f._target.traced:
+        raise TypeError(f"{f!r:.80} is written for one example, so it cannot be marked as batched")
+    return _marked(f, name, "batched")
+
+
+@overload
+def traced(f: Callable[..., Any], *, name: str | None = None) -> Any: ...
+@overload
+def traced(*, name: str | None = None) -> Callable[[Callable[..., Any]], Any]: ...
+def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> Any:
+    """Mark a module, function or method, written for one example, as one operation.
+
+    Under `autobatch` its Python runs once for each kind of call, so it must depend only on its
+    arguments, weights and flags. Calls share a step even if their sizes differ. If it cannot be
+    traced, its torch calls are recorded one by one, and `explain` says where and why. Elsewhere it
+    is `f`, which is the wrapper's `.module`; `state_dict` keys do not change.
+
+    >>> import torch, treefold as td
+    >>> spread = td.traced(lambda x: (x - x.mean()).abs().sum() / len(x))
+    >>> td.autobatch(spread)([torch.tensor([1.0, 3.0]), torch.tensor([0.0, 0.0, 9.0])])
+    tensor([1., 4.])
+    """
+    if f is None:
+        return functools.partial(traced, name=name)
+    return f if isinstance(f, Operation) and not f._target.traced else _marked(f, name, "traced")
+
+
+def _marked(f: Callable[..., Any], name: str | None, marker: str) -> Operation:
     if isinstance(f, Operation):
-        return batched(f._target.function, name=name or f._target.label)
+        f, name = f._target.function, name or f._target.label
     if not callable(f) or isinstance(f, type):
         raise TypeError(
-            f"td.batched needs a module instance, a function or a method, not {f!r:.80}"
+            f"td.{marker} needs a module instance, a function or a method, not {f!r:.80}"
         )
-    return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(Target(f, name))
+    target = Target(f, name, traced=marker == "traced")
+    return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(target)
 
 
 class _Tensors:

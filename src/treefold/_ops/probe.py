@@ -2,11 +2,10 @@
 
 A probe uses the call's real arguments, since filler values break real cells. Those are computed on
 the side and thrown away, so the first batch has the same steps and random draws as any later one.
-Only torch calls, which meet a new shape with each size of example, try filler first.
+Only code for one example, whose trace does not depend on numbers, tries filler first.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -14,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.arrays import bounds
-from treefold._ir.outcome import VMAP, Outcome, find_views
-from treefold._ir.signature import Batch, Slot, first_positions
+from treefold._ir.outcome import Outcome, find_views
+from treefold._ir.signature import Batch, RowType, Slot, first_positions
 from treefold._ir.structure import Structure, slots
 from treefold._ir.tape import Tape
-from treefold._lift.trial import examine
+from treefold._ops.families import filler
 from treefold._ops.signature import call
 from treefold._ops.target import Target
 from treefold._run.blame import name_operation
@@ -47,10 +46,6 @@ class Prober:
         lengths: Sequence[int],
     ) -> tuple[Outcome, Iterable[nn.Module]]:
         """The outcome, and the modules that had a part in it. `compute` the operands first."""
-        if target.lifted:
-            rows = [self._samples[value] for value in operands]
-            with dry_run(self._device), _counting(mode).entered():
-                return examine(target.function, structure, rows, self._device), ()
         with dry_run(self._device, _owner(target)) as seen, _counting(mode).entered():
             batch = self._twice(slots(structure), operands, lengths)
             versions = list(map(version, batch.tensors))
@@ -60,23 +55,14 @@ class Prober:
         views = find_views(tensors, batch.tensors, [])
         return Outcome(results, overwrites, views), seen.modules.values()
 
-    def guess(
-        self, target: Target, structure: Structure, mode: Mode, operands: Sequence[int]
-    ) -> Outcome | None:
-        """A torch call's outcome, if it batches with filler for the floats that are not known."""
-        if not target.lifted:
-            return None
-        rows, generator = [], torch.Generator().manual_seed(0)
-        with suppress(Exception), dry_run(self._device), _counting(mode).entered():
-            for (type, _), value in zip(slots(structure), operands, strict=True):
-                if (row := self._known(value)) is None:
-                    row = torch.rand(type.shape, dtype=type.dtype, generator=generator)
-                    row = row.to(self._device).requires_grad_()
-                rows.append(row)
-            outcome = examine(target.function, structure, rows, self._device)
-            if outcome.method == VMAP:
-                return outcome
-        return None
+    def rows(self, types: Sequence[RowType], operands: Sequence[int], real: bool) -> list[Tensor]:
+        """A call's operands. Unless `real`, those that need computing get filler instead."""
+        if real:
+            self.compute(operands)
+            return [self._samples[value] for value in operands]
+        found = map(self._known, operands)
+        pairs = zip(types, found, strict=True)
+        return [filler(type, self._device) if x is None else _cut_off(x) for type, x in pairs]
 
     def forget(self) -> None:
         """Values have been renumbered."""

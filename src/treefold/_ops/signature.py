@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import leaves, split
-from treefold._ir.outcome import AT_ONCE, SINGLY, ChangedOutcome, Outcome
+from treefold._ir.outcome import ChangedOutcome, Outcome
 from treefold._ir.ragged import Ragged
 from treefold._ir.signature import Batch, RowType, Signature, Slot, Traceable
 from treefold._ir.structure import (
@@ -24,15 +24,45 @@ from treefold._ir.structure import (
     slots,
 )
 from treefold._ir.values import changed_after_recording, materialise
-from treefold._lift.vectorise import run_batched
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._ops.target import OwnFunction, Target, closed_over, identity
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode
 
 
-class OperationSignature(Signature):
-    """That of calls to a marked function. `title` gives a target's name, when one is needed."""
+class Recorded(Signature):
+    """That of calls which an example makes. They run under `mode`, and were made in `call_mode`."""
+
+    target: Target
+    structure: Structure
+    outcome: Outcome
+    call_mode: Mode
+
+
+class Unchanged:
+    """Notes the shared tensors and the variables of a call, which must be the same when it runs."""
+
+    def __init__(self, target: Target, statics: Sequence[Any]) -> None:
+        self._function = target.function
+        self._versions = [(x, version(x)) for x in statics if isinstance(x, Tensor)]
+        self._closure = {} if target.lifted else closed_over(target.function)
+
+    def require(self) -> None:
+        for tensor, before in self._versions:
+            if version(tensor) != before:
+                raise changed_after_recording(tensor)
+        if self._closure:
+            now = closed_over(self._function)
+            for name, before in self._closure.items():
+                if now.get(name) is not before and Static(now.get(name)) != Static(before):
+                    raise RuntimeError(
+                        f"an operation reads the variable {name!r}, which was given another value "
+                        "after the call. Operations run later, so pass it as an argument."
+                    )
+
+
+class OperationSignature(Recorded):
+    """That of calls to a `batched` function. `title` gives a target's name, when one is needed."""
 
     def __init__(
         self,
@@ -44,29 +74,25 @@ class OperationSignature(Signature):
     ) -> None:
         parts = parts_of(structure)
         arguments = tuple([x for x in parts if isinstance(x, Slot)])
-        recorded = outcome.method != AT_ONCE
-        written = tuple([arguments[i] for i in outcome.overwrites]) if recorded else ()
-        results = slots(outcome.results) + written if recorded else ()
+        written = tuple([arguments[i] for i in outcome.overwrites])
+        results = slots(outcome.results) + written
         lists = len([slot for slot in arguments if slot.list_index >= 0])
         # A tensor that is written to under no_grad keeps its gradient, so its copy must.
         outer = mode._replace(grad=not mode.inference) if written else mode
-        super().__init__(arguments, results, lists, outer, outcome.method in (SINGLY, AT_ONCE))
+        super().__init__(arguments, results, lists, outer)
         self.target, self.structure, self.outcome = target, structure, outcome
         self.call_mode, self._title = mode, title
-        static = [x.value for x in parts if isinstance(x, Static)]
-        self._versions = [(x, version(x)) for x in static if isinstance(x, Tensor)]
-        self._is_flat = is_positional(structure) and not (target.lifted or outcome.overwrites)
+        self._unchanged = Unchanged(target, [x.value for x in parts if isinstance(x, Static)])
+        self._is_flat = is_positional(structure) and not outcome.overwrites
         self._is_tuple = is_flat(outcome.results)
         self._is_plain = not written and (self._is_tuple or is_single(outcome.results))
-        self._closure = {} if target.lifted else closed_over(target.function)
 
     @property
     def name(self) -> str:
         return self._title(self.target)
 
     def run(self, batch: Batch) -> Sequence[Tensor]:
-        if self._versions or self._closure:
-            self._require_unchanged()
+        self._unchanged.require()
         if not self._is_flat:
             return self._compute(batch)
         # The usual step, with as little Python as will do.
@@ -80,9 +106,9 @@ class OperationSignature(Signature):
     def traceable(self) -> Traceable | None:
         function = self.target.function
         own = function if isinstance(function, OwnFunction) else OwnFunction()
-        if self.target.lifted or self.outcome.overwrites or own.only_moves:
+        if self.outcome.overwrites or own.only_moves:
             return None
-        self._require_unchanged()
+        self._unchanged.require()
         own.before_steps()
         return Traceable(identity(function), self._trace)
 
@@ -118,35 +144,6 @@ class OperationSignature(Signature):
                 "number of rows. If the model has changed, make its weaves again."
             )
         return tensors
-
-    def _require_unchanged(self) -> None:
-        for tensor, before in self._versions:
-            if version(tensor) != before:
-                raise changed_after_recording(tensor)
-        if self._closure:
-            now = closed_over(self.target.function)
-            for name, before in self._closure.items():
-                if now.get(name) is not before and Static(now.get(name)) != Static(before):
-                    raise RuntimeError(
-                        f"an operation reads the variable {name!r}, which was given another value "
-                        "after the call. Operations run later, so pass it as an argument."
-                    )
-
-
-class TorchSignature(OperationSignature):
-    """That of calls to one of torch's functions, which were written for one example."""
-
-    def _compute(self, batch: Batch) -> Sequence[Tensor]:
-        function = self.target.function
-        results = run_batched(function, self.structure, self.outcome, self.call_mode, batch)
-        for x, (type, _) in zip(results, self.results, strict=True):
-            if x.shape[1:] != type.shape or x.dtype != type.dtype:
-                raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
-        return results
-
-
-def signature_for(target: Target, *details: Any) -> OperationSignature:
-    return (TorchSignature if target.lifted else OperationSignature)(target, *details)
 
 
 def call(target: Target, arguments: Structure, batch: Batch) -> tuple[Structure, list[Tensor]]:

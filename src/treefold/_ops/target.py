@@ -19,10 +19,12 @@ class Target(NamedTuple):
     label: str | None = None
     lifted: bool = False
     """Whether it is a torch function that is called for one example, and not a marked one."""
+    traced: bool = False
+    """Whether it is marked with `traced`, and so is written for one example too."""
 
 
 class Marked:
-    """Something that `batched` returned. Public attributes are left to the function."""
+    """Something that `batched` or `traced` returned. Public attributes are left to the function."""
 
     _target: Target
     _key: Hashable
@@ -31,7 +33,7 @@ class Marked:
     """What its lists last held, which is what an empty one is taken to hold."""
 
     def _mark(self, target: Target) -> None:
-        key = identity(target.function), target.label
+        key = identity(target.function), target.label, target.traced
         vars(self).update(_target=target, _key=key, _last_lists={})
         everywhere.add(self)
 

@@ -15,6 +15,7 @@ from treefold._ir.arrays import (
     owners,
     ranges,
     slices,
+    stable_order,
     with_room,
 )
 from treefold._ir.signature import RowType
@@ -34,6 +35,7 @@ class Layout:
         self.types: list[RowType] = []
         self.sizes, self.starts = ints([]), ints([])
         """For each column. It starts at -1 if it is not stored."""
+        self._varying: set[int] = set()
         self.buffer_sizes: dict[RowType, int] = {}
 
     def has(self, value: int) -> bool:
@@ -49,6 +51,8 @@ class Layout:
         """Place values, given column after column, and return the number of the first column."""
         first = len(self.types)
         self.types += types
+        if any(type.varies for type in set(types)):
+            self._varying.update([n for n, type in enumerate(types, first) if type.varies])
         self.sizes, self.starts = (with_room(x, len(self.types)) for x in (self.sizes, self.starts))
         self.sizes[first : len(self.types)] = sizes
         self.column_of[values] = np.arange(first, len(self.types)).repeat(sizes)
@@ -68,7 +72,7 @@ class Layout:
 
     def store(self, columns: Ints) -> Ints:
         """Give these columns places in their buffers. Return those that had none."""
-        new = ints(sorted(set(columns[self.starts[columns] < 0].tolist())))
+        new = ints(sorted(set(columns[self.starts[columns] < 0].tolist()) - self._varying))
         starts, filled = [], self.buffer_sizes
         for column, size in zip(new.tolist(), self.sizes[new].tolist(), strict=True):
             starts.append(filled.get(type := self.types[column], 0))
@@ -88,19 +92,51 @@ class Layout:
         readers, sources = distinct_pairs(owners(sizes), columns)
         counts = np.bincount(readers, minlength=len(sizes))
         whole = (counts[readers] == 1) & (self.sizes[sources] == sizes[readers])
-        whole &= not self.stores_all
+        if self.stores_all:
+            whole &= np.isin(sources, list(self._varying)) if self._varying else False
         if whole.any():  # but perhaps in another order
             own = sizes[readers[whole]]
             in_place = rows[ranges(edges[readers[whole]], own)] == ranges(0, own)
             whole[whole.copy()] = np.logical_and.reduceat(in_place, bounds(own)[:-1])
         stored = self.store(sources[~whole])
         # A stored column gives up its own tensor, so even a whole read of it uses the buffer.
-        whole = np.zeros(len(sizes), dtype=np.bool_)
-        whole[readers] = self.starts[sources] < 0
+        taken = np.zeros(len(sizes), dtype=np.bool_)
+        taken[readers] = whole & (self.starts[sources] < 0)
         parts = list(map(sources.tolist().__getitem__, slices(bounds(counts))))
-        lists = types, whole.tolist(), parts, sizes.tolist(), edges.tolist()
-        reads = [self._joined(step, *lists) for step in steps]
-        return reads, self.starts[columns] + rows, stored
+        indices, loose = self.starts[columns].clip(0) + rows, {}
+        if self._varying or any(type.varies for type in set(types)):
+            for place in (~taken & (sizes > 0)).nonzero()[0].tolist():
+                if types[place].varies or not self._varying.isdisjoint(parts[place]):
+                    part = slice(*edges[place : place + 2].tolist())
+                    loose[place] = self._loose(types[place], parts[place], part, columns, indices)
+        taken[list(loose)] = True
+        lists = types, taken.tolist(), parts, sizes.tolist(), edges.tolist(), loose
+        return [self._joined(step, *lists) for step in steps], indices, stored
+
+    def _loose(
+        self, type: RowType, sources: list[int], part: slice, columns: Ints, indices: Ints
+    ) -> Read:
+        """A read from sources of other types. Its part of `indices` is sorted by piece."""
+        groups: dict[RowType | int, list[int]] = {}
+        for source in sources:
+            groups.setdefault(source if source in self._varying else self.types[source], []).append(
+                source
+            )
+        counts, order = [part.stop - part.start], None
+        if len(groups) > 1:
+            numbers = {source: n for n, group in enumerate(groups.values()) for source in group}
+            keys = ints([numbers[x] for x in sources])[ints(sources).searchsorted(columns[part])]
+            counts = np.bincount(keys).tolist()
+            if (keys[1:] < keys[:-1]).any():
+                indices[part] = indices[part][moved := stable_order(keys)]
+                order = moved.argsort()
+        pieces = [
+            Read(self.types[own[0]], False, own, rows, [count], [own])
+            for own, rows, count in zip(
+                groups.values(), slices(part.start + bounds(counts)), counts
+            )
+        ]
+        return Read(type, False, sources, part, [sum(counts)], [sources], pieces, order)
 
     def _joined(
         self,
@@ -110,6 +146,7 @@ class Layout:
         parts: list[list[int]],
         sizes: list[int],
         edges: list[int],
+        loose: dict[int, Read],
     ) -> list[Read]:
         limit = 0 if self.stores_all else _MAX_JOINED
         reads, start = [], step.start
@@ -122,6 +159,9 @@ class Layout:
             stop = max(stop, start + 1)
             own, rows = parts[start:stop], slice(edges[start], edges[stop])
             sources = own[0] if len(own) == 1 else list(set().union(*own))
-            reads.append(Read(type, whole[start], sources, rows, sizes[start:stop], own))
+            read = loose.get(start) or Read(
+                type, whole[start], sources, rows, sizes[start:stop], own
+            )
+            reads.append(read)
             start = stop
         return reads

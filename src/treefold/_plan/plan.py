@@ -2,14 +2,14 @@
 
 Each result of a step is a column, a tensor with a row per value. One that is only ever read whole
 is handed to its readers as it is. Any other is stored in the one buffer for its type, and readers
-gather their rows from there. Nothing changes a plan, so it can be kept, pickled and run again.
+gather their rows from there. A column whose type varies is never stored. Nothing changes a plan, so it can be kept, pickled and run again.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from treefold._ir.arrays import Ints
-from treefold._ir.signature import RowType
+from treefold._ir.signature import RowType, Slot
 
 
 class Output(NamedTuple):
@@ -42,17 +42,39 @@ class Read(NamedTuple):
     """The rows of each tensor."""
     parts: list[list[int]]
     """The sources of each."""
+    pieces: Sequence["Read"] = ()
+    """If its type or a source's varies, it is these joined: one for each buffer or such source."""
+    order: Ints | None = None
+    """Where in the joined pieces each of its rows is, unless they are in order."""
+
+
+def simple_reads(reads: Sequence[Read]) -> Iterator[Read]:
+    return (piece for read in reads for piece in read.pieces or [read])
+
+
+class Kind(NamedTuple):
+    """What some steps have in common."""
+
+    signature: int
+    """Its number on the tape."""
+    arguments: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    lists: int
+    across_sizes: bool = False
+    """Whether that signature stands for several of its family."""
 
 
 class Step(NamedTuple):
     kind: int
-    """Its place in the plan's `signatures`."""
+    """Its place in the plan's `kinds`."""
     calls: slice
     """A part of the plan's `order`."""
     reads: list[Read]
     offsets: list[slice]
     """For each list, the part of the plan's `indices` that has the bounds of its groups."""
     results: list[Column]
+    sizes: Any = None
+    """As in a `Batch`."""
     frees: Sequence[int] = ()
     """Columns outside the buffers that no later step reads."""
 
@@ -60,8 +82,7 @@ class Step(NamedTuple):
 class Plan(NamedTuple):
     steps: list[Step]
     outputs: list[Read]
-    signatures: list[int]
-    """For each kind of step, its signature's number on the tape."""
+    kinds: list[Kind]
     indices: Ints
     """Buffer rows and list offsets for all steps, so that one copy takes them to the device."""
     order: Ints

@@ -1,6 +1,6 @@
 """Turn single calls into a short list of batched steps.
 
-A step holds calls with one signature, and comes after every step that it reads from. All work per
+A step holds calls with one signature or family, and comes after every step that it reads from. All work per
 call is done on whole arrays; only steps and columns are Python objects.
 """
 
@@ -15,6 +15,7 @@ from treefold._ir.tape import FIRST_LENGTH, FIRST_RESULT, OPERAND_COUNT, SIGNATU
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
 from treefold._plan.plan import Output, Plan, Step
+from treefold._plan.sizes import Kinds
 
 
 def make_plan(
@@ -42,16 +43,16 @@ def make_plan(
     values = np.concatenate([operands, wanted])
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
     writers, readers = _edges(found[: len(operands)], owners(counts))
-    used = np.bincount(numbers).nonzero()[0]
-    kinds = used.searchsorted(numbers)
+    known = Kinds(signatures, numbers, examples)
+    kinds = known.of_calls
     if not all_needed:
         targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
         targets[found[len(operands) :]] = True
-        kinds += len(used) * ~reaching(targets[:-1], writers, readers)
-    order, rows = order_calls(kinds, writers, readers, max_rows)
+        kinds = kinds + len(known.all) * ~reaching(targets[:-1], writers, readers)
+    order, rows, sizes = known.part_steps(*order_calls(kinds, writers, readers, max_rows))
 
     steps = _Steps(calls, order, rows, kinds)
-    present = [signatures[number] for number in used.tolist()] * 2
+    present = known.all * 2
     results = steps.columns([x.results for x in present], first_results)
     arguments = steps.columns([x.arguments for x in present], first_operands)
     first = layout.add(results.types, results.places, results.sizes)
@@ -72,11 +73,12 @@ def make_plan(
         reads,
         offset_parts,
         map(layout.columns(made).__getitem__, results.per_step),
+        sizes,
     )
     return Plan(
         list(planned),
         [read for (read,) in reads[len(rows) :]],
-        used.tolist() * 2,
+        present,
         np.concatenate([indices, offsets]),
         order,
         examples[order],

@@ -9,7 +9,7 @@ from collections import defaultdict
 import numpy as np
 
 from treefold._ir.arrays import Ints, stable_order
-from treefold._plan.plan import Column, Plan
+from treefold._plan.plan import Column, Plan, Read, simple_reads
 
 _MIN_RECYCLED = 2**20  # numbers in the buffers; fewer do not repay the planning
 
@@ -40,14 +40,14 @@ class _Rows:
 def economise(plan: Plan) -> Plan:
     """The same steps in less memory. It must be the batch's only plan, and have no gradients."""
     size = sum(rows * type.numel for type, rows in plan.buffer_sizes.items())
-    return _with_frees(_recycled(plan) if size > _MIN_RECYCLED and plan.steps else plan)
+    return with_frees(_recycled(plan) if size > _MIN_RECYCLED and plan.steps else plan)
 
 
 def _recycled(plan: Plan) -> Plan:
     buffers = {type: _Rows(size) for type, size in plan.buffer_sizes.items()}
-    gathers = [(time, x) for time, step in enumerate(plan.steps) for x in step.reads]
-    gathers += [(len(plan.steps), read) for read in plan.outputs]
-    gathers = [(time, read) for time, read in gathers if read.sources and not read.whole]
+    gathers = [(time, x) for time, step in enumerate(plan.steps) for x in simple_reads(step.reads)]
+    gathers += [(len(plan.steps), read) for read in simple_reads(plan.outputs)]
+    gathers = [(time, read) for time, read in gathers if read.sources and not _is_direct(read)]
     for time, read in gathers:
         buffers[read.type].last_read[plan.indices[read.indices]] = time
     ends = {}
@@ -70,7 +70,7 @@ def _recycled(plan: Plan) -> Plan:
     for time, step in enumerate(plan.steps):
         steps.append(step._replace(results=list(map(place, step.results))))
         # Only now, since a fused step writes its results while it reads.
-        for type in {read.type for read in step.reads if read.type in buffers}:
+        for type in {read.type for read in simple_reads(step.reads) if read.type in buffers}:
             order, stops = ends[type]
             buffers[type].release(order[stops[time] : stops[time + 1]])
     indices = np.concatenate(parts)
@@ -82,13 +82,19 @@ def _recycled(plan: Plan) -> Plan:
     )
 
 
-def _with_frees(plan: Plan) -> Plan:
+def _is_direct(read: Read) -> bool:
+    """Whether it takes rows from a column itself, and not from a buffer."""
+    return read.whole or (read.type.varies and bool(read.sources))
+
+
+def with_frees(plan: Plan) -> Plan:
+    """Drop each column that is not stored after its last use. It must be the batch's only plan."""
     last = {}
     for time, step in enumerate(plan.steps):
         last.update({x.number: time for x in step.results if x.rows is None})
-        last.update({x.sources[0]: time for x in step.reads if x.whole})
+        last.update({x.sources[0]: time for x in simple_reads(step.reads) if _is_direct(x)})
     frees, steps = defaultdict(list), list(plan.steps)
-    for column in last.keys() - {x.sources[0] for x in plan.outputs if x.whole}:
+    for column in last.keys() - {x.sources[0] for x in simple_reads(plan.outputs) if _is_direct(x)}:
         frees[last[column]].append(column)
     for time, columns in frees.items():
         steps[time] = steps[time]._replace(frees=columns)

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from treefold._ir.outcome import STATIC
 from treefold._ir.signature import first_positions
-from treefold._ops.signature import OperationSignature
+from treefold._ops.regrouping import RegroupSignature
+from treefold._ops.signature import Recorded
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
 
@@ -43,7 +44,7 @@ class Aliases:
     def catch_up(self) -> None:
         tape = self._tape
         for index, signature in enumerate(tape.signatures_from(self._calls_seen), self._calls_seen):
-            if isinstance(signature, OperationSignature) and signature.outcome.views:
+            if isinstance(signature, Recorded) and signature.outcome.views:
                 _, _, first, operands, lengths = tape[index]
                 self._add(signature, first, operands, lengths)
         self._calls_seen = len(tape)
@@ -55,7 +56,7 @@ class Aliases:
 
     def _add(
         self,
-        signature: OperationSignature,
+        signature: Recorded,
         first: int,
         operands: Sequence[int],
         lengths: Sequence[int],
@@ -69,5 +70,8 @@ class Aliases:
                 is_real = self._constants.is_tensor(base)
                 family = _REAL if is_real else self._families.setdefault(base, family)
             for place in places:
-                if signature.results[place].list_index < 0:
-                    self._families[first + starts[place]] = family
+                values = range(first + starts[place], first + starts[place + 1])
+                if signature.results[place].list_index < 0 or isinstance(
+                    signature, RegroupSignature
+                ):
+                    self._families.update(dict.fromkeys(values, family))

@@ -10,7 +10,7 @@ from treefold._ir.signature import RowType, Slot, first_positions
 from treefold._ir.structure import build, is_flat, is_single
 from treefold._ir.tape import Tape
 from treefold._ir.values import Setting
-from treefold._ops.signature import OperationSignature
+from treefold._ops.signature import Recorded
 from treefold._record.constants import Constants
 from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._record.pool import Pool, placeholder
@@ -22,18 +22,22 @@ CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
 class Entry:
     """A signature on one tape, with what each of its calls needs worked out ahead."""
 
-    __slots__ = ("calls", "is_tuple", "number", "signature", "size", "types", "usual")
+    __slots__ = ("at_once", "calls", "is_tuple", "number", "signature", "size", "types", "usual")
 
-    def __init__(self, signature: OperationSignature, number: int, grad: bool) -> None:
+    def __init__(self, signature: Recorded, number: int, grad: bool) -> None:
         """`grad` is whether the batch as a whole has gradients."""
         outcome = signature.outcome
         self.signature, self.number = signature, number
         self.types = [slot.type for slot in signature.results]
         self.calls = 0
         """How many have taken the general path."""
-        self.size = len(self.types) if all(map(is_single, signature.results)) else 0
+        self.at_once = 0
+        """How many could not wait, and so are not on the tape."""
+        self.size = (
+            0 if signature.lists and not all(map(is_single, signature.results)) else len(self.types)
+        )
         """How many values a call makes, or 0 if that depends on its lists."""
-        self.is_tuple = is_flat(outcome.results)
+        self.is_tuple = type(outcome.results) is not Slot and is_flat(outcome.results)
         special = outcome.overwrites or outcome.same
         self.usual = bool(self.size) and not special and signature.call_mode.grad >= grad
         """Whether a call only makes new values, so that `TapeBuilder.record` is all it needs."""

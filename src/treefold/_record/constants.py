@@ -3,6 +3,7 @@
 Each gets a value's number on the tape at once, and they are stacked by type when steps are to run.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from treefold._ir.arrays import ints, packed, ranges
 from treefold._ir.signature import RowType
 from treefold._ir.tape import Tape
-from treefold._ir.values import ConstantRows, Setting, changed_after_recording
+from treefold._ir.values import ConstantRows, Setting, changed_after_recording, of_many_sizes
 from treefold._torch.internals import version, view_base, without_function_modes
 from treefold._torch.mode import TRAINING
 
@@ -126,15 +127,23 @@ class Constants:
                 return tensor, example
         return None
 
-    def drain(self) -> list[ConstantRows]:
-        groups = []
+    def drain(self, lists: bool = False) -> list[ConstantRows]:
+        """With `lists`, tensors of many sizes are not stacked."""
+        groups, loose = [], defaultdict[Any, dict[int, Any]](dict)
+        many = of_many_sizes(t for (t, d), x in self._groups.items() if d and x) if lists else ()
         for (type, device), group in self._groups.items():
+            if device and type.pattern in many:
+                loose[type.pattern, device] |= group
+                group.clear()
             for part in _by_origin(group) if device else [group]:
                 if part:
                     groups.append(
                         ConstantRows(packed(list(part)), _stack(type, device, [*part.values()]))
                     )
             group.clear()
+        for values in [sorted(group.items()) for group in loose.values() if group]:
+            groups.append(ConstantRows(packed([x for x, _ in values]), [x for _, x in values]))
+        self._groups = {key: group for key, group in self._groups.items() if not key[1]}
         for part in _by_origin(self._rows) if self._rows else ():
             values = ranges(ints(list(part)), ints(list(map(len, part.values()))))
             with TRAINING.entered():

@@ -15,7 +15,7 @@ from treefold._ir.outcome import AT_ONCE, STATIC
 from treefold._ir.signature import Batch, first_positions
 from treefold._ir.structure import build
 from treefold._ir.values import materialise
-from treefold._ops.signature import OperationSignature
+from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.groups import point_at
@@ -57,8 +57,11 @@ class Effects:
                 name_operation(error, signature.name)
                 raise
         if outcome.method == AT_ONCE:
+            entry.at_once += 1
             return self._call_at_once(signature, args, kwargs)
-        if signature.target.lifted and not signature.results:  # an answer from the type alone
+        if (
+            signature.target.lifted or signature.target.traced
+        ) and not signature.results:  # an answer from the type alone
             return build(outcome.results, iter(()))
 
         results = self._builder.record_slots(entry, operands, lengths)
@@ -75,7 +78,7 @@ class Effects:
 
     def _targets(
         self,
-        signature: OperationSignature,
+        signature: Recorded,
         operands: list[int],
         lengths: Sequence[int],
         given: Sequence[Pending],
@@ -98,7 +101,7 @@ class Effects:
             targets.append(target)
         return targets
 
-    def _call_at_once(self, signature: OperationSignature, args: Any, kwargs: Any) -> Any:
+    def _call_at_once(self, signature: Recorded, args: Any, kwargs: Any) -> Any:
         """Make a torch call on real tensors, after computing them."""
         example, constants = self._builder.example, self._builder.constants
         example.calls += 1

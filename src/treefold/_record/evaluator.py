@@ -5,6 +5,7 @@ doubled, so memory follows what the examples hold.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -23,6 +24,7 @@ from treefold._torch.mode import TRAINING
 
 # Rough costs in bytes, which decide when dropping the unused values is worth its copying.
 _MIN_GARBAGE, _PER_SIGNATURE, _PER_COLUMN, _PER_VALUE = 2**22, 2**12, 2**10, 2**7
+_PER_VARYING = 2**10  # numbers in a value whose size the layout does not know
 
 
 def all_values_of(pending: Iterable[Pending]) -> list[int]:
@@ -48,7 +50,7 @@ class Evaluator:
 
     def finish(
         self, outputs: Sequence[Output], kept: Iterable[Pending], last: bool = False
-    ) -> list[Tensor]:
+    ) -> list[Any]:
         """Run all other calls; return a tensor for each of `outputs`. `last` drops the rest."""
         tape, executor = self._tape, self.executor
         last = last and not executor.layout.types
@@ -109,8 +111,8 @@ class Evaluator:
     def _load_constants(self) -> None:
         self.require_unchanged_constants()
         with TRAINING.entered():
-            for values, rows in self._constants.drain():
-                self.executor.load(values, self._constants.setting.tensor(rows))
+            for values, rows in self._constants.drain(lists=True):
+                self.executor.load(values, self._constants.setting.column(rows))
 
     def _run(
         self,
@@ -118,7 +120,7 @@ class Evaluator:
         outputs: Sequence[Output],
         early: bool = False,
         last: bool = False,
-    ) -> list[Tensor]:
+    ) -> list[Any]:
         tape = self._tape
         calls = tape.calls() if chosen is None else tape.calls().select(chosen)
         signatures = tape.signatures
@@ -133,7 +135,7 @@ class Evaluator:
     def _size(self) -> int:
         layout, tape, start = self.executor.layout, self._tape, self._columns_counted
         for column, type in enumerate(layout.types[start:], start):
-            elements = layout.sizes.item(column) * type.numel
+            elements = layout.sizes.item(column) * (_PER_VARYING if type.varies else type.numel)
             self._bytes += _PER_COLUMN + elements * type.dtype.itemsize
         self._columns_counted = len(layout.types)
         records = _PER_VALUE * (tape.values + len(tape)) + _PER_SIGNATURE * len(tape.signatures)

@@ -1,37 +1,51 @@
-"""Go between a group's two forms: its members for operations, and one tensor for torch calls."""
+"""Record the calls that go between a list of values and one tensor of them.
+
+A group has both forms: its members for operations, and one tensor for torch calls.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
-from torch import Tensor
 
-from treefold._ir.ragged import Ragged
+from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Static
-from treefold._ops.operation import batched
-from treefold._ops.target import OwnFunction
+from treefold._ops.arguments import NO_KEYWORDS
+from treefold._ops.context import context
+from treefold._ops.regrouping import RAGGED, RAGGED_ROWS, Regroup
 from treefold._record.pending import Pending, PendingGroup
 
 
-class _Stack(OwnFunction):
-    only_moves = True
-
-    def __call__(self, members: Ragged, size: int) -> Tensor:
-        stacked: Tensor = members.values.view(len(members), size, *members.values.shape[1:])
-        return stacked
+def stacked(how: Regroup, type: RowType, members: Sequence[int]) -> Pending:
+    arguments = tuple, NO_KEYWORDS, Slot(type, 0), Static(len(members))
+    return _record(how, arguments, list(members), len(members))
 
 
-class _Unstack(OwnFunction):
-    only_moves = True
-
-    def __call__(self, members: Ragged, stacked: Tensor) -> Ragged:
-        return members.with_values(stacked.flatten(0, 1).clone())
+def rows_of(how: Regroup, x: Pending) -> Pending:
+    """A group."""
+    return _record(how, (tuple, NO_KEYWORDS, x.row_type), [x.value], len(x))
 
 
-_stack, _unstack = batched(_Stack(), name="td.ragged"), batched(_Unstack(), name="td.ragged rows")
+def as_ragged(x: Pending) -> Pending:
+    """What `td.ragged` makes of a pending value."""
+    if type(x) is PendingGroup:
+        return x
+    group, recorder = rows_of(RAGGED_ROWS, x), cast(Any, context.recorder)
+    if group.members:  # one is kept alive, so that changing the tensor in place is refused
+        vars(group)["view"] = recorder.builder.pending(group.member_type, group.members[0])
+    return group
+
+
+def _record(how: Regroup, arguments: Any, operands: list[int], length: int) -> Pending:
+    recorder: Any = context.recorder
+    result: Pending = recorder.record(how, arguments, operands, [length], (), {})
+    return result
 
 
 def in_one_piece(group: PendingGroup) -> int:
     """The value that holds all of a group's members."""
     if group.value < 0 or (group.is_cut_off and torch.is_grad_enabled()):
-        group.value = _stack(group, Static(len(group))).value
+        group.value = stacked(RAGGED, group.member_type, group.members).value
         group.is_cut_off = not torch.is_grad_enabled()
     return group.value
 
@@ -41,4 +55,4 @@ def point_at(x: Pending, new: Pending) -> None:
     x.value = new.value
     if isinstance(x, PendingGroup):
         with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):  # as the write was
-            x.members = _unstack(x, new).members
+            x.members = rows_of(RAGGED_ROWS, new).members

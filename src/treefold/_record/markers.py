@@ -12,6 +12,7 @@ from treefold._ir.structure import Static, T
 from treefold._ir.values import NUMERIC, materialise
 from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
+from treefold._record.groups import as_ragged
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.recorder import current_recorder
 from treefold._torch.internals import without_function_modes
@@ -81,16 +82,13 @@ def _of_rows(tensor: Tensor) -> Tensor:
         return as_group(tensor[:])
     if type(tensor) is PendingGroup:
         return tensor
-    size = len(tensor)
     if isinstance(tensor, Pending) and tensor.example is recorder.builder.example:
-        rows = list(tensor.unbind()) if size else []
-    elif recorder.weaving and recorder.weights.static(tensor):  # by name, so they do not freeze
-        rows = [tensor[row] for row in range(size)]
+        return as_ragged(tensor)
+    if recorder.weaving and recorder.weights.static(tensor):  # by name, so they do not freeze
+        rows = [tensor[row] for row in range(len(tensor))]
     else:
         return recorder.builder.group(*recorder.builder.constants.add_rows(materialise(tensor)))
     if rows:
-        group = _of_members(rows, size)
-        vars(group)["views"] = rows  # kept alive, so that changing the tensor in place is refused
-        return group
+        return _of_members(rows, len(rows))
     with without_function_modes():
         return _of_members([torch.empty(tensor.shape[1:], dtype=tensor.dtype)], 0)

@@ -80,6 +80,9 @@ class Pending(Placeholder):
     def dim(self) -> int:
         return len(self.row_type.shape)
 
+    def numel(self) -> int:
+        return self.row_type.numel
+
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
         return self if self.is_cpu else materialise(self).cpu(*args, **kwargs)
 

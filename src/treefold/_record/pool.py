@@ -32,7 +32,8 @@ _spare = _Spare()
 
 
 def placeholder(kind: type[Pending], type: RowType) -> Any:
-    x = tensor_without_storage(kind, type.shape, None, None, None, type.dtype, torch.strided, _CPU)
+    shape = type.stand_in.shape  # torch's own code does not look at more
+    x = tensor_without_storage(kind, shape, None, None, None, type.dtype, torch.strided, _CPU)
     x.row_type = type
     return x
 
@@ -60,15 +61,15 @@ class Pool:
 
     def __init__(self) -> None:
         self.free: defaultdict[RowType, list[Pending]] = defaultdict(list)
-        """By type, values to pop. When a list is empty, call `refill`."""
+        """By `stand_in` type, values to pop. When a list is empty, call `refill`."""
         self._young: dict[RowType, list[Pending]] = {}  # the last refill, the free ones last
         self._old: defaultdict[RowType, list[Pending]] = defaultdict(list)
         self._searched: dict[RowType, int] = {}  # how many were in use at the last full search
 
     def take(self, example: Example, type: RowType, value: int) -> Pending:
-        free = self.free[type]
-        x = free.pop() if free else self.refill(type)
-        x.example, x.value = example, value
+        free = self.free[type.stand_in]
+        x = free.pop() if free else self.refill(type.stand_in)
+        x.example, x.row_type, x.value = example, type, value
         return x
 
     def refill(self, type: RowType) -> Pending:

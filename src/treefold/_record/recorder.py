@@ -8,20 +8,25 @@ its signature by that key, and the `TapeBuilder` puts it on the tape and gives p
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import count
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
+from treefold._ir.containers import map_leaves
 from treefold._ir.values import Setting
-from treefold._ops.arguments import Arguments
+from treefold._ops.arguments import Arguments, Key
 from treefold._ops.context import context, switched
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
 from treefold._plan.plan import Output
+from treefold._record.advice import warn_if_mostly_singly
 from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
 from treefold._record.effects import Effects
 from treefold._record.evaluator import Evaluator
+from treefold._record.groups import as_ragged
+from treefold._record.lifted import LiftedArguments
 from treefold._record.methods import install_methods
 from treefold._record.pausing import Runner
 from treefold._record.pending import Example, Pending
@@ -32,6 +37,7 @@ from treefold._record.torch_calls import TorchCalls
 from treefold._record.weights import Weights
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
+from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import current_mode
 
 install_methods()
@@ -60,6 +66,7 @@ class Recorder:
         self.reader = Reader(builder, self.evaluator, self.runner, outside, weaving)
         self._effects = Effects(builder, self.reader, executor, weaving)
         self.torch_calls = TorchCalls(builder, self.signatures, self._effects, self.weights)
+        self._lifted = LiftedArguments(builder, self.weights)
         self.examples: list[Example] = []
         self._finished = False
 
@@ -85,26 +92,71 @@ class Recorder:
 
     def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a call of a marked operation, and return what it would."""
+        if operation._target.traced:
+            return self._call_traced(operation, args, kwargs)
         split = self.arguments
         try:
             arguments = split.of_call(operation, args, kwargs)
         except Exception as error:
             name_operation(error, self.namespace.title(operation._target))
             raise
-        operands, lengths, mode = split.operands, split.lengths, current_mode()
+        return self.record(operation, arguments, split.operands, split.lengths, args, kwargs)
+
+    def record(
+        self,
+        operation: Marked,
+        arguments: Key,
+        operands: list[int],
+        lengths: Sequence[int],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """The same, for arguments that are split already."""
+        mode = current_mode()
         key = operation._key, mode, arguments
         entry = self.signatures.entries.get(key)
         if entry is None:
             entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
         if not entry.usual:
             return self._effects.record(entry, operands, lengths, args, kwargs)
-        if not kwargs:
-            self.shortcuts.note(operation._key, entry, arguments, args)
+        if args and not kwargs:
+            self.shortcuts.note(operation._key, entry, args)
         return self.builder.record(entry, operands, lengths)
 
-    def finish(self, outputs: Sequence[Output]) -> list[Tensor]:
+    def _call_traced(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target, split, cache = operation._target, self._lifted, self.signatures
+        with without_function_modes():
+            form, details = split.split(target.function, args, kwargs, traced=True)
+        operands, groups = split.operands, split.groups
+        key = operation._key, current_mode(), form, groups
+        family = cache.families.get(key) or cache.add_family(key, target)
+        entry = family.entries.get(details)
+        if entry is None and not family.form.obstacle:
+            entry = cache.add_case(family, details, operands, groups)
+        if entry is None:
+            if observer := self.evaluator.executor.observer:
+                observer.not_traced(self.namespace.title(target), family.why_not_traced(details))
+            return target.function(*args, **kwargs)
+        ragged = entry.signature.trace.groups
+        if entry.usual:
+            if not (kwargs or ragged):
+                self.shortcuts.note(operation._key, entry, args)
+            result = self.builder.record(entry, operands, ())
+        else:
+            result = self._effects.record(entry, operands, (), args, kwargs)
+        if not ragged:
+            return result
+        places = count()
+        return map_leaves(
+            lambda x: as_ragged(x) if isinstance(x, Tensor) and next(places) in ragged else x,
+            result,
+        )
+
+    def finish(self, outputs: Sequence[Output]) -> list[Any]:
         """Run all calls, and return a tensor for each of `outputs`."""
-        frugal = not self.outside.mode.grad
+        families = self.signatures.families.values()
+        warn_if_mostly_singly(self.namespace.cache, self.builder.tape, families, self.examples)
+        frugal = not self.outside.mode.grad or any(len(x.entries) > 1 for x in families)
         kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()
         tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
         self._finished = True

@@ -27,7 +27,7 @@ from torch import nn
 from treefold._ir.containers import join
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure
-from treefold._ops.arguments import Key
+from treefold._ops.arguments import Key, key_for
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
@@ -52,13 +52,13 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def __init__(self, builder: TapeBuilder) -> None:
         self._builder, self._counts = builder, Counter[Hashable]()
 
-    def note(self, key: Hashable, entry: Entry, arguments: Key, args: tuple[Any, ...]) -> None:
+    def note(self, key: Hashable, entry: Entry, args: tuple[Any, ...]) -> None:
         """Count a usual call without keywords that took the general path."""
         entry.calls += 1
         if entry.calls == _AFTER_CALLS:
-            self._add(key, entry, arguments, args)
+            self._add(key, entry, args)
 
-    def _add(self, key: Hashable, entry: Entry, arguments: Key, args: tuple[Any, ...]) -> None:
+    def _add(self, key: Hashable, entry: Entry, args: tuple[Any, ...]) -> None:
         signature, builder = entry.signature, self._builder
         grad, inference, autocast = signature.call_mode
         if autocast or self._counts[key] >= _MAX_CHAIN:
@@ -66,7 +66,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
         code = _Code(signature.target.lifted, builder.constants.setting.dtype)
         code.require(f"grad() is {code.name(grad)} and inference() is {code.name(inference)}")
         code.require("not autocast()")
-        if code.unpack("args", args, arguments[2:]):
+        if code.unpack("args", args, key_for(signature.structure)[2:]):
             code.give(entry, builder.pool)
             make = _compiled("\n  ".join(code.lines), len(code.constants))
             self[key] = make(builder, entry, self.get(key, _unknown), *code.constants)
@@ -151,8 +151,11 @@ class _Code:
         results = [f"y{i}" for i in range(len(entry.types))]
         self.lines.append(f"value = bind(entry, ({', '.join(self._operands)},), ())")
         for place, (y, type) in enumerate(zip(results, entry.types, strict=True)):
-            free = self.name(pool.free[type])
-            self.lines.append(f"{y} = {free}.pop() if {free} else refill({self.name(type)})")
+            free = self.name(pool.free[type.stand_in])
+            self.lines.append(
+                f"{y} = {free}.pop() if {free} else refill({self.name(type.stand_in)})"
+            )
+            self.lines.append(f"{y}.row_type = {self.name(type)}")
             self.lines.append(f"{y}.example = example; {y}.value = value + {place}")
         self.lines.append(f"return {self._result(entry.signature.outcome.results, iter(results))}")
 

@@ -1,17 +1,24 @@
 """Find the signature of a call: on this tape, else in the memory of probes, else by a new probe."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 
 from torch import Tensor, nn
 
 from treefold._ir.outcome import Outcome
+from treefold._ir.ragged import as_group
+from treefold._ir.signature import RowType
 from treefold._ir.structure import Structure, slots
 from treefold._ops.arguments import Key, structure_for
 from treefold._ops.context import INSIDE_OPERATION, switched
+from treefold._ops.families import Families, Family, LiftedSignature
+from treefold._ops.forms import Case, Details
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import Prober
-from treefold._ops.signature import signature_for
+from treefold._ops.regrouping import Regroup, RegroupSignature
+from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import Target
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.shortcuts import Shortcuts
@@ -32,12 +39,13 @@ class SignatureCache:
         """`known` gives the tensor of a value that needs no computing."""
         self.entries: dict[Hashable, Entry] = {}
         """By operation, mode and the key of the arguments. Call `add` for one that is missing."""
+        self.families: dict[Hashable, Family] = {}
+        """The same for code that is written for one example, by the form of the arguments."""
         self.shortcuts = Shortcuts(builder)
         self._builder, self._title, self._outside = builder, namespace.title, outside
         setting = builder.constants.setting
         self.prober = Prober(builder.tape, setting.device, known)
-        training = next((module.training for module in namespace.modules()), None)
-        self._circumstances = setting, training, *map(type, outside.function_modes)
+        self._families = Families(namespace, setting, outside.function_modes)
 
     def add(
         self,
@@ -50,10 +58,14 @@ class SignatureCache:
         outcome: Outcome | None = None,
     ) -> Entry:
         """Make the entry for a call. Unless its `outcome` is given, that may take a probe."""
-        structure, builder = structure_for(arguments), self._builder
+        structure = structure_for(arguments)
+        if isinstance(how := target.function, Regroup):
+            signature: Recorded = RegroupSignature(target, structure, how.outcome(structure), mode)
+            return self.entries.setdefault(key, self._entry(signature))
         # What this looks at, such as a training flag, is not the example's doing.
         with switched(recorder=INSIDE_OPERATION), without_function_modes():
-            memory = None if outcome else Memory(target, arguments, mode, self._circumstances)
+            circumstances = self._families.circumstances
+            memory = None if outcome else Memory(target, arguments, mode, circumstances)
             outcome = memory.recall() if memory else outcome
         if outcome is None:
             assert memory is not None
@@ -61,15 +73,64 @@ class SignatureCache:
                 outcome, modules = self._probe(target, structure, mode, operands, lengths)
                 memory.remember(outcome, modules)
         with without_function_modes():
-            signature = signature_for(target, structure, outcome, mode, self._title)
-        signatures = builder.tape.signatures
+            signature = OperationSignature(target, structure, outcome, mode, self._title)
+        return self.entries.setdefault(key, self._entry(signature))
+
+    def add_family(self, key: tuple[Any, ...], target: Target) -> Family:
+        """`key` is the function's, the mode, the form, and anything else that parts families."""
+        with switched(recorder=INSIDE_OPERATION), without_function_modes():
+            return self.families.setdefault(
+                key, self._families.add(target, key[2], key[1], *key[3:])
+            )
+
+    def add_case(
+        self, family: Family, details: Details, operands: Sequence[int], groups: Sequence[int] = ()
+    ) -> Any:
+        """Make the entry for a call of a family. None for one that cannot be traced."""
+        if (case := family.form.case(details)) is None:
+            with self._outside.entered(INSIDE_OPERATION):
+                case = self._probe_case(family, details, operands, groups)
+        if case is None:
+            return None
+        family.entries[details] = entry = self._entry(LiftedSignature(family, details, case))
+        return entry
+
+    def _entry(self, signature: Recorded) -> Entry:
+        signatures = self._builder.tape.signatures
         signatures.append(signature)
-        entry = Entry(signature, len(signatures) - 1, self._outside.mode.grad)
-        return self.entries.setdefault(key, entry)
+        return Entry(signature, len(signatures) - 1, self._outside.mode.grad)
+
+    def _probe_case(
+        self, family: Family, details: Details, operands: Sequence[int], groups: Sequence[int]
+    ) -> Case | None:
+        target, types = family.target, [x for x in details if type(x) is RowType]
+
+        def probe(real: bool) -> Case | None:
+            if target.traced and family.why_not_traced(details):
+                return None
+            rows = self.prober.rows(types, operands, real)
+            rows = [as_group(x[...]) if i in groups else x for i, x in enumerate(rows)]
+            try:
+                with family.probing() as seen:
+                    return family.form.probe(target, family.key, details, rows, family.device, real)
+            except Exception as error:
+                if real and target.traced:  # which comes again, at the call that it belongs to
+                    family.failure = f"raises {error!r:.200} when it runs alone"
+                    return None
+                name_operation(error, self._title(target), types)
+                raise
+            finally:
+                self.prober.initialised_weights |= bool(seen.lazy)
+
+        with suppress(Exception):
+            if case := probe(real=False):
+                return case
+        return probe(real=True)
 
     def forget(self) -> None:
         """The tape has started afresh."""
         self.entries.clear()
+        self.families.clear()
         self.shortcuts.forget()
         self.prober.forget()
 
@@ -81,13 +142,11 @@ class SignatureCache:
         operands: Sequence[int],
         lengths: Sequence[int],
     ) -> tuple[Outcome, Iterable[nn.Module]]:
-        if outcome := self.prober.guess(target, structure, mode, operands):
-            return outcome, ()
         self.prober.compute(operands)
         try:
             return self.prober.probe(target, structure, mode, operands, lengths)
         except Exception as error:
             name_operation(error, self._title(target), slots(structure))
-            if not target.lifted and any(slot.type.shape == () for slot in slots(structure)):
+            if any(slot.type.shape == () for slot in slots(structure)):
                 error.add_note("Numbers and flags are stacked; td.shared keeps one whole.")
             raise

@@ -24,6 +24,20 @@ from treefold._torch.random_state import RandomState
 
 _READS = re.compile("item|tolist|numpy|equal|allclose|__(bool|int|float|index|array)__")
 _FRESH = re.compile("new|new_.*|.*_like")
+_CUTS = frozenset([Tensor.narrow, torch.narrow, Tensor.expand, Tensor.repeat])
+_TAKES_WEIGHTS = re.compile(
+    ".*(linear|mm|mv|matmul|_cell).*|conv.*|embedding.*|rnn.*|lstm|gru|einsum|tensordot|cdist"
+    "|index_select|gather|__getitem__"
+)
+_MAX_STACKED = 2**10
+
+
+def _cuts(function: Any, args: Any) -> bool:
+    """Whether a call gives a part whose size is up to the caller, as `positions[:n]` does."""
+    if function is not Tensor.__getitem__:
+        return function in _CUTS
+    index = args[1] if type(args[1]) is tuple else args[1:]
+    return any(type(x) is slice and x != slice(None) for x in index)
 
 
 def _follows_from_weights(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -52,6 +66,7 @@ class _Known(NamedTuple):
     first: Static[Tensor]
     first_version: int
     recipe: Recipe | None
+    is_cut: bool
 
 
 class Weights:
@@ -81,6 +96,19 @@ class Weights:
         known = self._known.get(id(x))
         return known.recipe if known and known.tensor() is x else None
 
+    def is_cut(self, x: Any) -> bool:
+        """Whether a shared tensor's size may be one example's own."""
+        known = self._known.get(id(x))
+        return bool(known and known.is_cut and known.tensor() is x)
+
+    def is_data(self, x: Tensor, function: Any) -> bool:
+        """Whether a shared tensor is better stacked for this call, as others will have their own."""
+        known = self._known[id(x)]
+        if not known.recipe or x.numel() <= _MAX_STACKED:  # as `table[i : i + 1]` is
+            return bool(known.recipe)
+        name = getattr(function, "__name__", "")
+        return known.is_cut and not (x.is_floating_point() and _TAKES_WEIGHTS.fullmatch(name))
+
     def derive(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a call whose only tensors are shared."""
         self.were_read |= bool(_READS.fullmatch(getattr(function, "__name__", "")))
@@ -88,15 +116,17 @@ class Weights:
             self._set_apart(function, args[0] if args else None)
             return function(*args, **kwargs)
         call = function, structure_of((kwargs, *args), self._describe), current_mode()
-        before = None if call in self._random else RandomState.capture(self._device)
+        cuts = _cuts(function, args)
+        before = None if cuts or call in self._random else RandomState.capture(self._device)
         result = function(*args, **kwargs)
         if before:
             self._random[call] = RandomState.capture(self._device) != before
-        if self._random[call]:
+        if not cuts and self._random[call]:
             return result
+        is_cut = cuts or any(map(self.is_cut, leaves(args)))
         for place, x in enumerate(leaves(result)):
             if isinstance(x, Tensor) and not any(x is given for given in args):
-                self._note(x, Recipe(*call, place))
+                self._note(x, Recipe(*call, place), is_cut)
         return result
 
     def forget(self) -> None:
@@ -116,8 +146,8 @@ class Weights:
     def _describe(self, x: Any) -> Structure:
         return (isinstance(x, Tensor) and self.static(x)) or Static(x)
 
-    def _note(self, x: Tensor, recipe: Recipe | None) -> _Known:
-        known = _Known(weakref.ref(x), version(x), Static(x), version(x), recipe)
+    def _note(self, x: Tensor, recipe: Recipe | None, is_cut: bool = False) -> _Known:
+        known = _Known(weakref.ref(x), version(x), Static(x), version(x), recipe, is_cut)
         if recipe:
             first = self._first.setdefault(recipe, known)
             if version(first.first.value) == first.first_version:

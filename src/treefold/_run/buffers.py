@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._ir.jagged import Jagged, as_jagged
 from treefold._ir.signature import RowType
 from treefold._plan.plan import Column, Plan, Read
 from treefold._run.passes import PerPass
@@ -39,7 +40,7 @@ class Buffers:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._sizes = device, dict[RowType, int]()
-        self._unstored: dict[int, Tensor] = {}
+        self._unstored: dict[int, Any] = {}  # a tensor, or if its type varies a Jagged or a list
         self._buffers: dict[RowType, Tensor] = {}
         self._writers: dict[int, _Writer] = {}  # of the stored columns that need a gradient
         self._writer = _Writer()
@@ -49,7 +50,7 @@ class Buffers:
 
     def begin(self, plan: Plan) -> None:
         self._sizes.update(plan.buffer_sizes)
-        self.recycled = plan.recycled
+        self.recycled, self._on_host = plan.recycled, plan.indices
         with TRAINING.entered():  # the first reader may be under no_grad, and the next not
             self.indices = torch.from_numpy(plan.indices).to(self._device, non_blocking=True)
             for type, size in plan.buffer_sizes.items():
@@ -70,10 +71,13 @@ class Buffers:
         """What picks a stored column's rows from its buffer: a slice, or a tensor if recycled."""
         return self.indices[column.rows] if self.recycled else column.rows
 
-    def look_at(self, column: Column) -> Tensor:
-        """A column's numbers, outside autograd and without a copy."""
+    def look_at(self, column: Column) -> Any:
+        """A column's rows, outside autograd and if possible without a copy."""
         if column.rows is None:
-            return self._unstored[column.number].detach()
+            x = self._unstored[column.number]
+            if type(x) is list:
+                return [row.detach() for row in x]
+            return x.detach().unbind() if type(x) is Jagged else x.detach()
         return self._buffers[column.type][self.rows_of(column)]
 
     def tracks(self, columns: Iterable[int]) -> bool:
@@ -92,7 +96,7 @@ class Buffers:
         for column in columns:
             del self._unstored[column]
 
-    def add(self, columns: Sequence[Column], tensors: Sequence[Tensor]) -> None:
+    def add(self, columns: Sequence[Column], tensors: Sequence[Any]) -> None:
         """Take a step's results, or constants."""
         for column, tensor in zip(columns, tensors, strict=True):
             if column.rows is None:
@@ -112,15 +116,24 @@ class Buffers:
         if self._writer.token is not None:
             self._writer = _Writer()
 
-    def gather(self, reads: Sequence[Read]) -> Sequence[Tensor]:
+    def gather(self, reads: Sequence[Read]) -> Sequence[Any]:
         """The tensors that these reads give. A whole read gives the column itself, not a copy."""
         grad, tracked, writers = torch.is_grad_enabled(), [], set[Any]()
         tensors: list[Any] = []
         for read in reads:
-            type, whole, sources, part, sizes, _ = read
+            type, whole, sources, part, sizes, _, pieces, _ = read
             if whole:
                 column = self._unstored[sources[0]]  # which an operation may return as it is
+                if not isinstance(column, Tensor):
+                    column = _of_type(
+                        type, Jagged.of(column) if isinstance(column, list) else column
+                    )
                 tensors.append(column if grad else column.detach())
+            elif pieces:
+                joined = Jagged.join(list(map(self._piece, pieces)))
+                tensors.append(
+                    _of_type(type, joined if read.order is None else joined.take(read.order))
+                )
             elif not sources:
                 tensors.append(type.empty(0, self._device))
             elif grad and any(own := set(map(self._writers.get, sources))):
@@ -138,6 +151,14 @@ class Buffers:
         remaining = iter(results)
         return [next(remaining) if x is None else x for x in tensors]
 
+    def _piece(self, read: Read) -> Jagged:
+        if not read.type.varies:
+            return Jagged.stacked(self.gather([read])[0])
+        column, rows = self._unstored[read.sources[0]], self._on_host[read.indices]
+        if type(column) is list:
+            return Jagged.of([column[row] for row in rows.tolist()])
+        return as_jagged(column).take(rows)
+
     def _exchange(self, reads: list[Read], writers: set[Any]) -> Sequence[Tensor]:
         (columns, tensors), self._waiting = self._waiting, ([], [])
         constant = []
@@ -152,6 +173,10 @@ class Buffers:
         if columns:
             self._writer.token = results[-1]
         return results
+
+
+def _of_type(type: RowType, x: Jagged) -> Tensor | Jagged:
+    return x if type.varies else x.rows.contiguous()
 
 
 _NO_INDICES = torch.empty(0, dtype=torch.int64)
@@ -196,7 +221,9 @@ class _Exchange(Function):
         per_pass, columns, reads, gathered, tokens = ctx.job
         gradients, stop = per_pass.get(), 0
         reached = gradients.reached
-        for (row_type, _, sources, _, sizes, parts), rows in zip(reads, gathered, strict=True):
+        for (row_type, _, sources, _, sizes, parts, _, _), rows in zip(
+            reads, gathered, strict=True
+        ):
             given, stop = incoming[stop : stop + len(sizes)], stop + len(sizes)
             if NoneType in map(type, given):
                 if not any(present := [x is not None for x in given]):

@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, ints
-from treefold._ir.signature import Batch, RowType, Signature
+from treefold._ir.jagged import Jagged
+from treefold._ir.signature import AcrossSizes, Batch, RowType, Signature
 from treefold._ir.tape import Calls
 from treefold._plan.layout import Layout
-from treefold._plan.plan import Column, Output, Plan, Step
+from treefold._plan.plan import Column, Kind, Output, Plan, Step
 from treefold._plan.planner import make_plan, plan_reading
-from treefold._plan.recycling import economise
+from treefold._plan.recycling import economise, with_frees
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.masking import EarlySteps
@@ -37,6 +38,9 @@ class Observer(Protocol):
     def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
         """This step is about to run. `examples` says whose each row is."""
 
+    def not_traced(self, name: str, reason: str) -> None:
+        """A function that is marked with `traced` has its torch calls recorded instead."""
+
 
 class Segment(NamedTuple):
     """Steps of one signature in a row."""
@@ -48,7 +52,7 @@ class Segment(NamedTuple):
     def arguments(self, step: Step) -> Batch:
         buffers, calls = self.buffers, step.calls
         offsets = [buffers.indices[part] for part in step.offsets] if step.offsets else ()
-        return Batch(calls.stop - calls.start, buffers.gather(step.reads), offsets)
+        return Batch(calls.stop - calls.start, buffers.gather(step.reads), offsets, step.sizes)
 
     def sample(self) -> Batch:
         """Two copies of the first call, outside autograd."""
@@ -86,9 +90,9 @@ class Executor:
         self.layout = Layout(stores_all=self._fuser is not None)
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
 
-    def load(self, values: Ints, tensor: Tensor) -> None:
-        """Give values that no call makes: a row of the tensor for each."""
-        type = RowType.of_rows(tensor)
+    def load(self, values: Ints, tensor: Tensor | list[Tensor]) -> None:
+        """Give values that no call makes: a row of the tensor, or an item of the list, for each."""
+        type = type_of_column(tensor)
         self._buffers.add([Column(self.layout.add_constants(type, values), type, None)], [tensor])
 
     def run(
@@ -98,7 +102,7 @@ class Executor:
         outputs: Sequence[Output] = (),
         early: Ints | None = None,
         last: bool = False,
-    ) -> list[Tensor]:
+    ) -> list[Any]:
         """Plan and run all the calls, and return a tensor for each of `outputs`.
 
         If the batch's outputs are not known yet, `early` gives the calls' numbers on their tape.
@@ -115,11 +119,14 @@ class Executor:
         signatures: Sequence[Signature],
         early: Ints | None = None,
         last: bool = False,
-    ) -> list[Tensor]:
+    ) -> list[Any]:
         """Run a plan that was made for the values that are loaded, in the same order."""
-        kinds, buffers = [signatures[number] for number in plan.signatures], self._buffers
+        half, buffers = plan.kinds[: len(plan.kinds) // 2], self._buffers
+        kinds = [_signature(kind, signatures) for kind in half] * 2
         if last and not (torch.is_grad_enabled() or any(x.mode.grad for x in kinds)):
             plan = economise(plan)
+        elif last and any(kind.across_sizes for kind in half):  # whose columns are large
+            plan = with_frees(plan)
         buffers.begin(plan)
         run = partial(self._run_segment, plan, early)
         for kind, steps in groupby(plan.steps, attrgetter("kind")):
@@ -132,11 +139,12 @@ class Executor:
                     run(segment)
         # One gather each, so that backward from one output never enters the graph of another.
         found = [(read.whole, buffers.gather([read])[0]) for read in plan.outputs]
-        return [x.clone() if whole else x for whole, x in found]
+        return [x.clone() if whole and type(x) is not Jagged else x for whole, x in found]
 
     def read(self, output: Output) -> Tensor:
-        """Values that are computed already, as a new tensor."""
-        return self.execute(plan_reading(self.layout, output), ())[0]
+        """Values of one type that are computed already, as a new tensor."""
+        found: Tensor | Jagged = self.execute(plan_reading(self.layout, output), ())[0]
+        return found.rows.clone() if isinstance(found, Jagged) else found
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""
@@ -145,14 +153,17 @@ class Executor:
         columns: dict[int, Any] = {}
         for column in layout.columns(ints(list(counts))):
             x = self._buffers.look_at(column)
+            split = isinstance(x, Tensor) and 4 * counts[column.number] >= len(x)
             # Splitting a column whole is several times cheaper per row than indexing it.
-            columns[column.number] = x.unbind() if 4 * counts[column.number] >= len(x) else x
+            columns[column.number] = x.unbind() if split else x
         rows = [columns[x][row] for x, row in zip(numbers, layout.row_of[chosen].tolist())]  # noqa: B905
         return rows if self.device.type == "cpu" else to_host(rows)
 
     def _run_segment(self, plan: Plan, early: Ints | None, segment: Segment) -> None:
         signature, steps, buffers = segment
-        run, observer = self._weights.runner(signature), self.observer
+        # Steps on varying sizes have many rows, and no user's code that could write to them.
+        varies, observer = any(slot.type.varies for slot in signature.arguments), self.observer
+        run = signature.run if varies else self._weights.runner(signature)
         if is_profiling():
             run = torch.profiler.record_function(signature.name)(run)
         for step in steps:
@@ -162,9 +173,9 @@ class Executor:
             if observer:
                 observer.step(signature, batch, plan.examples[step.calls])
             try:
-                before = versions(batch.tensors)
+                before = varies or versions(batch.tensors)
                 results = run(batch)
-                if versions(batch.tensors) != before:
+                if not varies and versions(batch.tensors) != before:
                     raise RuntimeError("an operation writes to its arguments for some values only")
             except Exception as error:
                 examples = plan.examples[step.calls]
@@ -175,6 +186,15 @@ class Executor:
             if step.frees:
                 buffers.free(step.frees)
         buffers.end_segment()
+
+
+def _signature(kind: Kind, signatures: Sequence[Signature]) -> Signature:
+    signature = signatures[kind.signature]
+    return AcrossSizes(signature, kind.arguments, kind.results) if kind.across_sizes else signature
+
+
+def type_of_column(rows: Tensor | list[Tensor]) -> RowType:
+    return RowType.of(rows[0]).pattern if isinstance(rows, list) else RowType.of_rows(rows)
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:

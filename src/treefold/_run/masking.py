@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.arrays import Bools, Ints
+from treefold._ir.jagged import Jagged
 from treefold._ir.signature import Batch, Signature, Slot
 from treefold._plan.plan import Step
 
@@ -34,7 +35,9 @@ class EarlySteps:
     def add(self, calls: Ints, signature: Signature, step: Step, batch: Batch) -> Batch:
         """Note a step, and return its arguments as tensors that have no other reader."""
         pairs = zip([read for read in step.reads for _ in read.sizes], batch.tensors, strict=True)
-        batch = batch._replace(tensors=[x[:] if read.whole else x for read, x in pairs])
+        batch = batch._replace(
+            tensors=[_alias(x) if read.whole or read.pieces else x for read, x in pairs]
+        )
         if any(x.requires_grad for x in batch.tensors):
             self._steps.append(_EarlyStep(calls, signature.arguments, batch))
         return batch
@@ -47,13 +50,26 @@ class EarlySteps:
             for (_, list_index), x in zip(slots, batch.tensors, strict=True):
                 if x.requires_grad:
                     offsets = batch.offsets[list_index] if list_index >= 0 else None
-                    x.register_hook(partial(_masked, chosen, offsets))
+                    x, owners = (
+                        (x.rows, x.shapes.packing.owners) if type(x) is Jagged else (x, None)
+                    )
+                    x.register_hook(partial(_masked, chosen, offsets, owners))
 
 
-def _masked(chosen: Bools, offsets: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+def _alias(x: Tensor | Jagged) -> Tensor | Jagged:
+    if isinstance(x, Tensor):
+        return x[:]
+    return Jagged(x.shapes, x.rows[:])  # so that its other form is made from this
+
+
+def _masked(
+    chosen: Bools, offsets: Tensor | None, owners: Tensor | None, gradient: Tensor | None
+) -> Tensor | None:
     if gradient is None:
         return None
     rows = torch.from_numpy(chosen).to(gradient.device)
     if offsets is not None:
-        rows = rows.repeat_interleave(offsets.diff(), output_size=len(gradient))
+        size = len(gradient) if owners is None else None
+        rows = rows.repeat_interleave(offsets.diff(), output_size=size)
+    rows = rows if owners is None else rows[owners]
     return gradient.masked_fill(rows.view(len(rows), *[1] * (gradient.dim() - 1)), 0)

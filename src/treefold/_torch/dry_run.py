@@ -6,6 +6,7 @@ Probes, `check` and `explain` all run operations more often than a loop would.
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class DryRun:
         """Whether random numbers were drawn; known once the dry run is over."""
         self.lazy: list[nn.Module] = []
         """Modules that had no weights yet."""
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._swapped: list[tuple[nn.Module, str, Tensor]] = []
 
     def protect(self, root: nn.Module) -> None:
@@ -39,8 +41,13 @@ class DryRun:
                 self.lazy.append(module)
             for name, buffer in module._buffers.items():
                 if buffer is not None and not is_lazy(buffer):
-                    module._buffers[name] = buffer.clone()
+                    module._buffers[name] = copy = buffer.clone()
+                    self._copies[id(copy)] = copy, buffer
                     self._swapped.append((module, name, buffer))
+
+    def original(self, x: Any) -> Any:
+        """The buffer that this was a copy of, or else itself."""
+        return self._copies.get(id(x), (x, x))[1]
 
     def restore_buffers(self) -> None:
         for module, name, buffer in self._swapped:

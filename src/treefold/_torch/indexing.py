@@ -13,11 +13,13 @@ from torch import Tensor
 
 from treefold._torch.internals import without_function_modes
 
+_BASIC = (int, torch.SymInt, slice)
+
 
 def indexing_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, or one that does the same and that `vmap` can run."""
     if function in (Tensor.__getitem__, Tensor.__setitem__) and not _vmap_can_index():
-        return partial(_index, function)
+        return partial(index_by_tensors, function)
     return function
 
 
@@ -31,13 +33,14 @@ def _vmap_can_index() -> bool:
     return True
 
 
-def _index(function: Callable[..., Any], x: Tensor, index: Any, *value: Any) -> Any:
+def index_by_tensors(function: Callable[..., Any], x: Tensor, index: Any, *value: Any) -> Any:
+    """`__getitem__` or `__setitem__`, without reading the number of a 0-d index."""
     items = index if type(index) is tuple else (index,)
-    tensors = [i for i in items if not (i is None or i is ... or type(i) in (int, slice))]
+    tensors = [i for i in items if not (i is None or i is ... or type(i) in _BASIC)]
     if not tensors or not all(map(_is_scalar_index, tensors)):
         return function(x, index, *value)
     view = x[tuple(slice(None) if isinstance(i, Tensor) else i for i in items)]
-    axes = [i for i in items if type(i) is not int]
+    axes = [i for i in items if type(i) not in (int, torch.SymInt)]
     skipped = view.dim() - len(axes) + 1
     indices = [
         i if isinstance(i, Tensor) else None

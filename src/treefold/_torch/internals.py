@@ -15,6 +15,8 @@ backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
+without_dispatch_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch  # type: ignore[assignment]
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
@@ -72,6 +74,17 @@ def dispatch_state() -> Callable[[], AbstractContextManager[None]]:
     """A way to come back to the dispatch keys of this moment."""
     keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
     return lambda: torch._C._ForceDispatchKeyGuard(*keys)
+
+
+@contextmanager
+def dispatching_to(handler: Any) -> Iterator[None]:
+    """Send every ATen operator whole, and without autograd, to a `__torch_dispatch__` method."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        torch._C._push_on_torch_dispatch_stack(handler)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
 
 def hooks_and_dispatch_modes() -> tuple[object, int]:
@@ -153,3 +166,7 @@ def has_hooks(root: torch.nn.Module) -> bool:
         x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
         for x in root.modules()
     )
+
+
+def caches_parametrizations() -> bool:
+    return bool(torch.nn.utils.parametrize._cache_enabled)

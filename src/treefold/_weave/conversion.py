@@ -6,13 +6,17 @@ from typing import Any
 
 from treefold._ir.containers import map_leaves
 from treefold._ir.signature import RowType, first_positions
-from treefold._ir.structure import with_types
+from treefold._ir.structure import Structure, with_types
 from treefold._ir.tape import Call, Tape
 from treefold._ir.values import Value, ValueGroup
 from treefold._ops.arguments import key_for
-from treefold._ops.signature import OperationSignature
+from treefold._ops.forms import form_of
+from treefold._ops.signature import Recorded
+from treefold._ops.target import Target, identity
+from treefold._record.builder import Entry
 from treefold._record.recorder import Recorder
-from treefold._torch.mode import TRAINING, current_mode
+from treefold._torch.mode import TRAINING, Mode, current_mode
+from treefold._weave.names import Binder
 from treefold._weave.weave import Weave, check_flags
 from treefold._weave.weaving import pack
 
@@ -45,7 +49,7 @@ class _Replay:
                 self._types[value] = constants.restore(value, row)
         for value, name in old._weights:
             self._types[value] = constants.restore(value, name.find(namespace))
-        signatures = [named.bind(namespace, TRAINING) for named in old._signatures]
+        signatures = list(map(Binder(namespace, recorder.setting, TRAINING), old._signatures))
         calls = Tape.of(old._calls)
         for call in map(calls.__getitem__, range(len(calls))):
             self._add(call, signatures[call.signature])
@@ -56,7 +60,7 @@ class _Replay:
             return ValueGroup(self._type_of(x.members, x.member_type), x.members)
         return Value(self._types[x.value], x.value) if type(x) is Value else x
 
-    def _add(self, call: Call, old: OperationSignature) -> None:
+    def _add(self, call: Call, old: Recorded) -> None:
         number, example, first, operands, lengths = call
         cache, tape = self._recorder.signatures, self._recorder.builder.tape
         edges = pairwise(first_positions(old.arguments, lengths))
@@ -65,15 +69,30 @@ class _Replay:
             for slot, (start, stop) in zip(old.arguments, edges, strict=True)
         ]
         if (entry := cache.entries.get(key := (number, *types))) is None:
-            arguments, mode = key_for(with_types(old.structure, iter(types))), old.call_mode
+            structure, mode = with_types(old.structure, iter(types)), old.call_mode
             if mode.autocast == self._before.autocast:
                 mode = mode._replace(autocast=current_mode().autocast)
-            entry = cache.add(key, old.target, arguments, mode, operands, lengths)
+            if old.target.lifted or old.target.traced:
+                entry = cache.entries[key] = self._lifted(old.target, structure, mode, operands)
+            else:
+                entry = cache.add(key, old.target, key_for(structure), mode, operands, lengths)
         starts = first_positions(entry.signature.results, lengths)
         tape.values = first
         tape.add_call(entry.number, example, operands, lengths, starts[-1])
         for type, (start, stop) in zip(entry.types, pairwise(starts), strict=True):
             self._types.update(dict.fromkeys(range(first + start, first + stop), type))
+
+    def _lifted(
+        self, target: Target, structure: Structure, mode: Mode, operands: list[int]
+    ) -> Entry:
+        cache, (form, details) = self._recorder.signatures, form_of(structure, target.traced)
+        key = identity(target.function), mode, form
+        family = cache.families.get(key) or cache.add_family(key, target)
+        entry: Entry | None = cache.add_case(family, details, operands)
+        if entry is None:
+            reason = family.why_not_traced(details)
+            raise RuntimeError(f"a traced function now {reason}. Make the weaves again.")
+        return entry
 
     def _type_of(self, values: Sequence[int], before: RowType) -> RowType:
         """The new type of a value or of a list's members."""

@@ -1,4 +1,8 @@
-"""Save weaves to a file and load them. `version1` describes the format."""
+"""Save weaves to a file and load them. `version1` describes the format.
+
+Version 2 is read in the same way, but has signatures that an earlier release could not run: those
+whose method is "trace", and those that turn a tensor of any length into a list or back.
+"""
 
 import json
 import os
@@ -26,7 +30,7 @@ from treefold._weave import version1
 from treefold._weave.names import Derived, Name, NamedSignature, TorchName
 from treefold._weave.weave import Precision, Weave
 
-_FORMAT, _VERSION = "treefold weave file", 1
+_FORMAT, _VERSION = "treefold weave file", 2
 _KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
 # For each class, its tag and the attributes that the format has, whatever else the class may hold.
 _RECORDS: dict[type, tuple[str, str]] = {

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -12,13 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
-from treefold._ir.outcome import Outcome
+from treefold._ir.outcome import TRACE, Outcome
 from treefold._ir.signature import RowType
 from treefold._ir.structure import Structure, call_with, map_statics, statics
+from treefold._ir.values import Setting
+from treefold._ops.families import Families, Family
+from treefold._ops.forms import Details, form_of
 from treefold._ops.namespace import Namespace, global_name
-from treefold._ops.signature import OperationSignature, signature_for
+from treefold._ops.regrouping import Regroup, RegroupSignature
+from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import Target, closed_over
 from treefold._record.weights import Recipe, Weights
+from treefold._torch.internals import function_modes
 from treefold._torch.mode import Mode
 
 
@@ -122,13 +128,44 @@ class NamedSignature:
     def __reduce__(self) -> tuple[Any, ...]:
         return interned, (self.name, self.label, self.arguments, self.outcome, self.mode)
 
-    def bind(self, namespace: Namespace, outer: Mode) -> OperationSignature:
-        """The signature on this model, for a batch that runs under this mode."""
-        grad, inference, autocast = self.mode
-        mode = Mode(grad and outer.grad, inference or outer.inference, autocast)
-        target = Target(self.name.find(namespace), self.label, type(self.name) is TorchName)
-        arguments = _bound(self.arguments, namespace)
-        return signature_for(target, arguments, self.outcome, mode, namespace.title)
+    @cached_property
+    def form(self) -> tuple[Hashable, Details] | None:
+        """For code that is written for one example, all but its sizes, and then those."""
+        lifted = type(self.name) is TorchName
+        if not (lifted or self.outcome.method == TRACE):
+            return None
+        key, details = form_of(self.arguments, floats=not lifted)
+        return interned(self.name, self.label, key, None, self.mode), details
+
+
+class Binder:
+    """Gives the signatures of names on a model, for a batch that runs under the `outer` mode."""
+
+    def __init__(self, namespace: Namespace, setting: Setting, outer: Mode) -> None:
+        self._namespace, self._setting, self._outer = namespace, setting, outer
+        self._known: dict[Hashable, Family] = {}
+
+    def __call__(self, named: NamedSignature) -> Recorded:
+        if named.form and (family := self._known.get(named.form[0])):
+            return family.bound(named.form[1], named.outcome)
+        namespace, (grad, inference, autocast) = self._namespace, named.mode
+        mode = Mode(grad and self._outer.grad, inference or self._outer.inference, autocast)
+        function, lifted = named.name.find(namespace), type(named.name) is TorchName
+        target = Target(function, named.label, lifted, bool(named.form) and not lifted)
+        arguments = _bound(named.arguments, namespace)
+        if named.form:
+            key = form_of(arguments, target.traced)[0]
+            self._known[named.form[0]] = self._families.add(
+                target, key, mode, *[()] * target.traced
+            )
+            return self(named)
+        if isinstance(function, Regroup):
+            return RegroupSignature(target, arguments, named.outcome, mode)
+        return OperationSignature(target, arguments, named.outcome, mode, namespace.title)
+
+    @cached_property
+    def _families(self) -> Families:
+        return Families(self._namespace, self._setting, function_modes())
 
 
 _interned: weakref.WeakValueDictionary[Hashable, NamedSignature] = weakref.WeakValueDictionary()
@@ -158,7 +195,7 @@ class Namer:
     def __init__(self, namespace: Namespace, weights: Weights) -> None:
         self._namespace, self._weights = namespace, weights
 
-    def signature(self, x: OperationSignature) -> NamedSignature:
+    def signature(self, x: Recorded) -> NamedSignature:
         target, arguments = x.target, _map_parts(self.part, x.structure)
         name = TorchName(target.function) if target.lifted else self.target(target)
         return interned(name, target.label, arguments, x.outcome, x.call_mode)

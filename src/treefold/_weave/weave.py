@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, bounds, ints
-from treefold._ir.signature import Signature
+from treefold._ir.signature import RowType, Signature
 from treefold._ir.tape import Calls, merge
-from treefold._ir.values import ConstantRows, Setting
+from treefold._ir.values import ConstantRows, Setting, of_many_sizes
 from treefold._ops.namespace import Namespace
 from treefold._run.blame import name_example
 from treefold._torch.mode import TRAINING, current_mode
-from treefold._weave.names import Derived, Name, NamedSignature
+from treefold._weave.names import Binder, Derived, Name, NamedSignature
 
 
 class Precision(NamedTuple):
@@ -65,7 +65,7 @@ class Merged(NamedTuple):
     calls: Calls
     names: list[NamedSignature]
     signatures: list[Signature]
-    constants: list[tuple[Ints, Tensor]]
+    constants: list[tuple[Ints, Any]]
     """Values, and a row for each."""
     results: list[Any]
     first_values: Ints
@@ -76,7 +76,7 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
     sizes = [1 if weave._size is None else weave._size for weave in weaves]
     first_examples = bounds(sizes)[:-1]
     first_values = bounds([weave._calls.values for weave in weaves])[:-1]
-    mode, signatures = current_mode(), list[Signature]()
+    bind, signatures = Binder(namespace, setting, current_mode()), list[Signature]()
     numbers: dict[NamedSignature, int] = {}
     renumbered: dict[tuple[NamedSignature, ...], list[int]] = {}
     groups: defaultdict[Hashable, list[tuple[int, Ints, Any]]] = defaultdict(list)
@@ -87,7 +87,7 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
             if weave._signatures not in renumbered:
                 for named in filterfalse(numbers.__contains__, weave._signatures):
                     numbers[named] = len(signatures)
-                    signatures.append(named.bind(namespace, mode))
+                    signatures.append(bind(named))
                 renumbered[weave._signatures] = [numbers[x] for x in weave._signatures]
             for value, name in weave._weights:
                 if name not in weights:
@@ -106,9 +106,10 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
             groups[kind].append((first, values, rows))
 
     with TRAINING.entered():
-        constants = [_joined(group, setting) for group in groups.values()]
+        constants: list[tuple[Ints, Any]] = [_joined(x, setting) for x in groups.values()]
         for weight, found in weights.values():
             constants.append((ints(found), torch.stack([setting.tensor(weight)] * len(found))))
+        constants = _with_lists(constants)
     own_numbers = [renumbered[weave._signatures] for weave in weaves]
     calls = merge([weave._calls for weave in weaves], own_numbers, first_examples)
     results = [x for w in weaves for x in ([w._result] if w._size is None else w._result)]
@@ -120,6 +121,18 @@ def _joined(group: list[tuple[int, Ints, Any]], setting: Setting) -> tuple[Ints,
     joined = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
     shifted = np.concatenate(values) + ints(firsts).repeat(list(map(len, values)))
     return shifted, setting.tensor(joined)
+
+
+def _with_lists(constants: list[tuple[Ints, Tensor]]) -> list[tuple[Ints, Any]]:
+    """The same, with tensors of many sizes together in lists."""
+    types = [RowType.of_rows(rows) for _, rows in constants]
+    loose: dict[RowType, list[Any]] = {pattern: [] for pattern in of_many_sizes(set(types))}
+    result: list[tuple[Ints, Any]] = []
+    for type, pair in zip(types, constants, strict=True):
+        loose.get(type.pattern, result).append(pair)
+    for values, rows in (zip(*pairs, strict=True) for pairs in loose.values()):
+        result.append((np.concatenate(values), [row for x in rows for row in x.unbind()]))
+    return result
 
 
 def check_flags(weave: Weave, namespace: Namespace) -> None:

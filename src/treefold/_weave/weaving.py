@@ -12,7 +12,7 @@ from treefold._ir.containers import map_leaves
 from treefold._ir.ragged import is_group
 from treefold._ir.tape import EXAMPLE
 from treefold._ir.values import Value, ValueGroup, materialise, with_packed_lists
-from treefold._ops.signature import OperationSignature
+from treefold._ops.signature import Recorded
 from treefold._ops.target import Target
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.recorder import Recorder
@@ -73,7 +73,7 @@ def pack(recorder: Recorder, result: Any, read: Iterable[tuple[nn.Module, bool]]
         if isinstance(name := namer.part(tensor), Name | Derived):
             weights.append((value, name))
             constants.remove(value)
-    signatures = tuple(map(namer.signature, cast(list[OperationSignature], tape.signatures)))
+    signatures = tuple(map(namer.signature, cast(list[Recorded], tape.signatures)))
     flags = tuple([(namer.target(Target(module)), flag) for module, flag in read])
     precision = Precision(recorder.setting.dtype, current_mode().autocast)
     result = with_packed_lists(result)

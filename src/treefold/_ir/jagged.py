@@ -1,0 +1,234 @@
+"""`Jagged`: one tensor for each of several calls, of one rank but of any sizes.
+
+It has two forms, and makes one from the other when that is asked for:
+
+- `rows`, `[total, *shape]` with 1 for each varying axis. It has no padding, and an operator that
+  leaves the varying axes alone works on it as it is.
+- `padded`, `[calls, *longest]`. The padding is always finite, so that a zero gradient stays zero.
+
+>>> x = Jagged.of([torch.ones(2, 3), torch.ones(1, 3)])
+>>> x.rows.shape, x.padded().shape
+(torch.Size([3, 1, 3]), torch.Size([2, 2, 3]))
+"""
+
+import math
+import threading
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import Ints, ranges
+from treefold._ir.sizes import Packing, Shapes, on_device
+from treefold._torch.internals import Function
+
+
+class _Watch(threading.local):
+    padded: list[Shapes] | None = None
+    """While `explain` runs, the shapes of each padded tensor that is used."""
+
+
+watch = _Watch()
+
+
+class Jagged:
+    __slots__ = ("_padded", "_rows", "clean", "shapes")
+
+    def __init__(
+        self,
+        shapes: Shapes,
+        rows: Tensor | None = None,
+        padded: Tensor | None = None,
+        clean: Collection[int] = (),
+    ) -> None:
+        """`clean` are dimensions past whose ends `padded` is zero, whatever it was made from."""
+        if not shapes.varying:
+            rows = padded = padded if rows is None else rows
+        self.shapes, self._rows, self._padded, self.clean = shapes, rows, padded, clean
+
+    @staticmethod
+    def stacked(x: Tensor) -> "Jagged":
+        """From a tensor with a row for each call."""
+        return Jagged(Shapes(x.shape[0], x.shape[1:], x.device), x)
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor]) -> "Jagged":
+        shapes = Shapes.of([x.shape[:] for x in tensors], tensors[0].device)
+        if not shapes.varying:
+            return Jagged(shapes, torch.stack(list(tensors)))
+        if len(shapes.varying) > 1:
+            return Jagged.from_flat(shapes, torch.cat([x.flatten() for x in tensors]))
+        (dim,) = shapes.varying
+        return Jagged(shapes, torch.cat(list(tensors), dim).movedim(dim, 0).unsqueeze(dim))
+
+    @staticmethod
+    def from_flat(shapes: Shapes, flat: Tensor) -> "Jagged":
+        """From all the calls' numbers, each call's in row-major order."""
+        if _rows_are_flat(shapes):
+            return Jagged(shapes, flat.reshape(shapes.total, *shapes.row))
+        zeros, mask = flat.new_zeros(shapes.count, *shapes.longest), shapes.mask(shapes.varying)
+        return Jagged(shapes, padded=zeros.masked_scatter(mask, flat), clean=shapes.varying)
+
+    @staticmethod
+    def join(parts: Sequence["Jagged"]) -> "Jagged":
+        """The calls of several, one after another."""
+        if len(parts) == 1:
+            return parts[0]
+        shapes = Shapes.of(np.concatenate([x.shapes.matrix() for x in parts]), parts[0].device)
+        if _rows_are_flat(shapes):
+            return Jagged.from_flat(shapes, torch.cat([x.flat() for x in parts]))
+        if all(x.shapes.varying == shapes.varying for x in parts):
+            return Jagged(shapes, torch.cat([x.rows for x in parts]))
+        return Jagged.of([x for part in parts for x in part.unbind()])
+
+    @property
+    def tensor(self) -> Tensor:
+        """Whichever form there is."""
+        return self._padded if self._rows is None else self._rows  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.shapes.device
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.tensor.requires_grad
+
+    @property
+    def is_packed(self) -> bool:
+        return self._rows is not None
+
+    @property
+    def is_padded(self) -> bool:
+        return self._padded is not None
+
+    @property
+    def rows(self) -> Tensor:
+        if self._rows is not None:
+            return self._rows
+        shapes, x = self.shapes, self.tensor
+        cells = x.movedim(shapes.varying, _after_batch(shapes)).flatten(0, len(shapes.varying))
+        rows: Tensor = _Unpad.apply(cells, shapes.packing).view(shapes.total, *shapes.row)
+        if rows.requires_grad == x.requires_grad:  # or else it was made under no_grad
+            self._rows = rows
+        return rows
+
+    def padded(self, dims: Collection[int] = (), fill: Any = 0) -> Tensor:
+        """The padded form, with `fill` past the ends of `dims`. Only here may it be infinite."""
+        shapes = self.shapes
+        if not shapes.varying:
+            return self.tensor
+        if watch.padded is not None:
+            watch.padded.append(shapes)
+        dims = [dim for dim in shapes.varying if dim in dims]
+        if self._padded is None and dims and fill != 0 and len(dims) == len(shapes.varying):
+            return self._pad(fill)
+        padded, clean = self._padded, self.clean
+        if padded is None:
+            padded, clean = self._pad(0), shapes.varying
+            if padded.requires_grad == self.requires_grad:
+                self._padded, self.clean = padded, clean
+        if not dims or (fill == 0 and all(dim in clean for dim in dims)):
+            return padded
+        return padded.where(shapes.mask(dims), padded.new_full((), fill))
+
+    def _pad(self, fill: Any) -> Tensor:
+        shapes = self.shapes
+        fixed = [x for x in shapes.sizes if isinstance(x, int)]
+        cells = _Pad.apply(self.rows.reshape(shapes.total, *fixed), shapes.packing, fill)
+        grid: Tensor = cells.view(shapes.count, *[x.longest for x in shapes.axes], *fixed)
+        return grid.movedim(_after_batch(shapes), shapes.varying)
+
+    def flat(self) -> Tensor:
+        """All the calls' numbers, each call's in row-major order."""
+        if _rows_are_flat(self.shapes):
+            return self.rows.flatten()
+        return self.padded().masked_select(self.shapes.mask(self.shapes.varying))
+
+    def unbind(self) -> Sequence[Tensor]:
+        shapes = self.shapes
+        if not shapes.varying:
+            return self.rows.unbind()
+        if len(shapes.varying) == 1:
+            (dim,) = shapes.varying
+            return self.rows.squeeze(dim).movedim(0, dim).split(shapes.packing.counts.tolist(), dim)
+        matrix = shapes.matrix()
+        parts = self.flat().split(matrix.prod(1).tolist())
+        return [x.view(shape) for x, shape in zip(parts, matrix.tolist(), strict=True)]
+
+    def take(self, calls: Ints) -> "Jagged":
+        """A copy that holds only these calls."""
+        old, new = self.shapes, self.shapes.take(calls)
+        if self._rows is None:
+            padded = self.tensor[(slice(None), *map(slice, new.longest))]
+            chosen = padded.index_select(0, on_device(calls, old.device))
+            return Jagged(new, padded=chosen, clean=self.clean)
+        packing = old.packing
+        places = ranges(packing.starts[calls], packing.counts[calls]) if old.varying else calls
+        rows = self._rows.index_select(0, on_device(places, old.device))
+        if new.varying == old.varying:
+            return Jagged(new, rows)
+        if _rows_are_flat(old):
+            return Jagged.from_flat(new, rows)
+        # Some axes vary no more, so they go from the rows into each row.
+        tensors, matrix = rows.split(packing.counts[calls].tolist()), new.matrix()
+        fixed = [x for x in old.sizes if isinstance(x, int)]
+        order = tuple(range(len(old.varying))), old.varying
+        grids = matrix[:, old.varying].tolist()
+        return Jagged.of(
+            [x.view(*grid, *fixed).movedim(*order) for x, grid in zip(tensors, grids, strict=True)]
+        )
+
+    def with_tensor(self, x: Tensor) -> "Jagged":
+        """The same shapes around a copy, alias or gradient of `tensor`."""
+        return Jagged(self.shapes, x) if self.is_packed else Jagged(self.shapes, padded=x)
+
+    def detach(self) -> "Jagged":
+        return self.with_tensor(self.tensor.detach())
+
+
+def as_jagged(x: Tensor | Jagged) -> Jagged:
+    """A batch, which as a tensor has a row for each call."""
+    return x if isinstance(x, Jagged) else Jagged.stacked(x)
+
+
+def _after_batch(shapes: Shapes) -> tuple[int, ...]:
+    return tuple(range(1, len(shapes.varying) + 1))
+
+
+def _rows_are_flat(shapes: Shapes) -> bool:
+    """Whether no fixed axis lies before or between the varying ones."""
+    edges = pairwise([-shapes.rank - 1, *shapes.varying])
+    return all(math.prod(shapes.row[start + 1 : stop]) == 1 for start, stop in edges)
+
+
+# Each of these is the other's derivative, so neither pass needs a scatter, which is much slower.
+class _Pad(Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, packing: Packing, fill: Any) -> Tensor:
+        ctx.packing = packing
+        if not len(rows):
+            return rows.new_full((len(packing.sources), *rows.shape[1:]), fill)
+        return rows.contiguous().index_select(0, packing.sources).index_fill_(0, packing.gaps, fill)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Unpad.apply(gradient, ctx.packing), None, None
+
+
+class _Unpad(Function):
+    @staticmethod
+    def forward(ctx: Any, cells: Tensor, packing: Packing) -> Tensor:
+        ctx.packing = packing
+        return cells.contiguous().index_select(0, packing.slots)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Pad.apply(gradient, ctx.packing, 0), None

@@ -1,0 +1,164 @@
+"""Decide what each ATen operator adds to a trace.
+
+In this order: a write becomes a new value; an operator with a rule follows it; one that torch
+composes of others is taken apart; and any other holds only for the sizes that it has in the sample.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.containers import leaves
+from treefold._ir.jagged import Jagged
+from treefold._ir.outcome import AT_ONCE, SINGLY
+from treefold._ir.signature import Batch, RowType, Slot
+from treefold._ir.sizes import Shapes
+from treefold._ir.structure import Container, Static, structure_of
+from treefold._lift.graph import Graph, Tracer, Untraceable, emit_each, require, sample_of
+from treefold._lift.rules import RULES, pointwise
+from treefold._lift.trace import SHARED, Node, Unsupported, per_call
+from treefold._lift.trial import examine
+from treefold._lift.vectorise import run_batched
+from treefold._torch.frames import users_line
+from treefold._torch.internals import (
+    dispatching_to,
+    inside_autograd_function,
+    inside_func_transform,
+    without_dispatch_modes,
+)
+from treefold._torch.mode import current_mode
+from treefold._torch.symbols import pinned
+
+# What these are made of depends on whether autograd is on, which it is not during a trace.
+_NEVER_APART = ("linalg_", "norm", "nuclear_norm", "svd", "pinverse", "ctc_loss", "embedding_bag")
+_BY_MEMORY = ("as_strided", "_reshape_alias", "set", "resize")
+
+
+class Dispatcher:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._inference = graph, torch.is_inference_mode_enabled()
+        self.writable: set[int] = set()
+        """The ids of the arguments that may be written to."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        graph, name = self._graph, op.overloadpacket.__name__
+        if inside_autograd_function() or inside_func_transform():
+            graph.refuse("applies an autograd.Function or a torch.func transform")
+        if torch.is_inference_mode_enabled() != self._inference:
+            graph.refuse("switches inference mode")
+        outer = graph.operator, graph.is_random
+        graph.operator, graph.is_random = name, torch.Tag.nondeterministic_seeded in op.tags
+        try:
+            with dispatching_to(self):
+                return self._apply(op, name, graph.current(tuple(args)), kwargs or {})
+        finally:
+            graph.operator, graph.is_random = outer
+
+    def _apply(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        schema = op._schema
+        given = schema.arguments[len(args) :]
+        args += [x.default_value for x in given if not x.kwarg_only]
+        if name.startswith(_BY_MEMORY):
+            self._graph.refuse(f"calls {name}, which depends on the layout in memory")
+        if name == "detach_":  # by `torch.tensor`, of what it has just made
+            return args[0]
+        if schema.is_mutable:
+            return self._write(op, name, args, kwargs)
+        fallback = pointwise.RULE if torch.Tag.pointwise in op.tags else None
+        if rule := RULES.get(name, fallback) if op.namespace == "aten" else fallback:
+            names = [x.name in rule.symbolic for x in schema.arguments]
+            with self._pinning(f"gives a size to {name}"):
+                own = [x if free else _pinned(x) for x, free in zip(args, names, strict=False)]
+            result = rule.apply(op, *own, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with self._pinning(f"calls {name}, which has no rule for sizes that differ,"):
+            try:
+                whole = name.startswith(_NEVER_APART)
+                result = NotImplemented if whole else op.decompose(*args, **kwargs)
+            except RuntimeError:  # its C++ asked for plain sizes
+                result = NotImplemented
+            return self._fixed(op, name, args, kwargs) if result is NotImplemented else result
+
+    def _pinning(self, why: str) -> Any:
+        return self._graph.symbols.pinning(lambda: f"{why} at {users_line()}")
+
+    def _write(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        graph, x = self._graph, args[0]
+        if not name.endswith("_") or torch.Tag.inplace_view in op.tags or type(x) is not Tracer:
+            graph.refuse(f"calls {name} to change a tensor")
+        if graph.is_input(x.root) and id(x.root) not in self.writable:
+            graph.refuse("writes to a weight, a buffer or another tensor that calls share")
+        if name in pointwise.FILLS:
+            new = pointwise.filled(op, *args, **kwargs)
+        else:
+            new = getattr(torch.ops.aten, name[:-1])(*args, **kwargs).to(x.dtype)
+        require(new.shape == x.shape)
+        view = x
+        while (source := view.source) is not None:
+            if view.put is None:
+                graph.refuse("writes through a view that cannot be followed")
+            view, new = source, view.put(graph.current(source), new)
+        if not torch.is_grad_enabled():
+            new = pointwise.with_gradient_of(view, new)
+        view.writes += 1
+        graph.point(view, graph.current(new.clone() if new.source is not None else new))
+        return x
+
+    def _fixed(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        graph, args = self._graph, _pinned(args)
+        tracers = [x for x in leaves(args) if type(x) is Tracer]
+        with without_dispatch_modes():
+            result = op(*sample_of(args), **{k: sample_of(x) for k, x in kwargs.items()})
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if not all(isinstance(x, Tensor) for x in results):
+            graph.refuse("reads a value")
+        if torch.Tag.dynamic_output_shape in op.tags:
+            graph.refuse(f"calls {name}, whose result's shape depends on values,")
+        for x in tracers:
+            _pinned(list(x.shape))
+        found = emit_each(op, singly, [x.shape for x in results], *args, **kwargs)
+        if tracers and graph.nodes[-1].depends != SHARED:
+            samples = [x.sample for x in tracers]
+            graph.later.append(partial(_vectorise, graph.nodes[-1], _described(args), samples))
+        return tuple(found) if type(result) is tuple else found
+
+
+def _pinned(x: Any) -> Any:
+    return list(map(_pinned, x)) if type(x) is list else pinned(x)
+
+
+def _described(args: list[Any]) -> Any:
+    def leaf(x: Any) -> Any:
+        return Slot(RowType.of(x.sample)) if type(x) is Tracer else Static(x)
+
+    return structure_of(args, leaf)
+
+
+def singly(*_: Any, **__: Any) -> Any:
+    raise Unsupported("has no batched form")
+
+
+def _vectorise(node: Node, arguments: Container, samples: Sequence[Tensor]) -> None:
+    """Give a node without a rule the way of batching that a trial finds, if any."""
+    structure = Container(tuple, (structure_of(node.kwargs, Static), *arguments.items))
+    rows = [x.detach().requires_grad_(x.is_floating_point()) for x in samples]
+    with torch.set_grad_enabled(node.grad):
+        try:
+            outcome = examine(node.op, structure, rows, rows[0].device)
+        except RuntimeError:  # it has no derivative for one of them
+            outcome = examine(node.op, structure, [x.detach() for x in rows], rows[0].device)
+    if outcome.method == AT_ONCE or outcome.overwrites:
+        raise Untraceable(f"calls {node.name}, which cannot wait, at {node.line}")
+
+    def run(op: Any, out: list[Shapes], *args: Any, **_: Any) -> list[Jagged]:
+        count = out[0].count
+        tensors = [per_call(x, count).rows for x in leaves(args) if isinstance(x, Tensor | Jagged)]
+        results = run_batched(op, structure, outcome, current_mode(), Batch(count, tensors))
+        return list(map(Jagged, out, results))
+
+    if outcome.method != SINGLY:
+        node.run = run

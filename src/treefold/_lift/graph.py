@@ -1,0 +1,249 @@
+"""Collect a trace's nodes while its code runs on `Tracer`s.
+
+A tracer has symbolic sizes, and holds the real tensor that it has in one sample. Rules add nodes
+with `emit`. No node changes a tensor: a write points the tracer at a new value, and its views are
+taken again when they are next used.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from treefold._ir.containers import map_leaves
+from treefold._lift.trace import OWN, SHARED, SIZED, Node, Ref, Refs
+from treefold._torch.frames import users_line
+from treefold._torch.internals import (
+    NO_TORCH_FUNCTION,
+    shares_memory,
+    tensor_without_storage,
+    without_dispatch_modes,
+)
+from treefold._torch.symbols import SYMBOLIC, Symbols, hint, name_of, pinned, simplified
+
+
+class Untraceable(Exception):
+    """Its text goes on from the name of the code, as in "reads a value at model.py:41"."""
+
+
+class Tracer(Tensor):
+    sample: Tensor
+    symbols: Symbols
+    place: int
+    depends: int
+    writes = 0
+    """How many writes to its memory its value includes."""
+    source: "Tracer | None" = None
+    """What it is a view of."""
+    again: Callable[[], "Tracer"]
+    """Takes that view anew."""
+    put: Callable[[Tensor, Tensor], Tensor] | None = None
+    """From its source and its own new value to the source's new value."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """One that the code kept acts as its sample."""
+        args, kwargs = map_leaves(sample_of, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    @property
+    def root(self) -> "Tracer":
+        return self if self.source is None else self.source.root
+
+
+def sample_of(x: Any) -> Any:
+    if type(x) is Tracer:
+        return x.sample
+    return list(map(sample_of, x)) if type(x) in (list, tuple) else hint(x)
+
+
+class Graph:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.symbols = device, Symbols()
+        self.nodes: list[Node] = []
+        self.constants: list[Any] = []
+        self.numbers: dict[str, tuple[int, Any]] = {}
+        self.shapes: dict[tuple[Any, ...], int] = {}
+        self.captured: dict[int, Tracer] = {}
+        self._inputs: list[Tracer] = []
+        self.made: list[weakref.ref[Tracer]] = []
+        self.operator, self.is_random = "", False
+        """The ATen operator whose rule is running."""
+        self.obstacle: Untraceable | None = None
+        """Kept, in case the code catches it."""
+        self.later: list[Callable[[], None]] = []
+        """Work on nodes that needs autograd, and so waits until the code has run."""
+
+    def refuse(self, what: str) -> NoReturn:
+        self.obstacle = self.obstacle or Untraceable(f"{what} at {users_line()}")
+        raise Untraceable(*self.obstacle.args)
+
+    def tracer(self, sample: Tensor, shape: Sequence[Any], depends: int) -> Tracer:
+        """A new value."""
+        if sample.layout != torch.strided or sample.is_nested:
+            self.refuse("uses a sparse or nested tensor")
+        for size in shape if not sample.numel() else ():
+            bool(size == 0)  # operators take short cuts for empty tensors
+        sizes, strides = list(map(simplified, shape)), [1] * len(shape)
+        with without_dispatch_modes():
+            x: Tracer = tensor_without_storage(
+                Tracer, sizes, strides, dtype=sample.dtype, device=sample.device
+            )
+        x.sample, x.place, x.depends = sample, len(self.constants), depends
+        x.symbols = self.symbols
+        self.constants.append(None)
+        self.made.append(weakref.ref(x))
+        return x
+
+    def set_inputs(self, tracers: Sequence[Tracer]) -> None:
+        """Make these, which are all the values so far, the first ones in this order."""
+        for place, x in enumerate(tracers):
+            x.place = place
+        self._inputs = list(tracers)
+
+    def is_input(self, x: Tracer) -> bool:
+        """Whether it is an argument, or a tensor that existed before the code ran."""
+        return any(x is y for y in (*self._inputs, *self.captured.values()))
+
+    def close(self) -> None:
+        """Let go of all tracers."""
+        self._inputs, self.captured = [], {}
+        self.symbols.close()
+
+    def current(self, x: Any) -> Any:
+        """An argument with a tracer for each tensor, and with views brought up to date."""
+        if type(x) in (list, tuple):
+            return list(map(self.current, x))
+        if type(x) is Tracer:
+            if x.symbols is not self.symbols:
+                return self.current(x.sample)  # of another trace
+            if x.source is not None and x.writes != x.root.writes:
+                self.point(x, x.again())
+            return x
+        if not isinstance(x, Tensor):
+            return simplified(x)
+        if type(x) not in (Tensor, nn.Parameter):
+            self.refuse(f"uses a {type(x).__name__} that is not among its arguments")
+        if id(x) not in self.captured:
+            self.captured[id(x)] = self.tracer(x, x.shape, SHARED)
+            self.constants[-1] = x
+        return self.captured[id(x)]
+
+    def point(self, x: Tracer, new: Tracer) -> None:
+        x.sample, x.place, x.depends, x.writes = new.sample, new.place, new.depends, x.root.writes
+
+    def reference(self, x: Any) -> Any:
+        if type(x) is Tracer:
+            return Ref(x.place)
+        if isinstance(x, SYMBOLIC):
+            if (name := name_of(x)) not in self.numbers:
+                self.numbers[name] = len(self.constants), x
+                self.constants.append(None)
+            return Ref(self.numbers[name][0])
+        items = list(map(self.reference, x)) if type(x) is list else ()
+        return Refs(items) if any(type(item) in (Ref, Refs) for item in items) else x
+
+    def add(
+        self,
+        op: Callable[..., Any],
+        run: Callable[..., Any],
+        shapes: Sequence[Sequence[Any]] | Sequence[Any],
+        each: bool,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        args, kwargs = self.current(tuple(args)), {k: pinned(x) for k, x in kwargs.items()}
+        if any(isinstance(x, Tensor | torch.Generator) for x in kwargs.values()):
+            self.refuse(f"gives {self.operator} a tensor or generator by keyword")
+        with without_dispatch_modes():
+            result = op(*sample_of(args), **kwargs)
+        samples = [result] if isinstance(result, Tensor) else list(result)
+        own: Any = shapes if each else [shapes] * len(samples)
+        for x, shape in zip(samples, own, strict=True):
+            if x.device != self.device:
+                self.refuse("uses another device")
+            if list(x.shape) != list(map(hint, shape)):
+                self.refuse(f"calls {self.operator} in a way whose shape is not foreseen")
+        depends = OWN if self.is_random else _depends(args)
+        results = [self.tracer(x, shape, depends) for x, shape in zip(samples, own, strict=True)]
+        places = list(map(self._shape, own if each else [shapes]))
+        node = Node(
+            *(self.operator, users_line(), op, run, tuple(map(self.reference, args)), kwargs),
+            *([x.place for x in results], places if each else places[0], depends),
+            torch.is_grad_enabled(),
+        )
+        self.nodes.append(node)
+        source = args[0] if args else None
+        for place, x in enumerate(results):
+            if type(source) is Tracer and shares_memory(x.sample, source.sample):
+                x.source, x.writes = source, source.root.writes
+                x.again = _Again(node.grad, place, op, run, shapes, each, args, kwargs)
+        return results[0] if isinstance(result, Tensor) else results
+
+    def _shape(self, shape: Sequence[Any]) -> int:
+        key: tuple[Hashable, ...] = tuple([self.reference(simplified(x)) for x in shape])
+        return self.shapes.setdefault(key, len(self.shapes))
+
+
+class _Again:
+    def __init__(self, grad: bool, place: int, *node: Any) -> None:
+        self._grad, self._place, self._node = grad, place, node
+
+    def __call__(self) -> Any:
+        with torch.set_grad_enabled(self._grad):
+            result = current_graph().add(*self._node)
+        return result if isinstance(result, Tensor) else result[self._place]
+
+
+def _depends(x: Any) -> int:
+    if type(x) is list:
+        return max(map(_depends, x), default=SHARED)
+    return x.depends if type(x) is Tracer else SIZED if isinstance(x, SYMBOLIC) else SHARED
+
+
+class _Active(threading.local):
+    graph: Graph | None = None
+
+
+active = _Active()
+
+
+def current_graph() -> Graph:
+    assert active.graph is not None
+    return active.graph
+
+
+def emit(
+    op: Callable[..., Any], run: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Add a node whose results all have this shape, and return them. `Node` has the rest."""
+    return current_graph().add(op, run, list(shape), False, args, kwargs)
+
+
+def emit_each(
+    op: Callable[..., Any], run: Callable[..., Any], shapes: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The same, with a shape for each result."""
+    return current_graph().add(op, run, list(map(list, shapes)), True, args, kwargs)
+
+
+def require(condition: Any) -> None:
+    """Guard what an operator needs of sizes. A call that fails this gets torch's own error."""
+    if not condition:
+        current_graph().refuse(f"calls {current_graph().operator} with sizes that do not fit")
+
+
+def is_shared(*tensors: Any) -> bool:
+    """Whether these are None, or follow from weights alone."""
+    return all(x is None or current_graph().current(x).depends == SHARED for x in tensors)
+
+
+def with_put(view: Any, put: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    """Say how a write to a view reaches what it is a view of."""
+    view.put = put
+    return view

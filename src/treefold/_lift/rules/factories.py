@@ -1,0 +1,111 @@
+"""Operators that make a tensor from sizes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes, on_device
+from treefold._lift.graph import current_graph, emit, require
+from treefold._lift.rules.table import rule
+from treefold._torch.symbols import SYMBOLIC, hint, simplified
+
+
+@rule("zeros ones empty rand randn randint full", symbolic="size fill_value")
+def _factory(op: Any, *args: Any, **kwargs: Any) -> Any:
+    place = next(i for i, x in enumerate(args) if type(x) is list)
+    require(all(size >= 0 for size in args[place]))
+    if isinstance(args[-1], SYMBOLIC):
+        kwargs["dtype"] = kwargs.get("dtype") or _dtype_of(args[-1])
+        return torch.scalar_tensor(args[-1], **kwargs).expand(args[0]).clone()
+    kwargs.pop("memory_format", None)
+
+    def run(op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Jagged:
+        size = [out.total, *out.row]
+        return Jagged(out, op(*args[:place], size, *args[place + 1 :], **kwargs))
+
+    return emit(op, run, args[place], *args, **kwargs)
+
+
+@rule("new_zeros new_ones new_empty new_full", symbolic="size fill_value")
+def _new(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    make = getattr(torch.ops.aten, op.overloadpacket.__name__.removeprefix("new_"))
+    given = {name: value for name, value in kwargs.items() if value is not None}
+    return make(*args, **{"dtype": x.dtype, "device": x.device} | given)
+
+
+@rule("scalar_tensor", symbolic="s")
+def _scalar(op: Any, number: Any, **kwargs: Any) -> Any:
+    def run(op: Any, out: Shapes, number: Any, **kwargs: Any) -> Jagged:
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        return Jagged(out, on_device(number.values, out.device).to(dtype))
+
+    return emit(op, run, [], number, **kwargs)
+
+
+def _dtype_of(*numbers: Any) -> torch.dtype:
+    kinds = {type(hint(x)) for x in numbers}
+    if float in kinds:
+        return torch.get_default_dtype()
+    return torch.int64 if int in kinds else torch.bool
+
+
+@rule("arange", symbolic="start end")
+def _arange(op: Any, *args: Any, **kwargs: Any) -> Any:
+    start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    if any(isinstance(x, Tensor) for x in args):
+        return NotImplemented
+    require(step != 0 and (end - start) * step >= 0)
+    whole = _dtype_of(*args) is torch.int64
+    count = -((start - end) // step) if whole else math.ceil((end - start) / step)
+
+    def run(op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Jagged:
+        steps = out.position(-1) if whole else out.position(-1).double()
+        rows = steps * step + out.spread(args[0] if len(args) > 1 else 0)
+        return Jagged(out, rows.to(dtype).expand(out.total, *out.row))
+
+    dtype = kwargs.get("dtype") or _dtype_of(*args)
+    return emit(op, run, [end if (len(args), whole) == (1, True) else count], *args, **kwargs)
+
+
+@rule("linspace", symbolic="steps")
+def _linspace(op: Any, start: Any, end: Any, steps: Any, **kwargs: Any) -> Any:
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    numbers = all(type(x) in (int, float) for x in (start, end))
+    if not (isinstance(steps, SYMBOLIC) and numbers and dtype.is_floating_point):
+        return NotImplemented
+    places = torch.arange(steps, dtype=dtype, device=kwargs.get("device"))
+    return start + places * ((end - start) / torch.sym_max(steps - 1, 1))
+
+
+def offsets_from_diagonal(rows: Any, columns: Any) -> Tensor:
+    device = current_graph().device
+    return torch.arange(columns, device=device) - torch.arange(rows, device=device)[:, None]
+
+
+@rule("eye", symbolic="n m")
+def _eye(op: Any, *sizes: Any, **kwargs: Any) -> Any:
+    def run(op: Any, out: Shapes, *_: Any, **kwargs: Any) -> Jagged:
+        if not out.varying:
+            return Jagged(out, op(*out.sizes[: len(sizes)], **kwargs).expand(out.count, -1, -1))
+        padded = torch.eye(*out.longest, **kwargs).expand(out.count, -1, -1)
+        return Jagged(out, padded=padded)
+
+    require(all(size >= 0 for size in sizes))
+    return emit(op, run, [sizes[0], sizes[-1]], *sizes, **kwargs)
+
+
+@rule("tril triu", symbolic="diagonal")
+def _triangle(op: Any, x: Tensor, diagonal: Any) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, diagonal: int) -> Jagged:
+        if max(out.varying, default=-3) < -2:
+            return Jagged(out, op(x.rows, diagonal))
+        return Jagged(out, padded=op(x.padded(), diagonal), clean=x.clean)
+
+    require(x.dim() >= 2)
+    if not isinstance(simplified(diagonal), SYMBOLIC):
+        return emit(op, run, x.shape, x, diagonal)
+    beyond = offsets_from_diagonal(*x.shape[-2:]) - diagonal
+    return x.masked_fill(beyond > 0 if op.overloadpacket.__name__ == "tril" else beyond < 0, 0)

@@ -1,0 +1,273 @@
+"""Operators that read or write at indices, which for each call point into its own tensor."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes
+from treefold._lift.graph import current_graph, emit, is_shared, require
+from treefold._lift.rules.address import Address, rows_for
+from treefold._lift.rules.table import broadcast, from_end, replaced, require_equal, rule
+from treefold._lift.rules.views import reshape, sliced
+from treefold._lift.trace import Unsupported, per_call
+
+Write = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From a table, the numbers of some lines and new lines, to a new table."""
+
+
+class _Places(NamedTuple):
+    """How indices meet the dimensions of the indexed tensor and of the result."""
+
+    dims: list[int]
+    """Those that have an index."""
+    follows: dict[int, int]
+    trailing: int = 0
+    """How many dimensions of the result come after those of the indices."""
+    wraps: bool = False
+    """Whether an index may be negative."""
+
+    def address(self, x: Any, at: Shapes, indices: Sequence[Any]) -> Address:
+        sizes = x.shapes.sizes if type(x) is Jagged else x.shape
+        coordinates = {}
+        for dim, index in zip(self.dims, indices, strict=True):
+            index = per_call(index, at.count)
+            own = index.shapes.with_sizes([*index.shapes.sizes, *[1] * self.trailing])
+            place, size = rows_for(reshape(None, own, index), at).long(), at.spread(sizes[dim])
+            if self.wraps:
+                place = place.where(place >= 0, place + size)
+            if ((place < 0) | (place >= size)).any():  # it would reach another call's numbers
+                raise Unsupported("has an index out of range")
+            coordinates[dim] = place
+        return Address(x, at, coordinates, self.follows)
+
+
+def _advanced(x: Tensor, indices: list[Any]) -> tuple[_Places, list[Any]]:
+    """Those of `x[indices]`, and its shape."""
+    require(len(indices) <= x.dim())
+    dims = [dim for dim, index in enumerate(indices, -x.dim()) if index is not None]
+    middle = broadcast(*[index.shape for index in indices if index is not None])
+    rest = [dim for dim in range(-x.dim(), 0) if dim not in dims]
+    together = dims[-1] - dims[0] == len(dims) - 1
+    before = [dim for dim in rest if together and dim < dims[0]]
+    after = rest[len(before) :]
+    shape = [*[x.shape[dim] for dim in before], *middle, *[x.shape[dim] for dim in after]]
+    places = [*range(-len(shape), len(before) - len(shape)), *range(-len(after), 0)]
+    return _Places(dims, dict(zip(rest, places, strict=True)), len(after), True), shape
+
+
+def _is_mask(index: Any) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _given(indices: list[Any]) -> list[Any]:
+    return [x for x in indices if x is not None]
+
+
+@rule("index")
+def _index(op: Any, x: Tensor, indices: list[Any]) -> Any:
+    if any(map(_is_mask, indices)):
+        current_graph().refuse("indexes by a mask, so that a shape depends on values,")
+    places, shape = _advanced(x, indices)
+
+    def run(op: Any, out: Shapes, x: Any, indices: list[Any]) -> Jagged:
+        return places.address(x, out, _given(indices)).read()
+
+    return emit(op, run, shape, x, indices)
+
+
+def _along(x: Tensor, dim: int, trailing: int) -> _Places:
+    return _Places([dim], {d: d for d in range(-x.dim(), 0)}, trailing)
+
+
+@rule("index_select gather")
+def _gather(op: Any, x: Tensor, dim: int, index: Tensor, **options: Any) -> Any:
+    if not x.dim() or any(options.values()):
+        return NotImplemented
+    dim = from_end(dim, x.dim())
+    if is_gather := op.overloadpacket.__name__ == "gather":
+        _require_within(x, dim, index)
+        places, shape = _along(x, dim, 0), list(index.shape)
+    else:
+        require(index.dim() <= 1)
+        places, shape = _along(x, dim, -dim - 1), replaced(x.shape, dim, index.numel())
+
+    def run(op: Any, out: Shapes, x: Any, dim: int, index: Any) -> Jagged:
+        if is_gather and type(x) is Jagged and dim not in out.varying and _alike(x.shapes, out):
+            return Jagged(out, op(x.rows, dim, per_call(index, out.count).rows))
+        return places.address(x, out, [index]).read()
+
+    return emit(op, run, shape, x, dim, index)
+
+
+def _alike(one: Shapes, other: Shapes) -> bool:
+    return (one.varying, one.axes) == (other.varying, other.axes)
+
+
+def _require_within(x: Tensor, dim: int, index: Tensor) -> None:
+    require(index.dim() == x.dim())
+    require(all(index.shape[d] <= x.shape[d] for d in range(-x.dim(), 0) if d != dim))
+
+
+def _written(
+    one: Callable[..., Tensor],
+    write: Write,
+    places: _Places,
+    x: Tensor,
+    indices: list[Any],
+    values: Tensor,
+) -> Any:
+    """`values` has the shape that reading at the indices would give. `one` makes a single call."""
+
+    def run(op: Any, out: Shapes, x: Any, indices: list[Any], values: Any) -> Jagged:
+        values = per_call(values, out.count)
+        address = places.address(per_call(x, out.count), values.shapes, _given(indices))
+        lines = address.as_lines(values.rows)
+        return address.from_table(write(address.table(), address.lines, lines))
+
+    return emit(one, run, x.shape, x, indices, values)
+
+
+def _put(table: Tensor, lines: Tensor, values: Tensor) -> Tensor:
+    return table.index_put((lines,), values)
+
+
+def _add(table: Tensor, lines: Tensor, values: Tensor) -> Tensor:
+    return table.index_add(0, lines, values)
+
+
+def _reducing(how: str, include_self: bool = True) -> Write:
+    def write(table: Tensor, lines: Tensor, values: Tensor) -> Tensor:
+        index = lines.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+        return table.scatter_reduce(0, index, values, how, include_self=include_self)
+
+    return write
+
+
+@rule("index_put")
+def _index_put(op: Any, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Any:
+    if any(map(_is_mask, indices)):
+        if accumulate or len(_given(indices)) > 1:
+            return NotImplemented
+        return _masked_put(op, x, indices, values)
+    places, shape = _advanced(x, indices)
+    values = values.view(values.shape[max(values.dim() - len(shape), 0) :]).expand(shape)
+
+    def one(x: Tensor, indices: list[Any], values: Tensor) -> Any:
+        return op(x, indices, values, accumulate)
+
+    return _written(one, _add if accumulate else _put, places, x, indices, values)
+
+
+def _masked_put(op: Any, x: Tensor, indices: list[Any], values: Tensor) -> Any:
+    (mask,) = _given(indices)
+    first = next(dim for dim, index in enumerate(indices) if index is not None)
+    trailing = x.dim() - first - mask.dim()
+    require_equal(mask.shape, x.shape[first : first + mask.dim()])
+    if values.dim() <= trailing:  # the same for every place
+        return torch.where(mask.bool()[(..., *[None] * trailing)], values, x)
+    if first or mask.dim() > 1 or values.dim() != x.dim():
+        return NotImplemented
+    require_equal(values.shape[1:], x.shape[1:])
+    places = _along(x, -x.dim(), trailing)
+
+    def run(op: Any, out: Shapes, x: Any, indices: list[Any], values: Any) -> Jagged:
+        x, mask, values = (per_call(y, out.count) for y in (x, indices[0], values))
+        chosen, own, at = mask.rows.bool(), mask.shapes, values.shapes
+        counts = own.packing.owners[:, None].expand_as(chosen)[chosen].bincount(minlength=out.count)
+        if counts.tolist() != at.matrix()[:, 0].tolist():
+            raise Unsupported("broadcasts to a mask")
+        index = Jagged.from_flat(
+            at.with_sizes(at.sizes[:1]), own.position(-1).masked_select(chosen)
+        )
+        address = places.address(x, at, [index])
+        lines = address.as_lines(values.rows)
+        return address.from_table(_put(address.table(), address.lines, lines))
+
+    return emit(op, run, x.shape, x, indices, values)
+
+
+@rule("index_add index_copy index_fill index_reduce")
+def _index_write(
+    op: Any, x: Tensor, dim: int, index: Tensor, values: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not x.dim():
+        return NotImplemented
+    name, dim = op.overloadpacket.__name__, from_end(dim, x.dim())
+    require(index.dim() <= 1)
+    shape = replaced(x.shape, dim, index.numel())
+    if name == "index_fill":
+        values = values if isinstance(values, Tensor) else x.new_full((), values)
+        return torch.ops.aten.index_put(x, [*[None] * (dim + x.dim()), index], values.to(x.dtype))
+    require_equal(values.shape, shape)
+    if (alpha := kwargs.pop("alpha", 1)) != 1:
+        values = values * alpha
+    write = {"index_add": _add, "index_copy": _put}.get(name) or _reducing(*args, **kwargs)
+
+    def one(x: Tensor, indices: list[Any], values: Tensor) -> Any:
+        return op(x, dim, indices[0], values, *args, **kwargs)
+
+    return _written(one, write, _along(x, dim, -dim - 1), x, [index], values)
+
+
+@rule("scatter scatter_add scatter_reduce")
+def _scatter(
+    op: Any, x: Tensor, dim: int, index: Tensor, values: Any, *args: Any, **kwargs: Any
+) -> Any:
+    name = op.overloadpacket.__name__
+    if not x.dim() or (name == "scatter" and kwargs):
+        return NotImplemented
+    dim = from_end(dim, x.dim())
+    _require_within(x, dim, index)
+    if not isinstance(values, Tensor):
+        op, values = torch.scatter, x.new_full(index.shape, values)
+    require(values.dim() == x.dim())
+    for d, size in enumerate(index.shape, -x.dim()):
+        if values.shape[d] != size:
+            require(size < values.shape[d])
+            values = sliced(values, d, 0, size)
+    write = {"scatter": _put, "scatter_add": _add}.get(name) or _reducing(*args, **kwargs)
+
+    def one(x: Tensor, indices: list[Any], values: Tensor) -> Any:
+        return op(x, dim, indices[0], values, *args, **kwargs)
+
+    return _written(one, write, _along(x, dim, 0), x, [index], values)
+
+
+@rule("embedding")
+def _embedding(
+    op: Any, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool
+) -> Any:
+    def one(table: Tensor, ids: Tensor) -> Tensor:
+        return F.embedding(ids, table, None if padding < 0 else padding, sparse=sparse)
+
+    def run(op: Any, out: Shapes, table: Tensor, ids: Jagged) -> Jagged:
+        return Jagged(out, op(table, ids.rows))
+
+    if by_frequency or (sparse and not is_shared(table)):
+        current_graph().refuse("looks up an embedding whose gradient depends on the whole call")
+    require(table.dim() == 2)
+    if not is_shared(table):
+        rows = table.index_select(0, ids.flatten()).view(*ids.shape, table.shape[1])
+        return rows if padding < 0 else rows.where((ids != padding)[..., None], rows.detach())
+    return emit(one, run, [*ids.shape, table.shape[1]], table, ids)
+
+
+@rule("one_hot", symbolic="num_classes")
+def _one_hot(op: Any, x: Tensor, classes: Any) -> Any:
+    if classes < 0:
+        current_graph().refuse("calls one_hot without the number of classes")
+    return x.new_zeros(*x.shape, classes).scatter(-1, x.unsqueeze(-1), 1)
+
+
+@rule("bucketize")
+def _bucketize(op: Any, x: Any, edges: Tensor, **options: Any) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, edges: Tensor, **options: Any) -> Jagged:
+        return Jagged(out, op(x.rows.contiguous(), edges, **options))
+
+    if not (isinstance(x, Tensor) and is_shared(edges)):
+        return NotImplemented
+    return emit(op, run, x.shape, x, edges, **options)

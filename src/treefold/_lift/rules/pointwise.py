@@ -1,0 +1,161 @@
+"""Operators that work number by number, with broadcasting."""
+
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes
+from treefold._lift.graph import current_graph, emit, is_shared, with_put
+from treefold._lift.rules.address import padded_for, rows_for
+from treefold._lift.rules.table import RULES, broadcast, rule
+from treefold._lift.trace import per_call
+from treefold._torch.symbols import SYMBOLIC, hint, pinned
+
+# These keep finite padding finite, in values and derivatives, so they can stay in the padded form.
+_KEEP_PADDING = "add sub rsub mul div neg abs relu leaky_relu gelu tanh sigmoid where masked_fill"
+_PADDED = frozenset([*_KEEP_PADDING.split(), "clone", "detach", "_to_copy", "dropout"])
+_UNTAGGED = """floor_divide rsub gelu softplus hardswish hardsigmoid hardtanh hardshrink softshrink
+threshold leaky_relu elu celu mish silu log_sigmoid _prelu_kernel isclose complex polar
+heaviside masked_fill where bernoulli poisson zeros_like ones_like empty_like rand_like randn_like
+randint_like _to_copy clone"""
+FILLS = ["copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_", "geometric_"]
+FILLS += ["cauchy_", "log_normal_"]
+
+
+@rule(_UNTAGGED, symbolic="self other exponent min max value")
+def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
+    name = op.overloadpacket.__name__
+    if name == "where" and len(args) == 1:
+        return NotImplemented
+    # A condition takes no part in the dtype.
+    condition = {"where": 0, "masked_fill": 1}.get(name)
+    places = [
+        i for i, x in enumerate(args) if isinstance(x, (Tensor, *SYMBOLIC)) and i != condition
+    ]
+    operands = [args[i] for i in places]
+    if any(isinstance(x, SYMBOLIC) or not x.dim() for x in operands) and name != "_to_copy":
+        dtype = operands[0].dtype if name == "masked_fill" else _common_dtype(operands)
+        if any(isinstance(x, SYMBOLIC) for x in operands):
+            op = op.overloadpacket
+        args = tuple([_as(x, dtype) if i in places else x for i, x in enumerate(args)])
+    if name == "masked_fill" and not isinstance(args[2], int | float) and not is_shared(args[2]):
+        return torch.where(args[1], args[2], args[0])
+    shape = broadcast(*[x.shape for x in args if isinstance(x, Tensor)])
+    if "memory_format" in kwargs:  # the rows have another rank
+        kwargs["memory_format"] = torch.contiguous_format
+    return emit(
+        op, partial(_maybe_padded, name) if name in _PADDED else on_rows, shape, *args, **kwargs
+    )
+
+
+RULE = RULES["where"]
+
+
+def _common_dtype(operands: list[Any]) -> torch.dtype:
+    """A 0-d tensor gives way to one with dimensions, which in a batch it would not."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    default = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
+    tiers = [
+        [x.dtype for x in tensors if x.dim()],
+        [x.dtype for x in tensors if not x.dim()],
+        [default[type(hint(x))] for x in operands if not isinstance(x, Tensor)],
+    ]
+    found = [reduce(torch.promote_types, tier) for tier in tiers if tier]
+    return reduce(lambda x, y: x if torch.can_cast(y, x) else torch.promote_types(x, y), found)
+
+
+def _as(x: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(x, Tensor):
+        return x if x.dtype == dtype else x.to(dtype)
+    return torch.scalar_tensor(x, dtype=dtype, device=current_graph().device)
+
+
+def on_rows(op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Any:
+    if Jagged not in map(type, args):  # it is random
+        args = per_call(args[0], out.count), *args[1:]
+    result = op(*[rows_for(x, out) for x in args], **kwargs)
+    return Jagged(out, result) if isinstance(result, Tensor) else [Jagged(out, x) for x in result]
+
+
+def _maybe_padded(name: str, op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Any:
+    packed = [x.is_packed and x.shapes.varying == out.varying for x in args if type(x) is Jagged]
+    if not out.varying or (all if len(out.varying) > 1 else any)(packed):
+        return on_rows(op, out, *args, **kwargs)
+    if torch.float16 in [kwargs.get("dtype"), *[getattr(x, "dtype", None) for x in args]]:
+        return on_rows(op, out, *args, **kwargs)  # its padding would soon overflow
+    operands = [
+        padded_for(x, out, out.varying, 1) if (name, i) == ("div", 1) else padded_for(x, out)
+        for i, x in enumerate(args)
+    ]
+    keeps_zero = name in ("clone", "detach", "_to_copy", "dropout")
+    clean = args[0].clean if keeps_zero else ()
+    return Jagged(out, padded=op(*operands, **kwargs), clean=clean)
+
+
+@rule("detach")
+def _detach(op: Any, x: Tensor) -> Any:
+    return emit(Tensor.detach, partial(_maybe_padded, "detach"), x.shape, x)
+
+
+@rule("alias")
+def _alias(op: Any, x: Tensor) -> Any:
+    view = emit(op, lambda op, out, x: x, x.shape, x)
+    return with_put(view, lambda _, new: new)
+
+
+@rule("lift_fresh lift_fresh_copy")
+def _constant(op: Any, x: Tensor) -> Tensor:
+    return x.clone()
+
+
+@rule("dropout")
+def _dropout(op: Any, x: Tensor, p: float, train: bool) -> Any:
+    return pointwise(op, x, p, train) if train and p else x
+
+
+@rule("full_like fill", symbolic="fill_value value")
+def _full_like(op: Any, x: Tensor, value: Any, **kwargs: Any) -> Any:
+    if isinstance(value, (Tensor, *SYMBOLIC)):
+        return _as(value, kwargs.get("dtype") or x.dtype).expand(x.shape).clone()
+    return pointwise(op, x, value, **kwargs)
+
+
+@rule("normal")
+def _normal(op: Any, mean: Any, std: Any, *size: Any, **kwargs: Any) -> Any:
+    if size or kwargs:
+        return NotImplemented
+    tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
+    noise = tensors[0].new_empty(broadcast(*[x.shape for x in tensors])).normal_()
+    return (noise * std + mean).detach()
+
+
+def filled(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """What an operator of `FILLS` leaves in `x`."""
+    name = op.overloadpacket.__name__
+    if name == "copy_" or (name == "fill_" and isinstance(args[0], (Tensor, *SYMBOLIC))):
+        return _as(args[0], x.dtype).expand(x.shape).clone()
+
+    def fill(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return op(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
+
+    def run(op: Any, out: Shapes, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return on_rows(op, out, per_call(x, out.count), *args, **kwargs)
+
+    return emit(fill, run, x.shape, x, *map(pinned, args), **kwargs)
+
+
+def with_gradient_of(old: Tensor, new: Tensor) -> Any:
+    """A tensor that is written to under `no_grad` keeps its place in autograd's graph."""
+
+    def overwrite(old: Tensor, new: Tensor) -> Tensor:
+        if not old.requires_grad:
+            return new
+        result = torch.broadcast_tensors(old, new)[0].clone()
+        result.detach().copy_(new)
+        return result
+
+    with torch.enable_grad():
+        return emit(overwrite, on_rows, old.shape, old, new)

@@ -1,0 +1,121 @@
+"""Recurrent layers and cells.
+
+A layer runs one direction at a time on the padded sequences, which is several times faster than a
+`PackedSequence`. To go backwards, each sequence is mirrored within its own length.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes, on_device, values_of
+from treefold._lift.graph import emit_each, is_shared, require
+from treefold._lift.rules.table import require_equal, rule
+from treefold._lift.trace import Unsupported, per_call
+
+_SATURATED = 1e4  # its sigmoid is exactly 1
+
+
+@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+def _cell(op: Any, x: Tensor, state: Any, *weights: Any) -> Any:
+    def run(op: Any, outs: list[Shapes], x: Any, state: Any, *weights: Any) -> list[Jagged]:
+        def rows(x: Any) -> Tensor:
+            return per_call(x, outs[0].count).rows.flatten(0, 1)
+
+        found = op(
+            rows(x), list(map(rows, state)) if type(state) is list else rows(state), *weights
+        )
+        parts = [found] if isinstance(found, Tensor) else found
+        return [
+            Jagged(out, y.view(out.total, *out.row)) for out, y in zip(outs, parts, strict=True)
+        ]
+
+    if not is_shared(*weights):
+        return NotImplemented
+    states, shape = state if type(state) is list else [state], [x.shape[0], weights[1].shape[1]]
+    require_equal(x.shape[1:], weights[0].shape[1:])
+    for part in states:
+        require_equal(part.shape, shape)
+    return emit_each(op, run, [shape] * len(states), x, state, *weights)
+
+
+@rule("lstm gru rnn_tanh rnn_relu")
+def _layers(op: Any, x: Tensor, state: Any, weights: list[Tensor], *options: Any) -> Any:
+    if op._overloadname != "input" or not is_shared(*weights):
+        return NotImplemented
+    biased, layers, dropout, training, bidirectional, batch_first = options
+    states, x = state if type(state) is list else [state], x.transpose(0, 1) if batch_first else x
+    directions, width = 1 + bidirectional, weights[1].shape[1]
+    require(x.dim() == 3 and x.shape[0] > 0 and x.shape[2] == weights[0].shape[1])
+    widths = [width, weights[0].shape[0] // 4]
+    for part, size in zip(states, widths, strict=False):
+        require_equal(part.shape, [layers * directions, x.shape[1], size])
+    shapes = [[*x.shape[:2], directions * width], *[part.shape for part in states]]
+    output, *last = emit_each(op, _run, shapes, x, state, weights, *options[:-1], False)
+    return output.transpose(0, 1) if batch_first else output, *last
+
+
+def _run(
+    op: Any, outs: list[Shapes], x: Any, state: Any, weights: list[Tensor], *options: Any
+) -> Any:
+    biased, layers, dropout, training, bidirectional, _ = options
+    count, own = outs[0].count, outs[0]
+    if -2 in own.varying:
+        raise Unsupported("has batches of different sizes")
+    x, directions = per_call(x, count), 1 + bidirectional
+    states = [per_call(y, count).rows for y in (state if type(state) is list else [state])]
+    length, size = own.sizes[0], len(weights) // (layers * directions)
+    last = torch.as_tensor(values_of(length) - 1, device=own.device).expand(count)
+    mirror = _mirror(own.with_sizes([length]))
+
+    def flipped(rows: Tensor) -> Tensor:
+        return rows.index_select(0, mirror) if own.varying else rows.flip(1)
+
+    rows, finals = x.rows, []
+    for layer in range(layers):
+        rows, halves = F.dropout(rows, dropout, training) if layer else rows, []
+        for direction in range(directions):
+            place = layer * directions + direction
+            inputs = Jagged(own.replaced(-1, rows.shape[-1]), flipped(rows) if direction else rows)
+            own_weights = weights[place * size : (place + 1) * size]
+            first = [y[:, place] for y in states]
+            padded, cell = _one_way(op, inputs, first, own_weights, biased, training)
+            finals.append([padded[torch.arange(count, device=own.device), last], *cell])
+            found = Jagged(own.replaced(-1, padded.shape[-1]), padded=padded).rows
+            halves.append(flipped(found) if direction else found)
+        rows = torch.cat(halves, -1) if bidirectional else halves[0]
+    stacked = [torch.stack(column, 1) for column in zip(*finals, strict=True)]
+    return list(map(Jagged, outs, [rows, *stacked]))
+
+
+def _mirror(shapes: Shapes) -> Tensor:
+    """For each row, the one that is as far from the other end of its sequence."""
+    starts = shapes.packing.starts
+    ends = on_device((starts[:-1] + starts[1:] - 1).repeat(shapes.packing.counts), shapes.device)
+    return ends - torch.arange(len(ends), device=shapes.device)
+
+
+def _one_way(
+    op: Any, x: Jagged, first: list[Tensor], weights: Sequence[Tensor], biased: bool, training: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """The padded outputs of one layer and direction, and an LSTM's last cell state."""
+    padded, weights, is_lstm = x.padded([-3]), list(weights), len(first) > 1
+    count, longest, batch, _ = padded.shape
+    if is_lstm and x.shapes.varying:
+        # One more input, which is 1 in the padding, makes the gates hold the cell state there.
+        ended = ~x.shapes.mask([-3]).expand(count, longest, batch, 1)
+        padded = torch.cat([padded, ended.to(padded.dtype)], -1)
+        gates = weights[0].new_tensor([-_SATURATED, _SATURATED, 0, 0])
+        weights[0] = torch.cat(
+            [weights[0], gates.repeat_interleave(len(weights[0]) // 4)[:, None]], 1
+        )
+    states = [y.flatten(0, 1)[None].contiguous() for y in first]
+    steps = padded.transpose(0, 1).flatten(1, 2)
+    options = biased, 1, 0.0, training, False, False
+    output, _, *cell = op(steps, states if is_lstm else states[0], weights, *options)
+    cell = [y[0].unflatten(0, (count, batch)) for y in cell]
+    return output.unflatten(1, (count, batch)).transpose(0, 1), cell

@@ -1,0 +1,239 @@
+"""Operators that combine numbers along dimensions. Padding gets a value that changes nothing."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes, values_of
+from treefold._lift.graph import emit, require
+from treefold._lift.rules.address import Address, without_padding
+from treefold._lift.rules.table import dims_of, from_end, replaced, rule
+from treefold._lift.rules.views import reshaped
+from treefold._lift.trace import Unsupported, per_call
+
+
+def lowest(dtype: torch.dtype) -> Any:
+    return -math.inf if dtype.is_floating_point else dtype != torch.bool and torch.iinfo(dtype).min
+
+
+def highest(dtype: torch.dtype) -> Any:
+    return math.inf if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max
+
+
+def _varies(x: Jagged, dims: list[int]) -> bool:
+    return any(dim in x.shapes.varying for dim in dims)
+
+
+def _each(make: Any, result: Any) -> Any:
+    return make(result) if isinstance(result, Tensor) else list(map(make, result))
+
+
+def _reduced(op: Any, run: Any, x: Tensor, dim: Any, keepdim: bool) -> Any:
+    """`op` takes the dimensions, and keeps them."""
+    if not x.dim():
+        return _reduced(op, run, x.unsqueeze(0), None, False)
+    dims = dims_of(x, dim)
+    result = emit(op, run, replaced(x.shape, dims, 1), x, dims)
+    shape = [size for d, size in enumerate(x.shape, -x.dim()) if keepdim or d not in dims]
+    return result if keepdim else _each(lambda y: reshaped(y, shape), result)
+
+
+def _ignoring(neutral: Any) -> Any:
+    """The `run` of a reduction that a number does not change. It may be a function of the dtype."""
+
+    def run(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
+        if not _varies(x, dims):
+            return _each(lambda y: Jagged(out, y), op(x.rows, dims))
+        if neutral is None:
+            raise Unsupported("runs along a size that differs")
+        padded = x.padded(dims, neutral(x.dtype) if callable(neutral) else neutral)
+        return _each(lambda y: without_padding(out, y), op(padded, dims))
+
+    return run
+
+
+def _sum(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+    if not _varies(x, dims):
+        return Jagged(out, x.rows.sum(dims, True))
+    if out.varying or not x.is_packed or len(x.shapes.varying) > 1:
+        return Jagged(out, padded=x.padded(dims).sum(dims, True))
+    rows = x.rows if len(dims) == 1 and x.dtype.is_floating_point else x.rows.sum(dims, True)
+    # Low-precision additions one after another would stall at a few hundred rows.
+    wide = rows.float() if rows.element_size() < 4 else rows
+    totals = wide.new_zeros(out.count, *out.row).index_add_(0, x.shapes.packing.owners, wide)
+    return Jagged(out, totals.to(rows.dtype))
+
+
+def _mean(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+    if not _varies(x, dims):
+        return Jagged(out, op(x.rows, dims))
+    dtype, counts = x.dtype, math.prod([values_of(x.shapes.sizes[dim]) for dim in dims])
+    if dtype.itemsize < 4:
+        x = x.with_tensor(x.tensor.float())
+    means = _sum(op, out, x, dims).rows / out.spread(np.maximum(counts, 1))
+    if not counts.all():
+        means = means.masked_fill(out.spread(counts == 0), math.nan)
+    return Jagged(out, means.to(dtype))
+
+
+@rule("sum mean")
+def _total(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    one, run = (torch.sum, _sum) if op.overloadpacket.__name__ == "sum" else (torch.mean, _mean)
+    result = _reduced(lambda x, dims: one(x, dims, True), run, x.to(dtype or x.dtype), dim, keepdim)
+    return result.to(dtype or result.dtype)
+
+
+def _require_members(x: Tensor, dim: Any) -> None:
+    require(not x.dim() or all(x.shape[d] > 0 for d in dims_of(x, dim)))
+
+
+@rule("amax amin logsumexp any all nansum count_nonzero")
+def _plain(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    name = op.overloadpacket.__name__
+    if options.get("dtype") or (dim == [] and name in ("any", "all")):
+        return NotImplemented
+    if name == "count_nonzero":
+        return (x != 0).sum(dim)
+    if name in ("amax", "amin"):
+        _require_members(x, dim)
+    if name == "logsumexp" and not x.is_floating_point():
+        x = x.to(torch.get_default_dtype())
+    neutral = {"amin": highest, "any": False, "all": True, "nansum": 0}.get(name, lowest)
+    one = getattr(torch, name)
+    return _reduced(lambda x, dims: one(x, dims, True), _ignoring(neutral), x, dim, keepdim)
+
+
+@rule("max min argmax argmin prod median")
+def _along_one(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    name = op.overloadpacket.__name__
+    if isinstance(dim, Tensor):
+        return torch.maximum(x, dim) if name == "max" else torch.minimum(x, dim)
+    if dim is None:
+        if name in ("max", "min", "median"):  # these share a gradient among ties
+            return NotImplemented if name == "median" else getattr(x, f"a{name}")()
+        result = getattr(torch, name)(x.flatten(), 0, **options)
+        return result.view([1] * x.dim()) if keepdim else result
+    if name != "prod":
+        _require_members(x, dim)
+    neutral = {"prod": 1, "median": None}.get(name, lowest if "max" in name else highest)
+    one = getattr(torch, name)
+    run = _ignoring(neutral)
+    return _reduced(lambda x, dims: one(x, dims[0], True, **options), run, x, dim, keepdim)
+
+
+@rule("linalg_vector_norm")
+def _vector_norm(op: Any, x: Tensor, order: float, dim: Any, keepdim: bool, **options: Any) -> Any:
+    if order < 0 or order == math.inf:
+        _require_members(x, dim)
+    run = _ignoring(0 if order >= 0 else None)
+    return _reduced(lambda x, dims: op(x, order, dims, True, **options), run, x, dim, keepdim)
+
+
+@rule("norm linalg_norm")
+def _norm(
+    op: Any, x: Tensor, order: Any, dim: Any = None, keepdim: bool = False, **options: Any
+) -> Any:
+    is_matrix = op.overloadpacket.__name__ == "linalg_norm" and len(dims_of(x, dim)) > 1
+    if is_matrix and order not in (None, "fro"):
+        return NotImplemented
+    order = 2 if order in (None, "fro") else order
+    return torch.linalg.vector_norm(x, order, dim or None, keepdim, **options)
+
+
+@rule("var std var_mean std_mean")
+def _variance(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip([a.name for a in op._schema.arguments[1:]], args, strict=False)) | kwargs
+    correction = given.get("unbiased", given.get("correction"))
+    name, dim, keepdim = op.overloadpacket.__name__, given.get("dim") or None, given.get("keepdim")
+    if x.is_complex() or x.element_size() < 4 or not x.dim():
+        return NotImplemented
+    count = math.prod([x.shape[d] for d in dims_of(x, dim)])
+    degrees = torch.sym_max(count - (1 if correction is None else correction + 0), 0)
+    mean = x.mean(dim, True)
+    if name.startswith("var"):
+        result = (x - mean).square().sum(dim, bool(keepdim)) / degrees
+    else:  # a norm has a gradient at zero, as `std` does
+        result = torch.linalg.vector_norm(x - mean, 2, dim, bool(keepdim)) / degrees**0.5
+    return (result, mean.view(result.shape)) if name.endswith("mean") else result
+
+
+@rule("softmax _softmax log_softmax _log_softmax")
+def _softmax(op: Any, x: Tensor, dim: int, dtype: Any) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, dim: int) -> Jagged:
+        if dim not in out.varying:
+            return Jagged(out, op(x.rows, dim))
+        result = op(x.padded([dim], -math.inf), dim)
+        if op is torch.softmax and values_of(out.sizes[dim]).all():
+            return Jagged(out, padded=result, clean=[dim])
+        return without_padding(out, result)
+
+    if not x.dim():
+        return NotImplemented
+    one = torch.log_softmax if "log" in op.overloadpacket.__name__ else torch.softmax
+    x = x.to(torch.float32 if dtype is True else dtype or x.dtype)
+    return emit(one, run, x.shape, x, from_end(dim, x.dim()))
+
+
+@rule("cumsum cumprod logcumsumexp cummax cummin")
+def _cumulative(op: Any, x: Tensor, dim: int, **options: Any) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, dim: int, **options: Any) -> Any:
+        if dim not in out.varying:
+            return _each(lambda y: Jagged(out, y), op(x.rows, dim, **options))
+        padded = x.padded(out.varying, 1 if op.overloadpacket.__name__ == "cumprod" else 0)
+        return _each(lambda y: without_padding(out, y), op(padded, dim, **options))
+
+    if not x.dim():
+        return NotImplemented
+    return emit(op, run, x.shape, x, from_end(dim, x.dim()), **options)
+
+
+def _stable_sort(x: Tensor, dim: int, descending: bool) -> Any:
+    return torch.sort(x, stable=True, dim=dim, descending=descending)
+
+
+def _sort(op: Any, out: Shapes, x: Jagged, dim: int, descending: bool) -> list[Jagged]:
+    if dim not in out.varying:
+        return [Jagged(out, y) for y in op(x.rows, dim, descending)]
+    last = lowest(x.dtype) if descending else highest(x.dtype)
+    padded = x.padded([dim], math.nan if last == math.inf else last)
+    return [without_padding(out, y) for y in op(padded, dim, descending)]
+
+
+@rule("sort argsort")
+def _sorted(op: Any, x: Tensor, dim: int = -1, descending: bool = False, **options: Any) -> Any:
+    if not x.dim():
+        return NotImplemented
+    dim, descending = (
+        from_end(options.get("dim", dim), x.dim()),
+        options.get("descending", descending),
+    )
+    values, indices = emit(_stable_sort, _sort, x.shape, x, dim, descending)
+    return indices if op.overloadpacket.__name__ == "argsort" else (values, indices)
+
+
+@rule("topk", symbolic="k")
+def _topk(op: Any, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
+    if not x.dim() or not is_sorted:
+        return NotImplemented
+    dim = from_end(dim, x.dim())
+    require(k >= 0 and k <= x.shape[dim])
+
+    def run(op: Any, out: Shapes, x: Any, k: Any, *_: Any) -> list[Jagged]:
+        x = per_call(x, out.count)
+        if dim not in (*x.shapes.varying, *out.varying):
+            return [Jagged(out, y) for y in op(x.rows, k, dim, largest)]
+        found = _sort(_stable_sort, x.shapes, x, dim, largest)
+        return [Address(y, out, {}).read() for y in found]
+
+    return emit(op, run, replaced(x.shape, dim, k), x, k, dim, largest)
+
+
+@rule("glu")
+def _glu(op: Any, x: Tensor, dim: int) -> Tensor:
+    require(x.shape[dim] % 2 == 0)
+    values, gates = x.chunk(2, dim)
+    return values * gates.sigmoid()

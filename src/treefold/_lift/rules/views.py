@@ -1,0 +1,390 @@
+"""Operators that only move numbers, to places that follow from sizes."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Axis, Shapes, size_of, values_of
+from treefold._lift.graph import emit, emit_each, require, with_put
+from treefold._lift.rules.address import Address, moved, rows_for, with_rank
+from treefold._lift.rules.table import dims_of, from_end, replaced, require_equal, rule
+from treefold._lift.trace import per_call
+from treefold._torch.symbols import hint, pinned
+
+_NO_END = 2**62
+
+
+def reshaped(x: Tensor, shape: Sequence[Any]) -> Any:
+    """For a shape that is known to fit."""
+    view = emit(torch.reshape, reshape, shape, x, list(shape))
+    return with_put(view, lambda old, new: reshaped(new, old.shape))
+
+
+def reshape(op: Any, out: Shapes, x: Any, *_: Any) -> Jagged:
+    x = per_call(x, out.count)
+    if x.shapes.axes != out.axes or _between(x.shapes) != _between(out):
+        return Jagged.from_flat(out, x.flat())
+    shape = (out.total, *out.row) if x.is_packed else (out.count, *out.longest)
+    return moved(x, out, x.tensor.reshape(shape))
+
+
+def _between(shapes: Shapes) -> list[int]:
+    """How many numbers the fixed axes hold before, between and after the varying ones."""
+    edges = [-1, *[dim + shapes.rank for dim in shapes.varying], shapes.rank]
+    return [math.prod(shapes.row[start + 1 : stop]) for start, stop in pairwise(edges)]
+
+
+def _inferred(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+    """The new sizes, with the one that is -1 worked out."""
+    unknown = [dim for dim, size in enumerate(new) if size < 0]
+    require(len(unknown) <= 1 and all(new[dim] == -1 for dim in unknown))
+    left, right = list(old), [x for dim, x in enumerate(new) if dim not in unknown]
+    if unknown:
+        require(all(size != 0 for size in right))
+    for size in list(right):  # cancel what both have, so that the formulas stay simple
+        same = (i for i, x in enumerate(left) if _is_same(x, size))
+        if (place := next(same, None)) is not None:
+            del left[place], right[next(i for i, x in enumerate(right) if x is size)]
+    total, known = math.prod(left), math.prod(right)
+    if not unknown:
+        require(total == known or math.prod(old) == math.prod(new))
+        return list(new)
+    require(not right or total % known == 0)
+    return replaced(new, unknown, total // known if right else total)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Without a guard."""
+    return (one == other) is True
+
+
+@rule("view reshape _unsafe_view", symbolic="size shape")
+def _view(op: Any, x: Tensor, shape: Any) -> Any:
+    return reshaped(x, _inferred(x.shape, shape)) if type(shape) is list else NotImplemented
+
+
+@rule("unflatten", symbolic="sizes")
+def _unflatten(op: Any, x: Tensor, dim: int, sizes: list[Any]) -> Any:
+    shape, dim = list(x.shape), from_end(dim, x.dim()) + x.dim()
+    return reshaped(x, [*shape[:dim], *_inferred([shape[dim]], sizes), *shape[dim + 1 :]])
+
+
+@rule("flatten")
+def _flatten(op: Any, x: Tensor, start: int, end: int) -> Any:
+    if not x.dim():
+        return reshaped(x, [1])
+    shape, (start, end) = list(x.shape), (from_end(d, x.dim()) + x.dim() for d in (start, end))
+    require(start <= end)
+    joined = math.prod(shape[start : end + 1])
+    return x if start == end else reshaped(x, [*shape[:start], joined, *shape[end + 1 :]])
+
+
+@rule("unsqueeze")
+def _unsqueeze(op: Any, x: Tensor, dim: int) -> Any:
+    shape = list(x.shape)
+    shape.insert(from_end(dim, x.dim() + 1) + x.dim() + 1, 1)
+    return reshaped(x, shape)
+
+
+@rule("squeeze")
+def _squeeze(op: Any, x: Tensor, dim: Any = None) -> Any:
+    dims = dims_of(x, dim) if x.dim() and dim != [] else []
+    return reshaped(x, [n for d, n in enumerate(x.shape, -x.dim()) if d not in dims or n != 1])
+
+
+@rule("permute")
+def _permute(op: Any, x: Tensor, dims: list[int]) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, order: list[int]) -> Jagged:
+        with_batch, sources = [0, *order], [order[dim] for dim in out.varying]
+        if sources == sorted(sources):
+            return moved(x, out, x.tensor.permute(with_batch))
+        padded = x.padded().permute(with_batch)
+        return Jagged(out, padded=padded, clean=[d for d in out.varying if order[d] in x.clean])
+
+    order = [from_end(dim, x.dim()) for dim in dims]
+    inverse = sorted(range(len(order)), key=order.__getitem__)
+    view = emit(torch.permute, run, [x.shape[dim] for dim in order], x, order)
+    return with_put(view, lambda _, new: new.permute(inverse))
+
+
+@rule("transpose t")
+def _transpose(op: Any, x: Tensor, one: int = 0, other: int = -1) -> Any:
+    order = list(range(x.dim()))
+    if order:
+        order[one], order[other] = order[other], order[one]
+    return x.permute(order)
+
+
+@rule("expand broadcast_to", symbolic="size")
+def _expand(op: Any, x: Tensor, sizes: list[Any], **_: Any) -> Any:
+    def run(op: Any, out: Shapes, x: Any, _: Any) -> Jagged:
+        x = per_call(x, out.count)
+        if not x.is_packed and x.shapes.varying == out.varying:
+            return moved(x, out, with_rank(x.tensor, out.rank).expand(out.count, *out.longest))
+        return Jagged(out, rows_for(x, out).expand(out.total, *out.row))
+
+    shape = list(sizes)
+    require(len(shape) >= x.dim())
+    for dim, size in enumerate(x.shape, -x.dim()):
+        if shape[dim] == -1:
+            shape[dim] = size
+        elif not _is_same(size, 1):
+            require(size == shape[dim] if hint(size) == hint(shape[dim]) else size == 1)
+    require(all(size >= 0 for size in shape))
+    return emit(Tensor.expand, run, shape, x, shape)
+
+
+@rule("repeat", symbolic="repeats")
+def _repeat(op: Any, x: Tensor, repeats: list[Any]) -> Any:
+    def run(op: Any, out: Shapes, x: Any, repeats: list[Any]) -> Jagged:
+        x = per_call(x, out.count)
+        sizes = enumerate(x.shapes.sizes, -x.shapes.rank)
+        places = {d: out.position(d) % out.spread(n) for d, n in sizes if repeats[d] != 1 and n}
+        return Address(x, out, places).read()
+
+    require(len(repeats) >= x.dim() and all(times >= 0 for times in repeats))
+    sizes = [1] * (len(repeats) - x.dim()) + list(x.shape)
+    return emit(op, run, [n * times for n, times in zip(sizes, repeats, strict=True)], x, repeats)
+
+
+def _strided(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
+    return torch.ops.aten.slice.Tensor(x, dim, start, start + length * step, step)  # type: ignore[no-any-return]
+
+
+def _run_slice(op: Any, out: Shapes, x: Any, dim: int, start: Any, length: Any, step: int) -> Any:
+    if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], start, length)):
+        return moved(x, out, _strided(x.tensor, dim, start, length, step))
+    if type(x) is Jagged and start == 0 and step == 1 and length is x.shapes.sizes[dim]:
+        return x
+    return Address(x, out, {dim: out.position(dim) * step + out.spread(start)}).read()
+
+
+def sliced(x: Tensor, dim: int, start: Any, length: Any, step: int = 1) -> Any:
+    """For a range that is known to fit."""
+    view = emit(_strided, _run_slice, replaced(x.shape, dim, length), x, dim, start, length, step)
+    return with_put(view, lambda old, new: _with_slice(old, new, dim, start, step))
+
+
+def _with_slice(x: Tensor, new: Tensor, dim: int, start: Any, step: int) -> Any:
+    def one(x: Tensor, new: Tensor, start: int) -> Tensor:
+        return x.slice_scatter(new, dim, start, start + new.shape[dim] * step, step)
+
+    def run(op: Any, out: Shapes, x: Any, new: Any, start: Any) -> Jagged:
+        return _put(per_call(x, out.count), per_call(new, out.count), dim, start, step)
+
+    return emit(one, run, x.shape, x, new, start)
+
+
+def _put(x: Jagged, new: Jagged, dim: int, start: Any, step: int = 1) -> Jagged:
+    at = new.shapes
+    address = Address(x, at, {dim: at.position(dim) * step + at.spread(start)})
+    lines = address.as_lines(new.rows.to(x.dtype))
+    return address.from_table(address.table().index_copy(0, address.lines, lines))
+
+
+@rule("slice", symbolic="start end")
+def _slice(op: Any, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
+    dim = from_end(dim, x.dim())
+    size = x.shape[dim]
+
+    def clamped(place: Any) -> Any:
+        if type(place) is int and place in (0, _NO_END):
+            return size if place else 0
+        return torch.sym_max(place + size, 0) if place < 0 else torch.sym_min(place, size)
+
+    require(step > 0)
+    start = clamped(0 if start is None else start)
+    end = clamped(_NO_END if end is None or (type(end) is int and end > _NO_END) else end)
+    length = end if _is_same(start, 0) else torch.sym_max(end - start, 0)
+    return sliced(x, dim, start, length if step == 1 else (length + step - 1) // step, step)
+
+
+@rule("narrow", symbolic="start length")
+def _narrow(op: Any, x: Tensor, dim: int, start: Any, length: Any) -> Any:
+    if isinstance(start, Tensor):
+        return NotImplemented
+    dim = from_end(dim, x.dim())
+    start = start + x.shape[dim] if start < 0 else start
+    require(start >= 0 and length >= 0 and start + length <= x.shape[dim])
+    return sliced(x, dim, start, length)
+
+
+@rule("select", symbolic="index")
+def _select(op: Any, x: Tensor, dim: int, index: Any) -> Any:
+    def run(op: Any, out: Shapes, x: Any, dim: int, index: Any) -> Jagged:
+        if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], index)):
+            return moved(x, out, x.tensor.select(dim, index))
+        follows = {d: d + (d < dim) for d in range(-out.rank - 1, 0)}
+        return Address(x, out, {dim: out.spread(index)}, follows).read()
+
+    dim, shape = from_end(dim, x.dim()), list(x.shape)
+    size = shape.pop(dim)
+    index = index + size if index < 0 else index
+    require(index >= 0 and index < size)
+    view = emit(torch.select, run, shape, x, dim, index)
+    return with_put(view, lambda old, new: _with_slice(old, new.unsqueeze(dim), dim, index, 1))
+
+
+@rule("slice_scatter select_scatter", symbolic="start end index")
+def _scatter_part(op: Any, x: Tensor, new: Tensor, *where: Any) -> Any:
+    result = x.clone()
+    part = getattr(torch.ops.aten, op.overloadpacket.__name__.split("_")[0])(result, *where)
+    require_equal(part.shape, new.shape)
+    part.copy_(new)
+    return result
+
+
+@rule("split_with_sizes unsafe_split_with_sizes", symbolic="split_sizes")
+def _split_with_sizes(op: Any, x: Tensor, sizes: list[Any], dim: int) -> Any:
+    def run(op: Any, outs: list[Shapes], x: Any, sizes: list[Any], dim: int) -> list[Jagged]:
+        if type(x) is Jagged and Axis not in map(type, sizes):
+            parts = x.tensor.split_with_sizes(sizes, dim)
+            return [moved(x, out, part) for out, part in zip(outs, parts, strict=True)]
+        starts = map(size_of, accumulate(map(values_of, sizes), initial=0))
+        return [
+            _run_slice(None, out, x, dim, start, size, 1)
+            for out, start, size in zip(outs, starts, sizes, strict=False)
+        ]
+
+    dim = from_end(dim, x.dim())
+    require(all(size >= 0 for size in sizes) and sum(sizes) == x.shape[dim])
+    shapes = [replaced(x.shape, dim, size) for size in sizes]
+    return emit_each(torch.split_with_sizes, run, shapes, x, sizes, dim)
+
+
+@rule("split unsafe_split", symbolic="split_size")
+def _split(op: Any, x: Tensor, size: Any, dim: int) -> Any:
+    if type(size) is not list:
+        total = x.shape[dim]
+        count = 1 if total == 0 else pinned((total + size - 1) // size)
+        size = [size] * (count - 1) + [total - size * (count - 1)]
+    return x.split_with_sizes(size, dim)
+
+
+@rule("chunk unsafe_chunk")
+def _chunk(op: Any, x: Tensor, chunks: int, dim: int) -> Any:
+    require(chunks > 0)
+    total = x.shape[dim]
+    return x.split([0] * chunks if total == 0 else (total + chunks - 1) // chunks, dim)
+
+
+@rule("unbind")
+def _unbind(op: Any, x: Tensor, dim: int) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, dim: int) -> list[Jagged]:
+        return [moved(x, out, part) for part in x.tensor.unbind(dim)]
+
+    dim, shape = from_end(dim, x.dim()), list(x.shape)
+    return emit(torch.unbind, run, shape, x, dim) if pinned(shape.pop(dim)) else []
+
+
+@rule("cat")
+def _cat(op: Any, tensors: list[Tensor], dim: int) -> Any:
+    def run(op: Any, out: Shapes, tensors: list[Any], dim: int) -> Jagged:
+        parts = [per_call(x, out.count) for x in tensors]
+        sizes = [x.shapes.sizes[dim] for x in parts]
+        if Axis not in map(type, sizes):
+            return Jagged(out, torch.cat([x.rows for x in parts], dim))
+        result = Jagged(out, torch.empty(out.total, *out.row, dtype=dtype, device=out.device))
+        for x, start in zip(parts, accumulate(map(values_of, sizes), initial=0), strict=False):
+            result = _put(result, x, dim, start)
+        return result
+
+    rank, dtype = max(x.dim() for x in tensors), tensors[0].dtype
+    for x in tensors:
+        dtype = torch.promote_types(dtype, x.dtype)
+        require(x.dim() == rank or (x.dim() == 1 and x.shape[0] == 0))  # which torch skips
+    tensors, dim = [x.to(dtype) for x in tensors if x.dim() == rank], from_end(dim, rank)
+    for x in tensors:
+        require_equal(replaced(x.shape, dim, 0), replaced(tensors[0].shape, dim, 0))
+    shape = replaced(tensors[0].shape, dim, sum(x.shape[dim] for x in tensors))
+    return emit(torch.cat, run, shape, tensors, dim)
+
+
+@rule("stack")
+def _stack(op: Any, tensors: list[Tensor], dim: int) -> Tensor:
+    return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+@rule("constant_pad_nd", symbolic="pad")
+def _pad(op: Any, x: Tensor, pad: list[Any], value: float) -> Tensor:
+    require(len(pad) % 2 == 0)
+    for dim, before, after in zip(range(-1, -len(pad), -1), pad[::2], pad[1::2], strict=False):
+        start = -before if before < 0 else 0
+        if before < 0 or after < 0:
+            x = x.narrow(dim, start, x.shape[dim] - start + (after if after < 0 else 0))
+        left, right = (
+            [] if _is_same(n, 0) or n < 0 else [x.new_full(replaced(x.shape, dim, n), value)]
+            for n in (before, after)
+        )
+        x = torch.cat([*left, x, *right], dim)
+    return x if pad else x.clone()
+
+
+@rule("flip")
+def _flip(op: Any, x: Tensor, dims: list[int]) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+        places = {dim: out.spread(out.sizes[dim]) - 1 - out.position(dim) for dim in dims}
+        return Address(x, out, places).read()
+
+    return emit(op, run, x.shape, x, dims_of(x, dims)) if dims and x.dim() else x.clone()
+
+
+@rule("roll", symbolic="shifts")
+def _roll(op: Any, x: Tensor, shifts: list[Any], dims: list[int]) -> Any:
+    def run(op: Any, out: Shapes, x: Any, shifts: list[Any], dims: list[int]) -> Jagged:
+        place = (out.position(dims[0]) - out.spread(shifts[0])) % out.spread(
+            out.sizes[dims[0]] or 1
+        )
+        return Address(x, out, {dims[0]: place}).read()
+
+    if not dims:
+        return x.flatten().roll(shifts, 0).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        x = emit(op, run, x.shape, x, [shift], [from_end(dim, x.dim())])
+    return x
+
+
+@rule("unfold")
+def _unfold(op: Any, x: Tensor, dim: int, size: int, step: int) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, dim: int, size: int, step: int) -> Jagged:
+        follows = {d: d - 1 for d in range(-out.rank, 0)}
+        place = out.position(dim - 1) * step + out.position(-1)
+        return Address(x, out, {dim: place}, follows).read()
+
+    dim = from_end(dim, x.dim())
+    require(step > 0 and x.shape[dim] >= size)
+    shape = [*replaced(x.shape, dim, (x.shape[dim] - size) // step + 1), size]
+    return emit(op, run, shape, x, dim, size, step)
+
+
+@rule("diagonal")
+def _diagonal(op: Any, x: Tensor, offset: int, first: int, second: int) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged, *_: Any) -> Jagged:
+        along = out.position(-1)
+        places = {first: along + max(-offset, 0), second: along + max(offset, 0)}
+        return Address(x, out, places, dict(zip(rest, range(-out.rank, -1), strict=True))).read()
+
+    first, second = from_end(first, x.dim()), from_end(second, x.dim())
+    rest = [dim for dim in range(-x.dim(), 0) if dim not in (first, second)]
+    length = torch.sym_min(x.shape[first] - max(-offset, 0), x.shape[second] - max(offset, 0))
+    shape = [*[x.shape[dim] for dim in rest], torch.sym_max(length, 0)]
+    return emit(op, run, shape, x, offset, first, second)
+
+
+@rule("diag_embed")
+def _diag_embed(op: Any, x: Tensor, offset: int, first: int, second: int) -> Any:
+    if offset:
+        return NotImplemented
+    diagonal = torch.eye(x.shape[-1], dtype=torch.bool, device=x.device)
+    return x.unsqueeze(-1).where(diagonal, x.new_zeros(())).movedim((-2, -1), (first, second))
+
+
+@rule("trace")
+def _trace(op: Any, x: Tensor) -> Tensor:
+    require(x.dim() == 2)
+    return x.diagonal().sum()

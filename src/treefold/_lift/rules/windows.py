@@ -1,0 +1,214 @@
+"""Convolutions, pooling and resizing, over lengths and image sizes that differ."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.arrays import bounds, ranges
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes, on_device
+from treefold._lift.graph import emit, is_shared, require
+from treefold._lift.rules.address import Address, without_padding
+from treefold._lift.rules.reductions import lowest
+from treefold._lift.rules.table import rule
+from treefold._lift.trace import Unsupported
+
+
+def _per_axis(values: Sequence[int], axes: int) -> list[int]:
+    return list(values) * axes if len(values) == 1 else list(values)
+
+
+def _on_images(op: Any, x: Tensor, axes: int) -> Tensor:
+    """Apply an operator for `[batch, channels, *axes]` to a tensor with more dimensions in front."""
+    front = x.shape[: -axes - 1]
+    result: Tensor = op(x.reshape(front.numel(), *x.shape[-axes - 1 :]))
+    return result.reshape(*front, *result.shape[1:])
+
+
+def _varies(x: Jagged, axes: int) -> bool:
+    return max(x.shapes.varying, default=-axes - 1) >= -axes
+
+
+@rule("convolution")
+def _convolution(op: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
+    if not is_shared(weight, bias):
+        return NotImplemented
+    axes, transposed, groups = weight.dim() - 2, options[3], options[5]
+    stride, padding, dilation, extra = (_per_axis(options[i], axes) for i in (0, 1, 2, 4))
+    inputs, outputs = weight.shape[1] * groups, weight.shape[0]
+    inputs, outputs = (outputs, inputs) if transposed else (inputs, outputs)
+    require(x.dim() == axes + 2 and x.shape[1] == inputs)
+    shape = [x.shape[0], outputs]
+    for i, size in enumerate(x.shape[2:]):
+        span = dilation[i] * (weight.shape[i + 2] - 1) + 1 - 2 * padding[i]
+        long = (size - 1) * stride[i] + span + extra[i]
+        shape.append(long if transposed else (size - span) // stride[i] + 1)
+        require(size > 0 and shape[-1] > 0)
+
+    def run(op: Any, out: Shapes, x: Jagged, *others: Any) -> Jagged:
+        def convolve(x: Tensor) -> Any:
+            return op(x, *others)
+
+        if not _varies(x, axes):
+            return Jagged(out, _on_images(convolve, x.rows, axes))
+        if x.shapes.varying == out.varying == (-1,) and stride == [1] and not transposed:
+            return _end_to_end(convolve, out, x, padding[0])
+        return Jagged(out, padded=_on_images(convolve, x.padded(range(-axes, 0)), axes))
+
+    return emit(op, run, shape, x, weight, bias, *options)
+
+
+def _end_to_end(convolve: Any, out: Shapes, x: Jagged, padding: int) -> Jagged:
+    """Convolve sequences as one, with zeros between them, and drop the windows that span two."""
+    lengths, rows = x.shapes.packing.counts, x.rows.squeeze(-1)
+    starts = bounds(lengths + padding)
+    if padding:
+        spaced = rows.new_zeros(starts.item(-1), *rows.shape[1:])
+        rows = spaced.index_copy_(0, on_device(ranges(starts[:-1], lengths), out.device), rows)
+    result = convolve(rows.permute(1, 2, 0)).permute(2, 0, 1).contiguous()
+    kept = on_device(ranges(starts[:-1], out.packing.counts), out.device)
+    return Jagged(out, result.index_select(0, kept).unsqueeze(-1))
+
+
+def _pooled_shape(x: Tensor, axes: int, ceil: bool, *options: Sequence[int]) -> list[Any]:
+    kernel, stride, padding, dilation = (_per_axis(x or options[0], axes) for x in options)
+    require(x.dim() in (axes + 1, axes + 2) and all(n > 0 for n in x.shape[-axes - 1 :]))
+    shape = list(x.shape)
+    for i in range(-axes, 0):
+        room = shape[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1
+        size = (room + (stride[i] - 1) * ceil) // stride[i] + 1
+        # The last window must start inside the input.
+        shape[i] = (
+            torch.sym_min(size, (shape[i] + padding[i] - 1) // stride[i] + 1) if ceil else size
+        )
+        require(shape[i] > 0)
+    return shape
+
+
+@rule("max_pool1d max_pool2d max_pool3d")
+def _max_pool(op: Any, x: Tensor, *options: Any) -> Any:
+    axes = int(op.overloadpacket.__name__[-2])
+
+    def run(op: Any, out: Shapes, x: Jagged, *options: Any) -> Jagged:
+        if not _varies(x, axes):
+            return Jagged(out, _on_images(lambda x: op(x, *options), x.rows, axes))
+        padded = x.padded(range(-axes, 0), lowest(x.dtype))
+        return without_padding(out, _on_images(lambda x: op(x, *options), padded, axes))
+
+    return emit(op, run, _pooled_shape(x, axes, options[4], *options[:4]), x, *options)
+
+
+@rule("avg_pool1d avg_pool2d avg_pool3d")
+def _average_pool(op: Any, x: Tensor, *options: Any) -> Any:
+    axes, (kernel, stride, padding, ceil, counts_padding) = int(op.__name__[8]), options[:5]
+
+    def run(op: Any, out: Shapes, x: Jagged, *options: Any) -> Jagged:
+        def pool(x: Tensor) -> Tensor:
+            return _on_images(lambda x: op(x, *options), x, axes)
+
+        if not _varies(x, axes):
+            return Jagged(out, pool(x.rows))
+        dims = [dim for dim in x.shapes.varying if dim >= -axes]
+        result = pool(x.padded(dims))
+        if any(options[5:]) or not (ceil or (any(padding) and not counts_padding)):
+            return Jagged(out, padded=result)
+        if counts_padding and any(padding):
+            raise Unsupported("counts its padding in a window that is cut short")
+        share = pool(
+            x.shapes.mask(dims)
+            .to(x.dtype)
+            .expand(-1, *[-1] * (out.rank - axes), *x.shapes.longest[-axes:])
+        )
+        return Jagged(out, padded=result / share.masked_fill(share == 0, 1))
+
+    return emit(op, run, _pooled_shape(x, axes, ceil, kernel, stride, padding, [1]), x, *options)
+
+
+def _bins(x: Tensor, dim: int, bins: Any) -> Tensor:
+    """`[bins, size]`, true where an adaptive pool's bin holds a place."""
+    size, device = x.shape[dim], x.device
+    place, start = (
+        torch.arange(size, device=device),
+        torch.arange(bins, device=device)[:, None] * size,
+    )
+    inside: Tensor = (place >= start // bins) & (place * bins < start + size)
+    return inside
+
+
+@rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", symbolic="output_size")
+def _adaptive_average(op: Any, x: Tensor, sizes: list[Any]) -> Tensor:
+    require(x.dim() > len(sizes) and all(size > 0 for size in x.shape[-len(sizes) :]))
+    if all(size == 1 for size in sizes):
+        return x.mean(list(range(-len(sizes), 0)), True)
+    for dim, size in enumerate(sizes, -len(sizes)):
+        weights = _bins(x, dim, size).to(x.dtype)
+        x = (x.movedim(dim, -1) @ (weights / weights.sum(1, True)).T).movedim(-1, dim)
+    return x
+
+
+@rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max(op: Any, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    require(x.dim() > len(sizes))
+    index, stride = None, 1
+    for dim, size in reversed(list(enumerate(sizes, -len(sizes)))):  # as ties go to the first
+        length = x.shape[dim]
+        bins = x.movedim(dim, -1).unsqueeze(-2)
+        bins = bins if size == 1 else torch.where(_bins(x, dim, size), bins, -math.inf)
+        x, place = (y.movedim(-1, dim) for y in bins.max(-1))
+        index = place if index is None else index.gather(dim, place) + place * stride
+        stride = stride * length
+    assert index is not None
+    return x, index
+
+
+@rule("reflection_pad1d reflection_pad2d reflection_pad3d")
+@rule("replication_pad1d replication_pad2d replication_pad3d")
+def _pad_with_own(op: Any, x: Tensor, pad: list[int]) -> Any:
+    reflects = op.overloadpacket.__name__.startswith("reflection")
+
+    def run(op: Any, out: Shapes, x: Jagged, pad: list[int]) -> Jagged:
+        places = {}
+        for dim, before in zip(range(-1, -len(pad), -1), pad[::2], strict=False):
+            place, last = out.position(dim) - before, out.spread(x.shapes.sizes[dim]) - 1
+            inside = last - (last - place.abs()).abs()
+            places[dim] = inside if reflects else place.clamp(min=0).clamp(max=last)
+        return Address(x, out, places).read()
+
+    shape = list(x.shape)
+    for dim, before, after in zip(range(-1, -len(pad), -1), pad[::2], pad[1::2], strict=False):
+        require(shape[dim] > (max(before, after) if reflects else 0))
+        shape[dim] += before + after
+        require(shape[dim] > 0)
+    return emit(op, run, shape, x, pad)
+
+
+@rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d", symbolic="output_size")
+@rule("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", symbolic="output_size")
+def _resize(op: Any, x: Tensor, sizes: Any, *options: Any) -> Any:
+    if op._overloadname != "vec" or not x.is_floating_point():
+        return NotImplemented
+    scales, linear = options[-1], len(options) > 1
+    # Places are found in the precision that torch's kernels use, since they are then rounded.
+    dtype = torch.promote_types(x.dtype, torch.float32) if linear else torch.float32
+    for dim in range(2, x.dim()):
+        old = x.shape[dim]
+        new = sizes[dim - 2] if sizes else math.floor(old * scales[dim - 2])
+        require(old > 0 and new > 0)
+        place = torch.arange(new, dtype=dtype, device=x.device)
+        step = torch.scalar_tensor(
+            1 / scales[dim - 2] if scales else old / new, dtype=dtype, device=x.device
+        )
+        if not linear:
+            x = x.index_select(dim, (place * step).long().clamp(max=old - 1))
+            continue
+        if options[0]:
+            place = place * ((old - 1) / torch.sym_max(new - 1, 1))
+        else:
+            place = ((place + 0.5) * step - 0.5).clamp(min=0)
+        low = place.long().clamp(max=old - 1)
+        share = (place - low).to(x.dtype).view(-1, *[1] * (x.dim() - dim - 1))
+        x = x.index_select(dim, low).lerp(x.index_select(dim, (low + 1).clamp(max=old - 1)), share)
+    return x

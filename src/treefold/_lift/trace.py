@@ -1,0 +1,202 @@
+"""A trace: the operators that code for one example runs, with its sizes as formulas.
+
+`Trace.results_for` says whether it holds for a call's sizes, and what that call gives. `Trace.run`
+then runs any number of such calls, with each operator once for them all.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.signature import RowType, Slot
+from treefold._ir.sizes import Axis, Shapes, size_of
+from treefold._ir.structure import Static, Structure, map_structure
+
+SHARED, SIZED, OWN = range(3)
+"""What a value depends on: only weights, also sizes, or also a call's own numbers."""
+
+
+class Unsupported(Exception):
+    """Raised by a rule that cannot run these calls together. They then run one at a time."""
+
+
+class _Watch(threading.local):
+    singly: list[str] | None = None
+    """While it is a list, it gets the reason for each operator that runs one call at a time."""
+
+
+watch = _Watch()
+
+
+class Ref(NamedTuple):
+    """A value's place in the list of a run's values."""
+
+    place: int
+
+
+class Refs(list[Any]):
+    """A list that holds `Ref`s."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    line: str
+    """That of the user's code."""
+    op: Callable[..., Any]
+    """Runs one call, on plain tensors and numbers."""
+    run: Callable[..., Any]
+    """Runs them all: it takes `op`, the results' `Shapes` and the arguments, and gives `Jagged`s."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[int]
+    shapes: int | list[int]
+    """Places in the trace's `shapes`: one for all the results, or one for each."""
+    depends: int
+    grad: bool
+    frees: Sequence[int] = ()
+
+
+@dataclass(eq=False)
+class Trace:
+    """Its values are the stacked arguments, the shared ones, and then all others."""
+
+    nodes: list[Node]
+    constants: list[Any]
+    """An item for each value, which is None unless it is a tensor that the code came by itself."""
+    shapes: list[tuple[Any, ...]]
+    numbers: list[int]
+    """The values that are sizes or other numbers."""
+    kinds: list[type]
+    """Whether each of a call's sizes is an `int` or a `float`."""
+    evaluate: Callable[..., Sequence[Any]]
+    """From the calls' sizes, as arrays, to those numbers."""
+    check: Callable[..., Sequence[Any] | None]
+    """From one call's sizes to its results' sizes and numbers, or None if a guard fails."""
+    results: Structure
+    """With those of the sample."""
+    outputs: list[int]
+    """The results' tensors, then the new values of the arguments that are written to."""
+    overwrites: tuple[int, ...]
+    groups: tuple[int, ...]
+    """Which results went through `td.ragged`."""
+    singly: list[str]
+    """A reason for each node that has no batched form."""
+    pins: Callable[..., Sequence[Any] | None]
+    """From one call's sizes to those that the code needed as plain numbers."""
+    pinned: list[tuple[Any, str]]
+    """What each of those was, and why it was needed."""
+
+    def results_for(self, sizes: Sequence[Any]) -> Structure | None:
+        try:
+            found = self.check(*sizes)
+        except ArithmeticError:
+            return None
+        if found is None:
+            return None
+        if type(self.results) is Slot:
+            return Slot(RowType(tuple(found), self.results.type.dtype))
+        remaining = iter(found)
+
+        def leaf(x: Any) -> Structure:
+            if type(x) is Slot:
+                return Slot(RowType(tuple([next(remaining) for _ in x.type.shape]), x.type.dtype))
+            return Static(next(remaining)) if type(x.value) in (int, float, bool) else x
+
+        return map_structure(leaf, self.results)
+
+    def broken_pin(self, sizes: Sequence[Any]) -> str | None:
+        """Why it holds for only one size, if these sizes have another there."""
+        with np.errstate(all="ignore"):
+            found = self.pins(*map(np.array, sizes)) or ()
+        return next((why for x, (y, why) in zip(found, self.pinned, strict=True) if x != y), None)
+
+    def run(
+        self,
+        count: int,
+        device: torch.device,
+        arguments: Sequence[Jagged],
+        shared: Sequence[Tensor],
+        sizes: Any,
+    ) -> list[Jagged]:
+        """`sizes` is a tuple that holds for all the calls, or a matrix with a row for each."""
+        values = self.constants.copy()
+        own = [x.rows[0] for x in arguments] if count == 1 else arguments
+        values[: len(arguments) + len(shared)] = *own, *shared
+        if type(sizes) is not tuple:
+            same, first = (sizes == sizes[0]).all(0).tolist(), sizes[0].tolist()
+            sizes = [
+                kind(first[i]) if same[i] else sizes[:, i].astype(kind)
+                for i, kind in enumerate(self.kinds)
+            ]
+        for place, number in zip(
+            self.numbers, self.evaluate(*sizes[: len(self.kinds)]), strict=True
+        ):
+            values[place] = size_of(number)
+        shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
+        before = grad = torch.is_grad_enabled()
+        try:
+            for node in self.nodes:
+                if node.grad is not grad:
+                    torch.set_grad_enabled(grad := node.grad)
+                results = _run(node, _bound(node.args, values), shapes, count)
+                if isinstance(results, tuple | list):
+                    for place, x in zip(node.results, results, strict=True):
+                        values[place] = x
+                else:
+                    values[node.results[0]] = results
+                del results
+                for place in node.frees:
+                    values[place] = None
+        finally:
+            torch.set_grad_enabled(before)
+        return [per_call(values[place], count) for place in self.outputs]
+
+
+def per_call(x: Tensor | Jagged, count: int) -> Jagged:
+    """A tensor that all calls share, as if each had its own."""
+    return x if isinstance(x, Jagged) else Jagged.stacked(x.expand(count, *x.shape))
+
+
+def _bound(items: Sequence[Any], values: list[Any]) -> list[Any]:
+    return [
+        values[x[0]] if type(x) is Ref else _bound(x, values) if type(x) is Refs else x
+        for x in items
+    ]
+
+
+def _varies(x: Any) -> bool:
+    return type(x) in (Jagged, Axis) or (type(x) is list and any(map(_varies, x)))
+
+
+def _run(node: Node, args: list[Any], shapes: list[Shapes], count: int) -> Any:
+    if count == 1 or node.depends == SHARED or (node.depends == SIZED and not _varies(args)):
+        return node.op(*args, **node.kwargs)
+    own = node.shapes
+    out = shapes[own] if isinstance(own, int) else [shapes[place] for place in own]
+    try:
+        return node.run(node.op, out, *args, **node.kwargs)
+    except Unsupported as reason:
+        if watch.singly is not None:
+            watch.singly.append(f"{node.name} at {node.line} {reason}")
+    results = [node.op(*own, **node.kwargs) for own in _calls(args, count)]
+    if isinstance(results[0], Tensor):
+        return Jagged.of(results)
+    return list(map(Jagged.of, zip(*results, strict=True)))
+
+
+def _calls(x: Any, count: int) -> Sequence[Any]:
+    """An argument as each call has it."""
+    if type(x) is Jagged:
+        return x.unbind()
+    if type(x) is Axis:
+        return list(x.values.tolist())
+    if type(x) is list and x:
+        return list(map(list, zip(*[_calls(item, count) for item in x], strict=True)))
+    return [x] * count

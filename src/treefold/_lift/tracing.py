@@ -1,0 +1,298 @@
+"""Make a `Trace` of code for one example, by running it on tracers for one sample call.
+
+The code runs once as it is, too. A trace whose results differ from that run's is refused.
+"""
+
+import builtins
+import gc
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from treefold._ir.containers import leaves
+from treefold._ir.outcome import TRACE, Outcome, find_views
+from treefold._ir.ragged import as_group, is_group
+from treefold._ir.signature import RowType, Slot
+from treefold._ir.structure import Static, Structure, build, is_plain, map_structure, structure_of
+from treefold._lift.dispatch import Dispatcher, singly
+from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
+from treefold._lift.trace import OWN, SHARED, Node, Ref, Refs, Trace
+from treefold._lift.vectorise import tensors_in
+from treefold._torch.compare import close
+from treefold._torch.indexing import index_by_tensors
+from treefold._torch.internals import GET_DATA, dispatching_to, works_on_graph
+from treefold._torch.random_state import RandomState
+from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
+
+_READS = re.compile("tolist|numpy|__(array|dlpack|format|repr|deepcopy|reduce_ex)__")
+_LOOKS_INSIDE = re.compile("stride|storage_offset|data_ptr|untyped_storage|requires_grad|grad_fn")
+
+
+class Number(NamedTuple):
+    """In the structure of a call's arguments: a number that may differ from call to call."""
+
+    value: float
+
+
+def trace(
+    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor], device: torch.device
+) -> tuple[Trace, Outcome]:
+    """The trace of a call with these stacked arguments, and its outcome for them.
+
+    A trace's sizes are those of the rows and then the `Number`s, in the structure's order. Raises
+    `Untraceable`, or whatever the code itself raises for this call.
+    """
+    start = RandomState.capture(device)
+    outcome, expected = _plain_run(function, structure, rows)
+    end = RandomState.capture(device)
+    if end[:2] != start[:2]:
+        raise Untraceable("draws random numbers with Python or NumPy")
+    while True:
+        graph = Graph(device)
+        try:
+            with _seeing_through_len(), suppress(_Retry):
+                found, samples = _traced_run(graph, function, structure, rows)
+                break
+        except Untraceable:
+            raise
+        except Exception as error:
+            raise graph.obstacle or Untraceable(f"fails on symbolic sizes: {error!r}") from None
+        finally:
+            graph.close()
+    if any(ref() is not None for ref in graph.made) and _are_kept(graph):
+        _plain_run(function, structure, rows)  # so that what it keeps is no tracer
+        raise Untraceable("keeps a tensor that it computes")
+    same = found.results == outcome.results and found.overwrites == outcome.overwrites
+    if not same or (end == start and not all(map(close, samples, expected))):
+        raise Untraceable("gives other results when it is traced")
+    for work in graph.later:
+        work()
+    slow = [node for node in found.nodes if node.run is singly and node.depends != SHARED]
+    found.singly = [
+        f"calls {node.name}, which has no batched form, at {node.line}" for node in slow
+    ]
+    return found, outcome
+
+
+def _are_kept(graph: Graph) -> bool:
+    gc.collect(1)
+    return any(ref() is not None for ref in graph.made)
+
+
+def _plain_run(
+    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor]
+) -> tuple[Outcome, list[Tensor]]:
+    def copy(x: Tensor) -> Tensor:
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def leaf(x: Any) -> Any:
+        return Static(x.value.value) if type(x) is Static and type(x.value) is Number else x
+
+    copies = [as_group(copy(x)) if is_group(x) else copy(x) for x in rows]
+    before = [x._version for x in copies]
+    kwargs, *args = build(map_structure(leaf, structure), iter(copies))
+    result = function(*args, **kwargs)
+    overwrites = tuple([i for i, x in enumerate(copies) if x._version != before[i]])
+    same = bool(args) and isinstance(result, Tensor) and result is args[0]
+    result = None if same and overwrites else result
+    tensors = tensors_in(result)
+    others = [x for x in tensors_in([args, kwargs]) if not any(x is y for y in copies)]
+    outcome = Outcome(
+        _describe(result), overwrites, find_views(tensors, copies, others), same, TRACE
+    )
+    return outcome, [x.detach() for x in (*tensors, *(copies[i] for i in overwrites))]
+
+
+def _describe(result: Any) -> Structure:
+    def leaf(x: Any) -> Structure:
+        if isinstance(x, Tensor):
+            return Slot(RowType.of(sample_of(x)))
+        x = torch.Size(map(pinned, x)) if type(x) is torch.Size else hint(x)
+        if not is_plain(x):
+            raise Untraceable(f"returns a {type(x).__name__}")
+        return Static(x)
+
+    return structure_of(result, leaf)
+
+
+def _traced_run(
+    graph: Graph, function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor]
+) -> tuple[Trace, list[Tensor]]:
+    symbols, shared = graph.symbols, list[Tracer]()
+    kinds: list[type] = []
+
+    def symbol(value: float, is_size: bool = True) -> Any:
+        kinds.append(type(value))
+        return symbols.input(value, is_size)
+
+    stacked = [graph.tracer(x.contiguous(), [*map(symbol, x.shape)], OWN) for x in rows]
+    for row, x in zip(rows, stacked, strict=True):
+        if is_group(row):
+            as_group(x)
+
+    def leaf(x: Any) -> Structure:
+        if type(x) is Slot:
+            return x
+        if isinstance(x.value, Tensor):
+            shared.append(graph.tracer(x.value, x.value.shape, SHARED))
+            return Static(shared[-1])
+        return Static(symbol(x.value.value, False)) if type(x.value) is Number else x
+
+    kwargs, *args = build(map_structure(leaf, structure), iter(stacked))
+    graph.set_inputs(stacked + shared)
+    dispatcher = Dispatcher(graph)
+    dispatcher.writable = set(map(id, stacked))
+    with _tracing(graph), _Functions(graph), dispatching_to(dispatcher):
+        result = function(*args, **kwargs)
+        overwrites = tuple([i for i, x in enumerate(stacked) if x.writes])
+        result = None if overwrites and result is args[0] else result
+        returned = leaves(result)
+        tensors = [x for x in returned if isinstance(x, Tensor)]
+        outputs = graph.current(tensors + [stacked[i] for i in overwrites])
+    if graph.obstacle:
+        raise graph.obstacle
+    results = _describe(result)
+    wanted = [
+        simplified(size)
+        for x in returned
+        if isinstance(x, (Tensor, int, float, *SYMBOLIC)) and type(hint(x)) in _SIZED
+        for size in (x.shape if isinstance(x, Tensor) else [x])
+    ]
+    places = [x.place for x in outputs]
+    numbers = list(graph.numbers.values())
+    found = Trace(
+        nodes=_needed(graph.nodes, places),
+        constants=graph.constants,
+        shapes=list(graph.shapes),
+        numbers=[place for place, _ in numbers],
+        kinds=kinds,
+        evaluate=symbols.compile([x for _, x in numbers], guarded=False),
+        check=symbols.compile(wanted, guarded=True),
+        results=results,
+        outputs=places,
+        overwrites=overwrites,
+        groups=tuple([i for i, x in enumerate(tensors) if is_group(x)]),
+        singly=[],
+        pins=symbols.compile([pin.size for pin in symbols.pins], guarded=False),
+        pinned=[pin[1:] for pin in symbols.pins],
+    )
+    return found, [x.sample.detach() for x in outputs]
+
+
+_SIZED = (Tracer, Tensor, torch.nn.Parameter, int, float, bool)
+
+
+def _needed(nodes: list[Node], outputs: Sequence[int]) -> list[Node]:
+    """The nodes that lead to an output. Each learns which values it is the last to read."""
+
+    def places(items: Sequence[Any]) -> Iterator[int]:
+        for x in items:
+            yield from places(x) if type(x) is Refs else x if type(x) is Ref else ()
+
+    live, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.results):
+            node.frees = list({*places(node.args), *node.results} - live)
+            live.update(node.frees)
+            kept.append(node)
+    return kept[::-1]
+
+
+@contextmanager
+def _tracing(graph: Graph) -> Iterator[None]:
+    """Autocast would keep a weight's cast, which is a tracer."""
+    before, cached = active.graph, torch.is_autocast_cache_enabled()
+    active.graph = graph
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        active.graph = before
+        torch.set_autocast_cache_enabled(cached)
+
+
+class _Functions(TorchFunctionMode):
+    """Sees to the torch calls that do something which no ATen operator shows."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        graph, kwargs = self._graph, kwargs or {}
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name
+        is_tracer = bool(args) and type(args[0]) is Tracer
+        if _READS.fullmatch(name):
+            graph.refuse("reads a value")
+        if works_on_graph(func) or kwargs.get("requires_grad"):
+            graph.refuse("works on autograd's graph")
+        if is_tracer and _LOOKS_INSIDE.fullmatch(name):
+            graph.refuse(f"asks for a tensor's {name}")
+        if func == GET_DATA:
+            return args[0].detach()
+        if is_tracer and name == "is_contiguous":
+            return func(args[0].sample, *args[1:], **kwargs)
+        if is_tracer and name == "contiguous" and not args[0].sample.is_contiguous():
+            return args[0].clone(memory_format=torch.contiguous_format)
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            return index_by_tensors(func, *args)
+        if func in (torch.tensor, torch.as_tensor) and _holds_symbols(args[0]):
+            dtype = func(sample_of(args[0]), *args[1:], **kwargs).dtype
+            return _tensor_of(args[0], dtype, kwargs.get("device"))
+        return func(*args, **kwargs)
+
+
+def _holds_symbols(x: Any) -> bool:
+    return any(map(_holds_symbols, x)) if type(x) in (list, tuple) else isinstance(x, SYMBOLIC)
+
+
+def _tensor_of(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
+    if type(x) in (list, tuple):
+        return torch.stack([_tensor_of(item, dtype, device) for item in x])
+    return torch.scalar_tensor(x, dtype=dtype, device=device)
+
+
+# The built-in `len` turns a symbolic size into a plain one. So a module that calls it on a tracer
+# gets a `len` of its own while code is traced, which for anything else is the built-in.
+class _Retry(BaseException):
+    pass
+
+
+_calls_len: dict[int, dict[str, Any]] = {}
+_lock = threading.RLock()
+
+
+def _len(x: Any, /) -> Any:
+    return x.shape[0] if type(x) is Tracer and active.graph and x.dim() else builtins.len(x)
+
+
+def _tracer_len(x: Tracer) -> int:
+    frame = sys._getframe(1)
+    names = frame.f_globals
+    if active.graph and "len" in frame.f_code.co_names and "len" not in names and x.dim():
+        _calls_len[id(names)] = names
+        raise _Retry
+    return int(Tensor.__len__(x))
+
+
+Tracer.__len__ = _tracer_len  # type: ignore[method-assign,assignment]
+
+
+@contextmanager
+def _seeing_through_len() -> Iterator[None]:
+    with _lock:
+        lent = [names for names in _calls_len.values() if "len" not in names]
+        for names in lent:
+            names["len"] = _len
+        try:
+            yield
+        finally:
+            for names in lent:
+                del names["len"]

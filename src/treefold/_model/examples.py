@@ -1,0 +1,77 @@
+"""Turn the arguments of a model's call into those of each example."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from treefold._ir.values import materialise
+from treefold._model.collation import Schedule
+from treefold._weave.weave import Weave
+
+Examples = list[tuple[Any, ...]]
+
+
+class Each:
+    """What `each` returns."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self.items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+
+def each(items: Iterable[Any]) -> Each:
+    """As a keyword argument of a model, a value for each example.
+
+    >>> import treefold as td
+    >>> power = td.autobatch(lambda x, exponent, offset: x**exponent + offset)
+    >>> power([2, 3], exponent=td.each([3, 2]), offset=100)
+    tensor([108, 109])
+    """
+    return Each(_column(items, "the argument of td.each"))
+
+
+def batch_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Examples, dict[str, Any]]:
+    """The positional arguments of each example, and the keywords."""
+    if args and isinstance(args[0], Schedule):
+        if len(args) > 1 or kwargs:
+            raise TypeError(
+                "a schedule holds all its arguments already; give them to model.collate"
+            )
+        if not any(type(x) is Each for x in args[0]._kwargs.values()):
+            return args[0]._examples(), args[0]._kwargs
+        args, kwargs = [[item for (item,) in args[0]._examples()]], args[0]._kwargs
+    columns = [_column(arg, f"argument {position}") for position, arg in enumerate(args)]
+    counts = [*map(len, columns), *(len(x.items) for x in kwargs.values() if type(x) is Each)]
+    if not counts:
+        raise TypeError(
+            "the model needs a batch: a positional argument with one item per example, or a "
+            "keyword with td.each"
+        )
+    if len(set(counts)) > 1:
+        raise ValueError(f"the arguments have different numbers of examples: {counts}")
+    return list(zip(*columns, strict=True)) if columns else [()] * counts[0], kwargs
+
+
+def _column(items: Any, name: str) -> list[Any]:
+    iterable = hasattr(items, "__iter__") or hasattr(items, "__getitem__")
+    if isinstance(items, Mapping | str | bytes) or not iterable:
+        raise TypeError(
+            f"{name} must hold one item per example, but it is a {type(items).__name__}. "
+            "Put one example in a list; pass what all share by keyword."
+        )
+    return list(materialise(items))
+
+
+def for_example(
+    function: Callable[..., Any], examples: Examples, kwargs: dict[str, Any]
+) -> Callable[[int], Any]:
+    """A function that runs the example with a given index."""
+    own = {name: x.items for name, x in kwargs.items() if type(x) is Each}
+    if not own:
+        return lambda i: function(*examples[i], **kwargs)
+    return lambda i: function(*examples[i], **kwargs | {name: x[i] for name, x in own.items()})
+
+
+def has_weaves(examples: Examples) -> bool:
+    return any(example and isinstance(example[0], Weave) for example in examples)

@@ -1,0 +1,224 @@
+"""The signatures of code for one example: torch's functions, and those marked with `traced`.
+
+A `Family` holds a batch's calls that differ only in sizes. Each set of sizes has a signature, which
+is cheap to make, and the planner lets those with one trace share a step.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treefold._ir.jagged import as_jagged
+from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome
+from treefold._ir.signature import Batch, RowType, as_columns
+from treefold._ir.structure import Static, Structure, is_plain
+from treefold._ir.values import Setting
+from treefold._lift.trace import Trace
+from treefold._lift.vectorise import run_batched
+from treefold._ops.arguments import Key
+from treefold._ops.context import INSIDE_OPERATION, switched
+from treefold._ops.forms import Case, Details, Form, structure_of_form
+from treefold._ops.memory import Memory
+from treefold._ops.namespace import Namespace
+from treefold._ops.signature import Recorded, Unchanged
+from treefold._ops.target import Target, identity
+from treefold._ops.watch import Watch
+from treefold._torch.dry_run import DryRun, dry_run
+from treefold._torch.frames import users_line
+from treefold._torch.internals import caches_parametrizations, has_hooks
+from treefold._torch.mode import Mode
+
+_MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
+
+
+class _Traced:
+    """The forms of one traced function, which hold for as long as all that it reads is the same."""
+
+    def __init__(self, function: Any) -> None:
+        self.watch, self.forms, self.tries = Watch(function), dict[Hashable, Any](), 0
+        self._weights: list[Tensor] = []
+        self._types: list[Any] = []
+
+    def is_current(self) -> bool:
+        return self.watch.is_current() and self._look() == self._types
+
+    def add(self, trace: Trace, seen: DryRun) -> None:
+        trace.constants[:] = map(seen.original, trace.constants)
+        self._weights += [x for x in trace.constants if x is not None]
+        self._types = self._look()
+
+    def _look(self) -> list[Any]:
+        return [(x.shape, x.dtype, x.device) for x in self._weights]
+
+
+class Families:
+    """Those of one batch, which runs under these function modes."""
+
+    def __init__(self, namespace: Namespace, setting: Setting, function_modes: list[Any]) -> None:
+        self.namespace, self.device = namespace, setting.device
+        training = next((module.training for module in namespace.modules()), None)
+        self.circumstances = setting, training, *map(type, function_modes)
+        """What an outcome may depend on, besides the call."""
+        self._checked: dict[Hashable, _Traced] = {}
+
+    def add(self, target: Target, key: Key, mode: Mode, *extra: Hashable) -> "Family":
+        traced = self._traced(target.function) if target.traced else None
+        details = mode, self.circumstances, *extra
+        memory = Memory(target, key, *details, store=traced.forms if traced else None)
+        if (form := memory.recall()) is None:
+            memory.remember(form := Form())
+        return Family(self, target, key, mode, form, traced)
+
+    def _traced(self, function: Any) -> _Traced:
+        if (key := identity(function)) not in self._checked:
+            known = self.namespace.cache.traced
+            if len(known) >= _MAX_TRACED:
+                known.clear()
+            if key not in known or not known[key].is_current():
+                known[key] = _Traced(function)
+            self._checked[key] = known[key]
+        return self._checked[key]
+
+
+class Family:
+    def __init__(
+        self,
+        families: Families,
+        target: Target,
+        key: Key,
+        mode: Mode,
+        form: Form,
+        traced: _Traced | None,
+    ) -> None:
+        self.target, self.key, self.mode, self.form = target, key, mode, form
+        self.title, self.device, self._traced = families.namespace.title, families.device, traced
+        self.entries: dict[Details, Any] = {}
+        """For the recorder."""
+        self.has_obstacles = False
+        self.failure = ""
+        """Why a traced function could not be run by itself, in this batch."""
+        self._statics = _statics(key)
+        self._shared = [x for x in self._statics if isinstance(x, Tensor)]
+        self._unchanged = Unchanged(target, self._shared)
+
+    @contextmanager
+    def probing(self) -> Iterator[DryRun]:
+        """A block in which `form` may run the function on a sample."""
+        traced, form = self._traced, self.form
+        if traced:
+            for x in self._statics:
+                if not (is_plain(x) or isinstance(x, Tensor)):
+                    traced.watch.add(x)
+        before, modules = list(form.traces), traced.watch.modules if traced else ()
+        try:
+            with (
+                switched(recorder=None if traced else INSIDE_OPERATION),
+                dry_run(self.device, modules) as seen,
+                self.mode._replace(inference=False).entered(),
+            ):
+                yield seen
+        finally:
+            if traced:
+                traced.tries += 1
+                traced.watch.accept_changes()
+                for new in set(form.traces).difference(before):
+                    traced.add(new, seen)
+
+    def why_not_traced(self, details: Details) -> str:
+        """For a traced function, a reason not to try this call, or the empty string."""
+        assert self._traced is not None
+        if reason := self.failure or self.form.why_not_traced(details, self.target):
+            return reason
+        if self._traced.tries >= _MAX_TRACES:
+            return f"has had more than {_MAX_TRACES} kinds of call"
+        if caches_parametrizations():
+            return "is called under parametrize.cached"
+        modules = [*self._traced.watch.modules, *self._statics]
+        return (
+            "has hooks" if any(isinstance(x, nn.Module) and has_hooks(x) for x in modules) else ""
+        )
+
+    def bound(self, details: Details, outcome: Outcome) -> "LiftedSignature":
+        """The signature of a call whose outcome a weave has. It is traced on filler if need be."""
+        form, target = self.form, self.target
+        if (trace := form.trace_for(details)) is None and not (
+            self.why_not_traced(details) if target.traced else form.why_not_traced(details, target)
+        ):
+            with suppress(Exception), self.probing():
+                rows = [filler(x, self.device) for x in details if type(x) is RowType]
+                form.add_trace(target, self.key, details, rows, self.device)
+            trace = form.trace_for(details)
+        case = Case.of(details, outcome, trace)
+        if trace and trace.results_for(case.sizes[: len(trace.kinds)]) != outcome.results:
+            case = case._replace(trace=None)
+        return LiftedSignature(self, details, case)
+
+    def run(self, signature: "LiftedSignature", batch: Batch) -> Sequence[Any]:
+        self._unchanged.require()
+        if self._traced and (name := self._traced.watch.changed_value()):
+            raise RuntimeError(
+                f"a traced function reads {name!r}, which was given another value after the call. "
+                "It runs later, and its Python only once, so pass this as an argument."
+            )
+        trace, outcome = signature.trace, signature.outcome
+        if trace and (batch.sizes is not None or outcome.method == TRACE):
+            sizes = signature.sizes if batch.sizes is None else batch.sizes
+            return trace.run(
+                batch.rows, self.device, [*map(as_jagged, batch.tensors)], self._shared, sizes
+            )
+        outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
+        function, structure = self.target.function, signature.structure
+        with switched(recorder=None):
+            results = run_batched(function, structure, outcome, self.mode, batch)
+        for x, (type, _) in zip(results, signature.results, strict=True):
+            if x.shape[1:] != type.shape or x.dtype != type.dtype:
+                raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
+        return results
+
+
+def _statics(key: Key) -> list[Any]:
+    if type(key) is tuple:
+        return [x for item in key[1:] for x in _statics(item)]
+    return [key.value] if type(key) is Static else []
+
+
+def filler(type: RowType, device: torch.device) -> Tensor:
+    """Numbers that most operators take: floats between 0 and 1, and indices that are 0."""
+    if not (type.dtype.is_floating_point or type.dtype.is_complex):
+        return torch.zeros(type.shape, dtype=type.dtype, device=device)
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(type.shape, dtype=type.dtype, generator=generator).to(device).requires_grad_()
+
+
+class LiftedSignature(Recorded):
+    lists = 0
+
+    def __init__(self, family: Family, details: Details, case: Case) -> None:
+        self._family, self._details, self.target = family, details, family.target
+        self.outcome, self.arguments, self.results, self.sizes, self.trace, obstacle = case
+        self.mode = self.call_mode = mode = family.mode
+        if case.outcome.overwrites:  # a tensor that is written to under no_grad keeps its gradient
+            self.mode = mode._replace(grad=not mode.inference)
+        if case.trace:
+            self.family, self.has_widths = (family, case.trace), family.target.lifted
+        if case.outcome.method in (SINGLY, AT_ONCE) or (self.target.traced and not case.trace):
+            self.singly, obstacle = True, obstacle or "cannot wait"
+        if obstacle or (case.trace and case.trace.singly):
+            family.has_obstacles = True
+        if obstacle:
+            self.obstacle = obstacle if " at " in obstacle else f"{obstacle} at {users_line()}"
+
+    @property
+    def name(self) -> str:
+        return self._family.title(self.target)
+
+    @property
+    def structure(self) -> Structure:  # type: ignore[override]
+        return structure_of_form(self._family.key, self._details)
+
+    def run(self, batch: Batch) -> Sequence[Any]:
+        results = self._family.run(self, batch)
+        return as_columns(results, self.results) if batch.sizes is None else results

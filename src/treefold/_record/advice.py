@@ -1,0 +1,41 @@
+"""Warn, once for each model, if most of its work is not batched."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Sized
+
+from treefold._ir.tape import Tape
+from treefold._ops.families import Family
+from treefold._ops.namespace import NameCache
+
+_MIN_EXAMPLES, _MAX_SIZES = 8, 3  # a few sizes that stay apart still make large steps
+_SHARE = 1 / 3  # of the operators; a call that runs alone costs many times one that does not
+
+
+def warn_if_mostly_singly(
+    cache: NameCache, tape: Tape, families: Collection[Family], examples: Sized
+) -> None:
+    if cache.has_warned or len(examples) < _MIN_EXAMPLES:
+        return
+    if not any(family.has_obstacles for family in families):
+        return
+    calls = Counter(tape.signatures_from(0))
+    total, slow = calls.total(), Counter[str]()
+    for family in families:
+        for entry in family.entries.values():
+            signature = entry.signature
+            count, trace = calls[signature] + entry.at_once, signature.trace
+            total += entry.at_once + (
+                count * (len(trace.nodes) - 1) if trace and family.target.traced else 0
+            )
+            if trace and trace.singly:
+                slow[f"{signature.name} {trace.singly[0]}"] += count * len(trace.singly)
+            elif signature.singly or (signature.obstacle and len(family.entries) > _MAX_SIZES):
+                slow[f"{signature.name} {signature.obstacle}"] += count
+    if slow.total() >= _SHARE * total > 0:
+        cache.has_warned = True
+        warnings.warn(
+            f"{slow.total() / total:.0%} of this model's calls run one at a time, so it may be no "
+            f"faster than a loop: {slow.most_common(1)[0][0]}. td.explain shows every step.",
+            stacklevel=2,
+        )

@@ -1,0 +1,244 @@
+"""Sizes as symbols: each has the value that it had in one sample, and a formula for any other.
+
+They are torch's own `SymInt`, `SymFloat` and `SymBool`, so shapes and torch's arguments take them.
+A decision on one follows the sample, and leaves a guard that other sizes must pass.
+
+>>> symbols = Symbols()
+>>> n = symbols.input(5)
+>>> bool(n > 2)
+True
+>>> evaluate = symbols.compile([n * n - 1], guarded=True)
+>>> evaluate(3), evaluate(2)
+((8,), None)
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partialmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.fx.experimental.sym_node  # which gives the symbolic classes their operators
+
+from treefold._torch.frames import users_line
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# These work on numbers and on arrays alike.
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "mod": "%", "eq": "==", "ne": "!=", "lt": "<"}
+_INFIX |= {"le": "<=", "gt": ">", "ge": ">=", "sym_and": "&", "sym_or": "|"}
+_INFIX |= dict.fromkeys(["floordiv", "int_floordiv"], "//")
+_INFIX |= dict.fromkeys(["truediv", "int_truediv", "float_truediv"], "/")
+_INFIX |= dict.fromkeys(["pow", "float_pow", "pow_by_natural"], "**")
+_FORMULAS = {name: f"{{}} {sign} {{}}" for name, sign in _INFIX.items()}
+_FORMULAS |= {"neg": "-{}", "pos": "+{}", "abs": "abs({})", "sym_not": "{} ^ True"}
+_FORMULAS |= {"sym_float": "{} * 1.0", "sym_sqrt": "{} ** 0.5"}
+_FORMULAS |= {"sym_min": "min({}, {})", "sym_max": "max({}, {})"}
+_FORMULAS |= {name: f"{name}({{}})" for name in ("floor", "ceil", "trunc")}
+_ON_NUMBERS = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
+_ON_NUMBERS |= {"inf": math.inf, "nan": math.nan}
+_ON_ARRAYS = _ON_NUMBERS | {"min": np.minimum, "max": np.maximum}
+_ON_ARRAYS |= {
+    name: lambda x, rounded=getattr(np, name): rounded(x).astype(np.int64)
+    for name in ("floor", "ceil", "trunc")
+}
+
+
+class Pin(NamedTuple):
+    """A guard that a tensor's size is just what it was in the sample."""
+
+    size: Any
+    value: Any
+    reason: str
+
+
+class Symbols:
+    """The formulas and guards of one trace."""
+
+    def __init__(self) -> None:
+        self.pins: list[Pin] = []
+        self._reasons = [lambda: f"uses a size as a Python number at {users_line()}"]
+        self._inputs: list[str] = []
+        self._formulas: dict[str, _Node] = {}
+        self._guards: dict[str, _Node] = {}
+
+    def input(self, value: float, is_size: bool = True) -> Any:
+        """A new symbol. One that `is_size` is an axis of a tensor, and not a number that is given."""
+        self._inputs.append(f"x{len(self._inputs)}")
+        return _wrap(_Node(self, self._inputs[-1], value, is_size))
+
+    def compile(self, wanted: Sequence[Any], guarded: bool) -> Callable[..., Any]:
+        """A function from the inputs to a tuple of these values.
+
+        If `guarded`, it takes numbers and gives None when a guard fails. If not, it takes arrays.
+        """
+        nodes = [x.node for x in wanted if isinstance(x, SYMBOLIC)]
+        lines: dict[str, None] = {}
+
+        def define(node: _Node) -> None:
+            if node.operands and (line := f"{node.name} = {node.formula}") not in lines:
+                for operand in node.operands:
+                    define(operand)
+                lines[line] = None
+
+        for condition, node in self._guards.items() if guarded else ():
+            define(node)
+            lines[f"if not ({condition}): return None"] = None
+        for node in nodes:
+            define(node)
+        results = "".join(f"{x.node.name if isinstance(x, SYMBOLIC) else x}, " for x in wanted)
+        body = "\n ".join([*lines, f"return ({results})"])
+        names = dict(_ON_NUMBERS if guarded else _ON_ARRAYS)
+        exec(f"def evaluate({', '.join(self._inputs)}):\n {body}", names)
+        return names.pop("evaluate")  # type: ignore[return-value]
+
+    @contextmanager
+    def pinning(self, reason: Callable[[], str]) -> Iterator[None]:
+        """A block in which sizes are pinned for this reason."""
+        self._reasons.append(reason)
+        try:
+            yield
+        finally:
+            self._reasons.pop()
+
+    def close(self) -> None:
+        """Drop the formulas, which refer back to this."""
+        self.pins, self._formulas, self._guards = [], {}, {}
+
+    def _apply(self, method: str, *operands: "_Node") -> "_Node":
+        operands = tuple([x.simplest() for x in operands])
+        template = _FORMULAS[method]
+        formula = template.format(*[x.name for x in operands])
+        if formula in self._formulas:
+            return self._formulas[formula].simplest()
+        value = eval(template.format(*[f"({x.hint!r})" for x in operands]), _ON_NUMBERS)
+        first, last = operands[0], operands[-1]
+        compares_itself = first is last and type(value) is bool and not first.is_bool()
+        if compares_itself or all(x.is_literal for x in operands):
+            return first.literal(value)
+        for x, other in (first, last), (last, first):
+            neutral = {"add": 0, "mul": 1}.get(method)
+            if other.is_literal and other.hint == neutral and type(x.hint) is type(value):
+                return x
+        node = _Node(self, f"v{len(self._formulas)}", value, any(x.is_size for x in operands))
+        node.method, node.formula, node.operands = method, formula, operands
+        return self._formulas.setdefault(formula, node)
+
+    def _guard(self, node: "_Node") -> Any:
+        if (node := node.simplest()).is_literal:
+            return node.hint
+        self._guards[f"{node.name} == {node.hint!r}"] = node
+        if node.is_size and not node.is_bool():
+            self.pins.append(Pin(_wrap(node), node.hint, self._reasons[-1]()))
+        node.equal = node.literal(node.hint)
+        if node.method == ("eq" if node.hint else "ne"):  # later formulas need only one of them
+            kept, dropped = sorted([x.simplest() for x in node.operands], key=_complexity)
+            if kept is not dropped and not dropped.is_literal and kept.is_int() == dropped.is_int():
+                dropped.equal = kept
+        return node.hint
+
+
+class _Node:
+    """What a symbolic number holds. Torch calls these methods, from Python and from C++."""
+
+    method = formula = ""
+    operands: tuple["_Node", ...] = ()
+    equal: "_Node | None" = None
+    is_literal = False
+
+    def __init__(self, symbols: Symbols, name: str, hint: Any, is_size: bool) -> None:
+        self.symbols, self.name, self.hint, self.is_size = symbols, name, hint, is_size
+
+    def literal(self, value: Any) -> "_Node":
+        node = _Node(self.symbols, f"({value!r})", value, False)
+        node.is_literal = True
+        return node
+
+    def simplest(self) -> "_Node":
+        return self.equal.simplest() if self.equal else self
+
+    def guard(self, *_: Any) -> Any:
+        return self.symbols._guard(self)
+
+    def is_int(self) -> bool:
+        return type(self.hint) is int
+
+    def is_float(self) -> bool:
+        return type(self.hint) is float
+
+    def is_bool(self) -> bool:
+        return type(self.hint) is bool
+
+    def is_constant(self) -> bool:
+        return self.simplest().is_literal and not self.is_float()
+
+    def maybe_as_int(self) -> int | None:
+        return self.hint if self.is_constant() else None
+
+    def statically_known_true(self, *_: Any) -> bool:
+        return self.is_constant() and bool(self.hint)
+
+    def _true(self, *_: Any) -> "_Node":
+        return self.literal(True)
+
+    def _false(self, *_: Any) -> "_Node":
+        return self.literal(False)
+
+    def _apply(self, method: str, *others: "_Node") -> "_Node":
+        return self.symbols._apply(method, self, *others)
+
+    def has_hint(self) -> bool:
+        return True
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return repr(self.hint)
+
+    wrap_int = wrap_float = wrap_bool = literal
+    guard_int = guard_float = guard_bool = int_ = bool_ = expect_true = guard
+    guard_or_false = guard_or_true = guard_size_oblivious = guard
+    is_contiguous = is_non_overlapping_and_dense = _true
+    is_channels_last_contiguous_2d = is_channels_last_contiguous_3d = _false
+    is_channels_last_strides_2d = is_channels_last_strides_3d = _false
+    clone, _graph_repr = simplest, __repr__
+
+
+_Node.str = _Node.__repr__  # type: ignore[attr-defined]
+for _method in _FORMULAS:
+    setattr(_Node, _method, partialmethod(_Node._apply, _method))
+_Node.and_, _Node.or_ = _Node.sym_and, _Node.sym_or  # type: ignore[attr-defined]
+
+
+def _complexity(node: _Node) -> tuple[bool, bool, str]:
+    return not node.is_literal, bool(node.operands), node.name
+
+
+def _wrap(node: _Node) -> Any:
+    return SYMBOLIC[(int, float, bool).index(type(node.hint))](node)
+
+
+def hint(x: Any) -> Any:
+    """The value in the sample, without a guard."""
+    return x.node.hint if isinstance(x, SYMBOLIC) else x
+
+
+def pinned(x: Any) -> Any:
+    """The value in the sample, which from now on it must always have."""
+    return x.node.guard() if isinstance(x, SYMBOLIC) else x
+
+
+def simplified(x: Any) -> Any:
+    """A number if the guards leave only one, and else the same symbol for all that must be equal."""
+    if not isinstance(x, SYMBOLIC):
+        return x
+    node = x.node.simplest()
+    return node.hint if node.is_literal else _wrap(node)
+
+
+def name_of(x: Any) -> str:
+    """The same for symbols with one formula."""
+    return str(x.node.name)

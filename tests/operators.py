@@ -1,0 +1,123 @@
+"""Run torch's own operator samples at several sizes at once, and compare with a loop.
+
+    python tests/operators.py [--samples 8] [name ...]
+
+For each size in a sample, every axis of that size is cut to make examples that differ in it.
+"""
+
+import argparse
+import itertools
+import sys
+import warnings
+from collections import defaultdict
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map
+
+import treefold as td
+
+OUTCOMES = SKIPPED, TOGETHER, APART, WRONG = "skipped", "together", "by size", "WRONG"
+identity = td.batched(lambda x: x.clone(), name="identity")
+
+
+def is_repeatable(op):
+    seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+    usable = op.supports_dtype(torch.float64, "cpu") and "empty" not in op.name
+    return usable and not (seeded or op.has_nondeterministic_output)
+
+
+def cut(arguments, size, new, differentiable):
+    def leaf(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        part = x.detach()[tuple(slice(new if n == size else n) for n in x.shape)].contiguous()
+        if part.is_floating_point():
+            return (part * (1 - (size - new) / 50)).requires_grad_(differentiable)
+        return part
+
+    return tree_map(leaf, arguments)
+
+
+def observe(run, examples):
+    results = tree_leaves(run(examples))
+    inputs = [x for x in tree_leaves(examples) if getattr(x, "requires_grad", False)]
+    total = torch.zeros((), requires_grad=True)
+    for seed, x in enumerate(results):
+        if getattr(x, "requires_grad", False):
+            mix = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed))
+            total = total + (x * mix).real.sum()
+    return results, torch.autograd.grad(total, inputs, materialize_grads=True) if inputs else []
+
+
+def batches(op, sample):
+    """Examples that the loop takes, with what it gives."""
+    arguments = sample.input, sample.args, sample.kwargs
+    tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+    if any(x.layout != torch.strided for x in tensors):
+        return
+    for size in sorted({n for x in tensors for n in x.shape if n > 1})[-3:]:
+        examples = []
+        for new in dict.fromkeys([size - 1, size, 0, 1, size // 2]):
+            for differentiable in (op.supports_autograd, False):
+                try:
+                    example = cut(arguments, size, new, differentiable)
+                    observe(lambda xs: [call(op, *x) for x in xs], [example])
+                except Exception:
+                    continue
+                examples.append(example)
+                break
+        if len(examples) > 1:
+            yield examples, observe(lambda xs: [call(op, *x) for x in xs], examples)
+
+
+def call(op, x, args, kwargs):
+    return op(x, *args, **kwargs)
+
+
+def classify(op, sample):
+    def unmarked(example):
+        return call(op, *tree_map(lambda x: identity(x) if torch.is_tensor(x) else x, example))
+
+    for examples, expected in batches(op, sample):
+        for function in (td.traced(lambda example: call(op, *example)), unmarked):
+            model = td.autobatch(function, stack=False)
+            try:
+                torch.testing.assert_close(observe(model, examples), expected, equal_nan=True)
+                steps = [x for x in td.explain(model, examples).steps if x.op != "identity"]
+            except Exception as error:
+                shapes = [[x.shape[:] for x in tree_leaves(e) if torch.is_tensor(x)] for e in examples]
+                text = " ".join(repr(error).split())[:250]
+                yield WRONG, f"{function is unmarked=} {sample.args!r:.80} {sample.kwargs!r:.80} {shapes} {text}"
+                continue
+            together = all(x.batched and not x.how.startswith("by size") for x in steps)
+            yield TOGETHER if together and len(steps) < len(examples) else APART, ""
+
+
+def outcomes(op, samples):
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        chosen = list(itertools.islice(op.sample_inputs("cpu", torch.float64), 10 * samples))
+        return [x for sample in chosen[:: len(chosen) // samples + 1] for x in classify(op, sample)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--samples", type=int, default=8)
+    options, names = parser.parse_args(), defaultdict(list)
+    torch.set_num_threads(1)
+    for op in filter(is_repeatable, op_db):
+        if not options.names or op.name in options.names:
+            found = outcomes(op, options.samples)
+            kinds = {outcome for outcome, _ in found}
+            names[next((x for x in (WRONG, TOGETHER, APART) if x in kinds), SKIPPED)].append(op.full_name)
+            for why in [why for outcome, why in found if outcome == WRONG][:2]:
+                print(f"{op.full_name}: {why}", flush=True)
+    for outcome in OUTCOMES:
+        print(f"\n{outcome}: {len(names[outcome])}\n  {' '.join(names[outcome])}")
+    return int(bool(names[WRONG]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
