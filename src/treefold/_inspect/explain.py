@@ -1,6 +1,5 @@
 """`explain`: list the batched steps that a batch takes."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from treefold._inspect import picture
 from treefold._ir import jagged
 from treefold._ir.arrays import Ints
 from treefold._ir.signature import Batch, Signature, first_positions
-from treefold._ir.sizes import Shapes
 from treefold._ir.tape import EXAMPLE, Calls
 from treefold._lift import trace
 from treefold._model.collation import Schedule
@@ -143,11 +141,11 @@ class _Notes:
             how = f"{'singly' if signature.singly else 'by size'}: it {signature.obstacle}"
         arguments = ", ".join(map(str, signature.arguments))
         self.steps.append(Step(signature.name, batch.rows, arguments, not signature.singly, how))
-        jagged.watch.padded, trace.watch.singly = [], []
+        jagged.watch.counts, trace.watch.singly = [], []
 
     def end_step(self) -> None:
-        padded, singly = jagged.watch.padded, trace.watch.singly
-        jagged.watch.padded = trace.watch.singly = None
+        padded, singly = jagged.watch.counts, trace.watch.singly
+        jagged.watch.counts = trace.watch.singly = None
         if singly:
             self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {singly[0]}")
         elif padded:
@@ -176,10 +174,10 @@ class _Notes:
             self.calls.append(picture.Call(example, step, sources))
 
 
-def _padding(padded: Sequence[Shapes]) -> float:
-    """The share of these padded tensors' numbers that belong to no call."""
-    real = sum(x.total * math.prod(x.row) for x in padded)
-    return 1 - real / max(sum(x.count * math.prod(x.longest) for x in padded), 1)
+def _padding(counts: Sequence[tuple[int, int]]) -> float:
+    """The share of some padded tensors that belongs to no call."""
+    real, total = map(sum, zip(*counts, strict=True))
+    return 1 - real / total if total else 0.0
 
 
 def require_autobatch(model: object) -> None:

@@ -19,16 +19,21 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, ranges
-from treefold._ir.sizes import Packing, Shapes, on_device
+from treefold._ir.sizes import Shapes, on_device
 from treefold._torch.internals import Function
 
 
 class _Watch(threading.local):
-    padded: list[Shapes] | None = None
-    """While `explain` runs, the shapes of each padded tensor that is used."""
+    counts: list[tuple[int, int]] | None = None
+    """While `explain` runs, the real and the total size of each padded tensor that is used."""
+
+    def note(self, real: int, total: int) -> None:
+        if self.counts is not None:
+            self.counts.append((real, total))
 
 
 watch = _Watch()
@@ -55,10 +60,16 @@ class Jagged:
         return Jagged(Shapes(x.shape[0], x.shape[1:], x.device), x)
 
     @staticmethod
-    def of(tensors: Sequence[Tensor]) -> "Jagged":
-        shapes = Shapes.of([x.shape[:] for x in tensors], tensors[0].device)
+    def of(tensors: Sequence[Tensor], shapes: Shapes | None = None) -> "Jagged":
+        shapes = shapes or Shapes.of([tuple(x.shape) for x in tensors], tensors[0].device)
         if not shapes.varying:
             return Jagged(shapes, torch.stack(list(tensors)))
+        if len(shapes.varying) > 1 and not any(x.requires_grad for x in tensors):
+            padded = tensors[0].new_zeros(shapes.count, *shapes.longest)
+            size, *strides = padded.stride()
+            for place, x in enumerate(tensors):
+                padded.as_strided(x.shape, strides, place * size).copy_(x)
+            return Jagged(shapes, padded=padded, clean=shapes.varying)
         if len(shapes.varying) > 1:
             return Jagged.from_flat(shapes, torch.cat([x.flatten() for x in tensors]))
         (dim,) = shapes.varying
@@ -78,11 +89,21 @@ class Jagged:
         if len(parts) == 1:
             return parts[0]
         shapes = Shapes.of(np.concatenate([x.shapes.matrix() for x in parts]), parts[0].device)
+        if len(shapes.varying) > 1 and not all(x.is_packed for x in parts):
+            return Jagged(shapes, padded=torch.cat([_resized(x.padded(), shapes) for x in parts]))
+        if all(x.shapes.varying in (shapes.varying, ()) for x in parts):
+            return Jagged(shapes, torch.cat([x._rows_along(shapes.varying) for x in parts]))
         if _rows_are_flat(shapes):
             return Jagged.from_flat(shapes, torch.cat([x.flat() for x in parts]))
-        if all(x.shapes.varying == shapes.varying for x in parts):
-            return Jagged(shapes, torch.cat([x.rows for x in parts]))
         return Jagged.of([x for part in parts for x in part.unbind()])
+
+    def _rows_along(self, dims: tuple[int, ...]) -> Tensor:
+        """The rows, if these dimensions varied. Either just they do, or none does."""
+        if self.shapes.varying == dims:
+            return self.rows
+        cells = self.rows.movedim(dims, tuple(range(1, len(dims) + 1))).flatten(0, len(dims))
+        row = [1 if dim in dims else n for dim, n in enumerate(self.shapes.row, -self.shapes.rank)]
+        return cells.reshape(len(cells), *row)
 
     @property
     def tensor(self) -> Tensor:
@@ -115,7 +136,7 @@ class Jagged:
             return self._rows
         shapes, x = self.shapes, self.tensor
         cells = x.movedim(shapes.varying, _after_batch(shapes)).flatten(0, len(shapes.varying))
-        rows: Tensor = _Unpad.apply(cells, shapes.packing).view(shapes.total, *shapes.row)
+        rows: Tensor = Unpad.apply(cells, shapes.packing).view(shapes.total, *shapes.row)
         if rows.requires_grad == x.requires_grad:  # or else it was made under no_grad
             self._rows = rows
         return rows
@@ -125,8 +146,8 @@ class Jagged:
         shapes = self.shapes
         if not shapes.varying:
             return self.tensor
-        if watch.padded is not None:
-            watch.padded.append(shapes)
+        if watch.counts is not None:
+            watch.note(shapes.total, shapes.count * math.prod(x.longest for x in shapes.axes))
         dims = [dim for dim in shapes.varying if dim in dims]
         if self._padded is None and dims and fill != 0 and len(dims) == len(shapes.varying):
             return self._pad(fill)
@@ -137,12 +158,20 @@ class Jagged:
                 self._padded, self.clean = padded, clean
         if not dims or (fill == 0 and all(dim in clean for dim in dims)):
             return padded
-        return padded.where(shapes.mask(dims), padded.new_full((), fill))
+        if fill != 0 and len(dims) < len(
+            shapes.varying
+        ):  # what lies past the others is not to count
+            filler = padded.new_zeros(()).where(shapes.mask(dims), padded.new_full((), fill))
+            return padded.where(shapes.mask(shapes.varying), filler)
+        padded = padded.where(shapes.mask(dims), padded.new_full((), fill))
+        if fill == 0 and padded.requires_grad == self.requires_grad:
+            self._padded, self.clean = padded, {*clean, *dims}
+        return padded
 
     def _pad(self, fill: Any) -> Tensor:
         shapes = self.shapes
         fixed = [x for x in shapes.sizes if isinstance(x, int)]
-        cells = _Pad.apply(self.rows.reshape(shapes.total, *fixed), shapes.packing, fill)
+        cells = Pad.apply(self.rows.reshape(shapes.total, *fixed), shapes.packing, fill)
         grid: Tensor = cells.view(shapes.count, *[x.longest for x in shapes.axes], *fixed)
         return grid.movedim(_after_batch(shapes), shapes.varying)
 
@@ -191,12 +220,18 @@ class Jagged:
         return Jagged(self.shapes, x) if self.is_packed else Jagged(self.shapes, padded=x)
 
     def detach(self) -> "Jagged":
-        return self.with_tensor(self.tensor.detach())
+        forms = [x if x is None else x.detach() for x in (self._rows, self._padded)]
+        return Jagged(self.shapes, forms[0], forms[1], self.clean)
 
 
 def as_jagged(x: Tensor | Jagged) -> Jagged:
     """A batch, which as a tensor has a row for each call."""
     return x if isinstance(x, Jagged) else Jagged.stacked(x)
+
+
+def _resized(padded: Tensor, shapes: Shapes) -> Tensor:
+    pairs = zip(shapes.longest[::-1], padded.shape[::-1], strict=False)
+    return F.pad(padded, [extra for new, old in pairs for extra in (0, new - old)])
 
 
 def _after_batch(shapes: Shapes) -> tuple[int, ...]:
@@ -210,9 +245,9 @@ def _rows_are_flat(shapes: Shapes) -> bool:
 
 
 # Each of these is the other's derivative, so neither pass needs a scatter, which is much slower.
-class _Pad(Function):
+class Pad(Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, packing: Packing, fill: Any) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, packing: Any, fill: Any) -> Tensor:
         ctx.packing = packing
         if not len(rows):
             return rows.new_full((len(packing.sources), *rows.shape[1:]), fill)
@@ -220,15 +255,15 @@ class _Pad(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Unpad.apply(gradient, ctx.packing), None, None
+        return Unpad.apply(gradient, ctx.packing), None, None
 
 
-class _Unpad(Function):
+class Unpad(Function):
     @staticmethod
-    def forward(ctx: Any, cells: Tensor, packing: Packing) -> Tensor:
+    def forward(ctx: Any, cells: Tensor, packing: Any) -> Tensor:
         ctx.packing = packing
         return cells.contiguous().index_select(0, packing.slots)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _Pad.apply(gradient, ctx.packing, 0), None
+        return Pad.apply(gradient, ctx.packing, 0), None

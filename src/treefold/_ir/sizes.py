@@ -27,7 +27,7 @@ class Axis:
     def __init__(self, values: Any) -> None:
         self.values, self.key = values, (values.dtype.kind, values.tobytes())
         self.longest = values.max().item()
-        self.packings: dict[Hashable, Packing] = {}
+        self.packings: dict[Hashable, Any] = {}
 
 
 Size = int | Axis
@@ -114,10 +114,14 @@ class Shapes:
     """The shape of one tensor in each of `count` calls."""
 
     def __init__(self, count: int, sizes: Sequence[Size], device: torch.device) -> None:
-        self.count, self.sizes, self.device = count, tuple(sizes), device
-        self.varying = tuple([d for d, x in enumerate(sizes, -len(sizes)) if type(x) is Axis])
-        self.axes: tuple[Axis, ...] = tuple([x for x in sizes if type(x) is Axis])
-        self.row: tuple[int, ...] = tuple([1 if isinstance(x, Axis) else x for x in sizes])
+        self.count, self.sizes, self.device, self.rank = count, tuple(sizes), device, len(sizes)
+        self.varying: tuple[int, ...] = ()
+        self.axes: tuple[Axis, ...] = ()
+        row: list[Any] = list(sizes)
+        for dim, size in enumerate(sizes, -self.rank):
+            if type(size) is Axis:
+                self.varying, self.axes, row[dim] = (*self.varying, dim), (*self.axes, size), 1
+        self.row: tuple[int, ...] = tuple(row)
         """The shape of one row, which has 1 for each varying axis."""
 
     @staticmethod
@@ -158,7 +162,8 @@ class Shapes:
         known = self.axes[0].packings if self.axes else {}
         if (key := (self.device, *[x.key for x in self.axes[1:]])) not in known:
             known[key] = Packing(self.count, [x.values for x in self.axes], self.device)
-        return known[key]
+        packing: Packing = known[key]
+        return packing
 
     def mask(self, dims: Sequence[int]) -> Tensor:
         """For the padded tensor: true where these varying dimensions have not ended."""
@@ -178,10 +183,6 @@ class Shapes:
         if not isinstance(number := values_of(number), np.ndarray):
             return number
         return self._down(on_device(number.repeat(self.packing.counts), self.device))
-
-    @property
-    def rank(self) -> int:
-        return len(self.sizes)
 
     def _down(self, x: Tensor) -> Tensor:
         return x.view(len(x), *[1] * self.rank)

@@ -5,7 +5,7 @@ then runs any number of such calls, with each operator once for them all.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,7 +77,7 @@ class Trace:
     """Whether each of a call's sizes is an `int` or a `float`."""
     evaluate: Callable[..., Sequence[Any]]
     """From the calls' sizes, as arrays, to those numbers."""
-    check: Callable[..., Sequence[Any] | None]
+    guarded: Callable[..., Sequence[Any] | None]
     """From one call's sizes to its results' sizes and numbers, or None if a guard fails."""
     results: Structure
     """With those of the sample."""
@@ -93,12 +93,14 @@ class Trace:
     pinned: list[tuple[Any, str]]
     """What each of those was, and why it was needed."""
 
-    def results_for(self, sizes: Sequence[Any]) -> Structure | None:
+    def check(self, sizes: Sequence[Any]) -> Sequence[Any] | None:
         try:
-            found = self.check(*sizes)
+            return self.guarded(*sizes)
         except ArithmeticError:
             return None
-        if found is None:
+
+    def results_for(self, sizes: Sequence[Any]) -> Structure | None:
+        if (found := self.check(sizes)) is None:
             return None
         if type(self.results) is Slot:
             return Slot(RowType(tuple(found), self.results.type.dtype))
@@ -162,6 +164,11 @@ class Trace:
 def per_call(x: Tensor | Jagged, count: int) -> Jagged:
     """A tensor that all calls share, as if each had its own."""
     return x if isinstance(x, Jagged) else Jagged.stacked(x.expand(count, *x.shape))
+
+
+def places_in(items: Sequence[Any]) -> Iterator[int]:
+    for x in items:
+        yield from places_in(x) if type(x) is Refs else x if type(x) is Ref else ()
 
 
 def _bound(items: Sequence[Any], values: list[Any]) -> list[Any]:

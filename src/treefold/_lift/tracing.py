@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -23,7 +24,8 @@ from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Static, Structure, build, is_plain, map_structure, structure_of
 from treefold._lift.dispatch import Dispatcher, singly
 from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
-from treefold._lift.trace import OWN, SHARED, Node, Ref, Refs, Trace
+from treefold._lift.rules.attention import fuse_attention
+from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
 from treefold._torch.indexing import index_by_tensors
@@ -32,6 +34,7 @@ from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
 
 _READS = re.compile("tolist|numpy|__(array|dlpack|format|repr|deepcopy|reduce_ex)__")
+_POOLS = re.compile("(max|avg)_pool[123]d")
 _LOOKS_INSIDE = re.compile("stride|storage_offset|data_ptr|untyped_storage|requires_grad|grad_fn")
 
 
@@ -166,6 +169,7 @@ def _traced_run(
         for size in (x.shape if isinstance(x, Tensor) else [x])
     ]
     places = [x.place for x in outputs]
+    fuse_attention(_needed(graph.nodes, places), places)
     numbers = list(graph.numbers.values())
     found = Trace(
         nodes=_needed(graph.nodes, places),
@@ -174,7 +178,7 @@ def _traced_run(
         numbers=[place for place, _ in numbers],
         kinds=kinds,
         evaluate=symbols.compile([x for _, x in numbers], guarded=False),
-        check=symbols.compile(wanted, guarded=True),
+        guarded=symbols.compile(wanted, guarded=True),
         results=results,
         outputs=places,
         overwrites=overwrites,
@@ -192,14 +196,10 @@ _SIZED = (Tracer, Tensor, torch.nn.Parameter, int, float, bool)
 def _needed(nodes: list[Node], outputs: Sequence[int]) -> list[Node]:
     """The nodes that lead to an output. Each learns which values it is the last to read."""
 
-    def places(items: Sequence[Any]) -> Iterator[int]:
-        for x in items:
-            yield from places(x) if type(x) is Refs else x if type(x) is Ref else ()
-
     live, kept = set(outputs), []
     for node in reversed(nodes):
         if not live.isdisjoint(node.results):
-            node.frees = list({*places(node.args), *node.results} - live)
+            node.frees = list({*places_in(node.args), *node.results} - live)
             live.update(node.frees)
             kept.append(node)
     return kept[::-1]
@@ -243,18 +243,33 @@ class _Functions(TorchFunctionMode):
             return args[0].clone(memory_format=torch.contiguous_format)
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             return index_by_tensors(func, *args)
+        if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
+            return whole
         if func in (torch.tensor, torch.as_tensor) and _holds_symbols(args[0]):
             dtype = func(sample_of(args[0]), *args[1:], **kwargs).dtype
             return _tensor_of(args[0], dtype, kwargs.get("device"))
         return func(*args, **kwargs)
 
 
+def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **options: Any) -> Any:
+    """`max_pool1d(x, x.size(2))`, whose kernel torch would pin before any rule saw it."""
+    axes = int(name[-2])
+    kernel = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * axes
+    plain = not (others[1:] or any(options.get(x) for x in ("padding", "divisor_override")))
+    sizes = list(input.shape[-axes:])
+    if not (plain and options.get("dilation", 1) == 1 and _holds_symbols(kernel)):
+        return None
+    if list(map(hint, kernel)) != list(map(hint, sizes)) or kernel != sizes:
+        return None
+    return getattr(F, f"adaptive_{name}")(input, 1)
+
+
 def _holds_symbols(x: Any) -> bool:
-    return any(map(_holds_symbols, x)) if type(x) in (list, tuple) else isinstance(x, SYMBOLIC)
+    return any(map(_holds_symbols, x)) if isinstance(x, list | tuple) else isinstance(x, SYMBOLIC)
 
 
 def _tensor_of(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
-    if type(x) in (list, tuple):
+    if isinstance(x, list | tuple):
         return torch.stack([_tensor_of(item, dtype, device) for item in x])
     return torch.scalar_tensor(x, dtype=dtype, device=device)
 

@@ -29,7 +29,7 @@ class Planned(NamedTuple):
     circumstances: Any
     """What must be the same when it runs."""
     signatures: list[NamedSignature]
-    """One for each kind of step."""
+    """Only those that the plan names."""
     constants: list[tuple[Ints, Any]]
     plan: Plan
     assemble: Assemble

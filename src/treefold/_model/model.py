@@ -18,10 +18,11 @@ from treefold._ir.values import Setting
 from treefold._model.collation import Collator, Planned, Schedule
 from treefold._model.examples import Each, batch_of, for_example, has_weaves
 from treefold._model.results import Assemble, Results
+from treefold._model.whole import run_whole
 from treefold._ops.context import switched
 from treefold._ops.memory import forget_outcomes
 from treefold._ops.namespace import NameCache, Namespace
-from treefold._ops.target import unmarked
+from treefold._ops.target import Marked, unmarked
 from treefold._ops.wrapper import Wrapper
 from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
@@ -97,6 +98,10 @@ class Autobatch(Wrapper):
     ) -> Any:
         namespace = self._namespace()
         setting = self._setting(namespace)
+        if examples and self._is_one_call() and not (observer or max_rows):
+            result = run_whole(self._function._target, namespace, setting, examples, kwargs)  # type: ignore[attr-defined]
+            if result is not NotImplemented:
+                return result
         fuser = None if observer else self._fuser_for(namespace)
         executor = Executor(
             len(examples), setting.device, max_rows or self._max_rows, observer, fuser
@@ -111,6 +116,10 @@ class Autobatch(Wrapper):
         except ChangedOutcome:
             forget_outcomes()
             raise
+
+    def _is_one_call(self) -> bool:
+        is_traced = isinstance(self._function, Marked) and self._function._target.traced
+        return is_traced and self._stack and bool(self._forms) and not self._max_rows
 
     def _record(
         self, recorder: Recorder, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]
@@ -153,9 +162,11 @@ class Autobatch(Wrapper):
             layout.add_constants(type_of_column(rows), values)
         plan = make_plan(layout, merged.signatures, merged.calls, results.outputs, self._max_rows)
         circumstances = self._circumstances(setting, self._fuser)
-        kinds = plan.kinds[: len(plan.kinds) // 2]
-        names = [merged.names[kind.signature] for kind in kinds]
-        plan = plan._replace(kinds=[x._replace(signature=n) for n, x in enumerate(kinds)] * 2)
+        used = list(dict.fromkeys(kind.signature for kind in plan.kinds))
+        plan = plan._replace(
+            kinds=[x._replace(signature=used.index(x.signature)) for x in plan.kinds]
+        )
+        names = [merged.names[number] for number in used]
         return weaves, Planned(circumstances, names, merged.constants, plan, assemble)
 
     def _run_schedule(self, schedule: Schedule) -> Any:

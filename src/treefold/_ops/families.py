@@ -6,6 +6,7 @@ is cheap to make, and the planner lets those with one trace share a step.
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -98,6 +99,10 @@ class Family:
         self.entries: dict[Details, Any] = {}
         """For the recorder."""
         self.has_obstacles = False
+        self.calls = 0
+        """How many have taken the recorder's general path."""
+        self.like: dict[Trace | None, Any] = {}
+        """For the recorder, an entry with each trace."""
         self.failure = ""
         """Why a traced function could not be run by itself, in this batch."""
         self._statics = _statics(key)
@@ -194,22 +199,40 @@ def filler(type: RowType, device: torch.device) -> Tensor:
 
 
 class LiftedSignature(Recorded):
+    """A batch has one for each size of each call, so it holds little and looks the rest up."""
+
     lists = 0
+    outcome: Any = property(attrgetter("_case.outcome"))
+    arguments: Any = property(attrgetter("_case.arguments"))
+    results: Any = property(attrgetter("_case.results"))
+    sizes: Any = property(attrgetter("_case.sizes"))
+    trace: Any = property(attrgetter("_case.trace"))
+    target: Any = property(attrgetter("_family.target"))
+    call_mode: Any = property(attrgetter("_family.mode"))
+    has_widths: Any = property(attrgetter("_family.target.lifted"))
 
     def __init__(self, family: Family, details: Details, case: Case) -> None:
-        self._family, self._details, self.target = family, details, family.target
-        self.outcome, self.arguments, self.results, self.sizes, self.trace, obstacle = case
-        self.mode = self.call_mode = mode = family.mode
-        if case.outcome.overwrites:  # a tensor that is written to under no_grad keeps its gradient
-            self.mode = mode._replace(grad=not mode.inference)
-        if case.trace:
-            self.family, self.has_widths = (family, case.trace), family.target.lifted
-        if case.outcome.method in (SINGLY, AT_ONCE) or (self.target.traced and not case.trace):
+        self._family, self._details, self._case = family, details, case
+        if case.obstacle or not case.trace or case.trace.singly:
+            self._note_obstacle()
+
+    def _note_obstacle(self) -> None:
+        obstacle, trace = self._case.obstacle, self.trace
+        if self.outcome.method in (SINGLY, AT_ONCE) or (self.outcome.method == TRACE and not trace):
             self.singly, obstacle = True, obstacle or "cannot wait"
-        if obstacle or (case.trace and case.trace.singly):
-            family.has_obstacles = True
+        self._family.has_obstacles |= bool(obstacle or trace)
         if obstacle:
             self.obstacle = obstacle if " at " in obstacle else f"{obstacle} at {users_line()}"
+
+    @property
+    def family(self) -> Hashable:  # type: ignore[override]
+        return self._case.trace and (self._family, self._case.trace)
+
+    @property
+    def mode(self) -> Mode:  # type: ignore[override]
+        """A tensor that is written to under no_grad keeps its gradient, so its copy must."""
+        mode = self._family.mode
+        return mode._replace(grad=not mode.inference) if self.outcome.overwrites else mode
 
     @property
     def name(self) -> str:

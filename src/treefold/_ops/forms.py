@@ -86,6 +86,8 @@ class Case(NamedTuple):
     outcome: Outcome
     arguments: tuple[Slot, ...]
     results: tuple[Slot, ...]
+    types: tuple[RowType, ...]
+    """Those of the results."""
     sizes: tuple[Any, ...]
     trace: Trace | None
     obstacle: str
@@ -102,7 +104,15 @@ class Case(NamedTuple):
             results += tuple([arguments[slot] for slot in outcome.overwrites])
         for slot in results:
             sizes += slot.type.shape
-        return Case(outcome, arguments, results, tuple(sizes), trace, obstacle)
+        return Case(
+            outcome,
+            arguments,
+            results,
+            tuple([x for x, _ in results]),
+            tuple(sizes),
+            trace,
+            obstacle,
+        )
 
 
 class Form:

@@ -15,7 +15,7 @@ from treefold._ir.tape import FIRST_LENGTH, FIRST_RESULT, OPERAND_COUNT, SIGNATU
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
 from treefold._plan.plan import Output, Plan, Step
-from treefold._plan.sizes import Kinds
+from treefold._plan.sizes import Families, Steps
 
 
 def make_plan(
@@ -43,16 +43,15 @@ def make_plan(
     values = np.concatenate([operands, wanted])
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
     writers, readers = _edges(found[: len(operands)], owners(counts))
-    known = Kinds(signatures, numbers, examples)
-    kinds = known.of_calls
+    families = Families(signatures, numbers, examples)
+    kinds = families.of_calls
     if not all_needed:
         targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
         targets[found[len(operands) :]] = True
-        kinds = kinds + len(known.all) * ~reaching(targets[:-1], writers, readers)
-    order, rows, sizes = known.part_steps(*order_calls(kinds, writers, readers, max_rows))
-
-    steps = _Steps(calls, order, rows, kinds)
-    present = known.all * 2
+        kinds = kinds + families.count * ~reaching(targets[:-1], writers, readers)
+    ordered = families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
+    order, rows, _, present, sizes = ordered
+    steps = _Steps(calls, ordered)
     results = steps.columns([x.results for x in present], first_results)
     arguments = steps.columns([x.arguments for x in present], first_operands)
     first = layout.add(results.types, results.places, results.sizes)
@@ -141,9 +140,9 @@ class _Columns(NamedTuple):
 class _Steps:
     """Calls in the order of their steps. A cell is one slot of one call."""
 
-    def __init__(self, calls: Calls, order: Ints, rows: Ints, kinds: Ints) -> None:
-        self._calls, self._order, self._rows, self.edges = calls, order, rows, bounds(rows)
-        self.kinds, self._call_kinds = kinds[order[self.edges[:-1]]], kinds
+    def __init__(self, calls: Calls, steps: Steps) -> None:
+        self._calls, self._order, self._rows = calls, steps.order, steps.rows
+        self.kinds, self.edges = steps.numbers, bounds(steps.rows)
 
     def columns(self, slots: list[tuple[Slot, ...]], firsts: Ints) -> _Columns:
         """Regroup arguments or results, given each kind's slots and each call's first item."""
@@ -155,7 +154,9 @@ class _Steps:
             members, listed = np.ones_like(call), index >= 0
             members[listed] = self._lengths(call[listed], index[listed])
             # A cell's items come after those of the call's earlier slots.
-            cell, in_call_order = bounds(counts[self._call_kinds])[call], np.empty_like(members)
+            of_calls = np.empty_like(self._order)
+            of_calls[self._order] = counts[self.kinds].repeat(self._rows)
+            cell, in_call_order = bounds(of_calls)[call], np.empty_like(members)
             in_call_order[cell + position] = members
             before = bounds(in_call_order)
             places = ranges(firsts[call] + before[cell + position] - before[cell], members)

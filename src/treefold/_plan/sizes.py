@@ -1,87 +1,116 @@
 """Let calls that differ only in sizes share steps, and part them again where that would cost.
 
-Signatures of one family become one kind of step, whose types have -1 for each size that differs.
+The calls of a family are ordered as if they had one signature. A step's types then have -1 for each
+size that differs among its own calls.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from treefold._ir.arrays import Ints, bounds, distinct_pairs, ints, ranges, slices, stable_order
+from treefold._ir.arrays import Ints, bounds, distinct_pairs, ints, slices, stable_order
 from treefold._ir.signature import VARIES, RowType, Signature, Slot
 from treefold._plan.plan import Kind
 
-# A size that nearly every example uses, if there are only a few such, is a width of the model.
+# Sizes that nearly every example uses, if there are only a few such, are the model's own widths.
 _NEARLY_ALL, _MAX_WIDTHS = 0.9, 8
 # Calls are parted if the longest is over this many times the median, and over this long.
 _MAX_SPREAD, _MIN_LONG = 3, 64
 _MAX_USES, _MIN_NUMBERS = 4, 2**14
 
 
-class Kinds:
-    """The kinds of step for some calls. `numbers` has each call's signature."""
+class Steps(NamedTuple):
+    order: Ints
+    """The calls, in the order of their steps."""
+    rows: Ints
+    numbers: Ints
+    """For each step, its place in `kinds`."""
+    kinds: list[Kind]
+    sizes: list[Any]
+
+
+class Families:
+    """Which of some calls may share a step. `numbers` has each call's signature."""
 
     def __init__(self, signatures: Sequence[Signature], numbers: Ints, examples: Ints) -> None:
         used = np.bincount(numbers).nonzero()[0]
         self.of_calls = places = used.searchsorted(numbers)
-        self._examples, self._signatures = examples, signatures
-        self._sizes: dict[int, Any] = {}  # for a kind, a row for each of its signatures
-        present = [signatures[number] for number in used.tolist()]
-        families: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for place, signature in enumerate(present):
-            families[signature.family or place].append(place)
-        if len(families) == len(present):
-            self.all = [
-                Kind(n, x.arguments, x.results, x.lists) for n, x in zip(used.tolist(), present)
-            ]
+        self._examples, self._signatures, self._numbers = examples, signatures, numbers
+        self._sizes: dict[int, Any] = {}  # for a family, a row for each of its signatures
+        self._firsts, self.count = used.tolist(), len(used)
+        found: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for place, number in enumerate(self._firsts):
+            found[signatures[number].family or place].append(place)
+        if len(found) == len(used):
             return
-        self.all = []
-        kinds, rows = np.empty_like(used), np.empty_like(used)
-        order, edges = stable_order(places), bounds(counts := np.bincount(places))
-        for members in map(ints, families.values()):
-            first, parts = present[members[0]], [np.arange(len(members))]
-            sizes = (
-                np.array([present[x].sizes for x in members.tolist()]) if members[1:].size else None
-            )
-            if sizes is not None and first.has_widths:
-                calls = order[ranges(edges[members], counts[members])]
-                parts = _by_width(sizes, counts[members], examples[calls])
-            for part in parts:
-                own = members[part]
-                kinds[own], rows[own] = len(self.all), np.arange(len(own))
-                self._add(used.item(own[0]), sizes[part] if len(own) > 1 else None)  # type: ignore[index]
-        self.of_calls, self._rows = kinds[places], rows[places]
+        families, rows = np.empty_like(used), np.empty_like(used)
+        users = np.bincount(distinct_pairs(places, examples)[0])
+        is_fixed = (users >= _NEARLY_ALL * np.count_nonzero(np.bincount(examples))).tolist()
+        self._firsts = []
+        for members in found.values():
+            fixed = [x for x in members if is_fixed[x]]
+            if len(fixed) > _MAX_WIDTHS or not signatures[used.item(members[0])].has_widths:
+                fixed = []
+            rest = [x for x in members if x not in fixed] if fixed else members
+            for own in filter(None, [rest, *([x] for x in fixed)]):
+                families[own], rows[own] = len(self._firsts), range(len(own))
+                if len(own) > 1:
+                    sizes = [signatures[number].sizes for number in used[own].tolist()]
+                    self._sizes[len(self._firsts)] = np.array(sizes)
+                self._firsts.append(used.item(own[0]))
+        self.of_calls, self._rows, self.count = families[places], rows[places], len(self._firsts)
 
-    def _add(self, number: int, sizes: Any) -> None:
-        signature = self._signatures[number]
-        slots = signature.arguments, signature.results
-        if sizes is not None:
-            self._sizes[len(self.all)] = sizes
-            same = (sizes == sizes[0]).all(0).tolist()
-            start = len(same) - _dimensions(signature.results)
-            slots = _patterns(slots[0], iter(same)), _patterns(slots[1], iter(same[start:]))
-        self.all.append(Kind(number, *slots, signature.lists, sizes is not None))
+    def steps(self, groups: Ints, order: Ints, rows: Ints) -> Steps:
+        """The final steps, from those that `order_calls` made of these groups of calls.
 
-    def part_steps(self, order: Ints, rows: Ints) -> tuple[Ints, Ints, list[Any]]:
-        """From the calls' order and the steps' rows, new ones, and each step's matrix of sizes."""
+        A group is a family's number, or that plus `count`.
+        """
+        of_steps = groups[order[bounds(rows)[:-1]]]
         if not self._sizes:
-            return order, rows, [None] * len(rows)
-        steps: list[tuple[Ints, Any]] = []
-        for calls in map(order.__getitem__, slices(bounds(rows))):
-            number = self.of_calls.item(calls[0])
-            if number not in self._sizes:
-                steps.append((calls, None))
-                continue
-            kind, sizes = self.all[number], self._sizes[number][self._rows[calls]]
-            last = sizes.shape[1] - _dimensions(kind.results)
-            axes = np.concatenate([sizes[:, : _dimensions(kind.arguments)], sizes[:, last:]], 1)
-            uses = _by_use(self._examples[calls], sizes[:, last:])
-            for part in [x for use in uses for x in _by_length(use, axes)]:
-                steps.append((calls[part], sizes[part]))
-        parts, matrices = zip(*steps, strict=True)
-        return np.concatenate(parts), ints(list(map(len, parts))), list(matrices)
+            kinds = [self._kind(number, None) for number in self._firsts]
+            return Steps(order, rows, of_steps, kinds * 2, [None] * len(rows))
+        known: dict[tuple[int, Kind], int] = {}
+        steps: list[tuple[Ints, int, Any]] = []
+        for part, group in zip(slices(bounds(rows)), of_steps.tolist(), strict=True):
+            for calls, sizes in self._parted(order[part], group % self.count):
+                kind = self._kind(self._numbers.item(calls[0]), sizes)
+                kind = (
+                    kind
+                    if sizes is None
+                    else kind._replace(signature=self._firsts[group % self.count])
+                )
+                steps.append((calls, known.setdefault((group, kind), len(known)), sizes))
+        parts, numbers, matrices = zip(*steps, strict=True)
+        rows, kinds = ints(list(map(len, parts))), [kind for _, kind in known]
+        return Steps(np.concatenate(parts), rows, ints(numbers), kinds, list(matrices))
+
+    def _parted(self, calls: Ints, family: int) -> list[tuple[Ints, Any]]:
+        """Steps for these calls, each with its matrix of sizes unless those are all the same."""
+        if family not in self._sizes or len(calls) == 1:
+            return [(calls, None)]
+        signature, rows = self._signatures[self._firsts[family]], self._rows[calls]
+        sizes, examples = self._sizes[family][rows], self._examples[calls]
+        last = sizes.shape[1] - _dimensions(signature.results)
+        axes = np.concatenate([sizes[:, : _dimensions(signature.arguments)], sizes[:, last:]], 1)
+        parts = [np.arange(len(calls))]
+        if signature.has_widths and np.bincount(examples).max() > 1:
+            parts = _by_use(examples, sizes[:, last:]) or _by_width(sizes, examples)
+        parts = [x for part in parts for x in by_length(part, axes)]
+        return [(calls[x], None if (rows[x] == rows[x[0]]).all() else sizes[x]) for x in parts]
+
+    def _kind(self, number: int, sizes: Any) -> Kind:
+        signature = self._signatures[number]
+        arguments, results = signature.arguments, signature.results
+        if sizes is not None:
+            same = (sizes == sizes[0]).all(0).tolist()
+            start = len(same) - _dimensions(results)
+            arguments, results = (
+                _patterns(arguments, iter(same)),
+                _patterns(results, iter(same[start:])),
+            )
+        return Kind(number, arguments, results, signature.lists, sizes is not None)
 
 
 def _dimensions(slots: Sequence[Slot]) -> int:
@@ -93,18 +122,16 @@ def _patterns(slots: Sequence[Slot], same: Iterator[bool]) -> tuple[Slot, ...]:
     return tuple([Slot(RowType(x, type.dtype), n) for x, (type, n) in zip(shapes, slots)])  # noqa: B905
 
 
-def _by_width(sizes: Any, calls: Ints, examples: Ints) -> list[Ints]:
-    """Part a family's signatures, which have this many `calls` each, by their widths.
+def _by_width(sizes: Any, examples: Ints) -> list[Ints]:
+    """Part a step's calls by their widths.
 
     Packing `[n, 64]` with `[n, 128]` would be right, but would leave one number in each row.
     """
     everyone = np.count_nonzero(np.bincount(examples))
-    if everyone == len(examples):
-        return [np.arange(len(sizes))]
     groups = np.zeros(len(sizes), np.int64)
     for column in sizes.T[(sizes != sizes[0]).any(0)]:
         values = np.sort(column).searchsorted(column)
-        users = np.bincount(distinct_pairs(values.repeat(calls), examples)[0])
+        users = np.bincount(distinct_pairs(values, examples)[0])
         if (is_width := users >= _NEARLY_ALL * everyone).sum() <= _MAX_WIDTHS:
             groups = groups * (_MAX_WIDTHS + 1) + (is_width.cumsum() * is_width)[values]
     return [(groups == group).nonzero()[0] for group in dict.fromkeys(groups.tolist())]
@@ -120,10 +147,10 @@ def _by_use(examples: Ints, results: Any) -> list[Ints]:
         grid = stable_order(examples).reshape(-1, uses)
         if (examples[grid[:, 0]] == examples[grid[:, -1]]).all():
             return list(grid.T)
-    return [calls]
+    return []
 
 
-def _by_length(calls: Ints, axes: Any) -> list[Ints]:
+def by_length(calls: Ints, axes: Any) -> list[Ints]:
     """Part calls so that none is padded to many times its size for the sake of a few."""
     ordered = np.sort(axes[calls], axis=0)
     longest, median = ordered[-1], ordered[(len(calls) - 1) // 2]
@@ -131,4 +158,4 @@ def _by_length(calls: Ints, axes: Any) -> list[Ints]:
         return [calls]
     axis = spread.argmax()
     is_long = _MAX_SPREAD * axes[calls, axis] >= longest[axis]
-    return _by_length(calls[~is_long], axes) + _by_length(calls[is_long], axes)
+    return by_length(calls[~is_long], axes) + by_length(calls[is_long], axes)

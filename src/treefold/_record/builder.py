@@ -22,13 +22,25 @@ CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
 class Entry:
     """A signature on one tape, with what each of its calls needs worked out ahead."""
 
-    __slots__ = ("at_once", "calls", "is_tuple", "number", "signature", "size", "types", "usual")
+    __slots__ = (
+        "at_once",
+        "calls",
+        "is_tuple",
+        "like",
+        "number",
+        "signature",
+        "size",
+        "types",
+        "usual",
+    )
 
     def __init__(self, signature: Recorded, number: int, grad: bool) -> None:
         """`grad` is whether the batch as a whole has gradients."""
         outcome = signature.outcome
         self.signature, self.number = signature, number
-        self.types = [slot.type for slot in signature.results]
+        self.types: Sequence[RowType] = [slot.type for slot in signature.results]
+        self.like = object()
+        """The same for entries that differ only in sizes."""
         self.calls = 0
         """How many have taken the general path."""
         self.at_once = 0
@@ -41,6 +53,20 @@ class Entry:
         special = outcome.overwrites or outcome.same
         self.usual = bool(self.size) and not special and signature.call_mode.grad >= grad
         """Whether a call only makes new values, so that `TapeBuilder.record` is all it needs."""
+
+    def resized(self, signature: Recorded, number: int, types: Sequence[RowType]) -> "Entry":
+        """The entry of a signature that differs only in sizes, at a third of the cost."""
+        new = Entry.__new__(Entry)
+        new.signature, new.number, new.types, new.calls, new.at_once = (
+            signature,
+            number,
+            types,
+            0,
+            0,
+        )
+        new.size, new.is_tuple, new.usual = self.size, self.is_tuple, self.usual
+        new.like = self.like
+        return new
 
 
 class TapeBuilder:

@@ -47,11 +47,14 @@ class Constants:
         with without_function_modes():
             if not isinstance(constant, Tensor):
                 return self._put(RowType.of(self._host.tensor(constant)), None, np.array(constant))
-            row_type, place = RowType.of(constant), constant.device
-            group = self._groups.setdefault((row_type, place), {})
-            value = self._add_tensor(id(constant), constant, group, 1)
-        self._from_tensors.add(value)
-        return row_type, value
+            return self.add_tensor(constant)
+
+    def add_tensor(self, x: Tensor) -> tuple[RowType, int]:
+        """Function modes must be off."""
+        key = RowType(x.shape, x.dtype), x.device
+        group = self._groups.get(key) or self._groups.setdefault(key, {})
+        self._from_tensors.add(value := self._add_tensor(id(x), x, group, 1))
+        return key[0], value
 
     def add_integer(self, number: int) -> int:
         value = self._tape.values

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._ir.containers import Keyed, split_any
 from treefold._ir.ragged import is_group
+from treefold._ir.signature import RowType
 from treefold._ir.structure import Static
 from treefold._ir.values import materialise
 from treefold._ops.arguments import NO_KEYWORDS, Key
@@ -121,6 +122,12 @@ class LiftedArguments:
         if x.numel() > MAX_STACKED_REUSED and (whole := self._if_reused(x)) is not None:
             return Static(whole)
         return self._stacked(x)
+
+    def add_data(self, x: Tensor) -> tuple[RowType, int] | None:
+        """The type and value of a real tensor that is surely one example's own."""
+        if self._weights.static(x) or x.layout != torch.strided or x.numel() > MAX_STACKED_REUSED:
+            return None
+        return self._builder.constants.add_tensor(x)
 
     @cached_property
     def _large(self) -> WeakTensorKeyDictionary:

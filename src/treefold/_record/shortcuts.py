@@ -14,31 +14,37 @@ arguments to the function before it, and in the end to the general path. For `ce
         if type(x2) is not Pending or x2.row_type is not k2 or ...: return miss(args)
         ...
         value = bind(entry, (x2.value, x3.value, add_integer(x1)), ())
+
+One for a torch function serves a whole family: it checks only ranks and dtypes, and finds the entry
+by the call's sizes.
 """
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from treefold._ir.containers import join
 from treefold._ir.signature import RowType, Slot
-from treefold._ir.structure import Container, Static, Structure
+from treefold._ir.structure import Container, Static, Structure, statics
 from treefold._ops.arguments import Key, key_for
+from treefold._ops.families import Family
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
 from treefold._torch.internals import any_autocast_enabled, tracked_version, version
+from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
-_AFTER_CALLS = 16  # one that is used less would not repay writing it
-_MAX_ARGUMENTS, _MAX_CHAIN = 24, 4
-_PLAIN = frozenset([int, str, bool, type(None), torch.dtype])
+_AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 4  # one that is used less would not repay writing it
+_MAX_ARGUMENTS, _MAX_CHAIN = 24, 6
+_PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
     "Pending": Pending,
+    "Tensor": Tensor,
     "grad": torch.is_grad_enabled,
     "inference": torch.is_inference_mode_enabled,
     "autocast": any_autocast_enabled,
@@ -46,50 +52,87 @@ _NAMES = {
 }
 
 
+class Lifted(NamedTuple):
+    """What the shortcuts of torch calls need of the recorder."""
+
+    add_case: Callable[[Family, tuple[Any, ...], Sequence[int]], Entry]
+    add_data: Callable[[Tensor], tuple[RowType, int] | None]
+    """Makes a constant of a real tensor, unless it may be shared."""
+
+
 class Shortcuts(dict[Hashable, Shortcut]):
     """By operation or torch function. One returns None for a call that it does not know."""
 
     def __init__(self, builder: TapeBuilder) -> None:
         self._builder, self._counts = builder, Counter[Hashable]()
+        self._tables: dict[Hashable, dict[int, Shortcut]] = {}
 
     def note(self, key: Hashable, entry: Entry, args: tuple[Any, ...]) -> None:
         """Count a usual call without keywords that took the general path."""
         entry.calls += 1
         if entry.calls == _AFTER_CALLS:
-            self._add(key, entry, args)
+            code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
+            if code.unpack("args", args, key_for(entry.signature.structure)[2:]):
+                code.give(entry, self._builder.pool)
+                self._add(key, code, entry)
 
-    def _add(self, key: Hashable, entry: Entry, args: tuple[Any, ...]) -> None:
-        signature, builder = entry.signature, self._builder
-        grad, inference, autocast = signature.call_mode
-        if autocast or self._counts[key] >= _MAX_CHAIN:
+    def note_family(
+        self, family: Family, entry: Entry, args: Any, kwargs: Any, lifted: Lifted
+    ) -> None:
+        """Count a usual torch call that took the general path. Keywords join the key, and come first."""
+        family.calls += 1
+        if family.calls != _AFTER_TORCH_CALLS:
             return
-        code = _Code(signature.target.lifted, builder.constants.setting.dtype)
-        code.require(f"grad() is {code.name(grad)} and inference() is {code.name(inference)}")
-        code.require("not autocast()")
-        if code.unpack("args", args, key_for(signature.structure)[2:]):
-            code.give(entry, builder.pool)
+        function, keywords = family.target.function, kwargs or {}
+        code = _Code(self._builder.constants.setting.dtype, family.mode, lifted)
+        code.takes_numbers = function is not Tensor.__getitem__  # an index has its range checked
+        items = (*keywords.values(), *args)
+        plain = not statics(entry.signature.outcome.results)
+        if plain and code.unpack("args", items, family.key[1][1:] + family.key[2:]):
+            code.find_entry(family)
+            code.give(entry, self._builder.pool)
+            weight = next((i for i, x in enumerate(items) if type(x) is nn.Parameter), None)
+            key = (function, *keywords) if keywords else function
+            self._add(key, code, entry, None if weight is None else (weight, id(items[weight])))
+
+    def _add(self, key: Hashable, code: "_Code", entry: Entry, weight: Any = None) -> None:
+        """Those for calls with a weight, of which a model may have hundreds, are in a table."""
+        table: dict[Any, Shortcut] = self
+        if weight:
+            if (key, weight[0]) not in self._tables:
+                own = self._tables[key, weight[0]] = {}
+                self[key] = partial(_by_weight, own, weight[0], self.get(key, _unknown))
+            table, key = self._tables[key, weight[0]], weight[1]
+        if self._counts[id(table), key] < _MAX_CHAIN and not code.autocast:
             make = _compiled("\n  ".join(code.lines), len(code.constants))
-            self[key] = make(builder, entry, self.get(key, _unknown), *code.constants)
-            self._counts[key] += 1
+            table[key] = make(self._builder, entry, table.get(key, _unknown), *code.constants)
+            self._counts[id(table), key] += 1
 
     def forget(self) -> None:
         self.clear()
         self._counts.clear()
+        self._tables.clear()
 
 
 def _unknown(args: tuple[Any, ...]) -> None:
     return None
 
 
-@lru_cache(maxsize=256)
+def _by_weight(
+    table: dict[int, Shortcut], place: int, miss: Shortcut, args: tuple[Any, ...]
+) -> Any:
+    return (table.get(id(args[place]), miss) if place < len(args) else miss)(args)
+
+
+@lru_cache(maxsize=512)
 def _compiled(body: str, constants: int) -> Callable[..., Shortcut]:
     """The text depends only on the form of a call, and all else is bound to a name."""
     names = dict(_NAMES)
     exec(
-        f"def make(builder, entry, miss, {', '.join(f'k{i}' for i in range(constants))}):\n"
+        f"def make(builder, known, miss, {', '.join(f'k{i}' for i in range(constants))}):\n"
         " bind, refill, constants = builder.bind, builder.pool.refill, builder.constants\n"
         " add_integer, add_float = constants.add_integer, constants.add_float\n"
-        f" def shortcut(args):\n  example = builder.example\n  {body}\n"
+        f" def shortcut(args):\n  example, entry = builder.example, known\n  {body}\n"
         " return shortcut",
         names,
     )
@@ -97,11 +140,18 @@ def _compiled(body: str, constants: int) -> Callable[..., Shortcut]:
 
 
 class _Code:
-    def __init__(self, is_torch_call: bool, floats: torch.dtype) -> None:
+    def __init__(self, floats: torch.dtype, mode: Mode, lifted: Lifted | None = None) -> None:
         self.lines: list[str] = []
         self.constants: list[Any] = []
         self._operands: list[str] = []
-        self._is_torch_call, self._floats, self._variables = is_torch_call, floats, 0
+        self._types: list[str] = []
+        self._numbers: list[str] = []
+        self._lifted, self._floats, self._variables = lifted, floats, 0
+        self.autocast, self.takes_numbers = mode.autocast, True
+        self.require(
+            f"grad() is {self.name(mode.grad)} and inference() is {self.name(mode.inference)}"
+        )
+        self.require("not autocast()")
 
     def name(self, constant: Any) -> str:
         self.constants.append(constant)
@@ -120,20 +170,34 @@ class _Code:
 
     def _check(self, x: str, item: Any, key: Key) -> bool:
         kind = type(item)
+        exact = "" if self._lifted is None else ".pattern"
         if kind is Pending:
-            own = f"{x}.row_type is {self.name(key)} and {x}.example is example"
+            own = f"{x}.row_type{exact} is {self.name(key)} and {x}.example is example"
             self.require(f"type({x}) is Pending and {own}")
-            self._operands.append(f"{x}.value")
-        elif kind is int and key is RowType((), torch.int64):
+            self._add(f"{x}.value", f"{x}.row_type")
+        elif kind is Tensor and self._lifted and self._lifted.add_data(item):
+            self.require(
+                f"type({x}) is Tensor and ({x} := {self.name(self._lifted.add_data)}({x}))"
+            )
+            self.require(f"{x}[0].pattern is {self.name(key)}")
+            self._add(f"{x}[1]", f"{x}[0]")
+        elif kind is int and key is int:
+            self.require(f"type({x}) is int and -2**52 < {x} < 2**52")
+            self._numbers.append(x)
+        elif kind is int and key is RowType((), torch.int64) and self.takes_numbers:
             self.require(f"type({x}) is int and -2**63 < {x} < 2**63")
-            self._operands.append(f"add_integer({x})")
+            self._add(f"add_integer({x})", self.name(key))
         elif kind in (int, float) and key is RowType((), self._floats):
             self.require(f"type({x}) is {kind.__name__}")
-            self._operands.append(f"add_float(float({x}))")
-        elif kind is tuple or (kind is list and self._is_torch_call):
+            self._add(f"add_float(float({x}))", self.name(key))
+        elif kind is tuple or (kind is list and self._lifted):
             self.require(f"type({x}) is {kind.__name__}")
-            return self.unpack(x, item, key[1:])
-        elif kind in _PLAIN and type(key) is Static:
+            return type(key) is tuple and self.unpack(x, item, key[1:])
+        elif kind is slice and self._lifted:
+            self.require(f"type({x}) is slice")
+            self.lines.append(f"{x} = {x}.start, {x}.stop, {x}.step")
+            return self.unpack(x, (item.start, item.stop, item.step), key[1:])
+        elif (kind in _PLAIN or (kind is float and item)) and type(key) is Static:
             self.require(f"type({x}) is {self.name(kind)} and {x} == {self.name(item)}")
         elif (
             kind is nn.Parameter
@@ -147,16 +211,36 @@ class _Code:
             return False
         return True
 
+    def _add(self, operand: str, type: str) -> None:
+        self._operands.append(operand)
+        self._types.append(type)
+
+    def find_entry(self, family: Family) -> None:
+        assert self._lifted is not None
+        details = "".join(f"{x}, " for x in self._types + self._numbers)
+        self.lines.append(
+            f"operands, details = ({''.join(f'{x}, ' for x in self._operands)}), ({details})"
+        )
+        add = f"{self.name(self._lifted.add_case)}({self.name(family)}, details, operands)"
+        self.lines.append(f"entry = {self.name(family.entries)}.get(details) or {add}")
+
     def give(self, entry: Entry, pool: Pool) -> None:
         results = [f"y{i}" for i in range(len(entry.types))]
-        self.lines.append(f"value = bind(entry, ({', '.join(self._operands)},), ())")
-        for place, (y, type) in enumerate(zip(results, entry.types, strict=True)):
-            free = self.name(pool.free[type.stand_in])
+        if self._lifted:  # other sizes may give other results
+            self.require("entry.like is known.like")
+            self.lines.append("value = bind(entry, operands, ())")
+        else:
             self.lines.append(
-                f"{y} = {free}.pop() if {free} else refill({self.name(type.stand_in)})"
+                f"value = bind(entry, ({''.join(f'{x}, ' for x in self._operands)}), ())"
             )
-            self.lines.append(f"{y}.row_type = {self.name(type)}")
-            self.lines.append(f"{y}.example = example; {y}.value = value + {place}")
+        for place, y in enumerate(results):
+            self.lines.append(
+                f"row_type = entry.types[{place}]; free = {self.name(pool.free)}[row_type.stand_in]"
+            )
+            self.lines.append(f"{y} = free.pop() if free else refill(row_type.stand_in)")
+            self.lines.append(
+                f"{y}.example = example; {y}.row_type = row_type; {y}.value = value + {place}"
+            )
         self.lines.append(f"return {self._result(entry.signature.outcome.results, iter(results))}")
 
     def _result(self, structure: Structure, results: Iterator[str]) -> str:

@@ -92,7 +92,16 @@ class SignatureCache:
                 case = self._probe_case(family, details, operands, groups)
         if case is None:
             return None
-        family.entries[details] = entry = self._entry(LiftedSignature(family, details, case))
+        signature, signatures = (
+            LiftedSignature(family, details, case),
+            self._builder.tape.signatures,
+        )
+        if case.trace and (like := family.like.get(case.trace)):
+            entry = like.resized(signature, len(signatures), case.types)
+            signatures.append(signature)
+        else:
+            entry = family.like[case.trace] = self._entry(signature)
+        family.entries[details] = entry
         return entry
 
     def _entry(self, signature: Recorded) -> Entry:

@@ -22,6 +22,7 @@ from treefold._record.effects import Effects, call_on_graph
 from treefold._record.groups import rows_of, stacked
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
 from treefold._record.pending import Pending
+from treefold._record.shortcuts import Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.internals import GET_DATA, SET_DATA, function_mode_count, works_on_graph
@@ -54,16 +55,21 @@ class TorchCalls(TorchFunctionMode):
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._arguments = LiftedArguments(builder, weights)
+        self._lifted = Lifted(signatures.add_case, self._arguments.add_data)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if not context.recorder:
             return func(*args, **kwargs or {})
+        shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
+        if (
+            shortcut
+            and (results := shortcut((*kwargs.values(), *args) if kwargs else args)) is not None
+        ):
+            return results
         if Pending in types:
-            shortcut = None if kwargs else self._shortcuts.get(func)
-            results = shortcut and shortcut(args)
-            return self.record(func, args, kwargs) if results is None else results
+            return self.record(func, args, kwargs)
         # A write through `.data` would otherwise go uncounted, and reach earlier calls.
         if func == GET_DATA:
             func = Tensor.detach
@@ -71,6 +77,8 @@ class TorchCalls(TorchFunctionMode):
             torch.autograd.graph.increment_version(args[0])
         kwargs = kwargs or {}
         if tensors := _tensors_in([*args, *kwargs.values()]):
+            if all(map(self._weights.is_surely_data, tensors)):
+                return func(*args, **kwargs)
             shared = [not isinstance(x, Pending) and self._weights.static(x) for x in tensors]
             if len(tensors) > 1 and all(shared):  # positions that are looked up are data
                 cut = [not x.is_floating_point() and self._weights.is_cut(x) for x in tensors]
@@ -97,8 +105,7 @@ class TorchCalls(TorchFunctionMode):
         entry = family.entries.get(details) or self._signatures.add_case(family, details, operands)
         if not entry.usual:
             return self._effects.record(entry, operands, (), args, kwargs)
-        if not kwargs and func not in _INDEXING:
-            self._shortcuts.note(func, entry, args)
+        self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
         return self._builder.record(entry, operands, ())
 
     def _on_list(self, func: Any, x: Any = None, dim: Any = 0, *others: Any, **options: Any) -> Any:

@@ -91,6 +91,15 @@ class Weights:
         shared = id(x) in self._buffers or (not plain and isinstance(x, nn.Parameter))
         return self._note(x, None).first if shared and not is_lazy(x) else None
 
+    def is_surely_data(self, x: Tensor) -> bool:
+        """A quick way to know of most real tensors that they are not shared."""
+        return (
+            type(x) is Tensor
+            and id(x) not in self._known
+            and id(x) not in self._buffers
+            and not vars(x)
+        )
+
     def recipe(self, x: Tensor) -> Recipe | None:
         """That of a tensor that was computed from weights, even if it has changed since."""
         known = self._known.get(id(x))

@@ -121,11 +121,10 @@ class Executor:
         last: bool = False,
     ) -> list[Any]:
         """Run a plan that was made for the values that are loaded, in the same order."""
-        half, buffers = plan.kinds[: len(plan.kinds) // 2], self._buffers
-        kinds = [_signature(kind, signatures) for kind in half] * 2
+        kinds, buffers = [_signature(kind, signatures) for kind in plan.kinds], self._buffers
         if last and not (torch.is_grad_enabled() or any(x.mode.grad for x in kinds)):
             plan = economise(plan)
-        elif last and any(kind.across_sizes for kind in half):  # whose columns are large
+        elif last and any(kind.across_sizes for kind in plan.kinds):  # whose columns are large
             plan = with_frees(plan)
         buffers.begin(plan)
         run = partial(self._run_segment, plan, early)

@@ -6,6 +6,7 @@ the operator itself on packed rows wherever that leaves the varying axes alone.
 """
 
 from treefold._lift.rules import (
+    attention,
     factories,
     indexing,
     losses,
@@ -21,6 +22,7 @@ from treefold._lift.rules.table import RULES
 
 __all__ = [
     "RULES",
+    "attention",
     "factories",
     "indexing",
     "losses",

@@ -34,7 +34,7 @@ class Address:
         for dim, size in enumerate(own.sizes, -own.rank):
             if dim not in coordinates:
                 along = follows[dim] if follows else dim
-                if type(size) is int and size == at.sizes[along]:
+                if type(size) is int and size == at.sizes[along] and not _spans(coordinates, along):
                     kept[along] = size
                 else:
                     coordinates[dim] = 0 if size == 1 else at.position(along)
@@ -76,6 +76,11 @@ class Address:
         rest = [n for dim, n in enumerate(own.row, -own.rank) if dim not in named]
         grid = table.reshape(own.total, *[own.row[dim] for dim in named], *rest)
         return Jagged(own, grid.movedim(tuple(range(1, len(named) + 1)), named))
+
+
+def _spans(coordinates: Mapping[int, Any], dim: int) -> bool:
+    """Whether a coordinate changes along this dimension of the result."""
+    return any(isinstance(x, Tensor) and x.shape[dim] != 1 for x in coordinates.values())
 
 
 def rows_for(x: Any, out: Shapes) -> Any:

@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes, on_device
+from treefold._ir.sizes import Shapes, on_device, values_of
 from treefold._lift.graph import current_graph, emit, require
 from treefold._lift.rules.table import rule
 from treefold._torch.symbols import SYMBOLIC, hint, simplified
@@ -23,10 +24,16 @@ def _factory(op: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("memory_format", None)
 
     def run(op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Jagged:
-        size = [out.total, *out.row]
-        return Jagged(out, op(*args[:place], size, *args[place + 1 :], **kwargs))
+        size = [out.count, *out.longest] if len(out.varying) > 1 else [out.total, *out.row]
+        made = op(*args[:place], size, *args[place + 1 :], **kwargs)
+        return _cleaned(out, made) if len(out.varying) > 1 else Jagged(out, made)
 
     return emit(op, run, args[place], *args, **kwargs)
+
+
+def _cleaned(out: Shapes, padded: Tensor) -> Jagged:
+    zeroed = padded.where(out.mask(out.varying), padded.new_zeros(()))
+    return Jagged(out, padded=zeroed, clean=out.varying)
 
 
 @rule("new_zeros new_ones new_empty new_full", symbolic="size fill_value")
@@ -88,10 +95,10 @@ def offsets_from_diagonal(rows: Any, columns: Any) -> Tensor:
 @rule("eye", symbolic="n m")
 def _eye(op: Any, *sizes: Any, **kwargs: Any) -> Any:
     def run(op: Any, out: Shapes, *_: Any, **kwargs: Any) -> Jagged:
-        if not out.varying:
-            return Jagged(out, op(*out.sizes[: len(sizes)], **kwargs).expand(out.count, -1, -1))
-        padded = torch.eye(*out.longest, **kwargs).expand(out.count, -1, -1)
-        return Jagged(out, padded=padded)
+        whole = torch.eye(*out.longest, **kwargs)
+        ends = on_device(np.minimum(*[values_of(size) for size in out.sizes]), out.device)
+        kept = torch.arange(len(whole), device=out.device) < ends[:, None]
+        return Jagged(out, padded=whole * kept[:, :, None], clean=out.varying)
 
     require(all(size >= 0 for size in sizes))
     return emit(op, run, [sizes[0], sizes[-1]], *sizes, **kwargs)

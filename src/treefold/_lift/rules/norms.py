@@ -1,5 +1,6 @@
 """Normalisations. Each call's statistics are its own, as they are in a loop."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from treefold._lift.rules.table import require_equal, rule
 
 def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
     wide = x.float() if x.element_size() < 4 else x
-    centred = wide - wide.mean(dims, True)
-    return (centred * ((centred * centred).mean(dims, True) + eps).rsqrt()).to(x.dtype)
+    count = torch.sym_max(math.prod([x.shape[dim] for dim in dims]), 1)  # an empty mean is NaN
+    centred = wide - wide.sum(dims, True) / count
+    return (centred * ((centred * centred).sum(dims, True) / count + eps).rsqrt()).to(x.dtype)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:

@@ -15,13 +15,27 @@ from treefold._lift.trace import per_call
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
 
 # These keep finite padding finite, in values and derivatives, so they can stay in the padded form.
-_KEEP_PADDING = "add sub rsub mul div neg abs relu leaky_relu gelu tanh sigmoid where masked_fill"
-_PADDED = frozenset([*_KEEP_PADDING.split(), "clone", "detach", "_to_copy", "dropout"])
+_KEEP_PADDING = "add sub rsub mul div sigmoid where masked_fill"
+_KEEP_PADDING += (
+    " eq ne lt le gt ge logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or"
+)
+_KEEP_ZERO = frozenset(["clone", "detach", "_to_copy", "dropout", "neg", "abs", "relu", "leaky_relu", "gelu", "tanh"])
+_PADDED = _KEEP_ZERO.union(_KEEP_PADDING.split())
 _UNTAGGED = """floor_divide rsub gelu softplus hardswish hardsigmoid hardtanh hardshrink softshrink
 threshold leaky_relu elu celu mish silu log_sigmoid _prelu_kernel isclose complex polar
 heaviside masked_fill where bernoulli poisson zeros_like ones_like empty_like rand_like randn_like
 randint_like _to_copy clone"""
-FILLS = ["copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_", "geometric_"]
+FILLS = [
+    "copy_",
+    "fill_",
+    "zero_",
+    "normal_",
+    "uniform_",
+    "bernoulli_",
+    "exponential_",
+    "random_",
+    "geometric_",
+]
 FILLS += ["cauchy_", "log_normal_"]
 
 
@@ -90,8 +104,10 @@ def _maybe_padded(name: str, op: Any, out: Shapes, *args: Any, **kwargs: Any) ->
         padded_for(x, out, out.varying, 1) if (name, i) == ("div", 1) else padded_for(x, out)
         for i, x in enumerate(args)
     ]
-    keeps_zero = name in ("clone", "detach", "_to_copy", "dropout")
-    clean = args[0].clean if keeps_zero else ()
+    own = [set(x.clean) if type(x) is Jagged else set() for x in args]
+    clean = own[0] if name in _KEEP_ZERO or name == "div" else set()
+    if name in ("add", "sub", "mul"):
+        clean = own[0] | own[1] if name == "mul" else own[0] & own[1]
     return Jagged(out, padded=op(*operands, **kwargs), clean=clean)
 
 

@@ -1,6 +1,5 @@
-"""Matrix products and attention. A varying axis that is summed over is padded with zeros."""
+"""Matrix products. A varying axis that is summed over is padded with zeros."""
 
-import math
 import string
 from typing import Any
 
@@ -9,19 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Axis, Shapes
+from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit, is_shared, require
-from treefold._lift.rules.address import padded_for, rows_for, with_rank
-from treefold._lift.rules.table import broadcast, rule
+from treefold._lift.rules.address import padded_for, rows_for
+from treefold._lift.rules.table import broadcast, require_equal, rule
 from treefold._lift.rules.views import reshaped
-from treefold._lift.trace import Unsupported, per_call
+from treefold._lift.trace import per_call
 
 
 @rule("linear")
 def _linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     def run(op: Any, out: Shapes, x: Jagged, weight: Tensor, bias: Tensor | None) -> Jagged:
-        rows = x.rows.reshape(x.rows.shape[:-1].numel(), weight.shape[1])
-        return Jagged(out, op(rows, weight, bias).view(out.total, *out.row))
+        return Jagged(out, op(x.rows.contiguous(), weight, bias))
 
     if not is_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         return x @ weight.t() if bias is None else x @ weight.t() + bias
@@ -35,8 +33,7 @@ def _varying(x: Any) -> tuple[int, ...]:
 
 def _product(op: Any, out: Shapes, a: Any, b: Any) -> Jagged:
     if type(b) is not Jagged and b.dim() == 2:
-        rows = a.rows.reshape(a.rows.shape[:-1].numel(), b.shape[0])
-        return Jagged(out, (rows @ b).view(out.total, *out.row))
+        return Jagged(out, a.rows.contiguous() @ b)
     if type(a) is not Jagged and a.dim() == 2:
         return Jagged(out, (b.rows.mT @ a.mT).mT)
     if max([*_varying(a), *_varying(b)], default=-3) < -2:
@@ -61,7 +58,7 @@ def _matmul(op: Any, a: Tensor, b: Tensor) -> Any:
 @rule("addmm baddbmm addmv")
 def _add_product(op: Any, x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     product = a @ b if alpha == 1 else a @ b * alpha
-    x = x.expand(product.shape) if x.dim() > 1 else x
+    require_equal(broadcast(product.shape, x.shape), product.shape)
     return product.add(x, alpha=beta) if beta else product
 
 
@@ -143,66 +140,3 @@ def _cdist(op: Any, a: Tensor, b: Tensor, *options: Any) -> Any:
     require(a.dim() > 1 and b.dim() > 1 and a.shape[-1] == b.shape[-1])
     shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]]
     return emit(op, run, shape, a, b, *options)
-
-
-@rule("scaled_dot_product_attention")
-def _attention(
-    op: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    dropout: float,
-    causal: bool,
-    **options: Any,
-) -> Any:
-    require(min(q.dim(), k.dim(), v.dim()) >= 2)
-    require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2])
-    if options.get("enable_gqa") and q.shape[-3] != k.shape[-3]:
-        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    stack = broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    if mask is not None:
-        scores = [*stack, q.shape[-2], k.shape[-2]]
-        require(len(broadcast(scores, mask.shape)) == len(scores))
-        require(all(n == 1 or n == m for n, m in zip(mask.shape[::-1], scores[::-1], strict=False)))
-    shape = [*stack, q.shape[-2], v.shape[-1]]
-    one, scale = F.scaled_dot_product_attention, options.get("scale")
-    return emit(one, _attend, shape, q, k, v, mask, dropout, causal, scale=scale)
-
-
-def _attend(
-    op: Any,
-    out: Shapes,
-    q: Any,
-    k: Any,
-    v: Any,
-    mask: Any,
-    dropout: float,
-    causal: bool,
-    scale: Any,
-) -> Jagged:
-    q, k, v = (per_call(x, out.count) for x in (q, k, v))
-    if -1 in q.shapes.varying:
-        raise Unsupported("has heads of different widths")
-    keys = k.shapes.sizes[-2]
-    mask = padded_for(per_call(mask, out.count), out) if mask is not None else None
-    if type(keys) is Axis and not (causal and keys is q.shapes.sizes[-2]):
-        real = with_rank(out.with_sizes([keys]).mask([-1]), out.rank)
-        if causal:
-            mask, causal = real.new_ones(out.longest[-2], keys.longest).tril(), False
-        if mask is None or mask.dtype == torch.bool:
-            mask = real if mask is None else mask & real
-        else:
-            mask = torch.where(real, mask, -math.inf)
-    stack = out.count, *out.longest[:-2]
-
-    def heads(x: Tensor) -> Tensor:
-        """The fast kernels take four dimensions."""
-        x = x.expand(*stack, -1, -1)
-        return x.reshape(out.count, math.prod(stack[1:]), *x.shape[-2:])
-
-    if mask is not None:
-        alike = math.prod(mask.shape[1:-2]) == 1
-        mask = mask.reshape(out.count, 1, *mask.shape[-2:]) if alike else heads(mask)
-    found = op(*[heads(padded_for(x, out)) for x in (q, k, v)], mask, dropout, causal, scale=scale)
-    return Jagged(out, padded=found.reshape(out.count, *out.longest))

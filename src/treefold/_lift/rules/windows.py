@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.arrays import bounds, ranges
@@ -55,22 +56,27 @@ def _convolution(op: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -
         if not _varies(x, axes):
             return Jagged(out, _on_images(convolve, x.rows, axes))
         if x.shapes.varying == out.varying == (-1,) and stride == [1] and not transposed:
-            return _end_to_end(convolve, out, x, padding[0])
+            return _end_to_end(out, x, *others[:2], padding[0], dilation[0], groups)
         return Jagged(out, padded=_on_images(convolve, x.padded(range(-axes, 0)), axes))
 
     return emit(op, run, shape, x, weight, bias, *options)
 
 
-def _end_to_end(convolve: Any, out: Shapes, x: Jagged, padding: int) -> Jagged:
+def _end_to_end(
+    out: Shapes, x: Jagged, weight: Tensor, bias: Any, padding: int, dilation: int, groups: int
+) -> Jagged:
     """Convolve sequences as one, with zeros between them, and drop the windows that span two."""
     lengths, rows = x.shapes.packing.counts, x.rows.squeeze(-1)
     starts = bounds(lengths + padding)
-    if padding:
-        spaced = rows.new_zeros(starts.item(-1), *rows.shape[1:])
-        rows = spaced.index_copy_(0, on_device(ranges(starts[:-1], lengths), out.device), rows)
-    result = convolve(rows.permute(1, 2, 0)).permute(2, 0, 1).contiguous()
+    # Kernels are compiled for each length, so it is rounded up.
+    total = starts.item(-1) + -starts.item(-1) % (1 << max(starts.item(-1).bit_length() - 5, 0))
+    places = on_device(ranges(starts[:-1], lengths), out.device)
+    rows = rows.new_zeros(total, *rows.shape[1:]).index_copy_(0, places, rows)
+    # As an image, the rows can stay as they are, with the channels last. That is twice as fast.
+    image = rows.transpose(0, 1).contiguous().unsqueeze(1).permute(0, 3, 1, 2)
+    result = F.conv2d(image, weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation), groups)
     kept = on_device(ranges(starts[:-1], out.packing.counts), out.device)
-    return Jagged(out, result.index_select(0, kept).unsqueeze(-1))
+    return Jagged(out, result.permute(3, 0, 1, 2).contiguous().index_select(0, kept))
 
 
 def _pooled_shape(x: Tensor, axes: int, ceil: bool, *options: Sequence[int]) -> list[Any]:
