@@ -7,9 +7,11 @@ For each size in a sample, every axis of that size is cut to make examples that 
 
 import argparse
 import itertools
+import multiprocessing
 import sys
 import warnings
 from collections import defaultdict
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -17,7 +19,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import treefold as td
 
-OUTCOMES = SKIPPED, TOGETHER, APART, WRONG = "skipped", "together", "by size", "WRONG"
+OUTCOMES = "WRONG", "crashed", "together", "by size", "skipped"
+WRONG, CRASHED, TOGETHER, APART, SKIPPED = OUTCOMES
 identity = td.batched(lambda x: x.clone(), name="identity")
 
 
@@ -86,15 +89,19 @@ def classify(op, sample):
                 torch.testing.assert_close(observe(model, examples), expected, equal_nan=True)
                 steps = [x for x in td.explain(model, examples).steps if x.op != "identity"]
             except Exception as error:
-                shapes = [[x.shape[:] for x in tree_leaves(e) if torch.is_tensor(x)] for e in examples]
+                shapes = [
+                    [list(x.shape) for x in tree_leaves(e) if torch.is_tensor(x)] for e in examples
+                ]
+                options = tree_map(lambda x: ... if torch.is_tensor(x) else x, examples[0][1:])
                 text = " ".join(repr(error).split())[:250]
-                yield WRONG, f"{function is unmarked=} {sample.args!r:.80} {sample.kwargs!r:.80} {shapes} {text}"
+                yield WRONG, f"{function is unmarked=} {text} {shapes!s:.150} {options}"
                 continue
             together = all(x.batched and not x.how.startswith("by size") for x in steps)
             yield TOGETHER if together and len(steps) < len(examples) else APART, ""
 
 
-def outcomes(op, samples):
+def outcomes(place, samples):
+    op = op_db[place]
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         chosen = list(itertools.islice(op.sample_inputs("cpu", torch.float64), 10 * samples))
@@ -107,11 +114,16 @@ def main():
     parser.add_argument("--samples", type=int, default=8)
     options, names = parser.parse_args(), defaultdict(list)
     torch.set_num_threads(1)
-    for op in filter(is_repeatable, op_db):
-        if not options.names or op.name in options.names:
-            found = outcomes(op, options.samples)
+    for place, op in enumerate(op_db):
+        if is_repeatable(op) and (not options.names or op.name in options.names):
+            # Each in a process of its own, as some of torch's kernels crash on sizes that misfit.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+                try:
+                    found = pool.submit(outcomes, place, options.samples).result()
+                except BrokenProcessPool:
+                    found = [(CRASHED, "")]
             kinds = {outcome for outcome, _ in found}
-            names[next((x for x in (WRONG, TOGETHER, APART) if x in kinds), SKIPPED)].append(op.full_name)
+            names[next((x for x in OUTCOMES if x in kinds), SKIPPED)].append(op.full_name)
             for why in [why for outcome, why in found if outcome == WRONG][:2]:
                 print(f"{op.full_name}: {why}", flush=True)
     for outcome in OUTCOMES:

@@ -233,4 +233,4 @@ def as_group(rows: Tensor) -> Tensor:
 
 
 def is_group(tensor: Tensor) -> bool:
-    return "_treefold_group" in vars(tensor)
+    return hasattr(tensor, "_treefold_group")

@@ -6,6 +6,7 @@ them. Any batch that is not as simple as that is left to the recorder, which als
 
 from collections.abc import Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,9 @@ from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
 
 
+_TRAITS = attrgetter("dtype", "ndim", "device", "layout")
+
+
 class _Unusual(Exception):
     pass
 
@@ -49,8 +53,9 @@ class _Columns:
         if len(set(map(type, items))) > 1:
             raise _Unusual
         if type(first) is Tensor:
-            usual = first.dtype, first.dim(), self._device, torch.strided, False
-            if {(x.dtype, x.dim(), x.device, x.layout, is_group(x)) for x in items} != {usual}:
+            if len(set(map(_TRAITS, items))) > 1 or any(map(is_group, items)):
+                raise _Unusual
+            if first.device != self._device or first.layout != torch.strided:
                 raise _Unusual
             self.tensors.append(items)
             self.shapes.append([x.shape for x in items])

@@ -6,11 +6,22 @@ size that differs among its own calls.
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treefold._ir.arrays import Ints, bounds, distinct_pairs, ints, slices, stable_order
+from treefold._ir.arrays import (
+    Ints,
+    bounds,
+    distinct_pairs,
+    ints,
+    owners,
+    packed,
+    ranges,
+    slices,
+    stable_order,
+)
 from treefold._ir.signature import VARIES, RowType, Signature, Slot
 from treefold._plan.plan import Kind
 
@@ -41,25 +52,30 @@ class Families:
         self._sizes: dict[int, Any] = {}  # for a family, a row for each of its signatures
         self._firsts, self.count = used.tolist(), len(used)
         found: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for place, number in enumerate(self._firsts):
-            found[signatures[number].family or place].append(place)
+        present = list(map(signatures.__getitem__, self._firsts))
+        for place, signature in enumerate(present):
+            found[signature.family or place].append(place)
         if len(found) == len(used):
             return
         families, rows = np.empty_like(used), np.empty_like(used)
-        users = np.bincount(distinct_pairs(places, examples)[0])
-        is_fixed = (users >= _NEARLY_ALL * np.count_nonzero(np.bincount(examples))).tolist()
-        self._firsts = []
+        enough = _NEARLY_ALL * np.count_nonzero(np.bincount(examples))
+        often = (np.bincount(places) >= enough)[places]
+        users = np.bincount(distinct_pairs(places[often], examples[often])[0])
+        is_fixed = set((users >= enough).nonzero()[0].tolist())
+        parts: list[list[int]] = []
         for members in found.values():
-            fixed = [x for x in members if is_fixed[x]]
-            if len(fixed) > _MAX_WIDTHS or not signatures[used.item(members[0])].has_widths:
+            fixed = [x for x in members if x in is_fixed] if is_fixed else []
+            if len(fixed) > _MAX_WIDTHS or not present[members[0]].has_widths:
                 fixed = []
             rest = [x for x in members if x not in fixed] if fixed else members
             for own in filter(None, [rest, *([x] for x in fixed)]):
-                families[own], rows[own] = len(self._firsts), range(len(own))
                 if len(own) > 1:
-                    sizes = [signatures[number].sizes for number in used[own].tolist()]
-                    self._sizes[len(self._firsts)] = np.array(sizes)
-                self._firsts.append(used.item(own[0]))
+                    sizes = chain.from_iterable([present[x].sizes for x in own])
+                    self._sizes[len(parts)] = np.array(list(sizes)).reshape(len(own), -1)
+                parts.append(own)
+        counts, members = ints(list(map(len, parts))), packed(list(chain.from_iterable(parts)))
+        families[members], rows[members] = owners(counts), ranges(0, counts)
+        self._firsts = [used.item(own[0]) for own in parts]
         self.of_calls, self._rows, self.count = families[places], rows[places], len(self._firsts)
 
     def steps(self, groups: Ints, order: Ints, rows: Ints) -> Steps:
@@ -92,12 +108,16 @@ class Families:
             return [(calls, None)]
         signature, rows = self._signatures[self._firsts[family]], self._rows[calls]
         sizes, examples = self._sizes[family][rows], self._examples[calls]
-        last = sizes.shape[1] - _dimensions(signature.results)
-        axes = np.concatenate([sizes[:, : _dimensions(signature.arguments)], sizes[:, last:]], 1)
-        parts = [np.arange(len(calls))]
+        last, parts = sizes.shape[1] - _dimensions(signature.results), [np.arange(len(calls))]
         if signature.has_widths and np.bincount(examples).max() > 1:
             parts = _by_use(examples, sizes[:, last:]) or _by_width(sizes, examples)
-        parts = [x for part in parts for x in by_length(part, axes)]
+        if self._sizes[family].max(initial=0) > _MIN_LONG:
+            axes = np.concatenate(
+                [sizes[:, : _dimensions(signature.arguments)], sizes[:, last:]], 1
+            )
+            parts = [x for part in parts for x in by_length(part, axes)]
+        if len(parts) == 1:
+            return [(calls, sizes if rows.min() < rows.max() else None)]
         return [(calls[x], None if (rows[x] == rows[x[0]]).all() else sizes[x]) for x in parts]
 
     def _kind(self, number: int, sizes: Any) -> Kind:

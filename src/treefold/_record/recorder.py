@@ -174,6 +174,7 @@ class Recorder:
             x.example = kept
         for example in self.examples:
             example.source = nothing
+        self.signatures.forget()
 
     def _enter(self, example: Example) -> None:
         self.builder.example = self.arguments.example = example

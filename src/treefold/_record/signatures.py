@@ -137,7 +137,10 @@ class SignatureCache:
         return probe(real=True)
 
     def forget(self) -> None:
-        """The tape has started afresh."""
+        """The tape has started afresh, or the batch has ended."""
+        for family in self.families.values():  # whose entries refer back to it
+            family.entries.clear()
+            family.like.clear()
         self.entries.clear()
         self.families.clear()
         self.shortcuts.forget()

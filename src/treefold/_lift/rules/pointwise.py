@@ -19,7 +19,9 @@ _KEEP_PADDING = "add sub rsub mul div sigmoid where masked_fill"
 _KEEP_PADDING += (
     " eq ne lt le gt ge logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or"
 )
-_KEEP_ZERO = frozenset(["clone", "detach", "_to_copy", "dropout", "neg", "abs", "relu", "leaky_relu", "gelu", "tanh"])
+_KEEP_ZERO = frozenset(
+    ["clone", "detach", "_to_copy", "dropout", "neg", "abs", "relu", "leaky_relu", "gelu", "tanh"]
+)
 _PADDED = _KEEP_ZERO.union(_KEEP_PADDING.split())
 _UNTAGGED = """floor_divide rsub gelu softplus hardswish hardsigmoid hardtanh hardshrink softshrink
 threshold leaky_relu elu celu mish silu log_sigmoid _prelu_kernel isclose complex polar
