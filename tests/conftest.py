@@ -26,5 +26,6 @@ def _same_random_state():
 def options(request, seed, monkeypatch):
     """Those of the models in property tests, which also take the paths meant for large batches."""
     monkeypatch.setattr(shortcuts, "_AFTER_CALLS", 1 + seed % 3)
+    monkeypatch.setattr(shortcuts, "_AFTER_TORCH_CALLS", 1 + seed % 4)
     monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
     return {"fuse": seed < request.config.getoption("fused")}

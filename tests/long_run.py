@@ -18,8 +18,9 @@ from treefold._plan import recycling
 from treefold._record import shortcuts
 
 HERE = Path(__file__).parent
-PLAIN, BLOCKS, GRAPH = (
-    run_path(str(HERE / folder / "test_properties.py")) for folder in (".", "blocks", "graph")
+PLAIN, SIZES, BLOCKS, GRAPH = (
+    run_path(str(HERE / folder / "test_properties.py"))
+    for folder in (".", "sizes", "blocks", "graph")
 )
 SOURCES = ["raw", "weaves", "pickled", "saved", "collated"]
 
@@ -35,6 +36,13 @@ def plain(seed, options, folder):
         PLAIN["test_nor_in_weaves_of_lists_and_torch_calls"](seed, options, folder)
     else:
         PLAIN["test_recycling_rows_without_gradients_changes_nothing"](seed, options)
+
+
+def sizes(seed, options, folder):
+    if seed % 4:
+        SIZES["test_sizes_change_neither_values_nor_gradients"](seed, options)
+    else:
+        SIZES["test_nor_in_weaves_and_schedules"](seed // 4, options, folder)
 
 
 def blocks(seed, options, folder):
@@ -54,6 +62,7 @@ def run(task, fuse):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     recycling._MIN_RECYCLED, shortcuts._AFTER_CALLS = 0, 1 + seed % 3
+    shortcuts._AFTER_TORCH_CALLS = 1 + seed % 4
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.filterwarnings("error", ".*(compiling it|its kernel) raised")
@@ -65,12 +74,12 @@ def run(task, fuse):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, count in {"plain": 25_000, "blocks": 15_000, "graph": 60_000}.items():
+    for name, count in {"plain": 20_000, "sizes": 5_000, "blocks": 15_000, "graph": 60_000}.items():
         parser.add_argument(f"--{name}", type=int, default=count, help=f"programs ({count})")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--fuse", action="store_true")
     options = parser.parse_args()
-    counts = {x: getattr(options, x.__name__) for x in (plain, blocks, graph)}
+    counts = {x: getattr(options, x.__name__) for x in (plain, sizes, blocks, graph)}
     tasks = [(x, i) for x, count in counts.items() for i in range(count)]
     tasks.sort(key=lambda task: task[1] / counts[task[0]])  # so that all advance together
     tasks = [(x, options.first_seed + i) for x, i in tasks]

@@ -96,8 +96,9 @@ def classify(op, sample):
                 text = " ".join(repr(error).split())[:250]
                 yield WRONG, f"{function is unmarked=} {text} {shapes!s:.150} {options}"
                 continue
-            together = all(x.batched and not x.how.startswith("by size") for x in steps)
-            yield TOGETHER if together and len(steps) < len(examples) else APART, ""
+            if function is unmarked and steps:
+                together = all(x.batched and not x.how.startswith("by size") for x in steps)
+                yield TOGETHER if together and len(steps) < len(examples) else APART, ""
 
 
 def outcomes(place, samples):

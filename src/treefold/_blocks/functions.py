@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import treefold.graph as tf
+from treefold._model.model import MAX_CALLS, Autobatch
 from treefold._blocks.inference import IOBase
 from treefold._blocks.types import ResultType, TensorType, TupleType
-from treefold._ir.containers import leaves
+from treefold._ir.containers import leaves, map_leaves
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.namespace import variables_of
 from treefold._record.recorder import apart
@@ -42,6 +43,21 @@ class BatchFunction:
     parameters: list[nn.Parameter] = field(default_factory=list)
     is_source: bool = False
     """Whether it only looks a value up, and so adds no level."""
+
+
+class RowByRow(Autobatch):
+    """A function of batch tensors, from one that is marked with `traced`."""
+
+    def __init__(self, function: Any) -> None:
+        super().__init__(function, True, False, None, None, MAX_CALLS, None)
+        self.__name__ = function._target.label or getattr(function, "__name__", "traced")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        def example(row: tuple[Tensor, ...]) -> Any:
+            remaining = iter(row)
+            return map_leaves(lambda _: next(remaining), args)
+
+        return self._run(list(map(example, zip(*leaves(args), strict=True))), kwargs)
 
 
 def try_function(

@@ -12,7 +12,7 @@ from torch import nn
 import treefold.graph as tf
 from treefold._blocks.block import CONVERTERS, Block
 from treefold._blocks.compilable import Builder, Closure
-from treefold._blocks.functions import BatchFunction, named_by, try_function
+from treefold._blocks.functions import BatchFunction, RowByRow, named_by, try_function
 from treefold._blocks.inference import IOBase, Port, tie
 from treefold._blocks.run import BlockOperation, Run, row_type
 from treefold._blocks.types import (
@@ -27,7 +27,7 @@ from treefold._blocks.types import (
     parts_of,
 )
 from treefold._ops.operation import Operation
-from treefold._ops.target import identity, unmarked
+from treefold._ops.target import Marked, identity, unmarked
 from treefold.graph._foreign import Traced
 
 _ANY = TensorType((), "int64")
@@ -63,7 +63,7 @@ class Function(Block):
     """Applies a function of batch tensors, whose rows are independent calls.
 
     A tuple is spread into its arguments. It may be a module, a layer, or a function that uses
-    torch or `treefold.graph`.
+    torch or `treefold.graph`. One that is marked with `td.traced` is written for a single call.
     """
 
     def __init__(
@@ -71,7 +71,8 @@ class Function(Block):
     ) -> None:
         if not callable(tf_fn) or isinstance(tf_fn, Block):
             raise TypeError(f"Function needs a function, module or layer, not {tf_fn!r:.60}")
-        self.tf_fn = unmarked(tf_fn)
+        is_traced = isinstance(tf_fn, Marked) and tf_fn._target.traced
+        self.tf_fn = RowByRow(tf_fn) if is_traced else unmarked(tf_fn)
         self._infers, self._layer = infer_output_type, tf_fn if isinstance(tf_fn, IOBase) else None
         self._batch_function: BatchFunction | None = None
         super().__init__(name=name)

@@ -116,7 +116,7 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
             model._run(examples, kwargs, notes)
         finally:
             notes.end_step()
-    size = len(args[0]) if isinstance(args[0], Schedule) else len(examples)
+    size = len(args[0]) if args and isinstance(args[0], Schedule) else len(examples)
     return Report(size, notes.steps, notes.calls, notes.reasons)
 
 

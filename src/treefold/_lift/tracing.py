@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._ir.containers import leaves
+from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
 from treefold._ir.ragged import as_group, is_group
 from treefold._ir.signature import RowType, Slot
-from treefold._ir.structure import Static, Structure, build, is_plain, map_structure, structure_of
+from treefold._ir.structure import Container, Static, Structure, build, is_plain, map_structure, structure_of
 from treefold._lift.dispatch import Dispatcher, singly
 from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._lift.rules.attention import fuse_attention
@@ -140,15 +140,19 @@ def _traced_run(
         if is_group(row):
             as_group(x)
 
-    def leaf(x: Any) -> Structure:
+    remaining = iter(stacked)
+
+    def value(x: Any) -> Any:
+        if isinstance(x, Container):
+            return join(x.kind, list(map(value, x.items)))
         if type(x) is Slot:
-            return x
+            return next(remaining)
         if isinstance(x.value, Tensor):
             shared.append(graph.tracer(x.value, x.value.shape, SHARED))
-            return Static(shared[-1])
-        return Static(symbol(x.value.value, False)) if type(x.value) is Number else x
+            return shared[-1]
+        return symbol(x.value.value, False) if type(x.value) is Number else x.value
 
-    kwargs, *args = build(map_structure(leaf, structure), iter(stacked))
+    kwargs, *args = value(structure)
     graph.set_inputs(stacked + shared)
     dispatcher = Dispatcher(graph)
     dispatcher.writable = set(map(id, stacked))

@@ -59,7 +59,7 @@ class Families:
     """Those of one batch, which runs under these function modes."""
 
     def __init__(self, namespace: Namespace, setting: Setting, function_modes: list[Any]) -> None:
-        self.namespace, self.device = namespace, setting.device
+        self.namespace, self.setting = namespace, setting
         training = next((module.training for module in namespace.modules()), None)
         self.circumstances = setting, training, *map(type, function_modes)
         """What an outcome may depend on, besides the call."""
@@ -95,7 +95,8 @@ class Family:
         traced: _Traced | None,
     ) -> None:
         self.target, self.key, self.mode, self.form = target, key, mode, form
-        self.title, self.device, self._traced = families.namespace.title, families.device, traced
+        self.title, self.device, self._traced = families.namespace.title, families.setting.device, traced
+        self._setting = families.setting
         self.entries: dict[Details, Any] = {}
         """For the recorder."""
         self.has_obstacles = False
@@ -120,7 +121,7 @@ class Family:
         before, modules = list(form.traces), traced.watch.modules if traced else ()
         try:
             with (
-                switched(recorder=None if traced else INSIDE_OPERATION),
+                switched(recorder=None if traced else INSIDE_OPERATION, setting=self._setting),
                 dry_run(self.device, modules) as seen,
                 self.mode._replace(inference=False).entered(),
             ):
@@ -176,7 +177,7 @@ class Family:
             )
         outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
         function, structure = self.target.function, signature.structure
-        with switched(recorder=None):
+        with switched(recorder=None, setting=self._setting):
             results = run_batched(function, structure, outcome, self.mode, batch)
         for x, (type, _) in zip(results, signature.results, strict=True):
             if x.shape[1:] != type.shape or x.dtype != type.dtype:

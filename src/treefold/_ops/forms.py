@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, VMAP, Outcome
-from treefold._ir.ragged import is_group
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure, is_plain, slots, statics
 from treefold._lift.graph import Untraceable
@@ -175,8 +174,6 @@ class Form:
                 if not (is_plain(x) or isinstance(x, Tensor | Number) or is_part):
                     raise Untraceable(f"is given a {type(x).__name__}")
             found, outcome = trace(target.function, structure, rows, device)
-            if any(map(is_group, rows)) and found.pinned:
-                raise Untraceable(found.pinned[0][1])
             if target.lifted and found.singly:
                 raise Untraceable(found.singly[0])
         except Untraceable as error:

@@ -9,14 +9,18 @@ from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, overload
 
+import torch
 from torch import Tensor, nn
 
+from treefold._torch.symbols import SYMBOLIC, hint
+from treefold._ir.containers import join, map_leaves, split
+from treefold._lift.graph import active, current_graph
 from treefold._ir.ragged import as_group
 from treefold._ir.signature import Batch, RowType
-from treefold._ir.structure import build, slots
-from treefold._ir.values import Setting
+from treefold._ir.structure import Static, build, slots
+from treefold._ir.values import NUMERIC, Setting, is_list
 from treefold._ops.arguments import Arguments, structure_for
-from treefold._ops.context import INSIDE_OPERATION, context
+from treefold._ops.context import INSIDE_OPERATION, context, switched
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import repeated
 from treefold._ops.signature import call
@@ -34,6 +38,8 @@ class Operation(Marked):
             return results
         if recorder is INSIDE_OPERATION or self._target.traced:
             return self._target.function(*args, **kwargs)
+        if active.graph:
+            return _call_in_trace(self._target, args, kwargs)
         return _call_alone(self, args, kwargs)
 
     @property
@@ -195,3 +201,23 @@ def _call_alone(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, A
         raise
     pairs = zip(slots(results), tensors, strict=True)
     return build(results, (x.squeeze(0) if n < 0 else as_group(x[:]) for (_, n), x in pairs))
+
+
+def _call_in_trace(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The same while code is traced, where sizes are symbols and so make no types."""
+    setting = context.setting or Namespace(target.function).setting()
+
+    def batch_of_one(x: Any) -> Any:
+        if is_list(x):
+            current_graph().refuse("gives a list to a td.batched operation")
+        if isinstance(x, SYMBOLIC):
+            return torch.tensor([x], dtype=setting.tensor(hint(x)).dtype, device=setting.device)
+        if isinstance(x, NUMERIC):
+            return (x if isinstance(x, Tensor) else setting.tensor(x))[None]
+        if parts := split(x):
+            return join(parts[0], map(batch_of_one, parts[1]))
+        return x.value if isinstance(x, Static) else x
+
+    args, kwargs = batch_of_one((args, kwargs))
+    with switched(recorder=INSIDE_OPERATION):
+        return map_leaves(lambda x: x if x is None else x[0], target.function(*args, **kwargs))

@@ -123,6 +123,11 @@ class Constants:
         for group in self._groups.values():
             group.pop(value, None)
 
+    def take_back(self, first: int) -> None:
+        """No call uses the tensors from this value on, so they are free to change."""
+        while self.tensors and next(reversed(self.tensors.values()))[2] >= first:
+            self.tensors.popitem()
+
     def changed(self) -> tuple[Tensor, int] | None:
         """A tensor that was written to since it was given, and the example that gave it."""
         for tensor, before, _, example in self.tensors.values():

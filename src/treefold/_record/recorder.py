@@ -125,6 +125,7 @@ class Recorder:
 
     def _call_traced(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target, split, cache = operation._target, self._lifted, self.signatures
+        constants, known = self.builder.constants, self.builder.tape.values
         with without_function_modes():
             form, details = split.split(target.function, args, kwargs, traced=True)
         operands, groups = split.operands, split.groups
@@ -133,9 +134,12 @@ class Recorder:
         entry = family.entries.get(details)
         if entry is None and not family.form.obstacle:
             entry = cache.add_case(family, details, operands, groups)
-        if entry is None:
+        written = entry.signature.outcome.overwrites if entry else ()
+        if entry is None or any(constants.is_tensor(operands[slot]) for slot in written):
             if observer := self.evaluator.executor.observer:
-                observer.not_traced(self.namespace.title(target), family.why_not_traced(details))
+                reason = "writes to a real tensor" if entry else family.why_not_traced(details)
+                observer.not_traced(self.namespace.title(target), reason)
+            constants.take_back(known)
             return target.function(*args, **kwargs)
         ragged = entry.signature.trace.groups
         if entry.usual:

@@ -130,11 +130,11 @@ class TorchCalls(TorchFunctionMode):
             return None
         dim %= rank
         if not joins:
-            group = rows_of(UNBIND, x.movedim(dim, 0) if dim else x)
+            group = rows_of(UNBIND, self.record(Tensor.movedim, (x, dim, 0), None) if dim else x)
             return tuple([self._builder.pending(group.member_type, y) for y in group.members])
         whole: Tensor = stacked(STACK, members[0].row_type, [y.value for y in members])
-        whole = whole.movedim(0, dim) if dim else whole
-        return whole.flatten(dim, dim + 1) if func is torch.cat else whole
+        whole = self.record(Tensor.movedim, (whole, 0, dim), None) if dim else whole
+        return self.record(Tensor.flatten, (whole, dim, dim + 1), None) if func is torch.cat else whole
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""

@@ -172,10 +172,11 @@ class _Node:
         return type(self.hint) is bool
 
     def is_constant(self) -> bool:
-        return self.simplest().is_literal and not self.is_float()
+        """Torch would make a plain number of it, which its own division then cannot handle."""
+        return self.is_bool() and self.simplest().is_literal
 
     def maybe_as_int(self) -> int | None:
-        return self.hint if self.is_constant() else None
+        return self.hint if self.simplest().is_literal else None
 
     def statically_known_true(self, *_: Any) -> bool:
         return self.is_constant() and bool(self.hint)

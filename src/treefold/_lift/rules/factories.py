@@ -59,9 +59,13 @@ def _dtype_of(*numbers: Any) -> torch.dtype:
     return torch.int64 if int in kinds else torch.bool
 
 
-@rule("arange", symbolic="start end")
+def _range(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+
+
+@rule("arange", symbolic="start end step")
 def _arange(op: Any, *args: Any, **kwargs: Any) -> Any:
-    start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    start, end, step = _range(args)
     if any(isinstance(x, Tensor) for x in args):
         return NotImplemented
     require(step != 0 and (end - start) * step >= 0)
@@ -70,7 +74,8 @@ def _arange(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     def run(op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Jagged:
         steps = out.position(-1) if whole else out.position(-1).double()
-        rows = steps * step + out.spread(args[0] if len(args) > 1 else 0)
+        start, _, step = map(out.spread, _range(args))
+        rows = steps * step + start
         return Jagged(out, rows.to(dtype).expand(out.total, *out.row))
 
     dtype = kwargs.get("dtype") or _dtype_of(*args)

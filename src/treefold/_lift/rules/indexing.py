@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treefold._ir.arrays import bounds
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import current_graph, emit, is_shared, require
@@ -254,6 +255,30 @@ def _embedding(
         rows = table.index_select(0, ids.flatten()).view(*ids.shape, table.shape[1])
         return rows if padding < 0 else rows.where((ids != padding)[..., None], rows.detach())
     return emit(one, run, [*ids.shape, table.shape[1]], table, ids)
+
+
+@rule("embedding_bag")
+def _embedding_bag(op: Any, table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> Any:
+    by_frequency, mode, sparse, weights, has_end, *padding = options
+
+    def one(table: Tensor, ids: Tensor, offsets: Tensor, weights: Any) -> Any:
+        return op(table, ids, offsets, False, mode, sparse, weights, False, *padding)[0]
+
+    def run(op: Any, out: Shapes, table: Tensor, *others: Any) -> Jagged:
+        ids, offsets, weights = (x if x is None else per_call(x, out.count) for x in others)
+        own, lengths = offsets.shapes, ids.shapes.matrix()[:, 0]
+        if ((offsets.rows > own.spread(lengths)) | (offsets.rows * (own.position(-1) == 0) != 0)).any():
+            raise Unsupported("has offsets out of range")
+        starts = (offsets.rows + own.spread(bounds(lengths)[:-1])).flatten().to(ids.dtype)
+        return Jagged.from_flat(out, op(table, ids.flat(), starts, weights and weights.flat()))
+
+    if by_frequency or has_end or not is_shared(table):
+        return NotImplemented
+    require(ids.dim() == offsets.dim() == 1 and offsets.shape[0] > 0)
+    if weights is not None:
+        require_equal(weights.shape, ids.shape)
+    result = emit(one, run, [offsets.shape[0], table.shape[1]], table, ids, offsets, weights)
+    return result, *[offsets.new_zeros(0)] * 3  # which only its own derivative uses
 
 
 @rule("one_hot", symbolic="num_classes")

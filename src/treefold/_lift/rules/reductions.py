@@ -105,7 +105,15 @@ def _plain(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options
         x = x.to(torch.get_default_dtype())
     neutral = {"amin": highest, "any": False, "all": True, "nansum": 0}.get(name, lowest)
     one = getattr(torch, name)
-    return _reduced(lambda x, dims: one(x, dims, True), _ignoring(neutral), x, dim, keepdim)
+
+    def run(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+        result: Jagged = _ignoring(neutral)(op, out, x, dims)
+        shares = name in ("amax", "amin") and result.requires_grad and _varies(x, dims)
+        if shares and result.rows.isinf().any():
+            raise Unsupported("would share a gradient with the padding")
+        return result
+
+    return _reduced(lambda x, dims: one(x, dims, True), run, x, dim, keepdim)
 
 
 @rule("max min argmax argmin prod median")
