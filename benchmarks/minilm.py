@@ -46,7 +46,9 @@ def contenders(model: Embedder) -> dict[str, Contender]:
         "unmarked": td.autobatch(model),
     }
     return {
-        name: harness.torch_contender(model, lambda x, run=run: run(x).sin().sum(), slow=name == "loop")
+        name: harness.torch_contender(
+            model, lambda x, run=run: run(x).sin().sum(), slow=name == "loop"
+        )
         for name, run in ways.items()
     }
 

@@ -106,6 +106,18 @@ def test_stored_weights_and_weaves_give_the_stored_results():
             torch.testing.assert_close(model(batch), stored["result"])
 
 
+def sized():
+    layers = nn.Sequential(nn.Embedding(3, 2), td.traced(nn.Softmax(0)), nn.Linear(2, 2))
+    return layers, td.autobatch(lambda words: td.ragged(layers(torch.tensor(words))))
+
+
+def test_weaves_of_version_2_give_the_loops_results():
+    layers, model = sized()
+    expected = [layers(torch.tensor(words)) for words in ([0], [2, 1, 1], [1, 2])]
+    result = model(td.load_weaves(HERE / "sized-weaves.safetensors"))
+    torch.testing.assert_close(list(result), expected)
+
+
 def test_a_stored_checkpoint_goes_on_training():
     with tf.Graph().as_default():
         (w, step), fresh, restored = trainer(), tf.Session(), tf.Session()

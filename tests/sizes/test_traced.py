@@ -177,6 +177,23 @@ def test_a_branch_on_a_size_is_guarded():
         assert_close(model(batch), loop(function, batch))
 
 
+def test_writes_through_views_are_followed():
+    weight = nn.Parameter(torch.ones(()))
+
+    def example(x):
+        out = torch.zeros(len(x) + 1, 2)
+        column = out[:, 1]
+        out[1:] += x[:, None] * weight
+        out.T[0].mul_(3)
+        with torch.no_grad():
+            out[0] = 5
+        return column.sum() * out.square().sum()
+
+    model, batch = td.autobatch(td.traced(example)), [torch.rand(n) for n in (2, 5, 3)]
+    assert_same(model(batch), loop(example, batch), [weight])
+    assert len(steps(model, batch)) == 1
+
+
 def test_writes_reach_pending_and_real_arguments():
     double, weight = td.traced(lambda x: x.mul_(2).sum()), nn.Parameter(torch.ones(()))
 

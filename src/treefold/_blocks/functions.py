@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 import treefold.graph as tf
-from treefold._model.model import MAX_CALLS, Autobatch
 from treefold._blocks.inference import IOBase
 from treefold._blocks.types import ResultType, TensorType, TupleType
 from treefold._ir.containers import leaves, map_leaves
+from treefold._model.model import MAX_CALLS, Autobatch
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.namespace import variables_of
 from treefold._record.recorder import apart

@@ -155,6 +155,10 @@ class Signature(ABC):
     def name(self) -> str:
         """The operation's name in errors and reports."""
 
+    def covers(self, sizes: Any) -> bool:
+        """Whether it can run calls with this matrix of sizes, which another process has planned."""
+        return True
+
     def traceable(self) -> Traceable | None:
         """None if there is nothing to gain from compiling it."""
         return None

@@ -109,8 +109,7 @@ class Tape:
 
     def ancestors(self, values: Iterable[int], known: Callable[[int], bool]) -> list[int]:
         """The calls that these values wait for, in order. Constants must be `known`."""
-        table, operands, first_results = self._table, self._operands, self._first_results
-        first_results += table[len(first_results) * _COLUMNS + FIRST_RESULT :: _COLUMNS]
+        table, operands, first_results = self._table, self._operands, self._starts()
         found: set[int] = set()
         stack = list(values)
         for value in filterfalse(known, stack):
@@ -119,6 +118,15 @@ class Tape:
                 start = table[call * _COLUMNS + FIRST_OPERAND]
                 stack += operands[start : start + table[call * _COLUMNS + OPERAND_COUNT]]
         return sorted(found)
+
+    def maker(self, value: int) -> Signature:
+        """The signature of the last call whose results do not start after this value."""
+        return self.signatures[self._table[(bisect_right(self._starts(), value) - 1) * _COLUMNS]]
+
+    def _starts(self) -> list[int]:
+        known = self._first_results
+        known += self._table[len(known) * _COLUMNS + FIRST_RESULT :: _COLUMNS]
+        return known
 
     def calls(self) -> Calls:
         """All calls so far, in time that follows only those since the last time."""

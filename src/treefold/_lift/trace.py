@@ -129,7 +129,7 @@ class Trace:
     ) -> list[Jagged]:
         """`sizes` is a tuple that holds for all the calls, or a matrix with a row for each."""
         values = self.constants.copy()
-        own = [x.rows[0] for x in arguments] if count == 1 else arguments
+        own = [x.rows.squeeze(0) for x in arguments] if count == 1 else arguments
         values[: len(arguments) + len(shared)] = *own, *shared
         if type(sizes) is not tuple:
             same, first = (sizes == sizes[0]).all(0).tolist(), sizes[0].tolist()
@@ -163,7 +163,11 @@ class Trace:
 
 def per_call(x: Tensor | Jagged, count: int) -> Jagged:
     """A tensor that all calls share, as if each had its own."""
-    return x if isinstance(x, Jagged) else Jagged.stacked(x.expand(count, *x.shape))
+    return (
+        x
+        if isinstance(x, Jagged)
+        else Jagged.stacked(x.expand(count, *x.shape) if count > 1 else x.unsqueeze(0))
+    )
 
 
 def places_in(items: Sequence[Any]) -> Iterator[int]:

@@ -21,7 +21,15 @@ from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
 from treefold._ir.ragged import as_group, is_group
 from treefold._ir.signature import RowType, Slot
-from treefold._ir.structure import Container, Static, Structure, build, is_plain, map_structure, structure_of
+from treefold._ir.structure import (
+    Container,
+    Static,
+    Structure,
+    build,
+    is_plain,
+    map_structure,
+    structure_of,
+)
 from treefold._lift.dispatch import Dispatcher, singly
 from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._lift.rules.attention import fuse_attention

@@ -23,6 +23,9 @@ def run_batched(
     function: Callable[..., Any], arguments: Structure, outcome: Outcome, mode: Mode, batch: Batch
 ) -> list[Tensor]:
     """The results of all the calls, then the new values of the arguments that they write to."""
+    if batch.rows == 1 and batch.tensors:
+        rows = [x.squeeze(0).contiguous() for x in batch.tensors]
+        return [x.unsqueeze(0) for x in run_one(function, arguments, outcome, mode, rows)]
     if outcome.method not in (VMAP, SINGLY):
         function = partial(_in_parts, getattr(aten_operator(function), outcome.method))
     elif outcome.method == VMAP:

@@ -35,7 +35,12 @@ class Planned(NamedTuple):
     assemble: Assemble
 
     def run(self, namespace: Namespace, setting: Setting, executor: Executor) -> Any:
+        """The result, or `NotImplemented` if the traces here part its calls in another way."""
         signatures = list(map(Binder(namespace, setting, current_mode()), self.signatures))
+        for step in self.plan.steps:
+            signature = signatures[self.plan.kinds[step.kind].signature]
+            if step.sizes is not None and not signature.covers(step.sizes):
+                return NotImplemented
         for constants in self.constants:
             executor.load(*constants)
         return self.assemble(executor.execute(self.plan, signatures, last=True))

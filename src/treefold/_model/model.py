@@ -172,12 +172,12 @@ class Autobatch(Wrapper):
     def _run_schedule(self, schedule: Schedule) -> Any:
         namespace, planned = self._namespace(), schedule._plan()
         setting, fuser = self._setting(namespace), self._fuser_for(namespace)
-        if not planned or planned.circumstances != self._circumstances(setting, fuser):
-            return self._run(*batch_of([schedule], {}))
-        with switched(scratch={}):
-            return planned.run(
-                namespace, setting, Executor(len(schedule), setting.device, fuser=fuser)
-            )
+        if planned and planned.circumstances == self._circumstances(setting, fuser):
+            executor = Executor(len(schedule), setting.device, fuser=fuser)
+            with switched(scratch={}):
+                if (result := planned.run(namespace, setting, executor)) is not NotImplemented:
+                    return result
+        return self._run(*batch_of([schedule], {}))
 
     def _circumstances(self, setting: Setting, fuser: Fuser | None) -> Any:
         return setting, current_mode().autocast, bool(fuser), self._max_rows, self._stack

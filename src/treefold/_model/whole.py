@@ -31,7 +31,6 @@ from treefold._plan.sizes import by_length
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
 
-
 _TRAITS = attrgetter("dtype", "ndim", "device", "layout")
 
 

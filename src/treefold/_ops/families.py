@@ -95,7 +95,11 @@ class Family:
         traced: _Traced | None,
     ) -> None:
         self.target, self.key, self.mode, self.form = target, key, mode, form
-        self.title, self.device, self._traced = families.namespace.title, families.setting.device, traced
+        self.title, self.device, self._traced = (
+            families.namespace.title,
+            families.setting.device,
+            traced,
+        )
         self._setting = families.setting
         self.entries: dict[Details, Any] = {}
         """For the recorder."""
@@ -242,6 +246,16 @@ class LiftedSignature(Recorded):
     @property
     def structure(self) -> Structure:  # type: ignore[override]
         return structure_of_form(self._family.key, self._details)
+
+    def covers(self, sizes: Any) -> bool:
+        if not (trace := self.trace):
+            return False
+        given = len(trace.kinds)
+        rows = set(map(tuple, sizes[:, :given].tolist()))
+        return all(
+            trace.check([kind(x) for kind, x in zip(trace.kinds, row, strict=True)]) is not None
+            for row in rows
+        )
 
     def run(self, batch: Batch) -> Sequence[Any]:
         results = self._family.run(self, batch)

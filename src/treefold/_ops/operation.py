@@ -12,13 +12,12 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 
-from treefold._torch.symbols import SYMBOLIC, hint
 from treefold._ir.containers import join, map_leaves, split
-from treefold._lift.graph import active, current_graph
 from treefold._ir.ragged import as_group
 from treefold._ir.signature import Batch, RowType
 from treefold._ir.structure import Static, build, slots
 from treefold._ir.values import NUMERIC, Setting, is_list
+from treefold._lift.graph import active, current_graph
 from treefold._ops.arguments import Arguments, structure_for
 from treefold._ops.context import INSIDE_OPERATION, context, switched
 from treefold._ops.namespace import Namespace
@@ -27,6 +26,7 @@ from treefold._ops.signature import call
 from treefold._ops.target import Marked, Target
 from treefold._ops.wrapper import Wrapper
 from treefold._run.blame import name_operation
+from treefold._torch.symbols import SYMBOLIC, hint
 
 
 class Operation(Marked):

@@ -177,5 +177,5 @@ def by_length(calls: Ints, axes: Any) -> list[Ints]:
     if not (spread := (longest > _MAX_SPREAD * median) & (longest > _MIN_LONG)).any():
         return [calls]
     axis = spread.argmax()
-    is_long = _MAX_SPREAD * axes[calls, axis] >= longest[axis]
+    is_long = axes[calls, axis] > max(longest[axis] / _MAX_SPREAD, 2 * median[axis])
     return by_length(calls[~is_long], axes) + by_length(calls[is_long], axes)

@@ -5,6 +5,7 @@ is refused while one of them is in use.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from treefold._ir.outcome import STATIC
 from treefold._ir.signature import first_positions
@@ -27,6 +28,11 @@ class Aliases:
     def __contains__(self, value: int) -> bool:
         self.catch_up()
         return value in self._families
+
+    def may_be_view(self, value: int) -> bool:
+        if value in self._families or not len(self._tape):
+            return value in self._families
+        return bool(cast(Recorded, self._tape.maker(value)).outcome.views)
 
     def require_alone(self, x: Pending) -> None:
         if x.value not in self:

@@ -44,7 +44,7 @@ class Effects:
                 "an autograd.Function cannot be applied to pending values, or its backward would "
                 "never run. Apply it inside a td.batched operation."
             )
-        if outcome.same and not outcome.overwrites and self._is_returned_as_is(args[0]):
+        if outcome.same and not outcome.overwrites and self._is_returned_as_is(entry, args[0]):
             return args[0]
         targets: list[Pending | None] = []
         if outcome.overwrites:
@@ -70,11 +70,19 @@ class Effects:
                 point_at(target, new)
         return args[0] if outcome.same and targets else build(outcome.results, iter(results))
 
-    def _is_returned_as_is(self, x: Any) -> bool:
+    def _is_returned_as_is(self, entry: Entry, x: Any) -> bool:
         """The probe saw a contiguous tensor, in today's dtypes. A view or a weave may differ."""
         if type(x) is PendingGroup:
             return True
-        return type(x) is Pending and x.value not in self.aliases and not self._weaving
+        if type(x) is not Pending or self._weaving:
+            return False
+        return self.changes_nothing(entry) or not self.aliases.may_be_view(x.value)
+
+    def changes_nothing(self, entry: Entry) -> bool:
+        """Whether a call returns its argument whatever the strides, as dropout does in `eval`."""
+        outcome, (function, _, lifted, _) = entry.signature.outcome, entry.signature.target
+        by_strides = not lifted or function is Tensor.contiguous or function is Tensor.to
+        return outcome.same and not (outcome.overwrites or by_strides or self._weaving)
 
     def _targets(
         self,

@@ -39,7 +39,7 @@ from treefold._torch.internals import any_autocast_enabled, tracked_version, ver
 from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
-_AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 4  # one that is used less would not repay writing it
+_AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 3  # one that is used less would not repay writing it
 _MAX_ARGUMENTS, _MAX_CHAIN = 24, 6
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
@@ -79,7 +79,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def note_family(
         self, family: Family, entry: Entry, args: Any, kwargs: Any, lifted: Lifted
     ) -> None:
-        """Count a usual torch call that took the general path. Keywords join the key, and come first."""
+        """Count a torch call that is usual, or returns its argument. Keywords join the key, and come first."""
         family.calls += 1
         if family.calls != _AFTER_TORCH_CALLS:
             return
@@ -90,7 +90,10 @@ class Shortcuts(dict[Hashable, Shortcut]):
         plain = not statics(entry.signature.outcome.results)
         if plain and code.unpack("args", items, family.key[1][1:] + family.key[2:]):
             code.find_entry(family)
-            code.give(entry, self._builder.pool)
+            if entry.usual:
+                code.give(entry, self._builder.pool)
+            else:
+                code.lines.append(f"return args[{len(keywords)}]")
             weight = next((i for i, x in enumerate(items) if type(x) is nn.Parameter), None)
             key = (function, *keywords) if keywords else function
             self._add(key, code, entry, None if weight is None else (weight, id(items[weight])))
@@ -223,11 +226,11 @@ class _Code:
         )
         add = f"{self.name(self._lifted.add_case)}({self.name(family)}, details, operands)"
         self.lines.append(f"entry = {self.name(family.entries)}.get(details) or {add}")
+        self.require("entry.like is known.like")  # or else its results may have another form
 
     def give(self, entry: Entry, pool: Pool) -> None:
         results = [f"y{i}" for i in range(len(entry.types))]
-        if self._lifted:  # other sizes may give other results
-            self.require("entry.like is known.like")
+        if self._lifted:
             self.lines.append("value = bind(entry, operands, ())")
         else:
             self.lines.append(

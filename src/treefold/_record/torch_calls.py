@@ -103,9 +103,10 @@ class TorchCalls(TorchFunctionMode):
                 return call_on_graph(func, args, kwargs or {})
             family = self._signatures.add_family(key, Target(func, lifted=True))
         entry = family.entries.get(details) or self._signatures.add_case(family, details, operands)
+        if entry.usual or (self._effects.changes_nothing(entry) and type(args[0]) is Pending):
+            self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
         if not entry.usual:
             return self._effects.record(entry, operands, (), args, kwargs)
-        self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
         return self._builder.record(entry, operands, ())
 
     def _on_list(self, func: Any, x: Any = None, dim: Any = 0, *others: Any, **options: Any) -> Any:
@@ -134,7 +135,9 @@ class TorchCalls(TorchFunctionMode):
             return tuple([self._builder.pending(group.member_type, y) for y in group.members])
         whole: Tensor = stacked(STACK, members[0].row_type, [y.value for y in members])
         whole = self.record(Tensor.movedim, (whole, 0, dim), None) if dim else whole
-        return self.record(Tensor.flatten, (whole, dim, dim + 1), None) if func is torch.cat else whole
+        return (
+            self.record(Tensor.flatten, (whole, dim, dim + 1), None) if func is torch.cat else whole
+        )
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""

@@ -267,7 +267,9 @@ def _embedding_bag(op: Any, table: Tensor, ids: Tensor, offsets: Tensor, *option
     def run(op: Any, out: Shapes, table: Tensor, *others: Any) -> Jagged:
         ids, offsets, weights = (x if x is None else per_call(x, out.count) for x in others)
         own, lengths = offsets.shapes, ids.shapes.matrix()[:, 0]
-        if ((offsets.rows > own.spread(lengths)) | (offsets.rows * (own.position(-1) == 0) != 0)).any():
+        if (
+            (offsets.rows > own.spread(lengths)) | (offsets.rows * (own.position(-1) == 0) != 0)
+        ).any():
             raise Unsupported("has offsets out of range")
         starts = (offsets.rows + own.spread(bounds(lengths)[:-1])).flatten().to(ids.dtype)
         return Jagged.from_flat(out, op(table, ids.flat(), starts, weights and weights.flat()))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes, values_of
+from treefold._ir.sizes import Shapes, on_device, values_of
 from treefold._lift.graph import emit, require
 from treefold._lift.rules.address import Address, without_padding
 from treefold._lift.rules.table import dims_of, from_end, replaced, rule
@@ -139,10 +139,15 @@ def _largest(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
     usual = x.shapes.varying == tuple(dims) and x.dtype.is_floating_point and x.device.type == "cpu"
     if not (usual and math.prod(out.row)):
         return _ignoring(lowest)(op, out, x, dims)
-    cells = x.padded(dims, -math.inf).movedim(dims[0], 1)
-    images = cells.reshape(*cells.shape[:2], 1, -1).permute(0, 3, 1, 2)
-    found = F.max_pool2d_with_indices(images, (cells.shape[1], 1))
-    return [Jagged(out, y.reshape(out.count, *out.row)) for y in found]
+    with torch.no_grad():
+        cells = x.padded(dims, -math.inf).movedim(dims[0], 1)
+        images = cells.reshape(*cells.shape[:2], 1, -1).permute(0, 3, 1, 2)
+        places = F.max_pool2d_with_indices(images, (cells.shape[1], 1))[1].reshape(out.count, -1)
+    # Pooling's own derivative would keep all the padded numbers.
+    width, starts = places.shape[1], on_device(x.shapes.packing.starts[:-1, None], out.device)
+    chosen = (places + starts) * width + torch.arange(width)
+    values = x.rows.flatten().index_select(0, chosen.flatten())
+    return [Jagged(out, y.view(out.count, *out.row)) for y in (values, places)]
 
 
 @rule("linalg_vector_norm")
