@@ -28,7 +28,7 @@ def test_each_is_one_step():
         (graph_network.Network(), [graph_network.generate(rng) for _ in range(5)]),
     ]:
         td.check(model := td.autobatch(td.traced(module)), batch)
-        assert [step.rows for step in td.explain(model, batch).steps][0] == 5
+        assert td.explain(model, batch).steps[0].rows == 5
 
 
 def test_distances_are_those_along_a_path():

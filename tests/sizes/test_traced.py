@@ -166,7 +166,7 @@ def test_what_cannot_be_traced_is_recorded_and_explained(reason):
 
 def test_a_custom_derivative_is_never_lost():
     weight = nn.Parameter(torch.ones(()))
-    with pytest.raises(RuntimeError, match="autograd.Function"):
+    with pytest.raises(RuntimeError, match=r"autograd\.Function"):
         td.autobatch(td.traced(lambda x: Reverse.apply(x * weight).sum()))([torch.ones(2)])
 
 

@@ -187,7 +187,8 @@ class Jagged:
             return self.rows.unbind()
         if len(shapes.varying) == 1:
             (dim,) = shapes.varying
-            return self.rows.squeeze(dim).movedim(0, dim).split(shapes.packing.counts.tolist(), dim)
+            joined = self.rows.squeeze(dim).movedim(0, dim)
+            return joined.split_with_sizes(shapes.packing.counts.tolist(), dim)
         matrix = shapes.matrix()
         parts = self.flat().split(matrix.prod(1).tolist())
         return [x.view(shape) for x, shape in zip(parts, matrix.tolist(), strict=True)]

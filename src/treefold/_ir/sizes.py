@@ -150,7 +150,7 @@ class Shapes:
 
     @property
     def longest(self) -> tuple[int, ...]:
-        return tuple([x.longest if type(x) is Axis else x for x in self.sizes])
+        return tuple([x.longest if isinstance(x, Axis) else x for x in self.sizes])
 
     @property
     def total(self) -> int:

@@ -168,7 +168,7 @@ def is_plain(value: Any) -> bool:
 
 
 _PLAIN = str | bytes | int | float | complex | EllipsisType | Enum | torch.Size | None
-_PLAIN |= torch.dtype | torch.device | torch.memory_format | torch.layout  # type: ignore[misc]
+_PLAIN |= torch.dtype | torch.device | torch.memory_format | torch.layout
 
 
 def show(structure: Structure) -> str:

@@ -99,9 +99,10 @@ class Dispatcher:
         require(new.shape == x.shape)
         view = x
         while (source := view.source) is not None:
-            if view.put is None:
+            if (write_back := view.write_back) is not None:
+                view, new = source, write_back(graph.current(source), new)
+            else:
                 graph.refuse("writes through a view that cannot be followed")
-            view, new = source, view.put(graph.current(source), new)
         if not torch.is_grad_enabled():
             new = pointwise.with_gradient_of(view, new)
         view.writes += 1

@@ -40,7 +40,7 @@ class Tracer(Tensor):
     """What it is a view of."""
     again: Callable[[], "Tracer"]
     """Takes that view anew."""
-    put: Callable[[Tensor, Tensor], Tensor] | None = None
+    write_back: Callable[[Tensor, Tensor], Tensor] | None = None
     """From its source and its own new value to the source's new value."""
 
     __torch_function__ = NO_TORCH_FUNCTION
@@ -245,5 +245,5 @@ def is_shared(*tensors: Any) -> bool:
 
 def with_put(view: Any, put: Callable[[Tensor, Tensor], Tensor]) -> Any:
     """Say how a write to a view reaches what it is a view of."""
-    view.put = put
+    view.write_back = put
     return view

@@ -52,7 +52,7 @@ class Node:
     op: Callable[..., Any]
     """Runs one call, on plain tensors and numbers."""
     run: Callable[..., Any]
-    """Runs them all: it takes `op`, the results' `Shapes` and the arguments, and gives `Jagged`s."""
+    """Runs them all: from `op`, the results' `Shapes` and the arguments, to `Jagged`s."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[int]

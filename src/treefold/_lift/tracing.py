@@ -306,7 +306,7 @@ def _tracer_len(x: Tracer) -> int:
     if active.graph and "len" in frame.f_code.co_names and "len" not in names and x.dim():
         _calls_len[id(names)] = names
         raise _Retry
-    return int(Tensor.__len__(x))
+    return int(Tensor.__len__(x))  # type: ignore[no-untyped-call]
 
 
 Tracer.__len__ = _tracer_len  # type: ignore[method-assign,assignment]

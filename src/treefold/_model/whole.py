@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.arrays import bounds, ints
+from treefold._ir.arrays import bounds
 from treefold._ir.containers import split_any
 from treefold._ir.jagged import Jagged
 from treefold._ir.ragged import Ragged, is_group
@@ -103,7 +103,7 @@ def run_whole(
     ):
         return NotImplemented
 
-    matrix, shapes = np.array(sizes).reshape(count, -1), ints(found).reshape(count, -1)
+    matrix, shapes = np.array(sizes).reshape(count, -1), np.array(found, np.int64).reshape(count, -1)
     edges = list(pairwise(bounds([len(type.shape) for type in types]).tolist()))
     ragged = [place in trace.groups for place in range(len(types))]
     same = (shapes == shapes[0]).all(0).tolist()

@@ -173,7 +173,8 @@ class Family:
                 f"a traced function reads {name!r}, which was given another value after the call. "
                 "It runs later, and its Python only once, so pass this as an argument."
             )
-        trace, outcome = signature.trace, signature.outcome
+        trace: Trace | None = signature.trace
+        outcome: Outcome = signature.outcome
         if trace and (batch.sizes is not None or outcome.method == TRACE):
             sizes = signature.sizes if batch.sizes is None else batch.sizes
             return trace.run(

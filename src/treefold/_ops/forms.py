@@ -3,8 +3,8 @@
 A `Form` stands for a torch function or a traced one, with all about its arguments but their sizes.
 It holds the traces found so far, and from those gives the `Case` for any sizes without a probe.
 
-The form of arguments is a key, as in `arguments`, with a `pattern` for each type and the class `int`
-or `float` for each number. A call's `details` are what that leaves out: its types, then its numbers.
+The form of arguments is a key, as in `arguments`, with a `pattern` for each type and the class
+`int` or `float` for each number. A call's `details` are the rest: its types, then its numbers.
 """
 
 from collections.abc import Hashable, Iterator, Sequence

@@ -67,7 +67,7 @@ class FunctionOperation(Operation):
         ):
             return self
         bound, method = object.__new__(FunctionOperation), MethodType(self.module, owner)
-        _, label, _, is_traced = self._target
+        label, is_traced = self._target.label, self._target.traced
         bound.module, bound._target = method, Target(method, label, False, is_traced)
         bound._key = (id(owner), id(self.module)), label, is_traced
         bound._last_lists = self._last_lists
@@ -156,7 +156,7 @@ def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> A
 
 def _marked(f: Callable[..., Any], name: str | None, marker: str) -> Operation:
     if isinstance(f, Operation):
-        f, name = f._target.function, name or f._target.label
+        f, name = f._target.function, name or f._target.label  # type: ignore[attr-defined]
     if not callable(f) or isinstance(f, type):
         raise TypeError(
             f"td.{marker} needs a module instance, a function or a method, not {f!r:.80}"

@@ -130,12 +130,8 @@ class Layout:
             if (keys[1:] < keys[:-1]).any():
                 indices[part] = indices[part][moved := stable_order(keys)]
                 order = moved.argsort()
-        pieces = [
-            Read(self.types[own[0]], False, own, rows, [count], [own])
-            for own, rows, count in zip(
-                groups.values(), slices(part.start + bounds(counts)), counts
-            )
-        ]
+        places = zip(groups.values(), slices(part.start + bounds(counts)), counts, strict=True)
+        pieces = [Read(self.types[own[0]], False, own, rows, [n], [own]) for own, rows, n in places]
         return Read(type, False, sources, part, [sum(counts)], [sources], pieces, order)
 
     def _joined(

@@ -2,7 +2,9 @@
 
 Each result of a step is a column, a tensor with a row per value. One that is only ever read whole
 is handed to its readers as it is. Any other is stored in the one buffer for its type, and readers
-gather their rows from there. A column whose type varies is never stored. Nothing changes a plan, so it can be kept, pickled and run again.
+gather their rows from there. A column whose type varies is never stored.
+
+Nothing changes a plan, so it can be kept, pickled and run again.
 """
 
 from collections.abc import Iterator, Sequence

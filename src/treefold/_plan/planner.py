@@ -1,7 +1,7 @@
 """Turn single calls into a short list of batched steps.
 
-A step holds calls with one signature or family, and comes after every step that it reads from. All work per
-call is done on whole arrays; only steps and columns are Python objects.
+A step holds calls with one signature or family, and comes after every step that it reads from. All
+work per call is done on whole arrays; only steps and columns are Python objects.
 """
 
 from collections.abc import Sequence

@@ -73,8 +73,8 @@ class Families:
                     sizes = chain.from_iterable([present[x].sizes for x in own])
                     self._sizes[len(parts)] = np.array(list(sizes)).reshape(len(own), -1)
                 parts.append(own)
-        counts, members = ints(list(map(len, parts))), packed(list(chain.from_iterable(parts)))
-        families[members], rows[members] = owners(counts), ranges(0, counts)
+        counts, joined = ints(list(map(len, parts))), packed(list(chain.from_iterable(parts)))
+        families[joined], rows[joined] = owners(counts), ranges(0, counts)
         self._firsts = [used.item(own[0]) for own in parts]
         self.of_calls, self._rows, self.count = families[places], rows[places], len(self._firsts)
 

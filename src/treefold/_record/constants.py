@@ -149,8 +149,8 @@ class Constants:
                         ConstantRows(packed(list(part)), _stack(type, device, [*part.values()]))
                     )
             group.clear()
-        for values in [sorted(group.items()) for group in loose.values() if group]:
-            groups.append(ConstantRows(packed([x for x, _ in values]), [x for _, x in values]))
+        for pairs in [sorted(group.items()) for group in loose.values() if group]:
+            groups.append(ConstantRows(packed([x for x, _ in pairs]), [x for _, x in pairs]))
         self._groups = {key: group for key, group in self._groups.items() if not key[1]}
         for part in _by_origin(self._rows) if self._rows else ():
             values = ranges(ints(list(part)), ints(list(map(len, part.values()))))

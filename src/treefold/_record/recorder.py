@@ -12,7 +12,6 @@ from itertools import count
 from typing import Any, Self, cast
 
 import torch
-from torch import Tensor
 
 from treefold._ir.containers import map_leaves
 from treefold._ir.values import Setting
@@ -152,7 +151,7 @@ class Recorder:
             return result
         places = count()
         return map_leaves(
-            lambda x: as_ragged(x) if isinstance(x, Tensor) and next(places) in ragged else x,
+            lambda x: as_ragged(x) if isinstance(x, Pending) and next(places) in ragged else x,
             result,
         )
 

@@ -79,7 +79,10 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def note_family(
         self, family: Family, entry: Entry, args: Any, kwargs: Any, lifted: Lifted
     ) -> None:
-        """Count a torch call that is usual, or returns its argument. Keywords join the key, and come first."""
+        """Count a torch call that is usual, or returns its argument.
+
+        Its keywords join the shortcut's key, and their values come before the other arguments.
+        """
         family.calls += 1
         if family.calls != _AFTER_TORCH_CALLS:
             return

@@ -111,7 +111,7 @@ class Weights:
         return bool(known and known.is_cut and known.tensor() is x)
 
     def is_data(self, x: Tensor, function: Any) -> bool:
-        """Whether a shared tensor is better stacked for this call, as others will have their own."""
+        """Whether a shared tensor is better stacked for this call, as others have their own."""
         known = self._known[id(x)]
         if not known.recipe or x.numel() <= _MAX_STACKED:  # as `table[i : i + 1]` is
             return bool(known.recipe)

@@ -15,7 +15,7 @@ backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
 tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
-without_dispatch_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch  # type: ignore[assignment]
+without_dispatch_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
@@ -79,7 +79,7 @@ def dispatch_state() -> Callable[[], AbstractContextManager[None]]:
 @contextmanager
 def dispatching_to(handler: Any) -> Iterator[None]:
     """Send every ATen operator whole, and without autograd, to a `__torch_dispatch__` method."""
-    with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+    with torch._C._AutoDispatchBelowADInplaceOrView():
         torch._C._push_on_torch_dispatch_stack(handler)
         try:
             yield

@@ -24,7 +24,7 @@ import torch.fx.experimental.sym_node  # which gives the symbolic classes their 
 
 from treefold._torch.frames import users_line
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC: tuple[Any, ...] = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # These work on numbers and on arrays alike.
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "mod": "%", "eq": "==", "ne": "!=", "lt": "<"}
@@ -37,13 +37,11 @@ _FORMULAS |= {"neg": "-{}", "pos": "+{}", "abs": "abs({})", "sym_not": "{} ^ Tru
 _FORMULAS |= {"sym_float": "{} * 1.0", "sym_sqrt": "{} ** 0.5"}
 _FORMULAS |= {"sym_min": "min({}, {})", "sym_max": "max({}, {})"}
 _FORMULAS |= {name: f"{name}({{}})" for name in ("floor", "ceil", "trunc")}
-_ON_NUMBERS = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
+_ON_NUMBERS: dict[str, Any] = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
 _ON_NUMBERS |= {"inf": math.inf, "nan": math.nan}
 _ON_ARRAYS = _ON_NUMBERS | {"min": np.minimum, "max": np.maximum}
-_ON_ARRAYS |= {
-    name: lambda x, rounded=getattr(np, name): rounded(x).astype(np.int64)
-    for name in ("floor", "ceil", "trunc")
-}
+_ON_ARRAYS |= {"floor": lambda x: np.floor(x).astype(np.int64), "trunc": np.int64}
+_ON_ARRAYS |= {"ceil": lambda x: np.ceil(x).astype(np.int64)}
 
 
 class Pin(NamedTuple):
@@ -65,7 +63,7 @@ class Symbols:
         self._guards: dict[str, _Node] = {}
 
     def input(self, value: float, is_size: bool = True) -> Any:
-        """A new symbol. One that `is_size` is an axis of a tensor, and not a number that is given."""
+        """A new symbol: an axis of a tensor if it `is_size`, and else a number that is given."""
         self._inputs.append(f"x{len(self._inputs)}")
         return _wrap(_Node(self, self._inputs[-1], value, is_size))
 
@@ -92,7 +90,7 @@ class Symbols:
         body = "\n ".join([*lines, f"return ({results})"])
         names = dict(_ON_NUMBERS if guarded else _ON_ARRAYS)
         exec(f"def evaluate({', '.join(self._inputs)}):\n {body}", names)
-        return names.pop("evaluate")  # type: ignore[return-value]
+        return names.pop("evaluate")
 
     @contextmanager
     def pinning(self, reason: Callable[[], str]) -> Iterator[None]:
@@ -233,7 +231,7 @@ def pinned(x: Any) -> Any:
 
 
 def simplified(x: Any) -> Any:
-    """A number if the guards leave only one, and else the same symbol for all that must be equal."""
+    """A number if the guards leave only one, and else one symbol for all that must be equal."""
     if not isinstance(x, SYMBOLIC):
         return x
     node = x.node.simplest()

@@ -102,6 +102,7 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
                 error.add_note(f"  file:      {weave._file}")
             raise
         for values, rows in weave._constants:
+            assert not isinstance(rows, list)
             kind = rows.dtype, rows.shape[1:], getattr(rows, "device", None)
             groups[kind].append((first, values, rows))
 

@@ -109,7 +109,7 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
 
 
 def moved(x: Jagged, out: Shapes, tensor: Tensor) -> Jagged:
-    """A result from `x.tensor` that has its varying axes in the same order, and moves no padding."""
+    """A result from `x.tensor` that keeps the order of its varying axes, and moves no padding."""
     if x.is_packed:
         return Jagged(out, tensor)
     pairs = zip(x.shapes.varying, out.varying, strict=True)

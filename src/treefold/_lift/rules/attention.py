@@ -114,7 +114,7 @@ def _attend(
 ) -> Jagged:
     q, k, v = (per_call(x, out.count) for x in (q, k, v))
     stack, keys = out.longest[:-2], k.shapes.sizes[-2]
-    attend = F.scaled_dot_product_attention
+    attend: Any = F.scaled_dot_product_attention
 
     def heads(x: Tensor) -> Tensor:
         """The fast kernels take four dimensions."""
@@ -194,7 +194,7 @@ def fuse_attention(nodes: list[Node], outputs: Sequence[int]) -> None:
         chain, x = [], last.args[0]
         for names in [["dropout"], ["softmax"], ["masked_fill", "add"], ["mul", "div"], ["matmul"]]:
             node = makers.get(x.place) if type(x) is Ref and uses[x.place] == 1 else None
-            name = node and getattr(getattr(node.op, "overloadpacket", node.op), "__name__", "")
+            name = getattr(node.op, "overloadpacket", node.op).__name__ if node else ""
             found = node and name in names and node.grad == last.grad and not node.kwargs
             chain.append(node if found else None)
             x = node.args[0] if node and found else x

@@ -265,14 +265,15 @@ def _embedding_bag(op: Any, table: Tensor, ids: Tensor, offsets: Tensor, *option
         return op(table, ids, offsets, False, mode, sparse, weights, False, *padding)[0]
 
     def run(op: Any, out: Shapes, table: Tensor, *others: Any) -> Jagged:
-        ids, offsets, weights = (x if x is None else per_call(x, out.count) for x in others)
+        ids, offsets = (per_call(x, out.count) for x in others[:2])
+        weights = None if others[2] is None else per_call(others[2], out.count).flat()
         own, lengths = offsets.shapes, ids.shapes.matrix()[:, 0]
         if (
             (offsets.rows > own.spread(lengths)) | (offsets.rows * (own.position(-1) == 0) != 0)
         ).any():
             raise Unsupported("has offsets out of range")
         starts = (offsets.rows + own.spread(bounds(lengths)[:-1])).flatten().to(ids.dtype)
-        return Jagged.from_flat(out, op(table, ids.flat(), starts, weights and weights.flat()))
+        return Jagged.from_flat(out, op(table, ids.flat(), starts, weights))
 
     if by_frequency or has_end or not is_shared(table):
         return NotImplemented

@@ -12,10 +12,10 @@ from treefold._lift.graph import current_graph, emit, is_shared, require
 from treefold._lift.rules.table import require_equal, rule
 
 
-def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
+def _standardised(x: Tensor, dims: list[int], eps: float) -> Any:
     wide = x.float() if x.element_size() < 4 else x
     count = torch.sym_max(math.prod([x.shape[dim] for dim in dims]), 1)  # an empty mean is NaN
-    centred = wide - wide.sum(dims, True) / count
+    centred: Tensor = wide - wide.sum(dims, True) / count
     return (centred * ((centred * centred).sum(dims, True) / count + eps).rsqrt()).to(x.dtype)
 
 

@@ -171,7 +171,7 @@ def with_gradient_of(old: Tensor, new: Tensor) -> Any:
     def overwrite(old: Tensor, new: Tensor) -> Tensor:
         if not old.requires_grad:
             return new
-        result = torch.broadcast_tensors(old, new)[0].clone()
+        result: Tensor = torch.broadcast_tensors(old, new)[0].clone()
         result.detach().copy_(new)
         return result
 

@@ -47,7 +47,7 @@ def _cell(op: Any, x: Tensor, state: Any, *weights: Any) -> Any:
 def _layers(op: Any, x: Tensor, state: Any, weights: list[Tensor], *options: Any) -> Any:
     if op._overloadname != "input" or not is_shared(*weights):
         return NotImplemented
-    biased, layers, dropout, training, bidirectional, batch_first = options
+    _, layers, _, _, bidirectional, batch_first = options
     states, x = state if type(state) is list else [state], x.transpose(0, 1) if batch_first else x
     directions, width = 1 + bidirectional, weights[1].shape[1]
     require(x.dim() == 3 and x.shape[0] > 0 and x.shape[2] == weights[0].shape[1])

@@ -72,7 +72,7 @@ def _sum(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
 def _mean(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     if not _varies(x, dims):
         return Jagged(out, op(x.rows, dims))
-    dtype, counts = x.dtype, math.prod([values_of(x.shapes.sizes[dim]) for dim in dims])
+    dtype, counts = x.dtype, x.shapes.matrix()[:, dims].prod(1)
     if dtype.itemsize < 4:
         x = x.with_tensor(x.tensor.float())
     means = _sum(op, out, x, dims).rows / out.spread(np.maximum(counts, 1))
@@ -137,7 +137,7 @@ def _along_one(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **opt
 def _largest(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
     """On a CPU, pooling finds the same values and places nine times as fast as `max` does."""
     usual = x.shapes.varying == tuple(dims) and x.dtype.is_floating_point and x.device.type == "cpu"
-    if not (usual and math.prod(out.row)):
+    if not usual or 0 in out.row:
         return _ignoring(lowest)(op, out, x, dims)
     with torch.no_grad():
         cells = x.padded(dims, -math.inf).movedim(dims[0], 1)

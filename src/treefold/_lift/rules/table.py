@@ -13,7 +13,7 @@ Apply = TypeVar("Apply", bound=Callable[..., Any])
 
 class Rule(NamedTuple):
     apply: Callable[..., Any]
-    """Takes the operator and all its arguments. `NotImplemented` leaves the call to the next way."""
+    """Takes the operator and all its arguments. `NotImplemented` leaves it to the next way."""
     symbolic: Collection[str]
     """The arguments that may be symbolic numbers. All others are pinned."""
 

@@ -23,7 +23,7 @@ def _per_axis(values: Sequence[int], axes: int) -> list[int]:
 
 
 def _on_images(op: Any, x: Tensor, axes: int) -> Tensor:
-    """Apply an operator for `[batch, channels, *axes]` to a tensor with more dimensions in front."""
+    """Apply an operator for `[batch, channels, *axes]` to one with more dimensions in front."""
     front = x.shape[: -axes - 1]
     result: Tensor = op(x.reshape(front.numel(), *x.shape[-axes - 1 :]))
     return result.reshape(*front, *result.shape[1:])
@@ -56,7 +56,7 @@ def _convolution(op: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -
         if not _varies(x, axes):
             return Jagged(out, _on_images(convolve, x.rows, axes))
         if x.shapes.varying == out.varying == (-1,) and stride == [1] and not transposed:
-            return _end_to_end(out, x, *others[:2], padding[0], dilation[0], groups)
+            return _end_to_end(out, x, others[0], others[1], padding[0], dilation[0], groups)
         return Jagged(out, padded=_on_images(convolve, x.padded(range(-axes, 0)), axes))
 
     return emit(op, run, shape, x, weight, bias, *options)
