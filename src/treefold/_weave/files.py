@@ -1,7 +1,8 @@
 """Save weaves to a file and load them. `version1` describes the format.
 
 Version 2 is read in the same way, but has signatures that an earlier release could not run: those
-whose method is "trace", and those that turn a tensor of any length into a list or back.
+whose method is "trace", and those that turn a tensor of any length into a list or back. A file
+without any of them is written as version 1.
 """
 
 import json
@@ -18,12 +19,13 @@ from torch import Tensor
 
 from treefold._files import load_tensors, save_tensors
 from treefold._ir.containers import Keyed, split_any
-from treefold._ir.outcome import Outcome
+from treefold._ir.outcome import TRACE, Outcome
 from treefold._ir.ragged import Ragged
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static
 from treefold._ir.tape import Calls
 from treefold._ir.values import ConstantRows, PackedList, Value, ValueGroup, with_packed_lists
+from treefold._ops.regrouping import RAGGED_ROWS, STACK, UNBIND
 from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
 from treefold._weave import version1
@@ -31,6 +33,7 @@ from treefold._weave.names import Derived, Name, NamedSignature, TorchName
 from treefold._weave.weave import Precision, Weave
 
 _FORMAT, _VERSION = "treefold weave file", 2
+_REGROUPINGS = {x._target.label for x in (RAGGED_ROWS, STACK, UNBIND)}
 _KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
 # For each class, its tag and the attributes that the format has, whatever else the class may hold.
 _RECORDS: dict[type, tuple[str, str]] = {
@@ -72,7 +75,7 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
     if "complex128" in tensors:  # which safetensors has no name for
         tensors["complex128"] = tensors["complex128"].view(torch.float64)
     tensors["index"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
-    save_tensors(Path(path), tensors, _FORMAT, _VERSION)
+    save_tensors(Path(path), tensors, _FORMAT, writer.version)
 
 
 def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
@@ -94,6 +97,7 @@ class _Writer:
         self.arrays: dict[str, list[Tensor]] = defaultdict(list)
         self.shared: list[Any] = []
         """Signatures and types, which many weaves have in common."""
+        self.version = 1
         self._places: dict[Any, int] = {}
         self._filled: dict[str, int] = defaultdict(int)
 
@@ -101,6 +105,8 @@ class _Writer:
         if type(x) not in (NamedSignature, RowType):
             return self._encode(x)
         if x not in self._places:
+            if type(x) is NamedSignature and (x.outcome.method == TRACE or x.label in _REGROUPINGS):
+                self.version = 2
             self.shared.append(self._encode(x))
             self._places[x] = len(self.shared) - 1
         return ["shared", self._places[x]]
