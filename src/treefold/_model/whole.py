@@ -103,7 +103,10 @@ def run_whole(
     ):
         return NotImplemented
 
-    matrix, shapes = np.array(sizes).reshape(count, -1), np.array(found, np.int64).reshape(count, -1)
+    matrix, shapes = (
+        np.array(sizes).reshape(count, -1),
+        np.array(found, np.int64).reshape(count, -1),
+    )
     edges = list(pairwise(bounds([len(type.shape) for type in types]).tolist()))
     ragged = [place in trace.groups for place in range(len(types))]
     same = (shapes == shapes[0]).all(0).tolist()
