@@ -189,6 +189,7 @@ def test_padding_puts_no_nan_into_a_gradient():
 
     def example(x):
         scores = (x.exp() * weight) @ x.exp().T
+        scores = scores + (scores.masked_fill(scores == 0, -math.inf) / weight[0]).softmax(1)
         rows = scores.sum(1, keepdim=True)
         return (scores / rows).log().mean() + (scores.sqrt() / scores).sum() + rows.rsqrt().prod()
 

@@ -3,6 +3,7 @@ import math
 import pickle
 import random
 import warnings
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
@@ -21,15 +22,20 @@ def sentences(*lengths):
 
 
 class Classifier(nn.Module):
+    offset = 0.0
+
     def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Embedding(10, 4), nn.Linear(4, 2)
         self.register_buffer("shift", torch.zeros(4))
-        self.temperature, self.runs = 1.0, 0
+        self.temperature, self.runs, self.gain = 1.0, 0, torch.tensor(1.0)
+        self.history, self.stats = deque([1.0]), {"calls": 0, "scale": 1.0}
 
     def forward(self, words):
         self.runs += 1
-        x = self.embed(words) + self.shift
+        self.stats.update(calls=7)
+        x = self.embed(words) * self.history[-1] * self.stats["scale"] + self.shift + self.offset
+        x = x * torch.tensor([self.gain])
         return self.head(x.sum(0) / len(x)) / self.temperature * (2 if self.training else 1)
 
 
@@ -56,6 +62,11 @@ CHANGES = {
     "option of a layer": lambda m: setattr(m.embed, "padding_idx", 1),
     "dtype": lambda m: m.double(),
     "frozen": lambda m: m.embed.requires_grad_(False),
+    "attribute over a default": lambda m: setattr(m, "offset", 2.0),
+    "method of an instance": lambda m: setattr(m.head, "forward", lambda x: x[:2] + m.head.bias),
+    "item of a deque": lambda m: m.history.append(3.0),
+    "item beside a counter": lambda m: m.stats.update(scale=3.0),
+    "tensor in a list": lambda m: m.gain.mul_(2),
     "hook": lambda m: m.head.register_forward_hook(lambda m, x, y: -y),
 }
 
@@ -150,6 +161,7 @@ UNTRACEABLE = {
     "indexes by a mask": lambda x: x[x > 0].sum(),
     "random numbers with Python": lambda x: x.sum() + 0 * random.random(),
     "keeps a tensor": keeps,
+    "random generator": lambda x, rng=random.Random(0): x.sum() + (rng.random() > 2),  # noqa: B008
     "gives other results": lambda x: x.sum() * (2 if type(len(x)) is int else 3),
 }
 
@@ -168,6 +180,39 @@ def test_a_custom_derivative_is_never_lost():
     weight = nn.Parameter(torch.ones(()))
     with pytest.raises(RuntimeError, match=r"autograd\.Function"):
         td.autobatch(td.traced(lambda x: Reverse.apply(x * weight).sum()))([torch.ones(2)])
+
+
+HEADS = {"h0": 1.0, "h1": 2.0, 0: 3.0, 1: 4.0}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, k: x.sum() * HEADS[f"h{k}"],
+        lambda x, y, k: x.sum() * HEADS[k],
+        lambda x, y, k: x.sum() + (k if isinstance(k, int) else 0),
+        lambda x, y, k: x.sum() * (2 if x is y else 3),
+        lambda x, y, k: x.std() + torch.tensor(x.shape).sum(),
+    ],
+)
+def test_what_python_asks_of_an_argument_is_answered_for_each_call(function):
+    xs = [torch.rand(n) for n in (1, 3, 2, 4)]
+    model, columns = td.autobatch(td.traced(function)), (xs, [xs[1]] * 4, [0, 1, 1, 0])
+    for _ in range(2):
+        with warnings.catch_warnings(action="ignore"):
+            assert_close(model(*columns), torch.stack([*map(function, *columns)]), equal_nan=True)
+
+
+def test_a_function_that_reads_its_own_counter_is_not_traced():
+    steps = 0
+
+    def warming_up(x):
+        nonlocal steps
+        steps += 1
+        return x.sum() * (steps > 1000)
+
+    report = td.explain(td.autobatch(td.traced(warming_up)), [torch.ones(2)])
+    assert report.not_traced == {"warming_up": "both changes and reads 'steps'"}
 
 
 def test_a_branch_on_a_size_is_guarded():

@@ -94,6 +94,8 @@ class Dispatcher:
             graph.refuse("writes to a weight, a buffer or another tensor that calls share")
         if name in pointwise.FILLS:
             new = pointwise.filled(op, *args, **kwargs)
+        elif not hasattr(torch.ops.aten, name[:-1]):
+            graph.refuse(f"calls {name} to change a tensor")
         else:
             new = getattr(torch.ops.aten, name[:-1])(*args, **kwargs).to(x.dtype)
         require(new.shape == x.shape)
@@ -153,7 +155,9 @@ def _vectorise(node: Node, arguments: Container, samples: Sequence[Tensor]) -> N
         except RuntimeError:  # it has no derivative for one of them
             outcome = examine(node.op, structure, [x.detach() for x in rows], rows[0].device)
     if outcome.method == AT_ONCE or outcome.overwrites:
-        raise Untraceable(f"calls {node.name}, which cannot wait, at {node.line}")
+        raise Untraceable(
+            f"calls {node.name}, whose result may depend on values for its shape, at {node.line}"
+        )
 
     def run(op: Any, out: list[Shapes], *args: Any, **_: Any) -> list[Jagged]:
         count = out[0].count

@@ -59,7 +59,7 @@ class Tracer(Tensor):
 def sample_of(x: Any) -> Any:
     if type(x) is Tracer:
         return x.sample
-    return list(map(sample_of, x)) if type(x) in (list, tuple) else hint(x)
+    return list(map(sample_of, x)) if type(x) in (list, tuple, torch.Size) else hint(x)
 
 
 class Graph:

@@ -36,12 +36,20 @@ from treefold._lift.rules.attention import fuse_attention
 from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
+from treefold._torch.frames import line_of
 from treefold._torch.indexing import index_by_tensors
-from treefold._torch.internals import GET_DATA, dispatching_to, works_on_graph
+from treefold._torch.internals import (
+    GET_DATA,
+    dispatching_to,
+    without_dispatch_modes,
+    works_on_graph,
+)
 from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
 
-_READS = re.compile("tolist|numpy|__(array|dlpack|format|repr|deepcopy|reduce_ex)__")
+_READS = re.compile(
+    "item|tolist|numpy|__(bool|int|float|index|array|dlpack|format|repr|deepcopy|reduce_ex)__"
+)
 _POOLS = re.compile("(max|avg)_pool[123]d")
 _LOOKS_INSIDE = re.compile("stride|storage_offset|data_ptr|untyped_storage|requires_grad|grad_fn")
 
@@ -74,7 +82,9 @@ def trace(
         except Untraceable:
             raise
         except Exception as error:
-            raise graph.obstacle or Untraceable(f"fails on symbolic sizes: {error!r}") from None
+            raise graph.obstacle or Untraceable(
+                f"fails on symbolic sizes at {line_of(error)}, with {error!r:.120}"
+            ) from None
         finally:
             graph.close()
     if any(ref() is not None for ref in graph.made) and _are_kept(graph):
@@ -93,8 +103,12 @@ def trace(
 
 
 def _are_kept(graph: Graph) -> bool:
-    gc.collect(1)
-    return any(ref() is not None for ref in graph.made)
+    """Whether a tracer is alive for more than a cycle. A full collection is slow, so it is last."""
+    for generation in (1, 2):
+        gc.collect(generation)
+        if all(ref() is None for ref in graph.made):
+            return False
+    return True
 
 
 def _plain_run(
@@ -106,7 +120,8 @@ def _plain_run(
     def leaf(x: Any) -> Any:
         return Static(x.value.value) if type(x) is Static and type(x.value) is Number else x
 
-    copies = [as_group(copy(x)) if is_group(x) else copy(x) for x in rows]
+    by_id = {id(x): as_group(copy(x)) if is_group(x) else copy(x) for x in rows}
+    copies = [by_id[id(x)] for x in rows]
     before = [x._version for x in copies]
     kwargs, *args = build(map_structure(leaf, structure), iter(copies))
     result = function(*args, **kwargs)
@@ -148,7 +163,8 @@ def _traced_run(
         if is_group(row):
             as_group(x)
 
-    remaining = iter(stacked)
+    firsts = dict(zip(map(id, rows[::-1]), stacked[::-1], strict=True))
+    remaining = (firsts[id(row)] for row in rows)
 
     def value(x: Any) -> Any:
         if isinstance(x, Container):
@@ -257,9 +273,21 @@ class _Functions(TorchFunctionMode):
             return index_by_tensors(func, *args)
         if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
             return whole
-        if func in (torch.tensor, torch.as_tensor) and _holds_symbols(args[0]):
-            dtype = func(sample_of(args[0]), *args[1:], **kwargs).dtype
-            return _tensor_of(args[0], dtype, kwargs.get("device"))
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
+            place = int(func is Tensor.new_tensor)
+            data = kwargs.pop("data") if "data" in kwargs else args[place]
+            args = (*args[:place], data, *args[place + 1 :])
+            if not isinstance(data, Tensor) and _holds(data, (Tensor, *SYMBOLIC)):
+                with without_dispatch_modes():
+                    like = func(*sample_of(args), **kwargs)
+                return _tensor_of(data, like.dtype, like.device)
+        if is_tracer and name in ("shape", "size"):  # what the guards have fixed is a plain number
+            sizes = func(*args, **kwargs)
+            return (
+                torch.Size(map(simplified, sizes))
+                if type(sizes) is torch.Size
+                else simplified(sizes)
+            )
         return func(*args, **kwargs)
 
 
@@ -269,20 +297,22 @@ def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **op
     kernel = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * axes
     plain = not (others[1:] or any(options.get(x) for x in ("padding", "divisor_override")))
     sizes = list(input.shape[-axes:])
-    if not (plain and options.get("dilation", 1) == 1 and _holds_symbols(kernel)):
+    if not (plain and options.get("dilation", 1) == 1 and _holds(kernel, SYMBOLIC)):
         return None
     if list(map(hint, kernel)) != list(map(hint, sizes)) or kernel != sizes:
         return None
     return getattr(F, f"adaptive_{name}")(input, 1)
 
 
-def _holds_symbols(x: Any) -> bool:
-    return any(map(_holds_symbols, x)) if isinstance(x, list | tuple) else isinstance(x, SYMBOLIC)
+def _holds(x: Any, kinds: Any) -> bool:
+    return any(_holds(y, kinds) for y in x) if isinstance(x, list | tuple) else isinstance(x, kinds)
 
 
 def _tensor_of(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
     if isinstance(x, list | tuple):
         return torch.stack([_tensor_of(item, dtype, device) for item in x])
+    if isinstance(x, Tensor):
+        return x.detach().to(device, dtype).reshape(())
     return torch.scalar_tensor(x, dtype=dtype, device=device)
 
 

@@ -87,6 +87,8 @@ def run_whole(
         key = tuple, columns.form(keywords) if kwargs else NO_KEYWORDS, *columns.form(examples)[1:]
     except _Unusual:
         return NotImplemented
+    if any(len(set(map(id, row))) < len(row) for row in zip(*columns.tensors, strict=True)):
+        return NotImplemented
     family = Families(namespace, setting, function_modes()).add(target, key, current_mode(), ())
     parts = zip(*columns.shapes, *[zip(x) for x in columns.numbers], strict=True)
     sizes = [sum(map(tuple, row), ()) for row in parts] or [()] * count

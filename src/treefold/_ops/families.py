@@ -29,7 +29,7 @@ from treefold._ops.target import Target, identity
 from treefold._ops.watch import Watch
 from treefold._torch.dry_run import DryRun, dry_run
 from treefold._torch.frames import users_line
-from treefold._torch.internals import caches_parametrizations, has_hooks
+from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
 from treefold._torch.mode import Mode
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
@@ -40,19 +40,6 @@ class _Traced:
 
     def __init__(self, function: Any) -> None:
         self.watch, self.forms, self.tries = Watch(function), dict[Hashable, Any](), 0
-        self._weights: list[Tensor] = []
-        self._types: list[Any] = []
-
-    def is_current(self) -> bool:
-        return self.watch.is_current() and self._look() == self._types
-
-    def add(self, trace: Trace, seen: DryRun) -> None:
-        trace.constants[:] = map(seen.original, trace.constants)
-        self._weights += [x for x in trace.constants if x is not None]
-        self._types = self._look()
-
-    def _look(self) -> list[Any]:
-        return [(x.shape, x.dtype, x.device) for x in self._weights]
 
 
 class Families:
@@ -67,6 +54,7 @@ class Families:
 
     def add(self, target: Target, key: Key, mode: Mode, *extra: Hashable) -> "Family":
         traced = self._traced(target.function) if target.traced else None
+        extra = (*extra, has_global_hooks(), caches_parametrizations()) if traced else extra
         details = mode, self.circumstances, *extra
         memory = Memory(target, key, *details, store=traced.forms if traced else None)
         if (form := memory.recall()) is None:
@@ -78,7 +66,7 @@ class Families:
             known = self.namespace.cache.traced
             if len(known) >= _MAX_TRACED:
                 known.clear()
-            if key not in known or not known[key].is_current():
+            if key not in known or not known[key].watch.is_current():
                 known[key] = _Traced(function)
             self._checked[key] = known[key]
         return self._checked[key]
@@ -134,18 +122,26 @@ class Family:
             if traced:
                 traced.tries += 1
                 traced.watch.accept_changes()
+                if traced.watch.obstacle:
+                    form.give_up(traced.watch.obstacle)
                 for new in set(form.traces).difference(before):
-                    traced.add(new, seen)
+                    new.constants[:] = map(seen.original, new.constants)
 
     def why_not_traced(self, details: Details) -> str:
         """For a traced function, a reason not to try this call, or the empty string."""
         assert self._traced is not None
-        if reason := self.failure or self.form.why_not_traced(details, self.target):
+        if (
+            reason := self.failure
+            or self._traced.watch.obstacle
+            or self.form.why_not_traced(details, self.target)
+        ):
             return reason
         if self._traced.tries >= _MAX_TRACES:
             return f"has had more than {_MAX_TRACES} kinds of call"
         if caches_parametrizations():
             return "is called under parametrize.cached"
+        if has_global_hooks():
+            return "is called under a global module hook"
         modules = [*self._traced.watch.modules, *self._statics]
         return (
             "has hooks" if any(isinstance(x, nn.Module) and has_hooks(x) for x in modules) else ""
@@ -225,7 +221,7 @@ class LiftedSignature(Recorded):
     def _note_obstacle(self) -> None:
         obstacle, trace = self._case.obstacle, self.trace
         if self.outcome.method in (SINGLY, AT_ONCE) or (self.outcome.method == TRACE and not trace):
-            self.singly, obstacle = True, obstacle or "cannot wait"
+            self.singly, obstacle = True, obstacle or "must run at once"
         self._family.has_obstacles |= bool(obstacle or trace)
         if obstacle:
             self.obstacle = obstacle if " at " in obstacle else f"{obstacle} at {users_line()}"

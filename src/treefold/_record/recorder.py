@@ -128,7 +128,12 @@ class Recorder:
         with without_function_modes():
             form, details = split.split(target.function, args, kwargs, traced=True)
         operands, groups = split.operands, split.groups
-        key = operation._key, current_mode(), form, groups
+        repeats = len(set(operands)) < len(operands)
+        if repeats and self.weaving:  # a weave's signatures would not tell
+            constants.take_back(known)
+            return target.function(*args, **kwargs)
+        same = tuple(map(operands.index, operands)) if repeats else ()
+        key = operation._key, current_mode(), form, (groups, same) if groups or same else ()
         family = cache.families.get(key) or cache.add_family(key, target)
         entry = family.entries.get(details)
         if entry is None and not family.form.obstacle:
@@ -142,7 +147,7 @@ class Recorder:
             return target.function(*args, **kwargs)
         ragged = entry.signature.trace.groups
         if entry.usual:
-            if not (kwargs or ragged):
+            if not (kwargs or ragged or repeats):
                 self.shortcuts.note(operation._key, entry, args)
             result = self.builder.record(entry, operands, ())
         else:

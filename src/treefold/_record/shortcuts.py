@@ -73,6 +73,8 @@ class Shortcuts(dict[Hashable, Shortcut]):
         if entry.calls == _AFTER_CALLS:
             code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
             if code.unpack("args", args, key_for(entry.signature.structure)[2:]):
+                if entry.signature.target.traced:
+                    code.require_distinct()
                 code.give(entry, self._builder.pool)
                 self._add(key, code, entry)
 
@@ -220,6 +222,10 @@ class _Code:
     def _add(self, operand: str, type: str) -> None:
         self._operands.append(operand)
         self._types.append(type)
+
+    def require_distinct(self) -> None:
+        if len(self._operands) > 1:
+            self.require(f"len({{{', '.join(self._operands)}}}) == {len(self._operands)}")
 
     def find_entry(self, family: Family) -> None:
         assert self._lifted is not None

@@ -90,7 +90,7 @@ class SignatureCache:
         if (case := family.form.case(details)) is None:
             with self._outside.entered(INSIDE_OPERATION):
                 case = self._probe_case(family, details, operands, groups)
-        if case is None:
+        if case is None or (family.form.obstacle and family.target.traced):
             return None
         signature, signatures = (
             LiftedSignature(family, details, case),
@@ -119,6 +119,8 @@ class SignatureCache:
                 return None
             rows = self.prober.rows(types, operands, real)
             rows = [as_group(x[...]) if i in groups else x for i, x in enumerate(rows)]
+            if target.traced:  # which may ask whether two arguments are one
+                rows = [rows[list(operands).index(value)] for value in operands]
             try:
                 with family.probing() as seen:
                     return family.form.probe(target, family.key, details, rows, family.device, real)

@@ -113,9 +113,9 @@ class Weights:
     def is_data(self, x: Tensor, function: Any) -> bool:
         """Whether a shared tensor is better stacked for this call, as others have their own."""
         known = self._known[id(x)]
-        if not known.recipe or x.numel() <= _MAX_STACKED:  # as `table[i : i + 1]` is
-            return bool(known.recipe)
         name = getattr(function, "__name__", "")
+        if not known.recipe or x.numel() <= _MAX_STACKED:  # as `table[i : i + 1]` is
+            return bool(known.recipe) and not name.startswith("conv")
         return known.is_cut and not (x.is_floating_point() and _TAKES_WEIGHTS.fullmatch(name))
 
     def derive(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -170,3 +170,12 @@ def has_hooks(root: torch.nn.Module) -> bool:
 
 def caches_parametrizations() -> bool:
     return bool(torch.nn.utils.parametrize._cache_enabled)
+
+
+def has_global_hooks() -> bool:
+    """Other than those of treefold's own dry runs."""
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    hooks = [
+        x for kind in kinds for x in vars(torch.nn.modules.module)[f"_global_{kind}_hooks"].values()
+    ]
+    return any(not str(getattr(x, "__module__", "")).startswith("treefold.") for x in hooks)

@@ -13,6 +13,7 @@ True
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partialmethod
@@ -22,7 +23,7 @@ import numpy as np
 import torch
 import torch.fx.experimental.sym_node  # which gives the symbolic classes their operators
 
-from treefold._torch.frames import users_line
+from treefold._torch.frames import is_library, users_line
 
 SYMBOLIC: tuple[Any, ...] = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -65,7 +66,8 @@ class Symbols:
     def input(self, value: float, is_size: bool = True) -> Any:
         """A new symbol: an axis of a tensor if it `is_size`, and else a number that is given."""
         self._inputs.append(f"x{len(self._inputs)}")
-        return _wrap(_Node(self, self._inputs[-1], value, is_size))
+        node = _Node(self, self._inputs[-1], value, is_size)
+        return _wrap(node) if is_size else (_Int if type(value) is int else _Float)(node)
 
     def compile(self, wanted: Sequence[Any], guarded: bool) -> Callable[..., Any]:
         """A function from the inputs to a tuple of these values.
@@ -128,7 +130,7 @@ class Symbols:
         if (node := node.simplest()).is_literal:
             return node.hint
         self._guards[f"{node.name} == {node.hint!r}"] = node
-        if node.is_size and not node.is_bool():
+        if node.is_size and not node.is_bool() and node.hint not in (0, 1):  # these are special
             self.pins.append(Pin(_wrap(node), node.hint, self._reasons[-1]()))
         node.equal = node.literal(node.hint)
         if node.method == ("eq" if node.hint else "ne"):  # later formulas need only one of them
@@ -195,7 +197,11 @@ class _Node:
         return False
 
     def __repr__(self) -> str:
-        return repr(self.hint)
+        """The user's code may make a name of it. Torch's makes only messages."""
+        return repr(self.hint if is_library(sys._getframe(2)) else self.guard())
+
+    def round(self, digits: int | None = None) -> "_Node":
+        return self.literal(round(self.guard(), digits))
 
     wrap_int = wrap_float = wrap_bool = literal
     guard_int = guard_float = guard_bool = int_ = bool_ = expect_true = guard
@@ -210,6 +216,27 @@ _Node.str = _Node.__repr__  # type: ignore[attr-defined]
 for _method in _FORMULAS:
     setattr(_Node, _method, partialmethod(_Node._apply, _method))
 _Node.and_, _Node.or_ = _Node.sym_and, _Node.sym_or  # type: ignore[attr-defined]
+
+
+class _Given:
+    """A number among the arguments, which to the user's code is an `int` or `float`."""
+
+    node: _Node
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self if is_library(sys._getframe(1)) else self.node.hint)
+
+    def __hash__(self) -> int:
+        return hash(self.node.guard())
+
+
+class _Int(_Given, torch.SymInt):
+    pass
+
+
+class _Float(_Given, torch.SymFloat):
+    pass
 
 
 def _complexity(node: _Node) -> tuple[bool, bool, str]:

@@ -82,16 +82,6 @@ def _arange(op: Any, *args: Any, **kwargs: Any) -> Any:
     return emit(op, run, [end if (len(args), whole) == (1, True) else count], *args, **kwargs)
 
 
-@rule("linspace", symbolic="steps")
-def _linspace(op: Any, start: Any, end: Any, steps: Any, **kwargs: Any) -> Any:
-    dtype = kwargs.get("dtype") or torch.get_default_dtype()
-    numbers = all(type(x) in (int, float) for x in (start, end))
-    if not (isinstance(steps, SYMBOLIC) and numbers and dtype.is_floating_point):
-        return NotImplemented
-    places = torch.arange(steps, dtype=dtype, device=kwargs.get("device"))
-    return start + places * ((end - start) / torch.sym_max(steps - 1, 1))
-
-
 def offsets_from_diagonal(rows: Any, columns: Any) -> Tensor:
     device = current_graph().device
     return torch.arange(columns, device=device) - torch.arange(rows, device=device)[:, None]

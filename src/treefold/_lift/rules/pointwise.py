@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
-from treefold._lift.graph import current_graph, emit, is_shared, with_put
+from treefold._lift.graph import current_graph, emit, is_shared, require, with_put
 from treefold._lift.rules.address import padded_for, rows_for
 from treefold._lift.rules.table import RULES, broadcast, rule
 from treefold._lift.trace import per_call
@@ -110,7 +110,22 @@ def _maybe_padded(name: str, op: Any, out: Shapes, *args: Any, **kwargs: Any) ->
     clean = own[0] if name in _KEEP_ZERO or name == "div" else set()
     if name in ("add", "sub", "mul"):
         clean = own[0] | own[1] if name == "mul" else own[0] & own[1]
-    return Jagged(out, padded=op(*operands, **kwargs), clean=clean)
+    result = op(*operands, **kwargs)
+    if name in ("where", "masked_fill") and not (
+        type(args[2]) in (int, float) and abs(args[2]) < 1e3
+    ):
+        # A mask may be true in the padding, and would put its infinite filler there.
+        result, clean = result.where(out.mask(out.varying), result.new_zeros(())), set(out.varying)
+    return Jagged(out, padded=result, clean=clean)
+
+
+@rule("view_as_complex view_as_real")
+def _complex_view(op: Any, x: Tensor) -> Any:
+    def run(op: Any, out: Shapes, x: Jagged) -> Jagged:
+        return Jagged(out, op(x.rows.resolve_conj().clone(memory_format=torch.contiguous_format)))
+
+    require(x.is_complex() or x.shape[-1] == 2)
+    return emit(op, run, [*x.shape, 2] if x.is_complex() else x.shape[:-1], x)
 
 
 @rule("detach")

@@ -174,8 +174,10 @@ def _variance(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip([a.name for a in op._schema.arguments[1:]], args, strict=False)) | kwargs
     correction = given.get("unbiased", given.get("correction"))
     name, dim, keepdim = op.overloadpacket.__name__, given.get("dim") or None, given.get("keepdim")
-    if x.is_complex() or x.element_size() < 4 or not x.dim():
+    if x.is_complex() or not x.dim():
         return NotImplemented
+    if x.element_size() < 4:
+        return _each(lambda y: y.to(x.dtype), op(x.float(), *args, **kwargs))
     count = math.prod([x.shape[d] for d in dims_of(x, dim)])
     degrees = torch.sym_max(count - (1 if correction is None else correction + 0), 0)
     if degrees == 0:  # where torch gives NaN, and a gradient that depends on the way there

@@ -197,6 +197,10 @@ def _resize(op: Any, x: Tensor, sizes: Any, *options: Any) -> Any:
     if op._overloadname != "vec" or not x.is_floating_point():
         return NotImplemented
     scales, linear = options[-1], len(options) > 1
+    if not all(
+        x == int(x) or x in (0.5, 0.25) for x in scales or ()
+    ):  # torch then has special cases
+        return NotImplemented
     # Places are found in the precision that torch's kernels use, since they are then rounded.
     dtype = torch.promote_types(x.dtype, torch.float32) if linear else torch.float32
     for dim in range(2, x.dim()):
