@@ -40,7 +40,7 @@ watch = _Watch()
 
 
 class Jagged:
-    __slots__ = ("_padded", "_rows", "clean", "shapes")
+    __slots__ = ("_padded", "_rows", "clean", "memo", "shapes")
 
     def __init__(
         self,
@@ -53,6 +53,8 @@ class Jagged:
         if not shapes.varying:
             rows = padded = padded if rows is None else rows
         self.shapes, self._rows, self._padded, self.clean = shapes, rows, padded, clean
+        self.memo: dict[Any, Any] = {}
+        """What rules have worked out from its numbers."""
 
     @staticmethod
     def stacked(x: Tensor) -> "Jagged":

@@ -33,6 +33,7 @@ from treefold._ir.structure import (
 from treefold._lift.dispatch import Dispatcher, singly
 from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._lift.rules.attention import fuse_attention
+from treefold._lift.rules.recurrent import drop_unused_states
 from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
@@ -198,9 +199,10 @@ def _traced_run(
     ]
     places = [x.place for x in outputs]
     fuse_attention(_needed(graph.nodes, places), places)
+    drop_unused_states(nodes := _needed(graph.nodes, places))
     numbers = list(graph.numbers.values())
     found = Trace(
-        nodes=_needed(graph.nodes, places),
+        nodes=nodes,
         constants=graph.constants,
         shapes=list(graph.shapes),
         numbers=[place for place, _ in numbers],

@@ -96,6 +96,8 @@ class Family:
         """How many have taken the recorder's general path."""
         self.like: dict[Trace | None, Any] = {}
         """For the recorder, an entry with each trace."""
+        self.outcomes: dict[Hashable, object] = {}
+        """For the recorder, a token for each form of results and effects."""
         self.failure = ""
         """Why a traced function could not be run by itself, in this batch."""
         self._statics = _statics(key)

@@ -40,7 +40,7 @@ class Entry:
         self.signature, self.number = signature, number
         self.types: Sequence[RowType] = [slot.type for slot in signature.results]
         self.like = object()
-        """The same for entries that differ only in sizes."""
+        """The same for entries of a family whose results differ only in sizes."""
         self.calls = 0
         """How many have taken the general path."""
         self.at_once = 0

@@ -15,7 +15,7 @@ from treefold._ops.context import context
 from treefold._record.pending import Pending
 from treefold._torch.internals import function_mode_count
 
-_SIMPLE = frozenset([Pending, int, float])
+_SIMPLE = frozenset([Pending, int, float, bool])
 # What torch reports each operator as, so that both ways lead to one signature.
 _OPERATORS = {f"__{x}__": x for x in ["add", "sub", "mul", "neg", "matmul", "lt", "le", "gt", "ge"]}
 _OPERATORS |= {"__truediv__": "div", "__iadd__": "add_"}
@@ -35,8 +35,13 @@ def install_methods() -> None:
 def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
         recorder: Any = context.recorder
-        if not recorder or kwargs or function_mode_count() != recorder.torch_calls.depth:
+        if not recorder or function_mode_count() != recorder.torch_calls.depth:
             return original(*args, **kwargs)
+        if kwargs:
+            simple = _SIMPLE.issuperset(map(type, items := (*kwargs.values(), *args)))
+            shortcut = recorder.shortcuts.get((function, *kwargs)) if simple else None
+            results = shortcut and shortcut(items)
+            return original(*args, **kwargs) if results is None else results
         for x in args:
             if type(x) not in _SIMPLE:
                 break

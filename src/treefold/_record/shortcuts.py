@@ -39,7 +39,7 @@ from treefold._torch.internals import any_autocast_enabled, tracked_version, ver
 from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
-_AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 3  # one that is used less would not repay writing it
+_AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 2  # one that is used less would not repay writing it
 _MAX_ARGUMENTS, _MAX_CHAIN = 24, 6
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treefold._ir.outcome import Outcome
+from treefold._ir.outcome import AT_ONCE, Outcome
 from treefold._ir.ragged import as_group
 from treefold._ir.signature import RowType
 from treefold._ir.structure import Structure, slots
 from treefold._ops.arguments import Key, structure_for
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.families import Families, Family, LiftedSignature
-from treefold._ops.forms import Case, Details
+from treefold._ops.forms import Case, Details, form_of
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import Prober
@@ -101,6 +101,11 @@ class SignatureCache:
             signatures.append(signature)
         else:
             entry = family.like[case.trace] = self._entry(signature)
+            results, overwrites, _, same, method = case.outcome
+            effects = overwrites, same, method == AT_ONCE
+            entry.like = family.outcomes.setdefault(
+                (form_of(results, False)[0], *effects), entry.like
+            )
         family.entries[details] = entry
         return entry
 

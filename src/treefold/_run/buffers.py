@@ -23,7 +23,9 @@ from treefold._ir.signature import RowType
 from treefold._plan.plan import Column, Plan, Read
 from treefold._run.passes import PerPass
 from treefold._torch.internals import Function, shares_memory
-from treefold._torch.mode import TRAINING
+from treefold._torch.mode import TRAINING, current_mode
+
+_MAX_TAKEN = 2
 
 
 class _Writer:
@@ -41,6 +43,9 @@ class Buffers:
     def __init__(self, device: torch.device) -> None:
         self._device, self._sizes = device, dict[RowType, int]()
         self._unstored: dict[int, Any] = {}  # a tensor, or if its type varies a Jagged or a list
+        self._taken: dict[
+            int, dict[Any, Jagged]
+        ] = {}  # their latest parts, which are often read again
         self._buffers: dict[RowType, Tensor] = {}
         self._writers: dict[int, _Writer] = {}  # of the stored columns that need a gradient
         self._writer = _Writer()
@@ -95,6 +100,7 @@ class Buffers:
     def free(self, columns: Iterable[int]) -> None:
         for column in columns:
             del self._unstored[column]
+            self._taken.pop(column, None)
 
     def add(self, columns: Sequence[Column], tensors: Sequence[Any]) -> None:
         """Take a step's results, or constants."""
@@ -126,7 +132,7 @@ class Buffers:
                 column = self._unstored[sources[0]]  # which an operation may return as it is
                 if not isinstance(column, Tensor):
                     column = _of_type(
-                        type, Jagged.of(column) if isinstance(column, list) else column
+                        type, self._piece(read) if isinstance(column, list) else column
                     )
                 tensors.append(column if grad else column.detach())
             elif pieces:
@@ -152,12 +158,17 @@ class Buffers:
         return [next(remaining) if x is None else x for x in tensors]
 
     def _piece(self, read: Read) -> Jagged:
-        if not read.type.varies:
+        if not (read.whole or read.type.varies):
             return Jagged.stacked(self.gather([read])[0])
-        column, rows = self._unstored[read.sources[0]], self._on_host[read.indices]
-        if type(column) is list:
-            return Jagged.of([column[row] for row in rows.tolist()])
-        return as_jagged(column).take(rows)
+        source, rows = read.sources[0], self._on_host[read.indices]
+        column, key = self._unstored[source], (rows.tobytes(), current_mode())
+        taken = self._taken.setdefault(source, {})
+        if key not in taken:
+            if len(taken) >= _MAX_TAKEN:
+                del taken[next(iter(taken))]
+            chosen = isinstance(column, list) and [column[row] for row in rows.tolist()]
+            taken[key] = Jagged.of(chosen) if chosen else as_jagged(column).take(rows)
+        return taken[key]
 
     def _exchange(self, reads: list[Read], writers: set[Any]) -> Sequence[Tensor]:
         (columns, tensors), self._waiting = self._waiting, ([], [])

@@ -137,13 +137,15 @@ class Executor:
                 else:
                     run(segment)
         # One gather each, so that backward from one output never enters the graph of another.
-        found = [(read.whole, buffers.gather([read])[0]) for read in plan.outputs]
-        return [x.clone() if whole and type(x) is not Jagged else x for whole, x in found]
+        found = [(read.whole or read.pieces, buffers.gather([read])[0]) for read in plan.outputs]
+        return [x.clone() if direct and type(x) is not Jagged else x for direct, x in found]
 
     def read(self, output: Output) -> Tensor:
         """Values of one type that are computed already, as a new tensor."""
         found: Tensor | Jagged = self.execute(plan_reading(self.layout, output), ())[0]
-        return found.rows.clone() if isinstance(found, Jagged) else found
+        if isinstance(found, Jagged):
+            return found.rows.clone()
+        return found
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""

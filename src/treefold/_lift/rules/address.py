@@ -4,6 +4,7 @@ Slices, indices, joins and broadcasts along a varying axis all come down to this
 a table with a line for each place that can be named, and one kernel reads or writes its lines.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,12 @@ class Address:
         self.lines = (
             torch.as_tensor(number, device=at.device).expand(at.total, *self._grid).flatten()
         )
+
+    def of(self, x: Any) -> "Address":
+        """The same places in another tensor of these shapes, or in none."""
+        new = copy.copy(self)
+        new._rows = x.rows if isinstance(x, Jagged) else x if x is None else x[None]
+        return new
 
     def table(self) -> Tensor:
         moved = self._rows.movedim(self._named, tuple(range(1, len(self._named) + 1)))

@@ -32,7 +32,14 @@ class _Places(NamedTuple):
     """Whether an index may be negative."""
 
     def address(self, x: Any, at: Shapes, indices: Sequence[Any]) -> Address:
+        """A graph's edges are used at every layer, so an index remembers where it leads."""
         sizes = x.shapes.sizes if type(x) is Jagged else x.shape
+        memo = indices[0].memo if len(indices) == 1 and type(indices[0]) is Jagged else {}
+        key = type(x), sizes, at.sizes, self.dims[0], *self.follows.items(), *self[2:]
+        key = *key, torch.is_inference_mode_enabled()
+        if key in memo:
+            known: Address = memo[key]
+            return known.of(x)
         coordinates = {}
         for dim, index in zip(self.dims, indices, strict=True):
             index = per_call(index, at.count)
@@ -43,7 +50,9 @@ class _Places(NamedTuple):
             if ((place < 0) | (place >= size)).any():  # it would reach another call's numbers
                 raise Unsupported("has an index out of range")
             coordinates[dim] = place
-        return Address(x, at, coordinates, self.follows)
+        address = Address(x, at, coordinates, self.follows)
+        memo[key] = address.of(None)
+        return address
 
 
 def _advanced(x: Tensor, indices: list[Any]) -> tuple[_Places, list[Any]]:

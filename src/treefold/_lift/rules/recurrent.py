@@ -15,7 +15,7 @@ from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes, on_device, values_of
 from treefold._lift.graph import emit_each, is_shared, require
 from treefold._lift.rules.table import require_equal, rule
-from treefold._lift.trace import Unsupported, per_call
+from treefold._lift.trace import Node, Unsupported, per_call
 
 _SATURATED = 1e4  # its sigmoid is exactly 1
 
@@ -59,9 +59,7 @@ def _layers(op: Any, x: Tensor, state: Any, weights: list[Tensor], *options: Any
     return output.transpose(0, 1) if batch_first else output, *last
 
 
-def _run(
-    op: Any, outs: list[Shapes], x: Any, state: Any, weights: list[Tensor], *options: Any
-) -> Any:
+def _run(op: Any, outs: list[Any], x: Any, state: Any, weights: list[Tensor], *options: Any) -> Any:
     biased, layers, dropout, training, bidirectional, _ = options
     count, own = outs[0].count, outs[0]
     if -2 in own.varying:
@@ -75,7 +73,7 @@ def _run(
     def flipped(rows: Tensor) -> Tensor:
         return rows.index_select(0, mirror) if own.varying else rows.flip(1)
 
-    rows, finals = x.rows, []
+    rows, finals, holds = x.rows, [], len(outs) > 2
     for layer in range(layers):
         rows, halves = F.dropout(rows, dropout, training) if layer else rows, []
         for direction in range(directions):
@@ -83,13 +81,20 @@ def _run(
             inputs = Jagged(own.replaced(-1, rows.shape[-1]), flipped(rows) if direction else rows)
             own_weights = weights[place * size : (place + 1) * size]
             first = [y[:, place] for y in states]
-            padded, cell = _one_way(op, inputs, first, own_weights, biased, training)
+            padded, cell = _one_way(op, inputs, first, own_weights, biased, training, holds)
             finals.append([padded[torch.arange(count, device=own.device), last], *cell])
             found = Jagged(own.replaced(-1, padded.shape[-1]), padded=padded).rows
             halves.append(flipped(found) if direction else found)
         rows = torch.cat(halves, -1) if bidirectional else halves[0]
     stacked = [torch.stack(column, 1) for column in zip(*finals, strict=True)]
-    return list(map(Jagged, outs, [rows, *stacked]))
+    return [*map(Jagged, outs, [rows, *stacked]), *stacked[len(outs) - 1 :]]
+
+
+def drop_unused_states(nodes: list[Node]) -> None:
+    """An LSTM's last cell state takes work of its own, and is seldom read."""
+    for node in nodes:
+        if node.run is _run and isinstance(node.shapes, list) and node.results[2:]:
+            node.shapes = node.shapes[:2] if node.results[2] in node.frees else node.shapes
 
 
 def _mirror(shapes: Shapes) -> Tensor:
@@ -100,12 +105,21 @@ def _mirror(shapes: Shapes) -> Tensor:
 
 
 def _one_way(
-    op: Any, x: Jagged, first: list[Tensor], weights: Sequence[Tensor], biased: bool, training: bool
+    op: Any,
+    x: Jagged,
+    first: list[Tensor],
+    weights: Sequence[Tensor],
+    biased: bool,
+    training: bool,
+    holds: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """The padded outputs of one layer and direction, and an LSTM's last cell state."""
+    """The padded outputs of one layer and direction, and an LSTM's cell state.
+
+    That is the one at each sequence's end only if it `holds` the state from there on.
+    """
     padded, weights, is_lstm = x.padded([-3]), list(weights), len(first) > 1
     count, longest, batch, _ = padded.shape
-    if is_lstm and x.shapes.varying:
+    if holds and x.shapes.varying:
         # One more input, which is 1 in the padding, makes the gates hold the cell state there.
         ended = ~x.shapes.mask([-3]).expand(count, longest, batch, 1)
         padded = torch.cat([padded, ended.to(padded.dtype)], -1)
