@@ -193,7 +193,7 @@ def _is_users(x: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_own(module: str) -> bool:
-    """Whether it is neither Python's nor an installed package's, whose code is too much to follow."""
+    """Whether it is neither Python's nor an installed package's, which are too large to follow."""
     path = str(getattr(sys.modules.get(module), "__file__", ""))
     return module.partition(".")[0] not in LIBRARIES and not re.search("(site|dist)-packages", path)
 

@@ -29,7 +29,7 @@ class Address:
         Each other one runs along the dimension of `at` that it `follows`: by default, the same.
         """
         own = x.shapes if isinstance(x, Jagged) else Shapes(1, x.shape, x.device)
-        self._rows = x.rows if isinstance(x, Jagged) else x[None]
+        self._rows: Any = x.rows if isinstance(x, Jagged) else x[None]
         self._own, self._at, coordinates = own, at, dict(coordinates)
         kept = {}
         for dim, size in enumerate(own.sizes, -own.rank):
