@@ -27,6 +27,36 @@ def added_to(s, x, y):
     return out.relu_()
 
 
+def through_views(s, x, y):
+    out = x + 1
+    first, columns = out[0], out.T[1:3]
+    out[1:] += y
+    columns -= x[:, 0]
+    first.add_(y)
+    return out + columns.sum()
+
+
+def into_zeros(s, x, i, y):
+    total = torch.zeros(len(x), 4, dtype=x.dtype)
+    total.index_add_(0, i, y)
+    total[0] += x[-1]
+    return total.tanh()
+
+
+def masked_write(s, x):
+    out, chosen = torch.zeros_like(x), x[:, 1] > 0.123
+    out[chosen] = s.linear(x[chosen])
+    return out
+
+
+def hooked(s, x):
+    y = x.sin() * s.linear.bias
+    z = y.exp()
+    if torch.is_grad_enabled():
+        y.register_hook(lambda gradient: gradient * len(x))
+    return y + z
+
+
 def grown(s, x, y):
     cache = x
     for _ in range(2):
@@ -104,9 +134,22 @@ STEPS = [
     ("NIM", "N", lambda s, x, i, y: x.scatter_reduce(0, i[:, None].expand(-1, 4), y, "mean")),
     ("CIV", "V", lambda s, x, i, y: y * F.cross_entropy(x.T, i, reduction="sum").tanh()),
     ("NN", "V", lambda s, x, y: x[0] * F.mse_loss(x, y)),
-    ("N", "N", lambda s, x: x * 2 if x[0, 0] > 0.123 else x.neg()),
+    ("NV", "N", through_views),
+    ("NIM", "N", into_zeros),
     ("N", "N", lambda s, x: x + s.total(td.ragged(x))),
 ]
+READS = [  # which no weave can hold
+    ("N", "N", lambda s, x: x * 2 if x[0, 0] > 0.123 else x.neg()),
+    ("N", "V", lambda s, x: s.linear(x[x[:, 0] > 0.123]).sum(0)),
+    (
+        "N",
+        "V",
+        lambda s, x: x[torch.where(x[:, 2] < 0.123)[0]].sum(0) + x[: (x[:, 0] > 0.123).sum()].sum(),
+    ),
+    ("N", "N", masked_write),
+    ("N", "N", hooked),
+]
+STEPS += READS
 
 
 class Program(nn.Module):
@@ -125,7 +168,7 @@ class Program(nn.Module):
         while len(self.steps) < 12:
             number = rng.randrange(len(STEPS))
             wanted, given, _ = STEPS[number]
-            if set(wanted) <= set(kinds) and not (for_weaves and number == len(STEPS) - 2):
+            if set(wanted) <= set(kinds) and not (for_weaves and STEPS[number] in READS):
                 places = [[i for i, kind in enumerate(kinds) if kind == x][-2:] for x in wanted]
                 self.steps.append((number, [rng.choice(x) for x in places]))
                 kinds.append(given)

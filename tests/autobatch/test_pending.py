@@ -68,17 +68,17 @@ def test_a_reused_numpy_buffer_is_copied():
     assert [x.tolist() for x in td.autobatch(function)([1, 2])] == [[[2], [4]]] * 2
 
 
-@pytest.mark.parametrize("how", [lambda x: x, td.shared])
-def test_changing_a_recorded_tensor_raises(how):
+def test_a_recorded_tensor_may_change_unless_it_is_shared():
     add = td.batched(torch.add)
 
-    def function(x):
+    def function(x, how):
         y = add(1.0, how(x))
         x += 1
         return y
 
+    assert td.autobatch(function)([torch.ones(())], how=lambda x: x).tolist() == [2]
     with pytest.raises(RuntimeError, match="changed in place"):
-        td.autobatch(function)([torch.ones(())])
+        td.autobatch(function)([torch.ones(())], how=td.shared)
 
 
 @pytest.mark.parametrize("woven", [False, True])
@@ -95,8 +95,9 @@ def test_an_operation_that_writes_to_its_argument_acts_as_in_the_loop(woven):
     assert_same(actual, loop(lambda word: torch.cat(function(word)), [1, 2]), encoder.parameters())
 
 
-def test_an_operation_may_not_write_to_a_real_tensor():
-    inputs = -torch.ones(2, 3)
-    with pytest.raises(RuntimeError, match="real tensor"):
-        td.autobatch(td.batched(torch.relu_))(inputs)
-    assert (inputs == -1).all()
+def test_an_operation_may_write_to_a_real_tensor_of_its_example():
+    model, inputs = td.autobatch(td.batched(torch.relu_)), [-torch.ones(3), -torch.ones(3)]
+    assert not model(inputs).any() and not torch.stack(inputs).any()
+    with pytest.raises(RuntimeError, match="examples share"):
+        model(rows := -torch.ones(2, 3))
+    assert (rows == -1).all()

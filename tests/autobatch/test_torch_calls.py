@@ -1,5 +1,6 @@
 """Models with no treefold name in them, wrapped in `autobatch`."""
 
+import contextlib
 import pickle
 
 import numpy as np
@@ -119,7 +120,7 @@ def test_a_weave_of_torch_calls_follows_the_weights(name):
     assert_same(actual, loop(module, WORDS), module.parameters())
 
 
-@pytest.mark.parametrize("name", ["a mask", "gradients by frequency"])
+@pytest.mark.parametrize("name", ["nonzero", "gradients by frequency"])
 def test_explain_says_what_is_not_batched(name):
     report = td.explain(td.autobatch(Calls(OTHERS[name])), WORDS)
     assert not all(step.batched for step in report.steps)
@@ -203,8 +204,7 @@ class ReversedAsItIs(Reversed):
 
 @pytest.mark.parametrize("function", [Reversed, ReversedAsItIs])
 def test_an_autograd_function_never_loses_its_gradient(function):
-    with pytest.raises(RuntimeError, match=r"autograd\.Function"):
-        td.autobatch(Calls(lambda m, x, i: function.apply(x)))(WORDS)
+    assert_like_loop(Calls(lambda m, x, i: function.apply(x).sin() + x), WORDS)
     marked = td.batched(function.apply)
     assert_like_loop(Calls(lambda m, x, i: marked(x)), WORDS)
 
@@ -234,21 +234,137 @@ def adds_to_a_real_tensor(m, x, i):
     return total
 
 
+def writes_through_a_real_view(m, x, i):
+    out = torch.zeros(3, 4)
+    row, column = out[1], out[:, 2]
+    row += x
+    out[2][1:] = x[:3]
+    out[i % 3] *= 2
+    return torch.cat([out.sum(0), column])
+
+
+def writes_through_a_detached_view(m, x, i):
+    y = x * 2
+    y.detach()[:2].mul_(3)
+    y.data[3] = 1
+    return y + 1
+
+
+def writes_to_a_copy_by_strides(m, x, i):
+    y = x.outer(x + 1)
+    y.T.reshape(-1).mul_(2)
+    y.T[0].add_(x)
+    y[x.argmax()] *= 3
+    return y
+
+
+def writes_into_out(m, x, i):
+    real, pending = torch.empty(0), x.detach() * 1
+    torch.add(x.detach(), 1, out=real)
+    torch.mul(real, real, out=pending)
+    return pending * x
+
+
+def reshapes_in_place(m, x, i):
+    y = x * 2
+    y.unsqueeze_(0).t_()
+    return y
+
+
+def hooks_after_a_use(m, x, i):
+    y = x.sin()
+    z = y * y
+    y.register_hook(lambda gradient: gradient * (i + 1))
+    return z + y
+
+
+def chains_unknown_sizes(m, x, i):
+    chosen = torch.cat([x[x > 0], x[torch.nonzero(x < 0)[:, 0]].exp()])
+    return torch.tanh(torch.sin(chosen)).sum() + (x.argmax() in torch.tensor([0, 1]))
+
+
 @pytest.mark.parametrize(
-    ("function", "message"),
+    "function",
     [
-        (changes_a_view, "shares memory"),
-        (changes_a_base, "shares memory"),
-        (fills_a_real_tensor, "writes to a real tensor"),
-        (adds_to_a_real_tensor, "writes to a real tensor"),
-        (lambda m, x, i: x.sum().backward(), "not in autograd's graph"),
-        (lambda m, x, i: x.register_hook(print), "not in autograd's graph"),
+        *(changes_a_view, changes_a_base, fills_a_real_tensor, adds_to_a_real_tensor),
+        *(writes_through_a_real_view, writes_through_a_detached_view, writes_to_a_copy_by_strides),
+        *(writes_into_out, reshapes_in_place, hooks_after_a_use, chains_unknown_sizes),
     ],
 )
-def test_what_cannot_be_followed_is_refused(function, message):
-    with pytest.raises(RuntimeError, match=message) as caught:
-        td.autobatch(Calls(function))(WORDS)
-    assert caught.value.example_index == 0
+def test_changes_in_place_and_hooks_act_as_in_the_loop(function):
+    for _ in range(2):
+        assert_like_loop(Calls(function), WORDS)
+
+
+def test_an_example_may_call_backward():
+    module = Calls(lambda m, x, i: (x.square().sum().backward(), x.detach())[1])
+    loop(module, WORDS)
+    expected = module.embed.weight.grad.clone()
+    module.zero_grad()
+    td.autobatch(module)(WORDS)
+    assert_close(module.embed.weight.grad, expected)
+
+
+@pytest.mark.parametrize("name", ["Gamma", "Beta", "Dirichlet"])
+def test_reparametrised_samples_have_their_means_and_gradients(name):
+    shape, kind = nn.Parameter(torch.tensor([2.0, 6.0])), getattr(torch.distributions, name)
+
+    def distribution(scale):
+        return kind(*[shape * scale] * (1 if name == "Dirichlet" else 2))
+
+    samples = td.autobatch(lambda scale: distribution(scale).rsample())(torch.ones(200))
+    assert_close(samples.mean(0), distribution(1).mean, atol=0.15, rtol=0)
+    assert torch.autograd.grad(samples[:, 0].square().sum(), shape)[0][0] != 0
+
+
+def test_a_step_runs_under_its_calls_settings_and_a_pause_hides_them():
+    seen, backend = [], torch.nn.attention.SDPBackend.MATH
+
+    @td.batched
+    def attend(x):
+        flash = torch.backends.cuda.flash_sdp_enabled()
+        return F.scaled_dot_product_attention(x, x, x) * 0 + flash
+
+    def example(is_math):
+        seen.append(torch.backends.cuda.flash_sdp_enabled())
+        with torch.nn.attention.sdpa_kernel(backend) if is_math else contextlib.nullcontext():
+            return attend(torch.ones(1, 1)).item()
+
+    assert td.autobatch(example)([True, False, True]).tolist() == [0, 1, 0]
+    assert all(seen) and torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize("mark", [td.batched, td.traced])
+def test_functional_call_lends_each_example_its_weights(mark):
+    net = nn.Sequential(mark(nn.Linear(2, 2)))
+    lent = [
+        {k: torch.randn_like(x, requires_grad=True) for k, x in net.named_parameters()}
+        for _ in "ab"
+    ]
+
+    def example(i):
+        x = net(torch.ones(2))
+        return sum(torch.func.functional_call(net, lent[i % 2], (x * k,)) for k in range(20))
+
+    weights = [*net.parameters(), *lent[0].values(), *lent[1].values()]
+    assert_same(
+        td.autobatch(example)(range(3)), loop(example, range(3)), weights, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_where_nothing_batches_later_batches_are_loops():
+    layer, kinds = nn.Linear(2, 2), []
+
+    def chain(x):
+        for _ in range(120):
+            x = layer(x).tanh()
+        kinds.append(type(x) is torch.Tensor)
+        return x
+
+    model, one, many = td.autobatch(chain), torch.ones(1, 2), torch.ones(4, 2)
+    for batch in (one, one, many):
+        assert_same(model(batch), loop(lambda x: chain(x), batch), layer.parameters())
+    assert kinds[:4:2] == [False, True] and not kinds[4]
 
 
 def test_a_failing_torch_call_names_its_example():

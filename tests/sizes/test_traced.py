@@ -178,8 +178,8 @@ def test_what_cannot_be_traced_is_recorded_and_explained(reason):
 
 def test_a_custom_derivative_is_never_lost():
     weight = nn.Parameter(torch.ones(()))
-    with pytest.raises(RuntimeError, match=r"autograd\.Function"):
-        td.autobatch(td.traced(lambda x: Reverse.apply(x * weight).sum()))([torch.ones(2)])
+    function, batch = td.traced(lambda x: Reverse.apply(x * weight).sum()), [torch.ones(2)]
+    assert_same(td.autobatch(function)(batch), loop(function, batch), [weight])
 
 
 HEADS = {"h0": 1.0, "h1": 2.0, 0: 3.0, 1: 4.0}

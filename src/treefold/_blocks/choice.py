@@ -13,6 +13,7 @@ from treefold._blocks.run import Run
 from treefold._blocks.tensors import require_zeros, zeros
 from treefold._blocks.trail import blame, subscript
 from treefold._blocks.types import PY, VOID, TensorType
+from treefold._record.builder import runaway
 
 
 class OneOf(Block):
@@ -134,7 +135,7 @@ class While(Branching):
                 if not run.give(pred(run, x)):
                     break
                 if done >= run.recorder.builder.max_calls:  # a loop may make no call at all
-                    raise run.recorder.builder.runaway()
+                    raise runaway(run.recorder.builder.max_calls)
                 x = body(run, x)
             return x
 

@@ -83,7 +83,12 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     def alone() -> Any:
         return model._run(examples, kwargs, max_rows=1)
 
-    with apart(), Mode(grad=True, autocast=current_mode().autocast).entered(), _WithoutDropout():
+    with (
+        apart(),
+        Mode(grad=True, autocast=current_mode().autocast).entered(),
+        _WithoutDropout(),
+        switched(checks_rows=False),
+    ):
         with dry_run(setting.device, namespace.modules()) as seen:
             actual = _tensors(model._run(examples, kwargs, collector))
         with dry_run(setting.device, namespace.modules()):

@@ -147,6 +147,9 @@ class Signature(ABC):
     """Signatures with the same one differ only in `sizes`, and any of them runs a batch of all."""
     sizes: tuple[Any, ...] = ()
     """Those of the arguments, any numbers among the arguments, and those of the results."""
+    is_torch_call: bool = False
+    is_weightless: bool = False
+    """Whether it is an operation whose results need a gradient only if its arguments do."""
     has_widths: bool = True
     """Whether a family may well hold calls from layers of different widths."""
 

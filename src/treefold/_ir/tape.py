@@ -12,6 +12,7 @@ Call(signature=0, example=0, first_result=1, operands=[0, 0], lengths=[])
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, filterfalse
 from typing import NamedTuple
 
@@ -36,6 +37,11 @@ class Calls(NamedTuple):
     """The length of each of each call's lists."""
     values: int
     """How many values are numbered, constants included."""
+
+    def maker(self, signatures: Sequence[Signature], value: int) -> Signature:
+        """As `Tape.maker`."""
+        call = bisect_right(self.table[:, FIRST_RESULT], value) - 1
+        return signatures[self.table.item(call, SIGNATURE)]
 
     def select(self, chosen: Ints) -> "Calls":
         """Only these calls. Operands and lengths stay where they are."""
@@ -118,6 +124,25 @@ class Tape:
                 start = table[call * _COLUMNS + FIRST_OPERAND]
                 stack += operands[start : start + table[call * _COLUMNS + OPERAND_COUNT]]
         return sorted(found)
+
+    def replace(self, old: int, new: int, has_run: Callable[[int], bool]) -> bool:
+        """Let the calls that read one value read another. False if one of them has run.
+
+        `has_run` is given a call's first result.
+        """
+        table, operands, calls = self._table, self._operands, range(len(self))
+        maker = bisect_right(self._starts(), old)
+        place = table[maker * _COLUMNS + FIRST_OPERAND] if maker < len(calls) else len(operands)
+        with suppress(ValueError):
+            while True:
+                place = operands.index(old, place)
+                call = bisect_right(calls, place, key=lambda i: table[i * _COLUMNS + FIRST_OPERAND])
+                if has_run(table[(call - 1) * _COLUMNS + FIRST_RESULT]):
+                    return False
+                operands[place] = new
+                if place < self._copied[1]:
+                    self._arrays[1][place] = new
+        return True
 
     def maker(self, value: int) -> Signature:
         """The signature of the last call whose results do not start after this value."""

@@ -133,6 +133,8 @@ def _with_ties(
 
 def _couples_rows(function: Any, args: list[Any], kwargs: dict[str, Any], trial: _Trial) -> bool:
     """`vmap` makes one lookup of many, which a trial notices only for some indices."""
+    if "as_strided" in getattr(function, "__name__", ""):  # it would count from the batch's start
+        return True
     if function not in (F.embedding, torch.embedding):
         return False
     table = args[function is F.embedding]

@@ -23,7 +23,7 @@ def run_batched(
     function: Callable[..., Any], arguments: Structure, outcome: Outcome, mode: Mode, batch: Batch
 ) -> list[Tensor]:
     """The results of all the calls, then the new values of the arguments that they write to."""
-    if batch.rows == 1 and batch.tensors:
+    if batch.rows == 1 and batch.tensors and outcome.method != SINGLY:
         rows = [x.squeeze(0).contiguous() for x in batch.tensors]
         return [x.unsqueeze(0) for x in run_one(function, arguments, outcome, mode, rows)]
     if outcome.method not in (VMAP, SINGLY):
@@ -34,7 +34,7 @@ def run_batched(
     tensors = [x.contiguous() for x in batch.tensors]  # as in the trial, so that `view` works
     if outcome.method != SINGLY:
         return vmap(one, tensors)
-    rows = [x.unbind() for x in tensors]
+    rows = [[row.clone() for row in x.unbind()] for x in tensors]  # each with memory of its own
     results = [one([x[row] for x in rows]) for row in range(batch.rows)]
     return [torch.stack(column) for column in zip(*results, strict=True)]
 

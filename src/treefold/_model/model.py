@@ -18,6 +18,7 @@ from treefold._ir.values import Setting
 from treefold._model.collation import Collator, Planned, Schedule
 from treefold._model.examples import Each, batch_of, for_example, has_weaves
 from treefold._model.results import Assemble, Results
+from treefold._model.unbatched import Experience, loop
 from treefold._model.whole import run_whole
 from treefold._ops.context import switched
 from treefold._ops.memory import forget_outcomes
@@ -27,8 +28,9 @@ from treefold._ops.wrapper import Wrapper
 from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
 from treefold._record.recorder import Recorder, apart
+from treefold._record.state import restoring
 from treefold._run.executor import Executor, Observer, type_of_column
-from treefold._torch.internals import has_hooks
+from treefold._torch.internals import has_hooks, outside_dynamo
 from treefold._torch.mode import current_mode
 from treefold._weave.conversion import convert
 from treefold._weave.weave import Merged, Precision, Weave, merge_weaves
@@ -66,6 +68,9 @@ class Autobatch(Wrapper):
         self._forms: dict[str, Any] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return outside_dynamo(partial(restoring, partial(self._forward, args, kwargs)))
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with apart():
             if len(args) == 1 and not kwargs and isinstance(args[0], Schedule):
                 return self._run_schedule(args[0])
@@ -78,11 +83,19 @@ class Autobatch(Wrapper):
 
     def weave(self, *args: Any, **kwargs: Any) -> Weave:
         """Record one example's calls, so that later batches need not run its Python again."""
-        with apart(), self._weaver(1) as recorder:
-            return weave_one(recorder, partial(self._function, *args, **kwargs))
+
+        def weave() -> Weave:
+            with apart(), self._weaver(1) as recorder:
+                return weave_one(recorder, partial(self._function, *args, **kwargs))
+
+        return restoring(weave)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = name.startswith("_") or name == "training" or not hasattr(self._inner, name)
+        own = (
+            name.startswith("_")
+            or name in ("training", "forward")
+            or not hasattr(self._inner, name)
+        )
         (super() if own else self._inner).__setattr__(name, value)
 
     def __repr__(self) -> str:
@@ -102,6 +115,10 @@ class Autobatch(Wrapper):
             result = run_whole(self._function._target, namespace, setting, examples, kwargs)  # type: ignore[attr-defined]
             if result is not NotImplemented:
                 return result
+        experience: Experience = vars(self).setdefault("_experience", Experience())
+        is_plain = not (observer or max_rows or self._device or has_weaves(examples))
+        if is_plain and setting.device.type == "cpu" and experience.says_to_loop(len(examples)):
+            return self._loop(examples, kwargs, setting)
         fuser = None if observer else self._fuser_for(namespace)
         executor = Executor(
             len(examples), setting.device, max_rows or self._max_rows, observer, fuser
@@ -112,10 +129,24 @@ class Autobatch(Wrapper):
                     weaves = self._weaves(examples, kwargs, setting)
                     return self._replay(merge_weaves(weaves, namespace, setting), setting, executor)
                 with Recorder(namespace, setting, executor, self._max_calls) as recorder:
-                    return self._record(recorder, examples, kwargs)
+                    result = self._record(recorder, examples, kwargs)
+                if is_plain:
+                    experience.note(len(examples), executor)
+                return result
         except ChangedOutcome:
             forget_outcomes()
             raise
+
+    def _loop(
+        self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any], setting: Setting
+    ) -> Any:
+        with switched(setting=setting):
+            returned = loop(
+                for_example(self._function, examples, kwargs), len(examples), self._max_calls
+            )
+        return self._collect(
+            Results(setting, self._forms, np.zeros(len(examples), np.int64)), returned
+        )([])
 
     def _is_one_call(self) -> bool:
         is_traced = isinstance(self._function, Marked) and self._function._target.traced
@@ -126,15 +157,21 @@ class Autobatch(Wrapper):
     ) -> Any:
         function, count = for_example(self._function, examples, kwargs), len(examples)
         returned = recorder.run(function, range(count), self._max_examples)
-        first_values = np.zeros(count, np.int64)
-        results = Results(recorder.setting, self._forms, first_values, recorder.examples)
+        first_values, tape = np.zeros(count, np.int64), recorder.builder.tape
+        results = Results(
+            recorder.setting,
+            self._forms,
+            first_values,
+            recorder.examples,
+            tape.maker if len(tape) else None,
+        )
         assemble = self._collect(results, returned)
         del returned  # so that only values that the user keeps stay readable
         return assemble(recorder.finish(results.outputs))
 
     def _replay(self, merged: Merged, setting: Setting, executor: Executor) -> Any:
         executor.examples = len(merged.results)
-        results = Results(setting, self._forms, merged.first_values)
+        results = Results(setting, self._forms, merged.first_values, maker=merged.maker)
         assemble = self._collect(results, merged.results)
         for constants in merged.constants:
             executor.load(*constants)
@@ -156,7 +193,7 @@ class Autobatch(Wrapper):
         if any(weave._weights or weave._flags for weave in weaves):
             return weaves, None
         merged, layout = merge_weaves(weaves, namespace, setting), Layout(bool(self._fuser))
-        results = Results(setting, dict(self._forms), merged.first_values)
+        results = Results(setting, dict(self._forms), merged.first_values, maker=merged.maker)
         assemble = self._collect(results, merged.results)
         for values, rows in merged.constants:
             layout.add_constants(type_of_column(rows), values)

@@ -17,7 +17,7 @@ from torch import Tensor
 from treefold._ir.arrays import Ints, bounds, ints, packed, slices
 from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
 from treefold._ir.ragged import Ragged, as_group
-from treefold._ir.signature import RowType
+from treefold._ir.signature import RowType, Signature
 from treefold._ir.values import (
     NUMERIC,
     PackedList,
@@ -48,11 +48,14 @@ class Results:
         forms: dict[str, Any],
         first_values: Ints,
         examples: Sequence[Example] = (),
+        maker: Callable[[int], Signature] | None = None,
     ) -> None:
         """`forms` tells what earlier batches had at each path, for when this one has nothing there.
 
-        `first_values` is what each example's value numbers start from.
+        `first_values` is what each example's value numbers start from. `maker` gives the
+        signature of the call that made a value.
         """
+        self._maker = maker
         self.outputs: list[Output] = []
         self.setting, self._forms = setting, forms
         self._first_values, self._examples = first_values, examples
@@ -84,7 +87,9 @@ class Results:
         return self._noting_type(itemgetter(len(self.outputs) - 1), path)
 
     def separate(self, results: Sequence[Any]) -> Assemble:
-        numbers: dict[RowType, dict[int, None]] = {}
+        # What different operations made is gathered apart. Or else a result that the loss ignores
+        # would give its weights zeros, and one that is detached would need a gradient.
+        numbers: dict[tuple[RowType, Hashable], dict[int, None]] = {}
 
         def note(x: Any, example: int) -> Any:
             if isinstance(x := self._own(x, example), PendingGroup | ValueGroup):
@@ -92,14 +97,16 @@ class Results:
             if type(x) not in (Pending, Value):
                 return x
             value = x.value + int(self._first_values[example])
-            numbers.setdefault(x.row_type, {})[value] = None
+            maker = self._maker and self._maker(value)
+            numbers.setdefault((x.row_type, maker and (maker.family or maker)), {})[value] = None
             return Value(x.row_type, value)
 
         noted = [map_leaves(partial(note, example=i), result) for i, result in enumerate(results)]
-        many = of_many_sizes(numbers)
-        for own in [x for x in numbers if x.pattern in many]:
-            numbers.setdefault(own.pattern, {}).update(numbers.pop(own))
-        self.outputs += [Output(type, ints(list(found))) for type, found in numbers.items()]
+        many = of_many_sizes({own for own, _ in numbers})
+        for own, maker in [key for key in numbers if key[0].pattern in many]:
+            found = numbers.pop((own, maker))
+            numbers.setdefault((own.pattern, maker), {}).update(found)
+        self.outputs += [Output(own, ints(list(found))) for (own, _), found in numbers.items()]
 
         def assemble(tensors: Sequence[Tensor]) -> Any:
             # Copies, because autograd forbids writing to one of several views made at once.

@@ -44,6 +44,17 @@ def key_for(structure: Structure) -> Key:
     return structure.type if type(structure) is Slot and structure.list_index < 0 else structure
 
 
+class UnknownMembers(TypeError):
+    """`place` is the list's key in the operation's `_last_lists`."""
+
+    def __init__(self, place: Any = None) -> None:
+        super().__init__(
+            "an operation was given an empty list, and nothing tells the type of its members. "
+            "Pass td.ragged(items, like=sample_member) instead."
+        )
+        self.place = place
+
+
 class Sink(Protocol):
     """Makes operands of numbers, arrays and real tensors, and gives their types."""
 
@@ -130,10 +141,7 @@ class Arguments:
             operation._last_lists[place] = key, len(self.lengths) - first
             return key
         if place not in operation._last_lists:
-            raise TypeError(
-                "an operation was given an empty list, and nothing tells the type of its members. "
-                "Pass td.ragged(items, like=sample_member) instead."
-            )
+            raise UnknownMembers(place)
         key, lists = operation._last_lists[place]
         self.lengths += [0] * lists
         return key

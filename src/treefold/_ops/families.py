@@ -25,12 +25,14 @@ from treefold._ops.forms import Case, Details, Form, structure_of_form
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
 from treefold._ops.signature import Recorded, Unchanged
+from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import Target, identity
 from treefold._ops.watch import Watch
 from treefold._torch.dry_run import DryRun, dry_run
 from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
 from treefold._torch.mode import Mode
+from treefold._torch.settings import is_affected
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
 
@@ -103,6 +105,11 @@ class Family:
         self._statics = _statics(key)
         self._shared = [x for x in self._statics if isinstance(x, Tensor)]
         self._unchanged = Unchanged(target, self._shared)
+        weights = (
+            [(x, name) for x in traced.watch.modules for name in x._parameters] if traced else ()
+        )
+        has_settings = bool(traced) or is_affected(target.function)
+        self.surroundings = Surroundings(weights, True) if has_settings else NONE
 
     @contextmanager
     def probing(self) -> Iterator[DryRun]:
@@ -116,7 +123,7 @@ class Family:
         try:
             with (
                 switched(recorder=None if traced else INSIDE_OPERATION, setting=self._setting),
-                dry_run(self.device, modules) as seen,
+                dry_run(self.device, modules, swaps=not traced) as seen,
                 self.mode._replace(inference=False).entered(),
             ):
                 yield seen
@@ -165,6 +172,9 @@ class Family:
         return LiftedSignature(self, details, case)
 
     def run(self, signature: "LiftedSignature", batch: Batch) -> Sequence[Any]:
+        if not self.surroundings.hold():
+            with self.surroundings.entered():
+                return self.run(signature, batch)
         self._unchanged.require()
         if self._traced and (name := self._traced.watch.changed_value()):
             raise RuntimeError(
@@ -213,6 +223,8 @@ class LiftedSignature(Recorded):
     trace: Any = property(attrgetter("_case.trace"))
     target: Any = property(attrgetter("_family.target"))
     call_mode: Any = property(attrgetter("_family.mode"))
+    surroundings: Any = property(attrgetter("_family.surroundings"))
+    is_torch_call: Any = property(attrgetter("_family.target.lifted"))
     has_widths: Any = property(attrgetter("_family.target.lifted"))
 
     def __init__(self, family: Family, details: Details, case: Case) -> None:

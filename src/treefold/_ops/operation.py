@@ -18,8 +18,9 @@ from treefold._ir.signature import Batch, RowType
 from treefold._ir.structure import Static, build, slots
 from treefold._ir.values import NUMERIC, Setting, is_list
 from treefold._lift.graph import active, current_graph
-from treefold._ops.arguments import Arguments, structure_for
+from treefold._ops.arguments import Arguments, UnknownMembers, structure_for
 from treefold._ops.context import INSIDE_OPERATION, context, switched
+from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import repeated
 from treefold._ops.signature import call
@@ -188,7 +189,12 @@ def _call_alone(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, A
     namespace = Namespace(target.function)
     constants = _Tensors(namespace, (args, kwargs))
     arguments = Arguments(constants)
-    structure = structure_for(arguments.of_call(operation, args, kwargs))
+    try:
+        structure = structure_for(arguments.of_call(operation, args, kwargs))
+    except UnknownMembers as error:
+        with switched(setting=constants.setting):
+            guess_members(error, operation, operation, (args, kwargs), constants.setting)
+        return _call_alone(operation, args, kwargs)
     rows, lengths = arguments.operands, arguments.lengths
     if lengths:
         batch = repeated(1, slots(structure), rows, lengths, constants.setting.device)

@@ -5,11 +5,13 @@ the side and thrown away, so the first batch has the same steps and random draws
 Only code for one example, whose trace does not depend on numbers, tries filler first.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treefold._ir.arrays import bounds
@@ -17,13 +19,32 @@ from treefold._ir.outcome import Outcome, find_views
 from treefold._ir.signature import Batch, RowType, Slot, first_positions
 from treefold._ir.structure import Structure, slots
 from treefold._ir.tape import Tape
+from treefold._ops.context import context
 from treefold._ops.families import filler
+from treefold._ops.namespace import Namespace
 from treefold._ops.signature import call
+from treefold._ops.surroundings import Surroundings
 from treefold._ops.target import Target
 from treefold._run.blame import name_operation
+from treefold._torch.compare import close
 from treefold._torch.dry_run import dry_run
 from treefold._torch.internals import version
 from treefold._torch.mode import TRAINING, Mode
+from treefold._torch.settings import is_affected
+
+_BY_BATCH = {F.batch_norm, torch.batch_norm}  # which are known to mix rows, and allowed to
+
+
+class Probed(NamedTuple):
+    outcome: Outcome
+    weights: list[tuple[weakref.ref[nn.Module], str]]
+    """The parameters that the operation used."""
+    has_settings: bool
+    """Whether torch's settings choose any of its kernels."""
+
+    def surroundings(self) -> Surroundings:
+        weights = [(module, name) for ref, name in self.weights if (module := ref()) is not None]
+        return Surroundings(weights, self.has_settings)
 
 
 class Prober:
@@ -44,16 +65,65 @@ class Prober:
         mode: Mode,
         operands: Sequence[int],
         lengths: Sequence[int],
-    ) -> tuple[Outcome, Iterable[nn.Module]]:
-        """The outcome, and the modules that had a part in it. `compute` the operands first."""
-        with dry_run(self._device, _owner(target)) as seen, _counting(mode).entered():
+    ) -> tuple[Probed, Iterable[nn.Module]]:
+        """What was found, and the modules that had a part in it. `compute` the operands first."""
+        with dry_run(self._device, _owner(target), swaps=False) as seen, _counting(mode).entered():
             batch = self._twice(slots(structure), operands, lengths)
             versions = list(map(version, batch.tensors))
             results, tensors = call(target, structure, batch)
         self.initialised_weights |= bool(seen.lazy)
         overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
-        views = find_views(tensors, batch.tensors, [])
-        return Outcome(results, overwrites, views), seen.modules.values()
+        outcome = Outcome(results, overwrites, find_views(tensors, batch.tensors, []))
+        if context.checks_rows and not (seen.random or seen.lazy or seen.functions & _BY_BATCH):
+            self._require_rows_apart(target, structure, mode, operands, lengths, tensors)
+        modules = [*seen.modules.values()]
+        modules += [x for top in Namespace(target.function).modules() for x in top.modules()]
+        weights = [
+            (weakref.ref(module), name)
+            for module in dict.fromkeys(modules)
+            for name, x in module._parameters.items()
+            if x is not None and id(x) in seen.tensors
+        ]
+        return Probed(
+            outcome, weights, any(map(is_affected, seen.functions))
+        ), seen.modules.values()
+
+    def _require_rows_apart(
+        self,
+        target: Target,
+        structure: Structure,
+        mode: Mode,
+        operands: Sequence[int],
+        lengths: Sequence[int],
+        before: Sequence[Tensor],
+    ) -> None:
+        """The first call's results must stay as they were when the second's floats change."""
+
+        def is_as_before(scale: float) -> bool:
+            batch = self._twice(slots(structure), operands, lengths)
+            tensors = [
+                _with_second_half(x, scale) if x.is_floating_point() else x for x in batch.tensors
+            ]
+            with dry_run(self._device, _owner(target), swaps=False), _counting(mode).entered():
+                found = call(target, structure, batch._replace(tensors=tensors))[1]
+            halves = [
+                (x[: len(x) // 2], y[: len(y) // 2]) for x, y in zip(found, before, strict=True)
+            ]
+            return all(close(x.detach(), y.detach()) for x, y in halves)
+
+        if not any(slot.type.dtype.is_floating_point for slot in slots(structure)):
+            return
+        try:
+            mixes = not is_as_before(0.5) and is_as_before(0)  # or else it keeps state
+        except Exception:  # it does not take those numbers
+            return
+        if mixes:
+            raise RuntimeError(
+                "an operation mixes rows: one call's result depends on the others in its step, "
+                "which belong to other examples. Its arguments have the calls along their first "
+                "axis, so reduce over other axes. Data of shape [1, width] arrives as "
+                "[rows, 1, width], and would broadcast against [rows, width]."
+            )
 
     def rows(self, types: Sequence[RowType], operands: Sequence[int], real: bool) -> list[Tensor]:
         """A call's operands. Unless `real`, those that need computing get filler instead."""
@@ -80,7 +150,7 @@ class Prober:
         needed = tape.ancestors(values, is_known)
         if not needed:
             return
-        with dry_run(self._device) as seen:
+        with dry_run(self._device, swaps=False) as seen:
             for index in needed:
                 number, _, first, operands, lengths = tape[index]
                 signature: Any = tape.signatures[number]
@@ -122,6 +192,16 @@ def repeated(
             tensors.append(torch.stack(part) if part else type.empty(0, device))
     offsets = [torch.from_numpy(bounds([length] * times)).to(device) for length in lengths]
     return Batch(times, tensors, offsets)
+
+
+def _with_second_half(x: Tensor, scale: float) -> Tensor:
+    first, second = x.tensor_split(2)
+    return (
+        torch.cat([first, second + scale * (0.5 - second)])
+        .detach()
+        .requires_grad_(x.requires_grad)
+        .clone()
+    )
 
 
 def _cut_off(x: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from treefold._ir.structure import (
 )
 from treefold._ir.values import changed_after_recording, materialise
 from treefold._ops.context import INSIDE_OPERATION, context
+from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import OwnFunction, Target, closed_over, identity
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode
@@ -37,6 +38,7 @@ class Recorded(Signature):
     structure: Structure
     outcome: Outcome
     call_mode: Mode
+    surroundings: Surroundings = NONE
 
 
 class Unchanged:
@@ -93,6 +95,9 @@ class OperationSignature(Recorded):
 
     def run(self, batch: Batch) -> Sequence[Tensor]:
         self._unchanged.require()
+        if not self.surroundings.hold():
+            with self.surroundings.entered():
+                return self._compute(batch)
         if not self._is_flat:
             return self._compute(batch)
         # The usual step, with as little Python as will do.
@@ -106,7 +111,7 @@ class OperationSignature(Recorded):
     def traceable(self) -> Traceable | None:
         function = self.target.function
         own = function if isinstance(function, OwnFunction) else OwnFunction()
-        if self.outcome.overwrites or own.only_moves:
+        if self.outcome.overwrites or own.only_moves or not self.surroundings.hold():
             return None
         self._unchanged.require()
         own.before_steps()

@@ -35,6 +35,8 @@ class Layout:
         self.types: list[RowType] = []
         self.sizes, self.starts = ints([]), ints([])
         """For each column. It starts at -1 if it is not stored."""
+        self.is_data = ints([])
+        """For each column, 1 if it is known to need no gradient."""
         self._varying: set[int] = set()
         self.buffer_sizes: dict[RowType, int] = {}
 
@@ -55,6 +57,7 @@ class Layout:
             self._varying.update([n for n, type in enumerate(types, first) if type.varies])
         self.sizes, self.starts = (with_room(x, len(self.types)) for x in (self.sizes, self.starts))
         self.sizes[first : len(self.types)] = sizes
+        self.is_data = with_room(self.is_data, len(self.types))
         self.column_of[values] = np.arange(first, len(self.types)).repeat(sizes)
         self.row_of[values] = ranges(0, sizes)
         return first

@@ -15,6 +15,7 @@ from treefold._ir.tape import FIRST_LENGTH, FIRST_RESULT, OPERAND_COUNT, SIGNATU
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
 from treefold._plan.plan import Output, Plan, Step
+from treefold._plan.purity import pure_calls
 from treefold._plan.sizes import Families, Steps
 
 
@@ -49,6 +50,11 @@ def make_plan(
         targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
         targets[found[len(operands) :]] = True
         kinds = kinds + families.count * ~reaching(targets[:-1], writers, readers)
+    if layout.types and any(signatures[number].is_weightless for number in families.firsts):
+        is_data = layout.is_data[layout.column_of[operands]] > 0
+        pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
+        if pure is not None:  # as backward never enters these either
+            kinds = np.where(pure, kinds % families.count + families.count, kinds)
     ordered = families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
     order, rows, _, present, sizes = ordered
     steps = _Steps(calls, ordered)

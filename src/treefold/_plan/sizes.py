@@ -50,9 +50,9 @@ class Families:
         self.of_calls = places = used.searchsorted(numbers)
         self._examples, self._signatures, self._numbers = examples, signatures, numbers
         self._sizes: dict[int, Any] = {}  # for a family, a row for each of its signatures
-        self._firsts, self.count = used.tolist(), len(used)
+        self.firsts, self.count = used.tolist(), len(used)
         found: defaultdict[Hashable, list[int]] = defaultdict(list)
-        present = list(map(signatures.__getitem__, self._firsts))
+        present = list(map(signatures.__getitem__, self.firsts))
         for place, signature in enumerate(present):
             found[signature.family or place].append(place)
         if len(found) == len(used):
@@ -75,8 +75,8 @@ class Families:
                 parts.append(own)
         counts, joined = ints(list(map(len, parts))), packed(list(chain.from_iterable(parts)))
         families[joined], rows[joined] = owners(counts), ranges(0, counts)
-        self._firsts = [used.item(own[0]) for own in parts]
-        self.of_calls, self._rows, self.count = families[places], rows[places], len(self._firsts)
+        self.firsts = [used.item(own[0]) for own in parts]
+        self.of_calls, self._rows, self.count = families[places], rows[places], len(self.firsts)
 
     def steps(self, groups: Ints, order: Ints, rows: Ints) -> Steps:
         """The final steps, from those that `order_calls` made of these groups of calls.
@@ -85,7 +85,7 @@ class Families:
         """
         of_steps = groups[order[bounds(rows)[:-1]]]
         if not self._sizes:
-            kinds = [self._kind(number, None) for number in self._firsts]
+            kinds = [self._kind(number, None) for number in self.firsts]
             return Steps(order, rows, of_steps, kinds * 2, [None] * len(rows))
         known: dict[tuple[int, Kind], int] = {}
         steps: list[tuple[Ints, int, Any]] = []
@@ -95,7 +95,7 @@ class Families:
                 kind = (
                     kind
                     if sizes is None
-                    else kind._replace(signature=self._firsts[group % self.count])
+                    else kind._replace(signature=self.firsts[group % self.count])
                 )
                 steps.append((calls, known.setdefault((group, kind), len(known)), sizes))
         parts, numbers, matrices = zip(*steps, strict=True)
@@ -106,7 +106,7 @@ class Families:
         """Steps for these calls, each with its matrix of sizes unless those are all the same."""
         if family not in self._sizes or len(calls) == 1:
             return [(calls, None)]
-        signature, rows = self._signatures[self._firsts[family]], self._rows[calls]
+        signature, rows = self._signatures[self.firsts[family]], self._rows[calls]
         sizes, examples = self._sizes[family][rows], self._examples[calls]
         last, parts = sizes.shape[1] - _dimensions(signature.results), [np.arange(len(calls))]
         if signature.has_widths and np.bincount(examples).max() > 1:

@@ -2,8 +2,10 @@
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from treefold._ir.ragged import as_group
 from treefold._ir.signature import RowType, Slot, first_positions
@@ -79,6 +81,8 @@ class TapeBuilder:
         self.max_calls = max_calls or sys.maxsize
         self.pins = 0
         """How many holders of bare value numbers there are, which forbid renumbering."""
+        self.has_deferred = False
+        self._deferred: dict[Example, list[weakref.ref[Pending]]] = {}
         self._groups: list[weakref.ref[Pending]] = []
 
     def bind(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> int:
@@ -86,7 +90,7 @@ class TapeBuilder:
         example = self.example
         example.calls += 1
         if example.calls > self.max_calls:
-            raise self.runaway()
+            raise runaway(self.max_calls)
         size = entry.size or first_positions(entry.signature.results, lengths)[-1]
         return self.tape.add_call(entry.number, example.index, operands, lengths, size)
 
@@ -121,14 +125,38 @@ class TapeBuilder:
         self._groups.append(weakref.ref(x))
         return x
 
+    def defer(self, x: Pending) -> None:
+        """Note a value outside the pool, which is to be made by the end of its example."""
+        self.has_deferred = True
+        self._deferred.setdefault(self.example, []).append(weakref.ref(x))
+
+    def undefer(self) -> None:
+        """The last one need not be."""
+        self._deferred[self.example].pop()
+
+    def take_deferred(self) -> Iterator[Pending]:
+        while refs := self._deferred.pop(self.example, None):
+            yield from (x for ref in refs if (x := ref()) is not None)
+
+    def become(self, x: Pending, other: Tensor) -> None:
+        """Make a pending value stand for another, or for a real tensor that it then holds."""
+        vars(x).pop("anchor", None)
+        if isinstance(other, Pending):
+            x.row_type, x.value = other.row_type, other.value
+        else:
+            x.row_type, x.value = self.constants.add_owned(other)
+            vars(x)["anchor"] = other
+        self.pool.add(x)
+
     def in_use(self) -> list[Pending]:
         """The pending values that something still refers to."""
         groups = [x for ref in self._groups if (x := ref()) is not None]
         self._groups = list(map(weakref.ref, groups))
         return self.pool.sweep() + groups
 
-    def runaway(self) -> RuntimeError:
-        return RuntimeError(
-            f"an example made more than {self.max_calls:,} calls, with {CALLS_PER_READ} for each "
-            "read. If it is meant to, give the model a higher max_calls, or None."
-        )
+
+def runaway(max_calls: int) -> RuntimeError:
+    return RuntimeError(
+        f"an example made more than {max_calls:,} calls, with {CALLS_PER_READ} for each "
+        "read. If it is meant to, give the model a higher max_calls, or None."
+    )

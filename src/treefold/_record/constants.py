@@ -4,7 +4,7 @@ Each gets a value's number on the tape at once, and they are stacked by type whe
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ class Constants:
         self._integers = self._groups[_INTEGER, None] = {}
         self._rows: dict[int, Tensor] = {}  # whole tensors, by the value of their first row
         self._from_tensors: set[int] = set()
+        self.owned: set[int] = set()
+        self.guarded: set[int] = set()
+        """Values whose tensors must not change, as something else would have to follow."""
+        self.is_viewed: Callable[[int], bool] = self.guarded.__contains__
         self.example = 0
         """The index of the example that is giving constants."""
         self._float = RowType((), setting.dtype)
@@ -55,6 +59,14 @@ class Constants:
         group = self._groups.get(key) or self._groups.setdefault(key, {})
         self._from_tensors.add(value := self._add_tensor(id(x), x, group, 1))
         return key[0], value
+
+    def add_owned(self, x: Tensor) -> tuple[RowType, int]:
+        """A new value for a tensor that a pending value stands for, and so may be written to."""
+        with without_function_modes():
+            self.tensors.pop(id(x), None)
+            row_type, value = self.add_tensor(x)
+        self.owned.add(value)
+        return row_type, value
 
     def add_integer(self, number: int) -> int:
         value = self._tape.values
@@ -85,7 +97,9 @@ class Constants:
     def _add_tensor(self, key: int, tensor: Tensor, kept: dict[int, Tensor], values: int) -> int:
         known = self.tensors.get(key)
         if known and known[1] != version(tensor):
-            raise changed_after_recording(tensor)
+            if self._must_not_change(tensor, known[2]):
+                raise changed_after_recording(tensor)
+            known = None
         # The version misses writes through NumPy, so a reused buffer must be copied and compared.
         if known and (tensor.requires_grad or _same(tensor, kept[known[2]])):
             return known[2]
@@ -93,6 +107,10 @@ class Constants:
         kept[value] = tensor if tensor.requires_grad else tensor.clone()
         self.tensors[key] = tensor, version(tensor), value, self.example
         return value
+
+    def _must_not_change(self, tensor: Tensor, value: int) -> bool:
+        """Any other has been copied, so the calls that use it see what they would in a loop."""
+        return tensor.requires_grad or value in self.guarded or self.is_viewed(value)
 
     def _put(self, type: RowType, device: torch.device | None, row: Any) -> tuple[RowType, int]:
         value = self._tape.add_constant()
@@ -130,8 +148,8 @@ class Constants:
 
     def changed(self) -> tuple[Tensor, int] | None:
         """A tensor that was written to since it was given, and the example that gave it."""
-        for tensor, before, _, example in self.tensors.values():
-            if version(tensor) != before:
+        for tensor, before, value, example in self.tensors.values():
+            if version(tensor) != before and self._must_not_change(tensor, value):
                 return tensor, example
         return None
 
@@ -162,7 +180,8 @@ class Constants:
 
     def forget(self) -> None:
         """Values have been renumbered."""
-        self._from_tensors.clear()
+        for values in (self._from_tensors, self.owned, self.guarded):
+            values.clear()
 
 
 def _same(tensor: Tensor, copy: Tensor) -> bool:

@@ -3,7 +3,7 @@
 It may return lists or its own argument, write to an argument, or be unable to wait.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,17 @@ from torch import Tensor
 from treefold._ir.arrays import ints
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import AT_ONCE, STATIC
-from treefold._ir.signature import Batch, first_positions
+from treefold._ir.signature import Batch, RowType, first_positions
 from treefold._ir.structure import build
 from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
-from treefold._record.builder import Entry, TapeBuilder
-from treefold._record.groups import point_at
+from treefold._record.builder import Entry, TapeBuilder, runaway
+from treefold._record.deferred import resolved
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.reading import Reader
-from treefold._run.blame import name_operation
+from treefold._record.writes import Writes
+from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
 from treefold._torch.internals import inside_autograd_function, shares_memory, version
 
@@ -32,23 +33,72 @@ class Effects:
     ) -> None:
         self._builder, self._reader, self._observer = builder, reader, executor.observer
         self._weaving, self._grad = weaving, torch.is_grad_enabled()
-        self.aliases = Aliases(builder)
+        self._examples = executor.examples
+        self.aliases = aliases = Aliases(builder.tape, self._number)
+        self.writes = Writes(builder, aliases)
+        builder.constants.is_viewed = lambda value: aliases.family(value) is not None
+
+    def _number(self, value: int) -> Tensor:
+        known = self._builder.constants.find(value)
+        x = self._builder.pending(RowType((), torch.int64), value)
+        return self._reader.read(x) if known is None else known
+
+    def close(self) -> None:
+        """Undo the references that lead back to this."""
+        del self.aliases._number, self._builder.constants.is_viewed
+
+    def settled(self, root: Any) -> Any:
+        """Arguments or results, with a pending value for each deferred or adopted tensor."""
+
+        def settle(x: Any) -> Any:
+            x = resolved(x)
+            return self.writes.stand_in(x) if type(x) is Tensor and self.writes else x
+
+        changed = {
+            id(x): y for x in leaves(root) if isinstance(x, Tensor) and (y := settle(x)) is not x
+        }
+        return map_leaves(lambda x: changed.get(id(x), x), root) if changed else root
+
+    def adopt_targets(
+        self, entry: Entry, operands: list[int], lengths: Sequence[int], args: Any, kwargs: Any
+    ) -> bool:
+        """Adopt the real tensors that a call would write to, and say whether there were any."""
+        signature, constants = entry.signature, self._builder.constants
+        if signature.target.lifted and not pending_in(args, kwargs):
+            return False
+        starts, slots = first_positions(signature.arguments, lengths), signature.outcome.overwrites
+        values = {
+            operands[starts[i]]
+            for i in slots
+            if i != STATIC and signature.arguments[i].list_index < 0
+        }
+        if not any(map(constants.is_tensor, values)):
+            return False
+        real = [
+            x for x in leaves((args, kwargs)) if type(x) is Tensor and id(x) in constants.tensors
+        ]
+        targets = [x for x in real if constants.tensors[id(x)][2] in values and x.numel()]
+        for x in targets:
+            self.writes.adopt(x)
+        return bool(targets)
 
     def record(
         self, entry: Entry, operands: list[int], lengths: Sequence[int], args: Any, kwargs: Any
     ) -> Any:
         """Returns what the call would."""
         signature, outcome = entry.signature, entry.signature.outcome
-        if self._grad and not signature.call_mode.grad and inside_autograd_function():
+        alone = outcome.method == AT_ONCE or not signature.target.lifted
+        if alone and self._grad and not signature.call_mode.grad and inside_autograd_function():
             raise RuntimeError(
-                "an autograd.Function cannot be applied to pending values, or its backward would "
-                "never run. Apply it inside a td.batched operation."
+                "an autograd.Function that calls operations, or needs values, cannot be applied to "
+                "pending values, or its backward would never run. Apply it inside a td.batched "
+                "operation."
             )
         if outcome.same and not outcome.overwrites and self._is_returned_as_is(entry, args[0]):
             return args[0]
         targets: list[Pending | None] = []
         if outcome.overwrites:
-            given = _pending_in(args, kwargs)
+            given = pending_in(args, kwargs)
             if signature.target.lifted and not given:
                 return self._call_at_once(signature, args, kwargs)
             try:
@@ -67,7 +117,7 @@ class Effects:
         results = self._builder.record_slots(entry, operands, lengths)
         for target, new in zip(targets, results[len(results) - len(targets) :], strict=True):
             if target is not None:
-                point_at(target, new)
+                self.writes.point(target, new)
         return args[0] if outcome.same and targets else build(outcome.results, iter(results))
 
     def _is_returned_as_is(self, entry: Entry, x: Any) -> bool:
@@ -98,24 +148,42 @@ class Effects:
             target = None
             if slot == STATIC or signature.arguments[slot].list_index < 0:
                 value = None if slot == STATIC else operands[starts[slot]]
-                if value is not None and (target := own.get(value)) is not None:
-                    self.aliases.require_alone(target)
-                elif value is None or self._builder.constants.is_tensor(value):
+                target = None if value is None else own.get(value)
+                if target is None and (value is None or self._is_real(value, signature, slot)):
                     raise RuntimeError(
-                        "a call that runs later writes to a real tensor, which would not see the "
-                        "change. Make a new tensor instead: x = x + y, torch.stack(rows), or a "
-                        "clone inside the operation."
+                        "a call that runs later writes to a weight, or to another tensor that "
+                        "examples share, which would not see the change. Make a new tensor instead."
                     )
             targets.append(target)
         return targets
+
+    def require_unwritten_arrays(self, used: Iterable[int]) -> None:
+        """A write through `.numpy()` cannot reach the value, so that must not be used afterwards."""
+        loans, tape, self._reader.loans = self._reader.loans, self._builder.tape, []
+        written = [loan for loan in loans if loan[0].tobytes() != loan[1]]
+        if written:
+            family, outputs = self.aliases.family, set(used)
+            last = {family(x) or x: i for i in range(len(tape)) for x in tape[i].operands}
+            last |= {family(x) or x: len(tape) for x in outputs}
+        for _, _, value, since, example in written:
+            if last.get(family(value) or value, -1) >= since:
+                error = RuntimeError(
+                    "the array from a pending value's .numpy() was written to, and the value was "
+                    "used afterwards without the change. Write to the tensor, or to a .copy()."
+                )
+                name_example(error, example, self._examples)
+                raise error
+
+    def _is_real(self, value: int, signature: Recorded, slot: int) -> bool:
+        return self._builder.constants.is_tensor(value) and signature.arguments[slot].type.numel > 0
 
     def _call_at_once(self, signature: Recorded, args: Any, kwargs: Any) -> Any:
         """Make a torch call on real tensors, after computing them."""
         example, constants = self._builder.example, self._builder.constants
         example.calls += 1
         if example.calls > self._builder.max_calls:
-            raise self._builder.runaway()
-        given = {id(x): x for x in _pending_in(args, kwargs)}
+            raise runaway(self._builder.max_calls)
+        given = {id(x): x for x in pending_in(args, kwargs)}
         own = {key: x for key, x in given.items() if x.example is example}
         self._reader.wait_for(list(own.values()))
         if self._observer:
@@ -123,32 +191,20 @@ class Effects:
         real = {key: materialise(x) for key, x in given.items()}
         before = {key: version(tensor) for key, tensor in real.items()}
         args, kwargs = map_leaves(lambda x: real.get(id(x), x), (args, kwargs or {}))
-        result = signature.target.function(*args, **kwargs)
+        with self._reader.outside.entered():
+            result = signature.target.function(*args, **kwargs)
 
         for key, x in own.items():
             if version(real[key]) != before[key]:
-                x.value = constants.add(real[key])[1]
-                if isinstance(x, PendingGroup):
-                    x.members = constants.add_rows(real[key])[1]
+                self.writes.point(x, self._builder.pending(*constants.add_owned(real[key])))
             if result is real[key]:
                 return x
             if isinstance(result, Tensor) and shares_memory(result, real[key]):
-                constants.add(real[key])  # so that a write through this view raises
+                constants.guarded.add(constants.add(real[key])[1])  # a write to this view raises
         return result
 
 
-def call_on_graph(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Make a call that works on autograd's graph, which only real tensors are in."""
-    if _pending_in(args, kwargs):
-        action = "setting an attribute" if function.__name__ == "__set__" else function.__name__
-        raise RuntimeError(
-            f"{action} cannot be used with a pending value, which is not in autograd's graph yet. "
-            "Do it inside a td.batched operation, or on the batch's result."
-        )
-    return function(*args, **kwargs)
-
-
-def _pending_in(args: Any, kwargs: Any) -> list[Pending]:
+def pending_in(args: Any, kwargs: Any) -> list[Pending]:
     if len(args) < 3 and not kwargs and all(isinstance(x, Tensor | int | float) for x in args):
         return [x for x in args if isinstance(x, Pending)]  # `x += y`, quickly
     return [x for x in leaves((args, kwargs)) if isinstance(x, Pending)]

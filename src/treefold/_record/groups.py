@@ -16,6 +16,11 @@ from treefold._ops.regrouping import RAGGED, RAGGED_ROWS, Regroup
 from treefold._record.pending import Pending, PendingGroup
 
 
+def record(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Record a torch call, also from where the recorder's function mode is off."""
+    return cast(Any, context.recorder).torch_calls.record(function, args, kwargs)
+
+
 def stacked(how: Regroup, type: RowType, members: Sequence[int]) -> Pending:
     arguments = tuple, NO_KEYWORDS, Slot(type, 0), Static(len(members))
     return _record(how, arguments, list(members), len(members))
@@ -53,6 +58,7 @@ def in_one_piece(group: PendingGroup) -> int:
 def point_at(x: Pending, new: Pending) -> None:
     """Make a pending value or group stand for the result of a change in place."""
     x.value = new.value
+    vars(x).pop("anchor", None)
     if isinstance(x, PendingGroup):
         with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):  # as the write was
             x.members = rows_of(RAGGED_ROWS, new).members

@@ -24,6 +24,7 @@ from treefold._record.builder import TapeBuilder
 from treefold._record.groups import in_one_piece
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.weights import Weights
+from treefold._record.writes import Writes
 
 # Stacking copies a tensor for each call. Past this size, one that many calls use is passed whole.
 MAX_STACKED_REUSED, _MAX_USES = 2**12, 16
@@ -43,8 +44,8 @@ class Datum:
 class LiftedArguments:
     """After each call of `split`, it holds that call's operands."""
 
-    def __init__(self, builder: TapeBuilder, weights: Weights) -> None:
-        self._builder, self._weights = builder, weights
+    def __init__(self, builder: TapeBuilder, weights: Weights, writes: Writes) -> None:
+        self._builder, self._weights, self._writes = builder, weights, writes
 
     def split(
         self,
@@ -127,7 +128,7 @@ class LiftedArguments:
         """The type and value of a real tensor that is surely one example's own."""
         if self._weights.static(x) or x.layout != torch.strided or x.numel() > MAX_STACKED_REUSED:
             return None
-        return self._builder.constants.add_tensor(x)
+        return None if self._writes.has_adopted(x) else self._builder.constants.add_tensor(x)
 
     @cached_property
     def _large(self) -> WeakTensorKeyDictionary:

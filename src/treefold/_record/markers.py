@@ -48,9 +48,11 @@ def ragged(items: Iterable[Any] | Tensor, like: Any = None) -> Any:
     >>> td.autobatch(lambda xs: total(td.ragged(xs, like=0)))([[], [1, 2], [3, 4, 5]])
     tensor([ 0,  3, 12])
     """
-    if isinstance(items, Tensor):
-        return _of_rows(items)
-    members = list(items)
+    members: Any = items if isinstance(items, Tensor) else list(items)
+    if recorder := current_recorder():
+        members = recorder.settled(members)
+    if isinstance(members, Tensor):
+        return _of_rows(members)
     if parts := columns(members):
         return join(parts[0], map(ragged, parts[1]))
     if members:

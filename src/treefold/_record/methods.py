@@ -1,24 +1,39 @@
 """Give pending values methods that go straight to the recorder.
 
-Torch's own way there, through its argument parser and the stack of modes, would double their cost.
+Torch's own way there, through its argument parser and the stack of modes, would double their cost,
+and would leave the example unable to pause.
 """
 
 from collections.abc import Callable
-from types import MethodDescriptorType
+from types import EllipsisType, MethodDescriptorType, NoneType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treefold._ops.context import context
-from treefold._record.pending import Pending
+from treefold._record.deferred import Deferred
+from treefold._record.pending import Pending, PendingGroup
 from treefold._torch.internals import function_mode_count
 
-_SIMPLE = frozenset([Pending, int, float, bool])
+_SIMPLE = frozenset([Pending, int, float, bool, slice, NoneType, EllipsisType])
+# Any other class may have its own idea of what an operator does.
+_KNOWN = _SIMPLE | {
+    Deferred,
+    PendingGroup,
+    Tensor,
+    nn.Parameter,
+    tuple,
+    list,
+    torch.Size,
+    torch.dtype,
+}
 # What torch reports each operator as, so that both ways lead to one signature.
 _OPERATORS = {f"__{x}__": x for x in ["add", "sub", "mul", "neg", "matmul", "lt", "le", "gt", "ge"]}
 _OPERATORS |= {"__truediv__": "div", "__iadd__": "add_"}
+# With a `__getitem__` of its own, `torch.LongTensor([x])` would take it for a sequence.
+_OPERATORS |= {"__setitem__": "__setitem__"}
 
 
 def install_methods() -> None:
@@ -33,25 +48,31 @@ def install_methods() -> None:
 
 
 def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    is_operator = original.__name__.startswith("__") and "item" not in original.__name__
+
     def method(*args: Any, **kwargs: Any) -> Any:
         recorder: Any = context.recorder
         if not recorder or function_mode_count() != recorder.torch_calls.depth:
             return original(*args, **kwargs)
-        if kwargs:
-            simple = _SIMPLE.issuperset(map(type, items := (*kwargs.values(), *args)))
-            shortcut = recorder.shortcuts.get((function, *kwargs)) if simple else None
-            results = shortcut and shortcut(items)
-            return original(*args, **kwargs) if results is None else results
-        for x in args:
+        items = (*kwargs.values(), *args) if kwargs else args
+        for x in items:
             if type(x) not in _SIMPLE:
                 break
         else:
-            shortcut = recorder.shortcuts.get(function)
-            results = shortcut and shortcut(args)
-            return recorder.torch_calls.record(function, args, None) if results is None else results
-        if type(args[-1]) is np.ndarray and original.__name__.startswith("__"):
+            if is_operator and args[-1] is None:
+                return original(*args)
+            shortcut = recorder.shortcuts.get((function, *kwargs) if kwargs else function)
+            results = shortcut and shortcut(items)
+            return (
+                recorder.torch_calls.record(function, args, kwargs) if results is None else results
+            )
+        if is_operator and type(args[-1]) is np.ndarray:
             # NumPy would read the value, and lose its gradient.
             return method(args[0], torch.tensor(args[-1]))
-        return original(*args)
+        if _KNOWN.issuperset(map(type, items)) and (
+            isinstance(args[-1], Tensor) or not is_operator
+        ):
+            return recorder.torch_calls.from_python(function, args, kwargs)
+        return original(*args, **kwargs)
 
     return method

@@ -13,6 +13,7 @@ from torch import Tensor
 from treefold._ir.containers import map_leaves
 from treefold._ir.signature import RowType
 from treefold._ir.values import Placeholder, materialise
+from treefold._ops.context import context
 from treefold._torch.internals import without_function_modes
 
 
@@ -27,6 +28,9 @@ class Source(Protocol):
 
     def materialise(self, x: "Pending") -> Tensor:
         """A tensor of its own, with its gradient."""
+
+    def lend(self, x: "Pending", array: Any) -> None:
+        """The example has been given the numbers as a NumPy array."""
 
 
 class Example:
@@ -43,13 +47,23 @@ def _reading(read: Callable[..., Any], copy: bool = False) -> Any:
         source = x.example.source
         tensor = source.read(x)
         with without_function_modes():
-            return read(tensor.clone() if copy and not source.finished else tensor, *args, **kwargs)
+            result = read(
+                tensor.clone() if copy and not source.finished else tensor, *args, **kwargs
+            )
+        if copy:
+            source.lend(x, result)
+        return result
 
     return method
 
 
 def _of_real_tensor(name: str) -> Any:
-    return property(lambda x: getattr(materialise(x), name))
+    def get(x: "Pending") -> Any:
+        tensor = materialise(x)
+        with without_function_modes():
+            return getattr(tensor, name)
+
+    return property(get)
 
 
 class Pending(Placeholder):
@@ -86,6 +100,9 @@ class Pending(Placeholder):
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
         return self if self.is_cpu else materialise(self).cpu(*args, **kwargs)
 
+    def __contains__(self, x: Any) -> bool:
+        return bool((self == x).any())
+
     def __len__(self) -> int:
         if not self.row_type.shape:
             raise TypeError("len() of a 0-d tensor")
@@ -109,7 +126,8 @@ class Pending(Placeholder):
     __array__, numpy = _reading(Tensor.__array__, copy=True), _reading(Tensor.numpy, copy=True)
 
     # These depend neither on the numbers alone nor on the type alone.
-    requires_grad, grad_fn, is_leaf = map(_of_real_tensor, ["requires_grad", "grad_fn", "is_leaf"])
+    requires_grad = _of_real_tensor("requires_grad").setter(lambda x, on: x.requires_grad_(on))
+    grad, grad_fn, is_leaf = map(_of_real_tensor, ["grad", "grad_fn", "is_leaf"])
     data_ptr, untyped_storage = map(_of_real_tensor, ["data_ptr", "untyped_storage"])
     __deepcopy__, __reduce_ex__ = map(_of_real_tensor, ["__deepcopy__", "__reduce_ex__"])
 
@@ -125,10 +143,13 @@ class Pending(Placeholder):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        recorder: Any = context.recorder
+        if recorder and (result := recorder.below_autograd(func, args[0])) is not None:
+            return result
         raise RuntimeError(
-            f"{func} was given a pending value by code that treefold cannot follow, such as an "
-            "autograd.Function or a torch.func transform. Mark that code with td.batched."
+            f"{func} was given a pending value by code that treefold cannot follow, such as a "
+            "torch.func transform. Mark that code with td.batched."
         )
 
 

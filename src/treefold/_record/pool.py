@@ -7,10 +7,10 @@ holder only raises a count. So a count can cost a reuse, and never cause a wrong
 """
 
 import threading
+import weakref
 from collections import defaultdict
 from sys import getrefcount
 from typing import Any
-from weakref import getweakrefcount
 
 import torch
 
@@ -29,6 +29,11 @@ class _Spare(threading.local):
 
 
 _spare = _Spare()
+
+
+def forget_spare_values() -> None:
+    """An interrupt may have left one in two lists."""
+    _spare.by_type.clear()
 
 
 def placeholder(kind: type[Pending], type: RowType) -> Any:
@@ -51,8 +56,8 @@ def _partition(values: list[Any]) -> tuple[list[Pending], list[Pending]]:
     if counts.count(alone) < len(counts):
         found = [x for x, count in zip(values, counts, strict=True) if count == alone]
         used = [x for x, count in zip(values, counts, strict=True) if count != alone]
-    if any(map(vars, found)) or any(map(getweakrefcount, found)):
-        found = [x for x in found if not (vars(x) or getweakrefcount(x))]
+    if any(map(vars, found)) or any(map(weakref.getweakrefcount, found)):
+        found = [x for x in found if not (vars(x) or weakref.getweakrefcount(x))]
     return found, used
 
 
@@ -64,6 +69,8 @@ class Pool:
         """By `stand_in` type, values to pop. When a list is empty, call `refill`."""
         self._young: dict[RowType, list[Pending]] = {}  # the last refill, the free ones last
         self._old: defaultdict[RowType, list[Pending]] = defaultdict(list)
+        self._parked: defaultdict[Example, list[Pending]] = defaultdict(list)
+        self._added: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         self._searched: dict[RowType, int] = {}  # how many were in use at the last full search
 
     def take(self, example: Example, type: RowType, value: int) -> Pending:
@@ -91,8 +98,33 @@ class Pool:
         self.free[type] += reversed(found)
         return self.free[type].pop()
 
+    def add(self, x: Pending) -> None:
+        """Note a value that may have been made elsewhere, for as long as it is in use."""
+        self._added[id(x)] = x
+
+    def in_use_by(self, example: Example) -> list[Pending]:
+        """Other examples' values are set aside, so that this takes no longer as the batch grows."""
+        self._unpark([example])
+        found = self._sweep()
+        for old in self._old.values():
+            for x in old:
+                self._parked[x.example].append(x)
+            old.clear()
+        own = {id(x): x for x in (*found, *self._added.values()) if x.example is example}
+        return list(own.values())
+
     def sweep(self) -> list[Pending]:
         """Give back the values that nothing refers to, and return the others."""
+        self._unpark(list(self._parked))
+        return list({id(x): x for x in (*self._sweep(), *self._added.values())}.values())
+
+    def _unpark(self, examples: list[Example]) -> None:
+        for example in examples:
+            parked = self._parked.pop(example, [])
+            while parked:
+                self._old[parked[-1].row_type.stand_in].append(parked.pop())
+
+    def _sweep(self) -> list[Pending]:
         spare, in_use = _spare.by_type, []
         room = _MAX_SPARE - sum(map(len, spare.values()))
         if room <= 0:  # the model may have moved on to other types

@@ -1,8 +1,11 @@
 """Give an example the numbers or the tensor of a pending value, during its batch or after it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
+from greenlet import getcurrent
 from torch import Tensor
 
 from treefold._ir.arrays import ints
@@ -15,8 +18,15 @@ from treefold._record.pausing import Runner
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._record.state import Outside
 from treefold._run.executor import Executor
-from treefold._torch.internals import without_function_modes
+from treefold._torch.internals import (
+    inside_autograd_function,
+    pop_function_mode,
+    push_function_mode,
+    without_function_modes,
+)
 from treefold._torch.mode import TRAINING
+
+_AS_IT_IS = nullcontext()
 
 
 class Reader:
@@ -33,8 +43,14 @@ class Reader:
         weaving: bool,
     ) -> None:
         self._builder, self._evaluator, self._executor = builder, evaluator, evaluator.executor
-        self._runner, self._outside, self._weaving = runner, outside, weaving
+        self._runner, self.outside, self._weaving = runner, outside, weaving
+        self.hidden_mode: Any = None
+        """The recorder's function mode, while it is off but no C++ frame is on the stack."""
+        self._insisting: set[Any] = set()
+        self._requests: dict[Callable[..., Any], list[list[Any]]] = {}
         self.device = evaluator.executor.device
+        self.loans: list[tuple[Any, bytes, int, int, int]] = []
+        """Each array, its first numbers, its value, the tape's length then, and its example."""
         self._wanted: list[Pending] = []
         self._fetched: dict[int, Tensor] = {}
 
@@ -49,10 +65,25 @@ class Reader:
             return self._executor.fetch([x.value])[0]
 
     def materialise(self, x: Pending) -> Tensor:
-        self.wait_for([self.own(x)])
+        self.own(x).value  # noqa: B018  (one that is deferred is made now)
+        if "anchor" in vars(x):
+            anchor: Tensor = vars(x)["anchor"]
+            return anchor
+        self.wait_for([x])
         self._evaluator.escaped += values_of(x)
-        with self._outside.entered():
+        with self.outside.entered():
             return _tensor(self._executor, x)
+
+    def lend(self, x: Pending, array: Any) -> None:
+        """Note a NumPy array, which in a loop would share the value's memory."""
+        if self.outside.mode.grad and inside_autograd_function():
+            raise RuntimeError(
+                "an autograd.Function that works in NumPy must be applied inside a td.batched "
+                "operation, or its backward would never run."
+            )
+        self.loans.append(
+            (array, array.tobytes(), x.value, len(self._builder.tape), x.example.index)
+        )
 
     def own(self, x: Pending) -> Pending:
         """The value, if the running example may use it."""
@@ -81,17 +112,67 @@ class Reader:
             return
         self._runner.require_running()
         self._builder.example.calls += CALLS_PER_READ
-        if self._runner.can_pause():
-            self._wanted += pending
-            self._runner.pause()
-        else:
-            with self._outside.entered():
-                self._evaluator.compute(values)
+        with self._mode_shown() if self.hidden_mode else _AS_IT_IS:
+            if self._runner.can_pause():
+                self._wanted += pending
+                return self._runner.pause()
+        with self.outside.entered():
+            self._evaluator.compute(values)
+
+    def is_computed(self, value: int) -> bool:
+        return self._executor.layout.has(value)
+
+    def should_put_off(self, pending: Sequence[Pending] | None = None) -> bool:
+        """Whether to wait for these values, or for any, the example would have to run alone."""
+        if self._weaving or getcurrent() in self._insisting or inside_autograd_function():
+            return False
+        if pending is not None and all(map(self.is_computed, all_values_of(pending))):
+            return False
+        with self._mode_shown():
+            return not self._runner.can_pause()
+
+    @contextmanager
+    def without_putting_off(self) -> Iterator[None]:
+        outermost = (current := getcurrent()) not in self._insisting
+        self._insisting.add(current)
+        try:
+            yield
+        finally:
+            if outermost:
+                self._insisting.discard(current)
+
+    def together(self, function: Callable[[list[Any]], list[Any]], request: Any) -> Any:
+        """The answer to a request, from one call of `function` with all the examples' requests."""
+        with self._mode_shown():
+            if self._runner.can_pause():
+                self._requests.setdefault(function, []).append(box := [request])
+                self._runner.pause()
+                if box[1:]:
+                    return box[1]
+        with self.outside.entered():
+            return function([request])[0]
+
+    @contextmanager
+    def _mode_shown(self) -> Iterator[None]:
+        mode, self.hidden_mode = self.hidden_mode, None
+        if mode:
+            push_function_mode(mode)
+        try:
+            yield
+        finally:
+            if mode:
+                pop_function_mode()
+            self.hidden_mode = mode
 
     def catch_up(self, tidy: Callable[[], None]) -> None:
         """Compute and fetch what the paused examples wait for. `tidy` may renumber the values."""
         wanted, self._wanted, self._fetched = self._wanted, [], {}
-        with self._outside.entered():
+        requests, self._requests = self._requests, {}
+        with self.outside.entered():
+            for function, boxes in requests.items():
+                with suppress(RuntimeError):  # each then asks alone, and the right one raises
+                    for box, answer in zip(boxes, function([x[0] for x in boxes]), strict=True):
+                        box.append(answer)
             self._evaluator.compute(all_values_of(wanted))
             tidy()
             values = [x.value for x in wanted if type(x) is Pending]
@@ -110,12 +191,15 @@ class Ended:
                 f"a pending {x.row_type} comes from a batch that failed, or from a weave, so it "
                 "was never computed."
             )
-        if "_tensor" not in vars(x):
-            vars(x)["_tensor"] = _tensor(self._executor, x)
-        tensor: Tensor = vars(x)["_tensor"]
+        if "anchor" not in vars(x):
+            vars(x)["anchor"] = _tensor(self._executor, x)
+        tensor: Tensor = vars(x)["anchor"]
         return tensor
 
     read = materialise
+
+    def lend(self, x: Pending, array: Any) -> None:
+        pass
 
 
 def _tensor(executor: Executor, x: Pending) -> Tensor:

@@ -5,6 +5,7 @@ its signature by that key, and the `TapeBuilder` puts it on the tape and gives p
 `Evaluator` later sends the tape on to be planned and run.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -15,15 +16,17 @@ import torch
 
 from treefold._ir.containers import map_leaves
 from treefold._ir.values import Setting
-from treefold._ops.arguments import Arguments, Key
+from treefold._ops.arguments import Arguments, Key, UnknownMembers
 from treefold._ops.context import context, switched
+from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
 from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_mostly_singly
 from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
+from treefold._record.deferred import deferred, resolved
 from treefold._record.effects import Effects
-from treefold._record.evaluator import Evaluator
+from treefold._record.evaluator import Evaluator, all_values_of
 from treefold._record.groups import as_ragged
 from treefold._record.lifted import LiftedArguments
 from treefold._record.methods import install_methods
@@ -36,7 +39,7 @@ from treefold._record.torch_calls import TorchCalls
 from treefold._record.weights import Weights
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
-from treefold._torch.internals import without_function_modes
+from treefold._torch.internals import inside_autograd_function, without_function_modes
 from treefold._torch.mode import current_mode
 
 install_methods()
@@ -64,8 +67,11 @@ class Recorder:
         self.shortcuts = self.signatures.shortcuts
         self.reader = Reader(builder, self.evaluator, self.runner, outside, weaving)
         self._effects = Effects(builder, self.reader, executor, weaving)
-        self.torch_calls = TorchCalls(builder, self.signatures, self._effects, self.weights)
-        self._lifted = LiftedArguments(builder, self.weights)
+        self.torch_calls = TorchCalls(
+            builder, self.signatures, self._effects, self.weights, self.reader
+        )
+        self._lifted = LiftedArguments(builder, self.weights, self._effects.writes)
+        self.aliases = self._effects.aliases
         self.examples: list[Example] = []
         self._finished = False
 
@@ -76,7 +82,7 @@ class Recorder:
 
         def run_one(example: Example) -> Any:
             try:
-                return function(example.index)
+                return self.settled(function(example.index))
             except Exception as error:
                 if error is not self.evaluator.failure:  # which has its own example
                     name_example(error, example.index, self.evaluator.executor.examples)
@@ -89,17 +95,52 @@ class Recorder:
         self._enter(_NOBODY)
         return results
 
+    def settled(self, result: Any) -> Any:
+        """An example's result, with nothing in it or elsewhere still deferred."""
+        if not (self.builder.has_deferred or self._effects.writes):
+            return result
+        for x in self.builder.take_deferred():
+            resolved(x)
+        return self._effects.settled(result)
+
+    def below_autograd(self, operator: Any, x: Any) -> Any:
+        """The two calls that torch's C++ makes of a pending value by itself, or None."""
+        if operator is torch.ops.aten.view.default and inside_autograd_function():
+            # A function has returned its input as it is.
+            return self.torch_calls.gradients.inside_function(lambda: resolved(x))
+        if operator is not torch.ops.aten.detach.default or type(x) is not Pending:
+            return None
+
+        def variable() -> Any:  # of `Variable(x)`, which sets the flag on what it is given
+            with without_function_modes():
+                is_leaf = torch.Tensor.requires_grad.__get__(ref())  # type: ignore[attr-defined]
+            return own.detach().requires_grad_() if is_leaf else own.detach()
+
+        own = self.builder.pending(x.row_type, x.value)
+        ref = weakref.ref(result := deferred(self.builder, x.row_type, variable))
+        return result
+
     def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a call of a marked operation, and return what it would."""
+        if self.builder.has_deferred or self._effects.writes:
+            args, kwargs = self._effects.settled((args, kwargs))
         if operation._target.traced:
             return self._call_traced(operation, args, kwargs)
         split = self.arguments
         try:
-            arguments = split.of_call(operation, args, kwargs)
+            arguments = self._split(operation, args, kwargs)
         except Exception as error:
             name_operation(error, self.namespace.title(operation._target))
             raise
         return self.record(operation, arguments, split.operands, split.lengths, args, kwargs)
+
+    def _split(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key:
+        try:
+            return self.arguments.of_call(operation, args, kwargs)
+        except UnknownMembers as error:
+            with self.outside.entered(), switched(setting=self.setting):
+                guess_members(error, operation, operation, (args, kwargs), self.setting)
+        return self._split(operation, args, kwargs)
 
     def record(
         self,
@@ -112,11 +153,16 @@ class Recorder:
     ) -> Any:
         """The same, for arguments that are split already."""
         mode = current_mode()
-        key = operation._key, mode, arguments
+        key: tuple[Any, ...] = operation._key, mode, arguments
         entry = self.signatures.entries.get(key)
+        if entry is not None and not entry.signature.surroundings.hold():
+            entry = self.signatures.entries.get(key := (*key, entry.signature.surroundings.now()))
         if entry is None:
             entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
         if not entry.usual:
+            writes = entry.signature.outcome.overwrites
+            if writes and self._effects.adopt_targets(entry, operands, lengths, args, kwargs):
+                return self.call(operation, args, kwargs)
             return self._effects.record(entry, operands, lengths, args, kwargs)
         if args and not kwargs:
             self.shortcuts.note(operation._key, entry, args)
@@ -135,6 +181,9 @@ class Recorder:
         same = tuple(map(operands.index, operands)) if repeats else ()
         key = operation._key, current_mode(), form, (groups, same) if groups or same else ()
         family = cache.families.get(key) or cache.add_family(key, target)
+        if not family.surroundings.hold():  # which its trace was not made for
+            constants.take_back(known)
+            return target.function(*args, **kwargs)
         entry = family.entries.get(details)
         if entry is None and not family.form.obstacle:
             entry = cache.add_case(family, details, operands, groups)
@@ -166,6 +215,9 @@ class Recorder:
         warn_if_mostly_singly(self.namespace.cache, self.builder.tape, families, self.examples)
         frugal = not self.outside.mode.grad or any(len(x.entries) > 1 for x in families)
         kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()
+        self._effects.require_unwritten_arrays(
+            x for output in outputs for x in output.values.tolist()
+        )
         tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
         self._finished = True
         return tensors
@@ -183,6 +235,10 @@ class Recorder:
         for example in self.examples:
             example.source = nothing
         self.signatures.forget()
+        self.torch_calls.gradients.close()
+        self._effects.close()
+        if self._finished:
+            self._effects.writes.finish()
 
     def _enter(self, example: Example) -> None:
         self.builder.example = self.arguments.example = example
@@ -190,8 +246,9 @@ class Recorder:
 
     def _compact(self) -> None:
         if not self.builder.pins and self.evaluator.worth_compacting():
-            self._effects.aliases.catch_up()
-            self._effects.aliases.renumber(self.evaluator.compact(self.builder.in_use()))
+            self.aliases.catch_up()
+            self._effects.require_unwritten_arrays(all_values_of(self.builder.in_use()))
+            self.aliases.renumber(self.evaluator.compact(self.builder.in_use()))
             for part in (self.signatures, self.builder.constants, self.weights):
                 part.forget()
 

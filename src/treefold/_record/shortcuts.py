@@ -32,6 +32,7 @@ from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure, statics
 from treefold._ops.arguments import Key, key_for
 from treefold._ops.families import Family
+from treefold._ops.surroundings import Surroundings
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
@@ -40,7 +41,7 @@ from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
 _AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 2  # one that is used less would not repay writing it
-_MAX_ARGUMENTS, _MAX_CHAIN = 24, 6
+_MAX_ARGUMENTS, _MAX_WEIGHTS, _MAX_CHAIN = 24, 12, 6
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
     "Pending": Pending,
@@ -73,6 +74,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
         if entry.calls == _AFTER_CALLS:
             code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
             if code.unpack("args", args, key_for(entry.signature.structure)[2:]):
+                code.require_same(entry.signature.surroundings)
                 if entry.signature.target.traced:
                     code.require_distinct()
                 code.give(entry, self._builder.pool)
@@ -90,6 +92,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
             return
         function, keywords = family.target.function, kwargs or {}
         code = _Code(self._builder.constants.setting.dtype, family.mode, lifted)
+        code.require_same(family.surroundings)
         code.takes_numbers = function is not Tensor.__getitem__  # an index has its range checked
         items = (*keywords.values(), *args)
         plain = not statics(entry.signature.outcome.results)
@@ -222,6 +225,12 @@ class _Code:
     def _add(self, operand: str, type: str) -> None:
         self._operands.append(operand)
         self._types.append(type)
+
+    def require_same(self, surroundings: Surroundings) -> None:
+        if surroundings.settings or len(surroundings.weights) > _MAX_WEIGHTS:
+            return self.require(f"{self.name(surroundings.hold)}()")
+        for members, name, weight in surroundings.weights:
+            self.require(f"{self.name(members)}.get({self.name(name)}) is {self.name(weight)}")
 
     def require_distinct(self) -> None:
         if len(self._operands) > 1:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -16,7 +16,7 @@ from treefold._ops.families import Families, Family, LiftedSignature
 from treefold._ops.forms import Case, Details, form_of
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
-from treefold._ops.probe import Prober
+from treefold._ops.probe import Probed, Prober
 from treefold._ops.regrouping import Regroup, RegroupSignature
 from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import Target
@@ -66,14 +66,18 @@ class SignatureCache:
         with switched(recorder=INSIDE_OPERATION), without_function_modes():
             circumstances = self._families.circumstances
             memory = None if outcome else Memory(target, arguments, mode, circumstances)
-            outcome = memory.recall() if memory else outcome
-        if outcome is None:
-            assert memory is not None
+            probed: Probed | None = memory.recall() if memory else None
+        if memory and probed is None:
             with self._outside.entered(INSIDE_OPERATION):
-                outcome, modules = self._probe(target, structure, mode, operands, lengths)
-                memory.remember(outcome, modules)
+                probed, modules = self._probe(target, structure, mode, operands, lengths)
+                memory.remember(probed, modules)
         with without_function_modes():
+            outcome = probed.outcome if probed else cast(Outcome, outcome)
             signature = OperationSignature(target, structure, outcome, mode, self._title)
+        if probed:
+            signature.surroundings = probed.surroundings()
+            signature.surroundings.require_real()
+            signature.is_weightless = mode.grad and not probed.weights
         return self.entries.setdefault(key, self._entry(signature))
 
     def add_family(self, key: tuple[Any, ...], target: Target) -> Family:
@@ -160,12 +164,17 @@ class SignatureCache:
         mode: Mode,
         operands: Sequence[int],
         lengths: Sequence[int],
-    ) -> tuple[Outcome, Iterable[nn.Module]]:
+    ) -> tuple[Probed, Iterable[nn.Module]]:
         self.prober.compute(operands)
         try:
             return self.prober.probe(target, structure, mode, operands, lengths)
         except Exception as error:
             name_operation(error, self._title(target), slots(structure))
-            if any(slot.type.shape == () for slot in slots(structure)):
+            scalars = [slot.list_index for slot in slots(structure) if slot.type.shape == ()]
+            if any(index >= 0 for index in scalars):
+                error.add_note(
+                    "A list arrives as a td.Ragged. For a vector, pass torch.tensor(list)."
+                )
+            elif scalars:
                 error.add_note("Numbers and flags are stacked; td.shared keeps one whole.")
             raise

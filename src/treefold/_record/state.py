@@ -1,10 +1,13 @@
 """Torch's per-thread state, which examples must not see of one another, nor steps of examples."""
 
-from collections.abc import Iterator
+import gc
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from treefold._ops.context import switched
+from treefold._ops.context import context, switched
+from treefold._record.pool import forget_spare_values
 from treefold._torch.dry_run import plain_saving
 from treefold._torch.internals import (
     dispatch_state,
@@ -14,17 +17,22 @@ from treefold._torch.internals import (
     inside_tensor_constructor,
     saved_tensor_hook,
     set_function_modes,
+    thread_state,
 )
 from treefold._torch.mode import Mode, current_mode
+from treefold._torch.settings import Settings, current_settings, set_settings, under_settings
+
+Result = TypeVar("Result")
 
 
 class TorchState(NamedTuple):
     mode: Mode
     function_modes: list[Any]
+    settings: Settings
 
     @classmethod
     def capture(cls) -> "TorchState":
-        return cls(current_mode(), function_modes())
+        return cls(current_mode(), function_modes(), current_settings())
 
     def has_its_modes(self) -> bool:
         """Whether just its function modes are on. They are a stack, so the top one tells."""
@@ -34,7 +42,11 @@ class TorchState(NamedTuple):
         return not count or function_mode_at(count - 1) is self.function_modes[-1]
 
     def is_current(self) -> bool:
-        return self.mode == current_mode() and self.has_its_modes()
+        return (
+            self.mode == current_mode()
+            and self.has_its_modes()
+            and self.settings == current_settings()
+        )
 
     def entered(self) -> AbstractContextManager[None]:
         return nullcontext() if self.is_current() else self._switched()
@@ -44,7 +56,7 @@ class TorchState(NamedTuple):
         before = function_modes()
         set_function_modes(self.function_modes)
         try:
-            with self.mode.entered():
+            with self.mode.entered(), under_settings(self.settings):
                 yield
         finally:
             set_function_modes(before)
@@ -61,6 +73,34 @@ class Outside:
     def entered(self, recorder: Literal[False] | None = None) -> Iterator[None]:
         """Leave the example's own code for a while: calls are then not recorded."""
         keys = self._dispatch_state() if inside_tensor_constructor() else nullcontext()
-        state = TorchState(current_mode(), self.function_modes)
+        state = TorchState(current_mode(), self.function_modes, current_settings())
         with switched(recorder=recorder), state.entered(), keys, plain_saving(unless=self._hook):
             yield
+
+
+def restoring(function: Callable[[], Result]) -> Result:
+    """Call a function that runs a batch. If it is interrupted, put this thread's state back.
+
+    An interrupt may come between a change and the `try` that was to undo it.
+    """
+    fields, restore, settings = dict(vars(context)), thread_state(), current_settings()
+    try:
+        return function()
+    except BaseException as error:
+        if _is_interrupt(error):
+            # Blocks that were never left would otherwise undo their changes at some later time.
+            traceback.clear_frames(error.__traceback__)
+            gc.collect(1)
+            forget_spare_values()
+        vars(context).clear()
+        vars(context).update(fields)
+        restore()
+        set_settings(settings)
+        raise
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """It may have made another error on its way out."""
+    return error is not None and (
+        not isinstance(error, Exception) or _is_interrupt(error.__context__)
+    )

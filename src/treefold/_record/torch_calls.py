@@ -5,27 +5,43 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 """
 
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
+from functools import partial
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from treefold._ir.containers import leaves, map_leaves
+from treefold._ir.outcome import AT_ONCE
+from treefold._ir.signature import Slot
+from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
-from treefold._ops.regrouping import STACK, UNBIND
 from treefold._ops.target import Target
 from treefold._record.builder import TapeBuilder
-from treefold._record.effects import Effects, call_on_graph
-from treefold._record.groups import rows_of, stacked
+from treefold._record.deferred import ONE_TENSOR, Deferred, deferred_results
+from treefold._record.effects import Effects, pending_in
+from treefold._record.gradients import Gradients
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
 from treefold._record.pending import Pending
+from treefold._record.reading import Reader
+from treefold._record.rewrites import ALWAYS_LOOKED_AT, REWRITES, NeedsValues, into_out
 from treefold._record.shortcuts import Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
-from treefold._torch.internals import GET_DATA, SET_DATA, function_mode_count, works_on_graph
+from treefold._torch.internals import (
+    GET_DATA,
+    SET_DATA,
+    function_mode_count,
+    inside_autograd_function,
+    pop_function_mode,
+    push_function_mode,
+    works_on_graph,
+)
 from treefold._torch.mode import current_mode
 
 _ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
@@ -39,22 +55,29 @@ _OPERATORS = frozenset(
 _IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv))__")
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
-_ON_LISTS = frozenset([torch.stack, torch.cat, torch.unbind, Tensor.unbind])
-_FEW = 4  # a longer list is taken to have one member for each of an example's own steps
+_NUMBERS = frozenset([int, float])
+_DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
+_gives_one_tensor: set[Hashable] = set()
+"""Kinds of call, as `_kind` gives them, that can be put off without knowing their arguments."""
 
 
 class TorchCalls(TorchFunctionMode):
     """The function mode that is on while examples run."""
 
     def __init__(
-        self, builder: TapeBuilder, signatures: SignatureCache, effects: Effects, weights: Weights
+        self,
+        builder: TapeBuilder,
+        signatures: SignatureCache,
+        effects: Effects,
+        weights: Weights,
+        reader: Reader,
     ) -> None:
-        self._builder, self._signatures = builder, signatures
-        self._effects, self._weights = effects, weights
-        self._shortcuts = signatures.shortcuts
+        self._builder, self._signatures, self._reader = builder, signatures, reader
+        self._effects, self._weights, self._grad = effects, weights, torch.is_grad_enabled()
+        self._shortcuts, self.gradients = signatures.shortcuts, Gradients(builder, reader)
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
-        self._arguments = LiftedArguments(builder, weights)
+        self._arguments = LiftedArguments(builder, weights, effects.writes)
         self._lifted = Lifted(signatures.add_case, self._arguments.add_data)
 
     def __torch_function__(
@@ -68,15 +91,51 @@ class TorchCalls(TorchFunctionMode):
             and (results := shortcut((*kwargs.values(), *args) if kwargs else args)) is not None
         ):
             return results
-        if Pending in types:
+        if sys._getframe(1).f_code is not handle_torch_function.__code__:
+            return self.dispatch(func, args, kwargs or {}, Pending in types)
+        self._reader.hidden_mode = self  # a function in Python: the example may pause
+        try:
+            return self.dispatch(func, args, kwargs or {}, Pending in types)
+        finally:
+            self._reader.hidden_mode = None
+
+    def from_python(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Handle a call that torch has not seen, and during which the example may pause."""
+        pop_function_mode()
+        self._reader.hidden_mode = self
+        try:
+            shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
+            results = shortcut and shortcut((*kwargs.values(), *args))
+            return self.dispatch(func, args, kwargs) if results is None else results
+        finally:
+            self._reader.hidden_mode = None
+            push_function_mode(self)
+
+    def dispatch(
+        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
+    ) -> Any:
+        """Record a call, or make it now. `pending` is whether an argument is known to be."""
+        if self._builder.has_deferred or self._effects.writes:
+            waits = any(
+                type(x) is Deferred and "meanwhile" not in vars(x) for x in leaves((args, kwargs))
+            )
+            if (
+                waits
+                and _kind(func, args, kwargs) in _gives_one_tensor
+                and self._reader.should_put_off()
+            ):
+                return self._put_off(Slot(ONE_TENSOR), func, args, kwargs)
+            args, kwargs = self._effects.settled((args, kwargs))
+        if pending:
             return self.record(func, args, kwargs)
         # A write through `.data` would otherwise go uncounted, and reach earlier calls.
         if func == GET_DATA:
             func = Tensor.detach
-        elif func == SET_DATA:
+        elif func == SET_DATA and not isinstance(args[0], Pending):
             torch.autograd.graph.increment_version(args[0])
-        kwargs = kwargs or {}
         if tensors := _tensors_in([*args, *kwargs.values()]):
+            if func in _DIFFERENTIATES:
+                return self.gradients.call(func, args, kwargs)
             if all(map(self._weights.is_surely_data, tensors)):
                 return func(*args, **kwargs)
             shared = [not isinstance(x, Pending) and self._weights.static(x) for x in tensors]
@@ -90,54 +149,73 @@ class TorchCalls(TorchFunctionMode):
                 return self._weights.derive(func, args, kwargs)
         return func(*args, **kwargs)
 
-    def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
+    def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would."""
-        if func in _ON_LISTS and (result := self._on_list(func, *args, **kwargs or {})) is not None:
-            return result
+        if self._grad and inside_autograd_function():
+            return self.gradients.inside_function(partial(self._record, func, args, kwargs))
+        return self._record(func, args, kwargs)
+
+    def _record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if kwargs and kwargs.get("out") is not None:
+            return into_out(func, args, kwargs)
+        if rewrite := REWRITES.get(func):
+            try:
+                if (result := rewrite(func, *args, **kwargs)) is not NotImplemented:
+                    return result
+            except NeedsValues:
+                if func is not Tensor.__setitem__:
+                    return self._put_off(Slot(ONE_TENSOR), func, args, kwargs)
+        elif func == GET_DATA:
+            func = Tensor.detach
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
         form, details = self._arguments.split(func, given, kwargs)
-        operands, key = self._arguments.operands, (func, current_mode(), form)
+        operands = self._arguments.operands
+        key: tuple[Any, ...] = func, current_mode(), form
         family = self._signatures.families.get(key)
+        if family is not None and not family.surroundings.hold():
+            family = self._signatures.families.get(key := (*key, family.surroundings.now()))
         if family is None:
             if works_on_graph(func):
-                return call_on_graph(func, args, kwargs or {})
+                return self.gradients.call(func, args, kwargs)
             family = self._signatures.add_family(key, Target(func, lifted=True))
         entry = family.entries.get(details) or self._signatures.add_case(family, details, operands)
-        if entry.usual or (self._effects.changes_nothing(entry) and type(args[0]) is Pending):
-            self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
-        if not entry.usual:
-            return self._effects.record(entry, operands, (), args, kwargs)
-        return self._builder.record(entry, operands, ())
-
-    def _on_list(self, func: Any, x: Any = None, dim: Any = 0, *others: Any, **options: Any) -> Any:
-        """Record `stack`, `cat` or `unbind` of many tensors as one call for any number of them."""
-        example, joins = self._builder.example, func in (torch.stack, torch.cat)
-        members = x if joins and type(x) in (list, tuple) else [x]
-        if (
-            others
-            or options
-            or type(dim) is not int
-            or not members
-            or (joins and len(members) <= _FEW)
-        ):
-            return None
-        type_ = getattr(members[0], "row_type", None)
-        if not all(
-            type(y) is Pending and y.example is example and y.row_type is type_ for y in members
-        ):
-            return None
-        rank = members[0].dim() + (func is torch.stack)
-        if not -rank <= dim < rank or not (joins or x.shape[dim] > _FEW):
-            return None
-        dim %= rank
-        if not joins:
-            group = rows_of(UNBIND, self.record(Tensor.movedim, (x, dim, 0), None) if dim else x)
-            return tuple([self._builder.pending(group.member_type, y) for y in group.members])
-        whole: Tensor = stacked(STACK, members[0].row_type, [y.value for y in members])
-        whole = self.record(Tensor.movedim, (whole, 0, dim), None) if dim else whole
-        return (
-            self.record(Tensor.flatten, (whole, dim, dim + 1), None) if func is torch.cat else whole
+        is_simple = entry.usual or (
+            self._effects.changes_nothing(entry) and type(args[0]) is Pending
         )
+        if is_simple and func not in ALWAYS_LOOKED_AT:
+            self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
+        if entry.usual:
+            if type(entry.signature.outcome.results) is Slot:
+                _gives_one_tensor.add(_kind(func, args, kwargs))
+            return self._builder.record(entry, operands, ())
+        outcome = entry.signature.outcome
+        if outcome.overwrites and self._effects.adopt_targets(entry, operands, (), args, kwargs):
+            return self.dispatch(func, args, kwargs)
+        can_wait = slots(outcome.results) and not (outcome.overwrites or statics(outcome.results))
+        stuck = (
+            outcome.method == AT_ONCE
+            and can_wait
+            and self._reader.should_put_off(pending_in(args, kwargs))
+        )
+        if stuck:
+            return self._put_off(outcome.results, func, args, kwargs)
+        return self._effects.record(entry, operands, (), args, kwargs)
+
+    def _put_off(self, results: Structure, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Its arguments may be changed in place meanwhile, so it gets its own."""
+
+        def own(x: Any) -> Any:
+            if type(x) is Pending and x.example is self._builder.example:
+                return self._builder.pending(x.row_type, x.value)
+            return x.clone() if type(x) is Tensor and self._weights.is_surely_data(x) else x
+
+        (args, kwargs), mode = map_leaves(own, (args, kwargs)), current_mode()
+
+        def call() -> Any:
+            with mode.entered(), self._reader.without_putting_off():
+                return self.dispatch(func, *self._effects.settled((args, kwargs)))
+
+        return deferred_results(self._builder, results, call)
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""
@@ -161,12 +239,18 @@ class TorchCalls(TorchFunctionMode):
         return number
 
 
+def _kind(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
+    return func, *[isinstance(x, Tensor) for x in args], *kwargs
+
+
 def _tensors_in(items: Any) -> list[Tensor]:
     found = []
     for x in items:
         if type(x) in (list, tuple):
-            if x and type(x[0]) not in (int, float):
+            if x and not _NUMBERS.issuperset(map(type, x)):
                 found += _tensors_in(x)
+        elif type(x) is slice:
+            found += _tensors_in((x.start, x.stop, x.step))
         elif type(x) not in OPTIONS and isinstance(x, Tensor):
             found.append(x)
     return found

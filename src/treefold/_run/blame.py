@@ -44,6 +44,11 @@ def blame_step(
     else:
         name_example(error, int(examples[row]), total)
     name_operation(error, signature.name, signature.arguments)
+    if batch.rows == 1 and "more than 1 value per channel" in str(error):
+        error.add_note(
+            "This call was alone in its step, and BatchNorm in training takes its statistics from "
+            "the step's other calls. Use LayerNorm or GroupNorm, or put the BatchNorm in eval()."
+        )
 
 
 def _failing_row(

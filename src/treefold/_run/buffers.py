@@ -22,7 +22,7 @@ from treefold._ir.jagged import Jagged, as_jagged
 from treefold._ir.signature import RowType
 from treefold._plan.plan import Column, Plan, Read
 from treefold._run.passes import PerPass
-from treefold._torch.internals import Function, shares_memory
+from treefold._torch.internals import Function, is_batched_by_vmap, shares_memory
 from treefold._torch.mode import TRAINING, current_mode
 
 _MAX_TAKEN = 2
@@ -204,6 +204,16 @@ class Gradients(dict[RowType, Tensor]):
     def __missing__(self, type: RowType) -> Tensor:
         return self.setdefault(type, type.empty(self._sizes[type], self._device).zero_())
 
+    def like(self, type: RowType, gradient: Tensor) -> Tensor:
+        """A new buffer is made from a gradient, which under `is_grads_batched` is several."""
+        if type not in self:
+            self[type] = gradient.new_zeros(self._sizes[type], *type.shape)
+        return self[type]
+
+
+def _is_part(x: Tensor, buffer: Tensor | None) -> bool:
+    return buffer is not None and (is_batched_by_vmap(x) or shares_memory(x, buffer))
+
 
 class _Exchange(Function):
     """Stores columns, then gathers rows. If it stores any, its last result is a token."""
@@ -244,11 +254,11 @@ class _Exchange(Function):
             reached.update(sources)
             if len(given) > 1:
                 added = torch.cat(given)
-            elif shares_memory(given[0], gradients[row_type]):  # `a + b` passes on a view of it
+            elif _is_part(given[0], gradients.get(row_type)):  # `a + b` passes on a view of it
                 added = given[0].clone()
             else:  # from a strided source, such as the gradient of `cat`, adding is much slower
                 added = given[0].contiguous()
-            gradients[row_type].index_add_(0, rows, added)
+            gradients.like(row_type, added).index_add_(0, rows, added)
 
         found = [gradients[x.type][x.rows] if x.number in reached else None for x in columns]
         # No reader is left to add to these rows, so views will do, unless they are to be saved for

@@ -82,7 +82,9 @@ class Executor:
             )
         self.examples, self.device = examples, device
         self.max_rows, self.observer, self._fuser = max_rows, observer, fuser
-        self.early_steps = EarlySteps()
+        self.early_steps, self.calls, self.steps = EarlySteps(), 0, 0
+        self.has_operations = False
+        """Whether anything but plain torch calls has run."""
         self.clear()
 
     def clear(self) -> None:
@@ -93,7 +95,10 @@ class Executor:
     def load(self, values: Ints, tensor: Tensor | list[Tensor]) -> None:
         """Give values that no call makes: a row of the tensor, or an item of the list, for each."""
         type = type_of_column(tensor)
-        self._buffers.add([Column(self.layout.add_constants(type, values), type, None)], [tensor])
+        number = self.layout.add_constants(type, values)
+        if not any(x.requires_grad for x in (tensor if isinstance(tensor, list) else [tensor])):
+            self.layout.is_data[number] = 1
+        self._buffers.add([Column(number, type, None)], [tensor])
 
     def run(
         self,
@@ -126,6 +131,8 @@ class Executor:
             plan = economise(plan)
         elif last and any(kind.across_sizes for kind in plan.kinds):  # whose columns are large
             plan = with_frees(plan)
+        self.calls, self.steps = self.calls + len(plan.order), self.steps + len(plan.steps)
+        self.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
         buffers.begin(plan)
         run = partial(self._run_segment, plan, early)
         for kind, steps in groupby(plan.steps, attrgetter("kind")):
@@ -183,6 +190,9 @@ class Executor:
                 blame_step(error, signature, batch, examples, self.examples, self.device)
                 raise
             buffers.add(step.results, results)
+            if early is not None:  # for the plans to come
+                for column, x in zip(step.results, results, strict=True):
+                    self.layout.is_data[column.number] = not x.requires_grad
             del results, batch  # before the next step makes its own
             if step.frees:
                 buffers.free(step.frees)

@@ -11,15 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from treefold._torch.internals import saved_tensor_hook
-from treefold._torch.random_state import RandomState
+from treefold._torch.random_state import RandomState, watch_other_threads
 
 
-class DryRun:
-    """What was seen during `dry_run`."""
+class DryRun(TorchFunctionMode):
+    """What was seen during `dry_run`. As a mode, it gives torch calls the copies of buffers."""
 
-    def __init__(self) -> None:
+    def __init__(self, swaps: bool) -> None:
+        self._swaps, self._stand_ins = swaps, dict[int, Tensor]()
+        self.functions: set[Any] = set()
+        self.tensors: set[int] = set()
+        """Unless it swaps: the torch functions that were called, and the ids of their tensors."""
         self.modules: dict[int, nn.Module] = {}
         """Every module that was named or called, by id."""
         self.random = False
@@ -41,9 +46,22 @@ class DryRun:
                 self.lazy.append(module)
             for name, buffer in module._buffers.items():
                 if buffer is not None and not is_lazy(buffer):
-                    module._buffers[name] = copy = buffer.clone()
+                    copy = self._stand_ins.get(id(buffer))
+                    copy = self._stand_ins[id(buffer)] = buffer.clone() if copy is None else copy
+                    if self._swaps:
+                        module._buffers[name] = copy
                     self._copies[id(copy)] = copy, buffer
                     self._swapped.append((module, name, buffer))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.functions.add(func)
+        return func(*self._given(args), **{k: self._given(x) for k, x in (kwargs or {}).items()})
+
+    def _given(self, x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return type(x)(map(self._given, x))
+        self.tensors.add(id(x))
+        return self._stand_ins.get(id(x), x)
 
     def original(self, x: Any) -> Any:
         """The buffer that this was a copy of, or else itself."""
@@ -68,9 +86,14 @@ def plain_saving(unless: object = None) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def dry_run(device: torch.device, modules: Iterable[nn.Module] = ()) -> Iterator[DryRun]:
-    """Undo the block's effect on random state, and on the buffers of `modules` and any it calls."""
-    seen, thread = DryRun(), threading.get_ident()
+def dry_run(
+    device: torch.device, modules: Iterable[nn.Module] = (), swaps: bool = True
+) -> Iterator[DryRun]:
+    """Undo the block's effect on random state, and on the buffers of `modules` and any it calls.
+
+    If it `swaps`, the modules hold the copies themselves, which other threads can see.
+    """
+    seen, thread, others_ran = DryRun(swaps), threading.get_ident(), watch_other_threads()
     before = RandomState.capture(device)
 
     def on_call(module: nn.Module, _: object) -> None:
@@ -83,10 +106,14 @@ def dry_run(device: torch.device, modules: Iterable[nn.Module] = ()) -> Iterator
             seen.protect(module)
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(on_call))
         stack.enter_context(plain_saving())
+        if not swaps:
+            stack.enter_context(seen)
         try:
             yield seen
         finally:
             seen.random = RandomState.capture(device) != before
             # Draws that initialised weights must stand, or the next layer would get the same ones.
-            if all(any(map(is_lazy, m.parameters(False))) for m in seen.lazy):
+            # And another thread must never get the same numbers twice.
+            fresh = all(any(map(is_lazy, m.parameters(False))) for m in seen.lazy)
+            if seen.random and fresh and not others_ran():
                 before.restore()

@@ -1,5 +1,6 @@
 """Every private torch name that treefold uses, so that a new release is checked in one place."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
@@ -85,6 +86,36 @@ def dispatching_to(handler: Any) -> Iterator[None]:
             yield
         finally:
             torch._C._pop_torch_dispatch_stack(None)
+
+
+def thread_state() -> Callable[[], None]:
+    """A way back to this thread's modes, `vmap` levels and grad mode of this moment."""
+    functorch = torch._C._functorch
+    modes, handlers, grad = (
+        function_modes(),
+        torch._C._len_torch_dispatch_stack(),
+        torch.is_grad_enabled(),
+    )
+    level = functorch.maybe_current_level()
+
+    def restore() -> None:
+        while functorch.maybe_current_level() != level:
+            functorch._vmap_decrement_nesting()
+        while torch._C._len_torch_dispatch_stack() > handlers:
+            torch._C._pop_torch_dispatch_stack(None)
+        set_function_modes(modes)
+        torch._C._set_grad_enabled(grad)
+
+    return restore
+
+
+def is_batched_by_vmap(x: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(x) or inside_func_transform()
+
+
+def outside_dynamo(function: Callable[[], Any]) -> Any:
+    """Call a function that `torch.compile` must leave alone, without importing its compiler."""
+    return torch.compiler.disable(function)() if "torch._dynamo" in sys.modules else function()
 
 
 def hooks_and_dispatch_modes() -> tuple[object, int]:

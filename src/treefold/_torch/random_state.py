@@ -2,11 +2,15 @@
 
 import ctypes
 import random
+import threading
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+_NOISE = 4e-5  # seconds between two readings of the clocks
 _TWISTER_BYTES = 625 * 4  # NumPy's MT19937 keeps 624 words and a position
 
 
@@ -52,3 +56,18 @@ def _numpy_state() -> Any:
         state = name, np.asarray(key).tolist(), *rest
         _last_numpy = words, state
     return state
+
+
+def watch_other_threads() -> Callable[[], bool]:
+    """A way to ask whether another thread has run since, and so may have drawn numbers too."""
+    start = _other_threads_time()
+    return lambda: _other_threads_time() - start > _NOISE
+
+
+def _other_threads_time() -> float:
+    """Torch's own threads draw nothing. Where there are any, only the others' presence counts."""
+    if torch.get_num_threads() == 1:
+        return time.process_time() - time.thread_time()
+    own = threading.current_thread()
+    busy = any(x is not own and not x.daemon for x in threading.enumerate())
+    return time.perf_counter() * busy

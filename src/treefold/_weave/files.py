@@ -34,6 +34,7 @@ from treefold._weave.weave import Precision, Weave
 
 _FORMAT, _VERSION = "treefold weave file", 2
 _REGROUPINGS = {x._target.label for x in (RAGGED_ROWS, STACK, UNBIND)}
+_ARRAYS = "bool", "int", "uint", "float", "bfloat", "complex"
 _KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
 # For each class, its tag and the attributes that the format has, whatever else the class may hold.
 _RECORDS: dict[type, tuple[str, str]] = {
@@ -81,9 +82,13 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
 def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
     """Read what `save_weaves` wrote. Classes in the weaves' results must be imported already."""
     arrays = load_tensors(Path(path), _FORMAT, _VERSION)
+    if "index" not in arrays:
+        raise ValueError(f"{path} is damaged: it has no index")
     try:
         weaves = version1.read(arrays)
     except LookupError as error:
+        if type(error) is KeyError and str(error.args[0]).startswith(_ARRAYS):
+            raise ValueError(f"{path} is damaged: it has no array {error}") from None
         raise ValueError(
             f"{path} needs {error.args[0]}, which this program does not have"
         ) from None

@@ -5,8 +5,9 @@ weights that this model has then.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
@@ -70,6 +71,10 @@ class Merged(NamedTuple):
     results: list[Any]
     first_values: Ints
     """For each example, what to add to the numbers in its result."""
+
+    @property
+    def maker(self) -> Callable[[int], Signature] | None:
+        return partial(self.calls.maker, self.signatures) if len(self.calls.table) else None
 
 
 def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting) -> Merged:

@@ -1,6 +1,7 @@
 """Record examples into a weave, and refuse to if it would freeze something that should vary."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,7 +19,7 @@ from treefold._record.pending import Pending, PendingGroup
 from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
 from treefold._torch.mode import Mode, current_mode
-from treefold._torch.random_state import RandomState
+from treefold._torch.random_state import RandomState, watch_other_threads
 from treefold._weave.flags import flags_read
 from treefold._weave.names import Derived, Name, Namer
 from treefold._weave.weave import Precision, Weave
@@ -27,12 +28,18 @@ from treefold._weave.weave import Precision, Weave
 def weave_one(recorder: Recorder, function: partial[Any], index: int = 0) -> Weave:
     """The weave of `function()`. Errors name it as the example with this index."""
     device = recorder.setting.device
-    before = RandomState.capture(device)
+    before, others_ran = RandomState.capture(device), watch_other_threads()
     with flags_read(_modules(recorder, function), recorder) as read:
         (result,) = _record(recorder, lambda _: function(), [index])
     with _blaming(recorder, index):
         drew = RandomState.capture(device) != before
-        if drew and not recorder.signatures.prober.initialised_weights:
+        if drew and others_ran():
+            warnings.warn(
+                "random numbers were drawn during a weave, perhaps by another thread. If the "
+                "example drew them outside an operation, the weave will repeat them forever.",
+                stacklevel=2,
+            )
+        elif drew and not recorder.signatures.prober.initialised_weights:
             raise RuntimeError(
                 "the example drew random numbers outside an operation, and a weave would repeat "
                 "them forever. Draw them inside a td.batched operation, or do without weaves."
@@ -100,7 +107,9 @@ def _record(recorder: Recorder, function: Callable[[int], Any], indices: Iterabl
 
     # Gradients stay on, so that a weave made under no_grad can be trained on.
     with Mode(grad=True, autocast=current_mode().autocast).entered():
-        return recorder.run(lambda index: map_leaves(store, function(index)), indices)
+        return recorder.run(
+            lambda index: map_leaves(store, recorder.settled(function(index))), indices
+        )
 
 
 @contextmanager

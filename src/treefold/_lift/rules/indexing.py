@@ -247,6 +247,18 @@ def _scatter(
     return _written(one, write, _along(x, dim, 0), x, [index], values)
 
 
+@rule("take")
+def _take(op: Any, x: Tensor, index: Tensor) -> Any:
+    return torch.ops.aten.index(x.flatten(), [index])
+
+
+@rule("put")
+def _put_flat(op: Any, x: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> Any:
+    require(index.numel() == values.numel())
+    flat = torch.ops.aten.index_put(x.flatten(), [index.flatten()], values.flatten(), accumulate)
+    return flat.view(x.shape)
+
+
 @rule("embedding")
 def _embedding(
     op: Any, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool

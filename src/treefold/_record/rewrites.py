@@ -1,0 +1,166 @@
+"""Torch calls that are recorded as other calls, which batch where they would not.
+
+Each function here takes the call, and gives its result or `NotImplemented`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ops.context import context
+from treefold._ops.regrouping import STACK, UNBIND
+from treefold._record.groups import point_at, record, rows_of, stacked
+from treefold._record.pending import Pending
+
+_FEW = 4  # a longer list is taken to have one member for each of an example's own steps
+
+
+class NeedsValues(Exception):
+    """The call can be recorded only once a value is read, and the example cannot pause here."""
+
+
+def _recorder() -> Any:
+    return context.recorder
+
+
+def _read(x: Any) -> Any:
+    """A tensor's numbers."""
+    if not isinstance(x, Pending):
+        return x
+    reader = _recorder().reader
+    if reader.should_put_off([x]):
+        raise NeedsValues
+    return reader.read(x)
+
+
+def _is_own(x: Any) -> bool:
+    return type(x) is Pending and x.example is _recorder().builder.example
+
+
+def _joined(func: Any, members: Any = (), dim: Any = 0, *others: Any, **options: Any) -> Any:
+    """`stack` or `cat` of many tensors, as one call for any number of them."""
+    if others or options or type(dim) is not int or len(members) <= _FEW:
+        return NotImplemented
+    if not all(_is_own(x) and x.row_type is members[0].row_type for x in members):
+        return NotImplemented
+    if not -(rank := members[0].dim() + (func is torch.stack)) <= dim < rank:
+        return NotImplemented
+    whole, dim = stacked(STACK, members[0].row_type, [x.value for x in members]), dim % rank
+    whole = record(Tensor.movedim, whole, 0, dim) if dim else whole
+    return record(Tensor.flatten, whole, dim, dim + 1) if func is torch.cat else whole
+
+
+def _unbound(func: Any, x: Any = None, dim: Any = 0, **options: Any) -> Any:
+    usual = _is_own(x) and type(dim) is int and -x.dim() <= dim < x.dim() and not options
+    if not usual or x.shape[dim] <= _FEW:
+        return NotImplemented
+    group = rows_of(UNBIND, record(Tensor.movedim, x, dim, 0) if dim else x)
+    return tuple([_recorder().builder.pending(group.member_type, y) for y in group.members])
+
+
+def _indexed(func: Any, x: Tensor, index: Any, *value: Any) -> Any:
+    """A mask becomes the indices of its true places, and a slice's pending bounds are read."""
+    items, plain, dim = index if type(index) is tuple else (index,), list[Any](), 0
+    for item in items:
+        if type(item) is slice and Pending in map(
+            type, parts := (item.start, item.stop, item.step)
+        ):
+            item = slice(*[y if y is None else int(_read(y)) for y in parts])
+        is_mask = isinstance(item, Tensor) and item.dtype is torch.bool and item.dim() and not value
+        if is_mask and not any(y is ... for y in items):
+            if item.shape != x.shape[dim : (dim := dim + item.dim())]:
+                return NotImplemented  # so that torch raises
+            plain += _read(item).nonzero().unbind(1)
+        else:
+            plain.append(item)
+            dim += item is not None
+    if len(plain) == len(items) and all(y is z for y, z in zip(plain, items, strict=True)):
+        return NotImplemented
+    return _recorder().torch_calls.dispatch(func, (x, tuple(plain), *value), {})
+
+
+def _selected(func: Any, x: Any = None, mask: Any = None, **options: Any) -> Any:
+    if options or x.shape != mask.shape or mask.dtype is not torch.bool or not x.dim():
+        return NotImplemented
+    return _indexed(Tensor.__getitem__, x, mask)
+
+
+def _repeated(
+    func: Any, x: Any = None, repeats: Any = None, dim: Any = None, **options: Any
+) -> Any:
+    if (
+        options
+        or dim is None
+        or not isinstance(repeats, Tensor)
+        or repeats.shape != (x.shape[dim],)
+    ):
+        return NotImplemented
+    index = torch.repeat_interleave(_read(repeats))
+    return _recorder().torch_calls.dispatch(torch.index_select, (x, dim, index), {})
+
+
+def _compared(func: Any, *args: Any, **options: Any) -> Any:
+    """These give a `bool`, which cannot wait. A 0-d tensor serves for it in an `if`."""
+    if len(args) < 2 or args[0].shape != args[1].shape or not _recorder().reader.should_put_off():
+        return NotImplemented
+    each = torch.isclose if func is torch.allclose else torch.eq
+    return record(Tensor.all, record(each, *args, **options))
+
+
+def _reshaped_in_place(func: Any, x: Any, *args: Any, **options: Any) -> Any:
+    if not _is_own(x):
+        return NotImplemented
+    point_at(x, new := record(getattr(Tensor, func.__name__[:-1]), x, *args, **options))
+    x.row_type, vars(x)["reshaped"] = new.row_type, True  # so that it is not used again
+    return x
+
+
+def _new(func: Any, x: Tensor, *args: Any, **options: Any) -> Any:
+    """It needs only the dtype and the device."""
+    if any(isinstance(y, Pending) for y in args):
+        return NotImplemented
+    return torch.empty(0, dtype=x.dtype, device=x.device).new(*args, **options)
+
+
+def _by_memory(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
+    if type(x) is Pending and _recorder().aliases.may_be_view(x.value):
+        raise RuntimeError(
+            f"{func.__name__} cannot be used with a pending view, whose strides are not the ones "
+            "that it has in a loop. Use it on a clone, or use unfold."
+        )
+    return NotImplemented
+
+
+def into_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call with `out=`, as the call without it and a copy."""
+    options = dict(kwargs)
+    out = options.pop("out")
+    result = _recorder().torch_calls.dispatch(func, args, options)
+    pairs = [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
+    for target, new in pairs:
+        if target.shape != new.shape and type(target) is Pending:
+            _recorder().builder.become(target, new.to(target.dtype))
+            vars(target)["reshaped"] = True
+        else:
+            target = target if target.shape == new.shape else target.resize_(new.shape)
+            _recorder().torch_calls.dispatch(Tensor.copy_, (target, new), {})
+    return out
+
+
+REWRITES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.stack, torch.cat], _joined),
+    **dict.fromkeys([torch.unbind, Tensor.unbind], _unbound),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _indexed),
+    **dict.fromkeys([torch.masked_select, Tensor.masked_select], _selected),
+    **dict.fromkeys([torch.repeat_interleave, Tensor.repeat_interleave], _repeated),
+    **dict.fromkeys([torch.allclose, torch.equal], _compared),
+    **dict.fromkeys([Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_], _reshaped_in_place),
+    **dict.fromkeys([Tensor.transpose_, Tensor.swapaxes_, Tensor.swapdims_], _reshaped_in_place),
+    **dict.fromkeys([torch.as_strided, Tensor.as_strided], _by_memory),
+    **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _by_memory),
+    Tensor.new: _new,
+}
+ALWAYS_LOOKED_AT = frozenset(x for x, how in REWRITES.items() if how in (_unbound, _by_memory))
+"""These get no shortcuts, since their types alone do not tell how to record them."""

@@ -1,0 +1,143 @@
+"""Make changes in place into new values, so that all tensors which share the memory see them.
+
+A pending value that is written to stands for the new value from then on, and so do its root and the
+root's other views. A real tensor that gets pending numbers is adopted: for the rest of the batch a
+pending value stands in for it, and at the end it is given its numbers.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treefold._ir.signature import RowType
+from treefold._ir.values import materialise
+from treefold._record.aliases import REAL, Aliases, Place
+from treefold._record.builder import TapeBuilder
+from treefold._record.groups import point_at, record
+from treefold._record.pending import Pending
+from treefold._torch.internals import view_base, without_function_modes
+
+
+class _Adopted(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    pending: Pending
+
+
+class Writes:
+    def __init__(self, builder: TapeBuilder, aliases: Aliases) -> None:
+        self._builder, self._aliases, self._grad = builder, aliases, torch.is_grad_enabled()
+        self._adopted: weakref.WeakKeyDictionary[Any, _Adopted] = weakref.WeakKeyDictionary()
+        self._is_plain = False
+
+    def point(self, x: Pending, new: Pending) -> None:
+        """`x` has been written to, and `new` is what it holds now."""
+        aliases, builder = self._aliases, self._builder
+        if self._is_plain or (family := aliases.family(x.value)) is None:
+            return point_at(x, new)
+        live = builder.pool.in_use_by(builder.example)
+        others = [y for y in live if y is not x and aliases.family(y.value) == family]
+        if not (others or family == REAL or builder.constants.is_tensor(family)):
+            return point_at(x, new)
+        own = None if family == REAL else aliases.place(x.value, x.row_type)
+        places = [aliases.place(y.value, y.row_type) for y in others]
+        if own is None or None in places or not self._is_followed(own):
+            raise RuntimeError(
+                f"a pending {x.row_type} is changed in place while it shares memory with a tensor "
+                "that would not see the change: a weight, a real tensor, a list, or an operation's "
+                "argument. Change a clone, or write x = x + y."
+            )
+        shared = [(y, p) for y, p in zip(others, places, strict=True) if p and p.root == own.root]
+        point_at(x, new)
+        if shared:
+            self._spread(x, own, shared)
+
+    def _is_followed(self, place: Place) -> bool:
+        """Whether the root is no real tensor, or has a pending value that stands for it."""
+        is_real = self._builder.constants.is_tensor(place.root)
+        return not is_real or place.root in self._builder.constants.owned
+
+    def _spread(self, x: Pending, place: Place, others: list[tuple[Pending, Place]]) -> None:
+        root = self._builder.pending(place.root_type, place.root)
+        self._is_plain = True
+        try:
+            if _is_whole(place) and not place.detached:
+                root.value = x.value
+            else:
+                with torch.set_grad_enabled(torch.is_grad_enabled() and not place.detached):
+                    record(Tensor.put_, root, place.elements, x)
+        finally:
+            self._is_plain = False
+        for y, own in [(x, place), *others]:
+            if y is not x:
+                point_at(y, self._view(root, own))
+            if y.value != root.value:
+                self._aliases.catch_up()
+                self._aliases.put(y.value, own._replace(root=root.value))
+
+    def _view(self, root: Pending, place: Place) -> Pending:
+        if _is_whole(place) and not place.detached:
+            return root
+        with torch.set_grad_enabled(self._grad):
+            view: Pending = record(torch.take, root, place.elements)
+            return record(Tensor.detach, view) if place.detached else view
+
+    def adopt(self, x: Tensor) -> None:
+        """Let a pending value stand in for all of a real tensor's memory."""
+        with without_function_modes():
+            root, storage = view_base(x), x.untyped_storage()
+            if not (root.is_contiguous() and root.nbytes == storage.nbytes()):
+                if root.requires_grad:
+                    raise RuntimeError("a tensor with gaps in its memory cannot be written to here")
+                root = root.new_empty(0).set_(storage)
+            if root.is_leaf and root.requires_grad and torch.is_grad_enabled():
+                raise RuntimeError("a leaf tensor that requires grad is changed in place")
+        pending = self._builder.pending(*self._builder.constants.add_owned(root))
+        self._adopted[storage] = _Adopted(weakref.ref(root), pending)
+
+    def __bool__(self) -> bool:
+        """Whether any real tensor has a stand-in."""
+        return bool(self._adopted)
+
+    def has_adopted(self, x: Tensor) -> bool:
+        """Function modes must be off."""
+        return bool(self._adopted) and x.untyped_storage() in self._adopted
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        """The pending value for a real tensor whose memory is adopted, or else the tensor."""
+        with without_function_modes():
+            found = x.layout == torch.strided and self._adopted.get(x.untyped_storage())
+            if not found:
+                return x
+            root = found.pending
+            if root.example is not self._builder.example or root.dtype != x.dtype:
+                raise RuntimeError(
+                    f"example {root.example.index} has written a pending value into a "
+                    f"{root.row_type} tensor that examples share. Let each make its own, or "
+                    "return the value."
+                )
+            place = Place.whole(root.value, root.row_type)
+            place = place._replace(
+                elements=place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
+            )
+        if (view := self._view(root, place)) is not root:
+            self._aliases.catch_up()
+            self._aliases.put(view.value, place)
+        return view
+
+    def finish(self) -> None:
+        """Give their numbers to the adopted tensors that are still in use. The batch has ended."""
+        for storage, (tensor, pending) in list(self._adopted.items()):
+            numbers = materialise(pending)
+            if (root := tensor()) is None:
+                root = numbers.new_empty(0).set_(storage).view(numbers.shape)
+            with torch.set_grad_enabled(self._grad and not (root.is_leaf and root.requires_grad)):
+                root.copy_(numbers)
+
+
+def _is_whole(place: Place) -> bool:
+    with without_function_modes():
+        elements = place.elements
+        same = RowType(elements.shape, place.root_type.dtype) is place.root_type
+        return same and elements.is_contiguous() and not elements.storage_offset()

@@ -1,0 +1,47 @@
+"""Torch's settings that choose kernels, such as those of `sdpa_kernel` and `cudnn.flags`."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_NAMES = {f"_get_{x}_sdp_enabled": f"_set_sdp_use_{x}" for x in ("flash", "math", "cudnn")}
+_NAMES |= {"_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient"}
+_NAMES |= {
+    f"_get_{x}": f"_set_{x}"
+    for x in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")
+}
+_GETTERS = [getattr(torch._C, name) for name in _NAMES]
+_SETTERS = [getattr(torch._C, name) for name in _NAMES.values()]
+_AFFECTED = re.compile(".*attention.*|conv.*|lstm|gru|rnn_(tanh|relu)|batch_norm|ctc_loss")
+Settings = tuple[Any, ...]
+
+
+def is_affected(function: Any) -> bool:
+    """Whether a torch function's kernel depends on them."""
+    return bool(_AFFECTED.fullmatch(getattr(function, "__name__", "")))
+
+
+def current_settings() -> Settings:
+    """The last is CUDA's current stream, once CUDA is in use."""
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    return *[get() for get in _GETTERS], stream
+
+
+def set_settings(settings: Settings) -> None:
+    for put, value in zip(_SETTERS, settings, strict=False):
+        put(value)
+    if settings[-1] is not None:
+        torch.cuda.set_stream(settings[-1])
+
+
+@contextmanager
+def under_settings(settings: Settings) -> Iterator[None]:
+    before = current_settings()
+    try:
+        set_settings(settings)
+        yield
+    finally:
+        set_settings(before)
