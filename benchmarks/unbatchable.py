@@ -1,7 +1,7 @@
 """Time programs that give batching little or nothing to work with, and long lists of values.
 
 Nothing in them is marked. A step is forward and backward, but for the search, which only infers.
-The mean is over 64 steps, the first one too, since a model that gains nothing mostly runs as a loop.
+The mean is over 64 steps, the first too, since a model that gains nothing mostly runs as a loop.
 """
 
 import argparse

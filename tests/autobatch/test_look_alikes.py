@@ -114,7 +114,7 @@ def test_changes_that_cannot_be_followed_are_refused():
     with pytest.raises(RuntimeError, match="shares memory"):
         td.autobatch(change_after_ragged)(torch.ones(2, 2))
     with pytest.raises(RuntimeError, match="without its underscore"):
-        td.autobatch(lambda x: layer(x).detach().resize_(1))(torch.ones(2, 2))
+        td.autobatch(lambda x: layer(x).detach().resize_as_(torch.ones(1)))(torch.ones(2, 2))
 
 
 def test_a_list_that_was_first_used_under_no_grad_keeps_its_gradient():

@@ -56,7 +56,7 @@ def test_attention_of_equal_shapes_is_batched():
 
 
 def test_an_own_cell_may_meet_a_leaf_first():
-    """Every bottom-up recursion starts at a leaf. td.nn.ChildSumTreeLSTM takes []; a user's cannot."""
+    """Every bottom-up recursion starts at a leaf."""
     embed = nn.Embedding(10, 4)
 
     @td.batched
@@ -83,4 +83,6 @@ def test_torchfold_data_does_not_silently_mix_examples():
     except Exception as refusal:
         assert "row" in str(refusal)
     else:
-        assert torch.allclose(got, torch.stack([error(*e) for e in zip(xs, targets)]), atol=1e-5)
+        assert torch.allclose(
+            got, torch.stack([error(*e) for e in zip(xs, targets, strict=True)]), atol=1e-5
+        )

@@ -52,6 +52,19 @@ class Tracer(Tensor):
         return op(*args, **kwargs)
 
     @property
+    def requires_grad(self) -> bool:  # type: ignore[override]
+        """Autograd is off during a trace, so the answer would be wrong."""
+        if active.graph:
+            active.graph.refuse("asks for a tensor's requires_grad")
+        return False
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        """Torch asks too, for each overload that does not fit, and must not get an error."""
+        if active.graph and not active.graph.operator:
+            active.graph.refuse("reads a value")
+        return "<tracer>" if active.graph else repr(self.sample)
+
+    @property
     def root(self) -> "Tracer":
         return self if self.source is None else self.source.root
 

@@ -36,6 +36,8 @@ def run_batched(
         return vmap(one, tensors)
     rows = [[row.clone() for row in x.unbind()] for x in tensors]  # each with memory of its own
     results = [one([x[row] for x in rows]) for row in range(batch.rows)]
+    if "as_strided" in getattr(function, "__name__", ""):  # and so must its gradient have
+        results = [[x * 1 if x.is_floating_point() else x for x in own] for own in results]
     return [torch.stack(column) for column in zip(*results, strict=True)]
 
 

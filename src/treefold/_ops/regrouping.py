@@ -4,7 +4,7 @@ These serve `td.ragged`, and `stack`, `cat` and `unbind` of more than a few tens
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class RegroupSignature(Recorded):
     def __init__(self, target: Target, structure: Structure, outcome: Outcome, mode: Mode) -> None:
         super().__init__(slots(structure), slots(outcome.results), 1, mode)
         self.target, self.structure, self.outcome, self.call_mode = target, structure, outcome, mode
-        self.is_torch_call = target.function in (STACK, UNBIND)
+        self.is_torch_call = cast(object, target.function) in (STACK, UNBIND)
         types = [slot.type for slot in self.arguments + self.results]
         self.family = target, mode, *[type.pattern for type in types]
         self.sizes = tuple([size for type in types for size in type.shape])

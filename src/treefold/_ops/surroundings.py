@@ -1,7 +1,7 @@
 """What a call takes from its surroundings, which may be otherwise by the time that it runs.
 
-`torch.func.functional_call` lends a module other weights for a while, and `sdpa_kernel` chooses other
-kernels. Calls under different ones get different signatures, whose steps put them back.
+`torch.func.functional_call` lends a module other weights for a while, and `sdpa_kernel` chooses
+other kernels. Calls under different ones get different signatures, whose steps put them back.
 """
 
 from collections.abc import Hashable, Iterator, Sequence

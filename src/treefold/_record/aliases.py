@@ -104,7 +104,9 @@ class Aliases:
             elif slot is not None and slot != STATIC and signature.arguments[slot].list_index < 0:
                 base = operands[first_positions(signature.arguments, lengths)[slot]]
                 family = self._families.setdefault(base, base)
-                follows = signature.target.lifted or signature.target.function is UNBIND
+                follows = (
+                    signature.target.lifted or cast(object, signature.target.function) is UNBIND
+                )
             for place in places:
                 for row, value in enumerate(
                     range(first + starts[place], first + starts[place + 1])
@@ -132,7 +134,7 @@ class Aliases:
             rows[slot] = base.elements
             made = (
                 rows[slot].unbind()
-                if function is UNBIND
+                if cast(object, function) is UNBIND
                 else call_with(function, signature.structure, rows)
             )
             elements = tensors_in(made)[result]

@@ -23,7 +23,7 @@ ONE_TENSOR = RowType((2,), torch.float32)
 
 
 class Deferred(Pending):
-    """Its dict has `make`, which gives its tensor. See `applications` for `meanwhile`."""
+    """Its dict has `make`, which gives its tensor. See `gradients` for `meanwhile`."""
 
     __slots__ = ()
 
@@ -31,6 +31,32 @@ class Deferred(Pending):
         if name in _OWN:
             return object.__getattribute__(self, name)
         return getattr(resolved(self), name)
+
+
+class Truth:
+    """What `torch.allclose` or `torch.equal` gives in place of a `bool` that is not known yet."""
+
+    def __init__(self, value: Tensor) -> None:
+        self._value = value
+
+    def __bool__(self) -> bool:
+        return bool(self._value)
+
+
+def _as_bool(name: str) -> Callable[..., Any]:
+    def method(self: Truth, *others: Any) -> Any:
+        if others and isinstance(others[0], float):  # which `bool` leaves to the other side
+            return getattr(float(bool(self)), name)(*others)
+        return getattr(bool(self), name)(*map(resolved, others))
+
+    return method
+
+
+_OF_BOOL = (
+    "eq ne and rand or ror xor rxor add radd sub rsub mul rmul int float index hash repr format"
+)
+for _name in _OF_BOOL.split():
+    setattr(Truth, f"__{_name}__", _as_bool(f"__{_name}__"))
 
 
 def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) -> Any:
@@ -59,7 +85,7 @@ def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[]
 def resolved(x: Any) -> Any:
     """A deferred result as a pending value, which it then is for good. Anything else as it is."""
     if type(x) is not Deferred:
-        return x
+        return bool(x) if type(x) is Truth else x
     state = vars(x)
     if "meanwhile" in state and inside_autograd_function():
         return state["meanwhile"]

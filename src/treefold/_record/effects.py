@@ -18,7 +18,7 @@ from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder, runaway
-from treefold._record.deferred import resolved
+from treefold._record.deferred import Truth, resolved
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.reading import Reader
 from treefold._record.writes import Writes
@@ -55,7 +55,9 @@ class Effects:
             return self.writes.stand_in(x) if type(x) is Tensor and self.writes else x
 
         changed = {
-            id(x): y for x in leaves(root) if isinstance(x, Tensor) and (y := settle(x)) is not x
+            id(x): y
+            for x in leaves(root)
+            if isinstance(x, Tensor | Truth) and (y := settle(x)) is not x
         }
         return map_leaves(lambda x: changed.get(id(x), x), root) if changed else root
 
@@ -66,6 +68,8 @@ class Effects:
         signature, constants = entry.signature, self._builder.constants
         if signature.target.lifted and not pending_in(args, kwargs):
             return False
+        if signature.target.lifted:  # what else it writes to is state, such as running statistics
+            args, kwargs = args[:1], {}
         starts, slots = first_positions(signature.arguments, lengths), signature.outcome.overwrites
         values = {
             operands[starts[i]]
@@ -99,7 +103,11 @@ class Effects:
         targets: list[Pending | None] = []
         if outcome.overwrites:
             given = pending_in(args, kwargs)
-            if signature.target.lifted and not given:
+            own = {x.value for x in given}
+            on_real = not lengths and any(
+                i != STATIC and operands[i] not in own for i in outcome.overwrites
+            )
+            if signature.target.lifted and (not given or on_real):
                 return self._call_at_once(signature, args, kwargs)
             try:
                 targets = self._targets(signature, operands, lengths, given)
@@ -158,7 +166,7 @@ class Effects:
         return targets
 
     def require_unwritten_arrays(self, used: Iterable[int]) -> None:
-        """A write through `.numpy()` cannot reach the value, so that must not be used afterwards."""
+        """A write through `.numpy()` cannot reach the value, which must not be used afterwards."""
         loans, tape, self._reader.loans = self._reader.loans, self._builder.tape, []
         written = [loan for loan in loans if loan[0].tobytes() != loan[1]]
         if written:

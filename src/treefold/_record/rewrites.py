@@ -11,6 +11,7 @@ from torch import Tensor
 
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
+from treefold._record.deferred import Truth
 from treefold._record.groups import point_at, record, rows_of, stacked
 from treefold._record.pending import Pending
 
@@ -102,17 +103,26 @@ def _repeated(
 
 
 def _compared(func: Any, *args: Any, **options: Any) -> Any:
-    """These give a `bool`, which cannot wait. A 0-d tensor serves for it in an `if`."""
+    """These give a `bool`, for which the example could not pause here."""
     if len(args) < 2 or args[0].shape != args[1].shape or not _recorder().reader.should_put_off():
         return NotImplemented
     each = torch.isclose if func is torch.allclose else torch.eq
-    return record(Tensor.all, record(each, *args, **options))
+    _recorder().builder.has_deferred = True
+    return Truth(record(Tensor.all, record(each, *args, **options)))
 
 
 def _reshaped_in_place(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     if not _is_own(x):
         return NotImplemented
-    point_at(x, new := record(getattr(Tensor, func.__name__[:-1]), x, *args, **options))
+    if func is Tensor.resize_:
+        shape = torch.empty(*args, device="meta").shape
+        flat = record(Tensor.flatten, x)
+        new = record(
+            Tensor.view, record(torch.constant_pad_nd, flat, (0, shape.numel() - x.numel())), shape
+        )
+    else:
+        new = record(getattr(Tensor, func.__name__[:-1]), x, *args, **options)
+    point_at(x, new)
     x.row_type, vars(x)["reshaped"] = new.row_type, True  # so that it is not used again
     return x
 
@@ -156,7 +166,9 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.masked_select, Tensor.masked_select], _selected),
     **dict.fromkeys([torch.repeat_interleave, Tensor.repeat_interleave], _repeated),
     **dict.fromkeys([torch.allclose, torch.equal], _compared),
-    **dict.fromkeys([Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_], _reshaped_in_place),
+    **dict.fromkeys(
+        [Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_, Tensor.resize_], _reshaped_in_place
+    ),
     **dict.fromkeys([Tensor.transpose_, Tensor.swapaxes_, Tensor.swapdims_], _reshaped_in_place),
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _by_memory),
     **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _by_memory),

@@ -35,6 +35,8 @@ def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> b
     """Equal but for rounding, at the lowest precision among these and the tensors `through`."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
+    if actual.is_complex():
+        actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
     if (equal := torch.equal(actual, expected)) or not actual.is_floating_point():
         return equal
     # Sums in another order round differently, by an amount that follows the largest entry.

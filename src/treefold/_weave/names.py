@@ -198,8 +198,8 @@ class Namer:
     def signature(self, x: Recorded) -> NamedSignature:
         if any(members.get(name) is not weight for members, name, weight in x.surroundings.weights):
             raise RuntimeError(
-                "the example lends an operation other weights, as functional_call does, and a weave "
-                "would use the model's own. Do without weaves."
+                "the example lends an operation other weights, as functional_call does, and a "
+                "weave would use the model's own. Do without weaves."
             )
         target, arguments = x.target, _map_parts(self.part, x.structure)
         name = TorchName(target.function) if target.lifted else self.target(target)

@@ -62,7 +62,7 @@ class Address:
         return new
 
     def table(self) -> Tensor:
-        moved = self._rows.movedim(self._named, tuple(range(1, len(self._named) + 1)))
+        moved: Tensor = self._rows.movedim(self._named, tuple(range(1, len(self._named) + 1)))
         return moved.reshape(moved.shape[: len(self._named) + 1].numel(), *self._line)
 
     def read(self) -> Jagged:

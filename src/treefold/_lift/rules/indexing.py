@@ -1,5 +1,6 @@
 """Operators that read or write at indices, which for each call point into its own tensor."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -205,7 +206,10 @@ def _index_write(
     op: Any, x: Tensor, dim: int, index: Tensor, values: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if not x.dim():
-        return NotImplemented
+        values = (
+            values.view(-1) if isinstance(values, Tensor) and "fill" not in op.__name__ else values
+        )
+        return op(x[None], 0, index, values, *args, **kwargs)[0]
     name, dim = op.overloadpacket.__name__, from_end(dim, x.dim())
     require(index.dim() <= 1)
     shape = replaced(x.shape, dim, index.numel())
@@ -245,6 +249,21 @@ def _scatter(
         return op(x, dim, indices[0], values, *args, **kwargs)
 
     return _written(one, write, _along(x, dim, 0), x, [index], values)
+
+
+@rule("max_unpool2d max_unpool3d", symbolic="output_size")
+def _unpool(op: Any, x: Tensor, places: Tensor, sizes: list[Any], *_: Any) -> Tensor:
+    require_equal(x.shape, places.shape)
+    first, front = -len(sizes), x.shape[: -len(sizes)]
+    zeros = x.new_zeros(*front, math.prod(sizes))
+    return zeros.scatter(-1, places.flatten(first), x.flatten(first)).view(*front, *sizes)
+
+
+@rule("isin")
+def _is_in(op: Any, x: Any, members: Any, **options: Any) -> Any:
+    if not (isinstance(x, Tensor) and isinstance(members, Tensor)):
+        return NotImplemented
+    return (x[..., None] == members.flatten()).any(-1) ^ bool(options.get("invert"))
 
 
 @rule("take")

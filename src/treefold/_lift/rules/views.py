@@ -384,6 +384,12 @@ def _diag_embed(op: Any, x: Tensor, offset: int, first: int, second: int) -> Any
     return x.unsqueeze(-1).where(diagonal, x.new_zeros(())).movedim((-2, -1), (first, second))
 
 
+@rule("permute_copy squeeze_copy unsqueeze_copy transpose_copy t_copy expand_copy diagonal_copy")
+def _copied(op: Any, *args: Any, **options: Any) -> Any:
+    view = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_copy"))
+    return view(*args, **options).clone()
+
+
 @rule("trace")
 def _trace(op: Any, x: Tensor) -> Tensor:
     require(x.dim() == 2)
