@@ -1,12 +1,14 @@
 """Time programs that give batching little or nothing to work with, and long lists of values.
 
-Nothing in them is marked. A step is forward and backward, but for the search, which only infers.
+Nothing in them is marked. A step is forward and backward, but for the search, which only infers,
+for 32 sentences and an eighth of the steps.
 The mean is over 64 steps, the first too, since a model that gains nothing mostly runs as a loop.
 """
 
 import argparse
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import harness
@@ -15,15 +17,13 @@ from torch import Tensor, nn
 
 import treefold as td
 
-WIDTH, WORDS, BEAM = 64, 50, 4
+WIDTH, BEAM = 64, 4
 
 
 class Programs(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
-        self.embed, self.score = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        self.cell = nn.GRUCell(WIDTH, WIDTH)
 
     def chain(self, x: Tensor) -> Tensor:
         for _ in range(300):
@@ -42,16 +42,24 @@ class Programs(nn.Module):
             x = torch.fft.irfft(torch.fft.rfft(x, dim=0), len(x), dim=0)
         return x.sum(0)
 
-    def search(self, x: Tensor) -> Tensor:
-        """A beam search in which hypotheses end, and leave the beam."""
+
+class Search(nn.Module):
+    """A beam search in which hypotheses end, and leave the beam."""
+
+    def __init__(self, width: int, words: int) -> None:
+        super().__init__()
+        self.embed, self.score = nn.Embedding(words, width), nn.Linear(width, words)
+        self.cell, self.words = nn.GRUCell(width, width), words
+
+    def forward(self, x: Tensor) -> Tensor:
         states, scores, best = x[None], torch.zeros(1), []
         for _ in range(12):
             totals = scores[:, None] + self.score(states).log_softmax(-1)
             scores, chosen = totals.flatten().topk(BEAM)
-            words = chosen % WORDS
-            states = self.cell(self.embed(words), states[chosen // WORDS])
+            words = chosen % self.words
+            states = self.cell(self.embed(words), states[chosen // self.words])
             best.append(scores[0])
-            alive = words >= WORDS // 10
+            alive = words >= self.words // 10
             scores, states = scores[alive], states[alive]
             if not len(scores):
                 break
@@ -105,9 +113,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         ),
     }
     rows += [[name, against_the_loop(*case, steps)] for name, case in cases.items()]
-    with torch.no_grad():
-        ratio = against_the_loop(programs.search, lambda: torch.randn(32, WIDTH), steps)
-    rows += [["masked beam search, 32 sentences", ratio], ["", "10,000 / 1,000"]]
+    for width, words in [(64, 50), (256, 2000), (512, 10_000)]:
+        with torch.no_grad():
+            draw = partial(torch.randn, 32, width)
+            ratio = against_the_loop(Search(width, words), draw, max(steps // 8, 1))
+        rows.append([f"masked beam search, width {width}, {words:,} words", ratio])
+    rows.append(["", "10,000 / 1,000"])
     rows += [
         ["unbind", growth(lambda x: x.unbind()[-1])],
         ["unbind, stack", growth(lambda x: torch.stack(x.unbind()[::-1]))],

@@ -107,6 +107,19 @@ def _may_split(kind: type) -> bool:
 
 
 def leaves(root: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, root)
+    """In order. A container that is met again is skipped."""
+    found, stack, seen = [], [root], set()
+    while stack:
+        value = stack.pop()
+        kind = value.__class__
+        if kind is tuple or kind is list:
+            items = value
+        elif _may_split(kind) and (parts := split_any(value)):
+            items = parts[1]
+        else:
+            found.append(value)
+            continue
+        if id(value) not in seen:
+            seen.add(id(value))
+            stack += items[::-1]
     return found

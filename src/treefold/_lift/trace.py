@@ -196,7 +196,12 @@ def _run(node: Node, args: list[Any], shapes: list[Shapes], count: int) -> Any:
     except Unsupported as reason:
         if watch.singly is not None:
             watch.singly.append(f"{node.name} at {node.line} {reason}")
-    results = [node.op(*own, **node.kwargs) for own in _calls(args, count)]
+    return one_by_one(node.op, count, *args, **node.kwargs)
+
+
+def one_by_one(op: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
+    """Run each call by itself, and join the results."""
+    results = [op(*own, **kwargs) for own in _calls(list(args), count)]
     if isinstance(results[0], Tensor):
         return Jagged.of(results)
     return list(map(Jagged.of, zip(*results, strict=True)))

@@ -88,6 +88,10 @@ class Constants:
         group[value] = row
         return value
 
+    def add_fresh(self, type: RowType, array: Any) -> int:
+        """An array that nothing else holds, and whose size may be its own."""
+        return self._put(type, self._host.device, torch.from_numpy(array))[1]
+
     def add_rows(self, tensor: Tensor) -> tuple[RowType, range]:
         with without_function_modes():
             type, size = RowType.of_rows(tensor), len(tensor)

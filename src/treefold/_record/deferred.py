@@ -7,11 +7,10 @@ after a pause, when the example's Python first looks at a result. That then beco
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from treefold._ir.containers import leaves
-from treefold._ir.signature import RowType
+from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Structure, build, slots
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
@@ -19,7 +18,6 @@ from treefold._record.pool import placeholder
 from treefold._torch.internals import inside_autograd_function
 
 _OWN = frozenset(["__class__", "__dict__", "__torch_function__", "__torch_dispatch__", "example"])
-ONE_TENSOR = RowType((2,), torch.float32)
 
 
 class Deferred(Pending):
@@ -69,6 +67,8 @@ def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) ->
 
 
 def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[], Any]) -> Any:
+    if type(results) is Slot:
+        return deferred(builder, results.type, call)
     made: list[Tensor] = []
 
     def make(place: int) -> Tensor:

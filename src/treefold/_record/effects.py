@@ -18,7 +18,7 @@ from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder, runaway
-from treefold._record.deferred import Truth, resolved
+from treefold._record.deferred import Deferred, Truth, resolved
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.reading import Reader
 from treefold._record.writes import Writes
@@ -47,18 +47,19 @@ class Effects:
         """Undo the references that lead back to this."""
         del self.aliases._number, self._builder.constants.is_viewed
 
-    def settled(self, root: Any) -> Any:
-        """Arguments or results, with a pending value for each deferred or adopted tensor."""
+    def settled(self, root: Any, found: Sequence[Any] | None = None) -> Any:
+        """Arguments or results, with a pending value for each deferred or adopted tensor.
 
-        def settle(x: Any) -> Any:
-            x = resolved(x)
-            return self.writes.stand_in(x) if type(x) is Tensor and self.writes else x
-
-        changed = {
-            id(x): y
-            for x in leaves(root)
-            if isinstance(x, Tensor | Truth) and (y := settle(x)) is not x
-        }
+        `found` are their leaves, if those are at hand.
+        """
+        changed, writes = {}, bool(self.writes)
+        for x in leaves(root) if found is None else found:
+            kind = type(x)
+            if kind is Truth or (writes and kind is Tensor):
+                if (y := bool(x) if kind is Truth else self.writes.stand_in(x)) is not x:
+                    changed[id(x)] = y
+            elif kind is Deferred and (y := resolved(x)) is not x:
+                changed[id(x)] = y
         return map_leaves(lambda x: changed.get(id(x), x), root) if changed else root
 
     def adopt_targets(

@@ -63,16 +63,19 @@ def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Cal
                 return original(*args)
             shortcut = recorder.shortcuts.get((function, *kwargs) if kwargs else function)
             results = shortcut and shortcut(items)
-            return (
-                recorder.torch_calls.record(function, args, kwargs) if results is None else results
-            )
+            if results is None:
+                calls = recorder.torch_calls
+                return calls.from_python(calls.record, function, args, kwargs)
+            return results
         if is_operator and type(args[-1]) is np.ndarray:
             # NumPy would read the value, and lose its gradient.
             return method(args[0], torch.tensor(args[-1]))
         if _KNOWN.issuperset(map(type, items)) and (
             isinstance(args[-1], Tensor) or not is_operator
         ):
-            return recorder.torch_calls.from_python(function, args, kwargs)
+            return recorder.torch_calls.from_python(
+                recorder.torch_calls.call, function, args, kwargs
+            )
         return original(*args, **kwargs)
 
     return method

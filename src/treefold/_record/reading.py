@@ -19,6 +19,7 @@ from treefold._record.pending import Pending, PendingGroup, member_type_of, valu
 from treefold._record.state import Outside
 from treefold._run.executor import Executor
 from treefold._torch.internals import (
+    function_mode_count,
     inside_autograd_function,
     pop_function_mode,
     push_function_mode,
@@ -53,6 +54,8 @@ class Reader:
         """Each array, its first numbers, its value, the tape's length then, and its example."""
         self._wanted: list[Pending] = []
         self._fetched: dict[int, Tensor] = {}
+        self.true_places: dict[int, list[Pending]] = {}
+        """The indices that masks were turned into since the last round, by the mask's value."""
 
     def read(self, x: Pending) -> Tensor:
         if type(x) is PendingGroup:
@@ -128,18 +131,19 @@ class Reader:
             return False
         if pending is not None and all(map(self.is_computed, all_values_of(pending))):
             return False
+        if not self.hidden_mode and not function_mode_count():  # quickly, as is usual
+            return True
         with self._mode_shown():
             return not self._runner.can_pause()
 
-    @contextmanager
-    def without_putting_off(self) -> Iterator[None]:
-        outermost = (current := getcurrent()) not in self._insisting
+    def without_putting_off(self, function: Callable[..., Any], *args: Any) -> Any:
+        if (current := getcurrent()) in self._insisting:
+            return function(*args)
         self._insisting.add(current)
         try:
-            yield
+            return function(*args)
         finally:
-            if outermost:
-                self._insisting.discard(current)
+            self._insisting.discard(current)
 
     def together(self, function: Callable[[list[Any]], list[Any]], request: Any) -> Any:
         """The answer to a request, from one call of `function` with all the examples' requests."""
@@ -167,7 +171,7 @@ class Reader:
     def catch_up(self, tidy: Callable[[], None]) -> None:
         """Compute and fetch what the paused examples wait for. `tidy` may renumber the values."""
         wanted, self._wanted, self._fetched = self._wanted, [], {}
-        requests, self._requests = self._requests, {}
+        requests, self._requests, self.true_places = self._requests, {}, {}
         with self.outside.entered():
             for function, boxes in requests.items():
                 with suppress(RuntimeError):  # each then asks alone, and the right one raises

@@ -213,6 +213,7 @@ class Recorder:
         """Run all calls, and return a tensor for each of `outputs`."""
         families = self.signatures.families.values()
         warn_if_mostly_singly(self.namespace.cache, self.builder.tape, families, self.examples)
+        self.reader.true_places = {}
         frugal = not self.outside.mode.grad or any(len(x.entries) > 1 for x in families)
         kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()
         self._effects.require_unwritten_arrays(
@@ -227,7 +228,7 @@ class Recorder:
 
     def __exit__(self, *_: object) -> None:
         """Values that are still in use get what they need, and the others keep nothing alive."""
-        device = self.setting.device
+        device, self.reader.true_places = self.setting.device, {}
         ended = Ended(device, self.evaluator.executor if self._finished else None)
         kept, nothing = Example(ended, -1), Ended(device)
         for x in self.builder.in_use():

@@ -3,12 +3,13 @@
 Each function here takes the call, and gives its result or `NotImplemented`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from treefold._ir.signature import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
 from treefold._record.deferred import Truth
@@ -34,6 +35,19 @@ def _read(x: Any) -> Any:
     if reader.should_put_off([x]):
         raise NeedsValues
     return reader.read(x)
+
+
+def _true_places(mask: Tensor) -> Sequence[Tensor]:
+    """A mask often serves several calls, which then share its indices."""
+    if type(mask) is not Pending:
+        return _read(mask).nonzero(as_tuple=True)  # type: ignore[no-any-return]
+    reader, builder = _recorder().reader, _recorder().builder
+    if (found := reader.true_places.get(reader.own(mask).value)) is None:
+        places = _read(mask).numpy().nonzero()
+        type_ = RowType(places[0].shape, torch.int64)
+        found = [builder.pending(type_, builder.constants.add_fresh(type_, x)) for x in places]
+        reader.true_places[mask.value] = found
+    return found  # type: ignore[no-any-return]
 
 
 def _is_own(x: Any) -> bool:
@@ -64,22 +78,24 @@ def _unbound(func: Any, x: Any = None, dim: Any = 0, **options: Any) -> Any:
 def _indexed(func: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """A mask becomes the indices of its true places, and a slice's pending bounds are read."""
     items, plain, dim = index if type(index) is tuple else (index,), list[Any](), 0
+    fills = value and not (isinstance(value[0], Tensor) and value[0].dim())  # needs no count
     for item in items:
         if type(item) is slice and Pending in map(
             type, parts := (item.start, item.stop, item.step)
         ):
             item = slice(*[y if y is None else int(_read(y)) for y in parts])
-        is_mask = isinstance(item, Tensor) and item.dtype is torch.bool and item.dim() and not value
+        is_mask = isinstance(item, Tensor) and item.dtype is torch.bool and item.dim() and not fills
         if is_mask and not any(y is ... for y in items):
             if item.shape != x.shape[dim : (dim := dim + item.dim())]:
                 return NotImplemented  # so that torch raises
-            plain += _read(item).nonzero().unbind(1)
+            plain += _true_places(item)
         else:
             plain.append(item)
             dim += item is not None
     if len(plain) == len(items) and all(y is z for y, z in zip(plain, items, strict=True)):
         return NotImplemented
-    return _recorder().torch_calls.dispatch(func, (x, tuple(plain), *value), {})
+    index = tuple(plain) if plain[1:] else plain[0]
+    return _recorder().torch_calls.call(func, (x, index, *value), {})
 
 
 def _selected(func: Any, x: Any = None, mask: Any = None, **options: Any) -> Any:

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from treefold._ir.containers import leaves, map_leaves
+from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE
-from treefold._ir.signature import Slot
+from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import ONE_TENSOR, Deferred, deferred_results
+from treefold._record.deferred import Deferred, deferred_results
 from treefold._record.effects import Effects, pending_in
 from treefold._record.gradients import Gradients
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
@@ -57,6 +57,7 @@ _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
+_ONE = Slot(RowType((2,), torch.float32))  # stands for one tensor of any type
 _gives_one_tensor: set[Hashable] = set()
 """Kinds of call, as `_kind` gives them, that can be put off without knowing their arguments."""
 
@@ -99,33 +100,35 @@ class TorchCalls(TorchFunctionMode):
         finally:
             self._reader.hidden_mode = None
 
-    def from_python(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def from_python(self, handle: Callable[..., Any], *call: Any) -> Any:
         """Handle a call that torch has not seen, and during which the example may pause."""
         pop_function_mode()
         self._reader.hidden_mode = self
         try:
-            shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
-            results = shortcut and shortcut((*kwargs.values(), *args))
-            return self.dispatch(func, args, kwargs) if results is None else results
+            return handle(*call)
         finally:
             self._reader.hidden_mode = None
             push_function_mode(self)
+
+    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """`dispatch`, by a shortcut if there is one."""
+        shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
+        results = shortcut and shortcut((*kwargs.values(), *args) if kwargs else args)
+        return self.dispatch(func, args, kwargs) if results is None else results
 
     def dispatch(
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
     ) -> Any:
         """Record a call, or make it now. `pending` is whether an argument is known to be."""
         if self._builder.has_deferred or self._effects.writes:
-            waits = any(
-                type(x) is Deferred and "meanwhile" not in vars(x) for x in leaves((args, kwargs))
-            )
-            if (
-                waits
-                and _kind(func, args, kwargs) in _gives_one_tensor
-                and self._reader.should_put_off()
-            ):
-                return self._put_off(Slot(ONE_TENSOR), func, args, kwargs)
-            args, kwargs = self._effects.settled((args, kwargs))
+            found = leaves((args, kwargs) if kwargs else args)
+            waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
+            can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
+            if can_wait and self._reader.should_put_off():
+                return self._put_off(_ONE, func, args, kwargs)
+            args, kwargs = self._effects.settled((args, kwargs), found)
+            if waits:  # and now it may have a shortcut
+                return self.call(func, args, kwargs)
         if pending:
             return self.record(func, args, kwargs)
         # A write through `.data` would otherwise go uncounted, and reach earlier calls.
@@ -164,7 +167,7 @@ class TorchCalls(TorchFunctionMode):
                     return result
             except NeedsValues:
                 if func is not Tensor.__setitem__:
-                    return self._put_off(Slot(ONE_TENSOR), func, args, kwargs)
+                    return self._put_off(_ONE, func, args, kwargs)
         elif func == GET_DATA:
             func = Tensor.detach
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
@@ -204,18 +207,26 @@ class TorchCalls(TorchFunctionMode):
     def _put_off(self, results: Structure, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Its arguments may be changed in place meanwhile, so it gets its own."""
 
-        def own(x: Any) -> Any:
-            if type(x) is Pending and x.example is self._builder.example:
-                return self._builder.pending(x.row_type, x.value)
-            return x.clone() if type(x) is Tensor and self._weights.is_surely_data(x) else x
+        builder, mode = self._builder, current_mode()
 
-        (args, kwargs), mode = map_leaves(own, (args, kwargs)), current_mode()
+        def own(x: Any) -> Any:
+            kind = type(x)
+            if kind is Pending and x.example is builder.example:
+                return builder.pending(x.row_type, x.value)
+            if kind is tuple or kind is list:
+                return kind(map(own, x))
+            if kind is slice:
+                return slice(own(x.start), own(x.stop), own(x.step))
+            return x.clone() if kind is Tensor and self._weights.is_surely_data(x) else x
+
+        args, kwargs = own(args), {name: own(x) for name, x in kwargs.items()}
 
         def call() -> Any:
-            with mode.entered(), self._reader.without_putting_off():
-                return self.dispatch(func, *self._effects.settled((args, kwargs)))
+            handle = [self.from_python] * (function_mode_count() == self.depth)
+            with mode.entered():
+                return self._reader.without_putting_off(*handle, self.call, func, args, kwargs)
 
-        return deferred_results(self._builder, results, call)
+        return deferred_results(builder, results, call)
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""

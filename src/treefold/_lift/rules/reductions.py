@@ -14,7 +14,7 @@ from treefold._lift.graph import emit, require
 from treefold._lift.rules.address import Address, without_padding
 from treefold._lift.rules.table import dims_of, from_end, replaced, rule
 from treefold._lift.rules.views import reshaped
-from treefold._lift.trace import Unsupported, per_call
+from treefold._lift.trace import Unsupported, one_by_one, per_call
 
 
 def lowest(dtype: torch.dtype) -> Any:
@@ -244,6 +244,9 @@ def _sorted(op: Any, x: Tensor, dim: int = -1, descending: bool = False, **optio
     return indices if op.overloadpacket.__name__ == "argsort" else (values, indices)
 
 
+_WORTH_A_CALL = 128  # numbers, past which sorting them all takes longer than a call of `topk`
+
+
 @rule("topk", symbolic="k")
 def _topk(op: Any, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
     if not x.dim() or not is_sorted:
@@ -255,6 +258,8 @@ def _topk(op: Any, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) 
         x = per_call(x, out.count)
         if dim not in (*x.shapes.varying, *out.varying):
             return [Jagged(out, y) for y in op(x.rows, k, dim, largest)]
+        if x.tensor.is_cpu and x.tensor.numel() > _WORTH_A_CALL * out.count:
+            return one_by_one(op, out.count, x, k, dim, largest)  # type: ignore[no-any-return]
         found = _sort(_stable_sort, x.shapes, x, dim, largest)
         return [Address(y, out, {}).read() for y in found]
 
