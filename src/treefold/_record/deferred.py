@@ -4,6 +4,7 @@ An example cannot pause inside one of torch's C++ functions. So such a call is p
 after a pause, when the example's Python first looks at a result. That then becomes a pending value.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -41,20 +42,17 @@ class Truth:
         return bool(self._value)
 
 
-def _as_bool(name: str) -> Callable[..., Any]:
-    def method(self: Truth, *others: Any) -> Any:
-        if others and isinstance(others[0], float):  # which `bool` leaves to the other side
-            return getattr(float(bool(self)), name)(*others)
-        return getattr(bool(self), name)(*map(resolved, others))
-
-    return method
+def _as_bool(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    if reflected:
+        return lambda self, other: function(other, bool(self))
+    return lambda self, *others: function(bool(self), *others)
 
 
-_OF_BOOL = (
-    "eq ne and rand or ror xor rxor add radd sub rsub mul rmul int float index hash repr format"
-)
-for _name in _OF_BOOL.split():
-    setattr(Truth, f"__{_name}__", _as_bool(f"__{_name}__"))
+for _name in ("eq", "ne", "and", "or", "xor", "add", "sub", "mul"):
+    setattr(Truth, f"__{_name}__", _as_bool(getattr(operator, f"__{_name}__")))
+    setattr(Truth, f"__r{_name}__", _as_bool(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("int", "float", "index", "hash", "repr", "format"):
+    setattr(Truth, f"__{_name}__", _as_bool(getattr(bool, f"__{_name}__")))
 
 
 def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) -> Any:
