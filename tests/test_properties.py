@@ -10,6 +10,7 @@ from programs import Loop, Machine, Pair, draw, expected_steps, flat
 from torch.testing import assert_close
 
 import treefold as td
+from treefold._plan import planner
 
 
 def unstacked(result):
@@ -55,7 +56,9 @@ def assert_equals_loop(actual, machine, program, seed):
 
 
 @pytest.mark.parametrize("source", ["raw", "weaves", "pickled", "saved", "collated"])
-def test_batching_changes_neither_values_nor_gradients(seed, source, options, tmp_path):
+def test_batching_changes_neither_values_nor_gradients(
+    seed, source, options, tmp_path, monkeypatch
+):
     program, machine = (
         draw(seed, weavable=source != "raw" and (source != "collated" or seed % 4 > 0)),
         Machine(td, seed),
@@ -76,6 +79,7 @@ def test_batching_changes_neither_values_nor_gradients(seed, source, options, tm
 
     result = model(batch)
     assert_equals_loop(unstacked(result) if stack else result, machine, program, seed)
+    monkeypatch.setattr(planner, "pure_calls", lambda *_: None)  # which gives data its own steps
     steps = Counter((step.op, step.rows) for step in td.explain(model, batch).steps)
     renamed = Counter({("embed" if op == "table" else op, n): k for (op, n), k in steps.items()})
     by_depth = expected_steps(program.examples, max_rows)

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import treefold as td
 from treefold._fuse import analysis, segment
+from treefold._ops.context import context
 from treefold._plan import recycling
 
 pytestmark = pytest.mark.filterwarnings("error:.*not fused")
@@ -71,7 +72,8 @@ def test_rows_are_recycled_around_hoisted_layers(products, monkeypatch):
     assert products == [15, 12, 4]
 
 
-def test_what_mixes_rows_stays_in_its_step():
+def test_what_mixes_rows_stays_in_its_step(monkeypatch):
+    monkeypatch.setattr(context, "checks_rows", False)  # as when its probe does not notice
     module = Reader(lambda m, word, x, h: m.gru(x + x.mean(0) * m.scale, h + m.deep(x)[:, :STATE]))
     fused, default = td.autobatch(module, fuse=True), td.autobatch(module)
     assert_same(fused(SENTENCES), default(SENTENCES), module.parameters())

@@ -28,6 +28,8 @@ class Builder(Protocol):
 
 
 class Compilable(IOBase):
+    _floats = torch.float32
+    """What float32 means here, which `double` on a model of this block changes."""
     _wirings: ClassVar[int] = 0
     """Counts changes to compositions, which outdate compiled programs."""
     _children: list[Any]

@@ -22,7 +22,9 @@ from treefold.graph._run import Run
 def _compiled(block: Compilable) -> Program:
     if block.input_type not in (None, PY, VOID):
         block._in.refuse("a Python object, as the root of a model")
-    return program_for(block)
+    program = program_for(block)
+    program.floats = block._floats
+    return program
 
 
 def evaluate(block: Compilable, example: Any, feed_dict: Any, session: Any, tolist: bool) -> Any:
@@ -35,7 +37,7 @@ def evaluate(block: Compilable, example: Any, feed_dict: Any, session: Any, toli
             values = session._compute(run := session._start(), program.graph_tensors, feed_dict)
         else:
             values = evaluate_alone(run := Run(OwnStore()), program.graph_tensors, feed_dict or {})
-        scratch = {program: (run, dict(zip(program.graph_tensors, values, strict=True)))}
+        scratch = program.scratch(run, dict(zip(program.graph_tensors, values, strict=True)))
         (result,) = BlockModel(program, stack=False)._run([(example,)], {}, scratch=scratch)
         run.commit()
 

@@ -79,9 +79,10 @@ class Node:
         examples = self.maker.unpack(given) if self.examples is None else list(given)
         stacking = BlockModel(program, max_rows=model._max_rows, max_calls=model._max_calls)
         stacking._fuser = model._fuser
-        result = stacking._run([(x,) for x in examples], {}, scratch={program: (run, values)})
+        result = stacking._run([(x,) for x in examples], {}, scratch=program.scratch(run, values))
         output, metrics = result if program.metrics else (result, {})
-        return [x.cpu() for x in flatten((_tensors(output), metrics))]
+        pairs = zip(flatten((_tensors(output), metrics)), flatten(self.tensors), strict=True)
+        return [x.to("cpu", y.dtype._torch) for x, y in pairs]
 
 
 def _form(found: ResultType) -> list[Any]:

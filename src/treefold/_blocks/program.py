@@ -53,6 +53,7 @@ class Program(nn.Module):
         with apart():
             blocks = settle_types(root, input_type)
             vars(self).update(root=root, wirings=Compilable._wirings, metrics=metric_types(blocks))
+            vars(self)["_blocks"] = blocks
             self.branches = any(block._branches for block in blocks)
             self.labelled = any((metric := block._metric()) and metric[1] for block in blocks)
             self._closure  # noqa: B018
@@ -128,6 +129,11 @@ class Program(nn.Module):
         found: Outside = scratch[self]
         return found
 
+    def scratch(self, run: _run.Run, values: _foreign.Values) -> dict[Any, Outside]:
+        """What gives a batch a session's values, whose floats are float32 whatever the model's."""
+        wide = [x for x, y in values.items() if torch.is_tensor(y) and y.dtype is torch.float32]
+        return {self: (run, {**values, **{x: values[x].to(self.floats) for x in wide}})}
+
     def record(self, *inputs: Any) -> Recorded:
         """Record one example of a batch, whose values stay bare numbers until it ends."""
         example = inputs[0] if len(inputs) == 1 else inputs
@@ -171,6 +177,8 @@ class Program(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.floats = fn(torch.empty(0, dtype=self.floats)).dtype
+        for block in vars(self).get("_blocks", ()):
+            block._floats = self.floats
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 

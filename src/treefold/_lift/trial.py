@@ -39,17 +39,23 @@ def _describe(result: Any, dtype: torch.dtype | None = None) -> Structure:
     return structure_of(result, leaf)
 
 
+def _copy(x: Tensor, device: str | None) -> Tensor:
+    return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
+
+
+def with_copies(structure: Structure, device: str | None = None) -> Structure:
+    """A call's structure with copies of the tensors that calls share."""
+    return map_statics(lambda x: _copy(x, device) if isinstance(x, Tensor) else x, structure)
+
+
 class _Trial:
     """Copies of one call's tensors, so that trying it changes nothing and fires no hook."""
 
     def __init__(
         self, structure: Structure, rows: Sequence[Tensor], device: str | None = None
     ) -> None:
-        def copy(x: Tensor) -> Tensor:
-            return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
-
-        self.structure = map_statics(lambda x: copy(x) if isinstance(x, Tensor) else x, structure)
-        self.leaves = list(map(copy, rows))
+        self.structure = with_copies(structure, device)
+        self.leaves = [_copy(x, device) for x in rows]
         self.rows = [x.clone() for x in self.leaves]  # which may be written to
         self.statics = tensors_in(statics(self.structure))
 

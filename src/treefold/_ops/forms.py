@@ -19,7 +19,7 @@ from treefold._ir.structure import Container, Static, Structure, is_plain, slots
 from treefold._lift.graph import Untraceable
 from treefold._lift.trace import Trace
 from treefold._lift.tracing import Number, trace
-from treefold._lift.trial import examine
+from treefold._lift.trial import examine, with_copies
 from treefold._ops.arguments import Key
 from treefold._ops.target import Target
 
@@ -168,6 +168,8 @@ class Form:
         if self.why_not_traced(details, target):
             return None
         structure = structure_of_form(key, details, symbolic=True)
+        if target.lifted:  # which may write to a buffer, as BatchNorm does
+            structure = with_copies(structure)
         try:
             for x in statics(structure):
                 is_part = target.traced and (callable(x) and not isinstance(x, type))

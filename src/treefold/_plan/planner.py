@@ -53,8 +53,8 @@ def make_plan(
     if layout.types and any(signatures[number].is_weightless for number in families.firsts):
         is_data = layout.is_data[layout.column_of[operands]] > 0
         pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
-        if pure is not None:  # as backward never enters these either
-            kinds = np.where(pure, kinds % families.count + families.count, kinds)
+        if pure is not None:
+            kinds = np.where(pure & (kinds < families.count), kinds + 2 * families.count, kinds)
     ordered = families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
     order, rows, _, present, sizes = ordered
     steps = _Steps(calls, ordered)

@@ -81,12 +81,12 @@ class Families:
     def steps(self, groups: Ints, order: Ints, rows: Ints) -> Steps:
         """The final steps, from those that `order_calls` made of these groups of calls.
 
-        A group is a family's number, or that plus `count`.
+        A group is a family's number, or that plus a multiple of `count`.
         """
         of_steps = groups[order[bounds(rows)[:-1]]]
         if not self._sizes:
             kinds = [self._kind(number, None) for number in self.firsts]
-            return Steps(order, rows, of_steps, kinds * 2, [None] * len(rows))
+            return Steps(order, rows, of_steps, kinds * 3, [None] * len(rows))
         known: dict[tuple[int, Kind], int] = {}
         steps: list[tuple[Ints, int, Any]] = []
         for part, group in zip(slices(bounds(rows)), of_steps.tolist(), strict=True):

@@ -77,6 +77,11 @@ class Aliases:
         self._families[value] = self._families[place.root] = place.root
         self._places[value] = place
 
+    def join(self, value: int, other: int) -> None:
+        """Note a value that takes another's place in memory, which cannot be followed there."""
+        if (family := self.family(other)) is not None:
+            self._families[value], self._places[value] = family, None
+
     def catch_up(self) -> None:
         tape = self._tape
         for index, signature in enumerate(tape.signatures_from(self._calls_seen), self._calls_seen):

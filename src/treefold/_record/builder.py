@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +16,8 @@ from treefold._ops.signature import Recorded
 from treefold._record.constants import Constants
 from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._record.pool import Pool, placeholder
+from treefold._torch.internals import version, without_function_modes
+from treefold._torch.mode import TRAINING
 
 # What these count as towards `max_calls`, for their memory and their time.
 CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
@@ -83,6 +85,7 @@ class TapeBuilder:
         """How many holders of bare value numbers there are, which forbid renumbering."""
         self.has_deferred = False
         self._deferred: dict[Example, list[weakref.ref[Pending]]] = {}
+        self._anchored: dict[Example, dict[int, weakref.ref[Pending]]] = {}
         self._groups: list[weakref.ref[Pending]] = []
 
     def bind(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> int:
@@ -134,9 +137,8 @@ class TapeBuilder:
         """The last one need not be."""
         self._deferred[self.example].pop()
 
-    def take_deferred(self) -> Iterator[Pending]:
-        while refs := self._deferred.pop(self.example, None):
-            yield from (x for ref in refs if (x := ref()) is not None)
+    def take_deferred(self) -> list[Pending]:
+        return [x for ref in self._deferred.pop(self.example, ()) if (x := ref()) is not None]
 
     def become(self, x: Pending, other: Tensor) -> None:
         """Make a pending value stand for another, or for a real tensor that it then holds."""
@@ -144,9 +146,19 @@ class TapeBuilder:
         if isinstance(other, Pending):
             x.row_type, x.value = other.row_type, other.value
         else:
-            x.row_type, x.value = self.constants.add_owned(other)
-            vars(x)["anchor"] = other
+            with without_function_modes(), TRAINING.entered():  # it is free to change afterwards
+                x.row_type, x.value = self.constants.add_owned(other.clone())
+                vars(x).update(anchor=other, version=version(other))
+                if other.requires_grad:
+                    self._anchored.setdefault(self.example, {})[id(x)] = weakref.ref(x)
         self.pool.add(x)
+
+    def follow_anchors(self) -> None:
+        """A call on real tensors may have changed one that a pending value stands for."""
+        for ref in list(self._anchored.get(self.example, {}).values()) if self._anchored else ():
+            state = {} if (x := ref()) is None else vars(x)
+            if x is not None and "anchor" in state and version(state["anchor"]) != state["version"]:
+                self.become(x, state["anchor"])
 
     def in_use(self) -> list[Pending]:
         """The pending values that something still refers to."""

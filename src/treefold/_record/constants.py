@@ -3,6 +3,7 @@
 Each gets a value's number on the tape at once, and they are stacked by type when steps are to run.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ class Constants:
         self._groups: dict[tuple[RowType, torch.device | None], dict[int, Any]] = {}
         self._integers = self._groups[_INTEGER, None] = {}
         self._rows: dict[int, Tensor] = {}  # whole tensors, by the value of their first row
-        self._from_tensors: set[int] = set()
+        self._from_tensors: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.owned: set[int] = set()
         self.guarded: set[int] = set()
         """Values whose tensors must not change, as something else would have to follow."""
@@ -57,7 +58,8 @@ class Constants:
         """Function modes must be off."""
         key = RowType(x.shape, x.dtype), x.device
         group = self._groups.get(key) or self._groups.setdefault(key, {})
-        self._from_tensors.add(value := self._add_tensor(id(x), x, group, 1))
+        value = self._add_tensor(id(x), x, group, 1)
+        self._from_tensors[value] = weakref.ref(x), self.tensors[id(x)][1]
         return key[0], value
 
     def add_owned(self, x: Tensor) -> tuple[RowType, int]:
@@ -140,6 +142,12 @@ class Constants:
     def is_tensor(self, value: int) -> bool:
         """Whether this value was given as a real tensor, and not as a number or array."""
         return value in self._from_tensors
+
+    def origin(self, value: int) -> Tensor | None:
+        """The real tensor that a value was given as, if it is alive and unchanged."""
+        ref, before = self._from_tensors.get(value, (None, 0))
+        x = ref() if ref else None
+        return x if x is not None and version(x) == before else None
 
     def remove(self, value: int) -> None:
         for group in self._groups.values():

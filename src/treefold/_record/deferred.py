@@ -8,21 +8,27 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from treefold._ir.containers import leaves
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Structure, build, slots
+from treefold._ir.values import materialise
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import placeholder
-from treefold._torch.internals import inside_autograd_function
+from treefold._torch.internals import inside_autograd_function, is_view, without_function_modes
 
-_OWN = frozenset(["__class__", "__dict__", "__torch_function__", "__torch_dispatch__", "example"])
+_OWN = {"__class__", "__dict__", "__torch_function__", "__torch_dispatch__"}
+_OWN |= {"example", "_materialise"}
 
 
 class Deferred(Pending):
-    """Its dict has `make`, which gives its tensor. See `gradients` for `meanwhile`."""
+    """Its dict has `make`, which gives its tensor. See `gradients` for `meanwhile`.
+
+    If that tensor is a view of a real one, it has it as `real`, and stays a proxy for it.
+    """
 
     __slots__ = ()
 
@@ -30,6 +36,21 @@ class Deferred(Pending):
         if name in _OWN:
             return object.__getattribute__(self, name)
         return getattr(resolved(self), name)
+
+    def _materialise(self) -> Tensor:
+        tensor: Tensor = materialise(resolved(self))
+        return tensor
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(resolved(self), name)(*args, **kwargs)
+
+
+# Python looks these up on the class. The example can pause in them.
+_SPECIAL = "len bool int float complex index format repr array contains iter setitem neg invert"
+_BINARY = "add sub mul truediv floordiv mod pow and or"
+for _name in _SPECIAL.split() + [p + x for x in _BINARY.split() for p in ("", "r", "i")]:
+    setattr(Deferred, f"__{_name}__", _forwarding(f"__{_name}__"))
 
 
 class Truth:
@@ -41,6 +62,9 @@ class Truth:
     def __bool__(self) -> bool:
         return bool(self._value)
 
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(bool(self), dtype)
+
 
 def _as_bool(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     if reflected:
@@ -48,11 +72,13 @@ def _as_bool(function: Callable[..., Any], reflected: bool = False) -> Callable[
     return lambda self, *others: function(bool(self), *others)
 
 
-for _name in ("eq", "ne", "and", "or", "xor", "add", "sub", "mul"):
+for _name in ("eq", "ne", "and", "or", "xor", "add", "sub", "mul", "truediv"):
     setattr(Truth, f"__{_name}__", _as_bool(getattr(operator, f"__{_name}__")))
     setattr(Truth, f"__r{_name}__", _as_bool(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in ("int", "float", "index", "hash", "repr", "format"):
-    setattr(Truth, f"__{_name}__", _as_bool(getattr(bool, f"__{_name}__")))
+for _name in ("lt", "le", "gt", "ge", "neg", "index"):
+    setattr(Truth, f"__{_name}__", _as_bool(getattr(operator, _name)))
+for _function in (int, float, hash, repr, format):
+    setattr(Truth, f"__{_function.__name__}__", _as_bool(_function))
 
 
 def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) -> Any:
@@ -87,11 +113,29 @@ def resolved(x: Any) -> Any:
     state = vars(x)
     if "meanwhile" in state and inside_autograd_function():
         return state["meanwhile"]
+    if "real" in state:
+        return state["real"]
     builder: TapeBuilder = state["builder"]
     if x.example is not builder.example:
         raise RuntimeError("a pending value was used outside the example that it belongs to")
     made = resolved(state["make"]())
+    if "make" not in state:  # a sibling in a fork has made it meanwhile
+        return resolved(x)
     state.clear()
+    with without_function_modes():
+        if type(made) is Tensor and is_view(made):
+            return state.setdefault("real", made)
     x.__class__ = Pending  # type: ignore[assignment]
     builder.become(x, made)
     return x
+
+
+def make_deferred_calls(builder: TapeBuilder) -> bool:
+    """Make the example's calls that were put off, which must not see a change that comes later.
+
+    Says whether there were any, in which case the example may have paused.
+    """
+    waiting = [x for x in builder.take_deferred() if "make" in vars(x)]
+    for x in waiting:
+        resolved(x)
+    return bool(waiting)

@@ -18,10 +18,10 @@ from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder, runaway
-from treefold._record.deferred import Deferred, Truth, resolved
-from treefold._record.pending import Pending, PendingGroup
+from treefold._record.deferred import Deferred, Truth, make_deferred_calls, resolved
+from treefold._record.pending import Pending, PendingGroup, tracked_anchor
 from treefold._record.reading import Reader
-from treefold._record.writes import Writes
+from treefold._record.writes import Writes, can_adopt
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
 from treefold._torch.internals import inside_autograd_function, shares_memory, version
@@ -59,13 +59,15 @@ class Effects:
                 if (y := bool(x) if kind is Truth else self.writes.stand_in(x)) is not x:
                     changed[id(x)] = y
             elif kind is Deferred and (y := resolved(x)) is not x:
-                changed[id(x)] = y
+                changed[id(x)] = self.writes.stand_in(y) if type(y) is Tensor else y
         return map_leaves(lambda x: changed.get(id(x), x), root) if changed else root
 
-    def adopt_targets(
+    def prepare_write(
         self, entry: Entry, operands: list[int], lengths: Sequence[int], args: Any, kwargs: Any
     ) -> bool:
-        """Adopt the real tensors that a call would write to, and say whether there were any."""
+        """Make what was put off, and adopt real targets. True if the call must start again."""
+        if self._builder.has_deferred and make_deferred_calls(self._builder):
+            return True
         signature, constants = entry.signature, self._builder.constants
         if signature.target.lifted and not pending_in(args, kwargs):
             return False
@@ -82,7 +84,7 @@ class Effects:
         real = [
             x for x in leaves((args, kwargs)) if type(x) is Tensor and id(x) in constants.tensors
         ]
-        targets = [x for x in real if constants.tensors[id(x)][2] in values and x.numel()]
+        targets = [x for x in real if constants.tensors[id(x)][2] in values and can_adopt(x)]
         for x in targets:
             self.writes.adopt(x)
         return bool(targets)
@@ -108,7 +110,8 @@ class Effects:
             on_real = not lengths and any(
                 i != STATIC and operands[i] not in own for i in outcome.overwrites
             )
-            if signature.target.lifted and (not given or on_real):
+            is_anchored = bool(args) and tracked_anchor(args[0]) is not None
+            if signature.target.lifted and (not given or on_real or is_anchored):
                 return self._call_at_once(signature, args, kwargs)
             try:
                 targets = self._targets(signature, operands, lengths, given)
@@ -205,7 +208,11 @@ class Effects:
 
         for key, x in own.items():
             if version(real[key]) != before[key]:
+                is_anchored = tracked_anchor(x) is not None
                 self.writes.point(x, self._builder.pending(*constants.add_owned(real[key])))
+                if is_anchored:
+                    constants.tensors.pop(id(real[key]))
+                    self._builder.become(x, real[key])
             if result is real[key]:
                 return x
             if isinstance(result, Tensor) and shares_memory(result, real[key]):

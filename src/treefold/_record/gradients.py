@@ -7,6 +7,7 @@ it gets a real tensor of its own, which all the calls that use it then read.
 import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -16,36 +17,41 @@ from torch import Tensor, nn
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.signature import RowType
 from treefold._ir.values import materialise
+from treefold._record.aliases import Aliases
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import deferred, resolved
+from treefold._record.deferred import deferred, make_deferred_calls, resolved
 from treefold._record.groups import point_at, record
-from treefold._record.pending import Pending
+from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
 from treefold._torch.internals import SET_DATA, without_function_modes
+from treefold._torch.mode import TRAINING
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class Gradients:
-    def __init__(self, builder: TapeBuilder, reader: Reader) -> None:
-        self._builder, self._reader = builder, reader
+    def __init__(self, builder: TapeBuilder, reader: Reader, aliases: Aliases) -> None:
+        self._builder, self._reader, self._aliases = builder, reader, aliases
+        self.is_enabled = torch.is_grad_enabled()
+        """Grad mode as the example last set it, which a `Function`'s forward hides."""
         self._application: _Application | None = None
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a torch call that works on autograd's graph."""
         name, x = function.__name__, args[0]
+        make_deferred_calls(self._builder)
         if function is torch.autograd.grad:
             return self._grad(*args, **kwargs)
         if name == "backward":  # other examples share the graph
-            inputs = kwargs.get("inputs") and map_leaves(self._anchored, kwargs["inputs"])
+            inputs = kwargs.get("inputs") and self._all_anchored(leaves(kwargs["inputs"]))
+            if not inputs:  # and the weights' `grad`, which this one may have just cleared
+                self._reader.compute_alone([y for y in leaves(args) if isinstance(y, Pending)])
             args, kwargs = map_leaves(materialise, (args, kwargs))
             return function(*args, **kwargs | {"inputs": inputs or None, "retain_graph": True})
         if not isinstance(x, Pending):
             return function(*map_leaves(materialise, args), **kwargs)
         if function == SET_DATA:
-            with torch.no_grad():
-                record(Tensor.copy_, x, args[1])
-            return None
+            return self._set_data(x, args[1])
         makes_leaf = name == "requires_grad_" and [*args[1:], *kwargs.values(), True][0]
         if name in ("detach_", "requires_grad_") and not makes_leaf:
             point_at(x, record(Tensor.detach, x))
@@ -54,27 +60,56 @@ class Gradients:
             tensor = materialise(x)
             with without_function_modes():
                 tensor = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
-            self._builder.become(x, tensor)
+            self._anchor(x, tensor)
             return x
         tensor = self._anchored(x)
         with without_function_modes():
             return function(tensor, *map_leaves(materialise, args[1:]), **kwargs)
+
+    def _set_data(self, x: Pending, numbers: Tensor) -> None:
+        """It gets other memory, so its views stay as they were. It keeps its place in the graph."""
+        if (anchor := tracked_anchor(x)) is not None:
+            real = materialise(numbers)
+            with without_function_modes():
+                anchor.data = real
+            return self._builder.become(x, anchor)
+        if (numbers.shape, numbers.dtype) != (x.shape, x.dtype):
+            vars(x)["reshaped"] = True
+            return self._builder.become(x, record(Tensor.clone, record(Tensor.detach, numbers)))
+        with torch.set_grad_enabled(self._reader.outside.mode.grad):
+            new = record(Tensor.clone, x)
+        with torch.no_grad():
+            record(Tensor.copy_, new, numbers)
+        point_at(x, new)
+
+    def _anchor(self, x: Pending, tensor: Tensor) -> None:
+        old = x.value
+        self._builder.become(x, tensor)
+        self._aliases.join(x.value, old)
+
+    def _all_anchored(self, inputs: Sequence[Any]) -> list[Any]:
+        """Earlier values first, since computing a later one runs their uses."""
+        for x in sorted((x for x in inputs if type(x) is Pending), key=attrgetter("value")):
+            self._anchored(x)
+        return list(map(self._anchored, inputs))
 
     def _anchored(self, x: Any) -> Any:
         """The tensor through which every use of a value sends its gradient."""
         if not isinstance(x, Pending) or "anchor" in vars(x):
             return materialise(x)
         tensor, old = materialise(x), x.value
-        self._builder.become(x, tensor)
+        with without_function_modes(), TRAINING.entered():  # a view loses its hooks to a write
+            tensor = tensor.clone()
+        self._anchor(x, tensor)
         if not self._builder.tape.replace(old, x.value, self._reader.is_computed):
             raise RuntimeError(
                 "a hook or a gradient is asked of a pending value whose uses have run already, for "
-                "the sake of a read. Ask before the read, or call retain_grad() when it is made."
+                "a read or another gradient. Call retain_grad() on it when it is made."
             )
         return tensor
 
     def _grad(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
-        inputs = list(map(self._anchored, inputs))
+        inputs = self._all_anchored(inputs)
         self._reader.wait_for(
             [x for x in leaves((outputs, grad_outputs)) if isinstance(x, Pending)]
         )
@@ -83,28 +118,37 @@ class Gradients:
         request = outputs, inputs, list(weights), options | {"retain_graph": True}
         return self._reader.together(_differentiate, request)
 
+    def is_applying(self) -> bool:
+        """Whether the `Function` whose forward is running was given pending values."""
+        return self.is_enabled and (found := self._current()) is not None and found.is_pending
+
+    def _current(self) -> "_Application | None":
+        frame: FrameType | None = sys._getframe()
+        outermost = None
+        while frame:
+            outermost, frame = frame if frame.f_code is _APPLY else outermost, frame.f_back
+        if outermost is None:
+            return None
+        if self._application is None or self._application.frame is not outermost:
+            self._application = _Application(outermost, self._builder, self._reader)
+        return self._application
+
     def inside_function(self, run: Callable[[], Any]) -> Any:
         """Record a call from a `Function`'s forward, whose results may be the function's own.
 
         The function sees no input that needs a gradient, so it makes no node. It is applied again,
         to real tensors, when the example uses one of those results.
         """
-        frame: FrameType | None = sys._getframe()
-        outermost = None
-        while frame:
-            outermost, frame = frame if frame.f_code is _APPLY else outermost, frame.f_back
-        if outermost is None:
+        if (application := self._current()) is None:
             raise RuntimeError(
                 "this autograd.Function must be applied inside a td.batched operation"
             )
-        if self._application is None or self._application.frame is not outermost:
-            self._application = _Application(outermost, self._reader)
-        application = self._application
 
         def unapplied(x: Any) -> Any:
-            if type(x) is not Pending:
+            if type(x) not in (Pending, Tensor):
                 return x
-            result = deferred(self._builder, x.row_type, lambda: application.result(x))
+            like = x.row_type if type(x) is Pending else RowType.of(x)
+            result = deferred(self._builder, like, lambda: application.result(x, like))
             vars(result)["meanwhile"] = x
             self._builder.undefer()  # most are only steps on the way, which nothing uses
             return result
@@ -116,9 +160,19 @@ class Gradients:
 
 
 class _Application:
-    def __init__(self, frame: FrameType, reader: Reader) -> None:
+    """A call of `Function.apply`, with its arguments as they were then."""
+
+    def __init__(self, frame: FrameType, builder: TapeBuilder, reader: Reader) -> None:
+        def snapshot(x: Any) -> Any:
+            if type(x) is Pending and tracked_anchor(x) is None:
+                return builder.pending(x.row_type, x.value)
+            with without_function_modes():
+                return x.clone() if type(x) is Tensor and not x.requires_grad else x
+
         names, self.frame, self._reader = frame.f_locals, frame, reader
-        self._call, self._grad = (names["cls"], names["args"], names["kwargs"]), None
+        arguments = names["args"], names["kwargs"]
+        self.is_pending = any(isinstance(x, Pending) for x in leaves(arguments))
+        self._call = names["cls"], *map_leaves(snapshot, arguments)
 
     @cached_property
     def _results(self) -> list[Tensor]:
@@ -128,11 +182,11 @@ class _Application:
         with self._reader.outside.entered(), torch.enable_grad():
             return [x for x in leaves(function.apply(*args, **kwargs)) if isinstance(x, Tensor)]
 
-    def result(self, x: Pending) -> Tensor:
+    def result(self, x: Tensor, like: RowType) -> Tensor:
         """The one that a value from inside the function stands for."""
         results = self._results
         with without_function_modes():
-            found = [y for y in results if RowType.of(y) is x.row_type]
+            found = [y for y in results if RowType.of(y) is like]
         if len(found) > 1:
             numbers = materialise(x)
             with without_function_modes():

@@ -31,7 +31,7 @@ _KNOWN = _SIMPLE | {
 }
 # What torch reports each operator as, so that both ways lead to one signature.
 _OPERATORS = {f"__{x}__": x for x in ["add", "sub", "mul", "neg", "matmul", "lt", "le", "gt", "ge"]}
-_OPERATORS |= {"__truediv__": "div", "__iadd__": "add_"}
+_OPERATORS |= {"__truediv__": "div", "__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_"}
 # With a `__getitem__` of its own, `torch.LongTensor([x])` would take it for a sequence.
 _OPERATORS |= {"__setitem__": "__setitem__"}
 

@@ -19,6 +19,7 @@ from treefold._torch.internals import (
     hooks_and_dispatch_modes,
     inside_autograd_function,
     inside_func_transform,
+    inside_functional_call,
     inside_tensor_constructor,
 )
 
@@ -103,7 +104,10 @@ class Runner:
             del self._batch, self._owner, self._enter
 
     def can_pause(self) -> bool:
-        """Not within a torch function or handler: C++ keeps pointers into such a stack."""
+        """Not within a torch function or handler: C++ keeps pointers into such a stack.
+
+        Nor where the other examples would see what this one has changed for a while.
+        """
         if getattr(getcurrent(), "runner", None) is not self or self._closing:
             return False
         state = self._batch.state
@@ -111,7 +115,7 @@ class Runner:
             (state.has_its_modes() or all(map(function_modes().__contains__, state.function_modes)))
             and hooks_and_dispatch_modes() == self._hooks
             and not (inside_tensor_constructor() or inside_autograd_function())
-            and not inside_func_transform()
+            and not (inside_func_transform() or inside_functional_call())
         )
 
     def pause(self) -> None:

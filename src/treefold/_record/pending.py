@@ -127,7 +127,10 @@ class Pending(Placeholder):
 
     # These depend neither on the numbers alone nor on the type alone.
     requires_grad = _of_real_tensor("requires_grad").setter(lambda x, on: x.requires_grad_(on))
-    grad, grad_fn, is_leaf = map(_of_real_tensor, ["grad", "grad_fn", "is_leaf"])
+    grad = _of_real_tensor("grad").setter(
+        lambda x, y: setattr(materialise(x), "grad", materialise(y))
+    )
+    grad_fn, is_leaf = map(_of_real_tensor, ["grad_fn", "is_leaf"])
     data_ptr, untyped_storage = map(_of_real_tensor, ["data_ptr", "untyped_storage"])
     __deepcopy__, __reduce_ex__ = map(_of_real_tensor, ["__deepcopy__", "__reduce_ex__"])
 
@@ -161,6 +164,13 @@ class PendingGroup(Pending):
 
     is_cut_off = False
     """Whether that piece was made under `no_grad`, and so cannot serve a use with gradients."""
+
+
+def tracked_anchor(x: Any) -> Tensor | None:
+    """The real tensor that a value stands for, if autograd knows it as a leaf or by a hook."""
+    anchor: Tensor | None = vars(x).get("anchor") if type(x) is Pending else None
+    with without_function_modes():
+        return anchor if anchor is not None and anchor.requires_grad else None
 
 
 def values_of(x: Pending) -> Sequence[int]:

@@ -122,6 +122,13 @@ class Reader:
         with self.outside.entered():
             self._evaluator.compute(values)
 
+    def compute_alone(self, pending: Sequence[Pending]) -> None:
+        """The same without a pause, so that no other example's code runs meanwhile."""
+        if self._weaving:
+            self.wait_for(pending)
+        with self.outside.entered():
+            self._evaluator.compute(all_values_of(pending))
+
     def is_computed(self, value: int) -> bool:
         return self._executor.layout.has(value)
 

@@ -24,7 +24,7 @@ from treefold._ops.target import Marked
 from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_mostly_singly
 from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
-from treefold._record.deferred import deferred, resolved
+from treefold._record.deferred import deferred, make_deferred_calls, resolved
 from treefold._record.effects import Effects
 from treefold._record.evaluator import Evaluator, all_values_of
 from treefold._record.groups import as_ragged
@@ -99,8 +99,7 @@ class Recorder:
         """An example's result, with nothing in it or elsewhere still deferred."""
         if not (self.builder.has_deferred or self._effects.writes):
             return result
-        for x in self.builder.take_deferred():
-            resolved(x)
+        make_deferred_calls(self.builder)
         return self._effects.settled(result)
 
     def below_autograd(self, operator: Any, x: Any) -> Any:
@@ -161,7 +160,7 @@ class Recorder:
             entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
         if not entry.usual:
             writes = entry.signature.outcome.overwrites
-            if writes and self._effects.adopt_targets(entry, operands, lengths, args, kwargs):
+            if writes and self._effects.prepare_write(entry, operands, lengths, args, kwargs):
                 return self.call(operation, args, kwargs)
             return self._effects.record(entry, operands, lengths, args, kwargs)
         if args and not kwargs:

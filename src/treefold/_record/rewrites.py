@@ -12,7 +12,7 @@ from torch import Tensor
 from treefold._ir.signature import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
-from treefold._record.deferred import Truth
+from treefold._record.deferred import Truth, make_deferred_calls
 from treefold._record.groups import point_at, record, rows_of, stacked
 from treefold._record.pending import Pending
 
@@ -64,7 +64,9 @@ def _joined(func: Any, members: Any = (), dim: Any = 0, *others: Any, **options:
         return NotImplemented
     whole, dim = stacked(STACK, members[0].row_type, [x.value for x in members]), dim % rank
     whole = record(Tensor.movedim, whole, 0, dim) if dim else whole
-    return record(Tensor.flatten, whole, dim, dim + 1) if func is torch.cat else whole
+    if func is torch.cat:
+        return record(Tensor.flatten, whole, dim, dim + 1)
+    return record(Tensor.clone, whole, memory_format=torch.contiguous_format) if dim else whole
 
 
 def _unbound(func: Any, x: Any = None, dim: Any = 0, **options: Any) -> Any:
@@ -130,12 +132,13 @@ def _compared(func: Any, *args: Any, **options: Any) -> Any:
 def _reshaped_in_place(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     if not _is_own(x):
         return NotImplemented
+    make_deferred_calls(_recorder().builder)
     if func is Tensor.resize_:
         shape = torch.empty(*args, device="meta").shape
         flat = record(Tensor.flatten, x)
-        new = record(
-            Tensor.view, record(torch.constant_pad_nd, flat, (0, shape.numel() - x.numel())), shape
-        )
+        extra = shape.numel() - x.numel()
+        flat = record(torch.constant_pad_nd, flat, (0, extra)) if extra > 0 else flat
+        new = record(Tensor.view, record(Tensor.narrow, flat, 0, 0, shape.numel()), shape)
     else:
         new = record(getattr(Tensor, func.__name__[:-1]), x, *args, **options)
     point_at(x, new)
@@ -167,11 +170,13 @@ def into_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     pairs = [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
     for target, new in pairs:
         if target.shape != new.shape and type(target) is Pending:
+            make_deferred_calls(_recorder().builder)
             _recorder().builder.become(target, new.to(target.dtype))
             vars(target)["reshaped"] = True
-        else:
-            target = target if target.shape == new.shape else target.resize_(new.shape)
-            _recorder().torch_calls.dispatch(Tensor.copy_, (target, new), {})
+            continue
+        if target.shape != new.shape:  # with new memory, since the old may have a stand-in
+            target.data = target.new_empty(new.shape)
+        _recorder().torch_calls.dispatch(Tensor.copy_, (target, new), {})
     return out
 
 
@@ -189,6 +194,9 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _by_memory),
     **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _by_memory),
     Tensor.new: _new,
+}
+RESHAPES = frozenset(x for x, how in REWRITES.items() if how is _reshaped_in_place) - {
+    Tensor.resize_
 }
 ALWAYS_LOOKED_AT = frozenset(x for x, how in REWRITES.items() if how in (_unbound, _by_memory))
 """These get no shortcuts, since their types alone do not tell how to record them."""

@@ -23,19 +23,20 @@ from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import Deferred, deferred_results
+from treefold._record.deferred import Deferred, deferred_results, make_deferred_calls
 from treefold._record.effects import Effects, pending_in
 from treefold._record.gradients import Gradients
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
-from treefold._record.pending import Pending
+from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
-from treefold._record.rewrites import ALWAYS_LOOKED_AT, REWRITES, NeedsValues, into_out
+from treefold._record.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
 from treefold._record.shortcuts import Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.internals import (
     GET_DATA,
     SET_DATA,
+    SET_GRAD_ENABLED,
     function_mode_count,
     inside_autograd_function,
     pop_function_mode,
@@ -75,7 +76,10 @@ class TorchCalls(TorchFunctionMode):
     ) -> None:
         self._builder, self._signatures, self._reader = builder, signatures, reader
         self._effects, self._weights, self._grad = effects, weights, torch.is_grad_enabled()
-        self._shortcuts, self.gradients = signatures.shortcuts, Gradients(builder, reader)
+        self._shortcuts, self.gradients = (
+            signatures.shortcuts,
+            Gradients(builder, reader, effects.aliases),
+        )
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._arguments = LiftedArguments(builder, weights, effects.writes)
@@ -120,7 +124,18 @@ class TorchCalls(TorchFunctionMode):
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
     ) -> Any:
         """Record a call, or make it now. `pending` is whether an argument is known to be."""
+        if self._grad and inside_autograd_function() and self.gradients.is_applying():
+            return self.gradients.inside_function(partial(self._dispatch, func, args, kwargs))
+        return self._dispatch(func, args, kwargs, pending)
+
+    def _dispatch(
+        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
+    ) -> Any:
         if self._builder.has_deferred or self._effects.writes:
+            if kwargs.get("out") is not None:
+                return into_out(func, args, kwargs)
+            if func in RESHAPES and type(args[0]) is Tensor:  # which leaves its memory as it is
+                return func(*args, **kwargs)
             found = leaves((args, kwargs) if kwargs else args)
             waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
             can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
@@ -138,9 +153,11 @@ class TorchCalls(TorchFunctionMode):
             torch.autograd.graph.increment_version(args[0])
         if tensors := _tensors_in([*args, *kwargs.values()]):
             if func in _DIFFERENTIATES:
-                return self.gradients.call(func, args, kwargs)
+                return self._work_on_graph(func, args, kwargs)
             if all(map(self._weights.is_surely_data, tensors)):
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                self._builder.follow_anchors()
+                return result
             shared = [not isinstance(x, Pending) and self._weights.static(x) for x in tensors]
             if len(tensors) > 1 and all(shared):  # positions that are looked up are data
                 cut = [not x.is_floating_point() and self._weights.is_cut(x) for x in tensors]
@@ -148,13 +165,17 @@ class TorchCalls(TorchFunctionMode):
                     return self.record(func, args, kwargs)
             if _is_recorded(func, args, kwargs, tensors, shared):
                 return self.record(func, args, kwargs)
+            if self._builder.has_deferred and _writes(func, kwargs):
+                make_deferred_calls(self._builder)
             if all(shared):
                 return self._weights.derive(func, args, kwargs)
+        elif func is SET_GRAD_ENABLED and not inside_autograd_function():
+            self.gradients.is_enabled = args[0]
         return func(*args, **kwargs)
 
     def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would."""
-        if self._grad and inside_autograd_function():
+        if self._grad and inside_autograd_function() and self.gradients.is_enabled:
             return self.gradients.inside_function(partial(self._record, func, args, kwargs))
         return self._record(func, args, kwargs)
 
@@ -169,7 +190,11 @@ class TorchCalls(TorchFunctionMode):
                 if func is not Tensor.__setitem__:
                     return self._put_off(_ONE, func, args, kwargs)
         elif func == GET_DATA:
+            if (anchor := tracked_anchor(args[0])) is not None:  # a write to it must reach that
+                return anchor.detach()
             func = Tensor.detach
+        if args and type(args[0]) is Tensor and self._weights.recipe(args[0]) and _writes(func, {}):
+            self._weights.release(args[0])
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
         form, details = self._arguments.split(func, given, kwargs)
         operands = self._arguments.operands
@@ -179,7 +204,7 @@ class TorchCalls(TorchFunctionMode):
             family = self._signatures.families.get(key := (*key, family.surroundings.now()))
         if family is None:
             if works_on_graph(func):
-                return self.gradients.call(func, args, kwargs)
+                return self._work_on_graph(func, args, kwargs)
             family = self._signatures.add_family(key, Target(func, lifted=True))
         entry = family.entries.get(details) or self._signatures.add_case(family, details, operands)
         is_simple = entry.usual or (
@@ -192,7 +217,7 @@ class TorchCalls(TorchFunctionMode):
                 _gives_one_tensor.add(_kind(func, args, kwargs))
             return self._builder.record(entry, operands, ())
         outcome = entry.signature.outcome
-        if outcome.overwrites and self._effects.adopt_targets(entry, operands, (), args, kwargs):
+        if outcome.overwrites and self._effects.prepare_write(entry, operands, (), args, kwargs):
             return self.dispatch(func, args, kwargs)
         can_wait = slots(outcome.results) and not (outcome.overwrites or statics(outcome.results))
         stuck = (
@@ -204,20 +229,23 @@ class TorchCalls(TorchFunctionMode):
             return self._put_off(outcome.results, func, args, kwargs)
         return self._effects.record(entry, operands, (), args, kwargs)
 
-    def _put_off(self, results: Structure, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Its arguments may be changed in place meanwhile, so it gets its own."""
+    def _work_on_graph(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for x in _tensors_in(args[1:2]) if func is torch.autograd.grad else ():
+            self._weights.set_apart(func, x)
+        return self.gradients.call(func, args, kwargs)
 
+    def _put_off(self, results: Structure, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A write to a pending value makes it first. Of other data it gets its own copies."""
         builder, mode = self._builder, current_mode()
+        is_view = func is Tensor.__getitem__ and not _tensors_in(_without_slices(args[1]))
 
         def own(x: Any) -> Any:
             kind = type(x)
-            if kind is Pending and x.example is builder.example:
-                return builder.pending(x.row_type, x.value)
             if kind is tuple or kind is list:
                 return kind(map(own, x))
-            if kind is slice:
-                return slice(own(x.start), own(x.stop), own(x.step))
-            return x.clone() if kind is Tensor and self._weights.is_surely_data(x) else x
+            if kind is Tensor and not is_view and self._weights.is_surely_data(x):
+                return x.clone()
+            return x.copy() if kind is np.ndarray else x
 
         args, kwargs = own(args), {name: own(x) for name, x in kwargs.items()}
 
@@ -254,6 +282,10 @@ def _kind(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
 
 
+def _without_slices(index: Any) -> list[Any]:
+    return [x for x in (index if type(index) is tuple else [index]) if type(x) is not slice]
+
+
 def _tensors_in(items: Any) -> list[Tensor]:
     found = []
     for x in items:
@@ -267,6 +299,10 @@ def _tensors_in(items: Any) -> list[Tensor]:
     return found
 
 
+def _writes(func: Any, kwargs: dict[str, Any]) -> bool:
+    return "out" in kwargs or bool(_IN_PLACE.fullmatch(getattr(func, "__name__", "")))
+
+
 def _is_recorded(
     func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], shared: list[Any]
 ) -> bool:
@@ -274,8 +310,7 @@ def _is_recorded(
     if not any(shared):
         return any(isinstance(x, Pending) for x in tensors)
     if not all(shared):
-        writes = "out" in kwargs or _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
-        return not writes or any(isinstance(x, Pending) for x in tensors)
+        return not _writes(func, kwargs) or any(isinstance(x, Pending) for x in tensors)
     if func is Tensor.__getitem__ and len(tensors) == 1 and type(args[1]) in (int, list):
         table = tensors[0]  # used as an embedding
         return table.dim() == 2 and table.shape[1] <= MAX_STACKED_REUSED

@@ -16,9 +16,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treefold._ir.containers import leaves
-from treefold._ir.structure import Static, Structure, structure_of
+from treefold._ir.structure import Static, Structure, statics, structure_of
 from treefold._ops.namespace import Namespace
-from treefold._torch.internals import inside_autograd_function, version, works_on_graph
+from treefold._torch.internals import (
+    inside_autograd_function,
+    shares_memory,
+    version,
+    works_on_graph,
+)
 from treefold._torch.mode import Mode, current_mode
 from treefold._torch.random_state import RandomState
 
@@ -122,7 +127,7 @@ class Weights:
         """Make a call whose only tensors are shared."""
         self.were_read |= bool(_READS.fullmatch(getattr(function, "__name__", "")))
         if not _follows_from_weights(function, args, kwargs):
-            self._set_apart(function, args[0] if args else None)
+            self.set_apart(function, args[0] if args else None)
             return function(*args, **kwargs)
         call = function, structure_of((kwargs, *args), self._describe), current_mode()
         cuts = _cuts(function, args)
@@ -142,7 +147,7 @@ class Weights:
         for known in (self._known, self._first, self._random, self._lent):
             known.clear()
 
-    def _set_apart(self, function: Callable[..., Any], x: Any) -> None:
+    def set_apart(self, function: Callable[..., Any], x: Any) -> None:
         """A tensor with a hook of its own, or the like, no longer equals its copies."""
         if works_on_graph(function) and isinstance(x, Tensor) and (recipe := self.recipe(x)):
             if id(self._known.pop(id(x)).first.value) in self._lent:
@@ -151,6 +156,16 @@ class Weights:
                     "from the weights too. Compute it once, outside the batch."
                 )
             self._first.pop(recipe, None)
+
+    def release(self, x: Tensor) -> None:
+        """One that is to be written to, as `state.clone()` may be, is its example's own."""
+        known = self._known[id(x)]
+        assert known.recipe is not None
+        sources = [y for y in statics(known.recipe.structure) if isinstance(y, Tensor)]
+        if id(x) not in self._lent and not any(shares_memory(x, y) for y in sources):
+            del self._known[id(x)]
+            if known.first.value is x:
+                self._first.pop(known.recipe, None)
 
     def _describe(self, x: Any) -> Structure:
         return (isinstance(x, Tensor) and self.static(x)) or Static(x)

@@ -16,13 +16,15 @@ from treefold._ir.values import materialise
 from treefold._record.aliases import REAL, Aliases, Place
 from treefold._record.builder import TapeBuilder
 from treefold._record.groups import point_at, record
-from treefold._record.pending import Pending
+from treefold._record.pending import Pending, tracked_anchor
 from treefold._torch.internals import view_base, without_function_modes
 
 
 class _Adopted(NamedTuple):
     tensor: weakref.ref[Tensor]
     pending: Pending
+    has_history: bool = True
+    """False if the tensor is only a stand-in for memory whose own tensor has gaps."""
 
 
 class Writes:
@@ -36,22 +38,41 @@ class Writes:
         aliases, builder = self._aliases, self._builder
         if self._is_plain or (family := aliases.family(x.value)) is None:
             return point_at(x, new)
+        if family != REAL and family not in builder.constants.owned:
+            self._adopt_viewed(family)
         live = builder.pool.in_use_by(builder.example)
         others = [y for y in live if y is not x and aliases.family(y.value) == family]
         if not (others or family == REAL or builder.constants.is_tensor(family)):
             return point_at(x, new)
         own = None if family == REAL else aliases.place(x.value, x.row_type)
         places = [aliases.place(y.value, y.row_type) for y in others]
-        if own is None or None in places or not self._is_followed(own):
+        if (
+            own is None
+            or None in places
+            or any(map(_is_anchored, others))
+            or not self._is_followed(own)
+        ):
             raise RuntimeError(
                 f"a pending {x.row_type} is changed in place while it shares memory with a tensor "
-                "that would not see the change: a weight, a real tensor, a list, or an operation's "
-                "argument. Change a clone, or write x = x + y."
+                "that would not see the change: a weight, a real tensor, a list, a hooked value "
+                "or an operation's argument. Change a clone, or write x = x + y."
             )
         shared = [(y, p) for y, p in zip(others, places, strict=True) if p and p.root == own.root]
         point_at(x, new)
         if shared:
             self._spread(x, own, shared)
+
+    def _adopt_viewed(self, value: int) -> None:
+        """A real tensor that a pending index has picked from, as in `counts[k] += 1`."""
+        constants = self._builder.constants
+        with without_function_modes():
+            x = constants.origin(value)
+            is_own = type(x) is Tensor and not x.requires_grad and not self.has_adopted(x)
+            if x is None or not (is_own and _fills_its_memory(x) and can_adopt(x)):
+                return
+            pending = self._builder.pending(RowType.of(x), value)
+            self._adopted[x.untyped_storage()] = _Adopted(weakref.ref(x), pending)
+        constants.owned.add(value)
 
     def _is_followed(self, place: Place) -> bool:
         """Whether the root is no real tensor, or has a pending value that stands for it."""
@@ -86,15 +107,16 @@ class Writes:
     def adopt(self, x: Tensor) -> None:
         """Let a pending value stand in for all of a real tensor's memory."""
         with without_function_modes():
-            root, storage = view_base(x), x.untyped_storage()
-            if not (root.is_contiguous() and root.nbytes == storage.nbytes()):
+            root = base = view_base(x)
+            storage = x.untyped_storage()
+            if not _fills_its_memory(root):
                 if root.requires_grad:
                     raise RuntimeError("a tensor with gaps in its memory cannot be written to here")
                 root = root.new_empty(0).set_(storage)
             if root.is_leaf and root.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError("a leaf tensor that requires grad is changed in place")
         pending = self._builder.pending(*self._builder.constants.add_owned(root))
-        self._adopted[storage] = _Adopted(weakref.ref(root), pending)
+        self._adopted[storage] = _Adopted(weakref.ref(root), pending, root is base)
 
     def __bool__(self) -> bool:
         """Whether any real tensor has a stand-in."""
@@ -117,23 +139,56 @@ class Writes:
                     f"{root.row_type} tensor that examples share. Let each make its own, or "
                     "return the value."
                 )
+            is_detached = self._grad and not self._has_its_history(x, found)
             place = Place.whole(root.value, root.row_type)
-            place = place._replace(
-                elements=place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
-            )
+            elements = place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
+        place = place._replace(elements=elements, detached=is_detached)
         if (view := self._view(root, place)) is not root:
             self._aliases.catch_up()
             self._aliases.put(view.value, place)
+            if is_detached:  # it would need a history of its own
+                self._aliases.join(view.value, root.value)
         return view
+
+    def _has_its_history(self, x: Tensor, found: _Adopted) -> bool:
+        """False for what came of `detach` or `.data`, which shares only the memory."""
+        base, first = view_base(x), found.tensor()
+        if base is first or not found.has_history:
+            return True
+        if base.requires_grad:
+            raise RuntimeError(
+                "a pending value was written to the .data of a tensor that needs a gradient"
+            )
+        if first is None and _fills_its_memory(base):  # as in `x.data += y`
+            point_at(found.pending, record(Tensor.detach, found.pending))
+            self._adopted[x.untyped_storage()] = found._replace(tensor=weakref.ref(base))
+            return True
+        return False
 
     def finish(self) -> None:
         """Give their numbers to the adopted tensors that are still in use. The batch has ended."""
-        for storage, (tensor, pending) in list(self._adopted.items()):
+        for storage, (tensor, pending, _) in list(self._adopted.items()):
             numbers = materialise(pending)
             if (root := tensor()) is None:
                 root = numbers.new_empty(0).set_(storage).view(numbers.shape)
             with torch.set_grad_enabled(self._grad and not (root.is_leaf and root.requires_grad)):
-                root.copy_(numbers)
+                same = root.shape == numbers.shape and root.is_contiguous()  # or after `t_()`
+                target = root if same else root.as_strided([numbers.numel()], [1], 0)
+                target.copy_(numbers.reshape(target.shape))
+
+
+def can_adopt(x: Tensor) -> bool:
+    """NumPy, which fixes the size of the memory that it shares, would not see a stand-in."""
+    with without_function_modes():
+        return bool(x.numel() and x.untyped_storage().resizable())
+
+
+def _fills_its_memory(x: Tensor) -> bool:
+    return x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
+
+
+def _is_anchored(x: Pending) -> bool:
+    return tracked_anchor(x) is not None
 
 
 def _is_whole(place: Place) -> bool:

@@ -19,9 +19,11 @@ tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_dispatch_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+SET_GRAD_ENABLED: Any = torch._C._set_grad_enabled
 function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+_FUNCTIONAL_CALL = torch.nn.utils.stateless._functional_call.__code__
 _PYTHON_KEY = torch.DispatchKey.Python
 tracked_version = attrgetter("_version")
 _GRAPH_ACCESS = frozenset(
@@ -64,6 +66,14 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 def inside_autograd_function() -> bool:
     """Whether a `Function`'s forward is running: only that and inference turn forward AD off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def inside_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has lent a module other weights."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code is not _FUNCTIONAL_CALL:
+        frame = frame.f_back
+    return frame is not None
 
 
 def inside_tensor_constructor() -> bool:
