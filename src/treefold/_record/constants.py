@@ -107,7 +107,7 @@ class Constants:
                 raise changed_after_recording(tensor)
             known = None
         # The version misses writes through NumPy, so a reused buffer must be copied and compared.
-        if known and (tensor.requires_grad or _same(tensor, kept[known[2]])):
+        if known and known[2] in kept and (tensor.requires_grad or _same(tensor, kept[known[2]])):
             return known[2]
         value = self._tape.add_constant(values)
         kept[value] = tensor if tensor.requires_grad else tensor.clone()

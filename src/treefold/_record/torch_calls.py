@@ -136,6 +136,12 @@ class TorchCalls(TorchFunctionMode):
                 return into_out(func, args, kwargs)
             if func in RESHAPES and type(args[0]) is Tensor:  # which leaves its memory as it is
                 return func(*args, **kwargs)
+            if func == SET_DATA and type(args[0]) is Tensor:  # it is the tensor that must change
+                x, numbers = args[0], self._effects.settled(args[1])
+                if not self._effects.writes.takes_back(x, numbers):
+                    torch.autograd.graph.increment_version(x)
+                    self.gradients.call(func, (x, numbers), {})
+                return None
             found = leaves((args, kwargs) if kwargs else args)
             waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
             can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor

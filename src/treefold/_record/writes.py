@@ -152,18 +152,24 @@ class Writes:
 
     def _has_its_history(self, x: Tensor, found: _Adopted) -> bool:
         """False for what came of `detach` or `.data`, which shares only the memory."""
-        base, first = view_base(x), found.tensor()
-        if base is first or not found.has_history:
+        base = view_base(x)
+        if base is found.tensor() or not found.has_history:
             return True
         if base.requires_grad:
             raise RuntimeError(
                 "a pending value was written to the .data of a tensor that needs a gradient"
             )
-        if first is None and _fills_its_memory(base):  # as in `x.data += y`
-            point_at(found.pending, record(Tensor.detach, found.pending))
-            self._adopted[x.untyped_storage()] = found._replace(tensor=weakref.ref(base))
-            return True
         return False
+
+    def takes_back(self, x: Tensor, numbers: Any) -> bool:
+        """Whether `x.data = numbers` gives a real tensor its own memory, as in `x.data += y`."""
+        with without_function_modes():
+            found = self._adopted.get(storage := x.untyped_storage())
+            if not found or found.pending is not numbers or x.requires_grad:
+                return False
+            self._adopted[storage] = found._replace(tensor=weakref.ref(view_base(x)))
+        point_at(numbers, record(Tensor.clone, record(Tensor.detach, numbers)))
+        return True
 
     def finish(self) -> None:
         """Give their numbers to the adopted tensors that are still in use. The batch has ended."""
