@@ -7,7 +7,7 @@ demo: .venv/dev
 	$(BIN)/python examples/listops.py
 
 test: .venv/dev
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
 
 lint: .venv/dev
 	$(BIN)/ruff check .
