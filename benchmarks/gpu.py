@@ -37,7 +37,7 @@ def main() -> None:
     sst = [ROOT / "benchmarks/sst.py", "--device", "cuda", "--trees", "2000", *sys.argv[1:]]
     # The figures are wanted even if a test fails.
     outcomes = [
-        passes("-m", "pytest", "-q", ROOT / "tests/engine/test_devices.py"),
+        passes("-m", "pytest", "-q", "--device", "cuda", "--seeds", "15", ROOT / "tests/devices"),
         passes(*sst),
         passes(*sst, "--hidden", "8"),
     ]

@@ -10,6 +10,12 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=60, help="random programs per property test")
     parser.addoption("--fused", type=int, default=2, help="how many of those run with fuse=True")
+    parser.addoption("--device", help="run tests/devices on this one, such as sim or cuda")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The simulated device cannot be undone, so `test_devices.py` gives it a process."""
+    return (collection_path.name == "devices" and not config.getoption("device")) or None
 
 
 def pytest_generate_tests(metafunc):

@@ -36,7 +36,7 @@ TORCH_CALLS = [
 ]
 READING_CALLS = [
     (lambda m, x: x[x > 0.123].sum() * m.start.tanh(), [LONG], LONG),
-    (lambda m, x: x.sin() * x.detach().numpy().max().clip(-1, 1), [LONG], LONG),
+    (lambda m, x: x.sin() * x.detach().cpu().numpy().max().clip(-1, 1), [LONG], LONG),
     (lambda m, i, x: [x.sin(), x.cos()][i % 2], [INDEX, LONG], LONG),
     (normalised, [LONG, INDEX], LONG),
 ]
@@ -49,7 +49,8 @@ class TorchCall(NamedTuple):
 
     def run(self, machine, values):
         with torch.set_grad_enabled(self.grad and torch.is_grad_enabled()):
-            return [self.function(machine, *map(tensor, machine.resolve(self.arguments, values)))]
+            given = map(tensor, machine.resolve(self.arguments, values))
+            return [self.function(machine, *[x.to(machine.start.device) for x in given])]
 
 
 class MakeList(NamedTuple):

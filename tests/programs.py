@@ -107,7 +107,7 @@ class OneList(NamedTuple):
 class Machine(nn.Module):
     """Machines with one seed have the same weights, whichever library runs them."""
 
-    def __init__(self, library, seed):
+    def __init__(self, library, seed, device="cpu"):
         super().__init__()
         torch.manual_seed(seed)
         self.library = library
@@ -119,8 +119,11 @@ class Machine(nn.Module):
             nn.Parameter(torch.randn(shape).double()) for shape in [3, (2, 3), (2, 3), ()]
         )
         self.register_buffer("fixed", torch.randn(2, 3).double())
-        hidden = torch.randn(3, 3).double().requires_grad_()
-        self.unregistered = [hidden, *(torch.randn(3).double().requires_grad_() for _ in range(3))]
+        self.unregistered = [
+            torch.randn(shape).double().to(device).requires_grad_() for shape in [(3, 3), 3, 3, 3]
+        ]
+        hidden = self.unregistered[0]
+        self.to(device)
         operations = {
             "embed": self.table,
             "join": lambda a, b: self.cell(torch.cat([a, b], -1)).tanh(),

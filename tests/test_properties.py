@@ -28,7 +28,9 @@ def unstacked(result):
 def gradients(results, machine):
     # Unequal weights expose a gradient sent to the wrong row; a plain sum can hide it.
     generator = torch.Generator().manual_seed(0)
-    loss = sum((x * torch.randn(x.shape, generator=generator)).sum() for x in flat(results))
+    loss = sum(
+        (x * torch.randn(x.shape, generator=generator).to(x.device)).sum() for x in flat(results)
+    )
     if loss.requires_grad:
         loss.backward()
     return {name: weight.grad for name, weight in machine.weights().items()}
@@ -38,7 +40,7 @@ def assert_equals_loop(actual, machine, program, seed):
     oracle = Machine(Loop, seed)
     expected = [oracle(example) for example in program.examples]
     tolerance = 1e-4 if program.features & {"lower", "lift"} else 1e-9
-    assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_device=False)
 
     found, wanted = gradients(actual, machine), gradients(expected, oracle)
     # A call that reaches an output only past a cut in the gradient may share a step, and get zeros.
@@ -46,13 +48,13 @@ def assert_equals_loop(actual, machine, program, seed):
     for name, gradient in wanted.items():
         if gradient is None and found[name] is not None and cuts:
             wanted[name] = torch.zeros_like(found[name])
-        elif gradient is not None and found[name] is not None:
+        elif gradient is not None and found[name] is not None and found[name].is_cpu:
             assert found[name].layout == gradient.layout
     found, wanted = (
         {name: x if x is None else x.to_dense() for name, x in side.items()}
         for side in (found, wanted)
     )
-    assert_close(found, wanted, rtol=tolerance, atol=tolerance)
+    assert_close(found, wanted, rtol=tolerance, atol=tolerance, check_device=False)
 
 
 @pytest.mark.parametrize("source", ["raw", "weaves", "pickled", "saved", "collated"])

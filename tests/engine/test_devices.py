@@ -1,19 +1,35 @@
 import copy
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
-from models import TREES, Encoder, assert_like_loop, gradients
-from torch import nn
-from torch.testing import assert_close
+from models import TREES, Encoder, gradients
 
 import treefold as td
+from treefold._torch.devices import HOST, moved
+from treefold._torch.mode import current_mode
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+@pytest.mark.parametrize("device", ["sim", "cuda"])
+def test_on_a_device(device, request):
+    """The simulated one cannot be undone, so each gets a process of its own."""
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if device == "sim" and torch.__version__ < "2.13":
+        pytest.skip("the simulated device needs torch 2.13")
+    seeds = str(request.config.getoption("seeds") // 3)
+    command = [sys.executable, "-m", "pytest", "-q", "--device", device, "--seeds", seeds]
+    run = subprocess.run(
+        [*command, Path(__file__).parents[1] / "devices"], capture_output=True, text=True
+    )
+    assert not run.returncode, run.stdout + run.stderr
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=cuda)])
 @pytest.mark.parametrize("woven", [False, True])
-def test_everything_follows_the_parameters(device, woven):
+def test_everything_follows_the_parameters(woven, device="meta"):
     model = td.autobatch(Encoder())
     batch = [model.weave(tree) for tree in TREES] if woven else TREES
 
@@ -23,28 +39,25 @@ def test_everything_follows_the_parameters(device, woven):
 
     expected, actual = outcome(model), outcome(copy.deepcopy(model).to(device))
     assert [(x.device.type, x.shape) for x in actual] == [(device, x.shape) for x in expected]
-    if device != "meta":
-        assert_close(actual, expected, check_device=False)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=cuda)])
-def test_constants_and_results_go_to_the_chosen_device(device):
+def test_constants_and_results_go_to_the_chosen_device(device="meta"):
     add, on_host, there = td.batched(torch.add), torch.ones(()), torch.ones((), device=device)
     model = td.autobatch(lambda x: ([add(add(there, there), add(on_host, x))], 1), device=device)
     sums, ones = model([1.0, 2.0])
     assert {x.device.type for x in (sums.values, sums.offsets, ones)} == {device}
 
 
-@cuda
-def test_autocast_on_a_gpu():
-    with torch.autocast("cuda", torch.float16):
-        assert_like_loop(Encoder().cuda(), [TREES[0], TREES[2]], atol=0.02, rtol=0.02)
+def test_autocast_on_apples_gpus_is_noticed():
+    torch.set_autocast_enabled("mps", True)
+    try:
+        assert dict(current_mode().autocast).keys() == {"mps"}
+    finally:
+        torch.set_autocast_enabled("mps", False)
 
 
-@cuda
-def test_probes_leave_the_random_state_of_a_gpu_alone():
-    model, results = td.autobatch(Encoder(nn.Sequential(nn.Linear(8, 4), nn.Dropout())).cuda()), []
-    for _ in range(2):
-        torch.manual_seed(1)
-        results.append(model(TREES))
-    assert_close(*results)
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_only_a_copy_to_apples_gpus_waits(kind):
+    x = Mock(device=HOST, is_cpu=True)
+    moved(x, device := torch.device(kind))
+    x.to.assert_called_once_with(device, non_blocking=kind != "mps")

@@ -54,7 +54,7 @@ def test_inference_needs_rows_only_for_a_level_or_two(woven, monkeypatch):
     monkeypatch.setattr(
         Buffers,
         "begin",
-        lambda x, plan: (sizes.extend(plan.buffer_sizes.values()), original(x, plan)),
+        lambda x, plan, *rest: (sizes.extend(plan.buffer_sizes.values()), original(x, plan, *rest)),
     )
     mix = td.batched(lambda a, b: (a + 2 * b).sin())
 

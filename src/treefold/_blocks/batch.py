@@ -10,10 +10,10 @@ import torch
 from treefold._blocks.program import Program, Recorded, on_tensors
 from treefold._blocks.run import row_type
 from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
-from treefold._ir.arrays import Ints, bounds, owners
+from treefold._ir.arrays import Ints, owners
 from treefold._ir.values import Setting
 from treefold._model.model import MAX_CALLS, Autobatch
-from treefold._model.results import Assemble, Results, grouped
+from treefold._model.results import Assemble, Results
 from treefold._ops.namespace import Namespace
 
 
@@ -33,7 +33,7 @@ class BlockModel(Autobatch):
     ) -> None:
         super().__init__(program.record, stack, fuse, max_rows, max_examples, max_calls, device)
 
-    def _setting(self, namespace: Namespace) -> Setting:
+    def _setting(self, namespace: Namespace, examples: Sequence[Any] = ()) -> Setting:
         return super()._setting(namespace)._replace(dtype=self.module.floats)
 
     def _collect(self, results: Results, returned: Sequence[Recorded]) -> Assemble:
@@ -72,8 +72,7 @@ def _stack(results: Results, found: ResultType, items: Sequence[Any], examples: 
         return lambda _: None
     lengths = list(map(len, items))
     members = _stack(results, found.element_type, [*chain(*items)], examples.repeat(lengths))
-    edges, device = bounds(lengths), results.setting.device
-    return lambda tensors: grouped(members(tensors), edges, torch.tensor(edges, device=device))
+    return results.grouped(members, lengths)
 
 
 def _separate(program: Program, results: Results, returned: Sequence[Recorded]) -> Assemble:

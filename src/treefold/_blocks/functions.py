@@ -20,8 +20,9 @@ from treefold._blocks.types import ResultType, TensorType, TupleType
 from treefold._ir.containers import leaves, map_leaves
 from treefold._model.model import MAX_CALLS, Autobatch
 from treefold._ops.context import INSIDE_OPERATION, switched
-from treefold._ops.namespace import variables_of
+from treefold._ops.namespace import Namespace, variables_of
 from treefold._record.recorder import apart
+from treefold._torch.devices import HOST
 from treefold._torch.dry_run import dry_run
 from treefold._torch.internals import versions
 from treefold._torch.mode import TRAINING
@@ -67,7 +68,7 @@ def try_function(
     spy = _Spy()
     own = [function] if isinstance(function, nn.Module) else []
     with apart(), switched(recorder=INSIDE_OPERATION), TRAINING.entered():
-        with dry_run(torch.device("cpu"), own) as seen:
+        with dry_run(_device_of(function), own) as seen:
             try:
                 with out_of_bounds(), spy:
                     found = _try(function, input_type, declared)
@@ -77,7 +78,7 @@ def try_function(
                 found = _trace_instead(function, input_type, declared, error)
         modules = [*seen.modules.values(), *(found.modules if found else ())]
         if found is None:
-            with dry_run(torch.device("cpu"), own) as seen:
+            with dry_run(_device_of(function), own) as seen:
                 found = _trace(function, input_type, declared)
             modules += seen.modules.values()
     inner = {id(child) for module in modules for child in module.children()}
@@ -140,10 +141,14 @@ def _try(
     return BatchFunction(compute, declared or _type_of(results, _torch_shape))
 
 
+def _device_of(function: Any) -> torch.device:
+    """That of its first weight."""
+    devices = Namespace(function).devices() + [x.device for x in named_by(function)[1]]
+    return devices[0] if devices else HOST
+
+
 def _fillers(function: Any, input_type: ResultType, rows: int, integer: int) -> list[Tensor]:
-    weights = function.parameters() if isinstance(function, nn.Module) else iter(())
-    device = next(weights, torch.empty(0)).device
-    fillers = []
+    fillers, device = [], _device_of(function)
     for found in input_type.terminal_types():
         assert isinstance(found, TensorType)
         x = torch.full((rows, *found.shape), integer, dtype=getattr(torch, found.dtype))

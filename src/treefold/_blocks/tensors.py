@@ -28,6 +28,7 @@ from treefold._blocks.types import (
 )
 from treefold._ops.operation import Operation
 from treefold._ops.target import Marked, identity, unmarked
+from treefold._torch.devices import moved
 from treefold.graph._foreign import Traced
 
 _ANY = TensorType((), "int64")
@@ -215,7 +216,7 @@ class FromTensor(Block):
 
 
 def _for_each(x: torch.Tensor, rows: torch.Tensor) -> list[torch.Tensor]:
-    return [x.to(rows.device).expand(len(rows), *x.shape).contiguous()]
+    return [moved(x, rows.device).expand(len(rows), *x.shape).contiguous()]
 
 
 def _graph_for_each(x: Any, rows: tf.Tensor) -> tf.Tensor:

@@ -70,7 +70,7 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     """
     require_autobatch(model)
     (examples, kwargs), namespace = batch_of(args, kwargs), model._namespace()
-    setting = model._setting(namespace)
+    setting = model._setting(namespace, examples)
     collector = _Collector()
     steps = collector.steps
 
@@ -78,7 +78,8 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
         results = Results(setting, {}, np.zeros(len(examples), np.int64))
         run = for_example(model._function, examples, kwargs)
         with switched(setting=setting):
-            return model._collect(results, list(map(run, range(len(examples)))))([])
+            returned = list(map(run, range(len(examples))))
+            return results.without_steps(model._collect(results, returned))
 
     def alone() -> Any:
         return model._run(examples, kwargs, max_rows=1)

@@ -66,7 +66,8 @@ class Jagged:
         shapes = shapes or Shapes.of([tuple(x.shape) for x in tensors], tensors[0].device)
         if not shapes.varying:
             return Jagged(shapes, torch.stack(list(tensors)))
-        if len(shapes.varying) > 1 and not any(x.requires_grad for x in tensors):
+        is_cheap = tensors[0].is_cpu and not any(x.requires_grad for x in tensors)
+        if len(shapes.varying) > 1 and is_cheap:  # a copy for each call
             padded = tensors[0].new_zeros(shapes.count, *shapes.longest)
             size, *strides = padded.stride()
             for place, x in enumerate(tensors):
@@ -82,8 +83,12 @@ class Jagged:
         """From all the calls' numbers, each call's in row-major order."""
         if _rows_are_flat(shapes):
             return Jagged(shapes, flat.reshape(shapes.total, *shapes.row))
-        zeros, mask = flat.new_zeros(shapes.count, *shapes.longest), shapes.mask(shapes.varying)
-        return Jagged(shapes, padded=zeros.masked_scatter(mask, flat), clean=shapes.varying)
+        zeros = flat.new_zeros(shapes.count, *shapes.longest)
+        if flat.is_cpu:
+            padded = zeros.masked_scatter(shapes.mask(shapes.varying), flat)
+        else:  # where going by a mask would wait, here or in backward
+            padded = zeros.flatten().index_copy(0, shapes.cells(), flat.flatten()).view_as(zeros)
+        return Jagged(shapes, padded=padded, clean=shapes.varying)
 
     @staticmethod
     def join(parts: Sequence["Jagged"]) -> "Jagged":
@@ -181,6 +186,8 @@ class Jagged:
         """All the calls' numbers, each call's in row-major order."""
         if _rows_are_flat(self.shapes):
             return self.rows.flatten()
+        if not self.tensor.is_cpu:
+            return self.padded().flatten().index_select(0, self.shapes.cells())
         return self.padded().masked_select(self.shapes.mask(self.shapes.varying))
 
     def unbind(self) -> Sequence[Tensor]:

@@ -8,11 +8,15 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from treefold._ir.arrays import bounds, ranges
+from treefold._ir.sizes import on_device
+from treefold._torch.devices import known_numbers, numbers_of, with_numbers
 from treefold._torch.mode import TRAINING
 
 
@@ -38,26 +42,26 @@ class Ragged:
     @classmethod
     def from_padded(cls, x: Tensor, lengths: Tensor | Sequence[int]) -> "Ragged":
         """The first `lengths[i]` members of each `x[i]`."""
-        sizes = torch.as_tensor(lengths, device=x.device)
-        if x.dim() < 2 or sizes.shape != x.shape[:1] or (len(x) and sizes.is_floating_point()):
+        sizes = numbers_of(torch.as_tensor(lengths))
+        if x.dim() < 2 or sizes.shape != x.shape[:1] or (len(x) and sizes.dtype.kind == "f"):
             raise ValueError(
                 "from_padded needs x of shape [groups, longest, ...] and an integer length for "
                 f"each group, not shapes {list(x.shape)} and {list(sizes.shape)}"
             )
         if ((sizes < 0) | (sizes > x.shape[1])).any():
             raise ValueError(f"lengths must be from 0 to {x.shape[1]}: {sizes.tolist()!s:.80}")
-        mask = torch.arange(x.shape[1], device=x.device) < sizes[:, None]
-        return cls(x[mask], offsets_of(sizes))
+        places = ranges(np.arange(len(x)) * x.shape[1], sizes.astype(np.int64))
+        values = x.flatten(0, 1).index_select(0, on_device(places, x.device))
+        return cls(values, on_device(bounds(sizes), x.device))
 
     @classmethod
     def from_packed(cls, packed: PackedSequence) -> "Ragged":
         """The sequences of a `PackedSequence`, in the order that they had before it sorted them."""
-        sizes, device = packed.batch_sizes.to(packed.data.device), packed.data.device
-        ranks = packed.unsorted_indices
-        ranks = torch.arange(int(sizes[0]), device=device) if ranks is None else ranks
-        lengths = torch.searchsorted(-sizes, -ranks)
-        groups = cls(packed.data, offsets_of(lengths))
-        return groups.with_values(packed.data.index_select(0, groups._packed_rows(sizes, ranks)))
+        data, sizes, ranks = packed.data, packed.batch_sizes.numpy(), packed.unsorted_indices
+        places = np.arange(sizes[0]) if ranks is None else numbers_of(ranks)
+        lengths = np.searchsorted(-sizes, -places)
+        rows = on_device(_packed_rows(lengths, sizes, places), data.device)
+        return cls(data.index_select(0, rows), on_device(bounds(lengths), data.device))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -68,24 +72,27 @@ class Ragged:
             start, stop, step = index.indices(len(self))
             if step != 1:
                 raise ValueError(f"a Ragged can only be sliced with step 1, not {step}")
-            offsets = self.offsets[start : max(start, stop) + 1]
-            return Ragged(self.values[int(offsets[0]) : int(offsets[-1])], offsets - offsets[0])
+            edges = numbers_of(self.offsets)[part := slice(start, max(start, stop) + 1)]
+            offsets = with_numbers(self.offsets[part] - edges.item(0), edges - edges[0])
+            return Ragged(self.values[edges.item(0) : edges.item(-1)], offsets)
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"group {index} is out of range for a Ragged of {len(self)} groups")
         index %= len(self)
-        group = self.values[slice(*self.offsets[index : index + 2].tolist())]
+        group = self.values[slice(*numbers_of(self.offsets)[index : index + 2].tolist())]
         return as_group(group) if isinstance(group, Tensor) else group
 
     def __iter__(self) -> Iterator[Any]:
+        edges = numbers_of(self.offsets)
         if isinstance(self.values, Ragged):
-            return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+            return (self.values[start:stop] for start, stop in pairwise(edges.tolist()))
         # Slices would each get a gradient the size of the whole.
-        return map(as_group, self.values.split(self.lengths.tolist()))
+        return map(as_group, self.values.split(np.diff(edges).tolist()))
 
     @property
     def lengths(self) -> Tensor:
-        return self.offsets.diff()
+        lengths, edges = self.offsets.diff(), known_numbers(self.offsets)
+        return lengths if edges is None else with_numbers(lengths, np.diff(edges))
 
     def sum(self) -> Tensor:
         """Each group's sum, `[groups, ...]`. An empty group gives zeros, in `mean` to `min` too."""
@@ -145,27 +152,23 @@ class Ragged:
 
     def to_padded(self, value: float = 0) -> tuple[Tensor, Tensor]:
         """`[groups, longest, ...]`, and a mask `[groups, longest]` that is true at real members."""
-        values, lengths = self._tensor, self.lengths
-        longest = int(lengths.max()) if len(self) else 0
-        mask = torch.arange(longest, device=lengths.device) < lengths[:, None]
-        padded = values.new_full((len(self), longest, *values.shape[1:]), value)
-        return padded.index_put((mask,), values), mask
+        values, lengths = self._tensor, np.diff(numbers_of(self.offsets))
+        longest, device = int(lengths.max(initial=0)), values.device
+        mask = torch.arange(longest, device=device) < self.lengths[:, None]
+        places = on_device(ranges(np.arange(len(self)) * longest, lengths), device)
+        cells = values.new_full((len(self) * longest, *values.shape[1:]), value)
+        return cells.index_put((places,), values).unflatten(0, (len(self), longest)), mask
 
     def to_packed(self) -> PackedSequence:
         """For `nn.LSTM`, `GRU` and `RNN`. Their last states are in the order of the groups."""
-        lengths, order = self.lengths.sort(descending=True, stable=True)
-        if not len(self) or not lengths[-1]:
+        lengths, device = np.diff(numbers_of(self.offsets)), self._tensor.device
+        if not len(self) or not lengths.all():
             raise ValueError("a PackedSequence cannot hold an empty group, or no group at all")
-        sizes = torch.searchsorted(-lengths, -torch.arange(int(lengths[0]), device=order.device))
-        ranks = order.argsort()
-        data = self._tensor.index_select(0, self._packed_rows(sizes, ranks).argsort())
-        return PackedSequence(data, sizes.cpu(), order, ranks)
-
-    def _packed_rows(self, batch_sizes: Tensor, ranks: Tensor) -> Tensor:
-        """Each member's row in a `PackedSequence`, given each group's rank by length."""
-        owners = self._owners
-        times = torch.arange(len(owners), device=owners.device) - self.offsets[owners]
-        return offsets_of(batch_sizes)[times] + ranks[owners]
+        order = np.argsort(-lengths, kind="stable")
+        sizes, ranks = np.searchsorted(-lengths[order], -np.arange(lengths.max())), order.argsort()
+        rows = on_device(_packed_rows(lengths, sizes, ranks).argsort(), device)
+        indices = on_device(order, device), on_device(ranks, device)
+        return PackedSequence(self._tensor.index_select(0, rows), torch.from_numpy(sizes), *indices)
 
     def to_nested(self) -> Tensor:
         """A jagged `torch.nested` tensor over the same values."""
@@ -220,6 +223,11 @@ def _rows(values: Any) -> int:
     if isinstance(values, Ragged):
         return values._groups
     return values.shape[0] if isinstance(values, Tensor) and values.dim() else len(values)
+
+
+def _packed_rows(lengths: Any, batch_sizes: Any, ranks: Any) -> Any:
+    """Each member's row in a `PackedSequence`, given each group's rank by length."""
+    return bounds(batch_sizes)[ranges(0, lengths)] + ranks.repeat(lengths)
 
 
 def offsets_of(lengths: Tensor) -> Tensor:

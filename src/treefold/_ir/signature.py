@@ -17,6 +17,8 @@ from torch import Tensor
 
 from treefold._ir.arrays import bounds, ints, ranges
 from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import on_device
+from treefold._torch.devices import numbers_of
 from treefold._torch.mode import Mode
 
 VARIES = -1
@@ -24,7 +26,7 @@ VARIES = -1
 
 
 class RowType:
-    """The shape and dtype of one example's value, without the batch axis.
+    """The shape, dtype and device of one example's value, without the batch axis.
 
     Equal types are one object, because every recorded call hashes and compares several.
 
@@ -32,9 +34,20 @@ class RowType:
     float32[2, 3]
     """
 
-    __slots__ = ("__weakref__", "dtype", "numel", "pattern", "shape", "stand_in", "varies")
+    __slots__ = (
+        "__weakref__",
+        "device",
+        "dtype",
+        "numel",
+        "pattern",
+        "shape",
+        "stand_in",
+        "varies",
+    )
     shape: torch.Size
     dtype: torch.dtype
+    device: torch.device | None
+    """None for the model's own, its home, so that weaves and plans can follow the model."""
     varies: bool
     numel: int
     """0 if it varies."""
@@ -43,39 +56,50 @@ class RowType:
     stand_in: "RowType"
     """One of few types, which torch's argument parser treats as it does this one."""
 
-    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype) -> "RowType":
-        if (ref := _row_types.get((shape, dtype))) and (known := ref()):
+    def __new__(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None
+    ) -> "RowType":
+        if (ref := _row_types.get((shape, dtype, device))) and (known := ref()):
             return known
         new, shape, rank = super().__new__(cls), tuple(shape), len(shape)
         new.shape, new.dtype, new.varies = torch.Size(shape), dtype, VARIES in shape
-        new.numel = 0 if new.varies else new.shape.numel()
+        new.device, new.numel = device, 0 if new.varies else new.shape.numel()
         pattern, stand_in = (VARIES,) * rank, (1 if new.numel == 1 else 2,) * rank
-        new.pattern = new if shape == pattern else RowType(pattern, dtype)
-        new.stand_in = new if new.varies or shape == stand_in else RowType(stand_in, dtype)
+        new.pattern = new if shape == pattern else new.sized(pattern)
+        is_own = new.varies or (shape == stand_in and device is None)
+        new.stand_in = new if is_own else RowType(stand_in, dtype)
         # Sizes may be ever new, so the table must not keep a type alive.
-        ref = weakref.ref(new, partial(_row_types.pop, (shape, dtype)))
-        return _row_types.setdefault((shape, dtype), ref)() or new
+        ref = weakref.ref(new, partial(_row_types.pop, key := (shape, dtype, device)))
+        return _row_types.setdefault(key, ref)() or new
 
     def __reduce__(self) -> tuple[object, ...]:
-        return RowType, (tuple(self.shape), self.dtype)
+        return RowType, (tuple(self.shape), self.dtype, *filter(None, [self.device]))
 
     @staticmethod
     def of(tensor: Tensor) -> "RowType":
+        """As if it were at home."""
         return RowType(tensor.shape, tensor.dtype)
 
     @staticmethod
     def of_rows(tensor: Tensor) -> "RowType":
         return RowType(tensor.shape[1:], tensor.dtype)
 
-    def empty(self, rows: int, device: torch.device) -> Tensor:
+    def sized(self, shape: Sequence[int]) -> "RowType":
+        return RowType(tuple(shape), self.dtype, self.device)
+
+    def on(self, device: torch.device | None) -> "RowType":
+        return self if device == self.device else RowType(self.shape, self.dtype, device)
+
+    def empty(self, rows: int, home: torch.device) -> Tensor:
         shape = [max(size, 0) for size in self.shape] if self.varies else self.shape
-        return torch.empty(rows, *shape, dtype=self.dtype, device=device)
+        return torch.empty(rows, *shape, dtype=self.dtype, device=self.device or home)
 
     def __repr__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}".replace("-1", "*")
+        text = f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}".replace("-1", "*")
+        return f"{text} on {self.device}" if self.device else text
 
 
-_row_types: dict[tuple[tuple[int, ...], torch.dtype], weakref.ref[RowType]] = {}
+_row_types: dict[Hashable, weakref.ref[RowType]] = {}
 
 
 class Slot(NamedTuple):
@@ -109,10 +133,10 @@ class Batch(NamedTuple):
         chosen = ints(rows)
         members, offsets = [], []
         for tensor in self.offsets:
-            edges = ints(tensor.tolist())
+            edges = numbers_of(tensor)
             sizes = edges[chosen + 1] - edges[chosen]
             members.append(ranges(edges[chosen], sizes))
-            offsets.append(tensor.new_tensor(bounds(sizes)))
+            offsets.append(on_device(bounds(sizes), tensor.device))
         members.append(chosen)  # where index -1 finds it
         tensors = [
             x.take(members[n]) if type(x) is Jagged else x[torch.from_numpy(members[n])]

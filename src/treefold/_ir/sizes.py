@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, bounds, ints, owners, ranges
+from treefold._torch.devices import moved, with_numbers
 
 
 class Axis:
@@ -54,8 +55,8 @@ def values_of(size: Any) -> Any:
 def on_device(array: Any, device: torch.device) -> Tensor:
     if torch.is_inference_mode_enabled():  # it is kept, and backward could not save it
         with torch.inference_mode(False):
-            return torch.from_numpy(array).to(device)
-    return torch.from_numpy(array).to(device)
+            return on_device(array, device)
+    return with_numbers(moved(torch.from_numpy(array), device), array)
 
 
 class Packing:
@@ -169,6 +170,11 @@ class Shapes:
         """For the padded tensor: true where these varying dimensions have not ended."""
         own = self.with_sizes([x if d in dims else 1 for d, x in enumerate(self.sizes, -self.rank)])
         return own.packing.mask.view(self.count, *own.longest)
+
+    def cells(self) -> Tensor:
+        """Where in the flattened padded tensor all the calls' numbers are, in order."""
+        sizes = [np.broadcast_to(values_of(size), self.count) for size in self.sizes]
+        return Packing(self.count, sizes, self.device).slots
 
     def position(self, dim: int) -> Tensor:
         """For the rows: where each number is along a dimension."""

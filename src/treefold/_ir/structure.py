@@ -132,6 +132,11 @@ def with_types(structure: Structure, types: Iterator[RowType]) -> Structure:
     )
 
 
+def on_devices(structure: Structure, devices: Iterable[torch.device | None]) -> Structure:
+    """The structure with each slot's type on the next of these."""
+    return with_types(structure, map(RowType.on, [x.type for x in slots(structure)], devices))
+
+
 def parts_of(structure: Structure) -> list[Slot | Static[Any]]:
     if isinstance(structure, Container):
         return [x for item in structure.items for x in parts_of(item)]

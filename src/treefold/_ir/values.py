@@ -15,6 +15,7 @@ from torch import Tensor
 from treefold._ir.arrays import Ints, packed
 from treefold._ir.ragged import is_group
 from treefold._ir.signature import RowType
+from treefold._torch.devices import moved
 from treefold._torch.internals import without_function_modes
 
 NUMERIC = (int, float, Tensor, np.ndarray, np.number, np.bool_)
@@ -66,8 +67,10 @@ class ConstantRows(NamedTuple):
     """Constants of one type. Numbers stay in NumPy, so floats can take whatever dtype runs them."""
 
     values: Ints
-    rows: np.ndarray[Any, Any] | Tensor | list[Tensor]
-    """A list if they have one rank and dtype, but different sizes."""
+    rows: Any
+    """An array or a tensor. A list of tensors if they differ in sizes, but not in rank or dtype."""
+    device: torch.device | None = None
+    """As in their `RowType`. The rows may not be there yet."""
 
 
 def of_many_sizes(types: Iterable[RowType]) -> set[RowType]:
@@ -80,21 +83,25 @@ class Setting(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype
+    is_spread: bool = False
+    """Whether some of its weights are on another device."""
 
     def tensor(self, value: Any) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.to(self.device)
+        return moved(self.as_tensor(value), self.device)
+
+    def as_tensor(self, value: Any) -> Any:
+        """A number or array as a tensor on the host. A tensor, or a list of them, as it is."""
+        if isinstance(value, Tensor | list):
+            return value
         array = np.array(value, dtype=np.int64 if isinstance(value, np.integer) else None)
         if array.dtype.kind not in "biufc" or (isinstance(value, int) and array.dtype.kind == "u"):
             raise TypeError(f"{value!r:.80} cannot be made a tensor; td.shared passes it as it is")
-        dtype = self.dtype if array.dtype.kind == "f" else None
-        return torch.from_numpy(array).to(self.device, dtype)
+        x = torch.from_numpy(array)
+        return x.to(self.dtype) if array.dtype.kind == "f" else x
 
-    def column(self, rows: Any) -> Tensor | list[Tensor]:
-        """Those of a `ConstantRows`."""
-        if type(rows) is not list:
-            return self.tensor(rows)
-        return rows if rows[0].device == self.device else list(map(self.tensor, rows))
+    def away(self, device: torch.device) -> torch.device | None:
+        """A device as a `RowType` has it."""
+        return None if device == self.device else device
 
 
 class Placeholder(Tensor):

@@ -22,11 +22,13 @@ from treefold._lift.rules import RULES, pointwise
 from treefold._lift.trace import SHARED, Node, Unsupported, per_call
 from treefold._lift.trial import examine
 from treefold._lift.vectorise import run_batched
+from treefold._torch.devices import HOST
 from treefold._torch.frames import users_line
 from treefold._torch.internals import (
     dispatching_to,
     inside_autograd_function,
     inside_func_transform,
+    tensors_among,
     without_dispatch_modes,
 )
 from treefold._torch.mode import current_mode
@@ -52,10 +54,22 @@ class Dispatcher:
         outer = graph.operator, graph.is_random
         graph.operator, graph.is_random = name, torch.Tag.nondeterministic_seeded in op.tags
         try:
+            args, kwargs = self._made_there(name, args, kwargs or {})
             with dispatching_to(self):
-                return self._apply(op, name, graph.current(tuple(args)), kwargs or {})
+                return self._apply(op, name, graph.current(tuple(args)), kwargs)
         finally:
             graph.operator, graph.is_random = outer
+
+    def _made_there(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """What the code makes on the host, to move it later, is made on the device."""
+        if (device := self._graph.device) == HOST:
+            return args, kwargs
+        if name == "lift_fresh":
+            with without_dispatch_modes():
+                return [args[0].to(device)], kwargs
+        if "device" in kwargs and not tensors_among(args):
+            return args, kwargs | {"device": device}
+        return args, kwargs
 
     def _apply(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         schema = op._schema

@@ -142,7 +142,8 @@ class Loom:
         self._require_rows(weavers, values)
         starts = bounds([x.tape.values for x in weavers]).tolist()
         placed = list(zip(weavers, starts, strict=False))
-        executor = Executor(len(weavers), torch.device("cpu"))
+        devices = [x.device for x in values.values() if not x.is_cpu]
+        executor = Executor(len(weavers), devices[0] if devices else torch.device("cpu"))
 
         def load(
             found: Iterable[tuple[int, Any]], make: Callable[[list[Any]], torch.Tensor]
@@ -190,7 +191,7 @@ class _Signature(Signature):
         for x, (type, _) in zip(results, self.results, strict=True):
             if x.shape != (batch.rows, *type.shape):
                 raise ValueError(f"{batch.rows} calls for {type} gave shape {list(x.shape)}")
-        return results
+        return [x.to(batch.tensors[0].device) for x in results]
 
 
 def _row_type(kind: TypeShape) -> RowType:

@@ -3,21 +3,27 @@
 A `Collator` makes a `Schedule`, which holds a plan and, in case that does not fit, the batch.
 """
 
+import os
 import pickle
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self
 
 import cloudpickle
+import torch
+from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from treefold._ir.arrays import Ints
-from treefold._ir.values import Setting
+from treefold._ir.values import ConstantRows, Setting
 from treefold._model.results import Assemble
+from treefold._model.stand_in import HostCopies, StandIn
+from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._plan.plan import Plan
-from treefold._run.executor import Executor
+from treefold._run.executor import Executor, goes_by_parcel, parcel_for
 from treefold._shipping import Shipped
+from treefold._torch.devices import HOST, Parcel
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, NamedSignature
 from treefold._weave.weave import Weave
@@ -30,11 +36,14 @@ class Planned(NamedTuple):
     """What must be the same when it runs."""
     signatures: list[NamedSignature]
     """Only those that the plan names."""
-    constants: list[tuple[Ints, Any]]
+    constants: list[ConstantRows]
+    extras: list[Tensor]
     plan: Plan
     assemble: Assemble
 
-    def run(self, namespace: Namespace, setting: Setting, executor: Executor) -> Any:
+    def run(
+        self, namespace: Namespace, setting: Setting, executor: Executor, parcel: Parcel | None
+    ) -> Any:
         """The result, or `NotImplemented` if the traces here part its calls in another way."""
         signatures = list(map(Binder(namespace, setting, current_mode()), self.signatures))
         for step in self.plan.steps:
@@ -43,16 +52,26 @@ class Planned(NamedTuple):
                 return NotImplemented
         for constants in self.constants:
             executor.load(*constants)
-        return self.assemble(executor.execute(self.plan, signatures, last=True))
+        executor.extras = self.extras
+        return self.assemble(executor.execute(self.plan, signatures, last=True, parcel=parcel))
+
+    def parcel(self) -> Parcel:
+        constants: Any = [x.rows for x in self.constants if goes_by_parcel(x.rows, x.device)]
+        return parcel_for(self.plan, constants, self.extras)
 
 
 class Preparer(Protocol):
+    def _namespace(self) -> Namespace: ...
+    def _setting(self, namespace: Namespace) -> Setting: ...
     def _prepare(self, items: list[Any], kwargs: dict[str, Any]) -> tuple[list[Weave], Any]:
         """Weaves of the items, and their `Planned` batch or None."""
 
 
 class Schedule:
     """A batch as `model.collate` prepared it. `model(schedule)` runs it, and `len` counts it."""
+
+    _parcel: Parcel | None = None
+    """For a model on a device, all that is to be copied there."""
 
     def __init__(self, size: int, items: Any, kwargs: dict[str, Any], planned: Any = None) -> None:
         """`items` are weaves or examples, for when the plan does not fit. Both may be pickles."""
@@ -62,7 +81,9 @@ class Schedule:
         return self._size
 
     def pin_memory(self) -> Self:
-        """For `DataLoader(pin_memory=True)`. Plans are for the CPU, so there is nothing to pin."""
+        """For `DataLoader(pin_memory=True)`. The copy to the device then leaves the host free."""
+        if self._parcel:
+            self._parcel.pin()
         return self
 
     def _examples(self) -> list[tuple[Any, ...]]:
@@ -83,19 +104,66 @@ class Collator:
 
     It can be sent to any kind of worker. What cannot be recorded ahead, such as a model that reads
     values, is left to `model(schedule)`. A worker does not see later changes to attributes.
+    For a model on a device, it gets a copy on the host.
     """
 
     def __init__(self, model: Preparer) -> None:
         self._model = Shipped(model)
+        _collators.add(self)
 
     def __call__(self, items: Iterable[Any], **kwargs: Any) -> Schedule:
         items = list(items)
         # Any error comes again in the main process, where it keeps its class and its example.
         with suppress(Exception), TRAINING.entered():
             if items:
-                weaves, planned = self._model.cargo._prepare(items, kwargs)
-                kept = pickle.dumps(weaves) if get_worker_info() else weaves
-                with suppress(pickle.PicklingError):
-                    return Schedule(len(items), kept, {}, planned and cloudpickle.dumps(planned))
-                return Schedule(len(items), kept, {})
+                return self._schedule(items, kwargs)
         return Schedule(len(items), items, kwargs)
+
+    def _schedule(self, items: list[Any], kwargs: dict[str, Any]) -> Schedule:
+        is_stand_in = isinstance(model := self._model.cargo, StandIn)
+        with switched(is_stand_in=is_stand_in):
+            model = model.model if isinstance(model, StandIn) else model
+            is_away = _home(model) != HOST
+            if is_away and (is_stand_in or get_worker_info()):
+                raise RuntimeError("a worker must not touch the device")
+            weaves, planned = model._prepare(items, kwargs)
+        schedule = Schedule(len(items), pickle.dumps(weaves) if get_worker_info() else weaves, {})
+        with suppress(pickle.PicklingError):
+            schedule._planned = planned and cloudpickle.dumps(planned)
+            schedule._parcel = planned.parcel() if planned and (is_away or is_stand_in) else None
+        return schedule
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_model": self._for_worker()}
+
+    def _for_worker(self) -> Shipped[Any]:
+        model = self._model.cargo
+        if isinstance(model, StandIn) or _home(model) == HOST:
+            return self._model
+        copies = vars(self).setdefault("_copies", HostCopies())
+        return Shipped(StandIn(model, model._setting(model._namespace()), copies))
+
+
+def _home(model: Preparer) -> torch.device:
+    return model._setting(model._namespace()).device
+
+
+# A forked worker cannot even read the weights on a device, so its stand-in is made just before.
+_collators: weakref.WeakSet[Collator] = weakref.WeakSet()
+_forking: list[tuple[Collator, Shipped[Any]]] = []
+
+
+def _before_fork() -> None:
+    _forking[:] = [(x, x._for_worker()) for x in list(_collators)]
+
+
+def _in_child() -> None:
+    for collator, model in _forking:
+        vars(collator).update(_original=collator._model, _model=model)  # freeing it would touch too
+    _forking.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_forking.clear, after_in_child=_in_child
+    )

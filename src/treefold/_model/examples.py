@@ -19,9 +19,14 @@ class Each:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.items)
 
+    def __len__(self) -> int:
+        return len(self.items)
+
 
 def each(items: Iterable[Any]) -> Each:
     """As a keyword argument of a model, a value for each example.
+
+    As a positional one it is just the examples, in a form that DDP and Lightning leave alone.
 
     >>> import treefold as td
     >>> power = td.autobatch(lambda x, exponent, offset: x**exponent + offset)

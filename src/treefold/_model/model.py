@@ -4,15 +4,17 @@ A batch is raw examples, which are recorded now; weaves, which are merged; or a 
 planned already. All three end in an `Executor`, whose tensors `Results` puts together.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from treefold._fuse.fuser import Fuser
+from treefold._ir.containers import leaves
 from treefold._ir.outcome import ChangedOutcome
 from treefold._ir.values import Setting
 from treefold._model.collation import Collator, Planned, Schedule
@@ -20,7 +22,7 @@ from treefold._model.examples import Each, batch_of, for_example, has_weaves
 from treefold._model.results import Assemble, Results
 from treefold._model.unbatched import Experience, loop
 from treefold._model.whole import run_whole
-from treefold._ops.context import switched
+from treefold._ops.context import context, switched
 from treefold._ops.memory import forget_outcomes
 from treefold._ops.namespace import NameCache, Namespace
 from treefold._ops.target import Marked, unmarked
@@ -29,14 +31,20 @@ from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
 from treefold._record.recorder import Recorder, apart
 from treefold._record.state import restoring
-from treefold._run.executor import Executor, Observer, type_of_column
-from treefold._torch.internals import has_hooks, outside_dynamo
+from treefold._run.executor import Executor, Observer, as_list, type_of_column
+from treefold._torch.devices import HOST, exact
+from treefold._torch.internals import has_hooks, is_rebuilt_by_ddp, outside_dynamo
 from treefold._torch.mode import current_mode
 from treefold._weave.conversion import convert
 from treefold._weave.weave import Merged, Precision, Weave, merge_weaves
 from treefold._weave.weaving import weave_batch, weave_one
 
 MAX_CALLS = 2_000_000
+_REBUILT = (
+    "DistributedDataParallel with device_ids copies every list, tuple and dict of a batch, which "
+    "is slow and loses their classes and sharing. Leave out device_ids, or give it "
+    "td.each(examples) or what model.collate returns."
+)
 
 
 class Autobatch(Wrapper):
@@ -74,6 +82,8 @@ class Autobatch(Wrapper):
         with apart():
             if len(args) == 1 and not kwargs and isinstance(args[0], Schedule):
                 return self._run_schedule(args[0])
+            if is_rebuilt_by_ddp(self) and _is_nested(args, 4):
+                warnings.warn(_REBUILT, stacklevel=2)
             return self._run(*batch_of(args, kwargs))
 
     @property
@@ -110,16 +120,16 @@ class Autobatch(Wrapper):
         scratch: dict[Any, Any] | None = None,
     ) -> Any:
         namespace = self._namespace()
-        setting = self._setting(namespace)
+        setting = self._setting(namespace, examples)
         if examples and self._is_one_call() and not (observer or max_rows):
             result = run_whole(self._function._target, namespace, setting, examples, kwargs)  # type: ignore[attr-defined]
             if result is not NotImplemented:
                 return result
         experience: Experience = vars(self).setdefault("_experience", Experience())
         is_plain = not (observer or max_rows or self._device or has_weaves(examples))
-        if is_plain and setting.device.type == "cpu" and experience.says_to_loop(len(examples)):
+        if is_plain and _is_on_host(setting) and experience.says_to_loop(len(examples)):
             return self._loop(examples, kwargs, setting)
-        fuser = None if observer else self._fuser_for(namespace)
+        fuser = None if observer else self._fuser_for(namespace, setting)
         executor = Executor(
             len(examples), setting.device, max_rows or self._max_rows, observer, fuser
         )
@@ -144,9 +154,8 @@ class Autobatch(Wrapper):
             returned = loop(
                 for_example(self._function, examples, kwargs), len(examples), self._max_calls
             )
-        return self._collect(
-            Results(setting, self._forms, np.zeros(len(examples), np.int64)), returned
-        )([])
+        results = Results(setting, self._forms, np.zeros(len(examples), np.int64))
+        return results.without_steps(self._collect(results, returned))
 
     def _is_one_call(self) -> bool:
         is_traced = isinstance(self._function, Marked) and self._function._target.traced
@@ -167,7 +176,7 @@ class Autobatch(Wrapper):
         )
         assemble = self._collect(results, returned)
         del returned  # so that only values that the user keeps stay readable
-        return assemble(recorder.finish(results.outputs))
+        return assemble(recorder.finish(results.outputs, results.extras))
 
     def _replay(self, merged: Merged, setting: Setting, executor: Executor) -> Any:
         executor.examples = len(merged.results)
@@ -175,13 +184,13 @@ class Autobatch(Wrapper):
         assemble = self._collect(results, merged.results)
         for constants in merged.constants:
             executor.load(*constants)
+        executor.extras = results.extras
         return assemble(executor.run(merged.signatures, merged.calls, results.outputs, last=True))
 
     def _prepare(self, items: list[Any], kwargs: dict[str, Any]) -> tuple[list[Weave], Any]:
         """For `collate`: weaves of the items, and a plan of them unless they look weights up."""
         namespace = self._namespace()
-        if (setting := self._setting(namespace)).device.type != "cpu":
-            raise NotImplementedError("only a batch for the CPU is prepared ahead")
+        setting = self._setting(namespace)
         if any(type(x) is Each for x in kwargs.values()):
             raise NotImplementedError("only keywords that all examples share are prepared ahead")
         if any(isinstance(item, Weave) for item in items):
@@ -192,40 +201,55 @@ class Autobatch(Wrapper):
                 weaves = [weave_batch(recorder, function, items)]
         if any(weave._weights or weave._flags for weave in weaves):
             return weaves, None
-        merged, layout = merge_weaves(weaves, namespace, setting), Layout(bool(self._fuser))
+        is_fused = bool(self._fuser) and _is_on_host(setting) and not context.is_stand_in
+        merged, layout = merge_weaves(weaves, namespace, setting), Layout(is_fused)
+        if not all(x.is_cpu for _, rows, _ in merged.constants for x in as_list(rows)):
+            return weaves, None
         results = Results(setting, dict(self._forms), merged.first_values, maker=merged.maker)
         assemble = self._collect(results, merged.results)
-        for values, rows in merged.constants:
-            layout.add_constants(type_of_column(rows), values)
+        for values, rows, device in merged.constants:
+            layout.add_constants(type_of_column(rows, device), values)
         plan = make_plan(layout, merged.signatures, merged.calls, results.outputs, self._max_rows)
-        circumstances = self._circumstances(setting, self._fuser)
+        circumstances = self._circumstances(setting, is_fused)
         used = list(dict.fromkeys(kind.signature for kind in plan.kinds))
         plan = plan._replace(
             kinds=[x._replace(signature=used.index(x.signature)) for x in plan.kinds]
         )
         names = [merged.names[number] for number in used]
-        return weaves, Planned(circumstances, names, merged.constants, plan, assemble)
+        return weaves, Planned(
+            circumstances, names, merged.constants, results.extras, plan, assemble
+        )
 
     def _run_schedule(self, schedule: Schedule) -> Any:
         namespace, planned = self._namespace(), schedule._plan()
-        setting, fuser = self._setting(namespace), self._fuser_for(namespace)
-        if planned and planned.circumstances == self._circumstances(setting, fuser):
+        setting = self._setting(namespace)
+        fuser = self._fuser_for(namespace, setting)
+        if planned and planned.circumstances == self._circumstances(setting, bool(fuser)):
             executor = Executor(len(schedule), setting.device, fuser=fuser)
             with switched(scratch={}):
-                if (result := planned.run(namespace, setting, executor)) is not NotImplemented:
-                    return result
+                result = planned.run(namespace, setting, executor, schedule._parcel)
+            if result is not NotImplemented:
+                return result
         return self._run(*batch_of([schedule], {}))
 
-    def _circumstances(self, setting: Setting, fuser: Fuser | None) -> Any:
-        return setting, current_mode().autocast, bool(fuser), self._max_rows, self._stack
+    def _circumstances(self, setting: Setting, is_fused: bool) -> Any:
+        return setting[1:], current_mode().autocast, is_fused, self._max_rows, self._stack
 
     def _namespace(self) -> Namespace:
         return Namespace(self._function, vars(self).setdefault("_names", NameCache()))
 
-    def _setting(self, namespace: Namespace) -> Setting:
-        return namespace.setting(self._device)
+    def _setting(self, namespace: Namespace, examples: Sequence[Any] = ()) -> Setting:
+        """Home is the first device of the weights that is not the host, or else of the data."""
+        devices = namespace.devices()
+        given = devices or [x.device for x in leaves(examples[:1]) if isinstance(x, Tensor)]
+        home = exact(self._device) if self._device else next((x for x in given if x != HOST), None)
+        setting = namespace.setting(home)
+        return setting._replace(is_spread=any(x != setting.device for x in devices))
 
-    def _fuser_for(self, namespace: Namespace) -> Fuser | None:
+    def _fuser_for(self, namespace: Namespace, setting: Setting) -> Fuser | None:
+        if self._fuser and not _is_on_host(setting):
+            self._fuser.warn("only a model on the CPU is fused")
+            return None
         if self._fuser and any(map(has_hooks, namespace.modules())):
             self._fuser.warn("the model is not fused while its modules have hooks")
             return None
@@ -262,6 +286,16 @@ class Autobatch(Wrapper):
         return Recorder(namespace, setting, executor, self._max_calls, weaving=True)
 
 
+def _is_nested(x: Any, depth: int) -> bool:
+    if not depth or not isinstance(x, list | tuple | dict):
+        return not depth
+    return any(_is_nested(y, depth - 1) for y in (x.values() if isinstance(x, dict) else x))
+
+
+def _is_on_host(setting: Setting) -> bool:
+    return setting.device == HOST and not setting.is_spread
+
+
 def autobatch(
     f: Callable[..., Any],
     *,
@@ -285,7 +319,7 @@ def autobatch(
         max_rows: The most calls in one step.
         max_examples: The most examples in progress. The next starts when one finishes.
         max_calls: The most calls by one example, which stops one that never ends.
-        device: Where values go. By default, where the parameters are.
+        device: Where values go. By default, where the weights are, or else the examples.
 
     >>> import treefold as td
     >>> add = td.batched(torch.add)

@@ -2,6 +2,7 @@
 
 The executor must know all outputs before it runs. So `Results` first lists the values that are
 needed in `outputs`, and gives a function that later assembles the result from their tensors.
+Numbers and other data on the host are listed in `extras`, and go to the device with the plan.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -16,8 +17,9 @@ from torch import Tensor
 
 from treefold._ir.arrays import Ints, bounds, ints, packed, slices
 from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
-from treefold._ir.ragged import Ragged, as_group
+from treefold._ir.ragged import Ragged, as_group, is_group
 from treefold._ir.signature import RowType, Signature
+from treefold._ir.sizes import on_device
 from treefold._ir.values import (
     NUMERIC,
     PackedList,
@@ -32,6 +34,9 @@ from treefold._ir.values import (
 from treefold._plan.plan import Output
 from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._run.blame import name_example
+from treefold._torch.devices import HOST, moved, with_numbers
+from treefold._torch.internals import without_function_modes
+from treefold._torch.staged import Staged
 
 Assemble = Callable[[Sequence[Tensor]], Any]
 
@@ -39,6 +44,11 @@ Assemble = Callable[[Sequence[Tensor]], Any]
 class _Form(NamedTuple):
     kind: Kind
     size: int
+
+
+class _Extra:
+    def __init__(self, get: Assemble, is_group: bool) -> None:
+        self.get, self.is_group = get, is_group
 
 
 class Results:
@@ -57,6 +67,8 @@ class Results:
         """
         self._maker = maker
         self.outputs: list[Output] = []
+        self.extras: list[Tensor] = []
+        """Their copies must follow the tensors of `outputs`."""
         self.setting, self._forms = setting, forms
         self._first_values, self._examples = first_values, examples
 
@@ -71,8 +83,21 @@ class Results:
     def tensor(self, items: Sequence[Any], examples: Ints, type: RowType) -> Assemble:
         """Stack tensors, given whose each is, and their type in case there are none."""
         if not items:
-            return lambda _: type.empty(0, self.setting.device)
+            return self._sent(type.empty(0, HOST))
         return self._column(items, examples, "result")
+
+    def without_steps(self, assemble: Assemble) -> Any:
+        """The result, if it has no pending values."""
+        return assemble([moved(x, self.setting.device) for x in self.extras])
+
+    def _sent(self, x: Tensor) -> Assemble:
+        self.extras.insert(0, x)
+        return itemgetter(-len(self.extras))
+
+    def grouped(self, members: Assemble, lengths: Sequence[int]) -> Assemble:
+        """Share out stacked members among lists of these lengths."""
+        offsets = self._sent(torch.from_numpy(edges := bounds(lengths)))
+        return lambda found: _grouped(members(found), edges, with_numbers(offsets(found), edges))
 
     def packed(self, lists: Sequence[Any], examples: Ints, path: str = "result") -> Assemble | None:
         """Stack the members of lists, if these are all packed alike, without looking at each."""
@@ -93,7 +118,12 @@ class Results:
 
         def note(x: Any, example: int) -> Any:
             if isinstance(x := self._own(x, example), PendingGroup | ValueGroup):
+                if not x.members:
+                    return _Extra(self._sent(x.member_type.on(None).empty(0, HOST)), True)
                 return ValueGroup(x.member_type, [note(y, example).value for y in members_of(x)])
+            if type(x) is Staged:
+                with without_function_modes():
+                    return _Extra(self._sent(x.clone()), is_group(x))
             if type(x) not in (Pending, Value):
                 return x
             value = x.value + int(self._first_values[example])
@@ -109,16 +139,15 @@ class Results:
         self.outputs += [Output(own, ints(list(found))) for (own, _), found in numbers.items()]
 
         def assemble(tensors: Sequence[Tensor]) -> Any:
-            # Copies, because autograd forbids writing to one of several views made at once.
-            rows = (row.clone() for tensor in tensors[: len(numbers)] for row in tensor.unbind())
+            rows = chain.from_iterable(map(_apart, tensors[: len(numbers)]))
             by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
 
             def real(x: Any) -> Any:
-                if type(x) is not ValueGroup:
-                    return by_value[x.value] if type(x) is Value else x
-                if x.members:
+                if type(x) is _Extra:
+                    return as_group(x.get(tensors)) if x.is_group else x.get(tensors)
+                if type(x) is ValueGroup:
                     return as_group(torch.stack([by_value[value] for value in x.members]))
-                return as_group(x.member_type.empty(0, self.setting.device))
+                return by_value[x.value] if type(x) is Value else x
 
             return map_leaves(real, noted)
 
@@ -155,10 +184,7 @@ class Results:
             inner = self.packed(items, examples, f"{path}[:]") or self._column(
                 list(chain.from_iterable(items)), examples.repeat(lengths), f"{path}[:]"
             )
-            edges, device = bounds(lengths), self.setting.device
-            return lambda tensors: grouped(
-                inner(tensors), edges, torch.tensor(edges, device=device)
-            )
+            return self.grouped(inner, lengths)
         if form is object:
             return lambda _: list(items)
         kind, size = form
@@ -195,27 +221,25 @@ class Results:
         setting, forms = self.setting, self._forms
         if not items:
             shape, dtype = forms.get(f"{path}.type", ((), None))
-            dtype = dtype or setting.dtype
-            return lambda _: torch.empty(0, *shape, dtype=dtype, device=setting.device)
+            return self._sent(torch.empty(0, *shape, dtype=dtype or setting.dtype, device=HOST))
         if kinds <= {bool, int, float}:
             return self._noting_type(self._plain(items), path)
         items = list(map(self._own, items, examples.tolist()))
         return self._noting_type(self._mixed(items, examples, path), path)
 
     def _noting_type(self, stack: Assemble, path: str) -> Assemble:
-        setting, forms = self.setting, self._forms
+        dtype, forms = self.setting.dtype, self._forms
 
         def assemble(tensors: Sequence[Tensor]) -> Tensor:
             result: Tensor = stack(tensors)
-            own_dtype = None if result.dtype == setting.dtype else result.dtype  # else the model's
+            own_dtype = None if result.dtype == dtype else result.dtype  # else the model's
             forms[f"{path}.type"] = tuple(result.shape[1:]), own_dtype
             return result
 
         return assemble
 
     def _plain(self, numbers: Any) -> Assemble:
-        array, setting = np.array(numbers), self.setting
-        return lambda _: setting.tensor(array)
+        return self._sent(self.setting.as_tensor(np.array(numbers)))
 
     def _pending(self, items: Sequence[Any], examples: Ints) -> int | None:
         """Ask for the items if they are their examples' own values, and of one type.
@@ -253,18 +277,39 @@ class Results:
         places: dict[RowType | None, list[int]] = {}
         for place, item in enumerate(items):
             places.setdefault(getattr(item, "row_type", None), []).append(place)
-        real = places.pop(None, [])
-        outputs = [
-            self._request([items[i] for i in part], examples[part]) for part in places.values()
+        real, kinds = places.pop(None, []), list(filter(None, places))
+        parts: list[Assemble] = [
+            itemgetter(self._request([items[i] for i in part], examples[part]))
+            for part in places.values()
         ]
+        order = list(chain(*places.values()))
+        with without_function_modes():
+            tensors = _as_tensors([items[place] for place in real], kinds, self.setting)
+            for is_data in (True, False):
+                own = [
+                    i
+                    for i, x in enumerate(tensors)
+                    if (x.is_cpu and not x.requires_grad) == is_data
+                ]
+                if own:
+                    order += [real[i] for i in own]
+                    parts.append(self._stacked([tensors[i] for i in own], is_data))
+        if len(parts) == 1:
+            return parts[0]
+        back = self._sent(torch.from_numpy(ints(order).argsort()))
 
         def assemble(tensors: Sequence[Tensor]) -> Tensor:
-            parts = [tensors[output] for output in outputs]
-            if real:
-                parts.append(_stack([items[place] for place in real], parts, self.setting))
-            return torch.cat(parts)[torch.tensor([*chain(*places.values(), real)]).argsort()]
+            found = [part(tensors) for part in parts]
+            joined = torch.cat([moved(x, found[0].device) for x in found])
+            return joined.index_select(0, moved(back(tensors), joined.device))
 
         return assemble
+
+    def _stacked(self, tensors: list[Tensor], is_data: bool) -> Assemble:
+        if is_data:
+            return self._sent(torch.stack(tensors))
+        device = self.setting.device
+        return lambda _: torch.stack([moved(x, device) for x in tensors])
 
     def _differs(self, path: str, first: str, other: str, example: int) -> ValueError:
         error = ValueError(
@@ -322,31 +367,39 @@ def _show(form: Any, item: Any) -> str:
     return f"a {type(item).__name__} of {getattr(form.kind, 'keys', form.size)}"
 
 
-def _stack(items: list[Any], beside: list[Tensor], setting: Setting) -> Tensor:
-    """Stack real tensors and numbers. Numbers take the dtype of the tensors, if they fit it."""
-    tensors = [*beside, *(x for x in items if isinstance(x, Tensor))]
-    if not tensors:
-        return setting.tensor(np.array(items))
-    like = tensors[0]
-    if like.is_floating_point():
-        setting = setting._replace(dtype=like.dtype)
+def _apart(rows: Any) -> Sequence[Tensor]:
+    """Rows that can each be written to, which autograd forbids for those of `unbind`."""
+    if isinstance(rows, Tensor) and not rows.is_cpu:  # where each copy would launch a kernel
+        return [x.squeeze(0) for x in rows.unsafe_split(1)] if len(rows) else []
+    return [row.clone() for row in rows.unbind()]
+
+
+def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -> list[Tensor]:
+    """Real tensors and numbers. Numbers take the dtype of the tensors, if they fit it."""
+    dtypes = [x.dtype for x in (*beside, *items) if isinstance(x, Tensor | RowType)]
+    if not dtypes:
+        return list(setting.as_tensor(np.array(items)))
+    dtype = dtypes[0]
+    if dtype.is_floating_point:
+        setting = setting._replace(dtype=dtype)
 
     def convert(item: Any) -> Tensor:
-        tensor = setting.tensor(item)
         if isinstance(item, Tensor):
-            return tensor
-        cast = tensor.to(like.dtype)
-        return cast if like.is_floating_point() or np.all(cast.tolist() == item) else tensor
+            return item
+        tensor: Tensor = setting.as_tensor(item)
+        cast = tensor.to(dtype)
+        return cast if dtype.is_floating_point or np.all(cast.tolist() == item) else tensor
 
-    return torch.stack(list(map(convert, items)))
+    return list(map(convert, items))
 
 
-def grouped(members: Any, edges: Ints, offsets: Tensor) -> Any:
-    """Share out stacked members among their lists. A list of tuples gives a tuple of `Ragged`s."""
+def _grouped(members: Any, edges: Ints, offsets: Tensor) -> Any:
+    """A list of tuples gives a tuple of `Ragged`s."""
     if members is None:
         return None
     if isinstance(members, list):
         return [members[part] for part in slices(edges)]
     if parts := split(members):
-        return join(parts[0], [grouped(item, edges, offsets) for item in parts[1]])
-    return Ragged(members, offsets)
+        return join(parts[0], [_grouped(item, edges, offsets) for item in parts[1]])
+    device = getattr(members, "offsets", members).device
+    return Ragged(members, offsets if offsets.device == device else on_device(edges, device))

@@ -18,7 +18,7 @@ from treefold._ir.containers import split_any
 from treefold._ir.jagged import Jagged
 from treefold._ir.ragged import Ragged, is_group
 from treefold._ir.signature import RowType
-from treefold._ir.sizes import Shapes
+from treefold._ir.sizes import Shapes, on_device
 from treefold._ir.structure import Static, build, is_plain, slots, statics
 from treefold._ir.values import Setting
 from treefold._model.examples import Each, Examples
@@ -140,4 +140,4 @@ def run_whole(
 def _as_ragged(x: Jagged, lengths: Any) -> Ragged:
     offsets = bounds(lengths)
     values = x.flat().view(offsets.item(-1), *x.shapes.row[1:]).clone()
-    return Ragged(values, torch.from_numpy(offsets).to(x.device))
+    return Ragged(values, on_device(offsets, x.device))

@@ -29,6 +29,8 @@ class _Context(threading.local):
     """The model's, while `check` runs it outside `autobatch`."""
     scratch: dict[Any, Any] | None = None
     """Where operations keep what they compute once per batch."""
+    is_stand_in = False
+    """Whether the model is a copy on the host, which a worker has for one on a device."""
     checks_rows = True
     """Whether a probe refuses an operation that mixes rows. `check` says more about one."""
 

@@ -6,6 +6,7 @@ is cheap to make, and the planner lets those with one trace share a step.
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from treefold._ir.jagged import as_jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome
 from treefold._ir.signature import Batch, RowType, as_columns
-from treefold._ir.structure import Static, Structure, is_plain
+from treefold._ir.structure import Static, Structure, is_plain, on_devices
 from treefold._ir.values import Setting
 from treefold._lift.trace import Trace
 from treefold._lift.vectorise import run_batched
@@ -167,7 +168,8 @@ class Family:
                 form.add_trace(target, self.key, details, rows, self.device)
             trace = form.trace_for(details)
         case = Case.of(details, outcome, trace)
-        if trace and trace.results_for(case.sizes[: len(trace.kinds)]) != outcome.results:
+        found = trace and trace.results_for(case.sizes[: len(trace.kinds)])
+        if trace and found != on_devices(outcome.results, repeat(None)):
             case = case._replace(trace=None)
         return LiftedSignature(self, details, case)
 
@@ -185,9 +187,9 @@ class Family:
         outcome: Outcome = signature.outcome
         if trace and (batch.sizes is not None or outcome.method == TRACE):
             sizes = signature.sizes if batch.sizes is None else batch.sizes
-            return trace.run(
-                batch.rows, self.device, [*map(as_jagged, batch.tensors)], self._shared, sizes
-            )
+            arguments = list(map(as_jagged, batch.tensors))
+            device = arguments[0].device if arguments else self.device
+            return trace.run(batch.rows, device, arguments, self._shared, sizes)
         outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
         function, structure = self.target.function, signature.structure
         with switched(recorder=None, setting=self._setting):
@@ -206,10 +208,12 @@ def _statics(key: Key) -> list[Any]:
 
 def filler(type: RowType, device: torch.device) -> Tensor:
     """Numbers that most operators take: floats between 0 and 1, and indices that are 0."""
+    device = type.device or device
     if not (type.dtype.is_floating_point or type.dtype.is_complex):
         return torch.zeros(type.shape, dtype=type.dtype, device=device)
     generator = torch.Generator().manual_seed(0)
-    return torch.rand(type.shape, dtype=type.dtype, generator=generator).to(device).requires_grad_()
+    numbers = torch.rand(type.shape, dtype=type.dtype, generator=generator, device="cpu")
+    return numbers.to(device).requires_grad_()
 
 
 class LiftedSignature(Recorded):

@@ -8,6 +8,7 @@ The form of arguments is a key, as in `arguments`, with a `pattern` for each typ
 """
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,15 @@ from torch import Tensor
 
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, VMAP, Outcome
 from treefold._ir.signature import RowType, Slot
-from treefold._ir.structure import Container, Static, Structure, is_plain, slots, statics
+from treefold._ir.structure import (
+    Container,
+    Static,
+    Structure,
+    is_plain,
+    on_devices,
+    slots,
+    statics,
+)
 from treefold._lift.graph import Untraceable
 from treefold._lift.trace import Trace
 from treefold._lift.tracing import Number, trace
@@ -95,6 +104,8 @@ class Case(NamedTuple):
     @staticmethod
     def of(details: Details, outcome: Outcome, trace: Trace | None, obstacle: str = "") -> "Case":
         arguments, sizes = tuple([Slot(x) for x in details if type(x) is RowType]), _sizes(details)
+        if arguments and (device := arguments[0].type.device):  # where it runs
+            outcome = outcome._replace(results=on_devices(outcome.results, repeat(device)))
         results: tuple[Slot, ...] = ()
         if outcome.method != AT_ONCE:
             results = (
@@ -175,7 +186,9 @@ class Form:
                 is_part = target.traced and (callable(x) and not isinstance(x, type))
                 if not (is_plain(x) or isinstance(x, Tensor | Number) or is_part):
                     raise Untraceable(f"is given a {type(x).__name__}")
-            found, outcome = trace(target.function, structure, rows, device)
+            if len(devices := {x.device for x in rows} or {device}) > 1:
+                raise Untraceable("is given tensors on several devices")
+            found, outcome = trace(target.function, structure, rows, devices.pop())
             if target.lifted and found.singly:
                 raise Untraceable(found.singly[0])
         except Untraceable as error:

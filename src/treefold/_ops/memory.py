@@ -6,6 +6,7 @@ once a module that took part has other flags, children or types of weights.
 
 import weakref
 from collections.abc import Hashable, Iterable
+from operator import attrgetter
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from treefold._ops.arguments import Key
 from treefold._ops.target import Target
 
 _MAX_REMEMBERED = 20_000
+_traits = attrgetter("shape", "dtype", "device")
 
 
 class _Entry(NamedTuple):
@@ -72,7 +74,7 @@ class Memory:
         if is_plain(value):
             return type(value), repr(value)
         if isinstance(value, Tensor | np.ndarray):
-            traits = [getattr(value, name, None) for name in ("requires_grad", "layout")]
+            traits = [getattr(value, name, None) for name in ("requires_grad", "layout", "device")]
             return type(value), tuple(value.shape), value.dtype, *traits
         if isinstance(value, tuple):
             return type(value), *map(self._typed, value)
@@ -92,5 +94,5 @@ def forget_outcomes() -> None:
 def _state(module: nn.Module) -> Hashable:
     """What may change the types that a module gives."""
     tensors = [*module._parameters.values(), *module._buffers.values()]
-    types = [(x.shape, x.dtype) for x in tensors if x is not None and not nn.parameter.is_lazy(x)]
+    types = [_traits(x) for x in tensors if x is not None and not nn.parameter.is_lazy(x)]
     return module.training, *map(id, module._modules.values()), *types

@@ -115,10 +115,18 @@ class Namespace:
     def modules(self) -> Iterator[nn.Module]:
         return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
 
+    def weights(self) -> Iterator[Tensor]:
+        return (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))
+
+    def devices(self) -> list[torch.device]:
+        """Those of the weights."""
+        modules = [m for top in self.modules() for m in top.modules()]
+        weights = [x for m in modules for x in (*m._parameters.values(), *m._buffers.values())]
+        return list({x.device: None for x in weights if x is not None})
+
     def setting(self, device: torch.device | None = None, hints: Any = ()) -> Setting:
         """That of the weights, else of the tensors among `hints`, else torch's defaults."""
-        weights = (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))
-        for x in chain(weights, _lazily(hints)):
+        for x in chain(self.weights(), _lazily(hints)):
             if isinstance(x, Tensor):
                 device = device or x.device
                 if x.is_floating_point():

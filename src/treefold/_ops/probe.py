@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from treefold._ir.arrays import bounds
 from treefold._ir.outcome import Outcome, find_views
 from treefold._ir.signature import Batch, RowType, Slot, first_positions
-from treefold._ir.structure import Structure, slots
+from treefold._ir.sizes import on_device
+from treefold._ir.structure import Structure, on_devices, slots
 from treefold._ir.tape import Tape
 from treefold._ops.context import context
 from treefold._ops.families import filler
@@ -73,6 +74,8 @@ class Prober:
             results, tensors = call(target, structure, batch)
         self.initialised_weights |= bool(seen.lazy)
         overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
+        devices = [None if x.device == self._device else x.device for x in tensors]
+        results = on_devices(results, devices)
         outcome = Outcome(results, overwrites, find_views(tensors, batch.tensors, []))
         if context.checks_rows and not (seen.random or seen.lazy or seen.functions & _BY_BATCH):
             self._require_rows_apart(target, structure, mode, operands, lengths, tensors)
@@ -190,7 +193,10 @@ def repeated(
             tensors.append(part[0][None])  # a view, so that a write to it reaches the caller
         else:
             tensors.append(torch.stack(part) if part else type.empty(0, device))
-    offsets = [torch.from_numpy(bounds([length] * times)).to(device) for length in lengths]
+    devices = {n: x.device for (_, n), x in zip(slots, tensors, strict=True)}
+    offsets = [
+        on_device(bounds([x] * times), devices.get(n, device)) for n, x in enumerate(lengths)
+    ]
     return Batch(times, tensors, offsets)
 
 

@@ -1,10 +1,10 @@
 """Run an operation on a batch, and hold its results to the types that its probe found."""
 
-import operator
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from treefold._ir.containers import leaves, split
@@ -19,6 +19,7 @@ from treefold._ir.structure import (
     is_flat,
     is_positional,
     is_single,
+    on_devices,
     parts_of,
     show,
     slots,
@@ -27,6 +28,7 @@ from treefold._ir.values import changed_after_recording, materialise
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import OwnFunction, Target, closed_over, identity
+from treefold._torch.devices import numbers_of
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode
 
@@ -142,7 +144,7 @@ class OperationSignature(Recorded):
                 if _have_types(found, self.results, batch.rows):
                     return found
             structure = _describe(result, batch, self.results, tensors)
-        if structure != self.outcome.results:
+        if structure not in (self.outcome.results, on_devices(self.outcome.results, repeat(None))):
             raise ChangedOutcome(
                 f"an operation returned {show(structure)} for each call, where it had returned "
                 f"{show(self.outcome.results)}. These types must not depend on the values or the "
@@ -212,13 +214,13 @@ def _list_index(result: Ragged, batch: Batch, promised: Sequence[Slot]) -> int:
     """Which of the call's lists a result follows."""
     candidates = [slot.list_index for slot in promised if slot.list_index >= 0]
     candidates += range(len(batch.offsets))
-    for same in (operator.is_, torch.equal):
-        for index in candidates:
-            offsets = batch.offsets[index]
-            if same(result.offsets, offsets) and (
-                offsets.is_meta or len(result.values) == offsets[-1]
-            ):
-                return index
+    for index in sorted(candidates, key=lambda i: batch.offsets[i] is not result.offsets):
+        if (offsets := batch.offsets[index]).is_meta:
+            return index
+        edges = numbers_of(offsets)
+        same = offsets is result.offsets or np.array_equal(numbers_of(result.offsets), edges)
+        if same and len(result.values) == edges[-1]:
+            return index
     raise ValueError(
         "an operation can only return a Ragged with the groups of one that it was given. "
         "Make it with that one's with_values."

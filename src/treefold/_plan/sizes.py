@@ -22,7 +22,7 @@ from treefold._ir.arrays import (
     slices,
     stable_order,
 )
-from treefold._ir.signature import VARIES, RowType, Signature, Slot
+from treefold._ir.signature import VARIES, Signature, Slot
 from treefold._plan.plan import Kind
 
 # Sizes that nearly every example uses, if there are only a few such, are the model's own widths.
@@ -139,7 +139,7 @@ def _dimensions(slots: Sequence[Slot]) -> int:
 
 def _patterns(slots: Sequence[Slot], same: Iterator[bool]) -> tuple[Slot, ...]:
     shapes = [tuple([n if next(same) else VARIES for n in slot.type.shape]) for slot in slots]
-    return tuple([Slot(RowType(x, type.dtype), n) for x, (type, n) in zip(shapes, slots)])  # noqa: B905
+    return tuple([Slot(type.sized(x), n) for x, (type, n) in zip(shapes, slots)])  # noqa: B905
 
 
 def _by_width(sizes: Any, examples: Ints) -> list[Ints]:

@@ -128,12 +128,12 @@ class Aliases:
         if signature.outcome.same and function is not Tensor.contiguous:
             return base
         others = [
-            self._number(x) if i != slot and own is RowType((), torch.int64) else None
+            self._number(x) if i != slot and own.on(None) is RowType((), torch.int64) else None
             for i, (x, own) in enumerate(zip(operands, types, strict=True))
         ]
         with without_function_modes():
             rows = [
-                t.empty(1, base.elements.device)[0] if x is None else x.cpu()
+                t.on(None).empty(1, base.elements.device)[0] if x is None else x.cpu()
                 for x, t in zip(others, types, strict=True)
             ]
             rows[slot] = base.elements

@@ -18,6 +18,7 @@ from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._record.pool import Pool, placeholder
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import TRAINING
+from treefold._torch.staged import unstage
 
 # What these count as towards `max_calls`, for their memory and their time.
 CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
@@ -122,7 +123,7 @@ class TapeBuilder:
         return self.pool.take(self.example, type, value)
 
     def group(self, type: RowType, members: Sequence[int]) -> Pending:
-        x: Pending = placeholder(PendingGroup, RowType((len(members), *type.shape), type.dtype))
+        x: Pending = placeholder(PendingGroup, type.sized((len(members), *type.shape)))
         x.example, x.value, x.member_type, x.members = self.example, -1, type, members
         as_group(x)
         self._groups.append(weakref.ref(x))
@@ -147,7 +148,7 @@ class TapeBuilder:
             x.row_type, x.value = other.row_type, other.value
         else:
             with without_function_modes(), TRAINING.entered():  # it is free to change afterwards
-                x.row_type, x.value = self.constants.add_owned(other.clone())
+                x.row_type, x.value = self.constants.add_owned(unstage(other).clone())
                 vars(x).update(anchor=other, version=version(other))
                 if other.requires_grad:
                     self._anchored.setdefault(self.example, {})[id(x)] = weakref.ref(x)

@@ -1,11 +1,14 @@
 """The numbers, arrays and real tensors that examples pass to operations.
 
 Each gets a value's number on the tape at once, and they are stacked by type when steps are to run.
+A tensor on the host is copied at once. One on a device, where that would launch a kernel, is
+borrowed, and copied only if the example is about to write to it.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,8 +19,10 @@ from treefold._ir.arrays import ints, packed, ranges
 from treefold._ir.signature import RowType
 from treefold._ir.tape import Tape
 from treefold._ir.values import ConstantRows, Setting, changed_after_recording, of_many_sizes
+from treefold._torch.devices import HOST, moved
 from treefold._torch.internals import version, view_base, without_function_modes
 from treefold._torch.mode import TRAINING
+from treefold._torch.staged import device_of
 
 _INTEGER = RowType((), torch.int64)
 
@@ -27,10 +32,15 @@ class Constants:
 
     def __init__(self, tape: Tape, setting: Setting) -> None:
         self._tape, self.setting = tape, setting
-        self._host = Setting(torch.device("cpu"), setting.dtype)
+        self._device: torch.device | None = None
+        self._stays: Callable[[Tensor], bool] | None = None
+        self.borrowed: dict[int, list[tuple[dict[int, Tensor], int]]] = {}
+        """By the address of some memory, the groups that hold tensors over it, and their values."""
+        self._copied: set[int] = set()
         self._groups: dict[tuple[RowType, torch.device | None], dict[int, Any]] = {}
         self._integers = self._groups[_INTEGER, None] = {}
-        self._rows: dict[int, Tensor] = {}  # whole tensors, by the value of their first row
+        # By their type's device: whole tensors, by the value of their first row.
+        self._rows: defaultdict[torch.device | None, dict[int, Tensor]] = defaultdict(dict)
         self._from_tensors: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.owned: set[int] = set()
         self.guarded: set[int] = set()
@@ -44,31 +54,49 @@ class Constants:
         """Each tensor by id: itself, its version, its value, and the example that first gave it.
         One that was given as rows has its id negated."""
 
+    @contextmanager
+    def placed(
+        self, device: torch.device, stays: Callable[[Tensor], bool] | None
+    ) -> Iterator[None]:
+        """A block in which constants go to this device, but for tensors that `stays` picks."""
+        before = self._device, self._stays
+        self._device, self._stays = self.setting.away(device), stays
+        try:
+            yield
+        finally:
+            self._device, self._stays = before
+
     def add(self, constant: Any) -> tuple[RowType, int]:
-        if type(constant) is int and -(2**63) <= constant < 2**63:
-            return _INTEGER, self.add_integer(constant)
-        if type(constant) is float:
-            return self._float, self.add_float(constant)
+        if self._device is None:
+            if type(constant) is int and -(2**63) <= constant < 2**63:
+                return _INTEGER, self.add_integer(constant)
+            if type(constant) is float:
+                return self._float, self.add_float(constant)
         with without_function_modes():
             if not isinstance(constant, Tensor):
-                return self._put(RowType.of(self._host.tensor(constant)), None, np.array(constant))
+                row_type = RowType.of(self.setting.as_tensor(constant)).on(self._device)
+                return self._put(row_type, None, np.array(constant))
             return self.add_tensor(constant)
 
     def add_tensor(self, x: Tensor) -> tuple[RowType, int]:
         """Function modes must be off."""
-        key = RowType(x.shape, x.dtype), x.device
-        group = self._groups.get(key) or self._groups.setdefault(key, {})
+        key = RowType(x.shape, x.dtype, self._device_for(x)), x.device
+        group = self._groups.get(key)
+        group = self._groups.setdefault(key, {}) if group is None else group
         value = self._add_tensor(id(x), x, group, 1)
         self._from_tensors[value] = weakref.ref(x), self.tensors[id(x)][1]
         return key[0], value
 
     def add_owned(self, x: Tensor) -> tuple[RowType, int]:
         """A new value for a tensor that a pending value stands for, and so may be written to."""
-        with without_function_modes():
+        with without_function_modes(), self.placed(device_of(x), None):
             self.tensors.pop(id(x), None)
             row_type, value = self.add_tensor(x)
         self.owned.add(value)
         return row_type, value
+
+    def _device_for(self, x: Tensor) -> torch.device | None:
+        return self.setting.away(device_of(x)) if self._stays and self._stays(x) else self._device
 
     def add_integer(self, number: int) -> int:
         value = self._tape.values
@@ -83,7 +111,7 @@ class Constants:
     def add_exact(self, type: RowType, row: Any) -> int:
         """A number, or an array that nothing else will change, as a value of this type."""
         if type.dtype.is_floating_point and type.dtype is not self.setting.dtype:
-            return self._put(type, self._host.device, torch.tensor(row, dtype=type.dtype))[1]
+            return self._put(type, HOST, torch.tensor(row, dtype=type.dtype, device=HOST))[1]
         value, group = self._tape.add_constant(), self._groups.get((type, None))
         if group is None:
             group = self._groups[type, None] = {}
@@ -92,12 +120,13 @@ class Constants:
 
     def add_fresh(self, type: RowType, array: Any) -> int:
         """An array that nothing else holds, and whose size may be its own."""
-        return self._put(type, self._host.device, torch.from_numpy(array))[1]
+        return self._put(type, HOST, torch.from_numpy(array))[1]
 
     def add_rows(self, tensor: Tensor) -> tuple[RowType, range]:
         with without_function_modes():
-            type, size = RowType.of_rows(tensor), len(tensor)
-            first = self._add_tensor(-id(tensor), tensor, self._rows, size) if size else 0
+            type, size = RowType.of_rows(tensor).on(self._device_for(tensor)), len(tensor)
+            kept = self._rows[type.device]
+            first = self._add_tensor(-id(tensor), tensor, kept, size) if size else 0
         return type, range(first, first + size)
 
     def _add_tensor(self, key: int, tensor: Tensor, kept: dict[int, Tensor], values: int) -> int:
@@ -106,37 +135,61 @@ class Constants:
             if self._must_not_change(tensor, known[2]):
                 raise changed_after_recording(tensor)
             known = None
-        # The version misses writes through NumPy, so a reused buffer must be copied and compared.
-        if known and known[2] in kept and (tensor.requires_grad or _same(tensor, kept[known[2]])):
+        if known and known[2] in kept and self._is_same(tensor, kept[known[2]], known[2]):
             return known[2]
         value = self._tape.add_constant(values)
-        kept[value] = tensor if tensor.requires_grad else tensor.clone()
+        if tensor.requires_grad:
+            kept[value] = tensor
+        elif tensor.is_cpu:
+            kept[value] = tensor.clone()
+            self._copied.add(value)
+        else:
+            kept[value] = tensor
+            self.borrowed.setdefault(tensor.untyped_storage().data_ptr(), []).append((kept, value))
         self.tensors[key] = tensor, version(tensor), value, self.example
         return value
 
+    def _is_same(self, tensor: Tensor, kept: Tensor, value: int) -> bool:
+        """The version misses writes through NumPy, so a host tensor must be compared."""
+        return value not in self._copied or (tensor.is_cpu and torch.equal(tensor, kept))
+
+    def before_write(self, tensors: Iterable[Tensor]) -> None:
+        """Copy what was borrowed of the memory of these."""
+        with without_function_modes():
+            for x in tensors:
+                if type(x) is Tensor and x.layout == torch.strided:
+                    for kept, value in self.borrowed.pop(x.untyped_storage().data_ptr(), ()):
+                        if value in kept:
+                            kept[value] = kept[value].clone()
+                            self._copied.add(value)
+
     def _must_not_change(self, tensor: Tensor, value: int) -> bool:
         """Any other has been copied, so the calls that use it see what they would in a loop."""
-        return tensor.requires_grad or value in self.guarded or self.is_viewed(value)
+        is_held = value not in self._copied or tensor.requires_grad
+        return is_held or value in self.guarded or self.is_viewed(value)
 
     def _put(self, type: RowType, device: torch.device | None, row: Any) -> tuple[RowType, int]:
         value = self._tape.add_constant()
         self._groups.setdefault((type, device), {})[value] = row
         return type, value
 
-    def restore(self, value: int, row: Any) -> RowType:
+    def restore(self, value: int, row: Any, device: torch.device | None) -> RowType:
         """Put back a constant from a `ConstantRows`, under its own number."""
-        device = row.device if isinstance(row, Tensor) else None
-        type = RowType.of(row if device else self._host.tensor(np.asarray(row)))
-        self._groups.setdefault((type, device), {})[value] = row
+        place = row.device if isinstance(row, Tensor) else None
+        type = RowType.of(row if place else self.setting.as_tensor(np.asarray(row))).on(device)
+        self._groups.setdefault((type, place), {})[value] = row
         return type
 
-    def find(self, value: int) -> Tensor | None:
+    def find(self, value: int, on_host: bool = False) -> Tensor | None:
+        home = self.setting.device
         for (type, _), group in self._groups.items():
             if value in group:
-                return self.setting.tensor(group[value]).to(type.dtype)
-        for first, rows in self._rows.items():
-            if first <= value < first + len(rows):
-                return self.setting.tensor(rows[value - first])
+                x = self.setting.as_tensor(group[value]).to(type.dtype)
+                return moved(x, HOST if on_host else type.device or home)
+        for device, kept in self._rows.items():
+            for first, rows in kept.items():
+                if first <= value < first + len(rows):
+                    return moved(rows[value - first], HOST if on_host else device or home)
         return None
 
     def is_tensor(self, value: int) -> bool:
@@ -169,24 +222,25 @@ class Constants:
         """With `lists`, tensors of many sizes are not stacked."""
         groups, loose = [], defaultdict[Any, dict[int, Any]](dict)
         many = of_many_sizes(t for (t, d), x in self._groups.items() if d and x) if lists else ()
-        for (type, device), group in self._groups.items():
-            if device and type.pattern in many:
-                loose[type.pattern, device] |= group
+        with TRAINING.entered():
+            for (type, place), group in self._groups.items():
+                if place and type.pattern in many:
+                    loose[type.pattern, place] |= group
+                    group.clear()
+                for part in filter(None, _by_origin(group) if place else [group]):
+                    rows = _stack(type, place, [*part.values()])
+                    groups.append(ConstantRows(packed(list(part)), rows, type.device))
                 group.clear()
-            for part in _by_origin(group) if device else [group]:
-                if part:
-                    groups.append(
-                        ConstantRows(packed(list(part)), _stack(type, device, [*part.values()]))
-                    )
-            group.clear()
-        for pairs in [sorted(group.items()) for group in loose.values() if group]:
-            groups.append(ConstantRows(packed([x for x, _ in pairs]), [x for _, x in pairs]))
+            for (type, _), group in loose.items():
+                if values := sorted(group):
+                    tensors = _unborrowed([group[value] for value in values])
+                    groups.append(ConstantRows(packed(values), tensors, type.device))
+            for device, kept in self._rows.items():
+                for part in _by_origin(kept):
+                    members = ranges(ints(list(part)), ints(list(map(len, part.values()))))
+                    groups.append(ConstantRows(members, torch.cat(list(part.values())), device))
         self._groups = {key: group for key, group in self._groups.items() if not key[1]}
-        for part in _by_origin(self._rows) if self._rows else ():
-            values = ranges(ints(list(part)), ints(list(map(len, part.values()))))
-            with TRAINING.entered():
-                groups.append(ConstantRows(values, torch.cat(list(part.values()))))
-        for held in (self._rows, self.tensors):
+        for held in (self._rows, self.tensors, self.borrowed, self._copied):
             held.clear()
         return groups
 
@@ -196,8 +250,13 @@ class Constants:
             values.clear()
 
 
-def _same(tensor: Tensor, copy: Tensor) -> bool:
-    return (not tensor.is_cpu and not tensor.is_inference()) or torch.equal(tensor, copy)
+def _unborrowed(tensors: list[Tensor]) -> list[Tensor]:
+    """Tensors of many sizes, with one copy for all that were borrowed."""
+    if not (borrowed := [x for x in tensors if not (x.is_cpu or x.requires_grad)]):
+        return tensors
+    parts = torch.cat([x.flatten() for x in borrowed]).split([x.numel() for x in borrowed])
+    copies = {id(x): part.view(x.shape) for x, part in zip(borrowed, parts, strict=True)}
+    return [copies.get(id(x), x) for x in tensors]
 
 
 def _by_origin(group: dict[int, Tensor]) -> list[dict[int, Tensor]]:
@@ -215,5 +274,4 @@ def _stack(type: RowType, device: torch.device | None, rows: Sequence[Any]) -> A
             return np.array(rows, str(type.dtype).removeprefix("torch."))
         array = np.array(rows)
         return array if array.dtype.kind == "f" else array.astype(float)
-    with TRAINING.entered():
-        return torch.stack(list(rows))
+    return torch.stack(list(rows))

@@ -22,12 +22,15 @@ from treefold._torch.internals import inside_autograd_function, is_view, without
 
 _OWN = {"__class__", "__dict__", "__torch_function__", "__torch_dispatch__"}
 _OWN |= {"example", "_materialise"}
+_READS = {"detach", "item", "tolist", "numpy", "shape", "dtype"}
+_READS |= {f"__{x}__" for x in ("array", "bool", "int", "float", "index", "len")}
 
 
 class Deferred(Pending):
     """Its dict has `make`, which gives its tensor. See `gradients` for `meanwhile`.
 
-    If that tensor is a view of a real one, it has it as `real`, and stays a proxy for it.
+    If that tensor is a view of a real one, it has it as `real`, and stays a proxy for it. A copy to
+    the host has its source as `copy_of`, and need not be made to be read.
     """
 
     __slots__ = ()
@@ -35,6 +38,8 @@ class Deferred(Pending):
     def __getattribute__(self, name: str) -> Any:
         if name in _OWN:
             return object.__getattribute__(self, name)
+        if name in _READS and (source := vars(self).get("copy_of")) is not None:
+            return (lambda: source.detach().cpu()) if name == "detach" else getattr(source, name)
         return getattr(resolved(self), name)
 
     def _materialise(self) -> Tensor:
@@ -43,7 +48,7 @@ class Deferred(Pending):
 
 
 def _forwarding(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(resolved(self), name)(*args, **kwargs)
+    return lambda self, *args, **kwargs: Deferred.__getattribute__(self, name)(*args, **kwargs)
 
 
 # Python looks these up on the class. The example can pause in them.

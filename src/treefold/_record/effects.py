@@ -24,7 +24,13 @@ from treefold._record.reading import Reader
 from treefold._record.writes import Writes, can_adopt
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
-from treefold._torch.internals import inside_autograd_function, shares_memory, version
+from treefold._torch.internals import (
+    inside_autograd_function,
+    shares_memory,
+    tensors_among,
+    version,
+)
+from treefold._torch.staged import DATA
 
 
 class Effects:
@@ -39,7 +45,7 @@ class Effects:
         builder.constants.is_viewed = lambda value: aliases.family(value) is not None
 
     def _number(self, value: int) -> Tensor:
-        known = self._builder.constants.find(value)
+        known = self._builder.constants.find(value, on_host=True)
         x = self._builder.pending(RowType((), torch.int64), value)
         return self._reader.read(x) if known is None else known
 
@@ -55,11 +61,13 @@ class Effects:
         changed, writes = {}, bool(self.writes)
         for x in leaves(root) if found is None else found:
             kind = type(x)
-            if kind is Truth or (writes and kind is Tensor):
+            if kind is Truth or (writes and kind in DATA):
                 if (y := bool(x) if kind is Truth else self.writes.stand_in(x)) is not x:
                     changed[id(x)] = y
             elif kind is Deferred and (y := resolved(x)) is not x:
-                changed[id(x)] = self.writes.stand_in(y) if type(y) is Tensor else y
+                changed[id(x)] = (
+                    self.writes.stand_in(y) if isinstance(y, Tensor) and type(y) in DATA else y
+                )
         return map_leaves(lambda x: changed.get(id(x), x), root) if changed else root
 
     def prepare_write(
@@ -81,9 +89,7 @@ class Effects:
         }
         if not any(map(constants.is_tensor, values)):
             return False
-        real = [
-            x for x in leaves((args, kwargs)) if type(x) is Tensor and id(x) in constants.tensors
-        ]
+        real = [x for x in leaves((args, kwargs)) if type(x) in DATA and id(x) in constants.tensors]
         targets = [x for x in real if constants.tensors[id(x)][2] in values and can_adopt(x)]
         for x in targets:
             self.writes.adopt(x)
@@ -203,6 +209,8 @@ class Effects:
         real = {key: materialise(x) for key, x in given.items()}
         before = {key: version(tensor) for key, tensor in real.items()}
         args, kwargs = map_leaves(lambda x: real.get(id(x), x), (args, kwargs or {}))
+        if signature.outcome.overwrites:
+            constants.before_write(tensors_among((args, kwargs)))
         with self._reader.outside.entered():
             result = signature.target.function(*args, **kwargs)
 

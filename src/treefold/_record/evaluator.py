@@ -80,10 +80,10 @@ class Evaluator:
             tensors = self.finish(outputs, ())
         self.executor.clear()
         numbers: dict[int, int] = {}
-        for values, tensor in zip(by_type.values(), tensors, strict=True):
+        for (type, values), tensor in zip(by_type.items(), tensors, strict=True):
             new = np.arange(len(values)) + self._tape.add_constant(len(values))
             numbers.update(zip(values, new.tolist(), strict=True))
-            self.executor.load(new, tensor)
+            self.executor.load(new, tensor, type.device)
         for x in kept:
             if isinstance(x, PendingGroup):
                 x.value, x.members = -1, [numbers[value] for value in x.members]
@@ -111,8 +111,8 @@ class Evaluator:
     def _load_constants(self) -> None:
         self.require_unchanged_constants()
         with TRAINING.entered():
-            for values, rows in self._constants.drain(lists=True):
-                self.executor.load(values, self._constants.setting.column(rows))
+            for values, rows, device in self._constants.drain(lists=True):
+                self.executor.load(values, self._constants.setting.as_tensor(rows), device)
 
     def _run(
         self,

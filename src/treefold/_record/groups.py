@@ -12,6 +12,7 @@ from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Static
 from treefold._ops.arguments import NO_KEYWORDS
 from treefold._ops.context import context
+from treefold._ops.moves import MOVE
 from treefold._ops.regrouping import RAGGED, RAGGED_ROWS, Regroup
 from treefold._record.pending import Pending, PendingGroup
 
@@ -29,6 +30,20 @@ def stacked(how: Regroup, type: RowType, members: Sequence[int]) -> Pending:
 def rows_of(how: Regroup, x: Pending) -> Pending:
     """A group."""
     return _record(how, (tuple, NO_KEYWORDS, x.row_type), [x.value], len(x))
+
+
+def copied_to(x: Pending, device: torch.device) -> Pending:
+    recorder: Any = context.recorder
+    arguments = (
+        tuple,
+        NO_KEYWORDS,
+        x.row_type,
+        Static(device),
+        Static(device == recorder.setting.device),
+    )
+    value = in_one_piece(x) if type(x) is PendingGroup else x.value
+    result: Pending = recorder.record(MOVE, arguments, [value], (), (), {})
+    return result
 
 
 def as_ragged(x: Pending) -> Pending:

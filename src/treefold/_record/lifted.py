@@ -25,6 +25,8 @@ from treefold._record.groups import in_one_piece
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.weights import Weights
 from treefold._record.writes import Writes
+from treefold._torch.internals import without_function_modes
+from treefold._torch.staged import Staged, device_of, unstage
 
 # Stacking copies a tensor for each call. Past this size, one that many calls use is passed whole.
 MAX_STACKED_REUSED, _MAX_USES = 2**12, 16
@@ -124,11 +126,18 @@ class LiftedArguments:
             return Static(whole)
         return self._stacked(x)
 
+    def add_staged(self, x: Tensor) -> tuple[RowType, int] | None:
+        with without_function_modes():
+            return self.add_data(x)
+
     def add_data(self, x: Tensor) -> tuple[RowType, int] | None:
         """The type and value of a real tensor that is surely one example's own."""
         if self._weights.static(x) or x.layout != torch.strided or x.numel() > MAX_STACKED_REUSED:
             return None
-        return None if self._writes.has_adopted(x) else self._builder.constants.add_tensor(x)
+        constants = self._builder.constants
+        if device_of(x) != constants.setting.device or self._writes.has_adopted(x):
+            return None
+        return constants.add_tensor(x)
 
     @cached_property
     def _large(self) -> WeakTensorKeyDictionary:
@@ -142,8 +151,8 @@ class LiftedArguments:
         if first == example and uses < _MAX_USES:
             self._large[x] = first, uses + 1, None
             return None
-        if x.requires_grad or not x.is_cpu:
-            return x
+        if x.requires_grad or not x.is_cpu or type(x) is Staged:
+            return unstage(x)
         # The version misses writes through NumPy, so only a copy shows that it is the same.
         if copy is None or not torch.equal(copy, x):
             self._large[x] = first, uses, (copy := x.clone())

@@ -16,6 +16,7 @@ from treefold._ops.context import context
 from treefold._record.deferred import Deferred
 from treefold._record.pending import Pending, PendingGroup
 from treefold._torch.internals import function_mode_count
+from treefold._torch.staged import Staged
 
 _SIMPLE = frozenset([Pending, int, float, bool, slice, NoneType, EllipsisType])
 # Any other class may have its own idea of what an operator does.
@@ -23,11 +24,14 @@ _KNOWN = _SIMPLE | {
     Deferred,
     PendingGroup,
     Tensor,
+    Staged,
     nn.Parameter,
     tuple,
     list,
     torch.Size,
     torch.dtype,
+    torch.device,
+    str,
 }
 # What torch reports each operator as, so that both ways lead to one signature.
 _OPERATORS = {f"__{x}__": x for x in ["add", "sub", "mul", "neg", "matmul", "lt", "le", "gt", "ge"]}

@@ -86,7 +86,7 @@ class Pending(Placeholder):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self.example.source.device
+        return self.row_type.device or self.example.source.device
 
     def size(self, dim: int | None = None) -> Any:
         return self.row_type.shape if dim is None else self.row_type.shape[dim]
@@ -96,9 +96,6 @@ class Pending(Placeholder):
 
     def numel(self) -> int:
         return self.row_type.numel
-
-    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self if self.is_cpu else materialise(self).cpu(*args, **kwargs)
 
     def __contains__(self, x: Any) -> bool:
         return bool((self == x).any())

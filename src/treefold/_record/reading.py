@@ -18,6 +18,7 @@ from treefold._record.pausing import Runner
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._record.state import Outside
 from treefold._run.executor import Executor
+from treefold._torch.devices import HOST
 from treefold._torch.internals import (
     function_mode_count,
     inside_autograd_function,
@@ -58,14 +59,19 @@ class Reader:
         """The indices that masks were turned into since the last round, by the mask's value."""
 
     def read(self, x: Pending) -> Tensor:
-        if type(x) is PendingGroup:
-            with without_function_modes():
-                return self.materialise(x).detach().cpu()
         self.wait_for([self.own(x)])
-        if x.value in self._fetched:
+        if type(x) is not PendingGroup and x.value in self._fetched:
             return self._fetched[x.value]
         with without_function_modes():
-            return self._executor.fetch([x.value])[0]
+            if any(value not in self._fetched for value in values_of(x)):
+                self._fetch(values_of(x))
+            rows = [self._fetched[value] for value in values_of(x)]
+            if type(x) is not PendingGroup:
+                return rows[0]
+            return torch.stack(rows) if rows else x.member_type.on(None).empty(0, HOST)
+
+    def _fetch(self, values: Sequence[int]) -> None:
+        self._fetched.update(zip(values, self._executor.fetch(values), strict=True))
 
     def materialise(self, x: Pending) -> Tensor:
         self.own(x).value  # noqa: B018  (one that is deferred is made now)
@@ -186,8 +192,7 @@ class Reader:
                         box.append(answer)
             self._evaluator.compute(all_values_of(wanted))
             tidy()
-            values = [x.value for x in wanted if type(x) is Pending]
-            self._fetched = dict(zip(values, self._executor.fetch(values), strict=True))
+            self._fetch(all_values_of(wanted))
 
 
 class Ended:

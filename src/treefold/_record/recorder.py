@@ -32,6 +32,7 @@ from treefold._record.lifted import LiftedArguments
 from treefold._record.methods import install_methods
 from treefold._record.pausing import Runner
 from treefold._record.pending import Example, Pending
+from treefold._record.placement import Placement
 from treefold._record.reading import Ended, Reader
 from treefold._record.signatures import SignatureCache
 from treefold._record.state import Outside
@@ -67,8 +68,9 @@ class Recorder:
         self.shortcuts = self.signatures.shortcuts
         self.reader = Reader(builder, self.evaluator, self.runner, outside, weaving)
         self._effects = Effects(builder, self.reader, executor, weaving)
+        self.placement = Placement(builder.constants, self.weights, weaving)
         self.torch_calls = TorchCalls(
-            builder, self.signatures, self._effects, self.weights, self.reader
+            builder, self.signatures, self._effects, self.weights, self.reader, self.placement
         )
         self._lifted = LiftedArguments(builder, self.weights, self._effects.writes)
         self.aliases = self._effects.aliases
@@ -127,7 +129,8 @@ class Recorder:
             return self._call_traced(operation, args, kwargs)
         split = self.arguments
         try:
-            arguments = self._split(operation, args, kwargs)
+            with self.placement.for_operation(operation, (args, kwargs)):
+                arguments = self._split(operation, args, kwargs)
         except Exception as error:
             name_operation(error, self.namespace.title(operation._target))
             raise
@@ -158,6 +161,8 @@ class Recorder:
             entry = self.signatures.entries.get(key := (*key, entry.signature.surroundings.now()))
         if entry is None:
             entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
+            if any(type.device for type in entry.types):
+                self.placement.spread()
         if not entry.usual:
             writes = entry.signature.outcome.overwrites
             if writes and self._effects.prepare_write(entry, operands, lengths, args, kwargs):
@@ -170,7 +175,7 @@ class Recorder:
     def _call_traced(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         target, split, cache = operation._target, self._lifted, self.signatures
         constants, known = self.builder.constants, self.builder.tape.values
-        with without_function_modes():
+        with self.placement.for_operation(operation, (args, kwargs)), without_function_modes():
             form, details = split.split(target.function, args, kwargs, traced=True)
         operands, groups = split.operands, split.groups
         repeats = len(set(operands)) < len(operands)
@@ -208,8 +213,8 @@ class Recorder:
             result,
         )
 
-    def finish(self, outputs: Sequence[Output]) -> list[Any]:
-        """Run all calls, and return a tensor for each of `outputs`."""
+    def finish(self, outputs: Sequence[Output], extras: Sequence[torch.Tensor]) -> list[Any]:
+        """Run all calls, and return a tensor for each of `outputs` and then of `extras`."""
         families = self.signatures.families.values()
         warn_if_mostly_singly(self.namespace.cache, self.builder.tape, families, self.examples)
         self.reader.true_places = {}
@@ -218,6 +223,7 @@ class Recorder:
         self._effects.require_unwritten_arrays(
             x for output in outputs for x in output.values.tolist()
         )
+        self.evaluator.executor.extras = extras
         tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
         self._finished = True
         return tensors

@@ -12,9 +12,14 @@ from torch import Tensor
 from treefold._ir.signature import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
-from treefold._record.deferred import Truth, make_deferred_calls
-from treefold._record.groups import point_at, record, rows_of, stacked
-from treefold._record.pending import Pending
+from treefold._record.deferred import Truth, deferred, make_deferred_calls
+from treefold._record.groups import copied_to, in_one_piece, point_at, record, rows_of, stacked
+from treefold._record.pending import Pending, PendingGroup
+from treefold._record.placement import MOVES, destination
+from treefold._torch.devices import HOST
+from treefold._torch.internals import without_function_modes
+from treefold._torch.mode import current_mode
+from treefold._torch.staged import Staged
 
 _FEW = 4  # a longer list is taken to have one member for each of an example's own steps
 
@@ -30,7 +35,10 @@ def _recorder() -> Any:
 def _read(x: Any) -> Any:
     """A tensor's numbers."""
     if not isinstance(x, Pending):
-        return x
+        if type(x) is not Staged:
+            return x
+        with without_function_modes():
+            return x.clone()
     reader = _recorder().reader
     if reader.should_put_off([x]):
         raise NeedsValues
@@ -44,7 +52,7 @@ def _true_places(mask: Tensor) -> Sequence[Tensor]:
     reader, builder = _recorder().reader, _recorder().builder
     if (found := reader.true_places.get(reader.own(mask).value)) is None:
         places = _read(mask).numpy().nonzero()
-        type_ = RowType(places[0].shape, torch.int64)
+        type_ = RowType(places[0].shape, torch.int64, mask.row_type.device)
         found = [builder.pending(type_, builder.constants.add_fresh(type_, x)) for x in places]
         reader.true_places[mask.value] = found
     return found  # type: ignore[no-any-return]
@@ -153,6 +161,38 @@ def _new(func: Any, x: Tensor, *args: Any, **options: Any) -> Any:
     return torch.empty(0, dtype=x.dtype, device=x.device).new(*args, **options)
 
 
+def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
+    """A copy to another device. One to the host is put off: often only its numbers are wanted."""
+    recorder = _recorder()
+    if not isinstance(x, Pending) or x.example is not recorder.builder.example:
+        return NotImplemented
+    with without_function_modes():
+        device, dtype = destination(func, x, *args, **options)
+    names_host = func is Tensor.cpu or any(type(y) is str for y in (*args, *options.values()))
+    if context.is_stand_in and names_host:
+        raise RuntimeError("a copy of the model on the host cannot tell this from staying at home")
+    if device == x.device:
+        by_tensor = any(isinstance(y, Tensor) for y in (*args, *options.values()))
+        if by_tensor and not options:
+            return record(Tensor.to, x, dtype)
+        return x if func in (Tensor.cpu, Tensor.cuda) else NotImplemented
+    if device != HOST:
+        return copied_to(x if dtype == x.dtype else record(Tensor.to, x, dtype), device)
+    source = recorder.builder.pending(
+        x.row_type, in_one_piece(x) if type(x) is PendingGroup else x.value
+    )
+    source, mode = source if dtype == x.dtype else record(Tensor.to, source, dtype), current_mode()
+
+    def copy() -> Pending:
+        with mode.entered():
+            return copied_to(source, HOST)
+
+    result = deferred(recorder.builder, source.row_type, copy)
+    vars(result)["copy_of"] = source
+    recorder.builder.undefer()  # nothing can change its source
+    return result
+
+
 def _by_memory(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
     if type(x) is Pending and _recorder().aliases.may_be_view(x.value):
         raise RuntimeError(
@@ -194,6 +234,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _by_memory),
     **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _by_memory),
     Tensor.new: _new,
+    **dict.fromkeys(MOVES, _moved),
 }
 RESHAPES = frozenset(x for x, how in REWRITES.items() if how is _reshaped_in_place) - {
     Tensor.resize_

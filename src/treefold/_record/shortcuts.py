@@ -36,7 +36,7 @@ from treefold._ops.surroundings import Surroundings
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
-from treefold._torch.internals import any_autocast_enabled, tracked_version, version
+from treefold._torch.internals import quick_autocast_enabled, tracked_version, version
 from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
@@ -45,10 +45,9 @@ _MAX_ARGUMENTS, _MAX_WEIGHTS, _MAX_CHAIN = 24, 12, 6
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
     "Pending": Pending,
-    "Tensor": Tensor,
     "grad": torch.is_grad_enabled,
     "inference": torch.is_inference_mode_enabled,
-    "autocast": any_autocast_enabled,
+    "autocast": quick_autocast_enabled,
     "version": tracked_version,
 }
 
@@ -57,8 +56,8 @@ class Lifted(NamedTuple):
     """What the shortcuts of torch calls need of the recorder."""
 
     add_case: Callable[[Family, tuple[Any, ...], Sequence[int]], Entry]
-    add_data: Callable[[Tensor], tuple[RowType, int] | None]
-    """Makes a constant of a real tensor, unless it may be shared."""
+    add_data: dict[type, Callable[[Tensor], tuple[RowType, int] | None]]
+    """By a real tensor's class, what makes a constant of it, unless it may be shared."""
 
 
 class Shortcuts(dict[Hashable, Shortcut]):
@@ -186,10 +185,8 @@ class _Code:
             own = f"{x}.row_type{exact} is {self.name(key)} and {x}.example is example"
             self.require(f"type({x}) is Pending and {own}")
             self._add(f"{x}.value", f"{x}.row_type")
-        elif kind is Tensor and self._lifted and self._lifted.add_data(item):
-            self.require(
-                f"type({x}) is Tensor and ({x} := {self.name(self._lifted.add_data)}({x}))"
-            )
+        elif self._lifted and (add := self._lifted.add_data.get(kind)) and add(item):
+            self.require(f"type({x}) is {self.name(kind)} and ({x} := {self.name(add)}({x}))")
             self.require(f"{x}[0].pattern is {self.name(key)}")
             self._add(f"{x}[1]", f"{x}[0]")
         elif kind is int and key is int:

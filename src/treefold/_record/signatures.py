@@ -11,13 +11,13 @@ from treefold._ir.ragged import as_group
 from treefold._ir.signature import RowType
 from treefold._ir.structure import Structure, slots
 from treefold._ops.arguments import Key, structure_for
+from treefold._ops.builtin import Builtin, BuiltinSignature
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.families import Families, Family, LiftedSignature
 from treefold._ops.forms import Case, Details, form_of
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import Probed, Prober
-from treefold._ops.regrouping import Regroup, RegroupSignature
 from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import Target
 from treefold._record.builder import Entry, TapeBuilder
@@ -59,8 +59,8 @@ class SignatureCache:
     ) -> Entry:
         """Make the entry for a call. Unless its `outcome` is given, that may take a probe."""
         structure = structure_for(arguments)
-        if isinstance(how := target.function, Regroup):
-            signature: Recorded = RegroupSignature(target, structure, how.outcome(structure), mode)
+        if isinstance(how := target.function, Builtin):
+            signature: Recorded = BuiltinSignature(target, structure, how.outcome(structure), mode)
             return self.entries.setdefault(key, self._entry(signature))
         # What this looks at, such as a training flag, is not the example's doing.
         with switched(recorder=INSIDE_OPERATION), without_function_modes():

@@ -28,11 +28,13 @@ from treefold._record.effects import Effects, pending_in
 from treefold._record.gradients import Gradients
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
 from treefold._record.pending import Pending, tracked_anchor
+from treefold._record.placement import MAY_BE_STAGED, Placement
 from treefold._record.reading import Reader
 from treefold._record.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
 from treefold._record.shortcuts import Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
+from treefold._torch.devices import HOST
 from treefold._torch.internals import (
     GET_DATA,
     SET_DATA,
@@ -41,9 +43,11 @@ from treefold._torch.internals import (
     inside_autograd_function,
     pop_function_mode,
     push_function_mode,
+    tensors_among,
     works_on_graph,
 )
 from treefold._torch.mode import current_mode
+from treefold._torch.staged import DATA, Staged
 
 _ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
 _OPERATORS = frozenset(
@@ -53,7 +57,7 @@ _OPERATORS = frozenset(
     for owner in (Tensor, torch)
     if (function := getattr(owner, form.format(name), None))
 )
-_IN_PLACE = re.compile(r".*[^_]_|__(setitem|i(add|sub|mul|truediv))__")
+_IN_PLACE = re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__")
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _NUMBERS = frozenset([int, float])
@@ -73,7 +77,9 @@ class TorchCalls(TorchFunctionMode):
         effects: Effects,
         weights: Weights,
         reader: Reader,
+        placement: Placement,
     ) -> None:
+        self._placement, self._constants = placement, builder.constants
         self._builder, self._signatures, self._reader = builder, signatures, reader
         self._effects, self._weights, self._grad = effects, weights, torch.is_grad_enabled()
         self._shortcuts, self.gradients = (
@@ -83,7 +89,10 @@ class TorchCalls(TorchFunctionMode):
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._arguments = LiftedArguments(builder, weights, effects.writes)
-        self._lifted = Lifted(signatures.add_case, self._arguments.add_data)
+        self._lifted = Lifted(
+            signatures.add_case,
+            {Tensor: self._arguments.add_data, Staged: self._arguments.add_staged},
+        )
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -131,10 +140,12 @@ class TorchCalls(TorchFunctionMode):
     def _dispatch(
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
     ) -> Any:
+        if self._constants.borrowed and _writes(func, kwargs):
+            self._constants.before_write(tensors_among((args, kwargs)))
         if self._builder.has_deferred or self._effects.writes:
             if kwargs.get("out") is not None:
                 return into_out(func, args, kwargs)
-            if func in RESHAPES and type(args[0]) is Tensor:  # which leaves its memory as it is
+            if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
                 return func(*args, **kwargs)
             if func == SET_DATA and type(args[0]) is Tensor:  # it is the tensor that must change
                 x, numbers = args[0], self._effects.settled(args[1])
@@ -152,6 +163,9 @@ class TorchCalls(TorchFunctionMode):
                 return self.call(func, args, kwargs)
         if pending:
             return self.record(func, args, kwargs)
+        stages = self._placement.stages and func in MAY_BE_STAGED
+        if stages and (staged := self._placement.staged(func, args, kwargs)) is not None:
+            return staged
         # A write through `.data` would otherwise go uncounted, and reach earlier calls.
         if func == GET_DATA:
             func = Tensor.detach
@@ -202,7 +216,11 @@ class TorchCalls(TorchFunctionMode):
         if args and type(args[0]) is Tensor and self._weights.recipe(args[0]) and _writes(func, {}):
             self._weights.release(args[0])
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
-        form, details = self._arguments.split(func, given, kwargs)
+        if self._placement.is_needed:
+            with self._placement.for_torch_call(func, (args, kwargs)):
+                form, details = self._arguments.split(func, given, kwargs)
+        else:
+            form, details = self._arguments.split(func, given, kwargs)
         operands = self._arguments.operands
         key: tuple[Any, ...] = func, current_mode(), form
         family = self._signatures.families.get(key)
@@ -249,7 +267,9 @@ class TorchCalls(TorchFunctionMode):
             kind = type(x)
             if kind is tuple or kind is list:
                 return kind(map(own, x))
-            if kind is Tensor and not is_view and self._weights.is_surely_data(x):
+            if not is_view and (
+                kind is Staged or (kind is Tensor and self._weights.is_surely_data(x))
+            ):
                 return x.clone()
             return x.copy() if kind is np.ndarray else x
 
@@ -280,7 +300,7 @@ class TorchCalls(TorchFunctionMode):
             return Datum(number)
         if kind in (int, float) and dtype in (torch.float32, torch.float64):
             usual = dtype is self._builder.constants.setting.dtype
-            return Datum(float(number) if usual else torch.tensor(number, dtype=dtype))
+            return Datum(float(number) if usual else torch.tensor(number, dtype=dtype, device=HOST))
         return number
 
 
@@ -306,7 +326,8 @@ def _tensors_in(items: Any) -> list[Tensor]:
 
 
 def _writes(func: Any, kwargs: dict[str, Any]) -> bool:
-    return "out" in kwargs or bool(_IN_PLACE.fullmatch(getattr(func, "__name__", "")))
+    by_name = _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
+    return bool(by_name or "out" in kwargs or kwargs.get("inplace"))
 
 
 def _is_recorded(
@@ -331,7 +352,7 @@ def _index_as_data(x: Tensor, index: Any) -> Any:
             raise IndexError(f"index {index} is out of bounds for dimension 0 with size {len(x)}")
         return Datum(index)
     if type(index) is list and index and all(type(i) is int for i in index):
-        return Datum(torch.tensor(index))
+        return Datum(torch.tensor(index, device=HOST))
     basic = int | np.integer | slice | EllipsisType | None
     if type(index) is tuple and all(isinstance(i, basic) for i in index):
         return tuple(

@@ -18,6 +18,7 @@ from treefold._record.builder import TapeBuilder
 from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._torch.internals import view_base, without_function_modes
+from treefold._torch.staged import DATA, device_of, stage
 
 
 class _Adopted(NamedTuple):
@@ -67,10 +68,13 @@ class Writes:
         constants = self._builder.constants
         with without_function_modes():
             x = constants.origin(value)
-            is_own = type(x) is Tensor and not x.requires_grad and not self.has_adopted(x)
-            if x is None or not (is_own and _fills_its_memory(x) and can_adopt(x)):
+            if x is None or type(x) not in DATA or x.requires_grad or self.has_adopted(x):
                 return
-            pending = self._builder.pending(RowType.of(x), value)
+            if not (_fills_its_memory(x) and can_adopt(x)):
+                return
+            pending = self._builder.pending(
+                RowType.of(x).on(constants.setting.away(device_of(x))), value
+            )
             self._adopted[x.untyped_storage()] = _Adopted(weakref.ref(x), pending)
         constants.owned.add(value)
 
@@ -87,7 +91,7 @@ class Writes:
                 root.value = x.value
             else:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not place.detached):
-                    record(Tensor.put_, root, place.elements, x)
+                    _put(root, place, x)
         finally:
             self._is_plain = False
         for y, own in [(x, place), *others]:
@@ -101,7 +105,7 @@ class Writes:
         if _is_whole(place) and not place.detached:
             return root
         with torch.set_grad_enabled(self._grad):
-            view: Pending = record(torch.take, root, place.elements)
+            view = _take(root, place)
             return record(Tensor.detach, view) if place.detached else view
 
     def adopt(self, x: Tensor) -> None:
@@ -112,7 +116,7 @@ class Writes:
             if not _fills_its_memory(root):
                 if root.requires_grad:
                     raise RuntimeError("a tensor with gaps in its memory cannot be written to here")
-                root = root.new_empty(0).set_(storage)
+                root = _all_of(storage, root)
             if root.is_leaf and root.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError("a leaf tensor that requires grad is changed in place")
         pending = self._builder.pending(*self._builder.constants.add_owned(root))
@@ -176,17 +180,48 @@ class Writes:
         for storage, (tensor, pending, _) in list(self._adopted.items()):
             numbers = materialise(pending)
             if (root := tensor()) is None:
-                root = numbers.new_empty(0).set_(storage).view(numbers.shape)
+                root = _all_of(storage, numbers).view(numbers.shape)
             with torch.set_grad_enabled(self._grad and not (root.is_leaf and root.requires_grad)):
                 same = root.shape == numbers.shape and root.is_contiguous()  # or after `t_()`
                 target = root if same else root.as_strided([numbers.numel()], [1], 0)
                 target.copy_(numbers.reshape(target.shape))
 
 
+def _coordinates(place: Place) -> list[Tensor] | None:
+    """In deterministic mode, which refuses the quicker `put_` and so the derivative of `take`."""
+    if not (torch.are_deterministic_algorithms_enabled() and place.root_type.shape):
+        return None
+    with without_function_modes():
+        return list(torch.unravel_index(place.elements, place.root_type.shape))
+
+
+def _put(root: Pending, place: Place, x: Pending) -> None:
+    if index := _coordinates(place):
+        record(Tensor.index_put_, root, index, x)
+    else:
+        record(Tensor.put_, root, place.elements, x)
+
+
+def _take(root: Pending, place: Place) -> Pending:
+    index = _coordinates(place)
+    call = (
+        (torch.ops.aten.index.Tensor, root, index) if index else (torch.take, root, place.elements)
+    )
+    view: Pending = record(*call)
+    return view
+
+
 def can_adopt(x: Tensor) -> bool:
     """NumPy, which fixes the size of the memory that it shares, would not see a stand-in."""
     with without_function_modes():
-        return bool(x.numel() and x.untyped_storage().resizable())
+        return bool(x.numel() and (not x.is_cpu or x.untyped_storage().resizable()))
+
+
+def _all_of(storage: Any, like: Tensor) -> Tensor:
+    """A flat tensor over some memory, which is staged if its other tensors are."""
+    with without_function_modes():
+        x = torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage)
+        return x if (home := device_of(like)) == x.device else stage(x, home)
 
 
 def _fills_its_memory(x: Tensor) -> bool:
@@ -200,5 +235,5 @@ def _is_anchored(x: Pending) -> bool:
 def _is_whole(place: Place) -> bool:
     with without_function_modes():
         elements = place.elements
-        same = RowType(elements.shape, place.root_type.dtype) is place.root_type
+        same = elements.shape == place.root_type.shape
         return same and elements.is_contiguous() and not elements.storage_offset()

@@ -7,6 +7,7 @@ import torch
 
 from treefold._ir.arrays import Ints
 from treefold._ir.signature import Batch, Signature
+from treefold._torch.asserts import is_late
 from treefold._torch.dry_run import dry_run
 from treefold._torch.internals import is_profiling
 
@@ -14,10 +15,19 @@ _UNNAMED = nullcontext()
 
 
 def name_example(error: BaseException, index: int, total: int | None) -> None:
+    if is_late(error):
+        return _blame_nobody(error)
     error.example_index = index  # type: ignore[attr-defined]
     among = "" if total is None else f"of {total}, "
     note = f"  example:   {index} ({among}counting from 0)"
     error.__notes__ = [note, *getattr(error, "__notes__", ())]
+
+
+def _blame_nobody(error: BaseException) -> None:
+    error.add_note(
+        "A device reports an assert late, so the example and the operation are not known. "
+        "td.check on the same batch, in a new process, names them."
+    )
 
 
 def name_operation(error: BaseException, name: str, arguments: Sequence[object] = ()) -> None:
@@ -39,6 +49,8 @@ def blame_step(
     device: torch.device,
 ) -> None:
     """Add the notes to an error that a step raised. `examples` says whose each row is."""
+    if is_late(error):  # and nothing more can run there
+        return _blame_nobody(error)
     if (row := _failing_row(signature, batch, error, device)) is None:
         error.add_note(f"  example:   none fails alone, only these {batch.rows} calls together")
     else:

@@ -9,6 +9,7 @@ Within a segment of like steps, one node stores a step's results and gathers the
 arguments, and the latest token stands for all the segment's columns.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
@@ -20,8 +21,10 @@ from torch import Tensor
 
 from treefold._ir.jagged import Jagged, as_jagged
 from treefold._ir.signature import RowType
+from treefold._ir.sizes import on_device
 from treefold._plan.plan import Column, Plan, Read
 from treefold._run.passes import PerPass
+from treefold._torch.devices import with_numbers
 from treefold._torch.internals import Function, is_batched_by_vmap, shares_memory
 from treefold._torch.mode import TRAINING, current_mode
 
@@ -51,13 +54,15 @@ class Buffers:
         self._writer = _Writer()
         self._waiting: tuple[list[Column], list[Tensor]] = [], []  # for the next node to store
         self.indices, self.recycled = _NO_INDICES, False
+        self._indices = _Indices()
         self.gradients = PerPass(partial(Gradients, self._sizes, device))
 
-    def begin(self, plan: Plan) -> None:
+    def begin(self, plan: Plan, indices: Tensor) -> None:
+        """`indices` are the plan's, on the device."""
         self._sizes.update(plan.buffer_sizes)
         self.recycled, self._on_host = plan.recycled, plan.indices
+        self.indices, self._indices = indices, _Indices({None: indices, "host": plan.indices})
         with TRAINING.entered():  # the first reader may be under no_grad, and the next not
-            self.indices = torch.from_numpy(plan.indices).to(self._device, non_blocking=True)
             for type, size in plan.buffer_sizes.items():
                 old = self._buffers.get(type)
                 if old is None:
@@ -74,7 +79,10 @@ class Buffers:
 
     def rows_of(self, column: Column) -> Any:
         """What picks a stored column's rows from its buffer: a slice, or a tensor if recycled."""
-        return self.indices[column.rows] if self.recycled else column.rows
+        return self._indices[column.type.device][column.rows] if self.recycled else column.rows
+
+    def offsets(self, part: slice, device: torch.device | None) -> Tensor:
+        return with_numbers(self._indices[device][part], self._on_host[part])
 
     def look_at(self, column: Column) -> Any:
         """A column's rows, outside autograd and if possible without a copy."""
@@ -108,7 +116,7 @@ class Buffers:
             if column.rows is None:
                 self._unstored[column.number] = tensor
             elif self.recycled:
-                self._buffers[column.type][self.indices[column.rows]] = tensor.detach()
+                self._buffers[column.type][self.rows_of(column)] = tensor.detach()
             elif tensor.requires_grad:
                 self._writers[column.number] = self._writer
                 self._waiting[0].append(column)
@@ -147,7 +155,7 @@ class Buffers:
                 writers |= own
                 tensors += [None] * len(sizes)
             else:
-                found = self._buffers[type].index_select(0, self.indices[part])
+                found = self._buffers[type].index_select(0, self._indices[type.device][part])
                 tensors += found.unsafe_split_with_sizes(sizes) if len(sizes) > 1 else [found]
         if not tracked:
             return tensors
@@ -179,7 +187,7 @@ class Buffers:
         for writer in writers:
             if writer and writer.token is not None:
                 tensors.append(writer.token)
-        job = self._buffers, self.indices, self.gradients, columns, reads, constant
+        job = self._buffers, self._indices, self.gradients, columns, reads, constant
         results: Sequence[Tensor] = _Exchange.apply(job, *tensors)
         if columns:
             self._writer.token = results[-1]
@@ -193,6 +201,13 @@ def _of_type(type: RowType, x: Jagged) -> Tensor | Jagged:
 _NO_INDICES = torch.empty(0, dtype=torch.int64)
 
 
+class _Indices(dict[Any, Any]):
+    """A plan's, by the `device` of a type. Under "host" it has their array."""
+
+    def __missing__(self, device: torch.device) -> Tensor:
+        return self.setdefault(device, on_device(self["host"], device))  # type: ignore[no-any-return]
+
+
 class Gradients(dict[RowType, Tensor]):
     """The gradient buffers of one backward pass, by type."""
 
@@ -200,6 +215,8 @@ class Gradients(dict[RowType, Tensor]):
         self.reached: set[int] = set()
         """Columns that were sent a gradient. The others get None, not zeros, as in a loop."""
         self._sizes, self._device = sizes, device
+        self.lock = threading.Lock()
+        """Each device has a thread in backward, and one node may serve several devices."""
 
     def __missing__(self, type: RowType) -> Tensor:
         return self.setdefault(type, type.empty(self._sizes[type], self._device).zero_())
@@ -227,7 +244,7 @@ class _Exchange(Function):
         tensors: list[Tensor] = []
         gathered = []
         for read in reads:
-            gathered.append(rows := indices[read.indices])
+            gathered.append(rows := indices[read.type.device][read.indices])
             found = buffers[read.type].index_select(0, rows)
             tensors += found.unsafe_split_with_sizes(read.sizes) if len(read.sizes) > 1 else [found]
         if constant:
@@ -258,7 +275,8 @@ class _Exchange(Function):
                 added = given[0].clone()
             else:  # from a strided source, such as the gradient of `cat`, adding is much slower
                 added = given[0].contiguous()
-            gradients.like(row_type, added).index_add_(0, rows, added)
+            with gradients.lock:
+                gradients.like(row_type, added).index_add_(0, rows, added)
 
         found = [gradients[x.type][x.rows] if x.number in reached else None for x in columns]
         # No reader is left to add to these rows, so views will do, unless they are to be saved for

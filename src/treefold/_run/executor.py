@@ -23,10 +23,15 @@ from treefold._plan.planner import make_plan, plan_reading
 from treefold._plan.recycling import economise, with_frees
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
+from treefold._run.known import KnownColumns
 from treefold._run.masking import EarlySteps
 from treefold._run.weights import DeferredWeights
+from treefold._torch.asserts import CheckedLookups
+from treefold._torch.devices import HOST, Parcel, moved, to_host
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
+
+Rows = Tensor | list[Tensor]
 
 
 class Observer(Protocol):
@@ -51,7 +56,10 @@ class Segment(NamedTuple):
 
     def arguments(self, step: Step) -> Batch:
         buffers, calls = self.buffers, step.calls
-        offsets = [buffers.indices[part] for part in step.offsets] if step.offsets else ()
+        offsets: Sequence[Tensor] = ()
+        if step.offsets:
+            devices = {index: type.device for type, index in self.signature.arguments}
+            offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
         return Batch(calls.stop - calls.start, buffers.gather(step.reads), offsets, step.sizes)
 
     def sample(self) -> Batch:
@@ -85,20 +93,30 @@ class Executor:
         self.early_steps, self.calls, self.steps = EarlySteps(), 0, 0
         self.has_operations = False
         """Whether anything but plain torch calls has run."""
+        self.extras: Sequence[Tensor] = ()
+        """Host tensors to go along with the next plan. Their copies follow its outputs."""
         self.clear()
 
     def clear(self) -> None:
         """Forget all values."""
         self.layout = Layout(stores_all=self._fuser is not None)
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
+        self._known, self._unsent = KnownColumns(), list[Column]()
 
-    def load(self, values: Ints, tensor: Tensor | list[Tensor]) -> None:
-        """Give values that no call makes: a row of the tensor, or an item of the list, for each."""
-        type = type_of_column(tensor)
-        number = self.layout.add_constants(type, values)
-        if not any(x.requires_grad for x in (tensor if isinstance(tensor, list) else [tensor])):
-            self.layout.is_data[number] = 1
-        self._buffers.add([Column(number, type, None)], [tensor])
+    def load(self, values: Ints, rows: Rows, device: torch.device | None = None) -> None:
+        """Give values that no call makes: a row of the tensor, or an item of the list, for each.
+
+        `device` is as in their type. Data on the host goes home along with the next plan.
+        """
+        type, tensors = type_of_column(rows, device), as_list(rows)
+        column = Column(self.layout.add_constants(type, values), type, None)
+        if not any(x.requires_grad for x in tensors):
+            self.layout.is_data[column.number] = 1
+        if self.device != HOST and goes_by_parcel(rows, device):
+            self._known[column.number] = rows
+            return self._unsent.append(column)
+        tensors = [moved(x, device or self.device) for x in tensors]
+        self._buffers.add([column], [tensors if isinstance(rows, list) else tensors[0]])
 
     def run(
         self,
@@ -124,8 +142,12 @@ class Executor:
         signatures: Sequence[Signature],
         early: Ints | None = None,
         last: bool = False,
+        parcel: Parcel | None = None,
     ) -> list[Any]:
-        """Run a plan that was made for the values that are loaded, in the same order."""
+        """Run a plan that was made for the values that are loaded, in the same order.
+
+        `parcel` is what `parcel_for` gives, if that was made ahead.
+        """
         kinds, buffers = [_signature(kind, signatures) for kind in plan.kinds], self._buffers
         if last and not (torch.is_grad_enabled() or any(x.mode.grad for x in kinds)):
             plan = economise(plan)
@@ -133,7 +155,7 @@ class Executor:
             plan = with_frees(plan)
         self.calls, self.steps = self.calls + len(plan.order), self.steps + len(plan.steps)
         self.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
-        buffers.begin(plan)
+        extras = self._begin(plan, None if plan.recycled else parcel)
         run = partial(self._run_segment, plan, early)
         for kind, steps in groupby(plan.steps, attrgetter("kind")):
             segment, mode = Segment(kinds[kind], list(steps), buffers), kinds[kind].mode
@@ -145,7 +167,25 @@ class Executor:
                     run(segment)
         # One gather each, so that backward from one output never enters the graph of another.
         found = [(read.whole or read.pieces, buffers.gather([read])[0]) for read in plan.outputs]
-        return [x.clone() if direct and type(x) is not Jagged else x for direct, x in found]
+        tensors = [x.clone() if direct and type(x) is not Jagged else x for direct, x in found]
+        return tensors + [x.clone() for x in extras]
+
+    def _begin(self, plan: Plan, parcel: Parcel | None) -> Sequence[Tensor]:
+        """Send all that the steps need from the host in one copy. Returns the extras."""
+        columns, extras, self._unsent, self.extras = self._unsent, self.extras, [], ()
+        with TRAINING.entered():
+            if self.device == HOST:
+                self._buffers.begin(plan, torch.from_numpy(plan.indices))
+                return extras
+            constants = [self._known[column.number] for column in columns]
+            sent = iter((parcel or parcel_for(plan, constants, extras)).on(self.device))
+            indices = next(sent)
+            for column, rows in zip(columns, constants, strict=True):
+                own = [next(sent) for _ in rows] if isinstance(rows, list) else next(sent)
+                self._buffers.add([column], [own])
+            self._buffers.begin(plan, indices)
+        self._known.begin(plan)
+        return list(sent)
 
     def read(self, output: Output) -> Tensor:
         """Values of one type that are computed already, as a new tensor."""
@@ -160,12 +200,14 @@ class Executor:
         counts = Counter(numbers := layout.column_of[chosen].tolist())
         columns: dict[int, Any] = {}
         for column in layout.columns(ints(list(counts))):
-            x = self._buffers.look_at(column)
+            known = self._known.get(column.number)
+            x = self._buffers.look_at(column) if known is None else known
+            x = x.contiguous() if isinstance(x, Tensor) and not x.is_cpu else x
             split = isinstance(x, Tensor) and 4 * counts[column.number] >= len(x)
             # Splitting a column whole is several times cheaper per row than indexing it.
             columns[column.number] = x.unbind() if split else x
         rows = [columns[x][row] for x, row in zip(numbers, layout.row_of[chosen].tolist())]  # noqa: B905
-        return rows if self.device.type == "cpu" else to_host(rows)
+        return rows if all(x.is_cpu for x in rows) else to_host(rows)
 
     def _run_segment(self, plan: Plan, early: Ints | None, segment: Segment) -> None:
         signature, steps, buffers = segment
@@ -182,7 +224,11 @@ class Executor:
                 observer.step(signature, batch, plan.examples[step.calls])
             try:
                 before = varies or versions(batch.tensors)
-                results = run(batch)
+                if self._known and (known := self._known.integers(step.reads, batch.tensors)):
+                    with CheckedLookups(known):
+                        results = run(batch)
+                else:
+                    results = run(batch)
                 if not varies and versions(batch.tensors) != before:
                     raise RuntimeError("an operation writes to its arguments for some values only")
             except Exception as error:
@@ -204,16 +250,19 @@ def _signature(kind: Kind, signatures: Sequence[Signature]) -> Signature:
     return AcrossSizes(signature, kind.arguments, kind.results) if kind.across_sizes else signature
 
 
-def type_of_column(rows: Tensor | list[Tensor]) -> RowType:
-    return RowType.of(rows[0]).pattern if isinstance(rows, list) else RowType.of_rows(rows)
+def type_of_column(rows: Rows, device: torch.device | None) -> RowType:
+    type = RowType.of(rows[0]).pattern if isinstance(rows, list) else RowType.of_rows(rows)
+    return type.on(device)
 
 
-def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copy tensors of any types in one transfer."""
-    if not tensors:
-        return []
-    parts = [x.flatten().contiguous().view(torch.uint8) for x in tensors]
-    copies = torch.cat(parts).cpu().split([len(part) for part in parts])
-    return [
-        copy.clone().view(x.dtype).view(x.shape) for copy, x in zip(copies, tensors, strict=True)
-    ]
+def as_list(rows: Rows) -> list[Tensor]:
+    return rows if isinstance(rows, list) else [rows]
+
+
+def goes_by_parcel(rows: Rows, device: torch.device | None) -> bool:
+    return device is None and all(x.is_cpu and not x.requires_grad for x in as_list(rows))
+
+
+def parcel_for(plan: Plan, constants: Sequence[Rows], extras: Sequence[Tensor]) -> Parcel:
+    tensors = [x for rows in constants for x in as_list(rows)]
+    return Parcel([torch.from_numpy(plan.indices), *tensors, *extras])

@@ -8,13 +8,15 @@ outputs are known, what those calls send to their arguments is masked.
 from functools import partial
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from treefold._ir.arrays import Bools, Ints
 from treefold._ir.jagged import Jagged
 from treefold._ir.signature import Batch, Signature, Slot
+from treefold._ir.sizes import on_device
 from treefold._plan.plan import Step
+from treefold._torch.devices import numbers_of
 
 
 class _EarlyStep(NamedTuple):
@@ -67,9 +69,8 @@ def _masked(
 ) -> Tensor | None:
     if gradient is None:
         return None
-    rows = torch.from_numpy(chosen).to(gradient.device)
     if offsets is not None:
-        size = len(gradient) if owners is None else None
-        rows = rows.repeat_interleave(offsets.diff(), output_size=size)
+        chosen = chosen.repeat(np.diff(numbers_of(offsets)))
+    rows = on_device(chosen, gradient.device)
     rows = rows if owners is None else rows[owners]
     return gradient.masked_fill(rows.view(len(rows), *[1] * (gradient.dim() - 1)), 0)

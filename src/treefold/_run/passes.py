@@ -21,8 +21,8 @@ class PerPass(Generic[State]):
 
     def get(self) -> State:
         key, states = backward_pass_id(), self._states
-        if key not in states:
-            states[key] = self._create()
+        # Each device has its own thread in backward.
+        if key not in states and states.setdefault(key, new := self._create()) is new:
             after_backward_pass(lambda: states.pop(key))
         return states[key]
 

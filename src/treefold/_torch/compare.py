@@ -1,11 +1,15 @@
 """Compare a batched computation with a reference, in values and gradients, up to rounding."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from treefold._torch.mode import current_mode
+
+_traits = attrgetter("shape", "dtype", "device")
+_TF32_TOLERANCE = 1e-2  # a GPU may round the factors of a float32 product to ten bits
 
 
 def gradients_of(
@@ -33,7 +37,7 @@ def uneven(x: Tensor) -> Tensor:
 
 def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> bool:
     """Equal but for rounding, at the lowest precision among these and the tensors `through`."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+    if _traits(actual) != _traits(expected):
         return False
     if actual.is_complex():
         actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
@@ -43,5 +47,7 @@ def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> b
     dtypes = [x.dtype for x in (actual, *through) if x.is_floating_point()]
     dtypes += [torch.bfloat16] if current_mode().autocast else []
     tolerance = max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
+    if torch.float32 in dtypes and not actual.is_cpu:
+        tolerance = max(tolerance, _TF32_TOLERANCE)
     scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) + 0.01
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from treefold._torch.asserts import tried_on_host
 from treefold._torch.internals import saved_tensor_hook
 from treefold._torch.random_state import RandomState, watch_other_threads
 
@@ -91,7 +92,8 @@ def dry_run(
 ) -> Iterator[DryRun]:
     """Undo the block's effect on random state, and on the buffers of `modules` and any it calls.
 
-    If it `swaps`, the modules hold the copies themselves, which other threads can see.
+    If it `swaps`, the modules hold the copies themselves, which other threads can see. Made-up
+    arguments cannot make a device assert.
     """
     seen, thread, others_ran = DryRun(swaps), threading.get_ident(), watch_other_threads()
     before = RandomState.capture(device)
@@ -106,6 +108,7 @@ def dry_run(
             seen.protect(module)
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(on_call))
         stack.enter_context(plain_saving())
+        stack.enter_context(tried_on_host(device))
         if not swaps:
             stack.enter_context(seen)
         try:

@@ -8,13 +8,17 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+without_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
+parse_to: Callable[..., Any] = torch._C._nn._parse_to
+other_device_type: Callable[[], str] = torch._C._get_privateuse1_backend_name
 tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_dispatch_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
@@ -35,6 +39,16 @@ class Function(torch.autograd.Function):
     """Skips the Python wrapper around `apply`, which serves only `torch.func` and is slow."""
 
     apply: ClassVar[Callable[..., Any]] = vars(torch._C._FunctionBase)["apply"]
+
+
+def any_autocast_enabled() -> bool:
+    """Torch's own answer overlooks Apple's GPUs."""
+    return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+quick_autocast_enabled: Callable[[], bool] = (
+    any_autocast_enabled if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
+)
 
 
 def works_on_graph(function: Any) -> bool:
@@ -90,12 +104,37 @@ def dispatch_state() -> Callable[[], AbstractContextManager[None]]:
 @contextmanager
 def dispatching_to(handler: Any) -> Iterator[None]:
     """Send every ATen operator whole, and without autograd, to a `__torch_dispatch__` method."""
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        torch._C._push_on_torch_dispatch_stack(handler)
-        try:
-            yield
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
+    with torch._C._AutoDispatchBelowADInplaceOrView(), watching_operators(handler):
+        yield
+
+
+@contextmanager
+def watching_operators(handler: Any) -> Iterator[None]:
+    """A `TorchDispatchMode` without its base class, which imports the compiler."""
+    torch._C._push_on_torch_dispatch_stack(handler)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+    return tree_map_only(Tensor, function, arguments)
+
+
+def tensors_among(arguments: Any) -> list[Tensor]:
+    """Those of a torch call, or of its result."""
+    kind = type(arguments)
+    if kind is tuple or kind is list or kind is dict:
+        items = arguments.values() if kind is dict else arguments
+        return [x for item in items if type(item) not in (int, float) for x in tensors_among(item)]
+    return [arguments] if isinstance(arguments, Tensor) else []
+
+
+def under_vmap(x: Tensor) -> Tensor:
+    """The whole batch that a tensor is one row of, or else the tensor."""
+    functorch = torch._C._functorch
+    return functorch.get_unwrapped(x) if functorch.is_batchedtensor(x) else x
 
 
 def thread_state() -> Callable[[], None]:
@@ -207,6 +246,12 @@ def has_hooks(root: torch.nn.Module) -> bool:
         x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
         for x in root.modules()
     )
+
+
+def is_rebuilt_by_ddp(module: torch.nn.Module) -> bool:
+    """Whether `DistributedDataParallel` is calling it, with arguments that it has moved."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return wrapper is not None and wrapper.module is module and bool(wrapper.device_ids)
 
 
 def caches_parametrizations() -> bool:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import is_grad_enabled, is_inference_mode_enabled
 
-from treefold._torch.internals import any_autocast_enabled
+from treefold._torch.internals import any_autocast_enabled, other_device_type
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
@@ -56,5 +56,5 @@ def current_mode() -> Mode:
     mode = _WITHOUT_AUTOCAST[is_grad_enabled()][is_inference_mode_enabled()]
     if not any_autocast_enabled():
         return mode
-    devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    devices = filter(torch.is_autocast_enabled, (*_AUTOCAST_DEVICES, other_device_type()))
     return mode._replace(autocast=tuple((d, torch.get_autocast_dtype(d)) for d in devices))

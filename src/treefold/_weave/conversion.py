@@ -44,11 +44,14 @@ class _Replay:
         self._recorder, self._before = recorder, old._precision
         self._types: dict[int, RowType] = {}
         namespace, constants = recorder.namespace, recorder.builder.constants
-        for values, rows in old._constants:
+        for values, rows, device in old._constants:
             for value, row in zip(values.tolist(), rows, strict=True):
-                self._types[value] = constants.restore(value, row)
+                self._types[value] = constants.restore(value, row, device)
         for value, name in old._weights:
-            self._types[value] = constants.restore(value, name.find(namespace))
+            weight = name.find(namespace)
+            self._types[value] = constants.restore(
+                value, weight, recorder.setting.away(weight.device)
+            )
         signatures = list(map(Binder(namespace, recorder.setting, TRAINING), old._signatures))
         calls = Tape.of(old._calls)
         for call in map(calls.__getitem__, range(len(calls))):
@@ -102,4 +105,8 @@ class _Replay:
         if found:
             return found.pop()
         follows_model = before.dtype == self._before.dtype
-        return RowType(before.shape, self._recorder.setting.dtype) if follows_model else before
+        return (
+            RowType(before.shape, self._recorder.setting.dtype, before.device)
+            if follows_model
+            else before
+        )

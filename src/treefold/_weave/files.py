@@ -1,8 +1,9 @@
 """Save weaves to a file and load them. `version1` describes the format.
 
 Version 2 is read in the same way, but has signatures that an earlier release could not run: those
-whose method is "trace", and those that turn a tensor of any length into a list or back. A file
-without any of them is written as version 1.
+whose method is "trace", and those that turn a tensor of any length into a list or back, or move one
+to another device. A "type" or "group" that is away from the model's device has that device last. A
+file without any of these is written as version 1.
 """
 
 import json
@@ -25,6 +26,7 @@ from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static
 from treefold._ir.tape import Calls
 from treefold._ir.values import ConstantRows, PackedList, Value, ValueGroup, with_packed_lists
+from treefold._ops.moves import MOVE
 from treefold._ops.regrouping import RAGGED_ROWS, STACK, UNBIND
 from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
@@ -33,7 +35,7 @@ from treefold._weave.names import Derived, Name, NamedSignature, TorchName
 from treefold._weave.weave import Precision, Weave
 
 _FORMAT, _VERSION = "treefold weave file", 2
-_REGROUPINGS = {x._target.label for x in (RAGGED_ROWS, STACK, UNBIND)}
+_BUILT_IN = {x._target.label for x in (MOVE, RAGGED_ROWS, STACK, UNBIND)}
 _ARRAYS = "bool", "int", "uint", "float", "bfloat", "complex"
 _KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
 # For each class, its tag and the attributes that the format has, whatever else the class may hold.
@@ -110,7 +112,7 @@ class _Writer:
         if type(x) not in (NamedSignature, RowType):
             return self._encode(x)
         if x not in self._places:
-            if type(x) is NamedSignature and (x.outcome.method == TRACE or x.label in _REGROUPINGS):
+            if type(x) is NamedSignature and (x.outcome.method == TRACE or x.label in _BUILT_IN):
                 self.version = 2
             self.shared.append(self._encode(x))
             self._places[x] = len(self.shared) - 1
@@ -124,6 +126,8 @@ class _Writer:
             return x
         if kind in _RECORDS:
             tag, fields = _RECORDS[kind]
+            if isinstance(x, RowType | ConstantRows) and x.device:
+                self.version, fields = 2, f"{fields} device"
             return [tag, *[self.encode(getattr(x, name)) for name in fields.split()]]
         if kind in (tuple, list, torch.Size):
             return [_KINDS[kind], *map(self.encode, x)]

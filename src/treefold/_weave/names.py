@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import TRACE, Outcome
 from treefold._ir.signature import RowType
-from treefold._ir.structure import Structure, call_with, map_statics, statics
+from treefold._ir.structure import Structure, call_with, map_statics, slots, statics
 from treefold._ir.values import Setting
+from treefold._ops.builtin import Builtin, BuiltinSignature
 from treefold._ops.families import Families, Family
 from treefold._ops.forms import Details, form_of
 from treefold._ops.namespace import Namespace, global_name
-from treefold._ops.regrouping import Regroup, RegroupSignature
 from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import Target, closed_over
 from treefold._record.weights import Recipe, Weights
@@ -153,19 +153,27 @@ class Binder:
         function, lifted = named.name.find(namespace), type(named.name) is TorchName
         target = Target(function, named.label, lifted, bool(named.form) and not lifted)
         arguments = _bound(named.arguments, namespace)
+        if not any(slot.type.device for slot in slots(named.outcome.results)):
+            arguments = map_statics(partial(_at_home, self._setting.device, function), arguments)
         if named.form:
             key = form_of(arguments, target.traced)[0]
             self._known[named.form[0]] = self._families.add(
                 target, key, mode, *[()] * target.traced
             )
             return self(named)
-        if isinstance(function, Regroup):
-            return RegroupSignature(target, arguments, named.outcome, mode)
+        if isinstance(function, Builtin):
+            return BuiltinSignature(target, arguments, named.outcome, mode)
         return OperationSignature(target, arguments, named.outcome, mode, namespace.title)
 
     @cached_property
     def _families(self) -> Families:
         return Families(self._namespace, self._setting, function_modes())
+
+
+def _at_home(home: torch.device, function: Any, x: Any) -> Any:
+    """A device among the arguments of a call that stays at home was the home of its day."""
+    is_device = type(x) is torch.device or (type(x) is str and function is Tensor.to)
+    return home if is_device else x
 
 
 _interned: weakref.WeakValueDictionary[Hashable, NamedSignature] = weakref.WeakValueDictionary()

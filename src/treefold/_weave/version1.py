@@ -86,8 +86,8 @@ class _Reader:
                 return Weave(calls, signatures, constants, weights, flags, result, precision)
             case "calls", table, operands, lengths, values:
                 return Calls(table, operands, lengths, values)
-            case "group", values, rows:
-                return ConstantRows(values, rows)
+            case "group", values, rows, *device:
+                return ConstantRows(values, rows, *device)
             case "members", type, members:
                 return ValueGroup(type, members)
             case "precision", dtype, autocast:
@@ -102,8 +102,8 @@ class _Reader:
                 return Derived(how)
             case "mode", grad, inference, autocast:
                 return Mode(grad, inference, autocast)
-            case "type", shape, dtype:
-                return RowType(shape, dtype)
+            case "type", shape, dtype, *device:
+                return RowType(shape, dtype, *device)
             case "slot", type, list_index:
                 return Slot(type, list_index)
             case "whole", value:

@@ -6,7 +6,6 @@ weights that this model has then.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple
@@ -32,26 +31,35 @@ class Precision(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype], ...]
 
 
-@dataclass(eq=False, repr=False)
+# No dataclass, since Lightning copies those, field by field, to move a batch to a device.
 class Weave:
     """One example's calls, as `model.weave(example)` recorded them. `model(weaves)` runs them.
 
     It can be pickled, and runs on any copy of the model. `len(weave)` is the number of calls.
     """
 
-    _calls: Calls
-    _signatures: tuple[NamedSignature, ...]
-    _constants: list[ConstantRows]
-    _weights: list[tuple[int, Name | Derived]]
-    """Values that are parameters or buffers, or follow from them."""
-    _flags: tuple[tuple[Name, bool], ...]
-    """The modules whose training flag the example read, and what it saw."""
-    _result: Any
-    _precision: Precision
-    _size: int | None = None
-    """If it holds several examples, how many. Its result is then a list of theirs."""
-    _file: str | None = None
-    _converted: dict[Precision, "Weave"] = field(default_factory=dict)
+    def __init__(
+        self,
+        _calls: Calls,
+        _signatures: tuple[NamedSignature, ...],
+        _constants: list[ConstantRows],
+        _weights: list[tuple[int, Name | Derived]],
+        _flags: tuple[tuple[Name, bool], ...],
+        _result: Any,
+        _precision: Precision,
+        _size: int | None = None,
+        _file: str | None = None,
+        _converted: Any = ...,
+    ) -> None:
+        self._calls, self._signatures, self._constants = _calls, _signatures, _constants
+        self._result, self._precision, self._file = _result, _precision, _file
+        self._weights = _weights
+        """Values that are parameters or buffers, or follow from them."""
+        self._flags = _flags
+        """The modules whose training flag the example read, and what it saw."""
+        self._size = _size
+        """If it holds several examples, how many. Its result is then a list of theirs."""
+        self._converted: dict[Precision, Weave] = {} if _converted is ... else _converted
 
     def __len__(self) -> int:
         return len(self._calls.table)
@@ -66,8 +74,8 @@ class Merged(NamedTuple):
     calls: Calls
     names: list[NamedSignature]
     signatures: list[Signature]
-    constants: list[tuple[Ints, Any]]
-    """Values, and a row for each."""
+    constants: list[ConstantRows]
+    """All their rows are tensors."""
     results: list[Any]
     first_values: Ints
     """For each example, what to add to the numbers in its result."""
@@ -84,7 +92,7 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
     bind, signatures = Binder(namespace, setting, current_mode()), list[Signature]()
     numbers: dict[NamedSignature, int] = {}
     renumbered: dict[tuple[NamedSignature, ...], list[int]] = {}
-    groups: defaultdict[Hashable, list[tuple[int, Ints, Any]]] = defaultdict(list)
+    groups: defaultdict[Any, list[tuple[int, Ints, Any]]] = defaultdict(list)
     weights: dict[Name | Derived, tuple[Tensor, list[int]]] = {}
     flags: set[Hashable] = {()}
     for index, (weave, first) in enumerate(zip(weaves, first_values.tolist(), strict=True)):
@@ -106,15 +114,16 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
             if weave._file:
                 error.add_note(f"  file:      {weave._file}")
             raise
-        for values, rows in weave._constants:
+        for values, rows, device in weave._constants:
             assert not isinstance(rows, list)
-            kind = rows.dtype, rows.shape[1:], getattr(rows, "device", None)
+            kind = device, rows.dtype, rows.shape[1:], getattr(rows, "device", None)
             groups[kind].append((first, values, rows))
 
     with TRAINING.entered():
-        constants: list[tuple[Ints, Any]] = [_joined(x, setting) for x in groups.values()]
+        constants = [_joined(group, kind[0], setting) for kind, group in groups.items()]
         for weight, found in weights.values():
-            constants.append((ints(found), torch.stack([setting.tensor(weight)] * len(found))))
+            rows = torch.stack([weight] * len(found))
+            constants.append(ConstantRows(ints(found), rows, setting.away(weight.device)))
         constants = _with_lists(constants)
     own_numbers = [renumbered[weave._signatures] for weave in weaves]
     calls = merge([weave._calls for weave in weaves], own_numbers, first_examples)
@@ -122,22 +131,23 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
     return Merged(calls, list(numbers), signatures, constants, results, first_values.repeat(sizes))
 
 
-def _joined(group: list[tuple[int, Ints, Any]], setting: Setting) -> tuple[Ints, Tensor]:
+def _joined(group: list[tuple[int, Ints, Any]], device: Any, setting: Setting) -> ConstantRows:
     firsts, values, rows = zip(*group, strict=True)
     joined = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
     shifted = np.concatenate(values) + ints(firsts).repeat(list(map(len, values)))
-    return shifted, setting.tensor(joined)
+    return ConstantRows(shifted, setting.as_tensor(joined), device)
 
 
-def _with_lists(constants: list[tuple[Ints, Tensor]]) -> list[tuple[Ints, Any]]:
+def _with_lists(constants: list[Any]) -> list[ConstantRows]:
     """The same, with tensors of many sizes together in lists."""
-    types = [RowType.of_rows(rows) for _, rows in constants]
-    loose: dict[RowType, list[Any]] = {pattern: [] for pattern in of_many_sizes(set(types))}
-    result: list[tuple[Ints, Any]] = []
-    for type, pair in zip(types, constants, strict=True):
-        loose.get(type.pattern, result).append(pair)
-    for values, rows in (zip(*pairs, strict=True) for pairs in loose.values()):
-        result.append((np.concatenate(values), [row for x in rows for row in x.unbind()]))
+    types = [RowType.of_rows(rows).on(device) for _, rows, device in constants]
+    many, result = of_many_sizes(set(types)), list[ConstantRows]()
+    loose: defaultdict[Hashable, list[Any]] = defaultdict(list)
+    for type, own in zip(types, constants, strict=True):
+        (loose[type.pattern, own.rows.device] if type.pattern in many else result).append(own)
+    for values, rows, devices in (zip(*group, strict=True) for group in loose.values()):
+        tensors = [row for x in rows for row in x.unbind()]
+        result.append(ConstantRows(np.concatenate(values), tensors, devices[0]))
     return result
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from treefold.graph._devices import placed, torch_device
 from treefold.graph._dims import Dims, merge
 from treefold.graph._dtypes import boolean
 from treefold.graph._graph import Region
@@ -34,8 +35,8 @@ class Function:
 
 
 class Code:
-    def __init__(self, needed: Needed) -> None:
-        self.needed = needed
+    def __init__(self, needed: Needed, has_devices: bool) -> None:
+        self.needed, self._has_devices = needed, has_devices
         self.namespace: dict[str, Any] = {}
         self.lines: list[tuple[str, Operation | None]] = []
         self._function = Function()
@@ -72,6 +73,8 @@ class Code:
         return self.held(x)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> str:
+        if self._has_devices and self._operation and not self._operation._places_itself:
+            function = placed(function, torch_device(self._operation.device))
         return f"{self.bind(function)}({', '.join(map(self.argument, arguments))})"
 
     def line(self, text: str) -> None:
@@ -175,7 +178,7 @@ def _watch_variable(value: torch.Tensor) -> torch.Tensor:
 
 def _replace(computed: torch.Tensor, fed: torch.Tensor) -> torch.Tensor:
     merge(computed.shape, fed.shape)
-    return stand_in(fed, computed)
+    return stand_in(fed.to(computed.device), computed)
 
 
 def _overwrite(computed: torch.Tensor, fed: torch.Tensor) -> torch.Tensor:

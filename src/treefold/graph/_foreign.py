@@ -77,7 +77,7 @@ def opaque_placeholder(name: str) -> Tensor:
 class Foreign(Operation):
     """An operation that computes with torch in any way. Its exceptions keep their class."""
 
-    _keeps_errors = True
+    _keeps_errors = _places_itself = True
 
     def __init__(
         self,

@@ -178,9 +178,9 @@ def _differentiate(
             for (_, ids, rows), g in zip(made, found, strict=False)
             if g is not None or not walls
         ]
-        values = [g.reshape(ids.numel(), *x.shape[1:]) for ids, g in parts]
-        indices = [ids.flatten() for ids, _ in parts]
-        no_indices = torch.empty(0, dtype=entry.results[1][0]._torch)
+        values = [g.reshape(ids.numel(), *x.shape[1:]).to(x.device) for ids, g in parts]
+        indices = [ids.flatten().to(x.device) for ids, _ in parts]
+        no_indices = torch.empty(0, dtype=entry.results[1][0]._torch, device=x.device)
         results += [torch.cat([x.detach()[:0], *values]), torch.cat([no_indices, *indices])]
     return results
 
@@ -192,7 +192,7 @@ def _backward(
     again: bool,
 ) -> Sequence[torch.Tensor | None]:
     pairs = [
-        (y, torch.ones_like(y) if weight is None else weight)
+        (y, torch.ones_like(y) if weight is None else weight.to(y.device))
         for y, weight in zip(ys, weights, strict=True)
         if y.requires_grad
     ]

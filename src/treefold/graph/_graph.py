@@ -203,7 +203,7 @@ def get_collection(key: Any, scope: str | None = None) -> list[Any]:
 
 
 def device(device_name_or_function: str | None) -> AbstractContextManager[None]:
-    """Record a device on the operations built inside. It never changes a result."""
+    """Run the operations built inside on a device, such as "/gpu:0", if the machine has it."""
     if not isinstance(device_name_or_function, str | None):
         raise TypeError("tf.device takes only a string, such as '/cpu:0'")
     pattern = r"(?i)(?:^|/)(?:device:)?(cpu|gpu)"

@@ -98,7 +98,7 @@ class Optimizer:
         return Operation(f"update_{variable.op.name}", None, self._step, arguments)
 
     def _new_state(self, variable: Variable, start: float) -> Variable:
-        with name_scope(None):
+        with name_scope(None), variable.graph._at(device=variable.device):
             return Variable(
                 lambda: fill(variable.shape, convert(start, variable.dtype)),
                 trainable=False,

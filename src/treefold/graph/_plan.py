@@ -5,11 +5,15 @@ from traceback import walk_tb
 from typing import Any
 
 from treefold.graph._code import Code, fed_name
+from treefold.graph._devices import is_away, torch_device
 from treefold.graph._graph import Region
 from treefold.graph._needed import Needed
 from treefold.graph._run import Run
 from treefold.graph._tensor import Operation, Tensor
 from treefold.graph.errors import InvalidArgumentError, OpError
+
+_Compiled = tuple[Any, Sequence[Operation | None]]
+"""A function, and the operation of each line of its source."""
 
 
 class Plan:
@@ -21,31 +25,40 @@ class Plan:
     ) -> None:
         """Within a region, all that the targets need from outside it must be fed."""
         needed, self._recipe = Needed(targets, fed), (targets, fed, region)
-        self.differentiates = bool(needed.watched)
-        code = Code(needed)
+        self.differentiates, self._needed = bool(needed.watched), needed
+        names = {x.device for operations in needed.by_region.values() for x in operations}
+        self._names_a_gpu = any((x := torch_device(name)) and x.type != "cpu" for name in names)
+        self._variables = [x._variable for x in needed.tensors if x._variable is not None]
+        self._compiled = {self._names_a_gpu: self._compile(self._names_a_gpu)}
+
+    def _compile(self, has_devices: bool) -> _Compiled:
+        (targets, fed, region), code = self._recipe, Code(self._needed, has_devices)
         with code.function(list(map(fed_name, fed))) as main:
             for x in fed:
                 code.accept(x)
             code.region(region)
             results = [code.argument(x if isinstance(x, Tensor) else None) for x in targets]
             code.line(f"return [{', '.join(results)}]")
-        source, self._operations = zip(*code.lines, strict=True)
-        self._namespace = code.namespace
-        exec(compile("\n".join(source), "<graph>", "exec"), self._namespace)
-        self._main = self._namespace[main.call.partition("(")[0]]
+        source, operations = zip(*code.lines, strict=True)
+        exec(compile("\n".join(source), "<graph>", "exec"), code.namespace)
+        return code.namespace[main.call.partition("(")[0]], operations
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, self._recipe
 
     def __call__(self, run: Run, *fed: Any) -> list[Any]:
         """A torch tensor for each target, or None for an operation."""
+        given = [*fed, *[x._parameter for x in self._variables]]
+        if (has_devices := self._names_a_gpu or any(map(is_away, given))) not in self._compiled:
+            self._compiled[has_devices] = self._compile(has_devices)
+        main, operations = self._compiled[has_devices]
         try:
-            results: list[Any] = self._main(run, *fed)
+            results: list[Any] = main(run, *fed)
             return results
         except Exception as error:
             frames = walk_tb(error.__traceback__)
-            lines = [line for frame, line in frames if frame.f_globals is self._namespace]
-            operation = self._operations[lines[-1] - 1] if lines else None
+            lines = [line for frame, line in frames if frame.f_globals is main.__globals__]
+            operation = operations[lines[-1] - 1] if lines else None
             if operation is None:
                 raise
             where = f"  operation: {operation.name}, built at {operation._origin}"

@@ -40,7 +40,7 @@ class Store:
         if variable._borrowed:
             return variable._parameter
         value = self.values.get(variable)
-        return None if value is None else value.detach().to("cpu", variable.dtype._torch)
+        return None if value is None else value.detach().to(variable.dtype._torch)
 
     @torch.no_grad()
     def put(self, variable: Variable, value: torch.Tensor, initial: bool = False) -> None:
@@ -51,7 +51,7 @@ class Store:
     @torch.no_grad()
     def put_rows(self, variable: Variable, rows: torch.Tensor, values: torch.Tensor) -> None:
         stored: Any = self.values.get(variable, variable._parameter)
-        stored[rows] = values.to(stored)
+        stored[rows.to(stored.device)] = values.to(stored)
 
     def adopt(self, variable: Variable) -> None:
         """Take over the variable's parameter. The session that had it keeps a copy."""

@@ -133,6 +133,8 @@ class Operation:
 
     _keeps_errors = False
     """Whether exceptions keep their class instead of becoming an `InvalidArgumentError`."""
+    _places_itself = False
+    """Whether it takes its inputs on any devices."""
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from torch import nn
 
 from treefold.graph._build import builds
 from treefold.graph._convert import convert, without_gradient
+from treefold.graph._devices import placed
 from treefold.graph._dims import common
 from treefold.graph._dtypes import as_dtype
 from treefold.graph._foreign import borrow
@@ -31,7 +32,7 @@ def call_torch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
         return function(*args, **kwargs | ({"training": module.training} if module else {}))
 
     with torch.random.fork_rng([]), torch.no_grad():
-        trials = [call(*[_filler(x, size) for x in given]) for size in _TRIAL_SIZES]
+        trials = [placed(call, None)(*[_filler(x, size) for x in given]) for size in _TRIAL_SIZES]
     results = []
     for found in zip(*map(flatten, trials), strict=True):
         if not isinstance(found[0], torch.Tensor):

@@ -9,6 +9,7 @@ import torch
 from treefold.graph._build import builds, group, make
 from treefold.graph._code import Code
 from treefold.graph._convert import convert, operands
+from treefold.graph._devices import torch_device
 from treefold.graph._dims import merge, show
 from treefold.graph._dtypes import ALL, NUMBERS, as_dtype
 from treefold.graph._graph import GraphKeys, enclosing, get_collection, get_default_graph
@@ -97,7 +98,8 @@ class Variable(Operand):
         """The parameter, which has no value if it is new."""
         if self._parameter is None:
             with torch.inference_mode(False):
-                empty = torch.empty(self.shape.as_list(), dtype=self.dtype._torch)
+                shape, device = self.shape.as_list(), torch_device(self.device)
+                empty = torch.empty(shape, dtype=self.dtype._torch, device=device)
                 learns = bool(self.trainable and self.dtype.is_floating)
                 self._parameter = torch.nn.Parameter(empty, learns)
         return self._parameter

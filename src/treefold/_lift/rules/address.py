@@ -51,9 +51,9 @@ class Address:
         for dim in self._named:
             number = number * own.row[dim] + coordinates[dim]
         self._grid = [1 if d in kept else n for d, n in enumerate(at.row, -at.rank)]
-        self.lines = (
-            torch.as_tensor(number, device=at.device).expand(at.total, *self._grid).flatten()
-        )
+        if not isinstance(number, Tensor):
+            number = torch.full((), number, device=at.device)
+        self.lines: Tensor = number.expand(at.total, *self._grid).flatten()
 
     def of(self, x: Any) -> "Address":
         """The same places in another tensor of these shapes, or in none."""

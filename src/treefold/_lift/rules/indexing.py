@@ -48,7 +48,10 @@ class _Places(NamedTuple):
             place, size = rows_for(reshape(None, own, index), at).long(), at.spread(sizes[dim])
             if self.wraps:
                 place = place.where(place >= 0, place + size)
-            if ((place < 0) | (place >= size)).any():  # it would reach another call's numbers
+            is_wrong = (place < 0) | (place >= size)  # it would reach another call's numbers
+            if not place.is_cpu:  # asking would wait, so the kernel is left to assert
+                place = place.masked_fill(is_wrong, (x.rows if type(x) is Jagged else x).numel())
+            elif is_wrong.any():
                 raise Unsupported("has an index out of range")
             coordinates[dim] = place
         address = Address(x, at, coordinates, self.follows)

@@ -7,6 +7,7 @@ A layer runs one direction at a time on the padded sequences, which is several t
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -67,7 +68,7 @@ def _run(op: Any, outs: list[Any], x: Any, state: Any, weights: list[Tensor], *o
     x, directions = per_call(x, count), 1 + bidirectional
     states = [per_call(y, count).rows for y in (state if type(state) is list else [state])]
     length, size = own.sizes[0], len(weights) // (layers * directions)
-    last = torch.as_tensor(values_of(length) - 1, device=own.device).expand(count)
+    last = on_device(np.full(count, values_of(length) - 1), own.device)
     mirror = _mirror(own.with_sizes([length]))
 
     def flipped(rows: Tensor) -> Tensor:
@@ -123,10 +124,9 @@ def _one_way(
         # One more input, which is 1 in the padding, makes the gates hold the cell state there.
         ended = ~x.shapes.mask([-3]).expand(count, longest, batch, 1)
         padded = torch.cat([padded, ended.to(padded.dtype)], -1)
-        gates = weights[0].new_tensor([-_SATURATED, _SATURATED, 0, 0])
-        weights[0] = torch.cat(
-            [weights[0], gates.repeat_interleave(len(weights[0]) // 4)[:, None]], 1
-        )
+        gates = np.array([-_SATURATED, _SATURATED, 0, 0], np.float32).repeat(len(weights[0]) // 4)
+        column = on_device(gates[:, None], x.device).to(weights[0].dtype)
+        weights[0] = torch.cat([weights[0], column], 1)
     states = [y.flatten(0, 1)[None].contiguous() for y in first]
     steps = padded.transpose(0, 1).flatten(1, 2)
     options = biased, 1, 0.0, training, False, False

@@ -109,9 +109,13 @@ def _plain(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options
     def run(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
         result: Jagged = _ignoring(neutral)(op, out, x, dims)
         shares = name in ("amax", "amin") and result.requires_grad and _varies(x, dims)
-        if shares and result.rows.isinf().any():
-            raise Unsupported("would share a gradient with the padding")
-        return result
+        if not shares:
+            return result
+        # An infinite result ties with the padding, whose share of the gradient must be made up for.
+        ratios = math.prod(x.shapes.longest[d] for d in dims) / x.shapes.matrix()[:, dims].prod(1)
+        rows, end = result.rows, -math.inf if name == "amax" else math.inf
+        ratios = ratios if rows.dtype is torch.float64 else ratios.astype(np.float32)
+        return Jagged(out, rows * out.spread(ratios).to(rows.dtype).where(rows == end, 1))
 
     return _reduced(lambda x, dims: one(x, dims, True), run, x, dim, keepdim)
 

@@ -1,0 +1,62 @@
+"""Keep the host's copy of the constants that went to a device.
+
+Reading one of them then needs no wait, and indices can be checked before a kernel meets them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from treefold._ir.arrays import ints, with_room
+from treefold._ir.jagged import Jagged
+from treefold._ir.signature import RowType
+from treefold._plan.plan import Plan, Read
+
+
+class KnownColumns(dict[int, Any]):
+    """By a column's number, its tensor or list of tensors."""
+
+    def __init__(self) -> None:
+        self._indices = ints([])
+        self._origins: dict[RowType, tuple[Any, Any]] = {}  # each buffer row's column, and its row
+
+    def begin(self, plan: Plan) -> None:
+        self._indices = plan.indices
+        for number, type, place in plan.stores:
+            if number in self and not type.dtype.is_floating_point:
+                before = self._origins.get(type, (ints([]),) * 2)
+                columns, rows = (with_room(x, plan.buffer_sizes[type]) for x in before)
+                own = plan.indices[place] if plan.recycled else place
+                columns[own], rows[own] = number, np.arange(len(self[number]))
+                self._origins[type] = columns, rows
+
+    def integers(self, reads: Sequence[Read], tensors: Sequence[Any]) -> list[tuple[Tensor, Any]]:
+        """Those of a step's arguments that are integers and known, with their numbers."""
+        found, remaining = [], iter(tensors)
+        for read in reads:
+            start = read.indices.start
+            for size, sources in zip(read.sizes, read.parts, strict=True):
+                x, part = next(remaining), slice(start, start := start + size)
+                if not x.dtype.is_floating_point and sources and all(y in self for y in sources):
+                    numbers = [y.ravel() for y in self._rows(read, part)]
+                    found.append((x.rows if type(x) is Jagged else x, np.concatenate(numbers)))
+        return found
+
+    def _rows(self, read: Read, part: slice) -> Iterator[Any]:
+        for piece in read.pieces:
+            yield from self._rows(piece, piece.indices)
+        if read.pieces:
+            return
+        places = self._indices[part]
+        if read.whole or read.type.varies:
+            groups = [(read.sources[0], places)]
+        else:
+            columns, rows = (x[places] for x in self._origins[read.type])
+            groups = [(number, rows[columns == number]) for number in set(columns.tolist())]
+        for number, rows in groups:
+            if type(column := self[number]) is list:
+                yield from (column[row].numpy() for row in rows.tolist())
+            else:
+                yield column.numpy()[rows]

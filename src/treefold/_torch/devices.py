@@ -1,0 +1,87 @@
+"""Move tensors between the host and a device, in few copies and without needless waits.
+
+>>> parcel = Parcel([torch.tensor([1, 2]), torch.tensor(0.5)])
+>>> parcel.on(HOST)
+[tensor([1, 2]), tensor(0.5000)]
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HOST = torch.device("cpu")
+_ALIGNMENT = 16  # bytes in the widest dtype
+
+
+def exact(device: Any) -> torch.device:
+    """A device as its tensors report it: "cuda" has an index there."""
+    return torch.empty(0, device=device).device
+
+
+def moved(x: Tensor, device: torch.device) -> Tensor:
+    """`x.to(device)`, which from the host does not wait for the device's queue."""
+    if x.device == device:
+        return x
+    # Apple's queue reads the host's memory only later, by which time it may have been freed.
+    return x.to(device, non_blocking=x.is_cpu and device.type != "mps")
+
+
+class Parcel:
+    """Host tensors of any types, without gradients, in one block of memory."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._places, size = [], 0
+        for x in tensors:
+            self._places.append((size, size + x.nbytes, x.dtype, x.shape))
+            size += x.nbytes + -x.nbytes % _ALIGNMENT
+        self._bytes = torch.empty(size, dtype=torch.uint8, device=HOST)
+        for place, x in zip(self.on(HOST), tensors, strict=True):
+            place.copy_(x)
+
+    def pin(self) -> None:
+        self._bytes = self._bytes.pin_memory()
+
+    def on(self, device: torch.device) -> list[Tensor]:
+        """The tensors, by one copy. They share their memory."""
+        block = moved(self._bytes, device)
+        return [block[a:b].view(dtype).view(shape) for a, b, dtype, shape in self._places]
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors on the host, by one wait for each device. They should be contiguous."""
+    groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+    for place, x in enumerate(tensors):
+        if not x.is_cpu:
+            groups.setdefault(x.device, {}).setdefault(x.dtype, []).append(place)
+    found = list(tensors)
+    for by_dtype in groups.values():
+        parts = [torch.cat([found[i].flatten() for i in places]) for places in by_dtype.values()]
+        blocks = [x.view(torch.uint8) for x in parts]
+        joined = torch.cat(blocks) if blocks[1:] else blocks[0]
+        copies = joined.cpu().split(list(map(len, blocks)))
+        for (dtype, places), copy in zip(by_dtype.items(), copies, strict=True):
+            rows = copy.clone().view(dtype).split([found[i].numel() for i in places])
+            for place, row in zip(places, rows, strict=True):
+                found[place] = row.view(found[place].shape)
+    return found
+
+
+def with_numbers(x: Tensor, numbers: Any) -> Tensor:
+    """Note what a small tensor on a device holds, as a NumPy array, for `numbers_of`."""
+    if not x.is_cpu and not x.is_inference():
+        vars(x)["_treefold_numbers"] = numbers, x._version
+    return x
+
+
+def known_numbers(x: Tensor) -> Any:
+    """What `with_numbers` noted, unless the tensor has changed since. Or else None."""
+    numbers, version = vars(x).get("_treefold_numbers", (None, None))
+    return numbers if numbers is not None and version == x._version else None
+
+
+def numbers_of(x: Tensor) -> Any:
+    """A tensor's numbers in NumPy, only to be looked at. It waits unless they are known."""
+    known = known_numbers(x)
+    return x.numpy(force=True) if known is None else known
