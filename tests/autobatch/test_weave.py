@@ -239,3 +239,16 @@ def test_a_weave_of_an_unmarked_layer_follows_autocast():
     weaves = list(map(td.autobatch(module).weave, [1, 2]))
     with torch.autocast("cpu"):
         assert_close(td.autobatch(module)(weaves), loop(module, [1, 2]))
+
+
+@pytest.mark.parametrize("same", [torch.Tensor.float, lambda x: x.to(x.device)])
+def test_a_call_that_returns_its_argument_under_no_grad_keeps_its_gradient(same):
+    layer = nn.Linear(2, 2)
+
+    def example(x):
+        h = layer(x)
+        with torch.no_grad():
+            return same(h)
+
+    model, batch = td.autobatch(example), torch.randn(2, 2)
+    assert_same(model(list(map(model.weave, batch))), loop(example, batch), layer.parameters())

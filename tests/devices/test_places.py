@@ -1,6 +1,5 @@
 """Values are on the device where a loop has them."""
 
-import copy
 import pickle
 
 import pytest
@@ -85,6 +84,12 @@ def test_functions_of_blocks_may_use_a_devices_weights(device):
     block = td.Vector(2) >> td.Function(layer) >> td.Function(lambda x: layer(x).tanh())
     expected = layer(layer(torch.eye(2, device=device))).tanh()
     assert_same(td.Compiler.create(block)([[1, 0], [0, 1]]), expected, layer.parameters())
+
+
+def test_blocks_may_have_their_weights_on_both(device):
+    table, layer = nn.Embedding(3, 2), nn.Linear(2, 2).to(device)
+    model = td.Compiler.create(td.Scalar("int64") >> td.Function(table) >> td.Function(layer))
+    assert_same(model([0, 1, 2]), layer(table.weight.to(device)), model.parameters())
 
 
 def test_fusing_says_that_it_is_for_the_cpu(device):

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from contextlib import nullcontext
 
 import pytest
 import sized_programs
@@ -68,7 +67,7 @@ def test_examples_of_different_sizes(device, seed, options, deterministic):
         batch = sized_programs.examples(rng)
         totals, rows = zip(*map(on_host, batch), strict=True)
         expected = torch.cat([torch.stack(totals), torch.cat(rows).flatten()])
-        with torch.device(device) if seed % 2 else nullcontext():
+        with torch.device(device):
             totals, rows = model(mapped(lambda x: x.to(device), batch))
         actual = torch.cat([totals, rows.values.flatten()])
         assert_close(

@@ -7,6 +7,7 @@ is traced once.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from types import FunctionType
 from typing import Any
 
@@ -44,6 +45,12 @@ class BatchFunction:
     parameters: list[nn.Parameter] = field(default_factory=list)
     is_source: bool = False
     """Whether it only looks a value up, and so adds no level."""
+
+    @property
+    def device(self) -> torch.device | None:
+        """That of its first weight."""
+        weights = chain(*(x.parameters() for x in self.modules), self.parameters)
+        return next((x.device for x in weights), None)
 
 
 class RowByRow(Autobatch):

@@ -18,6 +18,7 @@ from treefold._ops.target import OwnFunction, Target
 from treefold._record.builder import Entry
 from treefold._record.pending import Pending
 from treefold._record.recorder import Recorder
+from treefold._torch.devices import HOST, moved
 from treefold._torch.mode import current_mode
 from treefold.graph._foreign import Traced
 
@@ -58,9 +59,16 @@ class BlockOperation(OwnFunction):
             self._program.outside()
 
     def __call__(self, *tensors: Any) -> tuple[Tensor, ...]:
+        """Blocks know no devices, so a call goes to its weights, and its results come back."""
+        if not isinstance(tensors[0], Tensor):  # a list, which is only reduced
+            return tuple(self.batch_function.compute(*tensors))
+        home = tensors[0].device
         if isinstance(compute := self.batch_function.compute, Traced):
-            return tuple(compute(*self._program.outside(), *tensors))
-        return tuple(compute(*tensors))
+            results: Sequence[Tensor] = compute(*self._program.outside(), *tensors)
+        else:
+            device = home if home == HOST else self.batch_function.device or home
+            results = compute(*[moved(x, device) for x in tensors])
+        return tuple([moved(x, home) for x in results])
 
 
 class Run:

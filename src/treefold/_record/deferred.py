@@ -19,6 +19,7 @@ from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import placeholder
 from treefold._torch.internals import inside_autograd_function, is_view, without_function_modes
+from treefold._torch.staged import DATA
 
 _OWN = {"__class__", "__dict__", "__torch_function__", "__torch_dispatch__"}
 _OWN |= {"example", "_materialise"}
@@ -128,7 +129,7 @@ def resolved(x: Any) -> Any:
         return resolved(x)
     state.clear()
     with without_function_modes():
-        if type(made) is Tensor and is_view(made):
+        if type(made) in DATA and is_view(made):
             return state.setdefault("real", made)
     x.__class__ = Pending  # type: ignore[assignment]
     builder.become(x, made)

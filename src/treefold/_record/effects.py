@@ -19,6 +19,7 @@ from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.deferred import Deferred, Truth, make_deferred_calls, resolved
+from treefold._record.groups import record
 from treefold._record.pending import Pending, PendingGroup, tracked_anchor
 from treefold._record.reading import Reader
 from treefold._record.writes import Writes, can_adopt
@@ -109,6 +110,10 @@ class Effects:
             )
         if outcome.same and not outcome.overwrites and self._is_returned_as_is(entry, args[0]):
             return args[0]
+        is_identity = outcome.same and not outcome.overwrites and signature.target.lifted
+        if is_identity and self._weaving and not any(signature.call_mode[:2]):
+            with torch.enable_grad():  # the argument itself would keep its gradient
+                return record(signature.target.function, *args, **kwargs)
         targets: list[Pending | None] = []
         if outcome.overwrites:
             given = pending_in(args, kwargs)

@@ -25,6 +25,7 @@ from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
+from treefold._torch.staged import DATA, Staged, stage
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
@@ -145,9 +146,9 @@ class Gradients:
             )
 
         def unapplied(x: Any) -> Any:
-            if type(x) not in (Pending, Tensor):
+            if type(x) not in (Pending, *DATA):
                 return x
-            like = x.row_type if type(x) is Pending else RowType.of(x)
+            like = x.row_type.on(None) if type(x) is Pending else RowType.of(x)
             result = deferred(self._builder, like, lambda: application.result(x, like))
             vars(result)["meanwhile"] = x
             self._builder.undefer()  # most are only steps on the way, which nothing uses
@@ -167,7 +168,9 @@ class _Application:
             if type(x) is Pending and tracked_anchor(x) is None:
                 return builder.pending(x.row_type, x.value)
             with without_function_modes():
-                return x.clone() if type(x) is Tensor and not x.requires_grad else x
+                if type(x) not in DATA or x.requires_grad:
+                    return x
+                return stage(x.clone(), x.home) if type(x) is Staged else x.clone()
 
         names, self.frame, self._reader = frame.f_locals, frame, reader
         arguments = names["args"], names["kwargs"]

@@ -19,7 +19,12 @@ from treefold._record.constants import Constants
 from treefold._record.pending import Pending
 from treefold._record.weights import Weights
 from treefold._torch.devices import HOST, exact, moved
-from treefold._torch.internals import parse_to, tensors_among, without_function_modes
+from treefold._torch.internals import (
+    inside_autograd_function,
+    parse_to,
+    tensors_among,
+    without_function_modes,
+)
 from treefold._torch.staged import Staged, device_of, stage
 
 _MAX_STAGED = 2**14  # numbers; a larger tensor is worth a kernel or a copy of its own
@@ -89,6 +94,8 @@ class Placement:
         """The result of a call that `MAY_BE_STAGED`, if it makes data for the model's device."""
         tensors = tensors_among((args, kwargs))
         if any(kwargs.get(x) for x in ("requires_grad", "pin_memory")) or "out" in kwargs:
+            return None
+        if inside_autograd_function():  # whose results must be what they seem
             return None
         if any(type(x) not in (Tensor, Staged, torch.nn.Parameter) for x in tensors):
             return None

@@ -21,6 +21,7 @@ from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import current_mode
 from treefold._torch.staged import Staged
 
+_PLACES = {"device", "non_blocking"}
 _FEW = 4  # a longer list is taken to have one member for each of an example's own steps
 
 
@@ -175,7 +176,8 @@ def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
         by_tensor = any(isinstance(y, Tensor) for y in (*args, *options.values()))
         if by_tensor and not options:
             return record(Tensor.to, x, dtype)
-        return x if func in (Tensor.cpu, Tensor.cuda) else NotImplemented
+        is_bare = all(type(y) in (str, torch.device) for y in args) and options.keys() <= _PLACES
+        return x if is_bare else NotImplemented
     if device != HOST:
         return copied_to(x if dtype == x.dtype else record(Tensor.to, x, dtype), device)
     source = recorder.builder.pending(

@@ -147,7 +147,7 @@ class TorchCalls(TorchFunctionMode):
                 return into_out(func, args, kwargs)
             if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
                 return func(*args, **kwargs)
-            if func == SET_DATA and type(args[0]) is Tensor:  # it is the tensor that must change
+            if func == SET_DATA and type(args[0]) in DATA:  # it is the tensor that must change
                 x, numbers = args[0], self._effects.settled(args[1])
                 if not self._effects.writes.takes_back(x, numbers):
                     torch.autograd.graph.increment_version(x)
