@@ -1,6 +1,10 @@
+import os
+import shutil
+
 import pytest
 import torch
 
+from treefold._fuse.fuser import CAN_FUSE
 from treefold._plan import recycling
 from treefold._record import shortcuts
 
@@ -16,6 +20,12 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     """The simulated device cannot be undone, so `test_devices.py` gives it a process."""
     return (collection_path.name == "devices" and not config.getoption("device")) or None
+
+
+def pytest_runtest_setup(item):
+    has_compiler = shutil.which("cl" if os.name == "nt" else "c++")
+    if item.get_closest_marker("fuses") and not (CAN_FUSE and has_compiler):
+        pytest.skip("fusing needs torch 2.13 and a C++ compiler")
 
 
 def pytest_generate_tests(metafunc):

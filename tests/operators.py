@@ -27,7 +27,7 @@ identity = td.batched(lambda x: x.clone(), name="identity")
 def is_repeatable(op):
     seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
     usable = op.supports_dtype(torch.float64, "cpu") and "empty" not in op.name
-    return usable and not (seeded or op.has_nondeterministic_output)
+    return usable and not (seeded or getattr(op, "has_nondeterministic_output", False))
 
 
 def cut(arguments, size, new, differentiable):

@@ -66,7 +66,13 @@ def in_blocks(cells, **options):
     return td.Compiler.create(tree, **options)
 
 
-@pytest.fixture(params=["plain", "blocks", "plain fused", "blocks fused"])
+@pytest.fixture(
+    params=[
+        "plain",
+        "blocks",
+        *[pytest.param(x, marks=pytest.mark.fuses) for x in ("plain fused", "blocks fused")],
+    ]
+)
 def make(request):
     fuse = "fused" in request.param
     if "blocks" in request.param:

@@ -1,3 +1,4 @@
+import multiprocessing
 import pickle
 import random
 
@@ -33,7 +34,7 @@ def blocks():
     return td.Compiler.create(tree)
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("start", multiprocessing.get_all_start_methods())
 @pytest.mark.parametrize("make", [plain, blocks])
 def test_workers_prepare_what_the_model_then_runs_on_todays_weights(make, start):
     model = make()

@@ -11,7 +11,7 @@ from treefold._fuse import analysis, segment
 from treefold._ops.context import context
 from treefold._plan import recycling
 
-pytestmark = pytest.mark.filterwarnings("error:.*not fused")
+pytestmark = [pytest.mark.fuses, pytest.mark.filterwarnings("error:.*not fused")]
 WORD, STATE = 7, 3
 SENTENCES = [[(3 * i + n) % 5 for i in range(n)] for n in (9, 1, 4, 6, 9, 2)]
 

@@ -23,6 +23,7 @@ from treefold._torch.random_state import RandomState
 if TYPE_CHECKING:
     from treefold._fuse.kernels import Compiled
 
+CAN_FUSE = torch.__version__ >= "2.13"  # the compiler's private parts change with each release
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
 _CPU = torch.device("cpu")
 _lock = threading.RLock()

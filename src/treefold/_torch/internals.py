@@ -29,6 +29,7 @@ push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_sta
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 _FUNCTIONAL_CALL = torch.nn.utils.stateless._functional_call.__code__
 _PYTHON_KEY = torch.DispatchKey.Python
+_SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 tracked_version = attrgetter("_version")
 _GRAPH_ACCESS = frozenset(
     ["backward", "grad", "register_hook", "retain_grad", "requires_grad_", "detach_", "__set__"]
@@ -212,9 +213,23 @@ def after_backward_pass(callback: Callable[[], Any]) -> None:
 
 
 def saved_tensor_hook() -> object:
-    """The innermost hook that packs saved tensors, such as a checkpoint's, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks and hooks[0]
+    """The innermost hook that packs saved tensors, such as a checkpoint's, or None.
+
+    Before torch 2.8 only a hook's presence can be seen, so each is taken for a new one.
+    """
+    autograd: Any = torch._C._autograd
+    if _SHOWS_HOOKS:
+        hooks = autograd._top_saved_tensors_default_hooks(False)
+        return hooks and hooks[0]
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return None
+    try:
+        autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return object()
+    finally:
+        autograd._saved_tensors_hooks_enable()
+    return None
 
 
 def version(tensor: Tensor) -> int:
