@@ -70,7 +70,8 @@ def test_second_derivatives_are_right():
     assert_close(second(td.autobatch(encoder)(TREES)), second(loop(encoder)))
 
 
-def test_torchs_switch_turns_it_off(calls, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert_like_loop(Encoder())
+@pytest.mark.filterwarnings("ignore:.*TF32")
+def test_torchs_switch_turns_it_off(calls):
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert_like_loop(Encoder())
     assert not calls
