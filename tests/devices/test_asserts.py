@@ -46,6 +46,15 @@ def test_a_label_beyond_the_classes(device, sim, counts):
     assert_blames(3, model, TREES, [0, -100, 3, 4])
 
 
+@pytest.mark.parametrize("mark", [td.traced, lambda x: x])
+@pytest.mark.parametrize("loss", [F.cross_entropy, lambda x, y: x[torch.arange(len(y)), y].sum()])
+def test_the_same_among_a_taggers_labels(device, sim, mark, loss):
+    layer = nn.Linear(2, 3).to(device)
+    model = td.autobatch(mark(lambda x, labels: loss(layer(x), labels)))
+    labels = list(map(torch.tensor, [[0], [1, 2], [0, 3, 1], [1] * 4]))
+    assert_blames(2, model, [torch.ones(len(x), 2) for x in labels], labels)
+
+
 def test_made_up_arguments_cannot_make_it_assert(device, sim):
     embed, layer = nn.Embedding(3, 2).to(device), nn.Linear(2, 2).to(device)
     shifted = td.traced(lambda ids: embed(ids - 1))

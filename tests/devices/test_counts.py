@@ -162,6 +162,12 @@ def test_operations_on_lists_do_not_wait(device, counts, function):
     assert not counts(lambda: list(model(batch))).total_of("sync")
 
 
+def test_a_copy_from_the_users_pinned_memory_waits_as_in_a_loop(device, counts):
+    buffer, layer = torch.zeros(2**15).pin_memory(), nn.Linear(2**15, 1).to(device)
+    model = td.autobatch(lambda number: layer(buffer.fill_(number).to(device)))
+    assert counts(model, [1, 2, 3]).total_of("sync") == 3
+
+
 def test_separate_results_are_not_copied_one_by_one(device, counts):
     model = td.autobatch(Encoder().to(device), stack=False)
     assert_flat(counts, model, TREES)

@@ -149,6 +149,23 @@ def changed_after_its_copy(layer, x, d):
     return copy * 2 + torch.ones(4) + h.cpu().mul_(2)
 
 
+def copied_from_a_view(layer, x, d):
+    h = layer(x) * 1
+    copies = [h[0].cpu(), h.detach().cpu()]
+    h.relu_()
+    array = h.detach().cpu().numpy()
+    array[0] = 9
+    return copies[0] + copies[1] + h.cpu()
+
+
+def converted(layer, x, d):
+    ones = torch.ones(4, device=d)
+    torch.as_tensor(ones, device=d).add_(1)
+    row = torch.eye(4)[torch.tensor(1, device=d)]
+    assert row.is_cpu and not torch.as_tensor(torch.ones(4, device=d), dtype=torch.int64).is_cpu
+    return layer(x) * ones
+
+
 def copied_from_an_array(layer, x, d):
     array = x.cpu().numpy().copy()
     y = torch.as_tensor(array, device=d)
@@ -168,7 +185,7 @@ def asked_about(layer, x, d):
     [
         *(reused_buffer, written_through_a_view, filled_with_pending_rows, by_a_devices_indices),
         *(inside_an_operation, differentiated, with_lengths_on_the_host, changed_after_its_copy),
-        *(copied_from_an_array, asked_about),
+        *(copied_from_a_view, converted, copied_from_an_array, asked_about),
     ],
 )
 def test_an_examples_own_tensors_act_as_in_a_loop(device, idiom, mode):

@@ -60,6 +60,16 @@ def test_what_a_copy_on_the_host_cannot_tell_is_left_to_the_main_process(device)
     assert_same(model(from_worker(model)), loop(encoder).cpu(), encoder.parameters())
 
 
+def test_a_worker_copies_what_is_moved(device):
+    layer = nn.Linear(2, 2).to(device)
+
+    def example(x):
+        return layer(x.to(device).mul_(2)) - x.to(device)
+
+    model, batch = td.autobatch(example), list(torch.randn(3, 2))
+    assert_same(model(by_pickle(model, batch)), loop(example, batch), layer.parameters())
+
+
 class Node(NamedTuple):
     left: object
     right: object

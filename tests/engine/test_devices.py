@@ -58,6 +58,6 @@ def test_autocast_on_apples_gpus_is_noticed():
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_only_a_copy_to_apples_gpus_waits(kind):
-    x = Mock(device=HOST, is_cpu=True)
+    x = Mock(device=HOST, is_cpu=True, is_pinned=lambda: False)
     moved(x, device := torch.device(kind))
     x.to.assert_called_once_with(device, non_blocking=kind != "mps")

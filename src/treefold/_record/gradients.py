@@ -4,7 +4,6 @@ Only real tensors are in autograd's graph. So the example pauses, and the pendin
 it gets a real tensor of its own, which all the calls that use it then read.
 """
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
@@ -23,11 +22,10 @@ from treefold._record.deferred import deferred, make_deferred_calls, resolved
 from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
+from treefold._torch.applying import call_of, outermost_frame
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
 from treefold._torch.staged import DATA, Staged, stage
-
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 
 
 class Gradients:
@@ -124,11 +122,7 @@ class Gradients:
         return self.is_enabled and (found := self._current()) is not None and found.is_pending
 
     def _current(self) -> "_Application | None":
-        frame: FrameType | None = sys._getframe()
-        outermost = None
-        while frame:
-            outermost, frame = frame if frame.f_code is _APPLY else outermost, frame.f_back
-        if outermost is None:
+        if (outermost := outermost_frame()) is None:
             return None
         if self._application is None or self._application.frame is not outermost:
             self._application = _Application(outermost, self._builder, self._reader)
@@ -172,10 +166,10 @@ class _Application:
                     return x
                 return stage(x.clone(), x.home) if type(x) is Staged else x.clone()
 
-        names, self.frame, self._reader = frame.f_locals, frame, reader
-        arguments = names["args"], names["kwargs"]
+        self.frame, self._reader = frame, reader
+        function, *arguments = call_of(frame)
         self.is_pending = any(isinstance(x, Pending) for x in leaves(arguments))
-        self._call = names["cls"], *map_leaves(snapshot, arguments)
+        self._call = function, *map_leaves(snapshot, arguments)
 
     @cached_property
     def _results(self) -> list[Tensor]:

@@ -50,7 +50,7 @@ def _reading(read: Callable[..., Any], copy: bool = False) -> Any:
             result = read(
                 tensor.clone() if copy and not source.finished else tensor, *args, **kwargs
             )
-        if copy:
+        if copy and x.is_cpu:
             source.lend(x, result)
         return result
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import leaves
+from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
 from treefold._record.constants import Constants
@@ -55,7 +56,7 @@ class Placement:
     def __init__(self, constants: Constants, weights: Weights, weaving: bool) -> None:
         self._constants, self._weights = constants, weights
         self._home = home = constants.setting.device
-        self.stages = home.type not in ("cpu", "meta") and not weaving
+        self.stages = context.is_stand_in or (home.type not in ("cpu", "meta") and not weaving)
         self.is_spread = constants.setting.is_spread
         """Whether any weight or value is away from the model's device."""
         self.is_needed = self.is_spread or home != HOST
@@ -100,6 +101,8 @@ class Placement:
         if any(type(x) not in (Tensor, Staged, torch.nn.Parameter) for x in tensors):
             return None
         with without_function_modes():
+            if context.is_stand_in:
+                return self._as_if_sent(func, *args, **kwargs) if func is Tensor.to else None
             if func in MOVES:
                 return self._sent(func, *args, **kwargs)
             like = args[0] if args and (func in _NEW or func in _LIKE) else None
@@ -124,6 +127,13 @@ class Placement:
         copies = kwargs.get("copy") or sum(type(y) is bool for y in args) > 1
         is_there = type(x) is Staged and dtype == x.dtype and not copies
         return x if is_there else self._copied(x, dtype)
+
+    def _as_if_sent(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+        """A move to the device would copy, so a write to its result must not reach the data."""
+        names_a_device = torch.device in map(type, [*args, *kwargs.values()])
+        if not names_a_device or self._weights.static(x):
+            return None
+        return x.to(destination(func, x, *args, **kwargs)[1], copy=True)
 
     def _copied(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if x.numel() > _MAX_STAGED:

@@ -174,7 +174,7 @@ def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
         raise RuntimeError("a copy of the model on the host cannot tell this from staying at home")
     if device == x.device:
         by_tensor = any(isinstance(y, Tensor) for y in (*args, *options.values()))
-        if by_tensor and not options:
+        if by_tensor and len(args) + len(options) == 1:
             return record(Tensor.to, x, dtype)
         is_bare = all(type(y) in (str, torch.device) for y in args) and options.keys() <= _PLACES
         return x if is_bare else NotImplemented
@@ -191,7 +191,6 @@ def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
 
     result = deferred(recorder.builder, source.row_type, copy)
     vars(result)["copy_of"] = source
-    recorder.builder.undefer()  # nothing can change its source
     return result
 
 

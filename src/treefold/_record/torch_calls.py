@@ -47,7 +47,7 @@ from treefold._torch.internals import (
     works_on_graph,
 )
 from treefold._torch.mode import current_mode
-from treefold._torch.staged import DATA, Staged
+from treefold._torch.staged import DATA, Staged, unstage_for
 
 _ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
 _OPERATORS = frozenset(
@@ -189,6 +189,7 @@ class TorchCalls(TorchFunctionMode):
                 make_deferred_calls(self._builder)
             if all(shared):
                 return self._weights.derive(func, args, kwargs)
+            unstage_for(func, tensors)
         elif func is SET_GRAD_ENABLED and not inside_autograd_function():
             self.gradients.is_enabled = args[0]
         return func(*args, **kwargs)

@@ -8,6 +8,7 @@ import torch
 from treefold._ir.arrays import Ints
 from treefold._ir.signature import Batch, Signature
 from treefold._torch.asserts import is_late
+from treefold._torch.devices import HOST
 from treefold._torch.dry_run import dry_run
 from treefold._torch.internals import is_profiling
 
@@ -74,7 +75,8 @@ def _failing_row(
         try:
             signature.run(batch.take(signature.arguments, chosen))
         except Exception as again:
-            return type(again) is type(error)
+            # A device's bad index is found by two checks, whose errors differ.
+            return type(again) is type(error) or (device != HOST and isinstance(error, IndexError))
         return False
 
     rows = range(batch.rows)

@@ -5,7 +5,8 @@ A device's assert is reported by some later call, and after it the process canno
 
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._torch.devices import HOST
-from treefold._torch.internals import map_tensors, under_vmap, watching_operators
+from treefold._torch.internals import function_modes, map_tensors, under_vmap, watching_operators
 
 _ON_INDICES = re.compile(
     "_?(unsafe_)?(index|index_(select|add|copy|fill|put|put_impl|reduce)|gather|scatter.*|take|put"
@@ -55,32 +56,47 @@ class _Trial:
         return op(*args, **kwargs)
 
 
-def _in_table(ids: Any, table: Tensor, *_: Any, **__: Any) -> tuple[Any, int, int]:
-    return ids, 0, len(table)
+Bounds = list[tuple[Any, int, int]]
+"""A call's indices, each with its lowest value and one past its highest."""
 
 
-def _in_classes(scores: Tensor, target: Any, *_: Any, **__: Any) -> tuple[Any, int, int]:
-    return target, 0, scores.shape[min(scores.dim() - 1, 1)]
+def _in_table(ids: Any, table: Tensor, *_: Any, **__: Any) -> Bounds:
+    return [(ids, 0, len(table))]
 
 
-def _along(x: Tensor, dim: int, index: Any, *_: Any, **__: Any) -> tuple[Any, int, int]:
-    return index, 0, x.shape[dim]
+def _in_classes(scores: Tensor, target: Any, *_: Any, **__: Any) -> Bounds:
+    return [(target, 0, scores.shape[min(scores.dim() - 1, 1)])]
 
 
-def _first_axis(x: Tensor, index: Any) -> tuple[Any, int, int]:
-    return index, -len(x), len(x)
+def _along(x: Tensor, dim: int, index: Any, *_: Any, **__: Any) -> Bounds:
+    return [(index, 0, x.shape[dim])]
 
 
-# From a call's arguments, its indices and their bounds.
+def _by_axis(x: Tensor, index: Any, *_: Any) -> Bounds:
+    items = (
+        takewhile(lambda i: i is not None and i is not ..., index)
+        if type(index) is tuple
+        else [index]
+    )
+    return [(i, -size, size) for i, size in zip(items, x.shape, strict=False)]
+
+
+_ALONG = ["index_select", "gather", "index_add", "index_copy", "scatter", "scatter_add"]
+_ALONG += [f"{name}_" for name in _ALONG[2:]]
 _LOOKUPS: dict[Any, Any] = {
+    **{
+        getattr(x, name): _along
+        for x in (torch, Tensor)
+        for name in _ALONG.split()
+        if hasattr(x, name)
+    },
     **dict.fromkeys([F.embedding, F.embedding_bag], _in_table),
     **dict.fromkeys([F.cross_entropy, F.nll_loss], _in_classes),
-    **dict.fromkeys([torch.index_select, Tensor.index_select, torch.gather, Tensor.gather], _along),
+    **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _by_axis),
     **dict.fromkeys(
         [torch.embedding, torch.ops.aten.embedding.default], lambda x, ids, *_: _in_table(ids, x)
     ),
-    F.one_hot: lambda ids, num_classes: (ids, 0, num_classes),
-    Tensor.__getitem__: _first_axis,
+    F.one_hot: lambda ids, num_classes: [(ids, 0, num_classes)],
 }
 
 
@@ -94,23 +110,28 @@ class CheckedLookups(TorchFunctionMode):
         self._known = {(x.data_ptr(), x.numel()): numbers for x, numbers in known if x.numel()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func not in _LOOKUPS or not (device := self._doubt(func, args, kwargs)):
-            return func(*args, **kwargs)
-        with tried_on_host(device):
-            return func(*args, **kwargs)
+        kwargs, bounds = kwargs or {}, []
+        if func in _LOOKUPS:
+            with suppress(TypeError, IndexError):  # an unusual call
+                bounds = _LOOKUPS[func](*args, **kwargs)
+        for index, low, high in bounds:
+            if self.is_out_of_range(index, low, high, kwargs.get("ignore_index")):
+                with tried_on_host(index.device):  # which gives torch's own error
+                    return func(*args, **kwargs)
+        return func(*args, **kwargs)
 
-    def _doubt(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.device | None:
-        """The device, if some of the call's indices seem out of range."""
-        try:
-            index, low, high = _LOOKUPS[func](*args, **kwargs)
-        except (TypeError, IndexError):  # an unusual call
-            return None
+    def is_out_of_range(self, index: Any, low: int, high: int, ignored: int | None) -> bool:
         if type(index) is not Tensor or (index := under_vmap(index)).is_floating_point():
-            return None
-        if (numbers := self._known.get((index.data_ptr(), index.numel()))) is None:
-            return None
-        wrong = (numbers < low) | (numbers >= high)
-        if "ignore_index" in kwargs:
-            wrong &= numbers != kwargs["ignore_index"]
-        return index.device if wrong.any() else None
+            return False
+        numbers = self._known.get((index.data_ptr(), index.numel()))
+        if numbers is None:
+            return False
+        return bool((((numbers < low) | (numbers >= high)) & (numbers != ignored)).any())
+
+
+def require_in_range(index: Tensor, low: int, high: int, ignored: int | None = None) -> Tensor:
+    """For a rule that computes with an index before its lookup. Returns the index."""
+    for mode in () if index.is_cpu else function_modes():
+        if isinstance(mode, CheckedLookups) and mode.is_out_of_range(index, low, high, ignored):
+            raise IndexError(f"an index is out of range for size {high}")
+    return index

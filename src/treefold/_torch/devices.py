@@ -20,12 +20,16 @@ def exact(device: Any) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def moved(x: Tensor, device: torch.device) -> Tensor:
-    """`x.to(device)`, which from the host does not wait for the device's queue."""
+def moved(x: Tensor, device: torch.device, is_own: bool = False) -> Tensor:
+    """`x.to(device)`, which from the host does not wait for the device's queue if that is safe.
+
+    The queue reads pinned memory only later, so that must be our own. Apple's reads any memory
+    later, by which time it may have been freed.
+    """
     if x.device == device:
         return x
-    # Apple's queue reads the host's memory only later, by which time it may have been freed.
-    return x.to(device, non_blocking=x.is_cpu and device.type != "mps")
+    is_safe = x.is_cpu and device.type != "mps" and (is_own or not x.is_pinned())
+    return x.to(device, non_blocking=is_safe)
 
 
 class Parcel:
@@ -45,7 +49,7 @@ class Parcel:
 
     def on(self, device: torch.device) -> list[Tensor]:
         """The tensors, by one copy. They share their memory."""
-        block = moved(self._bytes, device)
+        block = moved(self._bytes, device, is_own=True)
         return [block[a:b].view(dtype).view(shape) for a, b, dtype, shape in self._places]
 
 

@@ -42,7 +42,7 @@ class Staged(Tensor):
         if staged and name in _PLACE:
             return _PLACE[name](staged[0].home)
         with without_subclass_functions():
-            if staged and _is_simple(name) and all(map(_is_host_data, tensors)):
+            if staged and _is_simple(name) and _suit_the_host(name, tensors):
                 result = func(*args, **kwargs)
                 for x in tensors_among(result):
                     if not any(x is y for y in tensors):
@@ -75,8 +75,27 @@ def _is_simple(name: str) -> bool:
     return bool(_SIMPLE.fullmatch(name))
 
 
-def _is_host_data(x: Tensor) -> bool:
-    return type(x) in DATA and x.is_cpu and not x.requires_grad
+def _suit_the_host(name: str, tensors: list[Tensor]) -> bool:
+    """Whether the others are numbers or indices, which a device takes from the host too."""
+    indexes = name.endswith("etitem")
+    if indexes and type(tensors[0]) is not Staged:
+        return False
+    others = [x for x in tensors if type(x) is not Staged]
+    return all(
+        type(x) is Tensor and x.is_cpu and not x.requires_grad and (indexes or not x.dim())
+        for x in others
+    )
+
+
+def unstage_for(func: Any, tensors: list[Tensor]) -> None:
+    """Call it before any torch function, since some do not ask their arguments' classes."""
+    if (
+        Staged in map(type, tensors)
+        and (name := _name(func)) not in _PLACE
+        and not _is_simple(name)
+    ):
+        for x in tensors:
+            unstage(x)
 
 
 def stage(x: Tensor, home: torch.device) -> Tensor:

@@ -4,18 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.arrays import bounds
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes
+from treefold._ir.sizes import Shapes, values_of
 from treefold._lift.graph import current_graph, emit, is_shared, require
 from treefold._lift.rules.address import Address, rows_for
 from treefold._lift.rules.table import broadcast, from_end, replaced, require_equal, rule
 from treefold._lift.rules.views import reshape, sliced
 from treefold._lift.trace import Unsupported, per_call
+from treefold._torch.asserts import require_in_range
 
 Write = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a table, the numbers of some lines and new lines, to a new table."""
@@ -44,6 +46,9 @@ class _Places(NamedTuple):
         coordinates = {}
         for dim, index in zip(self.dims, indices, strict=True):
             index = per_call(index, at.count)
+            if not index.tensor.is_cpu:
+                longest = int(np.max(values_of(sizes[dim])))
+                require_in_range(index.tensor, -longest * self.wraps, longest)
             own = index.shapes.with_sizes([*index.shapes.sizes, *[1] * self.trailing])
             place, size = rows_for(reshape(None, own, index), at).long(), at.spread(sizes[dim])
             if self.wraps:

@@ -5,9 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit, require
 from treefold._lift.rules.pointwise import on_rows
 from treefold._lift.rules.table import broadcast, require_equal, rule
+from treefold._lift.trace import per_call
+from treefold._torch.asserts import require_in_range
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -65,6 +69,8 @@ def _picked(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[
     if not shape and target.dim():
         target = target.view(())
     require_equal(target.shape, shape)
+    if not target.is_cpu:
+        target = emit(require_in_range, _checked, shape, target, 0, classes, ignored)
     skipped = target == ignored
     target = target.long().masked_fill(skipped, 0)
     losses = -scores.gather(dim, target.unsqueeze(dim)).squeeze(dim).masked_fill(skipped, 0)
@@ -73,6 +79,12 @@ def _picked(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[
     require_equal(weight.shape, [classes])
     counted = torch.ops.aten.index(weight, [target]).masked_fill(skipped, 0)
     return losses * counted, counted
+
+
+def _checked(op: Any, out: Shapes, target: Any, low: int, classes: Any, ignored: int) -> Jagged:
+    own = per_call(target, out.count)
+    op(own.tensor, low, getattr(classes, "longest", classes), ignored)
+    return own
 
 
 def _weighed(losses: Tensor, counted: Tensor, reduction: int) -> Tensor:

@@ -1,0 +1,53 @@
+"""Find, from inside an `autograd.Function`'s forward, the call of `apply` that led there.
+
+Until torch 2.13 `apply` has a Python frame, which holds that call. Since, only `forward` has.
+"""
+
+import dis
+import inspect
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+from torch.autograd import Function
+
+_APPLY: CodeType | None = getattr(Function.apply, "__code__", None)
+
+
+def outermost_frame() -> FrameType | None:
+    codes = {_APPLY} if _APPLY else _forwards()
+    frame: FrameType | None = sys._getframe()
+    found = None
+    while frame:
+        found, frame = frame if frame.f_code in codes else found, frame.f_back
+    return found
+
+
+def call_of(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The class, and the arguments that its `apply` was given."""
+    values, code = frame.f_locals, frame.f_code
+    if _APPLY:
+        return values["cls"], values["args"], values["kwargs"]
+    names, rest, _ = inspect.getargs(code)
+    assigned = {
+        name
+        for step in dis.get_instructions(code)
+        if step.offset < frame.f_lasti and step.opname.startswith(("STORE_FAST", "STORE_DEREF"))
+        for name in (step.argval if type(step.argval) is tuple else [step.argval])
+    }
+    args = [values[name] for name in names[: code.co_argcount]] + list(values.get(rest or "", ()))
+    has_context = bool(args) and hasattr(type(args[0]), "_forward_cls")
+    owners = [args[0]._forward_cls] if has_context else _forwards()[code]
+    if owners[1:] or not assigned.isdisjoint([*names, rest]):
+        raise RuntimeError("this autograd.Function must be applied inside a td.batched operation")
+    given = args[1 : 1 + len(args[0].needs_input_grad)] if has_context else args
+    return owners[0], tuple(given), {name: values[name] for name in names[code.co_argcount :]}
+
+
+def _forwards() -> dict[CodeType | None, list[Any]]:
+    found: dict[CodeType | None, list[Any]] = {}
+    classes: list[Any] = Function.__subclasses__()
+    for kind in classes:
+        classes += kind.__subclasses__()
+        found.setdefault(getattr(kind.forward, "__code__", None), []).append(kind)
+    return found
