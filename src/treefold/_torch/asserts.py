@@ -84,12 +84,7 @@ def _by_axis(x: Tensor, index: Any, *_: Any) -> Bounds:
 _ALONG = ["index_select", "gather", "index_add", "index_copy", "scatter", "scatter_add"]
 _ALONG += [f"{name}_" for name in _ALONG[2:]]
 _LOOKUPS: dict[Any, Any] = {
-    **{
-        getattr(x, name): _along
-        for x in (torch, Tensor)
-        for name in _ALONG.split()
-        if hasattr(x, name)
-    },
+    **{getattr(x, name): _along for x in (torch, Tensor) for name in _ALONG if hasattr(x, name)},
     **dict.fromkeys([F.embedding, F.embedding_bag], _in_table),
     **dict.fromkeys([F.cross_entropy, F.nll_loss], _in_classes),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], _by_axis),
