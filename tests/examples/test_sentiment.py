@@ -117,9 +117,11 @@ def torchrun(options):
     options = f"--data . --embedding 8 --hidden 8 --batch-size 2 {options}"
     command = [sys.executable, *launch.split(), sentiment.__file__, *options.split()]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return subprocess.check_output(command, env=env, text=True, timeout=180).splitlines()
+    lines = subprocess.check_output(command, env=env, text=True, timeout=180).splitlines()
+    return [x for x in lines if x and "Gloo" not in x and "peer ranks" not in x]  # as of torch 2.10
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its wheels of torch lack libuv for torchrun")
 def test_under_torchrun_one_rank_prints_and_saves():
     write("train.txt", Path("train.txt").read_text() + "(4 superb)\n" * 11)  # some never join
     *epochs, best = torchrun("--epochs 12 --dropout 0 --learning-rate 0.3")

@@ -7,7 +7,6 @@ it gets a real tensor of its own, which all the calls that use it then read.
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
-from types import FrameType
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from treefold._record.deferred import deferred, make_deferred_calls, resolved
 from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
-from treefold._torch.applying import call_of, outermost_frame
+from treefold._torch.applying import call_of, call_returning, newest_context, outermost_frame
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
 from treefold._torch.staged import DATA, Staged, stage
@@ -121,20 +120,23 @@ class Gradients:
         """Whether the `Function` whose forward is running was given pending values."""
         return self.is_enabled and (found := self._current()) is not None and found.is_pending
 
-    def _current(self) -> "_Application | None":
-        if (outermost := outermost_frame()) is None:
+    def _current(self, given: Any = None) -> "_Application | None":
+        frame = outermost_frame()
+        if (token := frame or (None if given is None else newest_context())) is None:
             return None
-        if self._application is None or self._application.frame is not outermost:
-            self._application = _Application(outermost, self._builder, self._reader)
+        if self._application is None or self._application.token is not token:
+            call = call_of(frame) if frame else call_returning(token, given)
+            self._application = _Application(token, call, self._builder, self._reader)
         return self._application
 
-    def inside_function(self, run: Callable[[], Any]) -> Any:
+    def inside_function(self, run: Callable[[], Any], given: Any = None) -> Any:
         """Record a call from a `Function`'s forward, whose results may be the function's own.
 
         The function sees no input that needs a gradient, so it makes no node. It is applied again,
-        to real tensors, when the example uses one of those results.
+        to real tensors, when the example uses one of those results. `given` is the call's first
+        argument.
         """
-        if (application := self._current()) is None:
+        if (application := self._current(given)) is None:
             raise RuntimeError(
                 "this autograd.Function must be applied inside a td.batched operation"
             )
@@ -157,7 +159,7 @@ class Gradients:
 class _Application:
     """A call of `Function.apply`, with its arguments as they were then."""
 
-    def __init__(self, frame: FrameType, builder: TapeBuilder, reader: Reader) -> None:
+    def __init__(self, token: object, call: Any, builder: TapeBuilder, reader: Reader) -> None:
         def snapshot(x: Any) -> Any:
             if type(x) is Pending and tracked_anchor(x) is None:
                 return builder.pending(x.row_type, x.value)
@@ -166,8 +168,8 @@ class _Application:
                     return x
                 return stage(x.clone(), x.home) if type(x) is Staged else x.clone()
 
-        self.frame, self._reader = frame, reader
-        function, *arguments = call_of(frame)
+        self.token, self._reader = token, reader
+        function, *arguments = call
         self.is_pending = any(isinstance(x, Pending) for x in leaves(arguments))
         self._call = function, *map_leaves(snapshot, arguments)
 

@@ -108,7 +108,7 @@ class Recorder:
         """The two calls that torch's C++ makes of a pending value by itself, or None."""
         if operator is torch.ops.aten.view.default and inside_autograd_function():
             # A function has returned its input as it is.
-            return self.torch_calls.gradients.inside_function(lambda: resolved(x))
+            return self.torch_calls.gradients.inside_function(lambda: resolved(x), x)
         if operator is not torch.ops.aten.detach.default or type(x) is not Pending:
             return None
 

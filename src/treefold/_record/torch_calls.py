@@ -197,7 +197,9 @@ class TorchCalls(TorchFunctionMode):
     def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would."""
         if self._grad and inside_autograd_function() and self.gradients.is_enabled:
-            return self.gradients.inside_function(partial(self._record, func, args, kwargs))
+            return self.gradients.inside_function(
+                partial(self._record, func, args, kwargs), *args[:1]
+            )
         return self._record(func, args, kwargs)
 
     def _record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,17 +1,22 @@
 """Find, from inside an `autograd.Function`'s forward, the call of `apply` that led there.
 
-Until torch 2.13 `apply` has a Python frame, which holds that call. Since, only `forward` has.
+Until torch 2.13 `apply` has a Python frame, which holds that call. Since, only `forward` has,
+and once that has returned there are only the objects that `apply` has just made.
 """
 
 import dis
+import gc
 import inspect
 import sys
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
 
 _APPLY: CodeType | None = getattr(Function.apply, "__code__", None)
+_LOST = "this autograd.Function must be applied inside a td.batched operation"
 
 
 def outermost_frame() -> FrameType | None:
@@ -39,9 +44,28 @@ def call_of(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     has_context = bool(args) and hasattr(type(args[0]), "_forward_cls")
     owners = [args[0]._forward_cls] if has_context else _forwards()[code]
     if owners[1:] or not assigned.isdisjoint([*names, rest]):
-        raise RuntimeError("this autograd.Function must be applied inside a td.batched operation")
+        raise RuntimeError(_LOST)
     given = args[1 : 1 + len(args[0].needs_input_grad)] if has_context else args
     return owners[0], tuple(given), {name: values[name] for name in names[code.co_argcount :]}
+
+
+def newest_context() -> Any:
+    """The `ctx` of a function whose forward has just returned."""
+    return None if _APPLY else next(_newest(lambda x: issubclass(type(x), FunctionCtx)), None)
+
+
+def call_returning(context: Any, x: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """As `call_of`, for a function that has returned its argument `x` as it is."""
+    count = len(context.needs_input_grad)
+    tuples = _newest(lambda y: type(y) is tuple and len(y) == count and any(z is x for z in y))
+    if (args := next(tuples, None)) is None:
+        raise RuntimeError(_LOST)
+    return context._forward_cls, args, {}
+
+
+def _newest(is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+    for generation in range(3):
+        yield from filter(is_wanted, reversed(gc.get_objects(generation)))
 
 
 def _forwards() -> dict[CodeType | None, list[Any]]:
