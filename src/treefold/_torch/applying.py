@@ -8,7 +8,7 @@ import dis
 import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -51,21 +51,29 @@ def call_of(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
 
 def newest_context() -> Any:
     """The `ctx` of a function whose forward has just returned."""
-    return None if _APPLY else next(_newest(lambda x: issubclass(type(x), FunctionCtx)), None)
+    return None if _APPLY else _newest(lambda x: issubclass(type(x), FunctionCtx))
 
 
 def call_returning(context: Any, x: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """As `call_of`, for a function that has returned its argument `x` as it is."""
     count = len(context.needs_input_grad)
-    tuples = _newest(lambda y: type(y) is tuple and len(y) == count and any(z is x for z in y))
-    if (args := next(tuples, None)) is None:
+
+    def is_arguments(y: Any) -> bool:
+        # Torch is still filling some tuples, and only the collector may look into those.
+        items = gc.get_referents(y) if type(y) is tuple and len(y) == count else ()
+        return len(items) == count and any(item is x for item in items)
+
+    if (args := _newest(is_arguments)) is None:
         raise RuntimeError(_LOST)
     return context._forward_cls, args, {}
 
 
-def _newest(is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
+def _newest(is_wanted: Callable[[Any], bool]) -> Any:
     for generation in range(3):
-        yield from filter(is_wanted, reversed(gc.get_objects(generation)))
+        for x in reversed(gc.get_objects(generation)):
+            if is_wanted(x):
+                return x
+    return None
 
 
 def _forwards() -> dict[CodeType | None, list[Any]]:
