@@ -4,7 +4,6 @@ import shutil
 import pytest
 import torch
 
-from treefold._fuse.fuser import CAN_FUSE
 from treefold._plan import recycling
 from treefold._record import shortcuts
 
@@ -23,9 +22,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_runtest_setup(item):
-    has_compiler = shutil.which("cl" if os.name == "nt" else "c++")
-    if item.get_closest_marker("fuses") and not (CAN_FUSE and has_compiler):
-        pytest.skip("fusing needs torch 2.13 and a C++ compiler")
+    if item.get_closest_marker("fuses") and (os.name == "nt" or not shutil.which("c++")):
+        pytest.skip("fusing needs GCC or Clang")
 
 
 def pytest_generate_tests(metafunc):

@@ -1,5 +1,5 @@
-"""Compile operations with PyTorch's own compiler. Any failure here leaves the default path.
+"""Compile operations to C++ that works row by row. Any failure here leaves the default path.
 
-This is where private names of torch's tracer and of Inductor may be used. Importing them is slow,
-so `kernels` and what it imports are loaded only when something is compiled.
+An operation goes through `tracing`, `lowering`, `stages`, `source` and `build`. Then `walk` runs many
+steps in one call. Only `fuser` and `watch` are loaded unless something is fused.
 """

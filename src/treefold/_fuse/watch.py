@@ -28,6 +28,8 @@ _PLAIN = (
     torch.layout,
 )
 _ASK_AGAIN = object()
+BY_COUNT = "what it does depends on the number of rows"
+MIXES_ROWS = "it does not keep each row to itself"
 
 
 class Unfusable(Exception):

@@ -211,7 +211,7 @@ class Ragged:
         hits = (values == self.expand(best)) | values.isnan()
         places = self._along_rows(torch.arange(members, device=values.device))
         first = self._reduced(places.where(hits, members), "amin", members)
-        return torch.cat([values, values.new_zeros(1, *values.shape[1:])]).gather(0, first)
+        return self.with_values(values.where(places == self.expand(first), 0)).sum()
 
     def _exponentials(self) -> tuple[Tensor, "Ragged"]:
         """A shift for each group that prevents overflow, and the exponentials after it."""

@@ -153,6 +153,8 @@ class Traceable(NamedTuple):
     key: Hashable
     """The same in every batch."""
     run: Callable[[Batch], Sequence[Tensor]]
+    is_for_one: bool = False
+    """Whether its code was written for one example."""
 
 
 @dataclass(eq=False)

@@ -46,7 +46,7 @@ class Planned(NamedTuple):
     ) -> Any:
         """The result, or `NotImplemented` if the traces here part its calls in another way."""
         signatures = list(map(Binder(namespace, setting, current_mode()), self.signatures))
-        for step in self.plan.steps:
+        for step in self.plan.steps if any(x.across_sizes for x in self.plan.kinds) else ():
             signature = signatures[self.plan.kinds[step.kind].signature]
             if step.sizes is not None and not signature.covers(step.sizes):
                 return NotImplemented

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treefold._fuse.fuser import CAN_FUSE, Fuser
+from treefold._fuse.fuser import Fuser
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import ChangedOutcome
 from treefold._ir.values import Setting
@@ -201,9 +201,7 @@ class Autobatch(Wrapper):
                 weaves = [weave_batch(recorder, function, items)]
         if any(weave._weights or weave._flags for weave in weaves):
             return weaves, None
-        is_fused = (
-            bool(self._fuser) and CAN_FUSE and _is_on_host(setting) and not context.is_stand_in
-        )
+        is_fused = bool(self._fuser) and _is_on_host(setting) and not context.is_stand_in
         merged, layout = merge_weaves(weaves, namespace, setting), Layout(is_fused)
         if not all(x.is_cpu for _, rows, _ in merged.constants for x in as_list(rows)):
             return weaves, None
@@ -249,9 +247,6 @@ class Autobatch(Wrapper):
         return setting._replace(is_spread=any(x != setting.device for x in devices))
 
     def _fuser_for(self, namespace: Namespace, setting: Setting) -> Fuser | None:
-        if self._fuser and not CAN_FUSE:
-            self._fuser.warn("fuse=True needs torch 2.13 or newer")
-            return None
         if self._fuser and not _is_on_host(setting):
             self._fuser.warn("only a model on the CPU is fused")
             return None

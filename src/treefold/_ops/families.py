@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from treefold._ir.jagged import as_jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome
-from treefold._ir.signature import Batch, RowType, as_columns
+from treefold._ir.signature import Batch, RowType, Traceable, as_columns
 from treefold._ir.structure import Static, Structure, is_plain, on_devices
 from treefold._ir.values import Setting
 from treefold._lift.trace import Trace
@@ -271,6 +271,12 @@ class LiftedSignature(Recorded):
             trace.check([kind(x) for kind, x in zip(trace.kinds, row, strict=True)]) is not None
             for row in rows
         )
+
+    def traceable(self) -> Traceable | None:
+        is_usual = self.target.traced and self.trace and not self.outcome.overwrites
+        if not (is_usual and self.arguments and self.surroundings.hold()):
+            return None
+        return Traceable((self.trace, self.sizes), self.run, is_for_one=True)
 
     def run(self, batch: Batch) -> Sequence[Any]:
         results = self._family.run(self, batch)

@@ -13,6 +13,7 @@ from treefold._ir.arrays import (
     distinct_pairs,
     ints,
     owners,
+    packed,
     ranges,
     slices,
     stable_order,
@@ -37,7 +38,7 @@ class Layout:
         """For each column. It starts at -1 if it is not stored."""
         self.is_data = ints([])
         """For each column, 1 if it is known to need no gradient."""
-        self._varying: set[int] = set()
+        self.varying: set[int] = set()
         self.buffer_sizes: dict[RowType, int] = {}
 
     def has(self, value: int) -> bool:
@@ -54,7 +55,7 @@ class Layout:
         first = len(self.types)
         self.types += types
         if any(type.varies for type in set(types)):
-            self._varying.update([n for n, type in enumerate(types, first) if type.varies])
+            self.varying.update([n for n, type in enumerate(types, first) if type.varies])
         self.sizes, self.starts = (with_room(x, len(self.types)) for x in (self.sizes, self.starts))
         self.sizes[first : len(self.types)] = sizes
         self.is_data = with_room(self.is_data, len(self.types))
@@ -75,28 +76,43 @@ class Layout:
 
     def store(self, columns: Ints) -> Ints:
         """Give these columns places in their buffers. Return those that had none."""
-        new = ints(sorted(set(columns[self.starts[columns] < 0].tolist()) - self._varying))
-        starts, filled = [], self.buffer_sizes
-        for column, size in zip(new.tolist(), self.sizes[new].tolist(), strict=True):
-            starts.append(filled.get(type := self.types[column], 0))
-            filled[type] = starts[-1] + size
-        self.starts[new] = starts
+        new = columns[self.starts[columns] < 0]
+        new = ints(sorted(set(new.tolist()) - self.varying)) if self.varying else _distinct(new)
+        types = list(map(self.types.__getitem__, new.tolist()))
+        numbers = {type: number for number, type in enumerate(dict.fromkeys(types))}
+        kinds = packed(list(map(numbers.__getitem__, types)))
+        for type, number in numbers.items():
+            own = new[kinds == number]
+            edges = self.buffer_sizes.get(type, 0) + bounds(self.sizes[own])
+            self.starts[own], self.buffer_sizes[type] = edges[:-1], edges.item(-1)
         return new
 
+    def stored_rows(self, values: Ints) -> tuple[Ints, Ints, Ints]:
+        """The buffer row and the column of each value, and the columns that had to be stored."""
+        columns = self.column_of[values]
+        stored = self.store(columns)
+        return self.starts[columns] + self.row_of[values], columns, stored
+
     def reads(
-        self, types: Sequence[RowType], values: Ints, sizes: Ints, steps: Sequence[slice]
+        self,
+        types: Sequence[RowType],
+        values: Ints,
+        sizes: Ints,
+        steps: Sequence[slice],
+        start: int = 0,
     ) -> tuple[list[list[Read]], Ints, Ints]:
         """Plan how to get tensors of these sizes, whose values are given one after another.
 
         Returns the reads for each of `steps`, which are runs of the tensors; all their buffer
-        rows; and the columns that had to be stored for them.
+        rows; and the columns that had to be stored for them. Unless any varies, the rows may be
+        meant to `start` further on in the plan's indices.
         """
         columns, rows, edges = self.column_of[values], self.row_of[values], bounds(sizes)
         readers, sources = distinct_pairs(owners(sizes), columns)
         counts = np.bincount(readers, minlength=len(sizes))
         whole = (counts[readers] == 1) & (self.sizes[sources] == sizes[readers])
         if self.stores_all:
-            whole &= np.isin(sources, list(self._varying)) if self._varying else False
+            whole &= np.isin(sources, list(self.varying)) if self.varying else False
         if whole.any():  # but perhaps in another order
             own = sizes[readers[whole]]
             in_place = rows[ranges(edges[readers[whole]], own)] == ranges(0, own)
@@ -107,13 +123,13 @@ class Layout:
         taken[readers] = whole & (self.starts[sources] < 0)
         parts = list(map(sources.tolist().__getitem__, slices(bounds(counts))))
         indices, loose = self.starts[columns].clip(0) + rows, {}
-        if self._varying or any(type.varies for type in set(types)):
+        if self.varying or any(type.varies for type in set(types)):
             for place in (~taken & (sizes > 0)).nonzero()[0].tolist():
-                if types[place].varies or not self._varying.isdisjoint(parts[place]):
+                if types[place].varies or not self.varying.isdisjoint(parts[place]):
                     part = slice(*edges[place : place + 2].tolist())
                     loose[place] = self._loose(types[place], parts[place], part, columns, indices)
         taken[list(loose)] = True
-        lists = types, taken.tolist(), parts, sizes.tolist(), edges.tolist(), loose
+        lists = types, taken.tolist(), parts, sizes.tolist(), (edges + start).tolist(), loose
         return [self._joined(step, *lists) for step in steps], indices, stored
 
     def _loose(
@@ -122,7 +138,7 @@ class Layout:
         """A read from sources of other types. Its part of `indices` is sorted by piece."""
         groups: dict[RowType | int, list[int]] = {}
         for source in sources:
-            groups.setdefault(source if source in self._varying else self.types[source], []).append(
+            groups.setdefault(source if source in self.varying else self.types[source], []).append(
                 source
             )
         counts, order = [part.stop - part.start], None
@@ -164,3 +180,9 @@ class Layout:
             reads.append(read)
             start = stop
         return reads
+
+
+def _distinct(numbers: Ints) -> Ints:
+    lowest = numbers.min(initial=np.iinfo(np.int64).max)
+    found: Ints = np.bincount(numbers - lowest).nonzero()[0] + lowest
+    return found

@@ -10,7 +10,7 @@ Nothing changes a plan, so it can be kept, pickled and run again.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from treefold._ir.arrays import Ints
+from treefold._ir.arrays import Bools, Ints
 from treefold._ir.signature import RowType, Slot
 
 
@@ -81,8 +81,62 @@ class Step(NamedTuple):
     """Columns outside the buffers that no later step reads."""
 
 
+class Table(NamedTuple):
+    """The steps as arrays, for compiled code. Those with an entry too many are bounds."""
+
+    kinds: Ints
+    calls: Ints
+    reads: Ints
+    """Each step has a read for each argument."""
+    read_edges: Ints
+    """Where the rows of each read are in the plan's `indices`."""
+    sources: Ints
+    """The column of each of those rows."""
+    lists: Ints
+    list_starts: Ints
+    """Where the offsets of each step's lists are in `indices`."""
+    columns: Ints
+    """Each step's results, counted from `first_column`."""
+    places: Ints
+    """Where the `rows` of each of those columns start."""
+    sizes: Ints
+    first_column: int
+    is_plain: Bools
+    """Whether all of a step's arguments come from buffers."""
+
+
+class TableSteps(Sequence[Step]):
+    """A long chain has too many steps to make an object of each. So these are made when asked for."""
+
+    def __init__(self, table: Table, kinds: Sequence[Kind]) -> None:
+        self._table, self._kinds = table, kinds
+
+    def __len__(self) -> int:
+        return len(self._table.kinds)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return list(map(self.__getitem__, range(len(self))[place]))
+        table, place = self._table, range(len(self))[place]
+        kind, calls = (
+            self._kinds[table.kinds[place]],
+            slice(*table.calls[place : place + 2].tolist()),
+        )
+        reads, results = [], []
+        for read, (type, _) in enumerate(kind.arguments, table.reads[place]):
+            rows = slice(*table.read_edges[read : read + 2].tolist())
+            sources = sorted(set(table.sources[rows].tolist()))
+            reads.append(Read(type, False, sources, rows, [rows.stop - rows.start], [sources]))
+        for column, (type, _) in enumerate(kind.results, table.columns.item(place)):
+            rows = slice(start := table.places.item(column), start + table.sizes.item(column))
+            results.append(Column(table.first_column + column, type, rows))
+        starts = table.list_starts[table.lists[place] :][: kind.lists].tolist()
+        offsets = [slice(start, start + calls.stop - calls.start + 1) for start in starts]
+        return Step(table.kinds.item(place), calls, reads, offsets, results)
+
+
 class Plan(NamedTuple):
-    steps: list[Step]
+    steps: Sequence[Step]
     outputs: list[Read]
     kinds: list[Kind]
     indices: Ints
@@ -96,3 +150,5 @@ class Plan(NamedTuple):
     buffer_sizes: dict[RowType, int]
     recycled: bool = False
     """Whether buffer rows are used more than once."""
+    table: Table | None = None
+    """Only if the layout `stores_all`."""

@@ -14,7 +14,7 @@ from treefold._ir.signature import RowType, Signature, Slot
 from treefold._ir.tape import FIRST_LENGTH, FIRST_RESULT, OPERAND_COUNT, SIGNATURE, Calls
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
-from treefold._plan.plan import Output, Plan, Step
+from treefold._plan.plan import Output, Plan, Step, Table, TableSteps
 from treefold._plan.purity import pure_calls
 from treefold._plan.sizes import Families, Steps
 
@@ -60,35 +60,56 @@ def make_plan(
     steps = _Steps(calls, ordered)
     results = steps.columns([x.results for x in present], first_results)
     arguments = steps.columns([x.arguments for x in present], first_operands)
-    first = layout.add(results.types, results.places, results.sizes)
+    first = layout.add(results.types(), results.places, results.sizes)
     made = np.arange(first, len(layout.types))
     if layout.stores_all:
         layout.store(made)
-    reads, indices, stored = layout.reads(
-        arguments.types + [output.type for output in outputs],
-        np.concatenate([calls.operands[arguments.places], wanted]),
-        np.concatenate([arguments.sizes, ints([len(output.values) for output in outputs])]),
-        arguments.per_step + slices(len(arguments.types) + np.arange(len(outputs) + 1)),
+    operands, wanted_sizes = (
+        calls.operands[arguments.places],
+        ints([len(x.values) for x in outputs]),
     )
-    offsets, offset_parts = steps.offsets([x.lists for x in present], len(indices))
-    planned = map(
-        Step,
-        steps.kinds.tolist(),
-        slices(steps.edges),
-        reads,
-        offset_parts,
-        map(layout.columns(made).__getitem__, results.per_step),
-        sizes,
-    )
+    types, each = [output.type for output in outputs], slices(np.arange(len(outputs) + 1))
+    is_bare = layout.stores_all and not (layout.varying or any(x.across_sizes for x in present))
+    if is_bare:  # each argument is simply some rows of a buffer
+        indices, _, stored = layout.stored_rows(operands)
+        reads, of_outputs, more = layout.reads(types, wanted, wanted_sizes, each, len(indices))
+        indices, stored = np.concatenate([indices, of_outputs]), np.concatenate([stored, more])
+    else:
+        reads, indices, stored = layout.reads(
+            arguments.types() + types,
+            np.concatenate([operands, wanted]),
+            np.concatenate([arguments.sizes, wanted_sizes]),
+            slices(arguments.edges) + slices(len(arguments.sizes) + np.arange(len(outputs) + 1)),
+        )
+    offsets, list_edges, lists = steps.offsets([x.lists for x in present], len(indices))
+    table = None
+    if layout.stores_all:
+        is_plain = np.ones(len(rows), np.bool_)
+        for step, own in enumerate([] if is_bare else reads[: len(rows)]):
+            is_plain[step] = not any(read.whole or read.pieces for read in own)
+        table = Table(
+            *(steps.kinds, steps.edges, arguments.edges, bounds(arguments.sizes)),
+            *(layout.column_of[operands], lists, list_edges, results.edges),
+            *(layout.starts[made], results.sizes, first, is_plain),
+        )
+    if table and is_bare:
+        planned: Sequence[Step] = TableSteps(table, present)
+    else:
+        parts = map(slices(list_edges).__getitem__, slices(lists))
+        columns = map(layout.columns(made).__getitem__, slices(results.edges))
+        planned = list(
+            map(Step, steps.kinds.tolist(), slices(steps.edges), reads, parts, columns, sizes)
+        )
     return Plan(
-        list(planned),
-        [read for (read,) in reads[len(rows) :]],
+        planned,
+        [read for (read,) in reads[len(reads) - len(outputs) :]],
         present,
         np.concatenate([indices, offsets]),
         order,
         examples[order],
         layout.columns(stored[stored < first]),
         dict(layout.buffer_sizes),
+        table=table,
     )
 
 
@@ -139,8 +160,14 @@ class _Columns(NamedTuple):
     places: Ints
     """Where each item was, column after column."""
     sizes: Ints
-    types: list[RowType]
-    per_step: list[slice]
+    edges: Ints
+    """The bounds of each step's columns."""
+    slots: list[Slot]
+    of_columns: Ints
+    """Each column's place in `slots`."""
+
+    def types(self) -> list[RowType]:
+        return list(map([slot.type for slot in self.slots].__getitem__, self.of_columns.tolist()))
 
 
 class _Steps:
@@ -153,10 +180,11 @@ class _Steps:
     def columns(self, slots: list[tuple[Slot, ...]], firsts: Ints) -> _Columns:
         """Regroup arguments or results, given each kind's slots and each call's first item."""
         counts = ints([len(kind) for kind in slots])
-        call, position, sizes, per_step = self._cells(counts)
-        of_columns = [slot for kind in self.kinds.tolist() for slot in slots[kind]]
-        if any(slot.list_index >= 0 for kind in slots for slot in kind):
-            index = ints([slot.list_index for slot in of_columns]).repeat(sizes)
+        call, position, sizes, edges = self._cells(counts)
+        flat = [slot for kind in slots for slot in kind]
+        of_columns = ranges(bounds(counts)[self.kinds], counts[self.kinds])
+        if any(slot.list_index >= 0 for slot in flat):
+            index = ints([slot.list_index for slot in flat])[of_columns].repeat(sizes)
             members, listed = np.ones_like(call), index >= 0
             members[listed] = self._lengths(call[listed], index[listed])
             # A cell's items come after those of the call's earlier slots.
@@ -169,23 +197,23 @@ class _Steps:
             sizes = np.diff(bounds(members)[bounds(sizes)])
         else:
             places = firsts[call] + position
-        return _Columns(places, sizes, [slot.type for slot in of_columns], per_step)
+        return _Columns(places, sizes, edges, flat, of_columns)
 
-    def offsets(self, lists: list[int], start: int) -> tuple[Ints, list[list[slice]]]:
-        """All steps' list offsets, joined, and where each lies if they begin at `start`."""
+    def offsets(self, lists: list[int], start: int) -> tuple[Ints, Ints, Ints]:
+        """All list offsets, joined; each list's bounds, from `start`; and each step's lists."""
         if not any(lists):
-            return ints([]), [[]] * len(self.kinds)
-        call, index, rows, per_step = self._cells(ints(lists))
+            return ints([]), ints([start]), np.zeros(len(self.kinds) + 1, np.int64)
+        call, index, rows, edges = self._cells(ints(lists))
         totals, firsts = bounds(self._lengths(call, index)), bounds(rows)[:-1]
         offsets = totals[ranges(firsts, rows + 1)] - totals[firsts].repeat(rows + 1)
-        return offsets, list(map(slices(start + bounds(rows + 1)).__getitem__, per_step))
+        return offsets, start + bounds(rows + 1), edges
 
-    def _cells(self, counts: Ints) -> tuple[Ints, Ints, Ints, list[slice]]:
+    def _cells(self, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Each cell's call and slot, column after column; the columns' sizes; each step's."""
         counts = counts[self.kinds]
         rows = self._rows.repeat(counts)
         call = self._order[ranges(self.edges[:-1].repeat(counts), rows)]
-        return call, ranges(0, counts).repeat(rows), rows, slices(bounds(counts))
+        return call, ranges(0, counts).repeat(rows), rows, bounds(counts)
 
     def _lengths(self, call: Ints, index: Ints) -> Ints:
         places: Ints = self._calls.table[call, FIRST_LENGTH] + index

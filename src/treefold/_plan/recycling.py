@@ -8,10 +8,11 @@ from collections import defaultdict
 
 import numpy as np
 
-from treefold._ir.arrays import Ints, stable_order
-from treefold._plan.plan import Column, Plan, Read, simple_reads
+from treefold._ir.arrays import Ints, ints, stable_order
+from treefold._plan.plan import Column, Plan, Read, TableSteps, simple_reads
 
 _MIN_RECYCLED = 2**20  # numbers in the buffers; fewer do not repay the planning
+_MANY_STEPS = 256  # and beyond these, it takes as many more
 
 
 class _Rows:
@@ -40,7 +41,9 @@ class _Rows:
 def economise(plan: Plan) -> Plan:
     """The same steps in less memory. It must be the batch's only plan, and have no gradients."""
     size = sum(rows * type.numel for type, rows in plan.buffer_sizes.items())
-    return with_frees(_recycled(plan) if size > _MIN_RECYCLED and plan.steps else plan)
+    is_worth_it = plan.steps and size > _MIN_RECYCLED * max(len(plan.steps) / _MANY_STEPS, 1)
+    plan = _recycled(plan._replace(steps=list(plan.steps))) if is_worth_it else plan
+    return plan if isinstance(plan.steps, TableSteps) else with_frees(plan)
 
 
 def _recycled(plan: Plan) -> Plan:
@@ -77,8 +80,12 @@ def _recycled(plan: Plan) -> Plan:
     for _, read in gathers:
         indices[read.indices] = buffers[read.type].real[indices[read.indices]]
     sizes = {type: rows.size for type, rows in buffers.items()}
+    if table := plan.table:
+        table = table._replace(
+            places=ints([x.rows.start if x.rows else -1 for y in steps for x in y.results])
+        )
     return plan._replace(
-        steps=steps, indices=indices, stores=stores, buffer_sizes=sizes, recycled=True
+        steps=steps, indices=indices, stores=stores, buffer_sizes=sizes, recycled=True, table=table
     )
 
 

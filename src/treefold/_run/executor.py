@@ -4,11 +4,10 @@ One executor serves one batch. It may be given more calls later, which read what
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from treefold._ir.jagged import Jagged
 from treefold._ir.signature import AcrossSizes, Batch, RowType, Signature
 from treefold._ir.tape import Calls
 from treefold._plan.layout import Layout
-from treefold._plan.plan import Column, Kind, Output, Plan, Step
+from treefold._plan.plan import Column, Kind, Output, Plan, Step, Table
 from treefold._plan.planner import make_plan, plan_reading
 from treefold._plan.recycling import economise, with_frees
 from treefold._run.blame import blame_step
@@ -47,29 +46,89 @@ class Observer(Protocol):
         """A function that is marked with `traced` has its torch calls recorded instead."""
 
 
-class Segment(NamedTuple):
-    """Steps of one signature in a row."""
+class Execution:
+    """One plan while it runs. `early` is as for `Executor.run`."""
 
-    signature: Signature
-    steps: list[Step]
-    buffers: Buffers
+    def __init__(
+        self, executor: "Executor", plan: Plan, signatures: Sequence[Signature], early: Ints | None
+    ) -> None:
+        self._executor, self.plan, self._early = executor, plan, early
+        self.signatures = [_signature(kind, signatures) for kind in plan.kinds]
+        """By kind."""
+        self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[Any, Any]()
+        """A fuser keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
 
-    def arguments(self, step: Step) -> Batch:
+    @property
+    def table(self) -> Table:
+        assert self.plan.table is not None
+        return self.plan.table
+
+    def run(self, steps: range) -> None:
+        for kind, own in groupby(self.plan.steps[steps.start : steps.stop], attrgetter("kind")):
+            with self.signatures[kind].mode.entered():
+                self._run_segment(self.signatures[kind], own)
+
+    def ran(self, steps: range, columns: range, walk: Any) -> None:
+        """Note steps that compiled code has run."""
+        if self._early is not None:
+            is_data = [not self.buffers.tracks([column]) for column in columns]
+            self._executor.layout.is_data[columns.start : columns.stop] = is_data
+            if not all(is_data):
+                self._executor.early_steps.add_walk(self._early[self.plan.order], walk)
+
+    def sample(self, place: int) -> Batch:
+        """Two copies of a step's first call, outside autograd."""
+        step = self.plan.steps[place]
+        signature = self.signatures[step.kind]
+        with TRAINING.entered(), torch.no_grad():
+            return self._arguments(signature, step).take(signature.arguments, [0, 0])
+
+    def _arguments(self, signature: Signature, step: Step) -> Batch:
         buffers, calls = self.buffers, step.calls
         offsets: Sequence[Tensor] = ()
         if step.offsets:
-            devices = {index: type.device for type, index in self.signature.arguments}
+            devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
         return Batch(calls.stop - calls.start, buffers.gather(step.reads), offsets, step.sizes)
 
-    def sample(self) -> Batch:
-        """Two copies of the first call, outside autograd."""
-        with TRAINING.entered(), torch.no_grad():
-            return self.arguments(self.steps[0]).take(self.signature.arguments, [0, 0])
-
-
-SegmentRunner = Callable[[Segment, Callable[[Segment], None]], None]
-"""Runs a segment in its own way and stores the results, or hands it to the function given."""
+    def _run_segment(self, signature: Signature, steps: Iterable[Step]) -> None:
+        executor, plan, early, buffers = self._executor, self.plan, self._early, self.buffers
+        # Steps on varying sizes have many rows, and no user's code that could write to them.
+        varies, observer = any(slot.type.varies for slot in signature.arguments), executor.observer
+        run = signature.run if varies else executor._weights.runner(signature)
+        if is_profiling():
+            run = torch.profiler.record_function(signature.name)(run)
+        for step in steps:
+            batch = self._arguments(signature, step)
+            if early is not None and signature.mode.grad:
+                batch = executor.early_steps.add(
+                    early[plan.order[step.calls]], signature, step, batch
+                )
+            if observer:
+                observer.step(signature, batch, plan.examples[step.calls])
+            try:
+                before = varies or versions(batch.tensors)
+                if executor._known and (
+                    known := executor._known.integers(step.reads, batch.tensors)
+                ):
+                    with CheckedLookups(known):
+                        results = run(batch)
+                else:
+                    results = run(batch)
+                if not varies and versions(batch.tensors) != before:
+                    raise RuntimeError("an operation writes to its arguments for some values only")
+            except Exception as error:
+                examples = plan.examples[step.calls]
+                blame_step(error, signature, batch, examples, executor.examples, executor.device)
+                raise
+            buffers.add(step.results, results)
+            if early is not None:  # for the plans to come
+                for column, x in zip(step.results, results, strict=True):
+                    executor.layout.is_data[column.number] = not x.requires_grad
+            del results, batch  # before the next step makes its own
+            if step.frees:
+                buffers.free(step.frees)
+        buffers.end_segment()
 
 
 class Executor:
@@ -81,7 +140,7 @@ class Executor:
         device: torch.device,
         max_rows: int | None = None,
         observer: Observer | None = None,
-        fuser: SegmentRunner | None = None,
+        fuser: Callable[[Execution], None] | None = None,
     ) -> None:
         if inside_func_transform() or in_forward_ad():
             raise RuntimeError(
@@ -95,6 +154,7 @@ class Executor:
         """Whether anything but plain torch calls has run."""
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
+        self._kept: dict[Any, Any] = {}
         self.clear()
 
     def clear(self) -> None:
@@ -156,15 +216,11 @@ class Executor:
         self.calls, self.steps = self.calls + len(plan.order), self.steps + len(plan.steps)
         self.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
         extras = self._begin(plan, None if plan.recycled else parcel)
-        run = partial(self._run_segment, plan, early)
-        for kind, steps in groupby(plan.steps, attrgetter("kind")):
-            segment, mode = Segment(kinds[kind], list(steps), buffers), kinds[kind].mode
-            with mode.entered():
-                # A kernel's gradients could not be masked, as those of early steps are.
-                if self._fuser and (early is None or not mode.grad):
-                    self._fuser(segment, run)
-                else:
-                    run(segment)
+        execution = Execution(self, plan, signatures, early)
+        if self._fuser and plan.steps:
+            self._fuser(execution)
+        else:
+            execution.run(range(len(plan.steps)))
         # One gather each, so that backward from one output never enters the graph of another.
         found = [(read.whole or read.pieces, buffers.gather([read])[0]) for read in plan.outputs]
         tensors = [x.clone() if direct and type(x) is not Jagged else x for direct, x in found]
@@ -208,41 +264,6 @@ class Executor:
             columns[column.number] = x.unbind() if split else x
         rows = [columns[x][row] for x, row in zip(numbers, layout.row_of[chosen].tolist())]  # noqa: B905
         return rows if all(x.is_cpu for x in rows) else to_host(rows)
-
-    def _run_segment(self, plan: Plan, early: Ints | None, segment: Segment) -> None:
-        signature, steps, buffers = segment
-        # Steps on varying sizes have many rows, and no user's code that could write to them.
-        varies, observer = any(slot.type.varies for slot in signature.arguments), self.observer
-        run = signature.run if varies else self._weights.runner(signature)
-        if is_profiling():
-            run = torch.profiler.record_function(signature.name)(run)
-        for step in steps:
-            batch = segment.arguments(step)
-            if early is not None and signature.mode.grad:
-                batch = self.early_steps.add(early[plan.order[step.calls]], signature, step, batch)
-            if observer:
-                observer.step(signature, batch, plan.examples[step.calls])
-            try:
-                before = varies or versions(batch.tensors)
-                if self._known and (known := self._known.integers(step.reads, batch.tensors)):
-                    with CheckedLookups(known):
-                        results = run(batch)
-                else:
-                    results = run(batch)
-                if not varies and versions(batch.tensors) != before:
-                    raise RuntimeError("an operation writes to its arguments for some values only")
-            except Exception as error:
-                examples = plan.examples[step.calls]
-                blame_step(error, signature, batch, examples, self.examples, self.device)
-                raise
-            buffers.add(step.results, results)
-            if early is not None:  # for the plans to come
-                for column, x in zip(step.results, results, strict=True):
-                    self.layout.is_data[column.number] = not x.requires_grad
-            del results, batch  # before the next step makes its own
-            if step.frees:
-                buffers.free(step.frees)
-        buffers.end_segment()
 
 
 def _signature(kind: Kind, signatures: Sequence[Signature]) -> Signature:

@@ -6,7 +6,7 @@ outputs are known, what those calls send to their arguments is masked.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -30,9 +30,10 @@ class EarlySteps:
 
     def __init__(self) -> None:
         self._steps: list[_EarlyStep] = []
+        self._walks: list[tuple[Ints, Any]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._steps)
+        return bool(self._steps or self._walks)
 
     def add(self, calls: Ints, signature: Signature, step: Step, batch: Batch) -> Batch:
         """Note a step, and return its arguments as tensors that have no other reader."""
@@ -44,7 +45,14 @@ class EarlySteps:
             self._steps.append(_EarlyStep(calls, signature.arguments, batch))
         return batch
 
+    def add_walk(self, calls: Ints, walk: Any) -> None:
+        """Note fused steps, which mask by themselves once they are told what is `discarded`."""
+        self._walks.append((calls, walk))
+
     def mask(self, discarded: Bools) -> None:
+        while self._walks:
+            calls, walk = self._walks.pop()
+            walk.discarded = discarded[calls]
         steps, self._steps = self._steps, []
         for calls, slots, batch in steps:
             if not (chosen := discarded[calls]).any():

@@ -1,0 +1,71 @@
+"""Compile C++ for this processor, and keep the library on disk under a hash of all that went in."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from treefold._fuse.watch import Unfusable
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-march=native", "-fwrapv", "-ffp-contract=fast"]
+_FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-w"]
+# Linux's OpenMP is the one that torch has loaded. Apple's compiler has none.
+_FLAGS += ["-fopenmp" if sys.platform == "linux" else "-fopenmp-simd"]
+
+
+def load(source: str, name: str) -> ctypes.CDLL:
+    """`name` is for the line that tells the user why this takes a moment."""
+    command, identity = _compiler(os.environ.get("CXX", "c++"))
+    folder = _folder()
+    path = folder / f"{hashlib.sha256((identity + source).encode()).hexdigest()[:32]}.so"
+    if not path.exists():
+        print(f"treefold: compiling {name}, once for this machine", file=sys.stderr)
+        with tempfile.TemporaryDirectory(dir=folder) as drafts:
+            draft = Path(drafts, "library.so")
+            _run([*command, f"-I{_HERE}", "-x", "c++", "-", "-o", str(draft)], source)
+            draft.replace(path)
+    return ctypes.CDLL(str(path))
+
+
+@functools.cache
+def runtime() -> ctypes.CDLL:
+    library = load((_HERE / "runtime.cpp").read_text("utf-8"), "its runtime")
+    for function in (library.forward, library.backward):
+        function.argtypes, function.restype = [ctypes.c_int64] * 3, ctypes.c_int64
+    library.pack_weight.argtypes = [ctypes.c_int64] * 7
+    return library
+
+
+def _folder() -> Path:
+    """That of torch's own extensions."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or caches / "torch_extensions", "treefold")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@functools.cache
+def _compiler(program: str) -> tuple[list[str], str]:
+    """Its command, and a text that changes with it, the processor or the headers."""
+    command = [*shlex.split(program), *_FLAGS]
+    macros = _run([*command, "-dM", "-E", "-x", "c++", "-"], "")
+    command += ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
+    headers = [x.read_text("utf-8") for x in sorted(_HERE.glob("*.h"))]
+    return command, "\n".join([*command, *sorted(macros.splitlines()), *headers])
+
+
+def _run(command: list[str], source: str) -> str:
+    try:
+        return subprocess.run(
+            command, input=source, capture_output=True, text=True, check=True
+        ).stdout
+    except OSError:
+        raise Unfusable(f"there is no C++ compiler called {command[0]}") from None
+    except subprocess.CalledProcessError as error:
+        raise Unfusable(f"the C++ compiler failed with {error.stderr:.300}") from None

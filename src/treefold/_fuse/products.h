@@ -1,0 +1,86 @@
+// Rows times a weight that is packed once for many steps. A library's product would pack it again
+// for each step, which for the few rows near a tree's root takes longer than multiplying.
+#include <cstring>
+
+#if defined(__AVX512F__)
+constexpr int VECTOR_BYTES = 64, BLOCK_ROWS = 8, PANEL_VECTORS = 3;
+#elif defined(__aarch64__)
+constexpr int VECTOR_BYTES = 16, BLOCK_ROWS = 8, PANEL_VECTORS = 3;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32, BLOCK_ROWS = 6, PANEL_VECTORS = 2;
+#else
+constexpr int VECTOR_BYTES = 16, BLOCK_ROWS = 6, PANEL_VECTORS = 2;
+#endif
+
+template <class T> constexpr int LANES = VECTOR_BYTES / sizeof(T);
+template <class T> constexpr int PANEL = LANES<T> * PANEL_VECTORS;
+
+// A panel is some columns of the weight, row after row, padded with zeros to whole vectors.
+template <class T> void pack(const T* weight, int depth, int width, int64_t down, int64_t across, T* out) {
+#pragma omp parallel for if (int64_t(depth) * width > 1 << 16)
+  for (int start = 0; start < width; start += PANEL<T>) {
+    int columns = width - start < PANEL<T> ? width - start : PANEL<T>;
+    int padded = (columns + LANES<T> - 1) / LANES<T> * LANES<T>;
+    T* panel = out + int64_t(start) * depth;
+    for (int k = 0; k < depth; k++, panel += padded) {
+      const T* row = weight + k * down + start * across;
+      if (across == 1) std::memcpy(panel, row, columns * sizeof(T));
+      else for (int j = 0; j < columns; j++) panel[j] = row[j * across];
+      for (int j = columns; j < padded; j++) panel[j] = 0;
+    }
+  }
+}
+
+// All its sums stay in registers.
+template <class T, int ROWS, int VECTORS>
+void block(const T* x, const T* panel, T* out, int rows, int depth, int width, int columns) {
+  if constexpr (ROWS > 1) {
+    if (rows < ROWS) return block<T, ROWS - 1, VECTORS>(x, panel, out, rows, depth, width, columns);
+  }
+  typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));
+  Vector sums[ROWS][VECTORS] = {};
+  for (int64_t k = 0; k < depth; k++, panel += VECTORS * LANES<T>) {
+#pragma GCC unroll 8
+    for (int i = 0; i < ROWS; i++) {
+      T factor = x[i * int64_t(depth) + k];
+#pragma GCC unroll 4
+      for (int j = 0; j < VECTORS; j++) sums[i][j] += factor * ((const Vector*)panel)[j];
+    }
+  }
+  T last[ROWS][LANES<T>];
+  int whole = (VECTORS - 1) * LANES<T>;
+  bool is_full = columns == VECTORS * LANES<T>;
+#pragma GCC unroll 8
+  for (int i = 0; i < ROWS; i++) {
+    T* row = out + i * int64_t(width);
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS - 1; j++) ((Vector*)row)[j] = sums[i][j];
+    *(Vector*)(is_full ? row + whole : last[i]) = sums[i][VECTORS - 1];
+  }
+  for (int i = 0; i < ROWS && !is_full; i++) {
+#pragma omp simd
+    for (int j = 0; j < LANES<T>; j++) {
+      if (j < columns - whole) out[i * int64_t(width) + whole + j] = last[i][j];
+    }
+  }
+}
+
+template <class T, int VECTORS = PANEL_VECTORS>
+void by_panel(const T* x, const T* panel, T* out, int64_t rows, int depth, int width, int columns) {
+  if constexpr (VECTORS > 1) {
+    if (columns <= (VECTORS - 1) * LANES<T>) return by_panel<T, VECTORS - 1>(x, panel, out, rows, depth, width, columns);
+  }
+  // Blocks of even heights, since one of a single row waits for the weight.
+  for (int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS; blocks; blocks--) {
+    int64_t height = (rows + blocks - 1) / blocks;
+    block<T, BLOCK_ROWS, VECTORS>(x, panel, out, height, depth, width, columns);
+    x += height * depth, out += height * width, rows -= height;
+  }
+}
+
+template <class T> void multiply(const T* x, const T* packed, T* out, int64_t rows, int depth, int width) {
+  for (int start = 0; start < width; start += PANEL<T>) {
+    int columns = width - start < PANEL<T> ? width - start : PANEL<T>;
+    by_panel(x, packed + int64_t(start) * depth, out + start, rows, depth, width, columns);
+  }
+}

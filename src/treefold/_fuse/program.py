@@ -1,0 +1,184 @@
+"""A compiled operation, and the parts of it that torch runs before and after its steps."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._fuse import build
+from treefold._fuse.lowering import Lowering, is_known
+from treefold._fuse.source import Source
+from treefold._fuse.stages import Stages
+from treefold._fuse.statements import Buffer, Eager, Product, View, read_by
+from treefold._fuse.tracing import Trace
+from treefold._fuse.watch import Unfusable
+from treefold._ir.arrays import bounds, ints
+from treefold._ir.signature import Batch, Signature
+from treefold._run.products import weight_gradient
+from treefold._torch.compare import uneven
+
+MAX_LEVELS, _MAX_SLOTS = 8, 60
+# For each trace, the rows of each level. No two levels grow by the same factor.
+_COUNTS = (3, 7, 11, 17, 23, 31, 41, 47), (5, 13, 19, 29, 37, 43, 53, 59)
+_IN_CACHE = (
+    2**18
+)  # numbers in the weights, beyond which a tile takes more rows to repay reading them
+aten = torch.ops.aten
+
+
+class Program:
+    """`levels` has that of each list. Lists whose offsets are the same share one."""
+
+    def __init__(
+        self,
+        function: Callable[[Batch], Sequence[Tensor]],
+        signature: Signature,
+        sample: Batch,
+        weights: Sequence[Tensor],
+        levels: Sequence[int],
+    ) -> None:
+        self.arguments, self.results = signature.arguments, signature.results
+        self.levels = max(levels, default=0) + 1
+        if self.levels > MAX_LEVELS or max(len(self.arguments), len(self.results)) > _MAX_SLOTS:
+            raise Unfusable("it has too many arguments or results")
+        self.level_lists = [0, *map(list(levels).index, range(1, self.levels))]
+        counts = [x[: self.levels] for x in _COUNTS]
+        batches = [self._batch(sample, own, levels) for own in counts]
+        traces = [Trace(function, batch, weights, is_known) for batch in batches]
+        self.stages = stages = Stages(Lowering(traces, counts, levels))
+        self.sample = traces[0].batch, traces[0].outcome
+        self._sparse = _behind(
+            [
+                x
+                for x, sparse in zip(stages.weight_gradients, traces[0].sparse, strict=True)
+                if x and sparse
+            ]
+        )
+        self.source = source = Source(stages, self.levels)
+        self._library = build.load(source.text, signature.name)
+        self.header = self._header(levels)
+        """The fields of the runtime's `Operation` that never change."""
+        shared = [x for x in source.in_backward if type(x) is Buffer and x.level is None]
+        shared += [x.weight.buffer for x in source.in_backward if type(x) is Product]
+        shared += [
+            y for x in stages.after for y in read_by(x) if y.level is None and not y.tangents
+        ]
+        self.in_backward = list(dict.fromkeys(shared))
+        """The weights, and what follows from them, that backward reads."""
+
+    def _batch(self, sample: Batch, counts: Sequence[int], levels: Sequence[int]) -> Batch:
+        """The sample's numbers in other amounts. Each row's floats differ a little."""
+        tensors = []
+        for (type, list_index), x in zip(self.arguments, sample.tensors, strict=True):
+            count = counts[0 if list_index < 0 else levels[list_index]]
+            rows = x if len(x) else torch.full((1, *type.shape), 0.5).to(type.dtype)
+            rows = rows[torch.arange(count) % len(rows)]
+            tensors.append(
+                rows * (1 - uneven(rows).abs() / 16) if rows.is_floating_point() else rows
+            )
+        lengths = [[counts[x] - counts[0] + 1, 0, *[1] * (counts[0] - 3), 2] for x in levels]
+        return Batch(counts[0], tensors, [torch.from_numpy(bounds(x)) for x in lengths])
+
+    def _header(self, levels: Sequence[int]) -> list[int]:
+        stages, library = self.stages, self._library
+        functions = [library.forward, library.backward, library.scatter]
+        products = [x for x in stages.forward if type(x) is Product]
+        numbers = sum(x.weight.shape[0] * x.weight.shape[1] for x in products)
+        work = numbers + 8 * sum(x.out.buffer.size for x in stages.forward)
+        is_ids = all(x.type.dtype is torch.int64 and x.type.numel == 1 for x in self.arguments)
+        self._arrays = [
+            ints(stages.reaches),
+            ints([0 if x.list_index < 0 else levels[x.list_index] for x in self.results]),
+            ints([x.type.numel * x.type.dtype.itemsize for x in self.results]),
+            ints([x.type.dtype is torch.float64 for x in self.results]),
+            ints(self.level_lists),
+            ints(self.source.scratch),
+        ]
+        return [
+            *[ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions],
+            *(len(self.arguments), len(self.results), self.levels),
+            *(128 if numbers > _IN_CACHE else 48, work),
+            *(is_ids and stages.is_pure and not levels, stages.teaches),
+            *[x.ctypes.data for x in self._arrays],
+        ]
+
+    def shared(self, weights: Sequence[Tensor]) -> dict[Any, Tensor]:
+        """All that has no rows, by buffer. Gradients must be off."""
+        values: dict[Any, Tensor] = dict(zip(self.stages.weights, weights, strict=True))
+        values |= self.stages.constants
+        for statement in self.stages.before:
+            self._run(statement, values, ())
+        return values
+
+    def pack(self, product: Product, values: dict[Any, Tensor]) -> Tensor:
+        view, x = product.weight, values[product.weight.buffer]
+        packed = torch.empty(view.shape[0] * (view.shape[1] + 16), dtype=x.dtype, device=x.device)
+        address, is_double = x.data_ptr() + view.offset * x.itemsize, x.dtype is torch.float64
+        build.runtime().pack_weight(
+            address, *view.shape, *view.strides, packed.data_ptr(), is_double
+        )
+        return packed
+
+    def weight_gradients(
+        self, values: dict[Any, Tensor], rows: Sequence[int], live: int
+    ) -> list[Any]:
+        """From what backward has emitted for so many rows of each level."""
+        values = dict(values)
+        for statement in self.stages.after:
+            if statement.results[0].buffer.tangents & live:
+                self._run(statement, values, rows)
+        gradients = self.stages.weight_gradients
+        return [
+            _tensor(x, values, rows) if x and x.buffer.tangents & live else None for x in gradients
+        ]
+
+    def _run(self, statement: Eager, values: dict[Any, Tensor], rows: Sequence[int]) -> None:
+        op = statement.op
+        if op._schema.is_mutable:
+            old, new = statement.args[0], statement.results[0]
+            values[new.buffer] = values[old.buffer].clone()
+            op(*[_tensor(x, values, rows) for x in (new, *statement.args[1:])], **statement.kwargs)
+            return
+        args = [_tensor(x, values, rows) for x in statement.args]
+        if op is aten.mm.default:
+            result = weight_gradient(args[1], args[0].t()).contiguous()
+        elif op is aten.embedding_dense_backward.default and statement in self._sparse:
+            result = aten.embedding_backward(args[0].clone(), args[1].clone(), *args[2:], True)
+        elif op is aten.add.Tensor and args[0].is_sparse:  # torch adds only the other way round
+            result = args[1] + args[0]
+        else:
+            result = op(*args, **{k: _tensor(x, values, rows) for k, x in statement.kwargs.items()})
+        found = (
+            [x for x in result if x is not None] if isinstance(result, tuple | list) else [result]
+        )
+        for view, x in zip(statement.results, found, strict=True):
+            if not x.is_sparse and x.stride() != view.strides and x.numel():
+                x = x.new_empty_strided(view.shape, view.strides).copy_(x)
+            values[view.buffer] = x
+
+
+def _tensor(x: Any, values: dict[Any, Tensor], rows: Sequence[int]) -> Any:
+    if type(x) is list:
+        return [_tensor(item, values, rows) for item in x]
+    if type(x) is not View:
+        return x
+    if (base := values.get(x.buffer)) is None:  # only dead results lead to it
+        return torch.zeros(x.shape, dtype=x.dtype)
+    if base.is_sparse:
+        return base
+    shape, strides = list(x.shape), list(x.strides)
+    if x.axis is not None and x.rows is not None:
+        shape[x.axis], strides[x.axis] = (
+            shape[x.axis] * rows[x.rows],
+            x.buffer.size // shape[x.axis],
+        )
+    return base.as_strided(shape, strides, base.storage_offset() + x.offset)
+
+
+def _behind(views: list[View]) -> set[Eager]:
+    statements = [y for x in views for y in x.buffer.writers]
+    for x in statements:
+        statements += [z for y in read_by(x) if y.level is None for z in y.writers]
+    return set(statements)
