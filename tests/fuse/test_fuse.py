@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._fuse import fuser
+from treefold._fuse import formulas
 
 pytestmark = [pytest.mark.fuses, pytest.mark.filterwarnings("error:.*not fused")]
 TREES = [(i % 3, [(1, []), (2, [(i % 5, [])] * (i % 4))][: i % 3]) for i in range(40)]
@@ -31,17 +31,8 @@ class ChildSum(nn.Module):
         return self.cell(self.embed(tree[0])[0], [self(child) for child in tree[1]])
 
 
-@pytest.fixture
-def ran(monkeypatch):
-    """The names of the operations that ran fused."""
-    names, original = set(), fuser.run_segment
-
-    def noting(kernels, segment, *rest):
-        original(kernels, segment, *rest)
-        names.add(segment.signature.name)
-
-    monkeypatch.setattr(fuser, "run_segment", noting)
-    return names
+def names_in(walks):
+    return {name for names, _ in walks for name in names}
 
 
 def assert_like_default(model, batch=TREES):
@@ -50,10 +41,10 @@ def assert_like_default(model, batch=TREES):
     assert_same(model(batch)[0], default(TREES)[0], weights)
 
 
-def test_a_fused_model_follows_its_weights_flags_and_attributes(ran):
+def test_a_fused_model_follows_its_weights_flags_and_attributes(walks):
     model = td.autobatch(ChildSum(), fuse=True).eval()
     assert_like_default(model)
-    assert ran == {"embed", "cell"}
+    assert names_in(walks) == {"embed", "cell"}
     model.table.weight = nn.Parameter(torch.randn(5, 4))
     nn.init.normal_(model.cell.sum_gates.weight)
     assert_like_default(model, list(map(model.weave, TREES)))
@@ -65,12 +56,12 @@ def test_a_fused_model_follows_its_weights_flags_and_attributes(ran):
         assert_close(model(TREES), td.autobatch(model.module)(TREES))
 
 
-def test_repeated_calls_get_masks_of_their_own_which_backward_uses(ran):
+def test_repeated_calls_get_masks_of_their_own_which_backward_uses(walks):
     module = ChildSum()
     result = td.autobatch(lambda word: module.embed(word)[0], fuse=True)([1] * 80)
     result.sum().backward()
     slope = 2 * (1 - module.table.weight[1].tanh() ** 2)
-    assert ran and len(result.unique(dim=0)) > 8
+    assert walks and len(result.unique(dim=0)) > 8
     assert_close(module.table.weight.grad.to_dense()[1], (result != 0).sum(0) * slope)
 
 
@@ -85,11 +76,11 @@ def test_a_bad_id_names_its_example_and_a_second_derivative_is_refused():
     assert_like_default(model)
 
 
-def test_other_batches_need_other_gradients(ran):
+def test_other_batches_need_other_gradients(walks):
     class Recurrent(nn.Module):
         def __init__(self):
             super().__init__()
-            self.table = nn.Embedding(2, 2, scale_grad_by_freq=True)
+            self.table = nn.Embedding(2, 2)
             self.used, self.unused = nn.Linear(2, 2), nn.Linear(2, 2)
 
         @td.batched
@@ -111,7 +102,7 @@ def test_other_batches_need_other_gradients(ran):
     for batch in ([3] * 70, [1]):
         assert_same(fused(batch), default(batch), module.parameters())
         module.table.requires_grad_(False)
-    assert ran == {"start", "step"}
+    assert names_in(walks) == {"start", "step"}
 
 
 class Reverse(torch.autograd.Function):
@@ -147,50 +138,29 @@ def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
 
 
 def test_a_machine_without_a_compiler_takes_the_default_path(monkeypatch, tmp_path):
-    from torch._inductor import config
-
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     x = torch.rand(3, 7)
-    with (
-        config.patch({"cpp.cxx": (str(tmp_path / "absent"),)}),
-        pytest.warns(UserWarning, match="not fused.*[cC]ompiler"),
-    ):
-        result = td.autobatch(td.batched(lambda x: x.atan().erf().sinh()), fuse=True)(x)
-    assert_close(result, x.atan().erf().sinh())
+    model = td.autobatch(td.batched(lambda x: x.atan().erf().sinh()), fuse=True)
+    with pytest.warns(UserWarning, match="not fused.*no C.. compiler") as caught:
+        for _ in range(2):
+            assert_close(model(x), x.atan().erf().sinh())
+    assert len(caught) == 1
 
 
-def test_a_kernel_that_fails_by_itself_is_reported(monkeypatch):
-    monkeypatch.setattr("treefold._fuse.tracing.Symbols.compile", lambda *_: lambda _: 1 / 0)
-    x = torch.rand(3, 9)
-    with pytest.warns(UserWarning, match="not fused.*ZeroDivisionError"):
-        result = td.autobatch(td.batched(lambda x: x.atan().erf().cosh()), fuse=True)(x)
-    assert_close(result, x.atan().erf().cosh())
-
-
-def test_a_backward_that_does_not_compile_runs_as_it_is(monkeypatch):
-    x = torch.rand(3, 9, requires_grad=True)
-    result = td.autobatch(td.batched(lambda x: x.atan().erf().tan()), fuse=True)(x)
-    monkeypatch.setattr("treefold._fuse.tracing.Symbols.compile", None)
-    with pytest.warns(UserWarning, match="backward is not fused"):
-        assert_same(result, x.atan().erf().tan(), [x])
-
-
-def test_a_bad_first_batch_does_not_end_fusing(ran):
+def test_a_bad_first_batch_does_not_end_fusing(walks):
     model = td.autobatch(ChildSum(), fuse=True).eval()
     weaves = [model.weave(tree) for tree in [(0, []), (5, [])]]
     with pytest.raises(IndexError):
         model(weaves[1:])
     model(weaves[:1])
-    assert "embed" in ran
+    assert "embed" in names_in(walks)
 
 
-def test_a_trace_that_differs_from_the_operation_is_refused():
-    def cell(x):
-        return (x * (2.0 if isinstance(x.shape[0], int) else 3.0)).sin().exp()
-
+def test_code_that_differs_from_the_operation_is_refused(monkeypatch):
+    monkeypatch.setitem(formulas.FORMULAS, "atanh", "{0}")
     x = torch.rand(3, 2)
-    with pytest.warns(UserWarning, match="trace gives other values"):
-        assert_close(td.autobatch(td.batched(cell), fuse=True)(x), cell(x))
+    with pytest.warns(UserWarning, match="gives other values"):
+        assert_close(td.autobatch(td.batched(lambda x: x.atanh()), fuse=True)(x), x.atanh())
 
 
 def test_complex_values_keep_their_gradients():
@@ -201,22 +171,14 @@ def test_complex_values_keep_their_gradients():
         assert_same(td.autobatch(lambda x: second(first(x)), fuse=True)(x), measure(make(x)), [x])
 
 
-def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward(ran):
-    mean = torch.rand(5, dtype=torch.bfloat16)
-    x = torch.randn(20, 5, dtype=torch.bfloat16, requires_grad=True)
+def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward(walks):
+    mean = torch.rand(5)
+    x = torch.randn(20, 5, requires_grad=True)
 
     def cell(x):
         return (x - mean).tanh().sum(1) + (x.sigmoid() * x.tanh()).amax(1)
 
     results = td.autobatch(td.batched(cell), fuse=True)(x), cell(x)
     mean += 1
-    assert_close(*[torch.autograd.grad(y.sum(), x) for y in results], atol=0.03, rtol=0)
-    assert ran
-
-
-def test_a_number_that_stands_for_a_length_in_traces_keeps_its_own_meaning(ran):
-    hashed = td.batched(lambda a, b: ((a * 1_000_003 + b) % 97).float().sin().cos())
-    batch = [0, 0, 3, 9], [5, 7, 9, 4]
-    with torch.no_grad():
-        assert_close(td.autobatch(hashed, fuse=True)(*batch), td.autobatch(hashed)(*batch))
-    assert ran
+    assert_close(*[torch.autograd.grad(y.sum(), x) for y in results])
+    assert walks

@@ -100,7 +100,7 @@ def _ones(sink: Sink, out: View, *_: Any, **__: Any) -> None:
     copy(sink, out, 1)
 
 
-@rule("full full_like new_full fill_")
+@rule("full full_like new_full fill fill_")
 def _full(sink: Sink, out: View, *args: Any, **_: Any) -> None:
     copy(sink, out, args[-1])
 

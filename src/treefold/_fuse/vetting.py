@@ -55,8 +55,12 @@ def vet(function: Operation, sample: Batch, signature: Signature, is_for_one: bo
     others = [sample.take(signature.arguments, [0] * n) for n in (1, 3, 4)]
     if sum(x.numel() for x in sample.tensors) < _MANY:
         others.append(sample.take(signature.arguments, [0] * _MANY))
-    for other in [] if is_for_one else [*others, empty]:
-        if [x[0] for x in _watch(function, other).calls] != [x[0] for x in watch.calls]:
+    if not is_for_one:
+        runs = [watch.calls, *[_watch(function, other).calls for other in (*others, empty)]]
+        if len({tuple(call[0] for call in calls) for calls in runs}) > 1:
+            raise Unfusable(BY_COUNT)
+        # A number may grow with the rows, as a shape does, which the traces then look into.
+        if any(1 < len(set(same)) < len(same) for same in zip(*runs[:-1], strict=True)):
             raise Unfusable(BY_COUNT)
     return watch
 

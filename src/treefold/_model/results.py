@@ -209,6 +209,8 @@ class Results:
         if not items:
             return self._forms.get(path, Tensor)
         form = self._forms[path] = _form(items[0])
+        if kinds == {tuple} and len(set(map(len, items))) == 1:
+            return form
         if isinstance(form, _Form) or len(kinds) > 1 or Tensor in kinds:
             for item, example in zip(items, examples.tolist(), strict=True):
                 if not _alike(other := _form(item), form):

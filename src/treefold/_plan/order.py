@@ -6,11 +6,14 @@ recording; an edge goes from the call that writes a value to one that reads it, 
 sorted by reader.
 """
 
+from typing import Any
+
 import numpy as np
 
 from treefold._ir.arrays import Bools, Ints, distinct_pairs, ints, packed, ranges, stable_order
 from treefold._plan.agenda import agenda_order, heights, lower_bound
 
+_MIN_EDGES = 64
 _MAX_AGENDA_KINDS = 8  # its cost grows with their number
 _CALLS_PER_STEP = 200  # an agenda orders about this many in the time of the cheapest step
 
@@ -75,11 +78,19 @@ def reaching(targets: Bools, writers: Ints, readers: Ints) -> Bools:
 
 def depths_of(calls: int, writers: Ints, readers: Ints) -> Ints:
     """The length of the longest path to each call."""
-    depths = [0] * calls
+    found, depth, before = np.zeros(calls, np.int64), 0, 2 * len(writers)
+    # Whole levels at a time, as long as that leaves clearly fewer edges.
+    while _MIN_EDGES < len(writers) < 0.95 * before:
+        depth, before = depth + 1, len(writers)
+        found[readers] = depth
+        deeper = (found[writers] == depth).nonzero()[0]
+        writers, readers = writers[deeper], readers[deeper]
+    is_few = 4 * len(writers) < calls  # so that a list of all calls would cost the most
+    depths: Any = memoryview(found) if is_few else found.tolist()
     for writer, reader in zip(writers.tolist(), readers.tolist(), strict=True):
         if depths[writer] >= depths[reader]:
             depths[reader] = depths[writer] + 1
-    return packed(depths)
+    return found if is_few else packed(depths)
 
 
 def _cycle_ranks(nodes: int, tails: Ints, heads: Ints) -> Ints:

@@ -95,13 +95,15 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
     groups: defaultdict[Any, list[tuple[int, Ints, Any]]] = defaultdict(list)
     weights: dict[Name | Derived, tuple[Tensor, list[int]]] = {}
     flags: set[Hashable] = {()}
+    own_numbers = []
     for index, (weave, first) in enumerate(zip(weaves, first_values.tolist(), strict=True)):
         try:
-            if weave._signatures not in renumbered:
+            if (own := renumbered.get(weave._signatures)) is None:
                 for named in filterfalse(numbers.__contains__, weave._signatures):
                     numbers[named] = len(signatures)
                     signatures.append(bind(named))
-                renumbered[weave._signatures] = [numbers[x] for x in weave._signatures]
+                own = renumbered[weave._signatures] = [numbers[x] for x in weave._signatures]
+            own_numbers.append(own)
             for value, name in weave._weights:
                 if name not in weights:
                     weights[name] = name.find(namespace), []
@@ -125,7 +127,6 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
             rows = torch.stack([weight] * len(found))
             constants.append(ConstantRows(ints(found), rows, setting.away(weight.device)))
         constants = _with_lists(constants)
-    own_numbers = [renumbered[weave._signatures] for weave in weaves]
     calls = merge([weave._calls for weave in weaves], own_numbers, first_examples)
     results = [x for w in weaves for x in ([w._result] if w._size is None else w._result)]
     return Merged(calls, list(numbers), signatures, constants, results, first_values.repeat(sizes))
