@@ -167,7 +167,7 @@ def test_complex_values_keep_their_gradients():
     x = torch.rand(3, 2, requires_grad=True)
     make, measure = (lambda x: torch.complex(x.sin(), x.exp())), (lambda z: z.abs().sin().exp())
     first, second = td.batched(make), td.batched(measure)
-    with pytest.warns(UserWarning, match="complex"):
+    with pytest.warns(UserWarning, match="not fused"):
         assert_same(td.autobatch(lambda x: second(first(x)), fuse=True)(x), measure(make(x)), [x])
 
 

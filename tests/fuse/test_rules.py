@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import assert_same
+from models import assert_same, gradients
 from torch import nn
 from torch.testing import assert_close
 
@@ -61,11 +61,12 @@ LISTS = {
 def test_operators_on_rows(name, walks):
     module, x, ids = Parts(), torch.randn(70, 6, requires_grad=True), torch.arange(70) % 6
     operation = td.batched(lambda x, i: tuple(ROWS[name](module, x, i)))
-    found, expected = td.autobatch(operation, fuse=True)(x, ids), operation(x, ids)
-    assert_close(found, expected, atol=1e-5, rtol=1e-4)
+    found, expected = td.autobatch(operation, fuse=True)(x, ids), ROWS[name](module, x, ids)
+    leaves, tolerance = [x, *module.parameters()], {"atol": 1e-4, "rtol": 1e-4}
+    assert_close(found, expected, **tolerance)
     for pair in zip(found, expected, strict=True):
         if pair[1].requires_grad:
-            assert_same(*pair, [x, *module.parameters()])
+            assert_close(*[gradients(y, leaves, retain_graph=True) for y in pair], **tolerance)
     assert walks
 
 

@@ -159,6 +159,8 @@ class Lowering:
         )
         may_grow = name.startswith(_SIZED) and not is_shared
         args, kwargs = self._views(a[1:3], b[1:3], may_grow)
+        if name.startswith("new_") and is_shared:  # which takes only a dtype from its rows
+            args[0] = torch.empty(0, dtype=args[0].dtype)
         if "full" in name:
             self._views(a.args[-1], b.args[-1])
         if a.op._schema.is_mutable:

@@ -210,7 +210,7 @@ class Ragged:
         # The derivative of scatter_reduce shares a gradient out, to the zeros it starts from too.
         hits = (values == self.expand(best)) | values.isnan()
         places = self._along_rows(torch.arange(members, device=values.device))
-        first = self._reduced(places.where(hits, members), "amin", members)
+        first = self._reduced(places.masked_fill(~hits, torch.iinfo(torch.long).max), "amin", 0)
         return self.with_values(values.where(places == self.expand(first), 0)).sum()
 
     def _exponentials(self) -> tuple[Tensor, "Ragged"]:
