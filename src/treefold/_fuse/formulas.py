@@ -1,4 +1,4 @@
-"""The C++ of pointwise operators. `{0}` is the first argument, in the type `T` of the computation."""
+"""The C++ of pointwise operators. `{0}` is the first argument, as the `T` that it computes in."""
 
 _SAME = "sin cos tan asin acos atan sinh cosh asinh acosh atanh exp exp2 expm1 log log2 log10 log1p"
 _SAME += " sqrt tanh erf erfc sigmoid"

@@ -145,7 +145,7 @@ class Fuser:
 
 
 def _stretches(kinds: Any) -> list[tuple[int, int]]:
-    """The shortest runs of steps that share no kind, so that a backward enters only what it must."""
+    """The shortest runs of steps that share no kind, so that backward enters only what it must."""
     steps = np.arange(len(kinds))
     last = np.zeros(kinds.max(initial=0) + 1, np.int64)
     last[kinds] = steps

@@ -30,7 +30,7 @@ class Source:
         self._stages, self._names = stages, dict[Buffer, str]()
         self._whole = {*stages.saved, *(x for x, *_ in stages.drawn)}
         self.pointers: dict[Any, int] = {}
-        """What the tile's `data` holds: buffers, a role with a slot, and products' packed weights."""
+        """The tile's `data`: buffers, a role with a slot, and products' packed weights."""
         self.scratch = [0] * levels
         """The bytes that a tile needs for each row of each level."""
         self._all_tangents = (1 << len(stages.results)) - 1
@@ -66,9 +66,11 @@ class Source:
         if max(self.scratch) > _MAX_ROW:
             raise Unfusable("its rows are too large")
         for name, own in runs.items():
-            yield f'extern "C" bool {name}(const Tile& t) {{ bool bad = false; char* free = t.scratch;'
+            yield f'extern "C" bool {name}(const Tile& t) {{'
+            yield "bool bad = false; char* free = t.scratch;"
             for x in scratch:
-                yield f"auto {self._name(x)}s = tf::take<{_type(x)}>(free, t.count[{x.level}] * {x.size});"
+                count = f"t.count[{x.level}] * {x.size}"
+                yield f"auto {self._name(x)}s = tf::take<{_type(x)}>(free, {count});"
             for run in own:
                 yield from self._product(run[0]) if type(run[0]) is Product else self._rows(run)
             yield from self._zero_dead_rows() if name == "backward" else ()

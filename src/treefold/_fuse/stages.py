@@ -1,8 +1,8 @@
 """Sort an operation's statements into what runs when, and decide what is kept in between.
 
-Torch runs `before` on the weights. The steps then run `forward`. In backward they run `backward` and
-add to the arguments' gradients in `scatter`. Last, torch runs `after` on many steps' rows at once,
-which gives the weights' gradients by a few large products.
+Torch runs `before` on the weights. The steps then run `forward`. In backward they run `backward`
+and add to the arguments' gradients in `scatter`. Last, torch runs `after` on many steps' rows at
+once, which gives the weights' gradients by a few large products.
 """
 
 from collections.abc import Callable, Iterable

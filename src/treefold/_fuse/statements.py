@@ -1,7 +1,7 @@
 """What a fused operation is made of: buffers, views of them, and statements for one row.
 
-Each buffer and statement has a level. Level 0 has a row for each call, and each other level a row for
-each member of a list. What has no level is shared by all rows, as a weight is.
+Each buffer and statement has a level. Level 0 has a row for each call, and each other level a row
+for each member of a list. What has no level is shared by all rows, as a weight is.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Note the ATen operators that an operation and its backward run on one real batch.
 
-A tensor is noted as a place in some memory, so views need no rules. Operators that `lowering` has no
-rule for are taken apart.
+A tensor is noted as a place in some memory, so views need no rules. Operators that `lowering` has
+no rule for are taken apart.
 """
 
 from collections.abc import Callable, Sequence

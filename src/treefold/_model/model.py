@@ -315,7 +315,7 @@ def autobatch(
     Args:
         f: The model for one example. It, or a method's owner, becomes `.module`.
         stack: Stack the results by example, with lists as `Ragged`. If false, give a plain list.
-        fuse: Compile each operation with PyTorch's compiler, which takes seconds the first time.
+        fuse: Compile the operations to C++, which takes a few seconds once for each machine.
         max_rows: The most calls in one step.
         max_examples: The most examples in progress. The next starts when one finishes.
         max_calls: The most calls by one example, which stops one that never ends.

@@ -86,7 +86,7 @@ def depths_of(calls: int, writers: Ints, readers: Ints) -> Ints:
         deeper = (found[writers] == depth).nonzero()[0]
         writers, readers = writers[deeper], readers[deeper]
     is_few = 4 * len(writers) < calls  # so that a list of all calls would cost the most
-    depths: Any = memoryview(found) if is_few else found.tolist()
+    depths: Any = found.data if is_few else found.tolist()
     for writer, reader in zip(writers.tolist(), readers.tolist(), strict=True):
         if depths[writer] >= depths[reader]:
             depths[reader] = depths[writer] + 1

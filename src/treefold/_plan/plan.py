@@ -106,7 +106,7 @@ class Table(NamedTuple):
 
 
 class TableSteps(Sequence[Step]):
-    """A long chain has too many steps to make an object of each. So these are made when asked for."""
+    """A long chain has too many steps to make an object of each, so they are made on demand."""
 
     def __init__(self, table: Table, kinds: Sequence[Kind]) -> None:
         self._table, self._kinds = table, kinds
