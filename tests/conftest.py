@@ -6,8 +6,10 @@ import torch
 
 from treefold._plan import recycling
 from treefold._record import shortcuts
+from treefold._run import weights
 
 torch.set_num_threads(1)
+weights.MIN_DEFERRED = 0  # the tests' layers are small, and should take the path of large ones
 
 
 def pytest_addoption(parser):
@@ -42,4 +44,5 @@ def options(request, seed, monkeypatch):
     monkeypatch.setattr(shortcuts, "_AFTER_CALLS", 1 + seed % 3)
     monkeypatch.setattr(shortcuts, "_AFTER_TORCH_CALLS", 1 + seed % 4)
     monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
+    monkeypatch.setattr(weights, "MIN_DEFERRED", 2**12 * (seed % 5 == 4))
     return {"fuse": seed < request.config.getoption("fused")}

@@ -41,7 +41,7 @@ ROWS = {
     "products": lambda m, x, i: [
         *(m.layer(m.layer(x)), x @ m.w.t().tanh(), x @ m.v, x[:, :2] @ m.w[1:3, ::2]),
         *(x.view(-1, 2, 3) @ x.view(-1, 3, 2), x.view(-1, 3, 2) @ m.w[:2], *m.lstm(x, (x, x * x))),
-        *(torch.einsum("bi,bj->bij", x, x), m.w[:, :2] @ x.view(-1, 2, 3)),
+        *(m.layer(torch.ones(len(x), 6)), torch.einsum("bi,bj->bij", x, x), m.w[:, :2] @ x.view(-1, 2, 3)),
     ],
     "lookups": lambda m, x, i: [
         *(m.table(i), m.w[i - 6], x.gather(1, i[:, None]), m.w.index_select(0, i) * x),

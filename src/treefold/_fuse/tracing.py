@@ -104,7 +104,7 @@ class Trace:
             *[x.default_value for x in schema.arguments[len(args) :] if not x.kwarg_only],
         )
         given = tensors_among((args, kwargs))
-        by_row = not self._by_row.isdisjoint(map(_memory, given))
+        by_row = not given or not self._by_row.isdisjoint(map(_memory, given))  # as far as known
         with watching_operators(self):  # as autograd would have, were it not off in here
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
@@ -143,7 +143,7 @@ class Trace:
                 raise Unfusable(f"it calls {name}")
             pure = getattr(torch.ops.aten, name[:-1])
             return lambda x, *others, **options: x.copy_(pure(x, *others, **options))
-        return decomposition_table.get(op) if by_row else None
+        return decomposition_table.get(op) if by_row and tensors_among(args) else None
 
 
 def _memory(x: Tensor) -> int:

@@ -28,6 +28,8 @@ from treefold._torch.internals import (
 
 # This many rows make an efficient product by themselves, so holding more would only cost memory.
 FULL_PRODUCT = 512
+# On the host, torch makes the gradient of a smaller matrix in less time than noting it would take.
+MIN_DEFERRED = 2**12
 
 
 class DeferredWeights(TorchFunctionMode):
@@ -81,7 +83,8 @@ class DeferredWeights(TorchFunctionMode):
         key = (id(weight), id(bias), transposed)
         if key not in self._totals:
             plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
-            if not (_is_weight(weight) and plain_bias):
+            is_small = weight.is_cpu and weight.numel() < MIN_DEFERRED
+            if is_small or not (_is_weight(weight) and plain_bias):
                 return None
             matrix, notes = weight.t() if transposed else weight[:], PerPass(Products)
             self._totals[key] = _Total.apply(notes, matrix, bias), (notes, matrix, bias)
