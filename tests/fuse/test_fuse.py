@@ -182,3 +182,9 @@ def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward
     mean += 1
     assert_close(*[torch.autograd.grad(y.sum(), x) for y in results])
     assert walks
+
+
+def test_separate_results_of_many_sizes():
+    x, double = torch.randn(3, 9, 2), td.batched(lambda x: 2 * x)
+    model = td.autobatch(lambda x: double(x).split([1, 3, 0, 5]), stack=False, fuse=True)
+    assert_close(model(x), [(2 * row).split([1, 3, 0, 5]) for row in x])

@@ -69,7 +69,8 @@ def make_plan(
         ints([len(x.values) for x in outputs]),
     )
     types, each = [output.type for output in outputs], slices(np.arange(len(outputs) + 1))
-    is_bare = layout.stores_all and not (layout.varying or any(x.across_sizes for x in present))
+    varies = layout.varying or any(x.across_sizes for x in present) or any(x.varies for x in types)
+    is_bare = layout.stores_all and not varies
     if is_bare:  # each argument is simply some rows of a buffer
         indices, _, stored = layout.stored_rows(operands)
         reads, of_outputs, more = layout.reads(types, wanted, wanted_sizes, each, len(indices))
