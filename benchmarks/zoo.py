@@ -27,19 +27,21 @@ BRANCHING = ("bilstm_crf", "mixture_of_experts", "greedy_decoder", "adaptive_ode
 """These loop or branch on a size or a value, so they cannot be traced whole."""
 
 
-def ways(model: Any) -> dict[str, Callable[[Batch], Tensor]]:
+def ways(model: Any, fuse: bool = False) -> dict[str, Callable[[Batch], Tensor]]:
     return {
         "loop": lambda batch: torch.stack(list(map(model, batch))),
         "by_hand": model.by_hand,
-        "traced": td.autobatch(td.traced(model)),
+        "traced": td.autobatch(td.traced(model), fuse=fuse),
         "unmarked": td.autobatch(model),
     }
 
 
-def contenders(model: nn.Module, names: Sequence[str] = ()) -> dict[str, Contender]:
+def contenders(
+    model: nn.Module, names: Sequence[str] = (), fuse: bool = False
+) -> dict[str, Contender]:
     return {
         name: harness.torch_contender(model, lambda batch, run=run: run(batch).square().mean())
-        for name, run in ways(model).items()
+        for name, run in ways(model, fuse).items()
         if name in names or not names
     }
 
@@ -73,7 +75,9 @@ def speeds(names: Sequence[str], options: argparse.Namespace) -> str:
         size, turns = options.batch_size, options.steps + WARM_UP
         model, examples = ZOO[name](size * turns, 1)
         batches = [examples[i * size : (i + 1) * size] for i in range(turns)]
-        times = harness.take_turns(contenders(model), batches, WARM_UP, time.thread_time)
+        times = harness.take_turns(
+            contenders(model, fuse=options.fuse), batches, WARM_UP, time.thread_time
+        )
         pairs = ("by_hand", "traced"), ("loop", "traced"), ("loop", "unmarked")
         gains = [harness.ratio(times, *pair) for pair in pairs]
         medians = [f"{1e3 * statistics.median(times[way]):.1f}" for way in ("loop", "by_hand")]
@@ -144,6 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("names", nargs="*", help=f"any of {', '.join(ZOO)} (default: all)")
     add("--batch-size", type=positive, default=64, help="(default: 64)")
     add("--steps", type=positive, default=15, help="(default: 15)")
+    add("--fuse", action="store_true", help="for the traced model")
     add("--long", action="store_true", help="one example is 100 times as long as the others")
     add("--first", action="store_true", help="the first step of a new process")
     options = parser.parse_args(argv)

@@ -124,8 +124,10 @@ class Reverse(torch.autograd.Function):
         lambda x: ((y := x * 1).requires_grad and y.register_hook(torch.neg), y)[1],
         lambda x: (setattr(y := x * 1, "data", y.data.round()), y)[1],
         lambda x: x * (random.random() < 2),
+        lambda x: x * (x.tolist()[0][0] < 9),
+        lambda x: x * torch.Tensor([2]),
     ],
-    ids="backward reads buffer one three many odd keeps hooks data coin".split(),  # noqa: SIM905
+    ids="backward reads buffer one three many odd keeps hooks data coin list made".split(),  # noqa: SIM905
 )
 def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
     x, twin = torch.randn(5, 2, requires_grad=True), copy.deepcopy(function)
@@ -188,3 +190,11 @@ def test_separate_results_of_many_sizes():
     x, double = torch.randn(3, 9, 2), td.batched(lambda x: 2 * x)
     model = td.autobatch(lambda x: double(x).split([1, 3, 0, 5]), stack=False, fuse=True)
     assert_close(model(x), [(2 * row).split([1, 3, 0, 5]) for row in x])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_keeps_its_gradients():
+    layer, x = torch.jit.script(nn.Linear(2, 2)), torch.randn(3, 2)
+    model = td.autobatch(td.batched(lambda x: layer(x).tanh()), fuse=True)
+    with pytest.warns(UserWarning, match="TorchScript"):
+        assert_same(model(x), layer(x).tanh(), layer.parameters())

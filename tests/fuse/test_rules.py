@@ -17,6 +17,8 @@ class Parts(nn.Module):
         super().__init__()
         self.layer, self.norm, self.lstm = nn.Linear(6, 6), nn.LayerNorm(6), nn.LSTMCell(6, 6)
         self.table, self.prelu = nn.Embedding(6, 6, padding_idx=0), nn.PReLU()
+        self.batch = nn.BatchNorm1d(6).eval()
+        self.batch.running_var.uniform_(1, 2), self.batch.running_mean.normal_()
         self.w, self.v = nn.Parameter(torch.randn(6, 6)), nn.Parameter(torch.randn(6))
 
 
@@ -33,15 +35,26 @@ ROWS = {
         *(x.sum(1), x.mean(1), x.amax(1), x.max(1)[0], x.argmin(1), x.var(1), x.norm(dim=1)),
         *(x.logsumexp(1), x.view(len(x), 2, 3).sum(1), (x > 1).any(1), x.std(1)),
     ],
-    "norms": lambda m, x, i: [m.norm(x), x.softmax(1), x.log_softmax(1), F.normalize(x)],
+    "norms": lambda m, x, i: [
+        m.norm(x),
+        x.softmax(1),
+        x.log_softmax(1),
+        F.normalize(x),
+        m.batch(x),
+    ],
     "views": lambda m, x, i: [
         *(x.view(-1, 2, 3).transpose(1, 2).flatten(1) * m.v, x[:, ::2].exp(), x[:, 4].sin()),
         *(torch.stack(x.chunk(3, 1), 2), x[:, None].expand(-1, 2, -1) * 2, F.pad(x, (1, 2))),
+        *(m.v.repeat(len(x), 2), x.repeat(1, 2)),
     ],
     "products": lambda m, x, i: [
         *(m.layer(m.layer(x)), x @ m.w.t().tanh(), x @ m.v, x[:, :2] @ m.w[1:3, ::2]),
         *(x.view(-1, 2, 3) @ x.view(-1, 3, 2), x.view(-1, 3, 2) @ m.w[:2], *m.lstm(x, (x, x * x))),
-        *(m.layer(torch.ones(len(x), 6)), torch.einsum("bi,bj->bij", x, x), m.w[:, :2] @ x.view(-1, 2, 3)),
+        *(
+            m.layer(torch.ones(len(x), 6)),
+            torch.einsum("bi,bj->bij", x, x),
+            m.w[:, :2] @ x.view(-1, 2, 3),
+        ),
     ],
     "lookups": lambda m, x, i: [
         *(m.table(i), m.w[i - 6], x.gather(1, i[:, None]), m.w.index_select(0, i) * x),

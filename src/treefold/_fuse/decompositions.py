@@ -66,6 +66,20 @@ def _spread(gradient: Tensor, shape: list[int], *part: Any) -> Tensor:
     return result
 
 
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    if len(options) < 3 or options[0]:  # it takes its statistics from the rows
+        return NotImplemented
+    y = (x.movedim(1, -1) - mean) * (variance + options[2]).rsqrt()
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).movedim(-1, 1), mean[:0].clone(), mean[:0].clone()
+
+
+def repeat(x: Tensor, counts: list[int]) -> Tensor:
+    pairs = list(zip(counts, [*[1] * (len(counts) - x.dim()), *x.shape], strict=True))
+    wide = x.reshape([n for _, size in pairs for n in (1, size)]).expand(sum(pairs, ()))
+    return wide.clone(memory_format=torch.contiguous_format).view([*map(math.prod, pairs)])
+
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     "mv": lambda x, y: (x @ y[:, None])[:, 0],
@@ -75,6 +89,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
         _variance(x, dim, **options),
         x.mean(dim, options.get("keepdim", False)),
     ),
+    "_native_batch_norm_legit": _batch_norm,
     "native_layer_norm": _layer_norm,
     "max": _extreme(torch.amax),
     "min": _extreme(torch.amin),

@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from treefold._fuse.decompositions import DECOMPOSITIONS
+from treefold._fuse.decompositions import DECOMPOSITIONS, repeat
 from treefold._fuse.watch import Unfusable
 from treefold._ir.signature import Batch
 from treefold._torch.internals import tensors_among, watching_operators
@@ -134,6 +134,8 @@ class Trace:
         name = op.overloadpacket.__name__
         if op.namespace == "prims":
             return DECOMPOSITIONS.get(f"prims.{name}", op.impl_aten)
+        if name == "repeat":  # which may make rows of a weight
+            return repeat
         if name in DECOMPOSITIONS and by_row:
             return DECOMPOSITIONS[name]
         if self._is_known(op):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -21,12 +22,16 @@ _PLAIN = (
     int,
     float,
     str,
+    np.number,
     EllipsisType,
     torch.dtype,
     torch.device,
     torch.memory_format,
     torch.layout,
 )
+# These reach the numbers without an operator, so a trace would not see them.
+_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__}
+_READS |= {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__reduce_ex__}
 _ASK_AGAIN = object()
 BY_COUNT = "what it does depends on the number of rows"
 MIXES_ROWS = "it does not keep each row to itself"
@@ -70,6 +75,8 @@ class _Observer(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: Any) -> tuple[Hashable, ...]:
         if func in (GET_DATA, SET_DATA):
             raise Unfusable("it uses .data, which a trace does not see")
+        if func in _READS:
+            raise Unfusable("it reads a value")
         if inside_autograd_function() or works_on_graph(func):
             raise Unfusable("it has a backward of its own, or works on autograd's graph")
         return func, current_mode(), self._describe((*args, *kwargs.items()))

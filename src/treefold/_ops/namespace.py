@@ -185,7 +185,8 @@ def _named(tops: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             continue
         for path, module in found.named_modules(prefix=prefix):
             yield path, module
-            members = module._parameters | module._buffers | module._modules | vars(module)
+            tables = module._parameters, module._buffers, module._modules, vars(module)
+            members = {name: x for table in tables for name, x in table.items()}
             for name in filterfalse(_BOOKKEEPING.__contains__, members):
                 name, member = f"{path}.{name}".lstrip("."), members[name]
                 if isinstance(member, Marked):
