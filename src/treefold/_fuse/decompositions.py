@@ -74,6 +74,16 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *op
     return (y if bias is None else y + bias).movedim(-1, 1), mean[:0].clone(), mean[:0].clone()
 
 
+def _batch_norm_backward(gradient: Tensor, x: Tensor, weight: Any, *others: Any) -> Any:
+    mean, variance, _, _, training, eps, wanted = others
+    if training:
+        return NotImplemented
+    gradient, scale = gradient.movedim(1, -1), (variance + eps).rsqrt()
+    of_x = (gradient * (scale if weight is None else scale * weight)).movedim(-1, 1)
+    terms, dims = (gradient * (x.movedim(1, -1) - mean) * scale, gradient), [*range(x.dim() - 1)]
+    return of_x, *[y.sum(dims) if on else None for y, on in zip(terms, wanted[1:], strict=True)]
+
+
 def repeat(x: Tensor, counts: list[int]) -> Tensor:
     pairs = list(zip(counts, [*[1] * (len(counts) - x.dim()), *x.shape], strict=True))
     wide = x.reshape([n for _, size in pairs for n in (1, size)]).expand(sum(pairs, ()))
@@ -90,6 +100,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
         x.mean(dim, options.get("keepdim", False)),
     ),
     "_native_batch_norm_legit": _batch_norm,
+    "native_batch_norm_backward": _batch_norm_backward,
     "native_layer_norm": _layer_norm,
     "max": _extreme(torch.amax),
     "min": _extreme(torch.amin),

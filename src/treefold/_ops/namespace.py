@@ -55,7 +55,8 @@ class _Tables:
 
     def _look(self) -> tuple[list[str], list[Any]]:
         named = [*_surroundings(self._root), *chain(*map(variables_of, self._functions))]
-        names = [*(name for name, _ in named), *chain(*self._dicts)]
+        keys = [x.keys() for x in self._dicts]  # those of a scripted module cannot be iterated
+        names = [*(name for name, _ in named), *chain(*keys)]
         return names, [x for _, x in named] + gc.get_referents(*self._holders)
 
     @cached_property
