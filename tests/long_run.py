@@ -11,11 +11,13 @@ from functools import partial
 from pathlib import Path
 from runpy import run_path
 
+import pytest
 import torch
 
 import treefold.graph as tf
 from treefold._plan import recycling
 from treefold._record import shortcuts
+from treefold._run import weights
 
 HERE = Path(__file__).parent
 PLAIN, SIZES, BLOCKS, GRAPH = (
@@ -29,7 +31,8 @@ def plain(seed, options, folder):
     number, kind = divmod(seed, 8)
     if kind < 2:
         test = PLAIN["test_batching_changes_neither_values_nor_gradients"]
-        test(seed, SOURCES[number % 5], options, folder)
+        with pytest.MonkeyPatch.context() as patch:
+            test(seed, SOURCES[number % 5], options, folder, patch)
     elif kind < 5:
         PLAIN["test_nor_with_lists_torch_calls_branches_loops_and_forks"](seed, kind - 2, options)
     elif kind < 7:
@@ -62,10 +65,11 @@ def run(task, fuse):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     recycling._MIN_RECYCLED, shortcuts._AFTER_CALLS = 0, 1 + seed % 3
+    weights.MIN_DEFERRED = 0
     shortcuts._AFTER_TORCH_CALLS = 1 + seed % 4
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*(compiling it|its kernel) raised")
+            warnings.filterwarnings("error", ".*(compiling it raised|compiler failed|other values)")
             front_end(seed, {"fuse": fuse}, Path(folder))
     except Exception:
         return front_end.__name__, f"{front_end.__name__}, seed {seed}\n{traceback.format_exc()}"

@@ -11,6 +11,7 @@ from treefold._model.collation import Schedule
 from treefold._model.examples import each
 from treefold._model.model import autobatch
 from treefold._model.sampler import BalancedSampler
+from treefold._model.server import Server
 from treefold._ops.operation import batched, traced
 from treefold._record.markers import ragged, shared
 from treefold._record.pausing import fork
@@ -69,6 +70,7 @@ __all__ = [
     "ScopedLayer",
     "SequenceType",
     "SerializedMessageToTree",
+    "Server",
     "Slice",
     "Sum",
     "Tensor",

@@ -41,6 +41,9 @@ def test_a_random_block_agrees_with_its_interpreter_in_both_worlds(seed, sess, o
     for batch in batches:
         (output, _), metrics = model(batch)
         assert_close(outcome(output, metrics["seen"]), expected, atol=1e-4, rtol=1e-4)
+        streamed = list(model.stream(batch, max_examples=2))
+        assert_close(torch.stack([x[0][0] for x in streamed]), output, atol=1e-4, rtol=1e-4)
+        assert_close(torch.cat([x[1]["seen"] for x in streamed]), expected[1], atol=1e-4, rtol=1e-4)
 
     ys = [model.output_tensors[0], model.metric_tensors["seen"]]
     xs = maker.variables + list(map(borrow, modules))

@@ -75,3 +75,14 @@ def test_examples_of_different_sizes(device, seed, options, deterministic):
             [expected, *gradients(expected, on_host.parameters())],
             check_device=False,
         )
+
+
+def test_streams_and_servers(device, seed):
+    program, machine = draw(seed, more_rules=FREE_RULES), Moving(td, seed, device)
+    model = td.autobatch(machine, stack=False)
+    if seed % 2:
+        found = list(model.stream(program.examples, max_examples=2))
+    else:
+        with model.serve(max_examples=2) as server:
+            found = [x.result() for x in [*map(server.submit, program.examples)]]
+    assert_close(found, model(program.examples), rtol=1e-4, atol=1e-4)

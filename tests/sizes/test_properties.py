@@ -2,12 +2,14 @@
 
 import pickle
 import random
+from itertools import count
 
 import torch
 from models import assert_same
 from sized_programs import Program, examples
 
 import treefold as td
+from treefold._record import evaluator
 
 WAYS = ["none", "parts", "whole"]
 
@@ -50,3 +52,15 @@ def test_nor_in_weaves_and_schedules(seed, options, tmp_path):
         prepared = pickle.loads(pickle.dumps(model.collate(batch)))
     actual = td.autobatch(function, **options)(prepared)  # which has no traces yet
     assert_same(flat(*actual), in_a_loop(program, batch), program.parameters())
+
+
+def test_nor_in_a_stream(seed, options, monkeypatch):
+    def repeated(example):
+        for _ in range(1 + next(turns) % 3):
+            (result := function(example))[0].tolist()
+        return result
+
+    monkeypatch.setattr(evaluator, "_MIN_GARBAGE", 0)
+    (program, function), batch, turns = build(seed), examples(random.Random(seed)), count()
+    found = td.autobatch(repeated, **options).stream(batch, max_examples=3)
+    torch.testing.assert_close(list(found), list(map(program, batch)))

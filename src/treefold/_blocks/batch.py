@@ -36,10 +36,11 @@ class BlockModel(Autobatch):
     def _setting(self, namespace: Namespace, examples: Sequence[Any] = ()) -> Setting:
         return super()._setting(namespace)._replace(dtype=self.module.floats)
 
-    def _collect(self, results: Results, returned: Sequence[Recorded]) -> Assemble:
+    def _separate(self, results: Results, returned: Sequence[Recorded]) -> Assemble:
+        return _separate(self.module, results, returned)
+
+    def _stacked(self, results: Results, returned: Sequence[Recorded]) -> Assemble:
         program = self.module
-        if not self._stack:
-            return _separate(program, results, returned)
         outputs = [x[0] for x in returned]
         output = _stack(results, program.root.output_type, outputs, np.arange(len(outputs)))
         metrics = _metrics(program, results, returned)

@@ -193,6 +193,8 @@ def _learn(operation: _Operation, signature: Signature, traceable: Traceable) ->
     with _lock, dry_run(HOST):
         watch = vet(traceable.run, sample, signature, traceable.is_for_one)
         key = signature.arguments, signature.results, signature.mode, levels, *watch.calls
+        if traceable.is_for_one:  # whose code may hold tensors that follow from its sizes
+            key = (*key, traceable.key)
         if key not in _programs:
             with signature.mode._replace(inference=False).entered():
                 program = Program(traceable.run, signature, sample, watch.weights, levels)

@@ -44,7 +44,8 @@ def vet(function: Operation, sample: Batch, signature: Signature, is_for_one: bo
     watch = _watch(function, sample)
     if not all(torch.equal(x.nan_to_num(), old.nan_to_num()) for x, old in watch.before):
         raise Unfusable("it changes a buffer")
-    if [*map(id, watch.weights)] != [*map(id, _watch(function, sample).weights)]:
+    again = _watch(function, sample).weights
+    if not is_for_one and [*map(id, watch.weights)] != [*map(id, again)]:
         raise Unfusable("it makes a tensor by torch.from_numpy, torch.Tensor or TorchScript")
     with torch.no_grad():
         made = _watch(function, sample).made()

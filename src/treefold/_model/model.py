@@ -5,7 +5,7 @@ planned already. All three end in an `Executor`, whose tensors `Results` puts to
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,9 @@ from treefold._ir.values import Setting
 from treefold._model.collation import Collator, Planned, Schedule
 from treefold._model.examples import Each, batch_of, for_example, has_weaves
 from treefold._model.results import Assemble, Results
+from treefold._model.scheduler import Scheduler
+from treefold._model.server import Server
+from treefold._model.stream import calls_of, stream
 from treefold._model.unbatched import Experience, loop
 from treefold._model.whole import run_whole
 from treefold._ops.context import context, switched
@@ -30,6 +33,7 @@ from treefold._ops.wrapper import Wrapper
 from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
 from treefold._record.recorder import Recorder, apart
+from treefold._record.rounds import Rounds
 from treefold._record.state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
 from treefold._torch.devices import HOST, exact
@@ -99,6 +103,58 @@ class Autobatch(Wrapper):
                 return weave_one(recorder, partial(self._function, *args, **kwargs))
 
         return restoring(weave)
+
+    def stream(
+        self,
+        examples: Iterable[Any],
+        *,
+        max_examples: int = 64,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        **kwargs: Any,
+    ) -> Generator[Any, None, None]:
+        """Give each example's result, without gradients. A new example starts as one finishes.
+
+        Args:
+            examples: Any iterable of examples or weaves, an endless one too.
+            max_examples: The most examples in progress.
+            ordered: If false, give `(index, result)` as each is done.
+            return_exceptions: Give a failed example's exception in its place, and go on.
+            **kwargs: Go to every example.
+
+        Returns:
+            A generator. Closing it, or dropping it, unwinds the examples in progress.
+
+        Raises:
+            Exception: That of an example or of the iterable, after the results that come before it.
+
+        >>> import itertools, treefold as td
+        >>> model = td.autobatch(td.batched(lambda x: x * x))
+        >>> list(itertools.islice(model.stream(itertools.count()), 3))
+        [tensor(0), tensor(1), tensor(4)]
+        """
+        scheduler = Scheduler(self, max_examples)
+        return stream(scheduler, calls_of(examples, kwargs), ordered, return_exceptions)
+
+    def serve(self, *, max_examples: int = 64, max_queue: int = 1024) -> Server:
+        """Run requests from threads or asyncio together, without gradients, on a thread of its own.
+
+        Args:
+            max_examples: The most requests in progress.
+            max_queue: How many more may wait. Any further one is refused.
+
+        Returns:
+            A `Server`. Leaving its `with` block finishes the requests that it has accepted.
+
+        Raises:
+            ValueError: If a limit is out of range.
+
+        >>> import treefold as td
+        >>> with td.autobatch(td.batched(lambda x: x * x)).serve() as server:
+        ...     server.submit(3).result()
+        tensor(9)
+        """
+        return Server(Scheduler(self, max_examples), max_queue)
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = (
@@ -178,10 +234,27 @@ class Autobatch(Wrapper):
         del returned  # so that only values that the user keeps stay readable
         return assemble(recorder.finish(results.outputs, results.extras))
 
-    def _replay(self, merged: Merged, setting: Setting, executor: Executor) -> Any:
+    def _rounds(self, examples: Sequence[Any]) -> Rounds:
+        """For a scheduler, a recorder that examples join and leave."""
+        setting = self._setting(namespace := self._namespace(), examples)
+        fuser = self._fuser_for(namespace, setting)
+        executor = Executor(None, setting.device, self._max_rows, fuser=fuser)
+        return Rounds(namespace, setting, executor, self._max_calls)
+
+    def _run_weaves(self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> Any:
+        """For a scheduler, a result for each."""
+        setting = self._setting(namespace := self._namespace())
+        fuser = self._fuser_for(namespace, setting)
+        executor = Executor(None, setting.device, self._max_rows, fuser=fuser)
+        merged = merge_weaves(self._weaves(examples, kwargs, setting), namespace, setting)
+        return self._replay(merged, setting, executor, self._separate)
+
+    def _replay(
+        self, merged: Merged, setting: Setting, executor: Executor, collect: Any = None
+    ) -> Any:
         executor.examples = len(merged.results)
         results = Results(setting, self._forms, merged.first_values, maker=merged.maker)
-        assemble = self._collect(results, merged.results)
+        assemble = (collect or self._collect)(results, merged.results)
         for constants in merged.constants:
             executor.load(*constants)
         executor.extras = results.extras
@@ -256,13 +329,19 @@ class Autobatch(Wrapper):
         return self._fuser
 
     def _collect(self, results: Results, returned: Sequence[Any]) -> Assemble:
-        return results.stacked(returned) if self._stack else results.separate(returned)
+        return (self._stacked if self._stack else self._separate)(results, returned)
+
+    def _stacked(self, results: Results, returned: Sequence[Any]) -> Assemble:
+        return results.stacked(returned)
+
+    def _separate(self, results: Results, returned: Sequence[Any]) -> Assemble:
+        return results.separate(returned)
 
     def _weaves(
         self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any], setting: Setting
     ) -> list[Weave]:
         """A weave for each example, with the dtypes of this batch."""
-        if kwargs or len(examples[0]) > 1:
+        if kwargs or max(map(len, examples)) > 1:
             raise TypeError("a weave holds all its arguments already; give them to model.weave")
         precision = Precision(setting.dtype, current_mode().autocast)
         weaves = []

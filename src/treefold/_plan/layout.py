@@ -63,6 +63,10 @@ class Layout:
         self.row_of[values] = ranges(0, sizes)
         return first
 
+    def take_back(self, first: int) -> None:
+        """The columns from this one on were not computed after all. Their numbers stay unused."""
+        self.column_of[self.column_of >= first] = -1
+
     def add_constants(self, type: RowType, values: Ints) -> int:
         self.reserve(int(values.max(initial=-1)) + 1)
         return self.add([type], values, ints([len(values)]))

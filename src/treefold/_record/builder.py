@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -166,6 +166,18 @@ class TapeBuilder:
         groups = [x for ref in self._groups if (x := ref()) is not None]
         self._groups = list(map(weakref.ref, groups))
         return self.pool.sweep() + groups
+
+    def let_go(self, examples: Collection[Example]) -> list[Pending]:
+        """Forget examples that have ended. Returns those of their values that are still in use."""
+        for example in examples:
+            self._deferred.pop(example, None)
+            self._anchored.pop(example, None)
+        if found := [x for x in self.in_use() if x.example in examples]:
+            self.pool.let_go(examples)
+            self._groups = [
+                y for y in self._groups if (x := y()) is None or x.example not in examples
+            ]
+        return found
 
 
 def runaway(max_calls: int) -> RuntimeError:

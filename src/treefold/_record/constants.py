@@ -211,12 +211,11 @@ class Constants:
         while self.tensors and next(reversed(self.tensors.values()))[2] >= first:
             self.tensors.popitem()
 
-    def changed(self) -> tuple[Tensor, int] | None:
-        """A tensor that was written to since it was given, and the example that gave it."""
+    def changed(self) -> Iterator[tuple[Tensor, int]]:
+        """Each tensor that was written to since it was given, and the example that gave it."""
         for tensor, before, value, example in self.tensors.values():
             if version(tensor) != before and self._must_not_change(tensor, value):
-                return tensor, example
-        return None
+                yield tensor, example
 
     def drain(self, lists: bool = False) -> list[ConstantRows]:
         """With `lists`, tensors of many sizes are not stacked."""

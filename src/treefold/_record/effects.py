@@ -180,10 +180,14 @@ class Effects:
             targets.append(target)
         return targets
 
-    def require_unwritten_arrays(self, used: Iterable[int]) -> None:
-        """A write through `.numpy()` cannot reach the value, which must not be used afterwards."""
-        loans, tape, self._reader.loans = self._reader.loans, self._builder.tape, []
-        written = [loan for loan in loans if loan[0].tobytes() != loan[1]]
+    def require_unwritten_arrays(self, used: Iterable[int], index: int | None = None) -> None:
+        """A write through `.numpy()` cannot reach the value, which must not be used afterwards.
+
+        With `index`, only that example's arrays are looked at.
+        """
+        loans, tape = self._reader.loans, self._builder.tape
+        self._reader.loans = [x for x in loans if index not in (None, x[4])]
+        written = [x for x in loans if index in (None, x[4]) and x[0].tobytes() != x[1]]
         if written:
             family, outputs = self.aliases.family, set(used)
             last = {family(x) or x: i for i in range(len(tape)) for x in tape[i].operands}

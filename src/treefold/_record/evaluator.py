@@ -4,7 +4,7 @@ In a long run without gradients, the tape starts afresh from the values still in
 doubled, so memory follows what the examples hold.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from treefold._ir.arrays import Ints, ints
 from treefold._ir.signature import RowType
-from treefold._ir.tape import Tape
+from treefold._ir.tape import EXAMPLE, FIRST_RESULT, Tape
 from treefold._ir.values import changed_after_recording
 from treefold._plan.plan import Output
 from treefold._plan.planner import discarded_calls
@@ -24,7 +24,7 @@ from treefold._torch.mode import TRAINING
 
 # Rough costs in bytes, which decide when dropping the unused values is worth its copying.
 _MIN_GARBAGE, _PER_SIGNATURE, _PER_COLUMN, _PER_VALUE = 2**22, 2**12, 2**10, 2**7
-_PER_VARYING = 2**10  # numbers in a value whose size the layout does not know
+_MAX_GARBAGE = 2**26  # of what cannot be dropped yet
 
 
 def all_values_of(pending: Iterable[Pending]) -> list[int]:
@@ -41,12 +41,27 @@ class Evaluator:
         self._limit = _MIN_GARBAGE
         self.failure: BaseException | None = None
         """What interrupted a run. Values are missing since, so nothing else may run."""
+        self.fail: Callable[[int, Exception], None] | None = None
+        """Ends one example, where they fail alone. A failed run is then taken back instead."""
+        self._settled = 0  # calls that have run, or never will
 
     def compute(self, values: Iterable[int]) -> None:
-        self._load_constants()
+        self.load_constants()
         if calls := self._tape.ancestors(values, self.executor.layout.has):
             self._early.append(ints(calls))
             self._run(self._early[-1], (), early=True)
+
+    def compute_examples(self, indices: Sequence[int], outputs: Sequence[Output]) -> list[Any]:
+        """Run all that these examples have recorded, and return a tensor for each of `outputs`."""
+        table, layout = self._tape.calls().table[self._settled :], self.executor.layout
+        layout.reserve(self._tape.values + 1)
+        waits = layout.column_of[table[:, FIRST_RESULT]] < 0
+        chosen = (waits & np.isin(table[:, EXAMPLE], indices, kind="sort")).nonzero()[0]
+        return self._run(self._settled + chosen, outputs, early=True)
+
+    def abandon_rest(self) -> None:
+        """The calls that have not run are those of failed examples."""
+        self._settled, self._early = len(self._tape), []
 
     def finish(
         self, outputs: Sequence[Output], kept: Iterable[Pending], last: bool = False
@@ -54,21 +69,24 @@ class Evaluator:
         """Run all other calls; return a tensor for each of `outputs`. `last` drops the rest."""
         tape, executor = self._tape, self.executor
         last = last and not executor.layout.types
-        self._load_constants()
+        self.load_constants()
         if executor.early_steps:
             outside = ints(self.escaped + all_values_of(kept))
             used = [outside, *(x.values for x in outputs)]
             discarded = discarded_calls(tape.signatures, tape.calls(), np.concatenate(used))
             executor.early_steps.mask(discarded)
-        if not self._early:
+        if not (self._early or self._settled):
             return self._run(None, outputs, last=last)
         waiting = np.ones(len(tape), dtype=np.bool_)
-        waiting[np.concatenate(self._early)] = False
+        waiting[: self._settled] = waiting[np.concatenate([ints([]), *self._early])] = False
         return self._run(waiting.nonzero()[0], outputs)
 
     def worth_compacting(self) -> bool:
         """Backward needs the whole record, so only calls without gradients can be forgotten."""
         return self._size() > self._limit and not any(s.mode.grad for s in self._tape.signatures)
+
+    def is_overgrown(self) -> bool:
+        return self._size() > self._limit + _MAX_GARBAGE
 
     def compact(self, kept: Sequence[Pending]) -> dict[int, int]:
         """Start afresh with only these values. Return the new number of each."""
@@ -90,7 +108,7 @@ class Evaluator:
             else:
                 x.value = numbers[x.value]
         self._early, self.escaped, self._columns_counted, self._bytes = [], [], 0, 0
-        self._limit = _MIN_GARBAGE + 2 * self._size()
+        self._settled, self._limit = 0, _MIN_GARBAGE + 2 * self._size()
         return numbers
 
     def known(self, value: int) -> Tensor | None:
@@ -102,17 +120,24 @@ class Evaluator:
             return self.executor.read(Output(layout.type_of(value), ints([value])))[0]
 
     def require_unchanged_constants(self) -> None:
-        if changed := self._constants.changed():
-            self.failure = changed_after_recording(changed[0])
-            name_example(self.failure, changed[1], self.executor.examples)
+        for tensor, example in self._constants.changed():
+            name_example(error := changed_after_recording(tensor), example, self.executor.examples)
+            if self.fail:
+                self.fail(example, error)
+            else:
+                self.failure = self.failure or error
         if self.failure:
             raise self.failure
 
-    def _load_constants(self) -> None:
+    def load_constants(self) -> None:
         self.require_unchanged_constants()
-        with TRAINING.entered():
-            for values, rows, device in self._constants.drain(lists=True):
-                self.executor.load(values, self._constants.setting.as_tensor(rows), device)
+        try:
+            with TRAINING.entered():
+                for values, rows, device in self._constants.drain(lists=True):
+                    self.executor.load(values, self._constants.setting.as_tensor(rows), device)
+        except BaseException as error:
+            self.failure = error
+            raise
 
     def _run(
         self,
@@ -123,19 +148,26 @@ class Evaluator:
     ) -> list[Any]:
         tape = self._tape
         calls = tape.calls() if chosen is None else tape.calls().select(chosen)
-        signatures = tape.signatures
+        signatures, columns = tape.signatures, len(self.executor.layout.types)
         if not early:  # its lists take several times the memory of the arrays
             tape.clear()
         try:
             return self.executor.run(signatures, calls, outputs, chosen if early else None, last)
         except BaseException as error:
-            self.failure = error
+            if self.fail and early and isinstance(error, Exception):
+                self.executor.layout.take_back(columns)
+            else:
+                self.failure = error
             raise
 
     def _size(self) -> int:
         layout, tape, start = self.executor.layout, self._tape, self._columns_counted
         for column, type in enumerate(layout.types[start:], start):
-            elements = layout.sizes.item(column) * (_PER_VARYING if type.varies else type.numel)
+            elements = (
+                self.executor.numbers_in(column)
+                if type.varies
+                else layout.sizes.item(column) * type.numel
+            )
             self._bytes += _PER_COLUMN + elements * type.dtype.itemsize
         self._columns_counted = len(layout.types)
         records = _PER_VALUE * (tape.values + len(tape)) + _PER_SIGNATURE * len(tape.signatures)

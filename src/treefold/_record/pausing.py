@@ -8,7 +8,7 @@ import contextvars
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -60,7 +60,8 @@ class Runner:
         self._ready: deque[greenlet] = deque()
         self._paused: list[greenlet] = []
         self._idle: list[greenlet] = []
-        self._closing = False
+        self._workers: list[_Worker] = []
+        self._main, self._closing = getcurrent(), False
 
     def run(
         self,
@@ -74,34 +75,64 @@ class Runner:
 
         `catch_up` is called when all wait. `enter` is told whose code is about to run.
         """
+        with closing(self):
+            results = self.start(function, examples, limit, enter)
+            while self.advance():
+                catch_up()
+            return results
+
+    def start(
+        self,
+        function: Callable[[Item], Result],
+        examples: Sequence[Item],
+        limit: int | None,
+        enter: Callable[[Item], None],
+    ) -> list[Result]:
+        """Give it more examples, once all others have started. `advance` fills the list."""
         self._enter, self._owner = enter, None
-        batch = self._batch = _Job(function, examples, None, TorchState.capture())
-        self._limit, self._main = limit or sys.maxsize, getcurrent()
-        self._hooks = hooks_and_dispatch_modes()
-        workers = []
-        try:
-            while batch.open or batch.running:
-                if self._ready:
-                    self._ready.popleft().switch()
-                elif not self._open_job():
-                    catch_up()
-                    self._ready += self._paused
-                    self._paused.clear()
-                elif self._idle:
-                    self._idle.pop().switch()
-                else:
-                    workers.append(_Worker(self._work))
-                    workers[-1].runner = self
-                    workers[-1].switch()
-            return batch.results
-        finally:
-            self._closing = True
-            for worker in reversed(workers):
-                with suppress(Exception):  # the error that ended the batch is the one to see
-                    worker.throw()
-            for held in (self._forks, self._ready, self._paused, self._idle):
-                held.clear()
-            del self._batch, self._owner, self._enter
+        self._batch = _Job(function, examples, None, TorchState.capture())
+        self._limit, self._hooks = limit or sys.maxsize, hooks_and_dispatch_modes()
+        self._return_here()
+        return self._batch.results
+
+    def advance(self) -> bool:
+        """Run until every example waits or has ended. Says whether any waits."""
+        self._ready += self._paused
+        self._paused.clear()
+        while self._ready or self._open_job():
+            if self._ready:
+                self._ready.popleft().switch()
+            elif self._idle:
+                self._idle.pop().switch()
+            else:
+                self._workers.append(worker := _Worker(self._work))
+                worker.runner = self
+                worker.switch()
+        return bool(self._paused)
+
+    def close(self) -> None:
+        """Unwind the examples that wait."""
+        self._closing = True
+        for worker in reversed(self._workers):
+            with suppress(Exception):  # the error that ended the batch is the one to see
+                worker.parent = getcurrent()
+                worker.throw()
+        for held in (self._forks, self._ready, self._paused, self._idle, self._workers):
+            held.clear()
+        for name in ("_batch", "_owner", "_enter"):
+            vars(self).pop(name, None)
+
+    def _return_here(self) -> None:
+        if self._workers and self._main is not getcurrent():
+            try:
+                for worker in self._workers:
+                    worker.parent = getcurrent()
+            except ValueError:
+                raise RuntimeError(
+                    "a stream whose examples read values must be read by one thread. "
+                    "For several, use model.serve."
+                ) from None
+        self._main = getcurrent()
 
     def can_pause(self) -> bool:
         """Not within a torch function or handler: C++ keeps pointers into such a stack.
@@ -119,7 +150,7 @@ class Runner:
         )
 
     def pause(self) -> None:
-        """Return after the next `catch_up`."""
+        """Return in the next round."""
         self._paused.append(getcurrent())
         self._suspend()
 
@@ -179,7 +210,7 @@ class Runner:
                 self._idle.append(getcurrent())
                 self._main.switch()
                 continue
-            self._become(job.items[job.started] if job is self._batch else job.owner)
+            self._become(job.owner if job.depth else job.items[job.started])
             with job.state.entered():
                 job.variables.copy().run(self._run_next, job)
 
@@ -193,7 +224,7 @@ class Runner:
         try:
             job.results[index] = job.function(job.items[index])
         except Exception as error:
-            if job is self._batch:
+            if not job.depth:
                 raise
             job.errors[index], job.open = error, False
         finally:

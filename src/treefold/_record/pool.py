@@ -9,6 +9,7 @@ holder only raises a count. So a count can cost a reuse, and never cause a wrong
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Container
 from sys import getrefcount
 from typing import Any
 
@@ -117,6 +118,13 @@ class Pool:
         """Give back the values that nothing refers to, and return the others."""
         self._unpark(list(self._parked))
         return list({id(x): x for x in (*self._sweep(), *self._added.values())}.values())
+
+    def let_go(self, examples: Container[Example]) -> None:
+        """After a `sweep`, stop following the values of these."""
+        for old in self._old.values():
+            old[:] = [x for x in old if x.example not in examples]
+        for key in [key for key, x in self._added.items() if x.example in examples]:
+            del self._added[key]
 
     def _unpark(self, examples: list[Example]) -> None:
         for example in examples:

@@ -120,11 +120,16 @@ class Reader:
         if all(map(self._executor.layout.has, values)) and not self._evaluator.failure:
             return
         self._runner.require_running()
-        self._builder.example.calls += CALLS_PER_READ
+        example = self._builder.example
+        example.calls += CALLS_PER_READ
         with self._mode_shown() if self.hidden_mode else _AS_IT_IS:
-            if self._runner.can_pause():
+            if pauses := not example.error and self._runner.can_pause():
                 self._wanted += pending
-                return self._runner.pause()
+                self._runner.pause()
+        if example.error:
+            raise example.error
+        if pauses:
+            return
         with self.outside.entered():
             self._evaluator.compute(values)
 
@@ -183,7 +188,11 @@ class Reader:
 
     def catch_up(self, tidy: Callable[[], None]) -> None:
         """Compute and fetch what the paused examples wait for. `tidy` may renumber the values."""
-        wanted, self._wanted, self._fetched = self._wanted, [], {}
+        wanted, self._wanted, self._fetched = (
+            [x for x in self._wanted if not x.example.error],
+            [],
+            {},
+        )
         requests, self._requests, self.true_places = self._requests, {}, {}
         with self.outside.entered():
             for function, boxes in requests.items():
@@ -202,12 +211,12 @@ class Ended:
         self.device, self._executor, self.finished = device, executor, executor is not None
 
     def materialise(self, x: Pending) -> Tensor:
-        if self._executor is None:
-            raise RuntimeError(
-                f"a pending {x.row_type} comes from a batch that failed, or from a weave, so it "
-                "was never computed."
-            )
         if "anchor" not in vars(x):
+            if self._executor is None:
+                raise RuntimeError(
+                    f"a pending {x.row_type} comes from a batch that failed, or from a weave, so "
+                    "it was never computed."
+                )
             vars(x)["anchor"] = _tensor(self._executor, x)
         tensor: Tensor = vars(x)["anchor"]
         return tensor

@@ -94,7 +94,7 @@ class Recorder:
         catch_up = partial(self.reader.catch_up, self._compact)
         with switched(recorder=self), self.torch_calls:
             results = self.runner.run(run_one, self.examples, limit, catch_up, self._enter)
-        self._enter(_NOBODY)
+        self._enter(NOBODY)
         return results
 
     def settled(self, result: Any) -> Any:
@@ -259,7 +259,7 @@ class Recorder:
                 part.forget()
 
 
-_NOBODY = Example(Ended(torch.device("cpu")), -1)
+NOBODY = Example(Ended(torch.device("cpu")), -1)
 
 
 def current_recorder() -> Recorder | None:

@@ -147,6 +147,12 @@ class SignatureCache:
                 return case
         return probe(real=True)
 
+    def look_again(self) -> None:
+        """The model has changed."""
+        self.forget()
+        old = self._families
+        self._families = Families(old.namespace, old.setting, self._outside.function_modes)
+
     def forget(self) -> None:
         """The tape has started afresh, or the batch has ended."""
         for family in self.families.values():  # whose entries refer back to it

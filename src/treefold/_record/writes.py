@@ -176,8 +176,13 @@ class Writes:
         return True
 
     def finish(self) -> None:
-        """Give their numbers to the adopted tensors that are still in use. The batch has ended."""
+        """Give their numbers to the tensors in use that ended examples have adopted."""
         for storage, (tensor, pending, _) in list(self._adopted.items()):
+            if not pending.example.source.finished:
+                continue
+            del self._adopted[storage]
+            if pending.example.error:
+                continue
             numbers = materialise(pending)
             if (root := tensor()) is None:
                 root = _all_of(storage, numbers).view(numbers.shape)

@@ -24,6 +24,13 @@ def name_example(error: BaseException, index: int, total: int | None) -> None:
     error.__notes__ = [note, *getattr(error, "__notes__", ())]
 
 
+def rename_example(error: BaseException, index: int) -> None:
+    """Give an example's place in a stream, instead of that in a batch."""
+    notes = getattr(error, "__notes__", ())
+    error.__notes__ = [note for note in notes if not note.startswith("  example:")]
+    name_example(error, index, None)
+
+
 def _blame_nobody(error: BaseException) -> None:
     error.add_note(
         "A device reports an assert late, so the example and the operation are not known. "

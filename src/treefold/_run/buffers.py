@@ -93,6 +93,10 @@ class Buffers:
             return x.detach().unbind() if type(x) is Jagged else x.detach()
         return self._buffers[column.type][self.rows_of(column)]
 
+    def numbers_in(self, column: int) -> int:
+        x = self._unstored.get(column, [])
+        return sum(y.numel() for y in (x if type(x) is list else [as_jagged(x).tensor]))
+
     def tracks(self, columns: Iterable[int]) -> bool:
         return not self._writers.keys().isdisjoint(columns)
 

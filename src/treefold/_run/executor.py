@@ -154,7 +154,6 @@ class Executor:
         """Whether anything but plain torch calls has run."""
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
-        self._kept: dict[Any, Any] = {}
         self.clear()
 
     def clear(self) -> None:
@@ -162,6 +161,7 @@ class Executor:
         self.layout = Layout(stores_all=self._fuser is not None)
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
+        self._kept: dict[Any, Any] = {}
 
     def load(self, values: Ints, rows: Rows, device: torch.device | None = None) -> None:
         """Give values that no call makes: a row of the tensor, or an item of the list, for each.
@@ -249,6 +249,10 @@ class Executor:
         if isinstance(found, Jagged):
             return found.rows.clone()
         return found
+
+    def numbers_in(self, column: int) -> int:
+        """The size of a column whose type varies."""
+        return self._buffers.numbers_in(column)
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""

@@ -1,0 +1,124 @@
+"""`model.serve`: feed a scheduler from a queue, on a thread of its own, and fill futures."""
+
+import asyncio
+import queue
+import threading
+from concurrent.futures import Future
+from functools import partial
+from itertools import count, islice
+from typing import Any, Self
+
+from treefold._model.scheduler import Call, Failure, Scheduler
+
+
+class Server:
+    """What `model.serve` returns. Use it in a `with` or `async with` block."""
+
+    def __init__(self, scheduler: Scheduler, max_queue: int) -> None:
+        if not (isinstance(max_queue, int) and max_queue >= 0):
+            raise ValueError(f"max_queue must be an integer that is 0 or more, not {max_queue!r}")
+        self._scheduler, self._max_queue, self._numbers = scheduler, max_queue, count()
+        self._changed, self._is_closed = threading.Condition(), False
+        self._open: dict[int, Future[Any]] = {}  # all that are accepted, until they are done
+        self._waiting: dict[int, Call] = {}
+        self._thread = threading.Thread(target=self._work, name="treefold server", daemon=True)
+        self._thread.start()
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Ask for the result of one example, from any thread.
+
+        Args:
+            *args: The example's arguments, or its weave.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A future, which can be cancelled until it is done.
+
+        Raises:
+            queue.Full: If `max_queue` requests are waiting already.
+            RuntimeError: If the server is shut down.
+        """
+        with self._changed:
+            if self._is_closed:
+                raise RuntimeError("the server is shut down")
+            if len(self._open) >= self._scheduler.max_examples + self._max_queue:
+                raise queue.Full(
+                    f"the server is full, with {self._scheduler.max_examples} requests in progress "
+                    f"and {self._max_queue} waiting. Try again later, or raise max_queue."
+                )
+            index, future = next(self._numbers), Future[Any]()
+            self._open[index], self._waiting[index] = future, Call(args, kwargs)
+            future.add_done_callback(partial(self._drop, index))
+            self._changed.notify()
+        return future
+
+    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """`submit`, for asyncio. Cancelling the task cancels the request."""
+        return await asyncio.wrap_future(self.submit(*args, **kwargs))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Accept no more requests.
+
+        Args:
+            wait: Return only when those that were accepted are done.
+            cancel_futures: Cancel them, whether they wait or are in progress.
+        """
+        with self._changed:
+            self._is_closed, futures = True, list(self._open.values())
+            self._changed.notify()
+        for future in futures if cancel_futures else ():
+            future.cancel()
+        if wait and threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.shutdown)
+
+    def _drop(self, index: int, future: Future[Any]) -> None:
+        with self._changed:
+            self._open.pop(index, None)
+            if self._waiting.pop(index, None) is not None:
+                future.set_running_or_notify_cancel()
+
+    def _work(self) -> None:
+        # These futures are not marked as running, since they could then not be cancelled.
+        started: dict[int, Future[Any]] = {}
+        while self._take_turn(started):
+            pass
+
+    def _take_turn(self, started: dict[int, Future[Any]]) -> bool:
+        scheduler = self._scheduler
+        with self._changed:
+            self._changed.wait_for(lambda: started or self._waiting or self._is_closed)
+            chosen = list(islice(self._waiting, scheduler.room))
+            new = {index: self._waiting.pop(index) for index in chosen}
+            cancelled = started.keys() - self._open.keys()
+            started |= {index: self._open[index] for index in chosen}
+        if not started:
+            return False
+        for index in cancelled:
+            scheduler.cancel(index)
+        try:
+            outcomes = scheduler.advance(new)
+        except BaseException as error:  # such as SystemExit, which no example can catch for itself
+            outcomes = dict.fromkeys(started, Failure(error))
+            scheduler.close()
+        with self._changed:  # first, so that whoever is answered finds room to ask again
+            for index in outcomes:
+                self._open.pop(index, None)
+        for index, outcome in outcomes.items():
+            if (future := started.pop(index)).set_running_or_notify_cancel():
+                if type(outcome) is Failure:
+                    future.set_exception(outcome.error)
+                else:
+                    future.set_result(outcome)
+        return True

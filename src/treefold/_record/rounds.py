@@ -1,0 +1,108 @@
+"""A recorder that examples join and leave while others are in progress, and where each fails alone.
+
+In a round, all examples run until they wait or end, and then all their calls run. So between rounds
+nothing is left undone, and the model may change.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from treefold._ir.containers import leaves
+from treefold._ir.values import Setting
+from treefold._ops.context import switched
+from treefold._ops.namespace import Namespace
+from treefold._record.evaluator import all_values_of
+from treefold._record.pending import Example, Pending
+from treefold._record.reading import Ended
+from treefold._record.recorder import NOBODY, Recorder
+from treefold._run.blame import name_example
+from treefold._run.executor import Executor
+from treefold._torch.internals import versions
+
+
+class Rounds(Recorder):
+    def __init__(
+        self, namespace: Namespace, setting: Setting, executor: Executor, max_calls: int | None
+    ) -> None:
+        super().__init__(namespace, setting, executor, max_calls)
+        self.running: dict[int, Example] = {}
+        self.evaluator.fail, self._ended = self.fail, Ended(setting.device)
+        self._ended.finished = True
+        self._model: list[Any] = []
+
+    def fail(self, index: int, error: Exception) -> None:
+        """The example's calls run no more, and it ends at its next read."""
+        if (example := self.running.get(index)) and not example.error:
+            example.error = error
+
+    def record_round(self, new: Mapping[int, Callable[[], Any]]) -> dict[int, Any]:
+        """Start some examples and resume the others. Returns the results of those that end."""
+        if self.running and self._model != self._look_at_model():
+            self.signatures.look_again()
+            self.weights.forget()
+        self._new, self._returned = new, dict[int, Any]()
+        examples = [Example(self.reader, index) for index in new]
+        self.running.update(zip(new, examples, strict=True))
+        with switched(recorder=self), self.torch_calls:
+            self.runner.start(self._run_one, examples, None, self._enter)
+            self.runner.advance()
+        self._enter(NOBODY)
+        self.evaluator.load_constants()
+        return self._returned
+
+    def _run_one(self, example: Example) -> None:
+        result, index = None, example.index
+        try:
+            result = self.settled(self._new[index]())
+            if self.reader.loans:
+                pending = [x for x in leaves(result) if isinstance(x, Pending)]
+                self._effects.require_unwritten_arrays(all_values_of(pending), index)
+        except Exception as error:
+            if getattr(error, "example_index", None) != index:
+                name_example(error, index, None)
+            self.fail(index, error)
+        self._returned[index] = result
+
+    def end(
+        self, indices: Collection[int], gather: Callable[[Sequence[Pending]], Sequence[Tensor]]
+    ) -> None:
+        """Let examples go. Their values that are still in use get tensors from `gather`."""
+        ended = {self.running.pop(index) for index in indices}
+        kept = [x for x in self.builder.let_go(ended) if not x.example.error]
+        for x, tensor in zip(kept, gather(kept) if kept else (), strict=True):
+            vars(x).setdefault("anchor", tensor)
+        for example in ended:
+            example.source = self._ended
+        self._effects.writes.finish()
+        for example in ended:  # which spare values refer to
+            example.error = None
+
+    def finish_round(self) -> None:
+        """Fetch what the examples wait for. All their calls have run."""
+        self.evaluator.abandon_rest()
+        self.reader.catch_up(self._compact)
+        self._model = self._look_at_model()
+
+    def _compact(self) -> None:
+        if any(x.error for x in self.running.values()) or not self.evaluator.worth_compacting():
+            return  # one that failed holds values that were never computed
+        for index in {loan[4] for loan in self.reader.loans}:
+            try:
+                self._effects.require_unwritten_arrays(all_values_of(self.builder.in_use()), index)
+            except RuntimeError as error:
+                self.fail(index, error)
+        super()._compact()
+
+    def _look_at_model(self) -> list[Any]:
+        modules = list(self.namespace.modules())
+        found = [y for x in modules for y in (*x._parameters.values(), *x._buffers.values())]
+        weights = [x for x in found if x is not None]
+        return [*(x.training for x in modules), *map(id, weights), *versions(weights)]
+
+    def __exit__(self, *_: object) -> None:
+        with switched(recorder=self), self.torch_calls:
+            self.runner.close()
+        self.examples, self.evaluator.fail = list(self.running.values()), None
+        super().__exit__()

@@ -1,0 +1,166 @@
+"""What a stream pulls, keeps and leaves behind."""
+
+import gc
+import itertools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import treefold as td
+from treefold._record import evaluator
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.running = nn.Linear(3, 3), set()
+
+    def forward(self, length, scale=1):
+        h = torch.ones(3) * scale
+        self.running.add(key := object())
+        try:
+            for _ in range(length):
+                h = self.layer(h).tanh()
+                assert h.sum() < 9
+            return h
+        finally:
+            self.running.remove(key)
+
+
+def test_it_pulls_only_what_it_needs_and_unwinds_when_left():
+    module, pulled = Decoder(), []
+    source = (pulled.append(i) or 1 + 5 * (i % 4) for i in itertools.count())
+    stream = td.autobatch(module).stream(source, max_examples=4, scale=2)
+    assert not pulled
+    assert_close(next(stream), module(1, 2))
+    assert len(pulled) == 4 and len(module.running) == 3
+    del stream
+    assert not module.running
+
+
+def test_new_examples_pass_a_slow_one_but_only_so_far():
+    model = td.autobatch(Decoder())
+    unordered = model.stream([50, 1, 1, 1], max_examples=2, ordered=False)
+    assert [index for index, _ in unordered] == [1, 2, 3, 0]
+    next(model.stream(source := iter([200] + [0] * 999), max_examples=2))
+    assert 960 < len(list(source)) < 990
+
+
+def test_examples_that_come_later_share_steps_with_earlier_ones():
+    rows = []
+    step = td.batched(lambda x: rows.append(len(x)) or x - 1)
+
+    def count_down(x):
+        while (x := step(x)) > 0:
+            pass
+
+    list(td.autobatch(count_down).stream([30, 30, *[5] * 5], max_examples=3))
+    assert rows.count(3) >= 25
+
+
+def test_the_callers_code_runs_as_usual_and_may_change_the_model():
+    module = Decoder()
+    stream = td.autobatch(module).stream([1, 400, 2], ordered=False)
+    _, first = next(stream)
+    assert type(first) is torch.Tensor and not first.requires_grad
+    module(2).sum().backward()
+    assert_close(td.autobatch(module)([2])[0], module(2))
+    torch.optim.SGD(module.parameters(), 0.5).step()
+    assert_close(dict(stream)[1], module(400))
+
+
+def test_it_keeps_the_autocast_in_which_it_was_made():
+    with torch.autocast("cpu"):
+        stream = td.autobatch(Decoder()).stream([1, 3])
+    assert [(x.dtype, torch.is_autocast_enabled("cpu")) for x in stream] == [
+        (torch.bfloat16, False)
+    ] * 2
+
+
+def test_errors_come_after_the_results_before_them():
+    def source():
+        yield from [5, 1]
+        raise OSError("unreadable")
+
+    model = td.autobatch(Decoder())
+    for examples, error in [(source(), OSError), ([5, 1, None, 9], TypeError)]:
+        found = []
+        with pytest.raises(error):
+            found.extend(model.stream(examples))
+        assert_close(found, [model.module(5), model.module(1)])
+        assert not model.module.running
+
+
+def test_values_that_an_example_keeps_or_writes_are_real_when_its_result_comes():
+    def fill(job):
+        job.kept = model.layer(torch.ones(3) * job.number)
+        job.target[1:] = job.kept[:2] * model(job.number)[0].item()
+        return SimpleNamespace(inside=job.kept + 1)
+
+    model = Decoder()
+    jobs = [SimpleNamespace(number=i, target=torch.zeros(3)) for i in range(9)]
+    for job, result in zip(jobs, td.autobatch(fill).stream(jobs, max_examples=4), strict=True):
+        twin = SimpleNamespace(number=job.number, target=torch.zeros(3))
+        assert_close(result.inside * 1, fill(twin).inside)
+        assert_close((job.kept * 1, job.target), (twin.kept, twin.target))
+
+
+def test_a_write_through_numpy_fails_its_example_alone():
+    def example(i):
+        (x := double(1.0)).numpy()[...] = 2 + i % 2
+        return double(x)
+
+    double = td.batched(lambda x: 2 * x)
+    found = list(td.autobatch(example).stream(range(4), return_exceptions=True))
+    assert found[0] == found[2] == 4 and [found[i].example_index for i in (1, 3)] == [1, 3]
+
+
+def test_it_lets_go_of_examples_and_results():
+    module = Decoder()
+    model, refs = td.autobatch(lambda x: module(int(x[0])) + x), []
+    source = (refs.append(weakref.ref(x := torch.ones(3) * (i % 7))) or x for i in range(300))
+    stream = model.stream(source, max_examples=4)
+    refs += map(weakref.ref, itertools.islice(stream, 250))
+    gc.collect()
+    assert sum(x() is not None for x in refs) < 30
+
+
+def test_examples_with_gradients_inside_do_not_make_it_grow(monkeypatch):
+    def force(length):
+        with torch.enable_grad():
+            x = torch.ones(3, requires_grad=True)
+            return torch.autograd.grad((module(length) * x).sum(), x)[0]
+
+    sizes, size = [], evaluator.Evaluator._size
+    monkeypatch.setattr(evaluator.Evaluator, "_size", lambda x: sizes.append(size(x)) or sizes[-1])
+    monkeypatch.setattr(evaluator, "_MIN_GARBAGE", 2**16)
+    monkeypatch.setattr(evaluator, "_MAX_GARBAGE", 2**16)
+    module, lengths = Decoder(), [1 + i % 5 for i in range(200)]
+    assert_close(list(td.autobatch(force).stream(lengths, max_examples=4)), [*map(force, lengths)])
+    assert max(sizes) < 2**18
+
+
+def test_blocks_keywords_for_each_and_another_thread():
+    total = td.Compiler.create(td.Map(td.Scalar()) >> td.Sum())
+    stream = total.stream([[1, 2], "x", [], [4]], max_examples=2, return_exceptions=True)
+    assert next(stream) == 3
+    with ThreadPoolExecutor() as pool:
+        error, *rest = pool.submit(list, stream).result()
+    assert error.example_index == 1 and rest == [0, 4]
+
+    model = td.autobatch(Decoder())
+    stream = model.stream([1, 9], scale=td.each([2, 3]))
+    assert_close(next(stream), model.module(1, 2))
+    with ThreadPoolExecutor() as pool, pytest.raises(RuntimeError, match="one thread"):
+        pool.submit(next, stream).result()
+
+
+@pytest.mark.parametrize("examples, options", [("text", {}), (3, {}), ([], {"max_examples": 0})])
+def test_bad_arguments_are_refused_at_once(examples, options):
+    with pytest.raises((TypeError, ValueError)):
+        td.autobatch(Decoder()).stream(examples, **options)
