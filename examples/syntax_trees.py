@@ -106,10 +106,10 @@ def predict(model: nn.Module, functions: list[Function]) -> list[int]:
     return model.eval()([function.tree for function in functions]).argmax(dim=1).tolist()
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = start(__doc__, argv, epochs=(15, "passes over the data"))
+def train(epochs: int, seed: int) -> nn.Module:
+    """The batched model, after it has reported on each epoch."""
     began = time.perf_counter()
-    rng, files = random.Random(args.seed), library_files()
+    rng, files = random.Random(seed), library_files()
     rng.shuffle(files)
     # Split by file, because the functions of one file often resemble each other.
     held_out = list(read_functions(files[: len(files) // 5]))
@@ -125,8 +125,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Each tree's calls are recorded once, so that the epochs skip the recursion.
     examples = [(model.weave(function.tree), function.verb) for function in training]
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
-    for epoch in range(1, args.epochs + 1):
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    for epoch in range(1, epochs + 1):
         model.train()
         rng.shuffle(examples)
         for batch in in_batches(examples, BATCH_SIZE):
@@ -142,6 +142,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     for function, verb in rng.choices(results, k=3):
         print(f"{function.name}: the model says {VERBS[verb]}")
+    return model
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = start(__doc__, argv, epochs=(15, "passes over the data"))
+    train(args.epochs, args.seed)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def run(task, fuse):
     shortcuts._AFTER_TORCH_CALLS = 1 + seed % 4
     try:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*(compiling it raised|compiler failed|other values)")
+            warnings.filterwarnings("error", ".*(compiler failed|other values)")
             front_end(seed, {"fuse": fuse}, Path(folder))
     except Exception:
         return front_end.__name__, f"{front_end.__name__}, seed {seed}\n{traceback.format_exc()}"

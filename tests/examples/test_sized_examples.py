@@ -58,3 +58,19 @@ def test_a_pretrained_model_gives_the_loops_vectors():
         td.autobatch(encoder, stack=False)(**keywords), expected, strict=True
     ):
         torch.testing.assert_close(output.last_hidden_state, states, atol=1e-4, rtol=1e-4)
+
+
+def test_a_stream_of_prompts_writes_the_loops_tokens():
+    pytest.importorskip("transformers")
+    import generate
+
+    try:
+        writer = generate.Writer().eval()
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+    model, prompts = td.autobatch(writer), list(map(writer.tokenizer.encode, generate.PROMPTS))
+    with torch.no_grad():
+        assert list(model.stream(prompts, max_examples=3, limit=9)) == [
+            writer(x, 9) for x in prompts
+        ]
+        assert {step.op for step in td.explain(model, prompts, limit=2).steps} == {"step"}

@@ -1,8 +1,10 @@
 import re
 
 import pytest
+import service
 import syntax_trees
 import torch
+from fastapi.testclient import TestClient
 
 import treefold as td
 
@@ -56,3 +58,14 @@ def test_a_short_run_beats_the_best_constant_guess(monkeypatch, tmp_path, capsys
 def test_the_library_is_read_without_its_tests_or_installed_packages():
     names = {file.name for file in syntax_trees.library_files()}
     assert "argparse.py" in names and not names & {"test_argparse.py", "_tensor.py"}
+
+
+def test_the_service_answers_as_the_model_does_and_refuses_bad_requests():
+    model = td.autobatch(syntax_trees.Namer(["Return", "self"], width=8)).eval()
+    source = "def f(self): return 'é'"
+    expected = model([service.parse(source.encode())])[0].softmax(0).tolist()
+    with model.serve() as server, TestClient(service.make_app(server)) as client:
+        for body in (source.encode(), (source + "\r\n").encode("utf-8-sig")):
+            assert [*client.post("/score", content=body).json().values()] == pytest.approx(expected)
+        bodies = [b"", b"def", b"\xff", b"def f(): 1" + b"+1" * 3000, b" " * 30_000]
+        assert [client.post("/score", content=x).status_code for x in bodies] == [422] * 4 + [413]

@@ -198,3 +198,11 @@ def test_a_scripted_module_keeps_its_gradients():
     model = td.autobatch(td.batched(lambda x: layer(x).tanh()), fuse=True)
     with pytest.warns(UserWarning, match="TorchScript"):
         assert_same(model(x), layer(x).tanh(), layer.parameters())
+
+
+def test_a_list_alone_is_fused_and_an_unknown_operator_is_named(walks):
+    x = torch.randn(5, 2, requires_grad=True)
+    assert_close(td.autobatch(td.batched(lambda xs: xs.mean()), fuse=True)([[*x]])[0], x.mean(0))
+    assert walks
+    with pytest.warns(UserWarning, match="it calls flip"):
+        td.autobatch(td.batched(lambda x: x.flip(1)), fuse=True)(x)

@@ -192,7 +192,7 @@ def _learn(operation: _Operation, signature: Signature, traceable: Traceable) ->
     sample, levels = operation.sample, operation.levels
     with _lock, dry_run(HOST):
         watch = vet(traceable.run, sample, signature, traceable.is_for_one)
-        key = signature.arguments, signature.results, signature.mode, levels, *watch.calls
+        key: Any = signature.arguments, signature.results, signature.mode, levels, *watch.calls
         if traceable.is_for_one:  # whose code may hold tensors that follow from its sizes
             key = (*key, traceable.key)
         if key not in _programs:

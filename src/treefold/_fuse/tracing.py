@@ -58,6 +58,7 @@ class Trace:
         """What each random operator gave."""
         self._numbers: dict[int, int] = {}
         self._by_row: set[int] = set()
+        self._open: list[Any] = []  # the operators that are being taken apart
         self._is_known, self._is_backward, learns = is_known, False, torch.is_grad_enabled()
         own = [_alone(x, weights).requires_grad_(x.requires_grad) for x in weights]
         arguments = [
@@ -112,10 +113,14 @@ class Trace:
         if is_view and op.namespace == "aten":
             self._places(given)
             return op(*args, **kwargs)
-        if (whole := self._taken_apart(op, by_row, args)) is not None:
+        # Some parts, in torch's table, are made of the whole again.
+        if self._open.count(op) < 2 and (parts := self._taken_apart(op, by_row, args)):
+            self._open.append(op)
             with watching_operators(self):
-                if (result := whole(*args, **kwargs)) is not NotImplemented:
-                    return result
+                result = parts(*args, **kwargs)
+            self._open.pop()
+            if result is not NotImplemented:
+                return result
         noted = tree_map_only(Tensor, self._place, (args, kwargs))
         if name == "embedding_dense_backward":  # which would make a whole table
             result = args[0].new_empty(args[2], args[0].shape[-1])

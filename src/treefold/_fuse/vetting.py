@@ -94,6 +94,7 @@ def require_agreement(program: Program, signature: Signature, weights: Sequence[
         buffers.add(
             [Column(layout.add_constants(type, first + np.arange(len(x))), type, None)], [x]
         )
+    layout.is_data[:] = 1  # or a call with only empty lists would get a step of its own
     plan = make_plan(layout, [signature], tape.calls(), (), all_needed=True)
     buffers.begin(plan, torch.from_numpy(plan.indices))
     bound, drawn = (

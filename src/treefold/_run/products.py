@@ -23,7 +23,7 @@ _ONEDNN_IS_FASTER = (
     and "AMD" in processor_name()
 )
 # Smaller products do not repay oneDNN's cost per call.
-_MIN_SIDE, _MIN_MULTIPLICATIONS = 6, 2**22
+_MIN_SIDE, _MIN_MULTIPLICATIONS = 2, 2**22
 _MIN_WATCHED = 64  # rows; watching slows every torch call of a step
 
 
@@ -60,6 +60,14 @@ def weight_gradient(x: Tensor, gradient: Tensor, total: Tensor | None = None) ->
     if not _suits_onednn(left, right):
         return gradient.t() @ x
     return onednn_linear(left, right, None).addmm_(gradient[rows:].t(), x[rows:])
+
+
+def any_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of a contiguous tensor of any rank, with gradients or without."""
+    may_pay = _ONEDNN_IS_FASTER and not torch.is_grad_enabled() and x.numel()
+    if not (may_pay and _are_ordinary(x, weight, bias) and is_plain_eager()):
+        return F.linear(x, weight, bias)
+    return linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], weight.shape[0])
 
 
 def with_faster_products(run: Callable[[Batch], Result]) -> Callable[[Batch], Result]:

@@ -14,12 +14,13 @@ from treefold._lift.rules.address import padded_for, rows_for
 from treefold._lift.rules.table import broadcast, require_equal, rule
 from treefold._lift.rules.views import reshaped
 from treefold._lift.trace import per_call
+from treefold._run.products import any_linear
 
 
 @rule("linear")
 def _linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     def run(op: Any, out: Shapes, x: Jagged, weight: Tensor, bias: Tensor | None) -> Jagged:
-        return Jagged(out, op(x.rows.contiguous(), weight, bias))
+        return Jagged(out, any_linear(x.rows.contiguous(), weight, bias))
 
     if not is_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         return x @ weight.t() if bias is None else x @ weight.t() + bias
@@ -33,7 +34,8 @@ def _varying(x: Any) -> tuple[int, ...]:
 
 def _product(op: Any, out: Shapes, a: Any, b: Any) -> Jagged:
     if type(b) is not Jagged and b.dim() == 2:
-        return Jagged(out, a.rows.contiguous() @ b)
+        rows = a.rows.contiguous()
+        return Jagged(out, rows @ b if torch.is_grad_enabled() else any_linear(rows, b.t()))
     if type(a) is not Jagged and a.dim() == 2:
         return Jagged(out, (b.rows.mT @ a.mT).mT)
     if max([*_varying(a), *_varying(b)], default=-3) < -2:
