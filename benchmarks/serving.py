@@ -52,10 +52,11 @@ def in_plain_torch(namer: Any, tree: Any) -> Tensor:
     return namer.classify(torch.cat([root, (states @ namer.query(root)).softmax(0) @ states]))
 
 
-def run_service(listener: socket.socket, is_batched: bool) -> None:
+def run_service(listener: socket.socket, is_batched: bool, width: int) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    namer = syntax_trees.Namer([x.__name__ for x in vars(ast).values() if isinstance(x, type)])
+    words = [x.__name__ for x in vars(ast).values() if isinstance(x, type)]
+    namer = syntax_trees.Namer(words, width)
     namer.eval()
 
     async def at_once(tree: Any) -> Tensor:
@@ -100,13 +101,15 @@ async def load(address: Any, bodies: list[bytes], clients: int, seconds: float) 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3, help="of each turn (default: 3)")
-    seconds, bodies, addresses = parser.parse_args(argv).seconds, sources(), {}
+    parser.add_argument("--seconds", type=float, default=2, help="of each turn (default: 2)")
+    parser.add_argument("--width", type=int, default=64, help="of the model (default: 64)")
+    options, bodies, addresses = parser.parse_args(argv), sources(), {}
+    seconds = options.seconds
     for name in ("loop", "serve"):
         listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.bind(("127.0.0.1", 0))
         listener.listen(256)
-        addresses[name], args = listener.getsockname(), (listener, name == "serve")
+        addresses[name], args = listener.getsockname(), (listener, name == "serve", options.width)
         multiprocessing.get_context("spawn").Process(
             None, run_service, args=args, daemon=True
         ).start()

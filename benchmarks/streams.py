@@ -31,7 +31,7 @@ def tree_model(words: int) -> Callable[[Any], Tensor]:
 
 
 class Decoder(nn.Module):
-    """A greedy GRU decoder. An example says how long it goes on, since it is not trained to stop."""
+    """A greedy GRU decoder. It is not trained to stop, so an example is its length."""
 
     def __init__(self, words: int = 2000, width: int = 256) -> None:
         super().__init__()
