@@ -37,6 +37,7 @@ __all__ = [
     "Cond",
     "EdibleIterator",
     "Embedding",
+    "EvalPlan",
     "Fold",
     "ForwardDeclaration",
     "FractalNet",
@@ -45,6 +46,7 @@ __all__ = [
     "GetItem",
     "IOBase",
     "Identity",
+    "InferPlan",
     "InputTransform",
     "Layer",
     "Length",
@@ -60,6 +62,7 @@ __all__ = [
     "OneOf",
     "Optional",
     "Pipe",
+    "Plan",
     "PyObjectType",
     "Ragged",
     "Record",
@@ -75,6 +78,7 @@ __all__ = [
     "Sum",
     "Tensor",
     "TensorType",
+    "TrainPlan",
     "TupleType",
     "Vector",
     "Void",
@@ -86,11 +90,13 @@ __all__ = [
     "ZipWith",
     "autobatch",
     "batched",
+    "build_optimizer_from_params",
     "canonicalize_type",
     "check",
     "convert_to_block",
     "convert_to_type",
     "create_variable_scope",
+    "define_plan_flags",
     "each",
     "epochs",
     "explain",
@@ -98,6 +104,8 @@ __all__ = [
     "group_by_batches",
     "load_weaves",
     "nn",
+    "parse_spec",
+    "plan_default_params",
     "ragged",
     "save_weaves",
     "shared",
@@ -107,7 +115,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The blocks and `treefold.graph` are most of the package, so they load when first used."""
-    if name in ("graph", "loom"):
+    if name in ("blocks", "graph", "loom"):
         return importlib.import_module(f"treefold.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'treefold' has no attribute {name!r}")
@@ -115,4 +123,10 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "graph", "loom", *(name for name in globals() if name.startswith("__"))]
+    return [
+        *__all__,
+        "blocks",
+        "graph",
+        "loom",
+        *(name for name in globals() if name.startswith("__")),
+    ]

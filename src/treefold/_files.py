@@ -50,6 +50,12 @@ def load_tensors(path: Path, format: str, version: int) -> dict[str, Tensor]:
     return tensors
 
 
+def version_of(path: Path) -> int:
+    """That of a file which `load_tensors` has accepted."""
+    with safetensors.safe_open(path, "pt") as file:
+        return int(file.metadata()["version"])
+
+
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     total = 0
     for name in sorted(tensors):

@@ -66,6 +66,7 @@ _MOVED: dict[str, dict[str, Any]] = {
         "Kernel": "_blocks.functions:BatchFunction",
         **dict.fromkeys(["_apply", "_Tied", "_no_none", "spread"], "_blocks.functions"),
     },
+    "graph._cells": dict.fromkeys(["fully_connected", "linear"], "graph._layers.dense"),
     "_data": {},
     "_data.sampler": {"BalancedSampler": "_model.sampler"},
     "_data.stored": dict.fromkeys(["save_weaves", "load_weaves"], "_weave.files"),
@@ -75,19 +76,34 @@ _MOVED: dict[str, dict[str, Any]] = {
     "_engine.signature": dict.fromkeys(["RowType", "Slot"], "_ir.signature"),
     "_engine.tape": {"Calls": "_ir.tape", "Tape": _Tape},
 }
+# Each of these was a module `graph._<name>`, and is now in a folder.
+_GRAPH = {
+    "_core": "dims dtypes graph shapes tensor nest build convert",
+    "_runtime": "run devices needed code plan",
+    "_ops": "elementwise reductions arrays indexing segments sources random "
+    "slices tensor_array control functional nn",
+    "_state": "variables initializers scopes gradients session foreign torch_calls",
+    "_layers": "cells",
+    "_training": "optimizers saver",
+}
 
 
-def _find(members: dict[str, Any], name: str) -> Any:
-    if name not in members:
+def _find(members: dict[str, Any], rest: str | None, name: str) -> Any:
+    """`rest` is the module of any member that is not listed."""
+    if name.startswith("__") or (place := members.get(name, rest)) is None:
         raise AttributeError(name)
-    if not isinstance(place := members[name], str):
+    if not isinstance(place, str):
         return place
     module, _, new_name = place.partition(":")
     return getattr(importlib.import_module(f"treefold.{module}"), new_name or name)
 
 
 def register() -> None:
-    for name, members in _MOVED.items():
+    whole = {
+        f"graph._{x}": f"graph.{folder}.{x}" for folder in _GRAPH for x in _GRAPH[folder].split()
+    }
+    for name in _MOVED | whole:
+        find = partial(_find, _MOVED.get(name, {}), whole.get(name))
         module = sys.modules[f"treefold.{name}"] = ModuleType(f"treefold.{name}")
         spec = ModuleSpec(module.__name__, None)
-        vars(module).update(__spec__=spec, __path__=[], __getattr__=partial(_find, members))
+        vars(module).update(__spec__=spec, __path__=[], __getattr__=find)

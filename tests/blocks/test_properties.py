@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import treefold as td
 import treefold.graph as tf
-from treefold.graph._foreign import borrow, parameter_of
+from treefold.graph._state.foreign import borrow, parameter_of
 
 
 def uneven(rows):

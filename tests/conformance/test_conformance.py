@@ -48,7 +48,9 @@ def assert_matches(actual, expected):
             assert (type(actual), actual) == (type(expected), expected)
 
 
-@pytest.mark.parametrize(("case", "expected"), recorded("graph") + recorded("fold"))
+@pytest.mark.parametrize(
+    ("case", "expected"), recorded("graph") + recorded("fold") + recorded("programs")
+)
 def test_a_case_does_what_the_original_did(case, expected):
     with tf.Graph().as_default(), tf.Session():
         if isinstance(expected, dict) and "raises" in expected:

@@ -8,7 +8,7 @@ from torch import nn
 import treefold as td
 import treefold.graph as tf
 from treefold import loom
-from treefold.graph._foreign import parameter_of
+from treefold.graph._state.foreign import parameter_of
 
 CASES = [x for x in recorded("graph") + recorded("fold") if "'raises'" not in str(x.values[1])]
 

@@ -86,8 +86,9 @@ def test_seeded_draws_differ_between_operations_and_iterations(sess):
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("app", "argparse"),
-        ("nn.dynamic_rnn", "scan"),
+        ("data", "DataLoader"),
+        ("layers.dropout", "nn.dropout"),
+        ("math.lgamma", "own functions"),
         ("contrib.crf", "PyTorch"),
         ("cumsum", "own functions"),
     ],

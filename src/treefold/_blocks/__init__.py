@@ -11,6 +11,13 @@ from treefold._blocks.inputs import InputTransform, OneHot, OneHotFromList, Scal
 from treefold._blocks.layers import FC, Embedding, Layer, ScopedLayer, create_variable_scope
 from treefold._blocks.messages import SerializedMessageToTree
 from treefold._blocks.metrics import Metric
+from treefold._blocks.plan_options import (
+    build_optimizer_from_params,
+    define_plan_flags,
+    parse_spec,
+    plan_default_params,
+)
+from treefold._blocks.plans import EvalPlan, InferPlan, Plan, TrainPlan
 from treefold._blocks.recursion import ForwardDeclaration
 from treefold._blocks.selection import Broadcast, GetItem, Length, NGrams, Nth, Slice, Zip
 from treefold._blocks.sequences import RNN, Fold, Map, Max, Mean, Min, Reduce, Sum, ZipWith
@@ -41,6 +48,7 @@ __all__ = [
     "Cond",
     "EdibleIterator",
     "Embedding",
+    "EvalPlan",
     "Fold",
     "ForwardDeclaration",
     "FractalNet",
@@ -49,6 +57,7 @@ __all__ = [
     "GetItem",
     "IOBase",
     "Identity",
+    "InferPlan",
     "InputTransform",
     "Layer",
     "Length",
@@ -64,6 +73,7 @@ __all__ = [
     "OneOf",
     "Optional",
     "Pipe",
+    "Plan",
     "PyObjectType",
     "Record",
     "Reduce",
@@ -76,6 +86,7 @@ __all__ = [
     "Sum",
     "Tensor",
     "TensorType",
+    "TrainPlan",
     "TupleType",
     "Vector",
     "Void",
@@ -84,10 +95,14 @@ __all__ = [
     "Zeros",
     "Zip",
     "ZipWith",
+    "build_optimizer_from_params",
     "canonicalize_type",
     "convert_to_block",
     "convert_to_type",
     "create_variable_scope",
+    "define_plan_flags",
     "epochs",
     "group_by_batches",
+    "parse_spec",
+    "plan_default_params",
 ]

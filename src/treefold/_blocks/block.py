@@ -3,7 +3,7 @@
 `>>`, `reads` and slicing make other blocks, which build on this module, so they import late.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -42,6 +42,17 @@ class Piped:
         return Pipe(other, self)
 
 
+class _Children(list["Block"]):
+    """Fold's list of a block's parts. Calling it is torch's method, which gives submodules."""
+
+    def __init__(self, block: "Block") -> None:
+        super().__init__(block._parts())
+        self._block = block
+
+    def __call__(self) -> Iterator[nn.Module]:
+        return nn.Module.children(self._block)
+
+
 class Block(Compilable, Piped, nn.Module):
     """A function of one example, with an input type and an output type.
 
@@ -78,6 +89,11 @@ class Block(Compilable, Piped, nn.Module):
         """
         return evaluate(self, inp, feed_dict, session, tolist)
 
+    @property
+    def children(self) -> _Children:  # type: ignore[override]
+        """The blocks directly inside this one."""
+        return _Children(self)
+
     def max_depth(self, inp: Any) -> int:
         """The longest chain of operations that an example needs."""
         return depth_of(self, inp)
@@ -101,6 +117,9 @@ class Block(Compilable, Piped, nn.Module):
 
             return GetItem(key).reads(self)
         return Source(self, (self._position(key),))
+
+    def _parts(self) -> list["Block"]:
+        return self._children
 
     def _position(self, key: Any) -> Any:
         return key

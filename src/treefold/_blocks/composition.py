@@ -13,7 +13,7 @@ from treefold._blocks.inference import on_failure, tie, transaction
 from treefold._blocks.run import Run
 from treefold._blocks.trail import blame
 from treefold._blocks.types import PY, VOID, ResultType, TupleType
-from treefold.graph._graph import pushed
+from treefold.graph._core.graph import pushed
 
 
 class _Scopes(threading.local):

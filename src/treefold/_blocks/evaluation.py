@@ -15,8 +15,8 @@ from treefold._blocks.standalone import program_for
 from treefold._blocks.types import PY, VOID
 from treefold._model.model import autobatch
 from treefold._record.recorder import apart, current_recorder
-from treefold.graph._foreign import OwnStore, evaluate_alone, initialise_missing
-from treefold.graph._run import Run
+from treefold.graph._runtime.run import Run
+from treefold.graph._state.foreign import OwnStore, evaluate_alone, initialise_missing
 
 
 def _compiled(block: Compilable) -> Program:

@@ -10,8 +10,8 @@ import treefold.graph as tf
 from treefold._blocks.inference import tie
 from treefold._blocks.layers import TensorLayer
 from treefold._blocks.types import TensorType
-from treefold.graph._random import draw
-from treefold.graph._variables import top_level
+from treefold.graph._ops.random import draw
+from treefold.graph._state.variables import top_level
 
 _BOTH, _SHORT, _LONG = range(3)
 Path = tuple[int, ...]

@@ -27,10 +27,10 @@ from treefold._torch.devices import HOST
 from treefold._torch.dry_run import dry_run
 from treefold._torch.internals import versions
 from treefold._torch.mode import TRAINING
-from treefold.graph._dims import show
-from treefold.graph._foreign import Traced
-from treefold.graph._graph import TouchedGraph, out_of_bounds
-from treefold.graph._nest import flatten
+from treefold.graph._core.dims import show
+from treefold.graph._core.graph import TouchedGraph, out_of_bounds
+from treefold.graph._core.nest import flatten
+from treefold.graph._state.foreign import Traced
 
 _TRIAL_ROWS = 2, 3
 

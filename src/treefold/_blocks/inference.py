@@ -18,7 +18,7 @@ from treefold._blocks.types import (
     canonicalize_type,
     is_finite,
 )
-from treefold.graph._tensor import users_line
+from treefold.graph._core.tensor import users_line
 
 
 class _Journal(threading.local):

@@ -12,8 +12,8 @@ from treefold._blocks.block import CONVERTERS, Piped
 from treefold._blocks.inference import IOBase, Port
 from treefold._blocks.tensors import Function
 from treefold._blocks.types import TensorType
-from treefold.graph._convert import convert
-from treefold.graph._scopes import VariableScope
+from treefold.graph._core.convert import convert
+from treefold.graph._state.scopes import VariableScope
 
 
 def create_variable_scope(name: str) -> VariableScope:

@@ -10,12 +10,12 @@ from treefold._blocks.batch import BlockModel
 from treefold._blocks.loom_inputs import InputMaker
 from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
 from treefold._ir.ragged import Ragged
-from treefold.graph._convert import convert
-from treefold.graph._dtypes import ALL, OPAQUE
-from treefold.graph._foreign import Foreign, Values, borrow, opaque_placeholder
-from treefold.graph._nest import flatten, pack
-from treefold.graph._run import Run
-from treefold.graph._variables import top_level
+from treefold.graph._core.convert import convert
+from treefold.graph._core.dtypes import ALL, OPAQUE
+from treefold.graph._core.nest import flatten, pack
+from treefold.graph._runtime.run import Run
+from treefold.graph._state.foreign import Foreign, Values, borrow, opaque_placeholder
+from treefold.graph._state.variables import top_level
 
 
 class Node:

@@ -19,10 +19,11 @@ from treefold._ops.context import context
 from treefold._ops.operation import batched
 from treefold._record.recorder import apart, current_recorder
 from treefold._torch.mode import TRAINING
-from treefold.graph import _foreign, _run
-from treefold.graph._plan import Plan
+from treefold.graph._runtime.plan import Plan
+from treefold.graph._runtime.run import Run as GraphRun
+from treefold.graph._state import foreign
 
-Outside = tuple[_run.Run, _foreign.Values]
+Outside = tuple[GraphRun, foreign.Values]
 
 
 Recorded = tuple[Any, dict[str, list[Any]], dict[str, list[Any]]]
@@ -47,7 +48,7 @@ class Program(nn.Module):
         self.layers, self.variables = nn.ModuleList(), nn.ParameterDict()
         self.floats, self.max_depth = torch.float32, None
         self._operations: dict[Hashable, BlockOperation] = {}
-        self._store = _foreign.OwnStore()
+        self._store = foreign.OwnStore()
 
     def build(self, root: Compilable, input_type: ResultType = PY) -> Self:
         with apart():
@@ -58,7 +59,7 @@ class Program(nn.Module):
             self.labelled = any((metric := block._metric()) and metric[1] for block in blocks)
             self._closure  # noqa: B018
             functions = [operation.batch_function for operation in self._operations.values()]
-            traced = [x.compute for x in functions if isinstance(x.compute, _foreign.Traced)]
+            traced = [x.compute for x in functions if isinstance(x.compute, foreign.Traced)]
             self.graph_tensors = list(dict.fromkeys(x for each in traced for x in each.outside))
             if len({x.graph for x in self.graph_tensors}) > 1:
                 raise ValueError("the block's layers and tensors belong to different graphs")
@@ -75,8 +76,8 @@ class Program(nn.Module):
         }
         self.loose_parameters = list(loose.values())
         for function in functions:
-            variables = _foreign.variables_behind(getattr(function.compute, "outside", []))
-            named: list[Any] = [(x.op.name, _foreign.parameter_of(x), x) for x in variables]
+            variables = foreign.variables_behind(getattr(function.compute, "outside", []))
+            named: list[Any] = [(x.op.name, foreign.parameter_of(x), x) for x in variables]
             named += [("parameter", x, None) for x in function.parameters]
             for name, weight, variable in named:
                 if id(weight) not in seen and isinstance(weight, nn.Parameter):
@@ -124,12 +125,12 @@ class Program(nn.Module):
             for key, variable in self._keys.items():  # as `assign=True` replaces them
                 variable._parameter = self.variables[key]
             with TRAINING.entered():
-                values = self._plan(run := _run.Run(self._store))
+                values = self._plan(run := GraphRun(self._store))
             scratch[self] = run, dict(zip(self.graph_tensors, values, strict=True))
         found: Outside = scratch[self]
         return found
 
-    def scratch(self, run: _run.Run, values: _foreign.Values) -> dict[Any, Outside]:
+    def scratch(self, run: GraphRun, values: foreign.Values) -> dict[Any, Outside]:
         """What gives a batch a session's values, whose floats are float32 whatever the model's."""
         wide = [x for x, y in values.items() if torch.is_tensor(y) and y.dtype is torch.float32]
         return {self: (run, {**values, **{x: values[x].to(self.floats) for x in wide}})}
@@ -184,7 +185,7 @@ class Program(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: x for name, x in vars(self).items() if name != "_closure"}
-        return state | {"_store": _foreign.OwnStore()}
+        return state | {"_store": foreign.OwnStore()}
 
 
 def on_tensors(found: ResultType, function: Callable[[Any, Any], Any], value: Any) -> Any:

@@ -47,6 +47,9 @@ class _Reference(Block):
         self._children = declaration._target
         self._listen(declaration)
 
+    def _parts(self) -> list[Block]:
+        return []  # so that a walk over the children ends
+
     def _infer(self) -> None:
         tie(self._declaration._in, self._in)
         tie(self._declaration._out, self._out)

@@ -20,7 +20,7 @@ from treefold._record.pending import Pending
 from treefold._record.recorder import Recorder
 from treefold._torch.devices import HOST, moved
 from treefold._torch.mode import current_mode
-from treefold.graph._foreign import Traced
+from treefold.graph._state.foreign import Traced
 
 
 def row_type(found: Any, floats: torch.dtype = torch.float32) -> RowType:

@@ -29,7 +29,7 @@ from treefold._blocks.types import (
 from treefold._ops.operation import Operation
 from treefold._ops.target import Marked, identity, unmarked
 from treefold._torch.devices import moved
-from treefold.graph._foreign import Traced
+from treefold.graph._state.foreign import Traced
 
 _ANY = TensorType((), "int64")
 _TENSORS = tf.Tensor | tf.Variable | np.ndarray | torch.Tensor
@@ -96,7 +96,7 @@ class Function(Block):
             return
         key = identity(self.tf_fn), self.input_type
         if self._batch_function is None or self._batch_input != self.input_type:
-            declared = None if self._infers else self._out.type
+            declared = None if self._infers and not self._layer else self._out.type
             try:
                 self._batch_function = batch_functions.get(key) or try_function(
                     self.tf_fn, self.input_type, declared

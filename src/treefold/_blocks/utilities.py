@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, islice, tee
+from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -30,21 +30,48 @@ def epochs(
     n: int | None = None,
     shuffle: bool = True,
     prng: Callable[[], float] | None = None,
-) -> Iterator[Iterator[Item]]:
+) -> Iterator[Iterable[Item]]:
     """`n` passes over `items`, or passes without end, reading them only once.
 
-    The first is in their order. With `shuffle`, the others are shuffled by `prng()`.
+    The first is in their order, and reads them as it goes. The others are lists, which with
+    `shuffle` are shuffled by `prng()`. Each can be read or fed many times, but if there is only
+    one, it is `items` itself.
+
+    >>> [list(x) for x in epochs(iter("ab"), 2, shuffle=False)]
+    [['a', 'b'], ['a', 'b']]
     """
     if n is not None and n < 0:
         raise ValueError(f"the number of epochs cannot be negative, as {n} is")
-    first, kept = tee(items)
-    yield first
-    seen = None
+    seen: Iterable[Item] = _FirstEpoch(items)
+    yield items if n == 1 else seen
     for _ in range(n - 1) if n else count():
-        seen = list(kept) if seen is None else seen
-        if shuffle:
-            seen = sorted(seen, key=lambda _: (prng or random.random)())
-        yield iter(seen)
+        order = sorted(seen, key=lambda _: (prng or random.random)()) if shuffle else seen
+        yield (seen := _Epoch(order))
+
+
+class _Steppable(Iterable[Item]):
+    """Also takes `next`, as an iterator does."""
+
+    def __next__(self) -> Item:
+        item: Item = next(vars(self).setdefault("_cursor", iter(self)))
+        return item
+
+
+class _Epoch(list[Item], _Steppable[Item]):
+    pass
+
+
+class _FirstEpoch(_Steppable[Item]):
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._items, self._seen = iter(items), list[Item]()
+
+    def __iter__(self) -> Iterator[Item]:
+        for place in count():
+            if place == len(self._seen):
+                self._seen += islice(self._items, 1)
+                if place == len(self._seen):
+                    return
+            yield self._seen[place]
 
 
 class EdibleIterator(Generic[Item]):

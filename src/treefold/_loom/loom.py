@@ -17,9 +17,9 @@ from treefold._plan.plan import Output
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor
 from treefold._torch.mode import current_mode
-from treefold.graph import _foreign
-from treefold.graph._dtypes import OPAQUE
-from treefold.graph._run import Run
+from treefold.graph._core.dtypes import OPAQUE
+from treefold.graph._runtime.run import Run
+from treefold.graph._state import foreign
 
 
 class Loom:
@@ -31,11 +31,13 @@ class Loom:
         named_ops: The operations by name.
         batch_inputs: For a kind, a tensor whose rows weavers can refer to.
         extra_type_shapes: Kinds that no operation uses.
-        dry_run: Build no computation, for a loom that only makes weavers.
+        dry_run: Build no computation, for a loom that only makes weavers. Its outputs are zeros.
         back_prop: False turns gradients off.
         direct_feed_dict: Feed only through `build_feed_dict`.
         loom_input_tensor: Another loom's `input_tensor`, to take its feed.
     """
+
+    _is_dry = False
 
     def __init__(
         self,
@@ -77,21 +79,28 @@ class Loom:
         }
         self._likeness = repr(
             [
-                (name, op.input_type_shapes, op.output_type_shapes)
+                (name, list(op.input_type_shapes), list(op.output_type_shapes))
                 for name, (_, op) in self._ops.items()
             ]
         )
         self._likeness += repr(sorted(self._named))
         self._outputs: dict[TypeShape, tf.Tensor] = {}
-        self._fed = loom_input_tensor
-        if not dry_run:
+        self._is_dry = dry_run
+        self._fed = (
+            foreign.opaque_placeholder("loom_input")
+            if loom_input_tensor is None
+            else loom_input_tensor
+        )
+        if dry_run:
+            self._outputs = {x: tf.zeros([1, *x.shape], x.dtype) for x in self._kinds}
+        else:
             self._build(back_prop is not False)
 
     @property
     def input_tensor(self) -> tf.Tensor:
         """Feed it one serialized weaver or a list, whose outputs then follow one another."""
-        if self._direct or self._fed is None:
-            raise TypeError("a loom with direct_feed_dict or dry_run has no input_tensor")
+        if self._direct:
+            raise TypeError("a loom with direct_feed_dict has no input_tensor")
         return self._fed
 
     def output_tensor(self, type_shape: TypeShape) -> tf.Tensor:
@@ -109,11 +118,9 @@ class Loom:
         self._traced = {name: _trace(name, op) for name, (_, op) in self._ops.items()}
         outside = [x for traced in self._traced.values() for x in traced.outside]
         outside += [*(x for x, _ in self._named.values()), *self._batch_inputs.values()]
-        if self._fed is None:
-            self._fed = _foreign.opaque_placeholder("loom_input")
         kinds = sorted(self._kinds)
         results = [(tf.as_dtype(kind.dtype), (None, *kind.shape)) for kind in kinds]
-        node = _foreign.Foreign(
+        node = foreign.Foreign(
             "Loom", self._compute, self._fed, list(dict.fromkeys(outside)), results, differentiable
         )
         self._outputs = dict(zip(kinds, node.outputs, strict=True))
@@ -128,7 +135,7 @@ class Loom:
             raise ValueError("this weaver was made by a loom with other operations")
         return [fed]
 
-    def _require_rows(self, weavers: Sequence[Woven], values: _foreign.Values) -> None:
+    def _require_rows(self, weavers: Sequence[Woven], values: foreign.Values) -> None:
         for index, woven in enumerate(weavers):
             for kind, rows in woven.rows.items():
                 size, last = len(values[self._batch_inputs[kind]]), max(rows.values())
@@ -137,7 +144,7 @@ class Loom:
                     name_example(error, index, len(weavers))
                     raise error
 
-    def _compute(self, run: Run, fed: Any, values: _foreign.Values) -> list[torch.Tensor]:
+    def _compute(self, run: Run, fed: Any, values: foreign.Values) -> list[torch.Tensor]:
         weavers = self._unpack(fed) or [Woven(self._likeness)]
         self._require_rows(weavers, values)
         starts = bounds([x.tape.values for x in weavers]).tolist()
@@ -211,7 +218,7 @@ def _fitting(value: Any, kind: TypeShape, what: str, error: type[Exception]) -> 
     return x
 
 
-def _trace(name: str, op: LoomOp) -> _foreign.Traced:
+def _trace(name: str, op: LoomOp) -> foreign.Traced:
     def checked(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         results, kinds = op.instantiate_batch(inputs), op.output_type_shapes
         if not isinstance(results, list | tuple) or len(results) != len(kinds):
@@ -220,4 +227,4 @@ def _trace(name: str, op: LoomOp) -> _foreign.Traced:
         return [_fitting(*pair, f"a result of {name}", ValueError) for pair in pairs]
 
     kinds = op.input_type_shapes
-    return _foreign.Traced(checked, [(tf.as_dtype(x.dtype), (None, *x.shape)) for x in kinds])
+    return foreign.Traced(checked, [(tf.as_dtype(x.dtype), (None, *x.shape)) for x in kinds])

@@ -1,6 +1,7 @@
 """The kinds of values in a loom, and its operations."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -40,13 +41,22 @@ class LoomOp:
     def __init__(
         self, input_type_shapes: Iterable[TypeShape], output_type_shapes: Iterable[TypeShape]
     ) -> None:
-        self.input_type_shapes = list(input_type_shapes)
-        self.output_type_shapes = list(output_type_shapes)
-        for kinds in (self.input_type_shapes, self.output_type_shapes):
+        self._input_type_shapes = list(input_type_shapes)
+        self._output_type_shapes = list(output_type_shapes)
+        for kinds in (self._input_type_shapes, self._output_type_shapes):
             if not kinds or not all(isinstance(kind, TypeShape) for kind in kinds):
                 raise TypeError(
                     f"a LoomOp needs a list of at least one TypeShape, not {kinds!r:.80}"
                 )
+
+    # Not properties, so that a subclass may assign these as well as override them.
+    @cached_property
+    def input_type_shapes(self) -> list[TypeShape]:
+        return self._input_type_shapes
+
+    @cached_property
+    def output_type_shapes(self) -> list[TypeShape]:
+        return self._output_type_shapes
 
     def instantiate_batch(self, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         """A batch tensor for each output, from one for each input. It is called once."""

@@ -85,7 +85,7 @@ class Weaver:
             raise NameError(f"the loom has no operation {op_name!r}")
         (number, op), woven = self._loom._ops[op_name], self._woven
         kinds = list(map(self.get_type_shape, args := list(args)))
-        if kinds != op.input_type_shapes:
+        if kinds != list(op.input_type_shapes):
             raise AssertionError(f"{op_name} takes {op.input_type_shapes}, not {kinds}")
         depth, limit = 1 + max(woven.depths[x] for x in args), self._loom._max_depth
         if limit is not None and depth > limit:
@@ -104,7 +104,7 @@ class Weaver:
         """Mark these outputs too, and return what to feed."""
         for result in () if outputs is None else outputs:
             self.add_output(result)
-        return {self._loom._fed: self.serialize()}
+        return {} if self._loom._is_dry else {self._loom._fed: self.serialize()}
 
     def serialize(self) -> Woven:
         """What has been recorded so far, to feed to `loom.input_tensor`. It can be pickled."""

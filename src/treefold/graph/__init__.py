@@ -1,19 +1,40 @@
 """A deferred dataflow graph with TensorFlow 1's names: `import treefold.graph as tf`."""
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import Any
 
 from treefold.graph import (
-    _torch_calls,  # noqa: F401  (lets tensors take torch's functions)
     contrib,
     control_flow_ops,
     errors,
+    gfile,
+    layers,
+    logging,
     math,
     nn,
     random,
+    summary,
     tensor_array_ops,
     train,
 )
-from treefold.graph._arrays import (
+from treefold.graph._core.build import control_dependencies, group, name_scope, no_op
+from treefold.graph._core.convert import constant, convert_to_tensor, stack
+from treefold.graph._core.dtypes import DType, as_dtype, float32, float64, int32, int64, uint8
+from treefold.graph._core.dtypes import boolean as bool
+from treefold.graph._core.graph import (
+    Graph,
+    GraphKeys,
+    add_to_collection,
+    device,
+    get_collection,
+    get_default_graph,
+    get_default_session,
+    reset_default_graph,
+)
+from treefold.graph._core.shapes import Dimension, TensorShape
+from treefold.graph._core.tensor import Operation, Tensor
+from treefold.graph._left_out import explain_missing, from_extra
+from treefold.graph._ops.arrays import (
     concat,
     expand_dims,
     reshape,
@@ -25,21 +46,29 @@ from treefold.graph._arrays import (
     transpose,
     unstack,
 )
-from treefold.graph._build import control_dependencies, group, name_scope, no_op
-from treefold.graph._control import cond, while_loop
-from treefold.graph._convert import constant, convert_to_tensor, stack
-from treefold.graph._dtypes import DType, as_dtype, float32, float64, int32, int64, uint8
-from treefold.graph._dtypes import boolean as bool
-from treefold.graph._elementwise import (
+from treefold.graph._ops.contractions import einsum, tensordot
+from treefold.graph._ops.control import cond, while_loop
+from treefold.graph._ops.coordinates import (
+    gather_nd,
+    pad,
+    reverse,
+    reverse_sequence,
+    scatter_nd,
+    sequence_mask,
+)
+from treefold.graph._ops.elementwise import (
     abs,
     add,
     add_n,
     cast,
+    ceil,
     clip_by_value,
+    cos,
     div,
     divide,
     equal,
     exp,
+    floor,
     floordiv,
     greater,
     greater_equal,
@@ -57,61 +86,46 @@ from treefold.graph._elementwise import (
     negative,
     not_equal,
     pow,
+    round,
+    rsqrt,
     sigmoid,
+    sign,
+    sin,
     sqrt,
     square,
+    squared_difference,
     stop_gradient,
     subtract,
     tanh,
     to_float,
     to_int32,
+    to_int64,
     where,
 )
-from treefold.graph._functional import map_fn, scan
-from treefold.graph._gradients import gradients
-from treefold.graph._graph import (
-    Graph,
-    GraphKeys,
-    add_to_collection,
-    device,
-    get_collection,
-    get_default_graph,
-    get_default_session,
-    reset_default_graph,
-)
-from treefold.graph._indexing import boolean_mask, gather, slice
-from treefold.graph._initializers import (
-    constant_initializer,
-    glorot_uniform_initializer,
-    ones_initializer,
-    random_uniform_initializer,
-    truncated_normal_initializer,
-    uniform_unit_scaling_initializer,
-    zeros_initializer,
-)
-from treefold.graph._left_out import explain_missing
-from treefold.graph._random import (
+from treefold.graph._ops.functional import map_fn, scan
+from treefold.graph._ops.indexing import boolean_mask, gather, slice
+from treefold.graph._ops.random import (
     multinomial,
     random_normal,
     random_uniform,
     set_random_seed,
     truncated_normal,
 )
-from treefold.graph._reductions import (
+from treefold.graph._ops.reductions import (
     argmax,
     argmin,
     matmul,
     norm,
     reduce_all,
     reduce_any,
+    reduce_logsumexp,
     reduce_max,
     reduce_mean,
     reduce_min,
     reduce_prod,
     reduce_sum,
 )
-from treefold.graph._scopes import AUTO_REUSE, get_variable, get_variable_scope, variable_scope
-from treefold.graph._segments import (
+from treefold.graph._ops.segments import (
     segment_max,
     segment_mean,
     segment_min,
@@ -125,11 +139,16 @@ from treefold.graph._segments import (
     unsorted_segment_prod,
     unsorted_segment_sum,
 )
-from treefold.graph._session import ConfigProto, InteractiveSession, Session
-from treefold.graph._shapes import Dimension, TensorShape
-from treefold.graph._slices import IndexedSlices, clip_by_global_norm, scalar_mul
-from treefold.graph._sources import (
+from treefold.graph._ops.slices import (
+    IndexedSlices,
+    clip_by_global_norm,
+    clip_by_norm,
+    global_norm,
+    scalar_mul,
+)
+from treefold.graph._ops.sources import (
     fill,
+    linspace,
     one_hot,
     ones,
     ones_like,
@@ -139,29 +158,53 @@ from treefold.graph._sources import (
     zeros,
     zeros_like,
 )
-from treefold.graph._tensor import Operation, Tensor
-from treefold.graph._tensor_array import TensorArray
-from treefold.graph._variables import (
+from treefold.graph._ops.tensor_array import TensorArray
+from treefold.graph._state import torch_calls as _torch_calls  # noqa: F401  (adds to OPERATORS)
+from treefold.graph._state.gradients import gradients
+from treefold.graph._state.initializers import (
+    constant_initializer,
+    glorot_uniform_initializer,
+    ones_initializer,
+    random_normal_initializer,
+    random_uniform_initializer,
+    truncated_normal_initializer,
+    uniform_unit_scaling_initializer,
+    zeros_initializer,
+)
+from treefold.graph._state.overrides import RegisterGradient
+from treefold.graph._state.scopes import (
+    AUTO_REUSE,
+    get_variable,
+    get_variable_scope,
+    variable_scope,
+)
+from treefold.graph._state.session import ConfigProto, InteractiveSession, Session
+from treefold.graph._state.variables import (
     Variable,
     assign,
     assign_add,
     assign_sub,
     global_variables,
     global_variables_initializer,
+    local_variables,
+    local_variables_initializer,
     trainable_variables,
     variables_initializer,
 )
 
 __all__ = [
     "AUTO_REUSE",
+    "AggregationMethod",
     "ConfigProto",
     "DType",
     "Dimension",
+    "GPUOptions",
     "Graph",
     "GraphKeys",
     "IndexedSlices",
     "InteractiveSession",
     "Operation",
+    "RegisterGradient",
     "Session",
     "Tensor",
     "TensorArray",
@@ -171,6 +214,8 @@ __all__ = [
     "add",
     "add_n",
     "add_to_collection",
+    "all_variables",
+    "arg_max",
     "argmax",
     "argmin",
     "as_dtype",
@@ -180,7 +225,9 @@ __all__ = [
     "bool",
     "boolean_mask",
     "cast",
+    "ceil",
     "clip_by_global_norm",
+    "clip_by_norm",
     "clip_by_value",
     "concat",
     "cond",
@@ -190,9 +237,11 @@ __all__ = [
     "control_dependencies",
     "control_flow_ops",
     "convert_to_tensor",
+    "cos",
     "device",
     "div",
     "divide",
+    "einsum",
     "equal",
     "errors",
     "exp",
@@ -200,13 +249,17 @@ __all__ = [
     "fill",
     "float32",
     "float64",
+    "floor",
     "floordiv",
     "gather",
+    "gather_nd",
     "get_collection",
     "get_default_graph",
     "get_default_session",
     "get_variable",
     "get_variable_scope",
+    "gfile",
+    "global_norm",
     "global_variables",
     "global_variables_initializer",
     "glorot_uniform_initializer",
@@ -215,11 +268,17 @@ __all__ = [
     "greater_equal",
     "group",
     "identity",
+    "initialize_all_variables",
     "int32",
     "int64",
+    "layers",
     "less",
     "less_equal",
+    "linspace",
+    "local_variables",
+    "local_variables_initializer",
     "log",
+    "logging",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -242,16 +301,19 @@ __all__ = [
     "ones",
     "ones_initializer",
     "ones_like",
+    "pad",
     "placeholder",
     "placeholder_with_default",
     "pow",
     "random",
     "random_normal",
+    "random_normal_initializer",
     "random_uniform",
     "random_uniform_initializer",
     "range",
     "reduce_all",
     "reduce_any",
+    "reduce_logsumexp",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
@@ -259,30 +321,42 @@ __all__ = [
     "reduce_sum",
     "reset_default_graph",
     "reshape",
+    "reverse",
+    "reverse_sequence",
+    "round",
+    "rsqrt",
     "scalar_mul",
     "scan",
+    "scatter_nd",
     "segment_max",
     "segment_mean",
     "segment_min",
     "segment_prod",
     "segment_sum",
+    "sequence_mask",
     "set_random_seed",
     "shape",
     "sigmoid",
+    "sign",
+    "sin",
     "size",
     "slice",
     "split",
     "sqrt",
     "square",
+    "squared_difference",
     "squeeze",
     "stack",
     "stop_gradient",
     "subtract",
+    "summary",
     "tanh",
     "tensor_array_ops",
+    "tensordot",
     "tile",
     "to_float",
     "to_int32",
+    "to_int64",
     "train",
     "trainable_variables",
     "transpose",
@@ -307,7 +381,23 @@ __all__ = [
     "zeros_like",
 ]
 
-newaxis = None
+newaxis, GPUOptions, arg_max = None, ConfigProto, argmax
+all_variables, initialize_all_variables = global_variables, global_variables_initializer
+__version__ = VERSION = "1.15.5"
+"""That of the TensorFlow whose numbers it gives."""
 
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+
+class AggregationMethod:
+    """Values for `aggregation_method`, which is ignored."""
+
+    ADD_N = DEFAULT = 0
+    EXPERIMENTAL_TREE, EXPERIMENTAL_ACCUMULATE_N = 1, 2
+
+
+def __getattr__(name: str) -> Any:
+    """What needs the extra `scripts` loads when it is first used."""
+    if name in ("app", "flags"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "Summary":
+        return from_extra("tensorboard.compat.proto.summary_pb2").Summary
+    return explain_missing(__name__)(name)

@@ -1,7 +1,8 @@
-"""What to use in place of the TensorFlow names that are left out on purpose."""
+"""What to use in place of the TensorFlow names that are left out, and where the extras are."""
 
+import importlib
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 _INSTEAD = {
     "string complex64 complex128 qint8 quint8 qint32 float16 half bfloat16 int8 int16 uint16": (
@@ -15,31 +16,29 @@ _INSTEAD = {
     "WholeFileReader python_io io parse_example parse_single_example train.Example train.batch "
     "train.shuffle_batch train.string_input_producer train.Coordinator train.QueueRunner "
     "train.start_queue_runners": "Read data in Python or with a torch DataLoader, and feed it.",
-    "estimator train.Supervisor train.MonitoredSession train.MonitoredTrainingSession": (
-        "Write a loop around Session.run, with a tf.train.Saver."
+    "estimator train.MonitoredSession train.MonitoredTrainingSession": (
+        "Write a loop around Session.run, with a tf.train.Supervisor."
     ),
     "distribute train.Server train.ClusterSpec train.replica_device_setter": (
         "Use torch.distributed."
     ),
-    "summary Summary": "Fetch the values, and log them with torch.utils.tensorboard.",
+    "summary.audio summary.text": "Fetch the values, and log them with torch.utils.tensorboard.",
     "GraphDef MetaGraphDef import_graph_def saved_model graph_util train.import_meta_graph "
-    "train.export_meta_graph train.write_graph train.NewCheckpointReader train.load_checkpoint "
-    "train.get_checkpoint_state": (
+    "train.export_meta_graph train.write_graph train.NewCheckpointReader train.load_checkpoint": (
         "Build the graph again in Python, and use tf.train.Saver and tf.train.latest_checkpoint."
     ),
-    "app flags": "Use argparse.",
-    "logging": "Use Python's logging.",
-    "gfile": "Use open and pathlib.",
-    "enable_eager_execution executing_eagerly function GradientTape keras custom_gradient "
-    "RegisterGradient": "Use PyTorch itself.",
-    "layers contrib.slim": "Use tf.contrib.layers.fully_connected, or torch.nn.",
-    "nn.conv1d nn.conv2d nn.conv3d nn.conv2d_transpose nn.convolution nn.max_pool nn.avg_pool "
-    "contrib.layers.conv2d": "Use torch.nn.",
-    "nn.dynamic_rnn nn.static_rnn nn.bidirectional_dynamic_rnn contrib.rnn.static_rnn": (
-        "Use tf.scan over the cell, or treefold's RNN block."
-    ),
+    "enable_eager_execution executing_eagerly function GradientTape keras": "Use PyTorch itself.",
+    "custom_gradient": "Use tf.RegisterGradient with Graph.gradient_override_map.",
+    "contrib.slim contrib.layers.conv2d contrib.layers.conv2d_transpose": "Use tf.layers.",
+    "layers.dropout contrib.layers.dropout": "Use tf.nn.dropout, with a fed keep_prob.",
+    "layers.max_pooling2d layers.average_pooling2d contrib.layers.max_pool2d layers.conv1d "
+    "nn.convolution nn.atrous_conv2d nn.pool": "Use tf.nn's conv1d, conv2d, max_pool or avg_pool.",
+    "nn.fused_batch_norm": "Use tf.nn.moments and tf.nn.batch_normalization.",
+    "contrib.seq2seq contrib.legacy_seq2seq nn.raw_rnn": "Use tf.nn.dynamic_rnn or tf.while_loop.",
+    "losses": "Use tf.nn's losses with tf.reduce_mean.",
+    "metrics": "Fetch the predictions, and count in NumPy.",
+    "Print print Assert": "Fetch the tensor, and look at it in Python.",
     "fixed_size_partitioner variable_axis_size_partitioner": "Keep each variable in one piece.",
-    "contrib.layers.l1_regularizer contrib.layers.l2_regularizer": "Add tf.nn.l2_loss to the loss.",
     "py_func py_function numpy_function": "Fetch its inputs, call it, and feed its results.",
     "compat": "Use treefold.graph itself, which has TensorFlow 1's names.",
 }
@@ -57,3 +56,11 @@ def explain_missing(module: str) -> Callable[[str], NoReturn]:
         raise AttributeError(f"tf.{short} is left out of treefold.graph. {advice[:-1]}")
 
     return missing
+
+
+def from_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        error.add_note('Flags and summaries need an extra: pip install "treefold[scripts]"')
+        raise

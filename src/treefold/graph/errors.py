@@ -1,12 +1,16 @@
 """What `Session.run` raises when an operation fails."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from treefold.graph._left_out import explain_missing
 
 __all__ = [
+    "AlreadyExistsError",
     "FailedPreconditionError",
     "InvalidArgumentError",
     "NotFoundError",
     "OpError",
+    "OutOfRangeError",
     "UnimplementedError",
 ]
 
@@ -30,8 +34,20 @@ class FailedPreconditionError(OpError):
 
 
 class NotFoundError(OpError):
-    """A checkpoint lacks a variable."""
+    """A file is missing, or a checkpoint lacks a variable."""
 
 
 class UnimplementedError(OpError):
     """The result's shape cannot be known."""
+
+
+class AlreadyExistsError(OpError):
+    """A file is in the way."""
+
+
+class OutOfRangeError(OpError):
+    """What a script raises, or catches, at the end of its input."""
+
+
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)

@@ -1,12 +1,18 @@
 """The elementwise operations and reductions, under their later names."""
 
-from treefold.graph._elementwise import (
+from typing import TYPE_CHECKING
+
+from treefold.graph._left_out import explain_missing
+from treefold.graph._ops.elementwise import (
     abs,
     add,
     add_n,
+    ceil,
+    cos,
     divide,
     equal,
     exp,
+    floor,
     floordiv,
     greater,
     greater_equal,
@@ -23,24 +29,30 @@ from treefold.graph._elementwise import (
     negative,
     not_equal,
     pow,
+    round,
+    rsqrt,
     sigmoid,
+    sign,
+    sin,
     sqrt,
     square,
+    squared_difference,
     subtract,
     tanh,
 )
-from treefold.graph._reductions import (
+from treefold.graph._ops.reductions import (
     argmax,
     argmin,
     reduce_all,
     reduce_any,
+    reduce_logsumexp,
     reduce_max,
     reduce_mean,
     reduce_min,
     reduce_prod,
     reduce_sum,
 )
-from treefold.graph._segments import (
+from treefold.graph._ops.segments import (
     segment_max,
     segment_mean,
     segment_min,
@@ -52,7 +64,7 @@ from treefold.graph._segments import (
     unsorted_segment_prod,
     unsorted_segment_sum,
 )
-from treefold.graph._slices import scalar_mul
+from treefold.graph._ops.slices import scalar_mul
 
 __all__ = [
     "abs",
@@ -60,9 +72,12 @@ __all__ = [
     "add_n",
     "argmax",
     "argmin",
+    "ceil",
+    "cos",
     "divide",
     "equal",
     "exp",
+    "floor",
     "floordiv",
     "greater",
     "greater_equal",
@@ -81,11 +96,14 @@ __all__ = [
     "pow",
     "reduce_all",
     "reduce_any",
+    "reduce_logsumexp",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_prod",
     "reduce_sum",
+    "round",
+    "rsqrt",
     "scalar_mul",
     "segment_max",
     "segment_mean",
@@ -93,8 +111,11 @@ __all__ = [
     "segment_prod",
     "segment_sum",
     "sigmoid",
+    "sign",
+    "sin",
     "sqrt",
     "square",
+    "squared_difference",
     "subtract",
     "tanh",
     "unsorted_segment_max",
@@ -103,3 +124,7 @@ __all__ = [
     "unsorted_segment_prod",
     "unsorted_segment_sum",
 ]
+
+
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)

@@ -1,5 +1,5 @@
 """For code that imported this from TensorFlow's internals."""
 
-from treefold.graph._tensor_array import TensorArray
+from treefold.graph._ops.tensor_array import TensorArray
 
 __all__ = ["TensorArray"]

@@ -1,0 +1,114 @@
+"""The options of a plan, as a dict or as flags, and the optimizer that they describe."""
+
+import ast
+import inspect
+import re
+import tempfile
+from collections.abc import Callable, Collection
+from typing import Any
+
+import treefold.graph as tf
+
+CLUSTER = {"master": "", "task": 0, "ps_tasks": 0, "worker_replicas": 1, "num_dequeuers": 0}
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "mode": ("train", "train, eval or infer"),
+    "logdir_base": (tempfile.gettempdir(), "the folder for all plans"),
+    "plan_name": ("plan", "the folder of this plan"),
+    "run_id": (0, "which run; in training, -1 takes the first unused one"),
+    "batch_size": (128, "examples in a batch"),
+    "epochs": (20, "passes over the examples; 0 has no end"),
+    "batches_per_epoch": (1000, "for a compiler with an input_tensor"),
+    "truncate_examples": (0, "use only so many examples; 0 uses all"),
+    "optimizer_spec": ("", "such as optimizer=adagrad,learning_rate=0.1"),
+    "learning_rate_decay_spec": ("", "such as algorithm=exponential_decay,decay_rate=0.9"),
+    "learning_rate_decay_steps": (10_000, "the decay's decay_steps"),
+    "save_summaries_secs": (120, "between summaries; 0 writes none"),
+    "save_model_secs": (120, "between checkpoints"),
+    "eval_interval_secs": (120, "between looks for a new checkpoint; 0 evaluates once"),
+    "save_best": (True, "in evaluation, keep the checkpoint with the lowest loss"),
+    "infer_from": ("train", "the mode whose checkpoint inference takes"),
+    "num_multiprocess_processes": (0, "workers that record examples"),
+    "debug": (False, "has no effect"),
+    "queue_capacity": (0, "has no effect"),
+    **{name: (x, "for clusters, which are left out") for name, x in CLUSTER.items()},
+}
+_OPTIMIZERS = "Adadelta Adagrad AdagradDA Adam Ftrl GradientDescent Momentum RMSProp"
+_DECAYS = (
+    "exponential_decay inverse_time_decay natural_exp_decay piecewise_constant polynomial_decay"
+)
+
+
+def plan_default_params() -> dict[str, Any]:
+    """Each option of `Plan.create_from_params`, with its default."""
+    return {name: default for name, (default, _) in _OPTIONS.items()}
+
+
+def define_plan_flags(
+    default_plan_name: str = "plan", blacklist: Collection[str] | None = None
+) -> None:
+    """Define a flag for each option that is not in `blacklist`, for `Plan.create_from_flags`."""
+    kinds = {str: "string", int: "integer", bool: "boolean"}
+    for name, (default, meaning) in _OPTIONS.items():
+        if name not in (blacklist or ()):
+            define = getattr(tf.flags, f"DEFINE_{kinds[type(default)]}")
+            define(name, default_plan_name if name == "plan_name" else default, meaning)
+
+
+def parse_spec(spec: str) -> dict[str, Any]:
+    """A dict from `key=value,...`. A value is a Python literal, or else stays a string.
+
+    >>> parse_spec("optimizer=adam,beta1=0.5,boundaries=[1,2]")
+    {'optimizer': 'adam', 'beta1': 0.5, 'boundaries': [1, 2]}
+    """
+    found: dict[str, Any] = {}
+    for pair in re.findall(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+|^,""", spec):
+        key, _, text = pair.partition("=")
+        if not (key and text.strip()) or key in found:
+            raise ValueError(f"{spec!r} must have key=value for each key, once, and not {pair!r}")
+        try:
+            found[key] = ast.literal_eval(text.strip())
+        except (ValueError, SyntaxError):
+            found[key] = text
+    return found
+
+
+def build_optimizer_from_params(
+    optimizer: str = "adam",
+    global_step: Any = None,
+    learning_rate_decay_params: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> tf.train.Optimizer:
+    """The optimizer of this name, with these arguments.
+
+    `learning_rate_decay_params` has the `algorithm`, which names a decay of `tf.train`, and that
+    one's arguments. An unknown name, or an argument that is unknown or missing, is a `ValueError`.
+    """
+    names = {name.lower(): name for name in _OPTIMIZERS.split()}
+    if (name := names.get(optimizer.lower().replace("_", ""))) is None:
+        raise ValueError(f"the optimizer must be one of {', '.join(names)}, not {optimizer!r}")
+    make = getattr(tf.train, f"{name}Optimizer")
+    if decay := dict(learning_rate_decay_params or {}):
+        if (algorithm := decay.pop("algorithm", None)) not in _DECAYS.split():
+            raise ValueError(f"the decay's algorithm must be one of {_DECAYS}, not {algorithm!r}")
+        step = tf.train.get_or_create_global_step() if global_step is None else global_step
+        if algorithm == "piecewise_constant":
+            decay = {"x": step} | decay
+        else:
+            default = inspect.signature(make).parameters["learning_rate"].default
+            rate = kwargs.get("learning_rate", default)
+            decay = {"global_step": step} | {"learning_rate": rate} | decay
+            if decay["learning_rate"] is inspect.Parameter.empty:
+                raise ValueError(f"{algorithm} needs a learning_rate")
+        kwargs["learning_rate"] = _checked_call(getattr(tf.train, algorithm), decay)
+    if name == "AdagradDA" and global_step is not None:
+        kwargs["global_step"] = global_step
+    made: tf.train.Optimizer = _checked_call(make, kwargs)
+    return made
+
+
+def _checked_call(function: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(function).bind(**{k: x for k, x in kwargs.items() if k != "use_locking"})
+    except TypeError as error:
+        raise ValueError(f"{function.__name__}: {error}") from None
+    return function(**kwargs)

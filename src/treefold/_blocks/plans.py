@@ -1,0 +1,305 @@
+"""Fold's ready-made loops, which train or evaluate a compiled block, or infer with it."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from itertools import count, islice, tee
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+
+import treefold.graph as tf
+from treefold._blocks import plan_options as options
+from treefold._blocks.utilities import epochs, group_by_batches
+
+
+class Plan:
+    """The base of the plans. Set its attributes, call `finalize_stats`, and `run` it."""
+
+    mode_keys = SimpleNamespace(TRAIN="train", EVAL="eval", INFER="infer")
+    mode: ClassVar[str]
+    _required: ClassVar[tuple[str, ...]] = ("compiler", "examples", "batch_size")
+
+    def __init__(self) -> None:
+        self.compiler: Any = None
+        self.examples: Any = None
+        self.batch_size: Any = 10_000
+        self.losses: dict[str, Any] = {}
+        self.metrics: dict[str, Any] = {}
+        self.logdir: Any = None
+        self.rundir = self.plandir = self.loss_total = self.summaries = self.logdir
+        self.print_file: Any = sys.stdout
+        self.should_stop: Callable[[], bool] = lambda: False
+        self.report_loss: Callable[[int, float], Any] = lambda step, loss: None
+        self.report_done: Callable[[], Any] = lambda: None
+        self.save_summaries_secs = self.num_multiprocess_processes = 0
+        self.is_chief_trainer, self.has_finalized_stats = self.mode == "train", False
+        self.global_step = tf.train.get_or_create_global_step()
+
+    @staticmethod
+    def create(mode: str) -> "Plan":
+        """A plan for "train", "eval" or "infer", in the default graph."""
+        for kind in (TrainPlan, EvalPlan, InferPlan):
+            if kind.mode == mode:
+                return kind()
+        raise ValueError(f"the mode must be 'train', 'eval' or 'infer', not {mode!r}")
+
+    @staticmethod
+    def create_from_flags(setup_plan_fn: Callable[[Any], Any]) -> "Plan":
+        """`create_from_params`, with the flags of `define_plan_flags`."""
+        defaults = options.plan_default_params().items()
+        params = {name: getattr(tf.flags.FLAGS, name, x) for name, x in defaults}
+        return Plan.create_from_params(setup_plan_fn, params)
+
+    @staticmethod
+    def create_from_params(
+        setup_plan_fn: Callable[[Any], Any], params: Mapping[str, Any]
+    ) -> "Plan":
+        """A plan that is ready to run. `setup_plan_fn(plan)` gives it its model and examples."""
+        params = options.plan_default_params() | dict(params)
+        if changed := [name for name, x in options.CLUSTER.items() if params[name] != x]:
+            raise ValueError(f"a plan runs on one machine, so leave {changed[0]} at its default")
+        plan: Any = Plan.create(params["mode"])
+        for name in vars(plan).keys() & params.keys():
+            setattr(plan, name, params[name])
+        plan.plandir, run = (
+            os.path.join(params["logdir_base"], params["plan_name"]),
+            params["run_id"],
+        )
+        if run < 0:
+            if plan.mode != "train":
+                raise ValueError("only training can take the first unused run_id")
+            run = next(n for n in count() if not os.path.exists(f"{plan.plandir}/run_{n}"))
+        plan.rundir = os.path.join(plan.plandir, f"run_{run}")
+        plan.logdir = os.path.join(
+            plan.rundir, params["infer_from"] if plan.mode == "infer" else plan.mode
+        )
+        if plan.mode == "eval":
+            plan.logdir_restore = os.path.join(plan.rundir, "train")
+        setup_plan_fn(plan)
+        for name in ("examples", "dev_examples") if params["truncate_examples"] else ():
+            if getattr(plan, name, None) is not None:
+                setattr(plan, name, islice(getattr(plan, name), params["truncate_examples"]))
+        plan.finalize_stats()
+        if plan.mode == "train" and plan.train_op is None and plan.losses:
+            decay = options.parse_spec(params["learning_rate_decay_spec"])
+            if decay and decay.get("algorithm") != "piecewise_constant":
+                decay.setdefault("decay_steps", params["learning_rate_decay_steps"])
+            given = options.parse_spec(params["optimizer_spec"])
+            optimizer = options.build_optimizer_from_params(
+                global_step=plan.global_step, learning_rate_decay_params=decay, **given
+            )
+            plan.train_op = optimizer.minimize(plan.loss_total, plan.global_step)
+        return plan  # type: ignore[no-any-return]
+
+    def init_loom(self, **kwargs: Any) -> None:
+        """Call the compiler's method of this name."""
+        self.compiler.init_loom(**kwargs)
+
+    def finalize_stats(self) -> None:
+        """Make `loss_total`, the sum of all numbers in the losses, and the summaries."""
+        if self.has_finalized_stats:
+            raise RuntimeError("finalize_stats has been called already")
+        losses = {name: tf.convert_to_tensor(x) for name, x in self.losses.items()}
+        if odd := [name for name, x in losses.items() if not x.dtype.is_floating]:
+            raise TypeError(f"the loss {odd[0]!r} must be floating point")
+        sums = {name: tf.reduce_sum(x) for name, x in losses.items()}
+        if sums:
+            dtype = next(iter(sums.values())).dtype
+            self.loss_total = tf.add_n([tf.cast(x, dtype) for x in sums.values()])
+        if self.save_summaries_secs:
+            for name, x in (sums | self.metrics).items():
+                is_scalar = tf.convert_to_tensor(x).shape.ndims == 0
+                (tf.summary.scalar if is_scalar else tf.summary.histogram)(name, x)
+            self.summaries = tf.summary.merge_all()
+        self.has_finalized_stats = True
+
+    def assert_runnable(self) -> None:
+        """Raise a `ValueError` for a missing attribute, or a `RuntimeError` before the stats."""
+        for name in self._required:
+            x = getattr(self, name)
+            is_fed = name != "examples" or self.compiler._loom.examples is None
+            if is_fed and (x is None or (name in ("losses", "outputs", "batch_size") and not x)):
+                raise ValueError(f"a plan in {self.mode} mode needs {name}")
+        if not self.has_finalized_stats:
+            raise RuntimeError("call finalize_stats before running the plan")
+
+    def create_supervisor(self) -> tf.train.Supervisor:
+        """One that restores from `logdir`, and leaves saving to the plan."""
+        graph = self.global_step.graph
+        return tf.train.Supervisor(graph, logdir=self.logdir, summary_op=None, save_model_secs=0)
+
+    def run(self, supervisor: Any = None, session: Any = None) -> None:
+        """Run to the end: in `session`, or in a new one that has the newest checkpoint."""
+        self.assert_runnable()
+        with ExitStack() as stack:
+            stack.enter_context(self.global_step.graph.as_default())
+            supervisor = supervisor or self.create_supervisor()
+            if self.num_multiprocess_processes:
+                stack.enter_context(
+                    self.compiler.multiprocessing_pool(self.num_multiprocess_processes)
+                )
+            self._run(supervisor, session or stack.enter_context(supervisor.managed_session()))
+        self.report_done()
+
+    def log_and_print(self, message: str) -> None:
+        tf.logging.info(message)
+        if self.print_file:
+            print(message, file=self.print_file, flush=True)
+
+    def _run(self, supervisor: Any, session: Any) -> None:
+        raise NotImplementedError
+
+    def _stops(self, supervisor: Any) -> bool:
+        return bool(supervisor.should_stop() or self.should_stop())
+
+    def _batches(self, examples: Iterable[Any]) -> list[list[Any]]:
+        return list(group_by_batches(self.compiler.build_loom_inputs(examples), self.batch_size))
+
+    def _evaluate(
+        self, supervisor: Any, session: Any, batches: list[list[Any]], prefix: str
+    ) -> float:
+        """Report the loss for each example, which is returned, and the metrics' means."""
+        if not batches:
+            raise ValueError("there are no examples to evaluate on")
+        fetches, key = [self.loss_total, self.metrics], self.compiler.loom_input_tensor
+        losses, metrics = zip(*[session.run(fetches, {key: x}) for x in batches], strict=True)
+        sizes, step = list(map(len, batches)), session.run(self.global_step)
+        found = {"loss": float(np.sum(losses, dtype=float)) / sum(sizes)}
+        for name in self.metrics:
+            found[name] = float(np.average([np.mean(x[name]) for x in metrics], weights=sizes))
+        shown = " ".join(f"{name}: {x:.3e}" for name, x in found.items())
+        self.log_and_print(f"step:{step:8d} {prefix}[{shown}]")
+        if self.save_summaries_secs and supervisor.summary_writer:
+            values = [{"tag": f"{prefix}/{name}", "simple_value": x} for name, x in found.items()]
+            supervisor.summary_computed(session, tf.Summary(value=values), step)
+        return float(np.sum(losses, dtype=float)) / sum(sizes)
+
+    def _save(self, supervisor: Any, session: Any) -> None:
+        if supervisor.save_path:
+            supervisor.saver.save(session, supervisor.save_path, self.global_step)
+
+
+class TrainPlan(Plan):
+    """Runs `train_op` on each batch. With `dev_examples`, it saves only the best model so far."""
+
+    mode, _required = "train", (*Plan._required, "losses", "train_op")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.batch_size = None
+        self.train_op: Any = None
+        self.train_feeds: dict[Any, Any] = {}
+        self.dev_examples: Any = None
+        self.epochs: int | None = None
+        self.exact_batch_sizes, self.batches_per_epoch, self.save_model_secs = False, 1000, 120
+
+    def _epochs(self) -> Iterator[Iterable[tuple[int, dict[Any, Any]]]]:
+        """For each batch of each epoch, its size and its feed."""
+        if self.examples is None:
+            for _ in islice(count(), self.epochs or None):
+                yield [(self.batch_size, {})] * self.batches_per_epoch
+            return
+        for epoch in epochs(self.compiler.build_loom_inputs(self.examples), self.epochs):
+            batches = group_by_batches(epoch, self.batch_size, self.exact_batch_sizes)
+            yield ((len(x), {self.compiler.loom_input_tensor: x}) for x in batches)
+
+    def _run(self, supervisor: Any, session: Any) -> None:
+        dev, best = self.dev_examples is not None and self._batches(self.dev_examples), np.inf
+        if dev and session.run(self.global_step):  # the checkpoint that it goes on from
+            best = self._evaluate(supervisor, session, dev, "dev")
+        self._saved, self._summarised = time.monotonic(), -np.inf
+        for number, batches in enumerate(self._epochs(), 1):
+            total, size = 0.0, 0
+            for examples, feeds in batches:
+                total, size = total + self._step(supervisor, session, feeds), size + examples
+                if not dev and 0 < self.save_model_secs <= time.monotonic() - self._saved:
+                    self._save(supervisor, session)
+                    self._saved = time.monotonic()
+            if not size:
+                raise ValueError("there are no examples, or too few for one exact batch")
+            step = int(session.run(self.global_step))
+            self.log_and_print(f"epoch:{number:5d} step:{step:8d} train[loss: {total / size:.3e}]")
+            self.report_loss(step, total / size)
+            if dev and (loss := self._evaluate(supervisor, session, dev, "dev")) < best:
+                best = loss
+                self._save(supervisor, session)
+            if self._stops(supervisor):
+                break
+        if not dev:
+            self._save(supervisor, session)
+
+    def _step(self, supervisor: Any, session: Any, feeds: dict[Any, Any]) -> float:
+        is_due = time.monotonic() - self._summarised >= self.save_summaries_secs
+        wanted = [self.summaries] * bool(is_due and self.summaries is not None and self.logdir)
+        fetches = [self.loss_total, self.train_op, *wanted]
+        loss, _, *summaries = session.run(fetches, self.train_feeds | feeds)
+        for summary in summaries:
+            supervisor.summary_computed(session, summary)
+            self._summarised = time.monotonic()
+        return float(loss)
+
+
+class EvalPlan(Plan):
+    """Reports on the checkpoint in `logdir_restore`: once, or on each new one."""
+
+    mode, _required = "eval", (*Plan._required, "losses")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.logdir_restore: Any = None
+        self.eval_interval_secs: float | None = None
+        self.save_best = False
+
+    def assert_runnable(self) -> None:
+        if not self.logdir_restore:
+            raise ValueError("a plan in eval mode needs logdir_restore")
+        super().assert_runnable()
+
+    def _run(self, supervisor: Any, session: Any) -> None:
+        batches, best, seen = self._batches(self.examples), np.inf, None
+        if self.save_best and self.logdir and tf.train.latest_checkpoint(self.logdir):
+            best = self._evaluate(supervisor, session, batches, "best")
+        while True:
+            if path := tf.train.latest_checkpoint(self.logdir_restore):
+                supervisor.saver.restore(session, path)
+                if (step := int(session.run(self.global_step))) != seen:
+                    seen, loss = step, self._evaluate(supervisor, session, batches, "eval")
+                    self.report_loss(step, loss)
+                    if self.save_best and loss < best:
+                        best = loss
+                        self._save(supervisor, session)
+            elif not self.eval_interval_secs:
+                raise ValueError(f"there is no checkpoint in {self.logdir_restore}")
+            if not self.eval_interval_secs or self._stops(supervisor):
+                return
+            time.sleep(self.eval_interval_secs)
+
+
+class InferPlan(Plan):
+    """Gives `results_fn` an iterable with each example's rows of `outputs`, after its `key_fn`."""
+
+    mode, _required = "infer", (*Plan._required, "outputs", "results_fn")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: Any = None
+        self.key_fn: Callable[[Any], Any] | None = None
+        self.results_fn: Callable[[Iterable[Any]], Any] = self._print_all
+        self.chunk_size = 100
+
+    def _print_all(self, results: Iterable[Any]) -> None:
+        for result in results:
+            print(result, file=self.print_file)
+
+    def _run(self, supervisor: Any, session: Any) -> None:
+        if self.logdir and not tf.train.latest_checkpoint(self.logdir):
+            tf.logging.warning("There is no checkpoint in %s to infer from.", self.logdir)
+        examples, keyed = tee(self.examples) if self.key_fn else (self.examples, ())
+        inputs = self.compiler.build_loom_input_batched(examples, self.batch_size, ordered=True)
+        key, outputs = self.compiler.loom_input_tensor, list(self.outputs)
+        rows = (row for x in inputs for row in zip(*session.run(outputs, {key: x}), strict=True))
+        self.results_fn(zip(map(self.key_fn, keyed), rows, strict=True) if self.key_fn else rows)

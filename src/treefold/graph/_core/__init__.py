@@ -1,0 +1,1 @@
+"""Graphs, tensors, shapes and dtypes, and how an operation is declared."""

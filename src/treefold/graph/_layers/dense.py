@@ -1,0 +1,201 @@
+"""Layers with a kernel and a bias, under the names of `contrib.layers` and of `tf.layers`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from treefold.graph._core.build import builds
+from treefold.graph._core.convert import convert, fixed_integers
+from treefold.graph._core.dims import product, size_at
+from treefold.graph._core.graph import add_to_collection
+from treefold.graph._core.tensor import Tensor
+from treefold.graph._ops import windows
+from treefold.graph._ops.arrays import reshape, shape
+from treefold.graph._ops.elementwise import abs
+from treefold.graph._ops.nn import l2_loss, relu
+from treefold.graph._ops.reductions import matmul, reduce_sum
+from treefold.graph._state.initializers import glorot_uniform_initializer, zeros_initializer
+from treefold.graph._state.scopes import VariableScope, get_variable, variable_scope
+
+Activation = Callable[[Any], Any]
+Scope = str | VariableScope | None
+
+
+def width(x: Tensor, axis: int = -1) -> int:
+    if (size := size_at(x._dims, axis)) is None:
+        raise ValueError(f"size {axis} of {x!r} must be known at build; set_shape can give it")
+    return size
+
+
+def layer_scope(scope: Scope, default: str, reuse: Any) -> Any:
+    """Under `reuse`, a layer without a name takes the variables of the first such one."""
+    return variable_scope(default if reuse and scope is None else scope, default, reuse=reuse)
+
+
+def collect(collections: Any, name: str, x: Any) -> Any:
+    """`collections` has their names, or for each variable's name has those."""
+    keys = collections.get(name) if isinstance(collections, Mapping) else collections
+    for key in [keys] if isinstance(keys, str) else keys or ():
+        add_to_collection(key, x)
+    return x
+
+
+def _times(x: Tensor, weights: Any) -> Tensor:
+    return matmul(x[None], weights)[0] if x.shape.ndims == 1 else matmul(x, weights)
+
+
+@builds
+def fully_connected(
+    inputs: Any,
+    num_outputs: int,
+    activation_fn: Activation | None = relu,
+    normalizer_fn: Callable[..., Any] | None = None,
+    normalizer_params: Mapping[str, Any] | None = None,
+    weights_initializer: Any = glorot_uniform_initializer,
+    weights_regularizer: Any = None,
+    biases_initializer: Any = zeros_initializer,
+    biases_regularizer: Any = None,
+    reuse: Any = None,
+    variables_collections: Any = None,
+    outputs_collections: Iterable[str] | str | None = None,
+    trainable: bool = True,
+    scope: Scope = None,
+) -> Any:
+    """`activation_fn(inputs @ weights + biases)`, on the last axis.
+
+    There are no biases with a `normalizer_fn`, or without a `biases_initializer`.
+    """
+
+    def variable(name: str, dims: list[int], initializer: Any, regularizer: Any) -> Any:
+        made = get_variable(name, dims, x.dtype, initializer, regularizer, trainable)
+        return collect(variables_collections, name, made)
+
+    x = convert(inputs)
+    with layer_scope(scope, "fully_connected", reuse):
+        dims = [width(x), num_outputs]
+        y = _times(x, variable("weights", dims, weights_initializer, weights_regularizer))
+        if normalizer_fn is not None:
+            y = normalizer_fn(y, **normalizer_params or {})
+        elif biases_initializer is not None:
+            y += variable("biases", dims[1:], biases_initializer, biases_regularizer)
+        return collect(outputs_collections, "", y if activation_fn is None else activation_fn(y))
+
+
+def linear(
+    inputs: Any,
+    num_outputs: int,
+    activation_fn: Activation | None = None,
+    *,
+    scope: Scope = None,
+    **options: Any,
+) -> Any:
+    """`fully_connected` without an activation."""
+    return fully_connected(inputs, num_outputs, activation_fn, scope=scope, **options)
+
+
+def _layer(
+    default_name: str,
+    apply: Callable[[Any], Tensor],
+    dtype: Any,
+    dims: list[int],
+    units: int,
+    activation: Activation | None = None,
+    use_bias: bool = True,
+    kernel_initializer: Any = None,
+    bias_initializer: Any = zeros_initializer,
+    kernel_regularizer: Any = None,
+    bias_regularizer: Any = None,
+    trainable: bool = True,
+    name: Scope = None,
+    reuse: Any = None,
+    data_format: str | None = None,
+) -> Any:
+    with layer_scope(name, default_name, reuse):
+        y = apply(
+            get_variable("kernel", dims, dtype, kernel_initializer, kernel_regularizer, trainable)
+        )
+        if use_bias:
+            bias = get_variable(
+                "bias", [units], dtype, bias_initializer, bias_regularizer, trainable
+            )
+            y = windows.bias_add(y, bias, data_format)
+        return y if activation is None else activation(y)
+
+
+@builds
+def dense(inputs: Any, units: int, activation: Activation | None = None, **options: Any) -> Any:
+    """`activation(inputs @ kernel + bias)`.
+
+    The options of this and the convolutions are `use_bias`, `trainable`, `name`, `reuse`, and an
+    `_initializer` and a `_regularizer` for `kernel` and `bias`.
+    """
+    x = convert(inputs)
+    return _layer(
+        "dense", partial(_times, x), x.dtype, [width(x), units], units, activation, **options
+    )
+
+
+def _pair(value: Any) -> list[int]:
+    return (fixed_integers(value) * 2)[:2]
+
+
+@builds
+def conv2d(
+    inputs: Any,
+    filters: int,
+    kernel_size: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: str = "channels_last",
+    dilation_rate: Any = 1,
+    **options: Any,
+) -> Any:
+    x, axis = convert(inputs), 1 if windows.is_channels_first(data_format) else -1
+
+    def apply(kernel: Any) -> Tensor:
+        return windows.conv2d(x, kernel, strides, padding.upper(), None, data_format, dilation_rate)
+
+    dims = [*_pair(kernel_size), width(x, axis), filters]
+    return _layer("conv2d", apply, x.dtype, dims, filters, data_format=data_format, **options)
+
+
+@builds
+def conv2d_transpose(
+    inputs: Any,
+    filters: int,
+    kernel_size: Any,
+    strides: Any = 1,
+    padding: str = "valid",
+    data_format: str = "channels_last",
+    **options: Any,
+) -> Any:
+    x, first, spans = convert(inputs), windows.is_channels_first(data_format), _pair(kernel_size)
+    sizes: list[Any] = [
+        shape(x)[axis] * stride + max(span - stride, 0) * (padding.upper() == "VALID")
+        for axis, span, stride in zip((1 + first, 2 + first), spans, _pair(strides), strict=True)
+    ]
+    sizes = [shape(x)[0], *([filters, *sizes] if first else [*sizes, filters])]
+
+    def apply(kernel: Any) -> Tensor:
+        return windows.conv2d_transpose(x, kernel, sizes, strides, padding.upper(), data_format)
+
+    dims, options["data_format"] = [*spans, filters, width(x, 1 if first else -1)], data_format
+    return _layer("conv2d_transpose", apply, x.dtype, dims, filters, **options)
+
+
+@builds
+def flatten(inputs: Any, name: str | None = None, scope: str | None = None) -> Tensor:
+    """Join all axes but the first."""
+    x = convert(inputs)
+    size = product(x._dims and x._dims[1:])
+    return reshape(x, [shape(x)[0], -1 if size is None else size], name or scope)
+
+
+def l1_regularizer(scale: Any, scope: str | None = None) -> Activation:
+    """A function from weights to `scale` times the sum of their magnitudes."""
+    return lambda weights: scale * reduce_sum(abs(weights))
+
+
+def l2_regularizer(scale: Any, scope: str | None = None) -> Activation:
+    """A function from weights to `scale * l2_loss(weights)`."""
+    return lambda weights: scale * l2_loss(weights)

@@ -1,0 +1,173 @@
+"""Random operations. Each draws once per run, or per iteration of its loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from treefold.graph._core.build import builds, make, static
+from treefold.graph._core.convert import convert, integer, integers, operand, operands
+from treefold.graph._core.dims import Dims, broadcast, from_sizes, with_rank
+from treefold.graph._core.dtypes import FLOATS, INDICES, DType, as_dtype, float32, int64
+from treefold.graph._core.graph import get_default_graph
+from treefold.graph._core.tensor import RUN, Operand, Plain, Tensor
+from treefold.graph._ops.reductions import index_dtype
+from treefold.graph._runtime.run import Run, Seed
+
+
+def set_random_seed(seed: int | None) -> None:
+    """Make every new session replay the same draws for the operations that are built from now."""
+    get_default_graph()._seed = seed
+
+
+def draw(
+    kind: str,
+    sample: Callable[..., torch.Tensor],
+    arguments: list[Any],
+    dtype: DType,
+    dims: Dims,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    graph, number = get_default_graph(), None
+    if graph._seed is not None or seed is not None:
+        parts = graph._seed or 0, len(graph._operations) if seed is None else seed, seed is None
+        number = int(
+            np.random.SeedSequence([n % 2**64 for n in map(int, parts)]).generate_state(1)[0]
+        )
+
+    def compute(run: Run, seed: Seed, *values: Any) -> torch.Tensor:
+        return sample(run.generator(seed), *values)
+
+    return make(kind, compute, [RUN, Seed(number), *arguments], dtype, dims, name)
+
+
+def _scaled(
+    kind: str, fill: Callable[..., Any], shape: Any, numbers: list[Any], dtype: Any, *rest: Any
+) -> Tensor:
+    """Floats that are drawn into an empty tensor, and moved by two numbers."""
+    dtype, sizes = as_dtype(dtype), integers(shape)
+    if not dtype.is_floating:
+        raise TypeError(f"{kind} cannot draw numbers of dtype {dtype.name}")
+    a, b = operands([convert(x, dtype) for x in numbers], [dtype])
+    dims = broadcast(broadcast(from_sizes(static(sizes)), a._dims), b._dims)
+
+    def compute(generator: Any, sizes: list[int], a: torch.Tensor, b: torch.Tensor) -> Any:
+        return fill(a.new_empty(sizes), a, b, generator)
+
+    return draw(kind, compute, [sizes, a, b], dtype, dims, *rest)
+
+
+def _uniform(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor, generator: Any) -> Any:
+    return x.uniform_(generator=generator) * (high - low) + low
+
+
+def _normal(x: torch.Tensor, mean: torch.Tensor, stddev: torch.Tensor, generator: Any) -> Any:
+    return x.normal_(generator=generator) * stddev + mean
+
+
+def _truncated(x: torch.Tensor, mean: torch.Tensor, stddev: torch.Tensor, generator: Any) -> Any:
+    return torch.nn.init.trunc_normal_(x, generator=generator) * stddev + mean
+
+
+@builds
+def random_uniform(
+    shape: Any,
+    minval: Any = 0,
+    maxval: Any = None,
+    dtype: Any = float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Draws from `[minval, maxval)`. Floats go up to 1 by default."""
+    dtype = as_dtype(dtype)
+    if dtype not in INDICES:
+        bounds = [minval, 1 if maxval is None else maxval]
+        return _scaled("random_uniform", _uniform, shape, bounds, dtype, seed, name)
+    if maxval is None:
+        raise ValueError("random integers need a maxval")
+
+    def compute(generator: Any, low: int, high: int, sizes: list[int]) -> torch.Tensor:
+        return torch.randint(low, high, sizes, generator=generator, dtype=dtype._torch)
+
+    arguments = [integer(minval), integer(maxval), sizes := integers(shape)]
+    return draw("random_uniform", compute, arguments, dtype, from_sizes(static(sizes)), seed, name)
+
+
+@builds
+def random_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    return _scaled("random_normal", _normal, shape, [mean, stddev], dtype, seed, name)
+
+
+@builds
+def truncated_normal(
+    shape: Any,
+    mean: Any = 0.0,
+    stddev: Any = 1.0,
+    dtype: Any = float32,
+    seed: int | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Normal draws within two `stddev` of the mean."""
+    return _scaled("truncated_normal", _truncated, shape, [mean, stddev], dtype, seed, name)
+
+
+@builds
+def multinomial(
+    logits: Any,
+    num_samples: Any,
+    seed: int | None = None,
+    name: str | None = None,
+    output_dtype: Any = None,
+) -> Tensor:
+    """Draw classes with replacement, from unnormalised log-probabilities `[batch, classes]`."""
+    x, count = operand(logits, FLOATS), integer(num_samples)
+    dtype = int64 if output_dtype is None else index_dtype(output_dtype)
+
+    def compute(generator: Any, x: torch.Tensor, count: int) -> torch.Tensor:
+        rows, _ = with_rank(x.shape, 2)
+        if not (rows and count):
+            return x.new_empty((len(x), count), dtype=dtype._torch)
+        return x.detach().softmax(1).multinomial(count, True, generator=generator).to(dtype._torch)
+
+    dims = from_sizes([with_rank(x._dims, 2)[0], static(count)])
+    return draw("multinomial", compute, [x, count], dtype, dims, seed, name)
+
+
+@builds
+def dropout(
+    x: Any,
+    keep_prob: Any = None,
+    *,
+    seed: int | None = None,
+    rate: Any = None,
+    name: str | None = None,
+) -> Tensor:
+    """Keep each entry with probability `keep_prob`, or `1 - rate`, and divide it by that."""
+    if (keep_prob is None) == (rate is None):
+        raise ValueError("dropout needs either keep_prob or rate")
+    x, keep = operand(x, FLOATS), keep_prob if rate is None else 1 - rate
+    if isinstance(keep, Operand):
+        keep = Plain(operand(keep, FLOATS))
+        with_rank(keep.tensor._dims, 0)
+    else:
+        _require_probability(keep)
+    return draw("dropout", _drop, [x, keep], x.dtype, x._dims, seed, name)
+
+
+def _require_probability(keep: float) -> None:
+    if not 0 < keep <= 1:
+        raise ValueError(f"the probability to keep must be in (0, 1], not {keep}")
+
+
+def _drop(generator: Any, x: torch.Tensor, keep: float) -> torch.Tensor:
+    _require_probability(keep)
+    return x if keep == 1 else x * torch.empty_like(x).bernoulli_(keep, generator=generator) / keep

@@ -1,0 +1,213 @@
+"""Reductions and products. The dtype is kept."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from treefold.graph._core.build import builds, make
+from treefold.graph._core.convert import axis_of, fixed_integers, operand, operands
+from treefold.graph._core.dims import Dims, broadcast, compatible, position, replace, show, size_at
+from treefold.graph._core.dtypes import FLOATS, INDICES, NUMBERS, DType, as_dtype, boolean, int64
+from treefold.graph._core.tensor import OPERATORS, Tensor
+from treefold.graph._ops.elementwise import named
+
+Reducer = Callable[[torch.Tensor, list[int]], torch.Tensor]
+
+
+class Reduction(Protocol):
+    def __call__(
+        self,
+        input_tensor: Any,
+        axis: Any = None,
+        keepdims: bool = False,
+        name: str | None = None,
+        reduction_indices: Any = None,
+        keep_dims: bool | None = None,
+    ) -> Tensor: ...
+
+
+class Search(Protocol):
+    def __call__(
+        self,
+        input: Any,
+        axis: Any = None,
+        name: str | None = None,
+        dimension: Any = None,
+        output_type: Any = int64,
+    ) -> Tensor: ...
+
+
+def either(new: Any, old: Any) -> Any:
+    if new is not None and old is not None:
+        raise ValueError("the axis is given under both its names")
+    return old if new is None else new
+
+
+def _reduction(kind: str, reducer: Reducer, allowed: Sequence[DType] = NUMBERS) -> Reduction:
+    def function(
+        input_tensor: Any,
+        axis: Any = None,
+        keepdims: bool = False,
+        name: str | None = None,
+        reduction_indices: Any = None,
+        keep_dims: bool | None = None,
+    ) -> Tensor:
+        x, axis = operand(input_tensor, allowed), either(axis, reduction_indices)
+        return _reduce(kind, reducer, x, axis, bool(keepdims or keep_dims), name)
+
+    declared: Reduction = named(kind, function)
+    return declared
+
+
+def _reduce(
+    kind: str, reducer: Reducer, x: Tensor, axis: Any, keep: bool, name: str | None
+) -> Tensor:
+    arguments = [x, None if axis is None else fixed_integers(axis), keep]
+    return make(kind, partial(_apply, reducer), arguments, x.dtype, _reduced, name)
+
+
+def _positions(axes: list[int] | None, rank: int) -> list[int]:
+    return sorted(range(rank) if axes is None else {position(axis, rank) for axis in axes})
+
+
+def _reduced(dims: Dims, axes: list[int] | None, keep: bool) -> Dims:
+    if dims is None:
+        return () if axes is None and not keep else None
+    gone = _positions(axes, len(dims))
+    return tuple(1 if i in gone else n for i, n in enumerate(dims) if keep or i not in gone)
+
+
+def _apply(reducer: Reducer, x: torch.Tensor, axes: list[int] | None, keep: bool) -> torch.Tensor:
+    gone = _positions(axes, x.dim())
+    result = reducer(x, gone) if gone else reducer(x[None], [0])  # to torch, no axes means all
+    for axis in gone if keep else ():
+        result = result.unsqueeze(axis)
+    return result
+
+
+def limits(dtype: torch.dtype) -> tuple[Any, Any]:
+    """The values that nothing is below and above."""
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def _sum(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return x.sum(axes, dtype=x.dtype)
+
+
+def _mean(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    if x.is_floating_point():
+        return x.mean(axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return x.sum(axes).div(count or 1, rounding_mode="trunc").to(x.dtype)
+
+
+def _product(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    for axis in reversed(axes):
+        x = x.prod(axis, dtype=x.dtype)
+    return x
+
+
+def _max(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return x.amax(axes) if x.numel() else _sum(x, axes) + limits(x.dtype)[0]
+
+
+def _min(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return x.amin(axes) if x.numel() else _sum(x, axes) + limits(x.dtype)[1]
+
+
+reduce_sum = _reduction("reduce_sum", _sum)
+reduce_mean = _reduction("reduce_mean", _mean)
+reduce_prod = _reduction("reduce_prod", _product)
+reduce_max = _reduction("reduce_max", _max)
+reduce_min = _reduction("reduce_min", _min)
+reduce_logsumexp = _reduction("reduce_logsumexp", torch.logsumexp, FLOATS)
+reduce_all = _reduction("reduce_all", torch.all, [boolean])
+reduce_any = _reduction("reduce_any", torch.any, [boolean])
+
+
+def _search(kind: str, find: Callable[[torch.Tensor, int], torch.Tensor]) -> Search:
+    def function(
+        input: Any,
+        axis: Any = None,
+        name: str | None = None,
+        dimension: Any = None,
+        output_type: Any = int64,
+    ) -> Tensor:
+        x, axis, dtype = operand(input, NUMBERS), either(axis, dimension), index_dtype(output_type)
+        return make(
+            kind,
+            lambda x, axis: find(x, axis).to(dtype._torch),
+            [x, 0 if axis is None else axis_of(axis)],
+            dtype,
+            lambda dims, axis: replace(dims, axis, ()),
+            name,
+            check=x._dims is None,
+        )
+
+    declared: Search = named(kind, function)
+    return declared
+
+
+def index_dtype(dtype: Any) -> DType:
+    if as_dtype(dtype) not in INDICES:
+        raise TypeError(f"indices and sizes are int32 or int64, not {as_dtype(dtype).name}")
+    return as_dtype(dtype)
+
+
+argmax, argmin = _search("argmax", torch.argmax), _search("argmin", torch.argmin)
+
+_NORMS: dict[Any, Reducer] = {
+    1: lambda x, axes: x.abs().sum(axes),
+    2: lambda x, axes: (x * x).sum(axes).sqrt(),
+    math.inf: lambda x, axes: _max(x.abs(), axes),
+}
+
+
+@builds
+def norm(
+    tensor: Any,
+    ord: Any = "euclidean",
+    axis: int | None = None,
+    keepdims: bool = False,
+    name: str | None = None,
+    keep_dims: bool | None = None,
+) -> Tensor:
+    """A vector norm over one axis, or all numbers. At zeros, the 2-norm's gradient is NaN."""
+    if (reducer := _NORMS.get(2 if ord == "euclidean" else ord)) is None:
+        raise ValueError(f"ord must be 'euclidean', 1, 2 or np.inf, not {ord!r}")
+    if axis is not None and len(fixed_integers(axis)) != 1:
+        raise ValueError(f"norm works over one axis or all, not {axis!r}")
+    return _reduce(
+        "norm", reducer, operand(tensor, FLOATS), axis, bool(keepdims or keep_dims), name
+    )
+
+
+@builds
+def matmul(
+    a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: str | None = None
+) -> Tensor:
+    """The product of matrices, not vectors. Leading axes are a batch, and broadcast."""
+
+    def transposing(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+    def shape(a: Dims, b: Dims) -> Dims:
+        rows, inner = (size_at(a, axis) for axis in ((-1, -2) if transpose_a else (-2, -1)))
+        other, columns = (size_at(b, axis) for axis in ((-1, -2) if transpose_b else (-2, -1)))
+        if not compatible((inner,), (other,)):
+            raise ValueError(f"shapes {show(a)} and {show(b)} cannot be multiplied")
+        batch = broadcast(a and a[:-2], b and b[:-2])
+        return None if batch is None else (*batch, rows, columns)
+
+    a, b = operands([a, b], NUMBERS)
+    plain = torch.mm if a.shape.ndims == b.shape.ndims == 2 else torch.matmul
+    compute = transposing if transpose_a or transpose_b else plain
+    return make("MatMul", compute, [a, b], a.dtype, shape, name, check=None in (a._dims, b._dims))
+
+
+OPERATORS["matmul"] = matmul

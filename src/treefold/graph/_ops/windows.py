@@ -1,0 +1,246 @@
+"""Convolutions and pools, with TensorFlow's layouts. `SAME` pads more at the end, if it must."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from treefold.graph._core.build import builds, make
+from treefold.graph._core.convert import fixed_integers, integers, operand, operands
+from treefold.graph._core.dims import Dims, Size, compatible, merge, show, size_at, with_rank
+from treefold.graph._core.dtypes import FLOATS, NUMBERS
+from treefold.graph._core.tensor import Tensor
+
+Sizes = Sequence[Size]
+
+
+def is_channels_first(data_format: str | None) -> bool:
+    if data_format in ("NCW", "NCHW", "channels_first"):
+        return True
+    if data_format not in (None, "NWC", "NHWC", "channels_last"):
+        raise ValueError(f"data_format must be like 'NHWC' or 'NCHW', not {data_format!r}")
+    return False
+
+
+class _Window(NamedTuple):
+    strides: list[int]
+    dilations: list[int]
+    is_same: bool
+    channels_first: bool
+
+    @classmethod
+    def of(cls, rank: int, strides: Any, padding: str, data_format: Any, rates: Any = 1) -> Any:
+        if padding not in ("SAME", "VALID"):
+            raise ValueError(f"padding must be 'SAME' or 'VALID', not {padding!r}")
+        first = is_channels_first(data_format)
+        steps = [_spatial(1 if x is None else x, rank, first) for x in (strides, rates)]
+        return cls(steps[0], steps[1], padding == "SAME", first)
+
+    def split(self, dims: Dims) -> tuple[Size, Size, Sizes]:
+        """The batch, the channels and the other sizes."""
+        batch, *rest = with_rank(dims, len(self.strides) + 2)
+        return (batch, rest[0], rest[1:]) if self.channels_first else (batch, rest[-1], rest[:-1])
+
+    def result(self, dims: Dims, spans: Sizes, channels: Size) -> Dims:
+        batch, _, sizes = self.split(dims)
+        counts: list[Size] = []
+        for size, span, stride, rate in zip(sizes, spans, *self[:2], strict=True):
+            span = 1 if self.is_same else span and (span - 1) * rate + 1
+            if size is not None and span is not None and size < span:
+                raise ValueError(f"a window of {span} does not fit into shape {show(dims)}")
+            counts.append(None if size is None or span is None else (size - span) // stride + 1)
+        return (batch, channels, *counts) if self.channels_first else (batch, *counts, channels)
+
+    def margins(self, sizes: Sequence[int], spans: Sequence[int]) -> list[int]:
+        """What to pad, as `F.pad` takes it."""
+        found: list[int] = []
+        for size, span, stride, rate in zip(sizes, spans, *self[:2], strict=True):
+            total = self.is_same * max((span - 1) * rate - (size - 1) % stride, 0)
+            found[:0] = total // 2, total - total // 2
+        return found
+
+    def to_torch(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self.channels_first else x.movedim(-1, 1)
+
+    def from_torch(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self.channels_first else x.movedim(1, -1)
+
+
+def _spatial(value: Any, rank: int, channels_first: bool) -> list[int]:
+    """A number for each axis of the picture. `value` may also cover the batch and channels."""
+    numbers = fixed_integers(value)
+    if len(numbers) == rank + 2:
+        if (numbers.pop(0), numbers.pop(0 if channels_first else -1)) != (1, 1):
+            raise ValueError(f"windows and strides must be 1 for the batch and channels: {value}")
+    if len(numbers) not in (1, rank) or min(numbers) < 1:
+        raise ValueError(f"expected 1, {rank} or {rank + 2} positive numbers, not {value}")
+    return numbers * (rank // len(numbers))
+
+
+def _as_weight(filter: torch.Tensor) -> torch.Tensor:
+    return filter.permute(-1, -2, *range(filter.dim() - 2))
+
+
+def _convolve(window: _Window, x: torch.Tensor, filter: torch.Tensor) -> torch.Tensor:
+    x, convolve = window.to_torch(x), F.conv1d if filter.dim() == 3 else F.conv2d
+    margins = window.margins(x.shape[2:], filter.shape[:-2])
+    if margins[::2] != margins[1::2]:
+        x, margins = F.pad(x, margins), [0, 0]
+    y = convolve(x, _as_weight(filter), None, window.strides, margins[::-2], window.dilations)
+    return window.from_torch(y)
+
+
+def _convolved(window: _Window, dims: Dims, filter: Dims) -> Dims:
+    *spans, given, made = with_rank(filter, len(window.strides) + 2)
+    if not compatible((window.split(dims)[1],), (given,)):
+        raise ValueError(f"a filter of shape {show(filter)} does not fit shape {show(dims)}")
+    return window.result(dims, spans, made)
+
+
+def _convolution(kind: str, window: _Window, x: Any, filter: Any, name: str | None) -> Tensor:
+    xs = operands([x, filter], FLOATS)
+    return make(kind, _convolve, [window, *xs], xs[0].dtype, _convolved, name, check=True)
+
+
+@builds
+def conv1d(
+    value: Any = None,
+    filters: Any = None,
+    stride: Any = None,
+    padding: Any = None,
+    use_cudnn_on_gpu: Any = None,
+    data_format: str | None = None,
+    name: str | None = None,
+    input: Any = None,
+    dilations: Any = None,
+) -> Tensor:
+    """Of `[batch, width, in]` with `filters` of `[width, in, out]`."""
+    window = _Window.of(1, stride, padding, data_format, dilations)
+    return _convolution("conv1d", window, input if value is None else value, filters, name)
+
+
+@builds
+def conv2d(
+    input: Any,
+    filter: Any = None,
+    strides: Any = None,
+    padding: Any = None,
+    use_cudnn_on_gpu: Any = None,
+    data_format: str | None = None,
+    dilations: Any = None,
+    name: str | None = None,
+    filters: Any = None,
+) -> Tensor:
+    """Of `[batch, height, width, in]` with a `filter` of `[height, width, in, out]`."""
+    window = _Window.of(2, strides, padding, data_format, dilations)
+    return _convolution("Conv2D", window, input, filters if filter is None else filter, name)
+
+
+def _transposed(window: _Window, dims: Dims, filter: Dims, sizes: Any) -> Dims:
+    result = with_rank(sizes and tuple(None if n == -1 else n for n in sizes), 4)
+    batch, *_ = merge(dims, _convolved(window, result, filter)) or ()
+    return batch, *result[1:]
+
+
+def _transpose(window: _Window, x: torch.Tensor, filter: torch.Tensor, sizes: Any) -> torch.Tensor:
+    wanted: Any = window.split(tuple(sizes))[2]
+    y = F.conv_transpose2d(window.to_torch(x), _as_weight(filter), None, window.strides)
+    left, _, top, _ = window.margins(wanted, filter.shape[:2])
+    margins = -left, wanted[1] + left - y.shape[3], -top, wanted[0] + top - y.shape[2]
+    return window.from_torch(F.pad(y, margins) if any(margins) else y)
+
+
+@builds
+def conv2d_transpose(
+    value: Any = None,
+    filter: Any = None,
+    output_shape: Any = None,
+    strides: Any = None,
+    padding: str = "SAME",
+    data_format: str | None = None,
+    name: str | None = None,
+    input: Any = None,
+    filters: Any = None,
+) -> Tensor:
+    """The gradient of `conv2d` for an input of `output_shape`. `filter` ends in `[out, in]`."""
+    xs = operands(
+        [input if value is None else value, filters if filter is None else filter], FLOATS
+    )
+    arguments = [_Window.of(2, strides, padding, data_format), *xs, integers(output_shape)]
+    return make(
+        "conv2d_transpose", _transpose, arguments, xs[0].dtype, _transposed, name, check=True
+    )
+
+
+def _largest(window: _Window, spans: list[int], x: torch.Tensor) -> torch.Tensor:
+    x = window.to_torch(x)
+    if any(margins := window.margins(x.shape[2:], spans)):
+        x = F.pad(x, margins, value=-math.inf)
+    return window.from_torch(F.max_pool2d(x, spans, window.strides))
+
+
+def _average(window: _Window, spans: list[int], x: torch.Tensor) -> torch.Tensor:
+    x, pool = window.to_torch(x), partial(F.avg_pool2d, kernel_size=spans, stride=window.strides)
+    if not any(margins := window.margins(x.shape[2:], spans)):
+        return window.from_torch(pool(x))
+    return window.from_torch(
+        pool(F.pad(x, margins)) / pool(F.pad(x.new_ones(x[:1, :1].shape), margins))
+    )
+
+
+def _pool(kind: str, compute: Any, value: Any, ksize: Any, window: Any, name: str | None) -> Tensor:
+    def shape(window: _Window, spans: Sizes, dims: Dims) -> Dims:
+        return window.result(dims, spans, window.split(dims)[1])
+
+    x, spans = operand(value, FLOATS), _spatial(ksize, 2, window.channels_first)
+    return make(kind, compute, [window, spans, x], x.dtype, shape, name, check=x._dims is None)
+
+
+@builds
+def max_pool(
+    value: Any,
+    ksize: Any,
+    strides: Any,
+    padding: str,
+    data_format: str | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """The largest number in each window, which is never padding."""
+    return _pool(
+        "MaxPool", _largest, value, ksize, _Window.of(2, strides, padding, data_format), name
+    )
+
+
+@builds
+def avg_pool(
+    value: Any,
+    ksize: Any,
+    strides: Any,
+    padding: str,
+    data_format: str | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """The mean of each window, without its padding."""
+    return _pool(
+        "AvgPool", _average, value, ksize, _Window.of(2, strides, padding, data_format), name
+    )
+
+
+@builds
+def bias_add(
+    value: Any, bias: Any, data_format: str | None = None, name: str | None = None
+) -> Tensor:
+    """Add a vector along the channels."""
+    xs, first = operands([value, bias], NUMBERS), is_channels_first(data_format)
+
+    def compute(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        return x + (bias.view(-1, *[1] * (x.dim() - 2)) if first else bias)
+
+    def shape(dims: Dims, bias: Dims) -> Dims:
+        merge((size_at(dims, 1 if first else -1),), bias)
+        return dims
+
+    return make("BiasAdd", compute, xs, xs[0].dtype, shape, name, check=True)

@@ -1,0 +1,1 @@
+"""Variables, their gradients and scopes, and the sessions that hold their values."""

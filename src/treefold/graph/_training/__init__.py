@@ -1,0 +1,1 @@
+"""Optimizers, checkpoints, and the supervisor that takes care of both."""

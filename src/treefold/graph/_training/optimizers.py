@@ -1,0 +1,384 @@
+"""Optimizers with TensorFlow's update rules, which differ from torch's in small ways."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+
+from treefold.graph._core.build import (
+    builds,
+    control_dependencies,
+    graph_of,
+    group,
+    name_scope,
+    untuned,
+)
+from treefold.graph._core.convert import convert, operand
+from treefold.graph._core.dims import merge, with_rank
+from treefold.graph._core.dtypes import FLOATS, NUMBERS, float64, int64
+from treefold.graph._core.graph import Graph, GraphKeys, get_default_graph
+from treefold.graph._core.nest import flatten
+from treefold.graph._core.tensor import RUN, Operand, Operation, Plain, Runs
+from treefold.graph._ops.elementwise import cast, identity, multiply
+from treefold.graph._ops.slices import IndexedSlices, to_dense
+from treefold.graph._ops.sources import fill
+from treefold.graph._runtime.run import Run
+from treefold.graph._state.gradients import gradients
+from treefold.graph._state.scopes import (
+    AUTO_REUSE,
+    VariableScope,
+    get_variable,
+    get_variable_scope,
+    variable_scope,
+)
+from treefold.graph._state.variables import Variable, assign, assign_add, trainable_variables
+
+Tensors = Sequence[torch.Tensor]
+
+
+class _FormerNames(Counter[str]):
+    """The names of a graph's optimizer state in checkpoints of version 1, which had no scopes."""
+
+    def take(self, name: str) -> str:
+        self[name] += 1
+        return name if self[name] == 1 else f"{name}_{self[name] - 1}"
+
+
+class Optimizer:
+    """The base of the optimizers. Their numbers may be tensors, which are read at each step."""
+
+    GATE_NONE, GATE_OP, GATE_GRAPH = range(3)
+    _by_rows: ClassVar[bool] = True
+    """Whether a sparse gradient changes only its own rows."""
+
+    def __init__(self, name: str, settings: Sequence[Any], state: Sequence[float] = ()) -> None:
+        """`state` gives the starting value of each tensor that is kept per variable."""
+        self._name, self._settings, self._starts = name, settings, state
+        self._states: dict[Variable, list[Variable]] = {}
+
+    @untuned
+    def minimize(
+        self,
+        loss: Any,
+        global_step: Variable | None = None,
+        var_list: Iterable[Variable] | None = None,
+        name: str | None = None,
+    ) -> Operation:
+        """An operation that takes one step."""
+        return self.apply_gradients(self.compute_gradients(loss, var_list), global_step, name)
+
+    @builds
+    def compute_gradients(
+        self, loss: Any, var_list: Iterable[Variable] | None = None, *, grad_loss: Any = None
+    ) -> list[tuple[Any, Variable]]:
+        """A `(gradient or None, variable)` for each of `var_list`, or each trainable variable."""
+        variables = trainable_variables() if var_list is None else var_list
+        variables = flatten(variables if isinstance(variables, Variable) else list(variables))
+        if not variables:
+            raise ValueError("there are no variables to optimize")
+        return list(
+            zip(gradients(operand(loss, FLOATS), variables, grad_loss), variables, strict=True)
+        )
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Variable]],
+        global_step: Variable | None = None,
+        name: str | None = None,
+    ) -> Operation:
+        """An operation that takes one step. Its state needs initialising after this call."""
+        pairs = [(g, variable) for g, variable in grads_and_vars if g is not None]
+        if not pairs:
+            raise ValueError("no variable has a gradient; does the loss depend on any?")
+        if odd := [variable for _, variable in pairs if not isinstance(variable, Variable)]:
+            raise TypeError(f"only variables can be optimized, not {odd[0]!r:.80}")
+        with graph_of(pairs).as_default():
+            self._prepare()
+        with graph_of(pairs).as_default(), name_scope(name, self._name) as scope:
+            settings = list(map(_setting, self._step_settings()))
+            pairs = [
+                (g if isinstance(g, IndexedSlices) else convert(g, x.dtype), x) for g, x in pairs
+            ]
+            updates: list[Any] = [self._apply(g, variable, settings) for g, variable in pairs]
+            if global_step is not None:
+                with control_dependencies(updates):
+                    updates = [assign_add(global_step, 1)]
+            return group(updates, name=scope)
+
+    def variables(self) -> list[Variable]:
+        """Those that hold its state."""
+        return [x for state in self._states.values() for x in state]
+
+    def _prepare(self) -> None:
+        """Make any state that belongs to no variable."""
+
+    def _step_settings(self) -> Sequence[Any]:
+        return self._settings
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        """The variable's new value, then that of each part of its state."""
+        raise NotImplementedError
+
+    def _apply(self, gradient: Any, variable: Variable, settings: list[Any]) -> Operation:
+        if variable not in self._states:
+            self._states[variable] = [self._new_state(variable, start) for start in self._starts]
+        sparse = isinstance(gradient, IndexedSlices)
+        values = gradient.values if sparse else gradient
+        operand(values, [variable.dtype])
+        merge(values._dims, (None, *(variable._dims or ())[1:]) if sparse else variable._dims)
+        variable._note_write()
+        targets = [variable, *self._states[variable]]
+        arguments = [RUN, targets, values, gradient.indices if sparse else None, *settings]
+        return Operation(f"update_{variable.op.name}", None, self._step, arguments)
+
+    def _new_state(self, variable: Variable, start: float) -> Variable:
+        name = f"{variable.op.name}/{self._name}"
+        with name_scope(None), variable.graph._at(device=variable.device):
+            state = Variable(
+                lambda: fill(variable.shape, convert(start, variable.dtype)),
+                trainable=False,
+                name=get_variable_scope()._inner(name),
+            )
+        state._former = variable.graph._extra(_FormerNames).take(name), None
+        return state
+
+    @torch.no_grad()
+    def _step(
+        self,
+        run: Run,
+        variables: list[Variable],
+        g: torch.Tensor,
+        indices: torch.Tensor | None,
+        *settings: Any,
+    ) -> None:
+        w, *state = map(run.read, variables)
+        if indices is None or not self._by_rows:
+            g = g if indices is None else to_dense(g, indices, w.shape)
+            merge(w.shape, g.shape)
+            for variable, new in zip(variables, self._update(w, g, state, *settings), strict=True):
+                run.write(variable, new)
+            return
+        rows, places = indices.long().unique(return_inverse=True)
+        w, *state = (x.index_select(0, rows) for x in (w, *state))
+        news = self._update(w, to_dense(g, places, w.shape), state, *settings)
+        for variable, new in zip(variables, news, strict=True):
+            run.write_rows(variable, rows, new)
+
+
+def _setting(value: Any) -> Any:
+    if not isinstance(value, Operand):
+        return float(value)
+    x = operand(value, NUMBERS)
+    with_rank(x._dims, 0)
+    return Plain(x)
+
+
+class GradientDescentOptimizer(Optimizer):
+    @untuned
+    def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
+        super().__init__(name, [learning_rate])
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        return [w.sub(g, alpha=settings[0])]
+
+
+class MomentumOptimizer(Optimizer):
+    @untuned
+    def __init__(
+        self,
+        learning_rate: Any,
+        momentum: Any,
+        *,
+        use_nesterov: bool = False,
+        name: str = "Momentum",
+    ) -> None:
+        super().__init__(name, [learning_rate, momentum, use_nesterov], state=[0])
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        rate, momentum, nesterov = settings
+        velocity = g.add(state[0], alpha=momentum)
+        direction = g.add(velocity, alpha=momentum) if nesterov else velocity
+        return w.sub(direction, alpha=rate), velocity
+
+
+class AdagradOptimizer(Optimizer):
+    @untuned
+    def __init__(
+        self, learning_rate: Any, initial_accumulator_value: float = 0.1, *, name: str = "Adagrad"
+    ) -> None:
+        if initial_accumulator_value <= 0:
+            raise ValueError("initial_accumulator_value must be positive: there is no epsilon")
+        super().__init__(name, [learning_rate], state=[initial_accumulator_value])
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        squares = state[0].addcmul(g, g)
+        return w.addcdiv(g, squares.sqrt(), value=-settings[0]), squares
+
+
+class RMSPropOptimizer(Optimizer):
+    @untuned
+    def __init__(
+        self,
+        learning_rate: Any,
+        decay: Any = 0.9,
+        momentum: Any = 0.0,
+        epsilon: Any = 1e-10,
+        *,
+        name: str = "RMSProp",
+    ) -> None:
+        super().__init__(name, [learning_rate, decay, momentum, epsilon], state=[1, 0])
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        rate, decay, momentum, epsilon = settings
+        squares = (state[0] * decay).addcmul_(g, g, value=1 - decay)
+        velocity = (state[1] * momentum).addcdiv_(g, (squares + epsilon).sqrt_(), value=rate)
+        return w - velocity, squares, velocity
+
+
+class AdamOptimizer(Optimizer):
+    """Unlike in torch, `epsilon` is added before the bias correction."""
+
+    _by_rows = False
+
+    @untuned
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        beta1: Any = 0.9,
+        beta2: Any = 0.999,
+        epsilon: Any = 1e-8,
+        *,
+        name: str = "Adam",
+    ) -> None:
+        super().__init__(name, [learning_rate, beta1, beta2, epsilon], state=[0, 0])
+        self._clocks: dict[Graph, list[Variable]] = {}
+
+    def variables(self) -> list[Variable]:
+        return [*(x for own in self._clocks.values() for x in own), *super().variables()]
+
+    def _prepare(self) -> None:
+        """The powers of the betas. If one is a tensor, and may change, a count of steps instead."""
+        if (graph := get_default_graph()) in self._clocks:
+            return
+        former, betas = graph._extra(_FormerNames).take(f"{self._name}_steps"), self._settings[1:3]
+        if any(isinstance(x, Operand) for x in betas):
+            self._clocks[graph] = [Variable(0, False, name=f"{self._name}_steps", dtype=int64)]
+            self._clocks[graph][0]._former = former, None
+            return
+        self._clocks[graph] = []
+        for number, beta in enumerate(map(float, betas), 1):
+            self._clocks[graph].append(power := Variable(beta, False, name=f"beta{number}_power"))
+            power._former = former, partial(_power_after, beta)
+
+    def _step_settings(self) -> Sequence[Any]:
+        clocks, betas = self._clocks[get_default_graph()], self._settings[1:3]
+        if len(clocks) == 1:
+            steps = cast(assign_add(clocks[0], 1), float64)
+            return [*self._settings, *[cast(x, float64) ** steps for x in betas]]
+        powers = [x.read_value() for x in clocks]
+        with control_dependencies([*map(assign, clocks, map(multiply, powers, betas))]):
+            return [*self._settings, *map(identity, powers)]
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        rate, beta1, beta2, epsilon, power1, power2 = settings
+        mean = state[0].lerp(g, 1 - beta1)
+        squares = (state[1] * beta2).addcmul_(g, g, value=1 - beta2)
+        rate *= math.sqrt(1 - power2) / (1 - power1)
+        return w.addcdiv(mean, squares.sqrt().add_(epsilon), value=-rate), mean, squares
+
+
+def _power_after(beta: float, steps: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(beta ** (int(steps) + 1), dtype=torch.float32)
+
+
+class AdadeltaOptimizer(Optimizer):
+    @untuned
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: Any = 0.95,
+        epsilon: Any = 1e-8,
+        *,
+        name: str = "Adadelta",
+    ) -> None:
+        super().__init__(name, [learning_rate, rho, epsilon], state=[0, 0])
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        rate, rho, epsilon = settings
+        squares = state[0].lerp(g * g, 1 - rho)
+        change = g * ((state[1] + epsilon) / (squares + epsilon)).sqrt()
+        return w.sub(change, alpha=rate), squares, state[1].lerp(change * change, 1 - rho)
+
+
+class FtrlOptimizer(Optimizer):
+    @untuned
+    def __init__(
+        self,
+        learning_rate: Any,
+        learning_rate_power: Any = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: Any = 0.0,
+        l2_regularization_strength: Any = 0.0,
+        *,
+        name: str = "Ftrl",
+    ) -> None:
+        strengths = l1_regularization_strength, l2_regularization_strength
+        super().__init__(
+            name, [learning_rate, learning_rate_power, *strengths], [initial_accumulator_value, 0]
+        )
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        rate, power, l1, l2 = settings
+        squares = state[0].addcmul(g, g)
+        linear = state[1] + g - (squares**-power - state[0] ** -power) / rate * w
+        new = (l1 * linear.sign() - linear) / (squares**-power / rate + 2 * l2)
+        return new.where(linear.abs() > l1, 0), squares, linear
+
+
+class AdagradDAOptimizer(Optimizer):
+    @untuned
+    def __init__(
+        self,
+        learning_rate: Any,
+        global_step: Any,
+        initial_gradient_squared_accumulator_value: float = 0.1,
+        l1_regularization_strength: Any = 0.0,
+        l2_regularization_strength: Any = 0.0,
+        *,
+        name: str = "AdagradDA",
+    ) -> None:
+        settings = (
+            learning_rate,
+            global_step,
+            l1_regularization_strength,
+            l2_regularization_strength,
+        )
+        super().__init__(name, settings, [0, initial_gradient_squared_accumulator_value])
+
+    def _update(self, w: torch.Tensor, g: torch.Tensor, state: Tensors, *settings: Any) -> Tensors:
+        rate, done, l1, l2 = settings
+        total, squares, steps = state[0] + g, state[1].addcmul(g, g), done + 1
+        shrunk = total.sign() * (total.abs() - l1 * steps).clamp(min=0)
+        return -rate * shrunk / (l2 * steps * rate + squares.sqrt()), total, squares
+
+
+def get_global_step(graph: Graph | None = None) -> Variable | None:
+    """The graph's count of steps, if it has one."""
+    graph = graph or get_default_graph()
+    named = graph.get_collection(GraphKeys.GLOBAL_VARIABLES, "global_step:0$")
+    return next(iter(graph.get_collection(GraphKeys.GLOBAL_STEP) + named), None)
+
+
+def global_step(sess: Runs, global_step_tensor: Any) -> int:
+    return int(sess.run(global_step_tensor))
+
+
+def get_or_create_global_step() -> Variable:
+    """The graph's count of steps, which `minimize` advances when it is given it."""
+    if (found := get_global_step()) is not None:
+        return found
+    with variable_scope(VariableScope(), reuse=AUTO_REUSE):
+        return get_variable("global_step", [], int64, trainable=False)

@@ -1,0 +1,131 @@
+"""Checkpoints: `<path>.safetensors`, and a file `checkpoint` beside it that lists those kept."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treefold._files import load_tensors, save_tensors, version_of, write_atomically
+from treefold.graph._core.build import untuned
+from treefold.graph._core.dims import show
+from treefold.graph._core.tensor import Operand
+from treefold.graph._state.session import Session
+from treefold.graph._state.variables import Variable, global_variables
+from treefold.graph.errors import InvalidArgumentError, NotFoundError
+
+_FORMAT, _VERSION, _INDEX = "treefold checkpoint", 2, "checkpoint"
+PathLike = str | os.PathLike[str]
+
+
+def _file(save_path: PathLike) -> Path:
+    return Path(f"{os.fspath(save_path)}.safetensors")
+
+
+class Saver:
+    """Saves and restores variables by name: the global ones, a list, or a dict from saved names."""
+
+    @untuned
+    def __init__(
+        self,
+        var_list: Iterable[Variable] | Mapping[str, Variable] | None = None,
+        *,
+        max_to_keep: int | None = 5,
+        keep_checkpoint_every_n_hours: float = 10_000.0,
+        name: str | None = None,
+    ) -> None:
+        variables = global_variables() if var_list is None else var_list
+        named = isinstance(variables, Mapping)
+        pairs = [*variables.items()] if isinstance(variables, Mapping) else [*enumerate(variables)]
+        if not pairs:
+            raise ValueError("there are no variables to save")
+        if odd := [x for _, x in pairs if not isinstance(x, Variable)]:
+            raise TypeError(f"only variables can be saved, not {odd[0]!r:.80}")
+        self._variables = {str(key) if named else x.op.name: x for key, x in pairs}
+        self._max_to_keep = max_to_keep
+        self._interval = 3600 * keep_checkpoint_every_n_hours
+        self._next_for_good = time.time() + self._interval
+        self.last_checkpoints: list[str] = []
+
+    def recover_last_checkpoints(self, checkpoint_paths: Iterable[str]) -> None:
+        """Count these as its own, so that the oldest are deleted in their turn."""
+        self.last_checkpoints = list(filter(checkpoint_exists, checkpoint_paths))
+
+    @untuned
+    def save(self, sess: Session, save_path: PathLike, global_step: Any = None) -> str:
+        """Write a checkpoint, and return its path: `save_path`, with `-<step>` if one is given."""
+        path = os.fspath(save_path)
+        step = sess.run(global_step) if isinstance(global_step, Operand) else global_step
+        path += "" if step is None else f"-{int(step)}"
+        self._require_graph(sess)
+        run, file = sess._start(), _file(path).absolute()
+        values = {name: run.read(variable) for name, variable in self._variables.items()}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        save_tensors(file, values, _FORMAT, _VERSION)
+        kept = [x for x in self.last_checkpoints if _file(x).absolute() != file] + [path]
+        cut = -(self._max_to_keep or len(kept))
+        dropped, self.last_checkpoints = kept[:cut], kept[cut:]
+        names = [os.path.relpath(x, file.parent) for x in self.last_checkpoints]
+        index = {"version": _VERSION, "latest": names[-1], "kept": names}
+        write_atomically(file.with_name(_INDEX), json.dumps(index).encode())
+        for old in map(_file, filter(checkpoint_exists, dropped)):
+            if old.stat().st_mtime > self._next_for_good:
+                self._next_for_good += self._interval
+            else:
+                old.unlink()
+        return path
+
+    def restore(self, sess: Session, save_path: PathLike | None) -> None:
+        """Set all the variables, or if that fails, none. They need no initialising first."""
+        if save_path is None or not _file(save_path).is_file():
+            raise ValueError(f"there is no checkpoint at {save_path!r}")
+        self._require_graph(sess)
+        run, saved = sess._start(), load_tensors(_file(save_path), _FORMAT, _VERSION)
+        is_old = version_of(_file(save_path)) == 1
+        for name, variable in self._variables.items():
+            convert = None
+            if is_old and variable._former and name == variable.op.name:
+                name, convert = variable._former
+            if (value := saved.get(name)) is None:
+                raise NotFoundError(f"checkpoint {save_path} has no variable {name!r}")
+            value = convert(value) if convert else value
+            if (value.shape, value.dtype) != (variable._dims, variable.dtype._torch):
+                raise InvalidArgumentError(
+                    f"checkpoint {save_path} holds {name!r} with shape {show(value.shape)} and "
+                    f"dtype {value.dtype}, which does not fit {variable!r}"
+                )
+            run.write(variable, value)
+        run.commit()
+
+    def _require_graph(self, sess: Session) -> None:
+        if any(variable.graph is not sess.graph for variable in self._variables.values()):
+            raise ValueError("the saver's variables belong to another graph than the session")
+
+
+class CheckpointState(NamedTuple):
+    model_checkpoint_path: str
+    all_model_checkpoint_paths: list[str]
+
+
+def checkpoint_exists(checkpoint_prefix: PathLike) -> bool:
+    return _file(checkpoint_prefix).is_file()
+
+
+def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
+    """The paths of the latest checkpoint in a folder and of all that are kept, or None."""
+    if not (index := Path(checkpoint_dir, _INDEX)).is_file():
+        return None
+    try:
+        found = json.loads(index.read_bytes())
+        names = found["latest"], *found.get("kept", [found["latest"]])
+        latest, *kept = [os.path.join(checkpoint_dir, name) for name in names]
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{index} is damaged, or was not written by treefold") from None
+    return CheckpointState(latest, kept) if checkpoint_exists(latest) else None
+
+
+def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
+    """The path that was last saved in a folder, or None."""
+    state = get_checkpoint_state(checkpoint_dir)
+    return state.model_checkpoint_path if state else None

@@ -1,0 +1,24 @@
+"""Messages on standard error, through Python's logger "tensorflow"."""
+
+import logging
+from logging import DEBUG, ERROR, FATAL, INFO, WARN
+from typing import TYPE_CHECKING
+
+from treefold.graph._left_out import explain_missing
+
+__all__ = ["DEBUG", "ERROR", "FATAL", "INFO", "WARN", "debug", "error", "fatal", "get_verbosity"]
+__all__ += ["info", "log", "set_verbosity", "warn", "warning"]
+
+_logger, _handler = logging.getLogger("tensorflow"), logging.StreamHandler()
+_handler.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
+if not _logger.handlers:
+    _logger.addHandler(_handler)
+    _logger.propagate = False  # or a script that sets up logging would print each twice
+
+debug, info, warning, error = _logger.debug, _logger.info, _logger.warning, _logger.error
+warn, fatal, log = warning, _logger.critical, _logger.log
+set_verbosity, get_verbosity = _logger.setLevel, _logger.getEffectiveLevel
+
+
+if not TYPE_CHECKING:
+    __getattr__ = explain_missing(__name__)
