@@ -164,13 +164,62 @@ def compare(title: str, workload: Workload, steps: int) -> None:
         # One thread's own time leaves out whatever else the machine is running.
         times = harness.take_turns(contenders, batches, WARM_UP, time.thread_time)
         print(harness.time_table(times, "torch"))
-        print(f"treefold / torch-fused: {harness.ratio(times, 'treefold', 'torch-fused'):.2f}")
+        if "torch-fused" in times:
+            print(f"treefold / torch-fused: {harness.ratio(times, 'treefold', 'torch-fused'):.2f}")
 
 
 def seconds(function: Callable[[], object]) -> float:
     start = time.thread_time()
     function()
     return time.thread_time() - start
+
+
+def convolutional_step(size: int, channels: int) -> Workload:
+    """Two convolutions with pools and a dense layer, by gradient descent on 32 pictures."""
+    first, second = (
+        nn.Conv2d(3, channels, 3, padding=1),
+        nn.Conv2d(channels, 2 * channels, 3, padding=1),
+    )
+    head = nn.Linear(2 * channels, 10)
+    body = nn.Sequential(first, nn.ReLU(), nn.MaxPool2d(2), second, nn.ReLU(), nn.MaxPool2d(2))
+    body = body.to(memory_format=torch.channels_last)  # the faster one
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], 0.01)
+    with tf.Graph().as_default():
+        x = pictures = tf.placeholder(tf.float32, [None, size, size, 3])
+        for layer in (first, second):
+            kernel, bias = (
+                tf.Variable(layer.weight.detach().permute(2, 3, 1, 0)),
+                tf.Variable(layer.bias.detach()),
+            )
+            x = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, kernel, [1, 1, 1, 1], "SAME"), bias))
+            x = tf.nn.max_pool(x, [1, 2, 2, 1], [1, 2, 2, 1], "VALID")
+        weights = tf.Variable(head.weight.detach().T), tf.Variable(head.bias.detach())
+        loss = tf.reduce_mean(tf.square(tf.nn.xw_plus_b(tf.reduce_mean(x, [1, 2]), *weights) - 1))
+        fetches, session = (
+            [loss, tf.train.GradientDescentOptimizer(0.01).minimize(loss)],
+            tf.Session(),
+        )
+        session.run(tf.global_variables_initializer())
+
+    def with_torch(batch: Batch) -> float:
+        optimizer.zero_grad()
+        total = (
+            (head(body(torch.from_numpy(batch[0]).permute(0, 3, 1, 2)).mean((2, 3))) - 1)
+            .square()
+            .mean()
+        )
+        total.backward()
+        optimizer.step()
+        return total.item()
+
+    contenders = {
+        "torch": Contender(with_torch, lambda: {"kernel": second.weight.permute(2, 3, 1, 0)}),
+        "treefold": Contender(
+            lambda batch: float(session.run(fetches, {pictures: batch[0]})[0]),
+            lambda: {"kernel": torch.from_numpy(session.run(kernel))},
+        ),
+    }
+    return contenders, lambda: torch.randn(32, size, size, 3).numpy()
 
 
 def trivial_run() -> float:
@@ -225,6 +274,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     for words, length in [(seqgan.WORDS, seqgan.LENGTH), (5000, 20)]:
         title = f"SeqGAN generator step, {words:,} words, length {length}"
         compare(title, generator_step(words, length), steps)
+    for size, channels in [(16, 8), (32, 32)]:
+        title = f"Convolutional step, {size} pixels wide, {channels} channels"
+        compare(title, convolutional_step(size, channels), steps)
     if options.check_only:
         return
 

@@ -2,8 +2,7 @@
 
 The loss is the discriminative loss (De Brabandere et al., 2017) as LaneNet uses it (Neven et al.,
 2018), written with TensorFlow 1's API. It needs neither the number of lanes nor an order for them.
-The roads are synthetic, and a small network on each pixel's position and the road's bend stands in
-for LaneNet's convolutions.
+The roads are synthetic, and a small encoder and decoder sees their markings and coordinates.
 """
 
 import argparse
@@ -35,15 +34,20 @@ def generate(rng: np.random.Generator, count: int) -> Roads:
         for label, slot in enumerate(rng.permutation(SLOTS)[: rng.integers(2, 6)], start=1):
             centre = (slot + rng.uniform(-0.04, 0.04)) * (1 - 0.6 * y) + bend * y**2
             road[abs(x - centre) < 0.025] = label
-        features.append(np.stack([x, y, np.full_like(x, bend)], -1))
+        features.append(np.stack([x, y, (road > 0) + rng.normal(0, 0.1, x.shape)], -1))
     return Roads(np.stack(features), labels)
 
 
 def embed(features: tf.Tensor) -> tf.Tensor:
     """Two numbers for each pixel, so that they can be plotted as they are."""
-    for _ in range(2):
-        features = tf.contrib.layers.fully_connected(features, 32, tf.tanh)
-    return tf.contrib.layers.linear(features, 2)
+    levels = [tf.layers.conv2d(features, 8, 3, padding="same", activation=tf.nn.elu)]
+    for channels in (16, 24, 32):
+        smaller = tf.nn.max_pool(levels[-1], [1, 2, 2, 1], [1, 2, 2, 1], "SAME")
+        levels.append(tf.layers.conv2d(smaller, channels, 3, padding="same", activation=tf.nn.elu))
+    x = levels.pop()
+    for level in reversed(levels):
+        x = tf.nn.elu(level + tf.layers.conv2d_transpose(x, level.shape[3], 2, 2))
+    return tf.layers.dense(x, 2)
 
 
 def length(vectors: tf.Tensor) -> tf.Tensor:
@@ -115,7 +119,7 @@ def train(held_out: Roads, steps: int, rng: np.random.Generator) -> tuple[np.nda
         session.run(tf.global_variables_initializer())
         before = after = report(0)
         for step in range(1, steps + 1):
-            roads, decayed = generate(rng, BATCH_SIZE), 0.02 * (1 - (step - 1) / steps)
+            roads, decayed = generate(rng, BATCH_SIZE), 0.01 * (1 - (step - 1) / steps)
             session.run(update, {features: roads.features, labels: roads.labels, rate: decayed})
             if step % 100 == 0 or step == steps:
                 after = report(step)

@@ -21,44 +21,22 @@ import treefold.graph as tf
 
 BATCH_SIZE = 64
 WORDS, LENGTH, WIDTH = 20, 10, 32
-ROLL_OUTS = 2
+ROLL_OUTS, SPANS = 2, (1, 2, 3, 4)
 SCORED = 2000  # samples behind each printed score
 
 
-class Reader:
-    """An embedding and a recurrent cell. Sequences are int32[length, batch] throughout."""
-
-    def __init__(self, cell: tf.contrib.rnn.RNNCell, words: int) -> None:
-        self.cell = cell
-        self.start = words  # a row of its own, which is never sampled
-        self.embedding = tf.get_variable("embedding", [words + 1, WIDTH])
-        # A cell makes its variables at its first call, so make that call in the model's scope.
-        cell(tf.zeros([1, WIDTH]), cell.zero_state(1, tf.float32))
-
-    def read(self, tokens: tf.Tensor) -> tf.Tensor:
-        """The cell's output after each token."""
-        length = int(tokens.shape[0])
-        inputs = tf.TensorArray(tf.float32, length)
-        inputs = inputs.unstack(tf.nn.embedding_lookup(self.embedding, tokens))
-
-        def step(t: tf.Tensor, state: Any, outputs: tf.TensorArray) -> tuple[Any, ...]:
-            output, state = self.cell(inputs.read(t), state)
-            return t + 1, state, outputs.write(t, output)
-
-        state = self.cell.zero_state(tf.shape(tokens)[1], tf.float32)
-        first = 0, state, tf.TensorArray(tf.float32, length)
-        return tf.while_loop(lambda t, *_: t < length, step, first)[-1].stack()
-
-
-class Generator(Reader):
-    """An LSTM language model. The oracle is one too."""
+class Generator:
+    """An LSTM language model. The oracle is one too. Sequences are int32[length, batch]."""
 
     def __init__(
         self, name: str, words: int = WORDS, length: int = LENGTH, initializer: Any = None
     ) -> None:
-        self.length = length
+        self.length, self.cell = length, tf.contrib.rnn.BasicLSTMCell(WIDTH)
+        self.start = words  # a row of its own, which is never sampled
         with tf.variable_scope(name, initializer=initializer):
-            super().__init__(tf.contrib.rnn.BasicLSTMCell(WIDTH), words)
+            self.embedding = tf.get_variable("embedding", [words + 1, WIDTH])
+            # A cell makes its variables at its first call, so make that call in the model's scope.
+            self.cell(tf.zeros([1, WIDTH]), self.cell.zero_state(1, tf.float32))
             self.weights = tf.get_variable("weights", [WIDTH, words])
             self.biases = tf.get_variable("biases", [words], initializer=tf.zeros_initializer())
         self.variables = tf.trainable_variables(f"{name}/")
@@ -66,7 +44,8 @@ class Generator(Reader):
     def losses(self, tokens: tf.Tensor) -> tf.Tensor:
         """Each token's negative log-probability, given those before it."""
         starts = tf.fill([1, tf.shape(tokens)[1]], self.start)
-        outputs = self.read(tf.concat([starts, tokens[:-1]], 0))
+        inputs = tf.nn.embedding_lookup(self.embedding, tf.concat([starts, tokens[:-1]], 0))
+        outputs, _ = tf.nn.dynamic_rnn(self.cell, inputs, dtype=tf.float32, time_major=True)
         logits = tf.nn.xw_plus_b(tf.reshape(outputs, [-1, WIDTH]), self.weights, self.biases)
         labels = tf.reshape(tokens, [-1])
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits)
@@ -95,19 +74,27 @@ class Generator(Reader):
         return self.complete(tf.zeros([self.length, count], tf.int32), tf.zeros([count], tf.int32))
 
 
-class Discriminator(Reader):
-    """A GRU that tells the oracle's sequences from the generator's."""
+class Discriminator:
+    """Tells the oracle's sequences from the generator's, by convolutions and a highway layer."""
 
     def __init__(self, name: str) -> None:
-        with tf.variable_scope(name):
-            super().__init__(tf.contrib.rnn.GRUCell(2 * WIDTH), WORDS)
-            self.weights = tf.get_variable("weights", [2 * WIDTH, 1])
-            self.bias = tf.get_variable("bias", [1], initializer=tf.zeros_initializer())
+        self.name = name
+        self.logits(tf.zeros([LENGTH, 1], tf.int32))  # which makes the variables
         self.variables = tf.trainable_variables(f"{name}/")
 
     def logits(self, tokens: tf.Tensor) -> tf.Tensor:
         """The log-odds that each sequence is real."""
-        return tf.nn.xw_plus_b(tf.reduce_sum(self.read(tokens), 0), self.weights, self.bias)[:, 0]
+        with tf.variable_scope(self.name, reuse=tf.AUTO_REUSE):
+            table = tf.get_variable("embedding", [WORDS, WIDTH])
+            picture = tf.expand_dims(tf.nn.embedding_lookup(table, tf.transpose(tokens)), 2)
+            peaks = []
+            for span in SPANS:
+                found = tf.layers.conv2d(picture, WIDTH, [span, 1], name=f"span_{span}")
+                peaks.append(tf.nn.max_pool(found, [1, LENGTH - span + 1, 1, 1], 1, "VALID"))
+            x, size = tf.nn.relu(tf.layers.flatten(tf.concat(peaks, 3))), len(SPANS) * WIDTH
+            gate = tf.sigmoid(tf.layers.dense(x, size, name="gate") - 2)
+            x = gate * tf.layers.dense(x, size, tf.nn.relu, name="change") + (1 - gate) * x
+            return tf.layers.dense(x, 1, name="score")[:, 0]
 
     def loss(self, real: tf.Tensor, fake: tf.Tensor) -> tf.Tensor:
         labels = tf.to_float(tf.concat([tf.ones_like(real[0]), tf.zeros_like(fake[0])], 0))

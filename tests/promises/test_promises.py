@@ -7,6 +7,7 @@ import importlib
 import inspect
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -21,6 +22,11 @@ MODULES = ["", ".nn", ".loom", ".graph"] + [
         "contrib.rnn",
         "control_flow_ops",
         "errors",
+        "gfile",
+        "layers",
+        "logging",
+        "summary",
+        "app",
         "math",
         "nn",
         "random",
@@ -118,10 +124,27 @@ def test_weaves_of_version_2_give_the_loops_results():
     torch.testing.assert_close(list(result), expected)
 
 
-def test_a_stored_checkpoint_goes_on_training():
+def scoped_trainer():
+    """Its optimizers' state had no scope in version 1, where the second one's was `w/Adam_2`."""
+    w = tf.get_variable("w", initializer=[1.0, -2.0])
+    with tf.variable_scope("first"):
+        first = tf.train.AdamOptimizer(0.1).minimize(w * w)
+    return w, [first, tf.train.AdamOptimizer(0.01, 0.5).minimize(w)]
+
+
+@pytest.mark.parametrize(
+    ("path", "build"),
+    [
+        ("model-1", trainer),
+        ("scoped-version-1", scoped_trainer),
+        ("scoped-version-2", scoped_trainer),
+    ],
+)
+def test_a_stored_checkpoint_goes_on_training(path, build):
+    assert tf.train.latest_checkpoint(HERE) == str(HERE / "model-1")
     with tf.Graph().as_default():
-        (w, step), fresh, restored = trainer(), tf.Session(), tf.Session()
-        tf.train.Saver().restore(restored, tf.train.latest_checkpoint(HERE))
+        (w, step), fresh, restored = build(), tf.Session(), tf.Session()
+        tf.train.Saver().restore(restored, HERE / path)
         fresh.run(tf.global_variables_initializer())
         for sess in (fresh, fresh, restored):
             sess.run(step)

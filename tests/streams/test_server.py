@@ -5,6 +5,7 @@ import queue
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import pytest
 
@@ -77,3 +78,19 @@ def test_it_outlives_an_example_that_exits():
     with td.autobatch(lambda x: count_down(x) if x else sys.exit()).serve() as server:
         assert isinstance(server.submit(0).exception(60), SystemExit)
         assert server.submit(2).result(60) == 0
+
+
+def test_neither_retrying_nor_stop_iteration_keeps_a_request_from_ending():
+    def example(x):
+        while x:
+            with suppress(Exception):
+                count_down(x)
+        next(iter([]))
+
+    async def main():
+        async with td.autobatch(example, max_calls=None).serve() as server:
+            for x, error in [(-1, TimeoutError), (0, RuntimeError)]:
+                with pytest.raises(error):
+                    await asyncio.wait_for(server(x), 0.05 if x else 60)
+
+    asyncio.run(main())

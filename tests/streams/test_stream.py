@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -164,3 +165,45 @@ def test_blocks_keywords_for_each_and_another_thread():
 def test_bad_arguments_are_refused_at_once(examples, options):
     with pytest.raises((TypeError, ValueError)):
         td.autobatch(Decoder()).stream(examples, **options)
+
+
+@pytest.mark.parametrize("how", ["data", "attribute", "replaced"])
+def test_examples_that_start_later_see_any_change_to_the_model(how):
+    class Scaled(Decoder):
+        scale = 1.0
+
+        @td.traced
+        def step(self, x):
+            return self.layer(x) * self.scale
+
+        def forward(self, length):
+            super().forward(length)
+            return self.step(self.layer(torch.ones(3)) * self.layer.bias.exp())
+
+    module = Scaled()
+    model = td.autobatch(module)
+    stream = model.stream([30, 1, 1, 1], max_examples=2, ordered=False)
+    next(stream)
+    if how == "data":
+        module.layer.bias.data.mul_(5)
+    else:
+        setattr(module, *[("scale", 3.0), ("layer", nn.Linear(3, 3))][how == "replaced"])
+    assert_close([dict(stream)[3], model([1])[0]], [module(1)] * 2)
+
+
+def test_odd_inputs_and_exceptions_fail_alone():
+    @dataclass(frozen=True)
+    class Frozen(Exception):
+        def __len__(self):
+            return 0
+
+    def example(x):
+        if x is None:
+            raise Frozen
+        return layer(layer(x) + layer(torch.ones(3)))
+
+    layer, x = td.batched(nn.Linear(3, 3)), torch.ones(3)
+    examples = [x, None, x.to("meta"), x.to_sparse(), x * 2]
+    found = list(td.autobatch(example).stream(examples, return_exceptions=True))
+    assert_close([found[0], found[4]], [example(x), example(x * 2)])
+    assert type(found[1]) is Frozen and isinstance(found[2], Exception)

@@ -46,7 +46,7 @@ class _Children(list["Block"]):
     """Fold's list of a block's parts. Calling it is torch's method, which gives submodules."""
 
     def __init__(self, block: "Block") -> None:
-        super().__init__(block._parts())
+        super().__init__(block._inside())
         self._block = block
 
     def __call__(self) -> Iterator[nn.Module]:
@@ -90,7 +90,7 @@ class Block(Compilable, Piped, nn.Module):
         return evaluate(self, inp, feed_dict, session, tolist)
 
     @property
-    def children(self) -> _Children:  # type: ignore[override]
+    def children(self) -> _Children:
         """The blocks directly inside this one."""
         return _Children(self)
 
@@ -118,7 +118,7 @@ class Block(Compilable, Piped, nn.Module):
             return GetItem(key).reads(self)
         return Source(self, (self._position(key),))
 
-    def _parts(self) -> list["Block"]:
+    def _inside(self) -> list["Block"]:
         return self._children
 
     def _position(self, key: Any) -> Any:

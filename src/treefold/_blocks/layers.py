@@ -16,14 +16,22 @@ from treefold.graph._core.convert import convert
 from treefold.graph._state.scopes import VariableScope
 
 
+class _Taken(set[str]):
+    """The names of the scopes that were created in a graph."""
+
+
 def create_variable_scope(name: str) -> VariableScope:
     """A new scope under the current one. Its name is made unique unless it ends in a slash."""
     if not isinstance(name, str):
         raise TypeError(f"a name must be a string, not {name!r:.60}")
     if not name:
         raise ValueError("a variable scope needs a name")
-    with tf.variable_scope(name[:-1] if name.endswith("/") else None, name) as scope:
-        return scope
+    taken = tf.get_default_graph()._extra(_Taken)
+    while True:  # a scope forgets the names inside it when it is left
+        with tf.variable_scope(name[:-1] if name.endswith("/") else None, name) as scope:
+            if name.endswith("/") or scope.reuse or scope.name not in taken:
+                taken.add(scope.name)
+                return scope
 
 
 class Layer(IOBase, Piped):

@@ -30,7 +30,10 @@ class Plan:
         self.losses: dict[str, Any] = {}
         self.metrics: dict[str, Any] = {}
         self.logdir: Any = None
-        self.rundir = self.plandir = self.loss_total = self.summaries = self.logdir
+        self.rundir: Any = None
+        self.plandir: Any = None
+        self.loss_total: Any = None
+        self.summaries: Any = None
         self.print_file: Any = sys.stdout
         self.should_stop: Callable[[], bool] = lambda: False
         self.report_loss: Callable[[int, float], Any] = lambda step, loss: None

@@ -47,7 +47,7 @@ class _Reference(Block):
         self._children = declaration._target
         self._listen(declaration)
 
-    def _parts(self) -> list[Block]:
+    def _inside(self) -> list[Block]:
         return []  # so that a walk over the children ends
 
     def _infer(self) -> None:

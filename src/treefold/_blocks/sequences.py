@@ -98,7 +98,7 @@ class Fold(Block):
         self.combine_block, self.start_block = map(convert_to_block, (combine_block, start_block))
         super().__init__([self.combine_block, self.start_block], name=name)
 
-    def _parts(self) -> list[Block]:
+    def _inside(self) -> list[Block]:
         return [self.start_block, self.combine_block]
 
     def _infer(self) -> None:

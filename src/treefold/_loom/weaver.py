@@ -47,6 +47,7 @@ class Vocabulary(Protocol):
     _batch_inputs: dict[TypeShape, Any]
     _max_depth: int | None
     _fed: Any
+    _is_dry: bool
 
 
 class Weaver:

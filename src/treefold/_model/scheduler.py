@@ -117,12 +117,12 @@ class Scheduler:
         returned = rounds.record_round(
             {index: partial(function, *args, **kwargs) for index, (args, kwargs) in new.items()}
         )
-        alive = [index for index, example in running.items() if not example.error]
+        alive = [index for index, example in running.items() if not example.errors]
         computed = _each_alone_if_need_be(partial(self._compute, rounds, returned), alive)
         for index, outcome in computed.items():
             if type(outcome) is Failure and isinstance(outcome.error, Exception):
                 rounds.fail(index, outcome.error)
-        outcomes = {i: Failure(x) if (x := running[i].error) else computed[i] for i in returned}
+        outcomes = {i: Failure(x[0]) if (x := running[i].errors) else computed[i] for i in returned}
         returned.clear()  # so that only values that the user keeps are in use
         if outcomes:
             rounds.end(outcomes, partial(_gather, rounds))

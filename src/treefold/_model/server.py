@@ -118,7 +118,17 @@ class Server:
         for index, outcome in outcomes.items():
             if (future := started.pop(index)).set_running_or_notify_cancel():
                 if type(outcome) is Failure:
-                    future.set_exception(outcome.error)
+                    future.set_exception(_for_asyncio(outcome.error))
                 else:
                     future.set_result(outcome)
         return True
+
+
+def _for_asyncio(error: BaseException) -> BaseException:
+    """Its futures refuse a `StopIteration`, and would never end."""
+    if not isinstance(error, StopIteration):
+        return error
+    wrapped = RuntimeError("the model raised StopIteration")
+    wrapped.__cause__ = error
+    vars(wrapped).update(vars(error))
+    return wrapped

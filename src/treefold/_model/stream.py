@@ -47,5 +47,5 @@ def stream(
                         raise outcome.error
                     outcome = outcome.error
                 yield outcome if ordered else (index, outcome)
-    if broken:
+    if broken is not None:
         raise broken

@@ -64,6 +64,10 @@ class Families:
             memory.remember(form := Form())
         return Family(self, target, key, mode, form, traced)
 
+    def are_current(self) -> bool:
+        """Whether all that its traced functions read is as it was."""
+        return all(x.watch.is_current() for x in self._checked.values())
+
     def _traced(self, function: Any) -> _Traced:
         if (key := identity(function)) not in self._checked:
             known = self.namespace.cache.traced

@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import islice
 from operator import attrgetter, is_
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -133,6 +133,8 @@ class Watch:
             yield x._target.function
         elif kind is FunctionType:
             yield from self._of_function(x)
+        elif kind in (MethodType, staticmethod, classmethod):
+            yield from (x.__func__, getattr(x, "__self__", None))
         elif issubclass(kind, ModuleType):
             if _is_own(x.__name__) or x.__name__ == "os":
                 yield from self._attributes(vars(x), ())

@@ -137,6 +137,8 @@ class Constants:
             known = None
         if known and known[2] in kept and self._is_same(tensor, kept[known[2]], known[2]):
             return known[2]
+        if tensor.layout != torch.strided or tensor.is_meta:  # raise now, in its own example
+            moved(torch.stack([tensor]), self.setting.device)
         value = self._tape.add_constant(values)
         if tensor.requires_grad:
             kept[value] = tensor
@@ -263,7 +265,7 @@ def _by_origin(group: dict[int, Tensor]) -> list[dict[int, Tensor]]:
     parts: dict[object, dict[int, Tensor]] = {}
     for value, x in group.items():
         origin = id(view_base(x)) if x.requires_grad else None
-        parts.setdefault((origin, x.shape[1:], x.dtype, x.device), {})[value] = x
+        parts.setdefault((origin, x.shape[1:], x.dtype, x.device, x.layout), {})[value] = x
     return list(parts.values())
 
 

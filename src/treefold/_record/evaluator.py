@@ -155,7 +155,7 @@ class Evaluator:
             return self.executor.run(signatures, calls, outputs, chosen if early else None, last)
         except BaseException as error:
             if self.fail and early and isinstance(error, Exception):
-                self.executor.layout.take_back(columns)
+                self.executor.take_back(columns)
             else:
                 self.failure = error
             raise

@@ -28,6 +28,10 @@ Result = TypeVar("Result")
 _MAX_FRAMES = 200  # a fork from deeper than this goes on in a fresh greenlet
 
 
+class Stop(BaseException):
+    """Unwinds one example. No `except Exception` of its own sees it."""
+
+
 class _Worker(greenlet):
     runner: "Runner"
     depth = 0
@@ -45,7 +49,7 @@ class _Job:
         self.open = bool(items)
         """Whether an item is still to be started."""
         self.results: list[Any] = [None] * len(items)
-        self.errors: dict[int, Exception] = {}
+        self.errors: dict[int, BaseException] = {}
         self.started = self.running = self.depth = 0
         self.waiter: greenlet | None = None
 
@@ -223,7 +227,7 @@ class Runner:
         outer, worker.depth = worker.depth, job.depth
         try:
             job.results[index] = job.function(job.items[index])
-        except Exception as error:
+        except (Exception, Stop) as error:
             if not job.depth:
                 raise
             job.errors[index], job.open = error, False

@@ -34,12 +34,12 @@ class Source(Protocol):
 
 
 class Example:
-    __slots__ = ("calls", "error", "index", "source")
+    __slots__ = ("calls", "errors", "index", "source")
 
     def __init__(self, source: Source, index: int) -> None:
         self.source, self.index, self.calls = source, index, 0
-        self.error: Exception | None = None
-        """In a stream, why it is to end. Its reads raise this."""
+        self.errors: tuple[Exception, ...] = ()
+        """In a stream, why it is to end at its next read."""
 
 
 def _reading(read: Callable[..., Any], copy: bool = False) -> Any:

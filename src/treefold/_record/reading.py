@@ -14,7 +14,7 @@ from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._plan.plan import Output
 from treefold._record.builder import CALLS_PER_READ, TapeBuilder
 from treefold._record.evaluator import Evaluator, all_values_of
-from treefold._record.pausing import Runner
+from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._record.state import Outside
 from treefold._run.executor import Executor
@@ -123,11 +123,11 @@ class Reader:
         example = self._builder.example
         example.calls += CALLS_PER_READ
         with self._mode_shown() if self.hidden_mode else _AS_IT_IS:
-            if pauses := not example.error and self._runner.can_pause():
+            if pauses := not example.errors and self._runner.can_pause():
                 self._wanted += pending
                 self._runner.pause()
-        if example.error:
-            raise example.error
+        if example.errors:
+            raise Stop
         if pauses:
             return
         with self.outside.entered():
@@ -189,7 +189,7 @@ class Reader:
     def catch_up(self, tidy: Callable[[], None]) -> None:
         """Compute and fetch what the paused examples wait for. `tidy` may renumber the values."""
         wanted, self._wanted, self._fetched = (
-            [x for x in self._wanted if not x.example.error],
+            [x for x in self._wanted if not x.example.errors],
             [],
             {},
         )

@@ -14,6 +14,7 @@ from treefold._ir.values import Setting
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._record.evaluator import all_values_of
+from treefold._record.pausing import Stop
 from treefold._record.pending import Example, Pending
 from treefold._record.reading import Ended
 from treefold._record.recorder import NOBODY, Recorder
@@ -30,18 +31,20 @@ class Rounds(Recorder):
         self.running: dict[int, Example] = {}
         self.evaluator.fail, self._ended = self.fail, Ended(setting.device)
         self._ended.finished = True
-        self._model: list[Any] = []
+        self._model: list[Any] | None = None  # when results go out, and the caller may change it
 
     def fail(self, index: int, error: Exception) -> None:
         """The example's calls run no more, and it ends at its next read."""
-        if (example := self.running.get(index)) and not example.error:
-            example.error = error
+        if example := self.running.get(index):
+            example.errors += (error,)
 
     def record_round(self, new: Mapping[int, Callable[[], Any]]) -> dict[int, Any]:
         """Start some examples and resume the others. Returns the results of those that end."""
-        if self.running and self._model != self._look_at_model():
-            self.signatures.look_again()
-            self.weights.forget()
+        if self._model is not None:
+            self.signatures.look_again(self._model != self._look_at_model())
+            self.weights.doubt()
+            self.evaluator.executor.forget_weights()
+            self._model = None
         self._new, self._returned = new, dict[int, Any]()
         examples = [Example(self.reader, index) for index in new]
         self.running.update(zip(new, examples, strict=True))
@@ -59,6 +62,8 @@ class Rounds(Recorder):
             if self.reader.loans:
                 pending = [x for x in leaves(result) if isinstance(x, Pending)]
                 self._effects.require_unwritten_arrays(all_values_of(pending), index)
+        except Stop:
+            pass
         except Exception as error:
             if getattr(error, "example_index", None) != index:
                 name_example(error, index, None)
@@ -70,23 +75,23 @@ class Rounds(Recorder):
     ) -> None:
         """Let examples go. Their values that are still in use get tensors from `gather`."""
         ended = {self.running.pop(index) for index in indices}
-        kept = [x for x in self.builder.let_go(ended) if not x.example.error]
+        kept = [x for x in self.builder.let_go(ended) if not x.example.errors]
         for x, tensor in zip(kept, gather(kept) if kept else (), strict=True):
             vars(x).setdefault("anchor", tensor)
         for example in ended:
             example.source = self._ended
         self._effects.writes.finish()
         for example in ended:  # which spare values refer to
-            example.error = None
+            example.errors = ()
+        self._model = self._look_at_model() if self.running else None
 
     def finish_round(self) -> None:
         """Fetch what the examples wait for. All their calls have run."""
         self.evaluator.abandon_rest()
         self.reader.catch_up(self._compact)
-        self._model = self._look_at_model()
 
     def _compact(self) -> None:
-        if any(x.error for x in self.running.values()) or not self.evaluator.worth_compacting():
+        if any(x.errors for x in self.running.values()) or not self.evaluator.worth_compacting():
             return  # one that failed holds values that were never computed
         for index in {loan[4] for loan in self.reader.loans}:
             try:

@@ -147,8 +147,10 @@ class SignatureCache:
                 return case
         return probe(real=True)
 
-    def look_again(self) -> None:
-        """The model has changed."""
+    def look_again(self, has_changed: bool) -> None:
+        """The model may have changed since its signatures were found, or is known to have."""
+        if not has_changed and self._families.are_current():
+            return
         self.forget()
         old = self._families
         self._families = Families(old.namespace, old.setting, self._outside.function_modes)

@@ -22,6 +22,7 @@ from treefold._torch.internals import (
     inside_autograd_function,
     shares_memory,
     version,
+    without_function_modes,
     works_on_graph,
 )
 from treefold._torch.mode import Mode, current_mode
@@ -35,6 +36,11 @@ _TAKES_WEIGHTS = re.compile(
     "|index_select|gather|__getitem__"
 )
 _MAX_STACKED = 2**10
+
+
+def _are_equal(x: Tensor, y: Tensor) -> bool:
+    with without_function_modes():
+        return x.layout == torch.strided and (x.is_set_to(y) or torch.equal(x, y))
 
 
 def _cuts(function: Any, args: Any) -> bool:
@@ -79,6 +85,7 @@ class Weights:
         self._namespace, self._device = namespace, device
         self._known: dict[int, _Known] = {}
         self._first: dict[Recipe, _Known] = {}
+        self._doubted: set[Recipe] = set()
         self._random: dict[Hashable, bool] = {}
         self._lent: set[int] = set()  # the first tensors that have stood for others
         self.were_read = False
@@ -143,6 +150,10 @@ class Weights:
                 self._note(x, Recipe(*call, place), is_cut)
         return result
 
+    def doubt(self) -> None:
+        """Weights may have changed in ways that versions miss, as through `.data`."""
+        self._doubted = set(self._first)
+
     def forget(self) -> None:
         for known in (self._known, self._first, self._random, self._lent):
             known.clear()
@@ -173,6 +184,10 @@ class Weights:
     def _note(self, x: Tensor, recipe: Recipe | None, is_cut: bool = False) -> _Known:
         known = _Known(weakref.ref(x), version(x), Static(x), version(x), recipe, is_cut)
         if recipe:
+            if recipe in self._doubted:
+                self._doubted.remove(recipe)
+                if not _are_equal(self._first.setdefault(recipe, known).first.value, x):
+                    del self._first[recipe]
             first = self._first.setdefault(recipe, known)
             if version(first.first.value) == first.first_version:
                 known = known._replace(first=first.first, first_version=first.first_version)

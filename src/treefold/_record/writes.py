@@ -181,7 +181,7 @@ class Writes:
             if not pending.example.source.finished:
                 continue
             del self._adopted[storage]
-            if pending.example.error:
+            if pending.example.errors:
                 continue
             numbers = materialise(pending)
             if (root := tensor()) is None:

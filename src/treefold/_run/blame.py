@@ -18,16 +18,16 @@ _UNNAMED = nullcontext()
 def name_example(error: BaseException, index: int, total: int | None) -> None:
     if is_late(error):
         return _blame_nobody(error)
-    error.example_index = index  # type: ignore[attr-defined]
     among = "" if total is None else f"of {total}, "
     note = f"  example:   {index} ({among}counting from 0)"
-    error.__notes__ = [note, *getattr(error, "__notes__", ())]
+    notes = [note, *getattr(error, "__notes__", ())]
+    vars(error).update(example_index=index, __notes__=notes)  # its class may refuse attributes
 
 
 def rename_example(error: BaseException, index: int) -> None:
     """Give an example's place in a stream, instead of that in a batch."""
     notes = getattr(error, "__notes__", ())
-    error.__notes__ = [note for note in notes if not note.startswith("  example:")]
+    vars(error)["__notes__"] = [note for note in notes if not note.startswith("  example:")]
     name_example(error, index, None)
 
 

@@ -71,7 +71,8 @@ class Buffers:
                     self._buffers[type] = type.empty(max(size, 2 * len(old)), self._device)
                     self._buffers[type][: len(old)] = old
             for column in plan.stores:
-                self.add([column], [self._unstored.pop(column.number)])
+                self.add([column], [self._unstored[column.number]])
+                del self._unstored[column.number]
                 self.end_segment()
 
     def of(self, type: RowType) -> Tensor:
@@ -92,6 +93,9 @@ class Buffers:
                 return [row.detach() for row in x]
             return x.detach().unbind() if type(x) is Jagged else x.detach()
         return self._buffers[column.type][self.rows_of(column)]
+
+    def unstored(self) -> list[int]:
+        return list(self._unstored)
 
     def numbers_in(self, column: int) -> int:
         x = self._unstored.get(column, [])

@@ -250,6 +250,15 @@ class Executor:
             return found.rows.clone()
         return found
 
+    def take_back(self, first: int) -> None:
+        """Undo a plan that has failed, whose first column was this one."""
+        self.layout.take_back(first)
+        self.layout.starts[self._buffers.unstored()] = -1
+
+    def forget_weights(self) -> None:
+        """They may have changed since a fuser packed them."""
+        self._kept.clear()
+
     def numbers_in(self, column: int) -> int:
         """The size of a column whose type varies."""
         return self._buffers.numbers_in(column)

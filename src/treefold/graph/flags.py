@@ -40,7 +40,7 @@ class _Flags:
         return self._parsed()[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_values)
+        yield from _values
 
     def __call__(self, argv: list[str], known_only: bool = False) -> Any:
         return _values(argv, known_only)

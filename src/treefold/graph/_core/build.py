@@ -16,26 +16,10 @@ from treefold.graph._core.tensor import OPERATORS, RUN, Operand, Operation, Plai
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _MAX_FOLDED = 64
-_TUNING = frozenset(
-    [
-        "aggregation_method",
-        "colocate_gradients_with_ops",
-        "gate_gradients",
-        "use_locking",
-        "validate_indices",
-        "validate_shape",
-        "a_is_sparse",
-        "b_is_sparse",
-        "caching_device",
-        "use_resource",
-        "partition_strategy",
-        "swap_memory",
-        "sharded",
-        "write_meta_graph",
-        "write_version",
-        "save_relative_paths",
-    ]
-)
+_TUNING = """aggregation_method colocate_gradients_with_ops gate_gradients use_locking sharded
+validate_indices validate_shape a_is_sparse b_is_sparse caching_device use_resource swap_memory
+partition_strategy write_meta_graph write_version save_relative_paths"""
+_IGNORED = frozenset(_TUNING.split())
 
 
 def graph_of(values: Any) -> Graph:
@@ -49,7 +33,7 @@ def untuned(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
     @functools.wraps(function)
     def without(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        for name in _TUNING.intersection(kwargs):
+        for name in _IGNORED.intersection(kwargs):
             del kwargs[name]
         return function(*args, **kwargs)
 

@@ -55,8 +55,9 @@ def _compute(
 ) -> Any:
     """The result, and the statistics that the moving averages are to move towards."""
     (axis, epsilon, is_unbiased), old = options, (mean.detach(), variance.detach())
+    mean, variance = (None, None) if training else old
     y, mean, scale = torch.native_batch_norm(
-        x.movedim(axis, 1), gamma, beta, *((None, None) if training else old), training, 0, epsilon
+        x.movedim(axis, 1), gamma, beta, mean, variance, training, 0, epsilon
     )
     if not training:
         return y.movedim(1, axis), *old

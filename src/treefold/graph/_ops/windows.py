@@ -73,7 +73,8 @@ def _spatial(value: Any, rank: int, channels_first: bool) -> list[int]:
     """A number for each axis of the picture. `value` may also cover the batch and channels."""
     numbers = fixed_integers(value)
     if len(numbers) == rank + 2:
-        if (numbers.pop(0), numbers.pop(0 if channels_first else -1)) != (1, 1):
+        batch, channels = numbers.pop(0), numbers.pop(0 if channels_first else -1)
+        if batch != 1 or channels != 1:
             raise ValueError(f"windows and strides must be 1 for the batch and channels: {value}")
     if len(numbers) not in (1, rank) or min(numbers) < 1:
         raise ValueError(f"expected 1, {rank} or {rank + 2} positive numbers, not {value}")
