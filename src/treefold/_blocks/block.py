@@ -18,7 +18,22 @@ CONVERTERS: list[Callable[[Any], "Block | None"]] = []
 
 
 def convert_to_block(block_like: Any) -> "Block":
-    """A layer or module as a `Function`, a tensor as `FromTensor`, a container as a `Record`."""
+    """Make a block of a layer, module, tensor or container. Blocks do this to their parts.
+
+    Args:
+        block_like: A block, or something that stands for one.
+
+    Returns:
+        A block as it is, a `Function` for a layer, module or `batched` operation, a `FromTensor`
+        for a tensor, variable or array, and a `Record` for a dict, list or tuple.
+
+    Raises:
+        TypeError: It is none of these. Wrap a function in `Function` or `InputTransform`.
+
+    Examples:
+        >>> td.convert_to_block((td.Scalar(), td.Vector(2))).eval((1, [2, 3]), tolist=True)
+        (1.0, [2.0, 3.0])
+    """
     if isinstance(block_like, Block):
         return block_like
     for convert in CONVERTERS:
@@ -54,9 +69,21 @@ class _Children(list["Block"]):
 
 
 class Block(Compilable, Piped, nn.Module):
-    """A function of one example, with an input type and an output type.
+    """The base of blocks: a function of one example, with an input type and an output type.
 
-    It is a module so that one that holds it finds its weights.
+    `a >> b` feeds `a` to `b`. Calling a block applies it to one example's values, as under
+    `autobatch`. It is a module, so that a module that holds it finds its weights. Its type
+    methods are those of `IOBase`.
+
+    Args:
+        children: The blocks directly inside it.
+        input_type: What it takes, or None to infer that.
+        output_type: What it gives, or None to infer that.
+
+    Examples:
+        >>> block = td.Vector(2) >> td.Function(torch.neg)
+        >>> block.eval([1, 2])
+        array([-1., -2.], dtype=float32)
     """
 
     _children: list["Block"]
@@ -82,10 +109,23 @@ class Block(Compilable, Piped, nn.Module):
         tolist: bool = False,
         use_while_loop: bool = True,
     ) -> Any:
-        """The result for one example, in NumPy arrays; `(result, metrics)` if it has a `Metric`.
+        """Run the block on one example, without gradients.
 
         It uses the variables of `session` or the default one, initialising any that are missing,
         and without a session the model's own.
+
+        Args:
+            inp: The example. Give None to a block that takes nothing.
+            feed_dict: Values for the placeholders that the block uses.
+            session: The session whose variables to use.
+            tolist: Give Python numbers and lists in place of arrays.
+            use_while_loop: Ignored.
+
+        Returns:
+            The result in NumPy arrays, or `(result, metrics)` if the block has a `Metric`.
+
+        Raises:
+            TypeError: The block takes something other than a Python object or nothing.
         """
         return evaluate(self, inp, feed_dict, session, tolist)
 
@@ -95,7 +135,14 @@ class Block(Compilable, Piped, nn.Module):
         return _Children(self)
 
     def max_depth(self, inp: Any) -> int:
-        """The longest chain of operations that an example needs."""
+        """Measure the longest chain of operations that an example needs.
+
+        Args:
+            inp: The example.
+
+        Returns:
+            The number of operations in that chain.
+        """
         return depth_of(self, inp)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -104,7 +151,17 @@ class Block(Compilable, Piped, nn.Module):
         return program_for(self, value)(value)
 
     def reads(self, *sources: Any) -> Self:
-        """Feed this block from these, in the composition whose scope this is."""
+        """Feed this block from others, in the composition whose scope is open.
+
+        Args:
+            *sources: Blocks, or items such as `block[0]`. Several arrive as a tuple.
+
+        Returns:
+            This block.
+
+        Raises:
+            AssertionError: No composition's scope is open.
+        """
         from treefold._blocks.composition import current_composition
 
         current_composition().connect(sources, self)

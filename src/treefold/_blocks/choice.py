@@ -17,7 +17,24 @@ from treefold._record.builder import runaway
 
 
 class OneOf(Block):
-    """Runs the case that `key_fn` names, on the input or on `pre_block`'s result."""
+    """Runs one of several blocks, chosen by a key that is computed in Python.
+
+    It takes the input of `key_fn`, and gives the result of the chosen case.
+
+    Args:
+        key_fn: A function of the input, or a block that gives a Python object.
+        case_blocks: A dict, a list of `(key, block)`, or a tuple. All give one type.
+        pre_block: If given, the case gets this block's result in place of the input.
+
+    Raises:
+        ValueError: There are no cases.
+        KeyError: When run, the key names no case.
+
+    Examples:
+        >>> block = td.OneOf(type, {int: td.Scalar(), str: td.Length()})
+        >>> block.eval(7, tolist=True), block.eval("abc", tolist=True)
+        (7.0, 3.0)
+    """
 
     def __init__(
         self, key_fn: Any, case_blocks: Any, pre_block: Any = None, name: str | None = None
@@ -58,7 +75,18 @@ class OneOf(Block):
 
 
 class Optional(Block):
-    """`some_case` of the input, unless that is None: then `none_case`, by default zeros."""
+    """Handles an input that may be None.
+
+    It takes a Python object, and gives `some_case` of it, or for None the value of `none_case`.
+
+    Args:
+        some_case: The block for an input that is not None.
+        none_case: A block that takes nothing, or a tensor, of the same type. By default zeros.
+
+    Examples:
+        >>> td.Optional(td.Vector(2)).eval(None, tolist=True)
+        [0.0, 0.0]
+    """
 
     def __init__(self, some_case: Any, none_case: Any = None, name: str | None = None) -> None:
         given = [some_case] if none_case is None else [some_case, none_case]
@@ -96,7 +124,20 @@ class Branching(Block):
 
 
 class Cond(Branching):
-    """`true_block` of the input if `pred` gives a true bool scalar for it, else `false_block`."""
+    """Runs one of two blocks, chosen by a computed value.
+
+    It gives `true_block` or `false_block` of its input. Both give one type.
+
+    Args:
+        pred: A block that gives a bool scalar for the input.
+        true_block: Runs if that is true.
+        false_block: Runs if it is false.
+
+    Examples:
+        >>> flip = td.Cond(td.Function(lambda x: x < 0), td.Function(torch.neg), td.Identity())
+        >>> (td.Scalar() >> flip).eval(-3, tolist=True)
+        3.0
+    """
 
     def __init__(
         self, pred: Any, true_block: Any, false_block: Any, name: str | None = None
@@ -113,7 +154,24 @@ class Cond(Branching):
 
 
 class While(Branching):
-    """Replaces the input by `body` of it while `pred` holds, at most `max_iterations` times."""
+    """Repeats `x = body(x)` while `pred(x)` holds.
+
+    It takes the first `x` and gives the last.
+
+    Args:
+        pred: A block that gives a bool scalar.
+        body: A block that gives the type that it takes.
+        max_iterations: The most times that `body` runs.
+
+    Raises:
+        ValueError: `max_iterations` is negative.
+        RuntimeError: When run, the loop exceeds the model's `max_calls`.
+
+    Examples:
+        >>> double = td.While(td.Function(lambda x: x < 10), td.Function(lambda x: 2 * x))
+        >>> (td.Scalar() >> double).eval(3, tolist=True)
+        12.0
+    """
 
     def __init__(
         self, pred: Any, body: Any, max_iterations: int | None = None, name: str | None = None

@@ -20,6 +20,13 @@ def pass_on(_: Run, x: Any) -> Any:
 
 
 class Identity(Block):
+    """Gives its input unchanged, whatever its type.
+
+    Examples:
+        >>> (td.Scalar() >> td.Identity()).eval(3, tolist=True)
+        3.0
+    """
+
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name=name)
 
@@ -31,7 +38,12 @@ class Identity(Block):
 
 
 class Void(Block):
-    """Discards its input. What comes before it still records its metrics."""
+    """Discards its input, and gives nothing. What comes before it still records its metrics.
+
+    Examples:
+        >>> print((td.Scalar() >> td.Void()).eval(3))
+        None
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__((), None, VOID, name)
@@ -41,7 +53,21 @@ class Void(Block):
 
 
 def Pipe(*blocks: Any, name: str | None = None) -> Block:
-    """Each block feeds the next, as with `>>`."""
+    """Chain blocks so that each feeds the next, as `>>` does.
+
+    Args:
+        *blocks: The blocks, in order.
+
+    Returns:
+        A block from the input of the first to the output of the last; `Identity` if there are none.
+
+    Raises:
+        TypeError: A block does not take what the one before it gives.
+
+    Examples:
+        >>> td.Pipe(td.InputTransform(len), td.Scalar()).eval("abc", tolist=True)
+        3.0
+    """
     stages = list(map(convert_to_block, blocks))
     if len(stages) < 2:
         identity = Identity(name)
@@ -87,7 +113,18 @@ def _path(stages: list[Block]) -> str:
 
 
 def AllOf(*blocks: Any, name: str | None = None) -> Block:
-    """Gives each block the same input, and a tuple of their results."""
+    """Give the same input to several blocks.
+
+    Args:
+        *blocks: Blocks that take one type, or nothing.
+
+    Returns:
+        A block that gives a tuple of their results; `Void` if there are none.
+
+    Examples:
+        >>> td.AllOf(td.Vector(2), td.Length()).eval([5, 6], tolist=True)
+        ([5.0, 6.0], 2.0)
+    """
     return _AllOf(list(map(convert_to_block, blocks)), name=name) if blocks else Void(name)
 
 
@@ -129,7 +166,24 @@ def keyed_blocks(given: Any) -> list[tuple[Any, Block]]:
 
 
 class Record(Block):
-    """The child with key `k` gets `x[k]`. A plain dict's children are ordered by sorted key."""
+    """Applies a block to each field of a dict, list or tuple.
+
+    The child with key `k` gets `x[k]`, and the record gives a tuple of their results. A plain
+    dict's children are ordered by sorted key; the others keep their order. In a tuple of tensors,
+    keys that are not integers stand for the items in order.
+
+    Args:
+        named_children: A dict, a list of `(key, block)`, or a tuple, whose keys are its positions.
+
+    Raises:
+        TypeError: `named_children` is none of these.
+        RuntimeError: It was made from a plain dict, and its input has a tuple type.
+
+    Examples:
+        >>> block = td.Record({"b": td.Scalar(), "a": td.Vector(2)})
+        >>> block.eval({"a": [1, 2], "b": 3}, tolist=True)
+        ([1.0, 2.0], 3.0)
+    """
 
     def __init__(self, named_children: Any, name: str | None = None) -> None:
         self._ordered = isinstance(named_children, OrderedDict) or not isinstance(

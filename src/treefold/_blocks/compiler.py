@@ -21,18 +21,26 @@ _BATCH_SIZE = 100
 
 
 class Compiler(BlockModel):
-    """A compiled block.
+    """A block, compiled to run on batches of examples. Make one with `create`.
 
-    In PyTorch it is a module over a list of examples, like the result of `autobatch`. In a graph,
+    In PyTorch it is a module over a list of examples, like the result of `autobatch`. It gives the
+    stacked output, with sequences as `Ragged`, or with a `Metric` `(output, metrics)`. In a graph,
     `output_tensors` and `metric_tensors` are fed through `build_feed_dict`.
 
-    >>> import treefold as td
-    >>> td.Compiler.create(td.Map(td.Scalar()) >> td.Sum())([[1, 2], [], [3, 4, 5]])
-    tensor([ 3.,  0., 12.])
+    An example may be nested a tenth of `max_calls` deep.
+
+    Args:
+        **options: The keyword options of `autobatch`.
+
+    Examples:
+        >>> model = td.Compiler.create(td.Map(td.Scalar()) >> td.Sum())
+        >>> model([[1, 2], [], [3, 4, 5]])
+        tensor([ 3.,  0., 12.])
+        >>> sess.run(model.output_tensors, model.build_feed_dict([[1, 2], [4]]))
+        [array([3., 4.], dtype=float32)]
     """
 
     def __init__(self, **options: Any) -> None:
-        """The options are those of `autobatch`."""
         super().__init__(Program(), **options)
         self._options, self._pool = options, None
         self._node: Node | None = None
@@ -49,13 +57,39 @@ class Compiler(BlockModel):
         swap_memory: bool | None = None,
         **options: Any,
     ) -> Self:
-        """`Compiler(**options)`, then `compile`, then `init_loom`."""
+        """Compile a block: `Compiler(**options)`, then `compile`, then `init_loom`.
+
+        Args:
+            root_block_like: The block for one example.
+            max_depth: The longest chain of operations that an example may need.
+            loom_input_tensor: That of a compiler of the same block, to take its feed.
+            input_tensor: A tensor whose rows are the examples, in place of a feed.
+            parallel_iterations: Ignored.
+            back_prop: False turns gradients off.
+            swap_memory: Ignored.
+            **options: The keyword options of `autobatch`.
+
+        Returns:
+            The compiler, ready to call or to feed.
+        """
         compiler = cls(**options).compile(root_block_like)
         compiler.init_loom(max_depth, loom_input_tensor, input_tensor, back_prop=back_prop)
         return compiler
 
     def compile(self, root_block_like: Any) -> Self:  # type: ignore[override]
-        """Fold's method, not that of `nn.Module`: infer the types and create the weights."""
+        """Infer the types and create the weights. This replaces the method of `nn.Module`.
+
+        Args:
+            root_block_like: The block for one example.
+
+        Returns:
+            This compiler.
+
+        Raises:
+            TypeError: The output holds a Python object or an endless sequence, or the model has
+                neither an output tensor nor a metric.
+            RuntimeError: `init_loom` was called already.
+        """
         self._require_loom(False)
         root = convert_to_block(root_block_like)
         program = Program().build(root)
@@ -82,7 +116,13 @@ class Compiler(BlockModel):
             max_depth: The longest chain of operations that an example may need.
             loom_input_tensor: That of a compiler of the same block, to take its feed.
             input_tensor: A tensor whose rows are the examples, in place of a feed.
+            parallel_iterations: Ignored.
             back_prop: False turns gradients off.
+            swap_memory: Ignored.
+
+        Raises:
+            ValueError: Both `loom_input_tensor` and `input_tensor` are given.
+            RuntimeError: It is called before `compile`, or twice.
         """
         self._require_loom(False)
         self.root  # noqa: B018
@@ -93,12 +133,14 @@ class Compiler(BlockModel):
 
     @property
     def root(self) -> Block:
+        """The block that was compiled."""
         if "root" not in vars(self.module):
             raise RuntimeError("the compiler has no block yet; call compile first")
         return cast(Block, self.module.root)
 
     @property
     def is_loom_initialized(self) -> bool:
+        """Whether `init_loom` has been called."""
         return self._node is not None
 
     @property
@@ -108,6 +150,7 @@ class Compiler(BlockModel):
 
     @property
     def metric_tensors(self) -> OrderedDict[str, tf.Tensor]:
+        """A graph tensor for each metric, by sorted name."""
         return OrderedDict(self._loom.tensors[1])
 
     @property
@@ -119,14 +162,17 @@ class Compiler(BlockModel):
 
     @property
     def input_tensor(self) -> tf.Tensor:
+        """The tensor of examples that `init_loom` was given."""
         if self._loom.examples is None:
             raise RuntimeError("this compiler was given no input_tensor")
         return self._loom.examples
 
     def max_depth(self, inp: Any) -> int:
+        """The longest chain of operations that an example needs."""
         return self.root.max_depth(inp)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run a list of examples as one batch. Call the compiler to use this."""
         self.root  # noqa: B018
         learns = self._node is None or self._node.differentiable
         with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
@@ -139,7 +185,20 @@ class Compiler(BlockModel):
         metric_labels: bool = False,
         ordered: bool = False,
     ) -> Any:
-        """A feed of all the examples; with `metric_labels`, that and each metric's labels."""
+        """Record examples as a feed, which can be run many times.
+
+        Args:
+            examples: The examples of one batch.
+            batch_size: How many to record at a time. The feed holds all of them in any case.
+            metric_labels: Also return the labels of the metrics.
+            ordered: Keep the examples in order inside `multiprocessing_pool`.
+
+        Returns:
+            The feed, or with `metric_labels` that and a dict of each metric's labels.
+
+        Raises:
+            ValueError: Labels are wanted of a model that has both labels and `Cond` or `While`.
+        """
         key, examples = self.loom_input_tensor, list(examples)
         size = batch_size or (_BATCH_SIZE if self._pool else len(examples) or 1)
         parts = list(self._loom_inputs(examples, size, 1, metric_labels, ordered))
@@ -156,7 +215,17 @@ class Compiler(BlockModel):
         chunk_size: int = 100,
         ordered: bool = False,
     ) -> Iterator[Any]:
-        """Lazily, a loom input for each example, or with `metric_labels` pairs of it and labels."""
+        """Record examples one by one, to keep and feed to `loom_input_tensor` in any grouping.
+
+        Args:
+            examples: The examples.
+            metric_labels: Also give the labels of the metrics.
+            chunk_size: How many examples a worker takes at a time.
+            ordered: Keep the examples in order inside `multiprocessing_pool`.
+
+        Returns:
+            A lazy iterator of loom inputs, or with `metric_labels` of `(input, labels)`.
+        """
         parts = self._loom_inputs(examples, 1, chunk_size, metric_labels, ordered)
         return parts if metric_labels else EdibleIterator(x for x, _ in parts)
 
@@ -167,18 +236,33 @@ class Compiler(BlockModel):
         metric_labels: bool = False,
         ordered: bool = False,
     ) -> Iterator[Any]:
-        """Lazily, a loom input for each `batch_size` examples. The iterator itself can be fed."""
+        """Record examples in groups, with one loom input for each group.
+
+        Args:
+            examples: The examples.
+            batch_size: The examples in a group, by default 100.
+            metric_labels: Also give the labels of the metrics.
+            ordered: Keep the groups in order inside `multiprocessing_pool`.
+
+        Returns:
+            A lazy iterator that can be fed, or with `metric_labels` one of `(input, labels)`.
+        """
         size = _BATCH_SIZE if batch_size is None else batch_size
         parts = self._loom_inputs(examples, size, 1, metric_labels, ordered)
         return parts if metric_labels else EdibleIterator(x for x, _ in parts)
 
     @property
     def pool(self) -> Any:
+        """The worker pool inside `multiprocessing_pool`, and otherwise None."""
         return self._pool
 
     @contextmanager
     def multiprocessing_pool(self, processes: int | None = None) -> Iterator[None]:
-        """Inside it, worker processes record the examples, out of order unless `ordered`."""
+        """Open a context in which workers record the examples, out of order unless `ordered`.
+
+        Args:
+            processes: The number of worker processes, by default one for each CPU.
+        """
         self._require_loom(True)
         before = self._pool
         try:

@@ -35,15 +35,21 @@ class _Terminal(Identity):
 
 
 class Composition(Block):
-    """A graph of blocks between the terminals `input` and `output`.
+    """A graph of blocks, wired by hand between the terminals `input` and `output`.
 
-    >>> import treefold as td
-    >>> square = td.Composition()
-    >>> with square.scope():
-    ...     x = td.Scalar().reads(square.input)
-    ...     _ = square.output.reads(td.Function(lambda a, b: a * b).reads(x, x))
-    >>> square.eval(3, tolist=True)
-    9.0
+    It passes its input to what reads `input`, and gives what `output` reads. Wire it with
+    `connect`, or inside `scope` with `block.reads`. `block[i]` is an item of a block's output.
+
+    Args:
+        children: Blocks to include from the start. Wiring a block includes it too.
+
+    Examples:
+        >>> square = td.Composition()
+        >>> with square.scope():
+        ...     x = td.Scalar().reads(square.input)
+        ...     _ = square.output.reads(td.Function(lambda a, b: a * b).reads(x, x))
+        >>> square.eval(3, tolist=True)
+        9.0
     """
 
     def __init__(self, children: Iterable[Any] | None = None, name: str | None = None) -> None:
@@ -57,7 +63,15 @@ class Composition(Block):
         return pushed(_scopes.open, self)
 
     def connect(self, a: Any, b: Any) -> None:
-        """Feed block `b` from one source, or from several as a tuple."""
+        """Feed a block from one source, or from several as a tuple.
+
+        Args:
+            a: A block or an item of one, or a list or tuple of those.
+            b: The block to feed.
+
+        Raises:
+            ValueError: `b` is fed already, the wire would close a cycle, or it misuses a terminal.
+        """
         given, b = a if isinstance(a, list | tuple) else [a], convert_to_block(b)
         sources = [x if isinstance(x, Source) else Source(convert_to_block(x)) for x in given]
         blocks = [source.block for source in sources]

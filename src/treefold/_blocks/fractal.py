@@ -18,11 +18,26 @@ Path = tuple[int, ...]
 
 
 class FractalNet(TensorLayer):
-    """Blocks in a row, each of which mixes one layer with two copies of a shallower block.
+    """A layer that is a fractal of smaller layers. It gives a tensor of the type that it takes.
 
-    With `drop_path`, which can be set at any time, each run drops branches at random: with
-    probability `p_local_drop_path` each join loses its short or its long branch with the two given
-    probabilities, and otherwise one depth is kept throughout.
+    It has blocks in a row, each of which mixes one layer with two copies of a shallower block.
+    With `drop_path`, each run drops branches at random: either join by join, or by keeping one
+    depth throughout.
+
+    Args:
+        num_fractal_blocks: The number of blocks in the row.
+        fractal_block_depth: The depth of each. At 0, a block is one layer.
+        base_layer_builder: Makes each layer, when called with `name=`.
+        mixer: Joins the short and the long branch. By default their mean.
+        drop_path: Whether to drop branches. The attribute can be set at any time.
+        p_local_drop_path: The probability that a run drops join by join.
+        p_drop_base_case: The probability that a join then loses its short branch.
+        p_drop_recursive_case: The probability that it loses its long branch.
+
+    Examples:
+        >>> net = td.FractalNet(1, 1, lambda name: lambda x: x + 1)
+        >>> (td.Vector(1) >> net).eval([0], tolist=True)  # the mean of one layer and two
+        [1.5]
     """
 
     def __init__(

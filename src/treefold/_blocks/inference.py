@@ -135,7 +135,19 @@ def split(whole: Port, parts: list[Port]) -> None:
 
 
 class IOBase:
-    """Something with an input type and an output type: a block, layer or forward declaration."""
+    """The base of what has an input and an output type: blocks, layers and forward declarations.
+
+    A type is set once, and is inferred as soon as it follows from others. So a block may be used in
+    several places, but only with the same types.
+
+    Args:
+        input_type: A type or a shorthand for one, or None to infer it.
+        output_type: The same for the output.
+
+    Examples:
+        >>> td.Identity().set_input_type(3).output_type
+        TensorType((3,), 'float32')
+    """
 
     def __init__(self, input_type: Any = None, output_type: Any = None, name: Any = None) -> None:
         if not isinstance(name, str | None):
@@ -149,22 +161,46 @@ class IOBase:
 
     @property
     def input_type(self) -> Any:
+        """The type that it takes, or None while that is unknown."""
         return self._in.type or self._assumed(self._in)
 
     @property
     def output_type(self) -> Any:
+        """The type that it gives, or None while that is unknown."""
         return self._out.type or self._assumed(self._out)
 
     def set_input_type(self, input_type: Any) -> Self:
+        """Declare the type that it takes.
+
+        Args:
+            input_type: A type or a shorthand for one. None changes nothing.
+
+        Returns:
+            This object.
+
+        Raises:
+            TypeError: The type conflicts with one that is known.
+        """
         self._in.set(input_type)
         return self
 
     def set_output_type(self, output_type: Any) -> Self:
+        """Declare the type that it gives.
+
+        Args:
+            output_type: A type or a shorthand for one. None changes nothing.
+
+        Returns:
+            This object.
+
+        Raises:
+            TypeError: The type conflicts with one that is known.
+        """
         self._out.set(output_type)
         return self
 
     def set_io_types(self, other: "IOBase | None") -> Self:
-        """Let both take each other's known types."""
+        """Let this and `other` take each other's known types, and return this."""
         if other is not None:
             with transaction():
                 tie(self._in, other._in)

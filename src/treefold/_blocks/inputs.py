@@ -18,7 +18,19 @@ _INDEX = TensorType((), "int64")
 
 
 class Tensor(Block):
-    """Numbers, nested lists or an array as a tensor, converted as `np.asarray` would."""
+    """Turns numbers, nested lists or an array into a tensor, converted as `np.asarray` would.
+
+    Args:
+        shape: The shape for one example.
+        dtype: The tensor's dtype.
+
+    Raises:
+        TypeError: When run, the input has another shape, or is or holds None.
+
+    Examples:
+        >>> td.Tensor([2, 2], "int32").eval([[1, 2], [3, 4]], tolist=True)
+        [[1, 2], [3, 4]]
+    """
 
     def __init__(self, shape: Any, dtype: Any = "float32", name: str | None = None) -> None:
         self._type = TensorType(shape, dtype)
@@ -69,6 +81,16 @@ def _amount(shape: tuple[int, ...]) -> str:
 
 
 class Scalar(Tensor):
+    """Turns a Python number into a scalar tensor, as `Tensor([])` does.
+
+    Args:
+        dtype: The tensor's dtype.
+
+    Examples:
+        >>> td.Scalar().eval(3)
+        array(3., dtype=float32)
+    """
+
     def __init__(self, dtype: Any = "float32", name: str | None = None) -> None:
         super().__init__((), dtype, name)
 
@@ -80,6 +102,17 @@ class Scalar(Tensor):
 
 
 class Vector(Tensor):
+    """Turns a list of numbers into a vector, as `Tensor([size])` does.
+
+    Args:
+        size: The length of every input. For lengths that vary, use `Map(Scalar())`.
+        dtype: The tensor's dtype.
+
+    Examples:
+        >>> td.Vector(2).eval([1, 2])
+        array([1., 2.], dtype=float32)
+    """
+
     def __init__(self, size: int, dtype: Any = "float32", name: str | None = None) -> None:
         super().__init__((size,), dtype, name)
 
@@ -91,7 +124,18 @@ class Vector(Tensor):
 
 
 class InputTransform(Block):
-    """Applies a Python function."""
+    """Applies a Python function. It takes and gives a Python object.
+
+    Args:
+        py_fn: A function of one argument.
+
+    Raises:
+        TypeError: `py_fn` is not callable.
+
+    Examples:
+        >>> td.InputTransform(str.split).eval("a b")
+        ['a', 'b']
+    """
 
     def __init__(self, py_fn: Callable[[Any], Any], name: str | None = None) -> None:
         if not callable(py_fn):
@@ -131,7 +175,21 @@ def _one_hot(program: Builder, result: TensorType, index: torch.Tensor) -> list[
 
 
 class OneHot(_OneHot):
-    """An integer from `start` up to `stop`, or from 0 up to `start`, as a one-hot vector."""
+    """Turns a Python integer in a range into a one-hot vector.
+
+    Args:
+        start: The first integer. Without `stop`, the end of a range from 0.
+        stop: The end of the range, which is not part of it.
+        dtype: The vector's dtype.
+
+    Raises:
+        IndexError: The range is empty.
+        KeyError: When run, the input is not in the range.
+
+    Examples:
+        >>> td.OneHot(3).eval(1, tolist=True)
+        [0.0, 1.0, 0.0]
+    """
 
     def __init__(
         self, start: int, stop: int | None = None, dtype: Any = "float32", name: str | None = None
@@ -149,7 +207,21 @@ class OneHot(_OneHot):
 
 
 class OneHotFromList(_OneHot):
-    """One of `elements` as a one-hot vector. Unless `strict`, anything else gives zeros."""
+    """Turns one of some listed Python values into a one-hot vector.
+
+    Args:
+        elements: The values, which must be hashable, in the order of their positions.
+        dtype: The vector's dtype.
+        strict: If false, any other value gives zeros.
+
+    Raises:
+        AssertionError: An element is repeated.
+        KeyError: When run with `strict`, the input is not listed.
+
+    Examples:
+        >>> td.OneHotFromList(["+", "-", "*"]).eval("*", tolist=True)
+        [0.0, 0.0, 1.0]
+    """
 
     def __init__(
         self,

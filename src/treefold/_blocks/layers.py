@@ -21,7 +21,22 @@ class _Taken(set[str]):
 
 
 def create_variable_scope(name: str) -> VariableScope:
-    """A new scope under the current one. Its name is made unique unless it ends in a slash."""
+    """Make a new variable scope under the current one.
+
+    Args:
+        name: The scope's name. It is made unique unless it ends in a slash.
+
+    Returns:
+        The scope, to give to `tf.variable_scope` or to a layer.
+
+    Raises:
+        TypeError: The name is not a string.
+        ValueError: The name is empty.
+
+    Examples:
+        >>> td.create_variable_scope("tree").name, td.create_variable_scope("tree").name
+        ('tree', 'tree_1')
+    """
     if not isinstance(name, str):
         raise TypeError(f"a name must be a string, not {name!r:.60}")
     if not name:
@@ -35,7 +50,21 @@ def create_variable_scope(name: str) -> VariableScope:
 
 
 class Layer(IOBase, Piped):
-    """The base of layers. A subclass defines `__call__`, on batch tensors."""
+    """The base of layers: functions of batch tensors, whose uses all share their graph variables.
+
+    A subclass defines `__call__`. A layer can be used as a block, or called on graph tensors.
+
+    Args:
+        input_type: What it takes, or None to infer that.
+        output_type: What it gives, or None to infer that.
+        name_or_scope: Its `variable_scope`, or a name for a new one. By default the class's name.
+
+    Examples:
+        >>> class Double(td.Layer):
+        ...     def __call__(self, x): return 2 * x
+        >>> (td.Scalar() >> Double()).eval(3, tolist=True)
+        6.0
+    """
 
     def __init__(
         self, input_type: Any = None, output_type: Any = None, name_or_scope: Any = None
@@ -118,13 +147,26 @@ _GAINS: dict[Any, float] = {
 
 
 class FC(TensorLayer):
-    """`activation(x @ weights + bias)` on vectors, with ReLU by default.
+    """A fully connected layer: `activation(x @ weights + bias)`.
+
+    It takes a vector of floats, and gives one of `num_units_out`.
 
     Args:
+        num_units_out: The size of the output.
+        activation: A function of batch tensors, by default ReLU, or None.
         initializer: For the weights: an initializer or an array. The default suits the activation.
-        input_keep_prob, output_keep_prob: Dropout, as numbers or scalar tensors.
+        input_keep_prob: For dropout of the input, the share kept: a number or scalar tensor.
+        output_keep_prob: The same for the output.
         normalization_fn: Applied before the activation, if there is one.
         weight_norm: Use each column of the weights at unit length, times a learned scale.
+
+    Raises:
+        TypeError: It is given something other than a vector of floats.
+
+    Examples:
+        >>> layer = td.FC(1, initializer=tf.ones_initializer())
+        >>> (td.Vector(2) >> layer).eval([3, 4], tolist=True)
+        [7.0]
     """
 
     def __init__(
@@ -150,14 +192,17 @@ class FC(TensorLayer):
 
     @property
     def weights(self) -> tf.Variable:
+        """The matrix, of shape `[input size, num_units_out]`, once the layer has been used."""
         return self._variable("weights")
 
     @property
     def bias(self) -> tf.Variable:
+        """The bias, which starts as zeros."""
         return self._variable("bias")
 
     @property
     def scales(self) -> tf.Variable:
+        """With `weight_norm`, the length of each column."""
         return self._variable("scales")
 
     def _infer(self) -> None:
@@ -195,7 +240,25 @@ def _dropout(x: Any, keep: Any) -> Any:
 
 
 class Embedding(TensorLayer):
-    """Row `abs(x) % num_buckets` of a table, or without `mod_inputs` row `x`."""
+    """A layer that looks up a row of a table.
+
+    It takes an integer scalar, and gives a float32 vector.
+
+    Args:
+        num_buckets: The number of rows.
+        num_units_out: The size of a row.
+        initializer: An initializer, or the table as a float32 array. By default uniform.
+        trainable: Whether the table is a trainable variable.
+        mod_inputs: Look up row `abs(x) % num_buckets`. If false, row `x`.
+
+    Raises:
+        ValueError: The given table has another shape or dtype.
+
+    Examples:
+        >>> layer = td.Embedding(2, 2, np.float32([[1, 2], [3, 4]]))
+        >>> (td.Scalar("int32") >> layer).eval(1, tolist=True)
+        [3.0, 4.0]
+    """
 
     def __init__(
         self,
@@ -219,6 +282,7 @@ class Embedding(TensorLayer):
 
     @property
     def weights(self) -> tf.Variable:
+        """The table, once the layer has been used."""
         return self._variable("weights")
 
     def _infer(self) -> None:
@@ -238,7 +302,23 @@ class Embedding(TensorLayer):
 
 
 class ScopedLayer(Layer):
-    """Calls `layer_fn(*inputs, scope=...)`, such as an RNN cell, with one set of variables."""
+    """A layer from a function that makes graph variables, such as an RNN cell.
+
+    It takes the function's inputs and gives its result. The first call makes the variables, and
+    later calls reuse them.
+
+    Args:
+        layer_fn: Called as `layer_fn(*inputs, scope=...)`.
+        name_or_scope: A variable scope, or a name for a new one. By default the function's name.
+
+    Raises:
+        TypeError: `layer_fn` is not callable.
+
+    Examples:
+        >>> layer = td.ScopedLayer(lambda x, scope: x * tf.get_variable("k", initializer=2.0))
+        >>> (td.Scalar() >> layer >> layer).eval(3, tolist=True), len(tf.global_variables())
+        (12.0, 1)
+    """
 
     def __init__(self, layer_fn: Callable[..., Any], name_or_scope: Any = None) -> None:
         if not callable(layer_fn):
@@ -251,10 +331,12 @@ class ScopedLayer(Layer):
 
     @property
     def state_size(self) -> Any:
+        """That of the cell."""
         return self._function.state_size
 
     @property
     def output_size(self) -> Any:
+        """That of the cell."""
         return self._function.output_size
 
     def __call__(self, *inputs: Any) -> Any:

@@ -7,10 +7,22 @@ from treefold._blocks.inputs import InputTransform
 
 
 class SerializedMessageToTree(InputTransform):
-    """Parses bytes as a message whose generated module has been imported.
+    """Parses the bytes of a protocol buffer into nested dicts. It needs `treefold[protobuf]`.
 
     A repeated field gives a list, an unset one None, and an enum a dict of `name`, `index` and
-    `number`.
+    `number`. A field that does not track whether it is set gives its default.
+
+    Args:
+        message_type_name: The full name of a message whose generated module has been imported.
+
+    Raises:
+        TypeError: The name is not a string.
+
+    Examples:
+        >>> from google.protobuf.duration_pb2 import Duration
+        >>> block = td.SerializedMessageToTree("google.protobuf.Duration")
+        >>> block.eval(Duration(seconds=3).SerializeToString())
+        {'seconds': 3, 'nanos': 0}
     """
 
     def __init__(self, message_type_name: str, name: str | None = None) -> None:

@@ -9,9 +9,17 @@ from treefold._blocks.types import PY, VOID, TensorType, TupleType
 
 
 class Metric(Block):
-    """Appends a tensor, or a tensor and its Python label, to the metric of this name.
+    """Collects values, such as losses, from anywhere in a model.
 
-    The order is that of evaluating the examples one after another.
+    It takes a tensor, or a tensor and its Python label, appends that to the metric, and gives
+    nothing. The order is that of evaluating the examples one after another.
+
+    Args:
+        metric_name: The metric to append to. Several blocks may share it.
+
+    Examples:
+        >>> td.Map(td.Scalar() >> td.Metric("seen")).eval([1, 2], tolist=True)
+        ([None, None], {'seen': [1.0, 2.0]})
     """
 
     def __init__(self, metric_name: str) -> None:

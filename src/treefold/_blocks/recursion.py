@@ -13,7 +13,24 @@ _LOOK_EVERY = 8  # levels, at how deep Python's stack is
 
 
 class ForwardDeclaration(IOBase):
-    """A block that is defined later. Calling it gives a reference; `resolve_to` defines it."""
+    """A stand-in for a block that is defined later, so that a block can contain itself.
+
+    It is not a block. Calling it gives one that refers to what `resolve_to` is later given.
+
+    Args:
+        input_type: What the block takes, or None to infer that.
+        output_type: What it gives, or None to infer that.
+
+    Raises:
+        ValueError: It is called after it was resolved.
+
+    Examples:
+        >>> tree = td.ForwardDeclaration(td.PyObjectType(), "float32")
+        >>> total = td.OneOf(type, {int: td.Scalar(), list: td.Map(tree()) >> td.Sum()})
+        >>> tree.resolve_to(total)
+        >>> total.eval([1, [2, [3]]], tolist=True)
+        6.0
+    """
 
     def __init__(
         self, input_type: Any = None, output_type: Any = None, name: str | None = None
@@ -27,6 +44,15 @@ class ForwardDeclaration(IOBase):
         return _Reference(self)
 
     def resolve_to(self, target_block: Any) -> None:
+        """Define the block that the references stand for.
+
+        Args:
+            target_block: The block, which may contain those references.
+
+        Raises:
+            ValueError: It is resolved already.
+            TypeError: The block's types differ from the declared ones.
+        """
         if self._target:
             raise ValueError("this declaration is resolved already")
         with transaction():

@@ -18,7 +18,15 @@ from treefold._blocks.types import (
 
 
 class GetItem(Block):
-    """`x[key]`, of a Python object, tuple or sequence."""
+    """Gives `x[key]` of a Python object, tuple or sequence.
+
+    Args:
+        key: An integer or slice, or for a Python object any key.
+
+    Examples:
+        >>> td.GetItem("word").eval({"word": "tree"})
+        'tree'
+    """
 
     def __init__(self, key: Any, name: str | None = None) -> None:
         self.key = key
@@ -52,12 +60,31 @@ def Slice(
     step: int | None = None,
     name: str | None = None,
 ) -> Block:
-    """`x[start:stop:step]`."""
+    """Take a slice of a Python object, tuple or sequence.
+
+    Args:
+        start: The first position.
+        stop: The position to stop before.
+        step: The distance between positions.
+
+    Returns:
+        A block that gives `x[start:stop:step]`.
+
+    Examples:
+        >>> (td.Map(td.Scalar()) >> td.Slice(step=-1)).eval([1, 2, 3], tolist=True)
+        [3.0, 2.0, 1.0]
+    """
     return GetItem(slice(start, stop, step), name)
 
 
 class Nth(Block):
-    """Takes a sequence and a Python integer, and gives that element."""
+    """Takes a sequence and a Python integer, and gives the element at that position.
+
+    Examples:
+        >>> block = (td.Map(td.Scalar()), td.Identity()) >> td.Nth()
+        >>> block.eval(([5, 6, 7], 1), tolist=True)
+        6.0
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -74,7 +101,15 @@ class Nth(Block):
 
 
 class Length(Block):
-    """The length of a Python object, tuple or sequence, as a scalar."""
+    """Gives the length of a Python object, tuple or sequence, as a scalar.
+
+    Args:
+        dtype: The scalar's dtype.
+
+    Examples:
+        >>> td.Length("int32").eval("tree", tolist=True)
+        4
+    """
 
     def __init__(self, dtype: Any = "float32", name: str | None = None) -> None:
         super().__init__((), None, TensorType((), dtype), name)
@@ -90,7 +125,13 @@ class Length(Block):
 
 
 class Broadcast(Block):
-    """Repeats its input without end, to be zipped with a sequence."""
+    """Gives its input repeated without end, to be zipped with a sequence.
+
+    Examples:
+        >>> block = (td.Scalar() >> td.Broadcast(), td.Map(td.Scalar())) >> td.Zip()
+        >>> block.eval((9, [1, 2]), tolist=True)
+        [(9.0, 1.0), (9.0, 2.0)]
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -106,7 +147,13 @@ class Broadcast(Block):
 
 
 class Zip(Block):
-    """Takes a tuple of sequences, and gives a sequence of tuples, as long as the shortest."""
+    """Takes a tuple of sequences, and gives a sequence of tuples, as long as the shortest.
+
+    Examples:
+        >>> block = (td.Map(td.Scalar()), td.Map(td.Scalar())) >> td.Zip()
+        >>> block.eval(([1, 2, 3], [4, 5]), tolist=True)
+        [(1.0, 4.0), (2.0, 5.0)]
+    """
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name=name)
@@ -131,7 +178,18 @@ class Zip(Block):
 
 
 class NGrams(Block):
-    """Every window of `n` neighbours in a sequence, as a tuple."""
+    """Takes a sequence, and gives a sequence of every window of `n` neighbours, as tuples.
+
+    Args:
+        n: The size of a window.
+
+    Raises:
+        ValueError: `n` is not positive.
+
+    Examples:
+        >>> (td.Map(td.Scalar()) >> td.NGrams(2)).eval([1, 2, 3], tolist=True)
+        [(1.0, 2.0), (2.0, 3.0)]
+    """
 
     def __init__(self, n: int, name: str | None = None) -> None:
         if n <= 0:

@@ -36,7 +36,17 @@ def _elements(x: Any) -> Any:
 
 
 class Map(Block):
-    """Applies a block to each element of a sequence, a uniform tuple or a Python iterable."""
+    """Applies a block to each element of a sequence, a uniform tuple or a Python iterable.
+
+    It gives the sequence of the results.
+
+    Args:
+        elem_block: The block for one element.
+
+    Examples:
+        >>> td.Map(td.Scalar()).eval([1, 2, 3], tolist=True)
+        [1.0, 2.0, 3.0]
+    """
 
     def __init__(self, elem_block: Any, name: str | None = None) -> None:
         self.element_block = convert_to_block(elem_block)
@@ -87,12 +97,36 @@ class Map(Block):
 
 
 def ZipWith(elem_block: Any, name: str | None = None) -> Block:
-    """`Zip() >> Map(elem_block)`."""
+    """Apply a block to the elements of several sequences, side by side.
+
+    Args:
+        elem_block: A block that takes a tuple with one element of each sequence.
+
+    Returns:
+        `Zip() >> Map(elem_block)`.
+
+    Examples:
+        >>> block = (td.Map(td.Scalar()), td.Map(td.Scalar())) >> td.ZipWith(td.Function(torch.add))
+        >>> block.eval(([1, 2], [10, 20]), tolist=True)
+        [11.0, 22.0]
+    """
     return Pipe(Zip(), Map(elem_block), name=name)
 
 
 class Fold(Block):
-    """`state = combine_block((state, x))` for each element, from `start_block`'s value."""
+    """Combines the elements of a sequence into a state, from left to right.
+
+    It takes a sequence, a uniform tuple or a Python iterable, and gives the last state.
+
+    Args:
+        combine_block: Takes `(state, element)` and gives the next state.
+        start_block: The first state: a block that takes nothing, or a tensor.
+
+    Examples:
+        >>> digits = td.Fold(td.Function(lambda total, x: 10 * total + x), td.Zeros("float32"))
+        >>> (td.Map(td.Scalar()) >> digits).eval([1, 2, 3], tolist=True)
+        123.0
+    """
 
     def __init__(self, combine_block: Any, start_block: Any, name: str | None = None) -> None:
         self.combine_block, self.start_block = map(convert_to_block, (combine_block, start_block))
@@ -128,9 +162,21 @@ class Fold(Block):
 
 
 class RNN(Block):
-    """Runs `cell((x, state)) -> (y, state)` along a sequence, and gives all `y` and the last state.
+    """Runs a cell along a sequence, and gives the sequence of its outputs and the last state.
 
-    The state starts as zeros, as `initial_state`, or as the second item of the input.
+    Args:
+        cell: Takes `(element, state)` and gives `(output, state)`.
+        initial_state: A block that takes nothing, or a tensor. By default zeros.
+        initial_state_from_input: Take `(sequence, first state)` in place of a sequence.
+
+    Raises:
+        ValueError: Both sources of the first state are given.
+        TypeError: Neither is, and the cell's output type is unknown.
+
+    Examples:
+        >>> rnn = td.RNN(td.Function(lambda x, total: (total, total + x)), td.Zeros("float32"))
+        >>> (td.Map(td.Scalar()) >> rnn).eval([1, 2, 3], tolist=True)
+        ([0.0, 1.0, 3.0], 6.0)
     """
 
     def __init__(
@@ -197,7 +243,18 @@ class RNN(Block):
 
 
 class Reduce(Block):
-    """Combines neighbours in rounds, until one is left. The default serves only an empty input."""
+    """Combines neighbours in rounds until one is left, so `n` elements take about `log2(n)` rounds.
+
+    It takes a sequence or a uniform tuple, and gives a value of the elements' type.
+
+    Args:
+        combine_block: Takes a pair of elements and gives one.
+        default_block: Takes nothing, and serves only an empty input. By default zeros.
+
+    Examples:
+        >>> (td.Map(td.Scalar()) >> td.Reduce(td.Function(torch.mul))).eval([2, 3, 4], tolist=True)
+        24.0
+    """
 
     def __init__(
         self, combine_block: Any, default_block: Any = None, name: str | None = None
@@ -267,24 +324,50 @@ class _Reduction(Block):
 
 
 class Sum(_Reduction):
-    """The elementwise sum of a sequence of tensors."""
+    """Gives the elementwise sum of a sequence or uniform tuple of tensors; zeros if it is empty.
+
+    Examples:
+        >>> (td.Map(td.Vector(2)) >> td.Sum()).eval([[1, 4], [3, 2]], tolist=True)
+        [4.0, 6.0]
+    """
 
     _method = "sum"
 
 
 class Mean(_Reduction):
-    """The elementwise mean of a sequence of float tensors."""
+    """Gives the elementwise mean of a sequence or uniform tuple of float tensors.
+
+    An empty sequence gives zeros.
+
+    Examples:
+        >>> (td.Map(td.Vector(2)) >> td.Mean()).eval([[1, 4], [3, 2]], tolist=True)
+        [2.0, 3.0]
+    """
 
     _method = "mean"
 
 
 class Min(_Reduction):
-    """The elementwise minimum. On a tie the first element gets the gradient."""
+    """Gives the elementwise minimum of a sequence or uniform tuple of tensors.
+
+    An empty sequence gives zeros. On a tie the first element gets the gradient.
+
+    Examples:
+        >>> (td.Map(td.Vector(2)) >> td.Min()).eval([[1, 4], [3, 2]], tolist=True)
+        [1.0, 2.0]
+    """
 
     _method = "min"
 
 
 class Max(_Reduction):
-    """The elementwise maximum. On a tie the first element gets the gradient."""
+    """Gives the elementwise maximum of a sequence or uniform tuple of tensors.
+
+    An empty sequence gives zeros. On a tie the first element gets the gradient.
+
+    Examples:
+        >>> (td.Map(td.Vector(2)) >> td.Max()).eval([[1, 4], [3, 2]], tolist=True)
+        [3.0, 4.0]
+    """
 
     _method = "max"

@@ -63,8 +63,21 @@ def _rebuilder(found: ResultType) -> Callable[[Any], Any]:
 class Function(Block):
     """Applies a function of batch tensors, whose rows are independent calls.
 
-    A tuple is spread into its arguments. It may be a module, a layer, or a function that uses
-    torch or `treefold.graph`. One that is marked with `td.traced` is written for a single call.
+    It takes and gives tensors, alone or in tuples. A tuple is spread into the arguments, and a list
+    in the result counts as a tuple. A function marked with `td.traced` is written for one call.
+
+    Args:
+        tf_fn: A module, a layer, or a function that uses torch or `treefold.graph`.
+        infer_output_type: Find the output type by a trial on filler values. If false, declare it
+            with `set_output_type`.
+
+    Raises:
+        TypeError: `tf_fn` is a block or is not callable, or, when compiled, its results are not
+            tensors with the batch axis and fixed sizes after it.
+
+    Examples:
+        >>> ((td.Scalar(), td.Scalar()) >> td.Function(torch.add)).eval((1, 2), tolist=True)
+        3.0
     """
 
     def __init__(
@@ -134,7 +147,19 @@ class Function(Block):
 
 
 class Concat(Block):
-    """Joins a tuple of tensors along an axis. Scalars count as vectors of length 1."""
+    """Joins a tuple of tensors of one dtype into one tensor. Scalars count as vectors of length 1.
+
+    Args:
+        concat_dim: The axis to join along, not counting the batch axis.
+        flatten: Also take nested tuples.
+
+    Raises:
+        TypeError: The tensors differ in dtype, or in size along another axis.
+
+    Examples:
+        >>> ((td.Vector(2), td.Scalar()) >> td.Concat()).eval(([1, 2], 3), tolist=True)
+        [1.0, 2.0, 3.0]
+    """
 
     def __init__(self, concat_dim: int = 0, flatten: bool = False, name: str | None = None) -> None:
         self._axis, self._flatten = concat_dim, flatten
@@ -175,7 +200,20 @@ def _concat(axis: int, *tensors: torch.Tensor) -> list[torch.Tensor]:
 
 
 class FromTensor(Block):
-    """A constant, or a tensor or variable, which is read at each run and gets gradients."""
+    """Takes nothing, and gives the same tensor for every example.
+
+    An array is copied as a constant. A tensor or variable is read at each run, and gets gradients.
+
+    Args:
+        tensor: A NumPy array, or a tensor or variable of torch or the graph, with no batch axis.
+
+    Raises:
+        TypeError: It is none of these, or its shape is not fully known.
+
+    Examples:
+        >>> td.FromTensor(torch.ones(2)).eval(None, tolist=True)
+        [1.0, 1.0]
+    """
 
     def __init__(self, tensor: Any, name: str | None = None) -> None:
         if not isinstance(tensor, _TENSORS):
@@ -228,7 +266,20 @@ def once(make: Callable[[Run], Any]) -> Closure:
 
 
 class Zeros(Block):
-    """Zeros for tensors, `[]` for sequences and None for Void, item by item for tuples."""
+    """Takes nothing, and gives the zeros of a type.
+
+    Those are zeros for tensors, `[]` for sequences and None for Void, item by item for tuples.
+
+    Args:
+        output_type: A type, or a shorthand for one.
+
+    Raises:
+        TypeError: The type holds a Python object or an endless sequence.
+
+    Examples:
+        >>> td.Zeros((2, "int32")).eval(None, tolist=True)
+        ([0.0, 0.0], 0)
+    """
 
     def __init__(self, output_type: Any, name: str | None = None) -> None:
         super().__init__((), VOID, convert_to_type(output_type), name)

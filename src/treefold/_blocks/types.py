@@ -13,7 +13,13 @@ import treefold.graph as tf
 
 
 class ResultType:
-    """The base of all types. Two are equal exactly when they print alike."""
+    """The base of all types. Two are equal exactly when they print alike.
+
+    Examples:
+        >>> pair = td.convert_to_type((2, (3, "int32")))
+        >>> pair.size, pair.flatten(("a", ("b", "c")))
+        (6, ['a', 'b', 'c'])
+    """
 
     @property
     def size(self) -> int | None:
@@ -29,6 +35,7 @@ class ResultType:
         self._map(fn, value)
 
     def flatten(self, value: Any) -> list[Any]:
+        """List the tensors and Python objects in a value of this type, depth first."""
         found: list[Any] = []
         self._map(lambda _, terminal: found.append(terminal), value)
         return found
@@ -52,10 +59,20 @@ class ResultType:
 
 
 class TensorType(ResultType):
-    """A fixed shape and dtype.
+    """The type of a tensor with a fixed shape and dtype.
 
-    >>> TensorType([4, 2], torch.int64)
-    TensorType((4, 2), 'int64')
+    After `model.double()`, float32 means float64.
+
+    Args:
+        shape: A list or tuple of sizes, without the batch axis.
+        dtype: float32, float64, uint8, int32, int64 or bool: a name, or torch's or the graph's.
+
+    Raises:
+        TypeError: The shape or the dtype is not one of these.
+
+    Examples:
+        >>> td.TensorType([4, 2], torch.int64)
+        TensorType((4, 2), 'int64')
     """
 
     def __init__(self, shape: Any, dtype: Any = "float32") -> None:
@@ -66,6 +83,7 @@ class TensorType(ResultType):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -84,7 +102,12 @@ def _is_size(x: Any) -> bool:
 
 
 class VoidType(ResultType):
-    """Its one value is None."""
+    """The type of nothing. Its one value is None.
+
+    Examples:
+        >>> td.Zeros(3).input_type
+        VoidType()
+    """
 
     def terminal_types(self) -> Iterator[ResultType]:
         yield from ()
@@ -94,7 +117,12 @@ class VoidType(ResultType):
 
 
 class PyObjectType(ResultType):
-    """Any Python value."""
+    """The type of any Python value, such as an example.
+
+    Examples:
+        >>> td.Scalar().input_type
+        PyObjectType()
+    """
 
 
 PY, VOID = PyObjectType(), VoidType()
@@ -107,6 +135,19 @@ def _require_type(x: Any) -> ResultType:
 
 
 class TupleType(ResultType):
+    """The type of a tuple, with a type for each item. It can be indexed and iterated.
+
+    Args:
+        *types: The types of the items, or one iterable of them.
+
+    Raises:
+        TypeError: An item is not a type. Shorthands need `convert_to_type`.
+
+    Examples:
+        >>> td.TupleType(td.TensorType([2]), td.PyObjectType())[0]
+        TensorType((2,), 'float32')
+    """
+
     def __init__(self, *types: Any) -> None:
         listed = len(types) == 1 and not isinstance(types[0], ResultType)
         self._items = tuple(map(_require_type, types[0] if listed else types))
@@ -144,6 +185,19 @@ class TupleType(ResultType):
 
 
 class SequenceType(ResultType):
+    """The type of a sequence of any length, whose elements have one type.
+
+    Args:
+        elem_type: That type, which becomes `element_type`.
+
+    Raises:
+        TypeError: It is not a type. Shorthands need `convert_to_type`.
+
+    Examples:
+        >>> td.Map(td.Scalar()).output_type
+        SequenceType(TensorType((), 'float32'))
+    """
+
     def __init__(self, elem_type: ResultType) -> None:
         self.element_type = _require_type(elem_type)
 
@@ -162,17 +216,38 @@ class Endless(repeat):  # type: ignore[type-arg]
 
 
 class BroadcastSequenceType(SequenceType):
-    """One value, repeated without end."""
+    """The type of one value that is repeated without end.
+
+    Args:
+        elem_type: The type of that value.
+
+    Examples:
+        >>> (td.Scalar() >> td.Broadcast()).output_type
+        BroadcastSequenceType(TensorType((), 'float32'))
+    """
 
     def _map(self, fn: Callable[[Any, Any], Any], value: Any) -> Any:
         return Endless(self.element_type._map(fn, next(iter(value))))
 
 
 def convert_to_type(type_like: Any) -> ResultType:
-    """Expand a shorthand: a size, a dtype, a list of sizes that may end in a dtype, or a tuple.
+    """Expand a shorthand for a type.
 
-    >>> convert_to_type((3, [2, "int32"]))
-    TupleType(TensorType((3,), 'float32'), TensorType((2,), 'int32'))
+    A size is a float32 vector, and a dtype is a scalar. A list of sizes is a shape, and may end in
+    a dtype. A tuple is a `TupleType` of its items.
+
+    Args:
+        type_like: A type, a shorthand, a `torch.Size` or a fully known `tf.TensorShape`.
+
+    Returns:
+        The type.
+
+    Raises:
+        TypeError: It is none of these.
+
+    Examples:
+        >>> td.convert_to_type((3, [2, "int32"]))
+        TupleType(TensorType((3,), 'float32'), TensorType((2,), 'int32'))
     """
     match type_like:
         case ResultType():
@@ -195,7 +270,18 @@ def convert_to_type(type_like: Any) -> ResultType:
 
 
 def canonicalize_type(type_like: Any) -> ResultType:
-    """`convert_to_type`, where tuples and sequences of only Python objects count as one."""
+    """Give a type the form in which blocks keep it.
+
+    Args:
+        type_like: Anything that `convert_to_type` takes.
+
+    Returns:
+        The type, with each tuple or sequence of only Python objects as one `PyObjectType`.
+
+    Examples:
+        >>> td.canonicalize_type((td.PyObjectType(), td.SequenceType(td.PyObjectType())))
+        PyObjectType()
+    """
     found = convert_to_type(type_like)
     if isinstance(found, TupleType):
         items = list(map(canonicalize_type, found))

@@ -13,10 +13,22 @@ Item = TypeVar("Item")
 def group_by_batches(
     iterable: Iterable[Item], batch_size: int, truncate: bool = False
 ) -> Iterator[list[Item]]:
-    """Lists of `batch_size` items. The last is shorter, or with `truncate` dropped.
+    """Split items into batches, lazily.
 
-    >>> list(group_by_batches(range(5), 2))
-    [[0, 1], [2, 3], [4]]
+    Args:
+        iterable: The items.
+        batch_size: The number of items in a batch.
+        truncate: Drop the last batch if it is shorter.
+
+    Yields:
+        A list for each batch.
+
+    Raises:
+        ValueError: When first read, if `batch_size` is not positive.
+
+    Examples:
+        >>> list(td.group_by_batches(range(5), 2))
+        [[0, 1], [2, 3], [4]]
     """
     if batch_size <= 0:
         raise ValueError(f"batch_size must be positive, not {batch_size}")
@@ -31,14 +43,26 @@ def epochs(
     shuffle: bool = True,
     prng: Callable[[], float] | None = None,
 ) -> Iterator[Iterable[Item]]:
-    """`n` passes over `items`, or passes without end, reading them only once.
+    """Make several passes over items, while reading them only once.
 
-    The first is in their order, and reads them as it goes. The others are lists, which with
-    `shuffle` are shuffled by `prng()`. Each can be read or fed many times, but if there is only
-    one, it is `items` itself.
+    The first is in their order, and reads them as it goes. The others are lists. Each can be read
+    or fed many times, but if there is only one, it is `items` itself.
 
-    >>> [list(x) for x in epochs(iter("ab"), 2, shuffle=False)]
-    [['a', 'b'], ['a', 'b']]
+    Args:
+        items: Any iterable.
+        n: The number of passes. None or 0 gives passes without end.
+        shuffle: Shuffle each pass after the first.
+        prng: A function that gives random floats to shuffle by. By default `random.random`.
+
+    Yields:
+        An iterable for each pass.
+
+    Raises:
+        ValueError: When first read, if `n` is negative.
+
+    Examples:
+        >>> [list(x) for x in td.epochs(iter("ab"), 2, shuffle=False)]
+        [['a', 'b'], ['a', 'b']]
     """
     if n is not None and n < 0:
         raise ValueError(f"the number of epochs cannot be negative, as {n} is")
@@ -75,7 +99,16 @@ class _FirstEpoch(_Steppable[Item]):
 
 
 class EdibleIterator(Generic[Item]):
-    """An iterator that can be fed, any number of times: that drains it once, into `value`."""
+    """An iterator that can be fed, any number of times: that drains it once, into `value`.
+
+    Args:
+        iterable: The items.
+
+    Examples:
+        >>> x, items = tf.placeholder(tf.int64), td.EdibleIterator(range(3))
+        >>> sess.run(x + 1, {x: items}), items.value
+        (array([1, 2, 3]), array([0, 1, 2]))
+    """
 
     def __init__(self, iterable: Iterable[Item]) -> None:
         self._items = iter(iterable)

@@ -28,13 +28,28 @@ class Loom:
     Args:
         max_depth: The longest chain of calls that a weaver accepts.
         named_tensors: Tensors, or `(tensor, tag)`, that weavers can refer to. They get gradients.
-        named_ops: The operations by name.
+        named_ops: The operations by name. This is required.
         batch_inputs: For a kind, a tensor whose rows weavers can refer to.
         extra_type_shapes: Kinds that no operation uses.
         dry_run: Build no computation, for a loom that only makes weavers. Its outputs are zeros.
+        parallel_iterations: Ignored.
         back_prop: False turns gradients off.
+        swap_memory: Ignored.
         direct_feed_dict: Feed only through `build_feed_dict`.
         loom_input_tensor: Another loom's `input_tensor`, to take its feed.
+        weaver_op: Not supported; it must be None.
+
+    Raises:
+        TypeError: `named_ops` is missing, two kinds share a tag, or a batch input does not fit.
+        ValueError: An operation's results do not fit its output kinds.
+
+    Examples:
+        >>> from treefold import loom
+        >>> kind = loom.TypeShape("float32", ())
+        >>> net = loom.Loom(named_ops={"same": loom.PassThroughLoomOp(kind)})
+        >>> w = net.make_weaver()
+        >>> net.output_tensor(kind).eval(w.build_feed_dict([w.same(w(np.float32(3)))]))
+        array([3.], dtype=float32)
     """
 
     _is_dry = False
@@ -104,13 +119,22 @@ class Loom:
         return self._fed
 
     def output_tensor(self, type_shape: TypeShape) -> tf.Tensor:
-        """The outputs of one kind, in the order they were marked."""
+        """Get the graph tensor of the outputs of one kind.
+
+        Args:
+            type_shape: The kind.
+
+        Returns:
+            A tensor with a row for each such output, in the order they were marked.
+        """
         return self._outputs[type_shape]
 
     def make_weaver(self) -> Weaver:
+        """Make an empty weaver for this loom."""
         return Weaver(self, Woven(self._likeness))
 
     def deserialize_weaver(self, serialized: Woven) -> Weaver:
+        """Make a weaver that goes on from a copy of what `Weaver.serialize` gave."""
         (woven,) = self._unpack(serialized)
         return Weaver(self, woven.copy())
 

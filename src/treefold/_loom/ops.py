@@ -15,7 +15,22 @@ class _Fields(NamedTuple):
 
 
 class TypeShape(_Fields):
-    """A kind of value: a dtype, a shape without the batch axis, and a tag to tell kinds apart."""
+    """A kind of value in a loom: a named tuple of a dtype, a shape and a tag.
+
+    Args:
+        dtype: A dtype, or its name.
+        shape: A list or tuple of sizes, without the batch axis.
+        tag: Tells apart kinds that are otherwise equal.
+        tensor: A tensor whose dtype and whole shape to take, in place of those two.
+
+    Raises:
+        TypeError: One of them is not valid, or `tensor` comes with `dtype` or `shape`.
+
+    Examples:
+        >>> from treefold import loom
+        >>> loom.TypeShape(tf.float32, [3], "word")
+        TypeShape(dtype='float32', shape=(3,), tag='word')
+    """
 
     def __new__(
         cls, dtype: Any = None, shape: Any = None, tag: str = "", tensor: Any = None
@@ -36,7 +51,23 @@ class TypeShape(_Fields):
 
 
 class LoomOp:
-    """A batched operation. A subclass defines `instantiate_batch`."""
+    """The base of a loom's batched operations. A subclass defines `instantiate_batch`.
+
+    Args:
+        input_type_shapes: The kind of each argument.
+        output_type_shapes: The kind of each result.
+
+    Raises:
+        TypeError: A list is empty, or holds something other than a `TypeShape`.
+
+    Examples:
+        >>> from treefold import loom
+        >>> class Negate(loom.LoomOp):
+        ...     def instantiate_batch(self, inputs): return [-inputs[0]]
+        >>> kinds = [loom.TypeShape("int32", ())]
+        >>> sess.run(Negate(kinds, kinds).instantiate_batch([tf.constant([1, 2])]))
+        [array([-1, -2], dtype=int32)]
+    """
 
     def __init__(
         self, input_type_shapes: Iterable[TypeShape], output_type_shapes: Iterable[TypeShape]
@@ -52,20 +83,41 @@ class LoomOp:
     # Not properties, so that a subclass may assign these as well as override them.
     @cached_property
     def input_type_shapes(self) -> list[TypeShape]:
+        """The kind of each argument."""
         return self._input_type_shapes
 
     @cached_property
     def output_type_shapes(self) -> list[TypeShape]:
+        """The kind of each result."""
         return self._output_type_shapes
 
     def instantiate_batch(self, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
-        """A batch tensor for each output, from one for each input. It is called once."""
+        """Build the computation for a batch of calls. A loom calls this once.
+
+        Args:
+            inputs: A graph tensor for each argument, with a row for each call.
+
+        Returns:
+            A list with such a tensor for each result.
+        """
         raise NotImplementedError
 
 
 class PassThroughLoomOp(LoomOp):
+    """An operation that gives its one argument unchanged.
+
+    Args:
+        type_shape: The kind of that argument.
+
+    Examples:
+        >>> from treefold import loom
+        >>> loom.PassThroughLoomOp(loom.TypeShape("int32", ())).output_type_shapes
+        [TypeShape(dtype='int32', shape=(), tag='')]
+    """
+
     def __init__(self, type_shape: TypeShape) -> None:
         super().__init__([type_shape], [type_shape])
 
     def instantiate_batch(self, inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        """Return the inputs."""
         return inputs

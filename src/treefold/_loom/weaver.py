@@ -51,13 +51,36 @@ class Vocabulary(Protocol):
 
 
 class Weaver:
-    """From `loom.make_weaver()`. Each operation and named tensor of the loom is an attribute."""
+    """Records calls for a loom to run. Get one from `Loom.make_weaver`.
+
+    A result is an integer that stands for a value. Each operation and named tensor of the loom is
+    an attribute: `weaver.add(a, b)` gives the one result of `add`, or a list if it has several.
+    `weaver(value)` is short for `weaver.constant(value)`.
+
+    Examples:
+        >>> from treefold import loom
+        >>> same = loom.PassThroughLoomOp(loom.TypeShape("float32", ()))
+        >>> w = loom.Loom(named_ops={"same": same}).make_weaver()
+        >>> w.depth(w.same(w.same(w(np.float32(1)))))
+        2
+    """
 
     def __init__(self, loom: Vocabulary, woven: Woven) -> None:
         self._loom, self._woven = loom, woven
 
     def constant(self, value: Any, tag: str = "") -> int:
-        """A NumPy value, whose dtype, shape and tag must be a kind that the loom knows."""
+        """Record a constant.
+
+        Args:
+            value: A NumPy value.
+            tag: The tag of its kind.
+
+        Returns:
+            The result that stands for it.
+
+        Raises:
+            TypeError: Its dtype, shape and tag are not a kind that the loom knows.
+        """
         array = np.array(value)
         result = self._leaf(self._known(TypeShape(array.dtype, array.shape, tag)))
         self._woven.constants[self._woven.kinds[result]][result] = array
@@ -66,12 +89,25 @@ class Weaver:
     __call__ = constant
 
     def named_tensor(self, name: str) -> int:
+        """The result that stands for the loom's tensor of this name."""
         if name not in self._woven.named:
             self._woven.named[name] = self._leaf(self._loom._named[name][1])
         return self._woven.named[name]
 
     def batch_input(self, type_shape: TypeShape, batch_idx: int) -> int:
-        """One row of the loom's batch input of this kind."""
+        """Refer to one row of a batch input.
+
+        Args:
+            type_shape: The kind of the batch input.
+            batch_idx: The row.
+
+        Returns:
+            The result that stands for it.
+
+        Raises:
+            TypeError: The loom does not know this kind.
+            AssertionError: It has no batch input of this kind, or the row is negative.
+        """
         if self._known(type_shape) not in self._loom._batch_inputs:
             raise AssertionError(f"the loom has no batch input for {type_shape}")
         if batch_idx < 0:
@@ -81,7 +117,20 @@ class Weaver:
         return result
 
     def op(self, op_name: str, args: Sequence[int]) -> list[int]:
-        """Call an operation, and return the list of its results."""
+        """Record a call of an operation.
+
+        Args:
+            op_name: Its name in the loom.
+            args: Results of this weaver, one for each argument.
+
+        Returns:
+            The list of its results.
+
+        Raises:
+            NameError: The loom has no such operation.
+            TypeError: An argument is not a result.
+            AssertionError: The arguments are of other kinds, or the call exceeds `max_depth`.
+        """
         if op_name not in self._loom._ops:
             raise NameError(f"the loom has no operation {op_name!r}")
         (number, op), woven = self._loom._ops[op_name], self._woven
@@ -98,11 +147,19 @@ class Weaver:
         return list(range(first, first + count))
 
     def add_output(self, result: int) -> None:
+        """Mark a result as the next row of the loom's `output_tensor` of its kind."""
         self.get_type_shape(result)
         self._woven.outputs.append(result)
 
     def build_feed_dict(self, outputs: Iterable[int] | None = None) -> dict[Any, Any]:
-        """Mark these outputs too, and return what to feed."""
+        """Make the feed that runs what has been recorded.
+
+        Args:
+            outputs: Results to mark as outputs first, after any that are marked already.
+
+        Returns:
+            A feed for the loom's output tensors. With `dry_run` it is empty.
+        """
         for result in () if outputs is None else outputs:
             self.add_output(result)
         return {} if self._loom._is_dry else {self._loom._fed: self.serialize()}
@@ -112,17 +169,20 @@ class Weaver:
         return self._woven.copy()
 
     def get_type_shape(self, result: int) -> TypeShape:
+        """The kind of a result."""
         is_number = type(result) is int or isinstance(result, np.integer)
         if not (is_number and 0 <= result < len(self._woven.kinds)):
             raise TypeError(f"{result!r:.60} is no result of this weaver; make one with constant")
         return self._woven.kinds[result]
 
     def depth(self, result: int) -> int:
+        """The longest chain of calls that leads to a result. A constant has depth 0."""
         self.get_type_shape(result)
         return self._woven.depths[result]
 
     @property
     def deepest(self) -> int:
+        """The greatest depth of any result so far."""
         return max(self._woven.depths, default=0)
 
     def __getattr__(self, name: str) -> Any:
