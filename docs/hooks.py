@@ -35,12 +35,21 @@ class MadeFunctions(griffe.Extension):
         for name, x in vars(importlib.import_module(mod.path)).items():
             known = mod.members.get(name)
             if inspect.isfunction(x) and (known is None or isinstance(known, griffe.Attribute)):
-                parameters = griffe.Parameters(*map(described, inspect.signature(x).parameters.values()))
+                parameters = griffe.Parameters(
+                    *map(described, inspect.signature(x).parameters.values())
+                )
                 made = griffe.Function(name, parameters=parameters)
-                made.docstring = griffe.Docstring(x.__doc__ or "", parent=made, parser="google", parser_options={"warn_missing_types": False})
+                made.docstring = griffe.Docstring(
+                    x.__doc__ or "",
+                    parent=made,
+                    parser="google",
+                    parser_options={"warn_missing_types": False},
+                )
                 mod.set_member(name, made)
 
 
 def described(x: inspect.Parameter) -> griffe.Parameter:
     kind = griffe.ParameterKind[x.kind.name.lower()]
-    return griffe.Parameter(x.name, kind=kind, default=None if x.default is x.empty else repr(x.default))
+    return griffe.Parameter(
+        x.name, kind=kind, default=None if x.default is x.empty else repr(x.default)
+    )

@@ -2,6 +2,7 @@
 
 The task is after ListOps (Nangia and Bowman, 2018). The expressions are generated here, and each
 has a shape of its own. The model is plain recursion over one of them; treefold batches it.
+The same model is first timed as a loop over the expressions, and batched.
 It is trained on the value of every list, and tested on that of whole expressions it never saw.
 """
 
@@ -10,12 +11,14 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from common import fit, in_batches, start
 from torch import Tensor, nn
+from tqdm import tqdm
 
 import treefold as td
 
@@ -102,6 +105,47 @@ def predict(model: nn.Module, expressions: list[Expression]) -> list[int]:
     return logits.values[logits.offsets[1:] - 1].argmax(dim=1).tolist()
 
 
+def as_loop(evaluator: Evaluator, batch: list[Expression]) -> Tensor:
+    """The same loss in plain PyTorch: the same layers, on one row at a time."""
+    start, digit, step, answer = (x.module for x in evaluator.children())
+    logits, values = [], []
+
+    def evaluate(expression: Expression) -> Tensor:
+        state = start(torch.tensor([list(OPERATORS).index(expression.operator)]))
+        for x in expression.arguments:
+            is_digit = isinstance(x, int)
+            state = step(
+                digit(torch.tensor([x])) if is_digit else evaluate(x).softmax(1) @ digit.weight,
+                state,
+            )
+        logits.append(answer(state))
+        values.append(expression.value)
+        return logits[-1]
+
+    for expression in batch:
+        evaluate(expression)
+    return F.cross_entropy(torch.cat(logits), torch.tensor(values))
+
+
+def race(
+    losses: dict[str, Callable[[list[Expression]], Tensor]], batches: list[list[Expression]]
+) -> None:
+    """Time forward and backward in two ways, which take turns and must agree."""
+    seconds: dict[str, list[float]] = {name: [] for name in losses}
+    for batch in tqdm(batches, "timing", leave=False, disable=None):
+        found = []
+        for name, loss in losses.items():
+            began = time.perf_counter()
+            found.append(loss(batch))
+            found[-1].backward()
+            seconds[name].append(time.perf_counter() - began)
+        torch.testing.assert_close(*found)
+    slowest, _ = medians = [statistics.median(x) for x in seconds.values()]
+    for name, median in zip(losses, medians, strict=True):
+        bar = "#" * round(40 * median / max(medians))
+        print(f"{name:>9}: {1e3 * median:4.0f} ms a batch, {slowest / median:4.1f}x  {bar}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = start(
         __doc__,
@@ -122,11 +166,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         return F.cross_entropy(logits.values, values.values)
 
     batches = in_batches(training, BATCH_SIZE)
-    for step in fit(model, loss, batches, len(batches), rate=0.01, report_every=50):
+    race({"as a loop": partial(as_loop, model.module), "batched": loss}, batches[:7])
+    progress = tqdm(batches, "training", leave=False, disable=None)
+    for step in fit(model, loss, progress, len(batches), rate=0.01, report_every=50):
         results = list(zip(held_out, predict(model, held_out), strict=True))
         accuracy = statistics.mean(expression.value == answer for expression, answer in results)
         seconds = time.perf_counter() - began
-        print(f"step {step}: held-out accuracy {accuracy:.1%} at {seconds:.0f} s", flush=True)
+        progress.write(f"step {step}: held-out accuracy {accuracy:.1%} at {seconds:.0f} s")
+    progress.close()
 
     for expression, answer in results[:3]:
         print(f"{expression} = {expression.value}; the model says {answer}")

@@ -1,28 +1,36 @@
-"""The Python blocks of each page run, one after another."""
+"""The Python blocks of each page run, one after another, and print or raise what the page says."""
 
 import re
+import traceback
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
+BLOCK = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
 PAGES = {
-    path.name: blocks
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", path.read_text("utf-8"), re.M | re.S))
+    path.relative_to(ROOT).as_posix(): blocks
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    if (blocks := re.findall(BLOCK, path.read_text("utf-8"), re.M | re.S))
 }
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page_runs(page):
+@pytest.mark.filterwarnings("ignore:.*one at a time", "ignore::DeprecationWarning")
+def test_a_page_runs(page, capsys):
     namespace = {"__name__": "page"}
-    for block in PAGES[page]:
-        exec(block, namespace)
+    for code, shown in PAGES[page]:
+        if re.match(r"\w+Error: ", shown):
+            with pytest.raises(Exception) as caught:
+                exec(code, namespace)
+            print(*traceback.format_exception_only(caught.value))
+        else:
+            exec(code, namespace)
+        pattern = ".*".join(re.escape(" ".join(x.split())) for x in shown.split("..."))
+        assert re.search(pattern, output := " ".join(capsys.readouterr().out.split())), output
 
 
-def test_the_first_model_learns_and_batches_as_it_says(capsys):
-    namespace = {"__name__": "page"}
-    exec(block := PAGES["README.md"][0], namespace)
-    assert namespace["loss"] < 0.01
-    calls, steps = re.search(r"(\d+) calls in (\d+) steps", block).groups()
-    assert f"calls: {calls}, steps: {steps}\n" in capsys.readouterr().out
+def test_the_readmes_figures_are_those_of_the_performance_page():
+    readme, page = ((ROOT / x).read_text("utf-8") for x in ("README.md", "docs/performance.md"))
+    quoted, measured = (set(re.findall(r"\d[\d.]*x\b", text)) for text in (readme, page))
+    assert quoted and quoted <= measured

@@ -74,7 +74,7 @@ def test_dynamic_and_static_rnns_agree(sess):
 
     rnn, x = tf.contrib.rnn, tf.constant(noise(3, 4, 2))
     cell = rnn.MultiRNNCell([rnn.LSTMCell(3, True, 0.5, num_proj=2), Own(), rnn.BasicRNNCell(2)])
-    options = {"sequence_length": [4, 0, 2], "dtype": tf.float64}
+    options = {"sequence_length": [4.0, 0.0, 2.0], "dtype": tf.float64}
     outputs, state = tf.nn.dynamic_rnn(cell, x, **options)
     listed, other = rnn.static_rnn(cell, tf.unstack(x, axis=1), **options)
     assert len(tf.trainable_variables()) == 10
@@ -154,3 +154,24 @@ def test_decays_and_the_rarer_optimizers(sess):
         sess.run(tf.variables_initializer([w, *optimizer.variables()]))
         sess.run(update)
         assert w.eval() == pytest.approx(expected, 1e-5)
+
+
+def test_shared_batch_normalisation_updates_in_turn_and_a_frozen_one_does_not(sess):
+    for trainable in (True, True, True, False):
+        options = {"training": True, "trainable": trainable, "reuse": tf.AUTO_REUSE}
+        tf.layers.batch_normalization([[8.0], [8.0]], momentum=0.5, **options)
+    sess.run(tf.global_variables_initializer())
+    sess.run(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
+    assert sess.run("batch_normalization/moving_mean:0") == 7
+
+
+def test_layers_keep_known_sizes_and_a_subclass_keeps_its_call(sess):
+    class Negated(tf.contrib.rnn.GRUCell):
+        def call(self, x, h):
+            return tf.negative(super().call(x, h)[0], "mine"), h
+
+    x = tf.placeholder(tf.float32, [None, 4, 4, 3])
+    assert tf.layers.conv2d_transpose(x, 2, 3, 2).shape.as_list() == [None, 9, 9, 2]
+    outputs, _ = tf.nn.dynamic_rnn(Negated(5), x[:, 0], dtype=tf.float32)
+    assert outputs.shape.as_list() == [None, 4, 5]
+    assert any(op.name.endswith("mine") for op in sess.graph.get_operations())

@@ -71,3 +71,8 @@ def test_a_file_that_cannot_be_read_is_refused_by_name(sess, w, tmp_path):
         file.write_bytes(data)
         with pytest.raises(ValueError, match=f"m.safetensors .*{complaint}"):
             saver.restore(sess, path)
+
+
+def test_a_path_may_be_a_folder_with_its_slash(sess, w, tmp_path):
+    path = tf.train.Saver().save(sess, f"{tmp_path}/")
+    assert tf.train.latest_checkpoint(tmp_path) == path

@@ -1,9 +1,13 @@
+from collections import Counter
+
+import pytest
 import torch
 from models import TREES, Encoder, steps
 from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
+from treefold._inspect.advice import Findings, advise
 
 
 def test_steps_and_table():
@@ -27,3 +31,37 @@ def test_buffers_and_random_state_stay():
     td.explain(model, torch.ones(3, 2))
     assert torch.equal(torch.get_rng_state(), state)
     assert_close(model.module.module[1].state_dict(), nn.BatchNorm1d(2).state_dict())
+
+
+LAYER = nn.Linear(2, 2)
+POOL = td.batched(lambda x: x.sum(1), name="pool")
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (lambda x: LAYER(x).tanh().sum(0), "Mark the model"),
+        (lambda x: LAYER(x).sum().item() * LAYER(x).sum(), "between two reads"),
+        (td.traced(lambda x: LAYER(x).sum().item()), "can be traced"),
+        (lambda x: td.batched(lambda y: y * 2)(x[0]), "once, outside forward"),
+        (POOL, "Write pool for one example"),
+        (lambda x: LAYER(x).flatten().unique().sum(), "Replace unique"),
+        (lambda x: x.sum(), "Nothing was batched"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*one at a time")
+def test_advice_names_what_keeps_calls_apart(function, advice):
+    report = td.explain(td.autobatch(function), [torch.ones(n, 2) for n in range(2, 22)])
+    assert advice in report.advice and report.advice in str(report)
+    assert report.seconds["recording"] > 0
+
+
+@pytest.mark.parametrize(
+    ("recording", "steps", "plans", "advice"),
+    [(9, 1, 1, "weave"), (9, 1, 5, "fewer calls"), (1, 9, 1, "fuse=True"), (1, 900, 1, "None")],
+)
+def test_or_else_what_takes_the_time(recording, steps, plans, advice):
+    seen = Findings(64, False, True, plans, Counter(a=2000), Counter(a=20), fusable_calls=2000)
+    assert advice in advise(
+        seen, {"recording": recording / 1e3, "planning": 0, "steps": steps / 1e3}
+    )

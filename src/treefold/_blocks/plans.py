@@ -171,15 +171,16 @@ class Plan:
         fetches, key = [self.loss_total, self.metrics], self.compiler.loom_input_tensor
         losses, metrics = zip(*[session.run(fetches, {key: x}) for x in batches], strict=True)
         sizes, step = list(map(len, batches)), session.run(self.global_step)
-        found = {"loss": float(np.sum(losses, dtype=float)) / sum(sizes)}
+        loss = float(np.sum(losses, dtype=float)) / sum(sizes)
+        found = [("loss", loss)]
         for name in self.metrics:
-            found[name] = float(np.average([np.mean(x[name]) for x in metrics], weights=sizes))
-        shown = " ".join(f"{name}: {x:.3e}" for name, x in found.items())
+            found.append((name, np.average([np.mean(x[name]) for x in metrics], weights=sizes)))
+        shown = " ".join(f"{name}: {x:.3e}" for name, x in found)
         self.log_and_print(f"step:{step:8d} {prefix}[{shown}]")
         if self.save_summaries_secs and supervisor.summary_writer:
-            values = [{"tag": f"{prefix}/{name}", "simple_value": x} for name, x in found.items()]
+            values = [{"tag": f"{prefix}/{name}", "simple_value": x} for name, x in found]
             supervisor.summary_computed(session, tf.Summary(value=values), step)
-        return float(np.sum(losses, dtype=float)) / sum(sizes)
+        return loss
 
     def _save(self, supervisor: Any, session: Any) -> None:
         if supervisor.save_path:

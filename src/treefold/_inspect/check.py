@@ -67,6 +67,18 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     finds a result whose gradient would be NaN if the loss ignored it. Dropout is off meanwhile. If
     anything else is random, only the independence of each step's rows can be checked. Weights,
     gradients, buffers and random state stay as they are.
+
+    Args:
+        model: What `autobatch` or `Compiler.create` gave.
+        *args: The batch, as for the model.
+        **kwargs: Likewise.
+
+    Raises:
+        AssertionError: If a value or gradient differs.
+        TypeError: If `model` is another kind of object.
+
+    Examples:
+        >>> td.check(td.autobatch(nn.Linear(2, 3)), torch.randn(5, 2))
     """
     require_autobatch(model)
     (examples, kwargs), namespace = batch_of(args, kwargs), model._namespace()

@@ -1,4 +1,4 @@
-"""`explain`: list the batched steps that a batch takes."""
+"""`explain`: list the batched steps that a batch takes, and time its phases."""
 
 import os
 from collections import Counter
@@ -8,16 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from treefold._inspect import picture
+from treefold._inspect.advice import Findings, advise
 from treefold._ir import jagged
 from treefold._ir.arrays import Ints
 from treefold._ir.signature import Batch, Signature, first_positions
 from treefold._ir.tape import EXAMPLE, Calls
 from treefold._lift import trace
 from treefold._model.collation import Schedule
-from treefold._model.examples import batch_of
+from treefold._model.examples import batch_of, has_weaves
 from treefold._model.model import Autobatch
+from treefold._ops.target import identity
 from treefold._plan.plan import Plan
 from treefold._record.recorder import apart
+from treefold._torch.clock import PLANNING, PROBING, RECORDING, STEPS, WATCHING, phase, timed
+from treefold._torch.devices import HOST
 from treefold._torch.dry_run import dry_run
 
 _MAX_LINES = 60
@@ -26,7 +30,13 @@ _MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each
 
 @dataclass(frozen=True)
 class Step:
-    """One batched call."""
+    """One batched call: the name of its operation, how many calls it holds, and their types.
+
+    Examples:
+        >>> report = td.explain(td.autobatch(td.batched(torch.sin)), torch.ones(5))
+        >>> report.steps[0]
+        Step(op='sin', rows=5, arguments='float32[]', batched=True, how='stacked')
+    """
 
     op: str
     rows: int
@@ -39,13 +49,23 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The steps of one batch, in order. It prints as a table, and shows as a picture."""
+    """The steps of one batch, in order. It prints as a table, and shows as a picture.
+
+    Examples:
+        >>> report = td.explain(td.autobatch(td.batched(torch.sin)), torch.ones(5))
+        >>> report.examples, len(report.steps), sorted(report.seconds)
+        (5, 1, ['planning', 'probing', 'recording', 'steps'])
+    """
 
     examples: int
     steps: list[Step]
     _calls: list[picture.Call]
     not_traced: dict[str, str] = field(default_factory=dict)
     """For each function whose torch calls were recorded though it is `traced`, where and why."""
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    """The host's time for "recording", "planning" and "steps", and for "probing" new calls."""
+    advice: str = field(default="", compare=False)
+    """The one change that should gain most."""
 
     def save(self, path: str | os.PathLike[str], *, animate: bool = False) -> None:
         """Write the picture as an SVG file. With `animate`, its steps light up in turn."""
@@ -81,8 +101,16 @@ class Report:
                 head + warning,
                 _table("<>>>", ("operation", "calls", "steps", "rows per step"), totals),
                 _table("><><<"[:width], header, [line[:width] for line in lines]),
+                f"time: {_shares(self.seconds)}\nadvice: {self.advice}",
             ]
         )
+
+
+def _shares(seconds: dict[str, float]) -> str:
+    usual = {name: x for name, x in seconds.items() if name != PROBING}
+    total, probing = sum(usual.values()) or 1, 1e3 * seconds.get(PROBING, 0)
+    text = ", ".join(f"{name} {1e3 * x:.1f} ms ({x / total:.0%})" for name, x in usual.items())
+    return text + f"; and {probing:.0f} ms to probe new calls, once" * (probing >= 0.5)
 
 
 def _table(alignment: str, header: tuple[str, ...], rows: list[Any]) -> str:
@@ -92,45 +120,81 @@ def _table(alignment: str, header: tuple[str, ...], rows: list[Any]) -> str:
 
 
 def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
-    """Run `model(*args, **kwargs)` and report its steps. Buffers and random state stay as they are.
+    """Run `model(*args, **kwargs)`, and report its steps, where its time went, and what to change.
 
-    >>> import torch, treefold as td
-    >>> add = td.batched(torch.add)
-    >>> def total(tree):
-    ...     return add(total(tree[0]), total(tree[1])) if isinstance(tree, tuple) else tree
-    >>> td.explain(td.autobatch(total), [(1, (2, 3)), (4, 5)])
-    examples: 2, calls: 3, steps: 2
-    <BLANKLINE>
-    operation  calls  steps  rows per step
-    add            3      2            1.5
-    <BLANKLINE>
-    step  operation  rows  arguments
-       0  add           2  int64[], int64[]
-       1  add           1  int64[], int64[]
+    Only the forward pass runs, and unfused. Buffers and random state stay as they are.
+
+    Args:
+        model: What `autobatch` or `Compiler.create` gave.
+        *args: The batch, as for the model.
+        **kwargs: Likewise.
+
+    Returns:
+        A `Report`, to print.
+
+    Raises:
+        TypeError: If `model` is another kind of object.
+
+    Examples:
+        >>> add = td.batched(torch.add)
+        >>> def total(tree):
+        ...     return add(total(tree[0]), total(tree[1])) if isinstance(tree, tuple) else tree
+        >>> td.explain(td.autobatch(total), [(1, (2, 3)), (4, 5)])  # doctest: +ELLIPSIS
+        examples: 2, calls: 3, steps: 2
+        <BLANKLINE>
+        operation  calls  steps  rows per step
+        add            3      2            1.5
+        <BLANKLINE>
+        step  operation  rows  arguments
+           0  add           2  int64[], int64[]
+           1  add           1  int64[], int64[]
+        <BLANKLINE>
+        time: recording ...
+        advice: Give it more examples at once. Its steps have hardly any calls to share them.
     """
     require_autobatch(model)
-    notes, namespace = _Notes(), model._namespace()
     examples, kwargs = batch_of(args, kwargs)
-    with apart(), dry_run(model._setting(namespace).device, namespace.modules()):
+    size = len(args[0]) if args and isinstance(args[0], Schedule) else len(examples)
+    device = model._setting(namespace := model._namespace()).device
+    notes = _Notes(Findings(size, has_weaves(examples), device == HOST and not model._fuser))
+    with apart(), dry_run(device, namespace.modules()), timed() as found:
         try:
             model._run(examples, kwargs, notes)
         finally:
             notes.end_step()
-    size = len(args[0]) if args and isinstance(args[0], Schedule) else len(examples)
-    return Report(size, notes.steps, notes.calls, notes.reasons)
+    seconds, seen = {x: found[x] for x in (RECORDING, PLANNING, STEPS, PROBING)}, notes.findings
+    for step in notes.steps:
+        seen.singly[step.op] += step.rows * (not step.batched)
+    return Report(size, notes.steps, notes.calls, seen.not_traced, seconds, advise(seen, seconds))
 
 
 class _Notes:
     """Watches a batch run: all its steps, and the first calls of its first examples."""
 
-    def __init__(self) -> None:
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
         self.steps: list[Step] = []
         self.calls: list[picture.Call] = []
-        self.reasons: dict[str, str] = {}
         self._makers: dict[int, int] = {}
         self._drawn: Counter[int] = Counter()
 
     def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
+        with phase(WATCHING):
+            self._add(signature, batch)
+            self._count(signature, self.steps[-1])
+
+    def _count(self, signature: Signature, step: Step) -> None:
+        seen, member = self.findings, getattr(signature, "_member", signature)
+        seen.calls[step.op] += step.rows
+        seen.steps[step.op] += 1
+        if member.is_torch_call:
+            seen.plain_calls += step.rows
+        elif target := getattr(member, "target", None):
+            seen.fusable_calls += step.rows * (member is signature)
+            seen.functions[step.op].add(identity(target.function))
+            seen.shapes[step.op].update([] if target.traced else [step.arguments])
+
+    def _add(self, signature: Signature, batch: Batch) -> None:
         self.end_step()
         how = (
             "packed"
@@ -152,9 +216,14 @@ class _Notes:
             self.steps[-1] = replace(self.steps[-1], how=f"padded, {_padding(padded):.0%} padding")
 
     def not_traced(self, name: str, reason: str) -> None:
-        self.reasons.setdefault(name, reason)
+        self.findings.not_traced.setdefault(name, reason)
 
     def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
+        self.findings.plans += 1
+        with phase(WATCHING):
+            self._draw_all(calls, plan)
+
+    def _draw_all(self, calls: Calls, plan: Plan) -> None:
         for number, step in enumerate(plan.steps, len(self.steps)):
             signature = plan.kinds[step.kind]
             table = calls.table[plan.order[step.calls]]

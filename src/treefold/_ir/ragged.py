@@ -25,15 +25,20 @@ from treefold._torch.mode import TRAINING
 class Ragged:
     """A batch of lists: group `i` is `values[offsets[i]:offsets[i + 1]]`.
 
-    `values` is a tensor, or another `Ragged` for lists of lists. Every method is differentiable.
+    Every method is differentiable.
 
-    >>> scores = Ragged(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([0, 2, 2, 3]))
-    >>> scores.lengths
-    tensor([2, 0, 1])
-    >>> scores[0]
-    tensor([1., 2.])
-    >>> scores.sum()
-    tensor([3., 0., 3.])
+    Args:
+        values: All members, group after group. For lists of lists, another `Ragged`.
+        offsets: The bounds of the groups: 0, and then where each ends.
+
+    Examples:
+        >>> scores = td.Ragged(torch.tensor([1.0, 2.0, 3.0]), torch.tensor([0, 2, 2, 3]))
+        >>> scores.lengths
+        tensor([2, 0, 1])
+        >>> scores[0]
+        tensor([1., 2.])
+        >>> scores.sum()
+        tensor([3., 0., 3.])
     """
 
     values: Any
@@ -91,6 +96,7 @@ class Ragged:
 
     @property
     def lengths(self) -> Tensor:
+        """The number of members in each group."""
         lengths, edges = self.offsets.diff(), known_numbers(self.offsets)
         return lengths if edges is None else with_numbers(lengths, np.diff(edges))
 
@@ -105,6 +111,7 @@ class Ragged:
         return zeros.index_add_(0, self._owners, wide).to(values.dtype)
 
     def mean(self) -> Tensor:
+        """Each group's mean."""
         return self.sum() / self._along_rows(self.lengths.clamp(min=1))
 
     def max(self) -> Tensor:
@@ -112,10 +119,11 @@ class Ragged:
         return self._extreme("amax")
 
     def min(self) -> Tensor:
+        """Each group's smallest values."""
         return self._extreme("amin")
 
     def logsumexp(self) -> Tensor:
-        """An empty group gives -inf."""
+        """Each group's `log(sum(exp(x)))`. An empty group gives -inf."""
         shift, exponentials = self._exponentials()
         empty = self._along_rows(self.lengths == 0)
         totals = exponentials.sum().masked_fill(empty, 1)  # log(0) has no second derivative

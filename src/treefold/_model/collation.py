@@ -68,7 +68,13 @@ class Preparer(Protocol):
 
 
 class Schedule:
-    """A batch as `model.collate` prepared it. `model(schedule)` runs it, and `len` counts it."""
+    """A batch as `model.collate` prepared it. `model(schedule)` runs it, and `len` counts it.
+
+    Examples:
+        >>> model = td.autobatch(td.batched(lambda x: 2 * x))
+        >>> model(model.collate([3, 4]))
+        tensor([6, 8])
+    """
 
     _parcel: Parcel | None = None
     """For a model on a device, all that is to be copied there."""

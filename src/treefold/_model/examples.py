@@ -28,10 +28,19 @@ def each(items: Iterable[Any]) -> Each:
 
     As a positional one it is just the examples, in a form that DDP and Lightning leave alone.
 
-    >>> import treefold as td
-    >>> power = td.autobatch(lambda x, exponent, offset: x**exponent + offset)
-    >>> power([2, 3], exponent=td.each([3, 2]), offset=100)
-    tensor([108, 109])
+    Args:
+        items: One value for each example.
+
+    Returns:
+        A marker, to pass in their place.
+
+    Raises:
+        TypeError: If `items` is a string or a mapping, or cannot be iterated.
+
+    Examples:
+        >>> power = td.autobatch(lambda x, exponent, offset: x**exponent + offset)
+        >>> power([2, 3], exponent=td.each([3, 2]), offset=100)
+        tensor([108, 109])
     """
     return Each(_column(items, "the argument of td.each"))
 

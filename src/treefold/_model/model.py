@@ -36,6 +36,7 @@ from treefold._record.recorder import Recorder, apart
 from treefold._record.rounds import Rounds
 from treefold._record.state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
+from treefold._torch.clock import PLANNING, phase
 from treefold._torch.devices import HOST, exact
 from treefold._torch.internals import has_hooks, is_rebuilt_by_ddp, outside_dynamo
 from treefold._torch.mode import current_mode
@@ -52,7 +53,13 @@ _REBUILT = (
 
 
 class Autobatch(Wrapper):
-    """What `autobatch` returns."""
+    """What `autobatch` returns: a module with the weights and `state_dict` keys of `.module`.
+
+    Examples:
+        >>> model = td.autobatch(td.traced(lambda x: x.sum()))
+        >>> model([torch.ones(2), torch.ones(5)])
+        tensor([2., 5.])
+    """
 
     _function: Callable[..., Any]
 
@@ -80,6 +87,19 @@ class Autobatch(Wrapper):
         self._forms: dict[str, Any] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run a batch. An example's exception gets its place as `example_index`.
+
+        Args:
+            *args: For each argument of the function, an item for each example. Or else a list of
+                weaves, or a `Schedule`.
+            **kwargs: Go to every example whole, unless they come from `each`.
+
+        Returns:
+            The results, stacked item by item, with lists as `Ragged`.
+
+        Raises:
+            ValueError: If the arguments differ in length, or the results cannot be stacked.
+        """
         return outside_dynamo(partial(restoring, partial(self._forward, args, kwargs)))
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -96,7 +116,18 @@ class Autobatch(Wrapper):
         return Collator(self)
 
     def weave(self, *args: Any, **kwargs: Any) -> Weave:
-        """Record one example's calls, so that later batches need not run its Python again."""
+        """Record one example's calls, so that later batches need not run its Python again.
+
+        Args:
+            *args: The example's arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A `Weave`, to give to the model in place of the example.
+
+        Raises:
+            RuntimeError: If the example reads a computed value or draws random numbers.
+        """
 
         def weave() -> Weave:
             with apart(), self._weaver(1) as recorder:
@@ -128,10 +159,11 @@ class Autobatch(Wrapper):
         Raises:
             Exception: That of an example or of the iterable, after the results that come before it.
 
-        >>> import itertools, treefold as td
-        >>> model = td.autobatch(td.batched(lambda x: x * x))
-        >>> list(itertools.islice(model.stream(itertools.count()), 3))
-        [tensor(0), tensor(1), tensor(4)]
+        Examples:
+            >>> import itertools
+            >>> model = td.autobatch(td.batched(lambda x: x * x))
+            >>> list(itertools.islice(model.stream(itertools.count()), 3))
+            [tensor(0), tensor(1), tensor(4)]
         """
         scheduler = Scheduler(self, max_examples)
         return stream(scheduler, calls_of(examples, kwargs), ordered, return_exceptions)
@@ -149,10 +181,10 @@ class Autobatch(Wrapper):
         Raises:
             ValueError: If a limit is out of range.
 
-        >>> import treefold as td
-        >>> with td.autobatch(td.batched(lambda x: x * x)).serve() as server:
-        ...     server.submit(3).result()
-        tensor(9)
+        Examples:
+            >>> with td.autobatch(td.batched(lambda x: x * x)).serve() as server:
+            ...     server.submit(3).result()
+            tensor(9)
         """
         return Server(Scheduler(self, max_examples), max_queue)
 
@@ -193,7 +225,9 @@ class Autobatch(Wrapper):
             with switched(scratch=scratch or {}):
                 if has_weaves(examples):
                     weaves = self._weaves(examples, kwargs, setting)
-                    return self._replay(merge_weaves(weaves, namespace, setting), setting, executor)
+                    with phase(PLANNING):
+                        merged = merge_weaves(weaves, namespace, setting)
+                    return self._replay(merged, setting, executor)
                 with Recorder(namespace, setting, executor, self._max_calls) as recorder:
                     result = self._record(recorder, examples, kwargs)
                 if is_plain:
@@ -400,12 +434,19 @@ def autobatch(
         max_calls: The most calls by one example, which stops one that never ends.
         device: Where values go. By default, where the weights are, or else the examples.
 
-    >>> import treefold as td
-    >>> add = td.batched(torch.add)
-    >>> def total(tree):
-    ...     return add(total(tree[0]), total(tree[1])) if isinstance(tree, tuple) else tree
-    >>> td.autobatch(total)([(1, (2, 3)), (4, 5), 6])
-    tensor([6, 9, 6])
+    Returns:
+        An `Autobatch` module. Its results are stacked along a new first axis, in order.
+
+    Raises:
+        TypeError: If `f` is a class, or is not callable.
+        ValueError: If a limit is not a positive integer or None.
+
+    Examples:
+        >>> add = td.batched(torch.add)
+        >>> def total(tree):
+        ...     return add(total(tree[0]), total(tree[1])) if isinstance(tree, tuple) else tree
+        >>> td.autobatch(total)([(1, (2, 3)), (4, 5), 6])
+        tensor([6, 9, 6])
     """
     if not callable(f) or isinstance(f, type):
         raise TypeError(

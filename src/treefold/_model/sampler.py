@@ -19,12 +19,18 @@ class BalancedSampler(Sampler[list[int]]):
     Args:
         sizes: The cost of each example, such as `len(weave)`.
         batch_size: The most examples in one rank's batch.
-        shuffle: Draw another order for each `set_epoch`, from `seed`.
+        shuffle: Draw another order for each `set_epoch`.
+        seed: The same on all ranks.
         drop_last: Leave out the examples that would not fill a batch on every rank.
-        num_replicas, rank: By default those of the process group, if there is one.
+        num_replicas: How many ranks there are. By default that of the process group, or 1.
+        rank: This one's, likewise.
 
-    >>> list(BalancedSampler([9, 8, 1, 2], batch_size=2, shuffle=False))
-    [[0, 2], [1, 3]]
+    Raises:
+        ValueError: If a number is out of range.
+
+    Examples:
+        >>> list(td.BalancedSampler([9, 8, 1, 2], batch_size=2, shuffle=False))
+        [[0, 2], [1, 3]]
     """
 
     def __init__(
@@ -54,6 +60,7 @@ class BalancedSampler(Sampler[list[int]]):
         self._shuffle, self._seed, self._drop_last, self._epoch = shuffle, seed, drop_last, 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Call it before each epoch, on every rank, for a new order."""
         self._epoch = epoch
 
     def __len__(self) -> int:

@@ -12,7 +12,15 @@ from treefold._model.scheduler import Call, Failure, Scheduler
 
 
 class Server:
-    """What `model.serve` returns. Use it in a `with` or `async with` block."""
+    """What `model.serve` returns. Use it in a `with` or `async with` block.
+
+    In asyncio, `await server(*args, **kwargs)` gives one example's result.
+
+    Examples:
+        >>> with td.autobatch(td.batched(lambda x: 2 * x)).serve() as server:
+        ...     server.submit(3).result()
+        tensor(6)
+    """
 
     def __init__(self, scheduler: Scheduler, max_queue: int) -> None:
         if not (isinstance(max_queue, int) and max_queue >= 0):

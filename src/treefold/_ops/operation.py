@@ -121,10 +121,20 @@ def batched(f: Callable[..., Any] | None = None, *, name: str | None = None) -> 
     run together. Elsewhere it runs at once, so every model is its own reference. `f` is left
     untouched and is the wrapper's `.module`; `state_dict` keys do not change.
 
-    >>> import treefold as td
-    >>> embed = td.batched(nn.Embedding(10, 4))
-    >>> embed(7).shape
-    torch.Size([4])
+    Args:
+        f: The code for a batch. It takes and returns tensors with a row for each call.
+        name: What errors, `explain` and weaves call it. By default its place in the model.
+
+    Returns:
+        The wrapper, or without `f` a decorator.
+
+    Raises:
+        TypeError: If `f` is a class, is not callable, or is marked with `traced`.
+
+    Examples:
+        >>> embed = td.batched(nn.Embedding(10, 4))
+        >>> embed(7).shape
+        torch.Size([4])
     """
     if f is None:
         return functools.partial(batched, name=name)
@@ -145,10 +155,20 @@ def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> A
     traced, its torch calls are recorded one by one, and `explain` says where and why. Elsewhere it
     is `f`, which is the wrapper's `.module`; `state_dict` keys do not change.
 
-    >>> import torch, treefold as td
-    >>> spread = td.traced(lambda x: (x - x.mean()).abs().sum() / len(x))
-    >>> td.autobatch(spread)([torch.tensor([1.0, 3.0]), torch.tensor([0.0, 0.0, 9.0])])
-    tensor([1., 4.])
+    Args:
+        f: The code for one example. It must not read values, as `if x > 0` does.
+        name: What errors, `explain` and weaves call it. By default its place in the model.
+
+    Returns:
+        The wrapper, or without `f` a decorator.
+
+    Raises:
+        TypeError: If `f` is a class, or is not callable.
+
+    Examples:
+        >>> spread = td.traced(lambda x: (x - x.mean()).abs().sum() / len(x))
+        >>> td.autobatch(spread)([torch.tensor([1.0, 3.0]), torch.tensor([0.0, 0.0, 9.0])])
+        tensor([1., 4.])
     """
     if f is None:
         return functools.partial(traced, name=name)

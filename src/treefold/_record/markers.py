@@ -24,10 +24,16 @@ def shared(value: T) -> Static[T]:
     Calls share a step only if their shared values are the same: tensors and unhashable objects by
     identity, others by type and equality.
 
-    >>> import torch, treefold as td
-    >>> project = td.batched(lambda x, matrix: x @ matrix)
-    >>> project(torch.ones(2), td.shared(torch.eye(2)))
-    tensor([1., 1.])
+    Args:
+        value: A tensor, number or container that would otherwise be stacked.
+
+    Returns:
+        A marker, to pass in its place.
+
+    Examples:
+        >>> project = td.batched(lambda x, matrix: x @ matrix)
+        >>> project(torch.ones(2), td.shared(torch.eye(2)))
+        tensor([1., 1.])
     """
     recorder = current_recorder()
     if recorder and isinstance(value, Tensor) and not isinstance(value, Pending):
@@ -39,14 +45,22 @@ def shared(value: T) -> Static[T]:
 def ragged(items: Iterable[Any] | Tensor, like: Any = None) -> Any:
     """A list, or a tensor's rows, as one value of varying length that many calls can use.
 
-    The example sees a tensor `[n, ...]`. Passed unchanged to an operation, it arrives as a
-    `Ragged`. A list of tuples gives a tuple of such values. `like` is a sample member, which gives
-    an empty list its type.
+    Passed unchanged to an operation, or returned from a model, it arrives as a `Ragged`.
 
-    >>> import treefold as td
-    >>> total = td.batched(lambda numbers: numbers.sum())
-    >>> td.autobatch(lambda xs: total(td.ragged(xs, like=0)))([[], [1, 2], [3, 4, 5]])
-    tensor([ 0,  3, 12])
+    Args:
+        items: Tensors or numbers of one shape, tuples of them, or a tensor with rows.
+        like: A sample member, which gives an empty list its type.
+
+    Returns:
+        A tensor `[n, ...]`, or for a list of tuples a tuple of them.
+
+    Raises:
+        TypeError: If a member is no tensor or number, or an empty list has no `like`.
+
+    Examples:
+        >>> total = td.batched(lambda numbers: numbers.sum())
+        >>> td.autobatch(lambda xs: total(td.ragged(xs, like=0)))([[], [1, 2], [3, 4, 5]])
+        tensor([ 0,  3, 12])
     """
     members: Any = items if isinstance(items, Tensor) else list(items)
     if recorder := current_recorder():

@@ -258,10 +258,21 @@ def fork(f: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
 
     Their side effects may then interleave. Python's recursion limit does not apply.
 
-    >>> def depth(tree):
-    ...     return 1 + max(fork(depth, tree), default=0)
-    >>> depth([[], [[]]])
-    3
+    Args:
+        f: A function of one item.
+        items: Any iterable, such as a node's children.
+
+    Returns:
+        The list of results, in order.
+
+    Raises:
+        RecursionError: If forks are nested deeper than a tenth of the model's `max_calls`.
+
+    Examples:
+        >>> def depth(tree):
+        ...     return 1 + max(td.fork(depth, tree), default=0)
+        >>> depth([[], [[]]])
+        3
     """
     items = list(items)
     runner: Runner | None = getattr(getcurrent(), "runner", None)

@@ -24,6 +24,7 @@ from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.shortcuts import Shortcuts
 from treefold._record.state import Outside
 from treefold._run.blame import name_operation
+from treefold._torch.clock import PROBING, phase
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
 
@@ -68,7 +69,7 @@ class SignatureCache:
             memory = None if outcome else Memory(target, arguments, mode, circumstances)
             probed: Probed | None = memory.recall() if memory else None
         if memory and probed is None:
-            with self._outside.entered(INSIDE_OPERATION):
+            with phase(PROBING), self._outside.entered(INSIDE_OPERATION):
                 probed, modules = self._probe(target, structure, mode, operands, lengths)
                 memory.remember(probed, modules)
         with without_function_modes():
@@ -92,7 +93,7 @@ class SignatureCache:
     ) -> Any:
         """Make the entry for a call of a family. None for one that cannot be traced."""
         if (case := family.form.case(details)) is None:
-            with self._outside.entered(INSIDE_OPERATION):
+            with phase(PROBING), self._outside.entered(INSIDE_OPERATION):
                 case = self._probe_case(family, details, operands, groups)
         if case is None or (family.form.obstacle and family.target.traced):
             return None

@@ -26,6 +26,7 @@ from treefold._run.known import KnownColumns
 from treefold._run.masking import EarlySteps
 from treefold._run.weights import DeferredWeights
 from treefold._torch.asserts import CheckedLookups
+from treefold._torch.clock import PLANNING, STEPS, phase
 from treefold._torch.devices import HOST, Parcel, moved, to_host
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
@@ -191,10 +192,13 @@ class Executor:
         If the batch's outputs are not known yet, `early` gives the calls' numbers on their tape.
         With `last`, nothing ran before or will be read after, so values may be dropped on the way.
         """
-        plan = make_plan(self.layout, signatures, calls, outputs, self.max_rows, early is not None)
+        with phase(PLANNING):
+            is_early = early is not None
+            plan = make_plan(self.layout, signatures, calls, outputs, self.max_rows, is_early)
         if self.observer:
             self.observer.planned(calls, plan, signatures)
-        return self.execute(plan, signatures, early, last)
+        with phase(STEPS):
+            return self.execute(plan, signatures, early, last)
 
     def execute(
         self,

@@ -63,7 +63,21 @@ _RECORDS: dict[type, tuple[str, str]] = {
 
 
 def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
-    """Write weaves to a safetensors file. If that fails, an earlier file stays as it was."""
+    """Write weaves to a safetensors file. If that fails, an earlier file stays as it was.
+
+    Args:
+        weaves: What `model.weave` gave.
+        path: The file, whose folder must exist.
+
+    Raises:
+        TypeError: If an item is no weave, or its result holds an object that cannot be stored.
+
+    Examples:
+        >>> model = td.autobatch(td.batched(lambda x: 2 * x, name="double"))
+        >>> td.save_weaves([model.weave(3)], "train.safetensors")
+        >>> model(td.load_weaves("train.safetensors"))
+        tensor([6])
+    """
     writer, roots = _Writer(), []
     for index, weave in enumerate(weaves):
         try:
@@ -82,7 +96,23 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
 
 
 def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
-    """Read what `save_weaves` wrote. Classes in the weaves' results must be imported already."""
+    """Read what `save_weaves` wrote. Classes in the weaves' results must be imported already.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The weaves, in their order.
+
+    Raises:
+        ValueError: If the file is damaged, of another kind, or from a later release.
+
+    Examples:
+        >>> model = td.autobatch(td.batched(lambda x: 2 * x, name="double"))
+        >>> td.save_weaves([model.weave(3)], "train.safetensors")
+        >>> model(td.load_weaves("train.safetensors"))
+        tensor([6])
+    """
     arrays = load_tensors(Path(path), _FORMAT, _VERSION)
     if "index" not in arrays:
         raise ValueError(f"{path} is damaged: it has no index")

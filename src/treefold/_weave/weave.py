@@ -36,6 +36,11 @@ class Weave:
     """One example's calls, as `model.weave(example)` recorded them. `model(weaves)` runs them.
 
     It can be pickled, and runs on any copy of the model. `len(weave)` is the number of calls.
+
+    Examples:
+        >>> model = td.autobatch(td.batched(lambda x: 2 * x))
+        >>> model([model.weave(3), model.weave(4)])
+        tensor([6, 8])
     """
 
     def __init__(

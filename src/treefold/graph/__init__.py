@@ -178,7 +178,7 @@ from treefold.graph._state.scopes import (
     get_variable_scope,
     variable_scope,
 )
-from treefold.graph._state.session import ConfigProto, InteractiveSession, Session
+from treefold.graph._state.session import ConfigProto, GPUOptions, InteractiveSession, Session
 from treefold.graph._state.variables import (
     Variable,
     assign,
@@ -239,6 +239,7 @@ __all__ = [
     "convert_to_tensor",
     "cos",
     "device",
+    "disable_v2_behavior",
     "div",
     "divide",
     "einsum",
@@ -381,7 +382,7 @@ __all__ = [
     "zeros_like",
 ]
 
-newaxis, GPUOptions, arg_max = None, ConfigProto, argmax
+newaxis, arg_max = None, argmax
 all_variables, initialize_all_variables = global_variables, global_variables_initializer
 __version__ = VERSION = "1.15.5"
 """That of the TensorFlow whose numbers it gives."""
@@ -392,6 +393,10 @@ class AggregationMethod:
 
     ADD_N = DEFAULT = 0
     EXPERIMENTAL_TREE, EXPERIMENTAL_ACCUMULATE_N = 1, 2
+
+
+def disable_v2_behavior() -> None:
+    """Does nothing, as there is no other behaviour."""
 
 
 def __getattr__(name: str) -> Any:

@@ -34,8 +34,20 @@ _INSTEAD = {
     "layers.max_pooling2d layers.average_pooling2d contrib.layers.max_pool2d layers.conv1d "
     "nn.convolution nn.atrous_conv2d nn.pool": "Use tf.nn's conv1d, conv2d, max_pool or avg_pool.",
     "nn.fused_batch_norm": "Use tf.nn.moments and tf.nn.batch_normalization.",
-    "contrib.seq2seq contrib.legacy_seq2seq nn.raw_rnn": "Use tf.nn.dynamic_rnn or tf.while_loop.",
+    "contrib.seq2seq contrib.legacy_seq2seq nn.raw_rnn": (
+        "Use tf.nn.dynamic_rnn or tf.while_loop, and weigh a loss of tf.nn by tf.sequence_mask."
+    ),
     "losses": "Use tf.nn's losses with tf.reduce_mean.",
+    "train.ExponentialMovingAverage": "Keep a Variable for each average, with tf.assign_sub.",
+    "train.SaverDef": "Leave out write_version.",
+    "contrib.framework": "Use tf.train.get_or_create_global_step.",
+    "nn.static_bidirectional_rnn contrib.rnn.static_bidirectional_rnn": (
+        "Use tf.nn.bidirectional_dynamic_rnn."
+    ),
+    "variance_scaling_initializer": "Use tf.contrib.layers.variance_scaling_initializer.",
+    "orthogonal_initializer eye": "Make the array in NumPy, and give it as the value.",
+    "scatter_update scatter_add": "Use tf.assign_add of a tf.scatter_nd.",
+    "nn.nce_loss nn.sampled_softmax_loss": "Use tf.nn.sparse_softmax_cross_entropy_with_logits.",
     "metrics": "Fetch the predictions, and count in NumPy.",
     "Print print Assert": "Fetch the tensor, and look at it in Python.",
     "fixed_size_partitioner variable_axis_size_partitioner": "Keep each variable in one piece.",

@@ -28,7 +28,9 @@ class _Flags:
         if name == "__flags":  # which scripts list, from the days when it held values
             found = self._parsed().flags_by_module_dict().items()
             return {x.name: x.value for module, own in found if "absl" not in module for x in own}
-        return getattr(self._parsed() if name in _values else _values, name)
+        return getattr(
+            self._parsed() if name in _values or name.startswith("flag") else _values, name
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._parsed(), name, value)

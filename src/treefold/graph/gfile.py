@@ -1,6 +1,7 @@
 """Local files, with TensorFlow's names and errors. Text is UTF-8."""
 
 import glob
+import io
 import os
 import shutil
 from collections.abc import Iterator
@@ -27,8 +28,17 @@ def _as_op_errors() -> Iterator[None]:
         raise errors.AlreadyExistsError(str(error)) from None
 
 
+class _Writer(io.BufferedWriter):
+    """Takes both text and bytes, whatever its mode."""
+
+    def write(self, data: Any) -> int:
+        return super().write(data.encode() if isinstance(data, str) else data)
+
+
 @_as_op_errors()
 def GFile(name: Name, mode: str = "r") -> IO[Any]:
+    if mode.strip("b") in ("w", "a"):
+        return _Writer(io.FileIO(name, mode))
     return open(name, mode) if "b" in mode else open(name, mode, encoding="utf-8", newline="\n")
 
 

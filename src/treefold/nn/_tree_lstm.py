@@ -14,11 +14,15 @@ class BinaryTreeLSTM(nn.Module):
     `cell(x)` is the state `(h, c)` of a leaf, and `cell(left, right)` that of the parent of two
     states. Each child has its own forget gate, which sees both children.
 
-    >>> import treefold as td
-    >>> cell = td.batched(td.nn.BinaryTreeLSTM(input_size=8, hidden_size=4))
-    >>> h, c = cell(cell(torch.randn(8)), cell(torch.randn(8)))
-    >>> h.shape
-    torch.Size([4])
+    Args:
+        input_size: The width of `x`.
+        hidden_size: The width of `h` and of `c`.
+
+    Examples:
+        >>> cell = td.batched(td.nn.BinaryTreeLSTM(input_size=8, hidden_size=4))
+        >>> h, c = cell(cell(torch.randn(8)), cell(torch.randn(8)))
+        >>> h.shape
+        torch.Size([4])
     """
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
@@ -28,6 +32,7 @@ class BinaryTreeLSTM(nn.Module):
         self.join = nn.Linear(2 * hidden_size, 5 * hidden_size)
 
     def forward(self, first: Tensor | State, right: State | None = None, /) -> State:
+        """The states `(h, c)` of a batch of leaves, from their inputs, or of parents."""
         if isinstance(first, Tensor) != (right is None):
             raise TypeError("call the cell with a leaf's input, or with two children's (h, c)")
         if right is None:
@@ -47,12 +52,16 @@ class ChildSumTreeLSTM(nn.Module):
     `cell(x, children)` is the state `(h, c)` of a node, given the list of its children's states.
     Each child has its own forget gate. For a leaf, give `[]` or nothing.
 
-    >>> import treefold as td
-    >>> cell = td.batched(td.nn.ChildSumTreeLSTM(input_size=8, hidden_size=4))
-    >>> leaves = [cell(torch.randn(8), []) for _ in range(3)]
-    >>> h, c = cell(torch.randn(8), leaves)
-    >>> h.shape
-    torch.Size([4])
+    Args:
+        input_size: The width of `x`.
+        hidden_size: The width of `h` and of `c`.
+
+    Examples:
+        >>> cell = td.batched(td.nn.ChildSumTreeLSTM(input_size=8, hidden_size=4))
+        >>> leaves = [cell(torch.randn(8), []) for _ in range(3)]
+        >>> h, c = cell(torch.randn(8), leaves)
+        >>> h.shape
+        torch.Size([4])
     """
 
     def __init__(self, input_size: int, hidden_size: int) -> None:
@@ -64,6 +73,7 @@ class ChildSumTreeLSTM(nn.Module):
         self.child_forget = nn.Linear(hidden_size, hidden_size, bias=False)
 
     def forward(self, x: Tensor, children: tuple[Ragged, Ragged] | None = None) -> State:
+        """The states `(h, c)` of a batch of nodes, from their inputs and their children's."""
         gates, kept = self.input_gates(x), None
         if children is not None:
             h, c = children

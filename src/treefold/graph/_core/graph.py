@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 _KINDS = {"mul": "multiply", "sub": "subtract", "neg": "negative", "realdiv": "real_divide"}
+_KINDS |= {"addv2": "add"} | {x: f"reduce_{x}" for x in ("sum", "mean", "prod", "max", "min")}
 
 
 class GraphKeys:

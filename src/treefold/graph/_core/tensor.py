@@ -162,6 +162,10 @@ class Operation:
         self._origin = users_line()
         self._order = self.graph._add(self)
 
+    @property
+    def type(self) -> str:
+        return self._kind
+
     def run(self, feed_dict: Any = None, session: Runs | None = None) -> None:
         _session_or_default(session).run(self, feed_dict)
 

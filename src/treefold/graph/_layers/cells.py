@@ -52,6 +52,7 @@ class RNNCell:
         @property
         def output_size(self) -> Any: ...
 
+    @builds
     def __call__(self, inputs: Any, state: Any, scope: Scope = None) -> tuple[Any, Any]:
         """The output, and the new state."""
         default = (
@@ -87,14 +88,12 @@ class _Gated(RNNCell):
     def output_size(self) -> Any:
         return self._num_units
 
-    @builds
-    def __call__(self, inputs: Any, state: Any, scope: Scope = None) -> tuple[Any, Any]:
+    def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
         # Another cell's state may be the input.
         x = operand(concat(flatten(inputs), 1) if isinstance(inputs, tuple) else inputs, FLOATS)
         with_rank(x._dims, 2)
         if not self._variables:
-            with layer_scope(scope, self._name, self._reuse):
-                self._variables = self._create(width(x) + self.output_size, x.dtype)
+            self._variables = self._create(width(x) + self.output_size, x.dtype)
         return self._step(x, state)
 
     def _create(self, rows: int, dtype: Any) -> list[Variable]:

@@ -27,6 +27,11 @@ def width(x: Tensor, axis: int = -1) -> int:
     return size
 
 
+def known_size(x: Tensor, axis: int) -> Any:
+    """A number if the size is known at build, so that later shapes are too, or else a tensor."""
+    return size_at(x._dims, axis) or shape(x)[axis]
+
+
 def layer_scope(scope: Scope, default: str, reuse: Any) -> Any:
     """Under `reuse`, a layer without a name takes the variables of the first such one."""
     return variable_scope(default if reuse and scope is None else scope, default, reuse=reuse)
@@ -171,10 +176,10 @@ def conv2d_transpose(
 ) -> Any:
     x, first, spans = convert(inputs), windows.is_channels_first(data_format), _pair(kernel_size)
     sizes: list[Any] = [
-        shape(x)[axis] * stride + max(span - stride, 0) * (padding.upper() == "VALID")
+        known_size(x, axis) * stride + max(span - stride, 0) * (padding.upper() == "VALID")
         for axis, span, stride in zip((1 + first, 2 + first), spans, _pair(strides), strict=True)
     ]
-    sizes = [shape(x)[0], *([filters, *sizes] if first else [*sizes, filters])]
+    sizes = [known_size(x, 0), *([filters, *sizes] if first else [*sizes, filters])]
 
     def apply(kernel: Any) -> Tensor:
         return windows.conv2d_transpose(x, kernel, sizes, strides, padding.upper(), data_format)
@@ -188,7 +193,7 @@ def flatten(inputs: Any, name: str | None = None, scope: str | None = None) -> T
     """Join all axes but the first."""
     x = convert(inputs)
     size = product(x._dims and x._dims[1:])
-    return reshape(x, [shape(x)[0], -1 if size is None else size], name or scope)
+    return reshape(x, [known_size(x, 0), -1 if size is None else size], name or scope)
 
 
 def l1_regularizer(scale: Any, scope: str | None = None) -> Activation:

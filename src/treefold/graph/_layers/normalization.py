@@ -81,7 +81,8 @@ def _normalized(
     results = [(x.dtype, y._dims) for y in (x, *made[2:])]
     y, *found = Operation("FusedBatchNorm", None, _compute, arguments, results, many=True).outputs
     pairs = zip(made[2:], found, strict=True) if flag else ()
-    return y, [assign_sub(old, (old - new) * (1 - decay), "AssignMovingAvg") for old, new in pairs]
+    # From the current value, or the updates of a layer that is used many times would overshoot.
+    return y, [assign_sub(old, (old.read_value() - new) * (1 - decay)) for old, new in pairs]
 
 
 @builds
@@ -163,6 +164,6 @@ def batch_normalization(
         y, updates = _normalized(x, variable, training, momentum, options)
     if parts:
         raise TypeError(f"batch_normalization has no argument {min(parts)!r}")
-    for update in updates:
+    for update in updates if trainable else ():
         collect(GraphKeys.UPDATE_OPS, "", update)
     return y

@@ -3,13 +3,13 @@
 from typing import Any
 
 from treefold.graph._core.build import builds
-from treefold.graph._core.convert import convert, indices_of
-from treefold.graph._core.dims import size_at
+from treefold.graph._core.convert import convert
+from treefold.graph._core.dtypes import int32
 from treefold.graph._core.nest import flatten, map_nest, pack
 from treefold.graph._core.tensor import Tensor
 from treefold.graph._layers.cells import RNNCell
-from treefold.graph._layers.dense import Scope
-from treefold.graph._ops.arrays import shape, transpose
+from treefold.graph._layers.dense import Scope, known_size
+from treefold.graph._ops.arrays import transpose
 from treefold.graph._ops.control import while_loop
 from treefold.graph._ops.coordinates import reverse, reverse_sequence
 from treefold.graph._ops.elementwise import cast, where
@@ -23,14 +23,14 @@ def _first_state(cell: RNNCell, given: Any, dtype: Any, x: Tensor, axis: int) ->
         return map_nest(convert, given)
     if dtype is None:
         raise ValueError("without an initial_state, give its dtype")
-    return cell.zero_state(size_at(x._dims, axis) or shape(x)[axis], dtype)
+    return cell.zero_state(known_size(x, axis), dtype)
 
 
 def _step(cell: RNNCell, x: Any, state: Any, time: Any, lengths: Tensor | None) -> tuple[Any, Any]:
     output, new = cell(x, state)
     if lengths is None:
         return output, pack(state, flatten(new))
-    goes_on = cast(time, lengths.dtype) < lengths
+    goes_on = time < lengths
     kept = [where(goes_on, *pair) for pair in zip(flatten(new), flatten(state), strict=True)]
     return map_nest(lambda y: where(goes_on, y, zeros_like(y)), output), pack(state, kept)
 
@@ -56,8 +56,8 @@ def dynamic_rnn(
     """All outputs and the last state, for inputs of `[batch, time, ...]` unless `time_major`."""
     with variable_scope(scope or "rnn"):
         xs = [convert(x) if time_major else _swapped(convert(x)) for x in flatten(inputs)]
-        lengths = None if sequence_length is None else indices_of(sequence_length)
-        state, steps = _first_state(cell, initial_state, dtype, xs[0], 1), shape(xs[0])[0]
+        lengths = None if sequence_length is None else cast(sequence_length, int32)
+        state, steps = _first_state(cell, initial_state, dtype, xs[0], 1), known_size(xs[0], 0)
         given, outputs = [TensorArray(x.dtype, steps).unstack(x) for x in xs], []
 
         def body(time: Tensor, flat: list[Tensor], arrays: list[TensorArray]) -> Any:
@@ -90,7 +90,7 @@ def static_rnn(
             _first_state(cell, initial_state, dtype, convert(flatten(inputs)[0]), 0),
             [],
         )
-        lengths = None if sequence_length is None else indices_of(sequence_length)
+        lengths = None if sequence_length is None else cast(sequence_length, int32)
         for time, x in enumerate(inputs):
             output, state = _step(cell, x, state, time, lengths)
             outputs.append(output)
@@ -117,7 +117,9 @@ def bidirectional_dynamic_rnn(
     def backwards(x: Any) -> Tensor:
         if sequence_length is None:
             return reverse(x, [int(not time_major)])
-        return reverse_sequence(x, sequence_length, int(not time_major), int(time_major))
+        return reverse_sequence(
+            x, cast(sequence_length, int32), int(not time_major), int(time_major)
+        )
 
     def run(cell: RNNCell, xs: Any, state: Any, name: str) -> Any:
         return dynamic_rnn(

@@ -14,7 +14,7 @@ from treefold.graph._runtime.run import Run
 from treefold.graph._state.foreign import Traced
 
 Gradient = TypeVar("Gradient", bound=Callable[..., Any])
-_registered: dict[str, Callable[..., Any]] = {}
+_registered: dict[str, Callable[..., Any]] = {"Identity": lambda op, gradient: gradient}
 
 
 class RegisterGradient:

@@ -34,6 +34,10 @@ class ConfigProto:
         vars(self)[name] = value
 
 
+class GPUOptions(ConfigProto):
+    """Accepts any setting, and ignores it."""
+
+
 class Session:
     """The values of a graph's variables, and the means to run its operations.
 

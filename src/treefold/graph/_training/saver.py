@@ -66,7 +66,8 @@ class Saver:
         kept = [x for x in self.last_checkpoints if _file(x).absolute() != file] + [path]
         cut = -(self._max_to_keep or len(kept))
         dropped, self.last_checkpoints = kept[:cut], kept[cut:]
-        names = [os.path.relpath(x, file.parent) for x in self.last_checkpoints]
+        files = [os.path.relpath(_file(x), file.parent) for x in self.last_checkpoints]
+        names = [x.removesuffix(".safetensors") for x in files]
         index = {"version": _VERSION, "latest": names[-1], "kept": names}
         write_atomically(file.with_name(_INDEX), json.dumps(index).encode())
         for old in map(_file, filter(checkpoint_exists, dropped)):

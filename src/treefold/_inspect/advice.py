@@ -1,0 +1,76 @@
+"""From what `explain` has seen of a batch, the one change that should gain most."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from treefold._torch.clock import PLANNING, RECORDING, STEPS
+
+_FEW_ROWS, _LARGE_BATCH = 4, 64
+_MUCH = 1 / 3  # of the time
+_SHORT_STEP = 1e-3  # seconds, below which much of a step is Python
+
+
+@dataclass
+class Findings:
+    examples: int
+    is_recorded_ahead: bool
+    may_fuse: bool
+    """Whether it is on the host, and not fused yet."""
+    plans: int = 0
+    """One more than the rounds of reads."""
+    calls: Counter[str] = field(default_factory=Counter)
+    steps: Counter[str] = field(default_factory=Counter)
+    plain_calls: int = 0
+    """Those of torch's functions, outside any operation."""
+    fusable_calls: int = 0
+    singly: Counter[str] = field(default_factory=Counter)
+    functions: defaultdict[str, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
+    shapes: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """These two by the name of a marked operation."""
+    not_traced: dict[str, str] = field(default_factory=dict)
+
+
+def advise(seen: Findings, seconds: dict[str, float]) -> str:
+    if not seen.calls:
+        return "Nothing was batched. Only calls that involve a weight or a marked operation are."
+    return _of_obstacles(seen) or _of_time(seen, seconds)
+
+
+def _of_obstacles(seen: Findings) -> str | None:
+    """What keeps calls apart that could share a step."""
+    for name, why in seen.not_traced.items():
+        return f"Change {name} so that it can be traced. It {why}."
+    if seen.examples > 1 and seen.singly.total() > seen.steps.total() / 2:
+        return f"Replace {seen.singly.most_common(1)[0][0]}, which runs one call at a time."
+    for name, steps in seen.steps.most_common():
+        if steps > seen.steps.total() / 4 and seen.calls[name] < _FEW_ROWS * steps:
+            if len(seen.functions[name]) >= max(seen.examples, 3):
+                return f"Mark {name} once, outside forward. Each example now makes its own."
+            if len(seen.shapes[name]) > 3:
+                return (
+                    f"Write {name} for one example and mark it with td.traced. Under td.batched, "
+                    f"its {len(seen.shapes[name])} shapes cannot share a step."
+                )
+    return None
+
+
+def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
+    total, calls = sum(seconds[x] for x in (RECORDING, PLANNING, STEPS)), seen.calls.total()
+    records_much, reads = seconds[RECORDING] > _MUCH * total, seen.plans > 1
+    is_narrow = calls < _FEW_ROWS * seen.steps.total()
+    if seen.plain_calls > calls / 2 and (records_much or not seen.is_recorded_ahead):
+        part = "the code between two reads of a value" if reads else "the model, or else its cell,"
+        return f"Mark {part} with td.traced. Each torch call is now recorded by itself."
+    if is_narrow and seen.examples < _LARGE_BATCH / 4:
+        return "Give it more examples at once. Its steps have hardly any calls to share them."
+    if records_much and not (reads or seen.is_recorded_ahead) and calls > 4 * seen.examples:
+        return "Record ahead: keep model.weave(example), or give a DataLoader model.collate."
+    is_short = seconds[STEPS] < _SHORT_STEP * seen.steps.total()
+    if seen.may_fuse and seen.fusable_calls > calls / 2 and is_short and not records_much:
+        return "Give autobatch fuse=True. Its steps are short, so much of their time is Python."
+    if records_much and calls > 4 * seen.examples:
+        return "Make fewer calls: mark all that lies between two reads as one operation."
+    if seconds[STEPS] < (1 - _MUCH) * total and seen.examples < _LARGE_BATCH:
+        return "Use larger batches, which share the costs of planning and of each step."
+    return "None. Little of the time is treefold's own, or the batch is too quick to tell."
