@@ -30,6 +30,19 @@ Sizes = Sequence[Size] | None
 
 @builds
 def shape(input: Any, name: str | None = None, out_type: Any = int32) -> Tensor:
+    """The sizes of a tensor's axes, as they are in the run.
+
+    Args:
+        input: A tensor.
+        out_type: `int32` or `int64`.
+
+    Returns:
+        A vector with one size per axis.
+
+    Examples:
+        >>> tf.shape([[1, 2, 3], [4, 5, 6]]).eval().tolist()
+        [2, 3]
+    """
     x, dtype = convert(input), index_dtype(out_type)
     sizes = make(
         "Shape",
@@ -45,6 +58,19 @@ def shape(input: Any, name: str | None = None, out_type: Any = int32) -> Tensor:
 
 @builds
 def size(input: Any, name: str | None = None, out_type: Any = int32) -> Tensor:
+    """The number of entries in a tensor.
+
+    Args:
+        input: A tensor.
+        out_type: `int32` or `int64`.
+
+    Returns:
+        A scalar.
+
+    Examples:
+        >>> tf.size([[1, 2, 3], [4, 5, 6]]).eval().tolist()
+        6
+    """
     x = convert(input)
     count = make("Size", torch.numel, [x], index_dtype(out_type), (), name)
     count._hint = product(x._dims)
@@ -53,6 +79,19 @@ def size(input: Any, name: str | None = None, out_type: Any = int32) -> Tensor:
 
 @builds
 def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
+    """Give a tensor another shape, keeping the order of its entries.
+
+    Args:
+        tensor: A tensor.
+        shape: The new sizes. One may be -1, for whatever is left.
+
+    Returns:
+        The same entries in that shape.
+
+    Examples:
+        >>> tf.reshape([1, 2, 3, 4], [2, -1]).eval().tolist()
+        [[1, 2], [3, 4]]
+    """
     x = convert(tensor)
     return make("Reshape", torch.reshape, [x, integers(shape)], x.dtype, _reshaped, name)
 
@@ -72,7 +111,19 @@ def _reshaped(dims: Dims, sizes: Sizes) -> Dims:
 
 @builds
 def transpose(a: Any, perm: Any = None, name: str | None = None) -> Tensor:
-    """Without `perm`, all axes are reversed."""
+    """Reorder the axes of a tensor.
+
+    Args:
+        a: A tensor.
+        perm: For each axis of the result, its axis in `a`. Without it, all axes are reversed.
+
+    Returns:
+        A tensor of the same rank.
+
+    Examples:
+        >>> tf.transpose([[1, 2, 3], [4, 5, 6]]).eval().tolist()
+        [[1, 4], [2, 5], [3, 6]]
+    """
     x = convert(a)
     if perm is not None:
         return make("Transpose", torch.permute, [x, integers(perm)], x.dtype, _permuted, name)
@@ -92,6 +143,20 @@ def _permuted(dims: Dims, order: Sizes) -> Dims:
 
 @builds
 def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any = None) -> Tensor:
+    """Insert an axis of size 1.
+
+    Args:
+        input: A tensor.
+        axis: Its place in the result. A negative one counts from the end.
+        dim: An older name for `axis`.
+
+    Returns:
+        A tensor with one more axis.
+
+    Examples:
+        >>> tf.expand_dims([1, 2], -1).eval().tolist()
+        [[1], [2]]
+    """
     axis = either(axis, dim)
     x, rule = convert(input), lambda dims, axis: insert(dims, axis, 1)
     return make("ExpandDims", torch.unsqueeze, [x, axis_of(axis)], x.dtype, rule, name)
@@ -101,7 +166,20 @@ def expand_dims(input: Any, axis: Any = None, name: str | None = None, dim: Any 
 def squeeze(
     input: Any, axis: Any = None, name: str | None = None, squeeze_dims: Any = None
 ) -> Tensor:
-    """Remove axes of size 1: those named, or all."""
+    """Remove axes of size 1.
+
+    Args:
+        input: A tensor.
+        axis: The axis or axes to remove. By default, all of size 1.
+        squeeze_dims: An older name for `axis`.
+
+    Returns:
+        The same entries, without those axes.
+
+    Examples:
+        >>> tf.squeeze([[1], [2]]).eval().tolist()
+        [1, 2]
+    """
     axis = either(axis, squeeze_dims)
     x, axes = convert(input), [] if axis is None else fixed_integers(axis)
     if axes:
@@ -121,7 +199,19 @@ def _squeezed(dims: Dims, axes: list[int]) -> Dims:
 
 @builds
 def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
-    """Repeat the whole tensor, with one multiple per axis."""
+    """Repeat a whole tensor along its axes.
+
+    Args:
+        input: A tensor.
+        multiples: The number of copies, one for each axis.
+
+    Returns:
+        A tensor whose sizes are multiplied by `multiples`.
+
+    Examples:
+        >>> tf.tile([[1, 2]], [2, 2]).eval().tolist()
+        [[1, 2, 1, 2], [1, 2, 1, 2]]
+    """
     x = convert(input)
     return make("Tile", torch.tile, [x, integers(multiples)], x.dtype, _tiled, name, check=True)
 
@@ -135,6 +225,19 @@ def _tiled(dims: Dims, multiples: Sizes) -> Dims:
 
 @builds
 def concat(values: Any, axis: int, name: str | None = None) -> Tensor:
+    """Join tensors along an axis that they already have.
+
+    Args:
+        values: Tensors of one dtype, whose other sizes agree.
+        axis: The axis to join along.
+
+    Returns:
+        A tensor of the same rank.
+
+    Examples:
+        >>> tf.concat([[[1], [2]], [[3], [4]]], 1).eval().tolist()
+        [[1, 3], [2, 4]]
+    """
     xs = operands([values] if isinstance(values, Operand) else values)
     if not xs:
         raise ValueError("concat needs at least one tensor")
@@ -172,7 +275,20 @@ def _pieces(
 def split(
     value: Any, num_or_size_splits: Any, axis: int = 0, name: str | None = None
 ) -> list[Tensor]:
-    """An int is the number of equal pieces. A list gives sizes, one of which may be -1."""
+    """Cut a tensor into pieces along an axis.
+
+    Args:
+        value: A tensor.
+        num_or_size_splits: The number of equal pieces, or a list of sizes, of which one may be -1.
+        axis: The axis to cut.
+
+    Returns:
+        A list of tensors, each of the rank of `value`.
+
+    Examples:
+        >>> [x.eval().tolist() for x in tf.split([1, 2, 3], [1, -1])]
+        [[1], [2, 3]]
+    """
     is_count = (
         not isinstance(num_or_size_splits, Sequence)
         and getattr(num_or_size_splits, "shape", ()) == ()
@@ -207,7 +323,20 @@ def _piece_sizes(whole: Size, parts: int | Sizes) -> Sequence[Size]:
 def unstack(
     value: Any, num: int | None = None, axis: int = 0, name: str | None = None
 ) -> list[Tensor]:
-    """The slices along an axis, whose size must be known or given as `num`."""
+    """Take a tensor apart into its slices along an axis.
+
+    Args:
+        value: A tensor.
+        num: The size of the axis. Needed if that is unknown at build.
+        axis: The axis to remove.
+
+    Returns:
+        A list of tensors, each with one axis fewer.
+
+    Examples:
+        >>> [x.eval().tolist() for x in tf.unstack([[1, 2], [3, 4]], axis=1)]
+        [[1, 3], [2, 4]]
+    """
 
     def shapes(dims: Dims, axis: int) -> list[Dims]:
         (count,) = merge((size_at(dims, axis),), (num,)) or ()

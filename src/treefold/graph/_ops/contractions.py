@@ -14,7 +14,20 @@ from treefold.graph._core.tensor import Tensor
 
 @builds
 def tensordot(a: Any, b: Any, axes: Any, name: str | None = None) -> Tensor:
-    """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
+    """Sum the products of two tensors over pairs of axes.
+
+    Args:
+        a: A tensor of numbers.
+        b: A tensor of the same dtype.
+        axes: A count, to pair the last axes of `a` with the first of `b`, or a list for each.
+
+    Returns:
+        A tensor with the remaining axes of `a`, then those of `b`.
+
+    Examples:
+        >>> tf.tensordot([[1, 2], [3, 4]], [1, 10], 1).eval().tolist()
+        [21, 43]
+    """
     if isinstance(axes, Integral):
         axes = [*range(-int(axes), 0)], [*range(int(axes))]
     xs, pair = operands([a, b], NUMBERS), [fixed_integers(x) for x in axes]
@@ -31,7 +44,19 @@ def _dotted(a: Dims, b: Dims, axes: list[list[int]]) -> Dims:
 
 @builds
 def einsum(equation: str, *inputs: Any, name: str | None = None) -> Tensor:
-    """As NumPy's."""
+    """Sum products over axes that are named by letters, as NumPy's `einsum` does.
+
+    Args:
+        equation: The letters of each input, and optionally `->` and those of the result.
+        *inputs: Tensors of numbers, of one dtype.
+
+    Returns:
+        The products, summed over the letters that the result lacks.
+
+    Examples:
+        >>> tf.einsum("ij,j->i", [[1, 2], [3, 4]], [1, 10]).eval().tolist()
+        [21, 43]
+    """
     xs, equation = operands(inputs, NUMBERS), "".join(equation.split())
     return make("einsum", torch.einsum, [equation, *xs], xs[0].dtype, _summed, name, check=True)
 

@@ -86,9 +86,29 @@ def cond(
     fn1: Callable[[], Any] | None = None,
     fn2: Callable[[], Any] | None = None,
 ) -> Any:
-    """The result of one of two functions. Only what the taken branch built runs.
+    """Choose between the results of two functions.
 
-    Unless `strict`, a list or tuple of one item is unwrapped.
+    Both are called once, at build. Of what they build, only the taken branch's part runs.
+
+    Args:
+        pred: A scalar `bool` tensor.
+        true_fn: Takes nothing and builds the result for a true `pred`.
+        false_fn: Builds the other result, with the same nesting and dtypes.
+        strict: Unless true, a list or tuple of one item is unwrapped.
+        fn1: An older name for `true_fn`.
+        fn2: An older name for `false_fn`.
+
+    Returns:
+        The taken branch's tensors, in the nesting that it returned.
+
+    Raises:
+        TypeError: If `pred` is a Python bool, a branch is no function, or the nestings differ.
+        ValueError: If a branch returns `None`, or the branches differ in dtype.
+
+    Examples:
+        >>> x = tf.constant(3)
+        >>> tf.cond(x > 0, lambda: x * 2, lambda: -x).eval().tolist()
+        6
     """
     if (true_fn is not None and fn1 is not None) or (false_fn is not None and fn2 is not None):
         raise TypeError("fn1 and fn2 are older names for true_fn and false_fn; give only one")
@@ -191,8 +211,30 @@ def while_loop(
 ) -> Any:
     """Replace `loop_vars` by `body(*loop_vars)` while `cond(*loop_vars)` holds.
 
-    A variable keeps its static shape unless `shape_invariants` loosens it. A lone one comes back
-    bare unless `return_same_structure`.
+    Both functions are called once, at build.
+
+    Args:
+        cond: Builds a scalar `bool` from the loop variables.
+        body: Builds their next values, with the same nesting and dtypes.
+        loop_vars: A list or tuple of first values: tensors, `TensorArray`s or nestings of them.
+        shape_invariants: A looser shape for each variable. Without it, each keeps its static shape.
+        parallel_iterations: Ignored.
+        back_prop: If false, no gradient passes through the results.
+        swap_memory: Ignored.
+        maximum_iterations: The most iterations to run.
+        return_same_structure: Unless true, a lone variable comes back bare.
+
+    Returns:
+        The last values of the loop variables.
+
+    Raises:
+        TypeError: If `cond` or `body` is no function, or `loop_vars` is no list or tuple.
+        ValueError: If `loop_vars` is empty, or the body changes a variable's dtype or shape.
+
+    Examples:
+        >>> i, x = tf.while_loop(lambda i, x: i < 3, lambda i, x: (i + 1, x * 2), (0, 1))
+        >>> x.eval().tolist()
+        8
     """
     require_callable(cond=cond, body=body)
     if not isinstance(loop_vars, list | tuple):

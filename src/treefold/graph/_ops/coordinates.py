@@ -42,7 +42,19 @@ def _picked(dims: Dims, indices: Dims) -> Dims:
 
 @builds
 def gather_nd(params: Any, indices: Any, name: str | None = None) -> Tensor:
-    """The entries or slices at the coordinates on the last axis of `indices`."""
+    """Take entries or slices of a tensor by their coordinates.
+
+    Args:
+        params: The tensor to take from.
+        indices: Integers, not negative, whose last axis holds coordinates in `params`.
+
+    Returns:
+        A tensor with the other axes of `indices`, then the axes of `params` that are not indexed.
+
+    Examples:
+        >>> tf.gather_nd([[1, 2], [3, 4]], [[0, 1], [1, 0]]).eval().tolist()
+        [2, 3]
+    """
     x = convert(params)
     arguments = [x, indices_of(indices)]
     return make("GatherNd", lambda x, at: x[_coordinates(at)], arguments, x.dtype, _picked, name)
@@ -50,7 +62,20 @@ def gather_nd(params: Any, indices: Any, name: str | None = None) -> Tensor:
 
 @builds
 def scatter_nd(indices: Any, updates: Any, shape: Any, name: str | None = None) -> Tensor:
-    """Zeros, with `updates` added at the coordinates in `indices`."""
+    """Add values into a tensor of zeros, at given coordinates.
+
+    Args:
+        indices: Integers, not negative, whose last axis holds coordinates in the result.
+        updates: An entry or slice for each place. Those for the same place add up.
+        shape: The sizes of the result.
+
+    Returns:
+        A tensor of `shape`, with the dtype of `updates`.
+
+    Examples:
+        >>> tf.scatter_nd([[0], [2], [2]], [1, 2, 3], [4]).eval().tolist()
+        [1, 0, 5, 0]
+    """
 
     def compute(at: torch.Tensor, x: torch.Tensor, sizes: list[int]) -> torch.Tensor:
         return x.new_zeros(sizes).index_put(_coordinates(at), x, accumulate=True)
@@ -72,7 +97,24 @@ def pad(
     name: str | None = None,
     constant_values: Any = 0,
 ) -> Tensor:
-    """`paddings` has `[before, after]` for each axis. `mode` may be "REFLECT" or "SYMMETRIC"."""
+    """Add margins around a tensor.
+
+    Args:
+        tensor: A tensor.
+        paddings: `[before, after]` for each axis.
+        mode: "CONSTANT", or to mirror the tensor, "SYMMETRIC" (with its edge) or "REFLECT".
+        constant_values: The scalar that "CONSTANT" fills in.
+
+    Returns:
+        A tensor that is larger by the margins.
+
+    Raises:
+        ValueError: If `mode` is none of these.
+
+    Examples:
+        >>> tf.pad([1, 2, 3], [[1, 2]], "REFLECT").eval().tolist()
+        [2, 1, 2, 3, 2, 1]
+    """
     if (how := mode.lower()) not in ("constant", "reflect", "symmetric"):
         raise ValueError(f"mode must be 'CONSTANT', 'REFLECT' or 'SYMMETRIC', not {mode!r}")
 
@@ -103,6 +145,19 @@ def pad(
 
 @builds
 def reverse(tensor: Any, axis: Any, name: str | None = None) -> Tensor:
+    """Reverse a tensor along some axes.
+
+    Args:
+        tensor: A tensor.
+        axis: A list of axes, known at build.
+
+    Returns:
+        A tensor of the same shape.
+
+    Examples:
+        >>> tf.reverse([[1, 2], [3, 4]], [1]).eval().tolist()
+        [[2, 1], [4, 3]]
+    """
     x = convert(tensor)
     return make("ReverseV2", torch.flip, [x, fixed_integers(axis)], x.dtype, x._dims, name)
 
@@ -117,7 +172,23 @@ def reverse_sequence(
     seq_dim: int | None = None,
     batch_dim: int | None = None,
 ) -> Tensor:
-    """Reverse the first `seq_lengths[i]` steps of each sequence."""
+    """Reverse the first `seq_lengths[i]` steps of each sequence.
+
+    Args:
+        input: A batch of sequences.
+        seq_lengths: A vector with a length for each. Later steps stay in place.
+        seq_axis: The axis of the steps.
+        batch_axis: The axis of the batch, by default 0.
+        seq_dim: An older name for `seq_axis`.
+        batch_dim: An older name for `batch_axis`.
+
+    Returns:
+        A tensor of the same shape.
+
+    Examples:
+        >>> tf.reverse_sequence([[1, 2, 3], [4, 5, 6]], [2, 3], seq_axis=1).eval().tolist()
+        [[2, 1, 3], [6, 5, 4]]
+    """
     axes = axis_of(batch_axis or batch_dim or 0), axis_of(seq_dim if seq_axis is None else seq_axis)
 
     def compute(x: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
@@ -136,7 +207,20 @@ def reverse_sequence(
 def sequence_mask(
     lengths: Any, maxlen: Any = None, dtype: Any = boolean, name: str | None = None
 ) -> Tensor:
-    """True at the first `lengths[i]` places of each row."""
+    """A mask that is true at the first `lengths[i]` places of each row.
+
+    Args:
+        lengths: A tensor of integers.
+        maxlen: The size of a row. By default, the largest length.
+        dtype: The dtype of the result.
+
+    Returns:
+        A tensor with the shape of `lengths`, and a last axis of size `maxlen`.
+
+    Examples:
+        >>> tf.sequence_mask([1, 2], 3).eval().tolist()
+        [[True, False, False], [True, True, False]]
+    """
     ends = indices_of(lengths)
     steps = cast(tf_range(reduce_max(ends) if maxlen is None else maxlen), ends.dtype)
     return cast(less(steps, expand_dims(ends, -1)), dtype, name)

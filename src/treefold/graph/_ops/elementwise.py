@@ -33,24 +33,60 @@ class Binary(Protocol):
     def __call__(self, x: Any, y: Any, name: str | None = None) -> Tensor: ...
 
 
-def named(kind: str, function: Any) -> Any:
+# For a docstring: the first sentence, the arguments of an example, and what that gives.
+About = tuple[str, str, str]
+
+_DOCSTRING = """{summary}
+
+Args:
+{args}
+
+Returns:
+    {returns}
+
+Examples:
+    >>> tf.{kind}({given}).eval().tolist()
+    {result}
+"""
+
+
+def docstring(kind: str, about: About, returns: str, **args: str) -> str:
+    """The docstring of a function that a declaration makes."""
+    summary, given, result = about
+    lines = "\n".join(f"    {name}: {text}" for name, text in args.items())
+    return _DOCSTRING.format(
+        kind=kind, summary=summary, args=lines, returns=returns, given=given, result=result
+    )
+
+
+def tensor_of(allowed: Sequence[DType]) -> str:
+    """How a docstring describes an argument that has one of these dtypes."""
+    if boolean in allowed:
+        return "A tensor." if len(allowed) > 1 else "A `bool` tensor."
+    return "A tensor of numbers." if int32 in allowed else "A tensor of floats."
+
+
+def named(kind: str, function: Any, doc: str | None) -> Any:
     """Finish a function that a declaration made."""
+    function.__doc__ = doc
     function.__name__ = function.__qualname__ = kind
     OPERATORS[kind] = built = builds(function)
     return built
 
 
-def _unary(kind: str, compute: Callable[..., Any], allowed: Sequence[DType]) -> Unary:
+def _unary(kind: str, about: About, compute: Callable[..., Any], allowed: Sequence[DType]) -> Unary:
     def function(x: Any, name: str | None = None) -> Tensor:
         x = operand(x, allowed)
         return make(kind, compute, [x], x.dtype, x._dims, name)
 
-    declared: Unary = named(kind, function)
+    doc = docstring(kind, about, "A tensor of the same shape and dtype.", x=tensor_of(allowed))
+    declared: Unary = named(kind, function, doc)
     return declared
 
 
 def _binary(
     kind: str,
+    about: About | None,
     compute: Callable[..., Any],
     on_numbers: Callable[[Any, Any], Any] | None,
     allowed: Sequence[DType] = NUMBERS,
@@ -71,7 +107,15 @@ def _binary(
         wrapping = partial(_wrap_around, on_numbers, -torch.iinfo(dtype._torch).min)
         return make(kind, wrapping, [Plain(x), Plain(y)], dtype, (), name)
 
-    declared: Binary = named(kind, function)
+    gives = f"`{result.name}`" if result else "the same dtype"
+    doc = about and docstring(
+        kind,
+        about,
+        f"A tensor of the broadcast shape, in {gives}.",
+        x=tensor_of(allowed),
+        y="A tensor of the same dtype. The two broadcast.",
+    )
+    declared: Binary = named(kind, function, doc)
     return declared
 
 
@@ -101,45 +145,194 @@ def _power(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x**y
 
 
-add = _binary("add", torch.add, operator.add)
-subtract = _binary("subtract", torch.sub, operator.sub)
-multiply = _binary("multiply", torch.mul, operator.mul)
-floordiv = _binary("floordiv", _floor_divide, operator.floordiv, differentiable=False)
-mod = _binary("mod", torch.remainder, operator.mod)
-pow = _binary("pow", _power, None)
-maximum = _binary("maximum", _larger, max)
-minimum = _binary("minimum", _smaller, min)
-equal = _binary("equal", torch.eq, operator.eq, ALL, boolean)
-not_equal = _binary("not_equal", torch.ne, operator.ne, ALL, boolean)
-less = _binary("less", torch.lt, operator.lt, result=boolean)
-less_equal = _binary("less_equal", torch.le, operator.le, result=boolean)
-greater = _binary("greater", torch.gt, operator.gt, result=boolean)
-greater_equal = _binary("greater_equal", torch.ge, operator.ge, result=boolean)
-logical_and = _binary("logical_and", torch.logical_and, operator.and_, [boolean])
-logical_or = _binary("logical_or", torch.logical_or, operator.or_, [boolean])
-_divide = _binary("real_divide", torch.div, None, FLOATS)
+add = _binary("add", ("Add `x` and `y`.", "[1, 2], 10", "[11, 12]"), torch.add, operator.add)
+subtract = _binary(
+    "subtract", ("Subtract `y` from `x`.", "[5, 7], 2", "[3, 5]"), torch.sub, operator.sub
+)
+multiply = _binary(
+    "multiply",
+    ("Multiply `x` by `y`, entry by entry.", "[1, 2], 3", "[3, 6]"),
+    torch.mul,
+    operator.mul,
+)
+floordiv = _binary(
+    "floordiv",
+    ("Divide `x` by `y` and round down. No gradient passes.", "[7, -7], 2", "[3, -4]"),
+    _floor_divide,
+    operator.floordiv,
+    differentiable=False,
+)
+mod = _binary(
+    "mod",
+    ("The remainder of `x` divided by `y`, with the sign of `y`.", "[7, -7], 3", "[1, 2]"),
+    torch.remainder,
+    operator.mod,
+)
+pow = _binary(
+    "pow",
+    ("Raise `x` to the power `y`, which for integers must not be negative.", "[2, 3], 2", "[4, 9]"),
+    _power,
+    None,
+)
+maximum = _binary(
+    "maximum",
+    ("The larger of `x` and `y`. In a tie, `x` gets the gradient.", "[1, 5], 3", "[3, 5]"),
+    _larger,
+    max,
+)
+minimum = _binary(
+    "minimum",
+    ("The smaller of `x` and `y`. In a tie, `x` gets the gradient.", "[1, 5], 3", "[1, 3]"),
+    _smaller,
+    min,
+)
+equal = _binary(
+    "equal",
+    ("Whether `x == y`, entry by entry.", "[1, 2], 2", "[False, True]"),
+    torch.eq,
+    operator.eq,
+    ALL,
+    boolean,
+)
+not_equal = _binary(
+    "not_equal",
+    ("Whether `x != y`, entry by entry.", "[1, 2], 2", "[True, False]"),
+    torch.ne,
+    operator.ne,
+    ALL,
+    boolean,
+)
+less = _binary(
+    "less",
+    ("Whether `x < y`, entry by entry.", "[1, 2], 2", "[True, False]"),
+    torch.lt,
+    operator.lt,
+    result=boolean,
+)
+less_equal = _binary(
+    "less_equal",
+    ("Whether `x <= y`, entry by entry.", "[2, 3], 2", "[True, False]"),
+    torch.le,
+    operator.le,
+    result=boolean,
+)
+greater = _binary(
+    "greater",
+    ("Whether `x > y`, entry by entry.", "[2, 3], 2", "[False, True]"),
+    torch.gt,
+    operator.gt,
+    result=boolean,
+)
+greater_equal = _binary(
+    "greater_equal",
+    ("Whether `x >= y`, entry by entry.", "[1, 2], 2", "[False, True]"),
+    torch.ge,
+    operator.ge,
+    result=boolean,
+)
+logical_and = _binary(
+    "logical_and",
+    ("Whether both `x` and `y` are true, entry by entry.", "[True, False], True", "[True, False]"),
+    torch.logical_and,
+    operator.and_,
+    [boolean],
+)
+logical_or = _binary(
+    "logical_or",
+    ("Whether `x` or `y` is true, entry by entry.", "[True, False], False", "[True, False]"),
+    torch.logical_or,
+    operator.or_,
+    [boolean],
+)
+_divide = _binary("real_divide", None, torch.div, None, FLOATS)
 
-negative = _unary("negative", torch.neg, NUMBERS)
-abs = _unary("abs", torch.abs, NUMBERS)
-square = _unary("square", torch.square, NUMBERS)
-sqrt = _unary("sqrt", torch.sqrt, FLOATS)
-exp = _unary("exp", torch.exp, FLOATS)
-log = _unary("log", torch.log, FLOATS)
-tanh = _unary("tanh", torch.tanh, FLOATS)
-sigmoid = _unary("sigmoid", torch.sigmoid, FLOATS)
-rsqrt = _unary("rsqrt", torch.rsqrt, FLOATS)
-sign = _unary("sign", torch.sign, NUMBERS)
-floor = _unary("floor", torch.floor, FLOATS)
-ceil = _unary("ceil", torch.ceil, FLOATS)
-round = _unary("round", torch.round, NUMBERS)
-sin = _unary("sin", torch.sin, FLOATS)
-cos = _unary("cos", torch.cos, FLOATS)
-logical_not = _unary("logical_not", torch.logical_not, [boolean])
+negative = _unary(
+    "negative", ("Flip the sign of each entry.", "[1, -2]", "[-1, 2]"), torch.neg, NUMBERS
+)
+abs = _unary("abs", ("The absolute value of each entry.", "[1, -2]", "[1, 2]"), torch.abs, NUMBERS)
+square = _unary("square", ("The square of each entry.", "[2, -3]", "[4, 9]"), torch.square, NUMBERS)
+sqrt = _unary(
+    "sqrt", ("The square root of each entry.", "[4.0, 9.0]", "[2.0, 3.0]"), torch.sqrt, FLOATS
+)
+exp = _unary(
+    "exp",
+    ("Raise e to the power of each entry.", "[-np.inf, 0.0]", "[0.0, 1.0]"),
+    torch.exp,
+    FLOATS,
+)
+log = _unary(
+    "log", ("The natural logarithm of each entry.", "[0.0, 1.0]", "[-inf, 0.0]"), torch.log, FLOATS
+)
+tanh = _unary(
+    "tanh",
+    ("The hyperbolic tangent of each entry.", "[0.0, 50.0]", "[0.0, 1.0]"),
+    torch.tanh,
+    FLOATS,
+)
+sigmoid = _unary(
+    "sigmoid",
+    ("The logistic function `1 / (1 + exp(-x))` of each entry.", "[0.0, 50.0]", "[0.5, 1.0]"),
+    torch.sigmoid,
+    FLOATS,
+)
+rsqrt = _unary(
+    "rsqrt",
+    ("One over the square root of each entry.", "[4.0, 16.0]", "[0.5, 0.25]"),
+    torch.rsqrt,
+    FLOATS,
+)
+sign = _unary(
+    "sign", ("The sign of each entry: -1, 0 or 1.", "[-5, 0, 5]", "[-1, 0, 1]"), torch.sign, NUMBERS
+)
+floor = _unary(
+    "floor", ("Round each entry down.", "[1.5, -1.5]", "[1.0, -2.0]"), torch.floor, FLOATS
+)
+ceil = _unary("ceil", ("Round each entry up.", "[1.5, -1.5]", "[2.0, -1.0]"), torch.ceil, FLOATS)
+round = _unary(
+    "round",
+    (
+        "Round each entry to the nearest integer, and a half to the even one.",
+        "[1.5, 2.5, 2.6]",
+        "[2.0, 2.0, 3.0]",
+    ),
+    torch.round,
+    NUMBERS,
+)
+sin = _unary(
+    "sin",
+    ("The sine of each entry, an angle in radians.", "[0.0, np.pi / 2]", "[0.0, 1.0]"),
+    torch.sin,
+    FLOATS,
+)
+cos = _unary(
+    "cos",
+    ("The cosine of each entry, an angle in radians.", "[0.0, np.pi]", "[1.0, -1.0]"),
+    torch.cos,
+    FLOATS,
+)
+logical_not = _unary(
+    "logical_not",
+    ("Swap true and false.", "[True, False]", "[False, True]"),
+    torch.logical_not,
+    [boolean],
+)
 
 
 @builds
 def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
-    """True division. Integers give float64."""
+    """Divide `x` by `y` without rounding to an integer.
+
+    Args:
+        x: A tensor of numbers.
+        y: The divisor, of the same dtype. The two broadcast.
+
+    Returns:
+        The quotients. Integers give `float64`.
+
+    Examples:
+        >>> tf.divide([1, 7], 2).eval().tolist()
+        [0.5, 3.5]
+    """
     x, y = (z if z.dtype.is_floating else cast(z, float64) for z in operands([x, y], NUMBERS))
     return _divide(x, y, name or "divide")
 
@@ -149,14 +342,37 @@ OPERATORS["divide"] = divide
 
 @builds
 def div(x: Any, y: Any, name: str | None = None) -> Tensor:
-    """Floor division for integers, true division for floats."""
+    """Divide `x` by `y`: floor division for integers, true division for floats.
+
+    Args:
+        x: A tensor of numbers.
+        y: The divisor, of the same dtype. The two broadcast.
+
+    Returns:
+        The quotients, in that dtype.
+
+    Examples:
+        >>> tf.div([7, -7], 2).eval().tolist()
+        [3, -4]
+    """
     x, y = operands([x, y], NUMBERS)
     return (floordiv if x.dtype.is_integer else _divide)(x, y, name or "div")
 
 
 @builds
 def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
-    """The sum of tensors of one shape."""
+    """Add up tensors of one shape.
+
+    Args:
+        inputs: At least one tensor. They share a dtype, and do not broadcast.
+
+    Returns:
+        Their sum.
+
+    Examples:
+        >>> tf.add_n([[1, 2], [10, 20], [100, 200]]).eval().tolist()
+        [111, 222]
+    """
     if not (xs := operands(inputs, NUMBERS)):
         raise ValueError("add_n needs at least one tensor")
     return make("AddN", lambda *xs: reduce(torch.add, xs), xs, xs[0].dtype, merge, name, check=True)
@@ -164,7 +380,21 @@ def add_n(inputs: Sequence[Any], name: str | None = None) -> Tensor:
 
 @builds
 def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
-    """Floats are truncated toward zero, and whatever is not zero is true."""
+    """Convert a tensor to another dtype.
+
+    As integers, floats are truncated toward zero. As `bool`, whatever is not zero is true.
+
+    Args:
+        x: A tensor.
+        dtype: The dtype of the result.
+
+    Returns:
+        A tensor of the same shape.
+
+    Examples:
+        >>> tf.cast([1.7, -1.7], tf.int32).eval().tolist()
+        [1, -1]
+    """
     x, dtype = convert(x), as_dtype(dtype)
     if x.dtype is dtype and name is None:
         return convert(x)
@@ -172,29 +402,103 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
 
 
 def to_int32(x: Any, name: str | None = None) -> Tensor:
+    """Cast a tensor to `int32`.
+
+    Args:
+        x: A tensor.
+
+    Returns:
+        Its entries, truncated toward zero.
+
+    Examples:
+        >>> tf.to_int32([1.7, -1.7]).eval().tolist()
+        [1, -1]
+    """
     return cast(x, int32, name)
 
 
 def to_int64(x: Any, name: str | None = None) -> Tensor:
+    """Cast a tensor to `int64`.
+
+    Args:
+        x: A tensor.
+
+    Returns:
+        Its entries, truncated toward zero.
+
+    Examples:
+        >>> tf.to_int64([1.7, -1.7]).eval().tolist()
+        [1, -1]
+    """
     return cast(x, int64, name)
 
 
 def squared_difference(x: Any, y: Any, name: str | None = None) -> Tensor:
+    """Square the difference of two tensors.
+
+    Args:
+        x: A tensor of numbers.
+        y: A tensor of the same dtype. The two broadcast.
+
+    Returns:
+        `(x - y) ** 2`.
+
+    Examples:
+        >>> tf.squared_difference([1, 5], 2).eval().tolist()
+        [1, 9]
+    """
     return square(subtract(x, y), name)
 
 
 def to_float(x: Any, name: str | None = None) -> Tensor:
+    """Cast a tensor to `float32`.
+
+    Args:
+        x: A tensor.
+
+    Returns:
+        Its entries as floats.
+
+    Examples:
+        >>> tf.to_float([True, False]).eval().tolist()
+        [1.0, 0.0]
+    """
     return cast(x, float32, name)
 
 
 @builds
 def identity(input: Any, name: str | None = None) -> Tensor:
+    """Pass a value through a new operation, to give it a name or control dependencies.
+
+    Args:
+        input: A tensor.
+
+    Returns:
+        A tensor with the same value.
+
+    Examples:
+        >>> tf.identity([1, 2], name="pair").name
+        'pair:0'
+    """
     x = convert(input)
     return make("Identity", same, [Plain(x) if x._is_number else x], x.dtype, x._dims, name)
 
 
 @builds
 def stop_gradient(input: Any, name: str | None = None) -> Tensor:
+    """Pass a value on, but let no gradient back through it.
+
+    Args:
+        input: A tensor.
+
+    Returns:
+        A tensor with the same value.
+
+    Examples:
+        >>> x = tf.constant(3.0)
+        >>> tf.gradients(x * tf.stop_gradient(x), x)[0].eval().tolist()
+        3.0
+    """
     x, detach = convert(input), operator.methodcaller("detach")
     return make("StopGradient", detach, [x], x.dtype, x._dims, name, differentiable=False)
 
@@ -203,7 +507,20 @@ def stop_gradient(input: Any, name: str | None = None) -> Tensor:
 def clip_by_value(
     t: Any, clip_value_min: Any, clip_value_max: Any, name: str | None = None
 ) -> Tensor:
-    """`maximum(minimum(t, clip_value_max), clip_value_min)`: of crossed bounds, the lower wins."""
+    """Limit each entry to a range.
+
+    Args:
+        t: A tensor of numbers.
+        clip_value_min: The lower bound, which wins if the bounds cross.
+        clip_value_max: The upper bound. Both must broadcast to the shape of `t`.
+
+    Returns:
+        `maximum(minimum(t, clip_value_max), clip_value_min)`.
+
+    Examples:
+        >>> tf.clip_by_value([-5, 1, 5], 0, 2).eval().tolist()
+        [0, 1, 2]
+    """
 
     def compute(x: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
         return _larger(_smaller(x, high), low)
@@ -220,9 +537,21 @@ def clip_by_value(
 
 @builds
 def where(condition: Any, x: Any = None, y: Any = None, name: str | None = None) -> Tensor:
-    """Choose between `x` and `y`, which do not broadcast; a vector chooses along the first axis.
+    """Choose entries from two tensors, or find the true entries of one.
 
-    Without them, the coordinates of the true entries.
+    Args:
+        condition: A `bool` tensor of the shape of `x`, a scalar, or a vector that chooses rows.
+        x: The values where it is true.
+        y: The values where it is false. `x` and `y` have one shape, and do not broadcast.
+
+    Returns:
+        The chosen values. Without `x` and `y`, a row of `int64` coordinates for each true entry.
+
+    Examples:
+        >>> tf.where([True, False], [1, 2], [10, 20]).eval().tolist()
+        [1, 20]
+        >>> tf.where([True, False, True]).eval().tolist()
+        [[0], [2]]
     """
     condition = operand(condition, [boolean])
     if x is None and y is None:

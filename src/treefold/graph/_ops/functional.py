@@ -65,7 +65,22 @@ def map_fn(
     back_prop: bool = True,
     name: str | None = None,
 ) -> Any:
-    """Stack `fn` of each row. `dtype` is needed if the result's dtypes or nesting differ."""
+    """Apply a function to each row of a tensor, and stack the results.
+
+    Args:
+        fn: Builds the result for one row. It is called once, at build.
+        elems: A tensor, or a nesting of tensors with the same number of rows.
+        dtype: The dtypes of that result, in its nesting. Needed if either differs from `elems`.
+        parallel_iterations: Ignored.
+        back_prop: If false, no gradient passes through the loop.
+
+    Returns:
+        The stacked results, in the nesting of `dtype`.
+
+    Examples:
+        >>> tf.map_fn(tf.reduce_sum, tf.constant([[1, 2], [3, 4]])).eval().tolist()
+        [3, 7]
+    """
     require_callable(fn=fn)
     with name_scope(name, "map"):
         rows = _Rows(elems)
@@ -92,7 +107,23 @@ def scan(
     reverse: bool = False,
     name: str | None = None,
 ) -> Any:
-    """Stack each `accumulator = fn(accumulator, row)`. By default the first row starts it."""
+    """Stack each `accumulator = fn(accumulator, row)` over the rows of a tensor.
+
+    Args:
+        fn: Builds the next accumulator. It is called once, at build.
+        elems: A tensor, or a nesting of tensors with the same number of rows.
+        initializer: The first accumulator. By default the first row starts it, and is a result.
+        parallel_iterations: Ignored.
+        back_prop: If false, no gradient passes through the loop.
+        reverse: Whether to go from the last row to the first.
+
+    Returns:
+        The accumulators, in the order of the rows.
+
+    Examples:
+        >>> tf.scan(lambda total, x: total + x, tf.constant([1, 2, 3])).eval().tolist()
+        [1, 3, 6]
+    """
     require_callable(fn=fn)
     with name_scope(name, "scan"):
         rows = _Rows(elems)

@@ -118,7 +118,20 @@ def _index_backward(x: torch.Tensor, index: list[Any]) -> torch.Tensor:
 
 @builds
 def slice(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tensor:
-    """`size` holds lengths, where -1 means to the end."""
+    """Cut a block out of a tensor.
+
+    Args:
+        input_: A tensor.
+        begin: The first index on each axis.
+        size: The length on each axis, where -1 means to the end.
+
+    Returns:
+        A tensor of the same rank.
+
+    Examples:
+        >>> tf.slice([[1, 2, 3], [4, 5, 6]], [0, 1], [1, -1]).eval().tolist()
+        [[2, 3]]
+    """
 
     def compute(x: torch.Tensor, begin: list[int], size: list[int]) -> torch.Tensor:
         stops = [None if n == -1 else start + n for start, n in zip(begin, size, strict=True)]
@@ -159,7 +172,20 @@ class Lookup(Operation):
 
 @builds
 def gather(params: Any, indices: Any, *, axis: int = 0, name: str | None = None) -> Tensor:
-    """Replace an axis by the shape of `indices`, which must not be negative."""
+    """Take slices along an axis, by their indices.
+
+    Args:
+        params: The tensor to take from.
+        indices: Integers of any shape, which must not be negative.
+        axis: The axis that they index.
+
+    Returns:
+        A tensor in which the shape of `indices` replaces that axis.
+
+    Examples:
+        >>> tf.gather([10, 20, 30], [2, 0, 2]).eval().tolist()
+        [30, 10, 30]
+    """
     x, axis = convert(params), axis_of(axis)
     axis = position(axis, len(x._dims)) if x._dims else axis
     arguments = [x, indices_of(indices), axis]
@@ -186,7 +212,21 @@ def _gather(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
 def boolean_mask(
     tensor: Any, mask: Any, name: str | int | None = "boolean_mask", axis: int | None = None
 ) -> Tensor:
-    """Keep the true entries. The mask's axes, from `axis` on, collapse into one."""
+    """Keep the entries or slices at which a mask is true.
+
+    Args:
+        tensor: A tensor.
+        mask: A `bool` tensor, not a scalar, that matches the axes of `tensor` from `axis` on.
+        name: The operation's name. An integer here is taken as `axis`.
+        axis: The first axis that the mask covers, by default 0.
+
+    Returns:
+        A tensor in which the mask's axes collapse into one.
+
+    Examples:
+        >>> tf.boolean_mask([[1, 2], [3, 4], [5, 6]], [True, False, True]).eval().tolist()
+        [[1, 2], [5, 6]]
+    """
     if isinstance(name, int):
         name, axis = None, name
     x = convert(tensor)

@@ -17,7 +17,17 @@ from treefold.graph._runtime.run import Run, Seed
 
 
 def set_random_seed(seed: int | None) -> None:
-    """Make every new session replay the same draws for the operations that are built from now."""
+    """Make every new session replay the same draws for the operations that are built from now.
+
+    Args:
+        seed: The default graph's seed, or `None` to remove it.
+
+    Examples:
+        >>> tf.set_random_seed(1)
+        >>> x = tf.random_normal([])
+        >>> tf.Session().run(x).item() == tf.Session().run(x).item()
+        True
+    """
     get_default_graph()._seed = seed
 
 
@@ -80,7 +90,25 @@ def random_uniform(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Draws from `[minval, maxval)`. Floats go up to 1 by default."""
+    """Draw numbers evenly from `[minval, maxval)`, anew in each run.
+
+    Args:
+        shape: The sizes of the result.
+        minval: The lower bound.
+        maxval: The upper bound. For floats it is 1 by default.
+        dtype: A float dtype, `int32` or `int64`.
+        seed: With a seed, every new session replays the same draws.
+
+    Returns:
+        A tensor of `shape`.
+
+    Raises:
+        ValueError: If integers are asked for without `maxval`.
+
+    Examples:
+        >>> sorted(set(tf.random_uniform([1000], 2, 5, tf.int32).eval().tolist()))
+        [2, 3, 4]
+    """
     dtype = as_dtype(dtype)
     if dtype not in INDICES:
         bounds = [minval, 1 if maxval is None else maxval]
@@ -104,6 +132,22 @@ def random_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
+    """Draw numbers from a normal distribution, anew in each run.
+
+    Args:
+        shape: The sizes of the result.
+        mean: The centre of the distribution.
+        stddev: Its standard deviation.
+        dtype: A float dtype.
+        seed: With a seed, every new session replays the same draws.
+
+    Returns:
+        A tensor of `shape`.
+
+    Examples:
+        >>> round(tf.random_normal([10000], mean=5.0).eval().mean().item())
+        5
+    """
     return _scaled("random_normal", _normal, shape, [mean, stddev], dtype, seed, name)
 
 
@@ -116,7 +160,22 @@ def truncated_normal(
     seed: int | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Normal draws within two `stddev` of the mean."""
+    """Draw normal numbers that lie within two `stddev` of the mean, anew in each run.
+
+    Args:
+        shape: The sizes of the result.
+        mean: The centre of the distribution.
+        stddev: The standard deviation before the tails are cut off.
+        dtype: A float dtype.
+        seed: With a seed, every new session replays the same draws.
+
+    Returns:
+        A tensor of `shape`.
+
+    Examples:
+        >>> abs(tf.truncated_normal([1000]).eval()).max().item() <= 2
+        True
+    """
     return _scaled("truncated_normal", _truncated, shape, [mean, stddev], dtype, seed, name)
 
 
@@ -128,7 +187,21 @@ def multinomial(
     name: str | None = None,
     output_dtype: Any = None,
 ) -> Tensor:
-    """Draw classes with replacement, from unnormalised log-probabilities `[batch, classes]`."""
+    """Draw classes with replacement, anew in each run.
+
+    Args:
+        logits: Unnormalised log-probabilities, `[batch, classes]`.
+        num_samples: The number of draws for each row.
+        seed: With a seed, every new session replays the same draws.
+        output_dtype: `int32`, or by default `int64`.
+
+    Returns:
+        Class numbers, `[batch, num_samples]`.
+
+    Examples:
+        >>> tf.multinomial([[-np.inf, 0.0]], 3).eval().tolist()
+        [[1, 1, 1]]
+    """
     x, count = operand(logits, FLOATS), integer(num_samples)
     dtype = int64 if output_dtype is None else index_dtype(output_dtype)
 
@@ -151,7 +224,24 @@ def dropout(
     rate: Any = None,
     name: str | None = None,
 ) -> Tensor:
-    """Keep each entry with probability `keep_prob`, or `1 - rate`, and divide it by that."""
+    """Zero entries at random, and divide the others by the probability of being kept.
+
+    Args:
+        x: A tensor of floats.
+        keep_prob: That probability, a scalar in `(0, 1]`.
+        seed: With a seed, every new session replays the same draws.
+        rate: `1 - keep_prob`, to give in its place.
+
+    Returns:
+        A tensor of the same shape, drawn anew in each run.
+
+    Raises:
+        ValueError: Unless exactly one of `keep_prob` and `rate` is given, or if it is out of range.
+
+    Examples:
+        >>> sorted(set(tf.nn.dropout(tf.ones([1000]), keep_prob=0.5).eval().tolist()))
+        [0.0, 2.0]
+    """
     if (keep_prob is None) == (rate is None):
         raise ValueError("dropout needs either keep_prob or rate")
     x, keep = operand(x, FLOATS), keep_prob if rate is None else 1 - rate

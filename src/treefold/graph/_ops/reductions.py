@@ -12,7 +12,7 @@ from treefold.graph._core.convert import axis_of, fixed_integers, operand, opera
 from treefold.graph._core.dims import Dims, broadcast, compatible, position, replace, show, size_at
 from treefold.graph._core.dtypes import FLOATS, INDICES, NUMBERS, DType, as_dtype, boolean, int64
 from treefold.graph._core.tensor import OPERATORS, Tensor
-from treefold.graph._ops.elementwise import named
+from treefold.graph._ops.elementwise import About, docstring, named, tensor_of
 
 Reducer = Callable[[torch.Tensor, list[int]], torch.Tensor]
 
@@ -46,7 +46,9 @@ def either(new: Any, old: Any) -> Any:
     return old if new is None else new
 
 
-def _reduction(kind: str, reducer: Reducer, allowed: Sequence[DType] = NUMBERS) -> Reduction:
+def _reduction(
+    kind: str, about: About, reducer: Reducer, allowed: Sequence[DType] = NUMBERS
+) -> Reduction:
     def function(
         input_tensor: Any,
         axis: Any = None,
@@ -58,7 +60,17 @@ def _reduction(kind: str, reducer: Reducer, allowed: Sequence[DType] = NUMBERS) 
         x, axis = operand(input_tensor, allowed), either(axis, reduction_indices)
         return _reduce(kind, reducer, x, axis, bool(keepdims or keep_dims), name)
 
-    declared: Reduction = named(kind, function)
+    doc = docstring(
+        kind,
+        about,
+        "A tensor of the same dtype, reduced over those axes.",
+        input_tensor=tensor_of(allowed),
+        axis="An axis or a list of axes, known at build. By default, all.",
+        keepdims="Whether the reduced axes stay, with size 1.",
+        reduction_indices="An older name for `axis`.",
+        keep_dims="An older name for `keepdims`.",
+    )
+    declared: Reduction = named(kind, function, doc)
     return declared
 
 
@@ -120,17 +132,62 @@ def _min(x: torch.Tensor, axes: list[int]) -> torch.Tensor:
     return x.amin(axes) if x.numel() else _sum(x, axes) + limits(x.dtype)[1]
 
 
-reduce_sum = _reduction("reduce_sum", _sum)
-reduce_mean = _reduction("reduce_mean", _mean)
-reduce_prod = _reduction("reduce_prod", _product)
-reduce_max = _reduction("reduce_max", _max)
-reduce_min = _reduction("reduce_min", _min)
-reduce_logsumexp = _reduction("reduce_logsumexp", torch.logsumexp, FLOATS)
-reduce_all = _reduction("reduce_all", torch.all, [boolean])
-reduce_any = _reduction("reduce_any", torch.any, [boolean])
+reduce_sum = _reduction(
+    "reduce_sum", ("Add up the entries along axes.", "[[1, 2], [3, 4]], axis=1", "[3, 7]"), _sum
+)
+reduce_mean = _reduction(
+    "reduce_mean",
+    (
+        "The mean along axes. That of integers is truncated toward zero.",
+        "[[1.0, 2.0], [3.0, 4.0]], axis=1",
+        "[1.5, 3.5]",
+    ),
+    _mean,
+)
+reduce_prod = _reduction(
+    "reduce_prod",
+    ("Multiply the entries along axes.", "[[1, 2], [3, 4]], axis=1", "[2, 12]"),
+    _product,
+)
+reduce_max = _reduction(
+    "reduce_max", ("The largest entry along axes.", "[[1, 2], [3, 4]], axis=1", "[2, 4]"), _max
+)
+reduce_min = _reduction(
+    "reduce_min", ("The smallest entry along axes.", "[[1, 2], [3, 4]], axis=1", "[1, 3]"), _min
+)
+reduce_logsumexp = _reduction(
+    "reduce_logsumexp",
+    (
+        "The logarithm of the sum of `exp(x)` along axes, without overflow.",
+        "[1000.0, 0.0]",
+        "1000.0",
+    ),
+    torch.logsumexp,
+    FLOATS,
+)
+reduce_all = _reduction(
+    "reduce_all",
+    (
+        "Whether all entries along axes are true.",
+        "[[True, False], [True, True]], axis=1",
+        "[False, True]",
+    ),
+    torch.all,
+    [boolean],
+)
+reduce_any = _reduction(
+    "reduce_any",
+    (
+        "Whether any entry along axes is true.",
+        "[[True, False], [False, False]], axis=1",
+        "[True, False]",
+    ),
+    torch.any,
+    [boolean],
+)
 
 
-def _search(kind: str, find: Callable[[torch.Tensor, int], torch.Tensor]) -> Search:
+def _search(kind: str, about: About, find: Callable[[torch.Tensor, int], torch.Tensor]) -> Search:
     def function(
         input: Any,
         axis: Any = None,
@@ -149,7 +206,16 @@ def _search(kind: str, find: Callable[[torch.Tensor, int], torch.Tensor]) -> Sea
             check=x._dims is None,
         )
 
-    declared: Search = named(kind, function)
+    doc = docstring(
+        kind,
+        about,
+        "The indices, without that axis. Of equal entries, the first is taken.",
+        input=tensor_of(NUMBERS),
+        axis="The axis to search, by default 0.",
+        dimension="An older name for `axis`.",
+        output_type="`int32` or `int64`.",
+    )
+    declared: Search = named(kind, function, doc)
     return declared
 
 
@@ -159,7 +225,12 @@ def index_dtype(dtype: Any) -> DType:
     return as_dtype(dtype)
 
 
-argmax, argmin = _search("argmax", torch.argmax), _search("argmin", torch.argmin)
+argmax = _search(
+    "argmax", ("The index of the largest entry along an axis.", "[10, 30, 20]", "1"), torch.argmax
+)
+argmin = _search(
+    "argmin", ("The index of the smallest entry along an axis.", "[20, 10, 30]", "1"), torch.argmin
+)
 
 _NORMS: dict[Any, Reducer] = {
     1: lambda x, axes: x.abs().sum(axes),
@@ -177,7 +248,27 @@ def norm(
     name: str | None = None,
     keep_dims: bool | None = None,
 ) -> Tensor:
-    """A vector norm over one axis, or all numbers. At zeros, the 2-norm's gradient is NaN."""
+    """A vector norm over one axis, or over all numbers.
+
+    At zeros, the 2-norm's gradient is NaN.
+
+    Args:
+        tensor: A tensor of floats.
+        ord: "euclidean" (the same as 2), 1, 2 or `np.inf`.
+        axis: One axis. By default, all numbers count as one vector.
+        keepdims: Whether the reduced axes stay, with size 1.
+        keep_dims: An older name for `keepdims`.
+
+    Returns:
+        The norms.
+
+    Raises:
+        ValueError: If `ord` is none of these, or `axis` names several axes.
+
+    Examples:
+        >>> tf.norm([3.0, 4.0]).eval().tolist()
+        5.0
+    """
     if (reducer := _NORMS.get(2 if ord == "euclidean" else ord)) is None:
         raise ValueError(f"ord must be 'euclidean', 1, 2 or np.inf, not {ord!r}")
     if axis is not None and len(fixed_integers(axis)) != 1:
@@ -191,7 +282,21 @@ def norm(
 def matmul(
     a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: str | None = None
 ) -> Tensor:
-    """The product of matrices, not vectors. Leading axes are a batch, and broadcast."""
+    """Multiply matrices, not vectors. Leading axes are a batch, and broadcast.
+
+    Args:
+        a: Numbers, `[..., rows, inner]`.
+        b: Numbers of the same dtype, `[..., inner, columns]`.
+        transpose_a: Whether to swap the last two axes of `a` first.
+        transpose_b: The same for `b`.
+
+    Returns:
+        The products, `[..., rows, columns]`.
+
+    Examples:
+        >>> tf.matmul([[1, 2], [3, 4]], [[1], [10]]).eval().tolist()
+        [[21], [43]]
+    """
 
     def transposing(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)

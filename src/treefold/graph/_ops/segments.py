@@ -10,7 +10,7 @@ from treefold.graph._core.convert import indices_of, integer, operand
 from treefold.graph._core.dims import Dims, from_sizes, merge, replace, size_at, with_rank
 from treefold.graph._core.dtypes import NUMBERS, int32
 from treefold.graph._core.tensor import Operation, Tensor
-from treefold.graph._ops.elementwise import named
+from treefold.graph._ops.elementwise import docstring, named, tensor_of
 from treefold.graph._ops.reductions import index_dtype, limits
 
 
@@ -80,7 +80,10 @@ def _unsorted_shape(data: Dims, ids: Dims, count: int | None) -> Dims:
     return from_sizes([count, *data[len(ids) :]])
 
 
-def _segments(what: str, how: str) -> tuple[Sorted, Unsorted]:
+def _segments(
+    what: str, how: str, noun: str, example: str, empty: tuple[str, str]
+) -> tuple[Sorted, Unsorted]:
+    """The last three are for the docstrings. `empty` is for sorted ids, then for unsorted ones."""
     kind, other = f"segment_{what}", f"unsorted_segment_{what}"
 
     def in_order(data: Any, segment_ids: Any, name: str | None = None) -> Tensor:
@@ -95,14 +98,35 @@ def _segments(what: str, how: str) -> tuple[Sorted, Unsorted]:
         arguments = [x, indices_of(segment_ids), integer(num_segments)]
         return make(other, compute, arguments, x.dtype, _unsorted_shape, name, check=True)
 
-    return named(kind, in_order), named(other, any_order)
+    summary = f"The {noun} of the rows that share an id"
+    returns = "A row for each id {}. An id without rows gets {}."
+    sorted_doc = docstring(
+        kind,
+        (f"{summary}, for sorted ids.", "[2.0, 3.0, 4.0], [0, 0, 1]", example),
+        returns.format("up to the last", empty[0]),
+        data=tensor_of(NUMBERS),
+        segment_ids="A vector with an id for each row. Ids must not be negative or decrease.",
+    )
+    unsorted_doc = docstring(
+        other,
+        (f"{summary}, for ids in any order.", "[2.0, 4.0, 3.0], [0, 1, 0], 2", example),
+        returns.format("below `num_segments`", empty[1]),
+        data=tensor_of(NUMBERS),
+        segment_ids="Ids, shaped as the first axes of `data`. A negative one drops its row.",
+        num_segments="The number of rows in the result. Every id must be below it.",
+    )
+    return named(kind, in_order, sorted_doc), named(other, any_order, unsorted_doc)
 
 
-segment_sum, unsorted_segment_sum = _segments("sum", "sum")
-segment_mean, unsorted_segment_mean = _segments("mean", "mean")
-segment_max, unsorted_segment_max = _segments("max", "amax")
-segment_min, unsorted_segment_min = _segments("min", "amin")
-segment_prod, unsorted_segment_prod = _segments("prod", "prod")
+segment_sum, unsorted_segment_sum = _segments("sum", "sum", "sum", "[5.0, 4.0]", ("0", "0"))
+segment_mean, unsorted_segment_mean = _segments("mean", "mean", "mean", "[2.5, 4.0]", ("0", "0"))
+segment_max, unsorted_segment_max = _segments(
+    "max", "amax", "maximum", "[3.0, 4.0]", ("0", "the lowest finite value")
+)
+segment_min, unsorted_segment_min = _segments(
+    "min", "amin", "minimum", "[2.0, 4.0]", ("0", "the highest finite value")
+)
+segment_prod, unsorted_segment_prod = _segments("prod", "prod", "product", "[6.0, 4.0]", ("1", "1"))
 
 
 class Unique(NamedTuple):
@@ -118,7 +142,19 @@ class UniqueWithCounts(NamedTuple):
 
 @builds
 def unique_with_counts(x: Any, out_idx: Any = int32, name: str | None = None) -> UniqueWithCounts:
-    """A vector's distinct values in order of first occurrence, with `y[idx] == x`."""
+    """Find and count a vector's distinct values, in order of first occurrence.
+
+    Args:
+        x: A vector.
+        out_idx: The dtype of `idx` and `count`: `int32` or `int64`.
+
+    Returns:
+        A named tuple of the values `y`, of `idx` with `y[idx] == x`, and of each value's `count`.
+
+    Examples:
+        >>> [x.eval().tolist() for x in tf.unique_with_counts([7, 5, 7])]
+        [[7, 5], [0, 1, 0], [2, 1]]
+    """
     x, dtype = operand(x), index_dtype(out_idx)
 
     def compute(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -135,5 +171,17 @@ def unique_with_counts(x: Any, out_idx: Any = int32, name: str | None = None) ->
 
 
 def unique(x: Any, out_idx: Any = int32, name: str | None = None) -> Unique:
-    """A vector's distinct values in order of first occurrence, with `y[idx] == x`."""
+    """Find a vector's distinct values, in order of first occurrence.
+
+    Args:
+        x: A vector.
+        out_idx: The dtype of `idx`: `int32` or `int64`.
+
+    Returns:
+        A named tuple of the values `y`, and of `idx` with `y[idx] == x`.
+
+    Examples:
+        >>> [x.eval().tolist() for x in tf.unique([7, 5, 7])]
+        [[7, 5], [0, 1, 0]]
+    """
     return Unique(*unique_with_counts(x, out_idx, name)[:2])

@@ -21,7 +21,17 @@ class IndexedSlicesValue(NamedTuple):
 
 
 class IndexedSlices(Operand):
-    """Some rows of a tensor that is otherwise zero. Repeated rows add up."""
+    """Some rows of a tensor that is otherwise zero. Repeated rows add up.
+
+    Args:
+        values: The rows.
+        indices: A vector with the place of each.
+        dense_shape: The whole tensor's shape. Without it, use as a tensor raises `ValueError`.
+
+    Examples:
+        >>> tf.identity(tf.IndexedSlices([[1], [2]], [2, 2], [3, 1])).eval().tolist()
+        [[0], [0], [3]]
+    """
 
     @builds
     def __init__(self, values: Any, indices: Any, dense_shape: Any = None) -> None:
@@ -47,7 +57,19 @@ def to_dense(values: torch.Tensor, indices: torch.Tensor, shape: Sequence[int]) 
 
 @builds
 def scalar_mul(scalar: Any, x: Any, name: str | None = None) -> Any:
-    """`scalar * x`, keeping an `IndexedSlices` sparse."""
+    """Multiply by a scalar, keeping an `IndexedSlices` sparse.
+
+    Args:
+        scalar: The factor, in the dtype of `x`.
+        x: A tensor or an `IndexedSlices`.
+
+    Returns:
+        `scalar * x`, of the same kind as `x`.
+
+    Examples:
+        >>> tf.scalar_mul(2, tf.IndexedSlices([[1, 2]], [5])).values.eval().tolist()
+        [[2, 4]]
+    """
     if isinstance(x, IndexedSlices):
         return IndexedSlices(scalar_mul(scalar, x.values, name), x.indices, x.dense_shape)
     x, scalar = operands([x, scalar])
@@ -59,7 +81,24 @@ def scalar_mul(scalar: Any, x: Any, name: str | None = None) -> Any:
 def clip_by_global_norm(
     t_list: Sequence[Any], clip_norm: Any, name: str | None = None
 ) -> tuple[list[Any], Tensor]:
-    """Scale tensors so that their joint 2-norm is at most `clip_norm`. Also returns that norm."""
+    """Scale tensors by one factor, so that their joint 2-norm is at most `clip_norm`.
+
+    Args:
+        t_list: Float tensors or `IndexedSlices`. A `None` among them stays `None`.
+        clip_norm: The largest norm to allow.
+
+    Returns:
+        The list of scaled tensors, and their joint norm before scaling.
+
+    Raises:
+        TypeError: If `t_list` is a single tensor.
+        ValueError: If it holds no tensor.
+
+    Examples:
+        >>> (a, b), norm = tf.clip_by_global_norm([[3.0], [4.0]], 2.5)
+        >>> a.eval().tolist(), b.eval().tolist(), norm.eval().tolist()
+        ([1.5], [2.0], 5.0)
+    """
     if isinstance(t_list, Operand):
         raise TypeError("clip_by_global_norm takes a list of tensors")
     t_list = list(t_list)
@@ -73,13 +112,41 @@ def clip_by_global_norm(
 
 
 def global_norm(t_list: Sequence[Any], name: str | None = None) -> Tensor:
-    """The 2-norm of all the tensors together."""
+    """The 2-norm of several tensors together.
+
+    Args:
+        t_list: Float tensors or `IndexedSlices`. A `None` among them is skipped.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        TypeError: If `t_list` is a single tensor.
+        ValueError: If it holds no tensor.
+
+    Examples:
+        >>> tf.global_norm([[3.0], None, [4.0]]).eval().tolist()
+        5.0
+    """
     return clip_by_global_norm(t_list, 1, name)[1]
 
 
 @builds
 def clip_by_norm(t: Any, clip_norm: Any, axes: Any = None, name: str | None = None) -> Any:
-    """Scale a tensor so that its 2-norm, over `axes` or all, is at most `clip_norm`."""
+    """Scale a tensor so that its 2-norm is at most `clip_norm`.
+
+    Args:
+        t: A float tensor or an `IndexedSlices`.
+        clip_norm: The largest norm to allow.
+        axes: The axes of the norm. By default, all.
+
+    Returns:
+        The scaled `t`, of the same kind and shape.
+
+    Examples:
+        >>> tf.clip_by_norm([3.0, 4.0], 2.5).eval().tolist()
+        [1.5, 2.0]
+    """
     if isinstance(t, IndexedSlices):
         return IndexedSlices(
             clip_by_norm(t.values, clip_norm, axes, name), t.indices, t.dense_shape

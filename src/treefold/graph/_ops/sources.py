@@ -28,7 +28,20 @@ from treefold.graph._core.tensor import Operand, Operation, Plain, Tensor
 
 
 def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
-    """A tensor that must be fed. Without `shape`, even its rank is unknown."""
+    """A tensor that must be fed in each run that needs it.
+
+    Args:
+        dtype: The dtype of its values.
+        shape: Its sizes, with `None` for any that vary. Without it, even the rank is unknown.
+
+    Returns:
+        A tensor to use as a key of `feed_dict`.
+
+    Examples:
+        >>> x = tf.placeholder(tf.int32, [None])
+        >>> sess.run(x * 2, {x: [1, 2]}).tolist()
+        [2, 4]
+    """
     dtype, dims = as_dtype(dtype), as_dims(shape)
     return make("Placeholder", _not_fed, [dtype.name, show(dims)], dtype, dims, name)
 
@@ -39,6 +52,20 @@ def _not_fed(dtype: str, shape: str) -> None:
 
 @builds
 def placeholder_with_default(input: Any, shape: Any, name: str | None = None) -> Tensor:
+    """A tensor that may be fed, and otherwise has a given value.
+
+    Args:
+        input: The value when nothing is fed.
+        shape: Its sizes, with `None` for any that vary.
+
+    Returns:
+        A tensor with the dtype of `input`.
+
+    Examples:
+        >>> x = tf.placeholder_with_default(1, [])
+        >>> x.eval().tolist(), sess.run(x, {x: 5}).tolist()
+        (1, 5)
+    """
     x, dims = convert(input), as_dims(shape)
     merge(x._dims, dims)
     return Operation("PlaceholderWithDefault", name, same, [x], [(x.dtype, dims)]).outputs[0]
@@ -52,11 +79,37 @@ def _filled(kind: str, value: int, shape: Any, dtype: Any, name: str | None) -> 
 
 @builds
 def zeros(shape: Any, dtype: Any = float32, name: str | None = None) -> Tensor:
+    """A tensor filled with zeros.
+
+    Args:
+        shape: The sizes of the result.
+        dtype: The dtype of the result.
+
+    Returns:
+        A tensor of `shape`.
+
+    Examples:
+        >>> tf.zeros([2]).eval().tolist()
+        [0.0, 0.0]
+    """
     return _filled("zeros", 0, shape, dtype, name)
 
 
 @builds
 def ones(shape: Any, dtype: Any = float32, name: str | None = None) -> Tensor:
+    """A tensor filled with ones.
+
+    Args:
+        shape: The sizes of the result.
+        dtype: The dtype of the result.
+
+    Returns:
+        A tensor of `shape`.
+
+    Examples:
+        >>> tf.ones([1, 2], tf.int32).eval().tolist()
+        [[1, 1]]
+    """
     return _filled("ones", 1, shape, dtype, name)
 
 
@@ -69,16 +122,56 @@ def _filled_like(kind: str, value: int, tensor: Any, dtype: Any, name: str | Non
 
 @builds
 def zeros_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """Zeros in the shape of another tensor.
+
+    Args:
+        tensor: A tensor.
+        dtype: The dtype of the result. By default, that of `tensor`.
+
+    Returns:
+        A tensor of the same shape.
+
+    Examples:
+        >>> tf.zeros_like([[3, 4]]).eval().tolist()
+        [[0, 0]]
+    """
     return _filled_like("zeros_like", 0, tensor, dtype, name)
 
 
 @builds
 def ones_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+    """Ones in the shape of another tensor.
+
+    Args:
+        tensor: A tensor.
+        dtype: The dtype of the result. By default, that of `tensor`.
+
+    Returns:
+        A tensor of the same shape.
+
+    Examples:
+        >>> tf.ones_like([[3, 4]]).eval().tolist()
+        [[1, 1]]
+    """
     return _filled_like("ones_like", 1, tensor, dtype, name)
 
 
 @builds
 def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
+    """A tensor with one value everywhere.
+
+    Args:
+        dims: The sizes of the result.
+        value: A scalar.
+
+    Returns:
+        A tensor with the dtype of `value`.
+
+    Examples:
+        >>> tf.fill([2, 2], 7).eval().tolist()
+        [[7, 7], [7, 7]]
+    """
+
     def shape(value: Dims, sizes: Any) -> Dims:
         with_rank(value, 0)
         return from_sizes(sizes)
@@ -91,7 +184,24 @@ def fill(dims: Any, value: Any, name: str | None = None) -> Tensor:
 def range(
     start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: str | None = None
 ) -> Tensor:
-    """Numbers from `start` up to `limit`, or from 0 up to `start`, in their widest dtype."""
+    """Count in equal steps from `start` up to `limit`, or from 0 up to `start`.
+
+    Args:
+        start: The first number or, if there is no `limit`, the limit.
+        limit: The end, which is left out.
+        delta: The step, which may be negative.
+        dtype: The dtype of the result. By default, the widest among the three.
+
+    Returns:
+        A vector.
+
+    Raises:
+        ValueError: If `delta` is zero or leads away from `limit`, and that is known at build.
+
+    Examples:
+        >>> tf.range(1, 7, 2).eval().tolist()
+        [1, 3, 5]
+    """
     given = [0, start, delta] if limit is None else [start, limit, delta]
     tensors = [operand(x, NUMBERS) for x in given]
     for x in tensors:
@@ -126,7 +236,20 @@ def _range(dtype: DType, start: Any, limit: Any, delta: Any) -> torch.Tensor:
 
 @builds
 def linspace(start: Any, stop: Any, num: Any, name: str | None = None) -> Tensor:
-    """`num` evenly spaced floats, with both ends."""
+    """Evenly spaced floats, with both ends.
+
+    Args:
+        start: The first float.
+        stop: The last float.
+        num: How many, at least 1. If 1, there is only `start`.
+
+    Returns:
+        A vector of size `num`.
+
+    Examples:
+        >>> tf.linspace(0.0, 1.0, 3).eval().tolist()
+        [0.0, 0.5, 1.0]
+    """
 
     def compute(start: torch.Tensor, stop: torch.Tensor, count: int) -> torch.Tensor:
         if count < 1:
@@ -148,7 +271,23 @@ def one_hot(
     dtype: Any = None,
     name: str | None = None,
 ) -> Tensor:
-    """An index outside `[0, depth)` gives only `off_value`."""
+    """Turn each index into a vector that marks its place.
+
+    Args:
+        indices: Integers. One outside `[0, depth)` gives only `off_value`.
+        depth: The size of the vectors.
+        on_value: The scalar at the index, by default 1.
+        off_value: The scalar elsewhere, by default 0.
+        axis: The place of the new axis, by default last.
+        dtype: The dtype of the result. By default that of the two scalars, or else `float32`.
+
+    Returns:
+        A tensor with one more axis than `indices`.
+
+    Examples:
+        >>> tf.one_hot([1, -1], 3).eval().tolist()
+        [[0.0, 1.0, 0.0], [0.0, 0.0, 0.0]]
+    """
     ids, axis = operand(indices, (*INDICES, uint8)), -1 if axis is None else axis_of(axis)
     given = [x for x in (on_value, off_value) if x is not None]
     dtype = as_dtype(dtype) if dtype is not None else operands(given)[0].dtype if given else float32

@@ -112,7 +112,25 @@ class _Slots:
 
 
 class TensorArray:
-    """Slots that are each written once. A write returns the array to use from then on."""
+    """Slots for tensors, each written once in a run.
+
+    A write returns the array to use from then on.
+
+    Args:
+        dtype: The dtype of the elements.
+        size: The number of slots.
+        dynamic_size: Whether a write past the end adds slots.
+        clear_after_read: Unless false, each slot can be read only once.
+        infer_shape: Whether all elements must have one shape.
+        element_shape: What is known of the elements' shape.
+
+    Raises:
+        UnimplementedError: In a run that stacks or joins no elements, if their shape is unknown.
+
+    Examples:
+        >>> tf.TensorArray(tf.int32, 2).write(0, 10).write(1, 20).stack().eval().tolist()
+        [10, 20]
+    """
 
     @builds
     def __init__(
@@ -137,30 +155,35 @@ class TensorArray:
 
     @builds
     def write(self, index: Any, value: Any, name: str | None = None) -> "TensorArray":
+        """Write `value` to slot `index`, and return the array to use from then on."""
         x = self._value(value)
         return self._changed(_Slots.write, integer(index), x, x._dims, name)
 
     @builds
     def unstack(self, value: Any, name: str | None = None) -> "TensorArray":
-        """Write a tensor's rows, from slot 0."""
+        """Write a tensor's rows, from slot 0, and return the array to use from then on."""
         x = self._value(value)
         return self._changed(_Slots.scatter, None, x, replace(x._dims, 0, ()), name)
 
     @builds
     def scatter(self, indices: Any, value: Any, name: str | None = None) -> "TensorArray":
+        """Write a tensor's rows to slots `indices`, and return the array to use from then on."""
         x = self._value(value)
         return self._changed(_Slots.scatter, integers(indices), x, replace(x._dims, 0, ()), name)
 
     @builds
     def read(self, index: Any, name: str | None = None) -> Tensor:
+        """The element in slot `index`. An unwritten slot gives zeros, if its shape is known."""
         return self._read(_Slots.read, [integer(index)], self._kind.element, name)
 
     @builds
     def stack(self, name: str | None = None) -> Tensor:
+        """All elements, stacked along a new first axis."""
         return self._read(_Slots.gather, [None], insert(self._kind.element, 0, self._length), name)
 
     @builds
     def gather(self, indices: Any, name: str | None = None) -> Tensor:
+        """The elements in the slots `indices`, stacked along a new first axis."""
         known = static(indices := integers(indices))
         dims = insert(self._kind.element, 0, None if known is None else len(known))
         return self._read(_Slots.gather, [indices], dims, name)
@@ -172,6 +195,7 @@ class TensorArray:
 
     @builds
     def size(self, name: str | None = None) -> Tensor:
+        """The number of slots, as an `int32` scalar."""
         return make("TensorArraySize", _Slots.size, [self._flow], int32, (), name)
 
     def _value(self, value: Any) -> Tensor:

@@ -118,7 +118,25 @@ def conv1d(
     input: Any = None,
     dilations: Any = None,
 ) -> Tensor:
-    """Of `[batch, width, in]` with `filters` of `[width, in, out]`."""
+    """Slide filters along a batch of sequences.
+
+    Args:
+        value: Floats, `[batch, width, in]`.
+        filters: The weights, `[width, in, out]`.
+        stride: The step between windows, by default 1.
+        padding: "VALID" for none, or "SAME", which pads more at the end if it must.
+        use_cudnn_on_gpu: Ignored.
+        data_format: "NWC" (the default), or "NCW" for channels before the width.
+        input: Another name for `value`.
+        dilations: The step between a filter's taps, by default 1.
+
+    Returns:
+        A tensor of `[batch, windows, out]`, or with "NCW" `[batch, out, windows]`.
+
+    Examples:
+        >>> tf.nn.conv1d([[[1.0], [2.0], [3.0]]], tf.ones([2, 1, 1]), 1, "VALID").eval().tolist()
+        [[[3.0], [5.0]]]
+    """
     window = _Window.of(1, stride, padding, data_format, dilations)
     return _convolution("conv1d", window, input if value is None else value, filters, name)
 
@@ -135,7 +153,26 @@ def conv2d(
     name: str | None = None,
     filters: Any = None,
 ) -> Tensor:
-    """Of `[batch, height, width, in]` with a `filter` of `[height, width, in, out]`."""
+    """Slide filters over a batch of pictures.
+
+    Args:
+        input: Floats, `[batch, height, width, in]`.
+        filter: The weights, `[height, width, in, out]`.
+        strides: The steps between windows: one number, two, or one for each of the four axes.
+        padding: "VALID" for none, or "SAME", which pads more at the end if it must.
+        use_cudnn_on_gpu: Ignored.
+        data_format: "NHWC" (the default), or "NCHW" for channels before the height.
+        dilations: The steps between a filter's taps, given like `strides`. By default 1.
+        filters: Another name for `filter`.
+
+    Returns:
+        Pictures with `out` channels, in the layout of `input`.
+
+    Examples:
+        >>> x, weights = tf.ones([1, 2, 2, 1]), tf.ones([2, 2, 1, 1])
+        >>> tf.nn.conv2d(x, weights, 1, "SAME")[0, :, :, 0].eval().tolist()
+        [[4.0, 2.0], [2.0, 1.0]]
+    """
     window = _Window.of(2, strides, padding, data_format, dilations)
     return _convolution("Conv2D", window, input, filters if filter is None else filter, name)
 
@@ -166,7 +203,26 @@ def conv2d_transpose(
     input: Any = None,
     filters: Any = None,
 ) -> Tensor:
-    """The gradient of `conv2d` for an input of `output_shape`. `filter` ends in `[out, in]`."""
+    """The gradient of `conv2d` for an input of `output_shape`, as used to enlarge pictures.
+
+    Args:
+        value: Floats, `[batch, height, width, in]`.
+        filter: The weights, `[height, width, out, in]`.
+        output_shape: The four sizes of the result. The batch may be -1.
+        strides: The strides of that `conv2d`.
+        padding: Its padding, "SAME" or "VALID".
+        data_format: "NHWC" (the default), or "NCHW" for channels before the height.
+        input: Another name for `value`.
+        filters: Another name for `filter`.
+
+    Returns:
+        A tensor of `output_shape`.
+
+    Examples:
+        >>> y = tf.nn.conv2d_transpose([[[[3.0]]]], tf.ones([2, 2, 1, 1]), [1, 2, 2, 1], 2)
+        >>> y[0, :, :, 0].eval().tolist()
+        [[3.0, 3.0], [3.0, 3.0]]
+    """
     xs = operands(
         [input if value is None else value, filters if filter is None else filter], FLOATS
     )
@@ -209,7 +265,23 @@ def max_pool(
     data_format: str | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """The largest number in each window, which is never padding."""
+    """The largest number in each window, which is never padding.
+
+    Args:
+        value: Floats, `[batch, height, width, channels]`.
+        ksize: The size of a window: one number, two, or one for each of the four axes.
+        strides: The steps between windows: one number, two, or one for each of the four axes.
+        padding: "VALID" for none, or "SAME", which pads more at the end if it must.
+        data_format: "NHWC" (the default), or "NCHW" for channels before the height.
+
+    Returns:
+        Pictures with one entry per window and channel, in the layout of `value`.
+
+    Examples:
+        >>> x = tf.reshape([1.0, 2.0, 3.0], [1, 1, 3, 1])
+        >>> tf.nn.max_pool(x, [1, 2], [1, 2], "SAME")[0, 0, :, 0].eval().tolist()
+        [2.0, 3.0]
+    """
     return _pool(
         "MaxPool", _largest, value, ksize, _Window.of(2, strides, padding, data_format), name
     )
@@ -224,7 +296,23 @@ def avg_pool(
     data_format: str | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """The mean of each window, without its padding."""
+    """The mean of each window, without its padding.
+
+    Args:
+        value: Floats, `[batch, height, width, channels]`.
+        ksize: The size of a window: one number, two, or one for each of the four axes.
+        strides: The steps between windows: one number, two, or one for each of the four axes.
+        padding: "VALID" for none, or "SAME", which pads more at the end if it must.
+        data_format: "NHWC" (the default), or "NCHW" for channels before the height.
+
+    Returns:
+        Pictures with one entry per window and channel, in the layout of `value`.
+
+    Examples:
+        >>> x = tf.reshape([1.0, 2.0, 3.0], [1, 1, 3, 1])
+        >>> tf.nn.avg_pool(x, [1, 2], [1, 2], "SAME")[0, 0, :, 0].eval().tolist()
+        [1.5, 3.0]
+    """
     return _pool(
         "AvgPool", _average, value, ksize, _Window.of(2, strides, padding, data_format), name
     )
@@ -234,7 +322,20 @@ def avg_pool(
 def bias_add(
     value: Any, bias: Any, data_format: str | None = None, name: str | None = None
 ) -> Tensor:
-    """Add a vector along the channels."""
+    """Add a vector along the channels.
+
+    Args:
+        value: A tensor of numbers.
+        bias: A number for each channel, in the same dtype.
+        data_format: "NHWC" (the default) if the channels are the last axis, "NCHW" if axis 1.
+
+    Returns:
+        A tensor of the shape of `value`.
+
+    Examples:
+        >>> tf.nn.bias_add([[1, 2], [3, 4]], [10, 20]).eval().tolist()
+        [[11, 22], [13, 24]]
+    """
     xs, first = operands([value, bias], NUMBERS), is_channels_first(data_format)
 
     def compute(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
