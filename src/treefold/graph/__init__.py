@@ -389,14 +389,26 @@ __version__ = VERSION = "1.15.5"
 
 
 class AggregationMethod:
-    """Values for `aggregation_method`, which is ignored."""
+    """Values for `aggregation_method`, which is ignored.
+
+    Examples:
+        >>> x, method = tf.constant(3.0), tf.AggregationMethod.EXPERIMENTAL_TREE
+        >>> tf.gradients(x * x, x, aggregation_method=method)[0].eval().tolist()
+        6.0
+    """
 
     ADD_N = DEFAULT = 0
     EXPERIMENTAL_TREE, EXPERIMENTAL_ACCUMULATE_N = 1, 2
 
 
 def disable_v2_behavior() -> None:
-    """Does nothing, as there is no other behaviour."""
+    """Does nothing, as there is no other behaviour.
+
+    Examples:
+        >>> tf.disable_v2_behavior()
+        >>> tf.constant(1)
+        <tf.Tensor 'Const:0' shape=() dtype=int32>
+    """
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,15 @@
-"""Abseil's command-line flags, parsed when one is first read. They need the extra `scripts`."""
+"""Abseil's command-line flags, parsed when one is first read. They need the extra `scripts`.
+
+`DEFINE_string`, `DEFINE_integer` and the other names of `absl.flags` are here. `FLAGS` holds the
+values. It ignores unknown flags when it parses `sys.argv`, and can be called with another list.
+
+Examples:
+    >>> _ = tf.flags.DEFINE_integer("passes", 1, "How often to read the data.")
+    >>> tf.flags.FLAGS(["train.py", "--passes=3"]), tf.flags.FLAGS.passes
+    (['train.py'], 3)
+    >>> del tf.flags.FLAGS.passes
+    >>> tf.flags.FLAGS.unparse_flags()
+"""
 
 import sys
 from collections.abc import Callable, Iterator

@@ -1,4 +1,15 @@
-"""Messages on standard error, through Python's logger "tensorflow"."""
+"""Messages on standard error, through Python's logger "tensorflow".
+
+`debug`, `info`, `warn` or `warning`, `error` and `fatal` take a message and values for its `%`
+fields; `log` takes a level first. `set_verbosity` sets the lowest level that is shown: `DEBUG`,
+`INFO`, `WARN`, `ERROR` or `FATAL`. `get_verbosity` gives it.
+
+Examples:
+    >>> tf.logging.set_verbosity(tf.logging.INFO)
+    >>> tf.logging.get_verbosity() == tf.logging.INFO
+    True
+    >>> tf.logging.set_verbosity(0)  # follow Python's root logger again
+"""
 
 import logging
 from logging import DEBUG, ERROR, FATAL, INFO, WARN

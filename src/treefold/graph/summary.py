@@ -37,7 +37,21 @@ def _summary(compute: Callable[..., bytes], name: str, x: Tensor, collections: A
 
 @builds
 def scalar(name: str, tensor: Any, collections: Iterable[str] | None = None) -> Tensor:
-    """A tensor whose value is bytes for a `FileWriter`. Its tag is `name` in the name scope."""
+    """A summary of one number.
+
+    Args:
+        name: Its tag in the name scope.
+        tensor: A scalar.
+        collections: Those that it joins in place of `GraphKeys.SUMMARIES`.
+
+    Returns:
+        A tensor whose value is bytes for a `FileWriter`.
+
+    Examples:
+        >>> (value,) = tf.Summary.FromString(tf.summary.scalar("loss", 0.5).eval()).value
+        >>> value.tag, value.simple_value
+        ('loss', 0.5)
+    """
     x = operand(tensor)
     with_rank(x._dims, 0)
     return _summary(lambda tag, x: _serialized("scalar", tag, x), name, x, collections)
@@ -45,6 +59,21 @@ def scalar(name: str, tensor: Any, collections: Iterable[str] | None = None) -> 
 
 @builds
 def histogram(name: str, values: Any, collections: Iterable[str] | None = None) -> Tensor:
+    """A summary of how a tensor's values are spread.
+
+    Args:
+        name: Its tag in the name scope.
+        values: A tensor of any shape.
+        collections: Those that it joins in place of `GraphKeys.SUMMARIES`.
+
+    Returns:
+        A tensor whose value is bytes for a `FileWriter`.
+
+    Examples:
+        >>> (value,) = tf.Summary.FromString(tf.summary.histogram("w", [1.0, 4.0]).eval()).value
+        >>> value.histo.min, value.histo.max
+        (1.0, 4.0)
+    """
     return _summary(
         lambda tag, x: _serialized("histogram", tag, x, 30), name, operand(values), collections
     )
@@ -54,7 +83,22 @@ def histogram(name: str, values: Any, collections: Iterable[str] | None = None) 
 def image(
     name: str, tensor: Any, max_outputs: int = 3, collections: Iterable[str] | None = None
 ) -> Tensor:
-    """The first pictures of `[batch, height, width, channels]`. Floats fill the range."""
+    """A summary of the first pictures of a batch.
+
+    Args:
+        name: Their tag in the name scope, before `/0`, `/1`, ...
+        tensor: `[batch, height, width, channels]`. Floats are scaled to fill the range.
+        max_outputs: The most pictures to keep.
+        collections: Those that it joins in place of `GraphKeys.SUMMARIES`.
+
+    Returns:
+        A tensor whose value is bytes for a `FileWriter`.
+
+    Examples:
+        >>> summary = tf.summary.image("digit", tf.zeros([5, 8, 8, 1]), max_outputs=2)
+        >>> [x.tag for x in tf.Summary.FromString(summary.eval()).value]
+        ['digit/0', 'digit/1']
+    """
 
     def compute(tag: str, x: torch.Tensor) -> bytes:
         if x.is_floating_point():
@@ -69,7 +113,20 @@ def image(
 def merge(
     inputs: Iterable[Tensor], collections: Iterable[str] | None = None, name: str | None = None
 ) -> Tensor:
-    """One summary with all the values of several."""
+    """One summary with all the values of several.
+
+    Args:
+        inputs: The summaries.
+        collections: Those that it joins. By default none.
+
+    Returns:
+        A tensor whose value is bytes for a `FileWriter`.
+
+    Examples:
+        >>> both = tf.summary.merge([tf.summary.scalar("a", 1.0), tf.summary.scalar("b", 2.0)])
+        >>> [x.tag for x in tf.Summary.FromString(both.eval()).value]
+        ['a', 'b']
+    """
     parts = [operand(x, [OPAQUE]) for x in inputs]
     # Protocol buffers merge by being joined.
     made = make(
@@ -83,12 +140,40 @@ def merge(
 def merge_all(
     key: str = GraphKeys.SUMMARIES, scope: str | None = None, name: str | None = None
 ) -> Tensor | None:
-    """All the graph's summaries as one, or None if it has none."""
+    """All the graph's summaries as one.
+
+    Args:
+        key: The collection that holds them.
+        scope: A regular expression that their names must start with.
+
+    Returns:
+        The merged summary, or None if there are none.
+
+    Examples:
+        >>> a, b = tf.summary.scalar("a", 1.0), tf.summary.scalar("b", 2.0)
+        >>> [x.tag for x in tf.Summary.FromString(tf.summary.merge_all().eval()).value]
+        ['a', 'b']
+    """
     return merge(found, name=name) if (found := get_collection(key, scope)) else None
 
 
 class FileWriter:
-    """Writes each summary at once, to a new events file in `logdir`. The graph is not drawn."""
+    """Writes each summary at once, to a new events file in `logdir`. The graph is not drawn.
+
+    Args:
+        logdir: The folder, which is created if it is missing.
+        graph: Ignored.
+        max_queue: Ignored.
+        flush_secs: Ignored.
+        graph_def: Ignored.
+        filename_suffix: Ends the file's name.
+
+    Examples:
+        >>> with tf.summary.FileWriter("logs") as writer:
+        ...     writer.add_summary(tf.summary.scalar("loss", 0.5).eval(), global_step=1)
+        >>> len(tf.gfile.Glob("logs/events.out.tfevents.*"))
+        1
+    """
 
     def __init__(
         self,
@@ -106,7 +191,15 @@ class FileWriter:
         self._write(file_version="brain.Event:2")
 
     def add_summary(self, summary: Any, global_step: Any = None) -> None:
-        """`summary` is a fetched one, or a `tf.Summary`."""
+        """Append a summary to the file.
+
+        Args:
+            summary: A fetched one, or a `tf.Summary`.
+            global_step: The step that it belongs to. By default 0.
+
+        Raises:
+            TypeError: If `summary` is a tensor that was not fetched.
+        """
         if isinstance(summary, Tensor):
             raise TypeError(f"add_summary takes what Session.run gives for {summary!r}")
         if isinstance(summary, bytes):
@@ -117,6 +210,7 @@ class FileWriter:
         """Does nothing."""
 
     def get_logdir(self) -> str:
+        """The folder that it writes in."""
         return self._logdir
 
     def flush(self) -> None:

@@ -139,7 +139,21 @@ def same(x: Result) -> Result:
 def name_scope(
     name: str | None, default_name: str | None = None, values: Iterable[Any] | None = None
 ) -> Iterator[str]:
-    """Prefix the names of the operations built inside. `values` choose the graph."""
+    """Prefix the names of the operations built inside. `values` choose the graph.
+
+    Args:
+        name: The prefix, made unique. If it and `default_name` are None, the prefix is cleared.
+        default_name: Used if `name` is None.
+        values: Tensors whose graph becomes the default inside.
+
+    Yields:
+        The whole prefix, which ends in a slash unless it is empty.
+
+    Examples:
+        >>> with tf.name_scope("encoder"):
+        ...     tf.constant(1, name="one").name
+        'encoder/one:0'
+    """
     graph, name = graph_of(list(values or ())), default_name if name is None else name
     prefix = graph._unique(name) + "/" if name else ""
     with graph.as_default(), graph._at(prefix=prefix):
@@ -147,7 +161,24 @@ def name_scope(
 
 
 def control_dependencies(control_inputs: Iterable[Any] | None) -> AbstractContextManager[None]:
-    """Make the operations built inside run after these, and cause them to run. None clears them."""
+    """Make the operations built inside run after these, and cause them to run.
+
+    Args:
+        control_inputs: Operations or tensors. None clears those of the blocks around it.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: If one is neither an operation nor a tensor.
+        ValueError: If one belongs to another graph than the default.
+
+    Examples:
+        >>> v = tf.Variable(0)
+        >>> with tf.control_dependencies([v.assign(5)]):
+        ...     tf.identity(v).eval().tolist()
+        5
+    """
     graph = get_default_graph()
     if control_inputs is None:
         return graph._at(after=())
@@ -164,10 +195,32 @@ def _runnable(x: Any) -> Tensor | Operation:
 
 @builds
 def group(*inputs: Any, name: str | None = None) -> Operation:
-    """An operation that runs all its arguments."""
+    """An operation that runs all its arguments.
+
+    Args:
+        *inputs: Operations or tensors, in any nesting.
+
+    Returns:
+        The operation. Fetching it gives None.
+
+    Examples:
+        >>> a, b = tf.Variable(0), tf.Variable(0)
+        >>> tf.group(a.assign(1), b.assign(2)).run()
+        >>> (a + b).eval().tolist()
+        3
+    """
     with control_dependencies(flatten(inputs)):
         return no_op(name or "group_deps")
 
 
 def no_op(name: str | None = None) -> Operation:
+    """An operation that does nothing but wait for its control dependencies.
+
+    Returns:
+        The operation. Fetching it gives None.
+
+    Examples:
+        >>> print(sess.run(tf.no_op()))
+        None
+    """
     return Operation("NoOp", name)

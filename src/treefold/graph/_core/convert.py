@@ -17,7 +17,22 @@ from treefold.graph._core.tensor import OPERATORS, Operand, Plain, Tensor
 
 @builds
 def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
-    """A tensor as it is, and anything else as a constant. Lists that hold tensors are stacked."""
+    """A tensor as it is, and anything else as a constant. Lists that hold tensors are stacked.
+
+    Args:
+        value: A tensor, variable, `torch.nn.Parameter`, array, list or number.
+        dtype: The dtype that the result must have.
+
+    Returns:
+        The tensor.
+
+    Raises:
+        ValueError: If `value` is a tensor of another dtype.
+
+    Examples:
+        >>> tf.convert_to_tensor([tf.constant(1), 2]).eval().tolist()
+        [1, 2]
+    """
     wanted = None if dtype is None else as_dtype(dtype)
     tensor = convert(value, wanted, name or "Const")
     if wanted and tensor.dtype is not wanted:
@@ -26,7 +41,20 @@ def convert_to_tensor(value: Any, dtype: Any = None, name: str | None = None) ->
 
 
 def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None = None) -> Tensor:
-    """A fixed tensor. If there are too few values for `shape`, the last one repeats."""
+    """A tensor with a fixed value.
+
+    Args:
+        value: An array, list or number, which is copied.
+        dtype: By default an array's own, `float32` for floats, and `int32` for ints that fit.
+        shape: The result's shape. If there are too few values for it, the last one repeats.
+
+    Returns:
+        The tensor.
+
+    Examples:
+        >>> tf.constant([1, 2], shape=[2, 2]).eval().tolist()
+        [[1, 2], [2, 2]]
+    """
     array = to_array(value, None if dtype is None else as_dtype(dtype))
     if shape is not None:
         dims: Any = as_dims(shape)
@@ -161,7 +189,19 @@ def axis_of(value: Any) -> int:
 
 @builds
 def stack(values: Any, axis: int = 0, name: str | None = None) -> Tensor:
-    """Join tensors of one shape along a new axis."""
+    """Join tensors of one shape along a new axis.
+
+    Args:
+        values: The tensors, all of one dtype.
+        axis: Where the new axis goes.
+
+    Returns:
+        A tensor with one more axis, of size `len(values)`.
+
+    Examples:
+        >>> tf.stack([[1, 2], [3, 4]], axis=1).eval().tolist()
+        [[1, 3], [2, 4]]
+    """
     axis = axis_of(axis)
     if axis == 0 and (isinstance(values, Operand) or not dtype_in(values)):
         return convert(values, name=name or "Stack")

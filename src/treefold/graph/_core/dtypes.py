@@ -9,24 +9,36 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """An element type. It equals anything that `as_dtype` maps to it."""
+    """An element type. It equals anything that `as_dtype` maps to it.
+
+    Args:
+        name: Such as "float32". Operations need the ready-made ones, which `as_dtype` finds.
+
+    Examples:
+        >>> tf.float32.name, tf.float32.is_floating, tf.float32 == np.float32
+        ('float32', True, True)
+    """
 
     name: str
 
     @property
     def as_numpy_dtype(self) -> Any:
+        """NumPy's scalar type, such as `np.float32`."""
         return np.dtype(self.name).type
 
     @property
     def is_floating(self) -> bool:
+        """Whether it is `float32` or `float64`."""
         return "float" in self.name
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is `uint8`, `int32` or `int64`."""
         return "int" in self.name
 
     @property
     def base_dtype(self) -> "DType":
+        """Itself, as there are no reference dtypes."""
         return self
 
     @property
@@ -67,8 +79,15 @@ def _named(name: str) -> DType:
 def as_dtype(type_value: Any) -> DType:
     """The `DType` for a name, or for a dtype of NumPy or torch.
 
-    >>> as_dtype("int64"), as_dtype(np.float32), as_dtype(torch.bool)
-    (tf.int64, tf.float32, tf.bool)
+    Args:
+        type_value: The name or dtype. Python's `float` is `float32`.
+
+    Returns:
+        One of the graph's six dtypes.
+
+    Examples:
+        >>> tf.as_dtype("int64"), tf.as_dtype(np.float32), tf.as_dtype(torch.bool)
+        (tf.int64, tf.float32, tf.bool)
     """
     if isinstance(type_value, DType):
         return type_value

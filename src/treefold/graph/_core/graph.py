@@ -17,7 +17,13 @@ _KINDS |= {"addv2": "add"} | {x: f"reduce_{x}" for x in ("sum", "mean", "prod", 
 
 
 class GraphKeys:
-    """The names of the standard collections."""
+    """The names of the standard collections.
+
+    Examples:
+        >>> v = tf.Variable(1.0)
+        >>> tf.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES) == [v]
+        True
+    """
 
     GLOBAL_VARIABLES = "variables"
     TRAINABLE_VARIABLES = "trainable_variables"
@@ -58,7 +64,14 @@ class Place(NamedTuple):
 
 
 class Graph:
-    """Operations in the order they were built, which is also the order they run in."""
+    """Operations in the order they were built, which is also the order they run in.
+
+    Examples:
+        >>> with tf.Graph().as_default() as graph:
+        ...     x = tf.constant(1, name="x")
+        >>> graph.get_tensor_by_name("x:0") is x
+        True
+    """
 
     def __init__(self) -> None:
         self._operations: dict[str, Operation] = {}
@@ -70,6 +83,7 @@ class Graph:
         self._extras: dict[type, Any] = {}
 
     def as_default(self) -> AbstractContextManager["Graph"]:
+        """A block in which this thread builds its operations in this graph."""
         return pushed(defaults.graphs, self)
 
     def finalize(self) -> None:
@@ -82,13 +96,16 @@ class Graph:
         return self._at(overrides={**self._place.overrides, **given})
 
     def device(self, device_name_or_function: str | None) -> AbstractContextManager[None]:
+        """`tf.device` for this graph."""
         with self.as_default():
             return device(device_name_or_function)
 
     def get_operations(self) -> list["Operation"]:
+        """A list of the operations, in the order they were built."""
         return list(self._operations.values())
 
     def get_operation_by_name(self, name: str) -> "Operation":
+        """The operation with a name such as "x". If there is none, it raises `KeyError`."""
         if ":" in name:
             raise ValueError(f"{name!r} names a tensor; leave out the colon for its operation")
         if name not in self._operations:
@@ -96,6 +113,7 @@ class Graph:
         return self._operations[name]
 
     def get_tensor_by_name(self, name: str) -> "Tensor":
+        """The tensor with a name such as "x:0". If there is none, it raises `KeyError`."""
         if ":" not in name:
             raise ValueError(f"{name!r} names an operation; its first tensor is '{name}:0'")
         for tensor in self.get_operation_by_name(name.partition(":")[0]).outputs:
@@ -104,10 +122,12 @@ class Graph:
         raise KeyError(f"the graph has no tensor {name!r}")
 
     def add_to_collection(self, name: Any, value: Any) -> None:
+        """`tf.add_to_collection` for this graph."""
         self._require_open()
         self._collections.setdefault(name, []).append(value)
 
     def get_collection(self, name: Any, scope: str | None = None) -> list[Any]:
+        """`tf.get_collection` for this graph."""
         items = self._collections.get(name, [])
         if scope is None:
             return list(items)
@@ -192,13 +212,31 @@ def out_of_bounds() -> Iterator[None]:
 
 
 def get_default_graph() -> Graph:
+    """The graph that new operations join.
+
+    Returns:
+        That of this thread's innermost graph or session block, or else the global one.
+
+    Examples:
+        >>> tf.constant(1).graph is tf.get_default_graph()
+        True
+    """
     if defaults.out_of_bounds:
         raise TouchedGraph
     return defaults.graphs[-1] if defaults.graphs else _global_graph
 
 
 def reset_default_graph() -> None:
-    """Replace the graph that is the default outside all `as_default` blocks."""
+    """Replace the graph that is the default outside all `as_default` blocks.
+
+    Raises:
+        AssertionError: Inside a graph's or session's block, as in this example.
+
+    Examples:
+        >>> tf.reset_default_graph()
+        Traceback (most recent call last):
+        AssertionError: the default graph cannot be reset inside a graph's or session's block
+    """
     global _global_graph
     if defaults.graphs:
         raise AssertionError(
@@ -208,21 +246,71 @@ def reset_default_graph() -> None:
 
 
 def get_default_session() -> Any:
-    """The `Session` of the innermost `with` block, or None."""
+    """The session that `eval` and `Operation.run` use.
+
+    Returns:
+        The `Session` of this thread's innermost block, or an `InteractiveSession`, or None.
+
+    Examples:
+        >>> tf.get_default_session() is sess
+        True
+    """
     return defaults.sessions[-1] if defaults.sessions else None
 
 
 def add_to_collection(name: Any, value: Any) -> None:
+    """Append a value to a collection of the default graph.
+
+    Args:
+        name: The collection's key, such as one of `GraphKeys`.
+        value: Any object.
+
+    Raises:
+        RuntimeError: If the graph is finalized.
+
+    Examples:
+        >>> tf.add_to_collection("sizes", 3)
+        >>> tf.get_collection("sizes")
+        [3]
+    """
     get_default_graph().add_to_collection(name, value)
 
 
 def get_collection(key: Any, scope: str | None = None) -> list[Any]:
-    """A copy of a collection. `scope` is a regular expression that names must start with."""
+    """A copy of a collection of the default graph.
+
+    Args:
+        key: The collection's key, such as one of `GraphKeys`.
+        scope: A regular expression that the items' names must start with.
+
+    Returns:
+        A list in the order of adding, which is empty for an unknown key.
+
+    Examples:
+        >>> a, b = tf.Variable(1, name="a"), tf.Variable(2, name="b")
+        >>> [x.name for x in tf.get_collection(tf.GraphKeys.GLOBAL_VARIABLES, "b")]
+        ['b:0']
+    """
     return get_default_graph().get_collection(key, scope)
 
 
 def device(device_name_or_function: str | None) -> AbstractContextManager[None]:
-    """Run the operations built inside on a device, such as "/gpu:0", if the machine has it."""
+    """Run the operations built inside on a device, if the machine has it.
+
+    Args:
+        device_name_or_function: A name such as "/gpu:0", or None to run where the inputs are.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        TypeError: If it is given a function.
+
+    Examples:
+        >>> with tf.device("/cpu:0"):
+        ...     tf.constant(1).device
+        '/device:CPU:0'
+    """
     if not isinstance(device_name_or_function, str | None):
         raise TypeError("tf.device takes only a string, such as '/cpu:0'")
     pattern = r"(?i)(?:^|/)(?:device:)?(cpu|gpu)"

@@ -32,7 +32,15 @@ def _is_size(x: Any) -> bool:
 
 
 class Dimension:
-    """A size that may be unknown. Comparing an unknown one gives None."""
+    """A size that may be unknown. Comparing an unknown one gives None.
+
+    Args:
+        value: The size, or None if it is unknown. The attribute `value` holds it.
+
+    Examples:
+        >>> tf.Dimension(3) * 2, tf.Dimension(None) * 2
+        (Dimension(6), Dimension(None))
+    """
 
     def __init__(self, value: Any) -> None:
         value = value.value if isinstance(value, Dimension) else value
@@ -69,9 +77,13 @@ class Dimension:
 class TensorShape:
     """What is known of a shape at build: the rank or any size may be missing.
 
-    >>> shape = TensorShape([None, 3, 4])
-    >>> print(shape, shape[1:].num_elements())
-    (?, 3, 4) 12
+    Args:
+        dims: The sizes, with None for unknown ones, or None for an unknown rank.
+
+    Examples:
+        >>> shape = tf.TensorShape([None, 3, 4])
+        >>> print(shape, shape[1:].num_elements())
+        (?, 3, 4) 12
     """
 
     def __init__(self, dims: Any) -> None:
@@ -79,20 +91,25 @@ class TensorShape:
 
     @property
     def ndims(self) -> Size:
+        """The rank, or None if it is unknown."""
         return None if self._dims is None else len(self._dims)
 
     def as_list(self) -> list[Any]:
+        """The sizes, with None for unknown ones. An unknown rank raises `ValueError`."""
         if self._dims is None:
             raise ValueError("this shape's rank is unknown until the run")
         return list(self._dims)
 
     def is_fully_defined(self) -> bool:
+        """Whether the rank and all sizes are known."""
         return is_known(self._dims)
 
     def num_elements(self) -> Size:
+        """The product of the sizes, or None if it is unknown."""
         return product(self._dims)
 
     def is_compatible_with(self, other: Any) -> bool:
+        """Whether one tensor could have both this shape and `other`."""
         return compatible(self._dims, as_dims(other))
 
     def __bool__(self) -> bool:

@@ -70,7 +70,16 @@ class Operand:
 
 
 class Tensor(Operand):
-    """One result of an operation. It has a dtype and a static shape, and a value during a run."""
+    """One result of an operation. It has a dtype and a static shape, and a value during a run.
+
+    Python's operators and indexing build operations, but `==` is identity. Asking for its
+    truth, length or items raises `TypeError`.
+
+    Examples:
+        >>> x = tf.constant([[1, 2], [3, 4]])
+        >>> x.dtype, x.shape.as_list(), (x[0] + 10).eval().tolist()
+        (tf.int32, [2, 2], [11, 12])
+    """
 
     def __init__(self, op: "Operation", index: int, dtype: DType, dims: Dims) -> None:
         self.op, self.graph, self.dtype, self._index, self._dims = op, op.graph, dtype, index, dims
@@ -86,17 +95,21 @@ class Tensor(Operand):
 
     @property
     def name(self) -> str:
+        """Its operation's name and its place among the outputs, such as "x:0"."""
         return f"{self.op.name}:{self._index}"
 
     @property
     def device(self) -> str:
+        """Its operation's device, or "" if none was named."""
         return self.op.device
 
     @property
     def shape(self) -> TensorShape:
+        """What is known of the shape at build."""
         return TensorShape(self._dims)
 
     def get_shape(self) -> TensorShape:
+        """The same as `shape`."""
         return self.shape
 
     def set_shape(self, shape: Any) -> None:
@@ -106,6 +119,18 @@ class Tensor(Operand):
         self._dims = merged
 
     def eval(self, feed_dict: Any = None, session: Runs | None = None) -> Any:
+        """Run what this tensor needs.
+
+        Args:
+            feed_dict: As in `Session.run`.
+            session: By default, the default session.
+
+        Returns:
+            Its value as a NumPy array or scalar.
+
+        Raises:
+            ValueError: If there is no session.
+        """
         return _session_or_default(session).run(self, feed_dict)
 
     def _as_tensor(self) -> "Tensor":
@@ -126,9 +151,14 @@ class RUN:
 
 
 class Operation:
-    """A node of a graph: a function of torch tensors, with its arguments.
+    """A node of a graph, with a `name`, a `type`, and tensors as `inputs` and `outputs`.
 
-    An argument is a `Tensor`, a `Plain` one, `RUN`, or anything else, which is passed as it is.
+    Functions such as `tf.add` make these; scripts do not call the constructor.
+
+    Examples:
+        >>> op = tf.constant(1, name="one").op
+        >>> op.name, op.type, [x.name for x in op.outputs]
+        ('one', 'Const', ['one:0'])
     """
 
     _keeps_errors = False
@@ -149,7 +179,8 @@ class Operation:
         differentiable: bool = True,
         many: bool = False,
     ) -> None:
-        """With `many`, `compute` returns a sequence of results."""
+        # An argument is a `Tensor`, a `Plain` one, `RUN`, or anything else, which is passed as it
+        # is to `compute`, a function of torch tensors. With `many`, that returns a sequence.
         self.graph = get_default_graph()
         _, self.device, self._after, self._region, *_ = self.graph._place
         tensors = [x.tensor if isinstance(x, Plain) else x for x in arguments]
@@ -164,9 +195,11 @@ class Operation:
 
     @property
     def type(self) -> str:
+        """The kind of operation, such as "Const"."""
         return self._kind
 
     def run(self, feed_dict: Any = None, session: Runs | None = None) -> None:
+        """Run it with these feeds, in `session` or else the default session."""
         _session_or_default(session).run(self, feed_dict)
 
     def _needs(self, output: Tensor | None) -> Iterable["Tensor | Operation"]:

@@ -212,8 +212,19 @@ def _listed(x: Any) -> list[Any]:
 def gradients(ys: Any, xs: Any, grad_ys: Any = None, name: str | None = None) -> list[Any]:
     """The gradient of the sum of `ys`, weighted by `grad_ys`, for each of `xs`.
 
-    An entry is None if no differentiable path exists, and an `IndexedSlices` if its `x` is only
-    looked up in.
+    Args:
+        ys: A tensor, or a list of them.
+        xs: A tensor or variable, or a list of them.
+        grad_ys: For each of `ys`, weights of its shape and dtype, or None for ones.
+
+    Returns:
+        A list with an entry for each of `xs`. It is None if no differentiable path exists, and an
+            `IndexedSlices` if its `x` is only looked up in.
+
+    Examples:
+        >>> x = tf.constant([1.0, 3.0])
+        >>> tf.gradients(x * x, x)[0].eval().tolist()
+        [2.0, 6.0]
     """
     ys = list(map(convert, _listed(ys)))
     xs = [x._first_read if isinstance(x, Variable) else convert(x) for x in _listed(xs)]

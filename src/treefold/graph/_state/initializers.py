@@ -25,6 +25,16 @@ class Initializer:
 
 @dataclass(eq=False)
 class zeros_initializer(Initializer):
+    """Fills a variable with zeros.
+
+    Args:
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> tf.zeros_initializer()([2]).eval().tolist()
+        [0.0, 0.0]
+    """
+
     dtype: Any = float32
 
     def _make(self, shape: list[int], dtype: DType) -> Tensor:
@@ -33,6 +43,17 @@ class zeros_initializer(Initializer):
 
 @dataclass(eq=False)
 class ones_initializer(Initializer):
+    """Fills a variable with ones.
+
+    Args:
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> v = tf.get_variable("v", [2], initializer=tf.ones_initializer())
+        >>> v.initial_value.eval().tolist()
+        [1.0, 1.0]
+    """
+
     dtype: Any = float32
 
     def _make(self, shape: list[int], dtype: DType) -> Tensor:
@@ -41,7 +62,16 @@ class ones_initializer(Initializer):
 
 @dataclass(eq=False)
 class constant_initializer(Initializer):
-    """If there are too few values, the last one repeats."""
+    """Fills a variable with given values.
+
+    Args:
+        value: A number, list or array. If there are too few values, the last one repeats.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> tf.constant_initializer([1, 2])([3]).eval().tolist()
+        [1.0, 2.0, 2.0]
+    """
 
     value: Any = 0
     dtype: Any = float32
@@ -52,6 +82,20 @@ class constant_initializer(Initializer):
 
 @dataclass(eq=False)
 class random_uniform_initializer(Initializer):
+    """Fills a variable with uniform random numbers.
+
+    Args:
+        minval: The lowest value.
+        maxval: The bound that values stay below. For floats it is 1 by default.
+        seed: Makes the numbers repeatable.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> x = tf.random_uniform_initializer(2, 3, seed=0)([100]).eval()
+        >>> bool(2 <= x.min() < x.max() < 3)
+        True
+    """
+
     minval: Any = 0
     maxval: Any = None
     seed: int | None = None
@@ -63,6 +107,20 @@ class random_uniform_initializer(Initializer):
 
 @dataclass(eq=False)
 class truncated_normal_initializer(Initializer):
+    """Fills a variable with normal random numbers within two standard deviations of the mean.
+
+    Args:
+        mean: The mean.
+        stddev: The standard deviation before the tails are cut off.
+        seed: Makes the numbers repeatable.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> x = tf.truncated_normal_initializer(stddev=0.5, seed=0)([1000]).eval()
+        >>> bool(abs(x).max() <= 1)
+        True
+    """
+
     mean: Any = 0.0
     stddev: Any = 1.0
     seed: int | None = None
@@ -74,7 +132,17 @@ class truncated_normal_initializer(Initializer):
 
 @dataclass(eq=False)
 class glorot_uniform_initializer(Initializer):
-    """Uniform within `sqrt(6 / (fan_in + fan_out))`."""
+    """Fills a variable with uniform random numbers within `sqrt(6 / (fan_in + fan_out))`.
+
+    Args:
+        seed: Makes the numbers repeatable.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> x = tf.glorot_uniform_initializer(seed=0)([300, 300]).eval()
+        >>> round(x.max().item(), 3)
+        0.1
+    """
 
     seed: int | None = None
     dtype: Any = float32
@@ -86,7 +154,20 @@ class glorot_uniform_initializer(Initializer):
 
 @dataclass(eq=False)
 class uniform_unit_scaling_initializer(Initializer):
-    """Uniform within `factor * sqrt(3 / n)`, for `n` the product of all sizes but the last."""
+    """Fills a variable with uniform random numbers within `factor * sqrt(3 / n)`.
+
+    `n` is the product of all sizes but the last.
+
+    Args:
+        factor: Scales the bound.
+        seed: Makes the numbers repeatable.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> x = tf.uniform_unit_scaling_initializer(seed=0)([300, 100]).eval()
+        >>> round(x.max().item(), 3)
+        0.1
+    """
 
     factor: float = 1.0
     seed: int | None = None
@@ -99,6 +180,20 @@ class uniform_unit_scaling_initializer(Initializer):
 
 @dataclass(eq=False)
 class random_normal_initializer(Initializer):
+    """Fills a variable with normal random numbers.
+
+    Args:
+        mean: The mean.
+        stddev: The standard deviation.
+        seed: Makes the numbers repeatable.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Examples:
+        >>> x = tf.random_normal_initializer(5.0, 2.0, seed=0)([10000]).eval()
+        >>> round(x.mean().item()), round(x.std().item())
+        (5, 2)
+    """
+
     mean: Any = 0.0
     stddev: Any = 1.0
     seed: int | None = None
@@ -110,7 +205,23 @@ class random_normal_initializer(Initializer):
 
 @dataclass(eq=False)
 class variance_scaling_initializer(Initializer):
-    """That of `contrib.layers`: a variance of about `factor` over the fan that `mode` names."""
+    """Fills a variable with random numbers whose variance is about `factor` over a fan.
+
+    Args:
+        factor: The variance times the fan.
+        mode: The fan: "FAN_IN", "FAN_OUT", or "FAN_AVG" for their mean.
+        uniform: Whether the numbers are uniform instead of truncated normal.
+        seed: Makes the numbers repeatable.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Raises:
+        ValueError: When it is used, if `mode` is none of these.
+
+    Examples:
+        >>> x = tf.contrib.layers.variance_scaling_initializer(seed=0)([20, 1000]).eval()
+        >>> round(x.var().item(), 2)
+        0.1
+    """
 
     factor: float = 2.0
     mode: str = "FAN_IN"
@@ -134,7 +245,21 @@ class variance_scaling_initializer(Initializer):
 def xavier_initializer(
     uniform: bool = True, seed: int | None = None, dtype: Any = float32
 ) -> Initializer:
-    """A variance of `2 / (fan_in + fan_out)`."""
+    """Fills a variable with random numbers whose variance is about `2 / (fan_in + fan_out)`.
+
+    Args:
+        uniform: Whether the numbers are uniform instead of truncated normal.
+        seed: Makes the numbers repeatable.
+        dtype: Used if the call gives none; `get_variable` always gives one.
+
+    Returns:
+        An initializer.
+
+    Examples:
+        >>> x = tf.contrib.layers.xavier_initializer(seed=0)([100, 100]).eval()
+        >>> round(x.var().item(), 3)
+        0.01
+    """
     return variance_scaling_initializer(1.0, "FAN_AVG", uniform, seed, dtype)
 
 

@@ -20,7 +20,18 @@ _registered: dict[str, Callable[..., Any]] = {"Identity": lambda op, gradient: g
 class RegisterGradient:
     """Decorates a function from `(op, gradient)` to a gradient or None for each of `op.inputs`.
 
-    `Graph.gradient_override_map` then refers to it by this name.
+    Args:
+        op_type: The name by which `Graph.gradient_override_map` refers to it, in any graph.
+
+    Raises:
+        KeyError: If another function has this name.
+
+    Examples:
+        >>> _ = tf.RegisterGradient("Opposite")(lambda op, gradient: -gradient)
+        >>> with sess.graph.gradient_override_map({"Identity": "Opposite"}):
+        ...     y = tf.identity(x := tf.constant(3.0))
+        >>> tf.gradients(y, x)[0].eval().tolist()
+        -1.0
     """
 
     def __init__(self, op_type: str) -> None:

@@ -34,6 +34,7 @@ class VariableScope:
     regularizer: Any = None
 
     def reuse_variables(self) -> None:
+        """From now on, make `get_variable` find variables instead of creating them."""
         self.reuse = True
 
     def _inner(self, name: str) -> str:
@@ -54,6 +55,16 @@ def _registry() -> _Registry:
 
 
 def get_variable_scope() -> VariableScope:
+    """The current variable scope.
+
+    Returns:
+        A scope with a `name`, `reuse`, `initializer`, `regularizer` and `reuse_variables()`.
+
+    Examples:
+        >>> with tf.variable_scope("a"), tf.variable_scope("b"):
+        ...     tf.get_variable_scope().name
+        'a/b'
+    """
     scope: VariableScope = get_default_graph()._place.variable_scope or _registry().root
     return scope
 
@@ -71,7 +82,27 @@ def variable_scope(
 ) -> Iterator[VariableScope]:
     """Add to the prefix of `get_variable`, or go back to a scope object's.
 
-    Without a name, the first of `default_name`, `default_name_1`, ... that is not yet opened here.
+    It opens a name scope too. Inner scopes inherit `initializer`, `regularizer` and `reuse`.
+
+    Args:
+        name_or_scope: A name to add, a scope to go back to, or None to use `default_name`.
+        default_name: Gets the suffix `_1`, `_2`, ... if it has been opened here already.
+        values: Tensors whose graph becomes the default inside.
+        initializer: The default for `get_variable`.
+        regularizer: The default for `get_variable`.
+        reuse: True to find variables instead of creating them, or `tf.AUTO_REUSE` for either.
+
+    Yields:
+        The scope.
+
+    Raises:
+        TypeError: If there is no name, scope or `default_name`.
+
+    Examples:
+        >>> with tf.variable_scope("layer", reuse=tf.AUTO_REUSE):
+        ...     first, second = tf.get_variable("w", [2]), tf.get_variable("w")
+        >>> first.name, first is second
+        ('layer/w:0', True)
     """
     with graph_of(list(values or ())).as_default() as graph:
         outer, opened = get_variable_scope(), _registry().opened
@@ -112,8 +143,28 @@ def get_variable(
 ) -> Variable:
     """Create the variable of this name in the current variable scope, or under `reuse` find it.
 
-    `initializer` is an initializer, or a value. By default floats are Glorot uniform. What
-    `regularizer` gives for a new variable joins `GraphKeys.REGULARIZATION_LOSSES`.
+    Args:
+        name: Its name within the scope.
+        shape: A fully known shape. Leave it out if `initializer` is a value.
+        dtype: By default `float32`, or that of the value.
+        initializer: An initializer or a value. By default the scope's, or else Glorot uniform for
+            floats and zeros for the rest.
+        regularizer: What it gives for a new variable joins `GraphKeys.REGULARIZATION_LOSSES`.
+        trainable: Whether it joins `GraphKeys.TRAINABLE_VARIABLES`.
+        collections: Those that it joins in place of `GraphKeys.GLOBAL_VARIABLES`.
+
+    Returns:
+        The variable.
+
+    Raises:
+        ValueError: If it exists without `reuse`, is missing under `reuse=True`, or is found with
+            another shape or dtype.
+
+    Examples:
+        >>> w = tf.get_variable("w", initializer=[1.0, 2.0])
+        >>> w.initializer.run()
+        >>> w.name, w.eval().tolist()
+        ('w:0', [1.0, 2.0])
     """
     scope, variables = get_variable_scope(), _registry().variables
     name, dims = scope._inner(name), as_dims(shape)

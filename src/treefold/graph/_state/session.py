@@ -20,7 +20,17 @@ from treefold.graph._state.variables import Variable
 
 
 class ConfigProto:
-    """Accepts any setting, such as `gpu_options.allow_growth`, and ignores it."""
+    """Accepts any setting, such as `gpu_options.allow_growth`, and ignores it.
+
+    Args:
+        **ignored: Settings, which become attributes.
+
+    Examples:
+        >>> config = tf.ConfigProto(allow_soft_placement=True)
+        >>> config.gpu_options.allow_growth = True
+        >>> tf.Session(config=config).run(tf.constant(1)).tolist()
+        1
+    """
 
     def __init__(self, **ignored: Any) -> None:
         vars(self).update(ignored)
@@ -35,17 +45,35 @@ class ConfigProto:
 
 
 class GPUOptions(ConfigProto):
-    """Accepts any setting, and ignores it."""
+    """Accepts any setting, and ignores it.
+
+    Args:
+        **ignored: Settings, which become attributes.
+
+    Examples:
+        >>> tf.GPUOptions(allow_growth=True).allow_growth
+        True
+    """
 
 
 class Session:
     """The values of a graph's variables, and the means to run its operations.
 
-    >>> import treefold.graph as tf
-    >>> with tf.Graph().as_default(), tf.Session() as sess:
-    ...     x = tf.placeholder(tf.int32, [None])
-    ...     sess.run({"double": 2 * x}, {x: [1, 2]})
-    {'double': array([2, 4], dtype=int32)}
+    In a `with` block, it and its graph are the defaults. It closes at the end.
+
+    Args:
+        target: Must be "", as sessions run in this process.
+        graph: By default, the default graph.
+        config: Ignored.
+
+    Raises:
+        ValueError: If `target` is not "".
+
+    Examples:
+        >>> x = tf.placeholder(tf.int32, [None])
+        >>> with tf.Session() as sess:
+        ...     sess.run({"double": 2 * x}, {x: [1, 2]})
+        {'double': array([2, 4], dtype=int32)}
     """
 
     _after_run: Callable[["Session"], None] | None = None
@@ -67,10 +95,23 @@ class Session:
         options: Any = None,
         run_metadata: Any = None,
     ) -> Any:
-        """Run what the fetches need, and return their values in the same containers.
+        """Run what the fetches need.
 
-        A fetch is a tensor, variable, operation or name. Any tensor can be fed, which cuts off
-        the operations behind it.
+        Args:
+            fetches: A tensor, variable, operation or name, or lists, tuples and dicts of them.
+            feed_dict: Values by tensor or name. A fed tensor cuts off the operations behind it.
+            options: Ignored.
+            run_metadata: Ignored.
+
+        Returns:
+            NumPy values in the same containers, with None for each operation.
+
+        Raises:
+            TypeError: If a fetch or a key of `feed_dict` is of the wrong kind.
+            ValueError: If a fed value's shape does not fit, or a fetch is in another graph, a
+                branch or a loop.
+            RuntimeError: If the session is closed.
+            tf.errors.FailedPreconditionError: If it reads a variable that has no value.
         """
         run, leaves = self._start(), flatten(fetches)
         targets = [part for x in leaves for part in _parts(x)]
@@ -82,7 +123,15 @@ class Session:
         return pack(fetches, [_whole(x, values) for x in leaves])
 
     def partial_run_setup(self, fetches: Any, feeds: Any = None) -> PartialRun:
-        """A handle for `partial_run`, given all that will be fetched and fed."""
+        """Begin a run that is fed and fetched in stages.
+
+        Args:
+            fetches: All that will be fetched.
+            feeds: All the tensors that will be fed.
+
+        Returns:
+            A handle for `partial_run`.
+        """
         targets = [self._target(part) for x in flatten(fetches) for part in _parts(x)]
         fed: Any = [self._target(x) for x in flatten([] if feeds is None else feeds)]
         return PartialRun(self._start(), targets, fed, self._plans)
@@ -90,7 +139,27 @@ class Session:
     def partial_run(
         self, handle: PartialRun, fetches: Any, feed_dict: Mapping[Any, Any] | None = None
     ) -> Any:
-        """Go on with a run as far as these fetches need. Each is fetched or fed only once."""
+        """Go on with a run as far as these fetches need. No operation runs twice.
+
+        Args:
+            handle: What `partial_run_setup` gave.
+            fetches: Some of the fetches named there.
+            feed_dict: Values for some of the feeds named there.
+
+        Returns:
+            The values, as from `run`.
+
+        Raises:
+            tf.errors.InvalidArgumentError: If a fetch or feed was not named or has been used
+                already, or a feed is missing.
+
+        Examples:
+            >>> a, b = tf.placeholder(tf.int32), tf.placeholder(tf.int32)
+            >>> handle = sess.partial_run_setup([double := 2 * a, total := double + b], [a, b])
+            >>> first = sess.partial_run(handle, double, {a: 3})
+            >>> sess.partial_run(handle, total, {b: first}).tolist()
+            12
+        """
         leaves = flatten(fetches)
         targets = [self._target(part) for x in leaves for part in _parts(x)]
         with torch.inference_mode(False):
@@ -102,6 +171,7 @@ class Session:
         return pushed(defaults.sessions, self)
 
     def close(self) -> None:
+        """Drop the variables' values. After it, `run` raises `RuntimeError`."""
         self._store = None
         self._plans.clear()
 
@@ -164,7 +234,19 @@ class Session:
 
 
 class InteractiveSession(Session):
-    """A session that is the default until it is closed."""
+    """A session that is the default until it is closed.
+
+    Args:
+        target: Must be "", as sessions run in this process.
+        graph: If given, it is the default graph until then too.
+        config: Ignored.
+
+    Examples:
+        >>> session = tf.InteractiveSession()
+        >>> tf.get_default_session() is session
+        True
+        >>> session.close()
+    """
 
     def __init__(self, target: str = "", graph: Graph | None = None, config: Any = None) -> None:
         super().__init__(target, graph, config)
@@ -173,6 +255,7 @@ class InteractiveSession(Session):
         self._defaults.enter_context(self.as_default())
 
     def close(self) -> None:
+        """Stop being the default, and drop the variables' values."""
         self._defaults.close()
         super().close()
 

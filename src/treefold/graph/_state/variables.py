@@ -24,7 +24,23 @@ def top_level() -> AbstractContextManager[None]:
 
 
 class Variable(Operand):
-    """A tensor that keeps its value from run to run. Each session has its own, at first none."""
+    """A tensor that keeps its value from run to run. Each session has its own, at first none.
+
+    Args:
+        initial_value: A value of a fully known shape, or a function that gives one.
+        trainable: Whether it joins `GraphKeys.TRAINABLE_VARIABLES`.
+        collections: Those that it joins in place of `GraphKeys.GLOBAL_VARIABLES`.
+        dtype: By default that of the value.
+
+    Raises:
+        ValueError: If the value's shape is not known, or it is a tensor of another dtype.
+
+    Examples:
+        >>> v = tf.Variable([1, 2])
+        >>> sess.run(v.initializer)
+        >>> v.eval().tolist()
+        [1, 2]
+    """
 
     _parameter: torch.Tensor | None = None
     _has_own_value = _changes_in_loop = False
@@ -66,12 +82,15 @@ class Variable(Operand):
 
     @property
     def shape(self) -> TensorShape:
+        """Its shape, which is fully known."""
         return TensorShape(self._dims)
 
     def get_shape(self) -> TensorShape:
+        """The same as `shape`."""
         return self.shape
 
     def eval(self, session: Runs | None = None) -> Any:
+        """Its value in `session`, or else in the default session."""
         return self._first_read.eval(session=session)
 
     @builds
@@ -88,12 +107,15 @@ class Variable(Operand):
         )
 
     def assign(self, value: Any, name: str | None = None) -> Tensor:
+        """`tf.assign` for this variable."""
         return assign(self, value, name)
 
     def assign_add(self, delta: Any, name: str | None = None) -> Tensor:
+        """`tf.assign_add` for this variable."""
         return assign_add(self, delta, name)
 
     def assign_sub(self, delta: Any, name: str | None = None) -> Tensor:
+        """`tf.assign_sub` for this variable."""
         return assign_sub(self, delta, name)
 
     def _storage(self) -> torch.Tensor:
@@ -187,40 +209,163 @@ def _change(
 
 @builds
 def assign(ref: Variable, value: Any, name: str | None = None) -> Tensor:
-    """When run, set a variable and give its new value. Nothing broadcasts."""
+    """When run, set a variable, which need not have a value yet.
+
+    Args:
+        ref: The variable.
+        value: A tensor of its shape and dtype. Nothing broadcasts.
+
+    Returns:
+        A tensor with the new value.
+
+    Examples:
+        >>> v = tf.Variable([0, 0])
+        >>> tf.assign(v, [1, 2]).eval().tolist(), v.eval().tolist()
+        ([1, 2], [1, 2])
+    """
     return _change("Assign", _assign, ref, value, name)
 
 
 @builds
 def assign_add(ref: Variable, value: Any, name: str | None = None) -> Tensor:
+    """When run, add to a variable.
+
+    Args:
+        ref: The variable.
+        value: A tensor of its shape and dtype. Nothing broadcasts.
+
+    Returns:
+        A tensor with the new value.
+
+    Raises:
+        tf.errors.FailedPreconditionError: In a run, if the variable has no value.
+
+    Examples:
+        >>> v = tf.Variable(10)
+        >>> v.initializer.run()
+        >>> tf.assign_add(v, 3).eval().tolist()
+        13
+    """
     return _change("AssignAdd", _add, ref, value, name)
 
 
 @builds
 def assign_sub(ref: Variable, value: Any, name: str | None = None) -> Tensor:
+    """When run, subtract from a variable.
+
+    Args:
+        ref: The variable.
+        value: A tensor of its shape and dtype. Nothing broadcasts.
+
+    Returns:
+        A tensor with the new value.
+
+    Raises:
+        tf.errors.FailedPreconditionError: In a run, if the variable has no value.
+
+    Examples:
+        >>> v = tf.Variable(10)
+        >>> v.initializer.run()
+        >>> tf.assign_sub(v, 3).eval().tolist()
+        7
+    """
     return _change("AssignSub", _subtract, ref, value, name)
 
 
 def global_variables(scope: str | None = None) -> list[Variable]:
+    """The variables in `GraphKeys.GLOBAL_VARIABLES`, which new ones join by default.
+
+    Args:
+        scope: A regular expression that their names must start with.
+
+    Returns:
+        A new list.
+
+    Examples:
+        >>> a, b = tf.Variable(1, name="a"), tf.Variable(2, trainable=False, name="b")
+        >>> [x.name for x in tf.global_variables()]
+        ['a:0', 'b:0']
+    """
     return get_collection(GraphKeys.GLOBAL_VARIABLES, scope)
 
 
 def trainable_variables(scope: str | None = None) -> list[Variable]:
+    """The variables in `GraphKeys.TRAINABLE_VARIABLES`, which optimizers change by default.
+
+    Args:
+        scope: A regular expression that their names must start with.
+
+    Returns:
+        A new list.
+
+    Examples:
+        >>> a, b = tf.Variable(1.0, name="a"), tf.Variable(2.0, trainable=False, name="b")
+        >>> [x.name for x in tf.trainable_variables()]
+        ['a:0']
+    """
     return get_collection(GraphKeys.TRAINABLE_VARIABLES, scope)
 
 
 def variables_initializer(var_list: Iterable[Variable], name: str = "init") -> Operation:
+    """An operation that gives some variables their initial values.
+
+    Args:
+        var_list: The variables.
+
+    Returns:
+        The operation.
+
+    Examples:
+        >>> v = tf.Variable(3)
+        >>> tf.variables_initializer([v]).run()
+        >>> v.eval().tolist()
+        3
+    """
     return group([variable.initializer for variable in var_list], name=name)
 
 
 def global_variables_initializer() -> Operation:
-    """An operation that gives the variables that exist now their initial values."""
+    """An operation that gives the global variables that exist now their initial values.
+
+    Returns:
+        The operation.
+
+    Examples:
+        >>> a, b = tf.Variable(1), tf.Variable(2)
+        >>> tf.global_variables_initializer().run()
+        >>> (a + b).eval().tolist()
+        3
+    """
     return variables_initializer(global_variables())
 
 
 def local_variables(scope: str | None = None) -> list[Variable]:
+    """The variables in `GraphKeys.LOCAL_VARIABLES`.
+
+    Args:
+        scope: A regular expression that their names must start with.
+
+    Returns:
+        A new list.
+
+    Examples:
+        >>> v = tf.Variable(0, False, [tf.GraphKeys.LOCAL_VARIABLES])
+        >>> tf.local_variables() == [v], tf.global_variables()
+        (True, [])
+    """
     return get_collection(GraphKeys.LOCAL_VARIABLES, scope)
 
 
 def local_variables_initializer() -> Operation:
+    """An operation that gives the local variables that exist now their initial values.
+
+    Returns:
+        The operation.
+
+    Examples:
+        >>> v = tf.Variable(3, False, [tf.GraphKeys.LOCAL_VARIABLES])
+        >>> tf.local_variables_initializer().run()
+        >>> v.eval().tolist()
+        3
+    """
     return variables_initializer(local_variables())
