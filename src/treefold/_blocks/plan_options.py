@@ -39,14 +39,35 @@ _DECAYS = (
 
 
 def plan_default_params() -> dict[str, Any]:
-    """Each option of `Plan.create_from_params`, with its default."""
+    """List each option of `Plan.create_from_params`, with its default.
+
+    Returns:
+        A new dict from the options' names to their defaults.
+
+    Examples:
+        >>> params = td.plan_default_params()
+        >>> params["mode"], params["batch_size"], params["epochs"]
+        ('train', 128, 20)
+    """
     return {name: default for name, (default, _) in _OPTIONS.items()}
 
 
 def define_plan_flags(
     default_plan_name: str = "plan", blacklist: Collection[str] | None = None
 ) -> None:
-    """Define a flag for each option that is not in `blacklist`, for `Plan.create_from_flags`."""
+    """Define a command-line flag for each option of a plan, for `Plan.create_from_flags`.
+
+    Args:
+        default_plan_name: The default of `--plan_name`.
+        blacklist: The names of options to define no flag for.
+
+    Examples:
+        >>> td.define_plan_flags(blacklist=["epochs"])
+        >>> "batch_size" in tf.flags.FLAGS, "epochs" in tf.flags.FLAGS
+        (True, False)
+        >>> for name in td.plan_default_params().keys() - {"epochs"}:  # remove them again
+        ...     delattr(tf.flags.FLAGS, name)
+    """
     kinds = {str: "string", int: "integer", bool: "boolean"}
     for name, (default, meaning) in _OPTIONS.items():
         if name not in (blacklist or ()):
@@ -55,10 +76,20 @@ def define_plan_flags(
 
 
 def parse_spec(spec: str) -> dict[str, Any]:
-    """A dict from `key=value,...`. A value is a Python literal, or else stays a string.
+    """Read options from a string such as that of `--optimizer_spec`.
 
-    >>> parse_spec("optimizer=adam,beta1=0.5,boundaries=[1,2]")
-    {'optimizer': 'adam', 'beta1': 0.5, 'boundaries': [1, 2]}
+    Args:
+        spec: Text of the form `key=value,...`.
+
+    Returns:
+        A dict. A value is a Python literal, or else stays a string.
+
+    Raises:
+        ValueError: A key or a value is missing, or a key comes twice.
+
+    Examples:
+        >>> td.parse_spec("optimizer=adam,beta1=0.5,boundaries=[1,2]")
+        {'optimizer': 'adam', 'beta1': 0.5, 'boundaries': [1, 2]}
     """
     found: dict[str, Any] = {}
     for pair in re.findall(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+|^,""", spec):
@@ -78,10 +109,24 @@ def build_optimizer_from_params(
     learning_rate_decay_params: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> tf.train.Optimizer:
-    """The optimizer of this name, with these arguments.
+    """Make an optimizer of `tf.train` from its name and its arguments.
 
-    `learning_rate_decay_params` has the `algorithm`, which names a decay of `tf.train`, and that
-    one's arguments. An unknown name, or an argument that is unknown or missing, is a `ValueError`.
+    Args:
+        optimizer: The class's name without `Optimizer`. Case and underscores do not matter.
+        global_step: The step for AdagradDA, and for a decay, which by default takes the graph's.
+        learning_rate_decay_params: The `algorithm`, which names a decay of `tf.train`, and that
+            one's arguments.
+        **kwargs: The optimizer's arguments.
+
+    Returns:
+        The optimizer.
+
+    Raises:
+        ValueError: A name is unknown, or an argument is unknown or missing.
+
+    Examples:
+        >>> type(td.build_optimizer_from_params("gradient_descent", learning_rate=0.1)).__name__
+        'GradientDescentOptimizer'
     """
     names = {name.lower(): name for name in _OPTIMIZERS.split()}
     if (name := names.get(optimizer.lower().replace("_", ""))) is None:

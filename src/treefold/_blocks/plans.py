@@ -17,7 +17,34 @@ from treefold._blocks.utilities import epochs, group_by_batches
 
 
 class Plan:
-    """The base of the plans. Set its attributes, call `finalize_stats`, and `run` it."""
+    """The base of the plans, which are ready-made loops to train, evaluate or infer.
+
+    Set its attributes, call `finalize_stats`, and `run` it. `create_from_params` sets those that
+    are options, and calls `finalize_stats`.
+
+    Attributes:
+        compiler: The model's `Compiler`.
+        examples: An iterable of its inputs.
+        batch_size: The number of examples in a batch.
+        losses: A dict of floating-point tensors, all of whose numbers add up to the loss.
+        metrics: A dict of tensors, whose means an evaluation reports.
+        logdir: The folder for this plan's checkpoints and summaries, or None.
+        save_summaries_secs: The seconds between summaries of training. 0 turns all summaries off.
+        num_multiprocess_processes: The number of workers that record examples; 0 starts none.
+        print_file: Where progress is printed, or None; by default standard output.
+        should_stop: Called after each epoch or look for a checkpoint. True ends the run.
+        report_loss: Called with the step and the loss per example, after each epoch of a
+            `TrainPlan` or checkpoint of an `EvalPlan`.
+        report_done: Called when the run has ended.
+
+    Examples:
+        >>> def setup(plan):
+        ...     plan.compiler, plan.examples = td.Compiler.create(td.Scalar()), [1, 3]
+        ...     plan.losses["error"] = (plan.compiler.output_tensors[0] - tf.Variable(0.0)) ** 2
+        >>> plan = td.Plan.create_from_params(setup, {"logdir_base": "logs"})
+        >>> type(plan).__name__, plan.logdir
+        ('TrainPlan', 'logs/plan/run_0/train')
+    """
 
     mode_keys = SimpleNamespace(TRAIN="train", EVAL="eval", INFER="infer")
     mode: ClassVar[str]
@@ -44,7 +71,17 @@ class Plan:
 
     @staticmethod
     def create(mode: str) -> "Plan":
-        """A plan for "train", "eval" or "infer", in the default graph."""
+        """Make an empty plan in the default graph.
+
+        Args:
+            mode: `"train"`, `"eval"` or `"infer"`.
+
+        Returns:
+            A `TrainPlan`, an `EvalPlan` or an `InferPlan`.
+
+        Raises:
+            ValueError: The mode is none of these.
+        """
         for kind in (TrainPlan, EvalPlan, InferPlan):
             if kind.mode == mode:
                 return kind()
@@ -52,7 +89,14 @@ class Plan:
 
     @staticmethod
     def create_from_flags(setup_plan_fn: Callable[[Any], Any]) -> "Plan":
-        """`create_from_params`, with the flags of `define_plan_flags`."""
+        """Call `create_from_params` with the flags of `define_plan_flags`.
+
+        Args:
+            setup_plan_fn: Called with the plan, to give it its model and examples.
+
+        Returns:
+            A plan that is ready to run.
+        """
         defaults = options.plan_default_params().items()
         params = {name: getattr(tf.flags.FLAGS, name, x) for name, x in defaults}
         return Plan.create_from_params(setup_plan_fn, params)
@@ -61,7 +105,19 @@ class Plan:
     def create_from_params(
         setup_plan_fn: Callable[[Any], Any], params: Mapping[str, Any]
     ) -> "Plan":
-        """A plan that is ready to run. `setup_plan_fn(plan)` gives it its model and examples."""
+        """Make a plan from options. In training, they give the `train_op` unless the setup does.
+
+        Args:
+            setup_plan_fn: Called with the plan, to give it its model and examples.
+            params: The options that differ from `plan_default_params()`.
+
+        Returns:
+            A plan that is ready to run.
+
+        Raises:
+            ValueError: The mode or an optimizer's spec is invalid, an option for clusters is set,
+                or `run_id` is negative outside training.
+        """
         params = options.plan_default_params() | dict(params)
         if changed := [name for name, x in options.CLUSTER.items() if params[name] != x]:
             raise ValueError(f"a plan runs on one machine, so leave {changed[0]} at its default")
@@ -103,7 +159,12 @@ class Plan:
         self.compiler.init_loom(**kwargs)
 
     def finalize_stats(self) -> None:
-        """Make `loss_total`, the sum of all numbers in the losses, and the summaries."""
+        """Make `loss_total`, the sum of all numbers in the losses, and the summaries.
+
+        Raises:
+            RuntimeError: It was called already.
+            TypeError: A loss is not floating point.
+        """
         if self.has_finalized_stats:
             raise RuntimeError("finalize_stats has been called already")
         losses = {name: tf.convert_to_tensor(x) for name, x in self.losses.items()}
@@ -131,12 +192,21 @@ class Plan:
             raise RuntimeError("call finalize_stats before running the plan")
 
     def create_supervisor(self) -> tf.train.Supervisor:
-        """One that restores from `logdir`, and leaves saving to the plan."""
+        """Make a `Supervisor` that restores from `logdir`, and leaves saving to the plan."""
         graph = self.global_step.graph
         return tf.train.Supervisor(graph, logdir=self.logdir, summary_op=None, save_model_secs=0)
 
     def run(self, supervisor: Any = None, session: Any = None) -> None:
-        """Run to the end: in `session`, or in a new one that has the newest checkpoint."""
+        """Run the plan to its end.
+
+        Args:
+            supervisor: By default that of `create_supervisor`.
+            session: By default a new one, which has the newest checkpoint.
+
+        Raises:
+            ValueError: An attribute is missing, or there is nothing to train on or evaluate.
+            RuntimeError: `finalize_stats` has not been called.
+        """
         self.assert_runnable()
         with ExitStack() as stack:
             stack.enter_context(self.global_step.graph.as_default())
@@ -149,6 +219,7 @@ class Plan:
         self.report_done()
 
     def log_and_print(self, message: str) -> None:
+        """Log a message, and print it to `print_file` if there is one."""
         tf.logging.info(message)
         if self.print_file:
             print(message, file=self.print_file, flush=True)
@@ -188,7 +259,29 @@ class Plan:
 
 
 class TrainPlan(Plan):
-    """Runs `train_op` on each batch. With `dev_examples`, it saves only the best model so far."""
+    """A plan that runs `train_op` on each batch.
+
+    With `dev_examples`, it saves only the best model so far. It needs `compiler`, `batch_size`,
+    `losses`, `train_op`, and `examples` unless the compiler has an `input_tensor`.
+
+    Attributes:
+        train_op: The operation that takes one step.
+        train_feeds: More feeds for the steps of training only, such as a rate of dropout.
+        dev_examples: Examples to evaluate on after each epoch, or None.
+        epochs: The number of passes over the examples. None or 0 has no end.
+        exact_batch_sizes: Drop an epoch's last batch if it is shorter.
+        batches_per_epoch: The length of an epoch when there are no `examples`.
+        save_model_secs: The seconds between checkpoints, without `dev_examples`. With 0 it saves
+            only at the end.
+
+    Examples:
+        >>> def setup(plan):
+        ...     plan.compiler, plan.examples = td.Compiler.create(td.Scalar()), [1, 3]
+        ...     plan.losses["error"] = (plan.compiler.output_tensors[0] - tf.Variable(0.0)) ** 2
+        >>> td.Plan.create_from_params(setup, {"logdir_base": "logs", "epochs": 2}).run()
+        epoch:    1 step:       1 train[loss: 5.000e+00]
+        epoch:    2 step:       2 train[loss: 4.996e+00]
+    """
 
     mode, _required = "train", (*Plan._required, "losses", "train_op")
 
@@ -248,7 +341,25 @@ class TrainPlan(Plan):
 
 
 class EvalPlan(Plan):
-    """Reports on the checkpoint in `logdir_restore`: once, or on each new one."""
+    """A plan that reports on the checkpoint in `logdir_restore`: once, or on each new one.
+
+    It needs `compiler`, `examples`, `batch_size`, `losses` and `logdir_restore`.
+
+    Attributes:
+        logdir_restore: The folder that training saves in.
+        eval_interval_secs: The seconds between looks for a checkpoint. None or 0 evaluates once.
+        save_best: Save the model with the lowest loss so far in `logdir`.
+
+    Examples:
+        >>> def setup(plan):
+        ...     plan.compiler, plan.examples = td.Compiler.create(td.Scalar()), [1, 3]
+        ...     plan.losses["error"] = plan.compiler.output_tensors[0] ** 2
+        ...     sess.run(plan.global_step.initializer)  # this save stands in for training
+        ...     tf.train.Saver().save(sess, f"{plan.logdir_restore}/model")
+        >>> params = {"mode": "eval", "logdir_base": "logs", "eval_interval_secs": 0}
+        >>> td.Plan.create_from_params(setup, params).run()
+        step:       0 eval[loss: 5.000e+00]
+    """
 
     mode, _required = "eval", (*Plan._required, "losses")
 
@@ -259,6 +370,7 @@ class EvalPlan(Plan):
         self.save_best = False
 
     def assert_runnable(self) -> None:
+        """Check the plan as `Plan` does, and raise a `ValueError` without `logdir_restore`."""
         if not self.logdir_restore:
             raise ValueError("a plan in eval mode needs logdir_restore")
         super().assert_runnable()
@@ -284,7 +396,24 @@ class EvalPlan(Plan):
 
 
 class InferPlan(Plan):
-    """Gives `results_fn` an iterable with each example's rows of `outputs`, after its `key_fn`."""
+    """A plan that gives `results_fn` an iterable with each example's rows of `outputs`.
+
+    It needs `compiler`, `examples`, `batch_size` and `outputs`.
+
+    Attributes:
+        outputs: A list or tuple of tensors, each with one row per example.
+        key_fn: If set, each result is `(key_fn(example), rows)` and not just the tuple of rows.
+        results_fn: Called once with the results, in order. By default it prints them.
+        chunk_size: Has no effect.
+
+    Examples:
+        >>> def setup(plan):
+        ...     plan.compiler, plan.examples = td.Compiler.create(td.Scalar()), [1, 3]
+        ...     plan.outputs, plan.key_fn = [plan.compiler.output_tensors[0] * 2], str
+        ...     plan.results_fn = lambda results: print({key: float(y) for key, (y,) in results})
+        >>> td.Plan.create_from_params(setup, {"mode": "infer", "logdir_base": "logs"}).run()
+        {'1': 2.0, '3': 6.0}
+    """
 
     mode, _required = "infer", (*Plan._required, "outputs", "results_fn")
 

@@ -28,14 +28,34 @@ from treefold.graph._state.variables import Variable
 
 
 class LSTMStateTuple(NamedTuple):
+    """The state of an LSTM, as a named pair.
+
+    Attributes:
+        c: The memory.
+        h: The last output.
+
+    Examples:
+        >>> tf.contrib.rnn.BasicLSTMCell(3).state_size
+        LSTMStateTuple(c=3, h=3)
+    """
+
     c: Any
     h: Any
 
 
 class RNNCell:
-    """A subclass gives `state_size`, `output_size` and `__call__(inputs, state, scope=None)`.
+    """The base of the recurrent cells, which map an input and a state to an output and a state.
 
+    A subclass gives `state_size`, `output_size` and `__call__(inputs, state, scope=None)`.
     Or it gives `call(inputs, state)`, which runs in a variable scope that all its calls share.
+
+    Examples:
+        >>> class Total(tf.contrib.rnn.RNNCell):
+        ...     state_size = output_size = 1
+        ...     def call(self, inputs, state):
+        ...         return inputs + state, inputs + state
+        >>> sess.run(tf.nn.dynamic_rnn(Total(), tf.ones([1, 2, 1]), dtype=tf.float32)[0]).tolist()
+        [[[1.0], [2.0]]]
     """
 
     _scope: VariableScope | None = None
@@ -65,10 +85,20 @@ class RNNCell:
         return result
 
     def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+        """Build one step, and return the output and the new state. Calling the cell runs this."""
         raise NotImplementedError
 
     @builds
     def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+        """Make a state of zeros.
+
+        Args:
+            batch_size: The number of rows, as a number or a tensor.
+            dtype: The dtype of the state.
+
+        Returns:
+            Tensors in the structure of `state_size`.
+        """
         return map_nest(lambda n: zeros([batch_size, *TensorShape(n)], dtype), self.state_size)
 
 
@@ -111,7 +141,23 @@ def _affine(
 
 
 class BasicLSTMCell(_Gated):
-    """The gates are in the order i, j, f, o, and the state is `(c, h)`."""
+    """A long short-term memory cell.
+
+    The gates are in the order i, j, f, o, and the state is `(c, h)`.
+
+    Args:
+        num_units: The width of the output, and of each of `c` and `h`.
+        forget_bias: Added to the forget gate before its sigmoid.
+        state_is_tuple: If false, the state is one tensor, with `c` and `h` side by side.
+        activation: The nonlinearity. None means `tanh`.
+        reuse: Take the variables that already exist in the scope.
+
+    Examples:
+        >>> cell = tf.contrib.rnn.BasicLSTMCell(3)
+        >>> output, state = cell(tf.ones([2, 5]), cell.zero_state(2, tf.float32))
+        >>> output.shape.as_list(), state.c.shape.as_list()
+        ([2, 3], [2, 3])
+    """
 
     _name = "basic_lstm_cell"
 
@@ -145,7 +191,25 @@ class BasicLSTMCell(_Gated):
 
 
 class LSTMCell(_Gated):
-    """A `BasicLSTMCell` that may have peepholes, a projection of its output, and clipping."""
+    """A `BasicLSTMCell` that may have peepholes, a projection of its output, and clipping.
+
+    Args:
+        num_units: The width of `c`, and without a projection of the output.
+        use_peepholes: Let the gates i, f and o read `c`.
+        cell_clip: The largest magnitude in `c`.
+        initializer: For all weights but the bias.
+        num_proj: The width to project the output and `h` to.
+        proj_clip: The largest magnitude in the projected output.
+        forget_bias: Added to the forget gate before its sigmoid.
+        state_is_tuple: If false, the state is one tensor, with `c` and `h` side by side.
+        activation: The nonlinearity. None means `tanh`.
+        reuse: Take the variables that already exist in the scope.
+
+    Examples:
+        >>> cell = tf.contrib.rnn.LSTMCell(8, num_proj=3)
+        >>> cell.output_size, cell.state_size
+        (3, LSTMStateTuple(c=8, h=3))
+    """
 
     _name = "lstm_cell"
 
@@ -210,7 +274,21 @@ def _clipped(x: Tensor, limit: float | None) -> Tensor:
 
 
 class BasicRNNCell(_Gated):
-    """`activation(concat([x, h]) @ kernel + bias)` is both the output and the state."""
+    """The plainest recurrent cell.
+
+    `activation(concat([x, h]) @ kernel + bias)` is both the output and the state.
+
+    Args:
+        num_units: The width of the output and of the state.
+        activation: The nonlinearity. None means `tanh`.
+        reuse: Take the variables that already exist in the scope.
+
+    Examples:
+        >>> cell = tf.contrib.rnn.BasicRNNCell(3)
+        >>> output, state = cell(tf.ones([2, 5]), cell.zero_state(2, tf.float32))
+        >>> output.shape.as_list(), output is state
+        ([2, 3], True)
+    """
 
     _name = "basic_rnn_cell"
 
@@ -236,7 +314,23 @@ class BasicRNNCell(_Gated):
 
 
 class GRUCell(_Gated):
-    """Unlike in torch, the reset gate is applied before the candidate's product."""
+    """A gated recurrent unit, whose output is also its state.
+
+    Unlike in torch, the reset gate is applied before the candidate's product.
+
+    Args:
+        num_units: The width of the output and of the state.
+        activation: The candidate's nonlinearity. None means `tanh`.
+        reuse: Take the variables that already exist in the scope.
+        kernel_initializer: For both kernels.
+        bias_initializer: For both biases. By default the gates' is 1, and the candidate's 0.
+
+    Examples:
+        >>> cell = tf.contrib.rnn.GRUCell(3)
+        >>> output, state = cell(tf.ones([2, 5]), cell.zero_state(2, tf.float32))
+        >>> [x.op.name for x in tf.trainable_variables()[::2]]
+        ['gru_cell/gates/kernel', 'gru_cell/candidate/kernel']
+    """
 
     _name = "gru_cell"
 
@@ -273,7 +367,25 @@ class GRUCell(_Gated):
 
 
 class DropoutWrapper(RNNCell):
-    """Applies dropout to a cell's input and output, but not to its state."""
+    """Applies dropout to a cell's input and output, but not to its state.
+
+    Args:
+        cell: The cell to wrap.
+        input_keep_prob: The chance to keep each number of the input; may be a tensor.
+        output_keep_prob: The same for the output.
+        seed: Makes the masks repeatable.
+
+    Raises:
+        ValueError: A probability is a number outside (0, 1].
+
+    Examples:
+        >>> cell = tf.contrib.rnn.DropoutWrapper(tf.contrib.rnn.GRUCell(99), output_keep_prob=0.5)
+        >>> step = cell(tf.ones([1, 2]), cell.zero_state(1, tf.float32))
+        >>> sess.run(tf.global_variables_initializer())
+        >>> output, state = sess.run(step)
+        >>> np.unique(output[state != 0] / state[state != 0]).tolist()
+        [0.0, 2.0]
+    """
 
     def __init__(
         self,
@@ -298,6 +410,7 @@ class DropoutWrapper(RNNCell):
         return self._cell.output_size
 
     def zero_state(self, batch_size: Any, dtype: Any) -> Any:
+        """Make the wrapped cell's state of zeros."""
         return self._cell.zero_state(batch_size, dtype)
 
     def __call__(self, inputs: Any, state: Any, scope: Scope = None) -> tuple[Any, Any]:
@@ -313,7 +426,20 @@ class DropoutWrapper(RNNCell):
 
 
 class MultiRNNCell(RNNCell):
-    """Cells in a stack, each of which reads the output of the one before."""
+    """Cells in a stack, each of which reads the output of the one before.
+
+    Args:
+        cells: The cells, from the one that reads the input to the one that gives the output.
+        state_is_tuple: If false, the state is one tensor, as each cell's must then be.
+
+    Raises:
+        ValueError: There are no cells.
+
+    Examples:
+        >>> cell = tf.contrib.rnn.MultiRNNCell([tf.contrib.rnn.GRUCell(n) for n in (4, 3)])
+        >>> cell.output_size, cell.state_size
+        (3, (4, 3))
+    """
 
     def __init__(self, cells: Sequence[RNNCell], state_is_tuple: bool = True) -> None:
         if not cells:
@@ -330,6 +456,7 @@ class MultiRNNCell(RNNCell):
         return self._cells[-1].output_size
 
     def call(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+        """Build one step of each cell, and return the last one's output and all new states."""
         if not self._state_is_tuple:
             state = split(state, [cell.state_size for cell in self._cells], 1)
         states = []

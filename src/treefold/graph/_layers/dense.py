@@ -66,9 +66,36 @@ def fully_connected(
     trainable: bool = True,
     scope: Scope = None,
 ) -> Any:
-    """`activation_fn(inputs @ weights + biases)`, on the last axis.
+    """Apply a new layer, `activation_fn(inputs @ weights + biases)`, on the last axis.
 
     There are no biases with a `normalizer_fn`, or without a `biases_initializer`.
+
+    Args:
+        inputs: A tensor whose last size is known at build.
+        num_outputs: The last size of the result.
+        activation_fn: Applied last. The default is `relu`; None applies nothing.
+        normalizer_fn: Applied in place of the biases, such as `batch_norm`.
+        normalizer_params: Keyword arguments for `normalizer_fn`.
+        weights_initializer: Gives the first weights.
+        weights_regularizer: A function from the weights to a regularization loss.
+        biases_initializer: Gives the first biases.
+        biases_regularizer: A function from the biases to a regularization loss.
+        reuse: Take the variables that already exist in the scope.
+        variables_collections: Collections for the variables, or a dict of these by name.
+        outputs_collections: Collections for the result.
+        trainable: Whether the variables join the trainable ones.
+        scope: The variable scope, or its name.
+
+    Returns:
+        A tensor of shape `[..., num_outputs]`.
+
+    Examples:
+        >>> y = tf.contrib.layers.fully_connected(
+        ...     [[1.0, 2.0], [-1.0, -2.0]], 1, weights_initializer=tf.ones_initializer()
+        ... )
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(y).tolist()
+        [[3.0], [0.0]]
     """
 
     def variable(name: str, dims: list[int], initializer: Any, regularizer: Any) -> Any:
@@ -94,7 +121,24 @@ def linear(
     scope: Scope = None,
     **options: Any,
 ) -> Any:
-    """`fully_connected` without an activation."""
+    """Apply `fully_connected` without an activation.
+
+    Args:
+        inputs: A tensor whose last size is known at build.
+        num_outputs: The last size of the result.
+        activation_fn: Applied last, if given.
+        scope: The variable scope, or its name.
+        **options: The other arguments of `fully_connected`.
+
+    Returns:
+        A tensor of shape `[..., num_outputs]`.
+
+    Examples:
+        >>> y = tf.contrib.layers.linear([[1.0, -3.0]], 1, weights_initializer=tf.ones_initializer)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(y).tolist()
+        [[-2.0]]
+    """
     return fully_connected(inputs, num_outputs, activation_fn, scope=scope, **options)
 
 
@@ -129,10 +173,23 @@ def _layer(
 
 @builds
 def dense(inputs: Any, units: int, activation: Activation | None = None, **options: Any) -> Any:
-    """`activation(inputs @ kernel + bias)`.
+    """Apply a new layer, `activation(inputs @ kernel + bias)`, on the last axis.
 
-    The options of this and the convolutions are `use_bias`, `trainable`, `name`, `reuse`, and an
-    `_initializer` and a `_regularizer` for `kernel` and `bias`.
+    Args:
+        inputs: A tensor whose last size is known at build.
+        units: The last size of the result.
+        activation: Applied last, if given.
+        **options: `use_bias`, `trainable`, `name`, `reuse`, `kernel_initializer`,
+            `bias_initializer`, `kernel_regularizer` and `bias_regularizer`.
+
+    Returns:
+        A tensor of shape `[..., units]`.
+
+    Examples:
+        >>> y = tf.layers.dense([[1.0, 2.0]], 3, kernel_initializer=tf.ones_initializer())
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(y).tolist()
+        [[3.0, 3.0, 3.0]]
     """
     x = convert(inputs)
     return _layer(
@@ -155,6 +212,25 @@ def conv2d(
     dilation_rate: Any = 1,
     **options: Any,
 ) -> Any:
+    """Apply a new convolution layer to images.
+
+    Args:
+        inputs: Images, `[batch, height, width, channels]` by default.
+        filters: The number of output channels.
+        kernel_size: The window's height and width, or one number for both.
+        strides: The window's steps down and across, or one number for both.
+        padding: `"valid"` pads nothing; with `"same"`, only the strides shrink the image.
+        data_format: `"channels_last"` or `"channels_first"`.
+        dilation_rate: The spacing of the pixels that a window reads; a pair or one number.
+        **options: `activation`, and the options of `dense`.
+
+    Returns:
+        Images with `filters` channels.
+
+    Examples:
+        >>> tf.layers.conv2d(tf.ones([1, 8, 8, 3]), 16, 3).shape.as_list()
+        [1, 6, 6, 16]
+    """
     x, axis = convert(inputs), 1 if windows.is_channels_first(data_format) else -1
 
     def apply(kernel: Any) -> Tensor:
@@ -174,6 +250,24 @@ def conv2d_transpose(
     data_format: str = "channels_last",
     **options: Any,
 ) -> Any:
+    """Apply a new transposed convolution layer, which enlarges images.
+
+    Args:
+        inputs: Images, `[batch, height, width, channels]` by default.
+        filters: The number of output channels.
+        kernel_size: The window's height and width, or one number for both.
+        strides: The factors that the height and width grow by, or one number for both.
+        padding: `"same"`, or `"valid"`, which adds what `kernel_size` exceeds `strides` by.
+        data_format: `"channels_last"` or `"channels_first"`.
+        **options: `activation`, and the options of `dense`.
+
+    Returns:
+        Images with `filters` channels.
+
+    Examples:
+        >>> tf.layers.conv2d_transpose(tf.ones([1, 4, 4, 3]), 2, 3, 2, "same").shape.as_list()
+        [1, 8, 8, 2]
+    """
     x, first, spans = convert(inputs), windows.is_channels_first(data_format), _pair(kernel_size)
     sizes: list[Any] = [
         known_size(x, axis) * stride + max(span - stride, 0) * (padding.upper() == "VALID")
@@ -190,17 +284,53 @@ def conv2d_transpose(
 
 @builds
 def flatten(inputs: Any, name: str | None = None, scope: str | None = None) -> Tensor:
-    """Join all axes but the first."""
+    """Join all axes but the first.
+
+    Args:
+        inputs: A tensor whose first axis is the batch.
+        scope: Used as `name` if there is none.
+
+    Returns:
+        A matrix with a row for each example.
+
+    Examples:
+        >>> tf.layers.flatten(tf.ones([2, 3, 4])).shape.as_list()
+        [2, 12]
+    """
     x = convert(inputs)
     size = product(x._dims and x._dims[1:])
     return reshape(x, [known_size(x, 0), -1 if size is None else size], name or scope)
 
 
 def l1_regularizer(scale: Any, scope: str | None = None) -> Activation:
-    """A function from weights to `scale` times the sum of their magnitudes."""
+    """Make a penalty on the magnitudes of weights.
+
+    Args:
+        scale: The penalty's factor.
+        scope: Ignored.
+
+    Returns:
+        A function from weights to `scale` times the sum of their magnitudes.
+
+    Examples:
+        >>> float(sess.run(tf.contrib.layers.l1_regularizer(0.5)([3.0, -4.0])))
+        3.5
+    """
     return lambda weights: scale * reduce_sum(abs(weights))
 
 
 def l2_regularizer(scale: Any, scope: str | None = None) -> Activation:
-    """A function from weights to `scale * l2_loss(weights)`."""
+    """Make a penalty on the squares of weights.
+
+    Args:
+        scale: The penalty's factor.
+        scope: Ignored.
+
+    Returns:
+        A function from weights to `scale * l2_loss(weights)`; `l2_loss` halves the sum of squares.
+
+    Examples:
+        >>> float(sess.run(tf.contrib.layers.l2_regularizer(0.5)([3.0, -4.0])))
+        6.25
+    """
     return lambda weights: scale * l2_loss(weights)

@@ -28,7 +28,21 @@ _STARTS |= {"moving_mean": zeros_initializer, "moving_variance": ones_initialize
 def moments(
     x: Any, axes: Any, shift: Any = None, name: str | None = None, keep_dims: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The mean and the variance over some axes."""
+    """Compute the mean and the variance over some axes.
+
+    Args:
+        x: A floating-point tensor.
+        axes: The axes to reduce.
+        shift: Ignored.
+        keep_dims: Keep those axes, with size 1.
+
+    Returns:
+        The mean, and the mean squared distance from it.
+
+    Examples:
+        >>> [float(x) for x in sess.run(tf.nn.moments([1.0, 5.0], [0]))]
+        [3.0, 4.0]
+    """
     mean = reduce_mean(x, axes, True)
     variance = reduce_mean(squared_difference(x, stop_gradient(mean)), axes, keep_dims, name)
     return mean if keep_dims else squeeze(mean, axes), variance
@@ -44,7 +58,23 @@ def normalize(
     variance_epsilon: Any,
     name: str | None = None,
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + variance_epsilon)`, then `scale` and `offset` unless None."""
+    """Normalise a tensor by a given mean and variance.
+
+    Args:
+        x: A floating-point tensor, which the others broadcast against.
+        mean: The mean to subtract.
+        variance: The variance, by whose root to divide.
+        offset: Added last, unless None.
+        scale: A factor for the normalised values, unless None.
+        variance_epsilon: Added to the variance.
+
+    Returns:
+        `(x - mean) / sqrt(variance + variance_epsilon) * scale + offset`.
+
+    Examples:
+        >>> sess.run(tf.nn.batch_normalization([1.0, 5.0], 3.0, 4.0, 10.0, None, 0.0)).tolist()
+        [9.0, 11.0]
+    """
     x, mean, variance = operands([x, mean, variance], FLOATS)
     factor = rsqrt(variance + variance_epsilon) * (1 if scale is None else scale)
     return identity(x * factor + ((0 if offset is None else offset) - mean * factor), name)
@@ -106,7 +136,39 @@ def batch_norm(
     data_format: str = "NHWC",
     scope: Scope = None,
 ) -> Any:
-    """The moving averages change when `updates_collections` are run, or with None at each use."""
+    """Apply a new batch normalisation layer, which by default is in training.
+
+    The moving averages change when `updates_collections` are run, or with None at each use.
+
+    Args:
+        inputs: A floating-point tensor whose number of channels is known at build.
+        decay: The share of the moving averages that an update keeps.
+        center: Add a learned offset, `beta`.
+        scale: Multiply by a learned factor, `gamma`.
+        epsilon: Added to the variance.
+        activation_fn: Applied last, if given.
+        param_initializers: A dict by `beta`, `gamma`, `moving_mean` and `moving_variance`.
+        param_regularizers: A dict of regularizers, by the same names.
+        updates_collections: Collections for the updates of the moving averages, or None.
+        is_training: Use the batch's statistics and not the moving averages; may be a tensor.
+        reuse: Take the variables that already exist in the scope.
+        variables_collections: Collections for the variables, or a dict of these by name.
+        outputs_collections: Collections for the result.
+        trainable: Whether `beta` and `gamma` join the trainable variables.
+        fused: Unless False, the moving variance follows the unbiased one for inputs of rank 4,
+            and for rank 2 if `updates_collections` is not the default.
+        data_format: `"NHWC"` has the channels last, and `"NCHW"` on axis 1.
+        scope: The variable scope, or its name.
+
+    Returns:
+        A tensor of the shape of `inputs`.
+
+    Examples:
+        >>> y = tf.contrib.layers.batch_norm([[1.0], [5.0]])
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(y).round(2).tolist()
+        [[-1.0], [1.0]]
+    """
 
     def variable(name: str, dims: list[int]) -> Any:
         if not {"beta": center, "gamma": scale}.get(name, True):
@@ -146,9 +208,35 @@ def batch_normalization(
     fused: bool | None = None,
     **parts: Any,
 ) -> Tensor:
-    """The moving averages change when the collection `GraphKeys.UPDATE_OPS` is run.
+    """Apply a new batch normalisation layer, which by default uses its moving averages.
 
-    `parts` are such as `gamma_initializer` and `beta_regularizer`.
+    The moving averages change when the collection `GraphKeys.UPDATE_OPS` is run.
+
+    Args:
+        inputs: A floating-point tensor whose number of channels is known at build.
+        axis: The axis of the channels.
+        momentum: The share of the moving averages that an update keeps.
+        epsilon: Added to the variance.
+        center: Add a learned offset, `beta`.
+        scale: Multiply by a learned factor, `gamma`.
+        training: Use the batch's statistics and not the moving averages; may be a tensor.
+        trainable: If false, no variable is trainable, and no updates are collected.
+        reuse: Take the variables that already exist in the scope.
+        fused: Unless False, the moving variance follows the unbiased one for inputs of rank 4.
+        **parts: An `_initializer` or a `_regularizer` for `beta`, `gamma`, `moving_mean` or
+            `moving_variance`, such as `gamma_initializer`.
+
+    Returns:
+        A tensor of the shape of `inputs`.
+
+    Raises:
+        TypeError: `parts` has another name.
+
+    Examples:
+        >>> y = tf.layers.batch_normalization([[1.0], [5.0]], training=True)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(y).round(2).tolist()
+        [[-1.0], [1.0]]
     """
 
     def variable(name: str, dims: list[int]) -> Any:

@@ -53,7 +53,32 @@ def dynamic_rnn(
     time_major: bool = False,
     scope: Scope = None,
 ) -> tuple[Any, Any]:
-    """All outputs and the last state, for inputs of `[batch, time, ...]` unless `time_major`."""
+    """Run a cell over a batch of sequences, in a loop whose length may differ from run to run.
+
+    Args:
+        cell: The cell to apply at each step.
+        inputs: A tensor of `[batch, time, ...]`, or a structure of them. A list is a structure.
+        sequence_length: Each sequence's length. Past it, outputs are zero and the state stays.
+        initial_state: The first state. By default it is zeros.
+        dtype: The dtype of that state of zeros, and of the outputs.
+        parallel_iterations: Ignored.
+        swap_memory: Ignored.
+        time_major: The inputs and outputs are `[time, batch, ...]` instead.
+        scope: The variable scope; by default `rnn`.
+
+    Returns:
+        All outputs, as `[batch, time, output_size]`, and the last state.
+
+    Raises:
+        ValueError: There is neither an `initial_state` nor a `dtype`.
+
+    Examples:
+        >>> cell = tf.contrib.rnn.GRUCell(4)
+        >>> outputs, state = tf.nn.dynamic_rnn(cell, tf.ones([2, 3, 5]), [3, 1], dtype=tf.float32)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(outputs).any(axis=2).tolist()
+        [[True, True, True], [True, False, False]]
+    """
     with variable_scope(scope or "rnn"):
         xs = [convert(x) if time_major else _swapped(convert(x)) for x in flatten(inputs)]
         lengths = None if sequence_length is None else cast(sequence_length, int32)
@@ -84,7 +109,28 @@ def static_rnn(
     sequence_length: Any = None,
     scope: Scope = None,
 ) -> tuple[list[Any], Any]:
-    """A list of outputs and the last state, for a list of inputs."""
+    """Run a cell over a list of inputs, with operations of its own for each step.
+
+    Args:
+        cell: The cell to apply at each step.
+        inputs: A list with a tensor of `[batch, ...]` for each step.
+        initial_state: The first state. By default it is zeros.
+        dtype: The dtype of that state of zeros.
+        sequence_length: Each sequence's length. Past it, outputs are zero and the state stays.
+        scope: The variable scope; by default `rnn`.
+
+    Returns:
+        A list of outputs, and the last state.
+
+    Raises:
+        ValueError: There is neither an `initial_state` nor a `dtype`.
+
+    Examples:
+        >>> cell = tf.contrib.rnn.GRUCell(4)
+        >>> outputs, state = tf.nn.static_rnn(cell, [tf.ones([2, 5])] * 3, dtype=tf.float32)
+        >>> len(outputs), state.shape.as_list()
+        (3, [2, 4])
+    """
     with variable_scope(scope or "rnn") as own:
         state, outputs = (
             _first_state(cell, initial_state, dtype, convert(flatten(inputs)[0]), 0),
@@ -112,7 +158,33 @@ def bidirectional_dynamic_rnn(
     time_major: bool = False,
     scope: Scope = None,
 ) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
-    """A pair of outputs and a pair of states. The second cell starts at each sequence's end."""
+    """Run one cell forwards over a batch of sequences, and another backwards.
+
+    Args:
+        cell_fw: The cell that starts at each sequence's start.
+        cell_bw: The cell that starts at each sequence's end.
+        inputs: A tensor of `[batch, time, ...]`, or a structure of them. A list is a structure.
+        sequence_length: Each sequence's length. Past it, outputs are zero and the state stays.
+        initial_state_fw: The first state of `cell_fw`. By default it is zeros.
+        initial_state_bw: The same for `cell_bw`.
+        dtype: The dtype of those states of zeros, and of the outputs.
+        parallel_iterations: Ignored.
+        swap_memory: Ignored.
+        time_major: The inputs and outputs are `[time, batch, ...]` instead.
+        scope: The variable scope; by default `bidirectional_rnn`.
+
+    Returns:
+        A pair of outputs, both in the order of the inputs, and a pair of last states.
+
+    Raises:
+        ValueError: An initial state is missing, and there is no `dtype`.
+
+    Examples:
+        >>> fw, bw, x = tf.contrib.rnn.GRUCell(4), tf.contrib.rnn.GRUCell(6), tf.ones([2, 3, 5])
+        >>> outputs, states = tf.nn.bidirectional_dynamic_rnn(fw, bw, x, dtype=tf.float32)
+        >>> [y.shape.as_list() for y in outputs]
+        [[2, 3, 4], [2, 3, 6]]
+    """
 
     def backwards(x: Any) -> Tensor:
         if sequence_length is None:

@@ -29,7 +29,25 @@ def exponential_decay(
     staircase: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """`learning_rate * decay_rate ** t`, for `t = global_step / decay_steps`, or its whole part."""
+    """Make a learning rate that shrinks by a factor in each period.
+
+    Args:
+        learning_rate: The rate at step 0.
+        global_step: The number of steps taken.
+        decay_steps: The steps in one period; `t` is `global_step / decay_steps`.
+        decay_rate: The factor.
+        staircase: Use the whole part of `t`.
+
+    Returns:
+        `learning_rate * decay_rate ** t`.
+
+    Raises:
+        ValueError: `global_step` is None.
+
+    Examples:
+        >>> float(sess.run(tf.train.exponential_decay(1.0, 200, 100, 0.5)))
+        0.25
+    """
     rate, t = _progress(learning_rate, global_step, decay_steps, staircase)
     return identity(rate * pow(decay_rate, t), name)
 
@@ -43,7 +61,25 @@ def inverse_time_decay(
     staircase: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """`learning_rate / (1 + decay_rate * t)`."""
+    """Make a learning rate whose inverse grows evenly with the steps.
+
+    Args:
+        learning_rate: The rate at step 0.
+        global_step: The number of steps taken.
+        decay_steps: The steps in one period; `t` is `global_step / decay_steps`.
+        decay_rate: What the divisor grows by in a period.
+        staircase: Use the whole part of `t`.
+
+    Returns:
+        `learning_rate / (1 + decay_rate * t)`.
+
+    Raises:
+        ValueError: `global_step` is None.
+
+    Examples:
+        >>> float(sess.run(tf.train.inverse_time_decay(1.0, 200, 100, 0.5)))
+        0.5
+    """
     rate, t = _progress(learning_rate, global_step, decay_steps, staircase)
     return identity(rate / (1 + decay_rate * t), name)
 
@@ -57,7 +93,25 @@ def natural_exp_decay(
     staircase: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """`learning_rate * exp(-decay_rate * t)`."""
+    """Make a learning rate whose logarithm falls evenly with the steps.
+
+    Args:
+        learning_rate: The rate at step 0.
+        global_step: The number of steps taken.
+        decay_steps: The steps in one period; `t` is `global_step / decay_steps`.
+        decay_rate: What the logarithm falls by in a period.
+        staircase: Use the whole part of `t`.
+
+    Returns:
+        `learning_rate * exp(-decay_rate * t)`.
+
+    Raises:
+        ValueError: `global_step` is None.
+
+    Examples:
+        >>> round(float(sess.run(tf.train.natural_exp_decay(1.0, 200, 100, 0.5))), 3)
+        0.368
+    """
     rate, t = _progress(learning_rate, global_step, decay_steps, staircase)
     return identity(rate * exp(-decay_rate * t), name)
 
@@ -72,7 +126,27 @@ def polynomial_decay(
     cycle: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """Falls as `(1 - t) ** power`. With `cycle` it then aims at the next multiple of the steps."""
+    """Make a learning rate that falls to a final value in a given number of steps.
+
+    Args:
+        learning_rate: The rate at step 0.
+        global_step: The number of steps taken.
+        decay_steps: The steps that the fall takes; `t` is `global_step / decay_steps`, at most 1.
+        end_learning_rate: The final rate.
+        power: The curve's exponent; 1 gives a straight line.
+        cycle: After `decay_steps`, aim at their next multiple instead of staying at the end.
+
+    Returns:
+        `(learning_rate - end_learning_rate) * (1 - t) ** power + end_learning_rate`.
+
+    Raises:
+        ValueError: `global_step` is None.
+
+    Examples:
+        >>> rates = [tf.train.polynomial_decay(1.0, step, 100, 0.5) for step in (0, 50, 200)]
+        >>> [float(x) for x in sess.run(rates)]
+        [1.0, 0.75, 0.5]
+    """
     rate, t = _progress(learning_rate, global_step, decay_steps, False)
     t = t / maximum(ceil(t), 1) if cycle else minimum(t, 1)
     return identity((rate - end_learning_rate) * pow(1 - t, power) + end_learning_rate, name)
@@ -82,7 +156,24 @@ def polynomial_decay(
 def piecewise_constant(
     x: Any, boundaries: Sequence[Any], values: Sequence[Any], name: str | None = None
 ) -> Tensor:
-    """The first value up to and at the first boundary, then the second, and so on."""
+    """Choose a value by the interval that a step lies in.
+
+    Args:
+        x: A scalar, usually the global step.
+        boundaries: The ends of the intervals, in rising order.
+        values: A value for each interval, so one more than there are boundaries.
+
+    Returns:
+        The first value up to and at the first boundary, then the second, and so on.
+
+    Raises:
+        ValueError: There is not exactly one more value than boundaries.
+
+    Examples:
+        >>> rates = [tf.train.piecewise_constant(step, [10], [1.0, 0.5]) for step in (10, 11)]
+        >>> [float(x) for x in sess.run(rates)]
+        [1.0, 0.5]
+    """
     if len(values) != len(boundaries) + 1:
         raise ValueError(f"{len(boundaries)} boundaries need one more value, not {len(values)}")
     passed = cast(x, float64) > cast(stack(boundaries), float64)

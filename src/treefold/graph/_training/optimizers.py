@@ -48,14 +48,29 @@ class _FormerNames(Counter[str]):
 
 
 class Optimizer:
-    """The base of the optimizers. Their numbers may be tensors, which are read at each step."""
+    """The base of the optimizers. Their numbers may be tensors, which are read at each step.
+
+    Make one of its subclasses. The starting values of their state must be plain numbers.
+
+    Args:
+        name: The name of its operations and state.
+        settings: The numbers or scalar tensors that the update rule takes.
+        state: The starting value of each tensor that is kept per variable.
+
+    Examples:
+        >>> w, optimizer = tf.Variable(1.0), tf.train.GradientDescentOptimizer(0.25)
+        >>> pairs = [(tf.minimum(g, 1.0), x) for g, x in optimizer.compute_gradients(w * w)]
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(optimizer.apply_gradients(pairs))
+        >>> float(sess.run(w))
+        0.75
+    """
 
     GATE_NONE, GATE_OP, GATE_GRAPH = range(3)
     _by_rows: ClassVar[bool] = True
     """Whether a sparse gradient changes only its own rows."""
 
     def __init__(self, name: str, settings: Sequence[Any], state: Sequence[float] = ()) -> None:
-        """`state` gives the starting value of each tensor that is kept per variable."""
         self._name, self._settings, self._starts = name, settings, state
         self._states: dict[Variable, list[Variable]] = {}
 
@@ -67,14 +82,38 @@ class Optimizer:
         var_list: Iterable[Variable] | None = None,
         name: str | None = None,
     ) -> Operation:
-        """An operation that takes one step."""
+        """Call `compute_gradients`, then `apply_gradients`.
+
+        Args:
+            loss: The floating-point tensor to lower.
+            global_step: A variable to add 1 to after the step.
+            var_list: The variables to train; by default the trainable ones.
+
+        Returns:
+            An operation that takes one step. Its state needs initialising after this call.
+
+        Raises:
+            ValueError: There are no variables, or the loss depends on none of them.
+        """
         return self.apply_gradients(self.compute_gradients(loss, var_list), global_step, name)
 
     @builds
     def compute_gradients(
         self, loss: Any, var_list: Iterable[Variable] | None = None, *, grad_loss: Any = None
     ) -> list[tuple[Any, Variable]]:
-        """A `(gradient or None, variable)` for each of `var_list`, or each trainable variable."""
+        """Build the gradients of a loss.
+
+        Args:
+            loss: A floating-point tensor.
+            var_list: The variables to train; by default the trainable ones.
+            grad_loss: The gradient that arrives at `loss`; by default ones.
+
+        Returns:
+            A `(gradient or None, variable)` for each variable.
+
+        Raises:
+            ValueError: There are no variables.
+        """
         variables = trainable_variables() if var_list is None else var_list
         variables = flatten(variables if isinstance(variables, Variable) else list(variables))
         if not variables:
@@ -89,7 +128,19 @@ class Optimizer:
         global_step: Variable | None = None,
         name: str | None = None,
     ) -> Operation:
-        """An operation that takes one step. Its state needs initialising after this call."""
+        """Build the update of variables by their gradients.
+
+        Args:
+            grads_and_vars: `(gradient, variable)` pairs. Those with a gradient of None are skipped.
+            global_step: A variable to add 1 to after the step.
+
+        Returns:
+            An operation that takes one step. Its state needs initialising after this call.
+
+        Raises:
+            ValueError: No variable has a gradient.
+            TypeError: A pair's second item is not a variable.
+        """
         pairs = [(g, variable) for g, variable in grads_and_vars if g is not None]
         if not pairs:
             raise ValueError("no variable has a gradient; does the loss depend on any?")
@@ -109,7 +160,7 @@ class Optimizer:
             return group(updates, name=scope)
 
     def variables(self) -> list[Variable]:
-        """Those that hold its state."""
+        """List the variables that hold its state."""
         return [x for state in self._states.values() for x in state]
 
     def _prepare(self) -> None:
@@ -177,6 +228,20 @@ def _setting(value: Any) -> Any:
 
 
 class GradientDescentOptimizer(Optimizer):
+    """Subtracts the gradient times the learning rate.
+
+    Args:
+        learning_rate: The factor of each step.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> step = tf.train.GradientDescentOptimizer(0.1).minimize(w * w)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> round(float(sess.run(w)), 3)
+        0.8
+    """
+
     @untuned
     def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
         super().__init__(name, [learning_rate])
@@ -186,6 +251,23 @@ class GradientDescentOptimizer(Optimizer):
 
 
 class MomentumOptimizer(Optimizer):
+    """Steps along a velocity, which becomes `momentum * velocity + gradient` at each step.
+
+    Args:
+        learning_rate: The factor of each step.
+        momentum: The share of the velocity that a step keeps.
+        use_nesterov: Step along `gradient + momentum * velocity`, with the new velocity.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> step = tf.train.MomentumOptimizer(0.1, 0.5).minimize(w)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> for _ in range(2):
+        ...     sess.run(step)
+        >>> round(float(sess.run(w)), 3)  # steps of 0.1 and 0.15
+        0.75
+    """
+
     @untuned
     def __init__(
         self,
@@ -205,6 +287,24 @@ class MomentumOptimizer(Optimizer):
 
 
 class AdagradOptimizer(Optimizer):
+    """Divides each gradient by the root of the sum of its squares so far.
+
+    Args:
+        learning_rate: The factor of each step.
+        initial_accumulator_value: What that sum starts at.
+
+    Raises:
+        ValueError: `initial_accumulator_value` is not positive.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> step = tf.train.AdagradOptimizer(0.1, 9.0).minimize(4 * w)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> round(float(sess.run(w)), 3)
+        0.92
+    """
+
     @untuned
     def __init__(
         self, learning_rate: Any, initial_accumulator_value: float = 0.1, *, name: str = "Adagrad"
@@ -219,6 +319,23 @@ class AdagradOptimizer(Optimizer):
 
 
 class RMSPropOptimizer(Optimizer):
+    """Divides each gradient by the root of a moving average of its squares, which starts at 1.
+
+    Args:
+        learning_rate: The factor of each step.
+        decay: The share of that average that a step keeps.
+        momentum: The share of the last step that is added to the next.
+        epsilon: Added to the average, under the root.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> step = tf.train.RMSPropOptimizer(0.1).minimize(w * w)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> round(float(sess.run(w)), 3)
+        0.825
+    """
+
     @untuned
     def __init__(
         self,
@@ -239,7 +356,25 @@ class RMSPropOptimizer(Optimizer):
 
 
 class AdamOptimizer(Optimizer):
-    """Unlike in torch, `epsilon` is added before the bias correction."""
+    """Steps by a moving average of the gradient, over the root of one of its squares.
+
+    Unlike in torch, `epsilon` is added before the bias correction. Even with a sparse gradient,
+    a step updates all rows.
+
+    Args:
+        learning_rate: The factor of each step.
+        beta1: The share of the gradient's average that a step keeps.
+        beta2: The same for the average of the squares.
+        epsilon: Added to the root.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> step = tf.train.AdamOptimizer(0.1).minimize(1000 * w)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> round(float(sess.run(w)), 3)
+        0.9
+    """
 
     _by_rows = False
 
@@ -257,6 +392,7 @@ class AdamOptimizer(Optimizer):
         self._clocks: dict[Graph, list[Variable]] = {}
 
     def variables(self) -> list[Variable]:
+        """List the variables that hold its state, with those for the bias correction first."""
         return [*(x for own in self._clocks.values() for x in own), *super().variables()]
 
     def _prepare(self) -> None:
@@ -295,6 +431,22 @@ def _power_after(beta: float, steps: torch.Tensor) -> torch.Tensor:
 
 
 class AdadeltaOptimizer(Optimizer):
+    """Scales each gradient by the size of recent changes over the size of recent gradients.
+
+    Args:
+        learning_rate: The factor of each step.
+        rho: The share of both moving averages of squares that a step keeps.
+        epsilon: Added to both averages, under the root.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> step = tf.train.AdadeltaOptimizer(1.0, epsilon=1e-4).minimize(w * w)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> round(float(sess.run(w)), 3)
+        0.955
+    """
+
     @untuned
     def __init__(
         self,
@@ -314,6 +466,24 @@ class AdadeltaOptimizer(Optimizer):
 
 
 class FtrlOptimizer(Optimizer):
+    """Follows the regularized leader (FTRL-Proximal), which can give sparse weights.
+
+    Args:
+        learning_rate: The factor of each step.
+        learning_rate_power: The rate is scaled by the sum of squared gradients to this power.
+        initial_accumulator_value: What that sum starts at.
+        l1_regularization_strength: Draws weights to exactly zero.
+        l2_regularization_strength: Shrinks weights.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> step = tf.train.FtrlOptimizer(1.0, l1_regularization_strength=1.0).minimize(w * w)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> round(float(sess.run(w)), 3)
+        0.0
+    """
+
     @untuned
     def __init__(
         self,
@@ -339,6 +509,24 @@ class FtrlOptimizer(Optimizer):
 
 
 class AdagradDAOptimizer(Optimizer):
+    """Adagrad with dual averaging, which sets each weight from the sum of its gradients so far.
+
+    Args:
+        learning_rate: The factor of that sum.
+        global_step: The number of steps taken, which scales the regularization.
+        initial_gradient_squared_accumulator_value: What the sum of squared gradients starts at.
+        l1_regularization_strength: Draws weights to exactly zero.
+        l2_regularization_strength: Shrinks weights.
+
+    Examples:
+        >>> w, count = tf.Variable(1.0), tf.train.get_or_create_global_step()
+        >>> step = tf.train.AdagradDAOptimizer(0.1, count, 9.0).minimize(4 * w, count)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> round(float(sess.run(w)), 3)
+        -0.08
+    """
+
     @untuned
     def __init__(
         self,
@@ -366,18 +554,58 @@ class AdagradDAOptimizer(Optimizer):
 
 
 def get_global_step(graph: Graph | None = None) -> Variable | None:
-    """The graph's count of steps, if it has one."""
+    """Find the graph's count of steps, if it has one.
+
+    Args:
+        graph: The graph to look in; by default the default one.
+
+    Returns:
+        The first of `GraphKeys.GLOBAL_STEP`, or else the variable named `global_step`, or None.
+
+    Examples:
+        >>> print(tf.train.get_global_step())
+        None
+        >>> tf.train.get_or_create_global_step() is tf.train.get_global_step()
+        True
+    """
     graph = graph or get_default_graph()
     named = graph.get_collection(GraphKeys.GLOBAL_VARIABLES, "global_step:0$")
     return next(iter(graph.get_collection(GraphKeys.GLOBAL_STEP) + named), None)
 
 
 def global_step(sess: Runs, global_step_tensor: Any) -> int:
+    """Read a count of steps.
+
+    Args:
+        sess: The session to read it in.
+        global_step_tensor: The variable or tensor that holds the count.
+
+    Returns:
+        The count, as a Python `int`.
+
+    Examples:
+        >>> count = tf.Variable(7)
+        >>> sess.run(count.initializer)
+        >>> tf.train.global_step(sess, count)
+        7
+    """
     return int(sess.run(global_step_tensor))
 
 
 def get_or_create_global_step() -> Variable:
-    """The graph's count of steps, which `minimize` advances when it is given it."""
+    """Find or make the graph's count of steps, which `minimize` advances when it is given it.
+
+    Returns:
+        What `get_global_step` finds, or else a new `int64` variable that starts at 0.
+
+    Examples:
+        >>> count = tf.train.get_or_create_global_step()
+        >>> step = tf.train.GradientDescentOptimizer(0.1).minimize(tf.Variable(1.0), count)
+        >>> sess.run(tf.global_variables_initializer())
+        >>> sess.run(step)
+        >>> int(sess.run(count))
+        1
+    """
     if (found := get_global_step()) is not None:
         return found
     with variable_scope(VariableScope(), reuse=AUTO_REUSE):

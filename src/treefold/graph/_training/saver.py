@@ -24,7 +24,30 @@ def _file(save_path: PathLike) -> Path:
 
 
 class Saver:
-    """Saves and restores variables by name: the global ones, a list, or a dict from saved names."""
+    """Saves and restores variables by name.
+
+    A checkpoint is the file `<path>.safetensors`. A file `checkpoint` beside it lists those kept.
+
+    Args:
+        var_list: A list of variables, or a dict from saved names; by default the global ones.
+        max_to_keep: How many of its newest checkpoints to keep. None or 0 keeps all.
+        keep_checkpoint_every_n_hours: Spare one checkpoint from deletion for each such period.
+
+    Attributes:
+        last_checkpoints: The paths of the checkpoints that count for `max_to_keep`, oldest first.
+
+    Raises:
+        ValueError: There are no variables.
+        TypeError: `var_list` holds something other than a variable.
+
+    Examples:
+        >>> w, saver = tf.Variable(1.0), tf.train.Saver()
+        >>> sess.run(w.initializer)
+        >>> path, _ = saver.save(sess, "model", global_step=7), sess.run(w.assign(2.0))
+        >>> saver.restore(sess, path)
+        >>> path, float(sess.run(w))
+        ('model-7', 1.0)
+    """
 
     @untuned
     def __init__(
@@ -49,12 +72,28 @@ class Saver:
         self.last_checkpoints: list[str] = []
 
     def recover_last_checkpoints(self, checkpoint_paths: Iterable[str]) -> None:
-        """Count these as its own, so that the oldest are deleted in their turn."""
+        """Count these checkpoints as its own, so that the oldest are deleted in their turn.
+
+        Args:
+            checkpoint_paths: The paths, oldest first. Those that do not exist are left out.
+        """
         self.last_checkpoints = list(filter(checkpoint_exists, checkpoint_paths))
 
     @untuned
     def save(self, sess: Session, save_path: PathLike, global_step: Any = None) -> str:
-        """Write a checkpoint, and return its path: `save_path`, with `-<step>` if one is given."""
+        """Write a checkpoint, and delete its oldest beyond `max_to_keep`.
+
+        Args:
+            sess: The session that holds the values.
+            save_path: The path, without a suffix. Missing folders are made.
+            global_step: A number, tensor or variable to add to the path.
+
+        Returns:
+            The checkpoint's path: `save_path`, with `-<step>` if one is given.
+
+        Raises:
+            ValueError: The session is of another graph than the variables.
+        """
         path = os.fspath(save_path)
         step = sess.run(global_step) if isinstance(global_step, Operand) else global_step
         path += "" if step is None else f"-{int(step)}"
@@ -78,7 +117,17 @@ class Saver:
         return path
 
     def restore(self, sess: Session, save_path: PathLike | None) -> None:
-        """Set all the variables, or if that fails, none. They need no initialising first."""
+        """Set all the variables, or if that fails, none. They need no initialising first.
+
+        Args:
+            sess: The session to set them in.
+            save_path: A path from `save` or `latest_checkpoint`.
+
+        Raises:
+            ValueError: There is no such checkpoint, or the session is of another graph.
+            tf.errors.NotFoundError: The checkpoint lacks a variable.
+            tf.errors.InvalidArgumentError: A saved value has another shape or dtype.
+        """
         if save_path is None or not _file(save_path).is_file():
             raise ValueError(f"there is no checkpoint at {save_path!r}")
         self._require_graph(sess)
@@ -105,16 +154,50 @@ class Saver:
 
 
 class CheckpointState(NamedTuple):
+    """The path of a folder's latest checkpoint, and the paths of all that are kept."""
+
     model_checkpoint_path: str
     all_model_checkpoint_paths: list[str]
 
 
 def checkpoint_exists(checkpoint_prefix: PathLike) -> bool:
+    """Tell whether there is a checkpoint at a path.
+
+    Args:
+        checkpoint_prefix: The path as `Saver.save` returns it, without a suffix.
+
+    Returns:
+        Whether its file exists.
+
+    Examples:
+        >>> sess.run(tf.Variable(1.0).initializer)
+        >>> path = tf.train.Saver().save(sess, "model")
+        >>> tf.train.checkpoint_exists(path), tf.train.checkpoint_exists("other")
+        (True, False)
+    """
     return _file(checkpoint_prefix).is_file()
 
 
 def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
-    """The paths of the latest checkpoint in a folder and of all that are kept, or None."""
+    """Find the paths of the latest checkpoint in a folder and of all that are kept.
+
+    Args:
+        checkpoint_dir: The folder.
+
+    Returns:
+        A named pair of `model_checkpoint_path` and `all_model_checkpoint_paths`, or None if no
+            checkpoint was saved there or the latest is gone.
+
+    Raises:
+        ValueError: The folder's file `checkpoint` is damaged, or was not written by treefold.
+
+    Examples:
+        >>> sess.run(tf.Variable(1.0).initializer)
+        >>> saver = tf.train.Saver(max_to_keep=2)
+        >>> paths = [saver.save(sess, "run/model", step) for step in range(3)]
+        >>> tf.train.get_checkpoint_state("run").all_model_checkpoint_paths
+        ['run/model-1', 'run/model-2']
+    """
     if not (index := Path(checkpoint_dir, _INDEX)).is_file():
         return None
     try:
@@ -127,6 +210,22 @@ def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
 
 
 def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
-    """The path that was last saved in a folder, or None."""
+    """Find the checkpoint that was last saved in a folder.
+
+    Args:
+        checkpoint_dir: The folder.
+
+    Returns:
+        Its path, or None if there is none.
+
+    Raises:
+        ValueError: The folder's file `checkpoint` is damaged, or was not written by treefold.
+
+    Examples:
+        >>> sess.run(tf.Variable(1.0).initializer)
+        >>> path = tf.train.Saver().save(sess, "run/model", 7)
+        >>> tf.train.latest_checkpoint("run"), tf.train.latest_checkpoint("other")
+        ('run/model-7', None)
+    """
     state = get_checkpoint_state(checkpoint_dir)
     return state.model_checkpoint_path if state else None

@@ -24,7 +24,41 @@ from treefold.graph.errors import InvalidArgumentError, OutOfRangeError
 
 
 class Supervisor:
-    """None for `saver`, `summary_op` or `summary_writer` turns that off, as 0 seconds does."""
+    """Opens a session that goes on from the last checkpoint, and saves and summarises as it runs.
+
+    That happens between runs, and not on a thread. None for `saver`, `summary_op` or
+    `summary_writer` turns that off, as 0 seconds does.
+
+    Args:
+        graph: The graph to run; by default the default one.
+        is_chief: Must be true.
+        init_op: Run if there is no checkpoint; by default it initialises the global variables.
+        init_feed_dict: The feed for `init_op`.
+        local_init_op: Run in each new session; by default it initialises the local variables.
+        logdir: The folder for checkpoints and summaries. Without it, none are written unasked.
+        summary_op: The summary to write; by default all summaries, merged.
+        saver: By default a `Saver` of the global variables.
+        global_step: Numbers the checkpoints and summaries; by default the graph's.
+        save_summaries_secs: The seconds between summaries.
+        save_model_secs: The seconds between checkpoints.
+        checkpoint_basename: The name of the checkpoints in `logdir`.
+        summary_writer: By default a `FileWriter` for `logdir`.
+        init_fn: Called with the session after `init_op`, if there is no checkpoint.
+        ready_op: Ignored.
+        recovery_wait_secs: Ignored.
+        stop_grace_secs: Ignored.
+
+    Raises:
+        ValueError: `is_chief` is false.
+
+    Examples:
+        >>> grow = tf.Variable(0).assign_add(1)
+        >>> for _ in range(2):  # the second session goes on from the first one's checkpoint
+        ...     with tf.train.Supervisor(logdir="run").managed_session() as session:
+        ...         print(session.run(grow))
+        1
+        2
+    """
 
     USE_DEFAULT: Any = 0
 
@@ -71,12 +105,22 @@ class Supervisor:
 
     @cached_property
     def summary_writer(self) -> Any:
+        """The writer of summaries, or None. The default one is opened at its first use."""
         return summary.FileWriter(self._logdir) if self._logdir else None
 
     def prepare_or_wait_for_session(
         self, master: str = "", config: Any = None, *, start_standard_services: bool = True
     ) -> Session:
-        """A new session, restored from `logdir` or else initialised."""
+        """Open a new session, restored from `logdir` or else initialised.
+
+        Args:
+            master: The session's target.
+            config: The session's configuration.
+            start_standard_services: Whether the session saves and summarises as it runs.
+
+        Returns:
+            The session, which the caller closes.
+        """
         session, self._should_stop = Session(master, self._graph, config), False
         if self.saver and self._logdir and (state := get_checkpoint_state(self._logdir)):
             self.saver.restore(session, state.model_checkpoint_path)
@@ -98,7 +142,19 @@ class Supervisor:
         start_standard_services: bool = True,
         close_summary_writer: bool = True,
     ) -> Iterator[Session]:
-        """The same as a block, at whose end it stops. `OutOfRangeError` only ends the block."""
+        """Open such a session for a `with` block, at whose end it closes and calls `stop`.
+
+        `OutOfRangeError` only ends the block.
+
+        Args:
+            master: The session's target.
+            config: The session's configuration.
+            start_standard_services: Whether the session saves and summarises as it runs.
+            close_summary_writer: Close the summary writer at the end.
+
+        Yields:
+            The session, as from `prepare_or_wait_for_session`.
+        """
         session = self.prepare_or_wait_for_session(
             master, config, start_standard_services=start_standard_services
         )
@@ -119,7 +175,16 @@ class Supervisor:
         sess._after_run = self._do_what_is_due
 
     def summary_computed(self, sess: Session, summary: Any, global_step: Any = None) -> None:
-        """Write a summary that has been fetched."""
+        """Write a summary that has been fetched.
+
+        Args:
+            sess: The session to read the global step in.
+            summary: The fetched summary.
+            global_step: The step to file it under; by default the current one.
+
+        Raises:
+            RuntimeError: There is no summary writer.
+        """
         if not self.summary_writer:
             raise RuntimeError("writing a summary takes a logdir or a summary_writer")
         if global_step is None and self.global_step is not None:
@@ -127,13 +192,20 @@ class Supervisor:
         self.summary_writer.add_summary(summary, global_step)
 
     def should_stop(self) -> bool:
+        """Tell whether `request_stop` or `stop` was called since it last opened a session."""
         return self._should_stop
 
     def request_stop(self, ex: Any = None) -> None:
-        """`stop` will raise `ex`."""
+        """Make `should_stop` true. `stop` will raise `ex`, unless it is an `OutOfRangeError`."""
         self._should_stop, self._error = True, self._error or ex
 
     def stop(self, threads: Any = None, close_summary_writer: bool = True) -> None:
+        """End the saving and summarising, and raise the error given to `request_stop`, if any.
+
+        Args:
+            threads: Ignored.
+            close_summary_writer: Close the summary writer too.
+        """
         self._should_stop, self._due, error, self._error = True, {}, self._error, None
         if close_summary_writer and (writer := vars(self).get("summary_writer")):
             writer.close()
