@@ -67,6 +67,7 @@ _MOVED: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["_apply", "_Tied", "_no_none", "spread"], "_blocks.functions"),
     },
     "graph._cells": dict.fromkeys(["fully_connected", "linear"], "graph._layers.dense"),
+    "graph._optimizers": {"get_or_create_global_step": "graph._training.global_step"},
     "_data": {},
     "_data.sampler": {"BalancedSampler": "_model.sampler"},
     "_data.stored": dict.fromkeys(["save_weaves", "load_weaves"], "_weave.files"),

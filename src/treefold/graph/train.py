@@ -10,6 +10,12 @@ from treefold.graph._training.decay import (
     piecewise_constant,
     polynomial_decay,
 )
+from treefold.graph._training.global_step import (
+    get_global_step,
+    get_or_create_global_step,
+    global_step,
+)
+from treefold.graph._training.optimizer import Optimizer
 from treefold.graph._training.optimizers import (
     AdadeltaOptimizer,
     AdagradDAOptimizer,
@@ -18,11 +24,7 @@ from treefold.graph._training.optimizers import (
     FtrlOptimizer,
     GradientDescentOptimizer,
     MomentumOptimizer,
-    Optimizer,
     RMSPropOptimizer,
-    get_global_step,
-    get_or_create_global_step,
-    global_step,
 )
 from treefold.graph._training.saver import (
     Saver,

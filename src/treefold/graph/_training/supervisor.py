@@ -18,7 +18,7 @@ from treefold.graph._state.variables import (
     global_variables_initializer,
     local_variables_initializer,
 )
-from treefold.graph._training.optimizers import get_global_step
+from treefold.graph._training.global_step import get_global_step
 from treefold.graph._training.saver import PathLike, Saver, get_checkpoint_state
 from treefold.graph.errors import InvalidArgumentError, OutOfRangeError
 
