@@ -213,7 +213,9 @@ def convolutional_step(size: int, channels: int) -> Workload:
         return total.item()
 
     contenders = {
-        "torch": Contender(with_torch, lambda: {"kernel": second.weight.permute(2, 3, 1, 0)}),
+        "torch": Contender(
+            with_torch, lambda: {"kernel": second.weight.detach().permute(2, 3, 1, 0)}
+        ),
         "treefold": Contender(
             lambda batch: float(session.run(fetches, {pictures: batch[0]})[0]),
             lambda: {"kernel": torch.from_numpy(session.run(kernel))},

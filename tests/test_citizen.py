@@ -20,7 +20,7 @@ import treefold as td
 TREES = [((1, 2), (3, (1, 0))), 4, ((2, 2), 0), (3, 1)]
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*default path"),
-    pytest.mark.filterwarnings("error:.*(compiling it|its kernel) raised"),
+    pytest.mark.filterwarnings("error:.*compiling it raised"),
 ]
 
 

@@ -3,9 +3,11 @@
 import copy
 import gc
 import random
+import threading
 import weakref
 
 import numpy as np
+import pytest
 import torch
 from models import TREES, Encoder, assert_like_loop
 from torch import nn
@@ -82,3 +84,25 @@ def test_remembered_types_keep_no_model_alive():
     del encoder
     gc.collect()
     assert ref() is None
+
+
+@pytest.mark.parametrize(
+    "mixing", [lambda x: x.cumsum(0), lambda x: x.flip(0).cumsum(0), lambda x: x - x.amax(0)]
+)
+def test_rows_that_mix_in_either_direction_are_refused(mixing):
+    with pytest.raises(RuntimeError, match="mixes rows"):
+        td.autobatch(td.batched(mixing))(torch.randn(3, 8))
+
+
+def test_helper_threads_leave_a_seeded_run_as_it_is(monkeypatch):
+    def helped(x):
+        """As a rank's or a loader's threads do, it takes the processor and draws nothing."""
+        (helper := threading.Thread(target=sum, args=[range(10**5)], daemon=True)).start()
+        helper.join()
+        return torch.dropout(x, 0.5, True)
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    torch.manual_seed(0)
+    found = td.autobatch(td.batched(helped))(torch.ones(4, 8))
+    torch.manual_seed(0)
+    assert torch.equal(found, torch.dropout(torch.ones(4, 8), 0.5, True))

@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import pytest
@@ -35,6 +36,7 @@ def test_buffers_and_random_state_stay():
 
 LAYER = nn.Linear(2, 2)
 POOL = td.batched(lambda x: x.sum(1), name="pool")
+SHIFT = td.batched(lambda x: x + 1)
 
 
 @pytest.mark.parametrize(
@@ -43,13 +45,15 @@ POOL = td.batched(lambda x: x.sum(1), name="pool")
         (lambda x: LAYER(x).tanh().sum(0), "Mark the model"),
         (lambda x: LAYER(x).sum().item() * LAYER(x).sum(), "between two reads"),
         (td.traced(lambda x: LAYER(x).sum().item()), "can be traced"),
+        (td.traced(lambda x: LAYER(x).sum() / math.log(len(x))), "torch.tensor(n).log()"),
+        (lambda x: LAYER(SHIFT(x[0])).tanh().sum(), "before and after your operations"),
         (lambda x: td.batched(lambda y: y * 2)(x[0]), "once, outside forward"),
         (POOL, "Write pool for one example"),
         (lambda x: LAYER(x).flatten().unique().sum(), "Replace unique"),
         (lambda x: x.sum(), "Nothing was batched"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*one at a time")
+@pytest.mark.filterwarnings("ignore:.*td.explain shows")
 def test_advice_names_what_keeps_calls_apart(function, advice):
     report = td.explain(td.autobatch(function), [torch.ones(n, 2) for n in range(2, 22)])
     assert advice in report.advice and report.advice in str(report)
@@ -65,3 +69,11 @@ def test_or_else_what_takes_the_time(recording, steps, plans, advice):
     assert advice in advise(
         seen, {"recording": recording / 1e3, "planning": 0, "steps": steps / 1e3}
     )
+
+
+@pytest.mark.parametrize("count", [12, 40])
+@pytest.mark.filterwarnings("ignore:.*td.explain shows")
+def test_advice_names_a_string_that_parts_the_calls(count):
+    model = td.autobatch(td.traced(lambda example: LAYER(example["points"]).sum()))
+    batch = [{"kind": "set", "id": f"id{i}", "points": torch.ones(3, 2)} for i in range(count)]
+    assert "such as 'id9'. Pass it only the tensors" in td.explain(model, batch).advice

@@ -336,3 +336,12 @@ def test_a_model_that_mostly_runs_singly_warns_once_with_the_line():
     with torch.no_grad(), warnings.catch_warnings(action="error"):
         model(batch)
         td.autobatch(lambda words: F.relu(embed(words)).sum())(batch)
+
+
+def test_a_trace_that_fails_warns_once_with_the_line():
+    embed = nn.Embedding(10, 4)
+    model = td.autobatch(td.traced(lambda words: sum(row for row in embed(words))))
+    with pytest.warns(UserWarning, match=r"not traced.* Python number at test_traced.py:\d+"):
+        model(batch := sentences(*range(2, 10)))
+    with warnings.catch_warnings(action="error"):
+        model(batch)

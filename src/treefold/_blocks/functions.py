@@ -155,11 +155,12 @@ def _device_of(function: Any) -> torch.device:
 
 
 def _fillers(function: Any, input_type: ResultType, rows: int, integer: int) -> list[Tensor]:
-    fillers, device = [], _device_of(function)
+    fillers, device, generator = [], _device_of(function), torch.Generator().manual_seed(rows)
     for found in input_type.terminal_types():
         assert isinstance(found, TensorType)
         x = torch.full((rows, *found.shape), integer, dtype=getattr(torch, found.dtype))
-        x = x.uniform_(0.25, 0.75).requires_grad_().clone() if x.is_floating_point() else x
+        if x.is_floating_point():
+            x = x.uniform_(0.25, 0.75, generator=generator).requires_grad_().clone()
         fillers.append(x.to(device))
     return fillers
 

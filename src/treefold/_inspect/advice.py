@@ -4,11 +4,22 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from treefold._ops.families import string_that_varies
 from treefold._torch.clock import PLANNING, RECORDING, STEPS
 
 _FEW_ROWS, _LARGE_BATCH = 4, 64
 _MUCH = 1 / 3  # of the time
 _SHORT_STEP = 1e-3  # seconds, below which much of a step is Python
+_REMEDIES = {  # by words in the reason for which a function is not traced
+    "reads a value": "Use torch.where, or mark only the code between reads.",
+    "as a Python number": (
+        "For a loop, move its body into a method and mark that. For arithmetic, write n ** 0.5 or "
+        "torch.tensor(n).log() in place of math's functions."
+    ),
+    "depends on values": "Multiply by the mask, or mark only the code before and after.",
+    "is given a": "Pass it only the tensors and numbers that it needs.",
+    "has been traced": "Mark the cell that it repeats instead, or stack its lists into tensors.",
+}
 
 
 @dataclass
@@ -27,7 +38,10 @@ class Findings:
     singly: Counter[str] = field(default_factory=Counter)
     functions: defaultdict[str, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
     shapes: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """These two by the name of a marked operation."""
+    strings: defaultdict[str, set[tuple[str, ...]]] = field(
+        default_factory=lambda: defaultdict(set)
+    )
+    """These three by the name of a marked operation."""
     not_traced: dict[str, str] = field(default_factory=dict)
 
 
@@ -40,10 +54,12 @@ def advise(seen: Findings, seconds: dict[str, float]) -> str:
 def _of_obstacles(seen: Findings) -> str | None:
     """What keeps calls apart that could share a step."""
     for name, why in seen.not_traced.items():
-        return f"Change {name} so that it can be traced. It {why}."
+        return f"Change {name} so that it can be traced. It {why}. {_remedy(why)}".rstrip()
     if seen.examples > 1 and seen.singly.total() > seen.steps.total() / 2:
         return f"Replace {seen.singly.most_common(1)[0][0]}, which runs one call at a time."
     for name, steps in seen.steps.most_common():
+        if steps > seen.steps.total() / 4 and (why := string_that_varies(seen.strings[name])):
+            return f"Change {name} so that its calls share steps. It {why}. {_remedy(why)}"
         if steps > seen.steps.total() / 4 and seen.calls[name] < _FEW_ROWS * steps:
             if len(seen.functions[name]) >= max(seen.examples, 3):
                 return f"Mark {name} once, outside forward. Each example now makes its own."
@@ -55,12 +71,17 @@ def _of_obstacles(seen: Findings) -> str | None:
     return None
 
 
+def _remedy(why: str) -> str:
+    return next((remedy for words, remedy in _REMEDIES.items() if words in why), "")
+
+
 def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
     total, calls = sum(seconds[x] for x in (RECORDING, PLANNING, STEPS)), seen.calls.total()
     records_much, reads = seconds[RECORDING] > _MUCH * total, seen.plans > 1
     is_narrow = calls < _FEW_ROWS * seen.steps.total()
     if seen.plain_calls > calls / 2 and (records_much or not seen.is_recorded_ahead):
         part = "the code between two reads of a value" if reads else "the model, or else its cell,"
+        part = "the code before and after your operations" if seen.functions else part
         return f"Mark {part} with td.traced. Each torch call is now recorded by itself."
     if is_narrow and seen.examples < _LARGE_BATCH / 4:
         return "Give it more examples at once. Its steps have hardly any calls to share them."

@@ -192,7 +192,10 @@ class _Notes:
         elif target := getattr(member, "target", None):
             seen.fusable_calls += step.rows * (member is signature)
             seen.functions[step.op].add(identity(target.function))
-            seen.shapes[step.op].update([] if target.traced else [step.arguments])
+            if target.traced:
+                seen.strings[step.op].add(member.strings)  # type: ignore[union-attr]
+            else:
+                seen.shapes[step.op].add(step.arguments)
 
     def _add(self, signature: Signature, batch: Batch) -> None:
         self.end_step()

@@ -4,9 +4,9 @@ A `Family` holds a batch's calls that differ only in sizes. Each set of sizes ha
 is cheap to make, and the planner lets those with one trace share a step.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import repeat
+from itertools import repeat, zip_longest
 from operator import attrgetter
 from typing import Any
 
@@ -36,13 +36,16 @@ from treefold._torch.mode import Mode
 from treefold._torch.settings import is_affected
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
+_FEW_STRINGS = 4  # which are options, and not data
 
 
 class _Traced:
     """The forms of one traced function, which hold for as long as all that it reads is the same."""
 
     def __init__(self, function: Any) -> None:
-        self.watch, self.forms, self.tries = Watch(function), dict[Hashable, Any](), 0
+        self.watch, self.forms = Watch(function), dict[Hashable, Any]()
+        self.tries: list[tuple[str, ...]] = []
+        """For each try, the strings among its arguments."""
 
 
 class Families:
@@ -108,6 +111,7 @@ class Family:
         self.failure = ""
         """Why a traced function could not be run by itself, in this batch."""
         self._statics = _statics(key)
+        self.strings = tuple([x for x in self._statics if type(x) is str])
         self._shared = [x for x in self._statics if isinstance(x, Tensor)]
         self._unchanged = Unchanged(target, self._shared)
         weights = (
@@ -134,7 +138,7 @@ class Family:
                 yield seen
         finally:
             if traced:
-                traced.tries += 1
+                traced.tries.append(self.strings)
                 traced.watch.accept_changes()
                 if traced.watch.obstacle:
                     form.give_up(traced.watch.obstacle)
@@ -150,8 +154,11 @@ class Family:
             or self.form.why_not_traced(details, self.target)
         ):
             return reason
-        if self._traced.tries >= _MAX_TRACES:
-            return f"has had more than {_MAX_TRACES} kinds of call"
+        if len(tries := self._traced.tries) >= _MAX_TRACES:
+            return string_that_varies(tries) or (
+                f"has been traced {_MAX_TRACES} times, since its calls differ in lengths of lists, "
+                "flags, ranks or tests of a size"
+            )
         if caches_parametrizations():
             return "is called under parametrize.cached"
         if has_global_hooks():
@@ -204,6 +211,14 @@ class Family:
         return results
 
 
+def string_that_varies(calls: Collection[tuple[str, ...]]) -> str:
+    """If most of these kinds of call differ by a string, a phrase that names it."""
+    values = max(map(set, zip_longest(*calls, fillvalue="")), key=len, default=set())
+    if len(values) <= max(len(calls) / 2, _FEW_STRINGS):
+        return ""
+    return f"is given a string that differs between examples, such as {max(values)!r:.40}"
+
+
 def _statics(key: Key) -> list[Any]:
     if type(key) is tuple:
         return [x for item in key[1:] for x in _statics(item)]
@@ -232,6 +247,7 @@ class LiftedSignature(Recorded):
     target: Any = property(attrgetter("_family.target"))
     call_mode: Any = property(attrgetter("_family.mode"))
     surroundings: Any = property(attrgetter("_family.surroundings"))
+    strings: Any = property(attrgetter("_family.strings"))
     is_torch_call: Any = property(attrgetter("_family.target.lifted"))
     has_widths: Any = property(attrgetter("_family.target.lifted"))
 

@@ -100,24 +100,24 @@ class Prober:
         lengths: Sequence[int],
         before: Sequence[Tensor],
     ) -> None:
-        """The first call's results must stay as they were when the second's floats change."""
+        """Either call's results must stay as they were when the other's floats change."""
 
-        def is_as_before(scale: float) -> bool:
+        def is_as_before(changed: int, scale: float) -> bool:
             batch = self._twice(slots(structure), operands, lengths)
             tensors = [
-                _with_second_half(x, scale) if x.is_floating_point() else x for x in batch.tensors
+                _with_half_moved(x, changed, scale) if x.is_floating_point() else x
+                for x in batch.tensors
             ]
             with dry_run(self._device, _owner(target), swaps=False), _counting(mode).entered():
                 found = call(target, structure, batch._replace(tensors=tensors))[1]
-            halves = [
-                (x[: len(x) // 2], y[: len(y) // 2]) for x, y in zip(found, before, strict=True)
-            ]
-            return all(close(x.detach(), y.detach()) for x, y in halves)
+            kept = [[x.detach().tensor_split(2)[1 - changed] for x in xs] for xs in (found, before)]
+            return all(map(close, *kept))
 
         if not any(slot.type.dtype.is_floating_point for slot in slots(structure)):
             return
         try:
-            mixes = not is_as_before(0.5) and is_as_before(0)  # or else it keeps state
+            differs = not (is_as_before(0, 0.5) and is_as_before(1, 0.5))
+            mixes = differs and is_as_before(0, 0)  # or else it keeps state
         except Exception:  # it does not take those numbers
             return
         if mixes:
@@ -200,14 +200,10 @@ def repeated(
     return Batch(times, tensors, offsets)
 
 
-def _with_second_half(x: Tensor, scale: float) -> Tensor:
-    first, second = x.tensor_split(2)
-    return (
-        torch.cat([first, second + scale * (0.5 - second)])
-        .detach()
-        .requires_grad_(x.requires_grad)
-        .clone()
-    )
+def _with_half_moved(x: Tensor, half: int, scale: float) -> Tensor:
+    halves = list(x.detach().tensor_split(2))
+    halves[half] = halves[half] + scale * (0.5 - halves[half])
+    return torch.cat(halves).requires_grad_(x.requires_grad).clone()
 
 
 def _cut_off(x: Tensor) -> Tensor:

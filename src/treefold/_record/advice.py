@@ -1,4 +1,4 @@
-"""Warn, once for each model, if most of its work is not batched."""
+"""Warn, once for each model, if most of its work is not batched, or a trace failed."""
 
 import warnings
 from collections import Counter
@@ -12,13 +12,22 @@ _MIN_EXAMPLES, _MAX_SIZES = 8, 3  # a few sizes that stay apart still make large
 _SHARE = 1 / 3  # of the operators; a call that runs alone costs many times one that does not
 
 
-def warn_if_mostly_singly(
-    cache: NameCache, tape: Tape, families: Collection[Family], examples: Sized
+def warn_if_slow(
+    cache: NameCache, tape: Tape, families: Collection[Family], examples: Sized, not_traced: str
 ) -> None:
     if cache.has_warned or len(examples) < _MIN_EXAMPLES:
         return
+    untraced = (
+        not_traced and f"{not_traced}. Its torch calls are recorded one by one, which is slower"
+    )
+    if message := _mostly_singly(tape, families) or untraced:
+        cache.has_warned = True
+        warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
+
+
+def _mostly_singly(tape: Tape, families: Collection[Family]) -> str:
     if not any(family.has_obstacles for family in families):
-        return
+        return ""
     calls = Counter(tape.signatures_from(0))
     total, slow = calls.total(), Counter[str]()
     for family in families:
@@ -32,10 +41,9 @@ def warn_if_mostly_singly(
                 slow[f"{signature.name} {trace.singly[0]}"] += count * len(trace.singly)
             elif signature.singly or (signature.obstacle and len(family.entries) > _MAX_SIZES):
                 slow[f"{signature.name} {signature.obstacle}"] += count
-    if slow.total() >= _SHARE * total > 0:
-        cache.has_warned = True
-        warnings.warn(
-            f"{slow.total() / total:.0%} of this model's calls run one at a time, so it may be no "
-            f"faster than a loop: {slow.most_common(1)[0][0]}. td.explain shows every step.",
-            stacklevel=2,
-        )
+    if not slow.total() >= _SHARE * total > 0:
+        return ""
+    return (
+        f"{slow.total() / total:.0%} of this model's calls run one at a time, so it may be no "
+        f"faster than a loop: {slow.most_common(1)[0][0]}"
+    )

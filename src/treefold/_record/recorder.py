@@ -22,7 +22,7 @@ from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
 from treefold._plan.plan import Output
-from treefold._record.advice import warn_if_mostly_singly
+from treefold._record.advice import warn_if_slow
 from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
 from treefold._record.deferred import deferred, make_deferred_calls, resolved
 from treefold._record.effects import Effects
@@ -75,7 +75,7 @@ class Recorder:
         self._lifted = LiftedArguments(builder, self.weights, self._effects.writes)
         self.aliases = self._effects.aliases
         self.examples: list[Example] = []
-        self._finished = False
+        self._finished, self._not_traced = False, ""
 
     def run(
         self, function: Callable[[int], Any], indices: Iterable[int], limit: int | None = None
@@ -193,9 +193,12 @@ class Recorder:
             entry = cache.add_case(family, details, operands, groups)
         written = entry.signature.outcome.overwrites if entry else ()
         if entry is None or any(constants.is_tensor(operands[slot]) for slot in written):
-            if observer := self.evaluator.executor.observer:
+            if (observer := self.evaluator.executor.observer) or not self._not_traced:
+                name = self.namespace.title(target)
                 reason = "writes to a real tensor" if entry else family.why_not_traced(details)
-                observer.not_traced(self.namespace.title(target), reason)
+                self._not_traced = f"{name} is not traced, since it {reason}"
+                if observer:
+                    observer.not_traced(name, reason)
             constants.take_back(known)
             return target.function(*args, **kwargs)
         ragged = entry.signature.trace.groups
@@ -216,7 +219,9 @@ class Recorder:
     def finish(self, outputs: Sequence[Output], extras: Sequence[torch.Tensor]) -> list[Any]:
         """Run all calls, and return a tensor for each of `outputs` and then of `extras`."""
         families = self.signatures.families.values()
-        warn_if_mostly_singly(self.namespace.cache, self.builder.tape, families, self.examples)
+        warn_if_slow(
+            self.namespace.cache, self.builder.tape, families, self.examples, self._not_traced
+        )
         self.reader.true_places = {}
         frugal = not self.outside.mode.grad or any(len(x.entries) > 1 for x in families)
         kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()

@@ -1,6 +1,7 @@
 """Snapshots of the global random generators, to see whether code drew from them or to undo that."""
 
 import ctypes
+import multiprocessing
 import random
 import threading
 import time
@@ -60,14 +61,18 @@ def _numpy_state() -> Any:
 
 def watch_other_threads() -> Callable[[], bool]:
     """A way to ask whether another thread has run since, and so may have drawn numbers too."""
-    start = _other_threads_time()
-    return lambda: _other_threads_time() - start > _NOISE
+    if _has_helper_threads():  # whose time would make a seeded run depend on chance
+        own = threading.current_thread()
+        return lambda: any(x is not own and not x.daemon for x in threading.enumerate())
+    start = time.process_time() - time.thread_time()
+    return lambda: time.process_time() - time.thread_time() - start > _NOISE
 
 
-def _other_threads_time() -> float:
-    """Torch's own threads draw nothing. Where there are any, only the others' presence counts."""
-    if torch.get_num_threads() == 1:
-        return time.process_time() - time.thread_time()
-    own = threading.current_thread()
-    busy = any(x is not own and not x.daemon for x in threading.enumerate())
-    return time.perf_counter() * busy
+def _has_helper_threads() -> bool:
+    """Those of torch's kernels, ranks and loaders, which draw nothing."""
+    return (
+        torch.get_num_threads() > 1
+        or torch.cuda.is_initialized()
+        or (torch.distributed.is_available() and torch.distributed.is_initialized())
+        or bool(multiprocessing.active_children())
+    )
