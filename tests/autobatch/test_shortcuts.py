@@ -9,6 +9,7 @@ from models import assert_same, loop
 from torch import nn
 
 import treefold as td
+from treefold._record.torch_calls import TorchCalls
 
 Pair = namedtuple("Pair", "first second")
 USUAL = 40  # calls, enough for a shortcut
@@ -112,3 +113,30 @@ def test_a_weight_that_changes_between_calls_is_still_refused():
 
     with pytest.raises(RuntimeError, match="changed in place"):
         td.autobatch(example)(torch.ones(1, 2))
+
+
+def test_a_shortcut_for_zero_does_not_take_minus_zero():
+    linear = nn.Linear(2, 2)
+
+    def signs(zero):
+        return torch.full_like(linear(torch.ones(2)), zero).signbit()
+
+    zeros = [0.0] * 20 + [-0.0]
+    assert td.autobatch(signs)(zeros)[:, 0].tolist() == [False] * 20 + [True]
+
+
+def test_each_frequent_way_to_make_a_call_gets_a_shortcut(monkeypatch):
+    embed, general = nn.Embedding(4, 4), []
+    record = TorchCalls._record
+    monkeypatch.setattr(TorchCalls, "_record", lambda *x: general.append(x[1]) or record(*x))
+
+    def decode(word):
+        embed(word), embed(word)  # these indices are real, and most later ones pending
+        for _ in range(3):
+            word = nn.functional.dropout(embed(word), 0.0).argmax()
+        return word
+
+    words = [torch.tensor(i % 4) for i in range(100)]
+    found = td.autobatch(decode)(words)
+    assert found.tolist() == [decode(word) for word in words]
+    assert len(general) < 50

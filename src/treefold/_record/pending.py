@@ -116,6 +116,7 @@ class Pending(Placeholder):
         return torch.tensor(array)
 
     ndim: Any = property(dim)
+    is_nested: Any = False
     is_cpu: Any = property(lambda x: x.device.type == "cpu")
     is_cuda: Any = property(lambda x: x.device.type == "cuda")
 

@@ -41,7 +41,7 @@ from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
 _AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 2  # one that is used less would not repay writing it
-_MAX_ARGUMENTS, _MAX_WEIGHTS, _MAX_CHAIN = 24, 12, 6
+_MAX_ARGUMENTS, _MAX_WEIGHTS, _MAX_CHAIN = 40, 12, 6
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
     "Pending": Pending,
@@ -70,7 +70,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def note(self, key: Hashable, entry: Entry, args: tuple[Any, ...]) -> None:
         """Count a usual call without keywords that took the general path."""
         entry.calls += 1
-        if entry.calls == _AFTER_CALLS:
+        if _is_due(entry.calls, _AFTER_CALLS):
             code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
             if code.unpack("args", args, key_for(entry.signature.structure)[2:]):
                 code.require_same(entry.signature.surroundings)
@@ -87,14 +87,14 @@ class Shortcuts(dict[Hashable, Shortcut]):
         Its keywords join the shortcut's key, and their values come before the other arguments.
         """
         family.calls += 1
-        if family.calls != _AFTER_TORCH_CALLS:
+        if not _is_due(family.calls, _AFTER_TORCH_CALLS):
             return
         function, keywords = family.target.function, kwargs or {}
         code = _Code(self._builder.constants.setting.dtype, family.mode, lifted)
         code.require_same(family.surroundings)
         code.takes_numbers = function is not Tensor.__getitem__  # an index has its range checked
         items = (*keywords.values(), *args)
-        plain = not statics(entry.signature.outcome.results)
+        plain = all(x is None for x in statics(entry.signature.outcome.results))
         if plain and code.unpack("args", items, family.key[1][1:] + family.key[2:]):
             code.find_entry(family)
             if entry.usual:
@@ -122,6 +122,11 @@ class Shortcuts(dict[Hashable, Shortcut]):
         self.clear()
         self._counts.clear()
         self._tables.clear()
+
+
+def _is_due(misses: int, first: int) -> bool:
+    """At `first`, then ever more rarely: calls may differ in ways that a signature does not."""
+    return misses in (first, 8 * first, 64 * first)
 
 
 def _unknown(args: tuple[Any, ...]) -> None:
@@ -205,8 +210,10 @@ class _Code:
             self.require(f"type({x}) is slice")
             self.lines.append(f"{x} = {x}.start, {x}.stop, {x}.step")
             return self.unpack(x, (item.start, item.stop, item.step), key[1:])
-        elif (kind in _PLAIN or (kind is float and item)) and type(key) is Static:
+        elif (kind in _PLAIN or kind is float) and type(key) is Static:
             self.require(f"type({x}) is {self.name(kind)} and {x} == {self.name(item)}")
+            if kind is float and not item:  # whose sign counts
+                self.require(f"{x}.hex() == {self.name(item.hex())}")
         elif (
             kind is nn.Parameter
             and type(key) is Static

@@ -7,13 +7,13 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 import re
 import sys
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from treefold._ir.containers import leaves
@@ -57,11 +57,16 @@ _OPERATORS = frozenset(
     for owner in (Tensor, torch)
     if (function := getattr(owner, form.format(name), None))
 )
-_IN_PLACE = re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__")
+_is_in_place = cache(re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__").fullmatch)
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
+_TYPE_QUERIES = frozenset(
+    [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "ndim", "is_nested", "is_sparse")]
+    + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
+)
+_REAL = (Tensor, nn.Parameter)
 _ONE = Slot(RowType((2,), torch.float32))  # stands for one tensor of any type
 _gives_one_tensor: set[Hashable] = set()
 """Kinds of call, as `_kind` gives them, that can be put off without knowing their arguments."""
@@ -105,6 +110,8 @@ class TorchCalls(TorchFunctionMode):
             and (results := shortcut((*kwargs.values(), *args) if kwargs else args)) is not None
         ):
             return results
+        if func in _TYPE_QUERIES and type(args[0]) in _REAL:
+            return func(*args, **kwargs or {})
         if sys._getframe(1).f_code is not handle_torch_function.__code__:
             return self.dispatch(func, args, kwargs or {}, Pending in types)
         self._reader.hidden_mode = self  # a function in Python: the example may pause
@@ -329,8 +336,9 @@ def _tensors_in(items: Any) -> list[Tensor]:
 
 
 def _writes(func: Any, kwargs: dict[str, Any]) -> bool:
-    by_name = _IN_PLACE.fullmatch(getattr(func, "__name__", ""))
-    return bool(by_name or "out" in kwargs or kwargs.get("inplace"))
+    return bool(
+        _is_in_place(getattr(func, "__name__", "")) or "out" in kwargs or kwargs.get("inplace")
+    )
 
 
 def _is_recorded(
