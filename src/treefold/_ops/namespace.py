@@ -31,6 +31,7 @@ _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of o
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _MAX_SEARCHED = 2000  # objects, for modules that have no name
 LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "treefold"}
+_Seen = tuple[list[str], list[Any]]
 
 
 class _Tables:
@@ -45,27 +46,30 @@ class _Tables:
         self.names = dict(reversed(pairs))
         modules = [x for _, top in tops if isinstance(top, nn.Module) for x in top.modules()]
         self._dicts = [d for x in modules for d in (x._parameters, x._buffers, x._modules, vars(x))]
-        self._holders: list[Any] = [*self._dicts]
-        self._functions: list[FunctionType] = []
+        self.reachable: _Reachable | None = None
         self._seen = self._look()
 
     def is_current(self) -> bool:
-        (names, now), (old_names, before) = self._look(), self._seen
-        return len(now) == len(before) and all(map(is_, now, before)) and names == old_names
+        return _are_same(self._look(), self._seen)
 
-    def _look(self) -> tuple[list[str], list[Any]]:
-        named = [*_surroundings(self._root), *chain(*map(variables_of, self._functions))]
+    def _look(self) -> _Seen:
+        named = list(_surroundings(self._root))
         keys = [x.keys() for x in self._dicts]  # those of a scripted module cannot be iterated
         names = [*(name for name, _ in named), *chain(*keys)]
-        return names, [x for _, x in named] + gc.get_referents(*self._holders)
+        return names, [x for _, x in named] + gc.get_referents(*self._dicts)
 
-    @cached_property
-    def reachable(self) -> list[nn.Module]:
-        found = {id(x): x for x in (self._root, *chain(*self.entries.values()))}
+
+class _Reachable:
+    """The modules that some objects lead to. Only weaving needs them, and pays to check them."""
+
+    def __init__(self, root: Any, named: Iterable[Any]) -> None:
+        self._holders: list[Any] = []
+        self._functions: list[FunctionType] = []
+        found = {id(x): x for x in (root, *named)}
         queue = list(found.values())
         for x in islice(queue, 20 * len(queue) + _MAX_SEARCHED):
             if type(x) is FunctionType:
-                is_own = is_users(x) or x is self._root
+                is_own = is_users(x) or x is root
                 self._functions += [x] * is_own
                 near = [y for _, y in variables_of(x)] if is_own else [*(x.__closure__ or ())]
             elif issubclass(type(x), type):
@@ -77,8 +81,21 @@ class _Tables:
             new = {id(y): y for y in near[:_MAX_SEARCHED] if gc.is_tracked(y) or type(y) is dict}
             queue += [y for key, y in new.items() if key not in found]
             found |= new
+        self.modules = [x for x in queue if issubclass(type(x), nn.Module)]
         self._seen = self._look()
-        return [x for x in queue if issubclass(type(x), nn.Module)]
+
+    def is_current(self) -> bool:
+        return _are_same(self._look(), self._seen)
+
+    def _look(self) -> _Seen:
+        named = list(chain(*map(variables_of, self._functions)))
+        return [name for name, _ in named], [x for _, x in named] + gc.get_referents(*self._holders)
+
+
+def _are_same(now: _Seen, before: _Seen) -> bool:
+    return (
+        now[0] == before[0] and len(now[1]) == len(before[1]) and all(map(is_, now[1], before[1]))
+    )
 
 
 def is_users(x: Any) -> bool:
@@ -166,7 +183,10 @@ class Namespace:
 
     def reachable_modules(self) -> list[nn.Module]:
         """Those with a name, and others that plain objects and the code's variables lead to."""
-        return self._current().reachable
+        tables = self._current()
+        if not (tables.reachable and tables.reachable.is_current()):
+            tables.reachable = _Reachable(self.root, chain(*tables.entries.values()))
+        return tables.reachable.modules
 
     @cached_property
     def _tables(self) -> _Tables:
