@@ -1,7 +1,9 @@
 """Run an operation on a batch, and hold its results to the types that its probe found."""
 
+import gc
 from collections.abc import Callable, Sequence
 from itertools import repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -50,12 +52,14 @@ class Unchanged:
         self._function = target.function
         self._versions = [(x, version(x)) for x in statics if isinstance(x, Tensor)]
         self._closure = {} if target.lifted else closed_over(target.function)
+        self._cells = target.function.__closure__ or () if self._closure else ()
+        self._contents = gc.get_referents(*self._cells)
 
     def require(self) -> None:
         for tensor, before in self._versions:
             if version(tensor) != before:
                 raise changed_after_recording(tensor)
-        if self._closure:
+        if self._closure and not _are_same(gc.get_referents(*self._cells), self._contents):
             now = closed_over(self._function)
             for name, before in self._closure.items():
                 if now.get(name) is not before and Static(now.get(name)) != Static(before):
@@ -63,6 +67,10 @@ class Unchanged:
                         f"an operation reads the variable {name!r}, which was given another value "
                         "after the call. Operations run later, so pass it as an argument."
                     )
+
+
+def _are_same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(is_, now, before))
 
 
 class OperationSignature(Recorded):

@@ -3,7 +3,8 @@
 A layout lasts across the plans of one batch, so that later steps can read what earlier ones made.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from treefold._ir.arrays import (
     with_room,
 )
 from treefold._ir.signature import RowType
-from treefold._plan.plan import Column, Read
+from treefold._plan.plan import Column, OnDemand, Read
 
 # Neighbouring tensors of up to this many elements are gathered by one kernel. Beyond, that saves
 # nothing, and one of them that is saved for backward would keep the others alive.
@@ -71,12 +72,18 @@ class Layout:
         self.reserve(int(values.max(initial=-1)) + 1)
         return self.add([type], values, ints([len(values)]))
 
-    def columns(self, numbers: Ints) -> list[Column]:
-        places = zip(*(x.tolist() for x in (numbers, self.starts[numbers], self.sizes[numbers])))  # noqa: B905
-        return [
-            Column(number, self.types[number], None if start < 0 else slice(start, start + size))
-            for number, start, size in places
-        ]
+    def columns(self, numbers: Ints) -> Sequence[Column]:
+        """As they are now."""
+        own, starts, sizes = (
+            x.tolist() for x in (numbers, self.starts[numbers], self.sizes[numbers])
+        )
+        types = self.types
+
+        def column(place: int) -> Column:
+            rows = None if (start := starts[place]) < 0 else slice(start, start + sizes[place])
+            return Column(own[place], types[own[place]], rows)
+
+        return OnDemand(column, range(len(own)))
 
     def store(self, columns: Ints) -> Ints:
         """Give these columns places in their buffers. Return those that had none."""
@@ -102,12 +109,12 @@ class Layout:
         types: Sequence[RowType],
         values: Ints,
         sizes: Ints,
-        steps: Sequence[slice],
+        steps: Ints,
         start: int = 0,
-    ) -> tuple[list[list[Read]], Ints, Ints]:
+    ) -> tuple[Sequence[list[Read]], Ints, Ints]:
         """Plan how to get tensors of these sizes, whose values are given one after another.
 
-        Returns the reads for each of `steps`, which are runs of the tensors; all their buffer
+        Returns the reads for each run of the tensors between `steps`; all their buffer
         rows; and the columns that had to be stored for them. Unless any varies, the rows may be
         meant to `start` further on in the plan's indices.
         """
@@ -125,16 +132,23 @@ class Layout:
         # A stored column gives up its own tensor, so even a whole read of it uses the buffer.
         taken = np.zeros(len(sizes), dtype=np.bool_)
         taken[readers] = whole & (self.starts[sources] < 0)
-        parts = list(map(sources.tolist().__getitem__, slices(bounds(counts))))
+        flat, firsts = sources.tolist(), bounds(counts).tolist()
+
+        def sources_of(place: int) -> list[int]:
+            return flat[firsts[place] : firsts[place + 1]]  # type: ignore[no-any-return]
+
         indices, loose = self.starts[columns].clip(0) + rows, {}
         if self.varying or any(type.varies for type in set(types)):
             for place in (~taken & (sizes > 0)).nonzero()[0].tolist():
-                if types[place].varies or not self.varying.isdisjoint(parts[place]):
+                if types[place].varies or not self.varying.isdisjoint(sources_of(place)):
                     part = slice(*edges[place : place + 2].tolist())
-                    loose[place] = self._loose(types[place], parts[place], part, columns, indices)
+                    loose[place] = self._loose(
+                        types[place], sources_of(place), part, columns, indices
+                    )
         taken[list(loose)] = True
-        lists = types, taken.tolist(), parts, sizes.tolist(), (edges + start).tolist(), loose
-        return [self._joined(step, *lists) for step in steps], indices, stored
+        lists = types, taken.tolist(), sources_of, sizes.tolist(), (edges + start).tolist(), loose
+        joined = partial(_joined, 0 if self.stores_all else _MAX_JOINED, steps.tolist(), *lists)
+        return OnDemand(joined, range(len(steps) - 1)), indices, stored
 
     def _loose(
         self, type: RowType, sources: list[int], part: slice, columns: Ints, indices: Ints
@@ -157,33 +171,37 @@ class Layout:
         pieces = [Read(self.types[own[0]], False, own, rows, [n], [own]) for own, rows, n in places]
         return Read(type, False, sources, part, [sum(counts)], [sources], pieces, order)
 
-    def _joined(
-        self,
-        step: slice,
-        types: Sequence[RowType],
-        whole: list[bool],
-        parts: list[list[int]],
-        sizes: list[int],
-        edges: list[int],
-        loose: dict[int, Read],
-    ) -> list[Read]:
-        limit = 0 if self.stores_all else _MAX_JOINED
-        reads, start = [], step.start
-        while start < step.stop:
-            type, stop = types[start], start
-            while stop < step.stop and types[stop] is type and not whole[stop]:
-                if not 0 < sizes[stop] * type.numel <= limit:
-                    break
-                stop += 1
-            stop = max(stop, start + 1)
-            own, rows = parts[start:stop], slice(edges[start], edges[stop])
-            sources = own[0] if len(own) == 1 else list(set().union(*own))
-            read = loose.get(start) or Read(
-                type, whole[start], sources, rows, sizes[start:stop], own
-            )
-            reads.append(read)
-            start = stop
-        return reads
+
+def _joined(
+    limit: int,
+    steps: list[int],
+    types: Sequence[RowType],
+    whole: list[bool],
+    sources_of: Callable[[int], list[int]],
+    sizes: list[int],
+    edges: list[int],
+    loose: dict[int, Read],
+    step: int,
+) -> list[Read]:
+    """A step's reads, with neighbouring tensors of up to `limit` numbers in one."""
+    reads, start, end = [], steps[step], steps[step + 1]
+    while start < end:
+        type, stop = types[start], start
+        while stop < end and types[stop] is type and not whole[stop]:
+            if not 0 < sizes[stop] * type.numel <= limit:
+                break
+            stop += 1
+        if stop > start + 1:
+            own = list(map(sources_of, range(start, stop)))
+            sources = list(set().union(*own))
+        else:
+            stop, own = start + 1, [sources := sources_of(start)]
+        rows = slice(edges[start], edges[stop])
+        reads.append(
+            loose.get(start) or Read(type, whole[start], sources, rows, sizes[start:stop], own)
+        )
+        start = stop
+    return reads
 
 
 def _distinct(numbers: Ints) -> Ints:

@@ -7,11 +7,37 @@ gather their rows from there. A column whose type varies is never stored.
 Nothing changes a plan, so it can be kept, pickled and run again.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from treefold._ir.arrays import Bools, Ints
 from treefold._ir.signature import RowType, Slot
+
+Item = TypeVar("Item")
+
+
+class OnDemand(Sequence[Item]):
+    """`make` of each place, made anew at each look and pickled as a list.
+
+    Objects for all the steps of a long chain would keep the cycle collector busy.
+    """
+
+    def __init__(self, make: Callable[[int], Item], places: range) -> None:
+        self._make, self._places = make, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self._make, self._places)
+
+    def __getitem__(self, place: Any) -> Any:
+        found = self._places[place]
+        return OnDemand(self._make, found) if isinstance(found, range) else self._make(found)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class Output(NamedTuple):
@@ -105,23 +131,19 @@ class Table(NamedTuple):
     """Whether all of a step's arguments come from buffers."""
 
 
-class TableSteps(Sequence[Step]):
-    """A long chain has too many steps to make an object of each, so they are made on demand."""
+class TableSteps(OnDemand[Step]):
+    """Those of a table whose arguments all come from buffers. Only the table is pickled."""
 
     def __init__(self, table: Table, kinds: Sequence[Kind]) -> None:
-        self._table, self._kinds = table, kinds
+        super().__init__(partial(self._step, table, kinds), range(len(table.kinds)))
+        self._parts = table, kinds
 
-    def __len__(self) -> int:
-        return len(self._table.kinds)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TableSteps, self._parts
 
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
-            return list(map(self.__getitem__, range(len(self))[place]))
-        table, place = self._table, range(len(self))[place]
-        kind, calls = (
-            self._kinds[table.kinds[place]],
-            slice(*table.calls[place : place + 2].tolist()),
-        )
+    @staticmethod
+    def _step(table: Table, kinds: Sequence[Kind], place: int) -> Step:
+        kind, calls = kinds[table.kinds[place]], slice(*table.calls[place : place + 2].tolist())
         reads, results = [], []
         for read, (type, _) in enumerate(kind.arguments, table.reads[place]):
             rows = slice(*table.read_edges[read : read + 2].tolist())

@@ -14,7 +14,7 @@ from treefold._ir.signature import RowType, Signature, Slot
 from treefold._ir.tape import FIRST_LENGTH, FIRST_RESULT, OPERAND_COUNT, SIGNATURE, Calls
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
-from treefold._plan.plan import Output, Plan, Step, Table, TableSteps
+from treefold._plan.plan import OnDemand, Output, Plan, Step, Table, TableSteps
 from treefold._plan.purity import pure_calls
 from treefold._plan.sizes import Families, Steps
 
@@ -68,7 +68,7 @@ def make_plan(
         calls.operands[arguments.places],
         ints([len(x.values) for x in outputs]),
     )
-    types, each = [output.type for output in outputs], slices(np.arange(len(outputs) + 1))
+    types, each = [output.type for output in outputs], np.arange(len(outputs) + 1)
     varies = layout.varying or any(x.across_sizes for x in present) or any(x.varies for x in types)
     is_bare = layout.stores_all and not varies
     if is_bare:  # each argument is simply some rows of a buffer
@@ -80,7 +80,7 @@ def make_plan(
             arguments.types() + types,
             np.concatenate([operands, wanted]),
             np.concatenate([arguments.sizes, wanted_sizes]),
-            slices(arguments.edges) + slices(len(arguments.sizes) + np.arange(len(outputs) + 1)),
+            np.concatenate([arguments.edges[:-1], len(arguments.sizes) + each]),
         )
     offsets, list_edges, lists = steps.offsets([x.lists for x in present], len(indices))
     table = None
@@ -96,11 +96,17 @@ def make_plan(
     if table and is_bare:
         planned: Sequence[Step] = TableSteps(table, present)
     else:
-        parts = map(slices(list_edges).__getitem__, slices(lists))
-        columns = map(layout.columns(made).__getitem__, slices(results.edges))
-        planned = list(
-            map(Step, steps.kinds.tolist(), slices(steps.edges), reads, parts, columns, sizes)
+        columns, parts = layout.columns(made), slices(list_edges)
+        kind, call, result, part = (
+            x.tolist() for x in (steps.kinds, steps.edges, results.edges, lists)
         )
+
+        def step_at(i: int) -> Step:
+            own = list(map(columns.__getitem__, range(result[i], result[i + 1])))
+            rows = slice(call[i], call[i + 1])
+            return Step(kind[i], rows, reads[i], parts[part[i] : part[i + 1]], own, sizes[i])
+
+        planned = OnDemand(step_at, range(len(rows)))
     return Plan(
         planned,
         [read for (read,) in reads[len(reads) - len(outputs) :]],
@@ -108,7 +114,7 @@ def make_plan(
         np.concatenate([indices, offsets]),
         order,
         examples[order],
-        layout.columns(stored[stored < first]),
+        list(layout.columns(stored[stored < first])),
         dict(layout.buffer_sizes),
         table=table,
     )
@@ -118,8 +124,10 @@ def plan_reading(layout: Layout, output: Output) -> Plan:
     """A plan without steps, for values that are computed already."""
     none = ints([])
     sizes = ints([len(output.values)])
-    (reads,), indices, stored = layout.reads([output.type], output.values, sizes, [slice(0, 1)])
-    return Plan([], reads, [], indices, none, none, layout.columns(stored), {**layout.buffer_sizes})
+    (reads,), indices, stored = layout.reads([output.type], output.values, sizes, ints([0, 1]))
+    return Plan(
+        [], reads, [], indices, none, none, list(layout.columns(stored)), {**layout.buffer_sizes}
+    )
 
 
 def discarded_calls(signatures: Sequence[Signature], calls: Calls, outputs: Ints) -> Bools:

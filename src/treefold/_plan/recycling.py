@@ -96,11 +96,11 @@ def _is_direct(read: Read) -> bool:
 
 def with_frees(plan: Plan) -> Plan:
     """Drop each column that is not stored after its last use. It must be the batch's only plan."""
-    last = {}
-    for time, step in enumerate(plan.steps):
+    last, steps = {}, list(plan.steps)
+    for time, step in enumerate(steps):
         last.update({x.number: time for x in step.results if x.rows is None})
         last.update({x.sources[0]: time for x in simple_reads(step.reads) if _is_direct(x)})
-    frees, steps = defaultdict(list), list(plan.steps)
+    frees = defaultdict(list)
     for column in last.keys() - {x.sources[0] for x in simple_reads(plan.outputs) if _is_direct(x)}:
         frees[last[column]].append(column)
     for time, columns in frees.items():

@@ -88,7 +88,8 @@ def _unbound(func: Any, x: Any = None, dim: Any = 0, **options: Any) -> Any:
 
 def _indexed(func: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """A mask becomes the indices of its true places, and a slice's pending bounds are read."""
-    items, plain, dim = index if type(index) is tuple else (index,), list[Any](), 0
+    items, dim = index if type(index) is tuple else (index,), 0
+    plain: list[Any] = []
     fills = value and not (isinstance(value[0], Tensor) and value[0].dim())  # needs no count
     for item in items:
         if type(item) is slice and Pending in map(

@@ -140,7 +140,8 @@ class Buffers:
 
     def gather(self, reads: Sequence[Read]) -> Sequence[Any]:
         """The tensors that these reads give. A whole read gives the column itself, not a copy."""
-        grad, tracked, writers = torch.is_grad_enabled(), [], set[Any]()
+        grad, tracked = torch.is_grad_enabled(), []
+        writers: set[Any] = set()
         tensors: list[Any] = []
         for read in reads:
             type, whole, sources, part, sizes, _, pieces, _ = read
