@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, filterfalse, islice
-from operator import is_
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,7 +23,7 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
-from treefold._ops.target import Marked, Target, everywhere, identity, unmarked
+from treefold._ops.target import Marked, Target, everywhere, identity, same_objects, unmarked
 from treefold._ops.wrapper import Wrapper
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
@@ -93,9 +92,7 @@ class _Reachable:
 
 
 def _are_same(now: _Seen, before: _Seen) -> bool:
-    return (
-        now[0] == before[0] and len(now[1]) == len(before[1]) and all(map(is_, now[1], before[1]))
-    )
+    return now[0] == before[0] and same_objects(now[1], before[1])
 
 
 def is_users(x: Any) -> bool:

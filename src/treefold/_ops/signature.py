@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ from treefold._ir.structure import (
 from treefold._ir.values import changed_after_recording, materialise
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._ops.surroundings import NONE, Surroundings
-from treefold._ops.target import OwnFunction, Target, closed_over, identity
+from treefold._ops.target import OwnFunction, Target, closed_over, identity, same_objects
 from treefold._torch.devices import numbers_of
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode
@@ -59,7 +58,7 @@ class Unchanged:
         for tensor, before in self._versions:
             if version(tensor) != before:
                 raise changed_after_recording(tensor)
-        if self._closure and not _are_same(gc.get_referents(*self._cells), self._contents):
+        if self._closure and not same_objects(gc.get_referents(*self._cells), self._contents):
             now = closed_over(self._function)
             for name, before in self._closure.items():
                 if now.get(name) is not before and Static(now.get(name)) != Static(before):
@@ -67,10 +66,6 @@ class Unchanged:
                         f"an operation reads the variable {name!r}, which was given another value "
                         "after the call. Operations run later, so pass it as an argument."
                     )
-
-
-def _are_same(now: list[Any], before: list[Any]) -> bool:
-    return len(now) == len(before) and all(map(is_, now, before))
 
 
 class OperationSignature(Recorded):

@@ -3,8 +3,9 @@
 import dis
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from operator import is_
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -44,6 +45,10 @@ def unmarked(x: Any) -> Any:
 
 def identity(x: Any) -> Hashable:
     return (id(x.__self__), id(x.__func__)) if isinstance(x, MethodType) else id(x)
+
+
+def same_objects(now: Sequence[Any], before: Sequence[Any]) -> bool:
+    return len(now) == len(before) and all(map(is_, now, before))
 
 
 class OwnFunction:

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from treefold._ir.structure import is_plain
 from treefold._ops.namespace import LIBRARIES, global_names
-from treefold._ops.target import Marked
+from treefold._ops.target import Marked, same_objects
 
 _MAX_ITEMS, _MAX_OBJECTS = 2000, 20_000  # a larger container is data
 _OF_MODULES = """forward training _parameters _buffers _modules _forward_hooks _forward_pre_hooks
@@ -61,7 +61,7 @@ class Watch:
 
     def is_current(self) -> bool:
         now = self._values() + gc.get_referents(*self._containers)
-        if len(now) != len(self._seen) or not all(map(is_, now, self._seen)):
+        if not same_objects(now, self._seen):
             return False
         if list(map(len, self._dicts)) != self._lengths and self._named() != self._keys_seen:
             return False
