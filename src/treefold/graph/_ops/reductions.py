@@ -12,7 +12,7 @@ from treefold.graph._core.convert import axis_of, fixed_integers, operand, opera
 from treefold.graph._core.dims import Dims, broadcast, compatible, position, replace, show, size_at
 from treefold.graph._core.dtypes import FLOATS, INDICES, NUMBERS, DType, as_dtype, boolean, int64
 from treefold.graph._core.tensor import OPERATORS, Tensor
-from treefold.graph._ops.elementwise import About, docstring, named, tensor_of
+from treefold.graph._ops.declarations import About, docstring, named, tensor_of
 
 Reducer = Callable[[torch.Tensor, list[int]], torch.Tensor]
 

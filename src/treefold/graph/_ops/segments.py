@@ -10,7 +10,7 @@ from treefold.graph._core.convert import indices_of, integer, operand
 from treefold.graph._core.dims import Dims, from_sizes, merge, replace, size_at, with_rank
 from treefold.graph._core.dtypes import NUMBERS, int32
 from treefold.graph._core.tensor import Operation, Tensor
-from treefold.graph._ops.elementwise import docstring, named, tensor_of
+from treefold.graph._ops.declarations import docstring, named, tensor_of
 from treefold.graph._ops.reductions import index_dtype, limits
 
 
