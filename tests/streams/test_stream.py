@@ -207,3 +207,21 @@ def test_odd_inputs_and_exceptions_fail_alone():
     found = list(td.autobatch(example).stream(examples, return_exceptions=True))
     assert_close([found[0], found[4]], [example(x), example(x * 2)])
     assert type(found[1]) is Frozen and isinstance(found[2], Exception)
+
+
+def test_an_error_in_cpp_after_the_reader_has_moved_on_its_stack():
+    score = td.batched(nn.Linear(2, 1))
+
+    def example(reads):
+        for _ in range(reads):
+            score(torch.ones(2)).item()
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            torch.ones(2, 3) @ torch.ones(2, 3)
+        return reads
+
+    results = td.autobatch(example).stream(range(20), max_examples=8)
+
+    def from_depth(depth):
+        return next(map(from_depth, [depth - 1])) if depth else next(results)
+
+    assert [from_depth(7 * i % 50) for i in range(20)] == list(range(20))

@@ -6,9 +6,12 @@ happens with torch's per-thread state as the batch found it, so no example sees 
 
 import contextvars
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
+from functools import reduce
+from types import MethodType
 from typing import Any, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
@@ -25,7 +28,9 @@ from treefold._torch.internals import (
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_AS_IT_IS = nullcontext()
 _MAX_FRAMES = 200  # a fork from deeper than this goes on in a fresh greenlet
+_MAX_SPARE = 1024  # for each thread; about 20 MB
 
 
 class Stop(BaseException):
@@ -33,9 +38,37 @@ class Stop(BaseException):
 
 
 class _Worker(greenlet):
-    runner: "Runner"
+    runner: "Runner | None"
     depth = 0
     """How many forks deep the item that it runs is."""
+
+    is_reusable = False
+    """A greenlet keeps the depth of recursion at which it was made."""
+
+
+def _serve(*_: object) -> None:
+    worker: Any = getcurrent()
+    while worker.runner:
+        worker.runner._work(worker)
+        worker.runner = None
+        if worker.is_reusable and len(_spare.workers) < _MAX_SPARE:
+            _spare.workers.append(worker)
+            worker.parent.switch()
+
+
+# Each of torch's C++ errors walks up 64 frames of the C stack. Above a greenlet's own lies whatever
+# the thread has put there since, and walking into that crashes. A bound method adds one frame.
+_PADDED_SERVE = reduce(MethodType, range(64), _serve)
+
+
+class _Spare(threading.local):
+    """Starting and ending a greenlet maps memory, which costs more than all the rest of a pause."""
+
+    def __init__(self) -> None:
+        self.workers: list[_Worker] = []
+
+
+_spare = _Spare()
 
 
 class _Job:
@@ -63,8 +96,7 @@ class Runner:
         self._forks: list[_Job] = []
         self._ready: deque[greenlet] = deque()
         self._paused: list[greenlet] = []
-        self._idle: list[greenlet] = []
-        self._workers: list[_Worker] = []
+        self._workers: dict[_Worker, None] = {}  # those that are busy
         self._main, self._closing = getcurrent(), False
 
     def run(
@@ -106,22 +138,24 @@ class Runner:
         while self._ready or self._open_job():
             if self._ready:
                 self._ready.popleft().switch()
-            elif self._idle:
-                self._idle.pop().switch()
             else:
-                self._workers.append(worker := _Worker(self._work))
-                worker.runner = self
+                if _spare.workers:
+                    worker = _spare.workers.pop()
+                else:
+                    worker = _Worker(_PADDED_SERVE)
+                    worker.is_reusable = not is_deep()
+                worker.runner, worker.parent, self._workers[worker] = self, self._main, None
                 worker.switch()
         return bool(self._paused)
 
     def close(self) -> None:
         """Unwind the examples that wait."""
         self._closing = True
-        for worker in reversed(self._workers):
+        for worker in reversed(list(self._workers)):
             with suppress(Exception):  # the error that ended the batch is the one to see
                 worker.parent = getcurrent()
                 worker.throw()
-        for held in (self._forks, self._ready, self._paused, self._idle, self._workers):
+        for held in (self._forks, self._ready, self._paused, self._workers):
             held.clear()
         for name in ("_batch", "_owner", "_enter"):
             vars(self).pop(name, None)
@@ -208,15 +242,14 @@ class Runner:
             return forks[-1]
         return batch if batch.open and batch.running < self._limit else None
 
-    def _work(self) -> None:
-        while not self._closing:
-            if self._ready or not (job := self._open_job()):
-                self._idle.append(getcurrent())
-                self._main.switch()
-                continue
+    def _work(self, worker: _Worker) -> None:
+        state: TorchState | None = self._batch.state  # as at every switch
+        while not (self._closing or self._ready) and (job := self._open_job()):
             self._become(job.owner if job.depth else job.items[job.started])
-            with job.state.entered():
+            with _AS_IT_IS if job.state is state else job.state.entered():
                 job.variables.copy().run(self._run_next, job)
+            state = None
+        del self._workers[worker]
 
     def _run_next(self, job: _Job) -> None:
         index = job.started
