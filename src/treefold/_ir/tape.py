@@ -62,31 +62,32 @@ class Tape:
     def __init__(self) -> None:
         self.signatures: list[Signature] = []
         self.values = 0
-        self._table: list[int] = []
-        self._operands: list[int] = []
-        self._lengths: list[int] = []
+        self.table: list[int] = []
+        self.operands: list[int] = []
+        self.lengths: list[int] = []
+        """As in `Calls`. They stay the same lists, since shortcuts add to them too."""
         self._first_results: list[int] = []  # a column of the table, to search in
         self._arrays, self._copied = [ints([])] * 3, [0] * 3
 
     @classmethod
     def of(cls, calls: Calls) -> "Tape":
         tape = cls()
-        tape._table, tape._operands, tape._lengths = (x.ravel().tolist() for x in calls[:3])
+        tape.table, tape.operands, tape.lengths = (x.ravel().tolist() for x in calls[:3])
         tape.values = calls.values
         return tape
 
     def __len__(self) -> int:
-        return len(self._table) // _COLUMNS
+        return len(self.table) // _COLUMNS
 
     def __getitem__(self, index: int) -> Call:
-        row = self._table[index * _COLUMNS : (index + 2) * _COLUMNS]
+        row = self.table[index * _COLUMNS : (index + 2) * _COLUMNS]
         signature, example, result, operand, count, length = row[:_COLUMNS]
-        lengths = self._lengths[length : row[-1] if len(row) > _COLUMNS else None]
-        return Call(signature, example, result, self._operands[operand : operand + count], lengths)
+        lengths = self.lengths[length : row[-1] if len(row) > _COLUMNS else None]
+        return Call(signature, example, result, self.operands[operand : operand + count], lengths)
 
     def signatures_from(self, start: int) -> Iterator[Signature]:
         """The signature of each call from this one on."""
-        return map(self.signatures.__getitem__, self._table[start * _COLUMNS :: _COLUMNS])
+        return map(self.signatures.__getitem__, self.table[start * _COLUMNS :: _COLUMNS])
 
     def add_constant(self, count: int = 1) -> int:
         """Number values that no call makes, and return the first."""
@@ -102,20 +103,23 @@ class Tape:
         results: int,
     ) -> int:
         """Record a call and return the number of its first result."""
-        first, all_operands, all_lengths = self.values, self._operands, self._lengths
+        first, all_operands, all_lengths = self.values, self.operands, self.lengths
         self.values = first + results
-        self._table += signature, example, first, len(all_operands), len(operands), len(all_lengths)
+        self.table += signature, example, first, len(all_operands), len(operands), len(all_lengths)
         all_operands += operands
         if lengths:
             all_lengths += lengths
         return first
 
     def clear(self) -> None:
-        vars(self).update(vars(Tape()))
+        for numbers in (self.table, self.operands, self.lengths, self._first_results):
+            numbers.clear()
+        self.signatures, self.values = [], 0
+        self._arrays, self._copied = [ints([])] * 3, [0] * 3
 
     def ancestors(self, values: Iterable[int], known: Callable[[int], bool]) -> list[int]:
         """The calls that these values wait for, in order. Constants must be `known`."""
-        table, operands, first_results = self._table, self._operands, self._starts()
+        table, operands, first_results = self.table, self.operands, self._starts()
         found: set[int] = set()
         stack = list(values)
         for value in filterfalse(known, stack):
@@ -130,7 +134,7 @@ class Tape:
 
         `has_run` is given a call's first result.
         """
-        table, operands, calls = self._table, self._operands, range(len(self))
+        table, operands, calls = self.table, self.operands, range(len(self))
         maker = bisect_right(self._starts(), old)
         place = table[maker * _COLUMNS + FIRST_OPERAND] if maker < len(calls) else len(operands)
         with suppress(ValueError):
@@ -146,17 +150,17 @@ class Tape:
 
     def maker(self, value: int) -> Signature:
         """The signature of the last call whose results do not start after this value."""
-        return self.signatures[self._table[(bisect_right(self._starts(), value) - 1) * _COLUMNS]]
+        return self.signatures[self.table[(bisect_right(self._starts(), value) - 1) * _COLUMNS]]
 
     def _starts(self) -> list[int]:
         known = self._first_results
-        known += self._table[len(known) * _COLUMNS + FIRST_RESULT :: _COLUMNS]
+        known += self.table[len(known) * _COLUMNS + FIRST_RESULT :: _COLUMNS]
         return known
 
     def calls(self) -> Calls:
         """All calls so far, in time that follows only those since the last time."""
         parts = []
-        for i, numbers in enumerate([self._table, self._operands, self._lengths]):
+        for i, numbers in enumerate([self.table, self.operands, self.lengths]):
             start, stop = self._copied[i], len(numbers)
             if stop > start > 0:
                 self._arrays[i] = with_room(self._arrays[i], stop)

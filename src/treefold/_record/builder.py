@@ -84,9 +84,10 @@ class TapeBuilder:
         self.max_calls = max_calls or sys.maxsize
         self.pins = 0
         """How many holders of bare value numbers there are, which forbid renumbering."""
-        self.has_deferred = False
+        self.has_stand_ins = False
+        """Whether any call has been put off, or any real tensor adopted."""
         self._deferred: dict[Example, list[weakref.ref[Pending]]] = {}
-        self._anchored: dict[Example, dict[int, weakref.ref[Pending]]] = {}
+        self.anchored: dict[Example, dict[int, weakref.ref[Pending]]] = {}
         self._groups: list[weakref.ref[Pending]] = []
 
     def bind(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> int:
@@ -131,12 +132,19 @@ class TapeBuilder:
 
     def defer(self, x: Pending) -> None:
         """Note a value outside the pool, which is to be made by the end of its example."""
-        self.has_deferred = True
+        self.has_stand_ins = True
         self._deferred.setdefault(self.example, []).append(weakref.ref(x))
 
     def undefer(self) -> None:
         """The last one need not be."""
         self._deferred[self.example].pop()
+
+    def is_waiting(self) -> bool:
+        """Whether the example has put off a call that is still to be made."""
+        refs = self._deferred.get(self.example, [])
+        while refs and not ((x := refs[-1]()) is not None and "make" in vars(x)):
+            refs.pop()
+        return bool(refs)
 
     def take_deferred(self) -> list[Pending]:
         return [x for ref in self._deferred.pop(self.example, ()) if (x := ref()) is not None]
@@ -151,12 +159,12 @@ class TapeBuilder:
                 x.row_type, x.value = self.constants.add_owned(unstage(other).clone())
                 vars(x).update(anchor=other, version=version(other))
                 if other.requires_grad:
-                    self._anchored.setdefault(self.example, {})[id(x)] = weakref.ref(x)
+                    self.anchored.setdefault(self.example, {})[id(x)] = weakref.ref(x)
         self.pool.add(x)
 
     def follow_anchors(self) -> None:
         """A call on real tensors may have changed one that a pending value stands for."""
-        for ref in list(self._anchored.get(self.example, {}).values()) if self._anchored else ():
+        for ref in list(self.anchored.get(self.example, {}).values()) if self.anchored else ():
             state = {} if (x := ref()) is None else vars(x)
             if x is not None and "anchor" in state and version(state["anchor"]) != state["version"]:
                 self.become(x, state["anchor"])
@@ -171,7 +179,7 @@ class TapeBuilder:
         """Forget examples that have ended. Returns those of their values that are still in use."""
         for example in examples:
             self._deferred.pop(example, None)
-            self._anchored.pop(example, None)
+            self.anchored.pop(example, None)
         if found := [x for x in self.in_use() if x.example in examples]:
             self.pool.let_go(examples)
             self._groups = [

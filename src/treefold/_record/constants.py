@@ -80,7 +80,8 @@ class Constants:
 
     def add_tensor(self, x: Tensor) -> tuple[RowType, int]:
         """Function modes must be off."""
-        key = RowType(x.shape, x.dtype, self._device_for(x)), x.device
+        device = self._device_for(x) if self._stays else self._device
+        key = RowType(x.shape, x.dtype, device), x.device
         group = self._groups.get(key)
         group = self._groups.setdefault(key, {}) if group is None else group
         value = self._add_tensor(id(x), x, group, 1)
@@ -104,8 +105,8 @@ class Constants:
         return value
 
     def add_float(self, number: float) -> int:
-        value = self._tape.add_constant()
-        self._floats[value] = number
+        value = self._tape.values
+        self._tape.values, self._floats[value] = value + 1, number
         return value
 
     def add_exact(self, type: RowType, row: Any) -> int:
@@ -130,8 +131,8 @@ class Constants:
         return type, range(first, first + size)
 
     def _add_tensor(self, key: int, tensor: Tensor, kept: dict[int, Tensor], values: int) -> int:
-        known = self.tensors.get(key)
-        if known and known[1] != version(tensor):
+        known, now = self.tensors.get(key), version(tensor)
+        if known and known[1] != now:
             if self._must_not_change(tensor, known[2]):
                 raise changed_after_recording(tensor)
             known = None
@@ -139,7 +140,8 @@ class Constants:
             return known[2]
         if tensor.layout != torch.strided or tensor.is_meta:  # raise now, in its own example
             moved(torch.stack([tensor]), self.setting.device)
-        value = self._tape.add_constant(values)
+        value = self._tape.values
+        self._tape.values += values
         if tensor.requires_grad:
             kept[value] = tensor
         elif tensor.is_cpu:
@@ -148,7 +150,7 @@ class Constants:
         else:
             kept[value] = tensor
             self.borrowed.setdefault(tensor.untyped_storage().data_ptr(), []).append((kept, value))
-        self.tensors[key] = tensor, version(tensor), value, self.example
+        self.tensors[key] = tensor, now, value, self.example
         return value
 
     def _is_same(self, tensor: Tensor, kept: Tensor, value: int) -> bool:

@@ -132,12 +132,15 @@ class LiftedArguments:
 
     def add_data(self, x: Tensor) -> tuple[RowType, int] | None:
         """The type and value of a real tensor that is surely one example's own."""
-        if self._weights.static(x) or x.layout != torch.strided or x.numel() > MAX_STACKED_REUSED:
+        builder, weights = self._builder, self._weights
+        if (id(x) in weights.suspects or vars(x)) and weights.static(x):
             return None
-        constants = self._builder.constants
-        if device_of(x) != constants.setting.device or self._writes.has_adopted(x):
+        if x.layout is not torch.strided or x.numel() > MAX_STACKED_REUSED:
             return None
-        return constants.add_tensor(x)
+        if builder.has_stand_ins and self._writes.has_adopted(x):
+            return None
+        is_home = device_of(x) == builder.constants.setting.device
+        return builder.constants.add_tensor(x) if is_home else None
 
     @cached_property
     def _large(self) -> WeakTensorKeyDictionary:

@@ -99,7 +99,7 @@ class Recorder:
 
     def settled(self, result: Any) -> Any:
         """An example's result, with nothing in it or elsewhere still deferred."""
-        if not (self.builder.has_deferred or self._effects.writes):
+        if not self.builder.has_stand_ins:
             return result
         make_deferred_calls(self.builder)
         return self._effects.settled(result)
@@ -123,7 +123,7 @@ class Recorder:
 
     def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a call of a marked operation, and return what it would."""
-        if self.builder.has_deferred or self._effects.writes:
+        if self.builder.has_stand_ins:
             args, kwargs = self._effects.settled((args, kwargs))
         if operation._target.traced:
             return self._call_traced(operation, args, kwargs)

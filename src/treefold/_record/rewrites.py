@@ -135,7 +135,7 @@ def _compared(func: Any, *args: Any, **options: Any) -> Any:
     if len(args) < 2 or args[0].shape != args[1].shape or not _recorder().reader.should_put_off():
         return NotImplemented
     each = torch.isclose if func is torch.allclose else torch.eq
-    _recorder().builder.has_deferred = True
+    _recorder().builder.has_stand_ins = True
     return Truth(record(Tensor.all, record(each, *args, **options)))
 
 

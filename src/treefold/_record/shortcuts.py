@@ -13,7 +13,8 @@ arguments to the function before it, and in the end to the general path. For `ce
         x2, x3, = x0
         if type(x2) is not Pending or x2.row_type is not k2 or ...: return miss(args)
         ...
-        value = bind(entry, (x2.value, x3.value, add_integer(x1)), ())
+        operands = x2.value, x3.value, add_integer(x1)
+        ...  # `TapeBuilder.record`, written out
 
 One for a torch function serves a whole family: it checks only ranks and dtypes, and finds the entry
 by the call's sizes.
@@ -33,7 +34,7 @@ from treefold._ir.structure import Container, Static, Structure, statics
 from treefold._ops.arguments import Key, key_for
 from treefold._ops.families import Family
 from treefold._ops.surroundings import Surroundings
-from treefold._record.builder import Entry, TapeBuilder
+from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
 from treefold._torch.internals import quick_autocast_enabled, tracked_version, version
@@ -49,6 +50,7 @@ _NAMES = {
     "inference": torch.is_inference_mode_enabled,
     "autocast": quick_autocast_enabled,
     "version": tracked_version,
+    "runaway": runaway,
 }
 
 
@@ -129,6 +131,10 @@ def _is_due(misses: int, first: int) -> bool:
     return misses in (first, 8 * first, 64 * first)
 
 
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join([*items, ''])})"
+
+
 def _unknown(args: tuple[Any, ...]) -> None:
     return None
 
@@ -145,9 +151,10 @@ def _compiled(body: str, constants: int) -> Callable[..., Shortcut]:
     names = dict(_NAMES)
     exec(
         f"def make(builder, known, miss, {', '.join(f'k{i}' for i in range(constants))}):\n"
-        " bind, refill, constants = builder.bind, builder.pool.refill, builder.constants\n"
+        " tape, refill, constants = builder.tape, builder.pool.refill, builder.constants\n"
+        " table, all_operands, lengths = tape.table, tape.operands, tape.lengths\n"
         " add_integer, add_float = constants.add_integer, constants.add_float\n"
-        f" def shortcut(args):\n  example, entry = builder.example, known\n  {body}\n"
+        f" def shortcut(args):\n  example = builder.example\n  {body}\n"
         " return shortcut",
         names,
     )
@@ -242,35 +249,40 @@ class _Code:
 
     def find_entry(self, family: Family) -> None:
         assert self._lifted is not None
-        details = "".join(f"{x}, " for x in self._types + self._numbers)
-        self.lines.append(
-            f"operands, details = ({''.join(f'{x}, ' for x in self._operands)}), ({details})"
-        )
+        details = _tuple(self._types + self._numbers)
+        self.lines.append(f"operands, details = {_tuple(self._operands)}, {details}")
         add = f"{self.name(self._lifted.add_case)}({self.name(family)}, details, operands)"
         self.lines.append(f"entry = {self.name(family.entries)}.get(details) or {add}")
         self.require("entry.like is known.like")  # or else its results may have another form
 
     def give(self, entry: Entry, pool: Pool) -> None:
-        results = [f"y{i}" for i in range(len(entry.types))]
-        if self._lifted:
-            self.lines.append("value = bind(entry, operands, ())")
-        else:
-            self.lines.append(
-                f"value = bind(entry, ({''.join(f'{x}, ' for x in self._operands)}), ())"
-            )
-        for place, y in enumerate(results):
-            self.lines.append(
-                f"row_type = entry.types[{place}]; free = {self.name(pool.free)}[row_type.stand_in]"
-            )
-            self.lines.append(f"{y} = free.pop() if free else refill(row_type.stand_in)")
-            self.lines.append(
-                f"{y}.example = example; {y}.row_type = row_type; {y}.value = value + {place}"
-            )
+        """`TapeBuilder.record`, written out: three calls of Python would double the cost."""
+        results, count = [f"y{i}" for i in range(len(entry.types))], len(self._operands)
+        number = "entry.number" if self._lifted else self.name(entry.number)
+        self.lines += [
+            "" if self._lifted else f"operands = {_tuple(self._operands)}",
+            "example.calls += 1",
+            "if example.calls > builder.max_calls: raise runaway(builder.max_calls)",
+            f"value = tape.values; tape.values = value + {len(results)}",
+            f"table.extend(({number}, example.index, value, len(all_operands), {count}, len(lengths)))",
+            "all_operands.extend(operands)",
+        ]
+        for place, (y, type) in enumerate(zip(results, entry.types, strict=True)):
+            if self._lifted:
+                own, free = "own", "free"
+                self.lines.append(f"own = entry.types[{place}]")
+                self.lines.append(f"free = {self.name(pool.free)}[own.stand_in]")
+            else:
+                own, free = self.name(type), self.name(pool.free[type.stand_in])
+            self.lines += [
+                f"{y} = {free}.pop() if {free} else refill({own}.stand_in)",
+                f"{y}.example = example; {y}.row_type = {own}; {y}.value = value + {place}",
+            ]
         self.lines.append(f"return {self._result(entry.signature.outcome.results, iter(results))}")
 
     def _result(self, structure: Structure, results: Iterator[str]) -> str:
         if isinstance(structure, Container):
-            items = f"({''.join(f'{self._result(x, results)}, ' for x in structure.items)})"
+            items = _tuple([self._result(x, results) for x in structure.items])
             is_tuple = structure.kind is tuple
             return items if is_tuple else f"{self.name(partial(join, structure.kind))}({items})"
         return next(results) if isinstance(structure, Slot) else self.name(structure.value)

@@ -6,7 +6,7 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 
 import re
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from types import EllipsisType
 from typing import Any
@@ -23,7 +23,7 @@ from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import Deferred, deferred_results, make_deferred_calls
+from treefold._record.deferred import Deferred, deferred_results, make_deferred_calls, resolved
 from treefold._record.effects import Effects, pending_in
 from treefold._record.gradients import Gradients
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
@@ -62,10 +62,12 @@ _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _WITH_NUMBERS = _OPERATORS | _INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
+_LOOKED_AT = _DIFFERENTIATES | {GET_DATA, SET_DATA, SET_GRAD_ENABLED}  # even on plain data
 _TYPE_QUERIES = frozenset(
     [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "ndim", "is_nested", "is_sparse")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
 )
+_UNCHANGING = OPTIONS | {Pending, Deferred, nn.Parameter}
 _REAL = (Tensor, nn.Parameter)
 _ONE = Slot(RowType((2,), torch.float32))  # stands for one tensor of any type
 _gives_one_tensor: set[Hashable] = set()
@@ -112,6 +114,14 @@ class TorchCalls(TorchFunctionMode):
             return results
         if func in _TYPE_QUERIES and type(args[0]) in _REAL:
             return func(*args, **kwargs or {})
+        builder, placement = self._builder, self._placement
+        if (
+            not (placement.is_needed or placement.stages or builder.has_stand_ins)
+            and func not in _LOOKED_AT
+            and self._weights.are_surely_data((*args, *kwargs.values()) if kwargs else args)
+            and not (builder.anchored or self._constants.borrowed or inside_autograd_function())
+        ):
+            return func(*args, **kwargs) if kwargs else func(*args)
         if sys._getframe(1).f_code is not handle_torch_function.__code__:
             return self.dispatch(func, args, kwargs or {}, Pending in types)
         self._reader.hidden_mode = self  # a function in Python: the example may pause
@@ -134,7 +144,9 @@ class TorchCalls(TorchFunctionMode):
         """`dispatch`, by a shortcut if there is one."""
         shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
         results = shortcut and shortcut((*kwargs.values(), *args) if kwargs else args)
-        return self.dispatch(func, args, kwargs) if results is None else results
+        if results is None:
+            return self.dispatch(func, args, kwargs, Pending in map(type, args))
+        return results
 
     def dispatch(
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
@@ -149,7 +161,7 @@ class TorchCalls(TorchFunctionMode):
     ) -> Any:
         if self._constants.borrowed and _writes(func, kwargs):
             self._constants.before_write(tensors_among((args, kwargs)))
-        if self._builder.has_deferred or self._effects.writes:
+        if self._builder.has_stand_ins:
             if kwargs.get("out") is not None:
                 return into_out(func, args, kwargs)
             if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
@@ -160,11 +172,11 @@ class TorchCalls(TorchFunctionMode):
                     torch.autograd.graph.increment_version(x)
                     self.gradients.call(func, (x, numbers), {})
                 return None
-            found = leaves((args, kwargs) if kwargs else args)
+            found = leaves((*args, *kwargs.values()))
             waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
             can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
             if can_wait and self._reader.should_put_off():
-                return self._put_off(_ONE, func, args, kwargs)
+                return self._put_off(_ONE, func, args, kwargs, waits)
             args, kwargs = self._effects.settled((args, kwargs), found)
             if waits:  # and now it may have a shortcut
                 return self.call(func, args, kwargs)
@@ -181,7 +193,7 @@ class TorchCalls(TorchFunctionMode):
         if tensors := _tensors_in([*args, *kwargs.values()]):
             if func in _DIFFERENTIATES:
                 return self._work_on_graph(func, args, kwargs)
-            if all(map(self._weights.is_surely_data, tensors)):
+            if self._weights.are_surely_data(tensors):
                 result = func(*args, **kwargs)
                 self._builder.follow_anchors()
                 return result
@@ -192,7 +204,7 @@ class TorchCalls(TorchFunctionMode):
                     return self.record(func, args, kwargs)
             if _is_recorded(func, args, kwargs, tensors, shared):
                 return self.record(func, args, kwargs)
-            if self._builder.has_deferred and _writes(func, kwargs):
+            if self._builder.has_stand_ins and _writes(func, kwargs):
                 make_deferred_calls(self._builder)
             if all(shared):
                 return self._weights.derive(func, args, kwargs)
@@ -251,6 +263,8 @@ class TorchCalls(TorchFunctionMode):
                 _gives_one_tensor.add(_kind(func, args, kwargs))
             return self._builder.record(entry, operands, ())
         outcome = entry.signature.outcome
+        if outcome.overwrites and self._effects.write_alone(entry, operands, args):
+            return args[0] if outcome.same else None
         if outcome.overwrites and self._effects.prepare_write(entry, operands, (), args, kwargs):
             return self.dispatch(func, args, kwargs)
         can_wait = slots(outcome.results) and not (outcome.overwrites or statics(outcome.results))
@@ -268,7 +282,9 @@ class TorchCalls(TorchFunctionMode):
             self._weights.set_apart(func, x)
         return self.gradients.call(func, args, kwargs)
 
-    def _put_off(self, results: Structure, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _put_off(
+        self, results: Structure, func: Any, args: Any, kwargs: Any, waits: Sequence[Any] = ()
+    ) -> Any:
         """A write to a pending value makes it first. Of other data it gets its own copies."""
         builder, mode = self._builder, current_mode()
         is_view = func is Tensor.__getitem__ and not _tensors_in(_without_slices(args[1]))
@@ -277,18 +293,23 @@ class TorchCalls(TorchFunctionMode):
             kind = type(x)
             if kind is tuple or kind is list:
                 return kind(map(own, x))
-            if not is_view and (
-                kind is Staged or (kind is Tensor and self._weights.is_surely_data(x))
-            ):
+            is_data = kind is Staged or (kind is Tensor and self._weights.are_surely_data([x]))
+            if is_data and not is_view:
                 return x.clone()
             return x.copy() if kind is np.ndarray else x
 
-        args, kwargs = own(args), {name: own(x) for name, x in kwargs.items()}
+        if not _UNCHANGING.issuperset(map(type, (*args, *kwargs.values()))):
+            args, kwargs = own(args), {name: own(x) for name, x in kwargs.items()}
+
+        def now() -> Any:
+            for x in waits:  # first, so that the call may take a shortcut
+                resolved(x)
+            return self.call(func, args, kwargs)
 
         def call() -> Any:
             handle = [self.from_python] * (function_mode_count() == self.depth)
             with mode.entered():
-                return self._reader.without_putting_off(*handle, self.call, func, args, kwargs)
+                return self._reader.without_putting_off(*handle, now)
 
         return deferred_results(builder, results, call)
 

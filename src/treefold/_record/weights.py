@@ -6,7 +6,7 @@ use the first of these in place of the others, so that they can share a step.
 
 import re
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ _TAKES_WEIGHTS = re.compile(
     "|index_select|gather|__getitem__"
 )
 _MAX_STACKED = 2**10
+_PLAIN = frozenset([int, float, bool, str, type(None), torch.dtype])
 
 
 def _are_equal(x: Tensor, y: Tensor) -> bool:
@@ -103,14 +104,24 @@ class Weights:
         shared = id(x) in self._buffers or (not plain and isinstance(x, nn.Parameter))
         return self._note(x, None).first if shared and not is_lazy(x) else None
 
-    def is_surely_data(self, x: Tensor) -> bool:
-        """A quick way to know of most real tensors that they are not shared."""
-        return (
-            type(x) is Tensor
-            and id(x) not in self._known
-            and id(x) not in self._buffers
-            and not vars(x)
-        )
+    @cached_property
+    def suspects(self) -> set[int]:
+        """The ids of the buffers, and of any tensor that has been found to be shared."""
+        return set(self._buffers)
+
+    def are_surely_data(self, items: Iterable[Any]) -> bool:
+        """A quick way to know of most calls that they have no shared or pending tensor."""
+        for x in items:
+            if (kind := type(x)) is Tensor:
+                if id(x) in self.suspects or vars(x):
+                    return False
+            elif kind is tuple or kind is list or kind is slice:
+                inner = (x.start, x.stop, x.step) if kind is slice else x
+                if not (_PLAIN.issuperset(map(type, inner)) or self.are_surely_data(inner)):
+                    return False
+            elif kind not in _PLAIN and isinstance(x, Tensor):
+                return False
+        return True
 
     def recipe(self, x: Tensor) -> Recipe | None:
         """That of a tensor that was computed from weights, even if it has changed since."""
@@ -157,6 +168,7 @@ class Weights:
     def forget(self) -> None:
         for known in (self._known, self._first, self._random, self._lent):
             known.clear()
+        vars(self).pop("suspects", None)
 
     def set_apart(self, function: Callable[..., Any], x: Any) -> None:
         """A tensor with a hook of its own, or the like, no longer equals its copies."""
@@ -194,6 +206,7 @@ class Weights:
             else:
                 self._first[recipe] = known
         self._known[id(x)] = known
+        self.suspects.add(id(x))
         return known
 
     @cached_property

@@ -77,6 +77,7 @@ class Writes:
             )
             self._adopted[x.untyped_storage()] = _Adopted(weakref.ref(x), pending)
         constants.owned.add(value)
+        self._builder.has_stand_ins = True
 
     def _is_followed(self, place: Place) -> bool:
         """Whether the root is no real tensor, or has a pending value that stands for it."""
@@ -121,6 +122,7 @@ class Writes:
                 raise RuntimeError("a leaf tensor that requires grad is changed in place")
         pending = self._builder.pending(*self._builder.constants.add_owned(root))
         self._adopted[storage] = _Adopted(weakref.ref(root), pending, root is base)
+        self._builder.has_stand_ins = True
 
     def __bool__(self) -> bool:
         """Whether any real tensor has a stand-in."""

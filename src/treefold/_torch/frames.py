@@ -1,9 +1,10 @@
-"""Find the line of the user's code that is running, for reports."""
+"""Look at the stack: for the user's line, which reports name, and for a caller in torch."""
 
 import sys
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType
+from typing import Any
 
 _LIBRARIES = frozenset(["torch", "treefold", "contextlib", "functools"])
 
@@ -18,6 +19,29 @@ def users_line() -> str:
     while frame and is_library(frame):
         frame = frame.f_back
     return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+class CallerTest:
+    """Calling it tells whether a function is among the callers.
+
+    A walk up the stack is slow. Each frame refers to its code, so the walk is left out while the
+    code has only the two holders that it always has. A trial shows whether counts tell that much.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._code = function, [function.__code__]
+        trial: Any = lambda: sys.getrefcount(code[0])  # noqa: E731
+        trial.__code__ = (code := [trial.__code__.replace()])[0]
+        idle = sys.getrefcount(code[0])
+        self._idle = idle if trial() > idle else 0
+
+    def __call__(self) -> bool:
+        if sys.getrefcount(self._code[0]) == self._idle:
+            return False
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not self._code[0]:
+            frame = frame.f_back
+        return frame is not None
 
 
 def line_of(error: BaseException) -> str:

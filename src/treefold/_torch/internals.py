@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from treefold._torch.frames import CallerTest
+
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -27,7 +29,8 @@ SET_GRAD_ENABLED: Any = torch._C._set_grad_enabled
 function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
-_FUNCTIONAL_CALL = torch.nn.utils.stateless._functional_call.__code__
+inside_functional_call = CallerTest(torch.nn.utils.stateless._functional_call)
+"""Whether `torch.func.functional_call` has lent a module other weights."""
 _PYTHON_KEY = torch.DispatchKey.Python
 _SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 tracked_version = attrgetter("_version")
@@ -81,14 +84,6 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 def inside_autograd_function() -> bool:
     """Whether a `Function`'s forward is running: only that and inference turn forward AD off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def inside_functional_call() -> bool:
-    """Whether `torch.func.functional_call` has lent a module other weights."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code is not _FUNCTIONAL_CALL:
-        frame = frame.f_back
-    return frame is not None
 
 
 def inside_tensor_constructor() -> bool:

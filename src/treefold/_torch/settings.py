@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import call
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def is_affected(function: Any) -> bool:
 def current_settings() -> Settings:
     """The last is CUDA's current stream, once CUDA is in use."""
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-    return *[get() for get in _GETTERS], stream
+    return *map(call, _GETTERS), stream
 
 
 def set_settings(settings: Settings) -> None:
