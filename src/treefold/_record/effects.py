@@ -13,7 +13,7 @@ from treefold._ir.arrays import ints
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import AT_ONCE, STATIC
 from treefold._ir.signature import Batch, RowType, first_positions
-from treefold._ir.structure import Static, build
+from treefold._ir.structure import build
 from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
@@ -32,8 +32,6 @@ from treefold._torch.internals import (
     version,
 )
 from treefold._torch.staged import DATA
-
-_NOTHING = Static(None)
 
 
 class Effects:
@@ -73,14 +71,15 @@ class Effects:
                 )
         return map_leaves(lambda x: changed.get(id(x), x), root) if changed else root
 
-    def write_alone(self, entry: Entry, operands: list[int], args: Any) -> bool:
+    def write_alone(self, entry: Entry, operands: Sequence[int], x: Any) -> bool:
         """Record a write, as in `x += y`, if all it does is change a value that has no views."""
-        builder, outcome, x = self._builder, entry.signature.outcome, args[0] if args else None
+        builder, outcome = self._builder, entry.signature.outcome
         if (
             outcome.overwrites != (0,)
             or outcome.method == AT_ONCE
             or entry.size != 1
-            or not (outcome.same or outcome.results == _NOTHING)
+            or entry.signature.call_mode.grad < self._grad
+            or not (outcome.same or entry.signature.target.function is Tensor.__setitem__)
             or not (type(x) is Pending and x.example is builder.example and x.value == operands[0])
             or vars(x)
             or builder.is_waiting()

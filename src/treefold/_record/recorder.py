@@ -43,6 +43,8 @@ from treefold._run.executor import Executor
 from treefold._torch.internals import inside_autograd_function, without_function_modes
 from treefold._torch.mode import current_mode
 
+_FEW_EXAMPLES = 4
+
 install_methods()
 
 
@@ -91,6 +93,7 @@ class Recorder:
                 raise
 
         self.examples = [Example(self.reader, index) for index in indices]
+        self.shortcuts.has_many_examples = len(self.examples) > _FEW_EXAMPLES
         catch_up = partial(self.reader.catch_up, self._compact)
         with switched(recorder=self), self.torch_calls:
             results = self.runner.run(run_one, self.examples, limit, catch_up, self._enter)

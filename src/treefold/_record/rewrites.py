@@ -4,6 +4,7 @@ Each function here takes the call, and gives its result or `NotImplemented`.
 """
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -90,21 +91,22 @@ def _indexed(func: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """A mask becomes the indices of its true places, and a slice's pending bounds are read."""
     items, dim = index if type(index) is tuple else (index,), 0
     plain: list[Any] = []
+    is_changed, has_dots = False, EllipsisType in map(type, items)
     fills = value and not (isinstance(value[0], Tensor) and value[0].dim())  # needs no count
     for item in items:
         if type(item) is slice and Pending in map(
             type, parts := (item.start, item.stop, item.step)
         ):
-            item = slice(*[y if y is None else int(_read(y)) for y in parts])
+            item, is_changed = slice(*[y if y is None else int(_read(y)) for y in parts]), True
         is_mask = isinstance(item, Tensor) and item.dtype is torch.bool and item.dim() and not fills
-        if is_mask and not any(y is ... for y in items):
+        if is_mask and not has_dots:
             if item.shape != x.shape[dim : (dim := dim + item.dim())]:
                 return NotImplemented  # so that torch raises
-            plain += _true_places(item)
+            plain, is_changed = plain + [*_true_places(item)], True
         else:
             plain.append(item)
             dim += item is not None
-    if len(plain) == len(items) and all(y is z for y, z in zip(plain, items, strict=True)):
+    if not is_changed:
         return NotImplemented
     index = tuple(plain) if plain[1:] else plain[0]
     return _recorder().torch_calls.call(func, (x, index, *value), {})

@@ -43,6 +43,7 @@ from treefold._torch.mode import Mode
 Shortcut = Callable[[tuple[Any, ...]], Any]
 _AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 2  # one that is used less would not repay writing it
 _MAX_ARGUMENTS, _MAX_WEIGHTS, _MAX_CHAIN = 40, 12, 6
+INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
     "Pending": Pending,
@@ -60,12 +61,15 @@ class Lifted(NamedTuple):
     add_case: Callable[[Family, tuple[Any, ...], Sequence[int]], Entry]
     add_data: dict[type, Callable[[Tensor], tuple[RowType, int] | None]]
     """By a real tensor's class, what makes a constant of it, unless it may be shared."""
+    write_alone: Callable[[Entry, Sequence[int], Any], bool]
 
 
 class Shortcuts(dict[Hashable, Shortcut]):
     """By operation or torch function. One returns None for a call that it does not know."""
 
     def __init__(self, builder: TapeBuilder) -> None:
+        self.has_many_examples = False
+        """If so, a call that comes once will come again."""
         self._builder, self._counts = builder, Counter[Hashable]()
         self._tables: dict[Hashable, dict[int, Shortcut]] = {}
 
@@ -84,17 +88,17 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def note_family(
         self, family: Family, entry: Entry, args: Any, kwargs: Any, lifted: Lifted
     ) -> None:
-        """Count a torch call that is usual, or returns its argument.
+        """Count a torch call that is usual, returns its argument, or only writes to that.
 
         Its keywords join the shortcut's key, and their values come before the other arguments.
         """
         family.calls += 1
-        if not _is_due(family.calls, _AFTER_TORCH_CALLS):
+        if not _is_due(family.calls, 1 if self.has_many_examples else _AFTER_TORCH_CALLS):
             return
         function, keywords = family.target.function, kwargs or {}
         code = _Code(self._builder.constants.setting.dtype, family.mode, lifted)
         code.require_same(family.surroundings)
-        code.takes_numbers = function is not Tensor.__getitem__  # an index has its range checked
+        code.takes_numbers = function not in INDEXING  # an index has its range checked
         items = (*keywords.values(), *args)
         plain = all(x is None for x in statics(entry.signature.outcome.results))
         if plain and code.unpack("args", items, family.key[1][1:] + family.key[2:]):
@@ -102,7 +106,10 @@ class Shortcuts(dict[Hashable, Shortcut]):
             if entry.usual:
                 code.give(entry, self._builder.pool)
             else:
-                code.lines.append(f"return args[{len(keywords)}]")
+                target = f"args[{len(keywords)}]"
+                if entry.signature.outcome.overwrites:
+                    code.require(f"{code.name(lifted.write_alone)}(entry, operands, {target})")
+                code.lines.append(f"return {target}")
             weight = next((i for i, x in enumerate(items) if type(x) is nn.Parameter), None)
             key = (function, *keywords) if keywords else function
             self._add(key, code, entry, None if weight is None else (weight, id(items[weight])))
@@ -264,8 +271,8 @@ class _Code:
             "example.calls += 1",
             "if example.calls > builder.max_calls: raise runaway(builder.max_calls)",
             f"value = tape.values; tape.values = value + {len(results)}",
-            f"table.extend(({number}, example.index, value, len(all_operands), {count}, len(lengths)))",
-            "all_operands.extend(operands)",
+            f"row = {number}, example.index, value, len(all_operands), {count}, len(lengths)",
+            "table.extend(row); all_operands.extend(operands)",
         ]
         for place, (y, type) in enumerate(zip(results, entry.types, strict=True)):
             if self._lifted:

@@ -31,7 +31,7 @@ from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.placement import MAY_BE_STAGED, Placement
 from treefold._record.reading import Reader
 from treefold._record.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
-from treefold._record.shortcuts import Lifted
+from treefold._record.shortcuts import INDEXING, Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.devices import HOST
@@ -58,8 +58,7 @@ _OPERATORS = frozenset(
     if (function := getattr(owner, form.format(name), None))
 )
 _is_in_place = cache(re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__").fullmatch)
-_INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
-_WITH_NUMBERS = _OPERATORS | _INDEXING
+_WITH_NUMBERS = _OPERATORS | INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 _LOOKED_AT = _DIFFERENTIATES | {GET_DATA, SET_DATA, SET_GRAD_ENABLED}  # even on plain data
@@ -67,7 +66,8 @@ _TYPE_QUERIES = frozenset(
     [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "ndim", "is_nested", "is_sparse")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
 )
-_UNCHANGING = OPTIONS | {Pending, Deferred, nn.Parameter}
+_SETTLED = OPTIONS | {Pending, nn.Parameter}
+_FLAT = _SETTLED | {Deferred}  # which hold no other tensors, and cannot change unseen
 _REAL = (Tensor, nn.Parameter)
 _ONE = Slot(RowType((2,), torch.float32))  # stands for one tensor of any type
 _gives_one_tensor: set[Hashable] = set()
@@ -99,6 +99,7 @@ class TorchCalls(TorchFunctionMode):
         self._lifted = Lifted(
             signatures.add_case,
             {Tensor: self._arguments.add_data, Staged: self._arguments.add_staged},
+            effects.write_alone,
         )
 
     def __torch_function__(
@@ -161,7 +162,8 @@ class TorchCalls(TorchFunctionMode):
     ) -> Any:
         if self._constants.borrowed and _writes(func, kwargs):
             self._constants.before_write(tensors_among((args, kwargs)))
-        if self._builder.has_stand_ins:
+        items = (*args, *kwargs.values())
+        if self._builder.has_stand_ins and ("out" in kwargs or not _SETTLED >= {*map(type, items)}):
             if kwargs.get("out") is not None:
                 return into_out(func, args, kwargs)
             if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
@@ -172,7 +174,7 @@ class TorchCalls(TorchFunctionMode):
                     torch.autograd.graph.increment_version(x)
                     self.gradients.call(func, (x, numbers), {})
                 return None
-            found = leaves((*args, *kwargs.values()))
+            found = items if _FLAT.issuperset(map(type, items)) else leaves(items)
             waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
             can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
             if can_wait and self._reader.should_put_off():
@@ -190,7 +192,7 @@ class TorchCalls(TorchFunctionMode):
             func = Tensor.detach
         elif func == SET_DATA and not isinstance(args[0], Pending):
             torch.autograd.graph.increment_version(args[0])
-        if tensors := _tensors_in([*args, *kwargs.values()]):
+        if tensors := _tensors_in((*args, *kwargs.values())):
             if func in _DIFFERENTIATES:
                 return self._work_on_graph(func, args, kwargs)
             if self._weights.are_surely_data(tensors):
@@ -263,7 +265,8 @@ class TorchCalls(TorchFunctionMode):
                 _gives_one_tensor.add(_kind(func, args, kwargs))
             return self._builder.record(entry, operands, ())
         outcome = entry.signature.outcome
-        if outcome.overwrites and self._effects.write_alone(entry, operands, args):
+        if outcome.overwrites and args and self._effects.write_alone(entry, operands, args[0]):
+            self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
             return args[0] if outcome.same else None
         if outcome.overwrites and self._effects.prepare_write(entry, operands, (), args, kwargs):
             return self.dispatch(func, args, kwargs)
@@ -298,7 +301,7 @@ class TorchCalls(TorchFunctionMode):
                 return x.clone()
             return x.copy() if kind is np.ndarray else x
 
-        if not _UNCHANGING.issuperset(map(type, (*args, *kwargs.values()))):
+        if not _FLAT.issuperset(map(type, (*args, *kwargs.values()))):
             args, kwargs = own(args), {name: own(x) for name, x in kwargs.items()}
 
         def now() -> Any:
@@ -315,7 +318,7 @@ class TorchCalls(TorchFunctionMode):
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""
-        if func in _INDEXING:
+        if func in INDEXING:
             x, index, *value = args
             return x, _index_as_data(x, index), *[self._operand(x, number) for number in value]
         if len(args) != 2 or type(args[1]) is Pending:
