@@ -138,7 +138,7 @@ def evaluate(model: nn.Module, weaves: list[td.Weave]) -> Accuracy:
 def train(args: argparse.Namespace, trees: dict[str, list[Tree]], state: dict[str, Any]) -> None:
     """Train up to `args.epochs`, from a new or a saved state, and test the best epoch."""
     torch.manual_seed(args.seed)
-    model = td.autobatch(Sentiment(**state["config"]))
+    model = td.autobatch(Sentiment(**state["config"]), fuse=args.fuse)
     model.module.load_vectors(state.pop("vectors", {}))
     optimizer = torch.optim.Adagrad(model.parameters(), lr=args.learning_rate)
     # A weave is one tree's calls, recorded once: the epochs do not run the recursion again.
@@ -243,6 +243,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--resume", action="store_true", help="go on from the checkpoint")
     add("--epochs", type=count, default=4, help=f"in all, counting resumed ones; {default}")
     add("--threads", type=count, default=1, help=default)
+    add("--fuse", action="store_true", help="compile the cells, which needs a C++ compiler")
     add = parser.add_argument_group("a new model (a resumed one keeps its own)").add_argument
     add("--vectors", type=Path, metavar="FILE", help="in GloVe's text format; default: random")
     add("--embedding", type=count, default=300, help=f"width of random vectors; {default}")

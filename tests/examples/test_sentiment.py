@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -155,3 +156,12 @@ def test_a_word_outside_training_keeps_its_vector():
 def test_mistakes_end_in_a_message(argv, message):
     with pytest.raises(SystemExit, match=message):
         sentiment.main(argv)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.filterwarnings("error:.*not fused")
+def test_fusing_trains_the_same_weights():
+    for name, flag in [("plain", ""), ("fused", "--fuse")]:
+        train(f"--epochs 1 --dropout 0 --checkpoint {name} {flag}")
+    plain, fused = (sentiment.load(Path(name))["model"] for name in ("plain", "fused"))
+    assert_close(fused, plain, atol=1e-3, rtol=0)
