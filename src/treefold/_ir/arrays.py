@@ -19,7 +19,9 @@ def ints(values: ArrayLike) -> Ints:
 
 def packed(values: Sequence[int]) -> Ints:
     """`ints` of a long list in half the time."""
-    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64).copy()
+    result = np.empty(len(values), np.int64)
+    struct.pack_into(f"{len(values)}q", result.data, 0, *values)
+    return result
 
 
 def bounds(sizes: ArrayLike) -> Ints:

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ from treefold._ops.target import OwnFunction, Target, closed_over, identity, sam
 from treefold._torch.devices import numbers_of
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode
+
+_TRAITS = attrgetter("__class__", "dtype", "shape")
 
 
 class Recorded(Signature):
@@ -91,6 +94,7 @@ class OperationSignature(Recorded):
         self.call_mode, self._title = mode, title
         self._unchanged = Unchanged(target, [x.value for x in parts if isinstance(x, Static)])
         self._is_flat = is_positional(structure) and not outcome.overwrites
+        self._rows, self._promised = -1, list[Any]()  # the results' traits in the last step
         self._is_tuple = is_flat(outcome.results)
         self._is_plain = not written and (self._is_tuple or is_single(outcome.results))
 
@@ -144,8 +148,16 @@ class OperationSignature(Recorded):
         with without_function_modes():
             if self._is_tuple == (type(result) is tuple) and self._is_plain:
                 found: Sequence[Tensor] = result if self._is_tuple else [result]
-                if _have_types(found, self.results, batch.rows):
-                    return found
+                if batch.rows != self._rows:
+                    self._rows = batch.rows
+                    self._promised = [
+                        (Tensor, x.dtype, (batch.rows, *x.shape)) for x, _ in self.results
+                    ]
+                try:
+                    if list(map(_TRAITS, found)) == self._promised:
+                        return found
+                except AttributeError:  # one is no tensor
+                    pass
             structure = _describe(result, batch, self.results, tensors)
         if structure not in (self.outcome.results, on_devices(self.outcome.results, repeat(None))):
             raise ChangedOutcome(
@@ -174,13 +186,6 @@ def _call(target: Target, arguments: Structure, batch: Batch) -> Any:
         return call_with(target.function, arguments, batch.tensors, batch.offsets)
     finally:
         context.recorder = before
-
-
-def _have_types(tensors: Sequence[Any], promised: Sequence[Slot], rows: int) -> bool:
-    for x, (row_type, _) in zip(tensors, promised, strict=False):
-        if type(x) is not Tensor or x.dtype != row_type.dtype or x.shape != (rows, *row_type.shape):
-            return False
-    return len(tensors) == len(promised)
 
 
 def _describe(

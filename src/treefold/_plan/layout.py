@@ -3,12 +3,14 @@
 A layout lasts across the plans of one batch, so that later steps can read what earlier ones made.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 
 from treefold._ir.arrays import (
+    Bools,
     Ints,
     bounds,
     distinct_pairs,
@@ -21,7 +23,7 @@ from treefold._ir.arrays import (
     with_room,
 )
 from treefold._ir.signature import RowType
-from treefold._plan.plan import Column, OnDemand, Read
+from treefold._plan.plan import Column, OnDemand, Read, grouped, parts_between, records
 
 # Neighbouring tensors of up to this many elements are gathered by one kernel. Beyond, that saves
 # nothing, and one of them that is saved for backward would keep the others alive.
@@ -74,16 +76,14 @@ class Layout:
 
     def columns(self, numbers: Ints) -> Sequence[Column]:
         """As they are now."""
-        own, starts, sizes = (
-            x.tolist() for x in (numbers, self.starts[numbers], self.sizes[numbers])
-        )
-        types = self.types
+        starts, types = self.starts[numbers], self.types
+        own, starts, stops = np.stack([numbers, starts, starts + self.sizes[numbers]]).tolist()
 
-        def column(place: int) -> Column:
-            rows = None if (start := starts[place]) < 0 else slice(start, start + sizes[place])
-            return Column(own[place], types[own[place]], rows)
+        def columns(part: slice) -> list[Column]:
+            rows = [None if x.start < 0 else x for x in map(slice, starts[part], stops[part])]
+            return records(Column, own[part], map(types.__getitem__, own[part]), rows)
 
-        return OnDemand(column, range(len(own)))
+        return OnDemand(columns, range(len(own)))
 
     def store(self, columns: Ints) -> Ints:
         """Give these columns places in their buffers. Return those that had none."""
@@ -132,23 +132,36 @@ class Layout:
         # A stored column gives up its own tensor, so even a whole read of it uses the buffer.
         taken = np.zeros(len(sizes), dtype=np.bool_)
         taken[readers] = whole & (self.starts[sources] < 0)
-        flat, firsts = sources.tolist(), bounds(counts).tolist()
-
-        def sources_of(place: int) -> list[int]:
-            return flat[firsts[place] : firsts[place + 1]]  # type: ignore[no-any-return]
-
+        flat, firsts = sources.tolist(), bounds(counts)
         indices, loose = self.starts[columns].clip(0) + rows, {}
         if self.varying or any(type.varies for type in set(types)):
             for place in (~taken & (sizes > 0)).nonzero()[0].tolist():
-                if types[place].varies or not self.varying.isdisjoint(sources_of(place)):
+                own = flat[firsts[place] : firsts[place + 1]]
+                if types[place].varies or not self.varying.isdisjoint(own):
                     part = slice(*edges[place : place + 2].tolist())
-                    loose[place] = self._loose(
-                        types[place], sources_of(place), part, columns, indices
-                    )
+                    loose[place] = self._loose(types[place], own, part, columns, indices)
         taken[list(loose)] = True
-        lists = types, taken.tolist(), sources_of, sizes.tolist(), (edges + start).tolist(), loose
-        joined = partial(_joined, 0 if self.stores_all else _MAX_JOINED, steps.tolist(), *lists)
-        return OnDemand(joined, range(len(steps) - 1)), indices, stored
+        cuts = _joined(types, sizes, taken, steps, 0 if self.stores_all else _MAX_JOINED)
+        tensors, of_sources, of_rows = np.stack([cuts, firsts[cuts], edges[cuts] + start]).tolist()
+        is_whole, rows_of_each, sources_of_each = taken.tolist(), sizes.tolist(), counts.tolist()
+
+        def reads(part: slice) -> Iterable[Read]:
+            own, first = list(parts_between(tensors, part)), tensors[part]
+            found = records(
+                Read,
+                map(types.__getitem__, first),
+                map(is_whole.__getitem__, first),
+                map(flat.__getitem__, parts_between(of_sources, part)),
+                parts_between(of_rows, part),
+                map(rows_of_each.__getitem__, own),
+                map(sources_of_each.__getitem__, own),
+                repeat(()),
+                repeat(None),
+            )
+            return map(loose.get, first, found) if loose else found
+
+        each = partial(grouped, OnDemand(reads, range(len(cuts) - 1)), cuts.searchsorted(steps))
+        return OnDemand(each, range(len(steps) - 1)), indices, stored
 
     def _loose(
         self, type: RowType, sources: list[int], part: slice, columns: Ints, indices: Ints
@@ -168,40 +181,18 @@ class Layout:
                 indices[part] = indices[part][moved := stable_order(keys)]
                 order = moved.argsort()
         places = zip(groups.values(), slices(part.start + bounds(counts)), counts, strict=True)
-        pieces = [Read(self.types[own[0]], False, own, rows, [n], [own]) for own, rows, n in places]
-        return Read(type, False, sources, part, [sum(counts)], [sources], pieces, order)
+        pieces = [Read(self.types[x[0]], False, x, rows, [n], [len(x)]) for x, rows, n in places]
+        return Read(type, False, sources, part, [sum(counts)], [len(sources)], pieces, order)
 
 
-def _joined(
-    limit: int,
-    steps: list[int],
-    types: Sequence[RowType],
-    whole: list[bool],
-    sources_of: Callable[[int], list[int]],
-    sizes: list[int],
-    edges: list[int],
-    loose: dict[int, Read],
-    step: int,
-) -> list[Read]:
-    """A step's reads, with neighbouring tensors of up to `limit` numbers in one."""
-    reads, start, end = [], steps[step], steps[step + 1]
-    while start < end:
-        type, stop = types[start], start
-        while stop < end and types[stop] is type and not whole[stop]:
-            if not 0 < sizes[stop] * type.numel <= limit:
-                break
-            stop += 1
-        if stop > start + 1:
-            own = list(map(sources_of, range(start, stop)))
-            sources = list(set().union(*own))
-        else:
-            stop, own = start + 1, [sources := sources_of(start)]
-        rows = slice(edges[start], edges[stop])
-        reads.append(
-            loose.get(start) or Read(type, whole[start], sources, rows, sizes[start:stop], own)
-        )
-        start = stop
-    return reads
+def _joined(types: Sequence[RowType], sizes: Ints, alone: Bools, steps: Ints, limit: int) -> Ints:
+    """The bounds of the reads: a step's neighbouring tensors of up to `limit` numbers share one."""
+    numbers, kinds = sizes * packed([x.numel for x in types]), packed(list(map(id, types)))
+    alone = alone | (numbers == 0) | (numbers > limit)
+    starts = np.ones(len(types) + 1, np.bool_)
+    starts[1:-1] = alone[1:] | alone[:-1] | (kinds[1:] != kinds[:-1])
+    starts[steps] = True
+    return starts.nonzero()[0]
 
 
 def _distinct(numbers: Ints) -> Ints:

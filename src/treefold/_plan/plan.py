@@ -7,34 +7,56 @@ gather their rows from there. A column whose type varies is never stored.
 Nothing changes a plan, so it can be kept, pickled and run again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple, TypeVar
 
-from treefold._ir.arrays import Bools, Ints
+from treefold._ir.arrays import Bools, Ints, slices
 from treefold._ir.signature import RowType, Slot
 
 Item = TypeVar("Item")
+_AT_ONCE = 32  # more would set off the collector
+
+
+def records(kind: type[Item], *fields: Iterable[Any]) -> list[Item]:
+    """Named tuples from a column for each field, without a call of Python for each."""
+    return list(map(tuple.__new__, repeat(kind), zip(*fields, strict=False)))  # type: ignore[arg-type]
+
+
+def parts_between(edges: Sequence[int], part: slice) -> Iterator[slice]:
+    """Some of the runs between bounds."""
+    return map(slice, edges[part], edges[part.start + 1 : part.stop + 1])
+
+
+def grouped(items: Sequence[Item], edges: Ints, part: slice) -> Iterator[list[Item]]:
+    """The items of some of those runs."""
+    own = edges[part.start : part.stop + 1]
+    return map(list(items[own[0] : own[-1]]).__getitem__, slices(own - own[0]))
 
 
 class OnDemand(Sequence[Item]):
-    """`make` of each place, made anew at each look and pickled as a list.
+    """Items that are made anew at each look, many at a time, and pickled as a list.
 
     Objects for all the steps of a long chain would keep the cycle collector busy.
     """
 
-    def __init__(self, make: Callable[[int], Item], places: range) -> None:
+    def __init__(self, make: Callable[[slice], Iterable[Item]], places: range) -> None:
         self._make, self._places = make, places
 
     def __len__(self) -> int:
         return len(self._places)
 
     def __iter__(self) -> Iterator[Item]:
-        return map(self._make, self._places)
+        start, stop = self._places.start, self._places.stop
+        edges = [*range(start, stop, _AT_ONCE), stop]
+        return chain.from_iterable(map(self._make, map(slice, edges, edges[1:])))
 
     def __getitem__(self, place: Any) -> Any:
         found = self._places[place]
-        return OnDemand(self._make, found) if isinstance(found, range) else self._make(found)
+        if isinstance(found, range):
+            return OnDemand(self._make, found)
+        return next(iter(self._make(slice(found, found + 1))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -63,17 +85,22 @@ class Read(NamedTuple):
     type: RowType
     whole: bool
     sources: list[int]
-    """The columns that it touches."""
+    """The columns that it touches, tensor after tensor."""
     indices: slice
     """The part of the plan's `indices` that has its rows."""
     sizes: list[int]
     """The rows of each tensor."""
-    parts: list[list[int]]
-    """The sources of each."""
+    counts: list[int]
+    """How many of the sources each has."""
     pieces: Sequence["Read"] = ()
     """If its type or a source's varies, it is these joined: one for each buffer or such source."""
     order: Ints | None = None
     """Where in the joined pieces each of its rows is, unless they are in order."""
+
+    @property
+    def parts(self) -> list[list[int]]:
+        """The sources of each tensor."""
+        return [self.sources[a:b] for a, b in pairwise(accumulate(self.counts, initial=0))]
 
 
 def simple_reads(reads: Sequence[Read]) -> Iterator[Read]:
@@ -135,11 +162,15 @@ class TableSteps(OnDemand[Step]):
     """Those of a table whose arguments all come from buffers. Only the table is pickled."""
 
     def __init__(self, table: Table, kinds: Sequence[Kind]) -> None:
-        super().__init__(partial(self._step, table, kinds), range(len(table.kinds)))
+        super().__init__(partial(self._steps, table, kinds), range(len(table.kinds)))
         self._parts = table, kinds
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TableSteps, self._parts
+
+    @classmethod
+    def _steps(cls, table: Table, kinds: Sequence[Kind], part: slice) -> list[Step]:
+        return [cls._step(table, kinds, place) for place in range(part.start, part.stop)]
 
     @staticmethod
     def _step(table: Table, kinds: Sequence[Kind], place: int) -> Step:
@@ -148,7 +179,7 @@ class TableSteps(OnDemand[Step]):
         for read, (type, _) in enumerate(kind.arguments, table.reads[place]):
             rows = slice(*table.read_edges[read : read + 2].tolist())
             sources = sorted(set(table.sources[rows].tolist()))
-            reads.append(Read(type, False, sources, rows, [rows.stop - rows.start], [sources]))
+            reads.append(Read(type, False, sources, rows, [rows.stop - rows.start], [len(sources)]))
         for column, (type, _) in enumerate(kind.results, table.columns.item(place)):
             rows = slice(start := table.places.item(column), start + table.sizes.item(column))
             results.append(Column(table.first_column + column, type, rows))

@@ -5,16 +5,35 @@ work per call is done on whole arrays; only steps and columns are Python objects
 """
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
 from treefold._ir.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
 from treefold._ir.signature import RowType, Signature, Slot
-from treefold._ir.tape import FIRST_LENGTH, FIRST_RESULT, OPERAND_COUNT, SIGNATURE, Calls
+from treefold._ir.tape import (
+    EXAMPLE,
+    FIRST_LENGTH,
+    FIRST_OPERAND,
+    FIRST_RESULT,
+    OPERAND_COUNT,
+    SIGNATURE,
+    Calls,
+)
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
-from treefold._plan.plan import OnDemand, Output, Plan, Step, Table, TableSteps
+from treefold._plan.plan import (
+    OnDemand,
+    Output,
+    Plan,
+    Step,
+    Table,
+    TableSteps,
+    grouped,
+    parts_between,
+    records,
+)
 from treefold._plan.purity import pure_calls
 from treefold._plan.sizes import Families, Steps
 
@@ -34,32 +53,12 @@ def make_plan(
     into the weights' gradients.
     """
     layout.reserve(calls.values)
-    numbers, examples, first_results, first_operands, counts, _ = calls.table.T.copy()
-    operands = calls.operands
-    if len(operands) != counts.sum():  # some calls of a tape
-        operands = operands[ranges(first_operands, counts)]
     wanted = np.concatenate([ints([]), *(output.values for output in outputs)])
-
-    # A value that is placed already has the writer -1.
-    values = np.concatenate([operands, wanted])
-    found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
-    writers, readers = _edges(found[: len(operands)], owners(counts))
-    families = Families(signatures, numbers, examples)
-    kinds = families.of_calls
-    if not all_needed:
-        targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
-        targets[found[len(operands) :]] = True
-        kinds = kinds + families.count * ~reaching(targets[:-1], writers, readers)
-    if layout.types and any(signatures[number].is_weightless for number in families.firsts):
-        is_data = layout.is_data[layout.column_of[operands]] > 0
-        pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
-        if pure is not None:
-            kinds = np.where(pure & (kinds < families.count), kinds + 2 * families.count, kinds)
-    ordered = families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
+    ordered = _ordered(layout, signatures, calls, wanted, max_rows, all_needed)
     order, rows, _, present, sizes = ordered
     steps = _Steps(calls, ordered)
-    results = steps.columns([x.results for x in present], first_results)
-    arguments = steps.columns([x.arguments for x in present], first_operands)
+    results = steps.columns([x.results for x in present], FIRST_RESULT)
+    arguments = steps.columns([x.arguments for x in present], FIRST_OPERAND)
     first = layout.add(results.types(), results.places, results.sizes)
     made = np.arange(first, len(layout.types))
     if layout.stores_all:
@@ -97,27 +96,56 @@ def make_plan(
         planned: Sequence[Step] = TableSteps(table, present)
     else:
         columns, parts = layout.columns(made), slices(list_edges)
-        kind, call, result, part = (
-            x.tolist() for x in (steps.kinds, steps.edges, results.edges, lists)
-        )
+        kind, call = steps.kinds.tolist(), steps.edges.tolist()
 
-        def step_at(i: int) -> Step:
-            own = list(map(columns.__getitem__, range(result[i], result[i + 1])))
-            rows = slice(call[i], call[i + 1])
-            return Step(kind[i], rows, reads[i], parts[part[i] : part[i + 1]], own, sizes[i])
+        def some_steps(part: slice) -> list[Step]:
+            own = grouped(parts, lists, part), grouped(columns, results.edges, part)
+            fields = kind[part], parts_between(call, part), reads[part], *own, sizes[part]
+            return records(Step, *fields, repeat(()))
 
-        planned = OnDemand(step_at, range(len(rows)))
+        planned = OnDemand(some_steps, range(len(rows)))
     return Plan(
         planned,
         [read for (read,) in reads[len(reads) - len(outputs) :]],
         present,
         np.concatenate([indices, offsets]),
         order,
-        examples[order],
+        calls.table[order, EXAMPLE],
         list(layout.columns(stored[stored < first])),
         dict(layout.buffer_sizes),
         table=table,
     )
+
+
+def _ordered(
+    layout: Layout,
+    signatures: Sequence[Signature],
+    calls: Calls,
+    wanted: Ints,
+    max_rows: int | None,
+    all_needed: bool,
+) -> Steps:
+    numbers, examples, first_results, first_operands, counts, _ = calls.table.T.copy()
+    operands = calls.operands
+    if len(operands) != counts.sum():  # some calls of a tape
+        operands = operands[ranges(first_operands, counts)]
+
+    # A value that is placed already has the writer -1.
+    values = np.concatenate([operands, wanted])
+    found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
+    writers, readers = _edges(found[: len(operands)], owners(counts))
+    families = Families(signatures, numbers, examples)
+    kinds = families.of_calls
+    if not all_needed:
+        targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
+        targets[found[len(operands) :]] = True
+        kinds = kinds + families.count * ~reaching(targets[:-1], writers, readers)
+    if layout.types and any(signatures[number].is_weightless for number in families.firsts):
+        is_data = layout.is_data[layout.column_of[operands]] > 0
+        pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
+        if pure is not None:
+            kinds = np.where(pure & (kinds < families.count), kinds + 2 * families.count, kinds)
+    return families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
 
 
 def plan_reading(layout: Layout, output: Output) -> Plan:
@@ -186,8 +214,9 @@ class _Steps:
         self._calls, self._order, self._rows = calls, steps.order, steps.rows
         self.kinds, self.edges = steps.numbers, bounds(steps.rows)
 
-    def columns(self, slots: list[tuple[Slot, ...]], firsts: Ints) -> _Columns:
-        """Regroup arguments or results, given each kind's slots and each call's first item."""
+    def columns(self, slots: list[tuple[Slot, ...]], first: int) -> _Columns:
+        """Regroup arguments or results, by each kind's slots. `first` is a column of the table."""
+        firsts = self._calls.table[:, first].copy()
         counts = ints([len(kind) for kind in slots])
         call, position, sizes, edges = self._cells(counts)
         flat = [slot for kind in slots for slot in kind]

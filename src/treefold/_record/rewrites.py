@@ -102,7 +102,7 @@ def _indexed(func: Any, x: Tensor, index: Any, *value: Any) -> Any:
         if is_mask and not has_dots:
             if item.shape != x.shape[dim : (dim := dim + item.dim())]:
                 return NotImplemented  # so that torch raises
-            plain, is_changed = plain + [*_true_places(item)], True
+            plain, is_changed = [*plain, *_true_places(item)], True
         else:
             plain.append(item)
             dim += item is not None

@@ -163,7 +163,7 @@ class TorchCalls(TorchFunctionMode):
         if self._constants.borrowed and _writes(func, kwargs):
             self._constants.before_write(tensors_among((args, kwargs)))
         items = (*args, *kwargs.values())
-        if self._builder.has_stand_ins and ("out" in kwargs or not _SETTLED >= {*map(type, items)}):
+        if self._builder.has_stand_ins and ("out" in kwargs or not {*map(type, items)} <= _SETTLED):
             if kwargs.get("out") is not None:
                 return into_out(func, args, kwargs)
             if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is

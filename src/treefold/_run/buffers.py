@@ -268,14 +268,13 @@ class _Exchange(Function):
         per_pass, columns, reads, gathered, tokens = ctx.job
         gradients, stop = per_pass.get(), 0
         reached = gradients.reached
-        for (row_type, _, sources, _, sizes, parts, _, _), rows in zip(
-            reads, gathered, strict=True
-        ):
+        for read, rows in zip(reads, gathered, strict=True):
+            row_type, sources, sizes = read.type, read.sources, read.sizes
             given, stop = incoming[stop : stop + len(sizes)], stop + len(sizes)
             if NoneType in map(type, given):
                 if not any(present := [x is not None for x in given]):
                     continue
-                given, sources = (*compress(given, present),), chain(*compress(parts, present))
+                given, sources = (*compress(given, present),), chain(*compress(read.parts, present))
                 rows = torch.cat([*compress(rows.split(sizes), present)])
             reached.update(sources)
             if len(given) > 1:

@@ -30,8 +30,12 @@ class CallerTest:
 
     def __init__(self, function: Any) -> None:
         self._function, self._code = function, [function.__code__]
-        trial: Any = lambda: sys.getrefcount(code[0])  # noqa: E731
-        trial.__code__ = (code := [trial.__code__.replace()])[0]
+
+        def trial() -> int:
+            return sys.getrefcount(code[0])
+
+        code: list[Any] = [trial.__code__.replace()]
+        trial.__code__ = code[0]
         idle = sys.getrefcount(code[0])
         self._idle = idle if trial() > idle else 0
 
