@@ -213,3 +213,18 @@ def test_a_ragged_goes_through_a_recurrent_layer_as_a_packed_sequence():
     torch.testing.assert_close(last, torch.stack([h[0] for _, (h, _) in expected]))
     with pytest.raises(ValueError, match="empty group"):
         td.Ragged(torch.ones(1, 4), torch.tensor([0, 0, 1])).to_packed()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("mark", [td.traced, lambda f: f], ids=["traced", "unmarked"])
+def test_many_long_sequences_leave_a_recurrent_layer_as_they_end(kind, mark):
+    layer = kind(4, 3, 2, bidirectional=True).double()
+
+    def example(x):
+        start = x.mean(0)[:3].expand(4, 3).contiguous()
+        output, last = layer(x, (start, start.cos()) if kind is nn.LSTM else start)
+        return output.sin().sum(0) + (torch.cat(last) if kind is nn.LSTM else last).cos().sum()
+
+    batch = [sequence(2 + 7 * i % 29) for i in range(21)]
+    expected = torch.stack(list(map(example, batch)))
+    assert_same(td.autobatch(mark(example))(batch), expected, layer.parameters())

@@ -67,6 +67,8 @@ class Address:
 
     def read(self) -> Jagged:
         at, found = self._at, self.table().index_select(0, self.lines)
+        if found.requires_grad and found.is_cpu:  # a strided gradient is added six times as slowly
+            found.register_hook(_contiguous)
         rest = [n for dim, n in enumerate(at.row, -at.rank) if dim not in self._kept]
         grid = found.view(at.total, *rest, *self._line)
         return Jagged(at, grid.movedim(tuple(range(-len(self._kept), 0)), self._kept))
@@ -83,6 +85,10 @@ class Address:
         rest = [n for dim, n in enumerate(own.row, -own.rank) if dim not in named]
         grid = table.reshape(own.total, *[own.row[dim] for dim in named], *rest)
         return Jagged(own, grid.movedim(tuple(range(1, len(named) + 1)), named))
+
+
+def _contiguous(gradient: Tensor | None) -> Tensor | None:
+    return gradient if gradient is None else gradient.contiguous()
 
 
 def _spans(coordinates: Mapping[int, Any], dim: int) -> bool:

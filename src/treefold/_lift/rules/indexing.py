@@ -155,7 +155,7 @@ def _put(table: Tensor, lines: Tensor, values: Tensor) -> Tensor:
 
 
 def _add(table: Tensor, lines: Tensor, values: Tensor) -> Tensor:
-    return table.index_add(0, lines, values)
+    return table.index_add(0, lines, values.contiguous())
 
 
 def _reducing(how: str, include_self: bool = True) -> Write:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treefold._ir.arrays import Ints
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes, on_device, values_of
 from treefold._lift.graph import emit_each, is_shared, require
@@ -19,6 +20,7 @@ from treefold._lift.rules.table import require_equal, rule
 from treefold._lift.trace import Node, Unsupported, per_call
 
 _SATURATED = 1e4  # its sigmoid is exactly 1
+_STAGES, _MIN_STAGED, _GRAIN = 3, 16, 4  # sizes are rounded, as kernels are compiled for each
 
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
@@ -127,9 +129,33 @@ def _one_way(
         gates = np.array([-_SATURATED, _SATURATED, 0, 0], np.float32).repeat(len(weights[0]) // 4)
         column = on_device(gates[:, None], x.device).to(weights[0].dtype)
         weights[0] = torch.cat([weights[0], column], 1)
-    states = [y.flatten(0, 1)[None].contiguous() for y in first]
-    steps = padded.transpose(0, 1).flatten(1, 2)
-    options = biased, 1, 0.0, training, False, False
-    output, _, *cell = op(steps, states if is_lstm else states[0], weights, *options)
-    cell = [y[0].unflatten(0, (count, batch)) for y in cell]
-    return output.unflatten(1, (count, batch)).transpose(0, 1), cell
+
+    def run(padded: Tensor, first: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        states = [y.flatten(0, 1)[None].contiguous() for y in first]
+        steps, calls = padded.transpose(0, 1).flatten(1, 2), (len(padded), batch)
+        options = biased, 1, 0.0, training, False, False
+        output, *last = op(steps, states if is_lstm else states[0], weights, *options)
+        return output.unflatten(1, calls).transpose(0, 1), [y[0].unflatten(0, calls) for y in last]
+
+    if padded.is_cpu and x.shapes.varying and min(count, longest) >= _MIN_STAGED:
+        output, last = _in_stages(run, padded, first, x.shapes.packing.counts)
+    else:
+        output, last = run(padded, first)
+    return output, last[1:]
+
+
+def _in_stages(
+    run: Any, padded: Tensor, states: list[Tensor], lengths: Ints
+) -> tuple[Tensor, list[Tensor]]:
+    """Run a few stretches of time, each without the sequences that have ended before it."""
+    order, longest = (-lengths).argsort(kind="stable"), padded.shape[1]
+    forth, back = torch.from_numpy(order), torch.from_numpy(order.argsort())
+    states = [y.index_select(0, forth) for y in states]
+    outputs, span = [], -(-longest // (_STAGES * _GRAIN)) * _GRAIN
+    for stage, part in enumerate(padded.index_select(0, forth).split(span, 1)):
+        count = -(-np.count_nonzero(lengths > stage * span) // _GRAIN) * _GRAIN
+        count = count if stage else len(part)
+        output, last = run(part[:count], [y[:count] for y in states])
+        states = [torch.cat([new, old[count:]]) for new, old in zip(last, states, strict=True)]
+        outputs.append(F.pad(output, [0] * 7 + [len(part) - len(output)]))
+    return torch.cat(outputs, 1).index_select(0, back), [y.index_select(0, back) for y in states]

@@ -65,7 +65,8 @@ def _sum(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     rows = x.rows if len(dims) == 1 and x.dtype.is_floating_point else x.rows.sum(dims, True)
     # Low-precision additions one after another would stall at a few hundred rows.
     wide = rows.float() if rows.element_size() < 4 else rows
-    totals = wide.new_zeros(out.count, *out.row).index_add_(0, x.shapes.packing.owners, wide)
+    owners = x.shapes.packing.owners
+    totals = wide.new_zeros(out.count, *out.row).index_add_(0, owners, wide.contiguous())
     return Jagged(out, totals.to(rows.dtype))
 
 
