@@ -106,7 +106,7 @@ def test_features_on_the_device_are_not_copied_one_by_one(device, counts, mode, 
         shared = torch.randn(4, device=device)
         model = td.autobatch(lambda x: (layer(x) + shared + x).sum(0))
         batch = [torch.randn(n, 4, device=device) for n in sizes]
-        assert_flat(counts, model, batch, copies=8)
+        assert_flat(counts, model, batch)
 
 
 READS = {
@@ -198,7 +198,26 @@ def test_a_traced_model_launches_about_as_many_as_hand_batching(device, counts, 
         torch.testing.assert_close(model(batch), module.by_hand(batch), atol=1e-4, rtol=1e-4)
         ours, by_hand = counts(train, model, batch), counts(train, module.by_hand, batch)
         assert ours.total_of("kernel") <= 1.5 * by_hand.total_of("kernel"), ours.where("kernel")
-        assert_flat(counts, lambda batch: train(model, batch), batch, copies=ours.total_of("h2d"))
+        assert_flat(counts, lambda batch: train(model, batch), batch, copies=1)
+
+
+# dense_gcn adds a matrix that it makes to its own data, which no step sees.
+@pytest.mark.parametrize("name", sorted({*ZOO} - {*zoo.BRANCHING, "dense_gcn"}))
+@pytest.mark.parametrize("mark", [td.traced, lambda f: f], ids=["traced", "unmarked"])
+def test_the_indices_for_new_sizes_go_in_one_copy(device, sim, name, mark):
+    module, examples = ZOO[name](24, 0)
+    examples, model = (
+        mapped(lambda x: x.to(device), examples),
+        td.autobatch(mark(module.to(device))),
+    )
+    with torch.device(device):
+        train(model, examples[:14])
+        with sim.counting() as counts:
+            result = model(examples[14:])
+            torch.autograd.grad(result.sum(), [*module.parameters()], retain_graph=True)
+        assert counts.total_of("h2d") <= 2, counts.where("h2d")
+        expected = module.by_hand(examples[14:])
+        assert_same(result, expected, module.parameters(), atol=1e-3, rtol=1e-3)
 
 
 def test_tf32_neither_stops_batching_nor_fails_the_check(device, counts, sim):

@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, ranges
-from treefold._ir.sizes import Shapes, on_device
+from treefold._ir.sizes import Padding, Shapes, on_device
 from treefold._torch.internals import Function
 
 
@@ -143,7 +143,7 @@ class Jagged:
             return self._rows
         shapes, x = self.shapes, self.tensor
         cells = x.movedim(shapes.varying, _after_batch(shapes)).flatten(0, len(shapes.varying))
-        rows: Tensor = Unpad.apply(cells, shapes.packing).view(shapes.total, *shapes.row)
+        rows: Tensor = Unpad.apply(cells, shapes.packing.padding).view(shapes.total, *shapes.row)
         if rows.requires_grad == x.requires_grad:  # or else it was made under no_grad
             self._rows = rows
         return rows
@@ -178,7 +178,7 @@ class Jagged:
     def _pad(self, fill: Any) -> Tensor:
         shapes = self.shapes
         fixed = [x for x in shapes.sizes if isinstance(x, int)]
-        cells = Pad.apply(self.rows.reshape(shapes.total, *fixed), shapes.packing, fill)
+        cells = Pad.apply(self.rows.reshape(shapes.total, *fixed), shapes.packing.padding, fill)
         grid: Tensor = cells.view(shapes.count, *[x.longest for x in shapes.axes], *fixed)
         return grid.movedim(_after_batch(shapes), shapes.varying)
 
@@ -257,23 +257,23 @@ def _rows_are_flat(shapes: Shapes) -> bool:
 # Each of these is the other's derivative, so neither pass needs a scatter, which is much slower.
 class Pad(Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, packing: Any, fill: Any) -> Tensor:
-        ctx.packing = packing
+    def forward(ctx: Any, rows: Tensor, padding: Padding, fill: Any) -> Tensor:
+        ctx.padding = padding
         if not len(rows):
-            return rows.new_full((len(packing.sources), *rows.shape[1:]), fill)
-        return rows.contiguous().index_select(0, packing.sources).index_fill_(0, packing.gaps, fill)
+            return rows.new_full((len(padding.sources), *rows.shape[1:]), fill)
+        return rows.contiguous().index_select(0, padding.sources).index_fill_(0, padding.gaps, fill)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return Unpad.apply(gradient, ctx.packing), None, None
+        return Unpad.apply(gradient, ctx.padding), None, None
 
 
 class Unpad(Function):
     @staticmethod
-    def forward(ctx: Any, cells: Tensor, packing: Any) -> Tensor:
-        ctx.packing = packing
-        return cells.contiguous().index_select(0, packing.slots)
+    def forward(ctx: Any, cells: Tensor, padding: Padding) -> Tensor:
+        ctx.padding = padding
+        return cells.contiguous().index_select(0, padding.slots)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return Pad.apply(gradient, ctx.packing, 0), None
+        return Pad.apply(gradient, ctx.padding, 0), None

@@ -6,7 +6,7 @@ step, and runs a `Batch` of them. Planning and execution know nothing else about
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.arrays import bounds, ints, ranges
+from treefold._ir.forecast import Request
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import on_device
 from treefold._torch.devices import numbers_of
@@ -187,6 +188,10 @@ class Signature(ABC):
     def covers(self, sizes: Any) -> bool:
         """Whether it can run calls with this matrix of sizes, which another process has planned."""
         return True
+
+    def requests(self, sizes: Any) -> Iterable[Request]:
+        """The index tensors that a step with these sizes will probably want on a device."""
+        return ()
 
     def traceable(self) -> Traceable | None:
         """None if there is nothing to gain from compiling it."""

@@ -12,13 +12,14 @@ import math
 import weakref
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, bounds, ints, owners, ranges
+from treefold._ir.forecast import from_sizes
 from treefold._torch.devices import moved, with_numbers
 
 
@@ -64,51 +65,95 @@ class Packing:
 
     def __init__(self, count: int, sizes: Sequence[Ints], device: torch.device) -> None:
         self._sizes, self._device = sizes, device
-        self.counts: Ints = math.prod(sizes[1:], start=sizes[0]) if sizes else np.ones(count, int)
+        self.counts: Ints = _counts(*sizes) if sizes else np.ones(count, int)
         self.starts = bounds(self.counts)
         self.total: int = self.starts.item(-1)
 
     @cached_property
     def owners(self) -> Tensor:
         """The call of each row."""
-        return on_device(owners(self.counts), self._device)
+        if not self._sizes:
+            return torch.arange(len(self.counts), device=self._device)
+        return self._from_sizes(_owners)[0]
 
     @cached_property
     def positions(self) -> list[Tensor]:
         """For each axis, where along it each row is."""
-        rest, found = ranges(0, self.counts), []
-        for size in self._sizes[:0:-1]:
-            rest, position = np.divmod(rest, size.repeat(self.counts))
-            found.append(position)
-        return [on_device(x, self._device) for x in (rest, *reversed(found))]
+        return self._from_sizes(_positions)
 
     @cached_property
-    def slots(self) -> Tensor:
-        """Where each row is when all calls are padded to the longest."""
-        return on_device(np.flatnonzero(self._real), self._device)
-
-    @cached_property
-    def gaps(self) -> Tensor:
-        """The other places."""
-        return on_device(np.flatnonzero(~self._real), self._device)
-
-    @cached_property
-    def sources(self) -> Tensor:
-        """The row of each place, or for a gap some row."""
-        return on_device(np.maximum(self._real.cumsum() - 1, 0), self._device)
+    def padding(self) -> "Padding":
+        """That of all calls to the longest."""
+        return Padding(*self._from_sizes(_padding))
 
     @cached_property
     def mask(self) -> Tensor:
         """`[calls, *longest]`, true where there is a row."""
-        return on_device(self._real, self._device)
+        if not self._sizes:
+            return torch.ones(len(self.counts), dtype=torch.bool, device=self._device)
+        return self._from_sizes(_mask)[0]
 
-    @cached_property
-    def _real(self) -> Any:
-        real = np.ones(len(self.counts), np.bool_)
-        for size in self._sizes:
-            own = np.arange(size.max()) < size[:, None]
-            real = real[..., None] & np.expand_dims(own, tuple(range(1, real.ndim)))
-        return real
+    def _from_sizes(self, make: Any) -> list[Tensor]:
+        return from_sizes(make, self._device, *self._sizes)
+
+
+class Padding(NamedTuple):
+    """How rows lie among more places."""
+
+    slots: Tensor
+    """The place of each row."""
+    gaps: Tensor
+    """The other places."""
+    sources: Tensor
+    """The row of each place, or for a gap some row."""
+
+
+def _counts(*sizes: Any) -> Any:
+    return math.prod(sizes[1:], start=sizes[0])
+
+
+def _starts(*sizes: Ints) -> Ints:
+    return bounds(_counts(*sizes))[:-1]
+
+
+def _owners(*sizes: Ints) -> list[Ints]:
+    return [owners(_counts(*sizes))]
+
+
+def _positions(*sizes: Ints) -> list[Ints]:
+    rest, found = ranges(0, counts := _counts(*sizes)), []
+    for size in sizes[:0:-1]:
+        rest, position = np.divmod(rest, size.repeat(counts))
+        found.append(position)
+    return [rest, *reversed(found)]
+
+
+def _mask(*sizes: Any) -> list[Any]:
+    sizes = np.broadcast_arrays(*sizes) if sizes[1:] else sizes
+    real, *others = [np.arange(size.max()) < size[:, None] for size in sizes]
+    for own in others:
+        real = real[..., None] & np.expand_dims(own, tuple(range(1, real.ndim)))
+    return [real]
+
+
+def _slots(*sizes: Any) -> list[Ints]:
+    return [np.flatnonzero(_mask(*sizes)[0])]
+
+
+def _padding(*sizes: Ints) -> list[Ints]:
+    real = _mask(*sizes)[0].ravel()
+    return [real.nonzero()[0], (~real).nonzero()[0], np.maximum(real.cumsum() - 1, 0)]
+
+
+class _Repeated(NamedTuple):
+    """Gives a function of its first few arguments, once for each row that the others make."""
+
+    function: Any
+    arguments: int
+
+    def __call__(self, *sizes: Any) -> list[Any]:
+        own, axes = sizes[: self.arguments], sizes[self.arguments :]
+        return [self.function(*own).repeat(_counts(*axes) if axes else 1)]
 
 
 class Shapes:
@@ -173,8 +218,7 @@ class Shapes:
 
     def cells(self) -> Tensor:
         """Where in the flattened padded tensor all the calls' numbers are, in order."""
-        sizes = [np.broadcast_to(values_of(size), self.count) for size in self.sizes]
-        return Packing(self.count, sizes, self.device).slots
+        return from_sizes(_slots, self.device, *map(values_of, self.sizes))[0]
 
     def position(self, dim: int) -> Tensor:
         """For the rows: where each number is along a dimension."""
@@ -186,9 +230,19 @@ class Shapes:
 
     def spread(self, number: Any) -> Any:
         """For the rows: each call's own number. One that all share stays a number."""
-        if not isinstance(number := values_of(number), np.ndarray):
-            return number
-        return self._down(on_device(number.repeat(self.packing.counts), self.device))
+        is_own = isinstance(number := values_of(number), np.ndarray)
+        return self.spread_by(np.asarray, number) if is_own else number
+
+    def spread_by(self, function: Any, *sizes: Any) -> Tensor:
+        """For the rows: a function of each call's sizes, some of which vary. See `from_sizes`."""
+        given = map(values_of, (*sizes, *self.axes))
+        return self._down(from_sizes(_Repeated(function, len(sizes)), self.device, *given)[0])
+
+    def first_rows(self, other: "Shapes") -> Tensor:
+        """For the rows: where their call's rows start in another tensor."""
+        return (
+            self.spread_by(_starts, *other.axes) if other.axes else self._down(self.packing.owners)
+        )
 
     def _down(self, x: Tensor) -> Tensor:
         return x.view(len(x), *[1] * self.rank)

@@ -5,14 +5,16 @@ then runs any number of such calls, with each operator once for them all.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._ir.forecast import Forecast, Request
 from treefold._ir.jagged import Jagged
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.sizes import Axis, Shapes, size_of
@@ -92,6 +94,7 @@ class Trace:
     """From one call's sizes to those that the code needed as plain numbers."""
     pinned: list[tuple[Any, str]]
     """What each of those was, and why it was needed."""
+    forecast: Forecast = field(default_factory=Forecast)
 
     def check(self, sizes: Sequence[Any]) -> Sequence[Any] | None:
         try:
@@ -131,17 +134,32 @@ class Trace:
         values = self.constants.copy()
         own = [x.rows.squeeze(0) for x in arguments] if count == 1 else arguments
         values[: len(arguments) + len(shared)] = *own, *shared
+        given, numbers = self._numbers(sizes)
+        for place, number in zip(self.numbers, numbers, strict=True):
+            values[place] = size_of(number)
+        shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
+        if device.type == "cpu":
+            self._run_nodes(values, shapes, count)
+        else:
+            with self.forecast.noting([*given, *numbers]):
+                self._run_nodes(values, shapes, count)
+        return [per_call(values[place], count) for place in self.outputs]
+
+    def requests(self, sizes: Any) -> Iterable[Request]:
+        """The index tensors that `run` will probably want on a device."""
+        return self.forecast.requests([*chain(*self._numbers(sizes))]) if self.forecast else ()
+
+    def _numbers(self, sizes: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The calls' sizes, and the numbers that follow from them: arrays where they vary."""
         if type(sizes) is not tuple:
             same, first = (sizes == sizes[0]).all(0).tolist(), sizes[0].tolist()
             sizes = [
                 kind(first[i]) if same[i] else sizes[:, i].astype(kind)
                 for i, kind in enumerate(self.kinds)
             ]
-        for place, number in zip(
-            self.numbers, self.evaluate(*sizes[: len(self.kinds)]), strict=True
-        ):
-            values[place] = size_of(number)
-        shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
+        return sizes, self.evaluate(*sizes[: len(self.kinds)])
+
+    def _run_nodes(self, values: list[Any], shapes: list[Shapes], count: int) -> None:
         before = grad = torch.is_grad_enabled()
         try:
             for node in self.nodes:
@@ -158,7 +176,6 @@ class Trace:
                     values[place] = None
         finally:
             torch.set_grad_enabled(before)
-        return [per_call(values[place], count) for place in self.outputs]
 
 
 def per_call(x: Tensor | Jagged, count: int) -> Jagged:

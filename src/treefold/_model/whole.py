@@ -15,6 +15,7 @@ from torch import Tensor
 
 from treefold._ir.arrays import bounds
 from treefold._ir.containers import split_any
+from treefold._ir.forecast import sent_ahead
 from treefold._ir.jagged import Jagged
 from treefold._ir.ragged import Ragged, is_group
 from treefold._ir.signature import RowType
@@ -125,7 +126,8 @@ def run_whole(
         for tensors, (start, stop) in zip(columns.tensors, given, strict=True)
     ]
     try:
-        outputs = trace.run(count, setting.device, arguments, (), matrix)
+        with sent_ahead(trace.requests(matrix), setting.device):
+            outputs = trace.run(count, setting.device, arguments, (), matrix)
     except (RuntimeError, IndexError):  # the recorder finds the example to blame
         return NotImplemented
     results = [

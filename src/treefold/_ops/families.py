@@ -4,7 +4,7 @@ A `Family` holds a batch's calls that differ only in sizes. Each set of sizes ha
 is cheap to make, and the planner lets those with one trace share a step.
 """
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat, zip_longest
 from operator import attrgetter
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold._ir.forecast import Request
 from treefold._ir.jagged import as_jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome
 from treefold._ir.signature import Batch, RowType, Traceable, as_columns
@@ -291,6 +292,9 @@ class LiftedSignature(Recorded):
             trace.check([kind(x) for kind, x in zip(trace.kinds, row, strict=True)]) is not None
             for row in rows
         )
+
+    def requests(self, sizes: Any) -> Iterable[Request]:
+        return self.trace.requests(sizes) if self.trace else ()
 
     def traceable(self) -> Traceable | None:
         is_usual = self.target.traced and self.trace and not self.outcome.overwrites

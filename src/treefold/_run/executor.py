@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, ints
+from treefold._ir.forecast import Request, sent_ahead
 from treefold._ir.jagged import Jagged
 from treefold._ir.signature import AcrossSizes, Batch, RowType, Signature
 from treefold._ir.tape import Calls
@@ -223,6 +224,9 @@ class Executor:
         execution = Execution(self, plan, signatures, early)
         if self._fuser and plan.steps:
             self._fuser(execution)
+        elif self.device != HOST and any(kind.across_sizes for kind in plan.kinds):
+            with sent_ahead(_requests(plan, signatures), self.device):
+                execution.run(range(len(plan.steps)))
         else:
             execution.run(range(len(plan.steps)))
         # One gather each, so that backward from one output never enters the graph of another.
@@ -281,6 +285,12 @@ class Executor:
             columns[column.number] = x.unbind() if split else x
         rows = [columns[x][row] for x, row in zip(numbers, layout.row_of[chosen].tolist())]  # noqa: B905
         return rows if all(x.is_cpu for x in rows) else to_host(rows)
+
+
+def _requests(plan: Plan, signatures: Sequence[Signature]) -> Iterable[Request]:
+    for step in plan.steps:
+        if step.sizes is not None:
+            yield from signatures[plan.kinds[step.kind].signature].requests(step.sizes)
 
 
 def _signature(kind: Kind, signatures: Sequence[Signature]) -> Signature:

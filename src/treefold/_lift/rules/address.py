@@ -47,7 +47,7 @@ class Address:
             first = dim == own.varying[0]
             number = coordinates[dim] if first else number * at.spread(axis) + coordinates[dim]
         if isinstance(x, Jagged):
-            number = number + at.spread(own.packing.starts[:-1])
+            number = number + at.first_rows(own)
         for dim in self._named:
             number = number * own.row[dim] + coordinates[dim]
         self._grid = [1 if d in kept else n for d, n in enumerate(at.row, -at.rank)]

@@ -7,7 +7,7 @@ blocks of like length, each padded only to its own longest.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +16,12 @@ from torch import Tensor
 
 from treefold._ir.arrays import Ints, bounds, ranges
 from treefold._ir.jagged import Jagged, Pad, Unpad, watch
-from treefold._ir.sizes import Axis, Shapes, on_device, values_of
+from treefold._ir.sizes import Axis, Padding, Shapes, on_device, values_of
 from treefold._lift.graph import emit, require
 from treefold._lift.rules.address import moved, padded_for
 from treefold._lift.rules.table import broadcast, rule
 from treefold._lift.trace import OWN, Node, Ref, Unsupported, per_call, places_in
+from treefold._torch.devices import HOST
 
 # The CPU's kernel is fastest on multiples of this length, and small batches do not repay blocks.
 _GRAIN, _MAX_BLOCKS, _MIN_SCORES = 16, 4, 2**17
@@ -51,54 +52,55 @@ def _attention(
     return emit(one, _attend, shape, q, k, v, mask, dropout, causal, scale=scale)
 
 
-class _Block:
-    """Some calls, their padded lengths, and where their keys are real."""
+class _Block(NamedTuple):
+    """Some calls, or with None all; their padded lengths; and where their keys are real."""
 
-    def __init__(self, calls: Ints, queries: Ints, keys: Ints, grain: int, device: Any) -> None:
-        self.calls, self.count = on_device(calls, device), len(calls)
-        self.queries, self.keys = (
-            -(-int(x[calls].max()) // grain) * grain for x in (queries, keys)
-        )
-        self.real = on_device(np.arange(self.keys) < keys[calls, None, None, None], device)
-
-
-class _Cells:
-    """Where rows lie in padded blocks that follow one another. It serves `Pad` as a `Packing`."""
-
-    def __init__(self, lengths: Ints, parts: list[Ints], longest: list[int], device: Any) -> None:
-        self.sizes = [len(calls) * size for calls, size in zip(parts, longest, strict=True)]
-        starts = np.empty_like(lengths)
-        starts[np.concatenate(parts)] = bounds(np.repeat(longest, list(map(len, parts))))[:-1]
-        slots, sources = ranges(starts, lengths), np.full(sum(self.sizes), -1)
-        sources[slots] = np.arange(len(slots))
-        self.slots, self.gaps = (
-            on_device(slots, device),
-            on_device((sources < 0).nonzero()[0], device),
-        )
-        self.sources = on_device(sources.clip(0), device)
+    calls: Tensor | None
+    size: int
+    queries: int
+    keys: int
+    real: Tensor | None
 
 
-def _blocks(out: Shapes, keys: Any) -> tuple[list[_Block], _Cells, _Cells]:
-    queries, device = out.sizes[-2], out.device
-    heads = math.prod(out.row[:-2])
+def _blocks(out: Shapes, keys: Any) -> tuple[list[_Block], Padding | None, Padding | None]:
+    """With how the rows of the queries and of the keys lie in them, unless they just do."""
+    queries, heads = out.sizes[-2], math.prod(out.row[:-2])
+    own = [out.with_sizes([size]) for size in (queries, keys)]
+    scores = out.count * heads * own[0].longest[0] * own[1].longest[0]
+    if out.device.type != "cpu" or scores < _MIN_SCORES:
+        real = own[1].packing.mask[:, None, None] if own[1].varying else None
+        block = _Block(None, out.count, own[0].longest[0], own[1].longest[0], real)
+        rows, columns = (x.packing.padding if x.varying else None for x in own)
+        return [block], rows, columns
     known = (queries if type(queries) is Axis else keys).packings
-    key = "blocks", heads, device, *[getattr(x, "key", x) for x in (queries, keys)]
-    if key not in known:
+    if (key := ("blocks", *[getattr(x, "key", x) for x in (queries, keys)])) not in known:
         lengths = [np.broadcast_to(values_of(x), out.count) for x in (queries, keys)]
-        parts, grain = [np.arange(out.count)], 1
-        scores = out.count * heads * lengths[0].max() * lengths[1].max()
-        if device.type == "cpu" and scores >= _MIN_SCORES:
-            grain, rounded = _GRAIN, -(-lengths[type(keys) is Axis] // _GRAIN)
-            if len(tops := np.unique(rounded)) > _MAX_BLOCKS:
-                tops = np.unique(np.sort(rounded)[::-1][:: -(-out.count // _MAX_BLOCKS)])
-            places = tops.searchsorted(rounded)
-            parts = [(places == place).nonzero()[0] for place in range(len(tops))]
-        blocks = [_Block(calls, lengths[0], lengths[1], grain, device) for calls in parts]
-        rows = _Cells(lengths[0], parts, [x.queries for x in blocks], device)
-        same = queries is keys
-        columns = rows if same else _Cells(lengths[1], parts, [x.keys for x in blocks], device)
+        rounded = -(-lengths[type(keys) is Axis] // _GRAIN)
+        if len(tops := np.unique(rounded)) > _MAX_BLOCKS:
+            tops = np.unique(np.sort(rounded)[::-1][:: -(-out.count // _MAX_BLOCKS)])
+        parts = [(tops.searchsorted(rounded) == place).nonzero()[0] for place in range(len(tops))]
+        blocks = [_block(calls, *lengths) for calls in parts]
+        rows = _in_blocks(lengths[0], parts, [x.queries for x in blocks])
+        columns = (
+            rows if queries is keys else _in_blocks(lengths[1], parts, [x.keys for x in blocks])
+        )
         known[key] = blocks, rows, columns
     return known[key]  # type: ignore[no-any-return]
+
+
+def _block(calls: Ints, queries: Ints, keys: Ints) -> _Block:
+    height, width = (-(-int(x[calls].max()) // _GRAIN) * _GRAIN for x in (queries, keys))
+    real = on_device(np.arange(width) < keys[calls, None, None, None], HOST)
+    return _Block(on_device(calls, HOST), len(calls), height, width, real)
+
+
+def _in_blocks(lengths: Ints, parts: list[Ints], longest: list[int]) -> Padding:
+    starts, edges = np.empty_like(lengths), bounds(np.repeat(longest, list(map(len, parts))))
+    starts[np.concatenate(parts)] = edges[:-1]
+    slots, sources = ranges(starts, lengths), np.full(edges[-1], -1)
+    sources[slots] = np.arange(len(slots))
+    arrays = slots, (sources < 0).nonzero()[0], sources.clip(0)
+    return Padding(*[on_device(x, HOST) for x in arrays])
 
 
 def _attend(
@@ -136,33 +138,33 @@ def _attend(
         found = attend(*operands, mask, dropout, causal, scale=scale)
         return Jagged(out, padded=found.reshape(out.count, *out.longest))
 
-    def split(x: Jagged, cells: _Cells) -> Sequence[Tensor]:
+    def split(x: Jagged, padding: Padding | None, longest: list[int]) -> Sequence[Tensor]:
         rows = x.rows.movedim(-2, 1).flatten(0, 1)
         rows = rows.view(len(rows), *[1] * (out.rank - x.shapes.rank), *rows.shape[1:])
         rows = rows.expand(-1, *stack, -1).reshape(len(rows), math.prod(stack), rows.shape[-1])
-        return Pad.apply(rows, cells, 0).split(cells.sizes)  # type: ignore[no-any-return]
+        cells = Pad.apply(rows, padding, 0) if padding else rows
+        sizes = [(block.size, size) for block, size in zip(blocks, longest, strict=True)]
+        parts = cells.split(list(map(math.prod, sizes)))
+        return [y.unflatten(0, own).transpose(1, 2) for y, own in zip(parts, sizes, strict=True)]
 
     blocks, rows, columns = _blocks(out, keys)
-    watch.note(len(rows.slots), len(rows.sources))
-    results = []
-    for block, *parts in zip(
-        blocks, split(q, rows), split(k, columns), split(v, columns), strict=True
-    ):
-        lengths = block.queries, block.keys, block.keys
-        operands = [
-            x.view(block.count, size, *x.shape[1:]).transpose(1, 2)
-            for x, size in zip(parts, lengths, strict=True)
-        ]
-        if mask is None and causal and keys is out.sizes[-2]:  # which hides the padding too
+    if rows:
+        watch.note(len(rows.slots), len(rows.sources))
+    heights, widths, results = [x.queries for x in blocks], [x.keys for x in blocks], []
+    parts = split(q, rows, heights), split(k, columns, widths), split(v, columns, widths)
+    for block, *operands in zip(blocks, *parts, strict=True):
+        own = mask if mask is None else _cut(mask, block)
+        if own is None and causal and keys is out.sizes[-2]:  # which hides the padding too
             found = attend(*operands, None, dropout, True, scale=scale)
+        elif block.real is None:
+            found = attend(*operands, own, dropout, causal, scale=scale)
         else:
-            own = mask if mask is None else _cut(mask, block)
-            found = attend(
-                *operands, _within(own, block.real, causal, block.queries), dropout, scale=scale
-            )
+            own = _within(own, block.real, causal, block.queries)
+            found = attend(*operands, own, dropout, scale=scale)
         results.append(found.transpose(1, 2).flatten(0, 1))
-    packed = Unpad.apply(torch.cat(results) if len(results) > 1 else results[0], rows)
-    return Jagged(out, packed.view(out.total, out.row[-2], *stack, out.row[-1]).movedim(1, -2))
+    cells = torch.cat(results) if len(results) > 1 else results[0]
+    packed = Unpad.apply(cells, rows) if rows else cells
+    return Jagged(out, packed.reshape(out.total, out.row[-2], *stack, out.row[-1]).movedim(1, -2))
 
 
 def _cut(mask: Tensor, block: _Block) -> Tensor:
@@ -173,7 +175,7 @@ def _cut(mask: Tensor, block: _Block) -> Tensor:
         0,
         0 if rows == 1 else block.queries - rows,
     )
-    return F.pad(mask.index_select(0, block.calls), extra)
+    return mask if block.calls is None else F.pad(mask.index_select(0, block.calls), extra)
 
 
 def _within(mask: Tensor | None, real: Tensor, causal: bool, queries: int) -> Tensor:

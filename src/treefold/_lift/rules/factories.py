@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes, on_device, values_of
+from treefold._ir.sizes import Shapes
 from treefold._lift.graph import current_graph, emit, require
 from treefold._lift.rules.table import rule
 from treefold._torch.symbols import SYMBOLIC, hint, simplified
@@ -47,7 +47,7 @@ def _new(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _scalar(op: Any, number: Any, **kwargs: Any) -> Any:
     def run(op: Any, out: Shapes, number: Any, **kwargs: Any) -> Jagged:
         dtype = kwargs.get("dtype") or torch.get_default_dtype()
-        return Jagged(out, on_device(number.values, out.device).to(dtype))
+        return Jagged(out, out.spread(number).to(dtype))
 
     return emit(op, run, [], number, **kwargs)
 
@@ -91,8 +91,8 @@ def offsets_from_diagonal(rows: Any, columns: Any) -> Tensor:
 def _eye(op: Any, *sizes: Any, **kwargs: Any) -> Any:
     def run(op: Any, out: Shapes, *_: Any, **kwargs: Any) -> Jagged:
         whole = torch.eye(*out.longest, **kwargs)
-        ends = on_device(np.minimum(*[values_of(size) for size in out.sizes]), out.device)
-        kept = torch.arange(len(whole), device=out.device) < ends[:, None]
+        ends = out.with_sizes([1]).spread_by(np.minimum, *out.sizes)
+        kept = torch.arange(len(whole), device=out.device) < ends
         return Jagged(out, padded=whole * kept[:, :, None], clean=out.varying)
 
     require(all(size >= 0 for size in sizes))

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._ir.arrays import Ints
+from treefold._ir.arrays import Ints, bounds
+from treefold._ir.forecast import from_sizes
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes, on_device, values_of
+from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit_each, is_shared, require
 from treefold._lift.rules.table import require_equal, rule
 from treefold._lift.trace import Node, Unsupported, per_call
@@ -70,11 +71,10 @@ def _run(op: Any, outs: list[Any], x: Any, state: Any, weights: list[Tensor], *o
     x, directions = per_call(x, count), 1 + bidirectional
     states = [per_call(y, count).rows for y in (state if type(state) is list else [state])]
     length, size = own.sizes[0], len(weights) // (layers * directions)
-    last = on_device(np.full(count, values_of(length) - 1), own.device)
-    mirror = _mirror(own.with_sizes([length]))
+    last, mirror = from_sizes(_ends, own.device, length.values) if own.varying else (-1, None)
 
     def flipped(rows: Tensor) -> Tensor:
-        return rows.index_select(0, mirror) if own.varying else rows.flip(1)
+        return rows.flip(1) if mirror is None else rows.index_select(0, mirror)
 
     rows, finals, holds = x.rows, [], len(outs) > 2
     for layer in range(layers):
@@ -100,11 +100,14 @@ def drop_unused_states(nodes: list[Node]) -> None:
             node.shapes = node.shapes[:2] if node.results[2] in node.frees else node.shapes
 
 
-def _mirror(shapes: Shapes) -> Tensor:
-    """For each row, the one that is as far from the other end of its sequence."""
-    starts = shapes.packing.starts
-    ends = on_device((starts[:-1] + starts[1:] - 1).repeat(shapes.packing.counts), shapes.device)
-    return ends - torch.arange(len(ends), device=shapes.device)
+def _ends(lengths: Ints) -> list[Ints]:
+    """Each sequence's last place; and for each row, the one that is as far from the other end."""
+    starts = bounds(lengths)
+    return [lengths - 1, (starts[:-1] + starts[1:] - 1).repeat(lengths) - np.arange(starts[-1])]
+
+
+def _holding_gates(width: int) -> list[Any]:
+    return [np.array([-_SATURATED, _SATURATED, 0, 0], np.float32).repeat(width)[:, None]]
 
 
 def _one_way(
@@ -126,8 +129,7 @@ def _one_way(
         # One more input, which is 1 in the padding, makes the gates hold the cell state there.
         ended = ~x.shapes.mask([-3]).expand(count, longest, batch, 1)
         padded = torch.cat([padded, ended.to(padded.dtype)], -1)
-        gates = np.array([-_SATURATED, _SATURATED, 0, 0], np.float32).repeat(len(weights[0]) // 4)
-        column = on_device(gates[:, None], x.device).to(weights[0].dtype)
+        column = from_sizes(_holding_gates, x.device, len(weights[0]) // 4)[0].to(weights[0].dtype)
         weights[0] = torch.cat([weights[0], column], 1)
 
     def run(padded: Tensor, first: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -153,8 +155,7 @@ def _in_stages(
     states = [y.index_select(0, forth) for y in states]
     outputs, span = [], -(-longest // (_STAGES * _GRAIN)) * _GRAIN
     for stage, part in enumerate(padded.index_select(0, forth).split(span, 1)):
-        count = -(-np.count_nonzero(lengths > stage * span) // _GRAIN) * _GRAIN
-        count = count if stage else len(part)
+        count = -(-int((lengths > stage * span).sum()) // _GRAIN) * _GRAIN
         output, last = run(part[:count], [y[:count] for y in states])
         states = [torch.cat([new, old[count:]]) for new, old in zip(last, states, strict=True)]
         outputs.append(F.pad(output, [0] * 7 + [len(part) - len(output)]))

@@ -70,13 +70,19 @@ def _sum(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     return Jagged(out, totals.to(rows.dtype))
 
 
+def _divisors(*sizes: Any) -> Any:
+    return np.maximum(math.prod(sizes), 1)
+
+
 def _mean(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     if not _varies(x, dims):
         return Jagged(out, op(x.rows, dims))
     dtype, counts = x.dtype, x.shapes.matrix()[:, dims].prod(1)
     if dtype.itemsize < 4:
         x = x.with_tensor(x.tensor.float())
-    means = _sum(op, out, x, dims).rows / out.spread(np.maximum(counts, 1))
+    means = _sum(op, out, x, dims).rows / out.spread_by(
+        _divisors, *[x.shapes.sizes[d] for d in dims]
+    )
     if not counts.all():
         means = means.masked_fill(out.spread(counts == 0), math.nan)
     return Jagged(out, means.to(dtype))

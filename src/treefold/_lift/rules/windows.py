@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._ir.arrays import bounds, ranges
+from treefold._ir.arrays import Ints, bounds, ranges
+from treefold._ir.forecast import from_sizes
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes, on_device
+from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit, is_shared, require
 from treefold._lift.rules.address import Address, without_padding
 from treefold._lift.rules.reductions import lowest
@@ -67,16 +68,20 @@ def _end_to_end(
 ) -> Jagged:
     """Convolve sequences as one, with zeros between them, and drop the windows that span two."""
     lengths, rows = x.shapes.packing.counts, x.rows.squeeze(-1)
-    starts = bounds(lengths + padding)
+    end = int((lengths + padding).sum())
+    places, kept = from_sizes(_places, out.device, lengths, out.packing.counts, padding)
     # Kernels are compiled for each length, so it is rounded up.
-    total = starts.item(-1) + -starts.item(-1) % (1 << max(starts.item(-1).bit_length() - 5, 0))
-    places = on_device(ranges(starts[:-1], lengths), out.device)
+    total = end + -end % (1 << max(end.bit_length() - 5, 0))
     rows = rows.new_zeros(total, *rows.shape[1:]).index_copy_(0, places, rows)
     # As an image, the rows can stay as they are, with the channels last. That is twice as fast.
     image = rows.transpose(0, 1).contiguous().unsqueeze(1).permute(0, 3, 1, 2)
     result = F.conv2d(image, weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation), groups)
-    kept = on_device(ranges(starts[:-1], out.packing.counts), out.device)
     return Jagged(out, result.permute(3, 0, 1, 2).contiguous().index_select(0, kept))
+
+
+def _places(lengths: Ints, windows: Ints, padding: int) -> list[Ints]:
+    starts = bounds(lengths + padding)[:-1]
+    return [ranges(starts, lengths), ranges(starts, windows)]
 
 
 def _pooled_shape(x: Tensor, axes: int, ceil: bool, *options: Sequence[int]) -> list[Any]:
