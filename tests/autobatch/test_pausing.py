@@ -3,11 +3,12 @@ import gc
 import sys
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from greenlet import getcurrent
+from greenlet import getcurrent, greenlet
 from models import assert_like_loop, assert_same, loop, steps
 from scipy.optimize import linear_sum_assignment
 from torch import nn
@@ -286,3 +287,26 @@ def test_forks_and_reads_without_end_are_stopped():
     assert caught.value.example_index == 1
     with pytest.raises(RuntimeError, match="for each read"):
         td.autobatch(count_down, max_calls=2000)([1, 500])
+
+
+def test_a_mode_that_an_example_leaves_behind_reaches_no_other():
+    layer = nn.Linear(2, 2)
+
+    def example(x, learns):
+        torch.set_grad_enabled(learns)
+        return layer(x if layer(x).sum() > 0 else -x)
+
+    xs, flags = torch.randn(6, 2), [False, True] * 3
+    expected = torch.stack(list(map(example, xs, flags)))
+    assert_same(td.autobatch(example)(xs, flags), expected, layer.parameters())
+
+
+def test_a_thread_that_ends_leaves_no_greenlets():
+    def count():
+        gc.collect()
+        return sum(issubclass(type(x), greenlet) for x in gc.get_objects())
+
+    before = count()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(td.autobatch(count_down), [2] * 50).result()
+    assert count() < before + 10

@@ -6,11 +6,11 @@ happens with torch's per-thread state as the batch found it, so no example sees 
 
 import contextvars
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
 from functools import reduce
+from threading import current_thread, local, main_thread
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -30,7 +30,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _AS_IT_IS = nullcontext()
 _MAX_FRAMES = 200  # a fork from deeper than this goes on in a fresh greenlet
-_MAX_SPARE = 1024  # for each thread; about 20 MB
+_MAX_SPARE = 1024  # about 20 MB
 
 
 class Stop(BaseException):
@@ -43,7 +43,7 @@ class _Worker(greenlet):
     """How many forks deep the item that it runs is."""
 
     is_reusable = False
-    """A greenlet keeps the depth of recursion at which it was made."""
+    """A greenlet keeps the depth of recursion at which it was made, and outlives its thread."""
 
 
 def _serve(*_: object) -> None:
@@ -61,7 +61,7 @@ def _serve(*_: object) -> None:
 _PADDED_SERVE = reduce(MethodType, range(64), _serve)
 
 
-class _Spare(threading.local):
+class _Spare(local):
     """Starting and ending a greenlet maps memory, which costs more than all the rest of a pause."""
 
     def __init__(self) -> None:
@@ -143,7 +143,8 @@ class Runner:
                     worker = _spare.workers.pop()
                 else:
                     worker = _Worker(_PADDED_SERVE)
-                    worker.is_reusable = not is_deep()
+                    is_outermost = self._main.parent is None and not is_deep()
+                    worker.is_reusable = is_outermost and current_thread() is main_thread()
                 worker.runner, worker.parent, self._workers[worker] = self, self._main, None
                 worker.switch()
         return bool(self._paused)
@@ -243,12 +244,13 @@ class Runner:
         return batch if batch.open and batch.running < self._limit else None
 
     def _work(self, worker: _Worker) -> None:
-        state: TorchState | None = self._batch.state  # as at every switch
+        state = self._batch.state
         while not (self._closing or self._ready) and (job := self._open_job()):
             self._become(job.owner if job.depth else job.items[job.started])
             with _AS_IT_IS if job.state is state else job.state.entered():
                 job.variables.copy().run(self._run_next, job)
-            state = None
+            if not state.is_current():  # the item has changed it for good
+                state.restore()
         del self._workers[worker]
 
     def _run_next(self, job: _Job) -> None:

@@ -48,6 +48,11 @@ class TorchState(NamedTuple):
             and self.settings == current_settings()
         )
 
+    def restore(self) -> None:
+        set_function_modes(self.function_modes)
+        self.mode.restore()
+        set_settings(self.settings)
+
     def entered(self) -> AbstractContextManager[None]:
         return nullcontext() if self.is_current() else self._switched()
 

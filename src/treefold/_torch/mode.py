@@ -30,6 +30,15 @@ class Mode(NamedTuple):
     def entered(self) -> AbstractContextManager[None]:
         return _UNCHANGED if self == current_mode() else self._switched()
 
+    def restore(self) -> None:
+        """Undo what plain calls can change. Only a block can switch inference mode."""
+        torch.set_grad_enabled(self.grad)
+        for device, _ in current_mode().autocast:
+            torch.set_autocast_enabled(device, False)
+        for device, dtype in self.autocast:
+            torch.set_autocast_enabled(device, True)
+            torch.set_autocast_dtype(device, dtype)
+
     @contextmanager
     def _switched(self) -> Iterator[None]:
         with ExitStack() as stack:
