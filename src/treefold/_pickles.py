@@ -14,21 +14,12 @@ from typing import Any
 
 from treefold._ir.arrays import ints
 from treefold._ir.tape import Calls, Tape
-from treefold._model.collation import Schedule
 from treefold._weave import version1
 
 
 def _as_class(make: Callable[..., Any]) -> type:
     """Pickle makes a named tuple by `cls.__new__(cls, *fields)`, and insists on a class."""
     return type(make.__name__, (), {"__new__": lambda _, *fields: make(*fields)})
-
-
-class _Schedule(Schedule):
-    """Its plan was for the engine of its day. It has its weaves too."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _planned=None)
-        self.__class__ = Schedule  # type: ignore[assignment]
 
 
 class _Tape(Tape):
@@ -44,7 +35,7 @@ class _Tape(Tape):
 _MOVED: dict[str, dict[str, Any]] = {
     "_autobatch": {},
     "_autobatch.callee": {"Callee": "_ops.target:Target", "Outcome": _as_class(version1.outcome)},
-    "_autobatch.collation": {"Schedule": _Schedule, "Collator": "_model.collation"},
+    "_autobatch.collation": dict.fromkeys(["Schedule", "Collator"], "_model.collation"),
     "_autobatch.constants": {"Group": "_ir.values:ConstantRows", "Setting": "_ir.values"},
     "_autobatch.lists": {"ragged": "_record.markers"},
     "_autobatch.model": dict.fromkeys(["Autobatch", "autobatch"], "_model.model"),

@@ -127,3 +127,10 @@ def test_plain_torch_calls_are_planned_ahead_too():
     schedule = model.collate([1, 2])
     assert schedule._planned
     assert_close(model(schedule), model([1, 2]))
+
+
+def test_a_schedule_from_another_release_is_planned_anew():
+    model = td.autobatch(td.batched(lambda x: 2 * x))
+    schedule = model.collate([3, 4])
+    vars(schedule).update(_planned=b"of another engine", _version=0)
+    assert model(pickle.loads(pickle.dumps(schedule))).tolist() == [6, 8]

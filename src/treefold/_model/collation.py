@@ -28,6 +28,9 @@ from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, NamedSignature
 from treefold._weave.weave import Weave
 
+_PLAN_VERSION = 1
+"""Raise it with any change to `Planned`. A schedule that was pickled before is planned anew."""
+
 
 class Planned(NamedTuple):
     """All that is left to do for a batch, with names in place of the model's parts."""
@@ -78,10 +81,12 @@ class Schedule:
 
     _parcel: Parcel | None = None
     """For a model on a device, all that is to be copied there."""
+    _version = 0
 
     def __init__(self, size: int, items: Any, kwargs: dict[str, Any], planned: Any = None) -> None:
         """`items` are weaves or examples, for when the plan does not fit. Both may be pickles."""
         self._size, self._items, self._kwargs, self._planned = size, items, kwargs, planned
+        self._version = _PLAN_VERSION
 
     def __len__(self) -> int:
         return self._size
@@ -98,7 +103,8 @@ class Schedule:
         return [(item,) for item in self._items]
 
     def _plan(self) -> Planned | None:
-        planned: Planned | None = self._planned and pickle.loads(self._planned)
+        is_current = self._planned and self._version == _PLAN_VERSION
+        planned: Planned | None = pickle.loads(self._planned) if is_current else None
         return planned
 
     def __repr__(self) -> str:
