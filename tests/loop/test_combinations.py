@@ -197,6 +197,46 @@ def write_to_a_copy_of_a_weight(m, x):
 
 
 @program
+def write_through_a_row_of_a_copied_weight(m, x):
+    board = m.a.weight.detach().clone()
+    board[1][2] = len(x)
+    board[0].copy_(m.a(x[0]))
+    return board * 2
+
+
+@program
+def rows_of_a_copied_weight_see_a_write(m, x):
+    memory = m.b.weight * 1
+    rows = memory[1], memory[m.a(x[0]).argmax()]
+    memory += m.a(x[1])
+    return torch.stack(rows)
+
+
+@program
+def a_row_of_real_memory_sees_a_later_write(m, x):
+    memory, slot = torch.ones(4, 4, dtype=x.dtype), m.a(x[0]).argmax()
+    row = memory[slot]
+    memory[slot] = m.b(x[1])
+    return row * 2
+
+
+@program
+def writes_without_views_and_then_with(m, x):
+    h, total = m.a(x), m.b(x)
+    seen = total[0] if len(x) == 5 else h[0]
+    total += h
+    total[h > 0] = 1.0
+    return total * seen
+
+
+@program
+def pending_values_in_a_named_tuple(m, x):
+    pair = torch.aminmax(m.a(x).detach(), dim=0)
+    torch._foreach_add_(pair, 1.0)
+    return torch.cat(pair)
+
+
+@program
 def write_through_a_wide_stack(m, x):
     h = torch.stack([m.a(x) for _ in range(6)], 1)
     h.reshape(-1).add_(1)

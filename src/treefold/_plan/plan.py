@@ -55,7 +55,7 @@ class OnDemand(Sequence[Item]):
     def __getitem__(self, place: Any) -> Any:
         found = self._places[place]
         if isinstance(found, range):
-            return OnDemand(self._make, found)
+            return OnDemand(self._make, found) if found.step == 1 else list(self)[place]
         return next(iter(self._make(slice(found, found + 1))))
 
     def __reduce__(self) -> tuple[Any, ...]:

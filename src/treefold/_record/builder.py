@@ -85,13 +85,13 @@ class TapeBuilder:
         self.pins = 0
         """How many holders of bare value numbers there are, which forbid renumbering."""
         self.has_stand_ins = False
-        """Whether any call has been put off, or any real tensor adopted."""
+        """Whether a `Deferred`, a `Truth` or an adopted tensor may be among a call's arguments."""
         self._deferred: dict[Example, list[weakref.ref[Pending]]] = {}
         self.anchored: dict[Example, dict[int, weakref.ref[Pending]]] = {}
         self._groups: list[weakref.ref[Pending]] = []
 
     def bind(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> int:
-        """Every call goes through here. Returns the number of its first result."""
+        """Every call goes through here, or through a shortcut's copy. Gives its first result."""
         example = self.example
         example.calls += 1
         if example.calls > self.max_calls:

@@ -204,7 +204,7 @@ class TorchCalls(TorchFunctionMode):
                 cut = [not x.is_floating_point() and self._weights.is_cut(x) for x in tensors]
                 if any(cut) and any(x.is_floating_point() for x in tensors):
                     return self.record(func, args, kwargs)
-            if _is_recorded(func, args, kwargs, tensors, shared):
+            if _is_recorded(func, kwargs, tensors, shared) or self._is_lookup(func, args, shared):
                 return self.record(func, args, kwargs)
             if self._builder.has_stand_ins and _writes(func, kwargs):
                 make_deferred_calls(self._builder)
@@ -214,6 +214,14 @@ class TorchCalls(TorchFunctionMode):
         elif func is SET_GRAD_ENABLED and not inside_autograd_function():
             self.gradients.is_enabled = args[0]
         return func(*args, **kwargs)
+
+    def _is_lookup(self, func: Any, args: Any, shared: list[Any]) -> bool:
+        """Whether a weight is used as an embedding. A copy's row must stay a real view of it."""
+        if func is not Tensor.__getitem__ or len(shared) > 1 or type(args[1]) not in (int, list):
+            return False
+        table = args[0]
+        is_table = shared[0] and table.dim() == 2 and table.shape[1] <= MAX_STACKED_REUSED
+        return bool(is_table) and not (type(args[1]) is int and self._weights.is_copy(table))
 
     def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would."""
@@ -237,8 +245,10 @@ class TorchCalls(TorchFunctionMode):
             if (anchor := tracked_anchor(args[0])) is not None:  # a write to it must reach that
                 return anchor.detach()
             func = Tensor.detach
-        if args and type(args[0]) is Tensor and self._weights.recipe(args[0]) and _writes(func, {}):
-            self._weights.release(args[0])
+        if args and type(args[0]) is Tensor and self._weights.is_copy(x := args[0]):
+            picks = func is Tensor.__getitem__ and _gives_view(args[1])
+            if picks or (_writes(func, {}) and not self._weights.is_lent(x)):
+                self._weights.release(x)
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
         if self._placement.is_needed:
             with self._placement.for_torch_call(func, (args, kwargs)):
@@ -349,7 +359,7 @@ def _without_slices(index: Any) -> list[Any]:
 def _tensors_in(items: Any) -> list[Tensor]:
     found = []
     for x in items:
-        if type(x) in (list, tuple):
+        if isinstance(x, list | tuple):
             if x and not _NUMBERS.issuperset(map(type, x)):
                 found += _tensors_in(x)
         elif type(x) is slice:
@@ -365,17 +375,16 @@ def _writes(func: Any, kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _is_recorded(
-    func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], shared: list[Any]
-) -> bool:
+def _gives_view(index: Any) -> bool:
+    return all(not x.dim() for x in _tensors_in([index])) and type(index) is not list
+
+
+def _is_recorded(func: Any, kwargs: Any, tensors: list[Tensor], shared: list[Any]) -> bool:
     """Whether to record a call in which torch itself saw no plain pending value."""
     if not any(shared):
         return any(isinstance(x, Pending) for x in tensors)
     if not all(shared):
         return not _writes(func, kwargs) or any(isinstance(x, Pending) for x in tensors)
-    if func is Tensor.__getitem__ and len(tensors) == 1 and type(args[1]) in (int, list):
-        table = tensors[0]  # used as an embedding
-        return table.dim() == 2 and table.shape[1] <= MAX_STACKED_REUSED
     return False
 
 

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treefold._ir.containers import leaves
-from treefold._ir.structure import Static, Structure, statics, structure_of
+from treefold._ir.structure import Static, Structure, structure_of
 from treefold._ops.namespace import Namespace
 from treefold._torch.internals import (
     inside_autograd_function,
     shares_memory,
+    tensors_among,
     version,
     without_function_modes,
     works_on_graph,
@@ -79,6 +80,8 @@ class _Known(NamedTuple):
     first_version: int
     recipe: Recipe | None
     is_cut: bool
+    is_copy: bool
+    """Whether its memory is its example's own, and no weight's."""
 
 
 class Weights:
@@ -115,11 +118,13 @@ class Weights:
             if (kind := type(x)) is Tensor:
                 if id(x) in self.suspects or vars(x):
                     return False
-            elif kind is tuple or kind is list or kind is slice:
+            elif kind in _PLAIN:
+                continue
+            elif issubclass(kind, tuple | list | slice):
                 inner = (x.start, x.stop, x.step) if kind is slice else x
                 if not (_PLAIN.issuperset(map(type, inner)) or self.are_surely_data(inner)):
                     return False
-            elif kind not in _PLAIN and isinstance(x, Tensor):
+            elif issubclass(kind, Tensor):
                 return False
         return True
 
@@ -132,6 +137,11 @@ class Weights:
         """Whether a shared tensor's size may be one example's own."""
         known = self._known.get(id(x))
         return bool(known and known.is_cut and known.tensor() is x)
+
+    def is_copy(self, x: Tensor) -> bool:
+        """Whether a tensor follows from weights, but its example may write to it and its views."""
+        known = self._known.get(id(x))
+        return bool(known and known.is_copy and known.tensor() is x)
 
     def is_data(self, x: Tensor, function: Any) -> bool:
         """Whether a shared tensor is better stacked for this call, as others have their own."""
@@ -155,10 +165,13 @@ class Weights:
             self._random[call] = RandomState.capture(self._device) != before
         if not cuts and self._random[call]:
             return result
-        is_cut = cuts or any(map(self.is_cut, leaves(args)))
+        given = tensors_among((args, kwargs))
+        is_cut = cuts or any(map(self.is_cut, given))
+        given = [x for x in given if x.layout == torch.strided]  # which can be viewed
         for place, x in enumerate(leaves(result)):
-            if isinstance(x, Tensor) and not any(x is given for given in args):
-                self._note(x, Recipe(*call, place), is_cut)
+            if isinstance(x, Tensor) and not any(x is y for y in args):
+                bases = [y for y in given if x.layout == torch.strided and shares_memory(x, y)]
+                self._note(x, Recipe(*call, place), is_cut, all(map(self.is_copy, bases)))
         return result
 
     def doubt(self) -> None:
@@ -181,20 +194,22 @@ class Weights:
             self._first.pop(recipe, None)
 
     def release(self, x: Tensor) -> None:
-        """One that is to be written to, as `state.clone()` may be, is its example's own."""
-        known = self._known[id(x)]
-        assert known.recipe is not None
-        sources = [y for y in statics(known.recipe.structure) if isinstance(y, Tensor)]
-        if id(x) not in self._lent and not any(shares_memory(x, y) for y in sources):
-            del self._known[id(x)]
-            if known.first.value is x:
-                self._first.pop(known.recipe, None)
+        """A copy that is to be written to or viewed, as `state.clone()` may be, is plain data."""
+        known = self._known.pop(id(x))
+        if known.recipe and known.first.value is x:
+            self._first.pop(known.recipe, None)
+
+    def is_lent(self, x: Tensor) -> bool:
+        """Whether it has stood for other examples' tensors."""
+        return id(x) in self._lent
 
     def _describe(self, x: Any) -> Structure:
         return (isinstance(x, Tensor) and self.static(x)) or Static(x)
 
-    def _note(self, x: Tensor, recipe: Recipe | None, is_cut: bool = False) -> _Known:
-        known = _Known(weakref.ref(x), version(x), Static(x), version(x), recipe, is_cut)
+    def _note(
+        self, x: Tensor, recipe: Recipe | None, is_cut: bool = False, is_copy: bool = False
+    ) -> _Known:
+        known = _Known(weakref.ref(x), version(x), Static(x), version(x), recipe, is_cut, is_copy)
         if recipe:
             if recipe in self._doubted:
                 self._doubted.remove(recipe)

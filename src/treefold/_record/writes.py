@@ -6,7 +6,7 @@ pending value stands in for it, and at the end it is given its numbers.
 """
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from treefold._record.aliases import REAL, Aliases, Place
 from treefold._record.builder import TapeBuilder
 from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._torch.internals import view_base, without_function_modes
+from treefold._torch.internals import shares_memory, view_base, without_function_modes
 from treefold._torch.staged import DATA, device_of, stage
 
 
@@ -53,11 +53,7 @@ class Writes:
             or any(map(_is_anchored, others))
             or not self._is_followed(own)
         ):
-            raise RuntimeError(
-                f"a pending {x.row_type} is changed in place while it shares memory with a tensor "
-                "that would not see the change: a weight, a real tensor, a list, a hooked value "
-                "or an operation's argument. Change a clone, or write x = x + y."
-            )
+            raise _unseen_change(x.row_type)
         shared = [(y, p) for y, p in zip(others, places, strict=True) if p and p.root == own.root]
         point_at(x, new)
         if shared:
@@ -65,19 +61,13 @@ class Writes:
 
     def _adopt_viewed(self, value: int) -> None:
         """A real tensor that a pending index has picked from, as in `counts[k] += 1`."""
-        constants = self._builder.constants
         with without_function_modes():
-            x = constants.origin(value)
+            x = self._builder.constants.origin(value)
             if x is None or type(x) not in DATA or x.requires_grad or self.has_adopted(x):
                 return
             if not (_fills_its_memory(x) and can_adopt(x)):
                 return
-            pending = self._builder.pending(
-                RowType.of(x).on(constants.setting.away(device_of(x))), value
-            )
-            self._adopted[x.untyped_storage()] = _Adopted(weakref.ref(x), pending)
-        constants.owned.add(value)
-        self._builder.has_stand_ins = True
+        self.adopt(x)
 
     def _is_followed(self, place: Place) -> bool:
         """Whether the root is no real tensor, or has a pending value that stands for it."""
@@ -120,9 +110,26 @@ class Writes:
                 root = _all_of(storage, root)
             if root.is_leaf and root.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError("a leaf tensor that requires grad is changed in place")
-        pending = self._builder.pending(*self._builder.constants.add_owned(root))
+            pending = self._viewed_value(root)
+        if pending is None:
+            pending = self._builder.pending(*self._builder.constants.add_owned(root))
         self._adopted[storage] = _Adopted(weakref.ref(root), pending, root is base)
         self._builder.has_stand_ins = True
+
+    def _viewed_value(self, root: Tensor) -> Pending | None:
+        """The constant that a real tensor is already, if the example holds pending views of it."""
+        builder, constants = self._builder, self._builder.constants
+        families = {self._aliases.family(x.value) for x in builder.pool.in_use_by(builder.example)}
+        origins = {value: constants.origin(value) for value in families if value is not None}
+        viewed = [value for value, x in origins.items() if x is not None and shares_memory(x, root)]
+        if not viewed:
+            return None
+        row_type = RowType.of(root).on(constants.setting.away(device_of(root)))
+        only = cast(Tensor, origins[viewed[0]])
+        if viewed[1:] or only.shape != root.shape or not _fills_its_memory(only):
+            raise _unseen_change(row_type)
+        constants.owned.add(viewed[0])
+        return builder.pending(row_type, viewed[0])
 
     def __bool__(self) -> bool:
         """Whether any real tensor has a stand-in."""
@@ -192,6 +199,14 @@ class Writes:
                 same = root.shape == numbers.shape and root.is_contiguous()  # or after `t_()`
                 target = root if same else root.as_strided([numbers.numel()], [1], 0)
                 target.copy_(numbers.reshape(target.shape))
+
+
+def _unseen_change(type: RowType) -> RuntimeError:
+    return RuntimeError(
+        f"a pending {type} is changed in place while it shares memory with a tensor "
+        "that would not see the change: a weight, a real tensor, a list, a hooked value "
+        "or an operation's argument. Change a clone, or write x = x + y."
+    )
 
 
 def _coordinates(place: Place) -> list[Tensor] | None:
