@@ -42,6 +42,16 @@ def runtime() -> ctypes.CDLL:
     return library
 
 
+@functools.cache
+def kernels() -> ctypes.CDLL:
+    """Those for sizes that vary."""
+    sources = [(_HERE / name).read_text("utf-8") for name in ("pairs.cpp", "recurrent.cpp")]
+    library = load("\n".join(sources), "its kernels for sizes that vary")
+    library.products.argtypes = library.recur.argtypes = [ctypes.c_int64]
+    library.attention.argtypes = [ctypes.c_int64, ctypes.c_double, ctypes.c_int64, ctypes.c_int64]
+    return library
+
+
 def _folder() -> Path:
     """That of torch's own extensions."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -55,7 +65,8 @@ def _compiler(program: str) -> tuple[list[str], str]:
     """Its command, and a text that changes with it, the processor or the headers."""
     command = [*shlex.split(program), *_FLAGS]
     macros = _run([*command, "-dM", "-E", "-x", "c++", "-"], "")
-    command += ["-mprefer-vector-width=512"] * ("__AVX512F__" in macros)
+    if "__AVX__" in macros:
+        command.append(f"-mprefer-vector-width={512 if '__AVX512F__' in macros else 256}")
     headers = [x.read_text("utf-8") for x in sorted(_HERE.glob("*.h"))]
     return command, "\n".join([*command, *sorted(macros.splitlines()), *headers])
 

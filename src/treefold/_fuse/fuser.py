@@ -45,6 +45,7 @@ class Fuser:
     def __init__(self) -> None:
         self._operations: dict[Hashable, _Operation] = {}
         self._warned: set[str] = set()
+        self._has_kernels: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fuser, ()
@@ -137,6 +138,18 @@ class Fuser:
         operation.refused = True
         self.warn(f"{signature.name} is not fused, since {reason}")
         return None
+
+    def has_kernels(self) -> bool:
+        """Whether those for sizes that vary are there. The first call may compile them."""
+        from treefold._fuse import build
+
+        if self._has_kernels is None:
+            try:
+                self._has_kernels = bool(build.kernels())
+            except (Unfusable, OSError) as error:
+                self._has_kernels = False
+                self.warn(f"calls of different sizes are not fused, since {error}")
+        return self._has_kernels
 
     def warn(self, message: str) -> None:
         if message not in self._warned:

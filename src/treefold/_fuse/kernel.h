@@ -1,5 +1,6 @@
 // What the code of a fused operation is given, and its functions of numbers.
 // It includes next to nothing, so that it compiles in a fraction of a second.
+#pragma once
 #include <stdint.h>
 
 constexpr int MAX_LEVELS = 8;
@@ -23,6 +24,7 @@ struct Tile {
   Multiply<double> multiply_doubles;
 };
 
+#define EACH(j, count) _Pragma("omp simd") for (int64_t j = 0; j < count; j++)
 #define INLINE inline __attribute__((always_inline))
 
 namespace tf {

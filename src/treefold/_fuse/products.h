@@ -1,5 +1,6 @@
 // Rows times a weight that is packed once for many steps. A library's product would pack it again
 // for each step, which for the few rows near a tree's root takes longer than multiplying.
+#pragma once
 #include <cstring>
 
 #if defined(__AVX512F__)
@@ -16,33 +17,41 @@ template <class T> constexpr int LANES = VECTOR_BYTES / sizeof(T);
 template <class T> constexpr int PANEL = LANES<T> * PANEL_VECTORS;
 
 // A panel is some columns of the weight, row after row, padded with zeros to whole vectors.
-template <class T> void pack(const T* weight, int depth, int width, int64_t down, int64_t across, T* out) {
-#pragma omp parallel for if (int64_t(depth) * width > 1 << 16)
-  for (int start = 0; start < width; start += PANEL<T>) {
-    int columns = width - start < PANEL<T> ? width - start : PANEL<T>;
-    int padded = (columns + LANES<T> - 1) / LANES<T> * LANES<T>;
-    T* panel = out + int64_t(start) * depth;
-    for (int k = 0; k < depth; k++, panel += padded) {
-      const T* row = weight + k * down + start * across;
-      if (across == 1) std::memcpy(panel, row, columns * sizeof(T));
-      else for (int j = 0; j < columns; j++) panel[j] = row[j * across];
-      for (int j = columns; j < padded; j++) panel[j] = 0;
-    }
+template <class T> void pack_panel(const T* weight, int depth, int width, int64_t down, int64_t across, T* out, int start) {
+  int columns = width - start < PANEL<T> ? width - start : PANEL<T>;
+  int padded = (columns + LANES<T> - 1) / LANES<T> * LANES<T>;
+  T* panel = out + int64_t(start) * depth;
+  for (int k = 0; k < depth; k++, panel += padded) {
+    const T* row = weight + k * down + start * across;
+    if (columns < padded) std::memset(panel + padded - LANES<T>, 0, VECTOR_BYTES);
+    if (across == 1 && columns == PANEL<T>) std::memcpy(panel, row, sizeof(T) * PANEL<T>);
+    else for (int j = 0; j < columns; j++) panel[j] = row[j * across];
   }
 }
 
+template <class T> void pack(const T* weight, int depth, int width, int64_t down, int64_t across, T* out) {
+#pragma omp parallel for if (int64_t(depth) * width > 1 << 16)
+  for (int start = 0; start < width; start += PANEL<T>) pack_panel(weight, depth, width, down, across, out, start);
+}
+
+// The rows that are multiplied.
+template <class T> struct Rows {
+  const T* data;
+  int64_t down, across;
+};
+
 // All its sums stay in registers.
 template <class T, int ROWS, int VECTORS>
-void block(const T* x, const T* panel, T* out, int rows, int depth, int width, int columns) {
+void block(Rows<T> x, const T* panel, T* out, int rows, int depth, int width, int columns) {
   if constexpr (ROWS > 1) {
     if (rows < ROWS) return block<T, ROWS - 1, VECTORS>(x, panel, out, rows, depth, width, columns);
   }
   typedef T Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(T)), may_alias));
   Vector sums[ROWS][VECTORS] = {};
-  for (int64_t k = 0; k < depth; k++, panel += VECTORS * LANES<T>) {
+  for (int64_t k = 0; k < depth; k++, panel += VECTORS * LANES<T>, x.data += x.across) {
 #pragma GCC unroll 8
     for (int i = 0; i < ROWS; i++) {
-      T factor = x[i * int64_t(depth) + k];
+      T factor = x.data[i * x.down];
 #pragma GCC unroll 4
       for (int j = 0; j < VECTORS; j++) sums[i][j] += factor * ((const Vector*)panel)[j];
     }
@@ -66,7 +75,7 @@ void block(const T* x, const T* panel, T* out, int rows, int depth, int width, i
 }
 
 template <class T, int VECTORS = PANEL_VECTORS>
-void by_panel(const T* x, const T* panel, T* out, int64_t rows, int depth, int width, int columns) {
+void by_panel(Rows<T> x, const T* panel, T* out, int64_t rows, int depth, int width, int columns) {
   if constexpr (VECTORS > 1) {
     if (columns <= (VECTORS - 1) * LANES<T>) return by_panel<T, VECTORS - 1>(x, panel, out, rows, depth, width, columns);
   }
@@ -74,13 +83,17 @@ void by_panel(const T* x, const T* panel, T* out, int64_t rows, int depth, int w
   for (int64_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS; blocks; blocks--) {
     int64_t height = (rows + blocks - 1) / blocks;
     block<T, BLOCK_ROWS, VECTORS>(x, panel, out, height, depth, width, columns);
-    x += height * depth, out += height * width, rows -= height;
+    x.data += height * x.down, out += height * width, rows -= height;
   }
 }
 
-template <class T> void multiply(const T* x, const T* packed, T* out, int64_t rows, int depth, int width) {
+template <class T> void multiply_strided(Rows<T> x, const T* packed, T* out, int64_t rows, int depth, int width) {
   for (int start = 0; start < width; start += PANEL<T>) {
     int columns = width - start < PANEL<T> ? width - start : PANEL<T>;
     by_panel(x, packed + int64_t(start) * depth, out + start, rows, depth, width, columns);
   }
+}
+
+template <class T> void multiply(const T* x, const T* packed, T* out, int64_t rows, int depth, int width) {
+  multiply_strided<T>({x, depth, 1}, packed, out, rows, depth, width);
 }

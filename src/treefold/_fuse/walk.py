@@ -10,6 +10,7 @@ from torch import Tensor
 from treefold._fuse import build
 from treefold._fuse.program import MAX_LEVELS, Program
 from treefold._fuse.statements import Buffer, Product
+from treefold._fuse.watch import require_first_derivative
 from treefold._ir.arrays import Ints, ints
 from treefold._ir.signature import RowType
 from treefold._plan.plan import Plan
@@ -177,6 +178,7 @@ class Walk:
     def backward(self, saved: Sequence[Tensor]) -> list[Tensor | None]:
         """The gradients of the weights, kind after kind."""
         gradients, marks = self._gradients.get(), np.zeros(self.columns.stop, np.bool_)
+        require_first_derivative(*gradients.values())
         marks[list(gradients.reached.intersection(self._learners))] = True
         totals: dict[int, Any] = {
             x: [None] * len(self._programs[x].stages.weights) for x in self._learning
@@ -246,7 +248,5 @@ class _Walked(Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("create_graph=True does not work with fuse=True")
         found = ctx.walk.backward(ctx.saved_tensors)
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))

@@ -128,6 +128,8 @@ class Batch(NamedTuple):
     offsets: Sequence[Tensor] = ()
     sizes: Any = None
     """If the calls have different signatures of one family, the `sizes` of each, as a matrix."""
+    fuser: Any = None
+    """The model's, if such calls are to be fused."""
 
     def take(self, slots: Sequence[Slot], rows: Sequence[int]) -> "Batch":
         """A copy that holds only these calls."""

@@ -129,8 +129,12 @@ class Trace:
         arguments: Sequence[Jagged],
         shared: Sequence[Tensor],
         sizes: Any,
+        fused: Callable[[Any], Any] | None = None,
     ) -> list[Jagged]:
-        """`sizes` is a tuple that holds for all the calls, or a matrix with a row for each."""
+        """`sizes` is a tuple that holds for all the calls, or a matrix with a row for each.
+
+        `fused` gives what to call in place of a node's `run`.
+        """
         values = self.constants.copy()
         own = [x.rows.squeeze(0) for x in arguments] if count == 1 else arguments
         values[: len(arguments) + len(shared)] = *own, *shared
@@ -139,10 +143,10 @@ class Trace:
             values[place] = size_of(number)
         shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
         if device.type == "cpu":
-            self._run_nodes(values, shapes, count)
+            self._run_nodes(values, shapes, count, fused)
         else:
             with self.forecast.noting([*given, *numbers]):
-                self._run_nodes(values, shapes, count)
+                self._run_nodes(values, shapes, count, None)
         return [per_call(values[place], count) for place in self.outputs]
 
     def requests(self, sizes: Any) -> Iterable[Request]:
@@ -159,13 +163,13 @@ class Trace:
             ]
         return sizes, self.evaluate(*sizes[: len(self.kinds)])
 
-    def _run_nodes(self, values: list[Any], shapes: list[Shapes], count: int) -> None:
+    def _run_nodes(self, values: list[Any], shapes: list[Shapes], count: int, fused: Any) -> None:
         before = grad = torch.is_grad_enabled()
         try:
             for node in self.nodes:
                 if node.grad is not grad:
                     torch.set_grad_enabled(grad := node.grad)
-                results = _run(node, _bound(node.args, values), shapes, count)
+                results = _run(node, _bound(node.args, values), shapes, count, fused)
                 if isinstance(results, tuple | list):
                     for place, x in zip(node.results, results, strict=True):
                         values[place] = x
@@ -203,13 +207,13 @@ def _varies(x: Any) -> bool:
     return type(x) in (Jagged, Axis) or (type(x) is list and any(map(_varies, x)))
 
 
-def _run(node: Node, args: list[Any], shapes: list[Shapes], count: int) -> Any:
+def _run(node: Node, args: list[Any], shapes: list[Shapes], count: int, fused: Any) -> Any:
     if count == 1 or node.depends == SHARED or (node.depends == SIZED and not _varies(args)):
         return node.op(*args, **node.kwargs)
     own = node.shapes
     out = shapes[own] if isinstance(own, int) else [shapes[place] for place in own]
     try:
-        return node.run(node.op, out, *args, **node.kwargs)
+        return (fused(node.run) if fused else node.run)(node.op, out, *args, **node.kwargs)
     except Unsupported as reason:
         if watch.singly is not None:
             watch.singly.append(f"{node.name} at {node.line} {reason}")

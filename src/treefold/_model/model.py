@@ -209,15 +209,16 @@ class Autobatch(Wrapper):
     ) -> Any:
         namespace = self._namespace()
         setting = self._setting(namespace, examples)
+        fuser = None if observer else self._fuser_for(namespace, setting)
         if examples and self._is_one_call() and not (observer or max_rows):
-            result = run_whole(self._function._target, namespace, setting, examples, kwargs)  # type: ignore[attr-defined]
+            target = self._function._target  # type: ignore[attr-defined]
+            result = run_whole(target, namespace, setting, examples, kwargs, fuser)
             if result is not NotImplemented:
                 return result
         experience: Experience = vars(self).setdefault("_experience", Experience())
         is_plain = not (observer or max_rows or self._device or has_weaves(examples))
         if is_plain and _is_on_host(setting) and experience.says_to_loop(len(examples)):
             return self._loop(examples, kwargs, setting)
-        fuser = None if observer else self._fuser_for(namespace, setting)
         executor = Executor(
             len(examples), setting.device, max_rows or self._max_rows, observer, fuser
         )

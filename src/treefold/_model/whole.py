@@ -24,7 +24,7 @@ from treefold._ir.structure import Static, build, is_plain, slots, statics
 from treefold._ir.values import Setting
 from treefold._model.examples import Each, Examples
 from treefold._ops.arguments import NO_KEYWORDS, Key
-from treefold._ops.families import Families
+from treefold._ops.families import Families, fused_by
 from treefold._ops.forms import is_number
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Target
@@ -79,6 +79,7 @@ def run_whole(
     setting: Setting,
     examples: Examples,
     kwargs: dict[str, Any],
+    fuser: Any,
 ) -> Any:
     """The stacked results, or `NotImplemented`."""
     count, columns = len(examples), _Columns(setting.device)
@@ -127,7 +128,7 @@ def run_whole(
     ]
     try:
         with sent_ahead(trace.requests(matrix), setting.device):
-            outputs = trace.run(count, setting.device, arguments, (), matrix)
+            outputs = trace.run(count, setting.device, arguments, (), matrix, fused_by(fuser))
     except (RuntimeError, IndexError):  # the recorder finds the example to blame
         return NotImplemented
     results = [

@@ -4,7 +4,7 @@ A `Family` holds a batch's calls that differ only in sizes. Each set of sizes ha
 is cheap to make, and the planner lets those with one trace share a step.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat, zip_longest
 from operator import attrgetter
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold._fuse.fuser import Fuser
 from treefold._ir.forecast import Request
 from treefold._ir.jagged import as_jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome
@@ -33,7 +34,7 @@ from treefold._ops.watch import Watch
 from treefold._torch.dry_run import DryRun, dry_run
 from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
-from treefold._torch.mode import Mode
+from treefold._torch.mode import Mode, current_mode
 from treefold._torch.settings import is_affected
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
@@ -201,7 +202,8 @@ class Family:
             sizes = signature.sizes if batch.sizes is None else batch.sizes
             arguments = list(map(as_jagged, batch.tensors))
             device = arguments[0].device if arguments else self.device
-            return trace.run(batch.rows, device, arguments, self._shared, sizes)
+            fused = fused_by(batch.fuser if self._traced else None)
+            return trace.run(batch.rows, device, arguments, self._shared, sizes, fused)
         outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
         function, structure = self.target.function, signature.structure
         with switched(recorder=None, setting=self._setting):
@@ -210,6 +212,15 @@ class Family:
             if x.shape[1:] != type.shape or x.dtype != type.dtype:
                 raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
         return results
+
+
+def fused_by(fuser: Fuser | None) -> Callable[[Any], Any] | None:
+    """The `fused` for `Trace.run`."""
+    if fuser is None or current_mode().autocast:
+        return None
+    from treefold._lift.rules.compiled import KERNELS  # which loads the compiler
+
+    return lambda run: KERNELS[run] if run in KERNELS and fuser.has_kernels() else run
 
 
 def string_that_varies(calls: Collection[tuple[str, ...]]) -> str:

@@ -6,7 +6,7 @@ blocks of like length, each padded only to its own longest.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ def _attention(
         require(all(n == m or n == 1 for n, m in zip(mask.shape[::-1], scores[::-1], strict=False)))
     shape = [*stack, q.shape[-2], v.shape[-1]]
     one, scale = F.scaled_dot_product_attention, options.get("scale")
-    return emit(one, _attend, shape, q, k, v, mask, dropout, causal, scale=scale)
+    return emit(one, run_attention, shape, q, k, v, mask, dropout, causal, scale=scale)
 
 
 class _Block(NamedTuple):
@@ -103,7 +103,7 @@ def _in_blocks(lengths: Ints, parts: list[Ints], longest: list[int]) -> Padding:
     return Padding(*[on_device(x, HOST) for x in arrays])
 
 
-def _attend(
+def run_attention(
     op: Any,
     out: Shapes,
     q: Any,
@@ -218,7 +218,7 @@ def fuse_attention(nodes: list[Node], outputs: Sequence[int]) -> None:
         scale = 1 / factor if scaling and "div" in scaling.op.__name__ else factor
         mask, chance = masking and masking.args[1], dropout.args[1] if dropout else 0.0
         last.args = (*product.args, last.args[1], mask, fills, chance, scale)
-        last.name, last.op, last.run = "attention", _written_out, _run_written_out
+        last.name, last.op, last.run = "attention", _written_out, run_written_out
 
 
 def _written_out(
@@ -230,7 +230,7 @@ def _written_out(
     return F.dropout(scores.softmax(-1), dropout) @ v
 
 
-def _run_written_out(
+def run_written_out(
     op: Any,
     out: Shapes,
     q: Any,
@@ -240,6 +240,7 @@ def _run_written_out(
     fills: bool,
     dropout: float,
     scale: float,
+    attend: Callable[..., Jagged] = run_attention,
 ) -> Jagged:
     keys = per_call(keys, out.count)
     shapes = out.with_sizes([*keys.shapes.sizes[:-2], *keys.shapes.sizes[:-3:-1]])
@@ -250,4 +251,4 @@ def _run_written_out(
     if mask is not None:
         mask = per_call(mask, out.count)
         mask = mask.with_tensor(~mask.tensor if fills else mask.tensor.to(k.dtype))
-    return _attend(None, out, q, k, v, mask, dropout, False, scale)
+    return attend(None, out, q, k, v, mask, dropout, False, scale=scale)

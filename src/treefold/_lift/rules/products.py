@@ -32,7 +32,7 @@ def _varying(x: Any) -> tuple[int, ...]:
     return x.shapes.varying if type(x) is Jagged else ()
 
 
-def _product(op: Any, out: Shapes, a: Any, b: Any) -> Jagged:
+def run_product(op: Any, out: Shapes, a: Any, b: Any) -> Jagged:
     if type(b) is not Jagged and b.dim() == 2:
         rows = a.rows.contiguous()
         return Jagged(out, rows @ b if torch.is_grad_enabled() else any_linear(rows, b.t()))
@@ -51,7 +51,7 @@ def _matmul(op: Any, a: Tensor, b: Tensor) -> Any:
     left, right = a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]
     require(left.shape[-1] == right.shape[-2])
     stack = broadcast(left.shape[:-2], right.shape[:-2])
-    result = emit(torch.matmul, _product, [*stack, left.shape[-2], right.shape[-1]], left, right)
+    result = emit(torch.matmul, run_product, [*stack, left.shape[-2], right.shape[-1]], left, right)
     if a.dim() > 1 and b.dim() > 1:
         return result
     return reshaped(result, [*stack, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ())])

@@ -59,11 +59,13 @@ def _layers(op: Any, x: Tensor, state: Any, weights: list[Tensor], *options: Any
     for part, size in zip(states, widths, strict=False):
         require_equal(part.shape, [layers * directions, x.shape[1], size])
     shapes = [[*x.shape[:2], directions * width], *[part.shape for part in states]]
-    output, *last = emit_each(op, _run, shapes, x, state, weights, *options[:-1], False)
+    output, *last = emit_each(op, run_layers, shapes, x, state, weights, *options[:-1], False)
     return output.transpose(0, 1) if batch_first else output, *last
 
 
-def _run(op: Any, outs: list[Any], x: Any, state: Any, weights: list[Tensor], *options: Any) -> Any:
+def run_layers(
+    op: Any, outs: list[Any], x: Any, state: Any, weights: list[Tensor], *options: Any
+) -> Any:
     biased, layers, dropout, training, bidirectional, _ = options
     count, own = outs[0].count, outs[0]
     if -2 in own.varying:
@@ -96,7 +98,7 @@ def _run(op: Any, outs: list[Any], x: Any, state: Any, weights: list[Tensor], *o
 def drop_unused_states(nodes: list[Node]) -> None:
     """An LSTM's last cell state takes work of its own, and is seldom read."""
     for node in nodes:
-        if node.run is _run and isinstance(node.shapes, list) and node.results[2:]:
+        if node.run is run_layers and isinstance(node.shapes, list) and node.results[2:]:
             node.shapes = node.shapes[:2] if node.results[2] in node.frees else node.shapes
 
 

@@ -1,0 +1,84 @@
+"""One direction of an LSTM or a GRU over sequences that lie end to end, which torch would pad."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._fuse import build
+from treefold._fuse.watch import require_first_derivative
+from treefold._ir.arrays import Ints, bounds, ints
+from treefold._run.products import weight_gradient
+from treefold._torch.internals import Function
+
+
+class _Order(NamedTuple):
+    """How time runs through the rows."""
+
+    lengths: Ints
+    firsts: Ints
+    step: int
+
+
+def recur(
+    inputs: Tensor, first: Sequence[Tensor], weight: Tensor, bias: Any, lengths: Ints, back: bool
+) -> tuple[Tensor, list[Tensor]]:
+    """The hidden state at each row, and each sequence's last states. None may be empty.
+
+    `inputs` are the rows times the input weight, with its bias. `first` has `h` and, for an LSTM,
+    `c`. `weight` and `bias` are those of the hidden state.
+    """
+    edges = bounds(lengths)
+    firsts, lasts = (edges[1:] - 1, edges[:-1]) if back else (edges[:-1], edges[1:] - 1)
+    order = _Order(np.ascontiguousarray(lengths), firsts, -1 if back else 1)
+    given = [x if x is None else x.contiguous() for x in (inputs, weight, bias, *first)]
+    rows: Sequence[Tensor] = _Recur.apply(order, *given)
+    return rows[0], [x.index_select(0, torch.from_numpy(lasts)) for x in rows]
+
+
+def _launch(order: _Order, is_backward: bool, *tensors: Any) -> None:
+    """The tensors are the library's `Recurrence`'s, in its order."""
+    weight, first_c, calls = tensors[0], tensors[3], (-order.lengths).argsort(kind="stable")
+    sizes = len(calls), weight.shape[1], first_c is not None, torch.get_num_threads()
+    job = ints([
+        *(*sizes, weight.dtype is torch.float64, is_backward),
+        *(calls.ctypes.data, order.lengths.ctypes.data, order.firsts.ctypes.data, order.step),
+        *[0 if x is None else x.data_ptr() for x in tensors],
+    ])  # fmt: skip
+    build.kernels().recur(job.ctypes.data)
+
+
+class _Recur(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, order: _Order, inputs: Tensor, weight: Tensor, bias: Any, *first: Any
+    ) -> Any:
+        rows = [inputs.new_empty(len(inputs), weight.shape[1]) for _ in first]
+        gates = inputs.new_empty(len(inputs), 4 * weight.shape[1])
+        states = *(*first, None)[:2], *(*rows, None)[:2], gates
+        _launch(order, False, weight, bias, *states, inputs)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(weight, *states)
+        ctx.order = order
+        return tuple(rows)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        require_first_derivative(*incoming)
+        if all(x is None for x in incoming):
+            return (None,) * len(ctx.needs_input_grad)
+        (weight, *states), order = ctx.saved_tensors, ctx.order
+        first_h, first_c, h, _, _ = states
+        of_inputs = h.new_empty(len(h), len(weight))
+        of_hidden = of_inputs if first_c is not None else torch.empty_like(of_inputs)
+        of_rows = [x if x is None else x.contiguous() for x in (*incoming, None)[:2]]
+        of_first = [x if x is None else torch.zeros_like(x) for x in (first_h, first_c)]
+        _launch(order, True, weight, None, *states, of_inputs, of_hidden, *of_rows, *of_first)
+        of_weight = None
+        if ctx.needs_input_grad[2]:
+            before = h.roll(order.step, 0).index_copy_(0, torch.from_numpy(order.firsts), first_h)
+            of_weight = weight_gradient(before, of_hidden)
+        of_bias = of_hidden.sum(0) if ctx.needs_input_grad[3] else None
+        return None, of_inputs, of_weight, of_bias, *of_first[: len(incoming)]
