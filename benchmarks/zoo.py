@@ -46,13 +46,13 @@ def contenders(
     }
 
 
-def require_agreement(name: str) -> None:
+def require_agreement(name: str, fuse: bool = False) -> None:
     """In float64, since some gradients are zero but for rounding."""
     torch.set_default_dtype(torch.float64)
     try:
         model, batch = ZOO[name](8, 0)
         outcomes = {}
-        for way, run in ways(model).items():
+        for way, run in ways(model, fuse).items():
             result = run(batch)
             outcomes[way] = (
                 result,
@@ -71,7 +71,7 @@ def speeds(names: Sequence[str], options: argparse.Namespace) -> str:
     rows = [["", "loop ms", "by_hand ms", "traced / by_hand", "traced / loop", "unmarked / loop"]]
     straight = []
     for name in names:
-        require_agreement(name)
+        require_agreement(name, options.fuse)
         size, turns = options.batch_size, options.steps + WARM_UP
         model, examples = ZOO[name](size * turns, 1)
         batches = [examples[i * size : (i + 1) * size] for i in range(turns)]

@@ -162,6 +162,8 @@ class Program(nn.Module):
         self.linear, self.norm = nn.Linear(4, 4), nn.LayerNorm(4, eps=0.1)
         self.positions, self.embed = nn.Parameter(torch.randn(300, 4)), nn.Embedding(300, 4)
         self.conv, self.attention = nn.Conv1d(4, 4, 3, padding=1), nn.MultiheadAttention(4, 2)
+        # Zero biases would make rows that are equal but for rounding, which then decides a `max`.
+        nn.init.normal_(self.attention.in_proj_bias)
         self.lstm, self.gru = nn.LSTM(4, 2, 2, bidirectional=True), nn.GRU(4, 4)
         self.total = td.batched(lambda rows: rows.mean(), name=f"total{seed}")
         self.steps = []
