@@ -220,6 +220,13 @@ def test_the_indices_for_new_sizes_go_in_one_copy(device, sim, name, mark):
         assert_same(result, expected, module.parameters(), atol=1e-3, rtol=1e-3)
 
 
+def test_a_number_that_once_equalled_a_size_is_not_taken_for_it(device):
+    model = td.autobatch(td.traced(lambda x, k: x[1:].softmax(0)[0] * k))
+    batch = [torch.zeros(n, device=device) for n in (3, 5)]
+    model(batch, [2, 4])
+    assert model(batch, [2**40, 2**42]).tolist() == [2**39, 2**40]
+
+
 def test_tf32_neither_stops_batching_nor_fails_the_check(device, counts, sim):
     weight, matrix = (nn.Parameter(torch.randn(64, 64, device=device)) for _ in range(2))
     model = td.autobatch(lambda x: F.linear(torch.mv(weight, x), matrix).sum(0, keepdim=True))

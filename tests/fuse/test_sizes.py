@@ -167,6 +167,43 @@ def test_plain_torch_calls_keep_their_second_derivative():
     assert torch.autograd.gradgradcheck(lambda *xs: model(xs, scale=scale), batch)
 
 
+LAYER = nn.LSTM(6, 6).double()
+EACH_KERNEL = pytest.mark.parametrize(
+    "body", [lambda x: x @ (x.T @ x), lambda x: attend(x, x, x), lambda x: LAYER(x)[0]]
+)
+
+
+@EACH_KERNEL
+def test_a_gradient_without_memory(body):
+    assert_fused_like_loop(
+        lambda x, y: body(x).sgn().sum() + (x.sum() * y).sum(), [], torch.float64
+    )
+
+
+@EACH_KERNEL
+def test_saved_tensors_that_come_back_changed(body):
+    batch = [torch.randn(n, 6, dtype=torch.float64, requires_grad=True) for n in (2, 5, 3)]
+    model = td.autobatch(td.traced(lambda x: body(x).sum(0)), fuse=True)
+
+    def under(unpack):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+            return model(batch)
+
+    expected = torch.stack([body(x).sum(0) for x in batch])
+    assert_same(under(lambda x: torch.stack([x, x], -1)[..., 0]), expected, batch)
+    with pytest.raises(RuntimeError, match="was saved for backward"):
+        under(lambda x: x.float() if x.is_floating_point() else x).sum().backward()
+
+
+def test_a_query_that_sees_no_key_gives_zeros(launched):
+    def example(x):
+        return attend(torch.full((2, 1), -math.inf), x, x).sum(0)
+
+    batch = [torch.ones(2, 1), torch.ones(3, 1)]
+    assert td.autobatch(td.traced(example), fuse=True)(batch).tolist() == [[0], [0]]
+    assert launched == {"attention"}
+
+
 def test_without_a_compiler_it_warns_once(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(build, "kernels", build.kernels.__wrapped__)

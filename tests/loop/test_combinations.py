@@ -221,6 +221,13 @@ def a_row_of_real_memory_sees_a_later_write(m, x):
 
 
 @program
+def add_to_a_chosen_row_of_a_copied_weight(m, x):
+    memory = m.b.weight * 1
+    memory[m.a(x[0]).argmax()] += m.a(x[1])
+    return memory.tanh()
+
+
+@program
 def writes_without_views_and_then_with(m, x):
     h, total = m.a(x), m.b(x)
     seen = total[0] if len(x) == 5 else h[0]

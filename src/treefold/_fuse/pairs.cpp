@@ -24,7 +24,7 @@ struct Matrices {
 
 struct Job {
   i64 calls, heads, threads, is_double;
-  const i64* sizes;  // four for each call
+  const i64* sizes;  // for each call, three for a product and four for attention
   const Matrices* operands;
 };
 
@@ -55,12 +55,13 @@ template <class T> void softmax(T* scores, T* totals, i64 keys, i64 queries, T s
     for (i64 j = 0; is_causal && j < i && j < queries; j++) row[j] = tf::lowest<T>();
     EACH(j, queries) totals[j] = row[j] > totals[j] ? row[j] : totals[j];
   }
+  EACH(j, queries) totals[j] = totals[j] == tf::lowest<T>() ? 0 : totals[j];  // torch then gives zeros
   for (i64 i = 0; i < keys * queries; i += queries) EACH(j, queries) scores[i + j] -= totals[j];
   const T least = sizeof(T) == 4 ? -60 : -600;  // numbers that underflow take a hundred times as long
   EACH(j, keys * queries) scores[j] = tf::exp(tf::maximum(scores[j], least)) * !(scores[j] < least);
   tf::zero(totals, queries);
   for (i64 i = 0; i < keys * queries; i += queries) EACH(j, queries) totals[j] += scores[i + j];
-  EACH(j, queries) totals[j] = 1 / totals[j];
+  EACH(j, queries) totals[j] = totals[j] == 0 ? 0 : 1 / totals[j];
   for (i64 i = 0; i < keys * queries; i += queries) EACH(j, queries) scores[i + j] *= totals[j];
 }
 
@@ -105,7 +106,7 @@ extern "C" {
 void products(const Job& job) {
   each_head(job, [&](i64 call, i64 head, auto number) {
     auto operand = [&](int place) { return job.operands[place].of<decltype(number)>(call, head); };
-    const i64* sizes = job.sizes + 4 * call;
+    const i64* sizes = job.sizes + 3 * call;
     add_product(operand(0), operand(1), operand(2), sizes[0], sizes[1], sizes[2]);
   });
 }

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._fuse import build
-from treefold._fuse.watch import require_first_derivative
+from treefold._fuse.memory import readable, require_first_derivative, save, saved
 from treefold._ir.arrays import Ints, bounds, ints
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
@@ -57,7 +57,7 @@ def suits(out: Shapes, *operands: Jagged) -> bool:
 
 
 def product(out: Shapes, x: Jagged, y: Jagged) -> Jagged:
-    sizes = _sizes(x.shapes, y.shapes)[:, [0, 1, 3, 3]]
+    sizes = _sizes(x.shapes, y.shapes)[:, [0, 1, 3]]  # rows, depth, width
     return _result(out, _Product.apply(_tensor(x), _tensor(y), out, _layouts(out, x, y), sizes))
 
 
@@ -84,8 +84,8 @@ def _layouts(out: Shapes, *operands: Jagged) -> list[_Layout]:
     return [_Layout.of(out), *[_Layout.of(x.shapes) for x in operands]]
 
 
-def _tensor(x: Jagged) -> Tensor:
-    return (x.padded() if len(x.shapes.varying) > 1 else x.rows).contiguous()
+def _tensor(x: Jagged) -> Any:
+    return readable(x.padded() if len(x.shapes.varying) > 1 else x.rows)
 
 
 def _zeros(out: Shapes, like: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class _Product(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, y: Tensor, out: Shapes, layouts: Any, sizes: Ints) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, y)
+        save(ctx, [x, y])
         ctx.job = out, layouts, sizes
         _launch("products", out, sizes, [result := _zeros(out, x), x, y], layouts)
         return result
@@ -127,16 +127,16 @@ class _Product(Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         require_first_derivative(gradient)
         of_x = of_y = None
-        (x, y), (out, (whole, left, right), sizes) = ctx.saved_tensors, ctx.job
-        gradient = gradient if gradient is None else gradient.contiguous()
+        (x, y), (out, (whole, left, right), sizes) = saved(ctx), ctx.job
+        gradient = readable(gradient)
         if gradient is not None and ctx.needs_input_grad[0]:
             tensors = [of_x := torch.zeros_like(x), gradient, y]
             layouts = [left, whole, right.transposed()]
-            _launch("products", out, sizes[:, [0, 2, 1, 3]], tensors, layouts)
+            _launch("products", out, sizes[:, [0, 2, 1]], tensors, layouts)
         if gradient is not None and ctx.needs_input_grad[1]:
             tensors = [of_y := torch.zeros_like(y), x, gradient]
             layouts = [right, left.transposed(), whole]
-            _launch("products", out, sizes[:, [1, 0, 2, 3]], tensors, layouts)
+            _launch("products", out, sizes[:, [1, 0, 2]], tensors, layouts)
         return of_x, of_y, None, None, None
 
 
@@ -144,7 +144,7 @@ class _Attention(Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, factors: Any, *job: Any) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(q, k, v, factors)
+        save(ctx, [q, k, v, factors])
         out, layouts, sizes, *options = ctx.job = job
         tensors = [result := _zeros(out, q), q, k, v, factors]
         _launch("attention", out, sizes, tensors, layouts, *options, False)
@@ -155,8 +155,8 @@ class _Attention(Function):
         require_first_derivative(gradient)
         if gradient is None:
             return (None,) * 9
-        saved, (out, layouts, sizes, *options) = ctx.saved_tensors, ctx.job
-        found = [torch.zeros_like(x) for x in saved[:3]]
-        tensors = [gradient.contiguous(), *saved, *found]
+        given, (out, layouts, sizes, *options) = saved(ctx), ctx.job
+        found = [torch.zeros_like(x) for x in given[:3]]
+        tensors = [readable(gradient), *given, *found]
         _launch("attention", out, sizes, tensors, [*layouts, *layouts[1:4]], *options, True)
         return *found, *[None] * 6

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treefold._fuse import build
-from treefold._fuse.watch import require_first_derivative
+from treefold._fuse.memory import readable, require_first_derivative, save, saved
 from treefold._ir.arrays import Ints, bounds, ints
 from treefold._run.products import weight_gradient
 from treefold._torch.internals import Function
@@ -33,8 +33,7 @@ def recur(
     edges = bounds(lengths)
     firsts, lasts = (edges[1:] - 1, edges[:-1]) if back else (edges[:-1], edges[1:] - 1)
     order = _Order(np.ascontiguousarray(lengths), firsts, -1 if back else 1)
-    given = [x if x is None else x.contiguous() for x in (inputs, weight, bias, *first)]
-    rows: Sequence[Tensor] = _Recur.apply(order, *given)
+    rows: Sequence[Tensor] = _Recur.apply(order, *map(readable, (inputs, weight, bias, *first)))
     return rows[0], [x.index_select(0, torch.from_numpy(lasts)) for x in rows]
 
 
@@ -60,7 +59,7 @@ class _Recur(Function):
         states = *(*first, None)[:2], *(*rows, None)[:2], gates
         _launch(order, False, weight, bias, *states, inputs)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(weight, *states)
+        save(ctx, [weight, *states])
         ctx.order = order
         return tuple(rows)
 
@@ -69,11 +68,11 @@ class _Recur(Function):
         require_first_derivative(*incoming)
         if all(x is None for x in incoming):
             return (None,) * len(ctx.needs_input_grad)
-        (weight, *states), order = ctx.saved_tensors, ctx.order
+        (weight, *states), order = saved(ctx), ctx.order
         first_h, first_c, h, _, _ = states
         of_inputs = h.new_empty(len(h), len(weight))
         of_hidden = of_inputs if first_c is not None else torch.empty_like(of_inputs)
-        of_rows = [x if x is None else x.contiguous() for x in (*incoming, None)[:2]]
+        of_rows = list(map(readable, (*incoming, None)[:2]))
         of_first = [x if x is None else torch.zeros_like(x) for x in (first_h, first_c)]
         _launch(order, True, weight, None, *states, of_inputs, of_hidden, *of_rows, *of_first)
         of_weight = None

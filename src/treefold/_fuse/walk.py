@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from treefold._fuse import build
+from treefold._fuse.memory import require_first_derivative, save, saved
 from treefold._fuse.program import MAX_LEVELS, Program
 from treefold._fuse.statements import Buffer, Product
-from treefold._fuse.watch import require_first_derivative
 from treefold._ir.arrays import Ints, ints
 from treefold._ir.signature import RowType
 from treefold._plan.plan import Plan
@@ -175,7 +175,7 @@ class Walk:
             else:
                 yield x
 
-    def backward(self, saved: Sequence[Tensor]) -> list[Tensor | None]:
+    def backward(self, kept: Sequence[Tensor]) -> list[Tensor | None]:
         """The gradients of the weights, kind after kind."""
         gradients, marks = self._gradients.get(), np.zeros(self.columns.stop, np.bool_)
         require_first_derivative(*gradients.values())
@@ -184,7 +184,7 @@ class Walk:
             x: [None] * len(self._programs[x].stages.weights) for x in self._learning
         }
         if marks.any():
-            remaining, stop = iter(saved), self._steps.stop
+            remaining, stop = iter(kept), self._steps.stop
             frames = {
                 kind: _Frame(x, {}, False)
                 for kind, x in self._programs.items()
@@ -241,12 +241,12 @@ class _Walked(Function):
 
     @staticmethod
     def forward(ctx: Any, walk: Walk, kept: list[Tensor], *weights_and_tokens: Tensor) -> Tensor:
-        ctx.save_for_backward(*kept)
+        save(ctx, kept)
         ctx.set_materialize_grads(False)
         ctx.walk = walk
         return torch.empty(0, device="cpu")
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        found = ctx.walk.backward(ctx.saved_tensors)
+        found = ctx.walk.backward(saved(ctx))
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))

@@ -19,7 +19,6 @@ from treefold._torch.internals import (
     GET_DATA,
     SET_DATA,
     inside_autograd_function,
-    is_batched_by_vmap,
     works_on_graph,
 )
 from treefold._torch.mode import current_mode
@@ -45,14 +44,6 @@ MIXES_ROWS = "it does not keep each row to itself"
 
 class Unfusable(Exception):
     """Its message completes "cannot be fused, since ..."."""
-
-
-def require_first_derivative(*gradients: Tensor | None) -> None:
-    """For a backward in compiled code, which autograd and `vmap` cannot see into."""
-    if torch.is_grad_enabled():
-        raise RuntimeError("create_graph=True does not work with fuse=True")
-    if any(x is not None and is_batched_by_vmap(x) for x in gradients):
-        raise RuntimeError("batched gradients do not work with fuse=True")
 
 
 class Unknown(BaseException):

@@ -66,7 +66,7 @@ class Forecast:
 
     @contextmanager
     def noting(self, numbers: Sequence[Any]) -> Iterator[None]:
-        """A block in which the trace runs. Those of its numbers that vary are arrays."""
+        """A block in which the trace runs. Of its numbers that are equal, the first counts."""
         outer, asked = _state.asked, list[Request]()
         _state.asked = asked
         try:

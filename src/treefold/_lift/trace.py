@@ -7,7 +7,6 @@ then runs any number of such calls, with each operator once for them all.
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -145,13 +144,21 @@ class Trace:
         if device.type == "cpu":
             self._run_nodes(values, shapes, count, fused)
         else:
-            with self.forecast.noting([*given, *numbers]):
+            with self.forecast.noting(self._sizes_first(given, numbers)):
                 self._run_nodes(values, shapes, count, None)
         return [per_call(values[place], count) for place in self.outputs]
 
     def requests(self, sizes: Any) -> Iterable[Request]:
         """The index tensors that `run` will probably want on a device."""
-        return self.forecast.requests([*chain(*self._numbers(sizes))]) if self.forecast else ()
+        if not self.forecast:
+            return ()
+        return self.forecast.requests(self._sizes_first(*self._numbers(sizes)))
+
+    def _sizes_first(self, given: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        """A forecast must not take a size for an equal argument, which may be huge next time."""
+        sizes = {place for shape in self.shapes for place in places_in(shape)}
+        pairs = zip(self.numbers, numbers, strict=True)
+        return [*[x for place, x in pairs if place in sizes], *given, *numbers]
 
     def _numbers(self, sizes: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         """The calls' sizes, and the numbers that follow from them: arrays where they vary."""

@@ -63,9 +63,9 @@ class Writes:
         """A real tensor that a pending index has picked from, as in `counts[k] += 1`."""
         with without_function_modes():
             x = self._builder.constants.origin(value)
-            if x is None or type(x) not in DATA or x.requires_grad or self.has_adopted(x):
+            if x is None or type(x) not in DATA or self.has_adopted(x):
                 return
-            if not (_fills_its_memory(x) and can_adopt(x)):
+            if (x.requires_grad and x.is_leaf) or not (_fills_its_memory(x) and can_adopt(x)):
                 return
         self.adopt(x)
 

@@ -91,11 +91,9 @@ class Execution:
         if step.offsets:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        rows, fuser = (
-            calls.stop - calls.start,
-            None if step.sizes is None else self._executor._fuser,
-        )
-        return Batch(rows, buffers.gather(step.reads), offsets, step.sizes, fuser)
+        fuser = None if step.sizes is None else self._executor._fuser
+        tensors = buffers.gather(step.reads)
+        return Batch(calls.stop - calls.start, tensors, offsets, step.sizes, fuser)
 
     def _run_segment(self, signature: Signature, steps: Iterable[Step]) -> None:
         executor, plan, early, buffers = self._executor, self.plan, self._early, self.buffers

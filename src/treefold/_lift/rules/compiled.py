@@ -48,10 +48,11 @@ def _layers(op: Any, outs: list[Shapes], x: Any, state: Any, weights: Any, *opti
     states = [per_call(y, own.count).rows for y in (state if type(state) is list else [state])]
     for layer in range(layers):
         rows, halves = F.dropout(rows, dropout, training) if layer else rows, list[Tensor]()
-        for place in range(layer * directions, (layer + 1) * directions):
+        for is_reversed in (False, True)[:directions]:
+            place = layer * directions + is_reversed
             of_input, of_hidden, *biases = weights[place * size :][:size] + [None] * (4 - size)
             inputs, first = F.linear(rows, of_input, biases[0]), [y[:, place, 0] for y in states]
-            h, last = recur(inputs, first, of_hidden, biases[1], own.packing.counts, bool(halves))
+            h, last = recur(inputs, first, of_hidden, biases[1], own.packing.counts, is_reversed)
             halves, finals = [*halves, h], [*finals, last]
         rows = torch.cat(halves, -1) if bidirectional else halves[0]
     stacked = [torch.stack(column, 1).unsqueeze(2) for column in zip(*finals, strict=True)]
