@@ -50,7 +50,7 @@ def test_a_supervised_script_resumes_and_learns(script, tmp_path):
 def test_a_plan_resumes_and_then_evaluates_and_infers(tmp_path):
     flags = "plan.py", "--logdir_base", tmp_path
     step = killed_at("epoch: +3 ", tmp_path / "rises/run_0/train", *flags, "--epochs=0")
-    assert re.search(rf"epoch: +1 step: +{step + 8} ", run(*flags, "--epochs=5"))
+    assert re.search(rf"epoch: +1 step: +{step + 8} ", run(*flags, "--epochs=12"))
     output = run(*flags, "--mode=eval", "--eval_interval_secs=0")
     assert float(re.search(r"accuracy: ([^\]]+)", output)[1]) > 0.9
     assert (

@@ -12,6 +12,8 @@ import treefold as td
 from treefold._record import evaluator
 
 WAYS = ["none", "parts", "whole"]
+# In a few programs, the last bit of the weights moves the loop's own gradients by a part in 10**7.
+TOLERANCE = {"rtol": 1e-5, "atol": 1e-7}
 
 
 def build(seed, **options):
@@ -38,7 +40,7 @@ def test_sizes_change_neither_values_nor_gradients(seed, options):
         with torch.set_grad_enabled(grad):
             actual, expected = flat(*model(batch)), in_a_loop(program, batch)
         if grad:
-            assert_same(actual, expected, program.parameters())
+            assert_same(actual, expected, program.parameters(), **TOLERANCE)
         torch.testing.assert_close(actual, expected)
 
 
@@ -51,7 +53,7 @@ def test_nor_in_weaves_and_schedules(seed, options, tmp_path):
     else:
         prepared = pickle.loads(pickle.dumps(model.collate(batch)))
     actual = td.autobatch(function, **options)(prepared)  # which has no traces yet
-    assert_same(flat(*actual), in_a_loop(program, batch), program.parameters())
+    assert_same(flat(*actual), in_a_loop(program, batch), program.parameters(), **TOLERANCE)
 
 
 def test_nor_in_a_stream(seed, options, monkeypatch):
