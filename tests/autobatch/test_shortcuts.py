@@ -140,3 +140,36 @@ def test_each_frequent_way_to_make_a_call_gets_a_shortcut(monkeypatch):
     found = td.autobatch(decode)(words)
     assert found.tolist() == [decode(word) for word in words]
     assert len(general) < 50
+
+
+@td.batched
+def pool(x, children):
+    parts = children if isinstance(children, tuple) else [children]
+    return x.sum(1) + sum(i * y.sum().sum(1) for i, y in enumerate(parts, 1 + len(parts)))
+
+
+LISTS = {
+    "longer": lambda x: [x, x * 2, x, x],
+    "empty": lambda x: [],
+    "a real member": lambda x: [x, torch.ones(3)],
+    "a shape": lambda x: [x[:2]],
+    "triples": lambda x: [(x, x * 2, x)],
+    "named tuples": lambda x: [Pair(x, -x)],
+    "a group": lambda x: td.ragged([x, x]),
+}
+
+
+@pytest.mark.parametrize("name", LISTS)
+@pytest.mark.parametrize("member", [lambda x: x, lambda x: (x, x.cos())], ids=["alone", "pairs"])
+def test_a_list_that_differs(name, member):
+    embed = td.batched(nn.Embedding(4, 3))
+
+    def example(word):
+        x = embed(word)
+        usual = [pool(x, [member(x * i) for i in range(1 + n % 3)]) for n in range(USUAL)]
+        return torch.stack([sum(usual) / USUAL, pool(x, LISTS[name](x)), pool(x, [])])
+
+    words = [1, 2, 3]
+    assert_same(
+        td.autobatch(example)(words), loop(example, words), embed.parameters(), atol=1e-4, rtol=1e-4
+    )

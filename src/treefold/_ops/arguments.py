@@ -133,9 +133,9 @@ class Arguments:
     def _list(self, items: Sequence[Any]) -> Key:
         """An empty list takes the type that the operation last had in its place."""
         operation, first = self._operation, len(self.lengths)
-        if not items and getattr(operation._target.function, "_empty_list_is_none", False):
+        if not items and takes_empty_as_none(operation):
             return _NONE
-        place = operation._key, first, self._constants.setting.dtype, current_mode().autocast
+        place = list_place(operation, first, self._constants.setting.dtype)
         if items:
             key = self._column(items)
             operation._last_lists[place] = key, len(self.lengths) - first
@@ -176,6 +176,15 @@ class Arguments:
 
 
 _NONE = Static(None)
+
+
+def takes_empty_as_none(operation: Marked) -> bool:
+    return getattr(operation._target.function, "_empty_list_is_none", False)
+
+
+def list_place(operation: Marked, first: int, floats: Any) -> Key:
+    """The key in its `_last_lists` of an argument whose first list has this index."""
+    return operation._key, first, floats, current_mode().autocast
 
 
 def _is_single(x: Any) -> bool:

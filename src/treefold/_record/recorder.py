@@ -172,7 +172,7 @@ class Recorder:
                 return self.call(operation, args, kwargs)
             return self._effects.record(entry, operands, lengths, args, kwargs)
         if args and not kwargs:
-            self.shortcuts.note(operation._key, entry, args)
+            self.shortcuts.note(operation, entry, args)
         return self.builder.record(entry, operands, lengths)
 
     def _call_traced(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -207,7 +207,7 @@ class Recorder:
         ragged = entry.signature.trace.groups
         if entry.usual:
             if not (kwargs or ragged or repeats):
-                self.shortcuts.note(operation._key, entry, args)
+                self.shortcuts.note(operation, entry, args)
             result = self.builder.record(entry, operands, ())
         else:
             result = self._effects.record(entry, operands, (), args, kwargs)

@@ -31,9 +31,10 @@ from torch import Tensor, nn
 from treefold._ir.containers import join
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure, statics
-from treefold._ops.arguments import Key, key_for
+from treefold._ops.arguments import Key, key_for, list_place, takes_empty_as_none
 from treefold._ops.families import Family
 from treefold._ops.surroundings import Surroundings
+from treefold._ops.target import Marked
 from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
@@ -73,17 +74,18 @@ class Shortcuts(dict[Hashable, Shortcut]):
         self._builder, self._counts = builder, Counter[Hashable]()
         self._tables: dict[Hashable, dict[int, Shortcut]] = {}
 
-    def note(self, key: Hashable, entry: Entry, args: tuple[Any, ...]) -> None:
+    def note(self, operation: Marked, entry: Entry, args: tuple[Any, ...]) -> None:
         """Count a usual call without keywords that took the general path."""
         entry.calls += 1
         if _is_due(entry.calls, _AFTER_CALLS):
             code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
+            code.operation = None if entry.signature.target.traced else operation
             if code.unpack("args", args, key_for(entry.signature.structure)[2:]):
                 code.require_same(entry.signature.surroundings)
                 if entry.signature.target.traced:
                     code.require_distinct()
                 code.give(entry, self._builder.pool)
-                self._add(key, code, entry)
+                self._add(operation._key, code, entry)
 
     def note_family(
         self, family: Family, entry: Entry, args: Any, kwargs: Any, lifted: Lifted
@@ -175,6 +177,9 @@ class _Code:
         self._operands: list[str] = []
         self._types: list[str] = []
         self._numbers: list[str] = []
+        self._lengths: list[str] = []
+        self.operation: Marked | None = None
+        """If it is `batched`, and so takes lists of any length."""
         self._lifted, self._floats, self._variables = lifted, floats, 0
         self.autocast, self.takes_numbers = mode.autocast, True
         self.require(
@@ -199,10 +204,8 @@ class _Code:
 
     def _check(self, x: str, item: Any, key: Key) -> bool:
         kind = type(item)
-        exact = "" if self._lifted is None else ".pattern"
         if kind is Pending:
-            own = f"{x}.row_type{exact} is {self.name(key)} and {x}.example is example"
-            self.require(f"type({x}) is Pending and {own}")
+            self._require_own(x, "row_type.pattern" if self._lifted else "row_type", key)
             self._add(f"{x}.value", f"{x}.row_type")
         elif self._lifted and (add := self._lifted.add_data.get(kind)) and add(item):
             self.require(f"type({x}) is {self.name(kind)} and ({x} := {self.name(add)}({x}))")
@@ -217,6 +220,8 @@ class _Code:
         elif kind in (int, float) and key is RowType((), self._floats):
             self.require(f"type({x}) is {kind.__name__}")
             self._add(f"add_float(float({x}))", self.name(key))
+        elif kind is list and self.operation:
+            return self._check_list(x, key, self.operation)
         elif kind is tuple or (kind is list and self._lifted):
             self.require(f"type({x}) is {kind.__name__}")
             return type(key) is tuple and self.unpack(x, item, key[1:])
@@ -239,6 +244,37 @@ class _Code:
         else:
             return False
         return True
+
+    def _check_list(self, x: str, key: Key, operation: Marked) -> bool:
+        """As `Arguments._list`, for pending values that are alone or in tuples."""
+        if type(key) is Static:
+            self.require(f"type({x}) is list and not {x}")
+            return True
+        slots = key[1:] if type(key) is tuple and key[0] is tuple else [key]
+        if any(type(slot) is not Slot for slot in slots):
+            return False
+        place = self.name(list_place(operation, slots[0].list_index, self._floats))
+        last, own = self.name(operation._last_lists), self.name((key, len(slots)))
+        if_empty = "False" if takes_empty_as_none(operation) else f"{last}.get({place}) == {own}"
+        self.require(f"type({x}) is list and ({x} or {if_empty})")
+        members = [f"{x}_{i}" for i in range(len(slots))]
+        self.lines += [*[f"{y}s = []" for y in members], f"for item in {x}:"]
+        start = len(self.lines)
+        if type(key) is tuple:
+            self.require(f"type(item) is tuple and len(item) == {len(slots)}")
+        self.lines.append(f"{_tuple(members) if type(key) is tuple else members[0]} = item")
+        for y, slot in zip(members, slots, strict=True):
+            self._require_own(y, "row_type", slot.type)
+            self.lines.append(f"{y}s.append({y}.value)")
+            self._operands.append(f"*{y}s")
+            self._lengths.append(f"len({x})")
+        self.lines[start:] = [f" {line}" for line in self.lines[start:]]
+        self.lines.append(f"{last}[{place}] = {own}")
+        return True
+
+    def _require_own(self, x: str, attribute: str, type: RowType) -> None:
+        own = f"{x}.{attribute} is {self.name(type)} and {x}.example is example"
+        self.require(f"type({x}) is Pending and {own}")
 
     def _add(self, operand: str, type: str) -> None:
         self._operands.append(operand)
@@ -264,7 +300,8 @@ class _Code:
 
     def give(self, entry: Entry, pool: Pool) -> None:
         """`TapeBuilder.record`, written out: three calls of Python would double the cost."""
-        results, count = [f"y{i}" for i in range(len(entry.types))], len(self._operands)
+        results = [f"y{i}" for i in range(len(entry.types))]
+        count = "len(operands)" if self._lengths else len(self._operands)
         number = "entry.number" if self._lifted else self.name(entry.number)
         self.lines += [
             "" if self._lifted else f"operands = {_tuple(self._operands)}",
@@ -273,6 +310,7 @@ class _Code:
             f"value = tape.values; tape.values = value + {len(results)}",
             f"row = {number}, example.index, value, len(all_operands), {count}, len(lengths)",
             "table.extend(row); all_operands.extend(operands)",
+            f"lengths.extend({_tuple(self._lengths)})" if self._lengths else "",
         ]
         for place, (y, type) in enumerate(zip(results, entry.types, strict=True)):
             if self._lifted:
