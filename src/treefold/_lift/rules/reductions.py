@@ -77,14 +77,13 @@ def _divisors(*sizes: Any) -> Any:
 def _mean(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     if not _varies(x, dims):
         return Jagged(out, op(x.rows, dims))
-    dtype, counts = x.dtype, x.shapes.matrix()[:, dims].prod(1)
+    dtype, is_empty = x.dtype, (x.shapes.matrix()[:, dims] == 0).any(1)
     if dtype.itemsize < 4:
         x = x.with_tensor(x.tensor.float())
-    means = _sum(op, out, x, dims).rows / out.spread_by(
-        _divisors, *[x.shapes.sizes[d] for d in dims]
-    )
-    if not counts.all():
-        means = means.masked_fill(out.spread(counts == 0), math.nan)
+    sizes = [x.shapes.sizes[d] for d in dims]
+    means = _sum(op, out, x, dims).rows / out.spread_by(_divisors, *sizes)
+    if is_empty.any():
+        means = means.masked_fill(out.spread(is_empty), math.nan)
     return Jagged(out, means.to(dtype))
 
 
