@@ -176,7 +176,7 @@ class Lowering:
         elif a.op.namespace == "aten" and name in RULES:
             RULES[name](self, results[0], *args, **kwargs)
         else:
-            raise Unfusable(f"it calls {name}")
+            raise Unfusable(f"it calls {name}, or its derivative does")
 
     def _rewritten(self, a: Place, b: Place, old: View) -> View:
         """A write makes a new buffer, so that each is complete before anything reads it."""

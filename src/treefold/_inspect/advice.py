@@ -18,6 +18,8 @@ _REMEDIES = {  # by words in the reason for which a function is not traced
     ),
     "depends on values": "Multiply by the mask, or mark only the code before and after.",
     "is given a": "Pass it only the tensors and numbers that it needs.",
+    "has hooks": "Mark only the parts that have none.",
+    "keeps changing": "Pass it as an argument, or return it.",
     "has been traced": "Mark the cell that it repeats instead, or stack its lists into tensors.",
 }
 

@@ -138,5 +138,6 @@ def members_of(x: Any) -> Sequence[Any]:
 def changed_after_recording(tensor: Tensor) -> RuntimeError:
     return RuntimeError(
         f"a {RowType.of(tensor)} tensor was changed in place after it was passed to an operation, "
-        "which runs later. Pass a clone, or make a new tensor instead of changing this one."
+        "which runs later. Pass a clone, or make a new tensor instead of changing this one. "
+        "Change a weight or a buffer between batches."
     )

@@ -37,7 +37,7 @@ from treefold._lift.rules.recurrent import drop_unused_states
 from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
-from treefold._torch.frames import line_of
+from treefold._torch.frames import line_of, users_line
 from treefold._torch.indexing import index_by_tensors
 from treefold._torch.internals import (
     GET_DATA,
@@ -70,7 +70,8 @@ def trace(
     `Untraceable`, or whatever the code itself raises for this call.
     """
     start = RandomState.capture(device)
-    outcome, expected = _plain_run(function, structure, rows)
+    with _LeavingTheGraph():
+        outcome, expected = _plain_run(function, structure, rows)
     end = RandomState.capture(device)
     if end[:2] != start[:2]:
         raise Untraceable("draws random numbers with Python or NumPy")
@@ -246,6 +247,15 @@ def _tracing(graph: Graph) -> Iterator[None]:
     finally:
         active.graph = before
         torch.set_autocast_cache_enabled(cached)
+
+
+class _LeavingTheGraph(TorchFunctionMode):
+    """Stops a plain run before it adds a gradient or a hook to a real weight."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if works_on_graph(func):
+            raise Untraceable(f"works on autograd's graph at {users_line()}")
+        return func(*args, **kwargs or {})
 
 
 class _Functions(TorchFunctionMode):

@@ -39,13 +39,20 @@ from treefold._torch.settings import is_affected
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
 _FEW_STRINGS = 4  # which are options, and not data
+_TRACING_COST, _MAX_DEBT = 4, 24  # in the uses that repay it
 
 
 class _Traced:
     """The forms of one traced function, which hold for as long as all that it reads is the same."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, stale: "_Traced | None" = None) -> None:
         self.watch, self.forms = Watch(function), dict[Hashable, Any]()
+        self.debt: int = min(stale.debt + _TRACING_COST, _MAX_DEBT) if stale else 0
+        """It grows when traces go stale, and shrinks when they last."""
+        self.is_suspended = self.debt == _MAX_DEBT
+        if stale and self.is_suspended:
+            name = stale.watch.changed_value()
+            self.watch.obstacle = f"uses {repr(name) if name else 'state'}, which keeps changing"
         self.tries: list[tuple[str, ...]] = []
         """For each try, the strings among its arguments."""
 
@@ -79,6 +86,10 @@ class Families:
             if len(known) >= _MAX_TRACED:
                 known.clear()
             if key not in known or not known[key].watch.is_current():
+                known[key] = _Traced(function, known.get(key))
+            elif known[key].debt:
+                known[key].debt -= 1
+            elif known[key].is_suspended:
                 known[key] = _Traced(function)
             self._checked[key] = known[key]
         return self._checked[key]
@@ -116,9 +127,8 @@ class Family:
         self.strings = tuple([x for x in self._statics if type(x) is str])
         self._shared = [x for x in self._statics if isinstance(x, Tensor)]
         self._unchanged = Unchanged(target, self._shared)
-        weights = (
-            [(x, name) for x in traced.watch.modules for name in x._parameters] if traced else ()
-        )
+        modules = traced.watch.modules if traced else ()
+        weights = [(x, name) for x in modules if isinstance(x._parameters, dict) for name in x._parameters]
         has_settings = bool(traced) or is_affected(target.function)
         self.surroundings = Surroundings(weights, True) if has_settings else NONE
 

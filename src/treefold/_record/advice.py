@@ -13,16 +13,30 @@ _SHARE = 1 / 3  # of the operators; a call that runs alone costs many times one 
 
 
 def warn_if_slow(
-    cache: NameCache, tape: Tape, families: Collection[Family], examples: Sized, not_traced: str
+    cache: NameCache,
+    tape: Tape,
+    families: Collection[Family],
+    examples: Sized,
+    alone: Counter[str],
+    not_traced: str,
 ) -> None:
     if cache.has_warned or len(examples) < _MIN_EXAMPLES:
         return
     untraced = (
         not_traced and f"{not_traced}. Its torch calls are recorded one by one, which is slower"
     )
-    if message := _mostly_singly(tape, families) or untraced:
+    if message := _mostly_singly(tape, families) or _unpaused(alone, examples) or untraced:
         cache.has_warned = True
         warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
+
+
+def _unpaused(alone: Counter[str], examples: Sized) -> str:
+    if alone.total() < len(examples):
+        return ""
+    return (
+        f"examples cannot pause at {alone.most_common(1)[0][0]}, so the calls that they need there "
+        "run one at a time"
+    )
 
 
 def _mostly_singly(tape: Tape, families: Collection[Family]) -> str:

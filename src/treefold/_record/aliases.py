@@ -60,8 +60,8 @@ class Aliases:
         return self._families.get(value)
 
     def may_be_view(self, value: int) -> bool:
-        if value in self._families or not len(self._tape):
-            return value in self._families
+        if value in self._places or not len(self._tape):
+            return value in self._places
         return bool(cast(Recorded, self._tape.maker(value)).outcome.views)
 
     def place(self, value: int, type: RowType) -> Place | None:

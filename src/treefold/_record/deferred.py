@@ -96,6 +96,16 @@ def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) ->
     return x
 
 
+def as_it_is(
+    builder: TapeBuilder, x: Pending, then: Callable[[Pending], Tensor] = lambda x: x
+) -> Pending:
+    """A value that later writes do not reach, as they would any pending value in its place."""
+    type, value = x.row_type, x.value
+    result: Pending = deferred(builder, type, lambda: then(builder.pending(type, value)))
+    builder.undefer()
+    return result
+
+
 def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[], Any]) -> Any:
     if type(results) is Slot:
         return deferred(builder, results.type, call)

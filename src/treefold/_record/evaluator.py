@@ -59,6 +59,13 @@ class Evaluator:
         chosen = (waits & np.isin(table[:, EXAMPLE], indices, kind="sort")).nonzero()[0]
         return self._run(self._settled + chosen, outputs, early=True)
 
+    def compute_rest(self) -> None:
+        """Run all the calls so far."""
+        self.load_constants()
+        if len(waiting := self._waiting()):
+            self._run(waiting, (), early=True)
+        self.abandon_rest()
+
     def abandon_rest(self) -> None:
         """The calls that have not run are those of failed examples."""
         self._settled, self._early = len(self._tape), []
@@ -77,9 +84,12 @@ class Evaluator:
             executor.early_steps.mask(discarded)
         if not (self._early or self._settled):
             return self._run(None, outputs, last=last)
-        waiting = np.ones(len(tape), dtype=np.bool_)
+        return self._run(self._waiting(), outputs)
+
+    def _waiting(self) -> Ints:
+        waiting = np.ones(len(self._tape), dtype=np.bool_)
         waiting[: self._settled] = waiting[np.concatenate([ints([]), *self._early])] = False
-        return self._run(waiting.nonzero()[0], outputs)
+        return waiting.nonzero()[0]
 
     def worth_compacting(self) -> bool:
         """Backward needs the whole record, so only calls without gradients can be forgotten."""

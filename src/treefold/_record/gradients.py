@@ -17,10 +17,11 @@ from treefold._ir.signature import RowType
 from treefold._ir.values import materialise
 from treefold._record.aliases import Aliases
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import deferred, make_deferred_calls, resolved
+from treefold._record.deferred import as_it_is, deferred, make_deferred_calls, resolved
 from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
+from treefold._record.writes import Writes
 from treefold._torch.applying import call_of, call_returning, newest_context, outermost_frame
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
@@ -28,8 +29,10 @@ from treefold._torch.staged import DATA, Staged, stage
 
 
 class Gradients:
-    def __init__(self, builder: TapeBuilder, reader: Reader, aliases: Aliases) -> None:
-        self._builder, self._reader, self._aliases = builder, reader, aliases
+    def __init__(
+        self, builder: TapeBuilder, reader: Reader, aliases: Aliases, writes: Writes
+    ) -> None:
+        self._builder, self._reader, self._aliases, self._writes = builder, reader, aliases, writes
         self.is_enabled = torch.is_grad_enabled()
         """Grad mode as the example last set it, which a `Function`'s forward hides."""
         self._application: _Application | None = None
@@ -60,7 +63,7 @@ class Gradients:
                 tensor = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
             self._anchor(x, tensor)
             return x
-        tensor = self._anchored(x)
+        tensor = self.anchored(x)
         with without_function_modes():
             return function(tensor, *map_leaves(materialise, args[1:]), **kwargs)
 
@@ -88,10 +91,10 @@ class Gradients:
     def _all_anchored(self, inputs: Sequence[Any]) -> list[Any]:
         """Earlier values first, since computing a later one runs their uses."""
         for x in sorted((x for x in inputs if type(x) is Pending), key=attrgetter("value")):
-            self._anchored(x)
-        return list(map(self._anchored, inputs))
+            self.anchored(x)
+        return list(map(self.anchored, inputs))
 
-    def _anchored(self, x: Any) -> Any:
+    def anchored(self, x: Any) -> Any:
         """The tensor through which every use of a value sends its gradient."""
         if not isinstance(x, Pending) or "anchor" in vars(x):
             return materialise(x)
@@ -126,8 +129,18 @@ class Gradients:
             return None
         if self._application is None or self._application.token is not token:
             call = call_of(frame) if frame else call_returning(token, given)
-            self._application = _Application(token, call, self._builder, self._reader)
+            self._application = _Application(token, map_leaves(self._snapshot, call), self._reader)
         return self._application
+
+    def _snapshot(self, x: Any) -> Any:
+        if type(x) is Pending and tracked_anchor(x) is None:
+            return as_it_is(self._builder, x)
+        if type(x) in DATA and self._writes and (stand_in := self._writes.snapshot(x)) is not None:
+            return stand_in
+        with without_function_modes():
+            if type(x) not in DATA or x.requires_grad:
+                return x
+            return stage(x.clone(), x.home) if type(x) is Staged else x.clone()
 
     def inside_function(self, run: Callable[[], Any], given: Any = None) -> Any:
         """Record a call from a `Function`'s forward, whose results may be the function's own.
@@ -159,19 +172,9 @@ class Gradients:
 class _Application:
     """A call of `Function.apply`, with its arguments as they were then."""
 
-    def __init__(self, token: object, call: Any, builder: TapeBuilder, reader: Reader) -> None:
-        def snapshot(x: Any) -> Any:
-            if type(x) is Pending and tracked_anchor(x) is None:
-                return builder.pending(x.row_type, x.value)
-            with without_function_modes():
-                if type(x) not in DATA or x.requires_grad:
-                    return x
-                return stage(x.clone(), x.home) if type(x) is Staged else x.clone()
-
-        self.token, self._reader = token, reader
-        function, *arguments = call
-        self.is_pending = any(isinstance(x, Pending) for x in leaves(arguments))
-        self._call = function, *map_leaves(snapshot, arguments)
+    def __init__(self, token: object, call: Any, reader: Reader) -> None:
+        self.token, self._call, self._reader = token, call, reader
+        self.is_pending = any(isinstance(x, Pending) for x in leaves(call))
 
     @cached_property
     def _results(self) -> list[Tensor]:

@@ -150,10 +150,13 @@ class Pending(Placeholder):
         recorder: Any = context.recorder
         if recorder and (result := recorder.below_autograd(func, args[0])) is not None:
             return result
-        raise RuntimeError(
+        message = (
             f"{func} was given a pending value by code that treefold cannot follow, such as a "
-            "torch.func transform. Mark that code with td.batched."
+            "torch.func transform or a scripted function. Mark that code with td.batched."
         )
+        if recorder:
+            recorder.unfollowed = message
+        raise RuntimeError(message)
 
 
 class PendingGroup(Pending):

@@ -1,5 +1,6 @@
 """Give an example the numbers or the tensor of a pending value, during its batch or after it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
@@ -19,6 +20,7 @@ from treefold._record.pending import Pending, PendingGroup, member_type_of, valu
 from treefold._record.state import Outside
 from treefold._run.executor import Executor
 from treefold._torch.devices import HOST
+from treefold._torch.frames import users_line
 from treefold._torch.internals import (
     function_mode_count,
     inside_autograd_function,
@@ -53,13 +55,15 @@ class Reader:
         self.device = evaluator.executor.device
         self.loans: list[tuple[Any, bytes, int, int, int]] = []
         """Each array, its first numbers, its value, the tape's length then, and its example."""
+        self.alone = Counter[str]()
+        """By the user's line, how often values were computed there without a pause."""
         self._wanted: list[Pending] = []
         self._fetched: dict[int, Tensor] = {}
         self.true_places: dict[int, list[Pending]] = {}
         """The indices that masks were turned into since the last round, by the mask's value."""
 
     def read(self, x: Pending) -> Tensor:
-        self.wait_for([self.own(x)])
+        self.wait_for([self.own(x)], numbers=True)
         if type(x) is not PendingGroup and x.value in self._fetched:
             return self._fetched[x.value]
         with without_function_modes():
@@ -109,15 +113,18 @@ class Reader:
             )
         return x
 
-    def wait_for(self, pending: Sequence[Pending]) -> None:
-        """Return once these values are computed: in one round with others' if possible."""
+    def wait_for(self, pending: Sequence[Pending], numbers: bool = False) -> None:
+        """Return once these values are computed: in one round with others' if possible.
+
+        If their `numbers` are wanted, such a round also fetches them from a device.
+        """
         if self._weaving:
             raise RuntimeError(
                 "the example reads a computed value, or makes a torch call whose result's shape "
                 "depends on one, and a weave would freeze the outcome. Do without weaves."
             )
         values = values_of(*pending) if len(pending) == 1 else all_values_of(pending)
-        if all(map(self._executor.layout.has, values)) and not self._evaluator.failure:
+        if self._are_ready(values, numbers) and not self._evaluator.failure:
             return
         self._runner.require_running()
         example = self._builder.example
@@ -130,24 +137,45 @@ class Reader:
             raise Stop
         if pauses:
             return
+        self.alone[users_line()] += 1
         with self.outside.entered():
             self._evaluator.compute(values)
+
+    def _are_ready(self, values: Sequence[int], numbers: bool) -> bool:
+        if numbers and self.device != HOST:
+            return all(value in self._fetched for value in values)
+        return all(map(self._executor.layout.has, values))
 
     def compute_alone(self, pending: Sequence[Pending]) -> None:
         """The same without a pause, so that no other example's code runs meanwhile."""
         if self._weaving:
             self.wait_for(pending)
+        self.alone[users_line()] += 1
         with self.outside.entered():
             self._evaluator.compute(all_values_of(pending))
+
+    def compute_rest(self) -> None:
+        """Run all the examples' calls so far, as weights are about to change."""
+        if self._weaving:
+            raise RuntimeError(
+                "the example changes a weight's requires_grad, which a weave would not do again. "
+                "Change it between batches, or do without weaves."
+            )
+        self.alone[users_line()] += 1
+        with self.outside.entered():
+            self._evaluator.compute_rest()
+            self._executor.forget_weights()
 
     def is_computed(self, value: int) -> bool:
         return self._executor.layout.has(value)
 
-    def should_put_off(self, pending: Sequence[Pending] | None = None) -> bool:
+    def should_put_off(
+        self, pending: Sequence[Pending] | None = None, numbers: bool = False
+    ) -> bool:
         """Whether to wait for these values, or for any, the example would have to run alone."""
         if self._weaving or getcurrent() in self._insisting or inside_autograd_function():
             return False
-        if pending is not None and all(map(self.is_computed, all_values_of(pending))):
+        if pending is not None and self._are_ready(all_values_of(pending), numbers):
             return False
         if not self.hidden_mode and not function_mode_count():  # quickly, as is usual
             return True

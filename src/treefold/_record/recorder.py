@@ -78,6 +78,8 @@ class Recorder:
         self.aliases = self._effects.aliases
         self.examples: list[Example] = []
         self._finished, self._not_traced = False, ""
+        self.unfollowed = ""
+        """The message for a call that came from code which cannot be followed, if one has."""
 
     def run(
         self, function: Callable[[int], Any], indices: Iterable[int], limit: int | None = None
@@ -88,6 +90,8 @@ class Recorder:
             try:
                 return self.settled(function(example.index))
             except Exception as error:
+                if (cause := self.unfollowed) and cause not in str(error):  # TorchScript drops it
+                    error.add_note(cause)
                 if error is not self.evaluator.failure:  # which has its own example
                     name_example(error, example.index, self.evaluator.executor.examples)
                 raise
@@ -222,9 +226,8 @@ class Recorder:
     def finish(self, outputs: Sequence[Output], extras: Sequence[torch.Tensor]) -> list[Any]:
         """Run all calls, and return a tensor for each of `outputs` and then of `extras`."""
         families = self.signatures.families.values()
-        warn_if_slow(
-            self.namespace.cache, self.builder.tape, families, self.examples, self._not_traced
-        )
+        cache, tape = self.namespace.cache, self.builder.tape
+        warn_if_slow(cache, tape, families, self.examples, self.reader.alone, self._not_traced)
         self.reader.true_places = {}
         frugal = not self.outside.mode.grad or any(len(x.entries) > 1 for x in families)
         kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()

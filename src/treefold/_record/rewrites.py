@@ -42,7 +42,7 @@ def _read(x: Any) -> Any:
         with without_function_modes():
             return x.clone()
     reader = _recorder().reader
-    if reader.should_put_off([x]):
+    if reader.should_put_off([x], numbers=True):
         raise NeedsValues
     return reader.read(x)
 
@@ -206,6 +206,15 @@ def _by_memory(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
     return NotImplemented
 
 
+def _viewed_as(func: Any, x: Any = None, other: Any = None) -> Any:
+    """`x.view_as(x)` is how `torch.autograd.functional` makes a tensor to differentiate by."""
+    recorder = _recorder()
+    if x is not other or not _is_own(x) or recorder.weaving or not torch.is_grad_enabled():
+        return NotImplemented
+    recorder.torch_calls.gradients.anchored(view := record(Tensor.view, x, x.shape))
+    return view
+
+
 def into_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A call with `out=`, as the call without it and a copy."""
     options = dict(kwargs)
@@ -238,10 +247,13 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _by_memory),
     **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _by_memory),
     Tensor.new: _new,
+    Tensor.view_as: _viewed_as,
     **dict.fromkeys(MOVES, _moved),
 }
 RESHAPES = frozenset(x for x, how in REWRITES.items() if how is _reshaped_in_place) - {
     Tensor.resize_
 }
-ALWAYS_LOOKED_AT = frozenset(x for x, how in REWRITES.items() if how in (_unbound, _by_memory))
+ALWAYS_LOOKED_AT = frozenset(
+    x for x, how in REWRITES.items() if how in (_unbound, _by_memory, _viewed_as)
+)
 """These get no shortcuts, since their types alone do not tell how to record them."""

@@ -39,11 +39,13 @@ from treefold._torch.internals import (
     GET_DATA,
     SET_DATA,
     SET_GRAD_ENABLED,
+    SET_REQUIRES_GRAD,
     function_mode_count,
     inside_autograd_function,
     pop_function_mode,
     push_function_mode,
     tensors_among,
+    without_function_modes,
     works_on_graph,
 )
 from treefold._torch.mode import current_mode
@@ -61,7 +63,8 @@ _is_in_place = cache(re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__").full
 _WITH_NUMBERS = _OPERATORS | INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
-_LOOKED_AT = _DIFFERENTIATES | {GET_DATA, SET_DATA, SET_GRAD_ENABLED}  # even on plain data
+_SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.detach_, SET_REQUIRES_GRAD])
+_LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, SET_GRAD_ENABLED}  # even on data
 _TYPE_QUERIES = frozenset(
     [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "ndim", "is_nested", "is_sparse")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
@@ -91,7 +94,7 @@ class TorchCalls(TorchFunctionMode):
         self._effects, self._weights, self._grad = effects, weights, torch.is_grad_enabled()
         self._shortcuts, self.gradients = (
             signatures.shortcuts,
-            Gradients(builder, reader, effects.aliases),
+            Gradients(builder, reader, effects.aliases, effects.writes),
         )
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
@@ -192,6 +195,8 @@ class TorchCalls(TorchFunctionMode):
             func = Tensor.detach
         elif func == SET_DATA and not isinstance(args[0], Pending):
             torch.autograd.graph.increment_version(args[0])
+        elif func in _SETS_FLAG and not isinstance(args[0], Pending):
+            self._before_flag(args[0], [*args[1:], *kwargs.values(), func != Tensor.detach_][0])
         if tensors := _tensors_in((*args, *kwargs.values())):
             if func in _DIFFERENTIATES:
                 return self._work_on_graph(func, args, kwargs)
@@ -214,6 +219,21 @@ class TorchCalls(TorchFunctionMode):
         elif func is SET_GRAD_ENABLED and not inside_autograd_function():
             self.gradients.is_enabled = args[0]
         return func(*args, **kwargs)
+
+    def _before_flag(self, x: Tensor, requires_grad: bool) -> None:
+        """Calls read a real tensor's flag when they run, so it must not change while they wait."""
+        with without_function_modes():
+            if x.requires_grad == requires_grad:
+                return
+            is_weight = self._weights.static(x) and not self._weights.recipe(x)
+        if requires_grad and not is_weight:  # so far they have a copy
+            self._constants.before_write([x])
+            self._constants.tensors.pop(id(x), None)
+            return
+        make_deferred_calls(self._builder)
+        self._reader.compute_rest()
+        self._weights.start_afresh()
+        self._signatures.look_again(has_changed=True)
 
     def _is_lookup(self, func: Any, args: Any, shared: list[Any]) -> bool:
         """Whether a weight is used as an embedding. A copy's row must stay a real view of it."""
@@ -306,6 +326,8 @@ class TorchCalls(TorchFunctionMode):
             kind = type(x)
             if kind is tuple or kind is list:
                 return kind(map(own, x))
+            if kind in DATA and not is_view and (y := self._effects.writes.stand_in(x)) is not x:
+                return y
             is_data = kind is Staged or (kind is Tensor and self._weights.are_surely_data([x]))
             if is_data and not is_view:
                 return x.clone()

@@ -178,6 +178,10 @@ class Weights:
         """Weights may have changed in ways that versions miss, as through `.data`."""
         self._doubted = set(self._first)
 
+    def start_afresh(self) -> None:
+        """What was computed from weights so far stands for no tensor that is computed later."""
+        self._first.clear()
+
     def forget(self) -> None:
         for known in (self._known, self._first, self._random, self._lent):
             known.clear()

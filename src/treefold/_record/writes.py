@@ -6,6 +6,7 @@ pending value stands in for it, and at the end it is given its numbers.
 """
 
 import weakref
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,6 +16,7 @@ from treefold._ir.signature import RowType
 from treefold._ir.values import materialise
 from treefold._record.aliases import REAL, Aliases, Place
 from treefold._record.builder import TapeBuilder
+from treefold._record.deferred import as_it_is
 from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._torch.internals import shares_memory, view_base, without_function_modes
@@ -141,10 +143,19 @@ class Writes:
 
     def stand_in(self, x: Tensor) -> Tensor:
         """The pending value for a real tensor whose memory is adopted, or else the tensor."""
+        return self._stand_in(*found) if (found := self._find(x)) else x
+
+    def snapshot(self, x: Tensor) -> Pending | None:
+        """A deferred stand-in that later writes do not change, if the memory is adopted."""
+        if not (found := self._find(x)):
+            return None
+        return as_it_is(self._builder, found[0], partial(self._stand_in, place=found[1]))
+
+    def _find(self, x: Tensor) -> tuple[Pending, Place] | None:
         with without_function_modes():
             found = x.layout == torch.strided and self._adopted.get(x.untyped_storage())
             if not found:
-                return x
+                return None
             root = found.pending
             if root.example is not self._builder.example or root.dtype != x.dtype:
                 raise RuntimeError(
@@ -155,11 +166,13 @@ class Writes:
             is_detached = self._grad and not self._has_its_history(x, found)
             place = Place.whole(root.value, root.row_type)
             elements = place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
-        place = place._replace(elements=elements, detached=is_detached)
+        return root, place._replace(elements=elements, detached=is_detached)
+
+    def _stand_in(self, root: Pending, place: Place) -> Pending:
         if (view := self._view(root, place)) is not root:
             self._aliases.catch_up()
             self._aliases.put(view.value, place)
-            if is_detached:  # it would need a history of its own
+            if place.detached:  # it would need a history of its own
                 self._aliases.join(view.value, root.value)
         return view
 

@@ -266,8 +266,9 @@ class Executor:
         self.layout.starts[self._buffers.unstored()] = -1
 
     def forget_weights(self) -> None:
-        """They may have changed since a fuser packed them."""
+        """They may have changed, or been frozen, since steps last used them."""
         self._kept.clear()
+        self._weights = DeferredWeights()
 
     def numbers_in(self, column: int) -> int:
         """The size of a column whose type varies."""

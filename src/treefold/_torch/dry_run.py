@@ -1,4 +1,4 @@
-"""Run the user's code only to learn about it: its random draws and buffer updates are undone.
+"""Run the user's code only to learn about it: its draws and changes of state are undone.
 
 Probes, `check` and `explain` all run operations more often than a loop would.
 """
@@ -34,6 +34,8 @@ class DryRun(TorchFunctionMode):
         """Modules that had no weights yet."""
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._swapped: list[tuple[nn.Module, str, Tensor]] = []
+        self._weights: dict[int, Tensor] = {}
+        self._gradients: dict[int, Tensor | None] = {}
 
     def protect(self, root: nn.Module) -> None:
         """Give the module copies of its buffers. Copying values back would spoil live graphs."""
@@ -56,19 +58,27 @@ class DryRun(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.functions.add(func)
+        if func in (Tensor.backward, torch.autograd.backward):
+            for key, x in self._weights.items():
+                self._gradients.setdefault(key, x.grad)
+                x.grad = None  # so that it is not added to in place
         return func(*self._given(args), **{k: self._given(x) for k, x in (kwargs or {}).items()})
 
     def _given(self, x: Any) -> Any:
         if type(x) in (tuple, list):
             return type(x)(map(self._given, x))
         self.tensors.add(id(x))
+        if isinstance(x, nn.Parameter):
+            self._weights[id(x)] = x
         return self._stand_ins.get(id(x), x)
 
     def original(self, x: Any) -> Any:
         """The buffer that this was a copy of, or else itself."""
         return self._copies.get(id(x), (x, x))[1]
 
-    def restore_buffers(self) -> None:
+    def restore(self) -> None:
+        for key, gradient in self._gradients.items():
+            self._weights[key].grad = gradient
         for module, name, buffer in self._swapped:
             # One that was replaced by another size is a cache, and the module relies on its size.
             now = module._buffers.get(name)
@@ -103,7 +113,7 @@ def dry_run(
             seen.protect(module)
 
     with ExitStack() as stack:
-        stack.callback(seen.restore_buffers)
+        stack.callback(seen.restore)
         for module in modules:
             seen.protect(module)
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(on_call))

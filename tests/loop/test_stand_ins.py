@@ -1,0 +1,97 @@
+"""A real tensor with pending numbers written into it, used in every way that could miss them."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import treefold as td
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, y = ctx.saved_tensors
+        return gradient * y, 2 * gradient * x
+
+
+def accumulated(y, h):
+    for column in range(2):
+        rows = torch.where(h[:, column] > 0)[0]
+        y[rows] += h[rows]
+    return y
+
+
+def written_afterwards(y, h):
+    joined = torch.cat([y, h[h[:, 0] > 0]])
+    y[0] = h[1]
+    return joined
+
+
+def nearest(y, h):
+    for scale in (1, 0.5):
+        closer = h * scale < y
+        y[closer] = (h * scale)[closer]
+    return y
+
+
+add = td.batched(torch.add)
+USES = {
+    "accumulated": accumulated,
+    "written_afterwards": written_afterwards,
+    "nearest": nearest,
+    "cat": lambda y, h: torch.cat([y, h[h[:, 0] > 0]]),
+    "keyword": lambda y, h: torch.add(h[h[:, 0] > 0].sum(0), other=y),
+    "masked": lambda y, h: y[h > 0],
+    "as_mask": lambda y, h: h[y > 0],
+    "places": lambda y, h: y[(h[:, 0] > 0).nonzero(as_tuple=True)],
+    "repeated": lambda y, h: torch.repeat_interleave(y, (h[:, 0] > 0) + 1, 0),
+    "cut": lambda y, h: y[: (h[:, 0] > 0).sum()] * 2,
+    "linear": lambda y, h: F.linear(h[h[:, 0] > 0], y),
+    "function": lambda y, h: Product.apply(h, y),
+    "function_alone": lambda y, h: Product.apply(y, y),
+    "checkpoint": lambda y, h: checkpoint(torch.mul, y, h, use_reentrant=False),
+    "operation": lambda y, h: add(y[0], h[0]),
+    "traced": lambda y, h: td.traced(torch.mul)(y, h),
+    "ragged": lambda y, h: td.ragged(y) * 2,
+    "list": lambda y, h: h.new_tensor(y.tolist()),
+    "numbers": lambda y, h: torch.tensor([y[0, 0].detach(), y[1, 1].detach()]),
+    "array": lambda y, h: torch.tensor(y.detach().numpy()),
+    "copy": lambda y, h: copy.deepcopy(y.detach()),
+    "gradient": lambda y, h: torch.autograd.grad((y * y * h).sum(), y, create_graph=True)[0],
+}
+VIEWS = {
+    "whole": lambda n: torch.zeros(n, 4, dtype=torch.float64),
+    "view": lambda n: torch.zeros(n + 1, 4, dtype=torch.float64)[1:],
+}
+
+
+@pytest.mark.parametrize("make", VIEWS)
+@pytest.mark.parametrize("use", USES)
+def test_it_gives_the_loops_values_and_gradients(use, make):
+    torch.manual_seed(0)
+    a, b = nn.Linear(4, 4).double(), nn.Linear(4, 4).double()
+
+    def f(x):
+        y = VIEWS[make](len(x))
+        y[:] = a(x)
+        return USES[use](y, b(x))
+
+    def outcome(results):
+        loss = sum(y.sin().sum() for y in results) + 0 * a.bias.sum() + 0 * b.bias.sum()
+        weights = [*a.parameters(), *b.parameters()]
+        return results, torch.autograd.grad(loss, weights, materialize_grads=True)
+
+    model = td.autobatch(f, stack=False)
+    for _ in range(2):
+        xs = [torch.randn(2 + i % 3, 4, dtype=torch.float64) for i in range(6)]
+        assert_close(outcome(model(xs)), outcome(list(map(f, xs))))
