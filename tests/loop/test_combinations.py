@@ -259,6 +259,56 @@ def out_of_changing_size(m, x):
 
 
 @program
+def frozen_for_a_while(m, x):
+    h = m.b(m.a(x))
+    m.b.requires_grad_(False)
+    h = m.b(h) @ m.b.weight.t()
+    m.b.requires_grad_(True)
+    return h @ m.b.weight.t()
+
+
+@program
+def frozen_whenever_it_is_used(m, x):
+    m.start.requires_grad = False
+    h = m.a(x) * m.start
+    m.start.requires_grad = True
+    return h
+
+
+@program
+def data_that_comes_to_need_a_gradient(m, x):
+    before = m.a(x)
+    x.requires_grad_()
+    return before + torch.autograd.grad((m.a(x).tanh() + x * x).sum(), x)[0]
+
+
+@program
+def jacobian_to_train_on(m, x):
+    return torch.autograd.functional.jacobian(lambda h: m.b(h).tanh(), m.a(x[0]), create_graph=True)
+
+
+@program
+def stripe_of_a_chart(m, x):
+    scores, n = m.a(x) @ x.T, len(x)
+    chart = torch.zeros_like(scores)
+    chart.diagonal(1).copy_(scores.diagonal(1))
+    return chart.as_strided((n - 1, 2), (n + 1, 1))
+
+
+@program
+def many_indices(m, x):
+    h = m.a(x).clone()
+    for i in range(-1, 6):
+        try:
+            h[i] = h[i - 1] / 2 - h[0, i % 4] + m.b.weight[i % 4]
+        except IndexError:
+            h = h + 1
+    with torch.no_grad():
+        scale = sum(m.b(h[i]).view(h[0].shape).abs() for i in range(3))
+    return Reversal.apply(h.abs()) * scale
+
+
+@program
 def running_statistics(m, x):
     return m.norm(m.a(x))
 

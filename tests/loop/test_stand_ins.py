@@ -24,6 +24,16 @@ class Product(torch.autograd.Function):
         return gradient * y, 2 * gradient * x
 
 
+class Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, -gradient
+
+
 def accumulated(y, h):
     for column in range(2):
         rows = torch.where(h[:, column] > 0)[0]
@@ -42,6 +52,13 @@ def nearest(y, h):
         closer = h * scale < y
         y[closer] = (h * scale)[closer]
     return y
+
+
+def function_then_write(y, h):
+    first, total = h[0], Sum.apply(h, y)
+    h += 1
+    y[0] = first
+    return total + y
 
 
 add = td.batched(torch.add)
@@ -67,7 +84,7 @@ USES = {
     "numbers": lambda y, h: torch.tensor([y[0, 0].detach(), y[1, 1].detach()]),
     "array": lambda y, h: torch.tensor(y.detach().numpy()),
     "copy": lambda y, h: copy.deepcopy(y.detach()),
-    "gradient": lambda y, h: torch.autograd.grad((y * y * h).sum(), y, create_graph=True)[0],
+    "function_then_write": function_then_write,
 }
 VIEWS = {
     "whole": lambda n: torch.zeros(n, 4, dtype=torch.float64),
@@ -95,3 +112,17 @@ def test_it_gives_the_loops_values_and_gradients(use, make):
     for _ in range(2):
         xs = [torch.randn(2 + i % 3, 4, dtype=torch.float64) for i in range(6)]
         assert_close(outcome(model(xs)), outcome(list(map(f, xs))))
+
+
+def test_only_the_whole_tensor_can_be_differentiated_by():
+    layer = nn.Linear(4, 4).double()
+
+    def f(x, make):
+        y = VIEWS[make](len(x))
+        y[:] = layer(x)
+        return torch.autograd.grad((y * y).sum(), y, allow_unused=True)[0]
+
+    xs = torch.randn(3, 2, 4, dtype=torch.float64)
+    assert_close(td.autobatch(f)(list(xs), make="whole"), 2 * layer(xs))
+    with pytest.raises(RuntimeError, match="asked of a view"):
+        td.autobatch(f)(list(xs), make="view")

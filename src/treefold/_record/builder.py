@@ -30,6 +30,7 @@ class Entry:
     __slots__ = (
         "at_once",
         "calls",
+        "is_plain",
         "is_tuple",
         "like",
         "number",
@@ -56,21 +57,18 @@ class Entry:
         """How many values a call makes, or 0 if that depends on its lists."""
         self.is_tuple = type(outcome.results) is not Slot and is_flat(outcome.results)
         special = outcome.overwrites or outcome.same
-        self.usual = bool(self.size) and not special and signature.call_mode.grad >= grad
-        """Whether a call only makes new values, so that `TapeBuilder.record` is all it needs."""
+        self.is_plain = bool(self.size) and not special
+        """Whether a call only makes new values."""
+        self.usual = self.is_plain and signature.call_mode.grad >= grad
+        """And is surely in no `autograd.Function`, so that `TapeBuilder.record` is all it needs."""
 
     def resized(self, signature: Recorded, number: int, types: Sequence[RowType]) -> "Entry":
         """The entry of a signature that differs only in sizes, at a third of the cost."""
         new = Entry.__new__(Entry)
-        new.signature, new.number, new.types, new.calls, new.at_once = (
-            signature,
-            number,
-            types,
-            0,
-            0,
-        )
+        new.signature, new.number, new.types = signature, number, types
+        new.calls = new.at_once = 0
         new.size, new.is_tuple, new.usual = self.size, self.is_tuple, self.usual
-        new.like = self.like
+        new.like, new.is_plain = self.like, self.is_plain
         return new
 
 

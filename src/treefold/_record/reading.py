@@ -84,6 +84,10 @@ class Reader:
             return anchor
         self.wait_for([x])
         self._evaluator.escaped += values_of(x)
+        has_no_gradient = not (x.dtype.is_floating_point or x.dtype.is_complex)
+        if has_no_gradient and type(x) is Pending and x.is_cpu and x.value in self._fetched:
+            with without_function_modes(), TRAINING.entered():
+                return self._fetched[x.value].clone(memory_format=torch.contiguous_format)
         with self.outside.entered():
             return _tensor(self._executor, x)
 

@@ -170,13 +170,13 @@ class Recorder:
             entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
             if any(type.device for type in entry.types):
                 self.placement.spread()
+        if entry.is_plain and args and not kwargs:
+            self.shortcuts.note(operation, entry, args)
         if not entry.usual:
             writes = entry.signature.outcome.overwrites
             if writes and self._effects.prepare_write(entry, operands, lengths, args, kwargs):
                 return self.call(operation, args, kwargs)
             return self._effects.record(entry, operands, lengths, args, kwargs)
-        if args and not kwargs:
-            self.shortcuts.note(operation, entry, args)
         return self.builder.record(entry, operands, lengths)
 
     def _call_traced(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -209,9 +209,9 @@ class Recorder:
             constants.take_back(known)
             return target.function(*args, **kwargs)
         ragged = entry.signature.trace.groups
+        if entry.is_plain and not (kwargs or ragged or repeats):
+            self.shortcuts.note(operation, entry, args)
         if entry.usual:
-            if not (kwargs or ragged or repeats):
-                self.shortcuts.note(operation, entry, args)
             result = self.builder.record(entry, operands, ())
         else:
             result = self._effects.record(entry, operands, (), args, kwargs)

@@ -38,7 +38,12 @@ from treefold._ops.target import Marked
 from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
-from treefold._torch.internals import quick_autocast_enabled, tracked_version, version
+from treefold._torch.internals import (
+    inside_autograd_function,
+    quick_autocast_enabled,
+    tracked_version,
+    version,
+)
 from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
@@ -51,6 +56,7 @@ _NAMES = {
     "grad": torch.is_grad_enabled,
     "inference": torch.is_inference_mode_enabled,
     "autocast": quick_autocast_enabled,
+    "inside_function": inside_autograd_function,
     "version": tracked_version,
     "runaway": runaway,
 }
@@ -75,7 +81,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
         self._tables: dict[Hashable, dict[int, Shortcut]] = {}
 
     def note(self, operation: Marked, entry: Entry, args: tuple[Any, ...]) -> None:
-        """Count a usual call without keywords that took the general path."""
+        """Count a plain call without keywords that took the general path."""
         entry.calls += 1
         if _is_due(entry.calls, _AFTER_CALLS):
             code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
@@ -90,7 +96,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def note_family(
         self, family: Family, entry: Entry, args: Any, kwargs: Any, lifted: Lifted
     ) -> None:
-        """Count a torch call that is usual, returns its argument, or only writes to that.
+        """Count a torch call that is plain, returns its argument, or only writes to that.
 
         Its keywords join the shortcut's key, and their values come before the other arguments.
         """
@@ -100,12 +106,15 @@ class Shortcuts(dict[Hashable, Shortcut]):
         function, keywords = family.target.function, kwargs or {}
         code = _Code(self._builder.constants.setting.dtype, family.mode, lifted)
         code.require_same(family.surroundings)
-        code.takes_numbers = function not in INDEXING  # an index has its range checked
+        # A real tensor that is indexed by numbers gives a real view.
+        code.takes_numbers = function not in INDEXING or type(args[0]) in (Pending, nn.Parameter)
         items = (*keywords.values(), *args)
         plain = all(x is None for x in statics(entry.signature.outcome.results))
         if plain and code.unpack("args", items, family.key[1][1:] + family.key[2:]):
+            if function in INDEXING and type(args[1]) is int:  # or the general path raises
+                code.require("-len(x0) <= x1 < len(x0)")
             code.find_entry(family)
-            if entry.usual:
+            if entry.is_plain:
                 code.give(entry, self._builder.pool)
             else:
                 target = f"args[{len(keywords)}]"
@@ -185,7 +194,7 @@ class _Code:
         self.require(
             f"grad() is {self.name(mode.grad)} and inference() is {self.name(mode.inference)}"
         )
-        self.require("not autocast()")
+        self.require("not autocast()" if mode.grad else "not (autocast() or inside_function())")
 
     def name(self, constant: Any) -> str:
         self.constants.append(constant)
@@ -222,8 +231,8 @@ class _Code:
             self._add(f"add_float(float({x}))", self.name(key))
         elif kind is list and self.operation:
             return self._check_list(x, key, self.operation)
-        elif kind is tuple or (kind is list and self._lifted):
-            self.require(f"type({x}) is {kind.__name__}")
+        elif kind is tuple or (kind in (list, torch.Size) and self._lifted):
+            self.require(f"type({x}) is {self.name(kind)}")
             return type(key) is tuple and self.unpack(x, item, key[1:])
         elif kind is slice and self._lifted:
             self.require(f"type({x}) is slice")

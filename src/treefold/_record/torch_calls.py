@@ -63,6 +63,7 @@ _is_in_place = cache(re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__").full
 _WITH_NUMBERS = _OPERATORS | INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
+_HOOKS = frozenset([Tensor.register_hook, Tensor.retain_grad])
 _SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.detach_, SET_REQUIRES_GRAD])
 _LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, SET_GRAD_ENABLED}  # even on data
 _TYPE_QUERIES = frozenset(
@@ -177,6 +178,8 @@ class TorchCalls(TorchFunctionMode):
                     torch.autograd.graph.increment_version(x)
                     self.gradients.call(func, (x, numbers), {})
                 return None
+            if func is torch.autograd.grad or func in _HOOKS:
+                self._effects.writes.require_whole(args[:1] if func in _HOOKS else args[1])
             found = items if _FLAT.issuperset(map(type, items)) else leaves(items)
             waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
             can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
@@ -285,7 +288,7 @@ class TorchCalls(TorchFunctionMode):
                 return self._work_on_graph(func, args, kwargs)
             family = self._signatures.add_family(key, Target(func, lifted=True))
         entry = family.entries.get(details) or self._signatures.add_case(family, details, operands)
-        is_simple = entry.usual or (
+        is_simple = entry.is_plain or (
             self._effects.changes_nothing(entry) and type(args[0]) is Pending
         )
         if is_simple and func not in ALWAYS_LOOKED_AT:

@@ -6,6 +6,7 @@ pending value stands in for it, and at the end it is given its numbers.
 """
 
 import weakref
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -151,7 +152,17 @@ class Writes:
             return None
         return as_it_is(self._builder, found[0], partial(self._stand_in, place=found[1]))
 
-    def _find(self, x: Tensor) -> tuple[Pending, Place] | None:
+    def require_whole(self, tensors: Iterable[Tensor]) -> None:
+        """Each use of a real view takes it anew, so no one value would get all its gradient."""
+        for found in [self._find(x) for x in tensors if type(x) in DATA]:
+            if found and found[1] and not _is_whole(found[1]):
+                raise RuntimeError(
+                    "a hook or a gradient is asked of a view of a tensor that pending values were "
+                    "written into. Ask it of a clone, and use that."
+                )
+
+    def _find(self, x: Tensor) -> tuple[Pending, Place | None] | None:
+        """The stand-in for all of a tensor's memory, and its place there unless it is that."""
         with without_function_modes():
             found = x.layout == torch.strided and self._adopted.get(x.untyped_storage())
             if not found:
@@ -163,12 +174,16 @@ class Writes:
                     f"{root.row_type} tensor that examples share. Let each make its own, or "
                     "return the value."
                 )
+            if x is found.tensor() and x.shape == root.shape and x.is_contiguous():
+                return root, None
             is_detached = self._grad and not self._has_its_history(x, found)
             place = Place.whole(root.value, root.row_type)
             elements = place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
         return root, place._replace(elements=elements, detached=is_detached)
 
-    def _stand_in(self, root: Pending, place: Place) -> Pending:
+    def _stand_in(self, root: Pending, place: Place | None) -> Pending:
+        if place is None:
+            return root
         if (view := self._view(root, place)) is not root:
             self._aliases.catch_up()
             self._aliases.put(view.value, place)
