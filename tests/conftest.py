@@ -7,6 +7,7 @@ import torch
 from treefold._plan import recycling
 from treefold._record import shortcuts
 from treefold._run import weights
+from treefold._torch import random_state
 
 torch.set_num_threads(1)
 weights.MIN_DEFERRED = 0  # the tests' layers are small, and should take the path of large ones
@@ -36,6 +37,13 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _same_random_state():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _only_helper_threads(request, monkeypatch):
+    """The time of the test runner's own thread must not look like that of one that draws."""
+    if not request.node.get_closest_marker("threads"):
+        monkeypatch.setattr(random_state, "_has_helper_threads", lambda: True)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -367,6 +368,55 @@ def test_where_nothing_batches_later_batches_are_loops():
     assert kinds[:4:2] == [False, True] and not kinds[4]
 
 
+def looped_batches(example, batches):
+    """For each batch, whether it ran as a plain loop."""
+    kinds = []
+
+    def watched(x):
+        kinds.append(type(result := example(x)) is torch.Tensor)
+        return result
+
+    model = td.autobatch(watched)
+    return [(model(batch), kinds[-1])[1] for batch in batches]
+
+
+@pytest.mark.parametrize(("width", "loops"), [(2, True), (512, False)])
+def test_small_steps_are_worth_it_only_for_large_weights(width, loops):
+    layer = nn.Linear(width, width)
+
+    def chain(x):
+        for _ in range(120):
+            x = layer(x).tanh()
+        return x
+
+    assert looped_batches(chain, [torch.ones(2, width)] * 4)[-1] == loops
+
+
+def test_a_model_that_keeps_probing_becomes_a_loop_and_says_so():
+    layer = nn.Linear(2, 2)
+    batches = [torch.rand(8, 2) for _ in range(8)]
+
+    def example(x):
+        return F.leaky_relu(layer(x), x[0].item()).sin().cos().exp()
+
+    with pytest.warns(UserWarning, match="will run as a plain loop"):
+        looped = looped_batches(example, batches)
+    assert not any(looped[:4]) and looped[-1]
+    with warnings.catch_warnings(action="error"):
+        assert not any(looped_batches(lambda x: F.leaky_relu(layer(x), 0.1), batches))
+
+
+def test_a_line_that_cannot_pause_is_named():
+    layer = nn.Linear(2, 2)
+
+    def example(x):
+        layer(x).sum().backward()
+        return x
+
+    with pytest.warns(UserWarning, match=r"cannot pause at test_torch_calls.py:\d+"):
+        td.autobatch(example)(torch.rand(8, 2))
+
+
 def test_a_failing_torch_call_names_its_example():
     model = td.autobatch(Calls(lambda m, x, i: x))
     with pytest.raises(IndexError) as caught:
@@ -397,3 +447,16 @@ def test_an_upward_pass_feeds_a_downward_one_between_batched_tensors():
     assert states.lengths.tolist() == [9, 1, 5, 3]
     weights = [*encoder.parameters(), *up.parameters(), *down.parameters()]
     assert_same(states.values, torch.stack(expected), weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_scripted_function_is_told_to_be_marked():
+    def swish(x):
+        return x * torch.sigmoid(x) + 1
+
+    layer, scripted, batch = nn.Linear(2, 2), torch.jit.script(swish), torch.rand(3, 2)
+    expected = loop(lambda x: scripted(layer(x)), batch)
+    with pytest.raises(RuntimeError, match="Mark that code with"):
+        td.autobatch(lambda x: scripted(layer(x)))(batch)
+    marked = td.batched(lambda x: scripted(x))
+    assert_same(td.autobatch(lambda x: marked(layer(x)))(batch), expected, layer.parameters())

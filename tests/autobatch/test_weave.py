@@ -115,6 +115,7 @@ OUTSIDE = torch.ones(2, requires_grad=True)
         (lambda self, x: self.scale(x, td.shared(OUTSIDE)), "needs a gradient"),
         (lambda self, x: OUTSIDE, "needs a gradient"),
         (lambda self, x: self.scale(x, self.start[0].item()), "value of a weight"),
+        (lambda self, x: self.layer(self.start.requires_grad_(False)), "requires_grad"),
         (lambda self, x: self.layer((self.start * 2).relu_()), "writes to a tensor"),
     ],
 )

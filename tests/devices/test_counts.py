@@ -136,6 +136,19 @@ def test_a_round_of_pauses_is_one_wait(device, counts, read):
     assert_flat(counts, lambda batch: train(model, batch), TREES, waits=3, copies=4)
 
 
+def test_values_that_an_earlier_round_computed_are_fetched_together(device, counts):
+    encoder = Encoder().to(device)
+
+    def example(tree):
+        x = encoder(tree)
+        y = encoder.join(x, x)
+        return y * y.tolist()[0] * x.tolist()[0]
+
+    model = td.autobatch(example)
+    assert_same(model(TREES), loop(example), encoder.parameters())
+    assert_flat(counts, lambda batch: train(model, batch), TREES, waits=2, copies=3)
+
+
 def test_results_on_the_host_come_in_one_copy(device, counts):
     layer = nn.Linear(4, 4).to(device)
     model = td.autobatch(lambda x: td.ragged(layer(x).to("cpu") * 2))

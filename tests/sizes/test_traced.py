@@ -182,6 +182,35 @@ def test_a_custom_derivative_is_never_lost():
     assert_same(td.autobatch(function)(batch), loop(function, batch), [weight])
 
 
+def test_tracing_adds_no_gradient():
+    layer, batch = nn.Linear(2, 1), torch.rand(3, 2)
+
+    def trains(x):
+        layer(x).sum().backward()
+        return x
+
+    td.autobatch(td.traced(trains))(batch)
+    assert_close(layer.weight.grad[0], batch.sum(0))
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_scripted_layer_may_be_inside():
+    module, batch = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Linear(2, 2))), torch.rand(3, 2)
+    assert_same(td.autobatch(td.traced(module))(batch), loop(module, batch), module.parameters())
+
+
+def test_tracing_stops_while_an_attribute_keeps_changing():
+    module, batch = nn.LeakyReLU(), torch.randn(3, 2)
+    model = td.autobatch(td.traced(module))
+    for _ in range(10):
+        module.negative_slope += 1
+        assert_close(model(batch), module(batch))
+    assert "'negative_slope', which keeps" in td.explain(model, batch).not_traced["LeakyReLU"]
+    for _ in range(30):
+        model(batch)
+    assert steps(model, batch) == [("LeakyReLU", 3)]
+
+
 HEADS = {"h0": 1.0, "h1": 2.0, 0: 3.0, 1: 4.0}
 
 

@@ -177,6 +177,8 @@ class Signature(ABC):
     sizes: tuple[Any, ...] = ()
     """Those of the arguments, any numbers among the arguments, and those of the results."""
     is_torch_call: bool = False
+    weight_size: int = 0
+    """The numbers in a torch call's weights, which a loop would go through at every call."""
     is_weightless: bool = False
     """Whether it is an operation whose results need a gradient only if its arguments do."""
     has_widths: bool = True
@@ -211,7 +213,7 @@ class AcrossSizes(Signature):
         self, member: Signature, arguments: tuple[Slot, ...], results: tuple[Slot, ...]
     ) -> None:
         super().__init__(arguments, results, member.lists, member.mode)
-        self._member = member
+        self._member, self.weight_size = member, member.weight_size
 
     @property
     def name(self) -> str:

@@ -23,7 +23,7 @@ from treefold._model.results import Assemble, Results
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
 from treefold._model.stream import calls_of, stream
-from treefold._model.unbatched import Experience, loop
+from treefold._model.unbatched import LOOPING, Experience, loop
 from treefold._model.whole import run_whole
 from treefold._ops.context import context, switched
 from treefold._ops.memory import forget_outcomes
@@ -32,6 +32,7 @@ from treefold._ops.target import Marked, unmarked
 from treefold._ops.wrapper import Wrapper
 from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
+from treefold._record.advice import warn_once
 from treefold._record.recorder import Recorder, apart
 from treefold._record.rounds import Rounds
 from treefold._record.state import restoring
@@ -231,8 +232,8 @@ class Autobatch(Wrapper):
                     return self._replay(merged, setting, executor)
                 with Recorder(namespace, setting, executor, self._max_calls) as recorder:
                     result = self._record(recorder, examples, kwargs)
-                if is_plain:
-                    experience.note(len(examples), executor)
+                if is_plain and experience.note(len(examples), executor.tally, recorder):
+                    warn_once(namespace.cache, examples, LOOPING)
                 return result
         except ChangedOutcome:
             forget_outcomes()

@@ -1,7 +1,8 @@
 """Run a model's examples one after another, where batching has been seen to gain nothing.
 
-Recording costs more than a plain call. So after a batch of plain torch calls whose steps held
-hardly more than one each, the next batches of that size are plain loops, and then it tries again.
+Recording costs more than a plain call. So after batches of plain torch calls that shared hardly any
+work, the next batches of that size are plain loops, and then it tries again. Counts decide that,
+and no clock, so that a seeded run gives the same numbers every time.
 """
 
 from collections.abc import Callable
@@ -10,26 +11,41 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from treefold._record.builder import runaway
+from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
-from treefold._run.executor import Executor
+from treefold._run.executor import Tally
 
-_MIN_CALLS, _MIN_ROWS = 200, 3  # fewer calls take no time either way
+# Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.
+_STEP, _PLAN, _READ, _PROBE, _WITHOUT_SHORTCUT = 3, 7, 3, 50, 2
+_WEIGHTS_PER_CALL = 15_000  # numbers that a loop goes through in the time of a call
+_MIN_COST, _MAX_LOSS = 100, 400  # less takes no time either way
+_WARM_UP = 4  # batches, in which any model meets new kinds of call
 _LOOPS = 63  # which spreads the cost of each try thinly
+LOOPING = "this model's examples share so little work that it will run as a plain loop"
 
 
 class Experience:
-    """What a model's last recorded batch says about the next ones. A copy starts afresh."""
+    """What a model's last recorded batches say about the next ones. A copy starts afresh."""
 
     def __init__(self) -> None:
-        self._loops = self._examples = 0
+        self._loops = self._examples = self._batches = 0
+        self._loss = 0.0  # of the last batches that all cost more than a loop
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Experience, ()
 
-    def note(self, examples: int, executor: Executor) -> None:
-        calls, steps = executor.calls, executor.steps
-        is_futile = not executor.has_operations and _MIN_CALLS <= calls < _MIN_ROWS * steps
-        self._loops, self._examples = _LOOPS * is_futile, examples
+    def note(self, examples: int, tally: Tally, recorder: Recorder) -> bool:
+        """Whether the next batches will be loops."""
+        cost = _STEP * tally.steps + _PLAN * tally.plans + _READ * tally.reads
+        self._batches += 1
+        if self._batches > _WARM_UP:
+            cost += _PROBE * recorder.signatures.probes
+            cost += _WITHOUT_SHORTCUT * recorder.torch_calls.without_shortcut
+        loss = cost - tally.calls - tally.spared / _WEIGHTS_PER_CALL
+        is_futile = loss > 0 and cost >= _MIN_COST and not tally.has_operations
+        self._loss = self._loss + loss if is_futile else 0
+        self._loops, self._examples = _LOOPS * (self._loss >= _MAX_LOSS), examples
+        return self._loops > 0
 
     def says_to_loop(self, examples: int) -> bool:
         self._loops -= 1

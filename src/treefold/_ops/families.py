@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from treefold._fuse.fuser import Fuser
 from treefold._ir.forecast import Request
@@ -126,9 +127,12 @@ class Family:
         self._statics = _statics(key)
         self.strings = tuple([x for x in self._statics if type(x) is str])
         self._shared = [x for x in self._statics if isinstance(x, Tensor)]
+        self.weight_size = sum([x.numel() for x in self._shared if not is_lazy(x)])
         self._unchanged = Unchanged(target, self._shared)
         modules = traced.watch.modules if traced else ()
-        weights = [(x, name) for x in modules if isinstance(x._parameters, dict) for name in x._parameters]
+        weights = [
+            (x, name) for x in modules if isinstance(x._parameters, dict) for name in x._parameters
+        ]
         has_settings = bool(traced) or is_affected(target.function)
         self.surroundings = Surroundings(weights, True) if has_settings else NONE
 
@@ -271,6 +275,7 @@ class LiftedSignature(Recorded):
     surroundings: Any = property(attrgetter("_family.surroundings"))
     strings: Any = property(attrgetter("_family.strings"))
     is_torch_call: Any = property(attrgetter("_family.target.lifted"))
+    weight_size: Any = property(attrgetter("_family.weight_size"))
     has_widths: Any = property(attrgetter("_family.target.lifted"))
 
     def __init__(self, family: Family, details: Details, case: Case) -> None:

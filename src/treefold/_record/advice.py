@@ -25,7 +25,13 @@ def warn_if_slow(
     untraced = (
         not_traced and f"{not_traced}. Its torch calls are recorded one by one, which is slower"
     )
-    if message := _mostly_singly(tape, families) or _unpaused(alone, examples) or untraced:
+    warn_once(
+        cache, examples, _mostly_singly(tape, families) or _unpaused(alone, examples) or untraced
+    )
+
+
+def warn_once(cache: NameCache, examples: Sized, message: str) -> None:
+    if message and not cache.has_warned and len(examples) >= _MIN_EXAMPLES:
         cache.has_warned = True
         warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
 

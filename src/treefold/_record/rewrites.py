@@ -206,7 +206,7 @@ def _by_memory(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
     return NotImplemented
 
 
-def _viewed_as(func: Any, x: Any = None, other: Any = None) -> Any:
+def _viewed_as(func: Any, x: Any = None, other: Any = None, **options: Any) -> Any:
     """`x.view_as(x)` is how `torch.autograd.functional` makes a tensor to differentiate by."""
     recorder = _recorder()
     if x is not other or not _is_own(x) or recorder.weaving or not torch.is_grad_enabled():
@@ -247,7 +247,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _by_memory),
     **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _by_memory),
     Tensor.new: _new,
-    Tensor.view_as: _viewed_as,
+    **dict.fromkeys([Tensor.view_as], _viewed_as),
     **dict.fromkeys(MOVES, _moved),
 }
 RESHAPES = frozenset(x for x, how in REWRITES.items() if how is _reshaped_in_place) - {

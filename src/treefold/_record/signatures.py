@@ -42,7 +42,7 @@ class SignatureCache:
         """By operation, mode and the key of the arguments. Call `add` for one that is missing."""
         self.families: dict[Hashable, Family] = {}
         """The same for code that is written for one example, by the form of the arguments."""
-        self.shortcuts = Shortcuts(builder)
+        self.shortcuts, self.probes = Shortcuts(builder), 0
         self._builder, self._title, self._outside = builder, namespace.title, outside
         setting = builder.constants.setting
         self.prober = Prober(builder.tape, setting.device, known)
@@ -93,6 +93,7 @@ class SignatureCache:
     ) -> Any:
         """Make the entry for a call of a family. None for one that cannot be traced."""
         if (case := family.form.case(details)) is None:
+            self.probes += 1
             with phase(PROBING), self._outside.entered(INSIDE_OPERATION):
                 case = self._probe_case(family, details, operands, groups)
         if case is None or (family.form.obstacle and family.target.traced):

@@ -100,6 +100,7 @@ class TorchCalls(TorchFunctionMode):
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._arguments = LiftedArguments(builder, weights, effects.writes)
+        self.without_shortcut = 0
         self._lifted = Lifted(
             signatures.add_case,
             {Tensor: self._arguments.add_data, Staged: self._arguments.add_staged},
@@ -255,6 +256,7 @@ class TorchCalls(TorchFunctionMode):
         return self._record(func, args, kwargs)
 
     def _record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.without_shortcut += 1
         if kwargs and kwargs.get("out") is not None:
             return into_out(func, args, kwargs)
         if rewrite := REWRITES.get(func):

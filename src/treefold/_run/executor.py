@@ -5,6 +5,7 @@ One executor serves one batch. It may be given more calls later, which read what
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, Protocol
@@ -46,6 +47,21 @@ class Observer(Protocol):
 
     def not_traced(self, name: str, reason: str) -> None:
         """A function that is marked with `traced` has its torch calls recorded instead."""
+
+
+@dataclass
+class Tally:
+    """What a batch has taken so far."""
+
+    calls: int = 0
+    steps: int = 0
+    plans: int = 0
+    reads: int = 0
+    """Of one example's values, as real tensors."""
+    spared: int = 0
+    """The numbers in weights that its steps did not go through again, as a loop would have."""
+    has_operations: bool = False
+    """Whether anything but plain torch calls has run."""
 
 
 class Execution:
@@ -102,8 +118,10 @@ class Execution:
         run = signature.run if varies else executor._weights.runner(signature)
         if is_profiling():
             run = torch.profiler.record_function(signature.name)(run)
+        tally, weight_size = executor.tally, signature.weight_size
         for step in steps:
             batch = self._arguments(signature, step)
+            tally.spared += (batch.rows - 1) * weight_size
             if early is not None and signature.mode.grad:
                 batch = executor.early_steps.add(
                     early[plan.order[step.calls]], signature, step, batch
@@ -153,9 +171,7 @@ class Executor:
             )
         self.examples, self.device = examples, device
         self.max_rows, self.observer, self._fuser = max_rows, observer, fuser
-        self.early_steps, self.calls, self.steps = EarlySteps(), 0, 0
-        self.has_operations = False
-        """Whether anything but plain torch calls has run."""
+        self.early_steps, self.tally = EarlySteps(), Tally()
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
         self.clear()
@@ -220,8 +236,11 @@ class Executor:
             plan = economise(plan)
         elif last and any(kind.across_sizes for kind in plan.kinds):  # whose columns are large
             plan = with_frees(plan)
-        self.calls, self.steps = self.calls + len(plan.order), self.steps + len(plan.steps)
-        self.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
+        tally = self.tally
+        tally.calls += len(plan.order)
+        tally.steps += len(plan.steps)
+        tally.plans += bool(plan.steps)
+        tally.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         if self._fuser and plan.steps:
@@ -255,6 +274,7 @@ class Executor:
 
     def read(self, output: Output) -> Tensor:
         """Values of one type that are computed already, as a new tensor."""
+        self.tally.reads += 1
         found: Tensor | Jagged = self.execute(plan_reading(self.layout, output), ())[0]
         if isinstance(found, Jagged):
             return found.rows.clone()
