@@ -49,7 +49,7 @@ def written_afterwards(y, h):
 
 def nearest(y, h):
     for scale in (1, 0.5):
-        closer = h * scale < y
+        closer = h * scale - y < 0
         y[closer] = (h * scale)[closer]
     return y
 
