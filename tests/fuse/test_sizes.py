@@ -12,6 +12,8 @@ from torch import nn
 import treefold as td
 from treefold._fuse import build
 
+pytestmark = pytest.mark.fuses
+
 SIZES = [(5, 3), (2, 19), (33, 2), (9, 9), (4, 26), (17, 5), (1, 1)]
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
