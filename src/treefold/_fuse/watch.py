@@ -15,12 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._torch.internals import (
-    GET_DATA,
-    SET_DATA,
-    inside_autograd_function,
-    works_on_graph,
-)
+from treefold._torch.internals import GET_DATA, SET_DATA, inside_autograd_function, works_on_graph
 from treefold._torch.mode import current_mode
 
 _PLAIN = (

@@ -232,7 +232,7 @@ class Autobatch(Wrapper):
                     return self._replay(merged, setting, executor)
                 with Recorder(namespace, setting, executor, self._max_calls) as recorder:
                     result = self._record(recorder, examples, kwargs)
-                if is_plain and experience.note(len(examples), executor.tally, recorder):
+                if is_plain and experience.note(recorder):
                     warn_once(namespace.cache, examples, LOOPING)
                 return result
         except ChangedOutcome:

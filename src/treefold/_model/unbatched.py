@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from treefold._record.builder import runaway
 from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
-from treefold._run.executor import Tally
 
 # Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.
 _STEP, _PLAN, _READ, _PROBE, _WITHOUT_SHORTCUT = 3, 7, 3, 50, 2
@@ -34,8 +33,9 @@ class Experience:
     def __reduce__(self) -> tuple[Any, ...]:
         return Experience, ()
 
-    def note(self, examples: int, tally: Tally, recorder: Recorder) -> bool:
-        """Whether the next batches will be loops."""
+    def note(self, recorder: Recorder) -> bool:
+        """Count a batch that has run. Says whether the next ones will be loops."""
+        examples, tally = len(recorder.examples), recorder.evaluator.executor.tally
         cost = _STEP * tally.steps + _PLAN * tally.plans + _READ * tally.reads
         self._batches += 1
         if self._batches > _WARM_UP:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -141,9 +141,13 @@ class Reader:
             raise Stop
         if pauses:
             return
-        self.alone[users_line()] += 1
-        with self.outside.entered():
+        with self._without_pausing():
             self._evaluator.compute(values)
+
+    def _without_pausing(self) -> AbstractContextManager[None]:
+        """A block in which one example has steps run for it. It is counted in `alone`."""
+        self.alone[users_line()] += 1
+        return self.outside.entered()
 
     def _are_ready(self, values: Sequence[int], numbers: bool) -> bool:
         if numbers and self.device != HOST:
@@ -154,8 +158,7 @@ class Reader:
         """The same without a pause, so that no other example's code runs meanwhile."""
         if self._weaving:
             self.wait_for(pending)
-        self.alone[users_line()] += 1
-        with self.outside.entered():
+        with self._without_pausing():
             self._evaluator.compute(all_values_of(pending))
 
     def compute_rest(self) -> None:
@@ -165,8 +168,7 @@ class Reader:
                 "the example changes a weight's requires_grad, which a weave would not do again. "
                 "Change it between batches, or do without weaves."
             )
-        self.alone[users_line()] += 1
-        with self.outside.entered():
+        with self._without_pausing():
             self._evaluator.compute_rest()
             self._executor.forget_weights()
 
