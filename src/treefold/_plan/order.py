@@ -70,7 +70,7 @@ def reaching(targets: Bools, writers: Ints, readers: Ints) -> Bools:
     if used.all():  # every path then ends at a target
         return used
     reached = targets.tolist()
-    for writer, reader in zip(writers[::-1].tolist(), readers[::-1].tolist(), strict=True):
+    for writer, reader in zip(writers.data[::-1], readers.data[::-1], strict=True):
         if reached[reader]:
             reached[writer] = True
     return np.array(reached, dtype=np.bool_)
@@ -87,7 +87,7 @@ def depths_of(calls: int, writers: Ints, readers: Ints) -> Ints:
         writers, readers = writers[deeper], readers[deeper]
     is_few = 4 * len(writers) < calls  # so that a list of all calls would cost the most
     depths: Any = found.data if is_few else found.tolist()
-    for writer, reader in zip(writers.tolist(), readers.tolist(), strict=True):
+    for writer, reader in zip(writers.data, readers.data, strict=True):
         if depths[writer] >= depths[reader]:
             depths[reader] = depths[writer] + 1
     return found if is_few else packed(depths)
