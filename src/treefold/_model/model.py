@@ -233,7 +233,7 @@ class Autobatch(Wrapper):
                 with Recorder(namespace, setting, executor, self._max_calls) as recorder:
                     result = self._record(recorder, examples, kwargs)
                 if is_plain and experience.note(recorder):
-                    warn_once(namespace.cache, examples, LOOPING)
+                    warn_once(namespace.cache, examples, lambda: LOOPING)
                 return result
         except ChangedOutcome:
             forget_outcomes()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Collection, Sized
+from collections.abc import Callable, Collection, Sized
 
 from treefold._ir.tape import Tape
 from treefold._ops.families import Family
@@ -20,18 +20,19 @@ def warn_if_slow(
     alone: Counter[str],
     not_traced: str,
 ) -> None:
-    if cache.has_warned or len(examples) < _MIN_EXAMPLES:
-        return
     untraced = (
         not_traced and f"{not_traced}. Its torch calls are recorded one by one, which is slower"
     )
     warn_once(
-        cache, examples, _mostly_singly(tape, families) or _unpaused(alone, examples) or untraced
+        cache,
+        examples,
+        lambda: _mostly_singly(tape, families) or _unpaused(alone, examples) or untraced,
     )
 
 
-def warn_once(cache: NameCache, examples: Sized, message: str) -> None:
-    if message and not cache.has_warned and len(examples) >= _MIN_EXAMPLES:
+def warn_once(cache: NameCache, examples: Sized, advice: Callable[[], str]) -> None:
+    """`advice` is asked only if a warning is due, since it may go through the whole tape."""
+    if not cache.has_warned and len(examples) >= _MIN_EXAMPLES and (message := advice()):
         cache.has_warned = True
         warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
 
