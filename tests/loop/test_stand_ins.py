@@ -1,6 +1,8 @@
 """A real tensor with pending numbers written into it, used in every way that could miss them."""
 
 import copy
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -126,3 +128,78 @@ def test_only_the_whole_tensor_can_be_differentiated_by():
     assert_close(td.autobatch(f)(list(xs), make="whole"), 2 * layer(xs))
     with pytest.raises(RuntimeError, match="asked of a view"):
         td.autobatch(f)(list(xs), make="view")
+
+
+def by_grad(x, loss):
+    return torch.autograd.grad(loss(), x)[0]
+
+
+def by_hook(x, loss):
+    x.register_hook(lambda gradient: 3 * gradient)
+    return loss()
+
+
+def by_retaining(x, loss):
+    x.retain_grad()
+    loss().backward(retain_graph=True)
+    return x.grad
+
+
+def by_inputs(x, loss):
+    loss().backward(inputs=[x], retain_graph=True)
+    return x.grad
+
+
+def by_flag(x, loss):
+    return by_grad(x.requires_grad_(), loss)
+
+
+BASES = {
+    "real": lambda h: torch.zeros(2, 3),
+    "pending": lambda h: 2 * h,
+    "pending_view": lambda h: (2 * h).flatten().view(2, 3),
+}
+
+
+@pytest.mark.parametrize("ask", [by_grad, by_hook, by_retaining, by_inputs, by_flag])
+@pytest.mark.parametrize("view", [lambda y: y[:], lambda y: y[0]], ids=["whole", "row"])
+@pytest.mark.parametrize("base", BASES)
+def test_after_a_write_a_tensor_and_its_view_have_gradients_of_their_own(base, view, ask):
+    layer, xs = nn.Linear(3, 3), list(torch.randn(3, 2, 3))
+
+    def f(x, written, asked):
+        pair = y, v = (y := BASES[base](h := layer(x))), view(y)
+        pair[written].add_(h.sum())
+        if type(h) is torch.Tensor:  # or torch may crash on hooking the view
+            assert y.grad_fn and v.grad_fn
+        return ask(pair[asked], lambda: (v * v).sum() + y.sin().sum())
+
+    def outcome(run):
+        layer.zero_grad()
+        results = torch.stack(run())
+        (results.sum() + 0 * layer.bias.sum()).backward()
+        return results, layer.bias.grad
+
+    model = td.autobatch(f, stack=False)
+    for written, asked in product([0, 1], repeat=2):
+        batched = partial(model, xs, written=written, asked=asked)
+        if base == "real" and asked:
+            with pytest.raises(RuntimeError, match="asked of a view"):
+                batched()
+        else:
+            expected = outcome(lambda: [f(x, written, asked) for x in xs])  # noqa: B023
+            assert_close(outcome(batched), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_flag_that_is_set_already_keeps_earlier_uses():
+    layer, xs = nn.Linear(3, 3), torch.randn(3, 3)
+
+    def f(x, reads):
+        total = (h := layer(x)).sin().sum()
+        if reads:
+            total.item()
+        total = total + h.requires_grad_().sum()
+        return total if reads else torch.autograd.grad(total, h)[0]
+
+    for reads in (False, True):
+        assert_close(td.autobatch(f)(xs, reads=reads), torch.stack([f(x, reads) for x in xs]))

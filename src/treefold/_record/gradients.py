@@ -60,8 +60,11 @@ class Gradients:
         if makes_leaf:
             tensor = materialise(x)
             with without_function_modes():
-                tensor = tensor if tensor.requires_grad else tensor.detach().requires_grad_()
-            self._anchor(x, tensor)
+                leaf = None if tensor.requires_grad else tensor.detach().requires_grad_()
+            if leaf is not None:
+                self._anchor(x, leaf)
+            elif "anchor" not in vars(x):  # in a loop this changes nothing, so it may not raise
+                self._anchor_uses(x)
             return x
         tensor = self.anchored(x)
         with without_function_modes():
@@ -96,18 +99,23 @@ class Gradients:
 
     def anchored(self, x: Any) -> Any:
         """The tensor through which every use of a value sends its gradient."""
-        if not isinstance(x, Pending) or "anchor" in vars(x):
-            return materialise(x)
-        tensor, old = materialise(x), x.value
-        with without_function_modes(), TRAINING.entered():  # a view loses its hooks to a write
-            tensor = tensor.clone()
-        self._anchor(x, tensor)
-        if not self._builder.tape.replace(old, x.value, self._reader.is_computed):
+        if isinstance(x, Pending) and "anchor" not in vars(x) and not self._anchor_uses(x):
             raise RuntimeError(
                 "a hook or a gradient is asked of a pending value whose uses have run already, for "
                 "a read or another gradient. Call retain_grad() on it when it is made."
             )
-        return tensor
+        return materialise(x)
+
+    def _anchor_uses(self, x: Pending) -> bool:
+        """Anchor a value for its earlier uses too, unless one of those has run."""
+        tensor, old = materialise(x), x.value
+        with without_function_modes(), TRAINING.entered():  # a view loses its hooks to a write
+            tensor = tensor.clone()
+        self._anchor(x, tensor)
+        if not (is_done := self._builder.tape.replace(old, x.value, self._reader.is_computed)):
+            x.value = old
+            del vars(x)["anchor"]
+        return is_done
 
     def _grad(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
         inputs = self._all_anchored(inputs)

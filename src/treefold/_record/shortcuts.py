@@ -38,6 +38,7 @@ from treefold._ops.target import Marked
 from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
+from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     inside_autograd_function,
     quick_autocast_enabled,
@@ -113,6 +114,8 @@ class Shortcuts(dict[Hashable, Shortcut]):
         if plain and code.unpack("args", items, family.key[1][1:] + family.key[2:]):
             if function in INDEXING and type(args[1]) is int:  # or the general path raises
                 code.require("-len(x0) <= x1 < len(x0)")
+            for place, axis in integer_axes(args[1]) if function in INDEXING else ():
+                code.require(f"-(size := args[0].shape[{axis}]) <= args[1][{place}] < size")
             code.find_entry(family)
             if entry.is_plain:
                 code.give(entry, self._builder.pool)

@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -35,6 +34,7 @@ from treefold._record.shortcuts import INDEXING, Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.devices import HOST
+from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     GET_DATA,
     SET_DATA,
@@ -63,7 +63,9 @@ _is_in_place = cache(re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__").full
 _WITH_NUMBERS = _OPERATORS | INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
-_HOOKS = frozenset([Tensor.register_hook, Tensor.retain_grad])
+_GRAPH_QUERIES = {
+    getattr(Tensor, x).__get__: x for x in ("grad", "grad_fn", "is_leaf", "requires_grad")
+}
 _SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.detach_, SET_REQUIRES_GRAD])
 _LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, SET_GRAD_ENABLED}  # even on data
 _TYPE_QUERIES = frozenset(
@@ -179,8 +181,10 @@ class TorchCalls(TorchFunctionMode):
                     torch.autograd.graph.increment_version(x)
                     self.gradients.call(func, (x, numbers), {})
                 return None
-            if func is torch.autograd.grad or func in _HOOKS:
-                self._effects.writes.require_whole(args[:1] if func in _HOOKS else args[1])
+            if works_on_graph(func):
+                self._effects.writes.refuse_views(_asked_of(func, args, kwargs))
+            if func in _GRAPH_QUERIES and (x := self._effects.settled(args[0])) is not args[0]:
+                return getattr(x, _GRAPH_QUERIES[func])
             found = items if _FLAT.issuperset(map(type, items)) else leaves(items)
             waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
             can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
@@ -379,6 +383,13 @@ def _kind(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
 
 
+def _asked_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Sequence[Any]:
+    """The tensors whose own place in autograd's graph a call needs."""
+    if func not in _DIFFERENTIATES:
+        return [args[0]]
+    return leaves(args[1] if func is torch.autograd.grad else kwargs.get("inputs"))
+
+
 def _without_slices(index: Any) -> list[Any]:
     return [x for x in (index if type(index) is tuple else [index]) if type(x) is not slice]
 
@@ -416,17 +427,19 @@ def _is_recorded(func: Any, kwargs: Any, tensors: list[Tensor], shared: list[Any
 
 
 def _index_as_data(x: Tensor, index: Any) -> Any:
-    if isinstance(index, np.integer):
-        index = int(index)
-    if type(index) is int:
-        if x.dim() and not -len(x) <= index < len(x):  # now, where the example can catch it
-            raise IndexError(f"index {index} is out of bounds for dimension 0 with size {len(x)}")
-        return Datum(index)
+    if type(index) is int or isinstance(index, np.integer):
+        return _position(x, 0, int(index))
     if type(index) is list and index and all(type(i) is int for i in index):
         return Datum(torch.tensor(index, device=HOST))
-    basic = int | np.integer | slice | EllipsisType | None
-    if type(index) is tuple and all(isinstance(i, basic) for i in index):
-        return tuple(
-            Datum(int(i)) if type(i) is int or isinstance(i, np.integer) else i for i in index
-        )
+    if axes := dict(integer_axes(index)):
+        return tuple(_position(x, axes[n], int(i)) if n in axes else i for n, i in enumerate(index))
     return index
+
+
+def _position(x: Tensor, axis: int, index: int) -> Datum:
+    """One that is out of bounds raises now, where the example can catch it."""
+    if -x.dim() <= axis < x.dim() and not -(size := x.shape[axis]) <= index < size:
+        raise IndexError(
+            f"index {index} is out of bounds for dimension {axis % x.dim()} with size {size}"
+        )
+    return Datum(index)

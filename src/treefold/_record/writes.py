@@ -58,9 +58,9 @@ class Writes:
         ):
             raise _unseen_change(x.row_type)
         shared = [(y, p) for y, p in zip(others, places, strict=True) if p and p.root == own.root]
-        point_at(x, new)
         if shared:
-            self._spread(x, own, shared)
+            return self._spread(x, new, own, shared)
+        point_at(x, new)
 
     def _adopt_viewed(self, value: int) -> None:
         """A real tensor that a pending index has picked from, as in `counts[k] += 1`."""
@@ -77,27 +77,29 @@ class Writes:
         is_real = self._builder.constants.is_tensor(place.root)
         return not is_real or place.root in self._builder.constants.owned
 
-    def _spread(self, x: Pending, place: Place, others: list[tuple[Pending, Place]]) -> None:
+    def _spread(
+        self, x: Pending, new: Pending, place: Place, others: list[tuple[Pending, Place]]
+    ) -> None:
+        """As in torch, each view is taken anew, so that its gradient goes through the root."""
         root = self._builder.pending(place.root_type, place.root)
         self._is_plain = True
         try:
             if _is_whole(place) and not place.detached:
-                root.value = x.value
+                root.value = new.value
             else:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not place.detached):
-                    _put(root, place, x)
+                    _put(root, place, new)
         finally:
             self._is_plain = False
         for y, own in [(x, place), *others]:
-            if y is not x:
-                point_at(y, self._view(root, own))
-            if y.value != root.value:
+            if y.value == place.root:
+                point_at(y, root)
+            else:
+                point_at(y, new if y is x and own.detached else self._view(root, own))
                 self._aliases.catch_up()
                 self._aliases.put(y.value, own._replace(root=root.value))
 
     def _view(self, root: Pending, place: Place) -> Pending:
-        if _is_whole(place) and not place.detached:
-            return root
         with torch.set_grad_enabled(self._grad):
             view = _take(root, place)
             return record(Tensor.detach, view) if place.detached else view
@@ -152,10 +154,10 @@ class Writes:
             return None
         return as_it_is(self._builder, found[0], partial(self._stand_in, place=found[1]))
 
-    def require_whole(self, tensors: Iterable[Tensor]) -> None:
+    def refuse_views(self, tensors: Iterable[Tensor]) -> None:
         """Each use of a real view takes it anew, so no one value would get all its gradient."""
         for found in [self._find(x) for x in tensors if type(x) in DATA]:
-            if found and found[1] and not _is_whole(found[1]):
+            if found and found[1]:
                 raise RuntimeError(
                     "a hook or a gradient is asked of a view of a tensor that pending values were "
                     "written into. Ask it of a clone, and use that."
@@ -184,11 +186,11 @@ class Writes:
     def _stand_in(self, root: Pending, place: Place | None) -> Pending:
         if place is None:
             return root
-        if (view := self._view(root, place)) is not root:
-            self._aliases.catch_up()
-            self._aliases.put(view.value, place)
-            if place.detached:  # it would need a history of its own
-                self._aliases.join(view.value, root.value)
+        view = self._view(root, place)
+        self._aliases.catch_up()
+        self._aliases.put(view.value, place)
+        if place.detached:  # it would need a history of its own
+            self._aliases.join(view.value, root.value)
         return view
 
     def _has_its_history(self, x: Tensor, found: _Adopted) -> bool:

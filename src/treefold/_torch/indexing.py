@@ -1,19 +1,40 @@
-"""Indexing by 0-d tensors under `vmap`, for releases of torch that read such an index as a number.
+"""Where an index's integers apply, and indexing by 0-d tensors under `vmap`.
 
-There, the basic part of the index is applied first, and the tensors go straight to `aten.index`.
+Some releases of torch read such a tensor as a number. There, the basic part of the index is applied
+first, and the tensors go straight to `aten.index`.
 """
 
 import functools
 from collections.abc import Callable
 from functools import partial
+from types import EllipsisType, NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treefold._torch.internals import without_function_modes
 
 _BASIC = (int, torch.SymInt, slice)
+_PLAIN = (int, np.integer, slice, EllipsisType, NoneType)
+
+
+def integer_axes(index: Any) -> list[tuple[int, int]]:
+    """The place of each integer in a tuple of basic indices, and its axis. Else nothing.
+
+    >>> integer_axes((5, None, slice(2), 5, ..., 5))
+    [(0, 0), (3, 2), (5, -1)]
+    """
+    if type(index) is not tuple or not all(isinstance(x, _PLAIN) for x in index):
+        return []
+    places = [i for i, x in enumerate(index) if x is not None and type(x) is not bool]
+    leading = next((axis for axis, i in enumerate(places) if index[i] is ...), len(places))
+    return [
+        (i, axis if axis < leading else axis - len(places))
+        for axis, i in enumerate(places)
+        if isinstance(index[i], int | np.integer)
+    ]
 
 
 def indexing_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
