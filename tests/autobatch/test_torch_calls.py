@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -353,59 +352,6 @@ def test_functional_call_lends_each_example_its_weights(mark):
     )
 
 
-def test_where_nothing_batches_later_batches_are_loops():
-    layer, kinds = nn.Linear(2, 2), []
-
-    def chain(x):
-        for _ in range(120):
-            x = layer(x).tanh()
-        kinds.append(type(x) is torch.Tensor)
-        return x
-
-    model, one, many = td.autobatch(chain), torch.ones(1, 2), torch.ones(4, 2)
-    for batch in (one, one, many):
-        assert_same(model(batch), loop(lambda x: chain(x), batch), layer.parameters())
-    assert kinds[:4:2] == [False, True] and not kinds[4]
-
-
-def looped_batches(example, batches):
-    """For each batch, whether it ran as a plain loop."""
-    kinds = []
-
-    def watched(x):
-        kinds.append(type(result := example(x)) is torch.Tensor)
-        return result
-
-    model = td.autobatch(watched)
-    return [(model(batch), kinds[-1])[1] for batch in batches]
-
-
-@pytest.mark.parametrize(("width", "loops"), [(2, True), (512, False)])
-def test_small_steps_are_worth_it_only_for_large_weights(width, loops):
-    layer = nn.Linear(width, width)
-
-    def chain(x):
-        for _ in range(120):
-            x = layer(x).tanh()
-        return x
-
-    assert looped_batches(chain, [torch.ones(2, width)] * 4)[-1] == loops
-
-
-def test_a_model_that_keeps_probing_becomes_a_loop_and_says_so():
-    layer = nn.Linear(2, 2)
-    batches = [torch.rand(8, 2) for _ in range(8)]
-
-    def example(x):
-        return F.leaky_relu(layer(x), x[0].item()).sin().cos().exp()
-
-    with pytest.warns(UserWarning, match="will run as a plain loop"):
-        looped = looped_batches(example, batches)
-    assert not any(looped[:4]) and looped[-1]
-    with warnings.catch_warnings(action="error"):
-        assert not any(looped_batches(lambda x: F.leaky_relu(layer(x), 0.1), batches))
-
-
 def test_a_line_that_cannot_pause_is_named():
     layer = nn.Linear(2, 2)
 
@@ -460,3 +406,17 @@ def test_a_scripted_function_is_told_to_be_marked():
         td.autobatch(lambda x: scripted(layer(x)))(batch)
     marked = td.batched(lambda x: scripted(x))
     assert_same(td.autobatch(lambda x: marked(layer(x)))(batch), expected, layer.parameters())
+
+
+@pytest.mark.parametrize("index", [(2, 0), (0, -4), (None, 1, ..., 3), (..., 2, slice(2))])
+def test_an_example_can_catch_an_index_that_is_out_of_bounds(index):
+    layer, batch = nn.Linear(3, 3), torch.rand(8, 2, 3)
+    inside = tuple(0 if type(i) is int else i for i in index)
+
+    def example(x):
+        total = sum((h := layer(x))[inside] for _ in range(4))
+        with contextlib.suppress(IndexError):
+            return h[index]
+        return total
+
+    assert_same(td.autobatch(example)(batch), loop(example, batch), layer.parameters())

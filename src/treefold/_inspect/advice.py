@@ -83,7 +83,8 @@ def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
     is_narrow = calls < _FEW_ROWS * seen.steps.total()
     if seen.plain_calls > calls / 2 and (records_much or not seen.is_recorded_ahead):
         part = "the code between two reads of a value" if reads else "the model, or else its cell,"
-        part = "the code before and after your operations" if seen.functions else part
+        if any(seen.functions.values()):
+            part = "the code before and after your operations"
         return f"Mark {part} with td.traced. Each torch call is now recorded by itself."
     if is_narrow and seen.examples < _LARGE_BATCH / 4:
         return "Give it more examples at once. Its steps have hardly any calls to share them."

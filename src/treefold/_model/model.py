@@ -5,6 +5,7 @@ planned already. All three end in an `Executor`, whose tensors `Results` puts to
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ from treefold._model.results import Assemble, Results
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
 from treefold._model.stream import calls_of, stream
-from treefold._model.unbatched import LOOPING, Experience, loop
+from treefold._model.unbatched import Experience, Trial, loop
 from treefold._model.whole import run_whole
 from treefold._ops.context import context, switched
 from treefold._ops.memory import forget_outcomes
@@ -39,7 +40,12 @@ from treefold._record.state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
 from treefold._torch.clock import PLANNING, phase
 from treefold._torch.devices import HOST, exact
-from treefold._torch.internals import has_hooks, is_rebuilt_by_ddp, outside_dynamo
+from treefold._torch.internals import (
+    has_hooks,
+    is_rebuilt_by_ddp,
+    may_be_checkpointed,
+    outside_dynamo,
+)
 from treefold._torch.mode import current_mode
 from treefold._weave.conversion import convert
 from treefold._weave.weave import Merged, Precision, Weave, merge_weaves
@@ -211,15 +217,18 @@ class Autobatch(Wrapper):
         namespace = self._namespace()
         setting = self._setting(namespace, examples)
         fuser = None if observer else self._fuser_for(namespace, setting)
-        if examples and self._is_one_call() and not (observer or max_rows):
+        # What earlier batches taught must not send a checkpoint's two runs different ways.
+        may_adapt = not (observer or max_rows or may_be_checkpointed())
+        if examples and may_adapt and self._is_one_call():
             target = self._function._target  # type: ignore[attr-defined]
             result = run_whole(target, namespace, setting, examples, kwargs, fuser)
             if result is not NotImplemented:
                 return result
-        experience: Experience = vars(self).setdefault("_experience", Experience())
-        is_plain = not (observer or max_rows or self._device or has_weaves(examples))
-        if is_plain and _is_on_host(setting) and experience.says_to_loop(len(examples)):
-            return self._loop(examples, kwargs, setting)
+        trial = self._trial(namespace, setting, examples) if may_adapt else None
+        if trial and trial.is_loop:
+            result = self._loop(examples, kwargs, setting)
+            trial.note_draws()
+            return result
         executor = Executor(
             len(examples), setting.device, max_rows or self._max_rows, observer, fuser
         )
@@ -232,12 +241,20 @@ class Autobatch(Wrapper):
                     return self._replay(merged, setting, executor)
                 with Recorder(namespace, setting, executor, self._max_calls) as recorder:
                     result = self._record(recorder, examples, kwargs)
-                if is_plain and experience.note(recorder):
-                    warn_once(namespace.cache, examples, lambda: LOOPING)
+                if trial and (advice := trial.note(recorder)):
+                    warn_once(namespace.cache, examples, lambda: advice)
                 return result
         except ChangedOutcome:
             forget_outcomes()
             raise
+
+    def _trial(self, namespace: Namespace, setting: Setting, examples: list[Any]) -> Trial | None:
+        """None unless a loop could do. It counts more calls than a tape, so needs a high limit."""
+        is_limited = (self._max_calls or MAX_CALLS) < MAX_CALLS
+        if is_limited or self._device or not _is_on_host(setting) or has_weaves(examples):
+            return None
+        experiences = vars(self).setdefault("_experiences", defaultdict(Experience))
+        return Trial(experiences[tuple(x.training for x in namespace.modules())], len(examples))
 
     def _loop(
         self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any], setting: Setting

@@ -6,7 +6,7 @@ Numbers and other data on the host are listed in `extras`, and go to the device 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -381,7 +381,7 @@ def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -
     dtypes = [x.dtype for x in (*beside, *items) if isinstance(x, Tensor | RowType)]
     if not dtypes:
         return list(setting.as_tensor(np.array(items)))
-    dtype = dtypes[0]
+    dtype = reduce(torch.promote_types, dict.fromkeys(dtypes))
     if dtype.is_floating_point:
         setting = setting._replace(dtype=dtype)
 

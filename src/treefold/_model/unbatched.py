@@ -1,18 +1,23 @@
 """Run a model's examples one after another, where batching has been seen to gain nothing.
 
 Recording costs more than a plain call. So after batches of plain torch calls that shared hardly any
-work, the next batches of that size are plain loops, and then it tries again. Counts decide that,
-and no clock, so that a seeded run gives the same numbers every time.
+work, the next batches of that size are plain loops, and then it tries again. Only rounding may show
+the change, so a model that draws random numbers stays batched: a loop draws in another order.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from treefold._record.builder import runaway
+from treefold._ops.context import switched
+from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
+from treefold._torch.devices import HOST
+from treefold._torch.frames import users_line
+from treefold._torch.random_state import RandomState
 
 # Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.
 _STEP, _PLAN, _READ, _PROBE, _WITHOUT_SHORTCUT = 3, 7, 3, 50, 2
@@ -20,7 +25,6 @@ _WEIGHTS_PER_CALL = 15_000  # numbers that a loop goes through in the time of a 
 _MIN_COST, _MAX_LOSS = 100, 400  # less takes no time either way
 _WARM_UP = 4  # batches, in which any model meets new kinds of call
 _LOOPS = 63  # which spreads the cost of each try thinly
-LOOPING = "this model's examples share so little work that it will run as a plain loop"
 
 
 class Experience:
@@ -28,13 +32,13 @@ class Experience:
 
     def __init__(self) -> None:
         self._loops = self._examples = self._batches = 0
-        self._loss = 0.0  # of the last batches that all cost more than a loop
+        self._loss = 0.0  # of the last futile batches, less the gain of the one before them
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Experience, ()
 
     def note(self, recorder: Recorder) -> bool:
-        """Count a batch that has run. Says whether the next ones will be loops."""
+        """Count a batch that has run. Says whether the next ones had better be loops."""
         examples, tally = len(recorder.examples), recorder.evaluator.executor.tally
         cost = _STEP * tally.steps + _PLAN * tally.plans + _READ * tally.reads
         self._batches += 1
@@ -43,13 +47,37 @@ class Experience:
             cost += _WITHOUT_SHORTCUT * recorder.torch_calls.without_shortcut
         loss = cost - tally.calls - tally.spared / _WEIGHTS_PER_CALL
         is_futile = loss > 0 and cost >= _MIN_COST and not tally.has_operations
-        self._loss = self._loss + loss if is_futile else 0
+        self._loss = self._loss + loss if is_futile else min(loss, 0)
         self._loops, self._examples = _LOOPS * (self._loss >= _MAX_LOSS), examples
         return self._loops > 0
+
+    def stop_looping(self) -> None:
+        self._loops = 0
 
     def says_to_loop(self, examples: int) -> bool:
         self._loops -= 1
         return self._loops >= 0 and 0 < examples < 2 * self._examples
+
+
+class Trial:
+    """One batch, which goes the way that experience says, and adds to it."""
+
+    def __init__(self, experience: Experience, examples: int) -> None:
+        self.is_loop = experience.says_to_loop(examples)
+        self._experience, self._random = experience, RandomState.capture(HOST)
+
+    def note_draws(self) -> bool:
+        """Whether the batch has drawn random numbers, which ends the loops."""
+        if has_drawn := RandomState.capture(HOST) != self._random:
+            self._experience.stop_looping()
+        return has_drawn
+
+    def note(self, recorder: Recorder) -> str:
+        """For a batch that was recorded. Gives a warning if batching gains nothing."""
+        if not self._experience.note(recorder):
+            return ""
+        then = "a loop would be faster" if self.note_draws() else "it will run as a plain loop"
+        return f"the examples of the model at {users_line()} share so little work that {then}"
 
 
 class _Counting(TorchFunctionMode):
@@ -66,12 +94,13 @@ class _Counting(TorchFunctionMode):
 
 
 def loop(function: Callable[[int], Any], count: int, max_calls: int | None) -> list[Any]:
-    results = []
-    for index in range(count):
-        try:
-            with _Counting(max_calls or 2**62):
-                results.append(function(index))
-        except Exception as error:
-            name_example(error, index, count)
-            raise
+    results, limit = [], max_calls or sys.maxsize
+    with switched(max_depth=limit // CALLS_PER_LEVEL):
+        for index in range(count):
+            try:
+                with _Counting(limit):
+                    results.append(function(index))
+            except Exception as error:
+                name_example(error, index, count)
+                raise
     return results

@@ -4,6 +4,7 @@ In an example's own code it is recorded. Inside another operation it is a plain 
 it runs at once, on a batch of one.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Final, Literal, Protocol
@@ -29,6 +30,8 @@ class _Context(threading.local):
     """The model's, while `check` runs it outside `autobatch`."""
     scratch: dict[Any, Any] | None = None
     """Where operations keep what they compute once per batch."""
+    max_depth = sys.maxsize
+    """Of forks outside a recorded batch."""
     is_stand_in = False
     """Whether the model is a copy on the host, which a worker has for one on a device."""
     checks_rows = True

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
+from treefold._ops.context import context
 from treefold._record.state import TorchState
 from treefold._torch.internals import (
     function_modes,
@@ -90,7 +91,7 @@ class _Job:
 class Runner:
     """Decides whose code runs. `max_depth` limits the nesting of forks."""
 
-    def __init__(self, max_depth: int = sys.maxsize) -> None:
+    def __init__(self, max_depth: int) -> None:
         self.max_depth = max_depth
         self._owner: Any = None
         self._forks: list[_Job] = []
@@ -312,5 +313,5 @@ def fork(f: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     items = list(items)
     runner: Runner | None = getattr(getcurrent(), "runner", None)
     if runner is None:
-        return Runner().run(lambda _: fork(f, items), [None])[0]
+        return Runner(context.max_depth).run(lambda _: fork(f, items), [None])[0]
     return runner.fork(f, items) if items and runner.can_pause() else [f(x) for x in items]

@@ -228,6 +228,11 @@ def saved_tensor_hook() -> object:
     return None
 
 
+def may_be_checkpointed() -> bool:
+    """Whether this may be the first or the second run of either kind of checkpoint."""
+    return inside_autograd_function() or backward_pass_id() >= 0 or bool(saved_tensor_hook())
+
+
 def version(tensor: Tensor) -> int:
     """A number that changes when the tensor is written to. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
