@@ -1,5 +1,7 @@
 """Masks, writes, hooks and `Function`s, two at a time."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -328,6 +330,21 @@ def test_it_gives_the_loops_values_gradients_and_state(name):
     for _ in range(2):  # the second batch knows more kinds of call
         found = outcome(PROGRAMS[name], lambda net, xs: td.autobatch(net, stack=False)(xs))
         assert_close(found, expected)
+
+
+def test_their_batches_are_freed_without_the_cycle_collector():
+    def engines():
+        return sum(type(x).__name__ in ("Buffers", "Tape") for x in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = engines()
+        for body in PROGRAMS.values():
+            outcome(body, lambda net, xs: td.autobatch(net, stack=False)(xs))
+        assert engines() == before
+    finally:
+        gc.enable()
 
 
 def test_a_write_that_a_hooked_value_would_miss_is_refused():

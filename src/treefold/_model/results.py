@@ -116,20 +116,22 @@ class Results:
         # would give its weights zeros, and one that is detached would need a gradient.
         numbers: dict[tuple[RowType, Hashable], dict[int, None]] = {}
 
-        def note(x: Any, example: int) -> Any:
-            if isinstance(x := self._own(x, example), PendingGroup | ValueGroup):
-                if not x.members:
-                    return _Extra(self._sent(x.member_type.on(None).empty(0, HOST)), True)
-                return ValueGroup(x.member_type, [note(y, example).value for y in members_of(x)])
-            if type(x) is Staged:
-                with without_function_modes():
-                    return _Extra(self._sent(x.clone()), is_group(x))
-            if type(x) not in (Pending, Value):
-                return x
+        def note_value(x: Any, example: int) -> Value:
             value = x.value + int(self._first_values[example])
             maker = self._maker and self._maker(value)
             numbers.setdefault((x.row_type, maker and (maker.family or maker)), {})[value] = None
             return Value(x.row_type, value)
+
+        def note(x: Any, example: int) -> Any:
+            if isinstance(x := self._own(x, example), PendingGroup | ValueGroup):
+                if not x.members:
+                    return _Extra(self._sent(x.member_type.on(None).empty(0, HOST)), True)
+                members = [note_value(y, example).value for y in members_of(x)]
+                return ValueGroup(x.member_type, members)
+            if type(x) is Staged:
+                with without_function_modes():
+                    return _Extra(self._sent(x.clone()), is_group(x))
+            return note_value(x, example) if type(x) in (Pending, Value) else x
 
         noted = [map_leaves(partial(note, example=i), result) for i, result in enumerate(results)]
         many = of_many_sizes({own for own, _ in numbers})

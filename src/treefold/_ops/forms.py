@@ -47,19 +47,19 @@ def is_number(x: Any, floats: bool) -> bool:
 def form_of(structure: Structure, floats: bool) -> tuple[Key, Details]:
     types: list[RowType] = []
     numbers: list[float] = []
+    return _erased(structure, floats, types, numbers), (*types, *numbers)
 
-    def erased(x: Structure) -> Key:
-        if isinstance(x, Container):
-            return x.kind, *map(erased, x.items)
-        if isinstance(x, Slot):
-            types.append(x.type)
-            return x.type.pattern
-        if not is_number(x.value, floats):
-            return x
-        numbers.append(x.value)
-        return type(x.value)
 
-    return erased(structure), (*types, *numbers)
+def _erased(x: Structure, floats: bool, types: list[RowType], numbers: list[float]) -> Key:
+    if isinstance(x, Container):
+        return x.kind, *[_erased(y, floats, types, numbers) for y in x.items]
+    if isinstance(x, Slot):
+        types.append(x.type)
+        return x.type.pattern
+    if not is_number(x.value, floats):
+        return x
+    numbers.append(x.value)
+    return type(x.value)
 
 
 def structure_of_form(key: Key, details: Details, symbolic: bool = False) -> Structure:

@@ -329,21 +329,10 @@ class TorchCalls(TorchFunctionMode):
     ) -> Any:
         """A write to a pending value makes it first. Of other data it gets its own copies."""
         builder, mode = self._builder, current_mode()
-        is_view = func is Tensor.__getitem__ and not _tensors_in(_without_slices(args[1]))
-
-        def own(x: Any) -> Any:
-            kind = type(x)
-            if kind is tuple or kind is list:
-                return kind(map(own, x))
-            if kind in DATA and not is_view and (y := self._effects.writes.stand_in(x)) is not x:
-                return y
-            is_data = kind is Staged or (kind is Tensor and self._weights.are_surely_data([x]))
-            if is_data and not is_view:
-                return x.clone()
-            return x.copy() if kind is np.ndarray else x
-
         if not _FLAT.issuperset(map(type, (*args, *kwargs.values()))):
-            args, kwargs = own(args), {name: own(x) for name, x in kwargs.items()}
+            is_view = func is Tensor.__getitem__ and not _tensors_in(_without_slices(args[1]))
+            args = self._own(args, is_view)
+            kwargs = {name: self._own(x, is_view) for name, x in kwargs.items()}
 
         def now() -> Any:
             for x in waits:  # first, so that the call may take a shortcut
@@ -356,6 +345,17 @@ class TorchCalls(TorchFunctionMode):
                 return self._reader.without_putting_off(*handle, now)
 
         return deferred_results(builder, results, call)
+
+    def _own(self, x: Any, is_view: bool) -> Any:
+        kind = type(x)
+        if kind is tuple or kind is list:
+            return kind([self._own(y, is_view) for y in x])
+        if kind in DATA and not is_view and (y := self._effects.writes.stand_in(x)) is not x:
+            return y
+        is_data = kind is Staged or (kind is Tensor and self._weights.are_surely_data([x]))
+        if is_data and not is_view:
+            return x.clone()
+        return x.copy() if kind is np.ndarray else x
 
     def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
         """The arguments, with integer indices and arithmetic operands marked as data."""
