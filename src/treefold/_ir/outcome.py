@@ -32,6 +32,14 @@ class ChangedOutcome(RuntimeError):
     """An operation did not do what it did when it was probed."""
 
 
+class NeedsLoop(RuntimeError):
+    """The examples do something that only a plain loop is certain to get right.
+
+    The model then undoes what they did, and runs them as a loop. The message reaches the user only
+    if that cannot be done, so it should name the cause and a way out.
+    """
+
+
 def find_views(
     results: Sequence[Tensor], stacked: Sequence[Tensor], static: Sequence[Tensor]
 ) -> Views:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from treefold._ir.values import Placeholder
 from treefold._torch.settings import current_settings, under_settings
@@ -21,6 +21,8 @@ class Surroundings:
         """Note these parameters as they are now, and torch's settings if they matter."""
         self.weights = [(m._parameters, name, m._parameters.get(name)) for m, name in weights]
         self.settings = current_settings() if has_settings else None
+        self.tensors: list[Tensor] = []
+        """Those that the call reads without being given them."""
 
     def hold(self) -> bool:
         for members, name, weight in self.weights:
