@@ -2,20 +2,27 @@
 
 The prompts are the starts of treebank sentences, and each stops at the end of its sentence. Nothing
 is timed unless all three write the same tokens.
+
+With `--memory`, measure instead the peak memory of an unedited model's own `generate`: on a padded
+batch, and under `autobatch` as a list and as a stream. Each runs in a fresh process, on Linux.
 """
 
 import argparse
+import multiprocessing
 import random
+import re
 import statistics
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import harness
 import torch
 from nltk import Tree
 from sst import positive
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treefold as td
 
@@ -24,6 +31,15 @@ from generate import Writer
 
 Tokens = list[list[int]]
 LIMIT = 64
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTIONS = [
+    "What is the capital of France?",
+    "Write a short poem about the sea.",
+    "Explain in a few sentences why the sky is blue by day and red at sunset.",
+    "Name three fruits.",
+    "How does a binary search work, and when is it faster than a linear one?",
+    "Give me one tip for sleeping well.",
+]
 
 
 def padded(writer: Writer, prompts: Tokens, size: int) -> Tokens:
@@ -45,14 +61,67 @@ def padded(writer: Writer, prompts: Tokens, size: int) -> Tokens:
     return written
 
 
+def resident_mib(field: str) -> float:
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+
+
+def answer(way: str, name: str, limit: int) -> tuple[float, float, Tokens]:
+    """Answer the questions in one way. Gives the peak MiB over the loaded model, the seconds taken
+    and the tokens written.
+    """
+    torch.set_num_threads(1)
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    lm = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    prompts = [dict(tokenizer(text, return_tensors="pt")) for text in texts]
+    batch = tokenizer(texts, return_tensors="pt", padding=True)
+
+    def generate(inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        ids = lm.generate(**inputs, max_new_tokens=limit, do_sample=False)
+        return ids[:, inputs["input_ids"].shape[1] :]
+
+    model = td.autobatch(generate, stack=False)
+    ways = {
+        "padded": lambda: generate(batch),
+        "list": lambda: [x[0] for x in model(prompts)],
+        "stream": lambda: [x[0] for x in model.stream(prompts)],
+    }
+    with torch.no_grad():
+        for weight in lm.parameters():  # those that are mapped from a file are not resident yet
+            weight.sum()
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading
+    loaded, start = resident_mib("VmRSS"), time.perf_counter()
+    written = [[x for x in row.tolist() if x != tokenizer.pad_token_id] for row in ways[way]()]
+    return resident_mib("VmHWM") - loaded, time.perf_counter() - start, written
+
+
+def compare_memory(name: str, limit: int) -> None:
+    found = {}
+    for way in ("padded", "list", "stream"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            peak, seconds, written = found[way] = process.submit(answer, way, name, limit).result()
+        if written != found["padded"][2]:
+            raise harness.Disagreement(f"{way} writes other tokens")
+        ratio = peak / found["padded"][0]
+        print(f"{way:<8}{peak:6.0f} MiB over the model, {ratio:.2f}x padded, in {seconds:.1f} s")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="the folder with the treebank's train.txt")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("--data", type=Path, help="the folder with the treebank's train.txt")
+    task.add_argument("--memory", action="store_true", help="measure memory instead")
+    add("--model", default=CHAT_MODEL, help="for --memory (default: %(default)s)")
+    add("--tokens", type=positive, default=32, help="for --memory (default: 32)")
     add("--prompts", type=positive, default=64, help="(default: 64)")
     add("--in-progress", type=positive, default=32, help="(default: 32)")
     add("--turns", type=positive, default=3, help="(default: 3)")
     options = parser.parse_args(argv)
+    if options.memory:
+        return compare_memory(options.model, options.tokens)
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     writer, rng, size = Writer().eval(), random.Random(0), options.in_progress

@@ -1,14 +1,17 @@
 """Without gradients, rewrite a plan so that memory follows the widest level and not the batch.
 
 A buffer's row is used again once nothing will read it, and other columns are freed after their
-last use.
+last use. If more plans will follow, the columns that those may read are left as they are.
 """
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from treefold._ir.arrays import Ints, ints, stable_order
+from treefold._ir.signature import RowType
+from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Plan, Read, TableSteps, simple_reads
 
 _MIN_RECYCLED = 2**20  # numbers in the buffers; fewer do not repay the planning
@@ -18,10 +21,13 @@ _MANY_STEPS = 256  # and beyond these, it takes as many more
 class _Rows:
     """The real row of each of the rows that the plan numbered in one buffer."""
 
-    def __init__(self, size: int) -> None:
-        self.real, self.last_read = np.empty(size, np.int64), np.full(size, -1)
+    def __init__(self, size: int, taken: int = 0) -> None:
+        """The first `taken` rows belong to earlier plans, and stay where they are."""
+        self.real, self.last_read = np.arange(size), np.full(size, -1)
         self._free = np.empty(size, np.int64)
-        self._spare = self.size = 0
+        self._spare, self.size = 0, taken
+        self.lasting = taken
+        """How many rows, from the first on, are never used again."""
 
     def take(self, rows: slice) -> Ints:
         count = rows.stop - rows.start
@@ -34,20 +40,51 @@ class _Rows:
         return real
 
     def release(self, rows: Ints) -> None:
-        self._free[self._spare : self._spare + len(rows)] = self.real[rows]
-        self._spare += len(rows)
+        real = self.real[rows]
+        real = real[real >= self.lasting] if self.lasting else real
+        self._free[self._spare : self._spare + len(real)] = real
+        self._spare += len(real)
 
 
 def economise(plan: Plan) -> Plan:
     """The same steps in less memory. It must be the batch's only plan, and have no gradients."""
-    size = sum(rows * type.numel for type, rows in plan.buffer_sizes.items())
-    is_worth_it = plan.steps and size > _MIN_RECYCLED * max(len(plan.steps) / _MANY_STEPS, 1)
-    plan = _recycled(plan._replace(steps=list(plan.steps))) if is_worth_it else plan
+    if _repays_recycling(plan, {}):
+        buffers = {type: _Rows(size) for type, size in plan.buffer_sizes.items()}
+        plan = _recycled(plan._replace(steps=list(plan.steps)), buffers)
     return plan if isinstance(plan.steps, TableSteps) else with_frees(plan)
 
 
-def _recycled(plan: Plan) -> Plan:
-    buffers = {type: _Rows(size) for type, size in plan.buffer_sizes.items()}
+def economise_around(
+    plan: Plan, layout: Layout, before: Mapping[RowType, int], kept: Collection[int]
+) -> Plan:
+    """Like `economise`, for one of several plans. The `kept` columns can still be read after it.
+
+    `before` has the sizes of the buffers before the plan was made. Columns that last get the rows
+    that follow those, and the layout is told. The rows beyond are free again after the plan.
+    """
+    if _repays_recycling(plan, before):
+        plan = plan._replace(steps=list(plan.steps))
+        buffers = {x: _Rows(size, before.get(x, 0)) for x, size in plan.buffer_sizes.items()}
+        made = [x for step in plan.steps for x in step.results]
+        layout.starts[[x.number for x in made]] = -1
+        lasting = [x for x in [*plan.stores, *(x for x in made if x.number in kept)] if x.rows]
+        for number, type, rows in lasting:
+            assert rows is not None
+            layout.starts[number] = buffers[type].size
+            buffers[type].take(rows)
+        for type, own in buffers.items():
+            layout.buffer_sizes[type] = own.lasting = own.size
+        plan = _recycled(plan, buffers, {x.number for x in lasting})
+    return plan if isinstance(plan.steps, TableSteps) else with_frees(plan, kept)
+
+
+def _repays_recycling(plan: Plan, before: Mapping[RowType, int]) -> bool:
+    size = sum((rows - before.get(x, 0)) * x.numel for x, rows in plan.buffer_sizes.items())
+    return bool(plan.steps) and size > _MIN_RECYCLED * max(len(plan.steps) / _MANY_STEPS, 1)
+
+
+def _recycled(plan: Plan, buffers: Mapping[RowType, _Rows], placed: Collection[int] = ()) -> Plan:
+    """The `placed` columns have taken their real rows already."""
     gathers = [(time, x) for time, step in enumerate(plan.steps) for x in simple_reads(step.reads)]
     gathers += [(len(plan.steps), read) for read in simple_reads(plan.outputs)]
     gathers = [(time, read) for time, read in gathers if read.sources and not _is_direct(read)]
@@ -65,7 +102,8 @@ def _recycled(plan: Plan) -> Plan:
         nonlocal filled
         if column.rows is None:
             return column
-        parts.append(buffers[column.type].take(column.rows))
+        own = buffers[column.type]
+        parts.append(own.real[column.rows] if column.number in placed else own.take(column.rows))
         filled += len(parts[-1])
         return column._replace(rows=slice(filled - len(parts[-1]), filled))
 
@@ -94,14 +132,15 @@ def _is_direct(read: Read) -> bool:
     return read.whole or (read.type.varies and bool(read.sources))
 
 
-def with_frees(plan: Plan) -> Plan:
-    """Drop each column that is not stored after its last use. It must be the batch's only plan."""
+def with_frees(plan: Plan, kept: Collection[int] = ()) -> Plan:
+    """Drop each column that is not stored after its last use, unless it is among the `kept`."""
     last, steps = {}, list(plan.steps)
     for time, step in enumerate(steps):
         last.update({x.number: time for x in step.results if x.rows is None})
         last.update({x.sources[0]: time for x in simple_reads(step.reads) if _is_direct(x)})
     frees = defaultdict(list)
-    for column in last.keys() - {x.sources[0] for x in simple_reads(plan.outputs) if _is_direct(x)}:
+    returned = {x.sources[0] for x in simple_reads(plan.outputs) if _is_direct(x)}
+    for column in last.keys() - returned.union(kept):
         frees[last[column]].append(column)
     for time, columns in frees.items():
         steps[time] = steps[time]._replace(frees=columns)

@@ -1,25 +1,38 @@
 """Run a tape's calls: early those that a read waits for, and the rest at the end.
 
-In a long run without gradients, the tape starts afresh from the values still in use whenever it has
-doubled, so memory follows what the examples hold.
+Without gradients, memory follows what the examples hold. A large run frees each value after its
+last read, unless something still refers to it. And whenever the tape and what is left have doubled,
+the tape starts afresh from the values in use.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
 
-from treefold._ir.arrays import Ints, ints
-from treefold._ir.signature import RowType
-from treefold._ir.tape import EXAMPLE, FIRST_RESULT, Tape
+from treefold._ir.arrays import Ints, ints, ranges, with_room
+from treefold._ir.signature import RowType, Signature
+from treefold._ir.tape import (
+    EXAMPLE,
+    FIRST_OPERAND,
+    FIRST_RESULT,
+    OPERAND_COUNT,
+    SIGNATURE,
+    Calls,
+    Tape,
+)
 from treefold._ir.values import changed_after_recording
+from treefold._ops.signature import Recorded
 from treefold._plan.plan import Output
 from treefold._plan.planner import discarded_calls
+from treefold._record.aliases import REAL, Aliases
+from treefold._record.builder import TapeBuilder
 from treefold._record.constants import Constants
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._run.blame import name_example
-from treefold._run.executor import Executor
+from treefold._run.executor import Executor, Needs
 from treefold._torch.mode import TRAINING
 
 # Rough costs in bytes, which decide when dropping the unused values is worth its copying.
@@ -31,6 +44,64 @@ def all_values_of(pending: Iterable[Pending]) -> list[int]:
     return [value for x in pending for value in values_of(x)]
 
 
+class Held(NamedTuple):
+    """The values that examples can still reach."""
+
+    values: Ints
+    """Those of the pending values in use, and all that a write through one of them would read."""
+    share_memory: bool
+    """Whether one of those in use shares its memory with another, or with a real tensor."""
+
+
+def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
+    """None while some code holds values by their bare numbers."""
+    if builder.pins:
+        return None
+    tape, in_use = builder.tape, builder.in_use()
+    found = {*all_values_of(in_use), *(x.value for x in in_use if x.value >= 0)}
+    values = list(found)
+    families = [x for value in values if (x := aliases.family(value)) is not None]
+    is_real = [x == REAL or builder.constants.is_tensor(x) for x in families]
+    share_memory = any(is_real) or len(set(families)) < len(families)
+    for value in values:
+        if (root := aliases.family(value)) is not None and root != value:
+            new = {root, *tape.operands_behind(value)} - found - {REAL}
+            found |= new
+            values += new
+    return Held(ints(values), share_memory)
+
+
+def _may_learn(signature: Signature) -> bool:
+    """Whether in grad mode a result may need a gradient though no argument does."""
+    has_weights = signature.weight_size or not signature.is_torch_call
+    dtypes = [slot.type.dtype for slot in signature.results]
+    return bool(has_weights) and any(x.is_floating_point or x.is_complex for x in dtypes)
+
+
+class _Costs:
+    """What the signatures of one tape say about its memory. Each is looked at once."""
+
+    def __init__(self) -> None:
+        self.has_gradients = False
+        self._bytes, self._count = ints([]), 0
+
+    def of(self, tape: Tape) -> "_Costs":
+        if new := tape.signatures[self._count :]:
+            modes = [cast(Recorded, x).call_mode.grad for x in new]
+            self.has_gradients = self.has_gradients or any(map(_may_learn, compress(new, modes)))
+            self._bytes = with_room(self._bytes, len(tape.signatures))
+            self._bytes[self._count : len(tape.signatures)] = [
+                0 if grad else sum([type.numel * type.dtype.itemsize for type, _ in x.results])
+                for x, grad in zip(new, modes, strict=True)
+            ]
+            self._count = len(tape.signatures)
+        return self
+
+    def bytes_made_by(self, calls: Calls) -> int:
+        """Calls with gradients do not count, since backward keeps most of what they make."""
+        return int(self._bytes[calls.table[:, SIGNATURE]].sum())
+
+
 class Evaluator:
     def __init__(self, tape: Tape, constants: Constants, executor: Executor) -> None:
         self._tape, self._constants, self.executor = tape, constants, executor
@@ -38,12 +109,15 @@ class Evaluator:
         self.escaped: list[int] = []
         """Values that were handed out as real tensors, whose uses the tape does not show."""
         self._columns_counted = self._bytes = 0
-        self._limit = _MIN_GARBAGE
+        self._costs = _Costs()
+        self._limit, self._next_look = _MIN_GARBAGE, 0
         self.failure: BaseException | None = None
         """What interrupted a run. Values are missing since, so nothing else may run."""
         self.fail: Callable[[int, Exception], None] | None = None
         """Ends one example, where they fail alone. A failed run is then taken back instead."""
         self._settled = 0  # calls that have run, or never will
+        self.held: Callable[[], Held | None] = lambda: None
+        """Gives the values that the examples can still reach, or None if that is not known."""
 
     def compute(self, values: Iterable[int]) -> None:
         self.load_constants()
@@ -92,33 +166,58 @@ class Evaluator:
         return waiting.nonzero()[0]
 
     def worth_compacting(self) -> bool:
-        """Backward needs the whole record, so only calls without gradients can be forgotten."""
-        return self._size() > self._limit and not any(s.mode.grad for s in self._tape.signatures)
+        """Backward needs the whole record, so only calls without gradients can be forgotten.
+
+        Views are followed no further after that, so a tape with writes, which run in grad mode, waits until no write could
+        reach a second tensor.
+        """
+        if (size := self._size()) <= max(self._limit, self._next_look):
+            return False
+        if not any(s.mode.grad for s in self._tape.signatures):
+            return True
+        if not self._has_gradients() and (held := self.held()) and not held.share_memory:
+            return True
+        self._next_look = size + _MIN_GARBAGE
+        return False
+
+    def _has_gradients(self) -> bool:
+        return self.executor.has_learning_constants or self._costs.of(self._tape).has_gradients
 
     def is_overgrown(self) -> bool:
         return self._size() > self._limit + _MAX_GARBAGE
 
     def compact(self, kept: Sequence[Pending]) -> dict[int, int]:
         """Start afresh with only these values. Return the new number of each."""
-        by_type: dict[RowType, dict[int, None]] = {}
-        for x in kept:
-            by_type.setdefault(member_type_of(x), {}).update(dict.fromkeys(values_of(x)))
-        outputs = [Output(type, ints(list(values))) for type, values in by_type.items()]
-        with TRAINING.entered():
-            tensors = self.finish(outputs, ())
-        self.executor.clear()
-        numbers: dict[int, int] = {}
-        for (type, values), tensor in zip(by_type.items(), tensors, strict=True):
+        executor, numbers = self.executor, dict[int, int]()
+
+        def renumbered(values: Ints) -> Ints:
             new = np.arange(len(values)) + self._tape.add_constant(len(values))
-            numbers.update(zip(values, new.tolist(), strict=True))
-            self.executor.load(new, tensor, type.device)
+            numbers.update(zip(values.tolist(), new.tolist(), strict=True))
+            return new
+
+        types = {value: member_type_of(x) for x in kept for value in values_of(x)}
+        by_type: dict[RowType, list[int]] = {}
+        with TRAINING.entered():
+            self.finish((), ())
+            whole = executor.whole_columns(ints(list(types)))
+            for value in sorted(types.keys() - {y for x in whole for y in x.values.tolist()}):
+                by_type.setdefault(types[value], []).append(value)
+            outputs = [Output(type, ints(values)) for type, values in by_type.items()]
+            tensors = self._run(None, outputs) if outputs else []
+        executor.clear()
+        for column in whole:
+            executor.load_whole(renumbered(column.values), column)
+        moved = executor.bytes_held()
+        for (type, values), tensor in zip(outputs, tensors, strict=True):
+            executor.load(renumbered(values), tensor, type.device, constant=False)
         for x in kept:
             if isinstance(x, PendingGroup):
                 x.value, x.members = -1, [numbers[value] for value in x.members]
             else:
                 x.value = numbers[x.value]
         self._early, self.escaped, self._columns_counted, self._bytes = [], [], 0, 0
-        self._settled, self._limit = 0, _MIN_GARBAGE + 2 * self._size()
+        # Only what had to be copied makes the next time costly.
+        self._settled, self._next_look, self._limit = 0, 0, _MIN_GARBAGE + 2 * self._size() - moved
         return numbers
 
     def known(self, value: int) -> Tensor | None:
@@ -159,26 +258,43 @@ class Evaluator:
         tape = self._tape
         calls = tape.calls() if chosen is None else tape.calls().select(chosen)
         signatures, columns = tape.signatures, len(self.executor.layout.types)
+        needs = None if last else self._needs(calls, chosen if early else None)
         if not early:  # its lists take several times the memory of the arrays
             tape.clear()
+            self._costs = _Costs()
         try:
-            return self.executor.run(signatures, calls, outputs, chosen if early else None, last)
+            numbers = chosen if early else None
+            tensors = self.executor.run(signatures, calls, outputs, numbers, last, needs)
         except BaseException as error:
             if self.fail and early and isinstance(error, Exception):
                 self.executor.take_back(columns)
             else:
                 self.failure = error
             raise
+        if needs:
+            self._bytes = self.executor.bytes_held()
+            self._columns_counted = len(self.executor.layout.types)
+        return tensors
+
+    def _needs(self, calls: Calls, early: Ints | None) -> Needs | None:
+        """What must outlast a run of these calls. None if nothing can be freed, or too little."""
+        if not len(calls.table) or self._costs.of(self._tape).bytes_made_by(calls) < _MIN_GARBAGE:
+            return None
+        if (held := self.held()) is None:
+            return None
+        if early is None:
+            return Needs(held.values, self._has_gradients())
+        tape, layout = self._tape.calls(), self.executor.layout
+        layout.reserve(tape.values + 1)
+        table = tape.table[self._settled :]
+        waits = layout.column_of[table[:, FIRST_RESULT]] < 0
+        waits[early - self._settled] = False
+        read = tape.operands[ranges(table[waits, FIRST_OPERAND], table[waits, OPERAND_COUNT])]
+        return Needs(np.concatenate([held.values, read]), self._has_gradients())
 
     def _size(self) -> int:
-        layout, tape, start = self.executor.layout, self._tape, self._columns_counted
-        for column, type in enumerate(layout.types[start:], start):
-            elements = (
-                self.executor.numbers_in(column)
-                if type.varies
-                else layout.sizes.item(column) * type.numel
-            )
-            self._bytes += _PER_COLUMN + elements * type.dtype.itemsize
-        self._columns_counted = len(layout.types)
+        tape, columns = self._tape, len(self.executor.layout.types)
+        self._bytes += self.executor.bytes_from(self._columns_counted)
+        self._columns_counted = columns
         records = _PER_VALUE * (tape.values + len(tape)) + _PER_SIGNATURE * len(tape.signatures)
-        return self._bytes + records
+        return self._bytes + _PER_COLUMN * columns + records

@@ -92,14 +92,24 @@ class Buffers:
             if type(x) is list:
                 return [row.detach() for row in x]
             return x.detach().unbind() if type(x) is Jagged else x.detach()
-        return self._buffers[column.type][self.rows_of(column)]
+        return self._buffers[column.type][column.rows]
 
     def unstored(self) -> list[int]:
         return list(self._unstored)
 
-    def numbers_in(self, column: int) -> int:
+    def unstore(self, column: Column) -> None:
+        """Copy a column of a recycled plan out of its buffer."""
+        self._unstored[column.number] = self._buffers[column.type][self.rows_of(column)]
+
+    def column(self, number: int) -> Any:
+        """One that is not stored, as it is."""
+        return self._unstored[number]
+
+    def bytes_in(self, column: int) -> int:
+        """The memory of a column that is not stored, or 0 if it has been freed."""
         x = self._unstored.get(column, [])
-        return sum(y.numel() for y in (x if type(x) is list else [as_jagged(x).tensor]))
+        tensors = x if type(x) is list else [x.tensor if type(x) is Jagged else x]
+        return sum([y.numel() * y.itemsize for y in tensors])
 
     def tracks(self, columns: Iterable[int]) -> bool:
         return not self._writers.keys().isdisjoint(columns)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from treefold._ir.tape import Calls
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Kind, Output, Plan, Step, Table
 from treefold._plan.planner import make_plan, plan_reading
-from treefold._plan.recycling import economise, with_frees
+from treefold._plan.recycling import economise, economise_around, with_frees
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
@@ -64,6 +65,23 @@ class Tally:
     """Whether anything but plain torch calls has run."""
 
 
+class Needs(NamedTuple):
+    """What must outlast a plan."""
+
+    values: Ints
+    """Those that may be read later."""
+    has_gradients: bool
+    """Whether backward may follow, which needs every row of the buffers to keep its place."""
+
+
+class Whole(NamedTuple):
+    """A column that is not stored, with the value of each row."""
+
+    values: Ints
+    type: RowType
+    rows: Tensor | Jagged | list[Tensor]
+
+
 class Execution:
     """One plan while it runs. `early` is as for `Executor.run`."""
 
@@ -75,6 +93,8 @@ class Execution:
         """By kind."""
         self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[Any, Any]()
         """A fuser keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
+        self.done = 0
+        """How many steps have run."""
 
     @property
     def table(self) -> Table:
@@ -82,12 +102,14 @@ class Execution:
         return self.plan.table
 
     def run(self, steps: range) -> None:
+        self.done = steps.start
         for kind, own in groupby(self.plan.steps[steps.start : steps.stop], attrgetter("kind")):
             with self.signatures[kind].mode.entered():
                 self._run_segment(self.signatures[kind], own)
 
     def ran(self, steps: range, columns: range, walk: Any) -> None:
         """Note steps that compiled code has run."""
+        self.done = steps.stop
         if self._early is not None:
             is_data = [not self.buffers.tracks([column]) for column in columns]
             self._executor.layout.is_data[columns.start : columns.stop] = is_data
@@ -148,6 +170,7 @@ class Execution:
                 for column, x in zip(step.results, results, strict=True):
                     executor.layout.is_data[column.number] = not x.requires_grad
             del results, batch  # before the next step makes its own
+            self.done += 1
             if step.frees:
                 buffers.free(step.frees)
         buffers.end_segment()
@@ -174,6 +197,8 @@ class Executor:
         self.early_steps, self.tally = EarlySteps(), Tally()
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
+        self.has_learning_constants = False
+        """Whether a tensor that needs a gradient has been loaded."""
         self.clear()
 
     def clear(self) -> None:
@@ -182,21 +207,49 @@ class Executor:
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
         self._kept: dict[Any, Any] = {}
+        self._constants: set[int] = set()  # columns, which are never dropped
+        self._stopped: tuple[Plan, int] | None = None  # one that failed, after so many steps
 
-    def load(self, values: Ints, rows: Rows, device: torch.device | None = None) -> None:
+    def load(
+        self, values: Ints, rows: Rows, device: torch.device | None = None, constant: bool = True
+    ) -> None:
         """Give values that no call makes: a row of the tensor, or an item of the list, for each.
 
-        `device` is as in their type. Data on the host goes home along with the next plan.
+        `device` is as in their type. Data on the host goes home along with the next plan. Later
+        calls may use a `constant` though no pending value refers to it.
         """
         type, tensors = type_of_column(rows, device), as_list(rows)
         column = Column(self.layout.add_constants(type, values), type, None)
-        if not any(x.requires_grad for x in tensors):
+        if constant:
+            self._constants.add(column.number)
+        if any(x.requires_grad for x in tensors):
+            self.has_learning_constants = True
+        else:
             self.layout.is_data[column.number] = 1
         if self.device != HOST and goes_by_parcel(rows, device):
             self._known[column.number] = rows
             return self._unsent.append(column)
         tensors = [moved(x, device or self.device) for x in tensors]
         self._buffers.add([column], [tensors if isinstance(rows, list) else tensors[0]])
+
+    def whole_columns(self, values: Ints) -> list[Whole]:
+        """The columns outside the buffers that hold none but these values, which are distinct."""
+        layout, found = self.layout, []
+        values = values[np.lexsort((layout.row_of[values], layout.column_of[values]))]
+        numbers, starts, counts = np.unique(
+            layout.column_of[values], return_index=True, return_counts=True
+        )
+        is_whole = (counts == layout.sizes[numbers]) & (layout.starts[numbers] < 0)
+        for number, start, count in np.stack([numbers, starts, counts], 1)[is_whole].tolist():
+            if number not in self._constants:
+                rows = self._buffers.column(number)
+                found.append(Whole(values[start : start + count], layout.types[number], rows))
+        return found
+
+    def load_whole(self, values: Ints, column: Whole) -> None:
+        """Take a column from before `clear`, without a copy. Its rows are now these values."""
+        number = self.layout.add_constants(column.type, values)
+        self._buffers.add([Column(number, column.type, None)], [column.rows])
 
     def run(
         self,
@@ -205,19 +258,32 @@ class Executor:
         outputs: Sequence[Output] = (),
         early: Ints | None = None,
         last: bool = False,
+        needs: Needs | None = None,
     ) -> list[Any]:
         """Plan and run all the calls, and return a tensor for each of `outputs`.
 
         If the batch's outputs are not known yet, `early` gives the calls' numbers on their tape.
         With `last`, nothing ran before or will be read after, so values may be dropped on the way.
+        With `needs`, all values that they do not name are dropped.
         """
+        layout, buffers = self.layout, self._buffers
+        before = dict(layout.buffer_sizes) if needs else {}
         with phase(PLANNING):
-            is_early = early is not None
-            plan = make_plan(self.layout, signatures, calls, outputs, self.max_rows, is_early)
+            plan = make_plan(layout, signatures, calls, outputs, self.max_rows, early is not None)
         if self.observer:
             self.observer.planned(calls, plan, signatures)
+        if needs:
+            layout.reserve(int(needs.values.max(initial=0)) + 1)
+            kept = self._constants.union(layout.column_of[needs.values].tolist())
+            if needs.has_gradients:
+                plan = with_frees(plan, kept)
+            else:
+                plan = economise_around(plan, layout, before, kept)
         with phase(STEPS):
-            return self.execute(plan, signatures, early, last)
+            tensors = self.execute(plan, signatures, early, last)
+        if needs:
+            buffers.free(set(buffers.unstored()) - kept)
+        return tensors
 
     def execute(
         self,
@@ -243,13 +309,17 @@ class Executor:
         tally.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
-        if self._fuser and plan.steps:
-            self._fuser(execution)
-        elif self.device != HOST and any(kind.across_sizes for kind in plan.kinds):
-            with sent_ahead(_requests(plan, signatures), self.device):
+        try:
+            if self._fuser and plan.steps:
+                self._fuser(execution)
+            elif self.device != HOST and any(kind.across_sizes for kind in plan.kinds):
+                with sent_ahead(_requests(plan, signatures), self.device):
+                    execution.run(range(len(plan.steps)))
+            else:
                 execution.run(range(len(plan.steps)))
-        else:
-            execution.run(range(len(plan.steps)))
+        except Exception:
+            self._stopped = plan, execution.done
+            raise
         # One gather each, so that backward from one output never enters the graph of another.
         found = [(read.whole or read.pieces, buffers.gather([read])[0]) for read in plan.outputs]
         tensors = [x.clone() if direct and type(x) is not Jagged else x for direct, x in found]
@@ -281,18 +351,46 @@ class Executor:
         return found
 
     def take_back(self, first: int) -> None:
-        """Undo a plan that has failed, whose first column was this one."""
-        self.layout.take_back(first)
-        self.layout.starts[self._buffers.unstored()] = -1
+        """Undo what is left of a plan that has failed, whose first column was this one.
+
+        The steps that ran stand, since their operands may have been freed.
+        """
+        layout, buffers = self.layout, self._buffers
+        if self._stopped:
+            (plan, done), self._stopped = self._stopped, None
+            made = [x for step in plan.steps[:done] for x in step.results]
+            first += len(made)
+            reads = [x for step in plan.steps[done:] for x in step.reads] + plan.outputs
+            wanted = {source for read in reads for source in read.sources}
+            with TRAINING.entered():
+                buffers.end_segment()
+                for column in made:
+                    if column.rows and column.number in wanted and layout.starts[column.number] < 0:
+                        buffers.unstore(column)  # its rows were only lent for this plan
+        layout.take_back(first)
+        layout.starts[buffers.unstored()] = -1
 
     def forget_weights(self) -> None:
         """They may have changed, or been frozen, since steps last used them."""
         self._kept.clear()
         self._weights = DeferredWeights()
 
-    def numbers_in(self, column: int) -> int:
-        """The size of a column whose type varies."""
-        return self._buffers.numbers_in(column)
+    def bytes_from(self, first: int) -> int:
+        """The memory that the columns from this one on take now."""
+        layout, total = self.layout, 0
+        starts, sizes = layout.starts[first:].data, layout.sizes[first:].data
+        for place, type in enumerate(layout.types[first:]):
+            if starts[place] < 0:
+                total += self._buffers.bytes_in(first + place)
+            else:
+                total += sizes[place] * type.numel * type.dtype.itemsize
+        return total
+
+    def bytes_held(self) -> int:
+        """The same for all columns, in time that follows only those that are not freed."""
+        sizes, buffers = self.layout.buffer_sizes, self._buffers
+        stored = sum(rows * x.numel * x.dtype.itemsize for x, rows in sizes.items())
+        return stored + sum(map(buffers.bytes_in, buffers.unstored()))
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""
