@@ -1,20 +1,25 @@
 """Run many steps of compiled operations in one call, as one node of autograd's graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from treefold._fuse import build
+from treefold._fuse.followed import FollowedWalk
 from treefold._fuse.memory import require_first_derivative, save, saved
 from treefold._fuse.program import MAX_LEVELS, Program
 from treefold._fuse.statements import Buffer, Product
-from treefold._ir.arrays import Ints, ints
+from treefold._ir.arrays import Bools, Ints, ints, slices
 from treefold._ir.signature import RowType
 from treefold._plan.plan import Plan
 from treefold._run.buffers import Buffers, Gradients
+from treefold._run.liveness import Liveness
+from treefold._run.weights import added
+from treefold._torch.graph import edges_of
 from treefold._torch.internals import Function
 
 _MAX_COPIED = 2**14  # numbers
@@ -82,8 +87,7 @@ class Walk:
         self._learning = [kind for kind, x in bound.items() if x.has_gradients]
         self._sizes = {kind: self._sizes_of(kind) for kind in bound}
         self._done: dict[int, Ints] = {}
-        self.discarded: Any = None
-        """If it is known, for each call of the plan, whether it reaches no output."""
+        self._followed: FollowedWalk | None = None
         first, edges = self._table.first_column, self._table.columns
         self.columns = range(first + edges.item(steps.start), first + edges.item(steps.stop))
 
@@ -97,7 +101,22 @@ class Walk:
         ]
         return [calls, *[self._indices[start + calls] for start in starts]]
 
-    def _call(self, function: Any, frames: dict[int, _Frame], marks: Any, stop: int) -> int:
+    def follow(self, liveness: Liveness, plan: Plan) -> None:
+        """Let backward go by which calls are live."""
+        if self._learning:
+            stages = {kind: self._programs[kind].stages for kind in self._learning}
+            self._followed = FollowedWalk(liveness, plan, self._steps, stages)
+
+    def _call(
+        self,
+        function: Any,
+        frames: dict[int, _Frame],
+        marks: Any,
+        steps: range,
+        dead: Bools | None = None,
+    ) -> int:
+        """`dead` has a flag for each call of the first step, which must then be the only one."""
+        discarded = 0 if dead is None else dead.ctypes.data - self._table.calls.item(steps.start)
         operations = np.zeros(self._kinds, np.int64)
         for kind, frame in frames.items():
             operations[kind] = frame.fields.ctypes.data
@@ -105,9 +124,9 @@ class Walk:
             *[x.ctypes.data for x in (self._indices, *self._table[:9])],
             *(self._table.first_column, self._is_recycled, operations.ctypes.data),
             *(torch.get_num_threads(), self._tracked.ctypes.data - 8 * self._steps.start),
-            *(marks.ctypes.data, 0 if self.discarded is None else self.discarded.ctypes.data),
+            *(marks.ctypes.data, discarded),
         ])  # fmt: skip
-        return int(function(fields.ctypes.data, self._steps.start, stop))
+        return int(function(fields.ctypes.data, steps.start, steps.stop))
 
     def forward(self, bound: dict[int, Bound], buffers: Buffers, drawn: Any = None) -> int:
         """Returns the first step that has not run. Its gradients are then not tracked."""
@@ -134,7 +153,7 @@ class Walk:
             first = int(earlier.min(initial=self.columns.start))
             read = (np.bincount(earlier - first).nonzero()[0] + first).tolist()
             marks[tracked := [x for x in read if buffers.tracks([x])]] = True
-        stop = self._call(build.runtime().forward, frames, marks, steps.stop)
+        stop = self._call(build.runtime().forward, frames, marks, steps)
         learning = (marks[self.columns.start :].nonzero()[0] + self.columns.start).tolist()
         if stop == steps.stop and learning and self._learning:
             self._sources, self._gradients, self._learners = tracked, buffers.gradients, learning
@@ -175,7 +194,7 @@ class Walk:
             else:
                 yield x
 
-    def backward(self, kept: Sequence[Tensor]) -> list[Tensor | None]:
+    def backward(self, kept: Sequence[Tensor], weights: Sequence[Node]) -> list[Tensor | None]:
         """The gradients of the weights, kind after kind."""
         gradients, marks = self._gradients.get(), np.zeros(self.columns.stop, np.bool_)
         require_first_derivative(*gradients.values())
@@ -183,8 +202,12 @@ class Walk:
         totals: dict[int, Any] = {
             x: [None] * len(self._programs[x].stages.weights) for x in self._learning
         }
+        followed = self._followed
+        is_whole = not followed or (marks.any() and followed.mark_if_wholly_live())
+        if followed and not is_whole:
+            followed.expect_none(weights)
         if marks.any():
-            remaining, stop = iter(kept), self._steps.stop
+            remaining = iter(kept)
             frames = {
                 kind: _Frame(x, {}, False)
                 for kind, x in self._programs.items()
@@ -193,14 +216,75 @@ class Walk:
             for kind in self._learning:
                 values = {key: next(remaining) for key in self._keys(kind)}
                 frames[kind] = self._backward_frame(kind, values, gradients)
-            while stop > self._steps.start:
-                stop = self._call(build.runtime().backward, frames, marks, stop)
+
+            def take_emitted() -> None:
                 for kind in self._learning:
-                    totals[kind] = list(
-                        map(_added, totals[kind], self._take_emitted(kind, frames[kind]))
-                    )
+                    found = self._take_emitted(kind, frames[kind])
+                    totals[kind] = list(map(added, totals[kind], found))
+
+            if followed and not is_whole:
+                for step in reversed(self._steps):
+                    self._backward_of_live(step, followed, frames, marks, take_emitted)
+                take_emitted()
+            else:
+                start, stop = self._steps.start, self._steps.stop
+                while stop > start:
+                    stop = self._call(build.runtime().backward, frames, marks, range(start, stop))
+                    take_emitted()
             gradients.reached.update([x for x in self._sources if marks[x]])
         return [x for own in totals.values() for x in own]
+
+    def _backward_of_live(
+        self,
+        step: int,
+        followed: FollowedWalk,
+        frames: dict[int, _Frame],
+        marks: Bools,
+        make_room: Callable[[], None],
+    ) -> None:
+        """Run one step's backward once for each group of calls that have the same live results."""
+        table, backward = self._table, build.runtime().backward
+        if (kind := table.kinds.item(step)) not in self._learning:
+            return
+        frame, program, values = frames[kind], self._programs[kind], followed.values(step)
+        groups, first = followed.mark(values, kind), table.first_column + table.columns.item(step)
+        takes_ids = not any(x.type.dtype.is_floating_point for x in program.arguments)
+        if takes_ids and groups[1:]:  # the runtime adds up equal calls' gradients, in place
+            groups = [([x for y, _ in groups for x in y], np.any([x for _, x in groups], 0))]
+        saved, emitted = frame.fields[_SAVED:_EMITTED_ROWS], frame.fields[_EMITTED_ROWS:_ROOM]
+        before, own = saved.copy(), marks[first : first + len(program.results)]
+        reached = own.copy()
+        for results, calls in groups or [([], np.zeros(values.rows, np.bool_))]:
+            saved[:], own[:], own[results], starts = before, False, reached[results], emitted.copy()
+            if self._call(backward, frames, marks, range(step, step + 1), dead := ~calls) > step:
+                make_room()
+                starts = emitted.copy()
+                self._call(backward, frames, marks, range(step, step + 1), dead)
+            if calls.all() or (emitted == starts).all():
+                continue
+            # Torch makes the weights' gradients from these rows, so the dead ones must go.
+            for level, index in enumerate([-1, *program.level_lists[1:]]):
+                is_live, start = calls[values.calls_of_list(index)], starts.item(level)
+                if emitted[level] - start < len(is_live):
+                    is_live = self._of_distinct(step, frame, is_live)
+                rows = torch.from_numpy(start + is_live.nonzero()[0])
+                for x in program.stages.emitted:
+                    if (x.level or 0) == level and x.size:
+                        matrix = frame.values[x].view(-1, x.size)
+                        matrix[start : start + len(rows)] = matrix[rows]
+                emitted[level] = start + len(rows)
+
+    def _of_distinct(self, step: int, frame: _Frame, is_live: Bools) -> Bools:
+        """The runtime computes calls with equal ids once. Says of each whether any is live."""
+        table = self._table
+        edges = table.read_edges[table.reads.item(step) : table.reads.item(step + 1) + 1]
+        ids = [
+            frame.values["argument", slot].flatten().numpy()[self._indices[part]]
+            for slot, part in enumerate(slices(edges))
+        ]
+        _, firsts, groups = np.unique(ids, axis=1, return_index=True, return_inverse=True)
+        found: Bools = np.bincount(groups.ravel(), is_live)[firsts.argsort()] > 0
+        return found
 
     def _backward_frame(self, kind: int, values: dict[Any, Any], gradients: Gradients) -> _Frame:
         program, sizes = self._programs[kind], self._sizes[kind]
@@ -230,12 +314,6 @@ class Walk:
         return self._programs[kind].weight_gradients(frame.values, rows, live)
 
 
-def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    if total is None or part is None:
-        return part if total is None else total
-    return part + total if total.is_sparse else total + part
-
-
 class _Walked(Function):
     """Its result is the token that readers of the walk's columns take."""
 
@@ -243,10 +321,13 @@ class _Walked(Function):
     def forward(ctx: Any, walk: Walk, kept: list[Tensor], *weights_and_tokens: Tensor) -> Tensor:
         save(ctx, kept)
         ctx.set_materialize_grads(False)
-        ctx.walk = walk
+        ctx.walk, ctx.weights = (
+            walk,
+            sum(x.requires_grad and x.numel() > 0 for x in weights_and_tokens),
+        )
         return torch.empty(0, device="cpu")
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        found = ctx.walk.backward(saved(ctx))
+        found = ctx.walk.backward(saved(ctx), [x for x, _ in edges_of(ctx)][: ctx.weights])
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))

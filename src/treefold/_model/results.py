@@ -112,8 +112,8 @@ class Results:
         return self._noting_type(itemgetter(len(self.outputs) - 1), path)
 
     def separate(self, results: Sequence[Any]) -> Assemble:
-        # What different operations made is gathered apart. Or else a result that the loss ignores
-        # would give its weights zeros, and one that is detached would need a gradient.
+        # What different operations made is gathered apart, so that backward from one result does
+        # not enter, and free, the graph of another that has nothing to do with it.
         numbers: dict[tuple[RowType, Hashable], dict[int, None]] = {}
 
         def note_value(x: Any, example: int) -> Value:
@@ -138,10 +138,12 @@ class Results:
         for own, maker in [key for key in numbers if key[0].pattern in many]:
             found = numbers.pop((own, maker))
             numbers.setdefault((own.pattern, maker), {}).update(found)
-        self.outputs += [Output(own, ints(list(found))) for (own, _), found in numbers.items()]
+        self.outputs += [
+            Output(own, ints(list(found)), is_apart=True) for (own, _), found in numbers.items()
+        ]
 
         def assemble(tensors: Sequence[Tensor]) -> Any:
-            rows = chain.from_iterable(map(_apart, tensors[: len(numbers)]))
+            rows = chain.from_iterable(tensors[: len(numbers)])
             by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
 
             def real(x: Any) -> Any:
@@ -369,13 +371,6 @@ def _show(form: Any, item: Any) -> str:
     if not isinstance(form, _Form):
         return "None" if item is None else f"a {type(item).__name__}"
     return f"a {type(item).__name__} of {getattr(form.kind, 'keys', form.size)}"
-
-
-def _apart(rows: Any) -> Sequence[Tensor]:
-    """Rows that can each be written to, which autograd forbids for those of `unbind`."""
-    if isinstance(rows, Tensor) and not rows.is_cpu:  # where each copy would launch a kernel
-        return [x.squeeze(0) for x in rows.unsafe_split(1)] if len(rows) else []
-    return [row.clone() for row in rows.unbind()]
 
 
 def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -> list[Tensor]:

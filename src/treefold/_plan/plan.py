@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from treefold._ir.arrays import Bools, Ints, slices
 from treefold._ir.signature import RowType, Slot
+from treefold._plan.flow import NO_VALUES, Values
 
 Item = TypeVar("Item")
 _AT_ONCE = 32  # more would set off the collector
@@ -67,6 +68,8 @@ class Output(NamedTuple):
 
     type: RowType
     values: Ints
+    is_apart: bool = False
+    """Whether each is wanted as a tensor of its own instead, in a list."""
 
 
 class Column(NamedTuple):
@@ -205,3 +208,9 @@ class Plan(NamedTuple):
     """Whether buffer rows are used more than once."""
     table: Table | None = None
     """Only if the layout `stores_all`."""
+    operands: Values = NO_VALUES
+    results: Values = NO_VALUES
+    wanted: Sequence[Output] = ()
+    """What `outputs` read."""
+    is_uniform: bool = True
+    """Whether every step is, if nothing but `outputs` leaves the batch. See `flow`."""

@@ -17,13 +17,20 @@ from treefold._ir.tape import (
     FIRST_LENGTH,
     FIRST_OPERAND,
     FIRST_RESULT,
-    OPERAND_COUNT,
-    SIGNATURE,
     Calls,
+)
+from treefold._plan.flow import (
+    Values,
+    are_read_alike,
+    are_uniform,
+    is_differentiable,
+    passes_gradients,
+    states,
 )
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
 from treefold._plan.plan import (
+    Kind,
     OnDemand,
     Output,
     Plan,
@@ -54,7 +61,7 @@ def make_plan(
     """
     layout.reserve(calls.values)
     wanted = np.concatenate([ints([]), *(output.values for output in outputs)])
-    ordered = _ordered(layout, signatures, calls, wanted, max_rows, all_needed)
+    ordered, is_uniform = _ordered(layout, signatures, calls, outputs, wanted, max_rows, all_needed)
     order, rows, _, present, sizes = ordered
     steps = _Steps(calls, ordered)
     results = steps.columns([x.results for x in present], FIRST_RESULT)
@@ -82,13 +89,19 @@ def make_plan(
             np.concatenate([arguments.edges[:-1], len(arguments.sizes) + each]),
         )
     offsets, list_edges, lists = steps.offsets([x.lists for x in present], len(indices))
+    taken = Values(operands, bounds(arguments.sizes), arguments.edges)
+    given = Values(results.places, bounds(results.sizes), results.edges)
+    if is_uniform and (checked := _further_results(present, signatures)).any():
+        is_read = np.zeros(calls.values, np.bool_)
+        is_read[operands] = is_read[wanted] = True
+        is_uniform = are_read_alike(given, checked[results.of_columns], is_read)
     table = None
     if layout.stores_all:
         is_plain = np.ones(len(rows), np.bool_)
         for step, own in enumerate([] if is_bare else reads[: len(rows)]):
             is_plain[step] = not any(read.whole or read.pieces for read in own)
         table = Table(
-            *(steps.kinds, steps.edges, arguments.edges, bounds(arguments.sizes)),
+            *(steps.kinds, steps.edges, arguments.edges, taken.edges),
             *(layout.column_of[operands], lists, list_edges, results.edges),
             *(layout.starts[made], results.sizes, first, is_plain),
         )
@@ -114,17 +127,36 @@ def make_plan(
         list(layout.columns(stored[stored < first])),
         dict(layout.buffer_sizes),
         table=table,
+        operands=taken,
+        results=given,
+        wanted=outputs,
+        is_uniform=is_uniform,
     )
+
+
+def _further_results(kinds: Sequence[Kind], signatures: Sequence[Signature]) -> Bools:
+    """For the result slots of all kinds, whether one can be dead in a call that is live."""
+    found = [
+        len(kind.results) > 1
+        and signatures[kind.signature].mode.grad
+        and is_differentiable(slot.type)
+        and not is_state
+        for kind in kinds
+        for slot, is_state in zip(kind.results, states(kind.arguments, kind.results), strict=True)
+    ]
+    return np.array(found, np.bool_)
 
 
 def _ordered(
     layout: Layout,
     signatures: Sequence[Signature],
     calls: Calls,
+    outputs: Sequence[Output],
     wanted: Ints,
     max_rows: int | None,
     all_needed: bool,
-) -> Steps:
+) -> tuple[Steps, bool]:
+    """The steps, and whether their calls are live or dead together."""
     numbers, examples, first_results, first_operands, counts, _ = calls.table.T.copy()
     operands = calls.operands
     if len(operands) != counts.sum():  # some calls of a tape
@@ -145,7 +177,19 @@ def _ordered(
         pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
         if pure is not None:
             kinds = np.where(pure & (kinds < families.count), kinds + 2 * families.count, kinds)
-    return families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
+    steps = families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
+    firsts = [signatures[number] for number in families.firsts]
+    if all_needed or any(x.is_apart for x in outputs):
+        return steps, False
+    if not any(x.mode.grad for x in firsts):
+        return steps, True
+    parts = np.split(found[len(operands) :], bounds([len(x.values) for x in outputs])[1:-1])
+    ends = [x[x >= 0] for x, output in zip(parts, outputs) if is_differentiable(output.type)]  # noqa: B905
+    has_several = np.array([len(x.results) > 1 for x in firsts])
+    if len(ends) > 1 and has_several[families.of_calls[np.concatenate(ends)]].any():
+        return steps, False  # one call may have a result in each output
+    passing = np.array(list(map(passes_gradients, firsts)))[families.of_calls]
+    return steps, are_uniform(passing, (writers, readers), ends, steps.order, steps.rows)
 
 
 def plan_reading(layout: Layout, output: Output) -> Plan:
@@ -153,26 +197,8 @@ def plan_reading(layout: Layout, output: Output) -> Plan:
     none = ints([])
     sizes = ints([len(output.values)])
     (reads,), indices, stored = layout.reads([output.type], output.values, sizes, ints([0, 1]))
-    return Plan(
-        [], reads, [], indices, none, none, list(layout.columns(stored)), {**layout.buffer_sizes}
-    )
-
-
-def discarded_calls(signatures: Sequence[Signature], calls: Calls, outputs: Ints) -> Bools:
-    """Which calls of a whole tape lead to none of these values."""
-    table = calls.table
-    sizes = ints([len(signature.results) for signature in signatures])[table[:, SIGNATURE]]
-    for number, signature in enumerate(signatures):
-        for slot in signature.results:
-            if slot.list_index >= 0:
-                own = table[:, SIGNATURE] == number
-                sizes[own] += calls.lengths[table[own, FIRST_LENGTH] + slot.list_index] - 1
-    writer_of = np.full(calls.values, -1)
-    writer_of[ranges(table[:, FIRST_RESULT], sizes)] = owners(sizes)
-    writers, readers = writer_of[calls.operands], owners(table[:, OPERAND_COUNT])
-    targets = np.zeros(len(table) + 1, dtype=np.bool_)  # the last takes constants
-    targets[writer_of[outputs]] = True
-    return ~reaching(targets[:-1], writers[writers >= 0], readers[writers >= 0])
+    stores, sizes_now = list(layout.columns(stored)), {**layout.buffer_sizes}
+    return Plan([], reads, [], indices, none, none, stores, sizes_now, wanted=[output])
 
 
 def _writers(first_results: Ints, values: Ints) -> Ints:

@@ -26,7 +26,6 @@ from treefold._ir.tape import (
 from treefold._ir.values import changed_after_recording
 from treefold._ops.signature import Recorded
 from treefold._plan.plan import Output
-from treefold._plan.planner import discarded_calls
 from treefold._record.aliases import REAL, Aliases
 from treefold._record.builder import TapeBuilder
 from treefold._record.constants import Constants
@@ -106,8 +105,6 @@ class Evaluator:
     def __init__(self, tape: Tape, constants: Constants, executor: Executor) -> None:
         self._tape, self._constants, self.executor = tape, constants, executor
         self._early: list[Ints] = []
-        self.escaped: list[int] = []
-        """Values that were handed out as real tensors, whose uses the tape does not show."""
         self._columns_counted = self._bytes = 0
         self._costs = _Costs()
         self._limit, self._next_look = _MIN_GARBAGE, 0
@@ -145,17 +142,14 @@ class Evaluator:
         self._settled, self._early = len(self._tape), []
 
     def finish(
-        self, outputs: Sequence[Output], kept: Iterable[Pending], last: bool = False
+        self, outputs: Sequence[Output], kept: Sequence[Pending], last: bool = False
     ) -> list[Any]:
         """Run all other calls; return a tensor for each of `outputs`. `last` drops the rest."""
-        tape, executor = self._tape, self.executor
+        executor = self.executor
         last = last and not executor.layout.types
         self.load_constants()
-        if executor.early_steps:
-            outside = ints(self.escaped + all_values_of(kept))
-            used = [outside, *(x.values for x in outputs)]
-            discarded = discarded_calls(tape.signatures, tape.calls(), np.concatenate(used))
-            executor.early_steps.mask(discarded)
+        if kept:
+            executor.expect_reads()
         if not (self._early or self._settled):
             return self._run(None, outputs, last=last)
         return self._run(self._waiting(), outputs)
@@ -168,8 +162,8 @@ class Evaluator:
     def worth_compacting(self) -> bool:
         """Backward needs the whole record, so only calls without gradients can be forgotten.
 
-        Views are followed no further after that, so a tape with writes, which run in grad mode, waits until no write could
-        reach a second tensor.
+        Views are followed no further after that, so a tape with writes, which run in grad mode,
+        waits until no write could reach a second tensor.
         """
         if (size := self._size()) <= max(self._limit, self._next_look):
             return False
@@ -208,14 +202,14 @@ class Evaluator:
         for column in whole:
             executor.load_whole(renumbered(column.values), column)
         moved = executor.bytes_held()
-        for (type, values), tensor in zip(outputs, tensors, strict=True):
+        for (type, values, _), tensor in zip(outputs, tensors, strict=True):
             executor.load(renumbered(values), tensor, type.device, constant=False)
         for x in kept:
             if isinstance(x, PendingGroup):
                 x.value, x.members = -1, [numbers[value] for value in x.members]
             else:
                 x.value = numbers[x.value]
-        self._early, self.escaped, self._columns_counted, self._bytes = [], [], 0, 0
+        self._early, self._columns_counted, self._bytes = [], 0, 0
         # Only what had to be copied makes the next time costly.
         self._settled, self._next_look, self._limit = 0, 0, _MIN_GARBAGE + 2 * self._size() - moved
         return numbers
@@ -263,8 +257,7 @@ class Evaluator:
             tape.clear()
             self._costs = _Costs()
         try:
-            numbers = chosen if early else None
-            tensors = self.executor.run(signatures, calls, outputs, numbers, last, needs)
+            tensors = self.executor.run(signatures, calls, outputs, early, last, needs)
         except BaseException as error:
             if self.fail and early and isinstance(error, Exception):
                 self.executor.take_back(columns)

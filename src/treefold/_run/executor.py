@@ -6,6 +6,7 @@ One executor serves one batch. It may be given more calls later, which read what
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
@@ -26,7 +27,8 @@ from treefold._plan.recycling import economise, economise_around, with_frees
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
-from treefold._run.masking import EarlySteps
+from treefold._run.liveness import Liveness, StepValues
+from treefold._run.rerun import like, tensor_of
 from treefold._run.weights import DeferredWeights
 from treefold._torch.asserts import CheckedLookups
 from treefold._torch.clock import PLANNING, STEPS, phase
@@ -48,6 +50,13 @@ class Observer(Protocol):
 
     def not_traced(self, name: str, reason: str) -> None:
         """A function that is marked with `traced` has its torch calls recorded instead."""
+
+
+class Compiled(Protocol):
+    """Some steps that compiled code has run."""
+
+    def follow(self, liveness: Liveness, plan: Plan) -> None:
+        """Their backward must go by which calls are live."""
 
 
 @dataclass
@@ -83,16 +92,17 @@ class Whole(NamedTuple):
 
 
 class Execution:
-    """One plan while it runs. `early` is as for `Executor.run`."""
+    """One plan while it runs. It is `early` if more will follow."""
 
     def __init__(
-        self, executor: "Executor", plan: Plan, signatures: Sequence[Signature], early: Ints | None
+        self, executor: "Executor", plan: Plan, signatures: Sequence[Signature], early: bool
     ) -> None:
         self._executor, self.plan, self._early = executor, plan, early
         self.signatures = [_signature(kind, signatures) for kind in plan.kinds]
         """By kind."""
         self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[Any, Any]()
         """A fuser keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
+        self.liveness = executor._liveness if executor._liveness.is_on else None
         self.done = 0
         """How many steps have run."""
 
@@ -107,14 +117,14 @@ class Execution:
             with self.signatures[kind].mode.entered():
                 self._run_segment(self.signatures[kind], own)
 
-    def ran(self, steps: range, columns: range, walk: Any) -> None:
+    def ran(self, steps: range, columns: range, walk: "Compiled") -> None:
         """Note steps that compiled code has run."""
         self.done = steps.stop
-        if self._early is not None:
+        if self.liveness:
+            walk.follow(self.liveness, self.plan)
+        if self._early:
             is_data = [not self.buffers.tracks([column]) for column in columns]
             self._executor.layout.is_data[columns.start : columns.stop] = is_data
-            if not all(is_data):
-                self._executor.early_steps.add_walk(self._early[self.plan.order], walk)
 
     def sample(self, place: int) -> Batch:
         """Two copies of a step's first call, outside autograd."""
@@ -141,13 +151,12 @@ class Execution:
         if is_profiling():
             run = torch.profiler.record_function(signature.name)(run)
         tally, weight_size = executor.tally, signature.weight_size
+        if self.liveness and signature.mode.grad:
+            run = partial(self._run_followed, self.liveness, run, signature)
         for step in steps:
+            self._step = step
             batch = self._arguments(signature, step)
             tally.spared += (batch.rows - 1) * weight_size
-            if early is not None and signature.mode.grad:
-                batch = executor.early_steps.add(
-                    early[plan.order[step.calls]], signature, step, batch
-                )
             if observer:
                 observer.step(signature, batch, plan.examples[step.calls])
             try:
@@ -166,14 +175,23 @@ class Execution:
                 blame_step(error, signature, batch, examples, executor.examples, executor.device)
                 raise
             buffers.add(step.results, results)
-            if early is not None:  # for the plans to come
+            if early:  # for the plans to come
                 for column, x in zip(step.results, results, strict=True):
                     executor.layout.is_data[column.number] = not x.requires_grad
+            if not signature.mode.grad and any([x.requires_grad for x in results]):
+                # The operation has turned gradients on again.
+                executor._liveness.note_learning(plan.results.of_steps(self.done, self.done + 1))
             del results, batch  # before the next step makes its own
             self.done += 1
             if step.frees:
                 buffers.free(step.frees)
         buffers.end_segment()
+
+    def _run_followed(
+        self, liveness: Liveness, run: Callable[[Batch], Any], signature: Signature, batch: Batch
+    ) -> Sequence[Any]:
+        values = StepValues(self.plan, self.done, self._step)
+        return liveness.run(run, values, signature, batch, self._executor.device)
 
 
 class Executor:
@@ -194,7 +212,7 @@ class Executor:
             )
         self.examples, self.device = examples, device
         self.max_rows, self.observer, self._fuser = max_rows, observer, fuser
-        self.early_steps, self.tally = EarlySteps(), Tally()
+        self.tally = Tally()
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
         self.has_learning_constants = False
@@ -207,6 +225,7 @@ class Executor:
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
         self._kept: dict[Any, Any] = {}
+        self._liveness = Liveness()
         self._constants: set[int] = set()  # columns, which are never dropped
         self._stopped: tuple[Plan, int] | None = None  # one that failed, after so many steps
 
@@ -224,6 +243,9 @@ class Executor:
             self._constants.add(column.number)
         if any(x.requires_grad for x in tensors):
             self.has_learning_constants = True
+            parts = values[:, None] if isinstance(rows, list) else [values]
+            pairs = zip(parts, tensors, strict=True)
+            tensors = [self._liveness.given(y, x) if x.requires_grad else x for y, x in pairs]
         else:
             self.layout.is_data[column.number] = 1
         if self.device != HOST and goes_by_parcel(rows, device):
@@ -233,7 +255,7 @@ class Executor:
         self._buffers.add([column], [tensors if isinstance(rows, list) else tensors[0]])
 
     def whole_columns(self, values: Ints) -> list[Whole]:
-        """The columns outside the buffers that hold none but these values, which are distinct."""
+        """The columns of data outside the buffers that hold none but these distinct values."""
         layout, found = self.layout, []
         values = values[np.lexsort((layout.row_of[values], layout.column_of[values]))]
         numbers, starts, counts = np.unique(
@@ -241,7 +263,7 @@ class Executor:
         )
         is_whole = (counts == layout.sizes[numbers]) & (layout.starts[numbers] < 0)
         for number, start, count in np.stack([numbers, starts, counts], 1)[is_whole].tolist():
-            if number not in self._constants:
+            if number not in self._constants and layout.is_data[number] > 0:
                 rows = self._buffers.column(number)
                 found.append(Whole(values[start : start + count], layout.types[number], rows))
         return found
@@ -249,6 +271,7 @@ class Executor:
     def load_whole(self, values: Ints, column: Whole) -> None:
         """Take a column from before `clear`, without a copy. Its rows are now these values."""
         number = self.layout.add_constants(column.type, values)
+        self.layout.is_data[number] = 1
         self._buffers.add([Column(number, column.type, None)], [column.rows])
 
     def run(
@@ -256,20 +279,20 @@ class Executor:
         signatures: Sequence[Signature],
         calls: Calls,
         outputs: Sequence[Output] = (),
-        early: Ints | None = None,
+        early: bool = False,
         last: bool = False,
         needs: Needs | None = None,
     ) -> list[Any]:
         """Plan and run all the calls, and return a tensor for each of `outputs`.
 
-        If the batch's outputs are not known yet, `early` gives the calls' numbers on their tape.
+        They run `early` if the batch's outputs are not known yet.
         With `last`, nothing ran before or will be read after, so values may be dropped on the way.
         With `needs`, all values that they do not name are dropped.
         """
         layout, buffers = self.layout, self._buffers
         before = dict(layout.buffer_sizes) if needs else {}
         with phase(PLANNING):
-            plan = make_plan(layout, signatures, calls, outputs, self.max_rows, early is not None)
+            plan = make_plan(layout, signatures, calls, outputs, self.max_rows, early)
         if self.observer:
             self.observer.planned(calls, plan, signatures)
         if needs:
@@ -289,7 +312,7 @@ class Executor:
         self,
         plan: Plan,
         signatures: Sequence[Signature],
-        early: Ints | None = None,
+        early: bool = False,
         last: bool = False,
         parcel: Parcel | None = None,
     ) -> list[Any]:
@@ -302,7 +325,11 @@ class Executor:
             plan = economise(plan)
         elif last and any(kind.across_sizes for kind in plan.kinds):  # whose columns are large
             plan = with_frees(plan)
-        tally = self.tally
+        liveness, tally = self._liveness, self.tally
+        if not plan.is_uniform and (self.has_learning_constants or any(x.mode.grad for x in kinds)):
+            liveness.is_on = True
+        if liveness.is_on:
+            liveness.begin(plan)
         tally.calls += len(plan.order)
         tally.steps += len(plan.steps)
         tally.plans += bool(plan.steps)
@@ -323,7 +350,22 @@ class Executor:
         # One gather each, so that backward from one output never enters the graph of another.
         found = [(read.whole or read.pieces, buffers.gather([read])[0]) for read in plan.outputs]
         tensors = [x.clone() if direct and type(x) is not Jagged else x for direct, x in found]
-        return tensors + [x.clone() for x in extras]
+        return [*map(self._handed_out, plan.wanted, tensors), *[x.clone() for x in extras]]
+
+    def _handed_out(self, output: Output, x: Tensor | Jagged) -> Any:
+        liveness = self._liveness if self._liveness.is_on and x.requires_grad else None
+        if not output.is_apart:
+            return like(x, *liveness.returned([output.values], [tensor_of(x)])) if liveness else x
+        # Each must be writable, which the rows of `unbind` are not. A device would launch a kernel
+        # for each copy.
+        is_split = isinstance(x, Tensor) and not x.is_cpu and len(x) > 0
+        rows = x.unsafe_split(1) if isinstance(x, Tensor) and is_split else x.unbind()
+        rows = liveness.returned(output.values.tolist(), rows) if liveness else rows
+        return [row.squeeze(0) if is_split else row.clone() for row in rows]
+
+    def expect_reads(self) -> None:
+        """Values may be read after the last plan, and backward may start from any of them."""
+        self._liveness.is_on |= torch.is_grad_enabled()
 
     def _begin(self, plan: Plan, parcel: Parcel | None) -> Sequence[Tensor]:
         """Send all that the steps need from the host in one copy. Returns the extras."""

@@ -16,18 +16,18 @@ class PerPass(Generic[State]):
     """
 
     def __init__(self, create: Callable[[], State]) -> None:
-        self._create = create
+        self.create = create
         self._states: dict[int, State] = {}
 
     def get(self) -> State:
         key, states = backward_pass_id(), self._states
         # Each device has its own thread in backward.
-        if key not in states and states.setdefault(key, new := self._create()) is new:
+        if key not in states and states.setdefault(key, new := self.create()) is new:
             after_backward_pass(lambda: states.pop(key))
         return states[key]
 
     def take(self) -> State:
         """The state, for its last use in this pass."""
         state = self.get()
-        self._states[backward_pass_id()] = self._create()
+        self._states[backward_pass_id()] = self.create()
         return state

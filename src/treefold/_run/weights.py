@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch, Signature
@@ -86,8 +87,9 @@ class DeferredWeights(TorchFunctionMode):
             is_small = weight.is_cpu and weight.numel() < MIN_DEFERRED
             if is_small or not (_is_weight(weight) and plain_bias):
                 return None
-            matrix, notes = weight.t() if transposed else weight[:], PerPass(Products)
-            self._totals[key] = _Total.apply(notes, matrix, bias), (notes, matrix, bias)
+            matrix = weight.t() if transposed else weight[:]
+            notes = PerPass(partial(Products, transposed))
+            self._totals[key] = _Total.apply(notes, weight, bias), (notes, matrix, bias)
         result: Tensor = _Linear.apply(input, *self._totals[key])
         return result
 
@@ -132,6 +134,13 @@ def _is_weight(tensor: Tensor) -> bool:
     )
 
 
+def added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
+    """The sum of two gradients, either of which may be missing or sparse."""
+    if total is None or part is None:
+        return part if total is None else total
+    return part + total if total.is_sparse else total + part
+
+
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
@@ -145,9 +154,11 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 class Products:
     """The uses of one linear layer in one backward pass."""
 
-    def __init__(self, bias: bool = True) -> None:
+    def __init__(self, transposed: bool = False) -> None:
         self._held: list[tuple[Tensor, Tensor]] = []
-        self._rows, self._bias = 0, bias
+        self._rows, self._transposed = 0, transposed
+        self.extra: list[Sequence[Tensor | None]] = []
+        """Gradients of the weight and the bias that were computed elsewhere."""
         self._total: tuple[Tensor, Tensor] | None = None
 
     def note(self, input: Tensor, gradient: Tensor) -> None:
@@ -166,11 +177,12 @@ class Products:
             inputs, gradients = map(_joined, zip(*self._held, strict=True))
             self._held, self._rows = [], 0
             self._add(inputs, gradients)
-        return self._total or (None, None)
+        weight, bias = self._total or (None, None)
+        return weight.t() if self._transposed and weight is not None else weight, bias
 
     def _add(self, input: Tensor, gradient: Tensor) -> None:
         weight, before = self._total or (None, None)
-        bias = gradient[: None if self._bias else 0].sum(0)
+        bias = gradient.sum(0)
         weight = weight_gradient(input, gradient, weight)
         self._total = weight, bias if before is None else before.add_(bias)
 
@@ -181,6 +193,7 @@ class Lookups:
     def __init__(self, rows: int, padding: int, sparse: bool) -> None:
         self._options = rows, padding, False, sparse
         self._held: list[tuple[Tensor, Tensor]] = []
+        self.extra: list[Sequence[Tensor | None]] = []
 
     def note(self, ids: Tensor, gradient: Tensor) -> None:
         self._held.append((_as_matrix(gradient), ids.flatten().long()))
@@ -203,8 +216,38 @@ class _Total(Function):
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        weight, bias = ctx.notes.take().gradients()
-        return None, weight, bias if ctx.needs_input_grad[2] else None
+        notes = ctx.notes.take()
+        totals = list(notes.gradients())
+        for extra in notes.extra:
+            totals[: len(extra)] = map(added, totals, extra)
+        return None, totals[0], totals[1] if ctx.needs_input_grad[2] else None
+
+
+def is_total(node: Node) -> bool:
+    """Whether the uses of a deferred weight hang from this node."""
+    return getattr(node, "_forward_cls", None) is _Total
+
+
+def screen_use(
+    use: Node,
+    must_see: Callable[[Tensor, Tensor], bool],
+    see: Callable[[Sequence[Tensor | None]], Sequence[Tensor | None]],
+) -> Callable[[], object]:
+    """Let `see` replace the gradients that one use sends to its weight and bias.
+
+    They are computed for it only if `must_see` the use's input and gradient. Returns the undoing.
+    """
+    vars(use)["screen"] = must_see, see
+    return partial(vars(use).pop, "screen", None)
+
+
+def _note(ctx: Any, input: Tensor, gradient: Tensor) -> None:
+    screen = vars(ctx).get("screen")
+    if screen is None or not screen[0](input, gradient):
+        return ctx.notes.get().note(input, gradient)  # type: ignore[no-any-return]
+    alone = ctx.notes.create()
+    alone.note(input, gradient)
+    ctx.notes.get().extra.append(screen[1](alone.gradients()))
 
 
 class _Linear(Function):
@@ -226,7 +269,7 @@ class _Linear(Function):
         if gradient is None:
             return None, None, None
         x, weight = ctx.saved_tensors
-        ctx.notes.get().note(x, gradient)
+        _note(ctx, x, gradient)
         return product(gradient, weight) if ctx.needs_input_grad[0] else None, None, None
 
 
@@ -243,5 +286,5 @@ class _Embedding(Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, ...]:
         if gradient is not None:
-            ctx.notes.get().note(*ctx.saved_tensors, gradient)
+            _note(ctx, ctx.saved_tensors[0], gradient)
         return (None,) * 4

@@ -1,0 +1,78 @@
+"""Follow which calls of compiled steps are live. Their programs say what depends on what."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from torch.autograd.graph import Node
+
+from treefold._fuse.stages import Stages
+from treefold._ir.arrays import Bools, owners
+from treefold._plan.flow import is_differentiable, states
+from treefold._plan.plan import Plan
+from treefold._run.liveness import Liveness, StepValues, patterns
+
+
+class FollowedWalk:
+    """Steps that have just run. `stages` has an entry for each of their kinds with gradients."""
+
+    def __init__(
+        self,
+        liveness: Liveness,
+        plan: Plan,
+        steps: range,
+        stages: Mapping[int, Stages],
+    ) -> None:
+        self._passes, self._plan, self._steps, self._stages = liveness.passes, plan, steps, stages
+        assert plan.table is not None
+        kinds = plan.table.kinds[steps.start : steps.stop].tolist()
+        taught, are_states, follows_rows = {}, {}, False
+        self._passes_all = True  # whether each step sends a gradient to every argument
+        for kind in set(kinds):
+            own, (_, arguments, results, *_) = stages.get(kind), plan.kinds[kind]
+            taught[kind] = [bool(own and own.teaches >> x & 1) for x in range(len(results))]
+            are_states[kind] = states(arguments, results)
+            pairs = zip(results, taught[kind], strict=True)
+            follows_rows |= any(is_differentiable(x.type) and not y for x, y in pairs)
+            for slot, x in enumerate(arguments):
+                self._passes_all &= bool(own and own.reaches[slot]) or not is_differentiable(x.type)
+        results = plan.results
+        values = results.of_steps(steps.start, steps.stop)
+        edges = results.edges[results.slots[steps.start] : results.slots[steps.stop] + 1]
+        columns = owners(np.diff(edges))
+        liveness.learns[values] = np.array([x for y in kinds for x in taught[y]], bool)[columns]
+        liveness.is_state[values] = np.array([x for y in kinds for x in are_states[y]], bool)[
+            columns
+        ]
+        for step, kind in zip(steps, kinds, strict=True) if follows_rows else ():
+            if kind in stages and not all(taught[kind]):
+                self._note_learning(self.values(step), stages[kind], liveness.learns)
+
+    @staticmethod
+    def _note_learning(values: StepValues, stages: Stages, learns: Bools) -> None:
+        for result, own in enumerate(values.results):
+            slots = [slot for slot, bits in enumerate(stages.reaches) if bits >> result & 1]
+            learns[own] |= values.made_from(result, slots, learns)
+
+    def values(self, step: int) -> StepValues:
+        return StepValues(self._plan, step, self._plan.steps[step])
+
+    def mark_if_wholly_live(self) -> bool:
+        """If each result is live or read by a later one of the steps, then all are live."""
+        state, span = self._passes.get(), (self._steps.start, self._steps.stop)
+        operands, results = self._plan.operands.of_steps(*span), self._plan.results.of_steps(*span)
+        is_used = state.live | state.is_harmless
+        is_used[operands] = True
+        if is_whole := self._passes_all and bool(is_used[results].all()):
+            state.live[operands] = True
+        return is_whole
+
+    def mark(self, values: StepValues, kind: int) -> list[tuple[list[int], Bools]]:
+        """Mark the operands of a step's live calls. Returns the `patterns` of those calls."""
+        live = self._passes.get().live
+        calls = values.live_calls(live)
+        for slot, bits in enumerate(self._stages[kind].reaches):
+            values.mark(live, slot, calls[[x for x in range(len(calls)) if bits >> x & 1]].any(0))
+        return patterns(calls)
+
+    def expect_none(self, weights: Sequence[Node]) -> None:
+        self._passes.get().expect_none(weights)

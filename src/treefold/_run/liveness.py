@@ -1,0 +1,379 @@
+"""Follow, in each backward pass, which values get a gradient, so that the others act as in a loop.
+
+Autograd knows only whole steps. It gives a dead call a gradient of zero where a loop would not enter
+it, which turns a weight's None into zeros, and an infinite derivative into NaN. So where steps are
+not uniform, each is put between two nodes. Results that leave the batch mark their values as live.
+A step marks the operands of its live calls, passes on None if it has none, and is screened if only
+some are.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from treefold._ir.arrays import Bools, Ints, owners
+from treefold._ir.signature import Batch, Signature
+from treefold._ir.sizes import on_device
+from treefold._plan.flow import states
+from treefold._plan.plan import Plan, Step
+from treefold._run.passes import PerPass
+from treefold._run.rerun import Rerun, Rows, calls_of_rows, draws_of, like, tensor_of
+from treefold._run.screening import Screen, StepGraph, Totals
+from treefold._run.weights import added
+from treefold._torch.graph import Edge, edge_of, next_node_number, retains_graph, spare_hooks_none
+from treefold._torch.internals import (
+    Function,
+    after_backward_pass,
+    caches_parametrizations,
+    is_batched_by_vmap,
+)
+
+_LEARNS, _IS_STATE, _IS_READ, _STAYS_LIVE = range(4)
+
+
+class Pass:
+    """What one backward pass has found out so far."""
+
+    def __init__(self, flags: list[Bools]) -> None:
+        learns, is_state, is_read, stays_live = flags[0]
+        self.live: Bools = stays_live.copy()
+        """For each value."""
+        self.is_harmless: Bools = ~learns | (is_state & ~is_read)
+        """The values that may be dead in a step that counts as wholly live."""
+        self.partial: dict[object, _Partial | None] = {}
+        self._shielded: set[Node] = set()
+        if torch.is_grad_enabled():  # a second derivative enters these steps past their nodes
+            live = self.live
+            after_backward_pass(
+                lambda: np.logical_or(own := flags[0][_STAYS_LIVE, : len(live)], live, out=own)
+            )
+
+    def expect_none(self, nodes: Sequence[Node]) -> None:
+        """These nodes may be sent None."""
+        spare_hooks_none(nodes, self._shielded)
+
+
+class Liveness:
+    """That of one batch's values. It does nothing until it `is_on`."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self._flags = [np.zeros((4, 0), np.bool_)]  # a row for each flag, which passes see grow
+        self.passes = PerPass(partial(Pass, self._flags))
+
+    @property
+    def learns(self) -> Bools:
+        """For each value, whether it would need a gradient in a loop."""
+        flags: Bools = self._flags[0][_LEARNS]
+        return flags
+
+    @property
+    def is_state(self) -> Bools:
+        """For each value, whether it is one of a call's further `states`."""
+        flags: Bools = self._flags[0][_IS_STATE]
+        return flags
+
+    def _reserve(self, values: int) -> None:
+        if (size := self._flags[0].shape[1]) < values:
+            self._flags[0] = np.pad(self._flags[0], [(0, 0), (0, max(values - size, size))])
+
+    def begin(self, plan: Plan) -> None:
+        """Call this with each plan before its steps."""
+        read = np.concatenate([plan.operands.numbers, *(x.values for x in plan.wanted)])
+        self._reserve(max(read.max(initial=0), plan.results.numbers.max(initial=0)) + 1)
+        self._flags[0][_IS_READ, read] = True
+
+    def note_learning(self, values: Ints) -> None:
+        """These values need a gradient, though no step that was followed has made them."""
+        self._reserve(values.max(initial=0) + 1)
+        self.learns[values] = True
+
+    def given(self, values: Ints, x: Tensor) -> Tensor:
+        """A constant that needs a gradient, which gets None unless one of its values is live."""
+        self.note_learning(values)
+        found: Tensor = _Given.apply((self, values), x)
+        return found
+
+    def returned(self, values: Sequence[Ints | int], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Tensors that leave the batch, each with its values. A gradient makes those live."""
+        learns = self.learns
+        found = _Returned.apply((self.passes, values), *tensors)
+        return [x if learns[y].any() else x.detach() for x, y in zip(found, values, strict=True)]
+
+    def run(
+        self,
+        run: Callable[[Batch], Sequence[Rows]],
+        values: "StepValues",
+        signature: Signature,
+        batch: Batch,
+        device: torch.device,
+    ) -> Sequence[Rows]:
+        """Run a step between its nodes."""
+        step = _Followed(self.passes, values)
+        places = [place for place, x in enumerate(batch.tensors) if x.requires_grad]
+        entrance = None
+        if places:
+            tensors = list(batch.tensors)
+            layouts = [(place, _rows_of(tensors[place])) for place in places]
+            entered = _Entered.apply((step, layouts), *[tensor_of(tensors[x]) for x in places])
+            for place, x in zip(places, entered, strict=True):
+                tensors[place] = like(tensors[place], x)
+            batch, entrance = batch._replace(tensors=tensors), entered[0].grad_fn
+        # Otherwise it is enough to mask the arguments' gradients, and nothing need be saved.
+        is_bare = signature.is_torch_call and not signature.weight_size and len(values.results) == 1
+        draws = None if is_bare or caches_parametrizations() else draws_of(device)
+        first, results = next_node_number(), list(run(batch))
+        roots = {place: edge_of(tensor_of(x)) for place, x in enumerate(results) if x.requires_grad}
+        graph = StepGraph(roots, range(first, next_node_number()))
+        inside = _Inside(graph, entrance, places)
+        self._find_learning(values, inside)
+        if len(results) > 1:
+            for own in compress(values.results, states(signature.arguments, signature.results)):
+                self.is_state[own] = True
+        saved = []
+        if draws and roots:
+            saved = list(map(tensor_of, [*batch.tensors, *results]))
+            hollow = [like(x, _HOLLOW) for x in (*batch.tensors, *results)]
+            inside.rerun = Rerun(signature, batch._replace(tensors=hollow), (), draws, device)
+        for place in roots:
+            x = _Left.apply((step, inside, place, saved), tensor_of(results[place]))
+            results[place] = like(results[place], x)
+        return results
+
+    def _find_learning(self, values: "StepValues", inside: "_Inside") -> None:
+        learns, operands = self.learns, values.operands
+        is_mixed = not all(learns[operands[place]].all() for place in inside.places)
+        for result in inside.graph.roots:
+            slots, has_weights = inside.sources(result) if is_mixed else ((), True)
+            learns[values.results[result]] = has_weights or values.made_from(result, slots, learns)
+
+
+_HOLLOW = torch.empty(0, device="cpu")
+
+
+def _rows_of(x: Rows) -> Rows:
+    return like(x, _HOLLOW)
+
+
+class StepValues:
+    """The values of one step by slot, and the call that each belongs to."""
+
+    def __init__(self, plan: Plan, place: int, step: Step) -> None:
+        self.operands, self.results = plan.operands.by_slot(place), plan.results.by_slot(place)
+        self.rows, self._kind = step.calls.stop - step.calls.start, plan.kinds[step.kind]
+        self._offsets = [plan.indices[part] for part in step.offsets]
+
+    def calls_of_list(self, index: int) -> Ints:
+        """The call of each member of a list. For -1, simply each call."""
+        return np.arange(self.rows) if index < 0 else owners(np.diff(self._offsets[index]))
+
+    def readers(self, slot: int) -> Ints:
+        return self.calls_of_list(self._kind.arguments[slot].list_index)
+
+    def writers(self, result: int) -> Ints:
+        return self.calls_of_list(self._kind.results[result].list_index)
+
+    def live_calls(self, live: Bools) -> Bools:
+        """A row for each result, which says in which calls it is live."""
+        found = np.zeros((len(self.results), self.rows), np.bool_)
+        for result, values in enumerate(self.results):
+            found[result, self.writers(result)[live[values]]] = True
+        return found
+
+    def mark(self, live: Bools, slot: int, calls: Bools) -> None:
+        """These calls send a gradient to their operands in this slot."""
+        live[self.operands[slot][calls[self.readers(slot)]]] = True
+
+    def made_from(self, result: int, slots: Sequence[int], flags: Bools) -> Bools:
+        """For each value of a result, whether its call has a flagged operand in these slots."""
+        calls = np.zeros(self.rows, np.bool_)
+        for slot in slots:
+            calls[self.readers(slot)[flags[self.operands[slot]]]] = True
+        return calls[self.writers(result)]
+
+
+def patterns(calls: Bools) -> list[tuple[list[int], Bools]]:
+    """Part the live calls by which of their results are live. Gives those results and calls."""
+    found = [x for x in np.unique(calls, axis=1).T if x.any()]
+    return [(x.nonzero()[0].tolist(), (calls == x[:, None]).all(0)) for x in found]
+
+
+class _Followed:
+    """What both of a step's nodes know. It holds no part of the graph, which would be a cycle."""
+
+    def __init__(self, passes: PerPass[Pass], values: StepValues) -> None:
+        self.passes, self.values = passes, values
+        self.may_rerun = True
+
+    def is_wholly_live(self, state: Pass) -> bool:
+        return all((state.live[x] | state.is_harmless[x]).all() for x in self.values.results)
+
+
+class _Inside:
+    """What lies between a step's nodes. `places` are the slots that `entrance` has taken."""
+
+    def __init__(self, graph: StepGraph, entrance: Node | None, places: list[int]) -> None:
+        self.graph, self.entrance, self.places = graph, entrance, places
+        self.rerun: Rerun | None = None
+        """Its batch has the forms of the arguments and then the results, without their numbers."""
+
+    def sources(self, result: int) -> tuple[list[int], bool]:
+        """The slots that a result depends on, and whether it also depends on weights."""
+        targets = self.graph.targets(result)
+        slots = [self.places[place] for node, place in targets if node is self.entrance]
+        return slots, len(slots) < len(targets)
+
+
+class _Partial:
+    """A step that is not wholly live, in one pass."""
+
+    def __init__(self, step: _Followed, inside: _Inside, state: Pass, ctx: Any) -> None:
+        self._step, self._live, self._rerun = step, state.live, None
+        self.given: dict[int, Tensor] = {}
+        """The gradient of each result."""
+        graph, calls = inside.graph, step.values.live_calls(state.live)
+        is_single = len(graph.roots) == 1
+        self._slots = {x: inside.places if is_single else inside.sources(x)[0] for x in graph.roots}
+        if (rerun := inside.rerun) and calls.any() and step.may_rerun:
+            with suppress(RuntimeError):  # they have been changed, as a view of a weight may be
+                rows = list(map(like, rerun.batch.tensors, ctx.saved_tensors))
+                count = len(step.values.operands)
+                batch = rerun.batch._replace(tensors=rows[:count])
+                self._rerun = rerun._replace(batch=batch, results=rows[count:])
+        if inside.rerun:
+            is_dead = not all(calls[result].any() for result in graph.roots)
+            screen = Screen(graph, self._gradients, is_dead)
+            if is_dead:
+                state.expect_none([x for x, _ in screen.targets if x is not inside.entrance])
+
+    def fed_by(self, slot: int) -> list[int]:
+        """The results that send a gradient to this slot."""
+        return [result for result, slots in self._slots.items() if slot in slots]
+
+    def _gradients(self, targets: set[Edge]) -> Totals | None:
+        totals: Totals = {}
+        if self._rerun and self.given:
+            with suppress(Exception):  # whatever the operation raises now
+                for results, calls in patterns(self._step.values.live_calls(self._live)):
+                    if given := {x: self.given[x] for x in results if x in self.given}:
+                        for edge, x in self._rerun.gradients(calls, given, targets).items():
+                            totals[edge] = added(totals.get(edge), x)
+                return totals
+        # A second derivative may now enter the step itself, which a rerun would leave out.
+        self._step.may_rerun &= not torch.is_grad_enabled()
+        return None
+
+
+class _Left(Function):
+    """One result of a step."""
+
+    @staticmethod
+    def forward(ctx: Any, job: tuple[_Followed, _Inside, int, list[Tensor]], x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.step, ctx.inside, ctx.place, saved = job
+        ctx.save_for_backward(*saved)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
+        step, inside = ctx.step, ctx.inside
+        state = step.passes.get()
+        if gradient is not None and is_batched_by_vmap(gradient):  # which cannot be looked at
+            return None, gradient
+        if step not in state.partial:
+            is_whole = step.is_wholly_live(state)
+            state.partial[step] = None if is_whole else _Partial(step, inside, state, ctx)
+            if not retains_graph():
+                inside.rerun = None  # or the graph would keep the model alive
+        if gradient is None or not state.live[step.values.results[ctx.place]].any():
+            return None, None
+        if own := state.partial[step]:
+            own.given[ctx.place] = gradient
+        return None, gradient
+
+
+class _Entered(Function):
+    """The arguments of a step that need a gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, job: tuple[_Followed, list[tuple[int, Rows]]], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.step, ctx.layouts = job
+        return tuple([x.detach() for x in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        step, found = ctx.step, list(gradients)
+        values, state = step.values, step.passes.get()
+        # A second derivative, or a loss that a hook took from inside, comes here past `_Left`.
+        has_left, own = step in state.partial, state.partial.pop(step, None)
+        is_whole = own is None if has_left else step.is_wholly_live(state)
+        for place, (slot, rows) in enumerate(ctx.layouts):
+            if (gradient := found[place]) is None:
+                continue
+            if is_whole or is_batched_by_vmap(gradient):
+                state.live[values.operands[slot]] = True
+                continue
+            calls = values.live_calls(state.live)
+            live = (calls[own.fed_by(slot)] if own else calls).any(0)
+            found[place] = _masked(gradient, calls_of_rows(rows, values.readers(slot)), live)
+            values.mark(state.live, slot, live)
+        return None, *found
+
+
+def _masked(gradient: Tensor, owners: Ints, live: Bools) -> Tensor | None:
+    """An argument's gradient with zeros for the dead calls. `owners` has the call of each row.
+
+    A call that sends a finite number is made `live`: a hook may have let a loss see into its step.
+    """
+    if live.all():
+        return gradient
+    if gradient.numel():
+        sends = gradient.detach().nan_to_num(0, 0, 0).reshape(len(gradient), -1).any(1)
+        live[owners[sends.numpy(force=True)]] = True
+    if not live.any():
+        return None
+    is_dead = on_device(~live[owners], gradient.device)
+    return gradient.masked_fill(is_dead.view(len(is_dead), *[1] * (gradient.dim() - 1)), 0)
+
+
+class _Given(Function):
+    @staticmethod
+    def forward(ctx: Any, job: tuple[Liveness, Ints], x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.liveness, ctx.values = job
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
+        if ctx.liveness.is_on and not (state := ctx.liveness.passes.get()).live[ctx.values].any():
+            state.expect_none([ctx])
+            return None, None
+        return None, gradient
+
+
+class _Returned(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, job: tuple[PerPass[Pass], Sequence[Ints | int]], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.passes, ctx.values = job
+        return tuple([x.detach() for x in tensors])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        live = ctx.passes.get().live
+        for values, gradient in zip(ctx.values, gradients, strict=True):
+            if gradient is not None:
+                live[values] = True
+        return None, *gradients

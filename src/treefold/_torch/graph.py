@@ -1,0 +1,98 @@
+"""Look into autograd's graph: the nodes that a piece of code has made, and the edges out of them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from treefold._torch.internals import after_backward_pass
+
+Edge = tuple[Node, int]
+"""A node, and which of its forward's results a gradient is for."""
+
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+"""Each thread numbers the nodes that it makes."""
+retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+class Exit(NamedTuple):
+    """An edge that leaves a part of the graph: the gradient in this `place` of `node`."""
+
+    node: Node
+    place: int
+    target: Edge
+
+
+def number_of(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def edge_of(x: Tensor) -> Edge:
+    node, place = torch.autograd.graph.get_gradient_edge(x)[:2]
+    return node, place
+
+
+def edges_of(node: Node) -> list[Edge]:
+    return [(target, place) for target, place in node.next_functions if target is not None]
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """The tensor whose `grad` the node adds to, if it is such a node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def is_cast_of_leaf(node: Node) -> bool:
+    """Autocast keeps these, so that many calls may share one."""
+    return node.name() == "ToCopyBackward0" and leaf_of(edges_of(node)[0][0]) is not None
+
+
+def exits_from(root: Node, is_inside: Callable[[Node], bool], seen: set[Node]) -> Iterator[Exit]:
+    """Search from a node that is inside. Those in `seen` are skipped, and the others added."""
+    stack = [] if root in seen else [root]
+    seen.add(root)
+    for node in stack:
+        for place, (target, result) in enumerate(node.next_functions):
+            if target is None or target in seen:
+                continue
+            if is_inside(target):
+                seen.add(target)
+                stack.append(target)
+            else:
+                yield Exit(node, place, (target, result))
+
+
+def has_tensor_hooks(node: Node) -> bool:
+    return (leaf := leaf_of(node)) is not None and bool(leaf._backward_hooks)
+
+
+def spare_hooks_none(roots: Iterable[Node], seen: set[Node]) -> None:
+    """For this backward pass, do not call the hooks of the leaves behind these nodes with None.
+
+    Torch calls a hook whenever its tensor is in the graph, even if no gradient arrives.
+    """
+    stack = list(roots)
+    for node in stack:
+        if node in seen:
+            continue
+        seen.add(node)
+        stack += [target for target, _ in edges_of(node)]
+        if (leaf := leaf_of(node)) is not None and (hooks := leaf._backward_hooks):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "func", None) is not _unless_none:
+                    hooks[key] = partial(_unless_none, hook)
+                    after_backward_pass(partial(_put_back, hooks, key, hook))
+
+
+Hook = Callable[[Tensor], Tensor | None]
+
+
+def _unless_none(hook: Hook, gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else hook(gradient)
+
+
+def _put_back(hooks: dict[int, Hook], key: int, hook: Hook) -> None:
+    if key in hooks:
+        hooks[key] = hook
