@@ -49,6 +49,7 @@ def test_an_infinite_derivative_is_found():
     with pytest.raises(AssertionError, match="root has no finite derivative") as caught:
         td.check(td.autobatch(root), [1.0, 0.0, 2.0])
     assert caught.value.example_index == 1
+    td.check(td.autobatch(root, stack=False), [1.0, 0.0, 2.0])
 
 
 def test_state_kept_between_calls_is_found():

@@ -1,4 +1,4 @@
-"""A backward pass gives each weight and input what a loop would, whichever results it starts from."""
+"""Backward gives each weight and input what a loop would, whichever results it starts from."""
 
 import gc
 import random
@@ -299,6 +299,18 @@ def test_hooks_see_the_whole_gradient_once():
     net.first.weight.register_hook(lambda x: seen.append(x) or 2 * x)
     assert_like_loop(td.batched(net), xs, finite_sum, net.parameters())
     assert_close(seen[:-1], seen[-1:])
+
+
+def test_the_hook_of_an_ignored_example_is_not_called():
+    layer, seen = nn.Linear(3, 3), []
+
+    def function(index):
+        h = layer(torch.ones(3) * index)
+        h.register_hook(lambda gradient: seen.append(index) or gradient.clamp(-0.1, 0.1))
+        return h.square().sum()
+
+    assert_like_loop(function, range(3), lambda results: results[1], layer.parameters())
+    assert seen == [1, 1]
 
 
 def test_a_loss_that_a_hook_takes_from_inside_a_step_keeps_its_gradient():

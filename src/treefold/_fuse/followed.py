@@ -9,7 +9,8 @@ from treefold._fuse.stages import Stages
 from treefold._ir.arrays import Bools, owners
 from treefold._plan.flow import is_differentiable, states
 from treefold._plan.plan import Plan
-from treefold._run.liveness import Liveness, StepValues, patterns
+from treefold._plan.step_values import StepValues, any_of, patterns
+from treefold._run.liveness import Liveness
 
 
 class FollowedWalk:
@@ -71,7 +72,7 @@ class FollowedWalk:
         live = self._passes.get().live
         calls = values.live_calls(live)
         for slot, bits in enumerate(self._stages[kind].reaches):
-            values.mark(live, slot, calls[[x for x in range(len(calls)) if bits >> x & 1]].any(0))
+            values.mark(live, slot, any_of(calls, [x for x in range(len(calls)) if bits >> x & 1]))
         return patterns(calls)
 
     def expect_none(self, weights: Sequence[Node]) -> None:

@@ -64,9 +64,9 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     """Raise an `AssertionError` unless `model(*args, **kwargs)` equals one call at a time.
 
     Output and gradients are compared, and the error names the operation that mixes rows. It also
-    finds a result whose gradient would be NaN if the loss ignored it. Dropout is off meanwhile. If
-    anything else is random, only the independence of each step's rows can be checked. Weights,
-    gradients, buffers and random state stay as they are.
+    finds a row of a stacked result that would make gradients NaN even if the loss masked it.
+    Dropout is off meanwhile. If anything else is random, only the independence of each step's rows
+    can be checked. Weights, gradients, buffers and random state stay as they are.
 
     Args:
         model: What `autobatch` or `Compiler.create` gave.
@@ -106,7 +106,8 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
             actual = _tensors(model._run(examples, kwargs, collector))
         with dry_run(setting.device, namespace.modules()):
             _blame(steps, _mixes_rows, len(examples))
-            if not _finite(gradients_of(actual, _weights(actual), torch.zeros_like)):
+            masked = actual if model._stack else []  # a result of its own can simply be left out
+            if not _finite(gradients_of(masked, _weights(masked), torch.zeros_like)):
                 _blame(steps[::-1], _infinite_derivative, len(examples))
                 raise AssertionError("the gradients are not finite, even where the loss is ignored")
             if not seen.random and examples:
@@ -200,8 +201,8 @@ def _infinite_derivative(step: _Step) -> tuple[int, str] | None:
         if not _finite(gradients_of(results, _weights(results), torch.zeros_like)):
             return row, (
                 "has no finite derivative for one of its calls. That makes its whole step's "
-                "gradients NaN, even if the loss ignores the result. Keep it away from such "
-                "points, or do not return the result."
+                "gradients NaN, even if the loss masks its row of the stacked result. Keep it away "
+                "from such points, or give autobatch stack=False and leave that result out."
             )
     return None
 

@@ -1,8 +1,8 @@
 """Which values each step of a plan reads and makes, for following gradients row by row.
 
 A backward pass may start from only some of a batch's results. The calls that lead to those are
-*live*, and the others are *dead*. A step is *uniform* if its calls are always live or dead together.
-Backward then needs no care: a loop would enter all of those calls, or none.
+*live*, and the others are *dead*. A step is *uniform* if its calls are always live or dead
+together. Backward then needs no care: a loop would enter all of those calls, or none.
 """
 
 from collections.abc import Sequence
@@ -31,8 +31,8 @@ class Values(NamedTuple):
         return self.numbers[edges.item(slots.item(start)) : edges.item(slots.item(stop))]
 
     def by_slot(self, step: int) -> list[Ints]:
-        edges = self.edges[self.slots.item(step) : self.slots.item(step + 1) + 1].tolist()
-        return list(map(self.numbers.__getitem__, map(slice, edges, edges[1:])))
+        numbers, edges, slots = self.numbers, self.edges.data, self.slots.data
+        return [numbers[edges[x] : edges[x + 1]] for x in range(slots[step], slots[step + 1])]
 
 
 NO_VALUES = Values(ints([]), ints([0]), ints([0]))

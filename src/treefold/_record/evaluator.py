@@ -6,29 +6,25 @@ the tape starts afresh from the values in use.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
-from typing import Any, NamedTuple, cast
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from treefold._ir.arrays import Ints, ints, ranges, with_room
-from treefold._ir.signature import RowType, Signature
+from treefold._ir.arrays import Ints, ints, ranges
+from treefold._ir.signature import RowType
 from treefold._ir.tape import (
     EXAMPLE,
     FIRST_OPERAND,
     FIRST_RESULT,
     OPERAND_COUNT,
-    SIGNATURE,
     Calls,
     Tape,
 )
 from treefold._ir.values import changed_after_recording
-from treefold._ops.signature import Recorded
 from treefold._plan.plan import Output
-from treefold._record.aliases import REAL, Aliases
-from treefold._record.builder import TapeBuilder
 from treefold._record.constants import Constants
+from treefold._record.memory import Costs, Held
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor, Needs
@@ -43,70 +39,12 @@ def all_values_of(pending: Iterable[Pending]) -> list[int]:
     return [value for x in pending for value in values_of(x)]
 
 
-class Held(NamedTuple):
-    """The values that examples can still reach."""
-
-    values: Ints
-    """Those of the pending values in use, and all that a write through one of them would read."""
-    share_memory: bool
-    """Whether one of those in use shares its memory with another, or with a real tensor."""
-
-
-def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
-    """None while some code holds values by their bare numbers."""
-    if builder.pins:
-        return None
-    tape, in_use = builder.tape, builder.in_use()
-    found = {*all_values_of(in_use), *(x.value for x in in_use if x.value >= 0)}
-    values = list(found)
-    families = [x for value in values if (x := aliases.family(value)) is not None]
-    is_real = [x == REAL or builder.constants.is_tensor(x) for x in families]
-    share_memory = any(is_real) or len(set(families)) < len(families)
-    for value in values:
-        if (root := aliases.family(value)) is not None and root != value:
-            new = {root, *tape.operands_behind(value)} - found - {REAL}
-            found |= new
-            values += new
-    return Held(ints(values), share_memory)
-
-
-def _may_learn(signature: Signature) -> bool:
-    """Whether in grad mode a result may need a gradient though no argument does."""
-    has_weights = signature.weight_size or not signature.is_torch_call
-    dtypes = [slot.type.dtype for slot in signature.results]
-    return bool(has_weights) and any(x.is_floating_point or x.is_complex for x in dtypes)
-
-
-class _Costs:
-    """What the signatures of one tape say about its memory. Each is looked at once."""
-
-    def __init__(self) -> None:
-        self.has_gradients = False
-        self._bytes, self._count = ints([]), 0
-
-    def of(self, tape: Tape) -> "_Costs":
-        if new := tape.signatures[self._count :]:
-            modes = [cast(Recorded, x).call_mode.grad for x in new]
-            self.has_gradients = self.has_gradients or any(map(_may_learn, compress(new, modes)))
-            self._bytes = with_room(self._bytes, len(tape.signatures))
-            self._bytes[self._count : len(tape.signatures)] = [
-                0 if grad else sum([type.numel * type.dtype.itemsize for type, _ in x.results])
-                for x, grad in zip(new, modes, strict=True)
-            ]
-            self._count = len(tape.signatures)
-        return self
-
-    def bytes_made_by(self, calls: Calls) -> int:
-        """Calls with gradients do not count, since backward keeps most of what they make."""
-        return int(self._bytes[calls.table[:, SIGNATURE]].sum())
-
-
 class Evaluator:
     def __init__(self, tape: Tape, constants: Constants, executor: Executor) -> None:
         self._tape, self._constants, self.executor = tape, constants, executor
         self._early: list[Ints] = []
         self._columns_counted = self._bytes = 0
-        self._costs = _Costs()
+        self._costs = Costs()
         self._limit, self._next_look = _MIN_GARBAGE, 0
         self.failure: BaseException | None = None
         """What interrupted a run. Values are missing since, so nothing else may run."""
@@ -162,16 +100,19 @@ class Evaluator:
     def worth_compacting(self) -> bool:
         """Backward needs the whole record, so only calls without gradients can be forgotten.
 
-        Views are followed no further after that, so a tape with writes, which run in grad mode,
-        waits until no write could reach a second tensor.
+        Views are followed no further after that, and a write through one then raises. So while any
+        are held it is put off: for good if the tape has writes, which run in grad mode.
         """
         if (size := self._size()) <= max(self._limit, self._next_look):
             return False
-        if not any(s.mode.grad for s in self._tape.signatures):
+        has_grad_mode = any(x.mode.grad for x in self._tape.signatures)
+        if has_grad_mode and self._has_gradients():
+            return False
+        if (held := self.held()) and not held.share_memory:
             return True
-        if not self._has_gradients() and (held := self.held()) and not held.share_memory:
+        if size > 2 * self._limit and not has_grad_mode:
             return True
-        self._next_look = size + _MIN_GARBAGE
+        self._next_look = size + _MIN_GARBAGE // 4
         return False
 
     def _has_gradients(self) -> bool:
@@ -255,7 +196,7 @@ class Evaluator:
         needs = None if last else self._needs(calls, chosen if early else None)
         if not early:  # its lists take several times the memory of the arrays
             tape.clear()
-            self._costs = _Costs()
+            self._costs = Costs()
         try:
             tensors = self.executor.run(signatures, calls, outputs, early, last, needs)
         except BaseException as error:

@@ -20,14 +20,16 @@ from treefold._ir.forecast import Request, sent_ahead
 from treefold._ir.jagged import Jagged
 from treefold._ir.signature import AcrossSizes, Batch, RowType, Signature
 from treefold._ir.tape import Calls
+from treefold._plan.flow import is_differentiable
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Kind, Output, Plan, Step, Table
 from treefold._plan.planner import make_plan, plan_reading
 from treefold._plan.recycling import economise, economise_around, with_frees
+from treefold._plan.step_values import StepValues
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
-from treefold._run.liveness import Liveness, StepValues
+from treefold._run.liveness import Liveness
 from treefold._run.rerun import like, tensor_of
 from treefold._run.weights import DeferredWeights
 from treefold._torch.asserts import CheckedLookups
@@ -37,6 +39,7 @@ from treefold._torch.internals import in_forward_ad, inside_func_transform, is_p
 from treefold._torch.mode import TRAINING
 
 Rows = Tensor | list[Tensor]
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Observer(Protocol):
@@ -151,10 +154,15 @@ class Execution:
         if is_profiling():
             run = torch.profiler.record_function(signature.name)(run)
         tally, weight_size = executor.tally, signature.weight_size
-        if self.liveness and signature.mode.grad:
-            run = partial(self._run_followed, self.liveness, run, signature)
+        has_gradients = signature.mode.grad
+        liveness = self.liveness if has_gradients else None
+        if liveness and not any(is_differentiable(x.type) for x in signature.results):
+            liveness = None
+        run_step: Callable[[Batch], Sequence[Any]] = run
         for step in steps:
-            self._step = step
+            if liveness:
+                values = StepValues(plan, self.done, step)
+                run_step = partial(liveness.run, run, values, signature, executor.device)
             batch = self._arguments(signature, step)
             tally.spared += (batch.rows - 1) * weight_size
             if observer:
@@ -165,9 +173,9 @@ class Execution:
                     known := executor._known.integers(step.reads, batch.tensors)
                 ):
                     with CheckedLookups(known):
-                        results = run(batch)
+                        results = run_step(batch)
                 else:
-                    results = run(batch)
+                    results = run_step(batch)
                 if not varies and versions(batch.tensors) != before:
                     raise RuntimeError("an operation writes to its arguments for some values only")
             except Exception as error:
@@ -178,7 +186,7 @@ class Execution:
             if early:  # for the plans to come
                 for column, x in zip(step.results, results, strict=True):
                     executor.layout.is_data[column.number] = not x.requires_grad
-            if not signature.mode.grad and any([x.requires_grad for x in results]):
+            if not has_gradients and any(map(_REQUIRES_GRAD, results)):
                 # The operation has turned gradients on again.
                 executor._liveness.note_learning(plan.results.of_steps(self.done, self.done + 1))
             del results, batch  # before the next step makes its own
@@ -186,12 +194,6 @@ class Execution:
             if step.frees:
                 buffers.free(step.frees)
         buffers.end_segment()
-
-    def _run_followed(
-        self, liveness: Liveness, run: Callable[[Batch], Any], signature: Signature, batch: Batch
-    ) -> Sequence[Any]:
-        values = StepValues(self.plan, self.done, self._step)
-        return liveness.run(run, values, signature, batch, self._executor.device)
 
 
 class Executor:
@@ -418,18 +420,17 @@ class Executor:
         self._weights = DeferredWeights()
 
     def bytes_from(self, first: int) -> int:
-        """The memory that the columns from this one on take now."""
+        """The memory of the columns from this one on, if none of them has been freed."""
         layout, total = self.layout, 0
-        starts, sizes = layout.starts[first:].data, layout.sizes[first:].data
-        for place, type in enumerate(layout.types[first:]):
-            if starts[place] < 0:
-                total += self._buffers.bytes_in(first + place)
+        for column, type in enumerate(layout.types[first:], first):
+            if type.varies:
+                total += self._buffers.bytes_in(column)
             else:
-                total += sizes[place] * type.numel * type.dtype.itemsize
+                total += layout.sizes.item(column) * type.numel * type.dtype.itemsize
         return total
 
     def bytes_held(self) -> int:
-        """The same for all columns, in time that follows only those that are not freed."""
+        """The memory of all the columns that have not been freed."""
         sizes, buffers = self.layout.buffer_sizes, self._buffers
         stored = sum(rows * x.numel * x.dtype.itemsize for x, rows in sizes.items())
         return stored + sum(map(buffers.bytes_in, buffers.unstored()))

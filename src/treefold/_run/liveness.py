@@ -1,10 +1,10 @@
-"""Follow, in each backward pass, which values get a gradient, so that the others act as in a loop.
+"""Follow which values get a gradient in each backward pass, so that the others act as in a loop.
 
-Autograd knows only whole steps. It gives a dead call a gradient of zero where a loop would not enter
-it, which turns a weight's None into zeros, and an infinite derivative into NaN. So where steps are
-not uniform, each is put between two nodes. Results that leave the batch mark their values as live.
-A step marks the operands of its live calls, passes on None if it has none, and is screened if only
-some are.
+Autograd knows only whole steps. It gives a dead call a gradient of zero where a loop would not
+enter it, which turns a weight's None into zeros, and an infinite derivative into NaN. So unless all
+steps are uniform, each is put between two nodes. Results that leave the batch mark their values as
+live. A step marks the operands of its live calls, passes on None if it has no such call, and is
+screened if it has both kinds.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,11 +18,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from treefold._ir.arrays import Bools, Ints, owners
+from treefold._ir.arrays import Bools, Ints
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.sizes import on_device
 from treefold._plan.flow import states
-from treefold._plan.plan import Plan, Step
+from treefold._plan.plan import Plan
+from treefold._plan.step_values import StepValues, any_of, patterns
 from treefold._run.passes import PerPass
 from treefold._run.rerun import Rerun, Rows, calls_of_rows, draws_of, like, tensor_of
 from treefold._run.screening import Screen, StepGraph, Totals
@@ -36,6 +37,7 @@ from treefold._torch.internals import (
 )
 
 _LEARNS, _IS_STATE, _IS_READ, _STAYS_LIVE = range(4)
+_EMPTY = torch.empty(0, device="cpu")
 
 
 class Pass:
@@ -50,14 +52,15 @@ class Pass:
         self.partial: dict[object, _Partial | None] = {}
         self._shielded: set[Node] = set()
         if torch.is_grad_enabled():  # a second derivative enters these steps past their nodes
-            live = self.live
-            after_backward_pass(
-                lambda: np.logical_or(own := flags[0][_STAYS_LIVE, : len(live)], live, out=own)
-            )
+            after_backward_pass(partial(_stay_live, flags, self.live))
 
     def expect_none(self, nodes: Sequence[Node]) -> None:
         """These nodes may be sent None."""
         spare_hooks_none(nodes, self._shielded)
+
+
+def _stay_live(flags: list[Bools], live: Bools) -> None:
+    flags[0][_STAYS_LIVE, : len(live)] |= live
 
 
 class Liveness:
@@ -82,7 +85,8 @@ class Liveness:
 
     def _reserve(self, values: int) -> None:
         if (size := self._flags[0].shape[1]) < values:
-            self._flags[0] = np.pad(self._flags[0], [(0, 0), (0, max(values - size, size))])
+            room = np.zeros((4, max(values - size, size)), np.bool_)
+            self._flags[0] = np.concatenate([self._flags[0], room], 1)
 
     def begin(self, plan: Plan) -> None:
         """Call this with each plan before its steps."""
@@ -110,10 +114,10 @@ class Liveness:
     def run(
         self,
         run: Callable[[Batch], Sequence[Rows]],
-        values: "StepValues",
+        values: StepValues,
         signature: Signature,
-        batch: Batch,
         device: torch.device,
+        batch: Batch,
     ) -> Sequence[Rows]:
         """Run a step between its nodes."""
         step = _Followed(self.passes, values)
@@ -121,27 +125,28 @@ class Liveness:
         entrance = None
         if places:
             tensors = list(batch.tensors)
-            layouts = [(place, _rows_of(tensors[place])) for place in places]
+            layouts = [(place, _form(tensors[place])) for place in places]
             entered = _Entered.apply((step, layouts), *[tensor_of(tensors[x]) for x in places])
             for place, x in zip(places, entered, strict=True):
                 tensors[place] = like(tensors[place], x)
             batch, entrance = batch._replace(tensors=tensors), entered[0].grad_fn
-        # Otherwise it is enough to mask the arguments' gradients, and nothing need be saved.
+        # Without weights, and with one result, it is enough to mask the arguments' gradients.
         is_bare = signature.is_torch_call and not signature.weight_size and len(values.results) == 1
         draws = None if is_bare or caches_parametrizations() else draws_of(device)
         first, results = next_node_number(), list(run(batch))
         roots = {place: edge_of(tensor_of(x)) for place, x in enumerate(results) if x.requires_grad}
-        graph = StepGraph(roots, range(first, next_node_number()))
-        inside = _Inside(graph, entrance, places)
+        inside = _Inside(StepGraph(roots, range(first, next_node_number())), entrance, places)
         self._find_learning(values, inside)
+        if is_bare or not roots:
+            return results
         if len(results) > 1:
             for own in compress(values.results, states(signature.arguments, signature.results)):
                 self.is_state[own] = True
-        saved = []
-        if draws and roots:
-            saved = list(map(tensor_of, [*batch.tensors, *results]))
-            hollow = [like(x, _HOLLOW) for x in (*batch.tensors, *results)]
-            inside.rerun = Rerun(signature, batch._replace(tensors=hollow), (), draws, device)
+        saved = [*batch.tensors, *results] if draws else []
+        if draws:
+            forms = Batch(batch.rows, list(map(_form, saved)), *batch[2:])
+            inside.rerun = Rerun(signature, forms, (), draws, device)
+        saved = list(map(tensor_of, saved))
         for place in roots:
             x = _Left.apply((step, inside, place, saved), tensor_of(results[place]))
             results[place] = like(results[place], x)
@@ -149,60 +154,24 @@ class Liveness:
 
     def _find_learning(self, values: "StepValues", inside: "_Inside") -> None:
         learns, operands = self.learns, values.operands
-        is_mixed = not all(learns[operands[place]].all() for place in inside.places)
+        is_mixed = not all(_all(learns, operands[place]) for place in inside.places)
         for result in inside.graph.roots:
-            slots, has_weights = inside.sources(result) if is_mixed else ((), True)
+            slots, has_weights = inside.sources(result) if is_mixed else ([], True)
             learns[values.results[result]] = has_weights or values.made_from(result, slots, learns)
 
 
-_HOLLOW = torch.empty(0, device="cpu")
+def _form(x: Rows) -> Rows:
+    """How its rows lie, without the numbers."""
+    return like(x, _EMPTY)
 
 
-def _rows_of(x: Rows) -> Rows:
-    return like(x, _HOLLOW)
+def _all(flags: Bools, values: Ints) -> bool:
+    """For a step's few values, this takes a third of the time of NumPy's `all`."""
+    return b"\0" not in flags[values].tobytes()
 
 
-class StepValues:
-    """The values of one step by slot, and the call that each belongs to."""
-
-    def __init__(self, plan: Plan, place: int, step: Step) -> None:
-        self.operands, self.results = plan.operands.by_slot(place), plan.results.by_slot(place)
-        self.rows, self._kind = step.calls.stop - step.calls.start, plan.kinds[step.kind]
-        self._offsets = [plan.indices[part] for part in step.offsets]
-
-    def calls_of_list(self, index: int) -> Ints:
-        """The call of each member of a list. For -1, simply each call."""
-        return np.arange(self.rows) if index < 0 else owners(np.diff(self._offsets[index]))
-
-    def readers(self, slot: int) -> Ints:
-        return self.calls_of_list(self._kind.arguments[slot].list_index)
-
-    def writers(self, result: int) -> Ints:
-        return self.calls_of_list(self._kind.results[result].list_index)
-
-    def live_calls(self, live: Bools) -> Bools:
-        """A row for each result, which says in which calls it is live."""
-        found = np.zeros((len(self.results), self.rows), np.bool_)
-        for result, values in enumerate(self.results):
-            found[result, self.writers(result)[live[values]]] = True
-        return found
-
-    def mark(self, live: Bools, slot: int, calls: Bools) -> None:
-        """These calls send a gradient to their operands in this slot."""
-        live[self.operands[slot][calls[self.readers(slot)]]] = True
-
-    def made_from(self, result: int, slots: Sequence[int], flags: Bools) -> Bools:
-        """For each value of a result, whether its call has a flagged operand in these slots."""
-        calls = np.zeros(self.rows, np.bool_)
-        for slot in slots:
-            calls[self.readers(slot)[flags[self.operands[slot]]]] = True
-        return calls[self.writers(result)]
-
-
-def patterns(calls: Bools) -> list[tuple[list[int], Bools]]:
-    """Part the live calls by which of their results are live. Gives those results and calls."""
-    found = [x for x in np.unique(calls, axis=1).T if x.any()]
-    return [(x.nonzero()[0].tolist(), (calls == x[:, None]).all(0)) for x in found]
+def _any(flags: Bools, values: Ints) -> bool:
+    return b"\1" in flags[values].tobytes()
 
 
 class _Followed:
@@ -213,7 +182,10 @@ class _Followed:
         self.may_rerun = True
 
     def is_wholly_live(self, state: Pass) -> bool:
-        return all((state.live[x] | state.is_harmless[x]).all() for x in self.values.results)
+        return all(
+            _all(state.live, x) or (state.live[x] | state.is_harmless[x]).all()
+            for x in self.values.results
+        )
 
 
 class _Inside:
@@ -292,7 +264,7 @@ class _Left(Function):
             state.partial[step] = None if is_whole else _Partial(step, inside, state, ctx)
             if not retains_graph():
                 inside.rerun = None  # or the graph would keep the model alive
-        if gradient is None or not state.live[step.values.results[ctx.place]].any():
+        if gradient is None or not _any(state.live, step.values.results[ctx.place]):
             return None, None
         if own := state.partial[step]:
             own.given[ctx.place] = gradient
@@ -314,7 +286,7 @@ class _Entered(Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         step, found = ctx.step, list(gradients)
         values, state = step.values, step.passes.get()
-        # A second derivative, or a loss that a hook took from inside, comes here past `_Left`.
+        # Not every step has a `_Left`, and a second derivative comes here past it.
         has_left, own = step in state.partial, state.partial.pop(step, None)
         is_whole = own is None if has_left else step.is_wholly_live(state)
         for place, (slot, rows) in enumerate(ctx.layouts):
@@ -324,7 +296,7 @@ class _Entered(Function):
                 state.live[values.operands[slot]] = True
                 continue
             calls = values.live_calls(state.live)
-            live = (calls[own.fed_by(slot)] if own else calls).any(0)
+            live = any_of(calls, own.fed_by(slot) if own else list(range(len(calls))))
             found[place] = _masked(gradient, calls_of_rows(rows, values.readers(slot)), live)
             values.mark(state.live, slot, live)
         return None, *found
@@ -337,13 +309,16 @@ def _masked(gradient: Tensor, owners: Ints, live: Bools) -> Tensor | None:
     """
     if live.all():
         return gradient
-    if gradient.numel():
-        sends = gradient.detach().nan_to_num(0, 0, 0).reshape(len(gradient), -1).any(1)
-        live[owners[sends.numpy(force=True)]] = True
+    dead = (~live[owners]).nonzero()[0]
+    rows = gradient.detach().index_select(0, on_device(dead, gradient.device))
+    if is_spoiled := bool(rows.count_nonzero()):
+        sends = rows.nan_to_num(0, 0, 0).reshape(len(rows), -1).any(1)
+        live[owners[dead[sends.numpy(force=True)]]] = True
     if not live.any():
         return None
-    is_dead = on_device(~live[owners], gradient.device)
-    return gradient.masked_fill(is_dead.view(len(is_dead), *[1] * (gradient.dim() - 1)), 0)
+    if not (is_spoiled or torch.is_grad_enabled()):  # a second derivative must skip zeros too
+        return gradient
+    return gradient.index_fill(0, on_device((~live[owners]).nonzero()[0], gradient.device), 0)
 
 
 class _Given(Function):

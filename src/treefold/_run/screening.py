@@ -5,6 +5,7 @@ where zero meets an infinity. So a gradient that is finite is right as it is. An
 by that of a rerun of the live calls.
 """
 
+import cmath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -48,7 +49,7 @@ def is_finite(x: Tensor) -> bool:
     """It is false too for numbers whose sum overflows, which costs only time."""
     x = x.detach()
     dense = x.coalesce().values() if x.is_sparse else x
-    return bool(dense.sum(dtype=torch.float32 if x.itemsize < 4 else None).isfinite())
+    return cmath.isfinite(dense.sum(dtype=torch.float32 if x.itemsize < 4 else None).item())
 
 
 class Screen:

@@ -1,4 +1,4 @@
-"""Look into autograd's graph: the nodes that a piece of code has made, and the edges out of them."""
+"""Look into autograd's graph: the nodes that some code has made, and the edges out of them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -31,8 +31,7 @@ def number_of(node: Node) -> int:
 
 
 def edge_of(x: Tensor) -> Edge:
-    node, place = torch.autograd.graph.get_gradient_edge(x)[:2]
-    return node, place
+    return x.grad_fn or torch.autograd.graph.get_gradient_edge(x).node, x.output_nr
 
 
 def edges_of(node: Node) -> list[Edge]:
@@ -81,15 +80,16 @@ def spare_hooks_none(roots: Iterable[Node], seen: set[Node]) -> None:
         stack += [target for target, _ in edges_of(node)]
         if (leaf := leaf_of(node)) is not None and (hooks := leaf._backward_hooks):
             for key, hook in list(hooks.items()):
-                if getattr(hook, "func", None) is not _unless_none:
-                    hooks[key] = partial(_unless_none, hook)
+                if getattr(hook, "func", None) is not unless_none:
+                    hooks[key] = partial(unless_none, hook)
                     after_backward_pass(partial(_put_back, hooks, key, hook))
 
 
 Hook = Callable[[Tensor], Tensor | None]
 
 
-def _unless_none(hook: Hook, gradient: Tensor | None) -> Tensor | None:
+def unless_none(hook: Hook, gradient: Tensor | None) -> Tensor | None:
+    """Call a tensor's hook, if a gradient has arrived."""
     return None if gradient is None else hook(gradient)
 
 

@@ -1,0 +1,62 @@
+"""The values that one step of a plan reads and makes, and the call that each belongs to."""
+
+import numpy as np
+
+from treefold._ir.arrays import Bools, Ints, owners
+from treefold._plan.plan import Plan, Step
+
+
+class StepValues:
+    """Those of the `step` in this `place` of the plan."""
+
+    __slots__ = ("_indices", "_kind", "_offsets", "operands", "results", "rows")
+
+    def __init__(self, plan: Plan, place: int, step: Step) -> None:
+        self.operands, self.results = plan.operands.by_slot(place), plan.results.by_slot(place)
+        self.rows, self._kind = step.calls.stop - step.calls.start, plan.kinds[step.kind]
+        self._indices, self._offsets = plan.indices, step.offsets
+
+    def calls_of_list(self, index: int) -> Ints:
+        """The call of each member of a list. For -1, simply each call."""
+        if index < 0:
+            return np.arange(self.rows)
+        return owners(np.diff(self._indices[self._offsets[index]]))
+
+    def readers(self, slot: int) -> Ints:
+        return self.calls_of_list(self._kind.arguments[slot].list_index)
+
+    def writers(self, result: int) -> Ints:
+        return self.calls_of_list(self._kind.results[result].list_index)
+
+    def live_calls(self, live: Bools) -> Bools:
+        """A row for each result, which says in which calls it is live."""
+        found = np.zeros((len(self.results), self.rows), np.bool_)
+        for result, values in enumerate(self.results):
+            found[result, self.writers(result)[live[values]]] = True
+        return found
+
+    def mark(self, live: Bools, slot: int, calls: Bools) -> None:
+        """These calls send a gradient to their operands in this slot."""
+        live[self.operands[slot][calls[self.readers(slot)]]] = True
+
+    def made_from(self, result: int, slots: list[int], flags: Bools) -> Bools:
+        """For each value of a result, whether its call has a flagged operand in these slots."""
+        calls = np.zeros(self.rows, np.bool_)
+        for slot in slots:
+            calls[self.readers(slot)[flags[self.operands[slot]]]] = True
+        return calls[self.writers(result)]
+
+
+def any_of(calls: Bools, results: list[int]) -> Bools:
+    """From what `live_calls` gives, the calls in which one of these results is live."""
+    found: Bools = np.logical_or.reduce(calls[results])
+    return found
+
+
+def patterns(calls: Bools) -> list[tuple[list[int], Bools]]:
+    """Part the live calls by which of their results are live. Gives those results and calls."""
+    found = {tuple(x) for x in calls.T.tolist() if any(x)}
+    return [
+        (np.flatnonzero(x).tolist(), np.logical_and.reduce(np.equal(calls.T, x), 1))
+        for x in sorted(found)
+    ]

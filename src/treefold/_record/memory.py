@@ -1,0 +1,74 @@
+"""What a tape's calls cost in memory, and which of its values must not be freed."""
+
+from itertools import compress
+from typing import NamedTuple, cast
+
+from treefold._ir.arrays import Ints, ints, with_room
+from treefold._ir.signature import Signature
+from treefold._ir.tape import (
+    SIGNATURE,
+    Calls,
+    Tape,
+)
+from treefold._ops.signature import Recorded
+from treefold._record.aliases import REAL, Aliases
+from treefold._record.builder import TapeBuilder
+from treefold._record.pending import values_of
+
+
+class Held(NamedTuple):
+    """The values that examples can still reach."""
+
+    values: Ints
+    """Those of the pending values in use, and all that a write through one of them would read."""
+    share_memory: bool
+    """Whether one of those in use shares its memory with another, or with a real tensor."""
+
+
+def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
+    """None while some code holds values by their bare numbers."""
+    if builder.pins:
+        return None
+    tape, in_use = builder.tape, builder.in_use()
+    found = {*(y for x in in_use for y in values_of(x)), *(x.value for x in in_use if x.value >= 0)}
+    values = list(found)
+    families = [x for value in values if (x := aliases.family(value)) is not None]
+    is_real = [x == REAL or builder.constants.is_tensor(x) for x in families]
+    share_memory = any(is_real) or len(set(families)) < len(families)
+    for value in values:
+        if (root := aliases.family(value)) is not None and root != value:
+            new = {root, *tape.operands_behind(value)} - found - {REAL}
+            found |= new
+            values += new
+    return Held(ints(values), share_memory)
+
+
+def _may_learn(signature: Signature) -> bool:
+    """Whether in grad mode a result may need a gradient though no argument does."""
+    has_weights = signature.weight_size or not signature.is_torch_call
+    dtypes = [slot.type.dtype for slot in signature.results]
+    return bool(has_weights) and any(x.is_floating_point or x.is_complex for x in dtypes)
+
+
+class Costs:
+    """What the signatures of one tape say about its memory. Each is looked at once."""
+
+    def __init__(self) -> None:
+        self.has_gradients = False
+        self._bytes, self._count = ints([]), 0
+
+    def of(self, tape: Tape) -> "Costs":
+        if new := tape.signatures[self._count :]:
+            modes = [cast(Recorded, x).call_mode.grad for x in new]
+            self.has_gradients = self.has_gradients or any(map(_may_learn, compress(new, modes)))
+            self._bytes = with_room(self._bytes, len(tape.signatures))
+            self._bytes[self._count : len(tape.signatures)] = [
+                0 if grad else sum([type.numel * type.dtype.itemsize for type, _ in x.results])
+                for x, grad in zip(new, modes, strict=True)
+            ]
+            self._count = len(tape.signatures)
+        return self
+
+    def bytes_made_by(self, calls: Calls) -> int:
+        """Calls with gradients do not count, since backward keeps most of what they make."""
+        return int(self._bytes[calls.table[:, SIGNATURE]].sum())
