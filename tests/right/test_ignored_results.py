@@ -83,6 +83,16 @@ def test_nor_among_examples_of_different_sizes(way, mark):
     assert_like_loop(function, xs, finite_sum, weights.parameters(), way)
 
 
+def test_nor_where_a_step_gets_padded_arguments():
+    layer, xs = nn.Linear(4, 4), poisoned([(n, 4) for n in (3, 7, 5, 2)])
+
+    def function(x):
+        h = layer(x)
+        return layer((h @ h.T).softmax(1) @ h).square().sum()
+
+    assert_like_loop(function, xs, finite_sum, layer.parameters())
+
+
 def test_a_nan_loss_that_is_used_spoils_what_it_would_in_a_loop():
     table, xs = nn.Embedding(5, 3), [(0, 1.0), (1, torch.nan), (2, torch.nan), (3, 2.0)]
     function = td.batched(lambda i, x: (table(i) * x[:, None]).tanh().sum(1))

@@ -459,7 +459,11 @@ def _requests(plan: Plan, signatures: Sequence[Signature]) -> Iterable[Request]:
 
 def _signature(kind: Kind, signatures: Sequence[Signature]) -> Signature:
     signature = signatures[kind.signature]
-    return AcrossSizes(signature, kind.arguments, kind.results) if kind.across_sizes else signature
+    if not kind.across_sizes:
+        return signature
+    across = AcrossSizes(signature, kind.arguments, kind.results)
+    across.is_torch_call = signature.is_torch_call
+    return across
 
 
 def type_of_column(rows: Rows, device: torch.device | None) -> RowType:

@@ -133,6 +133,8 @@ class Liveness:
         # Without weights, and with one result, it is enough to mask the arguments' gradients.
         is_bare = signature.is_torch_call and not signature.weight_size and len(values.results) == 1
         draws = None if is_bare or caches_parametrizations() else draws_of(device)
+        # As they are now: the step may give a `Jagged` its other form, which is then inside.
+        arguments = [like(x, tensor_of(x)) for x in batch.tensors] if draws else []
         first, results = next_node_number(), list(run(batch))
         roots = {place: edge_of(tensor_of(x)) for place, x in enumerate(results) if x.requires_grad}
         inside = _Inside(StepGraph(roots, range(first, next_node_number())), entrance, places)
@@ -142,7 +144,7 @@ class Liveness:
         if len(results) > 1:
             for own in compress(values.results, states(signature.arguments, signature.results)):
                 self.is_state[own] = True
-        saved = [*batch.tensors, *results] if draws else []
+        saved = [*arguments, *results] if draws else []
         if draws:
             forms = Batch(batch.rows, list(map(_form, saved)), *batch[2:])
             inside.rerun = Rerun(signature, forms, (), draws, device)
@@ -152,7 +154,7 @@ class Liveness:
             results[place] = like(results[place], x)
         return results
 
-    def _find_learning(self, values: "StepValues", inside: "_Inside") -> None:
+    def _find_learning(self, values: StepValues, inside: "_Inside") -> None:
         learns, operands = self.learns, values.operands
         is_mixed = not all(_all(learns, operands[place]) for place in inside.places)
         for result in inside.graph.roots:
