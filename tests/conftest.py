@@ -7,10 +7,8 @@ import torch
 from treefold._plan import recycling
 from treefold._record import shortcuts
 from treefold._run import weights
-from treefold._torch import random_state
 
 torch.set_num_threads(1)
-weights.MIN_DEFERRED = 0  # the tests' layers are small, and should take the path of large ones
 
 
 def pytest_addoption(parser):
@@ -39,18 +37,21 @@ def _same_random_state():
     torch.manual_seed(0)
 
 
-@pytest.fixture(autouse=True)
-def _only_helper_threads(request, monkeypatch):
-    """The time of the test runner's own thread must not look like that of one that draws."""
-    if not request.node.get_closest_marker("threads"):
-        monkeypatch.setattr(random_state, "_has_helper_threads", lambda: True)
+@pytest.fixture
+def small_weights_deferred(monkeypatch):
+    """Make small layers defer their weights' gradients, as large ones do."""
+    monkeypatch.setattr(weights, "MIN_DEFERRED", 0)
 
 
 @pytest.fixture
 def options(request, seed, monkeypatch):
-    """Those of the models in property tests, which also take the paths meant for large batches."""
-    monkeypatch.setattr(shortcuts, "_AFTER_CALLS", 1 + seed % 3)
-    monkeypatch.setattr(shortcuts, "_AFTER_TORCH_CALLS", 1 + seed % 4)
-    monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
-    monkeypatch.setattr(weights, "MIN_DEFERRED", 2**12 * (seed % 5 == 4))
+    """Give the options of the models in property tests.
+
+    Two seeds in five run on the defaults. The others take the paths meant for large batches.
+    """
+    if seed % 5 < 3:
+        monkeypatch.setattr(shortcuts, "_AFTER_CALLS", 1 + seed % 3)
+        monkeypatch.setattr(shortcuts, "_AFTER_TORCH_CALLS", 1 + seed % 4)
+        monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
+        request.getfixturevalue("small_weights_deferred")
     return {"fuse": seed < request.config.getoption("fused")}

@@ -4,6 +4,7 @@ Probes, `check` and `explain` all run operations more often than a loop would.
 """
 
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -14,14 +15,16 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from treefold._torch.asserts import tried_on_host
-from treefold._torch.internals import saved_tensor_hook
-from treefold._torch.random_state import RandomState, watch_other_threads
+from treefold._torch.generators import PrivateGenerators, private_generators
+from treefold._torch.internals import saved_tensor_hook, tensors_among, watching_operators
+from treefold._torch.random_state import RandomState
 
 
 class DryRun(TorchFunctionMode):
     """What was seen during `dry_run`. As a mode, it gives torch calls the copies of buffers."""
 
-    def __init__(self, swaps: bool) -> None:
+    def __init__(self, swaps: bool, generators: PrivateGenerators) -> None:
+        self._generators = generators
         self._swaps, self._stand_ins = swaps, dict[int, Tensor]()
         self.functions: set[Any] = set()
         self.tensors: set[int] = set()
@@ -34,6 +37,7 @@ class DryRun(TorchFunctionMode):
         """Modules that had no weights yet."""
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._swapped: list[tuple[nn.Module, str, Tensor]] = []
+        self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._weights: dict[int, Tensor] = {}
         self._gradients: dict[int, Tensor | None] = {}
 
@@ -47,11 +51,14 @@ class DryRun(TorchFunctionMode):
             self.modules[id(module)] = module
             if any(map(is_lazy, [*module.parameters(False), *module.buffers(False)])):
                 self.lazy.append(module)
+                self._generators.lazy.append(module)
             for name, buffer in module._buffers.items():
                 if buffer is not None and not is_lazy(buffer):
                     copy = self._stand_ins.get(id(buffer))
                     copy = self._stand_ins[id(buffer)] = buffer.clone() if copy is None else copy
-                    if self._swaps:
+                    # No function mode sees the calls that TorchScript makes.
+                    if self._swaps or isinstance(module, torch.jit.ScriptModule):
+                        self._made[id(copy)] = copy
                         module._buffers[name] = copy
                     self._copies[id(copy)] = copy, buffer
                     self._swapped.append((module, name, buffer))
@@ -62,7 +69,11 @@ class DryRun(TorchFunctionMode):
             for key, x in self._weights.items():
                 self._gradients.setdefault(key, x.grad)
                 x.grad = None  # so that it is not added to in place
-        return func(*self._given(args), **{k: self._given(x) for k, x in (kwargs or {}).items()})
+        result = func(*self._given(args), **{k: self._given(x) for k, x in (kwargs or {}).items()})
+        if self._swapped:
+            self._made.update({id(x): x for x in tensors_among(result)})
+        # `self.count += 1` assigns the result, and the module must go on holding the real buffer.
+        return self.original(result)
 
     def _given(self, x: Any) -> Any:
         if type(x) in (tuple, list):
@@ -79,10 +90,13 @@ class DryRun(TorchFunctionMode):
     def restore(self) -> None:
         for key, gradient in self._gradients.items():
             self._weights[key].grad = gradient
+        others_ran = bool(self._swapped and self._generators.others_ran())
         for module, name, buffer in self._swapped:
+            now = dict(module._buffers.items()).get(name)  # TorchScript's has no `get`
             # One that was replaced by another size is a cache, and the module relies on its size.
-            now = module._buffers.get(name)
-            if now is not None and now.shape == buffer.shape:
+            if now is None or now is buffer or now.shape != buffer.shape:
+                continue
+            if self._swaps or id(now) in self._made or not others_ran:  # else another thread set it
                 module._buffers[name] = buffer
         for module in self.lazy:
             if hasattr(module, "reset_running_stats") and not any(map(is_lazy, module.buffers())):
@@ -102,17 +116,20 @@ def dry_run(
 ) -> Iterator[DryRun]:
     """Undo the block's effect on random state, and on the buffers of `modules` and any it calls.
 
-    If it `swaps`, the modules hold the copies themselves, which other threads can see. Made-up
-    arguments cannot make a device assert.
+    The block draws from private copies of torch's generators, and its torch calls get copies of the
+    buffers, so other threads notice neither. If it `swaps`, the modules hold those copies
+    themselves, which a block that records a whole batch needs. Made-up arguments cannot make a
+    device assert.
     """
-    seen, thread, others_ran = DryRun(swaps), threading.get_ident(), watch_other_threads()
-    before = RandomState.capture(device)
+    generators, thread = private_generators() or PrivateGenerators(), threading.get_ident()
+    seen = DryRun(swaps, generators)
 
     def on_call(module: nn.Module, _: object) -> None:
         if threading.get_ident() == thread:
             seen.protect(module)
 
     with ExitStack() as stack:
+        stack.enter_context(_undoing_draws(seen, generators, device))
         stack.callback(seen.restore)
         for module in modules:
             seen.protect(module)
@@ -121,12 +138,29 @@ def dry_run(
         stack.enter_context(tried_on_host(device))
         if not swaps:
             stack.enter_context(seen)
-        try:
-            yield seen
-        finally:
-            seen.random = RandomState.capture(device) != before
-            # Draws that initialised weights must stand, or the next layer would get the same ones.
-            # And another thread must never get the same numbers twice.
-            fresh = all(any(map(is_lazy, m.parameters(False))) for m in seen.lazy)
-            if seen.random and fresh and not others_ran():
-                before.restore()
+        yield seen
+
+
+@contextmanager
+def _undoing_draws(
+    seen: DryRun, generators: PrivateGenerators, device: torch.device
+) -> Iterator[None]:
+    """Draw from the private generators, and afterwards put back whichever others have moved."""
+    is_nested, initialisations = private_generators() is generators, generators.initialisations
+    before = RandomState.capture(device)
+    try:
+        with nullcontext() if is_nested else watching_operators(generators):
+            start = RandomState.capture(device)
+            try:
+                yield
+            finally:
+                seen.random = RandomState.capture(device) != start
+    finally:
+        # Draws that initialised weights must stand, or the next layer would get the same ones.
+        has_initialised = generators.initialisations > initialisations or not all(
+            any(map(is_lazy, module.parameters(False))) for module in seen.lazy
+        )
+        # A global generator moves if the code seeds it, or draws from Python's or NumPy's.
+        has_moved = not has_initialised and RandomState.capture(device) != before
+        if has_moved and (is_nested or not generators.others_ran()):
+            before.restore()

@@ -1,10 +1,10 @@
 """Every private torch name that treefold uses, so that a new release is checked in one place."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from treefold._torch.frames import CallerTest
 
+Operator: TypeAlias = "torch._ops.OpOverload[..., object]"
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -22,7 +23,6 @@ swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
 other_device_type: Callable[[], str] = torch._C._get_privateuse1_backend_name
 tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
-without_dispatch_modes: Callable[[], AbstractContextManager[None]] = torch._C._DisableTorchDispatch
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 SET_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__set__
@@ -105,14 +105,74 @@ def dispatching_to(handler: Any) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def watching_operators(handler: Any) -> Iterator[None]:
+def watching_operators(handler: Any) -> AbstractContextManager[None]:
     """A `TorchDispatchMode` without its base class, which imports the compiler."""
-    torch._C._push_on_torch_dispatch_stack(handler)
-    try:
-        yield
-    finally:
-        torch._C._pop_torch_dispatch_stack(None)
+    return _DispatchStack(torch._C._len_torch_dispatch_stack(), [handler])
+
+
+class BaseHandler:
+    """A dispatch handler that gets each operator last, and that `without_dispatch_modes` keeps.
+
+    It changes no operator's meaning, so it tells torch's compiler and `torch.cond` to carry on.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def base_handler() -> BaseHandler | None:
+    return next((x for x in _dispatch_modes() if isinstance(x, BaseHandler)), None)
+
+
+def without_dispatch_modes() -> AbstractContextManager[None]:
+    """Return a block whose operators skip the dispatch modes, down to any `BaseHandler`."""
+    for depth, mode in enumerate(_dispatch_modes(), 1):
+        if isinstance(mode, BaseHandler):
+            return _DispatchStack(depth, [])
+    return torch._C._DisableTorchDispatch()
+
+
+def _dispatch_modes(start: int = 0) -> list[object]:
+    depths = range(start, torch._C._len_torch_dispatch_stack())
+    return [*map(torch._C._get_dispatch_stack_at, depths)]
+
+
+class _DispatchStack:
+    """A block in which other modes take the place of this thread's modes from some depth on."""
+
+    def __init__(self, depth: int, modes: Sequence[Any]) -> None:
+        self._depth, self._modes = depth, modes
+
+    def __enter__(self) -> None:
+        self._exchange()
+
+    def __exit__(self, *_: object) -> None:
+        self._exchange()
+
+    def _exchange(self) -> None:
+        new, self._modes = self._modes, _dispatch_modes(self._depth)
+        for _ in self._modes:
+            torch._C._pop_torch_dispatch_stack(None)
+        for mode in new:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def generator_position(op: Operator) -> int | None:
+    """Return the place of an operator's `generator` among its arguments, if it has one."""
+    names = [x.name for x in op._schema.arguments]
+    return names.index("generator") if "generator" in names else None
+
+
+def run_cpu_kernel(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Run an operator's kernel directly, so that dispatch modes see only what it calls in turn."""
+    return op.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:

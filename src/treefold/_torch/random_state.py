@@ -1,22 +1,26 @@
-"""Snapshots of the global random generators, to see whether code drew from them or to undo that."""
+"""Snapshots of the random generators, to see whether code drew from them or to undo that."""
 
 import ctypes
-import multiprocessing
 import random
-import threading
-import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-_NOISE = 4e-5  # seconds between two readings of the clocks
+from treefold._torch.devices import HOST
+from treefold._torch.generators import global_state, private_generators, set_global_state
+from treefold._torch.threads import watch_other_threads
+
+__all__ = ["RandomState", "watch_other_threads"]
+
 _TWISTER_BYTES = 625 * 4  # NumPy's MT19937 keeps 624 words and a position
 
 
 class RandomState(NamedTuple):
-    """The generators of Python, NumPy and torch. Two snapshots compare with `==`."""
+    """The state of the generators that this thread draws from: Python's, NumPy's and torch's.
+
+    Two snapshots compare with `==`. Inside a dry run, torch's generators are the private ones.
+    """
 
     python: Any
     numpy: Any
@@ -24,21 +28,26 @@ class RandomState(NamedTuple):
 
     @classmethod
     def capture(cls, device: torch.device) -> "RandomState":
-        states = {torch.device("cpu"): torch.get_rng_state()}
-        if device.type not in ("cpu", "meta"):
-            states[device] = torch.get_device_module(device).get_rng_state(device)
-        devices = {place: state.numpy().tobytes() for place, state in states.items()}
+        private = private_generators()
+        state_of = private.state if private else global_state
+        places = [HOST] if device.type in ("cpu", "meta") else [HOST, device]
+        devices = {place: state_of(place).numpy().tobytes() for place in places}
         return cls(random.getstate(), _numpy_state(), devices)
 
     def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        """Set the generators back.
+
+        A dry run shares Python's and NumPy's with the other threads. So it leaves those two alone
+        once another thread has run, which would otherwise get the same numbers twice.
+        """
+        private = private_generators()
+        has_moved = (random.getstate(), _numpy_state()) != (self.python, self.numpy)
+        if has_moved and not (private and private.others_ran()):
+            random.setstate(self.python)
+            np.random.set_state(self.numpy)
+        set_state = private.set_state if private else set_global_state
         for device, saved in self.devices.items():
-            state = torch.frombuffer(bytearray(saved), dtype=torch.uint8)
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
+            set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8), device)
 
 
 _last_numpy: tuple[bytes, Any] = b"", None
@@ -57,22 +66,3 @@ def _numpy_state() -> Any:
         state = name, np.asarray(key).tolist(), *rest
         _last_numpy = words, state
     return state
-
-
-def watch_other_threads() -> Callable[[], bool]:
-    """A way to ask whether another thread has run since, and so may have drawn numbers too."""
-    if _has_helper_threads():  # whose time would make a seeded run depend on chance
-        own = threading.current_thread()
-        return lambda: any(x is not own and not x.daemon for x in threading.enumerate())
-    start = time.process_time() - time.thread_time()
-    return lambda: time.process_time() - time.thread_time() - start > _NOISE
-
-
-def _has_helper_threads() -> bool:
-    """Those of torch's kernels, ranks and loaders, which draw nothing."""
-    return (
-        torch.get_num_threads() > 1
-        or torch.cuda.is_initialized()
-        or (torch.distributed.is_available() and torch.distributed.is_initialized())
-        or bool(multiprocessing.active_children())
-    )
