@@ -1,0 +1,1 @@
+"""The Python state that code can reach: finding it, noticing changes, and putting it back."""

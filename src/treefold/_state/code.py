@@ -1,0 +1,175 @@
+"""What can be told of a function from its compiled code, without running it.
+
+Every answer errs on the safe side: code may do less than is reported here, and never more.
+"""
+
+import dis
+import random
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import pairwise
+from types import CodeType, ModuleType
+
+import numpy as np
+import torch
+
+FRAMEWORKS = frozenset(["numpy", "torch", "treefold", "greenlet"])
+"""The packages whose own state is none of the model's."""
+
+_BY_NAME = frozenset(["getattr", "hasattr", "setattr", "delattr"])
+_BY_ANY_NAME = frozenset(
+    [
+        "vars",
+        "__dict__",
+        "__getattribute__",
+        "attrgetter",
+        "methodcaller",
+        "asdict",
+        "astuple",
+        "globals",
+        "exec",
+    ]
+)
+_SETS_GENERATOR = frozenset(
+    [
+        "seed",
+        "manual_seed",
+        "manual_seed_all",
+        "set_rng_state",
+        "set_rng_state_all",
+        "fork_rng",
+        "set_state",
+        "setstate",
+        "set_bit_generator",
+        "bit_generator",
+    ]
+)
+_GLOBAL_GENERATORS = torch, torch.random, torch.cuda, torch.default_generator, np.random, random
+_SEEDERS = {
+    id(function): function
+    for owner in (*_GLOBAL_GENERATORS, torch.mps, torch.xpu)
+    for name in _SETS_GENERATOR & set(dir(owner))
+    if (function := getattr(owner, name))
+}
+_IMPORT, _HANDLER = dis.opmap["IMPORT_NAME"], dis.opmap["PUSH_EXC_INFO"]
+_MAX_NAME = 80  # a longer string is a message
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_standard(module: object) -> bool:
+    """Whether a module's name is that of a part of Python itself."""
+    return package_of(module) in sys.stdlib_module_names
+
+
+def is_framework(module: object) -> bool:
+    return package_of(module) in FRAMEWORKS
+
+
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _with_inner(constant)
+
+
+@lru_cache(maxsize=2**14)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that it mentions, also in strings such as "{0.size}"."""
+    names: set[str] = set()
+    for part in _with_inner(code):
+        names.update(part.co_names)
+        for constant in part.co_consts:
+            for text in constant if type(constant) in (tuple, frozenset) else [constant]:
+                if type(text) is str and len(text) < _MAX_NAME and (" " not in text or "{" in text):
+                    names.update(re.findall(r"\w+", text))
+    return frozenset(names)
+
+
+@lru_cache(maxsize=2**14)
+def computes_names(code: CodeType) -> bool:
+    """Whether it may use an attribute that it does not mention, as `getattr(x, name)` does."""
+    for part in _with_inner(code):
+        if not _BY_ANY_NAME.isdisjoint(part.co_names):
+            return True
+        steps = [] if _BY_NAME.isdisjoint(part.co_names) else list(dis.get_instructions(part))
+        for place, step in enumerate(steps):
+            if step.opname == "LOAD_GLOBAL" and step.argval in _BY_NAME:
+                rest = [x for x in steps[place + 2 : place + 12] if x.opname != "LOAD_ATTR"]
+                if not _is_whole_argument(*rest[:2]) or type(steps[place + 1].argval) is tuple:
+                    return True
+    return False
+
+
+def _is_whole_argument(*steps: dis.Instruction) -> bool:
+    """Whether these load a string, and then call or load a constant default."""
+    return (
+        [x.opname for x in steps[:1]] == ["LOAD_CONST"]
+        and type(steps[0].argval) is str
+        and any(x.opname in ("PRECALL", "CALL", "LOAD_CONST") for x in steps[1:])
+        and type(steps[1].argval) is not str
+    )
+
+
+@lru_cache(maxsize=2**14)
+def catches(code: CodeType) -> bool:
+    """Whether it may go on after an exception, as by an `except` clause or by `suppress`."""
+    for part in _with_inner(code):
+        if "suppress" in part.co_names or part.co_name == "__exit__":
+            return True
+        if _HANDLER in part.co_code[::2]:  # which `with` and `finally` have too
+            steps = [x.opname for x in dis.get_instructions(part)]
+            is_bare = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(steps)
+            if is_bare or not {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}.isdisjoint(steps):
+                return True
+    return False
+
+
+@lru_cache(maxsize=2**14)
+def imports(code: CodeType) -> frozenset[str]:
+    """The modules that it imports by itself."""
+    parts = [x for x in _with_inner(code) if _IMPORT in x.co_code[::2]]
+    steps = [step for part in parts for step in dis.get_instructions(part)]
+    return frozenset(step.argval for step in steps if step.opcode == _IMPORT)
+
+
+def assigns(code: CodeType, name: str) -> bool:
+    """Whether it has a statement that assigns or deletes a variable by this name."""
+    steps = [step for part in _with_inner(code) for step in dis.get_instructions(part)]
+    return any(x.argval == name and x.opname.startswith(("STORE", "DELETE")) for x in steps)
+
+
+def sets_a_generator(code: CodeType) -> bool:
+    """Whether it may seed any random generator, or restore the state of one."""
+    return not _SETS_GENERATOR.isdisjoint(names_in(code))
+
+
+def is_seeder(x: object) -> bool:
+    """Whether this is a function that seeds a global generator, or restores its state."""
+    return id(x) in _SEEDERS
+
+
+def seeds(code: CodeType, variables: Mapping[str, object]) -> bool:
+    """Whether it mentions such a function as an attribute. `variables` are those that it sees."""
+    for part in filter(sets_a_generator, _with_inner(code)):
+        if not {"torch", "numpy", "random"}.isdisjoint(map(package_of, imports(part))):
+            return True
+        owner: object = None
+        for step in dis.get_instructions(part):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                if step.argval in _SETS_GENERATOR and _is_global_generator(owner):
+                    return True
+                owner = vars(owner).get(step.argval) if isinstance(owner, ModuleType) else None
+                if is_seeder(owner):
+                    return True
+            elif step.opname != "EXTENDED_ARG":
+                owner = variables.get(step.argval) if type(step.argval) is str else None
+    return False
+
+
+def _is_global_generator(x: object) -> bool:
+    return any(x is owner for owner in _GLOBAL_GENERATORS)

@@ -1,0 +1,268 @@
+"""Run an operation once, to learn what it reads and whether it does more than return a value.
+
+Only the Python of an operation without effects may be skipped, or run once for many calls. A
+profile hook shows each piece of code before it starts, so all that the code may change is saved in
+time. The run is stopped before anything that could not be undone, and the rest is undone after it.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from treefold._state.code import assigns, is_framework, is_standard, package_of
+from treefold._state.places import Contents, Numbers
+from treefold._state.reach import Reach
+from treefold._state.snapshot import Change, Snapshot
+from treefold._state.threads import OtherThreads
+from treefold._state.usage import Purpose
+from treefold._torch.frames import users_line
+from treefold._torch.internals import (
+    shares_memory,
+    tensors_among,
+    watching_operators,
+    without_function_modes,
+    works_on_graph,
+)
+
+Result = TypeVar("Result")
+
+# Python's C modules that compute only from their arguments, and change nothing but those.
+_PURE = frozenset(
+    [
+        "builtins",
+        "math",
+        "cmath",
+        "itertools",
+        "collections",
+        "functools",
+        "operator",
+        "re",
+        "abc",
+        "bisect",
+        "heapq",
+        "struct",
+        "string",
+        "contextvars",
+        "weakref",
+        "typing",
+        "types",
+        "decimal",
+        "json",
+        "hashlib",
+        "sha2",
+        "sha256",
+        "md5",
+        "zlib",
+        "binascii",
+        "array",
+        "sre",
+        "unicodedata",
+        "codecs",
+        "statistics",
+        "symtable",
+        "opcode",
+        "warnings",
+        "thread",
+        "sys",
+    ]
+)
+_IMPURE = frozenset(
+    [
+        "print",
+        "input",
+        "open",
+        "breakpoint",
+        "start_new_thread",
+        "start_joinable_thread",
+        "setprofile",
+        "exit",
+    ]
+)
+_SETS_GENERATOR = frozenset(["manual_seed", "seed", "set_state"])
+_ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
+
+
+class Observed(NamedTuple, Generic[Result]):
+    result: Result | None
+    """None if the run was stopped."""
+    effect: str
+    """What it does besides, as in "changes 'calls'". The empty string if nothing."""
+    changes: Sequence[Change]
+    """What it changed in the snapshot, all of which has been undone."""
+
+
+class _Stop(BaseException):
+    """Ends the run. No `except Exception` of its own sees it."""
+
+
+def observe(
+    run: Callable[[], Result],
+    snapshot: Snapshot,
+    *,
+    shared: Sequence[Tensor] = (),
+    arguments: Iterable[object] = (),
+    is_for_one: bool,
+    may_stop: bool = True,
+) -> Observed[Result]:
+    """Call a function, and extend the snapshot by all that its code reads.
+
+    `shared` are tensors among its arguments that it must not write to, and `arguments` are objects
+    that the caller would expect to see changed. Code that `is_for_one` example is to be traced.
+    """
+    given = Snapshot(Reach(Purpose.ARGUMENTS, [snapshot.reach.found]))
+    given.add(arguments)
+    watch, result = _Watch(snapshot, shared, is_for_one, may_stop), None
+    others = OtherThreads()
+    try:
+        with suppress(_Stop), watch, watching_operators(watch), _profiled(watch.on_event):
+            result = run()
+    except Exception:
+        if not watch.effect:  # or else it is what became of the stop
+            raise
+    finally:
+        changes = snapshot.changes()
+        own = [x for x in changes if watch.may_have_made(x) or not others.may_have_made([x])]
+        snapshot.undo([x for x in own if snapshot.can_undo([x])])
+    effects = [
+        watch.effect,
+        *(f"changes {snapshot.name(change)!r}" for change in changes[:1]),
+        *("changes an argument" for x in given.changes() if type(x.place) is not Numbers),
+        snapshot.reach.unwatched and f"uses {snapshot.reach.unwatched}",
+        _hands_back(result, given, snapshot) if is_for_one else "",
+    ]
+    return Observed(result, next(filter(None, effects), ""), changes)
+
+
+def _hands_back(result: object, *before: Snapshot) -> str:
+    """A recorded call would return a copy, which the example's later changes would not reach."""
+    returned = Reach(Purpose.ARGUMENTS, [x.reach.found for x in before])
+    with without_function_modes():
+        returned.add([result])
+    mutable = {id(x.holder) for y in before for x in y.reach.places if type(x) is Contents}
+    is_own = any(id(x) in mutable or hasattr(type(x), "__dataclass_fields__") for x in returned.met)
+    return "returns a container that it did not make" if is_own else ""
+
+
+@contextmanager
+def _profiled(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    before: Any = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        sys.setprofile(before if callable(before) else None)
+        if hasattr(before, "enable"):  # cProfile's hook is in C, and only it can set that
+            before.enable()
+
+
+class _Watch(TorchFunctionMode):
+    """Sees each call of Python, of C, of a torch function and of an ATen operator."""
+
+    def __init__(
+        self, snapshot: Snapshot, shared: Sequence[Tensor], is_for_one: bool, may_stop: bool
+    ) -> None:
+        self._snapshot, self._shared = snapshot, shared
+        self._is_for_one, self._may_stop = is_for_one, may_stop
+        self._passed: set[CodeType] = set()
+        self._import: FrameType | None = None
+        self.effect = ""
+
+    def _stop(self, effect: str) -> None:
+        self.effect = self.effect or f"{effect} at {users_line()}"
+        if self._may_stop:
+            raise _Stop
+
+    def may_have_made(self, change: Change) -> bool:
+        name = change.place.key
+        return not name or any(assigns(code, name) for code in self._passed)
+
+    def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if self._import is not None:  # which happens once, whoever asks for it
+            self._import = None if event == "return" and frame is self._import else self._import
+        elif event == "call" and frame.f_code not in self._passed:
+            self._before_code(frame)
+        elif event == "c_call" and type(function) is BuiltinFunctionType:
+            self._before_c(frame, function)
+
+    def _before_code(self, frame: FrameType) -> None:
+        home = frame.f_globals.get("__name__")
+        if package_of(home) == "importlib":
+            self._import = frame
+        elif not (is_standard(home) and _is_for_framework(frame)):
+            self._passed.add(frame.f_code)
+            self._snapshot.add_code(frame.f_code, frame.f_globals)
+            if self._snapshot.reach.unwatched:
+                self._stop(f"uses {self._snapshot.reach.unwatched},")
+            if self._snapshot.reach.usage.seeds and self._may_stop:
+                self._stop("may set a random generator")
+
+    def _before_c(self, frame: FrameType, function: BuiltinFunctionType) -> None:
+        owner, name = function.__self__, function.__name__
+        if type(owner) is torch.Generator and name in _SETS_GENERATOR:
+            if package_of(frame.f_globals.get("__name__")) != "treefold":
+                self._stop("sets a random generator")
+            return
+        if owner is None or type(owner) is ModuleType:
+            module = function.__module__
+        else:
+            module = _defining_module(owner if isinstance(owner, type) else type(owner), name)
+        is_pure = package_of(module).lstrip("_") in _PURE and name not in _IMPURE
+        if not (is_pure or is_framework(module) or _is_for_framework(frame)):
+            is_random = module == "_random"
+            self._stop("draws random numbers with Python" if is_random else f"calls {name}")
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if works_on_graph(func) and (
+            self._is_for_one or func.__name__ in _ACTS_IN_BACKWARD or self._is_shared(args[:1])
+        ):
+            self._stop("works on autograd's graph")
+        if func in (F.batch_norm, torch.batch_norm) and kwargs.get(
+            "training", args[5:6] == (True,)
+        ):
+            keeps_statistics = args[1 if func is F.batch_norm else 3] is not None
+            if keeps_statistics or not self._is_for_one:
+                self._stop("uses BatchNorm in training")
+        return func(*args, **kwargs)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op._schema.is_mutable:
+            given = zip(op._schema.arguments, args, strict=False)
+            written = [x for spec, x in given if spec.alias_info and spec.alias_info.is_write]
+            if self._is_shared([written, kwargs.get("out")]):
+                self._stop("writes to a weight, a buffer or another tensor that calls share")
+        return op(*args, **kwargs)
+
+    def _is_shared(self, targets: object) -> bool:
+        shared = [*self._shared, *self._snapshot.reach.tensors]
+        with without_function_modes():
+            return any(
+                x.layout == y.layout == torch.strided and shares_memory(x, y)
+                for x in tensors_among(targets)
+                for y in shared
+            )
+
+
+def _is_for_framework(frame: FrameType | None) -> bool:
+    """Whether torch, NumPy or treefold is running here, or has called Python's own library."""
+    while frame and is_standard(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return frame is None or is_framework(frame.f_globals.get("__name__"))
+
+
+@lru_cache(maxsize=4096)
+def _defining_module(kind: type, method: str) -> str:
+    """That of the class which has this method in C. Those of `type` itself are built in."""
+    in_c = [
+        x for x in kind.__mro__ if method in vars(x) and type(vars(x)[method]) is not FunctionType
+    ]
+    return str(in_c[0].__module__) if in_c else "builtins"

@@ -1,0 +1,427 @@
+"""Find the places that some code can reach, starting from a few objects.
+
+Containers and closures are followed whole, and attributes and globals by the names that the code
+uses. That code is either all that is met on the way, which covers whatever may run, or only what an
+operation is seen to run, which is more exact.
+"""
+
+import array
+import contextvars
+import copy
+import gc
+import io
+import logging
+import operator
+import os
+import random
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial, partialmethod
+from pathlib import PurePath
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    NoneType,
+)
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from treefold._ir.structure import is_plain
+from treefold._ir.values import Placeholder
+from treefold._state import places
+from treefold._state.code import imports, is_framework, is_seeder, is_standard, names_in, package_of
+from treefold._state.places import MISSING, Contents, Gauge, Numbers, Place, Variable
+from treefold._state.tables import GRADIENT, Table, dictionary_of, slots_of
+from treefold._state.usage import Purpose, Usage
+from treefold._torch.staged import Staged
+
+# Past these sizes a container or array is bulk, and so is all that lies behind it.
+_MAX_ITEMS, _MAX_BYTES = 256, 2**12
+# Past these, looking for changes would cost more than batching gains.
+_MAX_OBJECTS, _MAX_TOTAL_BYTES = 10**6, 2**27
+
+_ATOMS = frozenset([int, float, str, bool, NoneType, bytes])
+_CODE = FunctionType, BuiltinFunctionType, type, ModuleType, staticmethod, classmethod, property
+_CALLABLES = *_CODE, partial, partialmethod, MethodType
+_CONSTANT = np.generic, np.dtype, PurePath, CodeType, Placeholder, Staged, range, slice
+_OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
+_BETWEEN_THREADS = "threading", "_thread", "queue", "_queue", "concurrent", "asyncio", "_asyncio"
+_MEMBERS = "_parameters", "_buffers", "_modules"
+
+
+class Wraps:
+    """One of treefold's own objects that holds some of the user's. Its own state is not watched."""
+
+    _marker = ""
+    """For a marked operation, "batched" or "traced"."""
+    _needs_recorder = False
+    """Whether it cannot run as plain Python, and so has no loop to fall back on."""
+
+    def _wrapped(self) -> Iterable[object]:
+        raise NotImplementedError
+
+
+class Reach:
+    """A search that can go on: its `places` grow as it is given more objects and code.
+
+    Torch's function modes must be off while it searches.
+    """
+
+    def __init__(
+        self, purpose: Purpose, known: Sequence[Container[int]] = (), stops_at: Sequence[str] = ()
+    ) -> None:
+        """The search stops at objects whose ids are `known`, and lists them in `met`.
+
+        It also `stops_at` operations that have one of these markers.
+        """
+        self._stops_at = stops_at
+        self.purpose, self.usage, self._known = purpose, Usage(purpose), known
+        self.places: list[Place[Any]] = []
+        self.tables: list[Table] = []
+        self.roots: list[object] = []
+        self.met: list[object] = []
+        self.unread: list[FunctionType | type | ModuleType] = []
+        """The code that was met among arguments."""
+        self.found: dict[int, tuple[object, object, str]] = {}
+        """By id, each object with the one that it was found in, and its name or index there."""
+        self.modules: list[nn.Module] = []
+        self.tensors: list[Tensor] = []
+        self.unwatched = ""
+        """Something that could change unnoticed, if there is any."""
+        self.opaque = ""
+        """Something whose state is kept outside Python, if there is any."""
+        self.size = 0
+        """About how many objects it has looked at."""
+        self._read: set[tuple[CodeType, int]] = set()
+        self._globals: dict[int, int] = {}  # by id, the place in `tables`
+        self._queue: deque[tuple[object, bool]] = deque()
+        self._lazy: list[nn.Module] = []
+        self._generators: list[Gauge] = []
+        self._bytes = 0
+
+    def copy(self) -> "Reach":
+        """One that can go on without changing this one."""
+        new = copy.copy(self)
+        vars(new).update({name: copy.copy(x) for name, x in vars(self).items()})
+        new.usage, new.tables = self.usage.copy(), [x.copy() for x in self.tables]
+        return new
+
+    def add(self, roots: Iterable[object]) -> None:
+        for root in roots:
+            if type(root) not in _ATOMS and id(root) not in self.found:
+                self.roots.append(root)
+                self._meet(root, None, "", False)
+        self._search()
+
+    def add_initialised(self) -> None:
+        self._queue += [(module, False) for module in self._lazy]
+        self._lazy = []
+        self._search()
+
+    def has_read(self, code: CodeType, variables: Mapping[str, object]) -> bool:
+        return (code, id(variables)) in self._read
+
+    def add_code(self, code: CodeType, variables: Mapping[str, object]) -> None:
+        """Count code that is about to run, with its globals."""
+        self._read_code(code, variables, {})
+        self._search()
+
+    def path(self, holder: object, key: str = "") -> str:
+        """How an object, or an attribute of it, was reached: as in `encoder.scales[0]`."""
+        parts = [key]
+        while holder is not None and id(holder) in self.found:
+            _, holder, label = self.found[id(holder)]
+            parts.append(label)
+        return ".".join(filter(None, parts[::-1])).replace(".[", "[")
+
+    def watch_new_variables(self, tables: Iterable[Table]) -> None:
+        """Give places to those that were created since the search. They are not followed."""
+        for table in tables:
+            self.places += map(table.watch, self.usage.wanted(table))
+
+    def _meet(self, x: object, holder: object, label: str, is_bulk: bool) -> None:
+        if type(x) in _ATOMS or x is MISSING or id(x) in self.found:
+            return
+        for known in self._known:
+            if id(x) in known:
+                return self.met.append(x)
+        self.found[id(x)] = x, holder, label
+        self._queue.append((x, is_bulk))
+
+    def _search(self) -> None:
+        usage, queue = self.usage, self._queue
+        while queue or usage.new_names or usage.has_widened:
+            while queue and self.size < _MAX_OBJECTS:
+                self.size += 1
+                self._open(*queue.popleft())
+            if queue:
+                self.unwatched = "more objects than can be watched for changes"
+                return queue.clear()
+            names, has_widened = usage.new_names, usage.has_widened
+            usage.settle()
+            for table in self.tables[:] if names or has_widened else ():
+                if has_widened or not table.variables.keys().isdisjoint(names):
+                    self._follow(table)
+        self._watch_generators()
+
+    def _watch_generators(self) -> None:
+        """Examples may draw from one generator in any order, unless they also set its state."""
+        usage, is_for_examples = self.usage, self.purpose is Purpose.EXAMPLES
+        if is_for_examples and usage.seeds and id(torch.default_generator) not in self.found:
+            for name, x in places.global_generators().items():
+                self.found[id(x)] = x, None, name
+                self._generators.append(places.of_generator(x))
+        if usage.sets_a_generator or usage.seeds or not is_for_examples:
+            self.places += self._generators
+            self._generators = []
+
+    def _open(self, x: Any, is_bulk: bool) -> None:
+        kind = type(x)
+        if kind is tuple or kind is frozenset:
+            self._meet_items(x, x, is_bulk)
+        elif kind is list or kind is dict:
+            self._open_container(x, is_bulk)
+        elif _has_no_state(kind) or is_plain(x):
+            pass
+        elif issubclass(kind, Wraps):
+            for inner in () if x._marker in self._stops_at else x._wrapped():
+                self._meet(inner, x, "", is_bulk)
+        elif issubclass(kind, _CALLABLES):
+            self._open_callable(x, is_bulk)
+        elif issubclass(kind, nn.Module):
+            self._open_module(x)
+        elif kind in weakref.ProxyTypes:
+            self._meet(_behind(x), x, "", is_bulk)
+        elif package_of(kind.__module__) != "treefold":
+            is_known = self._open_data(x, is_bulk)
+            if not (self._open_attributes(x, is_bulk) or is_known):
+                self._note_opaque(x)
+
+    def _keep(self, place: Place[Any], is_bulk: bool) -> None:
+        place.is_bulk = is_bulk
+        self.places.append(place)
+
+    def _keep_variable(self, variable: Variable, is_bulk: bool) -> None:
+        self._keep(variable, is_bulk)
+        self._meet(variable.save(), variable.holder, variable.key, is_bulk)
+
+    def _open_container(self, x: places.Container, is_bulk: bool) -> None:
+        items = (contents := Contents(x)).save()
+        contents.is_large = len(items) > _MAX_ITEMS and not is_bulk
+        self._keep(contents, is_bulk or contents.is_large)
+        self._meet_items(x, items, is_bulk)
+
+    def _meet_items(self, holder: object, items: Any, is_bulk: bool) -> None:
+        count = len(items)
+        self.size += count // 16
+        is_bulk = is_bulk or count > _MAX_ITEMS
+        for place, item in () if _ATOMS.issuperset(map(type, items)) else enumerate(items):
+            # A table of Python's modules, such as `sys.modules`, would lead everywhere.
+            if type(item) not in _ATOMS and type(item) is not ModuleType:
+                key = items[place % (count // 2)] if isinstance(holder, dict) else place
+                self._meet(item, holder, f"[{key!r:.40}]" if type(key) in _ATOMS else "", is_bulk)
+
+    def _open_data(self, x: Any, is_bulk: bool) -> bool:
+        """Says whether it is of a built-in class whose state is known."""
+        kind = type(x)
+        if issubclass(kind, Tensor):
+            self._open_tensor(x, is_bulk)
+        elif issubclass(kind, list | dict | set | deque):
+            self._open_container(x, is_bulk)
+        elif issubclass(kind, tuple):
+            self._meet_items(x, tuple(tuple.__iter__(x)), is_bulk)
+        elif issubclass(kind, np.ndarray):
+            self._open_array(x, is_bulk)
+        elif issubclass(kind, bytearray | array.array):
+            read, write = partial(copy.copy, x), partial(x.__setitem__, slice(None))
+            self._keep(Gauge(x, read, write), is_bulk or len(x) > _MAX_BYTES)
+        elif issubclass(kind, np.random.Generator):
+            self._meet(x.bit_generator, x, "", is_bulk)
+        elif issubclass(kind, places.Generator):
+            self._generators.append(places.of_generator(x))
+        elif kind is CellType:
+            self._keep_variable(Variable.attribute(x, "cell_contents", key=""), is_bulk)
+        elif kind is contextvars.ContextVar:
+            if self.purpose is not Purpose.EXAMPLES:  # each of which has a context of its own
+                self._keep_variable(Variable(x, "", x.get, x.set, lambda: None), is_bulk)
+        elif issubclass(kind, weakref.ref):
+            self._meet(weakref.ref.__call__(x), x, "", is_bulk)
+        elif kind is MappingProxyType:
+            self._meet(gc.get_referents(x)[0], x, "", is_bulk)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.usage.widen()
+        else:
+            return False
+        return True
+
+    def _open_tensor(self, x: Tensor, is_bulk: bool) -> None:
+        if is_lazy(x) or x.is_nested:
+            return
+        self.tensors.append(x)
+        if self.purpose is Purpose.OPERATION:
+            self._keep(places.of_traits(x), True)
+        elif not x.is_inference():
+            self._keep(Numbers(x), is_bulk)
+        if x.requires_grad and x.is_leaf and self.purpose is not Purpose.WEAVE:
+            self._add_table(Table(x, GRADIENT, is_bulk))
+
+    def _open_array(self, x: np.ndarray[Any, Any], is_bulk: bool) -> None:
+        if x.dtype.hasobject:
+            self._keep(Gauge(x, lambda: list(map(id, x.flat))), is_bulk or x.size > _MAX_ITEMS)
+            self._meet_items(x, x.ravel().tolist(), is_bulk)
+        elif x.flags.writeable or (isinstance(x.base, np.ndarray) and x.base.flags.writeable):
+            self.size += min(x.nbytes, _MAX_TOTAL_BYTES) // _MAX_BYTES
+            self._bytes += x.nbytes
+            if self._bytes <= _MAX_TOTAL_BYTES:
+                self._keep(places.of_array(x), is_bulk or x.nbytes > _MAX_BYTES)
+            else:
+                self.unwatched = f"{self.path(x)!r}, a writeable array that is too large to watch"
+
+    def _open_attributes(self, x: object, is_bulk: bool) -> bool:
+        """Says whether it keeps any, in a dictionary or in slots."""
+        own, slots = dictionary_of(x), slots_of(type(x))
+        if isinstance(x, threading.local):  # which has a dictionary for each thread
+            self._keep(Gauge(x, lambda: id(vars(x))), is_bulk)
+        if own is not None:  # hardly any tensor ever gets an attribute
+            self._add_table(Table(x, own, is_bulk or (isinstance(x, Tensor) and not own)))
+        if slots:
+            self._add_table(Table(x, slots, is_bulk))
+        self._meet_class(type(x))
+        return own is not None or bool(slots)
+
+    def _open_module(self, x: nn.Module) -> None:
+        own = vars(x)
+        if any(is_lazy(y) for name in _MEMBERS[:2] for y in own[name].values()):
+            return self._lazy.append(x)  # its first call changes it for good, as in a loop
+        self.modules.append(x)
+        if "training" not in own:  # a scripted module keeps it in C++, with all its other state
+            self._keep(Variable.attribute(x, "training"), False)
+        for variables in (own, *(own[name] for name in _MEMBERS)):
+            if isinstance(variables, dict):
+                self._add_table(Table(x, variables))
+        self._meet_class(type(x))
+
+    def _note_opaque(self, x: object) -> None:
+        kind = type(x)
+        name = f"{self.path(x) or 'an argument'!r}, a {kind.__name__}"
+        if issubclass(kind, Iterator):
+            self.unwatched = self.unwatched or name
+        is_value = kind.__hash__ not in (None, object.__hash__) or kind is object
+        if not (is_value or callable(x)):
+            self.opaque = self.opaque or name
+
+    def _meet_class(self, kind: type) -> None:
+        if not is_framework(kind.__module__):
+            self._meet(kind, None, kind.__qualname__, False)
+
+    def _open_callable(self, x: Any, is_bulk: bool) -> None:
+        self.usage.seeds |= is_seeder(x)
+        if isinstance(x, FunctionType):
+            self._open_function(x, is_bulk)
+        elif isinstance(x, type | ModuleType) and self.purpose is Purpose.ARGUMENTS:
+            self.unread.append(x)
+        elif isinstance(x, type):
+            for base in x.__mro__:
+                self._meet_class(base)
+            if x.__module__ != "builtins" and not is_framework(x.__module__):
+                self._add_table(Table(x, vars(x), is_standard(x.__module__)))
+        elif isinstance(x, ModuleType):
+            if x is os or not (is_standard(x.__name__) or is_framework(x.__name__)):
+                self._add_table(Table(x, vars(x), names={"environ"} if x is os else None))
+        elif not is_seeder(x):
+            for name in ("func", "args", "keywords", "__self__", "__func__", "fget", "fset"):
+                if not isinstance(inner := getattr(x, name, None), ModuleType):
+                    self._meet(inner, x, "", is_bulk)
+
+    def _open_function(self, x: FunctionType, is_bulk: bool) -> None:
+        cells = dict(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
+        cells.pop("__class__", None)
+        for name, cell in cells.items():
+            self._meet(cell, None, name, is_bulk)
+        if is_framework(x.__globals__.get("__name__")):
+            return
+        for name in ("__defaults__", "__kwdefaults__"):
+            self._meet(getattr(x, name), x, name, is_bulk)
+        if vars(x):
+            self._add_table(Table(x, vars(x), is_bulk))
+        if self.purpose is Purpose.ARGUMENTS:
+            self.unread.append(x)
+        elif self.purpose is not Purpose.OPERATION:
+            closure = {name: gc.get_referents(cell) for name, cell in cells.items()}
+            self._read_code(x.__code__, x.__globals__, {k: y[0] for k, y in closure.items() if y})
+
+    def _read_code(
+        self, code: CodeType, variables: Mapping[str, object], closure: Mapping[str, object]
+    ) -> None:
+        if self.has_read(code, variables):
+            return
+        self._read.add((code, id(variables)))
+        self.usage.read(code, variables, closure)
+        if is_framework(home := variables.get("__name__")) or is_standard(home):
+            return
+        if id(variables) not in self._globals:
+            self._globals[id(variables)] = len(self.tables)
+            self.tables.append(Table(None, variables, names=set()))
+        table, names = self.tables[self._globals[id(variables)]], names_in(code)
+        table.names = (table.names or set()).union(variables if "globals" in names else names)
+        self._follow(table)
+        for name in imports(code):
+            if (module := sys.modules.get(name)) and not self._is_far(module, variables):
+                self._meet(module, None, name, False)
+
+    def _add_table(self, table: Table) -> None:
+        self.tables.append(table)
+        self._follow(table)
+
+    def _follow(self, table: Table) -> None:
+        holder = table.holder
+        for name in self.usage.wanted(table):
+            x = (variable := table.watch(name)).save()
+            is_code = issubclass(type(x), _CODE)
+            is_definition = is_code and (holder is None or isinstance(holder, ModuleType | type))
+            self._keep(variable, table.is_bulk or is_definition)
+            is_far = is_code and holder is None and self._is_far(x, table.variables)
+            if not (is_far or table.variables is GRADIENT):
+                self._meet(x, holder, name, table.is_bulk)
+            if isinstance(x, type) and not is_far and self.purpose is not Purpose.OPERATION:
+                for base in x.__mro__:  # since the class may be called
+                    self._meet(vars(base).get("__init__"), base, "__init__", False)
+
+    def _is_far(self, x: object, variables: Mapping[str, object]) -> bool:
+        """Whether it is code that an installed package has from another, and that may never run.
+
+        Following such imports would lead on to most of what is installed.
+        """
+        if self.purpose is Purpose.OPERATION or is_seeder(x):
+            return False
+        home = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None)
+        is_foreign = package_of(home) != package_of(variables.get("__name__"))
+        return is_foreign and "-packages" in str(variables.get("__file__"))
+
+
+@lru_cache(maxsize=1024)
+def _has_no_state(kind: type) -> bool:
+    """Whether it never changes, or is there to reach files or threads, which nothing can undo."""
+    bases = [x for x in kind.__mro__ if x is not threading.local]
+    is_between_threads = any(package_of(x.__module__) in _BETWEEN_THREADS for x in bases)
+    return is_between_threads or issubclass(kind, _CONSTANT + _OUTSIDE)
+
+
+def _behind(proxy: Any) -> object:
+    """What a weak proxy stands for, or None if that is gone."""
+    try:
+        return getattr(proxy.__sizeof__, "__self__", None)
+    except ReferenceError:
+        return None

@@ -1,0 +1,278 @@
+"""What some places held at one moment: a way to see what has changed since, and to undo that.
+
+>>> state = {"log": ["start"]}
+>>> before = Snapshot.of(Purpose.EXAMPLES, [state])
+>>> state["log"].append("step")
+>>> print(*map(before.name, before.changes()))
+['log']
+>>> before.undo(before.changes())
+>>> state
+{'log': ['start']}
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import chain
+from operator import is_
+from types import CodeType
+from typing import Any, NamedTuple
+
+from treefold._ir.structure import is_plain
+from treefold._state.places import MISSING, UNASSIGNED, Contents, Gauge, Numbers, Place, Variable
+from treefold._state.reach import Reach
+from treefold._state.tables import Slots, Table
+from treefold._state.usage import Purpose
+from treefold._torch.internals import without_function_modes
+
+Test = Callable[[], bool]
+
+
+class Change(NamedTuple):
+    place: Place[Any]
+    old: object
+    new: object
+
+    @property
+    def is_resize(self) -> bool:
+        """Whether a large container has another size, which even a quick look notices."""
+        return _is_resized(self.place, self.old)
+
+
+class Snapshot:
+    """The places of a `Reach`, with what each held when it was found or last accepted."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self._saved: list[object] = []
+        self._sizes: list[int] = []  # of the tables, in which variables may be created
+        self._tests: dict[bool, Test] = {}  # by whether they are for the bulk
+        self._lock = threading.RLock()  # since threads may share a model
+        with without_function_modes():
+            self._save_new()
+
+    @staticmethod
+    def of(purpose: Purpose, roots: Iterable[object]) -> "Snapshot":
+        snapshot = Snapshot(Reach(purpose))
+        snapshot.add(roots)
+        return snapshot
+
+    def copy(self) -> "Snapshot":
+        new = Snapshot(Reach(self.reach.purpose))
+        new.reach, new._saved, new._sizes = self.reach.copy(), self._saved[:], self._sizes[:]
+        return new
+
+    def add(self, roots: Iterable[object]) -> None:
+        with self._lock, without_function_modes():
+            self._notice_new_variables()
+            self.reach.add(roots)
+            self._save_new()
+
+    def add_code(self, code: CodeType, variables: Mapping[str, object]) -> None:
+        with self._lock, without_function_modes():
+            self._notice_new_variables()
+            self.reach.add_code(code, variables)
+            self._save_new()
+
+    def add_initialised(self) -> None:
+        """Take in the lazy modules that have got their weights since they were found."""
+        with self._lock, without_function_modes():
+            self._notice_new_variables()
+            self.reach.add_initialised()
+            self._save_new()
+
+    def add_places(self, places: Iterable[Place[Any]]) -> None:
+        with self._lock, without_function_modes():
+            self._notice_new_variables()
+            self.reach.places += places
+            self._save_new()
+
+    def forget(self, places: Iterable[Place[Any]]) -> None:
+        """Stop watching these."""
+        unwanted = set(places)
+        kept = [x for x in self.items() if x[0] not in unwanted]
+        self.reach.places, self._saved = [x for x, _ in kept], [x for _, x in kept]
+        self._tests.clear()
+
+    def items(self) -> Iterator[tuple[Place[Any], object]]:
+        return zip(self.reach.places, self._saved, strict=True)
+
+    def name(self, change: Change) -> str:
+        return self.reach.path(change.place.holder, change.place.key)
+
+    def quick_test(self) -> Test:
+        """A function that is true only if all but the bulk is as it is now, which must be saved.
+
+        It takes some 40 ns for each place, so it can guard every call of an operation.
+        """
+        if False not in self._tests:
+            with self._lock, without_function_modes():
+                self._tests[False] = self._test(is_bulk=False)
+        return self._tests[False]
+
+    def changes(self, bulk: bool = True) -> list[Change]:
+        """The places that hold something else now. Without `bulk`, most of that is passed over."""
+        found: list[Change] = []
+        with self._lock, without_function_modes():
+            for is_bulk in (True, False)[not bulk :]:
+                if (test := self._tests.get(is_bulk)) is None or not test():
+                    found += self._compare(is_bulk)
+        return list({x.place: x for x in found}.values())
+
+    def can_undo(self, changes: Iterable[Change]) -> bool:
+        with self._lock, without_function_modes():
+            return all(place.can_put(old) for place, old, _ in changes)
+
+    def undo(self, changes: Iterable[Change]) -> None:
+        with self._lock, without_function_modes():
+            for place, old, _ in changes:
+                place.put(old)
+
+    def redo(self, changes: Iterable[Change]) -> None:
+        with self._lock, without_function_modes():
+            for place, _, new in changes:
+                place.put(new)
+
+    def accept(self, changes: Sequence[Change]) -> None:
+        """Take these for how things should be. What they have brought into reach is not seen."""
+        if changes:
+            new = {place: new for place, _, new in changes}
+            self._saved = [new.get(place, old) for place, old in self.items()]
+            self._tests.clear()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """A block in which all that can be put back is as it was saved."""
+        changes = [x for x in self.changes() if self.can_undo([x])]
+        try:
+            self.undo(changes)
+            yield
+        finally:
+            self.redo(changes)
+
+    def renewed(self) -> "Snapshot | None":
+        """This one, brought up to date. None if other objects have come into reach."""
+        changes = self.changes()
+        if any(map(self._leads_elsewhere, changes)):
+            return None
+        self.accept(changes)
+        return self
+
+    def lasting(self, changes: Iterable[Change]) -> list[Change]:
+        """Those whose places do not hold the old values again."""
+        with self._lock, without_function_modes():
+            return [x for x in changes if not x.place.holds(x.old)]
+
+    def drop_gradients(self) -> None:
+        """Keep no weight's `grad` alive."""
+        places = [(x, old) for x, old in self.items() if _is_gradient(x) and old is not None]
+        self.accept([Change(place, old, None) for place, old in places])
+
+    def _leads_elsewhere(self, change: Change) -> bool:
+        place, old, new = change
+        if isinstance(place, Contents) and isinstance(old, list) and isinstance(new, list):
+            return not all(map(is_plain, chain(old, new)))
+        if not isinstance(place, Variable) or _is_gradient(place):
+            return False
+        return not all(x is MISSING or is_plain(x) for x in (old, new))
+
+    def _save_new(self) -> None:
+        reach = self.reach
+        if len(reach.places) > len(self._saved) or len(reach.tables) > len(self._sizes):
+            self._saved += [place.save() for place in reach.places[len(self._saved) :]]
+            self._sizes += [len(table.variables) for table in reach.tables[len(self._sizes) :]]
+            self._tests.clear()
+
+    def _notice_new_variables(self) -> None:
+        tables = self.reach.tables
+        sizes = [len(table.variables) for table in tables]
+        if sizes != self._sizes:
+            pairs = zip(tables, sizes, self._sizes, strict=True)
+            self.reach.watch_new_variables([table for table, new, old in pairs if new != old])
+            self._saved += [MISSING] * (len(self.reach.places) - len(self._saved))
+            self._sizes = sizes
+            self._tests.clear()
+
+    def _compare(self, is_bulk: bool) -> list[Change]:
+        """Look at each place. If none has changed, the test is made anew, to pass from now on."""
+        self._notice_new_variables()
+        found = [
+            Change(place, old, place.save())
+            for place, old in self.items()
+            if (place.is_bulk is is_bulk or _is_resized(place, old)) and not place.holds(old)
+        ]
+        if not found:
+            self._tests[is_bulk] = self._test(is_bulk)
+        return found
+
+    def _test(self, is_bulk: bool) -> Test:
+        terms = [term for x in self.reach.places for term in _terms(x, is_bulk)]
+        terms += [
+            ("len(a{0}) == b{0}", table.variables, len(table.variables))
+            for table in self.reach.tables
+            if _is_seldom_added_to(table) is is_bulk and type(table.variables) is not Slots
+        ]
+        parts = [terms[start : start + _TERMS] for start in range(0, len(terms), _TERMS)]
+        tests = [
+            _compiled(tuple([x[0] for x in part]))(*[y for x in part for y in x[1:]])
+            for part in parts
+        ]
+        return tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
+
+
+def _is_gradient(place: Place[Any]) -> bool:
+    return place.key == "grad" and hasattr(type(place.holder), "grad_fn")
+
+
+def _is_resized(place: Place[Any], old: Any) -> bool:
+    return (
+        type(place) is Contents and place.is_large and place.size() * len(place.views) != len(old)
+    )
+
+
+def _is_seldom_added_to(table: Table) -> bool:
+    holder = table.holder
+    is_members = hasattr(type(holder), "_apply") and table.variables is not vars(holder)
+    return table.is_bulk or isinstance(holder, type) or is_members
+
+
+def _terms(place: Place[Any], is_bulk: bool) -> list[tuple[str, object, object]]:
+    """Conditions that hold while a place stays as it is now, each with its two operands."""
+    if isinstance(place, Contents):
+        size = ("a{0}() == b{0}", place.size, place.size())
+        if place.is_bulk is not is_bulk:
+            return [size] if place.is_large else []
+        if not size[2] and type(place.holder).__module__ in ("builtins", "collections"):
+            return [("not a{0}", place.holder, None)]
+        return [size, *[("all(map(is_, a{0}, b{0}))", x, list(x)) for x in place.views]]
+    if place.is_bulk is not is_bulk:
+        return []
+    if isinstance(place, Variable):
+        try:
+            return [("a{0}() is b{0}", place.read, place.read())]
+        except UNASSIGNED:
+            return [("a{0}() is b{0}", place.save, MISSING)]
+    assert isinstance(place, Gauge | Numbers)
+    return [("a{0}() == b{0}", place.read, place.read())]
+
+
+_TERMS = 32
+
+
+@lru_cache(maxsize=1024)
+def _compiled(templates: tuple[str, ...]) -> Callable[..., Test]:
+    """From the operands of some conditions to their test. A loop would take twice as long."""
+    operands = ", ".join(f"a{i}, b{i}" for i in range(len(templates)))
+    condition = " and ".join(template.format(i) for i, template in enumerate(templates))
+    names: dict[str, Any] = {"is_": is_, "UNASSIGNED": UNASSIGNED}
+    exec(
+        f"def make({operands}):\n"
+        " def test():\n"
+        f"  try: return {condition}\n"
+        "  except UNASSIGNED: return False\n"
+        " return test",
+        names,
+    )
+    make: Callable[..., Test] = names["make"]
+    return make

@@ -1,0 +1,189 @@
+"""Which attributes some code may use, and what else it may do that batching must know of.
+
+Code can use an attribute only by mentioning its name, or by computing one. So the variables that
+matter are those whose names some code mentions, and all of them once some code computes a name.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+from enum import Enum, auto
+from functools import lru_cache
+from types import CodeType, FunctionType, ModuleType
+
+import numpy as np
+from torch import Tensor, nn
+
+from treefold._state import code as reading
+from treefold._state.code import is_framework, is_standard
+from treefold._state.tables import GRADIENT, Table
+
+_HOOKS = frozenset(f"_{x}_{y}hooks" for x in ("forward", "backward") for y in ("", "pre_"))
+_BOOKKEEPING = frozenset(vars(nn.Module())) - _HOOKS - {"training"}
+_LISTS_MEMBERS = re.compile(
+    "_?(named_)?(children|modules|parameters|buffers)|get_(submodule|parameter|buffer)|state_dict"
+)
+_CALLS_A_MODULE = re.compile(r"Module\.(_(wrapped_)?call_impl.*|__[gs]etattr__)")
+# These serve to make, copy or show an object. They mention all that it has, and take no part later.
+_UNUSED = frozenset(
+    f"__{x}__"
+    for x in [
+        "init",
+        "new",
+        "del",
+        "dict",
+        "doc",
+        "class",
+        "module",
+        "name",
+        "repr",
+        "dir",
+        "eq",
+        "hash",
+        "replace",
+        "getstate",
+        "setstate",
+        "reduce",
+        "reduce_ex",
+        "deepcopy",
+        "init_subclass",
+        "class_getitem",
+        "subclasshook",
+        "builtins",
+    ]
+)
+_SETTINGS = int | float | str | tuple | list | dict | set | np.ndarray | Tensor | None
+
+
+class Purpose(Enum):
+    """What some state is wanted for, which decides how much of it counts."""
+
+    EXAMPLES = auto()
+    """All that a model's examples may read or change."""
+    WEAVE = auto()
+    """The same, short of what only their marked operations reach."""
+    OPERATION = auto()
+    """What one operation is seen to use. Tensors count only by their types."""
+    ARGUMENTS = auto()
+    """All the data in one example's arguments, and none of their code."""
+
+
+class Usage:
+    """What all the code that was read so far may do."""
+
+    def __init__(self, purpose: Purpose) -> None:
+        self._purpose, self._names = purpose, {"forward"}
+        self._takes_all, self._takes_members = purpose is Purpose.ARGUMENTS, False
+        self._whole_classes: set[str] = set()
+        self.new_names: set[str] = set()
+        self.has_widened = False
+        """With `new_names`, what has come to count since `settle`."""
+        self.catches = False
+        """Whether it may go on after an exception."""
+        self.seeds = False
+        """Whether it may seed a global random generator, or restore the state of one."""
+        self.sets_a_generator = False
+        """The same for any generator."""
+
+    def copy(self) -> "Usage":
+        return copy.deepcopy(self)
+
+    def settle(self) -> None:
+        self.new_names, self.has_widened = set(), False
+
+    def widen(self) -> None:
+        """From now on every attribute counts."""
+        self.has_widened |= not self._takes_all
+        self._takes_all = True
+
+    def read(
+        self, code: CodeType, variables: Mapping[str, object], closure: Mapping[str, object]
+    ) -> None:
+        """Count some code, which has these globals."""
+        home, names = str(variables.get("__name__")), reading.names_in(code)
+        if is_framework(home):
+            return self._read_layer(code, home, variables)
+        self._mention(names)
+        # Python's own classes compute names in many methods that a model never calls.
+        if is_standard(home) and self._purpose is not Purpose.OPERATION:
+            return None
+        if not self._takes_all and reading.computes_names(code):
+            self.widen()
+        if not self._takes_members and any(map(_LISTS_MEMBERS.fullmatch, names)):
+            self._takes_members = self.has_widened = True
+        self.catches = self.catches or reading.catches(code)
+        if reading.sets_a_generator(code):
+            self.sets_a_generator = True
+            self.seeds = self.seeds or reading.seeds(code, {**variables, **closure})
+        return None
+
+    def _read_layer(self, code: CodeType, home: str, variables: Mapping[str, object]) -> None:
+        """Count code of torch's. Only its layers are given the model's objects to look into."""
+        is_layer = home.startswith(("torch.nn.", "torch.ao.", "treefold.nn."))
+        if not is_layer or home == "torch.nn.functional":
+            return
+        if _CALLS_A_MODULE.fullmatch(code.co_qualname):  # which `wanted` knows without reading
+            return
+        self._mention(names := reading.names_in(code))
+        if reading.computes_names(code) or any(map(_LISTS_MEMBERS.fullmatch, names)):
+            owner = variables.get(code.co_qualname.partition(".")[0])
+            kind = owner if isinstance(owner, type) and issubclass(owner, nn.Module) else nn.Module
+            self._whole_classes.add(kind.__name__)
+            self.has_widened = True
+
+    def _mention(self, names: frozenset[str]) -> None:
+        self.new_names |= names - self._names
+        self._names |= names
+
+    def wanted(self, table: Table) -> list[str]:
+        """The names in a table that count, and are not watched yet."""
+        holder, keys = table.holder, table.variables.keys()
+        if table.names is not None:
+            found = keys & table.names
+        elif isinstance(holder, ModuleType | type):
+            found = keys & self._names | self._used_unnamed(table)
+        elif self._takes_whole(table):
+            found = {name for name in keys if type(name) is str}
+        else:
+            found = keys & self._names
+        if isinstance(holder, nn.Module):
+            found = found - _BOOKKEEPING | keys & _HOOKS
+            if self._purpose is Purpose.EXAMPLES:
+                found |= keys & {"training"}
+            elif self._purpose is Purpose.WEAVE:  # which learns just which flags were read
+                found -= {"training"}
+        return sorted(found - table.watched - _UNUSED)
+
+    def _used_unnamed(self, table: Table) -> set[str]:
+        """A class's special methods; and if names are computed, its data, or that of a module."""
+        is_class = isinstance(table.holder, type)
+        if not (is_class or self._takes_all):
+            return set()
+        return {
+            name
+            for name, x in table.variables.items()
+            if (
+                is_class and type(x) is FunctionType
+                if name.startswith("__")
+                else self._takes_all and issubclass(type(x), _SETTINGS)
+            )
+        }
+
+    def _takes_whole(self, table: Table) -> bool:
+        holder = table.holder
+        if table.variables is GRADIENT:
+            return self._purpose is not Purpose.OPERATION
+        if self._takes_all:
+            return True
+        if isinstance(holder, nn.Module):
+            if self._takes_members and table.variables is not vars(holder):
+                return True
+            if self._purpose is Purpose.OPERATION:
+                return any(x.__name__ in self._whole_classes for x in type(holder).__mro__)
+        return _is_stock(type(holder))
+
+
+@lru_cache(maxsize=1024)
+def _is_stock(kind: type) -> bool:
+    """Whether it has methods of torch's or NumPy's, whose code is not searched for names."""
+    return any(is_framework(x.__module__) and x is not nn.Module for x in kind.__mro__)
