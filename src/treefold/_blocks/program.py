@@ -18,6 +18,7 @@ from treefold._model.model import autobatch
 from treefold._ops.context import context
 from treefold._ops.operation import batched
 from treefold._record.recorder import apart, current_recorder
+from treefold._state.reach import Wraps
 from treefold._torch.mode import TRAINING
 from treefold.graph._runtime.plan import Plan
 from treefold.graph._runtime.run import Run as GraphRun
@@ -30,7 +31,7 @@ Recorded = tuple[Any, dict[str, list[Any]], dict[str, list[Any]]]
 """What one example gives: its output, metrics and labels. Plain, since weaves store it."""
 
 
-class Program(nn.Module):
+class Program(Wraps, nn.Module):
     """A compiled block, as a module for one example.
 
     Its `layers` and `variables` are numbered in the order the block uses them, so their names do
@@ -42,6 +43,7 @@ class Program(nn.Module):
     metrics: dict[str, TensorType]
     max_depth: int | None
     _keys: dict[str, Any]
+    _needs_recorder = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,6 +68,11 @@ class Program(nn.Module):
             self._plan = Plan(self.graph_tensors, [])
             self._register(functions)
         return self
+
+    def _wrapped(self) -> list[object]:
+        """The user's functions of Python values, such as that of an `InputTransform`."""
+        held = [x for block in vars(self).get("_blocks", ()) for x in vars(block).values()]
+        return [x for x in held if callable(x) and not isinstance(x, nn.Module)]
 
     def _register(self, functions: list[BatchFunction]) -> None:
         modules = {id(x): x for function in functions for x in function.modules}

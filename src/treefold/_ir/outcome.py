@@ -32,12 +32,21 @@ class ChangedOutcome(RuntimeError):
     """An operation did not do what it did when it was probed."""
 
 
-class NeedsLoop(RuntimeError):
+class NeedsLoop(BaseException):
     """The examples do something that only a plain loop is certain to get right.
 
     The model then undoes what they did, and runs them as a loop. The message reaches the user only
-    if that cannot be done, so it should name the cause and a way out.
+    if that cannot be done, as a `RuntimeError`, so it should name the cause and a way out. No
+    `except Exception` of an example's own sees it.
     """
+
+    def as_error(self) -> RuntimeError:
+        error = RuntimeError(
+            f"the examples must run in a loop, and what they had done by then could not be undone: "
+            f"{self}"
+        )
+        vars(error).update(vars(self))
+        return error.with_traceback(self.__traceback__)
 
 
 def find_views(

@@ -6,7 +6,7 @@ A `Collator` makes a `Schedule`, which holds a plan and, in case that does not f
 import os
 import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import ConstantRows, Setting
 from treefold._model.results import Assemble
 from treefold._model.stand_in import HostCopies, StandIn
@@ -26,6 +27,7 @@ from treefold._shipping import Shipped
 from treefold._torch.devices import HOST, Parcel
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, NamedSignature
+from treefold._weave.reads import Reads
 from treefold._weave.weave import Weave
 
 _PLAN_VERSION = 1
@@ -82,6 +84,9 @@ class Schedule:
     _parcel: Parcel | None = None
     """For a model on a device, all that is to be copied there."""
     _version = 0
+    _reads: Sequence[Reads] = ()
+    """What its weaves read of the model. If that has changed, `_originals` run instead."""
+    _originals: tuple[list[Any], dict[str, Any]] | bytes | None = None
 
     def __init__(self, size: int, items: Any, kwargs: dict[str, Any], planned: Any = None) -> None:
         """`items` are weaves or examples, for when the plan does not fit. Both may be pickles."""
@@ -96,6 +101,23 @@ class Schedule:
         if self._parcel:
             self._parcel.pin()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its examples go as bytes, which nothing opens unless the weaves are out of date."""
+        state = dict(vars(self))
+        if isinstance(self._originals, tuple):
+            try:
+                state["_originals"] = pickle.dumps(self._originals)
+            except Exception:
+                state["_originals"] = None
+        return state
+
+    def _fall_back(self) -> None:
+        """Its weaves are out of date, so it is the examples from now on, if it has them."""
+        if self._originals is not None:
+            is_packed = isinstance(originals := self._originals, bytes)
+            self._items, self._kwargs = pickle.loads(originals) if is_packed else originals  # type: ignore[arg-type]
+        self._planned, self._reads, self._originals = None, (), None
 
     def _examples(self) -> list[tuple[Any, ...]]:
         if isinstance(self._items, bytes):
@@ -115,8 +137,8 @@ class Collator:
     """A model's `collate`: from examples or weaves to a `Schedule`. Keywords go to every example.
 
     It can be sent to any kind of worker. What cannot be recorded ahead, such as a model that reads
-    values, is left to `model(schedule)`. A worker does not see later changes to attributes.
-    For a model on a device, it gets a copy on the host.
+    values, is left to `model(schedule)`. So is a batch whose examples read something that has
+    changed since. For a model on a device, it gets a copy on the host.
     """
 
     def __init__(self, model: Preparer) -> None:
@@ -126,7 +148,7 @@ class Collator:
     def __call__(self, items: Iterable[Any], **kwargs: Any) -> Schedule:
         items = list(items)
         # Any error comes again in the main process, where it keeps its class and its example.
-        with suppress(Exception), TRAINING.entered():
+        with suppress(Exception, NeedsLoop), TRAINING.entered():
             if items:
                 return self._schedule(items, kwargs)
         return Schedule(len(items), items, kwargs)
@@ -140,6 +162,9 @@ class Collator:
                 raise RuntimeError("a worker must not touch the device")
             weaves, planned = model._prepare(items, kwargs)
         schedule = Schedule(len(items), pickle.dumps(weaves) if get_worker_info() else weaves, {})
+        schedule._reads = list({id(x._reads): x._reads for x in weaves}.values())
+        if not any(isinstance(item, Weave) for item in items):
+            schedule._originals = items, kwargs
         with suppress(pickle.PicklingError):
             schedule._planned = planned and cloudpickle.dumps(planned)
             schedule._parcel = planned.parcel() if planned and (is_away or is_stand_in) else None

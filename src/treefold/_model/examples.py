@@ -5,6 +5,7 @@ from typing import Any
 
 from treefold._ir.values import materialise
 from treefold._model.collation import Schedule
+from treefold._model.sources import Source
 from treefold._weave.weave import Weave
 
 Examples = list[tuple[Any, ...]]
@@ -74,7 +75,10 @@ def _column(items: Any, name: str) -> list[Any]:
             f"{name} must hold one item per example, but it is a {type(items).__name__}. "
             "Put one example in a list; pass what all share by keyword."
         )
-    return list(materialise(items))
+    if not isinstance(items, Iterator):
+        return list(materialise(items))
+    Source(items).take(None, column := list[Any]())
+    return column
 
 
 def for_example(
@@ -85,6 +89,12 @@ def for_example(
     if not own:
         return lambda i: function(*examples[i], **kwargs)
     return lambda i: function(*examples[i], **kwargs | {name: x[i] for name, x in own.items()})
+
+
+def arguments_of(examples: Examples, kwargs: dict[str, Any], index: int) -> list[object]:
+    """All that the example with this index is given."""
+    keywords = [x.items[index] if type(x) is Each else x for x in kwargs.values()]
+    return [*examples[index], *keywords]
 
 
 def has_weaves(examples: Examples) -> bool:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,12 +18,13 @@ from treefold._ir.containers import leaves
 from treefold._ir.outcome import ChangedOutcome
 from treefold._ir.values import Setting
 from treefold._model.collation import Collator, Planned, Schedule
-from treefold._model.examples import Each, batch_of, for_example, has_weaves
+from treefold._model.driver import Collect, Driver
+from treefold._model.examples import Each, arguments_of, batch_of, for_example, has_weaves
 from treefold._model.results import Assemble, Results
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
-from treefold._model.stream import calls_of, stream
-from treefold._model.unbatched import Experience, Trial, loop
+from treefold._model.stream import Calls, stream
+from treefold._model.unbatched import Experience, Trial
 from treefold._model.whole import run_whole
 from treefold._ops.context import context, switched
 from treefold._ops.memory import forget_outcomes
@@ -34,10 +34,14 @@ from treefold._ops.wrapper import Wrapper
 from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
 from treefold._record.advice import warn_once
+from treefold._record.isolation import Isolation
 from treefold._record.recorder import Recorder, apart
 from treefold._record.rounds import Rounds
+from treefold._record.sharing import Sharing
 from treefold._record.state import restoring
+from treefold._run.blame import name_example
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
+from treefold._state.reach import Wraps
 from treefold._torch.clock import PLANNING, phase
 from treefold._torch.devices import HOST, exact
 from treefold._torch.internals import (
@@ -48,7 +52,8 @@ from treefold._torch.internals import (
 )
 from treefold._torch.mode import current_mode
 from treefold._weave.conversion import convert
-from treefold._weave.weave import Merged, Precision, Weave, merge_weaves
+from treefold._weave.reads import first_change
+from treefold._weave.weave import Call, Precision, Weave, merge_weaves, why_out_of_date
 from treefold._weave.weaving import weave_batch, weave_one
 
 MAX_CALLS = 2_000_000
@@ -59,7 +64,7 @@ _REBUILT = (
 )
 
 
-class Autobatch(Wrapper):
+class Autobatch(Wraps, Wrapper):
     """What `autobatch` returns: a module with the weights and `state_dict` keys of `.module`.
 
     Examples:
@@ -137,8 +142,8 @@ class Autobatch(Wrapper):
         """
 
         def weave() -> Weave:
-            with apart(), self._weaver(1) as recorder:
-                return weave_one(recorder, partial(self._function, *args, **kwargs))
+            with apart():
+                return weave_one(partial(self._weaver, 1), self._namespace(), Call(args, kwargs))
 
         return restoring(weave)
 
@@ -172,8 +177,8 @@ class Autobatch(Wrapper):
             >>> list(itertools.islice(model.stream(itertools.count()), 3))
             [tensor(0), tensor(1), tensor(4)]
         """
-        scheduler = Scheduler(self, max_examples)
-        return stream(scheduler, calls_of(examples, kwargs), ordered, return_exceptions)
+        scheduler = Scheduler(self, max_examples, in_order=ordered)
+        return stream(scheduler, Calls(examples, kwargs), ordered, return_exceptions)
 
     def serve(self, *, max_examples: int = 64, max_queue: int = 1024) -> Server:
         """Run requests from threads or asyncio together, without gradients, on a thread of its own.
@@ -206,6 +211,9 @@ class Autobatch(Wrapper):
     def __repr__(self) -> str:
         return f"autobatch({self._function!r})"
 
+    def _wrapped(self) -> list[object]:
+        return [self._function]
+
     def _run(
         self,
         examples: list[tuple[Any, ...]],
@@ -224,29 +232,108 @@ class Autobatch(Wrapper):
             result = run_whole(target, namespace, setting, examples, kwargs, fuser)
             if result is not NotImplemented:
                 return result
-        trial = self._trial(namespace, setting, examples) if may_adapt else None
-        if trial and trial.is_loop:
-            result = self._loop(examples, kwargs, setting)
-            trial.note_draws()
-            return result
-        executor = Executor(
-            len(examples), setting.device, max_rows or self._max_rows, observer, fuser
-        )
+        rows = max_rows or self._max_rows
+        new_executor = partial(Executor, len(examples), setting.device, rows, observer, fuser)
+        function = for_example(self._function, examples, kwargs)
+        arguments: Callable[[int], Iterable[object]] = partial(arguments_of, examples, kwargs)
         try:
             with switched(scratch=scratch or {}):
                 if has_weaves(examples):
-                    weaves = self._weaves(examples, kwargs, setting)
-                    with phase(PLANNING):
-                        merged = merge_weaves(weaves, namespace, setting)
-                    return self._replay(merged, setting, executor)
-                with Recorder(namespace, setting, executor, self._max_calls) as recorder:
-                    result = self._record(recorder, examples, kwargs)
-                if trial and (advice := trial.note(recorder)):
-                    warn_once(namespace.cache, examples, lambda: advice)
-                return result
+                    if kwargs or (calls := self._unwoven(examples)) is None:
+                        return self._merge(examples, kwargs, namespace, setting, new_executor())
+                    function, arguments = partial(self._call, calls), calls.__getitem__
+                driver = self._driver(function, arguments, len(examples), setting, new_executor)
+                if may_be_checkpointed():
+                    driver.sharing = Sharing(self._function)
+                trial = self._trial(namespace, setting, examples) if may_adapt else None
+                return self._drive(driver, trial, namespace)
         except ChangedOutcome:
-            forget_outcomes()
+            self._forget_outcomes()
             raise
+
+    def _driver(
+        self,
+        function: Callable[[int], Any],
+        arguments: Callable[[int], Iterable[object]],
+        count: int,
+        setting: Setting,
+        new_executor: Callable[[], Executor],
+    ) -> Driver:
+        def new_recorder(isolation: Isolation) -> Recorder:
+            namespace = self._namespace()
+            return Recorder(namespace, setting, new_executor(), self._max_calls, isolation)
+
+        parts = self._collect, self._forms, setting, new_recorder, self._sharing()
+        return Driver(function, arguments, count, *parts, self._max_examples, self._max_calls)
+
+    def _drive(self, driver: Driver, trial: Trial | None, namespace: Namespace) -> Any:
+        if trial and trial.is_loop:
+            result = driver.run_as_loop()
+            trial.note_draws()
+            return result
+        result = driver.run()
+        if trial and driver.recorder and (advice := trial.note(driver.recorder)):
+            warn_once(namespace.cache, range(driver.count), lambda: advice)
+        return result
+
+    def _call(self, calls: Sequence[Call], index: int) -> Any:
+        return self._function(*calls[index].args, **calls[index].kwargs)
+
+    def _run_alone(self, call: Call) -> Any:
+        """For a scheduler, the result of one example that must not overlap with others."""
+        setting = self._setting(self._namespace(), [call.args])
+        new_executor = partial(Executor, None, setting.device)
+        driver = self._driver(partial(self._call, [call]), lambda _: call, 1, setting, new_executor)
+        driver.collect = self._separate
+        return driver.run_as_loop()[0]
+
+    def _sharing(self) -> Sharing:
+        namespace = self._namespace()
+        flags, known = tuple(x.training for x in namespace.modules()), namespace.cache.sharing
+        sharing: Sharing = known.get(flags) or known.setdefault(flags, Sharing(self._function))
+        return sharing
+
+    def _forget_outcomes(self) -> None:
+        forget_outcomes()
+        self._namespace().cache.probes.clear()
+
+    def _unwoven(self, examples: list[tuple[Any, ...]]) -> list[Call] | None:
+        """If any of these weaves is out of date, the examples that they were all made of."""
+        weaves = {
+            i: x[0] for i, x in enumerate(examples) if len(x) == 1 and isinstance(x[0], Weave)
+        }
+        namespace = self._namespace()
+        if not (causes := list(why_out_of_date(weaves.values(), namespace).items())):
+            return None
+        origins = {index: x._origin for index, x in weaves.items()}
+        place, cause = causes[0]
+        if not all(x and x.is_unchanged() for x in origins.values()):
+            error = ValueError(f"a weave is out of date: {cause}. Make the weaves again.")
+            name_example(error, list(weaves)[place], len(examples))
+            raise error
+        advice = f"the examples run in place of their weaves, which is slower: {cause}"
+        warn_once(namespace.cache, examples, lambda: advice)
+        return [x.call if (x := origins.get(i)) else Call(y, {}) for i, y in enumerate(examples)]
+
+    def _merge(
+        self,
+        examples: list[tuple[Any, ...]],
+        kwargs: dict[str, Any],
+        namespace: Namespace,
+        setting: Setting,
+        executor: Executor,
+        collect: Collect | None = None,
+    ) -> Any:
+        weaves = self._weaves(examples, kwargs, setting)
+        with phase(PLANNING):
+            merged = merge_weaves(weaves, namespace, setting)
+        executor.examples = len(merged.results)
+        results = Results(setting, self._forms, merged.first_values, maker=merged.maker)
+        assemble = (collect or self._collect)(results, merged.results)
+        for constants in merged.constants:
+            executor.load(*constants)
+        executor.extras = results.extras
+        return assemble(executor.run(merged.signatures, merged.calls, results.outputs, last=True))
 
     def _trial(self, namespace: Namespace, setting: Setting, examples: list[Any]) -> Trial | None:
         """None unless a loop could do. It counts more calls than a tape, so needs a high limit."""
@@ -256,62 +343,23 @@ class Autobatch(Wrapper):
         experiences = vars(self).setdefault("_experiences", defaultdict(Experience))
         return Trial(experiences[tuple(x.training for x in namespace.modules())], len(examples))
 
-    def _loop(
-        self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any], setting: Setting
-    ) -> Any:
-        with switched(setting=setting):
-            returned = loop(
-                for_example(self._function, examples, kwargs), len(examples), self._max_calls
-            )
-        results = Results(setting, self._forms, np.zeros(len(examples), np.int64))
-        return results.without_steps(self._collect(results, returned))
-
     def _is_one_call(self) -> bool:
         is_traced = isinstance(self._function, Marked) and self._function._target.traced
         return is_traced and self._stack and bool(self._forms) and not self._max_rows
 
-    def _record(
-        self, recorder: Recorder, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]
-    ) -> Any:
-        function, count = for_example(self._function, examples, kwargs), len(examples)
-        returned = recorder.run(function, range(count), self._max_examples)
-        first_values, tape = np.zeros(count, np.int64), recorder.builder.tape
-        results = Results(
-            recorder.setting,
-            self._forms,
-            first_values,
-            recorder.examples,
-            tape.maker if len(tape) else None,
-        )
-        assemble = self._collect(results, returned)
-        del returned  # so that only values that the user keeps stay readable
-        return assemble(recorder.finish(results.outputs, results.extras))
-
-    def _rounds(self, examples: Sequence[Any]) -> Rounds:
+    def _rounds(self, examples: Sequence[Any], isolation: Isolation) -> Rounds:
         """For a scheduler, a recorder that examples join and leave."""
         setting = self._setting(namespace := self._namespace(), examples)
         fuser = self._fuser_for(namespace, setting)
         executor = Executor(None, setting.device, self._max_rows, fuser=fuser)
-        return Rounds(namespace, setting, executor, self._max_calls)
+        return Rounds(namespace, setting, executor, self._max_calls, isolation)
 
     def _run_weaves(self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> Any:
         """For a scheduler, a result for each."""
         setting = self._setting(namespace := self._namespace())
         fuser = self._fuser_for(namespace, setting)
         executor = Executor(None, setting.device, self._max_rows, fuser=fuser)
-        merged = merge_weaves(self._weaves(examples, kwargs, setting), namespace, setting)
-        return self._replay(merged, setting, executor, self._separate)
-
-    def _replay(
-        self, merged: Merged, setting: Setting, executor: Executor, collect: Any = None
-    ) -> Any:
-        executor.examples = len(merged.results)
-        results = Results(setting, self._forms, merged.first_values, maker=merged.maker)
-        assemble = (collect or self._collect)(results, merged.results)
-        for constants in merged.constants:
-            executor.load(*constants)
-        executor.extras = results.extras
-        return assemble(executor.run(merged.signatures, merged.calls, results.outputs, last=True))
+        return self._merge(examples, kwargs, namespace, setting, executor, self._separate)
 
     def _prepare(self, items: list[Any], kwargs: dict[str, Any]) -> tuple[list[Weave], Any]:
         """For `collate`: weaves of the items, and a plan of them unless they look weights up."""
@@ -321,6 +369,8 @@ class Autobatch(Wrapper):
             raise NotImplementedError("only keywords that all examples share are prepared ahead")
         if any(isinstance(item, Weave) for item in items):
             weaves = self._weaves([(item,) for item in items], kwargs, setting)
+            if why_out_of_date(weaves, namespace):
+                raise RuntimeError("the model has changed since these weaves were made")
         else:
             function = partial(self._function, **kwargs)
             with self._weaver(len(items)) as recorder:
@@ -347,7 +397,10 @@ class Autobatch(Wrapper):
         )
 
     def _run_schedule(self, schedule: Schedule) -> Any:
-        namespace, planned = self._namespace(), schedule._plan()
+        namespace = self._namespace()
+        if any(first_change(reads, namespace) is not None for reads in schedule._reads):
+            schedule._fall_back()
+        planned = schedule._plan()
         setting = self._setting(namespace)
         fuser = self._fuser_for(namespace, setting)
         if planned and planned.circumstances == self._circumstances(setting, bool(fuser)):
@@ -400,8 +453,9 @@ class Autobatch(Wrapper):
         weaves = []
         for index, (weave,) in enumerate(examples):
             if not isinstance(weave, Weave):
-                with self._weaver(len(examples)) as recorder:
-                    weave = weave_one(recorder, partial(self._function, weave), index)
+                weaver, call = partial(self._weaver, len(examples)), Call((weave,), {})
+                if (weave := weave_one(weaver, self._namespace(), call, index))._obstacle:
+                    raise ValueError(f"an example cannot run among weaves: {weave._obstacle}")
             elif weave._precision != precision:
                 if precision not in weave._converted:
                     with self._weaver(len(examples)) as recorder:
@@ -415,7 +469,7 @@ class Autobatch(Wrapper):
         namespace = self._namespace()
         setting = self._setting(namespace)
         executor = Executor(total, setting.device)
-        return Recorder(namespace, setting, executor, self._max_calls, weaving=True)
+        return Recorder(namespace, setting, executor, self._max_calls)
 
 
 def _is_nested(x: Any, depth: int) -> bool:

@@ -4,32 +4,30 @@
 in between, its thread has torch's usual state.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from treefold._ir.outcome import ChangedOutcome
+from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._model.results import Assemble, Results
 from treefold._ops.context import switched
-from treefold._ops.memory import forget_outcomes
+from treefold._record.isolation import Isolation
 from treefold._record.pending import Pending
 from treefold._record.recorder import apart
 from treefold._record.rounds import Rounds
+from treefold._record.sharing import Sharing
 from treefold._record.state import TorchState, restoring
 from treefold._run.blame import rename_example
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.settings import current_settings
-from treefold._weave.weave import Weave
+from treefold._weave.weave import Call, Weave
+
+__all__ = ["Call", "Failure", "Scheduler"]
 
 Result = TypeVar("Result")
-
-
-class Call(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 class Failure(NamedTuple):
@@ -39,40 +37,60 @@ class Failure(NamedTuple):
 class Model(Protocol):
     _function: Callable[..., Any]
 
-    def _rounds(self, examples: Sequence[Any]) -> Rounds: ...
+    def _sharing(self) -> Sharing: ...
+
+    def _rounds(self, examples: Sequence[Any], isolation: Isolation) -> Rounds: ...
+
+    def _run_alone(self, call: Call) -> Any: ...
+
+    def _unwoven(self, examples: list[tuple[Any, ...]]) -> list[Call] | None: ...
+
     def _run_weaves(self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> Any: ...
+
     def _separate(self, results: Results, returned: Sequence[Any]) -> Assemble: ...
+
+    def _forget_outcomes(self) -> None: ...
 
 
 class Scheduler:
-    """It runs without gradients, and otherwise in the state in which it was made."""
+    """It runs without gradients, and otherwise in the state in which it was made.
 
-    def __init__(self, model: Model, max_examples: int) -> None:
+    If it is `in_order`, no result is given before those of earlier examples are final. An earlier
+    one may yet change state that they share, and the later one must then run again.
+    """
+
+    def __init__(self, model: Model, max_examples: int, in_order: bool = False) -> None:
         if not (isinstance(max_examples, int) and max_examples > 0):
             raise ValueError(f"max_examples must be a positive integer, not {max_examples!r}")
-        self._model, self.max_examples = model, max_examples
+        self._model, self.max_examples, self._in_order = model, max_examples, in_order
         with apart():
             state = TorchState.capture()
         self._state = state._replace(mode=state.mode._replace(grad=False))
         self._rounds: Rounds | None = None
         self._scratch: dict[Any, Any] = {}
+        self._calls: dict[int, Call] = {}  # all that it was given, until they have an outcome
+        self._waiting: set[int] = set()  # those that are to start, or to start again
+        self._cancelled: set[int] = set()
+        self.held: dict[int, Any] = {}
+        """The outcomes that are not final yet."""
 
     def __len__(self) -> int:
         """The examples in progress."""
-        return len(self._rounds.running) if self._rounds else 0
+        return len(self._calls) - len(self.held)
 
     @property
     def room(self) -> int:
         """How many may start. None do while memory waits for those in progress to end."""
-        if self._rounds and self._rounds.evaluator.is_overgrown():
+        if self._rounds and self._rounds.is_full():
             return 0
-        return self.max_examples - len(self)
+        return max(self.max_examples - len(self), 0)
 
     def advance(self, new: dict[int, Call]) -> dict[int, Any]:
         """Run one round. Returns a result or a `Failure` for each example that has ended."""
         return self._entered(partial(self._advance, new))
 
     def cancel(self, index: int) -> None:
+        self._cancelled.add(index)
         if self._rounds:
             self._rounds.fail(index, CancelledError())
 
@@ -80,6 +98,8 @@ class Scheduler:
         """Unwind the examples in progress. It can be used again."""
         if self._rounds:
             self._entered(self._close)
+        for known in (self._calls, self._waiting, self._cancelled, self.held):
+            known.clear()
 
     def _entered(self, function: Callable[[], Result]) -> Result:
         def run() -> Result:
@@ -96,32 +116,109 @@ class Scheduler:
             rounds.__exit__()
 
     def _advance(self, new: dict[int, Call]) -> dict[int, Any]:
+        self._calls |= new
         woven = [i for i, (args, _) in new.items() if args and isinstance(args[0], Weave)]
-        outcomes = _each_alone_if_need_be(partial(self._replay, new), woven) if woven else {}
-        raw = {index: call for index, call in new.items() if index not in outcomes}
-        if raw and not self._rounds:
-            self._rounds = self._model._rounds([args for args, _ in raw.values()])
-        if self._rounds:
-            outcomes |= self._round(self._rounds, raw)
-        if not len(self):
-            self._close()
+        outcomes = self._each_alone_if_need_be(self._replay, woven) if woven else {}
+        outcomes = {index: x for index, x in outcomes.items() if x is not _UNWOVEN}
+        self._waiting |= new.keys() - outcomes.keys()
+        outcomes |= dict.fromkeys(self._waiting & self._cancelled, Failure(CancelledError()))
+        self._waiting -= self._cancelled
+        if self._waiting and not self._rounds and (sharing := self._model._sharing()).to_loop:
+            self._waiting.remove(index := min(self._waiting))
+            outcomes[index] = sharing.run_in_loop(partial(self._alone, index))
+        elif self._waiting or self._rounds:
+            outcomes |= self._side_by_side()
+        for index in outcomes:
+            del self._calls[index]
+        self._cancelled &= self._calls.keys()
+        if not self._calls:
             self._scratch.clear()
         return outcomes
 
-    def _replay(self, calls: dict[int, Call], indices: list[int]) -> Any:
-        keywords = {name: x for index in indices for name, x in calls[index].kwargs.items()}
-        return self._model._run_weaves([calls[index].args for index in indices], keywords)
+    def _replay(self, indices: list[int]) -> Any:
+        """A result for each weave. If any is out of date, their examples take their place."""
+        examples = [self._calls[index].args for index in indices]
+        keywords = {name: x for index in indices for name, x in self._calls[index].kwargs.items()}
+        if keywords or (calls := self._model._unwoven(examples)) is None:
+            return self._model._run_weaves(examples, keywords)
+        self._calls.update(zip(indices, calls, strict=True))
+        return [_UNWOVEN] * len(indices)
 
-    def _round(self, rounds: Rounds, new: dict[int, Call]) -> dict[int, Any]:
-        function, running = self._model._function, rounds.running
+    def _alone(self, index: int) -> Any:
+        try:
+            return self._model._run_alone(self._calls[index])
+        except Exception as error:
+            rename_example(error, index)
+            return Failure(error)
+
+    def _arguments(self, index: int) -> Iterable[object]:
+        args, kwargs = self._calls[index]
+        return *args, *kwargs.values()
+
+    def _side_by_side(self) -> dict[int, Any]:
+        starting = sorted(self._waiting)[: self.max_examples]
+        if not self._rounds:
+            isolation = Isolation(self._model._sharing(), self._arguments, self._in_order)
+            self._rounds = self._model._rounds([self._calls[i].args for i in starting], isolation)
+        rounds, isolation = self._rounds, self._rounds.isolation
+        starting = [] if isolation.is_closed else starting
+        self._waiting.difference_update(starting)
+        try:
+            self.held |= self._round(rounds, starting)
+            self._queue_withdrawn(isolation)
+            outcomes = self._final(rounds)
+        except NeedsLoop as signal:
+            return self._take_back(isolation, signal)
+        if not rounds.running:
+            self._close()
+        return outcomes
+
+    def _queue_withdrawn(self, isolation: Isolation) -> None:
+        for index in isolation.withdrawn & self.held.keys():
+            if error := isolation.failures.get(index):
+                rename_example(error, index)
+                self.held[index] = Failure(error)
+            else:
+                del self.held[index]
+                self._waiting.add(index)
+                isolation.release(index)
+
+    def _final(self, rounds: Rounds) -> dict[int, Any]:
+        """Take the outcomes that nothing can change any more."""
+        oldest = min(rounds.running, default=None) if self._in_order else None
+        final = [index for index in self.held if oldest is None or index < oldest]
+        if final:
+            rounds.isolation.verify()
+        for index in final:
+            rounds.isolation.release(index)
+        return {index: self.held.pop(index) for index in final}
+
+    def _take_back(self, isolation: Isolation, signal: NeedsLoop) -> dict[int, Any]:
+        """All that have started are to run again in a loop, or else fail for this cause."""
+        started, sharing = self._calls.keys() - self._waiting, self._model._sharing()
+        self._close()
+        self.held.clear()
+        sharing.note_conflict(str(signal))
+        if not (isolation.take_back() and sharing.has_loop):
+            errors = {index: signal.as_error() for index in started}
+            for index, error in errors.items():
+                rename_example(error, index)
+            return {index: Failure(error) for index, error in errors.items()}
+        self._waiting |= started
+        sharing.to_loop += len(started)
+        return {}
+
+    def _round(self, rounds: Rounds, starting: list[int]) -> dict[int, Any]:
+        function, running, calls = self._model._function, rounds.running, self._calls
         returned = rounds.record_round(
-            {index: partial(function, *args, **kwargs) for index, (args, kwargs) in new.items()}
+            {i: partial(function, *calls[i].args, **calls[i].kwargs) for i in starting}
         )
         alive = [index for index, example in running.items() if not example.errors]
-        computed = _each_alone_if_need_be(partial(self._compute, rounds, returned), alive)
+        computed = self._each_alone_if_need_be(partial(self._compute, rounds, returned), alive)
         for index, outcome in computed.items():
             if type(outcome) is Failure and isinstance(outcome.error, Exception):
                 rounds.fail(index, outcome.error)
+        rounds.retry_failed(self._cancelled)
         outcomes = {i: Failure(x[0]) if (x := running[i].errors) else computed[i] for i in returned}
         returned.clear()  # so that only values that the user keeps are in use
         if outcomes:
@@ -142,6 +239,24 @@ class Scheduler:
         found = assemble(rounds.evaluator.compute_examples(indices, results.outputs))
         return list(map(dict(zip(ended, found, strict=True)).get, indices))
 
+    def _each_alone_if_need_be(
+        self, run: Callable[[list[int]], Sequence[Any]], indices: list[int]
+    ) -> dict[int, Any]:
+        """The outcome of each example. If they fail together, each half is tried apart."""
+        try:
+            return dict(zip(indices, run(indices), strict=True)) if indices else {}
+        except Exception as error:
+            if isinstance(error, ChangedOutcome):
+                self._model._forget_outcomes()
+            if len(indices) == 1:
+                rename_example(error, indices[0])
+                return {indices[0]: Failure(error)}
+        halves = indices[: len(indices) // 2], indices[len(indices) // 2 :]
+        return {i: x for half in halves for i, x in self._each_alone_if_need_be(run, half).items()}
+
+
+_UNWOVEN = object()
+
 
 def _gather(rounds: Rounds, values: Sequence[Pending]) -> Any:
     examples = [x.example for x in values]
@@ -149,19 +264,3 @@ def _gather(rounds: Rounds, values: Sequence[Pending]) -> Any:
     assemble = results.separate(values)
     rounds.evaluator.executor.extras = results.extras
     return assemble(rounds.evaluator.compute_examples([], results.outputs))
-
-
-def _each_alone_if_need_be(
-    run: Callable[[list[int]], Sequence[Any]], indices: list[int]
-) -> dict[int, Any]:
-    """The outcome of each example. If they fail together, each half is tried apart."""
-    try:
-        return dict(zip(indices, run(indices), strict=True)) if indices else {}
-    except Exception as error:
-        if isinstance(error, ChangedOutcome):
-            forget_outcomes()
-        if len(indices) == 1:
-            rename_example(error, indices[0])
-            return {indices[0]: Failure(error)}
-    half = len(indices) // 2
-    return _each_alone_if_need_be(run, indices[:half]) | _each_alone_if_need_be(run, indices[half:])

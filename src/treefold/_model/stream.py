@@ -1,42 +1,56 @@
 """`model.stream`: feed a scheduler from an iterable, and give its outcomes as a generator."""
 
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from itertools import islice
 from typing import Any
 
 from treefold._model.examples import Each
-from treefold._model.scheduler import Call, Failure, Scheduler
+from treefold._model.scheduler import Failure, Scheduler
+from treefold._model.sources import Source
+from treefold._weave.weave import Call
 
 _AHEAD = 16  # times `max_examples`, the results that may wait behind a slow example
 
 
-def calls_of(examples: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Call]:
-    if isinstance(examples, Mapping | str | bytes):
-        raise TypeError(
-            f"a stream takes an iterable of examples, not a {type(examples).__name__}. "
-            "Put one example in a list."
-        )
-    own = {name: x for name, x in kwargs.items() if type(x) is Each}
-    if not own:
-        return (Call((x,), kwargs) for x in examples)
-    rows = zip(examples, *own.values(), strict=True)
-    return (Call((x,), kwargs | dict(zip(own, rest, strict=True))) for x, *rest in rows)
+class Calls:
+    """The calls of a stream, which are made of its iterable's items only when there is room."""
+
+    def __init__(self, examples: Iterable[Any], kwargs: dict[str, Any]) -> None:
+        if isinstance(examples, Mapping | str | bytes):
+            raise TypeError(
+                f"a stream takes an iterable of examples, not a {type(examples).__name__}. "
+                "Put one example in a list."
+            )
+        self._source, self._kwargs, self._count = Source(examples), kwargs, 0
+        self.error: Exception | None = None
+        """What the iterable has raised, after which it is asked no more."""
+
+    def take(self, count: int) -> dict[int, Call]:
+        items, calls = list[Any](), dict[int, Call]()
+        own = {name: x.items for name, x in self._kwargs.items() if type(x) is Each}
+        try:
+            self._source.take(0 if self.error else count, items)
+        except Exception as error:
+            self.error = error
+        total, has_ended = self._count + len(items), len(items) < count
+        for name, column in own.items():
+            if not self.error and (len(column) < total or (has_ended and len(column) > total)):
+                self.error = ValueError(f"{name} does not have one item for each example")
+            del items[max(len(column) - self._count, 0) :]
+        for index, item in enumerate(items, self._count):
+            calls[index] = Call((item,), self._kwargs | {k: x[index] for k, x in own.items()})
+        self._count += len(items)
+        return calls
 
 
 def stream(
-    scheduler: Scheduler, calls: Iterator[Call], ordered: bool, return_exceptions: bool
+    scheduler: Scheduler, calls: Calls, ordered: bool, return_exceptions: bool
 ) -> Generator[Any, None, None]:
-    numbered, done = enumerate(calls), dict[int, Any]()
-    given, broken = 0, None
+    done, given = dict[int, Any](), 0
     with closing(scheduler):
         while True:
-            new: dict[int, Call] = {}
-            room = min(scheduler.room, max(_AHEAD * scheduler.max_examples - len(done), 0))
-            try:
-                new.update(islice(numbered, room))
-            except Exception as error:  # after which `calls`, a generator, gives no more
-                broken = error
+            ahead = _AHEAD * scheduler.max_examples - len(done) - len(scheduler.held)
+            new = calls.take(min(scheduler.room, max(ahead, 0)))
             if not (new or len(scheduler)):
                 break
             done |= scheduler.advance(new)
@@ -47,5 +61,5 @@ def stream(
                         raise outcome.error
                     outcome = outcome.error
                 yield outcome if ordered else (index, outcome)
-    if broken is not None:
-        raise broken
+    if calls.error is not None:
+        raise calls.error

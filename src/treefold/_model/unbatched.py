@@ -93,14 +93,12 @@ class _Counting(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def loop(function: Callable[[int], Any], count: int, max_calls: int | None) -> list[Any]:
-    results, limit = [], max_calls or sys.maxsize
-    with switched(max_depth=limit // CALLS_PER_LEVEL):
-        for index in range(count):
-            try:
-                with _Counting(limit):
-                    results.append(function(index))
-            except Exception as error:
-                name_example(error, index, count)
-                raise
-    return results
+def run_plainly(example: Callable[[], Any], index: int, total: int, max_calls: int | None) -> Any:
+    """Run one example of a batch as ordinary Python, within the model's limits."""
+    limit = max_calls or sys.maxsize
+    try:
+        with switched(max_depth=limit // CALLS_PER_LEVEL), _Counting(limit):
+            return example()
+    except Exception as error:
+        name_example(error, index, total)
+        raise

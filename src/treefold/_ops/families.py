@@ -4,13 +4,13 @@ A `Family` holds a batch's calls that differ only in sizes. Each set of sizes ha
 is cheap to make, and the planner lets those with one trace share a step.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat, zip_longest
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -18,8 +18,9 @@ from treefold._fuse.fuser import Fuser
 from treefold._ir.forecast import Request
 from treefold._ir.jagged import as_jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome
+from treefold._ir.ragged import as_group, is_group
 from treefold._ir.signature import Batch, RowType, Traceable, as_columns
-from treefold._ir.structure import Static, Structure, is_plain, on_devices
+from treefold._ir.structure import Static, Structure, build, on_devices
 from treefold._ir.values import Setting
 from treefold._lift.trace import Trace
 from treefold._lift.vectorise import run_batched
@@ -28,10 +29,12 @@ from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.forms import Case, Details, Form, structure_of_form
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
+from treefold._ops.probe import effects_of
+from treefold._ops.samples import filler, owner_of
 from treefold._ops.signature import Recorded, Unchanged
 from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import Target, identity
-from treefold._ops.watch import Watch
+from treefold._ops.versions import Version, Versions
 from treefold._torch.dry_run import DryRun, dry_run
 from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
@@ -40,22 +43,9 @@ from treefold._torch.settings import is_affected
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
 _FEW_STRINGS = 4  # which are options, and not data
-_TRACING_COST, _MAX_DEBT = 4, 24  # in the uses that repay it
 
 
-class _Traced:
-    """The forms of one traced function, which hold for as long as all that it reads is the same."""
-
-    def __init__(self, function: Any, stale: "_Traced | None" = None) -> None:
-        self.watch, self.forms = Watch(function), dict[Hashable, Any]()
-        self.debt: int = min(stale.debt + _TRACING_COST, _MAX_DEBT) if stale else 0
-        """It grows when traces go stale, and shrinks when they last."""
-        self.is_suspended = self.debt == _MAX_DEBT
-        if stale and self.is_suspended:
-            name = stale.watch.changed_value()
-            self.watch.obstacle = f"uses {repr(name) if name else 'state'}, which keeps changing"
-        self.tries: list[tuple[str, ...]] = []
-        """For each try, the strings among its arguments."""
+_random_forms: weakref.WeakSet[Form] = weakref.WeakSet()
 
 
 class Families:
@@ -66,10 +56,10 @@ class Families:
         training = next((module.training for module in namespace.modules()), None)
         self.circumstances = setting, training, *map(type, function_modes)
         """What an outcome may depend on, besides the call."""
-        self._checked: dict[Hashable, _Traced] = {}
+        self._versions: dict[Hashable, Version] = {}
 
     def add(self, target: Target, key: Key, mode: Mode, *extra: Hashable) -> "Family":
-        traced = self._traced(target.function) if target.traced else None
+        traced = self.version_of(target) if target.traced else None
         extra = (*extra, has_global_hooks(), caches_parametrizations()) if traced else extra
         details = mode, self.circumstances, *extra
         memory = Memory(target, key, *details, store=traced.forms if traced else None)
@@ -77,23 +67,16 @@ class Families:
             memory.remember(form := Form())
         return Family(self, target, key, mode, form, traced)
 
-    def are_current(self) -> bool:
-        """Whether all that its traced functions read is as it was."""
-        return all(x.watch.is_current() for x in self._checked.values())
-
-    def _traced(self, function: Any) -> _Traced:
-        if (key := identity(function)) not in self._checked:
-            known = self.namespace.cache.traced
-            if len(known) >= _MAX_TRACED:
-                known.clear()
-            if key not in known or not known[key].watch.is_current():
-                known[key] = _Traced(function, known.get(key))
-            elif known[key].debt:
-                known[key].debt -= 1
-            elif known[key].is_suspended:
-                known[key] = _Traced(function)
-            self._checked[key] = known[key]
-        return self._checked[key]
+    def version_of(self, target: Target) -> Version:
+        """That of a traced function, for the state in which all that it reads is now."""
+        key, known = identity(target.function), self.namespace.cache.traced
+        last = self._versions.get(key)
+        if last is None or not (last.obstacle or not last.snapshot.changes(bulk=False)):
+            if key not in known and len(known) >= _MAX_TRACED:
+                del known[next(iter(known))]
+            versions = known.setdefault(key, Versions(target))
+            last = self._versions[key] = versions.current(is_new_batch=last is None)
+        return last
 
 
 class Family:
@@ -104,7 +87,7 @@ class Family:
         key: Key,
         mode: Mode,
         form: Form,
-        traced: _Traced | None,
+        traced: Version | None,
     ) -> None:
         self.target, self.key, self.mode, self.form = target, key, mode, form
         self.title, self.device, self._traced = (
@@ -115,7 +98,7 @@ class Family:
         self._setting = families.setting
         self.entries: dict[Details, Any] = {}
         """For the recorder."""
-        self.has_obstacles = False
+        self.has_obstacles = self.has_initialised_weights = False
         self.calls = 0
         """How many have taken the recorder's general path."""
         self.like: dict[Trace | None, Any] = {}
@@ -124,49 +107,90 @@ class Family:
         """For the recorder, a token for each form of results and effects."""
         self.failure = ""
         """Why a traced function could not be run by itself, in this batch."""
+        self.effect = ""
+        """What it did besides returning a value, when it was last tried in this batch."""
         self._statics = _statics(key)
         self.strings = tuple([x for x in self._statics if type(x) is str])
         self._shared = [x for x in self._statics if isinstance(x, Tensor)]
         self.weight_size = sum([x.numel() for x in self._shared if not is_lazy(x)])
-        self._unchanged = Unchanged(target, self._shared)
-        modules = traced.watch.modules if traced else ()
-        weights = [
-            (x, name) for x in modules if isinstance(x._parameters, dict) for name in x._parameters
-        ]
-        has_settings = bool(traced) or is_affected(target.function)
-        self.surroundings = Surroundings(weights, True) if has_settings else NONE
+        self._unchanged = Unchanged(self._shared)
+        self.surroundings = NONE
+        if traced and not traced.obstacle:
+            self.surroundings = Surroundings(traced.snapshot, has_settings=True)
+        elif is_affected(target.function) and not traced:
+            self.surroundings = Surroundings(None, has_settings=True)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether no call of this traced function is worth trying."""
+        return bool(self.form.obstacle or self.failure or (self._traced and self._traced.obstacle))
+
+    @property
+    def is_random(self) -> bool:
+        return self.form in _random_forms
+
+    def has_effects(self, details: Details, rows: Sequence[Tensor]) -> bool:
+        """Run a traced function once as it is, which also shows what it reads. See `effect`.
+
+        A first call may only fill a cache or log a notice, so it takes two to give up.
+        """
+        if not (traced := self._traced):
+            return False
+        traced.snapshot.add([x for x in self._statics if not isinstance(x, Tensor)])
+        structure, had_effect = structure_of_form(self.key, details), bool(traced.effect)
+        copies = {id(x): as_group(x.clone()) if is_group(x) else x.clone() for x in rows}
+        kwargs, *args = build(structure, (copies[id(x)] for x in rows))
+        try:
+            with self._dry_run() as seen:
+                _, self.effect, _ = effects_of(
+                    lambda: self.target.function(*args, **kwargs),
+                    traced.snapshot,
+                    seen,
+                    shared=self._shared,
+                    arguments=[*args, *kwargs.values()],
+                    is_for_one=True,
+                )
+        finally:
+            traced.snapshot.add_initialised()
+            self.surroundings.follow_snapshot()
+        traced.effect = self.effect or traced.effect
+        if self.effect and had_effect:
+            self.form.give_up(self.effect)
+        return bool(self.effect)
+
+    @contextmanager
+    def _dry_run(self) -> Iterator[DryRun]:
+        traced = self._traced
+        modules = [*owner_of(self.target), *traced.snapshot.reach.modules] if traced else ()
+        with (
+            switched(recorder=None if traced else INSIDE_OPERATION, setting=self._setting),
+            dry_run(self.device, modules, swaps=not traced) as seen,
+            self.mode._replace(inference=False).entered(),
+        ):
+            yield seen
+        self.has_initialised_weights |= bool(seen.lazy)
 
     @contextmanager
     def probing(self) -> Iterator[DryRun]:
-        """A block in which `form` may run the function on a sample."""
-        traced, form = self._traced, self.form
-        if traced:
-            for x in self._statics:
-                if not (is_plain(x) or isinstance(x, Tensor)):
-                    traced.watch.add(x)
-        before, modules = list(form.traces), traced.watch.modules if traced else ()
+        """A block in which `form` may run the function on a sample. It must have no effects."""
+        before = list(self.form.traces)
         try:
-            with (
-                switched(recorder=None if traced else INSIDE_OPERATION, setting=self._setting),
-                dry_run(self.device, modules, swaps=not traced) as seen,
-                self.mode._replace(inference=False).entered(),
-            ):
+            with self._dry_run() as seen:
                 yield seen
         finally:
-            if traced:
-                traced.tries.append(self.strings)
-                traced.watch.accept_changes()
-                if traced.watch.obstacle:
-                    form.give_up(traced.watch.obstacle)
-                for new in set(form.traces).difference(before):
+            if self._traced:
+                self._traced.tries.append(self.strings)
+                for new in set(self.form.traces).difference(before):
                     new.constants[:] = map(seen.original, new.constants)
+        if seen.random:
+            _random_forms.add(self.form)
 
     def why_not_traced(self, details: Details) -> str:
         """For a traced function, a reason not to try this call, or the empty string."""
         assert self._traced is not None
         if (
             reason := self.failure
-            or self._traced.watch.obstacle
+            or self._traced.obstacle
             or self.form.why_not_traced(details, self.target)
         ):
             return reason
@@ -179,7 +203,7 @@ class Family:
             return "is called under parametrize.cached"
         if has_global_hooks():
             return "is called under a global module hook"
-        modules = [*self._traced.watch.modules, *self._statics]
+        modules = [*self._traced.snapshot.reach.modules, *self._statics]
         return (
             "has hooks" if any(isinstance(x, nn.Module) and has_hooks(x) for x in modules) else ""
         )
@@ -190,9 +214,11 @@ class Family:
         if (trace := form.trace_for(details)) is None and not (
             self.why_not_traced(details) if target.traced else form.why_not_traced(details, target)
         ):
-            with suppress(Exception), self.probing():
-                rows = [filler(x, self.device) for x in details if type(x) is RowType]
-                form.add_trace(target, self.key, details, rows, self.device)
+            rows = [filler(x, self.device) for x in details if type(x) is RowType]
+            with suppress(Exception):
+                if not self.has_effects(details, rows):
+                    with self.probing():
+                        form.add_trace(target, self.key, details, rows, self.device)
             trace = form.trace_for(details)
         case = Case.of(details, outcome, trace)
         found = trace and trace.results_for(case.sizes[: len(trace.kinds)])
@@ -205,11 +231,6 @@ class Family:
             with self.surroundings.entered():
                 return self.run(signature, batch)
         self._unchanged.require()
-        if self._traced and (name := self._traced.watch.changed_value()):
-            raise RuntimeError(
-                f"a traced function reads {name!r}, which was given another value after the call. "
-                "It runs later, and its Python only once, so pass this as an argument."
-            )
         trace: Trace | None = signature.trace
         outcome: Outcome = signature.outcome
         if trace and (batch.sizes is not None or outcome.method == TRACE):
@@ -249,16 +270,6 @@ def _statics(key: Key) -> list[Any]:
     if type(key) is tuple:
         return [x for item in key[1:] for x in _statics(item)]
     return [key.value] if type(key) is Static else []
-
-
-def filler(type: RowType, device: torch.device) -> Tensor:
-    """Numbers that most operators take: floats between 0 and 1, and indices that are 0."""
-    device = type.device or device
-    if not (type.dtype.is_floating_point or type.dtype.is_complex):
-        return torch.zeros(type.shape, dtype=type.dtype, device=device)
-    generator = torch.Generator().manual_seed(0)
-    numbers = torch.rand(type.shape, dtype=type.dtype, generator=generator, device="cpu")
-    return numbers.to(device).requires_grad_()
 
 
 class LiftedSignature(Recorded):

@@ -1,39 +1,39 @@
-"""Remember the outcomes of probes across batches, for as long as the model stays as it was.
+"""Remember what probes found across batches, by the function and the types of its arguments.
 
-An outcome is found by the function, the types of its arguments and the circumstances. It is stale
-once a module that took part has other flags, children or types of weights.
+What is remembered must itself tell whether it still holds for the model as it is now.
 """
 
 import weakref
-from collections.abc import Hashable, Iterable
-from operator import attrgetter
+from collections.abc import Hashable
 from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from treefold._ir.structure import Static, is_plain
 from treefold._ops.arguments import Key
 from treefold._ops.target import Target
 
-_MAX_REMEMBERED = 20_000
-_traits = attrgetter("shape", "dtype", "device")
+_MAX_REMEMBERED, _MAX_PER_MODEL = 20_000, 2_000
 
 
 class _Entry(NamedTuple):
     outcome: Any
-    """An `Outcome`, or for code that is written for one example a `Form`."""
+    """A list of `Probed`, or for code that is written for one example a `Form`."""
     objects: list[weakref.ref[Any]]
     """What the key names by id, which means nothing once they are gone."""
-    modules: list[tuple[weakref.ref[nn.Module], Hashable]]
 
 
 _remembered: dict[Hashable, _Entry] = {}
 
 
 class Memory:
-    """The place where one signature's outcome is remembered. It keeps no model or tensor alive."""
+    """The place where one signature's outcome is remembered.
+
+    That of a torch function is kept for the whole process. That of a marked one refers to the
+    model, and so goes into a `store` of the model's own.
+    """
 
     def __init__(
         self,
@@ -52,17 +52,14 @@ class Memory:
 
     def recall(self) -> Any:
         entry = self._store.get(self._key) if self._lasting else None
-        if entry is None or any(ref() is None for ref in entry.objects):
-            return None
-        same = all((m := ref()) is not None and _state(m) == state for ref, state in entry.modules)
-        return entry.outcome if same else None
+        is_gone = entry is None or any(ref() is None for ref in entry.objects)
+        return None if entry is None or is_gone else entry.outcome
 
-    def remember(self, outcome: Any, modules: Iterable[nn.Module] = ()) -> None:
-        if len(self._store) >= _MAX_REMEMBERED:
+    def remember(self, outcome: Any) -> None:
+        if len(self._store) >= (_MAX_REMEMBERED if self._store is _remembered else _MAX_PER_MODEL):
             self._store.clear()
         if self._lasting:
-            states = [(weakref.ref(module), _state(module)) for module in modules]
-            self._store[self._key] = _Entry(outcome, self._objects, states)
+            self._store[self._key] = _Entry(outcome, self._objects)
 
     def _typed_key(self, key: Key) -> Hashable:
         if type(key) is tuple:
@@ -89,10 +86,3 @@ class Memory:
 
 def forget_outcomes() -> None:
     _remembered.clear()
-
-
-def _state(module: nn.Module) -> Hashable:
-    """What may change the types that a module gives."""
-    tensors = [*module._parameters.values(), *module._buffers.values()]
-    types = [_traits(x) for x in tensors if x is not None and not nn.parameter.is_lazy(x)]
-    return module.training, *map(id, module._modules.values()), *types

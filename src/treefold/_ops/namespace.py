@@ -11,7 +11,7 @@ import dis
 import functools
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, filterfalse, islice
@@ -25,6 +25,7 @@ from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
 from treefold._ops.target import Marked, Target, everywhere, identity, same_objects, unmarked
 from treefold._ops.wrapper import Wrapper
+from treefold._state.tables import dictionary_of
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -55,7 +56,7 @@ class _Tables:
         named = list(_surroundings(self._root))
         keys = [x.keys() for x in self._dicts]  # those of a scripted module cannot be iterated
         names = [*(name for name, _ in named), *chain(*keys)]
-        return names, [x for _, x in named] + gc.get_referents(*self._dicts)
+        return names, [*(x for _, x in named), *chain(*[x.values() for x in self._dicts])]
 
 
 class _Reachable:
@@ -75,7 +76,7 @@ class _Reachable:
                 near = [y for base in filter(is_users, x.__mro__) for y in vars(base).values()]
             elif issubclass(type(x), ModuleType | Tensor):
                 continue
-            elif len(near := gc.get_referents(x)) <= _MAX_SEARCHED:  # or else it is data
+            elif len(near := _held_by(x)) <= _MAX_SEARCHED:  # or else it is data
                 self._holders.append(x)
             new = {id(y): y for y in near[:_MAX_SEARCHED] if gc.is_tracked(y) or type(y) is dict}
             queue += [y for key, y in new.items() if key not in found]
@@ -88,7 +89,16 @@ class _Reachable:
 
     def _look(self) -> _Seen:
         named = list(chain(*map(variables_of, self._functions)))
-        return [name for name, _ in named], [x for _, x in named] + gc.get_referents(*self._holders)
+        held = chain(*map(_held_by, self._holders))
+        return [name for name, _ in named], [*(x for _, x in named), *held]
+
+
+def _held_by(x: object) -> list[Any]:
+    """From Python 3.13, the collector may see nothing in an instance's dictionary."""
+    if isinstance(x, dict):
+        return list(dict.values(x))
+    own = dictionary_of(x)
+    return gc.get_referents(x) if own is None or isinstance(x, list | tuple) else [own, type(x)]
 
 
 def _are_same(now: _Seen, before: _Seen) -> bool:
@@ -107,6 +117,12 @@ class NameCache:
         self.has_warned = False
         self.traced: dict[Any, Any] = {}
         """What is known of each of its traced functions."""
+        self.probes: dict[Hashable, Any] = {}
+        """The same for its `batched` ones, as a store for `Memory`."""
+        self.sharing: dict[Hashable, Any] = {}
+        """What is known of the state that its examples share, by its training flags."""
+        self.states: dict[bool, Any] = {}
+        """What its weaves may have read."""
 
     def drop_if_stale(self) -> None:
         if (tables := self.tables) and not tables.is_current():

@@ -22,7 +22,7 @@ from treefold._ops.arguments import Arguments, UnknownMembers, structure_for
 from treefold._ops.context import INSIDE_OPERATION, context, switched
 from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
-from treefold._ops.probe import repeated
+from treefold._ops.samples import repeated
 from treefold._ops.signature import call
 from treefold._ops.target import Marked, Target
 from treefold._ops.wrapper import Wrapper
@@ -43,10 +43,6 @@ class Operation(Marked):
             return _call_in_trace(self._target, args, kwargs)
         return _call_alone(self, args, kwargs)
 
-    @property
-    def _marker(self) -> str:
-        return "traced" if self._target.traced else "batched"
-
     def __getattr__(self, name: str) -> Any:
         if name in ("_target", "_inner") or name.startswith("__"):
             raise AttributeError(name)
@@ -54,9 +50,9 @@ class Operation(Marked):
 
 
 class FunctionOperation(Operation):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, mixes_rows: bool = False) -> None:
         functools.update_wrapper(self, target.function, updated=())
-        self._mark(target)
+        self._mark(target, mixes_rows)
         self.module = target.function
 
     def __get__(self, owner: object, _: type | None = None) -> "FunctionOperation":
@@ -70,8 +66,8 @@ class FunctionOperation(Operation):
         bound, method = object.__new__(FunctionOperation), MethodType(self.module, owner)
         label, is_traced = self._target.label, self._target.traced
         bound.module, bound._target = method, Target(method, label, False, is_traced)
-        bound._key = (id(owner), id(self.module)), label, is_traced
-        bound._last_lists = self._last_lists
+        bound._last_lists, bound._mixes_rows = self._last_lists, self._mixes_rows
+        bound._key = (id(owner), id(self.module)), label, is_traced, self._mixes_rows
         return bound
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -79,17 +75,17 @@ class FunctionOperation(Operation):
         path = getattr(self.module, "__qualname__", "")
         home = sys.modules.get(getattr(self.module, "__module__", ""))
         found: Any = functools.reduce(lambda x, name: getattr(x, name, None), path.split("."), home)
-        return path if found is self else (FunctionOperation, (self._target,))
+        return path if found is self else (FunctionOperation, (self._target, self._mixes_rows))
 
     def __repr__(self) -> str:
         return f"{self._marker}({getattr(self.module, '__qualname__', self.module)})"
 
 
 class ModuleOperation(Operation, Wrapper):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, mixes_rows: bool = False) -> None:
         Wrapper.__init__(self, target.function)
-        self._mark(target)
-        # Hooks belong to the real module, where they see the batch.
+        self._mark(target, mixes_rows)
+        # Hooks belong to the real module, since that is what gets called.
         vars(self).update({name: x for name, x in vars(self._inner).items() if "hooks" in name})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,17 +100,21 @@ class ModuleOperation(Operation, Wrapper):
         setattr(self._inner, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleOperation, (self._target,)
+        return ModuleOperation, (self._target, self._mixes_rows)
 
     def __repr__(self) -> str:
         return f"{self._marker}({self.module!r})"
 
 
 @overload
-def batched(f: Callable[..., Any], *, name: str | None = None) -> Any: ...
+def batched(f: Callable[..., Any], *, name: str | None = None, mixes_rows: bool = False) -> Any: ...
 @overload
-def batched(*, name: str | None = None) -> Callable[[Callable[..., Any]], Any]: ...
-def batched(f: Callable[..., Any] | None = None, *, name: str | None = None) -> Any:
+def batched(
+    *, name: str | None = None, mixes_rows: bool = False
+) -> Callable[[Callable[..., Any]], Any]: ...
+def batched(
+    f: Callable[..., Any] | None = None, *, name: str | None = None, mixes_rows: bool = False
+) -> Any:
     """Mark a module, function or method, written for a leading batch axis, as one operation.
 
     The wrapper is called with one example's values. Under `autobatch` its calls are recorded and
@@ -124,6 +124,8 @@ def batched(f: Callable[..., Any] | None = None, *, name: str | None = None) -> 
     Args:
         f: The code for a batch. It takes and returns tensors with a row for each call.
         name: What errors, `explain` and weaves call it. By default its place in the model.
+        mixes_rows: Let the calls in a step affect each other, as BatchNorm's do in training. Its
+            hooks, counters and draws then happen once for each step, and not for each call.
 
     Returns:
         The wrapper, or without `f` a decorator.
@@ -137,10 +139,10 @@ def batched(f: Callable[..., Any] | None = None, *, name: str | None = None) -> 
         torch.Size([4])
     """
     if f is None:
-        return functools.partial(batched, name=name)
+        return functools.partial(batched, name=name, mixes_rows=mixes_rows)
     if isinstance(f, Operation) and f._target.traced:
         raise TypeError(f"{f!r:.80} is written for one example, so it cannot be marked as batched")
-    return _marked(f, name, "batched")
+    return _marked(f, name, "batched", mixes_rows)
 
 
 @overload
@@ -150,10 +152,10 @@ def traced(*, name: str | None = None) -> Callable[[Callable[..., Any]], Any]: .
 def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> Any:
     """Mark a module, function or method, written for one example, as one operation.
 
-    Under `autobatch` its Python runs once for each kind of call, so it must depend only on its
-    arguments, weights and flags. Calls share a step even if their sizes differ. If it cannot be
-    traced, its torch calls are recorded one by one, and `explain` says where and why. Elsewhere it
-    is `f`, which is the wrapper's `.module`; `state_dict` keys do not change.
+    Under `autobatch` its Python runs once for each kind of call, and again when something that it
+    reads has changed. Calls share a step even if their sizes differ. If it cannot be traced, as
+    when it has side effects, its torch calls are recorded one by one, and `explain` says where and
+    why. Elsewhere it is `f`, which is the wrapper's `.module`; `state_dict` keys do not change.
 
     Args:
         f: The code for one example. It must not read values, as `if x > 0` does.
@@ -175,15 +177,18 @@ def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> A
     return f if isinstance(f, Operation) and not f._target.traced else _marked(f, name, "traced")
 
 
-def _marked(f: Callable[..., Any], name: str | None, marker: str) -> Operation:
+def _marked(
+    f: Callable[..., Any], name: str | None, marker: str, mixes_rows: bool = False
+) -> Operation:
     if isinstance(f, Operation):
+        mixes_rows |= f._mixes_rows
         f, name = f._target.function, name or f._target.label  # type: ignore[attr-defined]
     if not callable(f) or isinstance(f, type):
         raise TypeError(
             f"td.{marker} needs a module instance, a function or a method, not {f!r:.80}"
         )
     target = Target(f, name, traced=marker == "traced")
-    return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(target)
+    return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(target, mixes_rows)
 
 
 class _Tensors:

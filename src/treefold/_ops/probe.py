@@ -1,221 +1,211 @@
-"""Learn an operation's `Outcome` by a dry run on one call.
+"""Learn, by dry runs on one call, what a `batched` operation gives and whether it may run in steps.
 
-A probe uses the call's real arguments, since filler values break real cells. Those are computed on
-the side and thrown away, so the first batch has the same steps and random draws as any later one.
-Only code for one example, whose trace does not depend on numbers, tries filler first.
+It may not if it has effects, or if its rows may mix. Each of its calls then runs by itself, at once.
+What is learned holds for as long as all that the operation's code reads stays the same.
 """
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from treefold._ir.arrays import bounds
-from treefold._ir.outcome import Outcome, find_views
-from treefold._ir.signature import Batch, RowType, Slot, first_positions
-from treefold._ir.sizes import on_device
-from treefold._ir.structure import Structure, on_devices, slots
-from treefold._ir.tape import Tape
+from treefold._ir.outcome import AT_ONCE, Outcome, find_views
+from treefold._ir.signature import Batch
+from treefold._ir.structure import Static, Structure, on_devices, slots, statics
+from treefold._ops.arguments import key_for
 from treefold._ops.context import context
-from treefold._ops.families import filler
-from treefold._ops.namespace import Namespace
+from treefold._ops.memory import Memory
+from treefold._ops.rows import Rows
+from treefold._ops.samples import counting, owner_of
 from treefold._ops.signature import call
-from treefold._ops.surroundings import Surroundings
 from treefold._ops.target import Target
-from treefold._run.blame import name_operation
-from treefold._torch.compare import close
-from treefold._torch.dry_run import dry_run
-from treefold._torch.internals import version
-from treefold._torch.mode import TRAINING, Mode
+from treefold._state.effects import observe
+from treefold._state.places import Place
+from treefold._state.snapshot import Change, Snapshot
+from treefold._state.usage import Purpose
+from treefold._torch.dry_run import DryRun, dry_run
+from treefold._torch.internals import has_global_hooks, version, without_function_modes
+from treefold._torch.mode import Mode
+from treefold._torch.random_state import RandomState
 from treefold._torch.settings import is_affected
 
-_BY_BATCH = {F.batch_norm, torch.batch_norm}  # which are known to mix rows, and allowed to
+ALONE = Outcome(Static(None), method=AT_ONCE)
+"""That of a call which runs by itself, and so needs no types."""
+
+_MAX_KEPT = 4  # for one kind of call, such as one under train() and one under eval()
 
 
 class Probed(NamedTuple):
     outcome: Outcome
-    weights: list[tuple[weakref.ref[nn.Module], str]]
-    """The parameters that the operation used."""
-    has_settings: bool
+    snapshot: Snapshot
+    """All that the operation's code reads."""
+    obstacle: str = ""
+    """Why its calls cannot share a step, as in "changes 'calls'", if so."""
+    has_settings: bool = False
     """Whether torch's settings choose any of its kernels."""
-
-    def surroundings(self) -> Surroundings:
-        weights = [(module, name) for ref, name in self.weights if (module := ref()) is not None]
-        return Surroundings(weights, self.has_settings)
+    has_weights: bool = True
+    is_random: bool = False
+    written: Sequence[Place[Any]] = ()
+    """For one that mixes rows on purpose, the Python state that each of its steps changes."""
 
 
 class Prober:
-    """Probes the calls of one tape."""
+    """Finds what is known of one batch's calls, and probes those that are new."""
 
     def __init__(
-        self, tape: Tape, device: torch.device, known: Callable[[int], Tensor | None]
+        self, store: dict[Hashable, Any], circumstances: Hashable, device: torch.device
     ) -> None:
-        """`known` gives the tensor of a value that needs no computing."""
-        self._tape, self._device, self._known = tape, device, known
-        self._samples: dict[int, Tensor] = {}
+        """`store` is the model's. `circumstances` are all else that an outcome may depend on."""
+        self._store, self._circumstances, self._device = store, circumstances, device
         self.initialised_weights = False
 
+    def recall(
+        self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool
+    ) -> Probed | None:
+        known: list[Probed] = self._memory(target, structure, mode, mixes_rows).recall() or []
+        outcomes = {probed.outcome for probed in known}
+        is_steady = len(known) == _MAX_KEPT and len(outcomes) == 1
+        for probed in known:
+            if not (changes := probed.snapshot.changes()):
+                return probed
+            if not probed.obstacle and all(_is_alike(x, is_steady) for x in changes):
+                snapshot = probed.snapshot.copy()
+                snapshot.accept(changes)
+                snapshot.add([change.new for change in changes])
+                return probed._replace(snapshot=snapshot)
+        return None
+
     def probe(
-        self,
-        target: Target,
-        structure: Structure,
-        mode: Mode,
-        operands: Sequence[int],
-        lengths: Sequence[int],
-    ) -> tuple[Probed, Iterable[nn.Module]]:
-        """What was found, and the modules that had a part in it. `compute` the operands first."""
-        with dry_run(self._device, _owner(target), swaps=False) as seen, _counting(mode).entered():
-            batch = self._twice(slots(structure), operands, lengths)
-            versions = list(map(version, batch.tensors))
-            results, tensors = call(target, structure, batch)
-        self.initialised_weights |= bool(seen.lazy)
-        overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
-        devices = [None if x.device == self._device else x.device for x in tensors]
-        results = on_devices(results, devices)
-        outcome = Outcome(results, overwrites, find_views(tensors, batch.tensors, []))
-        if context.checks_rows and not (seen.random or seen.lazy or seen.functions & _BY_BATCH):
-            self._require_rows_apart(target, structure, mode, operands, lengths, tensors)
-        modules = [*seen.modules.values()]
-        modules += [x for top in Namespace(target.function).modules() for x in top.modules()]
-        weights = [
-            (weakref.ref(module), name)
-            for module in dict.fromkeys(modules)
-            for name, x in module._parameters.items()
-            if x is not None and id(x) in seen.tensors
-        ]
-        return Probed(
-            outcome, weights, any(map(is_affected, seen.functions))
-        ), seen.modules.values()
+        self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool, sample: Batch
+    ) -> Probed:
+        """`sample` is a batch whose first call is of this kind."""
+        trial = _Trial(target, structure, mode, sample, self._device)
+        probed, seen = trial.observed(mixes_rows)
+        if seen.lazy:  # whose weights and hooks the next run will be the first to show
+            self.initialised_weights = True
+            probed, seen = trial.observed(mixes_rows)
+        if not (mixes_rows or probed.obstacle):
+            rows = Rows(trial.run, slots(structure), sample, probed.is_random)
+            if rows.surely_mix():
+                if context.checks_rows:
+                    raise RuntimeError(_MIXES_ROWS)
+                return probed
+            if obstacle := rows.why_they_may_mix():
+                probed = Probed(ALONE, probed.snapshot, obstacle)
+        memory = self._memory(target, structure, mode, mixes_rows)
+        memory.remember([probed, *(memory.recall() or [])][:_MAX_KEPT])
+        return probed
 
-    def _require_rows_apart(
-        self,
-        target: Target,
-        structure: Structure,
-        mode: Mode,
-        operands: Sequence[int],
-        lengths: Sequence[int],
-        before: Sequence[Tensor],
+    def _memory(self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool) -> Memory:
+        details = mode, self._circumstances, mixes_rows, has_global_hooks()
+        return Memory(target, key_for(structure), *details, store=self._store)
+
+
+_MIXES_ROWS = (
+    "an operation mixes rows: one call's result depends on the others in its step, which belong to "
+    "other examples. Its arguments have the calls along their first axis, so reduce over other "
+    "axes. Data of shape [1, width] arrives as [rows, 1, width], and would broadcast against "
+    "[rows, width]. If it is meant to, give td.batched mixes_rows=True."
+)
+
+
+class _Trial:
+    def __init__(
+        self, target: Target, structure: Structure, mode: Mode, sample: Batch, device: torch.device
     ) -> None:
-        """Either call's results must stay as they were when the other's floats change."""
+        self._target, self._structure, self._mode = target, structure, counting(mode)
+        self._sample, self._device = sample, device
 
-        def is_as_before(changed: int, scale: float) -> bool:
-            batch = self._twice(slots(structure), operands, lengths)
-            tensors = [
-                _with_half_moved(x, changed, scale) if x.is_floating_point() else x
-                for x in batch.tensors
-            ]
-            with dry_run(self._device, _owner(target), swaps=False), _counting(mode).entered():
-                found = call(target, structure, batch._replace(tensors=tensors))[1]
-            kept = [[x.detach().tensor_split(2)[1 - changed] for x in xs] for xs in (found, before)]
-            return all(map(close, *kept))
+    def _dry_run(self) -> AbstractContextManager[DryRun]:
+        return dry_run(self._device, owner_of(self._target), swaps=False)
 
-        if not any(slot.type.dtype.is_floating_point for slot in slots(structure)):
-            return
-        try:
-            differs = not (is_as_before(0, 0.5) and is_as_before(1, 0.5))
-            mixes = differs and is_as_before(0, 0)  # or else it keeps state
-        except Exception:  # it does not take those numbers
-            return
-        if mixes:
-            raise RuntimeError(
-                "an operation mixes rows: one call's result depends on the others in its step, "
-                "which belong to other examples. Its arguments have the calls along their first "
-                "axis, so reduce over other axes. Data of shape [1, width] arrives as "
-                "[rows, 1, width], and would broadcast against [rows, width]."
+    def run(self, batch: Batch, block: AbstractContextManager[object]) -> Sequence[Tensor]:
+        with self._dry_run(), self._mode.entered(), block:
+            return call(self._target, self._structure, batch)[1]
+
+    def observed(self, mixes_rows: bool) -> tuple[Probed, DryRun]:
+        """It runs on two rows, since one would hide a lost axis."""
+        target, structure, given = self._target, self._structure, statics(self._structure)
+        shared = [x for x in given if isinstance(x, Tensor)]
+        snapshot = reads_of(target, [x for x in given if not isinstance(x, Tensor)])
+        with self._dry_run() as seen, self._mode.entered():
+            batch = self._sample.take(slots(structure), [0, 0])
+            versions = list(map(version, batch.tensors))
+            found, effect, changes = effects_of(
+                lambda: call(target, structure, batch),
+                snapshot,
+                seen,
+                shared=shared,
+                is_for_one=False,
+                may_stop=not mixes_rows,
             )
-
-    def rows(self, types: Sequence[RowType], operands: Sequence[int], real: bool) -> list[Tensor]:
-        """A call's operands. Unless `real`, those that need computing get filler instead."""
-        if real:
-            self.compute(operands)
-            return [self._samples[value] for value in operands]
-        found = map(self._known, operands)
-        pairs = zip(types, found, strict=True)
-        return [filler(type, self._device) if x is None else _cut_off(x) for type, x in pairs]
-
-    def forget(self) -> None:
-        """Values have been renumbered."""
-        self._samples.clear()
-
-    def compute(self, values: Sequence[int]) -> None:
-        """Work out these values on the side, one call at a time."""
-        tape, samples = self._tape, self._samples
-
-        def is_known(value: int) -> bool:
-            if value not in samples and (tensor := self._known(value)) is not None:
-                samples[value] = _cut_off(tensor)
-            return value in samples
-
-        needed = tape.ancestors(values, is_known)
-        if not needed:
-            return
-        with dry_run(self._device, swaps=False) as seen:
-            for index in needed:
-                number, _, first, operands, lengths = tape[index]
-                signature: Any = tape.signatures[number]
-                for module in _owner(signature.target):
-                    seen.protect(module)
-                try:
-                    with _counting(signature.mode).entered():
-                        results = signature.run(self._twice(signature.arguments, operands, lengths))
-                except Exception as error:
-                    name_operation(error, signature.name, signature.arguments)
-                    raise
-                with TRAINING.entered():
-                    rows = [row for x in results for row in _cut_off(x)[: len(x) // 2]]
-                samples.update(enumerate(rows, first))
-
-    def _twice(
-        self, slots: Sequence[Slot], operands: Sequence[int], lengths: Sequence[int]
-    ) -> Batch:
-        """A batch of one call, repeated: one row would hide a lost axis and upset BatchNorm."""
-        rows = [self._samples[value] for value in operands]
-        return repeated(2, slots, rows, lengths, self._device)
+        if found is None or (effect and not mixes_rows):
+            return Probed(ALONE, snapshot, effect), seen
+        snapshot.forget(written := [change.place for change in changes])
+        (results, tensors), device = found, self._device
+        results = on_devices(results, [None if x.device == device else x.device for x in tensors])
+        overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
+        used = [x for x in (*shared, *snapshot.reach.tensors) if id(x) in seen.tensors]
+        probed = Probed(
+            Outcome(results, overwrites, find_views(tensors, batch.tensors, [])),
+            snapshot,
+            has_settings=any(map(is_affected, seen.functions)),
+            has_weights=any(x.requires_grad or isinstance(x, nn.Parameter) for x in used),
+            is_random=seen.random,
+            written=written,
+        )
+        return probed, seen
 
 
-def repeated(
-    times: int,
-    slots: Sequence[Slot],
-    rows: Sequence[Tensor],
-    lengths: Sequence[int],
-    device: torch.device,
-) -> Batch:
-    """A batch that holds copies of one call."""
-    tensors = []
-    edges = pairwise(first_positions(slots, lengths))
-    for (type, list_index), (start, stop) in zip(slots, edges, strict=True):
-        part = list(rows[start:stop]) * times
-        if times == 1 and list_index < 0:
-            tensors.append(part[0][None])  # a view, so that a write to it reaches the caller
-        else:
-            tensors.append(torch.stack(part) if part else type.empty(0, device))
-    devices = {n: x.device for (_, n), x in zip(slots, tensors, strict=True)}
-    offsets = [
-        on_device(bounds([x] * times), devices.get(n, device)) for n, x in enumerate(lengths)
+def reads_of(target: Target, given: Sequence[object] = ()) -> Snapshot:
+    """The start of a snapshot of what a marked function reads, which `effects_of` completes."""
+    global_hooks = vars(nn.modules.module)["_global_forward_hooks"]
+    return Snapshot.of(Purpose.OPERATION, [target.function, *given, global_hooks])
+
+
+def effects_of(run: Callable[[], Any], snapshot: Snapshot, seen: DryRun, **options: Any) -> Any:
+    """`observe`, inside the dry run `seen`, with the effects that only that can show."""
+    before = RandomState.capture(torch.device("cpu"))
+    found = observe(run, snapshot, **options)
+    modules = snapshot.reach.modules
+    effects = [
+        found.effect,
+        "changes a buffer" * _has_changed_buffers(seen),
+        "draws random numbers with NumPy"
+        * (RandomState.capture(torch.device("cpu")).numpy != before.numpy),
+        "has a backward hook" * any(x._backward_hooks or x._backward_pre_hooks for x in modules),
+        "is called under a global module hook" * has_global_hooks(),
     ]
-    return Batch(times, tensors, offsets)
+    return found._replace(effect=next(filter(None, effects), ""))
 
 
-def _with_half_moved(x: Tensor, half: int, scale: float) -> Tensor:
-    halves = list(x.detach().tensor_split(2))
-    halves[half] = halves[half] + scale * (0.5 - halves[half])
-    return torch.cat(halves).requires_grad_(x.requires_grad).clone()
+def _has_changed_buffers(seen: DryRun) -> bool:
+    with without_function_modes():
+        return not all(
+            x.layout != torch.strided
+            or x.is_meta
+            or (x.shape == y.shape and torch.allclose(x, y, 0, 0, True))
+            for x, y in seen._copies.values()
+        )
 
 
-def _cut_off(x: Tensor) -> Tensor:
-    """Out of the real graph, but still differentiable: an operation may take its own gradients."""
-    return x.detach().requires_grad_(x.requires_grad)
+def _is_alike(change: Change, is_steady: bool) -> bool:
+    """Whether a change is too slight to be worth a probe in every batch.
+
+    A weight that is lent in place of a like one is. So is a number that rises or falls, once the
+    operation `is_steady`: several probes have found the same for it.
+    """
+    place, old, new = change
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        are_real = {type(old), type(new)} <= {Tensor, nn.Parameter}
+        return are_real and _traits(old) == _traits(new)
+    if type(old) in (int, float) and type(new) is type(old):
+        return is_steady and bool(np.sign(old) == np.sign(new))  # type: ignore[call-overload]
+    return is_steady and isinstance(place.holder, np.ndarray)
 
 
-def _counting(mode: Mode) -> Mode:
-    """Inference mode keeps no versions, and lazy weights made in it could never be trained."""
-    return mode._replace(inference=False)
-
-
-def _owner(target: Target) -> list[nn.Module]:
-    owner = getattr(target.function, "__self__", target.function)
-    return [owner] if isinstance(owner, nn.Module) else []
+_traits = attrgetter("shape", "dtype", "device", "requires_grad")

@@ -1,16 +1,17 @@
 """Run an operation on a batch, and hold its results to the types that its probe found."""
 
-import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from treefold._ir.containers import leaves, split
-from treefold._ir.outcome import ChangedOutcome, Outcome
+from treefold._ir.outcome import ChangedOutcome, NeedsLoop, Outcome
 from treefold._ir.ragged import Ragged
 from treefold._ir.signature import Batch, RowType, Signature, Slot, Traceable
 from treefold._ir.structure import (
@@ -29,7 +30,8 @@ from treefold._ir.structure import (
 from treefold._ir.values import changed_after_recording, materialise
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._ops.surroundings import NONE, Surroundings
-from treefold._ops.target import OwnFunction, Target, closed_over, identity, same_objects
+from treefold._ops.target import OwnFunction, Target, identity
+from treefold._state.places import Place
 from treefold._torch.devices import numbers_of
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode
@@ -46,33 +48,31 @@ class Recorded(Signature):
     call_mode: Mode
     surroundings: Surroundings = NONE
 
+    def undone(self) -> AbstractContextManager[None]:
+        """A block in which steps leave no change in Python's state."""
+        return nullcontext()
+
 
 class Unchanged:
-    """Notes the shared tensors and the variables of a call, which must be the same when it runs."""
+    """Notes the tensors that a call shares with others, which must be the same when it runs."""
 
-    def __init__(self, target: Target, statics: Sequence[Any]) -> None:
-        self._function = target.function
+    def __init__(self, statics: Sequence[Any]) -> None:
         self._versions = [(x, version(x)) for x in statics if isinstance(x, Tensor)]
-        self._closure = {} if target.lifted else closed_over(target.function)
-        self._cells = target.function.__closure__ or () if self._closure else ()
-        self._contents = gc.get_referents(*self._cells)
 
     def require(self) -> None:
         for tensor, before in self._versions:
             if version(tensor) != before:
                 raise changed_after_recording(tensor)
-        if self._closure and not same_objects(gc.get_referents(*self._cells), self._contents):
-            now = closed_over(self._function)
-            for name, before in self._closure.items():
-                if now.get(name) is not before and Static(now.get(name)) != Static(before):
-                    raise RuntimeError(
-                        f"an operation reads the variable {name!r}, which was given another value "
-                        "after the call. Operations run later, so pass it as an argument."
-                    )
 
 
 class OperationSignature(Recorded):
     """That of calls to a `batched` function. `title` gives a target's name, when one is needed."""
+
+    written: Sequence[Place[Any]] = ()
+    """If it mixes rows on purpose, what its steps change. They may then change more."""
+    mixes_rows = False
+    vet: Callable[[Batch], str] | None = None
+    """For calls that were not probed in this batch: from a sample, why they must run singly."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class OperationSignature(Recorded):
         super().__init__(arguments, results, lists, outer)
         self.target, self.structure, self.outcome = target, structure, outcome
         self.call_mode, self._title = mode, title
-        self._unchanged = Unchanged(target, [x.value for x in parts if isinstance(x, Static)])
+        self._unchanged = Unchanged([x.value for x in parts if isinstance(x, Static)])
         self._is_flat = is_positional(structure) and not outcome.overwrites
         self._rows, self._promised = -1, list[Any]()  # the results' traits in the last step
         self._is_tuple = is_flat(outcome.results)
@@ -104,23 +104,54 @@ class OperationSignature(Recorded):
 
     def run(self, batch: Batch) -> Sequence[Tensor]:
         self._unchanged.require()
-        if not self.surroundings.hold():
-            with self.surroundings.entered():
-                return self._compute(batch)
-        if not self._is_flat:
-            return self._compute(batch)
-        # The usual step, with as little Python as will do.
-        before, context.recorder = context.recorder, INSIDE_OPERATION
+        if self.vet:
+            self.obstacle, self.vet = self.vet(batch), None
+            self.singly = bool(self.obstacle)
+        if self.singly:
+            rows = [self._compute(batch.take(self.arguments, [i])) for i in range(batch.rows)]
+            return list(map(torch.cat, zip(*rows, strict=True)))
+        if self.surroundings.hold():
+            return self._run_here(batch)
+        with self.surroundings.entered():
+            return self._run_here(batch)
+
+    def _run_here(self, batch: Batch) -> Sequence[Tensor]:
+        if self._is_flat:  # the usual step, with as little Python as will do
+            before, context.recorder = context.recorder, INSIDE_OPERATION
+            try:
+                result = self.target.function(*batch.tensors)
+            finally:
+                context.recorder = before
+            results = self._checked(result, batch)
+        else:
+            results = self._compute(batch)
+        if not (self.surroundings.surely_hold() or self.mixes_rows):
+            self._require_no_effect()
+        return results
+
+    def _require_no_effect(self) -> None:
+        """The probe saw none, but one may come of other numbers."""
+        snapshot = self.surroundings.snapshot
+        if changes := snapshot.changes(bulk=False):
+            raise NeedsLoop(
+                f"the operation {self.name} changes {snapshot.name(changes[0])!r} for some values, "
+                "once for all the calls in its step. Return the value instead."
+            )
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        saved = [(place, place.save()) for place in self.written]
         try:
-            result = self.target.function(*batch.tensors)
+            yield
         finally:
-            context.recorder = before
-        return self._checked(result, batch)
+            for place, old in saved:
+                if place.can_put(old):
+                    place.put(old)
 
     def traceable(self) -> Traceable | None:
         function = self.target.function
         own = function if isinstance(function, OwnFunction) else OwnFunction()
-        if self.outcome.overwrites or own.only_moves or not self.surroundings.hold():
+        if self.outcome.overwrites or own.only_moves or self.singly or not self.surroundings.hold():
             return None
         self._unchanged.require()
         own.before_steps()

@@ -1,63 +1,66 @@
 """What a call takes from its surroundings, which may be otherwise by the time that it runs.
 
-`torch.func.functional_call` lends a module other weights for a while, and `sdpa_kernel` chooses
-other kernels. Calls under different ones get different signatures, whose steps put them back.
+An example may switch a flag, lend a module other weights with `functional_call`, or choose other
+kernels with `sdpa_kernel`. Calls in different surroundings get different signatures, and the steps
+of each put its surroundings back while they run.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from treefold._ir.values import Placeholder
+from treefold._state.snapshot import Snapshot
+from treefold._state.usage import Purpose
 from treefold._torch.settings import current_settings, under_settings
-
-Weight = tuple[nn.Module, str]
 
 
 class Surroundings:
-    def __init__(self, weights: Sequence[Weight], has_settings: bool) -> None:
-        """Note these parameters as they are now, and torch's settings if they matter."""
-        self.weights = [(m._parameters, name, m._parameters.get(name)) for m, name in weights]
+    def __init__(self, snapshot: Snapshot | None, has_settings: bool) -> None:
+        """The snapshot has all that the call's code reads, and must be of how things are now."""
+        self.snapshot = snapshot or _NOTHING
         self.settings = current_settings() if has_settings else None
-        self.tensors: list[Tensor] = []
+        self.surely_hold = self.snapshot.quick_test()
+        """The quickest test of all but the settings. It may fail though nothing has changed."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
         """Those that the call reads without being given them."""
+        return self.snapshot.reach.tensors
 
     def hold(self) -> bool:
-        for members, name, weight in self.weights:
-            if members.get(name) is not weight:
+        if not self.surely_hold():
+            if self.snapshot.changes(bulk=False):
                 return False
+            self.surely_hold = self.snapshot.quick_test()
         return self.settings is None or self.settings == current_settings()
 
+    def follow_snapshot(self) -> None:
+        """Call it when the snapshot has grown, since more of the code has run."""
+        self.surely_hold = self.snapshot.quick_test()
+
     def now(self) -> Hashable:
-        """A key for the same surroundings at this moment."""
-        weights = [id(members.get(name)) for members, name, _ in self.weights]
-        return *weights, self.settings and current_settings()
+        """A key for torch's settings at this moment, if they matter."""
+        return self.settings and current_settings()
 
     def require_real(self) -> None:
-        if any(isinstance(weight, Placeholder) for _, _, weight in self.weights):
-            raise RuntimeError(
-                "an operation's module has been given pending values as its weights. Pass them as "
-                "arguments, or leave the module unmarked."
-            )
+        for place, saved in self.snapshot.items():
+            members = getattr(place.holder, "__dict__", {}).get("_parameters", ())
+            if isinstance(saved, Placeholder) and place.key in members:
+                raise RuntimeError(
+                    "an operation's module has been given pending values as its weights. Pass them "
+                    "as arguments, or leave the module unmarked."
+                )
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.settings:
                 stack.enter_context(under_settings(self.settings))
-            for members, name, weight in self.weights:
-                stack.callback(_put, members, name, members.get(name, _ABSENT))
-                members[name] = weight
+            stack.enter_context(self.snapshot.restored())
             yield
 
 
-def _put(members: dict[str, Any], name: str, weight: Any) -> None:
-    members[name] = weight
-    if weight is _ABSENT:
-        del members[name]
-
-
-_ABSENT = object()
-NONE: Any = Surroundings((), False)
+_NOTHING = Snapshot.of(Purpose.OPERATION, ())
+NONE = Surroundings(None, False)

@@ -3,11 +3,13 @@
 import dis
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from operator import is_
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
+
+from treefold._state.reach import Wraps
 
 everywhere: weakref.WeakSet["Marked"] = weakref.WeakSet()
 """All operations, for a weave to find one that its model does not lead to."""
@@ -24,7 +26,7 @@ class Target(NamedTuple):
     """Whether it is marked with `traced`, and so is written for one example too."""
 
 
-class Marked:
+class Marked(Wraps):
     """Something that `batched` or `traced` returned. Public attributes are left to the function."""
 
     _target: Target
@@ -33,10 +35,27 @@ class Marked:
     _last_lists: dict[Hashable, Any]
     """What its lists last held, which is what an empty one is taken to hold."""
 
-    def _mark(self, target: Target) -> None:
-        key = identity(target.function), target.label, target.traced
-        vars(self).update(_target=target, _key=key, _last_lists={})
+    _mixes_rows = False
+    """Whether the user has said that the calls in a step may affect each other."""
+
+    def _mark(self, target: Target, mixes_rows: bool = False) -> None:
+        key = identity(target.function), target.label, target.traced, mixes_rows
+        vars(self).update(_target=target, _key=key, _last_lists={}, _mixes_rows=mixes_rows)
         everywhere.add(self)
+
+    @property
+    def _marker(self) -> str:  # type: ignore[override]
+        return "traced" if self._target.traced else "batched"
+
+    def _wrapped(self) -> Iterable[object]:
+        return [self._target.function]
+
+
+def may_mix_rows(function: Any) -> bool:
+    """Whether any operation of this function says so. A weave knows only the function."""
+    own = function, getattr(function, "__func__", None)
+    marked = [x._target.function for x in list(everywhere) if x._mixes_rows]
+    return isinstance(function, OwnFunction) or any(x == y for x in marked for y in own)
 
 
 def unmarked(x: Any) -> Any:

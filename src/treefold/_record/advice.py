@@ -18,15 +18,15 @@ def warn_if_slow(
     families: Collection[Family],
     examples: Sized,
     alone: Counter[str],
-    not_traced: str,
+    not_in_steps: Counter[str],
 ) -> None:
-    untraced = (
-        not_traced and f"{not_traced}. Its torch calls are recorded one by one, which is slower"
-    )
+    """`not_in_steps` counts, by its cause, each call of a marked function that was not one."""
+    # A first call or two may only have filled a cache.
+    causes = [f"{cause}, which is slower" for cause, count in not_in_steps.items() if count > 2]
     warn_once(
         cache,
         examples,
-        lambda: _mostly_singly(tape, families) or _unpaused(alone, examples) or untraced,
+        lambda: _mostly_singly(tape, families) or _unpaused(alone, examples) or "".join(causes[:1]),
     )
 
 

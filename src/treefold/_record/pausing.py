@@ -106,11 +106,11 @@ class Runner:
         examples: Sequence[Item],
         limit: int | None = None,
         catch_up: Callable[[], None] = lambda: None,
-        enter: Callable[[Item], None] = lambda _: None,
+        enter: Callable[[Item | None], None] = lambda _: None,
     ) -> list[Result]:
         """`function` of each example, with at most `limit` of them in progress.
 
-        `catch_up` is called when all wait. `enter` is told whose code is about to run.
+        `catch_up` is called when all wait. `enter` is told whose code is about to run, or None.
         """
         with closing(self):
             results = self.start(function, examples, limit, enter)
@@ -123,7 +123,7 @@ class Runner:
         function: Callable[[Item], Result],
         examples: Sequence[Item],
         limit: int | None,
-        enter: Callable[[Item], None],
+        enter: Callable[[Item | None], None],
     ) -> list[Result]:
         """Give it more examples, once all others have started. `advance` fills the list."""
         self._enter, self._owner = enter, None
@@ -148,6 +148,7 @@ class Runner:
                     worker.is_reusable = is_outermost and current_thread() is main_thread()
                 worker.runner, worker.parent, self._workers[worker] = self, self._main, None
                 worker.switch()
+        self._become(None)
         return bool(self._paused)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from greenlet import getcurrent
 from torch import Tensor
 
 from treefold._ir.arrays import ints
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.ragged import as_group
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._plan.plan import Output
@@ -45,7 +46,10 @@ class Reader:
         runner: Runner,
         outside: Outside,
         weaving: bool,
+        before_change: Callable[[], None],
     ) -> None:
+        """`before_change` is called when an example is about to change weights or gradients."""
+        self._before_change = before_change
         self._builder, self._evaluator, self._executor = builder, evaluator, evaluator.executor
         self._runner, self.outside, self._weaving = runner, outside, weaving
         self.hidden_mode: Any = None
@@ -111,9 +115,9 @@ class Reader:
                 "dict."
             )
         if x.example is not self._builder.example:
-            raise RuntimeError(
+            raise NeedsLoop(
                 f"a pending {x.row_type} belongs to example {x.example.index} and was used outside "
-                "it. Examples share the model object, so keep their state in local variables."
+                "it. Examples share the model object, so keep their state in local variables"
             )
         return x
 
@@ -158,6 +162,7 @@ class Reader:
         """The same without a pause, so that no other example's code runs meanwhile."""
         if self._weaving:
             self.wait_for(pending)
+        self._before_change()
         with self._without_pausing():
             self._evaluator.compute(all_values_of(pending))
 
@@ -168,6 +173,7 @@ class Reader:
                 "the example changes a weight's requires_grad, which a weave would not do again. "
                 "Change it between batches, or do without weaves."
             )
+        self._before_change()
         with self._without_pausing():
             self._evaluator.compute_rest()
             self._executor.forget_weights()

@@ -6,6 +6,7 @@ its signature by that key, and the `TapeBuilder` puts it on the tape and gives p
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any, Self, cast
 import torch
 
 from treefold._ir.containers import map_leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import Setting
 from treefold._ops.arguments import Arguments, Key, UnknownMembers
 from treefold._ops.context import context, switched
@@ -28,12 +30,14 @@ from treefold._record.deferred import deferred, make_deferred_calls, resolved
 from treefold._record.effects import Effects
 from treefold._record.evaluator import Evaluator, all_values_of
 from treefold._record.groups import as_ragged
+from treefold._record.isolation import Isolation
 from treefold._record.lifted import LiftedArguments
 from treefold._record.methods import install_methods
-from treefold._record.pausing import Runner
+from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Example, Pending
 from treefold._record.placement import Placement
 from treefold._record.reading import Ended, Reader
+from treefold._record.sharing import Sharing
 from treefold._record.signatures import SignatureCache
 from treefold._record.state import Outside
 from treefold._record.torch_calls import TorchCalls
@@ -57,8 +61,11 @@ class Recorder:
         setting: Setting,
         executor: Executor,
         max_calls: int | None,
-        weaving: bool = False,
+        isolation: Isolation | None = None,
     ) -> None:
+        """Without an `isolation` it makes a weave, whose examples never pause."""
+        weaving = isolation is None
+        self.isolation = isolation = isolation or Isolation(Sharing(None))
         self.namespace, self.setting, self.weaving = namespace, setting, weaving
         builder = self.builder = TapeBuilder(setting, max_calls)
         outside = self.outside = Outside()
@@ -66,9 +73,13 @@ class Recorder:
         self.arguments = Arguments(builder.constants, Pending)
         self.weights = Weights(namespace, setting.device)
         self.evaluator = Evaluator(builder.tape, builder.constants, executor)
-        self.signatures = SignatureCache(builder, namespace, outside, self.evaluator.known)
+        self.signatures = SignatureCache(
+            builder, namespace, outside, self.evaluator.known, lambda: isolation.seeds
+        )
         self.shortcuts = self.signatures.shortcuts
-        self.reader = Reader(builder, self.evaluator, self.runner, outside, weaving)
+        self.reader = Reader(
+            builder, self.evaluator, self.runner, outside, weaving, isolation.before_change
+        )
         self._effects = Effects(builder, self.reader, executor, weaving)
         self.placement = Placement(builder.constants, self.weights, weaving)
         self.torch_calls = TorchCalls(
@@ -77,32 +88,62 @@ class Recorder:
         self._lifted = LiftedArguments(builder, self.weights, self._effects.writes)
         self.aliases = self._effects.aliases
         self.examples: list[Example] = []
-        self._finished, self._not_traced = False, ""
+        self._finished, self._not_in_steps = False, Counter[str]()
+        self.has_inlined = False
+        """Whether the Python of a traced function has run as the example's own."""
         self.unfollowed = ""
         """The message for a call that came from code which cannot be followed, if one has."""
 
     def run(
         self, function: Callable[[int], Any], indices: Iterable[int], limit: int | None = None
     ) -> list[Any]:
-        """Run `function(index)` as each example. Its results hold pending values."""
+        """Run `function(index)` as each example. Its results hold pending values.
+
+        One that `isolation` has withdrawn gives None.
+        """
+        errors: dict[int, Exception] = {}
 
         def run_one(example: Example) -> Any:
-            try:
-                return self.settled(function(example.index))
-            except Exception as error:
-                if (cause := self.unfollowed) and cause not in str(error):  # TorchScript drops it
-                    error.add_note(cause)
-                if error is not self.evaluator.failure:  # which has its own example
-                    name_example(error, example.index, self.evaluator.executor.examples)
-                raise
+            result, error = self._attempt(example, partial(function, example.index))
+            if error is self.evaluator.failure is not None:  # which has its own example
+                raise error
+            # It is raised once the older examples have ended, which it may have needed to wait for.
+            if error and example.index not in self.isolation.withdrawn:
+                name_example(error, example.index, self.evaluator.executor.examples)
+                errors[example.index], example.errors = error, (error,)
+                self.isolation.withdraw_from(example.index + 1)
+            return result
 
         self.examples = [Example(self.reader, index) for index in indices]
         self.shortcuts.has_many_examples = len(self.examples) > _FEW_EXAMPLES
         catch_up = partial(self.reader.catch_up, self._compact)
         with switched(recorder=self), self.torch_calls:
             results = self.runner.run(run_one, self.examples, limit, catch_up, self._enter)
-        self._enter(NOBODY)
+        if not self.weaving:
+            self.isolation.verify()
+        if failed := errors.keys() - self.isolation.withdrawn:
+            raise errors.pop(min(failed))
+        for index, failure in self.isolation.failures.items():
+            name_example(failure, index, self.evaluator.executor.examples)
+            raise failure
         return results
+
+    def _attempt(
+        self, example: Example, function: Callable[[], Any]
+    ) -> tuple[Any, Exception | None]:
+        """Run one example, unless no more may start. Gives its result or its error."""
+        if not self.isolation.admit(example):
+            return None, None
+        try:
+            return self.settled(function()), None
+        except Stop:
+            return None, None
+        except Exception as error:
+            if (cause := self.unfollowed) and cause not in str(error):  # TorchScript drops it
+                error.add_note(cause)
+            return None, error
+        finally:
+            self.isolation.end(example)
 
     def settled(self, result: Any) -> Any:
         """An example's result, with nothing in it or elsewhere still deferred."""
@@ -162,17 +203,20 @@ class Recorder:
     ) -> Any:
         """The same, for arguments that are split already."""
         mode = current_mode()
-        key: tuple[Any, ...] = operation._key, mode, arguments
+        key = operation._key, mode, arguments
         entry = self.signatures.entries.get(key)
-        if entry is not None and not entry.signature.surroundings.hold():
-            entry = self.signatures.entries.get(key := (*key, entry.signature.surroundings.now()))
-        if entry is None:
-            entry = self.signatures.add(key, operation._target, arguments, mode, operands, lengths)
+        if entry is None or not entry.signature.surroundings.hold():
+            entry = self.signatures.find(key, operation, operands, lengths)
             if any(type.device for type in entry.types):
                 self.placement.spread()
         if entry.is_plain and args and not kwargs:
             self.shortcuts.note(operation, entry, args)
         if not entry.usual:
+            if obstacle := entry.signature.obstacle:
+                cause = f"{entry.signature.name} runs one call at a time, since it {obstacle}"
+                if self.weaving:
+                    raise NeedsLoop(cause)
+                self._not_in_steps[cause] += 1
             writes = entry.signature.outcome.overwrites
             if writes and self._effects.prepare_write(entry, operands, lengths, args, kwargs):
                 return self.call(operation, args, kwargs)
@@ -188,24 +232,24 @@ class Recorder:
         repeats = len(set(operands)) < len(operands)
         if repeats and self.weaving:  # a weave's signatures would not tell
             constants.take_back(known)
+            self.has_inlined = True
             return target.function(*args, **kwargs)
         same = tuple(map(operands.index, operands)) if repeats else ()
         key = operation._key, current_mode(), form, (groups, same) if groups or same else ()
-        family = cache.families.get(key) or cache.add_family(key, target)
-        if not family.surroundings.hold():  # which its trace was not made for
-            constants.take_back(known)
-            return target.function(*args, **kwargs)
+        family = cache.traced_family(key, target)
         entry = family.entries.get(details)
-        if entry is None and not family.form.obstacle:
+        if entry is None and not family.is_refused:
             entry = cache.add_case(family, details, operands, groups)
         written = entry.signature.outcome.overwrites if entry else ()
         if entry is None or any(constants.is_tensor(operands[slot]) for slot in written):
-            if (observer := self.evaluator.executor.observer) or not self._not_traced:
+            if (observer := self.evaluator.executor.observer) or self._not_in_steps.total() < 16:
                 name = self.namespace.title(target)
                 reason = "writes to a real tensor" if entry else family.why_not_traced(details)
-                self._not_traced = f"{name} is not traced, since it {reason}"
+                self.has_inlined = True
                 if observer:
-                    observer.not_traced(name, reason)
+                    observer.not_traced(name, reason or family.effect)
+                cause = f"{name} is not traced, since it {reason or family.effect}"
+                self._not_in_steps[f"{cause}. Its torch calls are recorded one by one"] += 1
             constants.take_back(known)
             return target.function(*args, **kwargs)
         ragged = entry.signature.trace.groups
@@ -225,9 +269,15 @@ class Recorder:
 
     def finish(self, outputs: Sequence[Output], extras: Sequence[torch.Tensor]) -> list[Any]:
         """Run all calls, and return a tensor for each of `outputs` and then of `extras`."""
+        self.signatures.require_unchanged_bulk()
+        if withdrawn := self.isolation.withdrawn:
+            self.evaluator.load_constants()
+            remaining = [x.index for x in self.examples if x.index not in withdrawn]
+            self.evaluator.compute_examples(remaining, ())
+            self.evaluator.abandon_rest()
         families = self.signatures.families.values()
         cache, tape = self.namespace.cache, self.builder.tape
-        warn_if_slow(cache, tape, families, self.examples, self.reader.alone, self._not_traced)
+        warn_if_slow(cache, tape, families, self.examples, self.reader.alone, self._not_in_steps)
         self.reader.true_places = {}
         frugal = not self.outside.mode.grad or any(len(x.entries) > 1 for x in families)
         kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()
@@ -248,7 +298,7 @@ class Recorder:
         ended = Ended(device, self.evaluator.executor if self._finished else None)
         kept, nothing = Example(ended, -1), Ended(device)
         for x in self.builder.in_use():
-            x.example = kept
+            x.example = x.example if x.example.errors else kept
         for example in self.examples:
             example.source = nothing
         self.signatures.forget()
@@ -257,7 +307,9 @@ class Recorder:
         if self._finished:
             self._effects.writes.finish()
 
-    def _enter(self, example: Example) -> None:
+    def _enter(self, example: Example | None) -> None:
+        self.isolation.switch(example)
+        example = example or NOBODY
         self.builder.example = self.arguments.example = example
         self.builder.constants.example = example.index
 

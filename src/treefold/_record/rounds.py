@@ -14,10 +14,10 @@ from treefold._ir.values import Setting
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._record.evaluator import all_values_of
-from treefold._record.pausing import Stop
+from treefold._record.isolation import Isolation
 from treefold._record.pending import Example, Pending
 from treefold._record.reading import Ended
-from treefold._record.recorder import NOBODY, Recorder
+from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor
 from treefold._torch.internals import versions
@@ -25,9 +25,14 @@ from treefold._torch.internals import versions
 
 class Rounds(Recorder):
     def __init__(
-        self, namespace: Namespace, setting: Setting, executor: Executor, max_calls: int | None
+        self,
+        namespace: Namespace,
+        setting: Setting,
+        executor: Executor,
+        max_calls: int | None,
+        isolation: Isolation,
     ) -> None:
-        super().__init__(namespace, setting, executor, max_calls)
+        super().__init__(namespace, setting, executor, max_calls, isolation)
         self.running: dict[int, Example] = {}
         self.evaluator.fail, self._ended = self.fail, Ended(setting.device)
         self._ended.finished = True
@@ -38,6 +43,18 @@ class Rounds(Recorder):
         if example := self.running.get(index):
             example.errors += (error,)
 
+    def is_full(self) -> bool:
+        """Whether memory must wait for the examples in progress to end, before more may start."""
+        return self.evaluator.is_overgrown() or self.isolation.is_overgrown()
+
+    def retry_failed(self, cancelled: Collection[int]) -> None:
+        """Withdraw examples that may catch their errors, which they can only in a loop."""
+        isolation, failed = self.isolation, [i for i, x in self.running.items() if x.errors]
+        for index in failed if isolation.catches else ():
+            if index not in isolation.withdrawn and index not in cancelled:
+                isolation.withdraw_failed(index)
+        self.signatures.require_unchanged_bulk()
+
     def record_round(self, new: Mapping[int, Callable[[], Any]]) -> dict[int, Any]:
         """Start some examples and resume the others. Returns the results of those that end."""
         if self._model is not None:
@@ -45,30 +62,30 @@ class Rounds(Recorder):
             self.weights.doubt()
             self.evaluator.executor.forget_weights()
             self._model = None
+        self.isolation.prepare()
         self._new, self._returned = new, dict[int, Any]()
         examples = [Example(self.reader, index) for index in new]
         self.running.update(zip(new, examples, strict=True))
         with switched(recorder=self), self.torch_calls:
             self.runner.start(self._run_one, examples, None, self._enter)
             self.runner.advance()
-        self._enter(NOBODY)
         self.evaluator.load_constants()
         return self._returned
 
     def _run_one(self, example: Example) -> None:
-        result, index = None, example.index
-        try:
+        def run() -> Any:
             result = self.settled(self._new[index]())
             if self.reader.loans:
                 pending = [x for x in leaves(result) if isinstance(x, Pending)]
                 self._effects.require_unwritten_arrays(all_values_of(pending), index)
-        except Stop:
-            pass
-        except Exception as error:
+            return result
+
+        index = example.index
+        self._returned[index], error = self._attempt(example, run)
+        if error:
             if getattr(error, "example_index", None) != index:
                 name_example(error, index, None)
             self.fail(index, error)
-        self._returned[index] = result
 
     def end(
         self, indices: Collection[int], gather: Callable[[Sequence[Pending]], Sequence[Tensor]]
@@ -111,3 +128,4 @@ class Rounds(Recorder):
             self.runner.close()
         self.examples, self.evaluator.fail = list(self.running.values()), None
         super().__exit__()
+        self.isolation.finish()

@@ -33,7 +33,7 @@ from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure, statics
 from treefold._ops.arguments import Key, key_for, list_place, takes_empty_as_none
 from treefold._ops.families import Family
-from treefold._ops.surroundings import Surroundings
+from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import Marked
 from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.pending import Pending
@@ -49,7 +49,7 @@ from treefold._torch.mode import Mode
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
 _AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 2  # one that is used less would not repay writing it
-_MAX_ARGUMENTS, _MAX_WEIGHTS, _MAX_CHAIN = 40, 12, 6
+_MAX_ARGUMENTS, _MAX_CHAIN = 40, 6
 INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
@@ -293,10 +293,10 @@ class _Code:
         self._types.append(type)
 
     def require_same(self, surroundings: Surroundings) -> None:
-        if surroundings.settings or len(surroundings.weights) > _MAX_WEIGHTS:
-            return self.require(f"{self.name(surroundings.hold)}()")
-        for members, name, weight in surroundings.weights:
-            self.require(f"{self.name(members)}.get({self.name(name)}) is {self.name(weight)}")
+        if surroundings.settings:
+            self.require(f"{self.name(surroundings.hold)}()")
+        elif surroundings is not NONE:
+            self.require(f"{self.name(surroundings.surely_hold)}()")
 
     def require_distinct(self) -> None:
         if len(self._operands) > 1:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from treefold._ir.outcome import NeedsLoop
 from treefold._ops.context import context, switched
 from treefold._record.pool import forget_spare_values
 from treefold._torch.dry_run import plain_saving
@@ -101,11 +102,13 @@ def restoring(function: Callable[[], Result]) -> Result:
         vars(context).update(fields)
         restore()
         set_settings(settings)
+        if isinstance(error, NeedsLoop):
+            raise error.as_error() from None
         raise
 
 
 def _is_interrupt(error: BaseException | None) -> bool:
     """It may have made another error on its way out."""
     return error is not None and (
-        not isinstance(error, Exception) or _is_interrupt(error.__context__)
+        not isinstance(error, Exception | NeedsLoop) or _is_interrupt(error.__context__)
     )

@@ -34,6 +34,7 @@ def convert(recorder: Recorder, old: Weave, index: int) -> Weave:
 
     new: Weave = recorder.run(as_example, [index])[0]
     new._weights, new._flags, new._size = old._weights, old._flags, old._size
+    new._reads = old._reads
     return new
 
 
@@ -90,7 +91,7 @@ class _Replay:
     ) -> Entry:
         cache, (form, details) = self._recorder.signatures, form_of(structure, target.traced)
         key = identity(target.function), mode, form
-        family = cache.families.get(key) or cache.add_family(key, target)
+        family = cache.traced_family(key, target)
         entry: Entry | None = cache.add_case(family, details, operands)
         if entry is None:
             reason = family.why_not_traced(details)

@@ -1,9 +1,11 @@
 """Save weaves to a file and load them. `version1` describes the format.
 
-Version 2 is read in the same way, but has signatures that an earlier release could not run: those
+Later versions are read in the same way. Version 2 has signatures that version 1 could not: those
 whose method is "trace", and those that turn a tensor of any length into a list or back, or move one
-to another device. A "type" or "group" that is away from the model's device has that device last. A
-file without any of these is written as version 1.
+to another device. A "type" or "group" that is away from the model's device has that device last.
+
+Version 3 adds JSON in the array `reads`. Its "states" are lists of the fields of a `Read`, and its
+"weaves" has the place there of each weave's own. A file is written in the first version that fits.
 """
 
 import json
@@ -32,9 +34,10 @@ from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
 from treefold._weave import version1
 from treefold._weave.names import Derived, Name, NamedSignature, TorchName
-from treefold._weave.weave import Precision, Weave
+from treefold._weave.reads import Read, Reads
+from treefold._weave.weave import Precision, Weave, unstorable
 
-_FORMAT, _VERSION = "treefold weave file", 2
+_FORMAT, _VERSION = "treefold weave file", 3
 _BUILT_IN = {x._target.label for x in (MOVE, RAGGED_ROWS, STACK, UNBIND)}
 _ARRAYS = "bool", "int", "uint", "float", "bfloat", "complex"
 _KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
@@ -78,20 +81,25 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
         >>> model(td.load_weaves("train.safetensors"))
         tensor([6])
     """
-    writer, roots = _Writer(), []
+    writer, roots, places = _Writer(), [], []
+    states: dict[int, tuple[int, Reads]] = {}
     for index, weave in enumerate(weaves):
         try:
             if not isinstance(weave, Weave):
                 raise TypeError(f"expected a weave from model.weave, not {weave!r:.60}")
+            if weave._obstacle:
+                raise TypeError(unstorable(weave))
             roots.append(writer.encode(weave))
+            places.append(states.setdefault(id(weave._reads), (len(states), weave._reads))[0])
         except Exception as error:
             error.add_note(f"  weave:     {index} (counting from 0)")
             raise
-    text = json.dumps({"shared": writer.shared, "weaves": roots}, separators=(",", ":"))
     tensors = {name: torch.cat(parts) for name, parts in writer.arrays.items()}
     if "complex128" in tensors:  # which safetensors has no name for
         tensors["complex128"] = tensors["complex128"].view(torch.float64)
-    tensors["index"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    tensors["index"] = _as_json({"shared": writer.shared, "weaves": roots})
+    if any(reads := [x for _, x in states.values()]):
+        tensors["reads"], writer.version = _as_json({"states": reads, "weaves": places}), 3
     save_tensors(Path(path), tensors, _FORMAT, writer.version)
 
 
@@ -126,7 +134,17 @@ def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
         ) from None
     for weave in weaves:
         weave._file, weave._result = os.fspath(path), with_packed_lists(weave._result)
+    if "reads" in arrays:
+        found = json.loads(arrays["reads"].numpy().tobytes())
+        states = [tuple(map(Read._make, state)) for state in found["states"]]
+        for weave, place in zip(weaves, found["weaves"], strict=True):
+            weave._reads = states[place]
     return weaves
+
+
+def _as_json(x: object) -> Tensor:
+    text = json.dumps(x, separators=(",", ":"))
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
 class _Writer:

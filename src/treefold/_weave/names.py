@@ -13,18 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
-from treefold._ir.outcome import TRACE, Outcome
-from treefold._ir.signature import RowType
+from treefold._ir.outcome import TRACE, NeedsLoop, Outcome
+from treefold._ir.signature import Batch, RowType
 from treefold._ir.structure import Structure, call_with, map_statics, slots, statics
 from treefold._ir.values import Setting
 from treefold._ops.builtin import Builtin, BuiltinSignature
 from treefold._ops.families import Families, Family
 from treefold._ops.forms import Details, form_of
 from treefold._ops.namespace import Namespace, global_name
+from treefold._ops.probe import Prober
 from treefold._ops.signature import OperationSignature, Recorded
-from treefold._ops.target import Target, closed_over
+from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
+from treefold._record.state import TorchState
 from treefold._record.weights import Recipe, Weights
-from treefold._torch.internals import function_modes
+from treefold._torch.clock import PROBING, phase
+from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
 
 
@@ -144,6 +147,7 @@ class Binder:
     def __init__(self, namespace: Namespace, setting: Setting, outer: Mode) -> None:
         self._namespace, self._setting, self._outer = namespace, setting, outer
         self._known: dict[Hashable, Family] = {}
+        self._state = TorchState.capture()  # without the function modes that steps run under
 
     def __call__(self, named: NamedSignature) -> Recorded:
         if named.form and (family := self._known.get(named.form[0])):
@@ -163,11 +167,26 @@ class Binder:
             return self(named)
         if isinstance(function, Builtin):
             return BuiltinSignature(target, arguments, named.outcome, mode)
-        return OperationSignature(target, arguments, named.outcome, mode, namespace.title)
+        signature = OperationSignature(target, arguments, named.outcome, mode, namespace.title)
+        if not isinstance(function, OwnFunction):
+            signature.vet = partial(self._why_singly, target, arguments, mode)
+        return signature
+
+    def _why_singly(self, target: Target, arguments: Structure, mode: Mode, sample: Batch) -> str:
+        """The operation may have changed since the weave was made, as BatchNorm does in `train`."""
+        families, store = self._families, self._namespace.cache.probes
+        prober = Prober(store, families.circumstances, self._setting.device)
+        call = target, arguments, mode
+        with without_function_modes():
+            probed = prober.recall(*call, False) or prober.recall(*call, True)
+        if probed is None:
+            with phase(PROBING), self._state.entered():
+                probed = prober.probe(*call, may_mix_rows(target.function), sample)
+        return probed.obstacle
 
     @cached_property
     def _families(self) -> Families:
-        return Families(self._namespace, self._setting, function_modes())
+        return Families(self._namespace, self._setting, self._state.function_modes)
 
 
 def _at_home(home: torch.device, function: Any, x: Any) -> Any:
@@ -204,11 +223,9 @@ class Namer:
         self._namespace, self._weights = namespace, weights
 
     def signature(self, x: Recorded) -> NamedSignature:
-        if any(members.get(name) is not weight for members, name, weight in x.surroundings.weights):
-            raise RuntimeError(
-                "the example lends an operation other weights, as functional_call does, and a "
-                "weave would use the model's own. Do without weaves."
-            )
+        snapshot = x.surroundings.snapshot
+        for change in snapshot.changes()[:1]:
+            raise NeedsLoop(f"the example changes {snapshot.name(change)!r} around an operation")
         target, arguments = x.target, _map_parts(self.part, x.structure)
         name = TorchName(target.function) if target.lifted else self.target(target)
         return interned(name, target.label, arguments, x.outcome, x.call_mode)

@@ -4,8 +4,9 @@ It refers to operations and weights by name, so it runs on whichever model is gi
 weights that this model has then.
 """
 
+import pickle
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from treefold._ir.tape import Calls, merge
 from treefold._ir.values import ConstantRows, Setting, of_many_sizes
 from treefold._ops.namespace import Namespace
 from treefold._run.blame import name_example
+from treefold._state.places import Place
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, Derived, Name, NamedSignature
+from treefold._weave.reads import Reads, first_change
 
 
 class Precision(NamedTuple):
@@ -29,6 +32,23 @@ class Precision(NamedTuple):
 
     dtype: torch.dtype
     autocast: tuple[tuple[str, torch.dtype], ...]
+
+
+class Call(NamedTuple):
+    """The arguments of one example."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Origin(NamedTuple):
+    """The example that a weave was made of, with what its mutable parts held then."""
+
+    call: Call
+    saved: Sequence[tuple[Place[Any], object]]
+
+    def is_unchanged(self) -> bool:
+        return all(place.holds(old) for place, old in self.saved)
 
 
 # No dataclass, since Lightning copies those, field by field, to move a batch to a device.
@@ -42,6 +62,13 @@ class Weave:
         >>> model([model.weave(3), model.weave(4)])
         tensor([6, 8])
     """
+
+    _reads: Reads = ()
+    """What the example's own code may have read of the model, and what that held."""
+    _origin: Origin | None = None
+    """It runs in place of a weave that is out of date. A stored weave has none."""
+    _obstacle = ""
+    """Why the example could not be recorded ahead, if so. It then always runs in the weave's place."""
 
     def __init__(
         self,
@@ -66,11 +93,32 @@ class Weave:
         """If it holds several examples, how many. Its result is then a list of theirs."""
         self._converted: dict[Precision, Weave] = {} if _converted is ... else _converted
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._obstacle:
+            raise pickle.PicklingError(unstorable(self))
+        return {name: x for name, x in vars(self).items() if name != "_origin"}
+
     def __len__(self) -> int:
         return len(self._calls.table)
 
     def __repr__(self) -> str:
         return f"<Weave of {len(self)} calls>"
+
+
+def unstorable(weave: Weave) -> str:
+    return f"this weave only holds its example, so it cannot be saved or sent: {weave._obstacle}"
+
+
+def why_out_of_date(weaves: Iterable[Weave], namespace: Namespace) -> dict[int, str]:
+    """By its place, why each of these weaves that cannot run on this model now cannot."""
+    changes: dict[int, str | None] = {}  # by id, since weaves of one state have one tuple
+    found = {}
+    for index, weave in enumerate(weaves):
+        if id(weave._reads) not in changes:
+            changes[id(weave._reads)] = first_change(weave._reads, namespace)
+        if weave._obstacle or (path := changes[id(weave._reads)]) is not None:
+            found[index] = weave._obstacle or f"its example read {path!r}, which has changed since"
+    return found
 
 
 class Merged(NamedTuple):

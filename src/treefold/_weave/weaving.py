@@ -10,23 +10,68 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from treefold._ir.containers import map_leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.ragged import is_group
-from treefold._ir.tape import EXAMPLE
+from treefold._ir.tape import EXAMPLE, Tape
 from treefold._ir.values import Value, ValueGroup, materialise, with_packed_lists
+from treefold._ops.namespace import Namespace
 from treefold._ops.signature import Recorded
 from treefold._ops.target import Target
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
+from treefold._state.places import Generator
+from treefold._state.reach import Reach
+from treefold._state.snapshot import Change, Snapshot
+from treefold._state.usage import Purpose
 from treefold._torch.mode import Mode, current_mode
 from treefold._torch.random_state import RandomState, watch_other_threads
 from treefold._weave.flags import flags_read
 from treefold._weave.names import Derived, Name, Namer
-from treefold._weave.weave import Precision, Weave
+from treefold._weave.reads import ModelState, has_only_grown
+from treefold._weave.weave import Call, Origin, Precision, Weave
+
+Weaver = Callable[[], Recorder]
 
 
-def weave_one(recorder: Recorder, function: partial[Any], index: int = 0) -> Weave:
-    """The weave of `function()`. Errors name it as the example with this index."""
+def weave_one(weaver: Weaver, namespace: Namespace, call: Call, index: int = 0) -> Weave:
+    """The weave of one example. Errors name it as the one with this index.
+
+    An example whose calls cannot stand for it, as when it counts its runs, gives a weave that only
+    holds it. It is tried twice, since its first run may just fill a cache.
+    """
+    function, undo = partial(namespace.root, *call.args, **call.kwargs), list[Change]()
+    given = _given(namespace, [*call.args, *call.kwargs.values()])
+    weave, obstacle = None, ""
+    for _ in range(2):
+        state = ModelState.of(namespace, enters_traced=True)
+        try:
+            with weaver() as recorder:
+                weave, obstacle = _weave_one(recorder, state, function, index), ""
+        except NeedsLoop as signal:
+            weave, obstacle = None, str(signal)
+        changes = state.snapshot.changes()
+        if any(issubclass(type(x.place.holder), Generator) for x in changes) and weave:
+            with _blaming(recorder, index):
+                raise RuntimeError(_DREW)
+        if lasting := [x for x in changes if not has_only_grown(x)]:
+            obstacle = obstacle or f"the example changes {state.snapshot.name(lasting[0])!r}"
+        undo[:0] = changes
+        state.catch_up(changes, by_examples=True)
+        if not obstacle or not _undo(given, given.changes()):
+            break
+    if weave is None or obstacle:
+        _undo(state.snapshot, undo)
+        weave = Weave(Tape().calls(), (), [], [], (), None, Precision(recorder.setting.dtype, ()))
+    weave._obstacle = obstacle
+    weave._reads = (state if recorder.has_inlined else ModelState.of(namespace, False)).reads
+    if not given.changes():
+        weave._origin = Origin(call, list(given.items()))
+    return weave
+
+
+def _weave_one(recorder: Recorder, state: ModelState, function: partial[Any], index: int) -> Weave:
+    recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     device = recorder.setting.device
     before, others_ran = RandomState.capture(device), watch_other_threads()
     with flags_read(_modules(recorder, function), recorder) as read:
@@ -40,10 +85,7 @@ def weave_one(recorder: Recorder, function: partial[Any], index: int = 0) -> Wea
                 stacklevel=2,
             )
         elif drew and not recorder.signatures.prober.initialised_weights:
-            raise RuntimeError(
-                "the example drew random numbers outside an operation, and a weave would repeat "
-                "them forever. Draw them inside a td.batched operation, or do without weaves."
-            )
+            raise RuntimeError(_DREW)
         if recorder.weights.were_read:
             raise RuntimeError(
                 "the example reads the value of a weight, and a weave would freeze it. "
@@ -54,13 +96,46 @@ def weave_one(recorder: Recorder, function: partial[Any], index: int = 0) -> Wea
     return weave
 
 
+_DREW = (
+    "the example drew random numbers outside an operation, and a weave would repeat them forever. "
+    "Draw them inside a td.batched operation, or do without weaves."
+)
+
+
 def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]) -> Weave:
-    """One weave of a batch that is to run once, so random draws are fine. Flags are not."""
-    with flags_read(_modules(recorder, function, items), recorder) as read:
-        weave = weave_together(recorder, lambda i: function(items[i]), range(len(items)))
-    if read or recorder.weights.were_read:
-        raise RuntimeError("the examples read the model's state, which may change before they run")
+    """One weave of a batch that is to run once, so draws from the global generators are fine.
+
+    If it raises, all that the examples did is undone, so that they can run with the model instead.
+    """
+    namespace = recorder.namespace
+    state = ModelState.of(namespace, enters_traced=True)
+    given = _given(namespace, [*items, *function.keywords.values()])
+    recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
+    try:
+        with flags_read(_modules(recorder, function, items), recorder) as read:
+            weave = weave_together(recorder, lambda i: function(items[i]), range(len(items)))
+    finally:
+        changes = [(x, x.changes()) for x in (state.snapshot, given)]
+        for snapshot, own in changes:
+            _undo(snapshot, own)
+    if read or recorder.weights.were_read or any(own for _, own in changes):
+        raise RuntimeError("the examples use the model's state, which may change before they run")
+    weave._reads = (state if recorder.has_inlined else ModelState.of(namespace, False)).reads
     return weave
+
+
+def _given(namespace: Namespace, arguments: Sequence[object]) -> Snapshot:
+    """A snapshot of an example's own data, without the parts of the model that it holds."""
+    of_model = ModelState.of(namespace, enters_traced=True).snapshot.reach.found
+    snapshot = Snapshot(Reach(Purpose.ARGUMENTS, [of_model]))
+    snapshot.add(arguments)
+    return snapshot
+
+
+def _undo(snapshot: Snapshot, changes: Sequence[Change]) -> bool:
+    """Undo what can be undone, and say whether that is all."""
+    snapshot.undo(possible := [x for x in changes if snapshot.can_undo([x])])
+    return len(possible) == len(changes)
 
 
 def weave_together(recorder: Recorder, function: Callable[[int], Any], indices: range) -> Weave:

@@ -1,0 +1,110 @@
+"""Run a list of examples: side by side where that gives the loop's result, and else in a loop.
+
+Nearly always one recorder takes them all. If some turn out to depend on each other, it finishes
+those that it can. A few then run in a plain loop, and a new recorder tries the rest.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from treefold._ir.outcome import ChangedOutcome, NeedsLoop
+from treefold._ir.values import Setting
+from treefold._model.results import Assemble, Results
+from treefold._model.unbatched import run_plainly
+from treefold._ops.context import switched
+from treefold._record.isolation import Isolation
+from treefold._record.recorder import Recorder
+from treefold._record.sharing import Sharing
+from treefold._torch.asserts import is_late
+
+Collect = Callable[[Results, Sequence[Any]], Assemble]
+
+
+@dataclass
+class Driver:
+    """One batch. `function` runs an example, and `arguments` gives its own, both by its index."""
+
+    function: Callable[[int], Any]
+    arguments: Callable[[int], Iterable[object]]
+    count: int
+    collect: Collect
+    forms: dict[str, Any]
+    """As for `Results`."""
+    setting: Setting
+    new_recorder: Callable[[Isolation], Recorder]
+    sharing: Sharing
+    max_examples: int | None
+    max_calls: int | None
+
+    recorder: Recorder | None = None
+    """The one that took all the examples, if any did."""
+
+    def run(self) -> Any:
+        waiting, returned = deque(range(self.count)), dict[int, Any]()
+        while waiting or not returned:
+            if waiting and self.sharing.to_loop:
+                index = waiting.popleft()
+                returned[index] = self.sharing.run_in_loop(partial(self._run_alone, index))
+                continue
+            found = self._record(waiting, is_whole=not returned)
+            if self.recorder:
+                return found
+            returned |= found
+            waiting = deque([index for index in waiting if index not in found])
+        return self._joined([returned[index] for index in range(self.count)])
+
+    def run_as_loop(self) -> Any:
+        return self._joined(list(map(self._run_alone, range(self.count))))
+
+    def _joined(self, returned: list[Any]) -> Any:
+        results = Results(self.setting, self.forms, np.zeros(self.count, np.int64))
+        return results.without_steps(self.collect(results, returned))
+
+    def _run_alone(self, index: int) -> Any:
+        if not self.sharing.has_loop:
+            return self._record([index], is_whole=False)[index]
+        with switched(setting=self.setting):
+            return run_plainly(partial(self.function, index), index, self.count, self.max_calls)
+
+    def _record(self, indices: Sequence[int], is_whole: bool) -> Any:
+        """The batch's result if they all finish and `is_whole`. Else each one's that does."""
+        isolation = Isolation(self.sharing, self.arguments)
+        try:
+            isolation.prepare()
+            with self.new_recorder(isolation) as recorder:
+                return self._finish(recorder, indices, is_whole)
+        except NeedsLoop as signal:
+            self.sharing.note_conflict(str(signal))
+            if not ((self.sharing.has_loop or len(indices) > 1) and isolation.take_back()):
+                raise
+        except Exception as error:
+            # Calls run after the example's own code, so its `try` has had no chance at this.
+            may_be_caught = isolation.catches and self.sharing.has_loop and not is_late(error)
+            if isinstance(error, ChangedOutcome) or not (may_be_caught and isolation.take_back()):
+                raise
+        finally:
+            isolation.finish()
+        self.sharing.to_loop += len(indices)
+        return {}
+
+    def _finish(self, recorder: Recorder, indices: Sequence[int], is_whole: bool) -> Any:
+        returned = recorder.run(self.function, indices, self.max_examples)
+        examples, tape = recorder.examples, recorder.builder.tape
+        if withdrawn := recorder.isolation.withdrawn:
+            returned = [x for i, x in zip(indices, returned, strict=True) if i not in withdrawn]
+            examples = [x for x in examples if x.index not in withdrawn]
+        first_values, maker = np.zeros(len(examples), np.int64), tape.maker if len(tape) else None
+        results = Results(self.setting, self.forms, first_values, examples, maker)
+        is_whole = is_whole and not withdrawn
+        assemble = (self.collect if is_whole else Results.separate)(results, returned)
+        del returned  # so that only values that the user keeps stay readable
+        found = assemble(recorder.finish(results.outputs, results.extras))
+        if not is_whole:
+            return {example.index: x for example, x in zip(examples, found, strict=True)}
+        self.recorder = recorder
+        return found

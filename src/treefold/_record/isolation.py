@@ -1,0 +1,362 @@
+"""Keep examples that overlap from seeing each other's changes to the state that they share.
+
+While an example waits for a value, later ones run. That is right as long as none changes what the
+others can reach, so this is looked at whenever one pauses or ends. If it has changed something:
+
+- and such changes are known to be put back in the end, they are hidden while others run;
+- or else, if it is the oldest in progress, it goes on alone, and all later ones are withdrawn;
+- or else its changes are undone, and it is withdrawn along with the later ones.
+
+An example that is withdrawn is unwound, and its arguments are put back. No more start after that.
+The model runs them again once those that remain have ended.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+
+import torch
+
+from treefold._ir.outcome import NeedsLoop
+from treefold._record.pausing import Stop
+from treefold._record.pending import Example
+from treefold._record.sharing import Sharing, about_changing
+from treefold._state.places import Numbers
+from treefold._state.reach import Reach
+from treefold._state.snapshot import Change, Snapshot
+from treefold._state.threads import OtherThreads
+from treefold._state.usage import Purpose
+from treefold._torch.frames import users_line
+
+# Objects for each example. A snapshot of no more takes too little time to be worth leaving out.
+_FEW_OBJECTS, _MAX_GIVEN = 12, 10_000
+
+
+class Withdrawn(Exception):
+    """Among an example's errors: it is to run again."""
+
+
+@dataclass(eq=False, slots=True)
+class _Turn:
+    """One example, from its start until its result is final."""
+
+    example: Example
+    arguments: Snapshot | None = None
+    has_paused: bool = False
+    hidden: Sequence[Change] = field(default=())
+
+
+class Isolation:
+    """That of the examples of one recorder. `arguments` gives an example's own, by its index.
+
+    Unless they must take effect `in_order`, any order of whole examples will do.
+    """
+
+    def __init__(
+        self,
+        sharing: Sharing,
+        arguments: Callable[[int], Iterable[object]] = lambda _: (),
+        in_order: bool = True,
+    ) -> None:
+        self._sharing, self._arguments, self._in_order = sharing, arguments, in_order
+        self._shared: Snapshot | None = None
+        self._of_model: Snapshot | None = None  # the same, without objects from the arguments
+        self._kept: list[Change] = []  # by the example that went on alone
+        self._turns: dict[int, _Turn] = {}
+        self._running: dict[int, _Turn] = {}
+        self._given: dict[int, object] = {}  # by id, all objects in the arguments of `_turns`
+        self._current: _Turn | None = None
+        self._alone: _Turn | None = None
+        self._threads: OtherThreads | None = None
+        self._is_prepared = self._have_overlapped = self._has_conflict = False
+        self._is_up_to_date = True  # whether no example has ended without a look
+        self._seed, self._size = torch.default_generator.initial_seed(), 0
+        self.may_seed = sharing.seeds
+        """Whether the examples' code may seed a generator, so that no draw may be put off."""
+        self.is_closed = False
+        """Whether no more examples may start."""
+        self.withdrawn: set[int] = set()
+        self.failures: dict[int, RuntimeError] = {}
+        """Examples that could be neither finished nor run again."""
+
+    @property
+    def catches(self) -> bool:
+        """Whether the examples' code may catch an error, which a recorded call raises too late."""
+        return self._shared is not None and self._shared.reach.usage.catches
+
+    @property
+    def seeds(self) -> bool:
+        return self.may_seed or (self._shared is not None and self._shared.reach.usage.seeds)
+
+    def prepare(self) -> None:
+        """Call it while no example runs, first and after the caller may have changed the model.
+
+        A model that has never needed a snapshot is spared a large one, until an example pauses.
+        """
+        if self._shared is not None:
+            if self._shared.renewed() is None:
+                is_models = self._shared is self._of_model
+                self._shared = self._sharing.take(self._shared.reach.roots)
+                self._of_model = self._shared if is_models else self._of_model
+        elif self._sharing.is_wary or self._sharing.size <= _FEW_OBJECTS:
+            self._shared = self._of_model = self._sharing.take()
+            self._is_prepared = not self._turns
+        self._is_up_to_date, self._threads = True, None
+        self._seed = torch.default_generator.initial_seed()
+
+    def admit(self, example: Example) -> bool:
+        """Whether the example may start. If not, it counts as withdrawn."""
+        turn, shared = _Turn(example), self._shared
+        if shared is not None and not self.is_closed:
+            self._save_arguments(turn)
+            if self._running:
+                self._share_arguments(turn)
+                if cause := self._unwatched():
+                    self._close(cause)
+        if self.is_closed:
+            self.withdrawn.add(example.index)
+            example.errors += (Withdrawn(),)
+            return False
+        self._current = self._turns[example.index] = self._running[example.index] = turn
+        return True
+
+    def switch(self, example: Example | None) -> None:
+        """The code of another example is about to run, or of none."""
+        if self._current is not None:
+            self._after_pause(self._current)
+        self._current = turn = None if example is None else self._running.get(example.index)
+        if turn is not None and turn.hidden and self._shared:
+            self._shared.redo(turn.hidden)
+            turn.hidden = ()
+
+    def end(self, example: Example) -> None:
+        turn, self._current = self._running[example.index], None
+        if self._have_overlapped or turn is self._alone:
+            self._look(turn, may_hide=False)
+            self._sharing.is_proven |= turn.has_paused and not self.is_closed
+        else:
+            self._is_up_to_date = False
+        del self._running[example.index]
+        if example.index in self.withdrawn:
+            self._put_back_arguments(turn)
+        elif turn is self._alone:
+            self._learn_from_end()
+
+    def before_change(self) -> None:
+        """The running example is about to change weights or gradients, which cannot be undone."""
+        if (turn := self._current) is None or turn is self._alone:
+            return
+        self._close(f"they change weights or gradients at {users_line()}")
+        if turn.example.index not in self.withdrawn and self._is_oldest(turn):
+            return self._go_alone(turn)
+        self.withdraw_from(turn.example.index)
+        raise Stop
+
+    def withdraw_from(self, first: int) -> None:
+        """This example and all later ones are to run again, if at all."""
+        self._withdraw([x for index, x in self._turns.items() if index >= first])
+
+    def withdraw_failed(self, index: int) -> None:
+        """Let a failed example run again in a loop, if that leaves no trace of its first run."""
+        turns = [x for i, x in self._turns.items() if i == index or (i > index and self._in_order)]
+        if not (self._shared and self._sharing.has_loop and self._can_take_back(turns)):
+            return
+        if self._kept or self._shared.changes():
+            raise NeedsLoop("an example may catch the error of a call")
+        self._withdraw(turns)
+        self._sharing.to_loop += 1
+
+    def is_overgrown(self) -> bool:
+        """Whether it watches far more objects from the examples' arguments than from the model."""
+        shared, of_model = self._shared, self._of_model
+        return bool(shared and of_model and shared.reach.size > of_model.reach.size + _MAX_GIVEN)
+
+    def verify(self) -> None:
+        """Call it before results become final. It looks at all that is too slow to look at often."""
+        if self._seed != torch.default_generator.initial_seed() and not self.seeds:
+            self._sharing.seeds = True
+            raise NeedsLoop("they seed torch's random generator")
+        shared = self._shared
+        if shared and self._have_overlapped and self._alone is None:
+            for change in shared.changes()[:1]:
+                raise NeedsLoop(about_changing(shared.name(change)))
+
+    def release(self, index: int) -> None:
+        """Forget an example whose result is final, or that is to run again."""
+        turn = self._turns.pop(index, None)
+        for key in turn.arguments.reach.found if turn and turn.arguments else ():
+            del self._given[key]
+
+    def take_back(self) -> bool:
+        """Undo all that the examples since the last release did, unless that cannot be done."""
+        turns, shared = list(self._turns.values()), self._shared
+        self._sharing.is_wary = True
+        if shared is None or not self._can_take_back(turns):
+            return False
+        changes = [*shared.changes(), *self._kept[::-1]]
+        if not shared.can_undo(changes):
+            return False
+        shared.undo(changes)
+        for turn in turns[::-1]:
+            self._put_back_arguments(turn)
+        return True
+
+    def finish(self) -> None:
+        """Hand what was learned to the model."""
+        if self._of_model is not None:
+            self._sharing.keep(self._of_model)
+            size = self._size + self._of_model.reach.size // 16
+            self._sharing.size = size // max(len(self._turns), 1)
+        if not self.is_closed:
+            self._sharing.note_success()
+
+    def _after_pause(self, turn: _Turn) -> None:
+        if self._shared is None:
+            self._shared = self._of_model = self._sharing.take()
+        self._sharing.is_wary = self._have_overlapped = True
+        self._threads = self._threads or OtherThreads()
+        if not turn.has_paused:
+            turn.has_paused = True
+            if turn.arguments is None:
+                self._save_arguments(turn)
+            self._share_arguments(turn)
+            assert turn.arguments is not None
+            # Later examples that could not run again wait for this one to show that they need not.
+            if turn.arguments.reach.opaque and not self._sharing.is_proven and not self.is_closed:
+                self._go_alone(turn)
+        self._look(turn, may_hide=self._sharing.restores and self._is_up_to_date)
+
+    def _look(self, turn: _Turn, may_hide: bool) -> None:
+        """Deal with whatever the example that has just run has changed."""
+        shared = self._shared
+        changes = shared.changes(bulk=turn is self._alone) if shared else []
+        if shared is None or not changes:
+            self._is_up_to_date = True
+        elif turn is self._alone:
+            self._keep(changes)
+        elif turn.example.index in self.withdrawn:
+            shared.undo([x for x in changes if shared.can_undo([x])])
+        elif may_hide and _can_be_hidden(changes) and self._can_undo(changes):
+            shared.undo(changes)
+            turn.hidden = changes
+        elif self._is_oldest(turn):
+            self._go_alone(turn)
+        else:
+            self._give_way(turn, changes)
+
+    def _give_way(self, turn: _Turn, changes: Sequence[Change]) -> None:
+        """An example has changed something that older ones, still in progress, must not see."""
+        assert self._shared is not None
+        self._close(cause := about_changing(self._shared.name(changes[0])))
+        if self._can_undo(changes):
+            self._shared.undo(changes)
+            self.withdraw_from(turn.example.index)
+        elif self._in_order and not self._shared.can_undo(changes):
+            self.failures[turn.example.index] = _too_late(cause, "the change cannot be undone")
+            self.withdraw_from(0)
+        else:
+            self._go_alone(turn)
+
+    def _go_alone(self, turn: _Turn) -> None:
+        shared, others = self._shared, [x for x in self._running.values() if x is not turn]
+        others += [x for i, x in self._turns.items() if i > turn.example.index]
+        changes = shared.changes() if shared else []
+        # Bulk is not looked at after each example, so any of the others may have changed it.
+        if others and any(x.place.is_bulk and not x.is_resize for x in changes):
+            self._withdraw([turn])  # and `verify` finds the change
+        else:
+            self._alone = turn
+            self._keep(changes)
+        self._withdraw(others)
+
+    def _keep(self, changes: Sequence[Change]) -> None:
+        self._kept += changes
+        if self._shared:
+            self._shared.accept(changes)
+
+    def _learn_from_end(self) -> None:
+        """Learn from the example that went on alone whether the next ones must too."""
+        sharing, shared = self._sharing, self._shared
+        firsts = list({x.place: x for x in self._kept[::-1]}.values())[::-1]
+        lasting = shared.lasting(firsts) if shared else []
+        if shared and (lasting or (firsts and sharing.restores)):
+            self._close(about_changing(shared.name((lasting or firsts)[0])))
+        sharing.restores |= bool(firsts) and not lasting
+        sharing.is_proven |= not lasting
+
+    def _close(self, cause: str) -> None:
+        if not self._has_conflict:
+            self._sharing.note_conflict(cause)
+        self.is_closed = self._has_conflict = True
+
+    def _withdraw(self, turns: Iterable[_Turn]) -> None:
+        self.is_closed = True
+        for turn in sorted(turns, key=lambda x: -x.example.index):
+            if (index := turn.example.index) not in self.withdrawn:
+                self.withdrawn.add(index)
+                turn.example.errors += (Withdrawn(),)
+                if index not in self._running:
+                    self._put_back_arguments(turn)
+
+    def _is_oldest(self, turn: _Turn) -> bool:
+        return turn is next(iter(self._running.values()))
+
+    def _unwatched(self) -> str:
+        name = self._shared.reach.unwatched if self._shared else ""
+        return name and f"they share {name}"
+
+    def _can_undo(self, changes: Sequence[Change]) -> bool:
+        assert self._shared is not None
+        is_own = not (self._threads and self._threads.may_have_made(changes))
+        return is_own and self._shared.can_undo(changes)
+
+    def _can_take_back(self, turns: Iterable[_Turn]) -> bool:
+        is_watched = self._is_prepared and not self._unwatched()
+        return is_watched and not any(x.arguments is None or _lost(x.arguments) for x in turns)
+
+    def _save_arguments(self, turn: _Turn) -> None:
+        assert self._shared is not None
+        own = Snapshot(Reach(Purpose.ARGUMENTS, [self._given, self._shared.reach.found]))
+        own.add(self._arguments(turn.example.index))
+        turn.arguments, self._size = own, self._size + own.reach.size
+        self._given |= own.reach.found
+        for x in own.reach.unread:  # such as an environment's class, whose code the example runs
+            if type(x) is not FunctionType:
+                self._shared.add([x] * (id(x) not in self._shared.reach.found))
+            elif not self._shared.reach.has_read(x.__code__, x.__globals__):
+                self._shared.add_code(x.__code__, x.__globals__)
+
+    def _share_arguments(self, turn: _Turn) -> None:
+        """Watch the objects that this example was given, and an earlier one too."""
+        assert self._shared is not None and turn.arguments is not None
+        if new := [x for x in turn.arguments.reach.met if id(x) not in self._shared.reach.found]:
+            if self._shared is self._of_model:  # which is kept for later batches
+                self._shared = self._shared.copy()
+            self._shared.add(new)
+
+    def _put_back_arguments(self, turn: _Turn) -> None:
+        own = turn.arguments
+        if own is None or (lost := _lost(own)):
+            why = f"{lost}, cannot be put back" if own else "its arguments were not saved"
+            self.failures.setdefault(turn.example.index, _too_late(self._sharing.cause, why))
+        else:
+            own.undo(own.changes())
+
+
+def _lost(arguments: Snapshot) -> str:
+    """What among an example's arguments may have changed for good, if anything."""
+    changed = [x for x in arguments.changes() if not arguments.can_undo([x])]
+    return arguments.reach.opaque or ("a tensor that it has written to" if changed else "")
+
+
+def _can_be_hidden(changes: Sequence[Change]) -> bool:
+    """A tensor's numbers cannot, since the example's calls read them when they run."""
+    return not any(type(change.place) is Numbers for change in changes)
+
+
+def _too_late(cause: str, why: str) -> RuntimeError:
+    return RuntimeError(
+        f"the examples must run one after another, since {cause}. This showed only after several "
+        f"had started, and {why}. The model's next batches will run in that way; "
+        "max_examples=1 makes the first do so too."
+    )
