@@ -8,8 +8,10 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+from treefold._files import write_atomically
 from treefold._fuse.watch import Unfusable
 
 _HERE = Path(__file__).parent
@@ -22,15 +24,25 @@ _FLAGS += ["-fopenmp" if sys.platform == "linux" else "-fopenmp-simd"]
 def load(source: str, name: str) -> ctypes.CDLL:
     """`name` is for the line that tells the user why this takes a moment."""
     command, identity = _compiler(os.environ.get("CXX", "c++"))
-    folder = _folder()
-    path = folder / f"{hashlib.sha256((identity + source).encode()).hexdigest()[:32]}.so"
-    if not path.exists():
-        print(f"treefold: compiling {name}, once for this machine", file=sys.stderr)
-        with tempfile.TemporaryDirectory(dir=folder) as drafts:
-            draft = Path(drafts, "library.so")
-            _run([*command, f"-I{_HERE}", "-x", "c++", "-", "-o", str(draft)], source)
-            draft.replace(path)
+    folder, key = _folder(), _digest((identity + source).encode())
+    # Loading a damaged library can kill the process, so a file's name has the hash of its contents.
+    for path in folder.glob(f"{key}-*.so"):
+        with suppress(OSError):
+            if path.name == f"{key}-{_digest(path.read_bytes())}.so":
+                return ctypes.CDLL(str(path))
+            path.unlink()
+    print(f"treefold: compiling {name}, once for this machine", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as drafts:
+        draft = Path(drafts, "library.so")
+        _run([*command, f"-I{_HERE}", "-x", "c++", "-", "-o", str(draft)], source)
+        library = draft.read_bytes()
+    path = folder / f"{key}-{_digest(library)}.so"
+    write_atomically(path, library)
     return ctypes.CDLL(str(path))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 @functools.cache

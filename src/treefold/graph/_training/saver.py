@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treefold._files import load_tensors, save_tensors, version_of, write_atomically
+from treefold._files import format_of, load_tensors, save_tensors, version_of, write_atomically
 from treefold.graph._core.build import untuned
 from treefold.graph._core.dims import show
 from treefold.graph._core.tensor import Operand
@@ -181,12 +181,15 @@ def checkpoint_exists(checkpoint_prefix: PathLike) -> bool:
 def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
     """Find the paths of the latest checkpoint in a folder and of all that are kept.
 
+    If the latest is gone, or the file `checkpoint` that lists it, the newest that remains takes its
+    place.
+
     Args:
         checkpoint_dir: The folder.
 
     Returns:
-        A named pair of `model_checkpoint_path` and `all_model_checkpoint_paths`, or None if no
-            checkpoint was saved there or the latest is gone.
+        A named pair of `model_checkpoint_path` and `all_model_checkpoint_paths`, or None if the
+            folder has no checkpoint.
 
     Raises:
         ValueError: The folder's file `checkpoint` is damaged, or was not written by treefold.
@@ -198,19 +201,33 @@ def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
         >>> tf.train.get_checkpoint_state("run").all_model_checkpoint_paths
         ['run/model-1', 'run/model-2']
     """
-    if not (index := Path(checkpoint_dir, _INDEX)).is_file():
+    listed = _listed(checkpoint_dir)
+    if kept := list(filter(checkpoint_exists, listed)):
+        return CheckpointState(kept[-1], kept)
+    # One that is not listed may have been spared for good, so no saver must take it for its own.
+    files = [x for x in Path(checkpoint_dir).glob("*.safetensors") if format_of(x) == _FORMAT]
+    if not files:
         return None
+    newest = max(files, key=lambda x: (x.stat().st_mtime_ns, len(x.name), x.name))
+    name = newest.name.removesuffix(".safetensors")
+    return CheckpointState(os.path.join(checkpoint_dir, name), [])
+
+
+def _listed(folder: PathLike) -> list[str]:
+    """Return the paths that a folder's file `checkpoint` lists, oldest first."""
+    if not (index := Path(folder, _INDEX)).is_file():
+        return []
     try:
         found = json.loads(index.read_bytes())
-        names = found["latest"], *found.get("kept", [found["latest"]])
-        latest, *kept = [os.path.join(checkpoint_dir, name) for name in names]
+        latest = found["latest"]
+        names = [*(x for x in found.get("kept", []) if x != latest), latest]
+        return [os.path.join(folder, name) for name in names]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{index} is damaged, or was not written by treefold") from None
-    return CheckpointState(latest, kept) if checkpoint_exists(latest) else None
 
 
 def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
-    """Find the checkpoint that was last saved in a folder.
+    """Find the checkpoint that was last saved in a folder, of those that remain.
 
     Args:
         checkpoint_dir: The folder.
