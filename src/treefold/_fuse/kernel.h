@@ -88,7 +88,7 @@ template <class T> INLINE T atan2(T y, T x) { return __builtin_atan2(y, x); }
 template <class T> INLINE T pow(T x, T y, bool& bad) {
   if (y == 2) return x * x;
   if constexpr (is_float<T>) {
-    return y == 1 ? x : y == 3 ? x * x * x : y == T(0.5) ? sqrt(x) : T(__builtin_pow(x, y));
+    return y == 1 ? x : y == 3 ? x * x * x : T(__builtin_pow(x, y));
   } else {
     uint64_t result = 1, base = x;
     for (bad |= y < 0; y > 0; y /= 2, base *= base) result *= y % 2 ? base : 1;
@@ -104,9 +104,12 @@ template <class T> INLINE T remainder(T x, T y, bool& bad) {
 }
 
 template <class T> INLINE T floor_divide(T x, T y, bool& bad) {
-  T whole = x - remainder(x, y, bad);
-  if constexpr (is_float<T>) return y == 0 ? x / y : round(whole / y);
-  else return y == 0 ? 0 : y < 0 && y == T(-1) ? -whole : whole / y;
+  // Taking the floored remainder from x could overflow, so it truncates and then steps down.
+  T rest = remainder(x, y, bad), step = rest != 0 && (x < 0) != (y < 0);
+  if constexpr (is_float<T>) {
+    T whole = (x - T(__builtin_fmod(x, y))) / y - step, below = floor(whole);
+    return y == 0 ? x / y : whole == 0 ? 0 * (x / y) : below + (whole - below > T(0.5));
+  } else return y == 0 ? 0 : y < 0 && y == T(-1) ? -x : x / y - step;
 }
 
 // The library's exp, tanh and erf take one float at a time. These have no branch, so loops vectorise.

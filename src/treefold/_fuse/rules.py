@@ -65,6 +65,8 @@ def _pointwise(name: str) -> Callable[..., None]:
             raise Unfusable(f"it calls {name} with {options}")
         if name in ("add", "sub", "rsub") and args[2:]:
             formula, args, alpha = FORMULAS[name].replace("alpha", "2"), args[:2], args[2]
+        if name == "pow" and args[1] in (0.5, -0.5):  # torch takes a root, which differs at -inf
+            formula = FORMULAS["sqrt" if args[1] > 0 else "rsqrt"]
         dtype = _common_dtype(args) if name in COMPARISONS else out.dtype
         is_cheap = name == "pow" and args[1] in (1, 2)
         costly = name in COSTLY and not is_cheap
