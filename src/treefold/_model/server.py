@@ -1,14 +1,36 @@
 """`model.serve`: feed a scheduler from a queue, on a thread of its own, and fill futures."""
 
 import asyncio
+import logging
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import count, islice
 from typing import Any, Self
 
 from treefold._model.scheduler import Call, Failure, Scheduler
+
+
+class _Request(Future[object]):
+    """A future whose callbacks cannot end the server's thread, or keep later ones from running."""
+
+    def __init__(self, server_thread: threading.Thread) -> None:
+        super().__init__()
+        self._server_thread = server_thread
+
+    def add_done_callback(self, fn: Callable[[Future[object]], object]) -> None:
+        def guarded(future: Future[object]) -> None:
+            try:
+                fn(future)
+            except BaseException:  # `Future` itself lets `SystemExit` and the like through
+                if threading.current_thread() is not self._server_thread:
+                    raise
+                logging.getLogger("concurrent.futures").exception("a callback of %r raised", future)
+
+        super().add_done_callback(guarded)
 
 
 class Server:
@@ -54,7 +76,7 @@ class Server:
                     f"the server is full, with {self._scheduler.max_examples} requests in progress "
                     f"and {self._max_queue} waiting. Try again later, or raise max_queue."
                 )
-            index, future = next(self._numbers), Future[Any]()
+            index, future = next(self._numbers), _Request(self._thread)
             self._open[index], self._waiting[index] = future, Call(args, kwargs)
             future.add_done_callback(partial(self._drop, index))
             self._changed.notify()
@@ -100,8 +122,16 @@ class Server:
     def _work(self) -> None:
         # These futures are not marked as running, since they could then not be cancelled.
         started: dict[int, Future[Any]] = {}
-        while self._take_turn(started):
-            pass
+        try:
+            while self._take_turn(started):
+                pass
+        except BaseException as error:  # No request may wait for a thread that has ended.
+            with self._changed:
+                self._is_closed, futures = True, self._open | started
+                self._waiting.clear()
+            for future in futures.values():
+                with suppress(RuntimeError):  # It has ended already.
+                    _answer(future, Failure(error))
 
     def _take_turn(self, started: dict[int, Future[Any]]) -> bool:
         scheduler = self._scheduler
@@ -124,12 +154,16 @@ class Server:
             for index in outcomes:
                 self._open.pop(index, None)
         for index, outcome in outcomes.items():
-            if (future := started.pop(index)).set_running_or_notify_cancel():
-                if type(outcome) is Failure:
-                    future.set_exception(_for_asyncio(outcome.error))
-                else:
-                    future.set_result(outcome)
+            _answer(started.pop(index), outcome)
         return True
+
+
+def _answer(future: Future[object], outcome: object) -> None:
+    if future.set_running_or_notify_cancel():
+        if type(outcome) is Failure:
+            future.set_exception(_for_asyncio(outcome.error))
+        else:
+            future.set_result(outcome)
 
 
 def _for_asyncio(error: BaseException) -> BaseException:
