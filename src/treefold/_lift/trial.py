@@ -1,14 +1,14 @@
 """Find out by trial what a torch call does and how to batch it, with no rule for any one function.
 
-Each way in `vectorise` is tried against the real call, in values and gradients, and again with
-ties. If none agrees, the calls of a step run one at a time. A call whose result types depend on
+Each way in `vectorise` is tried against the real function, in values and gradients, on made-up
+numbers. If none agrees, the calls of a step run one at a time. A call whose result types depend on
 its numbers cannot be recorded at all, and runs at once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,11 +25,14 @@ from treefold._ir.structure import (
     statics,
     structure_of,
 )
+from treefold._lift.made_up import Numbers, positive, signed, tied
 from treefold._lift.vectorise import aten_operator, run_batched, run_one, tensors_in
 from treefold._torch.compare import close, gradients_of, uneven
-from treefold._torch.internals import strict_vmap, version
+from treefold._torch.internals import load_vmap_rules, operators_under_vmap, version
 from treefold._torch.mode import current_mode
 from treefold._torch.random_state import RandomState
+
+_MAX_MADE_UP = 2**20  # numbers in a shared tensor
 
 
 def _describe(result: Any, dtype: torch.dtype | None = None) -> Structure:
@@ -73,11 +76,11 @@ def examine(
     """
     if not rows or any(isinstance(x, torch.Generator) for x in statics(structure)):
         return Outcome(Static(None), method=AT_ONCE)
-    trial, random_state = _Trial(structure, rows), RandomState.capture(device)
+    trial, random_state = _Trial(structure, rows), _torch_generators(device)
     kwargs, *args = build(trial.structure, iter(trial.rows))
     before = list(map(version, trial.rows + trial.statics))
     result = function(*args, **kwargs)
-    random = RandomState.capture(device) != random_state
+    random = _torch_generators(device) != random_state
 
     if list(map(RowType.of, trial.rows)) != list(map(RowType.of, rows)):
         raise RuntimeError(
@@ -99,19 +102,13 @@ def examine(
     outcome = Outcome(_describe(results), overwrites, views, same, AT_ONCE)
     if not all(x.layout == torch.strided and x.device == rows[0].device for x in tensors):
         return outcome
-    if expected := tensors + [trial.rows[slot] for slot in overwrites]:
-        trials = [(trial, expected)]
-        if torch.is_grad_enabled() and not random:
-            with suppress(Exception):  # equal numbers may be no valid input
-                trials.append(_with_ties(function, structure, rows, outcome))
-        for method in (
-            []
-            if _couples_rows(function, args, kwargs, trial)
-            else _methods(function, random or only_vmap)
-        ):
+    expected = tensors + [trial.rows[slot] for slot in overwrites]
+    if expected and not _couples_rows(function, args, kwargs, trial):
+        types = list(map(RowType.of, expected))
+        for method in _methods(function, random or only_vmap):
             batched = outcome._replace(method=method)
-            with suppress(Exception), strict_vmap():
-                if all(_agrees(function, batched, *case, random) for case in trials):
+            with suppress(Exception):
+                if _passes(function, batched, _pairs(function, trial, outcome, types)):
                     return batched
     if only_vmap:
         return outcome
@@ -124,17 +121,92 @@ def examine(
     return outcome
 
 
+def _torch_generators(device: torch.device) -> dict[torch.device, bytes]:
+    """Return their states. Python's and NumPy's are left out, since any thread may move those."""
+    return RandomState.capture(device).devices
+
+
 def _differs(x: Tensor, original: Tensor) -> bool:
     comparable = x.layout == torch.strided and not x.is_meta
     return comparable and not torch.allclose(x, original, rtol=0, atol=0, equal_nan=True)
 
 
-def _with_ties(
-    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor], outcome: Outcome
-) -> tuple[_Trial, list[Tensor]]:
-    """A trial on equal numbers, and its results: `vmap` shares the gradient of `max` otherwise."""
-    trial = _Trial(structure, [x * 0 + 0.5 if x.is_floating_point() else x for x in rows])
-    return trial, run_one(function, trial.structure, outcome, current_mode(), trial.rows)
+class _Pair(NamedTuple):
+    """Two calls to try a batching on, and their results when they are made one at a time."""
+
+    structure: Structure
+    calls: list[list[Tensor]]
+    expected: list[Tensor]
+    random: bool
+
+    def batch(self, rows: Sequence[int] = (0, 1)) -> Batch:
+        return Batch(len(rows), _stacked([self.calls[row] for row in rows]))
+
+
+def _stacked(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    with current_mode()._replace(grad=True).entered():
+        return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _pairs(
+    function: Callable[..., Any], trial: _Trial, outcome: Outcome, types: list[RowType]
+) -> Iterator[_Pair]:
+    """Make the calls on which a batching must agree, one pair at a time to save memory."""
+    generator, device = torch.Generator().manual_seed(0), trial.leaves[0].device
+
+    def make(numbers: Numbers, shared: Numbers | None = None) -> _Pair | None:
+        with suppress(Exception):  # The function need not take these numbers.
+            structure = map_statics(partial(_shared, shared or numbers, generator), trial.structure)
+            calls = [[numbers.like(x, generator) for x in trial.leaves] for _ in range(2)]
+            before = _torch_generators(device)
+            results = [run_one(function, structure, outcome, current_mode(), [*x]) for x in calls]
+            if all(list(map(RowType.of, x)) == types for x in results):
+                random = _torch_generators(device) != before
+                return _Pair(structure, calls, _stacked(results), random)
+        return None
+
+    # Integers beside floats are mostly indices, and another library's kernel may not check those.
+    has_floats = any(x.is_floating_point() for x in trial.leaves + trial.statics)
+    module = str(getattr(function, "__module__", ""))
+    is_foreign = module.startswith("torch._ops.") and module != "torch._ops.aten"
+    bounds = [None] if is_foreign else [2, None] if has_floats else [100, 2, None]
+    tells_enough = False
+    for choices in [Numbers(signed, bound) for bound in bounds], [Numbers(positive)]:
+        if pair := next(filter(None, map(make, choices)), None):
+            tells_enough |= not any(x.isnan().any() for x in pair.expected)
+            yield pair
+            del pair
+    if not tells_enough:  # The function's domain is narrow, as that of `cholesky` is.
+        if not (pair := make(Numbers(None))):
+            raise RuntimeError("the call cannot be repeated")
+        yield pair
+    # At a tie, `vmap` may share out the gradient of `max` in another way.
+    if has_floats and torch.is_grad_enabled() and (pair := make(Numbers(tied), Numbers(positive))):
+        yield pair
+
+
+def _shared(numbers: Numbers, generator: torch.Generator, x: object) -> object:
+    """Make up an argument that the calls share, unless it is too large to have another of."""
+    if not isinstance(x, Tensor) or x.numel() > _MAX_MADE_UP:
+        return x
+    # Shared integers are often lengths or offsets, which not every kernel checks.
+    return (numbers if x.dtype == torch.bool else Numbers(numbers.floats)).like(x, generator)
+
+
+def _passes(function: Callable[..., Any], outcome: Outcome, pairs: Iterator[_Pair]) -> bool:
+    first = next(pairs)
+    if _loops(function, outcome, first) or not _agrees(function, outcome, first):
+        return False
+    del first
+    return all(map(partial(_agrees, function, outcome), pairs))
+
+
+def _loops(function: Callable[..., Any], outcome: Outcome, pair: _Pair) -> bool:
+    """Whether `vmap` lacks a rule, and so runs more operators for more rows."""
+    load_vmap_rules()
+    run = partial(run_batched, function, pair.structure, outcome, current_mode())
+    few, more = (operators_under_vmap(partial(run, pair.batch(x))) for x in ([0, 1], [0, 1, 0]))
+    return more > few
 
 
 def _couples_rows(function: Any, args: list[Any], kwargs: dict[str, Any], trial: _Trial) -> bool:
@@ -155,24 +227,15 @@ def _methods(function: Callable[..., Any], whole: bool) -> Iterator[str]:
         yield from getattr(aten_operator(function), "overloads", list)()
 
 
-def _agrees(
-    function: Callable[..., Any],
-    outcome: Outcome,
-    trial: _Trial,
-    expected: list[Tensor],
-    random: bool,
-) -> bool:
-    """Whether a batch of two copies of the call gives two copies of its results and gradients."""
-    mode = current_mode()
-    with mode._replace(grad=True).entered():
-        expected = [torch.stack([x, x]) for x in expected]
-        batch = Batch(2, [torch.stack([x, x]) for x in trial.leaves])
-    actual = run_batched(function, trial.structure, outcome, mode, batch)
+def _agrees(function: Callable[..., Any], outcome: Outcome, pair: _Pair) -> bool:
+    """Whether a batch of the two calls gives their results and gradients."""
+    mode, expected = current_mode(), pair.expected
+    actual = run_batched(function, pair.structure, outcome, mode, pair.batch())
     if list(map(RowType.of, actual)) != list(map(RowType.of, expected)):
         return False
-    if random:
-        return True
-    inputs = trial.leaves + trial.statics if mode.grad else []
+    if pair.random:
+        return outcome.method == VMAP
+    inputs = tensors_in([pair.calls, statics(pair.structure)]) if mode.grad else []
     gradients = [gradients_of(results, inputs, uneven) for results in (actual, expected)]
     near = partial(close, through=list({x.dtype: x for x in (*expected, *inputs)}.values()))
     return all(map(near, actual, expected)) and all(map(near, *gradients))

@@ -43,11 +43,13 @@ def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> b
         actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
     if (equal := torch.equal(actual, expected)) or not actual.is_floating_point():
         return equal
-    # Sums in another order round differently, by an amount that follows the largest entry.
     dtypes = [x.dtype for x in (actual, *through) if x.is_floating_point()]
     dtypes += [torch.bfloat16] if current_mode().autocast else []
     tolerance = max(torch.finfo(dtype).eps for dtype in dtypes) ** 0.5
     if torch.float32 in dtypes and not actual.is_cpu:
         tolerance = max(tolerance, _TF32_TOLERANCE)
-    scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) + 0.01
+    # Sums in another order round differently, by an amount that follows the largest entry. But a
+    # large entry that was only passed through, as from `torch.empty`, must not excuse the others.
+    sizes = expected.detach().nan_to_num(0, 0, 0).abs()
+    scale = float(sizes.where(actual != expected, sizes.clamp(max=1)).max()) + 0.01
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -1,5 +1,6 @@
 """Every private torch name that treefold uses, so that a new release is checked in one place."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -241,17 +242,34 @@ def vmap(
         functorch._vmap_decrement_nesting()
 
 
-@contextmanager
-def strict_vmap() -> Iterator[None]:
-    """Make `vmap` raise where it would loop over the rows."""
-    functorch: Any = torch._C._functorch
-    torch.vmap(torch.neg)(torch.ones(1))  # which registers rules that are written in Python
-    before = functorch._is_vmap_fallback_enabled()
-    functorch._set_vmap_fallback_enabled(False)
+def operators_under_vmap(run: Callable[[], object]) -> int:
+    """Count the ATen operators that a function runs, without `vmap`'s warning that it loops."""
+    counter = _OperatorCounter()
+    warn = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
     try:
-        yield
+        warn(False)  # Other threads can only lose a warning by this.
+        with watching_operators(counter):
+            run()
     finally:
-        functorch._set_vmap_fallback_enabled(before)
+        warn(True)
+    return counter.count
+
+
+class _OperatorCounter:
+    count = 0
+
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        self.count += 1
+        with without_function_modes():
+            return op(*args, **kwargs)
+
+
+@functools.cache
+def load_vmap_rules() -> None:
+    """Register the rules that are written in Python, as the first `torch.vmap` does."""
+    torch.vmap(torch.neg)(torch.ones(1))
 
 
 def processor_name() -> str:
