@@ -107,6 +107,13 @@ def test_a_seed_that_is_set_in_a_dry_run_is_undone():
     assert RandomState.capture(HOST) == before
 
 
+def test_a_dry_run_counts_the_writes_that_a_kernel_leaves_to_its_parts():
+    x = torch.zeros(2)
+    with dry_run(HOST):
+        torch._foreach_add_([x], 1)
+    assert x._version > 0
+
+
 class BuiltLate(nn.Module):
     def forward(self, x):
         if not hasattr(self, "layer"):

@@ -17,6 +17,7 @@ from treefold._torch.internals import (
     Operator,
     base_handler,
     generator_position,
+    pass_on,
     run_cpu_kernel,
     tensors_among,
     watching_operators,
@@ -71,11 +72,12 @@ class PrivateGenerators(BaseHandler):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        with without_function_modes():  # which would not have seen an operator that C++ calls
-            if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
-                return op(*args, **kwargs or {})
-            # A tensor subclass goes first, and the operators that it runs come here.
-            return NotImplemented if types else self._draw(op, args, kwargs or {})
+        if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+            return pass_on(op, args, kwargs or {})
+        if types:  # A tensor subclass goes first, and the operators that it runs come here.
+            return NotImplemented
+        with without_function_modes():
+            return self._draw(op, args, kwargs or {})
 
     def _draw(self, op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         given, tensors = [*args, *kwargs.values()], tensors_among((args, kwargs))

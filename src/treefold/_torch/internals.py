@@ -165,6 +165,16 @@ class _DispatchStack:
             torch._C._push_on_torch_dispatch_stack(mode)
 
 
+def pass_on(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Run an operator from a dispatch handler as it would have run without the handler."""
+    with without_function_modes():  # which would not have seen an operator that C++ calls
+        if not (isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable):
+            return op(*args, **kwargs)
+        # Torch counts no writes inside a handler, but `_foreach_add_` leaves that to its parts.
+        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
+            return op(*args, **kwargs)
+
+
 def generator_position(op: Operator) -> int | None:
     """Return the place of an operator's `generator` among its arguments, if it has one."""
     names = [x.name for x in op._schema.arguments]
@@ -262,8 +272,7 @@ class _OperatorCounter:
         self, op: Operator, types: object, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
         self.count += 1
-        with without_function_modes():
-            return op(*args, **kwargs)
+        return pass_on(op, args, kwargs)
 
 
 @functools.cache
