@@ -1,5 +1,6 @@
 """Every private torch name that treefold uses, so that a new release is checked in one place."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -164,6 +165,16 @@ class _DispatchStack:
             torch._C._push_on_torch_dispatch_stack(mode)
 
 
+def pass_on(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Run an operator from a dispatch handler as it would have run without the handler."""
+    with without_function_modes():  # which would not have seen an operator that C++ calls
+        if not (isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable):
+            return op(*args, **kwargs)
+        # Torch counts no writes inside a handler, but `_foreach_add_` leaves that to its parts.
+        with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
+            return op(*args, **kwargs)
+
+
 def generator_position(op: Operator) -> int | None:
     """Return the place of an operator's `generator` among its arguments, if it has one."""
     names = [x.name for x in op._schema.arguments]
@@ -241,17 +252,33 @@ def vmap(
         functorch._vmap_decrement_nesting()
 
 
-@contextmanager
-def strict_vmap() -> Iterator[None]:
-    """Make `vmap` raise where it would loop over the rows."""
-    functorch: Any = torch._C._functorch
-    torch.vmap(torch.neg)(torch.ones(1))  # which registers rules that are written in Python
-    before = functorch._is_vmap_fallback_enabled()
-    functorch._set_vmap_fallback_enabled(False)
+def operators_under_vmap(run: Callable[[], object]) -> int:
+    """Count the ATen operators that a function runs, without `vmap`'s warning that it loops."""
+    counter = _OperatorCounter()
+    warn = torch._C._functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
     try:
-        yield
+        warn(False)  # Other threads can only lose a warning by this.
+        with watching_operators(counter):
+            run()
     finally:
-        functorch._set_vmap_fallback_enabled(before)
+        warn(True)
+    return counter.count
+
+
+class _OperatorCounter:
+    count = 0
+
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        self.count += 1
+        return pass_on(op, args, kwargs)
+
+
+@functools.cache
+def load_vmap_rules() -> None:
+    """Register the rules that are written in Python, as the first `torch.vmap` does."""
+    torch.vmap(torch.neg)(torch.ones(1))
 
 
 def processor_name() -> str:
