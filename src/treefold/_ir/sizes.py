@@ -43,7 +43,7 @@ def size_of(values: Any) -> Any:
     key = values.dtype.kind, values.tobytes()
     if (axis := _axes.get(key)) is not None:
         return axis
-    if not len(values) or (values == values[0]).all():
+    if key[1] == key[1][: values.itemsize] * len(values):  # by bytes, as 0.0 equals -0.0
         return values[0].item() if len(values) else 0
     return _axes.setdefault(key, Axis(values))
 

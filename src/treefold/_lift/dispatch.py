@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import enable_reentrant_dispatch
 
 from treefold._ir.containers import leaves
 from treefold._ir.jagged import Jagged
@@ -21,7 +22,7 @@ from treefold._lift.graph import Graph, Tracer, Untraceable, emit_each, require,
 from treefold._lift.rules import RULES, pointwise
 from treefold._lift.trace import SHARED, Node, Unsupported, per_call
 from treefold._lift.trial import examine
-from treefold._lift.vectorise import run_batched
+from treefold._lift.vectorise import run_batched, tensors_in
 from treefold._torch.devices import HOST
 from treefold._torch.frames import users_line
 from treefold._torch.internals import (
@@ -31,12 +32,25 @@ from treefold._torch.internals import (
     tensors_among,
     without_dispatch_modes,
 )
-from treefold._torch.mode import current_mode
+from treefold._torch.mode import Autocast, autocasting, current_mode
+from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import pinned
 
 # What these are made of depends on whether autograd is on, which it is not during a trace.
 _NEVER_APART = ("linalg_", "norm", "nuclear_norm", "svd", "pinverse", "ctc_loss", "embedding_bag")
 _BY_MEMORY = ("as_strided", "_reshape_alias", "set", "resize")
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+# Operators with a rule that fail for some values: an index, a probability or an integer divisor.
+_CHECKING = (
+    "index",
+    "gather",
+    "scatter",
+    "embedding",
+    "binary_cross_entropy",
+    "bernoulli",
+    "poisson",
+)
+_DIVIDING = ("div", "floor_divide", "remainder", "fmod")
 
 
 class Dispatcher:
@@ -51,14 +65,35 @@ class Dispatcher:
             graph.refuse("applies an autograd.Function or a torch.func transform")
         if torch.is_inference_mode_enabled() != self._inference:
             graph.refuse("switches inference mode")
-        outer = graph.operator, graph.is_random
+        outer, first = (graph.operator, graph.is_random, graph.autocast), len(graph.nodes)
         graph.operator, graph.is_random = name, torch.Tag.nondeterministic_seeded in op.tags
         try:
             args, kwargs = self._made_there(name, args, kwargs or {})
             with dispatching_to(self):
-                return self._apply(op, name, graph.current(tuple(args)), kwargs)
+                args = graph.current(tuple(args))
+                if not outer[0]:
+                    graph.autocast = self._autocast_inside(op, args, kwargs)
+                result = self._apply(op, name, args, kwargs)
+            for node in graph.nodes[first:] if _checks_values(name, args) else ():
+                node.may_raise = True
+            return result
         finally:
-            graph.operator, graph.is_random = outer
+            graph.operator, graph.is_random, graph.autocast = outer
+
+    def _autocast_inside(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Autocast:
+        """The code's autocast, if it passed over this operator but acts on its parts, as in a GRU."""
+        with enable_reentrant_dispatch():
+            autocast = current_mode().autocast
+        if not autocast or op._schema.is_mutable or not op.has_kernel_for_dispatch_key(_COMPOSITE):
+            return ()
+        if self._graph.is_random:
+            return autocast
+        results, options = [], {k: sample_of(x) for k, x in kwargs.items()}
+        for own in (autocast, ()):
+            with without_dispatch_modes(), autocasting(own, cache=False):
+                results.append(tensors_in(op(*sample_of(args), **options)))
+        same = all(x.dtype == y.dtype and x.equal(y) for x, y in zip(*results, strict=True))
+        return () if same else autocast
 
     def _made_there(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """What the code makes on the host, to move it later, is made on the device."""
@@ -68,6 +103,9 @@ class Dispatcher:
             with without_dispatch_modes():
                 return [args[0].to(device)], kwargs
         if "device" in kwargs and not tensors_among(args):
+            self._graph.moves_draws |= kwargs["device"] != device and (
+                self._graph.is_random or name == "empty"
+            )
             return args, kwargs | {"device": device}
         return args, kwargs
 
@@ -121,6 +159,7 @@ class Dispatcher:
                 graph.refuse("writes through a view that cannot be followed")
         if not torch.is_grad_enabled():
             new = pointwise.with_gradient_of(view, new)
+        graph.note_write(view)
         view.writes += 1
         graph.point(view, graph.current(new.clone() if new.source is not None else new))
         return x
@@ -128,8 +167,11 @@ class Dispatcher:
     def _fixed(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         graph, args = self._graph, _pinned(args)
         tracers = [x for x in leaves(args) if type(x) is Tracer]
+        before = RandomState.capture(graph.device) if graph.is_random else None
         with without_dispatch_modes():
             result = op(*sample_of(args), **{k: sample_of(x) for k, x in kwargs.items()})
+        if before:  # `emit_each` draws again
+            before.restore()
         results = list(result) if isinstance(result, tuple | list) else [result]
         if not all(isinstance(x, Tensor) for x in results):
             graph.refuse("reads a value")
@@ -138,10 +180,17 @@ class Dispatcher:
         for x in tracers:
             _pinned(list(x.shape))
         found = emit_each(op, singly, [x.shape for x in results], *args, **kwargs)
+        graph.nodes[-1].may_raise = True
         if tracers and graph.nodes[-1].depends != SHARED:
             samples = [x.sample for x in tracers]
             graph.later.append(partial(_vectorise, graph.nodes[-1], _described(args), samples))
         return tuple(found) if type(result) is tuple else found
+
+
+def _checks_values(name: str, args: list[Any]) -> bool:
+    if name in _DIVIDING:
+        return not any(x.is_floating_point() for x in tensors_among(args))
+    return name.startswith(_CHECKING)
 
 
 def _pinned(x: Any) -> Any:
@@ -163,7 +212,7 @@ def _vectorise(node: Node, arguments: Container, samples: Sequence[Tensor]) -> N
     """Give a node without a rule the way of batching that a trial finds, if any."""
     structure = Container(tuple, (structure_of(node.kwargs, Static), *arguments.items))
     rows = [x.detach().requires_grad_(x.is_floating_point()) for x in samples]
-    with torch.set_grad_enabled(node.grad):
+    with torch.set_grad_enabled(node.grad), autocasting(node.autocast, cache=False):
         try:
             outcome = examine(node.op, structure, rows, rows[0].device)
         except RuntimeError:  # it has no derivative for one of them

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from treefold._ir.containers import map_leaves
+from treefold._ir.containers import leaves, map_leaves
 from treefold._lift.trace import OWN, SHARED, SIZED, Node, Ref, Refs
 from treefold._torch.frames import users_line
 from treefold._torch.internals import (
@@ -22,7 +22,15 @@ from treefold._torch.internals import (
     tensor_without_storage,
     without_dispatch_modes,
 )
+from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import SYMBOLIC, Symbols, hint, name_of, pinned, simplified
+
+_DOUBTFUL = "writes to a tensor that is a view in some calls and a copy in others,"
+# The results of these are contiguous whatever their arguments are, and those of the others may not be.
+_CONTIGUOUS = frozenset(["linear", "mm", "bmm", "addmm", "embedding", "index_select"])
+_STRIDED = frozenset(
+    """permute transpose t slice narrow select expand broadcast_to unfold diagonal split_with_sizes unbind einsum""".split()
+)
 
 
 class Untraceable(Exception):
@@ -42,6 +50,12 @@ class Tracer(Tensor):
     """Takes that view anew."""
     write_back: Callable[[Tensor, Tensor], Tensor] | None = None
     """From its source and its own new value to the source's new value."""
+    has_known_strides = False
+    """Whether in every call it is contiguous, or has the sample's strides."""
+    twins: "list[weakref.ref[Tracer]] | None" = None
+    """The tensors, itself among them, that in some calls share memory and in others do not."""
+    is_doubtful = False
+    """Whether one of its twins has been written to."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
@@ -69,6 +83,12 @@ class Tracer(Tensor):
         return self if self.source is None else self.source.root
 
 
+def as_parameter(x: Tracer) -> Tracer:
+    """Make `isinstance(x, nn.Parameter)` hold, in the way that torch's own subclasses do."""
+    x._is_param = True  # type: ignore[attr-defined]
+    return x
+
+
 def sample_of(x: Any) -> Any:
     if type(x) is Tracer:
         return x.sample
@@ -76,8 +96,8 @@ def sample_of(x: Any) -> Any:
 
 
 class Graph:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.symbols = device, Symbols()
+    def __init__(self, device: torch.device, is_torch_call: bool = False) -> None:
+        self.device, self.symbols, self.is_torch_call = device, Symbols(), is_torch_call
         self.nodes: list[Node] = []
         self.constants: list[Any] = []
         self.numbers: dict[str, tuple[int, Any]] = {}
@@ -87,6 +107,11 @@ class Graph:
         self.made: list[weakref.ref[Tracer]] = []
         self.operator, self.is_random = "", False
         """The ATen operator whose rule is running."""
+        self.autocast: Autocast = ()
+        """That of the nodes which the operator adds."""
+        self.moves_draws = False
+        """Whether numbers that the code draws on the host are drawn on the device instead."""
+        self.must_retry = False
         self.obstacle: Untraceable | None = None
         """Kept, in case the code catches it."""
         self.later: list[Callable[[], None]] = []
@@ -108,7 +133,7 @@ class Graph:
                 Tracer, sizes, strides, dtype=sample.dtype, device=sample.device
             )
         x.sample, x.place, x.depends = sample, len(self.constants), depends
-        x.symbols = self.symbols
+        x.symbols, x.has_known_strides = self.symbols, depends == SHARED
         self.constants.append(None)
         self.made.append(weakref.ref(x))
         return x
@@ -135,6 +160,8 @@ class Graph:
         if type(x) is Tracer:
             if x.symbols is not self.symbols:
                 return self.current(x.sample)  # of another trace
+            if x.root.is_doubtful:
+                self.refuse(_DOUBTFUL)
             if x.source is not None and x.writes != x.root.writes:
                 self.point(x, x.again())
             return x
@@ -146,6 +173,27 @@ class Graph:
             self.captured[id(x)] = self.tracer(x, x.shape, SHARED)
             self.constants[-1] = x
         return self.captured[id(x)]
+
+    def may_alias(self, result: Tracer, x: Tracer) -> None:
+        """Note a result that is a view or a copy, as a call's strides and sizes decide.
+
+        It is traced as a copy, which is right for both unless a write could show the difference.
+        """
+        twins = x.root.twins = x.root.twins or [weakref.ref(x.root)]
+        twins.append(weakref.ref(result))
+        result.source, result.writes, result.twins = None, 0, twins
+
+    def note_write(self, root: Tracer) -> None:
+        for x in _other_twins(root):
+            if self.is_input(x):
+                self.refuse(_DOUBTFUL)
+            x.is_doubtful = True
+
+    def require_known_aliases(self, outputs: Sequence[Tracer]) -> None:
+        """The caller may write to a result, and must then know what else changes."""
+        roots = {id(x.root): x.root for x in outputs}
+        if any(id(x) in roots or self.is_input(x) for y in roots.values() for x in _other_twins(y)):
+            self.refuse("returns a tensor that is a view in some calls and a copy in others,")
 
     def point(self, x: Tracer, new: Tracer) -> None:
         x.sample, x.place, x.depends, x.writes = new.sample, new.place, new.depends, x.root.writes
@@ -173,7 +221,7 @@ class Graph:
         args, kwargs = self.current(tuple(args)), {k: pinned(x) for k, x in kwargs.items()}
         if any(isinstance(x, Tensor | torch.Generator) for x in kwargs.values()):
             self.refuse(f"gives {self.operator} a tensor or generator by keyword")
-        with without_dispatch_modes():
+        with without_dispatch_modes(), autocasting(self.autocast, cache=False):
             result = op(*sample_of(args), **kwargs)
         samples = [result] if isinstance(result, Tensor) else list(result)
         own: Any = shapes if each else [shapes] * len(samples)
@@ -188,11 +236,20 @@ class Graph:
         node = Node(
             *(self.operator, users_line(), op, run, tuple(map(self.reference, args)), kwargs),
             *([x.place for x in results], places if each else places[0], depends),
-            torch.is_grad_enabled(),
+            *(torch.is_grad_enabled(), self.autocast),
         )
         self.nodes.append(node)
         source = args[0] if args else None
+        is_contiguous = self.operator in _CONTIGUOUS or (
+            self.operator not in _STRIDED
+            and all(
+                x.has_known_strides and x.sample.is_contiguous()
+                for x in leaves(args)
+                if type(x) is Tracer
+            )
+        )
         for place, x in enumerate(results):
+            x.has_known_strides |= is_contiguous and x.sample.is_contiguous()
             if type(source) is Tracer and shares_memory(x.sample, source.sample):
                 x.source, x.writes = source, source.root.writes
                 x.again = _Again(node.grad, place, op, run, shapes, each, args, kwargs)
@@ -201,6 +258,10 @@ class Graph:
     def _shape(self, shape: Sequence[Any]) -> int:
         key: tuple[Hashable, ...] = tuple([self.reference(simplified(x)) for x in shape])
         return self.shapes.setdefault(key, len(self.shapes))
+
+
+def _other_twins(root: Tracer) -> list[Tracer]:
+    return [x for ref in root.twins or () if (x := ref()) is not None and x is not root]
 
 
 class _Again:

@@ -18,6 +18,9 @@ from treefold._ir.jagged import Jagged
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.sizes import Axis, Shapes, size_of
 from treefold._ir.structure import Static, Structure, map_structure
+from treefold._torch.internals import quick_autocast_enabled
+from treefold._torch.mode import Autocast, autocasting
+from treefold._torch.symbols import NUMBER_ERRORS
 
 SHARED, SIZED, OWN = range(3)
 """What a value depends on: only weights, also sizes, or also a call's own numbers."""
@@ -61,7 +64,11 @@ class Node:
     """Places in the trace's `shapes`: one for all the results, or one for each."""
     depends: int
     grad: bool
+    autocast: Autocast
+    """Only for an operator that casts inside itself. All other casts are nodes of their own."""
     frees: Sequence[int] = ()
+    may_raise: bool = False
+    """Whether some values make it fail, so that it must run even if nothing reads its results."""
 
 
 @dataclass(eq=False)
@@ -77,7 +84,9 @@ class Trace:
     kinds: list[type]
     """Whether each of a call's sizes is an `int` or a `float`."""
     evaluate: Callable[..., Sequence[Any]]
-    """From the calls' sizes, as arrays, to those numbers."""
+    """From one call's sizes to those numbers."""
+    given: list[int] | None
+    """Where among the sizes each of those numbers is, unless some must be computed."""
     guarded: Callable[..., Sequence[Any] | None]
     """From one call's sizes to its results' sizes and numbers, or None if a guard fails."""
     results: Structure
@@ -98,7 +107,7 @@ class Trace:
     def check(self, sizes: Sequence[Any]) -> Sequence[Any] | None:
         try:
             return self.guarded(*sizes)
-        except ArithmeticError:
+        except NUMBER_ERRORS:
             return None
 
     def results_for(self, sizes: Sequence[Any]) -> Structure | None:
@@ -117,8 +126,10 @@ class Trace:
 
     def broken_pin(self, sizes: Sequence[Any]) -> str | None:
         """Why it holds for only one size, if these sizes have another there."""
-        with np.errstate(all="ignore"):
-            found = self.pins(*map(np.array, sizes)) or ()
+        try:
+            found = self.pins(*sizes) or ()
+        except NUMBER_ERRORS:
+            return None
         return next((why for x, (y, why) in zip(found, self.pinned, strict=True) if x != y), None)
 
     def run(
@@ -162,21 +173,36 @@ class Trace:
 
     def _numbers(self, sizes: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         """The calls' sizes, and the numbers that follow from them: arrays where they vary."""
-        if type(sizes) is not tuple:
-            same, first = (sizes == sizes[0]).all(0).tolist(), sizes[0].tolist()
-            sizes = [
-                kind(first[i]) if same[i] else sizes[:, i].astype(kind)
-                for i, kind in enumerate(self.kinds)
-            ]
-        return sizes, self.evaluate(*sizes[: len(self.kinds)])
+        if type(sizes) is tuple:
+            return sizes, self.evaluate(*sizes[: len(self.kinds)])
+        same, first = (sizes == sizes[0]).all(0).tolist(), sizes[0].tolist()
+        given = [
+            kind(first[i]) if same[i] else sizes[:, i].astype(kind)
+            for i, kind in enumerate(self.kinds)
+        ]
+        if self.given is not None:
+            return given, [given[place] for place in self.given]
+        # NumPy's arithmetic is not Python's: its integers wrap, and it divides them as floats.
+        columns = [x.tolist() if type(x) is np.ndarray else [x] * len(sizes) for x in given]
+        found = zip(*map(self.evaluate, *columns), strict=True)
+        return given, [_as_array(x) for x in found]
 
     def _run_nodes(self, values: list[Any], shapes: list[Shapes], count: int, fused: Any) -> None:
+        if quick_autocast_enabled():  # the casts that it made are among the nodes
+            with autocasting(()):
+                return self._run_nodes(values, shapes, count, fused)
         before = grad = torch.is_grad_enabled()
         try:
             for node in self.nodes:
                 if node.grad is not grad:
                     torch.set_grad_enabled(grad := node.grad)
-                results = _run(node, _bound(node.args, values), shapes, count, fused)
+                if node.autocast:
+                    with autocasting(node.autocast, cache=False):
+                        results = _run(node, _bound(node.args, values), shapes, count, None)
+                else:
+                    results = _run(node, _bound(node.args, values), shapes, count, fused)
+                if before and not grad:  # a rule may hand back its argument
+                    results = _detached(results)
                 if isinstance(results, tuple | list):
                     for place, x in zip(node.results, results, strict=True):
                         values[place] = x
@@ -187,6 +213,17 @@ class Trace:
                     values[place] = None
         finally:
             torch.set_grad_enabled(before)
+
+
+def _as_array(numbers: Sequence[float]) -> object:
+    """Integers that are all the same stay one number."""
+    kind = type(numbers[0])
+    is_same = kind is not float and numbers.count(numbers[0]) == len(numbers)
+    return numbers[0] if is_same else np.array(numbers, kind)
+
+
+def _detached(x: Tensor | Jagged | Sequence[Tensor | Jagged]) -> object:
+    return x.detach() if isinstance(x, Tensor | Jagged) else list(map(_detached, x))
 
 
 def per_call(x: Tensor | Jagged, count: int) -> Jagged:

@@ -1,6 +1,7 @@
 """Make a `Trace` of code for one example, by running it on tracers for one sample call.
 
-The code runs once as it is, too. A trace whose results differ from that run's is refused.
+The code runs once as it is, too. A trace whose torch calls or results differ from that run's is
+refused.
 """
 
 import builtins
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.containers import join, leaves
@@ -28,13 +29,15 @@ from treefold._ir.structure import (
     build,
     is_plain,
     map_structure,
+    statics,
     structure_of,
 )
 from treefold._lift.dispatch import Dispatcher, singly
-from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
+from treefold._lift.graph import Graph, Tracer, Untraceable, active, as_parameter, sample_of
 from treefold._lift.rules.attention import fuse_attention
 from treefold._lift.rules.recurrent import drop_unused_states
 from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
+from treefold._lift.transcript import Transcript
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
 from treefold._torch.frames import line_of, users_line
@@ -45,6 +48,8 @@ from treefold._torch.internals import (
     without_dispatch_modes,
     works_on_graph,
 )
+from treefold._torch.interrupts import holding_interrupts, raise_held_interrupt
+from treefold._torch.numbers import as_number
 from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
 
@@ -52,7 +57,11 @@ _READS = re.compile(
     "item|tolist|numpy|__(bool|int|float|index|array|dlpack|format|repr|deepcopy|reduce_ex)__"
 )
 _POOLS = re.compile("(max|avg)_pool[123]d")
-_LOOKS_INSIDE = re.compile("stride|storage_offset|data_ptr|untyped_storage|requires_grad|grad_fn")
+_LOOKS_INSIDE = re.compile(
+    "stride|is_contiguous|dim_order|storage_offset|data_ptr|untyped_storage|_base|_is_view|_version"
+    "|requires_grad|grad_fn|grad|is_leaf"
+)
+_VIEW_OR_COPY = re.compile("contiguous|reshape|reshape_as|flatten|ravel")
 
 
 class Number(NamedTuple):
@@ -61,25 +70,34 @@ class Number(NamedTuple):
     value: float
 
 
+@holding_interrupts()
 def trace(
-    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor], device: torch.device
+    function: Callable[..., Any],
+    structure: Structure,
+    rows: Sequence[Tensor],
+    device: torch.device,
+    is_torch_call: bool = False,
 ) -> tuple[Trace, Outcome]:
     """The trace of a call with these stacked arguments, and its outcome for them.
 
     A trace's sizes are those of the rows and then the `Number`s, in the structure's order. Raises
-    `Untraceable`, or whatever the code itself raises for this call.
+    `Untraceable`, or whatever the code itself raises for this call. Torch's own functions are
+    written for symbols, so of those only the results are compared.
     """
     start = RandomState.capture(device)
+    plain = None if is_torch_call else Transcript()
     with _LeavingTheGraph():
-        outcome, expected = _plain_run(function, structure, rows)
+        outcome, expected = _plain_run(function, structure, rows, plain)
     end = RandomState.capture(device)
     if end[:2] != start[:2]:
         raise Untraceable("draws random numbers with Python or NumPy")
     while True:
-        graph = Graph(device)
+        graph, traced = Graph(device, is_torch_call), plain and Transcript()
+        if end != start:  # with the same draws, the results can be compared
+            start.restore()
         try:
             with _seeing_through_len(), suppress(_Retry):
-                found, samples = _traced_run(graph, function, structure, rows)
+                found, samples = _traced_run(graph, function, structure, rows, traced)
                 break
         except Untraceable:
             raise
@@ -93,8 +111,10 @@ def trace(
         _plain_run(function, structure, rows)  # so that what it keeps is no tracer
         raise Untraceable("keeps a tensor that it computes")
     same = found.results == outcome.results and found.overwrites == outcome.overwrites
-    if not same or (end == start and not all(map(close, samples, expected))):
+    if not (same and (graph.moves_draws or all(map(close, samples, expected)))):
         raise Untraceable("gives other results when it is traced")
+    if plain and traced:
+        plain.require_same(traced, bool(tensors_in(statics(structure))))
     for work in graph.later:
         work()
     slow = [node for node in found.nodes if node.run is singly and node.depends != SHARED]
@@ -114,7 +134,10 @@ def _are_kept(graph: Graph) -> bool:
 
 
 def _plain_run(
-    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor]
+    function: Callable[..., Any],
+    structure: Structure,
+    rows: Sequence[Tensor],
+    transcript: Transcript | None = None,
 ) -> tuple[Outcome, list[Tensor]]:
     def copy(x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
@@ -126,7 +149,9 @@ def _plain_run(
     copies = [by_id[id(x)] for x in rows]
     before = [x._version for x in copies]
     kwargs, *args = build(map_structure(leaf, structure), iter(copies))
-    result = function(*args, **kwargs)
+    result = (
+        transcript.run(function, args, kwargs, copies) if transcript else function(*args, **kwargs)
+    )
     overwrites = tuple([i for i, x in enumerate(copies) if x._version != before[i]])
     same = bool(args) and isinstance(result, Tensor) and result is args[0]
     result = None if same and overwrites else result
@@ -151,7 +176,11 @@ def _describe(result: Any) -> Structure:
 
 
 def _traced_run(
-    graph: Graph, function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor]
+    graph: Graph,
+    function: Callable[..., Any],
+    structure: Structure,
+    rows: Sequence[Tensor],
+    transcript: Transcript | None,
 ) -> tuple[Trace, list[Tensor]]:
     symbols, shared = graph.symbols, list[Tracer]()
     kinds: list[type] = []
@@ -166,7 +195,8 @@ def _traced_run(
             as_group(x)
 
     firsts = dict(zip(map(id, rows[::-1]), stacked[::-1], strict=True))
-    remaining = (firsts[id(row)] for row in rows)
+    given = [firsts[id(row)] for row in rows]
+    remaining = iter(given)
 
     def value(x: Any) -> Any:
         if isinstance(x, Container):
@@ -175,20 +205,27 @@ def _traced_run(
             return next(remaining)
         if isinstance(x.value, Tensor):
             shared.append(graph.tracer(x.value, x.value.shape, SHARED))
-            return shared[-1]
-        return symbol(x.value.value, False) if type(x.value) is Number else x.value
+            return as_parameter(shared[-1]) if isinstance(x.value, nn.Parameter) else shared[-1]
+        return as_number(symbol(x.value.value, False)) if type(x.value) is Number else x.value
 
     kwargs, *args = value(structure)
     graph.set_inputs(stacked + shared)
     dispatcher = Dispatcher(graph)
     dispatcher.writable = set(map(id, stacked))
     with _tracing(graph), _Functions(graph), dispatching_to(dispatcher):
-        result = function(*args, **kwargs)
+        result = (
+            transcript.run(function, args, kwargs, given)
+            if transcript
+            else function(*args, **kwargs)
+        )
+        if graph.must_retry:  # the code caught it
+            raise _Retry
         overwrites = tuple([i for i, x in enumerate(stacked) if x.writes])
         result = None if overwrites and result is args[0] else result
         returned = leaves(result)
         tensors = [x for x in returned if isinstance(x, Tensor)]
         outputs = graph.current(tensors + [stacked[i] for i in overwrites])
+        graph.require_known_aliases(outputs)
     if graph.obstacle:
         raise graph.obstacle
     results = _describe(result)
@@ -209,6 +246,7 @@ def _traced_run(
         numbers=[place for place, _ in numbers],
         kinds=kinds,
         evaluate=symbols.compile([x for _, x in numbers], guarded=False),
+        given=symbols.places([x for _, x in numbers]),
         guarded=symbols.compile(wanted, guarded=True),
         results=results,
         outputs=places,
@@ -221,15 +259,17 @@ def _traced_run(
     return found, [x.sample.detach() for x in outputs]
 
 
-_SIZED = (Tracer, Tensor, torch.nn.Parameter, int, float, bool)
+_SIZED = (Tracer, Tensor, nn.Parameter, int, float, bool)
 
 
 def _needed(nodes: list[Node], outputs: Sequence[int]) -> list[Node]:
-    """The nodes that lead to an output. Each learns which values it is the last to read."""
+    """The nodes that lead to an output, or whose error the code would see.
 
+    Each learns which values it is the last to read.
+    """
     live, kept = set(outputs), []
     for node in reversed(nodes):
-        if not live.isdisjoint(node.results):
+        if not live.isdisjoint(node.results) or node.may_raise:
             node.frees = list({*places_in(node.args), *node.results} - live)
             live.update(node.frees)
             kept.append(node)
@@ -247,12 +287,14 @@ def _tracing(graph: Graph) -> Iterator[None]:
     finally:
         active.graph = before
         torch.set_autocast_cache_enabled(cached)
+        torch.clear_autocast_cache()  # which the code may have switched on again
 
 
 class _LeavingTheGraph(TorchFunctionMode):
     """Stops a plain run before it adds a gradient or a hook to a real weight."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise_held_interrupt()
         if works_on_graph(func):
             raise Untraceable(f"works on autograd's graph at {users_line()}")
         return func(*args, **kwargs or {})
@@ -265,6 +307,7 @@ class _Functions(TorchFunctionMode):
         self._graph = graph
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise_held_interrupt()
         graph, kwargs = self._graph, kwargs or {}
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
@@ -277,10 +320,8 @@ class _Functions(TorchFunctionMode):
             graph.refuse(f"asks for a tensor's {name}")
         if func == GET_DATA:
             return args[0].detach()
-        if is_tracer and name == "is_contiguous":
-            return func(args[0].sample, *args[1:], **kwargs)
-        if is_tracer and name == "contiguous" and not args[0].sample.is_contiguous():
-            return args[0].clone(memory_format=torch.contiguous_format)
+        if is_tracer and _VIEW_OR_COPY.fullmatch(name):
+            return _view_or_copy(graph, func, *args, **kwargs)
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             return index_by_tensors(func, *args)
         if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
@@ -293,14 +334,23 @@ class _Functions(TorchFunctionMode):
                 with without_dispatch_modes():
                     like = func(*sample_of(args), **kwargs)
                 return _tensor_of(data, like.dtype, like.device)
-        if is_tracer and name in ("shape", "size"):  # what the guards have fixed is a plain number
-            sizes = func(*args, **kwargs)
-            return (
-                torch.Size(map(simplified, sizes))
-                if type(sizes) is torch.Size
-                else simplified(sizes)
-            )
-        return func(*args, **kwargs)
+        return as_number(func(*args, **kwargs))
+
+
+def _view_or_copy(graph: Graph, func: Any, x: Tracer, *args: object, **kwargs: object) -> Tensor:
+    """A call that copies a tensor only if its strides make that necessary."""
+    is_known = graph.is_torch_call or graph.current(x).has_known_strides
+    if func is not Tensor.contiguous:
+        result: Tracer = func(x, *args, **kwargs)
+    elif any(form != torch.contiguous_format for form in (*args, *kwargs.values())):
+        result = func(x, *args, **kwargs)
+    elif not graph.current(x).sample.is_contiguous():
+        result = x.clone(memory_format=torch.contiguous_format)
+    else:
+        result = x if is_known else torch.ops.aten.alias(x)
+    if not is_known and result is not x:
+        graph.may_alias(result, x)
+    return result
 
 
 def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **options: Any) -> Any:
@@ -347,6 +397,7 @@ def _tracer_len(x: Tracer) -> int:
     names = frame.f_globals
     if active.graph and "len" in frame.f_code.co_names and "len" not in names and x.dim():
         _calls_len[id(names)] = names
+        active.graph.must_retry = True
         raise _Retry
     return int(Tensor.__len__(x))  # type: ignore[no-untyped-call]
 

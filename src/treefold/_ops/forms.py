@@ -31,6 +31,7 @@ from treefold._lift.tracing import Number, trace
 from treefold._lift.trial import examine, with_copies
 from treefold._ops.arguments import Key
 from treefold._ops.target import Target
+from treefold._torch.interrupts import holding_interrupts
 
 Details = tuple[Any, ...]
 _MAX_CASES, _MAX_TRACES = 2048, 64
@@ -188,7 +189,7 @@ class Form:
                     raise Untraceable(f"is given a {type(x).__name__}")
             if len(devices := {x.device for x in rows} or {device}) > 1:
                 raise Untraceable("is given tensors on several devices")
-            found, outcome = trace(target.function, structure, rows, devices.pop())
+            found, outcome = trace(target.function, structure, rows, devices.pop(), target.lifted)
             if target.lifted and found.singly:
                 raise Untraceable(found.singly[0])
         except Untraceable as error:
@@ -201,6 +202,7 @@ class Form:
             self._outcomes.pop(self.traces.pop(0), None)
         return found, outcome
 
+    @holding_interrupts()
     def probe(
         self,
         target: Target,

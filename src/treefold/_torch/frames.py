@@ -13,6 +13,11 @@ def is_library(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
+def knows_symbols(frame: FrameType) -> bool:
+    """Whether it is torch's or treefold's own code, which tells symbols from plain numbers."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "treefold")
+
+
 def users_line() -> str:
     """As `model.py:41`. It is the innermost line that is neither torch's nor treefold's."""
     frame: FrameType | None = sys._getframe()

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from treefold._torch.internals import without_function_modes
 
-_BASIC = (int, torch.SymInt, slice)
 _PLAIN = (int, np.integer, slice, EllipsisType, NoneType)
 
 
@@ -57,11 +56,11 @@ def _vmap_can_index() -> bool:
 def index_by_tensors(function: Callable[..., Any], x: Tensor, index: Any, *value: Any) -> Any:
     """`__getitem__` or `__setitem__`, without reading the number of a 0-d index."""
     items = index if type(index) is tuple else (index,)
-    tensors = [i for i in items if not (i is None or i is ... or type(i) in _BASIC)]
+    tensors = [i for i in items if not (i is None or i is ... or type(i) is slice or _is_int(i))]
     if not tensors or not all(map(_is_scalar_index, tensors)):
         return function(x, index, *value)
     view = x[tuple(slice(None) if isinstance(i, Tensor) else i for i in items)]
-    axes = [i for i in items if type(i) not in (int, torch.SymInt)]
+    axes = [i for i in items if not _is_int(i)]
     skipped = view.dim() - len(axes) + 1
     indices = [
         i if isinstance(i, Tensor) else None
@@ -72,6 +71,10 @@ def index_by_tensors(function: Callable[..., Any], x: Tensor, index: Any, *value
         return torch.ops.aten.index(view, indices)
     torch.ops.aten.index_put_(view, indices, torch.as_tensor(*value).to(x.device, x.dtype))
     return None
+
+
+def _is_int(i: object) -> bool:
+    return type(i) is int or isinstance(i, torch.SymInt)
 
 
 def _is_scalar_index(i: Any) -> bool:

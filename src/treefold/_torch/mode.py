@@ -19,13 +19,14 @@ from torch import is_grad_enabled, is_inference_mode_enabled
 from treefold._torch.internals import any_autocast_enabled, other_device_type
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+Autocast = tuple[tuple[str, torch.dtype], ...]
+"""Each device type that has autocast on, with its dtype."""
 
 
 class Mode(NamedTuple):
     grad: bool
     inference: bool = False
-    autocast: tuple[tuple[str, torch.dtype], ...] = ()
-    """Each device type that has autocast on, with its dtype."""
+    autocast: Autocast = ()
 
     def entered(self) -> AbstractContextManager[None]:
         return _UNCHANGED if self == current_mode() else self._switched()
@@ -44,14 +45,20 @@ class Mode(NamedTuple):
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(self.inference))
             stack.enter_context(torch.set_grad_enabled(self.grad))
-            for device, dtype in (
-                dict.fromkeys(dict(current_mode().autocast)) | dict(self.autocast)
-            ).items():
-                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            stack.enter_context(autocasting(self.autocast))
             # A weight that autocast cached under no_grad would get no gradient afterwards.
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             yield
+
+
+@contextmanager
+def autocasting(wanted: Autocast, cache: bool | None = None) -> Iterator[None]:
+    """A block in which autocast is on for just these devices."""
+    with ExitStack() as stack:
+        for device, dtype in (dict.fromkeys(dict(current_mode().autocast)) | dict(wanted)).items():
+            stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache))
+        yield
 
 
 _UNCHANGED = nullcontext()

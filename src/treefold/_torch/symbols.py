@@ -1,7 +1,8 @@
 """Sizes as symbols: each has the value that it had in one sample, and a formula for any other.
 
 They are torch's own `SymInt`, `SymFloat` and `SymBool`, so shapes and torch's arguments take them.
-A decision on one follows the sample, and leaves a guard that other sizes must pass.
+A decision on one follows the sample, and leaves a guard that other sizes must pass. Formulas are
+evaluated by Python itself, so integers never wrap, and a call whose arithmetic raises fails a guard.
 
 >>> symbols = Symbols()
 >>> n = symbols.input(5)
@@ -19,30 +20,29 @@ from contextlib import contextmanager
 from functools import partialmethod
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.fx.experimental.sym_node  # which gives the symbolic classes their operators
 
 from treefold._torch.frames import is_library, users_line
 
 SYMBOLIC: tuple[Any, ...] = (torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBER_ERRORS = (ArithmeticError, ValueError, TypeError)
 
-# These work on numbers and on arrays alike.
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "mod": "%", "eq": "==", "ne": "!=", "lt": "<"}
 _INFIX |= {"le": "<=", "gt": ">", "ge": ">=", "sym_and": "&", "sym_or": "|"}
+_INFIX |= {"xor": "^", "lshift": "<<", "rshift": ">>"}
 _INFIX |= dict.fromkeys(["floordiv", "int_floordiv"], "//")
 _INFIX |= dict.fromkeys(["truediv", "int_truediv", "float_truediv"], "/")
 _INFIX |= dict.fromkeys(["pow", "float_pow", "pow_by_natural"], "**")
 _FORMULAS = {name: f"{{}} {sign} {{}}" for name, sign in _INFIX.items()}
 _FORMULAS |= {"neg": "-{}", "pos": "+{}", "abs": "abs({})", "sym_not": "{} ^ True"}
-_FORMULAS |= {"sym_float": "{} * 1.0", "sym_sqrt": "{} ** 0.5"}
+_FORMULAS |= {"invert": "~{}", "sym_float": "float({})", "sym_sqrt": "sqrt({})"}
 _FORMULAS |= {"sym_min": "min({}, {})", "sym_max": "max({}, {})"}
 _FORMULAS |= {name: f"{name}({{}})" for name in ("floor", "ceil", "trunc")}
-_ON_NUMBERS: dict[str, Any] = {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
-_ON_NUMBERS |= {"inf": math.inf, "nan": math.nan}
-_ON_ARRAYS = _ON_NUMBERS | {"min": np.minimum, "max": np.maximum}
-_ON_ARRAYS |= {"floor": lambda x: np.floor(x).astype(np.int64), "trunc": np.int64}
-_ON_ARRAYS |= {"ceil": lambda x: np.ceil(x).astype(np.int64)}
+_MATH = {name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "inf", "nan")}
+_DIVISIONS = ("mod", "floordiv", "int_floordiv")
+# On integers, these never raise and always give the same type.
+_TOTAL = "add sub mul neg pos abs eq ne lt le gt ge sym_and sym_or sym_not sym_min sym_max".split()
 
 
 class Pin(NamedTuple):
@@ -66,13 +66,12 @@ class Symbols:
     def input(self, value: float, is_size: bool = True) -> Any:
         """A new symbol: an axis of a tensor if it `is_size`, and else a number that is given."""
         self._inputs.append(f"x{len(self._inputs)}")
-        node = _Node(self, self._inputs[-1], value, is_size)
-        return _wrap(node) if is_size else (_Int if type(value) is int else _Float)(node)
+        return _wrap(_Node(self, self._inputs[-1], value, is_size))
 
     def compile(self, wanted: Sequence[Any], guarded: bool) -> Callable[..., Any]:
         """A function from the inputs to a tuple of these values.
 
-        If `guarded`, it takes numbers and gives None when a guard fails. If not, it takes arrays.
+        If `guarded`, it gives None when a guard fails, or raises one of `NUMBER_ERRORS`.
         """
         nodes = [x.node for x in wanted if isinstance(x, SYMBOLIC)]
         lines: dict[str, None] = {}
@@ -90,9 +89,14 @@ class Symbols:
             define(node)
         results = "".join(f"{x.node.name if isinstance(x, SYMBOLIC) else x}, " for x in wanted)
         body = "\n ".join([*lines, f"return ({results})"])
-        names = dict(_ON_NUMBERS if guarded else _ON_ARRAYS)
+        names = dict(_MATH)
         exec(f"def evaluate({', '.join(self._inputs)}):\n {body}", names)
         return names.pop("evaluate")
+
+    def places(self, wanted: Sequence[Any]) -> list[int] | None:
+        """Which inputs these symbols are. None if one of them is a formula."""
+        names = list(map(name_of, wanted))
+        return list(map(self._inputs.index, names)) if {*names} <= {*self._inputs} else None
 
     @contextmanager
     def pinning(self, reason: Callable[[], str]) -> Iterator[None]:
@@ -113,24 +117,35 @@ class Symbols:
         formula = template.format(*[x.name for x in operands])
         if formula in self._formulas:
             return self._formulas[formula].simplest()
-        value = eval(template.format(*[f"({x.hint!r})" for x in operands]), _ON_NUMBERS)
+        hints = dict(zip("ab", [x.hint for x in operands], strict=False))
+        try:
+            value = eval(template.format(*hints), dict(_MATH), hints)
+        except NUMBER_ERRORS:  # the code may catch it, and go on in a way that suits only these
+            for x in operands:
+                x.guard()
+            raise
         first, last = operands[0], operands[-1]
-        compares_itself = first is last and type(value) is bool and not first.is_bool()
+        compares_itself = first is last and type(value) is bool and first.is_int()
         if compares_itself or all(x.is_literal for x in operands):
             return first.literal(value)
         for x, other in (first, last), (last, first):
             neutral = {"add": 0, "mul": 1}.get(method)
-            if other.is_literal and other.hint == neutral and type(x.hint) is type(value):
+            if other.is_literal and other.hint == neutral and x.is_int() and other.is_int():
                 return x
         node = _Node(self, f"v{len(self._formulas)}", value, any(x.is_size for x in operands))
         node.method, node.formula, node.operands = method, formula, operands
+        is_total = method in _TOTAL or (method in _DIVISIONS and last.is_literal)
+        if not is_total or any(x.is_float() for x in operands):
+            # This also makes each call evaluate it, even if its value is never used.
+            self._guards[f"type({node.name}) is {type(value).__name__}"] = node
         return self._formulas.setdefault(formula, node)
 
     def _guard(self, node: "_Node") -> Any:
         if (node := node.simplest()).is_literal:
             return node.hint
         self._guards[f"{node.name} == {node.hint!r}"] = node
-        if node.is_size and not node.is_bool() and node.hint not in (0, 1):  # these are special
+        is_number = node.is_int() or node.is_float()
+        if node.is_size and is_number and node.hint not in (0, 1):  # these are special
             self.pins.append(Pin(_wrap(node), node.hint, self._reasons[-1]()))
         node.equal = node.literal(node.hint)
         if node.method == ("eq" if node.hint else "ne"):  # later formulas need only one of them
@@ -216,27 +231,6 @@ _Node.str = _Node.__repr__  # type: ignore[attr-defined]
 for _method in _FORMULAS:
     setattr(_Node, _method, partialmethod(_Node._apply, _method))
 _Node.and_, _Node.or_ = _Node.sym_and, _Node.sym_or  # type: ignore[attr-defined]
-
-
-class _Given:
-    """A number among the arguments, which to the user's code is an `int` or `float`."""
-
-    node: _Node
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self if is_library(sys._getframe(1)) else self.node.hint)
-
-    def __hash__(self) -> int:
-        return hash(self.node.guard())
-
-
-class _Int(_Given, torch.SymInt):
-    pass
-
-
-class _Float(_Given, torch.SymFloat):
-    pass
 
 
 def _complexity(node: _Node) -> tuple[bool, bool, str]:

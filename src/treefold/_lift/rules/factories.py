@@ -49,7 +49,25 @@ def _scalar(op: Any, number: Any, **kwargs: Any) -> Any:
         dtype = kwargs.get("dtype") or torch.get_default_dtype()
         return Jagged(out, out.spread(number).to(dtype))
 
+    _require_in_range(number, kwargs.get("dtype") or torch.get_default_dtype())
     return emit(op, run, [], number, **kwargs)
+
+
+def _require_in_range(number: Any, dtype: torch.dtype) -> None:
+    """A number that a dtype cannot hold wraps, overflows or raises, depending on the operator."""
+    if not isinstance(number, SYMBOLIC):
+        return
+    limits: list[torch.iinfo | torch.finfo] = [
+        torch.iinfo(torch.int64) if type(hint(number)) is int else torch.finfo(torch.float64)
+    ]
+    if dtype is not torch.bool:
+        limits.append(
+            (torch.finfo if dtype.is_floating_point or dtype.is_complex else torch.iinfo)(dtype)
+        )
+    if type(hint(number)) is not bool and not max(x.min for x in limits) <= number <= min(
+        x.max for x in limits
+    ):
+        current_graph().refuse(f"uses a number that {dtype} cannot hold")
 
 
 def _dtype_of(*numbers: Any) -> torch.dtype:

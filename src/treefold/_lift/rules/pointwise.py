@@ -55,6 +55,10 @@ def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(x, SYMBOLIC) or not x.dim() for x in operands) and name != "_to_copy":
         dtype = operands[0].dtype if name == "masked_fill" else _common_dtype(operands)
         if any(isinstance(x, SYMBOLIC) for x in operands):
+            if name in ("mul", "div") and dtype in (torch.float16, torch.bfloat16):
+                # Torch does not round such a factor to the tensor's precision.
+                wide = [x.float() if isinstance(x, Tensor) else x for x in args]
+                return pointwise(op, *wide, **kwargs).to(dtype)
             op = op.overloadpacket
         args = tuple([_as(x, dtype) if i in places else x for i, x in enumerate(args)])
     if name == "masked_fill" and not isinstance(args[2], int | float) and not is_shared(args[2]):
