@@ -1,8 +1,9 @@
 """Run torch's own operator samples at several sizes at once, and compare with a loop.
 
-    python tests/operators.py [--samples 8] [name ...]
+    python tests/operators.py [--samples 8] [--plant nan|inf|-inf] [name ...]
 
 For each size in a sample, every axis of that size is cut to make examples that differ in it.
+With `--plant`, one number of every other example is replaced by that.
 """
 
 import argparse
@@ -30,15 +31,20 @@ def is_repeatable(op):
     return usable and not (seeded or getattr(op, "has_nondeterministic_output", False))
 
 
-def cut(arguments, size, new, differentiable):
+def cut(arguments, size, new, differentiable, planted=None):
     def leaf(x):
         if not isinstance(x, torch.Tensor):
             return x
         part = x.detach()[tuple(slice(new if n == size else n) for n in x.shape)].contiguous()
         if part.is_floating_point():
-            return (part * (1 - (size - new) / 50)).requires_grad_(differentiable)
+            part = part * (1 - (size - new) / 50)
+            if planted is not None and x is chosen and part.numel():
+                part.view(-1)[torch.randint(part.numel(), ())] = planted
+            return part.requires_grad_(differentiable)
         return part
 
+    floats = [x for x in tree_leaves(arguments) if torch.is_tensor(x) and x.is_floating_point()]
+    chosen = floats[torch.randint(len(floats), ())] if floats else None
     return tree_map(leaf, arguments)
 
 
@@ -53,7 +59,7 @@ def observe(run, examples):
     return results, torch.autograd.grad(total, inputs, materialize_grads=True) if inputs else []
 
 
-def batches(op, sample):
+def batches(op, sample, planted):
     """Examples that the loop takes, with what it gives."""
     arguments = sample.input, sample.args, sample.kwargs
     tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
@@ -64,7 +70,9 @@ def batches(op, sample):
         for new in dict.fromkeys([size - 1, size, 0, 1, size // 2]):
             for differentiable in (op.supports_autograd, False):
                 try:
-                    example = cut(arguments, size, new, differentiable)
+                    example = cut(
+                        arguments, size, new, differentiable, None if len(examples) % 2 else planted
+                    )
                     observe(lambda xs: [call(op, *x) for x in xs], [example])
                 except Exception:
                     continue
@@ -78,11 +86,11 @@ def call(op, x, args, kwargs):
     return op(x, *args, **kwargs)
 
 
-def classify(op, sample):
+def classify(op, sample, planted=None):
     def unmarked(example):
         return call(op, *tree_map(lambda x: identity(x) if torch.is_tensor(x) else x, example))
 
-    for examples, expected in batches(op, sample):
+    for examples, expected in batches(op, sample, planted):
         for function in (td.traced(lambda example: call(op, *example)), unmarked):
             model = td.autobatch(function, stack=False)
             try:
@@ -101,18 +109,23 @@ def classify(op, sample):
                 yield TOGETHER if together and len(steps) < len(examples) else APART, ""
 
 
-def outcomes(place, samples):
+def outcomes(place, samples, planted=None):
     op = op_db[place]
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         chosen = list(itertools.islice(op.sample_inputs("cpu", torch.float64), 10 * samples))
-        return [x for sample in chosen[:: len(chosen) // samples + 1] for x in classify(op, sample)]
+        return [
+            x
+            for sample in chosen[:: len(chosen) // samples + 1]
+            for x in classify(op, sample, planted)
+        ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--samples", type=int, default=8)
+    parser.add_argument("--plant", type=float)
     options, names = parser.parse_args(), defaultdict(list)
     torch.set_num_threads(1)
     for place, op in enumerate(op_db):
@@ -120,7 +133,7 @@ def main():
             # Each in a process of its own, as some of torch's kernels crash on sizes that misfit.
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
                 try:
-                    found = pool.submit(outcomes, place, options.samples).result()
+                    found = pool.submit(outcomes, place, options.samples, options.plant).result()
                 except BrokenProcessPool:
                     found = [(CRASHED, "")]
             kinds = {outcome for outcome, _ in found}

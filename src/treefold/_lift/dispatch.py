@@ -39,7 +39,6 @@ from treefold._torch.symbols import pinned
 # What these are made of depends on whether autograd is on, which it is not during a trace.
 _NEVER_APART = ("linalg_", "norm", "nuclear_norm", "svd", "pinverse", "ctc_loss", "embedding_bag")
 _BY_MEMORY = ("as_strided", "_reshape_alias", "set", "resize")
-_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # Operators with a rule that fail for some values: an index, a probability or an integer divisor.
 _CHECKING = (
     "index",
@@ -81,19 +80,19 @@ class Dispatcher:
             graph.operator, graph.is_random, graph.autocast = outer
 
     def _autocast_inside(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Autocast:
-        """The code's autocast, if it passed over this operator but acts on its parts, as in a GRU."""
+        """The code's autocast, if it acts on this operator's parts, as it does in a GRU."""
         with enable_reentrant_dispatch():
             autocast = current_mode().autocast
-        if not autocast or op._schema.is_mutable or not op.has_kernel_for_dispatch_key(_COMPOSITE):
+        if not autocast or op._schema.is_mutable:
             return ()
         if self._graph.is_random:
             return autocast
-        results, options = [], {k: sample_of(x) for k, x in kwargs.items()}
-        for own in (autocast, ()):
-            with without_dispatch_modes(), autocasting(own, cache=False):
-                results.append(tensors_in(op(*sample_of(args), **options)))
-        same = all(x.dtype == y.dtype and x.equal(y) for x, y in zip(*results, strict=True))
-        return () if same else autocast
+        samples, options = sample_of(args), {k: sample_of(x) for k, x in kwargs.items()}
+        with without_dispatch_modes():
+            plain = tensors_in(op(*samples, **options))
+            with autocasting(autocast, cache=False):
+                pairs = zip(tensors_in(op(*samples, **options)), plain, strict=True)
+            return () if all(x.dtype == y.dtype and x.equal(y) for x, y in pairs) else autocast
 
     def _made_there(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """What the code makes on the host, to move it later, is made on the device."""
@@ -167,11 +166,11 @@ class Dispatcher:
     def _fixed(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         graph, args = self._graph, _pinned(args)
         tracers = [x for x in leaves(args) if type(x) is Tracer]
-        before = RandomState.capture(graph.device) if graph.is_random else None
         with without_dispatch_modes():
+            before = RandomState.capture(graph.device) if graph.is_random else None
             result = op(*sample_of(args), **{k: sample_of(x) for k, x in kwargs.items()})
-        if before:  # `emit_each` draws again
-            before.restore()
+            if before:  # `emit_each` draws again
+                before.restore()
         results = list(result) if isinstance(result, tuple | list) else [result]
         if not all(isinstance(x, Tensor) for x in results):
             graph.refuse("reads a value")

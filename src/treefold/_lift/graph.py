@@ -5,6 +5,7 @@ with `emit`. No node changes a tensor: a write points the tracer at a new value,
 taken again when they are next used.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
 from treefold._lift.trace import OWN, SHARED, SIZED, Node, Ref, Refs
-from treefold._torch.frames import users_line
+from treefold._torch.frames import knows_symbols, users_line
 from treefold._torch.internals import (
     NO_TORCH_FUNCTION,
     shares_memory,
@@ -26,11 +27,11 @@ from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import SYMBOLIC, Symbols, hint, name_of, pinned, simplified
 
 _DOUBTFUL = "writes to a tensor that is a view in some calls and a copy in others,"
-# The results of these are contiguous whatever their arguments are, and those of the others may not be.
+# These give contiguous results whatever they are given.
 _CONTIGUOUS = frozenset(["linear", "mm", "bmm", "addmm", "embedding", "index_select"])
-_STRIDED = frozenset(
-    """permute transpose t slice narrow select expand broadcast_to unfold diagonal split_with_sizes unbind einsum""".split()
-)
+# Whether these do depends on the sizes, even if their arguments are contiguous.
+_STRIDED = {"permute", "transpose", "t", "slice", "narrow", "select", "expand", "broadcast_to"}
+_STRIDED |= {"unfold", "diagonal", "split_with_sizes", "unbind", "einsum"}
 
 
 class Untraceable(Exception):
@@ -72,6 +73,11 @@ class Tracer(Tensor):
             active.graph.refuse("asks for a tensor's requires_grad")
         return False
 
+    @property
+    def _is_param(self) -> bool:
+        """`isinstance(x, nn.Parameter)` asks this. Only the user's code is to take it for one."""
+        return isinstance(self.sample, nn.Parameter) and not knows_symbols(sys._getframe(2))
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         """Torch asks too, for each overload that does not fit, and must not get an error."""
         if active.graph and not active.graph.operator:
@@ -81,12 +87,6 @@ class Tracer(Tensor):
     @property
     def root(self) -> "Tracer":
         return self if self.source is None else self.source.root
-
-
-def as_parameter(x: Tracer) -> Tracer:
-    """Make `isinstance(x, nn.Parameter)` hold, in the way that torch's own subclasses do."""
-    x._is_param = True  # type: ignore[attr-defined]
-    return x
 
 
 def sample_of(x: Any) -> Any:

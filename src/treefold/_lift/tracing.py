@@ -33,7 +33,7 @@ from treefold._ir.structure import (
     structure_of,
 )
 from treefold._lift.dispatch import Dispatcher, singly
-from treefold._lift.graph import Graph, Tracer, Untraceable, active, as_parameter, sample_of
+from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._lift.rules.attention import fuse_attention
 from treefold._lift.rules.recurrent import drop_unused_states
 from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
@@ -205,7 +205,7 @@ def _traced_run(
             return next(remaining)
         if isinstance(x.value, Tensor):
             shared.append(graph.tracer(x.value, x.value.shape, SHARED))
-            return as_parameter(shared[-1]) if isinstance(x.value, nn.Parameter) else shared[-1]
+            return shared[-1]
         return as_number(symbol(x.value.value, False)) if type(x.value) is Number else x.value
 
     kwargs, *args = value(structure)
@@ -236,7 +236,7 @@ def _traced_run(
         for size in (x.shape if isinstance(x, Tensor) else [x])
     ]
     places = [x.place for x in outputs]
-    fuse_attention(_needed(graph.nodes, places), places)
+    fuse_attention(_needed(graph.nodes, places), places, graph.device)
     drop_unused_states(nodes := _needed(graph.nodes, places))
     numbers = list(graph.numbers.values())
     found = Trace(

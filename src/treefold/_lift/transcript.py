@@ -151,15 +151,27 @@ def _asks_identity(code: CodeType, of_tensors: bool) -> int | None:
     With `of_tensors`, that of any `is` but with `None` and its kin: a weight that is an argument
     may be another one in the next call.
     """
-    has_type = False
-    for one, other in pairwise(dis.get_instructions(code)):
-        has_type |= one.opname == "LOAD_GLOBAL" and one.argval == "type"
-        if has_type and one.opname == "CALL" and other.opname == "LOAD_GLOBAL":
-            found = other.argval in ("int", "float")
-        elif "CONST" in one.opname or "SMALL_INT" in one.opname:
+    steps = [x for x in dis.get_instructions(code) if x.opname not in ("PRECALL", "PUSH_NULL")]
+    names = {x.argval for x in steps if x.opname == "LOAD_GLOBAL"}
+    names_a_type = names & {"int", "float"} or {"Tensor", "Parameter"} & {*code.co_names}
+    for place, (one, other) in enumerate(pairwise(steps)):
+        if one.opname == "LOAD_GLOBAL" and one.argval == "type":
+            found = bool(names_a_type) and _decides_by_type(steps[place:])
+        elif one.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             found = other.opname == "IS_OP" and type(one.argval) in (int, float)
         else:
             found = other.opname == "IS_OP" and of_tensors
         if found:
-            return (other.positions and other.positions.lineno) or code.co_firstlineno
+            return (one.positions and one.positions.lineno) or code.co_firstlineno
     return None
+
+
+def _decides_by_type(steps: list[dis.Instruction]) -> bool:
+    """Whether a use of `type` is a call that is for more than a message or the method's class."""
+    starts = [x.positions and (x.positions.lineno, x.positions.col_offset) for x in steps]
+    for place, step in enumerate(steps[:-1]):
+        if step.opname == "CALL" and starts[place] == starts[0]:
+            is_of_self = place == 2 and steps[1].argval == "self"
+            after = steps[place + 1].opname
+            return not (is_of_self or after.startswith(("FORMAT_", "CONVERT_", "LOAD_ATTR")))
+    return False

@@ -2,7 +2,7 @@
 
 They are torch's own `SymInt`, `SymFloat` and `SymBool`, so shapes and torch's arguments take them.
 A decision on one follows the sample, and leaves a guard that other sizes must pass. Formulas are
-evaluated by Python itself, so integers never wrap, and a call whose arithmetic raises fails a guard.
+evaluated by Python, so integers never wrap, and a call whose arithmetic raises fails a guard.
 
 >>> symbols = Symbols()
 >>> n = symbols.input(5)
@@ -42,7 +42,8 @@ _FORMULAS |= {name: f"{name}({{}})" for name in ("floor", "ceil", "trunc")}
 _MATH = {name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "inf", "nan")}
 _DIVISIONS = ("mod", "floordiv", "int_floordiv")
 # On integers, these never raise and always give the same type.
-_TOTAL = "add sub mul neg pos abs eq ne lt le gt ge sym_and sym_or sym_not sym_min sym_max".split()
+_TOTAL = {"add", "sub", "mul", "neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"}
+_TOTAL |= {"sym_and", "sym_or", "sym_not", "sym_min", "sym_max"}
 
 
 class Pin(NamedTuple):

@@ -127,8 +127,3 @@ def moved(x: Jagged, out: Shapes, tensor: Tensor) -> Jagged:
         return Jagged(out, tensor)
     pairs = zip(x.shapes.varying, out.varying, strict=True)
     return Jagged(out, padded=tensor, clean=[new for old, new in pairs if old in x.clean])
-
-
-def without_padding(out: Shapes, padded: Tensor) -> Jagged:
-    """A result whose padding may not be finite."""
-    return Jagged(out, Jagged(out, padded=padded).rows)

@@ -19,6 +19,7 @@ from treefold._ir.jagged import Jagged, Pad, Unpad, watch
 from treefold._ir.sizes import Axis, Padding, Shapes, on_device, values_of
 from treefold._lift.graph import emit, require
 from treefold._lift.rules.address import moved, padded_for
+from treefold._lift.rules.padding import require_finite, with_padding
 from treefold._lift.rules.table import broadcast, rule
 from treefold._lift.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 from treefold._torch.devices import HOST
@@ -115,6 +116,7 @@ def run_attention(
     scale: Any,
 ) -> Jagged:
     q, k, v = (per_call(x, out.count) for x in (q, k, v))
+    require_finite(q.tensor, k.tensor, v.tensor)  # each of torch's kernels treats them its own way
     stack, keys = out.longest[:-2], k.shapes.sizes[-2]
     attend: Any = F.scaled_dot_product_attention
 
@@ -125,6 +127,8 @@ def run_attention(
 
     if mask is not None:
         mask = padded_for(per_call(mask, out.count), out)
+        if mask.is_floating_point():
+            require_finite(mask.detach().clamp(min=0))
         alike = math.prod(mask.shape[1:-2]) == 1
         mask = mask.reshape(out.count, 1, *mask.shape[-2:]) if alike else heads(mask)
     varying = {dim for x in (q, k, v) for dim in x.shapes.varying}
@@ -136,7 +140,7 @@ def run_attention(
             real = out.with_sizes([1, 1, keys]).mask([-1])
             mask, causal = _within(mask, real, causal, out.longest[-2]), False
         found = attend(*operands, mask, dropout, causal, scale=scale)
-        return Jagged(out, padded=found.reshape(out.count, *out.longest))
+        return with_padding(out, found.reshape(out.count, *out.longest))
 
     def split(x: Jagged, padding: Padding | None, longest: list[int]) -> Sequence[Tensor]:
         rows = x.rows.movedim(-2, 1).flatten(0, 1)
@@ -187,7 +191,7 @@ def _within(mask: Tensor | None, real: Tensor, causal: bool, queries: int) -> Te
     return torch.where(real, mask, -math.inf)
 
 
-def fuse_attention(nodes: list[Node], outputs: Sequence[int]) -> None:
+def fuse_attention(nodes: list[Node], outputs: Sequence[int], device: torch.device) -> None:
     """Where `softmax(q @ k * scale + mask) @ v` is all that its parts serve, make it one node."""
     makers = {node.results[0]: node for node in nodes if len(node.results) == 1}
     uses = Counter([*outputs, *(place for node in nodes for place in places_in(node.args))])
@@ -213,6 +217,8 @@ def fuse_attention(nodes: list[Node], outputs: Sequence[int]) -> None:
             or (masking and type(masking.args[1]) is not Ref)
         ):
             continue
+        if masking and device != HOST:  # `_require_a_key` would wait for the device
+            continue
         if masking and fills and masking.args[2] != -math.inf:
             continue
         scale = 1 / factor if scaling and "div" in scaling.op.__name__ else factor
@@ -228,6 +234,18 @@ def _written_out(
     if mask is not None:
         scores = scores.masked_fill(mask, -math.inf) if fills else scores + mask
     return F.dropout(scores.softmax(-1), dropout) @ v
+
+
+def _require_a_key(mask: Jagged) -> None:
+    """Where all keys are masked, `softmax` gives NaN and torch's attention gives zeros."""
+    seen = mask.with_tensor(mask.tensor if mask.dtype is torch.bool else mask.tensor > -math.inf)
+    if not mask.shapes.rank:
+        found = seen.tensor
+    else:
+        others = [dim for dim in mask.shapes.varying if dim != -1]
+        found = seen.padded([-1]).any(-1, keepdim=True) | ~mask.shapes.mask(others)
+    if not found.all():
+        raise Unsupported("has a query for which all keys are masked")
 
 
 def run_written_out(
@@ -251,4 +269,5 @@ def run_written_out(
     if mask is not None:
         mask = per_call(mask, out.count)
         mask = mask.with_tensor(~mask.tensor if fills else mask.tensor.to(k.dtype))
+        _require_a_key(mask)
     return attend(None, out, q, k, v, mask, dropout, False, scale=scale)

@@ -15,6 +15,7 @@ from treefold._fuse.recurrent import recur
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.rules.attention import run_attention, run_written_out
+from treefold._lift.rules.padding import require_finite
 from treefold._lift.rules.products import run_product
 from treefold._lift.rules.recurrent import run_layers
 from treefold._lift.trace import per_call
@@ -31,6 +32,7 @@ def _attention(op: Any, out: Shapes, *args: Any, scale: float | None) -> Jagged:
     (q, k, v), (mask, dropout, causal) = (per_call(x, out.count) for x in args[:3]), args[3:]
     width, varies = q.shapes.sizes[-1], q.shapes.varying or k.shapes.varying
     if mask is None and varies and type(width) is int and width and pairs.suits(out, q, k, v):
+        require_finite(q.tensor, k.tensor, v.tensor)
         return pairs.attention(
             out, q, k, v, dropout, causal, width**-0.5 if scale is None else scale
         )

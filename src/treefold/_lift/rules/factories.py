@@ -10,6 +10,7 @@ from torch import Tensor
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import current_graph, emit, require
+from treefold._lift.rules.padding import cleared
 from treefold._lift.rules.table import rule
 from treefold._torch.symbols import SYMBOLIC, hint, simplified
 
@@ -26,14 +27,9 @@ def _factory(op: Any, *args: Any, **kwargs: Any) -> Any:
     def run(op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Jagged:
         size = [out.count, *out.longest] if len(out.varying) > 1 else [out.total, *out.row]
         made = op(*args[:place], size, *args[place + 1 :], **kwargs)
-        return _cleaned(out, made) if len(out.varying) > 1 else Jagged(out, made)
+        return cleared(out, made) if len(out.varying) > 1 else Jagged(out, made)
 
     return emit(op, run, args[place], *args, **kwargs)
-
-
-def _cleaned(out: Shapes, padded: Tensor) -> Jagged:
-    zeroed = padded.where(out.mask(out.varying), padded.new_zeros(()))
-    return Jagged(out, padded=zeroed, clean=out.varying)
 
 
 @rule("new_zeros new_ones new_empty new_full", symbolic="size fill_value")

@@ -9,6 +9,7 @@ from torch import Tensor
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import current_graph, emit, is_shared, require
+from treefold._lift.rules.padding import for_finite
 from treefold._lift.rules.table import require_equal, rule
 
 
@@ -26,6 +27,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 
 @rule("layer_norm", symbolic="normalized_shape")
+@for_finite
 def _layer_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, bias: Any, *options: Any) -> Any:
     def run(op: Any, out: Shapes, x: Jagged, *others: Any) -> Jagged:
         return Jagged(out, op(x.rows, *others))
@@ -38,6 +40,7 @@ def _layer_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, bias: Any, *o
 
 
 @rule("rms_norm", symbolic="normalized_shape")
+@for_finite
 def _rms_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, eps: float | None) -> Tensor:
     require_equal(x.shape[x.dim() - len(shape) :], shape)
     wide = x.float() if x.element_size() < 4 else x
@@ -47,6 +50,7 @@ def _rms_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, eps: float | No
 
 
 @rule("group_norm")
+@for_finite
 def _group_norm(
     op: Any, x: Tensor, groups: int, weight: Any, bias: Any, eps: float, _: bool
 ) -> Any:
@@ -56,6 +60,7 @@ def _group_norm(
 
 
 @rule("batch_norm instance_norm")
+@for_finite
 def _batch_norm(
     op: Any, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, *options: Any
 ) -> Tensor:

@@ -1,5 +1,6 @@
 """Operators that work number by number, with broadcasting."""
 
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -10,6 +11,7 @@ from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import current_graph, emit, is_shared, require, with_put
 from treefold._lift.rules.address import padded_for, rows_for
+from treefold._lift.rules.padding import cleared, is_finite
 from treefold._lift.rules.table import RULES, broadcast, rule
 from treefold._lift.trace import per_call
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
@@ -22,6 +24,7 @@ _KEEP_PADDING += (
 _KEEP_ZERO = frozenset(
     ["clone", "detach", "_to_copy", "dropout", "neg", "abs", "relu", "leaky_relu", "gelu", "tanh"]
 )
+_ARITHMETIC = frozenset(["add", "sub", "rsub", "mul", "div"])
 _PADDED = _KEEP_ZERO.union(_KEEP_PADDING.split())
 _UNTAGGED = """floor_divide rsub gelu softplus hardswish hardsigmoid hardtanh hardshrink softshrink
 threshold leaky_relu elu celu mish silu log_sigmoid _prelu_kernel isclose complex polar
@@ -115,12 +118,28 @@ def _maybe_padded(name: str, op: Any, out: Shapes, *args: Any, **kwargs: Any) ->
     if name in ("add", "sub", "mul"):
         clean = own[0] | own[1] if name == "mul" else own[0] & own[1]
     result = op(*operands, **kwargs)
-    if name in ("where", "masked_fill") and not (
-        type(args[2]) in (int, float) and abs(args[2]) < 1e3
-    ):
-        # A mask may be true in the padding, and would put its infinite filler there.
-        result, clean = result.where(out.mask(out.varying), result.new_zeros(())), set(out.varying)
+    if name in ("where", "masked_fill"):
+        if not (type(args[2]) in (int, float) and abs(args[2]) < 1e3) or _spills(args[:2], out):
+            return cleared(out, result)  # a mask may be true in the padding, and put infinity there
+    elif name in _ARITHMETIC and _spills(args, out, is_divisor=name == "div"):
+        if not result.is_cpu:
+            return cleared(out, result)
+        if not is_finite(result):
+            return on_rows(op, out, *args, **kwargs)
     return Jagged(out, padded=result, clean=clean)
+
+
+def _spills(args: Sequence[object], out: Shapes, is_divisor: bool = False) -> bool:
+    """Whether broadcasting may put something that is not finite into the result's padding."""
+
+    def spills(x: object) -> bool:
+        if isinstance(x, Jagged):
+            return x.shapes.varying != out.varying and x.dtype is not torch.bool
+        if isinstance(x, float | int):
+            return not abs(x) < 1e30 or (is_divisor and x == 0)
+        return isinstance(x, Tensor) and x.dtype is not torch.bool
+
+    return any(map(spills, args))
 
 
 @rule("view_as_complex view_as_real")

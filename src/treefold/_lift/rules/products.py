@@ -11,6 +11,7 @@ from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit, is_shared, require
 from treefold._lift.rules.address import padded_for, rows_for
+from treefold._lift.rules.padding import for_finite, with_padding
 from treefold._lift.rules.table import broadcast, require_equal, rule
 from treefold._lift.rules.views import reshaped
 from treefold._lift.trace import per_call
@@ -40,7 +41,7 @@ def run_product(op: Any, out: Shapes, a: Any, b: Any) -> Jagged:
         return Jagged(out, (b.rows.mT @ a.mT).mT)
     if max([*_varying(a), *_varying(b)], default=-3) < -2:
         return Jagged(out, rows_for(a, out) @ rows_for(b, out))
-    return Jagged(out, padded=padded_for(a, out, [-1]) @ padded_for(b, out, [-2]))
+    return with_padding(out, padded_for(a, out, [-1]) @ padded_for(b, out, [-2]))
 
 
 @rule("matmul mm bmm mv dot")
@@ -65,6 +66,7 @@ def _add_product(op: Any, x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha:
 
 
 @rule("bilinear")
+@for_finite
 def _bilinear(op: Any, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     halves = F.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
     result: Tensor = (halves * a.unsqueeze(-2)).sum(-1)
@@ -106,7 +108,7 @@ def _einsum(op: Any, equation: str, tensors: list[Tensor], **_: Any) -> Any:
         ]
         inputs = ",".join(batch * (type(x) is Jagged) + term for term, x in pairs)
         found = torch.einsum(f"{inputs}->{batch}{result}", *operands)
-        return Jagged(out, found) if packed else Jagged(out, padded=found)
+        return Jagged(out, found) if packed else with_padding(out, found)
 
     for term, x in zip(terms, tensors, strict=True):  # a sum over padding would count a broadcast
         summed = [
@@ -137,7 +139,7 @@ def _spelled_out(equation: str, tensors: list[Tensor], spare: str) -> tuple[list
 def _cdist(op: Any, a: Tensor, b: Tensor, *options: Any) -> Any:
     def run(op: Any, out: Shapes, a: Any, b: Any, *options: Any) -> Jagged:
         a, b = (padded_for(per_call(x, out.count), out, [-1]) for x in (a, b))
-        return Jagged(out, padded=op(a, b, *options))
+        return with_padding(out, op(a, b, *options))
 
     require(a.dim() > 1 and b.dim() > 1 and a.shape[-1] == b.shape[-1])
     shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]]

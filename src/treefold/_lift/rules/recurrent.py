@@ -17,6 +17,7 @@ from treefold._ir.forecast import from_sizes
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit_each, is_shared, require
+from treefold._lift.rules.padding import require_finite
 from treefold._lift.rules.table import require_equal, rule
 from treefold._lift.trace import Node, Unsupported, per_call
 
@@ -87,6 +88,8 @@ def run_layers(
             own_weights = weights[place * size : (place + 1) * size]
             first = [y[:, place] for y in states]
             padded, cell = _one_way(op, inputs, first, own_weights, biased, training, holds)
+            if own.varying:  # backward runs through the steps past a sequence's end
+                require_finite(padded)
             finals.append([padded[torch.arange(count, device=own.device), last], *cell])
             found = Jagged(own.replaced(-1, padded.shape[-1]), padded=padded).rows
             halves.append(flipped(found) if direction else found)

@@ -9,9 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes, on_device, values_of
+from treefold._ir.sizes import Shapes, on_device
 from treefold._lift.graph import emit, require
-from treefold._lift.rules.address import Address, without_padding
+from treefold._lift.rules.address import Address
+from treefold._lift.rules.padding import (
+    cleared,
+    for_finite,
+    is_finite,
+    require_finite,
+    without_padding,
+)
 from treefold._lift.rules.table import dims_of, from_end, replaced, rule
 from treefold._lift.rules.views import reshaped
 from treefold._lift.trace import Unsupported, one_by_one, per_call
@@ -133,7 +140,7 @@ def _along_one(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **opt
         return torch.maximum(x, dim) if name == "max" else torch.minimum(x, dim)
     if dim is None:
         if name in ("max", "min", "median"):  # these share a gradient among ties
-            return NotImplemented if name == "median" else getattr(x, f"a{name}")()
+            return NotImplemented if name == "median" else _extreme(op, x)
         result = getattr(torch, name)(x.flatten(), 0, **options)
         return result.view([1] * x.dim()) if keepdim else result
     if name != "prod":
@@ -142,6 +149,11 @@ def _along_one(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **opt
     one = getattr(torch, name)
     run = _largest if name == "max" else _ignoring(neutral)
     return _reduced(lambda x, dims: one(x, dims[0], True, **options), run, x, dim, keepdim)
+
+
+@for_finite
+def _extreme(op: Any, x: Tensor) -> Tensor:
+    return x.amax() if op.overloadpacket.__name__ == "max" else x.amin()
 
 
 def _largest(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
@@ -157,6 +169,8 @@ def _largest(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
     width, starts = places.shape[1], on_device(x.shapes.packing.starts[:-1, None], out.device)
     chosen = (places + starts) * width + torch.arange(width)
     values = x.rows.flatten().index_select(0, chosen.flatten())
+    if values.isnan().any():  # pooling gives the last NaN, and `max` the first
+        return _ignoring(lowest)(op, out, x, dims)
     return [Jagged(out, y.view(out.count, *out.row)) for y in (values, places)]
 
 
@@ -180,6 +194,7 @@ def _norm(
 
 
 @rule("var std var_mean std_mean")
+@for_finite
 def _variance(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip([a.name for a in op._schema.arguments[1:]], args, strict=False)) | kwargs
     correction = given.get("unbiased", given.get("correction"))
@@ -206,7 +221,10 @@ def _softmax(op: Any, x: Tensor, dim: int, dtype: Any) -> Any:
         if dim not in out.varying:
             return Jagged(out, op(x.rows, dim))
         result = op(x.padded([dim], -math.inf), dim)
-        if op is torch.softmax and values_of(out.sizes[dim]).all():
+        # One NaN fills its whole line, with the padding. So does a line with only padding.
+        if op is torch.softmax and not result.is_cpu:
+            return cleared(out, result)
+        if op is torch.softmax and is_finite(result.select(dim, 0)):
             return Jagged(out, padded=result, clean=[dim])
         return without_padding(out, result)
 
@@ -222,7 +240,10 @@ def _cumulative(op: Any, x: Tensor, dim: int, **options: Any) -> Any:
     def run(op: Any, out: Shapes, x: Jagged, dim: int, **options: Any) -> Any:
         if dim not in out.varying:
             return _each(lambda y: Jagged(out, y), op(x.rows, dim, **options))
-        padded = x.padded(out.varying, 1 if op.overloadpacket.__name__ == "cumprod" else 0)
+        is_product = op.overloadpacket.__name__ == "cumprod"
+        padded = x.padded(out.varying, int(is_product))
+        if is_product and padded.requires_grad:  # its derivative multiplies along the padding
+            require_finite(padded)
         return _each(lambda y: without_padding(out, y), op(padded, dim, **options))
 
     if not x.dim():
@@ -271,9 +292,18 @@ def _topk(op: Any, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) 
         if x.tensor.is_cpu and x.tensor.numel() > _WORTH_A_CALL * out.count:
             return one_by_one(op, out.count, x, k, dim, largest)  # type: ignore[no-any-return]
         found = _sort(_stable_sort, x.shapes, x, dim, largest)
+        if x.tensor.is_cpu and _has_ties(found[0], dim, out.longest[dim]):
+            raise Unsupported("has ties, which torch breaks in an order of its own")
         return [Address(y, out, {}).read() for y in found]
 
     return emit(op, run, replaced(x.shape, dim, k), x, k, dim, largest)
+
+
+def _has_ties(ordered: Jagged, dim: int, k: int) -> bool:
+    """Whether two of the first `k + 1` of any call's sorted numbers are equal, or NaN."""
+    shapes, x = ordered.shapes, ordered.padded().detach().movedim(dim, 0)[: k + 1]
+    real = shapes.mask(shapes.varying).movedim(dim, 0)[: k + 1].expand_as(x)
+    return bool((real[1:] & ~((x[1:] < x[:-1]) | (x[1:] > x[:-1]))).any())
 
 
 @rule("glu")

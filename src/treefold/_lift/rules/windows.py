@@ -13,7 +13,8 @@ from treefold._ir.forecast import from_sizes
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit, is_shared, require
-from treefold._lift.rules.address import Address, without_padding
+from treefold._lift.rules.address import Address
+from treefold._lift.rules.padding import for_finite, require_finite, with_padding, without_padding
 from treefold._lift.rules.reductions import lowest
 from treefold._lift.rules.table import rule
 from treefold._lift.trace import Unsupported
@@ -58,7 +59,7 @@ def _convolution(op: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -
             return Jagged(out, _on_images(convolve, x.rows, axes))
         if x.shapes.varying == out.varying == (-1,) and stride == [1] and not transposed:
             return _end_to_end(out, x, others[0], others[1], padding[0], dilation[0], groups)
-        return Jagged(out, padded=_on_images(convolve, x.padded(range(-axes, 0)), axes))
+        return with_padding(out, _on_images(convolve, x.padded(range(-axes, 0)), axes))
 
     return emit(op, run, shape, x, weight, bias, *options)
 
@@ -76,6 +77,7 @@ def _end_to_end(
     # As an image, the rows can stay as they are, with the channels last. That is twice as fast.
     image = rows.transpose(0, 1).contiguous().unsqueeze(1).permute(0, 3, 1, 2)
     result = F.conv2d(image, weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation), groups)
+    require_finite(result)  # or backward would multiply it by the zeros of the dropped windows
     return Jagged(out, result.permute(3, 0, 1, 2).contiguous().index_select(0, kept))
 
 
@@ -125,7 +127,7 @@ def _average_pool(op: Any, x: Tensor, *options: Any) -> Any:
         dims = [dim for dim in x.shapes.varying if dim >= -axes]
         result = pool(x.padded(dims))
         if any(options[5:]) or not (ceil or (any(padding) and not counts_padding)):
-            return Jagged(out, padded=result)
+            return with_padding(out, result)
         if counts_padding and any(padding):
             raise Unsupported("counts its padding in a window that is cut short")
         share = pool(
@@ -133,7 +135,7 @@ def _average_pool(op: Any, x: Tensor, *options: Any) -> Any:
             .to(x.dtype)
             .expand(-1, *[-1] * (out.rank - axes), *x.shapes.longest[-axes:])
         )
-        return Jagged(out, padded=result / share.masked_fill(share == 0, 1))
+        return with_padding(out, result / share.masked_fill(share == 0, 1))
 
     return emit(op, run, _pooled_shape(x, axes, ceil, kernel, stride, padding, [1]), x, *options)
 
@@ -150,6 +152,7 @@ def _bins(x: Tensor, dim: int, bins: Any) -> Tensor:
 
 
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", symbolic="output_size")
+@for_finite
 def _adaptive_average(op: Any, x: Tensor, sizes: list[Any]) -> Tensor:
     require(x.dim() > len(sizes) and all(size > 0 for size in x.shape[-len(sizes) :]))
     if all(size == 1 for size in sizes):
@@ -161,6 +164,7 @@ def _adaptive_average(op: Any, x: Tensor, sizes: list[Any]) -> Tensor:
 
 
 @rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
+@for_finite
 def _adaptive_max(op: Any, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
     require(x.dim() > len(sizes))
     index, stride = None, 1
@@ -198,6 +202,7 @@ def _pad_with_own(op: Any, x: Tensor, pad: list[int]) -> Any:
 
 @rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d", symbolic="output_size")
 @rule("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", symbolic="output_size")
+@for_finite
 def _resize(op: Any, x: Tensor, sizes: Any, *options: Any) -> Any:
     if op._overloadname != "vec" or not x.is_floating_point():
         return NotImplemented

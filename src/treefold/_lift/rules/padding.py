@@ -1,0 +1,90 @@
+"""Keep NaN and infinity where a loop has them.
+
+Padding is harmless only while it is finite, and zero times a call's own infinity is NaN. So on a
+CPU, a rule that meets such a number leaves the calls to run one at a time. On another device a look
+at the numbers would wait, so there the padding is cleared whatever it holds.
+"""
+
+import cmath
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes
+from treefold._lift.graph import current_graph, emit_each
+from treefold._lift.trace import Unsupported, per_call
+from treefold._torch.compare import close
+from treefold._torch.devices import HOST
+from treefold._torch.internals import without_dispatch_modes, without_function_modes
+from treefold._torch.mode import autocasting
+
+
+def is_finite(x: Tensor) -> bool:
+    """A sum is the quickest test. If it overflows, a rule only takes its slower way."""
+    if not (x.is_floating_point() or x.is_complex()):
+        return True
+    with without_function_modes(), without_dispatch_modes():  # it is no part of the computation
+        total = x.detach().sum(dtype=torch.promote_types(x.dtype, torch.float32))
+        return cmath.isfinite(total.item())
+
+
+def require_finite(*tensors: Tensor) -> None:
+    if not all(is_finite(x) for x in tensors if x.is_cpu):
+        raise Unsupported("has NaN or infinity")
+
+
+def for_finite(apply: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark a rule whose formula equals torch's kernel only for finite numbers.
+
+    One more node then passes the formula's results on, or else runs the operator on each call.
+    """
+
+    def run(op: object, outs: list[Shapes], results: list[Any], *_: object, **__: object) -> Any:
+        found = [per_call(x, outs[0].count) for x in results]
+        require_finite(*[x.tensor for x in found])
+        return found
+
+    @wraps(apply)
+    def checked(op: Any, *args: object, **kwargs: object) -> Any:
+        def exact(_: object, *args: object, **kwargs: object) -> Any:
+            return op(*args, **kwargs)
+
+        graph = current_graph()
+        before, result = len(graph.nodes), apply(op, *args, **kwargs)
+        if result is NotImplemented or len(graph.nodes) <= before + 1 or graph.device != HOST:
+            return result
+        parts = graph.current([result] if isinstance(result, Tensor) else result)
+        found = emit_each(exact, run, [x.shape for x in parts], parts, *args, **kwargs)
+        for x, y in zip(
+            parts, graph.current([found] if isinstance(found, Tensor) else found), strict=True
+        ):
+            with without_dispatch_modes(), autocasting(graph.autocast, cache=False):
+                is_wrong = is_finite(x.sample) and not close(x.sample, y.sample)
+            if is_wrong:
+                graph.refuse(f"calls {graph.operator} in a way that its rule gets wrong")
+        return found if isinstance(found, Tensor) else tuple(found)
+
+    return checked
+
+
+def cleared(out: Shapes, padded: Tensor) -> Jagged:
+    zeroed = padded.where(out.mask(out.varying), padded.new_zeros(()))
+    return Jagged(out, padded=zeroed, clean=out.varying)
+
+
+def with_padding(out: Shapes, padded: Tensor, clean: Collection[int] = ()) -> Jagged:
+    """A result in whose padding the calls' own numbers may have taken part."""
+    if out.varying and not padded.is_cpu:
+        return cleared(out, padded)
+    if out.varying:
+        require_finite(padded)
+    return Jagged(out, padded=padded, clean=clean)
+
+
+def without_padding(out: Shapes, padded: Tensor) -> Jagged:
+    """A result whose padding may not be finite."""
+    return Jagged(out, Jagged(out, padded=padded).rows)
