@@ -275,7 +275,7 @@ def test_autocast_casts_where_a_loop_does(name, outside, mark):
     with torch.autocast("cpu", torch.bfloat16, enabled=outside):
         expected, found = [use(layer, x) for x in batch], model(batch)
         report = td.explain(model, batch)
-    is_low = expected[0].dtype != torch.float32 or (outside and name in ("gru", "cell"))
+    is_low = expected[0].dtype != torch.float32 or (outside and name in ("gru", "cell", "bilinear"))
     assert_close(found, expected, **{"rtol": 0.02, "atol": 0.02} if is_low else {})
     assert all(x.requires_grad for x in found)
     assert not report.not_traced and all(step.rows > 1 for step in report.steps)

@@ -24,16 +24,19 @@ from treefold._torch.mode import autocasting
 
 
 def is_finite(x: Tensor) -> bool:
-    """A sum is the quickest test. If it overflows, a rule only takes its slower way."""
-    if not (x.is_floating_point() or x.is_complex()):
-        return True
+    """Whether a tensor on the CPU is finite. One elsewhere is taken to be.
+
+    A sum is the quickest test. If it overflows, a rule only takes its slower way.
+    """
     with without_function_modes(), without_dispatch_modes():  # it is no part of the computation
+        if not (x.is_cpu and (x.is_floating_point() or x.is_complex())):
+            return True
         total = x.detach().sum(dtype=torch.promote_types(x.dtype, torch.float32))
         return cmath.isfinite(total.item())
 
 
 def require_finite(*tensors: Tensor) -> None:
-    if not all(is_finite(x) for x in tensors if x.is_cpu):
+    if not all(map(is_finite, tensors)):
         raise Unsupported("has NaN or infinity")
 
 

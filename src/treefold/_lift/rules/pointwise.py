@@ -62,6 +62,8 @@ def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
                 # Torch does not round such a factor to the tensor's precision.
                 wide = [x.float() if isinstance(x, Tensor) else x for x in args]
                 return pointwise(op, *wide, **kwargs).to(dtype)
+            if name == "pow" and isinstance(args[1], SYMBOLIC) and not dtype.is_floating_point:
+                require(args[1] >= 0)  # torch raises for a number, but not for a tensor
             op = op.overloadpacket
         args = tuple([_as(x, dtype) if i in places else x for i, x in enumerate(args)])
     if name == "masked_fill" and not isinstance(args[2], int | float) and not is_shared(args[2]):

@@ -145,15 +145,22 @@ def _along_one(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **opt
         return result.view([1] * x.dim()) if keepdim else result
     if name != "prod":
         _require_members(x, dim)
-    neutral = {"prod": 1, "median": None}.get(name, lowest if "max" in name else highest)
+    neutral = None if name == "median" else lowest if "max" in name else highest
     one = getattr(torch, name)
-    run = _largest if name == "max" else _ignoring(neutral)
+    run = {"max": _largest, "prod": _product}.get(name) or _ignoring(neutral)
     return _reduced(lambda x, dims: one(x, dims[0], True, **options), run, x, dim, keepdim)
 
 
 @for_finite
 def _extreme(op: Any, x: Tensor) -> Tensor:
     return x.amax() if op.overloadpacket.__name__ == "max" else x.amin()
+
+
+def _product(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+    result: Jagged = _ignoring(1)(op, out, x, dims)
+    if result.requires_grad:  # torch picks the derivative's formula by a zero in any call
+        require_finite(result.tensor)
+    return result
 
 
 def _largest(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
@@ -251,27 +258,43 @@ def _cumulative(op: Any, x: Tensor, dim: int, **options: Any) -> Any:
     return emit(op, run, x.shape, x, from_end(dim, x.dim()), **options)
 
 
-def _stable_sort(x: Tensor, dim: int, descending: bool) -> Any:
-    return torch.sort(x, stable=True, dim=dim, descending=descending)
-
-
-def _sort(op: Any, out: Shapes, x: Jagged, dim: int, descending: bool) -> list[Jagged]:
-    if dim not in out.varying:
-        return [Jagged(out, y) for y in op(x.rows, dim, descending)]
+def _stably_sorted(x: Jagged, dim: int, descending: bool) -> list[Jagged]:
+    """The values and their places. A stable sort leaves the padding at the end."""
+    if dim not in x.shapes.varying:
+        found = x.rows.sort(stable=True, dim=dim, descending=descending)
+        return [Jagged(x.shapes, y) for y in found]
     last = lowest(x.dtype) if descending else highest(x.dtype)
     padded = x.padded([dim], math.nan if last == math.inf else last)
-    return [without_padding(out, y) for y in op(padded, dim, descending)]
+    found = padded.sort(stable=True, dim=dim, descending=descending)
+    return [without_padding(x.shapes, y) for y in found]
+
+
+def _require_no_ties(ordered: Jagged, dim: int, count: int) -> None:
+    """The first `count` of each call's sorted numbers must differ from their successors."""
+    if not ordered.tensor.is_cpu:
+        return
+    shapes, x = ordered.shapes, ordered.padded().detach().movedim(dim, 0)[: count + 1]
+    real = shapes.mask(shapes.varying).movedim(dim, 0)[: count + 1].expand_as(x)
+    if (real[1:] & ~((x[1:] < x[:-1]) | (x[1:] > x[:-1]))).any():
+        raise Unsupported("has ties, which torch breaks in an order of its own")
 
 
 @rule("sort argsort")
 def _sorted(op: Any, x: Tensor, dim: int = -1, descending: bool = False, **options: Any) -> Any:
+    def one(x: Tensor) -> Any:
+        return x.sort(stable=stable, dim=dim, descending=descending)
+
+    def run(op: Any, out: Shapes, x: Jagged) -> list[Jagged]:
+        found = _stably_sorted(x, dim, descending)
+        if not stable:
+            _require_no_ties(found[0], dim, out.longest[dim])
+        return found
+
     if not x.dim():
         return NotImplemented
-    dim, descending = (
-        from_end(options.get("dim", dim), x.dim()),
-        options.get("descending", descending),
-    )
-    values, indices = emit(_stable_sort, _sort, x.shape, x, dim, descending)
+    dim, stable = from_end(options.get("dim", dim), x.dim()), bool(options.get("stable"))
+    descending = options.get("descending", descending)
+    values, indices = emit(one, run, x.shape, x)
     return indices if op.overloadpacket.__name__ == "argsort" else (values, indices)
 
 
@@ -291,19 +314,11 @@ def _topk(op: Any, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) 
             return [Jagged(out, y) for y in op(x.rows, k, dim, largest)]
         if x.tensor.is_cpu and x.tensor.numel() > _WORTH_A_CALL * out.count:
             return one_by_one(op, out.count, x, k, dim, largest)  # type: ignore[no-any-return]
-        found = _sort(_stable_sort, x.shapes, x, dim, largest)
-        if x.tensor.is_cpu and _has_ties(found[0], dim, out.longest[dim]):
-            raise Unsupported("has ties, which torch breaks in an order of its own")
+        found = _stably_sorted(x, dim, largest)
+        _require_no_ties(found[0], dim, out.longest[dim])
         return [Address(y, out, {}).read() for y in found]
 
     return emit(op, run, replaced(x.shape, dim, k), x, k, dim, largest)
-
-
-def _has_ties(ordered: Jagged, dim: int, k: int) -> bool:
-    """Whether two of the first `k + 1` of any call's sorted numbers are equal, or NaN."""
-    shapes, x = ordered.shapes, ordered.padded().detach().movedim(dim, 0)[: k + 1]
-    real = shapes.mask(shapes.varying).movedim(dim, 0)[: k + 1].expand_as(x)
-    return bool((real[1:] & ~((x[1:] < x[:-1]) | (x[1:] > x[:-1]))).any())
 
 
 @rule("glu")

@@ -158,8 +158,16 @@ def _adaptive_average(op: Any, x: Tensor, sizes: list[Any]) -> Tensor:
     if all(size == 1 for size in sizes):
         return x.mean(list(range(-len(sizes), 0)), True)
     for dim, size in enumerate(sizes, -len(sizes)):
-        weights = _bins(x, dim, size).to(x.dtype)
-        x = (x.movedim(dim, -1) @ (weights / weights.sum(1, True)).T).movedim(-1, dim)
+        # A product with a matrix of weights would spread NaN from one bin to all.
+        length, bins = x.shape[dim], torch.arange(size, device=x.device)[:, None]
+        starts, stops = bins * length // size, ((bins + 1) * length + size - 1) // size
+        places = starts + torch.arange(length // size + 2, device=x.device)
+        members = torch.ops.aten.index(x.movedim(dim, 0), [places.clamp(max=length - 1)]).movedim(
+            (0, 1), (-2, -1)
+        )
+        x = (members.masked_fill(places >= stops, 0).sum(-1) / (stops - starts)[:, 0]).movedim(
+            -1, dim
+        )
     return x
 
 
