@@ -333,7 +333,7 @@ def test_no_gradient_passes_through_a_view_that_is_taken_without_gradients():
 @MARKS
 @pytest.mark.parametrize("method", ["simplest", "is_int", "__repr__"])
 def test_ctrl_c_inside_a_symbol_reaches_the_user(mark, method, monkeypatch):
-    original, left = getattr(symbols._Node, method), [0]
+    original, left = getattr(symbols.SymNode, method), [0]
 
     def interrupted(*args):
         left[0] -= 1
@@ -344,7 +344,7 @@ def test_ctrl_c_inside_a_symbol_reaches_the_user(mark, method, monkeypatch):
     def example(x):
         return (weight * x).view(len(x), 2, 2).repeat(len(x), 1, 1)[1:].softmax(0).sum(0)
 
-    monkeypatch.setattr(symbols._Node, method, interrupted)
+    monkeypatch.setattr(symbols.SymNode, method, interrupted)
     before, batch = signal.getsignal(signal.SIGINT), rows(2, 3)
     for calls in (1, 2, 5, 9, 14, 20, 33, 54):
         weight, left[0] = nn.Parameter(torch.ones(4)), calls

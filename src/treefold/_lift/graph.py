@@ -74,7 +74,7 @@ class Tracer(Tensor):
         return False
 
     @property
-    def _is_param(self) -> bool:
+    def _is_param(self) -> bool:  # type: ignore[override]
         """`isinstance(x, nn.Parameter)` asks this. Only the user's code is to take it for one."""
         return isinstance(self.sample, nn.Parameter) and not knows_symbols(sys._getframe(2))
 

@@ -6,7 +6,6 @@ refused.
 
 import builtins
 import gc
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
@@ -33,6 +30,7 @@ from treefold._ir.structure import (
     structure_of,
 )
 from treefold._lift.dispatch import Dispatcher, singly
+from treefold._lift.functions import Functions, LeavingTheGraph
 from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._lift.rules.attention import fuse_attention
 from treefold._lift.rules.recurrent import drop_unused_states
@@ -40,28 +38,14 @@ from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
 from treefold._lift.transcript import Transcript
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
-from treefold._torch.frames import line_of, users_line
-from treefold._torch.indexing import index_by_tensors
+from treefold._torch.frames import line_of
 from treefold._torch.internals import (
-    GET_DATA,
     dispatching_to,
-    without_dispatch_modes,
-    works_on_graph,
 )
-from treefold._torch.interrupts import holding_interrupts, raise_held_interrupt
+from treefold._torch.interrupts import holding_interrupts
 from treefold._torch.numbers import as_number
 from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
-
-_READS = re.compile(
-    "item|tolist|numpy|__(bool|int|float|index|array|dlpack|format|repr|deepcopy|reduce_ex)__"
-)
-_POOLS = re.compile("(max|avg)_pool[123]d")
-_LOOKS_INSIDE = re.compile(
-    "stride|is_contiguous|dim_order|storage_offset|data_ptr|untyped_storage|_base|_is_view|_version"
-    "|requires_grad|grad_fn|grad|is_leaf"
-)
-_VIEW_OR_COPY = re.compile("contiguous|reshape|reshape_as|flatten|ravel")
 
 
 class Number(NamedTuple):
@@ -86,7 +70,7 @@ def trace(
     """
     start = RandomState.capture(device)
     plain = None if is_torch_call else Transcript()
-    with _LeavingTheGraph():
+    with LeavingTheGraph():
         outcome, expected = _plain_run(function, structure, rows, plain)
     end = RandomState.capture(device)
     if end[:2] != start[:2]:
@@ -212,7 +196,7 @@ def _traced_run(
     graph.set_inputs(stacked + shared)
     dispatcher = Dispatcher(graph)
     dispatcher.writable = set(map(id, stacked))
-    with _tracing(graph), _Functions(graph), dispatching_to(dispatcher):
+    with _tracing(graph), Functions(graph), dispatching_to(dispatcher):
         result = (
             transcript.run(function, args, kwargs, given)
             if transcript
@@ -288,94 +272,6 @@ def _tracing(graph: Graph) -> Iterator[None]:
         active.graph = before
         torch.set_autocast_cache_enabled(cached)
         torch.clear_autocast_cache()  # which the code may have switched on again
-
-
-class _LeavingTheGraph(TorchFunctionMode):
-    """Stops a plain run before it adds a gradient or a hook to a real weight."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise_held_interrupt()
-        if works_on_graph(func):
-            raise Untraceable(f"works on autograd's graph at {users_line()}")
-        return func(*args, **kwargs or {})
-
-
-class _Functions(TorchFunctionMode):
-    """Sees to the torch calls that do something which no ATen operator shows."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise_held_interrupt()
-        graph, kwargs = self._graph, kwargs or {}
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
-        is_tracer = bool(args) and type(args[0]) is Tracer
-        if _READS.fullmatch(name):
-            graph.refuse("reads a value")
-        if works_on_graph(func) or kwargs.get("requires_grad"):
-            graph.refuse("works on autograd's graph")
-        if is_tracer and _LOOKS_INSIDE.fullmatch(name):
-            graph.refuse(f"asks for a tensor's {name}")
-        if func == GET_DATA:
-            return args[0].detach()
-        if is_tracer and _VIEW_OR_COPY.fullmatch(name):
-            return _view_or_copy(graph, func, *args, **kwargs)
-        if func in (Tensor.__getitem__, Tensor.__setitem__):
-            return index_by_tensors(func, *args)
-        if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
-            return whole
-        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
-            place = int(func is Tensor.new_tensor)
-            data = kwargs.pop("data") if "data" in kwargs else args[place]
-            args = (*args[:place], data, *args[place + 1 :])
-            if not isinstance(data, Tensor) and _holds(data, (Tensor, *SYMBOLIC)):
-                with without_dispatch_modes():
-                    like = func(*sample_of(args), **kwargs)
-                return _tensor_of(data, like.dtype, like.device)
-        return as_number(func(*args, **kwargs))
-
-
-def _view_or_copy(graph: Graph, func: Any, x: Tracer, *args: object, **kwargs: object) -> Tensor:
-    """A call that copies a tensor only if its strides make that necessary."""
-    is_known = graph.is_torch_call or graph.current(x).has_known_strides
-    if func is not Tensor.contiguous:
-        result: Tracer = func(x, *args, **kwargs)
-    elif any(form != torch.contiguous_format for form in (*args, *kwargs.values())):
-        result = func(x, *args, **kwargs)
-    elif not graph.current(x).sample.is_contiguous():
-        result = x.clone(memory_format=torch.contiguous_format)
-    else:
-        result = x if is_known else torch.ops.aten.alias(x)
-    if not is_known and result is not x:
-        graph.may_alias(result, x)
-    return result
-
-
-def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **options: Any) -> Any:
-    """`max_pool1d(x, x.size(2))`, whose kernel torch would pin before any rule saw it."""
-    axes = int(name[-2])
-    kernel = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * axes
-    plain = not (others[1:] or any(options.get(x) for x in ("padding", "divisor_override")))
-    sizes = list(input.shape[-axes:])
-    if not (plain and options.get("dilation", 1) == 1 and _holds(kernel, SYMBOLIC)):
-        return None
-    if list(map(hint, kernel)) != list(map(hint, sizes)) or kernel != sizes:
-        return None
-    return getattr(F, f"adaptive_{name}")(input, 1)
-
-
-def _holds(x: Any, kinds: Any) -> bool:
-    return any(_holds(y, kinds) for y in x) if isinstance(x, list | tuple) else isinstance(x, kinds)
-
-
-def _tensor_of(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
-    if isinstance(x, list | tuple):
-        return torch.stack([_tensor_of(item, dtype, device) for item in x])
-    if isinstance(x, Tensor):
-        return x.detach().to(device, dtype).reshape(())
-    return torch.scalar_tensor(x, dtype=dtype, device=device)
 
 
 # The built-in `len` turns a symbolic size into a plain one. So a module that calls it on a tracer

@@ -12,7 +12,6 @@ from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
-from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -75,13 +74,19 @@ class Transcript(TorchFunctionMode):
             if one != other:
                 raise Untraceable(f"goes another way when it is traced, before {line}")
         for code in self._codes:
-            if line := _asks_identity(code, shares_tensors):
-                place = f"{Path(code.co_filename).name}:{line}"
+            if number := _asks_identity(code, shares_tensors):
+                place = f"{Path(code.co_filename).name}:{number}"
                 raise Untraceable(
                     f"tests a type or an identity that a trace cannot guard, at {place}"
                 )
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs, caller = kwargs or {}, sys._getframe(1)
         is_ours = str(caller.f_globals.get("__name__")).startswith("treefold.")
         if is_ours or (active.graph and active.graph.operator):

@@ -15,33 +15,32 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable
-from functools import partialmethod
+from functools import partial, partialmethod
 from itertools import islice
 from types import FrameType
-from typing import Any
 
 import numpy as np
 import torch
 
 from treefold._torch.frames import knows_symbols
-from treefold._torch.symbols import SYMBOLIC, pinned
+from treefold._torch.symbols import SYMBOLIC, SymNode, pinned
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _UNARY = ("neg", "pos", "abs", "floor", "ceil", "trunc")
-_PINNING = ("__format__", "__round__", "__divmod__", "__rdivmod__", "__reduce_ex__", "is_integer")
+_PINNING = ("__format__", "__round__", "__divmod__", "__rdivmod__", "__reduce_ex__")
 
 
 class _Number:
-    node: Any
+    node: SymNode
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self if knows_symbols(sys._getframe(1)) else self.node.hint)
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(self._binary("ne", False, 0))
 
     def __hash__(self) -> int:
         if self.node.is_size and _expects_unhashable(sys._getframe(1)):
@@ -56,9 +55,7 @@ class _Number:
 
     __copy__ = __deepcopy__
 
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_") or not hasattr(self.node.hint, name):
-            raise AttributeError(f"'{type(self.node.hint).__name__}' has no attribute {name!r}")
+    def _attribute(self, name: str) -> object:
         return getattr(pinned(self), name)
 
     def _pinning(self, name: str, *args: object) -> object:
@@ -87,6 +84,9 @@ class _Float(_Number, torch.SymFloat):
     pass
 
 
+for _kind, _plain in (_Int, int), (_Float, float):
+    for _name in [x for x in dir(_plain) if not x.startswith("_")]:
+        setattr(_kind, _name, property(partial(_Number._attribute, name=_name)))
 for _name in _PINNING:
     setattr(_Number, _name, partialmethod(_Number._pinning, _name))
 for _name in _UNARY:
@@ -104,11 +104,11 @@ def as_number(x: object) -> object:
     return _of_node(x.node) if isinstance(x, SYMBOLIC) else x
 
 
-def _of_node(node: Any) -> object:
+def _of_node(node: SymNode) -> object:
     node = node.simplest()
     if node.is_literal or not (node.is_int() or node.is_float()):
         return node.guard()
-    return _Int(node) if node.is_int() else _Float(node)
+    return (_Int if node.is_int() else _Float)(node)
 
 
 def _expects_unhashable(frame: FrameType) -> bool:

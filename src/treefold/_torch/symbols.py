@@ -61,13 +61,13 @@ class Symbols:
         self.pins: list[Pin] = []
         self._reasons = [lambda: f"uses a size as a Python number at {users_line()}"]
         self._inputs: list[str] = []
-        self._formulas: dict[str, _Node] = {}
-        self._guards: dict[str, _Node] = {}
+        self._formulas: dict[str, SymNode] = {}
+        self._guards: dict[str, SymNode] = {}
 
     def input(self, value: float, is_size: bool = True) -> Any:
         """A new symbol: an axis of a tensor if it `is_size`, and else a number that is given."""
         self._inputs.append(f"x{len(self._inputs)}")
-        return _wrap(_Node(self, self._inputs[-1], value, is_size))
+        return _wrap(SymNode(self, self._inputs[-1], value, is_size))
 
     def compile(self, wanted: Sequence[Any], guarded: bool) -> Callable[..., Any]:
         """A function from the inputs to a tuple of these values.
@@ -77,7 +77,7 @@ class Symbols:
         nodes = [x.node for x in wanted if isinstance(x, SYMBOLIC)]
         lines: dict[str, None] = {}
 
-        def define(node: _Node) -> None:
+        def define(node: SymNode) -> None:
             if node.operands and (line := f"{node.name} = {node.formula}") not in lines:
                 for operand in node.operands:
                     define(operand)
@@ -90,9 +90,10 @@ class Symbols:
             define(node)
         results = "".join(f"{x.node.name if isinstance(x, SYMBOLIC) else x}, " for x in wanted)
         body = "\n ".join([*lines, f"return ({results})"])
-        names = dict(_MATH)
+        names: dict[str, Any] = dict(_MATH)
         exec(f"def evaluate({', '.join(self._inputs)}):\n {body}", names)
-        return names.pop("evaluate")
+        evaluate: Callable[..., Any] = names.pop("evaluate")
+        return evaluate
 
     def places(self, wanted: Sequence[Any]) -> list[int] | None:
         """Which inputs these symbols are. None if one of them is a formula."""
@@ -112,7 +113,7 @@ class Symbols:
         """Drop the formulas, which refer back to this."""
         self.pins, self._formulas, self._guards = [], {}, {}
 
-    def _apply(self, method: str, *operands: "_Node") -> "_Node":
+    def _apply(self, method: str, *operands: "SymNode") -> "SymNode":
         operands = tuple([x.simplest() for x in operands])
         template = _FORMULAS[method]
         formula = template.format(*[x.name for x in operands])
@@ -133,7 +134,7 @@ class Symbols:
             neutral = {"add": 0, "mul": 1}.get(method)
             if other.is_literal and other.hint == neutral and x.is_int() and other.is_int():
                 return x
-        node = _Node(self, f"v{len(self._formulas)}", value, any(x.is_size for x in operands))
+        node = SymNode(self, f"v{len(self._formulas)}", value, any(x.is_size for x in operands))
         node.method, node.formula, node.operands = method, formula, operands
         is_total = method in _TOTAL or (method in _DIVISIONS and last.is_literal)
         if not is_total or any(x.is_float() for x in operands):
@@ -141,7 +142,7 @@ class Symbols:
             self._guards[f"type({node.name}) is {type(value).__name__}"] = node
         return self._formulas.setdefault(formula, node)
 
-    def _guard(self, node: "_Node") -> Any:
+    def _guard(self, node: "SymNode") -> Any:
         if (node := node.simplest()).is_literal:
             return node.hint
         self._guards[f"{node.name} == {node.hint!r}"] = node
@@ -156,23 +157,23 @@ class Symbols:
         return node.hint
 
 
-class _Node:
+class SymNode:
     """What a symbolic number holds. Torch calls these methods, from Python and from C++."""
 
     method = formula = ""
-    operands: tuple["_Node", ...] = ()
-    equal: "_Node | None" = None
+    operands: tuple["SymNode", ...] = ()
+    equal: "SymNode | None" = None
     is_literal = False
 
     def __init__(self, symbols: Symbols, name: str, hint: Any, is_size: bool) -> None:
         self.symbols, self.name, self.hint, self.is_size = symbols, name, hint, is_size
 
-    def literal(self, value: Any) -> "_Node":
-        node = _Node(self.symbols, f"({value!r})", value, False)
+    def literal(self, value: Any) -> "SymNode":
+        node = SymNode(self.symbols, f"({value!r})", value, False)
         node.is_literal = True
         return node
 
-    def simplest(self) -> "_Node":
+    def simplest(self) -> "SymNode":
         return self.equal.simplest() if self.equal else self
 
     def guard(self, *_: Any) -> Any:
@@ -197,13 +198,13 @@ class _Node:
     def statically_known_true(self, *_: Any) -> bool:
         return self.is_constant() and bool(self.hint)
 
-    def _true(self, *_: Any) -> "_Node":
+    def _true(self, *_: Any) -> "SymNode":
         return self.literal(True)
 
-    def _false(self, *_: Any) -> "_Node":
+    def _false(self, *_: Any) -> "SymNode":
         return self.literal(False)
 
-    def _apply(self, method: str, *others: "_Node") -> "_Node":
+    def _apply(self, method: str, *others: "SymNode") -> "SymNode":
         return self.symbols._apply(method, self, *others)
 
     def has_hint(self) -> bool:
@@ -216,7 +217,7 @@ class _Node:
         """The user's code may make a name of it. Torch's makes only messages."""
         return repr(self.hint if is_library(sys._getframe(2)) else self.guard())
 
-    def round(self, digits: int | None = None) -> "_Node":
+    def round(self, digits: int | None = None) -> "SymNode":
         return self.literal(round(self.guard(), digits))
 
     wrap_int = wrap_float = wrap_bool = literal
@@ -228,17 +229,17 @@ class _Node:
     clone, _graph_repr = simplest, __repr__
 
 
-_Node.str = _Node.__repr__  # type: ignore[attr-defined]
+SymNode.str = SymNode.__repr__  # type: ignore[attr-defined]
 for _method in _FORMULAS:
-    setattr(_Node, _method, partialmethod(_Node._apply, _method))
-_Node.and_, _Node.or_ = _Node.sym_and, _Node.sym_or  # type: ignore[attr-defined]
+    setattr(SymNode, _method, partialmethod(SymNode._apply, _method))
+SymNode.and_, SymNode.or_ = SymNode.sym_and, SymNode.sym_or  # type: ignore[attr-defined]
 
 
-def _complexity(node: _Node) -> tuple[bool, bool, str]:
+def _complexity(node: SymNode) -> tuple[bool, bool, str]:
     return not node.is_literal, bool(node.operands), node.name
 
 
-def _wrap(node: _Node) -> Any:
+def _wrap(node: SymNode) -> Any:
     return SYMBOLIC[(int, float, bool).index(type(node.hint))](node)
 
 

@@ -43,6 +43,8 @@ def _layer_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, bias: Any, *o
 @for_finite
 def _rms_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, eps: float | None) -> Tensor:
     require_equal(x.shape[x.dim() - len(shape) :], shape)
+    if weight is not None:
+        require_equal(weight.shape, shape)
     wide = x.float() if x.element_size() < 4 else x
     eps = torch.finfo(wide.dtype).eps if eps is None else eps
     scale = ((wide * wide).mean(list(range(-len(shape), 0)), True) + eps).rsqrt()

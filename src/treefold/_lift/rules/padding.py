@@ -8,19 +8,21 @@ at the numbers would wait, so there the padding is cleared whatever it holds.
 import cmath
 from collections.abc import Callable, Collection
 from functools import wraps
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
-from treefold._lift.graph import current_graph, emit_each
+from treefold._lift.graph import current_graph, emit_each, sample_of
 from treefold._lift.trace import Unsupported, per_call
+from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
 from treefold._torch.devices import HOST
 from treefold._torch.internals import without_dispatch_modes, without_function_modes
 from treefold._torch.mode import autocasting
+
+Results = Tensor | tuple[Tensor, ...]
 
 
 def is_finite(x: Tensor) -> bool:
@@ -40,38 +42,41 @@ def require_finite(*tensors: Tensor) -> None:
         raise Unsupported("has NaN or infinity")
 
 
-def for_finite(apply: Callable[..., Any]) -> Callable[..., Any]:
+def for_finite(apply: Callable[..., Results]) -> Callable[..., Results]:
     """Mark a rule whose formula equals torch's kernel only for finite numbers.
 
     One more node then passes the formula's results on, or else runs the operator on each call.
     """
 
-    def run(op: object, outs: list[Shapes], results: list[Any], *_: object, **__: object) -> Any:
-        found = [per_call(x, outs[0].count) for x in results]
-        require_finite(*[x.tensor for x in found])
-        return found
-
     @wraps(apply)
-    def checked(op: Any, *args: object, **kwargs: object) -> Any:
-        def exact(_: object, *args: object, **kwargs: object) -> Any:
+    def checked(op: Callable[..., Results], *args: object, **kwargs: object) -> Results:
+        def exact(_: object, *args: object, **kwargs: object) -> Results:
             return op(*args, **kwargs)
 
         graph = current_graph()
         before, result = len(graph.nodes), apply(op, *args, **kwargs)
-        if result is NotImplemented or len(graph.nodes) <= before + 1 or graph.device != HOST:
+        is_formula = result is not NotImplemented and len(graph.nodes) > before + 1
+        if not is_formula or graph.device != HOST:
             return result
-        parts = graph.current([result] if isinstance(result, Tensor) else result)
-        found = emit_each(exact, run, [x.shape for x in parts], parts, *args, **kwargs)
-        for x, y in zip(
-            parts, graph.current([found] if isinstance(found, Tensor) else found), strict=True
-        ):
-            with without_dispatch_modes(), autocasting(graph.autocast, cache=False):
-                is_wrong = is_finite(x.sample) and not close(x.sample, y.sample)
-            if is_wrong:
-                graph.refuse(f"calls {graph.operator} in a way that its rule gets wrong")
+        parts = tensors_in(result)
+        found = emit_each(exact, _if_finite, [x.shape for x in parts], parts, *args, **kwargs)
+        # The trace's sample now comes from the kernel, so the formula is checked here.
+        pairs = zip(sample_of(graph.current(parts)), sample_of(tensors_in(found)), strict=True)
+        with without_dispatch_modes(), autocasting(graph.autocast, cache=False):
+            agrees = all(close(x, y) for x, y in pairs if is_finite(x) and is_finite(y))
+        if not agrees:
+            graph.refuse(f"calls {graph.operator} in a way that its rule gets wrong")
         return found if isinstance(found, Tensor) else tuple(found)
 
     return checked
+
+
+def _if_finite(
+    op: object, outs: list[Shapes], results: list[Tensor | Jagged], *_: object, **__: object
+) -> list[Jagged]:
+    found = [per_call(x, outs[0].count) for x in results]
+    require_finite(*[x.tensor for x in found])
+    return found
 
 
 def cleared(out: Shapes, padded: Tensor) -> Jagged:

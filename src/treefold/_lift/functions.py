@@ -1,0 +1,120 @@
+"""Watch the torch functions that traced code calls, for what their ATen operators do not show."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from treefold._lift.graph import Graph, Tracer, Untraceable, sample_of
+from treefold._torch.frames import users_line
+from treefold._torch.indexing import index_by_tensors
+from treefold._torch.internals import (
+    GET_DATA,
+    without_dispatch_modes,
+    works_on_graph,
+)
+from treefold._torch.interrupts import raise_held_interrupt
+from treefold._torch.numbers import as_number
+from treefold._torch.symbols import SYMBOLIC, hint
+
+_READS = re.compile(
+    "item|tolist|numpy|__(bool|int|float|index|array|dlpack|format|repr|deepcopy|reduce_ex)__"
+)
+_POOLS = re.compile("(max|avg)_pool[123]d")
+_LOOKS_INSIDE = re.compile(
+    "stride|is_contiguous|dim_order|storage_offset|data_ptr|untyped_storage|_base|_is_view|_version"
+    "|requires_grad|grad_fn|grad|is_leaf"
+)
+_VIEW_OR_COPY = re.compile("contiguous|reshape|reshape_as|flatten|ravel")
+
+
+class LeavingTheGraph(TorchFunctionMode):
+    """Stops a plain run before it adds a gradient or a hook to a real weight."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise_held_interrupt()
+        if works_on_graph(func):
+            raise Untraceable(f"works on autograd's graph at {users_line()}")
+        return func(*args, **kwargs or {})
+
+
+class Functions(TorchFunctionMode):
+    """Sees to the torch calls that do something which no ATen operator shows."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise_held_interrupt()
+        graph, kwargs = self._graph, kwargs or {}
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name
+        is_tracer = bool(args) and type(args[0]) is Tracer
+        if _READS.fullmatch(name):
+            graph.refuse("reads a value")
+        if works_on_graph(func) or kwargs.get("requires_grad"):
+            graph.refuse("works on autograd's graph")
+        if is_tracer and _LOOKS_INSIDE.fullmatch(name):
+            graph.refuse(f"asks for a tensor's {name}")
+        if func == GET_DATA:
+            return args[0].detach()
+        if is_tracer and _VIEW_OR_COPY.fullmatch(name):
+            return _view_or_copy(graph, func, *args, **kwargs)
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            return index_by_tensors(func, *args)
+        if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
+            return whole
+        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
+            place = int(func is Tensor.new_tensor)
+            data = kwargs.pop("data") if "data" in kwargs else args[place]
+            args = (*args[:place], data, *args[place + 1 :])
+            if not isinstance(data, Tensor) and _holds(data, (Tensor, *SYMBOLIC)):
+                with without_dispatch_modes():
+                    like = func(*sample_of(args), **kwargs)
+                return _tensor_of(data, like.dtype, like.device)
+        return as_number(func(*args, **kwargs))
+
+
+def _view_or_copy(
+    graph: Graph, func: Callable[..., Tensor], x: Tracer, *args: object, **kwargs: object
+) -> Tensor:
+    """A call that copies a tensor only if its strides make that necessary."""
+    is_known = graph.is_torch_call or graph.current(x).has_known_strides
+    if func.__name__ != "contiguous" or {*args, *kwargs.values()} - {torch.contiguous_format}:
+        result = func(x, *args, **kwargs)
+    elif not graph.current(x).sample.is_contiguous():
+        result = x.clone(memory_format=torch.contiguous_format)
+    else:
+        result = x if is_known else torch.ops.aten.alias(x)
+    if not is_known and result is not x:
+        graph.may_alias(graph.current(result), x)
+    return result
+
+
+def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **options: Any) -> Any:
+    """`max_pool1d(x, x.size(2))`, whose kernel torch would pin before any rule saw it."""
+    axes = int(name[-2])
+    kernel = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * axes
+    plain = not (others[1:] or any(options.get(x) for x in ("padding", "divisor_override")))
+    sizes = list(input.shape[-axes:])
+    if not (plain and options.get("dilation", 1) == 1 and _holds(kernel, SYMBOLIC)):
+        return None
+    if list(map(hint, kernel)) != list(map(hint, sizes)) or kernel != sizes:
+        return None
+    return getattr(F, f"adaptive_{name}")(input, 1)
+
+
+def _holds(x: Any, kinds: Any) -> bool:
+    return any(_holds(y, kinds) for y in x) if isinstance(x, list | tuple) else isinstance(x, kinds)
+
+
+def _tensor_of(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
+    if isinstance(x, list | tuple):
+        return torch.stack([_tensor_of(item, dtype, device) for item in x])
+    if isinstance(x, Tensor):
+        return x.detach().to(device, dtype).reshape(())
+    return torch.scalar_tensor(x, dtype=dtype, device=device)
