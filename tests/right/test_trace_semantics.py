@@ -5,6 +5,7 @@ import functools
 import math
 import numbers
 import signal
+import warnings
 from contextlib import suppress
 from fractions import Fraction
 
@@ -17,9 +18,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
+from treefold._ops.memory import forget_outcomes
 from treefold._torch import symbols
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*not traced", "ignore::SyntaxWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*not traced")
 MARKS = pytest.mark.parametrize("mark", [lambda f: f, td.traced], ids=["unmarked", "traced"])
 
 
@@ -118,6 +120,9 @@ def by_type(n):
     return 7 if type(n) is int and n > 3 else 1
 
 
+with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+    by_identity = eval("lambda x: 5 if len(x) is 3 else 1")
+
 QUESTIONS = {
     "isinstance": lambda x: len(x) if isinstance(len(x), int) else 1,
     "of a product": lambda x: len(x) if isinstance(x.numel() * 2, int) else 1,
@@ -134,7 +139,7 @@ REFUSED = {
     "type in a helper": lambda x: by_type(len(x)),
     "type of a tensor": lambda x: len(x) if type(x) is torch.Tensor else 1,
     "type as a key": lambda x: {int: len(x)}.get(type(len(x)), 1),
-    "identity": eval("lambda x: 5 if len(x) is 3 else 1"),
+    "identity": by_identity,
     "key": lambda x: or_else(lambda: {3: 5, 4: 6}[len(x)], 1)(),
     "shape as a key": lambda x: or_else(lambda: {(3, 4): 5}[x.shape], 1)(),
     "format": lambda x: or_else(lambda: int(f"{len(x):02d}"), 1)(),
@@ -260,6 +265,7 @@ CASTS = {
     "bilinear": (lambda: nn.Bilinear(4, 4, 2), lambda m, x: m(x, x)),
     "resize": (lambda: nn.Linear(4, 4), lambda m, x: F.adaptive_avg_pool1d((x * m.bias).T, 2)),
     "gru": (lambda: nn.GRU(4, 4), lambda m, x: m(x)[0]),
+    "lstm": (lambda: nn.LSTM(4, 4), lambda m, x: m(x)[0]),
     "cell": (lambda: nn.LSTMCell(4, 4), lambda m, x: m(x)[0]),
     "attention": (lambda: nn.MultiheadAttention(4, 2), lambda m, x: m(x, x, x)[0]),
 }
@@ -275,7 +281,9 @@ def test_autocast_casts_where_a_loop_does(name, outside, mark):
     with torch.autocast("cpu", torch.bfloat16, enabled=outside):
         expected, found = [use(layer, x) for x in batch], model(batch)
         report = td.explain(model, batch)
-    is_low = expected[0].dtype != torch.float32 or (outside and name in ("gru", "cell", "bilinear"))
+    is_low = expected[0].dtype != torch.float32 or (
+        outside and name in ("gru", "lstm", "cell", "bilinear")
+    )
     assert_close(found, expected, **{"rtol": 0.02, "atol": 0.02} if is_low else {})
     assert all(x.requires_grad for x in found)
     assert not report.not_traced and all(step.rows > 1 for step in report.steps)
@@ -303,6 +311,7 @@ def written_slice(x):
 @pytest.mark.parametrize("lengths", [(1, 3, 4, 2), (3, 1, 4, 2), (4, 3, 1)])
 def test_a_view_or_a_copy_is_not_taken_from_the_sample(function, lengths):
     batch = rows(*lengths)
+    assert_like_loop(function, batch)
     assert "a view in some calls" in str(td.explain(td.autobatch(td.traced(function)), batch))
 
 
@@ -349,7 +358,7 @@ def test_ctrl_c_inside_a_symbol_reaches_the_user(mark, method, monkeypatch):
     for calls in (1, 2, 5, 9, 14, 20, 33, 54):
         weight, left[0] = nn.Parameter(torch.ones(4)), calls
         model, reached = td.autobatch(mark(example)), False
-        td._ops.memory.forget_outcomes()
+        forget_outcomes()
         try:
             model(batch)
         except KeyboardInterrupt:

@@ -18,7 +18,15 @@ from treefold._ir.outcome import AT_ONCE, SINGLY
 from treefold._ir.signature import Batch, RowType, Slot
 from treefold._ir.sizes import Shapes
 from treefold._ir.structure import Container, Static, structure_of
-from treefold._lift.graph import Graph, Tracer, Untraceable, emit_each, require, sample_of
+from treefold._lift.graph import (
+    Graph,
+    Tracer,
+    Untraceable,
+    emit_each,
+    on_samples,
+    require,
+    sample_of,
+)
 from treefold._lift.rules import RULES, pointwise
 from treefold._lift.trace import SHARED, Node, Unsupported, per_call
 from treefold._lift.trial import examine
@@ -88,10 +96,10 @@ class Dispatcher:
         if self._graph.is_random:
             return autocast
         samples, options = sample_of(args), {k: sample_of(x) for k, x in kwargs.items()}
-        with without_dispatch_modes():
-            plain = tensors_in(op(*samples, **options))
-            with autocasting(autocast, cache=False):
-                pairs = zip(tensors_in(op(*samples, **options)), plain, strict=True)
+        with on_samples(autocast):
+            cast = tensors_in(op(*samples, **options))
+        with on_samples():
+            pairs = zip(cast, tensors_in(op(*samples, **options)), strict=True)
             return () if all(x.dtype == y.dtype and x.equal(y) for x, y in pairs) else autocast
 
     def _made_there(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:

@@ -8,7 +8,8 @@ taken again when they are next used.
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -93,6 +94,19 @@ def sample_of(x: Any) -> Any:
     if type(x) is Tracer:
         return x.sample
     return list(map(sample_of, x)) if type(x) in (list, tuple, torch.Size) else hint(x)
+
+
+@contextmanager
+def on_samples(autocast: Autocast = ()) -> Iterator[None]:
+    """A block in which operators run on real tensors, and add no node."""
+    with without_dispatch_modes(), ExitStack() as stack:
+        if autocast:
+            # Autograd's kernels take an operator apart. Without them it could reach another
+            # dispatch mode whole, and inside that autocast is off.
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(autocasting(autocast, cache=False))
+        yield
 
 
 class Graph:
@@ -221,7 +235,7 @@ class Graph:
         args, kwargs = self.current(tuple(args)), {k: pinned(x) for k, x in kwargs.items()}
         if any(isinstance(x, Tensor | torch.Generator) for x in kwargs.values()):
             self.refuse(f"gives {self.operator} a tensor or generator by keyword")
-        with without_dispatch_modes(), autocasting(self.autocast, cache=False):
+        with on_samples(self.autocast):
             result = op(*sample_of(args), **kwargs)
         samples = [result] if isinstance(result, Tensor) else list(result)
         own: Any = shapes if each else [shapes] * len(samples)

@@ -14,13 +14,12 @@ from torch import Tensor
 
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
-from treefold._lift.graph import current_graph, emit_each, sample_of
+from treefold._lift.graph import current_graph, emit_each, on_samples, sample_of
 from treefold._lift.trace import Unsupported, per_call
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
 from treefold._torch.devices import HOST
 from treefold._torch.internals import without_dispatch_modes, without_function_modes
-from treefold._torch.mode import autocasting
 
 Results = Tensor | tuple[Tensor, ...]
 
@@ -62,7 +61,7 @@ def for_finite(apply: Callable[..., Results]) -> Callable[..., Results]:
         found = emit_each(exact, _if_finite, [x.shape for x in parts], parts, *args, **kwargs)
         # The trace's sample now comes from the kernel, so the formula is checked here.
         pairs = zip(sample_of(graph.current(parts)), sample_of(tensors_in(found)), strict=True)
-        with without_dispatch_modes(), autocasting(graph.autocast, cache=False):
+        with on_samples(graph.autocast):
             agrees = all(close(x, y) for x, y in pairs if is_finite(x) and is_finite(y))
         if not agrees:
             graph.refuse(f"calls {graph.operator} in a way that its rule gets wrong")
