@@ -211,6 +211,19 @@ def test_an_error_that_the_code_catches_is_never_missed(name, order):
         assert_close(found, expected)
 
 
+def test_a_call_that_returns_no_tensor_still_fails():
+    table = nn.Embedding(3, 2)
+    model = td.autobatch(td.traced(lambda word: table(word).dim()))
+    with pytest.raises(IndexError):
+        model(torch.tensor([0, 7]))
+
+
+def test_a_view_that_works_only_for_the_sample_is_guarded():
+    model = td.autobatch(td.traced(lambda x: x.T.view(-1).sum()))
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        model(rows(1, 3))
+
+
 DRAWING = {
     "dropout": (lambda: nn.Dropout(0.3), lambda m, x: m(x.T)),
     "channels": (lambda: nn.Dropout1d(0.3), lambda m, x: m(x.T[None])),

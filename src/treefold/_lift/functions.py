@@ -19,7 +19,7 @@ from treefold._torch.internals import (
 )
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
-from treefold._torch.symbols import SYMBOLIC, hint
+from treefold._torch.symbols import SYMBOLIC, hint, pinned
 
 _READS = re.compile(
     "item|tolist|numpy|__(bool|int|float|index|array|dlpack|format|repr|deepcopy|reduce_ex)__"
@@ -64,6 +64,8 @@ class Functions(TorchFunctionMode):
             return args[0].detach()
         if is_tracer and _VIEW_OR_COPY.fullmatch(name):
             return _view_or_copy(graph, func, *args, **kwargs)
+        if is_tracer and name in ("view", "view_as"):
+            _guard_view(graph.current(args[0]))
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             return index_by_tensors(func, *args)
         if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
@@ -93,6 +95,14 @@ def _view_or_copy(
     if not is_known and result is not x:
         graph.may_alias(graph.current(result), x)
     return result
+
+
+def _guard_view(x: Tracer) -> None:
+    """A view of a transposed tensor may work only because one of the sample's sizes is 1."""
+    strides = [*x.sample.stride()]
+    for size in x.shape if strides != sorted(strides, reverse=True) else ():
+        if hint(size) == 1:
+            pinned(size)
 
 
 def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **options: Any) -> Any:

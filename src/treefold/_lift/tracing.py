@@ -222,6 +222,8 @@ def _traced_run(
     places = [x.place for x in outputs]
     fuse_attention(_needed(graph.nodes, places), places, graph.device)
     drop_unused_states(nodes := _needed(graph.nodes, places))
+    if nodes and not places:  # such a call is never run
+        raise Untraceable(f"returns no tensor, but calls {nodes[-1].name}, which may fail")
     numbers = list(graph.numbers.values())
     found = Trace(
         nodes=nodes,
