@@ -1,11 +1,11 @@
 """Make a `Trace` of code for one example, by running it on tracers for one sample call.
 
-The code runs once as it is, too. A trace whose results differ from that run's is refused.
+The code runs once as it is, too. A trace whose torch calls or results differ from that run's is
+refused.
 """
 
 import builtins
 import gc
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
@@ -28,31 +26,26 @@ from treefold._ir.structure import (
     build,
     is_plain,
     map_structure,
+    statics,
     structure_of,
 )
 from treefold._lift.dispatch import Dispatcher, singly
+from treefold._lift.functions import Functions, LeavingTheGraph
 from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._lift.rules.attention import fuse_attention
 from treefold._lift.rules.recurrent import drop_unused_states
 from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
+from treefold._lift.transcript import Transcript
 from treefold._lift.vectorise import tensors_in
 from treefold._torch.compare import close
-from treefold._torch.frames import line_of, users_line
-from treefold._torch.indexing import index_by_tensors
+from treefold._torch.frames import line_of
 from treefold._torch.internals import (
-    GET_DATA,
     dispatching_to,
-    without_dispatch_modes,
-    works_on_graph,
 )
+from treefold._torch.interrupts import holding_interrupts
+from treefold._torch.numbers import as_number
 from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
-
-_READS = re.compile(
-    "item|tolist|numpy|__(bool|int|float|index|array|dlpack|format|repr|deepcopy|reduce_ex)__"
-)
-_POOLS = re.compile("(max|avg)_pool[123]d")
-_LOOKS_INSIDE = re.compile("stride|storage_offset|data_ptr|untyped_storage|requires_grad|grad_fn")
 
 
 class Number(NamedTuple):
@@ -61,25 +54,34 @@ class Number(NamedTuple):
     value: float
 
 
+@holding_interrupts()
 def trace(
-    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor], device: torch.device
+    function: Callable[..., Any],
+    structure: Structure,
+    rows: Sequence[Tensor],
+    device: torch.device,
+    is_torch_call: bool = False,
 ) -> tuple[Trace, Outcome]:
     """The trace of a call with these stacked arguments, and its outcome for them.
 
     A trace's sizes are those of the rows and then the `Number`s, in the structure's order. Raises
-    `Untraceable`, or whatever the code itself raises for this call.
+    `Untraceable`, or whatever the code itself raises for this call. Torch's own functions are
+    written for symbols, so of those only the results are compared.
     """
     start = RandomState.capture(device)
-    with _LeavingTheGraph():
-        outcome, expected = _plain_run(function, structure, rows)
+    plain = None if is_torch_call else Transcript()
+    with LeavingTheGraph():
+        outcome, expected = _plain_run(function, structure, rows, plain)
     end = RandomState.capture(device)
     if end[:2] != start[:2]:
         raise Untraceable("draws random numbers with Python or NumPy")
     while True:
-        graph = Graph(device)
+        graph, traced = Graph(device, is_torch_call), plain and Transcript()
+        if end != start:  # with the same draws, the results can be compared
+            start.restore()
         try:
             with _seeing_through_len(), suppress(_Retry):
-                found, samples = _traced_run(graph, function, structure, rows)
+                found, samples = _traced_run(graph, function, structure, rows, traced)
                 break
         except Untraceable:
             raise
@@ -93,8 +95,10 @@ def trace(
         _plain_run(function, structure, rows)  # so that what it keeps is no tracer
         raise Untraceable("keeps a tensor that it computes")
     same = found.results == outcome.results and found.overwrites == outcome.overwrites
-    if not same or (end == start and not all(map(close, samples, expected))):
+    if not (same and (graph.moves_draws or all(map(close, samples, expected)))):
         raise Untraceable("gives other results when it is traced")
+    if plain and traced:
+        plain.require_same(traced, bool(tensors_in(statics(structure))))
     for work in graph.later:
         work()
     slow = [node for node in found.nodes if node.run is singly and node.depends != SHARED]
@@ -114,7 +118,10 @@ def _are_kept(graph: Graph) -> bool:
 
 
 def _plain_run(
-    function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor]
+    function: Callable[..., Any],
+    structure: Structure,
+    rows: Sequence[Tensor],
+    transcript: Transcript | None = None,
 ) -> tuple[Outcome, list[Tensor]]:
     def copy(x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
@@ -126,7 +133,9 @@ def _plain_run(
     copies = [by_id[id(x)] for x in rows]
     before = [x._version for x in copies]
     kwargs, *args = build(map_structure(leaf, structure), iter(copies))
-    result = function(*args, **kwargs)
+    result = (
+        transcript.run(function, args, kwargs, copies) if transcript else function(*args, **kwargs)
+    )
     overwrites = tuple([i for i, x in enumerate(copies) if x._version != before[i]])
     same = bool(args) and isinstance(result, Tensor) and result is args[0]
     result = None if same and overwrites else result
@@ -151,7 +160,11 @@ def _describe(result: Any) -> Structure:
 
 
 def _traced_run(
-    graph: Graph, function: Callable[..., Any], structure: Structure, rows: Sequence[Tensor]
+    graph: Graph,
+    function: Callable[..., Any],
+    structure: Structure,
+    rows: Sequence[Tensor],
+    transcript: Transcript | None,
 ) -> tuple[Trace, list[Tensor]]:
     symbols, shared = graph.symbols, list[Tracer]()
     kinds: list[type] = []
@@ -166,7 +179,8 @@ def _traced_run(
             as_group(x)
 
     firsts = dict(zip(map(id, rows[::-1]), stacked[::-1], strict=True))
-    remaining = (firsts[id(row)] for row in rows)
+    given = [firsts[id(row)] for row in rows]
+    remaining = iter(given)
 
     def value(x: Any) -> Any:
         if isinstance(x, Container):
@@ -176,19 +190,26 @@ def _traced_run(
         if isinstance(x.value, Tensor):
             shared.append(graph.tracer(x.value, x.value.shape, SHARED))
             return shared[-1]
-        return symbol(x.value.value, False) if type(x.value) is Number else x.value
+        return as_number(symbol(x.value.value, False)) if type(x.value) is Number else x.value
 
     kwargs, *args = value(structure)
     graph.set_inputs(stacked + shared)
     dispatcher = Dispatcher(graph)
     dispatcher.writable = set(map(id, stacked))
-    with _tracing(graph), _Functions(graph), dispatching_to(dispatcher):
-        result = function(*args, **kwargs)
+    with _tracing(graph), Functions(graph), dispatching_to(dispatcher):
+        result = (
+            transcript.run(function, args, kwargs, given)
+            if transcript
+            else function(*args, **kwargs)
+        )
+        if graph.must_retry:  # the code caught it
+            raise _Retry
         overwrites = tuple([i for i, x in enumerate(stacked) if x.writes])
         result = None if overwrites and result is args[0] else result
         returned = leaves(result)
         tensors = [x for x in returned if isinstance(x, Tensor)]
         outputs = graph.current(tensors + [stacked[i] for i in overwrites])
+        graph.require_known_aliases(outputs)
     if graph.obstacle:
         raise graph.obstacle
     results = _describe(result)
@@ -199,8 +220,10 @@ def _traced_run(
         for size in (x.shape if isinstance(x, Tensor) else [x])
     ]
     places = [x.place for x in outputs]
-    fuse_attention(_needed(graph.nodes, places), places)
+    fuse_attention(_needed(graph.nodes, places), places, graph.device)
     drop_unused_states(nodes := _needed(graph.nodes, places))
+    if nodes and not places:  # such a call is never run
+        raise Untraceable(f"returns no tensor, but calls {nodes[-1].name}, which may fail")
     numbers = list(graph.numbers.values())
     found = Trace(
         nodes=nodes,
@@ -209,6 +232,7 @@ def _traced_run(
         numbers=[place for place, _ in numbers],
         kinds=kinds,
         evaluate=symbols.compile([x for _, x in numbers], guarded=False),
+        given=symbols.places([x for _, x in numbers]),
         guarded=symbols.compile(wanted, guarded=True),
         results=results,
         outputs=places,
@@ -221,15 +245,17 @@ def _traced_run(
     return found, [x.sample.detach() for x in outputs]
 
 
-_SIZED = (Tracer, Tensor, torch.nn.Parameter, int, float, bool)
+_SIZED = (Tracer, Tensor, nn.Parameter, int, float, bool)
 
 
 def _needed(nodes: list[Node], outputs: Sequence[int]) -> list[Node]:
-    """The nodes that lead to an output. Each learns which values it is the last to read."""
+    """The nodes that lead to an output, or whose error the code would see.
 
+    Each learns which values it is the last to read.
+    """
     live, kept = set(outputs), []
     for node in reversed(nodes):
-        if not live.isdisjoint(node.results):
+        if not live.isdisjoint(node.results) or node.may_raise:
             node.frees = list({*places_in(node.args), *node.results} - live)
             live.update(node.frees)
             kept.append(node)
@@ -247,85 +273,7 @@ def _tracing(graph: Graph) -> Iterator[None]:
     finally:
         active.graph = before
         torch.set_autocast_cache_enabled(cached)
-
-
-class _LeavingTheGraph(TorchFunctionMode):
-    """Stops a plain run before it adds a gradient or a hook to a real weight."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if works_on_graph(func):
-            raise Untraceable(f"works on autograd's graph at {users_line()}")
-        return func(*args, **kwargs or {})
-
-
-class _Functions(TorchFunctionMode):
-    """Sees to the torch calls that do something which no ATen operator shows."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        graph, kwargs = self._graph, kwargs or {}
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
-        is_tracer = bool(args) and type(args[0]) is Tracer
-        if _READS.fullmatch(name):
-            graph.refuse("reads a value")
-        if works_on_graph(func) or kwargs.get("requires_grad"):
-            graph.refuse("works on autograd's graph")
-        if is_tracer and _LOOKS_INSIDE.fullmatch(name):
-            graph.refuse(f"asks for a tensor's {name}")
-        if func == GET_DATA:
-            return args[0].detach()
-        if is_tracer and name == "is_contiguous":
-            return func(args[0].sample, *args[1:], **kwargs)
-        if is_tracer and name == "contiguous" and not args[0].sample.is_contiguous():
-            return args[0].clone(memory_format=torch.contiguous_format)
-        if func in (Tensor.__getitem__, Tensor.__setitem__):
-            return index_by_tensors(func, *args)
-        if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
-            return whole
-        if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
-            place = int(func is Tensor.new_tensor)
-            data = kwargs.pop("data") if "data" in kwargs else args[place]
-            args = (*args[:place], data, *args[place + 1 :])
-            if not isinstance(data, Tensor) and _holds(data, (Tensor, *SYMBOLIC)):
-                with without_dispatch_modes():
-                    like = func(*sample_of(args), **kwargs)
-                return _tensor_of(data, like.dtype, like.device)
-        if is_tracer and name in ("shape", "size"):  # what the guards have fixed is a plain number
-            sizes = func(*args, **kwargs)
-            return (
-                torch.Size(map(simplified, sizes))
-                if type(sizes) is torch.Size
-                else simplified(sizes)
-            )
-        return func(*args, **kwargs)
-
-
-def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **options: Any) -> Any:
-    """`max_pool1d(x, x.size(2))`, whose kernel torch would pin before any rule saw it."""
-    axes = int(name[-2])
-    kernel = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * axes
-    plain = not (others[1:] or any(options.get(x) for x in ("padding", "divisor_override")))
-    sizes = list(input.shape[-axes:])
-    if not (plain and options.get("dilation", 1) == 1 and _holds(kernel, SYMBOLIC)):
-        return None
-    if list(map(hint, kernel)) != list(map(hint, sizes)) or kernel != sizes:
-        return None
-    return getattr(F, f"adaptive_{name}")(input, 1)
-
-
-def _holds(x: Any, kinds: Any) -> bool:
-    return any(_holds(y, kinds) for y in x) if isinstance(x, list | tuple) else isinstance(x, kinds)
-
-
-def _tensor_of(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
-    if isinstance(x, list | tuple):
-        return torch.stack([_tensor_of(item, dtype, device) for item in x])
-    if isinstance(x, Tensor):
-        return x.detach().to(device, dtype).reshape(())
-    return torch.scalar_tensor(x, dtype=dtype, device=device)
+        torch.clear_autocast_cache()  # which the code may have switched on again
 
 
 # The built-in `len` turns a symbolic size into a plain one. So a module that calls it on a tracer
@@ -347,6 +295,7 @@ def _tracer_len(x: Tracer) -> int:
     names = frame.f_globals
     if active.graph and "len" in frame.f_code.co_names and "len" not in names and x.dim():
         _calls_len[id(names)] = names
+        active.graph.must_retry = True
         raise _Retry
     return int(Tensor.__len__(x))  # type: ignore[no-untyped-call]
 

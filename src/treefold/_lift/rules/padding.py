@@ -1,0 +1,97 @@
+"""Keep NaN and infinity where a loop has them.
+
+Padding is harmless only while it is finite, and zero times a call's own infinity is NaN. So on a
+CPU, a rule that meets such a number leaves the calls to run one at a time. On another device a look
+at the numbers would wait, so there the padding is cleared whatever it holds.
+"""
+
+import cmath
+from collections.abc import Callable, Collection
+from functools import wraps
+
+import torch
+from torch import Tensor
+
+from treefold._ir.jagged import Jagged
+from treefold._ir.sizes import Shapes
+from treefold._lift.graph import current_graph, emit_each, on_samples, sample_of
+from treefold._lift.trace import Unsupported, per_call
+from treefold._lift.vectorise import tensors_in
+from treefold._torch.compare import close
+from treefold._torch.devices import HOST
+from treefold._torch.internals import without_dispatch_modes, without_function_modes
+
+Results = Tensor | tuple[Tensor, ...]
+
+
+def is_finite(x: Tensor) -> bool:
+    """Whether a tensor on the CPU is finite. One elsewhere is taken to be.
+
+    A sum is the quickest test. If it overflows, a rule only takes its slower way.
+    """
+    with without_function_modes(), without_dispatch_modes():  # it is no part of the computation
+        if not (x.is_cpu and (x.is_floating_point() or x.is_complex())):
+            return True
+        total = x.detach().sum(dtype=torch.promote_types(x.dtype, torch.float32))
+        return cmath.isfinite(total.item())
+
+
+def require_finite(*tensors: Tensor) -> None:
+    if not all(map(is_finite, tensors)):
+        raise Unsupported("has NaN or infinity")
+
+
+def for_finite(apply: Callable[..., Results]) -> Callable[..., Results]:
+    """Mark a rule whose formula equals torch's kernel only for finite numbers.
+
+    One more node then passes the formula's results on, or else runs the operator on each call.
+    """
+
+    @wraps(apply)
+    def checked(op: Callable[..., Results], *args: object, **kwargs: object) -> Results:
+        def exact(_: object, *args: object, **kwargs: object) -> Results:
+            return op(*args, **kwargs)
+
+        graph = current_graph()
+        before, result = len(graph.nodes), apply(op, *args, **kwargs)
+        is_formula = result is not NotImplemented and len(graph.nodes) > before + 1
+        if not is_formula or graph.device != HOST:
+            return result
+        parts = tensors_in(result)
+        found = emit_each(exact, _if_finite, [x.shape for x in parts], parts, *args, **kwargs)
+        # The trace's sample now comes from the kernel, so the formula is checked here.
+        pairs = zip(sample_of(graph.current(parts)), sample_of(tensors_in(found)), strict=True)
+        with on_samples(graph.autocast):
+            agrees = all(close(x, y) for x, y in pairs if is_finite(x) and is_finite(y))
+        if not agrees:
+            graph.refuse(f"calls {graph.operator} in a way that its rule gets wrong")
+        return found if isinstance(found, Tensor) else tuple(found)
+
+    return checked
+
+
+def _if_finite(
+    op: object, outs: list[Shapes], results: list[Tensor | Jagged], *_: object, **__: object
+) -> list[Jagged]:
+    found = [per_call(x, outs[0].count) for x in results]
+    require_finite(*[x.tensor for x in found])
+    return found
+
+
+def cleared(out: Shapes, padded: Tensor) -> Jagged:
+    zeroed = padded.where(out.mask(out.varying), padded.new_zeros(()))
+    return Jagged(out, padded=zeroed, clean=out.varying)
+
+
+def with_padding(out: Shapes, padded: Tensor, clean: Collection[int] = ()) -> Jagged:
+    """A result in whose padding the calls' own numbers may have taken part."""
+    if out.varying and not padded.is_cpu:
+        return cleared(out, padded)
+    if out.varying:
+        require_finite(padded)
+    return Jagged(out, padded=padded, clean=clean)
+
+
+def without_padding(out: Shapes, padded: Tensor) -> Jagged:
+    """A result whose padding may not be finite."""
+    return Jagged(out, Jagged(out, padded=padded).rows)
