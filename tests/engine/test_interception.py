@@ -10,6 +10,8 @@ from torch import nn
 
 import treefold as td
 
+pytestmark = pytest.mark.usefixtures("small_weights_deferred")
+
 
 class Cell(nn.Linear):
     """Does the same in another way in the steps of one row, which come last."""

@@ -46,7 +46,7 @@ def test_any_layout_gives_the_same_products(first, second, rows, width, out):
     assert_close(products.weight_gradient(x, gradient), gradient.T @ x)
 
 
-def test_a_model_gets_the_gradients_of_the_loop(calls):
+def test_a_model_gets_the_gradients_of_the_loop(calls, small_weights_deferred):
     assert_like_loop(Encoder(nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 4))))
     assert calls
 

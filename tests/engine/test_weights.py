@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import treefold as td
 
+pytestmark = pytest.mark.usefixtures("small_weights_deferred")
+
 
 class Cell(nn.Module):
     def __init__(self, function, shape=(4, 8)):

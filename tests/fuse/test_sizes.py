@@ -203,7 +203,7 @@ def test_a_query_that_sees_no_key_gives_zeros(launched):
 
     batch = [torch.ones(2, 1), torch.ones(3, 1)]
     assert td.autobatch(td.traced(example), fuse=True)(batch).tolist() == [[0], [0]]
-    assert launched == {"attention"}
+    assert not launched  # infinite queries are left to torch's own kernel
 
 
 def test_without_a_compiler_it_warns_once(monkeypatch):

@@ -203,7 +203,7 @@ def _learn(operation: _Operation, signature: Signature, traceable: Traceable) ->
     if operation.count > _MAX_VARIANTS:
         raise Unfusable("a number or flag that it reads keeps changing")
     sample, levels = operation.sample, operation.levels
-    with _lock, dry_run(HOST, swaps=False):
+    with _lock, dry_run(HOST):
         watch = vet(traceable.run, sample, signature, traceable.is_for_one)
         key: Any = signature.arguments, signature.results, signature.mode, levels, *watch.calls
         if traceable.is_for_one:  # whose code may hold tensors that follow from its sizes

@@ -33,7 +33,7 @@ class BadSample(Exception):
 def vet(function: Operation, sample: Batch, signature: Signature, is_for_one: bool) -> Watch:
     """Watch an operation in several ways. Code that `is_for_one` example cannot count rows."""
     try:
-        with dry_run(HOST, swaps=False):
+        with dry_run(HOST):
             before = RandomState.capture(HOST)
             function(sample)  # which fills any cache that it has
             after = RandomState.capture(HOST)

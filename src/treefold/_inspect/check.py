@@ -102,9 +102,9 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
         _WithoutDropout(),
         switched(checks_rows=False),
     ):
-        with dry_run(setting.device, namespace.modules()) as seen:
+        with dry_run(setting.device, namespace.modules(), swaps=True) as seen:
             actual = _tensors(model._run(examples, kwargs, collector))
-        with dry_run(setting.device, namespace.modules()):
+        with dry_run(setting.device, namespace.modules(), swaps=True):
             _blame(steps, _mixes_rows, len(examples))
             if not _finite(gradients_of(actual, _weights(actual), torch.zeros_like)):
                 _blame(steps[::-1], _infinite_derivative, len(examples))

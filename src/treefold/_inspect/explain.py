@@ -157,7 +157,7 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
     size = len(args[0]) if args and isinstance(args[0], Schedule) else len(examples)
     device = model._setting(namespace := model._namespace()).device
     notes = _Notes(Findings(size, has_weaves(examples), device == HOST and not model._fuser))
-    with apart(), dry_run(device, namespace.modules()), timed() as found:
+    with apart(), dry_run(device, namespace.modules(), swaps=True), timed() as found:
         try:
             model._run(examples, kwargs, notes)
         finally:

@@ -164,7 +164,7 @@ class Family:
         modules = [*owner_of(self.target), *traced.snapshot.reach.modules] if traced else ()
         with (
             switched(recorder=None if traced else INSIDE_OPERATION, setting=self._setting),
-            dry_run(self.device, modules, swaps=not traced) as seen,
+            dry_run(self.device, modules) as seen,
             self.mode._replace(inference=False).entered(),
         ):
             yield seen

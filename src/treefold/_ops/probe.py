@@ -121,7 +121,7 @@ class _Trial:
         self._sample, self._device = sample, device
 
     def _dry_run(self) -> AbstractContextManager[DryRun]:
-        return dry_run(self._device, owner_of(self._target), swaps=False)
+        return dry_run(self._device, owner_of(self._target))
 
     def run(self, batch: Batch, block: AbstractContextManager[object]) -> Sequence[Tensor]:
         with self._dry_run(), self._mode.entered(), block:

@@ -56,7 +56,7 @@ class Samples:
         needed = tape.ancestors(values, is_known)
         if not needed:
             return
-        with dry_run(self._device, swaps=False) as seen:
+        with dry_run(self._device) as seen:
             for index in needed:
                 number, _, first, operands, lengths = tape[index]
                 signature: Any = tape.signatures[number]

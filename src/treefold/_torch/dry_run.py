@@ -112,7 +112,7 @@ def plain_saving(unless: object = None) -> AbstractContextManager[object]:
 
 @contextmanager
 def dry_run(
-    device: torch.device, modules: Iterable[nn.Module] = (), swaps: bool = True
+    device: torch.device, modules: Iterable[nn.Module] = (), swaps: bool = False
 ) -> Iterator[DryRun]:
     """Undo the block's effect on random state, and on the buffers of `modules` and any it calls.
 
