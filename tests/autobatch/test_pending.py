@@ -68,7 +68,7 @@ def test_a_reused_numpy_buffer_is_copied():
     assert [x.tolist() for x in td.autobatch(function)([1, 2])] == [[[2], [4]]] * 2
 
 
-def test_a_recorded_tensor_may_change_unless_it_is_shared():
+def test_a_recorded_tensor_may_change():
     add = td.batched(torch.add)
 
     def function(x, how):
@@ -77,8 +77,7 @@ def test_a_recorded_tensor_may_change_unless_it_is_shared():
         return y
 
     assert td.autobatch(function)([torch.ones(())], how=lambda x: x).tolist() == [2]
-    with pytest.raises(RuntimeError, match="changed in place"):
-        td.autobatch(function)([torch.ones(())], how=td.shared)
+    assert td.autobatch(function)([torch.ones(())], how=td.shared).tolist() == [2]
 
 
 @pytest.mark.parametrize("woven", [False, True])
@@ -98,6 +97,4 @@ def test_an_operation_that_writes_to_its_argument_acts_as_in_the_loop(woven):
 def test_an_operation_may_write_to_a_real_tensor_of_its_example():
     model, inputs = td.autobatch(td.batched(torch.relu_)), [-torch.ones(3), -torch.ones(3)]
     assert not model(inputs).any() and not torch.stack(inputs).any()
-    with pytest.raises(RuntimeError, match="examples share"):
-        model(rows := -torch.ones(2, 3))
-    assert (rows == -1).all()
+    assert not model(rows := -torch.ones(2, 3)).any() and not rows.any()

@@ -347,7 +347,7 @@ def test_their_batches_are_freed_without_the_cycle_collector():
         gc.enable()
 
 
-def test_a_write_that_a_hooked_value_would_miss_is_refused():
+def test_a_hooked_view_sees_a_write():
     def body(m, x):
         h = m.a(x)
         row = h[0]
@@ -355,8 +355,8 @@ def test_a_write_that_a_hooked_value_would_miss_is_refused():
         h += 1
         return row
 
-    with pytest.raises(RuntimeError, match="hooked value"):
-        td.autobatch(Net(body))(torch.randn(3, 2, 4))
+    net, xs = Net(body), torch.randn(3, 2, 4)
+    assert_close(td.autobatch(net)(xs), torch.stack(list(map(net, xs))))
 
 
 def test_a_block_follows_its_model_to_float64():

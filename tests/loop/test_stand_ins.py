@@ -116,7 +116,7 @@ def test_it_gives_the_loops_values_and_gradients(use, make):
         assert_close(outcome(model(xs)), outcome(list(map(f, xs))))
 
 
-def test_only_the_whole_tensor_can_be_differentiated_by():
+def test_a_written_tensor_or_view_can_be_differentiated_by():
     layer = nn.Linear(4, 4).double()
 
     def f(x, make):
@@ -126,8 +126,7 @@ def test_only_the_whole_tensor_can_be_differentiated_by():
 
     xs = torch.randn(3, 2, 4, dtype=torch.float64)
     assert_close(td.autobatch(f)(list(xs), make="whole"), 2 * layer(xs))
-    with pytest.raises(RuntimeError, match="asked of a view"):
-        td.autobatch(f)(list(xs), make="view")
+    assert_close(td.autobatch(f)(list(xs), make="view"), 2 * layer(xs))
 
 
 def by_grad(x, loss):
@@ -183,12 +182,8 @@ def test_after_a_write_a_tensor_and_its_view_have_gradients_of_their_own(base, v
     model = td.autobatch(f, stack=False)
     for written, asked in product([0, 1], repeat=2):
         batched = partial(model, xs, written=written, asked=asked)
-        if base == "real" and asked:
-            with pytest.raises(RuntimeError, match="asked of a view"):
-                batched()
-        else:
-            expected = outcome(lambda: [f(x, written, asked) for x in xs])  # noqa: B023
-            assert_close(outcome(batched), expected, atol=1e-4, rtol=1e-4)
+        expected = outcome(lambda: [f(x, written, asked) for x in xs])  # noqa: B023
+        assert_close(outcome(batched), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_flag_that_is_set_already_keeps_earlier_uses():

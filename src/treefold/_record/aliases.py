@@ -4,23 +4,27 @@ Most models never ask, so this is found late, from the tape. A view's place is f
 same view of a tensor that numbers its root's elements.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from treefold._ir.outcome import STATIC
+from treefold._ir.outcome import STATIC, NeedsLoop
 from treefold._ir.signature import RowType, first_positions
 from treefold._ir.structure import call_with
-from treefold._ir.tape import Tape
 from treefold._lift.vectorise import tensors_in
 from treefold._ops.regrouping import UNBIND
 from treefold._ops.signature import Recorded
+from treefold._record.builder import TapeBuilder
+from treefold._record.strides import Strides
 from treefold._torch.internals import shares_memory, without_function_modes
 
 REAL = -1
 """The family of the views of weights."""
+_MAY_COPY = frozenset(["contiguous", "reshape", "reshape_as", "flatten", "ravel"])
 
 
 class Place(NamedTuple):
@@ -29,7 +33,7 @@ class Place(NamedTuple):
     root: int
     root_type: RowType
     elements: Tensor
-    """In the value's shape and strides, the number of each element in the root."""
+    """In the value's shape, the number of each element in the root."""
     detached: bool = False
 
     @staticmethod
@@ -47,31 +51,111 @@ class _View(NamedTuple):
     result: int
 
 
+class Part(NamedTuple):
+    """A value that stands for `base[index]`, though no call on the tape took that view."""
+
+    base: int
+    base_type: RowType
+    where: tuple[int | slice, ...]
+    grad: bool = True
+
+
+@dataclass
+class Notes:
+    """What a write to a family's memory must take into account."""
+
+    has_data: bool = False
+    """Whether `.data` was taken, so that autograd may not count the write."""
+    lent: list[weakref.ref[UntypedStorage]] = field(default_factory=list)
+    """The memory of real tensors that in a loop would be this memory."""
+    uncopied: list[tuple[int, RowType]] = field(default_factory=list)
+    """Values that `contiguous` returned as they were, without a look at their strides."""
+
+
 class Aliases:
-    def __init__(self, tape: Tape, number: Callable[[int], Tensor]) -> None:
+    def __init__(
+        self, builder: TapeBuilder, strides: Strides, number: Callable[[int], Tensor]
+    ) -> None:
         """`number` gives the tensor of a value that is used as an index."""
-        self._tape, self._number, self._calls_seen = tape, number, 0
+        self._builder, self._tape, self._calls_seen = builder, builder.tape, 0
+        self.strides, self._number = strides, number
         self._families: dict[int, int] = {}
         self._places: dict[int, Place | _View | None] = {}  # None if it cannot be followed
+        self._parts: dict[int, Part] = {}
+        self._roots: set[int] = set()
+        self._marks: list[tuple[int, Notes]] = []  # until `catch_up` has found their families
+        self.notes: dict[int, Notes] = {}
+        """By family."""
+        self.lenders = weakref.WeakKeyDictionary[UntypedStorage, int]()
+        """For each real tensor's memory that is in a `lent`, its value."""
 
     def family(self, value: int) -> int | None:
         """The same for values that may share memory. None for one that shares it with no other."""
         self.catch_up()
         return self._families.get(value)
 
+    def memory(self, value: int) -> int:
+        """The family, or else the value itself."""
+        return value if (family := self.family(value)) is None else family
+
     def may_be_view(self, value: int) -> bool:
-        if value in self._places or not len(self._tape):
-            return value in self._places
-        return bool(cast(Recorded, self._tape.maker(value)).outcome.views)
+        if value in self._places or value in self._parts:
+            return True
+        return bool(len(self._tape) and cast(Recorded, self._tape.maker(value)).outcome.views)
 
     def place(self, value: int, type: RowType) -> Place | None:
         """None if the view cannot be followed, as when an operation returns it."""
-        known = self._places.get(value, Place)
-        if known is Place:
-            return Place.whole(value, type)
+        known = self._places[value] if value in self._places else Place.whole(value, type)
         if isinstance(known, _View):
             known = self._places[value] = self._followed(value, type, known)
-        return cast(Place | None, known)
+        if known is None or (part := self._parts.get(known.root)) is None:
+            return known
+        if (outer := self.place(part.base, part.base_type)) is None:
+            return None
+        with without_function_modes():
+            elements = outer.elements[part.where].take(known.elements)
+        detached = outer.detached or known.detached or not part.grad
+        return outer._replace(elements=elements, detached=detached)
+
+    def make_roots(self, values: Iterable[int]) -> None:
+        """These were just made as views of a value that is not used again."""
+        for value in values:
+            self._roots.add(value)
+            self._families.pop(value, None)
+            self._places.pop(value, None)
+
+    def make_part(self, value: int, part: Part) -> None:
+        """A root turns out to lie in another value. Its views must be moved to that family too."""
+        self._parts[value], family = part, self.memory(part.base)
+        self._families[part.base] = self._families[value] = family
+        if notes := self.notes.pop(value, None):
+            self._marks.append((value, notes))
+
+    def move(self, value: int, family: int) -> None:
+        self._families[value] = family
+
+    def note_data(self, value: int) -> None:
+        self._marks.append((value, Notes(has_data=True)))
+
+    def note_uncopied(self, value: int, type: RowType) -> None:
+        self._marks.append((value, Notes(uncopied=[(value, type)])))
+
+    def lend(self, value: int, x: Tensor) -> None:
+        """A real tensor has a copy of the value, where in a loop it would share its memory."""
+        with without_function_modes():
+            self.lenders[storage := x.untyped_storage()] = value
+        self._marks.append((value, Notes(lent=[weakref.ref(storage)])))
+
+    def require_uncopied(self, value: int) -> None:
+        """Call it before a change to a value that `contiguous` may have returned as it was."""
+        notes = self.notes.get(self.memory(value))
+        while notes and notes.uncopied:
+            if not self.strides.ask(*notes.uncopied[-1], Tensor.is_contiguous):
+                raise NeedsLoop(
+                    "a tensor is changed in place after contiguous(), which in a loop has made a "
+                    "copy of it. Use clone(memory_format=torch.contiguous_format) for the copy."
+                )
+            notes.uncopied.pop()
 
     def put(self, value: int, place: Place) -> None:
         self._families[value] = self._families[place.root] = place.root
@@ -79,8 +163,8 @@ class Aliases:
 
     def join(self, value: int, other: int) -> None:
         """Note a value that takes another's place in memory, which cannot be followed there."""
-        if (family := self.family(other)) is not None:
-            self._families[value], self._places[value] = family, None
+        family = self._families.setdefault(other, self.memory(other))
+        self._families[value], self._places[value] = family, None
 
     def catch_up(self) -> None:
         tape = self._tape
@@ -88,6 +172,12 @@ class Aliases:
             if isinstance(signature, Recorded) and signature.outcome.views:
                 self._add(signature, *tape[index][2:])
         self._calls_seen = len(tape)
+        while self._marks:
+            value, new = self._marks.pop()
+            notes = self.notes.setdefault(self._families.setdefault(value, value), Notes())
+            notes.has_data |= new.has_data
+            notes.lent += new.lent
+            notes.uncopied += new.uncopied
 
     def renumber(self, numbers: Mapping[int, int]) -> None:
         """The tape has started afresh, after a `catch_up`. Views are followed no further."""
@@ -95,6 +185,15 @@ class Aliases:
         firsts = {family: numbers[old] for old, family in kept.items()} | {REAL: REAL}
         self._families = {numbers[old]: firsts[family] for old, family in kept.items()}
         self._places, self._calls_seen = dict.fromkeys(self._families), 0
+        self._parts, self._roots = {}, set()
+        self.notes = {firsts[old]: notes for old, notes in self.notes.items() if old in firsts}
+        for family, notes in self.notes.items():
+            notes.uncopied = [(family, type) for _, type in notes.uncopied[:1]]
+        lenders = [(x, numbers[old]) for x, old in self.lenders.items() if old in numbers]
+        self.lenders = weakref.WeakKeyDictionary(lenders)
+        self.strides.renumber(numbers.values())
+        self._builder.origins = {}
+        self._builder.conflated = {numbers[x] for x in self._builder.conflated if x in numbers}
 
     def _add(
         self, signature: Recorded, first: int, operands: Sequence[int], lengths: Sequence[int]
@@ -116,6 +215,8 @@ class Aliases:
                 for row, value in enumerate(
                     range(first + starts[place], first + starts[place + 1])
                 ):
+                    if value in self._roots:
+                        continue
                     view = _View(signature, operands, cast(int, slot), place + row)
                     self._families[value], self._places[value] = family, view if follows else None
 
@@ -136,14 +237,19 @@ class Aliases:
                 t.on(None).empty(1, base.elements.device)[0] if x is None else x.cpu()
                 for x, t in zip(others, types, strict=True)
             ]
-            rows[slot] = base.elements
-            made = (
-                rows[slot].unbind()
-                if cast(object, function) is UNBIND
-                else call_with(function, signature.structure, rows)
-            )
-            elements = tensors_in(made)[result]
-            if not shares_memory(elements, base.elements):  # its strides made it a copy after all
-                return Place.whole(value, type)
+
+        def taken(x: Tensor) -> Tensor:
+            if cast(object, function) is UNBIND:
+                return x[result]
+            rows[slot] = x
+            return tensors_in(call_with(function, signature.structure, rows))[result]
+
+        may_copy = getattr(function, "__name__", "") in _MAY_COPY
+        if may_copy and not self.strides.ask(
+            operands[slot], types[slot], lambda x: shares_memory(taken(x), x)
+        ):
+            return Place.whole(value, type)
+        with without_function_modes():
+            elements = taken(base.elements.contiguous())  # so that any `view` works
         detaches = function in (Tensor.detach, torch.detach) or not signature.call_mode.grad
         return base._replace(elements=elements, detached=base.detached or detaches)

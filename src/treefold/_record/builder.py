@@ -2,15 +2,16 @@
 
 import sys
 import weakref
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from treefold._ir.ragged import as_group
 from treefold._ir.signature import RowType, Slot, first_positions
 from treefold._ir.structure import build, is_flat, is_single
-from treefold._ir.tape import Tape
+from treefold._ir.tape import FIRST_RESULT, Call, Tape
 from treefold._ir.values import Setting
 from treefold._ops.signature import Recorded
 from treefold._record.constants import Constants
@@ -83,7 +84,13 @@ class TapeBuilder:
         self.pins = 0
         """How many holders of bare value numbers there are, which forbid renumbering."""
         self.has_stand_ins = False
-        """Whether a `Deferred`, a `Truth` or an adopted tensor may be among a call's arguments."""
+        """Whether a `Deferred` or an adopted tensor may be among a call's arguments."""
+        self.origins: dict[int, int] = {}
+        """For the value that a tensor has after a write or a hook, the first one that it had."""
+        self.conflated: set[int] = set()
+        """Values whose uses, in a loop, would not be those of one tensor."""
+        self.splitters: set[Example] = set()
+        """The examples that may hold a tensor which is split into rows."""
         self._deferred: dict[Example, list[weakref.ref[Pending]]] = {}
         self.anchored: dict[Example, dict[int, weakref.ref[Pending]]] = {}
         self._groups: list[weakref.ref[Pending]] = []
@@ -128,14 +135,35 @@ class TapeBuilder:
         self._groups.append(weakref.ref(x))
         return x
 
+    def note_successor(self, new: int, old: int) -> None:
+        """A tensor that had the old value has the new one now."""
+        if new != old:
+            self.origins[new] = self.origins.get(old, old)
+
+    def signature_of(self, call: Call) -> Recorded:
+        return cast(Recorded, self.tape.signatures[call.signature])
+
+    def maker(self, value: int) -> Call | None:
+        """The call that made a value. None for a constant."""
+        if (index := self._last_call_by(value)) < 0:
+            return None
+        call = self.tape[index]
+        count = first_positions(self.signature_of(call).results, call.lengths)[-1]
+        return call if value < call.first_result + count else None
+
+    def calls_since(self, value: int) -> list[Call]:
+        """All the calls that can have made or used a value."""
+        return [self.tape[i] for i in range(max(self._last_call_by(value), 0), len(self.tape))]
+
+    def _last_call_by(self, value: int) -> int:
+        table, calls = self.tape.table, len(self.tape)
+        places = range(FIRST_RESULT, len(table), len(table) // calls) if calls else ()
+        return bisect_right(places, value, key=table.__getitem__) - 1
+
     def defer(self, x: Pending) -> None:
         """Note a value outside the pool, which is to be made by the end of its example."""
         self.has_stand_ins = True
         self._deferred.setdefault(self.example, []).append(weakref.ref(x))
-
-    def undefer(self) -> None:
-        """The last one need not be."""
-        self._deferred[self.example].pop()
 
     def is_waiting(self) -> bool:
         """Whether the example has put off a call that is still to be made."""
@@ -169,15 +197,21 @@ class TapeBuilder:
 
     def in_use(self) -> list[Pending]:
         """The pending values that something still refers to."""
+        found = [x for x in self.pool.sweep() if type(x) is Pending]  # a split one holds its rows
         groups = [x for ref in self._groups if (x := ref()) is not None]
         self._groups = list(map(weakref.ref, groups))
-        return self.pool.sweep() + groups
+        return found + groups
+
+    def live(self) -> list[Pending]:
+        """Those of the running example, without its groups."""
+        return [x for x in self.pool.in_use_by(self.example) if type(x) is Pending]
 
     def let_go(self, examples: Collection[Example]) -> list[Pending]:
         """Forget examples that have ended. Returns those of their values that are still in use."""
         for example in examples:
             self._deferred.pop(example, None)
             self.anchored.pop(example, None)
+            self.splitters.discard(example)
         if found := [x for x in self.in_use() if x.example in examples]:
             self.pool.let_go(examples)
             self._groups = [

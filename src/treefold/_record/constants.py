@@ -2,18 +2,19 @@
 
 Each gets a value's number on the tape at once, and they are stacked by type when steps are to run.
 A tensor on the host is copied at once. One on a device, where that would launch a kernel, is
-borrowed, and copied only if the example is about to write to it.
+borrowed, and copied only if the example is about to write to it. So is one that needs a gradient.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from treefold._ir.arrays import ints, packed, ranges
 from treefold._ir.signature import RowType
@@ -34,8 +35,13 @@ class Constants:
         self._tape, self.setting = tape, setting
         self._device: torch.device | None = None
         self._stays: Callable[[Tensor], bool] | None = None
-        self.borrowed: dict[int, list[tuple[dict[int, Tensor], int]]] = {}
-        """By the address of some memory, the groups that hold tensors over it, and their values."""
+        # By the address of some memory: the groups that hold tensors over it, with their values
+        # and their keys in `tensors`.
+        self._borrowed: dict[int, list[tuple[dict[int, Tensor], int, int]]] = {}
+        self._by_memory = weakref.WeakKeyDictionary[UntypedStorage, list[int]]()
+        self._last_sorted = -1  # of the values in `_from_tensors`, the last that `_by_memory` has
+        self.strides: dict[int, tuple[int, ...]] = {}
+        """Those of each tensor that was not contiguous."""
         self._copied: set[int] = set()
         self._groups: dict[tuple[RowType, torch.device | None], dict[int, Any]] = {}
         self._integers = self._groups[_INTEGER, None] = {}
@@ -43,9 +49,8 @@ class Constants:
         self._rows: defaultdict[torch.device | None, dict[int, Tensor]] = defaultdict(dict)
         self._from_tensors: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self.owned: set[int] = set()
-        self.guarded: set[int] = set()
-        """Values whose tensors must not change, as something else would have to follow."""
-        self.is_viewed: Callable[[int], bool] = self.guarded.__contains__
+        self.is_viewed: Callable[[int], bool] = lambda _: False
+        """Whether a value has pending views, which would have to follow a change of its tensor."""
         self.example = 0
         """The index of the example that is giving constants."""
         self._float = RowType((), setting.dtype)
@@ -86,6 +91,8 @@ class Constants:
         group = self._groups.setdefault(key, {}) if group is None else group
         value = self._add_tensor(id(x), x, group, 1)
         self._from_tensors[value] = weakref.ref(x), self.tensors[id(x)][1]
+        if not x.is_contiguous():
+            self.strides[value] = x.stride()
         return key[0], value
 
     def add_owned(self, x: Tensor) -> tuple[RowType, int]:
@@ -133,7 +140,7 @@ class Constants:
     def _add_tensor(self, key: int, tensor: Tensor, kept: dict[int, Tensor], values: int) -> int:
         known, now = self.tensors.get(key), version(tensor)
         if known and known[1] != now:
-            if self._must_not_change(tensor, known[2]):
+            if self._must_not_change(known[2]):
                 raise changed_after_recording(tensor)
             known = None
         if known and known[2] in kept and self._is_same(tensor, kept[known[2]], known[2]):
@@ -142,14 +149,12 @@ class Constants:
             moved(torch.stack([tensor]), self.setting.device)
         value = self._tape.values
         self._tape.values += values
-        if tensor.requires_grad:
-            kept[value] = tensor
-        elif tensor.is_cpu:
+        if tensor.is_cpu and not tensor.requires_grad:
             kept[value] = tensor.clone()
             self._copied.add(value)
         else:
-            kept[value] = tensor
-            self.borrowed.setdefault(tensor.untyped_storage().data_ptr(), []).append((kept, value))
+            kept[value], address = tensor, tensor.untyped_storage().data_ptr()
+            self._borrowed.setdefault(address, []).append((kept, value, key))
         self.tensors[key] = tensor, now, value, self.example
         return value
 
@@ -157,20 +162,35 @@ class Constants:
         """The version misses writes through NumPy, so a host tensor must be compared."""
         return value not in self._copied or (tensor.is_cpu and torch.equal(tensor, kept))
 
-    def before_write(self, tensors: Iterable[Tensor]) -> None:
-        """Copy what was borrowed of the memory of these."""
-        with without_function_modes():
-            for x in tensors:
-                if type(x) is Tensor and x.layout == torch.strided:
-                    for kept, value in self.borrowed.pop(x.untyped_storage().data_ptr(), ()):
-                        if value in kept:
-                            kept[value] = kept[value].clone()
-                            self._copied.add(value)
+    def copy_borrowed(self, storage: UntypedStorage) -> None:
+        """Copy the tensors over this memory that were not copied when they were given."""
+        for kept, value, key in (
+            self._borrowed.pop(storage.data_ptr(), ()) if self._borrowed else ()
+        ):
+            if value in kept:
+                with without_function_modes(), TRAINING.entered():
+                    kept[value] = kept[value].clone()
+                self.tensors.pop(key, None)
 
-    def _must_not_change(self, tensor: Tensor, value: int) -> bool:
+    def release(self, storage: UntypedStorage) -> list[int]:
+        """Let some memory change. Returns the values that were given from it since it last did."""
+        self.copy_borrowed(storage)
+        new = list(takewhile(self._last_sorted.__lt__, reversed(self._from_tensors)))
+        self._last_sorted = max(new, default=self._last_sorted)
+        with without_function_modes():
+            for value in new:
+                if (x := self._from_tensors[value][0]()) is not None:
+                    self._by_memory.setdefault(x.untyped_storage(), []).append(value)
+        values = self._by_memory.pop(storage, [])
+        for value in values:
+            ref = self._from_tensors[value][0]
+            self._from_tensors[value] = ref, -1  # which is no tensor's version
+            self.tensors.pop(id(ref()), None)
+        return values
+
+    def _must_not_change(self, value: int) -> bool:
         """Any other has been copied, so the calls that use it see what they would in a loop."""
-        is_held = value not in self._copied or tensor.requires_grad
-        return is_held or value in self.guarded or self.is_viewed(value)
+        return value not in self._copied or self.is_viewed(value)
 
     def _put(self, type: RowType, device: torch.device | None, row: Any) -> tuple[RowType, int]:
         value = self._tape.add_constant()
@@ -218,7 +238,7 @@ class Constants:
     def changed(self) -> Iterator[tuple[Tensor, int]]:
         """Each tensor that was written to since it was given, and the example that gave it."""
         for tensor, before, value, example in self.tensors.values():
-            if version(tensor) != before and self._must_not_change(tensor, value):
+            if version(tensor) != before and self._must_not_change(value):
                 yield tensor, example
 
     def drain(self, lists: bool = False) -> list[ConstantRows]:
@@ -243,18 +263,20 @@ class Constants:
                     members = ranges(ints(list(part)), ints(list(map(len, part.values()))))
                     groups.append(ConstantRows(members, torch.cat(list(part.values())), device))
         self._groups = {key: group for key, group in self._groups.items() if not key[1]}
-        for held in (self._rows, self.tensors, self.borrowed, self._copied):
+        for held in (self._rows, self.tensors, self._borrowed, self._copied):
             held.clear()
         return groups
 
     def forget(self) -> None:
         """Values have been renumbered."""
-        for values in (self._from_tensors, self.owned, self.guarded):
+        for values in (self._from_tensors, self.owned, self.strides, self._by_memory):
             values.clear()
+        self._last_sorted = -1
 
 
 def _unborrowed(tensors: list[Tensor]) -> list[Tensor]:
-    """Tensors of many sizes, with one copy for all that were borrowed."""
+    """Tensors of many sizes, with one copy for all that were borrowed and need no gradient."""
+    tensors = [x.clone() if x.requires_grad else x for x in tensors]
     if not (borrowed := [x for x in tensors if not (x.is_cpu or x.requires_grad)]):
         return tensors
     parts = torch.cat([x.flatten() for x in borrowed]).split([x.numel() for x in borrowed])

@@ -4,34 +4,36 @@ An example cannot pause inside one of torch's C++ functions. So such a call is p
 after a pause, when the example's Python first looks at a result. That then becomes a pending value.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from treefold._ir.containers import leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Structure, build, slots
 from treefold._ir.values import materialise
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import placeholder
-from treefold._torch.internals import inside_autograd_function, is_view, without_function_modes
+from treefold._torch.internals import is_view, without_function_modes
 from treefold._torch.staged import DATA
 
 _OWN = {"__class__", "__dict__", "__torch_function__", "__torch_dispatch__"}
 _OWN |= {"example", "_materialise"}
 _READS = {"detach", "item", "tolist", "numpy", "shape", "dtype"}
 _READS |= {f"__{x}__" for x in ("array", "bool", "int", "float", "index", "len")}
+_WHILE_SPLIT = {"row_type", "shape", "dtype", "device", "size", "dim", "ndim", "numel", "__len__"}
+_WHILE_SPLIT |= {"__setitem__", "select", "narrow"}
 
 
 class Deferred(Pending):
-    """Its dict has `make`, which gives its tensor. See `gradients` for `meanwhile`.
+    """Its dict has `make`, which gives its tensor.
 
     If that tensor is a view of a real one, it has it as `real`, and stays a proxy for it. A copy to
-    the host has its source as `copy_of`, and need not be made to be read.
+    the host has its source as `copy_of`, and need not be made to be read. A tensor whose rows are
+    being written has them as `split`, and need not be made to be indexed.
     """
 
     __slots__ = ()
@@ -41,6 +43,8 @@ class Deferred(Pending):
             return object.__getattribute__(self, name)
         if name in _READS and (source := vars(self).get("copy_of")) is not None:
             return (lambda: source.detach().cpu()) if name == "detach" else getattr(source, name)
+        if name in _WHILE_SPLIT and "split" in vars(self):
+            return getattr(super(), name)
         return getattr(resolved(self), name)
 
     def _materialise(self) -> Tensor:
@@ -59,34 +63,6 @@ for _name in _SPECIAL.split() + [p + x for x in _BINARY.split() for p in ("", "r
     setattr(Deferred, f"__{_name}__", _forwarding(f"__{_name}__"))
 
 
-class Truth:
-    """What `torch.allclose` or `torch.equal` gives in place of a `bool` that is not known yet."""
-
-    def __init__(self, value: Tensor) -> None:
-        self._value = value
-
-    def __bool__(self) -> bool:
-        return bool(self._value)
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(bool(self), dtype)
-
-
-def _as_bool(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    if reflected:
-        return lambda self, other: function(other, bool(self))
-    return lambda self, *others: function(bool(self), *others)
-
-
-for _name in ("eq", "ne", "and", "or", "xor", "add", "sub", "mul", "truediv"):
-    setattr(Truth, f"__{_name}__", _as_bool(getattr(operator, f"__{_name}__")))
-    setattr(Truth, f"__r{_name}__", _as_bool(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in ("lt", "le", "gt", "ge", "neg", "index"):
-    setattr(Truth, f"__{_name}__", _as_bool(getattr(operator, _name)))
-for _function in (int, float, hash, repr, format):
-    setattr(Truth, f"__{_function.__name__}__", _as_bool(_function))
-
-
 def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) -> Any:
     """Only the rank and dtype of `like` matter, and only to torch's argument parser."""
     x = placeholder(Deferred, like)
@@ -96,14 +72,15 @@ def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) ->
     return x
 
 
-def as_it_is(
-    builder: TapeBuilder, x: Pending, then: Callable[[Pending], Tensor] = lambda x: x
-) -> Pending:
-    """A value that later writes do not reach, as they would any pending value in its place."""
-    type, value = x.row_type, x.value
-    result: Pending = deferred(builder, type, lambda: then(builder.pending(type, value)))
-    builder.undefer()
-    return result
+def defer_in_place(
+    builder: TapeBuilder, x: Pending, join: Callable[[], Tensor], split: object
+) -> None:
+    """Make a pending value wait for `join`. Writes to other tensors need not make it first."""
+    vars(x).clear()
+    vars(x).update(make=join, builder=builder, split=split)
+    x.__class__ = Deferred
+    builder.has_stand_ins = True
+    builder.splitters.add(builder.example)
 
 
 def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[], Any]) -> Any:
@@ -125,15 +102,13 @@ def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[]
 def resolved(x: Any) -> Any:
     """A deferred result as a pending value, which it then is for good. Anything else as it is."""
     if type(x) is not Deferred:
-        return bool(x) if type(x) is Truth else x
+        return x
     state = vars(x)
-    if "meanwhile" in state and inside_autograd_function():
-        return state["meanwhile"]
     if "real" in state:
         return state["real"]
     builder: TapeBuilder = state["builder"]
     if x.example is not builder.example:
-        raise RuntimeError("a pending value was used outside the example that it belongs to")
+        raise NeedsLoop("a pending value was used outside the example that it belongs to")
     made = resolved(state["make"]())
     if "make" not in state:  # a sibling in a fork has made it meanwhile
         return resolved(x)
@@ -146,12 +121,17 @@ def resolved(x: Any) -> Any:
     return x
 
 
-def make_deferred_calls(builder: TapeBuilder) -> bool:
+def make_deferred_calls(builder: TapeBuilder, joins: bool = True) -> bool:
     """Make the example's calls that were put off, which must not see a change that comes later.
 
-    Says whether there were any, in which case the example may have paused.
+    Says whether there were any, in which case the example may have paused. With `joins`, its
+    tensors that are split into rows are made whole too.
     """
     waiting = [x for x in builder.take_deferred() if "make" in vars(x)]
     for x in waiting:
         resolved(x)
+    if joins and builder.example in builder.splitters:
+        for x in builder.pool.in_use_by(builder.example):
+            resolved(x)
+        builder.splitters.discard(builder.example)
     return bool(waiting)

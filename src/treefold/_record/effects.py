@@ -3,7 +3,7 @@
 It may return lists or its own argument, write to an argument, or be unable to wait.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,38 +11,41 @@ from torch import Tensor
 
 from treefold._ir.arrays import ints
 from treefold._ir.containers import leaves, map_leaves
-from treefold._ir.outcome import AT_ONCE, STATIC
+from treefold._ir.outcome import AT_ONCE, STATIC, NeedsLoop
 from treefold._ir.signature import Batch, RowType, first_positions
-from treefold._ir.structure import build
+from treefold._ir.structure import build, statics
 from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder, runaway
-from treefold._record.deferred import Deferred, Truth, make_deferred_calls, resolved
+from treefold._record.deferred import Deferred, make_deferred_calls, resolved
 from treefold._record.groups import record
 from treefold._record.pending import Pending, PendingGroup, tracked_anchor
 from treefold._record.reading import Reader
+from treefold._record.replay import Replay
+from treefold._record.saved import Saved
+from treefold._record.strides import Strides
 from treefold._record.writes import Writes, can_adopt
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
-from treefold._torch.internals import (
-    inside_autograd_function,
-    shares_memory,
-    tensors_among,
-    version,
-)
+from treefold._torch.internals import shares_memory, tensors_among, version
 from treefold._torch.staged import DATA
 
 
 class Effects:
+    before_write: Callable[[Iterable[Tensor]], None]
+    """What to call before a write to real tensors."""
+
     def __init__(
         self, builder: TapeBuilder, reader: Reader, executor: Executor, weaving: bool
     ) -> None:
         self._builder, self._reader, self._observer = builder, reader, executor.observer
-        self._weaving, self._grad = weaving, torch.is_grad_enabled()
+        self.weaving, self._grad = weaving, torch.is_grad_enabled()
         self._examples = executor.examples
-        self.aliases = aliases = Aliases(builder.tape, self._number)
-        self.writes = Writes(builder, aliases)
+        replay = Replay(reader.outside, executor.device)
+        self.aliases = aliases = Aliases(builder, Strides(builder, replay), self._number)
+        self.saved = Saved(builder, aliases, replay)
+        self.writes = Writes(builder, aliases, self.saved)
         builder.constants.is_viewed = lambda value: aliases.family(value) is not None
 
     def _number(self, value: int) -> Tensor:
@@ -52,7 +55,7 @@ class Effects:
 
     def close(self) -> None:
         """Undo the references that lead back to this."""
-        del self.aliases._number, self._builder.constants.is_viewed
+        del self.aliases._number, self._builder.constants.is_viewed, self.before_write
 
     def settled(self, root: Any, found: Sequence[Any] | None = None) -> Any:
         """Arguments or results, with a pending value for each deferred or adopted tensor.
@@ -62,8 +65,8 @@ class Effects:
         changed, writes = {}, bool(self.writes)
         for x in leaves(root) if found is None else found:
             kind = type(x)
-            if kind is Truth or (writes and kind in DATA):
-                if (y := bool(x) if kind is Truth else self.writes.stand_in(x)) is not x:
+            if writes and kind in DATA:
+                if (y := self.writes.stand_in(x)) is not x:
                     changed[id(x)] = y
             elif kind is Deferred and (y := resolved(x)) is not x:
                 changed[id(x)] = (
@@ -87,13 +90,14 @@ class Effects:
         ):
             return False
         x.value = builder.bind(entry, operands, ())
+        builder.note_successor(x.value, operands[0])
         return True
 
     def prepare_write(
         self, entry: Entry, operands: list[int], lengths: Sequence[int], args: Any, kwargs: Any
     ) -> bool:
         """Make what was put off, and adopt real targets. True if the call must start again."""
-        if self._builder.has_stand_ins and make_deferred_calls(self._builder):
+        if self._builder.has_stand_ins and make_deferred_calls(self._builder, joins=False):
             return True
         signature, constants = entry.signature, self._builder.constants
         if signature.target.lifted and not pending_in(args, kwargs):
@@ -119,17 +123,12 @@ class Effects:
     ) -> Any:
         """Returns what the call would."""
         signature, outcome = entry.signature, entry.signature.outcome
-        alone = outcome.method == AT_ONCE or not signature.target.lifted
-        if alone and self._grad and not signature.call_mode.grad and inside_autograd_function():
-            raise RuntimeError(
-                "an autograd.Function that calls operations, or needs values, cannot be applied to "
-                "pending values, or its backward would never run. Apply it inside a td.batched "
-                "operation."
-            )
         if outcome.same and not outcome.overwrites and self._is_returned_as_is(entry, args[0]):
+            if signature.target.function is Tensor.contiguous and type(args[0]) is Pending:
+                self.aliases.note_uncopied(args[0].value, args[0].row_type)
             return args[0]
         is_identity = outcome.same and not outcome.overwrites and signature.target.lifted
-        if is_identity and self._weaving and not any(signature.call_mode[:2]):
+        if is_identity and self.weaving and not any(signature.call_mode[:2]):
             with torch.enable_grad():  # the argument itself would keep its gradient
                 return record(signature.target.function, *args, **kwargs)
         targets: list[Pending | None] = []
@@ -165,7 +164,7 @@ class Effects:
         """The probe saw a contiguous tensor, in today's dtypes. A view or a weave may differ."""
         if type(x) is PendingGroup:
             return True
-        if type(x) is not Pending or self._weaving:
+        if type(x) is not Pending or self.weaving:
             return False
         return self.changes_nothing(entry) or not self.aliases.may_be_view(x.value)
 
@@ -173,7 +172,7 @@ class Effects:
         """Whether a call returns its argument whatever the strides, as dropout does in `eval`."""
         outcome, (function, _, lifted, _) = entry.signature.outcome, entry.signature.target
         by_strides = not lifted or function is Tensor.contiguous or function is Tensor.to
-        return outcome.same and not (outcome.overwrites or by_strides or self._weaving)
+        return outcome.same and not (outcome.overwrites or by_strides or self.weaving)
 
     def _targets(
         self,
@@ -191,7 +190,7 @@ class Effects:
                 value = None if slot == STATIC else operands[starts[slot]]
                 target = None if value is None else own.get(value)
                 if target is None and (value is None or self._is_real(value, signature, slot)):
-                    raise RuntimeError(
+                    raise NeedsLoop(
                         "a call that runs later writes to a weight, or to another tensor that "
                         "examples share, which would not see the change. Make a new tensor instead."
                     )
@@ -211,20 +210,24 @@ class Effects:
             last = {family(x) or x: i for i in range(len(tape)) for x in tape[i].operands}
             last |= {family(x) or x: len(tape) for x in outputs}
         for _, _, value, since, example in written:
-            if last.get(family(value) or value, -1) >= since:
-                error = RuntimeError(
-                    "the array from a pending value's .numpy() was written to, and the value was "
-                    "used afterwards without the change. Write to the tensor, or to a .copy()."
-                )
+            try:
+                self.saved.require_unsaved([value])
+                if last.get(family(value) or value, -1) >= since:
+                    raise NeedsLoop(
+                        "the array from a pending value's .numpy() was written to, and the value "
+                        "was used afterwards without the change. Write to the tensor, or to a "
+                        ".copy()."
+                    )
+            except NeedsLoop as error:
                 name_example(error, example, self._examples)
-                raise error
+                raise
 
     def _is_real(self, value: int, signature: Recorded, slot: int) -> bool:
         return self._builder.constants.is_tensor(value) and signature.arguments[slot].type.numel > 0
 
     def _call_at_once(self, signature: Recorded, args: Any, kwargs: Any) -> Any:
         """Make a torch call on real tensors, after computing them."""
-        example, constants = self._builder.example, self._builder.constants
+        example, outcome = self._builder.example, signature.outcome
         example.calls += 1
         if example.calls > self._builder.max_calls:
             raise runaway(self._builder.max_calls)
@@ -236,23 +239,30 @@ class Effects:
         real = {key: materialise(x) for key, x in given.items()}
         before = {key: version(tensor) for key, tensor in real.items()}
         args, kwargs = map_leaves(lambda x: real.get(id(x), x), (args, kwargs or {}))
-        if signature.outcome.overwrites:
-            constants.before_write(tensors_among((args, kwargs)))
+        if outcome.overwrites:
+            self.before_write(tensors_among(args[:1] or kwargs))
+        if not outcome.overwrites and statics(outcome.results) == [None]:  # as BatchNorm's does
+            self.before_write(tensors_among(statics(signature.structure)))
         with self._reader.outside.entered():
             result = signature.target.function(*args, **kwargs)
 
         for key, x in own.items():
             if version(real[key]) != before[key]:
-                is_anchored = tracked_anchor(x) is not None
-                self.writes.point(x, self._builder.pending(*constants.add_owned(real[key])))
-                if is_anchored:
-                    constants.tensors.pop(id(real[key]))
-                    self._builder.become(x, real[key])
+                self.take_numbers(x, real[key])
             if result is real[key]:
                 return x
-            if isinstance(result, Tensor) and shares_memory(result, real[key]):
-                constants.guarded.add(constants.add(real[key])[1])  # a write to this view raises
+            is_viewed = any(shares_memory(y, real[key]) for y in tensors_among(result))
+            if is_viewed and tracked_anchor(x) is None:
+                self.aliases.lend(x.value, real[key])
         return result
+
+    def take_numbers(self, x: Pending, real: Tensor) -> None:
+        """The real tensor that was given in place of a pending value has been written to."""
+        is_anchored, constants = tracked_anchor(x) is not None, self._builder.constants
+        self.writes.point(x, self._builder.pending(*constants.add_owned(real)))
+        if is_anchored:
+            constants.tensors.pop(id(real))
+            self._builder.become(x, real)
 
 
 def pending_in(args: Any, kwargs: Any) -> list[Pending]:

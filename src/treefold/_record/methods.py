@@ -4,6 +4,7 @@ Torch's own way there, through its argument parser and the stack of modes, would
 and would leave the example unable to pause.
 """
 
+import sys
 from collections.abc import Callable
 from types import EllipsisType, MethodDescriptorType, NoneType
 from typing import Any
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 from treefold._ops.context import context
 from treefold._record.deferred import Deferred
 from treefold._record.pending import Pending, PendingGroup
+from treefold._record.rows import ROW_CALLS
+from treefold._torch.branching import may_catch
 from treefold._torch.internals import function_mode_count
 from treefold._torch.staged import Staged
 
@@ -53,11 +56,23 @@ def install_methods() -> None:
 
 def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     is_operator = original.__name__.startswith("__") and "item" not in original.__name__
+    picks_rows, is_view = function in ROW_CALLS, function is Tensor.view
 
     def method(*args: Any, **kwargs: Any) -> Any:
         recorder: Any = context.recorder
         if not recorder or function_mode_count() != recorder.torch_calls.depth:
             return original(*args, **kwargs)
+        if picks_rows and not kwargs:
+            calls = recorder.torch_calls
+            if (
+                result := calls.from_python(calls.rows.index, function, args)
+            ) is not NotImplemented:
+                return result
+        # A step's values are contiguous, so `view` would work where a loop handles its error.
+        if is_view and may_catch(sys._getframe(1)) and type(x := args[0]) is Pending:
+            recorder.aliases.strides.require_viewable(
+                recorder.reader.own(x).value, x.row_type, lambda y: y.view(*args[1:], **kwargs)
+            )
         items = (*kwargs.values(), *args) if kwargs else args
         for x in items:
             if type(x) not in _SIMPLE:

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.signature import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
-from treefold._record.deferred import Truth, deferred, make_deferred_calls
+from treefold._record.deferred import deferred, make_deferred_calls
 from treefold._record.groups import copied_to, in_one_piece, point_at, record, rows_of, stacked
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.placement import MOVES, destination
+from treefold._torch.branching import calling_frame, only_branches
 from treefold._torch.devices import HOST
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import current_mode
@@ -75,7 +77,10 @@ def _joined(func: Any, members: Any = (), dim: Any = 0, *others: Any, **options:
     whole, dim = stacked(STACK, members[0].row_type, [x.value for x in members]), dim % rank
     whole = record(Tensor.movedim, whole, 0, dim) if dim else whole
     if func is torch.cat:
-        return record(Tensor.flatten, whole, dim, dim + 1)
+        whole = record(Tensor.flatten, whole, dim, dim + 1)
+        _recorder().aliases.make_roots([whole.value])
+        _recorder().aliases.strides.note_contiguous(whole.value)
+        return whole
     return record(Tensor.clone, whole, memory_format=torch.contiguous_format) if dim else whole
 
 
@@ -133,18 +138,23 @@ def _repeated(
 
 
 def _compared(func: Any, *args: Any, **options: Any) -> Any:
-    """These give a `bool`, for which the example could not pause here."""
+    """These give a `bool`, for which the example could not pause here.
+
+    A caller that only branches on it cannot tell it from a pending value, and pauses there.
+    """
     if len(args) < 2 or args[0].shape != args[1].shape or not _recorder().reader.should_put_off():
         return NotImplemented
+    if not only_branches(calling_frame()):
+        return NotImplemented
     each = torch.isclose if func is torch.allclose else torch.eq
-    _recorder().builder.has_stand_ins = True
-    return Truth(record(Tensor.all, record(each, *args, **options)))
+    return record(Tensor.all, record(each, *args, **options))
 
 
 def _reshaped_in_place(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     if not _is_own(x):
         return NotImplemented
     make_deferred_calls(_recorder().builder)
+    _recorder().aliases.require_uncopied(x.value)
     if func is Tensor.resize_:
         shape = torch.empty(*args, device="meta").shape
         flat = record(Tensor.flatten, x)
@@ -170,6 +180,8 @@ def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     recorder = _recorder()
     if not isinstance(x, Pending) or x.example is not recorder.builder.example:
         return NotImplemented
+    if func is Tensor.to and not args and options.keys() == {"memory_format"}:
+        return _in_format(func, x, **options)
     with without_function_modes():
         device, dtype = destination(func, x, *args, **options)
     names_host = func is Tensor.cpu or any(type(y) is str for y in (*args, *options.values()))
@@ -197,11 +209,28 @@ def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     return result
 
 
+def _from_strides(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
+    """A question about the layout that a value would have in a loop."""
+    if not _is_own(x):
+        return NotImplemented
+    return _recorder().aliases.strides.ask(x.value, x.row_type, lambda y: func(y, *args, **options))
+
+
+def _in_format(func: Any, x: Any, *args: Any, **options: Any) -> Any:
+    """A call with `memory_format`, which returns a tensor that has that format as it is."""
+    if args or not (options and _is_own(x)):
+        return NotImplemented
+    is_same = _from_strides(lambda y: func(y, **options) is y, x)
+    return x if is_same else record(Tensor.clone, x, **options)
+
+
 def _by_memory(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
-    if type(x) is Pending and _recorder().aliases.may_be_view(x.value):
-        raise RuntimeError(
-            f"{func.__name__} cannot be used with a pending view, whose strides are not the ones "
-            "that it has in a loop. Use it on a clone, or use unfold."
+    if not _is_own(x):
+        return NotImplemented
+    if _recorder().aliases.may_be_view(x.value) or not _from_strides(Tensor.is_contiguous, x):
+        raise NeedsLoop(
+            f"{func.__name__} cannot be used with a pending value that is a view or is not "
+            "contiguous. Use it on a contiguous clone, or use unfold."
         )
     return NotImplemented
 
@@ -246,6 +275,9 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([Tensor.transpose_, Tensor.swapaxes_, Tensor.swapdims_], _reshaped_in_place),
     **dict.fromkeys([torch.as_strided, Tensor.as_strided], _by_memory),
     **dict.fromkeys([torch.as_strided_scatter, Tensor.as_strided_scatter], _by_memory),
+    **dict.fromkeys([Tensor.stride, Tensor.is_contiguous, Tensor.dim_order], _from_strides),
+    Tensor.storage_offset: _by_memory,
+    Tensor.contiguous: _in_format,
     Tensor.new: _new,
     **dict.fromkeys([Tensor.view_as], _viewed_as),
     **dict.fromkeys(MOVES, _moved),

@@ -4,11 +4,9 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 `embed(torch.tensor(i))` does. All others run as usual.
 """
 
-import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -22,30 +20,31 @@ from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target
 from treefold._record.builder import TapeBuilder
+from treefold._record.changes import Changes, writes_in_place
 from treefold._record.deferred import Deferred, deferred_results, make_deferred_calls, resolved
 from treefold._record.effects import Effects, pending_in
+from treefold._record.functions import INTERCEPTION, Functions, unseen_function
 from treefold._record.gradients import Gradients
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.placement import MAY_BE_STAGED, Placement
 from treefold._record.reading import Reader
 from treefold._record.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
+from treefold._record.rows import ROW_CALLS, Rows
 from treefold._record.shortcuts import INDEXING, Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
+from treefold._torch.branching import calling_frame
 from treefold._torch.devices import HOST
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     GET_DATA,
     SET_DATA,
-    SET_GRAD_ENABLED,
     SET_REQUIRES_GRAD,
     function_mode_count,
     inside_autograd_function,
     pop_function_mode,
     push_function_mode,
-    tensors_among,
-    without_function_modes,
     works_on_graph,
 )
 from treefold._torch.mode import current_mode
@@ -59,7 +58,6 @@ _OPERATORS = frozenset(
     for owner in (Tensor, torch)
     if (function := getattr(owner, form.format(name), None))
 )
-_is_in_place = cache(re.compile(r".*[^_]_|__(set|setitem|i(?!n|ter)\w+)__").fullmatch)
 _WITH_NUMBERS = _OPERATORS | INDEXING
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
@@ -67,9 +65,10 @@ _GRAPH_QUERIES = {
     getattr(Tensor, x).__get__: x for x in ("grad", "grad_fn", "is_leaf", "requires_grad")
 }
 _SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.detach_, SET_REQUIRES_GRAD])
-_LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, SET_GRAD_ENABLED}  # even on data
+_LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA}  # even on data
 _TYPE_QUERIES = frozenset(
     [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "ndim", "is_nested", "is_sparse")]
+    + [Tensor.device.__get__]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
 )
 _SETTLED = OPTIONS | {Pending, nn.Parameter}
@@ -92,13 +91,17 @@ class TorchCalls(TorchFunctionMode):
         reader: Reader,
         placement: Placement,
     ) -> None:
-        self._placement, self._constants = placement, builder.constants
         self._builder, self._signatures, self._reader = builder, signatures, reader
-        self._effects, self._weights, self._grad = effects, weights, torch.is_grad_enabled()
-        self._shortcuts, self.gradients = (
-            signatures.shortcuts,
-            Gradients(builder, reader, effects.aliases, effects.writes),
+        self._effects, self._weights, self._placement = effects, weights, placement
+        self._shortcuts, aliases, writes = signatures.shortcuts, effects.aliases, effects.writes
+        self._guards_functions = torch.is_grad_enabled() and not inside_autograd_function()
+        self.changes = Changes(
+            builder, signatures, reader, weights, aliases, writes, effects.weaving
         )
+        effects.before_write = self.changes.before_write
+        self.gradients = Gradients(builder, reader, effects)
+        self.functions = Functions(builder, reader, effects, self.changes)
+        self.rows = Rows(builder, aliases, writes, weights)
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._arguments = LiftedArguments(builder, weights, effects.writes)
@@ -109,11 +112,25 @@ class TorchCalls(TorchFunctionMode):
             effects.write_alone,
         )
 
+    def __enter__(self) -> Self:
+        INTERCEPTION.start(self)
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        super().__exit__(kind, *error)  # type: ignore[no-untyped-call]
+        INTERCEPTION.stop(self)
+        if kind is None:
+            self.changes.require_current_reads()
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if not context.recorder:
             return func(*args, **kwargs or {})
+        is_by_rows = func in ROW_CALLS and not kwargs
+        if is_by_rows and (results := self.rows.index(func, args)) is not NotImplemented:
+            return results
         shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
         if (
             shortcut
@@ -127,8 +144,10 @@ class TorchCalls(TorchFunctionMode):
             not (placement.is_needed or placement.stages or builder.has_stand_ins)
             and func not in _LOOKED_AT
             and self._weights.are_surely_data((*args, *kwargs.values()) if kwargs else args)
-            and not (builder.anchored or self._constants.borrowed or inside_autograd_function())
+            and not (builder.anchored or inside_autograd_function())
         ):
+            if writes_in_place(func, kwargs):
+                self.changes.before_call(func, args, kwargs or {})
             return func(*args, **kwargs) if kwargs else func(*args)
         if sys._getframe(1).f_code is not handle_torch_function.__code__:
             return self.dispatch(func, args, kwargs or {}, Pending in types)
@@ -160,25 +179,19 @@ class TorchCalls(TorchFunctionMode):
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
     ) -> Any:
         """Record a call, or make it now. `pending` is whether an argument is known to be."""
-        if self._grad and inside_autograd_function() and self.gradients.is_applying():
-            return self.gradients.inside_function(partial(self._dispatch, func, args, kwargs))
-        return self._dispatch(func, args, kwargs, pending)
-
-    def _dispatch(
-        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
-    ) -> Any:
-        if self._constants.borrowed and _writes(func, kwargs):
-            self._constants.before_write(tensors_among((args, kwargs)))
+        if self._guards_functions and inside_autograd_function():
+            _require_own_function()
         items = (*args, *kwargs.values())
         if self._builder.has_stand_ins and ("out" in kwargs or not {*map(type, items)} <= _SETTLED):
             if kwargs.get("out") is not None:
                 return into_out(func, args, kwargs)
             if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
+                self.changes.before_call(func, args, kwargs)
                 return func(*args, **kwargs)
             if func == SET_DATA and type(args[0]) in DATA:  # it is the tensor that must change
                 x, numbers = args[0], self._effects.settled(args[1])
                 if not self._effects.writes.takes_back(x, numbers):
-                    torch.autograd.graph.increment_version(x)
+                    self.changes.before_call(func, args, {})
                     self.gradients.call(func, (x, numbers), {})
                 return None
             if works_on_graph(func):
@@ -186,7 +199,7 @@ class TorchCalls(TorchFunctionMode):
             if func in _GRAPH_QUERIES and (x := self._effects.settled(args[0])) is not args[0]:
                 return getattr(x, _GRAPH_QUERIES[func])
             found = items if _FLAT.issuperset(map(type, items)) else leaves(items)
-            waits = [x for x in found if type(x) is Deferred and "meanwhile" not in vars(x)]
+            waits = [x for x in found if type(x) is Deferred and "split" not in vars(x)]
             can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
             if can_wait and self._reader.should_put_off():
                 return self._put_off(_ONE, func, args, kwargs, waits)
@@ -198,14 +211,16 @@ class TorchCalls(TorchFunctionMode):
         stages = self._placement.stages and func in MAY_BE_STAGED
         if stages and (staged := self._placement.staged(func, args, kwargs)) is not None:
             return staged
-        # A write through `.data` would otherwise go uncounted, and reach earlier calls.
         if func == GET_DATA:
-            func = Tensor.detach
-        elif func == SET_DATA and not isinstance(args[0], Pending):
-            torch.autograd.graph.increment_version(args[0])
+            self.changes.note_data(args[0])
         elif func in _SETS_FLAG and not isinstance(args[0], Pending):
-            self._before_flag(args[0], [*args[1:], *kwargs.values(), func != Tensor.detach_][0])
+            requires_grad = [*args[1:], *kwargs.values(), func != Tensor.detach_][0]
+            self.changes.before_flag(args[0], requires_grad)
         if tensors := _tensors_in((*args, *kwargs.values())):
+            if writes_in_place(func, kwargs) and not any(isinstance(x, Pending) for x in tensors):
+                if self._builder.has_stand_ins and not self._weights.are_surely_data(tensors):
+                    make_deferred_calls(self._builder, joins=False)
+                self.changes.before_call(func, args, kwargs)
             if func in _DIFFERENTIATES:
                 return self._work_on_graph(func, args, kwargs)
             if self._weights.are_surely_data(tensors):
@@ -219,29 +234,10 @@ class TorchCalls(TorchFunctionMode):
                     return self.record(func, args, kwargs)
             if _is_recorded(func, kwargs, tensors, shared) or self._is_lookup(func, args, shared):
                 return self.record(func, args, kwargs)
-            if self._builder.has_stand_ins and _writes(func, kwargs):
-                make_deferred_calls(self._builder)
             if all(shared):
                 return self._weights.derive(func, args, kwargs)
             unstage_for(func, tensors)
-        elif func is SET_GRAD_ENABLED and not inside_autograd_function():
-            self.gradients.is_enabled = args[0]
         return func(*args, **kwargs)
-
-    def _before_flag(self, x: Tensor, requires_grad: bool) -> None:
-        """Calls read a real tensor's flag when they run, so it must not change while they wait."""
-        with without_function_modes():
-            if x.requires_grad == requires_grad:
-                return
-            is_weight = self._weights.static(x) and not self._weights.recipe(x)
-        if requires_grad and not is_weight:  # so far they have a copy
-            self._constants.before_write([x])
-            self._constants.tensors.pop(id(x), None)
-            return
-        make_deferred_calls(self._builder)
-        self._reader.compute_rest()
-        self._weights.start_afresh()
-        self._signatures.look_again(has_changed=True)
 
     def _is_lookup(self, func: Any, args: Any, shared: list[Any]) -> bool:
         """Whether a weight is used as an embedding. A copy's row must stay a real view of it."""
@@ -253,13 +249,8 @@ class TorchCalls(TorchFunctionMode):
 
     def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Record a call, and return what it would."""
-        if self._grad and inside_autograd_function() and self.gradients.is_enabled:
-            return self.gradients.inside_function(
-                partial(self._record, func, args, kwargs), *args[:1]
-            )
-        return self._record(func, args, kwargs)
-
-    def _record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._guards_functions and inside_autograd_function():
+            raise unseen_function()
         self.without_shortcut += 1
         if kwargs and kwargs.get("out") is not None:
             return into_out(func, args, kwargs)
@@ -272,11 +263,14 @@ class TorchCalls(TorchFunctionMode):
                     return self._put_off(_ONE, func, args, kwargs)
         elif func == GET_DATA:
             if (anchor := tracked_anchor(args[0])) is not None:  # a write to it must reach that
-                return anchor.detach()
-            func = Tensor.detach
+                self.changes.note_data(anchor)
+                return anchor.data
+            data = self.record(Tensor.detach, args, kwargs)
+            self._effects.aliases.note_data(data.value)
+            return data
         if args and type(args[0]) is Tensor and self._weights.is_copy(x := args[0]):
             picks = func is Tensor.__getitem__ and _gives_view(args[1])
-            if picks or (_writes(func, {}) and not self._weights.is_lent(x)):
+            if picks or (writes_in_place(func, {}) and not self._weights.is_lent(x)):
                 self._weights.release(x)
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
         if self._placement.is_needed:
@@ -379,6 +373,12 @@ class TorchCalls(TorchFunctionMode):
         return number
 
 
+def _require_own_function() -> None:
+    """The engine's own functions run here if a value of an earlier batch is read."""
+    if not calling_frame().f_globals["__name__"].startswith("treefold."):
+        raise unseen_function()
+
+
 def _kind(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
 
@@ -407,12 +407,6 @@ def _tensors_in(items: Any) -> list[Tensor]:
     return found
 
 
-def _writes(func: Any, kwargs: dict[str, Any]) -> bool:
-    return bool(
-        _is_in_place(getattr(func, "__name__", "")) or "out" in kwargs or kwargs.get("inplace")
-    )
-
-
 def _gives_view(index: Any) -> bool:
     return all(not x.dim() for x in _tensors_in([index])) and type(index) is not list
 
@@ -422,7 +416,7 @@ def _is_recorded(func: Any, kwargs: Any, tensors: list[Tensor], shared: list[Any
     if not any(shared):
         return any(isinstance(x, Pending) for x in tensors)
     if not all(shared):
-        return not _writes(func, kwargs) or any(isinstance(x, Pending) for x in tensors)
+        return not writes_in_place(func, kwargs) or any(isinstance(x, Pending) for x in tensors)
     return False
 
 

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treefold._ir.containers import leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.structure import Static, Structure, structure_of
 from treefold._ops.namespace import Namespace
 from treefold._torch.internals import (
+    GET_DATA,
     inside_autograd_function,
     shares_memory,
     tensors_among,
@@ -157,7 +159,8 @@ class Weights:
         if not _follows_from_weights(function, args, kwargs):
             self.set_apart(function, args[0] if args else None)
             return function(*args, **kwargs)
-        call = function, structure_of((kwargs, *args), self._describe), current_mode()
+        like = Tensor.detach if function == GET_DATA else function
+        call = like, structure_of((kwargs, *args), self._describe), current_mode()
         cuts = _cuts(function, args)
         before = None if cuts or call in self._random else RandomState.capture(self._device)
         result = function(*args, **kwargs)
@@ -178,6 +181,17 @@ class Weights:
         """Weights may have changed in ways that versions miss, as through `.data`."""
         self._doubted = set(self._first)
 
+    def before_uncounted_write(self, x: Tensor) -> None:
+        """A copy that is written to no longer equals the others, though its version stays."""
+        self.doubt()
+        if self.is_copy(x):
+            with without_function_modes():
+                for key, known in list(self._known.items()):
+                    pair = [y for y in (known.tensor(), known.first.value) if y is not None]
+                    if known.recipe and any(shares_memory(x, y) for y in pair):
+                        del self._known[key]
+                        self._first.pop(known.recipe, None)
+
     def start_afresh(self) -> None:
         """What was computed from weights so far stands for no tensor that is computed later."""
         self._first.clear()
@@ -191,7 +205,7 @@ class Weights:
         """A tensor with a hook of its own, or the like, no longer equals its copies."""
         if works_on_graph(function) and isinstance(x, Tensor) and (recipe := self.recipe(x)):
             if id(self._known.pop(id(x)).first.value) in self._lent:
-                raise RuntimeError(
+                raise NeedsLoop(
                     f"{function.__name__} cannot be used with a tensor that other examples compute "
                     "from the weights too. Compute it once, outside the batch."
                 )

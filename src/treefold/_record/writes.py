@@ -6,20 +6,21 @@ pending value stands in for it, and at the end it is given its numbers.
 """
 
 import weakref
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.signature import RowType
 from treefold._ir.values import materialise
 from treefold._record.aliases import REAL, Aliases, Place
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import as_it_is
+from treefold._record.deferred import resolved
 from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
+from treefold._record.saved import Saved
 from treefold._torch.internals import shares_memory, view_base, without_function_modes
 from treefold._torch.staged import DATA, device_of, stage
 
@@ -32,35 +33,77 @@ class _Adopted(NamedTuple):
 
 
 class Writes:
-    def __init__(self, builder: TapeBuilder, aliases: Aliases) -> None:
+    def __init__(self, builder: TapeBuilder, aliases: Aliases, saved: Saved) -> None:
         self._builder, self._aliases, self._grad = builder, aliases, torch.is_grad_enabled()
         self._adopted: weakref.WeakKeyDictionary[Any, _Adopted] = weakref.WeakKeyDictionary()
-        self._is_plain = False
+        self._saved, self._is_plain = saved, False
 
     def point(self, x: Pending, new: Pending) -> None:
         """`x` has been written to, and `new` is what it holds now."""
         aliases, builder = self._aliases, self._builder
         if self._is_plain or (family := aliases.family(x.value)) is None:
-            return point_at(x, new)
+            return self._point(x, new)
+        if notes := aliases.notes.get(family):
+            aliases.require_uncopied(x.value)
+            if any(ref() is not None for ref in notes.lent):
+                raise _unseen_change(x.row_type)
+            if notes.has_data:
+                self._saved.require_unsaved([x.value])
         if family != REAL and family not in builder.constants.owned:
             self._adopt_viewed(family)
-        live = builder.pool.in_use_by(builder.example)
-        others = [y for y in live if y is not x and aliases.family(y.value) == family]
-        if not (others or family == REAL or builder.constants.is_tensor(family)):
-            return point_at(x, new)
+        others = self._others(x, family)
+        if not others and self._is_followed(family):
+            return self._point(x, new)
         own = None if family == REAL else aliases.place(x.value, x.row_type)
         places = [aliases.place(y.value, y.row_type) for y in others]
         if (
             own is None
             or None in places
             or any(map(_is_anchored, others))
-            or not self._is_followed(own)
+            or not self._is_followed(own.root)
         ):
             raise _unseen_change(x.row_type)
         shared = [(y, p) for y, p in zip(others, places, strict=True) if p and p.root == own.root]
-        if shared:
-            return self._spread(x, new, own, shared)
+        if not shared:
+            return self._point(x, new)
+        self._spread(x, new, own, shared)
+        if notes and notes.has_data:
+            aliases.note_data(x.value)
+
+    def _point(self, x: Pending, new: Pending) -> None:
+        if type(x) is Pending:
+            self._builder.note_successor(new.value, x.value)
         point_at(x, new)
+
+    def _others(self, x: Pending, family: int | None) -> list[Pending]:
+        live = self._builder.live() if family is not None else ()
+        return [y for y in live if y is not x and self._aliases.family(y.value) == family]
+
+    def sharers(self, x: Pending) -> list[Pending] | None:
+        """The other values in use that may share its memory. None if a real tensor may."""
+        if (family := self._aliases.family(x.value)) is None:
+            return []
+        is_plain = self._is_followed(family) and family not in self._aliases.notes
+        return self._others(x, family) if is_plain else None
+
+    def require_unshared(
+        self, storage: UntypedStorage, stacked: Sequence[int], is_unversioned: bool
+    ) -> None:
+        """Call it before a write to real memory, of which these values are copies."""
+        aliases, builder = self._aliases, self._builder
+        refs = builder.anchored.get(builder.example, {}).values()
+        anchored = [x for ref in refs if (x := ref()) is not None and _is_over(x, storage)]
+        values = [*stacked, *[x.value for x in anchored]]
+        if (lender := aliases.lenders.get(storage)) is not None:
+            values.append(lender)
+        if families := set(map(aliases.family, values)) - {None}:
+            for y in builder.in_use() if stacked else builder.live():
+                if aliases.family(y.value) in families and not any(y is x for x in anchored):
+                    raise _unseen_change(y.row_type)
+        if is_unversioned:
+            self._saved.require_unsaved(values)
+        for x in anchored:
+            vars(x)["version"] = -1  # so that it follows, even if the write is not counted
 
     def _adopt_viewed(self, value: int) -> None:
         """A real tensor that a pending index has picked from, as in `counts[k] += 1`."""
@@ -72,10 +115,10 @@ class Writes:
                 return
         self.adopt(x)
 
-    def _is_followed(self, place: Place) -> bool:
-        """Whether the root is no real tensor, or has a pending value that stands for it."""
-        is_real = self._builder.constants.is_tensor(place.root)
-        return not is_real or place.root in self._builder.constants.owned
+    def _is_followed(self, root: int) -> bool:
+        """Whether a root is no real tensor, or has a pending value that stands for it."""
+        constants = self._builder.constants
+        return root != REAL and (not constants.is_tensor(root) or root in constants.owned)
 
     def _spread(
         self, x: Pending, new: Pending, place: Place, others: list[tuple[Pending, Place]]
@@ -91,11 +134,12 @@ class Writes:
                     _put(root, place, new)
         finally:
             self._is_plain = False
+        self._builder.note_successor(root.value, place.root)
         for y, own in [(x, place), *others]:
             if y.value == place.root:
-                point_at(y, root)
+                self._point(y, root)
             else:
-                point_at(y, new if y is x and own.detached else self._view(root, own))
+                self._point(y, new if y is x and own.detached else self._view(root, own))
                 self._aliases.catch_up()
                 self._aliases.put(y.value, own._replace(root=root.value))
 
@@ -111,7 +155,10 @@ class Writes:
             storage = x.untyped_storage()
             if not _fills_its_memory(root):
                 if root.requires_grad:
-                    raise RuntimeError("a tensor with gaps in its memory cannot be written to here")
+                    raise NeedsLoop(
+                        "a pending value is written into a tensor that needs a gradient and has "
+                        "gaps in its memory. Write into a contiguous one."
+                    )
                 root = _all_of(storage, root)
             if root.is_leaf and root.requires_grad and torch.is_grad_enabled():
                 raise RuntimeError("a leaf tensor that requires grad is changed in place")
@@ -124,7 +171,7 @@ class Writes:
     def _viewed_value(self, root: Tensor) -> Pending | None:
         """The constant that a real tensor is already, if the example holds pending views of it."""
         builder, constants = self._builder, self._builder.constants
-        families = {self._aliases.family(x.value) for x in builder.pool.in_use_by(builder.example)}
+        families = {self._aliases.family(x.value) for x in builder.live()}
         origins = {value: constants.origin(value) for value in families if value is not None}
         viewed = [value for value, x in origins.items() if x is not None and shares_memory(x, root)]
         if not viewed:
@@ -144,21 +191,27 @@ class Writes:
         """Function modes must be off."""
         return bool(self._adopted) and x.untyped_storage() in self._adopted
 
+    def adopted_memory(self) -> list[UntypedStorage]:
+        return list(self._adopted)
+
     def stand_in(self, x: Tensor) -> Tensor:
         """The pending value for a real tensor whose memory is adopted, or else the tensor."""
         return self._stand_in(*found) if (found := self._find(x)) else x
 
-    def snapshot(self, x: Tensor) -> Pending | None:
-        """A deferred stand-in that later writes do not change, if the memory is adopted."""
-        if not (found := self._find(x)):
-            return None
-        return as_it_is(self._builder, found[0], partial(self._stand_in, place=found[1]))
+    def whole_stand_in(self, x: Tensor) -> Tensor:
+        """The same for a tensor that is all of its memory. The value may be split into rows."""
+        with without_function_modes():
+            found = x.layout == torch.strided and self._adopted.get(x.untyped_storage())
+            return found.pending if found and _is_all_of(x, found) else x
+
+    def is_view_of_adopted(self, x: Tensor) -> bool:
+        return bool(self) and type(x) in DATA and (self._find(x) or (x, None))[1] is not None
 
     def refuse_views(self, tensors: Iterable[Tensor]) -> None:
         """Each use of a real view takes it anew, so no one value would get all its gradient."""
         for found in [self._find(x) for x in tensors if type(x) in DATA]:
             if found and found[1]:
-                raise RuntimeError(
+                raise NeedsLoop(
                     "a hook or a gradient is asked of a view of a tensor that pending values were "
                     "written into. Ask it of a clone, and use that."
                 )
@@ -171,13 +224,16 @@ class Writes:
                 return None
             root = found.pending
             if root.example is not self._builder.example or root.dtype != x.dtype:
-                raise RuntimeError(
+                raise NeedsLoop(
                     f"example {root.example.index} has written a pending value into a "
                     f"{root.row_type} tensor that examples share. Let each make its own, or "
                     "return the value."
                 )
-            if x is found.tensor() and x.shape == root.shape and x.is_contiguous():
-                return root, None
+            is_all = _is_all_of(x, found)
+        root = resolved(root)
+        if is_all:
+            return root, None
+        with without_function_modes():
             is_detached = self._grad and not self._has_its_history(x, found)
             place = Place.whole(root.value, root.row_type)
             elements = place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
@@ -199,8 +255,9 @@ class Writes:
         if base is found.tensor() or not found.has_history:
             return True
         if base.requires_grad:
-            raise RuntimeError(
-                "a pending value was written to the .data of a tensor that needs a gradient"
+            raise NeedsLoop(
+                "a pending value was written to the .data of a tensor that needs a gradient. "
+                "Make a new tensor instead."
             )
         return False
 
@@ -231,8 +288,8 @@ class Writes:
                 target.copy_(numbers.reshape(target.shape))
 
 
-def _unseen_change(type: RowType) -> RuntimeError:
-    return RuntimeError(
+def _unseen_change(type: RowType) -> NeedsLoop:
+    return NeedsLoop(
         f"a pending {type} is changed in place while it shares memory with a tensor "
         "that would not see the change: a weight, a real tensor, a list, a hooked value "
         "or an operation's argument. Change a clone, or write x = x + y."
@@ -280,12 +337,21 @@ def _fills_its_memory(x: Tensor) -> bool:
     return x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
 
 
+def _is_all_of(x: Tensor, adopted: _Adopted) -> bool:
+    return x is adopted.tensor() and x.shape == adopted.pending.shape and x.is_contiguous()
+
+
+def _is_over(x: Pending, storage: UntypedStorage) -> bool:
+    anchor = tracked_anchor(x)
+    with without_function_modes():
+        return anchor is not None and anchor.untyped_storage() is storage
+
+
 def _is_anchored(x: Pending) -> bool:
     return tracked_anchor(x) is not None
 
 
 def _is_whole(place: Place) -> bool:
     with without_function_modes():
-        elements = place.elements
-        same = elements.shape == place.root_type.shape
-        return same and elements.is_contiguous() and not elements.storage_offset()
+        whole = Place.whole(place.root, place.root_type).elements
+        return place.elements.shape == whole.shape and torch.equal(place.elements, whole)

@@ -1,85 +1,78 @@
-"""Find, from inside an `autograd.Function`'s forward, the call of `apply` that led there.
+"""See the calls of `autograd.Function.apply`, which torch shows to no function mode.
 
-Until torch 2.13 `apply` has a Python frame, which holds that call. Since, only `forward` has,
-and once that has returned there are only the objects that `apply` has just made.
+By the time that a forward makes its first torch call, autograd has already decided which inputs
+need gradients. So while any batch is recorded, `apply` goes through a handler. At all other times
+torch is left as it is.
 """
 
-import dis
-import gc
-import inspect
-import sys
-from collections.abc import Callable
-from types import CodeType, FrameType
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 
-_APPLY: CodeType | None = getattr(Function.apply, "__code__", None)
-_LOST = "this autograd.Function must be applied inside a td.batched operation"
+Apply = Callable[..., Any]
+Handler = Callable[[type[Function], Apply], Apply]
 
-
-def outermost_frame() -> FrameType | None:
-    codes = {_APPLY} if _APPLY else _forwards()
-    frame: FrameType | None = sys._getframe()
-    found = None
-    while frame:
-        found, frame = frame if frame.f_code in codes else found, frame.f_back
-    return found
+# Where `Function.apply` is written in Python, it ends by calling its base class. A handler there
+# also sees calls through a name that was bound earlier, as in `swish = Swish.apply`.
+_OWNER: Any = _SingleLevelFunction if hasattr(Function.apply, "__code__") else Function
+_OWN = vars(_OWNER).get("apply")
+_APPLY = _OWN or next(vars(x)["apply"] for x in _OWNER.__mro__ if "apply" in vars(x))
 
 
-def call_of(frame: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """The class, and the arguments that its `apply` was given."""
-    values, code = frame.f_locals, frame.f_code
-    if _APPLY:
-        return values["cls"], values["args"], values["kwargs"]
-    names, rest, _ = inspect.getargs(code)
-    assigned = {
-        name
-        for step in dis.get_instructions(code)
-        if step.offset < frame.f_lasti and step.opname.startswith(("STORE_FAST", "STORE_DEREF"))
-        for name in (step.argval if type(step.argval) is tuple else [step.argval])
-    }
-    args = [values[name] for name in names[: code.co_argcount]] + list(values.get(rest or "", ()))
-    has_context = bool(args) and hasattr(type(args[0]), "_forward_cls")
-    owners = [args[0]._forward_cls] if has_context else _forwards()[code]
-    if owners[1:] or not assigned.isdisjoint([*names, rest]):
-        raise RuntimeError(_LOST)
-    given = args[1 : 1 + len(args[0].needs_input_grad)] if has_context else args
-    return owners[0], tuple(given), {name: values[name] for name in names[code.co_argcount :]}
+class Interception:
+    """Calls `handler(function, apply)` for what to call in place of torch's own `apply`."""
+
+    def __init__(self, handler: Handler) -> None:
+        def apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+            return handler(function, _APPLY.__get__(None, function))(*args, **kwargs)
+
+        self._apply, self._lock = classmethod(apply), threading.Lock()
+        self._users: set[int] = set()  # not a count, which an interrupt could make too low
+
+    def start(self, user: object) -> None:
+        with self._lock:
+            self._users.add(id(user))
+            _OWNER.apply = self._apply
+
+    def stop(self, user: object) -> None:
+        with self._lock:
+            self._users.discard(id(user))
+            if self._users or vars(_OWNER).get("apply") is _OWN:
+                return
+            if _OWN is None:
+                del _OWNER.apply
+            else:
+                _OWNER.apply = _OWN
 
 
-def newest_context() -> Any:
-    """The `ctx` of a function whose forward has just returned."""
-    return None if _APPLY else _newest(lambda x: issubclass(type(x), FunctionCtx))
+class _ContextWithoutNode(FunctionCtx):
+    dirty_tensors: tuple[Tensor, ...] = ()
+
+    def __init__(self, args: Sequence[object]) -> None:
+        self._args = args
+
+    @cached_property
+    def needs_input_grad(self) -> tuple[bool, ...]:
+        return tuple(isinstance(x, Tensor) and x.requires_grad for x in self._args)
 
 
-def call_returning(context: Any, x: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """As `call_of`, for a function that has returned its argument `x` as it is."""
-    count = len(context.needs_input_grad)
+def apply_without_node(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+    """Do what `apply` does when no gradient is wanted, with no C++ frame around the forward."""
+    ctx = _ContextWithoutNode(args)
 
-    def is_arguments(y: Any) -> bool:
-        # Torch is still filling some tuples, and only the collector may look into those.
-        items = gc.get_referents(y) if type(y) is tuple and len(y) == count else ()
-        return len(items) == count and any(item is x for item in items)
+    def detached(x: object) -> object:
+        is_dirty = any(x is y for y in ctx.dirty_tensors)
+        return x.detach() if isinstance(x, Tensor) and not is_dirty else x
 
-    if (args := _newest(is_arguments)) is None:
-        raise RuntimeError(_LOST)
-    return context._forward_cls, args, {}
-
-
-def _newest(is_wanted: Callable[[Any], bool]) -> Any:
-    for generation in range(3):
-        for x in reversed(gc.get_objects(generation)):
-            if is_wanted(x):
-                return x
-    return None
-
-
-def _forwards() -> dict[CodeType | None, list[Any]]:
-    found: dict[CodeType | None, list[Any]] = {}
-    classes: list[Any] = Function.__subclasses__()
-    for kind in classes:
-        classes += kind.__subclasses__()
-        found.setdefault(getattr(kind.forward, "__code__", None), []).append(kind)
-    return found
+    with torch.no_grad():
+        if function.setup_context == _SingleLevelFunction.setup_context:
+            result = function.forward(ctx, *args, **kwargs)
+        else:
+            function.setup_context(ctx, args, result := function.forward(*args, **kwargs))
+        return tuple(map(detached, result)) if type(result) is tuple else detached(result)

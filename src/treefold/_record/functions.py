@@ -1,0 +1,153 @@
+"""Apply an example's `autograd.Function`s, each once, so that they get the loop's gradients.
+
+One that may become a node of autograd's graph is applied to real tensors, after a pause. Any other
+is only its forward, whose calls are recorded as usual.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.overrides import TorchFunctionMode
+
+from treefold._ir.containers import leaves, map_leaves
+from treefold._ir.outcome import NeedsLoop
+from treefold._ir.values import materialise
+from treefold._ops.context import context
+from treefold._record.builder import TapeBuilder
+from treefold._record.changes import Changes, writes_in_place
+from treefold._record.deferred import make_deferred_calls
+from treefold._record.effects import Effects
+from treefold._record.pending import Pending, tracked_anchor
+from treefold._record.reading import Reader
+from treefold._torch.applying import Apply, Interception, apply_without_node
+from treefold._torch.internals import GET_DATA, tensors_among, version, without_function_modes
+from treefold._torch.mode import TRAINING
+
+
+def _handle(function: type[Function], apply: Apply) -> Apply:
+    recorder: Any = context.recorder
+    return partial(recorder.torch_calls.functions.apply, function, apply) if recorder else apply
+
+
+INTERCEPTION = Interception(_handle)
+
+
+def unseen_function() -> NeedsLoop:
+    return NeedsLoop(
+        "an autograd.Function was applied in a way that treefold cannot see. Write "
+        "TheFunction.apply(...) where it is used, or apply it inside a td.batched operation."
+    )
+
+
+class Functions:
+    def __init__(
+        self, builder: TapeBuilder, reader: Reader, effects: Effects, changes: Changes
+    ) -> None:
+        self._builder, self._reader = builder, reader
+        self._effects, self._changes = effects, changes
+
+    def apply(self, function: type[Function], apply: Apply, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `function.apply`. `apply` is torch's own."""
+        given = [self._effects.settled(x) for x in (*args, *kwargs.values()) if _is_tensor(x)]
+        if not (torch.is_grad_enabled() and any(map(_may_need_gradient, given))):
+            return apply_without_node(function, *args, **kwargs)
+        make_deferred_calls(self._builder, joins=False)
+        nested = map(self._effects.settled, filter(_is_tensor, leaves((args, kwargs))))
+        self._reader.wait_for([x for x in nested if isinstance(x, Pending)])
+        real = _RealTensors(self._effects, self._changes)
+        args, kwargs = tuple(map(real.of, args)), {k: real.of(x) for k, x in kwargs.items()}
+        with self._reader.outside.entered(), real:
+            result = apply(*args, **kwargs)
+        results = result if isinstance(result, tuple) else (result,)
+        if stray := [x for x in results if isinstance(x, Pending)]:
+            for x in stray:
+                vars(x)["has_node"] = True  # so that it is not used again
+            raise NeedsLoop(
+                "an autograd.Function returns a pending value that is not one of its arguments. "
+                "Pass it as one, or return a clone."
+            )
+        self._builder.follow_anchors()
+        return real.give_back(result)
+
+
+class _RealTensors(TorchFunctionMode):
+    """Gives a forward real tensors for the pending values that it reaches, by whatever way."""
+
+    def __init__(self, effects: Effects, changes: Changes) -> None:
+        self._effects, self._changes = effects, changes
+        self._lent: dict[int, tuple[Pending, Tensor, Tensor, int]] = {}
+        """By a pending value's id: itself, its numbers, the copy that is lent, and its version."""
+        self._given: dict[int, Tensor] = {}  # by the id of a copy, what it stands for
+        self._has_taken_data = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(self.of(x) is not x for x in tensors_among((args, kwargs))):
+            args, kwargs = map_leaves(self.of, (args, kwargs))
+        if func == GET_DATA:
+            self._has_taken_data = True
+            self._changes.note_data(args[0])
+        elif writes_in_place(func, kwargs):
+            self._changes.before_call(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def of(self, given: Any) -> Any:
+        """The real tensor for a pending value or an adopted tensor. Anything else as it is."""
+        if not _is_tensor(given):
+            return given
+        if not context.recorder and self._effects.writes.is_view_of_adopted(given):
+            raise NeedsLoop(
+                "an autograd.Function uses a view of a tensor that pending values were written "
+                "into. Pass the view as an argument."
+            )
+        x = self._effects.settled(given)
+        if not isinstance(x, Pending):
+            return x
+        if (anchor := tracked_anchor(x)) is not None:
+            return anchor
+        if id(x) not in self._lent:
+            numbers = materialise(x)
+            with without_function_modes(), TRAINING.entered():
+                copy = numbers.clone()
+                self._lent[id(x)] = x, numbers, copy, version(copy)
+            self._given[id(copy)] = given
+        return self._lent[id(x)][2]
+
+    def give_back(self, result: Any) -> Any:
+        """Pass the forward's writes on to the pending values, and return its result."""
+        for x, numbers, copy, before in self._lent.values():
+            with without_function_modes():
+                is_counted = version(copy) != before
+                may_hide = copy.is_cpu or self._has_taken_data  # as NumPy and `.data` do
+                is_hidden = not is_counted and may_hide and _differs(copy, numbers)
+            if is_hidden:
+                self._effects.aliases.note_data(x.value)
+            if is_counted or is_hidden:
+                with without_function_modes():
+                    written = copy.clone()  # or the tape would keep the copy alive
+                self._effects.take_numbers(x, written)
+            self._effects.aliases.lend(x.value, copy)
+        if type(result) is tuple:
+            return tuple([self._given.get(id(x), x) for x in result])
+        return self._given.get(id(result), result)
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, Tensor)
+
+
+def _differs(x: Tensor, y: Tensor) -> bool:
+    return not (torch.equal(x, y) or torch.allclose(x, y, rtol=0, atol=0, equal_nan=True))
+
+
+def _may_need_gradient(x: Tensor) -> bool:
+    if isinstance(x, Pending):
+        return x.dtype.is_floating_point or x.dtype.is_complex
+    with without_function_modes():
+        return x.requires_grad

@@ -1,0 +1,317 @@
+"""Index a tensor row by row in time and memory that are linear in its length.
+
+A step copies each call's operands, so a loop over `y[t]` or `out[t] = h` would copy the whole
+tensor for every row. After a few such calls it is unbound, once, and the rest work on its rows.
+
+If it is only read, the rows are views of it. If it is being written to, it is *split*: each row is
+a tensor of its own, and the whole is a `Deferred` that stacks them when it is next needed.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.signature import RowType
+from treefold._ops.context import context
+from treefold._ops.regrouping import STACK, UNBIND
+from treefold._record.aliases import Aliases, Part
+from treefold._record.builder import TapeBuilder
+from treefold._record.deferred import Deferred, defer_in_place
+from treefold._record.groups import record, rows_of, stacked
+from treefold._record.pending import Pending
+from treefold._record.weights import Weights
+from treefold._record.writes import Writes
+from treefold._torch.internals import without_function_modes
+from treefold._torch.staged import DATA
+
+_GET, _SET = Tensor.__getitem__, Tensor.__setitem__
+_SELECTS = frozenset([Tensor.select, torch.select])
+ROW_CALLS = frozenset([_GET, _SET, *_SELECTS, Tensor.narrow, torch.narrow])
+_FEW = 4  # calls, which a cell may make to pick its gates
+_SMALL = 64  # numbers, which cost as much to copy as one more row costs to keep track of
+_ALL = slice(None)
+_BASIC = (int, slice, NoneType, EllipsisType)
+
+
+class _Pick(NamedTuple):
+    """An index, as some rows along one axis and an index into what they make."""
+
+    axis: int
+    rows: range
+    rest: tuple[Any, ...]
+    """For the one row, or for several when they are stacked along the axis."""
+
+
+@dataclass(slots=True)
+class _Use:
+    """How often some memory was indexed since it was last unbound, and lately along which axis."""
+
+    calls: int = 0
+    axis: int = -1
+
+
+@dataclass(eq=False)
+class _Unbound:
+    axis: int
+    grad: bool
+    group: Pending
+    taken: set[int] = field(default_factory=set)
+    inner: list["_Unbound"] = field(default_factory=list)
+    """Its rows that are unbound in turn, as for `y[0][t]`, which nothing else would keep."""
+
+
+@dataclass(eq=False)
+class _Split:
+    axis: int
+    before: Pending
+    group: Pending
+    inference: bool
+    rows: dict[int, Pending] = field(default_factory=dict)
+    """Those that were used since, as they are now."""
+
+
+class Rows:
+    def __init__(
+        self, builder: TapeBuilder, aliases: Aliases, writes: Writes, weights: Weights
+    ) -> None:
+        self._builder, self._aliases, self._writes = builder, aliases, writes
+        self._weights, self._grad = weights, torch.is_grad_enabled()
+        self._uses: dict[int, _Use] = {}
+        self._unbound = weakref.WeakValueDictionary[int, _Unbound]()  # its tensor keeps each
+        self._last = -1, -1  # the value that a row was last read from, and the row
+        self._numbering = builder.origins
+
+    def index(self, func: Callable[..., Any], args: Any) -> Any:
+        """Make one of `ROW_CALLS` by rows, or give `NotImplemented` if that would not pay."""
+        x, builder = args[0], self._builder
+        if type(x) is not Pending:
+            x = self._writes.whole_stand_in(x) if type(x) in DATA and self._writes else x
+            if type(x) is Deferred and (split := vars(x).get("split")):
+                return self._index_split(x, split, func, args)
+        if type(x) is not Pending or x.row_type.numel <= _SMALL or x.example is not builder.example:
+            return NotImplemented
+        if self._numbering is not builder.origins:  # the tape has started afresh
+            self._numbering, self._uses = builder.origins, {}
+            self._unbound.clear()
+        memory = builder.origins.get(x.value, x.value)
+        use = self._uses.get(memory) or self._uses.setdefault(memory, _Use())
+        use.calls += 1
+        if use.calls <= _FEW or not (pick := self._pick(func, args, x.shape)):
+            return NotImplemented
+        unbound = self._unbound.get(x.value) if func is not _SET else None
+        if unbound and (unbound.axis, unbound.grad) == (pick.axis, torch.is_grad_enabled()):
+            return self._read(x, unbound, pick)
+        if use.axis != pick.axis:
+            use.axis, use.calls = pick.axis, _FEW
+        if use.calls < 2 * _FEW + _SMALL * x.shape[pick.axis] // x.numel():
+            return NotImplemented
+        use.axis = -1
+        is_written = func is _SET or (memory != x.value and len(pick.rows) == 1)
+        if is_written and (split := self._split(x, pick.axis)):
+            return self._index_split(x, split, func, args)
+        return NotImplemented if func is _SET else self._read(x, self._unbind(x, pick.axis), pick)
+
+    def _pick(self, func: Callable[..., Any], args: Any, shape: torch.Size) -> _Pick | None:
+        index = args[1] if func in (_GET, _SET) else _as_index(func, len(shape), *args[1:])
+        items = index if type(index) is tuple else (index,)
+        return _pick([self._plain(x) for x in items], shape, spans=func is _SET)
+
+    def _plain(self, item: Any) -> Any:
+        """An integer as an `int`, such as one that comes of looping over `torch.arange(n)`."""
+        if isinstance(item, np.integer):
+            return int(item)
+        if type(item) is not Tensor or not self._weights.are_surely_data([item]):
+            return item
+        with without_function_modes():
+            is_number = item.dtype is torch.int64 and not item.dim() and item.is_cpu
+            return int(item) if is_number and not self._writes.has_adopted(item) else item
+
+    def _unbind(self, x: Pending, axis: int) -> _Unbound:
+        unbound = _Unbound(axis, torch.is_grad_enabled(), _rows_along(x, axis))
+        self._unbound[x.value] = vars(x)["unbound"] = unbound
+        if self._last[1] == x.value and (outer := self._unbound.get(self._last[0])):
+            outer.inner.append(unbound)
+        return unbound
+
+    def _read(self, x: Pending, unbound: _Unbound, pick: _Pick) -> Any:
+        group, builder = unbound.group, self._builder
+        values = [group.members[t] for t in pick.rows]
+        if len(values) > 1:
+            result = _stacked_along(group.member_type, values, pick.axis)
+            where = (*[_ALL] * pick.axis, slice(pick.rows.start, pick.rows.stop, pick.rows.step))
+            self._aliases.make_roots([result.value])
+            self._aliases.make_part(result.value, Part(x.value, x.row_type, where, unbound.grad))
+            self._aliases.strides.note_unknown(result.value)
+        else:
+            result, self._last = builder.pending(group.member_type, values[0]), (x.value, values[0])
+            if values[0] in unbound.taken:
+                builder.conflated.add(values[0])
+            unbound.taken.add(values[0])
+        return _call(_GET, result, pick.rest) if pick.rest else result
+
+    def _split(self, x: Pending, axis: int) -> _Split | None:
+        """None if a tensor that shares its memory is anything but one of its rows."""
+        others = self._writes.sharers(x) if vars(x).keys() <= {"unbound"} else None
+        if others is None or None in (places := [self._row_of(y, x, axis) for y in others]):
+            return None
+        inference, before = torch.is_inference_mode_enabled(), self._copy(x)
+        with _as_writes_are():
+            split = _Split(axis, before, _rows_along(before, axis), inference)
+            self._aliases.make_roots(split.group.members)
+            for y, t in zip(others, places, strict=True):
+                assert t is not None
+                y.value = record(Tensor.view, self._row(split, t), y.shape).value
+        defer_in_place(self._builder, x, partial(self._join, split), split)
+        return split
+
+    def _copy(self, x: Pending) -> Pending:
+        return self._builder.pending(x.row_type, x.value)
+
+    def _row_of(self, y: Pending, x: Pending, axis: int) -> int | None:
+        """Which row of `x` a view of it is."""
+        place = self._aliases.place(y.value, y.row_type)
+        if place is None or place.root != x.value or (place.detached and self._grad) or vars(y):
+            return None
+        with without_function_modes():
+            if y.numel() * x.shape[axis] != x.numel():
+                return None
+            elements = place.elements.flatten()
+            t = int(elements[0]) // x.shape[axis + 1 :].numel() % x.shape[axis]
+            row = torch.arange(x.numel(), device="cpu").view(x.shape).select(axis, t)
+            return t if torch.equal(elements, row.flatten()) else None
+
+    def _row(self, split: _Split, t: int) -> Pending:
+        if t not in split.rows:
+            split.rows[t] = self._builder.pending(split.group.member_type, split.group.members[t])
+        return split.rows[t]
+
+    def _index_split(self, x: Pending, split: _Split, func: Callable[..., Any], args: Any) -> Any:
+        pick = self._pick(func, args, x.shape)
+        is_usable = split.inference == torch.is_inference_mode_enabled()
+        if not (pick and is_usable and pick.axis == split.axis):
+            return NotImplemented
+        if x.example is not self._builder.example:
+            return NotImplemented
+        if len(pick.rows) > 1:
+            return self._write_rows(x, split, pick, args[2]) if func is _SET else NotImplemented
+        row = self._row(split, pick.rows[0])
+        if func is _SET:  # `out[t] += h` ends by assigning the row to itself
+            is_same = args[2] is row and not pick.rest
+            return None if is_same else _call(_SET, row, pick.rest or ..., args[2])
+        if pick.rest or (self._grad and not torch.is_grad_enabled()):
+            return _call(_GET, row, pick.rest or ...)
+        return row
+
+    def _write_rows(self, x: Pending, split: _Split, pick: _Pick, new: Any) -> Any:
+        shape = (*x.shape[: pick.axis], len(pick.rows), *x.shape[pick.axis + 1 :])
+        if pick.rest or (isinstance(new, Tensor) and new.shape != shape):
+            return NotImplemented
+        if isinstance(new, Tensor):
+            parts = _call(Tensor.unbind, _call(Tensor.clone, new), pick.axis)
+        elif type(new) in (bool, int, float):
+            parts = [new] * len(pick.rows)
+        else:
+            return NotImplemented
+        if type(x) is not Deferred:  # the new numbers needed the whole
+            return NotImplemented
+        for t, part in zip(pick.rows, parts, strict=True):
+            _call(_SET, x, (*[_ALL] * pick.axis, t), part)
+        return None
+
+    def _join(self, split: _Split) -> Pending:
+        """Stack the rows. Those that are still in use are views of the whole from now on."""
+        builder, aliases = self._builder, self._aliases
+        used = {t: row.value for t, row in split.rows.items()}
+        values = [used.get(t, value) for t, value in enumerate(split.group.members)]
+        split.rows.clear()
+        with _as_writes_are():
+            whole = _stacked_along(split.group.member_type, values, split.axis)
+        aliases.make_roots([whole.value])
+        builder.note_successor(whole.value, split.before.value)
+        live = [y.value for y in builder.live()]
+        families = {value: aliases.memory(value) for value in live}
+        rows = {value: t for t, value in used.items()}
+        for row in rows.keys() & families.values():
+            where: tuple[int | slice, ...] = (*[_ALL] * split.axis, rows[row])
+            aliases.make_part(row, Part(whole.value, whole.row_type, where))
+            builder.conflated.update([row, whole.value])
+        for value, family in families.items():
+            if family in rows:
+                aliases.move(value, whole.value)
+        return whole
+
+
+def _call(func: Callable[..., Any], *args: Any) -> Any:
+    calls = context.recorder.torch_calls  # type: ignore[union-attr]
+    result = calls.rows.index(func, args) if func in ROW_CALLS else NotImplemented
+    return calls.call(func, args, {}) if result is NotImplemented else result
+
+
+def _as_writes_are() -> AbstractContextManager[None]:
+    """A tensor that is written to under no_grad keeps its gradient, so its rows must."""
+    return torch.set_grad_enabled(not torch.is_inference_mode_enabled())
+
+
+def _rows_along(x: Pending, axis: int) -> Pending:
+    return rows_of(UNBIND, record(Tensor.movedim, x, axis, 0) if axis else x)
+
+
+def _stacked_along(type: RowType, values: list[int], axis: int) -> Pending:
+    whole = stacked(STACK, type, values)
+    return record(Tensor.movedim, whole, 0, axis) if axis else whole
+
+
+def _as_index(func: Callable[..., Any], rank: int, *numbers: Any) -> tuple[Any, ...]:
+    """The index that `select` or `narrow` amounts to. An empty one if it is unusual."""
+    if list(map(type, numbers)) != [int] * (2 if func in _SELECTS else 3):
+        return ()
+    axis, start = numbers[:2]
+    if not -rank <= axis < rank or (numbers[2:] and (numbers[2] != 1 or start < 0)):
+        return ()
+    return *[_ALL] * (axis % rank), start if func in _SELECTS else slice(start, start + 1)
+
+
+def _pick(items: list[Any], shape: torch.Size, spans: bool) -> _Pick | None:
+    """The first integer, or else the narrowest slice. Only with `spans` may that be a long one."""
+    count = next((i for i, x in enumerate(items) if type(x) not in _BASIC), len(items))
+    if dots := [i for i, x in enumerate(items) if x is ...]:
+        missing = len(shape) - sum(x is not None for x in items) + 1
+        if count < len(items) or dots[1:] or missing < 0:
+            return None
+        items[dots[0] : dots[0] + 1] = [_ALL] * missing
+        count = len(items)
+    places = [i for i in range(count) if items[i] is not None]
+    if len(places) > len(shape):
+        return None
+    slices = []
+    for axis, place in enumerate(places):
+        item, size = items[place], shape[axis]
+        if type(item) is int:
+            rest = _rest(items, place)
+            return _Pick(axis, range(size)[item:][:1], rest) if -size <= item < size else None
+        if all(type(x) in (int, NoneType) for x in (item.start, item.stop, item.step)):
+            rows = range(size)[item] if item.step is None or item.step > 0 else range(0)
+            if 0 < len(rows) <= size // (2 if spans else _FEW):
+                slices.append((len(rows), axis, place, rows))
+    if not slices:
+        return None
+    length, axis, place, rows = min(slices)
+    return _Pick(axis, rows, _rest(items, place, None if length == 1 else _ALL))
+
+
+def _rest(items: list[Any], place: int, *instead: Any) -> tuple[Any, ...]:
+    """The index with one item replaced or left out. It is empty if it would change nothing."""
+    rest = (*items[:place], *instead, *items[place + 1 :])
+    return () if all(type(x) is slice and _is_all(x) for x in rest) else rest
+
+
+def _is_all(x: slice) -> bool:
+    return x.start is None and x.stop is None and x.step is None

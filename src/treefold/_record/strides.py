@@ -1,0 +1,192 @@
+"""Find the strides that a pending value would have in a loop.
+
+They decide whether `contiguous` or `reshape` copies. Few programs can tell, so nothing is done
+until one can. Then the calls that led to the value are made again, on filler with like strides.
+
+The user's own code is not run for this. Its results are taken once to be contiguous, and once to be
+as far from that as can be. An answer counts only if it is the same both ways.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from treefold._ir.outcome import NeedsLoop
+from treefold._ir.signature import RowType, first_positions
+from treefold._ir.tape import Call
+from treefold._ops.families import filler
+from treefold._ops.regrouping import STACK, UNBIND
+from treefold._ops.signature import Recorded
+from treefold._record.builder import TapeBuilder
+from treefold._record.replay import Replay
+from treefold._torch.internals import without_function_modes
+
+Answer = TypeVar("Answer")
+Steps = tuple[int, ...]
+Order = tuple[int, ...]
+"""Axes, from the one with the longest stride to that with the shortest."""
+_UNKNOWN: tuple[Steps, ...] = ()
+
+
+class Strides:
+    def __init__(self, builder: TapeBuilder, replay: Replay) -> None:
+        self._builder, self._replay = builder, replay
+        self._found: dict[int, Sequence[Steps] | None] = {}
+        """By value: its strides both ways, None if it is contiguous, or `_UNKNOWN`."""
+        self._orders: dict[Hashable, list[Order] | None] = {}
+
+    def ask(self, value: int, type: RowType, question: Callable[[Tensor], Answer]) -> Answer:
+        """Put a question to a tensor without numbers that has the value's strides."""
+        self._find(value)
+        with without_function_modes():
+            first, *others = [
+                question(torch.empty_strided(type.shape, x, dtype=type.dtype, device="meta"))
+                for x in dict.fromkeys(self._both(value, type))
+            ]
+        if any(x != first for x in others):
+            raise NeedsLoop(
+                f"the program depends on the strides of a pending {type}, which are not known. "
+                "Use clone(memory_format=torch.contiguous_format) for a tensor of its own."
+            )
+        return first
+
+    def require_viewable(self, value: int, type: RowType, view: Callable[[Tensor], Tensor]) -> None:
+        """Raise torch's own error if the value's strides do not allow a view."""
+
+        def refusal(x: Tensor) -> str:
+            try:
+                view(x)
+            except RuntimeError as error:
+                return str(error)
+            return ""
+
+        if message := self.ask(value, type, refusal):
+            raise RuntimeError(message)
+
+    def note_contiguous(self, value: int) -> None:
+        """The calls that made this value stand for another, whose result is contiguous."""
+        self._found[value] = None
+
+    def note_unknown(self, value: int) -> None:
+        self._found[value] = _UNKNOWN
+
+    def renumber(self, values: Iterable[int]) -> None:
+        """The tape has started afresh with these values, whose calls are gone."""
+        self._found = dict.fromkeys(values, _UNKNOWN)
+        self._orders.clear()
+
+    def _both(self, value: int, type: RowType) -> Sequence[Steps]:
+        if found := self._found[value]:
+            return found
+        axes = tuple(range(len(type.shape)))
+        plain = _dense(type.shape, axes)
+        return plain, plain if found is None else _dense(type.shape, axes[::-1], step=2)
+
+    def _find(self, wanted: int) -> None:
+        builder, found, stack = self._builder, self._found, [wanted]
+        while stack:
+            if (value := stack.pop()) in found:
+                continue
+            origin = builder.origins.get(value)
+            call = builder.maker(value) if origin is None else None
+            needed = self._needed(call) if call else [] if origin is None else [origin]
+            if missing := [x for x in needed if x not in found]:
+                stack += [value, *missing]
+            elif origin is not None:
+                found[value] = found[origin]
+            elif call:
+                for result, steps in enumerate(self._results(call), call.first_result):
+                    if result not in builder.origins:
+                        found.setdefault(result, steps)
+            else:
+                given = builder.constants.strides.get(value)
+                found[value] = (given, given) if given else None
+
+    def _needed(self, call: Call) -> Sequence[int]:
+        """The operands whose strides matter. A new vector is contiguous whatever they are."""
+        signature = self._builder.signature_of(call)
+        outcome = signature.outcome
+        if signature.target.lifted:
+            has_axes = any(len(type.shape) > 1 for type, _ in signature.results)
+            return call.operands if has_axes or outcome.views or outcome.overwrites else ()
+        return call.operands if _is(signature, UNBIND) else ()
+
+    def _results(self, call: Call) -> Sequence[Sequence[Steps] | None]:
+        signature = self._builder.signature_of(call)
+        count, outcome = first_positions(signature.results, call.lengths)[-1], signature.outcome
+        if not self._needed(call):
+            return [None if signature.target.lifted or _is(signature, STACK) else _UNKNOWN] * count
+        types = [slot.type for slot in signature.arguments]
+        given = list(map(self._both, call.operands, types))
+        if _is(signature, UNBIND):
+            return [[steps[1:] for steps in given[0]]] * count
+        written = [given[slot] for slot in outcome.overwrites]
+        if len(written) == count:
+            return written
+        ways = [self._made(signature, way) for way in dict.fromkeys(zip(*given, strict=True))]
+        first, last = ways[0], ways[-1]
+        if first is None or last is None:
+            return [_UNKNOWN] * count
+        return [*zip(first, last, strict=True)][: count - len(written)] + written
+
+    def _made(self, signature: Recorded, given: Sequence[Steps]) -> list[Steps] | None:
+        """New tensors are dense, so one trial gives the order of their axes at all like sizes."""
+        if signature.outcome.views:
+            return self._viewed(signature, given)
+        shapes = [slot.type.shape for slot in signature.arguments]
+        key = signature.family or signature, *map(_pattern, shapes, given)
+        shapes = [slot.type.shape for slot in signature.results]
+        if key not in self._orders:
+            tried = self._tried(signature, given)
+            self._orders[key] = None if tried is None else list(map(_order, shapes, tried))
+        return None if (orders := self._orders[key]) is None else list(map(_dense, shapes, orders))
+
+    def _viewed(self, signature: Recorded, given: Sequence[Steps]) -> list[Steps] | None:
+        """A view costs nothing to take. Its indices are made up, and may be read on the host."""
+        with without_function_modes():
+            rows = [
+                torch.empty_strided(type.shape, steps, dtype=type.dtype, device="meta")
+                if type.shape
+                else torch.zeros((), dtype=type.dtype, device="cpu")
+                for (type, _), steps in zip(signature.arguments, given, strict=True)
+            ]
+            results = self._replay.call(signature, rows)
+            return None if results is None else [x.stride() for x in results]
+
+    def _tried(self, signature: Recorded, given: Sequence[Steps]) -> list[Steps] | None:
+        with self._replay.aside() as device:
+            rows = [
+                _with_strides(type, steps, device)
+                for (type, _), steps in zip(signature.arguments, given, strict=True)
+            ]
+            results = self._replay.call(signature, rows)
+            return None if results is None else [x.stride() for x in results]
+
+
+def _is(signature: Recorded, builtin: object) -> bool:
+    return signature.target.function is builtin
+
+
+def _dense(shape: Sequence[int], order: Order, step: int = 1) -> Steps:
+    strides = [0] * len(shape)
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def _order(shape: Sequence[int], strides: Steps) -> Order:
+    return tuple(sorted(range(len(shape)), key=lambda i: (-strides[i], shape[i] <= 1)))
+
+
+def _pattern(shape: Sequence[int], strides: Steps) -> Hashable:
+    """All about an operand's layout that a result's may depend on."""
+    order = _order(shape, strides)
+    is_dense = strides == _dense(shape, order)
+    return order, is_dense, *[(n <= 1, step == 0) for n, step in zip(shape, strides, strict=True)]
+
+
+def _with_strides(type: RowType, strides: Steps, device: torch.device) -> Tensor:
+    span = 1 + sum(max(n - 1, 0) * step for n, step in zip(type.shape, strides, strict=True))
+    return filler(type.sized((span,)), device).detach().as_strided(type.shape, strides)
