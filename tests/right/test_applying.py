@@ -22,9 +22,10 @@ def function(forward, backward=lambda ctx, g: 3 * g):
 BOUND_EARLY = function(lambda ctx, x: x.sign()).apply
 
 
-@recorded
-def bound_before_the_batch(m, x):
-    return m.b(BOUND_EARLY(m.a(x)))
+def test_one_that_was_bound_before_the_batch():
+    """Where `apply` is not written in Python, treefold cannot see this call."""
+    is_seen = hasattr(Function.apply, "__code__")
+    assert_like_a_loop(lambda m, x: m.b(BOUND_EARLY(m.a(x))), is_recorded=is_seen)
 
 
 @recorded

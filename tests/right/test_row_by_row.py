@@ -137,6 +137,7 @@ def test_random_indexing_gives_the_loops_result(seed):
         draw, axis = random.Random(seed), seed % 2
         out = m.a(x).repeat(1, 6) if seed % 3 else x.new_zeros(len(x), 24)
         kept, h = [], m.b(x[0]).sum()
+        out[0, 0] = h
         for _ in range(70):
             t = draw.randrange(-20, 20)
             index = (slice(None),) * axis + (draw.choice([t, t, slice(t % 20, t % 20 + 1)]),)

@@ -8,7 +8,7 @@ import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -112,9 +112,9 @@ class Changes:
             self._known, self._count = signatures, 0
             self._read, self._families = set(), set()
         for signature in signatures[self._count :]:
-            if isinstance(signature, Recorded) and signature.family not in self._families:
-                self._families.update(filter(None, [signature.family]))
-                self._read.update(_storages(_read_in_place(signature)))
+            if (family := signature.family or signature) not in self._families:
+                self._families.add(family)
+                self._read.update(_storages(_read_in_place(cast(Recorded, signature))))
         self._count = len(signatures)
         return storage in self._read
 

@@ -104,14 +104,14 @@ class Rows:
         memory = builder.origins.get(x.value, x.value)
         use = self._uses.get(memory) or self._uses.setdefault(memory, _Use())
         use.calls += 1
-        if use.calls <= _FEW or not (pick := self._pick(func, args, x.shape)):
+        if use.calls <= _FEW or not (pick := self._pick(func, args, x.row_type.shape)):
             return NotImplemented
         unbound = self._unbound.get(x.value) if func is not _SET else None
         if unbound and (unbound.axis, unbound.grad) == (pick.axis, torch.is_grad_enabled()):
             return self._read(x, unbound, pick)
         if use.axis != pick.axis:
             use.axis, use.calls = pick.axis, _FEW
-        if use.calls < 2 * _FEW + _SMALL * x.shape[pick.axis] // x.numel():
+        if use.calls < 2 * _FEW + _SMALL * x.row_type.shape[pick.axis] // x.row_type.numel:
             return NotImplemented
         use.axis = -1
         is_written = func is _SET or (memory != x.value and len(pick.rows) == 1)
@@ -121,6 +121,8 @@ class Rows:
 
     def _pick(self, func: Callable[..., Any], args: Any, shape: torch.Size) -> _Pick | None:
         index = args[1] if func in (_GET, _SET) else _as_index(func, len(shape), *args[1:])
+        if type(index) is int and -shape[0] <= index < shape[0]:  # quickly, as is usual
+            return _Pick(0, range(t := index % shape[0], t + 1), ())
         items = index if type(index) is tuple else (index,)
         return _pick([self._plain(x) for x in items], shape, spans=func is _SET)
 
@@ -143,18 +145,20 @@ class Rows:
 
     def _read(self, x: Pending, unbound: _Unbound, pick: _Pick) -> Any:
         group, builder = unbound.group, self._builder
-        values = [group.members[t] for t in pick.rows]
-        if len(values) > 1:
+        if len(pick.rows) == 1:
+            value = group.members[pick.rows.start]
+            result = builder.pool.take(x.example, group.member_type, value)
+            self._last = x.value, value
+            if value in unbound.taken:
+                builder.conflated.add(value)
+            unbound.taken.add(value)
+        else:
+            values = [group.members[t] for t in pick.rows]
             result = _stacked_along(group.member_type, values, pick.axis)
             where = (*[_ALL] * pick.axis, slice(pick.rows.start, pick.rows.stop, pick.rows.step))
             self._aliases.make_roots([result.value])
             self._aliases.make_part(result.value, Part(x.value, x.row_type, where, unbound.grad))
             self._aliases.strides.note_unknown(result.value)
-        else:
-            result, self._last = builder.pending(group.member_type, values[0]), (x.value, values[0])
-            if values[0] in unbound.taken:
-                builder.conflated.add(values[0])
-            unbound.taken.add(values[0])
         return _call(_GET, result, pick.rest) if pick.rest else result
 
     def _split(self, x: Pending, axis: int) -> _Split | None:

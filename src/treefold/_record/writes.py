@@ -91,6 +91,8 @@ class Writes:
     ) -> None:
         """Call it before a write to real memory, of which these values are copies."""
         aliases, builder = self._aliases, self._builder
+        if not (stacked or builder.anchored or aliases.lenders):  # quickly, as is usual
+            return
         refs = builder.anchored.get(builder.example, {}).values()
         anchored = [x for ref in refs if (x := ref()) is not None and _is_over(x, storage)]
         values = [*stacked, *[x.value for x in anchored]]

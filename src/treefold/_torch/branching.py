@@ -25,12 +25,15 @@ def only_branches(frame: FrameType) -> bool:
 
 
 def may_catch(frame: FrameType) -> bool:
-    """Whether the frame's own code has an `except` clause, or uses `contextlib.suppress`."""
-    return bool(frame.f_code.co_exceptiontable) and _may_catch(frame.f_code)
+    """Whether the call may be in a `try` with an `except`, or under `suppress`, in this frame."""
+    return bool(frame.f_code.co_exceptiontable) and _may_catch(frame.f_code, frame.f_lasti)
 
 
 @lru_cache(maxsize=256)
-def _may_catch(code: CodeType) -> bool:
+def _may_catch(code: CodeType, offset: int) -> bool:
+    blocks = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    if not any(x.start <= offset < x.end for x in blocks):
+        return False
     names = [x.opname for x in dis.get_instructions(code)]
     is_bare = ("PUSH_EXC_INFO", "POP_TOP") in pairwise(names)
     return is_bare or "CHECK_EXC_MATCH" in names or "suppress" in code.co_names
