@@ -5,6 +5,7 @@ same view of a tensor that numbers its root's elements.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
@@ -182,6 +183,8 @@ class Aliases:
     def renumber(self, numbers: Mapping[int, int]) -> None:
         """The tape has started afresh, after a `catch_up`. Views are followed no further."""
         kept = {old: family for old, family in self._families.items() if old in numbers}
+        sizes = Counter(kept.values())  # a value that shares memory with no other needs no family
+        kept = {old: x for old, x in kept.items() if sizes[x] > 1 or x == REAL or x in self.notes}
         firsts = {family: numbers[old] for old, family in kept.items()} | {REAL: REAL}
         self._families = {numbers[old]: firsts[family] for old, family in kept.items()}
         self._places, self._calls_seen = dict.fromkeys(self._families), 0
