@@ -156,6 +156,22 @@ def test_forward_runs_once_and_the_layers_around_it_stay_batched(grad):
         assert [x.rows for x in td.explain(model, xs).steps if x.op == "linear"] == [6, 6]
 
 
+def test_a_backward_and_a_hook_that_get_no_gradient_do_not_run():
+    weight, calls = nn.Parameter(torch.ones(2)), []
+    logged = function(lambda ctx, w: w * 2, lambda ctx, g: calls.append("backward") or g + 1)
+
+    def example(x):
+        h = logged.apply(weight)
+        h.register_hook(lambda gradient: calls.append("hook"))
+        return h
+
+    (h,) = td.autobatch(example, stack=False)([0])
+    function(lambda ctx, h: h * 1, lambda ctx, g: None).apply(h).sum().backward(retain_graph=True)
+    assert not calls and weight.grad is None
+    h.sum().backward()
+    assert calls == ["hook", "backward"] and weight.grad.tolist() == [2, 2]
+
+
 def test_torch_is_as_it_was_after_a_batch():
     before = [dict(vars(x)) for x in Function.__mro__]
     with pytest.raises(ZeroDivisionError):

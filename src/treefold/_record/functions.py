@@ -23,7 +23,7 @@ from treefold._record.deferred import make_deferred_calls
 from treefold._record.effects import Effects
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
-from treefold._torch.applying import Apply, Interception, apply_without_node
+from treefold._torch.applying import Apply, Interception, apply_without_node, skip_if_unreached
 from treefold._torch.internals import GET_DATA, tensors_among, version, without_function_modes
 from treefold._torch.mode import TRAINING
 
@@ -70,6 +70,9 @@ class Functions:
                 "an autograd.Function returns a pending value that is not one of its arguments. "
                 "Pass it as one, or return a clone."
             )
+        with without_function_modes():
+            for node in {x.grad_fn for x in results if isinstance(x, Tensor)}:
+                skip_if_unreached(node)
         self._builder.follow_anchors()
         return real.give_back(result)
 

@@ -4,7 +4,7 @@ Only real tensors are in autograd's graph. So the example pauses, and the pendin
 it gets a real tensor of its own, which all the calls that use it then read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -142,6 +142,11 @@ class Gradients:
         weights = [weights] if isinstance(weights, Tensor) else weights or [None] * len(outputs)
         request = outputs, inputs, list(weights), options | {"retain_graph": True}
         return self._reader.together(_differentiate, request)
+
+
+def only_if_reached(hook: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
+    """A backward pass visits the tensors of examples whose results it ignores, unlike a loop's."""
+    return lambda gradient: None if gradient is None else hook(gradient)
 
 
 def _differentiate(requests: Sequence[Any]) -> list[Any]:

@@ -24,7 +24,7 @@ from treefold._record.changes import Changes, writes_in_place
 from treefold._record.deferred import Deferred, deferred_results, make_deferred_calls, resolved
 from treefold._record.effects import Effects, pending_in
 from treefold._record.functions import INTERCEPTION, Functions, unseen_function
-from treefold._record.gradients import Gradients
+from treefold._record.gradients import Gradients, only_if_reached
 from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.placement import MAY_BE_STAGED, Placement
@@ -65,7 +65,8 @@ _GRAPH_QUERIES = {
     getattr(Tensor, x).__get__: x for x in ("grad", "grad_fn", "is_leaf", "requires_grad")
 }
 _SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.detach_, SET_REQUIRES_GRAD])
-_LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA}  # even on data
+# These matter even if they are given only data.
+_LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, Tensor.register_hook}
 _TYPE_QUERIES = frozenset(
     [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "ndim", "is_nested", "is_sparse")]
     + [Tensor.device.__get__]
@@ -181,6 +182,8 @@ class TorchCalls(TorchFunctionMode):
         """Record a call, or make it now. `pending` is whether an argument is known to be."""
         if self._guards_functions and inside_autograd_function():
             _require_own_function()
+        if func is Tensor.register_hook:
+            args = args[0], only_if_reached(args[1])
         items = (*args, *kwargs.values())
         if self._builder.has_stand_ins and ("out" in kwargs or not {*map(type, items)} <= _SETTLED):
             if kwargs.get("out") is not None:

@@ -6,6 +6,7 @@ torch is left as it is.
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, FunctionCtx, _SingleLevelFunction
 
 Apply = Callable[..., Any]
 Handler = Callable[[type[Function], Apply], Apply]
@@ -49,6 +50,25 @@ class Interception:
                 del _OWNER.apply
             else:
                 _OWNER.apply = _OWN
+
+
+def skip_if_unreached(node: object) -> None:
+    """Leave out a function's backward when it is sent no gradient at all.
+
+    Examples share their steps, so a backward pass visits the nodes of those whose results it
+    ignores. Torch would run them on zeros, where a loop never comes to them.
+    """
+    if not isinstance(node, BackwardCFunction):
+        return
+    ref, count = weakref.ref(node), len(node.needs_input_grad)
+
+    def choose(gradients: Sequence[Tensor | None]) -> None:
+        for name in ("apply", "apply_boxed"):  # which autograd looks up on the node
+            vars(ref()).pop(name, None)
+            if all(x is None for x in gradients):
+                vars(ref())[name] = lambda *_: (None,) * count
+
+    node.register_prehook(choose)
 
 
 class _ContextWithoutNode(FunctionCtx):
