@@ -91,7 +91,7 @@ def test_a_numpy_operand_keeps_the_gradient():
     assert w.grad.tolist() == [3, 3]
 
 
-def test_a_buffer_that_each_example_rewrites_through_data_is_refused():
+def test_a_buffer_that_each_example_rewrites_through_data_gives_each_its_own():
     class Noisy(nn.Linear):
         def forward(self, i):
             self.noise.data.fill_(i)
@@ -99,8 +99,7 @@ def test_a_buffer_that_each_example_rewrites_through_data_is_refused():
 
     module = Noisy(2, 2)
     module.register_buffer("noise", torch.zeros(2))
-    with pytest.raises(RuntimeError, match="changed in place"):
-        td.autobatch(module)([1, 2])
+    torch.testing.assert_close(td.autobatch(module)([1, 2]), torch.stack([module(1), module(2)]))
 
 
 def test_changes_that_cannot_be_followed_are_refused():

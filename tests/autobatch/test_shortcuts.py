@@ -101,7 +101,7 @@ def test_a_value_of_another_example_is_still_refused():
         td.autobatch(example)([1.0, 2.0])
 
 
-def test_a_weight_that_changes_between_calls_is_still_refused():
+def test_a_weight_that_changes_between_calls_is_read_as_it_was():
     layer = nn.Linear(2, 2)
 
     def example(x):
@@ -111,8 +111,10 @@ def test_a_weight_that_changes_between_calls_is_still_refused():
             layer.weight.mul_(2)
         return layer(x)
 
-    with pytest.raises(RuntimeError, match="changed in place"):
-        td.autobatch(example)(torch.ones(1, 2))
+    before = layer.weight.detach().clone()
+    expected = example(torch.ones(2))
+    layer.weight.data.copy_(before)
+    torch.testing.assert_close(td.autobatch(example)(torch.ones(1, 2))[0], expected)
 
 
 def test_a_shortcut_for_zero_does_not_take_minus_zero():
@@ -127,8 +129,8 @@ def test_a_shortcut_for_zero_does_not_take_minus_zero():
 
 def test_each_frequent_way_to_make_a_call_gets_a_shortcut(monkeypatch):
     embed, general = nn.Embedding(4, 4), []
-    record = TorchCalls._record
-    monkeypatch.setattr(TorchCalls, "_record", lambda *x: general.append(x[1]) or record(*x))
+    record = TorchCalls.record
+    monkeypatch.setattr(TorchCalls, "record", lambda *x: general.append(x[1]) or record(*x))
 
     def decode(word):
         embed(word), embed(word)  # these indices are real, and most later ones pending

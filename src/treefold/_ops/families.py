@@ -4,7 +4,6 @@ A `Family` holds a batch's calls that differ only in sizes. Each set of sizes ha
 is cheap to make, and the planner lets those with one trace share a step.
 """
 
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat, zip_longest
@@ -43,9 +42,6 @@ from treefold._torch.settings import is_affected
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
 _FEW_STRINGS = 4  # which are options, and not data
-
-
-_random_forms: weakref.WeakSet[Form] = weakref.WeakSet()
 
 
 class Families:
@@ -125,10 +121,6 @@ class Family:
         """Whether no call of this traced function is worth trying."""
         return bool(self.form.obstacle or self.failure or (self._traced and self._traced.obstacle))
 
-    @property
-    def is_random(self) -> bool:
-        return self.form in _random_forms
-
     def has_effects(self, details: Details, rows: Sequence[Tensor]) -> bool:
         """Run a traced function once as it is, which also shows what it reads. See `effect`.
 
@@ -182,8 +174,7 @@ class Family:
                 self._traced.tries.append(self.strings)
                 for new in set(self.form.traces).difference(before):
                     new.constants[:] = map(seen.original, new.constants)
-        if seen.random:
-            _random_forms.add(self.form)
+        self.form.is_random |= seen.random
 
     def why_not_traced(self, details: Details) -> str:
         """For a traced function, a reason not to try this call, or the empty string."""

@@ -131,6 +131,8 @@ class Form:
         self.traces: list[Trace] = []
         self.obstacle = ""
         """For a traced function: why calls of this form are not traced."""
+        self.is_random = False
+        """Whether a call of this form was seen to draw random numbers."""
         self._cases: dict[Details, Case] = {}
         self._outcomes: dict[Trace, Outcome] = {}
         self._untraceable: dict[Hashable, str] = {}  # by a call's numbers

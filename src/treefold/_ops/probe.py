@@ -28,7 +28,7 @@ from treefold._state.places import Place
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.dry_run import DryRun, dry_run
-from treefold._torch.internals import has_global_hooks, version, without_function_modes
+from treefold._torch.internals import has_global_hooks, version
 from treefold._torch.mode import Mode
 from treefold._torch.random_state import RandomState
 from treefold._torch.settings import is_affected
@@ -174,23 +174,13 @@ def effects_of(run: Callable[[], Any], snapshot: Snapshot, seen: DryRun, **optio
     modules = snapshot.reach.modules
     effects = [
         found.effect,
-        "changes a buffer" * _has_changed_buffers(seen),
+        "changes a buffer" * seen.has_changed_buffers(),
         "draws random numbers with NumPy"
         * (RandomState.capture(torch.device("cpu")).numpy != before.numpy),
         "has a backward hook" * any(x._backward_hooks or x._backward_pre_hooks for x in modules),
         "is called under a global module hook" * has_global_hooks(),
     ]
     return found._replace(effect=next(filter(None, effects), ""))
-
-
-def _has_changed_buffers(seen: DryRun) -> bool:
-    with without_function_modes():
-        return not all(
-            x.layout != torch.strided
-            or x.is_meta
-            or (x.shape == y.shape and torch.allclose(x, y, 0, 0, True))
-            for x, y in seen._copies.values()
-        )
 
 
 def _is_alike(change: Change, is_steady: bool) -> bool:

@@ -91,6 +91,7 @@ class Changes:
                 if self.is_read(storage):
                     self._run_readers()
                 if is_unversioned:
+                    self._reader.isolation.before_uncounted_write(x)
                     self._weights.before_uncounted_write(x)
 
     def before_flag(self, x: Tensor, requires_grad: bool) -> None:
@@ -153,7 +154,6 @@ def _read_in_place(signature: Recorded) -> Iterator[object]:
     if signature.outcome.method != AT_ONCE:
         yield from statics(signature.structure)
         yield from signature.surroundings.tensors
-        yield from (weight for _, _, weight in signature.surroundings.weights)
 
 
 def _storages(items: Iterable[object]) -> list[UntypedStorage]:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 
 import torch
+from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop
 from treefold._record.pausing import Stop
@@ -27,6 +28,7 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.frames import users_line
+from treefold._torch.internals import shares_memory, without_function_modes
 
 # Objects for each example. A snapshot of no more takes too little time to be worth leaving out.
 _FEW_OBJECTS, _MAX_GIVEN = 12, 10_000
@@ -142,10 +144,24 @@ class Isolation:
         elif turn is self._alone:
             self._learn_from_end()
 
-    def before_change(self) -> None:
-        """The running example is about to change weights or gradients, which cannot be undone."""
-        if (turn := self._current) is None or turn is self._alone:
-            return
+    def before_uncounted_write(self, x: Tensor) -> None:
+        """The running example is about to write to a tensor in a way that its version misses."""
+        with without_function_modes():
+            watched = self._shared.reach.tensors if self._shared else ()
+            is_shared = any(y.layout == x.layout and shares_memory(x, y) for y in watched)
+        if is_shared:
+            self.before_change(is_counted=False)
+
+    def before_change(self, is_counted: bool = True) -> None:
+        """The running example is about to change weights or gradients, which cannot be hidden.
+
+        Unless the change `is_counted` by a version, nothing will show that it was made.
+        """
+        if (turn := self._current) is not None and turn is not self._alone:
+            self._go_first(turn)
+        self._is_prepared &= is_counted
+
+    def _go_first(self, turn: _Turn) -> None:
         self._close(f"they change weights or gradients at {users_line()}")
         if turn.example.index not in self.withdrawn and self._is_oldest(turn):
             return self._go_alone(turn)

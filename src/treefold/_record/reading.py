@@ -16,6 +16,7 @@ from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._plan.plan import Output
 from treefold._record.builder import CALLS_PER_READ, TapeBuilder
 from treefold._record.evaluator import Evaluator, all_values_of
+from treefold._record.isolation import Isolation
 from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._record.state import Outside
@@ -46,10 +47,9 @@ class Reader:
         runner: Runner,
         outside: Outside,
         weaving: bool,
-        before_change: Callable[[], None],
+        isolation: Isolation,
     ) -> None:
-        """`before_change` is called when an example is about to change weights or gradients."""
-        self._before_change = before_change
+        self.isolation = isolation
         self._builder, self._evaluator, self._executor = builder, evaluator, evaluator.executor
         self._runner, self.outside, self._weaving = runner, outside, weaving
         self.hidden_mode: Any = None
@@ -162,7 +162,7 @@ class Reader:
         """The same without a pause, so that no other example's code runs meanwhile."""
         if self._weaving:
             self.wait_for(pending)
-        self._before_change()
+        self.isolation.before_change(is_counted=False)
         with self._without_pausing():
             self._evaluator.compute(all_values_of(pending))
 
@@ -173,7 +173,7 @@ class Reader:
                 "the example changes a weight's requires_grad, which a weave would not do again. "
                 "Change it between batches, or do without weaves."
             )
-        self._before_change()
+        self.isolation.before_change()
         with self._without_pausing():
             self._evaluator.compute_rest()
             self._executor.forget_weights()

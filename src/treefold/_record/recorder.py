@@ -26,9 +26,10 @@ from treefold._ops.target import Marked
 from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_slow
 from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
-from treefold._record.deferred import deferred, make_deferred_calls, resolved
+from treefold._record.deferred import deferred, make_deferred_calls
 from treefold._record.effects import Effects
 from treefold._record.evaluator import Evaluator, all_values_of
+from treefold._record.functions import unseen_function
 from treefold._record.groups import as_ragged
 from treefold._record.isolation import Isolation
 from treefold._record.lifted import LiftedArguments
@@ -77,9 +78,7 @@ class Recorder:
             builder, namespace, outside, self.evaluator.known, lambda: isolation.seeds
         )
         self.shortcuts = self.signatures.shortcuts
-        self.reader = Reader(
-            builder, self.evaluator, self.runner, outside, weaving, isolation.before_change
-        )
+        self.reader = Reader(builder, self.evaluator, self.runner, outside, weaving, isolation)
         self._effects = Effects(builder, self.reader, executor, weaving)
         self.placement = Placement(builder.constants, self.weights, weaving)
         self.torch_calls = TorchCalls(
@@ -155,8 +154,7 @@ class Recorder:
     def below_autograd(self, operator: Any, x: Any) -> Any:
         """The two calls that torch's C++ makes of a pending value by itself, or None."""
         if operator is torch.ops.aten.view.default and inside_autograd_function():
-            # A function has returned its input as it is.
-            return self.torch_calls.gradients.inside_function(lambda: resolved(x), x)
+            raise unseen_function()  # which has returned its input as it is
         if operator is not torch.ops.aten.detach.default or type(x) is not Pending:
             return None
 
@@ -302,7 +300,6 @@ class Recorder:
         for example in self.examples:
             example.source = nothing
         self.signatures.forget()
-        self.torch_calls.gradients.close()
         self._effects.close()
         if self._finished:
             self._effects.writes.finish()

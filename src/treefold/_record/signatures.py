@@ -209,7 +209,7 @@ class SignatureCache:
                 case = self._probe_case(family, details, operands, groups)
         if case is None or (family.form.obstacle and family.target.traced):
             return None
-        self._require_free_draws(family.is_random)
+        self._require_free_draws(family.form.is_random)
         signature, signatures = (
             LiftedSignature(family, details, case),
             self._builder.tape.signatures,

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.structure import is_plain
+from treefold._torch.compare import are_identical
 
 Saved = TypeVar("Saved")
 Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
@@ -211,9 +212,7 @@ class Numbers(Place[tuple[int, Tensor | None]]):
         x, (version, copy) = self.holder, saved
         if copy is None:
             return bool(self.read() == version)
-        if _traits(x) != _traits(copy):
-            return False
-        return torch.equal(x, copy) or bool(((x == copy) | ((x != x) & (copy != copy))).all())
+        return are_identical(x, copy) and not x.requires_grad
 
     def put(self, saved: tuple[int, Tensor | None]) -> None:
         assert saved[1] is not None

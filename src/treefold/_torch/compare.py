@@ -53,3 +53,10 @@ def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> b
     sizes = expected.detach().nan_to_num(0, 0, 0).abs()
     scale = float(sizes.where(actual != expected, sizes.clamp(max=1)).max()) + 0.01
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def are_identical(x: Tensor, y: Tensor) -> bool:
+    """Whether two tensors hold just the same numbers, with NaN taken to equal itself."""
+    if _traits(x) != _traits(y):
+        return False
+    return torch.equal(x, y) or bool(((x == y) | ((x != x) & (y != y))).all())

@@ -15,8 +15,14 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from treefold._torch.asserts import tried_on_host
+from treefold._torch.compare import are_identical
 from treefold._torch.generators import PrivateGenerators, private_generators
-from treefold._torch.internals import saved_tensor_hook, tensors_among, watching_operators
+from treefold._torch.internals import (
+    saved_tensor_hook,
+    tensors_among,
+    watching_operators,
+    without_function_modes,
+)
 from treefold._torch.random_state import RandomState
 
 
@@ -86,6 +92,12 @@ class DryRun(TorchFunctionMode):
     def original(self, x: Any) -> Any:
         """The buffer that this was a copy of, or else itself."""
         return self._copies.get(id(x), (x, x))[1]
+
+    def has_changed_buffers(self) -> bool:
+        """Whether the code has written to the copy of any buffer."""
+        with without_function_modes():
+            pairs = [x for x in self._copies.values() if x[0].layout == torch.strided]
+            return not all(x.is_meta or are_identical(x, original) for x, original in pairs)
 
     def restore(self) -> None:
         for key, gradient in self._gradients.items():
