@@ -114,9 +114,9 @@ class Schedule:
 
     def _fall_back(self) -> None:
         """Its weaves are out of date, so it is the examples from now on, if it has them."""
-        if self._originals is not None:
-            is_packed = isinstance(originals := self._originals, bytes)
-            self._items, self._kwargs = pickle.loads(originals) if is_packed else originals  # type: ignore[arg-type]
+        if (originals := self._originals) is not None:
+            found = pickle.loads(originals) if isinstance(originals, bytes) else originals
+            self._items, self._kwargs = found
         self._planned, self._reads, self._originals = None, (), None
 
     def _examples(self) -> list[tuple[Any, ...]]:

@@ -112,7 +112,9 @@ class Autobatch(Wraps, Wrapper):
         Raises:
             ValueError: If the arguments differ in length, or the results cannot be stacked.
         """
-        return outside_dynamo(partial(restoring, partial(self._forward, args, kwargs)))
+        return outside_dynamo(
+            partial(restoring, partial(self._forward, args, kwargs), self._forget)
+        )
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with apart():
@@ -145,7 +147,7 @@ class Autobatch(Wraps, Wrapper):
             with apart():
                 return weave_one(partial(self._weaver, 1), self._namespace(), Call(args, kwargs))
 
-        return restoring(weave)
+        return restoring(weave, self._forget)
 
     def stream(
         self,
@@ -292,6 +294,9 @@ class Autobatch(Wraps, Wrapper):
         flags, known = tuple(x.training for x in namespace.modules()), namespace.cache.sharing
         sharing: Sharing = known.get(flags) or known.setdefault(flags, Sharing(self._function))
         return sharing
+
+    def _forget(self) -> None:
+        vars(self).pop("_names", None)
 
     def _forget_outcomes(self) -> None:
         forget_outcomes()

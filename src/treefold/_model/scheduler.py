@@ -49,6 +49,8 @@ class Model(Protocol):
 
     def _separate(self, results: Results, returned: Sequence[Any]) -> Assemble: ...
 
+    def _forget(self) -> None: ...
+
     def _forget_outcomes(self) -> None: ...
 
 
@@ -107,7 +109,7 @@ class Scheduler:
             with apart(), state.entered(), switched(scratch=self._scratch):
                 return function()
 
-        result: Result = outside_dynamo(partial(restoring, run))
+        result: Result = outside_dynamo(partial(restoring, run, self._model._forget))
         return result
 
     def _close(self) -> None:

@@ -27,7 +27,7 @@ from treefold._state.effects import observe
 from treefold._state.places import Place
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.usage import Purpose
-from treefold._torch.dry_run import DryRun, dry_run
+from treefold._torch.dry_run import DryRun, dry_run, plain_saving
 from treefold._torch.internals import has_global_hooks, version
 from treefold._torch.mode import Mode
 from treefold._torch.random_state import RandomState
@@ -83,6 +83,12 @@ class Prober:
         self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool, sample: Batch
     ) -> Probed:
         """`sample` is a batch whose first call is of this kind."""
+        with plain_saving():
+            return self._probe(target, structure, mode, mixes_rows, sample)
+
+    def _probe(
+        self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool, sample: Batch
+    ) -> Probed:
         trial = _Trial(target, structure, mode, sample, self._device)
         probed, seen = trial.observed(mixes_rows)
         if seen.lazy:  # whose weights and hooks the next run will be the first to show

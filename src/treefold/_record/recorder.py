@@ -104,10 +104,10 @@ class Recorder:
 
         def run_one(example: Example) -> Any:
             result, error = self._attempt(example, partial(function, example.index))
-            if error is self.evaluator.failure is not None:  # which has its own example
+            if error is not None and error is self.evaluator.failure:  # which has its own example
                 raise error
             # It is raised once the older examples have ended, which it may have needed to wait for.
-            if error and example.index not in self.isolation.withdrawn:
+            if error is not None and example.index not in self.isolation.withdrawn:
                 name_example(error, example.index, self.evaluator.executor.examples)
                 errors[example.index], example.errors = error, (error,)
                 self.isolation.withdraw_from(example.index + 1)

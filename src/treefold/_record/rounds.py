@@ -82,7 +82,7 @@ class Rounds(Recorder):
 
         index = example.index
         self._returned[index], error = self._attempt(example, run)
-        if error:
+        if error is not None:
             if getattr(error, "example_index", None) != index:
                 name_example(error, index, None)
             self.fail(index, error)

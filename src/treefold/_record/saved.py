@@ -13,7 +13,7 @@ from torch import Tensor
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.signature import first_positions
 from treefold._ops.builtin import BuiltinSignature
-from treefold._ops.families import filler
+from treefold._ops.samples import filler
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import Aliases
 from treefold._record.builder import TapeBuilder

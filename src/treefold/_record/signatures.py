@@ -28,6 +28,7 @@ from treefold._record.state import Outside
 from treefold._run.blame import name_operation
 from treefold._state.snapshot import Snapshot
 from treefold._torch.clock import PROBING, phase
+from treefold._torch.dry_run import plain_saving
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
 
@@ -292,7 +293,7 @@ class SignatureCache:
     ) -> Probed:
         self._samples.compute(operands)
         try:
-            with counting(mode).entered():
+            with counting(mode).entered(), plain_saving():
                 sample = self._samples.twice(slots(structure), operands, lengths)
             return self.prober.probe(target, structure, mode, mixes_rows, sample)
         except Exception as error:

@@ -84,10 +84,11 @@ class Outside:
             yield
 
 
-def restoring(function: Callable[[], Result]) -> Result:
+def restoring(function: Callable[[], Result], forget: Callable[[], None]) -> Result:
     """Call a function that runs a batch. If it is interrupted, put this thread's state back.
 
-    An interrupt may come between a change and the `try` that was to undo it.
+    An interrupt may come between a change and the `try` that was to undo it. It may also leave
+    what the model has learned half written, so that is dropped by a call of `forget`.
     """
     fields, restore, settings = dict(vars(context)), thread_state(), current_settings()
     try:
@@ -98,6 +99,7 @@ def restoring(function: Callable[[], Result]) -> Result:
             traceback.clear_frames(error.__traceback__)
             gc.collect(1)
             forget_spare_values()
+            forget()
         vars(context).clear()
         vars(context).update(fields)
         restore()

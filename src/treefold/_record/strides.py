@@ -16,8 +16,8 @@ from torch import Tensor
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.signature import RowType, first_positions
 from treefold._ir.tape import Call
-from treefold._ops.families import filler
 from treefold._ops.regrouping import STACK, UNBIND
+from treefold._ops.samples import filler
 from treefold._ops.signature import Recorded
 from treefold._record.builder import TapeBuilder
 from treefold._record.replay import Replay

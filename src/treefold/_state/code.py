@@ -70,6 +70,13 @@ def is_framework(module: object) -> bool:
     return package_of(module) in FRAMEWORKS
 
 
+@lru_cache(maxsize=4096)
+def is_installed(module: str) -> bool:
+    """Whether a module's name is that of a part of Python or of an installed package."""
+    file = getattr(sys.modules.get(module), "__file__", "")
+    return is_standard(module) or "-packages" in str(file)
+
+
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -82,7 +89,7 @@ def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that it mentions, also in strings such as "{0.size}"."""
     names: set[str] = set()
     for part in _with_inner(code):
-        names.update(part.co_names)
+        names.update(filter(str.isidentifier, part.co_names))  # others are a tool's additions
         for constant in part.co_consts:
             for text in constant if type(constant) in (tuple, frozenset) else [constant]:
                 if type(text) is str and len(text) < _MAX_NAME and (" " not in text or "{" in text):

@@ -9,10 +9,12 @@ import random
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
-from typing import Any, Final, Generic, TypeVar
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any, Final, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,14 +24,15 @@ from treefold._ir.structure import is_plain
 from treefold._torch.compare import are_identical
 
 Saved = TypeVar("Saved")
+Descriptor = MemberDescriptorType | GetSetDescriptorType
 Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
 MISSING: Final = object()
 """What a variable holds before it is assigned."""
 
-UNASSIGNED = AttributeError, ValueError, LookupError
-"""What reading one may raise then: a slot, a variable of a closure, or a context variable."""
+UNASSIGNED = AttributeError, ValueError
+"""What reading one may raise then, if it is a slot or a variable of a closure."""
 
 _MAX_COPIED = 2**22  # numbers in a tensor; a larger one is watched, but cannot be put back
 
@@ -66,35 +69,16 @@ def same(new: object, old: object) -> bool:
 class Variable(Place[object]):
     """An attribute, a global or a variable of a closure. It is compared by identity."""
 
-    __slots__ = ("_delete", "_write", "read")
+    __slots__ = ("read",)
 
-    def __init__(
-        self,
-        holder: object,
-        key: str,
-        read: Callable[[], object],
-        write: Callable[[object], object],
-        delete: Callable[[], object],
-    ) -> None:
-        """`read` may raise one of `UNASSIGNED` while the variable has no value."""
-        super().__init__(holder, key)
-        self.read, self._write, self._delete = read, write, delete
+    read: Callable[[], object]
+    """It may raise one of `UNASSIGNED` while the variable has no value."""
 
-    @staticmethod
-    def attribute(holder: object, name: str, key: str | None = None) -> "Variable":
-        read, write, delete = (partial(x, holder, name) for x in (getattr, setattr, delattr))
-        return Variable(holder, name if key is None else key, read, write, delete)
+    @abstractmethod
+    def _write(self, value: object) -> None: ...
 
-    @staticmethod
-    def entry(holder: object, table: Mapping[str, object], name: str) -> "Variable":
-        """The one that `table`, such as the holder's `__dict__`, has by this name."""
-        read = partial(table.get, name, MISSING)
-        if isinstance(table, dict):
-            return Variable(
-                holder, name, read, partial(table.__setitem__, name), partial(table.pop, name)
-            )
-        write = partial(type.__setattr__, holder, name)  # a class shows only a proxy of its table
-        return Variable(holder, name, read, write, partial(type.__delattr__, holder, name))
+    @abstractmethod
+    def _delete(self) -> None: ...
 
     def save(self) -> object:
         try:
@@ -110,6 +94,44 @@ class Variable(Place[object]):
             self._write(saved)
         elif self.save() is not MISSING:
             self._delete()
+
+
+class Entry(Variable):
+    """A variable in a table, such as the `__dict__` of its holder."""
+
+    __slots__ = ("_table",)
+
+    def __init__(self, holder: object, table: Mapping[str, object], name: str) -> None:
+        super().__init__(holder, name)
+        self._table, self.read = table, partial(table.get, name, MISSING)
+
+    def _write(self, value: object) -> None:
+        if isinstance(self._table, dict):
+            self._table[self.key] = value
+        else:  # a class shows only a proxy of its table
+            type.__setattr__(cast(type, self.holder), self.key, value)
+
+    def _delete(self) -> None:
+        if isinstance(self._table, dict):
+            del self._table[self.key]
+        else:
+            type.__delattr__(cast(type, self.holder), self.key)
+
+
+class Field(Variable):
+    """A variable that its holder keeps outside any table, and gives access to by a descriptor."""
+
+    __slots__ = ("_descriptor",)
+
+    def __init__(self, holder: object, descriptor: Descriptor, name: str) -> None:
+        super().__init__(holder, name)
+        self._descriptor, self.read = descriptor, partial(descriptor.__get__, holder)
+
+    def _write(self, value: object) -> None:
+        self._descriptor.__set__(self.holder, value)
+
+    def _delete(self) -> None:
+        self._descriptor.__delete__(self.holder)
 
 
 class Contents(Place[list[object]]):
@@ -148,7 +170,7 @@ class Contents(Place[list[object]]):
             for key, value in zip(saved[:half], saved[half:], strict=True):
                 kind.__setitem__(self.holder, key, value)
         else:
-            (kind.update if kind is set else kind.extend)(self.holder, saved)
+            getattr(kind, "update" if kind is set else "extend")(self.holder, saved)
 
 
 _CONTAINERS = frozenset([list, dict, OrderedDict, set, deque])
@@ -230,6 +252,11 @@ def of_traits(x: Tensor) -> Gauge:
     return Gauge(x, partial(_traits, x))
 
 
+def of_context_variable(x: ContextVar[object]) -> Gauge:
+    """Its value is read along with its id, so that two are never asked whether they are equal."""
+    return Gauge(x, lambda: (id(value := x.get(None)), value), lambda saved: x.set(saved[1]))
+
+
 def of_array(x: np.ndarray[Any, Any]) -> Gauge:
     def write(saved: bytes) -> None:
         x[...] = np.frombuffer(saved, x.dtype).reshape(x.shape)
@@ -260,6 +287,6 @@ def global_generators() -> dict[str, Generator]:
     return {
         "torch.default_generator": torch.default_generator,
         **{f"torch.cuda.default_generators[{i}]": x for i, x in enumerate(on_devices)},
-        "numpy.random": np.random.rand.__self__,
-        "random": random.seed.__self__,
+        "numpy.random": getattr(np.random.rand, "__self__"),  # noqa: B009
+        "random": getattr(random.seed, "__self__"),  # noqa: B009
     }

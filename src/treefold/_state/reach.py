@@ -3,11 +3,15 @@
 Containers and closures are followed whole, and attributes and globals by the names that the code
 uses. That code is either all that is met on the way, which covers whatever may run, or only what an
 operation is seen to run, which is more exact.
+
+The model's own code is all that is not installed, and the packages of its function and its layers.
+Any other package is a library. Its code is searched for names, and its globals are not watched.
 """
 
 import array
 import contextvars
 import copy
+import dataclasses
 import gc
 import io
 import logging
@@ -19,6 +23,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import ContextDecorator
 from functools import lru_cache, partial, partialmethod
 from pathlib import PurePath
 from types import (
@@ -26,7 +31,9 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
+    MemberDescriptorType,
     MethodType,
     ModuleType,
     NoneType,
@@ -41,8 +48,16 @@ from torch.nn.parameter import is_lazy
 from treefold._ir.structure import is_plain
 from treefold._ir.values import Placeholder
 from treefold._state import places
-from treefold._state.code import imports, is_framework, is_seeder, is_standard, names_in, package_of
-from treefold._state.places import MISSING, Contents, Gauge, Numbers, Place, Variable
+from treefold._state.code import (
+    imports,
+    is_framework,
+    is_installed,
+    is_seeder,
+    is_standard,
+    names_in,
+    package_of,
+)
+from treefold._state.places import MISSING, Contents, Field, Gauge, Numbers, Place, Variable
 from treefold._state.tables import GRADIENT, Table, dictionary_of, slots_of
 from treefold._state.usage import Purpose, Usage
 from treefold._torch.staged import Staged
@@ -55,7 +70,7 @@ _MAX_OBJECTS, _MAX_TOTAL_BYTES = 10**6, 2**27
 _ATOMS = frozenset([int, float, str, bool, NoneType, bytes])
 _CODE = FunctionType, BuiltinFunctionType, type, ModuleType, staticmethod, classmethod, property
 _CALLABLES = *_CODE, partial, partialmethod, MethodType
-_CONSTANT = np.generic, np.dtype, PurePath, CodeType, Placeholder, Staged, range, slice
+_CONSTANT = dataclasses.Field, MemberDescriptorType, GetSetDescriptorType, np.generic, np.dtype, PurePath, CodeType, Placeholder, Staged, range, slice
 _OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
 _BETWEEN_THREADS = "threading", "_thread", "queue", "_queue", "concurrent", "asyncio", "_asyncio"
 _MEMBERS = "_parameters", "_buffers", "_modules"
@@ -104,6 +119,8 @@ class Reach:
         """Something whose state is kept outside Python, if there is any."""
         self.size = 0
         """About how many objects it has looked at."""
+        self._packages: set[str] = set()  # the installed ones that are the model's own
+        self._homes: set[str] = set()  # the modules of the classes that were met
         self._read: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, int] = {}  # by id, the place in `tables`
         self._queue: deque[tuple[object, bool]] = deque()
@@ -121,6 +138,8 @@ class Reach:
     def add(self, roots: Iterable[object]) -> None:
         for root in roots:
             if type(root) not in _ATOMS and id(root) not in self.found:
+                if not self.roots:
+                    self._packages.add(package_of(getattr(root, "__module__", None)))
                 self.roots.append(root)
                 self._meet(root, None, "", False)
         self._search()
@@ -188,7 +207,7 @@ class Reach:
             self._generators = []
 
     def _open(self, x: Any, is_bulk: bool) -> None:
-        kind = type(x)
+        kind: type = type(x)
         if kind is tuple or kind is frozenset:
             self._meet_items(x, x, is_bulk)
         elif kind is list or kind is dict:
@@ -204,6 +223,8 @@ class Reach:
             self._open_module(x)
         elif kind in weakref.ProxyTypes:
             self._meet(_behind(x), x, "", is_bulk)
+        elif kind.__module__ == "contextlib" and issubclass(kind, ContextDecorator):  # which starts afresh for each call
+            self._meet(getattr(x, "func", None), x, "", is_bulk)
         elif package_of(kind.__module__) != "treefold":
             is_known = self._open_data(x, is_bulk)
             if not (self._open_attributes(x, is_bulk) or is_known):
@@ -252,10 +273,11 @@ class Reach:
         elif issubclass(kind, places.Generator):
             self._generators.append(places.of_generator(x))
         elif kind is CellType:
-            self._keep_variable(Variable.attribute(x, "cell_contents", key=""), is_bulk)
+            self._keep_variable(Field(x, vars(CellType)["cell_contents"], ""), is_bulk)
         elif kind is contextvars.ContextVar:
             if self.purpose is not Purpose.EXAMPLES:  # each of which has a context of its own
-                self._keep_variable(Variable(x, "", x.get, x.set, lambda: None), is_bulk)
+                self._keep(places.of_context_variable(x), is_bulk)
+                self._meet(x.get(None), x, "", is_bulk)
         elif issubclass(kind, weakref.ref):
             self._meet(weakref.ref.__call__(x), x, "", is_bulk)
         elif kind is MappingProxyType:
@@ -291,7 +313,8 @@ class Reach:
 
     def _open_attributes(self, x: object, is_bulk: bool) -> bool:
         """Says whether it keeps any, in a dictionary or in slots."""
-        own, slots = dictionary_of(x), slots_of(type(x))
+        kind: type = type(x)
+        own, slots = dictionary_of(x), slots_of(kind)
         if isinstance(x, threading.local):  # which has a dictionary for each thread
             self._keep(Gauge(x, lambda: id(vars(x))), is_bulk)
         if own is not None:  # hardly any tensor ever gets an attribute
@@ -306,8 +329,10 @@ class Reach:
         if any(is_lazy(y) for name in _MEMBERS[:2] for y in own[name].values()):
             return self._lazy.append(x)  # its first call changes it for good, as in a loop
         self.modules.append(x)
+        self._packages.update([package_of(base.__module__) for base in type(x).__mro__[:-1]])
         if "training" not in own:  # a scripted module keeps it in C++, with all its other state
-            self._keep(Variable.attribute(x, "training"), False)
+            read, write = (partial(way, x, "training") for way in (getattr, setattr))
+            self._keep(Gauge(x, read, write, "training"), False)
         for variables in (own, *(own[name] for name in _MEMBERS)):
             if isinstance(variables, dict):
                 self._add_table(Table(x, variables))
@@ -324,10 +349,14 @@ class Reach:
 
     def _meet_class(self, kind: type) -> None:
         if not is_framework(kind.__module__):
+            self._homes.add(kind.__module__)
             self._meet(kind, None, kind.__qualname__, False)
 
     def _open_callable(self, x: Any, is_bulk: bool) -> None:
         self.usage.seeds |= is_seeder(x)
+        is_listed = is_bulk and self.purpose in (Purpose.EXAMPLES, Purpose.WEAVE)
+        if is_listed and is_installed(str(getattr(x, "__module__", ""))):
+            return  # a package's registry of all that it can do, of which little will run
         if isinstance(x, FunctionType):
             self._open_function(x, is_bulk)
         elif isinstance(x, type | ModuleType) and self.purpose is Purpose.ARGUMENTS:
@@ -354,7 +383,7 @@ class Reach:
             return
         for name in ("__defaults__", "__kwdefaults__"):
             self._meet(getattr(x, name), x, name, is_bulk)
-        if vars(x):
+        if vars(x) and (self.purpose is Purpose.OPERATION or not is_installed(str(x.__module__))):
             self._add_table(Table(x, vars(x), is_bulk))
         if self.purpose is Purpose.ARGUMENTS:
             self.unread.append(x)
@@ -368,8 +397,9 @@ class Reach:
         if self.has_read(code, variables):
             return
         self._read.add((code, id(variables)))
-        self.usage.read(code, variables, closure)
-        if is_framework(home := variables.get("__name__")) or is_standard(home):
+        home = variables.get("__name__")
+        self.usage.read(code, variables, closure, self._is_own(home))
+        if is_framework(home) or is_standard(home):
             return
         if id(variables) not in self._globals:
             self._globals[id(variables)] = len(self.tables)
@@ -378,7 +408,7 @@ class Reach:
         table.names = (table.names or set()).union(variables if "globals" in names else names)
         self._follow(table)
         for name in imports(code):
-            if (module := sys.modules.get(name)) and not self._is_far(module, variables):
+            if (module := sys.modules.get(name)) and not self._is_far(module, home):
                 self._meet(module, None, name, False)
 
     def _add_table(self, table: Table) -> None:
@@ -386,29 +416,48 @@ class Reach:
         self._follow(table)
 
     def _follow(self, table: Table) -> None:
-        holder = table.holder
+        holder, is_running = table.holder, self.purpose is Purpose.OPERATION
+        if not (holder is None or isinstance(holder, ModuleType | type)):
+            for name in self.usage.wanted(table):
+                self._keep(variable := table.watch(name), table.is_bulk)
+                if table.variables is not GRADIENT:
+                    self._meet(variable.save(), holder, name, table.is_bulk)
+            return
+        home = str(
+            holder.__module__ if isinstance(holder, type) else table.variables.get("__name__")
+        )
         for name in self.usage.wanted(table):
-            x = (variable := table.watch(name)).save()
-            is_code = issubclass(type(x), _CODE)
-            is_definition = is_code and (holder is None or isinstance(holder, ModuleType | type))
-            self._keep(variable, table.is_bulk or is_definition)
-            is_far = is_code and holder is None and self._is_far(x, table.variables)
-            if not (is_far or table.variables is GRADIENT):
-                self._meet(x, holder, name, table.is_bulk)
-            if isinstance(x, type) and not is_far and self.purpose is not Purpose.OPERATION:
-                for base in x.__mro__:  # since the class may be called
-                    self._meet(vars(base).get("__init__"), base, "__init__", False)
+            if not issubclass(type(x := table.variables[name]), _CODE):
+                if self._is_own(home) or holder is os:
+                    is_bulk = table.is_bulk or (is_installed(home) and not is_running)
+                    self._keep_variable(table.watch(name), is_bulk and holder is not os)
+                table.watched.add(name)
+                continue
+            if is_running or not is_installed(home):  # where it may be defined anew
+                self._keep(table.watch(name), is_bulk=True)
+            table.watched.add(name)
+            if isinstance(holder, type) or not self._is_far(x, home):
+                self._meet(x, holder, name, False)
+                for base in x.__mro__ if isinstance(x, type) and not is_running else ():
+                    self._meet(vars(base).get("__init__"), base, "__init__", False)  # if called
 
-    def _is_far(self, x: object, variables: Mapping[str, object]) -> bool:
-        """Whether it is code that an installed package has from another, and that may never run.
+    def _is_own(self, module: object) -> bool:
+        """Whether a module's name is that of the model's own code, or of code that was seen to run."""
+        if self.purpose is Purpose.OPERATION or not is_installed(str(module)):
+            return True
+        return package_of(module) in self._packages and not is_standard(module)
+
+    def _is_far(self, x: object, user: object) -> bool:
+        """Whether it is code that an installed module has from another, and that may never run.
 
         Following such imports would lead on to most of what is installed.
         """
-        if self.purpose is Purpose.OPERATION or is_seeder(x):
+        home = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", user)
+        if self.purpose is Purpose.OPERATION or is_seeder(x) or not is_installed(str(user)):
             return False
-        home = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", None)
-        is_foreign = package_of(home) != package_of(variables.get("__name__"))
-        return is_foreign and "-packages" in str(variables.get("__file__"))
+        # Its own package is followed as far as the code that the model's objects have themselves.
+        is_near = package_of(home) == package_of(user) and user in self._homes
+        return home != user and not (is_near and not isinstance(x, type))
 
 
 @lru_cache(maxsize=1024)

@@ -114,6 +114,8 @@ class Snapshot:
     def changes(self, bulk: bool = True) -> list[Change]:
         """The places that hold something else now. Without `bulk`, most of that is passed over."""
         found: list[Change] = []
+        if not (self._saved or self._sizes):
+            return found
         with self._lock, without_function_modes():
             for is_bulk in (True, False)[not bulk :]:
                 if (test := self._tests.get(is_bulk)) is None or not test():

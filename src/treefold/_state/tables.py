@@ -1,15 +1,14 @@
 """Tables of variables that are found by name: an object's attributes, or a file's globals."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from types import MemberDescriptorType
-from typing import Any
 
-from torch import Tensor
 
-from treefold._state.places import Variable
+from treefold._state.places import Descriptor, Entry, Field, Variable
+from treefold._torch.internals import GRAD
 
 
 @dataclass(slots=True)
@@ -29,41 +28,26 @@ class Table:
 
     def watch(self, name: str) -> Variable:
         self.watched.add(name)
-        if not isinstance(self.variables, Slots):
-            return Variable.entry(self.holder, self.variables, name)
-        slot = self.variables[name]
-        ways = (partial(x, self.holder) for x in (slot.__get__, slot.__set__, slot.__delete__))
-        return Variable(self.holder, name, *ways)
+        if type(self.variables) is Slots:
+            return Field(self.holder, self.variables[name], name)
+        return Entry(self.holder, self.variables, name)
 
 
-class Slots(Mapping[str, Any]):
+class Slots(dict[str, Descriptor]):
     """The descriptors of attributes that an object keeps outside a dictionary, by name."""
 
-    def __init__(self, descriptors: Mapping[str, object]) -> None:
-        self._descriptors = descriptors
 
-    def __getitem__(self, name: str) -> Any:
-        return self._descriptors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._descriptors)
-
-    def __len__(self) -> int:
-        return len(self._descriptors)
-
-
-GRADIENT = Slots({"grad": Tensor.grad})
+GRADIENT = Slots(grad=GRAD)
 
 
 @lru_cache(maxsize=1024)
 def slots_of(kind: type) -> Slots:
     bases = [x for x in kind.__mro__ if "__slots__" in vars(x)]
     return Slots(
-        {name: x for base in bases for name, x in vars(base).items() if type(x) is _DESCRIPTOR}
+        {name: x for base in bases for name, x in vars(base).items() if type(x) is MemberDescriptorType}
     )
 
 
-_DESCRIPTOR = MemberDescriptorType
 
 
 def dictionary_of(x: object) -> dict[str, object] | None:

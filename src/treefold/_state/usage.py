@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from enum import Enum, auto
 from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, NoneType
 
 import numpy as np
 from torch import Tensor, nn
@@ -52,7 +52,7 @@ _UNUSED = frozenset(
         "builtins",
     ]
 )
-_SETTINGS = int | float | str | tuple | list | dict | set | np.ndarray | Tensor | None
+_SETTINGS = int, float, str, tuple, list, dict, set, np.ndarray, Tensor, NoneType
 
 
 class Purpose(Enum):
@@ -97,22 +97,26 @@ class Usage:
         self._takes_all = True
 
     def read(
-        self, code: CodeType, variables: Mapping[str, object], closure: Mapping[str, object]
+        self,
+        code: CodeType,
+        variables: Mapping[str, object],
+        closure: Mapping[str, object],
+        is_own: bool,
     ) -> None:
-        """Count some code, which has these globals."""
+        """Count some code, which has these globals. It `is_own` unless it is a library's."""
         home, names = str(variables.get("__name__")), reading.names_in(code)
         if is_framework(home):
             return self._read_layer(code, home, variables)
         self._mention(names)
-        # Python's own classes compute names in many methods that a model never calls.
-        if is_standard(home) and self._purpose is not Purpose.OPERATION:
-            return None
-        if not self._takes_all and reading.computes_names(code):
+        # A library computes names and catches errors in many functions that a model never runs.
+        is_for_examples = self._purpose is Purpose.EXAMPLES and not is_standard(home)
+        if (is_own or is_for_examples) and not self._takes_all and reading.computes_names(code):
             self.widen()
         if not self._takes_members and any(map(_LISTS_MEMBERS.fullmatch, names)):
             self._takes_members = self.has_widened = True
-        self.catches = self.catches or reading.catches(code)
-        if reading.sets_a_generator(code):
+        may_catch = is_own or code.co_name == "__exit__"
+        self.catches = self.catches or (may_catch and reading.catches(code))
+        if reading.sets_a_generator(code) and not is_standard(home):
             self.sets_a_generator = True
             self.seeds = self.seeds or reading.seeds(code, {**variables, **closure})
         return None
@@ -180,7 +184,8 @@ class Usage:
                 return True
             if self._purpose is Purpose.OPERATION:
                 return any(x.__name__ in self._whole_classes for x in type(holder).__mro__)
-        return _is_stock(type(holder))
+        kind: type = type(holder)
+        return _is_stock(kind)
 
 
 @lru_cache(maxsize=1024)

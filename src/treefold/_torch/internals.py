@@ -27,6 +27,7 @@ tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 SET_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__set__
+GRAD = vars(torch._C.TensorBase)["grad"]
 SET_GRAD_ENABLED: Any = torch._C._set_grad_enabled
 function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack

@@ -45,6 +45,7 @@ class ModelState:
     def __init__(self, function: object, enters_traced: bool) -> None:
         self._function, self._enters_traced = function, enters_traced
         self._growing: set[str] = set()
+        self._reads: Reads | None = None
         self._search()
 
     @staticmethod
@@ -102,7 +103,7 @@ class ModelState:
             counts[path] += 1
             self._paths[place] = path + " " * (counts[path] - 1)
         self._sums = {path: _checksums(place, []) for place, path in self._paths.items()}
-        self._reads: Reads | None = None
+        self._reads = None
 
 
 def first_change(reads: Reads, namespace: Namespace) -> str | None:
