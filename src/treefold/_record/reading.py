@@ -10,11 +10,13 @@ from greenlet import getcurrent
 from torch import Tensor
 
 from treefold._ir.arrays import ints
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.ragged import as_group
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._plan.plan import Output
 from treefold._record.builder import CALLS_PER_READ, TapeBuilder
 from treefold._record.evaluator import Evaluator, all_values_of
+from treefold._record.isolation import Isolation
 from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._record.state import Outside
@@ -45,7 +47,9 @@ class Reader:
         runner: Runner,
         outside: Outside,
         weaving: bool,
+        isolation: Isolation,
     ) -> None:
+        self.isolation = isolation
         self._builder, self._evaluator, self._executor = builder, evaluator, evaluator.executor
         self._runner, self.outside, self._weaving = runner, outside, weaving
         self.hidden_mode: Any = None
@@ -111,9 +115,9 @@ class Reader:
                 "dict."
             )
         if x.example is not self._builder.example:
-            raise RuntimeError(
+            raise NeedsLoop(
                 f"a pending {x.row_type} belongs to example {x.example.index} and was used outside "
-                "it. Examples share the model object, so keep their state in local variables."
+                "it. Examples share the model object, so keep their state in local variables"
             )
         return x
 
@@ -158,6 +162,7 @@ class Reader:
         """The same without a pause, so that no other example's code runs meanwhile."""
         if self._weaving:
             self.wait_for(pending)
+        self.isolation.before_change(is_counted=False)
         with self._without_pausing():
             self._evaluator.compute(all_values_of(pending))
 
@@ -168,6 +173,7 @@ class Reader:
                 "the example changes a weight's requires_grad, which a weave would not do again. "
                 "Change it between batches, or do without weaves."
             )
+        self.isolation.before_change()
         with self._without_pausing():
             self._evaluator.compute_rest()
             self._executor.forget_weights()

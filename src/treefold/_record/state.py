@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from treefold._ir.outcome import NeedsLoop
 from treefold._ops.context import context, switched
 from treefold._record.pool import forget_spare_values
 from treefold._torch.dry_run import plain_saving
@@ -83,10 +84,11 @@ class Outside:
             yield
 
 
-def restoring(function: Callable[[], Result]) -> Result:
+def restoring(function: Callable[[], Result], forget: Callable[[], None]) -> Result:
     """Call a function that runs a batch. If it is interrupted, put this thread's state back.
 
-    An interrupt may come between a change and the `try` that was to undo it.
+    An interrupt may come between a change and the `try` that was to undo it. It may also leave
+    what the model has learned half written, so that is dropped by a call of `forget`.
     """
     fields, restore, settings = dict(vars(context)), thread_state(), current_settings()
     try:
@@ -97,15 +99,18 @@ def restoring(function: Callable[[], Result]) -> Result:
             traceback.clear_frames(error.__traceback__)
             gc.collect(1)
             forget_spare_values()
+            forget()
         vars(context).clear()
         vars(context).update(fields)
         restore()
         set_settings(settings)
+        if isinstance(error, NeedsLoop):
+            raise error.as_error() from None
         raise
 
 
 def _is_interrupt(error: BaseException | None) -> bool:
     """It may have made another error on its way out."""
     return error is not None and (
-        not isinstance(error, Exception) or _is_interrupt(error.__context__)
+        not isinstance(error, Exception | NeedsLoop) or _is_interrupt(error.__context__)
     )

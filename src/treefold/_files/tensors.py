@@ -1,27 +1,15 @@
 """Files of tensors with a format version, which are never seen half written."""
 
-import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from uuid import uuid4
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-
-def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+from treefold._files.atomic import write_atomically
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], format: str, version: int) -> None:
@@ -48,6 +36,15 @@ def load_tensors(path: Path, format: str, version: int) -> dict[str, Tensor]:
     if metadata.get("crc32") != _checksum(tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match")
     return tensors
+
+
+def format_of(path: Path) -> str | None:
+    """Return the format that a file says it has, or None if it cannot be read."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("format")
+    except (OSError, safetensors.SafetensorError):
+        return None
 
 
 def version_of(path: Path) -> int:

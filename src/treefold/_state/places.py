@@ -1,0 +1,292 @@
+"""The places in which Python state is kept: variables, containers, arrays, tensors and generators.
+
+Each place can save what it holds, compare that with what it holds later, and usually put it back.
+Torch's function modes must be off meanwhile, or they would take this for the example's own work.
+"""
+
+import pickle
+import random
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from itertools import chain
+from operator import attrgetter, is_
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any, Final, Generic, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from treefold._ir.structure import is_plain
+from treefold._torch.compare import are_identical
+
+Saved = TypeVar("Saved")
+Descriptor = MemberDescriptorType | GetSetDescriptorType
+Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
+Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
+
+MISSING: Final = object()
+"""What a variable holds before it is assigned."""
+
+UNASSIGNED = AttributeError, ValueError
+"""What reading one may raise then, if it is a slot or a variable of a closure."""
+
+_MAX_COPIED = 2**22  # numbers in a tensor; a larger one is watched, but cannot be put back
+
+
+class Place(ABC, Generic[Saved]):
+    """One piece of state. `holder` is the object that has it, and `key` its name there, if any."""
+
+    __slots__ = ("holder", "is_bulk", "key")
+
+    def __init__(self, holder: object, key: str = "") -> None:
+        self.holder, self.key = holder, key
+        self.is_bulk = False
+        """Whether it is data or code, of which there is too much to look at often."""
+
+    @abstractmethod
+    def save(self) -> Saved: ...
+
+    @abstractmethod
+    def holds(self, saved: Saved) -> bool:
+        """Whether it is as it was when this was saved."""
+
+    @abstractmethod
+    def put(self, saved: Saved) -> None: ...
+
+    def can_put(self, saved: Saved) -> bool:
+        return True
+
+
+def same(new: object, old: object) -> bool:
+    """Whether no code could tell two values apart, other than by `is` on a number or string."""
+    return new is old or (type(new) is type(old) and is_plain(old) and repr(new) == repr(old))
+
+
+class Variable(Place[object]):
+    """An attribute, a global or a variable of a closure. It is compared by identity."""
+
+    __slots__ = ("read",)
+
+    read: Callable[[], object]
+    """It may raise one of `UNASSIGNED` while the variable has no value."""
+
+    @abstractmethod
+    def _write(self, value: object) -> None: ...
+
+    @abstractmethod
+    def _delete(self) -> None: ...
+
+    def save(self) -> object:
+        try:
+            return self.read()
+        except UNASSIGNED:
+            return MISSING
+
+    def holds(self, saved: object) -> bool:
+        return same(self.save(), saved)
+
+    def put(self, saved: object) -> None:
+        if saved is not MISSING:
+            self._write(saved)
+        elif self.save() is not MISSING:
+            self._delete()
+
+
+class Entry(Variable):
+    """A variable in a table, such as the `__dict__` of its holder."""
+
+    __slots__ = ("_table",)
+
+    def __init__(self, holder: object, table: Mapping[str, object], name: str) -> None:
+        super().__init__(holder, name)
+        self._table, self.read = table, partial(table.get, name, MISSING)
+
+    def _write(self, value: object) -> None:
+        if isinstance(self._table, dict):
+            self._table[self.key] = value
+        else:  # a class shows only a proxy of its table
+            type.__setattr__(cast(type, self.holder), self.key, value)
+
+    def _delete(self) -> None:
+        if isinstance(self._table, dict):
+            del self._table[self.key]
+        else:
+            type.__delattr__(cast(type, self.holder), self.key)
+
+
+class Field(Variable):
+    """A variable that its holder keeps outside any table, and gives access to by a descriptor."""
+
+    __slots__ = ("_descriptor",)
+
+    def __init__(self, holder: object, descriptor: Descriptor, name: str) -> None:
+        super().__init__(holder, name)
+        self._descriptor, self.read = descriptor, partial(descriptor.__get__, holder)
+
+    def _write(self, value: object) -> None:
+        self._descriptor.__set__(self.holder, value)
+
+    def _delete(self) -> None:
+        self._descriptor.__delete__(self.holder)
+
+
+class Contents(Place[list[object]]):
+    """The items of a list, set or deque, or the keys and then the values of a dictionary."""
+
+    __slots__ = ("_kind", "is_large", "size", "views")
+
+    def __init__(self, holder: Container) -> None:
+        super().__init__(holder)
+        # The built-in class is used throughout, since a subclass may count or refuse accesses.
+        kind: Any = next(x for x in type(holder).__mro__ if x in _CONTAINERS)
+        self._kind, self.size = kind, partial(kind.__len__, holder)
+        self.is_large = False
+        """Whether it is bulk only for its size, which alone is then looked at often."""
+        self.views: tuple[Iterable[object], ...] = (holder,)
+        if isinstance(holder, dict):
+            self.views = kind.keys(holder), kind.values(holder)
+        elif type(holder) is not kind:
+            self.views = (_Items(partial(kind.__iter__, holder)),)
+
+    def save(self) -> list[object]:
+        return list(chain(*self.views))
+
+    def holds(self, saved: list[object]) -> bool:
+        now = self.save()
+        if len(now) != len(saved):
+            return False
+        if self._kind is set:  # whose order changes when it is filled again
+            return set(map(id, now)) == set(map(id, saved))
+        return all(map(is_, now, saved)) or all(map(same, now, saved))
+
+    def put(self, saved: list[object]) -> None:
+        kind, half = self._kind, len(saved) // 2
+        kind.clear(self.holder)
+        if isinstance(self.holder, dict):
+            for key, value in zip(saved[:half], saved[half:], strict=True):
+                kind.__setitem__(self.holder, key, value)
+        else:
+            getattr(kind, "update" if kind is set else "extend")(self.holder, saved)
+
+
+_CONTAINERS = frozenset([list, dict, OrderedDict, set, deque])
+
+
+class _Items:
+    def __init__(self, iterate: Callable[[], Any]) -> None:
+        self._iterate = iterate
+
+    def __iter__(self) -> Any:
+        return self._iterate()
+
+
+class Gauge(Place[object]):
+    """State that is not made of Python objects. It is read as a value, and compared by equality."""
+
+    __slots__ = ("_write", "read")
+
+    def __init__(
+        self,
+        holder: object,
+        read: Callable[[], object],
+        write: Callable[[Any], object] | None = None,
+        key: str = "",
+    ) -> None:
+        super().__init__(holder, key)
+        self.read, self._write = read, write
+
+    def save(self) -> object:
+        return self.read()
+
+    def holds(self, saved: object) -> bool:
+        return self.read() == saved
+
+    def put(self, saved: object) -> None:
+        assert self._write is not None
+        self._write(saved)
+
+    def can_put(self, saved: object) -> bool:
+        return self._write is not None
+
+
+class Numbers(Place[tuple[int, Tensor | None]]):
+    """The numbers in a tensor, known by its version. Of a small one that is no weight, a copy."""
+
+    __slots__ = ("read",)
+    holder: Tensor
+
+    def __init__(self, holder: Tensor) -> None:
+        super().__init__(holder)
+        self.read = partial(getattr, holder, "_version")
+
+    def save(self) -> tuple[int, Tensor | None]:
+        x = self.holder
+        is_cheap = x.is_cpu and x.layout == torch.strided and x.numel() <= _MAX_COPIED
+        is_copied = is_cheap and not (x.requires_grad or isinstance(x, nn.Parameter))
+        return self.read(), x.clone() if is_copied else None
+
+    def holds(self, saved: tuple[int, Tensor | None]) -> bool:
+        """The copy also shows writes that the version misses, such as BatchNorm's."""
+        x, (version, copy) = self.holder, saved
+        if copy is None:
+            return bool(self.read() == version)
+        return are_identical(x, copy) and not x.requires_grad
+
+    def put(self, saved: tuple[int, Tensor | None]) -> None:
+        assert saved[1] is not None
+        self.holder.data.copy_(saved[1])
+
+    def can_put(self, saved: tuple[int, Tensor | None]) -> bool:
+        return saved[1] is not None and _traits(self.holder) == _traits(saved[1])
+
+
+_traits = attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+def of_traits(x: Tensor) -> Gauge:
+    """All that a trace or a probe knows of a tensor whose numbers it reads when it runs."""
+    return Gauge(x, partial(_traits, x))
+
+
+def of_context_variable(x: ContextVar[object]) -> Gauge:
+    """Its value is read along with its id, so that two are never asked whether they are equal."""
+    return Gauge(x, lambda: (id(value := x.get(None)), value), lambda saved: x.set(saved[1]))
+
+
+def of_array(x: np.ndarray[Any, Any]) -> Gauge:
+    def write(saved: bytes) -> None:
+        x[...] = np.frombuffer(saved, x.dtype).reshape(x.shape)
+
+    return Gauge(x, partial(np.ndarray.tobytes, x), write if x.flags.writeable else None)
+
+
+def of_generator(x: Generator) -> Gauge:
+    if isinstance(x, random.Random):
+        return Gauge(x, x.getstate, x.setstate)
+    if isinstance(x, torch.Generator):
+        return Gauge(
+            x,
+            lambda: x.get_state().numpy().tobytes(),
+            lambda saved: x.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8)),
+        )
+    # NumPy's states hold arrays, which do not compare with `==`.
+    if isinstance(x, np.random.RandomState):
+        read, write = partial(x.get_state, legacy=False), x.set_state
+    else:
+        read, write = partial(getattr, x, "state"), partial(setattr, x, "state")
+    return Gauge(x, lambda: pickle.dumps(read()), lambda saved: write(pickle.loads(saved)))
+
+
+def global_generators() -> dict[str, Generator]:
+    """Those behind the functions of `torch`, `numpy.random` and `random`, by those names."""
+    on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return {
+        "torch.default_generator": torch.default_generator,
+        **{f"torch.cuda.default_generators[{i}]": x for i, x in enumerate(on_devices)},
+        "numpy.random": getattr(np.random.rand, "__self__"),  # noqa: B009
+        "random": getattr(random.seed, "__self__"),  # noqa: B009
+    }
