@@ -323,15 +323,6 @@ def test_the_hook_of_an_ignored_example_is_not_called():
     assert seen == [1, 1]
 
 
-def test_a_loss_that_a_hook_takes_from_inside_a_step_keeps_its_gradient():
-    first, second, inside = nn.Linear(3, 3), nn.Linear(3, 3), []
-    second.register_forward_hook(lambda _, __, y: inside.append(y))
-    steps, xs = [td.batched(first), td.batched(second)], torch.randn(4, 3)
-    found = run(lambda x: steps[1](steps[0](x)).sum(), xs)
-    loss, y = found[0] + inside[-1].square().sum(), second(first(xs))
-    assert_close(*[gradients(x, [first.weight]) for x in (loss, y[0].sum() + y.square().sum())])
-
-
 @pytest.mark.parametrize("way", WAYS)
 def test_random_trees_with_bad_leaves(way, seed):
     rng, cells = random.Random(seed), nn.ModuleList([nn.Linear(3, 6) for _ in range(3)])
@@ -364,13 +355,19 @@ def test_random_trees_with_bad_leaves(way, seed):
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_what_was_kept_for_a_rerun_is_freed_without_the_cycle_collector(backward):
-    net, storages = Net(4), []
-    net.register_forward_hook(lambda _, x, y: storages.append(weakref.ref(x[0].untyped_storage())))
-    model = td.autobatch(td.batched(net), stack=False)
+    model, storages = td.autobatch(td.batched(Net(4)), stack=False), []
+    model(poisoned([4] * 4))
+
+    def note(x):
+        if x.grad_fn and not x._is_view():  # which leaves out the weights
+            storages.append(weakref.ref(x.untyped_storage()))
+        return x.detach()
+
     gc.disable()
     try:
-        losses = model(poisoned([4] * 4))
-        assert storages[-1]() is not None
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            losses = model(poisoned([4] * 4))
+        assert any(ref() is not None for ref in storages)
         finite_sum(losses).backward() if backward else losses.clear()
         assert all(ref() is None for ref in storages)
     finally:

@@ -152,11 +152,6 @@ class Tape:
         """The signature of the last call whose results do not start after this value."""
         return self.signatures[self.table[(bisect_right(self._starts(), value) - 1) * _COLUMNS]]
 
-    def operands_behind(self, value: int) -> list[int]:
-        """The operands of that call, or none if there is no such call."""
-        call = bisect_right(self._starts(), value) - 1
-        return self[call].operands if call >= 0 else []
-
     def _starts(self) -> list[int]:
         known = self._first_results
         known += self.table[len(known) * _COLUMNS + FIRST_RESULT :: _COLUMNS]

@@ -5,11 +5,7 @@ from typing import NamedTuple, cast
 
 from treefold._ir.arrays import Ints, ints, with_room
 from treefold._ir.signature import Signature
-from treefold._ir.tape import (
-    SIGNATURE,
-    Calls,
-    Tape,
-)
+from treefold._ir.tape import SIGNATURE, Calls, Tape
 from treefold._ops.signature import Recorded
 from treefold._record.aliases import REAL, Aliases
 from treefold._record.builder import TapeBuilder
@@ -29,15 +25,14 @@ def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
     """None while some code holds values by their bare numbers."""
     if builder.pins:
         return None
-    tape, in_use = builder.tape, builder.in_use()
+    in_use = builder.in_use()
     found = {*(y for x in in_use for y in values_of(x)), *(x.value for x in in_use if x.value >= 0)}
     values = list(found)
     families = [x for value in values if (x := aliases.family(value)) is not None]
     is_real = [x == REAL or builder.constants.is_tensor(x) for x in families]
     share_memory = any(is_real) or len(set(families)) < len(families)
     for value in values:
-        if (root := aliases.family(value)) is not None and root != value:
-            new = {root, *tape.operands_behind(value)} - found - {REAL}
+        if new := set(aliases.behind(value)) - found:
             found |= new
             values += new
     return Held(ints(values), share_memory)

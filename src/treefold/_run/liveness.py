@@ -307,7 +307,7 @@ class _Entered(Function):
 def _masked(gradient: Tensor, owners: Ints, live: Bools) -> Tensor | None:
     """An argument's gradient with zeros for the dead calls. `owners` has the call of each row.
 
-    A call that sends a finite number is made `live`: a hook may have let a loss see into its step.
+    A call that sends a finite number is made `live`, as where an operation mixes its rows.
     """
     if live.all():
         return gradient

@@ -4,8 +4,7 @@ Nothing is trusted unless the calls give the results that they gave before. So a
 mixes rows, or whose model has changed since, simply has no rerun.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from treefold._ir.sizes import on_device
 from treefold._torch.compare import close
 from treefold._torch.devices import HOST, numbers_of
 from treefold._torch.dry_run import dry_run
+from treefold._torch.generators import global_state, private_generators
 from treefold._torch.graph import (
     Edge,
     edge_of,
@@ -42,28 +42,7 @@ class NoRerun(Exception):
 
 
 def draws_of(device: torch.device) -> Draws:
-    states = {HOST: torch.get_rng_state()}
-    if device.type not in ("cpu", "meta"):
-        states[device] = torch.get_device_module(device).get_rng_state(device)
-    return states
-
-
-def _set_draws(states: Draws) -> None:
-    for device, state in states.items():
-        if device == HOST:
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
-
-
-@contextmanager
-def _drawing(states: Draws, device: torch.device) -> Iterator[None]:
-    before = draws_of(device)
-    _set_draws(states)
-    try:
-        yield
-    finally:
-        _set_draws(before)
+    return {x: global_state(x) for x in {HOST, device} if x.type != "meta"}
 
 
 def tensor_of(x: Rows) -> Tensor:
@@ -108,8 +87,7 @@ class Rerun(NamedTuple):
             found = _flat(self._run(batch.take(arguments, chosen), aliases, given))
             if not all(map(close, found, expected)):
                 # Random draws repeat only for the same shapes, so the other calls get stand-ins.
-                with _drawing(self.draws, self.device):
-                    found = taken(self._run(_filled(batch, arguments, calls), aliases, given))
+                found = taken(self._run(_filled(batch, arguments, calls), aliases, given))
                 if not all(map(close, found, expected)):
                     raise NoRerun
         pairs = [(x, y) for x, y in zip(found, cotangents, strict=True) if x.requires_grad]
@@ -121,8 +99,13 @@ class Rerun(NamedTuple):
         return {edge: x for edge, x in zip(inputs, sent, strict=True) if x is not None}
 
     def _run(self, batch: Batch, aliases: "_Aliases", places: Collection[int]) -> list[Rows]:
-        with dry_run(self.device), self.signature.mode.entered(), aliases:
-            results = self.signature.run(batch)
+        with dry_run(self.device):
+            generators = private_generators()
+            assert generators is not None
+            for device, state in self.draws.items():
+                generators.set_state(state, device)
+            with self.signature.mode.entered(), aliases:
+                results = self.signature.run(batch)
         return [results[place] for place in places]
 
 

@@ -80,15 +80,15 @@ def spare_hooks_none(roots: Iterable[Node], seen: set[Node]) -> None:
         stack += [target for target, _ in edges_of(node)]
         if (leaf := leaf_of(node)) is not None and (hooks := leaf._backward_hooks):
             for key, hook in list(hooks.items()):
-                if getattr(hook, "func", None) is not unless_none:
-                    hooks[key] = partial(unless_none, hook)
+                if getattr(hook, "func", None) is not _unless_none:
+                    hooks[key] = partial(_unless_none, hook)
                     after_backward_pass(partial(_put_back, hooks, key, hook))
 
 
 Hook = Callable[[Tensor], Tensor | None]
 
 
-def unless_none(hook: Hook, gradient: Tensor | None) -> Tensor | None:
+def _unless_none(hook: Hook, gradient: Tensor | None) -> Tensor | None:
     """Call a tensor's hook, if a gradient has arrived."""
     return None if gradient is None else hook(gradient)
 
