@@ -1,5 +1,7 @@
 """A small tree model, and comparisons with running it one example at a time."""
 
+import queue
+
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -28,6 +30,21 @@ class Encoder(nn.Module):
         if isinstance(tree, tuple):
             return self.join(self(tree[0]), self(tree[1]))
         return self.leaf(tree)
+
+
+class Outside(queue.Queue):
+    """A list for a test's own notes. As a queue it is no state of the model's, so it parts nothing."""
+
+    append = queue.Queue.put
+
+    def remove(self, item):
+        self.queue.remove(item)
+
+    def __iter__(self):
+        return iter(self.queue)
+
+    def __len__(self):
+        return len(self.queue)
 
 
 def loop(function, examples=TREES):

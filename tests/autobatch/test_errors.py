@@ -60,7 +60,7 @@ def test_an_error_of_the_whole_step_blames_no_example():
         (lambda x: x[:1], ValueError, "one row per call"),
         (lambda x: [x], TypeError, "not list"),
         (lambda x: (x, 1), TypeError, "not int"),
-        (lambda x: torch.ones(len(x), int(x.max())), RuntimeError, "must not depend on the values"),
+        (lambda x: torch.ones(len(x), max(x.tolist())), RuntimeError, "must not depend on the val"),
     ],
 )
 def test_wrong_results_are_refused(function, error, message):

@@ -13,7 +13,7 @@ LISTS = [[3, 1, 4], [], [1], [5, 2, 6, 5]]
 
 def test_a_list_arrives_as_a_ragged_in_order():
     seen = []
-    total = td.batched(lambda xs: (seen.append(xs), xs.sum())[1])
+    total = td.batched(lambda xs: (seen.append(xs), xs.sum())[1], mixes_rows=True)
     assert td.autobatch(total)(LISTS).tolist() == [8, 0, 1, 18]
     assert [group.tolist() for group in seen[-1]] == LISTS
 

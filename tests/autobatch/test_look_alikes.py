@@ -102,7 +102,7 @@ def test_a_buffer_that_each_example_rewrites_through_data_gives_each_its_own():
     torch.testing.assert_close(td.autobatch(module)([1, 2]), torch.stack([module(1), module(2)]))
 
 
-def test_changes_that_cannot_be_followed_are_refused():
+def test_changes_that_cannot_be_followed_take_a_loop_or_are_refused():
     layer = td.batched(nn.Linear(2, 2))
 
     def change_after_ragged(x):
@@ -110,8 +110,8 @@ def test_changes_that_cannot_be_followed_are_refused():
         h *= 2
         return rows
 
-    with pytest.raises(RuntimeError, match="shares memory"):
-        td.autobatch(change_after_ragged)(torch.ones(2, 2))
+    found = td.autobatch(change_after_ragged)(torch.ones(2, 2))
+    torch.testing.assert_close(found[1], change_after_ragged(torch.ones(2)))
     with pytest.raises(RuntimeError, match="without its underscore"):
         td.autobatch(lambda x: layer(x).detach().resize_as_(torch.ones(1)))(torch.ones(2, 2))
 

@@ -184,14 +184,13 @@ def test_whole_arguments_group_calls(a, b, together):
     assert len(steps(model, [a, b])) == (1 if together else 2)
 
 
-def test_a_closure_variable_that_changes_after_the_call_raises():
+def test_a_closure_variable_that_changes_after_the_call_is_read_as_it_was():
     def function(x):
         for k in (2.0, 3.0):
             x = td.batched(lambda v: v * k)(x)  # noqa: B023
         return x
 
-    with pytest.raises(RuntimeError, match="variable 'k'"):
-        td.autobatch(function)([1.0])
+    assert td.autobatch(function)([1.0, 2.0]).tolist() == [6, 12]
 
 
 def test_a_parametrization_belongs_on_the_module():

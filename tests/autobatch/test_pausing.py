@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from greenlet import getcurrent, greenlet
-from models import assert_like_loop, assert_same, loop, steps
+from models import Outside, assert_like_loop, assert_same, loop, steps
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 from torch.testing import assert_close
@@ -172,10 +172,10 @@ def test_each_example_keeps_its_own_modes_and_variables():
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("place", ["example", "fork", "operation"])
 def test_an_error_unwinds_all_paused_examples_and_leaves_no_mode_on(error, place):
-    entered, left = [], []
+    entered, left = Outside(), Outside()
 
     def fail(n):
-        if (torch.as_tensor(n) == 2).any():
+        if 2 in torch.as_tensor(n).flatten().tolist():
             raise error
         return n
 
@@ -197,13 +197,13 @@ def test_an_error_unwinds_all_paused_examples_and_leaves_no_mode_on(error, place
     before, model = current_mode(), td.autobatch(example)
     with pytest.raises(error) as caught:
         model(range(4))
-    assert sorted(left) == entered == [0, 1, 2, 3]
+    assert sorted(left) == list(entered) == [0, 1, 2, 3]
     assert current_mode() == before and not function_modes()
     assert getattr(caught.value, "example_index", None) == (2 if error is ValueError else None)
     assert model([4]).values.tolist() == [3, 3]
 
 
-def test_a_value_kept_on_the_model_across_a_pause_is_refused():
+def test_a_value_kept_on_the_model_across_a_pause_is_the_examples_own():
     state = {}
 
     def example(n):
@@ -211,9 +211,7 @@ def test_a_value_kept_on_the_model_across_a_pause_is_refused():
         count_down(1)
         return less(state["memory"])
 
-    with pytest.raises(RuntimeError, match="belongs to example 1") as caught:
-        td.autobatch(example)([1, 2])
-    assert caught.value.example_index == 0
+    assert td.autobatch(example)([1, 2, 3]).tolist() == [-1, 0, 1]
 
 
 def test_a_warning_from_torch_after_a_pause_is_only_a_warning():
@@ -234,7 +232,7 @@ def test_a_weave_cannot_read_a_value():
 
 def test_without_gradients_memory_follows_what_is_still_referred_to(monkeypatch):
     monkeypatch.setattr("treefold._record.evaluator._MIN_GARBAGE", 2**16)
-    turn, sizes = td.batched(lambda x: x.roll(1, dims=1) + 1), []
+    turn, sizes = td.batched(lambda x: x.roll(1, dims=1) + 1), Outside()
 
     def example(start):
         first = state = turn(torch.full([8], start))
@@ -255,7 +253,7 @@ def test_without_gradients_memory_follows_what_is_still_referred_to(monkeypatch)
         tracemalloc.stop()
     n = torch.arange(4)
     assert_close(result, (n + 1, 16 * n + 24, n + 601))
-    assert max(sizes) - sizes[0] < 2**17
+    assert max(sizes) - next(iter(sizes)) < 2**17
 
 
 def test_one_transfer_brings_values_of_any_types_to_the_host():

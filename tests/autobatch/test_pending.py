@@ -41,11 +41,10 @@ def test_a_value_from_a_failed_batch_raises():
 
 
 @pytest.mark.parametrize("use", [double, lambda x: x])
-def test_a_value_of_another_example_raises(use):
+def test_a_value_of_an_earlier_example_serves_as_in_a_loop(use):
     kept = []
-    with pytest.raises(RuntimeError, match="belongs to example 0") as caught:
-        td.autobatch(lambda x: kept.append(double(x)) or use(kept[0]))([1, 2])
-    assert caught.value.example_index == 1
+    found = td.autobatch(lambda x: kept.append(double(x)) or use(kept[0]))([1, 2])
+    assert kept == [2, 4] and found.tolist() == [use(kept[0])] * 2
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from models import TREES, Encoder, assert_like_loop
+from models import TREES, Encoder, Outside, assert_like_loop
 from torch import nn
 from torch.testing import assert_close
 
@@ -20,7 +20,7 @@ def test_random_state_is_left_alone():
     def noisy(x):
         return x + torch.rand_like(x) + random.random() + np.random.rand()
 
-    operation, results = td.batched(noisy), []
+    operation, results = td.batched(noisy, mixes_rows=True), []
     for function in td.autobatch(lambda x: operation(operation(x))), lambda x: noisy(noisy(x)):
         torch.manual_seed(1), random.seed(1), np.random.seed(1)
         results.append(function(torch.zeros(3, 2)))
@@ -29,7 +29,7 @@ def test_random_state_is_left_alone():
 
 def test_batch_norm_sees_only_the_real_batch():
     norm, inputs, after = nn.BatchNorm1d(2), torch.randn(5, 2), td.batched(lambda x: x + 1)
-    twin, operation = copy.deepcopy(norm), td.batched(lambda x: norm(x))
+    twin, operation = copy.deepcopy(norm), td.batched(lambda x: norm(x), mixes_rows=True)
     assert_close(td.autobatch(lambda x: after(operation(x)))(inputs), twin(inputs) + 1)
     assert_close(norm.state_dict(), twin.state_dict())
 
@@ -44,7 +44,7 @@ def test_lazy_modules_get_weights_of_their_own():
 
 def test_lazy_batch_norm_starts_from_fresh_statistics():
     lazy, twin, inputs = nn.LazyBatchNorm1d(), nn.BatchNorm1d(2), torch.randn(5, 2)
-    assert_close(td.autobatch(td.batched(lazy))(inputs), twin(inputs))
+    assert_close(td.autobatch(td.batched(lazy, mixes_rows=True))(inputs), twin(inputs))
     assert_close(lazy.state_dict(), twin.state_dict())
 
 
@@ -55,11 +55,12 @@ def test_a_probe_gets_real_arguments():
 
 
 def test_there_is_one_probe_for_all_batches():
-    rows = []
-    scale = td.batched(lambda x, by: rows.append(len(x)) or x * by)
+    rows = Outside()
+    scale = td.batched(lambda x, by: rows.append(len(x)) or x * by, mixes_rows=True)
+    model = td.autobatch(lambda x, by: scale(x, td.shared(by)))
     for _ in range(2):
-        td.autobatch(lambda x, by: scale(x, td.shared(by)))([1, 2, 3], by=torch.ones(()))
-    assert rows == [2, 3, 3]
+        model([1, 2, 3], by=torch.ones(()))
+    assert list(rows) == [2, 3, 3]
 
 
 def test_types_follow_a_replaced_layer():

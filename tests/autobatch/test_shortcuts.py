@@ -89,7 +89,7 @@ def test_a_torch_call_that_differs(differing):
     assert_same(actual, expected, layers.parameters())
 
 
-def test_a_value_of_another_example_is_still_refused():
+def test_a_value_of_another_example_is_not_taken_for_its_own():
     double, kept = td.batched(lambda x: 2 * x), []
 
     def example(x):
@@ -97,8 +97,7 @@ def test_a_value_of_another_example_is_still_refused():
             kept.append(x := double(x))
         return double(kept[0])
 
-    with pytest.raises(RuntimeError, match="belongs to example 0"):
-        td.autobatch(example)([1.0, 2.0])
+    assert td.autobatch(example)([1.0, 2.0]).tolist() == [4, 4]
 
 
 def test_a_weight_that_changes_between_calls_is_read_as_it_was():

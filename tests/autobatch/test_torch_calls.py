@@ -356,8 +356,7 @@ def test_a_line_that_cannot_pause_is_named():
     layer = nn.Linear(2, 2)
 
     def example(x):
-        layer(x).sum().backward()
-        return x
+        return torch.equal(layer(x), x) is True
 
     with pytest.warns(UserWarning, match=r"cannot pause at test_torch_calls.py:\d+"):
         td.autobatch(example)(torch.rand(8, 2))

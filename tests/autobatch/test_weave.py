@@ -175,8 +175,7 @@ def test_colliding_names_raise_only_when_a_weave_is_sent():
 
 class OnTheFly(nn.Linear):
     def forward(self, x):
-        self.kept = [td.batched(lambda v: v @ self.weight)]
-        return self.kept[0](x)
+        return td.batched(lambda v: v @ self.weight)(x)
 
 
 def test_an_operation_made_around_one_model_does_not_serve_another():

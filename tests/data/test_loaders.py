@@ -1,5 +1,6 @@
 import multiprocessing
 import pickle
+import re
 import random
 
 import pytest
@@ -107,7 +108,7 @@ def test_stored_weaves_run_on_a_copy_and_bad_files_are_refused_by_name(tmp_path)
     for broken, complaint in [
         (data[:-3], "damaged"),
         (data[:-3] + b"???", "checksum"),
-        (data.replace(b'"version":"1"', b'"version":"3"'), "version 3"),
+        (re.sub(b'"version":"."', b'"version":"9"', data), "version 9"),
     ]:
         path.write_bytes(broken)
         with pytest.raises(ValueError, match=f"trees.safetensors .*{complaint}"):

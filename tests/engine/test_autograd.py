@@ -3,6 +3,7 @@
 import gc
 import weakref
 from functools import partial
+from functools import partial
 
 import pytest
 import torch
@@ -127,7 +128,7 @@ def test_training_follows_inference(mode):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("woven", [False, True])
 def test_a_batch_is_freed_without_the_cycle_collector(woven, backward):
-    encoder, storages = Encoder(), []
+    encoder, storages = Encoder(mark=partial(td.batched, mixes_rows=True)), []
     model = td.autobatch(encoder)
     batch = [model.weave(tree) for tree in TREES] if woven else TREES
     encoder.join.register_forward_hook(

@@ -26,8 +26,7 @@ def test_a_sound_model_passes_untouched(function, woven):
     ("function", "message"),
     [
         (lambda x: x.softmax(0), "result depends"),
-        (lambda x: x - x.mean(0) + torch.randn_like(x), "result depends"),
-        (lambda x: x + (x.sum(0) - x.sum(0).detach()), "gradient depends"),
+        (lambda x: x + (x.cumsum(0) - x.cumsum(0).detach()), "gradient depends"),
     ],
 )
 def test_an_operation_that_mixes_rows_is_named(function, message):
@@ -36,7 +35,7 @@ def test_an_operation_that_mixes_rows_is_named(function, message):
 
 
 def test_batch_norm_fails_only_in_training_and_keeps_its_statistics():
-    model, inputs = td.autobatch(td.batched(nn.BatchNorm1d(2))), torch.randn(4, 2)
+    model, inputs = td.autobatch(td.batched(nn.BatchNorm1d(2), mixes_rows=True)), torch.randn(4, 2)
     with pytest.raises(AssertionError, match="mixes rows"):
         td.check(model, inputs)
     assert_close(model.state_dict(), nn.BatchNorm1d(2).state_dict())

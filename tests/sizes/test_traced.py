@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 import random
+import sys
 import warnings
 from collections import deque
 from types import SimpleNamespace
@@ -28,15 +29,23 @@ class Classifier(nn.Module):
         super().__init__()
         self.embed, self.head = nn.Embedding(10, 4), nn.Linear(4, 2)
         self.register_buffer("shift", torch.zeros(4))
-        self.temperature, self.runs, self.gain = 1.0, 0, torch.tensor(1.0)
+        self.temperature, self.gain = 1.0, torch.tensor(1.0)
         self.history, self.stats = deque([1.0]), {"calls": 0, "scale": 1.0}
 
     def forward(self, words):
-        self.runs += 1
-        self.stats.update(calls=7)
         x = self.embed(words) * self.history[-1] * self.stats["scale"] + self.shift + self.offset
         x = x * torch.tensor([self.gain])
         return self.head(x.sum(0) / len(x)) / self.temperature * (2 if self.training else 1)
+
+
+def code_run_by(function):
+    seen = set()
+    sys.setprofile(lambda frame, *_: seen.add(frame.f_code))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return seen
 
 
 def test_a_model_is_one_call_and_its_python_does_not_run_again():
@@ -44,9 +53,7 @@ def test_a_model_is_one_call_and_its_python_does_not_run_again():
     model = td.autobatch(td.traced(module))
     assert list(model.state_dict()) == list(module.state_dict())
     assert_same(model(batch), loop(module, batch), module.parameters())
-    runs = module.runs
-    model(sentences(7, 8, 4))
-    assert module.runs == runs
+    assert Classifier.forward.__code__ not in code_run_by(lambda: model(sentences(7, 8, 4)))
     assert steps(model, batch) == [("Classifier", 5)]
     assert "len" not in globals()
     td.check(model, batch)
@@ -92,7 +99,7 @@ def test_it_follows_closures_and_configuration_too():
     assert model(batch).tolist() == [5, 7]
 
 
-def test_an_attribute_that_examples_change_is_refused():
+def test_an_attribute_that_examples_change_is_read_as_each_left_it():
     module = Classifier()
     traced = td.traced(module)
 
@@ -100,8 +107,8 @@ def test_an_attribute_that_examples_change_is_refused():
         module.temperature = float(len(words))
         return traced(words)
 
-    with pytest.raises(RuntimeError, match="reads 'temperature'"):
-        td.autobatch(example)(sentences())
+    batch = sentences(*range(1, 12))
+    assert_same(td.autobatch(example)(batch), loop(example, batch), module.parameters())
 
 
 class Trees(nn.Module):
@@ -160,8 +167,8 @@ UNTRACEABLE = {
     "uses a size": lambda x: sum(row for row in x),
     "indexes by a mask": lambda x: x[x > 0].sum(),
     "random numbers with Python": lambda x: x.sum() + 0 * random.random(),
-    "keeps a tensor": keeps,
-    "random generator": lambda x, rng=random.Random(0): x.sum() + (rng.random() > 2),  # noqa: B008
+    "changes '__defaults__[0].last'": keeps,
+    "random numbers with Python at": lambda x, rng=random.Random(0): x.sum() + (rng.random() > 2),  # noqa: B008
     "gives other results": lambda x: x.sum() * (2 if type(len(x)) is int else 3),
 }
 
@@ -241,7 +248,7 @@ def test_a_function_that_reads_its_own_counter_is_not_traced():
         return x.sum() * (steps > 1000)
 
     report = td.explain(td.autobatch(td.traced(warming_up)), [torch.ones(2)])
-    assert report.not_traced == {"warming_up": "both changes and reads 'steps'"}
+    assert report.not_traced == {"warming_up": "changes 'steps'"}
 
 
 def test_a_branch_on_a_size_is_guarded():

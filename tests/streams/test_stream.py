@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from models import Outside
 from torch import nn
 from torch.testing import assert_close
 
@@ -19,11 +20,11 @@ from treefold._record import evaluator
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer, self.running = nn.Linear(3, 3), set()
+        self.layer, self.running = nn.Linear(3, 3), Outside()
 
     def forward(self, length, scale=1):
         h = torch.ones(3) * scale
-        self.running.add(key := object())
+        self.running.append(key := object())
         try:
             for _ in range(length):
                 h = self.layer(h).tanh()
@@ -53,15 +54,15 @@ def test_new_examples_pass_a_slow_one_but_only_so_far():
 
 
 def test_examples_that_come_later_share_steps_with_earlier_ones():
-    rows = []
-    step = td.batched(lambda x: rows.append(len(x)) or x - 1)
+    rows = Outside()
+    step = td.batched(lambda x: rows.append(len(x)) or x - 1, mixes_rows=True)
 
     def count_down(x):
         while (x := step(x)) > 0:
             pass
 
     list(td.autobatch(count_down).stream([30, 30, *[5] * 5], max_examples=3))
-    assert rows.count(3) >= 25
+    assert list(rows).count(3) >= 25
 
 
 def test_the_callers_code_runs_as_usual_and_may_change_the_model():
@@ -111,14 +112,14 @@ def test_values_that_an_example_keeps_or_writes_are_real_when_its_result_comes()
         assert_close((job.kept * 1, job.target), (twin.kept, twin.target))
 
 
-def test_a_write_through_numpy_fails_its_example_alone():
+def test_a_write_through_numpy_is_seen():
     def example(i):
         (x := double(1.0)).numpy()[...] = 2 + i % 2
         return double(x)
 
     double = td.batched(lambda x: 2 * x)
     found = list(td.autobatch(example).stream(range(4), return_exceptions=True))
-    assert found[0] == found[2] == 4 and [found[i].example_index for i in (1, 3)] == [1, 3]
+    assert found == [4, 6, 4, 6]
 
 
 def test_it_lets_go_of_examples_and_results():

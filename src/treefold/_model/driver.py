@@ -59,7 +59,7 @@ class Driver:
         return self._joined([returned[index] for index in range(self.count)])
 
     def run_as_loop(self) -> Any:
-        return self._joined(list(map(self._run_alone, range(self.count))))
+        return self._joined([self._run_alone(index) for index in range(self.count)])
 
     def _joined(self, returned: list[Any]) -> Any:
         results = Results(self.setting, self.forms, np.zeros(self.count, np.int64))

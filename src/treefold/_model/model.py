@@ -424,6 +424,7 @@ class Autobatch(Wraps, Wrapper):
 
     def _setting(self, namespace: Namespace, examples: Sequence[Any] = ()) -> Setting:
         """Home is the first device of the weights that is not the host, or else of the data."""
+        namespace.cache.note_modules(namespace.all_modules)
         devices = namespace.devices()
         given = devices or [x.device for x in leaves(examples[:1]) if isinstance(x, Tensor)]
         home = exact(self._device) if self._device else next((x for x in given if x != HOST), None)

@@ -114,6 +114,7 @@ class NameCache:
 
     def __init__(self) -> None:
         self.tables: _Tables | None = None
+        self._modules: set[int] = set()
         self.has_warned = False
         self.traced: dict[Any, Any] = {}
         """What is known of each of its traced functions."""
@@ -123,6 +124,13 @@ class NameCache:
         """What is known of the state that its examples share, by its training flags."""
         self.states: dict[bool, Any] = {}
         """What its weaves may have read."""
+
+    def note_modules(self, modules: Iterable[nn.Module]) -> None:
+        """All that was learned refers to the model's modules, and must not keep a lost one alive."""
+        before, self._modules = self._modules, set(map(id, modules))
+        if not before <= self._modules:
+            for known in (self.traced, self.probes, self.sharing, self.states):
+                known.clear()
 
     def drop_if_stale(self) -> None:
         if (tables := self.tables) and not tables.is_current():
@@ -146,13 +154,18 @@ class Namespace:
     def modules(self) -> Iterator[nn.Module]:
         return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
 
+    @cached_property
+    def all_modules(self) -> list[nn.Module]:
+        return [module for top in self.modules() for module in top.modules()]
+
     def weights(self) -> Iterator[Tensor]:
         return (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))
 
     def devices(self) -> list[torch.device]:
         """Those of the weights."""
-        modules = [m for top in self.modules() for m in top.modules()]
-        weights = [x for m in modules for x in (*m._parameters.values(), *m._buffers.values())]
+        weights = [
+            x for m in self.all_modules for x in (*m._parameters.values(), *m._buffers.values())
+        ]
         return list({x.device: None for x in weights if x is not None})
 
     def setting(self, device: torch.device | None = None, hints: Any = ()) -> Setting:

@@ -19,18 +19,9 @@ FRAMEWORKS = frozenset(["numpy", "torch", "treefold", "greenlet"])
 """The packages whose own state is none of the model's."""
 
 _BY_NAME = frozenset(["getattr", "hasattr", "setattr", "delattr"])
-_BY_ANY_NAME = frozenset(
-    [
-        "vars",
-        "__dict__",
-        "__getattribute__",
-        "attrgetter",
-        "methodcaller",
-        "asdict",
-        "astuple",
-        "globals",
-        "exec",
-    ]
+_LISTS_ATTRIBUTES = frozenset(["vars", "__dict__"])
+_BY_ANY_NAME = _LISTS_ATTRIBUTES.union(
+    ["__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple", "globals", "exec"]
 )
 _SETS_GENERATOR = frozenset(
     [
@@ -110,6 +101,11 @@ def computes_names(code: CodeType) -> bool:
                 if not _is_whole_argument(*rest[:2]) or type(steps[place + 1].argval) is tuple:
                     return True
     return False
+
+
+def lists_attributes(code: CodeType) -> bool:
+    """Whether it may go through the dictionary in which an object keeps its attributes."""
+    return not _LISTS_ATTRIBUTES.isdisjoint(names_in(code))
 
 
 def _is_whole_argument(*steps: dis.Instruction) -> bool:

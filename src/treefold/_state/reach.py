@@ -70,7 +70,19 @@ _MAX_OBJECTS, _MAX_TOTAL_BYTES = 10**6, 2**27
 _ATOMS = frozenset([int, float, str, bool, NoneType, bytes])
 _CODE = FunctionType, BuiltinFunctionType, type, ModuleType, staticmethod, classmethod, property
 _CALLABLES = *_CODE, partial, partialmethod, MethodType
-_CONSTANT = dataclasses.Field, MemberDescriptorType, GetSetDescriptorType, np.generic, np.dtype, PurePath, CodeType, Placeholder, Staged, range, slice
+_CONSTANT = (
+    dataclasses.Field,
+    MemberDescriptorType,
+    GetSetDescriptorType,
+    np.generic,
+    np.dtype,
+    PurePath,
+    CodeType,
+    Placeholder,
+    Staged,
+    range,
+    slice,
+)
 _OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
 _BETWEEN_THREADS = "threading", "_thread", "queue", "_queue", "concurrent", "asyncio", "_asyncio"
 _MEMBERS = "_parameters", "_buffers", "_modules"
@@ -111,6 +123,8 @@ class Reach:
         """The code that was met among arguments."""
         self.found: dict[int, tuple[object, object, str]] = {}
         """By id, each object with the one that it was found in, and its name or index there."""
+        self.met_again: set[int] = set()
+        """The ids of those that were found in other places too."""
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.unwatched = ""
@@ -171,13 +185,15 @@ class Reach:
             self.places += map(table.watch, self.usage.wanted(table))
 
     def _meet(self, x: object, holder: object, label: str, is_bulk: bool) -> None:
-        if type(x) in _ATOMS or x is MISSING or id(x) in self.found:
-            return
+        if type(x) in _ATOMS or x is MISSING:
+            return None
+        if id(x) in self.found:
+            return self.met_again.add(id(x))
         for known in self._known:
             if id(x) in known:
                 return self.met.append(x)
         self.found[id(x)] = x, holder, label
-        self._queue.append((x, is_bulk))
+        return self._queue.append((x, is_bulk))
 
     def _search(self) -> None:
         usage, queue = self.usage, self._queue
@@ -223,7 +239,9 @@ class Reach:
             self._open_module(x)
         elif kind in weakref.ProxyTypes:
             self._meet(_behind(x), x, "", is_bulk)
-        elif kind.__module__ == "contextlib" and issubclass(kind, ContextDecorator):  # which starts afresh for each call
+        elif kind.__module__ == "contextlib" and issubclass(
+            kind, ContextDecorator
+        ):  # which starts afresh for each call
             self._meet(getattr(x, "func", None), x, "", is_bulk)
         elif package_of(kind.__module__) != "treefold":
             is_known = self._open_data(x, is_bulk)

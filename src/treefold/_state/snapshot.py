@@ -267,7 +267,7 @@ def _compiled(templates: tuple[str, ...]) -> Callable[..., Test]:
     """From the operands of some conditions to their test. A loop would take twice as long."""
     operands = ", ".join(f"a{i}, b{i}" for i in range(len(templates)))
     condition = " and ".join(template.format(i) for i, template in enumerate(templates))
-    names: dict[str, Any] = {"is_": is_, "UNASSIGNED": UNASSIGNED}
+    names: dict[str, Any] = {"__name__": __name__, "is_": is_, "UNASSIGNED": UNASSIGNED}
     exec(
         f"def make({operands}):\n"
         " def test():\n"

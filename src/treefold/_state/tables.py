@@ -44,10 +44,13 @@ GRADIENT = Slots(grad=GRAD)
 def slots_of(kind: type) -> Slots:
     bases = [x for x in kind.__mro__ if "__slots__" in vars(x)]
     return Slots(
-        {name: x for base in bases for name, x in vars(base).items() if type(x) is MemberDescriptorType}
+        {
+            name: x
+            for base in bases
+            for name, x in vars(base).items()
+            if type(x) is MemberDescriptorType
+        }
     )
-
-
 
 
 def dictionary_of(x: object) -> dict[str, object] | None:

@@ -80,6 +80,8 @@ class Usage:
         """With `new_names`, what has come to count since `settle`."""
         self.catches = False
         """Whether it may go on after an exception."""
+        self.lists_attributes = False
+        """Whether it may go through an object's attributes without looking up their names."""
         self.seeds = False
         """Whether it may seed a global random generator, or restore the state of one."""
         self.sets_a_generator = False
@@ -112,6 +114,7 @@ class Usage:
         is_for_examples = self._purpose is Purpose.EXAMPLES and not is_standard(home)
         if (is_own or is_for_examples) and not self._takes_all and reading.computes_names(code):
             self.widen()
+        self.lists_attributes |= is_own and reading.lists_attributes(code)
         if not self._takes_members and any(map(_LISTS_MEMBERS.fullmatch, names)):
             self._takes_members = self.has_widened = True
         may_catch = is_own or code.co_name == "__exit__"
@@ -152,10 +155,8 @@ class Usage:
             found = keys & self._names
         if isinstance(holder, nn.Module):
             found = found - _BOOKKEEPING | keys & _HOOKS
-            if self._purpose is Purpose.EXAMPLES:
+            if self._purpose is not Purpose.OPERATION:
                 found |= keys & {"training"}
-            elif self._purpose is Purpose.WEAVE:  # which learns just which flags were read
-                found -= {"training"}
         return sorted(found - table.watched - _UNUSED)
 
     def _used_unnamed(self, table: Table) -> set[str]:

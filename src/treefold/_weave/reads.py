@@ -2,14 +2,16 @@
 
 A weave skips the example's Python, so it holds only while the numbers, flags, arrays and layers
 that this Python may have looked at are as they were. Each is kept as its path from the model, with
-a checksum of what it held. What marked operations read is no part of that, as they run anew.
+a checksum of what it held. An attribute counts only if the example looked it up.
+What marked operations read is no part of that, as they run anew.
 """
 
+import threading
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +20,11 @@ from torch import Tensor, nn
 
 from treefold._ir.structure import is_plain
 from treefold._ops.namespace import Namespace
+from treefold._state.code import is_framework
 from treefold._state.places import MISSING, Contents, Numbers, Place, same
 from treefold._state.reach import Reach, Wraps
 from treefold._state.snapshot import Change, Snapshot
+from treefold._state.tables import dictionary_of
 from treefold._state.usage import Purpose
 from treefold._torch.internals import without_function_modes
 
@@ -37,6 +41,8 @@ class Read(NamedTuple):
 
 
 Reads = tuple[Read, ...]
+Attribute = tuple[int, str]
+"""An object's id, and a name."""
 
 
 class ModelState:
@@ -45,7 +51,7 @@ class ModelState:
     def __init__(self, function: object, enters_traced: bool) -> None:
         self._function, self._enters_traced = function, enters_traced
         self._growing: set[str] = set()
-        self._reads: Reads | None = None
+        self._reads: dict[frozenset[Attribute], Reads] = {}
         self._search()
 
     @staticmethod
@@ -65,22 +71,31 @@ class ModelState:
         for change in changes:
             path = self._paths[change.place]
             self._sums[path] = _checksums(change.place, self._sums[path] * has_only_grown(change))
-            self._reads = None
+            self._reads.clear()
         return None
 
-    @property
-    def reads(self) -> Reads:
-        """The same object for as long as nothing changes."""
-        if self._reads is None:
-            self._reads = tuple(
-                Read(path, len(sums) - 1, sums[-1], path in self._growing)
-                for path, sums in self._sums.items()
+    def reads(self, looked_up: Iterable[Attribute]) -> Reads:
+        """Those of an example that has looked up these attributes. Equal ones are one object."""
+        if (key := frozenset(looked_up)) not in self._reads:
+            self._reads[key] = tuple(
+                Read(path, len(sums := self._sums[path]) - 1, sums[-1], path in self._growing)
+                for place, path in self._paths.items()
+                if self._may_be_read(place.holder, place.key, key)
             )
-        return self._reads
+        return self._reads[key]
+
+    def _may_be_read(self, holder: object, name: str, looked_up: frozenset[Attribute]) -> bool:
+        """It cannot have been if the only way to it is an attribute that was not looked up."""
+        reach = self.snapshot.reach
+        while name not in self.attributes.get(id(holder), (None, ()))[1]:
+            if id(holder) in reach.met_again or id(holder) not in reach.found or holder is None:
+                return True
+            _, holder, name = reach.found[id(holder)]
+        return (id(holder), name) in looked_up
 
     def first_change(self, reads: Reads) -> str | None:
         """The path of something that is not as it was. What this model lacks is passed over."""
-        for path, size, checksum, may_grow in () if reads is self._reads else reads:
+        for path, size, checksum, may_grow in () if reads in self._reads.values() else reads:
             sums = self._sums.get(path)
             is_longer = sums is not None and len(sums) > size + 1 and not may_grow
             if sums is not None and (is_longer or sums[size : size + 1] != [checksum]):
@@ -103,7 +118,15 @@ class ModelState:
             counts[path] += 1
             self._paths[place] = path + " " * (counts[path] - 1)
         self._sums = {path: _checksums(place, []) for place, path in self._paths.items()}
-        self._reads = None
+        self._reads.clear()
+        self.attributes: dict[int, tuple[object, set[str]]] = {}
+        """By id, each object whose lookups can be noticed, and the names that are watched in it."""
+        for table in reach.tables:
+            if table.variables is dictionary_of(table.holder) and _notices(table.holder):
+                is_stock = is_framework(type(table.holder).__module__)
+                may_be_listed = reach.usage.lists_attributes and not is_stock
+                names = {"training"} if may_be_listed else table.watched
+                self.attributes[id(table.holder)] = table.holder, names & table.watched
 
 
 def first_change(reads: Reads, namespace: Namespace) -> str | None:
@@ -124,6 +147,11 @@ def has_only_grown(change: Change) -> bool:
     size, start = len(old) // parts, len(new) // parts
     kept = new[:size] + new[start : start + size] * (parts - 1)
     return len(new) >= len(old) and all(map(same, kept, old))
+
+
+def _notices(holder: object) -> bool:
+    """Lookups in a class, a Python module or a function are cached, or go another way."""
+    return not isinstance(holder, type | ModuleType | FunctionType | threading.local)
 
 
 def _is_weight(x: Tensor) -> bool:

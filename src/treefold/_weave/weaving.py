@@ -1,9 +1,8 @@
 """Record examples into a weave, and refuse to if it would freeze something that should vary."""
 
 import gc
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -26,9 +25,9 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.mode import Mode, current_mode
 from treefold._torch.random_state import RandomState, watch_other_threads
-from treefold._weave.flags import flags_read
+from treefold._weave.lookups import Lookups, noting_lookups
 from treefold._weave.names import Derived, Name, Namer
-from treefold._weave.reads import ModelState, has_only_grown
+from treefold._weave.reads import ModelState, Reads, has_only_grown
 from treefold._weave.weave import Call, Origin, Precision, Weave
 
 Weaver = Callable[[], Recorder]
@@ -47,7 +46,7 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Call, index: int = 0) 
         state = ModelState.of(namespace, enters_traced=True)
         try:
             with weaver() as recorder:
-                weave, obstacle = _weave_one(recorder, state, function, index), ""
+                (weave, lookups), obstacle = _weave_one(recorder, state, function, index), ""
         except NeedsLoop as signal:
             weave, obstacle = None, str(signal)
         changes = state.snapshot.changes()
@@ -63,37 +62,36 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Call, index: int = 0) 
     if weave is None or obstacle:
         _undo(state.snapshot, undo)
         weave = Weave(Tape().calls(), (), [], [], (), None, Precision(recorder.setting.dtype, ()))
-    weave._obstacle = obstacle
-    weave._reads = (state if recorder.has_inlined else ModelState.of(namespace, False)).reads
+        weave._obstacle = obstacle
+    else:
+        weave._reads = _reads(recorder, state, lookups)
     if not given.changes():
         weave._origin = Origin(call, list(given.items()))
     return weave
 
 
-def _weave_one(recorder: Recorder, state: ModelState, function: partial[Any], index: int) -> Weave:
+def _weave_one(
+    recorder: Recorder, state: ModelState, function: partial[Any], index: int
+) -> tuple[Weave, Lookups]:
     recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     device = recorder.setting.device
     before, others_ran = RandomState.capture(device), watch_other_threads()
-    with flags_read(_modules(recorder, function), recorder) as read:
+    with _noting(recorder, state, function) as lookups:
         (result,) = _record(recorder, lambda _: function(), [index])
     with _blaming(recorder, index):
         drew = RandomState.capture(device) != before
         if drew and others_ran():
-            warnings.warn(
-                "random numbers were drawn during a weave, perhaps by another thread. If the "
-                "example drew them outside an operation, the weave will repeat them forever.",
-                stacklevel=2,
-            )
-        elif drew and not recorder.signatures.prober.initialised_weights:
+            raise NeedsLoop("the example, or another thread, drew random numbers")
+        if drew and not recorder.signatures.prober.initialised_weights:
             raise RuntimeError(_DREW)
         if recorder.weights.were_read:
             raise RuntimeError(
                 "the example reads the value of a weight, and a weave would freeze it. "
                 "Read it inside a td.batched operation, or do without weaves."
             )
-        weave = pack(recorder, result, read.values())
+        weave = pack(recorder, result, _flags(lookups))
     weave._calls.table[:, EXAMPLE] = 0
-    return weave
+    return weave, lookups
 
 
 _DREW = (
@@ -112,16 +110,38 @@ def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]
     given = _given(namespace, [*items, *function.keywords.values()])
     recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     try:
-        with flags_read(_modules(recorder, function, items), recorder) as read:
+        with _noting(recorder, state, function, items) as lookups:
             weave = weave_together(recorder, lambda i: function(items[i]), range(len(items)))
     finally:
         changes = [(x, x.changes()) for x in (state.snapshot, given)]
         for snapshot, own in changes:
             _undo(snapshot, own)
-    if read or recorder.weights.were_read or any(own for _, own in changes):
+    if _flags(lookups) or recorder.weights.were_read or any(own for _, own in changes):
         raise RuntimeError("the examples use the model's state, which may change before they run")
-    weave._reads = (state if recorder.has_inlined else ModelState.of(namespace, False)).reads
+    weave._reads = _reads(recorder, state, lookups)
     return weave
+
+
+def _noting(
+    recorder: Recorder, state: ModelState, call: partial[Any], items: Sequence[Any] = ()
+) -> AbstractContextManager[Lookups]:
+    """A block that notes lookups in the model, and of the flags of modules among the arguments."""
+    modules = [x for x in _modules(recorder, call, items) if "training" in vars(x)]
+    flags = {id(x): (x, {"training"}) for x in modules}
+    return noting_lookups((flags | state.attributes).values(), recorder)
+
+
+def _flags(lookups: Lookups) -> list[Any]:
+    """Each module whose training flag was read, with what that was."""
+    found = [x for (_, name), x in lookups.read.items() if name == "training"]
+    return [(x, flag) for x, flag in found if isinstance(x, nn.Module)]
+
+
+def _reads(recorder: Recorder, state: ModelState, lookups: Lookups) -> Reads:
+    """A training flag that was read is no part of these, since a weave keeps it by itself."""
+    flags = {(id(module), "training") for module, _ in _flags(lookups)}
+    state = state if recorder.has_inlined else ModelState.of(recorder.namespace, False)
+    return state.reads(lookups.read.keys() - flags | lookups.written)
 
 
 def _given(namespace: Namespace, arguments: Sequence[object]) -> Snapshot:
