@@ -60,12 +60,12 @@ def test_an_error_of_the_whole_step_blames_no_example():
         (lambda x: x[:1], ValueError, "one row per call"),
         (lambda x: [x], TypeError, "not list"),
         (lambda x: (x, 1), TypeError, "not int"),
-        (lambda x: torch.ones(len(x), max(x.tolist())), RuntimeError, "must not depend on the val"),
+        (lambda x: torch.ones(len(x), int(x.max())), RuntimeError, "must not depend on the values"),
     ],
 )
 def test_wrong_results_are_refused(function, error, message):
     with pytest.raises(error, match=message) as caught:
-        td.autobatch(td.batched(function, name="wrong"))([1, 2])
+        td.autobatch(td.batched(function, name="wrong", mixes_rows=True))([1, 2])
     assert "operation: wrong" in notes(caught)
 
 

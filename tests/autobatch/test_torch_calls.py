@@ -353,10 +353,14 @@ def test_functional_call_lends_each_example_its_weights(mark):
 
 
 def test_a_line_that_cannot_pause_is_named():
+    class Reading(nn.Module):
+        def forward(self, x):
+            return x.tolist()
+
     layer = nn.Linear(2, 2)
 
     def example(x):
-        return torch.equal(layer(x), x) is True
+        return torch.func.functional_call(Reading(), {}, layer(x))
 
     with pytest.warns(UserWarning, match=r"cannot pause at test_torch_calls.py:\d+"):
         td.autobatch(example)(torch.rand(8, 2))

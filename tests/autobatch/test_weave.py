@@ -208,10 +208,10 @@ def test_a_flag_is_noticed_in_a_module_outside_the_model(where, monkeypatch):
         model([weave])
 
 
-def test_setting_a_flag_is_not_reading_it():
+def test_a_flag_that_the_example_sets_is_set_again():
     model = td.autobatch(Custom(lambda self, x: self.drop.eval()(x)))
     weave = model.weave(1.0)
-    assert model.train()([weave]).item() == 0
+    assert model.train()([weave]).item() == 1
 
 
 def test_a_weave_runs_the_operation_that_has_the_name_now():

@@ -122,15 +122,16 @@ class NameCache:
         """The same for its `batched` ones, as a store for `Memory`."""
         self.sharing: dict[Hashable, Any] = {}
         """What is known of the state that its examples share, by its training flags."""
-        self.states: dict[bool, Any] = {}
+        self.state: Any = None
         """What its weaves may have read."""
 
     def note_modules(self, modules: Iterable[nn.Module]) -> None:
         """All that was learned refers to the model's modules, and must not keep a lost one alive."""
         before, self._modules = self._modules, set(map(id, modules))
         if not before <= self._modules:
-            for known in (self.traced, self.probes, self.sharing, self.states):
+            for known in (self.traced, self.probes, self.sharing):
                 known.clear()
+            self.state = None
 
     def drop_if_stale(self) -> None:
         if (tables := self.tables) and not tables.is_current():

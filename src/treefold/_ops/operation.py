@@ -43,6 +43,10 @@ class Operation(Marked):
             return _call_in_trace(self._target, args, kwargs)
         return _call_alone(self, args, kwargs)
 
+    @property
+    def _marker(self) -> str:
+        return "traced" if self._target.traced else "batched"
+
     def __getattr__(self, name: str) -> Any:
         if name in ("_target", "_inner") or name.startswith("__"):
             raise AttributeError(name)

@@ -35,6 +35,7 @@ class Marked(Wraps):
     _last_lists: dict[Hashable, Any]
     """What its lists last held, which is what an empty one is taken to hold."""
 
+    _is_operation = True
     _mixes_rows = False
     """Whether the user has said that the calls in a step may affect each other."""
 
@@ -42,10 +43,6 @@ class Marked(Wraps):
         key = identity(target.function), target.label, target.traced, mixes_rows
         vars(self).update(_target=target, _key=key, _last_lists={}, _mixes_rows=mixes_rows)
         everywhere.add(self)
-
-    @property
-    def _marker(self) -> str:  # type: ignore[override]
-        return "traced" if self._target.traced else "batched"
 
     def _wrapped(self) -> Iterable[object]:
         return [self._target.function]

@@ -11,6 +11,7 @@ An example that is withdrawn is unwound, and its arguments are put back. No more
 The model runs them again once those that remain have ended.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -30,8 +31,9 @@ from treefold._state.usage import Purpose
 from treefold._torch.frames import users_line
 from treefold._torch.internals import shares_memory, without_function_modes
 
-# Objects for each example. A snapshot of no more takes too little time to be worth leaving out.
-_FEW_OBJECTS, _MAX_GIVEN = 12, 10_000
+# Up to these numbers of objects, a snapshot takes too little time to be worth leaving out.
+_FEW_IN_MODEL, _FEW_IN_EXAMPLE = 10_000, 32
+_MAX_GIVEN = 10_000  # objects from a stream's arguments that are watched along with the model's
 
 
 class Withdrawn(Exception):
@@ -44,6 +46,8 @@ class _Turn:
 
     example: Example
     arguments: Snapshot | None = None
+    lost: str = ""
+    """If its arguments were saved only after it had started, what it may have changed in them."""
     has_paused: bool = False
     hidden: Sequence[Change] = field(default=())
 
@@ -72,7 +76,8 @@ class Isolation:
         self._threads: OtherThreads | None = None
         self._is_prepared = self._have_overlapped = self._has_conflict = False
         self._is_up_to_date = True  # whether no example has ended without a look
-        self._seed, self._size = torch.default_generator.initial_seed(), 0
+        self._seed = torch.default_generator.initial_seed()
+        self._sizes = deque[int](maxlen=64)  # of the last examples' arguments
         self.may_seed = sharing.seeds
         """Whether the examples' code may seed a generator, so that no draw may be put off."""
         self.is_closed = False
@@ -100,7 +105,7 @@ class Isolation:
                 is_models = self._shared is self._of_model
                 self._shared = self._sharing.take(self._shared.reach.roots)
                 self._of_model = self._shared if is_models else self._of_model
-        elif self._sharing.is_wary or self._sharing.size <= _FEW_OBJECTS:
+        elif self._sharing.is_wary or self._sharing.model_size <= _FEW_IN_MODEL:
             self._shared = self._of_model = self._sharing.take()
             self._is_prepared = not self._turns
         self._is_up_to_date, self._threads = True, None
@@ -109,7 +114,8 @@ class Isolation:
     def admit(self, example: Example) -> bool:
         """Whether the example may start. If not, it counts as withdrawn."""
         turn, shared = _Turn(example), self._shared
-        if shared is not None and not self.is_closed:
+        is_due = self._sharing.is_wary or self._sharing.example_size <= _FEW_IN_EXAMPLE
+        if shared is not None and is_due and not self.is_closed:
             self._save_arguments(turn)
             if self._running:
                 self._share_arguments(turn)
@@ -221,8 +227,8 @@ class Isolation:
         """Hand what was learned to the model."""
         if self._of_model is not None:
             self._sharing.keep(self._of_model)
-            size = self._size + self._of_model.reach.size // 16
-            self._sharing.size = size // max(len(self._turns), 1)
+        if self._sizes:
+            self._sharing.example_size = sum(self._sizes) // len(self._sizes)
         if not self.is_closed:
             self._sharing.note_success()
 
@@ -233,8 +239,7 @@ class Isolation:
         self._threads = self._threads or OtherThreads()
         if not turn.has_paused:
             turn.has_paused = True
-            if turn.arguments is None:
-                self._save_arguments(turn)
+            self._save_arguments_late(turn)
             self._share_arguments(turn)
             assert turn.arguments is not None
             # Later examples that could not run again wait for this one to show that they need not.
@@ -327,20 +332,30 @@ class Isolation:
         return is_own and self._shared.can_undo(changes)
 
     def _can_take_back(self, turns: Iterable[_Turn]) -> bool:
-        is_watched = self._is_prepared and not self._unwatched()
-        return is_watched and not any(x.arguments is None or _lost(x.arguments) for x in turns)
+        if not self._is_prepared or self._unwatched():
+            return False
+        return not any(self._save_arguments_late(turn) or _lost(turn) for turn in turns)
 
-    def _save_arguments(self, turn: _Turn) -> None:
+    def _save_arguments_late(self, turn: _Turn) -> None:
+        """That is as good as in time only for those that cannot change, or show that they have not."""
+        if turn.arguments is None and self._shared is not None:
+            own = self._save_arguments(turn)
+            if any(type(place) is not Numbers or place.read() for place in own.reach.places):
+                turn.lost = "an argument that it may have changed"
+
+    def _save_arguments(self, turn: _Turn) -> Snapshot:
         assert self._shared is not None
         own = Snapshot(Reach(Purpose.ARGUMENTS, [self._given, self._shared.reach.found]))
         own.add(self._arguments(turn.example.index))
-        turn.arguments, self._size = own, self._size + own.reach.size
+        turn.arguments = own
+        self._sizes.append(own.reach.size)
         self._given |= own.reach.found
         for x in own.reach.unread:  # such as an environment's class, whose code the example runs
             if type(x) is not FunctionType:
                 self._shared.add([x] * (id(x) not in self._shared.reach.found))
             elif not self._shared.reach.has_read(x.__code__, x.__globals__):
                 self._shared.add_code(x.__code__, x.__globals__)
+        return own
 
     def _share_arguments(self, turn: _Turn) -> None:
         """Watch the objects that this example was given, and an earlier one too."""
@@ -351,18 +366,20 @@ class Isolation:
             self._shared.add(new)
 
     def _put_back_arguments(self, turn: _Turn) -> None:
-        own = turn.arguments
-        if own is None or (lost := _lost(own)):
-            why = f"{lost}, cannot be put back" if own else "its arguments were not saved"
+        self._save_arguments_late(turn)
+        if (lost := _lost(turn)) or turn.arguments is None:
+            why = f"{lost or 'an argument'} cannot be put back"
             self.failures.setdefault(turn.example.index, _too_late(self._sharing.cause, why))
         else:
-            own.undo(own.changes())
+            turn.arguments.undo(turn.arguments.changes())
 
 
-def _lost(arguments: Snapshot) -> str:
+def _lost(turn: _Turn) -> str:
     """What among an example's arguments may have changed for good, if anything."""
-    changed = [x for x in arguments.changes() if not arguments.can_undo([x])]
-    return arguments.reach.opaque or ("a tensor that it has written to" if changed else "")
+    if turn.lost or (own := turn.arguments) is None:
+        return turn.lost
+    is_written = not own.can_undo(own.changes())
+    return own.reach.opaque or ("a tensor that it has written to" if is_written else "")
 
 
 def _can_be_hidden(changes: Sequence[Change]) -> bool:

@@ -34,8 +34,8 @@ class Sharing:
         """Why they last had to."""
         self.is_wary = False
         """Whether its examples have ever paused or been run again, or its code catches or seeds."""
-        self.size = 0
-        """How many objects its last snapshots took in, for each example."""
+        self.model_size = self.example_size = 0
+        """How many objects the last snapshots took in: of the model, and of each example."""
         self.restores = False
         """Whether an example was seen to change shared state, and to put it back before its end."""
         self.is_proven = False
@@ -59,6 +59,7 @@ class Sharing:
     def keep(self, snapshot: Snapshot) -> None:
         snapshot.drop_gradients()
         usage, self._snapshot = snapshot.reach.usage, snapshot
+        self.model_size = snapshot.reach.size
         self.seeds |= usage.seeds
         self.is_wary |= usage.catches or usage.seeds
 

@@ -91,8 +91,7 @@ _MEMBERS = "_parameters", "_buffers", "_modules"
 class Wraps:
     """One of treefold's own objects that holds some of the user's. Its own state is not watched."""
 
-    _marker = ""
-    """For a marked operation, "batched" or "traced"."""
+    _is_operation = False
     _needs_recorder = False
     """Whether it cannot run as plain Python, and so has no loop to fall back on."""
 
@@ -107,13 +106,13 @@ class Reach:
     """
 
     def __init__(
-        self, purpose: Purpose, known: Sequence[Container[int]] = (), stops_at: Sequence[str] = ()
+        self, purpose: Purpose, known: Sequence[Container[int]] = (), enters_operations: bool = True
     ) -> None:
         """The search stops at objects whose ids are `known`, and lists them in `met`.
 
-        It also `stops_at` operations that have one of these markers.
+        Unless it `enters_operations`, it also stops at those that are marked.
         """
-        self._stops_at = stops_at
+        self._enters_operations = enters_operations
         self.purpose, self.usage, self._known = purpose, Usage(purpose), known
         self.places: list[Place[Any]] = []
         self.tables: list[Table] = []
@@ -231,7 +230,7 @@ class Reach:
         elif _has_no_state(kind) or is_plain(x):
             pass
         elif issubclass(kind, Wraps):
-            for inner in () if x._marker in self._stops_at else x._wrapped():
+            for inner in x._wrapped() if self._enters_operations or not x._is_operation else ():
                 self._meet(inner, x, "", is_bulk)
         elif issubclass(kind, _CALLABLES):
             self._open_callable(x, is_bulk)

@@ -61,7 +61,7 @@ class Purpose(Enum):
     EXAMPLES = auto()
     """All that a model's examples may read or change."""
     WEAVE = auto()
-    """The same, short of what only their marked operations reach."""
+    """The same, as far as a weave could freeze it: no gradients, and no global generators."""
     OPERATION = auto()
     """What one operation is seen to use. Tensors count only by their types."""
     ARGUMENTS = auto()

@@ -9,8 +9,9 @@ What marked operations read is no part of that, as they run anew.
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate, filterfalse
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -27,8 +28,6 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.tables import dictionary_of
 from treefold._state.usage import Purpose
 from treefold._torch.internals import without_function_modes
-
-_INSIDE_TRACED = "traced "  # before the path of what is read by a function that was not traced
 
 
 class Read(NamedTuple):
@@ -48,50 +47,66 @@ Attribute = tuple[int, str]
 class ModelState:
     """The state of one model that its examples may read, kept up to date for its weaves."""
 
-    def __init__(self, function: object, enters_traced: bool) -> None:
-        self._function, self._enters_traced = function, enters_traced
+    def __init__(self, function: object) -> None:
+        self._function = function
         self._growing: set[str] = set()
-        self._reads: dict[frozenset[Attribute], Reads] = {}
+        self._reads: dict[Hashable, Reads] = {}
         self._search()
 
     @staticmethod
-    def of(namespace: Namespace, enters_traced: bool) -> "ModelState":
-        known = namespace.cache.states
-        state: ModelState = known.get(enters_traced) or ModelState(namespace.root, enters_traced)
-        known[enters_traced] = state
+    def of(namespace: Namespace) -> "ModelState":
+        state: ModelState = namespace.cache.state or ModelState(namespace.root)
+        namespace.cache.state = state
         state.catch_up(state.snapshot.changes())
         return state
 
     def catch_up(self, changes: Sequence[Change], by_examples: bool = False) -> None:
         grown = [x.place for x in changes if by_examples and has_only_grown(x)]
         self._growing.update(self._paths.get(place, "") for place in grown)
-        is_known = all(change.place in self._paths for change in changes)
+        counted = [change for change in changes if not self._is_of_buffer(change.place)]
+        is_known = all(change.place in self._paths for change in counted)
         if changes and not (is_known and self.snapshot.renewed()):
             return self._search()
-        for change in changes:
+        for change in counted:
             path = self._paths[change.place]
             self._sums[path] = _checksums(change.place, self._sums[path] * has_only_grown(change))
             self._reads.clear()
         return None
 
-    def reads(self, looked_up: Iterable[Attribute]) -> Reads:
-        """Those of an example that has looked up these attributes. Equal ones are one object."""
-        if (key := frozenset(looked_up)) not in self._reads:
+    def reads(self, looked_up: Iterable[Attribute], has_inlined: bool) -> Reads:
+        """Those of an example that has looked up these attributes. Equal ones are one object.
+
+        If it `has_inlined` a traced function, it may also have read what only operations reach.
+        """
+        key = frozenset(looked_up), has_inlined
+        if key not in self._reads:
             self._reads[key] = tuple(
                 Read(path, len(sums := self._sums[path]) - 1, sums[-1], path in self._growing)
                 for place, path in self._paths.items()
-                if self._may_be_read(place.holder, place.key, key)
+                if self._may_be_read(place, *key)
             )
         return self._reads[key]
 
-    def _may_be_read(self, holder: object, name: str, looked_up: frozenset[Attribute]) -> bool:
-        """It cannot have been if the only way to it is an attribute that was not looked up."""
-        reach = self.snapshot.reach
+    def _may_be_read(
+        self, place: Place[Any], looked_up: frozenset[Attribute], has_inlined: bool
+    ) -> bool:
+        """The nearest attribute on the way to it tells, unless there are other ways too."""
+        reach, holder, name = self.snapshot.reach, place.holder, place.key
+        is_near, is_only_way = has_inlined or (id(holder), name) in self._near, True
         while name not in self.attributes.get(id(holder), (None, ()))[1]:
-            if id(holder) in reach.met_again or id(holder) not in reach.found or holder is None:
-                return True
+            if holder is None or id(holder) not in reach.found:
+                return is_near
+            is_only_way &= id(holder) not in reach.met_again
             _, holder, name = reach.found[id(holder)]
-        return (id(holder), name) in looked_up
+        return (id(holder), name) in looked_up or (is_near and not is_only_way)
+
+    @cached_property
+    def _near(self) -> set[Attribute]:
+        """The places that examples reach without going through a marked operation."""
+        reach = Reach(Purpose.WEAVE, enters_operations=False)
+        with without_function_modes():
+            reach.add([self._function])
+        return {(id(place.holder), place.key) for place in reach.places}
 
     def first_change(self, reads: Reads) -> str | None:
         """The path of something that is not as it was. What this model lacks is passed over."""
@@ -99,22 +114,26 @@ class ModelState:
             sums = self._sums.get(path)
             is_longer = sums is not None and len(sums) > size + 1 and not may_grow
             if sums is not None and (is_longer or sums[size : size + 1] != [checksum]):
-                return path.removeprefix(_INSIDE_TRACED)
+                return path.strip()
         return None
 
+    def _is_of_buffer(self, place: Place[Any]) -> bool:
+        return type(place) is Numbers and id(place.holder) in self._buffers
+
     def _search(self) -> None:
-        stops_at = ["batched"] if self._enters_traced else ["batched", "traced"]
-        self.snapshot = snapshot = Snapshot(reach := Reach(Purpose.WEAVE, stops_at=stops_at))
-        snapshot.add([self._function])
-        # A weave has these by name, and reads their numbers when it runs.
-        buffers = {id(x) for module in reach.modules for x in module.buffers(recurse=False)}
-        numbers = [x for x in reach.places if type(x) is Numbers]
+        self.snapshot = snapshot = Snapshot.of(Purpose.WEAVE, [self._function])
+        reach = snapshot.reach
+        vars(self).pop("_near", None)
+        # A weave has weights and buffers by name, and reads their numbers when it runs.
+        self._buffers = {id(x) for module in reach.modules for x in module.buffers(recurse=False)}
         with without_function_modes():
-            snapshot.forget([x for x in numbers if id(x.holder) in buffers or _is_weight(x.holder)])
+            snapshot.forget(
+                [x for x in reach.places if type(x) is Numbers and _is_weight(x.holder)]
+            )
         self._paths: dict[Place[Any], str] = {}
         counts = Counter[str]()
-        for place in reach.places:
-            path = _INSIDE_TRACED * self._enters_traced + reach.path(place.holder, place.key)
+        for place in filterfalse(self._is_of_buffer, reach.places):
+            path = reach.path(place.holder, place.key)
             counts[path] += 1
             self._paths[place] = path + " " * (counts[path] - 1)
         self._sums = {path: _checksums(place, []) for place, path in self._paths.items()}
@@ -131,10 +150,7 @@ class ModelState:
 
 def first_change(reads: Reads, namespace: Namespace) -> str | None:
     """The path of something that a weave read, and that this model has otherwise."""
-    if not reads:
-        return None
-    state = ModelState.of(namespace, reads[0].path.startswith(_INSIDE_TRACED))
-    return (path := state.first_change(reads)) and path.strip()
+    return ModelState.of(namespace).first_change(reads) if reads else None
 
 
 def has_only_grown(change: Change) -> bool:

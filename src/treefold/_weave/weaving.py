@@ -43,7 +43,7 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Call, index: int = 0) 
     given = _given(namespace, [*call.args, *call.kwargs.values()])
     weave, obstacle = None, ""
     for _ in range(2):
-        state = ModelState.of(namespace, enters_traced=True)
+        state = ModelState.of(namespace)
         try:
             with weaver() as recorder:
                 (weave, lookups), obstacle = _weave_one(recorder, state, function, index), ""
@@ -106,7 +106,7 @@ def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]
     If it raises, all that the examples did is undone, so that they can run with the model instead.
     """
     namespace = recorder.namespace
-    state = ModelState.of(namespace, enters_traced=True)
+    state = ModelState.of(namespace)
     given = _given(namespace, [*items, *function.keywords.values()])
     recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     try:
@@ -140,13 +140,12 @@ def _flags(lookups: Lookups) -> list[Any]:
 def _reads(recorder: Recorder, state: ModelState, lookups: Lookups) -> Reads:
     """A training flag that was read is no part of these, since a weave keeps it by itself."""
     flags = {(id(module), "training") for module, _ in _flags(lookups)}
-    state = state if recorder.has_inlined else ModelState.of(recorder.namespace, False)
-    return state.reads(lookups.read.keys() - flags | lookups.written)
+    return state.reads(lookups.read.keys() - flags | lookups.written, recorder.has_inlined)
 
 
 def _given(namespace: Namespace, arguments: Sequence[object]) -> Snapshot:
     """A snapshot of an example's own data, without the parts of the model that it holds."""
-    of_model = ModelState.of(namespace, enters_traced=True).snapshot.reach.found
+    of_model = ModelState.of(namespace).snapshot.reach.found
     snapshot = Snapshot(Reach(Purpose.ARGUMENTS, [of_model]))
     snapshot.add(arguments)
     return snapshot
