@@ -112,7 +112,7 @@ class Family:
         self._unchanged = Unchanged(self._shared)
         self.surroundings = NONE
         if traced and not traced.obstacle:
-            self.surroundings = Surroundings(traced.snapshot, has_settings=True)
+            self.surroundings = Surroundings(traced.snapshot, True, families.namespace.is_exposed)
         elif is_affected(target.function) and not traced:
             self.surroundings = Surroundings(None, has_settings=True)
 

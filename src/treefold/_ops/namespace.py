@@ -11,7 +11,7 @@ import dis
 import functools
 import gc
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, filterfalse, islice
@@ -25,7 +25,10 @@ from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
 from treefold._ops.target import Marked, Target, everywhere, identity, same_objects, unmarked
 from treefold._ops.wrapper import Wrapper
+from treefold._state.reach import Reach
 from treefold._state.tables import dictionary_of
+from treefold._state.usage import Purpose
+from treefold._torch.internals import without_function_modes
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -158,6 +161,17 @@ class Namespace:
     @cached_property
     def all_modules(self) -> list[nn.Module]:
         return [module for top in self.modules() for module in top.modules()]
+
+    def is_exposed(self, x: object) -> bool:
+        """Whether the examples' own code can reach an object, other than through an operation."""
+        return id(x) in self._exposed
+
+    @cached_property
+    def _exposed(self) -> Container[int]:
+        reach = Reach(Purpose.EXAMPLES, enters_operations=False)
+        with without_function_modes():
+            reach.add([self.root])
+        return reach.found
 
     def weights(self) -> Iterator[Tensor]:
         return (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))

@@ -5,7 +5,7 @@ kernels with `sdpa_kernel`. Calls in different surroundings get different signat
 of each put its surroundings back while they run.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
@@ -16,12 +16,18 @@ from treefold._state.usage import Purpose
 from treefold._torch.settings import current_settings, under_settings
 
 
+Exposure = Callable[[object], bool]
+"""Tells whether the examples' own code can reach an object, without going through an operation."""
+
+
 class Surroundings:
-    def __init__(self, snapshot: Snapshot | None, has_settings: bool) -> None:
+    def __init__(
+        self, snapshot: Snapshot | None, has_settings: bool, is_exposed: Exposure = lambda _: False
+    ) -> None:
         """The snapshot has all that the call's code reads, and must be of how things are now."""
-        self.snapshot = snapshot or _NOTHING
+        self.snapshot, self._is_exposed = snapshot or _NOTHING, is_exposed
         self.settings = current_settings() if has_settings else None
-        self.surely_hold = self.snapshot.quick_test()
+        self.surely_hold = self._test()
         """The quickest test of all but the settings. It may fail though nothing has changed."""
 
     @property
@@ -33,12 +39,17 @@ class Surroundings:
         if not self.surely_hold():
             if self.snapshot.changes(bulk=False):
                 return False
-            self.surely_hold = self.snapshot.quick_test()
+            self.surely_hold = self._test()
         return self.settings is None or self.settings == current_settings()
 
     def follow_snapshot(self) -> None:
         """Call it when the snapshot has grown, since more of the code has run."""
-        self.surely_hold = self.snapshot.quick_test()
+        self.surely_hold = self._test()
+
+    def _test(self) -> Callable[[], bool]:
+        """Large data is left out of it only where the examples' own code cannot change that."""
+        self.snapshot.look_often_at(self._is_exposed)
+        return self.snapshot.quick_test()
 
     def now(self) -> Hashable:
         """A key for torch's settings at this moment, if they matter."""

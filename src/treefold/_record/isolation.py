@@ -29,7 +29,7 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.frames import users_line
-from treefold._torch.internals import shares_memory, without_function_modes
+from treefold._torch.internals import shares_memory, version, without_function_modes
 
 # Up to these numbers of objects, a snapshot takes too little time to be worth leaving out.
 _FEW_IN_MODEL, _FEW_IN_EXAMPLE = 10_000, 32
@@ -206,6 +206,8 @@ class Isolation:
     def release(self, index: int) -> None:
         """Forget an example whose result is final, or that is to run again."""
         turn = self._turns.pop(index, None)
+        if turn is self._alone:  # whose changes now stand
+            self._kept = []
         for key in turn.arguments.reach.found if turn and turn.arguments else ():
             del self._given[key]
 
@@ -340,7 +342,9 @@ class Isolation:
         """That is as good as in time only for those that cannot change, or show that they have not."""
         if turn.arguments is None and self._shared is not None:
             own = self._save_arguments(turn)
-            if any(type(place) is not Numbers or place.read() for place in own.reach.places):
+            if any(
+                type(place) is not Numbers or version(place.holder) for place in own.reach.places
+            ):
                 turn.lost = "an argument that it may have changed"
 
     def _save_arguments(self, turn: _Turn) -> Snapshot:

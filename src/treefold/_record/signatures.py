@@ -57,7 +57,7 @@ class SignatureCache:
         """The same for code that is written for one example, by the form of the arguments."""
         self.shortcuts, self.probes = Shortcuts(builder), 0
         self._builder, self._title, self._outside = builder, namespace.title, outside
-        setting = builder.constants.setting
+        setting, self._namespace = builder.constants.setting, namespace
         self._samples, self._seeds = Samples(builder.tape, setting.device, known), seeds
         self._families = Families(namespace, setting, outside.function_modes)
         self.prober = Prober(namespace.cache.probes, self._families.circumstances, setting.device)
@@ -161,7 +161,9 @@ class SignatureCache:
             signature.singly, signature.obstacle = True, probed.obstacle
             return signature
         self._require_free_draws(probed.is_random)
-        signature.surroundings = Surroundings(probed.snapshot, probed.has_settings)
+        signature.surroundings = Surroundings(
+            probed.snapshot, probed.has_settings, self._namespace.is_exposed
+        )
         signature.surroundings.require_real()
         signature.is_weightless = mode.grad and not probed.has_weights
         signature.mixes_rows, signature.written = mixes_rows, probed.written

@@ -4,6 +4,7 @@ Each place can save what it holds, compare that with what it holds later, and us
 Torch's function modes must be off meanwhile, or they would take this for the example's own work.
 """
 
+import ctypes
 import pickle
 import random
 from abc import ABC, abstractmethod
@@ -22,6 +23,7 @@ from torch import Tensor, nn
 
 from treefold._ir.structure import is_plain
 from treefold._torch.compare import are_identical
+from treefold._torch.internals import tracked_version
 
 Saved = TypeVar("Saved")
 Descriptor = MemberDescriptorType | GetSetDescriptorType
@@ -35,6 +37,7 @@ UNASSIGNED = AttributeError, ValueError
 """What reading one may raise then, if it is a slot or a variable of a closure."""
 
 _MAX_COPIED = 2**22  # numbers in a tensor; a larger one is watched, but cannot be put back
+_MAX_BYTES = 2**13  # of a tensor whose numbers are read at every look
 
 
 class Place(ABC, Generic[Saved]):
@@ -214,27 +217,28 @@ class Gauge(Place[object]):
 
 
 class Numbers(Place[tuple[int, Tensor | None]]):
-    """The numbers in a tensor, known by its version. Of a small one that is no weight, a copy."""
+    """The numbers in a tensor, known by its version. Of one that is no weight, also by a copy."""
 
-    __slots__ = ("read",)
+    __slots__ = ("_is_copied", "read")
     holder: Tensor
 
-    def __init__(self, holder: Tensor) -> None:
-        super().__init__(holder)
-        self.read = partial(getattr, holder, "_version")
+    def __init__(self, x: Tensor) -> None:
+        super().__init__(x)
+        is_cheap = x.is_cpu and x.layout == torch.strided and x.numel() <= _MAX_COPIED
+        self._is_copied = is_cheap and not (x.requires_grad or isinstance(x, nn.Parameter))
+        # The version misses writes through NumPy or `.data`, and those of BatchNorm.
+        is_small = self._is_copied and type(x) is Tensor and x.nbytes <= _MAX_BYTES
+        self.read: Callable[[], object] = partial(_bytes if is_small else tracked_version, x)
+        """A quick reading, which is another after a write."""
 
     def save(self) -> tuple[int, Tensor | None]:
-        x = self.holder
-        is_cheap = x.is_cpu and x.layout == torch.strided and x.numel() <= _MAX_COPIED
-        is_copied = is_cheap and not (x.requires_grad or isinstance(x, nn.Parameter))
-        return self.read(), x.clone() if is_copied else None
+        return tracked_version(
+            self.holder
+        ), self.holder.detach().clone() if self._is_copied else None
 
     def holds(self, saved: tuple[int, Tensor | None]) -> bool:
-        """The copy also shows writes that the version misses, such as BatchNorm's."""
         x, (version, copy) = self.holder, saved
-        if copy is None:
-            return bool(self.read() == version)
-        return are_identical(x, copy) and not x.requires_grad
+        return tracked_version(x) == version if copy is None else are_identical(x, copy)
 
     def put(self, saved: tuple[int, Tensor | None]) -> None:
         assert saved[1] is not None
@@ -242,6 +246,12 @@ class Numbers(Place[tuple[int, Tensor | None]]):
 
     def can_put(self, saved: tuple[int, Tensor | None]) -> bool:
         return saved[1] is not None and _traits(self.holder) == _traits(saved[1])
+
+
+def _bytes(x: Tensor) -> object:
+    """Asking for a NumPy array would fix the size of the tensor's memory for good."""
+    is_one_block = x.is_cpu and x.is_contiguous()
+    return ctypes.string_at(x.data_ptr(), x.nbytes) if is_one_block else tracked_version(x)
 
 
 _traits = attrgetter("shape", "dtype", "device", "requires_grad")

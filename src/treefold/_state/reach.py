@@ -62,8 +62,9 @@ from treefold._state.tables import GRADIENT, Table, dictionary_of, slots_of
 from treefold._state.usage import Purpose, Usage
 from treefold._torch.staged import Staged
 
-# Past these sizes a container or array is bulk, and so is all that lies behind it.
-_MAX_ITEMS, _MAX_BYTES = 256, 2**12
+# Past these sizes a container or array is bulk. An operation's is looked at for each of its calls.
+_MAX_ITEMS, _MAX_ITEMS_OF_OPERATION, _BYTES_PER_ITEM = 4096, 256, 16
+_MAX_FOLLOWED = 256  # all that lies behind a container of more items is bulk
 # Past these, looking for changes would cost more than batching gains.
 _MAX_OBJECTS, _MAX_TOTAL_BYTES = 10**6, 2**27
 
@@ -115,6 +116,8 @@ class Reach:
         self._enters_operations = enters_operations
         self.purpose, self.usage, self._known = purpose, Usage(purpose), known
         self.places: list[Place[Any]] = []
+        self.large: list[Place[Any]] = []
+        """Those of them that are bulk only for the size of their data."""
         self.tables: list[Table] = []
         self.roots: list[object] = []
         self.met: list[object] = []
@@ -139,6 +142,7 @@ class Reach:
         self._queue: deque[tuple[object, bool]] = deque()
         self._lazy: list[nn.Module] = []
         self._generators: list[Gauge] = []
+        self._max_items = _MAX_ITEMS_OF_OPERATION if purpose is Purpose.OPERATION else _MAX_ITEMS
         self._bytes = 0
 
     def copy(self) -> "Reach":
@@ -249,6 +253,8 @@ class Reach:
 
     def _keep(self, place: Place[Any], is_bulk: bool) -> None:
         place.is_bulk = is_bulk
+        if is_bulk and not isinstance(place.holder, (NoneType, Tensor, *_CODE)):
+            self.large.append(place)
         self.places.append(place)
 
     def _keep_variable(self, variable: Variable, is_bulk: bool) -> None:
@@ -257,14 +263,14 @@ class Reach:
 
     def _open_container(self, x: places.Container, is_bulk: bool) -> None:
         items = (contents := Contents(x)).save()
-        contents.is_large = len(items) > _MAX_ITEMS and not is_bulk
+        contents.is_large = len(items) > self._max_items and not is_bulk
         self._keep(contents, is_bulk or contents.is_large)
         self._meet_items(x, items, is_bulk)
 
     def _meet_items(self, holder: object, items: Any, is_bulk: bool) -> None:
         count = len(items)
         self.size += count // 16
-        is_bulk = is_bulk or count > _MAX_ITEMS
+        is_bulk = is_bulk or count > _MAX_FOLLOWED
         for place, item in () if _ATOMS.issuperset(map(type, items)) else enumerate(items):
             # A table of Python's modules, such as `sys.modules`, would lead everywhere.
             if type(item) not in _ATOMS and type(item) is not ModuleType:
@@ -284,7 +290,7 @@ class Reach:
             self._open_array(x, is_bulk)
         elif issubclass(kind, bytearray | array.array):
             read, write = partial(copy.copy, x), partial(x.__setitem__, slice(None))
-            self._keep(Gauge(x, read, write), is_bulk or len(x) > _MAX_BYTES)
+            self._keep(Gauge(x, read, write), is_bulk or len(x) > self._max_items)
         elif issubclass(kind, np.random.Generator):
             self._meet(x.bit_generator, x, "", is_bulk)
         elif issubclass(kind, places.Generator):
@@ -318,13 +324,15 @@ class Reach:
 
     def _open_array(self, x: np.ndarray[Any, Any], is_bulk: bool) -> None:
         if x.dtype.hasobject:
-            self._keep(Gauge(x, lambda: list(map(id, x.flat))), is_bulk or x.size > _MAX_ITEMS)
+            self._keep(Gauge(x, lambda: list(map(id, x.flat))), is_bulk or x.size > self._max_items)
             self._meet_items(x, x.ravel().tolist(), is_bulk)
         elif x.flags.writeable or (isinstance(x.base, np.ndarray) and x.base.flags.writeable):
-            self.size += min(x.nbytes, _MAX_TOTAL_BYTES) // _MAX_BYTES
+            self.size += min(x.nbytes, _MAX_TOTAL_BYTES) // 2**12
             self._bytes += x.nbytes
             if self._bytes <= _MAX_TOTAL_BYTES:
-                self._keep(places.of_array(x), is_bulk or x.nbytes > _MAX_BYTES)
+                self._keep(
+                    places.of_array(x), is_bulk or x.nbytes > _BYTES_PER_ITEM * self._max_items
+                )
             else:
                 self.unwatched = f"{self.path(x)!r}, a writeable array that is too large to watch"
 

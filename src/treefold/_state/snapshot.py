@@ -95,6 +95,15 @@ class Snapshot:
         self.reach.places, self._saved = [x for x, _ in kept], [x for _, x in kept]
         self._tests.clear()
 
+    def look_often_at(self, is_wanted: Callable[[object], bool]) -> None:
+        """Take some large data out of the bulk, by its holders. Each is asked about only once."""
+        with self._lock:
+            large, self.reach.large = self.reach.large, []
+            for place in large:
+                if is_wanted(place.holder):
+                    place.is_bulk = False
+                    self._tests.clear()
+
     def items(self) -> Iterator[tuple[Place[Any], object]]:
         return zip(self.reach.places, self._saved, strict=True)
 
