@@ -11,7 +11,7 @@ import dis
 import functools
 import gc
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, filterfalse, islice
@@ -25,7 +25,10 @@ from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
 from treefold._ops.target import Marked, Target, everywhere, identity, same_objects, unmarked
 from treefold._ops.wrapper import Wrapper
+from treefold._state.reach import Reach
 from treefold._state.tables import dictionary_of
+from treefold._state.usage import Purpose
+from treefold._torch.internals import without_function_modes
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -122,15 +125,16 @@ class NameCache:
         """The same for its `batched` ones, as a store for `Memory`."""
         self.sharing: dict[Hashable, Any] = {}
         """What is known of the state that its examples share, by its training flags."""
-        self.states: dict[bool, Any] = {}
+        self.state: Any = None
         """What its weaves may have read."""
 
     def note_modules(self, modules: Iterable[nn.Module]) -> None:
         """All that was learned refers to the model's modules, and must not keep a lost one alive."""
         before, self._modules = self._modules, set(map(id, modules))
         if not before <= self._modules:
-            for known in (self.traced, self.probes, self.sharing, self.states):
+            for known in (self.traced, self.probes, self.sharing):
                 known.clear()
+            self.state = None
 
     def drop_if_stale(self) -> None:
         if (tables := self.tables) and not tables.is_current():
@@ -157,6 +161,17 @@ class Namespace:
     @cached_property
     def all_modules(self) -> list[nn.Module]:
         return [module for top in self.modules() for module in top.modules()]
+
+    def is_exposed(self, x: object) -> bool:
+        """Whether the examples' own code can reach an object, other than through an operation."""
+        return id(x) in self._exposed
+
+    @cached_property
+    def _exposed(self) -> Container[int]:
+        reach = Reach(Purpose.EXAMPLES, enters_operations=False)
+        with without_function_modes():
+            reach.add([self.root])
+        return reach.found
 
     def weights(self) -> Iterator[Tensor]:
         return (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))
