@@ -60,13 +60,18 @@ class Evaluator:
             self._early.append(ints(calls))
             self._run(self._early[-1], (), early=True)
 
-    def compute_examples(self, indices: Sequence[int], outputs: Sequence[Output]) -> list[Any]:
-        """Run all that these examples have recorded, and return a tensor for each of `outputs`."""
+    def compute_examples(
+        self, indices: Sequence[int], outputs: Sequence[Output], later: Sequence[Output] = ()
+    ) -> list[Any]:
+        """Run all that these examples have recorded, and return a tensor for each of `outputs`.
+
+        `later` will be asked for, though no pending value may refer to them any more.
+        """
         table, layout = self._tape.calls().table[self._settled :], self.executor.layout
         layout.reserve(self._tape.values + 1)
         waits = layout.column_of[table[:, FIRST_RESULT]] < 0
         chosen = (waits & np.isin(table[:, EXAMPLE], indices, kind="sort")).nonzero()[0]
-        return self._run(self._settled + chosen, outputs, early=True)
+        return self._run(self._settled + chosen, outputs, early=True, later=later)
 
     def compute_rest(self) -> None:
         """Run all the calls so far."""
@@ -189,11 +194,16 @@ class Evaluator:
         outputs: Sequence[Output],
         early: bool = False,
         last: bool = False,
+        later: Sequence[Output] = (),
     ) -> list[Any]:
         tape = self._tape
         calls = tape.calls() if chosen is None else tape.calls().select(chosen)
         signatures, columns = tape.signatures, len(self.executor.layout.types)
         needs = None if last else self._needs(calls, chosen if early else None)
+        if needs and later:
+            needs = needs._replace(
+                values=np.concatenate([needs.values, *(x.values for x in later)])
+            )
         if not early:  # its lists take several times the memory of the arrays
             tape.clear()
             self._costs = Costs()
