@@ -8,6 +8,7 @@ its numbers cannot be recorded at all, and runs at once.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +29,12 @@ from treefold._ir.structure import (
 from treefold._lift.made_up import Numbers, positive, signed, tied
 from treefold._lift.vectorise import aten_operator, run_batched, run_one, tensors_in
 from treefold._torch.compare import close, gradients_of, uneven
-from treefold._torch.internals import load_vmap_rules, operators_under_vmap, version
+from treefold._torch.internals import load_vmap_rules, operators_under_vmap, shares_memory, version
 from treefold._torch.mode import current_mode
 from treefold._torch.random_state import RandomState
 
 _MAX_MADE_UP = 2**20  # numbers in a shared tensor
+_READ_LARGE_WEIGHTS = (F.linear, F.embedding, torch.matmul, Tensor.matmul)
 
 
 def _describe(result: Any, dtype: torch.dtype | None = None) -> Structure:
@@ -42,22 +44,33 @@ def _describe(result: Any, dtype: torch.dtype | None = None) -> Structure:
     return structure_of(result, leaf)
 
 
-def _copy(x: Tensor, device: str | None) -> Tensor:
-    return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
+def _copy(x: Tensor, device: str | None, copy: bool = True) -> Tensor:
+    return x.detach().to(device, copy=copy).requires_grad_(x.requires_grad)
 
 
-def with_copies(structure: Structure, device: str | None = None) -> Structure:
-    """A call's structure with copies of the tensors that calls share."""
-    return map_statics(lambda x: _copy(x, device) if isinstance(x, Tensor) else x, structure)
+def with_copies(structure: Structure, device: str | None = None, function: Any = None) -> Structure:
+    """A call's structure with copies of the tensors that calls share.
+
+    Where `function` surely only reads them, they share their memory instead, since a vocabulary's
+    weight can be far larger than all of a batch's values.
+    """
+    options = build(structure, repeat(None))[0]
+    writes = any(options.get(name) is not None for name in ("out", "max_norm"))
+    copy = writes or function not in _READ_LARGE_WEIGHTS
+    return map_statics(lambda x: _copy(x, device, copy) if isinstance(x, Tensor) else x, structure)
 
 
 class _Trial:
     """Copies of one call's tensors, so that trying it changes nothing and fires no hook."""
 
     def __init__(
-        self, structure: Structure, rows: Sequence[Tensor], device: str | None = None
+        self,
+        structure: Structure,
+        rows: Sequence[Tensor],
+        device: str | None = None,
+        function: Any = None,
     ) -> None:
-        self.structure = with_copies(structure, device)
+        self.structure = with_copies(structure, device, function)
         self.leaves = [_copy(x, device) for x in rows]
         self.rows = [x.clone() for x in self.leaves]  # which may be written to
         self.statics = tensors_in(statics(self.structure))
@@ -76,7 +89,7 @@ def examine(
     """
     if not rows or any(isinstance(x, torch.Generator) for x in statics(structure)):
         return Outcome(Static(None), method=AT_ONCE)
-    trial, random_state = _Trial(structure, rows), _torch_generators(device)
+    trial, random_state = _Trial(structure, rows, None, function), _torch_generators(device)
     kwargs, *args = build(trial.structure, iter(trial.rows))
     before = list(map(version, trial.rows + trial.statics))
     result = function(*args, **kwargs)
@@ -127,7 +140,7 @@ def _torch_generators(device: torch.device) -> dict[torch.device, bytes]:
 
 
 def _differs(x: Tensor, original: Tensor) -> bool:
-    comparable = x.layout == torch.strided and not x.is_meta
+    comparable = x.layout == torch.strided and not x.is_meta and not shares_memory(x, original)
     return comparable and not torch.allclose(x, original, rtol=0, atol=0, equal_nan=True)
 
 

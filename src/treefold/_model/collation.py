@@ -30,7 +30,7 @@ from treefold._weave.names import Binder, NamedSignature
 from treefold._weave.reads import Reads
 from treefold._weave.weave import Weave
 
-_PLAN_VERSION = 1
+_PLAN_VERSION = 2
 """Raise it with any change to `Planned`. A schedule that was pickled before is planned anew."""
 
 

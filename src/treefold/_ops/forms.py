@@ -183,7 +183,7 @@ class Form:
             return None
         structure = structure_of_form(key, details, symbolic=True)
         if target.lifted:  # which may write to a buffer, as BatchNorm does
-            structure = with_copies(structure)
+            structure = with_copies(structure, function=target.function)
         try:
             for x in statics(structure):
                 is_part = target.traced and (callable(x) and not isinstance(x, type))

@@ -118,6 +118,14 @@ class Aliases:
         detached = outer.detached or known.detached or not part.grad
         return outer._replace(elements=elements, detached=detached)
 
+    def behind(self, value: int) -> list[int]:
+        """The values that `place` goes on to from this one: what it is a view of, and indices."""
+        known, part = self._places.get(value), self._parts.get(value)
+        found = [part.base] if part else []
+        if known is not None:
+            found += [known.root] if isinstance(known, Place) else known.operands
+        return found
+
     def make_roots(self, values: Iterable[int]) -> None:
         """These were just made as views of a value that is not used again."""
         for value in values:

@@ -87,7 +87,6 @@ class Reader:
             anchor: Tensor = vars(x)["anchor"]
             return anchor
         self.wait_for([x])
-        self._evaluator.escaped += values_of(x)
         has_no_gradient = not (x.dtype.is_floating_point or x.dtype.is_complex)
         if has_no_gradient and type(x) is Pending and x.is_cpu and x.value in self._fetched:
             with without_function_modes(), TRAINING.entered():

@@ -33,6 +33,7 @@ from treefold._record.functions import unseen_function
 from treefold._record.groups import as_ragged
 from treefold._record.isolation import Isolation
 from treefold._record.lifted import LiftedArguments
+from treefold._record.memory import held_values
 from treefold._record.methods import install_methods
 from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Example, Pending
@@ -86,6 +87,7 @@ class Recorder:
         )
         self._lifted = LiftedArguments(builder, self.weights, self._effects.writes)
         self.aliases = self._effects.aliases
+        self.evaluator.held = partial(held_values, builder, self.aliases)
         self.examples: list[Example] = []
         self._finished, self._not_in_steps = False, Counter[str]()
         self.has_inlined = False
@@ -271,14 +273,14 @@ class Recorder:
         if withdrawn := self.isolation.withdrawn:
             self.evaluator.load_constants()
             remaining = [x.index for x in self.examples if x.index not in withdrawn]
-            self.evaluator.compute_examples(remaining, ())
+            self.evaluator.compute_examples(remaining, (), later=outputs)
             self.evaluator.abandon_rest()
         families = self.signatures.families.values()
         cache, tape = self.namespace.cache, self.builder.tape
         warn_if_slow(cache, tape, families, self.examples, self.reader.alone, self._not_in_steps)
         self.reader.true_places = {}
         frugal = not self.outside.mode.grad or any(len(x.entries) > 1 for x in families)
-        kept = self.builder.in_use() if frugal or self.evaluator.executor.early_steps else ()
+        kept = self.builder.in_use()
         self._effects.require_unwritten_arrays(
             x for output in outputs for x in output.values.tolist()
         )
