@@ -32,6 +32,13 @@ class ChangedOutcome(RuntimeError):
     """An operation did not do what it did when it was probed."""
 
 
+class StaleOperation(RuntimeError):
+    """An operation that a weave calls has come to have effects, so its calls cannot be put off."""
+
+    def __init__(self, name: str, effect: str) -> None:
+        super().__init__(f"the operation {name} now {effect}")
+
+
 class NeedsLoop(BaseException):
     """The examples do something that only a plain loop is certain to get right.
 

@@ -194,6 +194,7 @@ def _traced_run(
 
     kwargs, *args = value(structure)
     graph.set_inputs(stacked + shared)
+    items = leaves([args, kwargs])
     dispatcher = Dispatcher(graph)
     dispatcher.writable = set(map(id, stacked))
     with _tracing(graph), Functions(graph), dispatching_to(dispatcher):
@@ -204,6 +205,9 @@ def _traced_run(
         )
         if graph.must_retry:  # the code caught it
             raise _Retry
+        # A number that it stores in an argument may be the sample's own. It is not that symbol.
+        if list(map(id, items)) != list(map(id, leaves([args, kwargs]))):
+            raise Untraceable("changes an argument")
         overwrites = tuple([i for i, x in enumerate(stacked) if x.writes])
         result = None if overwrites and result is args[0] else result
         returned = leaves(result)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from treefold._fuse.fuser import Fuser
 from treefold._ir.containers import leaves
-from treefold._ir.outcome import ChangedOutcome
+from treefold._ir.outcome import ChangedOutcome, StaleOperation
 from treefold._ir.values import Setting
 from treefold._model.collation import Collator, Planned, Schedule
 from treefold._model.driver import Collect, Driver
@@ -241,8 +241,12 @@ class Autobatch(Wraps, Wrapper):
         try:
             with switched(scratch=scratch or {}):
                 if has_weaves(examples):
-                    if kwargs or (calls := self._unwoven(examples)) is None:
-                        return self._merge(examples, kwargs, namespace, setting, new_executor())
+                    if kwargs or not (causes := self._out_of_date(examples)):
+                        try:
+                            return self._merge(examples, kwargs, namespace, setting, new_executor())
+                        except StaleOperation as error:
+                            causes = {0: str(error)}
+                    calls = self._unwoven(examples, causes)
                     function, arguments = partial(self._call, calls), calls.__getitem__
                 driver = self._driver(function, arguments, len(examples), setting, new_executor)
                 if may_be_checkpointed():
@@ -302,16 +306,15 @@ class Autobatch(Wraps, Wrapper):
         forget_outcomes()
         self._namespace().cache.probes.clear()
 
-    def _unwoven(self, examples: list[tuple[Any, ...]]) -> list[Call] | None:
-        """If any of these weaves is out of date, the examples that they were all made of."""
-        weaves = {
-            i: x[0] for i, x in enumerate(examples) if len(x) == 1 and isinstance(x[0], Weave)
-        }
-        namespace = self._namespace()
-        if not (causes := list(why_out_of_date(weaves.values(), namespace).items())):
-            return None
+    def _out_of_date(self, examples: list[tuple[Any, ...]]) -> dict[int, str]:
+        """By its place among the weaves, why each that cannot run now cannot."""
+        return why_out_of_date(_weaves_among(examples).values(), self._namespace())
+
+    def _unwoven(self, examples: list[tuple[Any, ...]], causes: dict[int, str]) -> list[Call]:
+        """The examples that these weaves were made of, to run in their place."""
+        weaves, namespace = _weaves_among(examples), self._namespace()
         origins = {index: x._origin for index, x in weaves.items()}
-        place, cause = causes[0]
+        place, cause = next(iter(causes.items()))
         if not all(x and x.is_unchanged() for x in origins.values()):
             error = ValueError(f"a weave is out of date: {cause}. Make the weaves again.")
             name_example(error, list(weaves)[place], len(examples))
@@ -410,10 +413,13 @@ class Autobatch(Wraps, Wrapper):
         fuser = self._fuser_for(namespace, setting)
         if planned and planned.circumstances == self._circumstances(setting, bool(fuser)):
             executor = Executor(len(schedule), setting.device, fuser=fuser)
-            with switched(scratch={}):
-                result = planned.run(namespace, setting, executor, schedule._parcel)
-            if result is not NotImplemented:
-                return result
+            try:
+                with switched(scratch={}):
+                    result = planned.run(namespace, setting, executor, schedule._parcel)
+                if result is not NotImplemented:
+                    return result
+            except StaleOperation:
+                schedule._fall_back()
         return self._run(*batch_of([schedule], {}))
 
     def _circumstances(self, setting: Setting, is_fused: bool) -> Any:
@@ -476,6 +482,10 @@ class Autobatch(Wraps, Wrapper):
         setting = self._setting(namespace)
         executor = Executor(total, setting.device)
         return Recorder(namespace, setting, executor, self._max_calls)
+
+
+def _weaves_among(examples: list[tuple[Any, ...]]) -> dict[int, Weave]:
+    return {i: x[0] for i, x in enumerate(examples) if len(x) == 1 and isinstance(x[0], Weave)}
 
 
 def _is_nested(x: Any, depth: int) -> bool:

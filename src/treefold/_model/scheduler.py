@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from treefold._ir.outcome import ChangedOutcome, NeedsLoop
+from treefold._ir.outcome import ChangedOutcome, NeedsLoop, StaleOperation
 from treefold._model.results import Assemble, Results
 from treefold._ops.context import switched
 from treefold._record.isolation import Isolation
@@ -24,8 +24,6 @@ from treefold._run.blame import rename_example
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.settings import current_settings
 from treefold._weave.weave import Call, Weave
-
-__all__ = ["Call", "Failure", "Scheduler"]
 
 Result = TypeVar("Result")
 
@@ -43,7 +41,9 @@ class Model(Protocol):
 
     def _run_alone(self, call: Call) -> Any: ...
 
-    def _unwoven(self, examples: list[tuple[Any, ...]]) -> list[Call] | None: ...
+    def _out_of_date(self, examples: list[tuple[Any, ...]]) -> dict[int, str]: ...
+
+    def _unwoven(self, examples: list[tuple[Any, ...]], causes: dict[int, str]) -> list[Call]: ...
 
     def _run_weaves(self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> Any: ...
 
@@ -141,9 +141,12 @@ class Scheduler:
         """A result for each weave. If any is out of date, their examples take their place."""
         examples = [self._calls[index].args for index in indices]
         keywords = {name: x for index in indices for name, x in self._calls[index].kwargs.items()}
-        if keywords or (calls := self._model._unwoven(examples)) is None:
-            return self._model._run_weaves(examples, keywords)
-        self._calls.update(zip(indices, calls, strict=True))
+        if keywords or not (causes := self._model._out_of_date(examples)):
+            try:
+                return self._model._run_weaves(examples, keywords)
+            except StaleOperation as error:
+                causes = {0: str(error)}
+        self._calls.update(zip(indices, self._model._unwoven(examples, causes), strict=True))
         return [_UNWOVEN] * len(indices)
 
     def _alone(self, index: int) -> Any:

@@ -11,7 +11,8 @@ from functools import partial
 from itertools import count, islice
 from typing import Any, Self
 
-from treefold._model.scheduler import Call, Failure, Scheduler
+from treefold._model.scheduler import Failure, Scheduler
+from treefold._weave.weave import Call
 
 
 class _Request(Future[object]):

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treefold._fuse.fuser import Fuser
+from treefold._ir.containers import leaves
 from treefold._ir.forecast import Request
 from treefold._ir.jagged import as_jagged
-from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome
+from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
 from treefold._ir.ragged import as_group, is_group
 from treefold._ir.signature import Batch, RowType, Traceable, as_columns
 from treefold._ir.structure import Static, Structure, build, on_devices
@@ -39,6 +40,7 @@ from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
 from treefold._torch.mode import Mode, current_mode
 from treefold._torch.settings import is_affected
+from treefold._torch.symbols import SYMBOLIC
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
 _FEW_STRINGS = 4  # which are options, and not data
@@ -175,6 +177,12 @@ class Family:
                 for new in set(self.form.traces).difference(before):
                     new.constants[:] = map(seen.original, new.constants)
         self.form.is_random |= seen.random
+        # A size that it stores may be the very number that was there. As a symbol it is not.
+        snapshot = self.surroundings.snapshot
+        if stored := [x for x in snapshot.changes() if _has_symbol(x.new)]:
+            snapshot.undo(stored)
+            self.effect = f"changes {snapshot.name(stored[0])!r}"
+            self.form.give_up(self.effect)
 
     def why_not_traced(self, details: Details) -> str:
         """For a traced function, a reason not to try this call, or the empty string."""
@@ -202,14 +210,17 @@ class Family:
     def bound(self, details: Details, outcome: Outcome) -> "LiftedSignature":
         """The signature of a call whose outcome a weave has. It is traced on filler if need be."""
         form, target = self.form, self.target
-        if (trace := form.trace_for(details)) is None and not (
-            self.why_not_traced(details) if target.traced else form.why_not_traced(details, target)
+        if (trace := form.trace_for(details)) is None and (
+            target.traced or not form.why_not_traced(details, target)
         ):
             rows = [filler(x, self.device) for x in details if type(x) is RowType]
             with suppress(Exception):
-                if not self.has_effects(details, rows):
+                has_effects = all(self.has_effects(details, rows) for _ in range(2))
+                if not (has_effects or (target.traced and self.why_not_traced(details))):
                     with self.probing():
                         form.add_trace(target, self.key, details, rows, self.device)
+            if self.effect:
+                raise StaleOperation(self.title(target), self.effect)
             trace = form.trace_for(details)
         case = Case.of(details, outcome, trace)
         found = trace and trace.results_for(case.sizes[: len(trace.kinds)])
@@ -255,6 +266,10 @@ def string_that_varies(calls: Collection[tuple[str, ...]]) -> str:
     if len(values) <= max(len(calls) / 2, _FEW_STRINGS):
         return ""
     return f"is given a string that differs between examples, such as {max(values)!r:.40}"
+
+
+def _has_symbol(x: object) -> bool:
+    return any(issubclass(type(leaf), SYMBOLIC) for leaf in leaves(x))
 
 
 def _statics(key: Key) -> list[Any]:

@@ -45,6 +45,8 @@ class Probed(NamedTuple):
     """All that the operation's code reads."""
     obstacle: str = ""
     """Why its calls cannot share a step, as in "changes 'calls'", if so."""
+    has_effects: bool = False
+    """Whether that obstacle is an effect, so that the order of its calls matters too."""
     has_settings: bool = False
     """Whether torch's settings choose any of its kernels."""
     has_weights: bool = True
@@ -150,7 +152,7 @@ class _Trial:
                 may_stop=not mixes_rows,
             )
         if found is None or (effect and not mixes_rows):
-            return Probed(ALONE, snapshot, effect), seen
+            return Probed(ALONE, snapshot, effect, has_effects=True), seen
         snapshot.forget(written := [change.place for change in changes])
         (results, tensors), device = found, self._device
         results = on_devices(results, [None if x.device == device else x.device for x in tensors])

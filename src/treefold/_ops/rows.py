@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ Run = Callable[[Batch, AbstractContextManager[object]], Sequence[Tensor]]
 """A dry run of the operation, with its own code inside the block that is given."""
 
 _READS = re.compile("item|tolist|numpy|__(bool|int|float|index|array)__")
+_READS_ALL = re.compile("tolist|numpy|__array__")
 _TAKES_ONLY_A_TYPE = re.compile("new|new_.*|.*_like")
 _TAKES_A_TYPE_SECOND = re.compile("to|type_as|.*_as")
 _ARITHMETIC = re.compile("_*[ri]?(add|sub|mul|div|truediv|floordiv|pow)_*")
@@ -46,7 +48,7 @@ class Rows:
     def why_they_may_mix(self) -> str:
         """A phrase such as "pools its rows at model.py:41", or the empty string."""
         changes = [_moved_floats] * self._is_random + [_halved_integers, _next_integers]
-        if any(map(self._differ_by, changes)):
+        if any(map(self._differ_by, changes)) or any(map(self._differ_when, _EXTREMES)):
             return "mixes rows"
         with suppress(Exception):  # then a step of that size raises too
             if reason := self._pooling(self._logged(3)[1]):
@@ -77,6 +79,26 @@ class Rows:
         except Exception:  # it does not take those numbers
             return False
 
+    def _differ_when(self, change: Callable[[Tensor], Tensor]) -> bool:
+        """Whether it matters to a changed or a usual call which of the two is beside it."""
+
+        def run(*halves: int) -> Sequence[Tensor]:
+            batch = self._copies(2)
+            tensors = batch.tensors
+            for half in halves:
+                tensors = [_with_half(x, half, change) for x in tensors]
+            return self._run(batch._replace(tensors=tensors), nullcontext())
+
+        if not any(x.is_floating_point() for x in self._sample.tensors):
+            return False
+        try:
+            both, first, second = run(0, 1), run(0), run(1)
+            pairs = (first, both, 0), (second, self._expected, 0), (first, self._expected, 1)
+            differs = not all(_agree(x, 2, row, y, row) for x, y, row in pairs)
+            return differs and _agree(run(), 2, 0, self._expected, 0)  # or else it never repeats
+        except Exception:  # it does not take those numbers
+            return False
+
     def _count_rows(self) -> bool:
         """Whether a call's results depend on how many others there are, or on its own place."""
         per_row = sum(size for call in self._calls for size in call.sizes) // 2 + 1
@@ -95,13 +117,15 @@ class Rows:
         for place, (call, other) in enumerate(zip(self._calls, others, strict=True)):
             cause = next((pooled[x] for x in call.sources if x in pooled), "")
             name = getattr(call.function, "__name__", "")
-            if call.numbers != other.numbers and _ARITHMETIC.fullmatch(name) and self._is_random:
+            if call.numbers != other.numbers and _ARITHMETIC.fullmatch(name) and call.sources:
                 cause = f"depends on its number of rows at {call.line}"
             if not cause and any(call.sizes) and call.sizes == other.sizes:
                 if call.is_random:
                     cause = f"makes one random draw for all its rows at {call.line}"
                 elif call.sources:
                     cause = f"pools its rows at {call.line}"
+            if call.is_users_read and call.sources and _READS_ALL.fullmatch(name):
+                return f"takes its rows out of torch at {call.line}"
             if cause and call.is_users_read and not self._only_checks(place):
                 return f"decides by all its rows at {call.line}"
             if cause:
@@ -175,6 +199,14 @@ def _with_half(x: Tensor, half: int, change: Callable[[Tensor], Tensor]) -> Tens
 
 def _moved_floats(x: Tensor) -> Tensor:
     return x + 0.5 * (0.5 - x) if x.is_floating_point() else x
+
+
+def _far_floats(scale: float, x: Tensor) -> Tensor:
+    return scale * (1 + x.abs()) if x.is_floating_point() else x
+
+
+_EXTREMES = partial(_far_floats, 1e3), partial(_far_floats, -1e3)
+"""These get past the thresholds of clamps and masks."""
 
 
 def _halved_integers(x: Tensor) -> Tensor:

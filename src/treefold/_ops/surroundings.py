@@ -15,7 +15,6 @@ from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.settings import current_settings, under_settings
 
-
 Exposure = Callable[[object], bool]
 """Tells whether the examples' own code can reach an object, without going through an operation."""
 

@@ -354,6 +354,8 @@ class Isolation:
         turn.arguments = own
         self._sizes.append(own.reach.size)
         self._given |= own.reach.found
+        if own.reach.usage.seeds and not self.seeds:
+            self._shared.add([torch.manual_seed])
         for x in own.reach.unread:  # such as an environment's class, whose code the example runs
             if type(x) is not FunctionType:
                 self._shared.add([x] * (id(x) not in self._shared.reach.found))

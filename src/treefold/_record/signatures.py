@@ -251,7 +251,8 @@ class SignatureCache:
                 if family.has_effects(details, rows):
                     return None
                 with family.probing():
-                    return family.form.probe(target, family.key, details, rows, family.device, real)
+                    case = family.form.probe(target, family.key, details, rows, family.device, real)
+                return None if family.effect else case
             except Exception as error:
                 if real and target.traced:  # which comes again, at the call that it belongs to
                     family.failure = f"raises {error!r:.200} when it runs alone"

@@ -41,6 +41,12 @@ def _blame_nobody(error: BaseException) -> None:
 def name_operation(error: BaseException, name: str, arguments: Sequence[object] = ()) -> None:
     types = f", called with {', '.join(map(str, arguments))}" if arguments else ""
     error.add_note(f"  operation: {name}{types}")
+    if "more than 1 value per channel" in str(error):
+        error.add_note(
+            "BatchNorm in training takes its statistics from several rows, and this call ran alone. "
+            "Use LayerNorm or GroupNorm, or put the BatchNorm in eval(). To take them from the "
+            "other calls in a step, where there are any, give td.batched mixes_rows=True."
+        )
 
 
 def profiled(signature: Signature) -> AbstractContextManager[object]:
@@ -64,11 +70,6 @@ def blame_step(
     else:
         name_example(error, int(examples[row]), total)
     name_operation(error, signature.name, signature.arguments)
-    if batch.rows == 1 and "more than 1 value per channel" in str(error):
-        error.add_note(
-            "This call was alone in its step, and BatchNorm in training takes its statistics from "
-            "the step's other calls. Use LayerNorm or GroupNorm, or put the BatchNorm in eval()."
-        )
 
 
 def _failing_row(

@@ -18,6 +18,7 @@ import torch
 FRAMEWORKS = frozenset(["numpy", "torch", "treefold", "greenlet"])
 """The packages whose own state is none of the model's."""
 
+_BETWEEN_THREADS = "threading", "thread", "queue", "concurrent", "asyncio"
 _BY_NAME = frozenset(["getattr", "hasattr", "setattr", "delattr"])
 _LISTS_ATTRIBUTES = frozenset(["vars", "__dict__"])
 _BY_ANY_NAME = _LISTS_ATTRIBUTES.union(
@@ -59,6 +60,11 @@ def is_standard(module: object) -> bool:
 
 def is_framework(module: object) -> bool:
     return package_of(module) in FRAMEWORKS
+
+
+def is_between_threads(module: object) -> bool:
+    """Whether a module's name is that of Python's locks, queues, events or futures."""
+    return package_of(module).lstrip("_") in _BETWEEN_THREADS
 
 
 @lru_cache(maxsize=4096)

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._state.code import assigns, is_framework, is_standard, package_of
+from treefold._state.code import assigns, is_between_threads, is_framework, is_standard, package_of
 from treefold._state.places import Contents, Numbers
 from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
@@ -197,6 +197,8 @@ class _Watch(TorchFunctionMode):
         if package_of(home) == "importlib":
             self._import = frame
         elif not (is_standard(home) and _is_for_framework(frame)):
+            if is_between_threads(home):
+                self._stop("uses an object that is there for threads")
             self._passed.add(frame.f_code)
             self._snapshot.add_code(frame.f_code, frame.f_globals)
             if self._snapshot.reach.unwatched:

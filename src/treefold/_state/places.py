@@ -5,6 +5,7 @@ Torch's function modes must be off meanwhile, or they would take this for the ex
 """
 
 import ctypes
+import logging
 import pickle
 import random
 from abc import ABC, abstractmethod
@@ -260,6 +261,15 @@ _traits = attrgetter("shape", "dtype", "device", "requires_grad")
 def of_traits(x: Tensor) -> Gauge:
     """All that a trace or a probe knows of a tensor whose numbers it reads when it runs."""
     return Gauge(x, partial(_traits, x))
+
+
+def of_attributes(x: object, *names: str) -> Gauge:
+    return Gauge(x, partial(attrgetter(*names), x), key=names[0])
+
+
+def of_logger(x: logging.Logger) -> Gauge:
+    """All that decides which messages it passes over."""
+    return Gauge(x, lambda: (x.getEffectiveLevel(), x.disabled, x.manager.disable))
 
 
 def of_context_variable(x: ContextVar[object]) -> Gauge:

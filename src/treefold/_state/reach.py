@@ -50,6 +50,7 @@ from treefold._ir.values import Placeholder
 from treefold._state import places
 from treefold._state.code import (
     imports,
+    is_between_threads,
     is_framework,
     is_installed,
     is_seeder,
@@ -85,7 +86,7 @@ _CONSTANT = (
     slice,
 )
 _OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
-_BETWEEN_THREADS = "threading", "_thread", "queue", "_queue", "concurrent", "asyncio", "_asyncio"
+_CACHED = type(lru_cache(print))
 _MEMBERS = "_parameters", "_buffers", "_modules"
 
 
@@ -231,6 +232,8 @@ class Reach:
             self._meet_items(x, x, is_bulk)
         elif kind is list or kind is dict:
             self._open_container(x, is_bulk)
+        elif self.purpose is Purpose.OPERATION and issubclass(kind, logging.Logger):
+            self._keep_seldom(places.of_logger(x))
         elif _has_no_state(kind) or is_plain(x):
             pass
         elif issubclass(kind, Wraps):
@@ -256,6 +259,12 @@ class Reach:
         if is_bulk and not isinstance(place.holder, (NoneType, Tensor, *_CODE)):
             self.large.append(place)
         self.places.append(place)
+
+    def _keep_seldom(self, place: Place[Any]) -> None:
+        """Watch what hardly ever changes, such as a class, once for each batch of an operation."""
+        if self.purpose is Purpose.OPERATION:
+            place.is_bulk = True
+            self.places.append(place)
 
     def _keep_variable(self, variable: Variable, is_bulk: bool) -> None:
         self._keep(variable, is_bulk)
@@ -323,6 +332,7 @@ class Reach:
             self._add_table(Table(x, GRADIENT, is_bulk))
 
     def _open_array(self, x: np.ndarray[Any, Any], is_bulk: bool) -> None:
+        self._keep_seldom(places.of_attributes(x, "shape", "dtype"))
         if x.dtype.hasobject:
             self._keep(Gauge(x, lambda: list(map(id, x.flat))), is_bulk or x.size > self._max_items)
             self._meet_items(x, x.ravel().tolist(), is_bulk)
@@ -346,14 +356,26 @@ class Reach:
             self._add_table(Table(x, own, is_bulk or (isinstance(x, Tensor) and not own)))
         if slots:
             self._add_table(Table(x, slots, is_bulk))
+        if not (isinstance(x, Tensor) or is_installed(kind.__module__)):
+            self._keep_seldom(places.of_attributes(x, "__class__"))
+        if kind is _CACHED and not is_installed(str(x.__module__)):
+            self._open_cached(x)
         self._meet_class(type(x))
         return own is not None or bool(slots)
+
+    def _open_cached(self, x: Any) -> None:
+        """A function under `lru_cache` may have been run before, and may be run again."""
+        self._keep_seldom(Gauge(x, lambda: x.cache_info()[1:]))
+        if type(inner := x.__wrapped__) is FunctionType:
+            self._meet(inner, x, "", False)
+            self._read_code(inner.__code__, inner.__globals__, {})
 
     def _open_module(self, x: nn.Module) -> None:
         own = vars(x)
         if any(is_lazy(y) for name in _MEMBERS[:2] for y in own[name].values()):
             return self._lazy.append(x)  # its first call changes it for good, as in a loop
         self.modules.append(x)
+        self._keep_seldom(places.of_attributes(x, "__class__"))
         self._packages.update([package_of(base.__module__) for base in type(x).__mro__[:-1]])
         if "training" not in own:  # a scripted module keeps it in C++, with all its other state
             read, write = (partial(way, x, "training") for way in (getattr, setattr))
@@ -408,6 +430,9 @@ class Reach:
             return
         for name in ("__defaults__", "__kwdefaults__"):
             self._meet(getattr(x, name), x, name, is_bulk)
+        if not is_installed(str(x.__module__)):
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._keep_seldom(Field(x, vars(FunctionType)[name], name))
         if vars(x) and (self.purpose is Purpose.OPERATION or not is_installed(str(x.__module__))):
             self._add_table(Table(x, vars(x), is_bulk))
         if self.purpose is Purpose.ARGUMENTS:
@@ -489,8 +514,8 @@ class Reach:
 def _has_no_state(kind: type) -> bool:
     """Whether it never changes, or is there to reach files or threads, which nothing can undo."""
     bases = [x for x in kind.__mro__ if x is not threading.local]
-    is_between_threads = any(package_of(x.__module__) in _BETWEEN_THREADS for x in bases)
-    return is_between_threads or issubclass(kind, _CONSTANT + _OUTSIDE)
+    is_shared = any(is_between_threads(x.__module__) for x in bases)
+    return is_shared or issubclass(kind, _CONSTANT + _OUTSIDE)
 
 
 def _behind(proxy: Any) -> object:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from types import MemberDescriptorType
 
-
 from treefold._state.places import Descriptor, Entry, Field, Variable
 from treefold._torch.internals import GRAD
 

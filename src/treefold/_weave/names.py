@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
-from treefold._ir.outcome import TRACE, NeedsLoop, Outcome
+from treefold._ir.outcome import TRACE, NeedsLoop, Outcome, StaleOperation
 from treefold._ir.signature import Batch, RowType
 from treefold._ir.structure import Structure, call_with, map_statics, slots, statics
 from treefold._ir.values import Setting
@@ -182,6 +182,8 @@ class Binder:
         if probed is None:
             with phase(PROBING), self._state.entered():
                 probed = prober.probe(*call, may_mix_rows(target.function), sample)
+        if probed.has_effects:
+            raise StaleOperation(self._namespace.title(target), probed.obstacle)
         return probed.obstacle
 
     @cached_property
