@@ -274,7 +274,10 @@ class Reach:
         items = (contents := Contents(x)).save()
         contents.is_large = len(items) > self._max_items and not is_bulk
         self._keep(contents, is_bulk or contents.is_large)
-        self._meet_items(x, items, is_bulk)
+        is_global = isinstance(self.found[id(x)][1], NoneType | ModuleType)
+        # A package's large registry of all that it can do is watched, and not what is in it.
+        if not (is_bulk and is_global and len(items) > _MAX_FOLLOWED):
+            self._meet_items(x, items, is_bulk)
 
     def _meet_items(self, holder: object, items: Any, is_bulk: bool) -> None:
         count = len(items)
