@@ -34,8 +34,11 @@ Generator = random.Random | np.random.RandomState | np.random.BitGenerator | tor
 MISSING: Final = object()
 """What a variable holds before it is assigned."""
 
-UNASSIGNED = AttributeError, ValueError
-"""What reading one may raise then, if it is a slot or a variable of a closure."""
+UNASSIGNED = AttributeError, ValueError, KeyError
+"""What reading one may raise then."""
+
+Condition = tuple[str, *tuple[object, ...]]
+"""A Python expression with fields such as `{0}`, and then the objects that they stand for."""
 
 _MAX_COPIED = 2**22  # numbers in a tensor; a larger one is watched, but cannot be put back
 _MAX_BYTES = 2**13  # of a tensor whose numbers are read at every look
@@ -61,6 +64,10 @@ class Place(ABC, Generic[Saved]):
     @abstractmethod
     def put(self, saved: Saved) -> None: ...
 
+    @abstractmethod
+    def conditions(self) -> list[Condition]:
+        """Some that are quick to test, and all hold only while it stays as it is now."""
+
     def can_put(self, saved: Saved) -> bool:
         return True
 
@@ -73,22 +80,17 @@ def same(new: object, old: object) -> bool:
 class Variable(Place[object]):
     """An attribute, a global or a variable of a closure. It is compared by identity."""
 
-    __slots__ = ("read",)
+    __slots__ = ()
 
-    read: Callable[[], object]
-    """It may raise one of `UNASSIGNED` while the variable has no value."""
+    @abstractmethod
+    def save(self) -> object:
+        """Its value, or `MISSING`."""
 
     @abstractmethod
     def _write(self, value: object) -> None: ...
 
     @abstractmethod
     def _delete(self) -> None: ...
-
-    def save(self) -> object:
-        try:
-            return self.read()
-        except UNASSIGNED:
-            return MISSING
 
     def holds(self, saved: object) -> bool:
         return same(self.save(), saved)
@@ -107,7 +109,15 @@ class Entry(Variable):
 
     def __init__(self, holder: object, table: Mapping[str, object], name: str) -> None:
         super().__init__(holder, name)
-        self._table, self.read = table, partial(table.get, name, MISSING)
+        self._table = table
+
+    def save(self) -> object:
+        return self._table.get(self.key, MISSING)
+
+    def conditions(self) -> list[Condition]:
+        if (value := self.save()) is MISSING:
+            return [("{1} not in {0}", self._table, self.key)]
+        return [("{0}[{1}] is {2}", self._table, self.key, value)]
 
     def _write(self, value: object) -> None:
         if isinstance(self._table, dict):
@@ -129,7 +139,18 @@ class Field(Variable):
 
     def __init__(self, holder: object, descriptor: Descriptor, name: str) -> None:
         super().__init__(holder, name)
-        self._descriptor, self.read = descriptor, partial(descriptor.__get__, holder)
+        self._descriptor = descriptor
+
+    def save(self) -> object:
+        try:
+            return self._descriptor.__get__(self.holder)
+        except UNASSIGNED:
+            return MISSING
+
+    def conditions(self) -> list[Condition]:
+        if (value := self.save()) is MISSING:
+            return [("{0}() is {1}", self.save, MISSING)]
+        return [("{0}({1}) is {2}", self._descriptor.__get__, self.holder, value)]
 
     def _write(self, value: object) -> None:
         self._descriptor.__set__(self.holder, value)
@@ -141,20 +162,37 @@ class Field(Variable):
 class Contents(Place[list[object]]):
     """The items of a list, set or deque, or the keys and then the values of a dictionary."""
 
-    __slots__ = ("_kind", "is_large", "size", "views")
+    __slots__ = ("_kind", "is_large")
 
     def __init__(self, holder: Container) -> None:
         super().__init__(holder)
         # The built-in class is used throughout, since a subclass may count or refuse accesses.
         kind: Any = next(x for x in type(holder).__mro__ if x in _CONTAINERS)
-        self._kind, self.size = kind, partial(kind.__len__, holder)
+        self._kind = kind
         self.is_large = False
         """Whether it is bulk only for its size, which alone is then looked at often."""
-        self.views: tuple[Iterable[object], ...] = (holder,)
+
+    @property
+    def size(self) -> int:
+        return int(self._kind.__len__(self.holder))
+
+    @property
+    def views(self) -> tuple[Iterable[object], ...]:
+        kind, holder = self._kind, cast(Container, self.holder)
         if isinstance(holder, dict):
-            self.views = kind.keys(holder), kind.values(holder)
-        elif type(holder) is not kind:
-            self.views = (_Items(partial(kind.__iter__, holder)),)
+            return kind.keys(holder), kind.values(holder)
+        return (holder if type(holder) is kind else _Items(partial(kind.__iter__, holder)),)
+
+    def same_size(self) -> Condition:
+        if type(self.holder) is not self._kind:
+            return "{0}({1}) == {2}", self._kind.__len__, self.holder, self.size
+        return (
+            ("len({0}) == {1}", self.holder, self.size) if self.size else ("not {0}", self.holder)
+        )
+
+    def conditions(self) -> list[Condition]:
+        views = self.views if self.size else ()
+        return [self.same_size(), *[("all(map(is_, {0}, {1}))", x, list(x)) for x in views]]
 
     def save(self) -> list[object]:
         return list(chain(*self.views))
@@ -209,6 +247,9 @@ class Gauge(Place[object]):
     def holds(self, saved: object) -> bool:
         return self.read() == saved
 
+    def conditions(self) -> list[Condition]:
+        return [("{0}() == {1}", self.read, self.read())]
+
     def put(self, saved: object) -> None:
         assert self._write is not None
         self._write(saved)
@@ -220,22 +261,24 @@ class Gauge(Place[object]):
 class Numbers(Place[tuple[int, Tensor | None]]):
     """The numbers in a tensor, known by its version. Of one that is no weight, also by a copy."""
 
-    __slots__ = ("_is_copied", "read")
+    __slots__ = ("_is_copied",)
     holder: Tensor
 
     def __init__(self, x: Tensor) -> None:
         super().__init__(x)
         is_cheap = x.is_cpu and x.layout == torch.strided and x.numel() <= _MAX_COPIED
         self._is_copied = is_cheap and not (x.requires_grad or isinstance(x, nn.Parameter))
+
+    def conditions(self) -> list[Condition]:
+        x = self.holder
         # The version misses writes through NumPy or `.data`, and those of BatchNorm.
         is_small = self._is_copied and type(x) is Tensor and x.nbytes <= _MAX_BYTES
-        self.read: Callable[[], object] = partial(_bytes if is_small else tracked_version, x)
-        """A quick reading, which is another after a write."""
+        read = _bytes if is_small else tracked_version
+        return [("{0}({1}) == {2}", read, x, read(x))]
 
     def save(self) -> tuple[int, Tensor | None]:
-        return tracked_version(
-            self.holder
-        ), self.holder.detach().clone() if self._is_copied else None
+        copy = self.holder.detach().clone() if self._is_copied else None
+        return tracked_version(self.holder), copy
 
     def holds(self, saved: tuple[int, Tensor | None]) -> bool:
         x, (version, copy) = self.holder, saved

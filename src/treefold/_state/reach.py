@@ -186,7 +186,7 @@ class Reach:
     def watch_new_variables(self, tables: Iterable[Table]) -> None:
         """Give places to those that were created since the search. They are not followed."""
         for table in tables:
-            self.places += map(table.watch, self.usage.wanted(table))
+            self.places += map(table.variable, table.take_in(self.usage.wanted(table)))
 
     def _meet(self, x: object, holder: object, label: str, is_bulk: bool) -> None:
         if type(x) in _ATOMS or x is MISSING:
@@ -471,24 +471,22 @@ class Reach:
     def _follow(self, table: Table) -> None:
         holder, is_running = table.holder, self.purpose is Purpose.OPERATION
         if not (holder is None or isinstance(holder, ModuleType | type)):
-            for name in self.usage.wanted(table):
-                self._keep(variable := table.watch(name), table.is_bulk)
+            for name in table.take_in(self.usage.wanted(table)):
+                self._keep(variable := table.variable(name), table.is_bulk)
                 if table.variables is not GRADIENT:
                     self._meet(variable.save(), holder, name, table.is_bulk)
             return
         home = str(
             holder.__module__ if isinstance(holder, type) else table.variables.get("__name__")
         )
-        for name in self.usage.wanted(table):
+        for name in table.take_in(self.usage.wanted(table)):
             if not issubclass(type(x := table.variables[name]), _CODE):
                 if self._is_own(home) or holder is os:
                     is_bulk = table.is_bulk or (is_installed(home) and not is_running)
-                    self._keep_variable(table.watch(name), is_bulk and holder is not os)
-                table.watched.add(name)
+                    self._keep_variable(table.variable(name), is_bulk and holder is not os)
                 continue
             if is_running or not is_installed(home):  # where it may be defined anew
-                self._keep(table.watch(name), is_bulk=True)
-            table.watched.add(name)
+                self._keep(table.variable(name), is_bulk=True)
             if isinstance(holder, type) or not self._is_far(x, home):
                 self._meet(x, holder, name, False)
                 for base in x.__mro__ if isinstance(x, type) and not is_running else ():

@@ -13,20 +13,17 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from itertools import chain
-from operator import is_
 from types import CodeType
 from typing import Any, NamedTuple
 
 from treefold._ir.structure import is_plain
-from treefold._state.places import MISSING, UNASSIGNED, Contents, Gauge, Numbers, Place, Variable
+from treefold._state.conditions import Test, all_hold
+from treefold._state.places import MISSING, Condition, Contents, Place, Variable
 from treefold._state.reach import Reach
 from treefold._state.tables import Slots, Table
 from treefold._state.usage import Purpose
 from treefold._torch.internals import without_function_modes
-
-Test = Callable[[], bool]
 
 
 class Change(NamedTuple):
@@ -218,18 +215,17 @@ class Snapshot:
         return found
 
     def _test(self, is_bulk: bool) -> Test:
-        terms = [term for x in self.reach.places for term in _terms(x, is_bulk)]
-        terms += [
-            ("len(a{0}) == b{0}", table.variables, len(table.variables))
-            for table in self.reach.tables
-            if _is_seldom_added_to(table) is is_bulk and type(table.variables) is not Slots
-        ]
-        parts = [terms[start : start + _TERMS] for start in range(0, len(terms), _TERMS)]
-        tests = [
-            _compiled(tuple([x[0] for x in part]))(*[y for x in part for y in x[1:]])
-            for part in parts
-        ]
-        return tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
+        return all_hold(self._conditions(is_bulk))
+
+    def _conditions(self, is_bulk: bool) -> Iterator[Condition]:
+        for place in self.reach.places:
+            if place.is_bulk is is_bulk:
+                yield from place.conditions()
+            elif isinstance(place, Contents) and place.is_large:
+                yield place.same_size()
+        for table in self.reach.tables:
+            if _is_seldom_added_to(table) is is_bulk and type(table.variables) is not Slots:
+                yield "len({0}) == {1}", table.variables, len(table.variables)
 
 
 def _is_gradient(place: Place[Any]) -> bool:
@@ -237,53 +233,10 @@ def _is_gradient(place: Place[Any]) -> bool:
 
 
 def _is_resized(place: Place[Any], old: Any) -> bool:
-    return (
-        type(place) is Contents and place.is_large and place.size() * len(place.views) != len(old)
-    )
+    return type(place) is Contents and place.is_large and place.size * len(place.views) != len(old)
 
 
 def _is_seldom_added_to(table: Table) -> bool:
     holder = table.holder
     is_members = hasattr(type(holder), "_apply") and table.variables is not vars(holder)
     return table.is_bulk or isinstance(holder, type) or is_members
-
-
-def _terms(place: Place[Any], is_bulk: bool) -> list[tuple[str, object, object]]:
-    """Conditions that hold while a place stays as it is now, each with its two operands."""
-    if isinstance(place, Contents):
-        size = ("a{0}() == b{0}", place.size, place.size())
-        if place.is_bulk is not is_bulk:
-            return [size] if place.is_large else []
-        if not size[2] and type(place.holder).__module__ in ("builtins", "collections"):
-            return [("not a{0}", place.holder, None)]
-        return [size, *[("all(map(is_, a{0}, b{0}))", x, list(x)) for x in place.views]]
-    if place.is_bulk is not is_bulk:
-        return []
-    if isinstance(place, Variable):
-        try:
-            return [("a{0}() is b{0}", place.read, place.read())]
-        except UNASSIGNED:
-            return [("a{0}() is b{0}", place.save, MISSING)]
-    assert isinstance(place, Gauge | Numbers)
-    return [("a{0}() == b{0}", place.read, place.read())]
-
-
-_TERMS = 32
-
-
-@lru_cache(maxsize=1024)
-def _compiled(templates: tuple[str, ...]) -> Callable[..., Test]:
-    """From the operands of some conditions to their test. A loop would take twice as long."""
-    operands = ", ".join(f"a{i}, b{i}" for i in range(len(templates)))
-    condition = " and ".join(template.format(i) for i, template in enumerate(templates))
-    names: dict[str, Any] = {"__name__": __name__, "is_": is_, "UNASSIGNED": UNASSIGNED}
-    exec(
-        f"def make({operands}):\n"
-        " def test():\n"
-        f"  try: return {condition}\n"
-        "  except UNASSIGNED: return False\n"
-        " return test",
-        names,
-    )
-    make: Callable[..., Test] = names["make"]
-    return make

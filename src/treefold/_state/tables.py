@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import MemberDescriptorType
 
@@ -18,18 +18,29 @@ class Table:
     is_bulk: bool = False
     names: set[str] | None = None
     """The names that count here, unless they are those that any code mentions."""
-    watched: set[str] = field(default_factory=set)
-    """The names that have a `Variable` already."""
+    watched: frozenset[str] = frozenset()
+    """The names that have been taken in already."""
 
     def copy(self) -> "Table":
         names = None if self.names is None else set(self.names)
-        return replace(self, names=names, watched=set(self.watched))
+        return replace(self, names=names)
 
-    def watch(self, name: str) -> Variable:
-        self.watched.add(name)
+    def take_in(self, names: list[str]) -> list[str]:
+        """Count these as watched from now on, and give them back."""
+        if names:
+            self.watched = _interned(self.watched.union(names))
+        return names
+
+    def variable(self, name: str) -> Variable:
         if type(self.variables) is Slots:
             return Field(self.holder, self.variables[name], name)
         return Entry(self.holder, self.variables, name)
+
+
+@lru_cache(maxsize=256)
+def _interned(names: frozenset[str]) -> frozenset[str]:
+    """A large model has thousands of tables with the same few names."""
+    return names
 
 
 class Slots(dict[str, Descriptor]):
