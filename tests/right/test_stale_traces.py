@@ -1,0 +1,337 @@
+"""A traced function follows a change, between batches, to anything that it reads."""
+
+import contextvars
+import functools
+import os
+import sys
+import threading
+import weakref
+from types import ModuleType
+
+import numpy as np
+import pytest
+import torch
+from loops import same_as_loop, sequences
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import treefold as td
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Settings:
+    scale = 1.0
+
+
+def around(autobatch, function, change, before=2):
+    """The results of some batches before the change, and of two after it."""
+    model, xs = autobatch(td.traced(function)), sequences()
+    results = [model(xs) for _ in range(before)]
+    change()
+    return [*results, model(xs), model(xs)]
+
+
+def setting(holder, name, value):
+    return functools.partial(setattr, holder, name, value)
+
+
+@same_as_loop
+def test_an_object_behind_a_weak_reference(autobatch):
+    reference = weakref.ref(settings := Settings())
+    return around(
+        autobatch, lambda x: x.sum(0) * reference().scale, setting(settings, "scale", 3.0)
+    )
+
+
+@same_as_loop
+def test_an_object_behind_a_weak_proxy(autobatch):
+    proxy = weakref.proxy(settings := Settings())
+    return around(autobatch, lambda x: x.sum(0) * proxy.scale, setting(settings, "scale", 3.0))
+
+
+@same_as_loop
+def test_an_object_in_a_weak_dictionary(autobatch):
+    table = weakref.WeakValueDictionary(a=(settings := Settings()))
+    return around(autobatch, lambda x: x.sum(0) * table["a"].scale, setting(settings, "scale", 3.0))
+
+
+@same_as_loop
+def test_an_attribute_of_a_parameter(autobatch):
+    w = nn.Parameter(torch.ones(4))
+    w.scale = 1.0
+    return around(autobatch, lambda x: x.sum(0) * w * w.scale, setting(w, "scale", 3.0))
+
+
+@same_as_loop
+def test_an_attribute_that_a_parameter_did_not_have(autobatch):
+    w = nn.Parameter(torch.ones(4))
+    change = setting(w, "scale", 3.0)
+    return around(autobatch, lambda x: x.sum(0) * w * getattr(w, "scale", 1.0), change)
+
+
+@same_as_loop
+def test_the_gradient_of_a_parameter(autobatch):
+    w = nn.Parameter(torch.ones(4))
+    w.grad = torch.ones(4)
+    return around(autobatch, lambda x: x.sum(0) * w.grad, setting(w, "grad", torch.full((4,), 2.0)))
+
+
+@same_as_loop
+def test_an_attribute_whose_name_is_computed(autobatch):
+    class Net(nn.Module):
+        def forward(self, x):
+            return sum(getattr(self, f"weight_{task}") * x.sum(0) for task in "ab")
+
+    net = Net()
+    net.weight_a, net.weight_b = 1.0, 2.0
+    return around(autobatch, net, setting(net, "weight_a", 9.0), before=1)
+
+
+INSTALLED = """
+import torch
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return x.sum(0) / self.settings.scale
+"""
+
+
+@same_as_loop
+def test_the_settings_of_a_model_that_lies_in_site_packages(autobatch, monkeypatch):
+    module = ModuleType("installed_models")
+    module.__file__ = "/venv/lib/site-packages/installed_models.py"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(INSTALLED, vars(module))
+    net = module.Net()
+    net.settings = Settings()
+    net.settings.scale = 1.0
+    return around(autobatch, net, setting(net.settings, "scale", 3.0), before=1)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda: os.environ["SCALE"], lambda: os.getenv("SCALE")], ids=["environ", "getenv"]
+)
+@same_as_loop
+def test_an_environment_variable(autobatch, read, monkeypatch):
+    monkeypatch.setenv("SCALE", "1")
+    change = functools.partial(monkeypatch.setenv, "SCALE", "2")
+    return around(autobatch, lambda x: x.sum(0) * float(read()), change)
+
+
+@same_as_loop
+def test_a_context_variable(autobatch):
+    scale = contextvars.ContextVar("scale", default=1.0)
+    return around(autobatch, lambda x: x.sum(0) * scale.get(), lambda: scale.set(2.0))
+
+
+@same_as_loop
+def test_a_thread_local(autobatch):
+    local = threading.local()
+    local.scale = 1.0
+    return around(autobatch, lambda x: x.sum(0) * local.scale, setting(local, "scale", 2.0))
+
+
+@same_as_loop
+def test_an_event(autobatch):
+    event = threading.Event()
+    return around(autobatch, lambda x: x.sum(0) * (2 if event.is_set() else 1), event.set)
+
+
+@same_as_loop
+def test_the_default_dtype(autobatch):
+    layer, change = nn.Linear(4, 4), functools.partial(torch.set_default_dtype, torch.float64)
+    try:
+        return around(autobatch, lambda x: layer(x).sum(0) * torch.ones(4), change)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@same_as_loop
+def test_a_class_attribute(autobatch):
+    class Net(nn.Module):
+        scale = 1.0
+
+        def forward(self, x):
+            return x.sum(0) * type(self).scale
+
+    return around(autobatch, Net(), setting(Net, "scale", 2.0))
+
+
+@same_as_loop
+def test_a_patched_method(autobatch):
+    class Net(nn.Module):
+        def finish(self, x):
+            return x
+
+        def forward(self, x):
+            return self.finish(x.sum(0))
+
+    return around(autobatch, Net(), setting(Net, "finish", lambda self, x: -x))
+
+
+@same_as_loop
+def test_the_class_of_an_object(autobatch):
+    class Single:
+        def scale(self):
+            return 1.0
+
+    class Double:
+        def scale(self):
+            return 2.0
+
+    rule = Single()
+    return around(autobatch, lambda x: x.sum(0) * rule.scale(), setting(rule, "__class__", Double))
+
+
+@same_as_loop
+def test_the_defaults_of_a_function(autobatch):
+    def total(x, scale=1.0):
+        return x.sum(0) * scale
+
+    return around(autobatch, total, setting(total, "__defaults__", (2.0,)))
+
+
+@same_as_loop
+def test_the_code_of_a_function(autobatch):
+    """A notebook's autoreload replaces it."""
+
+    def total(x):
+        return x.sum(0)
+
+    return around(autobatch, total, setting(total, "__code__", (lambda x: -x.sum(0)).__code__))
+
+
+@pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
+@same_as_loop
+def test_a_cached_function_whose_cache_is_cleared(autobatch, is_warm):
+    settings = {"scale": 1.0}
+
+    @functools.lru_cache
+    def scale():
+        return settings["scale"]
+
+    def change():
+        settings["scale"] = 2.0
+        scale.cache_clear()
+
+    if is_warm:
+        scale()
+    return around(autobatch, lambda x: x.sum(0) * scale(), change)
+
+
+@same_as_loop
+def test_a_renamed_key(autobatch):
+    scales = {"a": 2.0}
+
+    def rename():
+        scales["b"] = scales.pop("a")
+
+    return around(autobatch, lambda x: x.sum(0) * scales.get("a", 1.0), rename)
+
+
+@same_as_loop
+def test_an_item_of_a_large_dict(autobatch):
+    idf = {f"w{i}": 1.0 for i in range(3000)}
+    return around(autobatch, lambda x: x.sum(0) * idf["w1"], lambda: idf.update(w1=3.0), before=1)
+
+
+@same_as_loop
+def test_an_array_of_class_counts(autobatch):
+    counts = np.ones(4)
+
+    def weigh(x):
+        return x.sum(0) * torch.tensor(counts / counts.sum()).float()
+
+    return around(autobatch, weigh, lambda: np.add.at(counts, 1, 5), before=1)
+
+
+@same_as_loop
+def test_an_entry_of_a_large_array(autobatch):
+    array = np.ones((1000, 400))
+    return around(autobatch, lambda x: x.sum(0) * float(array[5, 5]), lambda: array.fill(2))
+
+
+@same_as_loop
+def test_the_shape_of_an_array(autobatch):
+    array = np.arange(6.0).reshape(2, 3)
+    change = setting(array, "shape", (3, 2))
+    return around(autobatch, lambda x: x.sum(0) * float(array[1, 0]), change)
+
+
+@same_as_loop
+def test_a_sparse_matrix(autobatch):
+    matrix = pytest.importorskip("scipy.sparse").csr_matrix(np.eye(4))
+
+    def project(x):
+        return x.sum(0) @ torch.tensor(matrix.toarray()).float()
+
+    return around(autobatch, project, lambda: matrix.data.fill(2))
+
+
+@same_as_loop
+def test_an_array_that_shares_a_tensors_memory(autobatch):
+    tensor = torch.ones(4)
+    array = tensor.numpy()
+    return around(autobatch, lambda x: x.sum(0) * torch.tensor(array), lambda: tensor.mul_(2))
+
+
+@same_as_loop
+def test_a_tensor_that_is_used_as_a_number(autobatch):
+    scale = torch.tensor(1.0)
+    return around(autobatch, lambda x: x.sum(0) * torch.full((4,), scale), lambda: scale.mul_(2))
+
+
+@same_as_loop
+def test_the_mean_of_a_distribution(autobatch):
+    normal = torch.distributions.Normal(torch.zeros(4), torch.ones(4), validate_args=False)
+    change = setting(normal, "loc", torch.ones(4))
+    return around(autobatch, lambda x: normal.log_prob(x).sum(0), change)
+
+
+@same_as_loop
+def test_the_learning_rate_of_an_optimizer(autobatch):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+    change = functools.partial(optimizer.param_groups[0].update, lr=1.0)
+    return around(autobatch, lambda x: x.sum(0) * optimizer.param_groups[0]["lr"], change)
+
+
+@same_as_loop
+def test_a_layer_appended_to_a_sequential(autobatch):
+    net = nn.Sequential(nn.Linear(4, 4))
+    return around(autobatch, lambda x: net(x).sum(0), lambda: net.append(nn.Tanh()))
+
+
+@same_as_loop
+def test_a_layer_added_to_a_module_dict(autobatch):
+    layers = nn.ModuleDict({"a": nn.Tanh()})
+
+    def total(x):
+        return sum(layer(x).sum(0) for layer in layers.values())
+
+    return around(autobatch, total, lambda: layers.update({"b": nn.ReLU()}))
+
+
+@same_as_loop
+def test_a_layer_that_gets_a_parametrization(autobatch):
+    layer = nn.Linear(4, 4)
+
+    def change():
+        parametrizations.weight_norm(layer)
+        layer.parametrizations.weight.original0.data.mul_(2)
+
+    return around(autobatch, lambda x: layer(x).sum(0), change)
+
+
+@same_as_loop
+def test_a_layer_that_gets_pruned(autobatch):
+    layer = nn.Linear(4, 4)
+    change = functools.partial(prune.l1_unstructured, layer, "weight", 0.5)
+    return around(autobatch, lambda x: layer(x).sum(0), change)
+
+
+@same_as_loop
+def test_a_replaced_weight_of_an_lstm(autobatch):
+    lstm = nn.LSTM(4, 4)
+    change = setting(lstm, "weight_ih_l0", nn.Parameter(torch.ones(16, 4)))
+    return around(autobatch, lambda x: lstm(x)[0].sum(0), change)
