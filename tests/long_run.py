@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import random
 import sys
 import tempfile
 import traceback
@@ -20,9 +21,9 @@ from treefold._record import shortcuts
 from treefold._run import weights
 
 HERE = Path(__file__).parent
-PLAIN, SIZES, BLOCKS, GRAPH = (
+PLAIN, STATEFUL, SIZES, BLOCKS, GRAPH = (
     run_path(str(HERE / folder / "test_properties.py"))
-    for folder in (".", "sizes", "blocks", "graph")
+    for folder in (".", "right", "sizes", "blocks", "graph")
 )
 SOURCES = ["raw", "weaves", "pickled", "saved", "collated"]
 
@@ -39,6 +40,12 @@ def plain(seed, options, folder):
         PLAIN["test_nor_in_weaves_of_lists_and_torch_calls"](seed, options, folder)
     else:
         PLAIN["test_recycling_rows_without_gradients_changes_nothing"](seed, options)
+
+
+def stateful(seed, options, folder):
+    warnings.filterwarnings("ignore", category=UserWarning, append=True)  # about running as a loop
+    test = STATEFUL["test_shared_state_seeds_and_changed_arguments_give_what_a_loop_gives"]
+    test(seed, options)
 
 
 def sizes(seed, options, folder):
@@ -59,16 +66,34 @@ def graph(seed, options, folder):
         GRAPH["test_a_random_graph_agrees_with_torch"](seed, session)
 
 
+COUNTS = {plain: 20_000, stateful: 10_000, sizes: 5_000, blocks: 15_000, graph: 50_000}
+
+
+def choose_thresholds(seed, patch):
+    """Send one program in three down the paths meant for large batches. The rest keep the defaults.
+
+    The choice is drawn, because the tests already vary their options by the seed's remainders.
+    """
+    generator = random.Random(f"thresholds {seed}")
+    if generator.randrange(3) == 0:
+        patch.setattr(shortcuts, "_AFTER_CALLS", generator.randint(1, 3))
+        patch.setattr(shortcuts, "_AFTER_TORCH_CALLS", generator.randint(1, 4))
+        patch.setattr(recycling, "_MIN_RECYCLED", 0)
+        patch.setattr(weights, "MIN_DEFERRED", 0)
+
+
 def run(task, fuse):
     """The front end's name, and a report if it failed."""
     front_end, seed = task
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    recycling._MIN_RECYCLED, shortcuts._AFTER_CALLS = 0, 1 + seed % 3
-    weights.MIN_DEFERRED = 0
-    shortcuts._AFTER_TORCH_CALLS = 1 + seed % 4
     try:
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            warnings.catch_warnings(),
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            choose_thresholds(seed, patch)
             warnings.filterwarnings("error", ".*(compiler failed|other values)")
             front_end(seed, {"fuse": fuse}, Path(folder))
     except Exception:
@@ -78,12 +103,12 @@ def run(task, fuse):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, count in {"plain": 20_000, "sizes": 5_000, "blocks": 15_000, "graph": 60_000}.items():
-        parser.add_argument(f"--{name}", type=int, default=count, help=f"programs ({count})")
+    for x, count in COUNTS.items():
+        parser.add_argument(f"--{x.__name__}", type=int, default=count, help=f"programs ({count})")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--fuse", action="store_true")
     options = parser.parse_args()
-    counts = {x: getattr(options, x.__name__) for x in (plain, sizes, blocks, graph)}
+    counts = {x: getattr(options, x.__name__) for x in COUNTS}
     tasks = [(x, i) for x, count in counts.items() for i in range(count)]
     tasks.sort(key=lambda task: task[1] / counts[task[0]])  # so that all advance together
     tasks = [(x, options.first_seed + i) for x, i in tasks]

@@ -43,12 +43,8 @@ def assert_equals_loop(actual, machine, program, seed):
     assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_device=False)
 
     found, wanted = gradients(actual, machine), gradients(expected, oracle)
-    # A call that reaches an output only past a cut in the gradient may share a step, and get zeros.
-    cuts = program.features & {"decide", "no_grad", *FREE_RULES}
     for name, gradient in wanted.items():
-        if gradient is None and found[name] is not None and cuts:
-            wanted[name] = torch.zeros_like(found[name])
-        elif gradient is not None and found[name] is not None and found[name].is_cpu:
+        if gradient is not None and found[name] is not None and found[name].is_cpu:
             assert found[name].layout == gradient.layout
     found, wanted = (
         {name: x if x is None else x.to_dense() for name, x in side.items()}
