@@ -1,6 +1,7 @@
 """The models behind the files in `promises/<commit>/`. Pickles name them, so they must not move.
 
-`python tests/released.py FOLDER` writes those files with the treefold that it finds.
+`python tests/released.py FOLDER` writes those files with the treefold that it finds. It also writes
+`reader-weaves.safetensors`, which `promises/` keeps as its weave file of version 3.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ import treefold.graph as tf
 from treefold import loom
 
 TREES = [(1, (2, 0)), 2, ((0, 0), (1, 2))]
+SENTENCES = [["a", "b"], ["c"], ["b", "the", "a"]]
 NUMBER = loom.TypeShape("float32", ())
 
 
@@ -103,6 +105,22 @@ class Holder(nn.Module):
         return self.block(tree) if isinstance(tree, int) else sum(map(self, tree))
 
 
+class Reader(nn.Module):
+    """Reads several kinds of Python state, of which a weave file of version 3 keeps checksums."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.activation = nn.Embedding(5, 2), nn.Tanh()
+        self.temperature, self.counts, self.stop_words = 2.0, np.array([1.0, 3.0]), {"the", "of"}
+        self.vocabulary, self.bonus = {}, 1.0
+
+    def forward(self, words):
+        words = [word for word in words if word not in self.stop_words]
+        ids = [self.vocabulary.setdefault(word, len(self.vocabulary)) for word in words]
+        h = self.activation(self.embed(torch.tensor(ids)).sum(0)) / self.temperature
+        return h * float(self.counts.sum()) + (self.bonus if len(words) == 1 else 0.0)
+
+
 class Exp(loom.LoomOp):
     def __init__(self):
         super().__init__([NUMBER], [NUMBER])
@@ -149,6 +167,9 @@ def write(folder):
         schedule = model.collate(TREES)
         model.double()(weaves)  # which leaves a converted copy in each
         (folder / f"{name}-weaves.pickle").write_bytes(pickle.dumps((weaves, schedule)))
+
+    reader = td.autobatch(Reader())
+    td.save_weaves(map(reader.weave, SENTENCES), folder / "reader-weaves.safetensors")
 
     weaver = loom.Loom(named_ops={"exp": Exp()}).make_weaver()
     weaver.add_output(weaver.exp(weaver(np.float32(0))))

@@ -7,8 +7,10 @@ import importlib
 import inspect
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from released import SENTENCES, Reader
 from torch import nn
 
 import treefold as td
@@ -122,6 +124,48 @@ def test_weaves_of_version_2_give_the_loops_results():
     expected = [layers(torch.tensor(words)) for words in ([0], [2, 1, 1], [1, 2])]
     result = model(td.load_weaves(HERE / "sized-weaves.safetensors"))
     torch.testing.assert_close(list(result), expected)
+
+
+def reader_and_weaves():
+    """The model has met the sentences, so it has the vocabulary with which they were stored."""
+    reader = Reader()
+    for words in SENTENCES:
+        reader(words)
+    return reader, td.load_weaves(HERE / "reader-weaves.safetensors")
+
+
+def test_weaves_of_version_3_give_the_loops_results_even_with_a_larger_vocabulary(tmp_path):
+    reader, weaves = reader_and_weaves()
+    reader(["new"])
+    td.save_weaves(weaves, tmp_path / "again")
+    expected = torch.stack(list(map(reader, SENTENCES)))
+    for batch in (weaves, td.load_weaves(tmp_path / "again")):
+        torch.testing.assert_close(td.autobatch(reader)(batch), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temperature", 0.5),
+        ("counts", np.array([1.0, 4.0])),
+        ("stop_words", {"a", "of"}),
+        ("vocabulary", {"b": 0, "a": 1, "c": 2}),
+        ("activation", nn.ReLU()),
+    ],
+)
+def test_weaves_of_version_3_still_know_what_they_read(name, value):
+    reader, weaves = reader_and_weaves()
+    setattr(reader, name, value)
+    with pytest.raises(ValueError, match=f"{name}.*has changed"):
+        td.autobatch(reader)(weaves)
+
+
+def test_each_weave_of_version_3_has_its_own_reads():
+    reader, (long, short, _) = reader_and_weaves()
+    reader.bonus = 5.0
+    torch.testing.assert_close(td.autobatch(reader)([long])[0], reader(SENTENCES[0]))
+    with pytest.raises(ValueError, match=r"bonus.*has changed"):
+        td.autobatch(reader)([short])
 
 
 def scoped_trainer():
