@@ -44,6 +44,7 @@ nav:
       - guide.md
       - sizes.md
       - programs.md
+      - state.md
       - serving.md
       - training.md
       - devices.md

@@ -16,7 +16,8 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", PAGES)
-@pytest.mark.filterwarnings("ignore:.*td.explain shows", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*td.explain shows", "ignore:the examples run one after")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_page_runs(page, capsys):
     namespace = {"__name__": "page"}
     for code, shown in PAGES[page]:
