@@ -173,6 +173,7 @@ class _Watch(TorchFunctionMode):
         self._is_for_one, self._may_stop = is_for_one, may_stop
         self._passed: set[CodeType] = set()
         self._import: FrameType | None = None
+        self._is_in_kernel = False
         self.effect = ""
 
     def _stop(self, effect: str) -> None:
@@ -185,7 +186,9 @@ class _Watch(TorchFunctionMode):
         return not name or any(assigns(code, name) for code in self._passed)
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if self._import is not None:  # which happens once, whoever asks for it
+        if self._is_in_kernel:
+            pass
+        elif self._import is not None:  # which happens once, whoever asks for it
             self._import = None if event == "return" and frame is self._import else self._import
         elif event == "call" and frame.f_code not in self._passed:
             self._before_code(frame)
@@ -242,7 +245,12 @@ class _Watch(TorchFunctionMode):
             written = [x for spec, x in given if spec.alias_info and spec.alias_info.is_write]
             if self._is_shared([written, kwargs.get("out")]):
                 self._stop("writes to a weight, a buffer or another tensor that calls share")
-        return op(*args, **kwargs)
+        # A device or a mode may have its kernels in Python. What they do is none of the caller's.
+        before, self._is_in_kernel = self._is_in_kernel, op.namespace == "aten"
+        try:
+            return op(*args, **kwargs)
+        finally:
+            self._is_in_kernel = before
 
     def _is_shared(self, targets: object) -> bool:
         shared = [*self._shared, *self._snapshot.reach.tensors]
