@@ -1,6 +1,7 @@
 """Compare programs of the form `body(net, x)` with a plain loop: in values, gradients and state."""
 
 import torch
+from models import Outside
 from torch import nn
 from torch.testing import assert_close
 
@@ -37,7 +38,7 @@ def _outcome(body, run, lengths, grad):
 
 def assert_like_a_loop(body, lengths=(3, 5, 4, 3), grad=True, is_recorded=True):
     """If `is_recorded`, the batch must get there without falling back on a loop."""
-    plain = []
+    plain = Outside()
 
     def watched(net, x):
         plain.append(type(nn.functional.linear(x, net.a.weight)) is torch.Tensor)

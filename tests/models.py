@@ -32,19 +32,8 @@ class Encoder(nn.Module):
         return self.leaf(tree)
 
 
-class Outside(queue.Queue):
+class Outside(list, queue.Queue):
     """A list for a test's own notes. As a queue it is no state of the model's, so it parts nothing."""
-
-    append = queue.Queue.put
-
-    def remove(self, item):
-        self.queue.remove(item)
-
-    def __iter__(self):
-        return iter(self.queue)
-
-    def __len__(self):
-        return len(self.queue)
 
 
 def loop(function, examples=TREES):

@@ -1,7 +1,7 @@
 import multiprocessing
 import pickle
-import re
 import random
+import re
 
 import pytest
 import torch

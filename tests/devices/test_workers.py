@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from models import TREES, Encoder, assert_same, loop
+from models import TREES, Encoder, Outside, assert_same, loop
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -16,10 +16,10 @@ import treefold as td
 class Unmarked(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.cell, self.calls = nn.Embedding(10, 4), nn.GRUCell(4, 4), 0
+        self.embed, self.cell, self.calls = nn.Embedding(10, 4), nn.GRUCell(4, 4), Outside()
 
     def forward(self, tree):
-        self.calls += 1
+        self.calls.append(None)
         if isinstance(tree, tuple):
             return self.cell(self(tree[0]), self(tree[1]))
         h = self.embed(torch.tensor(tree, device=self.embed.weight.device))

@@ -3,7 +3,6 @@
 import gc
 import weakref
 from functools import partial
-from functools import partial
 
 import pytest
 import torch

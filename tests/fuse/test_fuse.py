@@ -131,7 +131,9 @@ class Reverse(torch.autograd.Function):
 )
 def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
     x, twin = torch.randn(5, 2, requires_grad=True), copy.deepcopy(function)
-    model = td.autobatch(td.batched(lambda x: function(x).sin().cos().exp()), fuse=True)
+    model = td.autobatch(
+        td.batched(lambda x: function(x).sin().cos().exp(), mixes_rows=True), fuse=True
+    )
     with pytest.warns(UserWarning, match="not fused") as caught:
         for _ in range(2):
             assert_same(model(x), twin(x).sin().cos().exp(), [x])

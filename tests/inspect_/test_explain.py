@@ -27,7 +27,9 @@ def test_a_long_table_is_cut():
 
 
 def test_buffers_and_random_state_stay():
-    model = td.autobatch(td.batched(nn.Sequential(nn.Dropout(), nn.BatchNorm1d(2)), mixes_rows=True))
+    model = td.autobatch(
+        td.batched(nn.Sequential(nn.Dropout(), nn.BatchNorm1d(2)), mixes_rows=True)
+    )
     state = torch.get_rng_state()
     td.explain(model, torch.ones(3, 2))
     assert torch.equal(torch.get_rng_state(), state)

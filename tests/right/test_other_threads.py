@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import treefold as td
 from treefold._torch.devices import HOST
@@ -40,17 +41,24 @@ def neighbour():
         yield lambda function: pool.submit(function).result()
 
 
+class Meanwhile(TorchDispatchMode):
+    """Lets another thread run before each kernel, unknown to the code that calls those."""
+
+    def __init__(self, run, function):
+        super().__init__()
+        self.run_other = lambda: run(function)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.run_other()
+        return op(*args, **(kwargs or {}))
+
+
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 def test_a_seeded_first_batch_is_the_same_beside_a_busy_thread(draw):
     x = torch.rand(5, 4)
-    with neighbour() as run:
-
-        def operation(x):
-            run(lambda: sum(range(1000)))
-            return draw(x)
-
+    with neighbour() as run, Meanwhile(run, lambda: sum(range(1000))):
         torch.manual_seed(1)
-        found = td.autobatch(td.batched(operation))(x)
+        found = td.autobatch(td.batched(draw))(x)
     torch.manual_seed(1)
     assert_close(found, draw(x))
 
@@ -68,23 +76,21 @@ def test_the_first_batch_draws_what_a_later_one_does(mark, fuse):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(()).item()])
+@pytest.mark.parametrize(
+    "draw", [random.random, np.random.rand, lambda: torch.rand((), dtype=torch.float64).item()]
+)
 def test_a_thread_that_draws_beside_a_drawing_probe_never_repeats(draw):
     drawn = []
     with neighbour() as run:
-
-        def operation(x):
-            drawn.append(run(draw))
-            return F.dropout(x)
-
-        td.autobatch(td.batched(operation))(torch.ones(3, 2))
+        with Meanwhile(run, lambda: drawn.append(draw())):
+            td.autobatch(td.batched(F.dropout))(torch.ones(3, 2))
         drawn += [run(draw) for _ in range(20)]
     assert len(set(drawn)) == len(drawn)
 
 
 def test_rows_that_mix_are_noticed_beside_a_thread_that_draws():
-    with neighbour() as run:
-        mixing = td.batched(lambda x: (run(lambda: torch.rand(1)), x.cumsum(0))[1])
+    with neighbour() as run, Meanwhile(run, lambda: torch.rand(1)):
+        mixing = td.batched(lambda x: x.cumsum(0))
         with pytest.raises(RuntimeError, match="mixes rows"):
             td.autobatch(mixing)(torch.randn(3, 2))
 

@@ -49,7 +49,10 @@ class Findings:
 
 def advise(seen: Findings, seconds: dict[str, float]) -> str:
     if not seen.calls:
-        return "Nothing was batched. Only calls that involve a weight or a marked operation are."
+        return (
+            "Nothing was batched. Only calls that involve a weight or a marked operation are, and "
+            "only if the examples change no state that they share."
+        )
     return _of_obstacles(seen) or _of_time(seen, seconds)
 
 

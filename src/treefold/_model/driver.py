@@ -83,9 +83,11 @@ class Driver:
             if not ((self.sharing.has_loop or len(indices) > 1) and isolation.take_back()):
                 raise
         except Exception as error:
-            # Calls run after the example's own code, so its `try` has had no chance at this.
-            may_be_caught = isolation.catches and self.sharing.has_loop and not is_late(error)
-            if isinstance(error, ChangedOutcome) or not (may_be_caught and isolation.take_back()):
+            if isinstance(error, ChangedOutcome) or is_late(error) or not self.sharing.has_loop:
+                raise
+            # Calls run after the examples' own code. So a `try` has had no chance at this error,
+            # and code has run that a loop would never have come to.
+            if not ((isolation.catches or isolation.has_seen_changes()) and isolation.take_back()):
                 raise
         finally:
             isolation.finish()

@@ -26,6 +26,7 @@ from treefold._ops.target import Target
 from treefold._state.effects import observe
 from treefold._state.places import Place
 from treefold._state.snapshot import Change, Snapshot
+from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.dry_run import DryRun, dry_run, plain_saving
 from treefold._torch.internals import has_global_hooks, version
@@ -97,12 +98,18 @@ class Prober:
             self.initialised_weights = True
             probed, seen = trial.observed(mixes_rows)
         if not (mixes_rows or probed.obstacle):
+            others = OtherThreads()
             rows = Rows(trial.run, slots(structure), sample, probed.is_random)
-            if rows.surely_mix():
+            effect = observe(rows.on_far_numbers, probed.snapshot, is_for_one=False).effect
+            mixes = not effect and rows.surely_mix()
+            obstacle = effect or (not mixes and rows.why_they_may_mix()) or ""
+            if effect := effect or _undone(probed.snapshot, others):
+                probed = Probed(ALONE, probed.snapshot, effect, has_effects=True)
+            elif mixes:
                 if context.checks_rows:
                     raise RuntimeError(_MIXES_ROWS)
                 return probed
-            if obstacle := rows.why_they_may_mix():
+            elif obstacle:
                 probed = Probed(ALONE, probed.snapshot, obstacle)
         memory = self._memory(target, structure, mode, mixes_rows)
         memory.remember([probed, *(memory.recall() or [])][:_MAX_KEPT])
@@ -189,6 +196,13 @@ def effects_of(run: Callable[[], Any], snapshot: Snapshot, seen: DryRun, **optio
         "is called under a global module hook" * has_global_hooks(),
     ]
     return found._replace(effect=next(filter(None, effects), ""))
+
+
+def _undone(snapshot: Snapshot, others: OtherThreads) -> str:
+    """Undo what the trials on other numbers have changed, and say what that was."""
+    changes = [x for x in snapshot.changes() if not others.may_have_made([x])]
+    snapshot.undo([x for x in changes if snapshot.can_undo([x])])
+    return f"changes {snapshot.name(changes[0])!r}" if changes else ""
 
 
 def _is_alike(change: Change, is_steady: bool) -> bool:

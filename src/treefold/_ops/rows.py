@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch, Slot
-from treefold._torch.compare import close
+from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.frames import is_library, users_line
+from treefold._torch.graph import runs_python
 from treefold._torch.internals import tensors_among, without_function_modes
 from treefold._torch.random_state import RandomState
 
@@ -41,6 +42,13 @@ class Rows:
         self._run, self._slots, self._sample, self._is_random = run, slots, sample, is_random
         self._expected, self._calls = self._logged(2)
 
+    def on_far_numbers(self) -> None:
+        """Run it on the numbers of later trials, which may take it down a branch with an effect."""
+        for change in _EXTREMES:
+            with suppress(Exception):
+                batch = self._copies(2)
+                self._run(batch._replace(tensors=list(map(change, batch.tensors))), nullcontext())
+
     def surely_mix(self) -> bool:
         """Whether one call's results change when only the other's floats do."""
         return not self._is_random and self._differ_by(_moved_floats)
@@ -50,6 +58,9 @@ class Rows:
         changes = [_moved_floats] * self._is_random + [_halved_integers, _next_integers]
         if any(map(self._differ_by, changes)) or any(map(self._differ_when, _EXTREMES)):
             return "mixes rows"
+        with suppress(Exception):  # then backward raises too
+            if self._gradients_mix():
+                return "mixes its rows' gradients"
         with suppress(Exception):  # then a step of that size raises too
             if reason := self._pooling(self._logged(3)[1]):
                 return reason
@@ -98,6 +109,20 @@ class Rows:
             return differs and _agree(run(), 2, 0, self._expected, 0)  # or else it never repeats
         except Exception:  # it does not take those numbers
             return False
+
+    def _gradients_mix(self) -> bool:
+        """Whether one call's results have a gradient for the arguments of the other."""
+        batch = self._copies(2)
+        if not (given := [x for x in batch.tensors if x.requires_grad]):
+            return False
+        results = self._run(batch, nullcontext())
+        if any(map(runs_python, results)):  # which may add to a weight's `grad` by itself
+            return False
+        for half in (0, 1):
+            found = gradients_of([x.tensor_split(2)[half] for x in results], given, uneven)
+            if any(x.tensor_split(2)[1 - half].nan_to_num().any() for x in found):
+                return True
+        return False
 
     def _count_rows(self) -> bool:
         """Whether a call's results depend on how many others there are, or on its own place."""

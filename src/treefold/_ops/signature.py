@@ -151,7 +151,8 @@ class OperationSignature(Recorded):
     def traceable(self) -> Traceable | None:
         function = self.target.function
         own = function if isinstance(function, OwnFunction) else OwnFunction()
-        if self.outcome.overwrites or own.only_moves or self.singly or not self.surroundings.hold():
+        has_effects = self.outcome.overwrites or self.written
+        if has_effects or own.only_moves or self.singly or not self.surroundings.hold():
             return None
         self._unchanged.require()
         own.before_steps()

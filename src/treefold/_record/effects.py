@@ -89,6 +89,8 @@ class Effects:
             or self.aliases.family(x.value) is not None
         ):
             return False
+        if self._reader.loans:
+            self._require_no_array(x)
         x.value = builder.bind(entry, operands, ())
         builder.note_successor(x.value, operands[0])
         return True
@@ -146,6 +148,9 @@ class Effects:
             except RuntimeError as error:
                 name_operation(error, signature.name)
                 raise
+            for target in targets if self._reader.loans else ():
+                if target is not None:
+                    self._require_no_array(target)
         if outcome.method == AT_ONCE:
             entry.at_once += 1
             return self._call_at_once(signature, args, kwargs)
@@ -196,6 +201,15 @@ class Effects:
                     )
             targets.append(target)
         return targets
+
+    def _require_no_array(self, x: Pending) -> None:
+        """In a loop, an array from `.numpy()` would see a write to its tensor."""
+        family = self.aliases.family
+        if (family(x.value) or x.value) in {family(y[2]) or y[2] for y in self._reader.loans}:
+            raise NeedsLoop(
+                "a pending value was written to after .numpy(), whose array would not see the "
+                "change. Make a new tensor instead."
+            )
 
     def require_unwritten_arrays(self, used: Iterable[int], index: int | None = None) -> None:
         """A write through `.numpy()` cannot reach the value, which must not be used afterwards.

@@ -23,7 +23,7 @@ from treefold._ir.outcome import NeedsLoop
 from treefold._record.pausing import Stop
 from treefold._record.pending import Example
 from treefold._record.sharing import Sharing, about_changing
-from treefold._state.places import Numbers
+from treefold._state.places import Held, Numbers
 from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
@@ -121,12 +121,20 @@ class Isolation:
                 self._share_arguments(turn)
                 if cause := self._unwatched():
                     self._close(cause)
+            if self._must_not_risk(turn):
+                self.is_closed = True
+                self._sharing.to_loop += 1
         if self.is_closed:
             self.withdrawn.add(example.index)
             example.errors += (Withdrawn(),)
             return False
         self._current = self._turns[example.index] = self._running[example.index] = turn
         return True
+
+    def _must_not_risk(self, turn: _Turn) -> bool:
+        """Whether it may well have to run again in a loop, and its arguments would not let it."""
+        sharing, is_opaque = self._sharing, bool(turn.arguments and turn.arguments.reach.opaque)
+        return is_opaque and sharing.has_loop and (self.seeds or sharing.has_been_too_late)
 
     def switch(self, example: Example | None) -> None:
         """The code of another example is about to run, or of none."""
@@ -216,6 +224,7 @@ class Isolation:
         turns, shared = list(self._turns.values()), self._shared
         self._sharing.is_wary = True
         if shared is None or not self._can_take_back(turns):
+            self._sharing.has_been_too_late = True
             return False
         changes = [*shared.changes(), *self._kept[::-1]]
         if not shared.can_undo(changes):
@@ -224,6 +233,11 @@ class Isolation:
         for turn in turns[::-1]:
             self._put_back_arguments(turn)
         return True
+
+    def has_seen_changes(self) -> bool:
+        """Whether the examples have changed their arguments, or the state that they share."""
+        snapshots = [self._shared, *(turn.arguments for turn in self._turns.values())]
+        return bool(self._kept) or any(x.changes() for x in snapshots if x)
 
     def finish(self) -> None:
         """Hand what was learned to the model."""
@@ -375,6 +389,7 @@ class Isolation:
         self._save_arguments_late(turn)
         if (lost := _lost(turn)) or turn.arguments is None:
             why = f"{lost or 'an argument'} cannot be put back"
+            self._sharing.has_been_too_late = True
             self.failures.setdefault(turn.example.index, _too_late(self._sharing.cause, why))
         else:
             turn.arguments.undo(turn.arguments.changes())
@@ -389,8 +404,8 @@ def _lost(turn: _Turn) -> str:
 
 
 def _can_be_hidden(changes: Sequence[Change]) -> bool:
-    """A tensor's numbers cannot, since the example's calls read them when they run."""
-    return not any(type(change.place) is Numbers for change in changes)
+    """Neither a lock can, nor a tensor's numbers, which the example's calls read when they run."""
+    return not any(type(change.place) in (Held, Numbers) for change in changes)
 
 
 def _too_late(cause: str, why: str) -> RuntimeError:

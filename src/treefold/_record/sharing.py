@@ -4,6 +4,7 @@ Examples that change such state cannot overlap, so they run in a plain loop. It 
 cache that was filled, so batching is tried again, each time after twice as many examples.
 """
 
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -11,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from treefold._state.places import Gauge
+from treefold._state.places import Gauge, of_variable
 from treefold._state.reach import Wraps
 from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
@@ -19,6 +20,13 @@ from treefold._state.usage import Purpose
 Result = TypeVar("Result")
 
 _MAX_PATIENCE = 256  # examples
+_SWAPPED_BY_BLOCKS = [  # such as `redirect_stdout` and `catch_warnings`
+    (sys, "stdout"),
+    (sys, "stderr"),
+    (warnings, "filters"),
+    (warnings, "showwarning"),
+    (warnings, "_showwarnmsg_impl"),
+]
 
 
 class Sharing:
@@ -40,6 +48,8 @@ class Sharing:
         """Whether an example was seen to change shared state, and to put it back before its end."""
         self.is_proven = False
         """Whether an example was seen to pause, and to end without having changed any."""
+        self.has_been_too_late = False
+        """Whether an example had to run again and could not, for what was among its arguments."""
         self.seeds = False
         """Whether its examples may seed a global random generator, or restore its state."""
 
@@ -52,6 +62,7 @@ class Sharing:
             snapshot = Snapshot.of(Purpose.EXAMPLES, [self._function, hooks, *more])
             read, write = torch.get_default_dtype, torch.set_default_dtype
             snapshot.add_places([Gauge(None, read, write, "torch's default dtype")])
+            snapshot.add_places([of_variable(*x) for x in _SWAPPED_BY_BLOCKS])
         if self.seeds and not snapshot.reach.usage.seeds:
             snapshot.add([torch.manual_seed])
         return snapshot

@@ -5,9 +5,11 @@ Torch's function modes must be off meanwhile, or they would take this for the ex
 """
 
 import ctypes
+import io
 import logging
 import pickle
 import random
+from _thread import LockType
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +17,7 @@ from contextvars import ContextVar
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, Final, Generic, TypeVar, cast
 
 import numpy as np
@@ -308,6 +310,33 @@ def of_traits(x: Tensor) -> Gauge:
 
 def of_attributes(x: object, *names: str) -> Gauge:
     return Gauge(x, partial(attrgetter(*names), x), key=names[0])
+
+
+def of_variable(module: ModuleType, name: str) -> Gauge:
+    """A global of Python's own, such as `sys.stdout`. Nothing is watched in what it holds."""
+
+    def read() -> object:
+        return id(value := getattr(module, name)), value
+
+    return Gauge(module, read, lambda saved: setattr(module, name, saved[1]), name)
+
+
+def of_buffer(x: io.StringIO | io.BytesIO) -> Gauge:
+    """A file in memory."""
+
+    def write(saved: tuple[Any, int]) -> None:
+        x.seek(0)
+        x.truncate(x.write(saved[0]))
+        x.seek(saved[1])
+
+    return Gauge(x, lambda: None if x.closed else (x.getvalue(), x.tell()), write)
+
+
+class Held(Gauge):
+    """Whether a lock is taken. An example that has it lets it go when it is unwound."""
+
+    def __init__(self, lock: LockType) -> None:
+        super().__init__(lock, lock.locked, lambda _: None)
 
 
 def of_logger(x: logging.Logger) -> Gauge:

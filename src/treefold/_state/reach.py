@@ -21,6 +21,7 @@ import random
 import sys
 import threading
 import weakref
+from _thread import LockType
 from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ContextDecorator
@@ -234,6 +235,10 @@ class Reach:
             self._open_container(x, is_bulk)
         elif self.purpose is Purpose.OPERATION and issubclass(kind, logging.Logger):
             self._keep_seldom(places.of_logger(x))
+        elif self.purpose is Purpose.EXAMPLES and kind is LockType and not is_bulk:
+            self._keep(places.Held(x), is_bulk)
+        elif kind in (io.StringIO, io.BytesIO) and self.purpose is not Purpose.WEAVE:
+            self._keep(places.of_buffer(x), is_bulk)
         elif _has_no_state(kind) or is_plain(x):
             pass
         elif issubclass(kind, Wraps):
@@ -481,7 +486,8 @@ class Reach:
         )
         for name in table.take_in(self.usage.wanted(table)):
             if not issubclass(type(x := table.variables[name]), _CODE):
-                if self._is_own(home) or holder is os:
+                is_setting = isinstance(holder, ModuleType) and type(x) in _ATOMS
+                if self._is_own(home) or holder is os or is_setting:
                     is_bulk = table.is_bulk or (is_installed(home) and not is_running)
                     self._keep_variable(table.variable(name), is_bulk and holder is not os)
                 continue

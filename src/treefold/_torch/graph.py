@@ -63,6 +63,17 @@ def exits_from(root: Node, is_inside: Callable[[Node], bool], seen: set[Node]) -
                 yield Exit(node, place, (target, result))
 
 
+def runs_python(x: Tensor) -> bool:
+    """Whether backward from this tensor would come to an `autograd.Function`."""
+    nodes = [x.grad_fn] if x.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        new = {target for target, _ in edges_of(node)} - seen
+        seen |= new
+        nodes += new
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+
+
 def has_tensor_hooks(node: Node) -> bool:
     return (leaf := leaf_of(node)) is not None and bool(leaf._backward_hooks)
 

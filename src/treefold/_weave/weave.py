@@ -4,7 +4,6 @@ It refers to operations and weights by name, so it runs on whichever model is gi
 weights that this model has then.
 """
 
-import pickle
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
@@ -94,9 +93,11 @@ class Weave:
         self._converted: dict[Precision, Weave] = {} if _converted is ... else _converted
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._obstacle:
-            raise pickle.PicklingError(unstorable(self))
-        return {name: x for name, x in vars(self).items() if name != "_origin"}
+        """The example is left out, unless it is all that this holds."""
+        state = {name: x for name, x in vars(self).items() if name != "_origin"}
+        if self._obstacle and self._origin and self._origin.is_unchanged():
+            state["_origin"] = Origin(self._origin.call, ())
+        return state
 
     def __len__(self) -> int:
         return len(self._calls.table)
@@ -106,7 +107,7 @@ class Weave:
 
 
 def unstorable(weave: Weave) -> str:
-    return f"this weave only holds its example, so it cannot be saved or sent: {weave._obstacle}"
+    return f"this weave only holds its example, so it cannot be saved: {weave._obstacle}"
 
 
 def why_out_of_date(weaves: Iterable[Weave], namespace: Namespace) -> dict[int, str]:
