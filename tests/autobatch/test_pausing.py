@@ -175,7 +175,7 @@ def test_an_error_unwinds_all_paused_examples_and_leaves_no_mode_on(error, place
     entered, left = Outside(), Outside()
 
     def fail(n):
-        if (torch.as_tensor(n) == 2).any():
+        if 4 not in list(entered) and (torch.as_tensor(n) == 2).any():
             raise error
         return n
 

@@ -120,14 +120,13 @@ class Reverse(torch.autograd.Function):
         lambda x: x if len(x) == 3 else 2 * x,
         lambda x: x if len(x) > 100 else 2 * x,
         lambda x: x * (len(x) % 2),
-        lambda x, kept=[]: kept.append(y := 2 * x) or y,
         lambda x: ((y := x * 1).requires_grad and y.register_hook(torch.neg), y)[1],
         lambda x: (setattr(y := x * 1, "data", y.data.round()), y)[1],
         lambda x: x * (random.random() < 2),
         lambda x: x * (x.tolist()[0][0] < 9),
         lambda x: x * torch.Tensor([2]),
     ],
-    ids="backward reads buffer one three many odd keeps hooks data coin list made".split(),  # noqa: SIM905
+    ids="backward reads buffer one three many odd hooks data coin list made".split(),  # noqa: SIM905
 )
 def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
     x, twin = torch.randn(5, 2, requires_grad=True), copy.deepcopy(function)
@@ -139,6 +138,13 @@ def test_what_cannot_be_traced_warns_once_and_takes_the_default_path(function):
             assert_same(model(x), twin(x).sin().cos().exp(), [x])
     assert len(caught) == 1
     assert_close(*[getattr(f, "running_mean", None) for f in (function, twin)])
+
+
+def test_an_operation_with_an_effect_has_it_in_every_step():
+    rows = []
+    step = td.batched(lambda x: rows.append(len(x)) or x.sin().cos(), mixes_rows=True)
+    td.autobatch(lambda x: step(step(x)), fuse=True)(torch.ones(5, 2))
+    assert rows == [5, 5]
 
 
 def test_a_machine_without_a_compiler_takes_the_default_path(monkeypatch, tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from like_a_loop import Programs, assert_like_a_loop
+from models import Outside
 from torch import nn
 from torch.autograd import Function
 from torch.testing import assert_close
@@ -147,7 +148,7 @@ def returns_a_value_from_a_closure(m, x):
 
 @pytest.mark.parametrize("grad", [True, False])
 def test_forward_runs_once_and_the_layers_around_it_stay_batched(grad):
-    first, last, calls = nn.Linear(2, 2), nn.Linear(2, 2), []
+    first, last, calls = nn.Linear(2, 2), nn.Linear(2, 2), Outside()
     counted = function(lambda ctx, h: calls.append(len(h)) or h * 2)
     model = td.autobatch(lambda x: last(counted.apply(first(x))))
     with torch.set_grad_enabled(grad):

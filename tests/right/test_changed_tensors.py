@@ -8,30 +8,30 @@ from torch.testing import assert_close
 
 import treefold as td
 
-recorded, rare = Programs(), Programs()
+recorded, looped = Programs(), Programs()
 
 
-@recorded
+@looped
 def buffer(m, x):
     before = m.a(x) + m.scale
     m.scale.fill_(len(x))
     return before + m.b(x + m.scale)
 
 
-@recorded
+@looped
 def weight_through_data(m, x):
     m.b.weight.data.mul_(0.9)
     return m.b(m.a(x))
 
 
-@recorded
+@looped
 def weight_gets_other_memory(m, x):
     before = m.b(m.a(x))
     m.b.weight.data = m.b.weight.data * 0.9
     return before + m.b(x)
 
 
-@recorded
+@looped
 def weight_of_an_operation(m, x):
     before = m.marked(x).detach()
     with torch.no_grad():
@@ -39,21 +39,21 @@ def weight_of_an_operation(m, x):
     return before + m.marked(x).detach()
 
 
-@recorded
+@looped
 def initialised_again(m, x):
     before = m.a(x)
     nn.init.constant_(m.a.bias, len(x))
     return before + m.a(x)
 
 
-@rare
+@looped
 def pending_numbers_into_a_buffer(m, x):
     h = m.a(x) + m.scale
     m.scale.lerp_(h.detach().mean(0), 0.1)
     return h + m.scale
 
 
-@recorded
+@looped
 def computed_from_data_before_and_after(m, x):
     before = m.a(x) + m.b.bias.data * 2
     with torch.no_grad():
@@ -70,7 +70,7 @@ def real_tensor_with_a_gradient(m, x):
     return before + m.b(y)
 
 
-@recorded
+@looped
 def call_that_was_put_off(m, x):
     h = m.a(x)
     chosen = h[h[:, 0] > -0.5] + m.scale
@@ -78,14 +78,14 @@ def call_that_was_put_off(m, x):
     return chosen
 
 
-@rare
+@looped
 def row_of_a_weight_sees_the_change(m, x):
     row = m.b.weight[len(x) % 4]
     m.b.weight.data.add_(1)
     return m.a(x) + row
 
 
-@rare
+@looped
 def row_of_real_memory_sees_the_change(m, x):
     row = x[m.a(x)[:, 0].argmax()]
     x.add_(1)
@@ -133,6 +133,7 @@ def test_it_is_recorded_and_gives_the_loops_result(name, grad):
     assert_like_a_loop(recorded[name], grad=grad)
 
 
-@pytest.mark.parametrize("name", rare)
-def test_a_rare_case_gives_the_loops_result(name):
-    assert_like_a_loop(rare[name], is_recorded=False)
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("name", looped)
+def test_a_change_that_examples_share_gives_the_loops_result(name, grad):
+    assert_like_a_loop(looped[name], grad=grad, is_recorded=False)

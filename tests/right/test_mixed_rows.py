@@ -86,9 +86,24 @@ def test_a_branch_on_any_nan(autobatch):
     ],
     ids=["running sum", "gram matrix", "roll"],
 )
-def test_mixing_is_refused_though_a_threshold_hides_it_in_the_first_call(function, numbers):
-    with pytest.raises(RuntimeError, match="mixes rows"):
-        run(td.autobatch, function, torch.tensor(numbers)[:, None])
+@same_as_loop
+def test_mixing_that_a_threshold_hides_in_the_first_call(autobatch, function, numbers):
+    return run(autobatch, function, torch.tensor(numbers)[:, None])
+
+
+@same_as_loop
+def test_mixing_that_shows_only_in_gradients(autobatch):
+    layer, xs = nn.Linear(2, 2), torch.randn(4, 2)
+    mixing = td.batched(lambda x: x + (x.cumsum(0) - x.cumsum(0).detach()))
+    autobatch(lambda x: mixing(layer(x)))(xs).square().sum().backward()
+    return layer.weight.grad
+
+
+@same_as_loop
+def test_an_effect_on_a_branch_that_only_large_numbers_take(autobatch):
+    log = []
+    run(autobatch, lambda x: log.append(1) or x if x.max() > 2 else x, torch.tensor([1.0, 2, 3, 3]))
+    return log
 
 
 @pytest.mark.parametrize(

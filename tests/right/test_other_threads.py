@@ -58,7 +58,7 @@ def test_a_seeded_first_batch_is_the_same_beside_a_busy_thread(draw):
     x = torch.rand(5, 4)
     with neighbour() as run, Meanwhile(run, lambda: sum(range(1000))):
         torch.manual_seed(1)
-        found = td.autobatch(td.batched(draw))(x)
+        found = td.autobatch(td.batched(draw, mixes_rows=True))(x)
     torch.manual_seed(1)
     assert_close(found, draw(x))
 
@@ -135,7 +135,7 @@ def test_layers_made_in_a_probe_get_the_weights_of_the_loop(make):
 
     x, (first, second) = torch.ones(4, 3), build()
     expected = second(first(x))
-    first, second = map(td.batched, build())
+    first, second = (td.batched(layer, mixes_rows=True) for layer in build())
     assert_close(td.autobatch(lambda x: second(first(x)))(x), expected)
 
 

@@ -110,13 +110,10 @@ class PrivateGenerators(BaseHandler):
             set_global_state(before, device)
 
     def _is_initialising(self) -> bool:
-        """Whether a caller is a method of a lazy module, or is setting up a new layer."""
+        """Whether a caller is a method of a lazy module."""
         frame: FrameType | None = sys._getframe()
-        while frame:
-            code = frame.f_code
-            if code.co_name == "reset_parameters":
-                return True
-            if self.lazy and code.co_varnames[:1] == ("self",):
+        while frame and self.lazy:
+            if frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")
                 if any(owner is module for module in self.lazy):
                     return True
