@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from models import TREES, Encoder, assert_same, loop
+from models import TREES, Encoder, Outside, assert_same, loop
 from torch import nn
 from torch.testing import assert_close
 
@@ -33,7 +33,7 @@ def test_a_value_kept_past_its_batch_acts_as_its_tensor():
 
 
 def test_a_value_from_a_failed_batch_raises():
-    kept = []
+    kept = Outside()
     with pytest.raises(ZeroDivisionError):
         td.autobatch(lambda x: kept.append(double(1 / x)))([1, 0])
     with pytest.raises(RuntimeError, match="never computed"):

@@ -7,6 +7,11 @@ from torch.testing import assert_close
 import treefold as td
 
 
+class MixesBackward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: gradient.cumsum(0))
+
+
 def encoder_with(function):
     layer = nn.Linear(8, 4)
     return td.autobatch(Encoder(lambda x: function(layer(x))))
@@ -26,7 +31,7 @@ def test_a_sound_model_passes_untouched(function, woven):
     ("function", "message"),
     [
         (lambda x: x.softmax(0), "result depends"),
-        (lambda x: x + (x.cumsum(0) - x.cumsum(0).detach()), "gradient depends"),
+        (MixesBackward.apply, "gradient depends"),
     ],
 )
 def test_an_operation_that_mixes_rows_is_named(function, message):

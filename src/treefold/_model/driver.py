@@ -21,6 +21,7 @@ from treefold._record.isolation import Isolation
 from treefold._record.recorder import Recorder
 from treefold._record.sharing import Sharing
 from treefold._torch.asserts import is_late
+from treefold._torch.internals import ends_recomputing
 
 Collect = Callable[[Results, Sequence[Any]], Assemble]
 
@@ -83,7 +84,10 @@ class Driver:
             if not ((self.sharing.has_loop or len(indices) > 1) and isolation.take_back()):
                 raise
         except Exception as error:
-            if isinstance(error, ChangedOutcome) or is_late(error) or not self.sharing.has_loop:
+            is_final = (
+                isinstance(error, ChangedOutcome) or is_late(error) or ends_recomputing(error)
+            )
+            if is_final or not self.sharing.has_loop:
                 raise
             # Calls run after the examples' own code. So a `try` has had no chance at this error,
             # and code has run that a loop would never have come to.

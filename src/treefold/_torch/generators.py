@@ -111,7 +111,7 @@ class PrivateGenerators(BaseHandler):
 
     def _is_initialising(self) -> bool:
         """Whether a caller is a method of a lazy module."""
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe(1)
         while frame and self.lazy:
             if frame.f_code.co_varnames[:1] == ("self",):
                 owner = frame.f_locals.get("self")

@@ -316,6 +316,11 @@ def saved_tensor_hook() -> object:
     return None
 
 
+def ends_recomputing(error: Exception) -> bool:
+    """Whether a checkpoint has raised this to stop its second run, having all that it needs."""
+    return type(error).__module__ == "torch.utils.checkpoint"
+
+
 def may_be_checkpointed() -> bool:
     """Whether this may be the first or the second run of either kind of checkpoint."""
     return inside_autograd_function() or backward_pass_id() >= 0 or bool(saved_tensor_hook())
