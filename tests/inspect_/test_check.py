@@ -27,16 +27,16 @@ def test_a_sound_model_passes_untouched(function, woven):
     assert all(weight.grad is None for weight in model.parameters())
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x: x.softmax(0), "result depends"),
-        (MixesBackward.apply, "gradient depends"),
-    ],
-)
-def test_an_operation_that_mixes_rows_is_named(function, message):
-    with pytest.raises(AssertionError, match=f"operation join mixes rows.*{message}"):
-        td.check(encoder_with(function), TREES)
+def test_an_operation_that_mixes_rows_is_named():
+    with pytest.raises(AssertionError, match=r"operation join mixes rows.*result depends"):
+        td.check(encoder_with(lambda x: x.softmax(0)), TREES)
+
+
+def test_an_operation_that_mixes_gradients_is_named():
+    table = nn.Embedding(5, 2)
+    embed = td.batched(lambda word: MixesBackward.apply(table(word)), name="embed")
+    with pytest.raises(AssertionError, match=r"operation embed mixes rows"):
+        td.check(td.autobatch(lambda word: embed(word)), [0, 1, 2, 3])
 
 
 def test_batch_norm_fails_only_in_training_and_keeps_its_statistics():

@@ -169,8 +169,14 @@ class Scheduler:
         starting = [] if isolation.is_closed else starting
         self._waiting.difference_update(starting)
         try:
-            self.held |= self._round(rounds, starting)
-            self._queue_withdrawn(isolation)
+            rounds.resume()
+            for _ in range(rounds.between_looks()):
+                self.held |= self._round(rounds, starting)
+                self._queue_withdrawn(isolation)
+                starting = []
+                if not rounds.running:
+                    break
+            rounds.verify()
             outcomes = self._final(rounds)
         except NeedsLoop as signal:
             return self._take_back(isolation, signal)
@@ -192,8 +198,6 @@ class Scheduler:
         """Take the outcomes that nothing can change any more."""
         oldest = min(rounds.running, default=None) if self._in_order else None
         final = [index for index in self.held if oldest is None or index < oldest]
-        if final:
-            rounds.isolation.verify()
         for index in final:
             rounds.isolation.release(index)
         return {index: self.held.pop(index) for index in final}

@@ -103,6 +103,9 @@ class Prober:
             effect = observe(rows.on_far_numbers, probed.snapshot, is_for_one=False).effect
             mixes = not effect and rows.surely_mix()
             obstacle = effect or (not mixes and rows.why_they_may_mix()) or ""
+            if mode.grad and not (mixes or obstacle):
+                backward = observe(rows.gradients_mix, probed.snapshot, is_for_one=False)
+                effect, obstacle = backward.effect, "mixes gradients" * bool(backward.result)
             if effect := effect or _undone(probed.snapshot, others):
                 probed = Probed(ALONE, probed.snapshot, effect, has_effects=True)
             elif mixes:

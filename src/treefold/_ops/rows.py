@@ -58,9 +58,6 @@ class Rows:
         changes = [_moved_floats] * self._is_random + [_halved_integers, _next_integers]
         if any(map(self._differ_by, changes)) or any(map(self._differ_when, _EXTREMES)):
             return "mixes rows"
-        with suppress(Exception):  # then backward raises too
-            if self._gradients_mix():
-                return "mixes its rows' gradients"
         with suppress(Exception):  # then a step of that size raises too
             if reason := self._pooling(self._logged(3)[1]):
                 return reason
@@ -110,18 +107,25 @@ class Rows:
         except Exception:  # it does not take those numbers
             return False
 
-    def _gradients_mix(self) -> bool:
-        """Whether one call's results have a gradient for the arguments of the other."""
-        batch = self._copies(2)
-        if not (given := [x for x in batch.tensors if x.requires_grad]):
-            return False
-        results = self._run(batch, nullcontext())
-        if any(map(runs_python, results)):  # which may add to a weight's `grad` by itself
-            return False
-        for half in (0, 1):
-            found = gradients_of([x.tensor_split(2)[half] for x in results], given, uneven)
-            if any(x.tensor_split(2)[1 - half].nan_to_num().any() for x in found):
-                return True
+    def gradients_mix(self) -> bool:
+        """Whether the gradient for one call's arguments depends on that of the other's results.
+
+        An `autograd.Function` runs its own backward in this, so watch for effects meanwhile.
+        """
+        with suppress(Exception):
+            batch = self._copies(2)
+            given = [x.detach().requires_grad_(x.is_floating_point()) for x in batch.tensors]
+            results = self._run(batch._replace(tensors=[x.clone() for x in given]), nullcontext())
+            if not all(x.is_cpu for x in results) and any(map(runs_python, results)):
+                return False  # it would run on a device's own thread, unwatched
+
+            def gradients(change: Callable[[Tensor], Tensor], half: int) -> list[Tensor]:
+                return gradients_of(results, given, lambda x: _with_half(uneven(x), half, change))
+
+            both = gradients(torch.clone, 0)
+            for half in (0, 1):
+                if not _agree(gradients(torch.zeros_like, 1 - half), 2, half, both, half):
+                    return _agree(gradients(torch.clone, 0), 2, half, both, half)  # if it repeats
         return False
 
     def _count_rows(self) -> bool:

@@ -23,7 +23,8 @@ from treefold._ir.outcome import NeedsLoop
 from treefold._record.pausing import Stop
 from treefold._record.pending import Example
 from treefold._record.sharing import Sharing, about_changing
-from treefold._state.places import Held, Numbers
+from treefold._state.memory import arrays_of_tensors, write_to_overlap
+from treefold._state.places import Held, Numbers, Place
 from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
@@ -33,6 +34,7 @@ from treefold._torch.internals import shares_memory, version, without_function_m
 
 # Up to these numbers of objects, a snapshot takes too little time to be worth leaving out.
 _FEW_IN_MODEL, _FEW_IN_EXAMPLE = 10_000, 32
+_CHEAP = 4000  # bulk that costs no more than this is looked at whenever an example pauses
 _MAX_GIVEN = 10_000  # objects from a stream's arguments that are watched along with the model's
 
 
@@ -75,6 +77,8 @@ class Isolation:
         self._alone: _Turn | None = None
         self._threads: OtherThreads | None = None
         self._is_prepared = self._have_overlapped = self._has_conflict = False
+        self._lent: list[tuple[Place[bytes], bytes]] = []
+        self._doubt = ""  # why the results will not do, if that is known before `verify`
         self._is_up_to_date = True  # whether no example has ended without a look
         self._seed = torch.default_generator.initial_seed()
         self._sizes = deque[int](maxlen=64)  # of the last examples' arguments
@@ -95,6 +99,11 @@ class Isolation:
     def seeds(self) -> bool:
         return self.may_seed or (self._shared is not None and self._shared.reach.usage.seeds)
 
+    @property
+    def cost(self) -> int:
+        """That of `prepare` and of `verify`, in the units of `Place.cost`."""
+        return self._shared.reach.bulk_cost if self._shared else 0
+
     def prepare(self) -> None:
         """Call it while no example runs, first and after the caller may have changed the model.
 
@@ -108,6 +117,7 @@ class Isolation:
         elif self._sharing.is_wary or self._sharing.model_size <= _FEW_IN_MODEL:
             self._shared = self._of_model = self._sharing.take()
             self._is_prepared = not self._turns
+        self._lent = arrays_of_tensors(self._shared) if self._shared else []
         self._is_up_to_date, self._threads = True, None
         self._seed = torch.default_generator.initial_seed()
 
@@ -147,6 +157,7 @@ class Isolation:
 
     def end(self, example: Example) -> None:
         turn, self._current = self._running[example.index], None
+        self._look_at_lent()
         if self._have_overlapped or turn is self._alone:
             self._look(turn, may_hide=False)
             self._sharing.is_proven |= turn.has_paused and not self.is_closed
@@ -206,10 +217,19 @@ class Isolation:
         if self._seed != torch.default_generator.initial_seed() and not self.seeds:
             self._sharing.seeds = True
             raise NeedsLoop("they seed torch's random generator")
+        if cause := self._doubt or self._unseen_change():
+            raise NeedsLoop(cause)
+
+    def _unseen_change(self) -> str:
         shared = self._shared
-        if shared and self._have_overlapped and self._alone is None:
+        if shared is None:
+            return ""
+        if self._have_overlapped and self._alone is None:
             for change in shared.changes()[:1]:
-                raise NeedsLoop(about_changing(shared.name(change)))
+                return about_changing(shared.name(change))
+            if write_to_overlap([x.arguments for x in self._turns.values() if x.arguments]):
+                return "they write to arguments that share memory"
+        return ""
 
     def release(self, index: int) -> None:
         """Forget an example whose result is final, or that is to run again."""
@@ -261,12 +281,26 @@ class Isolation:
             # Later examples that could not run again wait for this one to show that they need not.
             if turn.arguments.reach.opaque and not self._sharing.is_proven and not self.is_closed:
                 self._go_alone(turn)
+        self._look_at_lent()
+        self._sharing.pauses += 1
+        if self.cost > _CHEAP and self._sharing.pauses.bit_count() == 1 and self._alone is None:
+            self._sample_bulk(self._shared)
         self._look(turn, may_hide=self._sharing.restores and self._is_up_to_date)
+
+    def _look_at_lent(self) -> None:
+        if self._lent and not all(place.holds(old) for place, old in self._lent):
+            self._doubt, self.is_closed = "they write to a tensor through a NumPy array", True
+
+    def _sample_bulk(self, shared: Snapshot) -> None:
+        """A change that is put back before the example ends would be gone by `verify`."""
+        for change in [x for x in shared.changes() if x.place.is_bulk and not x.is_resize][:1]:
+            self._doubt, self.is_closed = about_changing(shared.name(change)), True
+            self._sharing.pauses = 0
 
     def _look(self, turn: _Turn, may_hide: bool) -> None:
         """Deal with whatever the example that has just run has changed."""
         shared = self._shared
-        changes = shared.changes(bulk=turn is self._alone) if shared else []
+        changes = shared.changes(bulk=turn is self._alone or self.cost <= _CHEAP) if shared else []
         if shared is None or not changes:
             self._is_up_to_date = True
         elif turn is self._alone:
@@ -298,9 +332,11 @@ class Isolation:
         shared, others = self._shared, [x for x in self._running.values() if x is not turn]
         others += [x for i, x in self._turns.items() if i > turn.example.index]
         changes = shared.changes() if shared else []
-        # Bulk is not looked at after each example, so any of the others may have changed it.
-        if others and any(x.place.is_bulk and not x.is_resize for x in changes):
-            self._withdraw([turn])  # and `verify` finds the change
+        # Costly bulk is not looked at after each example, so any of the others may have changed it.
+        unseen = [x for x in changes if self.cost > _CHEAP and x.place.is_bulk and not x.is_resize]
+        if shared and others and unseen:
+            self._doubt = about_changing(shared.name(unseen[0]))
+            self._withdraw([turn])
         else:
             self._alone = turn
             self._keep(changes)

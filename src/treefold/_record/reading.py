@@ -253,7 +253,7 @@ class Ended:
         if "anchor" not in vars(x):
             if self._executor is None:
                 raise RuntimeError(
-                    f"a pending {x.row_type} comes from a batch that failed, or from a weave, so "
+                    f"a pending {x.row_type} comes from a weave, or an example that failed or started again, so "
                     "it was never computed."
                 )
             vars(x)["anchor"] = _tensor(self._executor, x)

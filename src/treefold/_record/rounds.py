@@ -22,6 +22,8 @@ from treefold._run.blame import name_example
 from treefold._run.executor import Executor
 from treefold._torch.internals import versions
 
+_COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a round's own time
+
 
 class Rounds(Recorder):
     def __init__(
@@ -53,16 +55,27 @@ class Rounds(Recorder):
         for index in failed if isolation.catches else ():
             if index not in isolation.withdrawn and index not in cancelled:
                 isolation.withdraw_failed(index)
-        self.signatures.require_unchanged_bulk()
 
-    def record_round(self, new: Mapping[int, Callable[[], Any]]) -> dict[int, Any]:
-        """Start some examples and resume the others. Returns the results of those that end."""
+    def between_looks(self) -> int:
+        """How many rounds should run between `resume` and `verify`, for those to cost little."""
+        return 1 + (self.isolation.cost + self.signatures.bulk_cost) // _COST_PER_ROUND
+
+    def verify(self) -> None:
+        """Call it before results become final, or the caller gets to change the model."""
+        self.signatures.require_unchanged_bulk()
+        self.isolation.verify()
+
+    def resume(self) -> None:
+        """Call it before a round, if the caller may have changed the model since the last."""
         if self._model is not None:
             self.signatures.look_again(self._model != self._look_at_model())
             self.weights.doubt()
             self.evaluator.executor.forget_weights()
             self._model = None
         self.isolation.prepare()
+
+    def record_round(self, new: Mapping[int, Callable[[], Any]]) -> dict[int, Any]:
+        """Start some examples and resume the others. Returns the results of those that end."""
         self._new, self._returned = new, dict[int, Any]()
         examples = [Example(self.reader, index) for index in new]
         self.running.update(zip(new, examples, strict=True))

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from treefold._state.places import Gauge, of_variable
+from treefold._state.places import Gauge, Setting
 from treefold._state.reach import Wraps
 from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
@@ -50,6 +50,8 @@ class Sharing:
         """Whether an example was seen to pause, and to end without having changed any."""
         self.has_been_too_late = False
         """Whether an example had to run again and could not, for what was among its arguments."""
+        self.pauses = 0
+        """How often its examples have paused."""
         self.seeds = False
         """Whether its examples may seed a global random generator, or restore its state."""
 
@@ -62,7 +64,7 @@ class Sharing:
             snapshot = Snapshot.of(Purpose.EXAMPLES, [self._function, hooks, *more])
             read, write = torch.get_default_dtype, torch.set_default_dtype
             snapshot.add_places([Gauge(None, read, write, "torch's default dtype")])
-            snapshot.add_places([of_variable(*x) for x in _SWAPPED_BY_BLOCKS])
+            snapshot.add_places([Setting(x, vars(x), name) for x, name in _SWAPPED_BY_BLOCKS])
         if self.seeds and not snapshot.reach.usage.seeds:
             snapshot.add([torch.manual_seed])
         return snapshot

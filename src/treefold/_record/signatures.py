@@ -174,6 +174,10 @@ class SignatureCache:
         if is_random and self._seeds():
             raise NeedsLoop("they may seed a random generator, so their draws must come in order")
 
+    @property
+    def bulk_cost(self) -> int:
+        return sum(snapshot.reach.bulk_cost for snapshot in self._snapshots)
+
     def require_unchanged_bulk(self) -> None:
         """Each call has made sure of its surroundings, but for the bulk of large containers."""
         for snapshot in self._snapshots:

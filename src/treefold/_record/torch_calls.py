@@ -319,6 +319,8 @@ class TorchCalls(TorchFunctionMode):
     def _work_on_graph(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for x in _tensors_in(args[1:2]) if func is torch.autograd.grad else ():
             self._weights.set_apart(func, x)
+        if func == SET_DATA and not isinstance(args[0], Pending):
+            self.changes.before_call(func, args, {})
         return self.gradients.call(func, args, kwargs)
 
     def _put_off(

@@ -9,7 +9,7 @@
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import count, islice
-from operator import is_
+from operator import call, is_
 from types import CodeType, FunctionType
 
 from treefold._state.places import UNASSIGNED, Condition
@@ -25,7 +25,7 @@ def all_hold(conditions: Iterable[Condition]) -> Test:
     while (part := list(islice(rest, _PER_FUNCTION))) or not tests:
         code = _compiled(tuple([(x[0], len(x) - 1) for x in part]))
         tests.append(FunctionType(code, _GLOBALS, None, tuple([y for x in part for y in x[1:]])))
-    return tests[0] if len(tests) == 1 else lambda: all(test() for test in tests)
+    return tests[0] if len(tests) == 1 else lambda: all(map(call, tests))
 
 
 @lru_cache(maxsize=1024)

@@ -23,6 +23,7 @@ from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
+from treefold._torch.dry_run import DryRun
 from treefold._torch.frames import users_line
 from treefold._torch.internals import (
     shares_memory,
@@ -88,6 +89,8 @@ _IMPURE = frozenset(
 )
 _SETS_GENERATOR = frozenset(["manual_seed", "seed", "set_state"])
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
+
+_DRY_RUNS_OWN = frozenset([DryRun.protect.__code__, DryRun.restore.__code__])
 
 
 class Observed(NamedTuple, Generic[Result]):
@@ -199,7 +202,9 @@ class _Watch(TorchFunctionMode):
         home = frame.f_globals.get("__name__")
         if package_of(home) == "importlib":
             self._import = frame
-        elif not (is_standard(home) and _is_for_framework(frame)):
+        elif frame.f_code is torch.autograd.backward.__code__:  # where no mode sees it
+            self._stop("works on autograd's graph")
+        elif not (is_standard(home) and _is_for_framework(frame)) and not _is_own_work(frame):
             if is_between_threads(home):
                 self._stop("uses an object that is there for threads")
             self._passed.add(frame.f_code)
@@ -267,6 +272,13 @@ def _is_for_framework(frame: FrameType | None) -> bool:
     while frame and is_standard(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame is None or is_framework(frame.f_globals.get("__name__"))
+
+
+def _is_own_work(frame: FrameType | None) -> bool:
+    """Whether a dry run has called this code of torch's, as it does to list a module's buffers."""
+    while frame and package_of(frame.f_globals.get("__name__")) == "torch":
+        frame = frame.f_back
+    return frame is not None and frame.f_code in _DRY_RUNS_OWN
 
 
 @lru_cache(maxsize=4096)

@@ -17,7 +17,7 @@ from contextvars import ContextVar
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, Final, Generic, TypeVar, cast
 
 import numpy as np
@@ -67,8 +67,13 @@ class Place(ABC, Generic[Saved]):
     def put(self, saved: Saved) -> None: ...
 
     @abstractmethod
-    def conditions(self) -> list[Condition]:
-        """Some that are quick to test, and all hold only while it stays as it is now."""
+    def conditions(self, saved: Saved) -> list[Condition]:
+        """Some that are quick to test, and all hold only while it still holds what was saved."""
+
+    @property
+    def cost(self) -> int:
+        """About how long those take, as a multiple of the time for one variable: some 25 ns."""
+        return 1
 
     def can_put(self, saved: Saved) -> bool:
         return True
@@ -116,7 +121,7 @@ class Entry(Variable):
     def save(self) -> object:
         return self._table.get(self.key, MISSING)
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self, saved: object) -> list[Condition]:
         if (value := self.save()) is MISSING:
             return [("{1} not in {0}", self._table, self.key)]
         return [("{0}[{1}] is {2}", self._table, self.key, value)]
@@ -134,6 +139,12 @@ class Entry(Variable):
             type.__delattr__(cast(type, self.holder), self.key)
 
 
+class Setting(Entry):
+    """A global of Python's own, such as `sys.stdout`. Nothing is watched in what it holds."""
+
+    __slots__ = ()
+
+
 class Field(Variable):
     """A variable that its holder keeps outside any table, and gives access to by a descriptor."""
 
@@ -149,7 +160,7 @@ class Field(Variable):
         except UNASSIGNED:
             return MISSING
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self, saved: object) -> list[Condition]:
         if (value := self.save()) is MISSING:
             return [("{0}() is {1}", self.save, MISSING)]
         return [("{0}({1}) is {2}", self._descriptor.__get__, self.holder, value)]
@@ -185,6 +196,10 @@ class Contents(Place[list[object]]):
             return kind.keys(holder), kind.values(holder)
         return (holder if type(holder) is kind else _Items(partial(kind.__iter__, holder)),)
 
+    @property
+    def cost(self) -> int:
+        return 1 + self.size * len(self.views) // 3
+
     def same_size(self) -> Condition:
         if type(self.holder) is not self._kind:
             return "{0}({1}) == {2}", self._kind.__len__, self.holder, self.size
@@ -192,7 +207,7 @@ class Contents(Place[list[object]]):
             ("len({0}) == {1}", self.holder, self.size) if self.size else ("not {0}", self.holder)
         )
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self, saved: object) -> list[Condition]:
         views = self.views if self.size else ()
         return [self.same_size(), *[("all(map(is_, {0}, {1}))", x, list(x)) for x in views]]
 
@@ -249,7 +264,7 @@ class Gauge(Place[object]):
     def holds(self, saved: object) -> bool:
         return self.read() == saved
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self, saved: object) -> list[Condition]:
         return [("{0}() == {1}", self.read, self.read())]
 
     def put(self, saved: object) -> None:
@@ -258,6 +273,37 @@ class Gauge(Place[object]):
 
     def can_put(self, saved: object) -> bool:
         return self._write is not None
+
+
+class Array(Place[bytes]):
+    """The numbers in a NumPy array."""
+
+    __slots__ = ()
+    holder: np.ndarray[Any, Any]
+
+    def save(self) -> bytes:
+        return np.ndarray.tobytes(self.holder)
+
+    def holds(self, saved: bytes) -> bool:
+        """It compares in place, since a copy of a large array takes several times as long."""
+        memory = np.ascontiguousarray(self.holder).reshape(-1).view(np.uint8).data
+        return len(saved) == len(memory) and saved.startswith(memory)
+
+    def conditions(self, saved: bytes) -> list[Condition]:
+        if len(saved) > _MAX_BYTES:
+            return [("{0}({1})", self.holds, saved)]
+        return [("{0}({1}) == {2}", np.ndarray.tobytes, self.holder, saved)]
+
+    @property
+    def cost(self) -> int:
+        return 4 + self.holder.nbytes // 250
+
+    def put(self, saved: bytes) -> None:
+        x = self.holder
+        x[...] = np.frombuffer(saved, x.dtype).reshape(x.shape)
+
+    def can_put(self, saved: bytes) -> bool:
+        return self.holder.flags.writeable and len(saved) == self.holder.nbytes
 
 
 class Numbers(Place[tuple[int, Tensor | None]]):
@@ -271,12 +317,25 @@ class Numbers(Place[tuple[int, Tensor | None]]):
         is_cheap = x.is_cpu and x.layout == torch.strided and x.numel() <= _MAX_COPIED
         self._is_copied = is_cheap and not (x.requires_grad or isinstance(x, nn.Parameter))
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self, saved: object) -> list[Condition]:
         x = self.holder
         # The version misses writes through NumPy or `.data`, and those of BatchNorm.
-        is_small = self._is_copied and type(x) is Tensor and x.nbytes <= _MAX_BYTES
-        read = _bytes if is_small else tracked_version
-        return [("{0}({1}) == {2}", read, x, read(x))]
+        if self._is_copied and type(x) is Tensor and x.nbytes <= _MAX_BYTES:
+            return [("{0}({1}) == {2}", _bytes, x, _bytes(x))]
+        if self.is_costly:
+            return [("{0}({1})", self.holds, saved)]
+        same_version = "{0}({1}) == {2}", tracked_version, x, tracked_version(x)
+        return [same_version, *[("not {0}({1})", is_lent, x)] * self._is_copied]
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether many numbers must be compared, since NumPy can reach them."""
+        x = self.holder
+        return self._is_copied and is_lent(x) and x.nbytes > _MAX_BYTES
+
+    @property
+    def cost(self) -> int:
+        return 40 + (self.is_costly and self.holder.nbytes // 250)
 
     def save(self) -> tuple[int, Tensor | None]:
         copy = self.holder.detach().clone() if self._is_copied else None
@@ -292,6 +351,12 @@ class Numbers(Place[tuple[int, Tensor | None]]):
 
     def can_put(self, saved: tuple[int, Tensor | None]) -> bool:
         return saved[1] is not None and _traits(self.holder) == _traits(saved[1])
+
+
+def is_lent(x: Tensor) -> bool:
+    """Whether NumPy may have its memory too, which then cannot be resized."""
+    is_plain_tensor = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+    return is_plain_tensor and x.is_cpu and not x.untyped_storage().resizable()
 
 
 def _bytes(x: Tensor) -> object:
@@ -310,15 +375,6 @@ def of_traits(x: Tensor) -> Gauge:
 
 def of_attributes(x: object, *names: str) -> Gauge:
     return Gauge(x, partial(attrgetter(*names), x), key=names[0])
-
-
-def of_variable(module: ModuleType, name: str) -> Gauge:
-    """A global of Python's own, such as `sys.stdout`. Nothing is watched in what it holds."""
-
-    def read() -> object:
-        return id(value := getattr(module, name)), value
-
-    return Gauge(module, read, lambda saved: setattr(module, name, saved[1]), name)
 
 
 def of_buffer(x: io.StringIO | io.BytesIO) -> Gauge:
@@ -349,11 +405,9 @@ def of_context_variable(x: ContextVar[object]) -> Gauge:
     return Gauge(x, lambda: (id(value := x.get(None)), value), lambda saved: x.set(saved[1]))
 
 
-def of_array(x: np.ndarray[Any, Any]) -> Gauge:
-    def write(saved: bytes) -> None:
-        x[...] = np.frombuffer(saved, x.dtype).reshape(x.shape)
-
-    return Gauge(x, partial(np.ndarray.tobytes, x), write if x.flags.writeable else None)
+def of_foreign(x: ctypes.Array[Any]) -> Gauge:
+    """The memory of one of C's types, such as a value that processes share."""
+    return Gauge(x, partial(bytes, x))
 
 
 def of_generator(x: Generator) -> Gauge:

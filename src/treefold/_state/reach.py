@@ -11,6 +11,7 @@ Any other package is a library. Its code is searched for names, and its globals 
 import array
 import contextvars
 import copy
+import ctypes
 import dataclasses
 import gc
 import io
@@ -22,10 +23,11 @@ import sys
 import threading
 import weakref
 from _thread import LockType
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ContextDecorator
 from functools import lru_cache, partial, partialmethod
+from itertools import chain
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
@@ -87,6 +89,7 @@ _CONSTANT = (
     slice,
 )
 _OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
+_FOREIGN = ctypes._SimpleCData, ctypes.Array, ctypes.Structure
 _CACHED = type(lru_cache(print))
 _MEMBERS = "_parameters", "_buffers", "_modules"
 
@@ -137,6 +140,9 @@ class Reach:
         """Something whose state is kept outside Python, if there is any."""
         self.size = 0
         """About how many objects it has looked at."""
+        self.has_arrays = False
+        self.bulk_cost = 0
+        """What a look at all the bulk costs, in the units of `Place.cost`."""
         self._packages: set[str] = set()  # the installed ones that are the model's own
         self._homes: set[str] = set()  # the modules of the classes that were met
         self._read: set[tuple[CodeType, int]] = set()
@@ -261,6 +267,7 @@ class Reach:
 
     def _keep(self, place: Place[Any], is_bulk: bool) -> None:
         place.is_bulk = is_bulk
+        self.bulk_cost += is_bulk and place.cost
         if is_bulk and not isinstance(place.holder, (NoneType, Tensor, *_CODE)):
             self.large.append(place)
         self.places.append(place)
@@ -308,6 +315,9 @@ class Reach:
         elif issubclass(kind, bytearray | array.array):
             read, write = partial(copy.copy, x), partial(x.__setitem__, slice(None))
             self._keep(Gauge(x, read, write), is_bulk or len(x) > self._max_items)
+        elif issubclass(kind, _FOREIGN):
+            if self.purpose is not Purpose.EXAMPLES:  # to which it is outside Python
+                self._keep(places.of_foreign(x), is_bulk)
         elif issubclass(kind, np.random.Generator):
             self._meet(x.bit_generator, x, "", is_bulk)
         elif issubclass(kind, places.Generator):
@@ -335,7 +345,7 @@ class Reach:
         if self.purpose is Purpose.OPERATION:
             self._keep(places.of_traits(x), True)
         elif not x.is_inference():
-            self._keep(Numbers(x), is_bulk)
+            self._keep(numbers := Numbers(x), is_bulk or numbers.is_costly)
         if x.requires_grad and x.is_leaf and self.purpose is not Purpose.WEAVE:
             self._add_table(Table(x, GRADIENT, is_bulk))
 
@@ -346,11 +356,9 @@ class Reach:
             self._meet_items(x, x.ravel().tolist(), is_bulk)
         elif x.flags.writeable or (isinstance(x.base, np.ndarray) and x.base.flags.writeable):
             self.size += min(x.nbytes, _MAX_TOTAL_BYTES) // 2**12
-            self._bytes += x.nbytes
+            self._bytes, self.has_arrays = self._bytes + x.nbytes, True
             if self._bytes <= _MAX_TOTAL_BYTES:
-                self._keep(
-                    places.of_array(x), is_bulk or x.nbytes > _BYTES_PER_ITEM * self._max_items
-                )
+                self._keep(places.Array(x), is_bulk or x.nbytes > _BYTES_PER_ITEM * self._max_items)
             else:
                 self.unwatched = f"{self.path(x)!r}, a writeable array that is too large to watch"
 
@@ -360,8 +368,9 @@ class Reach:
         own, slots = dictionary_of(x), slots_of(kind)
         if isinstance(x, threading.local):  # which has a dictionary for each thread
             self._keep(Gauge(x, lambda: id(vars(x))), is_bulk)
-        if own is not None:  # hardly any tensor ever gets an attribute
-            self._add_table(Table(x, own, is_bulk or (isinstance(x, Tensor) and not own)))
+        if own is not None:  # hardly any of these ever gets an attribute
+            is_bare = not own and (isinstance(x, Tensor) or kind is OrderedDict)
+            self._add_table(Table(x, own, is_bulk or is_bare))
         if slots:
             self._add_table(Table(x, slots, is_bulk))
         if not (isinstance(x, Tensor) or is_installed(kind.__module__)):
@@ -385,6 +394,8 @@ class Reach:
         self.modules.append(x)
         self._keep_seldom(places.of_attributes(x, "__class__"))
         self._packages.update([package_of(base.__module__) for base in type(x).__mro__[:-1]])
+        if self.purpose is Purpose.WEAVE and isinstance(x, Iterable):  # which may be added to
+            self._keep(Gauge(x, lambda: tuple(chain(*[own[y] for y in _MEMBERS])), key="*"), False)
         if "training" not in own:  # a scripted module keeps it in C++, with all its other state
             read, write = (partial(way, x, "training") for way in (getattr, setattr))
             self._keep(Gauge(x, read, write, "training"), False)

@@ -17,12 +17,14 @@ from itertools import chain
 from types import CodeType
 from typing import Any, NamedTuple
 
+from torch.utils.hooks import RemovableHandle
+
 from treefold._ir.structure import is_plain
 from treefold._state.conditions import Test, all_hold
-from treefold._state.places import MISSING, Condition, Contents, Place, Variable
+from treefold._state.places import MISSING, Condition, Contents, Place, Setting, Variable
 from treefold._state.reach import Reach
 from treefold._state.tables import Slots, Table
-from treefold._state.usage import Purpose
+from treefold._state.usage import HOOKS, Purpose
 from treefold._torch.internals import without_function_modes
 
 
@@ -45,6 +47,7 @@ class Snapshot:
         self._saved: list[object] = []
         self._sizes: list[int] = []  # of the tables, in which variables may be created
         self._tests: dict[bool, Test] = {}  # by whether they are for the bulk
+        self._is_outgrown = False  # whether it has accepted objects that it does not watch
         self._lock = threading.RLock()  # since threads may share a model
         with without_function_modes():
             self._save_new()
@@ -58,6 +61,7 @@ class Snapshot:
     def copy(self) -> "Snapshot":
         new = Snapshot(Reach(self.reach.purpose))
         new.reach, new._saved, new._sizes = self.reach.copy(), self._saved[:], self._sizes[:]
+        new._is_outgrown = self._is_outgrown
         return new
 
     def add(self, roots: Iterable[object]) -> None:
@@ -125,8 +129,8 @@ class Snapshot:
         with self._lock, without_function_modes():
             for is_bulk in (True, False)[not bulk :]:
                 if (test := self._tests.get(is_bulk)) is None or not test():
-                    found += self._compare(is_bulk)
-        return list({x.place: x for x in found}.values())
+                    found = found or self._compare(is_bulk)
+        return found
 
     def can_undo(self, changes: Iterable[Change]) -> bool:
         with self._lock, without_function_modes():
@@ -145,6 +149,7 @@ class Snapshot:
     def accept(self, changes: Sequence[Change]) -> None:
         """Take these for how things should be. What they have brought into reach is not seen."""
         if changes:
+            self._is_outgrown = self._is_outgrown or any(map(self._leads_elsewhere, changes))
             new = {place: new for place, _, new in changes}
             self._saved = [new.get(place, old) for place, old in self.items()]
             self._tests.clear()
@@ -162,7 +167,7 @@ class Snapshot:
     def renewed(self) -> "Snapshot | None":
         """This one, brought up to date. None if other objects have come into reach."""
         changes = self.changes()
-        if any(map(self._leads_elsewhere, changes)):
+        if self._is_outgrown or any(map(self._leads_elsewhere, changes)):
             return None
         self.accept(changes)
         return self
@@ -181,7 +186,7 @@ class Snapshot:
         place, old, new = change
         if isinstance(place, Contents) and isinstance(old, list) and isinstance(new, list):
             return not all(map(is_plain, chain(old, new)))
-        if not isinstance(place, Variable) or _is_gradient(place):
+        if not isinstance(place, Variable) or type(place) is Setting or _is_gradient(place):
             return False
         return not all(x is MISSING or is_plain(x) for x in (old, new))
 
@@ -208,7 +213,7 @@ class Snapshot:
         found = [
             Change(place, old, place.save())
             for place, old in self.items()
-            if (place.is_bulk is is_bulk or _is_resized(place, old)) and not place.holds(old)
+            if (is_bulk or not place.is_bulk or _is_resized(place, old)) and not place.holds(old)
         ]
         if not found:
             self._tests[is_bulk] = self._test(is_bulk)
@@ -218,13 +223,17 @@ class Snapshot:
         return all_hold(self._conditions(is_bulk))
 
     def _conditions(self, is_bulk: bool) -> Iterator[Condition]:
-        for place in self.reach.places:
-            if place.is_bulk is is_bulk:
-                yield from place.conditions()
+        reach = self.reach
+        # Modules have many tables of hooks, nearly all empty, and torch counts the hooks it adds.
+        if not is_bulk:
+            yield "{0}.next_id == {1}", RemovableHandle, RemovableHandle.next_id
+        for place, saved in self.items():
+            if (place.is_bulk or _is_without_hooks(place, saved, reach)) is is_bulk:
+                yield from place.conditions(saved)
             elif isinstance(place, Contents) and place.is_large:
                 yield place.same_size()
-        for table in self.reach.tables:
-            if _is_seldom_added_to(table) is is_bulk and type(table.variables) is not Slots:
+        for table in reach.tables:
+            if _is_seldom_added_to(table, reach) is is_bulk and type(table.variables) is not Slots:
                 yield "len({0}) == {1}", table.variables, len(table.variables)
 
 
@@ -236,7 +245,14 @@ def _is_resized(place: Place[Any], old: Any) -> bool:
     return type(place) is Contents and place.is_large and place.size * len(place.views) != len(old)
 
 
-def _is_seldom_added_to(table: Table) -> bool:
-    holder = table.holder
+def _is_without_hooks(place: Place[Any], saved: object, reach: Reach) -> bool:
+    """Whether it is a module's empty table of hooks, or the attribute that holds one."""
+    name = reach.found[id(place.holder)][2] if type(place) is Contents else place.key
+    return name in HOOKS and not saved
+
+
+def _is_seldom_added_to(table: Table, reach: Reach) -> bool:
+    if (holder := table.holder) is None:  # an operation's code has run with the globals that exist
+        return reach.purpose is Purpose.OPERATION
     is_members = hasattr(type(holder), "_apply") and table.variables is not vars(holder)
     return table.is_bulk or isinstance(holder, type) or is_members

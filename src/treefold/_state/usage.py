@@ -18,8 +18,8 @@ from treefold._state import code as reading
 from treefold._state.code import is_framework, is_standard
 from treefold._state.tables import GRADIENT, Table
 
-_HOOKS = frozenset(f"_{x}_{y}hooks" for x in ("forward", "backward") for y in ("", "pre_"))
-_BOOKKEEPING = frozenset(vars(nn.Module())) - _HOOKS - {"training"}
+HOOKS = frozenset(f"_{x}_{y}hooks" for x in ("forward", "backward") for y in ("", "pre_"))
+_BOOKKEEPING = frozenset(vars(nn.Module())) - HOOKS - {"training"}
 _LISTS_MEMBERS = re.compile(
     "_?(named_)?(children|modules|parameters|buffers)|get_(submodule|parameter|buffer)|state_dict"
 )
@@ -126,15 +126,16 @@ class Usage:
 
     def _read_layer(self, code: CodeType, home: str, variables: Mapping[str, object]) -> None:
         """Count code of torch's. Only its layers are given the model's objects to look into."""
+        owner = variables.get(code.co_qualname.partition(".")[0])
+        kind = owner if isinstance(owner, type) and issubclass(owner, nn.Module) else nn.Module
         is_layer = home.startswith(("torch.nn.", "torch.ao.", "treefold.nn."))
+        is_layer |= kind is owner and home.startswith("torch.")
         if not is_layer or home == "torch.nn.functional":
             return
         if _CALLS_A_MODULE.fullmatch(code.co_qualname):  # which `wanted` knows without reading
             return
         self._mention(names := reading.names_in(code))
         if reading.computes_names(code) or any(map(_LISTS_MEMBERS.fullmatch, names)):
-            owner = variables.get(code.co_qualname.partition(".")[0])
-            kind = owner if isinstance(owner, type) and issubclass(owner, nn.Module) else nn.Module
             self._whole_classes.add(kind.__name__)
             self.has_widened = True
 
@@ -150,14 +151,15 @@ class Usage:
         elif isinstance(holder, ModuleType | type):
             found = keys & self._names | self._used_unnamed(table)
         elif self._takes_whole(table):
-            found = {name for name in keys if type(name) is str}
+            found = {name for name in keys if isinstance(name, str)}
         else:
             found = keys & self._names
         if isinstance(holder, nn.Module):
-            found = found - _BOOKKEEPING | keys & _HOOKS
+            found = found - _BOOKKEEPING | keys & HOOKS
             if self._purpose is not Purpose.OPERATION:
                 found |= keys & {"training"}
-        return sorted(found - table.watched - _UNUSED)
+        # While a weave is made, keys are of a subclass that notes lookups.
+        return sorted(map(str.__str__, found - table.watched - _UNUSED))
 
     def _used_unnamed(self, table: Table) -> set[str]:
         """A class's special methods; and if names are computed, its data, or that of a module."""

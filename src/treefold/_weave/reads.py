@@ -6,6 +6,7 @@ a checksum of what it held. An attribute counts only if the example looked it up
 What marked operations read is no part of that, as they run anew.
 """
 
+import dis
 import threading
 import zlib
 from collections import Counter
@@ -190,6 +191,10 @@ def _checksums(place: Place[Any], known: list[int]) -> list[int]:
     return [*start, *accumulate(rest, lambda total, x: zlib.crc32(x, total), initial=last)]
 
 
+def _loads_number(step: dis.Instruction) -> bool:
+    return step.opname.endswith(("_CONST", "_SMALL_INT")) and type(step.argval) in (int, float)
+
+
 def _text(x: object) -> str:
     """A value as far as it is not a place of its own, in words that suit any process."""
     kind = type(x)
@@ -203,7 +208,10 @@ def _text(x: object) -> str:
     if is_plain(x) or kind is range or kind is slice:
         return repr(x)
     if isinstance(x, FunctionType) and x.__name__ == "<lambda>":
-        return repr(x.__code__.co_names)
+        steps = list(dis.get_instructions(x))  # which differ between Pythons, but for these parts
+        operators = [step.argrepr for step in steps if step.opname == "BINARY_OP"]
+        numbers = [step.argval for step in steps if _loads_number(step)]
+        return repr((x.__code__.co_names, [y for y in operators if y != "[]"], numbers))
     if issubclass(kind, Tensor | Wraps):
         return "tensor" if issubclass(kind, Tensor) else "operation"
     if isinstance(x, FunctionType | MethodType | BuiltinFunctionType | type):
