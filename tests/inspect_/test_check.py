@@ -32,10 +32,10 @@ def test_an_operation_that_mixes_rows_is_named():
         td.check(encoder_with(lambda x: x.softmax(0)), TREES)
 
 
-def test_an_operation_that_mixes_gradients_is_named():
+def test_gradients_that_mix_behind_integer_arguments_are_noticed():
     table = nn.Embedding(5, 2)
     embed = td.batched(lambda word: MixesBackward.apply(table(word)), name="embed")
-    with pytest.raises(AssertionError, match=r"operation embed mixes rows"):
+    with pytest.raises(AssertionError, match="gradients differ"):
         td.check(td.autobatch(lambda word: embed(word)), [0, 1, 2, 3])
 
 

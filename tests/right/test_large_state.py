@@ -1,6 +1,7 @@
 """Examples share state that is large, made late, or reached through other memory."""
 
 import collections
+import contextlib
 import multiprocessing
 from types import SimpleNamespace
 
@@ -172,6 +173,30 @@ def test_a_weave_follows_a_new_layer_and_another_lambda(autobatch):
         change()
         results.append(model(weaves))
     return results
+
+
+@same_as_loop
+def test_an_operation_that_mixes_rows_only_after_a_warm_up(autobatch):
+    state, xs, results = SimpleNamespace(step=0), torch.randn(5, 4), []
+    operation = td.batched(lambda x: x / x.abs().max().detach() if state.step > 6 else x)
+    model = autobatch(lambda x: operation(x))
+    for state.step in range(1, 9):
+        with contextlib.suppress(RuntimeError):  # refusing it is right too
+            results.append(model(xs) - torch.stack(list(map(operation, xs))))
+    return torch.stack(results).abs().max()
+
+
+@same_as_loop
+def test_a_traced_scripted_module_whose_weight_changes(autobatch):
+    scripted = torch.jit.script(nn.Linear(2, 1))
+    weight, marked = scripted.weight, td.traced(scripted)
+
+    @torch.no_grad()
+    def example(x):
+        weight.add_(x)
+        return marked(x)
+
+    return autobatch(example)(torch.randn(4, 2))
 
 
 class Normalised(torch.autograd.Function):

@@ -75,7 +75,8 @@ class Prober:
         for probed in known:
             if not (changes := probed.snapshot.changes()):
                 return probed
-            if not probed.obstacle and all(_is_alike(x, is_steady) for x in changes):
+            is_smooth = is_steady and not probed.snapshot.reach.usage.compares
+            if not probed.obstacle and all(_is_alike(x, is_smooth) for x in changes):
                 snapshot = probed.snapshot.copy()
                 snapshot.accept(changes)
                 snapshot.add([change.new for change in changes])
@@ -208,19 +209,19 @@ def _undone(snapshot: Snapshot, others: OtherThreads) -> str:
     return f"changes {snapshot.name(changes[0])!r}" if changes else ""
 
 
-def _is_alike(change: Change, is_steady: bool) -> bool:
+def _is_alike(change: Change, is_smooth: bool) -> bool:
     """Whether a change is too slight to be worth a probe in every batch.
 
     A weight that is lent in place of a like one is. So is a number that rises or falls, once the
-    operation `is_steady`: several probes have found the same for it.
+    operation `is_smooth`: it has no thresholds, and several probes have found the same for it.
     """
     place, old, new = change
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         are_real = {type(old), type(new)} <= {Tensor, nn.Parameter}
         return are_real and _traits(old) == _traits(new)
     if type(old) in (int, float) and type(new) is type(old):
-        return is_steady and bool(np.sign(old) == np.sign(new))  # type: ignore[call-overload]
-    return is_steady and isinstance(place.holder, np.ndarray)
+        return is_smooth and bool(np.sign(old) == np.sign(new))  # type: ignore[call-overload]
+    return is_smooth and isinstance(place.holder, np.ndarray)
 
 
 _traits = attrgetter("shape", "dtype", "device", "requires_grad")

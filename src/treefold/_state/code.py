@@ -46,6 +46,7 @@ _SEEDERS = {
     if (function := getattr(owner, name))
 }
 _IMPORT, _HANDLER = dis.opmap["IMPORT_NAME"], dis.opmap["PUSH_EXC_INFO"]
+_COMPARE = dis.opmap["COMPARE_OP"]
 _MAX_NAME = 80  # a longer string is a message
 
 
@@ -136,6 +137,11 @@ def catches(code: CodeType) -> bool:
             if is_bare or not {"CHECK_EXC_MATCH", "CHECK_EG_MATCH"}.isdisjoint(steps):
                 return True
     return False
+
+
+def compares(code: CodeType) -> bool:
+    """Whether it has a comparison such as `step > 100`."""
+    return any(_COMPARE in part.co_code[::2] for part in _with_inner(code))
 
 
 @lru_cache(maxsize=2**14)

@@ -402,6 +402,9 @@ class Reach:
         for variables in (own, *(own[name] for name in _MEMBERS)):
             if isinstance(variables, dict):
                 self._add_table(Table(x, variables))
+            else:  # a scripted module's
+                for name, member in variables.items():
+                    self._meet(member, x, name, False)
         self._meet_class(type(x))
 
     def _note_opaque(self, x: object) -> None:

@@ -80,6 +80,8 @@ class Usage:
         """With `new_names`, what has come to count since `settle`."""
         self.catches = False
         """Whether it may go on after an exception."""
+        self.compares = False
+        """Whether it may compare a number with a threshold. This is only known of an operation."""
         self.lists_attributes = False
         """Whether it may go through an object's attributes without looking up their names."""
         self.seeds = False
@@ -114,6 +116,7 @@ class Usage:
         is_for_examples = self._purpose is Purpose.EXAMPLES and not is_standard(home)
         if (is_own or is_for_examples) and not self._takes_all and reading.computes_names(code):
             self.widen()
+        self.compares |= self._purpose is Purpose.OPERATION and reading.compares(code)
         self.lists_attributes |= is_own and reading.lists_attributes(code)
         if not self._takes_members and any(map(_LISTS_MEMBERS.fullmatch, names)):
             self._takes_members = self.has_widened = True
