@@ -14,7 +14,6 @@ The model runs them again once those that remain have ended.
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType
 
 import torch
 from torch import Tensor
@@ -23,12 +22,11 @@ from treefold._ir.outcome import NeedsLoop
 from treefold._record.pausing import Stop
 from treefold._record.pending import Example
 from treefold._record.sharing import Sharing, about_changing
+from treefold._state.arguments import SavedArguments
 from treefold._state.memory import arrays_of_tensors, write_to_overlap
 from treefold._state.places import Held, Numbers, Place
-from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
-from treefold._state.usage import Purpose
 from treefold._torch.frames import users_line
 from treefold._torch.internals import shares_memory, version, without_function_modes
 
@@ -47,7 +45,7 @@ class _Turn:
     """One example, from its start until its result is final."""
 
     example: Example
-    arguments: Snapshot | None = None
+    arguments: SavedArguments | None = None
     lost: str = ""
     """If its arguments were saved only after it had started, what it may have changed in them."""
     has_paused: bool = False
@@ -143,7 +141,7 @@ class Isolation:
 
     def _must_not_risk(self, turn: _Turn) -> bool:
         """Whether it may well have to run again in a loop, and its arguments would not let it."""
-        sharing, is_opaque = self._sharing, bool(turn.arguments and turn.arguments.reach.opaque)
+        sharing, is_opaque = self._sharing, bool(turn.arguments and turn.arguments.opaque)
         return is_opaque and sharing.has_loop and (self.seeds or sharing.has_been_too_late)
 
     def switch(self, example: Example | None) -> None:
@@ -236,7 +234,7 @@ class Isolation:
         turn = self._turns.pop(index, None)
         if turn is self._alone:  # whose changes now stand
             self._kept = []
-        for key in turn.arguments.reach.found if turn and turn.arguments else ():
+        for key in turn.arguments.objects if turn and turn.arguments else ():
             del self._given[key]
 
     def take_back(self) -> bool:
@@ -256,8 +254,9 @@ class Isolation:
 
     def has_seen_changes(self) -> bool:
         """Whether the examples have changed their arguments, or the state that they share."""
-        snapshots = [self._shared, *(turn.arguments for turn in self._turns.values())]
-        return bool(self._kept) or any(x.changes() for x in snapshots if x)
+        if self._kept or (self._shared and self._shared.changes()):
+            return True
+        return any(turn.arguments and turn.arguments.changed() for turn in self._turns.values())
 
     def finish(self) -> None:
         """Hand what was learned to the model."""
@@ -279,13 +278,17 @@ class Isolation:
             self._share_arguments(turn)
             assert turn.arguments is not None
             # Later examples that could not run again wait for this one to show that they need not.
-            if turn.arguments.reach.opaque and not self._sharing.is_proven and not self.is_closed:
+            if turn.arguments.opaque and not self._sharing.is_proven and not self.is_closed:
                 self._go_alone(turn)
         self._look_at_lent()
         self._sharing.pauses += 1
         if self.cost > _CHEAP and self._sharing.pauses.bit_count() == 1 and self._alone is None:
             self._sample_bulk(self._shared)
         self._look(turn, may_hide=self._sharing.restores and self._is_up_to_date)
+
+    def _sees_bulk(self) -> bool:
+        """Whether each look takes in the bulk too. Code and classes are not worth that."""
+        return bool(self._shared and self._shared.reach.large) and self.cost <= _CHEAP
 
     def _look_at_lent(self) -> None:
         if self._lent and not all(place.holds(old) for place, old in self._lent):
@@ -300,7 +303,7 @@ class Isolation:
     def _look(self, turn: _Turn, may_hide: bool) -> None:
         """Deal with whatever the example that has just run has changed."""
         shared = self._shared
-        changes = shared.changes(bulk=turn is self._alone or self.cost <= _CHEAP) if shared else []
+        changes = shared.changes(bulk=turn is self._alone or self._sees_bulk()) if shared else []
         if shared is None or not changes:
             self._is_up_to_date = True
         elif turn is self._alone:
@@ -333,8 +336,8 @@ class Isolation:
         others += [x for i, x in self._turns.items() if i > turn.example.index]
         changes = shared.changes() if shared else []
         # Costly bulk is not looked at after each example, so any of the others may have changed it.
-        unseen = [x for x in changes if self.cost > _CHEAP and x.place.is_bulk and not x.is_resize]
-        if shared and others and unseen:
+        unseen = [x for x in changes if x.place.is_bulk and not x.is_resize]
+        if shared and others and unseen and not self._sees_bulk():
             self._doubt = about_changing(shared.name(unseen[0]))
             self._withdraw([turn])
         else:
@@ -392,31 +395,22 @@ class Isolation:
         """That is as good as in time only for those that cannot change, or show that they have not."""
         if turn.arguments is None and self._shared is not None:
             own = self._save_arguments(turn)
-            if any(
-                type(place) is not Numbers or version(place.holder) for place in own.reach.places
-            ):
+            if any(type(x) is not Numbers or version(x.holder) for x, _ in own.items()):
                 turn.lost = "an argument that it may have changed"
 
-    def _save_arguments(self, turn: _Turn) -> Snapshot:
+    def _save_arguments(self, turn: _Turn) -> SavedArguments:
         assert self._shared is not None
-        own = Snapshot(Reach(Purpose.ARGUMENTS, [self._given, self._shared.reach.found]))
-        own.add(self._arguments(turn.example.index))
-        turn.arguments = own
-        self._sizes.append(own.reach.size)
-        self._given |= own.reach.found
-        if own.reach.usage.seeds and not self.seeds:
-            self._shared.add([torch.manual_seed])
-        for x in own.reach.unread:  # such as an environment's class, whose code the example runs
-            if type(x) is not FunctionType:
-                self._shared.add([x] * (id(x) not in self._shared.reach.found))
-            elif not self._shared.reach.has_read(x.__code__, x.__globals__):
-                self._shared.add_code(x.__code__, x.__globals__)
+        known = self._given, self._shared.reach.found
+        own = turn.arguments = SavedArguments(self._arguments(turn.example.index), known)
+        self._sizes.append(own.size)
+        self._given |= own.objects
+        own.show_code(self._shared)
         return own
 
     def _share_arguments(self, turn: _Turn) -> None:
         """Watch the objects that this example was given, and an earlier one too."""
         assert self._shared is not None and turn.arguments is not None
-        if new := [x for x in turn.arguments.reach.met if id(x) not in self._shared.reach.found]:
+        if new := [x for x in turn.arguments.shared if id(x) not in self._shared.reach.found]:
             if self._shared is self._of_model:  # which is kept for later batches
                 self._shared = self._shared.copy()
             self._shared.add(new)
@@ -428,15 +422,14 @@ class Isolation:
             self._sharing.has_been_too_late = True
             self.failures.setdefault(turn.example.index, _too_late(self._sharing.cause, why))
         else:
-            turn.arguments.undo(turn.arguments.changes())
+            turn.arguments.put_back()
 
 
 def _lost(turn: _Turn) -> str:
     """What among an example's arguments may have changed for good, if anything."""
     if turn.lost or (own := turn.arguments) is None:
         return turn.lost
-    is_written = not own.can_undo(own.changes())
-    return own.reach.opaque or ("a tensor that it has written to" if is_written else "")
+    return own.opaque or ("" if own.can_put_back() else "a tensor that it has written to")
 
 
 def _can_be_hidden(changes: Sequence[Change]) -> bool:

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._state.arguments import SavedArguments
 from treefold._state.places import Array, Place, is_lent
 from treefold._state.snapshot import Snapshot
 from treefold._torch.internals import without_function_modes
 
 
-def write_to_overlap(arguments: Sequence[Snapshot]) -> bool:
+def write_to_overlap(arguments: Sequence[SavedArguments]) -> bool:
     """Whether any of these has changed in memory that another has too, as windows of a series do."""
     with without_function_modes():
         views = [[x for x in own.items() if _is_view(x[0].holder)] for own in arguments]

@@ -331,7 +331,7 @@ class Numbers(Place[tuple[int, Tensor | None]]):
     def is_costly(self) -> bool:
         """Whether many numbers must be compared, since NumPy can reach them."""
         x = self.holder
-        return self._is_copied and is_lent(x) and x.nbytes > _MAX_BYTES
+        return self._is_copied and x.nbytes > _MAX_BYTES and is_lent(x)
 
     @property
     def cost(self) -> int:

@@ -74,6 +74,7 @@ _MAX_OBJECTS, _MAX_TOTAL_BYTES = 10**6, 2**27
 
 _ATOMS = frozenset([int, float, str, bool, NoneType, bytes])
 _CODE = FunctionType, BuiltinFunctionType, type, ModuleType, staticmethod, classmethod, property
+_NO_DATA = NoneType, Tensor, *_CODE
 _CALLABLES = *_CODE, partial, partialmethod, MethodType
 _CONSTANT = (
     dataclasses.Field,
@@ -220,7 +221,8 @@ class Reach:
             for table in self.tables[:] if names or has_widened else ():
                 if has_widened or not table.variables.keys().isdisjoint(names):
                     self._follow(table)
-        self._watch_generators()
+        if self._generators or usage.seeds:
+            self._watch_generators()
 
     def _watch_generators(self) -> None:
         """Examples may draw from one generator in any order, unless they also set its state."""
@@ -268,7 +270,7 @@ class Reach:
     def _keep(self, place: Place[Any], is_bulk: bool) -> None:
         place.is_bulk = is_bulk
         self.bulk_cost += is_bulk and place.cost
-        if is_bulk and not isinstance(place.holder, (NoneType, Tensor, *_CODE)):
+        if is_bulk and (type(place) is Numbers or not isinstance(place.holder, _NO_DATA)):
             self.large.append(place)
         self.places.append(place)
 
@@ -339,7 +341,7 @@ class Reach:
         return True
 
     def _open_tensor(self, x: Tensor, is_bulk: bool) -> None:
-        if is_lazy(x) or x.is_nested:
+        if (type(x) is not Tensor and is_lazy(x)) or x.is_nested:
             return
         self.tensors.append(x)
         if self.purpose is Purpose.OPERATION:
