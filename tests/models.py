@@ -33,7 +33,7 @@ class Encoder(nn.Module):
 
 
 class Outside(list, queue.Queue):
-    """A list for a test's own notes. As a queue it is no state of the model's, so it parts nothing."""
+    """A list for a test's own notes. As a queue, it does not count as state of the model's."""
 
 
 def loop(function, examples=TREES):

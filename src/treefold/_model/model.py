@@ -23,6 +23,7 @@ from treefold._model.examples import Each, arguments_of, batch_of, for_example, 
 from treefold._model.results import Assemble, Results
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
+from treefold._model.stale import out_of_date, unwoven
 from treefold._model.stream import Calls, stream
 from treefold._model.unbatched import Experience, Trial
 from treefold._model.whole import run_whole
@@ -39,7 +40,6 @@ from treefold._record.recorder import Recorder, apart
 from treefold._record.rounds import Rounds
 from treefold._record.sharing import Sharing
 from treefold._record.state import restoring
-from treefold._run.blame import name_example
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
 from treefold._state.reach import Wraps
 from treefold._torch.clock import PLANNING, phase
@@ -241,12 +241,12 @@ class Autobatch(Wraps, Wrapper):
         try:
             with switched(scratch=scratch or {}):
                 if has_weaves(examples):
-                    if kwargs or not (causes := self._out_of_date(examples)):
+                    if kwargs or not (causes := out_of_date(examples, namespace)):
                         try:
                             return self._merge(examples, kwargs, namespace, setting, new_executor())
                         except StaleOperation as error:
                             causes = {0: str(error)}
-                    calls = self._unwoven(examples, causes)
+                    calls = unwoven(examples, causes, namespace)
                     function, arguments = partial(self._call, calls), calls.__getitem__
                 driver = self._driver(function, arguments, len(examples), setting, new_executor)
                 if may_be_checkpointed():
@@ -305,23 +305,6 @@ class Autobatch(Wraps, Wrapper):
     def _forget_outcomes(self) -> None:
         forget_outcomes()
         self._namespace().cache.probes.clear()
-
-    def _out_of_date(self, examples: list[tuple[Any, ...]]) -> dict[int, str]:
-        """By its place among the weaves, why each that cannot run now cannot."""
-        return why_out_of_date(_weaves_among(examples).values(), self._namespace())
-
-    def _unwoven(self, examples: list[tuple[Any, ...]], causes: dict[int, str]) -> list[Call]:
-        """The examples that these weaves were made of, to run in their place."""
-        weaves, namespace = _weaves_among(examples), self._namespace()
-        origins = {index: x._origin for index, x in weaves.items()}
-        place, cause = next(iter(causes.items()))
-        if not all(x and x.is_unchanged() for x in origins.values()):
-            error = ValueError(f"a weave is out of date: {cause}. Make the weaves again.")
-            name_example(error, list(weaves)[place], len(examples))
-            raise error
-        advice = f"the examples run in place of their weaves, which is slower: {cause}"
-        warn_once(namespace.cache, examples, lambda: advice)
-        return [x.call if (x := origins.get(i)) else Call(y, {}) for i, y in enumerate(examples)]
 
     def _merge(
         self,
@@ -482,10 +465,6 @@ class Autobatch(Wraps, Wrapper):
         setting = self._setting(namespace)
         executor = Executor(total, setting.device)
         return Recorder(namespace, setting, executor, self._max_calls)
-
-
-def _weaves_among(examples: list[tuple[Any, ...]]) -> dict[int, Weave]:
-    return {i: x[0] for i, x in enumerate(examples) if len(x) == 1 and isinstance(x[0], Weave)}
 
 
 def _is_nested(x: Any, depth: int) -> bool:

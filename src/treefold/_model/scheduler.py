@@ -13,7 +13,9 @@ import numpy as np
 
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, StaleOperation
 from treefold._model.results import Assemble, Results
+from treefold._model.stale import out_of_date, unwoven
 from treefold._ops.context import switched
+from treefold._ops.namespace import Namespace
 from treefold._record.isolation import Isolation
 from treefold._record.pending import Pending
 from treefold._record.recorder import apart
@@ -41,9 +43,7 @@ class Model(Protocol):
 
     def _run_alone(self, call: Call) -> Any: ...
 
-    def _out_of_date(self, examples: list[tuple[Any, ...]]) -> dict[int, str]: ...
-
-    def _unwoven(self, examples: list[tuple[Any, ...]], causes: dict[int, str]) -> list[Call]: ...
+    def _namespace(self) -> Namespace: ...
 
     def _run_weaves(self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> Any: ...
 
@@ -141,12 +141,13 @@ class Scheduler:
         """A result for each weave. If any is out of date, their examples take their place."""
         examples = [self._calls[index].args for index in indices]
         keywords = {name: x for index in indices for name, x in self._calls[index].kwargs.items()}
-        if keywords or not (causes := self._model._out_of_date(examples)):
+        namespace = self._model._namespace()
+        if keywords or not (causes := out_of_date(examples, namespace)):
             try:
                 return self._model._run_weaves(examples, keywords)
             except StaleOperation as error:
                 causes = {0: str(error)}
-        self._calls.update(zip(indices, self._model._unwoven(examples, causes), strict=True))
+        self._calls.update(zip(indices, unwoven(examples, causes, namespace), strict=True))
         return [_UNWOVEN] * len(indices)
 
     def _alone(self, index: int) -> Any:

@@ -129,7 +129,7 @@ class NameCache:
         """What its weaves may have read."""
 
     def note_modules(self, modules: Iterable[nn.Module]) -> None:
-        """All that was learned refers to the model's modules, and must not keep a lost one alive."""
+        """All that was learned refers to modules, and must not keep a discarded one alive."""
         before, self._modules = self._modules, set(map(id, modules))
         if not before <= self._modules:
             for known in (self.traced, self.probes, self.sharing):

@@ -1,6 +1,6 @@
 """Learn, by dry runs on one call, what a `batched` operation gives and whether it may run in steps.
 
-It may not if it has effects, or if its rows may mix. Each of its calls then runs by itself, at once.
+It may not if it has effects, or if its rows may mix. Each call then runs by itself, at once.
 What is learned holds for as long as all that the operation's code reads stays the same.
 """
 

@@ -211,7 +211,7 @@ class Isolation:
         return bool(shared and of_model and shared.reach.size > of_model.reach.size + _MAX_GIVEN)
 
     def verify(self) -> None:
-        """Call it before results become final. It looks at all that is too slow to look at often."""
+        """Call it before results become final. It looks at what is too slow to look at often."""
         if self._seed != torch.default_generator.initial_seed() and not self.seeds:
             self._sharing.seeds = True
             raise NeedsLoop("they seed torch's random generator")
@@ -386,13 +386,15 @@ class Isolation:
         is_own = not (self._threads and self._threads.may_have_made(changes))
         return is_own and self._shared.can_undo(changes)
 
-    def _can_take_back(self, turns: Iterable[_Turn]) -> bool:
+    def _can_take_back(self, turns: Sequence[_Turn]) -> bool:
         if not self._is_prepared or self._unwatched():
             return False
-        return not any(self._save_arguments_late(turn) or _lost(turn) for turn in turns)
+        for turn in turns:
+            self._save_arguments_late(turn)
+        return not any(map(_lost, turns))
 
     def _save_arguments_late(self, turn: _Turn) -> None:
-        """That is as good as in time only for those that cannot change, or show that they have not."""
+        """That is in time only for those that cannot change, or that show that they have not."""
         if turn.arguments is None and self._shared is not None:
             own = self._save_arguments(turn)
             if any(type(x) is not Numbers or version(x.holder) for x, _ in own.items()):

@@ -253,8 +253,8 @@ class Ended:
         if "anchor" not in vars(x):
             if self._executor is None:
                 raise RuntimeError(
-                    f"a pending {x.row_type} comes from a weave, or an example that failed or started again, so "
-                    "it was never computed."
+                    f"a pending {x.row_type} comes from a weave, or from an example that failed or "
+                    "started again, so it was never computed."
                 )
             vars(x)["anchor"] = _tensor(self._executor, x)
         tensor: Tensor = vars(x)["anchor"]

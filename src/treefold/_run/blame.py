@@ -43,7 +43,7 @@ def name_operation(error: BaseException, name: str, arguments: Sequence[object] 
     error.add_note(f"  operation: {name}{types}")
     if "more than 1 value per channel" in str(error):
         error.add_note(
-            "BatchNorm in training takes its statistics from several rows, and this call ran alone. "
+            "BatchNorm in training takes its statistics from several rows, and this call had one. "
             "Use LayerNorm or GroupNorm, or put the BatchNorm in eval(). To take them from the "
             "other calls in a step, where there are any, give td.batched mixes_rows=True."
         )

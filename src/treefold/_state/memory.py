@@ -15,7 +15,7 @@ from treefold._torch.internals import without_function_modes
 
 
 def write_to_overlap(arguments: Sequence[SavedArguments]) -> bool:
-    """Whether any of these has changed in memory that another has too, as windows of a series do."""
+    """Whether one of these has changed where it overlaps another, as windows of a series do."""
     with without_function_modes():
         views = [[x for x in own.items() if _is_view(x[0].holder)] for own in arguments]
         written = [[place.holder for place, old in own if not place.holds(old)] for own in views]

@@ -37,7 +37,7 @@ class Read(NamedTuple):
     """How many items it had, or 1 if it is no container."""
     checksum: int
     may_grow: bool
-    """Whether it is a container that examples add to, such as a vocabulary. Only its start counts."""
+    """Whether examples add to it, as to a vocabulary. Then only its start counts."""
 
 
 Reads = tuple[Read, ...]
@@ -139,14 +139,14 @@ class ModelState:
             self._paths[place] = path + " " * (counts[path] - 1)
         self._sums = {path: _checksums(place, []) for place, path in self._paths.items()}
         self._reads.clear()
-        self.attributes: dict[int, tuple[object, set[str]]] = {}
+        self.attributes: dict[int, tuple[object, frozenset[str]]] = {}
         """By id, each object whose lookups can be noticed, and the names that are watched in it."""
         for table in reach.tables:
             if table.variables is dictionary_of(table.holder) and _notices(table.holder):
                 is_stock = is_framework(type(table.holder).__module__)
                 may_be_listed = reach.usage.lists_attributes and not is_stock
                 names = {"training"} if may_be_listed else table.watched
-                self.attributes[id(table.holder)] = table.holder, names & table.watched
+                self.attributes[id(table.holder)] = table.holder, table.watched & names
 
 
 def first_change(reads: Reads, namespace: Namespace) -> str | None:

@@ -67,7 +67,7 @@ class Weave:
     _origin: Origin | None = None
     """It runs in place of a weave that is out of date. A stored weave has none."""
     _obstacle = ""
-    """Why the example could not be recorded ahead, if so. It then always runs in the weave's place."""
+    """Why the example could not be recorded ahead, if so. It then runs in the weave's place."""
 
     def __init__(
         self,

@@ -1,0 +1,313 @@
+"""Find the places that some code can reach, starting from a few objects.
+
+Containers and closures are followed whole, and attributes and globals by the names that the code
+uses. That code is either all that is met on the way, which covers whatever may run, or only what an
+operation is seen to run, which is more exact.
+
+The model's own code is all that is not installed, and the packages of its function and its layers.
+Any other package is a library. Its code is searched for names. Of its globals, only the numbers,
+flags and strings that other code may set as its attributes are watched.
+"""
+
+import copy
+import gc
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Container, Iterable, Mapping, Sequence
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    ModuleType,
+    NoneType,
+)
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from treefold._state import places
+from treefold._state.code import (
+    imports,
+    is_framework,
+    is_installed,
+    is_seeder,
+    is_standard,
+    names_in,
+    package_of,
+)
+from treefold._state.places import MISSING, Field, Gauge, Numbers, Place, Variable
+from treefold._state.tables import GRADIENT, Table
+from treefold._state.usage import Purpose, Usage
+
+_MAX_OBJECTS = 10**6  # watching more would cost more than batching gains
+
+ATOMS = frozenset([int, float, str, bool, NoneType, bytes])
+CODE = FunctionType, BuiltinFunctionType, type, ModuleType, staticmethod, classmethod, property
+_NO_DATA = NoneType, Tensor, *CODE
+
+
+class Search(ABC):
+    """A search that can go on: its `places` grow as it is given more objects and code.
+
+    Torch's function modes must be off while it searches.
+    """
+
+    def __init__(
+        self, purpose: Purpose, known: Sequence[Container[int]] = (), enters_operations: bool = True
+    ) -> None:
+        """The search stops at objects whose ids are `known`, and lists them in `met`.
+
+        Unless it `enters_operations`, it also stops at those that are marked.
+        """
+        self._enters_operations = enters_operations
+        self.purpose, self.usage, self._known = purpose, Usage(purpose), known
+        self.places: list[Place[Any]] = []
+        self.large: list[Place[Any]] = []
+        """Those of them that are bulk only for the size of their data."""
+        self.tables: list[Table] = []
+        self.roots: list[object] = []
+        self.met: list[object] = []
+        self.unread: list[FunctionType | type | ModuleType] = []
+        """The code that was met among arguments."""
+        self.found: dict[int, tuple[object, object, str]] = {}
+        """By id, each object with the one that it was found in, and its name or index there."""
+        self.met_again: set[int] = set()
+        """The ids of those that were found in other places too."""
+        self.modules: list[nn.Module] = []
+        self.tensors: list[Tensor] = []
+        self.unwatched = ""
+        """Something that could change unnoticed, if there is any."""
+        self.opaque = ""
+        """Something whose state is kept outside Python, if there is any."""
+        self.size = 0
+        """About how many objects it has looked at."""
+        self.has_arrays = False
+        self.bulk_cost = 0
+        """What a look at all the bulk costs, in the units of `Place.cost`."""
+        self._packages: set[str] = set()  # the installed ones that are the model's own
+        self._homes: set[str] = set()  # the modules of the classes that were met
+        self._read: set[tuple[CodeType, int]] = set()
+        self._globals: dict[int, int] = {}  # by id, the place in `tables`
+        self._queue: deque[tuple[object, bool]] = deque()
+        self._lazy: list[nn.Module] = []
+        self._generators: list[Gauge] = []
+        self._bytes = 0
+
+    def copy(self) -> Self:
+        """One that can go on without changing this one."""
+        new = copy.copy(self)
+        vars(new).update({name: copy.copy(x) for name, x in vars(self).items()})
+        new.usage, new.tables = self.usage.copy(), [x.copy() for x in self.tables]
+        return new
+
+    def add(self, roots: Iterable[object]) -> None:
+        for root in roots:
+            if type(root) not in ATOMS and id(root) not in self.found:
+                if not self.roots:
+                    self._packages.add(package_of(getattr(root, "__module__", None)))
+                self.roots.append(root)
+                self._meet(root, None, "", False)
+        self._search()
+
+    def add_initialised(self) -> None:
+        self._queue += [(module, False) for module in self._lazy]
+        self._lazy = []
+        self._search()
+
+    def has_read(self, code: CodeType, variables: Mapping[str, object]) -> bool:
+        return (code, id(variables)) in self._read
+
+    def add_code(self, code: CodeType, variables: Mapping[str, object]) -> None:
+        """Count code that is about to run, with its globals."""
+        self._read_code(code, variables, {})
+        self._search()
+
+    def path(self, holder: object, key: str = "") -> str:
+        """How an object, or an attribute of it, was reached: as in `encoder.scales[0]`."""
+        parts = [key]
+        while holder is not None and id(holder) in self.found:
+            _, holder, label = self.found[id(holder)]
+            parts.append(label)
+        return ".".join(filter(None, parts[::-1])).replace(".[", "[")
+
+    def watch_new_variables(self, tables: Iterable[Table]) -> None:
+        """Give places to those that were created since the search. They are not followed."""
+        for table in tables:
+            self.places += map(table.variable, table.take_in(self.usage.wanted(table)))
+
+    def _meet(self, x: object, holder: object, label: str, is_bulk: bool) -> None:
+        if type(x) in ATOMS or x is MISSING:
+            return None
+        if id(x) in self.found:
+            return self.met_again.add(id(x))
+        for known in self._known:
+            if id(x) in known:
+                return self.met.append(x)
+        self.found[id(x)] = x, holder, label
+        return self._queue.append((x, is_bulk))
+
+    def _search(self) -> None:
+        usage, queue = self.usage, self._queue
+        while queue or usage.new_names or usage.has_widened:
+            while queue and self.size < _MAX_OBJECTS:
+                self.size += 1
+                self._open(*queue.popleft())
+            if queue:
+                self.unwatched = "more objects than can be watched for changes"
+                return queue.clear()
+            names, has_widened = usage.new_names, usage.has_widened
+            usage.settle()
+            for table in self.tables[:] if names or has_widened else ():
+                if has_widened or not table.variables.keys().isdisjoint(names):
+                    self._follow(table)
+        if self._generators or usage.seeds:
+            self._watch_generators()
+
+    def _watch_generators(self) -> None:
+        """Examples may draw from one generator in any order, unless they also set its state."""
+        usage, is_for_examples = self.usage, self.purpose is Purpose.EXAMPLES
+        if is_for_examples and usage.seeds and id(torch.default_generator) not in self.found:
+            for name, x in places.global_generators().items():
+                self.found[id(x)] = x, None, name
+                self._generators.append(places.of_generator(x))
+        if usage.sets_a_generator or usage.seeds or not is_for_examples:
+            self.places += self._generators
+            self._generators = []
+
+    def _keep(self, place: Place[Any], is_bulk: bool) -> None:
+        place.is_bulk = is_bulk
+        self.bulk_cost += is_bulk and place.cost
+        if is_bulk and (type(place) is Numbers or not isinstance(place.holder, _NO_DATA)):
+            self.large.append(place)
+        self.places.append(place)
+
+    def _keep_seldom(self, place: Place[Any]) -> None:
+        """Watch what hardly ever changes, such as a class, once for each batch of an operation."""
+        if self.purpose is Purpose.OPERATION:
+            place.is_bulk = True
+            self.places.append(place)
+
+    def _keep_variable(self, variable: Variable, is_bulk: bool) -> None:
+        self._keep(variable, is_bulk)
+        self._meet(variable.save(), variable.holder, variable.key, is_bulk)
+
+    def _meet_class(self, kind: type) -> None:
+        if not is_framework(kind.__module__):
+            self._homes.add(kind.__module__)
+            self._meet(kind, None, kind.__qualname__, False)
+
+    def _open_callable(self, x: Any, is_bulk: bool) -> None:
+        self.usage.seeds |= is_seeder(x)
+        is_listed = is_bulk and self.purpose in (Purpose.EXAMPLES, Purpose.WEAVE)
+        if is_listed and is_installed(str(getattr(x, "__module__", ""))):
+            return  # a package's registry of all that it can do, of which little will run
+        if isinstance(x, FunctionType):
+            self._open_function(x, is_bulk)
+        elif isinstance(x, type | ModuleType) and self.purpose is Purpose.ARGUMENTS:
+            self.unread.append(x)
+        elif isinstance(x, type):
+            for base in x.__mro__:
+                self._meet_class(base)
+            if x.__module__ != "builtins" and not is_framework(x.__module__):
+                self._add_table(Table(x, vars(x), is_standard(x.__module__)))
+        elif isinstance(x, ModuleType):
+            if x is os or not (is_standard(x.__name__) or is_framework(x.__name__)):
+                self._add_table(Table(x, vars(x), names={"environ"} if x is os else None))
+        elif not is_seeder(x):
+            for name in ("func", "args", "keywords", "__self__", "__func__", "fget", "fset"):
+                if not isinstance(inner := getattr(x, name, None), ModuleType):
+                    self._meet(inner, x, "", is_bulk)
+
+    def _open_function(self, x: FunctionType, is_bulk: bool) -> None:
+        cells = dict(zip(x.__code__.co_freevars, x.__closure__ or (), strict=True))
+        cells.pop("__class__", None)
+        for name, cell in cells.items():
+            self._meet(cell, None, name, is_bulk)
+        if is_framework(x.__globals__.get("__name__")):
+            return
+        for name in ("__defaults__", "__kwdefaults__"):
+            self._meet(getattr(x, name), x, name, is_bulk)
+        if not is_installed(str(x.__module__)):
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._keep_seldom(Field(x, vars(FunctionType)[name], name))
+        if vars(x) and (self.purpose is Purpose.OPERATION or not is_installed(str(x.__module__))):
+            self._add_table(Table(x, vars(x), is_bulk))
+        if self.purpose is Purpose.ARGUMENTS:
+            self.unread.append(x)
+        elif self.purpose is not Purpose.OPERATION:
+            closure = {name: gc.get_referents(cell) for name, cell in cells.items()}
+            self._read_code(x.__code__, x.__globals__, {k: y[0] for k, y in closure.items() if y})
+
+    def _read_code(
+        self, code: CodeType, variables: Mapping[str, object], closure: Mapping[str, object]
+    ) -> None:
+        if self.has_read(code, variables):
+            return
+        self._read.add((code, id(variables)))
+        home = variables.get("__name__")
+        self.usage.read(code, variables, closure, self._is_own(home))
+        if is_framework(home) or is_standard(home):
+            return
+        if id(variables) not in self._globals:
+            self._globals[id(variables)] = len(self.tables)
+            self.tables.append(Table(None, variables, names=set()))
+        table, names = self.tables[self._globals[id(variables)]], names_in(code)
+        table.names = (table.names or set()).union(variables if "globals" in names else names)
+        self._follow(table)
+        for name in imports(code):
+            if (module := sys.modules.get(name)) and not self._is_far(module, home):
+                self._meet(module, None, name, False)
+
+    def _add_table(self, table: Table) -> None:
+        self.tables.append(table)
+        self._follow(table)
+
+    def _follow(self, table: Table) -> None:
+        holder, is_running = table.holder, self.purpose is Purpose.OPERATION
+        if not (holder is None or isinstance(holder, ModuleType | type)):
+            for name in table.take_in(self.usage.wanted(table)):
+                self._keep(variable := table.variable(name), table.is_bulk)
+                if table.variables is not GRADIENT:
+                    self._meet(variable.save(), holder, name, table.is_bulk)
+            return
+        home = str(
+            holder.__module__ if isinstance(holder, type) else table.variables.get("__name__")
+        )
+        for name in table.take_in(self.usage.wanted(table)):
+            if not issubclass(type(x := table.variables[name]), CODE):
+                is_setting = isinstance(holder, ModuleType) and type(x) in ATOMS
+                if self._is_own(home) or holder is os or is_setting:
+                    is_bulk = table.is_bulk or (is_installed(home) and not is_running)
+                    self._keep_variable(table.variable(name), is_bulk and holder is not os)
+                continue
+            if is_running or not is_installed(home):  # where it may be defined anew
+                self._keep(table.variable(name), is_bulk=True)
+            if isinstance(holder, type) or not self._is_far(x, home):
+                self._meet(x, holder, name, False)
+                for base in x.__mro__ if isinstance(x, type) and not is_running else ():
+                    self._meet(vars(base).get("__init__"), base, "__init__", False)  # if called
+
+    def _is_own(self, module: object) -> bool:
+        """Whether a module's name is that of the model's own code, or of code seen to run."""
+        if self.purpose is Purpose.OPERATION or not is_installed(str(module)):
+            return True
+        return package_of(module) in self._packages and not is_standard(module)
+
+    def _is_far(self, x: object, user: object) -> bool:
+        """Whether it is code that an installed module has from another, and that may never run.
+
+        Following such imports would lead on to most of what is installed.
+        """
+        home = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", user)
+        if self.purpose is Purpose.OPERATION or is_seeder(x) or not is_installed(str(user)):
+            return False
+        # Its own package is followed as far as the code that the model's objects have themselves.
+        is_near = package_of(home) == package_of(user) and user in self._homes
+        return home != user and not (is_near and not isinstance(x, type))
+
+    @abstractmethod
+    def _open(self, x: Any, is_bulk: bool) -> None:
+        """Keep an object's own places, and meet all that it holds."""
