@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import multiprocessing
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -173,6 +174,20 @@ def test_a_weave_follows_a_new_layer_and_another_lambda(autobatch):
         change()
         results.append(model(weaves))
     return results
+
+
+@pytest.mark.parametrize("name", ["frozen", "event"])
+@same_as_loop
+def test_a_weave_follows_a_flag_that_is_kept_outside_attributes(autobatch, name):
+    layer, event = nn.Linear(2, 1), threading.Event()
+    flag, change = {
+        "frozen": (lambda: layer.weight.requires_grad, lambda: layer.requires_grad_(False)),
+        "event": (lambda: event.is_set(), event.set),
+    }[name]
+    model = autobatch(lambda x: layer(x) * (2 if flag() else 3))
+    weaves = [model.weave(x) for x in torch.randn(3, 2)]
+    change()
+    return model(weaves)
 
 
 @same_as_loop

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from treefold._ir.containers import leaves
-from treefold._ir.outcome import AT_ONCE
+from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.signature import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
@@ -36,6 +36,7 @@ from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.branching import calling_frame
 from treefold._torch.devices import HOST
+from treefold._torch.frames import is_library
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     GET_DATA,
@@ -211,6 +212,8 @@ class TorchCalls(TorchFunctionMode):
                 return self.call(func, args, kwargs)
         if pending:
             return self.record(func, args, kwargs)
+        if self._effects.weaving and func in _GRAPH_QUERIES and not is_library(calling_frame()):
+            self._require_no_weight(args[0], _GRAPH_QUERIES[func])
         stages = self._placement.stages and func in MAY_BE_STAGED
         if stages and (staged := self._placement.staged(func, args, kwargs)) is not None:
             return staged
@@ -241,6 +244,10 @@ class TorchCalls(TorchFunctionMode):
                 return self._weights.derive(func, args, kwargs)
             unstage_for(func, tensors)
         return func(*args, **kwargs)
+
+    def _require_no_weight(self, x: Tensor, attribute: str) -> None:
+        if self._weights.static(x):
+            raise NeedsLoop(f"the example reads a weight's {attribute}, which may change")
 
     def _is_lookup(self, func: Any, args: Any, shared: list[Any]) -> bool:
         """Whether a weight is used as an embedding. A copy's row must stay a real view of it."""

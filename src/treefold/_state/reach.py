@@ -102,6 +102,8 @@ class Reach(Search):
             self._keep_seldom(places.of_logger(x))
         elif self.purpose is Purpose.EXAMPLES and kind is LockType and not is_bulk:
             self._keep(places.Held(x), is_bulk)
+        elif self.purpose is Purpose.WEAVE and issubclass(kind, threading.Event):
+            self._keep(Gauge(x, x.is_set), is_bulk)
         elif kind in (io.StringIO, io.BytesIO) and self.purpose is not Purpose.WEAVE:
             self._keep(places.of_buffer(x), is_bulk)
         elif _has_no_state(kind) or is_plain(x):
