@@ -57,3 +57,9 @@ def test_shared_state_seeds_and_changed_arguments_give_what_a_loop_gives(seed, o
     with torch.set_grad_enabled(way != "stream" and seed % 7 > 0):
         expected = outcome(oracle, batch, lambda examples: list(map(oracle, examples)), seed)
         assert_close(outcome(world, batch, run, seed), expected, rtol=1e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("rare_seed", [21842, 22834])
+def test_rare_programs(rare_seed):
+    """One is taken back after an earlier one has ended. The other's hooks get hidden."""
+    test_shared_state_seeds_and_changed_arguments_give_what_a_loop_gives(rare_seed, {})

@@ -197,6 +197,8 @@ class Scheduler:
 
     def _final(self, rounds: Rounds) -> dict[int, Any]:
         """Take the outcomes that nothing can change any more."""
+        if not rounds.isolation.may_release():
+            return {}
         oldest = min(rounds.running, default=None) if self._in_order else None
         final = [index for index in self.held if oldest is None or index < oldest]
         for index in final:

@@ -75,6 +75,7 @@ class Isolation:
         self._alone: _Turn | None = None
         self._threads: OtherThreads | None = None
         self._is_prepared = self._have_overlapped = self._has_conflict = False
+        self._has_others_changes = False  # whether those of earlier examples are among `_kept`
         self._lent: list[tuple[Place[bytes], bytes]] = []
         self._doubt = ""  # why the results will not do, if that is known before `verify`
         self._is_up_to_date = True  # whether no example has ended without a look
@@ -229,6 +230,11 @@ class Isolation:
                 return "they write to arguments that share memory"
         return ""
 
+    def may_release(self) -> bool:
+        """Not while an example may yet be taken back whose changes are mixed with earlier ones'."""
+        is_running = self._alone is not None and self._alone.example.index in self._running
+        return not (is_running and self._has_others_changes)
+
     def release(self, index: int) -> None:
         """Forget an example whose result is final, or that is to run again."""
         turn = self._turns.pop(index, None)
@@ -341,7 +347,7 @@ class Isolation:
             self._doubt = about_changing(shared.name(unseen[0]))
             self._withdraw([turn])
         else:
-            self._alone = turn
+            self._alone, self._has_others_changes = turn, not self._is_up_to_date
             self._keep(changes)
         self._withdraw(others)
 

@@ -11,6 +11,7 @@
 """
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -137,14 +138,17 @@ class Snapshot:
             return all(place.can_put(old) for place, old, _ in changes)
 
     def undo(self, changes: Iterable[Change]) -> None:
-        with self._lock, without_function_modes():
-            for place, old, _ in changes:
-                place.put(old)
+        self._put([(place, old) for place, old, _ in changes])
 
     def redo(self, changes: Iterable[Change]) -> None:
+        self._put([(place, new) for place, _, new in changes])
+
+    def _put(self, items: Sequence[tuple[Place[Any], object]]) -> None:
         with self._lock, without_function_modes():
-            for place, _, new in changes:
-                place.put(new)
+            for place, saved in items:
+                place.put(saved)
+                if type(place.holder) is OrderedDict or place.key in HOOKS:
+                    RemovableHandle.next_id += 1  # by which quick tests know of new hooks
 
     def accept(self, changes: Sequence[Change]) -> None:
         """Take these for how things should be. What they have brought into reach is not seen."""
