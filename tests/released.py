@@ -121,6 +121,27 @@ class Reader(nn.Module):
         return h * float(self.counts.sum()) + (self.bonus if len(words) == 1 else 0.0)
 
 
+class Traced(nn.Module):
+    """Has traced parts of each sort, sizes that differ, and a wrapper around its own method."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.attend = nn.Embedding(3, 2), td.traced(nn.Softmax(0), name="attend")
+        self.mix, self.wrappers = td.traced(self.mixed), [td.autobatch(self.lookup, max_examples=2)]
+        self.scale = nn.Parameter(torch.randn(2))
+
+    def lookup(self, word):
+        return self.embed(torch.tensor(word))
+
+    def mixed(self, rows, power):
+        return (rows * self.scale).cumsum(0) ** power / len(rows)
+
+    def forward(self, tree):
+        words = [int(x) for x in str(tree) if x.isdigit()]
+        rows = self.mix(self.attend(self.embed(torch.tensor(words * 2))), 2)
+        return td.ragged(rows), torch.stack(list(rows.unbind())).sum(0)
+
+
 class Exp(loom.LoomOp):
     def __init__(self):
         super().__init__([NUMBER], [NUMBER])
@@ -136,6 +157,8 @@ MODELS = {
     "holder": lambda: td.autobatch(Holder(), fuse=True),
     "layers": lambda: in_blocks([td.Embedding(3, 2), td.FC(2, tf.tanh), td.FC(2, None)]),
 }
+if hasattr(td, "traced"):
+    MODELS["traced"] = lambda: td.autobatch(Traced())
 
 
 def tensors_in(x):
@@ -180,6 +203,9 @@ def write(folder):
         "shared": td.shared(0.5),
         "operation": blend,
         "collate": td.autobatch(td.batched(torch.neg)).collate,
+        "functions": [getattr(td, x) for x in td.__all__ if x[0].islower() and x != "nn"],
+        "classes": [getattr(td, x) for x in td.__all__ if x[0].isupper()],
+        "each": td.each([1, 2]),
     }
     (folder / "others.pickle").write_bytes(pickle.dumps(others))
 
