@@ -21,7 +21,7 @@ from treefold._weave.weave import Weave
 if TYPE_CHECKING:
     from treefold._blocks import *
 
-_pickles.register()
+_pickles.install()
 
 __all__ = [
     "FC",

@@ -8,7 +8,8 @@ from models import assert_same
 from torch.testing import assert_close
 
 from treefold._ir.arrays import ints
-from treefold._ir.signature import RowType, Signature, Slot
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Signature
 from treefold._ir.tape import Tape
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Output

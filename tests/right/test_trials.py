@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import treefold as td
 from treefold._ir.outcome import SINGLY, VMAP
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, structure_of
 from treefold._lift.trial import examine
 from treefold._torch.compare import close

@@ -10,7 +10,7 @@ from torch import Tensor
 from treefold._blocks.functions import BatchFunction
 from treefold._blocks.types import ResultType, TensorType
 from treefold._ir.outcome import Outcome
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container
 from treefold._ir.values import Value, materialise
 from treefold._ops.arguments import NO_KEYWORDS

@@ -11,7 +11,8 @@ from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
 from treefold._ir import jagged
 from treefold._ir.arrays import Ints
-from treefold._ir.signature import Batch, Signature, first_positions
+from treefold._ir.rows import first_positions
+from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import EXAMPLE, Calls
 from treefold._lift import trace
 from treefold._model.collation import Schedule

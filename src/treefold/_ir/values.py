@@ -14,7 +14,7 @@ from torch import Tensor
 
 from treefold._ir.arrays import Ints, packed
 from treefold._ir.ragged import is_group
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._torch.devices import moved
 from treefold._torch.internals import without_function_modes
 

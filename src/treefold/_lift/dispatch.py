@@ -15,7 +15,8 @@ from torch.overrides import enable_reentrant_dispatch
 from treefold._ir.containers import leaves
 from treefold._ir.jagged import Jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY
-from treefold._ir.signature import Batch, RowType, Slot
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Batch
 from treefold._ir.sizes import Shapes
 from treefold._ir.structure import Container, Static, structure_of
 from treefold._lift.graph import (

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from treefold._ir.forecast import Forecast, Request
 from treefold._ir.jagged import Jagged
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.sizes import Axis, Shapes, size_of
 from treefold._ir.structure import Static, Structure, map_structure
 from treefold._torch.internals import quick_autocast_enabled

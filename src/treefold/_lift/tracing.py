@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
 from treefold._ir.ragged import as_group, is_group
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import (
     Container,
     Static,

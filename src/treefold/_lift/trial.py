@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ir.outcome import AT_ONCE, SINGLY, STATIC, VMAP, Outcome, find_views
-from treefold._ir.signature import Batch, RowType, Slot
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Batch
 from treefold._ir.structure import (
     Static,
     Structure,

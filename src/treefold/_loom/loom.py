@@ -9,7 +9,8 @@ import torch
 
 import treefold.graph as tf
 from treefold._ir.arrays import bounds, ints
-from treefold._ir.signature import Batch, RowType, Signature, Slot
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import merge
 from treefold._loom.ops import LoomOp, TypeShape
 from treefold._loom.weaver import Weaver, Woven

@@ -18,7 +18,8 @@ from torch import Tensor
 from treefold._ir.arrays import Ints, bounds, ints, packed, slices
 from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
 from treefold._ir.ragged import Ragged, as_group, is_group
-from treefold._ir.signature import RowType, Signature
+from treefold._ir.rows import RowType
+from treefold._ir.signature import Signature
 from treefold._ir.sizes import on_device
 from treefold._ir.values import (
     NUMERIC,

@@ -18,7 +18,7 @@ from treefold._ir.containers import split_any
 from treefold._ir.forecast import sent_ahead
 from treefold._ir.jagged import Jagged
 from treefold._ir.ragged import Ragged, is_group
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.sizes import Shapes, on_device
 from treefold._ir.structure import Static, build, is_plain, slots, statics
 from treefold._ir.values import Setting

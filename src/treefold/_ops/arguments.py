@@ -13,7 +13,7 @@ from torch import Tensor
 
 from treefold._ir.containers import columns, split
 from treefold._ir.ragged import Ragged
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure
 from treefold._ir.values import (
     NUMERIC,

@@ -19,7 +19,8 @@ from treefold._ir.forecast import Request
 from treefold._ir.jagged import as_jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
 from treefold._ir.ragged import as_group, is_group
-from treefold._ir.signature import Batch, RowType, Traceable, as_columns
+from treefold._ir.rows import RowType
+from treefold._ir.signature import Batch, Traceable, as_columns
 from treefold._ir.structure import Static, Structure, build, on_devices
 from treefold._ir.values import Setting
 from treefold._lift.trace import Trace

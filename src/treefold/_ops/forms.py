@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, VMAP, Outcome
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import (
     Container,
     Static,

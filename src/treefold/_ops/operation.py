@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import join, map_leaves, split
 from treefold._ir.ragged import as_group
-from treefold._ir.signature import Batch, RowType
+from treefold._ir.rows import RowType
+from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, build, slots
 from treefold._ir.values import NUMERIC, Setting, is_list
 from treefold._lift.graph import active, current_graph

@@ -10,7 +10,8 @@ import numpy as np
 
 from treefold._ir.jagged import Jagged, as_jagged
 from treefold._ir.outcome import Outcome
-from treefold._ir.signature import Batch, Slot
+from treefold._ir.rows import Slot
+from treefold._ir.signature import Batch
 from treefold._ir.sizes import Shapes
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.builtin import Builtin, BuiltinSignature

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._ir.signature import Batch, Slot
+from treefold._ir.rows import Slot
+from treefold._ir.signature import Batch
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.frames import is_library, users_line
 from treefold._torch.graph import runs_python

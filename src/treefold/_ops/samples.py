@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.arrays import bounds
-from treefold._ir.signature import Batch, RowType, Slot, first_positions
+from treefold._ir.rows import RowType, Slot, first_positions
+from treefold._ir.signature import Batch
 from treefold._ir.sizes import on_device
 from treefold._ir.tape import Tape
 from treefold._ops.target import Target

@@ -13,7 +13,8 @@ from torch import Tensor
 from treefold._ir.containers import leaves, split
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, Outcome
 from treefold._ir.ragged import Ragged
-from treefold._ir.signature import Batch, RowType, Signature, Slot, Traceable
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._ir.structure import (
     Container,
     Static,

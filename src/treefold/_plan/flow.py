@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from treefold._ir.arrays import Bools, Ints, bounds, ints
-from treefold._ir.signature import RowType, Signature, Slot
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Signature
 from treefold._plan.order import reaching
 
 _MAX_OUTPUTS = 4  # each takes a search of the calls; with more, steps count as not uniform

@@ -22,7 +22,7 @@ from treefold._ir.arrays import (
     stable_order,
     with_room,
 )
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._plan.plan import Column, OnDemand, Read, grouped, parts_between, records
 
 # Neighbouring tensors of up to this many elements are gathered by one kernel. Beyond, that saves

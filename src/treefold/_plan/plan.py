@@ -13,7 +13,7 @@ from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple, TypeVar
 
 from treefold._ir.arrays import Bools, Ints, slices
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._plan.flow import NO_VALUES, Values
 
 Item = TypeVar("Item")

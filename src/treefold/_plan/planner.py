@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from treefold._ir.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
-from treefold._ir.signature import RowType, Signature, Slot
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Signature
 from treefold._ir.tape import (
     EXAMPLE,
     FIRST_LENGTH,

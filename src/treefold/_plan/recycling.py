@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from treefold._ir.arrays import Ints, ints, stable_order
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Plan, Read, TableSteps, simple_reads
 

@@ -22,7 +22,8 @@ from treefold._ir.arrays import (
     slices,
     stable_order,
 )
-from treefold._ir.signature import VARIES, Signature, Slot
+from treefold._ir.rows import VARIES, Slot
+from treefold._ir.signature import Signature
 from treefold._plan.plan import Kind
 
 # Sizes that nearly every example uses, if there are only a few such, are the model's own widths.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from treefold._ir.outcome import STATIC, NeedsLoop
-from treefold._ir.signature import RowType, first_positions
+from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import call_with
 from treefold._lift.vectorise import tensors_in
 from treefold._ops.regrouping import UNBIND

@@ -9,7 +9,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from treefold._ir.ragged import as_group
-from treefold._ir.signature import RowType, Slot, first_positions
+from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.structure import build, is_flat, is_single
 from treefold._ir.tape import FIRST_RESULT, Call, Tape
 from treefold._ir.values import Setting

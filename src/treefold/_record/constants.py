@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from treefold._ir.arrays import ints, packed, ranges
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.tape import Tape
 from treefold._ir.values import ConstantRows, Setting, changed_after_recording, of_many_sizes
 from treefold._torch.devices import HOST, moved

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, build, slots
 from treefold._ir.values import materialise
 from treefold._record.builder import TapeBuilder

@@ -12,7 +12,8 @@ from torch import Tensor
 from treefold._ir.arrays import ints
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import AT_ONCE, STATIC, NeedsLoop
-from treefold._ir.signature import Batch, RowType, first_positions
+from treefold._ir.rows import RowType, first_positions
+from treefold._ir.signature import Batch
 from treefold._ir.structure import build, statics
 from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded

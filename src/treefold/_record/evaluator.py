@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, ints, ranges
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.tape import (
     EXAMPLE,
     FIRST_OPERAND,

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static
 from treefold._ops.arguments import NO_KEYWORDS
 from treefold._ops.context import context

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._ir.containers import Keyed, split_any
 from treefold._ir.ragged import is_group
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.structure import Static
 from treefold._ir.values import materialise
 from treefold._ops.arguments import NO_KEYWORDS, Key

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import map_leaves
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.values import Placeholder, materialise
 from treefold._ops.context import context
 from treefold._torch.internals import without_function_modes

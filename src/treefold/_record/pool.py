@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._record.pending import Example, Pending
 from treefold._torch.internals import tensor_without_storage
 

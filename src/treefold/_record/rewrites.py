@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
 from treefold._record.deferred import deferred, make_deferred_calls

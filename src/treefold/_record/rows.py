@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
 from treefold._record.aliases import Aliases, Part

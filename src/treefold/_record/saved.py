@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.signature import first_positions
+from treefold._ir.rows import first_positions
 from treefold._ops.builtin import BuiltinSignature
 from treefold._ops.samples import filler
 from treefold._ops.signature import Recorded

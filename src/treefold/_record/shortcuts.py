@@ -29,7 +29,7 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import join
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure, statics
 from treefold._ops.arguments import Key, key_for, list_place, takes_empty_as_none
 from treefold._ops.families import Family

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treefold._ir.outcome import AT_ONCE, NeedsLoop, Outcome
 from treefold._ir.ragged import as_group
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.structure import Structure, slots
 from treefold._ir.values import Setting
 from treefold._ops.arguments import Key, structure_for

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.signature import RowType, first_positions
+from treefold._ir.rows import RowType, first_positions
 from treefold._ir.tape import Call
 from treefold._ops.regrouping import STACK, UNBIND
 from treefold._ops.samples import filler

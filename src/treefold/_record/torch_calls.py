@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.values import materialise
 from treefold._record.aliases import REAL, Aliases, Place
 from treefold._record.builder import TapeBuilder

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from treefold._ir.jagged import Jagged, as_jagged
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._ir.sizes import on_device
 from treefold._plan.plan import Column, Plan, Read
 from treefold._run.passes import PerPass

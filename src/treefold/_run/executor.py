@@ -18,7 +18,8 @@ from torch import Tensor
 from treefold._ir.arrays import Ints, ints
 from treefold._ir.forecast import Request, sent_ahead
 from treefold._ir.jagged import Jagged
-from treefold._ir.signature import AcrossSizes, Batch, RowType, Signature
+from treefold._ir.rows import RowType
+from treefold._ir.signature import AcrossSizes, Batch, Signature
 from treefold._ir.tape import Calls
 from treefold._plan.flow import is_differentiable
 from treefold._plan.layout import Layout

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from treefold._ir.arrays import ints, with_room
 from treefold._ir.jagged import Jagged
-from treefold._ir.signature import RowType
+from treefold._ir.rows import RowType
 from treefold._plan.plan import Plan, Read
 
 

@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._ir.arrays import Bools, Ints, owners
 from treefold._ir.jagged import Jagged
-from treefold._ir.signature import Batch, Signature, Slot
+from treefold._ir.rows import Slot
+from treefold._ir.signature import Batch, Signature
 from treefold._ir.sizes import on_device
 from treefold._torch.compare import close
 from treefold._torch.devices import HOST, numbers_of

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from treefold._ir.containers import map_leaves
-from treefold._ir.signature import RowType, first_positions
+from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import Structure, with_types
 from treefold._ir.tape import Call, Tape
 from treefold._ir.values import Value, ValueGroup

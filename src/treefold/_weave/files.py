@@ -24,7 +24,7 @@ from treefold._files import load_tensors, save_tensors
 from treefold._ir.containers import Keyed, split_any
 from treefold._ir.outcome import TRACE, Outcome
 from treefold._ir.ragged import Ragged
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static
 from treefold._ir.tape import Calls
 from treefold._ir.values import ConstantRows, PackedList, Value, ValueGroup, with_packed_lists

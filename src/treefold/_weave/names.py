@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import TRACE, NeedsLoop, Outcome, StaleOperation
-from treefold._ir.signature import Batch, RowType
+from treefold._ir.rows import RowType
+from treefold._ir.signature import Batch
 from treefold._ir.structure import Structure, call_with, map_statics, slots, statics
 from treefold._ir.values import Setting
 from treefold._ops.builtin import Builtin, BuiltinSignature

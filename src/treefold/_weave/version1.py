@@ -20,7 +20,7 @@ from torch import Tensor
 from treefold._ir.containers import Keyed, join
 from treefold._ir.outcome import Outcome
 from treefold._ir.ragged import Ragged
-from treefold._ir.signature import RowType, Slot
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure
 from treefold._ir.tape import Calls
 from treefold._ir.values import ConstantRows, Value, ValueGroup

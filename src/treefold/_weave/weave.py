@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from treefold._ir.arrays import Ints, bounds, ints
-from treefold._ir.signature import RowType, Signature
+from treefold._ir.rows import RowType
+from treefold._ir.signature import Signature
 from treefold._ir.tape import Calls, merge
 from treefold._ir.values import ConstantRows, Setting, of_many_sizes
 from treefold._ops.namespace import Namespace
