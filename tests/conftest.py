@@ -4,9 +4,7 @@ import shutil
 import pytest
 import torch
 
-from treefold._plan import recycling
-from treefold._record import shortcuts
-from treefold._run import weights
+from treefold._tuning import thresholds
 
 torch.set_num_threads(1)
 
@@ -40,7 +38,7 @@ def _same_random_state():
 @pytest.fixture
 def small_weights_deferred(monkeypatch):
     """Make small layers defer their weights' gradients, as large ones do."""
-    monkeypatch.setattr(weights, "MIN_DEFERRED", 0)
+    monkeypatch.setattr(thresholds, "deferred_weight", 0)
 
 
 @pytest.fixture
@@ -50,8 +48,8 @@ def options(request, seed, monkeypatch):
     Two seeds in five run on the defaults. The others take the paths meant for large batches.
     """
     if seed % 5 < 3:
-        monkeypatch.setattr(shortcuts, "_AFTER_CALLS", 1 + seed % 3)
-        monkeypatch.setattr(shortcuts, "_AFTER_TORCH_CALLS", 1 + seed % 4)
-        monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
+        monkeypatch.setattr(thresholds, "shortcut_calls", 1 + seed % 3)
+        monkeypatch.setattr(thresholds, "shortcut_torch_calls", 1 + seed % 4)
+        monkeypatch.setattr(thresholds, "recycled_numbers", 0)
         request.getfixturevalue("small_weights_deferred")
     return {"fuse": seed < request.config.getoption("fused")}

@@ -16,9 +16,7 @@ import pytest
 import torch
 
 import treefold.graph as tf
-from treefold._plan import recycling
-from treefold._record import shortcuts
-from treefold._run import weights
+from treefold._tuning import thresholds
 
 HERE = Path(__file__).parent
 PLAIN, STATEFUL, SIZES, BLOCKS, GRAPH = (
@@ -76,10 +74,10 @@ def choose_thresholds(seed, patch):
     """
     generator = random.Random(f"thresholds {seed}")
     if generator.randrange(3) == 0:
-        patch.setattr(shortcuts, "_AFTER_CALLS", generator.randint(1, 3))
-        patch.setattr(shortcuts, "_AFTER_TORCH_CALLS", generator.randint(1, 4))
-        patch.setattr(recycling, "_MIN_RECYCLED", 0)
-        patch.setattr(weights, "MIN_DEFERRED", 0)
+        patch.setattr(thresholds, "shortcut_calls", generator.randint(1, 3))
+        patch.setattr(thresholds, "shortcut_torch_calls", generator.randint(1, 4))
+        patch.setattr(thresholds, "recycled_numbers", 0)
+        patch.setattr(thresholds, "deferred_weight", 0)
 
 
 def run(task, fuse):

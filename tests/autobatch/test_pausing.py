@@ -18,6 +18,7 @@ import treefold as td
 from treefold._torch.devices import to_host
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
+from treefold._tuning import thresholds
 
 less = td.batched(lambda n: n - 1, name="less")
 
@@ -231,7 +232,8 @@ def test_a_weave_cannot_read_a_value():
 
 
 def test_without_gradients_memory_follows_what_is_still_referred_to(monkeypatch):
-    monkeypatch.setattr("treefold._record.evaluator._MIN_GARBAGE", 2**16)
+    monkeypatch.setattr(thresholds, "garbage_bytes", 2**16)
+    monkeypatch.setattr(thresholds, "freed_bytes", 2**16)
     turn, sizes = td.batched(lambda x: x.roll(1, dims=1) + 1), Outside()
 
     def example(start):

@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._plan import recycling
 from treefold._plan.agenda import heights, lower_bound
 from treefold._plan.order import depths_of, order_calls
 from treefold._run.buffers import Buffers
+from treefold._tuning import thresholds
 
 
 def test_an_agenda_is_valid_and_no_longer_than_the_order_of_depth(seed):
@@ -50,7 +50,7 @@ def test_chains_that_are_out_of_phase_still_share_steps():
 @pytest.mark.parametrize("woven", [False, True])
 def test_inference_needs_rows_only_for_a_level_or_two(woven, monkeypatch):
     sizes, original = [], Buffers.begin
-    monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
+    monkeypatch.setattr(thresholds, "recycled_numbers", 0)
     monkeypatch.setattr(
         Buffers,
         "begin",

@@ -16,6 +16,7 @@ from treefold._plan.plan import Output
 from treefold._plan.planner import make_plan
 from treefold._run.executor import Executor
 from treefold._torch.mode import TRAINING, Mode
+from treefold._tuning import thresholds
 
 ROW = RowType((2,), torch.float64)
 
@@ -101,7 +102,7 @@ def test_a_chain_may_be_tens_of_thousands_deep():
 
 
 def test_a_plan_is_left_as_it_was_and_runs_again(monkeypatch):
-    monkeypatch.setattr("treefold._plan.recycling._MIN_RECYCLED", 0)
+    monkeypatch.setattr(thresholds, "recycled_numbers", 0)
     inputs, tape, layout = leaf(3, 2), Tape(), Layout()
     add = Function(torch.add, 2)
     add.mode, tape.values = Mode(grad=False), 3

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import treefold as td
 from treefold._run import products
+from treefold._tuning import thresholds
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
@@ -17,10 +18,10 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 def calls(monkeypatch):
     calls, real = [], products.onednn_linear
     monkeypatch.setattr(products, "onednn_linear", lambda *x: calls.append(1) or real(*x))
-    monkeypatch.setattr(products, "_ONEDNN_IS_FASTER", True)
-    monkeypatch.setattr(products, "_MIN_SIDE", 1)
-    monkeypatch.setattr(products, "_MIN_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(products, "_MIN_WATCHED", 1)
+    monkeypatch.setattr(thresholds, "prefers_onednn", True)
+    monkeypatch.setattr(thresholds, "onednn_side", 1)
+    monkeypatch.setattr(thresholds, "onednn_multiplications", 1)
+    monkeypatch.setattr(thresholds, "onednn_rows", 1)
     return calls
 
 

@@ -7,9 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._fuse import walk
 from treefold._ops.context import context
-from treefold._plan import recycling
+from treefold._tuning import thresholds
 
 pytestmark = [pytest.mark.fuses, pytest.mark.filterwarnings("error:.*not fused")]
 WORD, STATE = 7, 3
@@ -53,7 +52,7 @@ def test_a_recurrence_is_one_call(name, walks):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_large_steps_are_shared_out_and_their_gradients_taken_in_parts(threads, monkeypatch):
-    monkeypatch.setattr(walk, "_EMITTED", 0)
+    monkeypatch.setattr(thresholds, "emitted_bytes", 0)
     module = Reader(CELLS["stock"], state=53).double()
     torch.set_num_threads(threads)
     try:
@@ -66,7 +65,7 @@ def test_large_steps_are_shared_out_and_their_gradients_taken_in_parts(threads, 
 
 
 def test_rows_are_recycled_without_gradients(walks, monkeypatch):
-    monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
+    monkeypatch.setattr(thresholds, "recycled_numbers", 0)
     module = Reader(CELLS["stock"])
     with torch.no_grad():
         assert_close(td.autobatch(module, fuse=True)(SENTENCES), td.autobatch(module)(SENTENCES))

@@ -10,19 +10,19 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._plan import recycling
-from treefold._record import evaluator, memory
+from treefold._record import evaluator
 from treefold._run.buffers import Buffers
+from treefold._tuning import thresholds
 
 
 @pytest.fixture(params=["frees", "starts afresh too"])
 def eager(request, monkeypatch):
     """Treat every run as large enough to repay freeing."""
     torch.manual_seed(0)
-    monkeypatch.setattr(memory.Costs, "bytes_made_by", lambda *_: 2**40)
-    monkeypatch.setattr(recycling, "_MIN_RECYCLED", 0)
+    monkeypatch.setattr(thresholds, "freed_bytes", 0)
+    monkeypatch.setattr(thresholds, "recycled_numbers", 0)
     if request.param != "frees":
-        monkeypatch.setattr(evaluator, "_MIN_GARBAGE", -(2**30))
+        monkeypatch.setattr(thresholds, "garbage_bytes", -(2**30))
     with torch.no_grad():
         yield
 
@@ -107,7 +107,8 @@ def test_a_buffer_is_written_between_reads(eager):
 
 def test_a_tape_with_writes_starts_afresh(monkeypatch):
     starts, compact = [], evaluator.Evaluator.compact
-    monkeypatch.setattr(evaluator, "_MIN_GARBAGE", 2**16)
+    monkeypatch.setattr(thresholds, "garbage_bytes", 2**16)
+    monkeypatch.setattr(thresholds, "freed_bytes", 2**16)
     monkeypatch.setattr(
         evaluator.Evaluator, "compact", lambda x, kept: starts.append(1) or compact(x, kept)
     )

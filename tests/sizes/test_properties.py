@@ -9,7 +9,7 @@ from models import assert_same
 from sized_programs import Program, examples
 
 import treefold as td
-from treefold._record import evaluator
+from treefold._tuning import thresholds
 
 WAYS = ["none", "parts", "whole"]
 # In a few programs, the last bit of the weights moves the loop's own gradients by a part in 10**7.
@@ -62,7 +62,7 @@ def test_nor_in_a_stream(seed, options, monkeypatch):
             (result := function(example))[0].tolist()
         return result
 
-    monkeypatch.setattr(evaluator, "_MIN_GARBAGE", 0)
+    monkeypatch.setattr(thresholds, "garbage_bytes", 0)
     (program, function), batch, turns = build(seed), examples(random.Random(seed)), count()
     found = td.autobatch(repeated, **options).stream(batch, max_examples=3)
     torch.testing.assert_close(list(found), list(map(program, batch)))

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._record import evaluator
+from treefold._tuning import thresholds
 
 ERRORS = {
     **dict.fromkeys(["early", "late"], ZeroDivisionError),
@@ -41,7 +41,8 @@ class Faulty(nn.Module):
 
 def setting_for(seed, options, monkeypatch):
     """A model, its jobs, and what the loop gives for each."""
-    monkeypatch.setattr(evaluator, "_MIN_GARBAGE", 2**22 * (seed % 2))
+    monkeypatch.setattr(thresholds, "garbage_bytes", 2**22 * (seed % 2))
+    monkeypatch.setattr(thresholds, "freed_bytes", 2**22 * (seed % 2))
     rng, is_woven = random.Random(seed), seed % 4 == 3
     program = draw(seed, is_woven, WEAVABLE_RULES if is_woven else FREE_RULES)
     model = td.autobatch(Faulty(Machine(td, seed)), max_calls=4000, **options)

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import treefold as td
 from treefold._record import evaluator
+from treefold._tuning import thresholds
 
 
 class Decoder(nn.Module):
@@ -140,8 +141,9 @@ def test_examples_with_gradients_inside_do_not_make_it_grow(monkeypatch):
 
     sizes, size = [], evaluator.Evaluator._size
     monkeypatch.setattr(evaluator.Evaluator, "_size", lambda x: sizes.append(size(x)) or sizes[-1])
-    monkeypatch.setattr(evaluator, "_MIN_GARBAGE", 2**16)
-    monkeypatch.setattr(evaluator, "_MAX_GARBAGE", 2**16)
+    monkeypatch.setattr(thresholds, "garbage_bytes", 2**16)
+    monkeypatch.setattr(thresholds, "freed_bytes", 2**16)
+    monkeypatch.setattr(thresholds, "max_garbage_bytes", 2**16)
     module, lengths = Decoder(), [1 + i % 5 for i in range(200)]
     assert_close(list(td.autobatch(force).stream(lengths, max_examples=4)), [*map(force, lengths)])
     assert max(sizes) < 2**18

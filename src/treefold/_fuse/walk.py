@@ -21,9 +21,9 @@ from treefold._run.liveness import Liveness
 from treefold._run.weights import added
 from treefold._torch.graph import edges_of
 from treefold._torch.internals import Function
+from treefold._tuning import thresholds
 
 _MAX_COPIED = 2**14  # numbers
-_EMITTED = 2**21  # bytes that backward emits before torch takes them, which the cache still holds
 _LIVE, _SAVED, _EMITTED_ROWS, _ROOM = -1 - 3 * MAX_LEVELS, *range(-3 * MAX_LEVELS, 0, MAX_LEVELS)
 
 
@@ -289,7 +289,7 @@ class Walk:
     def _backward_frame(self, kind: int, values: dict[Any, Any], gradients: Gradients) -> _Frame:
         program, sizes = self._programs[kind], self._sizes[kind]
         stages, row = program.stages, sum(x.size * x.dtype.itemsize for x in program.stages.emitted)
-        usual = max(_EMITTED // max(row, 1), 512)
+        usual = max(thresholds.emitted_bytes // max(row, 1), 512)
         room = [max(int(x.max()), min(int(x.sum()), usual)) for x in sizes]
 
         def of(type: RowType) -> Tensor | None:

@@ -13,9 +13,9 @@ from treefold._ir.arrays import Ints, ints, stable_order
 from treefold._ir.rows import RowType
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Plan, Read, TableSteps, simple_reads
+from treefold._tuning import thresholds
 
-_MIN_RECYCLED = 2**20  # numbers in the buffers; fewer do not repay the planning
-_MANY_STEPS = 256  # and beyond these, it takes as many more
+_MANY_STEPS = 256  # for each such number of steps, planning must save as much again
 
 
 class _Rows:
@@ -80,7 +80,9 @@ def economise_around(
 
 def _repays_recycling(plan: Plan, before: Mapping[RowType, int]) -> bool:
     size = sum((rows - before.get(x, 0)) * x.numel for x, rows in plan.buffer_sizes.items())
-    return bool(plan.steps) and size > _MIN_RECYCLED * max(len(plan.steps) / _MANY_STEPS, 1)
+    return bool(plan.steps) and size > thresholds.recycled_numbers * max(
+        len(plan.steps) / _MANY_STEPS, 1
+    )
 
 
 def _recycled(plan: Plan, buffers: Mapping[RowType, _Rows], placed: Collection[int] = ()) -> Plan:

@@ -29,10 +29,10 @@ from treefold._record.pending import Pending, PendingGroup, member_type_of, valu
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor, Needs
 from treefold._torch.mode import TRAINING
+from treefold._tuning import thresholds
 
 # Rough costs in bytes, which decide when dropping the unused values is worth its copying.
-_MIN_GARBAGE, _PER_SIGNATURE, _PER_COLUMN, _PER_VALUE = 2**22, 2**12, 2**10, 2**7
-_MAX_GARBAGE = 2**26  # of what cannot be dropped yet
+_PER_SIGNATURE, _PER_COLUMN, _PER_VALUE = 2**12, 2**10, 2**7
 
 
 def all_values_of(pending: Iterable[Pending]) -> list[int]:
@@ -45,7 +45,7 @@ class Evaluator:
         self._early: list[Ints] = []
         self._columns_counted = self._bytes = 0
         self._costs = Costs()
-        self._limit, self._next_look = _MIN_GARBAGE, 0
+        self._limit, self._next_look = thresholds.garbage_bytes, 0
         self.failure: BaseException | None = None
         """What interrupted a run. Values are missing since, so nothing else may run."""
         self.fail: Callable[[int, Exception], None] | None = None
@@ -117,14 +117,14 @@ class Evaluator:
             return True
         if size > 2 * self._limit and not has_grad_mode:
             return True
-        self._next_look = size + _MIN_GARBAGE // 4
+        self._next_look = size + thresholds.garbage_bytes // 4
         return False
 
     def _has_gradients(self) -> bool:
         return self.executor.has_learning_constants or self._costs.of(self._tape).has_gradients
 
     def is_overgrown(self) -> bool:
-        return self._size() > self._limit + _MAX_GARBAGE
+        return self._size() > self._limit + thresholds.max_garbage_bytes
 
     def compact(self, kept: Sequence[Pending]) -> dict[int, int]:
         """Start afresh with only these values. Return the new number of each."""
@@ -157,7 +157,11 @@ class Evaluator:
                 x.value = numbers[x.value]
         self._early, self._columns_counted, self._bytes = [], 0, 0
         # Only what had to be copied makes the next time costly.
-        self._settled, self._next_look, self._limit = 0, 0, _MIN_GARBAGE + 2 * self._size() - moved
+        self._settled, self._next_look, self._limit = (
+            0,
+            0,
+            thresholds.garbage_bytes + 2 * self._size() - moved,
+        )
         return numbers
 
     def known(self, value: int) -> Tensor | None:
@@ -222,7 +226,10 @@ class Evaluator:
 
     def _needs(self, calls: Calls, early: Ints | None) -> Needs | None:
         """What must outlast a run of these calls. None if nothing can be freed, or too little."""
-        if not len(calls.table) or self._costs.of(self._tape).bytes_made_by(calls) < _MIN_GARBAGE:
+        if (
+            not len(calls.table)
+            or self._costs.of(self._tape).bytes_made_by(calls) < thresholds.freed_bytes
+        ):
             return None
         if (held := self.held()) is None:
             return None

@@ -46,9 +46,9 @@ from treefold._torch.internals import (
     version,
 )
 from treefold._torch.mode import Mode
+from treefold._tuning import thresholds
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
-_AFTER_CALLS, _AFTER_TORCH_CALLS = 16, 2  # one that is used less would not repay writing it
 _MAX_ARGUMENTS, _MAX_CHAIN = 40, 6
 INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
@@ -84,7 +84,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def note(self, operation: Marked, entry: Entry, args: tuple[Any, ...]) -> None:
         """Count a plain call without keywords that took the general path."""
         entry.calls += 1
-        if _is_due(entry.calls, _AFTER_CALLS):
+        if _is_due(entry.calls, thresholds.shortcut_calls):
             code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
             code.operation = None if entry.signature.target.traced else operation
             if code.unpack("args", args, key_for(entry.signature.structure)[2:]):
@@ -102,7 +102,9 @@ class Shortcuts(dict[Hashable, Shortcut]):
         Its keywords join the shortcut's key, and their values come before the other arguments.
         """
         family.calls += 1
-        if not _is_due(family.calls, 1 if self.has_many_examples else _AFTER_TORCH_CALLS):
+        if not _is_due(
+            family.calls, 1 if self.has_many_examples else thresholds.shortcut_torch_calls
+        ):
             return
         function, keywords = family.target.function, kwargs or {}
         code = _Code(self._builder.constants.setting.dtype, family.mode, lifted)

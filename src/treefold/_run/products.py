@@ -14,25 +14,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch
-from treefold._torch.internals import is_plain_eager, onednn_linear, processor_name
-
-_ONEDNN_IS_FASTER = (
-    torch.backends.mkl.is_available()
-    and torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in processor_name()
-)
-# Smaller products do not repay oneDNN's cost per call.
-_MIN_SIDE, _MIN_MULTIPLICATIONS = 2, 2**22
-_MIN_WATCHED = 64  # rows; watching slows every torch call of a step
-
+from treefold._torch.internals import is_plain_eager, onednn_linear
+from treefold._tuning import thresholds
 
 Result = TypeVar("Result")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. The result may be a view."""
-    if not (_ONEDNN_IS_FASTER and _suits_onednn(x, weight)) or (
+    if not (thresholds.prefers_onednn and _suits_onednn(x, weight)) or (
         bias is not None and bias.dtype != x.dtype
     ):
         return F.linear(x, weight, bias)
@@ -44,12 +34,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`."""
-    return linear(x, weight.t()) if _ONEDNN_IS_FASTER else x.matmul(weight)
+    return linear(x, weight.t()) if thresholds.prefers_onednn else x.matmul(weight)
 
 
 def weight_gradient(x: Tensor, gradient: Tensor, total: Tensor | None = None) -> Tensor:
     """`gradient.T @ x`, which is added into `total` if there is one."""
-    if not _ONEDNN_IS_FASTER:
+    if not thresholds.prefers_onednn:
         return gradient.t() @ x if total is None else total.addmm_(gradient.t(), x)
     if total is not None:
         return total.add_(weight_gradient(x, gradient))
@@ -64,7 +54,7 @@ def weight_gradient(x: Tensor, gradient: Tensor, total: Tensor | None = None) ->
 
 def any_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of a contiguous tensor of any rank, with gradients or without."""
-    may_pay = _ONEDNN_IS_FASTER and not torch.is_grad_enabled() and x.numel()
+    may_pay = thresholds.prefers_onednn and not torch.is_grad_enabled() and x.numel()
     if not (may_pay and _are_ordinary(x, weight, bias) and is_plain_eager()):
         return F.linear(x, weight, bias)
     return linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], weight.shape[0])
@@ -74,10 +64,10 @@ def with_faster_products(run: Callable[[Batch], Result]) -> Callable[[Batch], Re
     """Send the linear layers of steps without gradients through `linear`, where that may pay."""
 
     def watched(batch: Batch) -> Result:
-        with _FasterProducts() if batch.rows >= _MIN_WATCHED else nullcontext():
+        with _FasterProducts() if batch.rows >= thresholds.onednn_rows else nullcontext():
             return run(batch)
 
-    return watched if _ONEDNN_IS_FASTER else run
+    return watched if thresholds.prefers_onednn else run
 
 
 class _FasterProducts(TorchFunctionMode):
@@ -106,10 +96,10 @@ def _grain(rows: int) -> int:
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
-        _ONEDNN_IS_FASTER
+        thresholds.prefers_onednn
         and x.dim() == 2
-        and (shape := x.shape)[0] * weight.numel() >= _MIN_MULTIPLICATIONS
-        and min(shape) >= _MIN_SIDE
+        and (shape := x.shape)[0] * weight.numel() >= thresholds.onednn_multiplications
+        and min(shape) >= thresholds.onednn_side
         and shape[1] == weight.shape[1]
         and x.dtype == weight.dtype == torch.float32
         and x.is_cpu

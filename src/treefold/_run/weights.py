@@ -26,11 +26,10 @@ from treefold._torch.internals import (
     push_function_mode,
     saved_tensor_hook,
 )
+from treefold._tuning import thresholds
 
 # This many rows make an efficient product by themselves, so holding more would only cost memory.
 FULL_PRODUCT = 512
-# On the host, torch makes the gradient of a smaller matrix in less time than noting it would take.
-MIN_DEFERRED = 2**12
 
 
 class DeferredWeights(TorchFunctionMode):
@@ -84,7 +83,7 @@ class DeferredWeights(TorchFunctionMode):
         key = (id(weight), id(bias), transposed)
         if key not in self._totals:
             plain_bias = bias is None or (bias.is_leaf and bias.shape == weight.shape[:1])
-            is_small = weight.is_cpu and weight.numel() < MIN_DEFERRED
+            is_small = weight.is_cpu and weight.numel() < thresholds.deferred_weight
             if is_small or not (_is_weight(weight) and plain_bias):
                 return None
             matrix = weight.t() if transposed else weight[:]

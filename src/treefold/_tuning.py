@@ -1,0 +1,83 @@
+"""The thresholds at which fast paths start, and counts of the paths that batches have taken.
+
+Neither changes a result. Tests lower a threshold to reach a path with small inputs, and read the
+counts to show that a fast path is still taken.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from treefold._torch.internals import processor_name
+
+
+def _is_onednn_faster() -> bool:
+    """Tell whether this is an AMD processor with AVX-512, which torch's MKL leaves unused."""
+    return (
+        torch.backends.mkl.is_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and "AMD" in processor_name()
+    )
+
+
+@dataclass(slots=True)
+class Thresholds:
+    """The sizes from which an optimisation repays its cost."""
+
+    shortcut_calls: int = 16
+    """The calls of one marked operation after which it gets a shortcut."""
+    shortcut_torch_calls: int = 2
+    """The same for one kind of torch call."""
+    recycled_numbers: int = 2**20
+    """The numbers in a plan's buffers from which their rows are used again."""
+    deferred_weight: int = 2**12
+    """The numbers in a weight on the host from which its gradient is made once for all steps."""
+    freed_bytes: int = 2**22
+    """The bytes that a run without gradients must make before it frees values on the way."""
+    garbage_bytes: int = 2**22
+    """The bytes of unused values from which the tape starts afresh."""
+    max_garbage_bytes: int = 2**26
+    """The bytes that cannot be dropped yet, beyond which a stream starts no new example."""
+    emitted_bytes: int = 2**21
+    """The bytes that compiled backward code emits before torch takes them, while still in cache."""
+    prefers_onednn: bool = _is_onednn_faster()
+    """Whether large products go to oneDNN."""
+    onednn_side: int = 2
+    """The shortest side of a matrix that goes to oneDNN."""
+    onednn_multiplications: int = 2**22
+    """The multiplications in the smallest product that goes to oneDNN."""
+    onednn_rows: int = 64
+    """The rows from which a step without gradients is searched for products, which slows it."""
+
+
+@dataclass(slots=True)
+class Counts:
+    """How often this process has taken each path. Threads may lose counts of one another."""
+
+    general_calls: int = 0
+    """Calls that were recorded without a shortcut."""
+    probes: int = 0
+    """Probes of `td.batched` operations."""
+    traces: int = 0
+    """Tries at tracing a function."""
+    plans: int = 0
+    steps: int = 0
+    compiled_steps: int = 0
+    """Those among `steps` that ran in compiled code."""
+    kernel_calls: int = 0
+    """Calls of the compiled kernels for sizes that vary."""
+    untaped_batches: int = 0
+    """Batches that ran as one traced call, without a tape."""
+    looped_examples: int = 0
+    """Examples that ran as plain Python."""
+    compactions: int = 0
+    """Times that a tape started afresh."""
+    recycled_plans: int = 0
+    """Plans that use rows of their buffers again."""
+    deferred_gradients: int = 0
+    """Uses of a weight whose gradient is made once for all steps."""
+    onednn_products: int = 0
+
+
+thresholds, counts = Thresholds(), Counts()
