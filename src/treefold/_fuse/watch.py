@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._torch.internals import GET_DATA, SET_DATA, inside_autograd_function, works_on_graph
+from treefold._torch.facts import facts
+from treefold._torch.internals import GET_DATA, SET_DATA, inside_autograd_function
 from treefold._torch.mode import current_mode
 
 _PLAIN = (
@@ -29,9 +30,6 @@ _PLAIN = (
     torch.memory_format,
     torch.layout,
 )
-# These reach the numbers without an operator, so a trace would not see them.
-_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__}
-_READS |= {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__reduce_ex__}
 _ASK_AGAIN = object()
 BY_COUNT = "what it does depends on the number of rows"
 MIXES_ROWS = "it does not keep each row to itself"
@@ -75,9 +73,9 @@ class _Observer(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: Any) -> tuple[Hashable, ...]:
         if func in (GET_DATA, SET_DATA):
             raise Unfusable("it uses .data, which a trace does not see")
-        if func in _READS:
+        if facts(func).reads or facts(func).exposes_memory:
             raise Unfusable("it reads a value")
-        if inside_autograd_function() or works_on_graph(func):
+        if inside_autograd_function() or facts(func).works_on_graph:
             raise Unfusable("it has a backward of its own, or works on autograd's graph")
         return func, current_mode(), self._describe((*args, *kwargs.items()))
 

@@ -1,6 +1,5 @@
 """Watch the torch functions that traced code calls, for what their ATen operators do not show."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,26 +9,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._lift.graph import Graph, Tracer, Untraceable, sample_of
+from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import users_line
 from treefold._torch.indexing import index_by_tensors
-from treefold._torch.internals import (
-    GET_DATA,
-    without_dispatch_modes,
-    works_on_graph,
-)
+from treefold._torch.internals import GET_DATA, without_dispatch_modes
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
-
-_READS = re.compile(
-    "item|tolist|numpy|__(bool|int|float|index|array|dlpack|format|repr|deepcopy|reduce_ex)__"
-)
-_POOLS = re.compile("(max|avg)_pool[123]d")
-_LOOKS_INSIDE = re.compile(
-    "stride|is_contiguous|dim_order|storage_offset|data_ptr|untyped_storage|_base|_is_view|_version"
-    "|requires_grad|grad_fn|grad|is_leaf"
-)
-_VIEW_OR_COPY = re.compile("contiguous|reshape|reshape_as|flatten|ravel")
 
 
 class LeavingTheGraph(TorchFunctionMode):
@@ -37,7 +23,7 @@ class LeavingTheGraph(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise_held_interrupt()
-        if works_on_graph(func):
+        if facts(func).works_on_graph:
             raise Untraceable(f"works on autograd's graph at {users_line()}")
         return func(*args, **kwargs or {})
 
@@ -51,24 +37,23 @@ class Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise_held_interrupt()
         graph, kwargs = self._graph, kwargs or {}
-        name = getattr(func, "__name__", "")
-        name = func.__self__.__name__ if name == "__get__" else name
+        name, known = name_of(func).removeprefix("."), facts(func)
         is_tracer = bool(args) and type(args[0]) is Tracer
-        if _READS.fullmatch(name):
+        if known.reads:
             graph.refuse("reads a value")
-        if works_on_graph(func) or kwargs.get("requires_grad"):
+        if known.works_on_graph or kwargs.get("requires_grad"):
             graph.refuse("works on autograd's graph")
-        if is_tracer and _LOOKS_INSIDE.fullmatch(name):
+        if is_tracer and (known.asks_layout or known.asks_autograd or known.exposes_memory):
             graph.refuse(f"asks for a tensor's {name}")
         if func == GET_DATA:
             return args[0].detach()
-        if is_tracer and _VIEW_OR_COPY.fullmatch(name):
+        if is_tracer and known.may_copy:
             return _view_or_copy(graph, func, *args, **kwargs)
         if is_tracer and name in ("view", "view_as"):
             _guard_view(graph.current(args[0]))
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             return index_by_tensors(func, *args)
-        if _POOLS.fullmatch(name) and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
+        if known.pools and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
             return whole
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
             place = int(func is Tensor.new_tensor)

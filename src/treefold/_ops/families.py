@@ -37,10 +37,10 @@ from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import Target, identity
 from treefold._ops.versions import Version, Versions
 from treefold._torch.dry_run import DryRun, dry_run
+from treefold._torch.facts import facts
 from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
 from treefold._torch.mode import Mode, current_mode
-from treefold._torch.settings import is_affected
 from treefold._torch.symbols import SYMBOLIC
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
@@ -116,7 +116,7 @@ class Family:
         self.surroundings = NONE
         if traced and not traced.obstacle:
             self.surroundings = Surroundings(traced.snapshot, True, families.namespace.is_exposed)
-        elif is_affected(target.function) and not traced:
+        elif not traced and facts(target.function).follows_settings:
             self.surroundings = Surroundings(None, has_settings=True)
 
     @property

@@ -29,10 +29,10 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.dry_run import DryRun, dry_run, plain_saving
+from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
 from treefold._torch.mode import Mode
 from treefold._torch.random_state import RandomState
-from treefold._torch.settings import is_affected
 
 ALONE = Outcome(Static(None), method=AT_ONCE)
 """That of a call which runs by itself, and so needs no types."""
@@ -172,7 +172,7 @@ class _Trial:
         probed = Probed(
             Outcome(results, overwrites, find_views(tensors, batch.tensors, [])),
             snapshot,
-            has_settings=any(map(is_affected, seen.functions)),
+            has_settings=any(facts(x).follows_settings for x in seen.functions),
             has_weights=any(x.requires_grad or isinstance(x, nn.Parameter) for x in used),
             is_random=seen.random,
             written=written,

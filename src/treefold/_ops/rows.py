@@ -6,7 +6,6 @@ different numbers of rows: a value that follows from the rows, and does not grow
 them.
 """
 
-import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -20,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch
 from treefold._torch.compare import close, gradients_of, uneven
+from treefold._torch.facts import facts
 from treefold._torch.frames import is_library, users_line
 from treefold._torch.graph import runs_python
 from treefold._torch.internals import tensors_among, without_function_modes
@@ -28,11 +28,6 @@ from treefold._torch.random_state import RandomState
 Run = Callable[[Batch, AbstractContextManager[object]], Sequence[Tensor]]
 """A dry run of the operation, with its own code inside the block that is given."""
 
-_READS = re.compile("item|tolist|numpy|__(bool|int|float|index|array)__")
-_READS_ALL = re.compile("tolist|numpy|__array__")
-_TAKES_ONLY_A_TYPE = re.compile("new|new_.*|.*_like")
-_TAKES_A_TYPE_SECOND = re.compile("to|type_as|.*_as")
-_ARITHMETIC = re.compile("_*[ri]?(add|sub|mul|div|truediv|floordiv|pow)_*")
 _MAX_ROWS, _MAX_NUMBERS = 1025, 2**20  # of the largest run, and of all that its calls make
 
 
@@ -146,15 +141,15 @@ class Rows:
         pooled: dict[int, str] = {}  # by a call's place, how its result comes to serve all rows
         for place, (call, other) in enumerate(zip(self._calls, others, strict=True)):
             cause = next((pooled[x] for x in call.sources if x in pooled), "")
-            name = getattr(call.function, "__name__", "")
-            if call.numbers != other.numbers and _ARITHMETIC.fullmatch(name) and call.sources:
+            known = facts(call.function)
+            if call.numbers != other.numbers and known.arithmetic and call.sources:
                 cause = f"depends on its number of rows at {call.line}"
             if not cause and any(call.sizes) and call.sizes == other.sizes:
                 if call.is_random:
                     cause = f"makes one random draw for all its rows at {call.line}"
                 elif call.sources:
                     cause = f"pools its rows at {call.line}"
-            if call.is_users_read and call.sources and _READS_ALL.fullmatch(name):
+            if call.is_users_read and call.sources and known.reads_all:
                 return f"takes its rows out of torch at {call.line}"
             if cause and call.is_users_read and not self._only_checks(place):
                 return f"decides by all its rows at {call.line}"
@@ -194,7 +189,7 @@ class _Log(TorchFunctionMode):
         return [self._makers[id(x)][0] for x in tensors_among(arguments) if id(x) in self._makers]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, known = kwargs or {}, facts(func)
         with without_function_modes():
             before = RandomState.capture(self._device) if self._may_draw else None
         result = func(*args, **kwargs)
@@ -203,11 +198,11 @@ class _Log(TorchFunctionMode):
             made = tensors_among(list(result) if isinstance(result, tuple) else result)
             made = list(args[:1]) if func is Tensor.__setitem__ else made
             sizes = [x.numel() for x in made]
-        used = (args, kwargs) if not _TAKES_A_TYPE_SECOND.fullmatch(name) else args[:1]
-        sources = [] if _TAKES_ONLY_A_TYPE.fullmatch(name) else self.sources(used)
+        used = args[:1] if known.uses_type_of_second else (args, kwargs)
+        sources = [] if known.uses_only_type else self.sources(used)
         if sources or is_random:
             self._makers.update({id(x): (len(self.calls), x) for x in made})
-        is_read = bool(_READS.fullmatch(name)) and not is_library(sys._getframe(1))
+        is_read = known.reads and not is_library(sys._getframe(1))
         numbers = [x for x in args if type(x) in (int, float)]
         self.calls.append(_Call(func, sources, sizes, numbers, users_line(), is_random, is_read))
         return not result if len(self.calls) - 1 == self._flipped else result

@@ -21,11 +21,11 @@ from treefold._ops.regrouping import UNBIND
 from treefold._ops.signature import Recorded
 from treefold._record.builder import TapeBuilder
 from treefold._record.strides import Strides
+from treefold._torch.facts import facts
 from treefold._torch.internals import shares_memory, without_function_modes
 
 REAL = -1
 """The family of the views of weights."""
-_MAY_COPY = frozenset(["contiguous", "reshape", "reshape_as", "flatten", "ravel"])
 
 
 class Place(NamedTuple):
@@ -255,7 +255,7 @@ class Aliases:
             rows[slot] = x
             return tensors_in(call_with(function, signature.structure, rows))[result]
 
-        may_copy = getattr(function, "__name__", "") in _MAY_COPY
+        may_copy = facts(function).may_copy
         if may_copy and not self.strides.ask(
             operands[slot], types[slot], lambda x: shares_memory(taken(x), x)
         ):

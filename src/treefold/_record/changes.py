@@ -4,10 +4,8 @@ Calls run later than they are made. A tensor that they stack is copied before it
 that they read where it is, such as a weight, all the calls that wait are run first.
 """
 
-import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import cache
 from typing import Any, cast
 
 import torch
@@ -26,20 +24,13 @@ from treefold._record.reading import Reader
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._record.writes import Writes
-from treefold._torch.internals import (
-    SET_DATA,
-    tensors_among,
-    without_function_modes,
-    works_on_graph,
-)
-
-_IN_PLACE = re.compile(r".*[^_]_(\.\w+)?|__(set|setitem|i(?!n|ter)\w+)__")
-_is_in_place = cache(_IN_PLACE.fullmatch)
+from treefold._torch.facts import facts
+from treefold._torch.internals import SET_DATA, tensors_among, without_function_modes
 
 
 def writes_in_place(func: Callable[..., Any], kwargs: dict[str, Any] | None) -> bool:
     """Whether a torch call changes a tensor that it is given, to judge by its names."""
-    if _is_in_place(getattr(func, "__name__", "")):
+    if facts(func).in_place:
         return True
     return bool(kwargs and ("out" in kwargs or kwargs.get("inplace")))
 
@@ -72,7 +63,7 @@ class Changes:
         """Call it before a call on real tensors for which `writes_in_place` holds."""
         if func == SET_DATA:
             self.note_data(args[0])
-        elif works_on_graph(func):
+        elif facts(func).works_on_graph:
             return
         if kwargs.get("out") is not None:
             self.before_write(tensors_among(kwargs["out"]))

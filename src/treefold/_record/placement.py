@@ -4,7 +4,6 @@ A call runs where its weights and pending arguments are, and its constants go th
 example makes for the model's device is staged.
 """
 
-import re
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -20,6 +19,7 @@ from treefold._record.constants import Constants
 from treefold._record.pending import Pending
 from treefold._record.weights import Weights
 from treefold._torch.devices import HOST, exact, moved
+from treefold._torch.facts import facts
 from treefold._torch.internals import (
     inside_autograd_function,
     parse_to,
@@ -35,7 +35,6 @@ _NEW = {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor}
 _LIKE = {torch.zeros_like, torch.ones_like, torch.full_like}
 MOVES = {Tensor.to, Tensor.type_as, Tensor.cuda, Tensor.cpu}
 MAY_BE_STAGED = frozenset(_FROM_DATA | _FROM_SIZES | _NEW | _LIKE | MOVES)
-_TAKES_HOST_LENGTHS = re.compile("_?pa(ck|d)_.*sequence|lstm|gru|rnn_.*|ctc_loss|tensor_split")
 
 
 def destination(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, torch.dtype]:
@@ -79,7 +78,7 @@ class Placement:
 
     def for_torch_call(self, func: Any, arguments: Any) -> AbstractContextManager[None]:
         device = self._device_for(arguments) if self.is_spread else self._home
-        has_lengths = _TAKES_HOST_LENGTHS.fullmatch(getattr(func, "__name__", ""))
+        has_lengths = facts(func).takes_host_lengths
         return self._constants.placed(device, _is_lengths if has_lengths else None)
 
     def _device_for(self, arguments: Any) -> torch.device:

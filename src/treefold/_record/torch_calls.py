@@ -36,6 +36,7 @@ from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.branching import calling_frame
 from treefold._torch.devices import HOST
+from treefold._torch.facts import facts
 from treefold._torch.frames import is_library
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
@@ -46,7 +47,6 @@ from treefold._torch.internals import (
     inside_autograd_function,
     pop_function_mode,
     push_function_mode,
-    works_on_graph,
 )
 from treefold._torch.mode import current_mode
 from treefold._torch.staged import DATA, Staged, unstage_for
@@ -198,7 +198,7 @@ class TorchCalls(TorchFunctionMode):
                     self.changes.before_call(func, args, {})
                     self.gradients.call(func, (x, numbers), {})
                 return None
-            if works_on_graph(func):
+            if facts(func).works_on_graph:
                 self._effects.writes.refuse_views(_asked_of(func, args, kwargs))
             if func in _GRAPH_QUERIES and (x := self._effects.settled(args[0])) is not args[0]:
                 return getattr(x, _GRAPH_QUERIES[func])
@@ -294,7 +294,7 @@ class TorchCalls(TorchFunctionMode):
         if family is not None and not family.surroundings.hold():
             family = self._signatures.families.get(key := (*key, family.surroundings.now()))
         if family is None:
-            if works_on_graph(func):
+            if facts(func).works_on_graph:
                 return self._work_on_graph(func, args, kwargs)
             family = self._signatures.add_family(key, Target(func, lifted=True))
         entry = family.entries.get(details) or self._signatures.add_case(family, details, operands)

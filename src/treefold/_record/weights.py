@@ -4,7 +4,6 @@ Each example that writes `self.weight.t()` gets a tensor of its own, as in a loo
 use the first of these in place of the others, so that they can share a step.
 """
 
-import re
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
@@ -19,6 +18,7 @@ from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.structure import Static, Structure, structure_of
 from treefold._ops.namespace import Namespace
+from treefold._torch.facts import facts
 from treefold._torch.internals import (
     GET_DATA,
     inside_autograd_function,
@@ -26,18 +26,11 @@ from treefold._torch.internals import (
     tensors_among,
     version,
     without_function_modes,
-    works_on_graph,
 )
 from treefold._torch.mode import Mode, current_mode
 from treefold._torch.random_state import RandomState
 
-_READS = re.compile("item|tolist|numpy|equal|allclose|__(bool|int|float|index|array)__")
-_FRESH = re.compile("new|new_.*|.*_like")
 _CUTS = frozenset([Tensor.narrow, torch.narrow, Tensor.expand, Tensor.repeat])
-_TAKES_WEIGHTS = re.compile(
-    ".*(linear|mm|mv|matmul|_cell).*|conv.*|embedding.*|rnn.*|lstm|gru|einsum|tensordot|cdist"
-    "|index_select|gather|__getitem__"
-)
 _MAX_STACKED = 2**10
 _PLAIN = frozenset([int, float, bool, str, type(None), torch.dtype])
 
@@ -58,8 +51,8 @@ def _cuts(function: Any, args: Any) -> bool:
 def _follows_from_weights(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the same call by another example would give an interchangeable tensor."""
     return not (
-        _FRESH.fullmatch(getattr(function, "__name__", ""))
-        or works_on_graph(function)
+        facts(function).uses_only_type
+        or facts(function).works_on_graph
         or function == Tensor.grad.__get__  # type: ignore[union-attr]
         or inside_autograd_function()
         or any(isinstance(x, np.ndarray | torch.Generator) for x in (*args, *kwargs.values()))
@@ -148,14 +141,13 @@ class Weights:
     def is_data(self, x: Tensor, function: Any) -> bool:
         """Whether a shared tensor is better stacked for this call, as others have their own."""
         known = self._known[id(x)]
-        name = getattr(function, "__name__", "")
         if not known.recipe or x.numel() <= _MAX_STACKED:  # as `table[i : i + 1]` is
-            return bool(known.recipe) and not name.startswith("conv")
-        return known.is_cut and not (x.is_floating_point() and _TAKES_WEIGHTS.fullmatch(name))
+            return bool(known.recipe) and not facts(function).convolves
+        return known.is_cut and not (x.is_floating_point() and facts(function).takes_weights)
 
     def derive(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Make a call whose only tensors are shared."""
-        self.were_read |= bool(_READS.fullmatch(getattr(function, "__name__", "")))
+        self.were_read |= facts(function).reads
         if not _follows_from_weights(function, args, kwargs):
             self.set_apart(function, args[0] if args else None)
             return function(*args, **kwargs)
@@ -203,7 +195,7 @@ class Weights:
 
     def set_apart(self, function: Callable[..., Any], x: Any) -> None:
         """A tensor with a hook of its own, or the like, no longer equals its copies."""
-        if works_on_graph(function) and isinstance(x, Tensor) and (recipe := self.recipe(x)):
+        if facts(function).works_on_graph and isinstance(x, Tensor) and (recipe := self.recipe(x)):
             if id(self._known.pop(id(x)).first.value) in self._lent:
                 raise NeedsLoop(
                     f"{function.__name__} cannot be used with a tensor that other examples compute "

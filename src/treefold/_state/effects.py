@@ -24,13 +24,13 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.dry_run import DryRun
+from treefold._torch.facts import facts
 from treefold._torch.frames import users_line
 from treefold._torch.internals import (
     shares_memory,
     tensors_among,
     watching_operators,
     without_function_modes,
-    works_on_graph,
 )
 
 Result = TypeVar("Result")
@@ -231,7 +231,7 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if works_on_graph(func) and (
+        if facts(func).works_on_graph and (
             self._is_for_one or func.__name__ in _ACTS_IN_BACKWARD or self._is_shared(args[:1])
         ):
             self._stop("works on autograd's graph")

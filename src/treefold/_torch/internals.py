@@ -37,9 +37,6 @@ inside_functional_call = CallerTest(torch.nn.utils.stateless._functional_call)
 _PYTHON_KEY = torch.DispatchKey.Python
 _SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 tracked_version = attrgetter("_version")
-_GRAPH_ACCESS = frozenset(
-    ["backward", "grad", "register_hook", "retain_grad", "requires_grad_", "detach_", "__set__"]
-)
 
 
 class Function(torch.autograd.Function):
@@ -56,11 +53,6 @@ def any_autocast_enabled() -> bool:
 quick_autocast_enabled: Callable[[], bool] = (
     any_autocast_enabled if torch.backends.mps.is_built() else torch._C._is_any_autocast_enabled
 )
-
-
-def works_on_graph(function: Any) -> bool:
-    """Whether a torch call acts on autograd's graph, and not on numbers."""
-    return getattr(function, "__name__", "") in _GRAPH_ACCESS
 
 
 def in_forward_ad() -> bool:

@@ -1,6 +1,5 @@
 """Torch's settings that choose kernels, such as those of `sdpa_kernel` and `cudnn.flags`."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import call
@@ -16,13 +15,7 @@ _NAMES |= {
 }
 _GETTERS = [getattr(torch._C, name) for name in _NAMES]
 _SETTERS = [getattr(torch._C, name) for name in _NAMES.values()]
-_AFFECTED = re.compile(".*attention.*|conv.*|lstm|gru|rnn_(tanh|relu)|batch_norm|ctc_loss")
 Settings = tuple[Any, ...]
-
-
-def is_affected(function: Any) -> bool:
-    """Whether a torch function's kernel depends on them."""
-    return bool(_AFFECTED.fullmatch(getattr(function, "__name__", "")))
 
 
 def current_settings() -> Settings:
