@@ -93,7 +93,7 @@ _OF_812CF98: dict[str, Members] = {
     "_ops.operation": {"*": "_ops.operation"},
     "_record.markers": {"*": "_record.markers"},
     "_record.pausing": {"fork": "_record.pausing"},
-    "_torch.devices": {"Parcel": "_torch.devices"},
+    "_torch.devices": {"Parcel": "_device.transfers"},
 }
 
 _MOVED = {f"treefold.{name}": x for name, x in (_OF_B897A72 | _OF_812CF98).items()}

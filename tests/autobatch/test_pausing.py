@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._torch.devices import to_host
+from treefold._device.transfers import to_host
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
 from treefold._tuning import thresholds

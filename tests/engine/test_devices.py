@@ -9,7 +9,8 @@ import torch
 from models import TREES, Encoder, gradients
 
 import treefold as td
-from treefold._torch.devices import HOST, moved
+from treefold._device.transfers import moved
+from treefold._torch.host import HOST
 from treefold._torch.mode import current_mode
 
 

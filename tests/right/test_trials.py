@@ -14,7 +14,7 @@ from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, structure_of
 from treefold._lift.trial import examine
 from treefold._torch.compare import close
-from treefold._torch.devices import HOST
+from treefold._torch.host import HOST
 
 SAMPLES = {
     "zeros": torch.zeros,

@@ -23,8 +23,8 @@ from treefold._model.model import MAX_CALLS, Autobatch
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.namespace import Namespace, variables_of
 from treefold._record.recorder import apart
-from treefold._torch.devices import HOST
-from treefold._torch.dry_run import dry_run
+from treefold._state.dry_run import dry_run
+from treefold._torch.host import HOST
 from treefold._torch.internals import versions
 from treefold._torch.mode import TRAINING
 from treefold.graph._core.dims import show

@@ -26,9 +26,9 @@ from treefold._blocks.types import (
     holds_only_tensors,
     parts_of,
 )
+from treefold._device.transfers import moved
 from treefold._ops.operation import Operation
 from treefold._ops.target import Marked, identity, unmarked
-from treefold._torch.devices import moved
 from treefold.graph._state.foreign import Traced
 
 _ANY = TensorType((), "int64")

@@ -16,8 +16,8 @@ from treefold._ir.arrays import ranges
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._run.executor import Execution
-from treefold._torch.devices import HOST
-from treefold._torch.dry_run import dry_run
+from treefold._state.dry_run import dry_run
+from treefold._torch.host import HOST
 from treefold._torch.internals import is_profiling, versions
 
 if TYPE_CHECKING:

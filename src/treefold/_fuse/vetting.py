@@ -17,9 +17,9 @@ from treefold._plan.layout import Layout
 from treefold._plan.plan import Column
 from treefold._plan.planner import make_plan
 from treefold._run.buffers import Buffers
+from treefold._state.dry_run import dry_run, plain_saving
 from treefold._torch.compare import close
-from treefold._torch.devices import HOST
-from treefold._torch.dry_run import dry_run, plain_saving
+from treefold._torch.host import HOST
 from treefold._torch.random_state import RandomState
 
 Operation = Callable[[Batch], Any]

@@ -23,8 +23,8 @@ from treefold._ops.context import switched
 from treefold._plan.plan import Plan
 from treefold._record.recorder import apart
 from treefold._run.blame import name_example, name_operation
+from treefold._state.dry_run import dry_run
 from treefold._torch.compare import close, gradients_of, uneven
-from treefold._torch.dry_run import dry_run
 from treefold._torch.mode import Mode, current_mode
 
 _MIXES_GRADIENTS = "mixes rows: a call's gradient depends on the others in its step"

@@ -21,9 +21,9 @@ from treefold._model.model import Autobatch
 from treefold._ops.target import identity
 from treefold._plan.plan import Plan
 from treefold._record.recorder import apart
+from treefold._state.dry_run import dry_run
 from treefold._torch.clock import PLANNING, PROBING, RECORDING, STEPS, WATCHING, phase, timed
-from treefold._torch.devices import HOST
-from treefold._torch.dry_run import dry_run
+from treefold._torch.host import HOST
 
 _MAX_LINES = 60
 _MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._torch.devices import Parcel, with_numbers
+from treefold._device.transfers import Parcel, with_numbers
 
 _MAX_REQUESTS = 64  # of one trace
 

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from treefold._device.transfers import known_numbers, numbers_of, with_numbers
 from treefold._ir.arrays import bounds, ranges
 from treefold._ir.sizes import on_device
-from treefold._torch.devices import known_numbers, numbers_of, with_numbers
 from treefold._torch.mode import TRAINING
 
 

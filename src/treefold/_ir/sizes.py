@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import moved, with_numbers
 from treefold._ir.arrays import Ints, bounds, ints, owners, ranges
 from treefold._ir.forecast import from_sizes
-from treefold._torch.devices import moved, with_numbers
 
 
 class Axis:

@@ -32,8 +32,8 @@ from treefold._lift.rules import RULES, pointwise
 from treefold._lift.trace import SHARED, Node, Unsupported, per_call
 from treefold._lift.trial import examine
 from treefold._lift.vectorise import run_batched, tensors_in
-from treefold._torch.devices import HOST
 from treefold._torch.frames import users_line
+from treefold._torch.host import HOST
 from treefold._torch.internals import (
     dispatching_to,
     inside_autograd_function,

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from treefold._device.transfers import Parcel
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import ConstantRows, Setting
 from treefold._model.results import Assemble
@@ -24,7 +25,7 @@ from treefold._ops.namespace import Namespace
 from treefold._plan.plan import Plan
 from treefold._run.executor import Executor, goes_by_parcel, parcel_for
 from treefold._shipping import Shipped
-from treefold._torch.devices import HOST, Parcel
+from treefold._torch.host import HOST
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, NamedSignature
 from treefold._weave.reads import Reads

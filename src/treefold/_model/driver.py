@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from treefold._device.asserts import is_late
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
 from treefold._model.results import Assemble, Results
@@ -20,7 +21,6 @@ from treefold._ops.context import switched
 from treefold._record.isolation import Isolation
 from treefold._record.recorder import Recorder
 from treefold._record.sharing import Sharing
-from treefold._torch.asserts import is_late
 from treefold._torch.internals import ends_recomputing
 
 Collect = Callable[[Results, Sequence[Any]], Assemble]

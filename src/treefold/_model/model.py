@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold._device.transfers import exact
 from treefold._fuse.fuser import Fuser
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import ChangedOutcome, StaleOperation
@@ -43,7 +44,7 @@ from treefold._record.state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
 from treefold._state.reach import Wraps
 from treefold._torch.clock import PLANNING, phase
-from treefold._torch.devices import HOST, exact
+from treefold._torch.host import HOST
 from treefold._torch.internals import (
     has_hooks,
     is_rebuilt_by_ddp,

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.staged import Staged
+from treefold._device.transfers import moved, with_numbers
 from treefold._ir.arrays import Ints, bounds, ints, packed, slices
 from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
 from treefold._ir.ragged import Ragged, as_group, is_group
@@ -35,9 +37,8 @@ from treefold._ir.values import (
 from treefold._plan.plan import Output
 from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._run.blame import name_example
-from treefold._torch.devices import HOST, moved, with_numbers
+from treefold._torch.host import HOST
 from treefold._torch.internals import without_function_modes
-from treefold._torch.staged import Staged
 
 Assemble = Callable[[Sequence[Tensor]], Any]
 

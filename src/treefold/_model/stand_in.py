@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from treefold._device.transfers import exact
 from treefold._ir.values import Setting
-from treefold._torch.devices import HOST, exact
+from treefold._torch.host import HOST
 from treefold._torch.internals import version
 
 

@@ -15,8 +15,8 @@ from treefold._ops.context import switched
 from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
-from treefold._torch.devices import HOST
 from treefold._torch.frames import users_line
+from treefold._torch.host import HOST
 from treefold._torch.random_state import RandomState
 
 # Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.

@@ -18,7 +18,7 @@ from treefold._ir.values import NUMERIC, Setting
 from treefold._ops.arguments import UnknownMembers
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
-from treefold._torch.dry_run import dry_run
+from treefold._state.dry_run import dry_run
 
 _MAX_WIDTHS = 12
 Members = RowType | tuple[RowType, ...]

@@ -36,7 +36,7 @@ from treefold._ops.signature import Recorded, Unchanged
 from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import Target, identity
 from treefold._ops.versions import Version, Versions
-from treefold._torch.dry_run import DryRun, dry_run
+from treefold._state.dry_run import DryRun, dry_run
 from treefold._torch.facts import facts
 from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks

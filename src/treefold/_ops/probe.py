@@ -23,12 +23,12 @@ from treefold._ops.rows import Rows
 from treefold._ops.samples import counting, owner_of
 from treefold._ops.signature import call
 from treefold._ops.target import Target
+from treefold._state.dry_run import DryRun, dry_run, plain_saving
 from treefold._state.effects import observe
 from treefold._state.places import Place
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
-from treefold._torch.dry_run import DryRun, dry_run, plain_saving
 from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
 from treefold._torch.mode import Mode

@@ -18,7 +18,7 @@ from treefold._ir.sizes import on_device
 from treefold._ir.tape import Tape
 from treefold._ops.target import Target
 from treefold._run.blame import name_operation
-from treefold._torch.dry_run import dry_run
+from treefold._state.dry_run import dry_run
 from treefold._torch.mode import TRAINING, Mode
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import numbers_of
 from treefold._ir.containers import leaves, split
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, Outcome
 from treefold._ir.ragged import Ragged
@@ -33,7 +34,6 @@ from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import OwnFunction, Target, identity
 from treefold._state.places import Place
-from treefold._torch.devices import numbers_of
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode
 

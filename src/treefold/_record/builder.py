@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from treefold._device.staged import unstage
 from treefold._ir.ragged import as_group
 from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.structure import build, is_flat, is_single
@@ -19,7 +20,6 @@ from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._record.pool import Pool, placeholder
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import TRAINING
-from treefold._torch.staged import unstage
 
 # What these count as towards `max_calls`, for their memory and their time.
 CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20

@@ -16,14 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from treefold._device.staged import device_of
+from treefold._device.transfers import moved
 from treefold._ir.arrays import ints, packed, ranges
 from treefold._ir.rows import RowType
 from treefold._ir.tape import Tape
 from treefold._ir.values import ConstantRows, Setting, changed_after_recording, of_many_sizes
-from treefold._torch.devices import HOST, moved
+from treefold._torch.host import HOST
 from treefold._torch.internals import version, view_base, without_function_modes
 from treefold._torch.mode import TRAINING
-from treefold._torch.staged import device_of
 
 _INTEGER = RowType((), torch.int64)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treefold._device.staged import DATA
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType, Slot
@@ -18,7 +19,6 @@ from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
 from treefold._record.pool import placeholder
 from treefold._torch.internals import is_view, without_function_modes
-from treefold._torch.staged import DATA
 
 _OWN = {"__class__", "__dict__", "__torch_function__", "__torch_dispatch__"}
 _OWN |= {"example", "_materialise"}

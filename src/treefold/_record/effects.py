@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._device.staged import DATA
 from treefold._ir.arrays import ints
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import AT_ONCE, STATIC, NeedsLoop
@@ -30,7 +31,6 @@ from treefold._record.writes import Writes, can_adopt
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
 from treefold._torch.internals import shares_memory, tensors_among, version
-from treefold._torch.staged import DATA
 
 
 class Effects:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from treefold._device.staged import Staged, device_of, unstage
 from treefold._ir.containers import Keyed, split_any
 from treefold._ir.ragged import is_group
 from treefold._ir.rows import RowType
@@ -26,7 +27,6 @@ from treefold._record.pending import Pending, PendingGroup
 from treefold._record.weights import Weights
 from treefold._record.writes import Writes
 from treefold._torch.internals import without_function_modes
-from treefold._torch.staged import Staged, device_of, unstage
 
 # Stacking copies a tensor for each call. Past this size, one that many calls use is passed whole.
 MAX_STACKED_REUSED, _MAX_USES = 2**12, 16

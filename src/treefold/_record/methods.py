@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treefold._device.staged import Staged
 from treefold._ops.context import context
 from treefold._record.deferred import Deferred
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.rows import ROW_CALLS
 from treefold._torch.branching import may_catch
 from treefold._torch.internals import function_mode_count
-from treefold._torch.staged import Staged
 
 _SIMPLE = frozenset([Pending, int, float, bool, slice, NoneType, EllipsisType])
 # Any other class may have its own idea of what an operator does.

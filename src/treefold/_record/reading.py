@@ -21,8 +21,8 @@ from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._record.state import Outside
 from treefold._run.executor import Executor
-from treefold._torch.devices import HOST
 from treefold._torch.frames import users_line
+from treefold._torch.host import HOST
 from treefold._torch.internals import (
     function_mode_count,
     inside_autograd_function,

@@ -11,7 +11,7 @@ from treefold._lift.vectorise import tensors_in
 from treefold._ops.context import INSIDE_OPERATION
 from treefold._ops.signature import Recorded
 from treefold._record.state import Outside
-from treefold._torch.dry_run import dry_run
+from treefold._state.dry_run import dry_run
 from treefold._torch.mode import TRAINING
 
 

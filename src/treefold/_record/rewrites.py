@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._device.staged import Staged
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ops.context import context
@@ -19,10 +20,9 @@ from treefold._record.groups import copied_to, in_one_piece, point_at, record, r
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.placement import MOVES, destination
 from treefold._torch.branching import calling_frame, only_branches
-from treefold._torch.devices import HOST
+from treefold._torch.host import HOST
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import current_mode
-from treefold._torch.staged import Staged
 
 _PLACES = {"device", "non_blocking"}
 _FEW = 4  # a longer list is taken to have one member for each of an example's own steps

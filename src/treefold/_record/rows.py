@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.staged import DATA
 from treefold._ir.rows import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
@@ -30,7 +31,6 @@ from treefold._record.pending import Pending
 from treefold._record.weights import Weights
 from treefold._record.writes import Writes
 from treefold._torch.internals import without_function_modes
-from treefold._torch.staged import DATA
 
 _GET, _SET = Tensor.__getitem__, Tensor.__setitem__
 _SELECTS = frozenset([Tensor.select, torch.select])

@@ -26,9 +26,9 @@ from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.shortcuts import Shortcuts
 from treefold._record.state import Outside
 from treefold._run.blame import name_operation
+from treefold._state.dry_run import plain_saving
 from treefold._state.snapshot import Snapshot
 from treefold._torch.clock import PROBING, phase
-from treefold._torch.dry_run import plain_saving
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
 

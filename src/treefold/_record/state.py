@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from treefold._ir.outcome import NeedsLoop
 from treefold._ops.context import context, switched
 from treefold._record.pool import forget_spare_values
-from treefold._torch.dry_run import plain_saving
+from treefold._state.dry_run import plain_saving
 from treefold._torch.internals import (
     dispatch_state,
     function_mode_at,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from treefold._device.staged import DATA, Staged, unstage_for
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.rows import RowType, Slot
@@ -35,9 +36,9 @@ from treefold._record.shortcuts import INDEXING, Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.branching import calling_frame
-from treefold._torch.devices import HOST
 from treefold._torch.facts import facts
 from treefold._torch.frames import is_library
+from treefold._torch.host import HOST
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     GET_DATA,
@@ -49,7 +50,6 @@ from treefold._torch.internals import (
     push_function_mode,
 )
 from treefold._torch.mode import current_mode
-from treefold._torch.staged import DATA, Staged, unstage_for
 
 _ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
 _OPERATORS = frozenset(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, UntypedStorage
 
+from treefold._device.staged import DATA, device_of, stage
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ir.values import materialise
@@ -22,7 +23,6 @@ from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.saved import Saved
 from treefold._torch.internals import shares_memory, view_base, without_function_modes
-from treefold._torch.staged import DATA, device_of, stage
 
 
 class _Adopted(NamedTuple):

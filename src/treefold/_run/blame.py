@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from treefold._device.asserts import is_late
 from treefold._ir.arrays import Ints
 from treefold._ir.signature import Batch, Signature
-from treefold._torch.asserts import is_late
-from treefold._torch.devices import HOST
-from treefold._torch.dry_run import dry_run
+from treefold._state.dry_run import dry_run
+from treefold._torch.host import HOST
 from treefold._torch.internals import is_profiling
 
 _UNNAMED = nullcontext()

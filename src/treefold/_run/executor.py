@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.asserts import CheckedLookups
+from treefold._device.transfers import Parcel, moved, to_host
 from treefold._ir.arrays import Ints, ints
 from treefold._ir.forecast import Request, sent_ahead
 from treefold._ir.jagged import Jagged
@@ -33,9 +35,8 @@ from treefold._run.known import KnownColumns
 from treefold._run.liveness import Liveness
 from treefold._run.rerun import like, tensor_of
 from treefold._run.weights import DeferredWeights
-from treefold._torch.asserts import CheckedLookups
 from treefold._torch.clock import PLANNING, STEPS, phase
-from treefold._torch.devices import HOST, Parcel, moved, to_host
+from treefold._torch.host import HOST
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
 

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
+from treefold._device.transfers import numbers_of
 from treefold._ir.arrays import Bools, Ints, owners
 from treefold._ir.jagged import Jagged
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.sizes import on_device
+from treefold._state.dry_run import dry_run
 from treefold._torch.compare import close
-from treefold._torch.devices import HOST, numbers_of
-from treefold._torch.dry_run import dry_run
 from treefold._torch.generators import global_state, private_generators
 from treefold._torch.graph import (
     Edge,
@@ -30,6 +30,7 @@ from treefold._torch.graph import (
     next_node_number,
     number_of,
 )
+from treefold._torch.host import HOST
 from treefold._torch.internals import map_tensors
 from treefold._torch.mode import TRAINING
 

@@ -18,12 +18,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._state.code import assigns, is_between_threads, is_framework, is_standard, package_of
+from treefold._state.dry_run import DryRun
 from treefold._state.places import Contents, Numbers
 from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
-from treefold._torch.dry_run import DryRun
 from treefold._torch.facts import facts
 from treefold._torch.frames import users_line
 from treefold._torch.internals import (

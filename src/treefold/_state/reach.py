@@ -37,6 +37,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from treefold._device.staged import Staged
 from treefold._ir.structure import is_plain
 from treefold._ir.values import Placeholder
 from treefold._state import places
@@ -49,7 +50,6 @@ from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
 from treefold._state.tables import GRADIENT, Table, dictionary_of, slots_of
 from treefold._state.usage import Purpose
-from treefold._torch.staged import Staged
 
 # Past these sizes a container or array is bulk. An operation's is looked at for each of its calls.
 _MAX_ITEMS, _MAX_ITEMS_OF_OPERATION, _BYTES_PER_ITEM = 4096, 256, 16

@@ -11,7 +11,7 @@ from types import FrameType
 import torch
 from torch import Tensor, nn
 
-from treefold._torch.devices import HOST
+from treefold._torch.host import HOST
 from treefold._torch.internals import (
     BaseHandler,
     Operator,

@@ -22,7 +22,7 @@ from treefold._lift.rules.address import moved, padded_for
 from treefold._lift.rules.padding import require_finite, with_padding
 from treefold._lift.rules.table import broadcast, rule
 from treefold._lift.trace import OWN, Node, Ref, Unsupported, per_call, places_in
-from treefold._torch.devices import HOST
+from treefold._torch.host import HOST
 
 # The CPU's kernel is fastest on multiples of this length, and small batches do not repay blocks.
 _GRAIN, _MAX_BLOCKS, _MIN_SCORES = 16, 4, 2**17

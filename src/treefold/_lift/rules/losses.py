@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._device.asserts import require_in_range
 from treefold._ir.jagged import Jagged
 from treefold._ir.sizes import Shapes
 from treefold._lift.graph import emit, require
 from treefold._lift.rules.pointwise import on_rows
 from treefold._lift.rules.table import broadcast, require_equal, rule
 from treefold._lift.trace import per_call
-from treefold._torch.asserts import require_in_range
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treefold._torch.devices import HOST, moved
+from treefold._device.transfers import moved
+from treefold._torch.host import HOST
 from treefold._torch.internals import (
     swap_contents,
     tensors_among,

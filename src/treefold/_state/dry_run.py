@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from treefold._torch.asserts import tried_on_host
+from treefold._device.asserts import tried_on_host
 from treefold._torch.compare import are_identical
 from treefold._torch.generators import PrivateGenerators, private_generators
 from treefold._torch.internals import (

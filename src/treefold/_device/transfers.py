@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-HOST = torch.device("cpu")
+from treefold._torch.host import HOST
+
 _ALIGNMENT = 16  # bytes in the widest dtype
 
 

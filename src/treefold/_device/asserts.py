@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._torch.devices import HOST
+from treefold._torch.host import HOST
 from treefold._torch.internals import function_modes, map_tensors, under_vmap, watching_operators
 
 _ON_INDICES = re.compile(

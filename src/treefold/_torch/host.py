@@ -1,0 +1,5 @@
+"""The device of the host, on which examples' Python runs."""
+
+import torch
+
+HOST = torch.device("cpu")
