@@ -12,8 +12,8 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from treefold._ir.arrays import ints
 from treefold._ir.tape import Calls, Tape
+from treefold._ragged.arrays import ints
 from treefold._weave import version1
 
 
@@ -80,7 +80,7 @@ _OF_B897A72: dict[str, Members] = {
     "_data.stored": {"*": "_weave.files"},
     "_engine": {},
     "_engine.mode": {"Mode": "_torch.mode"},
-    "_engine.ragged": {"Ragged": "_ir.ragged"},
+    "_engine.ragged": {"Ragged": "_ragged.ragged"},
     "_engine.signature": {"*": "_ir.rows"},
     "_engine.tape": {"Calls": "_ir.tape", "Tape": _Tape},
 }
@@ -88,7 +88,7 @@ _OF_B897A72: dict[str, Members] = {
 _OF_812CF98: dict[str, Members] = {
     "_fuse": {},
     "_fuse.fuser": {"Fuser": "_fuse.fuser"},
-    "_ir.ragged": {"Ragged": "_ir.ragged"},
+    "_ir.ragged": {"Ragged": "_ragged.ragged"},
     "_ir.signature": {"RowType": "_ir.rows"},
     "_ops.operation": {"*": "_ops.operation"},
     "_record.markers": {"*": "_record.markers"},

@@ -7,13 +7,13 @@ import torch
 from models import assert_same
 from torch.testing import assert_close
 
-from treefold._ir.arrays import ints
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Signature
 from treefold._ir.tape import Tape
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Output
 from treefold._plan.planner import make_plan
+from treefold._ragged.arrays import ints
 from treefold._run.executor import Executor
 from treefold._torch.mode import TRAINING, Mode
 from treefold._tuning import thresholds

@@ -9,7 +9,7 @@ import treefold.graph as tf
 from treefold._blocks.batch import BlockModel
 from treefold._blocks.loom_inputs import InputMaker
 from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
-from treefold._ir.ragged import Ragged
+from treefold._ragged.ragged import Ragged
 from treefold.graph._core.convert import convert
 from treefold.graph._core.dtypes import ALL, OPAQUE
 from treefold.graph._core.nest import flatten, pack

@@ -21,7 +21,7 @@ from treefold._blocks.types import (
     SequenceType,
     TensorType,
 )
-from treefold._ir.ragged import Ragged
+from treefold._ragged.ragged import Ragged
 
 
 def _blame_element(error: Exception, walker: Block, index: int) -> None:

@@ -6,10 +6,10 @@ import numpy as np
 from torch.autograd.graph import Node
 
 from treefold._fuse.stages import Stages
-from treefold._ir.arrays import Bools, owners
 from treefold._plan.flow import is_differentiable, states
 from treefold._plan.plan import Plan
 from treefold._plan.step_values import StepValues, any_of, patterns
+from treefold._ragged.arrays import Bools, owners
 from treefold._run.liveness import Liveness
 
 

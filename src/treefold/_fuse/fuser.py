@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from treefold._fuse.watch import Branch, Replay, Unfusable, Unknown
-from treefold._ir.arrays import ranges
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
+from treefold._ragged.arrays import ranges
 from treefold._run.executor import Execution
 from treefold._state.dry_run import dry_run
 from treefold._torch.host import HOST

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from treefold._fuse import build
 from treefold._fuse.memory import readable, require_first_derivative, save, saved
-from treefold._ir.arrays import Ints, bounds, ints
-from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes
+from treefold._ragged.arrays import Ints, bounds, ints
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Shapes
 from treefold._torch.internals import Function
 
 _MAX_SIDE = 512  # longer ones leave the cache, and torch's own kernels are then at their best

@@ -14,8 +14,8 @@ from treefold._fuse.stages import Stages
 from treefold._fuse.statements import Buffer, Eager, Product, View, read_by
 from treefold._fuse.tracing import Trace
 from treefold._fuse.watch import Unfusable
-from treefold._ir.arrays import bounds, ints
 from treefold._ir.signature import Batch, Signature
+from treefold._ragged.arrays import bounds, ints
 from treefold._run.products import weight_gradient
 from treefold._torch.compare import uneven
 

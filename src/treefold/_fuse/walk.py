@@ -13,9 +13,9 @@ from treefold._fuse.followed import FollowedWalk
 from treefold._fuse.memory import require_first_derivative, save, saved
 from treefold._fuse.program import MAX_LEVELS, Program
 from treefold._fuse.statements import Buffer, Product
-from treefold._ir.arrays import Bools, Ints, ints, slices
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Plan
+from treefold._ragged.arrays import Bools, Ints, ints, slices
 from treefold._run.buffers import Buffers, Gradients
 from treefold._run.liveness import Liveness
 from treefold._run.weights import added

@@ -10,10 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._inspect.explain import require_autobatch
-from treefold._ir.arrays import Ints
 from treefold._ir.containers import leaves
-from treefold._ir.jagged import Jagged
-from treefold._ir.ragged import Ragged
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import Calls
 from treefold._model.examples import batch_of, for_example, has_weaves
@@ -21,6 +18,9 @@ from treefold._model.model import Autobatch
 from treefold._model.results import Results
 from treefold._ops.context import switched
 from treefold._plan.plan import Plan
+from treefold._ragged.arrays import Ints
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.ragged import Ragged
 from treefold._record.recorder import apart
 from treefold._run.blame import name_example, name_operation
 from treefold._state.dry_run import dry_run

@@ -9,8 +9,6 @@ from typing import Any
 
 from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
-from treefold._ir import jagged
-from treefold._ir.arrays import Ints
 from treefold._ir.rows import first_positions
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import EXAMPLE, Calls
@@ -20,6 +18,8 @@ from treefold._model.examples import batch_of, has_weaves
 from treefold._model.model import Autobatch
 from treefold._ops.target import identity
 from treefold._plan.plan import Plan
+from treefold._ragged import jagged
+from treefold._ragged.arrays import Ints
 from treefold._record.recorder import apart
 from treefold._state.dry_run import dry_run
 from treefold._torch.clock import PLANNING, PROBING, RECORDING, STEPS, WATCHING, phase, timed

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from treefold._ir.ragged import Ragged
+from treefold._ragged.ragged import Ragged
 
 
 class Keyed(NamedTuple):

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from treefold._device.transfers import numbers_of
-from treefold._ir.arrays import bounds, ints, ranges
-from treefold._ir.forecast import Request
-from treefold._ir.jagged import Jagged
 from treefold._ir.rows import Slot
-from treefold._ir.sizes import on_device
+from treefold._ragged.arrays import bounds, ints, ranges
+from treefold._ragged.forecast import Request
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import on_device
 from treefold._torch.mode import Mode
 
 

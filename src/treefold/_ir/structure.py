@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import Kind, join, map_leaves, split_any
-from treefold._ir.ragged import Ragged, offsets_of
 from treefold._ir.rows import RowType, Slot
+from treefold._ragged.ragged import Ragged, offsets_of
 from treefold._torch.internals import version, without_function_modes
 
 T = TypeVar("T")

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treefold._ir.arrays import Ints, ints, packed, with_room
 from treefold._ir.signature import Signature
+from treefold._ragged.arrays import Ints, ints, packed, with_room
 
 # The columns of the table of calls.
 SIGNATURE, EXAMPLE, FIRST_RESULT, FIRST_OPERAND, OPERAND_COUNT, FIRST_LENGTH = range(6)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from treefold._device.transfers import moved
-from treefold._ir.arrays import Ints, packed
-from treefold._ir.ragged import is_group
 from treefold._ir.rows import RowType
+from treefold._ragged.arrays import Ints, packed
+from treefold._ragged.ragged import is_group
 from treefold._torch.internals import without_function_modes
 
 NUMERIC = (int, float, Tensor, np.ndarray, np.number, np.bool_)

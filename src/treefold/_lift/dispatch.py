@@ -13,11 +13,9 @@ from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
 from treefold._ir.containers import leaves
-from treefold._ir.jagged import Jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch
-from treefold._ir.sizes import Shapes
 from treefold._ir.structure import Container, Static, structure_of
 from treefold._lift.graph import (
     Graph,
@@ -32,6 +30,8 @@ from treefold._lift.rules import RULES, pointwise
 from treefold._lift.trace import SHARED, Node, Unsupported, per_call
 from treefold._lift.trial import examine
 from treefold._lift.vectorise import run_batched, tensors_in
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Shapes
 from treefold._torch.frames import users_line
 from treefold._torch.host import HOST
 from treefold._torch.internals import (

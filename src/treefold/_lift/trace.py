@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.forecast import Forecast, Request
-from treefold._ir.jagged import Jagged
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.sizes import Axis, Shapes, size_of
 from treefold._ir.structure import Static, Structure, map_structure
+from treefold._ragged.forecast import Forecast, Request
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Axis, Shapes, size_of
 from treefold._torch.internals import quick_autocast_enabled
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import NUMBER_ERRORS

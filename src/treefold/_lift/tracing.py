@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
-from treefold._ir.ragged import as_group, is_group
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import (
     Container,
@@ -37,6 +36,7 @@ from treefold._lift.rules.recurrent import drop_unused_states
 from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
 from treefold._lift.transcript import Transcript
 from treefold._lift.vectorise import tensors_in
+from treefold._ragged.ragged import as_group, is_group
 from treefold._torch.compare import close
 from treefold._torch.frames import line_of
 from treefold._torch.internals import (

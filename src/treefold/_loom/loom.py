@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 import treefold.graph as tf
-from treefold._ir.arrays import bounds, ints
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import merge
 from treefold._loom.ops import LoomOp, TypeShape
 from treefold._loom.weaver import Weaver, Woven
 from treefold._plan.plan import Output
+from treefold._ragged.arrays import bounds, ints
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor
 from treefold._torch.mode import current_mode

@@ -17,12 +17,9 @@ from torch import Tensor
 
 from treefold._device.staged import Staged
 from treefold._device.transfers import moved, with_numbers
-from treefold._ir.arrays import Ints, bounds, ints, packed, slices
 from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
-from treefold._ir.ragged import Ragged, as_group, is_group
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Signature
-from treefold._ir.sizes import on_device
 from treefold._ir.values import (
     NUMERIC,
     PackedList,
@@ -35,6 +32,9 @@ from treefold._ir.values import (
     of_many_sizes,
 )
 from treefold._plan.plan import Output
+from treefold._ragged.arrays import Ints, bounds, ints, packed, slices
+from treefold._ragged.ragged import Ragged, as_group, is_group
+from treefold._ragged.sizes import on_device
 from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._run.blame import name_example
 from treefold._torch.host import HOST

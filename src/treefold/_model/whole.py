@@ -13,13 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.arrays import bounds
 from treefold._ir.containers import split_any
-from treefold._ir.forecast import sent_ahead
-from treefold._ir.jagged import Jagged
-from treefold._ir.ragged import Ragged, is_group
 from treefold._ir.rows import RowType
-from treefold._ir.sizes import Shapes, on_device
 from treefold._ir.structure import Static, build, is_plain, slots, statics
 from treefold._ir.values import Setting
 from treefold._model.examples import Each, Examples
@@ -29,6 +24,11 @@ from treefold._ops.forms import is_number
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Target
 from treefold._plan.sizes import by_length
+from treefold._ragged.arrays import bounds
+from treefold._ragged.forecast import sent_ahead
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.ragged import Ragged, is_group
+from treefold._ragged.sizes import Shapes, on_device
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
 

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from treefold._ir.containers import columns, split
-from treefold._ir.ragged import Ragged
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure
 from treefold._ir.values import (
@@ -25,6 +24,7 @@ from treefold._ir.values import (
     members_of,
 )
 from treefold._ops.target import Marked
+from treefold._ragged.ragged import Ragged
 from treefold._torch.mode import current_mode
 
 Key = Any

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import leaves, map_leaves
-from treefold._ir.ragged import as_group, is_group
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.values import NUMERIC, Setting
 from treefold._ops.arguments import UnknownMembers
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
+from treefold._ragged.ragged import as_group, is_group
 from treefold._state.dry_run import dry_run
 
 _MAX_WIDTHS = 12

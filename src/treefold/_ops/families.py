@@ -15,10 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from treefold._fuse.fuser import Fuser
 from treefold._ir.containers import leaves
-from treefold._ir.forecast import Request
-from treefold._ir.jagged import as_jagged
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
-from treefold._ir.ragged import as_group, is_group
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch, Traceable, as_columns
 from treefold._ir.structure import Static, Structure, build, on_devices
@@ -36,6 +33,9 @@ from treefold._ops.signature import Recorded, Unchanged
 from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import Target, identity
 from treefold._ops.versions import Version, Versions
+from treefold._ragged.forecast import Request
+from treefold._ragged.jagged import as_jagged
+from treefold._ragged.ragged import as_group, is_group
 from treefold._state.dry_run import DryRun, dry_run
 from treefold._torch.facts import facts
 from treefold._torch.frames import users_line

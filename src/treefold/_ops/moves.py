@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from treefold._device.transfers import moved
-from treefold._ir.jagged import Jagged
 from treefold._ir.outcome import Outcome
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch
-from treefold._ir.sizes import Shapes
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.builtin import Builtin, BuiltinSignature
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Shapes
 
 
 class _Move(Builtin):

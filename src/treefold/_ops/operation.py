@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import join, map_leaves, split
-from treefold._ir.ragged import as_group
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, build, slots
@@ -27,6 +26,7 @@ from treefold._ops.samples import repeated
 from treefold._ops.signature import call
 from treefold._ops.target import Marked, Target
 from treefold._ops.wrapper import Wrapper
+from treefold._ragged.ragged import as_group
 from treefold._run.blame import name_operation
 from treefold._torch.symbols import SYMBOLIC, hint
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from treefold._ir.jagged import Jagged, as_jagged
 from treefold._ir.outcome import Outcome
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch
-from treefold._ir.sizes import Shapes
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.builtin import Builtin, BuiltinSignature
+from treefold._ragged.jagged import Jagged, as_jagged
+from treefold._ragged.sizes import Shapes
 
 
 class Regroup(Builtin):

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treefold._ir.arrays import bounds
 from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.signature import Batch
-from treefold._ir.sizes import on_device
 from treefold._ir.tape import Tape
 from treefold._ops.target import Target
+from treefold._ragged.arrays import bounds
+from treefold._ragged.sizes import on_device
 from treefold._run.blame import name_operation
 from treefold._state.dry_run import dry_run
 from treefold._torch.mode import TRAINING, Mode

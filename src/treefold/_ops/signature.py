@@ -13,7 +13,6 @@ from torch import Tensor
 from treefold._device.transfers import numbers_of
 from treefold._ir.containers import leaves, split
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, Outcome
-from treefold._ir.ragged import Ragged
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._ir.structure import (
@@ -33,6 +32,7 @@ from treefold._ir.values import changed_after_recording, materialise
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._ops.surroundings import NONE, Surroundings
 from treefold._ops.target import OwnFunction, Target, identity
+from treefold._ragged.ragged import Ragged
 from treefold._state.places import Place
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import Mode

@@ -7,7 +7,7 @@ if all are ready, that step brings the bound down by one.
 
 import numpy as np
 
-from treefold._ir.arrays import Ints, bounds, ints, slices, stable_order
+from treefold._ragged.arrays import Ints, bounds, ints, slices, stable_order
 
 
 def heights(kinds: Ints, depths: Ints, writers: Ints, readers: Ints) -> Ints:

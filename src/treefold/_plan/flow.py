@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treefold._ir.arrays import Bools, Ints, bounds, ints
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Signature
 from treefold._plan.order import reaching
+from treefold._ragged.arrays import Bools, Ints, bounds, ints
 
 _MAX_OUTPUTS = 4  # each takes a search of the calls; with more, steps count as not uniform
 

@@ -9,7 +9,9 @@ from itertools import repeat
 
 import numpy as np
 
-from treefold._ir.arrays import (
+from treefold._ir.rows import RowType
+from treefold._plan.plan import Column, OnDemand, Read, grouped, parts_between, records
+from treefold._ragged.arrays import (
     Bools,
     Ints,
     bounds,
@@ -22,8 +24,6 @@ from treefold._ir.arrays import (
     stable_order,
     with_room,
 )
-from treefold._ir.rows import RowType
-from treefold._plan.plan import Column, OnDemand, Read, grouped, parts_between, records
 
 # Neighbouring tensors of up to this many elements are gathered by one kernel. Beyond, that saves
 # nothing, and one of them that is saved for backward would keep the others alive.

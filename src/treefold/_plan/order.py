@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from treefold._ir.arrays import Bools, Ints, distinct_pairs, ints, packed, ranges, stable_order
 from treefold._plan.agenda import agenda_order, heights, lower_bound
+from treefold._ragged.arrays import Bools, Ints, distinct_pairs, ints, packed, ranges, stable_order
 
 _MIN_EDGES = 64
 _MAX_AGENDA_KINDS = 8  # its cost grows with their number

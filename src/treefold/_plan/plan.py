@@ -12,9 +12,9 @@ from functools import partial
 from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple, TypeVar
 
-from treefold._ir.arrays import Bools, Ints, slices
 from treefold._ir.rows import RowType, Slot
 from treefold._plan.flow import NO_VALUES, Values
+from treefold._ragged.arrays import Bools, Ints, slices
 
 Item = TypeVar("Item")
 _AT_ONCE = 32  # more would set off the collector

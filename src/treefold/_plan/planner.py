@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treefold._ir.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Signature
 from treefold._ir.tape import (
@@ -44,6 +43,7 @@ from treefold._plan.plan import (
 )
 from treefold._plan.purity import pure_calls
 from treefold._plan.sizes import Families, Steps
+from treefold._ragged.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
 
 
 def make_plan(

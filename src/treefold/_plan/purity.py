@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treefold._ir.arrays import Bools, Ints, ints, owners
 from treefold._ir.signature import Signature
+from treefold._ragged.arrays import Bools, Ints, ints, owners
 
 
 def pure_calls(

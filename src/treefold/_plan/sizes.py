@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treefold._ir.arrays import (
+from treefold._ir.rows import VARIES, Slot
+from treefold._ir.signature import Signature
+from treefold._plan.plan import Kind
+from treefold._ragged.arrays import (
     Ints,
     bounds,
     distinct_pairs,
@@ -22,9 +25,6 @@ from treefold._ir.arrays import (
     slices,
     stable_order,
 )
-from treefold._ir.rows import VARIES, Slot
-from treefold._ir.signature import Signature
-from treefold._plan.plan import Kind
 
 # Sizes that nearly every example uses, if there are only a few such, are the model's own widths.
 _NEARLY_ALL, _MAX_WIDTHS = 0.9, 8

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from treefold._ir.arrays import Bools, Ints, owners
 from treefold._plan.plan import Plan, Step
+from treefold._ragged.arrays import Bools, Ints, owners
 
 
 class StepValues:

@@ -9,12 +9,12 @@ from typing import Any, cast
 from torch import Tensor
 
 from treefold._device.staged import unstage
-from treefold._ir.ragged import as_group
 from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.structure import build, is_flat, is_single
 from treefold._ir.tape import FIRST_RESULT, Call, Tape
 from treefold._ir.values import Setting
 from treefold._ops.signature import Recorded
+from treefold._ragged.ragged import as_group
 from treefold._record.constants import Constants
 from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._record.pool import Pool, placeholder

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import DATA
-from treefold._ir.arrays import ints
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import AT_ONCE, STATIC, NeedsLoop
 from treefold._ir.rows import RowType, first_positions
@@ -18,6 +17,7 @@ from treefold._ir.signature import Batch
 from treefold._ir.structure import build, statics
 from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
+from treefold._ragged.arrays import ints
 from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.deferred import Deferred, make_deferred_calls, resolved

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from treefold._ir.arrays import Ints, ints, ranges
 from treefold._ir.rows import RowType
 from treefold._ir.tape import (
     EXAMPLE,
@@ -23,6 +22,7 @@ from treefold._ir.tape import (
 )
 from treefold._ir.values import changed_after_recording
 from treefold._plan.plan import Output
+from treefold._ragged.arrays import Ints, ints, ranges
 from treefold._record.constants import Constants
 from treefold._record.memory import Costs, Held
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of

@@ -15,12 +15,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._device.staged import Staged, device_of, unstage
 from treefold._ir.containers import Keyed, split_any
-from treefold._ir.ragged import is_group
 from treefold._ir.rows import RowType
 from treefold._ir.structure import Static
 from treefold._ir.values import materialise
 from treefold._ops.arguments import NO_KEYWORDS, Key
 from treefold._ops.forms import Details, is_number
+from treefold._ragged.ragged import is_group
 from treefold._record.builder import TapeBuilder
 from treefold._record.groups import in_one_piece
 from treefold._record.pending import Pending, PendingGroup

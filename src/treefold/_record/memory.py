@@ -3,10 +3,10 @@
 from itertools import compress
 from typing import NamedTuple, cast
 
-from treefold._ir.arrays import Ints, ints, with_room
 from treefold._ir.signature import Signature
 from treefold._ir.tape import SIGNATURE, Calls, Tape
 from treefold._ops.signature import Recorded
+from treefold._ragged.arrays import Ints, ints, with_room
 from treefold._record.aliases import REAL, Aliases
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import values_of

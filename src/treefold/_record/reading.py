@@ -9,11 +9,11 @@ import torch
 from greenlet import getcurrent
 from torch import Tensor
 
-from treefold._ir.arrays import ints
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.ragged import as_group
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._plan.plan import Output
+from treefold._ragged.arrays import ints
+from treefold._ragged.ragged import as_group
 from treefold._record.builder import CALLS_PER_READ, TapeBuilder
 from treefold._record.evaluator import Evaluator, all_values_of
 from treefold._record.isolation import Isolation

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from treefold._ir.outcome import AT_ONCE, NeedsLoop, Outcome
-from treefold._ir.ragged import as_group
 from treefold._ir.rows import RowType
 from treefold._ir.structure import Structure, slots
 from treefold._ir.values import Setting
@@ -22,6 +21,7 @@ from treefold._ops.samples import Samples, counting
 from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.surroundings import Surroundings
 from treefold._ops.target import Marked, Target, may_mix_rows
+from treefold._ragged.ragged import as_group
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.shortcuts import Shortcuts
 from treefold._record.state import Outside

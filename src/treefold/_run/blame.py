@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from treefold._device.asserts import is_late
-from treefold._ir.arrays import Ints
 from treefold._ir.signature import Batch, Signature
+from treefold._ragged.arrays import Ints
 from treefold._state.dry_run import dry_run
 from treefold._torch.host import HOST
 from treefold._torch.internals import is_profiling

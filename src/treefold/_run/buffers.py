@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from treefold._device.transfers import with_numbers
-from treefold._ir.jagged import Jagged, as_jagged
 from treefold._ir.rows import RowType
-from treefold._ir.sizes import on_device
 from treefold._plan.plan import Column, Plan, Read
+from treefold._ragged.jagged import Jagged, as_jagged
+from treefold._ragged.sizes import on_device
 from treefold._run.passes import PerPass
 from treefold._torch.internals import Function, is_batched_by_vmap, shares_memory
 from treefold._torch.mode import TRAINING, current_mode

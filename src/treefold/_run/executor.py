@@ -17,9 +17,6 @@ from torch import Tensor
 
 from treefold._device.asserts import CheckedLookups
 from treefold._device.transfers import Parcel, moved, to_host
-from treefold._ir.arrays import Ints, ints
-from treefold._ir.forecast import Request, sent_ahead
-from treefold._ir.jagged import Jagged
 from treefold._ir.rows import RowType
 from treefold._ir.signature import AcrossSizes, Batch, Signature
 from treefold._ir.tape import Calls
@@ -29,6 +26,9 @@ from treefold._plan.plan import Column, Kind, Output, Plan, Step, Table
 from treefold._plan.planner import make_plan, plan_reading
 from treefold._plan.recycling import economise, economise_around, with_frees
 from treefold._plan.step_values import StepValues
+from treefold._ragged.arrays import Ints, ints
+from treefold._ragged.forecast import Request, sent_ahead
+from treefold._ragged.jagged import Jagged
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns

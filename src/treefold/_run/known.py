@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from treefold._ir.arrays import ints, with_room
-from treefold._ir.jagged import Jagged
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Plan, Read
+from treefold._ragged.arrays import ints, with_room
+from treefold._ragged.jagged import Jagged
 
 
 class KnownColumns(dict[int, Any]):

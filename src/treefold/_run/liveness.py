@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from treefold._ir.arrays import Bools, Ints
 from treefold._ir.signature import Batch, Signature
-from treefold._ir.sizes import on_device
 from treefold._plan.flow import states
 from treefold._plan.plan import Plan
 from treefold._plan.step_values import StepValues, any_of, patterns
+from treefold._ragged.arrays import Bools, Ints
+from treefold._ragged.sizes import on_device
 from treefold._run.passes import PerPass
 from treefold._run.rerun import Rerun, Rows, calls_of_rows, draws_of, like, tensor_of
 from treefold._run.screening import Screen, StepGraph, Totals

@@ -14,11 +14,11 @@ from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.transfers import numbers_of
-from treefold._ir.arrays import Bools, Ints, owners
-from treefold._ir.jagged import Jagged
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch, Signature
-from treefold._ir.sizes import on_device
+from treefold._ragged.arrays import Bools, Ints, owners
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import on_device
 from treefold._state.dry_run import dry_run
 from treefold._torch.compare import close
 from treefold._torch.generators import global_state, private_generators

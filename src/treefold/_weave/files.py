@@ -23,13 +23,13 @@ from torch import Tensor
 from treefold._files import load_tensors, save_tensors
 from treefold._ir.containers import Keyed, split_any
 from treefold._ir.outcome import TRACE, Outcome
-from treefold._ir.ragged import Ragged
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static
 from treefold._ir.tape import Calls
 from treefold._ir.values import ConstantRows, PackedList, Value, ValueGroup, with_packed_lists
 from treefold._ops.moves import MOVE
 from treefold._ops.regrouping import RAGGED_ROWS, STACK, UNBIND
+from treefold._ragged.ragged import Ragged
 from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
 from treefold._weave import version1

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from treefold._ir.containers import Keyed, join
 from treefold._ir.outcome import Outcome
-from treefold._ir.ragged import Ragged
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure
 from treefold._ir.tape import Calls
 from treefold._ir.values import ConstantRows, Value, ValueGroup
+from treefold._ragged.ragged import Ragged
 from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
 from treefold._weave.names import Derived, Name, NamedSignature, TorchName, interned

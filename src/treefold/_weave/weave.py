@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.arrays import Ints, bounds, ints
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Signature
 from treefold._ir.tape import Calls, merge
 from treefold._ir.values import ConstantRows, Setting, of_many_sizes
 from treefold._ops.namespace import Namespace
+from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._run.blame import name_example
 from treefold._state.places import Place
 from treefold._torch.mode import TRAINING, current_mode

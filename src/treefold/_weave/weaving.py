@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.ragged import is_group
 from treefold._ir.tape import EXAMPLE, Tape
 from treefold._ir.values import Value, ValueGroup, materialise, with_packed_lists
 from treefold._ops.namespace import Namespace
 from treefold._ops.signature import Recorded
 from treefold._ops.target import Target
+from treefold._ragged.ragged import is_group
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example

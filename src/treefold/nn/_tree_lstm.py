@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from treefold._ir.ragged import Ragged
+from treefold._ragged.ragged import Ragged
 
 State = tuple[Tensor, Tensor]
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Shapes
 
 
 class Address:

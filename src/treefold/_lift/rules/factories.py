@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes
 from treefold._lift.graph import current_graph, emit, require
 from treefold._lift.rules.padding import cleared
 from treefold._lift.rules.table import rule
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Shapes
 from treefold._torch.symbols import SYMBOLIC, hint, simplified
 
 

@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Shapes, on_device
 from treefold._lift.graph import emit, require
 from treefold._lift.rules.address import Address
 from treefold._lift.rules.padding import (
@@ -22,6 +20,8 @@ from treefold._lift.rules.padding import (
 from treefold._lift.rules.table import dims_of, from_end, replaced, rule
 from treefold._lift.rules.views import reshaped
 from treefold._lift.trace import Unsupported, one_by_one, per_call
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Shapes, on_device
 
 
 def lowest(dtype: torch.dtype) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treefold._ir.jagged import Jagged
-from treefold._ir.sizes import Axis, Shapes, size_of, values_of
 from treefold._lift.graph import emit, emit_each, require, with_put
 from treefold._lift.rules.address import Address, moved, rows_for, with_rank
 from treefold._lift.rules.table import dims_of, from_end, replaced, require_equal, rule
 from treefold._lift.trace import per_call
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Axis, Shapes, size_of, values_of
 from treefold._torch.symbols import hint, pinned
 
 _NO_END = 2**62

@@ -22,8 +22,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._ir.arrays import Ints, ranges
-from treefold._ir.sizes import Padding, Shapes, on_device
+from treefold._ragged.arrays import Ints, ranges
+from treefold._ragged.sizes import Padding, Shapes, on_device
 from treefold._torch.internals import Function
 
 

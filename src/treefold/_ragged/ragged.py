@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from treefold._device.transfers import known_numbers, numbers_of, with_numbers
-from treefold._ir.arrays import bounds, ranges
-from treefold._ir.sizes import on_device
+from treefold._ragged.arrays import bounds, ranges
+from treefold._ragged.sizes import on_device
 from treefold._torch.mode import TRAINING
 
 

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from treefold._device.transfers import moved, with_numbers
-from treefold._ir.arrays import Ints, bounds, ints, owners, ranges
-from treefold._ir.forecast import from_sizes
+from treefold._ragged.arrays import Ints, bounds, ints, owners, ranges
+from treefold._ragged.forecast import from_sizes
 
 
 class Axis:

@@ -1,0 +1,1 @@
+"""Batches of tensors whose sizes differ, and the index arithmetic that they need."""
