@@ -12,9 +12,9 @@ import treefold as td
 from treefold._ir.outcome import SINGLY, VMAP
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, structure_of
-from treefold._lift.trial import examine
 from treefold._torch.compare import close
 from treefold._torch.host import HOST
+from treefold._trace.trial import examine
 
 SAMPLES = {
     "zeros": torch.zeros,

@@ -12,7 +12,6 @@ from treefold._inspect.advice import Findings, advise
 from treefold._ir.rows import first_positions
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import EXAMPLE, Calls
-from treefold._lift import trace
 from treefold._model.collation import Schedule
 from treefold._model.examples import batch_of, has_weaves
 from treefold._model.model import Autobatch
@@ -24,6 +23,7 @@ from treefold._record.recorder import apart
 from treefold._state.dry_run import dry_run
 from treefold._torch.clock import PLANNING, PROBING, RECORDING, STEPS, WATCHING, phase, timed
 from treefold._torch.host import HOST
+from treefold._trace import trace
 
 _MAX_LINES = 60
 _MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each

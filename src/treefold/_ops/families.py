@@ -20,8 +20,6 @@ from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch, Traceable, as_columns
 from treefold._ir.structure import Static, Structure, build, on_devices
 from treefold._ir.values import Setting
-from treefold._lift.trace import Trace
-from treefold._lift.vectorise import run_batched
 from treefold._ops.arguments import Key
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.forms import Case, Details, Form, structure_of_form
@@ -42,6 +40,8 @@ from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
 from treefold._torch.mode import Mode, current_mode
 from treefold._torch.symbols import SYMBOLIC
+from treefold._trace.trace import Trace
+from treefold._trace.vectorise import run_batched
 
 _MAX_TRACED, _MAX_TRACES = 256, 24  # functions of a model, and traces of one
 _FEW_STRINGS = 4  # which are options, and not data
@@ -256,7 +256,7 @@ def fused_by(fuser: Fuser | None) -> Callable[[Any], Any] | None:
     """The `fused` for `Trace.run`."""
     if fuser is None or current_mode().autocast:
         return None
-    from treefold._lift.rules.compiled import KERNELS  # which loads the compiler
+    from treefold._trace.rules.compiled import KERNELS  # which loads the compiler
 
     return lambda run: KERNELS[run] if run in KERNELS and fuser.has_kernels() else run
 

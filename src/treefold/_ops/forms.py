@@ -25,13 +25,13 @@ from treefold._ir.structure import (
     slots,
     statics,
 )
-from treefold._lift.graph import Untraceable
-from treefold._lift.trace import Trace
-from treefold._lift.tracing import Number, trace
-from treefold._lift.trial import examine, with_copies
 from treefold._ops.arguments import Key
 from treefold._ops.target import Target
 from treefold._torch.interrupts import holding_interrupts
+from treefold._trace.graph import Untraceable
+from treefold._trace.trace import Trace
+from treefold._trace.tracing import Number, trace
+from treefold._trace.trial import examine, with_copies
 
 Details = tuple[Any, ...]
 _MAX_CASES, _MAX_TRACES = 2048, 64

@@ -17,7 +17,6 @@ from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, build, slots
 from treefold._ir.values import NUMERIC, Setting, is_list
-from treefold._lift.graph import active, current_graph
 from treefold._ops.arguments import Arguments, UnknownMembers, structure_for
 from treefold._ops.context import INSIDE_OPERATION, context, switched
 from treefold._ops.empty_lists import guess_members
@@ -29,6 +28,7 @@ from treefold._ops.wrapper import Wrapper
 from treefold._ragged.ragged import as_group
 from treefold._run.blame import name_operation
 from treefold._torch.symbols import SYMBOLIC, hint
+from treefold._trace.graph import active, current_graph
 
 
 class Operation(Marked):

@@ -16,13 +16,13 @@ from torch import Tensor, UntypedStorage
 from treefold._ir.outcome import STATIC, NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import call_with
-from treefold._lift.vectorise import tensors_in
 from treefold._ops.regrouping import UNBIND
 from treefold._ops.signature import Recorded
 from treefold._record.builder import TapeBuilder
 from treefold._record.strides import Strides
 from treefold._torch.facts import facts
 from treefold._torch.internals import shares_memory, without_function_modes
+from treefold._trace.vectorise import tensors_in
 
 REAL = -1
 """The family of the views of weights."""

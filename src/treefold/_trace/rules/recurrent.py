@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._lift.graph import emit_each, is_shared, require
-from treefold._lift.rules.padding import require_finite
-from treefold._lift.rules.table import require_equal, rule
-from treefold._lift.trace import Node, Unsupported, per_call
 from treefold._ragged.arrays import Ints, bounds
 from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._trace.graph import emit_each, is_shared, require
+from treefold._trace.rules.padding import require_finite
+from treefold._trace.rules.table import require_equal, rule
+from treefold._trace.trace import Node, Unsupported, per_call
 
 _SATURATED = 1e4  # its sigmoid is exactly 1
 _STAGES, _MIN_STAGED, _GRAIN = 3, 16, 4  # sizes are rounded, as kernels are compiled for each

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._lift.graph import Graph, Tracer, Untraceable, sample_of
 from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import users_line
 from treefold._torch.indexing import index_by_tensors
@@ -16,6 +15,7 @@ from treefold._torch.internals import GET_DATA, without_dispatch_modes
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
+from treefold._trace.graph import Graph, Tracer, Untraceable, sample_of
 
 
 class LeavingTheGraph(TorchFunctionMode):

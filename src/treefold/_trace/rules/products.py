@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._lift.graph import emit, is_shared, require
-from treefold._lift.rules.address import padded_for, rows_for
-from treefold._lift.rules.padding import for_finite, with_padding
-from treefold._lift.rules.table import broadcast, require_equal, rule
-from treefold._lift.rules.views import reshaped
-from treefold._lift.trace import per_call
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._run.products import any_linear
+from treefold._trace.graph import emit, is_shared, require
+from treefold._trace.rules.address import padded_for, rows_for
+from treefold._trace.rules.padding import for_finite, with_padding
+from treefold._trace.rules.table import broadcast, require_equal, rule
+from treefold._trace.rules.views import reshaped
+from treefold._trace.trace import per_call
 
 
 @rule("linear")

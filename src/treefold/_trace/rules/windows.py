@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._lift.graph import emit, is_shared, require
-from treefold._lift.rules.address import Address
-from treefold._lift.rules.padding import for_finite, require_finite, with_padding, without_padding
-from treefold._lift.rules.reductions import lowest
-from treefold._lift.rules.table import rule
-from treefold._lift.trace import Unsupported
 from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._trace.graph import emit, is_shared, require
+from treefold._trace.rules.address import Address
+from treefold._trace.rules.padding import for_finite, require_finite, with_padding, without_padding
+from treefold._trace.rules.reductions import lowest
+from treefold._trace.rules.table import rule
+from treefold._trace.trace import Unsupported
 
 
 def _per_axis(values: Sequence[int], axes: int) -> list[int]:

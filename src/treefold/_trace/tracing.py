@@ -28,14 +28,6 @@ from treefold._ir.structure import (
     statics,
     structure_of,
 )
-from treefold._lift.dispatch import Dispatcher, singly
-from treefold._lift.functions import Functions, LeavingTheGraph
-from treefold._lift.graph import Graph, Tracer, Untraceable, active, sample_of
-from treefold._lift.rules.attention import fuse_attention
-from treefold._lift.rules.recurrent import drop_unused_states
-from treefold._lift.trace import OWN, SHARED, Node, Trace, places_in
-from treefold._lift.transcript import Transcript
-from treefold._lift.vectorise import tensors_in
 from treefold._ragged.ragged import as_group, is_group
 from treefold._torch.compare import close
 from treefold._torch.frames import line_of
@@ -46,6 +38,14 @@ from treefold._torch.interrupts import holding_interrupts
 from treefold._torch.numbers import as_number
 from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
+from treefold._trace.dispatch import Dispatcher, singly
+from treefold._trace.functions import Functions, LeavingTheGraph
+from treefold._trace.graph import Graph, Tracer, Untraceable, active, sample_of
+from treefold._trace.rules.attention import fuse_attention
+from treefold._trace.rules.recurrent import drop_unused_states
+from treefold._trace.trace import OWN, SHARED, Node, Trace, places_in
+from treefold._trace.transcript import Transcript
+from treefold._trace.vectorise import tensors_in
 
 
 class Number(NamedTuple):

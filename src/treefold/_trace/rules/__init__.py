@@ -5,7 +5,7 @@ needs of sizes, or else calls simpler operators. At each step, its `run` compute
 the operator itself on packed rows wherever that leaves the varying axes alone.
 """
 
-from treefold._lift.rules import (
+from treefold._trace.rules import (
     attention,
     factories,
     indexing,
@@ -18,7 +18,7 @@ from treefold._lift.rules import (
     views,
     windows,
 )
-from treefold._lift.rules.table import RULES
+from treefold._trace.rules.table import RULES
 
 __all__ = [
     "RULES",

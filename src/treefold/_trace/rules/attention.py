@@ -14,15 +14,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._lift.graph import emit, require
-from treefold._lift.rules.address import moved, padded_for
-from treefold._lift.rules.padding import require_finite, with_padding
-from treefold._lift.rules.table import broadcast, rule
-from treefold._lift.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.jagged import Jagged, Pad, Unpad, watch
 from treefold._ragged.sizes import Axis, Padding, Shapes, on_device, values_of
 from treefold._torch.host import HOST
+from treefold._trace.graph import emit, require
+from treefold._trace.rules.address import moved, padded_for
+from treefold._trace.rules.padding import require_finite, with_padding
+from treefold._trace.rules.table import broadcast, rule
+from treefold._trace.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 
 # The CPU's kernel is fastest on multiples of this length, and small batches do not repay blocks.
 _GRAIN, _MAX_BLOCKS, _MIN_SCORES = 16, 4, 2**17

@@ -12,14 +12,14 @@ from functools import wraps
 import torch
 from torch import Tensor
 
-from treefold._lift.graph import current_graph, emit_each, on_samples, sample_of
-from treefold._lift.trace import Unsupported, per_call
-from treefold._lift.vectorise import tensors_in
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._torch.compare import close
 from treefold._torch.host import HOST
 from treefold._torch.internals import without_dispatch_modes, without_function_modes
+from treefold._trace.graph import current_graph, emit_each, on_samples, sample_of
+from treefold._trace.trace import Unsupported, per_call
+from treefold._trace.vectorise import tensors_in
 
 Results = Tensor | tuple[Tensor, ...]
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treefold._lift.graph import current_graph, emit, is_shared, require, with_put
-from treefold._lift.rules.address import padded_for, rows_for
-from treefold._lift.rules.padding import cleared, is_finite
-from treefold._lift.rules.table import RULES, broadcast, rule
-from treefold._lift.trace import per_call
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
+from treefold._trace.graph import current_graph, emit, is_shared, require, with_put
+from treefold._trace.rules.address import padded_for, rows_for
+from treefold._trace.rules.padding import cleared, is_finite
+from treefold._trace.rules.table import RULES, broadcast, rule
+from treefold._trace.trace import per_call
 
 # These keep finite padding finite, in values and derivatives, so they can stay in the padded form.
 _KEEP_PADDING = "add sub rsub mul div sigmoid where masked_fill"

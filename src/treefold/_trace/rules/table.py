@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from treefold._lift.graph import require
 from treefold._torch.symbols import hint
+from treefold._trace.graph import require
 
 Apply = TypeVar("Apply", bound=Callable[..., Any])
 

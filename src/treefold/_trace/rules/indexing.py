@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._device.asserts import require_in_range
-from treefold._lift.graph import current_graph, emit, is_shared, require
-from treefold._lift.rules.address import Address, rows_for
-from treefold._lift.rules.table import broadcast, from_end, replaced, require_equal, rule
-from treefold._lift.rules.views import reshape, sliced
-from treefold._lift.trace import Unsupported, per_call
 from treefold._ragged.arrays import bounds
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, values_of
+from treefold._trace.graph import current_graph, emit, is_shared, require
+from treefold._trace.rules.address import Address, rows_for
+from treefold._trace.rules.table import broadcast, from_end, replaced, require_equal, rule
+from treefold._trace.rules.views import reshape, sliced
+from treefold._trace.trace import Unsupported, per_call
 
 Write = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From a table, the numbers of some lines and new lines, to a new table."""

@@ -17,19 +17,6 @@ from treefold._ir.outcome import AT_ONCE, SINGLY
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Container, Static, structure_of
-from treefold._lift.graph import (
-    Graph,
-    Tracer,
-    Untraceable,
-    emit_each,
-    on_samples,
-    require,
-    sample_of,
-)
-from treefold._lift.rules import RULES, pointwise
-from treefold._lift.trace import SHARED, Node, Unsupported, per_call
-from treefold._lift.trial import examine
-from treefold._lift.vectorise import run_batched, tensors_in
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._torch.frames import users_line
@@ -44,6 +31,19 @@ from treefold._torch.internals import (
 from treefold._torch.mode import Autocast, autocasting, current_mode
 from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import pinned
+from treefold._trace.graph import (
+    Graph,
+    Tracer,
+    Untraceable,
+    emit_each,
+    on_samples,
+    require,
+    sample_of,
+)
+from treefold._trace.rules import RULES, pointwise
+from treefold._trace.trace import SHARED, Node, Unsupported, per_call
+from treefold._trace.trial import examine
+from treefold._trace.vectorise import run_batched, tensors_in
 
 # What these are made of depends on whether autograd is on, which it is not during a trace.
 _NEVER_APART = ("linalg_", "norm", "nuclear_norm", "svd", "pinverse", "ctc_loss", "embedding_bag")

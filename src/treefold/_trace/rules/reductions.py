@@ -8,20 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._lift.graph import emit, require
-from treefold._lift.rules.address import Address
-from treefold._lift.rules.padding import (
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.sizes import Shapes, on_device
+from treefold._trace.graph import emit, require
+from treefold._trace.rules.address import Address
+from treefold._trace.rules.padding import (
     cleared,
     for_finite,
     is_finite,
     require_finite,
     without_padding,
 )
-from treefold._lift.rules.table import dims_of, from_end, replaced, rule
-from treefold._lift.rules.views import reshaped
-from treefold._lift.trace import Unsupported, one_by_one, per_call
-from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Shapes, on_device
+from treefold._trace.rules.table import dims_of, from_end, replaced, rule
+from treefold._trace.rules.views import reshaped
+from treefold._trace.trace import Unsupported, one_by_one, per_call
 
 
 def lowest(dtype: torch.dtype) -> Any:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treefold._lift.graph import current_graph, emit, is_shared, require
-from treefold._lift.rules.padding import for_finite
-from treefold._lift.rules.table import require_equal, rule
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._trace.graph import current_graph, emit, is_shared, require
+from treefold._trace.rules.padding import for_finite
+from treefold._trace.rules.table import require_equal, rule
 
 
 def _standardised(x: Tensor, dims: list[int], eps: float) -> Any:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._lift.graph import current_graph, emit, require
-from treefold._lift.rules.padding import cleared
-from treefold._lift.rules.table import rule
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._torch.symbols import SYMBOLIC, hint, simplified
+from treefold._trace.graph import current_graph, emit, require
+from treefold._trace.rules.padding import cleared
+from treefold._trace.rules.table import rule
 
 
 @rule("zeros ones empty rand randn randint full", symbolic="size fill_value")

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from treefold._device.asserts import require_in_range
-from treefold._lift.graph import emit, require
-from treefold._lift.rules.pointwise import on_rows
-from treefold._lift.rules.table import broadcast, require_equal, rule
-from treefold._lift.trace import per_call
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._trace.graph import emit, require
+from treefold._trace.rules.pointwise import on_rows
+from treefold._trace.rules.table import broadcast, require_equal, rule
+from treefold._trace.trace import per_call
 
 _NONE, _MEAN, _SUM = range(3)
 

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
-from treefold._lift.trace import OWN, SHARED, SIZED, Node, Ref, Refs
 from treefold._torch.frames import knows_symbols, users_line
 from treefold._torch.internals import (
     NO_TORCH_FUNCTION,
@@ -26,6 +25,7 @@ from treefold._torch.internals import (
 )
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import SYMBOLIC, Symbols, hint, name_of, pinned, simplified
+from treefold._trace.trace import OWN, SHARED, SIZED, Node, Ref, Refs
 
 _DOUBTFUL = "writes to a tensor that is a view in some calls and a copy in others,"
 # These give contiguous results whatever they are given.

@@ -27,12 +27,12 @@ from treefold._ir.structure import (
     statics,
     structure_of,
 )
-from treefold._lift.made_up import Numbers, positive, signed, tied
-from treefold._lift.vectorise import aten_operator, run_batched, run_one, tensors_in
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.internals import load_vmap_rules, operators_under_vmap, shares_memory, version
 from treefold._torch.mode import current_mode
 from treefold._torch.random_state import RandomState
+from treefold._trace.made_up import Numbers, positive, signed, tied
+from treefold._trace.vectorise import aten_operator, run_batched, run_one, tensors_in
 
 _MAX_MADE_UP = 2**20  # numbers in a shared tensor
 _READ_LARGE_WEIGHTS = (F.linear, F.embedding, torch.matmul, Tensor.matmul)

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from treefold._fuse import pairs
 from treefold._fuse.recurrent import recur
-from treefold._lift.rules.attention import run_attention, run_written_out
-from treefold._lift.rules.padding import require_finite
-from treefold._lift.rules.products import run_product
-from treefold._lift.rules.recurrent import run_layers
-from treefold._lift.trace import per_call
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._trace.rules.attention import run_attention, run_written_out
+from treefold._trace.rules.padding import require_finite
+from treefold._trace.rules.products import run_product
+from treefold._trace.rules.recurrent import run_layers
+from treefold._trace.trace import per_call
 
 
 def _product(op: Any, out: Shapes, x: Any, y: Any) -> Jagged:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treefold._lift.graph import emit, emit_each, require, with_put
-from treefold._lift.rules.address import Address, moved, rows_for, with_rank
-from treefold._lift.rules.table import dims_of, from_end, replaced, require_equal, rule
-from treefold._lift.trace import per_call
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, size_of, values_of
 from treefold._torch.symbols import hint, pinned
+from treefold._trace.graph import emit, emit_each, require, with_put
+from treefold._trace.rules.address import Address, moved, rows_for, with_rank
+from treefold._trace.rules.table import dims_of, from_end, replaced, require_equal, rule
+from treefold._trace.trace import per_call
 
 _NO_END = 2**62
 

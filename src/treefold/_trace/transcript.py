@@ -19,10 +19,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._ir.containers import leaves
 from treefold._ir.structure import is_plain
-from treefold._lift.graph import Tracer, Untraceable, active
 from treefold._torch.frames import is_library, users_line
 from treefold._torch.internals import tensors_among
 from treefold._torch.symbols import hint
+from treefold._trace.graph import Tracer, Untraceable, active
 
 
 class _Origins(frozenset[tuple[int, int]]):
