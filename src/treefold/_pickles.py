@@ -87,7 +87,7 @@ _OF_B897A72: dict[str, Members] = {
 
 _OF_812CF98: dict[str, Members] = {
     "_fuse": {},
-    "_fuse.fuser": {"Fuser": "_fuse.fuser"},
+    "_fuse.fuser": {"Fuser": "_compile.fuser"},
     "_ir.ragged": {"Ragged": "_ragged.ragged"},
     "_ir.signature": {"RowType": "_ir.rows"},
     "_ops.operation": {"*": "_ops.operation"},

@@ -1,6 +1,6 @@
 import pytest
 
-from treefold._fuse.fuser import Fuser
+from treefold._compile.fuser import Fuser
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._fuse import formulas
+from treefold._compile import formulas
 
 pytestmark = [pytest.mark.fuses, pytest.mark.filterwarnings("error:.*not fused")]
 TREES = [(i % 3, [(1, []), (2, [(i % 5, [])] * (i % 4))][: i % 3]) for i in range(40)]

@@ -10,7 +10,7 @@ from models import assert_same
 from torch import nn
 
 import treefold as td
-from treefold._fuse import build
+from treefold._compile import build
 
 pytestmark = pytest.mark.fuses
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import treefold.graph as tf
+from treefold._compile import build
 from treefold._files import write_atomically
-from treefold._fuse import build
 
 posix = pytest.mark.skipif(os.name == "nt", reason="it uses modes, links or signals")
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold._compile.fuser import Fuser
 from treefold._device.transfers import exact
-from treefold._fuse.fuser import Fuser
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import ChangedOutcome, StaleOperation
 from treefold._ir.values import Setting

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from treefold._fuse.fuser import Fuser
+from treefold._compile.fuser import Fuser
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
 from treefold._ir.rows import RowType
@@ -256,7 +256,7 @@ def fused_by(fuser: Fuser | None) -> Callable[[Any], Any] | None:
     """The `fused` for `Trace.run`."""
     if fuser is None or current_mode().autocast:
         return None
-    from treefold._trace.rules.compiled import KERNELS  # which loads the compiler
+    from treefold._compile.kernels import KERNELS  # which loads the compiler
 
     return lambda run: KERNELS[run] if run in KERNELS and fuser.has_kernels() else run
 

@@ -11,8 +11,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from treefold._compile.watch import Unfusable
 from treefold._files import write_atomically
-from treefold._fuse.watch import Unfusable
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-march=native", "-fwrapv", "-ffp-contract=fast"]

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from treefold._fuse.rules import RULES, copy
-from treefold._fuse.statements import Buffer, Eager, Statement, View, read_by
-from treefold._fuse.tracing import Call, Place, Trace
-from treefold._fuse.watch import BY_COUNT, MIXES_ROWS, Unfusable
+from treefold._compile.rules import RULES, copy
+from treefold._compile.statements import Buffer, Eager, Statement, View, read_by
+from treefold._compile.tracing import Call, Place, Trace
+from treefold._compile.watch import BY_COUNT, MIXES_ROWS, Unfusable
 
 _DRAWS = {"bernoulli_", "uniform_", "normal_", "exponential_"}
 _DRAWS_NEW = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_"}

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from treefold._fuse import build
-from treefold._fuse.followed import FollowedWalk
-from treefold._fuse.memory import require_first_derivative, save, saved
-from treefold._fuse.program import MAX_LEVELS, Program
-from treefold._fuse.statements import Buffer, Product
+from treefold._compile import build
+from treefold._compile.followed import FollowedWalk
+from treefold._compile.memory import require_first_derivative, save, saved
+from treefold._compile.program import MAX_LEVELS, Program
+from treefold._compile.statements import Buffer, Product
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Bools, Ints, ints, slices

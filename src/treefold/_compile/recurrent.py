@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._fuse import build
-from treefold._fuse.memory import readable, require_first_derivative, save, saved
+from treefold._compile import build
+from treefold._compile.memory import readable, require_first_derivative, save, saved
 from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._run.products import weight_gradient
 from treefold._torch.internals import Function

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from treefold._fuse.formulas import ADD
-from treefold._fuse.stages import Stages
-from treefold._fuse.statements import Buffer, Loop, Product, View, read_by
-from treefold._fuse.watch import Unfusable
+from treefold._compile.formulas import ADD
+from treefold._compile.stages import Stages
+from treefold._compile.statements import Buffer, Loop, Product, View, read_by
+from treefold._compile.watch import Unfusable
 
 _TYPES = {
     **{torch.float32: "float", torch.float64: "double", torch.bool: "bool"},

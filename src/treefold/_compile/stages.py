@@ -8,11 +8,11 @@ once, which gives the weights' gradients by a few large products.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from treefold._fuse.formulas import ADD
-from treefold._fuse.lowering import Lowering
-from treefold._fuse.rules import copy, loop
-from treefold._fuse.statements import Buffer, Eager, Loop, Statement, View, new_view, read_by
-from treefold._fuse.watch import MIXES_ROWS, Unfusable
+from treefold._compile.formulas import ADD
+from treefold._compile.lowering import Lowering
+from treefold._compile.rules import copy, loop
+from treefold._compile.statements import Buffer, Eager, Loop, Statement, View, new_view, read_by
+from treefold._compile.watch import MIXES_ROWS, Unfusable
 
 WEIGHTS = 62
 """Among bits for the arguments, that of the weights."""

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treefold._fuse import build
-from treefold._fuse.lowering import Lowering, is_known
-from treefold._fuse.source import Source
-from treefold._fuse.stages import Stages
-from treefold._fuse.statements import Buffer, Eager, Product, View, read_by
-from treefold._fuse.tracing import Trace
-from treefold._fuse.watch import Unfusable
+from treefold._compile import build
+from treefold._compile.lowering import Lowering, is_known
+from treefold._compile.source import Source
+from treefold._compile.stages import Stages
+from treefold._compile.statements import Buffer, Eager, Product, View, read_by
+from treefold._compile.tracing import Trace
+from treefold._compile.watch import Unfusable
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import bounds, ints
 from treefold._run.products import weight_gradient

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._fuse.program import Program
-from treefold._fuse.walk import Walk, bind
-from treefold._fuse.watch import BY_COUNT, Unfusable, Watch
+from treefold._compile.program import Program
+from treefold._compile.walk import Walk, bind
+from treefold._compile.watch import BY_COUNT, Unfusable, Watch
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import Tape
 from treefold._plan.layout import Layout

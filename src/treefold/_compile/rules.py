@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
-from treefold._fuse.formulas import ADD, COMPARISONS, COSTLY, FORMULAS, REDUCTIONS
-from treefold._fuse.statements import Index, Loop, Product, Statement, View, new_view
-from treefold._fuse.watch import MIXES_ROWS, Unfusable
+from treefold._compile.formulas import ADD, COMPARISONS, COSTLY, FORMULAS, REDUCTIONS
+from treefold._compile.statements import Index, Loop, Product, Statement, View, new_view
+from treefold._compile.watch import MIXES_ROWS, Unfusable
 
 _MAX_LOOPED = 2**16  # multiplications in a row's product of two matrices of its own
 RULES: dict[str, Callable[..., None]] = {}

@@ -13,8 +13,8 @@ from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from treefold._fuse.decompositions import DECOMPOSITIONS, repeat
-from treefold._fuse.watch import Unfusable
+from treefold._compile.decompositions import DECOMPOSITIONS, repeat
+from treefold._compile.watch import Unfusable
 from treefold._ir.signature import Batch
 from treefold._torch.internals import tensors_among, watching_operators
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from torch.autograd.graph import Node
 
-from treefold._fuse.stages import Stages
+from treefold._compile.stages import Stages
 from treefold._plan.flow import is_differentiable, states
 from treefold._plan.plan import Plan
 from treefold._plan.step_values import StepValues, any_of, patterns

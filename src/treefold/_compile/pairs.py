@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._fuse import build
-from treefold._fuse.memory import readable, require_first_derivative, save, saved
+from treefold._compile import build
+from treefold._compile.memory import readable, require_first_derivative, save, saved
 from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._fuse.watch import Branch, Replay, Unfusable, Unknown
+from treefold._compile.watch import Branch, Replay, Unfusable, Unknown
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import ranges
@@ -21,8 +21,8 @@ from treefold._torch.host import HOST
 from treefold._torch.internals import is_profiling, versions
 
 if TYPE_CHECKING:
-    from treefold._fuse.program import Program
-    from treefold._fuse.walk import Bound
+    from treefold._compile.program import Program
+    from treefold._compile.walk import Bound
 
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
 _lock = threading.RLock()
@@ -80,7 +80,7 @@ class Fuser:
                 execution.run(steps[start:stop])
 
     def _walk(self, execution: Execution, steps: range, bound: dict[int, "Bound"]) -> None:
-        from treefold._fuse.walk import Walk
+        from treefold._compile.walk import Walk
 
         walk, signatures = Walk(execution.plan, steps, bound), execution.signatures
         names = is_profiling() and ", ".join(dict.fromkeys(signatures[x].name for x in bound))
@@ -107,8 +107,8 @@ class Fuser:
         return traceable is not None and key not in self._operations
 
     def _bind(self, execution: Execution, kind: int, first: int) -> "Bound | None":
-        from treefold._fuse.vetting import BadSample
-        from treefold._fuse.walk import bind
+        from treefold._compile.vetting import BadSample
+        from treefold._compile.walk import bind
 
         (key, traceable), signature = self._key(execution, kind), execution.signatures[kind]
         if traceable is None:
@@ -141,7 +141,7 @@ class Fuser:
 
     def has_kernels(self) -> bool:
         """Whether those for sizes that vary are there. The first call may compile them."""
-        from treefold._fuse import build
+        from treefold._compile import build
 
         if self._has_kernels is None:
             try:
@@ -196,8 +196,8 @@ def _find(
 
 
 def _learn(operation: _Operation, signature: Signature, traceable: Traceable) -> None:
-    from treefold._fuse.program import Program
-    from treefold._fuse.vetting import require_agreement, vet
+    from treefold._compile.program import Program
+    from treefold._compile.vetting import require_agreement, vet
 
     operation.count += 1
     if operation.count > _MAX_VARIANTS:

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treefold._fuse import pairs
-from treefold._fuse.recurrent import recur
+from treefold._compile import pairs
+from treefold._compile.recurrent import recur
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._trace.rules.attention import run_attention, run_written_out
