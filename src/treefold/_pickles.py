@@ -14,7 +14,7 @@ from types import ModuleType
 
 from treefold._ir.tape import Calls, Tape
 from treefold._ragged.arrays import ints
-from treefold._weave import version1
+from treefold._weave import format
 
 
 def _as_class(make: Callable[..., object]) -> type:
@@ -49,7 +49,7 @@ _GRAPH = {
 _OF_B897A72: dict[str, Members] = {
     **{f"graph._{x}": {"*": f"graph.{y}.{x}"} for y in _GRAPH for x in _GRAPH[y].split()},
     "_autobatch": {},
-    "_autobatch.callee": {"Callee": "_ops.target:Target", "Outcome": _as_class(version1.outcome)},
+    "_autobatch.callee": {"Callee": "_ops.target:Target", "Outcome": _as_class(format.outcome)},
     "_autobatch.collation": {"*": "_model.collation"},
     "_autobatch.constants": {"Group": "_ir.values:ConstantRows", "Setting": "_ir.values"},
     "_autobatch.lists": {"ragged": "_record.markers"},
@@ -61,11 +61,11 @@ _OF_B897A72: dict[str, Members] = {
     "_autobatch.spec": {"Whole": "_ir.structure:Static", "shared": "_record.markers"},
     "_autobatch.structure": {"Keyed": "_ir.containers"},
     "_autobatch.weave": {
-        "Portable": version1.signature,
+        "Portable": format.signature,
         **dict.fromkeys(["Weave", "Precision"], "_weave.weave"),
         "*": "_weave.names",
     },
-    "_autobatch.weights": {"Recipe": _as_class(version1.recipe)},
+    "_autobatch.weights": {"Recipe": _as_class(format.recipe)},
     "_blocks.kernels": {"Kernel": "_blocks.functions:BatchFunction", "*": "_blocks.functions"},
     "graph._cells": {
         **dict.fromkeys(["fully_connected", "linear"], "graph._layers.dense"),

@@ -1,4 +1,4 @@
-"""Save weaves to a file and load them. `version1` describes the format.
+"""Save weaves to a file and load them. `format` describes the format.
 
 Later versions are read in the same way. Version 2 has signatures that version 1 could not: those
 whose method is "trace", and those that turn a tensor of any length into a list or back, or move one
@@ -32,7 +32,7 @@ from treefold._ops.regrouping import RAGGED_ROWS, STACK, UNBIND
 from treefold._ragged.ragged import Ragged
 from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
-from treefold._weave import version1
+from treefold._weave import format
 from treefold._weave.names import Derived, Name, NamedSignature, TorchName
 from treefold._weave.reads import Read, Reads
 from treefold._weave.weave import Precision, Weave, unstorable
@@ -125,7 +125,7 @@ def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
     if "index" not in arrays:
         raise ValueError(f"{path} is damaged: it has no index")
     try:
-        weaves = version1.read(arrays)
+        weaves = format.read(arrays)
     except LookupError as error:
         if type(error) is KeyError and str(error.args[0]).startswith(_ARRAYS):
             raise ValueError(f"{path} is damaged: it has no array {error}") from None
@@ -193,7 +193,7 @@ class _Writer:
                 return [tag, *self._appended(torch.from_numpy(np.array(x)))]
             case type() if x in _KINDS:
                 return ["kind", _KINDS[x]]
-            case type() if version1.is_container(x):
+            case type() if format.is_container(x):
                 return ["class", x.__module__, x.__qualname__]
             case Enum():
                 return ["enum", kind.__module__, kind.__qualname__, x.name]
