@@ -8,12 +8,12 @@ from treefold._inspect.check import check
 from treefold._inspect.explain import explain
 from treefold._model.collation import Schedule
 from treefold._model.examples import each
+from treefold._model.markers import ragged, shared
 from treefold._model.model import autobatch
+from treefold._model.operation import batched, traced
 from treefold._model.sampler import BalancedSampler
 from treefold._model.server import Server
-from treefold._ops.operation import batched, traced
 from treefold._ragged.ragged import Ragged
-from treefold._record.markers import ragged, shared
 from treefold._record.pausing import fork
 from treefold._weave.files import load_weaves, save_weaves
 from treefold._weave.weave import Weave

@@ -27,7 +27,7 @@ from treefold._blocks.types import (
     parts_of,
 )
 from treefold._device.transfers import moved
-from treefold._ops.operation import Operation
+from treefold._model.operation import Operation
 from treefold._ops.target import Marked, identity, unmarked
 from treefold.graph._state.foreign import Traced
 

@@ -22,6 +22,7 @@ from treefold._model.collation import Collator, Planned, Schedule
 from treefold._model.driver import Collect, Driver
 from treefold._model.examples import Each, arguments_of, batch_of, for_example, has_weaves
 from treefold._model.results import Assemble, Results
+from treefold._model.rounds import Rounds
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
 from treefold._model.stale import out_of_date, unwoven
@@ -38,7 +39,6 @@ from treefold._plan.planner import make_plan
 from treefold._record.advice import warn_once
 from treefold._record.isolation import Isolation
 from treefold._record.recorder import Recorder, apart
-from treefold._record.rounds import Rounds
 from treefold._record.sharing import Sharing
 from treefold._record.state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column

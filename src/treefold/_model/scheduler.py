@@ -13,13 +13,13 @@ import numpy as np
 
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, StaleOperation
 from treefold._model.results import Assemble, Results
+from treefold._model.rounds import Rounds
 from treefold._model.stale import out_of_date, unwoven
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._record.isolation import Isolation
 from treefold._record.pending import Pending
 from treefold._record.recorder import apart
-from treefold._record.rounds import Rounds
 from treefold._record.sharing import Sharing
 from treefold._record.state import TorchState, restoring
 from treefold._run.blame import rename_example
