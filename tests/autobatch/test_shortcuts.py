@@ -9,7 +9,7 @@ from models import assert_same, loop
 from torch import nn
 
 import treefold as td
-from treefold._record.torch_calls import TorchCalls
+from treefold._eager.torch_calls import TorchCalls
 
 Pair = namedtuple("Pair", "first second")
 USUAL = 40  # calls, enough for a shortcut

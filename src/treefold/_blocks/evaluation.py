@@ -13,8 +13,8 @@ from treefold._blocks.program import Program, on_tensors
 from treefold._blocks.run import MeasuredRun
 from treefold._blocks.standalone import program_for
 from treefold._blocks.types import PY, VOID
+from treefold._eager.recorder import apart, current_recorder
 from treefold._model.model import autobatch
-from treefold._record.recorder import apart, current_recorder
 from treefold.graph._runtime.run import Run
 from treefold.graph._state.foreign import OwnStore, evaluate_alone, initialise_missing
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from treefold._blocks.batch import BlockModel
-from treefold._record.recorder import apart
+from treefold._eager.recorder import apart
 from treefold._shipping import Shipped
 from treefold._weave.weave import Weave
 from treefold._weave.weaving import weave_together

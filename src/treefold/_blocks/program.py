@@ -14,10 +14,10 @@ from treefold._blocks.run import BlockOperation, MeasuredRun, Run
 from treefold._blocks.settling import metric_types, settle_types
 from treefold._blocks.trail import add_notes
 from treefold._blocks.types import PY, ResultType, TensorType
+from treefold._eager.recorder import apart, current_recorder
 from treefold._model.model import autobatch
 from treefold._model.operation import batched
 from treefold._ops.context import context
-from treefold._record.recorder import apart, current_recorder
 from treefold._state.reach import Wraps
 from treefold._torch.mode import TRAINING
 from treefold.graph._runtime.plan import Plan

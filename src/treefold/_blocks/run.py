@@ -10,6 +10,7 @@ from torch import Tensor
 from treefold._blocks.functions import BatchFunction
 from treefold._blocks.types import ResultType, TensorType
 from treefold._device.transfers import moved
+from treefold._eager.recorder import Recorder
 from treefold._ir.outcome import Outcome
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container
@@ -18,7 +19,6 @@ from treefold._ops.arguments import NO_KEYWORDS
 from treefold._ops.target import OwnFunction, Target
 from treefold._record.builder import Entry
 from treefold._record.pending import Pending
-from treefold._record.recorder import Recorder
 from treefold._torch.host import HOST
 from treefold._torch.mode import current_mode
 from treefold.graph._state.foreign import Traced

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from treefold._blocks.compilable import Compilable, walk
 from treefold._blocks.program import Program
 from treefold._blocks.types import PY, ResultType, SequenceType, TensorType, TupleType
+from treefold._eager.recorder import current_recorder
 from treefold._ir.containers import leaves
-from treefold._record.recorder import current_recorder
 
 
 def program_for(block: Compilable, value: Any = None) -> Program:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._eager.recorder import apart
 from treefold._inspect.explain import require_autobatch
 from treefold._ir.containers import leaves
 from treefold._ir.signature import Batch, Signature
@@ -21,7 +22,6 @@ from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Ints
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged
-from treefold._record.recorder import apart
 from treefold._run.blame import name_example, name_operation
 from treefold._state.dry_run import dry_run
 from treefold._torch.compare import close, gradients_of, uneven

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from treefold._eager.recorder import apart
 from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
 from treefold._ir.rows import first_positions
@@ -19,7 +20,6 @@ from treefold._ops.target import identity
 from treefold._plan.plan import Plan
 from treefold._ragged import jagged
 from treefold._ragged.arrays import Ints
-from treefold._record.recorder import apart
 from treefold._state.dry_run import dry_run
 from treefold._torch.clock import PLANNING, PROBING, RECORDING, STEPS, WATCHING, phase, timed
 from treefold._torch.host import HOST

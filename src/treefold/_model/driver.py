@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from treefold._device.asserts import is_late
+from treefold._eager.recorder import Recorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
 from treefold._model.results import Assemble, Results
 from treefold._model.unbatched import run_plainly
 from treefold._ops.context import switched
 from treefold._record.isolation import Isolation
-from treefold._record.recorder import Recorder
 from treefold._record.sharing import Sharing
 from treefold._torch.internals import ends_recomputing
 

@@ -6,15 +6,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from treefold._eager.groups import as_ragged
+from treefold._eager.recorder import current_recorder
 from treefold._ir.containers import columns, join, split
 from treefold._ir.structure import Static, T
 from treefold._ir.values import NUMERIC, materialise
 from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
 from treefold._ragged.ragged import as_group
-from treefold._record.groups import as_ragged
 from treefold._record.pending import Pending, PendingGroup
-from treefold._record.recorder import current_recorder
 from treefold._torch.internals import without_function_modes
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from treefold._compile.fuser import Fuser
 from treefold._device.transfers import exact
+from treefold._eager.recorder import Recorder, apart
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import ChangedOutcome, StaleOperation
 from treefold._ir.values import Setting
@@ -38,7 +39,6 @@ from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
 from treefold._record.advice import warn_once
 from treefold._record.isolation import Isolation
-from treefold._record.recorder import Recorder, apart
 from treefold._record.sharing import Sharing
 from treefold._record.state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from treefold._eager.recorder import Recorder
 from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
 from treefold._ops.context import switched
@@ -17,7 +18,6 @@ from treefold._record.evaluator import all_values_of
 from treefold._record.isolation import Isolation
 from treefold._record.pending import Example, Pending
 from treefold._record.reading import Ended
-from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor
 from treefold._torch.internals import versions

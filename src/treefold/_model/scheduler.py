@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from treefold._eager.recorder import apart
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, StaleOperation
 from treefold._model.results import Assemble, Results
 from treefold._model.rounds import Rounds
@@ -19,7 +20,6 @@ from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._record.isolation import Isolation
 from treefold._record.pending import Pending
-from treefold._record.recorder import apart
 from treefold._record.sharing import Sharing
 from treefold._record.state import TorchState, restoring
 from treefold._run.blame import rename_example

@@ -11,9 +11,9 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from treefold._eager.recorder import Recorder
 from treefold._ops.context import switched
 from treefold._record.builder import CALLS_PER_LEVEL, runaway
-from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
 from treefold._torch.frames import users_line
 from treefold._torch.host import HOST

@@ -7,9 +7,6 @@ from treefold._ir.signature import Signature
 from treefold._ir.tape import SIGNATURE, Calls, Tape
 from treefold._ops.signature import Recorded
 from treefold._ragged.arrays import Ints, ints, with_room
-from treefold._record.aliases import REAL, Aliases
-from treefold._record.builder import TapeBuilder
-from treefold._record.pending import values_of
 
 
 class Held(NamedTuple):
@@ -19,23 +16,6 @@ class Held(NamedTuple):
     """Those of the pending values in use, and all that a write through one of them would read."""
     share_memory: bool
     """Whether one of those in use shares its memory with another, or with a real tensor."""
-
-
-def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
-    """None while some code holds values by their bare numbers."""
-    if builder.pins:
-        return None
-    in_use = builder.in_use()
-    found = {*(y for x in in_use for y in values_of(x)), *(x.value for x in in_use if x.value >= 0)}
-    values = list(found)
-    families = [x for value in values if (x := aliases.family(value)) is not None]
-    is_real = [x == REAL or builder.constants.is_tensor(x) for x in families]
-    share_memory = any(is_real) or len(set(families)) < len(families)
-    for value in values:
-        if new := set(aliases.behind(value)) - found:
-            found |= new
-            values += new
-    return Held(ints(values), share_memory)
 
 
 def _may_learn(signature: Signature) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+from treefold._eager.recorder import Recorder
 from treefold._ir.containers import map_leaves
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import Structure, with_types
@@ -14,7 +15,6 @@ from treefold._ops.forms import form_of
 from treefold._ops.signature import Recorded
 from treefold._ops.target import Target, identity
 from treefold._record.builder import Entry
-from treefold._record.recorder import Recorder
 from treefold._torch.mode import TRAINING, Mode, current_mode
 from treefold._weave.names import Binder
 from treefold._weave.weave import Weave, check_flags

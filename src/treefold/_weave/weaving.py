@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from treefold._eager.recorder import Recorder
 from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.tape import EXAMPLE, Tape
@@ -17,7 +18,6 @@ from treefold._ops.signature import Recorded
 from treefold._ops.target import Target
 from treefold._ragged.ragged import is_group
 from treefold._record.pending import Pending, PendingGroup
-from treefold._record.recorder import Recorder
 from treefold._run.blame import name_example
 from treefold._state.places import Generator
 from treefold._state.reach import Reach

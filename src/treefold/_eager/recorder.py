@@ -15,6 +15,15 @@ from typing import Any, Self, cast
 
 import torch
 
+from treefold._eager.aliases import held_values
+from treefold._eager.deferred import deferred, make_deferred_calls
+from treefold._eager.effects import Effects
+from treefold._eager.functions import unseen_function
+from treefold._eager.groups import as_ragged
+from treefold._eager.lifted import LiftedArguments
+from treefold._eager.methods import install_methods
+from treefold._eager.placement import Placement
+from treefold._eager.torch_calls import TorchCalls
 from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import Setting
@@ -26,23 +35,14 @@ from treefold._ops.target import Marked
 from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_slow
 from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
-from treefold._record.deferred import deferred, make_deferred_calls
-from treefold._record.effects import Effects
 from treefold._record.evaluator import Evaluator, all_values_of
-from treefold._record.functions import unseen_function
-from treefold._record.groups import as_ragged
 from treefold._record.isolation import Isolation
-from treefold._record.lifted import LiftedArguments
-from treefold._record.memory import held_values
-from treefold._record.methods import install_methods
 from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Example, Pending
-from treefold._record.placement import Placement
 from treefold._record.reading import Ended, Reader
 from treefold._record.sharing import Sharing
 from treefold._record.signatures import SignatureCache
 from treefold._record.state import Outside
-from treefold._record.torch_calls import TorchCalls
 from treefold._record.weights import Weights
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor

@@ -10,14 +10,14 @@ from collections.abc import Collection, Hashable, Iterable
 import torch
 from torch import Tensor
 
+from treefold._eager.aliases import Aliases
+from treefold._eager.replay import Replay
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import first_positions
 from treefold._ops.builtin import BuiltinSignature
 from treefold._ops.samples import filler
 from treefold._ops.signature import Recorded
-from treefold._record.aliases import Aliases
 from treefold._record.builder import TapeBuilder
-from treefold._record.replay import Replay
 from treefold._torch.internals import shares_memory
 
 

@@ -13,13 +13,16 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, UntypedStorage
 
+from treefold._eager.strides import Strides
 from treefold._ir.outcome import STATIC, NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import call_with
 from treefold._ops.regrouping import UNBIND
 from treefold._ops.signature import Recorded
+from treefold._ragged.arrays import ints
 from treefold._record.builder import TapeBuilder
-from treefold._record.strides import Strides
+from treefold._record.memory import Held
+from treefold._record.pending import values_of
 from treefold._torch.facts import facts
 from treefold._torch.internals import shares_memory, without_function_modes
 from treefold._trace.vectorise import tensors_in
@@ -264,3 +267,20 @@ class Aliases:
             elements = taken(base.elements.contiguous())  # so that any `view` works
         detaches = function in (Tensor.detach, torch.detach) or not signature.call_mode.grad
         return base._replace(elements=elements, detached=base.detached or detaches)
+
+
+def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
+    """None while some code holds values by their bare numbers."""
+    if builder.pins:
+        return None
+    in_use = builder.in_use()
+    found = {*(y for x in in_use for y in values_of(x)), *(x.value for x in in_use if x.value >= 0)}
+    values = list(found)
+    families = [x for value in values if (x := aliases.family(value)) is not None]
+    is_real = [x == REAL or builder.constants.is_tensor(x) for x in families]
+    share_memory = any(is_real) or len(set(families)) < len(families)
+    for value in values:
+        if new := set(aliases.behind(value)) - found:
+            found |= new
+            values += new
+    return Held(ints(values), share_memory)

@@ -14,6 +14,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from treefold._device.staged import DATA, Staged, unstage_for
+from treefold._eager.changes import Changes, writes_in_place
+from treefold._eager.deferred import Deferred, deferred_results, make_deferred_calls, resolved
+from treefold._eager.effects import Effects, pending_in
+from treefold._eager.functions import INTERCEPTION, Functions, unseen_function
+from treefold._eager.gradients import Gradients, only_if_reached
+from treefold._eager.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
+from treefold._eager.placement import MAY_BE_STAGED, Placement
+from treefold._eager.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
+from treefold._eager.rows import ROW_CALLS, Rows
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.rows import RowType, Slot
@@ -21,17 +30,8 @@ from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target
 from treefold._record.builder import TapeBuilder
-from treefold._record.changes import Changes, writes_in_place
-from treefold._record.deferred import Deferred, deferred_results, make_deferred_calls, resolved
-from treefold._record.effects import Effects, pending_in
-from treefold._record.functions import INTERCEPTION, Functions, unseen_function
-from treefold._record.gradients import Gradients, only_if_reached
-from treefold._record.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._record.placement import MAY_BE_STAGED, Placement
 from treefold._record.reading import Reader
-from treefold._record.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
-from treefold._record.rows import ROW_CALLS, Rows
 from treefold._record.shortcuts import INDEXING, Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights

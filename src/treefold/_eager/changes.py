@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
+from treefold._eager.aliases import REAL, Aliases
+from treefold._eager.deferred import make_deferred_calls
+from treefold._eager.writes import Writes
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.signature import Signature
 from treefold._ir.structure import statics
 from treefold._ops.signature import Recorded
-from treefold._record.aliases import REAL, Aliases
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import make_deferred_calls
 from treefold._record.pending import Pending
 from treefold._record.reading import Reader
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
-from treefold._record.writes import Writes
 from treefold._torch.facts import facts
 from treefold._torch.internals import SET_DATA, tensors_among, without_function_modes
 

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._device.staged import Staged, device_of, unstage
+from treefold._eager.groups import in_one_piece
+from treefold._eager.writes import Writes
 from treefold._ir.containers import Keyed, split_any
 from treefold._ir.rows import RowType
 from treefold._ir.structure import Static
@@ -22,10 +24,8 @@ from treefold._ops.arguments import NO_KEYWORDS, Key
 from treefold._ops.forms import Details, is_number
 from treefold._ragged.ragged import is_group
 from treefold._record.builder import TapeBuilder
-from treefold._record.groups import in_one_piece
 from treefold._record.pending import Pending, PendingGroup
 from treefold._record.weights import Weights
-from treefold._record.writes import Writes
 from treefold._torch.internals import without_function_modes
 
 # Stacking copies a tensor for each call. Past this size, one that many calls use is passed whole.

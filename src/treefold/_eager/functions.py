@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from treefold._eager.changes import Changes, writes_in_place
+from treefold._eager.deferred import make_deferred_calls
+from treefold._eager.effects import Effects
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
 from treefold._ops.context import context
 from treefold._record.builder import TapeBuilder
-from treefold._record.changes import Changes, writes_in_place
-from treefold._record.deferred import make_deferred_calls
-from treefold._record.effects import Effects
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
 from treefold._torch.applying import Apply, Interception, apply_without_node, skip_if_unreached

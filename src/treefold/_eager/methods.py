@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from treefold._device.staged import Staged
+from treefold._eager.deferred import Deferred
+from treefold._eager.rows import ROW_CALLS
 from treefold._ops.context import context
-from treefold._record.deferred import Deferred
 from treefold._record.pending import Pending, PendingGroup
-from treefold._record.rows import ROW_CALLS
 from treefold._torch.branching import may_catch
 from treefold._torch.internals import function_mode_count
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from treefold._eager.replay import Replay
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.tape import Call
@@ -20,7 +21,6 @@ from treefold._ops.regrouping import STACK, UNBIND
 from treefold._ops.samples import filler
 from treefold._ops.signature import Recorded
 from treefold._record.builder import TapeBuilder
-from treefold._record.replay import Replay
 from treefold._torch.internals import without_function_modes
 
 Answer = TypeVar("Answer")

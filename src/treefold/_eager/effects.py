@@ -10,6 +10,13 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import DATA
+from treefold._eager.aliases import Aliases
+from treefold._eager.deferred import Deferred, make_deferred_calls, resolved
+from treefold._eager.groups import record
+from treefold._eager.replay import Replay
+from treefold._eager.saved import Saved
+from treefold._eager.strides import Strides
+from treefold._eager.writes import Writes, can_adopt
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import AT_ONCE, STATIC, NeedsLoop
 from treefold._ir.rows import RowType, first_positions
@@ -18,16 +25,9 @@ from treefold._ir.structure import build, statics
 from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
 from treefold._ragged.arrays import ints
-from treefold._record.aliases import Aliases
 from treefold._record.builder import Entry, TapeBuilder, runaway
-from treefold._record.deferred import Deferred, make_deferred_calls, resolved
-from treefold._record.groups import record
 from treefold._record.pending import Pending, PendingGroup, tracked_anchor
 from treefold._record.reading import Reader
-from treefold._record.replay import Replay
-from treefold._record.saved import Saved
-from treefold._record.strides import Strides
-from treefold._record.writes import Writes, can_adopt
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
 from treefold._torch.internals import shares_memory, tensors_among, version

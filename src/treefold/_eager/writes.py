@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from treefold._device.staged import DATA, device_of, stage
+from treefold._eager.aliases import REAL, Aliases, Place
+from treefold._eager.deferred import resolved
+from treefold._eager.groups import point_at, record
+from treefold._eager.saved import Saved
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ir.values import materialise
-from treefold._record.aliases import REAL, Aliases, Place
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import resolved
-from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._record.saved import Saved
 from treefold._torch.internals import shares_memory, view_base, without_function_modes
 
 

@@ -20,16 +20,16 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import DATA
+from treefold._eager.aliases import Aliases, Part
+from treefold._eager.deferred import Deferred, defer_in_place
+from treefold._eager.groups import record, rows_of, stacked
+from treefold._eager.writes import Writes
 from treefold._ir.rows import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
-from treefold._record.aliases import Aliases, Part
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import Deferred, defer_in_place
-from treefold._record.groups import record, rows_of, stacked
 from treefold._record.pending import Pending
 from treefold._record.weights import Weights
-from treefold._record.writes import Writes
 from treefold._torch.internals import without_function_modes
 
 _GET, _SET = Tensor.__getitem__, Tensor.__setitem__

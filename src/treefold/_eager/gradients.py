@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold._eager.deferred import make_deferred_calls
+from treefold._eager.effects import Effects
+from treefold._eager.groups import point_at, record
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
 from treefold._record.builder import TapeBuilder
-from treefold._record.deferred import make_deferred_calls
-from treefold._record.effects import Effects
-from treefold._record.groups import point_at, record
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.reading import Reader
 from treefold._torch.internals import SET_DATA, without_function_modes

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import Staged
+from treefold._eager.deferred import deferred, make_deferred_calls
+from treefold._eager.groups import copied_to, in_one_piece, point_at, record, rows_of, stacked
+from treefold._eager.placement import MOVES, destination
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
-from treefold._record.deferred import deferred, make_deferred_calls
-from treefold._record.groups import copied_to, in_one_piece, point_at, record, rows_of, stacked
 from treefold._record.pending import Pending, PendingGroup
-from treefold._record.placement import MOVES, destination
 from treefold._torch.branching import calling_frame, only_branches
 from treefold._torch.host import HOST
 from treefold._torch.internals import without_function_modes

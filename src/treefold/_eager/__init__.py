@@ -1,0 +1,1 @@
+"""Make an example's unmarked torch calls, writes and autograd act as they would in a loop."""
