@@ -13,8 +13,8 @@ from treefold._model.model import autobatch
 from treefold._model.operation import batched, traced
 from treefold._model.sampler import BalancedSampler
 from treefold._model.server import Server
+from treefold._pause.runner import fork
 from treefold._ragged.ragged import Ragged
-from treefold._record.pausing import fork
 from treefold._weave.files import load_weaves, save_weaves
 from treefold._weave.weave import Weave
 

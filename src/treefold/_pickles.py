@@ -55,7 +55,7 @@ _OF_B897A72: dict[str, Members] = {
     "_autobatch.lists": {"ragged": "_model.markers"},
     "_autobatch.model": {"*": "_model.model"},
     "_autobatch.operation": {"*": "_model.operation"},
-    "_autobatch.pausing": {"fork": "_record.pausing"},
+    "_autobatch.pausing": {"fork": "_pause.runner"},
     "_autobatch.pending": {"Stored": "_ir.values:Value", "StoredGroup": "_ir.values:ValueGroup"},
     "_autobatch.results": {"_Container": "_model.results:_Form"},
     "_autobatch.spec": {"Whole": "_ir.structure:Static", "shared": "_model.markers"},
@@ -92,7 +92,7 @@ _OF_812CF98: dict[str, Members] = {
     "_ir.signature": {"RowType": "_ir.rows"},
     "_ops.operation": {"*": "_model.operation"},
     "_record.markers": {"*": "_model.markers"},
-    "_record.pausing": {"fork": "_record.pausing"},
+    "_record.pausing": {"fork": "_pause.runner"},
     "_torch.devices": {"Parcel": "_device.transfers"},
 }
 

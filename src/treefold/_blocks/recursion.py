@@ -7,7 +7,7 @@ from treefold._blocks.compilable import Builder, Closure
 from treefold._blocks.inference import IOBase, on_failure, tie, transaction
 from treefold._blocks.run import Run
 from treefold._blocks.trail import blame
-from treefold._record.pausing import fork, is_deep, too_deep
+from treefold._pause.runner import fork, is_deep, too_deep
 
 _LOOK_EVERY = 8  # levels, at how deep Python's stack is
 

@@ -19,9 +19,9 @@ from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.signature import Signature
 from treefold._ir.structure import statics
 from treefold._ops.signature import Recorded
+from treefold._pause.reading import Reader
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
-from treefold._record.reading import Reader
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights
 from treefold._torch.facts import facts

@@ -24,10 +24,10 @@ from treefold._ir.signature import Batch
 from treefold._ir.structure import build, statics
 from treefold._ir.values import materialise
 from treefold._ops.signature import Recorded
+from treefold._pause.reading import Reader
 from treefold._ragged.arrays import ints
 from treefold._record.builder import Entry, TapeBuilder, runaway
 from treefold._record.pending import Pending, PendingGroup, tracked_anchor
-from treefold._record.reading import Reader
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor
 from treefold._torch.internals import shares_memory, tensors_among, version

@@ -20,9 +20,9 @@ from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
 from treefold._ops.context import context
+from treefold._pause.reading import Reader
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._record.reading import Reader
 from treefold._torch.applying import Apply, Interception, apply_without_node, skip_if_unreached
 from treefold._torch.internals import GET_DATA, tensors_among, version, without_function_modes
 from treefold._torch.mode import TRAINING

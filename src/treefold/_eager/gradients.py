@@ -17,9 +17,9 @@ from treefold._eager.groups import point_at, record
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
+from treefold._pause.reading import Reader
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._record.reading import Reader
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
 

@@ -32,17 +32,17 @@ from treefold._ops.context import context, switched
 from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
+from treefold._pause.isolation import Isolation
+from treefold._pause.reading import Ended, Reader
+from treefold._pause.runner import Runner, Stop
+from treefold._pause.sharing import Sharing
 from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_slow
 from treefold._record.builder import CALLS_PER_LEVEL, TapeBuilder
 from treefold._record.evaluator import Evaluator, all_values_of
-from treefold._record.isolation import Isolation
-from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Example, Pending
-from treefold._record.reading import Ended, Reader
-from treefold._record.sharing import Sharing
 from treefold._record.signatures import SignatureCache
-from treefold._record.state import Outside
+from treefold._record.thread_state import Outside
 from treefold._record.weights import Weights
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import Executor

@@ -9,7 +9,7 @@ from torch import Tensor
 from treefold._ir.structure import call_with
 from treefold._ops.context import INSIDE_OPERATION
 from treefold._ops.signature import Recorded
-from treefold._record.state import Outside
+from treefold._record.thread_state import Outside
 from treefold._state.dry_run import dry_run
 from treefold._torch.mode import TRAINING
 from treefold._trace.vectorise import tensors_in

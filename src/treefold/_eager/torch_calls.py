@@ -29,9 +29,9 @@ from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target
+from treefold._pause.reading import Reader
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._record.reading import Reader
 from treefold._record.shortcuts import INDEXING, Lifted
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights

@@ -19,8 +19,8 @@ from treefold._ir.values import Setting
 from treefold._model.results import Assemble, Results
 from treefold._model.unbatched import run_plainly
 from treefold._ops.context import switched
-from treefold._record.isolation import Isolation
-from treefold._record.sharing import Sharing
+from treefold._pause.isolation import Isolation
+from treefold._pause.sharing import Sharing
 from treefold._torch.internals import ends_recomputing
 
 Collect = Callable[[Results, Sequence[Any]], Assemble]

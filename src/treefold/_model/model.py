@@ -35,12 +35,12 @@ from treefold._ops.memory import forget_outcomes
 from treefold._ops.namespace import NameCache, Namespace
 from treefold._ops.target import Marked, unmarked
 from treefold._ops.wrapper import Wrapper
+from treefold._pause.isolation import Isolation
+from treefold._pause.sharing import Sharing
 from treefold._plan.layout import Layout
 from treefold._plan.planner import make_plan
 from treefold._record.advice import warn_once
-from treefold._record.isolation import Isolation
-from treefold._record.sharing import Sharing
-from treefold._record.state import restoring
+from treefold._record.thread_state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
 from treefold._state.reach import Wraps
 from treefold._torch.clock import PLANNING, phase

@@ -14,10 +14,10 @@ from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
+from treefold._pause.isolation import Isolation
+from treefold._pause.reading import Ended
 from treefold._record.evaluator import all_values_of
-from treefold._record.isolation import Isolation
 from treefold._record.pending import Example, Pending
-from treefold._record.reading import Ended
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor
 from treefold._torch.internals import versions

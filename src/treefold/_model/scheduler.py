@@ -18,10 +18,10 @@ from treefold._model.rounds import Rounds
 from treefold._model.stale import out_of_date, unwoven
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
-from treefold._record.isolation import Isolation
+from treefold._pause.isolation import Isolation
+from treefold._pause.sharing import Sharing
 from treefold._record.pending import Pending
-from treefold._record.sharing import Sharing
-from treefold._record.state import TorchState, restoring
+from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.settings import current_settings

@@ -24,7 +24,7 @@ from treefold._ops.target import Marked, Target, may_mix_rows
 from treefold._ragged.ragged import as_group
 from treefold._record.builder import Entry, TapeBuilder
 from treefold._record.shortcuts import Shortcuts
-from treefold._record.state import Outside
+from treefold._record.thread_state import Outside
 from treefold._run.blame import name_operation
 from treefold._state.dry_run import plain_saving
 from treefold._state.snapshot import Snapshot

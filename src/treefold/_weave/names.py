@@ -25,7 +25,7 @@ from treefold._ops.namespace import Namespace, global_name
 from treefold._ops.probe import Prober
 from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
-from treefold._record.state import TorchState
+from treefold._record.thread_state import TorchState
 from treefold._record.weights import Recipe, Weights
 from treefold._torch.clock import PROBING, phase
 from treefold._torch.internals import without_function_modes

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from greenlet import GreenletExit, getcurrent, greenlet
 
 from treefold._ops.context import context
-from treefold._record.state import TorchState
+from treefold._record.thread_state import TorchState
 from treefold._torch.internals import (
     function_modes,
     hooks_and_dispatch_modes,

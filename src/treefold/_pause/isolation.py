@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop
-from treefold._record.pausing import Stop
+from treefold._pause.runner import Stop
+from treefold._pause.sharing import Sharing, about_changing
 from treefold._record.pending import Example
-from treefold._record.sharing import Sharing, about_changing
 from treefold._state.arguments import SavedArguments
 from treefold._state.memory import arrays_of_tensors, write_to_overlap
 from treefold._state.places import Held, Numbers, Place

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop
 from treefold._ops.context import INSIDE_OPERATION, context
+from treefold._pause.isolation import Isolation
+from treefold._pause.runner import Runner, Stop
 from treefold._plan.plan import Output
 from treefold._ragged.arrays import ints
 from treefold._ragged.ragged import as_group
 from treefold._record.builder import CALLS_PER_READ, TapeBuilder
 from treefold._record.evaluator import Evaluator, all_values_of
-from treefold._record.isolation import Isolation
-from treefold._record.pausing import Runner, Stop
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
-from treefold._record.state import Outside
+from treefold._record.thread_state import Outside
 from treefold._run.executor import Executor
 from treefold._torch.frames import users_line
 from treefold._torch.host import HOST
