@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
+from treefold._compile.operator_log import Location, Operator, OperatorLog
 from treefold._compile.rules import RULES, copy
 from treefold._compile.statements import Buffer, Eager, Statement, View, read_by
-from treefold._compile.tracing import Call, Place, Trace
 from treefold._compile.watch import BY_COUNT, MIXES_ROWS, Unfusable
 
 _DRAWS = {"bernoulli_", "uniform_", "normal_", "exponential_"}
@@ -37,7 +37,7 @@ class Lowering:
     """`counts` has, for each of the traces, the rows of each level. `levels` has each list's."""
 
     def __init__(
-        self, traces: Sequence[Trace], counts: Sequence[Sequence[int]], levels: Sequence[int]
+        self, traces: Sequence[OperatorLog], counts: Sequence[Sequence[int]], levels: Sequence[int]
     ) -> None:
         self.statements: list[Statement] = []
         self.drawn: list[tuple[Buffer, str, Any, torch.Tensor]] = []
@@ -70,17 +70,17 @@ class Lowering:
     def counting(self, level: int) -> View:
         return self._counters.setdefault(level, Buffer(torch.int64, 1, level, "count").whole())
 
-    def _shared(self, place: Place) -> Buffer:
+    def _shared(self, place: Location) -> Buffer:
         self._memories[place.memory] = _Memory(buffer := Buffer(place.dtype, 0, None), 0)
         return buffer
 
-    def _given(self, role: Any, *places: Sequence[Place]) -> list[Buffer]:
+    def _given(self, role: Any, *places: Sequence[Location]) -> list[Buffer]:
         buffers = [self._new(*pair).buffer for pair in zip(*places, strict=True)]
         for slot, buffer in enumerate(buffers):
             buffer.role, buffer.slot, buffer.tangents = role, slot, (role == "tangent") << slot
         return buffers
 
-    def _rows(self, a: Place, b: Place) -> tuple[int | None, int | None]:
+    def _rows(self, a: Location, b: Location) -> tuple[int | None, int | None]:
         """The dimension that runs over rows, and their level."""
         if len(a.shape) != len(b.shape):
             raise Unfusable(BY_COUNT)
@@ -94,7 +94,7 @@ class Lowering:
                 return axes[0], level
         raise Unfusable(MIXES_ROWS)
 
-    def _new(self, a: Place, b: Place) -> View:
+    def _new(self, a: Location, b: Location) -> View:
         """The first tensor over some memory."""
         axis, level = self._rows(a, b)
         if axis is None or level is None:
@@ -105,7 +105,7 @@ class Lowering:
             self._memories[a.memory] = _Memory(buffer, a.shape[axis] // count * a.strides[axis])
         return self._view(a, b)
 
-    def _view(self, a: Place, b: Place) -> View:
+    def _view(self, a: Location, b: Location) -> View:
         if a.memory not in self._memories:  # the operation has made it from Python's numbers
             self.constants[self._shared(a)] = self._traces[0].tensors[a.memory].detach()
         (buffer, step), (axis, level) = self._memories[a.memory], self._rows(a, b)
@@ -137,7 +137,7 @@ class Lowering:
 
     def _views(self, a: Any, b: Any, may_grow: bool = False) -> Any:
         """Arguments with a view for each tensor. Any number must be the same in both traces."""
-        if type(a) is Place:
+        if type(a) is Location:
             return self._view(a, b)
         if isinstance(a, dict):
             return {key: self._views(x, b[key], may_grow) for key, x in a.items()}
@@ -152,7 +152,7 @@ class Lowering:
             if a.is_backward == backward:
                 self._add_call(a, b)
 
-    def _add_call(self, a: Call, b: Call) -> None:
+    def _add_call(self, a: Operator, b: Operator) -> None:
         name = a.op.overloadpacket.__name__
         is_shared = all(
             self._rows(*pair)[1] is None for pair in zip(a.results, b.results, strict=True)
@@ -178,7 +178,7 @@ class Lowering:
         else:
             raise Unfusable(f"it calls {name}, or its derivative does")
 
-    def _rewritten(self, a: Place, b: Place, old: View) -> View:
+    def _rewritten(self, a: Location, b: Location, old: View) -> View:
         """A write makes a new buffer, so that each is complete before anything reads it."""
         buffer, step = self._memories[a.memory]
         if buffer.role != "own" or buffer in self.weights or buffer in self.constants:
@@ -199,7 +199,7 @@ class Lowering:
         sample = self._traces[0].drawn[len(self.drawn)]
         self.drawn.append((out.buffer, _DRAWS_NEW.get(name, name), numbers, sample))
 
-    def _add_eager(self, call: Call, args: Any, kwargs: Any, results: list[View]) -> None:
+    def _add_eager(self, call: Operator, args: Any, kwargs: Any, results: list[View]) -> None:
         inputs: list[View] = []
         tree_map_only(View, inputs.append, (args, kwargs), is_leaf=lambda x: type(x) is View)
         has_rows = any(x.rows is not None for x in inputs)
@@ -207,7 +207,7 @@ class Lowering:
             raise Unfusable(MIXES_ROWS)
         self.add(Eager(call.op, tuple(args), kwargs, results, inputs))
 
-    def _is_owners(self, view: View, place: Place) -> bool:
+    def _is_owners(self, view: View, place: Location) -> bool:
         """Whether it is the call of each member. The sample's lengths are too odd to be others."""
         if (offsets := self._offsets.get(view.rows or 0)) is None:
             return False

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from treefold._compile import build
 from treefold._compile.lowering import Lowering, is_known
-from treefold._compile.source import Source
+from treefold._compile.operator_log import OperatorLog
+from treefold._compile.source import CppSource
 from treefold._compile.stages import Stages
 from treefold._compile.statements import Buffer, Eager, Product, View, read_by
-from treefold._compile.tracing import Trace
 from treefold._compile.watch import Unfusable
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import bounds, ints
@@ -46,7 +46,7 @@ class Program:
         self.level_lists = [0, *map(list(levels).index, range(1, self.levels))]
         counts = [x[: self.levels] for x in _COUNTS]
         batches = [self._batch(sample, own, levels) for own in counts]
-        traces = [Trace(function, batch, weights, is_known) for batch in batches]
+        traces = [OperatorLog(function, batch, weights, is_known) for batch in batches]
         self.stages = stages = Stages(Lowering(traces, counts, levels))
         self.sample = traces[0].batch, traces[0].outcome
         self._sparse = _behind(
@@ -56,7 +56,7 @@ class Program:
                 if x and sparse
             ]
         )
-        self.source = source = Source(stages, self.levels)
+        self.source = source = CppSource(stages, self.levels)
         self._library = build.load(source.text, signature.name)
         self.header = self._header(levels)
         """The fields of the runtime's `Operation` that never change."""

@@ -25,7 +25,7 @@ _TYPES = {
 _MAX_ON_STACK, _MAX_ROW = 2**12, 2**22  # bytes
 
 
-class Source:
+class CppSource:
     def __init__(self, stages: Stages, levels: int) -> None:
         self._stages, self._names = stages, dict[Buffer, str]()
         self._whole = {*stages.saved, *(x for x, *_ in stages.drawn)}

@@ -16,7 +16,7 @@ from treefold._compile.statements import Buffer, Product
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Bools, Ints, ints, slices
-from treefold._run.buffers import Buffers, Gradients
+from treefold._run.buffers import Buffers, GradientBuffers
 from treefold._run.liveness import Liveness
 from treefold._run.weights import added
 from treefold._torch.graph import edges_of
@@ -286,7 +286,9 @@ class Walk:
         found: Bools = np.bincount(groups.ravel(), is_live)[firsts.argsort()] > 0
         return found
 
-    def _backward_frame(self, kind: int, values: dict[Any, Any], gradients: Gradients) -> _Frame:
+    def _backward_frame(
+        self, kind: int, values: dict[Any, Any], gradients: GradientBuffers
+    ) -> _Frame:
         program, sizes = self._programs[kind], self._sizes[kind]
         stages, row = program.stages, sum(x.size * x.dtype.itemsize for x in program.stages.emitted)
         usual = max(thresholds.emitted_bytes // max(row, 1), 512)

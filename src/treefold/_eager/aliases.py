@@ -21,7 +21,7 @@ from treefold._ops.regrouping import UNBIND
 from treefold._ops.signature import Recorded
 from treefold._ragged.arrays import ints
 from treefold._record.builder import TapeBuilder
-from treefold._record.memory import Held
+from treefold._record.memory import Reachable
 from treefold._record.pending import values_of
 from treefold._torch.facts import facts
 from treefold._torch.internals import shares_memory, without_function_modes
@@ -31,7 +31,7 @@ REAL = -1
 """The family of the views of weights."""
 
 
-class Place(NamedTuple):
+class Region(NamedTuple):
     """Where a value lies in the memory of another, its root."""
 
     root: int
@@ -41,9 +41,9 @@ class Place(NamedTuple):
     detached: bool = False
 
     @staticmethod
-    def whole(value: int, type: RowType) -> "Place":
+    def whole(value: int, type: RowType) -> "Region":
         with without_function_modes():
-            return Place(value, type, torch.arange(type.numel, device="cpu").view(type.shape))
+            return Region(value, type, torch.arange(type.numel, device="cpu").view(type.shape))
 
 
 class _View(NamedTuple):
@@ -84,7 +84,7 @@ class Aliases:
         self._builder, self._tape, self._calls_seen = builder, builder.tape, 0
         self.strides, self._number = strides, number
         self._families: dict[int, int] = {}
-        self._places: dict[int, Place | _View | None] = {}  # None if it cannot be followed
+        self._places: dict[int, Region | _View | None] = {}  # None if it cannot be followed
         self._parts: dict[int, Part] = {}
         self._roots: set[int] = set()
         self._marks: list[tuple[int, Notes]] = []  # until `catch_up` has found their families
@@ -107,9 +107,9 @@ class Aliases:
             return True
         return bool(len(self._tape) and cast(Recorded, self._tape.maker(value)).outcome.views)
 
-    def place(self, value: int, type: RowType) -> Place | None:
+    def place(self, value: int, type: RowType) -> Region | None:
         """None if the view cannot be followed, as when an operation returns it."""
-        known = self._places[value] if value in self._places else Place.whole(value, type)
+        known = self._places[value] if value in self._places else Region.whole(value, type)
         if isinstance(known, _View):
             known = self._places[value] = self._followed(value, type, known)
         if known is None or (part := self._parts.get(known.root)) is None:
@@ -126,7 +126,7 @@ class Aliases:
         known, part = self._places.get(value), self._parts.get(value)
         found = [part.base] if part else []
         if known is not None:
-            found += [known.root] if isinstance(known, Place) else known.operands
+            found += [known.root] if isinstance(known, Region) else known.operands
         return found
 
     def make_roots(self, values: Iterable[int]) -> None:
@@ -169,7 +169,7 @@ class Aliases:
                 )
             notes.uncopied.pop()
 
-    def put(self, value: int, place: Place) -> None:
+    def put(self, value: int, place: Region) -> None:
         self._families[value] = self._families[place.root] = place.root
         self._places[value] = place
 
@@ -234,7 +234,7 @@ class Aliases:
                     view = _View(signature, operands, cast(int, slot), place + row)
                     self._families[value], self._places[value] = family, view if follows else None
 
-    def _followed(self, value: int, type: RowType, view: _View) -> Place | None:
+    def _followed(self, value: int, type: RowType, view: _View) -> Region | None:
         signature, operands, slot, result = view
         types, function = [x.type for x in signature.arguments], signature.target.function
         base = self.place(operands[slot], types[slot])
@@ -262,14 +262,14 @@ class Aliases:
         if may_copy and not self.strides.ask(
             operands[slot], types[slot], lambda x: shares_memory(taken(x), x)
         ):
-            return Place.whole(value, type)
+            return Region.whole(value, type)
         with without_function_modes():
             elements = taken(base.elements.contiguous())  # so that any `view` works
         detaches = function in (Tensor.detach, torch.detach) or not signature.call_mode.grad
         return base._replace(elements=elements, detached=base.detached or detaches)
 
 
-def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
+def held_values(builder: TapeBuilder, aliases: Aliases) -> Reachable | None:
     """None while some code holds values by their bare numbers."""
     if builder.pins:
         return None
@@ -283,4 +283,4 @@ def held_values(builder: TapeBuilder, aliases: Aliases) -> Held | None:
         if new := set(aliases.behind(value)) - found:
             found |= new
             values += new
-    return Held(ints(values), share_memory)
+    return Reachable(ints(values), share_memory)

@@ -13,7 +13,7 @@ from treefold._device.staged import DATA
 from treefold._eager.aliases import Aliases
 from treefold._eager.deferred import Deferred, make_deferred_calls, resolved
 from treefold._eager.groups import record
-from treefold._eager.replay import Replay
+from treefold._eager.replay import Rehearsal
 from treefold._eager.saved import Saved
 from treefold._eager.strides import Strides
 from treefold._eager.writes import Writes, can_adopt
@@ -43,7 +43,7 @@ class Effects:
         self._builder, self._reader, self._observer = builder, reader, executor.observer
         self.weaving, self._grad = weaving, torch.is_grad_enabled()
         self._examples = executor.examples
-        replay = Replay(reader.outside, executor.device)
+        replay = Rehearsal(reader.outside, executor.device)
         self.aliases = aliases = Aliases(builder, Strides(builder, replay), self._number)
         self.saved = Saved(builder, aliases, replay)
         self.writes = Writes(builder, aliases, self.saved)

@@ -43,7 +43,7 @@ def unseen_function() -> NeedsLoop:
     )
 
 
-class Functions:
+class AutogradFunctions:
     def __init__(
         self, builder: TapeBuilder, reader: Reader, effects: Effects, changes: Changes
     ) -> None:

@@ -56,7 +56,7 @@ class Placement:
     def __init__(self, constants: Constants, weights: Weights, weaving: bool) -> None:
         self._constants, self._weights = constants, weights
         self._home = home = constants.setting.device
-        self.stages = context.is_stand_in or (home.type not in ("cpu", "meta") and not weaving)
+        self.stages = context.is_host_copy or (home.type not in ("cpu", "meta") and not weaving)
         self.is_spread = constants.setting.is_spread
         """Whether any weight or value is away from the model's device."""
         self.is_needed = self.is_spread or home != HOST
@@ -101,7 +101,7 @@ class Placement:
         if any(type(x) not in (Tensor, Staged, torch.nn.Parameter) for x in tensors):
             return None
         with without_function_modes():
-            if context.is_stand_in:
+            if context.is_host_copy:
                 return self._as_if_sent(func, *args, **kwargs) if func is Tensor.to else None
             if func in MOVES:
                 return self._sent(func, *args, **kwargs)

@@ -15,7 +15,7 @@ from treefold._torch.mode import TRAINING
 from treefold._trace.vectorise import tensors_in
 
 
-class Replay:
+class Rehearsal:
     def __init__(self, outside: Outside, device: torch.device) -> None:
         self._outside, self._device = outside, device
 

@@ -185,7 +185,7 @@ def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     with without_function_modes():
         device, dtype = destination(func, x, *args, **options)
     names_host = func is Tensor.cpu or any(type(y) is str for y in (*args, *options.values()))
-    if context.is_stand_in and names_host:
+    if context.is_host_copy and names_host:
         raise RuntimeError("a copy of the model on the host cannot tell this from staying at home")
     if device == x.device:
         by_tensor = any(isinstance(y, Tensor) for y in (*args, *options.values()))

@@ -78,7 +78,7 @@ class _Split:
     """Those that were used since, as they are now."""
 
 
-class Rows:
+class RowIndexer:
     def __init__(
         self, builder: TapeBuilder, aliases: Aliases, writes: Writes, weights: Weights
     ) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treefold._eager.aliases import Aliases
-from treefold._eager.replay import Replay
+from treefold._eager.replay import Rehearsal
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import first_positions
 from treefold._ops.builtin import BuiltinSignature
@@ -22,7 +22,7 @@ from treefold._torch.internals import shares_memory
 
 
 class Saved:
-    def __init__(self, builder: TapeBuilder, aliases: Aliases, replay: Replay) -> None:
+    def __init__(self, builder: TapeBuilder, aliases: Aliases, replay: Rehearsal) -> None:
         self._builder, self._aliases, self._replay = builder, aliases, replay
         self._places: dict[Hashable, list[int] | None] = {}
         self._spent: set[int] = set()

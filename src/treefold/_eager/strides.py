@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from treefold._eager.replay import Replay
+from treefold._eager.replay import Rehearsal
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.tape import Call
@@ -31,7 +31,7 @@ _UNKNOWN: tuple[Steps, ...] = ()
 
 
 class Strides:
-    def __init__(self, builder: TapeBuilder, replay: Replay) -> None:
+    def __init__(self, builder: TapeBuilder, replay: Rehearsal) -> None:
         self._builder, self._replay = builder, replay
         self._found: dict[int, Sequence[Steps] | None] = {}
         """By value: its strides both ways, None if it is contiguous, or `_UNKNOWN`."""

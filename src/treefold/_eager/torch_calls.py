@@ -17,12 +17,12 @@ from treefold._device.staged import DATA, Staged, unstage_for
 from treefold._eager.changes import Changes, writes_in_place
 from treefold._eager.deferred import Deferred, deferred_results, make_deferred_calls, resolved
 from treefold._eager.effects import Effects, pending_in
-from treefold._eager.functions import INTERCEPTION, Functions, unseen_function
+from treefold._eager.functions import INTERCEPTION, AutogradFunctions, unseen_function
 from treefold._eager.gradients import Gradients, only_if_reached
 from treefold._eager.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
 from treefold._eager.placement import MAY_BE_STAGED, Placement
 from treefold._eager.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
-from treefold._eager.rows import ROW_CALLS, Rows
+from treefold._eager.rows import ROW_CALLS, RowIndexer
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.rows import RowType, Slot
@@ -102,8 +102,8 @@ class TorchCalls(TorchFunctionMode):
         )
         effects.before_write = self.changes.before_write
         self.gradients = Gradients(builder, reader, effects)
-        self.functions = Functions(builder, reader, effects, self.changes)
-        self.rows = Rows(builder, aliases, writes, weights)
+        self.functions = AutogradFunctions(builder, reader, effects, self.changes)
+        self.rows = RowIndexer(builder, aliases, writes, weights)
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self._arguments = LiftedArguments(builder, weights, effects.writes)

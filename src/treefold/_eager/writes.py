@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from treefold._device.staged import DATA, device_of, stage
-from treefold._eager.aliases import REAL, Aliases, Place
+from treefold._eager.aliases import REAL, Aliases, Region
 from treefold._eager.deferred import resolved
 from treefold._eager.groups import point_at, record
 from treefold._eager.saved import Saved
@@ -123,7 +123,7 @@ class Writes:
         return root != REAL and (not constants.is_tensor(root) or root in constants.owned)
 
     def _spread(
-        self, x: Pending, new: Pending, place: Place, others: list[tuple[Pending, Place]]
+        self, x: Pending, new: Pending, place: Region, others: list[tuple[Pending, Region]]
     ) -> None:
         """As in torch, each view is taken anew, so that its gradient goes through the root."""
         root = self._builder.pending(place.root_type, place.root)
@@ -145,7 +145,7 @@ class Writes:
                 self._aliases.catch_up()
                 self._aliases.put(y.value, own._replace(root=root.value))
 
-    def _view(self, root: Pending, place: Place) -> Pending:
+    def _view(self, root: Pending, place: Region) -> Pending:
         with torch.set_grad_enabled(self._grad):
             view = _take(root, place)
             return record(Tensor.detach, view) if place.detached else view
@@ -218,7 +218,7 @@ class Writes:
                     "written into. Ask it of a clone, and use that."
                 )
 
-    def _find(self, x: Tensor) -> tuple[Pending, Place | None] | None:
+    def _find(self, x: Tensor) -> tuple[Pending, Region | None] | None:
         """The stand-in for all of a tensor's memory, and its place there unless it is that."""
         with without_function_modes():
             found = x.layout == torch.strided and self._adopted.get(x.untyped_storage())
@@ -237,11 +237,11 @@ class Writes:
             return root, None
         with without_function_modes():
             is_detached = self._grad and not self._has_its_history(x, found)
-            place = Place.whole(root.value, root.row_type)
+            place = Region.whole(root.value, root.row_type)
             elements = place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
         return root, place._replace(elements=elements, detached=is_detached)
 
-    def _stand_in(self, root: Pending, place: Place | None) -> Pending:
+    def _stand_in(self, root: Pending, place: Region | None) -> Pending:
         if place is None:
             return root
         view = self._view(root, place)
@@ -298,7 +298,7 @@ def _unseen_change(type: RowType) -> NeedsLoop:
     )
 
 
-def _coordinates(place: Place) -> list[Tensor] | None:
+def _coordinates(place: Region) -> list[Tensor] | None:
     """In deterministic mode, which refuses the quicker `put_` and so the derivative of `take`."""
     if not (torch.are_deterministic_algorithms_enabled() and place.root_type.shape):
         return None
@@ -306,14 +306,14 @@ def _coordinates(place: Place) -> list[Tensor] | None:
         return list(torch.unravel_index(place.elements, place.root_type.shape))
 
 
-def _put(root: Pending, place: Place, x: Pending) -> None:
+def _put(root: Pending, place: Region, x: Pending) -> None:
     if index := _coordinates(place):
         record(Tensor.index_put_, root, index, x)
     else:
         record(Tensor.put_, root, place.elements, x)
 
 
-def _take(root: Pending, place: Place) -> Pending:
+def _take(root: Pending, place: Region) -> Pending:
     index = _coordinates(place)
     call = (
         (torch.ops.aten.index.Tensor, root, index) if index else (torch.take, root, place.elements)
@@ -353,7 +353,7 @@ def _is_anchored(x: Pending) -> bool:
     return tracked_anchor(x) is not None
 
 
-def _is_whole(place: Place) -> bool:
+def _is_whole(place: Region) -> bool:
     with without_function_modes():
-        whole = Place.whole(place.root, place.root_type).elements
+        whole = Region.whole(place.root, place.root_type).elements
         return place.elements.shape == whole.shape and torch.equal(place.elements, whole)

@@ -30,13 +30,13 @@ _MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each
 
 
 @dataclass(frozen=True)
-class Step:
+class ReportedStep:
     """One batched call: the name of its operation, how many calls it holds, and their types.
 
     Examples:
         >>> report = td.explain(td.autobatch(td.batched(torch.sin)), torch.ones(5))
         >>> report.steps[0]
-        Step(op='sin', rows=5, arguments='float32[]', batched=True, how='stacked')
+        ReportedStep(op='sin', rows=5, arguments='float32[]', batched=True, how='stacked')
     """
 
     op: str
@@ -59,8 +59,8 @@ class Report:
     """
 
     examples: int
-    steps: list[Step]
-    _calls: list[picture.Call]
+    steps: list[ReportedStep]
+    _calls: list[picture.Dot]
     not_traced: dict[str, str] = field(default_factory=dict)
     """For each function whose torch calls were recorded though it is `traced`, where and why."""
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
@@ -89,7 +89,7 @@ class Report:
         ]
         if (hidden := len(lines) - _MAX_LINES) > 1:
             lines[_MAX_LINES // 2 : -_MAX_LINES // 2] = [("", f"({hidden:,} more)", "", "", "")]
-        width = 4 + any(step.how != Step.how for step in self.steps)
+        width = 4 + any(step.how != ReportedStep.how for step in self.steps)
         header = ("step", "operation", "rows", "arguments", "how")[:width]
         head = f"examples: {self.examples:,}, calls: {calls.total():,}, steps: {len(self.steps):,}"
         singly = Counter(step.op for step in self.steps if not step.batched)
@@ -174,8 +174,8 @@ class _Notes:
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        self.steps: list[Step] = []
-        self.calls: list[picture.Call] = []
+        self.steps: list[ReportedStep] = []
+        self.calls: list[picture.Dot] = []
         self._makers: dict[int, int] = {}
         self._drawn: Counter[int] = Counter()
 
@@ -184,7 +184,7 @@ class _Notes:
             self._add(signature, batch)
             self._count(signature, self.steps[-1])
 
-    def _count(self, signature: Signature, step: Step) -> None:
+    def _count(self, signature: Signature, step: ReportedStep) -> None:
         seen, member = self.findings, getattr(signature, "_member", signature)
         seen.calls[step.op] += step.rows
         seen.steps[step.op] += 1
@@ -203,12 +203,14 @@ class _Notes:
         how = (
             "packed"
             if any(x.type.varies for x in signature.arguments + signature.results)
-            else Step.how
+            else ReportedStep.how
         )
         if signature.obstacle:
             how = f"{'singly' if signature.singly else 'by size'}: it {signature.obstacle}"
         arguments = ", ".join(map(str, signature.arguments))
-        self.steps.append(Step(signature.name, batch.rows, arguments, not signature.singly, how))
+        self.steps.append(
+            ReportedStep(signature.name, batch.rows, arguments, not signature.singly, how)
+        )
         jagged.watch.counts, trace.watch.singly = [], []
 
     def end_step(self) -> None:
@@ -244,7 +246,7 @@ class _Notes:
             makers = dict.fromkeys(self._makers[x] for x in operands if x in self._makers)
             sources = [x for x in makers if self.calls[x].example == example]
             self._makers.update(dict.fromkeys(made, len(self.calls)))
-            self.calls.append(picture.Call(example, step, sources))
+            self.calls.append(picture.Dot(example, step, sources))
 
 
 def _padding(counts: Sequence[tuple[int, int]]) -> float:

@@ -11,7 +11,7 @@ _COLOURS = "#0072b2 #e69f00 #009e73 #cc79a7 #56b4e9 #d55e00 #8c6d31 #6a51a3".spl
 _OTHER, _MAX_BARS, _BAR, _PANEL, _MARGIN, _TOP = "#888888", 24, 18, 150, 16, 64
 
 
-class Call(NamedTuple):
+class Dot(NamedTuple):
     example: int
     step: int
     sources: list[int]
@@ -19,7 +19,7 @@ class Call(NamedTuple):
 
 
 def draw(
-    examples: int, steps: Sequence[tuple[str, int]], calls: Sequence[Call], animate: bool
+    examples: int, steps: Sequence[tuple[str, int]], calls: Sequence[Dot], animate: bool
 ) -> str:
     """`steps` are each an operation and its rows. `calls` are those of the examples to show."""
     colours = dict(zip(dict.fromkeys(op for op, _ in steps), _COLOURS, strict=False))
@@ -92,7 +92,7 @@ def _bars(steps: Sequence[tuple[str, int]]) -> list[tuple[int, int, str, int]]:
 
 
 def _places(
-    calls: Sequence[Call], example: int, left: int, height: int
+    calls: Sequence[Dot], example: int, left: int, height: int
 ) -> dict[int, tuple[float, float]]:
     """Inputs at the bottom, in the order they are read; each other call above its sources."""
     own = [index for index, call in enumerate(calls) if call.example == example]
@@ -114,7 +114,7 @@ def _places(
     }
 
 
-def _inputs(calls: Sequence[Call], own: list[int]) -> Iterator[int]:
+def _inputs(calls: Sequence[Dot], own: list[int]) -> Iterator[int]:
     seen, stack = set(), own[:]
     while stack:
         if (index := stack.pop()) not in seen:

@@ -22,10 +22,10 @@ class Keyed(NamedTuple):
     keys: tuple[Hashable, ...]
 
 
-Kind = type | Keyed
+Shell = type | Keyed
 
 
-def split(value: Any) -> tuple[Kind, Sequence[Any]] | None:
+def split(value: Any) -> tuple[Shell, Sequence[Any]] | None:
     """The kind and items of a container whose length is fixed. None for all else, lists too."""
     kind = type(value)
     if isinstance(value, tuple):
@@ -38,14 +38,14 @@ def split(value: Any) -> tuple[Kind, Sequence[Any]] | None:
     return None
 
 
-def split_any(value: Any) -> tuple[Kind, Sequence[Any]] | None:
+def split_any(value: Any) -> tuple[Shell, Sequence[Any]] | None:
     """`split`, for lists and slices too."""
     if type(value) is slice:
         return slice, (value.start, value.stop, value.step)
     return (list, value) if isinstance(value, list) else split(value)
 
 
-def columns(items: Sequence[Any]) -> tuple[Kind, list[Sequence[Any]]] | None:
+def columns(items: Sequence[Any]) -> tuple[Shell, list[Sequence[Any]]] | None:
     """The kind of some like containers, and what they have in each place. None for others."""
     if not items or not (first := split(items[0])):
         return None
@@ -63,7 +63,7 @@ def columns(items: Sequence[Any]) -> tuple[Kind, list[Sequence[Any]]] | None:
     return kind, list(zip(*rows, strict=True))
 
 
-def join(kind: Kind, items: Iterable[Any]) -> Any:
+def join(kind: Shell, items: Iterable[Any]) -> Any:
     if not isinstance(kind, Keyed):
         return slice(*items) if kind is slice else getattr(kind, "_make", kind)(items)
     # Constructors are bypassed: they may check or convert fields that now hold a whole batch.
@@ -79,7 +79,7 @@ def map_leaves(function: Callable[[Any], Any], root: Any) -> Any:
     done: list[Any] = []
     rebuilt: dict[int, Any] = {}
     unfinished: set[int] = set()
-    stack: list[tuple[Any, tuple[Kind, Sequence[Any]] | None]] = [(root, None)]
+    stack: list[tuple[Any, tuple[Shell, Sequence[Any]] | None]] = [(root, None)]
     while stack:
         value, parts = stack.pop()
         if parts:

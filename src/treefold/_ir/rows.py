@@ -29,7 +29,7 @@ class RowType:
         "numel",
         "pattern",
         "shape",
-        "stand_in",
+        "proxy",
         "varies",
     )
     shape: torch.Size
@@ -41,7 +41,7 @@ class RowType:
     """0 if it varies."""
     pattern: "RowType"
     """The same with every size varying."""
-    stand_in: "RowType"
+    proxy: "RowType"
     """One of few types, which torch's argument parser treats as it does this one."""
 
     def __new__(
@@ -52,10 +52,10 @@ class RowType:
         new, shape, rank = super().__new__(cls), tuple(shape), len(shape)
         new.shape, new.dtype, new.varies = torch.Size(shape), dtype, VARIES in shape
         new.device, new.numel = device, 0 if new.varies else new.shape.numel()
-        pattern, stand_in = (VARIES,) * rank, (1 if new.numel == 1 else 2,) * rank
+        pattern, proxy = (VARIES,) * rank, (1 if new.numel == 1 else 2,) * rank
         new.pattern = new if shape == pattern else new.sized(pattern)
-        is_own = new.varies or (shape == stand_in and device is None)
-        new.stand_in = new if is_own else RowType(stand_in, dtype)
+        is_own = new.varies or (shape == proxy and device is None)
+        new.proxy = new if is_own else RowType(proxy, dtype)
         # Sizes may be ever new, so the table must not keep a type alive.
         ref = weakref.ref(new, partial(_row_types.pop, key := (shape, dtype, device)))
         return _row_types.setdefault(key, ref)() or new

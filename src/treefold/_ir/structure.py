@@ -19,7 +19,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from treefold._ir.containers import Kind, join, map_leaves, split_any
+from treefold._ir.containers import Shell, join, map_leaves, split_any
 from treefold._ir.rows import RowType, Slot
 from treefold._ragged.ragged import Ragged, offsets_of
 from treefold._torch.internals import version, without_function_modes
@@ -68,7 +68,7 @@ def _identity(value: Any) -> object:
 class Container(NamedTuple):
     """A tuple, list, dict or dataclass. Of kind `Ragged`, a list of lists: lengths, members."""
 
-    kind: Kind
+    kind: Shell
     items: tuple["Structure", ...]
 
     def __str__(self) -> str:

@@ -18,8 +18,8 @@ from torch.utils.data import get_worker_info
 from treefold._device.transfers import Parcel
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import ConstantRows, Setting
+from treefold._model.host_copy import HostCopies, HostModel
 from treefold._model.results import Assemble
-from treefold._model.stand_in import HostCopies, StandIn
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._plan.plan import Plan
@@ -28,7 +28,7 @@ from treefold._shipping import Shipped
 from treefold._torch.host import HOST
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, NamedSignature
-from treefold._weave.reads import Reads
+from treefold._weave.reads import Checksums
 from treefold._weave.weave import Weave
 
 _PLAN_VERSION = 2
@@ -85,7 +85,7 @@ class Schedule:
     _parcel: Parcel | None = None
     """For a model on a device, all that is to be copied there."""
     _version = 0
-    _reads: Sequence[Reads] = ()
+    _reads: Sequence[Checksums] = ()
     """What its weaves read of the model. If that has changed, `_originals` run instead."""
     _originals: tuple[list[Any], dict[str, Any]] | bytes | None = None
 
@@ -155,11 +155,11 @@ class Collator:
         return Schedule(len(items), items, kwargs)
 
     def _schedule(self, items: list[Any], kwargs: dict[str, Any]) -> Schedule:
-        is_stand_in = isinstance(model := self._model.cargo, StandIn)
-        with switched(is_stand_in=is_stand_in):
-            model = model.model if isinstance(model, StandIn) else model
+        is_host_copy = isinstance(model := self._model.cargo, HostModel)
+        with switched(is_host_copy=is_host_copy):
+            model = model.model if isinstance(model, HostModel) else model
             is_away = _home(model) != HOST
-            if is_away and (is_stand_in or get_worker_info()):
+            if is_away and (is_host_copy or get_worker_info()):
                 raise RuntimeError("a worker must not touch the device")
             weaves, planned = model._prepare(items, kwargs)
         schedule = Schedule(len(items), pickle.dumps(weaves) if get_worker_info() else weaves, {})
@@ -168,7 +168,7 @@ class Collator:
             schedule._originals = items, kwargs
         with suppress(pickle.PicklingError):
             schedule._planned = planned and cloudpickle.dumps(planned)
-            schedule._parcel = planned.parcel() if planned and (is_away or is_stand_in) else None
+            schedule._parcel = planned.parcel() if planned and (is_away or is_host_copy) else None
         return schedule
 
     def __getstate__(self) -> dict[str, Any]:
@@ -176,10 +176,10 @@ class Collator:
 
     def _for_worker(self) -> Shipped[Any]:
         model = self._model.cargo
-        if isinstance(model, StandIn) or _home(model) == HOST:
+        if isinstance(model, HostModel) or _home(model) == HOST:
             return self._model
         copies = vars(self).setdefault("_copies", HostCopies())
-        return Shipped(StandIn(model, model._setting(model._namespace()), copies))
+        return Shipped(HostModel(model, model._setting(model._namespace()), copies))
 
 
 def _home(model: Preparer) -> torch.device:

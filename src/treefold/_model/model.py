@@ -27,7 +27,7 @@ from treefold._model.rounds import Rounds
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
 from treefold._model.stale import out_of_date, unwoven
-from treefold._model.stream import Calls, stream
+from treefold._model.stream import Invocations, stream
 from treefold._model.unbatched import Experience, Trial
 from treefold._model.whole import run_whole
 from treefold._ops.context import context, switched
@@ -54,7 +54,7 @@ from treefold._torch.internals import (
 from treefold._torch.mode import current_mode
 from treefold._weave.conversion import convert
 from treefold._weave.reads import first_change
-from treefold._weave.weave import Call, Precision, Weave, merge_weaves, why_out_of_date
+from treefold._weave.weave import Invocation, Precision, Weave, merge_weaves, why_out_of_date
 from treefold._weave.weaving import weave_batch, weave_one
 
 MAX_CALLS = 2_000_000
@@ -146,7 +146,9 @@ class Autobatch(Wraps, Wrapper):
 
         def weave() -> Weave:
             with apart():
-                return weave_one(partial(self._weaver, 1), self._namespace(), Call(args, kwargs))
+                return weave_one(
+                    partial(self._weaver, 1), self._namespace(), Invocation(args, kwargs)
+                )
 
         return restoring(weave, self._forget)
 
@@ -181,7 +183,7 @@ class Autobatch(Wraps, Wrapper):
             [tensor(0), tensor(1), tensor(4)]
         """
         scheduler = Scheduler(self, max_examples, in_order=ordered)
-        return stream(scheduler, Calls(examples, kwargs), ordered, return_exceptions)
+        return stream(scheduler, Invocations(examples, kwargs), ordered, return_exceptions)
 
     def serve(self, *, max_examples: int = 64, max_queue: int = 1024) -> Server:
         """Run requests from threads or asyncio together, without gradients, on a thread of its own.
@@ -283,10 +285,10 @@ class Autobatch(Wraps, Wrapper):
             warn_once(namespace.cache, range(driver.count), lambda: advice)
         return result
 
-    def _call(self, calls: Sequence[Call], index: int) -> Any:
+    def _call(self, calls: Sequence[Invocation], index: int) -> Any:
         return self._function(*calls[index].args, **calls[index].kwargs)
 
-    def _run_alone(self, call: Call) -> Any:
+    def _run_alone(self, call: Invocation) -> Any:
         """For a scheduler, the result of one example that must not overlap with others."""
         setting = self._setting(self._namespace(), [call.args])
         new_executor = partial(Executor, None, setting.device)
@@ -369,7 +371,7 @@ class Autobatch(Wraps, Wrapper):
                 weaves = [weave_batch(recorder, function, items)]
         if any(weave._weights or weave._flags for weave in weaves):
             return weaves, None
-        is_fused = bool(self._fuser) and _is_on_host(setting) and not context.is_stand_in
+        is_fused = bool(self._fuser) and _is_on_host(setting) and not context.is_host_copy
         merged, layout = merge_weaves(weaves, namespace, setting), Layout(is_fused)
         if not all(x.is_cpu for _, rows, _ in merged.constants for x in as_list(rows)):
             return weaves, None
@@ -449,7 +451,7 @@ class Autobatch(Wraps, Wrapper):
         weaves = []
         for index, (weave,) in enumerate(examples):
             if not isinstance(weave, Weave):
-                weaver, call = partial(self._weaver, len(examples)), Call((weave,), {})
+                weaver, call = partial(self._weaver, len(examples)), Invocation((weave,), {})
                 if (weave := weave_one(weaver, self._namespace(), call, index))._obstacle:
                     raise ValueError(f"an example cannot run among weaves: {weave._obstacle}")
             elif weave._precision != precision:

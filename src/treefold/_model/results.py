@@ -17,7 +17,7 @@ from torch import Tensor
 
 from treefold._device.staged import Staged
 from treefold._device.transfers import moved, with_numbers
-from treefold._ir.containers import Keyed, Kind, join, map_leaves, split
+from treefold._ir.containers import Keyed, Shell, join, map_leaves, split
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Signature
 from treefold._ir.values import (
@@ -44,7 +44,7 @@ Assemble = Callable[[Sequence[Tensor]], Any]
 
 
 class _Form(NamedTuple):
-    kind: Kind
+    kind: Shell
     size: int
 
 

@@ -25,7 +25,7 @@ from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.settings import current_settings
-from treefold._weave.weave import Call, Weave
+from treefold._weave.weave import Invocation, Weave
 
 Result = TypeVar("Result")
 
@@ -41,7 +41,7 @@ class Model(Protocol):
 
     def _rounds(self, examples: Sequence[Any], isolation: Isolation) -> Rounds: ...
 
-    def _run_alone(self, call: Call) -> Any: ...
+    def _run_alone(self, call: Invocation) -> Any: ...
 
     def _namespace(self) -> Namespace: ...
 
@@ -70,7 +70,7 @@ class Scheduler:
         self._state = state._replace(mode=state.mode._replace(grad=False))
         self._rounds: Rounds | None = None
         self._scratch: dict[Any, Any] = {}
-        self._calls: dict[int, Call] = {}  # all that it was given, until they have an outcome
+        self._calls: dict[int, Invocation] = {}  # all that it was given, until they have an outcome
         self._waiting: set[int] = set()  # those that are to start, or to start again
         self._cancelled: set[int] = set()
         self.held: dict[int, Any] = {}
@@ -87,7 +87,7 @@ class Scheduler:
             return 0
         return max(self.max_examples - len(self), 0)
 
-    def advance(self, new: dict[int, Call]) -> dict[int, Any]:
+    def advance(self, new: dict[int, Invocation]) -> dict[int, Any]:
         """Run one round. Returns a result or a `Failure` for each example that has ended."""
         return self._entered(partial(self._advance, new))
 
@@ -117,7 +117,7 @@ class Scheduler:
         if rounds:
             rounds.__exit__()
 
-    def _advance(self, new: dict[int, Call]) -> dict[int, Any]:
+    def _advance(self, new: dict[int, Invocation]) -> dict[int, Any]:
         self._calls |= new
         woven = [i for i, (args, _) in new.items() if args and isinstance(args[0], Weave)]
         outcomes = self._each_alone_if_need_be(self._replay, woven) if woven else {}

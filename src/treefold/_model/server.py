@@ -12,7 +12,7 @@ from itertools import count, islice
 from typing import Any, Self
 
 from treefold._model.scheduler import Failure, Scheduler
-from treefold._weave.weave import Call
+from treefold._weave.weave import Invocation
 
 
 class _Request(Future[object]):
@@ -51,7 +51,7 @@ class Server:
         self._scheduler, self._max_queue, self._numbers = scheduler, max_queue, count()
         self._changed, self._is_closed = threading.Condition(), False
         self._open: dict[int, Future[Any]] = {}  # all that are accepted, until they are done
-        self._waiting: dict[int, Call] = {}
+        self._waiting: dict[int, Invocation] = {}
         self._thread = threading.Thread(target=self._work, name="treefold server", daemon=True)
         self._thread.start()
 
@@ -78,7 +78,7 @@ class Server:
                     f"and {self._max_queue} waiting. Try again later, or raise max_queue."
                 )
             index, future = next(self._numbers), _Request(self._thread)
-            self._open[index], self._waiting[index] = future, Call(args, kwargs)
+            self._open[index], self._waiting[index] = future, Invocation(args, kwargs)
             future.add_done_callback(partial(self._drop, index))
             self._changed.notify()
         return future

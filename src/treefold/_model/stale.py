@@ -4,7 +4,7 @@ from treefold._model.examples import Examples
 from treefold._ops.namespace import Namespace
 from treefold._record.advice import warn_once
 from treefold._run.blame import name_example
-from treefold._weave.weave import Call, Weave, why_out_of_date
+from treefold._weave.weave import Invocation, Weave, why_out_of_date
 
 
 def out_of_date(examples: Examples, namespace: Namespace) -> dict[int, str]:
@@ -12,7 +12,7 @@ def out_of_date(examples: Examples, namespace: Namespace) -> dict[int, str]:
     return why_out_of_date(_weaves_among(examples).values(), namespace)
 
 
-def unwoven(examples: Examples, causes: dict[int, str], namespace: Namespace) -> list[Call]:
+def unwoven(examples: Examples, causes: dict[int, str], namespace: Namespace) -> list[Invocation]:
     """The batch with each weave's example in its place. It raises if one has none."""
     weaves = _weaves_among(examples)
     origins = {index: x._origin for index, x in weaves.items()}
@@ -23,7 +23,7 @@ def unwoven(examples: Examples, causes: dict[int, str], namespace: Namespace) ->
         raise error
     advice = f"the examples run in place of their weaves, which is slower: {cause}"
     warn_once(namespace.cache, examples, lambda: advice)
-    return [x.call if (x := origins.get(i)) else Call(y, {}) for i, y in enumerate(examples)]
+    return [x.call if (x := origins.get(i)) else Invocation(y, {}) for i, y in enumerate(examples)]
 
 
 def _weaves_among(examples: Examples) -> dict[int, Weave]:

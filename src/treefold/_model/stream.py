@@ -7,12 +7,12 @@ from typing import Any
 from treefold._model.examples import Each
 from treefold._model.scheduler import Failure, Scheduler
 from treefold._model.sources import Source
-from treefold._weave.weave import Call
+from treefold._weave.weave import Invocation
 
 _AHEAD = 16  # times `max_examples`, the results that may wait behind a slow example
 
 
-class Calls:
+class Invocations:
     """The calls of a stream, which are made of its iterable's items only when there is room."""
 
     def __init__(self, examples: Iterable[Any], kwargs: dict[str, Any]) -> None:
@@ -25,8 +25,8 @@ class Calls:
         self.error: Exception | None = None
         """What the iterable has raised, after which it is asked no more."""
 
-    def take(self, count: int) -> dict[int, Call]:
-        items, calls = list[Any](), dict[int, Call]()
+    def take(self, count: int) -> dict[int, Invocation]:
+        items, calls = list[Any](), dict[int, Invocation]()
         own = {name: x.items for name, x in self._kwargs.items() if type(x) is Each}
         try:
             self._source.take(0 if self.error else count, items)
@@ -38,13 +38,13 @@ class Calls:
                 self.error = ValueError(f"{name} does not have one item for each example")
             del items[max(len(column) - self._count, 0) :]
         for index, item in enumerate(items, self._count):
-            calls[index] = Call((item,), self._kwargs | {k: x[index] for k, x in own.items()})
+            calls[index] = Invocation((item,), self._kwargs | {k: x[index] for k, x in own.items()})
         self._count += len(items)
         return calls
 
 
 def stream(
-    scheduler: Scheduler, calls: Calls, ordered: bool, return_exceptions: bool
+    scheduler: Scheduler, calls: Invocations, ordered: bool, return_exceptions: bool
 ) -> Generator[Any, None, None]:
     done, given = dict[int, Any](), 0
     with closing(scheduler):

@@ -32,7 +32,7 @@ class _Context(threading.local):
     """Where operations keep what they compute once per batch."""
     max_depth = sys.maxsize
     """Of forks outside a recorded batch."""
-    is_stand_in = False
+    is_host_copy = False
     """Whether the model is a copy on the host, which a worker has for one on a device."""
     checks_rows = True
     """Whether a probe refuses an operation that mixes rows. `check` says more about one."""

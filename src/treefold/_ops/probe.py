@@ -19,7 +19,7 @@ from treefold._ir.structure import Static, Structure, on_devices, slots, statics
 from treefold._ops.arguments import key_for
 from treefold._ops.context import context
 from treefold._ops.memory import Memory
-from treefold._ops.rows import Rows
+from treefold._ops.rows import RowTrials
 from treefold._ops.samples import counting, owner_of
 from treefold._ops.signature import call
 from treefold._ops.target import Target
@@ -100,7 +100,7 @@ class Prober:
             probed, seen = trial.observed(mixes_rows)
         if not (mixes_rows or probed.obstacle):
             others = OtherThreads()
-            rows = Rows(trial.run, slots(structure), sample, probed.is_random)
+            rows = RowTrials(trial.run, slots(structure), sample, probed.is_random)
             effect = observe(rows.on_far_numbers, probed.snapshot, is_for_one=False).effect
             mixes = not effect and rows.surely_mix()
             obstacle = effect or (not mixes and rows.why_they_may_mix()) or ""

@@ -31,7 +31,7 @@ Run = Callable[[Batch, AbstractContextManager[object]], Sequence[Tensor]]
 _MAX_ROWS, _MAX_NUMBERS = 1025, 2**20  # of the largest run, and of all that its calls make
 
 
-class Rows:
+class RowTrials:
     """Trials of one operation. `sample` is a batch whose first call serves for all of them."""
 
     def __init__(self, run: Run, slots: Sequence[Slot], sample: Batch, is_random: bool) -> None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from treefold._state.places import Gauge, Setting
+from treefold._state.places import Gauge, ModuleSetting
 from treefold._state.reach import Wraps
 from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
@@ -64,7 +64,7 @@ class Sharing:
             snapshot = Snapshot.of(Purpose.EXAMPLES, [self._function, hooks, *more])
             read, write = torch.get_default_dtype, torch.set_default_dtype
             snapshot.add_places([Gauge(None, read, write, "torch's default dtype")])
-            snapshot.add_places([Setting(x, vars(x), name) for x, name in _SWAPPED_BY_BLOCKS])
+            snapshot.add_places([ModuleSetting(x, vars(x), name) for x, name in _SWAPPED_BY_BLOCKS])
         if self.seeds and not snapshot.reach.usage.seeds:
             snapshot.add([torch.manual_seed])
         return snapshot

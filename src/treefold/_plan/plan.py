@@ -110,7 +110,7 @@ def simple_reads(reads: Sequence[Read]) -> Iterator[Read]:
     return (piece for read in reads for piece in read.pieces or [read])
 
 
-class Kind(NamedTuple):
+class StepType(NamedTuple):
     """What some steps have in common."""
 
     signature: int
@@ -164,7 +164,7 @@ class Table(NamedTuple):
 class TableSteps(OnDemand[Step]):
     """Those of a table whose arguments all come from buffers. Only the table is pickled."""
 
-    def __init__(self, table: Table, kinds: Sequence[Kind]) -> None:
+    def __init__(self, table: Table, kinds: Sequence[StepType]) -> None:
         super().__init__(partial(self._steps, table, kinds), range(len(table.kinds)))
         self._parts = table, kinds
 
@@ -172,11 +172,11 @@ class TableSteps(OnDemand[Step]):
         return TableSteps, self._parts
 
     @classmethod
-    def _steps(cls, table: Table, kinds: Sequence[Kind], part: slice) -> list[Step]:
+    def _steps(cls, table: Table, kinds: Sequence[StepType], part: slice) -> list[Step]:
         return [cls._step(table, kinds, place) for place in range(part.start, part.stop)]
 
     @staticmethod
-    def _step(table: Table, kinds: Sequence[Kind], place: int) -> Step:
+    def _step(table: Table, kinds: Sequence[StepType], place: int) -> Step:
         kind, calls = kinds[table.kinds[place]], slice(*table.calls[place : place + 2].tolist())
         reads, results = [], []
         for read, (type, _) in enumerate(kind.arguments, table.reads[place]):
@@ -194,7 +194,7 @@ class TableSteps(OnDemand[Step]):
 class Plan(NamedTuple):
     steps: Sequence[Step]
     outputs: list[Read]
-    kinds: list[Kind]
+    kinds: list[StepType]
     indices: Ints
     """Buffer rows and list offsets for all steps, so that one copy takes them to the device."""
     order: Ints

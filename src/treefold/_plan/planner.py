@@ -30,11 +30,11 @@ from treefold._plan.flow import (
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
 from treefold._plan.plan import (
-    Kind,
     OnDemand,
     Output,
     Plan,
     Step,
+    StepType,
     Table,
     TableSteps,
     grouped,
@@ -42,7 +42,7 @@ from treefold._plan.plan import (
     records,
 )
 from treefold._plan.purity import pure_calls
-from treefold._plan.sizes import Families, Steps
+from treefold._plan.sizes import Groups, Steps
 from treefold._ragged.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
 
 
@@ -135,7 +135,7 @@ def make_plan(
     )
 
 
-def _further_results(kinds: Sequence[Kind], signatures: Sequence[Signature]) -> Bools:
+def _further_results(kinds: Sequence[StepType], signatures: Sequence[Signature]) -> Bools:
     """For the result slots of all kinds, whether one can be dead in a call that is live."""
     found = [
         len(kind.results) > 1
@@ -167,7 +167,7 @@ def _ordered(
     values = np.concatenate([operands, wanted])
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
     writers, readers = _edges(found[: len(operands)], owners(counts))
-    families = Families(signatures, numbers, examples)
+    families = Groups(signatures, numbers, examples)
     kinds = families.of_calls
     if not all_needed:
         targets = np.zeros(len(kinds) + 1, dtype=np.bool_)

@@ -13,7 +13,7 @@ import numpy as np
 
 from treefold._ir.rows import VARIES, Slot
 from treefold._ir.signature import Signature
-from treefold._plan.plan import Kind
+from treefold._plan.plan import StepType
 from treefold._ragged.arrays import (
     Ints,
     bounds,
@@ -39,11 +39,11 @@ class Steps(NamedTuple):
     rows: Ints
     numbers: Ints
     """For each step, its place in `kinds`."""
-    kinds: list[Kind]
+    kinds: list[StepType]
     sizes: list[Any]
 
 
-class Families:
+class Groups:
     """Which of some calls may share a step. `numbers` has each call's signature."""
 
     def __init__(self, signatures: Sequence[Signature], numbers: Ints, examples: Ints) -> None:
@@ -88,7 +88,7 @@ class Families:
         if not self._sizes:
             kinds = [self._kind(number, None) for number in self.firsts]
             return Steps(order, rows, of_steps, kinds * 3, [None] * len(rows))
-        known: dict[tuple[int, Kind], int] = {}
+        known: dict[tuple[int, StepType], int] = {}
         steps: list[tuple[Ints, int, Any]] = []
         for part, group in zip(slices(bounds(rows)), of_steps.tolist(), strict=True):
             for calls, sizes in self._parted(order[part], group % self.count):
@@ -121,7 +121,7 @@ class Families:
             return [(calls, sizes if rows.min() < rows.max() else None)]
         return [(calls[x], None if (rows[x] == rows[x[0]]).all() else sizes[x]) for x in parts]
 
-    def _kind(self, number: int, sizes: Any) -> Kind:
+    def _kind(self, number: int, sizes: Any) -> StepType:
         signature = self._signatures[number]
         arguments, results = signature.arguments, signature.results
         if sizes is not None:
@@ -131,7 +131,7 @@ class Families:
                 _patterns(arguments, iter(same)),
                 _patterns(results, iter(same[start:])),
             )
-        return Kind(number, arguments, results, signature.lists, sizes is not None)
+        return StepType(number, arguments, results, signature.lists, sizes is not None)
 
 
 def _dimensions(slots: Sequence[Slot]) -> int:

@@ -24,7 +24,7 @@ from treefold._ir.values import changed_after_recording
 from treefold._plan.plan import Output
 from treefold._ragged.arrays import Ints, ints, ranges
 from treefold._record.constants import Constants
-from treefold._record.memory import Costs, Held
+from treefold._record.memory import Costs, Reachable
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor, Needs
@@ -51,7 +51,7 @@ class Evaluator:
         self.fail: Callable[[int, Exception], None] | None = None
         """Ends one example, where they fail alone. A failed run is then taken back instead."""
         self._settled = 0  # calls that have run, or never will
-        self.held: Callable[[], Held | None] = lambda: None
+        self.held: Callable[[], Reachable | None] = lambda: None
         """Gives the values that the examples can still reach, or None if that is not known."""
 
     def compute(self, values: Iterable[int]) -> None:

@@ -9,7 +9,7 @@ from treefold._ops.signature import Recorded
 from treefold._ragged.arrays import Ints, ints, with_room
 
 
-class Held(NamedTuple):
+class Reachable(NamedTuple):
     """The values that examples can still reach."""
 
     values: Ints

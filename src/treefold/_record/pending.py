@@ -17,7 +17,7 @@ from treefold._ops.context import context
 from treefold._torch.internals import without_function_modes
 
 
-class Source(Protocol):
+class ValueSource(Protocol):
     """Where an example's values come from: its batch, while that runs or after it has ended."""
 
     device: torch.device
@@ -36,7 +36,7 @@ class Source(Protocol):
 class Example:
     __slots__ = ("calls", "errors", "index", "source")
 
-    def __init__(self, source: Source, index: int) -> None:
+    def __init__(self, source: ValueSource, index: int) -> None:
         self.source, self.index, self.calls = source, index, 0
         self.errors: tuple[Exception, ...] = ()
         """In a stream, why it is to end at its next read."""

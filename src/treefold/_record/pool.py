@@ -38,7 +38,7 @@ def forget_spare_values() -> None:
 
 
 def placeholder(kind: type[Pending], type: RowType) -> Any:
-    shape = type.stand_in.shape  # torch's own code does not look at more
+    shape = type.proxy.shape  # torch's own code does not look at more
     x = tensor_without_storage(kind, shape, None, None, None, type.dtype, torch.strided, _CPU)
     x.row_type = type
     return x
@@ -67,7 +67,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.free: defaultdict[RowType, list[Pending]] = defaultdict(list)
-        """By `stand_in` type, values to pop. When a list is empty, call `refill`."""
+        """By `proxy` type, values to pop. When a list is empty, call `refill`."""
         self._young: dict[RowType, list[Pending]] = {}  # the last refill, the free ones last
         self._old: defaultdict[RowType, list[Pending]] = defaultdict(list)
         self._parked: defaultdict[Example, list[Pending]] = defaultdict(list)
@@ -75,8 +75,8 @@ class Pool:
         self._searched: dict[RowType, int] = {}  # how many were in use at the last full search
 
     def take(self, example: Example, type: RowType, value: int) -> Pending:
-        free = self.free[type.stand_in]
-        x = free.pop() if free else self.refill(type.stand_in)
+        free = self.free[type.proxy]
+        x = free.pop() if free else self.refill(type.proxy)
         x.example, x.row_type, x.value = example, type, value
         return x
 
@@ -130,7 +130,7 @@ class Pool:
         for example in examples:
             parked = self._parked.pop(example, [])
             while parked:
-                self._old[parked[-1].row_type.stand_in].append(parked.pop())
+                self._old[parked[-1].row_type.proxy].append(parked.pop())
 
     def _sweep(self) -> list[Pending]:
         spare, in_use = _spare.by_type, []

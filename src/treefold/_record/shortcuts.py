@@ -330,11 +330,11 @@ class _Code:
             if self._lifted:
                 own, free = "own", "free"
                 self.lines.append(f"own = entry.types[{place}]")
-                self.lines.append(f"free = {self.name(pool.free)}[own.stand_in]")
+                self.lines.append(f"free = {self.name(pool.free)}[own.proxy]")
             else:
-                own, free = self.name(type), self.name(pool.free[type.stand_in])
+                own, free = self.name(type), self.name(pool.free[type.proxy])
             self.lines += [
-                f"{y} = {free}.pop() if {free} else refill({own}.stand_in)",
+                f"{y} = {free}.pop() if {free} else refill({own}.proxy)",
                 f"{y}.example = example; {y}.row_type = {own}; {y}.value = value + {place}",
             ]
         self.lines.append(f"return {self._result(entry.signature.outcome.results, iter(results))}")

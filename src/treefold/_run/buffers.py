@@ -55,7 +55,7 @@ class Buffers:
         self._waiting: tuple[list[Column], list[Tensor]] = [], []  # for the next node to store
         self.indices, self.recycled = _NO_INDICES, False
         self._indices = _Indices()
-        self.gradients = PerPass(partial(Gradients, self._sizes, device))
+        self.gradients = PerPass(partial(GradientBuffers, self._sizes, device))
 
     def begin(self, plan: Plan, indices: Tensor) -> None:
         """`indices` are the plan's, on the device."""
@@ -227,7 +227,7 @@ class _Indices(dict[Any, Any]):
         return self.setdefault(device, on_device(self["host"], device))  # type: ignore[no-any-return]
 
 
-class Gradients(dict[RowType, Tensor]):
+class GradientBuffers(dict[RowType, Tensor]):
     """The gradient buffers of one backward pass, by type."""
 
     def __init__(self, sizes: dict[RowType, int], device: torch.device) -> None:

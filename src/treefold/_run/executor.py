@@ -22,7 +22,7 @@ from treefold._ir.signature import AcrossSizes, Batch, Signature
 from treefold._ir.tape import Calls
 from treefold._plan.flow import is_differentiable
 from treefold._plan.layout import Layout
-from treefold._plan.plan import Column, Kind, Output, Plan, Step, Table
+from treefold._plan.plan import Column, Output, Plan, Step, StepType, Table
 from treefold._plan.planner import make_plan, plan_reading
 from treefold._plan.recycling import economise, economise_around, with_frees
 from treefold._plan.step_values import StepValues
@@ -459,7 +459,7 @@ def _requests(plan: Plan, signatures: Sequence[Signature]) -> Iterable[Request]:
             yield from signatures[plan.kinds[step.kind].signature].requests(step.sizes)
 
 
-def _signature(kind: Kind, signatures: Sequence[Signature]) -> Signature:
+def _signature(kind: StepType, signatures: Sequence[Signature]) -> Signature:
     signature = signatures[kind.signature]
     if not kind.across_sizes:
         return signature

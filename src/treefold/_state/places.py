@@ -139,7 +139,7 @@ class Entry(Variable):
             type.__delattr__(cast(type, self.holder), self.key)
 
 
-class Setting(Entry):
+class ModuleSetting(Entry):
     """A global of Python's own, such as `sys.stdout`. Nothing is watched in what it holds."""
 
     __slots__ = ()

@@ -48,7 +48,7 @@ from treefold._state.code import (
 )
 from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
-from treefold._state.tables import GRADIENT, Table, dictionary_of, slots_of
+from treefold._state.tables import GRADIENT, VariableTable, dictionary_of, slots_of
 from treefold._state.usage import Purpose
 
 # Past these sizes a container or array is bulk. An operation's is looked at for each of its calls.
@@ -191,7 +191,7 @@ class Reach(Search):
         elif not x.is_inference():
             self._keep(numbers := Numbers(x), is_bulk or numbers.is_costly)
         if x.requires_grad and x.is_leaf and self.purpose is not Purpose.WEAVE:
-            self._add_table(Table(x, GRADIENT, is_bulk))
+            self._add_table(VariableTable(x, GRADIENT, is_bulk))
 
     def _open_array(self, x: np.ndarray[Any, Any], is_bulk: bool) -> None:
         self._keep_seldom(places.of_attributes(x, "shape", "dtype"))
@@ -214,9 +214,9 @@ class Reach(Search):
             self._keep(Gauge(x, lambda: id(vars(x))), is_bulk)
         if own is not None:  # hardly any of these ever gets an attribute
             is_bare = not own and (isinstance(x, Tensor) or kind is OrderedDict)
-            self._add_table(Table(x, own, is_bulk or is_bare))
+            self._add_table(VariableTable(x, own, is_bulk or is_bare))
         if slots:
-            self._add_table(Table(x, slots, is_bulk))
+            self._add_table(VariableTable(x, slots, is_bulk))
         if not (isinstance(x, Tensor) or is_installed(kind.__module__)):
             self._keep_seldom(places.of_attributes(x, "__class__"))
         if kind is _CACHED and not is_installed(str(x.__module__)):
@@ -245,7 +245,7 @@ class Reach(Search):
             self._keep(Gauge(x, read, write, "training"), False)
         for variables in (own, *(own[name] for name in _MEMBERS)):
             if isinstance(variables, dict):
-                self._add_table(Table(x, variables))
+                self._add_table(VariableTable(x, variables))
             else:  # a scripted module's
                 for name, member in variables.items():
                     self._meet(member, x, name, False)

@@ -39,7 +39,7 @@ from treefold._state.code import (
     package_of,
 )
 from treefold._state.places import MISSING, Field, Gauge, Numbers, Place, Variable
-from treefold._state.tables import GRADIENT, Table
+from treefold._state.tables import GRADIENT, VariableTable
 from treefold._state.usage import Purpose, Usage
 
 _MAX_OBJECTS = 10**6  # watching more would cost more than batching gains
@@ -67,7 +67,7 @@ class Search(ABC):
         self.places: list[Place[Any]] = []
         self.large: list[Place[Any]] = []
         """Those of them that are bulk only for the size of their data."""
-        self.tables: list[Table] = []
+        self.tables: list[VariableTable] = []
         self.roots: list[object] = []
         self.met: list[object] = []
         self.unread: list[FunctionType | type | ModuleType] = []
@@ -133,7 +133,7 @@ class Search(ABC):
             parts.append(label)
         return ".".join(filter(None, parts[::-1])).replace(".[", "[")
 
-    def watch_new_variables(self, tables: Iterable[Table]) -> None:
+    def watch_new_variables(self, tables: Iterable[VariableTable]) -> None:
         """Give places to those that were created since the search. They are not followed."""
         for table in tables:
             self.places += map(table.variable, table.take_in(self.usage.wanted(table)))
@@ -212,10 +212,10 @@ class Search(ABC):
             for base in x.__mro__:
                 self._meet_class(base)
             if x.__module__ != "builtins" and not is_framework(x.__module__):
-                self._add_table(Table(x, vars(x), is_standard(x.__module__)))
+                self._add_table(VariableTable(x, vars(x), is_standard(x.__module__)))
         elif isinstance(x, ModuleType):
             if x is os or not (is_standard(x.__name__) or is_framework(x.__name__)):
-                self._add_table(Table(x, vars(x), names={"environ"} if x is os else None))
+                self._add_table(VariableTable(x, vars(x), names={"environ"} if x is os else None))
         elif not is_seeder(x):
             for name in ("func", "args", "keywords", "__self__", "__func__", "fget", "fset"):
                 if not isinstance(inner := getattr(x, name, None), ModuleType):
@@ -234,7 +234,7 @@ class Search(ABC):
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._keep_seldom(Field(x, vars(FunctionType)[name], name))
         if vars(x) and (self.purpose is Purpose.OPERATION or not is_installed(str(x.__module__))):
-            self._add_table(Table(x, vars(x), is_bulk))
+            self._add_table(VariableTable(x, vars(x), is_bulk))
         if self.purpose is Purpose.ARGUMENTS:
             self.unread.append(x)
         elif self.purpose is not Purpose.OPERATION:
@@ -253,7 +253,7 @@ class Search(ABC):
             return
         if id(variables) not in self._globals:
             self._globals[id(variables)] = len(self.tables)
-            self.tables.append(Table(None, variables, names=set()))
+            self.tables.append(VariableTable(None, variables, names=set()))
         table, names = self.tables[self._globals[id(variables)]], names_in(code)
         table.names = (table.names or set()).union(variables if "globals" in names else names)
         self._follow(table)
@@ -261,11 +261,11 @@ class Search(ABC):
             if (module := sys.modules.get(name)) and not self._is_far(module, home):
                 self._meet(module, None, name, False)
 
-    def _add_table(self, table: Table) -> None:
+    def _add_table(self, table: VariableTable) -> None:
         self.tables.append(table)
         self._follow(table)
 
-    def _follow(self, table: Table) -> None:
+    def _follow(self, table: VariableTable) -> None:
         holder, is_running = table.holder, self.purpose is Purpose.OPERATION
         if not (holder is None or isinstance(holder, ModuleType | type)):
             for name in table.take_in(self.usage.wanted(table)):

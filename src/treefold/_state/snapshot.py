@@ -22,9 +22,9 @@ from torch.utils.hooks import RemovableHandle
 
 from treefold._ir.structure import is_plain
 from treefold._state.conditions import Test, all_hold
-from treefold._state.places import MISSING, Condition, Contents, Place, Setting, Variable
+from treefold._state.places import MISSING, Condition, Contents, ModuleSetting, Place, Variable
 from treefold._state.reach import Reach
-from treefold._state.tables import Slots, Table
+from treefold._state.tables import Slots, VariableTable
 from treefold._state.usage import HOOKS, Purpose
 from treefold._torch.internals import without_function_modes
 
@@ -190,7 +190,7 @@ class Snapshot:
         place, old, new = change
         if isinstance(place, Contents) and isinstance(old, list) and isinstance(new, list):
             return not all(map(is_plain, chain(old, new)))
-        if not isinstance(place, Variable) or type(place) is Setting or _is_gradient(place):
+        if not isinstance(place, Variable) or type(place) is ModuleSetting or _is_gradient(place):
             return False
         return not all(x is MISSING or is_plain(x) for x in (old, new))
 
@@ -255,7 +255,7 @@ def _is_without_hooks(place: Place[Any], saved: object, reach: Reach) -> bool:
     return name in HOOKS and not saved
 
 
-def _is_seldom_added_to(table: Table, reach: Reach) -> bool:
+def _is_seldom_added_to(table: VariableTable, reach: Reach) -> bool:
     if (holder := table.holder) is None:  # an operation's code has run with the globals that exist
         return reach.purpose is Purpose.OPERATION
     is_members = hasattr(type(holder), "_apply") and table.variables is not vars(holder)

@@ -11,7 +11,7 @@ from treefold._torch.internals import GRAD
 
 
 @dataclass(slots=True)
-class Table:
+class VariableTable:
     holder: object
     """The object whose attributes these are, or None for globals."""
     variables: Mapping[str, object]
@@ -21,7 +21,7 @@ class Table:
     watched: frozenset[str] = frozenset()
     """The names that have been taken in already."""
 
-    def copy(self) -> "Table":
+    def copy(self) -> "VariableTable":
         names = None if self.names is None else set(self.names)
         return replace(self, names=names)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from treefold._state import code as reading
 from treefold._state.code import is_framework, is_standard
-from treefold._state.tables import GRADIENT, Table
+from treefold._state.tables import GRADIENT, VariableTable
 
 HOOKS = frozenset(f"_{x}_{y}hooks" for x in ("forward", "backward") for y in ("", "pre_"))
 _BOOKKEEPING = frozenset(vars(nn.Module())) - HOOKS - {"training"}
@@ -146,7 +146,7 @@ class Usage:
         self.new_names |= names - self._names
         self._names |= names
 
-    def wanted(self, table: Table) -> list[str]:
+    def wanted(self, table: VariableTable) -> list[str]:
         """The names in a table that count, and are not watched yet."""
         holder, keys = table.holder, table.variables.keys()
         if table.names is not None:
@@ -164,7 +164,7 @@ class Usage:
         # While a weave is made, keys are of a subclass that notes lookups.
         return sorted(map(str.__str__, found - table.watched - _UNUSED))
 
-    def _used_unnamed(self, table: Table) -> set[str]:
+    def _used_unnamed(self, table: VariableTable) -> set[str]:
         """A class's special methods; and if names are computed, its data, or that of a module."""
         is_class = isinstance(table.holder, type)
         if not (is_class or self._takes_all):
@@ -179,7 +179,7 @@ class Usage:
             )
         }
 
-    def _takes_whole(self, table: Table) -> bool:
+    def _takes_whole(self, table: VariableTable) -> bool:
         holder = table.holder
         if table.variables is GRADIENT:
             return self._purpose is not Purpose.OPERATION

@@ -28,7 +28,7 @@ class LeavingTheGraph(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class Functions(TorchFunctionMode):
+class FunctionRules(TorchFunctionMode):
     """Sees to the torch calls that do something which no ATen operator shows."""
 
     def __init__(self, graph: Graph) -> None:

@@ -24,7 +24,7 @@ def tied(x: Tensor, _: torch.Generator) -> Tensor:
     return x.fill_(0.5)
 
 
-class Numbers(NamedTuple):
+class Distribution(NamedTuple):
     """A recipe for the numbers of a trial."""
 
     floats: Callable[[Tensor, torch.Generator], Tensor] | None

@@ -39,7 +39,7 @@ from treefold._torch.numbers import as_number
 from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
 from treefold._trace.dispatch import Dispatcher, singly
-from treefold._trace.functions import Functions, LeavingTheGraph
+from treefold._trace.functions import FunctionRules, LeavingTheGraph
 from treefold._trace.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._trace.rules.attention import fuse_attention
 from treefold._trace.rules.recurrent import drop_unused_states
@@ -197,7 +197,7 @@ def _traced_run(
     items = leaves([args, kwargs])
     dispatcher = Dispatcher(graph)
     dispatcher.writable = set(map(id, stacked))
-    with _tracing(graph), Functions(graph), dispatching_to(dispatcher):
+    with _tracing(graph), FunctionRules(graph), dispatching_to(dispatcher):
         result = (
             transcript.run(function, args, kwargs, given)
             if transcript

@@ -31,7 +31,7 @@ from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.internals import load_vmap_rules, operators_under_vmap, shares_memory, version
 from treefold._torch.mode import current_mode
 from treefold._torch.random_state import RandomState
-from treefold._trace.made_up import Numbers, positive, signed, tied
+from treefold._trace.made_up import Distribution, positive, signed, tied
 from treefold._trace.vectorise import aten_operator, run_batched, run_one, tensors_in
 
 _MAX_MADE_UP = 2**20  # numbers in a shared tensor
@@ -168,7 +168,7 @@ def _pairs(
     """Make the calls on which a batching must agree, one pair at a time to save memory."""
     generator, device = torch.Generator().manual_seed(0), trial.leaves[0].device
 
-    def make(numbers: Numbers, shared: Numbers | None = None) -> _Pair | None:
+    def make(numbers: Distribution, shared: Distribution | None = None) -> _Pair | None:
         with suppress(Exception):  # The function need not take these numbers.
             structure = map_statics(partial(_shared, shared or numbers, generator), trial.structure)
             calls = [[numbers.like(x, generator) for x in trial.leaves] for _ in range(2)]
@@ -185,26 +185,30 @@ def _pairs(
     is_foreign = module.startswith("torch._ops.") and module != "torch._ops.aten"
     bounds = [None] if is_foreign else [2, None] if has_floats else [100, 2, None]
     tells_enough = False
-    for choices in [Numbers(signed, bound) for bound in bounds], [Numbers(positive)]:
+    for choices in [Distribution(signed, bound) for bound in bounds], [Distribution(positive)]:
         if pair := next(filter(None, map(make, choices)), None):
             tells_enough |= not any(x.isnan().any() for x in pair.expected)
             yield pair
             del pair
     if not tells_enough:  # The function's domain is narrow, as that of `cholesky` is.
-        if not (pair := make(Numbers(None))):
+        if not (pair := make(Distribution(None))):
             raise RuntimeError("the call cannot be repeated")
         yield pair
     # At a tie, `vmap` may share out the gradient of `max` in another way.
-    if has_floats and torch.is_grad_enabled() and (pair := make(Numbers(tied), Numbers(positive))):
+    if (
+        has_floats
+        and torch.is_grad_enabled()
+        and (pair := make(Distribution(tied), Distribution(positive)))
+    ):
         yield pair
 
 
-def _shared(numbers: Numbers, generator: torch.Generator, x: object) -> object:
+def _shared(numbers: Distribution, generator: torch.Generator, x: object) -> object:
     """Make up an argument that the calls share, unless it is too large to have another of."""
     if not isinstance(x, Tensor) or x.numel() > _MAX_MADE_UP:
         return x
     # Shared integers are often lengths or offsets, which not every kernel checks.
-    return (numbers if x.dtype == torch.bool else Numbers(numbers.floats)).like(x, generator)
+    return (numbers if x.dtype == torch.bool else Distribution(numbers.floats)).like(x, generator)
 
 
 def _passes(function: Callable[..., Any], outcome: Outcome, pairs: Iterator[_Pair]) -> bool:

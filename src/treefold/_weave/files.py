@@ -4,7 +4,7 @@ Later versions are read in the same way. Version 2 has signatures that version 1
 whose method is "trace", and those that turn a tensor of any length into a list or back, or move one
 to another device. A "type" or "group" that is away from the model's device has that device last.
 
-Version 3 adds JSON in the array `reads`. Its "states" are lists of the fields of a `Read`, and its
+Version 3 adds JSON in the array `reads`. Its "states" are lists of the fields of a `Checksum`, and its
 "weaves" has the place there of each weave's own. A file is written in the first version that fits.
 """
 
@@ -34,7 +34,7 @@ from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
 from treefold._weave import format
 from treefold._weave.names import Derived, Name, NamedSignature, TorchName
-from treefold._weave.reads import Read, Reads
+from treefold._weave.reads import Checksum, Checksums
 from treefold._weave.weave import Precision, Weave, unstorable
 
 _FORMAT, _VERSION = "treefold weave file", 3
@@ -82,7 +82,7 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
         tensor([6])
     """
     writer, roots, places = _Writer(), [], []
-    states: dict[int, tuple[int, Reads]] = {}
+    states: dict[int, tuple[int, Checksums]] = {}
     for index, weave in enumerate(weaves):
         try:
             if not isinstance(weave, Weave):
@@ -136,7 +136,7 @@ def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
         weave._file, weave._result = os.fspath(path), with_packed_lists(weave._result)
     if "reads" in arrays:
         found = json.loads(arrays["reads"].numpy().tobytes())
-        states = [tuple(map(Read._make, state)) for state in found["states"]]
+        states = [tuple(map(Checksum._make, state)) for state in found["states"]]
         for weave, place in zip(weaves, found["weaves"], strict=True):
             weave._reads = states[place]
     return weaves

@@ -20,7 +20,7 @@ _lock = threading.RLock()
 _SETTING = nn.Module.__setattr__.__code__
 
 
-class Lookups:
+class AttributeLog:
     """Those that one recorder's examples have made, each by its object's id and its name."""
 
     def __init__(self, reader: object) -> None:
@@ -34,7 +34,7 @@ class Lookups:
 class _Name(str):
     __slots__ = ("holder", "lookups")
     holder: object
-    lookups: Lookups
+    lookups: AttributeLog
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
@@ -59,9 +59,9 @@ def _rename(variables: dict[str, Any], old: list[str], new: list[str]) -> None:
 @contextmanager
 def noting_lookups(
     attributes: Iterable[tuple[object, Collection[str]]], reader: object
-) -> Iterator[Lookups]:
+) -> Iterator[AttributeLog]:
     """`attributes` are objects, each of which comes once, with the names that are of interest."""
-    lookups, renamed = Lookups(reader), []
+    lookups, renamed = AttributeLog(reader), []
 
     def key(holder: object, name: str) -> str:
         found = _Name(name)

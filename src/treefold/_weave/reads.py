@@ -31,7 +31,7 @@ from treefold._state.usage import Purpose
 from treefold._torch.internals import without_function_modes
 
 
-class Read(NamedTuple):
+class Checksum(NamedTuple):
     path: str
     size: int
     """How many items it had, or 1 if it is no container."""
@@ -40,7 +40,7 @@ class Read(NamedTuple):
     """Whether examples add to it, as to a vocabulary. Then only its start counts."""
 
 
-Reads = tuple[Read, ...]
+Checksums = tuple[Checksum, ...]
 Attribute = tuple[int, str]
 """An object's id, and a name."""
 
@@ -51,7 +51,7 @@ class ModelState:
     def __init__(self, function: object) -> None:
         self._function = function
         self._growing: set[str] = set()
-        self._reads: dict[Hashable, Reads] = {}
+        self._reads: dict[Hashable, Checksums] = {}
         self._search()
 
     @staticmethod
@@ -74,7 +74,7 @@ class ModelState:
             self._reads.clear()
         return None
 
-    def reads(self, looked_up: Iterable[Attribute], has_inlined: bool) -> Reads:
+    def reads(self, looked_up: Iterable[Attribute], has_inlined: bool) -> Checksums:
         """Those of an example that has looked up these attributes. Equal ones are one object.
 
         If it `has_inlined` a traced function, it may also have read what only operations reach.
@@ -82,7 +82,7 @@ class ModelState:
         key = frozenset(looked_up), has_inlined
         if key not in self._reads:
             self._reads[key] = tuple(
-                Read(path, len(sums := self._sums[path]) - 1, sums[-1], path in self._growing)
+                Checksum(path, len(sums := self._sums[path]) - 1, sums[-1], path in self._growing)
                 for place, path in self._paths.items()
                 if self._may_be_read(place, *key)
             )
@@ -109,7 +109,7 @@ class ModelState:
             reach.add([self._function])
         return {(id(place.holder), place.key) for place in reach.places}
 
-    def first_change(self, reads: Reads) -> str | None:
+    def first_change(self, reads: Checksums) -> str | None:
         """The path of something that is not as it was. What this model lacks is passed over."""
         for path, size, checksum, may_grow in () if reads in self._reads.values() else reads:
             sums = self._sums.get(path)
@@ -149,7 +149,7 @@ class ModelState:
                 self.attributes[id(table.holder)] = table.holder, table.watched & names
 
 
-def first_change(reads: Reads, namespace: Namespace) -> str | None:
+def first_change(reads: Checksums, namespace: Namespace) -> str | None:
     """The path of something that a weave read, and that this model has otherwise."""
     return ModelState.of(namespace).first_change(reads) if reads else None
 

@@ -24,7 +24,7 @@ from treefold._run.blame import name_example
 from treefold._state.places import Place
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, Derived, Name, NamedSignature
-from treefold._weave.reads import Reads, first_change
+from treefold._weave.reads import Checksums, first_change
 
 
 class Precision(NamedTuple):
@@ -34,7 +34,7 @@ class Precision(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype], ...]
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     """The arguments of one example."""
 
     args: tuple[Any, ...]
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 class Origin(NamedTuple):
     """The example that a weave was made of, with what its mutable parts held then."""
 
-    call: Call
+    call: Invocation
     saved: Sequence[tuple[Place[Any], object]]
 
     def is_unchanged(self) -> bool:
@@ -63,7 +63,7 @@ class Weave:
         tensor([6, 8])
     """
 
-    _reads: Reads = ()
+    _reads: Checksums = ()
     """What the example's own code may have read of the model, and what that held."""
     _origin: Origin | None = None
     """It runs in place of a weave that is out of date. A stored weave has none."""

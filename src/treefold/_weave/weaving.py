@@ -25,15 +25,15 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.mode import Mode, current_mode
 from treefold._torch.random_state import RandomState, watch_other_threads
-from treefold._weave.lookups import Lookups, noting_lookups
+from treefold._weave.lookups import AttributeLog, noting_lookups
 from treefold._weave.names import Derived, Name, Namer
-from treefold._weave.reads import ModelState, Reads, has_only_grown
-from treefold._weave.weave import Call, Origin, Precision, Weave
+from treefold._weave.reads import Checksums, ModelState, has_only_grown
+from treefold._weave.weave import Invocation, Origin, Precision, Weave
 
 Weaver = Callable[[], Recorder]
 
 
-def weave_one(weaver: Weaver, namespace: Namespace, call: Call, index: int = 0) -> Weave:
+def weave_one(weaver: Weaver, namespace: Namespace, call: Invocation, index: int = 0) -> Weave:
     """The weave of one example. Errors name it as the one with this index.
 
     An example whose calls cannot stand for it, as when it counts its runs, gives a weave that only
@@ -72,7 +72,7 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Call, index: int = 0) 
 
 def _weave_one(
     recorder: Recorder, state: ModelState, function: partial[Any], index: int
-) -> tuple[Weave, Lookups]:
+) -> tuple[Weave, AttributeLog]:
     recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     device = recorder.setting.device
     before, others_ran = RandomState.capture(device), watch_other_threads()
@@ -124,20 +124,20 @@ def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]
 
 def _noting(
     recorder: Recorder, state: ModelState, call: partial[Any], items: Sequence[Any] = ()
-) -> AbstractContextManager[Lookups]:
+) -> AbstractContextManager[AttributeLog]:
     """A block that notes lookups in the model, and of the flags of modules among the arguments."""
     modules = [x for x in _modules(recorder, call, items) if "training" in vars(x)]
     flags = {id(x): (x, {"training"}) for x in modules}
     return noting_lookups((flags | state.attributes).values(), recorder)
 
 
-def _flags(lookups: Lookups) -> list[Any]:
+def _flags(lookups: AttributeLog) -> list[Any]:
     """Each module whose training flag was read, with what that was."""
     found = [x for (_, name), x in lookups.read.items() if name == "training"]
     return [(x, flag) for x, flag in found if isinstance(x, nn.Module)]
 
 
-def _reads(recorder: Recorder, state: ModelState, lookups: Lookups) -> Reads:
+def _reads(recorder: Recorder, state: ModelState, lookups: AttributeLog) -> Checksums:
     """A training flag that was read is no part of these, since a weave keeps it by itself."""
     flags = {(id(module), "training") for module, _ in _flags(lookups)}
     return state.reads(lookups.read.keys() - flags | lookups.written, recorder.has_inlined)

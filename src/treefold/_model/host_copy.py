@@ -36,7 +36,7 @@ class HostCopies:
         return found
 
 
-class StandIn:
+class HostModel:
     def __init__(self, model: Any, setting: Setting, copies: HostCopies) -> None:
         self._parts: list[Any] = []
         self._pickled = b""

@@ -22,7 +22,7 @@ _UNSAFE_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _WRITES = ("copy_", "fill_", "zero_")
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A tensor, in the memory with this number."""
 
     memory: int
@@ -32,16 +32,16 @@ class Place(NamedTuple):
     offset: int
 
 
-class Call(NamedTuple):
+class Operator(NamedTuple):
     op: Any
     args: tuple[Any, ...]
-    """All that may be given by position, with a `Place` for each tensor."""
+    """All that may be given by position, with a `Location` for each tensor."""
     kwargs: dict[str, Any]
     results: list[Any]
     is_backward: bool
 
 
-class Trace:
+class OperatorLog:
     """`is_known` tells which operators to keep whole."""
 
     def __init__(
@@ -51,7 +51,7 @@ class Trace:
         weights: Sequence[Tensor],
         is_known: Callable[[Any], bool],
     ) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[Operator] = []
         self.tensors: list[Tensor] = []
         """For each memory, the first tensor over it."""
         self.drawn: list[Tensor] = []
@@ -86,12 +86,12 @@ class Trace:
             found = iter(torch.autograd.grad(outputs, wanted, seeds, allow_unused=True))
         return [next(found) if x.requires_grad else None for x in inputs]
 
-    def _place(self, x: Tensor) -> Place:
+    def _place(self, x: Tensor) -> Location:
         if x.layout != torch.strided or not x.is_cpu:
             raise Unfusable("it uses a tensor that is sparse, or not on the CPU")
         if (memory := self._numbers.setdefault(_memory(x), len(self.tensors))) == len(self.tensors):
             self.tensors.append(x)
-        return Place(memory, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
+        return Location(memory, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
 
     def _places(self, tensors: Sequence[Any], by_row: bool = False) -> list[Any]:
         if by_row:
@@ -132,7 +132,7 @@ class Trace:
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.drawn.append(results[0].clone())
         places = self._places([x for x in results if x is not None], by_row)
-        self.calls.append(Call(op, noted[0], noted[1], places, self._is_backward))
+        self.calls.append(Operator(op, noted[0], noted[1], places, self._is_backward))
         return result
 
     def _taken_apart(self, op: Any, by_row: bool, args: Any) -> Callable[..., Any] | None:
