@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from treefold._journal import PLANNING, RECORDING, STEPS
 from treefold._ops.families import string_that_varies
-from treefold._torch.clock import PLANNING, RECORDING, STEPS
 
 _FEW_ROWS, _LARGE_BATCH = 4, 64
 _MUCH = 1 / 3  # of the time

@@ -13,6 +13,7 @@ from treefold._inspect.advice import Findings, advise
 from treefold._ir.rows import first_positions
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import EXAMPLE, Calls
+from treefold._journal import PLANNING, PROBING, RECORDING, STEPS, current, journaling, phase
 from treefold._model.collation import Schedule
 from treefold._model.examples import batch_of, has_weaves
 from treefold._model.model import Autobatch
@@ -21,7 +22,6 @@ from treefold._plan.plan import Plan
 from treefold._ragged import jagged
 from treefold._ragged.arrays import Ints
 from treefold._state.dry_run import dry_run
-from treefold._torch.clock import PLANNING, PROBING, RECORDING, STEPS, WATCHING, phase, timed
 from treefold._torch.host import HOST
 from treefold._trace import trace
 
@@ -158,12 +158,15 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
     size = len(args[0]) if args and isinstance(args[0], Schedule) else len(examples)
     device = model._setting(namespace := model._namespace()).device
     notes = _Notes(Findings(size, has_weaves(examples), device == HOST and not model._fuser))
-    with apart(), dry_run(device, namespace.modules(), swaps=True), timed() as found:
+    with apart(), dry_run(device, namespace.modules(), swaps=True), journaling() as journal:
         try:
             model._run(examples, kwargs, notes)
         finally:
             notes.end_step()
-    seconds, seen = {x: found[x] for x in (RECORDING, PLANNING, STEPS, PROBING)}, notes.findings
+    seconds, seen = (
+        {x: journal.seconds[x] for x in (RECORDING, PLANNING, STEPS, PROBING)},
+        notes.findings,
+    )
     for step in notes.steps:
         seen.singly[step.op] += step.rows * (not step.batched)
     return Report(size, notes.steps, notes.calls, seen.not_traced, seconds, advise(seen, seconds))
@@ -180,7 +183,7 @@ class _Notes:
         self._drawn: Counter[int] = Counter()
 
     def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
-        with phase(WATCHING):
+        with phase(""):
             self._add(signature, batch)
             self._count(signature, self.steps[-1])
 
@@ -211,11 +214,12 @@ class _Notes:
         self.steps.append(
             ReportedStep(signature.name, batch.rows, arguments, not signature.singly, how)
         )
-        jagged.watch.counts, trace.watch.singly = [], []
 
     def end_step(self) -> None:
-        padded, singly = jagged.watch.counts, trace.watch.singly
-        jagged.watch.counts = trace.watch.singly = None
+        entries = current.journal.entries if current.journal else []
+        padded = [x for x in entries if type(x) is jagged.Padded and self.steps]
+        singly = [x.why for x in entries if type(x) is trace.RanSingly and self.steps]
+        entries.clear()
         if singly:
             self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {singly[0]}")
         elif padded:
@@ -226,7 +230,7 @@ class _Notes:
 
     def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
         self.findings.plans += 1
-        with phase(WATCHING):
+        with phase(""):
             self._draw_all(calls, plan)
 
     def _draw_all(self, calls: Calls, plan: Plan) -> None:

@@ -19,6 +19,7 @@ from treefold._eager.recorder import Recorder, apart
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import ChangedOutcome, StaleOperation
 from treefold._ir.values import Setting
+from treefold._journal import PLANNING, phase
 from treefold._model.collation import Collator, Planned, Schedule
 from treefold._model.driver import Collect, Driver
 from treefold._model.examples import Each, arguments_of, batch_of, for_example, has_weaves
@@ -43,7 +44,6 @@ from treefold._record.advice import warn_once
 from treefold._record.thread_state import restoring
 from treefold._run.executor import Executor, Observer, as_list, type_of_column
 from treefold._state.reach import Wraps
-from treefold._torch.clock import PLANNING, phase
 from treefold._torch.host import HOST
 from treefold._torch.internals import (
     has_hooks,

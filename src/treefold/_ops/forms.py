@@ -161,7 +161,7 @@ class Form:
     def why_not_traced(self, details: Details, target: Target) -> str:
         """A reason not to try, or the empty string."""
         sizes = _sizes(details)
-        broken = [why for x in self.traces if (why := x.broken_pin(sizes))]
+        broken = [str(why) for x in self.traces if (why := x.broken_pin(sizes))]
         if target.traced and broken:
             self.give_up(broken[0])
         known = self.obstacle or self._untraceable.get(_numbers(details), "")
@@ -193,7 +193,7 @@ class Form:
                 raise Untraceable("is given tensors on several devices")
             found, outcome = trace(target.function, structure, rows, devices.pop(), target.lifted)
             if target.lifted and found.singly:
-                raise Untraceable(found.singly[0])
+                raise Untraceable(str(found.singly[0]))
         except Untraceable as error:
             if target.traced:
                 self.give_up(str(error))
@@ -216,7 +216,7 @@ class Form:
     ) -> Case | None:
         """Learn a case from a sample call. None if it cannot be traced, or takes `real` numbers."""
         sizes = _sizes(details)
-        pinned = next((why for x in self.traces if (why := x.broken_pin(sizes))), "")
+        pinned = next((str(why) for x in self.traces if (why := x.broken_pin(sizes))), "")
         traced = (
             self.add_trace(target, key, details, rows, device) if rows or target.traced else None
         )

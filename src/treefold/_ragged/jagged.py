@@ -12,31 +12,26 @@ It has two forms, and makes one from the other when that is asked for:
 """
 
 import math
-import threading
 from collections.abc import Collection, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treefold._journal import current, note
 from treefold._ragged.arrays import Ints, ranges
 from treefold._ragged.sizes import Padding, Shapes, on_device
 from treefold._torch.internals import Function
 
 
-class _Watch(threading.local):
-    counts: list[tuple[int, int]] | None = None
-    """While `explain` runs, the real and the total size of each padded tensor that is used."""
+class Padded(NamedTuple):
+    """A journal entry: a step used a padded tensor with so many real rows, of so many in all."""
 
-    def note(self, real: int, total: int) -> None:
-        if self.counts is not None:
-            self.counts.append((real, total))
-
-
-watch = _Watch()
+    real: int
+    total: int
 
 
 class Jagged:
@@ -153,8 +148,8 @@ class Jagged:
         shapes = self.shapes
         if not shapes.varying:
             return self.tensor
-        if watch.counts is not None:
-            watch.note(shapes.total, shapes.count * math.prod(x.longest for x in shapes.axes))
+        if current.journal:
+            note(Padded(shapes.total, shapes.count * math.prod(x.longest for x in shapes.axes)))
         dims = [dim for dim in shapes.varying if dim in dims]
         if self._padded is None and dims and fill != 0 and len(dims) == len(shapes.varying):
             return self._pad(fill)

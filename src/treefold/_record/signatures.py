@@ -10,6 +10,7 @@ from treefold._ir.outcome import AT_ONCE, NeedsLoop, Outcome
 from treefold._ir.rows import RowType
 from treefold._ir.structure import Structure, slots
 from treefold._ir.values import Setting
+from treefold._journal import PROBING, phase
 from treefold._ops.arguments import Key, structure_for
 from treefold._ops.builtin import Builtin, BuiltinSignature
 from treefold._ops.context import INSIDE_OPERATION, switched
@@ -28,7 +29,6 @@ from treefold._record.thread_state import Outside
 from treefold._run.blame import name_operation
 from treefold._state.dry_run import plain_saving
 from treefold._state.snapshot import Snapshot
-from treefold._torch.clock import PROBING, phase
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
 

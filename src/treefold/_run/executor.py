@@ -20,6 +20,7 @@ from treefold._device.transfers import Parcel, moved, to_host
 from treefold._ir.rows import RowType
 from treefold._ir.signature import AcrossSizes, Batch, Signature
 from treefold._ir.tape import Calls
+from treefold._journal import PLANNING, STEPS, phase
 from treefold._plan.flow import is_differentiable
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Output, Plan, Step, StepType, Table
@@ -35,7 +36,6 @@ from treefold._run.known import KnownColumns
 from treefold._run.liveness import Liveness
 from treefold._run.rerun import like, tensor_of
 from treefold._run.weights import DeferredWeights
-from treefold._torch.clock import PLANNING, STEPS, phase
 from treefold._torch.host import HOST
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING

@@ -14,6 +14,7 @@ from torch.overrides import enable_reentrant_dispatch
 
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, SINGLY
+from treefold._ir.reason import Cause
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Container, Static, structure_of
@@ -182,9 +183,11 @@ class Dispatcher:
                 before.restore()
         results = list(result) if isinstance(result, tuple | list) else [result]
         if not all(isinstance(x, Tensor) for x in results):
-            graph.refuse("reads a value")
+            graph.refuse("reads a value", Cause.READ)
         if torch.Tag.dynamic_output_shape in op.tags:
-            graph.refuse(f"calls {name}, whose result's shape depends on values,")
+            graph.refuse(
+                f"calls {name}, whose result's shape depends on values,", Cause.SHAPE_FROM_VALUES
+            )
         for x in tracers:
             _pinned(list(x.shape))
         found = emit_each(op, singly, [x.shape for x in results], *args, **kwargs)
@@ -227,7 +230,9 @@ def _vectorise(node: Node, arguments: Container, samples: Sequence[Tensor]) -> N
             outcome = examine(node.op, structure, [x.detach() for x in rows], rows[0].device)
     if outcome.method == AT_ONCE or outcome.overwrites:
         raise Untraceable(
-            f"calls {node.name}, whose result may depend on values for its shape, at {node.line}"
+            f"calls {node.name}, whose result may depend on values for its shape,",
+            Cause.SHAPE_FROM_VALUES,
+            node.line,
         )
 
     def run(op: Any, out: list[Shapes], *args: Any, **_: Any) -> list[Jagged]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._ir.reason import Cause
 from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import users_line
 from treefold._torch.indexing import index_by_tensors
@@ -40,7 +41,7 @@ class FunctionRules(TorchFunctionMode):
         name, known = name_of(func).removeprefix("."), facts(func)
         is_tracer = bool(args) and type(args[0]) is Tracer
         if known.reads:
-            graph.refuse("reads a value")
+            graph.refuse("reads a value", Cause.READ)
         if known.works_on_graph or kwargs.get("requires_grad"):
             graph.refuse("works on autograd's graph")
         if is_tracer and (known.asks_layout or known.asks_autograd or known.exposes_memory):

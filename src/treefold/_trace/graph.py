@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
+from treefold._ir.reason import Cause, Reason
 from treefold._torch.frames import knows_symbols, users_line
 from treefold._torch.internals import (
     NO_TORCH_FUNCTION,
@@ -36,7 +37,14 @@ _STRIDED |= {"unfold", "diagonal", "split_with_sizes", "unbind", "einsum"}
 
 
 class Untraceable(Exception):
-    """Its text goes on from the name of the code, as in "reads a value at model.py:41"."""
+    """Code cannot be traced. The arguments are those of its `Reason`."""
+
+    def __init__(self, what: str, cause: Cause = Cause.OTHER, line: str = "") -> None:
+        super().__init__(what, cause, line)
+        self.reason = Reason(cause, what, line)
+
+    def __str__(self) -> str:
+        return str(self.reason)
 
 
 class Tracer(Tensor):
@@ -82,7 +90,7 @@ class Tracer(Tensor):
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         """Torch asks too, for each overload that does not fit, and must not get an error."""
         if active.graph and not active.graph.operator:
-            active.graph.refuse("reads a value")
+            active.graph.refuse("reads a value", Cause.READ)
         return "<tracer>" if active.graph else repr(self.sample)
 
     @property
@@ -131,8 +139,8 @@ class Graph:
         self.later: list[Callable[[], None]] = []
         """Work on nodes that needs autograd, and so waits until the code has run."""
 
-    def refuse(self, what: str) -> NoReturn:
-        self.obstacle = self.obstacle or Untraceable(f"{what} at {users_line()}")
+    def refuse(self, what: str, cause: Cause = Cause.OTHER) -> NoReturn:
+        self.obstacle = self.obstacle or Untraceable(what, cause, users_line())
         raise Untraceable(*self.obstacle.args)
 
     def tracer(self, sample: Tensor, shape: Sequence[Any], depends: int) -> Tracer:

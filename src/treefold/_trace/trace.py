@@ -4,7 +4,6 @@
 then runs any number of such calls, with each operator once for them all.
 """
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, Structure, map_structure
+from treefold._journal import note
 from treefold._ragged.forecast import Forecast, Request
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, size_of
@@ -30,12 +31,10 @@ class Unsupported(Exception):
     """Raised by a rule that cannot run these calls together. They then run one at a time."""
 
 
-class _Watch(threading.local):
-    singly: list[str] | None = None
-    """While it is a list, it gets the reason for each operator that runs one call at a time."""
+class RanSingly(NamedTuple):
+    """A journal entry: one operator of a step ran one call at a time."""
 
-
-watch = _Watch()
+    why: str
 
 
 class Ref(NamedTuple):
@@ -96,11 +95,11 @@ class Trace:
     overwrites: tuple[int, ...]
     groups: tuple[int, ...]
     """Which results went through `td.ragged`."""
-    singly: list[str]
+    singly: list[Reason]
     """A reason for each node that has no batched form."""
     pins: Callable[..., Sequence[Any] | None]
     """From one call's sizes to those that the code needed as plain numbers."""
-    pinned: list[tuple[Any, str]]
+    pinned: list[tuple[Any, Reason]]
     """What each of those was, and why it was needed."""
     forecast: Forecast = field(default_factory=Forecast)
 
@@ -124,7 +123,7 @@ class Trace:
 
         return map_structure(leaf, self.results)
 
-    def broken_pin(self, sizes: Sequence[Any]) -> str | None:
+    def broken_pin(self, sizes: Sequence[Any]) -> Reason | None:
         """Why it holds for only one size, if these sizes have another there."""
         try:
             found = self.pins(*sizes) or ()
@@ -259,8 +258,7 @@ def _run(node: Node, args: list[Any], shapes: list[Shapes], count: int, fused: A
     try:
         return (fused(node.run) if fused else node.run)(node.op, out, *args, **node.kwargs)
     except Unsupported as reason:
-        if watch.singly is not None:
-            watch.singly.append(f"{node.name} at {node.line} {reason}")
+        note(RanSingly(f"{node.name} at {node.line} {reason}"))
     return one_by_one(node.op, count, *args, **node.kwargs)
 
 

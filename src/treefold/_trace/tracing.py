@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
+from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import (
     Container,
@@ -103,7 +104,8 @@ def trace(
         work()
     slow = [node for node in found.nodes if node.run is singly and node.depends != SHARED]
     found.singly = [
-        f"calls {node.name}, which has no batched form, at {node.line}" for node in slow
+        Reason(Cause.NO_RULE, f"calls {node.name}, which has no batched form,", node.line)
+        for node in slow
     ]
     return found, outcome
 
@@ -244,7 +246,7 @@ def _traced_run(
         groups=tuple([i for i, x in enumerate(tensors) if is_group(x)]),
         singly=[],
         pins=symbols.compile([pin.size for pin in symbols.pins], guarded=False),
-        pinned=[pin[1:] for pin in symbols.pins],
+        pinned=[(value, Reason(Cause.FIXED_SIZE, why)) for _, value, why in symbols.pins],
     )
     return found, [x.sample.detach() for x in outputs]
 

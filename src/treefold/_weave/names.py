@@ -18,6 +18,7 @@ from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Structure, call_with, map_statics, slots, statics
 from treefold._ir.values import Setting
+from treefold._journal import PROBING, phase
 from treefold._ops.builtin import Builtin, BuiltinSignature
 from treefold._ops.families import Families, Family
 from treefold._ops.forms import Details, form_of
@@ -27,7 +28,6 @@ from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
 from treefold._record.thread_state import TorchState
 from treefold._record.weights import Recipe, Weights
-from treefold._torch.clock import PROBING, phase
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
 

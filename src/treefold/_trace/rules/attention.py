@@ -14,8 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treefold._journal import note
 from treefold._ragged.arrays import Ints, bounds, ranges
-from treefold._ragged.jagged import Jagged, Pad, Unpad, watch
+from treefold._ragged.jagged import Jagged, Pad, Padded, Unpad
 from treefold._ragged.sizes import Axis, Padding, Shapes, on_device, values_of
 from treefold._torch.host import HOST
 from treefold._trace.graph import emit, require
@@ -153,7 +154,7 @@ def run_attention(
 
     blocks, rows, columns = _blocks(out, keys)
     if rows:
-        watch.note(len(rows.slots), len(rows.sources))
+        note(Padded(len(rows.slots), len(rows.sources)))
     heights, widths, results = [x.queries for x in blocks], [x.keys for x in blocks], []
     parts = split(q, rows, heights), split(k, columns, widths), split(v, columns, widths)
     for block, *operands in zip(blocks, *parts, strict=True):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._device.asserts import require_in_range
+from treefold._ir.reason import Cause
 from treefold._ragged.arrays import bounds
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, values_of
@@ -89,7 +90,9 @@ def _given(indices: list[Any]) -> list[Any]:
 @rule("index")
 def _index(op: Any, x: Tensor, indices: list[Any]) -> Any:
     if any(map(_is_mask, indices)):
-        current_graph().refuse("indexes by a mask, so that a shape depends on values,")
+        current_graph().refuse(
+            "indexes by a mask, so that a shape depends on values,", Cause.SHAPE_FROM_VALUES
+        )
     places, shape = _advanced(x, indices)
 
     def run(op: Any, out: Shapes, x: Any, indices: list[Any]) -> Jagged:
