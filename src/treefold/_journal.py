@@ -15,9 +15,11 @@ _IDLE = nullcontext()
 
 
 class Journal:
-    """What has happened on one thread since `journaling` began."""
+    """What has happened on one thread while it was `journaling`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_check: bool = False) -> None:
+        self.is_for_check = is_for_check
+        """Whether steps keep their arguments, and so must all be recorded and run in torch."""
         self.entries: list[object] = []
         self.seconds = defaultdict[str, float](float)
         """The host's time in each phase. Time that is in no other phase counts as recording."""
@@ -37,14 +39,15 @@ current = _Current()
 
 
 @contextmanager
-def journaling() -> Iterator[Journal]:
-    """Keep a journal of all that this thread runs within the block."""
-    before, current.journal = current.journal, (journal := Journal())
+def journaling(journal: Journal | None) -> Iterator[None]:
+    """Write all that this thread runs within the block into a journal, or with None into none."""
+    before, current.journal = current.journal, journal
     try:
-        yield journal
+        yield
     finally:
-        journal.switch(RECORDING)
         current.journal = before
+        if journal:
+            journal.switch(RECORDING)
 
 
 def note(entry: object) -> None:

@@ -31,6 +31,10 @@ class _Tape(Tape):
         self.__class__ = Tape  # type: ignore[assignment]
 
 
+class _Dropped:
+    """Takes the place of something that a model had learned, and now learns anew."""
+
+
 Members = Mapping[str, object]
 """Where an old module's names are now. A string is `module` or `module:new_name`, and any other
 value stands for the name itself. The key `*` covers all names that are not listed."""
@@ -87,9 +91,10 @@ _OF_B897A72: dict[str, Members] = {
 
 _OF_812CF98: dict[str, Members] = {
     "_fuse": {},
-    "_fuse.fuser": {"Fuser": "_compile.fuser"},
+    "_fuse.fuser": {"Fuser": _Dropped},
     "_ir.ragged": {"Ragged": "_ragged.ragged"},
     "_ir.signature": {"RowType": "_ir.rows"},
+    "_ops.namespace": {"NameCache": _Dropped},
     "_ops.operation": {"*": "_model.operation"},
     "_record.markers": {"*": "_model.markers"},
     "_record.pausing": {"fork": "_pause.runner"},

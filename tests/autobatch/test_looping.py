@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import treefold as td
-from treefold._model import model as autobatching
+from treefold._model import ways as autobatching
 
 
 def test_where_nothing_batches_later_batches_are_loops():

@@ -7,8 +7,9 @@ import torch
 from models import assert_same
 from torch.testing import assert_close
 
-from treefold._ir.rows import RowType, Slot
-from treefold._ir.signature import Signature
+from treefold._ir.kind.rows import RowType, Slot
+from treefold._ir.outcome import Outcome
+from treefold._ir.signature import Kind, Signature
 from treefold._ir.tape import Tape
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Output
@@ -21,16 +22,19 @@ from treefold._tuning import thresholds
 ROW = RowType((2,), torch.float64)
 
 
-class Function(Signature):
-    name = "function"
+class Function(Kind):
+    name, mode = "function", TRAINING
 
-    def __init__(self, function, arity):
-        super().__init__((Slot(ROW),) * arity, (Slot(ROW),), 0, TRAINING)
+    def __init__(self, function):
         self.function, self.rows = function, []
 
-    def run(self, batch):
+    def run(self, signature, batch):
         self.rows.append(batch.rows)
         return [self.function(*batch.tensors)]
+
+
+def signature_of(function, arity):
+    return Signature(Function(function), (Slot(ROW),) * arity, Outcome(Slot(ROW)))
 
 
 class Rig:
@@ -58,7 +62,7 @@ def leaf(*shape):
 
 
 def test_an_operation_in_no_cycle_runs_once():
-    before, cell, between, later = (Function(torch.sin, 1) for _ in range(4))
+    before, cell, between, later = (signature_of(torch.sin, 1) for _ in range(4))
     rig, outputs = Rig(leaf(3, 2)), []
     for x, depth in enumerate([1, 3, 2]):
         x = rig.call(before, x)
@@ -66,12 +70,20 @@ def test_an_operation_in_no_cycle_runs_once():
             x = rig.call(cell, x)
         outputs.append(rig.call(later, rig.call(later, rig.call(between, x))))
     rig.run(outputs)
-    assert (before.rows, cell.rows, between.rows, later.rows) == ([3], [3, 2, 1], [3], [3, 3])
+    assert (before.kind.rows, cell.kind.rows, between.kind.rows, later.kind.rows) == (
+        [3],
+        [3, 2, 1],
+        [3],
+        [3, 3],
+    )
 
 
 def test_execution_resumes_on_earlier_values(seed):
     rng, inputs, weight = random.Random(seed), leaf(3, 2), leaf(2, 2)
-    functions = [Function(lambda x: (x @ weight).tanh(), 1), Function(lambda a, b: a * b.cos(), 2)]
+    functions = [
+        signature_of(lambda x: (x @ weight).tanh(), 1),
+        signature_of(lambda a, b: a * b.cos(), 2),
+    ]
     rig, values, actual, expected = Rig(inputs), list(inputs), [], []
     for _ in range(rng.randint(2, 5)):
         for _ in range(rng.choice([0, 1, 4, 12])):
@@ -91,7 +103,7 @@ def test_execution_resumes_on_earlier_values(seed):
 
 def test_a_chain_may_be_tens_of_thousands_deep():
     depth, inputs = 20_000, leaf(2, 2)
-    rig, add = Rig(inputs), Function(torch.add, 2)
+    rig, add = Rig(inputs), signature_of(torch.add, 2)
     chain = [0]
     for _ in range(depth):
         chain.append(rig.call(add, chain[-1], 1))
@@ -104,7 +116,7 @@ def test_a_chain_may_be_tens_of_thousands_deep():
 def test_a_plan_is_left_as_it_was_and_runs_again(monkeypatch):
     monkeypatch.setattr(thresholds, "recycled_numbers", 0)
     inputs, tape, layout = leaf(3, 2), Tape(), Layout()
-    add = Function(torch.add, 2)
+    add = signature_of(torch.add, 2)
     add.mode, tape.values = Mode(grad=False), 3
     for _ in range(5):
         tape.add_call(0, 0, [tape.values - 1, tape.values - 3], [], 1)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._ops import forms
+from treefold._ops import traces as forms
 
 
 def sentences(*lengths):

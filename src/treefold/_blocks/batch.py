@@ -11,7 +11,8 @@ from treefold._blocks.program import Program, Recorded, on_tensors
 from treefold._blocks.run import row_type
 from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
 from treefold._ir.values import Setting
-from treefold._model.model import MAX_CALLS, Autobatch
+from treefold._model.base import MAX_CALLS
+from treefold._model.model import Autobatch
 from treefold._model.results import Assemble, Results
 from treefold._ops.namespace import Namespace
 from treefold._ragged.arrays import Ints, owners

@@ -300,7 +300,7 @@ class Compiler(BlockModel):
         torch.nn.Module.__setattr__(self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None}
+        return super().__getstate__() | {"_pool": None}
 
     def __repr__(self) -> str:
         return f"Compiler({vars(self.module).get('root', '')})"

@@ -20,7 +20,8 @@ from treefold._blocks.inference import IOBase
 from treefold._blocks.types import ResultType, TensorType, TupleType
 from treefold._eager.recorder import apart
 from treefold._ir.containers import leaves, map_leaves
-from treefold._model.model import MAX_CALLS, Autobatch
+from treefold._model.base import MAX_CALLS
+from treefold._model.model import Autobatch
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.namespace import Namespace, variables_of
 from treefold._state.dry_run import dry_run

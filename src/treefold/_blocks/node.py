@@ -9,6 +9,7 @@ import treefold.graph as tf
 from treefold._blocks.batch import BlockModel
 from treefold._blocks.loom_inputs import InputMaker
 from treefold._blocks.types import ResultType, SequenceType, TensorType, TupleType
+from treefold._model.ways import run_batch
 from treefold._ragged.ragged import Ragged
 from treefold.graph._core.convert import convert
 from treefold.graph._core.dtypes import ALL, OPAQUE
@@ -78,8 +79,8 @@ class Node:
                 raise ValueError(f"{x.name} is a torch module's own weight, so it cannot be fed")
         examples = self.maker.unpack(given) if self.examples is None else list(given)
         stacking = BlockModel(program, max_rows=model._max_rows, max_calls=model._max_calls)
-        stacking._fuser = model._fuser
-        result = stacking._run([(x,) for x in examples], {}, scratch=program.scratch(run, values))
+        stacking._fuse, stacking._fuser = model._fuse, model._fuser
+        result = run_batch(stacking, [(x,) for x in examples], {}, program.scratch(run, values))
         output, metrics = result if program.metrics else (result, {})
         pairs = zip(flatten((_tensors(output), metrics)), flatten(self.tensors), strict=True)
         return [x.to("cpu", y.dtype._torch) for x, y in pairs]

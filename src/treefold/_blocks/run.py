@@ -10,14 +10,13 @@ from torch import Tensor
 from treefold._blocks.functions import BatchFunction
 from treefold._blocks.types import ResultType, TensorType
 from treefold._device.transfers import moved
-from treefold._eager.recorder import Recorder
+from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import Outcome
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.structure import Container
+from treefold._ir.structure import NO_KEYWORDS, Container
 from treefold._ir.values import Value, materialise
-from treefold._ops.arguments import NO_KEYWORDS
+from treefold._ops.kind import Recorded
 from treefold._ops.target import OwnFunction, Target
-from treefold._record.builder import Entry
 from treefold._record.pending import Pending
 from treefold._torch.host import HOST
 from treefold._torch.mode import current_mode
@@ -75,9 +74,9 @@ class BlockOperation(OwnFunction):
 class Run:
     """One example on its way through a program."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: EagerRecorder) -> None:
         self.recorder, self._builder, self._mode = recorder, recorder.builder, current_mode()
-        self._entries, self._floats = recorder.signatures.entries, recorder.setting.dtype
+        self._signatures, self._floats = recorder.signatures.by_caller, recorder.setting.dtype
         self._add_constant = recorder.builder.constants.add_exact
         self.nesting = 0
         self.metrics: dict[str, list[Value]] = defaultdict(list)
@@ -98,7 +97,7 @@ class Run:
     def call(self, operation: BlockOperation, operands: Sequence[Value]) -> list[Value]:
         key = operation, self._mode, *[x.row_type for x in operands]
         values = [x.value for x in operands]
-        return self._record(self._entries.get(key) or self._entry(key, values), values, ())
+        return self._record(self._signatures.get(key) or self._signature(key, values), values, ())
 
     def reduce(self, operation: BlockOperation, members: Sequence[Value]) -> Value:
         """Call an operation that takes a `Ragged`, and gives a value of its members' type."""
@@ -106,11 +105,9 @@ class Run:
         if len({x.row_type for x in members}) > 1:
             raise TypeError(f"under autocast, only some of these have become {type.dtype}")
         key = operation, self._mode, type
-        if (entry := self._entries.get(key)) is None:
-            arguments, outcome = (tuple, NO_KEYWORDS, Slot(type, 0)), _giving([type])
-            details = Target(operation), arguments, self._mode, values, lengths, outcome
-            entry = self.recorder.signatures.add(key, *details)
-        return self._record(entry, values, lengths)[0]
+        if (signature := self._signatures.get(key)) is None:
+            signature = self._add(key, [Slot(type, 0)], values, lengths, _giving([type]))
+        return self._record(signature, values, lengths)[0]
 
     def take(self, wanted: TensorType, x: Any, cast: bool = False) -> Value:
         """A tensor from outside the program, with its gradient."""
@@ -129,17 +126,30 @@ class Run:
     def give(self, x: Value) -> Pending:
         return self._builder.pending(x.row_type, x.value)
 
-    def _entry(self, key: tuple[Any, ...], values: list[int]) -> Entry:
+    def _signature(self, key: tuple[Any, ...], values: list[int]) -> Recorded:
         operation, mode, *types = key
         as_declared = tuple(types) == operation.arguments and self._floats is torch.float32
         known = _giving(operation.results) if as_declared and not mode.autocast else None
-        arguments = tuple, NO_KEYWORDS, *types
-        return self.recorder.signatures.add(
-            key, Target(operation), arguments, mode, values, (), known
-        )
+        return self._add(key, map(Slot, types), values, (), known)
 
-    def _record(self, entry: Entry, values: list[int], lengths: Sequence[int]) -> list[Value]:
-        first, types = self._builder.bind(entry, values, lengths), entry.types
+    def _add(
+        self,
+        key: tuple[Any, ...],
+        arguments: Iterable[Slot],
+        values: list[int],
+        lengths: Sequence[int],
+        outcome: Outcome | None,
+    ) -> Recorded:
+        call = Target(key[0]), Container(tuple, (NO_KEYWORDS, *arguments)), self._mode
+        signature = self._signatures[key] = self.recorder.signatures.add_batched(
+            key, *call, values, lengths, outcome
+        )
+        return signature
+
+    def _record(
+        self, signature: Recorded, values: list[int], lengths: Sequence[int]
+    ) -> list[Value]:
+        first, types = self._builder.bind(signature, values, lengths), signature.types
         if len(types) == 1:
             return [Value(types[0], first)]
         return [Value(type, value) for value, type in enumerate(types, first)]
@@ -152,14 +162,16 @@ def _giving(types: Iterable[RowType]) -> Outcome:
 class MeasuredRun(Run):
     """Also finds the longest chain of calls."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: EagerRecorder) -> None:
         super().__init__(recorder)
         self.depth = 0
         self._depths: dict[int, int] = {}
 
-    def _record(self, entry: Entry, values: list[int], lengths: Sequence[int]) -> list[Value]:
-        results = super()._record(entry, values, lengths)
-        operation: Any = entry.signature.target.function
+    def _record(
+        self, signature: Recorded, values: list[int], lengths: Sequence[int]
+    ) -> list[Value]:
+        results = super()._record(signature, values, lengths)
+        operation: Any = signature.kind.target.function
         depth = max(self._depths.get(x, 0) for x in values) + (
             not operation.batch_function.is_source
         )

@@ -85,7 +85,7 @@ class Function(Block):
     ) -> None:
         if not callable(tf_fn) or isinstance(tf_fn, Block):
             raise TypeError(f"Function needs a function, module or layer, not {tf_fn!r:.60}")
-        is_traced = isinstance(tf_fn, Marked) and tf_fn._target.traced
+        is_traced = isinstance(tf_fn, Marked) and tf_fn._target.is_traced
         self.tf_fn = RowByRow(tf_fn) if is_traced else unmarked(tf_fn)
         self._infers, self._layer = infer_output_type, tf_fn if isinstance(tf_fn, IOBase) else None
         self._batch_function: BatchFunction | None = None

@@ -17,8 +17,8 @@ from treefold._eager.strides import Strides
 from treefold._ir.outcome import STATIC, NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import call_with
+from treefold._ops.kind import Recorded
 from treefold._ops.regrouping import UNBIND
-from treefold._ops.signature import Recorded
 from treefold._ragged.arrays import ints
 from treefold._record.builder import TapeBuilder
 from treefold._record.memory import Reachable
@@ -223,7 +223,8 @@ class Aliases:
                 base = operands[first_positions(signature.arguments, lengths)[slot]]
                 family = self._families.setdefault(base, base)
                 follows = (
-                    signature.target.lifted or cast(object, signature.target.function) is UNBIND
+                    signature.kind.target.is_torch_call
+                    or cast(object, signature.kind.target.function) is UNBIND
                 )
             for place in places:
                 for row, value in enumerate(
@@ -236,7 +237,7 @@ class Aliases:
 
     def _followed(self, value: int, type: RowType, view: _View) -> Region | None:
         signature, operands, slot, result = view
-        types, function = [x.type for x in signature.arguments], signature.target.function
+        types, function = [x.type for x in signature.arguments], signature.kind.target.function
         base = self.place(operands[slot], types[slot])
         if base is None or type.dtype != types[slot].dtype:
             return None
@@ -265,7 +266,7 @@ class Aliases:
             return Region.whole(value, type)
         with without_function_modes():
             elements = taken(base.elements.contiguous())  # so that any `view` works
-        detaches = function in (Tensor.detach, torch.detach) or not signature.call_mode.grad
+        detaches = function in (Tensor.detach, torch.detach) or not signature.kind.mode.grad
         return base._replace(elements=elements, detached=base.detached or detaches)
 
 

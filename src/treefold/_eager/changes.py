@@ -12,18 +12,15 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
-from treefold._eager.aliases import REAL, Aliases
+from treefold._eager.aliases import REAL
 from treefold._eager.deferred import make_deferred_calls
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.writes import Writes
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.signature import Signature
 from treefold._ir.structure import statics
-from treefold._ops.signature import Recorded
-from treefold._pause.reading import Reader
-from treefold._record.builder import TapeBuilder
+from treefold._ops.kind import Recorded
 from treefold._record.pending import Pending
-from treefold._record.signatures import SignatureCache
-from treefold._record.weights import Weights
 from treefold._torch.facts import facts
 from treefold._torch.internals import SET_DATA, tensors_among, without_function_modes
 
@@ -36,19 +33,14 @@ def writes_in_place(func: Callable[..., Any], kwargs: dict[str, Any] | None) -> 
 
 
 class Changes:
-    def __init__(
-        self,
-        builder: TapeBuilder,
-        signatures: SignatureCache,
-        reader: Reader,
-        weights: Weights,
-        aliases: Aliases,
-        writes: Writes,
-        weaving: bool,
-    ) -> None:
-        self._weaving = weaving
-        self._builder, self._signatures, self._reader = builder, signatures, reader
-        self._weights, self._aliases, self._writes = weights, aliases, writes
+    def __init__(self, recorder: TorchRecorder, writes: Writes) -> None:
+        self._builder, self._signatures = recorder.builder, recorder.signatures
+        self._reader, self._weights, self._aliases = (
+            recorder.reader,
+            recorder.weights,
+            recorder.aliases,
+        )
+        self._writes, self._weaving = writes, recorder.weaving
         self._unversioned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         """Memory that `.data` was taken of, so that its version may miss a write."""
         self._read: set[UntypedStorage] = set()  # by calls that may be waiting
@@ -144,7 +136,7 @@ class Changes:
 def _read_in_place(signature: Recorded) -> Iterator[object]:
     if signature.outcome.method != AT_ONCE:
         yield from statics(signature.structure)
-        yield from signature.surroundings.tensors
+        yield from signature.kind.guard.tensors
 
 
 def _storages(items: Iterable[object]) -> list[UntypedStorage]:

@@ -16,12 +16,12 @@ from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, build, slots
 from treefold._ir.values import materialise
 from treefold._record.builder import TapeBuilder
-from treefold._record.pending import Pending
+from treefold._record.pending import Deferral, Pending
 from treefold._record.pool import placeholder
 from treefold._torch.internals import is_view, without_function_modes
 
 _OWN = {"__class__", "__dict__", "__torch_function__", "__torch_dispatch__"}
-_OWN |= {"example", "_materialise"}
+_OWN |= {"example", "_materialise", "_anchor", "_deferral", "_real_view"}
 _READS = {"detach", "item", "tolist", "numpy", "shape", "dtype"}
 _READS |= {f"__{x}__" for x in ("array", "bool", "int", "float", "index", "len")}
 _WHILE_SPLIT = {"row_type", "shape", "dtype", "device", "size", "dim", "ndim", "numel", "__len__"}
@@ -29,22 +29,20 @@ _WHILE_SPLIT |= {"__setitem__", "select", "narrow"}
 
 
 class Deferred(Pending):
-    """Its dict has `make`, which gives its tensor.
-
-    If that tensor is a view of a real one, it has it as `real`, and stays a proxy for it. A copy to
-    the host has its source as `copy_of`, and need not be made to be read. A tensor whose rows are
-    being written has them as `split`, and need not be made to be indexed.
-    """
+    """A result that waits for its `_deferral`, or that stays a proxy for its `_real_view`."""
 
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
         if name in _OWN:
             return object.__getattribute__(self, name)
-        if name in _READS and (source := vars(self).get("copy_of")) is not None:
-            return (lambda: source.detach().cpu()) if name == "detach" else getattr(source, name)
-        if name in _WHILE_SPLIT and "split" in vars(self):
-            return getattr(super(), name)
+        if deferral := self._deferral:
+            if name in _READS and (source := deferral.copy_of) is not None:
+                return (
+                    (lambda: source.detach().cpu()) if name == "detach" else getattr(source, name)
+                )
+            if name in _WHILE_SPLIT and deferral.rows:
+                return getattr(super(), name)
         return getattr(resolved(self), name)
 
     def _materialise(self) -> Tensor:
@@ -63,11 +61,13 @@ for _name in _SPECIAL.split() + [p + x for x in _BINARY.split() for p in ("", "r
     setattr(Deferred, f"__{_name}__", _forwarding(f"__{_name}__"))
 
 
-def deferred(builder: TapeBuilder, like: RowType, make: Callable[[], Tensor]) -> Any:
-    """Only the rank and dtype of `like` matter, and only to torch's argument parser."""
+def deferred(
+    builder: TapeBuilder, like: RowType, make: Callable[[], Tensor], copy_of: Pending | None = None
+) -> Any:
+    """Put off a call. Only torch's argument parser looks at `like`, for its rank and dtype."""
     x = placeholder(Deferred, like)
     x.example = builder.example
-    vars(x).update(make=make, builder=builder)
+    x._deferral = Deferral(make, builder, copy_of)
     builder.defer(x)
     return x
 
@@ -77,10 +77,15 @@ def defer_in_place(
 ) -> None:
     """Make a pending value wait for `join`. Writes to other tensors need not make it first."""
     vars(x).clear()
-    vars(x).update(make=join, builder=builder, split=split)
+    x._deferral = Deferral(join, builder, rows=split)
     x.__class__ = Deferred
     builder.has_stand_ins = True
     builder.splitters.add(builder.example)
+
+
+def split_rows(x: Pending) -> object:
+    """Return the rows that a tensor is split into while they are being written, or None."""
+    return x._deferral and x._deferral.rows
 
 
 def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[], Any]) -> Any:
@@ -103,21 +108,20 @@ def resolved(x: Any) -> Any:
     """A deferred result as a pending value, which it then is for good. Anything else as it is."""
     if type(x) is not Deferred:
         return x
-    state = vars(x)
-    if "real" in state:
-        return state["real"]
-    builder: TapeBuilder = state["builder"]
-    if x.example is not builder.example:
+    if (deferral := x._deferral) is None:
+        return x._real_view
+    if x.example is not deferral.builder.example:
         raise NeedsLoop("a pending value was used outside the example that it belongs to")
-    made = resolved(state["make"]())
-    if "make" not in state:  # a sibling in a fork has made it meanwhile
+    made = resolved(deferral.make())
+    if x._deferral is None:  # a sibling in a fork has made it meanwhile
         return resolved(x)
-    state.clear()
+    vars(x).clear()
     with without_function_modes():
         if type(made) in DATA and is_view(made):
-            return state.setdefault("real", made)
+            x._real_view = made
+            return made
     x.__class__ = Pending  # type: ignore[assignment]
-    builder.become(x, made)
+    deferral.builder.become(x, made)
     return x
 
 
@@ -127,7 +131,7 @@ def make_deferred_calls(builder: TapeBuilder, joins: bool = True) -> bool:
     Says whether there were any, in which case the example may have paused. With `joins`, its
     tensors that are split into rows are made whole too.
     """
-    waiting = [x for x in builder.take_deferred() if "make" in vars(x)]
+    waiting = [x for x in builder.take_deferred() if x._deferral]
     for x in waiting:
         resolved(x)
     if joins and builder.example in builder.splitters:

@@ -3,60 +3,42 @@
 It may return lists or its own argument, write to an argument, or be unable to wait.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treefold._device.staged import DATA
-from treefold._eager.aliases import Aliases
+from treefold._eager.changes import Changes
 from treefold._eager.deferred import Deferred, make_deferred_calls, resolved
-from treefold._eager.groups import record
-from treefold._eager.replay import Rehearsal
 from treefold._eager.saved import Saved
-from treefold._eager.strides import Strides
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.writes import Writes, can_adopt
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import AT_ONCE, STATIC, NeedsLoop
-from treefold._ir.rows import RowType, first_positions
+from treefold._ir.rows import first_positions
 from treefold._ir.signature import Batch
 from treefold._ir.structure import build, statics
 from treefold._ir.values import materialise
-from treefold._ops.signature import Recorded
-from treefold._pause.reading import Reader
+from treefold._journal import current, note
+from treefold._ops.kind import Recorded
 from treefold._ragged.arrays import ints
-from treefold._record.builder import Entry, TapeBuilder, runaway
+from treefold._record.builder import runaway
 from treefold._record.pending import Pending, PendingGroup, tracked_anchor
 from treefold._run.blame import name_example, name_operation
-from treefold._run.executor import Executor
+from treefold._run.executor import StepRun
 from treefold._torch.internals import shares_memory, tensors_among, version
 
 
 class Effects:
-    before_write: Callable[[Iterable[Tensor]], None]
-    """What to call before a write to real tensors."""
-
     def __init__(
-        self, builder: TapeBuilder, reader: Reader, executor: Executor, weaving: bool
+        self, recorder: TorchRecorder, writes: Writes, saved: Saved, changes: Changes
     ) -> None:
-        self._builder, self._reader, self._observer = builder, reader, executor.observer
-        self.weaving, self._grad = weaving, torch.is_grad_enabled()
-        self._examples = executor.examples
-        replay = Rehearsal(reader.outside, executor.device)
-        self.aliases = aliases = Aliases(builder, Strides(builder, replay), self._number)
-        self.saved = Saved(builder, aliases, replay)
-        self.writes = Writes(builder, aliases, self.saved)
-        builder.constants.is_viewed = lambda value: aliases.family(value) is not None
-
-    def _number(self, value: int) -> Tensor:
-        known = self._builder.constants.find(value, on_host=True)
-        x = self._builder.pending(RowType((), torch.int64), value)
-        return self._reader.read(x) if known is None else known
-
-    def close(self) -> None:
-        """Undo the references that lead back to this."""
-        del self.aliases._number, self._builder.constants.is_viewed, self.before_write
+        self._recorder, self._builder, self._reader = recorder, recorder.builder, recorder.reader
+        self.aliases, self.writes, self.saved = recorder.aliases, writes, saved
+        self.weaving, self._grad, self._changes = recorder.weaving, torch.is_grad_enabled(), changes
+        self._executor = recorder.evaluator.executor
 
     def settled(self, root: Any, found: Sequence[Any] | None = None) -> Any:
         """Arguments or results, with a pending value for each deferred or adopted tensor.
@@ -75,15 +57,15 @@ class Effects:
                 )
         return map_leaves(lambda x: changed.get(id(x), x), root) if changed else root
 
-    def write_alone(self, entry: Entry, operands: Sequence[int], x: Any) -> bool:
+    def write_alone(self, signature: Recorded, operands: Sequence[int], x: Any) -> bool:
         """Record a write, as in `x += y`, if all it does is change a value that has no views."""
-        builder, outcome = self._builder, entry.signature.outcome
+        builder, outcome = self._builder, signature.outcome
         if (
             outcome.overwrites != (0,)
             or outcome.method == AT_ONCE
-            or entry.size != 1
-            or entry.signature.call_mode.grad < self._grad
-            or not (outcome.same or entry.signature.target.function is Tensor.__setitem__)
+            or signature.size != 1
+            or signature.kind.mode.grad < self._grad
+            or not (outcome.same or signature.kind.target.function is Tensor.__setitem__)
             or not (type(x) is Pending and x.example is builder.example and x.value == operands[0])
             or vars(x)
             or builder.is_waiting()
@@ -92,20 +74,27 @@ class Effects:
             return False
         if self._reader.loans:
             self._require_no_array(x)
-        x.value = builder.bind(entry, operands, ())
+        x.value = builder.bind(signature, operands, ())
         builder.note_successor(x.value, operands[0])
         return True
 
     def prepare_write(
-        self, entry: Entry, operands: list[int], lengths: Sequence[int], args: Any, kwargs: Any
+        self,
+        signature: Recorded,
+        operands: list[int],
+        lengths: Sequence[int],
+        args: Any,
+        kwargs: Any,
     ) -> bool:
         """Make what was put off, and adopt real targets. True if the call must start again."""
         if self._builder.has_stand_ins and make_deferred_calls(self._builder, joins=False):
             return True
-        signature, constants = entry.signature, self._builder.constants
-        if signature.target.lifted and not pending_in(args, kwargs):
+        constants = self._builder.constants
+        if signature.kind.target.is_torch_call and not pending_in(args, kwargs):
             return False
-        if signature.target.lifted:  # what else it writes to is state, such as running statistics
+        if (
+            signature.kind.target.is_torch_call
+        ):  # what else it writes to is state, such as running statistics
             args, kwargs = args[:1], {}
         starts, slots = first_positions(signature.arguments, lengths), signature.outcome.overwrites
         values = {
@@ -122,18 +111,25 @@ class Effects:
         return bool(targets)
 
     def record(
-        self, entry: Entry, operands: list[int], lengths: Sequence[int], args: Any, kwargs: Any
+        self,
+        signature: Recorded,
+        operands: list[int],
+        lengths: Sequence[int],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         """Returns what the call would."""
-        signature, outcome = entry.signature, entry.signature.outcome
-        if outcome.same and not outcome.overwrites and self._is_returned_as_is(entry, args[0]):
-            if signature.target.function is Tensor.contiguous and type(args[0]) is Pending:
+        outcome = signature.outcome
+        if outcome.same and not outcome.overwrites and self._is_returned_as_is(signature, args[0]):
+            if signature.kind.target.function is Tensor.contiguous and type(args[0]) is Pending:
                 self.aliases.note_uncopied(args[0].value, args[0].row_type)
             return args[0]
-        is_identity = outcome.same and not outcome.overwrites and signature.target.lifted
-        if is_identity and self.weaving and not any(signature.call_mode[:2]):
+        is_identity = (
+            outcome.same and not outcome.overwrites and signature.kind.target.is_torch_call
+        )
+        if is_identity and self.weaving and not any(signature.kind.mode[:2]):
             with torch.enable_grad():  # the argument itself would keep its gradient
-                return record(signature.target.function, *args, **kwargs)
+                return self._recorder.emit(signature.kind.target.function, *args, **kwargs)
         targets: list[Pending | None] = []
         if outcome.overwrites:
             given = pending_in(args, kwargs)
@@ -142,7 +138,7 @@ class Effects:
                 i != STATIC and operands[i] not in own for i in outcome.overwrites
             )
             is_anchored = bool(args) and tracked_anchor(args[0]) is not None
-            if signature.target.lifted and (not given or on_real or is_anchored):
+            if signature.kind.target.is_torch_call and (not given or on_real or is_anchored):
                 return self._call_at_once(signature, args, kwargs)
             try:
                 targets = self._targets(signature, operands, lengths, given)
@@ -153,31 +149,31 @@ class Effects:
                 if target is not None:
                     self._require_no_array(target)
         if outcome.method == AT_ONCE:
-            entry.at_once += 1
+            self._recorder.signatures.at_once[signature] += 1
             return self._call_at_once(signature, args, kwargs)
         if (
-            signature.target.lifted or signature.target.traced
+            signature.kind.target.is_torch_call or signature.kind.target.is_traced
         ) and not signature.results:  # an answer from the type alone
             return build(outcome.results, iter(()))
 
-        results = self._builder.record_slots(entry, operands, lengths)
+        results = self._builder.record_slots(signature, operands, lengths)
         for target, new in zip(targets, results[len(results) - len(targets) :], strict=True):
             if target is not None:
                 self.writes.point(target, new)
         return args[0] if outcome.same and targets else build(outcome.results, iter(results))
 
-    def _is_returned_as_is(self, entry: Entry, x: Any) -> bool:
+    def _is_returned_as_is(self, signature: Recorded, x: Any) -> bool:
         """The probe saw a contiguous tensor, in today's dtypes. A view or a weave may differ."""
         if type(x) is PendingGroup:
             return True
         if type(x) is not Pending or self.weaving:
             return False
-        return self.changes_nothing(entry) or not self.aliases.may_be_view(x.value)
+        return self.changes_nothing(signature) or not self.aliases.may_be_view(x.value)
 
-    def changes_nothing(self, entry: Entry) -> bool:
+    def changes_nothing(self, signature: Recorded) -> bool:
         """Whether a call returns its argument whatever the strides, as dropout does in `eval`."""
-        outcome, (function, _, lifted, _) = entry.signature.outcome, entry.signature.target
-        by_strides = not lifted or function is Tensor.contiguous or function is Tensor.to
+        outcome, (function, _, is_torch_call, _) = signature.outcome, signature.kind.target
+        by_strides = not is_torch_call or function is Tensor.contiguous or function is Tensor.to
         return outcome.same and not (outcome.overwrites or by_strides or self.weaving)
 
     def _targets(
@@ -206,7 +202,7 @@ class Effects:
     def _require_no_array(self, x: Pending) -> None:
         """In a loop, an array from `.numpy()` would see a write to its tensor."""
         family = self.aliases.family
-        if (family(x.value) or x.value) in {family(y[2]) or y[2] for y in self._reader.loans}:
+        if (family(x.value) or x.value) in {family(y.value) or y.value for y in self._reader.loans}:
             raise NeedsLoop(
                 "a pending value was written to after .numpy(), whose array would not see the "
                 "change. Make a new tensor instead."
@@ -218,8 +214,10 @@ class Effects:
         With `index`, only that example's arrays are looked at.
         """
         loans, tape = self._reader.loans, self._builder.tape
-        self._reader.loans = [x for x in loans if index not in (None, x[4])]
-        written = [x for x in loans if index in (None, x[4]) and x[0].tobytes() != x[1]]
+        self._reader.loans = [x for x in loans if index not in (None, x.example)]
+        written = [
+            x for x in loans if index in (None, x.example) and x.array.tobytes() != x.numbers
+        ]
         if written:
             family, outputs = self.aliases.family, set(used)
             last = {family(x) or x: i for i in range(len(tape)) for x in tape[i].operands}
@@ -234,7 +232,7 @@ class Effects:
                         ".copy()."
                     )
             except NeedsLoop as error:
-                name_example(error, example, self._examples)
+                name_example(error, example, self._executor.examples)
                 raise
 
     def _is_real(self, value: int, signature: Recorded, slot: int) -> bool:
@@ -249,17 +247,17 @@ class Effects:
         given = {id(x): x for x in pending_in(args, kwargs)}
         own = {key: x for key, x in given.items() if x.example is example}
         self._reader.wait_for(list(own.values()))
-        if self._observer:
-            self._observer.step(signature, Batch(1, ()), ints([example.index]))
+        if current.journal:
+            note(StepRun(signature, Batch(1, ()), ints([example.index])))
         real = {key: materialise(x) for key, x in given.items()}
         before = {key: version(tensor) for key, tensor in real.items()}
         args, kwargs = map_leaves(lambda x: real.get(id(x), x), (args, kwargs or {}))
         if outcome.overwrites:
-            self.before_write(tensors_among(args[:1] or kwargs))
+            self._changes.before_write(tensors_among(args[:1] or kwargs))
         if not outcome.overwrites and statics(outcome.results) == [None]:  # as BatchNorm's does
-            self.before_write(tensors_among(statics(signature.structure)))
+            self._changes.before_write(tensors_among(statics(signature.structure)))
         with self._reader.outside.entered():
-            result = signature.target.function(*args, **kwargs)
+            result = signature.kind.target.function(*args, **kwargs)
 
         for key, x in own.items():
             if version(real[key]) != before[key]:

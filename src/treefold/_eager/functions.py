@@ -5,7 +5,6 @@ is only its forward, whose calls are recorded as usual.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,17 +22,9 @@ from treefold._ops.context import context
 from treefold._pause.reading import Reader
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._torch.applying import Apply, Interception, apply_without_node, skip_if_unreached
+from treefold._torch.applying import Apply, apply_without_node, skip_if_unreached
 from treefold._torch.internals import GET_DATA, tensors_among, version, without_function_modes
 from treefold._torch.mode import TRAINING
-
-
-def _handle(function: type[Function], apply: Apply) -> Apply:
-    recorder: Any = context.recorder
-    return partial(recorder.torch_calls.functions.apply, function, apply) if recorder else apply
-
-
-INTERCEPTION = Interception(_handle)
 
 
 def unseen_function() -> NeedsLoop:
@@ -65,7 +56,7 @@ class AutogradFunctions:
         results = result if isinstance(result, tuple) else (result,)
         if stray := [x for x in results if isinstance(x, Pending)]:
             for x in stray:
-                vars(x)["has_node"] = True  # so that it is not used again
+                x._is_retired = True
             raise NeedsLoop(
                 "an autograd.Function returns a pending value that is not one of its arguments. "
                 "Pass it as one, or return a clone."

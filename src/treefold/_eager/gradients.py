@@ -13,20 +13,19 @@ from torch import Tensor, nn
 
 from treefold._eager.deferred import make_deferred_calls
 from treefold._eager.effects import Effects
-from treefold._eager.groups import point_at, record
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
-from treefold._pause.reading import Reader
-from treefold._record.builder import TapeBuilder
-from treefold._record.pending import Pending, tracked_anchor
+from treefold._record.pending import Pending, drop_anchor, tracked_anchor
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
 
 
 class Gradients:
-    def __init__(self, builder: TapeBuilder, reader: Reader, effects: Effects) -> None:
-        self._builder, self._reader, self._aliases = builder, reader, effects.aliases
+    def __init__(self, recorder: TorchRecorder, effects: Effects) -> None:
+        self._recorder, self._builder, self._reader = recorder, recorder.builder, recorder.reader
+        self._aliases, self._groups = recorder.aliases, recorder.groups
         self._writes, self._saved = effects.writes, effects.saved
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -54,7 +53,7 @@ class Gradients:
             )
         makes_leaf = name == "requires_grad_" and [*args[1:], *kwargs.values(), True][0]
         if name in ("detach_", "requires_grad_") and not makes_leaf:
-            point_at(x, record(Tensor.detach, x))
+            self._groups.point_at(x, self._recorder.emit(Tensor.detach, x))
             return x
         if makes_leaf:
             tensor = materialise(x)
@@ -62,7 +61,7 @@ class Gradients:
                 leaf = None if tensor.requires_grad else tensor.detach().requires_grad_()
             if leaf is not None:
                 self._anchor(x, leaf)
-            elif "anchor" not in vars(x):  # in a loop this changes nothing, so it may not raise
+            elif not x._anchor:  # in a loop this changes nothing, so it may not raise
                 self._anchor_uses(x)
             return x
         tensor = self.anchored(x)
@@ -87,13 +86,15 @@ class Gradients:
                 anchor.data = real
             return self._builder.become(x, anchor)
         if (numbers.shape, numbers.dtype) != (x.shape, x.dtype):
-            vars(x)["reshaped"] = True
-            return self._builder.become(x, record(Tensor.clone, record(Tensor.detach, numbers)))
+            x._is_retired = True
+            return self._builder.become(
+                x, self._recorder.emit(Tensor.clone, self._recorder.emit(Tensor.detach, numbers))
+            )
         with torch.set_grad_enabled(self._reader.outside.mode.grad):
-            new = record(Tensor.clone, x)
+            new = self._recorder.emit(Tensor.clone, x)
         with torch.no_grad():
-            record(Tensor.copy_, new, numbers)
-        point_at(x, new)
+            self._recorder.emit(Tensor.copy_, new, numbers)
+        self._groups.point_at(x, new)
 
     def _anchor(self, x: Pending, tensor: Tensor) -> None:
         old = x.value
@@ -109,7 +110,7 @@ class Gradients:
 
     def anchored(self, x: Any) -> Any:
         """The tensor through which every use of a value sends its gradient."""
-        if isinstance(x, Pending) and "anchor" not in vars(x) and not self._anchor_uses(x):
+        if isinstance(x, Pending) and not x._anchor and not self._anchor_uses(x):
             raise NeedsLoop(
                 "a hook or a gradient is asked of a pending value whose uses have run already, for "
                 "a read or another gradient. Call retain_grad() on it when it is made."
@@ -129,7 +130,7 @@ class Gradients:
         self._anchor(x, tensor)
         if not (is_done := self._builder.tape.replace(old, x.value, self._reader.is_computed)):
             x.value = old
-            del vars(x)["anchor"]
+            drop_anchor(x)
         return is_done
 
     def _grad(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:

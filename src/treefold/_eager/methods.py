@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from treefold._device.staged import Staged
 from treefold._eager.deferred import Deferred
+from treefold._eager.recorder import running
 from treefold._eager.rows import ROW_CALLS
-from treefold._ops.context import context
+from treefold._ops.target import Args
 from treefold._record.pending import Pending, PendingGroup
 from treefold._torch.branching import may_catch
 from treefold._torch.internals import function_mode_count
@@ -43,7 +44,25 @@ _OPERATORS |= {"__truediv__": "div", "__iadd__": "add_", "__isub__": "sub_", "__
 _OPERATORS |= {"__setitem__": "__setitem__"}
 
 
+def _below_autograd(
+    _: type, func: Any, types: object, args: Args = (), kwargs: object = None
+) -> Any:
+    """Handle an operator that torch's C++ calls on a pending value, unseen by the function mode."""
+    recorder = running.recorder
+    if recorder and (result := recorder.below_autograd(func, args[0])) is not None:
+        return result
+    message = (
+        f"{func} was given a pending value by code that treefold cannot follow, such as a "
+        "torch.func transform or a scripted function. Mark that code with td.batched."
+    )
+    if recorder:
+        recorder.unfollowed = message
+    raise RuntimeError(message)
+
+
 def install_methods() -> None:
+    """Give the class of pending values its methods, which need the recorder."""
+    Pending.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
     methods = {
         name: name
         for name in dir(Tensor)
@@ -59,7 +78,7 @@ def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Cal
     picks_rows, is_view = function in ROW_CALLS, function is Tensor.view
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        recorder: Any = context.recorder
+        recorder = running.recorder
         if not recorder or function_mode_count() != recorder.torch_calls.depth:
             return original(*args, **kwargs)
         if picks_rows and not kwargs:

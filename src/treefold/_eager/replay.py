@@ -8,7 +8,7 @@ from torch import Tensor
 
 from treefold._ir.structure import call_with
 from treefold._ops.context import INSIDE_OPERATION
-from treefold._ops.signature import Recorded
+from treefold._ops.kind import Recorded
 from treefold._record.thread_state import Outside
 from treefold._state.dry_run import dry_run
 from treefold._torch.mode import TRAINING
@@ -30,8 +30,8 @@ class Rehearsal:
         """Returns a tensor for each result slot, or None if the call refuses such numbers."""
         outcome = signature.outcome
         try:
-            with signature.call_mode._replace(inference=False).entered():
-                result = call_with(signature.target.function, signature.structure, rows)
+            with signature.kind.mode._replace(inference=False).entered():
+                result = call_with(signature.kind.target.function, signature.structure, rows)
         except (RuntimeError, ValueError, IndexError):
             return None
         made = [] if outcome.same and outcome.overwrites else tensors_in(result)

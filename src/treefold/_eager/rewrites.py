@@ -1,6 +1,6 @@
 """Torch calls that are recorded as other calls, which batch where they would not.
 
-Each function here takes the call, and gives its result or `NotImplemented`.
+Each function here takes the recorder and the call, and gives its result or `NotImplemented`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from treefold._device.staged import Staged
 from treefold._eager.deferred import deferred, make_deferred_calls
-from treefold._eager.groups import copied_to, in_one_piece, point_at, record, rows_of, stacked
-from treefold._eager.placement import MOVES, destination
+from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
-from treefold._record.pending import Pending, PendingGroup
+from treefold._record.pending import Pending
+from treefold._record.placement import MOVES, destination
 from treefold._torch.branching import calling_frame, only_branches
 from treefold._torch.host import HOST
 from treefold._torch.internals import without_function_modes
@@ -32,67 +32,79 @@ class NeedsValues(Exception):
     """The call can be recorded only once a value is read, and the example cannot pause here."""
 
 
-def _recorder() -> Any:
-    return context.recorder
-
-
-def _read(x: Any) -> Any:
+def _read(recorder: TorchRecorder, x: Any) -> Any:
     """A tensor's numbers."""
     if not isinstance(x, Pending):
         if type(x) is not Staged:
             return x
         with without_function_modes():
             return x.clone()
-    reader = _recorder().reader
+    reader = recorder.reader
     if reader.should_put_off([x], numbers=True):
         raise NeedsValues
     return reader.read(x)
 
 
-def _true_places(mask: Tensor) -> Sequence[Tensor]:
+def _true_places(recorder: TorchRecorder, mask: Tensor) -> Sequence[Tensor]:
     """A mask often serves several calls, which then share its indices."""
     if type(mask) is not Pending:
-        return _read(mask).nonzero(as_tuple=True)  # type: ignore[no-any-return]
-    reader, builder = _recorder().reader, _recorder().builder
+        return _read(recorder, mask).nonzero(as_tuple=True)  # type: ignore[no-any-return]
+    reader, builder = recorder.reader, recorder.builder
     if (found := reader.true_places.get(reader.own(mask).value)) is None:
-        places = _read(mask).numpy().nonzero()
+        places = _read(recorder, mask).numpy().nonzero()
         type_ = RowType(places[0].shape, torch.int64, mask.row_type.device)
         found = [builder.pending(type_, builder.constants.add_fresh(type_, x)) for x in places]
         reader.true_places[mask.value] = found
     return found  # type: ignore[no-any-return]
 
 
-def _is_own(x: Any) -> bool:
-    return type(x) is Pending and x.example is _recorder().builder.example
+def _is_own(recorder: TorchRecorder, x: Any) -> bool:
+    return type(x) is Pending and x.example is recorder.builder.example
 
 
-def _joined(func: Any, members: Any = (), dim: Any = 0, *others: Any, **options: Any) -> Any:
+def _joined(
+    recorder: TorchRecorder,
+    func: TorchFunction,
+    members: Any = (),
+    dim: Any = 0,
+    *others: Any,
+    **options: Any,
+) -> Any:
     """`stack` or `cat` of many tensors, as one call for any number of them."""
     if others or options or type(dim) is not int or len(members) <= _FEW:
         return NotImplemented
-    if not all(_is_own(x) and x.row_type is members[0].row_type for x in members):
+    if not all(_is_own(recorder, x) and x.row_type is members[0].row_type for x in members):
         return NotImplemented
     if not -(rank := members[0].dim() + (func is torch.stack)) <= dim < rank:
         return NotImplemented
-    whole, dim = stacked(STACK, members[0].row_type, [x.value for x in members]), dim % rank
-    whole = record(Tensor.movedim, whole, 0, dim) if dim else whole
+    whole, dim = (
+        recorder.groups.stacked(STACK, members[0].row_type, [x.value for x in members]),
+        dim % rank,
+    )
+    whole = recorder.emit(Tensor.movedim, whole, 0, dim) if dim else whole
     if func is torch.cat:
-        whole = record(Tensor.flatten, whole, dim, dim + 1)
-        _recorder().aliases.make_roots([whole.value])
-        _recorder().aliases.strides.note_contiguous(whole.value)
+        whole = recorder.emit(Tensor.flatten, whole, dim, dim + 1)
+        recorder.aliases.make_roots([whole.value])
+        recorder.aliases.strides.note_contiguous(whole.value)
         return whole
-    return record(Tensor.clone, whole, memory_format=torch.contiguous_format) if dim else whole
+    return (
+        recorder.emit(Tensor.clone, whole, memory_format=torch.contiguous_format) if dim else whole
+    )
 
 
-def _unbound(func: Any, x: Any = None, dim: Any = 0, **options: Any) -> Any:
-    usual = _is_own(x) and type(dim) is int and -x.dim() <= dim < x.dim() and not options
+def _unbound(
+    recorder: TorchRecorder, func: TorchFunction, x: Any = None, dim: Any = 0, **options: Any
+) -> Any:
+    usual = _is_own(recorder, x) and type(dim) is int and -x.dim() <= dim < x.dim() and not options
     if not usual or x.shape[dim] <= _FEW:
         return NotImplemented
-    group = rows_of(UNBIND, record(Tensor.movedim, x, dim, 0) if dim else x)
-    return tuple([_recorder().builder.pending(group.member_type, y) for y in group.members])
+    group = recorder.groups.rows_of(UNBIND, recorder.emit(Tensor.movedim, x, dim, 0) if dim else x)
+    return tuple([recorder.builder.pending(group.member_type, y) for y in group.members])
 
 
-def _indexed(func: Any, x: Tensor, index: Any, *value: Any) -> Any:
+def _indexed(
+    recorder: TorchRecorder, func: TorchFunction, x: Tensor, index: Any, *value: Any
+) -> Any:
     """A mask becomes the indices of its true places, and a slice's pending bounds are read."""
     items, dim = index if type(index) is tuple else (index,), 0
     plain: list[Any] = []
@@ -102,29 +114,39 @@ def _indexed(func: Any, x: Tensor, index: Any, *value: Any) -> Any:
         if type(item) is slice and Pending in map(
             type, parts := (item.start, item.stop, item.step)
         ):
-            item, is_changed = slice(*[y if y is None else int(_read(y)) for y in parts]), True
+            item, is_changed = (
+                slice(*[y if y is None else int(_read(recorder, y)) for y in parts]),
+                True,
+            )
         is_mask = isinstance(item, Tensor) and item.dtype is torch.bool and item.dim() and not fills
         if is_mask and not has_dots:
             if item.shape != x.shape[dim : (dim := dim + item.dim())]:
                 return NotImplemented  # so that torch raises
-            plain, is_changed = [*plain, *_true_places(item)], True
+            plain, is_changed = [*plain, *_true_places(recorder, item)], True
         else:
             plain.append(item)
             dim += item is not None
     if not is_changed:
         return NotImplemented
     index = tuple(plain) if plain[1:] else plain[0]
-    return _recorder().torch_calls.call(func, (x, index, *value), {})
+    return recorder.torch_calls.call(func, (x, index, *value), {})
 
 
-def _selected(func: Any, x: Any = None, mask: Any = None, **options: Any) -> Any:
+def _selected(
+    recorder: TorchRecorder, func: TorchFunction, x: Any = None, mask: Any = None, **options: Any
+) -> Any:
     if options or x.shape != mask.shape or mask.dtype is not torch.bool or not x.dim():
         return NotImplemented
-    return _indexed(Tensor.__getitem__, x, mask)
+    return _indexed(recorder, Tensor.__getitem__, x, mask)
 
 
 def _repeated(
-    func: Any, x: Any = None, repeats: Any = None, dim: Any = None, **options: Any
+    recorder: TorchRecorder,
+    func: TorchFunction,
+    x: Any = None,
+    repeats: Any = None,
+    dim: Any = None,
+    **options: Any,
 ) -> Any:
     if (
         options
@@ -133,55 +155,60 @@ def _repeated(
         or repeats.shape != (x.shape[dim],)
     ):
         return NotImplemented
-    index = torch.repeat_interleave(_read(repeats))
-    return _recorder().torch_calls.dispatch(torch.index_select, (x, dim, index), {})
+    index = torch.repeat_interleave(_read(recorder, repeats))
+    return recorder.torch_calls.dispatch(torch.index_select, (x, dim, index), {})
 
 
-def _compared(func: Any, *args: Any, **options: Any) -> Any:
+def _compared(recorder: TorchRecorder, func: TorchFunction, *args: Any, **options: Any) -> Any:
     """These give a `bool`, for which the example could not pause here.
 
     A caller that only branches on it cannot tell it from a pending value, and pauses there.
     """
-    if len(args) < 2 or args[0].shape != args[1].shape or not _recorder().reader.should_put_off():
+    if len(args) < 2 or args[0].shape != args[1].shape or not recorder.reader.should_put_off():
         return NotImplemented
     if not only_branches(calling_frame()):
         return NotImplemented
     each = torch.isclose if func is torch.allclose else torch.eq
-    return record(Tensor.all, record(each, *args, **options))
+    return recorder.emit(Tensor.all, recorder.emit(each, *args, **options))
 
 
-def _reshaped_in_place(func: Any, x: Any, *args: Any, **options: Any) -> Any:
-    if not _is_own(x):
+def _reshaped_in_place(
+    recorder: TorchRecorder, func: TorchFunction, x: Any, *args: Any, **options: Any
+) -> Any:
+    if not _is_own(recorder, x):
         return NotImplemented
-    make_deferred_calls(_recorder().builder)
-    _recorder().aliases.require_uncopied(x.value)
+    make_deferred_calls(recorder.builder)
+    recorder.aliases.require_uncopied(x.value)
     if func is Tensor.resize_:
         shape = torch.empty(*args, device="meta").shape
-        flat = record(Tensor.flatten, x)
+        flat = recorder.emit(Tensor.flatten, x)
         extra = shape.numel() - x.numel()
-        flat = record(torch.constant_pad_nd, flat, (0, extra)) if extra > 0 else flat
-        new = record(Tensor.view, record(Tensor.narrow, flat, 0, 0, shape.numel()), shape)
+        flat = recorder.emit(torch.constant_pad_nd, flat, (0, extra)) if extra > 0 else flat
+        new = recorder.emit(
+            Tensor.view, recorder.emit(Tensor.narrow, flat, 0, 0, shape.numel()), shape
+        )
     else:
-        new = record(getattr(Tensor, func.__name__[:-1]), x, *args, **options)
-    point_at(x, new)
-    x.row_type, vars(x)["reshaped"] = new.row_type, True  # so that it is not used again
+        new = recorder.emit(getattr(Tensor, func.__name__[:-1]), x, *args, **options)
+    recorder.groups.point_at(x, new)
+    x.row_type, x._is_retired = new.row_type, True
     return x
 
 
-def _new(func: Any, x: Tensor, *args: Any, **options: Any) -> Any:
+def _new(
+    recorder: TorchRecorder, func: TorchFunction, x: Tensor, *args: Any, **options: Any
+) -> Any:
     """It needs only the dtype and the device."""
     if any(isinstance(y, Pending) for y in args):
         return NotImplemented
     return torch.empty(0, dtype=x.dtype, device=x.device).new(*args, **options)
 
 
-def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
+def _moved(recorder: TorchRecorder, func: TorchFunction, x: Any, *args: Any, **options: Any) -> Any:
     """A copy to another device. One to the host is put off: often only its numbers are wanted."""
-    recorder = _recorder()
     if not isinstance(x, Pending) or x.example is not recorder.builder.example:
         return NotImplemented
     if func is Tensor.to and not args and options.keys() == {"memory_format"}:
-        return _in_format(func, x, **options)
+        return _in_format(recorder, func, x, **options)
     with without_function_modes():
         device, dtype = destination(func, x, *args, **options)
     names_host = func is Tensor.cpu or any(type(y) is str for y in (*args, *options.values()))
@@ -190,44 +217,53 @@ def _moved(func: Any, x: Any, *args: Any, **options: Any) -> Any:
     if device == x.device:
         by_tensor = any(isinstance(y, Tensor) for y in (*args, *options.values()))
         if by_tensor and len(args) + len(options) == 1:
-            return record(Tensor.to, x, dtype)
+            return recorder.emit(Tensor.to, x, dtype)
         is_bare = all(type(y) in (str, torch.device) for y in args) and options.keys() <= _PLACES
         return x if is_bare else NotImplemented
     if device != HOST:
-        return copied_to(x if dtype == x.dtype else record(Tensor.to, x, dtype), device)
-    source = recorder.builder.pending(
-        x.row_type, in_one_piece(x) if type(x) is PendingGroup else x.value
+        return recorder.groups.copied_to(
+            x if dtype == x.dtype else recorder.emit(Tensor.to, x, dtype), device
+        )
+    source = recorder.builder.pending(x.row_type, recorder.groups.in_one_piece(x))
+    source, mode = (
+        source if dtype == x.dtype else recorder.emit(Tensor.to, source, dtype),
+        current_mode(),
     )
-    source, mode = source if dtype == x.dtype else record(Tensor.to, source, dtype), current_mode()
 
     def copy() -> Pending:
         with mode.entered():
-            return copied_to(source, HOST)
+            return recorder.groups.copied_to(source, HOST)
 
-    result = deferred(recorder.builder, source.row_type, copy)
-    vars(result)["copy_of"] = source
-    return result
+    return deferred(recorder.builder, source.row_type, copy, copy_of=source)
 
 
-def _from_strides(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
+def _from_strides(
+    recorder: TorchRecorder, func: TorchFunction, x: Any = None, *args: Any, **options: Any
+) -> Any:
     """A question about the layout that a value would have in a loop."""
-    if not _is_own(x):
+    if not _is_own(recorder, x):
         return NotImplemented
-    return _recorder().aliases.strides.ask(x.value, x.row_type, lambda y: func(y, *args, **options))
+    return recorder.aliases.strides.ask(x.value, x.row_type, lambda y: func(y, *args, **options))
 
 
-def _in_format(func: Any, x: Any, *args: Any, **options: Any) -> Any:
+def _in_format(
+    recorder: TorchRecorder, func: TorchFunction, x: Any, *args: Any, **options: Any
+) -> Any:
     """A call with `memory_format`, which returns a tensor that has that format as it is."""
-    if args or not (options and _is_own(x)):
+    if args or not (options and _is_own(recorder, x)):
         return NotImplemented
-    is_same = _from_strides(lambda y: func(y, **options) is y, x)
-    return x if is_same else record(Tensor.clone, x, **options)
+    is_same = _from_strides(recorder, lambda y: func(y, **options) is y, x)
+    return x if is_same else recorder.emit(Tensor.clone, x, **options)
 
 
-def _by_memory(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
-    if not _is_own(x):
+def _by_memory(
+    recorder: TorchRecorder, func: TorchFunction, x: Any = None, *args: Any, **options: Any
+) -> Any:
+    if not _is_own(recorder, x):
         return NotImplemented
-    if _recorder().aliases.may_be_view(x.value) or not _from_strides(Tensor.is_contiguous, x):
+    if recorder.aliases.may_be_view(x.value) or not _from_strides(
+        recorder, Tensor.is_contiguous, x
+    ):
         raise NeedsLoop(
             f"{func.__name__} cannot be used with a pending value that is a view or is not "
             "contiguous. Use it on a contiguous clone, or use unfold."
@@ -235,30 +271,38 @@ def _by_memory(func: Any, x: Any = None, *args: Any, **options: Any) -> Any:
     return NotImplemented
 
 
-def _viewed_as(func: Any, x: Any = None, other: Any = None, **options: Any) -> Any:
+def _viewed_as(
+    recorder: TorchRecorder, func: TorchFunction, x: Any = None, other: Any = None, **options: Any
+) -> Any:
     """`x.view_as(x)` is how `torch.autograd.functional` makes a tensor to differentiate by."""
-    recorder = _recorder()
-    if x is not other or not _is_own(x) or recorder.weaving or not torch.is_grad_enabled():
+    if (
+        x is not other
+        or not _is_own(recorder, x)
+        or recorder.weaving
+        or not torch.is_grad_enabled()
+    ):
         return NotImplemented
-    recorder.torch_calls.gradients.anchored(view := record(Tensor.view, x, x.shape))
+    recorder.anchor(view := recorder.emit(Tensor.view, x, x.shape))
     return view
 
 
-def into_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def into_out(
+    recorder: TorchRecorder, func: TorchFunction, args: Any, kwargs: dict[str, Any]
+) -> Any:
     """A call with `out=`, as the call without it and a copy."""
     options = dict(kwargs)
     out = options.pop("out")
-    result = _recorder().torch_calls.dispatch(func, args, options)
+    result = recorder.torch_calls.dispatch(func, args, options)
     pairs = [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
     for target, new in pairs:
         if target.shape != new.shape and type(target) is Pending:
-            make_deferred_calls(_recorder().builder)
-            _recorder().builder.become(target, new.to(target.dtype))
-            vars(target)["reshaped"] = True
+            make_deferred_calls(recorder.builder)
+            recorder.builder.become(target, new.to(target.dtype))
+            target._is_retired = True
             continue
         if target.shape != new.shape:  # with new memory, since the old may have a stand-in
             target.data = target.new_empty(new.shape)
-        _recorder().torch_calls.dispatch(Tensor.copy_, (target, new), {})
+        recorder.torch_calls.dispatch(Tensor.copy_, (target, new), {})
     return out
 
 

@@ -20,16 +20,13 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import DATA
-from treefold._eager.aliases import Aliases, Part
-from treefold._eager.deferred import Deferred, defer_in_place
-from treefold._eager.groups import record, rows_of, stacked
+from treefold._eager.aliases import Part
+from treefold._eager.deferred import Deferred, defer_in_place, split_rows
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.writes import Writes
 from treefold._ir.rows import RowType
-from treefold._ops.context import context
 from treefold._ops.regrouping import STACK, UNBIND
-from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending
-from treefold._record.weights import Weights
 from treefold._torch.internals import without_function_modes
 
 _GET, _SET = Tensor.__getitem__, Tensor.__setitem__
@@ -79,22 +76,20 @@ class _Split:
 
 
 class RowIndexer:
-    def __init__(
-        self, builder: TapeBuilder, aliases: Aliases, writes: Writes, weights: Weights
-    ) -> None:
-        self._builder, self._aliases, self._writes = builder, aliases, writes
-        self._weights, self._grad = weights, torch.is_grad_enabled()
+    def __init__(self, recorder: TorchRecorder, writes: Writes) -> None:
+        self._recorder, self._builder, self._aliases = recorder, recorder.builder, recorder.aliases
+        self._writes, self._weights, self._grad = writes, recorder.weights, torch.is_grad_enabled()
         self._uses: dict[int, _Use] = {}
         self._unbound = weakref.WeakValueDictionary[int, _Unbound]()  # its tensor keeps each
         self._last = -1, -1  # the value that a row was last read from, and the row
-        self._numbering = builder.origins
+        self._numbering = self._builder.origins
 
     def index(self, func: Callable[..., Any], args: Any) -> Any:
         """Make one of `ROW_CALLS` by rows, or give `NotImplemented` if that would not pay."""
         x, builder = args[0], self._builder
         if type(x) is not Pending:
             x = self._writes.whole_stand_in(x) if type(x) in DATA and self._writes else x
-            if type(x) is Deferred and (split := vars(x).get("split")):
+            if type(x) is Deferred and isinstance(split := split_rows(x), _Split):
                 return self._index_split(x, split, func, args)
         if type(x) is not Pending or x.row_type.numel <= _SMALL or x.example is not builder.example:
             return NotImplemented
@@ -137,8 +132,8 @@ class RowIndexer:
             return int(item) if is_number and not self._writes.has_adopted(item) else item
 
     def _unbind(self, x: Pending, axis: int) -> _Unbound:
-        unbound = _Unbound(axis, torch.is_grad_enabled(), _rows_along(x, axis))
-        self._unbound[x.value] = vars(x)["unbound"] = unbound
+        unbound = _Unbound(axis, torch.is_grad_enabled(), self._rows_along(x, axis))
+        self._unbound[x.value] = x._unbound = unbound
         if self._last[1] == x.value and (outer := self._unbound.get(self._last[0])):
             outer.inner.append(unbound)
         return unbound
@@ -154,25 +149,25 @@ class RowIndexer:
             unbound.taken.add(value)
         else:
             values = [group.members[t] for t in pick.rows]
-            result = _stacked_along(group.member_type, values, pick.axis)
+            result = self._stacked_along(group.member_type, values, pick.axis)
             where = (*[_ALL] * pick.axis, slice(pick.rows.start, pick.rows.stop, pick.rows.step))
             self._aliases.make_roots([result.value])
             self._aliases.make_part(result.value, Part(x.value, x.row_type, where, unbound.grad))
             self._aliases.strides.note_unknown(result.value)
-        return _call(_GET, result, pick.rest) if pick.rest else result
+        return self._call(_GET, result, pick.rest) if pick.rest else result
 
     def _split(self, x: Pending, axis: int) -> _Split | None:
         """None if a tensor that shares its memory is anything but one of its rows."""
-        others = self._writes.sharers(x) if vars(x).keys() <= {"unbound"} else None
+        others = self._writes.sharers(x) if vars(x).keys() <= {"_unbound"} else None
         if others is None or None in (places := [self._row_of(y, x, axis) for y in others]):
             return None
         inference, before = torch.is_inference_mode_enabled(), self._copy(x)
         with _as_writes_are():
-            split = _Split(axis, before, _rows_along(before, axis), inference)
+            split = _Split(axis, before, self._rows_along(before, axis), inference)
             self._aliases.make_roots(split.group.members)
             for y, t in zip(others, places, strict=True):
                 assert t is not None
-                y.value = record(Tensor.view, self._row(split, t), y.shape).value
+                y.value = self._recorder.emit(Tensor.view, self._row(split, t), y.shape).value
         defer_in_place(self._builder, x, partial(self._join, split), split)
         return split
 
@@ -209,9 +204,9 @@ class RowIndexer:
         row = self._row(split, pick.rows[0])
         if func is _SET:  # `out[t] += h` ends by assigning the row to itself
             is_same = args[2] is row and not pick.rest
-            return None if is_same else _call(_SET, row, pick.rest or ..., args[2])
+            return None if is_same else self._call(_SET, row, pick.rest or ..., args[2])
         if pick.rest or (self._grad and not torch.is_grad_enabled()):
-            return _call(_GET, row, pick.rest or ...)
+            return self._call(_GET, row, pick.rest or ...)
         return row
 
     def _write_rows(self, x: Pending, split: _Split, pick: _Pick, new: Any) -> Any:
@@ -219,7 +214,7 @@ class RowIndexer:
         if pick.rest or (isinstance(new, Tensor) and new.shape != shape):
             return NotImplemented
         if isinstance(new, Tensor):
-            parts = _call(Tensor.unbind, _call(Tensor.clone, new), pick.axis)
+            parts = self._call(Tensor.unbind, self._call(Tensor.clone, new), pick.axis)
         elif type(new) in (bool, int, float):
             parts = [new] * len(pick.rows)
         else:
@@ -227,7 +222,7 @@ class RowIndexer:
         if type(x) is not Deferred:  # the new numbers needed the whole
             return NotImplemented
         for t, part in zip(pick.rows, parts, strict=True):
-            _call(_SET, x, (*[_ALL] * pick.axis, t), part)
+            self._call(_SET, x, (*[_ALL] * pick.axis, t), part)
         return None
 
     def _join(self, split: _Split) -> Pending:
@@ -237,7 +232,7 @@ class RowIndexer:
         values = [used.get(t, value) for t, value in enumerate(split.group.members)]
         split.rows.clear()
         with _as_writes_are():
-            whole = _stacked_along(split.group.member_type, values, split.axis)
+            whole = self._stacked_along(split.group.member_type, values, split.axis)
         aliases.make_roots([whole.value])
         builder.note_successor(whole.value, split.before.value)
         live = [y.value for y in builder.live()]
@@ -252,25 +247,24 @@ class RowIndexer:
                 aliases.move(value, whole.value)
         return whole
 
+    def _call(self, func: Callable[..., Any], *args: object) -> Any:
+        result = self.index(func, args) if func in ROW_CALLS else NotImplemented
+        return (
+            self._recorder.torch_calls.call(func, args, {}) if result is NotImplemented else result
+        )
 
-def _call(func: Callable[..., Any], *args: Any) -> Any:
-    calls = context.recorder.torch_calls  # type: ignore[union-attr]
-    result = calls.rows.index(func, args) if func in ROW_CALLS else NotImplemented
-    return calls.call(func, args, {}) if result is NotImplemented else result
+    def _rows_along(self, x: Pending, axis: int) -> Pending:
+        moved = self._recorder.emit(Tensor.movedim, x, axis, 0) if axis else x
+        return self._recorder.groups.rows_of(UNBIND, moved)
+
+    def _stacked_along(self, type: RowType, values: list[int], axis: int) -> Pending:
+        whole = self._recorder.groups.stacked(STACK, type, values)
+        return self._recorder.emit(Tensor.movedim, whole, 0, axis) if axis else whole
 
 
 def _as_writes_are() -> AbstractContextManager[None]:
     """A tensor that is written to under no_grad keeps its gradient, so its rows must."""
     return torch.set_grad_enabled(not torch.is_inference_mode_enabled())
-
-
-def _rows_along(x: Pending, axis: int) -> Pending:
-    return rows_of(UNBIND, record(Tensor.movedim, x, axis, 0) if axis else x)
-
-
-def _stacked_along(type: RowType, values: list[int], axis: int) -> Pending:
-    whole = stacked(STACK, type, values)
-    return record(Tensor.movedim, whole, 0, axis) if axis else whole
 
 
 def _as_index(func: Callable[..., Any], rank: int, *numbers: Any) -> tuple[Any, ...]:

@@ -14,9 +14,9 @@ from treefold._eager.aliases import Aliases
 from treefold._eager.replay import Rehearsal
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import first_positions
-from treefold._ops.builtin import BuiltinSignature
+from treefold._ops.builtin import BuiltinKind
+from treefold._ops.kind import Recorded
 from treefold._ops.samples import filler
-from treefold._ops.signature import Recorded
 from treefold._record.builder import TapeBuilder
 from treefold._torch.internals import shares_memory
 
@@ -45,7 +45,7 @@ class Saved:
             results = range(call.first_result, call.first_result + count)
             if not self._spent.isdisjoint(results):
                 self._spent.update(call.operands)
-            elif signature.call_mode.grad and not isinstance(signature, BuiltinSignature):
+            elif signature.kind.mode.grad and not isinstance(signature.kind, BuiltinKind):
                 used = [x in memory or family(x) in memory for x in (*call.operands, *results)]
                 if any(used) and self._may_save(signature, used):
                     raise NeedsLoop(
@@ -55,7 +55,9 @@ class Saved:
                     )
 
     def _may_save(self, signature: Recorded, used: list[bool]) -> bool:
-        if not signature.target.lifted:  # the user's code, which is not run just to find out
+        if (
+            not signature.kind.target.is_torch_call
+        ):  # the user's code, which is not run just to find out
             return True
         if (key := signature.family or signature) not in self._places:
             self._places[key] = self._saved_places(signature)

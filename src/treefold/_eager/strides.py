@@ -17,9 +17,9 @@ from treefold._eager.replay import Rehearsal
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.tape import Call
+from treefold._ops.kind import Recorded
 from treefold._ops.regrouping import STACK, UNBIND
 from treefold._ops.samples import filler
-from treefold._ops.signature import Recorded
 from treefold._record.builder import TapeBuilder
 from treefold._torch.internals import without_function_modes
 
@@ -108,7 +108,7 @@ class Strides:
         """The operands whose strides matter. A new vector is contiguous whatever they are."""
         signature = self._builder.signature_of(call)
         outcome = signature.outcome
-        if signature.target.lifted:
+        if signature.kind.target.is_torch_call:
             has_axes = any(len(type.shape) > 1 for type, _ in signature.results)
             return call.operands if has_axes or outcome.views or outcome.overwrites else ()
         return call.operands if _is(signature, UNBIND) else ()
@@ -117,7 +117,9 @@ class Strides:
         signature = self._builder.signature_of(call)
         count, outcome = first_positions(signature.results, call.lengths)[-1], signature.outcome
         if not self._needed(call):
-            return [None if signature.target.lifted or _is(signature, STACK) else _UNKNOWN] * count
+            return [
+                None if signature.kind.target.is_torch_call or _is(signature, STACK) else _UNKNOWN
+            ] * count
         types = [slot.type for slot in signature.arguments]
         given = list(map(self._both, call.operands, types))
         if _is(signature, UNBIND):
@@ -166,7 +168,7 @@ class Strides:
 
 
 def _is(signature: Recorded, builtin: object) -> bool:
-    return signature.target.function is builtin
+    return signature.kind.target.function is builtin
 
 
 def _dense(shape: Sequence[int], order: Order, step: int = 1) -> Steps:

@@ -6,34 +6,42 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from treefold._device.staged import DATA, Staged, unstage_for
+from treefold._device.staged import DATA, Staged, device_of, unstage_for
 from treefold._eager.changes import Changes, writes_in_place
-from treefold._eager.deferred import Deferred, deferred_results, make_deferred_calls, resolved
+from treefold._eager.deferred import (
+    Deferred,
+    deferred_results,
+    make_deferred_calls,
+    resolved,
+    split_rows,
+)
 from treefold._eager.effects import Effects, pending_in
-from treefold._eager.functions import INTERCEPTION, AutogradFunctions, unseen_function
+from treefold._eager.functions import AutogradFunctions, unseen_function
 from treefold._eager.gradients import Gradients, only_if_reached
-from treefold._eager.lifted import MAX_STACKED_REUSED, OPTIONS, Datum, LiftedArguments
-from treefold._eager.placement import MAY_BE_STAGED, Placement
+from treefold._eager.is_torch_call import MAX_STACKED_REUSED, OPTIONS, Datum
 from treefold._eager.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
 from treefold._eager.rows import ROW_CALLS, RowIndexer
+from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
+from treefold._eager.writes import Writes
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.target import Target
-from treefold._pause.reading import Reader
+from treefold._pause.recorder import Result
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
-from treefold._record.shortcuts import INDEXING, Lifted
-from treefold._record.signatures import SignatureCache
+from treefold._record.placement import MAY_BE_STAGED
+from treefold._record.shortcuts import INDEXING, TorchHooks
 from treefold._record.weights import Weights
 from treefold._torch.branching import calling_frame
 from treefold._torch.facts import facts
@@ -48,8 +56,10 @@ from treefold._torch.internals import (
     inside_autograd_function,
     pop_function_mode,
     push_function_mode,
+    without_function_modes,
 )
 from treefold._torch.mode import current_mode
+from treefold._tuning import counts
 
 _ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
 _OPERATORS = frozenset(
@@ -78,52 +88,33 @@ _FLAT = _SETTLED | {Deferred}  # which hold no other tensors, and cannot change 
 _REAL = (Tensor, nn.Parameter)
 _ONE = Slot(RowType((2,), torch.float32))  # stands for one tensor of any type
 _gives_one_tensor: set[Hashable] = set()
-"""Kinds of call, as `_kind` gives them, that can be put off without knowing their arguments."""
+"""Kinds of call, as `_rough_kind` gives them, that can be put off without knowing their arguments."""
 
 
 class TorchCalls(TorchFunctionMode):
     """The function mode that is on while examples run."""
 
-    def __init__(
-        self,
-        builder: TapeBuilder,
-        signatures: SignatureCache,
-        effects: Effects,
-        weights: Weights,
-        reader: Reader,
-        placement: Placement,
-    ) -> None:
-        self._builder, self._signatures, self._reader = builder, signatures, reader
-        self._effects, self._weights, self._placement = effects, weights, placement
-        self._shortcuts, aliases, writes = signatures.shortcuts, effects.aliases, effects.writes
-        self._guards_functions = torch.is_grad_enabled() and not inside_autograd_function()
-        self.changes = Changes(
-            builder, signatures, reader, weights, aliases, writes, effects.weaving
+    def __init__(self, recorder: TorchRecorder, effects: Effects, changes: Changes) -> None:
+        self._recorder, self._effects, self.changes = recorder, effects, changes
+        self._builder, self._reader, self._weights = (
+            recorder.builder,
+            recorder.reader,
+            recorder.weights,
         )
-        effects.before_write = self.changes.before_write
-        self.gradients = Gradients(builder, reader, effects)
-        self.functions = AutogradFunctions(builder, reader, effects, self.changes)
-        self.rows = RowIndexer(builder, aliases, writes, weights)
+        self._signatures, self._shortcuts = recorder.signatures, recorder.shortcuts
+        self._splitter, self._placement = recorder.splitter, recorder.placement
+        self._guards_functions = torch.is_grad_enabled() and not inside_autograd_function()
+        self.gradients, self.rows = (
+            Gradients(recorder, effects),
+            RowIndexer(recorder, effects.writes),
+        )
+        self.functions = AutogradFunctions(self._builder, self._reader, effects, changes)
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
-        self._arguments = LiftedArguments(builder, weights, effects.writes)
         self.without_shortcut = 0
-        self._lifted = Lifted(
-            signatures.add_case,
-            {Tensor: self._arguments.add_data, Staged: self._arguments.add_staged},
-            effects.write_alone,
-        )
-
-    def __enter__(self) -> Self:
-        INTERCEPTION.start(self)
-        super().__enter__()  # type: ignore[no-untyped-call]
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        super().__exit__(kind, *error)  # type: ignore[no-untyped-call]
-        INTERCEPTION.stop(self)
-        if kind is None:
-            self.changes.require_current_reads()
+        add_data = partial(_add_data, self._builder, self._weights, effects.writes)
+        adders = {Tensor: add_data, Staged: partial(_without_modes, add_data)}
+        self._hooks = TorchHooks(self._signatures.add_traced, adders, effects.write_alone)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -188,7 +179,7 @@ class TorchCalls(TorchFunctionMode):
         items = (*args, *kwargs.values())
         if self._builder.has_stand_ins and ("out" in kwargs or not {*map(type, items)} <= _SETTLED):
             if kwargs.get("out") is not None:
-                return into_out(func, args, kwargs)
+                return into_out(self._recorder, func, args, kwargs)
             if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
                 self.changes.before_call(func, args, kwargs)
                 return func(*args, **kwargs)
@@ -203,8 +194,8 @@ class TorchCalls(TorchFunctionMode):
             if func in _GRAPH_QUERIES and (x := self._effects.settled(args[0])) is not args[0]:
                 return getattr(x, _GRAPH_QUERIES[func])
             found = items if _FLAT.issuperset(map(type, items)) else leaves(items)
-            waits = [x for x in found if type(x) is Deferred and "split" not in vars(x)]
-            can_wait = waits and _kind(func, args, kwargs) in _gives_one_tensor
+            waits = [x for x in found if type(x) is Deferred and not split_rows(x)]
+            can_wait = waits and _rough_kind(func, args, kwargs) in _gives_one_tensor
             if can_wait and self._reader.should_put_off():
                 return self._put_off(_ONE, func, args, kwargs, waits)
             args, kwargs = self._effects.settled((args, kwargs), found)
@@ -262,11 +253,12 @@ class TorchCalls(TorchFunctionMode):
         if self._guards_functions and inside_autograd_function():
             raise unseen_function()
         self.without_shortcut += 1
+        counts.general_calls += 1
         if kwargs and kwargs.get("out") is not None:
-            return into_out(func, args, kwargs)
+            return into_out(self._recorder, func, args, kwargs)
         if rewrite := REWRITES.get(func):
             try:
-                if (result := rewrite(func, *args, **kwargs)) is not NotImplemented:
+                if (result := rewrite(self._recorder, func, *args, **kwargs)) is not NotImplemented:
                     return result
             except NeedsValues:
                 if func is not Tensor.__setitem__:
@@ -283,35 +275,39 @@ class TorchCalls(TorchFunctionMode):
             if picks or (writes_in_place(func, {}) and not self._weights.is_lent(x)):
                 self._weights.release(x)
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
+        splitter, cache = self._splitter, self._signatures
         if self._placement.is_needed:
             with self._placement.for_torch_call(func, (args, kwargs)):
-                form, details = self._arguments.split(func, given, kwargs)
+                pattern = splitter.for_one(func, given, kwargs, False)
         else:
-            form, details = self._arguments.split(func, given, kwargs)
-        operands = self._arguments.operands
-        key: tuple[Any, ...] = func, current_mode(), form
-        family = self._signatures.families.get(key)
-        if family is not None and not family.surroundings.hold():
-            family = self._signatures.families.get(key := (*key, family.surroundings.now()))
-        if family is None:
-            if facts(func).works_on_graph:
-                return self._work_on_graph(func, args, kwargs)
-            family = self._signatures.add_family(key, Target(func, lifted=True))
-        entry = family.entries.get(details) or self._signatures.add_case(family, details, operands)
-        is_simple = entry.is_plain or (
-            self._effects.changes_nothing(entry) and type(args[0]) is Pending
+            pattern = splitter.for_one(func, given, kwargs, False)
+        operands, details, (target, works_on_graph) = (
+            splitter.operands,
+            splitter.details,
+            _target_of(func),
+        )
+        if works_on_graph:
+            return self._work_on_graph(func, args, kwargs)
+        kind = cache.traced(func, target, pattern, current_mode())
+        signature = kind.signatures.get(details) or cache.add_traced(kind, details, operands)
+        assert signature is not None  # a torch call that cannot be traced runs singly
+        outcome = signature.outcome
+        is_simple = signature.is_plain or (
+            self._effects.changes_nothing(signature) and type(args[0]) is Pending
         )
         if is_simple and func not in ALWAYS_LOOKED_AT:
-            self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
-        if entry.usual:
-            if type(entry.signature.outcome.results) is Slot:
-                _gives_one_tensor.add(_kind(func, args, kwargs))
-            return self._builder.record(entry, operands, ())
-        outcome = entry.signature.outcome
-        if outcome.overwrites and args and self._effects.write_alone(entry, operands, args[0]):
-            self._shortcuts.note_family(family, entry, args, kwargs, self._lifted)
+            self._shortcuts.note_torch_call(signature, args, kwargs, self._hooks)
+        if self._recorder.is_usual(signature):
+            if type(outcome.results) is Slot:
+                _gives_one_tensor.add(_rough_kind(func, args, kwargs))
+            return self._builder.record(signature, operands, ())
+
+        if outcome.overwrites and args and self._effects.write_alone(signature, operands, args[0]):
+            self._shortcuts.note_torch_call(signature, args, kwargs, self._hooks)
             return args[0] if outcome.same else None
-        if outcome.overwrites and self._effects.prepare_write(entry, operands, (), args, kwargs):
+        if outcome.overwrites and self._effects.prepare_write(
+            signature, operands, (), args, kwargs
+        ):
             return self.dispatch(func, args, kwargs)
         can_wait = slots(outcome.results) and not (outcome.overwrites or statics(outcome.results))
         stuck = (
@@ -321,7 +317,7 @@ class TorchCalls(TorchFunctionMode):
         )
         if stuck:
             return self._put_off(outcome.results, func, args, kwargs)
-        return self._effects.record(entry, operands, (), args, kwargs)
+        return self._effects.record(signature, operands, (), args, kwargs)
 
     def _work_on_graph(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for x in _tensors_in(args[1:2]) if func is torch.autograd.grad else ():
@@ -385,13 +381,38 @@ class TorchCalls(TorchFunctionMode):
         return number
 
 
+@lru_cache(maxsize=4096)
+def _target_of(func: TorchFunction) -> tuple[Target, bool]:
+    """Return a torch function's target, and whether it works on autograd's graph."""
+    return Target(func, is_torch_call=True), facts(func).works_on_graph
+
+
+def _add_data(
+    builder: TapeBuilder, weights: Weights, writes: Writes, x: Tensor
+) -> tuple[RowType, int] | None:
+    """For a shortcut, make a constant of a real tensor if it is surely one example's own."""
+    if (id(x) in weights.suspects or vars(x)) and weights.static(x):
+        return None
+    if x.layout is not torch.strided or x.numel() > MAX_STACKED_REUSED:
+        return None
+    if builder.has_stand_ins and writes.has_adopted(x):
+        return None
+    is_home = device_of(x) == builder.constants.setting.device
+    return builder.constants.add_tensor(x) if is_home else None
+
+
+def _without_modes(function: Callable[[Tensor], Result], x: Tensor) -> Result:
+    with without_function_modes():
+        return function(x)
+
+
 def _require_own_function() -> None:
     """The engine's own functions run here if a value of an earlier batch is read."""
     if not calling_frame().f_globals["__name__"].startswith("treefold."):
         raise unseen_function()
 
 
-def _kind(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
+def _rough_kind(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
 
 

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from treefold._device.staged import DATA, device_of, stage
-from treefold._eager.aliases import REAL, Aliases, Region
+from treefold._eager.aliases import REAL, Region
 from treefold._eager.deferred import resolved
-from treefold._eager.groups import point_at, record
 from treefold._eager.saved import Saved
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ir.values import materialise
-from treefold._record.builder import TapeBuilder
-from treefold._record.pending import Pending, tracked_anchor
+from treefold._record.pending import Anchor, Pending, tracked_anchor
 from treefold._torch.internals import shares_memory, view_base, without_function_modes
 
 
@@ -33,8 +32,9 @@ class _Adopted(NamedTuple):
 
 
 class Writes:
-    def __init__(self, builder: TapeBuilder, aliases: Aliases, saved: Saved) -> None:
-        self._builder, self._aliases, self._grad = builder, aliases, torch.is_grad_enabled()
+    def __init__(self, recorder: TorchRecorder, saved: Saved) -> None:
+        self._recorder, self._builder, self._aliases = recorder, recorder.builder, recorder.aliases
+        self._grad = torch.is_grad_enabled()
         self._adopted: weakref.WeakKeyDictionary[Any, _Adopted] = weakref.WeakKeyDictionary()
         self._saved, self._is_plain = saved, False
 
@@ -73,7 +73,7 @@ class Writes:
     def _point(self, x: Pending, new: Pending) -> None:
         if type(x) is Pending:
             self._builder.note_successor(new.value, x.value)
-        point_at(x, new)
+        self._recorder.groups.point_at(x, new)
 
     def _others(self, x: Pending, family: int | None) -> list[Pending]:
         live = self._builder.live() if family is not None else ()
@@ -105,7 +105,7 @@ class Writes:
         if is_unversioned:
             self._saved.require_unsaved(values)
         for x in anchored:
-            vars(x)["version"] = -1  # so that it follows, even if the write is not counted
+            x._anchor = x._anchor and Anchor(x._anchor.tensor)  # so that it follows any write
 
     def _adopt_viewed(self, value: int) -> None:
         """A real tensor that a pending index has picked from, as in `counts[k] += 1`."""
@@ -133,7 +133,7 @@ class Writes:
                 root.value = new.value
             else:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not place.detached):
-                    _put(root, place, new)
+                    _put(self._recorder, root, place, new)
         finally:
             self._is_plain = False
         self._builder.note_successor(root.value, place.root)
@@ -147,8 +147,8 @@ class Writes:
 
     def _view(self, root: Pending, place: Region) -> Pending:
         with torch.set_grad_enabled(self._grad):
-            view = _take(root, place)
-            return record(Tensor.detach, view) if place.detached else view
+            view = _take(self._recorder, root, place)
+            return self._recorder.emit(Tensor.detach, view) if place.detached else view
 
     def adopt(self, x: Tensor) -> None:
         """Let a pending value stand in for all of a real tensor's memory."""
@@ -270,7 +270,9 @@ class Writes:
             if not found or found.pending is not numbers or x.requires_grad:
                 return False
             self._adopted[storage] = found._replace(tensor=weakref.ref(view_base(x)))
-        point_at(numbers, record(Tensor.clone, record(Tensor.detach, numbers)))
+        self._recorder.groups.point_at(
+            numbers, self._recorder.emit(Tensor.clone, self._recorder.emit(Tensor.detach, numbers))
+        )
         return True
 
     def finish(self) -> None:
@@ -306,19 +308,19 @@ def _coordinates(place: Region) -> list[Tensor] | None:
         return list(torch.unravel_index(place.elements, place.root_type.shape))
 
 
-def _put(root: Pending, place: Region, x: Pending) -> None:
+def _put(recorder: TorchRecorder, root: Pending, place: Region, x: Pending) -> None:
     if index := _coordinates(place):
-        record(Tensor.index_put_, root, index, x)
+        recorder.emit(Tensor.index_put_, root, index, x)
     else:
-        record(Tensor.put_, root, place.elements, x)
+        recorder.emit(Tensor.put_, root, place.elements, x)
 
 
-def _take(root: Pending, place: Region) -> Pending:
+def _take(recorder: TorchRecorder, root: Pending, place: Region) -> Pending:
     index = _coordinates(place)
     call = (
         (torch.ops.aten.index.Tensor, root, index) if index else (torch.take, root, place.elements)
     )
-    view: Pending = record(*call)
+    view: Pending = recorder.emit(*call)
     return view
 
 

@@ -4,24 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from treefold._ir.reason import Reason
 from treefold._journal import PLANNING, RECORDING, STEPS
-from treefold._ops.families import string_that_varies
+from treefold._ops.traced import string_that_varies
 
 _FEW_ROWS, _LARGE_BATCH = 4, 64
 _MUCH = 1 / 3  # of the time
 _SHORT_STEP = 1e-3  # seconds, below which much of a step is Python
-_REMEDIES = {  # by words in the reason for which a function is not traced
-    "reads a value": "Use torch.where, or mark only the code between reads.",
-    "as a Python number": (
-        "For a loop, move its body into a method and mark that. For arithmetic, write n ** 0.5 or "
-        "torch.tensor(n).log() in place of math's functions."
-    ),
-    "depends on values": "Multiply by the mask, or mark only the code before and after.",
-    "is given a": "Pass it only the tensors and numbers that it needs.",
-    "has hooks": "Mark only the parts that have none.",
-    "keeps changing": "Pass it as an argument, or return it.",
-    "has been traced": "Mark the cell that it repeats instead, or stack its lists into tensors.",
-}
 
 
 @dataclass
@@ -44,7 +33,7 @@ class Findings:
         default_factory=lambda: defaultdict(set)
     )
     """These three by the name of a marked operation."""
-    not_traced: dict[str, str] = field(default_factory=dict)
+    not_traced: dict[str, Reason] = field(default_factory=dict)
 
 
 def advise(seen: Findings, seconds: dict[str, float]) -> str:
@@ -58,13 +47,13 @@ def advise(seen: Findings, seconds: dict[str, float]) -> str:
 
 def _of_obstacles(seen: Findings) -> str | None:
     """What keeps calls apart that could share a step."""
-    for name, why in seen.not_traced.items():
-        return f"Change {name} so that it can be traced. It {why}. {_remedy(why)}".rstrip()
+    for name, reason in seen.not_traced.items():
+        return f"Change {name} so that it can be traced. It {reason}. {reason.remedy}"
     if seen.examples > 1 and seen.singly.total() > seen.steps.total() / 2:
         return f"Replace {seen.singly.most_common(1)[0][0]}, which runs one call at a time."
     for name, steps in seen.steps.most_common():
         if steps > seen.steps.total() / 4 and (why := string_that_varies(seen.strings[name])):
-            return f"Change {name} so that its calls share steps. It {why}. {_remedy(why)}"
+            return f"Change {name} so that its calls share steps. It {why}. {why.remedy}"
         if steps > seen.steps.total() / 4 and seen.calls[name] < _FEW_ROWS * steps:
             if len(seen.functions[name]) >= max(seen.examples, 3):
                 return f"Mark {name} once, outside forward. Each example now makes its own."
@@ -74,10 +63,6 @@ def _of_obstacles(seen: Findings) -> str | None:
                     f"its {len(seen.shapes[name])} shapes cannot share a step."
                 )
     return None
-
-
-def _remedy(why: str) -> str:
-    return next((remedy for words, remedy in _REMEDIES.items() if words in why), "")
 
 
 def _of_time(seen: Findings, seconds: dict[str, float]) -> str:

@@ -1,7 +1,7 @@
 """`check`: compare a batch with one call at a time, and find the operation to blame."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +12,17 @@ from torch.overrides import TorchFunctionMode
 from treefold._eager.recorder import apart
 from treefold._inspect.explain import require_autobatch
 from treefold._ir.containers import leaves
-from treefold._ir.signature import Batch, Signature
-from treefold._ir.tape import Calls
+from treefold._ir.signature import Batch
+from treefold._journal import Journal, journaling
 from treefold._model.examples import batch_of, for_example, has_weaves
 from treefold._model.model import Autobatch
 from treefold._model.results import Results
+from treefold._model.ways import run_batch
 from treefold._ops.context import switched
-from treefold._plan.plan import Plan
-from treefold._ragged.arrays import Ints
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged
 from treefold._run.blame import name_example, name_operation
+from treefold._run.executor import StepRun
 from treefold._state.dry_run import dry_run
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.mode import Mode, current_mode
@@ -36,28 +36,6 @@ _DROPOUTS = {
     F.alpha_dropout,
     F.feature_alpha_dropout,
 }
-
-
-class _Step(NamedTuple):
-    signature: Signature
-    batch: Batch
-    examples: Ints
-
-
-class _Collector:
-    """Observes a batch, and keeps its steps."""
-
-    def __init__(self) -> None:
-        self.steps: list[_Step] = []
-
-    def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
-        pass
-
-    def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
-        self.steps.append(_Step(signature, batch, examples))
-
-    def not_traced(self, name: str, reason: str) -> None:
-        pass
 
 
 def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
@@ -83,8 +61,7 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     require_autobatch(model)
     (examples, kwargs), namespace = batch_of(args, kwargs), model._namespace()
     setting = model._setting(namespace, examples)
-    collector = _Collector()
-    steps = collector.steps
+    journal = Journal(is_for_check=True)
 
     def loop() -> Any:
         results = Results(setting, {}, np.zeros(len(examples), np.int64))
@@ -94,7 +71,7 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
             return results.without_steps(model._collect(results, returned))
 
     def alone() -> Any:
-        return model._run(examples, kwargs, max_rows=1)
+        return run_batch(model, examples, kwargs, max_rows=1)
 
     with (
         apart(),
@@ -102,8 +79,9 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
         _WithoutDropout(),
         switched(checks_rows=False),
     ):
-        with dry_run(setting.device, namespace.modules(), swaps=True) as seen:
-            actual = _tensors(model._run(examples, kwargs, collector))
+        with dry_run(setting.device, namespace.modules(), swaps=True) as seen, journaling(journal):
+            actual = _tensors(run_batch(model, examples, kwargs))
+        steps = [x for x in journal.entries if type(x) is StepRun]
         with dry_run(setting.device, namespace.modules(), swaps=True):
             _blame(steps, _mixes_rows, len(examples))
             masked = actual if model._stack else []  # a result of its own can simply be left out
@@ -129,7 +107,9 @@ def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
     )
 
 
-def _blame(steps: list[_Step], find: Callable[[_Step], tuple[int, str] | None], total: int) -> None:
+def _blame(
+    steps: list[StepRun], find: Callable[[StepRun], tuple[int, str] | None], total: int
+) -> None:
     for step in steps:
         if step.signature.singly:
             continue
@@ -142,7 +122,7 @@ def _blame(steps: list[_Step], find: Callable[[_Step], tuple[int, str] | None], 
             raise error
 
 
-def _mixes_rows(step: _Step) -> tuple[int, str] | None:
+def _mixes_rows(step: StepRun) -> tuple[int, str] | None:
     if step.batch.sizes is not None or not step.batch.tensors:  # it was written for one example
         return None
     found = _differs_alone(step)
@@ -157,7 +137,7 @@ def _mixes_rows(step: _Step) -> tuple[int, str] | None:
         return found
 
 
-def _differs_alone(step: _Step) -> tuple[int, str] | None:
+def _differs_alone(step: StepRun) -> tuple[int, str] | None:
     signature, rows = step.signature, step.batch.rows
     batch = _differentiable(step.batch)
     device = batch.tensors[0].device
@@ -194,7 +174,7 @@ def _differs_alone(step: _Step) -> tuple[int, str] | None:
     return None
 
 
-def _infinite_derivative(step: _Step) -> tuple[int, str] | None:
+def _infinite_derivative(step: StepRun) -> tuple[int, str] | None:
     for row in range(step.batch.rows):
         single = _differentiable(step.batch.take(step.signature.arguments, [row]))
         results = [x.rows if type(x) is Jagged else x for x in step.signature.run(single)]

@@ -11,19 +11,31 @@ from treefold._eager.recorder import apart
 from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
 from treefold._ir.rows import first_positions
-from treefold._ir.signature import Batch, Signature
+from treefold._ir.signature import Kind, Signature
 from treefold._ir.tape import EXAMPLE, Calls
-from treefold._journal import PLANNING, PROBING, RECORDING, STEPS, current, journaling, phase
+from treefold._journal import (
+    PLANNING,
+    PROBING,
+    RECORDING,
+    STEPS,
+    Journal,
+    journaling,
+)
 from treefold._model.collation import Schedule
 from treefold._model.examples import batch_of, has_weaves
 from treefold._model.model import Autobatch
+from treefold._model.unbatched import Looped
+from treefold._model.ways import run_batch
+from treefold._ops.kind import CallKind
 from treefold._ops.target import identity
+from treefold._ops.traced import TracedKind
 from treefold._plan.plan import Plan
-from treefold._ragged import jagged
-from treefold._ragged.arrays import Ints
+from treefold._ragged.jagged import Padded
+from treefold._record.recorder import NotTraced
+from treefold._run.executor import PlanMade, StepRun
 from treefold._state.dry_run import dry_run
 from treefold._torch.host import HOST
-from treefold._trace import trace
+from treefold._trace.trace import RanSingly
 
 _MAX_LINES = 60
 _MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each
@@ -45,7 +57,7 @@ class ReportedStep:
     batched: bool = True
     """False for a torch call that has no batched form, and so ran one row at a time."""
     how: str = "stacked"
-    """Or, where sizes differ, "packed" or "padded" and how much; or "singly" and why."""
+    """Or "compiled"; where sizes differ, "packed" or "padded" and how much; or "singly" and why."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +79,8 @@ class Report:
     """The host's time for "recording", "planning" and "steps", and for "probing" new calls."""
     advice: str = field(default="", compare=False)
     """The one change that should gain most."""
+    looped: str = ""
+    """Why examples run as a plain loop, if any do."""
 
     def save(self, path: str | os.PathLike[str], *, animate: bool = False) -> None:
         """Write the picture as an SVG file. With `animate`, its steps light up in turn."""
@@ -97,6 +111,7 @@ class Report:
         warning += "".join(
             f"\n{name} is not traced: it {why}" for name, why in self.not_traced.items()
         )
+        warning += f"\nexamples run as a plain loop, since {self.looped}" * bool(self.looped)
         return "\n\n".join(
             [
                 head + warning,
@@ -123,7 +138,7 @@ def _table(alignment: str, header: tuple[str, ...], rows: list[Any]) -> str:
 def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
     """Run `model(*args, **kwargs)`, and report its steps, where its time went, and what to change.
 
-    Only the forward pass runs, and unfused. Buffers and random state stay as they are.
+    Only the forward pass runs. Buffers and random state stay as they are.
 
     Args:
         model: What `autobatch` or `Compiler.create` gave.
@@ -157,81 +172,71 @@ def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
     examples, kwargs = batch_of(args, kwargs)
     size = len(args[0]) if args and isinstance(args[0], Schedule) else len(examples)
     device = model._setting(namespace := model._namespace()).device
-    notes = _Notes(Findings(size, has_weaves(examples), device == HOST and not model._fuser))
-    with apart(), dry_run(device, namespace.modules(), swaps=True), journaling() as journal:
-        try:
-            model._run(examples, kwargs, notes)
-        finally:
-            notes.end_step()
-    seconds, seen = (
-        {x: journal.seconds[x] for x in (RECORDING, PLANNING, STEPS, PROBING)},
-        notes.findings,
-    )
-    for step in notes.steps:
+    is_ahead, journal = has_weaves(examples), Journal()
+    with apart(), dry_run(device, namespace.modules(), swaps=True), journaling(journal):
+        run_batch(model, examples, kwargs)
+    reader = _JournalReader(seen := Findings(size, is_ahead, device == HOST and not model._fuse))
+    for entry in journal.entries:
+        reader.read(entry)
+    for step in reader.steps:
         seen.singly[step.op] += step.rows * (not step.batched)
-    return Report(size, notes.steps, notes.calls, seen.not_traced, seconds, advise(seen, seconds))
+    seconds = {x: journal.seconds[x] for x in (RECORDING, PLANNING, STEPS, PROBING)}
+    not_traced = {name: str(reason) for name, reason in seen.not_traced.items()}
+    advice = advise(seen, seconds)
+    return Report(size, reader.steps, reader.dots, not_traced, seconds, advice, reader.looped)
 
 
-class _Notes:
-    """Watches a batch run: all its steps, and the first calls of its first examples."""
+class _JournalReader:
+    """Turns a journal into all the steps, and dots for the first calls of the first examples."""
 
     def __init__(self, findings: Findings) -> None:
-        self.findings = findings
+        self._findings, self.looped = findings, ""
         self.steps: list[ReportedStep] = []
-        self.calls: list[picture.Dot] = []
+        self.dots: list[picture.Dot] = []
+        self._padded: list[Padded] = []  # in the last step
         self._makers: dict[int, int] = {}
         self._drawn: Counter[int] = Counter()
 
-    def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
-        with phase(""):
-            self._add(signature, batch)
-            self._count(signature, self.steps[-1])
+    def read(self, entry: object) -> None:
+        match entry:
+            case PlanMade(calls, plan):
+                self._findings.plans += 1
+                self._draw_all(calls, plan)
+            case StepRun(signature, batch, examples, is_compiled):
+                if signature.is_across and not self._findings.plans:  # it ran without a tape
+                    for example in examples[:_MAX_EXAMPLES].tolist():
+                        self._draw(example, len(self.steps), [], range(0))
+                self._add(signature, batch.rows, is_compiled)
+            case Padded() if self.steps and self.steps[-1].batched:
+                self._padded.append(entry)
+                how = f"padded, {_padding(self._padded):.0%} padding"
+                self.steps[-1] = replace(self.steps[-1], how=how)
+            case RanSingly(why) if self.steps and self.steps[-1].batched:
+                self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {why}")
+            case NotTraced(name, reason):
+                self._findings.not_traced.setdefault(name, reason)
+            case Looped(cause):
+                self.looped = self.looped or cause
 
-    def _count(self, signature: Signature, step: ReportedStep) -> None:
-        seen, member = self.findings, getattr(signature, "_member", signature)
-        seen.calls[step.op] += step.rows
-        seen.steps[step.op] += 1
-        if member.is_torch_call:
-            seen.plain_calls += step.rows
-        elif target := getattr(member, "target", None):
-            seen.fusable_calls += step.rows * (member is signature)
-            seen.functions[step.op].add(identity(target.function))
-            if target.traced:
-                seen.strings[step.op].add(member.strings)  # type: ignore[union-attr]
-            else:
-                seen.shapes[step.op].add(step.arguments)
-
-    def _add(self, signature: Signature, batch: Batch) -> None:
-        self.end_step()
-        how = (
-            "packed"
-            if any(x.type.varies for x in signature.arguments + signature.results)
-            else ReportedStep.how
-        )
+    def _add(self, signature: Signature[Kind], rows: int, is_compiled: bool) -> None:
+        varies = any(x.type.varies for x in signature.arguments + signature.results)
+        how = "compiled" if is_compiled else "packed" if varies else ReportedStep.how
         if signature.obstacle:
             how = f"{'singly' if signature.singly else 'by size'}: it {signature.obstacle}"
-        arguments = ", ".join(map(str, signature.arguments))
-        self.steps.append(
-            ReportedStep(signature.name, batch.rows, arguments, not signature.singly, how)
-        )
-
-    def end_step(self) -> None:
-        entries = current.journal.entries if current.journal else []
-        padded = [x for x in entries if type(x) is jagged.Padded and self.steps]
-        singly = [x.why for x in entries if type(x) is trace.RanSingly and self.steps]
-        entries.clear()
-        if singly:
-            self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {singly[0]}")
-        elif padded:
-            self.steps[-1] = replace(self.steps[-1], how=f"padded, {_padding(padded):.0%} padding")
-
-    def not_traced(self, name: str, reason: str) -> None:
-        self.findings.not_traced.setdefault(name, reason)
-
-    def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
-        self.findings.plans += 1
-        with phase(""):
-            self._draw_all(calls, plan)
+        seen, kind, name = self._findings, signature.kind, signature.name
+        arguments, self._padded = ", ".join(map(str, signature.arguments)), []
+        self.steps.append(ReportedStep(name, rows, arguments, not signature.singly, how))
+        seen.calls[name] += rows
+        seen.steps[name] += 1
+        if kind.is_torch_call:
+            seen.plain_calls += rows
+        elif isinstance(kind, CallKind):
+            seen.fusable_calls += rows * (not signature.is_across)
+            seen.functions[name].add(identity(kind.target.function))
+            if isinstance(kind, TracedKind):
+                seen.strings[name].add(kind.strings)
+            else:
+                seen.shapes[name].add(arguments)
 
     def _draw_all(self, calls: Calls, plan: Plan) -> None:
         for number, step in enumerate(plan.steps, len(self.steps)):
@@ -248,9 +253,9 @@ class _Notes:
         if self._drawn[example] < _MAX_CALLS:
             self._drawn[example] += 1
             makers = dict.fromkeys(self._makers[x] for x in operands if x in self._makers)
-            sources = [x for x in makers if self.calls[x].example == example]
-            self._makers.update(dict.fromkeys(made, len(self.calls)))
-            self.calls.append(picture.Dot(example, step, sources))
+            sources = [x for x in makers if self.dots[x].example == example]
+            self._makers.update(dict.fromkeys(made, len(self.dots)))
+            self.dots.append(picture.Dot(example, step, sources))
 
 
 def _padding(counts: Sequence[tuple[int, int]]) -> float:

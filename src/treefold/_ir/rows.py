@@ -26,6 +26,7 @@ class RowType:
         "__weakref__",
         "device",
         "dtype",
+        "erased",
         "numel",
         "pattern",
         "shape",
@@ -41,6 +42,8 @@ class RowType:
     """0 if it varies."""
     pattern: "RowType"
     """The same with every size varying."""
+    erased: "Slot"
+    """The slot of that pattern, which stands for the value in a kind of call."""
     proxy: "RowType"
     """One of few types, which torch's argument parser treats as it does this one."""
 
@@ -54,6 +57,7 @@ class RowType:
         new.device, new.numel = device, 0 if new.varies else new.shape.numel()
         pattern, proxy = (VARIES,) * rank, (1 if new.numel == 1 else 2,) * rank
         new.pattern = new if shape == pattern else new.sized(pattern)
+        new.erased = Slot(new) if new.pattern is new else new.pattern.erased
         is_own = new.varies or (shape == proxy and device is None)
         new.proxy = new if is_own else RowType(proxy, dtype)
         # Sizes may be ever new, so the table must not keep a type alive.

@@ -1,19 +1,21 @@
-"""The types of values, and of calls.
+"""Kinds of call, and signatures: all that planning and execution know about a model.
 
-A `RowType` is one example's tensor without its numbers. A `Signature` says which calls may share a
-step, and runs a `Batch` of them. Planning and execution know nothing else about a model.
+A `Kind` is a function, a mode, and arguments without their sizes. A `Signature` is a kind at some
+sizes. Calls with one signature can share a step, whose arguments are a `Batch`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from treefold._device.transfers import numbers_of
+from treefold._ir.outcome import AT_ONCE, Outcome
+from treefold._ir.reason import Reason
 from treefold._ir.rows import Slot
+from treefold._ir.structure import NO_KEYWORDS, Container, Details, Structure, slots, with_details
 from treefold._ragged.arrays import bounds, ints, ranges
 from treefold._ragged.forecast import Request
 from treefold._ragged.jagged import Jagged
@@ -30,8 +32,8 @@ class Batch(NamedTuple):
     offsets: Sequence[Tensor] = ()
     sizes: Any = None
     """If the calls have different signatures of one family, the `sizes` of each, as a matrix."""
-    fuser: Any = None
-    """The model's, if such calls are to be fused."""
+    kernels: Callable[[Any], Any] | None = None
+    """For such calls, gives the compiled kernel that replaces a rule, or else that rule."""
 
     def take(self, slots: Sequence[Slot], rows: Sequence[int]) -> "Batch":
         """A copy that holds only these calls."""
@@ -62,70 +64,123 @@ class Traceable(NamedTuple):
     """Whether its code was written for one example."""
 
 
-@dataclass(eq=False)
-class Signature(ABC):
-    """An operation with its types and mode. Calls with one signature can share a step."""
+class Kind(ABC):
+    """A function, the mode that it is called in, and its arguments without their sizes."""
 
-    arguments: tuple[Slot, ...]
-    results: tuple[Slot, ...]
-    lists: int
     mode: Mode
-    singly: bool = False
-    """Whether its calls run one at a time after all."""
-    obstacle: str = ""
-    """Why they do, or why they share no step with other sizes."""
-    family: Hashable = None
-    """Signatures with the same one differ only in `sizes`, and any of them runs a batch of all."""
-    sizes: tuple[Any, ...] = ()
-    """Those of the arguments, any numbers among the arguments, and those of the results."""
-    is_torch_call: bool = False
-    weight_size: int = 0
-    """The numbers in a torch call's weights, which a loop would go through at every call."""
-    is_weightless: bool = False
-    """Whether it is an operation whose results need a gradient only if its arguments do."""
-    has_widths: bool = True
-    """Whether a family may well hold calls from layers of different widths."""
+    pattern: Structure = Container(tuple, (NO_KEYWORDS,))
+    """The structure of `(kwargs, *args)`. Sizes stay in it unless the function is traced."""
+    is_torch_call = False
+    weight_size = 0
+    """The numbers in the weights among its arguments, which a loop would read at every call."""
+    is_weightless = False
+    """Whether its results are known to need a gradient only if its arguments do."""
+    has_widths = True
+    """Whether its signatures may well come from layers of different widths."""
 
     @property
     @abstractmethod
     def name(self) -> str:
-        """The operation's name in errors and reports."""
+        """The function's name in errors and reports."""
 
-    def covers(self, sizes: Any) -> bool:
-        """Whether it can run calls with this matrix of sizes, which another process has planned."""
-        return True
+    @abstractmethod
+    def run(self, signature: "Signature[Self]", batch: Batch) -> Sequence[Any]:
+        """Run a step, and return a column for each result slot. The batch must stay unchanged."""
 
-    def requests(self, sizes: Any) -> Iterable[Request]:
-        """The index tensors that a step with these sizes will probably want on a device."""
+    def requests(self, signature: "Signature[Self]", sizes: Any) -> Iterable[Request]:
+        """List the index tensors that a step with these sizes will probably want on a device."""
         return ()
 
-    def traceable(self) -> Traceable | None:
-        """None if there is nothing to gain from compiling it."""
+    def traceable(self, signature: "Signature[Self]") -> Traceable | None:
+        """Return the computation for a compiler, or None if compiling it gains nothing."""
         return None
 
-    @abstractmethod
-    def run(self, batch: Batch) -> Sequence[Any]:
-        """A tensor per result slot, of that slot's type. The batch must stay unchanged."""
+
+K = TypeVar("K", bound=Kind, covariant=True)
 
 
-class AcrossSizes(Signature):
-    """That of steps whose calls are of one family. `member` is any of its signatures."""
+class Signature(Generic[K]):
+    """A kind of call at some sizes, with the types of its arguments and results."""
+
+    __slots__ = (
+        *("arguments", "details", "family", "form", "is_across", "is_plain", "kind", "lists"),
+        *("mode", "number", "obstacle", "outcome", "results", "singly", "size", "sizes", "trace"),
+        "types",
+    )
 
     def __init__(
-        self, member: Signature, arguments: tuple[Slot, ...], results: tuple[Slot, ...]
+        self, kind: K, arguments: tuple[Slot, ...], outcome: Outcome, details: Details = ()
     ) -> None:
-        super().__init__(arguments, results, member.lists, member.mode)
-        self._member, self.weight_size = member, member.weight_size
+        self.kind, self.arguments, self.outcome, self.details = kind, arguments, outcome, details
+        waits = outcome.method != AT_ONCE
+        written = tuple([arguments[slot] for slot in outcome.overwrites if waits])
+        self.results = slots(outcome.results) + written if waits else ()
+        """What a call returns, and then the new values of the arguments that it writes to."""
+        self.types = tuple([slot.type for slot in self.results])
+        self.lists = max([slot.list_index for slot in arguments + self.results], default=-1) + 1
+        # A tensor that is written to under no_grad keeps its gradient, so its copy must.
+        self.mode = kind.mode._replace(grad=not kind.mode.inference) if written else kind.mode
+        """The mode that its steps run in."""
+        has_list = self.lists and any(slot.list_index >= 0 for slot in self.results)
+        self.size = 0 if has_list else len(self.results)
+        """How many values a call makes, or 0 if that depends on its lists."""
+        self.is_plain = bool(self.size) and not (outcome.overwrites or outcome.same)
+        """Whether a call does nothing but make a fixed number of new values."""
+        self.family: Hashable = None
+        """Signatures of one family differ only in `sizes`, and any one runs a step of all."""
+        self.sizes: tuple[float, ...] = ()
+        """The sizes of the arguments, any numbers among them, and the sizes of the results."""
+        self.trace: Any = None
+        """The `Trace` that holds for these sizes, if any. Only its kind looks into it."""
+        self.form: object = None
+        """The same object for signatures of one kind whose results differ only in sizes."""
+        self.obstacle: Reason | None = None
+        """Why its calls share no step with other sizes, or with `singly` none at all."""
+        self.singly = self.is_across = False
+        self.number = -1
+        """Its place among the signatures of the tape that it is on."""
+
+    def copy(self) -> Self:
+        """Return a copy without a kind, which can be remembered and keeps no weight alive."""
+        x = object.__new__(type(self))
+        x.arguments, x.outcome, x.details = self.arguments, self.outcome, self.details
+        x.results, x.types, x.lists = self.results, self.types, self.lists
+        x.mode, x.size, x.is_plain = self.mode, self.size, self.is_plain
+        x.sizes, x.trace, x.form = self.sizes, self.trace, self.form
+        x.obstacle, x.singly = self.obstacle, self.singly
+        x.family, x.is_across, x.number = None, False, -1
+        return x
+
+    def across(self, arguments: tuple[Slot, ...], results: tuple[Slot, ...]) -> Self:
+        """Return the signature of a step that has calls from all over this one's family."""
+        x = self.copy()
+        x.kind, x.arguments, x.results = self.kind, arguments, results
+        x.is_across, x.obstacle = True, None
+        return x
 
     @property
     def name(self) -> str:
-        return self._member.name
+        return self.kind.name
+
+    @property
+    def structure(self) -> Structure:
+        """The structure of one call's `(kwargs, *args)`."""
+        return with_details(self.kind.pattern, self.details) if self.details else self.kind.pattern
 
     def run(self, batch: Batch) -> Sequence[Any]:
-        return as_columns(self._member.run(batch), self.results)
+        """Run a step. Each result is a tensor, or may be a `Jagged` if its type varies."""
+        results = self.kind.run(self, batch)
+        if self.trace is None and not self.is_across:
+            return results
+        pairs = zip(results, self.results, strict=True)
+        return [
+            x.rows.contiguous() if type(x) is Jagged and not t.varies else x for x, (t, _) in pairs
+        ]
 
+    def traceable(self) -> Traceable | None:
+        return None if self.is_across else self.kind.traceable(self)
 
-def as_columns(results: Sequence[Any], slots: Sequence[Slot]) -> list[Any]:
-    """A plain tensor for each result whose type does not vary."""
-    pairs = zip(results, slots, strict=True)
-    return [x.rows.contiguous() if type(x) is Jagged and not t.varies else x for x, (t, _) in pairs]
+    is_torch_call = property(lambda x: x.kind.is_torch_call)  # TEMPORARY
+    weight_size = property(lambda x: x.kind.weight_size)  # TEMPORARY
+    is_weightless = property(lambda x: x.kind.is_weightless)  # TEMPORARY
+    has_widths = property(lambda x: x.kind.has_widths)  # TEMPORARY

@@ -11,10 +11,11 @@ the step, or a `Static`, which they all share.
 (tensor([[0., 0.]]), 'sum')
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from types import EllipsisType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ class Static(Generic[T]):
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Static, (self.value,)
+        return sys.modules["treefold"].shared, (self.value,)  # by its public name
 
     def __repr__(self) -> str:
         return f"shared({self.value!r})"
@@ -137,6 +138,11 @@ def on_devices(structure: Structure, devices: Iterable[torch.device | None]) -> 
     return with_types(structure, map(RowType.on, [x.type for x in slots(structure)], devices))
 
 
+def items_of(structure: Structure) -> tuple[Structure, ...]:
+    """Return a container's items. A leaf has none."""
+    return structure.items if isinstance(structure, Container) else ()
+
+
 def parts_of(structure: Structure) -> list[Slot | Static[Any]]:
     if isinstance(structure, Container):
         return [x for item in structure.items for x in parts_of(item)]
@@ -149,6 +155,64 @@ def slots(structure: Structure) -> tuple[Slot, ...]:
 
 def statics(structure: Structure) -> list[Any]:
     return [x.value for x in parts_of(structure) if isinstance(x, Static)]
+
+
+class Erased(Enum):
+    """In a pattern, a number that may differ between the calls of a step."""
+
+    INT, FLOAT = int, float
+
+
+ANY_INT, ANY_FLOAT = Static(Erased.INT), Static(Erased.FLOAT)
+NO_KEYWORDS = Container(dict, ())
+
+Details = tuple[RowType | float, ...]
+"""What a pattern leaves out of one call: the types of its tensors, and then its numbers."""
+
+
+def is_erasable(x: object, floats: bool) -> TypeGuard[float]:
+    """Tell whether calls may differ in this argument and still share a step."""
+    if type(x) is int:
+        return -(2**52) < x < 2**52  # it must survive a matrix of floats
+    return floats and type(x) is float and abs(x) < 1e300 and repr(x) != "-0.0"
+
+
+def erase(structure: Structure, floats: bool) -> tuple[Structure, Details]:
+    """Part a structure into a pattern, which has no sizes or numbers, and its details."""
+    types: list[RowType] = []
+    numbers: list[float] = []
+
+    def leaf(x: Slot | Static[object]) -> Structure:
+        if isinstance(x, Slot):
+            types.append(x.type)
+            return x.type.erased
+        if not is_erasable(x.value, floats):
+            return x
+        numbers.append(x.value)
+        return ANY_INT if type(x.value) is int else ANY_FLOAT
+
+    return map_structure(leaf, structure), (*types, *numbers)
+
+
+def with_details(pattern: Structure, details: Iterable[object]) -> Structure:
+    """Undo `erase`. Any detail that is no `RowType` takes the place of a number."""
+    types = (x for x in details if type(x) is RowType)
+    numbers = (x for x in details if type(x) is not RowType)
+
+    def leaf(x: Slot | Static[object]) -> Structure:
+        if isinstance(x, Slot):
+            return Slot(next(types))
+        return Static(next(numbers)) if type(x.value) is Erased else x
+
+    return map_structure(leaf, pattern)
+
+
+def sizes_in(details: Details) -> list[float]:
+    """List the size of each axis of each tensor, and then the numbers."""
+    sizes: list[float] = []
+    for x in details:
+        sizes += x.shape if isinstance(x, RowType) else (x,)
+    return sizes
 
 
 def is_single(structure: Structure) -> bool:

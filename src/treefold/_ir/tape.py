@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treefold._ir.signature import Signature
+from treefold._ir.signature import Kind, Signature
 from treefold._ragged.arrays import Ints, ints, packed, with_room
 
 # The columns of the table of calls.
@@ -88,6 +88,11 @@ class Tape:
     def signatures_from(self, start: int) -> Iterator[Signature]:
         """The signature of each call from this one on."""
         return map(self.signatures.__getitem__, self.table[start * _COLUMNS :: _COLUMNS])
+
+    def add_signature(self, signature: Signature[Kind]) -> None:
+        """Give a signature its number on this tape."""
+        signature.number = len(self.signatures)
+        self.signatures.append(signature)
 
     def add_constant(self, count: int = 1) -> int:
         """Number values that no call makes, and return the first."""

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 import treefold.graph as tf
+from treefold._ir.outcome import Outcome
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.signature import Batch, Signature
+from treefold._ir.signature import Batch, Kind, Signature
+from treefold._ir.structure import Container
 from treefold._ir.tape import merge
 from treefold._loom.ops import LoomOp, TypeShape
 from treefold._loom.weaver import Weaver, Woven
@@ -197,7 +199,7 @@ class Loom:
             uses = ((start + w.named[name], values[x]) for w, start in placed if name in w.named)
             load(uses, torch.stack)
         signatures = [
-            _Signature(name, op, partial(self._traced[name], run, values))
+            _LoomKind(name, partial(self._traced[name], run, values)).signature(op)
             for name, (_, op) in self._ops.items()
         ]
         numbers = [range(len(signatures))] * len(weavers)
@@ -205,22 +207,24 @@ class Loom:
         return executor.run(signatures, calls, outputs)
 
 
-class _Signature(Signature):
-    def __init__(self, name: str, op: LoomOp, compute: Callable[..., list[torch.Tensor]]) -> None:
+class _LoomKind(Kind):
+    def __init__(self, name: str, compute: Callable[..., list[torch.Tensor]]) -> None:
+        self._name, self._compute, self.mode = name, compute, current_mode()
+
+    def signature(self, op: LoomOp) -> Signature[Kind]:
         arguments, results = (
             tuple(Slot(_row_type(kind)) for kind in kinds)
             for kinds in (op.input_type_shapes, op.output_type_shapes)
         )
-        super().__init__(arguments, results, 0, current_mode())
-        self._name, self._compute = name, compute
+        return Signature(self, arguments, Outcome(Container(tuple, results)))
 
     @property
     def name(self) -> str:
         return self._name
 
-    def run(self, batch: Batch) -> Sequence[torch.Tensor]:
+    def run(self, signature: Signature[Kind], batch: Batch) -> Sequence[torch.Tensor]:
         results = self._compute(*batch.tensors)
-        for x, (type, _) in zip(results, self.results, strict=True):
+        for x, (type, _) in zip(results, signature.results, strict=True):
             if x.shape != (batch.rows, *type.shape):
                 raise ValueError(f"{batch.rows} calls for {type} gave shape {list(x.shape)}")
         return [x.to(batch.tensors[0].device) for x in results]

@@ -6,50 +6,52 @@ those that it can. A few then run in a plain loop, and a new recorder tries the 
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from treefold._device.asserts import is_late
-from treefold._eager.recorder import Recorder
+from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
+from treefold._journal import note
+from treefold._model.base import ModelBase
 from treefold._model.results import Assemble, Results
-from treefold._model.unbatched import run_plainly
+from treefold._model.unbatched import Looped, run_plainly
 from treefold._ops.context import switched
 from treefold._pause.isolation import Isolation
-from treefold._pause.sharing import Sharing
+from treefold._run.executor import Executor
 from treefold._torch.internals import ends_recomputing
 
 Collect = Callable[[Results, Sequence[Any]], Assemble]
 
 
-@dataclass
 class Driver:
-    """One batch. `function` runs an example, and `arguments` gives its own, both by its index."""
+    """Runs one batch. `function` runs an example and `arguments` gives its own, by its index."""
 
-    function: Callable[[int], Any]
-    arguments: Callable[[int], Iterable[object]]
-    count: int
-    collect: Collect
-    forms: dict[str, Any]
-    """As for `Results`."""
-    setting: Setting
-    new_recorder: Callable[[Isolation], Recorder]
-    sharing: Sharing
-    max_examples: int | None
-    max_calls: int | None
-
-    recorder: Recorder | None = None
-    """The one that took all the examples, if any did."""
+    def __init__(
+        self,
+        model: ModelBase,
+        function: Callable[[int], object],
+        arguments: Callable[[int], Iterable[object]],
+        count: int,
+        setting: Setting,
+        new_executor: Callable[[], Executor],
+    ) -> None:
+        self._model, self.function, self.arguments = model, function, arguments
+        self.count, self.setting, self._new_executor = count, setting, new_executor
+        self.collect: Collect = model._collect
+        self.sharing = model._sharing()
+        self.recorder: EagerRecorder | None = None
+        """The one that took all the examples, if any did."""
 
     def run(self) -> Any:
         waiting, returned = deque(range(self.count)), dict[int, Any]()
         while waiting or not returned:
             if waiting and self.sharing.to_loop:
                 index = waiting.popleft()
+                note(Looped(self.sharing.cause))
                 returned[index] = self.sharing.run_in_loop(partial(self._run_alone, index))
                 continue
             found = self._record(waiting, is_whole=not returned)
@@ -63,21 +65,25 @@ class Driver:
         return self._joined([self._run_alone(index) for index in range(self.count)])
 
     def _joined(self, returned: list[Any]) -> Any:
-        results = Results(self.setting, self.forms, np.zeros(self.count, np.int64))
+        results = Results(self.setting, self._model._forms, np.zeros(self.count, np.int64))
         return results.without_steps(self.collect(results, returned))
 
     def _run_alone(self, index: int) -> Any:
         if not self.sharing.has_loop:
             return self._record([index], is_whole=False)[index]
         with switched(setting=self.setting):
-            return run_plainly(partial(self.function, index), index, self.count, self.max_calls)
+            return run_plainly(
+                partial(self.function, index), index, self.count, self._model._max_calls
+            )
 
     def _record(self, indices: Sequence[int], is_whole: bool) -> Any:
         """The batch's result if they all finish and `is_whole`. Else each one's that does."""
-        isolation = Isolation(self.sharing, self.arguments)
+        model, isolation = self._model, Isolation(self.sharing, self.arguments)
         try:
             isolation.prepare()
-            with self.new_recorder(isolation) as recorder:
+            with EagerRecorder(
+                model._namespace(), self.setting, self._new_executor(), model._max_calls, isolation
+            ) as recorder:
                 return self._finish(recorder, indices, is_whole)
         except NeedsLoop as signal:
             self.sharing.note_conflict(str(signal))
@@ -98,14 +104,14 @@ class Driver:
         self.sharing.to_loop += len(indices)
         return {}
 
-    def _finish(self, recorder: Recorder, indices: Sequence[int], is_whole: bool) -> Any:
-        returned = recorder.run(self.function, indices, self.max_examples)
+    def _finish(self, recorder: EagerRecorder, indices: Sequence[int], is_whole: bool) -> Any:
+        returned = recorder.run(self.function, indices, self._model._max_examples)
         examples, tape = recorder.examples, recorder.builder.tape
         if withdrawn := recorder.isolation.withdrawn:
             returned = [x for i, x in zip(indices, returned, strict=True) if i not in withdrawn]
             examples = [x for x in examples if x.index not in withdrawn]
         first_values, maker = np.zeros(len(examples), np.int64), tape.maker if len(tape) else None
-        results = Results(self.setting, self.forms, first_values, examples, maker)
+        results = Results(self.setting, self._model._forms, first_values, examples, maker)
         is_whole = is_whole and not withdrawn
         assemble = (self.collect if is_whole else Results.separate)(results, returned)
         del returned  # so that only values that the user keeps stay readable

@@ -6,7 +6,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from treefold._eager.groups import as_ragged
 from treefold._eager.recorder import current_recorder
 from treefold._ir.containers import columns, join, split
 from treefold._ir.structure import Static, T
@@ -84,8 +83,8 @@ def _of_members(members: list[Any], size: int) -> Tensor:
             f"td.ragged takes tensors or numbers, alone or in like containers, not {odd[0]!r:.60}"
         )
     if recorder := current_recorder():
-        slot = recorder.arguments.of_column(members)
-        return recorder.builder.group(slot.type, recorder.arguments.operands[:size])
+        slot = recorder.splitter.for_list(members)
+        return recorder.builder.group(slot.type, recorder.splitter.operands[:size])
     setting = context.setting or Namespace(None).setting(hints=members)
     return as_group(torch.stack([setting.tensor(x) for x in members])[:size])
 
@@ -99,7 +98,7 @@ def _of_rows(tensor: Tensor) -> Tensor:
     if type(tensor) is PendingGroup:
         return tensor
     if isinstance(tensor, Pending) and tensor.example is recorder.builder.example:
-        return as_ragged(tensor)
+        return recorder.groups.as_ragged(tensor)
     if recorder.weaving and recorder.weights.static(tensor):  # by name, so they do not freeze
         rows = [tensor[row] for row in range(len(tensor))]
     else:

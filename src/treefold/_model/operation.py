@@ -12,17 +12,19 @@ from typing import Any, overload
 import torch
 from torch import Tensor, nn
 
+from treefold._eager.methods import install_methods
+from treefold._eager.recorder import running
 from treefold._ir.containers import join, map_leaves, split
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, build, slots
 from treefold._ir.values import NUMERIC, Setting, is_list
-from treefold._ops.arguments import Arguments, UnknownMembers, structure_for
+from treefold._ops.batched import call
 from treefold._ops.context import INSIDE_OPERATION, context, switched
 from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
 from treefold._ops.samples import repeated
-from treefold._ops.signature import call
+from treefold._ops.splitter import Splitter, UnknownMembers
 from treefold._ops.target import Marked, Target
 from treefold._ops.wrapper import Wrapper
 from treefold._ragged.ragged import as_group
@@ -30,15 +32,17 @@ from treefold._run.blame import name_operation
 from treefold._torch.symbols import SYMBOLIC, hint
 from treefold._trace.graph import active, current_graph
 
+install_methods()
+
 
 class Operation(Marked):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if recorder := context.recorder:
+        if recorder := running.recorder:
             shortcut = None if kwargs else recorder.shortcuts.get(self._key)
             if shortcut is None or (results := shortcut(args)) is None:
                 return recorder.call(self, args, kwargs)
             return results
-        if recorder is INSIDE_OPERATION or self._target.traced:
+        if recorder is INSIDE_OPERATION or self._target.is_traced:
             return self._target.function(*args, **kwargs)
         if active.graph:
             return _call_in_trace(self._target, args, kwargs)
@@ -46,7 +50,13 @@ class Operation(Marked):
 
     @property
     def _marker(self) -> str:
-        return "traced" if self._target.traced else "batched"
+        return "traced" if self._target.is_traced else "batched"
+
+    def _remarked(self) -> tuple[Any, ...]:
+        """Tell pickle to mark the function again, so that it stores no private name."""
+        function, name, _, is_traced = self._target
+        marker = traced if is_traced else functools.partial(batched, mixes_rows=self._mixes_rows)
+        return functools.partial(marker, name=name), (function,)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_target", "_inner") or name.startswith("__"):
@@ -69,7 +79,7 @@ class FunctionOperation(Operation):
         ):
             return self
         bound, method = object.__new__(FunctionOperation), MethodType(self.module, owner)
-        label, is_traced = self._target.label, self._target.traced
+        _, label, _, is_traced = self._target
         bound.module, bound._target = method, Target(method, label, False, is_traced)
         bound._last_lists, bound._mixes_rows = self._last_lists, self._mixes_rows
         bound._key = (id(owner), id(self.module)), label, is_traced, self._mixes_rows
@@ -80,7 +90,7 @@ class FunctionOperation(Operation):
         path = getattr(self.module, "__qualname__", "")
         home = sys.modules.get(getattr(self.module, "__module__", ""))
         found: Any = functools.reduce(lambda x, name: getattr(x, name, None), path.split("."), home)
-        return path if found is self else (FunctionOperation, (self._target, self._mixes_rows))
+        return path if found is self else self._remarked()
 
     def __repr__(self) -> str:
         return f"{self._marker}({getattr(self.module, '__qualname__', self.module)})"
@@ -105,7 +115,7 @@ class ModuleOperation(Operation, Wrapper):
         setattr(self._inner, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleOperation, (self._target, self._mixes_rows)
+        return self._remarked()
 
     def __repr__(self) -> str:
         return f"{self._marker}({self.module!r})"
@@ -145,7 +155,7 @@ def batched(
     """
     if f is None:
         return functools.partial(batched, name=name, mixes_rows=mixes_rows)
-    if isinstance(f, Operation) and f._target.traced:
+    if isinstance(f, Operation) and f._target.is_traced:
         raise TypeError(f"{f!r:.80} is written for one example, so it cannot be marked as batched")
     return _marked(f, name, "batched", mixes_rows)
 
@@ -179,7 +189,7 @@ def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> A
     """
     if f is None:
         return functools.partial(traced, name=name)
-    return f if isinstance(f, Operation) and not f._target.traced else _marked(f, name, "traced")
+    return f if isinstance(f, Operation) and not f._target.is_traced else _marked(f, name, "traced")
 
 
 def _marked(
@@ -192,7 +202,7 @@ def _marked(
         raise TypeError(
             f"td.{marker} needs a module instance, a function or a method, not {f!r:.80}"
         )
-    target = Target(f, name, traced=marker == "traced")
+    target = Target(f, name, is_traced=marker == "traced")
     return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(target, mixes_rows)
 
 
@@ -218,14 +228,14 @@ def _call_alone(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, A
     target = operation._target
     namespace = Namespace(target.function)
     constants = _Tensors(namespace, (args, kwargs))
-    arguments = Arguments(constants)
+    splitter = Splitter(constants)
     try:
-        structure = structure_for(arguments.of_call(operation, args, kwargs))
+        structure = splitter.for_batch(operation, args, kwargs)
     except UnknownMembers as error:
         with switched(setting=constants.setting):
-            guess_members(error, operation, operation, (args, kwargs), constants.setting)
+            guess_members(error, operation, (args, kwargs), constants.setting)
         return _call_alone(operation, args, kwargs)
-    rows, lengths = arguments.operands, arguments.lengths
+    rows, lengths = splitter.operands, splitter.lengths
     if lengths:
         batch = repeated(1, slots(structure), rows, lengths, constants.setting.device)
     else:

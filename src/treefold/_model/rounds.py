@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from treefold._eager.recorder import Recorder
+from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
-from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._pause.isolation import Isolation
 from treefold._pause.reading import Ended
 from treefold._record.evaluator import all_values_of
-from treefold._record.pending import Example, Pending
+from treefold._record.pending import Anchor, Example, Pending
 from treefold._run.blame import name_example
 from treefold._run.executor import Executor
 from treefold._torch.internals import versions
@@ -25,7 +24,7 @@ from treefold._torch.internals import versions
 _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a round's own time
 
 
-class Rounds(Recorder):
+class Rounds(EagerRecorder):
     def __init__(
         self,
         namespace: Namespace,
@@ -79,7 +78,7 @@ class Rounds(Recorder):
         self._new, self._returned = new, dict[int, Any]()
         examples = [Example(self.reader, index) for index in new]
         self.running.update(zip(new, examples, strict=True))
-        with switched(recorder=self), self.torch_calls:
+        with self.recording():
             self.runner.start(self._run_one, examples, None, self._enter)
             self.runner.advance()
         self.evaluator.load_constants()
@@ -107,7 +106,7 @@ class Rounds(Recorder):
         ended = {self.running.pop(index) for index in indices}
         kept = [x for x in self.builder.let_go(ended) if not x.example.errors]
         for x, tensor in zip(kept, gather(kept) if kept else (), strict=True):
-            vars(x).setdefault("anchor", tensor)
+            x._anchor = x._anchor or Anchor(tensor)
         for example in ended:
             example.source = self._ended
         self._effects.writes.finish()
@@ -123,7 +122,7 @@ class Rounds(Recorder):
     def _compact(self) -> None:
         if any(x.errors for x in self.running.values()) or not self.evaluator.worth_compacting():
             return  # one that failed holds values that were never computed
-        for index in {loan[4] for loan in self.reader.loans}:
+        for index in {loan.example for loan in self.reader.loans}:
             try:
                 self._effects.require_unwritten_arrays(all_values_of(self.builder.in_use()), index)
             except RuntimeError as error:
@@ -137,7 +136,7 @@ class Rounds(Recorder):
         return [*(x.training for x in modules), *map(id, weights), *versions(weights)]
 
     def __exit__(self, *_: object) -> None:
-        with switched(recorder=self), self.torch_calls:
+        with self.recording():
             self.runner.close()
         self.examples, self.evaluator.fail = list(self.running.values()), None
         super().__exit__()

@@ -7,22 +7,23 @@ in between, its thread has torch's usual state.
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from treefold._eager.recorder import apart
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, StaleOperation
-from treefold._model.results import Assemble, Results
+from treefold._model.base import ModelBase
+from treefold._model.results import Results
 from treefold._model.rounds import Rounds
 from treefold._model.stale import out_of_date, unwoven
+from treefold._model.ways import run_alone, run_weaves
 from treefold._ops.context import switched
-from treefold._ops.namespace import Namespace
 from treefold._pause.isolation import Isolation
-from treefold._pause.sharing import Sharing
 from treefold._record.pending import Pending
 from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
+from treefold._run.executor import Executor
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.settings import current_settings
 from treefold._weave.weave import Invocation, Weave
@@ -34,26 +35,6 @@ class Failure(NamedTuple):
     error: BaseException
 
 
-class Model(Protocol):
-    _function: Callable[..., Any]
-
-    def _sharing(self) -> Sharing: ...
-
-    def _rounds(self, examples: Sequence[Any], isolation: Isolation) -> Rounds: ...
-
-    def _run_alone(self, call: Invocation) -> Any: ...
-
-    def _namespace(self) -> Namespace: ...
-
-    def _run_weaves(self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> Any: ...
-
-    def _separate(self, results: Results, returned: Sequence[Any]) -> Assemble: ...
-
-    def _forget(self) -> None: ...
-
-    def _forget_outcomes(self) -> None: ...
-
-
 class Scheduler:
     """It runs without gradients, and otherwise in the state in which it was made.
 
@@ -61,7 +42,7 @@ class Scheduler:
     one may yet change state that they share, and the later one must then run again.
     """
 
-    def __init__(self, model: Model, max_examples: int, in_order: bool = False) -> None:
+    def __init__(self, model: ModelBase, max_examples: int, in_order: bool = False) -> None:
         if not (isinstance(max_examples, int) and max_examples > 0):
             raise ValueError(f"max_examples must be a positive integer, not {max_examples!r}")
         self._model, self.max_examples, self._in_order = model, max_examples, in_order
@@ -144,7 +125,7 @@ class Scheduler:
         namespace = self._model._namespace()
         if keywords or not (causes := out_of_date(examples, namespace)):
             try:
-                return self._model._run_weaves(examples, keywords)
+                return run_weaves(self._model, examples, keywords)
             except StaleOperation as error:
                 causes = {0: str(error)}
         self._calls.update(zip(indices, unwoven(examples, causes, namespace), strict=True))
@@ -152,7 +133,7 @@ class Scheduler:
 
     def _alone(self, index: int) -> Any:
         try:
-            return self._model._run_alone(self._calls[index])
+            return run_alone(self._model, self._calls[index])
         except Exception as error:
             rename_example(error, index)
             return Failure(error)
@@ -164,8 +145,7 @@ class Scheduler:
     def _side_by_side(self) -> dict[int, Any]:
         starting = sorted(self._waiting)[: self.max_examples]
         if not self._rounds:
-            isolation = Isolation(self._model._sharing(), self._arguments, self._in_order)
-            self._rounds = self._model._rounds([self._calls[i].args for i in starting], isolation)
+            self._rounds = self._new_rounds(starting)
         rounds, isolation = self._rounds, self._rounds.isolation
         starting = [] if isolation.is_closed else starting
         self._waiting.difference_update(starting)
@@ -184,6 +164,15 @@ class Scheduler:
         if not rounds.running:
             self._close()
         return outcomes
+
+    def _new_rounds(self, starting: list[int]) -> Rounds:
+        model, examples = self._model, [self._calls[index].args for index in starting]
+        isolation = Isolation(model._sharing(), self._arguments, self._in_order)
+        setting = model._setting(namespace := model._namespace(), examples)
+        executor = Executor(
+            None, setting.device, model._max_rows, model._fuser_for(namespace, setting)
+        )
+        return Rounds(namespace, setting, executor, model._max_calls, isolation)
 
     def _queue_withdrawn(self, isolation: Isolation) -> None:
         for index in isolation.withdrawn & self.held.keys():

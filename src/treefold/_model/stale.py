@@ -22,7 +22,7 @@ def unwoven(examples: Examples, causes: dict[int, str], namespace: Namespace) ->
         name_example(error, list(weaves)[place], len(examples))
         raise error
     advice = f"the examples run in place of their weaves, which is slower: {cause}"
-    warn_once(namespace.cache, examples, lambda: advice)
+    warn_once(namespace.learned, examples, lambda: advice)
     return [x.call if (x := origins.get(i)) else Invocation(y, {}) for i, y in enumerate(examples)]
 
 

@@ -7,17 +7,18 @@ the change, so a model that draws random numbers stays batched: a loop draws in 
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.overrides import TorchFunctionMode
 
-from treefold._eager.recorder import Recorder
+from treefold._eager.recorder import EagerRecorder
 from treefold._ops.context import switched
 from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._run.blame import name_example
 from treefold._torch.frames import users_line
 from treefold._torch.host import HOST
 from treefold._torch.random_state import RandomState
+from treefold._tuning import counts
 
 # Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.
 _STEP, _PLAN, _READ, _PROBE, _WITHOUT_SHORTCUT = 3, 7, 3, 50, 2
@@ -27,17 +28,20 @@ _WARM_UP = 4  # batches, in which any model meets new kinds of call
 _LOOPS = 63  # which spreads the cost of each try thinly
 
 
+class Looped(NamedTuple):
+    """A journal entry: examples run as a plain loop, since this holds of them."""
+
+    cause: str
+
+
 class Experience:
-    """What a model's last recorded batches say about the next ones. A copy starts afresh."""
+    """What a model's last recorded batches say about the next ones."""
 
     def __init__(self) -> None:
         self._loops = self._examples = self._batches = 0
         self._loss = 0.0  # of the last futile batches, less the gain of the one before them
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Experience, ()
-
-    def note(self, recorder: Recorder) -> bool:
+    def note(self, recorder: EagerRecorder) -> bool:
         """Count a batch that has run. Says whether the next ones had better be loops."""
         examples, tally = len(recorder.examples), recorder.evaluator.executor.tally
         cost = _STEP * tally.steps + _PLAN * tally.plans + _READ * tally.reads
@@ -55,8 +59,10 @@ class Experience:
         self._loops = 0
 
     def says_to_loop(self, examples: int) -> bool:
+        return self._loops > 0 and 0 < examples < 2 * self._examples
+
+    def count_down(self) -> None:
         self._loops -= 1
-        return self._loops >= 0 and 0 < examples < 2 * self._examples
 
 
 class Trial:
@@ -64,6 +70,7 @@ class Trial:
 
     def __init__(self, experience: Experience, examples: int) -> None:
         self.is_loop = experience.says_to_loop(examples)
+        experience.count_down()
         self._experience, self._random = experience, RandomState.capture(HOST)
 
     def note_draws(self) -> bool:
@@ -72,7 +79,7 @@ class Trial:
             self._experience.stop_looping()
         return has_drawn
 
-    def note(self, recorder: Recorder) -> str:
+    def note(self, recorder: EagerRecorder) -> str:
         """For a batch that was recorded. Gives a warning if batching gains nothing."""
         if not self._experience.note(recorder):
             return ""
@@ -96,6 +103,7 @@ class _Counting(TorchFunctionMode):
 def run_plainly(example: Callable[[], Any], index: int, total: int, max_calls: int | None) -> Any:
     """Run one example of a batch as ordinary Python, within the model's limits."""
     limit = max_calls or sys.maxsize
+    counts.looped_examples += 1
     try:
         with switched(max_depth=limit // CALLS_PER_LEVEL), _Counting(limit):
             return example()

@@ -7,30 +7,44 @@ them. Any batch that is not as simple as that is left to the recorder, which als
 from collections.abc import Sequence
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._compile.fuser import Fuser
 from treefold._ir.containers import split_any
-from treefold._ir.rows import RowType
-from treefold._ir.structure import Static, build, is_plain, slots, statics
+from treefold._ir.rows import VARIES, RowType, Slot
+from treefold._ir.signature import Batch
+from treefold._ir.structure import (
+    Container,
+    Erased,
+    Static,
+    Structure,
+    build,
+    is_erasable,
+    is_plain,
+    slots,
+    statics,
+)
 from treefold._ir.values import Setting
+from treefold._journal import STEPS, current, note, phase
 from treefold._model.examples import Each, Examples
-from treefold._ops.arguments import NO_KEYWORDS, Key
-from treefold._ops.families import Families, fused_by
-from treefold._ops.forms import is_number
+from treefold._ops.kinds import Kinds
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Target
+from treefold._ops.splitter import Splitter
+from treefold._ops.target import Kwargs, Target
 from treefold._plan.sizes import by_length
-from treefold._ragged.arrays import bounds
+from treefold._ragged.arrays import Ints, bounds
 from treefold._ragged.forecast import sent_ahead
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged, is_group
 from treefold._ragged.sizes import Shapes, on_device
+from treefold._run.executor import StepRun
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
+from treefold._tuning import counts
 
 _TRAITS = attrgetter("dtype", "ndim", "device", "layout")
 
@@ -40,37 +54,46 @@ class _Unusual(Exception):
 
 
 class _Columns:
-    """What the examples have at each place of their arguments."""
+    """What the examples have at each place of their arguments. It is also a splitter's sink."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
         self.tensors: list[Sequence[Tensor]] = []
         self.shapes: list[list[torch.Size]] = []
         self.numbers: list[Sequence[float]] = []
 
-    def form(self, items: Sequence[Any]) -> Key:
-        first = items[0]
+    def add(self, constant: Tensor) -> tuple[RowType, None]:
+        if type(constant) is not Tensor or constant.layout != torch.strided:
+            raise _Unusual
+        return RowType.of(constant), None
+
+    def add_rows(self, tensor: Tensor) -> NoReturn:
+        raise _Unusual
+
+    def collect(self, part: Structure, items: Sequence[Any]) -> None:
+        """Take the examples' values for one part of the first example's pattern."""
         if len(set(map(type, items))) > 1:
             raise _Unusual
-        if type(first) is Tensor:
+        if isinstance(part, Slot):
             if len(set(map(_TRAITS, items))) > 1 or any(map(is_group, items)):
                 raise _Unusual
-            if first.device != self._device or first.layout != torch.strided:
+            if items[0].device != self.setting.device:
                 raise _Unusual
             self.tensors.append(items)
             self.shapes.append([x.shape for x in items])
-            return RowType.of(first).pattern
-        if type(first) in (int, float) and all(is_number(x, floats=True) for x in items):
+        elif isinstance(part, Container):
+            is_tuple = type(items[0]) is tuple
+            parts: list[Any] = [(tuple, x) for x in items] if is_tuple else [*map(split_any, items)]
+            if len({(shell, len(members)) for shell, members in parts}) > 1:
+                raise _Unusual
+            for own, column in zip(
+                part.items, zip(*[x for _, x in parts], strict=True), strict=True
+            ):
+                self.collect(own, column)
+        elif type(part.value) is Erased and all(is_erasable(x, floats=True) for x in items):
             self.numbers.append(items)
-            return type(first)
-        if is_plain(first) and len(set(map(Static, items))) == 1:
-            return Static(first)
-        parts: list[Any] = (
-            [(tuple, x) for x in items] if type(first) is tuple else [*map(split_any, items)]
-        )
-        if not parts[0] or len({(kind, len(members)) for kind, members in parts}) > 1:
+        elif not (is_plain(items[0]) and set(map(Static, items)) == {part}):
             raise _Unusual
-        return parts[0][0], *map(self.form, zip(*[members for _, members in parts], strict=True))
 
 
 def run_whole(
@@ -78,23 +101,27 @@ def run_whole(
     namespace: Namespace,
     setting: Setting,
     examples: Examples,
-    kwargs: dict[str, Any],
-    fuser: Any,
-) -> Any:
-    """The stacked results, or `NotImplemented`."""
-    count, columns = len(examples), _Columns(setting.device)
+    kwargs: Kwargs,
+    fuser: Fuser | None,
+) -> object:
+    """Run a batch as one traced call. Return the stacked results, or else `NotImplemented`."""
+    count, columns = len(examples), _Columns(setting)
     own = [x.items if type(x) is Each else [x] * count for x in kwargs.values()]
+    keywords = [dict(zip(kwargs, row, strict=True)) for row in zip(*own, strict=True)]
     try:
-        keywords = [dict(zip(kwargs, row, strict=True)) for row in zip(*own, strict=True)]
-        key = tuple, columns.form(keywords) if kwargs else NO_KEYWORDS, *columns.form(examples)[1:]
+        splitter = Splitter(columns)
+        pattern = splitter.for_one(target.function, examples[0], keywords[0] if own else {}, True)
+        if kwargs:
+            columns.collect(pattern.items[0], keywords)
+        columns.collect(Container(tuple, pattern.items[1:]), examples)
     except _Unusual:
         return NotImplemented
     if any(len(set(map(id, row))) < len(row) for row in zip(*columns.tensors, strict=True)):
         return NotImplemented
-    family = Families(namespace, setting, function_modes()).add(target, key, current_mode(), ())
+    kind = Kinds(namespace, setting, function_modes()).traced(target, pattern, current_mode())
     parts = zip(*columns.shapes, *[zip(x) for x in columns.numbers], strict=True)
     sizes = [sum(map(tuple, row), ()) for row in parts] or [()] * count
-    for trace in family.form.traces:
+    for trace in kind.traces.all:
         if None not in (found := list(map(trace.check, sizes))):
             break
     else:
@@ -126,11 +153,17 @@ def run_whole(
         Jagged.of(tensors, Shapes.of(axes[:, start:stop], setting.device))
         for tensors, (start, stop) in zip(columns.tensors, given, strict=True)
     ]
+    if current.journal and (first := kind.traces.recall(kind, splitter.details)):
+        first = kind.own(first)
+        signature = first.across(_varying(first.arguments, axes), _varying(first.results, shapes))
+        note(StepRun(signature, Batch(count, ()), np.arange(count)))
     try:
-        with sent_ahead(trace.requests(matrix), setting.device):
-            outputs = trace.run(count, setting.device, arguments, (), matrix, fused_by(fuser))
+        with phase(STEPS), sent_ahead(trace.requests(matrix), setting.device):
+            kernels = fuser and fuser.kernel_for
+            outputs = trace.run(count, setting.device, arguments, (), matrix, kernels)
     except (RuntimeError, IndexError):  # the recorder finds the example to blame
         return NotImplemented
+    counts.untaped_batches += 1
     results = [
         _as_ragged(x, shapes[:, start])
         if is_ragged
@@ -138,6 +171,12 @@ def run_whole(
         for x, (start, _), is_ragged in zip(outputs, edges, ragged, strict=True)
     ]
     return build(trace.results, iter(results))
+
+
+def _varying(own: Sequence[Slot], sizes: Ints) -> tuple[Slot, ...]:
+    """Return one call's slots with `VARIES` for each size in which the rows of a matrix differ."""
+    common = iter(np.where((sizes == sizes[0]).all(0), sizes[0], VARIES).tolist())
+    return tuple([Slot(x.type.sized([next(common) for _ in x.type.shape])) for x in own])
 
 
 def _as_ragged(x: Jagged, lengths: Any) -> Ragged:

@@ -6,26 +6,16 @@ it runs at once, on a batch of one.
 
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Final, Literal, Protocol
+from typing import Any, Final
 
 from treefold._ir.values import Setting
-from treefold._ops.target import Marked
 
 INSIDE_OPERATION: Final = False
 
 
-class Recording(Protocol):
-    @property
-    def shortcuts(self) -> Mapping[Hashable, Callable[[tuple[Any, ...]], Any]]:
-        """By an operation's key, a quicker `call` for positional arguments, which may give None."""
-
-    def call(self, operation: Marked, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Record a call, and return placeholders for its results."""
-
-
 class _Context(threading.local):
-    recorder: Recording | Literal[False] | None = None
+    recorder: object = None
+    """The recorder whose example is running, or `INSIDE_OPERATION`. Only `_eager` calls it."""
     setting: Setting | None = None
     """The model's, while `check` runs it outside `autobatch`."""
     scratch: dict[Any, Any] | None = None

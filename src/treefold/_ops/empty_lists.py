@@ -4,8 +4,9 @@ Every bottom-up recursion starts at a leaf. Likely types are tried on filler, an
 operation itself returns is preferred, since a node's children are results of the same operation.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor
 
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.rows import RowType, Slot
+from treefold._ir.structure import Container
 from treefold._ir.values import NUMERIC, Setting
-from treefold._ops.arguments import UnknownMembers
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Marked
+from treefold._ops.splitter import UnknownMembers
+from treefold._ops.target import Args, Kwargs, Marked
 from treefold._ragged.ragged import as_group, is_group
 from treefold._state.dry_run import dry_run
 
@@ -25,11 +27,11 @@ Members = RowType | tuple[RowType, ...]
 
 
 def guess_members(
-    error: UnknownMembers, operation: Marked, call: Callable[..., Any], given: Any, setting: Setting
+    error: UnknownMembers, operation: Marked, given: tuple[Args, Kwargs], setting: Setting
 ) -> None:
     """Give the operation a type for that list, or raise the error.
 
-    `call` makes one call on real tensors, and `given` is `(args, kwargs)`.
+    No recorder may be active, since it calls the operation on filler like the `given` arguments.
     """
 
     def filled(x: Any) -> Any:
@@ -39,17 +41,21 @@ def guess_members(
         return as_group(zeros) if is_group(x) else zeros
 
     args, kwargs = map_leaves(filled, given)
-    known, first = operation._last_lists, error.place[1]
+    known, place = operation._last_lists, error.place
+    assert place is not None
 
     def result_with(members: Members) -> Members | None:
         if isinstance(members, tuple):
-            known[error.place] = (tuple, *map(Slot, members, range(first, 99))), len(members)
+            known[place] = (
+                Container(tuple, tuple(map(Slot, members, count(place.first)))),
+                len(members),
+            )
         else:
-            known[error.place] = Slot(members, first), 1
+            known[place] = Slot(members, place.first), 1
         with suppress(Exception), dry_run(setting.device), torch.no_grad():
-            result = call(*args, **kwargs)
+            result = operation(*args, **kwargs)  # type: ignore[operator]
             return tuple(map(RowType.of, result)) if type(result) is tuple else RowType.of(result)
-        del known[error.place]
+        del known[place]
         return None
 
     others = [x for x in leaves((args, kwargs)) if isinstance(x, NUMERIC)]

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from treefold._ir.structure import Static, is_plain
-from treefold._ops.arguments import Key
+from treefold._ir.structure import Container, Static, Structure, is_plain
 from treefold._ops.target import Target
 
 _MAX_REMEMBERED, _MAX_PER_MODEL = 20_000, 2_000
@@ -20,7 +19,7 @@ _MAX_REMEMBERED, _MAX_PER_MODEL = 20_000, 2_000
 
 class _Entry(NamedTuple):
     outcome: Any
-    """A list of `Probed`, or for code that is written for one example a `Form`."""
+    """A list of `Probed`, or for code that is written for one example its `Traces`."""
     objects: list[weakref.ref[Any]]
     """What the key names by id, which means nothing once they are gone."""
 
@@ -38,17 +37,16 @@ class Memory:
     def __init__(
         self,
         target: Target,
-        arguments: Key,
+        pattern: Structure,
         *circumstances: Hashable,
         store: dict[Hashable, Any] | None = None,
     ) -> None:
         self._store = _remembered if store is None else store
         self._objects: list[weakref.ref[Any]] = []
         self._lasting = True
-        arguments = self._typed_key(arguments)
         # Torch's functions last, and not all of them can be referred to weakly.
-        function = target if target.lifted else self._typed(target.function)
-        self._key = (function, arguments, *circumstances)
+        function = target if target.is_torch_call else self._typed(target.function)
+        self._key = (function, self._typed_pattern(pattern), *circumstances)
 
     def recall(self) -> Any:
         entry = self._store.get(self._key) if self._lasting else None
@@ -61,13 +59,12 @@ class Memory:
         if self._lasting:
             self._store[self._key] = _Entry(outcome, self._objects)
 
-    def _typed_key(self, key: Key) -> Hashable:
-        if type(key) is tuple:
-            return tuple(map(self._typed_key, key))
-        typed: Hashable = self._typed(key.value) if type(key) is Static else key
-        return typed
+    def _typed_pattern(self, x: Structure) -> Hashable:
+        if isinstance(x, Container):
+            return x.kind, *map(self._typed_pattern, x.items)
+        return self._typed(x.value) if isinstance(x, Static) else x
 
-    def _typed(self, value: Any) -> Any:
+    def _typed(self, value: object) -> Hashable:
         if is_plain(value):
             return type(value), repr(value)
         if isinstance(value, Tensor | np.ndarray):

@@ -9,14 +9,12 @@ True
 
 import dis
 import functools
-import gc
-import sys
-from collections.abc import Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain, filterfalse, islice
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from itertools import chain, filterfalse
+from types import CodeType, FunctionType, MethodType
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +24,13 @@ from treefold._ir.values import Setting
 from treefold._ops.target import Marked, Target, everywhere, identity, same_objects, unmarked
 from treefold._ops.wrapper import Wrapper
 from treefold._state.reach import Reach
-from treefold._state.tables import dictionary_of
 from treefold._state.usage import Purpose
 from treefold._torch.internals import without_function_modes
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_MAX_SEARCHED = 2000  # objects, for modules that have no name
-LIBRARIES = sys.stdlib_module_names | {"numpy", "torch", "treefold"}
+
+Part = TypeVar("Part")
 _Seen = tuple[list[str], list[Any]]
 
 
@@ -49,11 +46,11 @@ class _Tables:
         self.names = dict(reversed(pairs))
         modules = [x for _, top in tops if isinstance(top, nn.Module) for x in top.modules()]
         self._dicts = [d for x in modules for d in (x._parameters, x._buffers, x._modules, vars(x))]
-        self.reachable: _Reachable | None = None
         self._seen = self._look()
 
     def is_current(self) -> bool:
-        return _are_same(self._look(), self._seen)
+        names, objects = self._look()
+        return names == self._seen[0] and same_objects(objects, self._seen[1])
 
     def _look(self) -> _Seen:
         named = list(_surroundings(self._root))
@@ -62,86 +59,34 @@ class _Tables:
         return names, [*(x for _, x in named), *chain(*[x.values() for x in self._dicts])]
 
 
-class _Reachable:
-    """The modules that some objects lead to. Only weaving needs them, and pays to check them."""
-
-    def __init__(self, root: Any, named: Iterable[Any]) -> None:
-        self._holders: list[Any] = []
-        self._functions: list[FunctionType] = []
-        found = {id(x): x for x in (root, *named)}
-        queue = list(found.values())
-        for x in islice(queue, 20 * len(queue) + _MAX_SEARCHED):
-            if type(x) is FunctionType:
-                is_own = is_users(x) or x is root
-                self._functions += [x] * is_own
-                near = [y for _, y in variables_of(x)] if is_own else [*(x.__closure__ or ())]
-            elif issubclass(type(x), type):
-                near = [y for base in filter(is_users, x.__mro__) for y in vars(base).values()]
-            elif issubclass(type(x), ModuleType | Tensor):
-                continue
-            elif len(near := _held_by(x)) <= _MAX_SEARCHED:  # or else it is data
-                self._holders.append(x)
-            new = {id(y): y for y in near[:_MAX_SEARCHED] if gc.is_tracked(y) or type(y) is dict}
-            queue += [y for key, y in new.items() if key not in found]
-            found |= new
-        self.modules = [x for x in queue if issubclass(type(x), nn.Module)]
-        self._seen = self._look()
-
-    def is_current(self) -> bool:
-        return _are_same(self._look(), self._seen)
-
-    def _look(self) -> _Seen:
-        named = list(chain(*map(variables_of, self._functions)))
-        held = chain(*map(_held_by, self._holders))
-        return [name for name, _ in named], [*(x for _, x in named), *held]
-
-
-def _held_by(x: object) -> list[Any]:
-    """From Python 3.13, the collector may see nothing in an instance's dictionary."""
-    if isinstance(x, dict):
-        return list(dict.values(x))
-    own = dictionary_of(x)
-    return gc.get_referents(x) if own is None or isinstance(x, list | tuple) else [own, type(x)]
-
-
-def _are_same(now: _Seen, before: _Seen) -> bool:
-    return now[0] == before[0] and same_objects(now[1], before[1])
-
-
-def is_users(x: Any) -> bool:
-    return str(x.__module__).partition(".")[0] not in LIBRARIES
-
-
-class NameCache:
-    """Lets a model's batches share one walk of it, and its traces. A copy starts empty."""
+class Learned:
+    """What a model's batches have found out about it, for the later ones. No copy takes it along."""
 
     def __init__(self) -> None:
         self.tables: _Tables | None = None
-        self._modules: set[int] = set()
         self.has_warned = False
-        self.traced: dict[Any, Any] = {}
-        """What is known of each of its traced functions."""
         self.probes: dict[Hashable, Any] = {}
-        """The same for its `batched` ones, as a store for `Memory`."""
-        self.sharing: dict[Hashable, Any] = {}
-        """What is known of the state that its examples share, by its training flags."""
-        self.state: Any = None
-        """What its weaves may have read."""
+        """The store for the `Memory` of its `td.batched` operations."""
+        self._modules: set[int] = set()
+        self._parts: dict[object, Any] = {}
+
+    def of(self, make: Callable[..., Part], *arguments: object, key: Hashable = None) -> Part:
+        """Return what a higher layer keeps here. It is made at the first call with this key."""
+        if (make, key) not in self._parts:
+            self._parts[make, key] = make(*arguments)
+        part: Part = self._parts[make, key]
+        return part
 
     def note_modules(self, modules: Iterable[nn.Module]) -> None:
-        """All that was learned refers to modules, and must not keep a discarded one alive."""
+        """Forget it all if a module has left the model, since it would keep that module alive."""
         before, self._modules = self._modules, set(map(id, modules))
         if not before <= self._modules:
-            for known in (self.traced, self.probes, self.sharing):
-                known.clear()
-            self.state = None
+            self.probes.clear()
+            self._parts.clear()
 
-    def drop_if_stale(self) -> None:
+    def drop_stale_names(self) -> None:
         if (tables := self.tables) and not tables.is_current():
             self.tables = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return NameCache, ()
 
 
 class Namespace:
@@ -151,9 +96,9 @@ class Namespace:
     which a function sees it. A method is named after its owner. `name=` comes before all these.
     """
 
-    def __init__(self, root: Any, cache: NameCache | None = None) -> None:
-        self.root, self.cache = root, cache or NameCache()
-        self.cache.drop_if_stale()
+    def __init__(self, root: Any, learned: Learned | None = None) -> None:
+        self.root, self.learned = root, learned or Learned()
+        self.learned.drop_stale_names()
 
     def modules(self) -> Iterator[nn.Module]:
         return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
@@ -196,7 +141,7 @@ class Namespace:
         """A short name, for people."""
         function: Any = target.function
         own: str = getattr(function, "__name__", type(function).__name__)
-        if target.lifted:
+        if target.is_torch_call:
             own = function.__self__.__name__ if own == "__get__" else own  # as `x.T` comes
             return own.removeprefix("__").removesuffix("__")
         return target.label or self.name(function) or own
@@ -222,20 +167,10 @@ class Namespace:
             ]
         return list({identity(x): x for x in found}.values())
 
-    def reachable_modules(self) -> list[nn.Module]:
-        """Those with a name, and others that plain objects and the code's variables lead to."""
-        tables = self._current()
-        if not (tables.reachable and tables.reachable.is_current()):
-            tables.reachable = _Reachable(self.root, chain(*tables.entries.values()))
-        return tables.reachable.modules
-
     @cached_property
     def _tables(self) -> _Tables:
-        self.cache.drop_if_stale()  # again, as the examples' code may have changed the model
-        return self._current()
-
-    def _current(self) -> _Tables:
-        tables = self.cache.tables = self.cache.tables or _Tables(self.root)
+        self.learned.drop_stale_names()  # again, as the examples' code may have changed the model
+        tables = self.learned.tables = self.learned.tables or _Tables(self.root)
         return tables
 
 

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.outcome import AT_ONCE, Outcome, find_views
+from treefold._ir.reason import Cause, Reason
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, Structure, on_devices, slots, statics
-from treefold._ops.arguments import key_for
+from treefold._ops.batched import call
 from treefold._ops.context import context
+from treefold._ops.kind import CallKind
 from treefold._ops.memory import Memory
-from treefold._ops.rows import RowTrials
+from treefold._ops.row_trials import RowTrials
 from treefold._ops.samples import counting, owner_of
-from treefold._ops.signature import call
 from treefold._ops.target import Target
 from treefold._state.dry_run import DryRun, dry_run, plain_saving
 from treefold._state.effects import observe
@@ -33,6 +34,7 @@ from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
 from treefold._torch.mode import Mode
 from treefold._torch.random_state import RandomState
+from treefold._tuning import counts
 
 ALONE = Outcome(Static(None), method=AT_ONCE)
 """That of a call which runs by itself, and so needs no types."""
@@ -44,10 +46,8 @@ class Probed(NamedTuple):
     outcome: Outcome
     snapshot: Snapshot
     """All that the operation's code reads."""
-    obstacle: str = ""
-    """Why its calls cannot share a step, as in "changes 'calls'", if so."""
-    has_effects: bool = False
-    """Whether that obstacle is an effect, so that the order of its calls matters too."""
+    obstacle: Reason | None = None
+    """Why its calls cannot share a step, if so. After an effect, their order matters too."""
     has_settings: bool = False
     """Whether torch's settings choose any of its kernels."""
     has_weights: bool = True
@@ -66,10 +66,9 @@ class Prober:
         self._store, self._circumstances, self._device = store, circumstances, device
         self.initialised_weights = False
 
-    def recall(
-        self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool
-    ) -> Probed | None:
-        known: list[Probed] = self._memory(target, structure, mode, mixes_rows).recall() or []
+    def recall(self, kind: CallKind, mixes_rows: bool) -> Probed | None:
+        """Return what an earlier probe found of this kind, if that still holds."""
+        known: list[Probed] = self._memory(kind, mixes_rows).recall() or []
         outcomes = {probed.outcome for probed in known}
         is_steady = len(known) == _MAX_KEPT and len(outcomes) == 1
         for probed in known:
@@ -83,17 +82,15 @@ class Prober:
                 return probed._replace(snapshot=snapshot)
         return None
 
-    def probe(
-        self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool, sample: Batch
-    ) -> Probed:
-        """`sample` is a batch whose first call is of this kind."""
+    def probe(self, kind: CallKind, mixes_rows: bool, sample: Batch) -> Probed:
+        """Probe a kind of call and remember the result. The first call of `sample` is of it."""
+        counts.probes += 1
         with plain_saving():
-            return self._probe(target, structure, mode, mixes_rows, sample)
+            return self._probe(kind, mixes_rows, sample)
 
-    def _probe(
-        self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool, sample: Batch
-    ) -> Probed:
-        trial = _Trial(target, structure, mode, sample, self._device)
+    def _probe(self, kind: CallKind, mixes_rows: bool, sample: Batch) -> Probed:
+        structure, mode = kind.pattern, kind.mode
+        trial = _Trial(kind.target, structure, mode, sample, self._device)
         probed, seen = trial.observed(mixes_rows)
         if seen.lazy:  # whose weights and hooks the next run will be the first to show
             self.initialised_weights = True
@@ -108,20 +105,20 @@ class Prober:
                 backward = observe(rows.gradients_mix, probed.snapshot, is_for_one=False)
                 effect, obstacle = backward.effect, "mixes gradients" * bool(backward.result)
             if effect := effect or _undone(probed.snapshot, others):
-                probed = Probed(ALONE, probed.snapshot, effect, has_effects=True)
+                probed = Probed(ALONE, probed.snapshot, Reason(Cause.EFFECT, effect))
             elif mixes:
                 if context.checks_rows:
                     raise RuntimeError(_MIXES_ROWS)
                 return probed
             elif obstacle:
-                probed = Probed(ALONE, probed.snapshot, obstacle)
-        memory = self._memory(target, structure, mode, mixes_rows)
+                probed = Probed(ALONE, probed.snapshot, Reason(Cause.MIXED_ROWS, obstacle))
+        memory = self._memory(kind, mixes_rows)
         memory.remember([probed, *(memory.recall() or [])][:_MAX_KEPT])
         return probed
 
-    def _memory(self, target: Target, structure: Structure, mode: Mode, mixes_rows: bool) -> Memory:
-        details = mode, self._circumstances, mixes_rows, has_global_hooks()
-        return Memory(target, key_for(structure), *details, store=self._store)
+    def _memory(self, kind: CallKind, mixes_rows: bool) -> Memory:
+        details = kind.mode, self._circumstances, mixes_rows, has_global_hooks()
+        return Memory(kind.target, kind.pattern, *details, store=self._store)
 
 
 _MIXES_ROWS = (
@@ -163,7 +160,7 @@ class _Trial:
                 may_stop=not mixes_rows,
             )
         if found is None or (effect and not mixes_rows):
-            return Probed(ALONE, snapshot, effect, has_effects=True), seen
+            return Probed(ALONE, snapshot, Reason(Cause.EFFECT, effect)), seen
         snapshot.forget(written := [change.place for change in changes])
         (results, tensors), device = found, self._device
         results = on_devices(results, [None if x.device == device else x.device for x in tensors])

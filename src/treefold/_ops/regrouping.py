@@ -4,15 +4,16 @@ These serve `td.ragged`, and `stack`, `cat` and `unbind` of more than a few tens
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from treefold._ir.outcome import Outcome
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Structure, slots, statics
-from treefold._ops.builtin import Builtin, BuiltinSignature
+from treefold._ops.builtin import Builtin
+from treefold._ops.kind import Recorded
 from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._ragged.sizes import Shapes
 
@@ -30,8 +31,8 @@ class Regroup(Builtin):
             return Outcome(Slot(type.sized((*statics(arguments), *type.shape))))
         return Outcome(Slot(type.sized(type.shape[1:]), 0), views=((len(given) - 1, (0,)),))
 
-    def run(self, signature: BuiltinSignature, batch: Batch) -> Sequence[Any]:
-        x, (type, list_index) = as_jagged(batch.tensors[-1]), signature.results[0]
+    def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor | Jagged]:
+        x, (type, list_index) = as_jagged(batch.tensors[-1]), slots(signature.outcome.results)[0]
         lengths = x.shapes.matrix()[:, 0] if list_index >= 0 else np.ones(batch.rows, np.int64)
         if batch.sizes is None or not lengths.any():
             return [x.flat().view(lengths.sum(), *type.shape)]

@@ -6,7 +6,7 @@ draws as any later one.
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.signature import Batch
 from treefold._ir.tape import Tape
+from treefold._ops.kind import Recorded
 from treefold._ops.target import Target
 from treefold._ragged.arrays import bounds
 from treefold._ragged.sizes import on_device
@@ -60,11 +61,11 @@ class Samples:
         with dry_run(self._device) as seen:
             for index in needed:
                 number, _, first, operands, lengths = tape[index]
-                signature: Any = tape.signatures[number]
-                for module in owner_of(signature.target):
+                signature = cast(Recorded, tape.signatures[number])
+                for module in owner_of(signature.kind.target):
                     seen.protect(module)
                 try:
-                    with counting(signature.mode).entered(), signature.undone():
+                    with counting(signature.mode).entered(), signature.kind.undone():
                         results = signature.run(self.twice(signature.arguments, operands, lengths))
                 except Exception as error:
                     name_operation(error, signature.name, signature.arguments)

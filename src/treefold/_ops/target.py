@@ -9,7 +9,15 @@ from operator import is_
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import torch
+
+from treefold._ir.structure import Structure
 from treefold._state.reach import Wraps
+from treefold._torch.mode import Autocast
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+"""The arguments of a call that a user's code makes, which may be anything."""
 
 everywhere: weakref.WeakSet["Marked"] = weakref.WeakSet()
 """All operations, for a weave to find one that its model does not lead to."""
@@ -20,10 +28,20 @@ class Target(NamedTuple):
 
     function: Callable[..., Any]
     label: str | None = None
-    lifted: bool = False
+    is_torch_call: bool = False
     """Whether it is a torch function that is called for one example, and not a marked one."""
-    traced: bool = False
+    is_traced: bool = False
     """Whether it is marked with `traced`, and so is written for one example too."""
+
+
+class ListPlace(NamedTuple):
+    """One list among an operation's arguments, with all that its members' type may depend on."""
+
+    operation: Hashable
+    first: int
+    """The index of its first list among all those of the call."""
+    floats: torch.dtype
+    autocast: Autocast
 
 
 class Marked(Wraps):
@@ -32,15 +50,15 @@ class Marked(Wraps):
     _target: Target
     _key: Hashable
     """Equal for wrappers of one operation, for as long as that lives."""
-    _last_lists: dict[Hashable, Any]
-    """What its lists last held, which is what an empty one is taken to hold."""
+    _last_lists: dict[ListPlace, tuple[Structure, int]]
+    """What each list last held and how many lists that made. An empty one is taken to match."""
 
     _is_operation = True
     _mixes_rows = False
     """Whether the user has said that the calls in a step may affect each other."""
 
     def _mark(self, target: Target, mixes_rows: bool = False) -> None:
-        key = identity(target.function), target.label, target.traced, mixes_rows
+        key = identity(target.function), target.label, target.is_traced, mixes_rows
         vars(self).update(_target=target, _key=key, _last_lists={}, _mixes_rows=mixes_rows)
         everywhere.add(self)
 

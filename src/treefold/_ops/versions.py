@@ -7,24 +7,26 @@ was. Each such state is a version of the function, with traces of its own.
 from collections.abc import Hashable
 from typing import Any
 
+from treefold._ir.reason import Cause, Reason
 from treefold._ops.probe import reads_of
-from treefold._ops.target import Target
+from treefold._ops.target import Target, identity
 from treefold._state.snapshot import Snapshot
 
 _MAX_VERSIONS = 4
+_MAX_FUNCTIONS, _RECENT = 256, 8  # beyond so many, those unused for so many batches are dropped
 _TRACING_COST, _MAX_DEBT = 4, 24  # in the batches that repay it
 
 
 class Version:
     """What is known of a traced function for one state of what it reads."""
 
-    def __init__(self, snapshot: Snapshot, obstacle: str = "") -> None:
+    def __init__(self, snapshot: Snapshot, obstacle: Reason | None = None) -> None:
         self.snapshot = snapshot
         self.obstacle = obstacle
         """Why it is not traced at all for now, if so."""
         self.effect = ""
         """What it was last seen to do besides returning a value, if anything."""
-        self.forms: dict[Hashable, Any] = {}
+        self.traces: dict[Hashable, Any] = {}
         """A store for `Memory`."""
         self.tries: list[tuple[str, ...]] = []
         """For each try at tracing it, the strings among its arguments."""
@@ -35,6 +37,8 @@ class Versions:
 
     def __init__(self, target: Target) -> None:
         self._target, self._versions = target, list[Version]()
+        self.last_used = 0
+        """The `TracedFunctions.clock` of the last batch that called it."""
         self._debt = 0
         """How often it has had to be traced again lately. Past a limit, it is not traced."""
 
@@ -61,4 +65,25 @@ class Versions:
         changes = snapshot.changes()
         snapshot.accept(changes)
         cause = f"uses {snapshot.name(changes[0])!r}, which keeps changing"
-        return Version(snapshot, last.obstacle or last.effect or cause)
+        reason = Reason(Cause.EFFECT, last.effect) if last.effect else None
+        return Version(snapshot, last.obstacle or reason or Reason(Cause.CHANGING_STATE, cause))
+
+
+class TracedFunctions:
+    """The versions of each of a model's traced functions. Examples may make ever new functions."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Versions] = {}  # in the order of their last use
+        self.clock = 0
+        """Counts the batches."""
+
+    def versions_of(self, target: Target) -> Versions:
+        """Return a function's versions, and count it as used in this batch."""
+        known, key = self._known, identity(target.function)
+        versions = known[key] = known.pop(key, None) or Versions(target)
+        versions.last_used = self.clock
+        while len(known) > _MAX_FUNCTIONS:
+            if known[oldest := next(iter(known))].last_used > self.clock - _RECENT:
+                break
+            del known[oldest]
+        return versions

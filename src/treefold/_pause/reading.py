@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from greenlet import getcurrent
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop
@@ -18,7 +20,7 @@ from treefold._ragged.arrays import ints
 from treefold._ragged.ragged import as_group
 from treefold._record.builder import CALLS_PER_READ, TapeBuilder
 from treefold._record.evaluator import Evaluator, all_values_of
-from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
+from treefold._record.pending import Anchor, Pending, PendingGroup, member_type_of, values_of
 from treefold._record.thread_state import Outside
 from treefold._run.executor import Executor
 from treefold._torch.frames import users_line
@@ -33,6 +35,18 @@ from treefold._torch.internals import (
 from treefold._torch.mode import TRAINING
 
 _AS_IT_IS = nullcontext()
+
+
+class Loan(NamedTuple):
+    """A NumPy array that an example was given, which in a loop would share a value's memory."""
+
+    array: NDArray[np.generic]
+    numbers: bytes
+    """What it held at first."""
+    value: int
+    calls: int
+    """The length of the tape at that time."""
+    example: int
 
 
 class Reader:
@@ -57,8 +71,7 @@ class Reader:
         self._insisting: set[Any] = set()
         self._requests: dict[Callable[..., Any], list[list[Any]]] = {}
         self.device = evaluator.executor.device
-        self.loans: list[tuple[Any, bytes, int, int, int]] = []
-        """Each array, its first numbers, its value, the tape's length then, and its example."""
+        self.loans: list[Loan] = []
         self.alone = Counter[str]()
         """By the user's line, how often values were computed there without a pause."""
         self._wanted: list[Pending] = []
@@ -83,9 +96,8 @@ class Reader:
 
     def materialise(self, x: Pending) -> Tensor:
         self.own(x).value  # noqa: B018  (one that is deferred is made now)
-        if "anchor" in vars(x):
-            anchor: Tensor = vars(x)["anchor"]
-            return anchor
+        if x._anchor:
+            return x._anchor.tensor
         self.wait_for([x])
         has_no_gradient = not (x.dtype.is_floating_point or x.dtype.is_complex)
         if has_no_gradient and type(x) is Pending and x.is_cpu and x.value in self._fetched:
@@ -102,7 +114,7 @@ class Reader:
                 "operation, or its backward would never run."
             )
         self.loans.append(
-            (array, array.tobytes(), x.value, len(self._builder.tape), x.example.index)
+            Loan(array, array.tobytes(), x.value, len(self._builder.tape), x.example.index)
         )
 
     def own(self, x: Pending) -> Pending:
@@ -250,15 +262,14 @@ class Ended:
         self.device, self._executor, self.finished = device, executor, executor is not None
 
     def materialise(self, x: Pending) -> Tensor:
-        if "anchor" not in vars(x):
+        if x._anchor is None:
             if self._executor is None:
                 raise RuntimeError(
                     f"a pending {x.row_type} comes from a weave, or from an example that failed or "
                     "started again, so it was never computed."
                 )
-            vars(x)["anchor"] = _tensor(self._executor, x)
-        tensor: Tensor = vars(x)["anchor"]
-        return tensor
+            x._anchor = Anchor(_tensor(self._executor, x))
+        return x._anchor.tensor
 
     read = materialise
 

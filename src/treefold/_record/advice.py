@@ -2,38 +2,45 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable, Sized
 
 from treefold._ir.tape import Tape
-from treefold._ops.families import Family
-from treefold._ops.namespace import NameCache
+from treefold._ops.namespace import Learned
+from treefold._ops.traced import TracedKind
+from treefold._record.signatures import SignatureCache
 
 _MIN_EXAMPLES, _MAX_SIZES = 8, 3  # a few sizes that stay apart still make large steps
 _SHARE = 1 / 3  # of the operators; a call that runs alone costs many times one that does not
 
 
 def warn_if_slow(
-    cache: NameCache,
+    learned: Learned,
     tape: Tape,
-    families: Collection[Family],
+    signatures: SignatureCache,
     examples: Sized,
     alone: Counter[str],
     not_in_steps: Counter[str],
 ) -> None:
-    """`not_in_steps` counts, by its cause, each call of a marked function that was not one."""
+    """Warn of the worst obstacle that a batch has met, if that is bad enough.
+
+    `alone` counts by line the reads that could not pause. `not_in_steps` counts by cause the calls
+    of marked functions that ran as plain Python.
+    """
     # A first call or two may only have filled a cache.
     causes = [f"{cause}, which is slower" for cause, count in not_in_steps.items() if count > 2]
     warn_once(
-        cache,
+        learned,
         examples,
-        lambda: _mostly_singly(tape, families) or _unpaused(alone, examples) or "".join(causes[:1]),
+        lambda: (
+            _mostly_singly(tape, signatures) or _unpaused(alone, examples) or "".join(causes[:1])
+        ),
     )
 
 
-def warn_once(cache: NameCache, examples: Sized, advice: Callable[[], str]) -> None:
+def warn_once(learned: Learned, examples: Sized, advice: Callable[[], str]) -> None:
     """`advice` is asked only if a warning is due, since it may go through the whole tape."""
-    if not cache.has_warned and len(examples) >= _MIN_EXAMPLES and (message := advice()):
-        cache.has_warned = True
+    if not learned.has_warned and len(examples) >= _MIN_EXAMPLES and (message := advice()):
+        learned.has_warned = True
         warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
 
 
@@ -46,22 +53,21 @@ def _unpaused(alone: Counter[str], examples: Sized) -> str:
     )
 
 
-def _mostly_singly(tape: Tape, families: Collection[Family]) -> str:
-    if not any(family.has_obstacles for family in families):
+def _mostly_singly(tape: Tape, signatures: SignatureCache) -> str:
+    kinds = [kind for kind in signatures.kinds() if isinstance(kind, TracedKind)]
+    if not any(kind.has_obstacles for kind in kinds):
         return ""
     calls = Counter(tape.signatures_from(0))
+    calls.update(signatures.at_once)
     total, slow = calls.total(), Counter[str]()
-    for family in families:
-        for entry in family.entries.values():
-            signature = entry.signature
-            count, trace = calls[signature] + entry.at_once, signature.trace
-            total += entry.at_once + (
-                count * (len(trace.nodes) - 1) if trace and family.target.traced else 0
-            )
+    for kind in kinds:
+        for signature in kind.signatures.values():
+            count, trace = calls[signature], signature.trace
+            total += count * (len(trace.nodes) - 1) if trace and kind.target.is_traced else 0
             if trace and trace.singly:
-                slow[f"{signature.name} {trace.singly[0]}"] += count * len(trace.singly)
-            elif signature.singly or (signature.obstacle and len(family.entries) > _MAX_SIZES):
-                slow[f"{signature.name} {signature.obstacle}"] += count
+                slow[f"{kind.name} {trace.singly[0]}"] += count * len(trace.singly)
+            elif signature.singly or (signature.obstacle and len(kind.signatures) > _MAX_SIZES):
+                slow[f"{kind.name} {signature.obstacle}"] += count
     if not slow.total() >= _SHARE * total > 0:
         return ""
     return (

@@ -10,67 +10,19 @@ from torch import Tensor
 
 from treefold._device.staged import unstage
 from treefold._ir.rows import RowType, Slot, first_positions
-from treefold._ir.structure import build, is_flat, is_single
+from treefold._ir.structure import build
 from treefold._ir.tape import FIRST_RESULT, Call, Tape
 from treefold._ir.values import Setting
-from treefold._ops.signature import Recorded
+from treefold._ops.kind import Recorded
 from treefold._ragged.ragged import as_group
 from treefold._record.constants import Constants
-from treefold._record.pending import Example, Pending, PendingGroup
+from treefold._record.pending import Anchor, Example, Pending, PendingGroup, drop_anchor
 from treefold._record.pool import Pool, placeholder
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import TRAINING
 
 # What these count as towards `max_calls`, for their memory and their time.
 CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
-
-
-class Entry:
-    """A signature on one tape, with what each of its calls needs worked out ahead."""
-
-    __slots__ = (
-        "at_once",
-        "calls",
-        "is_plain",
-        "is_tuple",
-        "like",
-        "number",
-        "signature",
-        "size",
-        "types",
-        "usual",
-    )
-
-    def __init__(self, signature: Recorded, number: int, grad: bool) -> None:
-        """`grad` is whether the batch as a whole has gradients."""
-        outcome = signature.outcome
-        self.signature, self.number = signature, number
-        self.types: Sequence[RowType] = [slot.type for slot in signature.results]
-        self.like = object()
-        """The same for entries of a family whose results differ only in sizes."""
-        self.calls = 0
-        """How many have taken the general path."""
-        self.at_once = 0
-        """How many could not wait, and so are not on the tape."""
-        self.size = (
-            0 if signature.lists and not all(map(is_single, signature.results)) else len(self.types)
-        )
-        """How many values a call makes, or 0 if that depends on its lists."""
-        self.is_tuple = type(outcome.results) is not Slot and is_flat(outcome.results)
-        special = outcome.overwrites or outcome.same
-        self.is_plain = bool(self.size) and not special
-        """Whether a call only makes new values."""
-        self.usual = self.is_plain and signature.call_mode.grad >= grad
-        """And is surely in no `autograd.Function`, so that `TapeBuilder.record` is all it needs."""
-
-    def resized(self, signature: Recorded, number: int, types: Sequence[RowType]) -> "Entry":
-        """The entry of a signature that differs only in sizes, at a third of the cost."""
-        new = Entry.__new__(Entry)
-        new.signature, new.number, new.types = signature, number, types
-        new.calls = new.at_once = 0
-        new.size, new.is_tuple, new.usual = self.size, self.is_tuple, self.usual
-        new.like, new.is_plain = self.like, self.is_plain
-        return new
 
 
 class TapeBuilder:
@@ -95,30 +47,30 @@ class TapeBuilder:
         self.anchored: dict[Example, dict[int, weakref.ref[Pending]]] = {}
         self._groups: list[weakref.ref[Pending]] = []
 
-    def bind(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> int:
+    def bind(self, signature: Recorded, operands: Sequence[int], lengths: Sequence[int]) -> int:
         """Every call goes through here, or through a shortcut's copy. Gives its first result."""
         example = self.example
         example.calls += 1
         if example.calls > self.max_calls:
             raise runaway(self.max_calls)
-        size = entry.size or first_positions(entry.signature.results, lengths)[-1]
-        return self.tape.add_call(entry.number, example.index, operands, lengths, size)
+        size = signature.size or first_positions(signature.results, lengths)[-1]
+        return self.tape.add_call(signature.number, example.index, operands, lengths, size)
 
-    def record(self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]) -> Any:
+    def record(self, signature: Recorded, operands: Sequence[int], lengths: Sequence[int]) -> Any:
         """Bind a usual call, and return its results as the function would."""
-        first, example, take = self.bind(entry, operands, lengths), self.example, self.pool.take
-        structure = entry.signature.outcome.results
+        first, example, take = self.bind(signature, operands, lengths), self.example, self.pool.take
+        structure = signature.outcome.results
         if type(structure) is Slot:
             return take(example, structure.type, first)
-        results = [take(example, type, value) for value, type in enumerate(entry.types, first)]
-        return tuple(results) if entry.is_tuple else build(structure, iter(results))
+        results = [take(example, type, value) for value, type in enumerate(signature.types, first)]
+        return build(structure, iter(results))
 
     def record_slots(
-        self, entry: Entry, operands: Sequence[int], lengths: Sequence[int]
+        self, signature: Recorded, operands: Sequence[int], lengths: Sequence[int]
     ) -> list[Pending]:
         """Bind any call, and return a pending value or group for each of its result slots."""
-        value, results = self.bind(entry, operands, lengths), []
-        for type, index in entry.signature.results:
+        value, results = self.bind(signature, operands, lengths), []
+        for type, index in signature.results:
             size = 1 if index < 0 else lengths[index]
             members = range(value, value + size)
             results.append(self.pending(type, value) if index < 0 else self.group(type, members))
@@ -168,7 +120,7 @@ class TapeBuilder:
     def is_waiting(self) -> bool:
         """Whether the example has put off a call that is still to be made."""
         refs = self._deferred.get(self.example, [])
-        while refs and not ((x := refs[-1]()) is not None and "make" in vars(x)):
+        while refs and not ((x := refs[-1]()) is not None and x._deferral):
             refs.pop()
         return bool(refs)
 
@@ -177,13 +129,13 @@ class TapeBuilder:
 
     def become(self, x: Pending, other: Tensor) -> None:
         """Make a pending value stand for another, or for a real tensor that it then holds."""
-        vars(x).pop("anchor", None)
+        drop_anchor(x)
         if isinstance(other, Pending):
             x.row_type, x.value = other.row_type, other.value
         else:
             with without_function_modes(), TRAINING.entered():  # it is free to change afterwards
                 x.row_type, x.value = self.constants.add_owned(unstage(other).clone())
-                vars(x).update(anchor=other, version=version(other))
+                x._anchor = Anchor(other, version(other))
                 if other.requires_grad:
                     self.anchored.setdefault(self.example, {})[id(x)] = weakref.ref(x)
         self.pool.add(x)
@@ -191,9 +143,9 @@ class TapeBuilder:
     def follow_anchors(self) -> None:
         """A call on real tensors may have changed one that a pending value stands for."""
         for ref in list(self.anchored.get(self.example, {}).values()) if self.anchored else ():
-            state = {} if (x := ref()) is None else vars(x)
-            if x is not None and "anchor" in state and version(state["anchor"]) != state["version"]:
-                self.become(x, state["anchor"])
+            anchor = None if (x := ref()) is None else x._anchor
+            if x is not None and anchor and version(anchor.tensor) != anchor.version:
+                self.become(x, anchor.tensor)
 
     def in_use(self) -> list[Pending]:
         """The pending values that something still refers to."""

@@ -1,11 +1,10 @@
 """What a tape's calls cost in memory, and which of its values must not be freed."""
 
 from itertools import compress
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from treefold._ir.signature import Signature
 from treefold._ir.tape import SIGNATURE, Calls, Tape
-from treefold._ops.signature import Recorded
 from treefold._ragged.arrays import Ints, ints, with_room
 
 
@@ -20,7 +19,7 @@ class Reachable(NamedTuple):
 
 def _may_learn(signature: Signature) -> bool:
     """Whether in grad mode a result may need a gradient though no argument does."""
-    has_weights = signature.weight_size or not signature.is_torch_call
+    has_weights = signature.kind.weight_size or not signature.kind.is_torch_call
     dtypes = [slot.type.dtype for slot in signature.results]
     return bool(has_weights) and any(x.is_floating_point or x.is_complex for x in dtypes)
 
@@ -34,7 +33,7 @@ class Costs:
 
     def of(self, tape: Tape) -> "Costs":
         if new := tape.signatures[self._count :]:
-            modes = [cast(Recorded, x).call_mode.grad for x in new]
+            modes = [x.kind.mode.grad for x in new]
             self.has_gradients = self.has_gradients or any(map(_may_learn, compress(new, modes)))
             self._bytes = with_room(self._bytes, len(tape.signatures))
             self._bytes[self._count : len(tape.signatures)] = [

@@ -5,7 +5,8 @@ One knows its shape, dtype and device, and its number on the tape. Asking for it
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +14,6 @@ from torch import Tensor
 from treefold._ir.containers import map_leaves
 from treefold._ir.rows import RowType
 from treefold._ir.values import Placeholder, materialise
-from treefold._ops.context import context
 from treefold._torch.internals import without_function_modes
 
 
@@ -68,12 +68,51 @@ def _of_real_tensor(name: str) -> Any:
     return property(get)
 
 
+class Anchor(NamedTuple):
+    """The real tensor that a pending value stands for, and its version when it was last copied."""
+
+    tensor: Tensor
+    version: int = -1
+
+
+class Builder(Protocol):
+    """What a deferred result needs of the tape's builder."""
+
+    example: Example
+
+    def become(self, x: "Pending", other: Tensor) -> None: ...
+
+
+@dataclass(slots=True)
+class Deferral:
+    """A call that was put off, since its example could not pause where it was made."""
+
+    make: Callable[[], Tensor]
+    builder: "Builder"
+    copy_of: "Pending | None" = None
+    """For a copy to the host, its source, which can be read without making the copy."""
+    rows: object = None
+    """For a tensor whose rows are being written, those rows, which can be indexed as they are."""
+
+
 class Pending(Placeholder):
     """The result of a recorded call. One that is kept past its batch acts as its tensor."""
 
     # A real subclass, so that `isinstance(x, Tensor)` takes the same branch as in a loop.
     __slots__ = ()
     example: Example
+
+    # Few values have any of these, or attributes of a user's. The pool never reuses one that does.
+    _anchor: Anchor | None = None
+    _deferral: Deferral | None = None
+    _real_view: Tensor | None = None
+    """For a deferred result that turned out to be a view of a real tensor, that view."""
+    _unbound: object = None
+    """Its rows, once it is indexed row by row."""
+    _member: "Pending | None" = None
+    """For a group, one member, which is kept alive so that a write to its tensor is refused."""
+    _is_retired = False
+    """Whether torch has seen it with another shape or a node, which rules out its reuse."""
 
     def _materialise(self) -> Tensor:
         return self.example.source.materialise(self)
@@ -145,19 +184,6 @@ class Pending(Placeholder):
         args, kwargs = map_leaves(materialise, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        recorder: Any = context.recorder
-        if recorder and (result := recorder.below_autograd(func, args[0])) is not None:
-            return result
-        message = (
-            f"{func} was given a pending value by code that treefold cannot follow, such as a "
-            "torch.func transform or a scripted function. Mark that code with td.batched."
-        )
-        if recorder:
-            recorder.unfollowed = message
-        raise RuntimeError(message)
-
 
 class PendingGroup(Pending):
     """A list of values that the example sees as one tensor, and an operation as a `Ragged`.
@@ -171,9 +197,14 @@ class PendingGroup(Pending):
 
 def tracked_anchor(x: Any) -> Tensor | None:
     """The real tensor that a value stands for, if autograd knows it as a leaf or by a hook."""
-    anchor: Tensor | None = vars(x).get("anchor") if type(x) is Pending else None
+    anchor = x._anchor if type(x) is Pending else None
     with without_function_modes():
-        return anchor if anchor is not None and anchor.requires_grad else None
+        return anchor.tensor if anchor and anchor.tensor.requires_grad else None
+
+
+def drop_anchor(x: Pending) -> None:
+    if x._anchor:
+        del x._anchor
 
 
 def values_of(x: Pending) -> Sequence[int]:

@@ -16,7 +16,7 @@ arguments to the function before it, and in the end to the general path. For `ce
         operands = x2.value, x3.value, add_integer(x1)
         ...  # `TapeBuilder.record`, written out
 
-One for a torch function serves a whole family: it checks only ranks and dtypes, and finds the entry
+One for a torch function serves a whole kind: it checks only ranks and dtypes, and finds the signature
 by the call's sizes.
 """
 
@@ -30,12 +30,13 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import join
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.structure import Container, Static, Structure, statics
-from treefold._ops.arguments import Key, key_for, list_place, takes_empty_as_none
-from treefold._ops.families import Family
-from treefold._ops.surroundings import NONE, Surroundings
+from treefold._ir.structure import ANY_INT, Container, Details, Static, Structure, items_of, statics
+from treefold._ops.guard import NO_GUARD, Guard
+from treefold._ops.kind import CallKind, Recorded
+from treefold._ops.splitter import list_place, takes_empty_as_none
 from treefold._ops.target import Marked
-from treefold._record.builder import Entry, TapeBuilder, runaway
+from treefold._ops.traced import TracedKind
+from treefold._record.builder import TapeBuilder, runaway
 from treefold._record.pending import Pending
 from treefold._record.pool import Pool
 from treefold._torch.indexing import integer_axes
@@ -63,13 +64,13 @@ _NAMES = {
 }
 
 
-class Lifted(NamedTuple):
+class TorchHooks(NamedTuple):
     """What the shortcuts of torch calls need of the recorder."""
 
-    add_case: Callable[[Family, tuple[Any, ...], Sequence[int]], Entry]
+    add_signature: Callable[[TracedKind, Details, Sequence[int]], Recorded | None]
     add_data: dict[type, Callable[[Tensor], tuple[RowType, int] | None]]
     """By a real tensor's class, what makes a constant of it, unless it may be shared."""
-    write_alone: Callable[[Entry, Sequence[int], Any], bool]
+    write_alone: Callable[[Recorded, Sequence[int], object], bool]
 
 
 class Shortcuts(dict[Hashable, Shortcut]):
@@ -79,58 +80,65 @@ class Shortcuts(dict[Hashable, Shortcut]):
         self.has_many_examples = False
         """If so, a call that comes once will come again."""
         self._builder, self._counts = builder, Counter[Hashable]()
+        self._misses: dict[Hashable, int] = {}
         self._tables: dict[Hashable, dict[int, Shortcut]] = {}
 
-    def note(self, operation: Marked, entry: Entry, args: tuple[Any, ...]) -> None:
+    def note(self, operation: Marked, signature: Recorded, args: tuple[object, ...]) -> None:
         """Count a plain call without keywords that took the general path."""
-        entry.calls += 1
-        if _is_due(entry.calls, thresholds.shortcut_calls):
-            code = _Code(self._builder.constants.setting.dtype, entry.signature.call_mode)
-            code.operation = None if entry.signature.target.traced else operation
-            if code.unpack("args", args, key_for(entry.signature.structure)[2:]):
-                code.require_same(entry.signature.surroundings)
-                if entry.signature.target.traced:
+        kind = signature.kind
+        if self._is_due(signature, thresholds.shortcut_calls):
+            code = _Code(self._builder.constants.setting.dtype, kind.mode)
+            code.operation = None if kind.target.is_traced else operation
+            if code.unpack("args", args, items_of(signature.structure)[1:]):
+                code.require_same(kind.guard)
+                if kind.target.is_traced:
                     code.require_distinct()
-                code.give(entry, self._builder.pool)
-                self._add(operation._key, code, entry)
+                code.give(signature, self._builder.pool)
+                self._add(operation._key, code, signature)
 
-    def note_family(
-        self, family: Family, entry: Entry, args: Any, kwargs: Any, lifted: Lifted
+    def note_torch_call(
+        self, signature: Recorded, args: Any, kwargs: dict[str, object], hooks: TorchHooks
     ) -> None:
         """Count a torch call that is plain, returns its argument, or only writes to that.
 
         Its keywords join the shortcut's key, and their values come before the other arguments.
         """
-        family.calls += 1
-        if not _is_due(
-            family.calls, 1 if self.has_many_examples else thresholds.shortcut_torch_calls
-        ):
+        kind = signature.kind
+        if not self._is_due(kind, 1 if self.has_many_examples else thresholds.shortcut_torch_calls):
             return
-        function, keywords = family.target.function, kwargs or {}
-        code = _Code(self._builder.constants.setting.dtype, family.mode, lifted)
-        code.require_same(family.surroundings)
+        function, keywords = kind.target.function, kwargs or {}
+        code = _Code(self._builder.constants.setting.dtype, kind.mode, hooks)
+        code.require_same(kind.guard)
         # A real tensor that is indexed by numbers gives a real view.
         code.takes_numbers = function not in INDEXING or type(args[0]) in (Pending, nn.Parameter)
-        items = (*keywords.values(), *args)
-        plain = all(x is None for x in statics(entry.signature.outcome.results))
-        if plain and code.unpack("args", items, family.key[1][1:] + family.key[2:]):
+        items, (of_keywords, *of_args) = (*keywords.values(), *args), items_of(kind.pattern)
+        plain = all(x is None for x in statics(signature.outcome.results))
+        if plain and code.unpack("args", items, (*items_of(of_keywords), *of_args)):
             if function in INDEXING and type(args[1]) is int:  # or the general path raises
                 code.require("-len(x0) <= x1 < len(x0)")
             for place, axis in integer_axes(args[1]) if function in INDEXING else ():
                 code.require(f"-(size := args[0].shape[{axis}]) <= args[1][{place}] < size")
-            code.find_entry(family)
-            if entry.is_plain:
-                code.give(entry, self._builder.pool)
+            code.find_signature(kind)
+            if signature.is_plain:
+                code.give(signature, self._builder.pool)
             else:
                 target = f"args[{len(keywords)}]"
-                if entry.signature.outcome.overwrites:
-                    code.require(f"{code.name(lifted.write_alone)}(entry, operands, {target})")
+                if signature.outcome.overwrites:
+                    code.require(f"{code.name(hooks.write_alone)}(signature, operands, {target})")
                 code.lines.append(f"return {target}")
             weight = next((i for i, x in enumerate(items) if type(x) is nn.Parameter), None)
             key = (function, *keywords) if keywords else function
-            self._add(key, code, entry, None if weight is None else (weight, id(items[weight])))
+            self._add(key, code, signature, None if weight is None else (weight, id(items[weight])))
 
-    def _add(self, key: Hashable, code: "_Code", entry: Entry, weight: Any = None) -> None:
+    def _is_due(self, missed: Hashable, first: int) -> bool:
+        """Count a miss. A shortcut is due at `first`, and then ever more rarely.
+
+        Calls may differ in ways that a signature does not, and then need several.
+        """
+        misses = self._misses[missed] = self._misses.get(missed, 0) + 1
+        return misses in (first, 8 * first, 64 * first)
+
+    def _add(self, key: Hashable, code: "_Code", signature: Recorded, weight: Any = None) -> None:
         """Those for calls with a weight, of which a model may have hundreds, are in a table."""
         table: dict[Any, Shortcut] = self
         if weight:
@@ -140,18 +148,14 @@ class Shortcuts(dict[Hashable, Shortcut]):
             table, key = self._tables[key, weight[0]], weight[1]
         if self._counts[id(table), key] < _MAX_CHAIN and not code.autocast:
             make = _compiled("\n  ".join(code.lines), len(code.constants))
-            table[key] = make(self._builder, entry, table.get(key, _unknown), *code.constants)
+            table[key] = make(self._builder, signature, table.get(key, _unknown), *code.constants)
             self._counts[id(table), key] += 1
 
     def forget(self) -> None:
         self.clear()
         self._counts.clear()
         self._tables.clear()
-
-
-def _is_due(misses: int, first: int) -> bool:
-    """At `first`, then ever more rarely: calls may differ in ways that a signature does not."""
-    return misses in (first, 8 * first, 64 * first)
+        self._misses.clear()
 
 
 def _tuple(items: Sequence[str]) -> str:
@@ -185,7 +189,7 @@ def _compiled(body: str, constants: int) -> Callable[..., Shortcut]:
 
 
 class _Code:
-    def __init__(self, floats: torch.dtype, mode: Mode, lifted: Lifted | None = None) -> None:
+    def __init__(self, floats: torch.dtype, mode: Mode, hooks: TorchHooks | None = None) -> None:
         self.lines: list[str] = []
         self.constants: list[Any] = []
         self._operands: list[str] = []
@@ -194,7 +198,7 @@ class _Code:
         self._lengths: list[str] = []
         self.operation: Marked | None = None
         """If it is `batched`, and so takes lists of any length."""
-        self._lifted, self._floats, self._variables = lifted, floats, 0
+        self._hooks, self._floats, self._variables = hooks, floats, 0
         self.autocast, self.takes_numbers = mode.autocast, True
         self.require(
             f"grad() is {self.name(mode.grad)} and inference() is {self.name(mode.inference)}"
@@ -208,49 +212,50 @@ class _Code:
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return miss(args)")
 
-    def unpack(self, source: str, items: Sequence[Any], keys: Sequence[Key]) -> bool:
+    def unpack(self, source: str, items: Sequence[Any], parts: Sequence[Structure]) -> bool:
         """Write the checks for a sequence's items. False if one is of a kind that has none."""
         names = [f"x{self._variables + i}" for i in range(len(items))]
         self._variables += len(items)
         self.require(f"len({source}) == {len(items)}")
         self.lines.append(f"[{', '.join(names)}] = {source}")
-        return self._variables <= _MAX_ARGUMENTS and all(map(self._check, names, items, keys))
+        return self._variables <= _MAX_ARGUMENTS and all(map(self._check, names, items, parts))
 
-    def _check(self, x: str, item: Any, key: Key) -> bool:
-        kind = type(item)
+    def _check(self, x: str, item: Any, part: Structure) -> bool:
+        """Write the checks for one argument, as the splitter's `part` for it says."""
+        kind, own = type(item), part.type if type(part) is Slot else None
         if kind is Pending:
-            self._require_own(x, "row_type.pattern" if self._lifted else "row_type", key)
+            self._require_own(x, "row_type.pattern" if self._hooks else "row_type", own)
             self._add(f"{x}.value", f"{x}.row_type")
-        elif self._lifted and (add := self._lifted.add_data.get(kind)) and add(item):
+        elif self._hooks and (add := self._hooks.add_data.get(kind)) and add(item):
             self.require(f"type({x}) is {self.name(kind)} and ({x} := {self.name(add)}({x}))")
-            self.require(f"{x}[0].pattern is {self.name(key)}")
+            self.require(f"{x}[0].pattern is {self.name(own)}")
             self._add(f"{x}[1]", f"{x}[0]")
-        elif kind is int and key is int:
+        elif kind is int and part is ANY_INT:
             self.require(f"type({x}) is int and -2**52 < {x} < 2**52")
             self._numbers.append(x)
-        elif kind is int and key is RowType((), torch.int64) and self.takes_numbers:
+        elif kind is int and own is RowType((), torch.int64) and self.takes_numbers:
             self.require(f"type({x}) is int and -2**63 < {x} < 2**63")
-            self._add(f"add_integer({x})", self.name(key))
-        elif kind in (int, float) and key is RowType((), self._floats):
+            self._add(f"add_integer({x})", self.name(own))
+        elif kind in (int, float) and own is RowType((), self._floats):
             self.require(f"type({x}) is {kind.__name__}")
-            self._add(f"add_float(float({x}))", self.name(key))
+            self._add(f"add_float(float({x}))", self.name(own))
         elif kind is list and self.operation:
-            return self._check_list(x, key, self.operation)
-        elif kind is tuple or (kind in (list, torch.Size) and self._lifted):
+            return self._check_list(x, part, self.operation)
+        elif kind is tuple or (kind in (list, torch.Size) and self._hooks):
             self.require(f"type({x}) is {self.name(kind)}")
-            return type(key) is tuple and self.unpack(x, item, key[1:])
-        elif kind is slice and self._lifted:
+            return type(part) is Container and self.unpack(x, item, part.items)
+        elif kind is slice and self._hooks:
             self.require(f"type({x}) is slice")
             self.lines.append(f"{x} = {x}.start, {x}.stop, {x}.step")
-            return self.unpack(x, (item.start, item.stop, item.step), key[1:])
-        elif (kind in _PLAIN or kind is float) and type(key) is Static:
+            return self.unpack(x, (item.start, item.stop, item.step), items_of(part))
+        elif (kind in _PLAIN or kind is float) and type(part) is Static:
             self.require(f"type({x}) is {self.name(kind)} and {x} == {self.name(item)}")
             if kind is float and not item:  # whose sign counts
                 self.require(f"{x}.hex() == {self.name(item.hex())}")
         elif (
             kind is nn.Parameter
-            and type(key) is Static
-            and key.value is item
+            and type(part) is Static
+            and part.value is item
             and not item.is_inference()
         ):
             unchanged = f"version({x}) == {self.name(version(item))}"
@@ -259,24 +264,25 @@ class _Code:
             return False
         return True
 
-    def _check_list(self, x: str, key: Key, operation: Marked) -> bool:
-        """As `Arguments._list`, for pending values that are alone or in tuples."""
-        if type(key) is Static:
+    def _check_list(self, x: str, part: Structure, operation: Marked) -> bool:
+        """Write the checks for a list of pending values that are alone or in tuples."""
+        if type(part) is Static:
             self.require(f"type({x}) is list and not {x}")
             return True
-        slots = key[1:] if type(key) is tuple and key[0] is tuple else [key]
-        if any(type(slot) is not Slot for slot in slots):
+        has_tuples = type(part) is Container and part.kind is tuple
+        members_parts = items_of(part) if has_tuples else [part]
+        if len(slots := [y for y in members_parts if type(y) is Slot]) < len(members_parts):
             return False
         place = self.name(list_place(operation, slots[0].list_index, self._floats))
-        last, own = self.name(operation._last_lists), self.name((key, len(slots)))
+        last, own = self.name(operation._last_lists), self.name((part, len(slots)))
         if_empty = "False" if takes_empty_as_none(operation) else f"{last}.get({place}) == {own}"
         self.require(f"type({x}) is list and ({x} or {if_empty})")
         members = [f"{x}_{i}" for i in range(len(slots))]
         self.lines += [*[f"{y}s = []" for y in members], f"for item in {x}:"]
         start = len(self.lines)
-        if type(key) is tuple:
+        if has_tuples:
             self.require(f"type(item) is tuple and len(item) == {len(slots)}")
-        self.lines.append(f"{_tuple(members) if type(key) is tuple else members[0]} = item")
+        self.lines.append(f"{_tuple(members) if has_tuples else members[0]} = item")
         for y, slot in zip(members, slots, strict=True):
             self._require_own(y, "row_type", slot.type)
             self.lines.append(f"{y}s.append({y}.value)")
@@ -286,7 +292,7 @@ class _Code:
         self.lines.append(f"{last}[{place}] = {own}")
         return True
 
-    def _require_own(self, x: str, attribute: str, type: RowType) -> None:
+    def _require_own(self, x: str, attribute: str, type: RowType | None) -> None:
         own = f"{x}.{attribute} is {self.name(type)} and {x}.example is example"
         self.require(f"type({x}) is Pending and {own}")
 
@@ -294,31 +300,31 @@ class _Code:
         self._operands.append(operand)
         self._types.append(type)
 
-    def require_same(self, surroundings: Surroundings) -> None:
-        if surroundings.settings:
-            self.require(f"{self.name(surroundings.hold)}()")
-        elif surroundings is not NONE:
-            self.require(f"{self.name(surroundings.surely_hold)}()")
+    def require_same(self, guard: Guard) -> None:
+        if guard.settings:
+            self.require(f"{self.name(guard.holds)}()")
+        elif guard is not NO_GUARD:
+            self.require(f"{self.name(guard.surely_holds)}()")
 
     def require_distinct(self) -> None:
         if len(self._operands) > 1:
             self.require(f"len({{{', '.join(self._operands)}}}) == {len(self._operands)}")
 
-    def find_entry(self, family: Family) -> None:
-        assert self._lifted is not None
+    def find_signature(self, kind: CallKind) -> None:
+        assert self._hooks is not None
         details = _tuple(self._types + self._numbers)
         self.lines.append(f"operands, details = {_tuple(self._operands)}, {details}")
-        add = f"{self.name(self._lifted.add_case)}({self.name(family)}, details, operands)"
-        self.lines.append(f"entry = {self.name(family.entries)}.get(details) or {add}")
-        self.require("entry.like is known.like")  # or else its results may have another form
+        add = f"{self.name(self._hooks.add_signature)}({self.name(kind)}, details, operands)"
+        self.lines.append(f"signature = {self.name(kind.signatures)}.get(details) or {add}")
+        self.require("signature.form is known.form")  # or else its results may have another form
 
-    def give(self, entry: Entry, pool: Pool) -> None:
+    def give(self, signature: Recorded, pool: Pool) -> None:
         """`TapeBuilder.record`, written out: three calls of Python would double the cost."""
-        results = [f"y{i}" for i in range(len(entry.types))]
+        results = [f"y{i}" for i in range(len(signature.types))]
         count = "len(operands)" if self._lengths else len(self._operands)
-        number = "entry.number" if self._lifted else self.name(entry.number)
+        number = "signature.number" if self._hooks else self.name(signature.number)
         self.lines += [
-            "" if self._lifted else f"operands = {_tuple(self._operands)}",
+            "" if self._hooks else f"operands = {_tuple(self._operands)}",
             "example.calls += 1",
             "if example.calls > builder.max_calls: raise runaway(builder.max_calls)",
             f"value = tape.values; tape.values = value + {len(results)}",
@@ -326,10 +332,10 @@ class _Code:
             "table.extend(row); all_operands.extend(operands)",
             f"lengths.extend({_tuple(self._lengths)})" if self._lengths else "",
         ]
-        for place, (y, type) in enumerate(zip(results, entry.types, strict=True)):
-            if self._lifted:
+        for place, (y, type) in enumerate(zip(results, signature.types, strict=True)):
+            if self._hooks:
                 own, free = "own", "free"
-                self.lines.append(f"own = entry.types[{place}]")
+                self.lines.append(f"own = signature.types[{place}]")
                 self.lines.append(f"free = {self.name(pool.free)}[own.proxy]")
             else:
                 own, free = self.name(type), self.name(pool.free[type.proxy])
@@ -337,7 +343,7 @@ class _Code:
                 f"{y} = {free}.pop() if {free} else refill({own}.proxy)",
                 f"{y}.example = example; {y}.row_type = {own}; {y}.value = value + {place}",
             ]
-        self.lines.append(f"return {self._result(entry.signature.outcome.results, iter(results))}")
+        self.lines.append(f"return {self._result(signature.outcome.results, iter(results))}")
 
     def _result(self, structure: Structure, results: Iterator[str]) -> str:
         if isinstance(structure, Container):

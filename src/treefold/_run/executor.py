@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,9 +18,9 @@ from torch import Tensor
 from treefold._device.asserts import CheckedLookups
 from treefold._device.transfers import Parcel, moved, to_host
 from treefold._ir.rows import RowType
-from treefold._ir.signature import AcrossSizes, Batch, Signature
+from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import Calls
-from treefold._journal import PLANNING, STEPS, phase
+from treefold._journal import PLANNING, STEPS, current, note, phase
 from treefold._plan.flow import is_differentiable
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Output, Plan, Step, StepType, Table
@@ -30,6 +30,7 @@ from treefold._plan.step_values import StepValues
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.forecast import Request, sent_ahead
 from treefold._ragged.jagged import Jagged
+from treefold._run.backend import Backend, Compiled
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
@@ -39,29 +40,27 @@ from treefold._run.weights import DeferredWeights
 from treefold._torch.host import HOST
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
+from treefold._tuning import counts
 
 Rows = Tensor | list[Tensor]
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
-class Observer(Protocol):
-    """Watches a batch run, for `check` and `explain`."""
+class PlanMade(NamedTuple):
+    """A journal entry: these calls are about to run."""
 
-    def planned(self, calls: Calls, plan: Plan, signatures: Sequence[Signature]) -> None:
-        """These calls are about to run."""
-
-    def step(self, signature: Signature, batch: Batch, examples: Ints) -> None:
-        """This step is about to run. `examples` says whose each row is."""
-
-    def not_traced(self, name: str, reason: str) -> None:
-        """A function that is marked with `traced` has its torch calls recorded instead."""
+    calls: Calls
+    plan: Plan
 
 
-class Compiled(Protocol):
-    """Some steps that compiled code has run."""
+class StepRun(NamedTuple):
+    """A journal entry for one step. Its batch has tensors only if the journal `is_for_check`."""
 
-    def follow(self, liveness: Liveness, plan: Plan) -> None:
-        """Their backward must go by which calls are live."""
+    signature: Signature
+    batch: Batch
+    examples: Ints
+    """Whose each row is."""
+    is_compiled: bool = False
 
 
 @dataclass
@@ -106,7 +105,7 @@ class Execution:
         self.signatures = [_signature(kind, signatures) for kind in plan.kinds]
         """By kind."""
         self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[Any, Any]()
-        """A fuser keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
+        """A backend keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
         self.liveness = executor._liveness if executor._liveness.is_on else None
         self.done = 0
         """How many steps have run."""
@@ -122,9 +121,13 @@ class Execution:
             with self.signatures[kind].mode.entered():
                 self._run_segment(self.signatures[kind], own)
 
-    def ran(self, steps: range, columns: range, walk: "Compiled") -> None:
+    def ran(self, steps: range, columns: range, walk: Compiled) -> None:
         """Note steps that compiled code has run."""
         self.done = steps.stop
+        counts.compiled_steps += len(steps)
+        for step in self.plan.steps[steps.start : steps.stop] if current.journal else ():
+            examples = self.plan.examples[step.calls]
+            note(StepRun(self.signatures[step.kind], Batch(len(examples), ()), examples, True))
         if self.liveness:
             walk.follow(self.liveness, self.plan)
         if self._early:
@@ -144,14 +147,16 @@ class Execution:
         if step.offsets:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        fuser = None if step.sizes is None else self._executor._fuser
+        backend = None if step.sizes is None else self._executor._backend
         tensors = buffers.gather(step.reads)
-        return Batch(calls.stop - calls.start, tensors, offsets, step.sizes, fuser)
+        return Batch(
+            calls.stop - calls.start, tensors, offsets, step.sizes, backend and backend.kernel_for
+        )
 
     def _run_segment(self, signature: Signature, steps: Iterable[Step]) -> None:
         executor, plan, early, buffers = self._executor, self.plan, self._early, self.buffers
         # Steps on varying sizes have many rows, and no user's code that could write to them.
-        varies, observer = any(slot.type.varies for slot in signature.arguments), executor.observer
+        varies, journal = any(slot.type.varies for slot in signature.arguments), current.journal
         run = signature.run if varies else executor._weights.runner(signature)
         if is_profiling():
             run = torch.profiler.record_function(signature.name)(run)
@@ -167,8 +172,9 @@ class Execution:
                 run_step = partial(liveness.run, run, values, signature, executor.device)
             batch = self._arguments(signature, step)
             tally.spared += (batch.rows - 1) * weight_size
-            if observer:
-                observer.step(signature, batch, plan.examples[step.calls])
+            if journal:
+                shown = batch if journal.is_for_check else Batch(batch.rows, ())
+                note(StepRun(signature, shown, plan.examples[step.calls]))
             try:
                 before = varies or versions(batch.tensors)
                 if executor._known and (
@@ -206,8 +212,7 @@ class Executor:
         examples: int | None,
         device: torch.device,
         max_rows: int | None = None,
-        observer: Observer | None = None,
-        fuser: Callable[[Execution], None] | None = None,
+        backend: Backend[Execution] | None = None,
     ) -> None:
         if inside_func_transform() or in_forward_ad():
             raise RuntimeError(
@@ -215,7 +220,7 @@ class Executor:
                 "use backward or torch.autograd.grad"
             )
         self.examples, self.device = examples, device
-        self.max_rows, self.observer, self._fuser = max_rows, observer, fuser
+        self.max_rows, self._backend = max_rows, backend
         self.tally = Tally()
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
@@ -225,7 +230,7 @@ class Executor:
 
     def clear(self) -> None:
         """Forget all values."""
-        self.layout = Layout(stores_all=self._fuser is not None)
+        self.layout = Layout(stores_all=self._backend is not None)
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
         self._kept: dict[Any, Any] = {}
@@ -297,8 +302,7 @@ class Executor:
         before = dict(layout.buffer_sizes) if needs else {}
         with phase(PLANNING):
             plan = make_plan(layout, signatures, calls, outputs, self.max_rows, early)
-        if self.observer:
-            self.observer.planned(calls, plan, signatures)
+        note(PlanMade(calls, plan))
         if needs:
             layout.reserve(int(needs.values.max(initial=0)) + 1)
             kept = self._constants.union(layout.column_of[needs.values].tolist())
@@ -337,12 +341,14 @@ class Executor:
         tally.calls += len(plan.order)
         tally.steps += len(plan.steps)
         tally.plans += bool(plan.steps)
+        counts.steps += len(plan.steps)
+        counts.plans += bool(plan.steps)
         tally.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:
-            if self._fuser and plan.steps:
-                self._fuser(execution)
+            if self._backend and plan.steps:
+                self._backend(execution)
             elif self.device != HOST and any(kind.across_sizes for kind in plan.kinds):
                 with sent_ahead(_requests(plan, signatures), self.device):
                     execution.run(range(len(plan.steps)))
@@ -440,13 +446,13 @@ class Executor:
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Computed values on the host, only to be looked at. The device is waited for once."""
         layout, chosen = self.layout, ints(values)
-        counts = Counter(numbers := layout.column_of[chosen].tolist())
+        sizes = Counter(numbers := layout.column_of[chosen].tolist())
         columns: dict[int, Any] = {}
-        for column in layout.columns(ints(list(counts))):
+        for column in layout.columns(ints(list(sizes))):
             known = self._known.get(column.number)
             x = self._buffers.look_at(column) if known is None else known
             x = x.contiguous() if isinstance(x, Tensor) and not x.is_cpu else x
-            split = isinstance(x, Tensor) and 4 * counts[column.number] >= len(x)
+            split = isinstance(x, Tensor) and 4 * sizes[column.number] >= len(x)
             # Splitting a column whole is several times cheaper per row than indexing it.
             columns[column.number] = x.unbind() if split else x
         rows = [columns[x][row] for x, row in zip(numbers, layout.row_of[chosen].tolist())]  # noqa: B905
@@ -456,16 +462,13 @@ class Executor:
 def _requests(plan: Plan, signatures: Sequence[Signature]) -> Iterable[Request]:
     for step in plan.steps:
         if step.sizes is not None:
-            yield from signatures[plan.kinds[step.kind].signature].requests(step.sizes)
+            signature = signatures[plan.kinds[step.kind].signature]
+            yield from signature.kind.requests(signature, step.sizes)
 
 
 def _signature(kind: StepType, signatures: Sequence[Signature]) -> Signature:
     signature = signatures[kind.signature]
-    if not kind.across_sizes:
-        return signature
-    across = AcrossSizes(signature, kind.arguments, kind.results)
-    across.is_torch_call = signature.is_torch_call
-    return across
+    return signature.across(kind.arguments, kind.results) if kind.across_sizes else signature
 
 
 def type_of_column(rows: Rows, device: torch.device | None) -> RowType:

@@ -4,24 +4,21 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from treefold._eager.recorder import Recorder
+from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import map_leaves
 from treefold._ir.rows import RowType, first_positions
-from treefold._ir.structure import Structure, with_types
+from treefold._ir.structure import Structure, erase, with_types
 from treefold._ir.tape import Call, Tape
 from treefold._ir.values import Value, ValueGroup
-from treefold._ops.arguments import key_for
-from treefold._ops.forms import form_of
-from treefold._ops.signature import Recorded
+from treefold._ops.kind import Recorded
 from treefold._ops.target import Target, identity
-from treefold._record.builder import Entry
 from treefold._torch.mode import TRAINING, Mode, current_mode
 from treefold._weave.names import Binder
 from treefold._weave.weave import Weave, check_flags
 from treefold._weave.weaving import pack
 
 
-def convert(recorder: Recorder, old: Weave, index: int) -> Weave:
+def convert(recorder: EagerRecorder, old: Weave, index: int) -> Weave:
     """The same calls with today's dtypes. Errors name it as the example with this index."""
 
     def as_example(_: int) -> Weave:
@@ -41,7 +38,7 @@ def convert(recorder: Recorder, old: Weave, index: int) -> Weave:
 class _Replay:
     """Puts a weave's calls on the recorder's tape, under the numbers that they had."""
 
-    def __init__(self, recorder: Recorder, old: Weave) -> None:
+    def __init__(self, recorder: EagerRecorder, old: Weave) -> None:
         self._recorder, self._before = recorder, old._precision
         self._types: dict[int, RowType] = {}
         namespace, constants = recorder.namespace, recorder.builder.constants
@@ -72,31 +69,34 @@ class _Replay:
             self._type_of(operands[start:stop], slot.type)
             for slot, (start, stop) in zip(old.arguments, edges, strict=True)
         ]
-        if (entry := cache.entries.get(key := (number, *types))) is None:
-            structure, mode = with_types(old.structure, iter(types)), old.call_mode
+        if (signature := cache.by_caller.get(key := (number, *types))) is None:
+            structure, target, mode = (
+                with_types(old.structure, iter(types)),
+                old.kind.target,
+                old.kind.mode,
+            )
             if mode.autocast == self._before.autocast:
                 mode = mode._replace(autocast=current_mode().autocast)
-            if old.target.lifted or old.target.traced:
-                entry = cache.entries[key] = self._lifted(old.target, structure, mode, operands)
+            if target.is_torch_call or target.is_traced:
+                signature = self._traced(target, structure, mode, operands)
             else:
-                entry = cache.add(key, old.target, key_for(structure), mode, operands, lengths)
-        starts = first_positions(entry.signature.results, lengths)
+                signature = cache.add_batched(key, target, structure, mode, operands, lengths)
+            cache.by_caller[key] = signature
+        starts = first_positions(signature.results, lengths)
         tape.values = first
-        tape.add_call(entry.number, example, operands, lengths, starts[-1])
-        for type, (start, stop) in zip(entry.types, pairwise(starts), strict=True):
+        tape.add_call(signature.number, example, operands, lengths, starts[-1])
+        for type, (start, stop) in zip(signature.types, pairwise(starts), strict=True):
             self._types.update(dict.fromkeys(range(first + start, first + stop), type))
 
-    def _lifted(
+    def _traced(
         self, target: Target, structure: Structure, mode: Mode, operands: list[int]
-    ) -> Entry:
-        cache, (form, details) = self._recorder.signatures, form_of(structure, target.traced)
-        key = identity(target.function), mode, form
-        family = cache.traced_family(key, target)
-        entry: Entry | None = cache.add_case(family, details, operands)
-        if entry is None:
-            reason = family.why_not_traced(details)
+    ) -> Recorded:
+        cache, (pattern, details) = self._recorder.signatures, erase(structure, target.is_traced)
+        kind = cache.traced(identity(target.function), target, pattern, mode)
+        if (signature := cache.add_traced(kind, details, operands)) is None:
+            reason = kind.why_not_traced(details)
             raise RuntimeError(f"a traced function now {reason}. Make the weaves again.")
-        return entry
+        return signature
 
     def _type_of(self, values: Sequence[int], before: RowType) -> RowType:
         """The new type of a value or of a list's members."""

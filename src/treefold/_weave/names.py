@@ -14,22 +14,25 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import TRACE, NeedsLoop, Outcome, StaleOperation
+from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch
-from treefold._ir.structure import Structure, call_with, map_statics, slots, statics
+from treefold._ir.structure import Details, Structure, call_with, erase, map_statics, slots, statics
 from treefold._ir.values import Setting
 from treefold._journal import PROBING, phase
-from treefold._ops.builtin import Builtin, BuiltinSignature
-from treefold._ops.families import Families, Family
-from treefold._ops.forms import Details, form_of
+from treefold._ops.batched import BatchedKind
+from treefold._ops.builtin import Builtin, BuiltinKind
+from treefold._ops.kind import CallKind, Recorded
+from treefold._ops.kinds import Kinds
 from treefold._ops.namespace import Namespace, global_name
-from treefold._ops.probe import Prober
-from treefold._ops.signature import OperationSignature, Recorded
 from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
+from treefold._ops.traced import TracedKind
 from treefold._record.thread_state import TorchState
 from treefold._record.weights import Recipe, Weights
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
+
+_MOVED_CELLS = "treefold.nn._tree_lstm:", "treefold.nn:"  # as weaves of 812cf98 name them
 
 
 class Name:
@@ -55,7 +58,7 @@ class Name:
             if namespace.root != self.model:
                 raise ValueError(self._refusal("run on another model"))
             return self.unfindable
-        found = namespace.find(self.text)
+        found = namespace.find(self.text.replace(*_MOVED_CELLS))
         if len(found) != 1:
             raise ValueError(
                 f"a weave refers to {self.text!r}, and this model has {len(found) or 'nothing'} "
@@ -133,13 +136,13 @@ class NamedSignature:
         return interned, (self.name, self.label, self.arguments, self.outcome, self.mode)
 
     @cached_property
-    def form(self) -> tuple[Hashable, Details] | None:
-        """For code that is written for one example, all but its sizes, and then those."""
-        lifted = type(self.name) is TorchName
-        if not (lifted or self.outcome.method == TRACE):
+    def erased(self) -> "tuple[NamedSignature, Details] | None":
+        """For code that is written for one example, its kind as a key, and its details."""
+        is_torch_call = type(self.name) is TorchName
+        if not (is_torch_call or self.outcome.method == TRACE):
             return None
-        key, details = form_of(self.arguments, floats=not lifted)
-        return interned(self.name, self.label, key, None, self.mode), details
+        pattern, details = erase(self.arguments, floats=not is_torch_call)
+        return interned(self.name, self.label, pattern, None, self.mode), details
 
 
 class Binder:
@@ -147,49 +150,47 @@ class Binder:
 
     def __init__(self, namespace: Namespace, setting: Setting, outer: Mode) -> None:
         self._namespace, self._setting, self._outer = namespace, setting, outer
-        self._known: dict[Hashable, Family] = {}
+        self._known: dict[NamedSignature, TracedKind] = {}
         self._state = TorchState.capture()  # without the function modes that steps run under
 
     def __call__(self, named: NamedSignature) -> Recorded:
-        if named.form and (family := self._known.get(named.form[0])):
-            return family.bound(named.form[1], named.outcome)
+        if named.erased and (known := self._known.get(named.erased[0])):
+            return known.signature(named.erased[1], named.outcome)
         namespace, (grad, inference, autocast) = self._namespace, named.mode
         mode = Mode(grad and self._outer.grad, inference or self._outer.inference, autocast)
-        function, lifted = named.name.find(namespace), type(named.name) is TorchName
-        target = Target(function, named.label, lifted, bool(named.form) and not lifted)
+        function, is_torch_call = named.name.find(namespace), type(named.name) is TorchName
+        target = Target(
+            function, named.label, is_torch_call, bool(named.erased) and not is_torch_call
+        )
         arguments = _bound(named.arguments, namespace)
         if not any(slot.type.device for slot in slots(named.outcome.results)):
             arguments = map_statics(partial(_at_home, self._setting.device, function), arguments)
-        if named.form:
-            key = form_of(arguments, target.traced)[0]
-            self._known[named.form[0]] = self._families.add(
-                target, key, mode, *[()] * target.traced
-            )
+        if named.erased:
+            pattern = erase(arguments, target.is_traced)[0]
+            self._known[named.erased[0]] = self._kinds.traced(target, pattern, mode)
             return self(named)
         if isinstance(function, Builtin):
-            return BuiltinSignature(target, arguments, named.outcome, mode)
-        signature = OperationSignature(target, arguments, named.outcome, mode, namespace.title)
+            return BuiltinKind(function, arguments, mode).signature()
+        kind = BatchedKind(target, arguments, mode, namespace.title)
         if not isinstance(function, OwnFunction):
-            signature.vet = partial(self._why_singly, target, arguments, mode)
-        return signature
+            kind.vet = self._why_singly
+        return kind.signature(named.outcome)
 
-    def _why_singly(self, target: Target, arguments: Structure, mode: Mode, sample: Batch) -> str:
-        """The operation may have changed since the weave was made, as BatchNorm does in `train`."""
-        families, store = self._families, self._namespace.cache.probes
-        prober = Prober(store, families.circumstances, self._setting.device)
-        call = target, arguments, mode
+    def _why_singly(self, kind: CallKind, sample: Batch) -> Reason | None:
+        """Probe an operation, which may have changed since the weave, as in `train()`."""
+        prober = self._kinds.prober
         with without_function_modes():
-            probed = prober.recall(*call, False) or prober.recall(*call, True)
+            probed = prober.recall(kind, False) or prober.recall(kind, True)
         if probed is None:
             with phase(PROBING), self._state.entered():
-                probed = prober.probe(*call, may_mix_rows(target.function), sample)
-        if probed.has_effects:
-            raise StaleOperation(self._namespace.title(target), probed.obstacle)
+                probed = prober.probe(kind, may_mix_rows(kind.target.function), sample)
+        if probed.obstacle and probed.obstacle.cause is Cause.EFFECT:
+            raise StaleOperation(kind.name, str(probed.obstacle))
         return probed.obstacle
 
     @cached_property
-    def _families(self) -> Families:
-        return Families(self._namespace, self._setting, self._state.function_modes)
+    def _kinds(self) -> Kinds:
+        return Kinds(self._namespace, self._setting, self._state.function_modes)
 
 
 def _at_home(home: torch.device, function: Any, x: Any) -> Any:
@@ -226,12 +227,12 @@ class Namer:
         self._namespace, self._weights = namespace, weights
 
     def signature(self, x: Recorded) -> NamedSignature:
-        snapshot = x.surroundings.snapshot
+        snapshot = x.kind.guard.snapshot
         for change in snapshot.changes()[:1]:
             raise NeedsLoop(f"the example changes {snapshot.name(change)!r} around an operation")
-        target, arguments = x.target, _map_parts(self.part, x.structure)
-        name = TorchName(target.function) if target.lifted else self.target(target)
-        return interned(name, target.label, arguments, x.outcome, x.call_mode)
+        target, arguments = x.kind.target, _map_parts(self.part, x.structure)
+        name = TorchName(target.function) if target.is_torch_call else self.target(target)
+        return interned(name, target.label, arguments, x.outcome, x.kind.mode)
 
     def target(self, target: Target) -> Name:
         function, namespace = target.function, self._namespace

@@ -56,8 +56,7 @@ class ModelState:
 
     @staticmethod
     def of(namespace: Namespace) -> "ModelState":
-        state: ModelState = namespace.cache.state or ModelState(namespace.root)
-        namespace.cache.state = state
+        state = namespace.learned.of(ModelState, namespace.root)
         state.catch_up(state.snapshot.changes())
         return state
 

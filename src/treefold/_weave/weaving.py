@@ -1,6 +1,5 @@
 """Record examples into a weave, and refuse to if it would freeze something that should vary."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -8,13 +7,13 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from treefold._eager.recorder import Recorder
+from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.tape import EXAMPLE, Tape
 from treefold._ir.values import Value, ValueGroup, materialise, with_packed_lists
+from treefold._ops.kind import Recorded
 from treefold._ops.namespace import Namespace
-from treefold._ops.signature import Recorded
 from treefold._ops.target import Target
 from treefold._ragged.ragged import is_group
 from treefold._record.pending import Pending, PendingGroup
@@ -30,7 +29,7 @@ from treefold._weave.names import Derived, Name, Namer
 from treefold._weave.reads import Checksums, ModelState, has_only_grown
 from treefold._weave.weave import Invocation, Origin, Precision, Weave
 
-Weaver = Callable[[], Recorder]
+Weaver = Callable[[], EagerRecorder]
 
 
 def weave_one(weaver: Weaver, namespace: Namespace, call: Invocation, index: int = 0) -> Weave:
@@ -46,7 +45,7 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Invocation, index: int
         state = ModelState.of(namespace)
         try:
             with weaver() as recorder:
-                (weave, lookups), obstacle = _weave_one(recorder, state, function, index), ""
+                (weave, lookups), obstacle = _weave_one(recorder, state, given, function, index), ""
         except NeedsLoop as signal:
             weave, obstacle = None, str(signal)
         changes = state.snapshot.changes()
@@ -71,18 +70,18 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Invocation, index: int
 
 
 def _weave_one(
-    recorder: Recorder, state: ModelState, function: partial[Any], index: int
+    recorder: EagerRecorder, state: ModelState, given: Snapshot, function: partial[Any], index: int
 ) -> tuple[Weave, AttributeLog]:
     recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     device = recorder.setting.device
     before, others_ran = RandomState.capture(device), watch_other_threads()
-    with _noting(recorder, state, function) as lookups:
+    with _noting(recorder, state, given) as lookups:
         (result,) = _record(recorder, lambda _: function(), [index])
     with _blaming(recorder, index):
         drew = RandomState.capture(device) != before
         if drew and others_ran():
             raise NeedsLoop("the example, or another thread, drew random numbers")
-        if drew and not recorder.signatures.prober.initialised_weights:
+        if drew and not recorder.signatures.has_initialised_weights:
             raise RuntimeError(_DREW)
         if recorder.weights.were_read:
             raise RuntimeError(
@@ -100,7 +99,7 @@ _DREW = (
 )
 
 
-def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]) -> Weave:
+def weave_batch(recorder: EagerRecorder, function: partial[Any], items: Sequence[Any]) -> Weave:
     """One weave of a batch that is to run once, so draws from the global generators are fine.
 
     If it raises, all that the examples did is undone, so that they can run with the model instead.
@@ -110,7 +109,7 @@ def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]
     given = _given(namespace, [*items, *function.keywords.values()])
     recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     try:
-        with _noting(recorder, state, function, items) as lookups:
+        with _noting(recorder, state, given) as lookups:
             weave = weave_together(recorder, lambda i: function(items[i]), range(len(items)))
     finally:
         changes = [(x, x.changes()) for x in (state.snapshot, given)]
@@ -123,10 +122,11 @@ def weave_batch(recorder: Recorder, function: partial[Any], items: Sequence[Any]
 
 
 def _noting(
-    recorder: Recorder, state: ModelState, call: partial[Any], items: Sequence[Any] = ()
+    recorder: EagerRecorder, state: ModelState, given: Snapshot
 ) -> AbstractContextManager[AttributeLog]:
-    """A block that notes lookups in the model, and of the flags of modules among the arguments."""
-    modules = [x for x in _modules(recorder, call, items) if "training" in vars(x)]
+    """Open a block that logs the model's attributes that are read, and all modules' flags."""
+    tops = [*recorder.namespace.modules(), *state.snapshot.reach.modules, *given.reach.modules]
+    modules = [x for top in tops for x in top.modules() if "training" in vars(x)]
     flags = {id(x): (x, {"training"}) for x in modules}
     return noting_lookups((flags | state.attributes).values(), recorder)
 
@@ -137,7 +137,7 @@ def _flags(lookups: AttributeLog) -> list[Any]:
     return [(x, flag) for x, flag in found if isinstance(x, nn.Module)]
 
 
-def _reads(recorder: Recorder, state: ModelState, lookups: AttributeLog) -> Checksums:
+def _reads(recorder: EagerRecorder, state: ModelState, lookups: AttributeLog) -> Checksums:
     """A training flag that was read is no part of these, since a weave keeps it by itself."""
     flags = {(id(module), "training") for module, _ in _flags(lookups)}
     return state.reads(lookups.read.keys() - flags | lookups.written, recorder.has_inlined)
@@ -157,7 +157,9 @@ def _undo(snapshot: Snapshot, changes: Sequence[Change]) -> bool:
     return len(possible) == len(changes)
 
 
-def weave_together(recorder: Recorder, function: Callable[[int], Any], indices: range) -> Weave:
+def weave_together(
+    recorder: EagerRecorder, function: Callable[[int], Any], indices: range
+) -> Weave:
     """One weave of several examples, without asking what it freezes."""
     weave = pack(recorder, _record(recorder, function, indices))
     weave._calls.table[:, EXAMPLE] -= indices.start
@@ -165,7 +167,9 @@ def weave_together(recorder: Recorder, function: Callable[[int], Any], indices: 
     return weave
 
 
-def pack(recorder: Recorder, result: Any, read: Iterable[tuple[nn.Module, bool]] = ()) -> Weave:
+def pack(
+    recorder: EagerRecorder, result: Any, read: Iterable[tuple[nn.Module, bool]] = ()
+) -> Weave:
     """The recorder's tape as a weave. The result has `Value`s in place of its tensors."""
     constants, tape = recorder.builder.constants, recorder.builder.tape
     recorder.evaluator.require_unchanged_constants()
@@ -181,15 +185,7 @@ def pack(recorder: Recorder, result: Any, read: Iterable[tuple[nn.Module, bool]]
     return Weave(tape.calls(), signatures, constants.drain(), weights, flags, result, precision)
 
 
-def _modules(recorder: Recorder, call: partial[Any], items: Sequence[Any] = ()) -> list[nn.Module]:
-    """Those of the model, and those among the arguments and what these hold directly."""
-    given = [*call.args, *call.keywords.values(), *items]
-    given += gc.get_referents(*given)
-    tops = [x for x in given if issubclass(type(x), nn.Module)]
-    return recorder.namespace.reachable_modules() + [x for top in tops for x in top.modules()]
-
-
-def _record(recorder: Recorder, function: Callable[[int], Any], indices: Iterable[int]) -> Any:
+def _record(recorder: EagerRecorder, function: Callable[[int], Any], indices: Iterable[int]) -> Any:
     def store(x: Any) -> Any:
         if isinstance(x, Pending) and x.example is recorder.builder.example:
             group = type(x) is PendingGroup
@@ -207,7 +203,7 @@ def _record(recorder: Recorder, function: Callable[[int], Any], indices: Iterabl
 
 
 @contextmanager
-def _blaming(recorder: Recorder, index: int) -> Iterator[None]:
+def _blaming(recorder: EagerRecorder, index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:

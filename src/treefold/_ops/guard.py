@@ -1,11 +1,11 @@
-"""What a call takes from its surroundings, which may be otherwise by the time that it runs.
+"""Guard a kind of call against changes in the Python state and torch settings that it reads.
 
 An example may switch a flag, lend a module other weights with `functional_call`, or choose other
-kernels with `sdpa_kernel`. Calls in different surroundings get different signatures, and the steps
-of each put its surroundings back while they run.
+kernels with `sdpa_kernel`. A call whose guard fails gets a new kind. Calls run later than they are
+made, so each kind's steps put the guarded state back while they run.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
@@ -19,14 +19,14 @@ Exposure = Callable[[object], bool]
 """Tells whether the examples' own code can reach an object, without going through an operation."""
 
 
-class Surroundings:
+class Guard:
     def __init__(
         self, snapshot: Snapshot | None, has_settings: bool, is_exposed: Exposure = lambda _: False
     ) -> None:
         """The snapshot has all that the call's code reads, and must be of how things are now."""
         self.snapshot, self._is_exposed = snapshot or _NOTHING, is_exposed
         self.settings = current_settings() if has_settings else None
-        self.surely_hold = self._test()
+        self.surely_holds = self._test()
         """The quickest test of all but the settings. It may fail though nothing has changed."""
 
     @property
@@ -34,25 +34,21 @@ class Surroundings:
         """Those that the call reads without being given them."""
         return self.snapshot.reach.tensors
 
-    def hold(self) -> bool:
-        if not self.surely_hold():
+    def holds(self) -> bool:
+        if not self.surely_holds():
             if self.snapshot.changes(bulk=False):
                 return False
-            self.surely_hold = self._test()
+            self.surely_holds = self._test()
         return self.settings is None or self.settings == current_settings()
 
     def follow_snapshot(self) -> None:
         """Call it when the snapshot has grown, since more of the code has run."""
-        self.surely_hold = self._test()
+        self.surely_holds = self._test()
 
     def _test(self) -> Callable[[], bool]:
         """Large data is left out of it only where the examples' own code cannot change that."""
         self.snapshot.look_often_at(self._is_exposed)
         return self.snapshot.quick_test()
-
-    def now(self) -> Hashable:
-        """A key for torch's settings at this moment, if they matter."""
-        return self.settings and current_settings()
 
     def require_real(self) -> None:
         for place, saved in self.snapshot.items():
@@ -73,4 +69,4 @@ class Surroundings:
 
 
 _NOTHING = Snapshot.of(Purpose.OPERATION, ())
-NONE = Surroundings(None, False)
+NO_GUARD = Guard(None, False)

@@ -1,10 +1,11 @@
 """Run an operation on a batch, and hold its results to the types that its probe found."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from itertools import repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from treefold._device.transfers import numbers_of
 from treefold._ir.containers import leaves, split
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop, Outcome
+from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._ir.structure import (
@@ -24,115 +26,69 @@ from treefold._ir.structure import (
     is_positional,
     is_single,
     on_devices,
-    parts_of,
     show,
     slots,
 )
-from treefold._ir.values import changed_after_recording, materialise
+from treefold._ir.values import materialise
 from treefold._ops.context import INSIDE_OPERATION, context
-from treefold._ops.surroundings import NONE, Surroundings
+from treefold._ops.kind import CallKind, Recorded
 from treefold._ops.target import OwnFunction, Target, identity
 from treefold._ragged.ragged import Ragged
 from treefold._state.places import Place
-from treefold._torch.internals import version, without_function_modes
-from treefold._torch.mode import Mode
+from treefold._torch.internals import without_function_modes
 
 _TRAITS = attrgetter("__class__", "dtype", "shape")
 
 
-class Recorded(Signature):
-    """That of calls which an example makes. They run under `mode`, and were made in `call_mode`."""
-
-    target: Target
-    structure: Structure
-    outcome: Outcome
-    call_mode: Mode
-    surroundings: Surroundings = NONE
-
-    def undone(self) -> AbstractContextManager[None]:
-        """A block in which steps leave no change in Python's state."""
-        return nullcontext()
-
-
-class Unchanged:
-    """Notes the tensors that a call shares with others, which must be the same when it runs."""
-
-    def __init__(self, statics: Sequence[Any]) -> None:
-        self._versions = [(x, version(x)) for x in statics if isinstance(x, Tensor)]
-
-    def require(self) -> None:
-        for tensor, before in self._versions:
-            if version(tensor) != before:
-                raise changed_after_recording(tensor)
-
-
-class OperationSignature(Recorded):
-    """That of calls to a `batched` function. `title` gives a target's name, when one is needed."""
+class BatchedKind(CallKind):
+    """Calls of a `td.batched` function. Only a probe shows its types, so it has one signature."""
 
     written: Sequence[Place[Any]] = ()
-    """If it mixes rows on purpose, what its steps change. They may then change more."""
+    """If it mixes rows on purpose, the state that its steps change. They may then change more."""
     mixes_rows = False
-    vet: Callable[[Batch], str] | None = None
-    """For calls that were not probed in this batch: from a sample, why they must run singly."""
+    vet: Callable[[CallKind, Batch], Reason | None] | None = None
+    """For calls that were not probed in this batch, tells from a sample why they run singly."""
 
-    def __init__(
-        self,
-        target: Target,
-        structure: Structure,
-        outcome: Outcome,
-        mode: Mode,
-        title: Callable[[Target], str],
-    ) -> None:
-        parts = parts_of(structure)
-        arguments = tuple([x for x in parts if isinstance(x, Slot)])
-        written = tuple([arguments[i] for i in outcome.overwrites])
-        results = slots(outcome.results) + written
-        lists = len([slot for slot in arguments if slot.list_index >= 0])
-        # A tensor that is written to under no_grad keeps its gradient, so its copy must.
-        outer = mode._replace(grad=not mode.inference) if written else mode
-        super().__init__(arguments, results, lists, outer)
-        self.target, self.structure, self.outcome = target, structure, outcome
-        self.call_mode, self._title = mode, title
-        self._unchanged = Unchanged([x.value for x in parts if isinstance(x, Static)])
-        self._is_flat = is_positional(structure) and not outcome.overwrites
-        self._rows, self._promised = -1, list[Any]()  # the results' traits in the last step
+    def signature(self, outcome: Outcome) -> Signature[Self]:
+        """Make its signature, for the outcome that a probe or a weave gives."""
+        self._is_flat = is_positional(self.pattern) and not outcome.overwrites
+        self._rows, self._promised = -1, list[object]()  # the results' traits in the last step
         self._is_tuple = is_flat(outcome.results)
-        self._is_plain = not written and (self._is_tuple or is_single(outcome.results))
+        self._is_plain = not outcome.overwrites and (self._is_tuple or is_single(outcome.results))
+        return Signature(self, slots(self.pattern), outcome)
 
-    @property
-    def name(self) -> str:
-        return self._title(self.target)
-
-    def run(self, batch: Batch) -> Sequence[Tensor]:
-        self._unchanged.require()
+    def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor]:
+        if self.shared:
+            self.require_unchanged()
         if self.vet:
-            self.obstacle, self.vet = self.vet(batch), None
-            self.singly = bool(self.obstacle)
-        if self.singly:
-            rows = [self._compute(batch.take(self.arguments, [i])) for i in range(batch.rows)]
+            signature.obstacle, self.vet = self.vet(self, batch), None
+            signature.singly = bool(signature.obstacle)
+        if signature.singly:
+            calls = [batch.take(signature.arguments, [row]) for row in range(batch.rows)]
+            rows = [self._compute(signature, one) for one in calls]
             return list(map(torch.cat, zip(*rows, strict=True)))
-        if self.surroundings.hold():
-            return self._run_here(batch)
-        with self.surroundings.entered():
-            return self._run_here(batch)
+        if self.guard.holds():
+            return self._run_here(signature, batch)
+        with self.guard.entered():
+            return self._run_here(signature, batch)
 
-    def _run_here(self, batch: Batch) -> Sequence[Tensor]:
+    def _run_here(self, signature: Recorded, batch: Batch) -> Sequence[Tensor]:
         if self._is_flat:  # the usual step, with as little Python as will do
             before, context.recorder = context.recorder, INSIDE_OPERATION
             try:
                 result = self.target.function(*batch.tensors)
             finally:
                 context.recorder = before
-            results = self._checked(result, batch)
+            results = self._checked(signature, result, batch)
         else:
-            results = self._compute(batch)
-        if not (self.surroundings.surely_hold() or self.mixes_rows):
+            results = self._compute(signature, batch)
+        if not (self.guard.surely_holds() or self.mixes_rows):
             self._require_no_effect()
         return results
 
     def _require_no_effect(self) -> None:
         """The probe saw none, but one may come of other numbers."""
-        snapshot = self.surroundings.snapshot
+        snapshot = self.guard.snapshot
         if changes := snapshot.changes(bulk=False):
             raise NeedsLoop(
                 f"the operation {self.name} changes {snapshot.name(changes[0])!r} for some values, "
@@ -149,34 +105,34 @@ class OperationSignature(Recorded):
                 if place.can_put(old):
                     place.put(old)
 
-    def traceable(self) -> Traceable | None:
+    def traceable(self, signature: Recorded) -> Traceable | None:
         function = self.target.function
         own = function if isinstance(function, OwnFunction) else OwnFunction()
-        has_effects = self.outcome.overwrites or self.written
-        if has_effects or own.only_moves or self.singly or not self.surroundings.hold():
+        has_effects = signature.outcome.overwrites or self.written
+        if has_effects or own.only_moves or signature.singly or not self.guard.holds():
             return None
-        self._unchanged.require()
+        self.require_unchanged()
         own.before_steps()
-        return Traceable(identity(function), self._trace)
+        return Traceable(identity(function), partial(self._trace, signature))
 
-    def _trace(self, batch: Batch) -> list[Tensor]:
-        found = leaves(_call(self.target, self.structure, batch))
+    def _trace(self, signature: Recorded, batch: Batch) -> list[Tensor]:
+        found = leaves(_call(self.target, self.pattern, batch))
         tensors = [x.values if isinstance(x, Ragged) else x for x in found if x is not None]
         with without_function_modes():
-            if list(map(RowType.of_rows, tensors)) != [slot.type for slot in self.results]:
+            if list(map(RowType.of_rows, tensors)) != [slot.type for slot in signature.results]:
                 raise ChangedOutcome("its results' types have changed")
         return tensors
 
-    def _compute(self, batch: Batch) -> Sequence[Tensor]:
-        overwrites = self.outcome.overwrites
+    def _compute(self, signature: Recorded, batch: Batch) -> Sequence[Tensor]:
+        overwrites = signature.outcome.overwrites
         if not overwrites:
-            return self._checked(_call(self.target, self.structure, batch), batch)
+            return self._checked(signature, _call(self.target, self.pattern, batch), batch)
         copies = [x.clone() if i in overwrites else x for i, x in enumerate(batch.tensors)]
-        with self.call_mode.entered():
-            result = _call(self.target, self.structure, batch._replace(tensors=copies))
-        return [*self._checked(result, batch), *(copies[i] for i in overwrites)]
+        with self.mode.entered():
+            result = _call(self.target, self.pattern, batch._replace(tensors=copies))
+        return [*self._checked(signature, result, batch), *(copies[i] for i in overwrites)]
 
-    def _checked(self, result: Any, batch: Batch) -> Sequence[Tensor]:
+    def _checked(self, signature: Recorded, result: Any, batch: Batch) -> Sequence[Tensor]:
         tensors: list[Tensor] = []
         with without_function_modes():
             if self._is_tuple == (type(result) is tuple) and self._is_plain:
@@ -184,18 +140,21 @@ class OperationSignature(Recorded):
                 if batch.rows != self._rows:
                     self._rows = batch.rows
                     self._promised = [
-                        (Tensor, x.dtype, (batch.rows, *x.shape)) for x, _ in self.results
+                        (Tensor, x.dtype, (batch.rows, *x.shape)) for x, _ in signature.results
                     ]
                 try:
                     if list(map(_TRAITS, found)) == self._promised:
                         return found
                 except AttributeError:  # one is no tensor
                     pass
-            structure = _describe(result, batch, self.results, tensors)
-        if structure not in (self.outcome.results, on_devices(self.outcome.results, repeat(None))):
+            structure = _describe(result, batch, signature.results, tensors)
+        if structure not in (
+            signature.outcome.results,
+            on_devices(signature.outcome.results, repeat(None)),
+        ):
             raise ChangedOutcome(
                 f"an operation returned {show(structure)} for each call, where it had returned "
-                f"{show(self.outcome.results)}. These types must not depend on the values or the "
+                f"{show(signature.outcome.results)}. These types must not depend on the values or the "
                 "number of rows. If the model has changed, make its weaves again."
             )
         return tensors

@@ -1,0 +1,173 @@
+"""What all ways of running a batch need of a model: its options, and what it has learned."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treefold._compile.fuser import Fuser
+from treefold._device.transfers import exact
+from treefold._eager.recorder import EagerRecorder
+from treefold._ir.containers import leaves
+from treefold._ir.values import Setting
+from treefold._model.results import Assemble, Results
+from treefold._ops.memory import forget_outcomes
+from treefold._ops.namespace import Learned, Namespace
+from treefold._ops.target import unmarked
+from treefold._ops.wrapper import Wrapper
+from treefold._pause.sharing import Sharing
+from treefold._run.executor import Executor
+from treefold._state.reach import Wraps
+from treefold._torch.host import HOST
+from treefold._torch.internals import (
+    has_hooks,
+)
+from treefold._torch.mode import current_mode
+from treefold._weave.conversion import convert
+from treefold._weave.weave import Invocation, Precision, Weave
+from treefold._weave.weaving import weave_one
+
+MAX_CALLS = 2_000_000
+
+
+class ModelBase(Wraps, Wrapper):
+    """A function for one example, with the options of `autobatch`."""
+
+    _function: Callable[..., Any]
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        stack: bool,
+        fuse: bool,
+        max_rows: int | None,
+        max_examples: int | None,
+        max_calls: int | None,
+        device: torch.device | str | None,
+    ) -> None:
+        limits = {"max_rows": max_rows, "max_examples": max_examples, "max_calls": max_calls}
+        for name, limit in limits.items():
+            if limit is not None and not (isinstance(limit, int) and limit > 0):
+                raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
+        owner = getattr(unmarked(function), "__self__", None)
+        super().__init__(owner if isinstance(owner, nn.Module) else function)
+        vars(self)["_function"] = function  # not as a child, which would change the keys
+        self._stack, self._max_rows, self._max_calls = stack, max_rows, max_calls
+        self._max_examples = max_examples
+        self._device = None if device is None else torch.device(device)
+        self._fuse = fuse
+
+    @cached_property
+    def _learned(self) -> Learned:
+        return Learned()
+
+    @cached_property
+    def _fuser(self) -> Fuser | None:
+        return Fuser() if self._fuse else None
+
+    @cached_property
+    def _forms(self) -> dict[str, Any]:
+        """The structure of earlier results, which an empty batch or list is given."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the weights, the function and the options. A copy learns all else anew."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: x for name, x in state.items() if name not in _LEARNED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: x for name, x in state.items() if name not in _LEARNED})
+        self._fuse = state.get("_fuse", state.get("_fuser") is not None)  # as releases had it
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = (
+            name.startswith("_")
+            or name in ("training", "forward")
+            or not hasattr(self._inner, name)
+        )
+        (super() if own else self._inner).__setattr__(name, value)
+
+    def _wrapped(self) -> list[object]:
+        return [self._function]
+
+    def _namespace(self) -> Namespace:
+        return Namespace(self._function, self._learned)
+
+    def _setting(self, namespace: Namespace, examples: Sequence[Any] = ()) -> Setting:
+        """Home is the first device of the weights that is not the host, or else of the data."""
+        namespace.learned.note_modules(namespace.all_modules)
+        devices = namespace.devices()
+        given = devices or [x.device for x in leaves(examples[:1]) if isinstance(x, Tensor)]
+        home = exact(self._device) if self._device else next((x for x in given if x != HOST), None)
+        setting = namespace.setting(home)
+        return setting._replace(is_spread=any(x != setting.device for x in devices))
+
+    def _fuser_for(self, namespace: Namespace, setting: Setting) -> Fuser | None:
+        if self._fuser and not is_on_host(setting):
+            self._fuser.warn("only a model on the CPU is fused")
+            return None
+        if self._fuser and any(map(has_hooks, namespace.modules())):
+            self._fuser.warn("the model is not fused while its modules have hooks")
+            return None
+        return self._fuser
+
+    def _collect(self, results: Results, returned: Sequence[Any]) -> Assemble:
+        return (self._stacked if self._stack else self._separate)(results, returned)
+
+    def _stacked(self, results: Results, returned: Sequence[Any]) -> Assemble:
+        return results.stacked(returned)
+
+    def _separate(self, results: Results, returned: Sequence[Any]) -> Assemble:
+        return results.separate(returned)
+
+    def _sharing(self) -> Sharing:
+        """Return what is known of the state that the examples share, under today's flags."""
+        flags = tuple(x.training for x in self._namespace().modules())
+        return self._learned.of(Sharing, self._function, key=flags)
+
+    def _forget(self) -> None:
+        """Drop all that was learned, which an interrupt may have left half written."""
+        vars(self).pop("_learned", None)
+
+    def _forget_outcomes(self) -> None:
+        """Drop the results of probes, since an operation no longer does what one found."""
+        forget_outcomes()
+        self._learned.probes.clear()
+
+    def _weaves(
+        self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any], setting: Setting
+    ) -> list[Weave]:
+        """A weave for each example, with the dtypes of this batch."""
+        if kwargs or max(map(len, examples)) > 1:
+            raise TypeError("a weave holds all its arguments already; give them to model.weave")
+        precision = Precision(setting.dtype, current_mode().autocast)
+        weaves = []
+        for index, (weave,) in enumerate(examples):
+            if not isinstance(weave, Weave):
+                weaver, call = partial(self._weaver, len(examples)), Invocation((weave,), {})
+                if (weave := weave_one(weaver, self._namespace(), call, index))._obstacle:
+                    raise ValueError(f"an example cannot run among weaves: {weave._obstacle}")
+            elif weave._precision != precision:
+                if precision not in weave._converted:
+                    with self._weaver(len(examples)) as recorder:
+                        weave._converted[precision] = convert(recorder, weave, index)
+                weave = weave._converted[precision]
+            weaves.append(weave)
+        return weaves
+
+    def _weaver(self, total: int | None) -> EagerRecorder:
+        """A recorder that runs nothing. `total` is the number of examples, for errors."""
+        namespace = self._namespace()
+        setting = self._setting(namespace)
+        executor = Executor(total, setting.device)
+        return EagerRecorder(namespace, setting, executor, self._max_calls)
+
+
+_LEARNED = frozenset(["_learned", "_fuser", "_forms", "_names", "_experiences"])
+"""The attributes that are not stored. The last two are only in pickles of earlier releases."""
+
+
+def is_on_host(setting: Setting) -> bool:
+    return setting.device == HOST and not setting.is_spread

@@ -1,0 +1,251 @@
+"""The kind of a call to code for one example: a torch function, or one marked with `td.traced`.
+
+Each set of sizes has a signature, which is cheap to make. The planner lets the signatures that
+have one trace share a step.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import repeat, zip_longest
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from treefold._ir.containers import leaves
+from treefold._ir.outcome import SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
+from treefold._ir.reason import Cause, Reason
+from treefold._ir.rows import RowType
+from treefold._ir.signature import Batch, Signature, Traceable
+from treefold._ir.structure import Details, Structure, build, on_devices, sizes_in, with_details
+from treefold._ir.values import Setting
+from treefold._ops.context import INSIDE_OPERATION, switched
+from treefold._ops.guard import Guard
+from treefold._ops.kind import CallKind, Recorded
+from treefold._ops.namespace import Namespace
+from treefold._ops.probe import effects_of
+from treefold._ops.samples import filler, owner_of
+from treefold._ops.target import Target
+from treefold._ops.traces import Traces, new_signature
+from treefold._ops.versions import Version
+from treefold._ragged.forecast import Request
+from treefold._ragged.jagged import Jagged, as_jagged
+from treefold._ragged.ragged import as_group, is_group
+from treefold._state.dry_run import DryRun, dry_run
+from treefold._torch.facts import facts
+from treefold._torch.frames import users_line
+from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
+from treefold._torch.mode import Mode
+from treefold._torch.symbols import SYMBOLIC
+from treefold._trace.vectorise import run_batched
+
+_MAX_TRACES = 24  # of one function
+_FEW_STRINGS = 4  # which are options, and not data
+
+
+class TracedKind(CallKind):
+    """One batch's calls of a function that differ only in sizes.
+
+    `version` is None for a torch function, which reads no Python state.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        pattern: Structure,
+        mode: Mode,
+        namespace: Namespace,
+        setting: Setting,
+        traces: Traces,
+        version: Version | None,
+    ) -> None:
+        super().__init__(target, pattern, mode, namespace.title)
+        self.traces, self._version, self._setting = traces, version, setting
+        self.is_torch_call = self.has_widths = target.is_torch_call
+        self.has_obstacles = self.has_initialised_weights = False
+        self.failure: Reason | None = None
+        """Why a traced function could not be run by itself, in this batch."""
+        self.effect = ""
+        """What it did besides returning a value, when it was last tried in this batch."""
+        self.strings = tuple([x for x in self.statics if type(x) is str])
+        self.weight_size = sum([x.numel() for x in self.shared if not is_lazy(x)])
+        if version and not version.obstacle:
+            self.guard = Guard(version.snapshot, True, namespace.is_exposed)
+        elif not version and facts(target.function).follows_settings:
+            self.guard = Guard(None, has_settings=True)
+
+    def own(self, known: Recorded) -> Signature[Self]:
+        """Return this kind's copy of a signature that `traces` has given."""
+        signature: Signature[Self] = known.copy()  # type: ignore[assignment]
+        signature.kind, trace, obstacle = self, known.trace, known.obstacle
+        signature.family = trace and (self, trace)
+        if obstacle or (trace and trace.singly):
+            self.has_obstacles = True
+            if obstacle and not obstacle.line and obstacle.cause is not Cause.FIXED_SIZE:
+                signature.obstacle = obstacle._replace(line=users_line())
+        return signature
+
+    @property
+    def refusal(self) -> Reason | None:
+        """Why no call of this traced function is worth trying, if so."""
+        return self.failure or (self._version and self._version.obstacle) or self.traces.obstacle
+
+    def has_effects(self, details: Details, rows: Sequence[Tensor]) -> bool:
+        """Run a traced function once as it is, which also shows what it reads. See `effect`.
+
+        A first call may only fill a cache or log a notice, so it takes two to give up.
+        """
+        if not (version := self._version):
+            return False
+        version.snapshot.add([x for x in self.statics if not isinstance(x, Tensor)])
+        structure, had_effect = with_details(self.pattern, details), bool(version.effect)
+        copies = {id(x): as_group(x.clone()) if is_group(x) else x.clone() for x in rows}
+        kwargs, *args = build(structure, (copies[id(x)] for x in rows))
+        try:
+            with self._dry_run() as seen:
+                _, self.effect, _ = effects_of(
+                    lambda: self.target.function(*args, **kwargs),
+                    version.snapshot,
+                    seen,
+                    shared=self.shared,
+                    arguments=[*args, *kwargs.values()],
+                    is_for_one=True,
+                )
+        finally:
+            version.snapshot.add_initialised()
+            self.guard.follow_snapshot()
+        version.effect = self.effect or version.effect
+        if self.effect and had_effect:
+            self.traces.give_up(Reason(Cause.EFFECT, self.effect))
+        return bool(self.effect)
+
+    @contextmanager
+    def _dry_run(self) -> Iterator[DryRun]:
+        version = self._version
+        modules = [*owner_of(self.target), *version.snapshot.reach.modules] if version else ()
+        with (
+            switched(recorder=None if version else INSIDE_OPERATION, setting=self._setting),
+            dry_run(self._setting.device, modules) as seen,
+            self.mode._replace(inference=False).entered(),
+        ):
+            yield seen
+        self.has_initialised_weights |= bool(seen.lazy)
+
+    @contextmanager
+    def probing(self) -> Iterator[DryRun]:
+        """A block in which `traces` may run the function on a sample. It must have no effects."""
+        before = list(self.traces.all)
+        try:
+            with self._dry_run() as seen:
+                yield seen
+        finally:
+            if self._version:
+                self._version.tries.append(self.strings)
+                for new in set(self.traces.all).difference(before):
+                    new.constants[:] = map(seen.original, new.constants)
+        self.traces.is_random |= seen.random
+        # A size that it stores may be the very number that was there. As a symbol it is not.
+        snapshot = self.guard.snapshot
+        if stored := [x for x in snapshot.changes() if _has_symbol(x.new)]:
+            snapshot.undo(stored)
+            self.effect = f"changes {snapshot.name(stored[0])!r}"
+            self.traces.give_up(Reason(Cause.EFFECT, self.effect))
+
+    def why_not_traced(self, details: Details) -> Reason | None:
+        """Return a reason not to try tracing a call of a traced function, if there is one."""
+        assert self._version is not None
+        if reason := self.refusal or self.traces.why_not(self, details):
+            return reason
+        if len(tries := self._version.tries) >= _MAX_TRACES:
+            return string_that_varies(tries) or Reason(
+                Cause.MANY_KINDS,
+                f"has been traced {_MAX_TRACES} times, since its calls differ in lengths of lists, "
+                "flags, ranks or tests of a size",
+            )
+        if caches_parametrizations():
+            return Reason(Cause.OTHER, "is called under parametrize.cached")
+        if has_global_hooks():
+            return Reason(Cause.HOOKS, "is called under a global module hook")
+        modules = [*self._version.snapshot.reach.modules, *self.statics]
+        if any(isinstance(x, nn.Module) and has_hooks(x) for x in modules):
+            return Reason(Cause.HOOKS, "has hooks")
+        return None
+
+    def signature(self, details: Details, outcome: Outcome) -> Signature[Self]:
+        """Make the signature of a call whose outcome a weave has, tracing on filler if need be."""
+        traces, is_traced, device = self.traces, self.target.is_traced, self._setting.device
+        trace = traces.covering(details)
+        if trace is None and (is_traced or not traces.why_not(self, details)):
+            rows = [filler(x, device) for x in details if type(x) is RowType]
+            with suppress(Exception):
+                has_effects = all(self.has_effects(details, rows) for _ in range(2))
+                if not (has_effects or (is_traced and self.why_not_traced(details))):
+                    with self.probing():
+                        traces.add(self, details, rows, device)
+            if self.effect:
+                raise StaleOperation(self.name, self.effect)
+            trace = traces.covering(details)
+        if trace and trace.results_for(sizes_in(details)) != on_devices(
+            outcome.results, repeat(None)
+        ):
+            trace = None
+        return self.own(new_signature(self, details, outcome, trace))
+
+    def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor | Jagged]:
+        if not self.guard.holds():
+            with self.guard.entered():
+                return self.run(signature, batch)
+        if self.shared:
+            self.require_unchanged()
+        trace, outcome = signature.trace, signature.outcome
+        if trace and (batch.sizes is not None or outcome.method == TRACE):
+            sizes = signature.sizes if batch.sizes is None else batch.sizes
+            arguments = list(map(as_jagged, batch.tensors))
+            device = arguments[0].device if arguments else self._setting.device
+            kernels = batch.kernels if self._version else None
+            found: list[Jagged] = trace.run(
+                batch.rows, device, arguments, self.shared, sizes, kernels
+            )
+            return found
+        outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
+        with switched(recorder=None, setting=self._setting):
+            results = run_batched(
+                self.target.function, signature.structure, outcome, self.mode, batch
+            )
+        for x, type in zip(results, signature.types, strict=True):
+            if x.shape[1:] != type.shape or x.dtype != type.dtype:
+                raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
+        return results
+
+    def requests(self, signature: Recorded, sizes: Any) -> Iterable[Request]:
+        return signature.trace.requests(sizes) if signature.trace else ()
+
+    def traceable(self, signature: Recorded) -> Traceable | None:
+        is_usual = self.target.is_traced and signature.trace and not signature.outcome.overwrites
+        if not (is_usual and signature.arguments and self.guard.holds()):
+            return None
+        return Traceable((signature.trace, signature.sizes), signature.run, is_for_one=True)
+
+
+def covers(signature: Recorded, sizes: Any) -> bool:
+    """Tell whether a signature can run a step with these sizes, which another process planned."""
+    if not (trace := signature.trace):
+        return not isinstance(signature.kind, TracedKind)
+    rows = set(map(tuple, sizes[:, : len(trace.kinds)].tolist()))
+    return all(
+        trace.check([kind(x) for kind, x in zip(trace.kinds, row, strict=True)]) is not None
+        for row in rows
+    )
+
+
+def string_that_varies(calls: Collection[tuple[str, ...]]) -> Reason | None:
+    """Return a reason that quotes a string, if most of these calls' kinds differ by one."""
+    values = max(map(set, zip_longest(*calls, fillvalue="")), key=len, default=set())
+    if len(values) <= max(len(calls) / 2, _FEW_STRINGS):
+        return None
+    what = f"is given a string that differs between examples, such as {max(values)!r:.40}"
+    return Reason(Cause.ARGUMENT, what)
+
+
+def _has_symbol(x: object) -> bool:
+    return any(issubclass(type(leaf), SYMBOLIC) for leaf in leaves(x))

@@ -1,0 +1,189 @@
+"""What tracing has found out about one kind of call, kept from batch to batch.
+
+From the traces found so far, it gives the signature for any sizes that their guards admit, without
+running the function again.
+"""
+
+from collections.abc import Hashable, Sequence
+from itertools import repeat
+
+import torch
+from torch import Tensor
+
+from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, VMAP, Outcome
+from treefold._ir.reason import Cause, Reason
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Signature
+from treefold._ir.structure import (
+    Details,
+    erase,
+    is_plain,
+    on_devices,
+    sizes_in,
+    statics,
+    with_details,
+)
+from treefold._ops.kind import CallKind, Recorded
+from treefold._torch.interrupts import holding_interrupts
+from treefold._trace.graph import Untraceable
+from treefold._trace.trace import Trace
+from treefold._trace.tracing import Number, trace
+from treefold._trace.trial import examine, with_copies
+
+_MAX_SIGNATURES, _MAX_TRACES = 2048, 64
+_MAX_PINNED = 6  # traces of a torch function that differ only in a size that they need fixed
+
+
+class Traces:
+    """The traces of one kind of call. It holds no kind itself, so other models can share it."""
+
+    def __init__(self) -> None:
+        self.all: list[Trace] = []
+        self.obstacle: Reason | None = None
+        """Why calls of this kind are not traced, if it is of a traced function."""
+        self.is_random = False
+        """Whether a call was seen to draw random numbers."""
+        self._signatures: dict[Details, Recorded] = {}  # copies, which have no kind
+        self._firsts: dict[Trace, Recorded] = {}  # the one that each trace was made for
+        self._forms: dict[Hashable, object] = {}
+        # These two are by a call's numbers.
+        self._untraceable: dict[Details, Reason] = {}
+        self._at_once: dict[Details, Outcome] = {}
+
+    def recall(self, kind: CallKind, details: Details) -> Recorded | None:
+        """Return the signature of a call, or None if finding it takes a probe."""
+        if (known := self._signatures.get(details)) is not None:
+            return known
+        sizes = sizes_in(details)
+        for found, first in self._firsts.items():
+            if (results := found.results_for(sizes)) is not None:
+                _, overwrites, views, same, method = first.outcome
+                # The trial of `vmap` says nothing of empty tensors.
+                empty = any(type(x) is RowType and not x.numel for x in details)
+                outcome = Outcome(results, overwrites, views, same, TRACE if empty else method)
+                return self._keep(new_signature(kind, details, outcome, found), first.form)
+        if self._at_once and (at_once := self._at_once.get(numbers := _numbers(details))):
+            return new_signature(kind, details, at_once, None, self._untraceable.get(numbers))
+        return None
+
+    def covering(self, details: Details) -> Trace | None:
+        """Return a trace whose guards admit a call, if there is one."""
+        sizes = sizes_in(details)
+        return next((x for x in self.all if x.results_for(sizes) is not None), None)
+
+    def why_not(self, kind: CallKind, details: Details) -> Reason | None:
+        """Return a reason not to try tracing a call, if there is one."""
+        broken = self._broken_pins(details)
+        if kind.target.is_traced and broken:
+            self.give_up(broken[0])
+        known = self.obstacle or self._untraceable.get(_numbers(details))
+        return known or (broken[0] if len(broken) >= _MAX_PINNED else None)
+
+    def give_up(self, reason: Reason) -> None:
+        """Drop all traces, and trace no more."""
+        self.obstacle, self.all, self._firsts, self._signatures = reason, [], {}, {}
+
+    def add(
+        self, kind: CallKind, details: Details, rows: Sequence[Tensor], device: torch.device
+    ) -> tuple[Trace, Outcome] | None:
+        """Trace a call with these stacked arguments. It raises whatever the call itself does."""
+        if self.why_not(kind, details):
+            return None
+        function, _, is_torch_call, is_traced = kind.target
+        symbolic = [x if isinstance(x, RowType) else Number(x) for x in details]
+        structure = with_details(kind.pattern, symbolic)
+        if is_torch_call:  # which may write to a buffer, as BatchNorm does
+            structure = with_copies(structure, function=function)
+        try:
+            for x in statics(structure):
+                is_part = is_traced and (callable(x) and not isinstance(x, type))
+                if not (is_plain(x) or isinstance(x, Tensor | Number) or is_part):
+                    raise Untraceable(f"is given a {type(x).__name__}", Cause.ARGUMENT)
+            if len(devices := {x.device for x in rows} or {device}) > 1:
+                raise Untraceable("is given tensors on several devices")
+            found, outcome = trace(function, structure, rows, devices.pop(), is_torch_call)
+            reason = found.singly[0] if is_torch_call and found.singly else None
+        except Untraceable as error:
+            reason = error.reason
+        if reason:
+            if is_traced:
+                self.give_up(reason)
+            self._untraceable[_numbers(details)] = reason
+            return None
+        self.all.append(found)
+        if len(self.all) > _MAX_TRACES:
+            self._firsts.pop(self.all.pop(0), None)
+        return found, outcome
+
+    @holding_interrupts()
+    def probe(
+        self,
+        kind: CallKind,
+        details: Details,
+        rows: Sequence[Tensor],
+        device: torch.device,
+        is_real: bool,
+    ) -> Recorded | None:
+        """Learn a call's signature from sample arguments, by a trace or else a trial of `vmap`.
+
+        It gives None if the call cannot be traced, or if it needs real numbers and these are not.
+        """
+        target, pinned = kind.target, next(iter(self._broken_pins(details)), None)
+        traced = self.add(kind, details, rows, device) if rows or target.is_traced else None
+        found, outcome = traced or (None, None)
+        if target.is_torch_call:
+            structure = with_details(kind.pattern, details)
+            tried = examine(target.function, structure, rows, device, only_vmap=bool(found))
+            if tried.method == VMAP or not outcome:
+                outcome = tried
+            if not (found or is_real or outcome.method == VMAP):
+                return None
+        if outcome is None:
+            return None
+        if not found and outcome.method == AT_ONCE:
+            self._at_once[_numbers(details)] = outcome
+        reason = pinned if found else self.why_not(kind, details)
+        form = erase(outcome.results, False)[0], outcome.overwrites, outcome.same
+        token = self._forms.setdefault((form, outcome.method == AT_ONCE), object())
+        signature = self._keep(new_signature(kind, details, outcome, found, reason), token)
+        if found:
+            self._firsts[found] = signature
+        return signature
+
+    def _broken_pins(self, details: Details) -> list[Reason]:
+        sizes = sizes_in(details)
+        return [why for x in self.all if (why := x.broken_pin(sizes))]
+
+    def _keep(self, signature: Recorded, form: object) -> Recorded:
+        for known in (self._signatures, self._untraceable, self._at_once):
+            if len(known) >= _MAX_SIGNATURES:
+                known.clear()
+        del signature.kind
+        signature.form, self._signatures[signature.details] = form, signature
+        return signature
+
+
+def new_signature(
+    kind: CallKind,
+    details: Details,
+    outcome: Outcome,
+    trace: Trace | None,
+    obstacle: Reason | None = None,
+) -> Recorded:
+    """Make the signature of a call to code that is written for one example."""
+    arguments = tuple([Slot(x) for x in details if isinstance(x, RowType)])
+    if arguments and (device := arguments[0].type.device):  # where it runs
+        outcome = outcome._replace(results=on_devices(outcome.results, repeat(device)))
+    signature, sizes = Signature(kind, arguments, outcome, details), sizes_in(details)
+    for type in signature.types:
+        sizes += type.shape
+    signature.sizes, signature.trace = tuple(sizes), trace
+    if outcome.method in (SINGLY, AT_ONCE) or (outcome.method == TRACE and not trace):
+        what = "has no batched form" if outcome.method == SINGLY else "must run at once"
+        signature.singly, obstacle = True, obstacle or Reason(Cause.NO_RULE, what)
+    signature.obstacle = obstacle
+    return signature
+
+
+def _numbers(details: Details) -> Details:
+    return tuple([x for x in details if type(x) is not RowType])
