@@ -1,6 +1,6 @@
-"""Order a cycle of several kinds of calls in fewer steps than their depths would give.
+"""Order a cycle of several groups of calls in fewer steps than their depths would give.
 
-No schedule has fewer steps of a kind than there are calls of it on one path. So the kind to run
+No schedule has fewer steps of a group than there are calls of it on one path. So the group to run
 next is the one with the largest share ready of the calls that head its longest remaining paths:
 if all are ready, that step brings the bound down by one.
 """
@@ -10,10 +10,10 @@ import numpy as np
 from treefold._ragged.arrays import Ints, bounds, ints, slices, stable_order
 
 
-def heights(kinds: Ints, depths: Ints, writers: Ints, readers: Ints) -> Ints:
-    """For each call, the most calls of its own kind on a path that starts with it."""
-    own = kinds[:, None] == np.unique(kinds)
-    most = own.astype(np.int32)  # a column for each kind
+def heights(groups: Ints, depths: Ints, writers: Ints, readers: Ints) -> Ints:
+    """Return, for each call, the most calls of its own group on a path that starts with it."""
+    own = groups[:, None] == np.unique(groups)
+    most = own.astype(np.int32)  # a column for each group
     order = stable_order(writers)
     order = order[stable_order(depths[writers[order]])]
     writers, readers = writers[order], readers[order]
@@ -27,42 +27,44 @@ def heights(kinds: Ints, depths: Ints, writers: Ints, readers: Ints) -> Ints:
     return ints(most[own])
 
 
-def lower_bound(kinds: Ints, height: Ints) -> int:
-    """No schedule of calls with these `heights` has fewer steps."""
-    return sum(int(height[kinds == kind].max()) for kind in np.unique(kinds))
+def lower_bound(groups: Ints, height: Ints) -> int:
+    """Return a number of steps that no schedule of calls with these `heights` can beat."""
+    return sum(int(height[groups == group].max()) for group in np.unique(groups))
 
 
-def agenda_order(kinds: Ints, height: Ints, writers: Ints, readers: Ints) -> Ints:
-    """The step of each call."""
-    kinds = np.unique(kinds, return_inverse=True)[1]
-    kind_of = kinds.tolist()
-    remaining = [np.bincount(height[kinds == kind]).tolist() for kind in range(max(kind_of) + 1)]
-    waiting, height_of = np.bincount(readers, minlength=len(kinds)).tolist(), height.tolist()
+def agenda_order(groups: Ints, height: Ints, writers: Ints, readers: Ints) -> Ints:
+    """Schedule the calls by the agenda, and return the step of each."""
+    groups = np.unique(groups, return_inverse=True)[1]
+    group_of = groups.tolist()
+    remaining = [
+        np.bincount(height[groups == group]).tolist() for group in range(max(group_of) + 1)
+    ]
+    waiting, height_of = np.bincount(readers, minlength=len(groups)).tolist(), height.tolist()
     successors = readers[stable_order(writers)].tolist()
-    edges = bounds(np.bincount(writers, minlength=len(kinds))).tolist()
+    edges = bounds(np.bincount(writers, minlength=len(groups))).tolist()
     ready: list[list[int]] = [[] for _ in remaining]
     ready_by_height = [[0] * len(counts) for counts in remaining]
 
     def offer(call: int) -> None:
-        ready[kind_of[call]].append(call)
-        ready_by_height[kind_of[call]][height_of[call]] += 1
+        ready[group_of[call]].append(call)
+        ready_by_height[group_of[call]][height_of[call]] += 1
 
-    def merit(kind: int) -> tuple[float, int]:
-        counts = remaining[kind]
+    def merit(group: int) -> tuple[float, int]:
+        counts = remaining[group]
         while not counts[-1]:
             counts.pop()
-        return ready_by_height[kind][len(counts) - 1] / counts[-1], len(ready[kind])
+        return ready_by_height[group][len(counts) - 1] / counts[-1], len(ready[group])
 
     for call in np.flatnonzero(ints(waiting) == 0).tolist():
         offer(call)
-    steps, step = [0] * len(kinds), 0
-    while candidates := [kind for kind, calls in enumerate(ready) if calls]:
-        kind = max(candidates, key=merit)
-        calls, ready[kind] = ready[kind], []
+    steps, step = [0] * len(groups), 0
+    while candidates := [group for group, calls in enumerate(ready) if calls]:
+        group = max(candidates, key=merit)
+        calls, ready[group] = ready[group], []
         for call in calls:
             steps[call] = step
-            remaining[kind][height_of[call]] -= 1
-            ready_by_height[kind][height_of[call]] -= 1
+            remaining[group][height_of[call]] -= 1
+            ready_by_height[group][height_of[call]] -= 1
             for reader in successors[edges[call] : edges[call + 1]]:
                 waiting[reader] -= 1
                 if not waiting[reader]:

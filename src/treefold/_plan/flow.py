@@ -44,7 +44,7 @@ def is_differentiable(type: RowType) -> bool:
 
 
 def states(arguments: Sequence[Slot], results: Sequence[Slot]) -> list[bool]:
-    """Which results look like the further states of a recurrence, such as an LSTM's cell.
+    """Tell which results look like the further states of a recurrence, such as an LSTM's cell.
 
     Nothing reads those of a sequence's last call. They count as live with their call, or else every
     such model would pay for dead calls at each step.
@@ -64,7 +64,7 @@ def passes_gradients(signature: Signature) -> bool:
 def are_uniform(
     passing: Bools, edges: tuple[Ints, Ints], ends: Sequence[Ints], order: Ints, rows: Ints
 ) -> bool:
-    """Whether the calls of each step send their results' gradients to the same outputs.
+    """Tell whether all calls of each step lead to the same differentiable outputs.
 
     `passing` says of each call whether gradients pass through it, and `edges` are the writers and
     readers of values. `ends` has the calls that make each differentiable output.
@@ -83,7 +83,7 @@ def are_uniform(
 
 
 def are_read_alike(results: Values, checked: Bools, read: Bools) -> bool:
-    """Whether in each `checked` column, either all the values are `read` or none is."""
+    """Tell whether in each `checked` column, either all the values are `read` or none is."""
     return bool(_all_or_none(read[results.numbers], np.diff(results.edges))[checked].all())
 
 

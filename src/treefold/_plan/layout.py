@@ -31,14 +31,16 @@ _MAX_JOINED = 2**14
 
 
 class Layout:
+    """The columns of one batch, and the column and row of each value."""
+
     def __init__(self, stores_all: bool = False) -> None:
         self.stores_all = stores_all
         """Whether each tensor is gathered by itself from a buffer, as compiled kernels need."""
         self.column_of, self.row_of = ints([]), ints([])
-        """For each value; -1 until it is planned."""
+        """The column of each value and its row there, or -1 until the value is planned."""
         self.types: list[RowType] = []
         self.sizes, self.starts = ints([]), ints([])
-        """For each column. It starts at -1 if it is not stored."""
+        """The rows of each column, and its first row in the buffer or -1 if it is not stored."""
         self.is_data = ints([])
         """For each column, 1 if it is known to need no gradient."""
         self.varying: set[int] = set()
@@ -67,7 +69,7 @@ class Layout:
         return first
 
     def take_back(self, first: int) -> None:
-        """The columns from this one on were not computed after all. Their numbers stay unused."""
+        """Forget the values in columns from `first` on, which were not computed after all."""
         self.column_of[self.column_of >= first] = -1
 
     def add_constants(self, type: RowType, values: Ints) -> int:
@@ -75,7 +77,7 @@ class Layout:
         return self.add([type], values, ints([len(values)]))
 
     def columns(self, numbers: Ints) -> Sequence[Column]:
-        """As they are now."""
+        """Return the columns with these numbers, with the buffer rows that they have now."""
         starts, types = self.starts[numbers], self.types
         own, starts, stops = np.stack([numbers, starts, starts + self.sizes[numbers]]).tolist()
 
@@ -99,24 +101,19 @@ class Layout:
         return new
 
     def stored_rows(self, values: Ints) -> tuple[Ints, Ints, Ints]:
-        """The buffer row and the column of each value, and the columns that had to be stored."""
+        """Store the values' columns. Return each value's row and column, and those newly stored."""
         columns = self.column_of[values]
         stored = self.store(columns)
         return self.starts[columns] + self.row_of[values], columns, stored
 
     def reads(
-        self,
-        types: Sequence[RowType],
-        values: Ints,
-        sizes: Ints,
-        steps: Ints,
-        start: int = 0,
+        self, types: Sequence[RowType], values: Ints, sizes: Ints, steps: Ints, start: int = 0
     ) -> tuple[Sequence[list[Read]], Ints, Ints]:
         """Plan how to get tensors of these sizes, whose values are given one after another.
 
-        Returns the reads for each run of the tensors between `steps`; all their buffer
-        rows; and the columns that had to be stored for them. Unless any varies, the rows may be
-        meant to `start` further on in the plan's indices.
+        Return the reads of each step, whose tensors `steps` bounds; all their buffer rows; and the
+        columns that had to be stored for them. `start` is where the rows will begin in the plan's
+        indices, and must be 0 if any type varies.
         """
         columns, rows, edges = self.column_of[values], self.row_of[values], bounds(sizes)
         readers, sources = distinct_pairs(owners(sizes), columns)
@@ -166,12 +163,11 @@ class Layout:
     def _loose(
         self, type: RowType, sources: list[int], part: slice, columns: Ints, indices: Ints
     ) -> Read:
-        """A read from sources of other types. Its part of `indices` is sorted by piece."""
+        """Plan a read that joins pieces of other types, and sort its `indices` by piece."""
         groups: dict[RowType | int, list[int]] = {}
         for source in sources:
-            groups.setdefault(source if source in self.varying else self.types[source], []).append(
-                source
-            )
+            key = source if source in self.varying else self.types[source]
+            groups.setdefault(key, []).append(source)
         counts, order = [part.stop - part.start], None
         if len(groups) > 1:
             numbers = {source: n for n, group in enumerate(groups.values()) for source in group}
@@ -186,7 +182,7 @@ class Layout:
 
 
 def _joined(types: Sequence[RowType], sizes: Ints, alone: Bools, steps: Ints, limit: int) -> Ints:
-    """The bounds of the reads: a step's neighbouring tensors of up to `limit` numbers share one."""
+    """Return the bounds of the reads. Neighbouring tensors of up to `limit` numbers share one."""
     numbers, kinds = sizes * packed([x.numel for x in types]), packed(list(map(id, types)))
     alone = alone | (numbers == 0) | (numbers > limit)
     starts = np.ones(len(types) + 1, np.bool_)

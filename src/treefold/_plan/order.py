@@ -3,10 +3,8 @@
 Signatures that feed one another in a circle form a cycle. Cycles run one after another, each by
 depth or an agenda, so a signature in no cycle runs once. Calls are numbered in the order of
 recording; an edge goes from the call that writes a value to one that reads it, and edges come
-sorted by reader.
+sorted by reader. Each call has a group, and only calls of one group share a step.
 """
-
-from typing import Any
 
 import numpy as np
 
@@ -14,31 +12,31 @@ from treefold._plan.agenda import agenda_order, heights, lower_bound
 from treefold._ragged.arrays import Bools, Ints, distinct_pairs, ints, packed, ranges, stable_order
 
 _MIN_EDGES = 64
-_MAX_AGENDA_KINDS = 8  # its cost grows with their number
+_MAX_AGENDA_GROUPS = 8  # its cost grows with their number
 _CALLS_PER_STEP = 200  # an agenda orders about this many in the time of the cheapest step
 
 
 def order_calls(
-    kinds: Ints, writers: Ints, readers: Ints, max_rows: int | None = None
+    groups: Ints, writers: Ints, readers: Ints, max_rows: int | None = None
 ) -> tuple[Ints, Ints]:
-    """The calls in the order of their steps, and the size of each step, which has only one kind.
+    """Return the calls in the order of their steps, and the size of each step.
 
     >>> order, sizes = order_calls(ints([0, 1, 0, 1]), writers=ints([0, 2]), readers=ints([1, 3]))
     >>> order.tolist(), sizes.tolist()
     ([0, 2, 1, 3], [2, 2])
     """
-    count = int(kinds.max(initial=0)) + 1
-    cycles = _cycle_ranks(count, kinds[writers], kinds[readers])
-    ranks = cycles[kinds]
+    count = int(groups.max(initial=0)) + 1
+    cycles = _cycle_ranks(count, groups[writers], groups[readers])
+    ranks = cycles[groups]
     within = (ranks[writers] == ranks[readers]).nonzero()[0]
     writers, readers = writers[within], readers[within]
-    depths = depths_of(len(kinds), writers, readers)
+    depths = depths_of(len(groups), writers, readers)
     if len(set(cycles.tolist())) < count:
-        _improve(depths, ranks, kinds, writers, readers)
+        _improve(depths, ranks, groups, writers, readers)
 
-    keys = (ranks * (depths.max(initial=0) + 1) + depths) * count + kinds
+    keys = (ranks * (depths.max(initial=0) + 1) + depths) * count + groups
     order = stable_order(keys)
-    keys, starts = keys[order], np.ones(len(kinds) + 1, dtype=np.bool_)
+    keys, starts = keys[order], np.ones(len(groups) + 1, dtype=np.bool_)
     starts[1:-1] = keys[1:] != keys[:-1]
     if max_rows is not None:
         starts[:-1] = ranges(0, np.diff(starts.nonzero()[0])) % max_rows == 0
@@ -46,16 +44,16 @@ def order_calls(
     return order, edges[1:] - edges[:-1]
 
 
-def _improve(depths: Ints, ranks: Ints, kinds: Ints, writers: Ints, readers: Ints) -> None:
+def _improve(depths: Ints, ranks: Ints, groups: Ints, writers: Ints, readers: Ints) -> None:
     """Replace the depths in each cycle that an agenda orders in fewer steps."""
-    members = np.bincount(distinct_pairs(ranks, kinds)[0])
-    for rank in np.flatnonzero((members > 1) & (members <= _MAX_AGENDA_KINDS)):
+    members = np.bincount(distinct_pairs(ranks, groups)[0])
+    for rank in np.flatnonzero((members > 1) & (members <= _MAX_AGENDA_GROUPS)):
         inside = ranks == rank
-        steps = len(distinct_pairs(depths[inside], kinds[inside])[0])
+        steps = len(distinct_pairs(depths[inside], groups[inside])[0])
         if steps == depths[inside].max() + 1:  # as short as the longest path
             continue
         numbers, edges = inside.cumsum() - 1, inside[readers]
-        own, graph = kinds[inside], (numbers[writers[edges]], numbers[readers[edges]])
+        own, graph = groups[inside], (numbers[writers[edges]], numbers[readers[edges]])
         height = heights(own, depths[inside], *graph)
         if (steps - lower_bound(own, height)) * _CALLS_PER_STEP > len(own):
             order = agenda_order(own, height, *graph)
@@ -64,7 +62,7 @@ def _improve(depths: Ints, ranks: Ints, kinds: Ints, writers: Ints, readers: Int
 
 
 def reaching(targets: Bools, writers: Ints, readers: Ints) -> Bools:
-    """Which calls are targets, or lead to one."""
+    """Tell for each call whether it is a target, or leads to one."""
     used = targets.copy()
     used[writers] = True
     if used.all():  # every path then ends at a target
@@ -77,7 +75,7 @@ def reaching(targets: Bools, writers: Ints, readers: Ints) -> Bools:
 
 
 def depths_of(calls: int, writers: Ints, readers: Ints) -> Ints:
-    """The length of the longest path to each call."""
+    """Return the length of the longest path to each call."""
     found, depth, before = np.zeros(calls, np.int64), 0, 2 * len(writers)
     # Whole levels at a time, as long as that leaves clearly fewer edges.
     while _MIN_EDGES < len(writers) < 0.95 * before:
@@ -86,7 +84,7 @@ def depths_of(calls: int, writers: Ints, readers: Ints) -> Ints:
         deeper = (found[writers] == depth).nonzero()[0]
         writers, readers = writers[deeper], readers[deeper]
     is_few = 4 * len(writers) < calls  # so that a list of all calls would cost the most
-    depths: Any = found.data if is_few else found.tolist()
+    depths = found.data if is_few else found.tolist()
     for writer, reader in zip(writers.data, readers.data, strict=True):
         if depths[writer] >= depths[reader]:
             depths[reader] = depths[writer] + 1

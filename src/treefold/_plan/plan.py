@@ -17,27 +17,27 @@ from treefold._plan.flow import NO_VALUES, Values
 from treefold._ragged.arrays import Bools, Ints, slices
 
 Item = TypeVar("Item")
-_AT_ONCE = 32  # more would set off the collector
+_AT_ONCE = 32  # items; more would set off the cycle collector
 
 
-def records(kind: type[Item], *fields: Iterable[Any]) -> list[Item]:
-    """Named tuples from a column for each field, without a call of Python for each."""
+def records(kind: type[Item], *fields: Iterable[object]) -> list[Item]:
+    """Build named tuples from a column for each field, without a Python call for each tuple."""
     return list(map(tuple.__new__, repeat(kind), zip(*fields, strict=False)))  # type: ignore[arg-type]
 
 
 def parts_between(edges: Sequence[int], part: slice) -> Iterator[slice]:
-    """Some of the runs between bounds."""
+    """Return a slice for each run between `edges`, for the runs that `part` selects."""
     return map(slice, edges[part], edges[part.start + 1 : part.stop + 1])
 
 
 def grouped(items: Sequence[Item], edges: Ints, part: slice) -> Iterator[list[Item]]:
-    """The items of some of those runs."""
+    """Return a list of items for each run between `edges`, for the runs that `part` selects."""
     own = edges[part.start : part.stop + 1]
     return map(list(items[own[0] : own[-1]]).__getitem__, slices(own - own[0]))
 
 
 class OnDemand(Sequence[Item]):
-    """Items that are made anew at each look, many at a time, and pickled as a list.
+    """A sequence whose items are made anew at each access, and which is pickled as a list.
 
     Objects for all the steps of a long chain would keep the cycle collector busy.
     """
@@ -59,7 +59,7 @@ class OnDemand(Sequence[Item]):
             return OnDemand(self._make, found) if found.step == 1 else list(self)[place]
         return next(iter(self._make(slice(found, found + 1))))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
 
@@ -76,7 +76,7 @@ class Column(NamedTuple):
     number: int
     type: RowType
     rows: slice | None
-    """Its place in the buffer, if it is stored. In a `recycled` plan, a part of `indices`."""
+    """Its rows in the buffer, or None if not stored. In a `recycled` plan, a part of `indices`."""
 
 
 class Read(NamedTuple):
@@ -94,9 +94,9 @@ class Read(NamedTuple):
     sizes: list[int]
     """The rows of each tensor."""
     counts: list[int]
-    """How many of the sources each has."""
+    """The number of `sources` of each tensor."""
     pieces: Sequence["Read"] = ()
-    """If its type or a source's varies, it is these joined: one for each buffer or such source."""
+    """If its type or a source's varies, the reads to join: one per buffer or varying source."""
     order: Ints | None = None
     """Where in the joined pieces each of its rows is, unless they are in order."""
 
@@ -111,10 +111,10 @@ def simple_reads(reads: Sequence[Read]) -> Iterator[Read]:
 
 
 class StepType(NamedTuple):
-    """What some steps have in common."""
+    """The signature and the types that several steps have in common."""
 
     signature: int
-    """Its number on the tape."""
+    """The signature's number on the tape."""
     arguments: tuple[Slot, ...]
     results: tuple[Slot, ...]
     lists: int
@@ -124,26 +124,26 @@ class StepType(NamedTuple):
 
 class Step(NamedTuple):
     kind: int
-    """Its place in the plan's `kinds`."""
+    """The index of its step type in the plan's `kinds`."""
     calls: slice
     """A part of the plan's `order`."""
     reads: list[Read]
     offsets: list[slice]
     """For each list, the part of the plan's `indices` that has the bounds of its groups."""
     results: list[Column]
-    sizes: Any = None
-    """As in a `Batch`."""
+    sizes: Ints | None = None
+    """If its calls differ in size, a matrix with the sizes of each, as in `Batch.sizes`."""
     frees: Sequence[int] = ()
     """Columns outside the buffers that no later step reads."""
 
 
 class Table(NamedTuple):
-    """The steps as arrays, for compiled code. Those with an entry too many are bounds."""
+    """The steps as arrays, for compiled code. An array with one entry too many holds bounds."""
 
     kinds: Ints
     calls: Ints
     reads: Ints
-    """Each step has a read for each argument."""
+    """The bounds of each step's reads, of which it has one for each argument."""
     read_edges: Ints
     """Where the rows of each read are in the plan's `indices`."""
     sources: Ints
@@ -152,7 +152,7 @@ class Table(NamedTuple):
     list_starts: Ints
     """Where the offsets of each step's lists are in `indices`."""
     columns: Ints
-    """Each step's results, counted from `first_column`."""
+    """The bounds of each step's result columns, counted from `first_column`."""
     places: Ints
     """Where the `rows` of each of those columns start."""
     sizes: Ints
@@ -162,13 +162,13 @@ class Table(NamedTuple):
 
 
 class TableSteps(OnDemand[Step]):
-    """Those of a table whose arguments all come from buffers. Only the table is pickled."""
+    """The steps of a table whose arguments all come from buffers. Only the table is pickled."""
 
     def __init__(self, table: Table, kinds: Sequence[StepType]) -> None:
         super().__init__(partial(self._steps, table, kinds), range(len(table.kinds)))
         self._parts = table, kinds
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TableSteps, self._parts
 
     @classmethod
@@ -200,17 +200,17 @@ class Plan(NamedTuple):
     order: Ints
     """The calls, in the order of the steps."""
     examples: Ints
-    """The example of each of those."""
+    """The example of each call in `order`."""
     stores: list[Column]
     """Constants and earlier plans' results that must be stored before the first step."""
     buffer_sizes: dict[RowType, int]
     recycled: bool = False
     """Whether buffer rows are used more than once."""
     table: Table | None = None
-    """Only if the layout `stores_all`."""
+    """The steps as arrays, if the layout `stores_all`."""
     operands: Values = NO_VALUES
     results: Values = NO_VALUES
     wanted: Sequence[Output] = ()
-    """What `outputs` read."""
+    """The values that `outputs` read."""
     is_uniform: bool = True
-    """Whether every step is, if nothing but `outputs` leaves the batch. See `flow`."""
+    """Whether each step is uniform (see `flow`), given that only `outputs` leave the batch."""

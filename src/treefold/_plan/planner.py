@@ -12,13 +12,7 @@ import numpy as np
 
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Signature
-from treefold._ir.tape import (
-    EXAMPLE,
-    FIRST_LENGTH,
-    FIRST_OPERAND,
-    FIRST_RESULT,
-    Calls,
-)
+from treefold._ir.tape import EXAMPLE, FIRST_LENGTH, FIRST_OPERAND, FIRST_RESULT, Calls
 from treefold._plan.flow import (
     Values,
     are_read_alike,
@@ -71,10 +65,8 @@ def make_plan(
     made = np.arange(first, len(layout.types))
     if layout.stores_all:
         layout.store(made)
-    operands, wanted_sizes = (
-        calls.operands[arguments.places],
-        ints([len(x.values) for x in outputs]),
-    )
+    operands = calls.operands[arguments.places]
+    wanted_sizes = ints([len(x.values) for x in outputs])
     types, each = [output.type for output in outputs], np.arange(len(outputs) + 1)
     varies = layout.varying or any(x.across_sizes for x in present) or any(x.varies for x in types)
     is_bare = layout.stores_all and not varies
@@ -136,7 +128,7 @@ def make_plan(
 
 
 def _further_results(kinds: Sequence[StepType], signatures: Sequence[Signature]) -> Bools:
-    """For the result slots of all kinds, whether one can be dead in a call that is live."""
+    """Tell for each result slot of each step type whether it can be dead in a live call."""
     found = [
         len(kind.results) > 1
         and signatures[kind.signature].mode.grad
@@ -157,7 +149,7 @@ def _ordered(
     max_rows: int | None,
     all_needed: bool,
 ) -> tuple[Steps, bool]:
-    """The steps, and whether their calls are live or dead together."""
+    """Sort calls into steps. Also tell whether each step's calls are live or dead together."""
     numbers, examples, first_results, first_operands, counts, _ = calls.table.T.copy()
     operands = calls.operands
     if len(operands) != counts.sum():  # some calls of a tape
@@ -167,19 +159,19 @@ def _ordered(
     values = np.concatenate([operands, wanted])
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
     writers, readers = _edges(found[: len(operands)], owners(counts))
-    families = Groups(signatures, numbers, examples)
-    kinds = families.of_calls
+    groups = Groups(signatures, numbers, examples)
+    kinds = groups.of_calls
     if not all_needed:
         targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
         targets[found[len(operands) :]] = True
-        kinds = kinds + families.count * ~reaching(targets[:-1], writers, readers)
-    if layout.types and any(signatures[number].is_weightless for number in families.firsts):
+        kinds = kinds + groups.count * ~reaching(targets[:-1], writers, readers)
+    if layout.types and any(signatures[number].is_weightless for number in groups.firsts):
         is_data = layout.is_data[layout.column_of[operands]] > 0
         pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
         if pure is not None:
-            kinds = np.where(pure & (kinds < families.count), kinds + 2 * families.count, kinds)
-    steps = families.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
-    firsts = [signatures[number] for number in families.firsts]
+            kinds = np.where(pure & (kinds < groups.count), kinds + 2 * groups.count, kinds)
+    steps = groups.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
+    firsts = [signatures[number] for number in groups.firsts]
     if all_needed or any(x.is_apart for x in outputs):
         return steps, False
     if not any(x.mode.grad for x in firsts):
@@ -187,14 +179,14 @@ def _ordered(
     parts = np.split(found[len(operands) :], bounds([len(x.values) for x in outputs])[1:-1])
     ends = [x[x >= 0] for x, output in zip(parts, outputs) if is_differentiable(output.type)]  # noqa: B905
     has_several = np.array([len(x.results) > 1 for x in firsts])
-    if len(ends) > 1 and has_several[families.of_calls[np.concatenate(ends)]].any():
+    if len(ends) > 1 and has_several[groups.of_calls[np.concatenate(ends)]].any():
         return steps, False  # one call may have a result in each output
-    passing = np.array(list(map(passes_gradients, firsts)))[families.of_calls]
+    passing = np.array(list(map(passes_gradients, firsts)))[groups.of_calls]
     return steps, are_uniform(passing, (writers, readers), ends, steps.order, steps.rows)
 
 
 def plan_reading(layout: Layout, output: Output) -> Plan:
-    """A plan without steps, for values that are computed already."""
+    """Return a plan without steps, which reads values that are computed already."""
     none = ints([])
     sizes = ints([len(output.values)])
     (reads,), indices, stored = layout.reads([output.type], output.values, sizes, ints([0, 1]))
@@ -203,7 +195,7 @@ def plan_reading(layout: Layout, output: Output) -> Plan:
 
 
 def _writers(first_results: Ints, values: Ints) -> Ints:
-    """For each value, the last call whose results do not start after it."""
+    """Return each value's writer: the last call whose results do not start after it."""
     if (size := values.max(initial=0) + 1) > 8 * len(values):  # a few calls of a long tape
         return first_results.searchsorted(values, side="right") - 1
     started: Ints = np.bincount(first_results, minlength=size).cumsum()
@@ -211,7 +203,7 @@ def _writers(first_results: Ints, values: Ints) -> Ints:
 
 
 def _edges(writers: Ints, readers: Ints) -> tuple[Ints, Ints]:
-    """Pairs of calls, without the repeats that come of reading a state's several parts."""
+    """Return the edges between calls, without the repeats from reading a state's several parts."""
     new = writers >= 0
     new[1:] &= (writers[1:] != writers[:-1]) | (readers[1:] != readers[:-1])
     chosen = new.nonzero()[0]
@@ -219,7 +211,7 @@ def _edges(writers: Ints, readers: Ints) -> tuple[Ints, Ints]:
 
 
 class _Columns(NamedTuple):
-    """What calls list one after another, regrouped into a column for each step and slot."""
+    """The calls' operands or results, regrouped into a column for each step and slot."""
 
     places: Ints
     """Where each item was, column after column."""
@@ -242,7 +234,7 @@ class _Steps:
         self.kinds, self.edges = steps.numbers, bounds(steps.rows)
 
     def columns(self, slots: list[tuple[Slot, ...]], first: int) -> _Columns:
-        """Regroup arguments or results, by each kind's slots. `first` is a column of the table."""
+        """Regroup operands or results by each step type's slots. `first` is a table column."""
         firsts = self._calls.table[:, first].copy()
         counts = ints([len(kind) for kind in slots])
         call, position, sizes, edges = self._cells(counts)
@@ -265,7 +257,7 @@ class _Steps:
         return _Columns(places, sizes, edges, flat, of_columns)
 
     def offsets(self, lists: list[int], start: int) -> tuple[Ints, Ints, Ints]:
-        """All list offsets, joined; each list's bounds, from `start`; and each step's lists."""
+        """Return all list offsets, each list's bounds from `start`, and each step's bounds."""
         if not any(lists):
             return ints([]), ints([start]), np.zeros(len(self.kinds) + 1, np.int64)
         call, index, rows, edges = self._cells(ints(lists))
@@ -274,7 +266,7 @@ class _Steps:
         return offsets, start + bounds(rows + 1), edges
 
     def _cells(self, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-        """Each cell's call and slot, column after column; the columns' sizes; each step's."""
+        """Return each cell's call and slot, the columns' sizes, and each step's column bounds."""
         counts = counts[self.kinds]
         rows = self._rows.repeat(counts)
         call = self._order[ranges(self.edges[:-1].repeat(counts), rows)]

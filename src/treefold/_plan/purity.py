@@ -14,7 +14,10 @@ from treefold._ragged.arrays import Bools, Ints, ints, owners
 def pure_calls(
     signatures: Sequence[Signature], numbers: Ints, counts: Ints, writers: Ints, is_data: Bools
 ) -> Bools | None:
-    """None if there is none. For each operand, `writers` has its call, or -1 and then `is_data`."""
+    """Tell for each call whether it only turns data into data. Return None if no call does.
+
+    `writers` has each operand's call, or -1. For the latter, `is_data` tells whether it is data.
+    """
     pure = ints([x.is_weightless for x in signatures]).astype(np.bool_)[numbers]
     readers = owners(counts)
     pure[readers[(writers < 0) & ~is_data]] = False

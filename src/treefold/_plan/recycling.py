@@ -13,16 +13,16 @@ from treefold._ir.rows import RowType
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column, Plan, Read, TableSteps, simple_reads
 from treefold._ragged.arrays import Ints, ints, stable_order
-from treefold._tuning import thresholds
+from treefold._tuning import counts, thresholds
 
 _MANY_STEPS = 256  # for each such number of steps, planning must save as much again
 
 
 class _Rows:
-    """The real row of each of the rows that the plan numbered in one buffer."""
+    """Maps the rows that a plan numbered in one buffer to real rows, which are used again."""
 
     def __init__(self, size: int, taken: int = 0) -> None:
-        """The first `taken` rows belong to earlier plans, and stay where they are."""
+        """Start with `taken` rows that belong to earlier plans, and stay where they are."""
         self.real, self.last_read = np.arange(size), np.full(size, -1)
         self._free = np.empty(size, np.int64)
         self._spare, self.size = 0, taken
@@ -47,7 +47,7 @@ class _Rows:
 
 
 def economise(plan: Plan) -> Plan:
-    """The same steps in less memory. It must be the batch's only plan, and have no gradients."""
+    """Rewrite a plan to use less memory. It must be the batch's only one, without gradients."""
     if _repays_recycling(plan, {}):
         buffers = {type: _Rows(size) for type, size in plan.buffer_sizes.items()}
         plan = _recycled(plan._replace(steps=list(plan.steps)), buffers)
@@ -57,7 +57,7 @@ def economise(plan: Plan) -> Plan:
 def economise_around(
     plan: Plan, layout: Layout, before: Mapping[RowType, int], kept: Collection[int]
 ) -> Plan:
-    """Like `economise`, for one of several plans. The `kept` columns can still be read after it.
+    """Rewrite one of several plans to use less memory, leaving the `kept` columns readable.
 
     `before` has the sizes of the buffers before the plan was made. Columns that last get the rows
     that follow those, and the layout is told. The rows beyond are free again after the plan.
@@ -80,13 +80,13 @@ def economise_around(
 
 def _repays_recycling(plan: Plan, before: Mapping[RowType, int]) -> bool:
     size = sum((rows - before.get(x, 0)) * x.numel for x, rows in plan.buffer_sizes.items())
-    return bool(plan.steps) and size > thresholds.recycled_numbers * max(
-        len(plan.steps) / _MANY_STEPS, 1
-    )
+    least = thresholds.recycled_numbers * max(len(plan.steps) / _MANY_STEPS, 1)
+    return bool(plan.steps) and size > least
 
 
 def _recycled(plan: Plan, buffers: Mapping[RowType, _Rows], placed: Collection[int] = ()) -> Plan:
-    """The `placed` columns have taken their real rows already."""
+    """Rewrite a plan to use buffer rows again. The `placed` columns have their rows already."""
+    counts.recycled_plans += 1
     gathers = [(time, x) for time, step in enumerate(plan.steps) for x in simple_reads(step.reads)]
     gathers += [(len(plan.steps), read) for read in simple_reads(plan.outputs)]
     gathers = [(time, read) for time, read in gathers if read.sources and not _is_direct(read)]
@@ -121,16 +121,15 @@ def _recycled(plan: Plan, buffers: Mapping[RowType, _Rows], placed: Collection[i
         indices[read.indices] = buffers[read.type].real[indices[read.indices]]
     sizes = {type: rows.size for type, rows in buffers.items()}
     if table := plan.table:
-        table = table._replace(
-            places=ints([x.rows.start if x.rows else -1 for y in steps for x in y.results])
-        )
+        places = [x.rows.start if x.rows else -1 for step in steps for x in step.results]
+        table = table._replace(places=ints(places))
     return plan._replace(
         steps=steps, indices=indices, stores=stores, buffer_sizes=sizes, recycled=True, table=table
     )
 
 
 def _is_direct(read: Read) -> bool:
-    """Whether it takes rows from a column itself, and not from a buffer."""
+    """Tell whether a read takes rows from a column itself, and not from a buffer."""
     return read.whole or (read.type.varies and bool(read.sources))
 
 

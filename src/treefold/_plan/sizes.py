@@ -7,7 +7,7 @@ size that differs among its own calls.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,19 +38,19 @@ class Steps(NamedTuple):
     """The calls, in the order of their steps."""
     rows: Ints
     numbers: Ints
-    """For each step, its place in `kinds`."""
+    """For each step, the index of its step type in `kinds`."""
     kinds: list[StepType]
-    sizes: list[Any]
+    sizes: list[Ints | None]
 
 
 class Groups:
-    """Which of some calls may share a step. `numbers` has each call's signature."""
+    """Sorts calls into groups that may share a step. `numbers` has each call's signature."""
 
     def __init__(self, signatures: Sequence[Signature], numbers: Ints, examples: Ints) -> None:
         used = np.bincount(numbers).nonzero()[0]
         self.of_calls = places = used.searchsorted(numbers)
         self._examples, self._signatures, self._numbers = examples, signatures, numbers
-        self._sizes: dict[int, Any] = {}  # for a family, a row for each of its signatures
+        self._sizes: dict[int, Ints] = {}  # for a family, a row for each of its signatures
         self.firsts, self.count = used.tolist(), len(used)
         found: defaultdict[Hashable, list[int]] = defaultdict(list)
         present = list(map(signatures.__getitem__, self.firsts))
@@ -80,31 +80,28 @@ class Groups:
         self.of_calls, self._rows, self.count = families[places], rows[places], len(self.firsts)
 
     def steps(self, groups: Ints, order: Ints, rows: Ints) -> Steps:
-        """The final steps, from those that `order_calls` made of these groups of calls.
+        """Part the steps that `order_calls` made where sizes call for it, and find their types.
 
         A group is a family's number, or that plus a multiple of `count`.
         """
         of_steps = groups[order[bounds(rows)[:-1]]]
         if not self._sizes:
-            kinds = [self._kind(number, None) for number in self.firsts]
+            kinds = [self._step_type(number, None) for number in self.firsts]
             return Steps(order, rows, of_steps, kinds * 3, [None] * len(rows))
         known: dict[tuple[int, StepType], int] = {}
-        steps: list[tuple[Ints, int, Any]] = []
+        steps: list[tuple[Ints, int, Ints | None]] = []
         for part, group in zip(slices(bounds(rows)), of_steps.tolist(), strict=True):
             for calls, sizes in self._parted(order[part], group % self.count):
-                kind = self._kind(self._numbers.item(calls[0]), sizes)
-                kind = (
-                    kind
-                    if sizes is None
-                    else kind._replace(signature=self.firsts[group % self.count])
-                )
+                kind = self._step_type(self._numbers.item(calls[0]), sizes)
+                if sizes is not None:
+                    kind = kind._replace(signature=self.firsts[group % self.count])
                 steps.append((calls, known.setdefault((group, kind), len(known)), sizes))
         parts, numbers, matrices = zip(*steps, strict=True)
         rows, kinds = ints(list(map(len, parts))), [kind for _, kind in known]
         return Steps(np.concatenate(parts), rows, ints(numbers), kinds, list(matrices))
 
-    def _parted(self, calls: Ints, family: int) -> list[tuple[Ints, Any]]:
-        """Steps for these calls, each with its matrix of sizes unless those are all the same."""
+    def _parted(self, calls: Ints, family: int) -> list[tuple[Ints, Ints | None]]:
+        """Part calls into steps, each with its matrix of sizes or None if those are all equal."""
         if family not in self._sizes or len(calls) == 1:
             return [(calls, None)]
         signature, rows = self._signatures[self.firsts[family]], self._rows[calls]
@@ -121,16 +118,14 @@ class Groups:
             return [(calls, sizes if rows.min() < rows.max() else None)]
         return [(calls[x], None if (rows[x] == rows[x[0]]).all() else sizes[x]) for x in parts]
 
-    def _kind(self, number: int, sizes: Any) -> StepType:
+    def _step_type(self, number: int, sizes: Ints | None) -> StepType:
         signature = self._signatures[number]
         arguments, results = signature.arguments, signature.results
         if sizes is not None:
             same = (sizes == sizes[0]).all(0).tolist()
             start = len(same) - _dimensions(results)
-            arguments, results = (
-                _patterns(arguments, iter(same)),
-                _patterns(results, iter(same[start:])),
-            )
+            arguments = _patterns(arguments, iter(same))
+            results = _patterns(results, iter(same[start:]))
         return StepType(number, arguments, results, signature.lists, sizes is not None)
 
 
@@ -143,7 +138,7 @@ def _patterns(slots: Sequence[Slot], same: Iterator[bool]) -> tuple[Slot, ...]:
     return tuple([Slot(type.sized(x), n) for x, (type, n) in zip(shapes, slots)])  # noqa: B905
 
 
-def _by_width(sizes: Any, examples: Ints) -> list[Ints]:
+def _by_width(sizes: Ints, examples: Ints) -> list[Ints]:
     """Part a step's calls by their widths.
 
     Packing `[n, 64]` with `[n, 128]` would be right, but would leave one number in each row.
@@ -158,7 +153,7 @@ def _by_width(sizes: Any, examples: Ints) -> list[Ints]:
     return [(groups == group).nonzero()[0] for group in dict.fromkeys(groups.tolist())]
 
 
-def _by_use(examples: Ints, results: Any) -> list[Ints]:
+def _by_use(examples: Ints, results: Ints) -> list[Ints]:
     """Part a large step that holds each example's few uses of a function, such as q, k and v.
 
     Each use has readers of its own, which would otherwise have to copy their rows out.
@@ -171,7 +166,7 @@ def _by_use(examples: Ints, results: Any) -> list[Ints]:
     return []
 
 
-def by_length(calls: Ints, axes: Any) -> list[Ints]:
+def by_length(calls: Ints, axes: Ints) -> list[Ints]:
     """Part calls so that none is padded to many times its size for the sake of a few."""
     ordered = np.sort(axes[calls], axis=0)
     longest, median = ordered[-1], ordered[(len(calls) - 1) // 2]

@@ -7,7 +7,7 @@ from treefold._ragged.arrays import Bools, Ints, owners
 
 
 class StepValues:
-    """Those of the `step` in this `place` of the plan."""
+    """The operands and results of `step`, which has the index `place` in the plan."""
 
     __slots__ = ("_indices", "_kind", "_offsets", "operands", "results", "rows")
 
@@ -17,7 +17,7 @@ class StepValues:
         self._indices, self._offsets = plan.indices, step.offsets
 
     def calls_of_list(self, index: int) -> Ints:
-        """The call of each member of a list. For -1, simply each call."""
+        """Return the call of each member of a list. For index -1, return each call once."""
         if index < 0:
             return np.arange(self.rows)
         return owners(np.diff(self._indices[self._offsets[index]]))
@@ -29,18 +29,18 @@ class StepValues:
         return self.calls_of_list(self._kind.results[result].list_index)
 
     def live_calls(self, live: Bools) -> Bools:
-        """A row for each result, which says in which calls it is live."""
+        """Return a matrix `[results, calls]` that tells which results of which calls are live."""
         found = np.zeros((len(self.results), self.rows), np.bool_)
         for result, values in enumerate(self.results):
             found[result, self.writers(result)[live[values]]] = True
         return found
 
     def mark(self, live: Bools, slot: int, calls: Bools) -> None:
-        """These calls send a gradient to their operands in this slot."""
+        """Mark as live the operands that these calls have in this slot."""
         live[self.operands[slot][calls[self.readers(slot)]]] = True
 
     def made_from(self, result: int, slots: list[int], flags: Bools) -> Bools:
-        """For each value of a result, whether its call has a flagged operand in these slots."""
+        """Tell for each value of a result whether its call has a flagged operand in `slots`."""
         calls = np.zeros(self.rows, np.bool_)
         for slot in slots:
             calls[self.readers(slot)[flags[self.operands[slot]]]] = True
@@ -48,13 +48,13 @@ class StepValues:
 
 
 def any_of(calls: Bools, results: list[int]) -> Bools:
-    """From what `live_calls` gives, the calls in which one of these results is live."""
+    """Tell for each call whether any of `results` is live, given the matrix of `live_calls`."""
     found: Bools = np.logical_or.reduce(calls[results])
     return found
 
 
 def patterns(calls: Bools) -> list[tuple[list[int], Bools]]:
-    """Part the live calls by which of their results are live. Gives those results and calls."""
+    """Group the live calls by which results are live. Return each group's results and calls."""
     found = {tuple(x) for x in calls.T.tolist() if any(x)}
     return [
         (np.flatnonzero(x).tolist(), np.logical_and.reduce(np.equal(calls.T, x), 1))

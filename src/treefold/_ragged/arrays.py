@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+Array = NDArray[np.generic]
 
 
 def ints(values: ArrayLike) -> Ints:
@@ -18,14 +19,14 @@ def ints(values: ArrayLike) -> Ints:
 
 
 def packed(values: Sequence[int]) -> Ints:
-    """`ints` of a long list in half the time."""
+    """Convert a list to an array like `ints`, in half the time if it is long."""
     result = np.empty(len(values), np.int64)
     struct.pack_into(f"{len(values)}q", result.data, 0, *values)
     return result
 
 
 def bounds(sizes: ArrayLike) -> Ints:
-    """Where runs of these sizes start when laid end to end, and where the last one stops.
+    """Return where runs of these sizes start when laid end to end, and where the last stops.
 
     >>> bounds([2, 0, 3]).tolist()
     [0, 2, 2, 5]
@@ -37,13 +38,13 @@ def bounds(sizes: ArrayLike) -> Ints:
 
 
 def slices(edges: Ints) -> list[slice]:
-    """The runs between bounds."""
+    """Return a slice for each run between these bounds."""
     stops = edges.tolist()
     return list(map(slice, stops, stops[1:]))
 
 
 def ranges(starts: Ints | int, sizes: Ints) -> Ints:
-    """Several ranges, joined.
+    """Concatenate the ranges with these starts and sizes.
 
     >>> ranges(ints([10, 20]), ints([2, 3])).tolist()
     [10, 11, 20, 21, 22]
@@ -53,7 +54,7 @@ def ranges(starts: Ints | int, sizes: Ints) -> Ints:
 
 
 def owners(sizes: Ints) -> Ints:
-    """The run that each item belongs to.
+    """Return the run that each item belongs to, given the size of each run.
 
     >>> owners(ints([2, 0, 1])).tolist()
     [0, 0, 2]
@@ -62,12 +63,12 @@ def owners(sizes: Ints) -> Ints:
 
 
 def stable_order(keys: Ints) -> Ints:
-    """The stable sorting order of non-negative keys. NumPy has a radix sort, for narrow types."""
+    """Return the stable argsort of non-negative keys, by NumPy's radix sort if they are small."""
     return (keys.astype(np.uint16) if keys.max(initial=0) < 2**16 else keys).argsort(kind="stable")
 
 
 def distinct_pairs(left: Ints, right: Ints) -> tuple[Ints, Ints]:
-    """The distinct pairs of two columns of non-negative numbers, sorted."""
+    """Return the distinct pairs in two columns of non-negative numbers, sorted."""
     width = int(right.max(initial=0)) + 1
     codes = left * width + right
     dense = codes.max(initial=0) < 8 * len(codes)
@@ -75,7 +76,7 @@ def distinct_pairs(left: Ints, right: Ints) -> tuple[Ints, Ints]:
 
 
 def with_room(array: Ints, size: int) -> Ints:
-    """The array, padded with -1 to at least this size. Doubling keeps repeated growth linear."""
+    """Pad an array with -1 to at least this size. Doubling keeps repeated growth linear."""
     if size <= len(array):
         return array
     return np.concatenate([array, np.full(max(size - len(array), len(array)), -1)])

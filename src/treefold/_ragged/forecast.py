@@ -10,29 +10,30 @@ of other sizes. So its `Forecast` notes the requests, and later ones are worked 
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from treefold._device.transfers import Parcel, with_numbers
+from treefold._ragged.arrays import Array
 
 _MAX_REQUESTS = 64  # of one trace
 
 
 class Request(NamedTuple):
-    make: Callable[..., Sequence[Any]]
-    """Gives arrays. It must be the same object each time, and depend only on its arguments."""
-    sizes: tuple[Any, ...]
-    """Numbers, and arrays with one for each call."""
+    make: Callable[..., Sequence[Array]]
+    """Computes arrays from `sizes` alone. It must be the same object each time."""
+    sizes: tuple[object, ...]
+    """Its arguments: numbers, and arrays that have a number for each call."""
 
     @property
     def key(self) -> Hashable:
         return self.make, *map(_content, self.sizes)
 
 
-class _Place(NamedTuple):
+class _Index(NamedTuple):
     number: int
 
 
@@ -44,8 +45,10 @@ class _State(threading.local):
 _state = _State()
 
 
-def from_sizes(make: Any, device: torch.device, *sizes: Any) -> list[Tensor]:
-    """The arrays of a `Request`, as tensors that are only to be read."""
+def from_sizes(
+    make: Callable[..., Sequence[Array]], device: torch.device, *sizes: object
+) -> list[Tensor]:
+    """Return `make(*sizes)` as read-only tensors on a device, with no copy if sent ahead."""
     request = Request(make, sizes)
     if device.type != "cpu":
         if _state.asked is not None:
@@ -56,7 +59,7 @@ def from_sizes(make: Any, device: torch.device, *sizes: Any) -> list[Tensor]:
 
 
 class Forecast:
-    """The requests that one trace has made, with the place of each array among its numbers."""
+    """The requests that one trace has made, with each array replaced by its index in `numbers`."""
 
     def __init__(self) -> None:
         self._requests: dict[Request, None] = {}
@@ -65,15 +68,15 @@ class Forecast:
         return bool(self._requests)
 
     @contextmanager
-    def noting(self, numbers: Sequence[Any]) -> Iterator[None]:
-        """A block in which the trace runs. Of its numbers that are equal, the first counts."""
+    def noting(self, numbers: Sequence[object]) -> Iterator[None]:
+        """Note the requests made in a block, which runs the trace with these numbers."""
         outer, asked = _state.asked, list[Request]()
         _state.asked = asked
         try:
             yield
         finally:
             _state.asked = outer
-        places = {_content(x): _Place(place) for place, x in reversed([*enumerate(numbers)])}
+        places = {_content(x): _Index(place) for place, x in reversed([*enumerate(numbers)])}
         known = dict(self._requests)  # another thread may be reading it
         for make, sizes in asked:
             own = [places.get(_content(x)) if type(x) is np.ndarray else x for x in sizes]
@@ -81,17 +84,17 @@ class Forecast:
                 known[Request(make, tuple(own))] = None
         self._requests = dict.fromkeys(list(known)[-_MAX_REQUESTS:])
 
-    def requests(self, numbers: Sequence[Any]) -> Iterator[Request]:
-        """Those that a run with these numbers will probably make."""
+    def requests(self, numbers: Sequence[object]) -> Iterator[Request]:
+        """Yield the requests that a run with these numbers will probably make."""
         for make, sizes in self._requests:
-            if all(type(numbers[x.number]) is np.ndarray for x in sizes if type(x) is _Place):
-                own = [numbers[x.number] if type(x) is _Place else x for x in sizes]
+            if all(type(numbers[x.number]) is np.ndarray for x in sizes if type(x) is _Index):
+                own = [numbers[x.number] if type(x) is _Index else x for x in sizes]
                 yield Request(make, tuple(own))
 
 
 @contextmanager
 def sent_ahead(requests: Iterable[Request], device: torch.device) -> Iterator[None]:
-    """A block in which these requests need no copy of their own."""
+    """Send the arrays of these requests in one copy, for `from_sizes` to find during a block."""
     arrays = {}
     for key, (make, sizes) in {x.key: x for x in requests}.items():
         with suppress(ValueError):  # two numbers that were equal once have been mistaken
@@ -104,7 +107,7 @@ def sent_ahead(requests: Iterable[Request], device: torch.device) -> Iterator[No
         _state.sent = outer
 
 
-def _sent(groups: Sequence[Sequence[Any]], device: torch.device) -> list[list[Tensor]]:
+def _sent(groups: Sequence[Sequence[Array]], device: torch.device) -> list[list[Tensor]]:
     if torch.is_inference_mode_enabled():  # they are kept, and backward could not save them
         with torch.inference_mode(False):
             return _sent(groups, device)
@@ -113,5 +116,5 @@ def _sent(groups: Sequence[Sequence[Any]], device: torch.device) -> list[list[Te
     return [[with_numbers(next(found), x) for x in arrays] for arrays in groups]
 
 
-def _content(x: Any) -> Hashable:
+def _content(x: object) -> Hashable:
     return (x.dtype.kind, x.tobytes()) if type(x) is np.ndarray else x

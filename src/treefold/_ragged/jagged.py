@@ -12,7 +12,7 @@ It has two forms, and makes one from the other when that is asked for:
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -44,16 +44,16 @@ class Jagged:
         padded: Tensor | None = None,
         clean: Collection[int] = (),
     ) -> None:
-        """`clean` are dimensions past whose ends `padded` is zero, whatever it was made from."""
+        """Wrap either form. `clean` lists the dimensions whose padding is known to be zero."""
         if not shapes.varying:
             rows = padded = padded if rows is None else rows
         self.shapes, self._rows, self._padded, self.clean = shapes, rows, padded, clean
-        self.memo: dict[Any, Any] = {}
-        """What rules have worked out from its numbers."""
+        self.memo: dict[Hashable, Any] = {}
+        """A cache for what rules have worked out from its numbers."""
 
     @staticmethod
     def stacked(x: Tensor) -> "Jagged":
-        """From a tensor with a row for each call."""
+        """Wrap a tensor that has a row for each call."""
         return Jagged(Shapes(x.shape[0], x.shape[1:], x.device), x)
 
     @staticmethod
@@ -75,7 +75,7 @@ class Jagged:
 
     @staticmethod
     def from_flat(shapes: Shapes, flat: Tensor) -> "Jagged":
-        """From all the calls' numbers, each call's in row-major order."""
+        """Build one from all the calls' numbers, each call's in row-major order."""
         if _rows_are_flat(shapes):
             return Jagged(shapes, flat.reshape(shapes.total, *shapes.row))
         zeros = flat.new_zeros(shapes.count, *shapes.longest)
@@ -87,7 +87,7 @@ class Jagged:
 
     @staticmethod
     def join(parts: Sequence["Jagged"]) -> "Jagged":
-        """The calls of several, one after another."""
+        """Concatenate the calls of several."""
         if len(parts) == 1:
             return parts[0]
         shapes = Shapes.of(np.concatenate([x.shapes.matrix() for x in parts]), parts[0].device)
@@ -100,16 +100,16 @@ class Jagged:
         return Jagged.of([x for part in parts for x in part.unbind()])
 
     def _rows_along(self, dims: tuple[int, ...]) -> Tensor:
-        """The rows, if these dimensions varied. Either just they do, or none does."""
+        """Return the rows as if `dims` varied. Either exactly those vary, or none does."""
         if self.shapes.varying == dims:
             return self.rows
-        cells = self.rows.movedim(dims, tuple(range(1, len(dims) + 1))).flatten(0, len(dims))
+        cells = self.rows.movedim(dims, _after_batch(dims)).flatten(0, len(dims))
         row = [1 if dim in dims else n for dim, n in enumerate(self.shapes.row, -self.shapes.rank)]
         return cells.reshape(len(cells), *row)
 
     @property
     def tensor(self) -> Tensor:
-        """Whichever form there is."""
+        """The rows if they exist, and otherwise the padded form."""
         return self._padded if self._rows is None else self._rows  # type: ignore[return-value]
 
     @property
@@ -137,14 +137,16 @@ class Jagged:
         if self._rows is not None:
             return self._rows
         shapes, x = self.shapes, self.tensor
-        cells = x.movedim(shapes.varying, _after_batch(shapes)).flatten(0, len(shapes.varying))
+        cells = x.movedim(shapes.varying, _after_batch(shapes.varying)).flatten(
+            0, len(shapes.varying)
+        )
         rows: Tensor = Unpad.apply(cells, shapes.packing.padding).view(shapes.total, *shapes.row)
         if rows.requires_grad == x.requires_grad:  # or else it was made under no_grad
             self._rows = rows
         return rows
 
-    def padded(self, dims: Collection[int] = (), fill: Any = 0) -> Tensor:
-        """The padded form, with `fill` past the ends of `dims`. Only here may it be infinite."""
+    def padded(self, dims: Collection[int] = (), fill: float = 0) -> Tensor:
+        """Return the padded form with `fill`, which may be infinite, past the ends of `dims`."""
         shapes = self.shapes
         if not shapes.varying:
             return self.tensor
@@ -160,9 +162,7 @@ class Jagged:
                 self._padded, self.clean = padded, clean
         if not dims or (fill == 0 and all(dim in clean for dim in dims)):
             return padded
-        if fill != 0 and len(dims) < len(
-            shapes.varying
-        ):  # what lies past the others is not to count
+        if fill != 0 and len(dims) < len(shapes.varying):  # only `dims` may get the fill
             filler = padded.new_zeros(()).where(shapes.mask(dims), padded.new_full((), fill))
             return padded.where(shapes.mask(shapes.varying), filler)
         padded = padded.where(shapes.mask(dims), padded.new_full((), fill))
@@ -170,15 +170,15 @@ class Jagged:
             self._padded, self.clean = padded, {*clean, *dims}
         return padded
 
-    def _pad(self, fill: Any) -> Tensor:
+    def _pad(self, fill: float) -> Tensor:
         shapes = self.shapes
         fixed = [x for x in shapes.sizes if isinstance(x, int)]
         cells = Pad.apply(self.rows.reshape(shapes.total, *fixed), shapes.packing.padding, fill)
         grid: Tensor = cells.view(shapes.count, *[x.longest for x in shapes.axes], *fixed)
-        return grid.movedim(_after_batch(shapes), shapes.varying)
+        return grid.movedim(_after_batch(shapes.varying), shapes.varying)
 
     def flat(self) -> Tensor:
-        """All the calls' numbers, each call's in row-major order."""
+        """Return all the calls' numbers as a vector, each call's in row-major order."""
         if _rows_are_flat(self.shapes):
             return self.rows.flatten()
         if not self.tensor.is_cpu:
@@ -198,7 +198,7 @@ class Jagged:
         return [x.view(shape) for x, shape in zip(parts, matrix.tolist(), strict=True)]
 
     def take(self, calls: Ints) -> "Jagged":
-        """A copy that holds only these calls."""
+        """Return a copy that holds only these calls."""
         old, new = self.shapes, self.shapes.take(calls)
         if self._rows is None:
             padded = self.tensor[(slice(None), *map(slice, new.longest))]
@@ -221,7 +221,7 @@ class Jagged:
         )
 
     def with_tensor(self, x: Tensor) -> "Jagged":
-        """The same shapes around a copy, alias or gradient of `tensor`."""
+        """Wrap a copy, alias or gradient of `tensor` in the same shapes."""
         return Jagged(self.shapes, x) if self.is_packed else Jagged(self.shapes, padded=x)
 
     def detach(self) -> "Jagged":
@@ -230,7 +230,7 @@ class Jagged:
 
 
 def as_jagged(x: Tensor | Jagged) -> Jagged:
-    """A batch, which as a tensor has a row for each call."""
+    """Return a `Jagged` as it is, or wrap a tensor that has a row for each call."""
     return x if isinstance(x, Jagged) else Jagged.stacked(x)
 
 
@@ -239,12 +239,12 @@ def _resized(padded: Tensor, shapes: Shapes) -> Tensor:
     return F.pad(padded, [extra for new, old in pairs for extra in (0, new - old)])
 
 
-def _after_batch(shapes: Shapes) -> tuple[int, ...]:
-    return tuple(range(1, len(shapes.varying) + 1))
+def _after_batch(dims: Sequence[int]) -> tuple[int, ...]:
+    return tuple(range(1, len(dims) + 1))
 
 
 def _rows_are_flat(shapes: Shapes) -> bool:
-    """Whether no fixed axis lies before or between the varying ones."""
+    """Tell whether the rows are in row-major order: no fixed axis precedes a varying one."""
     edges = pairwise([-shapes.rank - 1, *shapes.varying])
     return all(math.prod(shapes.row[start + 1 : stop]) == 1 for start, stop in edges)
 
@@ -252,7 +252,7 @@ def _rows_are_flat(shapes: Shapes) -> bool:
 # Each of these is the other's derivative, so neither pass needs a scatter, which is much slower.
 class Pad(Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, padding: Padding, fill: Any) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, padding: Padding, fill: float) -> Tensor:
         ctx.padding = padding
         if not len(rows):
             return rows.new_full((len(padding.sources), *rows.shape[1:]), fill)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from treefold._device.transfers import known_numbers, numbers_of, with_numbers
-from treefold._ragged.arrays import bounds, ranges
+from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.sizes import on_device
 from treefold._torch.mode import TRAINING
 
@@ -46,7 +46,7 @@ class Ragged:
 
     @classmethod
     def from_padded(cls, x: Tensor, lengths: Tensor | Sequence[int]) -> "Ragged":
-        """The first `lengths[i]` members of each `x[i]`."""
+        """Make groups of the first `lengths[i]` members of each `x[i]`."""
         sizes = numbers_of(torch.as_tensor(lengths))
         if x.dim() < 2 or sizes.shape != x.shape[:1] or (len(x) and sizes.dtype.kind == "f"):
             raise ValueError(
@@ -61,7 +61,7 @@ class Ragged:
 
     @classmethod
     def from_packed(cls, packed: PackedSequence) -> "Ragged":
-        """The sequences of a `PackedSequence`, in the order that they had before it sorted them."""
+        """Make groups of the sequences in a `PackedSequence`, in their order before sorting."""
         data, sizes, ranks = packed.data, packed.batch_sizes.numpy(), packed.unsorted_indices
         places = np.arange(sizes[0]) if ranks is None else numbers_of(ranks)
         lengths = np.searchsorted(-sizes, -places)
@@ -72,7 +72,7 @@ class Ragged:
         return len(self.offsets) - 1
 
     def __getitem__(self, index: int | slice) -> Any:
-        """One group's values, or a `Ragged` of a run of groups."""
+        """Return one group's values, or for a slice a `Ragged` of those groups."""
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step != 1:
@@ -101,7 +101,7 @@ class Ragged:
         return lengths if edges is None else with_numbers(lengths, np.diff(edges))
 
     def sum(self) -> Tensor:
-        """Each group's sum, `[groups, ...]`. An empty group gives zeros, in `mean` to `min` too."""
+        """Sum each group, giving `[groups, ...]`. An empty group gives zeros."""
         values = self._tensor
         if not (values.is_floating_point() or values.is_complex()):
             values = values.long()
@@ -111,26 +111,29 @@ class Ragged:
         return zeros.index_add_(0, self._owners, wide).to(values.dtype)
 
     def mean(self) -> Tensor:
-        """Each group's mean."""
+        """Return each group's mean. An empty group gives zeros."""
         return self.sum() / self._along_rows(self.lengths.clamp(min=1))
 
     def max(self) -> Tensor:
-        """Each group's largest values. On a tie the first member gets the gradient."""
+        """Return each group's maximum, or zeros if it is empty.
+
+        On a tie the first member gets the gradient.
+        """
         return self._extreme("amax")
 
     def min(self) -> Tensor:
-        """Each group's smallest values."""
+        """Return each group's minimum, or zeros if it is empty."""
         return self._extreme("amin")
 
     def logsumexp(self) -> Tensor:
-        """Each group's `log(sum(exp(x)))`. An empty group gives -inf."""
+        """Return each group's `log(sum(exp(x)))`. An empty group gives -inf."""
         shift, exponentials = self._exponentials()
         empty = self._along_rows(self.lengths == 0)
         totals = exponentials.sum().masked_fill(empty, 1)  # log(0) has no second derivative
         return (totals.log() + shift).masked_fill(empty, -math.inf)
 
     def softmax(self) -> "Ragged":
-        """Weights that sum to one over each group's members."""
+        """Return weights that sum to one over each group's members."""
         _, exponentials = self._exponentials()
         return self.with_values(exponentials.values / self.expand(exponentials.sum()))
 
@@ -142,8 +145,8 @@ class Ragged:
             )
         return x.index_select(0, self._owners)
 
-    def with_values(self, values: Any) -> "Ragged":
-        """The same groups of other values."""
+    def with_values(self, values: "Tensor | Ragged") -> "Ragged":
+        """Return a `Ragged` with the same groups and other values."""
         if _rows(values) != _rows(self.values):
             raise ValueError(
                 f"with_values needs a row for each of {len(self.values)} members, not {len(values)}"
@@ -153,13 +156,13 @@ class Ragged:
             vars(result)["_owners"] = self._owners
         return result
 
-    def to(self, *args: Any, **kwargs: Any) -> "Ragged":
-        """As `Tensor.to`. The offsets follow to the device, and stay integers."""
+    def to(self, *args: object, **kwargs: object) -> "Ragged":
+        """Convert the values as `Tensor.to` does. The offsets change only their device."""
         values = self.values.to(*args, **kwargs)
         return Ragged(values, self.offsets.to(getattr(values, "offsets", values).device))
 
     def to_padded(self, value: float = 0) -> tuple[Tensor, Tensor]:
-        """`[groups, longest, ...]`, and a mask `[groups, longest]` that is true at real members."""
+        """Return `[groups, longest, ...]`, and a mask `[groups, longest]` of the real members."""
         values, lengths = self._tensor, np.diff(numbers_of(self.offsets))
         longest, device = int(lengths.max(initial=0)), values.device
         mask = torch.arange(longest, device=device) < self.lengths[:, None]
@@ -168,7 +171,7 @@ class Ragged:
         return cells.index_put((places,), values).unflatten(0, (len(self), longest)), mask
 
     def to_packed(self) -> PackedSequence:
-        """For `nn.LSTM`, `GRU` and `RNN`. Their last states are in the order of the groups."""
+        """Pack the groups for `nn.LSTM`, `GRU` or `RNN`, whose last states keep their order."""
         lengths, device = np.diff(numbers_of(self.offsets)), self._tensor.device
         if not len(self) or not lengths.all():
             raise ValueError("a PackedSequence cannot hold an empty group, or no group at all")
@@ -179,12 +182,12 @@ class Ragged:
         return PackedSequence(self._tensor.index_select(0, rows), torch.from_numpy(sizes), *indices)
 
     def to_nested(self) -> Tensor:
-        """A jagged `torch.nested` tensor over the same values."""
+        """Return a jagged `torch.nested` tensor over the same values."""
         return torch.nested.nested_tensor_from_jagged(self._tensor, self.offsets)
 
     @property
     def _groups(self) -> int:
-        """`len`, which stays symbolic in a trace."""
+        """The number of groups. Unlike `len`, it stays symbolic in a trace."""
         return self.offsets.shape[0] - 1
 
     @property
@@ -222,19 +225,19 @@ class Ragged:
         return self.with_values(values.where(places == self.expand(first), 0)).sum()
 
     def _exponentials(self) -> tuple[Tensor, "Ragged"]:
-        """A shift for each group that prevents overflow, and the exponentials after it."""
+        """Return a shift for each group that prevents overflow, and the shifted exponentials."""
         shift = self._reduced(self._tensor.detach(), "amax", 0).nan_to_num(0, 0, 0)
         return shift, self.with_values((self.values - self.expand(shift)).exp())
 
 
-def _rows(values: Any) -> int:
+def _rows(values: Sized) -> int:
     if isinstance(values, Ragged):
         return values._groups
     return values.shape[0] if isinstance(values, Tensor) and values.dim() else len(values)
 
 
-def _packed_rows(lengths: Any, batch_sizes: Any, ranks: Any) -> Any:
-    """Each member's row in a `PackedSequence`, given each group's rank by length."""
+def _packed_rows(lengths: Ints, batch_sizes: Ints, ranks: Ints) -> Ints:
+    """Return each member's row in a `PackedSequence`, given each group's rank by length."""
     return bounds(batch_sizes)[ranges(0, lengths)] + ranks.repeat(lengths)
 
 

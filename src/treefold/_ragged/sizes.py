@@ -10,7 +10,7 @@ from the end, so that they mean the same with or without a batch axis in front.
 
 import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 
 from treefold._device.transfers import moved, with_numbers
-from treefold._ragged.arrays import Ints, bounds, ints, owners, ranges
+from treefold._ragged.arrays import Array, Bools, Ints, bounds, ints, owners, ranges
 from treefold._ragged.forecast import from_sizes
 
 
 class Axis:
-    """A number for each call. Equal ones are one object, which holds what is worked out of them."""
+    """A size that differs between calls. Equal axes are one object, and so share its cache."""
 
     def __init__(self, values: Any) -> None:
         self.values, self.key = values, (values.dtype.kind, values.tobytes())
@@ -36,8 +36,8 @@ Size = int | Axis
 _axes: weakref.WeakValueDictionary[Hashable, Axis] = weakref.WeakValueDictionary()
 
 
-def size_of(values: Any) -> Any:
-    """An `Axis` of an array's numbers, or a plain number if they are all the same."""
+def size_of(values: object) -> Any:
+    """Return the `Axis` of an array's numbers, or a plain number if they are all the same."""
     if not isinstance(values, np.ndarray):
         return values.item() if isinstance(values, np.generic) else values
     key = values.dtype.kind, values.tobytes()
@@ -48,12 +48,13 @@ def size_of(values: Any) -> Any:
     return _axes.setdefault(key, Axis(values))
 
 
-def values_of(size: Any) -> Any:
-    """An array or a number, to compute with."""
+def values_of(size: object) -> Any:
+    """Return the array of an `Axis`, or any other size as it is."""
     return size.values if type(size) is Axis else size
 
 
-def on_device(array: Any, device: torch.device) -> Tensor:
+def on_device(array: Array, device: torch.device) -> Tensor:
+    """Return an array as a tensor on a device, whose numbers can be read without a wait."""
     if torch.is_inference_mode_enabled():  # it is kept, and backward could not save it
         with torch.inference_mode(False):
             return on_device(array, device)
@@ -83,7 +84,7 @@ class Packing:
 
     @cached_property
     def padding(self) -> "Padding":
-        """That of all calls to the longest."""
+        """The indices that pad every call to the longest."""
         return Padding(*self._from_sizes(_padding))
 
     @cached_property
@@ -93,22 +94,22 @@ class Packing:
             return torch.ones(len(self.counts), dtype=torch.bool, device=self._device)
         return self._from_sizes(_mask)[0]
 
-    def _from_sizes(self, make: Any) -> list[Tensor]:
+    def _from_sizes(self, make: Callable[..., Sequence[Array]]) -> list[Tensor]:
         return from_sizes(make, self._device, *self._sizes)
 
 
 class Padding(NamedTuple):
-    """How rows lie among more places."""
+    """The indices that spread rows over a larger number of places, and gather them again."""
 
     slots: Tensor
     """The place of each row."""
     gaps: Tensor
-    """The other places."""
+    """The places that hold no row."""
     sources: Tensor
     """The row of each place, or for a gap some row."""
 
 
-def _counts(*sizes: Any) -> Any:
+def _counts(*sizes: Ints) -> Ints:
     return math.prod(sizes[1:], start=sizes[0])
 
 
@@ -128,7 +129,7 @@ def _positions(*sizes: Ints) -> list[Ints]:
     return [rest, *reversed(found)]
 
 
-def _mask(*sizes: Any) -> list[Any]:
+def _mask(*sizes: Ints) -> list[Bools]:
     sizes = np.broadcast_arrays(*sizes) if sizes[1:] else sizes
     real, *others = [np.arange(size.max()) < size[:, None] for size in sizes]
     for own in others:
@@ -136,7 +137,7 @@ def _mask(*sizes: Any) -> list[Any]:
     return [real]
 
 
-def _slots(*sizes: Any) -> list[Ints]:
+def _slots(*sizes: Ints) -> list[Ints]:
     return [np.flatnonzero(_mask(*sizes)[0])]
 
 
@@ -146,12 +147,12 @@ def _padding(*sizes: Ints) -> list[Ints]:
 
 
 class _Repeated(NamedTuple):
-    """Gives a function of its first few arguments, once for each row that the others make."""
+    """Calls `function` on the first `arguments` sizes, and repeats its result for each row."""
 
-    function: Any
+    function: Callable[..., Array]
     arguments: int
 
-    def __call__(self, *sizes: Any) -> list[Any]:
+    def __call__(self, *sizes: Ints) -> list[Array]:
         own, axes = sizes[: self.arguments], sizes[self.arguments :]
         return [self.function(*own).repeat(_counts(*axes) if axes else 1)]
 
@@ -171,8 +172,8 @@ class Shapes:
         """The shape of one row, which has 1 for each varying axis."""
 
     @staticmethod
-    def of(shapes: Any, device: torch.device) -> "Shapes":
-        """From a matrix with a shape in each row."""
+    def of(shapes: Ints | Sequence[Sequence[int]], device: torch.device) -> "Shapes":
+        """Build them from a matrix that has one call's shape in each row."""
         return Shapes(len(shapes), [*map(size_of, ints(shapes).T.copy())], device)
 
     def with_sizes(self, sizes: Sequence[Size]) -> "Shapes":
@@ -188,7 +189,7 @@ class Shapes:
         return Shapes(len(calls), sizes, self.device)
 
     def matrix(self) -> Ints:
-        """A shape in each row."""
+        """Return a matrix that has one call's shape in each row."""
         matrix = np.empty((self.count, len(self.sizes)), np.int64)
         for dim, size in enumerate(self.sizes):
             matrix[:, dim] = values_of(size)
@@ -212,37 +213,36 @@ class Shapes:
         return packing
 
     def mask(self, dims: Sequence[int]) -> Tensor:
-        """For the padded tensor: true where these varying dimensions have not ended."""
+        """Return a mask for the padded form, false past the ends of these varying dimensions."""
         own = self.with_sizes([x if d in dims else 1 for d, x in enumerate(self.sizes, -self.rank)])
         return own.packing.mask.view(self.count, *own.longest)
 
     def cells(self) -> Tensor:
-        """Where in the flattened padded tensor all the calls' numbers are, in order."""
+        """Return the index of each real number in the flattened padded form, in order."""
         return from_sizes(_slots, self.device, *map(values_of, self.sizes))[0]
 
     def position(self, dim: int) -> Tensor:
-        """For the rows: where each number is along a dimension."""
+        """Return each number's index along a dimension, shaped to broadcast with the rows."""
         if dim in self.varying:
             return self._down(self.packing.positions[self.varying.index(dim)])
         shape = [1] * (self.rank + 1)
         shape[dim] = self.row[dim]
         return torch.arange(self.row[dim], device=self.device).view(shape)
 
-    def spread(self, number: Any) -> Any:
-        """For the rows: each call's own number. One that all share stays a number."""
+    def spread(self, number: object) -> Any:
+        """Repeat each call's number for each of its rows. One that all share stays a number."""
         is_own = isinstance(number := values_of(number), np.ndarray)
         return self.spread_by(np.asarray, number) if is_own else number
 
-    def spread_by(self, function: Any, *sizes: Any) -> Tensor:
-        """For the rows: a function of each call's sizes, some of which vary. See `from_sizes`."""
+    def spread_by(self, function: Callable[..., Array], *sizes: object) -> Tensor:
+        """Repeat `function(*sizes)` for each row of each call, by way of `from_sizes`."""
         given = map(values_of, (*sizes, *self.axes))
         return self._down(from_sizes(_Repeated(function, len(sizes)), self.device, *given)[0])
 
     def first_rows(self, other: "Shapes") -> Tensor:
-        """For the rows: where their call's rows start in another tensor."""
-        return (
-            self.spread_by(_starts, *other.axes) if other.axes else self._down(self.packing.owners)
-        )
+        """Return, for each row, where its call's rows start in a tensor of `other` shapes."""
+        axes = other.axes
+        return self.spread_by(_starts, *axes) if axes else self._down(self.packing.owners)
 
     def _down(self, x: Tensor) -> Tensor:
         return x.view(len(x), *[1] * self.rank)

@@ -10,7 +10,7 @@ arguments, and the latest token stands for all the segment's columns.
 """
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from itertools import chain, compress
 from types import NoneType
@@ -22,6 +22,7 @@ from torch import Tensor
 from treefold._device.transfers import with_numbers
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Column, Plan, Read
+from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._ragged.sizes import on_device
 from treefold._run.passes import PerPass
@@ -29,10 +30,11 @@ from treefold._torch.internals import Function, is_batched_by_vmap, shares_memor
 from treefold._torch.mode import TRAINING, current_mode
 
 _MAX_TAKEN = 2
+_NO_INDICES, _NO_ROWS = torch.empty(0, dtype=torch.int64), ints([])
 
 
 class _Writer:
-    """What stored some columns: a segment, by its latest token."""
+    """The segment that stored some columns, represented by its latest token."""
 
     __slots__ = ("token",)
 
@@ -46,22 +48,20 @@ class Buffers:
     def __init__(self, device: torch.device) -> None:
         self._device, self._sizes = device, dict[RowType, int]()
         self._unstored: dict[int, Any] = {}  # a tensor, or if its type varies a Jagged or a list
-        self._taken: dict[
-            int, dict[Any, Jagged]
-        ] = {}  # their latest parts, which are often read again
+        self._taken: dict[int, dict[Hashable, Jagged]] = {}  # recent parts, often read again
         self._buffers: dict[RowType, Tensor] = {}
         self._writers: dict[int, _Writer] = {}  # of the stored columns that need a gradient
         self._writer = _Writer()
         self._waiting: tuple[list[Column], list[Tensor]] = [], []  # for the next node to store
         self.indices, self.recycled = _NO_INDICES, False
-        self._indices = _Indices()
+        self._indices = _Indices(_NO_INDICES, _NO_ROWS)
         self.gradients = PerPass(partial(GradientBuffers, self._sizes, device))
 
     def begin(self, plan: Plan, indices: Tensor) -> None:
-        """`indices` are the plan's, on the device."""
+        """Make room for a plan and store what it needs. `indices` are its own, on the device."""
         self._sizes.update(plan.buffer_sizes)
-        self.recycled, self._on_host = plan.recycled, plan.indices
-        self.indices, self._indices = indices, _Indices({None: indices, "host": plan.indices})
+        self.indices, self.recycled = indices, plan.recycled
+        self._indices = _Indices(indices, plan.indices)
         with TRAINING.entered():  # the first reader may be under no_grad, and the next not
             for type, size in plan.buffer_sizes.items():
                 old = self._buffers.get(type)
@@ -78,15 +78,15 @@ class Buffers:
     def of(self, type: RowType) -> Tensor:
         return self._buffers[type] if type in self._buffers else type.empty(0, self._device)
 
-    def rows_of(self, column: Column) -> Any:
-        """What picks a stored column's rows from its buffer: a slice, or a tensor if recycled."""
+    def rows_of(self, column: Column) -> Tensor | slice | None:
+        """Return the index of a stored column in its buffer: a slice, or a tensor if recycled."""
         return self._indices[column.type.device][column.rows] if self.recycled else column.rows
 
     def offsets(self, part: slice, device: torch.device | None) -> Tensor:
-        return with_numbers(self._indices[device][part], self._on_host[part])
+        return with_numbers(self._indices[device][part], self._indices.on_host[part])
 
     def look_at(self, column: Column) -> Any:
-        """A column's rows, outside autograd and if possible without a copy."""
+        """Return a column's rows, outside autograd and if possible without a copy."""
         if column.rows is None:
             x = self._unstored[column.number]
             if type(x) is list:
@@ -102,20 +102,21 @@ class Buffers:
         self._unstored[column.number] = self._buffers[column.type][self.rows_of(column)]
 
     def column(self, number: int) -> Any:
-        """One that is not stored, as it is."""
+        """Return a column that is not stored, as it is."""
         return self._unstored[number]
 
     def bytes_in(self, column: int) -> int:
-        """The memory of a column that is not stored, or 0 if it has been freed."""
+        """Return the bytes in a column that is not stored, or 0 if it has been freed."""
         x = self._unstored.get(column, [])
         tensors = x if type(x) is list else [x.tensor if type(x) is Jagged else x]
         return sum([y.numel() * y.itemsize for y in tensors])
 
     def tracks(self, columns: Iterable[int]) -> bool:
+        """Tell whether any of these stored columns needs a gradient."""
         return not self._writers.keys().isdisjoint(columns)
 
     def tokens(self, columns: Iterable[int]) -> list[Tensor]:
-        """What a reader of these columns takes, so that its backward runs before theirs."""
+        """Return the inputs that make a reader's backward run before that of these columns."""
         writers = set(map(self._writers.get, columns))
         return [x.token for x in writers if x and x.token is not None]
 
@@ -149,24 +150,22 @@ class Buffers:
             self._writer = _Writer()
 
     def gather(self, reads: Sequence[Read]) -> Sequence[Any]:
-        """The tensors that these reads give. A whole read gives the column itself, not a copy."""
+        """Return the tensors of these reads. A whole read gives the column itself, not a copy."""
         grad, tracked = torch.is_grad_enabled(), []
-        writers: set[Any] = set()
+        writers: set[_Writer | None] = set()
         tensors: list[Any] = []
         for read in reads:
             type, whole, sources, part, sizes, _, pieces, _ = read
             if whole:
                 column = self._unstored[sources[0]]  # which an operation may return as it is
                 if not isinstance(column, Tensor):
-                    column = _of_type(
-                        type, self._piece(read) if isinstance(column, list) else column
-                    )
+                    jagged = self._piece(read) if isinstance(column, list) else column
+                    column = _of_type(type, jagged)
                 tensors.append(column if grad else column.detach())
             elif pieces:
                 joined = Jagged.join(list(map(self._piece, pieces)))
-                tensors.append(
-                    _of_type(type, joined if read.order is None else joined.take(read.order))
-                )
+                ordered = joined if read.order is None else joined.take(read.order)
+                tensors.append(_of_type(type, ordered))
             elif not sources:
                 tensors.append(type.empty(0, self._device))
             elif grad and any(own := set(map(self._writers.get, sources))):
@@ -187,7 +186,7 @@ class Buffers:
     def _piece(self, read: Read) -> Jagged:
         if not (read.whole or read.type.varies):
             return Jagged.stacked(self.gather([read])[0])
-        source, rows = read.sources[0], self._on_host[read.indices]
+        source, rows = read.sources[0], self._indices.on_host[read.indices]
         column, key = self._unstored[source], (rows.tobytes(), current_mode())
         taken = self._taken.setdefault(source, {})
         if key not in taken:
@@ -197,7 +196,8 @@ class Buffers:
             taken[key] = Jagged.of(chosen) if chosen else as_jagged(column).take(rows)
         return taken[key]
 
-    def _exchange(self, reads: list[Read], writers: set[Any]) -> Sequence[Tensor]:
+    def _exchange(self, reads: list[Read], writers: set[_Writer | None]) -> Sequence[Tensor]:
+        """Store the waiting columns and gather these reads, in one node of autograd's graph."""
         (columns, tensors), self._waiting = self._waiting, ([], [])
         constant = []
         if None in writers:  # so one of the tensors may need no gradient
@@ -217,14 +217,14 @@ def _of_type(type: RowType, x: Jagged) -> Tensor | Jagged:
     return x if type.varies else x.rows.contiguous()
 
 
-_NO_INDICES = torch.empty(0, dtype=torch.int64)
+class _Indices(dict[torch.device | None, Tensor]):
+    """A plan's indices on each device that needs them. None is the model's own device."""
 
-
-class _Indices(dict[Any, Any]):
-    """A plan's, by the `device` of a type. Under "host" it has their array."""
+    def __init__(self, at_home: Tensor, on_host: Ints) -> None:
+        self[None], self.on_host = at_home, on_host
 
     def __missing__(self, device: torch.device) -> Tensor:
-        return self.setdefault(device, on_device(self["host"], device))  # type: ignore[no-any-return]
+        return self.setdefault(device, on_device(self.on_host, device))
 
 
 class GradientBuffers(dict[RowType, Tensor]):
@@ -235,13 +235,13 @@ class GradientBuffers(dict[RowType, Tensor]):
         """Columns that were sent a gradient. The others get None, not zeros, as in a loop."""
         self._sizes, self._device = sizes, device
         self.lock = threading.Lock()
-        """Each device has a thread in backward, and one node may serve several devices."""
+        """Guards additions, since each device has a backward thread and a node may serve many."""
 
     def __missing__(self, type: RowType) -> Tensor:
         return self.setdefault(type, type.empty(self._sizes[type], self._device).zero_())
 
     def like(self, type: RowType, gradient: Tensor) -> Tensor:
-        """A new buffer is made from a gradient, which under `is_grads_batched` is several."""
+        """Return a type's buffer. A new one follows `gradient`, which vmap may have batched."""
         if type not in self:
             self[type] = gradient.new_zeros(self._sizes[type], *type.shape)
         return self[type]

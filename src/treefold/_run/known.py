@@ -11,16 +11,16 @@ from torch import Tensor
 
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Plan, Read
-from treefold._ragged.arrays import ints, with_room
+from treefold._ragged.arrays import Array, Ints, ints, with_room
 from treefold._ragged.jagged import Jagged
 
 
 class KnownColumns(dict[int, Any]):
-    """By a column's number, its tensor or list of tensors."""
+    """Maps the number of a constant column to its tensor, or list of tensors, on the host."""
 
     def __init__(self) -> None:
         self._indices = ints([])
-        self._origins: dict[RowType, tuple[Any, Any]] = {}  # each buffer row's column, and its row
+        self._origins: dict[RowType, tuple[Ints, Ints]] = {}  # each buffer row's column and row
 
     def begin(self, plan: Plan) -> None:
         self._indices = plan.indices
@@ -32,8 +32,10 @@ class KnownColumns(dict[int, Any]):
                 columns[own], rows[own] = number, np.arange(len(self[number]))
                 self._origins[type] = columns, rows
 
-    def integers(self, reads: Sequence[Read], tensors: Sequence[Any]) -> list[tuple[Tensor, Any]]:
-        """Those of a step's arguments that are integers and known, with their numbers."""
+    def integers(
+        self, reads: Sequence[Read], tensors: Sequence[Tensor | Jagged]
+    ) -> list[tuple[Tensor, Array]]:
+        """Return a step's integer arguments whose numbers are known, each with those numbers."""
         found, remaining = [], iter(tensors)
         for read in reads:
             start = read.indices.start
@@ -44,7 +46,7 @@ class KnownColumns(dict[int, Any]):
                     found.append((x.rows if type(x) is Jagged else x, np.concatenate(numbers)))
         return found
 
-    def _rows(self, read: Read, part: slice) -> Iterator[Any]:
+    def _rows(self, read: Read, part: slice) -> Iterator[Array]:
         for piece in read.pieces:
             yield from self._rows(piece, piece.indices)
         if read.pieces:

@@ -4,7 +4,7 @@ Autograd knows only whole steps. It gives a dead call a gradient of zero where a
 enter it, which turns a weight's None into zeros, and an infinite derivative into NaN. So unless all
 steps are uniform, each is put between two nodes. Results that leave the batch mark their values as
 live. A step marks the operands of its live calls, passes on None if it has no such call, and is
-screened if it has both kinds.
+screened if it has both live and dead calls.
 """
 
 from collections.abc import Callable, Sequence
@@ -46,7 +46,7 @@ class Pass:
     def __init__(self, flags: list[Bools]) -> None:
         learns, is_state, is_read, stays_live = flags[0]
         self.live: Bools = stays_live.copy()
-        """For each value."""
+        """For each value, whether it has been found to get a gradient."""
         self.is_harmless: Bools = ~learns | (is_state & ~is_read)
         """The values that may be dead in a step that counts as wholly live."""
         self.partial: dict[object, _Partial | None] = {}
@@ -55,7 +55,7 @@ class Pass:
             after_backward_pass(partial(_stay_live, flags, self.live))
 
     def expect_none(self, nodes: Sequence[Node]) -> None:
-        """These nodes may be sent None."""
+        """Keep the tensor hooks behind these nodes from being called with None."""
         spare_hooks_none(nodes, self._shielded)
 
 
@@ -64,7 +64,7 @@ def _stay_live(flags: list[Bools], live: Bools) -> None:
 
 
 class Liveness:
-    """That of one batch's values. It does nothing until it `is_on`."""
+    """Follows which of a batch's values get a gradient. It does nothing until it `is_on`."""
 
     def __init__(self) -> None:
         self.is_on = False
@@ -89,24 +89,24 @@ class Liveness:
             self._flags[0] = np.concatenate([self._flags[0], room], 1)
 
     def begin(self, plan: Plan) -> None:
-        """Call this with each plan before its steps."""
+        """Note which values a plan reads. Call this with each plan before its steps."""
         read = np.concatenate([plan.operands.numbers, *(x.values for x in plan.wanted)])
         self._reserve(max(read.max(initial=0), plan.results.numbers.max(initial=0)) + 1)
         self._flags[0][_IS_READ, read] = True
 
     def note_learning(self, values: Ints) -> None:
-        """These values need a gradient, though no step that was followed has made them."""
+        """Note that these values need a gradient, though no followed step has made them."""
         self._reserve(values.max(initial=0) + 1)
         self.learns[values] = True
 
     def given(self, values: Ints, x: Tensor) -> Tensor:
-        """A constant that needs a gradient, which gets None unless one of its values is live."""
+        """Wrap a constant that needs a gradient, so it gets None unless a value of it is live."""
         self.note_learning(values)
         found: Tensor = _Given.apply((self, values), x)
         return found
 
     def returned(self, values: Sequence[Ints | int], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Tensors that leave the batch, each with its values. A gradient makes those live."""
+        """Wrap tensors that leave the batch, so that a gradient marks their values as live."""
         learns = self.learns
         found = _Returned.apply((self.passes, values), *tensors)
         return [x if learns[y].any() else x.detach() for x, y in zip(found, values, strict=True)]
@@ -119,7 +119,7 @@ class Liveness:
         device: torch.device,
         batch: Batch,
     ) -> Sequence[Rows]:
-        """Run a step between its nodes."""
+        """Run a step between an `_Entered` node and a `_Left` node for each result."""
         step = _Followed(self.passes, values)
         places = [place for place, x in enumerate(batch.tensors) if x.requires_grad]
         entrance = None
@@ -163,12 +163,12 @@ class Liveness:
 
 
 def _form(x: Rows) -> Rows:
-    """How its rows lie, without the numbers."""
+    """Return a column's shapes and form, without its numbers."""
     return like(x, _EMPTY)
 
 
 def _all(flags: Bools, values: Ints) -> bool:
-    """For a step's few values, this takes a third of the time of NumPy's `all`."""
+    """Tell whether all the values are flagged. For a few, this is 3 times as fast as `all`."""
     return b"\0" not in flags[values].tobytes()
 
 
@@ -177,7 +177,7 @@ def _any(flags: Bools, values: Ints) -> bool:
 
 
 class _Followed:
-    """What both of a step's nodes know. It holds no part of the graph, which would be a cycle."""
+    """The state that a step's nodes share. It holds no node, which would make a cycle."""
 
     def __init__(self, passes: PerPass[Pass], values: StepValues) -> None:
         self.passes, self.values = passes, values
@@ -191,15 +191,15 @@ class _Followed:
 
 
 class _Inside:
-    """What lies between a step's nodes. `places` are the slots that `entrance` has taken."""
+    """The graph between a step's nodes. `places` are the slots that pass through `entrance`."""
 
     def __init__(self, graph: StepGraph, entrance: Node | None, places: list[int]) -> None:
         self.graph, self.entrance, self.places = graph, entrance, places
         self.rerun: Rerun | None = None
-        """Its batch has the forms of the arguments and then the results, without their numbers."""
+        """The step's rerun. Its batch has only the forms of the arguments and the results."""
 
     def sources(self, result: int) -> tuple[list[int], bool]:
-        """The slots that a result depends on, and whether it also depends on weights."""
+        """Return the slots that a result depends on, and whether it also depends on weights."""
         targets = self.graph.targets(result)
         slots = [self.places[place] for node, place in targets if node is self.entrance]
         return slots, len(slots) < len(targets)
@@ -228,7 +228,7 @@ class _Partial:
                 state.expect_none([x for x, _ in screen.targets if x is not inside.entrance])
 
     def fed_by(self, slot: int) -> list[int]:
-        """The results that send a gradient to this slot."""
+        """Return the results that send a gradient to this slot."""
         return [result for result, slots in self._slots.items() if slot in slots]
 
     def _gradients(self, targets: set[Edge]) -> Totals | None:
@@ -246,7 +246,7 @@ class _Partial:
 
 
 class _Left(Function):
-    """One result of a step."""
+    """The node after one result of a step. It passes on None if no value of that is live."""
 
     @staticmethod
     def forward(ctx: Any, job: tuple[_Followed, _Inside, int, list[Tensor]], x: Tensor) -> Tensor:
@@ -274,7 +274,7 @@ class _Left(Function):
 
 
 class _Entered(Function):
-    """The arguments of a step that need a gradient."""
+    """The node before a step. It masks dead calls' gradients, and marks live calls' operands."""
 
     @staticmethod
     def forward(
@@ -305,7 +305,7 @@ class _Entered(Function):
 
 
 def _masked(gradient: Tensor, owners: Ints, live: Bools) -> Tensor | None:
-    """An argument's gradient with zeros for the dead calls. `owners` has the call of each row.
+    """Zero the dead calls' rows in an argument's gradient. `owners` has each row's call.
 
     A call that sends a finite number is made `live`, as where an operation mixes its rows.
     """

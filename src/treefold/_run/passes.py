@@ -27,7 +27,7 @@ class PerPass(Generic[State]):
         return states[key]
 
     def take(self) -> State:
-        """The state, for its last use in this pass."""
+        """Return this pass's state, and leave a fresh one in its place."""
         state = self.get()
         self._states[backward_pass_id()] = self.create()
         return state

@@ -15,17 +15,17 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch
 from treefold._torch.internals import is_plain_eager, onednn_linear
-from treefold._tuning import thresholds
+from treefold._tuning import counts, thresholds
 
 Result = TypeVar("Result")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. The result may be a view."""
-    if not (thresholds.prefers_onednn and _suits_onednn(x, weight)) or (
-        bias is not None and bias.dtype != x.dtype
-    ):
+    """Compute `F.linear`, by oneDNN where that is faster. The result may be a view."""
+    suits = thresholds.prefers_onednn and _suits_onednn(x, weight)
+    if not suits or (bias is not None and bias.dtype != x.dtype):
         return F.linear(x, weight, bias)
+    counts.onednn_products += 1
     rows = x.shape[0]
     if extra := -rows % _grain(rows):
         x = torch.cat([x, x[:extra]])
@@ -33,12 +33,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def product(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight`."""
+    """Compute `x @ weight`, by oneDNN where that is faster."""
     return linear(x, weight.t()) if thresholds.prefers_onednn else x.matmul(weight)
 
 
 def weight_gradient(x: Tensor, gradient: Tensor, total: Tensor | None = None) -> Tensor:
-    """`gradient.T @ x`, which is added into `total` if there is one."""
+    """Compute `gradient.T @ x`, and add it into `total` if there is one."""
     if not thresholds.prefers_onednn:
         return gradient.t() @ x if total is None else total.addmm_(gradient.t(), x)
     if total is not None:
@@ -49,11 +49,12 @@ def weight_gradient(x: Tensor, gradient: Tensor, total: Tensor | None = None) ->
     left, right = gradient[:rows].t(), x[:rows].t()
     if not _suits_onednn(left, right):
         return gradient.t() @ x
+    counts.onednn_products += 1
     return onednn_linear(left, right, None).addmm_(gradient[rows:].t(), x[rows:])
 
 
 def any_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of a contiguous tensor of any rank, with gradients or without."""
+    """Compute `F.linear` of a contiguous tensor of any rank, with gradients or without."""
     may_pay = thresholds.prefers_onednn and not torch.is_grad_enabled() and x.numel()
     if not (may_pay and _are_ordinary(x, weight, bias) and is_plain_eager()):
         return F.linear(x, weight, bias)
@@ -72,8 +73,8 @@ def with_faster_products(run: Callable[[Batch], Result]) -> Callable[[Batch], Re
 
 class _FasterProducts(TorchFunctionMode):
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func is F.linear and not kwargs and _are_ordinary(*args) and is_plain_eager():
             return linear(*args)
         return func(*args, **kwargs or {})
@@ -90,14 +91,13 @@ def _are_ordinary(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool
 
 
 def _grain(rows: int) -> int:
-    """What to round a number of rows to, since oneDNN compiles a kernel for each new shape."""
+    """Return the multiple to round rows to, since oneDNN compiles a kernel for each new shape."""
     return 1 << max(rows.bit_length() - 4, 0)
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
-        thresholds.prefers_onednn
-        and x.dim() == 2
+        x.dim() == 2
         and (shape := x.shape)[0] * weight.numel() >= thresholds.onednn_multiplications
         and min(shape) >= thresholds.onednn_side
         and shape[1] == weight.shape[1]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import GradientEdge, Node
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.transfers import numbers_of
@@ -40,7 +40,7 @@ Draws = dict[torch.device, Tensor]
 
 
 class NoRerun(Exception):
-    """The step does not do now what it did."""
+    """Raised when a step that is run again does not repeat what it did."""
 
 
 def draws_of(device: torch.device) -> Draws:
@@ -52,14 +52,14 @@ def tensor_of(x: Rows) -> Tensor:
 
 
 def like(x: Rows, tensor: Tensor) -> Rows:
-    """The same rows around an alias or a gradient of `tensor_of(x)`."""
+    """Wrap an alias or a gradient of `tensor_of(x)` in the shapes and form of `x`."""
     if not isinstance(x, Jagged):
         return tensor
     return Jagged(x.shapes, tensor) if x.is_packed else Jagged(x.shapes, None, tensor, x.clean)
 
 
 class Rerun(NamedTuple):
-    """A step as it ran. `draws` is the state that it began with."""
+    """All that is needed to run a step again. `draws` is the random state that it began with."""
 
     signature: Signature
     batch: Batch
@@ -70,7 +70,7 @@ class Rerun(NamedTuple):
     def gradients(
         self, calls: Bools, given: dict[int, Tensor], targets: Collection[Edge]
     ) -> dict[Edge, Tensor]:
-        """What these calls send to `targets`, the step's arguments and weights, if anything.
+        """Return the gradients that these calls send to `targets`, its arguments and weights.
 
         `given` has the whole step's gradient for each result that is to be differentiated.
         """
@@ -88,13 +88,13 @@ class Rerun(NamedTuple):
             batch, arguments = self.batch._replace(tensors=tensors), self.signature.arguments
             found = _flat(self._run(batch.take(arguments, chosen), aliases, given))
             if not all(map(close, found, expected)):
-                # Random draws repeat only for the same shapes, so the other calls get stand-ins.
+                # Random draws repeat only for the same shapes, so the other calls get filler.
                 found = taken(self._run(_filled(batch, arguments, calls), aliases, given))
                 if not all(map(close, found, expected)):
                     raise NoRerun
         pairs = [(x, y) for x, y in zip(found, cotangents, strict=True) if x.requires_grad]
         outputs, weights = [x for x, _ in pairs], [y for _, y in pairs]
-        inputs: Any = aliases.behind(outputs, range(first, next_node_number()))
+        inputs = aliases.behind(outputs, range(first, next_node_number()))
         sent = torch.autograd.grad(
             outputs, list(inputs.values()), weights, create_graph=create_graph, allow_unused=True
         )
@@ -116,14 +116,14 @@ def _flat(columns: Sequence[Rows]) -> list[Tensor]:
 
 
 def calls_of_rows(x: Rows, calls: Ints) -> Ints:
-    """The call of each row of `tensor_of(x)`, given that of each value."""
+    """Return the call of each row of `tensor_of(x)`, given the call of each value."""
     if isinstance(x, Jagged) and x.is_packed and x.shapes.varying:
         return calls.repeat(x.shapes.packing.counts)
     return calls
 
 
 def _filled(batch: Batch, slots: Sequence[Slot], calls: Bools) -> Batch:
-    """The batch with numbers from these calls in place of all the others'."""
+    """Return the batch with every other call's numbers replaced by numbers from `calls`."""
     tensors = []
     for (_, index), x in zip(slots, batch.tensors, strict=True):
         sizes = np.ones(batch.rows, int) if index < 0 else np.diff(numbers_of(batch.offsets[index]))
@@ -157,16 +157,16 @@ class _Aliases(TorchFunctionMode):
         return self._aliases[edge]
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         args, kwargs = map_tensors(self.of, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def behind(self, outputs: Sequence[Tensor], made: range) -> dict[Edge, GradientEdge]:
-        """What to differentiate against, by target. `made` has the numbers of the rerun's nodes."""
+        """Map each target to the edge to differentiate against. `made` numbers the new nodes."""
         aliases = {edge_of(x): edge for edge, x in self._aliases.items()}
         ends = {node for node, _ in (*aliases, *self._targets)}
-        found, seen = dict[Edge, GradientEdge](), set[Any]()
+        found, seen = dict[Edge, GradientEdge](), set[Node]()
         for x in outputs:
             root = edge_of(x)[0]
             for *_, edge in exits_from(

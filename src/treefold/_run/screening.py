@@ -36,24 +36,24 @@ class StepGraph:
         return list(exits_from(root, self._is_inside, seen)) if self._is_inside(root) else []
 
     def targets(self, result: int) -> list[Edge]:
-        """The arguments and weights that a result depends on."""
+        """Return the edges of the arguments and weights that a result depends on."""
         return [x.target for x in self.exits(result, set())] or [self.roots[result]]
 
 
 def _is_shared(node: Node) -> bool:
-    """Whether the node stands for weights in several steps, though the first of them made it."""
+    """Tell whether a node stands for weights in several steps, though the first made it."""
     return is_total(node) or is_cast_of_leaf(node)
 
 
 def is_finite(x: Tensor) -> bool:
-    """It is false too for numbers whose sum overflows, which costs only time."""
+    """Tell whether all numbers are finite. An overflowing sum gives False, which only costs time."""
     x = x.detach()
     dense = x.coalesce().values() if x.is_sparse else x
     return cmath.isfinite(dense.sum(dtype=torch.float32 if x.itemsize < 4 else None).item())
 
 
 class Screen:
-    """Hooks on a step's nodes, until the pass ends.
+    """Hooks a step's nodes until the pass ends, to replace gradients that dead calls spoil.
 
     `rerun` gives the live calls' gradient for each of some targets, or None if it cannot.
     """
@@ -76,11 +76,8 @@ class Screen:
         for x in exits:
             if is_total(x.target[0]):
                 edges = _behind(x.target)
-                undo.append(
-                    screen_use(
-                        x.node, partial(self._must_see, edges), partial(self._see_all, edges)
-                    )
-                )
+                must_see, see = partial(self._must_see, edges), partial(self._see_all, edges)
+                undo.append(screen_use(x.node, must_see, see))
             else:
                 by_node[x.node].append(x)
         for node in nodes if has_dead_results else by_node:
@@ -90,7 +87,7 @@ class Screen:
     def _hook(self, exits: Sequence[Exit], sent: Gradients, given: Gradients) -> Gradients | None:
         if backward_pass_id() != self._pass:
             return None
-        if all(x is None for x in given):  # of which a `Function` makes zeros
+        if all(x is None for x in given):  # a `Function` would turn these into zeros
             return (None,) * len(sent)
         found = list(sent)
         for _, place, target in exits:
@@ -98,7 +95,7 @@ class Screen:
         return tuple(found)
 
     def _must_see(self, edges: Sequence[Edge], x: Tensor, gradient: Tensor) -> bool:
-        """Whether a use of a deferred weight must show its gradient now."""
+        """Tell whether a use of a deferred weight must compute its gradient now, to be checked."""
         if backward_pass_id() != self._pass:
             return False
         is_only_use = all(self._uses[edge] == 1 for edge in edges)
@@ -108,7 +105,7 @@ class Screen:
         return tuple(map(self._see, edges, gradients))
 
     def _see(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
-        """What to send in place of this gradient."""
+        """Return the gradient to send along an edge in place of this one."""
         if gradient is None or edge in self._replaced:
             return None
         # A second derivative would enter the dead calls again, through a finite gradient too.
@@ -128,5 +125,5 @@ class Screen:
 
 
 def _behind(target: Edge) -> list[Edge]:
-    """The edges of the weights that a target stands for, or else itself."""
+    """Return the edges of the weights that a shared node stands for, or else the target."""
     return edges_of(target[0]) if _is_shared(target[0]) else [target]

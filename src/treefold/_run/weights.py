@@ -26,7 +26,7 @@ from treefold._torch.internals import (
     push_function_mode,
     saved_tensor_hook,
 )
-from treefold._tuning import thresholds
+from treefold._tuning import counts, thresholds
 
 # This many rows make an efficient product by themselves, so holding more would only cost memory.
 FULL_PRODUCT = 512
@@ -37,18 +37,18 @@ class DeferredWeights(TorchFunctionMode):
 
     def __init__(self) -> None:
         self._hook = saved_tensor_hook()
-        self._totals: dict[tuple[object, ...], tuple[Any, ...]] = {}
+        self._totals: dict[tuple[object, ...], tuple[object, ...]] = {}
         self._weightless: set[Signature] = set()
         self._deferred = 0
 
     def runner(self, signature: Signature) -> Callable[[Batch], Sequence[Tensor]]:
-        """A function that runs a step of this signature."""
+        """Return a function that runs a step of this signature."""
         if not signature.mode.grad:
             return with_faster_products(signature.run)
         return partial(self._run, signature)
 
     def _run(self, signature: Signature, batch: Batch) -> Sequence[Tensor]:
-        """The mode slows all torch calls, so it is left off where it once found nothing."""
+        """Run a step under this mode, unless that once found no weight: it slows torch calls."""
         if signature in self._weightless:
             return signature.run(batch)
         before = self._deferred
@@ -62,12 +62,13 @@ class DeferredWeights(TorchFunctionMode):
         return results
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func in _RULES and types in ((), (Tensor,)) and self._can_defer():
             result = _RULES[func](self, *args, **kwargs) if kwargs else _RULES[func](self, *args)
             if result is not None:
                 self._deferred += 1
+                counts.deferred_gradients += 1
                 return result
         return func(*args, **kwargs) if kwargs else func(*args)
 
@@ -92,7 +93,7 @@ class DeferredWeights(TorchFunctionMode):
         result: Tensor = _Linear.apply(input, *self._totals[key])
         return result
 
-    def _matmul(self, input: Tensor, other: Tensor, **options: Any) -> Tensor | None:
+    def _matmul(self, input: Tensor, other: object, **options: object) -> Tensor | None:
         if options or not isinstance(other, Tensor):
             return None
         return self._linear(input, other, transposed=True)
@@ -113,7 +114,7 @@ class DeferredWeights(TorchFunctionMode):
         return result
 
 
-_RULES: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+_RULES: dict[Callable[..., object], Callable[..., Tensor | None]] = {
     F.linear: DeferredWeights._linear,
     F.embedding: DeferredWeights._embedding,
     torch.mm: DeferredWeights._matmul,
@@ -134,7 +135,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def added(total: Tensor | None, part: Tensor | None) -> Tensor | None:
-    """The sum of two gradients, either of which may be missing or sparse."""
+    """Add two gradients, either of which may be missing or sparse."""
     if total is None or part is None:
         return part if total is None else total
     return part + total if total.is_sparse else total + part
@@ -144,10 +145,8 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return (
-        tensor if tensor.dim() == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
-    )
+def _as_matrix(x: Tensor) -> Tensor:
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 class Products:
@@ -208,7 +207,7 @@ class _Total(Function):
     """The node that all uses of a weight hang from, by its empty token."""
 
     @staticmethod
-    def forward(ctx: Any, notes: PerPass[Any], weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, notes: object, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.notes = notes
         return weight.new_empty(0)
@@ -223,7 +222,7 @@ class _Total(Function):
 
 
 def is_total(node: Node) -> bool:
-    """Whether the uses of a deferred weight hang from this node."""
+    """Tell whether this is the node that all uses of a deferred weight hang from."""
     return getattr(node, "_forward_cls", None) is _Total
 
 
@@ -234,7 +233,7 @@ def screen_use(
 ) -> Callable[[], object]:
     """Let `see` replace the gradients that one use sends to its weight and bias.
 
-    They are computed for it only if `must_see` the use's input and gradient. Returns the undoing.
+    That happens only if `must_see(input, gradient)` is true. Return a function that undoes this.
     """
     vars(use)["screen"] = must_see, see
     return partial(vars(use).pop, "screen", None)
@@ -252,10 +251,7 @@ def _note(ctx: Any, input: Tensor, gradient: Tensor) -> None:
 class _Linear(Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        _: Tensor,
-        layer: tuple[PerPass[Products], Tensor, Tensor | None],
+        ctx: Any, x: Tensor, _: Tensor, layer: tuple[PerPass[Products], Tensor, Tensor | None]
     ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.notes, weight, bias = layer

@@ -1,8 +1,7 @@
 """What one example's arguments held when it started, so that it can start again."""
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from types import FunctionType, NoneType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,46 +17,33 @@ _MAX_TUPLE = 8
 
 
 class SavedArguments:
-    """The search stops at objects whose ids are `known`, which are not this example's alone."""
+    """The state of one example's arguments, saved so that it can be put back.
+
+    The search stops at objects whose ids are `known`, since those are not this example's alone.
+    """
 
     _snapshot: Snapshot | None = None
+    objects: Mapping[int, object]
+    """The objects that belong to this example alone, by id."""
     shared: Sequence[object] = ()
-    """The known objects that it came to."""
+    """The `known` objects that the arguments lead to."""
     opaque = ""
-    """Something in them whose state is kept outside Python, if there is any."""
+    """A description of an object in them that keeps its state outside Python, or ""."""
 
     def __init__(self, arguments: Iterable[object], known: Sequence[Container[int]]) -> None:
         arguments = list(arguments)
-        self.objects: dict[int, Any] = {}
-        """All that are this example's alone, by id."""
         with without_function_modes():
-            if self._take_tensors(arguments, known):  # which are usual, and need no search
-                places: list[Place[Any]] = list(map(Numbers, self.objects.values()))
-                self._saved = [(place, place.save()) for place in places]
-                self.size = len(places)
+            if _find_tensors(arguments, known, tensors := dict[int, Tensor]()):  # the usual case
+                self._saved = [(place, place.save()) for place in map(Numbers, tensors.values())]
+                self.objects, self.size = tensors, len(tensors)
                 return
         self._snapshot = Snapshot(reach := Reach(Purpose.ARGUMENTS, known))
         self._snapshot.add(arguments)
         self.objects, self.size = dict(reach.found), reach.size
         self.shared, self.opaque = reach.met, reach.opaque
 
-    def _take_tensors(self, items: Collection[Any], known: Sequence[Container[int]]) -> bool:
-        """Says whether these are nothing but constants, plain tensors and small tuples of them."""
-        for x in items:
-            if type(x) is Tensor:
-                is_special = vars(x) or x.requires_grad or x.is_nested or x.is_inference()
-                if is_special or any(id(x) in ids for ids in known):
-                    return False
-                self.objects[id(x)] = x
-            elif type(x) is tuple:
-                if len(x) > _MAX_TUPLE or tuple in map(type, x) or not self._take_tensors(x, known):
-                    return False
-            elif type(x) not in _CONSTANTS:
-                return False
-        return True
-
     def show_code(self, shared: Snapshot) -> None:
-        """Extend the model's snapshot by the code in these, such as an environment's class."""
+        """Add the code among the arguments, such as their classes, to the model's snapshot."""
         if self._snapshot is None:
             return
         reach = self._snapshot.reach
@@ -69,12 +55,12 @@ class SavedArguments:
             elif not shared.reach.has_read(x.__code__, x.__globals__):
                 shared.add_code(x.__code__, x.__globals__)
 
-    def items(self) -> Iterable[tuple[Place[Any], object]]:
-        """Each place, with what it held."""
+    def items(self) -> Iterable[tuple[Place[object], object]]:
+        """Return each place in the arguments, with what it held at the start."""
         return self._snapshot.items() if self._snapshot else self._saved
 
-    def changed(self) -> list[tuple[Place[Any], object]]:
-        """Those of the items that hold something else now."""
+    def changed(self) -> list[tuple[Place[object], object]]:
+        """Return the places that have changed, each with what it held at the start."""
         if self._snapshot:
             return [(place, old) for place, old, _ in self._snapshot.changes()]
         with without_function_modes():
@@ -88,3 +74,24 @@ class SavedArguments:
         with without_function_modes():
             for place, old in self.changed():
                 place.put(old)
+
+
+def _find_tensors(
+    items: Collection[object], known: Sequence[Container[int]], found: dict[int, Tensor]
+) -> bool:
+    """Tell whether the items are just constants, plain tensors and small tuples of those.
+
+    Such arguments need no search. Their tensors are added to `found`, by id.
+    """
+    for x in items:
+        if type(x) is Tensor:
+            is_special = vars(x) or x.requires_grad or x.is_nested or x.is_inference()
+            if is_special or any(id(x) in ids for ids in known):
+                return False
+            found[id(x)] = x
+        elif type(x) is tuple:
+            if len(x) > _MAX_TUPLE or tuple in map(type, x) or not _find_tensors(x, known, found):
+                return False
+        elif type(x) not in _CONSTANTS:
+            return False
+    return True

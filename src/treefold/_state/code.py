@@ -1,4 +1,4 @@
-"""What can be told of a function from its compiled code, without running it.
+"""Tell what a function may do from its bytecode, without running it.
 
 Every answer errs on the safe side: code may do less than is reported here, and never more.
 """
@@ -15,34 +15,29 @@ from types import CodeType, ModuleType
 import numpy as np
 import torch
 
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 FRAMEWORKS = frozenset(["numpy", "torch", "treefold", "greenlet"])
 """The packages whose own state is none of the model's."""
 
 _BETWEEN_THREADS = "threading", "thread", "queue", "concurrent", "asyncio"
 _BY_NAME = frozenset(["getattr", "hasattr", "setattr", "delattr"])
 _LISTS_ATTRIBUTES = frozenset(["vars", "__dict__"])
-_BY_ANY_NAME = _LISTS_ATTRIBUTES.union(
-    ["__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple", "globals", "exec"]
+_BY_ANY_NAME = _LISTS_ATTRIBUTES | words(
+    "__getattribute__ attrgetter methodcaller asdict astuple globals exec"
 )
-_SETS_GENERATOR = frozenset(
-    [
-        "seed",
-        "manual_seed",
-        "manual_seed_all",
-        "set_rng_state",
-        "set_rng_state_all",
-        "fork_rng",
-        "set_state",
-        "setstate",
-        "set_bit_generator",
-        "bit_generator",
-    ]
+SETS_GENERATOR = words(
+    "seed manual_seed manual_seed_all set_rng_state set_rng_state_all fork_rng set_state setstate "
+    "set_bit_generator bit_generator"
 )
 _GLOBAL_GENERATORS = torch, torch.random, torch.cuda, torch.default_generator, np.random, random
 _SEEDERS = {
     id(function): function
     for owner in (*_GLOBAL_GENERATORS, torch.mps, torch.xpu)
-    for name in _SETS_GENERATOR & set(dir(owner))
+    for name in SETS_GENERATOR & set(dir(owner))
     if (function := getattr(owner, name))
 }
 _IMPORT, _HANDLER = dis.opmap["IMPORT_NAME"], dis.opmap["PUSH_EXC_INFO"]
@@ -55,7 +50,7 @@ def package_of(module: object) -> str:
 
 
 def is_standard(module: object) -> bool:
-    """Whether a module's name is that of a part of Python itself."""
+    """Tell whether a module's name belongs to Python's standard library."""
     return package_of(module) in sys.stdlib_module_names
 
 
@@ -64,13 +59,13 @@ def is_framework(module: object) -> bool:
 
 
 def is_between_threads(module: object) -> bool:
-    """Whether a module's name is that of Python's locks, queues, events or futures."""
+    """Tell whether a module's name is that of Python's locks, queues, events or futures."""
     return package_of(module).lstrip("_") in _BETWEEN_THREADS
 
 
 @lru_cache(maxsize=4096)
 def is_installed(module: str) -> bool:
-    """Whether a module's name is that of a part of Python or of an installed package."""
+    """Tell whether a module's name belongs to Python itself or to an installed package."""
     file = getattr(sys.modules.get(module), "__file__", "")
     return is_standard(module) or "-packages" in str(file)
 
@@ -84,7 +79,7 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 @lru_cache(maxsize=2**14)
 def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that it mentions, also in strings such as "{0.size}"."""
+    """Return the globals and attributes that code mentions, also in strings like "{0.size}"."""
     names: set[str] = set()
     for part in _with_inner(code):
         names.update(filter(str.isidentifier, part.co_names))  # others are a tool's additions
@@ -97,7 +92,7 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 @lru_cache(maxsize=2**14)
 def computes_names(code: CodeType) -> bool:
-    """Whether it may use an attribute that it does not mention, as `getattr(x, name)` does."""
+    """Tell whether code may use an attribute that it does not mention, as by `getattr`."""
     for part in _with_inner(code):
         if not _BY_ANY_NAME.isdisjoint(part.co_names):
             return True
@@ -111,12 +106,12 @@ def computes_names(code: CodeType) -> bool:
 
 
 def lists_attributes(code: CodeType) -> bool:
-    """Whether it may go through the dictionary in which an object keeps its attributes."""
+    """Tell whether code may go through an object's `__dict__`."""
     return not _LISTS_ATTRIBUTES.isdisjoint(names_in(code))
 
 
 def _is_whole_argument(*steps: dis.Instruction) -> bool:
-    """Whether these load a string, and then call or load a constant default."""
+    """Tell whether instructions load a string, and then call or load a constant default."""
     return (
         [x.opname for x in steps[:1]] == ["LOAD_CONST"]
         and type(steps[0].argval) is str
@@ -127,7 +122,7 @@ def _is_whole_argument(*steps: dis.Instruction) -> bool:
 
 @lru_cache(maxsize=2**14)
 def catches(code: CodeType) -> bool:
-    """Whether it may go on after an exception, as by an `except` clause or by `suppress`."""
+    """Tell whether code may go on after an exception, by an `except` clause or `suppress`."""
     for part in _with_inner(code):
         if "suppress" in part.co_names or part.co_name == "__exit__":
             return True
@@ -140,43 +135,43 @@ def catches(code: CodeType) -> bool:
 
 
 def compares(code: CodeType) -> bool:
-    """Whether it has a comparison such as `step > 100`."""
+    """Tell whether code has a comparison such as `step > 100`."""
     return any(_COMPARE in part.co_code[::2] for part in _with_inner(code))
 
 
 @lru_cache(maxsize=2**14)
 def imports(code: CodeType) -> frozenset[str]:
-    """The modules that it imports by itself."""
+    """Return the names of the modules that the code's own `import` statements load."""
     parts = [x for x in _with_inner(code) if _IMPORT in x.co_code[::2]]
     steps = [step for part in parts for step in dis.get_instructions(part)]
     return frozenset(step.argval for step in steps if step.opcode == _IMPORT)
 
 
 def assigns(code: CodeType, name: str) -> bool:
-    """Whether it has a statement that assigns or deletes a variable by this name."""
+    """Tell whether code assigns or deletes a variable or attribute with this name."""
     steps = [step for part in _with_inner(code) for step in dis.get_instructions(part)]
     return any(x.argval == name and x.opname.startswith(("STORE", "DELETE")) for x in steps)
 
 
 def sets_a_generator(code: CodeType) -> bool:
-    """Whether it may seed any random generator, or restore the state of one."""
-    return not _SETS_GENERATOR.isdisjoint(names_in(code))
+    """Tell whether code may seed any random generator, or restore the state of one."""
+    return not SETS_GENERATOR.isdisjoint(names_in(code))
 
 
 def is_seeder(x: object) -> bool:
-    """Whether this is a function that seeds a global generator, or restores its state."""
+    """Tell whether `x` is a function that seeds a global generator, or restores its state."""
     return id(x) in _SEEDERS
 
 
 def seeds(code: CodeType, variables: Mapping[str, object]) -> bool:
-    """Whether it mentions such a function as an attribute. `variables` are those that it sees."""
+    """Tell whether code that sees `variables` may set a global generator via an attribute."""
     for part in filter(sets_a_generator, _with_inner(code)):
         if not {"torch", "numpy", "random"}.isdisjoint(map(package_of, imports(part))):
             return True
         owner: object = None
         for step in dis.get_instructions(part):
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                if step.argval in _SETS_GENERATOR and _is_global_generator(owner):
+                if step.argval in SETS_GENERATOR and any(owner is x for x in _GLOBAL_GENERATORS):
                     return True
                 owner = vars(owner).get(step.argval) if isinstance(owner, ModuleType) else None
                 if is_seeder(owner):
@@ -184,7 +179,3 @@ def seeds(code: CodeType, variables: Mapping[str, object]) -> bool:
             elif step.opname != "EXTENDED_ARG":
                 owner = variables.get(step.argval) if type(step.argval) is str else None
     return False
-
-
-def _is_global_generator(x: object) -> bool:
-    return any(x is owner for owner in _GLOBAL_GENERATORS)

@@ -21,6 +21,7 @@ _GLOBALS = {"__name__": __name__, "is_": is_, "UNASSIGNED": UNASSIGNED}
 
 
 def all_hold(conditions: Iterable[Condition]) -> Test:
+    """Return a function that tells whether all the conditions hold when it is called."""
     rest, tests = iter(conditions), list[Test]()
     while (part := list(islice(rest, _PER_FUNCTION))) or not tests:
         code = _compiled(tuple([(x[0], len(x) - 1) for x in part]))
@@ -30,7 +31,7 @@ def all_hold(conditions: Iterable[Condition]) -> Test:
 
 @lru_cache(maxsize=1024)
 def _compiled(templates: tuple[tuple[str, int], ...]) -> CodeType:
-    """The code of a function that takes the operands of all these, each with how many it has."""
+    """Compile the conjunction of templates, each of which comes with its operand count."""
     names = (f"x{i}" for i in count())
     operands = [list(islice(names, size)) for _, size in templates]
     terms = [text.format(*own) for (text, _), own in zip(templates, operands, strict=True)]

@@ -5,7 +5,7 @@ Probes, `check` and `explain` all run operations more often than a loop would.
 
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -27,14 +27,14 @@ from treefold._torch.random_state import RandomState
 
 
 class DryRun(TorchFunctionMode):
-    """What was seen during `dry_run`. As a mode, it gives torch calls the copies of buffers."""
+    """The record of a `dry_run`, and the mode that gives torch calls copies of buffers."""
 
     def __init__(self, swaps: bool, generators: PrivateGenerators) -> None:
         self._generators = generators
-        self._swaps, self._stand_ins = swaps, dict[int, Tensor]()
-        self.functions: set[Any] = set()
+        self._swaps, self._copy_of = swaps, dict[int, Tensor]()
+        self.functions: set[object] = set()
         self.tensors: set[int] = set()
-        """Unless it swaps: the torch functions that were called, and the ids of their tensors."""
+        """The torch functions called and the ids of their arguments. Empty with `swaps`."""
         self.modules: dict[int, nn.Module] = {}
         """Every module that was named or called, by id."""
         self.random = False
@@ -48,7 +48,7 @@ class DryRun(TorchFunctionMode):
         self._gradients: dict[int, Tensor | None] = {}
 
     def protect(self, root: nn.Module) -> None:
-        """Give the module copies of its buffers. Copying values back would spoil live graphs."""
+        """Copy a module's buffers for the run. Restoring values would spoil live graphs."""
         if id(root) in self.modules:
             return
         for module in root.modules():
@@ -60,8 +60,8 @@ class DryRun(TorchFunctionMode):
                 self._generators.lazy.append(module)
             for name, buffer in module._buffers.items():
                 if buffer is not None and not is_lazy(buffer):
-                    copy = self._stand_ins.get(id(buffer))
-                    copy = self._stand_ins[id(buffer)] = buffer.clone() if copy is None else copy
+                    copy = self._copy_of.get(id(buffer))
+                    copy = self._copy_of[id(buffer)] = buffer.clone() if copy is None else copy
                     # No function mode sees the calls that TorchScript makes.
                     if self._swaps or isinstance(module, torch.jit.ScriptModule):
                         self._made[id(copy)] = copy
@@ -69,7 +69,13 @@ class DryRun(TorchFunctionMode):
                     self._copies[id(copy)] = copy, buffer
                     self._swapped.append((module, name, buffer))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         self.functions.add(func)
         if func in (Tensor.backward, torch.autograd.backward):
             for key, x in self._weights.items():
@@ -82,24 +88,26 @@ class DryRun(TorchFunctionMode):
         return self.original(result)
 
     def _given(self, x: Any) -> Any:
+        """Note an argument of a torch call, and replace each buffer in it by its copy."""
         if type(x) in (tuple, list):
             return type(x)(map(self._given, x))
         self.tensors.add(id(x))
         if isinstance(x, nn.Parameter):
             self._weights[id(x)] = x
-        return self._stand_ins.get(id(x), x)
+        return self._copy_of.get(id(x), x)
 
-    def original(self, x: Any) -> Any:
-        """The buffer that this was a copy of, or else itself."""
+    def original(self, x: object) -> object:
+        """Return the buffer that `x` is a copy of, or else `x` itself."""
         return self._copies.get(id(x), (x, x))[1]
 
     def has_changed_buffers(self) -> bool:
-        """Whether the code has written to the copy of any buffer."""
+        """Tell whether the code has written to the copy of any buffer."""
         with without_function_modes():
             pairs = [x for x in self._copies.values() if x[0].layout == torch.strided]
             return not all(x.is_meta or are_identical(x, original) for x, original in pairs)
 
     def restore(self) -> None:
+        """Put back the weights' gradients and the modules' buffers."""
         for key, gradient in self._gradients.items():
             self._weights[key].grad = gradient
         others_ran = bool(self._swapped and self._generators.others_ran())

@@ -17,7 +17,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._state.code import assigns, is_between_threads, is_framework, is_standard, package_of
+from treefold._state.code import (
+    SETS_GENERATOR,
+    assigns,
+    is_between_threads,
+    is_framework,
+    is_standard,
+    package_of,
+    words,
+)
 from treefold._state.dry_run import DryRun
 from treefold._state.places import Contents, Numbers
 from treefold._state.reach import Reach
@@ -36,58 +44,14 @@ from treefold._torch.internals import (
 Result = TypeVar("Result")
 
 # Python's C modules that compute only from their arguments, and change nothing but those.
-_PURE = frozenset(
-    [
-        "builtins",
-        "math",
-        "cmath",
-        "itertools",
-        "collections",
-        "functools",
-        "operator",
-        "re",
-        "abc",
-        "bisect",
-        "heapq",
-        "struct",
-        "string",
-        "contextvars",
-        "weakref",
-        "typing",
-        "types",
-        "decimal",
-        "json",
-        "hashlib",
-        "sha2",
-        "sha256",
-        "md5",
-        "zlib",
-        "binascii",
-        "array",
-        "sre",
-        "unicodedata",
-        "codecs",
-        "statistics",
-        "symtable",
-        "opcode",
-        "warnings",
-        "thread",
-        "sys",
-    ]
+_PURE = words(
+    "builtins math cmath itertools collections functools operator re abc bisect heapq struct "
+    "string contextvars weakref typing types decimal json hashlib sha2 sha256 md5 zlib binascii "
+    "array sre unicodedata codecs statistics symtable opcode warnings thread sys"
 )
-_IMPURE = frozenset(
-    [
-        "print",
-        "input",
-        "open",
-        "breakpoint",
-        "start_new_thread",
-        "start_joinable_thread",
-        "setprofile",
-        "exit",
-    ]
+_IMPURE = words(
+    "print input open breakpoint start_new_thread start_joinable_thread setprofile exit"
 )
-_SETS_GENERATOR = frozenset(["manual_seed", "seed", "set_state"])
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
 _DRY_RUNS_OWN = frozenset([DryRun.protect.__code__, DryRun.restore.__code__])
@@ -95,15 +59,15 @@ _DRY_RUNS_OWN = frozenset([DryRun.protect.__code__, DryRun.restore.__code__])
 
 class Observed(NamedTuple, Generic[Result]):
     result: Result | None
-    """None if the run was stopped."""
+    """What the function returned, or None if the run was stopped."""
     effect: str
-    """What it does besides, as in "changes 'calls'". The empty string if nothing."""
+    """A description of its first side effect, such as "changes 'calls'", or ""."""
     changes: Sequence[Change]
     """What it changed in the snapshot, all of which has been undone."""
 
 
 class _Stop(BaseException):
-    """Ends the run. No `except Exception` of its own sees it."""
+    """Ends the run. It is no `Exception`, so that the user's code does not catch it."""
 
 
 def observe(
@@ -115,20 +79,20 @@ def observe(
     is_for_one: bool,
     may_stop: bool = True,
 ) -> Observed[Result]:
-    """Call a function, and extend the snapshot by all that its code reads.
+    """Call a function to find its side effects, and add all that it reads to the snapshot.
 
-    `shared` are tensors among its arguments that it must not write to, and `arguments` are objects
-    that the caller would expect to see changed. Code that `is_for_one` example is to be traced.
+    It must not write to the `shared` tensors or change the `arguments`. `is_for_one` means that it
+    is code for one example, which is to be traced. Without `may_stop` it runs on past an effect.
     """
     given = Snapshot(Reach(Purpose.ARGUMENTS, [snapshot.reach.found]))
     given.add(arguments)
-    watch, result = _Watch(snapshot, shared, is_for_one, may_stop), None
+    watch, result = _EffectDetector(snapshot, shared, is_for_one, may_stop), None
     others = OtherThreads()
     try:
         with suppress(_Stop), watch, watching_operators(watch), _profiled(watch.on_event):
             result = run()
     except Exception:
-        if not watch.effect:  # or else it is what became of the stop
+        if not watch.effect:  # otherwise the error came from stopping the run
             raise
     finally:
         changes = snapshot.changes()
@@ -145,7 +109,10 @@ def observe(
 
 
 def _hands_back(result: object, *before: Snapshot) -> str:
-    """A recorded call would return a copy, which the example's later changes would not reach."""
+    """Describe the effect of returning a mutable container that existed before, or return "".
+
+    A recorded call would return a copy, which the example's later changes would not reach.
+    """
     returned = Reach(Purpose.ARGUMENTS, [x.reach.found for x in before])
     with without_function_modes():
         returned.add([result])
@@ -155,8 +122,8 @@ def _hands_back(result: object, *before: Snapshot) -> str:
 
 
 @contextmanager
-def _profiled(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
-    before: Any = sys.getprofile()
+def _profiled(hook: Callable[[FrameType, str, object], None]) -> Iterator[None]:
+    before: object = sys.getprofile()
     sys.setprofile(hook)
     try:
         yield
@@ -166,8 +133,8 @@ def _profiled(hook: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
             before.enable()
 
 
-class _Watch(TorchFunctionMode):
-    """Sees each call of Python, of C, of a torch function and of an ATen operator."""
+class _EffectDetector(TorchFunctionMode):
+    """Looks for side effects in each call of Python, C, a torch function or an ATen operator."""
 
     def __init__(
         self, snapshot: Snapshot, shared: Sequence[Tensor], is_for_one: bool, may_stop: bool
@@ -185,13 +152,14 @@ class _Watch(TorchFunctionMode):
             raise _Stop
 
     def may_have_made(self, change: Change) -> bool:
+        """Tell whether the code that has run could have made this change."""
         name = change.place.key
         return not name or any(assigns(code, name) for code in self._passed)
 
-    def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+    def on_event(self, frame: FrameType, event: str, function: object) -> None:
         if self._is_in_kernel:
             pass
-        elif self._import is not None:  # which happens once, whoever asks for it
+        elif self._import is not None:  # an import happens only once, so it is no effect
             self._import = None if event == "return" and frame is self._import else self._import
         elif event == "call" and frame.f_code not in self._passed:
             self._before_code(frame)
@@ -216,7 +184,7 @@ class _Watch(TorchFunctionMode):
 
     def _before_c(self, frame: FrameType, function: BuiltinFunctionType) -> None:
         owner, name = function.__self__, function.__name__
-        if type(owner) is torch.Generator and name in _SETS_GENERATOR:
+        if type(owner) is torch.Generator and name in SETS_GENERATOR:
             if package_of(frame.f_globals.get("__name__")) != "treefold":
                 self._stop("sets a random generator")
             return
@@ -229,21 +197,28 @@ class _Watch(TorchFunctionMode):
             is_random = module == "_random"
             self._stop("draws random numbers with Python" if is_random else f"calls {name}")
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if facts(func).works_on_graph and (
             self._is_for_one or func.__name__ in _ACTS_IN_BACKWARD or self._is_shared(args[:1])
         ):
             self._stop("works on autograd's graph")
-        if func in (F.batch_norm, torch.batch_norm) and kwargs.get(
-            "training", args[5:6] == (True,)
-        ):
+        is_batch_norm = func in (F.batch_norm, torch.batch_norm)
+        if is_batch_norm and kwargs.get("training", args[5:6] == (True,)):
             keeps_statistics = args[1 if func is F.batch_norm else 3] is not None
             if keeps_statistics or not self._is_for_one:
                 self._stop("uses BatchNorm in training")
         return func(*args, **kwargs)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if op._schema.is_mutable:
             given = zip(op._schema.arguments, args, strict=False)
@@ -268,14 +243,14 @@ class _Watch(TorchFunctionMode):
 
 
 def _is_for_framework(frame: FrameType | None) -> bool:
-    """Whether torch, NumPy or treefold is running here, or has called Python's own library."""
+    """Tell whether a frame is torch's, NumPy's or treefold's, or a standard one they called."""
     while frame and is_standard(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame is None or is_framework(frame.f_globals.get("__name__"))
 
 
 def _is_own_work(frame: FrameType | None) -> bool:
-    """Whether a dry run has called this code of torch's, as it does to list a module's buffers."""
+    """Tell whether a frame is torch code that `DryRun` called, as to list a module's buffers."""
     while frame and package_of(frame.f_globals.get("__name__")) == "torch":
         frame = frame.f_back
     return frame is not None and frame.f_code in _DRY_RUNS_OWN
@@ -283,7 +258,7 @@ def _is_own_work(frame: FrameType | None) -> bool:
 
 @lru_cache(maxsize=4096)
 def _defining_module(kind: type, method: str) -> str:
-    """That of the class which has this method in C. Those of `type` itself are built in."""
+    """Return the module of the base class that implements a method in C, or "builtins"."""
     in_c = [
         x for x in kind.__mro__ if method in vars(x) and type(vars(x)[method]) is not FunctionType
     ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from treefold._torch.internals import without_function_modes
 
 
 def write_to_overlap(arguments: Sequence[SavedArguments]) -> bool:
-    """Whether one of these has changed where it overlaps another, as windows of a series do."""
+    """Tell whether an example has changed a view that overlaps another example's view."""
     with without_function_modes():
         views = [[x for x in own.items() if _is_view(x[0].holder)] for own in arguments]
         written = [[place.holder for place, old in own if not place.holds(old)] for own in views]
@@ -30,14 +29,14 @@ def write_to_overlap(arguments: Sequence[SavedArguments]) -> bool:
 
 
 def arrays_of_tensors(shared: Snapshot) -> list[tuple[Place[bytes], bytes]]:
-    """The arrays that share a tensor's memory, each with what it held.
+    """Return the watched arrays that share a tensor's memory, each with what it held.
 
     Recorded calls read that tensor later, and nothing tells torch of a write through the array.
     """
     with without_function_modes():
         lent = list(filter(is_lent, shared.reach.tensors)) if shared.reach.has_arrays else []
-        arrays: list[Any] = [x for x in shared.items() if type(x[0]) is Array] if lent else []
-        return [x for x in arrays if any(_overlap(x[0].holder, y) for y in lent)]
+        arrays = [x for x in shared.items() if type(x[0]) is Array] if lent else []
+        return [x for x in arrays if any(_overlap(x[0].holder, y) for y in lent)]  # type: ignore[misc]
 
 
 def _is_view(x: object) -> bool:
@@ -52,7 +51,7 @@ def _overlap(x: object, y: object) -> bool:
 
 
 def _addresses(x: object) -> tuple[int, int]:
-    """From its first byte to the one after its last."""
+    """Return the address of an array's or tensor's first byte, and the one after its last."""
     if isinstance(x, np.ndarray) and x.size:
         start, item, steps = x.ctypes.data, x.itemsize, x.strides
     elif isinstance(x, Tensor) and x.layout == torch.strided and x.numel():

@@ -12,7 +12,7 @@ import random
 from _thread import LockType
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from functools import partial
 from itertools import chain
@@ -22,28 +22,29 @@ from typing import Any, Final, Generic, TypeVar, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from treefold._ir.structure import is_plain
 from treefold._torch.compare import are_identical
 from treefold._torch.internals import tracked_version
 
-Saved = TypeVar("Saved")
+Saved = TypeVar("Saved", covariant=True)
 Descriptor = MemberDescriptorType | GetSetDescriptorType
-Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
+Container = list[object] | dict[object, object] | set[object] | deque[object]
 Generator = random.Random | np.random.RandomState | np.random.BitGenerator | torch.Generator
 
 MISSING: Final = object()
 """What a variable holds before it is assigned."""
 
 UNASSIGNED = AttributeError, ValueError, KeyError
-"""What reading one may raise then."""
+"""The errors that reading an unassigned variable may raise."""
 
 Condition = tuple[str, *tuple[object, ...]]
 """A Python expression with fields such as `{0}`, and then the objects that they stand for."""
 
 _MAX_COPIED = 2**22  # numbers in a tensor; a larger one is watched, but cannot be put back
-_MAX_BYTES = 2**13  # of a tensor whose numbers are read at every look
+_MAX_BYTES = 2**13  # of a tensor whose numbers are compared at every check
 
 
 class Place(ABC, Generic[Saved]):
@@ -54,33 +55,35 @@ class Place(ABC, Generic[Saved]):
     def __init__(self, holder: object, key: str = "") -> None:
         self.holder, self.key = holder, key
         self.is_bulk = False
-        """Whether it is data or code, of which there is too much to look at often."""
+        """Whether it is large data or code, which costs too much to check at every call."""
 
     @abstractmethod
-    def save(self) -> Saved: ...
+    def save(self) -> Saved:
+        """Return the present state, in the form that the other methods take as `saved`."""
 
     @abstractmethod
-    def holds(self, saved: Saved) -> bool:
-        """Whether it is as it was when this was saved."""
+    def holds(self, saved: Any) -> bool:
+        """Tell whether the state is still the one that was saved."""
 
     @abstractmethod
-    def put(self, saved: Saved) -> None: ...
+    def put(self, saved: Any) -> None:
+        """Restore the state that `save` returned."""
 
     @abstractmethod
-    def conditions(self, saved: Saved) -> list[Condition]:
-        """Some that are quick to test, and all hold only while it still holds what was saved."""
+    def conditions(self, saved: Any) -> list[Condition]:
+        """Return quick conditions that all hold only while the saved state is unchanged."""
 
     @property
     def cost(self) -> int:
-        """About how long those take, as a multiple of the time for one variable: some 25 ns."""
+        """The time that testing `conditions` takes, in units of one variable's 25 ns."""
         return 1
 
-    def can_put(self, saved: Saved) -> bool:
+    def can_put(self, saved: Any) -> bool:
         return True
 
 
 def same(new: object, old: object) -> bool:
-    """Whether no code could tell two values apart, other than by `is` on a number or string."""
+    """Tell whether two values are indistinguishable, except by `is` on a number or string."""
     return new is old or (type(new) is type(old) and is_plain(old) and repr(new) == repr(old))
 
 
@@ -91,7 +94,7 @@ class Variable(Place[object]):
 
     @abstractmethod
     def save(self) -> object:
-        """Its value, or `MISSING`."""
+        """Return the variable's value, or `MISSING`."""
 
     @abstractmethod
     def _write(self, value: object) -> None: ...
@@ -109,7 +112,7 @@ class Variable(Place[object]):
             self._delete()
 
 
-class Entry(Variable):
+class TableEntry(Variable):
     """A variable in a table, such as the `__dict__` of its holder."""
 
     __slots__ = ("_table",)
@@ -139,7 +142,7 @@ class Entry(Variable):
             type.__delattr__(cast(type, self.holder), self.key)
 
 
-class ModuleSetting(Entry):
+class ModuleSetting(TableEntry):
     """A global of Python's own, such as `sys.stdout`. Nothing is watched in what it holds."""
 
     __slots__ = ()
@@ -176,14 +179,14 @@ class Contents(Place[list[object]]):
     """The items of a list, set or deque, or the keys and then the values of a dictionary."""
 
     __slots__ = ("_kind", "is_large")
+    holder: Container
 
     def __init__(self, holder: Container) -> None:
         super().__init__(holder)
         # The built-in class is used throughout, since a subclass may count or refuse accesses.
-        kind: Any = next(x for x in type(holder).__mro__ if x in _CONTAINERS)
-        self._kind = kind
+        self._kind: Any = next(x for x in type(holder).__mro__ if x in _CONTAINERS)
         self.is_large = False
-        """Whether it is bulk only for its size, which alone is then looked at often."""
+        """Whether it is bulk only because of its length, which quick checks still compare."""
 
     @property
     def size(self) -> int:
@@ -191,7 +194,7 @@ class Contents(Place[list[object]]):
 
     @property
     def views(self) -> tuple[Iterable[object], ...]:
-        kind, holder = self._kind, cast(Container, self.holder)
+        kind, holder = self._kind, self.holder
         if isinstance(holder, dict):
             return kind.keys(holder), kind.values(holder)
         return (holder if type(holder) is kind else _Items(partial(kind.__iter__, holder)),)
@@ -203,9 +206,8 @@ class Contents(Place[list[object]]):
     def same_size(self) -> Condition:
         if type(self.holder) is not self._kind:
             return "{0}({1}) == {2}", self._kind.__len__, self.holder, self.size
-        return (
-            ("len({0}) == {1}", self.holder, self.size) if self.size else ("not {0}", self.holder)
-        )
+        size = self.size
+        return ("len({0}) == {1}", self.holder, size) if size else ("not {0}", self.holder)
 
     def conditions(self, saved: object) -> list[Condition]:
         views = self.views if self.size else ()
@@ -236,15 +238,15 @@ _CONTAINERS = frozenset([list, dict, OrderedDict, set, deque])
 
 
 class _Items:
-    def __init__(self, iterate: Callable[[], Any]) -> None:
+    def __init__(self, iterate: Callable[[], Iterator[object]]) -> None:
         self._iterate = iterate
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[object]:
         return self._iterate()
 
 
 class Gauge(Place[object]):
-    """State that is not made of Python objects. It is read as a value, and compared by equality."""
+    """State that is not made of Python objects. A function reads it, and `==` compares it."""
 
     __slots__ = ("_write", "read")
 
@@ -279,13 +281,13 @@ class Array(Place[bytes]):
     """The numbers in a NumPy array."""
 
     __slots__ = ()
-    holder: np.ndarray[Any, Any]
+    holder: NDArray[np.generic]
 
     def save(self) -> bytes:
         return np.ndarray.tobytes(self.holder)
 
     def holds(self, saved: bytes) -> bool:
-        """It compares in place, since a copy of a large array takes several times as long."""
+        """Compare in place, since copying a large array takes several times as long."""
         memory = np.ascontiguousarray(self.holder).reshape(-1).view(np.uint8).data
         return len(saved) == len(memory) and saved.startswith(memory)
 
@@ -307,7 +309,7 @@ class Array(Place[bytes]):
 
 
 class Numbers(Place[tuple[int, Tensor | None]]):
-    """The numbers in a tensor, known by its version. Of one that is no weight, also by a copy."""
+    """The numbers in a tensor. A weight is compared by version, and most others with a copy."""
 
     __slots__ = ("_is_copied",)
     holder: Tensor
@@ -329,7 +331,7 @@ class Numbers(Place[tuple[int, Tensor | None]]):
 
     @property
     def is_costly(self) -> bool:
-        """Whether many numbers must be compared, since NumPy can reach them."""
+        """Whether the tensor is large and must be compared in full, as NumPy can write to it."""
         x = self.holder
         return self._is_copied and x.nbytes > _MAX_BYTES and is_lent(x)
 
@@ -354,13 +356,13 @@ class Numbers(Place[tuple[int, Tensor | None]]):
 
 
 def is_lent(x: Tensor) -> bool:
-    """Whether NumPy may have its memory too, which then cannot be resized."""
+    """Tell whether a tensor may share its memory with NumPy, which makes it unresizable."""
     is_plain_tensor = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
     return is_plain_tensor and x.is_cpu and not x.untyped_storage().resizable()
 
 
 def _bytes(x: Tensor) -> object:
-    """Asking for a NumPy array would fix the size of the tensor's memory for good."""
+    """Return a tensor's bytes, or else its version. `numpy()` would make it unresizable."""
     is_one_block = x.is_cpu and x.is_contiguous()
     return ctypes.string_at(x.data_ptr(), x.nbytes) if is_one_block else tracked_version(x)
 
@@ -369,7 +371,7 @@ _traits = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def of_traits(x: Tensor) -> Gauge:
-    """All that a trace or a probe knows of a tensor whose numbers it reads when it runs."""
+    """Watch a tensor's shape, dtype, device and `requires_grad`: all that a trace depends on."""
     return Gauge(x, partial(_traits, x))
 
 
@@ -378,7 +380,7 @@ def of_attributes(x: object, *names: str) -> Gauge:
 
 
 def of_buffer(x: io.StringIO | io.BytesIO) -> Gauge:
-    """A file in memory."""
+    """Watch the contents and the position of a file in memory."""
 
     def write(saved: tuple[Any, int]) -> None:
         x.seek(0)
@@ -389,25 +391,20 @@ def of_buffer(x: io.StringIO | io.BytesIO) -> Gauge:
 
 
 class Held(Gauge):
-    """Whether a lock is taken. An example that has it lets it go when it is unwound."""
+    """The state of a lock. Putting it back does nothing, as unwinding an example releases it."""
 
     def __init__(self, lock: LockType) -> None:
         super().__init__(lock, lock.locked, lambda _: None)
 
 
 def of_logger(x: logging.Logger) -> Gauge:
-    """All that decides which messages it passes over."""
+    """Watch the settings that decide which messages a logger drops."""
     return Gauge(x, lambda: (x.getEffectiveLevel(), x.disabled, x.manager.disable))
 
 
 def of_context_variable(x: ContextVar[object]) -> Gauge:
-    """Its value is read along with its id, so that two are never asked whether they are equal."""
+    """Watch a context variable. Its value's id comes first, so that `__eq__` is never called."""
     return Gauge(x, lambda: (id(value := x.get(None)), value), lambda saved: x.set(saved[1]))
-
-
-def of_foreign(x: ctypes.Array[Any]) -> Gauge:
-    """The memory of one of C's types, such as a value that processes share."""
-    return Gauge(x, partial(bytes, x))
 
 
 def of_generator(x: Generator) -> Gauge:
@@ -428,7 +425,7 @@ def of_generator(x: Generator) -> Gauge:
 
 
 def global_generators() -> dict[str, Generator]:
-    """Those behind the functions of `torch`, `numpy.random` and `random`, by those names."""
+    """Return the generators behind `torch`, `numpy.random` and `random`, by name."""
     on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return {
         "torch.default_generator": torch.default_generator,

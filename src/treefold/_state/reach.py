@@ -1,4 +1,4 @@
-"""The places that some code can reach: which each kind of object has, and what it leads on to."""
+"""Open each class of object for a search: find its places, and the objects that it holds."""
 
 import array
 import contextvars
@@ -34,6 +34,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -41,11 +42,7 @@ from treefold._device.staged import Staged
 from treefold._ir.structure import is_plain
 from treefold._ir.values import Placeholder
 from treefold._state import places
-from treefold._state.code import (
-    is_between_threads,
-    is_installed,
-    package_of,
-)
+from treefold._state.code import is_between_threads, is_installed, package_of
 from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
 from treefold._state.tables import GRADIENT, VariableTable, dictionary_of, slots_of
@@ -77,17 +74,20 @@ _MEMBERS = "_parameters", "_buffers", "_modules"
 
 
 class Wraps:
-    """One of treefold's own objects that holds some of the user's. Its own state is not watched."""
+    """A base for treefold's objects that hold some of the user's. Only the latter are watched."""
 
     _is_operation = False
     _needs_recorder = False
     """Whether it cannot run as plain Python, and so has no loop to fall back on."""
 
     def _wrapped(self) -> Iterable[object]:
+        """Return the user's objects that this one holds."""
         raise NotImplementedError
 
 
 class Reach(Search):
+    """A search that knows where each class of object keeps its state."""
+
     @property
     def _max_items(self) -> int:
         return _MAX_ITEMS_OF_OPERATION if self.purpose is Purpose.OPERATION else _MAX_ITEMS
@@ -116,11 +116,9 @@ class Reach(Search):
         elif issubclass(kind, nn.Module):
             self._open_module(x)
         elif kind in weakref.ProxyTypes:
-            self._meet(_behind(x), x, "", is_bulk)
-        elif kind.__module__ == "contextlib" and issubclass(
-            kind, ContextDecorator
-        ):  # which starts afresh for each call
-            self._meet(getattr(x, "func", None), x, "", is_bulk)
+            self._meet(_referent(x), x, "", is_bulk)
+        elif kind.__module__ == "contextlib" and issubclass(kind, ContextDecorator):
+            self._meet(getattr(x, "func", None), x, "", is_bulk)  # it starts afresh for each call
         elif package_of(kind.__module__) != "treefold":
             is_known = self._open_data(x, is_bulk)
             if not (self._open_attributes(x, is_bulk) or is_known):
@@ -146,7 +144,7 @@ class Reach(Search):
                 self._meet(item, holder, f"[{key!r:.40}]" if type(key) in ATOMS else "", is_bulk)
 
     def _open_data(self, x: Any, is_bulk: bool) -> bool:
-        """Says whether it is of a built-in class whose state is known."""
+        """Open `x` if it is of a built-in class whose state is known, and tell whether it is."""
         kind = type(x)
         if issubclass(kind, Tensor):
             self._open_tensor(x, is_bulk)
@@ -160,8 +158,8 @@ class Reach(Search):
             read, write = partial(copy.copy, x), partial(x.__setitem__, slice(None))
             self._keep(Gauge(x, read, write), is_bulk or len(x) > self._max_items)
         elif issubclass(kind, _FOREIGN):
-            if self.purpose is not Purpose.EXAMPLES:  # to which it is outside Python
-                self._keep(places.of_foreign(x), is_bulk)
+            if self.purpose is not Purpose.EXAMPLES:  # for examples, C's memory is outside Python
+                self._keep(Gauge(x, partial(bytes, x)), is_bulk)
         elif issubclass(kind, np.random.Generator):
             self._meet(x.bit_generator, x, "", is_bulk)
         elif issubclass(kind, places.Generator):
@@ -169,7 +167,7 @@ class Reach(Search):
         elif kind is CellType:
             self._keep_variable(Field(x, vars(CellType)["cell_contents"], ""), is_bulk)
         elif kind is contextvars.ContextVar:
-            if self.purpose is not Purpose.EXAMPLES:  # each of which has a context of its own
+            if self.purpose is not Purpose.EXAMPLES:  # each example has a context of its own
                 self._keep(places.of_context_variable(x), is_bulk)
                 self._meet(x.get(None), x, "", is_bulk)
         elif issubclass(kind, weakref.ref):
@@ -193,7 +191,7 @@ class Reach(Search):
         if x.requires_grad and x.is_leaf and self.purpose is not Purpose.WEAVE:
             self._add_table(VariableTable(x, GRADIENT, is_bulk))
 
-    def _open_array(self, x: np.ndarray[Any, Any], is_bulk: bool) -> None:
+    def _open_array(self, x: NDArray[np.generic], is_bulk: bool) -> None:
         self._keep_seldom(places.of_attributes(x, "shape", "dtype"))
         if x.dtype.hasobject:
             self._keep(Gauge(x, lambda: list(map(id, x.flat))), is_bulk or x.size > self._max_items)
@@ -207,7 +205,7 @@ class Reach(Search):
                 self.unwatched = f"{self.path(x)!r}, a writeable array that is too large to watch"
 
     def _open_attributes(self, x: object, is_bulk: bool) -> bool:
-        """Says whether it keeps any, in a dictionary or in slots."""
+        """Watch an object's `__dict__` and slots, and tell whether it has either."""
         kind: type = type(x)
         own, slots = dictionary_of(x), slots_of(kind)
         if isinstance(x, threading.local):  # which has a dictionary for each thread
@@ -225,7 +223,7 @@ class Reach(Search):
         return own is not None or bool(slots)
 
     def _open_cached(self, x: Any) -> None:
-        """A function under `lru_cache` may have been run before, and may be run again."""
+        """Watch an `lru_cache`, and read its function, which a cache hit would hide."""
         self._keep_seldom(Gauge(x, lambda: x.cache_info()[1:]))
         if type(inner := x.__wrapped__) is FunctionType:
             self._meet(inner, x, "", False)
@@ -252,6 +250,7 @@ class Reach(Search):
         self._meet_class(type(x))
 
     def _note_opaque(self, x: object) -> None:
+        """Note an object whose state cannot be seen from Python."""
         kind = type(x)
         name = f"{self.path(x) or 'an argument'!r}, a {kind.__name__}"
         if issubclass(kind, Iterator):
@@ -263,14 +262,14 @@ class Reach(Search):
 
 @lru_cache(maxsize=1024)
 def _has_no_state(kind: type) -> bool:
-    """Whether it never changes, or is there to reach files or threads, which nothing can undo."""
+    """Tell whether a class is immutable, or serves files or threads, which nothing can undo."""
     bases = [x for x in kind.__mro__ if x is not threading.local]
     is_shared = any(is_between_threads(x.__module__) for x in bases)
     return is_shared or issubclass(kind, _CONSTANT + _OUTSIDE)
 
 
-def _behind(proxy: Any) -> object:
-    """What a weak proxy stands for, or None if that is gone."""
+def _referent(proxy: object) -> object:
+    """Return the object behind a weak proxy, or None if it is gone."""
     try:
         return getattr(proxy.__sizeof__, "__self__", None)
     except ReferenceError:

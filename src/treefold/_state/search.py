@@ -7,6 +7,8 @@ operation is seen to run, which is more exact.
 The model's own code is all that is not installed, and the packages of its function and its layers.
 Any other package is a library. Its code is searched for names. Of its globals, only the numbers,
 flags and strings that other code may set as its attributes are watched.
+
+A place is *bulk* if it is large data, or code. Those cost too much to check at every call.
 """
 
 import copy
@@ -16,14 +18,8 @@ import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    FunctionType,
-    ModuleType,
-    NoneType,
-)
-from typing import Any, Self
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +46,7 @@ _NO_DATA = NoneType, Tensor, *CODE
 
 
 class Search(ABC):
-    """A search that can go on: its `places` grow as it is given more objects and code.
+    """An incremental search, whose `places` grow as it is given more objects and code.
 
     Torch's function modes must be off while it searches.
     """
@@ -58,49 +54,49 @@ class Search(ABC):
     def __init__(
         self, purpose: Purpose, known: Sequence[Container[int]] = (), enters_operations: bool = True
     ) -> None:
-        """The search stops at objects whose ids are `known`, and lists them in `met`.
+        """Start a search that stops at objects whose ids are `known`, and lists them in `met`.
 
-        Unless it `enters_operations`, it also stops at those that are marked.
+        Without `enters_operations`, it also stops at marked operations.
         """
         self._enters_operations = enters_operations
         self.purpose, self.usage, self._known = purpose, Usage(purpose), known
-        self.places: list[Place[Any]] = []
-        self.large: list[Place[Any]] = []
-        """Those of them that are bulk only for the size of their data."""
+        self.places: list[Place[object]] = []
+        self.large: list[Place[object]] = []
+        """The places that are bulk only because their data is large."""
         self.tables: list[VariableTable] = []
         self.roots: list[object] = []
         self.met: list[object] = []
         self.unread: list[FunctionType | type | ModuleType] = []
-        """The code that was met among arguments."""
+        """The functions, classes and modules among arguments, whose code was not searched."""
         self.found: dict[int, tuple[object, object, str]] = {}
-        """By id, each object with the one that it was found in, and its name or index there."""
+        """Maps each object's id to the object, its holder, and its name or index there."""
         self.met_again: set[int] = set()
-        """The ids of those that were found in other places too."""
+        """The ids of the objects that were reached in more than one way."""
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.unwatched = ""
-        """Something that could change unnoticed, if there is any."""
+        """A description of something that could change unnoticed, or ""."""
         self.opaque = ""
-        """Something whose state is kept outside Python, if there is any."""
+        """A description of something that keeps its state outside Python, or ""."""
         self.size = 0
         """About how many objects it has looked at."""
         self.has_arrays = False
         self.bulk_cost = 0
-        """What a look at all the bulk costs, in the units of `Place.cost`."""
+        """The cost of checking all bulk places, in the units of `Place.cost`."""
         self._packages: set[str] = set()  # the installed ones that are the model's own
         self._homes: set[str] = set()  # the modules of the classes that were met
         self._read: set[tuple[CodeType, int]] = set()
-        self._globals: dict[int, int] = {}  # by id, the place in `tables`
+        self._globals: dict[int, int] = {}  # the index in `tables`, by the id of the globals
         self._queue: deque[tuple[object, bool]] = deque()
         self._lazy: list[nn.Module] = []
         self._generators: list[Gauge] = []
         self._bytes = 0
 
     def copy(self) -> Self:
-        """One that can go on without changing this one."""
+        """Return a copy that can be extended without changing this search."""
         new = copy.copy(self)
         vars(new).update({name: copy.copy(x) for name, x in vars(self).items()})
-        new.usage, new.tables = self.usage.copy(), [x.copy() for x in self.tables]
+        new.usage, new.tables = copy.deepcopy(self.usage), [x.copy() for x in self.tables]
         return new
 
     def add(self, roots: Iterable[object]) -> None:
@@ -121,12 +117,12 @@ class Search(ABC):
         return (code, id(variables)) in self._read
 
     def add_code(self, code: CodeType, variables: Mapping[str, object]) -> None:
-        """Count code that is about to run, with its globals."""
+        """Extend the search by code that is about to run with these globals."""
         self._read_code(code, variables, {})
         self._search()
 
     def path(self, holder: object, key: str = "") -> str:
-        """How an object, or an attribute of it, was reached: as in `encoder.scales[0]`."""
+        """Return how an object or its attribute was reached, such as `encoder.scales[0]`."""
         parts = [key]
         while holder is not None and id(holder) in self.found:
             _, holder, label = self.found[id(holder)]
@@ -134,11 +130,12 @@ class Search(ABC):
         return ".".join(filter(None, parts[::-1])).replace(".[", "[")
 
     def watch_new_variables(self, tables: Iterable[VariableTable]) -> None:
-        """Give places to those that were created since the search. They are not followed."""
+        """Add places for variables created since the search, without following their values."""
         for table in tables:
             self.places += map(table.variable, table.take_in(self.usage.wanted(table)))
 
     def _meet(self, x: object, holder: object, label: str, is_bulk: bool) -> None:
+        """Queue an object to be opened, unless it is an atom, known or found already."""
         if type(x) in ATOMS or x is MISSING:
             return None
         if id(x) in self.found:
@@ -159,7 +156,7 @@ class Search(ABC):
                 self.unwatched = "more objects than can be watched for changes"
                 return queue.clear()
             names, has_widened = usage.new_names, usage.has_widened
-            usage.settle()
+            usage.new_names, usage.has_widened = set(), False
             for table in self.tables[:] if names or has_widened else ():
                 if has_widened or not table.variables.keys().isdisjoint(names):
                     self._follow(table)
@@ -167,7 +164,7 @@ class Search(ABC):
             self._watch_generators()
 
     def _watch_generators(self) -> None:
-        """Examples may draw from one generator in any order, unless they also set its state."""
+        """Watch the generators found. For examples, they matter only if code sets their state."""
         usage, is_for_examples = self.usage, self.purpose is Purpose.EXAMPLES
         if is_for_examples and usage.seeds and id(torch.default_generator) not in self.found:
             for name, x in places.global_generators().items():
@@ -177,15 +174,15 @@ class Search(ABC):
             self.places += self._generators
             self._generators = []
 
-    def _keep(self, place: Place[Any], is_bulk: bool) -> None:
+    def _keep(self, place: Place[object], is_bulk: bool) -> None:
         place.is_bulk = is_bulk
         self.bulk_cost += is_bulk and place.cost
         if is_bulk and (type(place) is Numbers or not isinstance(place.holder, _NO_DATA)):
             self.large.append(place)
         self.places.append(place)
 
-    def _keep_seldom(self, place: Place[Any]) -> None:
-        """Watch what hardly ever changes, such as a class, once for each batch of an operation."""
+    def _keep_seldom(self, place: Place[object]) -> None:
+        """For an operation, watch as bulk something that hardly ever changes, such as a class."""
         if self.purpose is Purpose.OPERATION:
             place.is_bulk = True
             self.places.append(place)
@@ -199,7 +196,7 @@ class Search(ABC):
             self._homes.add(kind.__module__)
             self._meet(kind, None, kind.__qualname__, False)
 
-    def _open_callable(self, x: Any, is_bulk: bool) -> None:
+    def _open_callable(self, x: object, is_bulk: bool) -> None:
         self.usage.seeds |= is_seeder(x)
         is_listed = is_bulk and self.purpose in (Purpose.EXAMPLES, Purpose.WEAVE)
         if is_listed and is_installed(str(getattr(x, "__module__", ""))):
@@ -266,6 +263,7 @@ class Search(ABC):
         self._follow(table)
 
     def _follow(self, table: VariableTable) -> None:
+        """Watch the variables of a table that have come to matter, and queue their values."""
         holder, is_running = table.holder, self.purpose is Purpose.OPERATION
         if not (holder is None or isinstance(holder, ModuleType | type)):
             for name in table.take_in(self.usage.wanted(table)):
@@ -291,13 +289,13 @@ class Search(ABC):
                     self._meet(vars(base).get("__init__"), base, "__init__", False)  # if called
 
     def _is_own(self, module: object) -> bool:
-        """Whether a module's name is that of the model's own code, or of code seen to run."""
+        """Tell whether a module's name is that of the model's own code, or of code seen to run."""
         if self.purpose is Purpose.OPERATION or not is_installed(str(module)):
             return True
         return package_of(module) in self._packages and not is_standard(module)
 
     def _is_far(self, x: object, user: object) -> bool:
-        """Whether it is code that an installed module has from another, and that may never run.
+        """Tell whether `x` is code that the installed module `user` imported and may never run.
 
         Following such imports would lead on to most of what is installed.
         """
@@ -309,5 +307,5 @@ class Search(ABC):
         return home != user and not (is_near and not isinstance(x, type))
 
     @abstractmethod
-    def _open(self, x: Any, is_bulk: bool) -> None:
-        """Keep an object's own places, and meet all that it holds."""
+    def _open(self, x: object, is_bulk: bool) -> None:
+        """Add an object's own places, and queue all that it holds."""

@@ -1,4 +1,4 @@
-"""What some places held at one moment: a way to see what has changed since, and to undo that.
+"""Save what some places hold, to see later what has changed and to undo that.
 
 >>> state = {"log": ["start"]}
 >>> before = Snapshot.of(Purpose.EXAMPLES, [state])
@@ -30,13 +30,13 @@ from treefold._torch.internals import without_function_modes
 
 
 class Change(NamedTuple):
-    place: Place[Any]
+    place: Place[object]
     old: object
     new: object
 
     @property
     def is_resize(self) -> bool:
-        """Whether a large container has another size, which even a quick look notices."""
+        """Whether a large container has changed its length, which even a quick check notices."""
         return _is_resized(self.place, self.old)
 
 
@@ -66,39 +66,35 @@ class Snapshot:
         return new
 
     def add(self, roots: Iterable[object]) -> None:
-        with self._lock, without_function_modes():
-            self._notice_new_variables()
-            self.reach.add(roots)
-            self._save_new()
+        """Watch all that these objects lead to as well."""
+        self._extend(lambda: self.reach.add(roots))
 
     def add_code(self, code: CodeType, variables: Mapping[str, object]) -> None:
-        with self._lock, without_function_modes():
-            self._notice_new_variables()
-            self.reach.add_code(code, variables)
-            self._save_new()
+        """Watch all that code with these globals may use as well."""
+        self._extend(lambda: self.reach.add_code(code, variables))
 
     def add_initialised(self) -> None:
-        """Take in the lazy modules that have got their weights since they were found."""
+        """Watch the lazy modules that have got their weights since they were found."""
+        self._extend(self.reach.add_initialised)
+
+    def add_places(self, places: Iterable[Place[object]]) -> None:
+        self._extend(lambda: self.reach.places.extend(places))
+
+    def _extend(self, search: Callable[[], None]) -> None:
         with self._lock, without_function_modes():
             self._notice_new_variables()
-            self.reach.add_initialised()
+            search()
             self._save_new()
 
-    def add_places(self, places: Iterable[Place[Any]]) -> None:
-        with self._lock, without_function_modes():
-            self._notice_new_variables()
-            self.reach.places += places
-            self._save_new()
-
-    def forget(self, places: Iterable[Place[Any]]) -> None:
-        """Stop watching these."""
+    def forget(self, places: Iterable[Place[object]]) -> None:
+        """Stop watching these places."""
         unwanted = set(places)
         kept = [x for x in self.items() if x[0] not in unwanted]
         self.reach.places, self._saved = [x for x, _ in kept], [x for _, x in kept]
         self._tests.clear()
 
     def look_often_at(self, is_wanted: Callable[[object], bool]) -> None:
-        """Take some large data out of the bulk, by its holders. Each is asked about only once."""
+        """Add large data to the quick checks if its holder `is_wanted`. Each is asked once."""
         with self._lock:
             large, self.reach.large = self.reach.large, []
             for place in large:
@@ -106,24 +102,24 @@ class Snapshot:
                     place.is_bulk = False
                     self._tests.clear()
 
-    def items(self) -> Iterator[tuple[Place[Any], object]]:
+    def items(self) -> Iterator[tuple[Place[object], object]]:
         return zip(self.reach.places, self._saved, strict=True)
 
     def name(self, change: Change) -> str:
         return self.reach.path(change.place.holder, change.place.key)
 
     def quick_test(self) -> Test:
-        """A function that is true only if all but the bulk is as it is now, which must be saved.
+        """Return a guard that fails once a place outside the bulk changes. None may have yet.
 
         It takes some 40 ns for each place, so it can guard every call of an operation.
         """
         if False not in self._tests:
             with self._lock, without_function_modes():
-                self._tests[False] = self._test(is_bulk=False)
+                self._tests[False] = all_hold(self._conditions(is_bulk=False))
         return self._tests[False]
 
     def changes(self, bulk: bool = True) -> list[Change]:
-        """The places that hold something else now. Without `bulk`, most of that is passed over."""
+        """Return the changes since the snapshot. Without `bulk`, most bulk places are skipped."""
         found: list[Change] = []
         if not (self._saved or self._sizes):
             return found
@@ -143,7 +139,7 @@ class Snapshot:
     def redo(self, changes: Iterable[Change]) -> None:
         self._put([(place, new) for place, _, new in changes])
 
-    def _put(self, items: Sequence[tuple[Place[Any], object]]) -> None:
+    def _put(self, items: Sequence[tuple[Place[object], object]]) -> None:
         with self._lock, without_function_modes():
             for place, saved in items:
                 place.put(saved)
@@ -151,7 +147,7 @@ class Snapshot:
                     RemovableHandle.next_id += 1  # by which quick tests know of new hooks
 
     def accept(self, changes: Sequence[Change]) -> None:
-        """Take these for how things should be. What they have brought into reach is not seen."""
+        """Make the new values the saved ones, without searching the objects that they hold."""
         if changes:
             self._is_outgrown = self._is_outgrown or any(map(self._leads_elsewhere, changes))
             new = {place: new for place, _, new in changes}
@@ -160,7 +156,7 @@ class Snapshot:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """A block in which all that can be put back is as it was saved."""
+        """Undo the changes that can be undone for the length of a block, and then redo them."""
         changes = [x for x in self.changes() if self.can_undo([x])]
         try:
             self.undo(changes)
@@ -169,7 +165,7 @@ class Snapshot:
             self.redo(changes)
 
     def renewed(self) -> "Snapshot | None":
-        """This one, brought up to date. None if other objects have come into reach."""
+        """Accept all changes and return `self`, or None if they call for a new search."""
         changes = self.changes()
         if self._is_outgrown or any(map(self._leads_elsewhere, changes)):
             return None
@@ -177,16 +173,17 @@ class Snapshot:
         return self
 
     def lasting(self, changes: Iterable[Change]) -> list[Change]:
-        """Those whose places do not hold the old values again."""
+        """Return the changes whose places have not gone back to their old values."""
         with self._lock, without_function_modes():
             return [x for x in changes if not x.place.holds(x.old)]
 
     def drop_gradients(self) -> None:
-        """Keep no weight's `grad` alive."""
+        """Forget the saved `grad` of each weight, so that the snapshot keeps none alive."""
         places = [(x, old) for x, old in self.items() if _is_gradient(x) and old is not None]
         self.accept([Change(place, old, None) for place, old in places])
 
     def _leads_elsewhere(self, change: Change) -> bool:
+        """Tell whether a change may alter which objects can be reached."""
         place, old, new = change
         if isinstance(place, Contents) and isinstance(old, list) and isinstance(new, list):
             return not all(map(is_plain, chain(old, new)))
@@ -212,7 +209,7 @@ class Snapshot:
             self._tests.clear()
 
     def _compare(self, is_bulk: bool) -> list[Change]:
-        """Look at each place. If none has changed, the test is made anew, to pass from now on."""
+        """Compare each place with its saved state. If none has changed, rebuild the guard."""
         self._notice_new_variables()
         found = [
             Change(place, old, place.save())
@@ -220,11 +217,8 @@ class Snapshot:
             if (is_bulk or not place.is_bulk or _is_resized(place, old)) and not place.holds(old)
         ]
         if not found:
-            self._tests[is_bulk] = self._test(is_bulk)
+            self._tests[is_bulk] = all_hold(self._conditions(is_bulk))
         return found
-
-    def _test(self, is_bulk: bool) -> Test:
-        return all_hold(self._conditions(is_bulk))
 
     def _conditions(self, is_bulk: bool) -> Iterator[Condition]:
         reach = self.reach
@@ -241,16 +235,16 @@ class Snapshot:
                 yield "len({0}) == {1}", table.variables, len(table.variables)
 
 
-def _is_gradient(place: Place[Any]) -> bool:
+def _is_gradient(place: Place[object]) -> bool:
     return place.key == "grad" and hasattr(type(place.holder), "grad_fn")
 
 
-def _is_resized(place: Place[Any], old: Any) -> bool:
+def _is_resized(place: Place[object], old: Any) -> bool:
     return type(place) is Contents and place.is_large and place.size * len(place.views) != len(old)
 
 
-def _is_without_hooks(place: Place[Any], saved: object, reach: Reach) -> bool:
-    """Whether it is a module's empty table of hooks, or the attribute that holds one."""
+def _is_without_hooks(place: Place[object], saved: object, reach: Reach) -> bool:
+    """Tell whether a place is a module's empty table of hooks, or the attribute holding one."""
     name = reach.found[id(place.holder)][2] if type(place) is Contents else place.key
     return name in HOOKS and not saved
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import MemberDescriptorType
 
-from treefold._state.places import Descriptor, Entry, Field, Variable
+from treefold._state.places import Descriptor, Field, TableEntry, Variable
 from treefold._torch.internals import GRAD
 
 
@@ -17,16 +17,16 @@ class VariableTable:
     variables: Mapping[str, object]
     is_bulk: bool = False
     names: set[str] | None = None
-    """The names that count here, unless they are those that any code mentions."""
+    """The names that matter in this table. None means all that any code mentions."""
     watched: frozenset[str] = frozenset()
-    """The names that have been taken in already."""
+    """The names that already have a place."""
 
     def copy(self) -> "VariableTable":
         names = None if self.names is None else set(self.names)
         return replace(self, names=names)
 
     def take_in(self, names: list[str]) -> list[str]:
-        """Count these as watched from now on, and give them back."""
+        """Mark these names as watched, and return them."""
         if names:
             self.watched = _interned(self.watched.union(names))
         return names
@@ -34,12 +34,12 @@ class VariableTable:
     def variable(self, name: str) -> Variable:
         if type(self.variables) is Slots:
             return Field(self.holder, self.variables[name], name)
-        return Entry(self.holder, self.variables, name)
+        return TableEntry(self.holder, self.variables, name)
 
 
 @lru_cache(maxsize=256)
 def _interned(names: frozenset[str]) -> frozenset[str]:
-    """A large model has thousands of tables with the same few names."""
+    """Return one shared copy of a set, since thousands of tables have the same few names."""
     return names
 
 
@@ -53,18 +53,12 @@ GRADIENT = Slots(grad=GRAD)
 @lru_cache(maxsize=1024)
 def slots_of(kind: type) -> Slots:
     bases = [x for x in kind.__mro__ if "__slots__" in vars(x)]
-    return Slots(
-        {
-            name: x
-            for base in bases
-            for name, x in vars(base).items()
-            if type(x) is MemberDescriptorType
-        }
-    )
+    members = [item for base in bases for item in vars(base).items()]
+    return Slots({name: x for name, x in members if type(x) is MemberDescriptorType})
 
 
 def dictionary_of(x: object) -> dict[str, object] | None:
-    """Its `__dict__`, found without running any of its own code."""
+    """Return an object's `__dict__` or None, without running any of the object's own code."""
     try:
         own = vars(x) if isinstance(x, threading.local) else object.__getattribute__(x, "__dict__")
     except AttributeError:

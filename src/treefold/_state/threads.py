@@ -12,13 +12,13 @@ from treefold._torch.threads import watch_other_threads
 
 
 class OtherThreads:
-    """Those that run from the moment when this is made."""
+    """Watches which other threads run, from the moment when it is made."""
 
     def __init__(self) -> None:
         self._have_run = watch_other_threads()
 
     def may_have_made(self, changes: Sequence[Change]) -> bool:
-        """Whether one has run meanwhile that can reach any of these places."""
+        """Tell whether a thread has run meanwhile that can reach any of the changed places."""
         threads = [x for x in self._have_run() if x is not None] if changes else []
         if any(map(_may_run_anything, threads)):
             return True
@@ -30,6 +30,6 @@ class OtherThreads:
 
 
 def _may_run_anything(thread: threading.Thread) -> bool:
-    """The main thread does, and so do those of a pool, whose work comes through a queue."""
+    """Tell whether a thread's work is unknown, as for the main thread or one of a pool."""
     target = vars(thread).get("_target")
     return thread is threading.main_thread() or is_standard(getattr(target, "__module__", ""))

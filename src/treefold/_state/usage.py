@@ -4,7 +4,6 @@ Code can use an attribute only by mentioning its name, or by computing one. So t
 matter are those whose names some code mentions, and all of them once some code computes a name.
 """
 
-import copy
 import re
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -15,7 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from treefold._state import code as reading
-from treefold._state.code import is_framework, is_standard
+from treefold._state.code import is_framework, is_standard, words
 from treefold._state.tables import GRADIENT, VariableTable
 
 HOOKS = frozenset(f"_{x}_{y}hooks" for x in ("forward", "backward") for y in ("", "pre_"))
@@ -25,32 +24,10 @@ _LISTS_MEMBERS = re.compile(
 )
 _CALLS_A_MODULE = re.compile(r"Module\.(_(wrapped_)?call_impl.*|__[gs]etattr__)")
 # These serve to make, copy or show an object. They mention all that it has, and take no part later.
-_UNUSED = frozenset(
-    f"__{x}__"
-    for x in [
-        "init",
-        "new",
-        "del",
-        "dict",
-        "doc",
-        "class",
-        "module",
-        "name",
-        "repr",
-        "dir",
-        "eq",
-        "hash",
-        "replace",
-        "getstate",
-        "setstate",
-        "reduce",
-        "reduce_ex",
-        "deepcopy",
-        "init_subclass",
-        "class_getitem",
-        "subclasshook",
-        "builtins",
-    ]
+_UNUSED = words(
+    "__init__ __new__ __del__ __dict__ __doc__ __class__ __module__ __name__ __repr__ __dir__ "
+    "__eq__ __hash__ __replace__ __getstate__ __setstate__ __reduce__ __reduce_ex__ __deepcopy__ "
+    "__init_subclass__ __class_getitem__ __subclasshook__ __builtins__"
 )
 _SETTINGS = int, float, str, tuple, list, dict, set, np.ndarray, Tensor, NoneType
 
@@ -61,7 +38,7 @@ class Purpose(Enum):
     EXAMPLES = auto()
     """All that a model's examples may read or change."""
     WEAVE = auto()
-    """The same, as far as a weave could freeze it: no gradients, and no global generators."""
+    """Like `EXAMPLES`, but without gradients and global generators, which no weave freezes."""
     OPERATION = auto()
     """What one operation is seen to use. Tensors count only by their types."""
     ARGUMENTS = auto()
@@ -77,26 +54,20 @@ class Usage:
         self._whole_classes: set[str] = set()
         self.new_names: set[str] = set()
         self.has_widened = False
-        """With `new_names`, what has come to count since `settle`."""
+        """Whether whole tables have come to matter. The search resets this and `new_names`."""
         self.catches = False
-        """Whether it may go on after an exception."""
+        """Whether the code may go on after an exception."""
         self.compares = False
-        """Whether it may compare a number with a threshold. This is only known of an operation."""
+        """Whether the code may compare a number with a threshold. Set only for an operation."""
         self.lists_attributes = False
-        """Whether it may go through an object's attributes without looking up their names."""
+        """Whether the code may go through an object's attributes without naming them."""
         self.seeds = False
-        """Whether it may seed a global random generator, or restore the state of one."""
+        """Whether the code may seed a global random generator, or restore the state of one."""
         self.sets_a_generator = False
-        """The same for any generator."""
-
-    def copy(self) -> "Usage":
-        return copy.deepcopy(self)
-
-    def settle(self) -> None:
-        self.new_names, self.has_widened = set(), False
+        """Whether the code may seed or restore any generator, global or not."""
 
     def widen(self) -> None:
-        """From now on every attribute counts."""
+        """Treat every attribute as used from now on."""
         self.has_widened |= not self._takes_all
         self._takes_all = True
 
@@ -107,7 +78,7 @@ class Usage:
         closure: Mapping[str, object],
         is_own: bool,
     ) -> None:
-        """Count some code, which has these globals. It `is_own` unless it is a library's."""
+        """Note what code with these globals may do. `is_own` is false for a library's code."""
         home, names = str(variables.get("__name__")), reading.names_in(code)
         if is_framework(home):
             return self._read_layer(code, home, variables)
@@ -128,7 +99,7 @@ class Usage:
         return None
 
     def _read_layer(self, code: CodeType, home: str, variables: Mapping[str, object]) -> None:
-        """Count code of torch's. Only its layers are given the model's objects to look into."""
+        """Note the names in framework code, if it is a layer's. No other looks into the model."""
         owner = variables.get(code.co_qualname.partition(".")[0])
         kind = owner if isinstance(owner, type) and issubclass(owner, nn.Module) else nn.Module
         is_layer = home.startswith(("torch.nn.", "torch.ao.", "treefold.nn."))
@@ -147,7 +118,7 @@ class Usage:
         self._names |= names
 
     def wanted(self, table: VariableTable) -> list[str]:
-        """The names in a table that count, and are not watched yet."""
+        """Return the names in a table that the code may use, and that are not watched yet."""
         holder, keys = table.holder, table.variables.keys()
         if table.names is not None:
             found = keys & table.names
@@ -165,7 +136,7 @@ class Usage:
         return sorted(map(str.__str__, found - table.watched - _UNUSED))
 
     def _used_unnamed(self, table: VariableTable) -> set[str]:
-        """A class's special methods; and if names are computed, its data, or that of a module."""
+        """Return a class's special methods and, if names are computed, the table's data too."""
         is_class = isinstance(table.holder, type)
         if not (is_class or self._takes_all):
             return set()
@@ -196,5 +167,5 @@ class Usage:
 
 @lru_cache(maxsize=1024)
 def _is_stock(kind: type) -> bool:
-    """Whether it has methods of torch's or NumPy's, whose code is not searched for names."""
+    """Tell whether a class has methods of torch's or NumPy's, which are not searched for names."""
     return any(is_framework(x.__module__) and x is not nn.Module for x in kind.__mro__)
