@@ -76,6 +76,7 @@ class Forecast:
             yield
         finally:
             _state.asked = outer
+        # In reverse, so that the first of several equal numbers counts.
         places = {_content(x): _Index(place) for place, x in reversed([*enumerate(numbers)])}
         known = dict(self._requests)  # another thread may be reading it
         for make, sizes in asked:

@@ -12,7 +12,7 @@ It has two forms, and makes one from the other when that is asked for:
 """
 
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Jagged:
         if not shapes.varying:
             rows = padded = padded if rows is None else rows
         self.shapes, self._rows, self._padded, self.clean = shapes, rows, padded, clean
-        self.memo: dict[Hashable, Any] = {}
+        self.memo: dict[object, Any] = {}
         """A cache for what rules have worked out from its numbers."""
 
     @staticmethod

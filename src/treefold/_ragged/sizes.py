@@ -236,8 +236,8 @@ class Shapes:
 
     def spread_by(self, function: Callable[..., Array], *sizes: object) -> Tensor:
         """Repeat `function(*sizes)` for each row of each call, by way of `from_sizes`."""
-        given = map(values_of, (*sizes, *self.axes))
-        return self._down(from_sizes(_Repeated(function, len(sizes)), self.device, *given)[0])
+        make, given = _Repeated(function, len(sizes)), map(values_of, (*sizes, *self.axes))
+        return self._down(from_sizes(make, self.device, *given)[0])  # type: ignore[arg-type]
 
     def first_rows(self, other: "Shapes") -> Tensor:
         """Return, for each row, where its call's rows start in a tensor of `other` shapes."""

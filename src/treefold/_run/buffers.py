@@ -153,7 +153,7 @@ class Buffers:
         """Return the tensors of these reads. A whole read gives the column itself, not a copy."""
         grad, tracked = torch.is_grad_enabled(), []
         writers: set[_Writer | None] = set()
-        tensors: list[Any] = []
+        tensors: list[Tensor | Jagged | None] = []
         for read in reads:
             type, whole, sources, part, sizes, _, pieces, _ = read
             if whole:
@@ -247,6 +247,11 @@ class GradientBuffers(dict[RowType, Tensor]):
         return self[type]
 
 
+_Job = tuple[
+    dict[RowType, Tensor], _Indices, PerPass[GradientBuffers], list[Column], list[Read], list[bool]
+]
+
+
 def _is_part(x: Tensor, buffer: Tensor | None) -> bool:
     return buffer is not None and (is_batched_by_vmap(x) or shares_memory(x, buffer))
 
@@ -255,11 +260,11 @@ class _Exchange(Function):
     """Stores columns, then gathers rows. If it stores any, its last result is a token."""
 
     @staticmethod
-    def forward(ctx: Any, job: Any, *columns_and_tokens: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, job: _Job, *columns_and_tokens: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         buffers, indices, gradients, columns, reads, constant = job
-        for (_, type, rows), tensor in zip(columns, columns_and_tokens, strict=False):
-            buffers[type][rows] = tensor
+        for (_, type, place), tensor in zip(columns, columns_and_tokens, strict=False):
+            buffers[type][place] = tensor
         tensors: list[Tensor] = []
         gathered = []
         for read in reads:

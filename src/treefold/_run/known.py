@@ -43,7 +43,7 @@ class KnownColumns(dict[int, Any]):
                 x, part = next(remaining), slice(start, start := start + size)
                 if not x.dtype.is_floating_point and sources and all(y in self for y in sources):
                     numbers = [y.ravel() for y in self._rows(read, part)]
-                    found.append((x.rows if type(x) is Jagged else x, np.concatenate(numbers)))
+                    found.append((x.rows if isinstance(x, Jagged) else x, np.concatenate(numbers)))
         return found
 
     def _rows(self, read: Read, part: slice) -> Iterator[Array]:

@@ -46,7 +46,7 @@ def _is_shared(node: Node) -> bool:
 
 
 def is_finite(x: Tensor) -> bool:
-    """Tell whether all numbers are finite. An overflowing sum gives False, which only costs time."""
+    """Tell whether the sum is finite. If it merely overflows, the False costs only time."""
     x = x.detach()
     dense = x.coalesce().values() if x.is_sparse else x
     return cmath.isfinite(dense.sum(dtype=torch.float32 if x.itemsize < 4 else None).item())

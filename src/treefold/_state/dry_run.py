@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,15 +80,17 @@ class DryRun(TorchFunctionMode):
             for key, x in self._weights.items():
                 self._gradients.setdefault(key, x.grad)
                 x.grad = None  # so that it is not added to in place
-        result = func(*self._given(args), **{k: self._given(x) for k, x in (kwargs or {}).items()})
+        result = func(
+            *map(self._given, args), **{k: self._given(x) for k, x in (kwargs or {}).items()}
+        )
         if self._swapped:
             self._made.update({id(x): x for x in tensors_among(result)})
         # `self.count += 1` assigns the result, and the module must go on holding the real buffer.
         return self.original(result)
 
-    def _given(self, x: Any) -> Any:
+    def _given(self, x: object) -> object:
         """Note an argument of a torch call, and replace each buffer in it by its copy."""
-        if type(x) in (tuple, list):
+        if type(x) is tuple or type(x) is list:
             return type(x)(map(self._given, x))
         self.tensors.add(id(x))
         if isinstance(x, nn.Parameter):

@@ -14,7 +14,7 @@ import threading
 import weakref
 from _thread import LockType
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ContextDecorator
 from functools import lru_cache, partial, partialmethod
 from itertools import chain
@@ -133,7 +133,7 @@ class Reach(Search):
         if not (is_bulk and is_global and len(items) > _MAX_FOLLOWED):
             self._meet_items(x, items, is_bulk)
 
-    def _meet_items(self, holder: object, items: Any, is_bulk: bool) -> None:
+    def _meet_items(self, holder: object, items: Sequence[object], is_bulk: bool) -> None:
         count = len(items)
         self.size += count // 16
         is_bulk = is_bulk or count > _MAX_FOLLOWED

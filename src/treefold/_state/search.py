@@ -5,8 +5,8 @@ uses. That code is either all that is met on the way, which covers whatever may 
 operation is seen to run, which is more exact.
 
 The model's own code is all that is not installed, and the packages of its function and its layers.
-Any other package is a library. Its code is searched for names. Of its globals, only the numbers,
-flags and strings that other code may set as its attributes are watched.
+Every other package is a library. Its code is searched for names. Of its globals, only the
+numbers, flags and strings that other code may set as its attributes are watched.
 
 A place is *bulk* if it is large data, or code. Those cost too much to check at every call.
 """
