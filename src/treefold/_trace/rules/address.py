@@ -5,7 +5,7 @@ a table with a line for each place that can be named, and one kernel reads or wr
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,21 +13,26 @@ from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._trace.rules.table import Operand
+
+Write = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes a table, the numbers of some of its lines and values for them, and returns a new table."""
 
 
 class Address:
+    """The places in `x` at which tensors of the shapes `at` are read or written.
+
+    `coordinates` has, for some dimensions of `x`, numbers that broadcast to the rows of `at`.
+    Each other dimension runs along the one of `at` that it `follows`: by default, the same one.
+    """
+
     def __init__(
         self,
-        x: Tensor | Jagged,
+        x: Operand,
         at: Shapes,
-        coordinates: Mapping[int, Any],
+        coordinates: Mapping[int, Tensor | int],
         follows: Mapping[int, int] | None = None,
     ) -> None:
-        """`x` is a tensor if all calls share it. `at` are the shapes of what is read or written.
-
-        `coordinates` has, for some dimensions of `x`, numbers that broadcast to the rows of `at`.
-        Each other one runs along the dimension of `at` that it `follows`: by default, the same.
-        """
         own = x.shapes if isinstance(x, Jagged) else Shapes(1, x.shape, x.device)
         self._rows: Any = x.rows if isinstance(x, Jagged) else x[None]
         self._own, self._at, coordinates = own, at, dict(coordinates)
@@ -42,7 +47,7 @@ class Address:
         self._kept, self._line = tuple(kept), tuple(kept.values())
         self._named = tuple(sorted(set(coordinates) - set(own.varying)))
 
-        number: Any = 0
+        number: Tensor | int = 0
         for dim, axis in zip(own.varying, own.axes, strict=True):
             first = dim == own.varying[0]
             number = coordinates[dim] if first else number * at.spread(axis) + coordinates[dim]
@@ -50,37 +55,34 @@ class Address:
             number = number + at.first_rows(own)
         for dim in self._named:
             number = number * own.row[dim] + coordinates[dim]
-        self._grid = [1 if d in kept else n for d, n in enumerate(at.row, -at.rank)]
+        grid = [1 if d in kept else n for d, n in enumerate(at.row, -at.rank)]
         if not isinstance(number, Tensor):
             number = torch.full((), number, device=at.device)
-        self.lines: Tensor = number.expand(at.total, *self._grid).flatten()
+        self._lines = number.expand(at.total, *grid).flatten()
 
-    def of(self, x: Any) -> "Address":
-        """The same places in another tensor of these shapes, or in none."""
+    def of(self, x: Operand | None) -> "Address":
+        """Return the same places in another tensor of these shapes. None lets go of the tensor."""
         new = copy.copy(self)
         new._rows = x.rows if isinstance(x, Jagged) else x if x is None else x[None]
         return new
 
-    def table(self) -> Tensor:
-        moved: Tensor = self._rows.movedim(self._named, tuple(range(1, len(self._named) + 1)))
-        return moved.reshape(moved.shape[: len(self._named) + 1].numel(), *self._line)
+    def _table(self) -> Tensor:
+        grid: Tensor = self._rows.movedim(self._named, tuple(range(1, len(self._named) + 1)))
+        return grid.reshape(grid.shape[: len(self._named) + 1].numel(), *self._line)
 
     def read(self) -> Jagged:
-        at, found = self._at, self.table().index_select(0, self.lines)
+        at, found = self._at, self._table().index_select(0, self._lines)
         if found.requires_grad and found.is_cpu:  # a strided gradient is added six times as slowly
             found.register_hook(_contiguous)
         rest = [n for dim, n in enumerate(at.row, -at.rank) if dim not in self._kept]
         grid = found.view(at.total, *rest, *self._line)
         return Jagged(at, grid.movedim(tuple(range(-len(self._kept), 0)), self._kept))
 
-    def as_lines(self, rows: Tensor) -> Tensor:
-        """What is to be written, which broadcasts to the rows of `at`, as lines of the table."""
+    def write(self, write: Write, rows: Tensor) -> Jagged:
+        """Return a copy of `x` with new values here. `rows` broadcast to the rows of `at`."""
         grid = rows.expand(self._at.total, *self._at.row)
-        moved = grid.movedim(self._kept, tuple(range(-len(self._kept), 0)))
-        return moved.reshape(len(self.lines), *self._line)
-
-    def from_table(self, table: Tensor) -> Jagged:
-        """A changed table, in the shapes of `x`."""
+        grid = grid.movedim(self._kept, tuple(range(-len(self._kept), 0)))
+        table = write(self._table(), self._lines, grid.reshape(len(self._lines), *self._line))
         own, named = self._own, self._named
         rest = [n for dim, n in enumerate(own.row, -own.rank) if dim not in named]
         grid = table.reshape(own.total, *[own.row[dim] for dim in named], *rest)
@@ -91,13 +93,13 @@ def _contiguous(gradient: Tensor | None) -> Tensor | None:
     return gradient if gradient is None else gradient.contiguous()
 
 
-def _spans(coordinates: Mapping[int, Any], dim: int) -> bool:
-    """Whether a coordinate changes along this dimension of the result."""
+def _spans(coordinates: Mapping[int, object], dim: int) -> bool:
+    """Tell whether a coordinate changes along this dimension of the result."""
     return any(isinstance(x, Tensor) and x.shape[dim] != 1 for x in coordinates.values())
 
 
 def rows_for(x: Any, out: Shapes) -> Any:
-    """An operand in a form that broadcasts to the rows of a result."""
+    """Return a `Jagged` as a tensor that broadcasts to the rows of `out`, and all else as it is."""
     if type(x) is not Jagged:
         return x
     own = x.shapes
@@ -110,19 +112,19 @@ def rows_for(x: Any, out: Shapes) -> Any:
     return rows if own.varying == out.varying else rows.index_select(0, out.packing.owners)
 
 
-def padded_for(x: Any, out: Shapes, *padding: Any) -> Any:
-    """The same for the padded form. `padding` is for `Jagged.padded`."""
-    return with_rank(x.padded(*padding), out.rank) if type(x) is Jagged else x
+def padded_for(x: Any, out: Shapes, dims: Collection[int] = (), fill: float = 0) -> Any:
+    """Return a `Jagged` padded and with the rank of `out`, and all else as it is."""
+    return with_rank(x.padded(dims, fill), out.rank) if type(x) is Jagged else x
 
 
 def with_rank(x: Tensor, rank: int) -> Tensor:
-    """Either form, with new dimensions of size 1 in front of each call's."""
+    """Give each call in a packed or padded tensor this rank, by leading dimensions of size 1."""
     missing = rank + 1 - x.dim()
     return x[(slice(None), *[None] * missing)] if missing > 0 else x
 
 
 def moved(x: Jagged, out: Shapes, tensor: Tensor) -> Jagged:
-    """A result from `x.tensor` that keeps the order of its varying axes, and moves no padding."""
+    """Wrap a view of `x.tensor` that keeps the order of the varying axes and moves no padding."""
     if x.is_packed:
         return Jagged(out, tensor)
     pairs = zip(x.shapes.varying, out.varying, strict=True)

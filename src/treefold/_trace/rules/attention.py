@@ -19,10 +19,11 @@ from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.jagged import Jagged, Pad, Padded, Unpad
 from treefold._ragged.sizes import Axis, Padding, Shapes, on_device, values_of
 from treefold._torch.host import HOST
-from treefold._trace.graph import emit, require
+from treefold._trace.graph import require
 from treefold._trace.rules.address import moved, padded_for
 from treefold._trace.rules.padding import require_finite, with_padding
-from treefold._trace.rules.table import broadcast, rule
+from treefold._trace.rules.shapes import broadcast
+from treefold._trace.rules.table import Aten, Operand, Single, emit_one, rule
 from treefold._trace.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 
 # The CPU's kernel is fastest on multiples of this length, and small batches do not repay blocks.
@@ -31,15 +32,8 @@ _GRAIN, _MAX_BLOCKS, _MIN_SCORES = 16, 4, 2**17
 
 @rule("scaled_dot_product_attention")
 def _attention(
-    op: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any,
-    dropout: float,
-    causal: bool,
-    **options: Any,
-) -> Any:
+    op: Aten, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *args: object, **options: object
+) -> Tensor:
     require(min(q.dim(), k.dim(), v.dim()) >= 2)
     require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2])
     if options.get("enable_gqa") and q.shape[-3] != k.shape[-3]:
@@ -51,11 +45,11 @@ def _attention(
         require(all(n == m or n == 1 for n, m in zip(mask.shape[::-1], scores[::-1], strict=False)))
     shape = [*stack, q.shape[-2], v.shape[-1]]
     one, scale = F.scaled_dot_product_attention, options.get("scale")
-    return emit(one, run_attention, shape, q, k, v, mask, dropout, causal, scale=scale)
+    return emit_one(one, run_attention, shape, q, k, v, mask, *args, scale=scale)
 
 
 class _Block(NamedTuple):
-    """Some calls, or with None all; their padded lengths; and where their keys are real."""
+    """Calls that are padded to one length. `calls` is None for all; `real` masks their keys."""
 
     calls: Tensor | None
     size: int
@@ -65,7 +59,7 @@ class _Block(NamedTuple):
 
 
 def _blocks(out: Shapes, keys: Any) -> tuple[list[_Block], Padding | None, Padding | None]:
-    """With how the rows of the queries and of the keys lie in them, unless they just do."""
+    """Sort calls into blocks. Also return the padding of the queries and of the keys, if any."""
     queries, heads = out.sizes[-2], math.prod(out.row[:-2])
     own = [out.with_sizes([size]) for size in (queries, keys)]
     scores = out.count * heads * own[0].longest[0] * own[1].longest[0]
@@ -106,23 +100,23 @@ def _in_blocks(lengths: Ints, parts: list[Ints], longest: list[int]) -> Padding:
 
 
 def run_attention(
-    op: Any,
+    op: object,
     out: Shapes,
-    q: Any,
-    k: Any,
-    v: Any,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     mask: Any,
     dropout: float,
     causal: bool,
-    scale: Any,
+    scale: float | None,
 ) -> Jagged:
     q, k, v = (per_call(x, out.count) for x in (q, k, v))
     require_finite(q.tensor, k.tensor, v.tensor)  # each of torch's kernels treats them its own way
     stack, keys = out.longest[:-2], k.shapes.sizes[-2]
-    attend: Any = F.scaled_dot_product_attention
+    attend: Single = F.scaled_dot_product_attention
 
     def heads(x: Tensor) -> Tensor:
-        """The fast kernels take four dimensions."""
+        """Merge the leading dimensions into one of heads, as the fast kernels take only four."""
         x = x.expand(len(x), *stack, -1, -1)
         return x.reshape(len(x), math.prod(stack), *x.shape[-2:])
 
@@ -173,18 +167,15 @@ def run_attention(
 
 
 def _cut(mask: Tensor, block: _Block) -> Tensor:
+    """Return the masks of a block's calls, cut or padded to its lengths."""
     rows, columns = mask.shape[-2:]
-    extra = (
-        0,
-        0 if columns == 1 else block.keys - columns,
-        0,
-        0 if rows == 1 else block.queries - rows,
-    )
+    right = 0 if columns == 1 else block.keys - columns
+    extra = 0, right, 0, 0 if rows == 1 else block.queries - rows
     return mask if block.calls is None else F.pad(mask.index_select(0, block.calls), extra)
 
 
 def _within(mask: Tensor | None, real: Tensor, causal: bool, queries: int) -> Tensor:
-    """A call's own mask, with the padded keys hidden too."""
+    """Return a mask that hides the padded keys as well as what the calls' own `mask` hides."""
     if causal:
         real = real & real.new_ones(queries, real.shape[-1]).tril()
     if mask is None or mask.dtype == torch.bool:
@@ -193,7 +184,7 @@ def _within(mask: Tensor | None, real: Tensor, causal: bool, queries: int) -> Te
 
 
 def fuse_attention(nodes: list[Node], outputs: Sequence[int], device: torch.device) -> None:
-    """Where `softmax(q @ k * scale + mask) @ v` is all that its parts serve, make it one node."""
+    """Make `softmax(q @ k * scale + mask) @ v` one node, if nothing else reads its parts."""
     makers = {node.results[0]: node for node in nodes if len(node.results) == 1}
     uses = Counter([*outputs, *(place for node in nodes for place in places_in(node.args))])
 
@@ -212,13 +203,10 @@ def fuse_attention(nodes: list[Node], outputs: Sequence[int], device: torch.devi
             continue
         factor = scaling.args[1] if scaling else 1
         fills = masking is not None and len(masking.args) > 2
-        if (
-            type(factor) not in (int, float)
-            or not factor
-            or (masking and type(masking.args[1]) is not Ref)
-        ):
+        if type(factor) not in (int, float) or not factor:
             continue
-        if masking and device != HOST:  # `_require_a_key` would wait for the device
+        # Off the host, `_require_a_key` would wait for the device.
+        if masking and (type(masking.args[1]) is not Ref or device != HOST):
             continue
         if masking and fills and masking.args[2] != -math.inf:
             continue
@@ -229,16 +217,16 @@ def fuse_attention(nodes: list[Node], outputs: Sequence[int], device: torch.devi
 
 
 def _written_out(
-    q: Tensor, keys: Tensor, v: Tensor, mask: Any, fills: bool, dropout: float, scale: float
+    q: Tensor, kt: Tensor, v: Tensor, mask: Tensor | None, fills: bool, dropout: float, scale: float
 ) -> Tensor:
-    scores = q @ keys * scale
+    scores = q @ kt * scale
     if mask is not None:
         scores = scores.masked_fill(mask, -math.inf) if fills else scores + mask
     return F.dropout(scores.softmax(-1), dropout) @ v
 
 
 def _require_a_key(mask: Jagged) -> None:
-    """Where all keys are masked, `softmax` gives NaN and torch's attention gives zeros."""
+    """Refuse a query whose keys are all masked: `softmax` gives NaN, but attention zeros."""
     seen = mask.with_tensor(mask.tensor if mask.dtype is torch.bool else mask.tensor > -math.inf)
     if not mask.shapes.rank:
         found = seen.tensor
@@ -250,17 +238,18 @@ def _require_a_key(mask: Jagged) -> None:
 
 
 def run_written_out(
-    op: Any,
+    op: object,
     out: Shapes,
-    q: Any,
-    keys: Any,
-    v: Any,
-    mask: Any,
+    q: Operand,
+    keys: Operand,
+    v: Operand,
+    mask: Operand | None,
     fills: bool,
     dropout: float,
     scale: float,
     attend: Callable[..., Jagged] = run_attention,
 ) -> Jagged:
+    """Run a node that `fuse_attention` made. `keys` are transposed, as the product took them."""
     keys = per_call(keys, out.count)
     shapes = out.with_sizes([*keys.shapes.sizes[:-2], *keys.shapes.sizes[:-3:-1]])
     if {-1, -2} <= set(shapes.varying):

@@ -1,8 +1,8 @@
 """Operators that read or write at indices, which for each call point into its own tensor."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,29 +14,31 @@ from treefold._ir.reason import Cause
 from treefold._ragged.arrays import bounds
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, values_of
-from treefold._trace.graph import current_graph, emit, is_shared, require
-from treefold._trace.rules.address import Address, rows_for
-from treefold._trace.rules.table import broadcast, from_end, replaced, require_equal, rule
-from treefold._trace.rules.views import reshape, sliced
+from treefold._trace.graph import current_graph, is_shared, require
+from treefold._trace.rules.address import Address, Write, rows_for
+from treefold._trace.rules.shapes import SymSize, broadcast, from_end, replaced, require_equal
+from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
+from treefold._trace.rules.views import run_reshape, sliced
 from treefold._trace.trace import Unsupported, per_call
 
-Write = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From a table, the numbers of some lines and new lines, to a new table."""
+_Indices = Sequence[Tensor | None]
+_T = TypeVar("_T")
 
 
 class _Places(NamedTuple):
     """How indices meet the dimensions of the indexed tensor and of the result."""
 
     dims: list[int]
-    """Those that have an index."""
+    """The dimensions that have an index."""
     follows: dict[int, int]
+    """Maps each other dimension to the one of the result that it runs along."""
     trailing: int = 0
     """How many dimensions of the result come after those of the indices."""
     wraps: bool = False
     """Whether an index may be negative."""
 
-    def address(self, x: Any, at: Shapes, indices: Sequence[Any]) -> Address:
-        """A graph's edges are used at every layer, so an index remembers where it leads."""
+    def address(self, x: Any, at: Shapes, indices: Sequence[Operand]) -> Address:
+        """Find where the indices lead. An index caches that, as a graph's edges are used often."""
         sizes = x.shapes.sizes if type(x) is Jagged else x.shape
         memo = indices[0].memo if len(indices) == 1 and type(indices[0]) is Jagged else {}
         key = type(x), sizes, at.sizes, self.dims[0], *self.follows.items(), *self[2:]
@@ -51,7 +53,8 @@ class _Places(NamedTuple):
                 longest = int(np.max(values_of(sizes[dim])))
                 require_in_range(index.tensor, -longest * self.wraps, longest)
             own = index.shapes.with_sizes([*index.shapes.sizes, *[1] * self.trailing])
-            place, size = rows_for(reshape(None, own, index), at).long(), at.spread(sizes[dim])
+            place = rows_for(run_reshape(None, own, index), at).long()
+            size = at.spread(sizes[dim])
             if self.wraps:
                 place = place.where(place >= 0, place + size)
             is_wrong = (place < 0) | (place >= size)  # it would reach another call's numbers
@@ -65,8 +68,8 @@ class _Places(NamedTuple):
         return address
 
 
-def _advanced(x: Tensor, indices: list[Any]) -> tuple[_Places, list[Any]]:
-    """Those of `x[indices]`, and its shape."""
+def _advanced(x: Tensor, indices: _Indices) -> tuple[_Places, list[SymSize]]:
+    """Return the places and the shape of `x[indices]`, by the rules of advanced indexing."""
     require(len(indices) <= x.dim())
     dims = [dim for dim, index in enumerate(indices, -x.dim()) if index is not None]
     middle = broadcast(*[index.shape for index in indices if index is not None])
@@ -79,26 +82,25 @@ def _advanced(x: Tensor, indices: list[Any]) -> tuple[_Places, list[Any]]:
     return _Places(dims, dict(zip(rest, places, strict=True)), len(after), True), shape
 
 
-def _is_mask(index: Any) -> bool:
+def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _given(indices: list[Any]) -> list[Any]:
+def _given(indices: Sequence[_T | None]) -> list[_T]:
     return [x for x in indices if x is not None]
 
 
 @rule("index")
-def _index(op: Any, x: Tensor, indices: list[Any]) -> Any:
+def _index(op: Aten, x: Tensor, indices: _Indices) -> Tensor:
     if any(map(_is_mask, indices)):
-        current_graph().refuse(
-            "indexes by a mask, so that a shape depends on values,", Cause.SHAPE_FROM_VALUES
-        )
+        why = "indexes by a mask, so that a shape depends on values,"
+        current_graph().refuse(why, Cause.SHAPE_FROM_VALUES)
     places, shape = _advanced(x, indices)
 
-    def run(op: Any, out: Shapes, x: Any, indices: list[Any]) -> Jagged:
+    def run(op: Single, out: Shapes, x: Operand, indices: list[Operand | None]) -> Jagged:
         return places.address(x, out, _given(indices)).read()
 
-    return emit(op, run, shape, x, indices)
+    return emit_one(op, run, shape, x, indices)
 
 
 def _along(x: Tensor, dim: int, trailing: int) -> _Places:
@@ -106,23 +108,23 @@ def _along(x: Tensor, dim: int, trailing: int) -> _Places:
 
 
 @rule("index_select gather")
-def _gather(op: Any, x: Tensor, dim: int, index: Tensor, **options: Any) -> Any:
+def _gather(op: Aten, x: Tensor, dim: int, index: Tensor, **options: object) -> object:
     if not x.dim() or any(options.values()):
         return NotImplemented
     dim = from_end(dim, x.dim())
-    if is_gather := op.overloadpacket.__name__ == "gather":
+    if is_gather := base_name(op) == "gather":
         _require_within(x, dim, index)
         places, shape = _along(x, dim, 0), list(index.shape)
     else:
         require(index.dim() <= 1)
         places, shape = _along(x, dim, -dim - 1), replaced(x.shape, dim, index.numel())
 
-    def run(op: Any, out: Shapes, x: Any, dim: int, index: Any) -> Jagged:
+    def run(op: Single, out: Shapes, x: Operand, dim: int, index: Operand) -> Jagged:
         if is_gather and type(x) is Jagged and dim not in out.varying and _alike(x.shapes, out):
             return Jagged(out, op(x.rows, dim, per_call(index, out.count).rows))
         return places.address(x, out, [index]).read()
 
-    return emit(op, run, shape, x, dim, index)
+    return emit_one(op, run, shape, x, dim, index)
 
 
 def _alike(one: Shapes, other: Shapes) -> bool:
@@ -135,22 +137,16 @@ def _require_within(x: Tensor, dim: int, index: Tensor) -> None:
 
 
 def _written(
-    one: Callable[..., Tensor],
-    write: Write,
-    places: _Places,
-    x: Tensor,
-    indices: list[Any],
-    values: Tensor,
-) -> Any:
-    """`values` has the shape that reading at the indices would give. `one` makes a single call."""
+    one: Single, write: Write, places: _Places, x: Tensor, indices: _Indices, values: Tensor
+) -> Tensor:
+    """Add a node that writes `values`, shaped as a read at the indices would be, to a copy of x."""
 
-    def run(op: Any, out: Shapes, x: Any, indices: list[Any], values: Any) -> Jagged:
+    def run(op: Single, out: Shapes, x: Operand, indices: list[Operand], values: Operand) -> Jagged:
         values = per_call(values, out.count)
         address = places.address(per_call(x, out.count), values.shapes, _given(indices))
-        lines = address.as_lines(values.rows)
-        return address.from_table(write(address.table(), address.lines, lines))
+        return address.write(write, values.rows)
 
-    return emit(one, run, x.shape, x, indices, values)
+    return emit_one(one, run, x.shape, x, indices, values)
 
 
 def _put(table: Tensor, lines: Tensor, values: Tensor) -> Tensor:
@@ -170,21 +166,18 @@ def _reducing(how: str, include_self: bool = True) -> Write:
 
 
 @rule("index_put")
-def _index_put(op: Any, x: Tensor, indices: list[Any], values: Tensor, accumulate: bool) -> Any:
+def _index_put(op: Aten, x: Tensor, indices: _Indices, values: Tensor, accumulate: bool) -> object:
     if any(map(_is_mask, indices)):
         if accumulate or len(_given(indices)) > 1:
             return NotImplemented
         return _masked_put(op, x, indices, values)
     places, shape = _advanced(x, indices)
     values = values.view(values.shape[max(values.dim() - len(shape), 0) :]).expand(shape)
-
-    def one(x: Tensor, indices: list[Any], values: Tensor) -> Any:
-        return op(x, indices, values, accumulate)
-
-    return _written(one, _add if accumulate else _put, places, x, indices, values)
+    write = _add if accumulate else _put
+    return _written(lambda *args: op(*args, accumulate), write, places, x, indices, values)
 
 
-def _masked_put(op: Any, x: Tensor, indices: list[Any], values: Tensor) -> Any:
+def _masked_put(op: Aten, x: Tensor, indices: _Indices, values: Tensor) -> object:
     (mask,) = _given(indices)
     first = next(dim for dim, index in enumerate(indices) if index is not None)
     trailing = x.dim() - first - mask.dim()
@@ -196,32 +189,28 @@ def _masked_put(op: Any, x: Tensor, indices: list[Any], values: Tensor) -> Any:
     require_equal(values.shape[1:], x.shape[1:])
     places = _along(x, -x.dim(), trailing)
 
-    def run(op: Any, out: Shapes, x: Any, indices: list[Any], values: Any) -> Jagged:
+    def run(op: Single, out: Shapes, x: Operand, indices: list[Operand], values: Operand) -> Jagged:
         x, mask, values = (per_call(y, out.count) for y in (x, indices[0], values))
         chosen, own, at = mask.rows.bool(), mask.shapes, values.shapes
         counts = own.packing.owners[:, None].expand_as(chosen)[chosen].bincount(minlength=out.count)
         if counts.tolist() != at.matrix()[:, 0].tolist():
             raise Unsupported("broadcasts to a mask")
-        index = Jagged.from_flat(
-            at.with_sizes(at.sizes[:1]), own.position(-1).masked_select(chosen)
-        )
-        address = places.address(x, at, [index])
-        lines = address.as_lines(values.rows)
-        return address.from_table(_put(address.table(), address.lines, lines))
+        positions = own.position(-1).masked_select(chosen)
+        index = Jagged.from_flat(at.with_sizes(at.sizes[:1]), positions)
+        return places.address(x, at, [index]).write(_put, values.rows)
 
-    return emit(op, run, x.shape, x, indices, values)
+    return emit_one(op, run, x.shape, x, indices, values)
 
 
 @rule("index_add index_copy index_fill index_reduce")
 def _index_write(
-    op: Any, x: Tensor, dim: int, index: Tensor, values: Any, *args: Any, **kwargs: Any
-) -> Any:
+    op: Aten, x: Tensor, dim: int, index: Tensor, values: Any, *args: Any, **kwargs: Any
+) -> object:
     if not x.dim():
-        values = (
-            values.view(-1) if isinstance(values, Tensor) and "fill" not in op.__name__ else values
-        )
+        if isinstance(values, Tensor) and "fill" not in op.__name__:
+            values = values.view(-1)
         return op(x[None], 0, index, values, *args, **kwargs)[0]
-    name, dim = op.overloadpacket.__name__, from_end(dim, x.dim())
+    name, dim = base_name(op), from_end(dim, x.dim())
     require(index.dim() <= 1)
     shape = replaced(x.shape, dim, index.numel())
     if name == "index_fill":
@@ -231,39 +220,37 @@ def _index_write(
     if (alpha := kwargs.pop("alpha", 1)) != 1:
         values = values * alpha
     write = {"index_add": _add, "index_copy": _put}.get(name) or _reducing(*args, **kwargs)
-
-    def one(x: Tensor, indices: list[Any], values: Tensor) -> Any:
-        return op(x, dim, indices[0], values, *args, **kwargs)
-
+    one = _with_one_index(op, dim, *args, **kwargs)
     return _written(one, write, _along(x, dim, -dim - 1), x, [index], values)
+
+
+def _with_one_index(op: Single, dim: int, *args: object, **kwargs: object) -> Single:
+    """Adapt an operator that takes a dimension and an index to the arguments of `index_put`."""
+    return lambda x, indices, values: op(x, dim, indices[0], values, *args, **kwargs)
 
 
 @rule("scatter scatter_add scatter_reduce")
 def _scatter(
-    op: Any, x: Tensor, dim: int, index: Tensor, values: Any, *args: Any, **kwargs: Any
-) -> Any:
-    name = op.overloadpacket.__name__
+    op: Aten, x: Tensor, dim: int, index: Tensor, values: Tensor | float, *args: Any, **kwargs: Any
+) -> object:
+    name = base_name(op)
     if not x.dim() or (name == "scatter" and kwargs):
         return NotImplemented
     dim = from_end(dim, x.dim())
     _require_within(x, dim, index)
-    if not isinstance(values, Tensor):
-        op, values = torch.scatter, x.new_full(index.shape, values)
+    one = _with_one_index(op if isinstance(values, Tensor) else torch.scatter, dim, *args, **kwargs)
+    values = values if isinstance(values, Tensor) else x.new_full(index.shape, values)
     require(values.dim() == x.dim())
     for d, size in enumerate(index.shape, -x.dim()):
         if values.shape[d] != size:
             require(size < values.shape[d])
             values = sliced(values, d, 0, size)
     write = {"scatter": _put, "scatter_add": _add}.get(name) or _reducing(*args, **kwargs)
-
-    def one(x: Tensor, indices: list[Any], values: Tensor) -> Any:
-        return op(x, dim, indices[0], values, *args, **kwargs)
-
     return _written(one, write, _along(x, dim, 0), x, [index], values)
 
 
 @rule("max_unpool2d max_unpool3d", symbolic="output_size")
-def _unpool(op: Any, x: Tensor, places: Tensor, sizes: list[Any], *_: Any) -> Tensor:
+def _unpool(op: Aten, x: Tensor, places: Tensor, sizes: list[SymSize], *_: object) -> Tensor:
     require_equal(x.shape, places.shape)
     first, front = -len(sizes), x.shape[: -len(sizes)]
     zeros = x.new_zeros(*front, math.prod(sizes))
@@ -271,19 +258,19 @@ def _unpool(op: Any, x: Tensor, places: Tensor, sizes: list[Any], *_: Any) -> Te
 
 
 @rule("isin")
-def _is_in(op: Any, x: Any, members: Any, **options: Any) -> Any:
+def _is_in(op: Aten, x: Tensor | float, members: Tensor | float, **options: object) -> object:
     if not (isinstance(x, Tensor) and isinstance(members, Tensor)):
         return NotImplemented
     return (x[..., None] == members.flatten()).any(-1) ^ bool(options.get("invert"))
 
 
 @rule("take")
-def _take(op: Any, x: Tensor, index: Tensor) -> Any:
+def _take(op: Aten, x: Tensor, index: Tensor) -> object:
     return torch.ops.aten.index(x.flatten(), [index])
 
 
 @rule("put")
-def _put_flat(op: Any, x: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> Any:
+def _put_flat(op: Aten, x: Tensor, index: Tensor, values: Tensor, accumulate: bool) -> object:
     require(index.numel() == values.numel())
     flat = torch.ops.aten.index_put(x.flatten(), [index.flatten()], values.flatten(), accumulate)
     return flat.view(x.shape)
@@ -291,12 +278,12 @@ def _put_flat(op: Any, x: Tensor, index: Tensor, values: Tensor, accumulate: boo
 
 @rule("embedding")
 def _embedding(
-    op: Any, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool
-) -> Any:
+    op: Aten, table: Tensor, ids: Tensor, padding: int, by_frequency: bool, sparse: bool
+) -> Tensor:
     def one(table: Tensor, ids: Tensor) -> Tensor:
         return F.embedding(ids, table, None if padding < 0 else padding, sparse=sparse)
 
-    def run(op: Any, out: Shapes, table: Tensor, ids: Jagged) -> Jagged:
+    def run(op: Single, out: Shapes, table: Tensor, ids: Jagged) -> Jagged:
         return Jagged(out, op(table, ids.rows))
 
     if by_frequency or (sparse and not is_shared(table)):
@@ -305,23 +292,22 @@ def _embedding(
     if not is_shared(table):
         rows = table.index_select(0, ids.flatten()).view(*ids.shape, table.shape[1])
         return rows if padding < 0 else rows.where((ids != padding)[..., None], rows.detach())
-    return emit(one, run, [*ids.shape, table.shape[1]], table, ids)
+    return emit_one(one, run, [*ids.shape, table.shape[1]], table, ids)
 
 
 @rule("embedding_bag")
-def _embedding_bag(op: Any, table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> Any:
+def _embedding_bag(op: Aten, table: Tensor, ids: Tensor, offsets: Tensor, *options: Any) -> object:
     by_frequency, mode, sparse, weights, has_end, *padding = options
 
-    def one(table: Tensor, ids: Tensor, offsets: Tensor, weights: Any) -> Any:
+    def one(table: Tensor, ids: Tensor, offsets: Tensor, weights: Tensor | None) -> object:
         return op(table, ids, offsets, False, mode, sparse, weights, False, *padding)[0]
 
-    def run(op: Any, out: Shapes, table: Tensor, *others: Any) -> Jagged:
+    def run(op: Single, out: Shapes, table: Tensor, *others: Operand) -> Jagged:
         ids, offsets = (per_call(x, out.count) for x in others[:2])
         weights = None if others[2] is None else per_call(others[2], out.count).flat()
         own, lengths = offsets.shapes, ids.shapes.matrix()[:, 0]
-        if (
-            (offsets.rows > own.spread(lengths)) | (offsets.rows * (own.position(-1) == 0) != 0)
-        ).any():
+        starts_late = offsets.rows * (own.position(-1) == 0) != 0
+        if ((offsets.rows > own.spread(lengths)) | starts_late).any():
             raise Unsupported("has offsets out of range")
         starts = (offsets.rows + own.spread(bounds(lengths)[:-1])).flatten().to(ids.dtype)
         return Jagged.from_flat(out, op(table, ids.flat(), starts, weights))
@@ -331,22 +317,22 @@ def _embedding_bag(op: Any, table: Tensor, ids: Tensor, offsets: Tensor, *option
     require(ids.dim() == offsets.dim() == 1 and offsets.shape[0] > 0)
     if weights is not None:
         require_equal(weights.shape, ids.shape)
-    result = emit(one, run, [offsets.shape[0], table.shape[1]], table, ids, offsets, weights)
+    result = emit_one(one, run, [offsets.shape[0], table.shape[1]], table, ids, offsets, weights)
     return result, *[offsets.new_zeros(0)] * 3  # which only its own derivative uses
 
 
 @rule("one_hot", symbolic="num_classes")
-def _one_hot(op: Any, x: Tensor, classes: Any) -> Any:
+def _one_hot(op: Aten, x: Tensor, classes: SymSize) -> Tensor:
     if classes < 0:
         current_graph().refuse("calls one_hot without the number of classes")
     return x.new_zeros(*x.shape, classes).scatter(-1, x.unsqueeze(-1), 1)
 
 
 @rule("bucketize")
-def _bucketize(op: Any, x: Any, edges: Tensor, **options: Any) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, edges: Tensor, **options: Any) -> Jagged:
+def _bucketize(op: Aten, x: Tensor | float, edges: Tensor, **options: object) -> object:
+    def run(op: Single, out: Shapes, x: Jagged, edges: Tensor, **options: object) -> Jagged:
         return Jagged(out, op(x.rows.contiguous(), edges, **options))
 
     if not (isinstance(x, Tensor) and is_shared(edges)):
         return NotImplemented
-    return emit(op, run, x.shape, x, edges, **options)
+    return emit_one(op, run, x.shape, x, edges, **options)

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from treefold._device.asserts import require_in_range
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Shapes
-from treefold._trace.graph import emit, require
+from treefold._ragged.sizes import Shapes, Size
+from treefold._trace.graph import require
 from treefold._trace.rules.pointwise import on_rows
-from treefold._trace.rules.table import broadcast, require_equal, rule
+from treefold._trace.rules.shapes import broadcast, require_equal
+from treefold._trace.rules.table import Aten, Operand, Single, emit_one, rule
 from treefold._trace.trace import per_call
 
 _NONE, _MEAN, _SUM = range(3)
@@ -22,23 +23,22 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
 
 @rule("mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss")
 @rule("binary_cross_entropy binary_cross_entropy_with_logits")
-def _elementwise(op: Any, *args: Any) -> Tensor:
+def _elementwise(op: Aten, *args: Any) -> Tensor:
     place = [x.name for x in op._schema.arguments].index("reduction")
     shape = broadcast(*[x.shape for x in args if isinstance(x, Tensor)])
     operands = [x.expand(shape) if isinstance(x, Tensor) else x for x in args]
 
-    def one(*args: Any) -> Any:
+    def one(*args: object) -> object:
         tensors = iter(torch.broadcast_tensors(*[x for x in args if isinstance(x, Tensor)]))
         return op(*[next(tensors) if isinstance(x, Tensor) else x for x in args])
 
     operands[place] = _NONE
-    return _reduced(emit(one, on_rows, shape, *operands), args[place])
+    return _reduced(emit_one(one, on_rows, shape, *operands), args[place])
 
 
 @rule("cross_entropy_loss")
-def _cross_entropy(
-    op: Any, x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float
-) -> Tensor:
+def _cross_entropy(op: Aten, x: Tensor, target: Tensor, *options: Any) -> Tensor:
+    weight, reduction, ignored, smoothing = options
     require(x.dim())
     dim = min(x.dim() - 1, 1)
     scores, classes = x.log_softmax(dim), x.shape[dim]
@@ -56,13 +56,13 @@ def _cross_entropy(
 
 @rule("nll_loss_nd nll_loss")
 def _likelihood(
-    op: Any, scores: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int
+    op: Aten, scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> Tensor:
     return _weighed(*_picked(scores, target, weight, ignored), reduction)
 
 
 def _picked(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[Tensor, Tensor]:
-    """Each element's loss, and what it counts for in a mean."""
+    """Return each element's negative log likelihood, and the weight that it has in a mean."""
     require(scores.dim())
     dim, shape = min(scores.dim() - 1, 1), list(scores.shape)
     classes = shape.pop(dim)
@@ -70,7 +70,7 @@ def _picked(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[
         target = target.view(())
     require_equal(target.shape, shape)
     if not target.is_cpu:
-        target = emit(require_in_range, _checked, shape, target, 0, classes, ignored)
+        target = emit_one(require_in_range, _checked, shape, target, 0, classes, ignored)
     skipped = target == ignored
     target = target.long().masked_fill(skipped, 0)
     losses = -scores.gather(dim, target.unsqueeze(dim)).squeeze(dim).masked_fill(skipped, 0)
@@ -81,8 +81,9 @@ def _picked(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[
     return losses * counted, counted
 
 
-def _checked(op: Any, out: Shapes, target: Any, low: int, classes: Any, ignored: int) -> Jagged:
-    own = per_call(target, out.count)
+def _checked(op: Single, out: Shapes, x: Operand, low: int, classes: Size, ignored: int) -> Jagged:
+    """Run `require_in_range` once for all the calls, against the largest number of classes."""
+    own = per_call(x, out.count)
     op(own.tensor, low, getattr(classes, "longest", classes), ignored)
     return own
 

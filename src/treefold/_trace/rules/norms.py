@@ -8,16 +8,18 @@ from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
-from treefold._trace.graph import current_graph, emit, is_shared, require
+from treefold._trace.graph import current_graph, is_shared, require
 from treefold._trace.rules.padding import for_finite
-from treefold._trace.rules.table import require_equal, rule
+from treefold._trace.rules.shapes import SymSize, require_equal
+from treefold._trace.rules.table import Aten, Single, base_name, emit_one, rule
 
 
-def _standardised(x: Tensor, dims: list[int], eps: float) -> Any:
+def _standardised(x: Tensor, dims: list[int], eps: float) -> Tensor:
     wide = x.float() if x.element_size() < 4 else x
     count = torch.sym_max(math.prod([x.shape[dim] for dim in dims]), 1)  # an empty mean is NaN
     centred: Tensor = wide - wide.sum(dims, True) / count
-    return (centred * ((centred * centred).sum(dims, True) / count + eps).rsqrt()).to(x.dtype)
+    variance: Tensor = (centred * centred).sum(dims, True) / count
+    return (centred * (variance + eps).rsqrt()).to(x.dtype)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -28,20 +30,23 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 @rule("layer_norm", symbolic="normalized_shape")
 @for_finite
-def _layer_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, bias: Any, *options: Any) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, *others: Any) -> Jagged:
+def _layer_norm(op: Aten, x: Tensor, shape: list[SymSize], *args: Any) -> Tensor:
+    def run(op: Single, out: Shapes, x: Jagged, *others: object) -> Jagged:
         return Jagged(out, op(x.rows, *others))
 
+    weight, bias, eps, _ = args
     require_equal(x.shape[x.dim() - len(shape) :], shape)
     if weight is None or not is_shared(weight, bias):
-        return _affine(_standardised(x, list(range(-len(shape), 0)), options[0]), weight, bias)
+        return _affine(_standardised(x, list(range(-len(shape), 0)), eps), weight, bias)
     require_equal(weight.shape, shape)
-    return emit(torch.layer_norm, run, x.shape, x, list(weight.shape), weight, bias, *options)
+    return emit_one(torch.layer_norm, run, x.shape, x, list(weight.shape), *args)
 
 
 @rule("rms_norm", symbolic="normalized_shape")
 @for_finite
-def _rms_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, eps: float | None) -> Tensor:
+def _rms_norm(
+    op: Aten, x: Tensor, shape: list[SymSize], weight: Tensor | None, eps: float | None
+) -> Tensor:
     require_equal(x.shape[x.dim() - len(shape) :], shape)
     if weight is not None:
         require_equal(weight.shape, shape)
@@ -53,9 +58,8 @@ def _rms_norm(op: Any, x: Tensor, shape: list[Any], weight: Any, eps: float | No
 
 @rule("group_norm")
 @for_finite
-def _group_norm(
-    op: Any, x: Tensor, groups: int, weight: Any, bias: Any, eps: float, _: bool
-) -> Any:
+def _group_norm(op: Aten, x: Tensor, groups: int, *args: Any) -> Tensor:
+    weight, bias, eps, _ = args
     require(x.dim() >= 2)
     result = _standardised(x.unflatten(1, (groups, -1)), list(range(2, x.dim() + 1)), eps)
     return _affine(result.flatten(1, 2), weight, bias, x.dim() - 2)
@@ -63,15 +67,14 @@ def _group_norm(
 
 @rule("batch_norm instance_norm")
 @for_finite
-def _batch_norm(
-    op: Any, x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, own: bool, *options: Any
-) -> Tensor:
+def _batch_norm(op: Aten, x: Tensor, *args: Any) -> Tensor:
+    weight, bias, mean, variance, uses_own_statistics, _, eps, _ = args
     require(x.dim() >= 2)
-    trailing, eps = x.dim() - 2, options[1]
-    if not own:
+    trailing = x.dim() - 2
+    if not uses_own_statistics:
         scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
         return _affine(x, scale, -mean * scale if bias is None else bias - mean * scale, trailing)
     if mean is not None:
         current_graph().refuse("updates running statistics")
-    dims = [0] * (op.overloadpacket.__name__ == "batch_norm") + list(range(2, x.dim()))
+    dims = [0] * (base_name(op) == "batch_norm") + list(range(2, x.dim()))
     return _affine(_standardised(x, dims, eps), weight, bias, trailing)

@@ -6,7 +6,7 @@ at the numbers would wait, so there the padding is cleared whatever it holds.
 """
 
 import cmath
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import wraps
 
 import torch
@@ -18,14 +18,13 @@ from treefold._torch.compare import close
 from treefold._torch.host import HOST
 from treefold._torch.internals import without_dispatch_modes, without_function_modes
 from treefold._trace.graph import current_graph, emit_each, on_samples, sample_of
+from treefold._trace.rules.table import Operand, Results
 from treefold._trace.trace import Unsupported, per_call
 from treefold._trace.vectorise import tensors_in
 
-Results = Tensor | tuple[Tensor, ...]
-
 
 def is_finite(x: Tensor) -> bool:
-    """Whether a tensor on the CPU is finite. One elsewhere is taken to be.
+    """Tell whether a tensor on the CPU is finite. A tensor elsewhere is assumed to be.
 
     A sum is the quickest test. If it overflows, a rule only takes its slower way.
     """
@@ -41,14 +40,14 @@ def require_finite(*tensors: Tensor) -> None:
         raise Unsupported("has NaN or infinity")
 
 
-def for_finite(apply: Callable[..., Results]) -> Callable[..., Results]:
+def for_finite(apply: Callable[..., object]) -> Callable[..., object]:
     """Mark a rule whose formula equals torch's kernel only for finite numbers.
 
     One more node then passes the formula's results on, or else runs the operator on each call.
     """
 
     @wraps(apply)
-    def checked(op: Callable[..., Results], *args: object, **kwargs: object) -> Results:
+    def checked(op: Callable[..., Results], *args: object, **kwargs: object) -> object:
         def exact(_: object, *args: object, **kwargs: object) -> Results:
             return op(*args, **kwargs)
 
@@ -71,7 +70,7 @@ def for_finite(apply: Callable[..., Results]) -> Callable[..., Results]:
 
 
 def _if_finite(
-    op: object, outs: list[Shapes], results: list[Tensor | Jagged], *_: object, **__: object
+    op: object, outs: list[Shapes], results: list[Operand], *_: object, **__: object
 ) -> list[Jagged]:
     found = [per_call(x, outs[0].count) for x in results]
     require_finite(*[x.tensor for x in found])
@@ -79,19 +78,20 @@ def _if_finite(
 
 
 def cleared(out: Shapes, padded: Tensor) -> Jagged:
+    """Wrap a padded result, with its padding set to zero."""
     zeroed = padded.where(out.mask(out.varying), padded.new_zeros(()))
     return Jagged(out, padded=zeroed, clean=out.varying)
 
 
-def with_padding(out: Shapes, padded: Tensor, clean: Collection[int] = ()) -> Jagged:
-    """A result in whose padding the calls' own numbers may have taken part."""
+def with_padding(out: Shapes, padded: Tensor) -> Jagged:
+    """Wrap a padded result whose padding was computed from the calls' own numbers."""
     if out.varying and not padded.is_cpu:
         return cleared(out, padded)
     if out.varying:
         require_finite(padded)
-    return Jagged(out, padded=padded, clean=clean)
+    return Jagged(out, padded=padded)
 
 
 def without_padding(out: Shapes, padded: Tensor) -> Jagged:
-    """A result whose padding may not be finite."""
+    """Pack a padded result at once, since its padding may not be finite."""
     return Jagged(out, Jagged(out, padded=padded).rows)

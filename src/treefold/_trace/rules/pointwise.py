@@ -1,6 +1,6 @@
 """Operators that work number by number, with broadcasting."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -9,51 +9,40 @@ from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._torch.facts import facts
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
 from treefold._trace.graph import current_graph, emit, is_shared, require, with_put
 from treefold._trace.rules.address import padded_for, rows_for
 from treefold._trace.rules.padding import cleared, is_finite
-from treefold._trace.rules.table import RULES, broadcast, rule
+from treefold._trace.rules.shapes import Scalar, broadcast
+from treefold._trace.rules.table import RULES, Aten, Operand, Single, base_name, emit_one, rule
 from treefold._trace.trace import per_call
 
+_TRACED = (Tensor, *SYMBOLIC)
 # These keep finite padding finite, in values and derivatives, so they can stay in the padded form.
-_KEEP_PADDING = "add sub rsub mul div sigmoid where masked_fill"
-_KEEP_PADDING += (
-    " eq ne lt le gt ge logical_not logical_and logical_or bitwise_not bitwise_and bitwise_or"
-)
-_KEEP_ZERO = frozenset(
-    ["clone", "detach", "_to_copy", "dropout", "neg", "abs", "relu", "leaky_relu", "gelu", "tanh"]
-)
-_ARITHMETIC = frozenset(["add", "sub", "rsub", "mul", "div"])
-_PADDED = _KEEP_ZERO.union(_KEEP_PADDING.split())
+_KEEP_FINITE = """add sub rsub mul div sigmoid where masked_fill eq ne lt le gt ge logical_not
+logical_and logical_or bitwise_not bitwise_and bitwise_or"""
+_KEEP_ZERO = {"clone", "detach", "_to_copy", "dropout", "neg", "abs", "relu", "leaky_relu"}
+_KEEP_ZERO |= {"gelu", "tanh"}
+_PADDED = _KEEP_ZERO.union(_KEEP_FINITE.split())
+# Torch does not tag all of these as pointwise. Those that it tags get `RULE` from the dispatcher.
 _UNTAGGED = """floor_divide rsub gelu softplus hardswish hardsigmoid hardtanh hardshrink softshrink
 threshold leaky_relu elu celu mish silu log_sigmoid _prelu_kernel isclose complex polar
 heaviside masked_fill where bernoulli poisson zeros_like ones_like empty_like rand_like randn_like
 randint_like _to_copy clone"""
-FILLS = [
-    "copy_",
-    "fill_",
-    "zero_",
-    "normal_",
-    "uniform_",
-    "bernoulli_",
-    "exponential_",
-    "random_",
-    "geometric_",
-]
-FILLS += ["cauchy_", "log_normal_"]
+# These overwrite a tensor without reading it.
+FILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "random_"}
+FILLS |= {"geometric_", "cauchy_", "log_normal_"}
 
 
 @rule(_UNTAGGED, symbolic="self other exponent min max value")
-def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
-    name = op.overloadpacket.__name__
+def pointwise(op: Aten, *args: Any, **kwargs: object) -> Any:
+    name, is_arithmetic = base_name(op), facts(op.overloadpacket).arithmetic
     if name == "where" and len(args) == 1:
         return NotImplemented
     # A condition takes no part in the dtype.
     condition = {"where": 0, "masked_fill": 1}.get(name)
-    places = [
-        i for i, x in enumerate(args) if isinstance(x, (Tensor, *SYMBOLIC)) and i != condition
-    ]
+    places = [i for i, x in enumerate(args) if isinstance(x, _TRACED) and i != condition]
     operands = [args[i] for i in places]
     if any(isinstance(x, SYMBOLIC) or not x.dim() for x in operands) and name != "_to_copy":
         dtype = operands[0].dtype if name == "masked_fill" else _common_dtype(operands)
@@ -71,16 +60,15 @@ def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     shape = broadcast(*[x.shape for x in args if isinstance(x, Tensor)])
     if "memory_format" in kwargs:  # the rows have another rank
         kwargs["memory_format"] = torch.contiguous_format
-    return emit(
-        op, partial(_maybe_padded, name) if name in _PADDED else on_rows, shape, *args, **kwargs
-    )
+    run = partial(_maybe_padded, name, is_arithmetic) if name in _PADDED else on_rows
+    return emit(op, run, shape, *args, **kwargs)
 
 
 RULE = RULES["where"]
 
 
-def _common_dtype(operands: list[Any]) -> torch.dtype:
-    """A 0-d tensor gives way to one with dimensions, which in a batch it would not."""
+def _common_dtype(operands: list[Tensor | Scalar]) -> torch.dtype:
+    """Return torch's promoted dtype. A 0-d tensor has a low priority, but loses it in a batch."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     default = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
     tiers = [
@@ -98,14 +86,17 @@ def _as(x: Any, dtype: torch.dtype) -> Tensor:
     return torch.scalar_tensor(x, dtype=dtype, device=current_graph().device)
 
 
-def on_rows(op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Any:
+def on_rows(op: Callable[..., Any], out: Shapes, *args: Any, **kwargs: object) -> object:
     if Jagged not in map(type, args):  # it is random
         args = per_call(args[0], out.count), *args[1:]
     result = op(*[rows_for(x, out) for x in args], **kwargs)
     return Jagged(out, result) if isinstance(result, Tensor) else [Jagged(out, x) for x in result]
 
 
-def _maybe_padded(name: str, op: Any, out: Shapes, *args: Any, **kwargs: Any) -> Any:
+def _maybe_padded(
+    name: str, is_arithmetic: bool, op: Single, out: Shapes, *args: Any, **kwargs: object
+) -> object:
+    """Run an operator of `_PADDED` in the form, packed or padded, that its operands have."""
     packed = [x.is_packed and x.shapes.varying == out.varying for x in args if type(x) is Jagged]
     if not out.varying or (all if len(out.varying) > 1 else any)(packed):
         return on_rows(op, out, *args, **kwargs)
@@ -123,7 +114,7 @@ def _maybe_padded(name: str, op: Any, out: Shapes, *args: Any, **kwargs: Any) ->
     if name in ("where", "masked_fill"):
         if not (type(args[2]) in (int, float) and abs(args[2]) < 1e3) or _spills(args[:2], out):
             return cleared(out, result)  # a mask may be true in the padding, and put infinity there
-    elif name in _ARITHMETIC and _spills(args, out, is_divisor=name == "div"):
+    elif is_arithmetic and _spills(args, out, is_divisor=name == "div"):
         if not result.is_cpu:
             return cleared(out, result)
         if not is_finite(result):
@@ -132,7 +123,7 @@ def _maybe_padded(name: str, op: Any, out: Shapes, *args: Any, **kwargs: Any) ->
 
 
 def _spills(args: Sequence[object], out: Shapes, is_divisor: bool = False) -> bool:
-    """Whether broadcasting may put something that is not finite into the result's padding."""
+    """Tell whether broadcasting may put NaN or infinity into the result's padding."""
 
     def spills(x: object) -> bool:
         if isinstance(x, Jagged):
@@ -145,44 +136,46 @@ def _spills(args: Sequence[object], out: Shapes, is_divisor: bool = False) -> bo
 
 
 @rule("view_as_complex view_as_real")
-def _complex_view(op: Any, x: Tensor) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged) -> Jagged:
+def _complex_view(op: Aten, x: Tensor) -> Tensor:
+    def run(op: Single, out: Shapes, x: Jagged) -> Jagged:
         return Jagged(out, op(x.rows.resolve_conj().clone(memory_format=torch.contiguous_format)))
 
     require(x.is_complex() or x.shape[-1] == 2)
-    return emit(op, run, [*x.shape, 2] if x.is_complex() else x.shape[:-1], x)
+    return emit_one(op, run, [*x.shape, 2] if x.is_complex() else x.shape[:-1], x)
 
 
 @rule("detach")
-def _detach(op: Any, x: Tensor) -> Any:
-    return emit(Tensor.detach, partial(_maybe_padded, "detach"), x.shape, x)
+def _detach(op: Aten, x: Tensor) -> Tensor:
+    return emit_one(Tensor.detach, partial(_maybe_padded, "detach", False), x.shape, x)
 
 
 @rule("alias")
-def _alias(op: Any, x: Tensor) -> Any:
-    view = emit(op, lambda op, out, x: x, x.shape, x)
+def _alias(op: Aten, x: Tensor) -> object:
+    view = emit_one(op, lambda op, out, x: x, x.shape, x)
     return with_put(view, lambda _, new: new)
 
 
 @rule("lift_fresh lift_fresh_copy")
-def _constant(op: Any, x: Tensor) -> Tensor:
+def _constant(op: Aten, x: Tensor) -> Tensor:
     return x.clone()
 
 
 @rule("dropout")
-def _dropout(op: Any, x: Tensor, p: float, train: bool) -> Any:
+def _dropout(op: Aten, x: Tensor, p: float, train: bool) -> object:
     return pointwise(op, x, p, train) if train and p else x
 
 
 @rule("full_like fill", symbolic="fill_value value")
-def _full_like(op: Any, x: Tensor, value: Any, **kwargs: Any) -> Any:
-    if isinstance(value, (Tensor, *SYMBOLIC)):
+def _full_like(op: Aten, x: Tensor, value: Tensor | Scalar, **kwargs: Any) -> object:
+    if isinstance(value, _TRACED):
         return _as(value, kwargs.get("dtype") or x.dtype).expand(x.shape).clone()
     return pointwise(op, x, value, **kwargs)
 
 
 @rule("normal")
-def _normal(op: Any, mean: Any, std: Any, *size: Any, **kwargs: Any) -> Any:
+def _normal(
+    op: Aten, mean: Tensor | float, std: Tensor | float, *size: object, **kwargs: object
+) -> object:
     if size or kwargs:
         return NotImplemented
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
@@ -190,23 +183,23 @@ def _normal(op: Any, mean: Any, std: Any, *size: Any, **kwargs: Any) -> Any:
     return (noise * std + mean).detach()
 
 
-def filled(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """What an operator of `FILLS` leaves in `x`."""
-    name = op.overloadpacket.__name__
-    if name == "copy_" or (name == "fill_" and isinstance(args[0], (Tensor, *SYMBOLIC))):
+def filled(op: Aten, x: Tensor, *args: object, **kwargs: object) -> Any:
+    """Return the value that an operator of `FILLS` would leave in `x`."""
+    name = base_name(op)
+    if name == "copy_" or (name == "fill_" and isinstance(args[0], _TRACED)):
         return _as(args[0], x.dtype).expand(x.shape).clone()
 
-    def fill(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def fill(x: Tensor, *args: object, **kwargs: object) -> object:
         return op(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
 
-    def run(op: Any, out: Shapes, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(op: Single, out: Shapes, x: Operand, *args: object, **kwargs: object) -> object:
         return on_rows(op, out, per_call(x, out.count), *args, **kwargs)
 
-    return emit(fill, run, x.shape, x, *map(pinned, args), **kwargs)
+    return emit_one(fill, run, x.shape, x, *map(pinned, args), **kwargs)
 
 
-def with_gradient_of(old: Tensor, new: Tensor) -> Any:
-    """A tensor that is written to under `no_grad` keeps its place in autograd's graph."""
+def with_gradient_of(old: Tensor, new: Tensor) -> Tensor:
+    """Return `new` in the place of `old` in autograd's graph, as a write under `no_grad` does."""
 
     def overwrite(old: Tensor, new: Tensor) -> Tensor:
         if not old.requires_grad:
@@ -216,4 +209,4 @@ def with_gradient_of(old: Tensor, new: Tensor) -> Any:
         return result
 
     with torch.enable_grad():
-        return emit(overwrite, on_rows, old.shape, old, new)
+        return emit_one(overwrite, on_rows, old.shape, old, new)

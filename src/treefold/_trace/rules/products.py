@@ -10,30 +10,31 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._run.products import any_linear
-from treefold._trace.graph import emit, is_shared, require
+from treefold._trace.graph import is_shared, require
 from treefold._trace.rules.address import padded_for, rows_for
 from treefold._trace.rules.padding import for_finite, with_padding
-from treefold._trace.rules.table import broadcast, require_equal, rule
+from treefold._trace.rules.shapes import SymSize, broadcast, require_equal
+from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
 from treefold._trace.rules.views import reshaped
 from treefold._trace.trace import per_call
 
 
 @rule("linear")
-def _linear(op: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, weight: Tensor, bias: Tensor | None) -> Jagged:
+def _linear(op: Aten, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def run(op: Single, out: Shapes, x: Jagged, weight: Tensor, bias: Tensor | None) -> Jagged:
         return Jagged(out, any_linear(x.rows.contiguous(), weight, bias))
 
     if not is_shared(weight, bias) or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         return x @ weight.t() if bias is None else x @ weight.t() + bias
     require(x.dim() and x.shape[-1] == weight.shape[1])
-    return emit(F.linear, run, [*x.shape[:-1], weight.shape[0]], x, weight, bias)
+    return emit_one(F.linear, run, [*x.shape[:-1], weight.shape[0]], x, weight, bias)
 
 
-def _varying(x: Any) -> tuple[int, ...]:
+def _varying(x: Operand) -> tuple[int, ...]:
     return x.shapes.varying if type(x) is Jagged else ()
 
 
-def run_product(op: Any, out: Shapes, a: Any, b: Any) -> Jagged:
+def run_product(op: Single, out: Shapes, a: Any, b: Any) -> Jagged:
     if type(b) is not Jagged and b.dim() == 2:
         rows = a.rows.contiguous()
         return Jagged(out, rows @ b if torch.is_grad_enabled() else any_linear(rows, b.t()))
@@ -45,21 +46,24 @@ def run_product(op: Any, out: Shapes, a: Any, b: Any) -> Jagged:
 
 
 @rule("matmul mm bmm mv dot")
-def _matmul(op: Any, a: Tensor, b: Tensor) -> Any:
+def _matmul(op: Aten, a: Tensor, b: Tensor) -> Tensor:
     require(a.dim() and b.dim())
-    if op.overloadpacket.__name__ == "bmm":
+    if base_name(op) == "bmm":
         require(a.shape[0] == b.shape[0])
     left, right = a if a.dim() > 1 else a[None], b if b.dim() > 1 else b[:, None]
     require(left.shape[-1] == right.shape[-2])
     stack = broadcast(left.shape[:-2], right.shape[:-2])
-    result = emit(torch.matmul, run_product, [*stack, left.shape[-2], right.shape[-1]], left, right)
+    shape = [*stack, left.shape[-2], right.shape[-1]]
+    result = emit_one(torch.matmul, run_product, shape, left, right)
     if a.dim() > 1 and b.dim() > 1:
         return result
     return reshaped(result, [*stack, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ())])
 
 
 @rule("addmm baddbmm addmv")
-def _add_product(op: Any, x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _add_product(
+    op: Aten, x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
     product = a @ b if alpha == 1 else a @ b * alpha
     require_equal(broadcast(product.shape, x.shape), product.shape)
     return product.add(x, alpha=beta) if beta else product
@@ -67,14 +71,14 @@ def _add_product(op: Any, x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha:
 
 @rule("bilinear")
 @for_finite
-def _bilinear(op: Any, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _bilinear(op: Aten, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     halves = F.linear(b, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
     result: Tensor = (halves * a.unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias
 
 
 @rule("tensordot")
-def _tensordot(op: Any, a: Tensor, b: Tensor, own: list[int], other: list[int]) -> Tensor:
+def _tensordot(op: Aten, a: Tensor, b: Tensor, own: list[int], other: list[int]) -> Tensor:
     left, right = list(range(a.dim())), list(range(a.dim(), a.dim() + b.dim()))
     for i, j in zip(own, other, strict=True):
         right[j] = left[i]
@@ -84,10 +88,10 @@ def _tensordot(op: Any, a: Tensor, b: Tensor, own: list[int], other: list[int]) 
 
 
 @rule("einsum")
-def _einsum(op: Any, equation: str, tensors: list[Tensor], **_: Any) -> Any:
+def _einsum(op: Aten, equation: str, tensors: list[Tensor], **_: object) -> object:
     batch, *spare = [x for x in string.ascii_letters if x not in equation]
     terms, result = _spelled_out(equation.replace(" ", ""), tensors, "".join(spare))
-    sizes: dict[str, Any] = {}
+    sizes: dict[str, SymSize] = {}
     for term, x in zip(terms, tensors, strict=True):
         require(len(term) == x.dim())
         for letter, size in zip(term, x.shape, strict=True):
@@ -96,12 +100,10 @@ def _einsum(op: Any, equation: str, tensors: list[Tensor], **_: Any) -> Any:
     def one(tensors: list[Tensor]) -> Tensor:
         return torch.einsum(f"{','.join(terms)}->{result}", *tensors).clone()
 
-    def run(op: Any, out: Shapes, tensors: list[Any]) -> Jagged:
+    def run(op: Single, out: Shapes, tensors: list[Operand]) -> Jagged:
         pairs = list(zip(terms, tensors, strict=True))
         kept = [result[dim] for dim in out.varying]
-        packed = all(
-            [term[d] for d in _varying(x)] == kept for term, x in pairs if type(x) is Jagged
-        )
+        packed = all([t[d] for d in _varying(x)] == kept for t, x in pairs if type(x) is Jagged)
         operands = [
             x if type(x) is not Jagged else x.rows if packed else x.padded(_varying(x))
             for x in tensors
@@ -111,36 +113,30 @@ def _einsum(op: Any, equation: str, tensors: list[Tensor], **_: Any) -> Any:
         return Jagged(out, found) if packed else with_padding(out, found)
 
     for term, x in zip(terms, tensors, strict=True):  # a sum over padding would count a broadcast
-        summed = [
-            (letter, n) for letter, n in zip(term, x.shape, strict=True) if letter not in result
-        ]
-        if not all(n == sizes[letter] for letter, n in summed):
+        axes = zip(term, x.shape, strict=True)
+        if not all(n == sizes[letter] for letter, n in axes if letter not in result):
             return NotImplemented
-    return emit(one, run, [sizes[letter] for letter in result], tensors)
+    return emit_one(one, run, [sizes[letter] for letter in result], tensors)
 
 
 def _spelled_out(equation: str, tensors: list[Tensor], spare: str) -> tuple[list[str], str]:
-    """An equation's terms and result, with spare letters in place of each ellipsis."""
+    """Return an equation's terms and result, with spare letters in place of each ellipsis."""
     inputs, arrow, result = equation.partition("->")
     terms = inputs.split(",")
-    hidden = [
-        x.dim() - len(t) + 3 if "..." in t else 0 for t, x in zip(terms, tensors, strict=True)
-    ]
-    letters = spare[: max(hidden)]
+    hidden = [(t, x.dim() - len(t.replace("...", ""))) for t, x in zip(terms, tensors, strict=True)]
+    letters = spare[: max(n if "..." in t else 0 for t, n in hidden)]
     if not arrow:
         result = "..." + "".join(sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1))
-    spelled = [
-        t.replace("...", letters[len(letters) - n :]) for t, n in zip(terms, hidden, strict=True)
-    ]
+    spelled = [t.replace("...", letters[len(letters) - n :]) for t, n in hidden]
     return spelled, result.replace("...", letters)
 
 
 @rule("cdist")
-def _cdist(op: Any, a: Tensor, b: Tensor, *options: Any) -> Any:
-    def run(op: Any, out: Shapes, a: Any, b: Any, *options: Any) -> Jagged:
-        a, b = (padded_for(per_call(x, out.count), out, [-1]) for x in (a, b))
-        return with_padding(out, op(a, b, *options))
+def _cdist(op: Aten, a: Tensor, b: Tensor, *options: object) -> Tensor:
+    def run(op: Single, out: Shapes, a: Operand, b: Operand, *options: object) -> Jagged:
+        padded = [padded_for(per_call(x, out.count), out, [-1]) for x in (a, b)]
+        return with_padding(out, op(*padded, *options))
 
     require(a.dim() > 1 and b.dim() > 1 and a.shape[-1] == b.shape[-1])
     shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]]
-    return emit(op, run, shape, a, b, *options)
+    return emit_one(op, run, shape, a, b, *options)

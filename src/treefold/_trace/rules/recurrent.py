@@ -4,12 +4,13 @@ A layer runs one direction at a time on the padded sequences, which is several t
 `PackedSequence`. To go backwards, each sequence is mirrored within its own length.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treefold._ragged.arrays import Ints, bounds
@@ -18,30 +19,29 @@ from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._trace.graph import emit_each, is_shared, require
 from treefold._trace.rules.padding import require_finite
-from treefold._trace.rules.table import require_equal, rule
+from treefold._trace.rules.shapes import require_equal
+from treefold._trace.rules.table import Aten, Operand, Single, rule
 from treefold._trace.trace import Node, Unsupported, per_call
 
+_Outputs = tuple[Tensor, list[Tensor]]  # at every time step, and the last states
 _SATURATED = 1e4  # its sigmoid is exactly 1
 _STAGES, _MIN_STAGED, _GRAIN = 3, 16, 4  # sizes are rounded, as kernels are compiled for each
 
 
 @rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-def _cell(op: Any, x: Tensor, state: Any, *weights: Any) -> Any:
-    def run(op: Any, outs: list[Shapes], x: Any, state: Any, *weights: Any) -> list[Jagged]:
-        def rows(x: Any) -> Tensor:
-            return per_call(x, outs[0].count).rows.flatten(0, 1)
-
-        found = op(
-            rows(x), list(map(rows, state)) if type(state) is list else rows(state), *weights
-        )
+def _cell(op: Aten, x: Tensor, state: Tensor | list[Tensor], *weights: Tensor) -> object:
+    def run(op: Aten, outs: list[Shapes], x: Operand, state: Any, *weights: Tensor) -> list[Jagged]:
+        out, is_pair = outs[0], type(state) is list
+        operands = [x, *state] if is_pair else [x, state]
+        rows, *states = [per_call(y, out.count).rows.flatten(0, 1) for y in operands]
+        found = op(rows, states if is_pair else states[0], *weights)
         parts = [found] if isinstance(found, Tensor) else found
-        return [
-            Jagged(out, y.view(out.total, *out.row)) for out, y in zip(outs, parts, strict=True)
-        ]
+        return [Jagged(out, y.view(out.total, *out.row)) for y in parts]
 
     if not is_shared(*weights):
         return NotImplemented
-    states, shape = state if type(state) is list else [state], [x.shape[0], weights[1].shape[1]]
+    states = state if isinstance(state, list) else [state]
+    shape = [x.shape[0], weights[1].shape[1]]
     require_equal(x.shape[1:], weights[0].shape[1:])
     for part in states:
         require_equal(part.shape, shape)
@@ -49,7 +49,7 @@ def _cell(op: Any, x: Tensor, state: Any, *weights: Any) -> Any:
 
 
 @rule("lstm gru rnn_tanh rnn_relu")
-def _layers(op: Any, x: Tensor, state: Any, weights: list[Tensor], *options: Any) -> Any:
+def _layers(op: Aten, x: Tensor, state: Any, weights: list[Tensor], *options: Any) -> object:
     if op._overloadname != "input" or not is_shared(*weights):
         return NotImplemented
     _, layers, _, _, bidirectional, batch_first = options
@@ -65,8 +65,8 @@ def _layers(op: Any, x: Tensor, state: Any, weights: list[Tensor], *options: Any
 
 
 def run_layers(
-    op: Any, outs: list[Any], x: Any, state: Any, weights: list[Tensor], *options: Any
-) -> Any:
+    op: Single, outs: list[Any], x: Operand, state: Any, weights: list[Tensor], *options: Any
+) -> list[Operand]:
     biased, layers, dropout, training, bidirectional, _ = options
     count, own = outs[0].count, outs[0]
     if -2 in own.varying:
@@ -99,34 +99,35 @@ def run_layers(
 
 
 def drop_unused_states(nodes: list[Node]) -> None:
-    """An LSTM's last cell state takes work of its own, and is seldom read."""
+    """Tell each LSTM whose last cell state is never read to skip the work of finding it."""
     for node in nodes:
         if node.run is run_layers and isinstance(node.shapes, list) and node.results[2:]:
             node.shapes = node.shapes[:2] if node.results[2] in node.frees else node.shapes
 
 
 def _ends(lengths: Ints) -> list[Ints]:
-    """Each sequence's last place; and for each row, the one that is as far from the other end."""
+    """Return each sequence's last place, and for each row its mirror image in its sequence."""
     starts = bounds(lengths)
     return [lengths - 1, (starts[:-1] + starts[1:] - 1).repeat(lengths) - np.arange(starts[-1])]
 
 
-def _holding_gates(width: int) -> list[Any]:
+def _holding_gates(width: int) -> list[NDArray[np.float32]]:
+    """Return the weights of an input that shuts the input gate and opens the forget gate."""
     return [np.array([-_SATURATED, _SATURATED, 0, 0], np.float32).repeat(width)[:, None]]
 
 
 def _one_way(
-    op: Any,
+    op: Single,
     x: Jagged,
     first: list[Tensor],
     weights: Sequence[Tensor],
     biased: bool,
     training: bool,
     holds: bool,
-) -> tuple[Tensor, list[Tensor]]:
-    """The padded outputs of one layer and direction, and an LSTM's cell state.
+) -> _Outputs:
+    """Run one layer in one direction. Return its padded outputs, and an LSTM's cell state.
 
-    That is the one at each sequence's end only if it `holds` the state from there on.
+    The cell state is that at each sequence's end only if `holds` asks to keep it past there.
     """
     padded, weights, is_lstm = x.padded([-3]), list(weights), len(first) > 1
     count, longest, batch, _ = padded.shape
@@ -137,7 +138,7 @@ def _one_way(
         column = from_sizes(_holding_gates, x.device, len(weights[0]) // 4)[0].to(weights[0].dtype)
         weights[0] = torch.cat([weights[0], column], 1)
 
-    def run(padded: Tensor, first: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def run(padded: Tensor, first: list[Tensor]) -> _Outputs:
         states = [y.flatten(0, 1)[None].contiguous() for y in first]
         steps, calls = padded.transpose(0, 1).flatten(1, 2), (len(padded), batch)
         options = biased, 1, 0.0, training, False, False
@@ -152,8 +153,8 @@ def _one_way(
 
 
 def _in_stages(
-    run: Any, padded: Tensor, states: list[Tensor], lengths: Ints
-) -> tuple[Tensor, list[Tensor]]:
+    run: Callable[..., _Outputs], padded: Tensor, states: list[Tensor], lengths: Ints
+) -> _Outputs:
     """Run a few stretches of time, each without the sequences that have ended before it."""
     order, longest = (-lengths).argsort(kind="stable"), padded.shape[1]
     forth, back = torch.from_numpy(order), torch.from_numpy(order.argsort())

@@ -1,6 +1,8 @@
 """Operators that combine numbers along dimensions. Padding gets a value that changes nothing."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Shapes, on_device
+from treefold._ragged.sizes import Shapes, Size, on_device
 from treefold._trace.graph import emit, require
 from treefold._trace.rules.address import Address
 from treefold._trace.rules.padding import (
@@ -19,16 +21,19 @@ from treefold._trace.rules.padding import (
     require_finite,
     without_padding,
 )
-from treefold._trace.rules.table import dims_of, from_end, replaced, rule
+from treefold._trace.rules.shapes import Dims, SymSize, dims_of, from_end, replaced
+from treefold._trace.rules.table import Aten, Operand, Results, Single, base_name, emit_one, rule
 from treefold._trace.rules.views import reshaped
 from treefold._trace.trace import Unsupported, one_by_one, per_call
 
+_Neutral = float | Callable[[torch.dtype], float] | None
 
-def lowest(dtype: torch.dtype) -> Any:
+
+def lowest(dtype: torch.dtype) -> float:
     return -math.inf if dtype.is_floating_point else dtype != torch.bool and torch.iinfo(dtype).min
 
 
-def highest(dtype: torch.dtype) -> Any:
+def highest(dtype: torch.dtype) -> float:
     return math.inf if dtype.is_floating_point else dtype == torch.bool or torch.iinfo(dtype).max
 
 
@@ -36,12 +41,12 @@ def _varies(x: Jagged, dims: list[int]) -> bool:
     return any(dim in x.shapes.varying for dim in dims)
 
 
-def _each(make: Any, result: Any) -> Any:
+def _each(make: Callable[[Tensor], object], result: Results) -> Any:
     return make(result) if isinstance(result, Tensor) else list(map(make, result))
 
 
-def _reduced(op: Any, run: Any, x: Tensor, dim: Any, keepdim: bool) -> Any:
-    """`op` takes the dimensions, and keeps them."""
+def _reduced(op: Single, run: Callable[..., object], x: Tensor, dim: Dims, keepdim: bool) -> Any:
+    """Add a node for a reduction. `op` and `run` take a list of dimensions, and keep them."""
     if not x.dim():
         return _reduced(op, run, x.unsqueeze(0), None, False)
     dims = dims_of(x, dim)
@@ -50,21 +55,17 @@ def _reduced(op: Any, run: Any, x: Tensor, dim: Any, keepdim: bool) -> Any:
     return result if keepdim else _each(lambda y: reshaped(y, shape), result)
 
 
-def _ignoring(neutral: Any) -> Any:
-    """The `run` of a reduction that a number does not change. It may be a function of the dtype."""
-
-    def run(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
-        if not _varies(x, dims):
-            return _each(lambda y: Jagged(out, y), op(x.rows, dims))
-        if neutral is None:
-            raise Unsupported("runs along a size that differs")
-        padded = x.padded(dims, neutral(x.dtype) if callable(neutral) else neutral)
-        return _each(lambda y: without_padding(out, y), op(padded, dims))
-
-    return run
+def _ignoring(neutral: _Neutral, op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Any:
+    """Run a reduction, with padding that does not change it. `neutral` is None if all would."""
+    if not _varies(x, dims):
+        return _each(lambda y: Jagged(out, y), op(x.rows, dims))
+    if neutral is None:
+        raise Unsupported("runs along a size that differs")
+    padded = x.padded(dims, neutral(x.dtype) if callable(neutral) else neutral)
+    return _each(lambda y: without_padding(out, y), op(padded, dims))
 
 
-def _sum(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+def _sum(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     if not _varies(x, dims):
         return Jagged(out, x.rows.sum(dims, True))
     if out.varying or not x.is_packed or len(x.shapes.varying) > 1:
@@ -81,7 +82,7 @@ def _divisors(*sizes: Any) -> Any:
     return np.maximum(math.prod(sizes), 1)
 
 
-def _mean(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+def _mean(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     if not _varies(x, dims):
         return Jagged(out, op(x.rows, dims))
     dtype, is_empty = x.dtype, (x.shapes.matrix()[:, dims] == 0).any(1)
@@ -95,32 +96,34 @@ def _mean(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
 
 
 @rule("sum mean")
-def _total(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    one, run = (torch.sum, _sum) if op.overloadpacket.__name__ == "sum" else (torch.mean, _mean)
+def _total(
+    op: Aten, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> object:
+    one, run = (torch.sum, _sum) if base_name(op) == "sum" else (torch.mean, _mean)
     result = _reduced(lambda x, dims: one(x, dims, True), run, x.to(dtype or x.dtype), dim, keepdim)
     return result.to(dtype or result.dtype)
 
 
-def _require_members(x: Tensor, dim: Any) -> None:
+def _require_nonempty(x: Tensor, dim: Dims) -> None:
     require(not x.dim() or all(x.shape[d] > 0 for d in dims_of(x, dim)))
 
 
 @rule("amax amin logsumexp any all nansum count_nonzero")
-def _plain(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-    name = op.overloadpacket.__name__
+def _plain(op: Aten, x: Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> Any:
+    name = base_name(op)
     if options.get("dtype") or (dim == [] and name in ("any", "all")):
         return NotImplemented
     if name == "count_nonzero":
         return (x != 0).sum(dim)
     if name in ("amax", "amin"):
-        _require_members(x, dim)
+        _require_nonempty(x, dim)
     if name == "logsumexp" and not x.is_floating_point():
         x = x.to(torch.get_default_dtype())
-    neutral = {"amin": highest, "any": False, "all": True, "nansum": 0}.get(name, lowest)
-    one = getattr(torch, name)
+    neutrals: dict[str, _Neutral] = {"amin": highest, "any": False, "all": True, "nansum": 0}
+    one, neutral = getattr(torch, name), neutrals.get(name, lowest)
 
-    def run(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
-        result: Jagged = _ignoring(neutral)(op, out, x, dims)
+    def run(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+        result: Jagged = _ignoring(neutral, op, out, x, dims)
         shares = name in ("amax", "amin") and result.requires_grad and _varies(x, dims)
         if not shares:
             return result
@@ -134,8 +137,8 @@ def _plain(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options
 
 
 @rule("max min argmax argmin prod median")
-def _along_one(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-    name = op.overloadpacket.__name__
+def _along_one(op: Aten, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    name = base_name(op)
     if isinstance(dim, Tensor):
         return torch.maximum(x, dim) if name == "max" else torch.minimum(x, dim)
     if dim is None:
@@ -144,30 +147,30 @@ def _along_one(op: Any, x: Tensor, dim: Any = None, keepdim: bool = False, **opt
         result = getattr(torch, name)(x.flatten(), 0, **options)
         return result.view([1] * x.dim()) if keepdim else result
     if name != "prod":
-        _require_members(x, dim)
+        _require_nonempty(x, dim)
     neutral = None if name == "median" else lowest if "max" in name else highest
     one = getattr(torch, name)
-    run = {"max": _largest, "prod": _product}.get(name) or _ignoring(neutral)
+    run = {"max": _largest, "prod": _product}.get(name) or partial(_ignoring, neutral)
     return _reduced(lambda x, dims: one(x, dims[0], True, **options), run, x, dim, keepdim)
 
 
 @for_finite
-def _extreme(op: Any, x: Tensor) -> Tensor:
-    return x.amax() if op.overloadpacket.__name__ == "max" else x.amin()
+def _extreme(op: Aten, x: Tensor) -> Tensor:
+    return x.amax() if base_name(op) == "max" else x.amin()
 
 
-def _product(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
-    result: Jagged = _ignoring(1)(op, out, x, dims)
+def _product(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+    result: Jagged = _ignoring(1, op, out, x, dims)
     if result.requires_grad:  # torch picks the derivative's formula by a zero in any call
         require_finite(result.tensor)
     return result
 
 
-def _largest(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
-    """On a CPU, pooling finds the same values and places nine times as fast as `max` does."""
+def _largest(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> object:
+    """Run `max`, on a CPU by pooling, which finds its values and places nine times as fast."""
     usual = x.shapes.varying == tuple(dims) and x.dtype.is_floating_point and x.device.type == "cpu"
     if not usual or 0 in out.row:
-        return _ignoring(lowest)(op, out, x, dims)
+        return _ignoring(lowest, op, out, x, dims)
     with torch.no_grad():
         cells = x.padded(dims, -math.inf).movedim(dims[0], 1)
         images = cells.reshape(*cells.shape[:2], 1, -1).permute(0, 3, 1, 2)
@@ -177,23 +180,25 @@ def _largest(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Any:
     chosen = (places + starts) * width + torch.arange(width)
     values = x.rows.flatten().index_select(0, chosen.flatten())
     if values.isnan().any():  # pooling gives the last NaN, and `max` the first
-        return _ignoring(lowest)(op, out, x, dims)
+        return _ignoring(lowest, op, out, x, dims)
     return [Jagged(out, y.view(out.count, *out.row)) for y in (values, places)]
 
 
 @rule("linalg_vector_norm")
-def _vector_norm(op: Any, x: Tensor, order: float, dim: Any, keepdim: bool, **options: Any) -> Any:
+def _vector_norm(
+    op: Aten, x: Tensor, order: float, dim: Dims, keepdim: bool, **options: object
+) -> object:
     if order < 0 or order == math.inf:
-        _require_members(x, dim)
-    run = _ignoring(0 if order >= 0 else None)
+        _require_nonempty(x, dim)
+    run = partial(_ignoring, 0 if order >= 0 else None)
     return _reduced(lambda x, dims: op(x, order, dims, True, **options), run, x, dim, keepdim)
 
 
 @rule("norm linalg_norm")
 def _norm(
-    op: Any, x: Tensor, order: Any, dim: Any = None, keepdim: bool = False, **options: Any
-) -> Any:
-    is_matrix = op.overloadpacket.__name__ == "linalg_norm" and len(dims_of(x, dim)) > 1
+    op: Aten, x: Tensor, order: object, dim: Dims = None, keepdim: bool = False, **options: object
+) -> object:
+    is_matrix = base_name(op) == "linalg_norm" and len(dims_of(x, dim)) > 1
     if is_matrix and order not in (None, "fro"):
         return NotImplemented
     order = 2 if order in (None, "fro") else order
@@ -202,10 +207,10 @@ def _norm(
 
 @rule("var std var_mean std_mean")
 @for_finite
-def _variance(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _variance(op: Aten, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip([a.name for a in op._schema.arguments[1:]], args, strict=False)) | kwargs
     correction = given.get("unbiased", given.get("correction"))
-    name, dim, keepdim = op.overloadpacket.__name__, given.get("dim") or None, given.get("keepdim")
+    name, dim, keepdim = base_name(op), given.get("dim") or None, given.get("keepdim")
     if x.is_complex() or not x.dim():
         return NotImplemented
     if x.element_size() < 4:
@@ -223,8 +228,8 @@ def _variance(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("softmax _softmax log_softmax _log_softmax")
-def _softmax(op: Any, x: Tensor, dim: int, dtype: Any) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, dim: int) -> Jagged:
+def _softmax(op: Aten, x: Tensor, dim: int, dtype: torch.dtype | bool | None) -> object:
+    def run(op: Single, out: Shapes, x: Jagged, dim: int) -> Jagged:
         if dim not in out.varying:
             return Jagged(out, op(x.rows, dim))
         result = op(x.padded([dim], -math.inf), dim)
@@ -237,17 +242,16 @@ def _softmax(op: Any, x: Tensor, dim: int, dtype: Any) -> Any:
 
     if not x.dim():
         return NotImplemented
-    one = torch.log_softmax if "log" in op.overloadpacket.__name__ else torch.softmax
+    one = torch.log_softmax if "log" in base_name(op) else torch.softmax
     x = x.to(torch.float32 if dtype is True else dtype or x.dtype)
-    return emit(one, run, x.shape, x, from_end(dim, x.dim()))
+    return emit_one(one, run, x.shape, x, from_end(dim, x.dim()))
 
 
 @rule("cumsum cumprod logcumsumexp cummax cummin")
-def _cumulative(op: Any, x: Tensor, dim: int, **options: Any) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, dim: int, **options: Any) -> Any:
+def _cumulative(op: Aten, x: Tensor, dim: int, **options: object) -> object:
+    def run(op: Single, out: Shapes, x: Jagged, dim: int, **options: object) -> object:
         if dim not in out.varying:
             return _each(lambda y: Jagged(out, y), op(x.rows, dim, **options))
-        is_product = op.overloadpacket.__name__ == "cumprod"
         padded = x.padded(out.varying, int(is_product))
         if is_product and padded.requires_grad:  # its derivative multiplies along the padding
             require_finite(padded)
@@ -255,11 +259,12 @@ def _cumulative(op: Any, x: Tensor, dim: int, **options: Any) -> Any:
 
     if not x.dim():
         return NotImplemented
+    is_product = base_name(op) == "cumprod"
     return emit(op, run, x.shape, x, from_end(dim, x.dim()), **options)
 
 
 def _stably_sorted(x: Jagged, dim: int, descending: bool) -> list[Jagged]:
-    """The values and their places. A stable sort leaves the padding at the end."""
+    """Return the sorted values and their places. A stable sort leaves the padding at the end."""
     if dim not in x.shapes.varying:
         found = x.rows.sort(stable=True, dim=dim, descending=descending)
         return [Jagged(x.shapes, y) for y in found]
@@ -270,7 +275,7 @@ def _stably_sorted(x: Jagged, dim: int, descending: bool) -> list[Jagged]:
 
 
 def _require_no_ties(ordered: Jagged, dim: int, count: int) -> None:
-    """The first `count` of each call's sorted numbers must differ from their successors."""
+    """Raise `Unsupported` if any of a call's first `count` sorted numbers ties with the next."""
     if not ordered.tensor.is_cpu:
         return
     shapes, x = ordered.shapes, ordered.padded().detach().movedim(dim, 0)[: count + 1]
@@ -280,11 +285,11 @@ def _require_no_ties(ordered: Jagged, dim: int, count: int) -> None:
 
 
 @rule("sort argsort")
-def _sorted(op: Any, x: Tensor, dim: int = -1, descending: bool = False, **options: Any) -> Any:
-    def one(x: Tensor) -> Any:
+def _sorted(op: Aten, x: Tensor, dim: int = -1, descending: bool = False, **options: Any) -> object:
+    def one(x: Tensor) -> Results:
         return x.sort(stable=stable, dim=dim, descending=descending)
 
-    def run(op: Any, out: Shapes, x: Jagged) -> list[Jagged]:
+    def run(op: Single, out: Shapes, x: Jagged) -> list[Jagged]:
         found = _stably_sorted(x, dim, descending)
         if not stable:
             _require_no_ties(found[0], dim, out.longest[dim])
@@ -295,25 +300,25 @@ def _sorted(op: Any, x: Tensor, dim: int = -1, descending: bool = False, **optio
     dim, stable = from_end(options.get("dim", dim), x.dim()), bool(options.get("stable"))
     descending = options.get("descending", descending)
     values, indices = emit(one, run, x.shape, x)
-    return indices if op.overloadpacket.__name__ == "argsort" else (values, indices)
+    return indices if base_name(op) == "argsort" else (values, indices)
 
 
 _WORTH_A_CALL = 128  # numbers, past which sorting them all takes longer than a call of `topk`
 
 
 @rule("topk", symbolic="k")
-def _topk(op: Any, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) -> Any:
+def _topk(op: Aten, x: Tensor, k: SymSize, dim: int, largest: bool, is_sorted: bool) -> object:
     if not x.dim() or not is_sorted:
         return NotImplemented
     dim = from_end(dim, x.dim())
     require(k >= 0 and k <= x.shape[dim])
 
-    def run(op: Any, out: Shapes, x: Any, k: Any, *_: Any) -> list[Jagged]:
+    def run(op: Single, out: Shapes, x: Operand, k: Size, *_: object) -> object:
         x = per_call(x, out.count)
         if dim not in (*x.shapes.varying, *out.varying):
             return [Jagged(out, y) for y in op(x.rows, k, dim, largest)]
         if x.tensor.is_cpu and x.tensor.numel() > _WORTH_A_CALL * out.count:
-            return one_by_one(op, out.count, x, k, dim, largest)  # type: ignore[no-any-return]
+            return one_by_one(op, out.count, x, k, dim, largest)
         found = _stably_sorted(x, dim, largest)
         _require_no_ties(found[0], dim, out.longest[dim])
         return [Address(y, out, {}).read() for y in found]
@@ -322,7 +327,7 @@ def _topk(op: Any, x: Tensor, k: Any, dim: int, largest: bool, is_sorted: bool) 
 
 
 @rule("glu")
-def _glu(op: Any, x: Tensor, dim: int) -> Tensor:
+def _glu(op: Aten, x: Tensor, dim: int) -> Tensor:
     require(x.shape[dim] % 2 == 0)
     values, gates = x.chunk(2, dim)
     return values * gates.sigmoid()

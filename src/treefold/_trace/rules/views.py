@@ -9,23 +9,25 @@ import torch
 from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Axis, Shapes, size_of, values_of
+from treefold._ragged.sizes import Axis, Shapes, Size, size_of, values_of
 from treefold._torch.symbols import hint, pinned
 from treefold._trace.graph import emit, emit_each, require, with_put
 from treefold._trace.rules.address import Address, moved, rows_for, with_rank
-from treefold._trace.rules.table import dims_of, from_end, replaced, require_equal, rule
+from treefold._trace.rules.shapes import Dims, SymSize, dims_of, from_end, replaced, require_equal
+from treefold._trace.rules.table import Aten, Operand, Results, Single, base_name, emit_one, rule
 from treefold._trace.trace import per_call
 
 _NO_END = 2**62
 
 
-def reshaped(x: Tensor, shape: Sequence[Any]) -> Any:
-    """For a shape that is known to fit."""
-    view = emit(torch.reshape, reshape, shape, x, list(shape))
-    return with_put(view, lambda old, new: reshaped(new, old.shape))
+def reshaped(x: Tensor, shape: Sequence[SymSize]) -> Tensor:
+    """Add a node that reshapes `x`, without a guard that the shape fits."""
+    view = emit_one(torch.reshape, run_reshape, shape, x, list(shape))
+    with_put(view, lambda old, new: reshaped(new, old.shape))
+    return view
 
 
-def reshape(op: Any, out: Shapes, x: Any, *_: Any) -> Jagged:
+def run_reshape(op: object, out: Shapes, x: Operand, *_: object) -> Jagged:
     x = per_call(x, out.count)
     if x.shapes.axes != out.axes or _between(x.shapes) != _between(out):
         return Jagged.from_flat(out, x.flat())
@@ -34,13 +36,13 @@ def reshape(op: Any, out: Shapes, x: Any, *_: Any) -> Jagged:
 
 
 def _between(shapes: Shapes) -> list[int]:
-    """How many numbers the fixed axes hold before, between and after the varying ones."""
+    """Count the numbers that the fixed axes hold before, between and after the varying ones."""
     edges = [-1, *[dim + shapes.rank for dim in shapes.varying], shapes.rank]
     return [math.prod(shapes.row[start + 1 : stop]) for start, stop in pairwise(edges)]
 
 
-def _inferred(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
-    """The new sizes, with the one that is -1 worked out."""
+def _inferred(old: Sequence[SymSize], new: Sequence[SymSize]) -> list[SymSize]:
+    """Return the new sizes of a reshape, with any -1 worked out, and guard that they fit."""
     unknown = [dim for dim, size in enumerate(new) if size < 0]
     require(len(unknown) <= 1 and all(new[dim] == -1 for dim in unknown))
     left, right = list(old), [x for dim, x in enumerate(new) if dim not in unknown]
@@ -58,24 +60,24 @@ def _inferred(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
     return replaced(new, unknown, total // known if right else total)
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    """Without a guard."""
+def _is_same(one: SymSize, other: SymSize) -> bool:
+    """Tell whether two sizes are known to be equal, without leaving a guard."""
     return (one == other) is True
 
 
 @rule("view reshape _unsafe_view", symbolic="size shape")
-def _view(op: Any, x: Tensor, shape: Any) -> Any:
+def _view(op: Aten, x: Tensor, shape: list[SymSize] | torch.dtype) -> object:
     return reshaped(x, _inferred(x.shape, shape)) if type(shape) is list else NotImplemented
 
 
 @rule("unflatten", symbolic="sizes")
-def _unflatten(op: Any, x: Tensor, dim: int, sizes: list[Any]) -> Any:
+def _unflatten(op: Aten, x: Tensor, dim: int, sizes: list[SymSize]) -> Tensor:
     shape, dim = list(x.shape), from_end(dim, x.dim()) + x.dim()
     return reshaped(x, [*shape[:dim], *_inferred([shape[dim]], sizes), *shape[dim + 1 :]])
 
 
 @rule("flatten")
-def _flatten(op: Any, x: Tensor, start: int, end: int) -> Any:
+def _flatten(op: Aten, x: Tensor, start: int, end: int) -> Tensor:
     if not x.dim():
         return reshaped(x, [1])
     shape, (start, end) = list(x.shape), (from_end(d, x.dim()) + x.dim() for d in (start, end))
@@ -85,21 +87,21 @@ def _flatten(op: Any, x: Tensor, start: int, end: int) -> Any:
 
 
 @rule("unsqueeze")
-def _unsqueeze(op: Any, x: Tensor, dim: int) -> Any:
+def _unsqueeze(op: Aten, x: Tensor, dim: int) -> Tensor:
     shape = list(x.shape)
     shape.insert(from_end(dim, x.dim() + 1) + x.dim() + 1, 1)
     return reshaped(x, shape)
 
 
 @rule("squeeze")
-def _squeeze(op: Any, x: Tensor, dim: Any = None) -> Any:
+def _squeeze(op: Aten, x: Tensor, dim: Dims = None) -> Tensor:
     dims = dims_of(x, dim) if x.dim() and dim != [] else []
     return reshaped(x, [n for d, n in enumerate(x.shape, -x.dim()) if d not in dims or n != 1])
 
 
 @rule("permute")
-def _permute(op: Any, x: Tensor, dims: list[int]) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, order: list[int]) -> Jagged:
+def _permute(op: Aten, x: Tensor, dims: list[int]) -> object:
+    def run(op: Single, out: Shapes, x: Jagged, order: list[int]) -> Jagged:
         with_batch, sources = [0, *order], [order[dim] for dim in out.varying]
         if sources == sorted(sources):
             return moved(x, out, x.tensor.permute(with_batch))
@@ -108,12 +110,12 @@ def _permute(op: Any, x: Tensor, dims: list[int]) -> Any:
 
     order = [from_end(dim, x.dim()) for dim in dims]
     inverse = sorted(range(len(order)), key=order.__getitem__)
-    view = emit(torch.permute, run, [x.shape[dim] for dim in order], x, order)
+    view = emit_one(torch.permute, run, [x.shape[dim] for dim in order], x, order)
     return with_put(view, lambda _, new: new.permute(inverse))
 
 
 @rule("transpose t")
-def _transpose(op: Any, x: Tensor, one: int = 0, other: int = -1) -> Any:
+def _transpose(op: Aten, x: Tensor, one: int = 0, other: int = -1) -> Tensor:
     order = list(range(x.dim()))
     if order:
         order[one], order[other] = order[other], order[one]
@@ -121,8 +123,8 @@ def _transpose(op: Any, x: Tensor, one: int = 0, other: int = -1) -> Any:
 
 
 @rule("expand broadcast_to", symbolic="size")
-def _expand(op: Any, x: Tensor, sizes: list[Any], **_: Any) -> Any:
-    def run(op: Any, out: Shapes, x: Any, _: Any) -> Jagged:
+def _expand(op: Aten, x: Tensor, sizes: list[SymSize], **_: object) -> Tensor:
+    def run(op: Single, out: Shapes, x: Operand, _: object) -> Jagged:
         x = per_call(x, out.count)
         if not x.is_packed and x.shapes.varying == out.varying:
             return moved(x, out, with_rank(x.tensor, out.rank).expand(out.count, *out.longest))
@@ -136,12 +138,12 @@ def _expand(op: Any, x: Tensor, sizes: list[Any], **_: Any) -> Any:
         elif not _is_same(size, 1):
             require(size == shape[dim] if hint(size) == hint(shape[dim]) else size == 1)
     require(all(size >= 0 for size in shape))
-    return emit(Tensor.expand, run, shape, x, shape)
+    return emit_one(Tensor.expand, run, shape, x, shape)
 
 
 @rule("repeat", symbolic="repeats")
-def _repeat(op: Any, x: Tensor, repeats: list[Any]) -> Any:
-    def run(op: Any, out: Shapes, x: Any, repeats: list[Any]) -> Jagged:
+def _repeat(op: Aten, x: Tensor, repeats: list[SymSize]) -> Tensor:
+    def run(op: Single, out: Shapes, x: Operand, repeats: list[Size]) -> Jagged:
         x = per_call(x, out.count)
         sizes = enumerate(x.shapes.sizes, -x.shapes.rank)
         places = {d: out.position(d) % out.spread(n) for d, n in sizes if repeats[d] != 1 and n}
@@ -149,14 +151,17 @@ def _repeat(op: Any, x: Tensor, repeats: list[Any]) -> Any:
 
     require(len(repeats) >= x.dim() and all(times >= 0 for times in repeats))
     sizes = [1] * (len(repeats) - x.dim()) + list(x.shape)
-    return emit(op, run, [n * times for n, times in zip(sizes, repeats, strict=True)], x, repeats)
+    shape = [n * times for n, times in zip(sizes, repeats, strict=True)]
+    return emit_one(op, run, shape, x, repeats)
 
 
-def _strided(x: Tensor, dim: int, start: int, length: int, step: int) -> Tensor:
-    return torch.ops.aten.slice.Tensor(x, dim, start, start + length * step, step)  # type: ignore[no-any-return]
+def _strided(x: Tensor, dim: int, start: int, length: int, step: int) -> Any:
+    return torch.ops.aten.slice.Tensor(x, dim, start, start + length * step, step)
 
 
-def _run_slice(op: Any, out: Shapes, x: Any, dim: int, start: Any, length: Any, step: int) -> Any:
+def _run_slice(
+    op: object, out: Shapes, x: Operand, dim: int, start: Any, length: Any, step: int
+) -> Jagged:
     if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], start, length)):
         return moved(x, out, _strided(x.tensor, dim, start, length, step))
     if type(x) is Jagged and start == 0 and step == 1 and length is x.shapes.sizes[dim]:
@@ -164,35 +169,38 @@ def _run_slice(op: Any, out: Shapes, x: Any, dim: int, start: Any, length: Any, 
     return Address(x, out, {dim: out.position(dim) * step + out.spread(start)}).read()
 
 
-def sliced(x: Tensor, dim: int, start: Any, length: Any, step: int = 1) -> Any:
-    """For a range that is known to fit."""
-    view = emit(_strided, _run_slice, replaced(x.shape, dim, length), x, dim, start, length, step)
-    return with_put(view, lambda old, new: _with_slice(old, new, dim, start, step))
+def sliced(x: Tensor, dim: int, start: SymSize, length: SymSize, step: int = 1) -> Tensor:
+    """Add a node that takes `length` items along `dim`, without a guard that they exist."""
+    shape = replaced(x.shape, dim, length)
+    view = emit_one(_strided, _run_slice, shape, x, dim, start, length, step)
+    with_put(view, lambda old, new: _with_slice(old, new, dim, start, step))
+    return view
 
 
-def _with_slice(x: Tensor, new: Tensor, dim: int, start: Any, step: int) -> Any:
+def _with_slice(x: Tensor, new: Tensor, dim: int, start: SymSize, step: int) -> Tensor:
     def one(x: Tensor, new: Tensor, start: int) -> Tensor:
         return x.slice_scatter(new, dim, start, start + new.shape[dim] * step, step)
 
-    def run(op: Any, out: Shapes, x: Any, new: Any, start: Any) -> Jagged:
+    def run(op: Single, out: Shapes, x: Operand, new: Operand, start: Size) -> Jagged:
         return _put(per_call(x, out.count), per_call(new, out.count), dim, start, step)
 
-    return emit(one, run, x.shape, x, new, start)
+    return emit_one(one, run, x.shape, x, new, start)
 
 
-def _put(x: Jagged, new: Jagged, dim: int, start: Any, step: int = 1) -> Jagged:
+def _put(x: Jagged, new: Jagged, dim: int, start: Size, step: int = 1) -> Jagged:
     at = new.shapes
     address = Address(x, at, {dim: at.position(dim) * step + at.spread(start)})
-    lines = address.as_lines(new.rows.to(x.dtype))
-    return address.from_table(address.table().index_copy(0, address.lines, lines))
+    return address.write(lambda table, *lines: table.index_copy(0, *lines), new.rows.to(x.dtype))
 
 
 @rule("slice", symbolic="start end")
-def _slice(op: Any, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any:
+def _slice(
+    op: Aten, x: Tensor, dim: int, start: SymSize | None, end: SymSize | None, step: int
+) -> Tensor:
     dim = from_end(dim, x.dim())
     size = x.shape[dim]
 
-    def clamped(place: Any) -> Any:
+    def clamped(place: SymSize) -> Any:
         if type(place) is int and place in (0, _NO_END):
             return size if place else 0
         return torch.sym_max(place + size, 0) if place < 0 else torch.sym_min(place, size)
@@ -205,7 +213,7 @@ def _slice(op: Any, x: Tensor, dim: int, start: Any, end: Any, step: int) -> Any
 
 
 @rule("narrow", symbolic="start length")
-def _narrow(op: Any, x: Tensor, dim: int, start: Any, length: Any) -> Any:
+def _narrow(op: Aten, x: Tensor, dim: int, start: SymSize | Tensor, length: SymSize) -> object:
     if isinstance(start, Tensor):
         return NotImplemented
     dim = from_end(dim, x.dim())
@@ -215,8 +223,8 @@ def _narrow(op: Any, x: Tensor, dim: int, start: Any, length: Any) -> Any:
 
 
 @rule("select", symbolic="index")
-def _select(op: Any, x: Tensor, dim: int, index: Any) -> Any:
-    def run(op: Any, out: Shapes, x: Any, dim: int, index: Any) -> Jagged:
+def _select(op: Aten, x: Tensor, dim: int, index: SymSize) -> object:
+    def run(op: Single, out: Shapes, x: Operand, dim: int, index: Any) -> Jagged:
         if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], index)):
             return moved(x, out, x.tensor.select(dim, index))
         follows = {d: d + (d < dim) for d in range(-out.rank - 1, 0)}
@@ -226,22 +234,22 @@ def _select(op: Any, x: Tensor, dim: int, index: Any) -> Any:
     size = shape.pop(dim)
     index = index + size if index < 0 else index
     require(index >= 0 and index < size)
-    view = emit(torch.select, run, shape, x, dim, index)
+    view = emit_one(torch.select, run, shape, x, dim, index)
     return with_put(view, lambda old, new: _with_slice(old, new.unsqueeze(dim), dim, index, 1))
 
 
 @rule("slice_scatter select_scatter", symbolic="start end index")
-def _scatter_part(op: Any, x: Tensor, new: Tensor, *where: Any) -> Any:
+def _scatter_part(op: Aten, x: Tensor, new: Tensor, *where: SymSize | None) -> Tensor:
     result = x.clone()
-    part = getattr(torch.ops.aten, op.overloadpacket.__name__.split("_")[0])(result, *where)
+    part = getattr(torch.ops.aten, base_name(op).split("_")[0])(result, *where)
     require_equal(part.shape, new.shape)
     part.copy_(new)
     return result
 
 
 @rule("split_with_sizes unsafe_split_with_sizes", symbolic="split_sizes")
-def _split_with_sizes(op: Any, x: Tensor, sizes: list[Any], dim: int) -> Any:
-    def run(op: Any, outs: list[Shapes], x: Any, sizes: list[Any], dim: int) -> list[Jagged]:
+def _split_with_sizes(op: Aten, x: Tensor, sizes: list[SymSize], dim: int) -> object:
+    def run(op: object, outs: list[Shapes], x: Operand, sizes: list[Any], dim: int) -> list[Jagged]:
         if type(x) is Jagged and Axis not in map(type, sizes):
             parts = x.tensor.split_with_sizes(sizes, dim)
             return [moved(x, out, part) for out, part in zip(outs, parts, strict=True)]
@@ -258,7 +266,7 @@ def _split_with_sizes(op: Any, x: Tensor, sizes: list[Any], dim: int) -> Any:
 
 
 @rule("split unsafe_split", symbolic="split_size")
-def _split(op: Any, x: Tensor, size: Any, dim: int) -> Any:
+def _split(op: Aten, x: Tensor, size: Any, dim: int) -> Results:
     if type(size) is not list:
         total = x.shape[dim]
         count = 1 if total == 0 else pinned((total + size - 1) // size)
@@ -267,15 +275,15 @@ def _split(op: Any, x: Tensor, size: Any, dim: int) -> Any:
 
 
 @rule("chunk unsafe_chunk")
-def _chunk(op: Any, x: Tensor, chunks: int, dim: int) -> Any:
+def _chunk(op: Aten, x: Tensor, chunks: int, dim: int) -> object:
     require(chunks > 0)
     total = x.shape[dim]
     return x.split([0] * chunks if total == 0 else (total + chunks - 1) // chunks, dim)
 
 
 @rule("unbind")
-def _unbind(op: Any, x: Tensor, dim: int) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, dim: int) -> list[Jagged]:
+def _unbind(op: Aten, x: Tensor, dim: int) -> object:
+    def run(op: Single, out: Shapes, x: Jagged, dim: int) -> list[Jagged]:
         return [moved(x, out, part) for part in x.tensor.unbind(dim)]
 
     dim, shape = from_end(dim, x.dim()), list(x.shape)
@@ -283,8 +291,8 @@ def _unbind(op: Any, x: Tensor, dim: int) -> Any:
 
 
 @rule("cat")
-def _cat(op: Any, tensors: list[Tensor], dim: int) -> Any:
-    def run(op: Any, out: Shapes, tensors: list[Any], dim: int) -> Jagged:
+def _cat(op: Aten, tensors: list[Tensor], dim: int) -> Tensor:
+    def run(op: Single, out: Shapes, tensors: list[Operand], dim: int) -> Jagged:
         parts = [per_call(x, out.count) for x in tensors]
         sizes = [x.shapes.sizes[dim] for x in parts]
         if Axis not in map(type, sizes):
@@ -302,16 +310,16 @@ def _cat(op: Any, tensors: list[Tensor], dim: int) -> Any:
     for x in tensors:
         require_equal(replaced(x.shape, dim, 0), replaced(tensors[0].shape, dim, 0))
     shape = replaced(tensors[0].shape, dim, sum(x.shape[dim] for x in tensors))
-    return emit(torch.cat, run, shape, tensors, dim)
+    return emit_one(torch.cat, run, shape, tensors, dim)
 
 
 @rule("stack")
-def _stack(op: Any, tensors: list[Tensor], dim: int) -> Tensor:
+def _stack(op: Aten, tensors: list[Tensor], dim: int) -> Tensor:
     return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
 @rule("constant_pad_nd", symbolic="pad")
-def _pad(op: Any, x: Tensor, pad: list[Any], value: float) -> Tensor:
+def _pad(op: Aten, x: Tensor, pad: list[SymSize], value: float) -> Tensor:
     require(len(pad) % 2 == 0)
     for dim, before, after in zip(range(-1, -len(pad), -1), pad[::2], pad[1::2], strict=False):
         start = -before if before < 0 else 0
@@ -326,32 +334,30 @@ def _pad(op: Any, x: Tensor, pad: list[Any], value: float) -> Tensor:
 
 
 @rule("flip")
-def _flip(op: Any, x: Tensor, dims: list[int]) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+def _flip(op: Aten, x: Tensor, dims: list[int]) -> Tensor:
+    def run(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
         places = {dim: out.spread(out.sizes[dim]) - 1 - out.position(dim) for dim in dims}
         return Address(x, out, places).read()
 
-    return emit(op, run, x.shape, x, dims_of(x, dims)) if dims and x.dim() else x.clone()
+    return emit_one(op, run, x.shape, x, dims_of(x, dims)) if dims and x.dim() else x.clone()
 
 
 @rule("roll", symbolic="shifts")
-def _roll(op: Any, x: Tensor, shifts: list[Any], dims: list[int]) -> Any:
-    def run(op: Any, out: Shapes, x: Any, shifts: list[Any], dims: list[int]) -> Jagged:
-        place = (out.position(dims[0]) - out.spread(shifts[0])) % out.spread(
-            out.sizes[dims[0]] or 1
-        )
-        return Address(x, out, {dims[0]: place}).read()
+def _roll(op: Aten, x: Tensor, shifts: list[SymSize], dims: list[int]) -> Tensor:
+    def run(op: Single, out: Shapes, x: Operand, shift: Size, dim: int) -> Jagged:
+        place = (out.position(dim) - out.spread(shift)) % out.spread(out.sizes[dim] or 1)
+        return Address(x, out, {dim: place}).read()
 
     if not dims:
         return x.flatten().roll(shifts, 0).view(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        x = emit(op, run, x.shape, x, [shift], [from_end(dim, x.dim())])
+        x = emit_one(torch.roll, run, x.shape, x, shift, from_end(dim, x.dim()))
     return x
 
 
 @rule("unfold")
-def _unfold(op: Any, x: Tensor, dim: int, size: int, step: int) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, dim: int, size: int, step: int) -> Jagged:
+def _unfold(op: Aten, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    def run(op: Single, out: Shapes, x: Jagged, dim: int, size: int, step: int) -> Jagged:
         follows = {d: d - 1 for d in range(-out.rank, 0)}
         place = out.position(dim - 1) * step + out.position(-1)
         return Address(x, out, {dim: place}, follows).read()
@@ -359,12 +365,12 @@ def _unfold(op: Any, x: Tensor, dim: int, size: int, step: int) -> Any:
     dim = from_end(dim, x.dim())
     require(step > 0 and x.shape[dim] >= size)
     shape = [*replaced(x.shape, dim, (x.shape[dim] - size) // step + 1), size]
-    return emit(op, run, shape, x, dim, size, step)
+    return emit_one(op, run, shape, x, dim, size, step)
 
 
 @rule("diagonal")
-def _diagonal(op: Any, x: Tensor, offset: int, first: int, second: int) -> Any:
-    def run(op: Any, out: Shapes, x: Jagged, *_: Any) -> Jagged:
+def _diagonal(op: Aten, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    def run(op: Single, out: Shapes, x: Jagged, *_: object) -> Jagged:
         along = out.position(-1)
         places = {first: along + max(-offset, 0), second: along + max(offset, 0)}
         return Address(x, out, places, dict(zip(rest, range(-out.rank, -1), strict=True))).read()
@@ -373,11 +379,11 @@ def _diagonal(op: Any, x: Tensor, offset: int, first: int, second: int) -> Any:
     rest = [dim for dim in range(-x.dim(), 0) if dim not in (first, second)]
     length = torch.sym_min(x.shape[first] - max(-offset, 0), x.shape[second] - max(offset, 0))
     shape = [*[x.shape[dim] for dim in rest], torch.sym_max(length, 0)]
-    return emit(op, run, shape, x, offset, first, second)
+    return emit_one(op, run, shape, x, offset, first, second)
 
 
 @rule("diag_embed")
-def _diag_embed(op: Any, x: Tensor, offset: int, first: int, second: int) -> Any:
+def _diag_embed(op: Aten, x: Tensor, offset: int, first: int, second: int) -> object:
     if offset:
         return NotImplemented
     diagonal = torch.eye(x.shape[-1], dtype=torch.bool, device=x.device)
@@ -385,12 +391,12 @@ def _diag_embed(op: Any, x: Tensor, offset: int, first: int, second: int) -> Any
 
 
 @rule("permute_copy squeeze_copy unsqueeze_copy transpose_copy t_copy expand_copy diagonal_copy")
-def _copied(op: Any, *args: Any, **options: Any) -> Any:
-    view = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_copy"))
+def _copied(op: Aten, *args: object, **options: object) -> Tensor:
+    view: Single = getattr(torch.ops.aten, base_name(op).removesuffix("_copy"))
     return view(*args, **options).clone()
 
 
 @rule("trace")
-def _trace(op: Any, x: Tensor) -> Tensor:
+def _trace(op: Aten, x: Tensor) -> Tensor:
     require(x.dim() == 2)
     return x.diagonal().sum()

@@ -12,11 +12,12 @@ from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
-from treefold._trace.graph import emit, is_shared, require
+from treefold._trace.graph import is_shared, require
 from treefold._trace.rules.address import Address
 from treefold._trace.rules.padding import for_finite, require_finite, with_padding, without_padding
 from treefold._trace.rules.reductions import lowest
-from treefold._trace.rules.table import rule
+from treefold._trace.rules.shapes import SymSize
+from treefold._trace.rules.table import Aten, Single, base_name, emit_one, rule
 from treefold._trace.trace import Unsupported
 
 
@@ -24,19 +25,20 @@ def _per_axis(values: Sequence[int], axes: int) -> list[int]:
     return list(values) * axes if len(values) == 1 else list(values)
 
 
-def _on_images(op: Any, x: Tensor, axes: int) -> Tensor:
-    """Apply an operator for `[batch, channels, *axes]` to one with more dimensions in front."""
+def _on_images(op: Single, x: Tensor, axes: int, *args: object) -> Tensor:
+    """Apply an operator for `[batch, channels, *axes]` to a tensor with more leading dimensions."""
     front = x.shape[: -axes - 1]
-    result: Tensor = op(x.reshape(front.numel(), *x.shape[-axes - 1 :]))
+    result = op(x.reshape(front.numel(), *x.shape[-axes - 1 :]), *args)
     return result.reshape(*front, *result.shape[1:])
 
 
 def _varies(x: Jagged, axes: int) -> bool:
+    """Tell whether any of the last `axes` dimensions differs between the calls."""
     return max(x.shapes.varying, default=-axes - 1) >= -axes
 
 
 @rule("convolution")
-def _convolution(op: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Any:
+def _convolution(op: Aten, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> object:
     if not is_shared(weight, bias):
         return NotImplemented
     axes, transposed, groups = weight.dim() - 2, options[3], options[5]
@@ -51,17 +53,14 @@ def _convolution(op: Any, x: Tensor, weight: Tensor, bias: Any, *options: Any) -
         shape.append(long if transposed else (size - span) // stride[i] + 1)
         require(size > 0 and shape[-1] > 0)
 
-    def run(op: Any, out: Shapes, x: Jagged, *others: Any) -> Jagged:
-        def convolve(x: Tensor) -> Any:
-            return op(x, *others)
-
+    def run(op: Single, out: Shapes, x: Jagged, *others: Any) -> Jagged:
         if not _varies(x, axes):
-            return Jagged(out, _on_images(convolve, x.rows, axes))
+            return Jagged(out, _on_images(op, x.rows, axes, *others))
         if x.shapes.varying == out.varying == (-1,) and stride == [1] and not transposed:
             return _end_to_end(out, x, others[0], others[1], padding[0], dilation[0], groups)
-        return with_padding(out, _on_images(convolve, x.padded(range(-axes, 0)), axes))
+        return with_padding(out, _on_images(op, x.padded(range(-axes, 0)), axes, *others))
 
-    return emit(op, run, shape, x, weight, bias, *options)
+    return emit_one(op, run, shape, x, weight, bias, *options)
 
 
 def _end_to_end(
@@ -86,74 +85,66 @@ def _places(lengths: Ints, windows: Ints, padding: int) -> list[Ints]:
     return [ranges(starts, lengths), ranges(starts, windows)]
 
 
-def _pooled_shape(x: Tensor, axes: int, ceil: bool, *options: Sequence[int]) -> list[Any]:
+def _pooled_shape(x: Tensor, axes: int, ceil: bool, *options: Sequence[int]) -> list[SymSize]:
     kernel, stride, padding, dilation = (_per_axis(x or options[0], axes) for x in options)
     require(x.dim() in (axes + 1, axes + 2) and all(n > 0 for n in x.shape[-axes - 1 :]))
     shape = list(x.shape)
     for i in range(-axes, 0):
         room = shape[i] + 2 * padding[i] - dilation[i] * (kernel[i] - 1) - 1
         size = (room + (stride[i] - 1) * ceil) // stride[i] + 1
-        # The last window must start inside the input.
-        shape[i] = (
-            torch.sym_min(size, (shape[i] + padding[i] - 1) // stride[i] + 1) if ceil else size
-        )
-        require(shape[i] > 0)
+        if ceil:  # the last window must start inside the input
+            size = torch.sym_min(size, (shape[i] + padding[i] - 1) // stride[i] + 1)
+        require(size > 0)
+        shape[i] = size
     return shape
 
 
 @rule("max_pool1d max_pool2d max_pool3d")
-def _max_pool(op: Any, x: Tensor, *options: Any) -> Any:
-    axes = int(op.overloadpacket.__name__[-2])
+def _max_pool(op: Aten, x: Tensor, *options: Any) -> Tensor:
+    axes = int(base_name(op)[-2])
 
-    def run(op: Any, out: Shapes, x: Jagged, *options: Any) -> Jagged:
+    def run(op: Single, out: Shapes, x: Jagged, *options: object) -> Jagged:
         if not _varies(x, axes):
-            return Jagged(out, _on_images(lambda x: op(x, *options), x.rows, axes))
+            return Jagged(out, _on_images(op, x.rows, axes, *options))
         padded = x.padded(range(-axes, 0), lowest(x.dtype))
-        return without_padding(out, _on_images(lambda x: op(x, *options), padded, axes))
+        return without_padding(out, _on_images(op, padded, axes, *options))
 
-    return emit(op, run, _pooled_shape(x, axes, options[4], *options[:4]), x, *options)
+    return emit_one(op, run, _pooled_shape(x, axes, options[4], *options[:4]), x, *options)
 
 
 @rule("avg_pool1d avg_pool2d avg_pool3d")
-def _average_pool(op: Any, x: Tensor, *options: Any) -> Any:
+def _average_pool(op: Aten, x: Tensor, *options: Any) -> Tensor:
     axes, (kernel, stride, padding, ceil, counts_padding) = int(op.__name__[8]), options[:5]
 
-    def run(op: Any, out: Shapes, x: Jagged, *options: Any) -> Jagged:
-        def pool(x: Tensor) -> Tensor:
-            return _on_images(lambda x: op(x, *options), x, axes)
-
+    def run(op: Single, out: Shapes, x: Jagged, *options: object) -> Jagged:
         if not _varies(x, axes):
-            return Jagged(out, pool(x.rows))
+            return Jagged(out, _on_images(op, x.rows, axes, *options))
         dims = [dim for dim in x.shapes.varying if dim >= -axes]
-        result = pool(x.padded(dims))
+        result = _on_images(op, x.padded(dims), axes, *options)
         if any(options[5:]) or not (ceil or (any(padding) and not counts_padding)):
             return with_padding(out, result)
         if counts_padding and any(padding):
             raise Unsupported("counts its padding in a window that is cut short")
-        share = pool(
-            x.shapes.mask(dims)
-            .to(x.dtype)
-            .expand(-1, *[-1] * (out.rank - axes), *x.shapes.longest[-axes:])
-        )
+        sizes = *[-1] * (out.rank - axes + 1), *x.shapes.longest[-axes:]
+        share = _on_images(op, x.shapes.mask(dims).to(x.dtype).expand(sizes), axes, *options)
         return with_padding(out, result / share.masked_fill(share == 0, 1))
 
-    return emit(op, run, _pooled_shape(x, axes, ceil, kernel, stride, padding, [1]), x, *options)
+    shape = _pooled_shape(x, axes, ceil, kernel, stride, padding, [1])
+    return emit_one(op, run, shape, x, *options)
 
 
-def _bins(x: Tensor, dim: int, bins: Any) -> Tensor:
-    """`[bins, size]`, true where an adaptive pool's bin holds a place."""
-    size, device = x.shape[dim], x.device
-    place, start = (
-        torch.arange(size, device=device),
-        torch.arange(bins, device=device)[:, None] * size,
-    )
+def _bins(x: Tensor, dim: int, bins: SymSize) -> Tensor:
+    """Return a `[bins, size]` mask that is true where an adaptive pool's bin holds a place."""
+    size = x.shape[dim]
+    place = torch.arange(size, device=x.device)
+    start = torch.arange(bins, device=x.device)[:, None] * size
     inside: Tensor = (place >= start // bins) & (place * bins < start + size)
     return inside
 
 
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", symbolic="output_size")
 @for_finite
-def _adaptive_average(op: Any, x: Tensor, sizes: list[Any]) -> Tensor:
+def _adaptive_average(op: Aten, x: Tensor, sizes: list[SymSize]) -> Tensor:
     require(x.dim() > len(sizes) and all(size > 0 for size in x.shape[-len(sizes) :]))
     if all(size == 1 for size in sizes):
         return x.mean(list(range(-len(sizes), 0)), True)
@@ -162,18 +153,15 @@ def _adaptive_average(op: Any, x: Tensor, sizes: list[Any]) -> Tensor:
         length, bins = x.shape[dim], torch.arange(size, device=x.device)[:, None]
         starts, stops = bins * length // size, ((bins + 1) * length + size - 1) // size
         places = starts + torch.arange(length // size + 2, device=x.device)
-        members = torch.ops.aten.index(x.movedim(dim, 0), [places.clamp(max=length - 1)]).movedim(
-            (0, 1), (-2, -1)
-        )
-        x = (members.masked_fill(places >= stops, 0).sum(-1) / (stops - starts)[:, 0]).movedim(
-            -1, dim
-        )
+        members = torch.ops.aten.index(x.movedim(dim, 0), [places.clamp(max=length - 1)])
+        totals = members.movedim((0, 1), (-2, -1)).masked_fill(places >= stops, 0).sum(-1)
+        x = (totals / (stops - starts)[:, 0]).movedim(-1, dim)
     return x
 
 
 @rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 @for_finite
-def _adaptive_max(op: Any, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+def _adaptive_max(op: Aten, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
     require(x.dim() > len(sizes))
     index, stride = None, 1
     for dim, size in reversed(list(enumerate(sizes, -len(sizes)))):  # as ties go to the first
@@ -189,10 +177,10 @@ def _adaptive_max(op: Any, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]
 
 @rule("reflection_pad1d reflection_pad2d reflection_pad3d")
 @rule("replication_pad1d replication_pad2d replication_pad3d")
-def _pad_with_own(op: Any, x: Tensor, pad: list[int]) -> Any:
-    reflects = op.overloadpacket.__name__.startswith("reflection")
+def _pad_with_own(op: Aten, x: Tensor, pad: list[int]) -> Tensor:
+    reflects = base_name(op).startswith("reflection")
 
-    def run(op: Any, out: Shapes, x: Jagged, pad: list[int]) -> Jagged:
+    def run(op: Single, out: Shapes, x: Jagged, pad: list[int]) -> Jagged:
         places = {}
         for dim, before in zip(range(-1, -len(pad), -1), pad[::2], strict=False):
             place, last = out.position(dim) - before, out.spread(x.shapes.sizes[dim]) - 1
@@ -205,20 +193,18 @@ def _pad_with_own(op: Any, x: Tensor, pad: list[int]) -> Any:
         require(shape[dim] > (max(before, after) if reflects else 0))
         shape[dim] += before + after
         require(shape[dim] > 0)
-    return emit(op, run, shape, x, pad)
+    return emit_one(op, run, shape, x, pad)
 
 
 @rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d", symbolic="output_size")
 @rule("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", symbolic="output_size")
 @for_finite
-def _resize(op: Any, x: Tensor, sizes: Any, *options: Any) -> Any:
+def _resize(op: Aten, x: Tensor, sizes: list[SymSize] | None, *options: Any) -> object:
     if op._overloadname != "vec" or not x.is_floating_point():
         return NotImplemented
     scales, linear = options[-1], len(options) > 1
-    if not all(
-        x == int(x) or x in (0.5, 0.25) for x in scales or ()
-    ):  # torch then has special cases
-        return NotImplemented
+    if not all(x == int(x) or x in (0.5, 0.25) for x in scales or ()):
+        return NotImplemented  # torch then has special cases
     # Places are found in the precision that torch's kernels use, since they are then rounded.
     dtype = torch.promote_types(x.dtype, torch.float32) if linear else torch.float32
     for dim in range(2, x.dim()):
@@ -226,9 +212,8 @@ def _resize(op: Any, x: Tensor, sizes: Any, *options: Any) -> Any:
         new = sizes[dim - 2] if sizes else math.floor(old * scales[dim - 2])
         require(old > 0 and new > 0)
         place = torch.arange(new, dtype=dtype, device=x.device)
-        step = torch.scalar_tensor(
-            1 / scales[dim - 2] if scales else old / new, dtype=dtype, device=x.device
-        )
+        ratio = 1 / scales[dim - 2] if scales else old / new
+        step = torch.scalar_tensor(ratio, dtype=dtype, device=x.device)
         if not linear:
             x = x.index_select(dim, (place * step).long().clamp(max=old - 1))
             continue
