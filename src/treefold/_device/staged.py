@@ -5,17 +5,19 @@ instead goes over with all of its batch's constants. Simple calls on it run on t
 use first turns it, and all that share its memory, into plain tensors on the device.
 """
 
-import re
 import weakref
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
 
 from treefold._device.transfers import moved
+from treefold._torch.facts import facts, name_of
 from treefold._torch.host import HOST
 from treefold._torch.internals import (
+    Args,
+    Func,
+    Kwargs,
     swap_contents,
     tensors_among,
     without_function_modes,
@@ -23,27 +25,20 @@ from treefold._torch.internals import (
 )
 from treefold._torch.mode import TRAINING
 
-# These give the same on any device, and autocast leaves them alone.
-_SIMPLE = re.compile(
-    "shape|dtype|ndim|layout|size|dim|numel|len|stride|requires_grad|_version|is_(inference|nested"
-    "|sparse|contiguous|floating_point|complex)|item|tolist|bool|int|float|index|long|double"
-    "|getitem|setitem|unbind|view|reshape|flatten|(un)?squeeze|expand|t|T|transpose|permute"
-    "|detach|contiguous|clone|repeat|cat|stack|fill|zero|masked_fill|tri[ul]|neg|invert|and|or"
-    "|r?(add|sub|mul)|div|floordiv|remainder|eq|ne|[lg][te]"
-)
-
 
 class Staged(Tensor):
     home: torch.device
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name, tensors = kwargs or {}, _name(func), tensors_among((args, kwargs))
+    def __torch_function__(
+        cls, func: Func, types: Collection[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs, name, tensors = kwargs or {}, name_of(func), tensors_among((args, kwargs))
         staged = [x for x in tensors if type(x) is Staged]
         if staged and name in _PLACE:
             return _PLACE[name](staged[0].home)
         with without_subclass_functions():
-            if staged and _is_simple(name) and _suit_the_host(name, tensors):
+            if staged and facts(func).suits_host and _suit_the_host(name, tensors):
                 result = func(*args, **kwargs)
                 for x in tensors_among(result):
                     if not any(x is y for y in tensors):
@@ -59,26 +54,15 @@ class Staged(Tensor):
 
 DATA = (Tensor, Staged)
 """The classes of an example's own real tensors."""
-_PLACE: dict[str, Any] = {
-    "device": lambda home: home,
-    **{f"is_{x}": lambda home, x=x: home.type == x for x in ("cpu", "cuda", "mps", "xpu")},
+_PLACE: dict[str, Callable[..., object]] = {
+    ".device": lambda home: home,
+    **{f".is_{x}": lambda home, x=x: home.type == x for x in ("cpu", "cuda", "mps", "xpu")},
 }
 
 
-def _name(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    name = func.__self__.__name__ if name == "__get__" else name
-    return name.removeprefix("__").rstrip("_") if name != "requires_grad_" else name
-
-
-@cache
-def _is_simple(name: str) -> bool:
-    return bool(_SIMPLE.fullmatch(name))
-
-
 def _suit_the_host(name: str, tensors: list[Tensor]) -> bool:
-    """Whether the others are numbers or indices, which a device takes from the host too."""
-    indexes = name.endswith("etitem")
+    """Tell whether a call's other tensors are numbers or indices, which may come from the host."""
+    indexes = name.endswith("etitem__")
     if indexes and type(tensors[0]) is not Staged:
         return False
     others = [x for x in tensors if type(x) is not Staged]
@@ -88,19 +72,15 @@ def _suit_the_host(name: str, tensors: list[Tensor]) -> bool:
     )
 
 
-def unstage_for(func: Any, tensors: list[Tensor]) -> None:
-    """Call it before any torch function, since some do not ask their arguments' classes."""
-    if (
-        Staged in map(type, tensors)
-        and (name := _name(func)) not in _PLACE
-        and not _is_simple(name)
-    ):
+def unstage_for(func: object, tensors: list[Tensor]) -> None:
+    """Unstage the tensors if a torch function needs that. Some never ask an argument's class."""
+    if Staged in map(type, tensors) and not (name_of(func) in _PLACE or facts(func).suits_host):
         for x in tensors:
             unstage(x)
 
 
 def stage(x: Tensor, home: torch.device) -> Tensor:
-    """Let a new host tensor stand for one on a device. Function modes must be off."""
+    """Mark a new host tensor as staged for a device. Function modes must be off."""
     x.__class__ = Staged
     vars(x)["home"] = home
     vars(x.untyped_storage()).setdefault("staged", []).append(weakref.ref(x))
@@ -130,5 +110,5 @@ def unstage(x: Tensor) -> Tensor:
 
 
 def device_of(x: Tensor) -> torch.device:
-    """Where a tensor says that it is, even with function modes off."""
+    """Return the device that a tensor reports, even with function modes off."""
     return x.home if type(x) is Staged else x.device

@@ -9,20 +9,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treefold._torch.host import HOST
 
+Numbers = NDArray[Any]
 _ALIGNMENT = 16  # bytes in the widest dtype
 
 
-def exact(device: Any) -> torch.device:
-    """A device as its tensors report it: "cuda" has an index there."""
+def exact(device: torch.device | str | int | None) -> torch.device:
+    """Return a device as its tensors report it, which for "cuda" includes an index."""
     return torch.empty(0, device=device).device
 
 
 def moved(x: Tensor, device: torch.device, is_own: bool = False) -> Tensor:
-    """`x.to(device)`, which from the host does not wait for the device's queue if that is safe.
+    """Return `x.to(device)`, without waiting for the device's queue where that is safe.
 
     The queue reads pinned memory only later, so that must be our own. Apple's reads any memory
     later, by which time it may have been freed.
@@ -49,13 +51,13 @@ class Parcel:
         self._bytes = self._bytes.pin_memory()
 
     def on(self, device: torch.device) -> list[Tensor]:
-        """The tensors, by one copy. They share their memory."""
+        """Return the tensors on a device, by one copy. They share their memory."""
         block = moved(self._bytes, device, is_own=True)
         return [block[a:b].view(dtype).view(shape) for a, b, dtype, shape in self._places]
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors on the host, by one wait for each device. They should be contiguous."""
+    """Return the tensors on the host, with one wait for each device. They should be contiguous."""
     groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
     for place, x in enumerate(tensors):
         if not x.is_cpu:
@@ -73,20 +75,20 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
-def with_numbers(x: Tensor, numbers: Any) -> Tensor:
+def with_numbers(x: Tensor, numbers: Numbers) -> Tensor:
     """Note what a small tensor on a device holds, as a NumPy array, for `numbers_of`."""
     if not x.is_cpu and not x.is_inference():
         vars(x)["_treefold_numbers"] = numbers, x._version
     return x
 
 
-def known_numbers(x: Tensor) -> Any:
-    """What `with_numbers` noted, unless the tensor has changed since. Or else None."""
+def known_numbers(x: Tensor) -> Numbers | None:
+    """Return what `with_numbers` noted, or None if it did not or the tensor has changed since."""
     numbers, version = vars(x).get("_treefold_numbers", (None, None))
     return numbers if numbers is not None and version == x._version else None
 
 
-def numbers_of(x: Tensor) -> Any:
-    """A tensor's numbers in NumPy, only to be looked at. It waits unless they are known."""
+def numbers_of(x: Tensor) -> Numbers:
+    """Return a tensor's numbers in NumPy, for reading only. It waits unless they are known."""
     known = known_numbers(x)
     return x.numpy(force=True) if known is None else known

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction, FunctionCtx, _SingleLevelFunction
 
-Apply = Callable[..., Any]
+Apply = Callable[..., object]
 Handler = Callable[[type[Function], Apply], Apply]
 
 # Where `Function.apply` is written in Python, it ends by calling its base class. A handler there
@@ -27,10 +27,10 @@ _APPLY = _OWN or next(vars(x)["apply"] for x in _OWNER.__mro__ if "apply" in var
 
 
 class Interception:
-    """Calls `handler(function, apply)` for what to call in place of torch's own `apply`."""
+    """A patch of `Function.apply` that calls what `handler(function, apply)` returns instead."""
 
     def __init__(self, handler: Handler) -> None:
-        def apply(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+        def apply(function: type[Function], /, *args: object, **kwargs: object) -> object:
             return handler(function, _APPLY.__get__(None, function))(*args, **kwargs)
 
         self._apply, self._lock = classmethod(apply), threading.Lock()
@@ -82,7 +82,7 @@ class _ContextWithoutNode(FunctionCtx):
         return tuple(isinstance(x, Tensor) and x.requires_grad for x in self._args)
 
 
-def apply_without_node(function: type[Function], /, *args: Any, **kwargs: Any) -> Any:
+def apply_without_node(function: type[Function], /, *args: object, **kwargs: object) -> object:
     """Do what `apply` does when no gradient is wanted, with no C++ frame around the forward."""
     ctx = _ContextWithoutNode(args)
 

@@ -11,7 +11,7 @@ _TAKES_TRUTH = re.compile("POP_JUMP.*_IF_(TRUE|FALSE)|UNARY_NOT|TO_BOOL")
 
 
 def calling_frame() -> FrameType:
-    """The innermost frame outside the package of the function that asks."""
+    """Return the innermost frame outside the package of the function that asks."""
     frame = sys._getframe(1)
     package = frame.f_globals["__package__"]
     while frame.f_back and frame.f_globals.get("__package__") == package:
@@ -20,12 +20,12 @@ def calling_frame() -> FrameType:
 
 
 def only_branches(frame: FrameType) -> bool:
-    """Whether the result goes straight to `if`, `while`, `assert` or `not`, and nowhere else."""
+    """Tell whether the result of a frame's call goes only to `if`, `while`, `assert` or `not`."""
     return _only_branches(frame.f_code, frame.f_lasti)
 
 
 def may_catch(frame: FrameType) -> bool:
-    """Whether the call may be in a `try` with an `except`, or under `suppress`, in this frame."""
+    """Tell whether a frame's call may be in a `try` with an `except`, or under `suppress`."""
     return bool(frame.f_code.co_exceptiontable) and _may_catch(frame.f_code, frame.f_lasti)
 
 

@@ -15,7 +15,7 @@ _TF32_TOLERANCE = 1e-2  # a GPU may round the factors of a float32 product to te
 def gradients_of(
     outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangent: Callable[[Tensor], Tensor]
 ) -> list[Tensor]:
-    """Dense gradients, with zeros for inputs that have none."""
+    """Return the inputs' dense gradients, with zeros for an input that gets none."""
     outputs = [x for x in outputs if x.requires_grad]
     wanted = [x for x in inputs if x.requires_grad]
     found: Iterator[Tensor | None] = iter(())
@@ -30,13 +30,13 @@ def gradients_of(
 
 
 def uneven(x: Tensor) -> Tensor:
-    """Weights that expose a gradient sent to the wrong row, which a plain sum can hide."""
+    """Return a random cotangent. It exposes a gradient sent to the wrong row, as ones would not."""
     weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(x.numel()))
     return weights.to(x)
 
 
 def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> bool:
-    """Equal but for rounding, at the lowest precision among these and the tensors `through`."""
+    """Tell whether two tensors agree up to the rounding of their dtype or any in `through`."""
     if _traits(actual) != _traits(expected):
         return False
     if actual.is_complex():
@@ -56,7 +56,7 @@ def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> b
 
 
 def are_identical(x: Tensor, y: Tensor) -> bool:
-    """Whether two tensors hold just the same numbers, with NaN taken to equal itself."""
+    """Tell whether two tensors hold just the same numbers, with NaN taken to equal itself."""
     if _traits(x) != _traits(y):
         return False
     return torch.equal(x, y) or bool(((x == y) | ((x != x) & (y != y))).all())

@@ -1,14 +1,14 @@
 """What treefold knows about torch's functions without running them, in one table.
 
 Torch has each function under several names and owners, such as `torch.add`, `Tensor.add` and an
-ATen operator. So the table lists names, with `*` for any text, and a property is `.name`.
+ATen operator's `overloadpacket`. So the table lists names: `*` is any text, and `.name` a property.
 
 >>> facts(torch.Tensor.item).reads, facts(torch.Tensor.add_).in_place, facts(torch.add).in_place
 (True, True, False)
 """
 
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 
@@ -46,11 +46,43 @@ class Facts(NamedTuple):
     """Its integer tensors must stay on the host."""
     follows_settings: bool
     """Torch's settings, such as `sdpa_kernel`, choose its kernel."""
+    suits_host: bool
+    """It gives the same result on any device, and autocast leaves it alone."""
+    takes_strides: bool
+    """It is given strides and an offset, which count from the start of a tensor's memory."""
+    depends_on_layout: bool
+    """The ATen operator's result depends on how its tensor lies in memory."""
+    stays_whole: bool
+    """The operator's decomposition depends on whether autograd is on, so a trace cannot use it."""
+    checks_values: bool
+    """The operator has a rule, and fails for some indices or probabilities."""
+    divides: bool
+    """The operator fails if its divisor is the integer 0."""
+    gives_contiguous: bool
+    """The operator's results are contiguous, whatever it is given."""
+    changes_strides: bool
+    """Sizes decide whether the operator's results are contiguous, even if its arguments are."""
+    asserts_on_indices: bool
+    """The operator's kernel on a device asserts that its indices are in range."""
+    asserts_on_floats: bool
+    """The operator's kernel on a device asserts something of its floats."""
 
 
 _ARITHMETIC = "add sub mul div truediv floordiv pow"
 _AUGMENTED = f"{_ARITHMETIC} mod matmul and or xor lshift rshift"
 _READS_ALL = "tolist numpy __array__ __dlpack__"
+_SIMPLE = (
+    "size dim numel len stride is_inference is_contiguous is_floating_point is_complex item tolist "
+    "bool int float index long double getitem setitem unbind view reshape flatten squeeze "
+    "unsqueeze expand t transpose permute detach contiguous clone repeat cat stack fill zero "
+    "masked_fill triu tril neg invert and or add sub mul radd rsub rmul div floordiv remainder "
+    "eq ne lt le gt ge"
+)
+_INDEXING = (
+    "index index_select index_add index_copy index_fill index_put index_put_impl index_reduce "
+    "gather scatter* take put embedding embedding_bag* embedding_renorm nll_loss*forward "
+    "*margin_loss* max_unpool* repeat_interleave"
+)
 
 
 def _each(forms: str, names: str) -> str:
@@ -76,7 +108,23 @@ _NAMES = {
     "convolves": "conv*",
     "takes_host_lengths": "*pack_*sequence *pad_*sequence lstm gru rnn_* ctc_loss tensor_split",
     "follows_settings": "*attention* conv* lstm gru rnn_tanh rnn_relu batch_norm ctc_loss",
+    "suits_host": ".shape .dtype .ndim .layout .requires_grad ._version .is_nested .is_sparse .T "
+    + _each("{} {}_ __{}__", _SIMPLE),
+    "takes_strides": "*as_strided*",
+    "depends_on_layout": "as_strided* _reshape_alias* set* resize*",
+    "stays_whole": "linalg_* norm* nuclear_norm* svd* pinverse* ctc_loss* embedding_bag*",
+    "checks_values": "index* gather* scatter* embedding* binary_cross_entropy* bernoulli* poisson*",
+    "divides": "div floor_divide remainder fmod",
+    "gives_contiguous": "linear mm bmm addmm embedding index_select",
+    "changes_strides": "permute transpose t slice narrow select expand broadcast_to unfold "
+    "diagonal split_with_sizes unbind einsum",
+    "asserts_on_indices": _each("{} _{} unsafe_{} _unsafe_{}", _each("{} {}_", _INDEXING)),
+    "asserts_on_floats": "binary_cross_entropy multinomial bernoulli bernoulli_ poisson "
+    "_assert_async",
 }
+# A pattern must be compiled, so plain names are looked up apart from them.
+_PLAIN = {fact: set(names.split()) for fact, names in _NAMES.items()}
+_PATTERNS = {fact: [x for x in names if "*" in x or "[" in x] for fact, names in _PLAIN.items()}
 
 
 def name_of(function: object) -> str:
@@ -88,5 +136,5 @@ def name_of(function: object) -> str:
 @lru_cache(maxsize=4096)
 def facts(function: object) -> Facts:
     """Look a torch function up in the table. Nothing holds of one that is not listed."""
-    name = name_of(function)
-    return Facts(*[any(fnmatchcase(name, x) for x in _NAMES[y].split()) for y in Facts._fields])
+    fits = partial(fnmatchcase, name := name_of(function))
+    return Facts(*[name in _PLAIN[x] or any(map(fits, _PATTERNS[x])) for x in Facts._fields])

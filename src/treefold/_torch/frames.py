@@ -1,45 +1,54 @@
-"""Look at the stack: for the user's line, which reports name, and for a caller in torch."""
+"""Tell which code is running: the user's line, which reports name, or a caller in torch."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from traceback import walk_tb
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
 
 _LIBRARIES = frozenset(["torch", "treefold", "contextlib", "functools"])
 
 
+def package_in(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def is_library(frame: FrameType) -> bool:
+    """Tell whether a frame runs torch, treefold or a wrapper from Python's library."""
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def knows_symbols(frame: FrameType) -> bool:
-    """Whether it is torch's or treefold's own code, which tells symbols from plain numbers."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "treefold")
+    """Tell whether a frame runs torch or treefold, which tell symbols from plain numbers."""
+    return package_in(frame) in ("torch", "treefold")
+
+
+def line_in(code: CodeType, number: int) -> str:
+    return f"{Path(code.co_filename).name}:{number}"
 
 
 def users_line() -> str:
-    """As `model.py:41`. It is the innermost line that is neither torch's nor treefold's."""
+    """Return the innermost line that is neither torch's nor treefold's, as `model.py:41`."""
     frame: FrameType | None = sys._getframe()
     while frame and is_library(frame):
         frame = frame.f_back
-    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "an unknown line"
+    return line_in(frame.f_code, frame.f_lineno) if frame else "an unknown line"
 
 
 class CallerTest:
-    """Calling it tells whether a function is among the callers.
+    """A callable that tells whether a given function is among its callers.
 
     A walk up the stack is slow. Each frame refers to its code, so the walk is left out while the
     code has only the two holders that it always has. A trial shows whether counts tell that much.
     """
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._function, self._code = function, [function.__code__]
 
         def trial() -> int:
             return sys.getrefcount(code[0])
 
-        code: list[Any] = [trial.__code__.replace()]
+        code: list[CodeType] = [trial.__code__.replace()]
         trial.__code__ = code[0]
         idle = sys.getrefcount(code[0])
         self._idle = idle if trial() > idle else 0
@@ -54,6 +63,6 @@ class CallerTest:
 
 
 def line_of(error: BaseException) -> str:
-    """The same for where an exception was raised."""
-    lines = [(x, n) for x, n in walk_tb(error.__traceback__) if not is_library(x)]
-    return f"{Path(lines[-1][0].f_code.co_filename).name}:{lines[-1][1]}" if lines else users_line()
+    """Return the user's innermost line in an exception's traceback."""
+    lines = [(x.f_code, n) for x, n in walk_tb(error.__traceback__) if not is_library(x)]
+    return line_in(*lines[-1]) if lines else users_line()

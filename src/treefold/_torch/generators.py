@@ -4,21 +4,24 @@ Drawing from a global generator and then setting it back would also set it back 
 thread, which would then get the same numbers twice.
 """
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from types import FrameType
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from treefold._torch.host import HOST
 from treefold._torch.internals import (
+    Args,
     BaseHandler,
+    Kwargs,
     Operator,
     base_handler,
     generator_position,
+    inside_lazy_initialisation,
     pass_on,
     run_cpu_kernel,
+    shares_memory,
     tensors_among,
     watching_operators,
     without_function_modes,
@@ -66,11 +69,7 @@ class PrivateGenerators(BaseHandler):
         self._states[_indexed(device)] = state
 
     def __torch_dispatch__(
-        self,
-        op: Operator,
-        types: Sequence[type],
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
+        self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return pass_on(op, args, kwargs or {})
@@ -79,12 +78,12 @@ class PrivateGenerators(BaseHandler):
         with without_function_modes():
             return self._draw(op, args, kwargs or {})
 
-    def _draw(self, op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    def _draw(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
         given, tensors = [*args, *kwargs.values()], tensors_among((args, kwargs))
         device = _device_of(tensors, kwargs.get("device"))
         if device.type == "meta" or any(isinstance(x, torch.Generator) for x in given):
             return op(*args, **kwargs)
-        if self._is_initialising():
+        if self.lazy and (inside_lazy_initialisation() or self._fills_weight(op, tensors)):
             self.initialisations += 1
             return op(*args, **kwargs)
         position = generator_position(op)
@@ -109,16 +108,11 @@ class PrivateGenerators(BaseHandler):
             self.set_state(global_state(device), device)
             set_global_state(before, device)
 
-    def _is_initialising(self) -> bool:
-        """Whether a caller is a method of a lazy module."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame and self.lazy:
-            if frame.f_code.co_varnames[:1] == ("self",):
-                owner = frame.f_locals.get("self")
-                if any(owner is module for module in self.lazy):
-                    return True
-            frame = frame.f_back
-        return False
+    def _fills_weight(self, op: Operator, tensors: Sequence[Tensor]) -> bool:
+        """Tell whether an operator draws into a lazy module's tensor, whichever code calls it."""
+        own = [x for module in self.lazy for x in (*module.parameters(), *module.buffers())]
+        ready = [x for x in own if not is_lazy(x) and x.layout == torch.strided]
+        return op._schema.is_mutable and any(shares_memory(x, y) for x in tensors for y in ready)
 
 
 def private_generators() -> PrivateGenerators | None:

@@ -14,7 +14,7 @@ Edge = tuple[Node, int]
 """A node, and which of its forward's results a gradient is for."""
 
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-"""Each thread numbers the nodes that it makes."""
+"""Returns the number of the next node that this thread will make."""
 retains_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -39,17 +39,17 @@ def edges_of(node: Node) -> list[Edge]:
 
 
 def leaf_of(node: Node) -> Tensor | None:
-    """The tensor whose `grad` the node adds to, if it is such a node."""
+    """Return the tensor to whose `grad` a node adds, or None for any other kind of node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
 
 
 def is_cast_of_leaf(node: Node) -> bool:
-    """Autocast keeps these, so that many calls may share one."""
+    """Tell whether a node casts a leaf. Autocast caches such casts, so many calls may share one."""
     return node.name() == "ToCopyBackward0" and leaf_of(edges_of(node)[0][0]) is not None
 
 
 def exits_from(root: Node, is_inside: Callable[[Node], bool], seen: set[Node]) -> Iterator[Exit]:
-    """Search from a node that is inside. Those in `seen` are skipped, and the others added."""
+    """Yield the edges that leave the nodes which are inside. It skips and extends `seen`."""
     stack = [] if root in seen else [root]
     seen.add(root)
     for node in stack:
@@ -64,7 +64,7 @@ def exits_from(root: Node, is_inside: Callable[[Node], bool], seen: set[Node]) -
 
 
 def runs_python(x: Tensor) -> bool:
-    """Whether backward from this tensor would come to an `autograd.Function`."""
+    """Tell whether backward from this tensor would come to an `autograd.Function`."""
     nodes = [x.grad_fn] if x.grad_fn else []
     seen = set(nodes)
     for node in nodes:
@@ -79,7 +79,7 @@ def has_tensor_hooks(node: Node) -> bool:
 
 
 def spare_hooks_none(roots: Iterable[Node], seen: set[Node]) -> None:
-    """For this backward pass, do not call the hooks of the leaves behind these nodes with None.
+    """Keep this backward pass from calling the hooks of the leaves behind `roots` with None.
 
     Torch calls a hook whenever its tensor is in the graph, even if no gradient arrives.
     """

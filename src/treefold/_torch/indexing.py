@@ -4,9 +4,7 @@ Some releases of torch read such a tensor as a number. There, the basic part of 
 first, and the tensors go straight to `aten.index`.
 """
 
-import functools
-from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -14,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._torch.internals import without_function_modes
+from treefold._torch.internals import Func, without_function_modes
 
 _PLAIN = (int, np.integer, slice, EllipsisType, NoneType)
 
 
-def integer_axes(index: Any) -> list[tuple[int, int]]:
-    """The place of each integer in a tuple of basic indices, and its axis. Else nothing.
+def integer_axes(index: object) -> list[tuple[int, int]]:
+    """Return the place and axis of each integer in a tuple of basic indices. Others give none.
 
     >>> integer_axes((5, None, slice(2), 5, ..., 5))
     [(0, 0), (3, 2), (5, -1)]
@@ -36,14 +34,14 @@ def integer_axes(index: Any) -> list[tuple[int, int]]:
     ]
 
 
-def indexing_under_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, or one that does the same and that `vmap` can run."""
+def indexing_under_vmap(function: Func) -> Func:
+    """Return the function, or an equivalent if it indexes in a way that `vmap` cannot run."""
     if function in (Tensor.__getitem__, Tensor.__setitem__) and not _vmap_can_index():
         return partial(index_by_tensors, function)
     return function
 
 
-@functools.cache
+@cache
 def _vmap_can_index() -> bool:
     try:
         with without_function_modes():
@@ -53,8 +51,8 @@ def _vmap_can_index() -> bool:
     return True
 
 
-def index_by_tensors(function: Callable[..., Any], x: Tensor, index: Any, *value: Any) -> Any:
-    """`__getitem__` or `__setitem__`, without reading the number of a 0-d index."""
+def index_by_tensors(function: Func, x: Tensor, index: object, *value: Any) -> object:
+    """Run `__getitem__` or `__setitem__` without reading the number of a 0-d index."""
     items = index if type(index) is tuple else (index,)
     tensors = [i for i in items if not (i is None or i is ... or type(i) is slice or _is_int(i))]
     if not tensors or not all(map(_is_scalar_index, tensors)):
@@ -77,5 +75,5 @@ def _is_int(i: object) -> bool:
     return type(i) is int or isinstance(i, torch.SymInt)
 
 
-def _is_scalar_index(i: Any) -> bool:
+def _is_scalar_index(i: object) -> bool:
     return isinstance(i, Tensor) and not i.dim() and i.dtype in (torch.int32, torch.int64)

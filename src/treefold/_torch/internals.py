@@ -5,21 +5,29 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from operator import attrgetter
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from treefold._torch.frames import CallerTest
 
+T = TypeVar("T")
+# What the handler of a function mode or a dispatch mode is given.
 Operator: TypeAlias = "torch._ops.OpOverload[..., object]"
+Func = Callable[..., object]
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
+Block = AbstractContextManager[None]
+
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
-without_function_modes: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
-without_subclass_functions: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+without_function_modes: Callable[[], Block] = torch._C.DisableTorchFunction
+without_subclass_functions: Callable[[], Block] = torch._C.DisableTorchFunctionSubclass
 swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
 other_device_type: Callable[[], str] = torch._C._get_privateuse1_backend_name
@@ -28,25 +36,27 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 SET_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__set__
 GRAD = vars(torch._C.TensorBase)["grad"]
-SET_GRAD_ENABLED: Any = torch._C._set_grad_enabled
-function_mode_at: Callable[[int], Any] = torch._C._get_function_stack_at
-push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
-pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+function_mode_at: Callable[[int], TorchFunctionMode] = torch._C._get_function_stack_at
+push_function_mode: Callable[[TorchFunctionMode], None] = torch._C._push_on_torch_function_stack
+pop_function_mode: Callable[[], TorchFunctionMode] = torch._C._pop_torch_function_stack
 inside_functional_call = CallerTest(torch.nn.utils.stateless._functional_call)
-"""Whether `torch.func.functional_call` has lent a module other weights."""
+"""Tells whether `torch.func.functional_call` has lent a module other weights."""
+inside_lazy_initialisation = CallerTest(torch.nn.modules.lazy.LazyModuleMixin._infer_parameters)
+shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_view: Callable[[Tensor], bool] = Tensor._is_view
 _PYTHON_KEY = torch.DispatchKey.Python
 _SHOWS_HOOKS = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
 tracked_version = attrgetter("_version")
 
 
 class Function(torch.autograd.Function):
-    """Skips the Python wrapper around `apply`, which serves only `torch.func` and is slow."""
+    """An `autograd.Function` without the slow wrapper of `apply` that serves `torch.func`."""
 
     apply: ClassVar[Callable[..., Any]] = vars(torch._C._FunctionBase)["apply"]
 
 
 def any_autocast_enabled() -> bool:
-    """Torch's own answer overlooks Apple's GPUs."""
+    """Tell whether autocast is on for any device. Torch's own answer overlooks Apple's GPUs."""
     return torch._C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
 
 
@@ -60,16 +70,16 @@ def in_forward_ad() -> bool:
 
 
 def is_plain_eager() -> bool:
-    """Whether a torch call means only its kernel and its backward, so another may stand in."""
+    """Tell whether a torch call means only its kernel and backward, so another may replace it."""
     return not (any_autocast_enabled() or inside_func_transform() or torch.compiler.is_compiling())
 
 
-def function_modes() -> list[Any]:
-    """The active `TorchFunctionMode`s, outermost first. One whose handler is running is not."""
+def function_modes() -> list[TorchFunctionMode]:
+    """Return the active function modes, outermost first, except those whose handler is running."""
     return [*map(function_mode_at, range(function_mode_count()))]
 
 
-def set_function_modes(modes: Sequence[Any]) -> None:
+def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
     for _ in range(function_mode_count()):
         pop_function_mode()
     for mode in modes:
@@ -77,30 +87,30 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 
 
 def inside_autograd_function() -> bool:
-    """Whether a `Function`'s forward is running: only that and inference turn forward AD off."""
+    """Tell whether a `Function`'s forward is running. Only it and inference turn forward AD off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def inside_tensor_constructor() -> bool:
-    """Whether torch is reading the items of a list, as in `LongTensor([x])`, with autograd off."""
+    """Tell whether torch is reading a list's items with autograd off, as in `LongTensor([x])`."""
     return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(_PYTHON_KEY))
 
 
-def dispatch_state() -> Callable[[], AbstractContextManager[None]]:
-    """A way to come back to the dispatch keys of this moment."""
+def dispatch_state() -> Callable[[], Block]:
+    """Return a function that makes a block with the dispatch keys of this moment."""
     keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
     return lambda: torch._C._ForceDispatchKeyGuard(*keys)
 
 
 @contextmanager
-def dispatching_to(handler: Any) -> Iterator[None]:
+def dispatching_to(handler: object) -> Iterator[None]:
     """Send every ATen operator whole, and without autograd, to a `__torch_dispatch__` method."""
     with torch._C._AutoDispatchBelowADInplaceOrView(), watching_operators(handler):
         yield
 
 
-def watching_operators(handler: Any) -> AbstractContextManager[None]:
-    """A `TorchDispatchMode` without its base class, which imports the compiler."""
+def watching_operators(handler: object) -> Block:
+    """Return a block with a dispatch mode that lacks torch's base class, which imports Dynamo."""
     return _DispatchStack(torch._C._len_torch_dispatch_stack(), [handler])
 
 
@@ -125,7 +135,7 @@ def base_handler() -> BaseHandler | None:
     return next((x for x in _dispatch_modes() if isinstance(x, BaseHandler)), None)
 
 
-def without_dispatch_modes() -> AbstractContextManager[None]:
+def without_dispatch_modes() -> Block:
     """Return a block whose operators skip the dispatch modes, down to any `BaseHandler`."""
     for depth, mode in enumerate(_dispatch_modes(), 1):
         if isinstance(mode, BaseHandler):
@@ -141,24 +151,20 @@ def _dispatch_modes(start: int = 0) -> list[object]:
 class _DispatchStack:
     """A block in which other modes take the place of this thread's modes from some depth on."""
 
-    def __init__(self, depth: int, modes: Sequence[Any]) -> None:
+    def __init__(self, depth: int, modes: Sequence[object]) -> None:
         self._depth, self._modes = depth, modes
 
-    def __enter__(self) -> None:
-        self._exchange()
-
-    def __exit__(self, *_: object) -> None:
-        self._exchange()
-
-    def _exchange(self) -> None:
+    def _exchange(self, *_: object) -> None:
         new, self._modes = self._modes, _dispatch_modes(self._depth)
-        for _ in self._modes:
+        for _mode in self._modes:
             torch._C._pop_torch_dispatch_stack(None)
         for mode in new:
-            torch._C._push_on_torch_dispatch_stack(mode)
+            torch._C._push_on_torch_dispatch_stack(mode)  # type: ignore[arg-type]
+
+    __enter__ = __exit__ = _exchange
 
 
-def pass_on(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def pass_on(op: Operator, args: Args, kwargs: Kwargs) -> object:
     """Run an operator from a dispatch handler as it would have run without the handler."""
     with without_function_modes():  # which would not have seen an operator that C++ calls
         if not (isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable):
@@ -174,17 +180,17 @@ def generator_position(op: Operator) -> int | None:
     return names.index("generator") if "generator" in names else None
 
 
-def run_cpu_kernel(op: Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def run_cpu_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
     """Run an operator's kernel directly, so that dispatch modes see only what it calls in turn."""
     return op.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
-    return tree_map_only(Tensor, function, arguments)
+def map_tensors(function: Callable[[Tensor], Tensor], arguments: T) -> T:
+    return tree_map_only(Tensor, function, arguments)  # type: ignore[no-any-return]
 
 
 def tensors_among(arguments: Any) -> list[Tensor]:
-    """Those of a torch call, or of its result."""
+    """Return the tensors in a torch call's arguments or result, at any depth."""
     kind = type(arguments)
     if kind is tuple or kind is list or kind is dict:
         items = arguments.values() if kind is dict else arguments
@@ -193,20 +199,16 @@ def tensors_among(arguments: Any) -> list[Tensor]:
 
 
 def under_vmap(x: Tensor) -> Tensor:
-    """The whole batch that a tensor is one row of, or else the tensor."""
+    """Return the whole batch of which a tensor is one row under `vmap`, or else the tensor."""
     functorch = torch._C._functorch
     return functorch.get_unwrapped(x) if functorch.is_batchedtensor(x) else x
 
 
 def thread_state() -> Callable[[], None]:
-    """A way back to this thread's modes, `vmap` levels and grad mode of this moment."""
+    """Return a function that restores this thread's present modes, `vmap` level and grad mode."""
     functorch = torch._C._functorch
-    modes, handlers, grad = (
-        function_modes(),
-        torch._C._len_torch_dispatch_stack(),
-        torch.is_grad_enabled(),
-    )
-    level = functorch.maybe_current_level()
+    modes, handlers = function_modes(), torch._C._len_torch_dispatch_stack()
+    level, grad = functorch.maybe_current_level(), torch.is_grad_enabled()
 
     def restore() -> None:
         while functorch.maybe_current_level() != level:
@@ -223,7 +225,7 @@ def is_batched_by_vmap(x: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(x) or inside_func_transform()
 
 
-def outside_dynamo(function: Callable[[], Any]) -> Any:
+def outside_dynamo(function: Callable[[], T]) -> T:
     """Call a function that `torch.compile` must leave alone, without importing its compiler."""
     return torch.compiler.disable(function)() if "torch._dynamo" in sys.modules else function()
 
@@ -235,7 +237,7 @@ def hooks_and_dispatch_modes() -> tuple[object, int]:
 def vmap(
     function: Callable[[list[Tensor]], list[Tensor]], tensors: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`torch.vmap` with different random draws for each row, at a tenth of its cost per call."""
+    """Run `torch.vmap` with different random draws for each row, at a tenth of its overhead."""
     functorch, rows = torch._C._functorch, tensors[0].shape[0]
     level = functorch._vmap_increment_nesting(rows, "different")
     try:
@@ -261,9 +263,7 @@ def operators_under_vmap(run: Callable[[], object]) -> int:
 class _OperatorCounter:
     count = 0
 
-    def __torch_dispatch__(
-        self, op: Operator, types: object, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> object:
+    def __torch_dispatch__(self, op: Operator, types: object, args: Args, kwargs: Kwargs) -> object:
         self.count += 1
         return pass_on(op, args, kwargs)
 
@@ -289,7 +289,7 @@ def after_backward_pass(callback: Callable[[], Any]) -> None:
 
 
 def saved_tensor_hook() -> object:
-    """The innermost hook that packs saved tensors, such as a checkpoint's, or None.
+    """Return the innermost hook that packs saved tensors, such as a checkpoint's, or None.
 
     Before torch 2.8 only a hook's presence can be seen, so each is taken for a new one.
     """
@@ -309,17 +309,17 @@ def saved_tensor_hook() -> object:
 
 
 def ends_recomputing(error: Exception) -> bool:
-    """Whether a checkpoint has raised this to stop its second run, having all that it needs."""
+    """Tell whether a checkpoint raised this error to end its second run early."""
     return type(error).__module__ == "torch.utils.checkpoint"
 
 
 def may_be_checkpointed() -> bool:
-    """Whether this may be the first or the second run of either kind of checkpoint."""
+    """Tell whether this may be the first or the second run of either kind of checkpoint."""
     return inside_autograd_function() or backward_pass_id() >= 0 or bool(saved_tensor_hook())
 
 
 def version(tensor: Tensor) -> int:
-    """A number that changes when the tensor is written to. Inference tensors keep no count."""
+    """Return a number that changes when the tensor is written to, or 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -330,19 +330,13 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
-shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-
-
-is_view: Callable[[Tensor], bool] = Tensor._is_view
-
-
 def view_base(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or itself."""
+    """Return the tensor that this one is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def has_hooks(root: torch.nn.Module) -> bool:
-    """Whether calling the module or one inside it would run a hook."""
+    """Tell whether calling the module or one inside it would run a hook."""
     return any(
         x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
         for x in root.modules()
@@ -350,7 +344,7 @@ def has_hooks(root: torch.nn.Module) -> bool:
 
 
 def is_rebuilt_by_ddp(module: torch.nn.Module) -> bool:
-    """Whether `DistributedDataParallel` is calling it, with arguments that it has moved."""
+    """Tell whether `DistributedDataParallel` is calling the module with arguments that it moved."""
     wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return wrapper is not None and wrapper.module is module and bool(wrapper.device_ids)
 
@@ -360,7 +354,7 @@ def caches_parametrizations() -> bool:
 
 
 def has_global_hooks() -> bool:
-    """Other than those of treefold's own dry runs."""
+    """Tell whether a hook is registered for all modules, other than by treefold's dry runs."""
     kinds = "forward", "forward_pre", "backward", "backward_pre"
     hooks = [
         x for kind in kinds for x in vars(torch.nn.modules.module)[f"_global_{kind}_hooks"].values()

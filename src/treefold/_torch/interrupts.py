@@ -31,7 +31,7 @@ def raise_held_interrupt() -> None:
 
 @contextmanager
 def holding_interrupts() -> Iterator[None]:
-    """A block that ends with the exception of any signal handler that raises inside it."""
+    """Run a block that ends with the exception of any signal handler that raises inside it."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {x: own for x in _SIGNALS if is_main and callable(own := signal.getsignal(x))}
     try:

@@ -29,10 +29,11 @@ class Mode(NamedTuple):
     autocast: Autocast = ()
 
     def entered(self) -> AbstractContextManager[None]:
+        """Return a block that runs in this mode."""
         return _UNCHANGED if self == current_mode() else self._switched()
 
     def restore(self) -> None:
-        """Undo what plain calls can change. Only a block can switch inference mode."""
+        """Set grad mode and autocast to this mode's. Only a block can switch inference mode."""
         torch.set_grad_enabled(self.grad)
         for device, _ in current_mode().autocast:
             torch.set_autocast_enabled(device, False)
@@ -54,7 +55,7 @@ class Mode(NamedTuple):
 
 @contextmanager
 def autocasting(wanted: Autocast, cache: bool | None = None) -> Iterator[None]:
-    """A block in which autocast is on for just these devices."""
+    """Run a block with autocast on for just these devices."""
     with ExitStack() as stack:
         for device, dtype in (dict.fromkeys(dict(current_mode().autocast)) | dict(wanted)).items():
             stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache))

@@ -67,7 +67,7 @@ class _Number:
     def _binary(self, name: str, is_reflected: bool, other: object, *modulus: object) -> object:
         order = -1 if is_reflected else 1
         if (type(other) in (int, float, bool) or isinstance(other, SYMBOLIC)) and not modulus:
-            operands = self.node, getattr(other, "node", None) or self.node.literal(other)
+            operands = self.node, getattr(other, "node", None) or self.node.literal(other)  # type: ignore[arg-type]
             left, right = operands[::order]
             return _of_node(getattr(left, f"{name}_" if name in ("and", "or") else name)(right))
         if not isinstance(other, (numbers.Number, np.ndarray, np.generic, *SYMBOLIC)):
@@ -98,7 +98,7 @@ for _name in (*_ARITHMETIC, *_BITWISE):
 
 
 def as_number(x: object) -> object:
-    """A value as the user's code should see it, if it is a symbol or a shape with symbols."""
+    """Make a symbol, or those in a shape, act as Python's numbers. Other values pass unchanged."""
     if type(x) is torch.Size:
         return torch.Size(map(as_number, x))  # type: ignore[arg-type]
     return _of_node(x.node) if isinstance(x, SYMBOLIC) else x
@@ -112,7 +112,7 @@ def _of_node(node: SymNode) -> object:
 
 
 def _expects_unhashable(frame: FrameType) -> bool:
-    """Whether the line is in a `try` whose first clause is `except TypeError`.
+    """Tell whether a frame's line is in a `try` whose first clause is `except TypeError`.
 
     That is how code asks a cache for a shape and does without if the sizes are torch's symbols.
     Hashing them would pin them, and every size would need a trace of its own.

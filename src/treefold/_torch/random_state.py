@@ -22,8 +22,8 @@ class RandomState(NamedTuple):
     Two snapshots compare with `==`. Inside a dry run, torch's generators are the private ones.
     """
 
-    python: Any
-    numpy: Any
+    python: tuple[object, ...]
+    numpy: tuple[object, ...]
     devices: dict[torch.device, bytes]
 
     @classmethod
@@ -44,17 +44,17 @@ class RandomState(NamedTuple):
         has_moved = (random.getstate(), _numpy_state()) != (self.python, self.numpy)
         if has_moved and not (private and private.others_ran()):
             random.setstate(self.python)
-            np.random.set_state(self.numpy)
+            np.random.set_state(self.numpy)  # type: ignore[arg-type]
         set_state = private.set_state if private else set_global_state
         for device, saved in self.devices.items():
             set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8), device)
 
 
-_last_numpy: tuple[bytes, Any] = b"", None
+_last_numpy: tuple[bytes, tuple[object, ...]] = b"", ()
 
 
-def _numpy_state() -> Any:
-    """`get_state` takes as long as recording twenty calls, so ask only if the words changed."""
+def _numpy_state() -> tuple[object, ...]:
+    """Return NumPy's state. It is cached, as `get_state` costs as much as recording 20 calls."""
     global _last_numpy
     generator: Any = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
     before, state = _last_numpy

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import call
-from typing import Any
 
 import torch
 
@@ -15,11 +14,11 @@ _NAMES |= {
 }
 _GETTERS = [getattr(torch._C, name) for name in _NAMES]
 _SETTERS = [getattr(torch._C, name) for name in _NAMES.values()]
-Settings = tuple[Any, ...]
+Settings = tuple[bool | torch.cuda.Stream | None, ...]
 
 
 def current_settings() -> Settings:
-    """The last is CUDA's current stream, once CUDA is in use."""
+    """Return the flags, followed by CUDA's current stream, or by None until CUDA is in use."""
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
     return *map(call, _GETTERS), stream
 
@@ -28,7 +27,7 @@ def set_settings(settings: Settings) -> None:
     for put, value in zip(_SETTERS, settings, strict=False):
         put(value)
     if settings[-1] is not None:
-        torch.cuda.set_stream(settings[-1])
+        torch.cuda.set_stream(settings[-1])  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -26,6 +26,7 @@ import torch.fx.experimental.sym_node  # which gives the symbolic classes their 
 from treefold._torch.frames import is_library, users_line
 
 SYMBOLIC: tuple[Any, ...] = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Symbol = torch.SymInt | torch.SymFloat | torch.SymBool
 NUMBER_ERRORS = (ArithmeticError, ValueError, TypeError)
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "mod": "%", "eq": "==", "ne": "!=", "lt": "<"}
@@ -49,9 +50,10 @@ _TOTAL |= {"sym_and", "sym_or", "sym_not", "sym_min", "sym_max"}
 class Pin(NamedTuple):
     """A guard that a tensor's size is just what it was in the sample."""
 
-    size: Any
-    value: Any
+    size: Symbol
+    value: float
     reason: str
+    line: str
 
 
 class Symbols:
@@ -59,20 +61,20 @@ class Symbols:
 
     def __init__(self) -> None:
         self.pins: list[Pin] = []
-        self._reasons = [lambda: f"uses a size as a Python number at {users_line()}"]
+        self._reasons = ["uses a size as a Python number"]
         self._inputs: list[str] = []
         self._formulas: dict[str, SymNode] = {}
         self._guards: dict[str, SymNode] = {}
 
-    def input(self, value: float, is_size: bool = True) -> Any:
-        """A new symbol: an axis of a tensor if it `is_size`, and else a number that is given."""
+    def input(self, value: float, is_size: bool = True) -> Symbol:
+        """Return a new symbol: a tensor's size if `is_size`, and else a number that is given."""
         self._inputs.append(f"x{len(self._inputs)}")
         return _wrap(SymNode(self, self._inputs[-1], value, is_size))
 
-    def compile(self, wanted: Sequence[Any], guarded: bool) -> Callable[..., Any]:
-        """A function from the inputs to a tuple of these values.
+    def compile(self, wanted: Sequence[Symbol | float], guarded: bool) -> Callable[..., Any]:
+        """Return a function from the inputs' values to a tuple of the wanted values.
 
-        If `guarded`, it gives None when a guard fails, or raises one of `NUMBER_ERRORS`.
+        If `guarded`, a failed guard makes it return None, or raise one of `NUMBER_ERRORS`.
         """
         nodes = [x.node for x in wanted if isinstance(x, SYMBOLIC)]
         lines: dict[str, None] = {}
@@ -90,19 +92,18 @@ class Symbols:
             define(node)
         results = "".join(f"{x.node.name if isinstance(x, SYMBOLIC) else x}, " for x in wanted)
         body = "\n ".join([*lines, f"return ({results})"])
-        names: dict[str, Any] = dict(_MATH)
+        names = dict(_MATH)
         exec(f"def evaluate({', '.join(self._inputs)}):\n {body}", names)
-        evaluate: Callable[..., Any] = names.pop("evaluate")
-        return evaluate
+        return names.pop("evaluate")  # type: ignore[no-any-return]
 
-    def places(self, wanted: Sequence[Any]) -> list[int] | None:
-        """Which inputs these symbols are. None if one of them is a formula."""
+    def places(self, wanted: Sequence[Symbol]) -> list[int] | None:
+        """Return each symbol's place among the inputs, or None if any is a formula."""
         names = list(map(name_of, wanted))
         return list(map(self._inputs.index, names)) if {*names} <= {*self._inputs} else None
 
     @contextmanager
-    def pinning(self, reason: Callable[[], str]) -> Iterator[None]:
-        """A block in which sizes are pinned for this reason."""
+    def pinning(self, reason: str) -> Iterator[None]:
+        """Run a block in which any size that gets pinned is blamed on this reason."""
         self._reasons.append(reason)
         try:
             yield
@@ -110,7 +111,7 @@ class Symbols:
             self._reasons.pop()
 
     def close(self) -> None:
-        """Drop the formulas, which refer back to this."""
+        """Drop the formulas, which form a reference cycle with this object."""
         self.pins, self._formulas, self._guards = [], {}, {}
 
     def _apply(self, method: str, *operands: "SymNode") -> "SymNode":
@@ -142,13 +143,13 @@ class Symbols:
             self._guards[f"type({node.name}) is {type(value).__name__}"] = node
         return self._formulas.setdefault(formula, node)
 
-    def _guard(self, node: "SymNode") -> Any:
+    def _guard(self, node: "SymNode") -> float:
         if (node := node.simplest()).is_literal:
             return node.hint
         self._guards[f"{node.name} == {node.hint!r}"] = node
         is_number = node.is_int() or node.is_float()
         if node.is_size and is_number and node.hint not in (0, 1):  # these are special
-            self.pins.append(Pin(_wrap(node), node.hint, self._reasons[-1]()))
+            self.pins.append(Pin(_wrap(node), node.hint, self._reasons[-1], users_line()))
         node.equal = node.literal(node.hint)
         if node.method == ("eq" if node.hint else "ne"):  # later formulas need only one of them
             kept, dropped = sorted([x.simplest() for x in node.operands], key=_complexity)
@@ -165,10 +166,10 @@ class SymNode:
     equal: "SymNode | None" = None
     is_literal = False
 
-    def __init__(self, symbols: Symbols, name: str, hint: Any, is_size: bool) -> None:
+    def __init__(self, symbols: Symbols, name: str, hint: float, is_size: bool) -> None:
         self.symbols, self.name, self.hint, self.is_size = symbols, name, hint, is_size
 
-    def literal(self, value: Any) -> "SymNode":
+    def literal(self, value: float) -> "SymNode":
         node = SymNode(self.symbols, f"({value!r})", value, False)
         node.is_literal = True
         return node
@@ -176,7 +177,7 @@ class SymNode:
     def simplest(self) -> "SymNode":
         return self.equal.simplest() if self.equal else self
 
-    def guard(self, *_: Any) -> Any:
+    def guard(self, *_: object) -> float:
         return self.symbols._guard(self)
 
     def is_int(self) -> bool:
@@ -189,19 +190,19 @@ class SymNode:
         return type(self.hint) is bool
 
     def is_constant(self) -> bool:
-        """Torch would make a plain number of it, which its own division then cannot handle."""
+        """Admit only booleans: torch would make others plain, and its division then fails."""
         return self.is_bool() and self.simplest().is_literal
 
-    def maybe_as_int(self) -> int | None:
+    def maybe_as_int(self) -> float | None:
         return self.hint if self.simplest().is_literal else None
 
-    def statically_known_true(self, *_: Any) -> bool:
+    def statically_known_true(self, *_: object) -> bool:
         return self.is_constant() and bool(self.hint)
 
-    def _true(self, *_: Any) -> "SymNode":
+    def _true(self, *_: object) -> "SymNode":
         return self.literal(True)
 
-    def _false(self, *_: Any) -> "SymNode":
+    def _false(self, *_: object) -> "SymNode":
         return self.literal(False)
 
     def _apply(self, method: str, *others: "SymNode") -> "SymNode":
@@ -214,7 +215,7 @@ class SymNode:
         return False
 
     def __repr__(self) -> str:
-        """The user's code may make a name of it. Torch's makes only messages."""
+        """Pin the value for the user's code, which may use the text. Torch only makes messages."""
         return repr(self.hint if is_library(sys._getframe(2)) else self.guard())
 
     def round(self, digits: int | None = None) -> "SymNode":
@@ -239,28 +240,28 @@ def _complexity(node: SymNode) -> tuple[bool, bool, str]:
     return not node.is_literal, bool(node.operands), node.name
 
 
-def _wrap(node: SymNode) -> Any:
-    return SYMBOLIC[(int, float, bool).index(type(node.hint))](node)
+def _wrap(node: SymNode) -> Symbol:
+    return SYMBOLIC[(int, float, bool).index(type(node.hint))](node)  # type: ignore[no-any-return]
 
 
-def hint(x: Any) -> Any:
-    """The value in the sample, without a guard."""
+def hint(x: object) -> Any:
+    """Return a symbol's value in the sample, without a guard. Other values pass unchanged."""
     return x.node.hint if isinstance(x, SYMBOLIC) else x
 
 
-def pinned(x: Any) -> Any:
-    """The value in the sample, which from now on it must always have."""
+def pinned(x: object) -> Any:
+    """Return a symbol's value in the sample, and guard that every call has that value."""
     return x.node.guard() if isinstance(x, SYMBOLIC) else x
 
 
-def simplified(x: Any) -> Any:
-    """A number if the guards leave only one, and else one symbol for all that must be equal."""
+def simplified(x: object) -> Any:
+    """Return a plain number if the guards fix the symbol, or else the simplest equal symbol."""
     if not isinstance(x, SYMBOLIC):
         return x
     node = x.node.simplest()
     return node.hint if node.is_literal else _wrap(node)
 
 
-def name_of(x: Any) -> str:
-    """The same for symbols with one formula."""
+def name_of(x: Symbol) -> str:
+    """Return a symbol's variable name, which all symbols with the same formula share."""
     return str(x.node.name)

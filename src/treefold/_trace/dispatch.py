@@ -6,7 +6,7 @@ composes of others is taken apart; and any other holds only for the sizes that i
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,12 +17,16 @@ from treefold._ir.outcome import AT_ONCE, SINGLY
 from treefold._ir.reason import Cause
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch
-from treefold._ir.structure import Container, Static, structure_of
+from treefold._ir.structure import Container, Static, Structure, structure_of
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
-from treefold._torch.frames import users_line
+from treefold._torch.facts import Facts, facts
 from treefold._torch.host import HOST
 from treefold._torch.internals import (
+    Args,
+    Func,
+    Kwargs,
+    Operator,
     dispatching_to,
     inside_autograd_function,
     inside_func_transform,
@@ -46,51 +50,40 @@ from treefold._trace.trace import SHARED, Node, Unsupported, per_call
 from treefold._trace.trial import examine
 from treefold._trace.vectorise import run_batched, tensors_in
 
-# What these are made of depends on whether autograd is on, which it is not during a trace.
-_NEVER_APART = ("linalg_", "norm", "nuclear_norm", "svd", "pinverse", "ctc_loss", "embedding_bag")
-_BY_MEMORY = ("as_strided", "_reshape_alias", "set", "resize")
-# Operators with a rule that fail for some values: an index, a probability or an integer divisor.
-_CHECKING = (
-    "index",
-    "gather",
-    "scatter",
-    "embedding",
-    "binary_cross_entropy",
-    "bernoulli",
-    "poisson",
-)
-_DIVIDING = ("div", "floor_divide", "remainder", "fmod")
-
 
 class Dispatcher:
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._inference = graph, torch.is_inference_mode_enabled()
-        self.writable: set[int] = set()
-        """The ids of the arguments that may be written to."""
+    """The dispatch handler of a trace. `writable` are the arguments that the code may write to."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        graph, name = self._graph, op.overloadpacket.__name__
+    def __init__(self, graph: Graph, writable: Sequence[Tracer]) -> None:
+        self._graph, self._inference = graph, torch.is_inference_mode_enabled()
+        self._writable = set(map(id, writable))
+
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        graph, name, known = self._graph, op.overloadpacket.__name__, facts(op.overloadpacket)
         if inside_autograd_function() or inside_func_transform():
-            graph.refuse("applies an autograd.Function or a torch.func transform")
+            graph.refuse("applies an autograd.Function or a torch.func transform", Cause.EFFECT)
         if torch.is_inference_mode_enabled() != self._inference:
-            graph.refuse("switches inference mode")
-        outer, first = (graph.operator, graph.is_random, graph.autocast), len(graph.nodes)
-        graph.operator, graph.is_random = name, torch.Tag.nondeterministic_seeded in op.tags
+            graph.refuse("switches inference mode", Cause.EFFECT)
+        outer = graph.operator, graph.facts, graph.is_random, graph.autocast
+        first, graph.operator, graph.facts = len(graph.nodes), name, known
+        graph.is_random = torch.Tag.nondeterministic_seeded in op.tags
         try:
-            args, kwargs = self._made_there(name, args, kwargs or {})
+            args, kwargs = self._on_device(name, args, kwargs or {})
             with dispatching_to(self):
                 args = graph.current(tuple(args))
                 if not outer[0]:
                     graph.autocast = self._autocast_inside(op, args, kwargs)
-                result = self._apply(op, name, args, kwargs)
-            for node in graph.nodes[first:] if _checks_values(name, args) else ():
+                result = self._apply(op, name, list(args), kwargs)
+            for node in graph.nodes[first:] if _may_raise(known, args) else ():
                 node.may_raise = True
             return result
         finally:
-            graph.operator, graph.is_random, graph.autocast = outer
+            graph.operator, graph.facts, graph.is_random, graph.autocast = outer
 
-    def _autocast_inside(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Autocast:
-        """The code's autocast, if it acts on this operator's parts, as it does in a GRU."""
+    def _autocast_inside(self, op: Operator, args: Args, kwargs: Kwargs) -> Autocast:
+        """Return the code's autocast if it acts on this operator's parts, as in a GRU."""
         with enable_reentrant_dispatch():
             autocast = current_mode().autocast
         if not autocast or op._schema.is_mutable:
@@ -104,8 +97,8 @@ class Dispatcher:
             pairs = zip(cast, tensors_in(op(*samples, **options)), strict=True)
             return () if all(x.dtype == y.dtype and x.equal(y) for x, y in pairs) else autocast
 
-    def _made_there(self, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """What the code makes on the host, to move it later, is made on the device."""
+    def _on_device(self, name: str, args: Sequence[Any], kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Change the arguments so that a tensor which the code makes is made on the device."""
         if (device := self._graph.device) == HOST:
             return args, kwargs
         if name == "lift_fresh":
@@ -115,15 +108,15 @@ class Dispatcher:
             self._graph.moves_draws |= kwargs["device"] != device and (
                 self._graph.is_random or name == "empty"
             )
-            return args, kwargs | {"device": device}
+            return args, {**kwargs, "device": device}
         return args, kwargs
 
-    def _apply(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        schema = op._schema
+    def _apply(self, op: Operator, name: str, args: list[object], kwargs: Kwargs) -> object:
+        graph, schema = self._graph, op._schema
         given = schema.arguments[len(args) :]
         args += [x.default_value for x in given if not x.kwarg_only]
-        if name.startswith(_BY_MEMORY):
-            self._graph.refuse(f"calls {name}, which depends on the layout in memory")
+        if graph.facts.depends_on_layout:
+            graph.refuse(f"calls {name}, which depends on the layout in memory", Cause.NO_RULE)
         if name == "detach_":  # by `torch.tensor`, of what it has just made
             return args[0]
         if schema.is_mutable:
@@ -131,41 +124,39 @@ class Dispatcher:
         fallback = pointwise.RULE if torch.Tag.pointwise in op.tags else None
         if rule := RULES.get(name, fallback) if op.namespace == "aten" else fallback:
             names = [x.name in rule.symbolic for x in schema.arguments]
-            with self._pinning(f"gives a size to {name}"):
+            with graph.symbols.pinning(f"gives a size to {name}"):
                 own = [x if free else _pinned(x) for x, free in zip(args, names, strict=False)]
             result = rule.apply(op, *own, **kwargs)
             if result is not NotImplemented:
                 return result
-        with self._pinning(f"calls {name}, which has no rule for sizes that differ,"):
+        with graph.symbols.pinning(f"calls {name}, which has no rule for sizes that differ,"):
             try:
-                whole = name.startswith(_NEVER_APART)
+                whole = graph.facts.stays_whole
                 result = NotImplemented if whole else op.decompose(*args, **kwargs)
             except RuntimeError:  # its C++ asked for plain sizes
                 result = NotImplemented
             return self._fixed(op, name, args, kwargs) if result is NotImplemented else result
 
-    def _pinning(self, why: str) -> Any:
-        return self._graph.symbols.pinning(lambda: f"{why} at {users_line()}")
-
-    def _write(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    def _write(self, op: Operator, name: str, args: Sequence[Any], kwargs: Any) -> Tensor:
         graph, x = self._graph, args[0]
         if not name.endswith("_") or torch.Tag.inplace_view in op.tags or type(x) is not Tracer:
-            graph.refuse(f"calls {name} to change a tensor")
-        if graph.is_input(x.root) and id(x.root) not in self.writable:
-            graph.refuse("writes to a weight, a buffer or another tensor that calls share")
+            graph.refuse(f"calls {name} to change a tensor", Cause.NO_RULE)
+        if graph.is_input(x.root) and id(x.root) not in self._writable:
+            graph.refuse(
+                "writes to a weight, a buffer or another tensor that calls share", Cause.EFFECT
+            )
         if name in pointwise.FILLS:
             new = pointwise.filled(op, *args, **kwargs)
         elif not hasattr(torch.ops.aten, name[:-1]):
-            graph.refuse(f"calls {name} to change a tensor")
+            graph.refuse(f"calls {name} to change a tensor", Cause.NO_RULE)
         else:
             new = getattr(torch.ops.aten, name[:-1])(*args, **kwargs).to(x.dtype)
         require(new.shape == x.shape)
         view = x
         while (source := view.source) is not None:
-            if (write_back := view.write_back) is not None:
-                view, new = source, write_back(graph.current(source), new)
-            else:
-                graph.refuse("writes through a view that cannot be followed")
+            if (write_back := view.write_back) is None:
+                graph.refuse("writes through a view that cannot be followed", Cause.NO_RULE)
+            view, new = source, write_back(graph.current(source), new)
         if not torch.is_grad_enabled():
             new = pointwise.with_gradient_of(view, new)
         graph.note_write(view)
@@ -173,7 +164,8 @@ class Dispatcher:
         graph.point(view, graph.current(new.clone() if new.source is not None else new))
         return x
 
-    def _fixed(self, op: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _fixed(self, op: Operator, name: str, args: list[object], kwargs: Kwargs) -> object:
+        """Add a node for an operator without a rule, and pin all of its sizes."""
         graph, args = self._graph, _pinned(args)
         tracers = [x for x in leaves(args) if type(x) is Tracer]
         with without_dispatch_modes():
@@ -181,47 +173,44 @@ class Dispatcher:
             result = op(*sample_of(args), **{k: sample_of(x) for k, x in kwargs.items()})
             if before:  # `emit_each` draws again
                 before.restore()
-        results = list(result) if isinstance(result, tuple | list) else [result]
+        results: list[Any] = list(result) if isinstance(result, tuple | list) else [result]
         if not all(isinstance(x, Tensor) for x in results):
             graph.refuse("reads a value", Cause.READ)
         if torch.Tag.dynamic_output_shape in op.tags:
             graph.refuse(
                 f"calls {name}, whose result's shape depends on values,", Cause.SHAPE_FROM_VALUES
             )
-        for x in tracers:
-            _pinned(list(x.shape))
+        _pinned([list(x.shape) for x in tracers])
         found = emit_each(op, singly, [x.shape for x in results], *args, **kwargs)
         graph.nodes[-1].may_raise = True
         if tracers and graph.nodes[-1].depends != SHARED:
-            samples = [x.sample for x in tracers]
-            graph.later.append(partial(_vectorise, graph.nodes[-1], _described(args), samples))
+            slots, samples = [structure_of(x, _leaf) for x in args], [x.sample for x in tracers]
+            graph.later.append(partial(_vectorise, graph.nodes[-1], slots, samples))
         return tuple(found) if type(result) is tuple else found
 
 
-def _checks_values(name: str, args: list[Any]) -> bool:
-    if name in _DIVIDING:
+def _may_raise(known: Facts, args: Args) -> bool:
+    if known.divides:
         return not any(x.is_floating_point() for x in tensors_among(args))
-    return name.startswith(_CHECKING)
+    return known.checks_values
 
 
-def _pinned(x: Any) -> Any:
+def _pinned(x: object) -> Any:
     return list(map(_pinned, x)) if type(x) is list else pinned(x)
 
 
-def _described(args: list[Any]) -> Any:
-    def leaf(x: Any) -> Any:
-        return Slot(RowType.of(x.sample)) if type(x) is Tracer else Static(x)
-
-    return structure_of(args, leaf)
+def _leaf(x: object) -> Structure:
+    return Slot(RowType.of(x.sample)) if type(x) is Tracer else Static(x)
 
 
-def singly(*_: Any, **__: Any) -> Any:
+def singly(*_: object, **__: object) -> NoReturn:
+    """Serve as the `run` of a node whose calls must run one at a time."""
     raise Unsupported("has no batched form")
 
 
-def _vectorise(node: Node, arguments: Container, samples: Sequence[Tensor]) -> None:
+def _vectorise(node: Node, arguments: Sequence[Structure], samples: Sequence[Tensor]) -> None:
     """Give a node without a rule the way of batching that a trial finds, if any."""
-    structure = Container(tuple, (structure_of(node.kwargs, Static), *arguments.items))
+    structure = Container(tuple, (structure_of(node.kwargs, Static), *arguments))
     rows = [x.detach().requires_grad_(x.is_floating_point()) for x in samples]
     with torch.set_grad_enabled(node.grad), autocasting(node.autocast, cache=False):
         try:
@@ -229,13 +218,10 @@ def _vectorise(node: Node, arguments: Container, samples: Sequence[Tensor]) -> N
         except RuntimeError:  # it has no derivative for one of them
             outcome = examine(node.op, structure, [x.detach() for x in rows], rows[0].device)
     if outcome.method == AT_ONCE or outcome.overwrites:
-        raise Untraceable(
-            f"calls {node.name}, whose result may depend on values for its shape,",
-            Cause.SHAPE_FROM_VALUES,
-            node.line,
-        )
+        what = f"calls {node.name}, whose result may depend on values for its shape,"
+        raise Untraceable(what, Cause.SHAPE_FROM_VALUES, node.line)
 
-    def run(op: Any, out: list[Shapes], *args: Any, **_: Any) -> list[Jagged]:
+    def run(op: Func, out: list[Shapes], *args: object, **_: object) -> list[Jagged]:
         count = out[0].count
         tensors = [per_call(x, count).rows for x in leaves(args) if isinstance(x, Tensor | Jagged)]
         results = run_batched(op, structure, outcome, current_mode(), Batch(count, tensors))

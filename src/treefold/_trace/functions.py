@@ -1,6 +1,5 @@
 """Watch the torch functions that traced code calls, for what their ATen operators do not show."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,30 +11,34 @@ from treefold._ir.reason import Cause
 from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import users_line
 from treefold._torch.indexing import index_by_tensors
-from treefold._torch.internals import GET_DATA, without_dispatch_modes
+from treefold._torch.internals import GET_DATA, Args, Func, Kwargs, without_dispatch_modes
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
 from treefold._trace.graph import Graph, Tracer, Untraceable, sample_of
 
 
-class LeavingTheGraph(TorchFunctionMode):
-    """Stops a plain run before it adds a gradient or a hook to a real weight."""
+class AutogradBarrier(TorchFunctionMode):
+    """A mode that stops a plain run before it adds a gradient or a hook to a real weight."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         raise_held_interrupt()
         if facts(func).works_on_graph:
-            raise Untraceable(f"works on autograd's graph at {users_line()}")
+            raise Untraceable("works on autograd's graph", Cause.EFFECT, users_line())
         return func(*args, **kwargs or {})
 
 
 class FunctionRules(TorchFunctionMode):
-    """Sees to the torch calls that do something which no ATen operator shows."""
+    """A mode that traces or refuses the torch calls which do more than their operators show."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Func, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         raise_held_interrupt()
         graph, kwargs = self._graph, kwargs or {}
         name, known = name_of(func).removeprefix("."), facts(func)
@@ -43,7 +46,7 @@ class FunctionRules(TorchFunctionMode):
         if known.reads:
             graph.refuse("reads a value", Cause.READ)
         if known.works_on_graph or kwargs.get("requires_grad"):
-            graph.refuse("works on autograd's graph")
+            graph.refuse("works on autograd's graph", Cause.EFFECT)
         if is_tracer and (known.asks_layout or known.asks_autograd or known.exposes_memory):
             graph.refuse(f"asks for a tensor's {name}")
         if func == GET_DATA:
@@ -62,15 +65,13 @@ class FunctionRules(TorchFunctionMode):
             args = (*args[:place], data, *args[place + 1 :])
             if not isinstance(data, Tensor) and _holds(data, (Tensor, *SYMBOLIC)):
                 with without_dispatch_modes():
-                    like = func(*sample_of(args), **kwargs)
+                    like: Any = func(*sample_of(args), **kwargs)
                 return _tensor_of(data, like.dtype, like.device)
         return as_number(func(*args, **kwargs))
 
 
-def _view_or_copy(
-    graph: Graph, func: Callable[..., Tensor], x: Tracer, *args: object, **kwargs: object
-) -> Tensor:
-    """A call that copies a tensor only if its strides make that necessary."""
+def _view_or_copy(graph: Graph, func: Func, x: Tracer, *args: object, **kwargs: object) -> object:
+    """Trace a call that copies a tensor only if its strides make that necessary."""
     is_known = graph.is_torch_call or graph.current(x).has_known_strides
     if func.__name__ != "contiguous" or {*args, *kwargs.values()} - {torch.contiguous_format}:
         result = func(x, *args, **kwargs)
@@ -84,15 +85,17 @@ def _view_or_copy(
 
 
 def _guard_view(x: Tracer) -> None:
-    """A view of a transposed tensor may work only because one of the sample's sizes is 1."""
+    """Pin a transposed tensor's sizes of 1, since a view of it may work only thanks to those."""
     strides = [*x.sample.stride()]
     for size in x.shape if strides != sorted(strides, reverse=True) else ():
         if hint(size) == 1:
             pinned(size)
 
 
-def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **options: Any) -> Any:
-    """`max_pool1d(x, x.size(2))`, whose kernel torch would pin before any rule saw it."""
+def _pooled_whole(
+    name: str, input: Tensor, kernel_size: object, *others: object, **options: object
+) -> object:
+    """Trace `max_pool1d(x, x.size(2))` as adaptive pooling, since torch would pin its kernel."""
     axes = int(name[-2])
     kernel = list(kernel_size) if isinstance(kernel_size, list | tuple) else [kernel_size] * axes
     plain = not (others[1:] or any(options.get(x) for x in ("padding", "divisor_override")))
@@ -104,11 +107,11 @@ def _pooled_whole(name: str, input: Tensor, kernel_size: Any, *others: Any, **op
     return getattr(F, f"adaptive_{name}")(input, 1)
 
 
-def _holds(x: Any, kinds: Any) -> bool:
+def _holds(x: object, kinds: tuple[type, ...]) -> bool:
     return any(_holds(y, kinds) for y in x) if isinstance(x, list | tuple) else isinstance(x, kinds)
 
 
-def _tensor_of(x: Any, dtype: torch.dtype, device: Any) -> Tensor:
+def _tensor_of(x: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if isinstance(x, list | tuple):
         return torch.stack([_tensor_of(item, dtype, device) for item in x])
     if isinstance(x, Tensor):

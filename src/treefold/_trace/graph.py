@@ -8,8 +8,9 @@ taken again when they are next used.
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -17,23 +18,24 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.reason import Cause, Reason
+from treefold._torch.facts import facts
 from treefold._torch.frames import knows_symbols, users_line
 from treefold._torch.internals import (
     NO_TORCH_FUNCTION,
+    Args,
+    Func,
+    Kwargs,
+    Operator,
     shares_memory,
     tensor_without_storage,
     without_dispatch_modes,
 )
 from treefold._torch.mode import Autocast, autocasting
-from treefold._torch.symbols import SYMBOLIC, Symbols, hint, name_of, pinned, simplified
+from treefold._torch.symbols import SYMBOLIC, Symbol, Symbols, hint, name_of, pinned, simplified
 from treefold._trace.trace import OWN, SHARED, SIZED, Node, Ref, Refs
 
 _DOUBTFUL = "writes to a tensor that is a view in some calls and a copy in others,"
-# These give contiguous results whatever they are given.
-_CONTIGUOUS = frozenset(["linear", "mm", "bmm", "addmm", "embedding", "index_select"])
-# Whether these do depends on the sizes, even if their arguments are contiguous.
-_STRIDED = {"permute", "transpose", "t", "slice", "narrow", "select", "expand", "broadcast_to"}
-_STRIDED |= {"unfold", "diagonal", "split_with_sizes", "unbind", "einsum"}
+Shape = Sequence[int | Symbol]
 
 
 class Untraceable(Exception):
@@ -55,11 +57,11 @@ class Tracer(Tensor):
     writes = 0
     """How many writes to its memory its value includes."""
     source: "Tracer | None" = None
-    """What it is a view of."""
+    """The tracer that this one is a view of."""
     again: Callable[[], "Tracer"]
     """Takes that view anew."""
     write_back: Callable[[Tensor, Tensor], Tensor] | None = None
-    """From its source and its own new value to the source's new value."""
+    """Computes the source's new value from the source and this view's new value."""
     has_known_strides = False
     """Whether in every call it is contiguous, or has the sample's strides."""
     twins: "list[weakref.ref[Tracer]] | None" = None
@@ -70,25 +72,27 @@ class Tracer(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """One that the code kept acts as its sample."""
-        args, kwargs = map_leaves(sample_of, (args, kwargs or {}))
-        return op(*args, **kwargs)
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        """Let a tracer that outlives its trace act as its sample."""
+        samples, options = map_leaves(sample_of, (args, kwargs or {}))
+        return op(*samples, **options)
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
-        """Autograd is off during a trace, so the answer would be wrong."""
+        """Refuse the trace: autograd is off during it, so the answer would be wrong."""
         if active.graph:
             active.graph.refuse("asks for a tensor's requires_grad")
         return False
 
     @property
     def _is_param(self) -> bool:  # type: ignore[override]
-        """`isinstance(x, nn.Parameter)` asks this. Only the user's code is to take it for one."""
+        """Answer `isinstance(x, nn.Parameter)`. Only the user's code may take a tracer for one."""
         return isinstance(self.sample, nn.Parameter) and not knows_symbols(sys._getframe(2))
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        """Torch asks too, for each overload that does not fit, and must not get an error."""
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
+        """Refuse the trace, unless torch asks, as it does for each overload that does not fit."""
         if active.graph and not active.graph.operator:
             active.graph.refuse("reads a value", Cause.READ)
         return "<tracer>" if active.graph else repr(self.sample)
@@ -99,6 +103,7 @@ class Tracer(Tensor):
 
 
 def sample_of(x: Any) -> Any:
+    """Replace tracers and symbols by their values in the sample, in lists too."""
     if type(x) is Tracer:
         return x.sample
     return list(map(sample_of, x)) if type(x) in (list, tuple, torch.Size) else hint(x)
@@ -106,7 +111,7 @@ def sample_of(x: Any) -> Any:
 
 @contextmanager
 def on_samples(autocast: Autocast = ()) -> Iterator[None]:
-    """A block in which operators run on real tensors, and add no node."""
+    """Run a block in which operators work on real tensors, and add no node."""
     with without_dispatch_modes(), ExitStack() as stack:
         if autocast:
             # Autograd's kernels take an operator apart. Without them it could reach another
@@ -121,21 +126,21 @@ class Graph:
     def __init__(self, device: torch.device, is_torch_call: bool = False) -> None:
         self.device, self.symbols, self.is_torch_call = device, Symbols(), is_torch_call
         self.nodes: list[Node] = []
-        self.constants: list[Any] = []
-        self.numbers: dict[str, tuple[int, Any]] = {}
-        self.shapes: dict[tuple[Any, ...], int] = {}
+        self.constants: list[Tensor | None] = []
+        self.numbers: dict[str, tuple[int, Symbol]] = {}
+        self.shapes: dict[tuple[int | Ref, ...], int] = {}
         self.captured: dict[int, Tracer] = {}
         self._inputs: list[Tracer] = []
         self.made: list[weakref.ref[Tracer]] = []
-        self.operator, self.is_random = "", False
-        """The ATen operator whose rule is running."""
+        self.operator, self.facts, self.is_random = "", facts(None), False
+        """These describe the ATen operator whose rule is running."""
         self.autocast: Autocast = ()
-        """That of the nodes which the operator adds."""
+        """The autocast under which the operator's nodes must run."""
         self.moves_draws = False
         """Whether numbers that the code draws on the host are drawn on the device instead."""
         self.must_retry = False
         self.obstacle: Untraceable | None = None
-        """Kept, in case the code catches it."""
+        """The first refusal, which is kept in case the code catches it."""
         self.later: list[Callable[[], None]] = []
         """Work on nodes that needs autograd, and so waits until the code has run."""
 
@@ -143,8 +148,8 @@ class Graph:
         self.obstacle = self.obstacle or Untraceable(what, cause, users_line())
         raise Untraceable(*self.obstacle.args)
 
-    def tracer(self, sample: Tensor, shape: Sequence[Any], depends: int) -> Tracer:
-        """A new value."""
+    def tracer(self, sample: Tensor, shape: Shape, depends: int) -> Tracer:
+        """Return a tracer for a new value of the trace."""
         if sample.layout != torch.strided or sample.is_nested:
             self.refuse("uses a sparse or nested tensor")
         for size in shape if not sample.numel() else ():
@@ -161,13 +166,13 @@ class Graph:
         return x
 
     def set_inputs(self, tracers: Sequence[Tracer]) -> None:
-        """Make these, which are all the values so far, the first ones in this order."""
+        """Number the arguments' tracers, which are all the values so far, in this order."""
         for place, x in enumerate(tracers):
             x.place = place
         self._inputs = list(tracers)
 
     def is_input(self, x: Tracer) -> bool:
-        """Whether it is an argument, or a tensor that existed before the code ran."""
+        """Tell whether a tracer is an argument, or a tensor that existed before the code ran."""
         return any(x is y for y in (*self._inputs, *self.captured.values()))
 
     def close(self) -> None:
@@ -176,7 +181,7 @@ class Graph:
         self.symbols.close()
 
     def current(self, x: Any) -> Any:
-        """An argument with a tracer for each tensor, and with views brought up to date."""
+        """Return an argument with a tracer for each tensor, and with views brought up to date."""
         if type(x) in (list, tuple):
             return list(map(self.current, x))
         if type(x) is Tracer:
@@ -190,7 +195,9 @@ class Graph:
         if not isinstance(x, Tensor):
             return simplified(x)
         if type(x) not in (Tensor, nn.Parameter):
-            self.refuse(f"uses a {type(x).__name__} that is not among its arguments")
+            self.refuse(
+                f"uses a {type(x).__name__} that is not among its arguments", Cause.CHANGING_STATE
+            )
         if id(x) not in self.captured:
             self.captured[id(x)] = self.tracer(x, x.shape, SHARED)
             self.constants[-1] = x
@@ -212,7 +219,7 @@ class Graph:
             x.is_doubtful = True
 
     def require_known_aliases(self, outputs: Sequence[Tracer]) -> None:
-        """The caller may write to a result, and must then know what else changes."""
+        """Refuse results that only sometimes share memory, since the caller may write to them."""
         roots = {id(x.root): x.root for x in outputs}
         if any(id(x) in roots or self.is_input(x) for y in roots.values() for x in _other_twins(y)):
             self.refuse("returns a tensor that is a view in some calls and a copy in others,")
@@ -220,7 +227,8 @@ class Graph:
     def point(self, x: Tracer, new: Tracer) -> None:
         x.sample, x.place, x.depends, x.writes = new.sample, new.place, new.depends, x.root.writes
 
-    def reference(self, x: Any) -> Any:
+    def reference(self, x: object) -> Any:
+        """Return an argument as a node holds it, with a `Ref` for each tracer and symbol."""
         if type(x) is Tracer:
             return Ref(x.place)
         if isinstance(x, SYMBOLIC):
@@ -232,26 +240,23 @@ class Graph:
         return Refs(items) if any(type(item) in (Ref, Refs) for item in items) else x
 
     def add(
-        self,
-        op: Callable[..., Any],
-        run: Callable[..., Any],
-        shapes: Sequence[Sequence[Any]] | Sequence[Any],
-        each: bool,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
+        self, op: Func, run: Func, shapes: list[Any], each: bool, args: Args, kwargs: Kwargs
+    ) -> Tracer | list[Tracer]:
+        """Add a node, and return its results. `shapes` is one shape for all, or one for `each`."""
         args, kwargs = self.current(tuple(args)), {k: pinned(x) for k, x in kwargs.items()}
         if any(isinstance(x, Tensor | torch.Generator) for x in kwargs.values()):
-            self.refuse(f"gives {self.operator} a tensor or generator by keyword")
+            self.refuse(f"gives {self.operator} a tensor or generator by keyword", Cause.NO_RULE)
         with on_samples(self.autocast):
-            result = op(*sample_of(args), **kwargs)
+            result: Any = op(*sample_of(args), **kwargs)
         samples = [result] if isinstance(result, Tensor) else list(result)
-        own: Any = shapes if each else [shapes] * len(samples)
+        own = shapes if each else [shapes] * len(samples)
         for x, shape in zip(samples, own, strict=True):
             if x.device != self.device:
                 self.refuse("uses another device")
             if list(x.shape) != list(map(hint, shape)):
-                self.refuse(f"calls {self.operator} in a way whose shape is not foreseen")
+                self.refuse(
+                    f"calls {self.operator} in a way whose shape is not foreseen", Cause.NO_RULE
+                )
         depends = OWN if self.is_random else _depends(args)
         results = [self.tracer(x, shape, depends) for x, shape in zip(samples, own, strict=True)]
         places = list(map(self._shape, own if each else [shapes]))
@@ -262,8 +267,8 @@ class Graph:
         )
         self.nodes.append(node)
         source = args[0] if args else None
-        is_contiguous = self.operator in _CONTIGUOUS or (
-            self.operator not in _STRIDED
+        is_contiguous = self.facts.gives_contiguous or (
+            not self.facts.changes_strides
             and all(
                 x.has_known_strides and x.sample.is_contiguous()
                 for x in leaves(args)
@@ -274,11 +279,13 @@ class Graph:
             x.has_known_strides |= is_contiguous and x.sample.is_contiguous()
             if type(source) is Tracer and shares_memory(x.sample, source.sample):
                 x.source, x.writes = source, source.root.writes
-                x.again = _Again(node.grad, place, op, run, shapes, each, args, kwargs)
+                x.again = partial(
+                    _view_again, node.grad, place, op, run, shapes, each, args, kwargs
+                )
         return results[0] if isinstance(result, Tensor) else results
 
-    def _shape(self, shape: Sequence[Any]) -> int:
-        key: tuple[Hashable, ...] = tuple([self.reference(simplified(x)) for x in shape])
+    def _shape(self, shape: Shape) -> int:
+        key = tuple([self.reference(simplified(x)) for x in shape])
         return self.shapes.setdefault(key, len(self.shapes))
 
 
@@ -286,17 +293,13 @@ def _other_twins(root: Tracer) -> list[Tracer]:
     return [x for ref in root.twins or () if (x := ref()) is not None and x is not root]
 
 
-class _Again:
-    def __init__(self, grad: bool, place: int, *node: Any) -> None:
-        self._grad, self._place, self._node = grad, place, node
-
-    def __call__(self) -> Any:
-        with torch.set_grad_enabled(self._grad):
-            result = current_graph().add(*self._node)
-        return result if isinstance(result, Tensor) else result[self._place]
+def _view_again(grad: bool, place: int, *node: Any) -> Tracer:
+    with torch.set_grad_enabled(grad):
+        result = current_graph().add(*node)
+    return result if isinstance(result, Tensor) else result[place]
 
 
-def _depends(x: Any) -> int:
+def _depends(x: object) -> int:
     if type(x) is list:
         return max(map(_depends, x), default=SHARED)
     return x.depends if type(x) is Tracer else SIZED if isinstance(x, SYMBOLIC) else SHARED
@@ -314,32 +317,28 @@ def current_graph() -> Graph:
     return active.graph
 
 
-def emit(
-    op: Callable[..., Any], run: Callable[..., Any], shape: Any, *args: Any, **kwargs: Any
-) -> Any:
+def emit(op: Func, run: Func, shape: Any, *args: object, **kwargs: object) -> Any:
     """Add a node whose results all have this shape, and return them. `Node` has the rest."""
     return current_graph().add(op, run, list(shape), False, args, kwargs)
 
 
-def emit_each(
-    op: Callable[..., Any], run: Callable[..., Any], shapes: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """The same, with a shape for each result."""
+def emit_each(op: Func, run: Func, shapes: Any, *args: object, **kwargs: object) -> Any:
+    """Add a node with a shape for each of its results, and return them."""
     return current_graph().add(op, run, list(map(list, shapes)), True, args, kwargs)
 
 
-def require(condition: Any) -> None:
+def require(condition: object) -> None:
     """Guard what an operator needs of sizes. A call that fails this gets torch's own error."""
     if not condition:
         current_graph().refuse(f"calls {current_graph().operator} with sizes that do not fit")
 
 
-def is_shared(*tensors: Any) -> bool:
-    """Whether these are None, or follow from weights alone."""
+def is_shared(*tensors: object) -> bool:
+    """Tell whether each of these tensors is None, or follows from weights alone."""
     return all(x is None or current_graph().current(x).depends == SHARED for x in tensors)
 
 
 def with_put(view: Any, put: Callable[[Tensor, Tensor], Tensor]) -> Any:
-    """Say how a write to a view reaches what it is a view of."""
+    """Set a view's `write_back`, by which a write to it reaches its source. Return the view."""
     view.write_back = put
     return view

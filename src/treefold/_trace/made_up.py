@@ -16,7 +16,7 @@ def signed(x: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def positive(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Fill with numbers that `log`, `acos` and functions of probabilities take."""
+    """Fill a tensor with numbers that `log`, `acos` and functions of probabilities take."""
     return x.uniform_(0.1, 0.9, generator=generator)
 
 
@@ -35,12 +35,11 @@ class Distribution(NamedTuple):
     def like(self, x: Tensor, generator: torch.Generator) -> Tensor:
         """Return a new leaf that has the type, strides and `requires_grad` of `x`."""
         is_float = x.is_floating_point() or x.is_complex()
-        if x.layout != torch.strided or x.is_quantized or x.is_nested:
-            made = x.detach().clone()
-        elif is_float and self.floats:
+        is_dense = x.layout == torch.strided and not (x.is_quantized or x.is_nested)
+        if is_dense and is_float and self.floats:
             dtype = x.dtype if x.is_complex() or x.itemsize > 1 else torch.float32
             made = self.floats(torch.empty_like(x, dtype=dtype, device="cpu"), generator)
-        elif not is_float and self.integers_below:
+        elif is_dense and not is_float and self.integers_below:
             bound = 2 if x.dtype == torch.bool else self.integers_below
             made = torch.empty_like(x, device="cpu").random_(bound, generator=generator)
         else:

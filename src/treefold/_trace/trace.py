@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import Numbers
 from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, Structure, map_structure
@@ -19,12 +20,17 @@ from treefold._journal import note
 from treefold._ragged.forecast import Forecast, Request
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, size_of
-from treefold._torch.internals import quick_autocast_enabled
+from treefold._torch.internals import Args, Func, quick_autocast_enabled
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import NUMBER_ERRORS
 
 SHARED, SIZED, OWN = range(3)
 """What a value depends on: only weights, also sizes, or also a call's own numbers."""
+Sizes = Sequence[float]
+"""One call's sizes, followed by its other numbers that may differ from call to call."""
+AllSizes = tuple[float, ...] | Numbers
+"""A tuple that holds for all the calls of a step, or a matrix with a row for each."""
+Fused = Callable[[Func], Func]
 
 
 class Unsupported(Exception):
@@ -43,19 +49,21 @@ class Ref(NamedTuple):
     place: int
 
 
-class Refs(list[Any]):
+class Refs(list[object]):
     """A list that holds `Ref`s."""
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One operator in a trace. Its arguments and results are places among the trace's values."""
+
     name: str
     line: str
-    """That of the user's code."""
-    op: Callable[..., Any]
+    """The line of the user's code that called the operator."""
+    op: Func
     """Runs one call, on plain tensors and numbers."""
-    run: Callable[..., Any]
-    """Runs them all: from `op`, the results' `Shapes` and the arguments, to `Jagged`s."""
+    run: Func
+    """Runs all calls. It takes `op`, the results' `Shapes` and the arguments; gives `Jagged`s."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[int]
@@ -72,24 +80,24 @@ class Node:
 
 @dataclass(eq=False)
 class Trace:
-    """Its values are the stacked arguments, the shared ones, and then all others."""
+    """A list of nodes over numbered values: the stacked arguments, the shared ones, all others."""
 
     nodes: list[Node]
     constants: list[Any]
     """An item for each value, which is None unless it is a tensor that the code came by itself."""
-    shapes: list[tuple[Any, ...]]
+    shapes: list[tuple[int | Ref, ...]]
     numbers: list[int]
     """The values that are sizes or other numbers."""
     kinds: list[type]
     """Whether each of a call's sizes is an `int` or a `float`."""
-    evaluate: Callable[..., Sequence[Any]]
-    """From one call's sizes to those numbers."""
+    evaluate: Callable[..., Sizes]
+    """Computes the values at `numbers` from one call's sizes."""
     given: list[int] | None
     """Where among the sizes each of those numbers is, unless some must be computed."""
-    guarded: Callable[..., Sequence[Any] | None]
-    """From one call's sizes to its results' sizes and numbers, or None if a guard fails."""
+    guarded: Callable[..., Sizes | None]
+    """Computes the results' sizes and numbers from one call's sizes, or None if a guard fails."""
     results: Structure
-    """With those of the sample."""
+    """The structure of the results, with the sample's sizes."""
     outputs: list[int]
     """The results' tensors, then the new values of the arguments that are written to."""
     overwrites: tuple[int, ...]
@@ -97,19 +105,21 @@ class Trace:
     """Which results went through `td.ragged`."""
     singly: list[Reason]
     """A reason for each node that has no batched form."""
-    pins: Callable[..., Sequence[Any] | None]
-    """From one call's sizes to those that the code needed as plain numbers."""
-    pinned: list[tuple[Any, Reason]]
-    """What each of those was, and why it was needed."""
+    pins: Callable[..., Sizes | None]
+    """Computes, from one call's sizes, the sizes that the code needed as plain numbers."""
+    pinned: list[tuple[float, Reason]]
+    """Each pinned size's value in the sample, and why it was needed."""
     forecast: Forecast = field(default_factory=Forecast)
 
-    def check(self, sizes: Sequence[Any]) -> Sequence[Any] | None:
+    def check(self, sizes: Sizes) -> Sequence[Any] | None:
+        """Return the sizes and numbers of a call's results, or None if its sizes fail a guard."""
         try:
             return self.guarded(*sizes)
         except NUMBER_ERRORS:
             return None
 
-    def results_for(self, sizes: Sequence[Any]) -> Structure | None:
+    def results_for(self, sizes: Sizes) -> Structure | None:
+        """Return the structure of a call's results, or None if its sizes fail a guard."""
         if (found := self.check(sizes)) is None:
             return None
         if type(self.results) is Slot:
@@ -123,8 +133,8 @@ class Trace:
 
         return map_structure(leaf, self.results)
 
-    def broken_pin(self, sizes: Sequence[Any]) -> Reason | None:
-        """Why it holds for only one size, if these sizes have another there."""
+    def broken_pin(self, sizes: Sizes) -> Reason | None:
+        """Return why the code needed a size as a plain number, if this call differs in it."""
         try:
             found = self.pins(*sizes) or ()
         except NUMBER_ERRORS:
@@ -137,13 +147,10 @@ class Trace:
         device: torch.device,
         arguments: Sequence[Jagged],
         shared: Sequence[Tensor],
-        sizes: Any,
-        fused: Callable[[Any], Any] | None = None,
+        sizes: AllSizes,
+        fused: Fused | None = None,
     ) -> list[Jagged]:
-        """`sizes` is a tuple that holds for all the calls, or a matrix with a row for each.
-
-        `fused` gives what to call in place of a node's `run`.
-        """
+        """Run `count` calls together. `fused` gives what to call in place of a node's `run`."""
         values = self.constants.copy()
         own = [x.rows.squeeze(0) for x in arguments] if count == 1 else arguments
         values[: len(arguments) + len(shared)] = *own, *shared
@@ -158,24 +165,24 @@ class Trace:
                 self._run_nodes(values, shapes, count, None)
         return [per_call(values[place], count) for place in self.outputs]
 
-    def requests(self, sizes: Any) -> Iterable[Request]:
-        """The index tensors that `run` will probably want on a device."""
+    def requests(self, sizes: AllSizes) -> Iterable[Request]:
+        """Return the index tensors that `run` will probably want on a device."""
         if not self.forecast:
             return ()
         return self.forecast.requests(self._sizes_first(*self._numbers(sizes)))
 
-    def _sizes_first(self, given: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-        """A forecast must not take a size for an equal argument, which may be huge next time."""
+    def _sizes_first(self, given: Args, numbers: Args) -> list[object]:
+        """Put sizes first, lest a forecast take one for an equal argument that may grow huge."""
         sizes = {place for shape in self.shapes for place in places_in(shape)}
         pairs = zip(self.numbers, numbers, strict=True)
         return [*[x for place, x in pairs if place in sizes], *given, *numbers]
 
-    def _numbers(self, sizes: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The calls' sizes, and the numbers that follow from them: arrays where they vary."""
-        if type(sizes) is tuple:
+    def _numbers(self, sizes: AllSizes) -> tuple[Args, Args]:
+        """Return the calls' sizes, and the numbers that follow from them: arrays if they vary."""
+        if isinstance(sizes, tuple):
             return sizes, self.evaluate(*sizes[: len(self.kinds)])
         same, first = (sizes == sizes[0]).all(0).tolist(), sizes[0].tolist()
-        given = [
+        given: list[object] = [
             kind(first[i]) if same[i] else sizes[:, i].astype(kind)
             for i, kind in enumerate(self.kinds)
         ]
@@ -186,7 +193,9 @@ class Trace:
         found = zip(*map(self.evaluate, *columns), strict=True)
         return given, [_as_array(x) for x in found]
 
-    def _run_nodes(self, values: list[Any], shapes: list[Shapes], count: int, fused: Any) -> None:
+    def _run_nodes(
+        self, values: list[object], shapes: list[Shapes], count: int, fused: Fused | None
+    ) -> None:
         if quick_autocast_enabled():  # the casts that it made are among the nodes
             with autocasting(()):
                 return self._run_nodes(values, shapes, count, fused)
@@ -215,7 +224,7 @@ class Trace:
 
 
 def _as_array(numbers: Sequence[float]) -> object:
-    """Integers that are all the same stay one number."""
+    """Return an array of the calls' numbers, or one number if they are the same integer."""
     kind = type(numbers[0])
     is_same = kind is not float and numbers.count(numbers[0]) == len(numbers)
     return numbers[0] if is_same else np.array(numbers, kind)
@@ -226,31 +235,29 @@ def _detached(x: Tensor | Jagged | Sequence[Tensor | Jagged]) -> object:
 
 
 def per_call(x: Tensor | Jagged, count: int) -> Jagged:
-    """A tensor that all calls share, as if each had its own."""
-    return (
-        x
-        if isinstance(x, Jagged)
-        else Jagged.stacked(x.expand(count, *x.shape) if count > 1 else x.unsqueeze(0))
-    )
+    """Return a `Jagged` as it is, or repeat a shared tensor for each call."""
+    if isinstance(x, Jagged):
+        return x
+    return Jagged.stacked(x.expand(count, *x.shape) if count > 1 else x.unsqueeze(0))
 
 
-def places_in(items: Sequence[Any]) -> Iterator[int]:
+def places_in(items: Args) -> Iterator[int]:
     for x in items:
         yield from places_in(x) if type(x) is Refs else x if type(x) is Ref else ()
 
 
-def _bound(items: Sequence[Any], values: list[Any]) -> list[Any]:
+def _bound(items: Args, values: list[object]) -> list[Any]:
     return [
         values[x[0]] if type(x) is Ref else _bound(x, values) if type(x) is Refs else x
         for x in items
     ]
 
 
-def _varies(x: Any) -> bool:
+def _varies(x: object) -> bool:
     return type(x) in (Jagged, Axis) or (type(x) is list and any(map(_varies, x)))
 
 
-def _run(node: Node, args: list[Any], shapes: list[Shapes], count: int, fused: Any) -> Any:
+def _run(node: Node, args: Args, shapes: list[Shapes], count: int, fused: Fused | None) -> Any:
     if count == 1 or node.depends == SHARED or (node.depends == SIZED and not _varies(args)):
         return node.op(*args, **node.kwargs)
     own = node.shapes
@@ -262,16 +269,16 @@ def _run(node: Node, args: list[Any], shapes: list[Shapes], count: int, fused: A
     return one_by_one(node.op, count, *args, **node.kwargs)
 
 
-def one_by_one(op: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
+def one_by_one(op: Callable[..., Any], count: int, *args: object, **kwargs: object) -> Any:
     """Run each call by itself, and join the results."""
-    results = [op(*own, **kwargs) for own in _calls(list(args), count)]
+    results: list[Any] = [op(*own, **kwargs) for own in _calls(list(args), count)]
     if isinstance(results[0], Tensor):
         return Jagged.of(results)
     return list(map(Jagged.of, zip(*results, strict=True)))
 
 
-def _calls(x: Any, count: int) -> Sequence[Any]:
-    """An argument as each call has it."""
+def _calls(x: object, count: int) -> Sequence[Any]:
+    """Split an argument into the value that each call has."""
     if type(x) is Jagged:
         return x.unbind()
     if type(x) is Axis:

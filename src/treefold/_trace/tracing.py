@@ -8,8 +8,9 @@ import builtins
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,50 +33,50 @@ from treefold._ir.structure import (
 from treefold._ragged.ragged import as_group, is_group
 from treefold._torch.compare import close
 from treefold._torch.frames import line_of
-from treefold._torch.internals import (
-    dispatching_to,
-)
+from treefold._torch.internals import Func, dispatching_to
 from treefold._torch.interrupts import holding_interrupts
 from treefold._torch.numbers import as_number
 from treefold._torch.random_state import RandomState
-from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
+from treefold._torch.symbols import SYMBOLIC, Symbol, hint, pinned, simplified
 from treefold._trace.dispatch import Dispatcher, singly
-from treefold._trace.functions import FunctionRules, LeavingTheGraph
+from treefold._trace.functions import AutogradBarrier, FunctionRules
 from treefold._trace.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._trace.rules.attention import fuse_attention
 from treefold._trace.rules.recurrent import drop_unused_states
 from treefold._trace.trace import OWN, SHARED, Node, Trace, places_in
 from treefold._trace.transcript import Transcript
 from treefold._trace.vectorise import tensors_in
+from treefold._tuning import counts
 
 
 class Number(NamedTuple):
-    """In the structure of a call's arguments: a number that may differ from call to call."""
+    """A leaf of a call's structure: a Python number that may differ from call to call."""
 
     value: float
 
 
 @holding_interrupts()
 def trace(
-    function: Callable[..., Any],
+    function: Func,
     structure: Structure,
     rows: Sequence[Tensor],
     device: torch.device,
     is_torch_call: bool = False,
 ) -> tuple[Trace, Outcome]:
-    """The trace of a call with these stacked arguments, and its outcome for them.
+    """Trace a call with these stacked arguments, and return the trace and the call's outcome.
 
     A trace's sizes are those of the rows and then the `Number`s, in the structure's order. Raises
     `Untraceable`, or whatever the code itself raises for this call. Torch's own functions are
     written for symbols, so of those only the results are compared.
     """
+    counts.traces += 1
     start = RandomState.capture(device)
     plain = None if is_torch_call else Transcript()
-    with LeavingTheGraph():
+    with AutogradBarrier():
         outcome, expected = _plain_run(function, structure, rows, plain)
     end = RandomState.capture(device)
     if end[:2] != start[:2]:
-        raise Untraceable("draws random numbers with Python or NumPy")
+        raise Untraceable("draws random numbers with Python or NumPy", Cause.EFFECT)
     while True:
         graph, traced = Graph(device, is_torch_call), plain and Transcript()
         if end != start:  # with the same draws, the results can be compared
@@ -93,8 +94,8 @@ def trace(
         finally:
             graph.close()
     if any(ref() is not None for ref in graph.made) and _are_kept(graph):
-        _plain_run(function, structure, rows)  # so that what it keeps is no tracer
-        raise Untraceable("keeps a tensor that it computes")
+        _plain_run(function, structure, rows, None)  # so that what it keeps is no tracer
+        raise Untraceable("keeps a tensor that it computes", Cause.CHANGING_STATE)
     same = found.results == outcome.results and found.overwrites == outcome.overwrites
     if not (same and (graph.moves_draws or all(map(close, samples, expected)))):
         raise Untraceable("gives other results when it is traced")
@@ -102,16 +103,16 @@ def trace(
         plain.require_same(traced, bool(tensors_in(statics(structure))))
     for work in graph.later:
         work()
-    slow = [node for node in found.nodes if node.run is singly and node.depends != SHARED]
     found.singly = [
         Reason(Cause.NO_RULE, f"calls {node.name}, which has no batched form,", node.line)
-        for node in slow
+        for node in found.nodes
+        if node.run is singly and node.depends != SHARED
     ]
     return found, outcome
 
 
 def _are_kept(graph: Graph) -> bool:
-    """Whether a tracer is alive for more than a cycle. A full collection is slow, so it is last."""
+    """Tell whether a tracer survives garbage collection. A full one is slow, so it comes last."""
     for generation in (1, 2):
         gc.collect(generation)
         if all(ref() is None for ref in graph.made):
@@ -120,24 +121,22 @@ def _are_kept(graph: Graph) -> bool:
 
 
 def _plain_run(
-    function: Callable[..., Any],
-    structure: Structure,
-    rows: Sequence[Tensor],
-    transcript: Transcript | None = None,
+    function: Func, structure: Structure, rows: Sequence[Tensor], transcript: Transcript | None
 ) -> tuple[Outcome, list[Tensor]]:
+    """Run the code on copies of the real tensors. Return its outcome and its result tensors."""
+
     def copy(x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
 
-    def leaf(x: Any) -> Any:
+    def leaf(x: Structure) -> Structure:
         return Static(x.value.value) if type(x) is Static and type(x.value) is Number else x
 
     by_id = {id(x): as_group(copy(x)) if is_group(x) else copy(x) for x in rows}
     copies = [by_id[id(x)] for x in rows]
     before = [x._version for x in copies]
     kwargs, *args = build(map_structure(leaf, structure), iter(copies))
-    result = (
-        transcript.run(function, args, kwargs, copies) if transcript else function(*args, **kwargs)
-    )
+    call = partial(function, *args, **kwargs)
+    result = transcript.run(call, copies) if transcript else call()
     overwrites = tuple([i for i, x in enumerate(copies) if x._version != before[i]])
     same = bool(args) and isinstance(result, Tensor) and result is args[0]
     result = None if same and overwrites else result
@@ -149,8 +148,8 @@ def _plain_run(
     return outcome, [x.detach() for x in (*tensors, *(copies[i] for i in overwrites))]
 
 
-def _describe(result: Any) -> Structure:
-    def leaf(x: Any) -> Structure:
+def _describe(result: object) -> Structure:
+    def leaf(x: object) -> Structure:
         if isinstance(x, Tensor):
             return Slot(RowType.of(sample_of(x)))
         x = torch.Size(map(pinned, x)) if type(x) is torch.Size else hint(x)
@@ -163,15 +162,16 @@ def _describe(result: Any) -> Structure:
 
 def _traced_run(
     graph: Graph,
-    function: Callable[..., Any],
+    function: Func,
     structure: Structure,
     rows: Sequence[Tensor],
     transcript: Transcript | None,
 ) -> tuple[Trace, list[Tensor]]:
+    """Run the code on tracers. Return the trace, and its outputs' values in the sample."""
     symbols, shared = graph.symbols, list[Tracer]()
     kinds: list[type] = []
 
-    def symbol(value: float, is_size: bool = True) -> Any:
+    def symbol(value: float, is_size: bool = True) -> Symbol:
         kinds.append(type(value))
         return symbols.input(value, is_size)
 
@@ -184,10 +184,10 @@ def _traced_run(
     given = [firsts[id(row)] for row in rows]
     remaining = iter(given)
 
-    def value(x: Any) -> Any:
+    def value(x: Structure) -> Any:
         if isinstance(x, Container):
             return join(x.kind, list(map(value, x.items)))
-        if type(x) is Slot:
+        if isinstance(x, Slot):
             return next(remaining)
         if isinstance(x.value, Tensor):
             shared.append(graph.tracer(x.value, x.value.shape, SHARED))
@@ -196,20 +196,14 @@ def _traced_run(
 
     kwargs, *args = value(structure)
     graph.set_inputs(stacked + shared)
-    items = leaves([args, kwargs])
-    dispatcher = Dispatcher(graph)
-    dispatcher.writable = set(map(id, stacked))
-    with _tracing(graph), FunctionRules(graph), dispatching_to(dispatcher):
-        result = (
-            transcript.run(function, args, kwargs, given)
-            if transcript
-            else function(*args, **kwargs)
-        )
+    call, items = partial(function, *args, **kwargs), leaves([args, kwargs])
+    with _tracing(graph), FunctionRules(graph), dispatching_to(Dispatcher(graph, stacked)):
+        result = transcript.run(call, given) if transcript else call()
         if graph.must_retry:  # the code caught it
             raise _Retry
         # A number that it stores in an argument may be the sample's own. It is not that symbol.
         if list(map(id, items)) != list(map(id, leaves([args, kwargs]))):
-            raise Untraceable("changes an argument")
+            raise Untraceable("changes an argument", Cause.CHANGING_STATE)
         overwrites = tuple([i for i, x in enumerate(stacked) if x.writes])
         result = None if overwrites and result is args[0] else result
         returned = leaves(result)
@@ -246,7 +240,7 @@ def _traced_run(
         groups=tuple([i for i, x in enumerate(tensors) if is_group(x)]),
         singly=[],
         pins=symbols.compile([pin.size for pin in symbols.pins], guarded=False),
-        pinned=[(value, Reason(Cause.FIXED_SIZE, why)) for _, value, why in symbols.pins],
+        pinned=[(x.value, Reason(Cause.FIXED_SIZE, x.reason, x.line)) for x in symbols.pins],
     )
     return found, [x.sample.detach() for x in outputs]
 
@@ -255,7 +249,7 @@ _SIZED = (Tracer, Tensor, nn.Parameter, int, float, bool)
 
 
 def _needed(nodes: list[Node], outputs: Sequence[int]) -> list[Node]:
-    """The nodes that lead to an output, or whose error the code would see.
+    """Return the nodes that lead to an output, or whose error the code would see.
 
     Each learns which values it is the last to read.
     """
@@ -270,7 +264,7 @@ def _needed(nodes: list[Node], outputs: Sequence[int]) -> list[Node]:
 
 @contextmanager
 def _tracing(graph: Graph) -> Iterator[None]:
-    """Autocast would keep a weight's cast, which is a tracer."""
+    """Make a graph the active one, with autocast's cache off, which would keep tracers."""
     before, cached = active.graph, torch.is_autocast_cache_enabled()
     active.graph = graph
     torch.set_autocast_cache_enabled(False)
@@ -288,11 +282,11 @@ class _Retry(BaseException):
     pass
 
 
-_calls_len: dict[int, dict[str, Any]] = {}
+_calls_len: dict[int, dict[str, object]] = {}
 _lock = threading.RLock()
 
 
-def _len(x: Any, /) -> Any:
+def _len(x: Sized, /) -> int:
     return x.shape[0] if type(x) is Tracer and active.graph and x.dim() else builtins.len(x)
 
 

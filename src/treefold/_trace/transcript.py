@@ -6,12 +6,11 @@ difference. So both runs write down their torch calls, and those must be the sam
 
 import dis
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from pathlib import Path
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -19,10 +18,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._ir.containers import leaves
 from treefold._ir.structure import is_plain
-from treefold._torch.frames import is_library, users_line
-from treefold._torch.internals import tensors_among
+from treefold._torch.frames import line_in, package_in, users_line
+from treefold._torch.internals import Args, Func, Kwargs, tensors_among
 from treefold._torch.symbols import hint
 from treefold._trace.graph import Tracer, Untraceable, active
+
+_NOT_USERS = {"torch", "treefold", "numpy", *sys.stdlib_module_names}
 
 
 class _Origins(frozenset[tuple[int, int]]):
@@ -43,27 +44,16 @@ class Transcript(TorchFunctionMode):
         self._lines: list[str] = []
         self._origins = WeakTensorKeyDictionary()
         self._failure = ""
-        self._root: FrameType | None = None
+        self._skipped: FrameType | None = None
         self._codes: set[CodeType] = set()
 
-    def run(
-        self,
-        function: Callable[..., object],
-        args: Sequence[object],
-        kwargs: dict[str, object],
-        rows: Sequence[Tensor],
-    ) -> object:
-        """Call a function. `rows` are the tensors that differ from call to call."""
+    def run(self, call: Func, rows: Sequence[Tensor]) -> object:
+        """Run `call`, and note its torch calls. `rows` are its stacked arguments."""
         self._note_results(rows)
-        self._note_code(function)
-        self._root = sys._getframe()
-        try:
-            with self:
-                result = function(*args, **kwargs)
-        finally:
-            self._root = None
+        with self:
+            result = call() if active.graph else self._noting_code(call)
         if self._failure:  # another call might not fail, or fail elsewhere
-            raise Untraceable(f"catches an error of the torch call at {self._failure}")
+            raise Untraceable("catches an error of the torch call", line=self._failure)
         self._calls.append(self._described(leaves(result)))
         self._lines.append("its end")
         return result
@@ -75,31 +65,23 @@ class Transcript(TorchFunctionMode):
                 raise Untraceable(f"goes another way when it is traced, before {line}")
         for code in self._codes:
             if number := _asks_identity(code, shares_tensors):
-                place = f"{Path(code.co_filename).name}:{number}"
-                raise Untraceable(
-                    f"tests a type or an identity that a trace cannot guard, at {place}"
-                )
+                what = "tests a type or an identity that a trace cannot guard,"
+                raise Untraceable(what, line=line_in(code, number))
 
     def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs, caller = kwargs or {}, sys._getframe(1)
         is_ours = str(caller.f_globals.get("__name__")).startswith("treefold.")
         if is_ours or (active.graph and active.graph.operator):
             return func(*args, **kwargs)
-        self._note_callers(caller)
         try:
             result = func(*args, **kwargs)
         except Exception:
             self._failure = users_line()
             raise
-        if (
-            tensors := tensors_among([*result] if isinstance(result, tuple) else result)
-        ) or func is Tensor.__setitem__:
+        tensors = tensors_among([*result] if isinstance(result, tuple) else result)
+        if tensors or func is Tensor.__setitem__:
             self._calls.append((func, self._described([args, [*kwargs.items()]])))
             self._lines.append(users_line())
             self._note_results(tensors)
@@ -119,42 +101,38 @@ class Transcript(TorchFunctionMode):
             return slice, self._described([x.start, x.stop, x.step])
         return repr(hint(x)) if is_plain(hint(x)) else type(x)
 
-    def _note_callers(self, frame: FrameType | None) -> None:
-        while frame and frame is not self._root and not active.graph:
-            if frame.f_code not in self._codes and not is_library(frame):
-                self._codes.add(frame.f_code)
-                self._note_callees(frame.f_code, frame.f_globals, [*frame.f_locals.values()])
-            frame = frame.f_back
+    def _noting_code(self, call: Func) -> object:
+        """Make a call under a profile hook that notes all of the user's code that runs."""
+        before: Any = sys.getprofile()
+        handler = Transcript.__torch_function__.__code__
 
-    def _note_callees(self, code: CodeType, names: dict[str, object], local: list[object]) -> None:
-        """A function that only works on numbers is on no stack at a torch call."""
-        named = [names.get(name) for name in code.co_names]
-        for x in (*local, *named):
-            self._note_code(x)
-            for name in code.co_names if isinstance(x, nn.Module) else ():
-                self._note_code(getattr(type(x), name, None))
-        self._codes.update(x for x in code.co_consts if type(x) is CodeType)
+        def hook(frame: FrameType, event: str, argument: object) -> None:
+            if callable(before):
+                before(frame, event, argument)
+            if event == "return" and frame is self._skipped:
+                self._skipped = None
+            elif event == "call" and not self._skipped:
+                # What an import or a torch function runs in turn is none of the user's choice.
+                if package_in(frame) == "importlib" or frame.f_code is handler:
+                    self._skipped = frame
+                elif package_in(frame) not in _NOT_USERS:
+                    self._codes.add(frame.f_code)
 
-    def _note_code(self, function: object) -> None:
-        if type(function) is not FunctionType or function.__code__ in self._codes:
-            return
-        if not str(function.__module__).startswith(("torch.", "treefold.")):
-            self._codes.add(function.__code__)
-            self._note_callees(function.__code__, function.__globals__, [*_cells(function)])
-
-
-def _cells(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it is empty
-            yield cell.cell_contents
+        try:
+            sys.setprofile(hook)
+            return call()
+        finally:
+            sys.setprofile(before if callable(before) else None)
+            if hasattr(before, "enable"):  # cProfile's hook is in C, and only it can set that
+                before.enable()
 
 
 @lru_cache(maxsize=1024)
 def _asks_identity(code: CodeType, of_tensors: bool) -> int | None:
-    """The line of a test like `type(n) is int` or `n is 1`, which no symbol is told about.
+    """Return the line of a test like `type(n) is int` or `n is 1`, which leaves no guard.
 
-    With `of_tensors`, that of any `is` but with `None` and its kin: a weight that is an argument
-    may be another one in the next call.
+    With `of_tensors`, any `is` counts unless it tests for a constant such as `None`, since a weight
+    that is an argument may be another one in the next call.
     """
     steps = [x for x in dis.get_instructions(code) if x.opname not in ("PRECALL", "PUSH_NULL")]
     names = {x.argval for x in steps if x.opname == "LOAD_GLOBAL"}
@@ -172,7 +150,7 @@ def _asks_identity(code: CodeType, of_tensors: bool) -> int | None:
 
 
 def _decides_by_type(steps: list[dis.Instruction]) -> bool:
-    """Whether a use of `type` is a call that is for more than a message or the method's class."""
+    """Tell whether these instructions call `type` for more than a message or `type(self)`."""
     starts = [x.positions and (x.positions.lineno, x.positions.col_offset) for x in steps]
     for place, step in enumerate(steps[:-1]):
         if step.opname == "CALL" and starts[place] == starts[0]:

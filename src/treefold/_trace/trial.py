@@ -5,11 +5,11 @@ numbers. If none agrees, the calls of a step run one at a time. A call whose res
 its numbers cannot be recorded at all, and runs at once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,15 @@ from treefold._ir.structure import (
     structure_of,
 )
 from treefold._torch.compare import close, gradients_of, uneven
-from treefold._torch.internals import load_vmap_rules, operators_under_vmap, shares_memory, version
+from treefold._torch.facts import facts
+from treefold._torch.internals import (
+    Func,
+    Kwargs,
+    load_vmap_rules,
+    operators_under_vmap,
+    shares_memory,
+    version,
+)
 from treefold._torch.mode import current_mode
 from treefold._torch.random_state import RandomState
 from treefold._trace.made_up import Distribution, positive, signed, tied
@@ -38,8 +46,8 @@ _MAX_MADE_UP = 2**20  # numbers in a shared tensor
 _READ_LARGE_WEIGHTS = (F.linear, F.embedding, torch.matmul, Tensor.matmul)
 
 
-def _describe(result: Any, dtype: torch.dtype | None = None) -> Structure:
-    def leaf(x: Any) -> Structure:
+def _describe(result: object, dtype: torch.dtype | None = None) -> Structure:
+    def leaf(x: object) -> Structure:
         return Slot(RowType(x.shape, dtype or x.dtype)) if isinstance(x, Tensor) else Static(x)
 
     return structure_of(result, leaf)
@@ -49,8 +57,10 @@ def _copy(x: Tensor, device: str | None, copy: bool = True) -> Tensor:
     return x.detach().to(device, copy=copy).requires_grad_(x.requires_grad)
 
 
-def with_copies(structure: Structure, device: str | None = None, function: Any = None) -> Structure:
-    """A call's structure with copies of the tensors that calls share.
+def with_copies(
+    structure: Structure, device: str | None = None, function: object = None
+) -> Structure:
+    """Return a call's structure with copies of the tensors that calls share.
 
     Where `function` surely only reads them, they share their memory instead, since a vocabulary's
     weight can be far larger than all of a batch's values.
@@ -65,11 +75,7 @@ class _Trial:
     """Copies of one call's tensors, so that trying it changes nothing and fires no hook."""
 
     def __init__(
-        self,
-        structure: Structure,
-        rows: Sequence[Tensor],
-        device: str | None = None,
-        function: Any = None,
+        self, structure: Structure, rows: Sequence[Tensor], device: str | None, function: object
     ) -> None:
         self.structure = with_copies(structure, device, function)
         self.leaves = [_copy(x, device) for x in rows]
@@ -78,7 +84,7 @@ class _Trial:
 
 
 def examine(
-    function: Callable[..., Any],
+    function: Func,
     structure: Structure,
     rows: Sequence[Tensor],
     device: torch.device,
@@ -119,6 +125,7 @@ def examine(
     expected = tensors + [trial.rows[slot] for slot in overwrites]
     if expected and not _couples_rows(function, args, kwargs, trial):
         types = list(map(RowType.of, expected))
+        # A random call stays whole: draws cannot be compared, and a GRU's parts lack its dropout.
         for method in _methods(function, random or only_vmap):
             batched = outcome._replace(method=method)
             with suppress(Exception):
@@ -127,7 +134,7 @@ def examine(
     if only_vmap:
         return outcome
     with suppress(Exception):  # without numbers, only a call whose types are fixed can run
-        blank = _Trial(structure, rows, "meta")
+        blank = _Trial(structure, rows, "meta", None)
         found = call_with(function, blank.structure, blank.rows)
         # Autocast passes over the meta device, so only the shapes can be compared.
         if _describe(found, torch.bool) == _describe(result, torch.bool):
@@ -136,7 +143,7 @@ def examine(
 
 
 def _torch_generators(device: torch.device) -> dict[torch.device, bytes]:
-    """Return their states. Python's and NumPy's are left out, since any thread may move those."""
+    """Return the state of torch's generators only. Any thread may move Python's or NumPy's."""
     return RandomState.capture(device).devices
 
 
@@ -163,7 +170,7 @@ def _stacked(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
 
 
 def _pairs(
-    function: Callable[..., Any], trial: _Trial, outcome: Outcome, types: list[RowType]
+    function: Func, trial: _Trial, outcome: Outcome, types: list[RowType]
 ) -> Iterator[_Pair]:
     """Make the calls on which a batching must agree, one pair at a time to save memory."""
     generator, device = torch.Generator().manual_seed(0), trial.leaves[0].device
@@ -211,7 +218,7 @@ def _shared(numbers: Distribution, generator: torch.Generator, x: object) -> obj
     return (numbers if x.dtype == torch.bool else Distribution(numbers.floats)).like(x, generator)
 
 
-def _passes(function: Callable[..., Any], outcome: Outcome, pairs: Iterator[_Pair]) -> bool:
+def _passes(function: Func, outcome: Outcome, pairs: Iterator[_Pair]) -> bool:
     first = next(pairs)
     if _loops(function, outcome, first) or not _agrees(function, outcome, first):
         return False
@@ -219,17 +226,17 @@ def _passes(function: Callable[..., Any], outcome: Outcome, pairs: Iterator[_Pai
     return all(map(partial(_agrees, function, outcome), pairs))
 
 
-def _loops(function: Callable[..., Any], outcome: Outcome, pair: _Pair) -> bool:
-    """Whether `vmap` lacks a rule, and so runs more operators for more rows."""
+def _loops(function: Func, outcome: Outcome, pair: _Pair) -> bool:
+    """Tell whether `vmap` lacks a rule, and so runs more operators for more rows."""
     load_vmap_rules()
     run = partial(run_batched, function, pair.structure, outcome, current_mode())
     few, more = (operators_under_vmap(partial(run, pair.batch(x))) for x in ([0, 1], [0, 1, 0]))
     return more > few
 
 
-def _couples_rows(function: Any, args: list[Any], kwargs: dict[str, Any], trial: _Trial) -> bool:
-    """`vmap` makes one lookup of many, which a trial notices only for some indices."""
-    if "as_strided" in getattr(function, "__name__", ""):  # it would count from the batch's start
+def _couples_rows(function: Func, args: list[object], kwargs: Kwargs, trial: _Trial) -> bool:
+    """Tell whether `vmap` would mix the calls' rows in a way that a trial could miss."""
+    if facts(function).takes_strides:  # it would count from the batch's start
         return True
     if function not in (F.embedding, torch.embedding):
         return False
@@ -238,15 +245,15 @@ def _couples_rows(function: Any, args: list[Any], kwargs: dict[str, Any], trial:
     return bool(by_frequency) or any(table is x for x in trial.rows)
 
 
-def _methods(function: Callable[..., Any], whole: bool) -> Iterator[str]:
-    """A random call stays `whole`: draws cannot be compared, and a GRU's parts lack its dropout."""
+def _methods(function: Func, whole: bool) -> Iterator[str]:
+    """Yield `VMAP`, and then the overloads to decompose unless the call must stay `whole`."""
     yield VMAP
     if not whole:
         yield from getattr(aten_operator(function), "overloads", list)()
 
 
-def _agrees(function: Callable[..., Any], outcome: Outcome, pair: _Pair) -> bool:
-    """Whether a batch of the two calls gives their results and gradients."""
+def _agrees(function: Func, outcome: Outcome, pair: _Pair) -> bool:
+    """Tell whether a batch of the two calls gives their results and gradients."""
     mode, expected = current_mode(), pair.expected
     actual = run_batched(function, pair.structure, outcome, mode, pair.batch())
     if list(map(RowType.of, actual)) != list(map(RowType.of, expected)):
