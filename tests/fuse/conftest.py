@@ -1,11 +1,23 @@
 import pytest
 
+from treefold import _tuning
 from treefold._compile.fuser import Fuser
 
 
 @pytest.fixture
+def counts(monkeypatch):
+    """The counts of compiled steps and kernel calls, from zero."""
+    monkeypatch.setattr(_tuning.counts, "compiled_steps", 0)
+    monkeypatch.setattr(_tuning.counts, "kernel_calls", 0)
+    return _tuning.counts
+
+
+@pytest.fixture
 def walks(monkeypatch):
-    """For each call into compiled code, the names of its operations and its number of steps."""
+    """For each call into compiled code, the names of its operations and its number of steps.
+
+    The counts cannot tell which steps shared a call.
+    """
     found, original = [], Fuser._walk
 
     def noting(self, execution, steps, bound):

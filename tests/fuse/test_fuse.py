@@ -56,12 +56,12 @@ def test_a_fused_model_follows_its_weights_flags_and_attributes(walks):
         assert_close(model(TREES), td.autobatch(model.module)(TREES))
 
 
-def test_repeated_calls_get_masks_of_their_own_which_backward_uses(walks):
+def test_repeated_calls_get_masks_of_their_own_which_backward_uses(counts):
     module = ChildSum()
     result = td.autobatch(lambda word: module.embed(word)[0], fuse=True)([1] * 80)
     result.sum().backward()
     slope = 2 * (1 - module.table.weight[1].tanh() ** 2)
-    assert walks and len(result.unique(dim=0)) > 8
+    assert counts.compiled_steps and len(result.unique(dim=0)) > 8
     assert_close(module.table.weight.grad.to_dense()[1], (result != 0).sum(0) * slope)
 
 
@@ -157,13 +157,13 @@ def test_a_machine_without_a_compiler_takes_the_default_path(monkeypatch, tmp_pa
     assert len(caught) == 1
 
 
-def test_a_bad_first_batch_does_not_end_fusing(walks):
+def test_a_bad_first_batch_does_not_end_fusing(counts):
     model = td.autobatch(ChildSum(), fuse=True).eval()
     weaves = [model.weave(tree) for tree in [(0, []), (5, [])]]
     with pytest.raises(IndexError):
         model(weaves[1:])
     model(weaves[:1])
-    assert "embed" in names_in(walks)
+    assert counts.compiled_steps == 2
 
 
 def test_code_that_differs_from_the_operation_is_refused(monkeypatch):
@@ -181,7 +181,7 @@ def test_complex_values_keep_their_gradients():
         assert_same(td.autobatch(lambda x: second(first(x)), fuse=True)(x), measure(make(x)), [x])
 
 
-def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward(walks):
+def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward(counts):
     mean = torch.rand(5)
     x = torch.randn(20, 5, requires_grad=True)
 
@@ -191,7 +191,7 @@ def test_a_maximum_finds_its_input_again_and_a_buffer_may_change_before_backward
     results = td.autobatch(td.batched(cell), fuse=True)(x), cell(x)
     mean += 1
     assert_close(*[torch.autograd.grad(y.sum(), x) for y in results])
-    assert walks
+    assert counts.compiled_steps
 
 
 def test_separate_results_of_many_sizes():
@@ -208,9 +208,9 @@ def test_a_scripted_module_keeps_its_gradients():
         assert_same(model(x), layer(x).tanh(), layer.parameters())
 
 
-def test_a_list_alone_is_fused_and_an_unknown_operator_is_named(walks):
+def test_a_list_alone_is_fused_and_an_unknown_operator_is_named(counts):
     x = torch.randn(5, 2, requires_grad=True)
     assert_close(td.autobatch(td.batched(lambda xs: xs.mean()), fuse=True)([[*x]])[0], x.mean(0))
-    assert walks
+    assert counts.compiled_steps
     with pytest.warns(UserWarning, match="it calls flip"):
         td.autobatch(td.batched(lambda x: x.flip(1)), fuse=True)(x)

@@ -71,7 +71,7 @@ LISTS = {
 
 
 @pytest.mark.parametrize("name", ROWS)
-def test_operators_on_rows(name, walks):
+def test_operators_on_rows(name, counts):
     module, x, ids = Parts(), torch.randn(70, 6, requires_grad=True), torch.arange(70) % 6
     operation = td.batched(lambda x, i: tuple(ROWS[name](module, x, i)))
     found, expected = td.autobatch(operation, fuse=True)(x, ids), ROWS[name](module, x, ids)
@@ -80,24 +80,24 @@ def test_operators_on_rows(name, walks):
     for pair in zip(found, expected, strict=True):
         if pair[1].requires_grad:
             assert_close(*[gradients(y, leaves, retain_graph=True) for y in pair], **tolerance)
-    assert walks
+    assert counts.compiled_steps
 
 
 @pytest.mark.parametrize("name", LISTS)
-def test_operators_on_lists(name, walks):
+def test_operators_on_lists(name, counts):
     module, rows = Parts(), torch.randn(70, 6, requires_grad=True)
     operation = td.batched(lambda xs, x: torch.cat(LISTS[name](module, xs, x), 1))
     batch = [list(rows[i : i + 1 + i % 4]) for i in range(60)], rows[:60]
     fused, default = (td.autobatch(operation, fuse=x)(*batch) for x in (True, False))
     assert_same(fused, default, [rows, *module.parameters()])
-    assert walks
+    assert counts.compiled_steps
 
 
 @pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.sigmoid, torch.erf])
-def test_its_own_functions_are_right_over_all_floats(function, walks):
+def test_its_own_functions_are_right_over_all_floats(function, counts):
     sizes = torch.cat([torch.logspace(-30, 30, 2000), torch.linspace(0, 100, 20_000)])
     x = torch.cat([sizes, -sizes, torch.tensor([torch.inf, -torch.inf, torch.nan, 0])])
     x = x.view(-1, 4)
     found = td.autobatch(td.batched(lambda x: function(x)), fuse=True)(x)
     assert_close(found, function(x), rtol=1e-6, atol=1e-37, equal_nan=True)
-    assert walks
+    assert counts.compiled_steps

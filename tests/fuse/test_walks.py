@@ -1,5 +1,7 @@
 """Many steps run in one call of compiled code, and change no value or gradient."""
 
+from functools import reduce
+
 import pytest
 import torch
 from models import assert_same
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 
 import treefold as td
 from treefold._ops.context import context
+from treefold._trace.trace import Trace
 from treefold._tuning import thresholds
 
 pytestmark = [pytest.mark.fuses, pytest.mark.filterwarnings("error:.*not fused")]
@@ -64,12 +67,12 @@ def test_large_steps_are_shared_out_and_their_gradients_taken_in_parts(threads, 
         torch.set_default_dtype(torch.float32)
 
 
-def test_rows_are_recycled_without_gradients(walks, monkeypatch):
+def test_rows_are_recycled_without_gradients(counts, monkeypatch):
     monkeypatch.setattr(thresholds, "recycled_numbers", 0)
     module = Reader(CELLS["stock"])
     with torch.no_grad():
         assert_close(td.autobatch(module, fuse=True)(SENTENCES), td.autobatch(module)(SENTENCES))
-    assert walks
+    assert counts.compiled_steps
 
 
 class Alternating(nn.Module):
@@ -107,7 +110,7 @@ def test_steps_between_pauses_are_fused_and_discarded_calls_spoil_nothing(walks)
     assert len(walks) >= 4
 
 
-def test_a_traced_cell_is_fused(walks):
+def test_a_traced_cell_is_fused(counts):
     class Chain(nn.Module):
         def __init__(self):
             super().__init__()
@@ -124,7 +127,66 @@ def test_a_traced_cell_is_fused(walks):
             return h
 
     assert_like_default(Chain(), SENTENCES)
-    assert walks == [({"step"}, 9)]
+    assert counts.compiled_steps == 9
+
+
+def test_a_traced_cell_is_not_run_again_and_follows_its_weights(counts, monkeypatch):
+    table, layer = nn.Embedding(5, 3, sparse=True), nn.Linear(3, 3)
+    cell = td.traced(lambda word, h: layer(table(word) + h).tanh())
+
+    def read(words):
+        return reduce(lambda h, word: cell(torch.tensor(word), h), words, torch.ones(3))
+
+    model, weights = td.autobatch(read, fuse=True), [table.weight, *layer.parameters()]
+    for change in (
+        lambda: layer.weight.requires_grad_(False),
+        lambda: layer.weight.requires_grad_(True),
+        lambda: setattr(layer.weight, "data", torch.randn(3, 3).t()),
+    ):
+        change()
+        learning = [x for x in weights if x.requires_grad]
+        assert_same(model(SENTENCES), torch.stack([*map(read, SENTENCES)]), learning)
+    monkeypatch.setattr(Trace, "run", None)
+    model(SENTENCES)
+    assert counts.compiled_steps == 4 * 9
+
+
+def test_a_traced_cell_may_get_one_weight_twice(counts):
+    a, b, c = weights = [nn.Parameter(torch.randn(3)) for _ in range(3)]
+    cell, given = td.traced(lambda x, u, v: (x * u + v).sin() * a), []
+    model = td.autobatch(lambda x: cell(x.cos(), *map(td.shared, given)), fuse=True)
+    x = torch.randn(4, 3)
+    for u, v in [(b, b), (b, c), (a, c), (c, a), (a, a), (c, b)]:
+        given[:] = u, v
+        assert_same(model(x), (x.cos() * u + v).sin() * a, weights)
+    assert counts.compiled_steps == 6
+
+
+def test_a_traced_cell_sends_no_gradient_to_what_it_reads_without_one(counts):
+    a, b, c = weights = [nn.Parameter(torch.randn(3)) for _ in range(3)]
+    (spent := c.exp()).sum().backward()  # so that entering its graph would raise
+
+    def cell(x):
+        with torch.no_grad():
+            y = x * b + spent
+        return (x * a + a.detach() * y).tanh() + b.detach()
+
+    x, traced = torch.randn(4, 3, requires_grad=True), td.traced(cell)
+    model = td.autobatch(lambda x: traced(traced(x)), fuse=True)
+    assert_same(model(x), cell(cell(x)), [x, *weights])
+    model(x).sum().backward()
+    assert b.grad is None and counts.compiled_steps == 4
+
+
+def test_a_traced_cell_outlasts_a_bad_first_batch(counts):
+    table = nn.Embedding(5, 3)
+    cell = td.traced(lambda word: table(word).tanh())
+    model = td.autobatch(lambda word: cell(word + 1), fuse=True)
+    with torch.no_grad():
+        with pytest.raises(IndexError):
+            model(torch.tensor([7, 2]))
+        assert_close(model(torch.tensor([1, 2])), table.weight[2:4].tanh())
+    assert counts.compiled_steps == 1
 
 
 def test_what_mixes_rows_is_left_to_torch(monkeypatch):

@@ -11,7 +11,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from treefold._compile.watch import Unfusable
+from treefold._compile.errors import Unfusable
 from treefold._files import write_atomically
 
 _HERE = Path(__file__).parent
@@ -22,7 +22,7 @@ _FLAGS += ["-fopenmp" if sys.platform == "linux" else "-fopenmp-simd"]
 
 
 def load(source: str, name: str) -> ctypes.CDLL:
-    """`name` is for the line that tells the user why this takes a moment."""
+    """Load the library for this source. A cache miss compiles it, and tells the user its `name`."""
     command, identity = _compiler(os.environ.get("CXX", "c++"))
     folder, key = _folder(), _digest((identity + source).encode())
     # Loading a damaged library can kill the process, so a file's name has the hash of its contents.
@@ -56,7 +56,7 @@ def runtime() -> ctypes.CDLL:
 
 @functools.cache
 def kernels() -> ctypes.CDLL:
-    """Those for sizes that vary."""
+    """Load the kernels for sizes that vary."""
     sources = [(_HERE / name).read_text("utf-8") for name in ("pairs.cpp", "recurrent.cpp")]
     library = load("\n".join(sources), "its kernels for sizes that vary")
     library.products.argtypes = library.recur.argtypes = [ctypes.c_int64]
@@ -65,7 +65,7 @@ def kernels() -> ctypes.CDLL:
 
 
 def _folder() -> Path:
-    """That of torch's own extensions."""
+    """Return the cache folder, which lies among torch's own extensions."""
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or caches / "torch_extensions", "treefold")
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ def _folder() -> Path:
 
 @functools.cache
 def _compiler(program: str) -> tuple[list[str], str]:
-    """Its command, and a text that changes with it, the processor or the headers."""
+    """Return the command, and a text that changes with the compiler, processor or headers."""
     command = [*shlex.split(program), *_FLAGS]
     macros = _run([*command, "-dM", "-E", "-x", "c++", "-"], "")
     if "__AVX__" in macros:
@@ -85,9 +85,7 @@ def _compiler(program: str) -> tuple[list[str], str]:
 
 def _run(command: list[str], source: str) -> str:
     try:
-        return subprocess.run(
-            command, input=source, capture_output=True, text=True, check=True
-        ).stdout
+        return subprocess.check_output(command, input=source, stderr=subprocess.PIPE, text=True)
     except OSError:
         raise Unfusable(f"there is no C++ compiler called {command[0]}") from None
     except subprocess.CalledProcessError as error:

@@ -7,26 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Dims = int | list[int] | None
+_Affine = Tensor | None
+
 
 def _addmm(bias: Tensor, x: Tensor, y: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     product = x @ y if alpha == 1 else x @ y * alpha
     return product.add(bias, alpha=beta) if beta else product
 
 
-def _dims(x: Tensor, dim: Any) -> list[int]:
+def _dims(x: Tensor, dim: Dims) -> list[int]:
     return [dim] if isinstance(dim, int) else list(dim or range(x.dim()))
 
 
-def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    return x.sum(dim, keepdim, dtype=dtype) / math.prod(x.shape[d] for d in _dims(x, dim))
+def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> Tensor:
+    return x.sum(dim, keepdim, **options) / math.prod(x.shape[d] for d in _dims(x, dim))
 
 
-def _variance(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Tensor:
+def _variance(
+    x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
     count = math.prod(x.shape[d] for d in _dims(x, dim)) - (1 if correction is None else correction)
     return (x - x.mean(dim, True)).square().sum(dim, keepdim) / count
 
 
-def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(x: Tensor, shape: list[int], weight: _Affine, bias: _Affine, eps: float) -> object:
     dims = list(range(-len(shape), 0))
     centred = x - (mean := x.mean(dims, True))
     result = centred * (scale := ((centred * centred).mean(dims, True) + eps).rsqrt())
@@ -35,7 +40,7 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float)
 
 
 def _extreme(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
-    def with_place(x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    def with_place(x: Tensor, dim: Dims = None, keepdim: bool = False) -> object:
         if not isinstance(dim, int):
             return NotImplemented
         best, size = reduce(x, dim, True), x.shape[dim]
@@ -46,11 +51,11 @@ def _extreme(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
     return with_place
 
 
-def _place_of(reduce: Callable[..., Tensor]) -> Callable[..., Any]:
+def _place_of(reduce: Callable[..., Tensor]) -> Callable[..., object]:
     return lambda x, dim, keep: NotImplemented if dim is None else _extreme(reduce)(x, dim, keep)[1]
 
 
-def _trilinear(a: Tensor, b: Tensor, c: Tensor, *options: Any) -> Tensor:
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *options: list[int]) -> Tensor:
     factors = [a, b, c]
     for place, dims in enumerate(options[:3]):
         for dim in sorted(dims):
@@ -59,14 +64,15 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *options: Any) -> Tensor:
 
 
 def _spread(gradient: Tensor, shape: list[int], *part: Any) -> Tensor:
-    """The derivative of a slice or of a choice along one axis."""
+    """Return the gradient of `slice` or `select`: zeros, with this gradient in that part."""
     result = gradient.new_zeros(shape)
     view = torch.ops.aten.slice(result, *part) if part[2:] else result.select(*part)
     view.copy_(gradient)
     return result
 
 
-def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+def _batch_norm(x: Tensor, weight: _Affine, bias: _Affine, *others: Any) -> object:
+    mean, variance, *options = others
     if len(options) < 3 or options[0]:  # it takes its statistics from the rows
         return NotImplemented
     y = (x.movedim(1, -1) - mean) * (variance + options[2]).rsqrt()
@@ -74,7 +80,7 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *op
     return (y if bias is None else y + bias).movedim(-1, 1), mean[:0].clone(), mean[:0].clone()
 
 
-def _batch_norm_backward(gradient: Tensor, x: Tensor, weight: Any, *others: Any) -> Any:
+def _batch_norm_backward(gradient: Tensor, x: Tensor, weight: _Affine, *others: Any) -> object:
     mean, variance, _, _, training, eps, wanted = others
     if training:
         return NotImplemented
@@ -90,7 +96,7 @@ def repeat(x: Tensor, counts: list[int]) -> Tensor:
     return wide.clone(memory_format=torch.contiguous_format).view([*map(math.prod, pairs)])
 
 
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: dict[str, Callable[..., object]] = {
     "addmm": _addmm,
     "mv": lambda x, y: (x @ y[:, None])[:, 0],
     "mean": _mean,

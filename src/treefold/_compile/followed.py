@@ -17,11 +17,7 @@ class FollowedWalk:
     """Steps that have just run. `stages` has an entry for each of their kinds with gradients."""
 
     def __init__(
-        self,
-        liveness: Liveness,
-        plan: Plan,
-        steps: range,
-        stages: Mapping[int, Stages],
+        self, liveness: Liveness, plan: Plan, steps: range, stages: Mapping[int, Stages]
     ) -> None:
         self._passes, self._plan, self._steps, self._stages = liveness.passes, plan, steps, stages
         assert plan.table is not None
@@ -41,9 +37,8 @@ class FollowedWalk:
         edges = results.edges[results.slots[steps.start] : results.slots[steps.stop] + 1]
         columns = owners(np.diff(edges))
         liveness.learns[values] = np.array([x for y in kinds for x in taught[y]], bool)[columns]
-        liveness.is_state[values] = np.array([x for y in kinds for x in are_states[y]], bool)[
-            columns
-        ]
+        is_state = np.array([x for y in kinds for x in are_states[y]], bool)
+        liveness.is_state[values] = is_state[columns]
         for step, kind in zip(steps, kinds, strict=True) if follows_rows else ():
             if kind in stages and not all(taught[kind]):
                 self._note_learning(self.values(step), stages[kind], liveness.learns)
@@ -58,7 +53,7 @@ class FollowedWalk:
         return StepValues(self._plan, step, self._plan.steps[step])
 
     def mark_if_wholly_live(self) -> bool:
-        """If each result is live or read by a later one of the steps, then all are live."""
+        """Mark all operands, and return True, if each result is live or read by these steps."""
         state, span = self._passes.get(), (self._steps.start, self._steps.stop)
         operands, results = self._plan.operands.of_steps(*span), self._plan.results.of_steps(*span)
         is_used = state.live | state.is_harmless
@@ -68,7 +63,7 @@ class FollowedWalk:
         return is_whole
 
     def mark(self, values: StepValues, kind: int) -> list[tuple[list[int], Bools]]:
-        """Mark the operands of a step's live calls. Returns the `patterns` of those calls."""
+        """Mark the operands of a step's live calls. Return the `patterns` of those calls."""
         live = self._passes.get().live
         calls = values.live_calls(live)
         for slot, bits in enumerate(self._stages[kind].reaches):

@@ -9,10 +9,10 @@ COSTLY = {name: f"tf::{name}({{0}})" for name in _SAME.split()} | {
     "silu": "{0} * tf::sigmoid({0})",
     "softplus": "{0} * {1} > {2} ? {0} : tf::log1p(tf::exp({0} * {1})) / {1}",
 }
-"""Forward keeps their results if backward needs them."""
+"""The operators whose results are saved for backward, and not computed again."""
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 COMPARISONS = {
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in [("eq", "=="), ("ne", "!="), ("lt", "<")]},
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in [("le", "<="), ("gt", ">"), ("ge", ">=")]},
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()},
     "isnan": "{0} != {0}",
     "isinf": "tf::abs({0}) == tf::infinity",
     "logical_and": "{0} != 0 && {1} != 0",
@@ -20,7 +20,7 @@ COMPARISONS = {
     "logical_xor": "({0} != 0) != ({1} != 0)",
     "logical_not": "{0} == 0",
 }
-"""These compute in the common type of their arguments, and not in that of their result."""
+"""The operators that compute in their arguments' common type, and not in their result's."""
 FORMULAS = {
     **COSTLY,
     **COMPARISONS,
@@ -58,5 +58,5 @@ REDUCTIONS = {
     "any": ("0", "{0} | {1}"),
     "all": ("1", "{0} & {1}"),
 }
-"""What each starts from, and how it takes in a number."""
+"""For each reduction, its initial value and the formula that takes in one more number."""
 ADD = REDUCTIONS["sum"][1]

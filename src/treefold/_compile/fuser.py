@@ -2,19 +2,21 @@
 
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._compile.watch import Branch, Replay, Unfusable, Unknown
+from treefold._compile.call_log import CallReplay, CallTree, UnseenCall, describe_weight
+from treefold._compile.errors import BadSample, Unfusable
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
-from treefold._ragged.arrays import ranges
+from treefold._ragged.arrays import Ints, ranges
 from treefold._run.executor import Execution
 from treefold._state.dry_run import dry_run
 from treefold._torch.host import HOST
@@ -24,17 +26,20 @@ if TYPE_CHECKING:
     from treefold._compile.program import Program
     from treefold._compile.walk import Bound
 
+_Found = tuple["Program", Sequence[Tensor]]
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
 _lock = threading.RLock()
 _programs: dict[Hashable, "Program"] = {}
-"""By variant, so that copies of a model share their code."""
+"""Opaque operations' programs by their torch calls, so that copies of a model share them."""
 
 
 @dataclass
 class _Operation:
     sample: Batch
     levels: tuple[int, ...]
-    variants: Branch = field(default_factory=Branch)
+    calls: CallTree = field(default_factory=CallTree)
+    programs: dict[Hashable, "Program"] = field(default_factory=dict)
+    """One for each variant: a leaf of `calls`, or for a trace a description of its weights."""
     count: int = 0
     refused: bool = False
 
@@ -47,7 +52,7 @@ class Fuser:
         self._warned: set[str] = set()
         self._has_kernels: bool | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Fuser"], tuple[()]]:
         return Fuser, ()
 
     def __call__(self, execution: Execution) -> None:
@@ -57,7 +62,8 @@ class Fuser:
         for start, stop in _stretches(table.kinds):
             kinds, firsts = np.unique(table.kinds[start:stop], return_index=True)
             for first, kind in sorted(zip((firsts + start).tolist(), kinds.tolist(), strict=True)):
-                if self._needs_sample(execution, kind):
+                key, traceable = _key(execution, kind)
+                if traceable and key not in self._operations:  # its sample needs the steps before
                     self._run(execution, range(start, first), bound)
                     start = first
                 bound[kind] = self._bind(execution, kind, first)
@@ -70,11 +76,10 @@ class Fuser:
         is_fused[[kind for kind, x in bound.items() if x]] = True
         flags = is_fused[kinds] & table.is_plain[steps.start : steps.stop]
         cuts = [0, *((flags[1:] != flags[:-1]).nonzero()[0] + 1).tolist(), len(steps)]
-        for start, stop in zip(cuts, cuts[1:] if steps else (), strict=False):
+        for start, stop in pairwise(cuts if steps else ()):
             if flags[start]:
-                own: Any = {
-                    x: bound[x] for x in np.bincount(kinds[start:stop]).nonzero()[0].tolist()
-                }
+                used = np.bincount(kinds[start:stop]).nonzero()[0].tolist()
+                own = {kind: x for kind in used if (x := bound[kind])}
                 self._walk(execution, steps[start:stop], own)
             else:
                 execution.run(steps[start:stop])
@@ -91,37 +96,26 @@ class Fuser:
         # Torch raises for the fault, and names its example. Earlier rows may have been used again.
         execution.run(range(stop if execution.plan.recycled else steps.start, steps.stop))
 
-    def _key(self, execution: Execution, kind: int) -> tuple[Any, Traceable | None]:
-        if kind not in execution.memo:
-            signature = execution.signatures[kind]
-            varies = any(x.type.varies for x in signature.arguments + signature.results)
-            traceable = None if varies else signature.traceable()
-            levels = traceable and _levels(execution.plan, kind)
-            key = traceable and (traceable.key, levels, signature.arguments, signature.mode)
-            execution.memo[kind] = key, traceable
-        found: tuple[Any, Traceable | None] = execution.memo[kind]
-        return found
-
-    def _needs_sample(self, execution: Execution, kind: int) -> bool:
-        key, traceable = self._key(execution, kind)
-        return traceable is not None and key not in self._operations
-
     def _bind(self, execution: Execution, kind: int, first: int) -> "Bound | None":
-        from treefold._compile.vetting import BadSample
+        """Return a kind's program with today's weights, or None if it takes the default path."""
         from treefold._compile.walk import bind
 
-        (key, traceable), signature = self._key(execution, kind), execution.signatures[kind]
+        (key, traceable), signature = _key(execution, kind), execution.signatures[kind]
         if traceable is None:
             return None
         if key not in self._operations:
             if len(self._operations) >= _MAX_OPERATIONS:
                 self._operations.clear()
-            self._operations[key] = _Operation(execution.sample(first), key[1])
+            levels = _levels(execution.plan, kind)
+            self._operations[key] = _Operation(execution.sample(first), levels)
         if (operation := self._operations[key]).refused:
             return None
         try:
+            if signature.mode.autocast:
+                raise Unfusable("it runs under autocast")
+            find = _for_opaque if traceable.weights is None else _for_trace
             with signature.mode.entered():
-                program, weights = _find(operation, signature, traceable)
+                program, weights = find(operation, signature, traceable)
             # Packing the weights serves all the rounds of a batch.
             state = program, signature.mode.grad, *map(id, weights), *versions(weights)
             if state not in execution.kept:
@@ -140,7 +134,7 @@ class Fuser:
         return None
 
     def has_kernels(self) -> bool:
-        """Whether those for sizes that vary are there. The first call may compile them."""
+        """Tell whether the kernels for sizes that vary exist. The first call may compile them."""
         from treefold._compile import build
 
         if self._has_kernels is None:
@@ -157,17 +151,30 @@ class Fuser:
             warnings.warn(f"{message}. It takes the default path.", stacklevel=2)
 
 
-def _stretches(kinds: Any) -> list[tuple[int, int]]:
-    """The shortest runs of steps that share no kind, so that backward enters only what it must."""
+def _key(execution: Execution, kind: int) -> tuple[Hashable, Traceable | None]:
+    """Return what identifies a kind's operation in every batch, and its computation, if any."""
+    if kind not in execution.memo:
+        signature = execution.signatures[kind]
+        varies = any(x.type.varies for x in signature.arguments + signature.results)
+        traceable = None if varies else signature.traceable()
+        levels = traceable and _levels(execution.plan, kind)
+        key = traceable and (traceable.key, levels, signature.arguments, signature.mode)
+        execution.memo[kind] = key, traceable
+    found: tuple[Hashable, Traceable | None] = execution.memo[kind]
+    return found
+
+
+def _stretches(kinds: Ints) -> list[tuple[int, int]]:
+    """Cut the steps into the shortest runs that share no kind, so backward can skip a run."""
     steps = np.arange(len(kinds))
     last = np.zeros(kinds.max(initial=0) + 1, np.int64)
     last[kinds] = steps
     stops = ((np.maximum.accumulate(last[kinds]) == steps).nonzero()[0] + 1).tolist()
-    return list(zip([0, *stops], stops, strict=False))
+    return list(pairwise([0, *stops]))
 
 
 def _levels(plan: Plan, kind: int) -> tuple[int, ...]:
-    """A number from 1 for each list: the same for those with equal offsets, as `h` and `c` have."""
+    """Number a kind's lists from 1. Lists with equal offsets, as `h` and `c`, share a number."""
     if not (lists := plan.kinds[kind].lists) or (table := plan.table) is None:
         return ()
     steps = (table.kinds == kind).nonzero()[0]
@@ -177,40 +184,61 @@ def _levels(plan: Plan, kind: int) -> tuple[int, ...]:
     return tuple(list(dict.fromkeys(offsets)).index(x) + 1 for x in offsets)
 
 
-def _find(
-    operation: _Operation, signature: Signature, traceable: Traceable
-) -> tuple["Program", Sequence[Tensor]]:
-    """The compiled form of what the operation does now, and the weights that it uses."""
-    sample = operation.sample
-    if signature.mode.autocast:
-        raise Unfusable("it runs under autocast")
-    for learn in (False, True):
-        if learn:
-            _learn(operation, signature, traceable)
-        with suppress(Unknown):
-            with Replay([*sample.tensors, *sample.offsets], operation.variants) as replay:
-                results = traceable.run(sample)
+def _for_trace(operation: _Operation, signature: Signature, traceable: Traceable) -> _Found:
+    """Return a trace's program and weights. Its guards have held, so only weights can differ."""
+    from treefold._compile.vetting import run_sample
+
+    given = traceable.weights or ()
+    ids, weights = list(map(id, given)), list({id(x): x for x in given}.values())
+    variant = *map(ids.index, ids), *map(describe_weight, weights)
+    if variant not in operation.programs:
+        with _new_variant(operation):
+            try:
+                operation.programs[variant] = _compile(operation, signature, traceable, weights)
+            except Exception:
+                run_sample(traceable.run, operation.sample)  # a bad index is no reason to give up
+                raise
+    return operation.programs[variant], weights
+
+
+def _for_opaque(operation: _Operation, signature: Signature, traceable: Traceable) -> _Found:
+    """Return the program for the torch calls that an operation makes now, and its weights."""
+    from treefold._compile.vetting import vet
+
+    sample, levels, run = operation.sample, operation.levels, traceable.run
+    for is_miss in (False, True):
+        if is_miss:
+            with _new_variant(operation):
+                log = vet(run, sample, signature)
+                key = signature.arguments, signature.results, signature.mode, levels, *log.calls
+                if key not in _programs:
+                    _programs[key] = _compile(operation, signature, traceable, log.weights)
+                operation.programs[log.add_to(operation.calls)] = _programs[key]
+        with suppress(UnseenCall):
+            with CallReplay([*sample.tensors, *sample.offsets], operation.calls) as replay:
+                results = run(sample)
             replay.finish(results)
-            return replay.branch.compiled, replay.weights
+            return operation.programs[replay.branch], replay.weights
     raise Unfusable("its torch calls differ from one call to the next")
 
 
-def _learn(operation: _Operation, signature: Signature, traceable: Traceable) -> None:
+def _compile(
+    operation: _Operation, signature: Signature, traceable: Traceable, weights: Sequence[Tensor]
+) -> "Program":
     from treefold._compile.program import Program
-    from treefold._compile.vetting import require_agreement, vet
+    from treefold._compile.vetting import require_agreement
 
+    with signature.mode._replace(inference=False).entered():
+        program = Program(traceable.run, signature, operation.sample, weights, operation.levels)
+        require_agreement(program, signature, weights)
+    return program
+
+
+@contextmanager
+def _new_variant(operation: _Operation) -> Iterator[None]:
+    """Count a cache miss, and undo the random draws of the block that compiles for it."""
     operation.count += 1
     if operation.count > _MAX_VARIANTS:
         raise Unfusable("a number or flag that it reads keeps changing")
-    sample, levels = operation.sample, operation.levels
     with _lock, dry_run(HOST):
-        watch = vet(traceable.run, sample, signature, traceable.is_for_one)
-        key: Any = signature.arguments, signature.results, signature.mode, levels, *watch.calls
-        if traceable.is_for_one:  # whose code may hold tensors that follow from its sizes
-            key = (*key, traceable.key)
-        if key not in _programs:
-            with signature.mode._replace(inference=False).entered():
-                program = Program(traceable.run, signature, sample, watch.weights, levels)
-                require_agreement(program, signature, watch.weights)
-            _programs[key] = program
-    watch.add_to(operation.variants).compiled = _programs[key]
+        yield

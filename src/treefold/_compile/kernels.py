@@ -3,6 +3,7 @@
 Each function here has the arguments of the `run` that it replaces, and may leave a call to that.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,21 +22,20 @@ from treefold._trace.rules.recurrent import run_layers
 from treefold._trace.trace import per_call
 
 
-def _product(op: Any, out: Shapes, x: Any, y: Any) -> Jagged:
+def _product(op: object, out: Shapes, x: Any, y: Any) -> Jagged:
     is_padded = type(x) is type(y) is Jagged and (x.shapes.varying or y.shapes.varying)
     if is_padded and pairs.suits(out, x, y):
         return pairs.product(out, x, y)
     return run_product(op, out, x, y)
 
 
-def _attention(op: Any, out: Shapes, *args: Any, scale: float | None) -> Jagged:
+def _attention(op: object, out: Shapes, *args: Any, scale: float | None) -> Jagged:
     (q, k, v), (mask, dropout, causal) = (per_call(x, out.count) for x in args[:3]), args[3:]
     width, varies = q.shapes.sizes[-1], q.shapes.varying or k.shapes.varying
     if mask is None and varies and type(width) is int and width and pairs.suits(out, q, k, v):
         require_finite(q.tensor, k.tensor, v.tensor)
-        return pairs.attention(
-            out, q, k, v, dropout, causal, width**-0.5 if scale is None else scale
-        )
+        scale = width**-0.5 if scale is None else scale
+        return pairs.attention(out, q, k, v, dropout, causal, scale)
     return run_attention(op, out, q, k, v, mask, dropout, causal, scale)
 
 
@@ -62,7 +62,7 @@ def _layers(op: Any, outs: list[Shapes], x: Any, state: Any, weights: Any, *opti
     return [*map(Jagged, outs, results), *results[len(outs) :]]
 
 
-KERNELS: dict[Any, Any] = {
+KERNELS: dict[object, Callable[..., object]] = {
     run_product: _product,
     run_attention: _attention,
     run_written_out: partial(run_written_out, attend=_attention),

@@ -9,8 +9,12 @@ from torch import Tensor
 from treefold._torch.internals import is_batched_by_vmap
 
 
-def readable(x: Any) -> Any:
-    """The tensor with its numbers in order, or None. Autograd's zeros may have no memory at all."""
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def readable(x: Tensor | None) -> Tensor | None:
+    """Return the tensor in contiguous memory, of which autograd's zeros may have none at all."""
     if x is None:
         return None
     if x.numel() and not x.data_ptr():
@@ -18,13 +22,15 @@ def readable(x: Any) -> Any:
     return x.resolve_neg().contiguous()
 
 
-def save(ctx: Any, tensors: Sequence[Any]) -> None:
+def save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
+    """Save tensors for backward with their layouts, and let missing gradients be None."""
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
     ctx.layouts = [None if x is None else (x.shape, x.dtype, x.device, x.stride()) for x in tensors]
 
 
 def saved(ctx: Any) -> list[Any]:
-    """As they were saved. A hook, or `module.double()` since then, may have made them otherwise."""
+    """Return the saved tensors in their layouts, which a hook or `module.double()` may change."""
     found = list(ctx.saved_tensors)
     for place, (x, layout) in enumerate(zip(found, ctx.layouts, strict=True)):
         if x is not None and (x.shape, x.dtype, x.device) != layout[:3]:
@@ -38,7 +44,7 @@ def saved(ctx: Any) -> list[Any]:
 
 
 def require_first_derivative(*gradients: Tensor | None) -> None:
-    """For a backward in compiled code, which autograd and `vmap` cannot see into."""
+    """Refuse `create_graph` and `vmap`, which cannot see into a backward in compiled code."""
     if torch.is_grad_enabled():
         raise RuntimeError("create_graph=True does not work with fuse=True")
     if any(x is not None and is_batched_by_vmap(x) for x in gradients):

@@ -1,7 +1,7 @@
 """Note the ATen operators that an operation and its backward run on one real batch.
 
 A tensor is noted as a place in some memory, so views need no rules. Operators that `lowering` has
-no rule for are taken apart.
+no rule for are decomposed.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,11 +13,13 @@ from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from treefold._compile.call_log import require_loggable
 from treefold._compile.decompositions import DECOMPOSITIONS, repeat
-from treefold._compile.watch import Unfusable
+from treefold._compile.errors import Unfusable
 from treefold._ir.signature import Batch
-from treefold._torch.internals import tensors_among, watching_operators
+from treefold._torch.internals import Operator, tensors_among, watching_operators
 
+BatchFunction = Callable[[Batch], Sequence[Tensor]]
 _UNSAFE_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _WRITES = ("copy_", "fill_", "zero_")
 
@@ -32,39 +34,37 @@ class Location(NamedTuple):
     offset: int
 
 
-class Operator(NamedTuple):
-    op: Any
-    args: tuple[Any, ...]
+class LoggedCall(NamedTuple):
+    op: Operator
+    args: tuple[object, ...]
     """All that may be given by position, with a `Location` for each tensor."""
-    kwargs: dict[str, Any]
-    results: list[Any]
+    kwargs: dict[str, object]
+    results: list[Location]
     is_backward: bool
 
 
 class OperatorLog:
-    """`is_known` tells which operators to keep whole."""
+    """The operators of one forward and backward run. Those that `is_known` stay whole."""
 
     def __init__(
         self,
-        function: Callable[[Batch], Sequence[Tensor]],
+        function: BatchFunction,
         batch: Batch,
         weights: Sequence[Tensor],
-        is_known: Callable[[Any], bool],
+        is_known: Callable[[Operator], bool],
     ) -> None:
-        self.calls: list[Operator] = []
+        self.calls: list[LoggedCall] = []
         self.tensors: list[Tensor] = []
         """For each memory, the first tensor over it."""
         self.drawn: list[Tensor] = []
         """What each random operator gave."""
         self._numbers: dict[int, int] = {}
         self._by_row: set[int] = set()
-        self._open: list[Any] = []  # the operators that are being taken apart
+        self._open: list[Operator] = []  # those that are being decomposed
         self._is_known, self._is_backward, learns = is_known, False, torch.is_grad_enabled()
         own = [_alone(x, weights).requires_grad_(x.requires_grad) for x in weights]
-        arguments = [
-            x.detach().clone().requires_grad_(learns and x.is_floating_point())
-            for x in batch.tensors
-        ]
+        copies = [x.detach().clone() for x in batch.tensors]
+        arguments = [x.requires_grad_(learns and x.is_floating_point()) for x in copies]
         self.weights, self.arguments = self._places(own), self._places(arguments, by_row=True)
         self.offsets, self.batch = self._places(batch.offsets, by_row=True), batch
         swap = _Swap(dict(zip(map(id, weights), own, strict=True)))
@@ -74,17 +74,16 @@ class OperatorLog:
         self.outcome, self.results = [x.detach().clone() for x in results], self._places(results)
         tangents = [torch.ones(x.shape, dtype=x.dtype) for x in results]
         self.tangents, self._is_backward = self._places(tangents, by_row=True), True
-        self.gradients = self._places(self._differentiate(results, tangents, own + arguments))
-        """Those of the weights and then the arguments, or None."""
-
-    def _differentiate(self, results: Any, tangents: Any, inputs: list[Tensor]) -> list[Any]:
         pairs = [pair for pair in zip(results, tangents, strict=True) if pair[0].requires_grad]
-        if not (pairs and (wanted := [x for x in inputs if x.requires_grad])):
-            return [None] * len(inputs)
-        outputs, seeds = zip(*pairs, strict=True)
-        with watching_operators(self):
-            found = iter(torch.autograd.grad(outputs, wanted, seeds, allow_unused=True))
-        return [next(found) if x.requires_grad else None for x in inputs]
+        found: dict[int, Tensor | None] = {}
+        if pairs and (wanted := [x for x in own + arguments if x.requires_grad]):
+            outputs, seeds = zip(*pairs, strict=True)
+            with watching_operators(self):
+                gradients = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True)
+            found = dict(zip(map(id, wanted), gradients, strict=True))
+        each = [found.get(id(x)) for x in own + arguments]
+        self.gradients = [None if x is None else self._place(x) for x in each]
+        """The gradient, or None, of each weight and then of each argument."""
 
     def _place(self, x: Tensor) -> Location:
         if x.layout != torch.strided or not x.is_cpu:
@@ -93,17 +92,15 @@ class OperatorLog:
             self.tensors.append(x)
         return Location(memory, x.dtype, tuple(x.shape), x.stride(), int(x.storage_offset()))
 
-    def _places(self, tensors: Sequence[Any], by_row: bool = False) -> list[Any]:
+    def _places(self, tensors: Sequence[Tensor], by_row: bool = False) -> list[Location]:
         if by_row:
             self._by_row.update(map(_memory, tensors))
-        return [x if x is None else self._place(x) for x in tensors]
+        return list(map(self._place, tensors))
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, _: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs, schema, name = kwargs or {}, op._schema, op.overloadpacket.__name__
-        args = (
-            *args,
-            *[x.default_value for x in schema.arguments[len(args) :] if not x.kwarg_only],
-        )
+        omitted = schema.arguments[len(args) :]
+        args = (*args, *[x.default_value for x in omitted if not x.kwarg_only])
         given = tensors_among((args, kwargs))
         by_row = not given or not self._by_row.isdisjoint(map(_memory, given))  # as far as known
         with watching_operators(self):  # as autograd would have, were it not off in here
@@ -113,8 +110,8 @@ class OperatorLog:
         if is_view and op.namespace == "aten":
             self._places(given)
             return op(*args, **kwargs)
-        # Some parts, in torch's table, are made of the whole again.
-        if self._open.count(op) < 2 and (parts := self._taken_apart(op, by_row, args)):
+        # Some of torch's decompositions call the operator that they decompose.
+        if self._open.count(op) < 2 and (parts := self._decomposition(op, by_row, args)):
             self._open.append(op)
             with watching_operators(self):
                 result = parts(*args, **kwargs)
@@ -132,10 +129,10 @@ class OperatorLog:
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.drawn.append(results[0].clone())
         places = self._places([x for x in results if x is not None], by_row)
-        self.calls.append(Operator(op, noted[0], noted[1], places, self._is_backward))
+        self.calls.append(LoggedCall(op, noted[0], noted[1], places, self._is_backward))
         return result
 
-    def _taken_apart(self, op: Any, by_row: bool, args: Any) -> Callable[..., Any] | None:
+    def _decomposition(self, op: Any, by_row: bool, args: object) -> Callable[..., object] | None:
         name = op.overloadpacket.__name__
         if op.namespace == "prims":
             return DECOMPOSITIONS.get(f"prims.{name}", op.impl_aten)
@@ -158,7 +155,7 @@ def _memory(x: Tensor) -> int:
 
 
 def _alone(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """A weight with memory that no other one has, so that each use tells which it is."""
+    """Return the weight in memory that no other one has, so that each use tells which it is."""
     if sum(_memory(y) == _memory(x) for y in weights) == 1:
         return x.detach()
     copy = torch.empty(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype)
@@ -172,10 +169,10 @@ class _Swap(TorchFunctionMode):
     def __init__(self, own: dict[int, Tensor]) -> None:
         self._own, self.sparse = own, list[Tensor]()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(
-            Tensor, lambda x: self._own.get(id(x), x), (args, kwargs or {})
-        )
+    def __torch_function__(self, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
+        require_loggable(func)  # a trace has not been vetted, and a few of its rules read values
+        given = args, kwargs or {}
+        args, kwargs = tree_map_only(Tensor, lambda x: self._own.get(id(x), x), given)
         if func is torch.nn.functional.embedding and kwargs["sparse"]:
             if not any(args[1] is x for x in self._own.values()):
                 raise Unfusable("it has a sparse embedding of a computed table")

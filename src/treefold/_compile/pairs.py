@@ -1,7 +1,6 @@
 """Products and attention between each call's own matrices, which torch would have to pad.
 
-Both take `Jagged`s whose last two dimensions are the matrices, and give one. `suits` says whether
-they can.
+Both take `Jagged`s whose last two dimensions are the matrices, and give one.
 """
 
 import math
@@ -14,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._compile import build
-from treefold._compile.memory import readable, require_first_derivative, save, saved
+from treefold._compile.memory import address, readable, require_first_derivative, save, saved
 from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._torch.internals import Function
+from treefold._tuning import counts
 
 _MAX_SIDE = 512  # longer ones leave the cache, and torch's own kernels are then at their best
 
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
 
     @staticmethod
     def of(shapes: Shapes) -> "_Layout":
-        """In the packed form, unless both dimensions vary."""
+        """Return the layout of the packed form, or of the padded one if both dimensions vary."""
         is_packed = len(shapes.varying) == 1
         *stack, height, width = shape = shapes.row if is_packed else shapes.longest
         size, strides = math.prod(shape), [width, 1]
@@ -47,6 +47,7 @@ class _Layout(NamedTuple):
 
 
 def suits(out: Shapes, *operands: Jagged) -> bool:
+    """Tell whether the kernels can take these operands and give a result of these shapes."""
     dtypes, stack = {x.dtype for x in operands}, out.sizes[:-2]
     return dtypes in ({torch.float32}, {torch.float64}) and all(
         min(shapes.varying, default=-2) >= -2
@@ -84,7 +85,7 @@ def _layouts(out: Shapes, *operands: Jagged) -> list[_Layout]:
     return [_Layout.of(out), *[_Layout.of(x.shapes) for x in operands]]
 
 
-def _tensor(x: Jagged) -> Any:
+def _tensor(x: Jagged) -> Tensor | None:
     return readable(x.padded() if len(x.shapes.varying) > 1 else x.rows)
 
 
@@ -101,25 +102,25 @@ def _launch(
     name: str,
     out: Shapes,
     sizes: Ints,
-    tensors: Sequence[Any],
+    tensors: Sequence[Tensor | None],
     layouts: Sequence[_Layout],
-    *options: Any,
+    *options: float,
 ) -> None:
-    addresses = [0 if x is None else x.data_ptr() for x in tensors]
-    pairs = zip(addresses, layouts, strict=True)
-    operands = ints([[address, own.starts.ctypes.data, *own[1:]] for address, own in pairs])
-    sizes, is_double = np.ascontiguousarray(sizes), tensors[0].dtype is torch.float64
-    counts = out.count, _heads(out), torch.get_num_threads()
-    job = ints([*counts, is_double, sizes.ctypes.data, operands.ctypes.data])
+    counts.kernel_calls += 1
+    pairs = zip(tensors, layouts, strict=True)
+    operands = ints([[address(x), own.starts.ctypes.data, *own[1:]] for x, own in pairs])
+    sizes = np.ascontiguousarray(sizes)
+    is_double = tensors[0] is not None and tensors[0].dtype is torch.float64
+    amounts = out.count, _heads(out), torch.get_num_threads()
+    job = ints([*amounts, is_double, sizes.ctypes.data, operands.ctypes.data])
     getattr(build.kernels(), name)(job.ctypes.data, *options)
 
 
 class _Product(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, out: Shapes, layouts: Any, sizes: Ints) -> Tensor:
-        ctx.set_materialize_grads(False)
+    def forward(ctx: Any, x: Tensor, y: Tensor, *job: Any) -> Tensor:
         save(ctx, [x, y])
-        ctx.job = out, layouts, sizes
+        out, layouts, sizes = ctx.job = job
         _launch("products", out, sizes, [result := _zeros(out, x), x, y], layouts)
         return result
 
@@ -142,8 +143,7 @@ class _Product(Function):
 
 class _Attention(Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, factors: Any, *job: Any) -> Tensor:
-        ctx.set_materialize_grads(False)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, factors: Tensor, *job: Any) -> Tensor:
         save(ctx, [q, k, v, factors])
         out, layouts, sizes, *options = ctx.job = job
         tensors = [result := _zeros(out, q), q, k, v, factors]

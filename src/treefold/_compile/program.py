@@ -1,39 +1,38 @@
 """A compiled operation, and the parts of it that torch runs before and after its steps."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from treefold._compile import build
+from treefold._compile.errors import Unfusable
 from treefold._compile.lowering import Lowering, is_known
-from treefold._compile.operator_log import OperatorLog
+from treefold._compile.operator_log import BatchFunction, OperatorLog
 from treefold._compile.source import CppSource
 from treefold._compile.stages import Stages
-from treefold._compile.statements import Buffer, Eager, Product, View, read_by
-from treefold._compile.watch import Unfusable
+from treefold._compile.statements import Buffer, Eager, Product, Statement, Values, View, read_by
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import bounds, ints
 from treefold._run.products import weight_gradient
 from treefold._torch.compare import uneven
+from treefold._torch.internals import tensors_among
 
 MAX_LEVELS, _MAX_SLOTS = 8, 60
-# For each trace, the rows of each level. No two levels grow by the same factor.
+# For each log, the rows of each level. No two levels grow by the same factor.
 _COUNTS = (3, 7, 11, 17, 23, 31, 41, 47), (5, 13, 19, 29, 37, 43, 53, 59)
-_IN_CACHE = (
-    2**18
-)  # numbers in the weights, beyond which a tile takes more rows to repay reading them
+_IN_CACHE = 2**18  # numbers in the weights, beyond which a tile takes more rows to repay reading
 aten = torch.ops.aten
 
 
 class Program:
-    """`levels` has that of each list. Lists whose offsets are the same share one."""
+    """An operation's C++. `levels` has each list's level, which lists with equal offsets share."""
 
     def __init__(
         self,
-        function: Callable[[Batch], Sequence[Tensor]],
+        function: BatchFunction,
         signature: Signature,
         sample: Batch,
         weights: Sequence[Tensor],
@@ -46,38 +45,32 @@ class Program:
         self.level_lists = [0, *map(list(levels).index, range(1, self.levels))]
         counts = [x[: self.levels] for x in _COUNTS]
         batches = [self._batch(sample, own, levels) for own in counts]
-        traces = [OperatorLog(function, batch, weights, is_known) for batch in batches]
-        self.stages = stages = Stages(Lowering(traces, counts, levels))
-        self.sample = traces[0].batch, traces[0].outcome
-        self._sparse = _behind(
-            [
-                x
-                for x, sparse in zip(stages.weight_gradients, traces[0].sparse, strict=True)
-                if x and sparse
-            ]
-        )
+        logs = [OperatorLog(function, batch, weights, is_known) for batch in batches]
+        self.stages = stages = Stages(Lowering(logs, counts, levels))
+        self.sample = logs[0].batch, logs[0].outcome
+        pairs = zip(stages.weight_gradients, logs[0].sparse, strict=True)
+        self._sparse = _behind([x for x, is_sparse in pairs if x and is_sparse])
         self.source = source = CppSource(stages, self.levels)
         self._library = build.load(source.text, signature.name)
         self.header = self._header(levels)
         """The fields of the runtime's `Operation` that never change."""
         shared = [x for x in source.in_backward if type(x) is Buffer and x.level is None]
         shared += [x.weight.buffer for x in source.in_backward if type(x) is Product]
-        shared += [
-            y for x in stages.after for y in read_by(x) if y.level is None and not y.tangents
-        ]
+        read_after = [y for x in stages.after for y in read_by(x)]
+        shared += [x for x in read_after if x.level is None and not x.tangents]
         self.in_backward = list(dict.fromkeys(shared))
         """The weights, and what follows from them, that backward reads."""
 
     def _batch(self, sample: Batch, counts: Sequence[int], levels: Sequence[int]) -> Batch:
-        """The sample's numbers in other amounts. Each row's floats differ a little."""
+        """Repeat the sample to so many rows of each level. Each row's floats differ a little."""
         tensors = []
         for (type, list_index), x in zip(self.arguments, sample.tensors, strict=True):
             count = counts[0 if list_index < 0 else levels[list_index]]
             rows = x if len(x) else torch.full((1, *type.shape), 0.5).to(type.dtype)
             rows = rows[torch.arange(count) % len(rows)]
-            tensors.append(
-                rows * (1 - uneven(rows).abs() / 16) if rows.is_floating_point() else rows
-            )
+            if rows.is_floating_point():
+                rows = rows * (1 - uneven(rows).abs() / 16)
+            tensors.append(rows)
         lengths = [[counts[x] - counts[0] + 1, 0, *[1] * (counts[0] - 3), 2] for x in levels]
         return Batch(counts[0], tensors, [torch.from_numpy(bounds(x)) for x in lengths])
 
@@ -104,38 +97,34 @@ class Program:
             *[x.ctypes.data for x in self._arrays],
         ]
 
-    def shared(self, weights: Sequence[Tensor]) -> dict[Any, Tensor]:
-        """All that has no rows, by buffer. Gradients must be off."""
-        values: dict[Any, Tensor] = dict(zip(self.stages.weights, weights, strict=True))
-        values |= self.stages.constants
+    def shared(self, weights: Sequence[Tensor]) -> Values:
+        """Compute every buffer that follows from the weights alone. Gradients must be off."""
+        values: Values = dict(zip(self.stages.weights, weights, strict=True))
+        values.update(self.stages.constants.items())
         for statement in self.stages.before:
             self._run(statement, values, ())
         return values
 
-    def pack(self, product: Product, values: dict[Any, Tensor]) -> Tensor:
+    def pack(self, product: Product, values: Values) -> Tensor:
+        """Return a product's weight in the layout that the runtime multiplies by."""
         view, x = product.weight, values[product.weight.buffer]
         packed = torch.empty(view.shape[0] * (view.shape[1] + 16), dtype=x.dtype, device=x.device)
         address, is_double = x.data_ptr() + view.offset * x.itemsize, x.dtype is torch.float64
-        build.runtime().pack_weight(
-            address, *view.shape, *view.strides, packed.data_ptr(), is_double
-        )
+        runtime = build.runtime()
+        runtime.pack_weight(address, *view.shape, *view.strides, packed.data_ptr(), is_double)
         return packed
 
-    def weight_gradients(
-        self, values: dict[Any, Tensor], rows: Sequence[int], live: int
-    ) -> list[Any]:
-        """From what backward has emitted for so many rows of each level."""
-        values = dict(values)
-        for statement in self.stages.after:
+    def weight_gradients(self, values: Values, rows: list[int], live: int) -> list[Tensor | None]:
+        """Compute the weights' gradients from the `rows` of each level that backward emitted."""
+        values, stages = dict(values), self.stages
+        for statement in stages.after:
             if statement.results[0].buffer.tangents & live:
                 self._run(statement, values, rows)
-        gradients = self.stages.weight_gradients
-        return [
-            _tensor(x, values, rows) if x and x.buffer.tangents & live else None for x in gradients
-        ]
+        gradients = [x if x and x.buffer.tangents & live else None for x in stages.weight_gradients]
+        return [_tensor(x, values, rows) for x in gradients]
 
-    def _run(self, statement: Eager, values: dict[Any, Tensor], rows: Sequence[int]) -> None:
-        op = statement.op
+    def _run(self, statement: Eager, values: Values, rows: Sequence[int]) -> None:
+        op: Any = statement.op
         if op._schema.is_mutable:
             old, new = statement.args[0], statement.results[0]
             values[new.buffer] = values[old.buffer].clone()
@@ -150,16 +139,15 @@ class Program:
             result = args[1] + args[0]
         else:
             result = op(*args, **{k: _tensor(x, values, rows) for k, x in statement.kwargs.items()})
-        found = (
-            [x for x in result if x is not None] if isinstance(result, tuple | list) else [result]
-        )
-        for view, x in zip(statement.results, found, strict=True):
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        for view, x in zip(statement.results, tensors_among(results), strict=True):
             if not x.is_sparse and x.stride() != view.strides and x.numel():
                 x = x.new_empty_strided(view.shape, view.strides).copy_(x)
             values[view.buffer] = x
 
 
-def _tensor(x: Any, values: dict[Any, Tensor], rows: Sequence[int]) -> Any:
+def _tensor(x: object, values: Values, rows: Sequence[int]) -> Any:
+    """Return an operator's argument with a real tensor, of so many rows, for each view."""
     if type(x) is list:
         return [_tensor(item, values, rows) for item in x]
     if type(x) is not View:
@@ -170,14 +158,13 @@ def _tensor(x: Any, values: dict[Any, Tensor], rows: Sequence[int]) -> Any:
         return base
     shape, strides = list(x.shape), list(x.strides)
     if x.axis is not None and x.rows is not None:
-        shape[x.axis], strides[x.axis] = (
-            shape[x.axis] * rows[x.rows],
-            x.buffer.size // shape[x.axis],
-        )
+        strides[x.axis] = x.buffer.size // shape[x.axis]
+        shape[x.axis] *= rows[x.rows]
     return base.as_strided(shape, strides, base.storage_offset() + x.offset)
 
 
-def _behind(views: list[View]) -> set[Eager]:
+def _behind(views: list[View]) -> set[Statement]:
+    """Return the statements that lead to these views through buffers without rows."""
     statements = [y for x in views for y in x.buffer.writers]
     for x in statements:
         statements += [z for y in read_by(x) if y.level is None for z in y.writers]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from treefold._compile import build
-from treefold._compile.memory import readable, require_first_derivative, save, saved
+from treefold._compile.memory import address, readable, require_first_derivative, save, saved
 from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._run.products import weight_gradient
 from treefold._torch.internals import Function
+from treefold._tuning import counts
 
 
 class _Order(NamedTuple):
@@ -23,28 +24,29 @@ class _Order(NamedTuple):
 
 
 def recur(
-    inputs: Tensor, first: Sequence[Tensor], weight: Tensor, bias: Any, lengths: Ints, back: bool
+    x: Tensor, first: list[Tensor], weight: Tensor, bias: Tensor | None, lengths: Ints, back: bool
 ) -> tuple[Tensor, list[Tensor]]:
-    """The hidden state at each row, and each sequence's last states. None may be empty.
+    """Return the hidden state at each row, and the last states. No sequence may be empty.
 
-    `inputs` are the rows times the input weight, with its bias. `first` has `h` and, for an LSTM,
-    `c`. `weight` and `bias` are those of the hidden state.
+    `x` is the rows times the input weight, with its bias. `first` has `h` and, for an LSTM, `c`.
+    `weight` and `bias` are applied to the hidden state.
     """
     edges = bounds(lengths)
     firsts, lasts = (edges[1:] - 1, edges[:-1]) if back else (edges[:-1], edges[1:] - 1)
     order = _Order(np.ascontiguousarray(lengths), firsts, -1 if back else 1)
-    rows: Sequence[Tensor] = _Recur.apply(order, *map(readable, (inputs, weight, bias, *first)))
-    return rows[0], [x.index_select(0, torch.from_numpy(lasts)) for x in rows]
+    rows: Sequence[Tensor] = _Recur.apply(order, *map(readable, (x, weight, bias, *first)))
+    return rows[0], [y.index_select(0, torch.from_numpy(lasts)) for y in rows]
 
 
-def _launch(order: _Order, is_backward: bool, *tensors: Any) -> None:
-    """The tensors are the library's `Recurrence`'s, in its order."""
-    weight, first_c, calls = tensors[0], tensors[3], (-order.lengths).argsort(kind="stable")
+def _launch(order: _Order, is_backward: bool, weight: Tensor, *others: Tensor | None) -> None:
+    """Run the kernel. The tensors are the fields of the library's `Recurrence`, in its order."""
+    counts.kernel_calls += 1
+    first_c, calls = others[2], (-order.lengths).argsort(kind="stable")
     sizes = len(calls), weight.shape[1], first_c is not None, torch.get_num_threads()
     job = ints([
         *(*sizes, weight.dtype is torch.float64, is_backward),
         *(calls.ctypes.data, order.lengths.ctypes.data, order.firsts.ctypes.data, order.step),
-        *[0 if x is None else x.data_ptr() for x in tensors],
+        *map(address, (weight, *others)),
     ])  # fmt: skip
     build.kernels().recur(job.ctypes.data)
 
@@ -52,13 +54,12 @@ def _launch(order: _Order, is_backward: bool, *tensors: Any) -> None:
 class _Recur(Function):
     @staticmethod
     def forward(
-        ctx: Any, order: _Order, inputs: Tensor, weight: Tensor, bias: Any, *first: Any
-    ) -> Any:
+        ctx: Any, order: _Order, inputs: Tensor, weight: Tensor, bias: Tensor | None, *first: Tensor
+    ) -> tuple[Tensor, ...]:
         rows = [inputs.new_empty(len(inputs), weight.shape[1]) for _ in first]
         gates = inputs.new_empty(len(inputs), 4 * weight.shape[1])
         states = *(*first, None)[:2], *(*rows, None)[:2], gates
         _launch(order, False, weight, bias, *states, inputs)
-        ctx.set_materialize_grads(False)
         save(ctx, [weight, *states])
         ctx.order = order
         return tuple(rows)

@@ -6,17 +6,18 @@ stack. `kernel.h` has the `Tile` and the functions of numbers.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TypeVar
 
 import torch
 
+from treefold._compile.errors import Unfusable
 from treefold._compile.formulas import ADD
 from treefold._compile.stages import Stages
-from treefold._compile.statements import Buffer, Loop, Product, View, read_by
-from treefold._compile.watch import Unfusable
+from treefold._compile.statements import Buffer, DataKey, Loop, Product, View, read_by, tangents_of
 
+_S = TypeVar("_S", bound=Loop | Product)
 _TYPES = {
     **{torch.float32: "float", torch.float64: "double", torch.bool: "bool"},
     **{torch.int64: "int64_t", torch.int32: "int32_t", torch.int16: "int16_t"},
@@ -28,64 +29,61 @@ _MAX_ON_STACK, _MAX_ROW = 2**12, 2**22  # bytes
 class CppSource:
     def __init__(self, stages: Stages, levels: int) -> None:
         self._stages, self._names = stages, dict[Buffer, str]()
-        self._whole = {*stages.saved, *(x for x, *_ in stages.drawn)}
-        self.pointers: dict[Any, int] = {}
-        """The tile's `data`: buffers, a role with a slot, and products' packed weights."""
+        self._whole = {*stages.saved, *(x.buffer for x in stages.drawn)}
+        self.pointers: dict[DataKey, int] = {}
+        """The place of each address in the tile's `data`."""
         self.scratch = [0] * levels
         """The bytes that a tile needs for each row of each level."""
         self._all_tangents = (1 << len(stages.results)) - 1
         lines = ['#include "kernel.h"']
         lines += self._functions(forward=stages.forward)
-        self.in_forward = len(self.pointers)
-        self.in_backward: dict[Any, None] = {}
+        self.in_backward: dict[DataKey, None] = {}
         lines += self._functions(backward=stages.backward, scatter=stages.scatter)
         self.text = "\n".join(lines)
 
-    def _functions(self, **parts: list[Any]) -> Iterator[str]:
-        """Functions that run one after another, and share their scratch memory."""
+    def _functions(self, **parts: Sequence[Loop | Product]) -> Iterator[str]:
+        """Write functions that run one after another, and share their scratch memory."""
         self._is_backward = "backward" in parts
         runs = {name: _runs(statements) for name, statements in parts.items()}
-        users: defaultdict[Buffer, set[Any]] = defaultdict(set)
+        users: defaultdict[Buffer, set[Hashable]] = defaultdict(set)
         for run in (run for own in runs.values() for run in own):
             for place, (level, statements) in enumerate(_by_level(run)):
-                for x in statements:
-                    for buffer in (x.out.buffer, *read_by(x)):
-                        inner = place if level and level == buffer.level else None
-                        users[buffer].add(
-                            (id(run), inner) if type(x) is Loop else len(users[buffer])
-                        )
-                        users[buffer].update([-1, -2] if type(x) is Product else [])
+                for buffer in _buffers(statements):
+                    inner = place if level and level == buffer.level else None
+                    # A product needs all the tile's rows, so it counts as two users.
+                    users[buffer].update([(id(run), inner)] if type(run[0]) is Loop else [-1, -2])
         kept = self._whole | (set(self._stages.emitted) if self._is_backward else set())
         loose = [x for x in users if x.role == "own" and x.level is not None and x not in kept]
         self._local = {x for x in loose if len(users[x]) == 1 and _bytes(x) <= _MAX_ON_STACK}
         self._kept, scratch = kept, [x for x in loose if x not in self._local]
         for level, before in enumerate(self.scratch):
-            self.scratch[level] = max(
-                before, sum(_bytes(x) + 8 for x in scratch if x.level == level)
-            )
+            needed = sum(_bytes(x) + 8 for x in scratch if x.level == level)
+            self.scratch[level] = max(before, needed)
         if max(self.scratch) > _MAX_ROW:
             raise Unfusable("its rows are too large")
         for name, own in runs.items():
             yield f'extern "C" bool {name}(const Tile& t) {{'
             yield "bool bad = false; char* free = t.scratch;"
-            for x in scratch:
-                count = f"t.count[{x.level}] * {x.size}"
-                yield f"auto {self._name(x)}s = tf::take<{_type(x)}>(free, {count});"
+            for buffer in scratch:
+                count = f"t.count[{buffer.level}] * {buffer.size}"
+                yield f"auto {self._name(buffer)}s = tf::take<{_type(buffer)}>(free, {count});"
             for run in own:
-                yield from self._product(run[0]) if type(run[0]) is Product else self._rows(run)
+                yield from (self._product(x) for x in run if type(x) is Product)
+                if loops := [x for x in run if type(x) is Loop]:
+                    yield from self._rows(loops)
             yield from self._zero_dead_rows() if name == "backward" else ()
             yield "return bad; }"
 
     def _name(self, x: Buffer) -> str:
         return self._names.setdefault(x, f"b{len(self._names)}")
 
-    def _data(self, key: Any, x: Buffer) -> str:
+    def _data(self, key: DataKey, x: Buffer) -> str:
         if self._is_backward:
             self.in_backward[key] = None
         return f"(({_type(x)}*)t.data[{self.pointers.setdefault(key, len(self.pointers))}])"
 
     def _start(self, x: Buffer) -> str:
-        """Where the tile's first row of one of its own buffers is."""
+        """Return the address of the tile's first row in one of the operation's own buffers."""
         if x not in self._kept:
             return f"{self._name(x)}s"
         done = "saved" if x in self._whole else "emitted"
@@ -109,34 +107,25 @@ class CppSource:
         return f"auto {name} = {address};"
 
     def _rows(self, run: list[Loop]) -> Iterator[str]:
-        def buffers(statements: Sequence[Loop]) -> list[Buffer]:
-            return list(dict.fromkeys(y for x in statements for y in (x.out.buffer, *read_by(x))))
-
         yield "for (int64_t call = t.first[0]; call < t.first[0] + t.count[0]; call++) {"
         if run[0] in self._stages.scatter:
             yield "if (t.discarded && t.discarded[call]) continue;"
-        yield from (self._declare(x) for x in buffers(run) if not x.level)
+        yield from (self._declare(x) for x in _buffers(run) if not x.level)
         for level, statements in _by_level(run):
             offsets = f"t.offsets[{level}]"
-            yield (
-                f"for (int64_t member = {offsets}[call]; member < {offsets}[call + 1]; member++)"
-                * bool(level)
-            )
+            members = f"for (int64_t member = {offsets}[call]; member < {offsets}[call + 1]; "
+            yield f"{members}member++)" if level else ""
             yield "{"
-            yield from (self._declare(x) for x in buffers(statements) if x.level)
+            yield from (self._declare(x) for x in _buffers(statements) if x.level)
             yield from map(self._guarded, statements)
             yield "}"
         yield "}"
 
     def _guarded(self, x: Loop) -> str:
-        """What only dead results lead to is zero, never NaN."""
-        tangents = 0
-        for buffer in read_by(x):
-            tangents |= buffer.tangents
-        if x.out.buffer.role == "gradient":
-            return (
-                f"if (t.tracked >> {x.out.buffer.slot} & 1 && t.live & {tangents}) {self._loop(x)}"
-            )
+        """Write a loop so that what only dead results lead to is zero, never NaN."""
+        tangents, out = tangents_of(read_by(x)), x.out.buffer
+        if out.role == "gradient":
+            return f"if (t.tracked >> {out.slot} & 1 && t.live & {tangents}) {self._loop(x)}"
         if tangents in (0, self._all_tangents):
             return self._loop(x)
         zeros = "{}" if x.combine else self._loop(Loop(x.out, "0", [], x.level, x.dtype))
@@ -150,14 +139,11 @@ class CppSource:
         def element(view: View) -> str:
             strides = [view.strides[dim] for dim, _ in dims]
             terms = [f"i{depth} * {stride}" for depth, stride in enumerate(strides) if stride]
-            terms += (
-                [f"j{indices.index(view.lookup)} * {view.lookup.stride}"] if view.lookup else []
-            )
+            if view.lookup:
+                terms.append(f"j{indices.index(view.lookup)} * {view.lookup.stride}")
             return f"{self._name(view.buffer)}[{' + '.join([str(view.offset), *terms])}]"
 
-        heads = [
-            f"for (int i{i} = 0; i{i} < {size}; i{i}++) {{" for i, (_, size) in enumerate(dims)
-        ]
+        heads = [f"for (int i{i} = 0; i{i} < {n}; i{i}++) {{" for i, (_, n) in enumerate(dims)]
         inner = dims[-1][0] if dims else None
         lookups = "".join(
             f"auto j{i} = tf::checked({element(view)}, {size}, {int(wraps)}, bad);"
@@ -180,36 +166,38 @@ class CppSource:
             heads[-1] = lookups + heads[-1]
         return f"{{ using T = {_type(x)}; {' '.join(heads)} {body} {'}' * len(heads)} }}"
 
-    def _product(self, x: Product) -> Iterator[str]:
+    def _product(self, x: Product) -> str:
         (depth, width), out = x.weight.shape, self._start(x.out.buffer)
         rows = f"t.count[{x.level}] * {x.out.buffer.size // max(width, 1)}"
         weight, tangents = self._data(x, x.out.buffer), x.out.buffer.tangents
-        call = (
-            f"tf::product(t, {self._start(x.x.buffer)}, {weight}, {out}, {rows}, {depth}, {width});"
-        )
+        start = self._start(x.x.buffer)
+        call = f"tf::product(t, {start}, {weight}, {out}, {rows}, {depth}, {width});"
         if tangents:
             call = f"if (t.live & {tangents} && t.tracked & {self._stages.serves[x]}) {call}"
             call += f" else tf::zero({out}, {rows} * {width});"
-        yield call
+        return call
 
     def _zero_dead_rows(self) -> Iterator[str]:
-        """A layer's input may be infinite, and must not meet its gradient of zero."""
+        """Zero what is emitted only for dead results, since an infinite input would give NaN."""
         for x in self._stages.emitted:
-            tangents = 0
-            for reader in self._stages.after:
-                tangents |= reader.results[0].buffer.tangents * (x in read_by(reader))
+            readers = [y for y in self._stages.after if x in read_by(y)]
+            tangents = tangents_of(y.results[0].buffer for y in readers)
             count = f"t.count[{x.level}] * {x.size}"
             yield f"if (!(t.live & {tangents})) tf::zero({self._start(x)}, {count});"
 
 
-def _runs(statements: list[Any]) -> list[list[Any]]:
-    """Each product alone, and the loops between them together."""
+def _buffers(statements: Sequence[Loop | Product]) -> list[Buffer]:
+    return list(dict.fromkeys(y for x in statements for y in (x.out.buffer, *read_by(x))))
+
+
+def _runs(statements: Sequence[Loop | Product]) -> list[list[Loop | Product]]:
+    """Group the statements: each product alone, and the loops between them together."""
     return [list(run) for _, run in groupby(statements, lambda x: type(x) is Product and x)]
 
 
-def _by_level(run: list[Any]) -> list[tuple[int, list[Any]]]:
-    """Statements on members share a loop, until one has written to their call's row."""
-    parts: list[tuple[int, list[Any]]] = []
+def _by_level(run: list[_S]) -> list[tuple[int, list[_S]]]:
+    """Group statements by level. A group of members ends once it writes to their call's row."""
+    parts: list[tuple[int, list[_S]]] = []
     for x in run:
         last = parts[-1][1][-1] if parts else None
         if last is None or last.level != x.level or last.out.buffer.level != last.level:
@@ -219,7 +207,7 @@ def _by_level(run: list[Any]) -> list[tuple[int, list[Any]]]:
 
 
 def _dimensions(shape: tuple[int, ...], views: list[View]) -> list[tuple[int, int]]:
-    """Each loop's dimension and size, outermost first, with those joined that can be."""
+    """Return each loop's dimension and size, outermost first. Contiguous loops are joined."""
     dims = [dim for dim, size in enumerate(shape) if size != 1]
     dims.sort(key=lambda dim: -sum(x.strides[dim] for x in views))
     loops: list[tuple[int, int]] = []
@@ -239,7 +227,7 @@ def _bytes(x: Buffer) -> int:
     return x.size * x.dtype.itemsize
 
 
-def _literal(x: Any) -> str:
+def _literal(x: object) -> str:
     if isinstance(x, float) and not math.isfinite(x):
         return "tf::nan" if math.isnan(x) else "-tf::infinity" if x < 0 else "tf::infinity"
     if isinstance(x, float):

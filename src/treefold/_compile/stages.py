@@ -6,30 +6,27 @@ once, which gives the weights' gradients by a few large products.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import reduce
+from operator import or_
 
+from treefold._compile.errors import MIXES_ROWS, Unfusable
 from treefold._compile.formulas import ADD
 from treefold._compile.lowering import Lowering
 from treefold._compile.rules import copy, loop
-from treefold._compile.statements import Buffer, Eager, Loop, Statement, View, new_view, read_by
-from treefold._compile.watch import MIXES_ROWS, Unfusable
+from treefold._compile.statements import Buffer, Eager, Loop, Statement, View, dense_like, read_by
 
 WEIGHTS = 62
-"""Among bits for the arguments, that of the weights."""
+"""The bit that stands for the weights, in a mask with a bit for each argument."""
 
 
 class Stages:
     def __init__(self, lowering: Lowering) -> None:
         self._lowering, weights = lowering, len(lowering.weights)
-        self.weights, self.constants, self.drawn = (
-            lowering.weights,
-            lowering.constants,
-            lowering.drawn,
-        )
-        self.arguments, self.weight_gradients = lowering.arguments, lowering.gradients[:weights]
-        self.results = [self._result(slot, x) for slot, x in enumerate(lowering.results)]
+        self.weights, self.constants = lowering.weights, lowering.constants
+        self.drawn, self.weight_gradients = lowering.drawn, lowering.gradients[:weights]
+        self.results = [self._output(slot, x, False) for slot, x in enumerate(lowering.results)]
         gradients = list(enumerate(lowering.gradients[weights:]))
-        sums = [self._gradient(slot, x) for slot, x in gradients if x and x.buffer.tangents]
+        sums = [self._output(slot, x, True) for slot, x in gradients if x and x.buffer.tangents]
         ends = [x.buffer for x in self.weight_gradients if x]
         if any(x.level is not None for x in ends):
             raise Unfusable(MIXES_ROWS)
@@ -47,9 +44,9 @@ class Stages:
         eager = [x for x in self._in_order([*forward, *backward, *late]) if isinstance(x, Eager)]
         self.before = [x for x in eager if not x.results[0].buffer.tangents]
         self.after = [x for x in eager if x.results[0].buffer.tangents]
-        self.forward: list[Any] = [x for x in forward if not isinstance(x, Eager)]
-        self.scatter: list[Any] = [x.writers[0] for x in sums]
-        self.backward: list[Any] = [x for x in backward if x not in (*eager, *self.scatter)]
+        self.forward = [x for x in forward if not isinstance(x, Eager)]
+        self.scatter = [y for x in sums for y in x.writers if isinstance(y, Loop)]
+        self.backward = [x for x in backward if not (isinstance(x, Eager) or x in self.scatter)]
         if not set(self.after).isdisjoint(backward):
             raise Unfusable(MIXES_ROWS)
 
@@ -60,25 +57,18 @@ class Stages:
         for bit, buffers in [(WEIGHTS, self.emitted), *[(x.slot, [x]) for x in sums]]:
             for statement in self._needed(buffers, costly.__contains__):
                 self.serves[statement] |= 1 << bit
-        self.teaches = 0
+        self.teaches = reduce(or_, [x.tangents for x in ends], 0)
         """A bit for each result that sends a gradient to a weight."""
-        for x in ends:
-            self.teaches |= x.tangents
 
-    def _result(self, slot: int, x: View) -> Buffer:
-        out = new_view(x.dtype, x.shape, x.rows, 0)
-        out.buffer.role, out.buffer.slot = "result", slot
-        copy(self._lowering, out, x)
-        return out.buffer
-
-    def _gradient(self, slot: int, x: View) -> Buffer:
-        out = new_view(x.dtype, x.shape, x.rows, 0)
-        out.buffer.role, out.buffer.slot = "gradient", slot
-        loop(self._lowering, out, "{0}", x, combine=ADD)
+    def _output(self, slot: int, x: View, is_gradient: bool) -> Buffer:
+        """Copy `x` to a result, or add it to an argument's gradient."""
+        out = dense_like(x, 0)
+        out.buffer.role, out.buffer.slot = "gradient" if is_gradient else "result", slot
+        loop(self._lowering, out, "{0}", x, combine=ADD if is_gradient else "")
         return out.buffer
 
     def _emit(self, statement: Eager, costly: set[Buffer]) -> list[Buffer]:
-        """Let it read only rows that backward makes, so that a dead result's can be zeroed."""
+        """Make a statement read only rows that backward writes and can zero. Return those."""
         copies: dict[View, View] = {}
         for x in statement.inputs:
             if x.rows is not None and x.axis is not None and x not in copies:
@@ -88,27 +78,22 @@ class Stages:
                 copies[x] = x
                 if not (is_made and is_even and x.buffer.level is not None):
                     rows = x.permuted(*order)
-                    copy(self._lowering, new := new_view(x.dtype, rows.shape, x.rows, 0), rows)
+                    copy(self._lowering, new := dense_like(rows, 0), rows)
                     copies[x] = new.permuted(*map(order.index, range(len(order))))
 
-        def replaced(x: Any) -> Any:
-            return (
-                list(map(replaced, x))
-                if type(x) is list
-                else copies.get(x, x)
-                if type(x) is View
-                else x
-            )
+        def replaced(x: object) -> object:
+            if type(x) is list:
+                return list(map(replaced, x))
+            return copies.get(x, x) if type(x) is View else x
 
-        statement.args, statement.inputs = (
-            tuple(map(replaced, statement.args)),
-            replaced(statement.inputs),
-        )
+        statement.args = tuple(map(replaced, statement.args))
+        statement.inputs = [copies.get(x, x) for x in statement.inputs]
         return [x.buffer for x in copies.values()]
 
     def _needed(
         self, buffers: Iterable[Buffer], is_given: Callable[[Buffer], bool] = lambda _: False
     ) -> list[Statement]:
+        """Return the statements that compute the buffers from those that are given."""
         found: set[Statement] = set()
         stack = list(buffers)
         while stack:

@@ -5,10 +5,15 @@ for each member of a list. What has no level is shared by all rows, as a weight 
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any, Literal, NamedTuple
 
 import torch
+
+from treefold._torch.internals import Operator
 
 Role = Literal["argument", "result", "tangent", "gradient", "offsets", "owners", "count", "own"]
 
@@ -22,7 +27,7 @@ class Buffer:
     role: Role = "own"
     slot: int = 0
     """Which argument or result it is about."""
-    writers: list[Any] = field(default_factory=list)
+    writers: list["Statement"] = field(default_factory=list)
     tangents: int = 0
     """A bit for each result whose gradient it follows from."""
 
@@ -49,7 +54,7 @@ class View(NamedTuple):
     axis: int | None
     """The dimension that runs over the rows in a batch."""
     level: int | None = None
-    """Of those rows, if they are not the buffer's: a shared one may be expanded."""
+    """The level of those rows, if it is not the buffer's: a shared buffer may be expanded."""
     lookup: Index | None = None
 
     @property
@@ -67,7 +72,7 @@ class View(NamedTuple):
         return self._replace(shape=shape, strides=(*[0] * extra, *strides), axis=axis)
 
     def permuted(self, *order: int | None) -> "View":
-        """None adds a dimension of size 1."""
+        """Reorder the dimensions. None adds one of size 1."""
         shape = tuple(1 if dim is None else self.shape[dim] for dim in order)
         strides = tuple(0 if dim is None else self.strides[dim] for dim in order)
         axis = order.index(self.axis) if self.axis is not None and self.axis in order else None
@@ -88,9 +93,13 @@ class View(NamedTuple):
         return size == self.buffer.size and not self.lookup
 
 
-def new_view(dtype: torch.dtype, shape: tuple[int, ...], level: int | None, axis: Any) -> View:
-    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    return View(Buffer(dtype, math.prod(shape), level), shape, strides, 0, axis)
+Operand = View | float | None
+
+
+def dense_like(x: View, axis: int | None) -> View:
+    """Return a contiguous view of a new buffer, with the shape, dtype and level of `x`."""
+    strides = tuple(math.prod(x.shape[dim + 1 :]) for dim in range(len(x.shape)))
+    return View(Buffer(x.dtype, math.prod(x.shape), x.rows), x.shape, strides, 0, axis)
 
 
 @dataclass(eq=False)
@@ -99,8 +108,7 @@ class Loop:
 
     out: View
     formula: str
-    inputs: list[Any]
-    """Views and numbers."""
+    inputs: list[Operand]
     level: int
     dtype: torch.dtype
     """What it computes in."""
@@ -127,15 +135,23 @@ class Product:
 class Eager:
     """An operator that torch runs for all the rows at once, before the steps or after them."""
 
-    op: Any
+    op: Operator
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
     results: list[View]
     inputs: list[View]
     is_costly = True
 
 
 Statement = Loop | Product | Eager
+DataKey = Buffer | Product | tuple[str, int]
+"""What compiled code gets an address for: a buffer, a packed weight, or a role with a slot."""
+Values = dict[DataKey, torch.Tensor]
+
+
+def tangents_of(buffers: Iterable[Buffer]) -> int:
+    """Return a bit for each result whose gradient any of the buffers follows from."""
+    return reduce(or_, [x.tangents for x in buffers], 0)
 
 
 def read_by(statement: Statement) -> list[Buffer]:

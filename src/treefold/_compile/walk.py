@@ -10,10 +10,10 @@ from torch.autograd.graph import Node
 
 from treefold._compile import build
 from treefold._compile.followed import FollowedWalk
-from treefold._compile.memory import require_first_derivative, save, saved
+from treefold._compile.memory import address, require_first_derivative, save, saved
 from treefold._compile.program import MAX_LEVELS, Program
-from treefold._compile.statements import Buffer, Product
-from treefold._ir.rows import RowType
+from treefold._compile.statements import Buffer, Product, Values
+from treefold._ir.rows import RowType, Slot
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Bools, Ints, ints, slices
 from treefold._run.buffers import Buffers, GradientBuffers
@@ -32,47 +32,45 @@ class Bound(NamedTuple):
 
     program: Program
     weights: Sequence[Tensor]
-    values: dict[Any, Tensor]
+    values: Values
     """What `shared` gave, and forward's packed weights."""
     has_gradients: bool
 
 
 def bind(program: Program, weights: Sequence[Tensor], has_gradients: bool) -> Bound:
+    """Compute and pack all that a program needs of its weights."""
     with torch.no_grad():
         values = program.shared(weights)
         values |= {x: program.pack(x, values) for x in program.stages.forward if type(x) is Product}
-    return Bound(program, weights, values, has_gradients)
+    # Backward must not enter the graph of a weight that is only read detached or under no_grad.
+    pairs = zip(weights, program.stages.weight_gradients, strict=True)
+    return Bound(program, [x if used else x.detach() for x, used in pairs], values, has_gradients)
 
 
 class _Frame:
     """The runtime's `Operation`, and all that it points to."""
 
-    def __init__(self, program: Program, values: dict[Any, Any], has_gradients: bool) -> None:
-        """`values` has a tensor for each buffer, and for each role with a slot."""
-        results = "tangent" if ("tangent", 0) in values else "result"
+    def __init__(self, program: Program, values: Values, has_gradients: bool) -> None:
+        results = "result" if ("result", 0) in values else "tangent"
         groups = (
             program.source.pointers,
             [(results, slot) for slot in range(len(program.results))],
             [("argument", slot) for slot in range(len(program.arguments))],
         )
         self.values = values
-        self._arrays = [ints([_address(values.get(key)) for key in keys]) for keys in groups]
+        self._arrays = [ints([address(values.get(key)) for key in keys]) for keys in groups]
         pointers = [x.ctypes.data for x in self._arrays]
         self.fields = ints([*program.header, *pointers, has_gradients, *[0] * (1 + 3 * MAX_LEVELS)])
 
 
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
+def _rows(buffers: Iterable[Buffer], counts: Sequence[int]) -> Values:
+    """Allocate the buffers for so many rows of each level."""
+    sizes = {x: counts[x.level or 0] * x.size for x in buffers}
+    return {x: torch.empty(size, dtype=x.dtype, device="cpu") for x, size in sizes.items()}
 
 
-def _rows(buffers: Iterable[Buffer], counts: Sequence[int]) -> dict[Any, Tensor]:
-    return {
-        x: torch.empty(counts[x.level or 0] * x.size, dtype=x.dtype, device="cpu") for x in buffers
-    }
-
-
-def _by_slot(role: str, slots: Sequence[Any], of: Any) -> dict[Any, Tensor]:
-    return {(role, place): of(slot.type) for place, slot in enumerate(slots)}
+def _by_slot(role: str, slots: Sequence[Slot], of: Callable[[RowType], Tensor | None]) -> Values:
+    return {(role, i): x for i, slot in enumerate(slots) if (x := of(slot.type)) is not None}
 
 
 class Walk:
@@ -92,13 +90,12 @@ class Walk:
         self.columns = range(first + edges.item(steps.start), first + edges.item(steps.stop))
 
     def _sizes_of(self, kind: int) -> list[Ints]:
-        """For each level, the rows of each of a kind's steps."""
+        """Return, for each level, the rows in each of a kind's steps."""
         table, steps = self._table, self._steps
         own = steps.start + (table.kinds[steps.start : steps.stop] == kind).nonzero()[0]
         calls = table.calls[own + 1] - table.calls[own]
-        starts = [
-            table.list_starts[table.lists[own] + x] for x in self._programs[kind].level_lists[1:]
-        ]
+        lists = self._programs[kind].level_lists[1:]
+        starts = [table.list_starts[table.lists[own] + x] for x in lists]
         return [calls, *[self._indices[start + calls] for start in starts]]
 
     def follow(self, liveness: Liveness, plan: Plan) -> None:
@@ -109,13 +106,13 @@ class Walk:
 
     def _call(
         self,
-        function: Any,
+        function: Callable[[int, int, int], int],
         frames: dict[int, _Frame],
-        marks: Any,
+        marks: Bools,
         steps: range,
         dead: Bools | None = None,
     ) -> int:
-        """`dead` has a flag for each call of the first step, which must then be the only one."""
+        """Call the runtime on some steps. With `dead`, a flag for each call, on only one."""
         discarded = 0 if dead is None else dead.ctypes.data - self._table.calls.item(steps.start)
         operations = np.zeros(self._kinds, np.int64)
         for kind, frame in frames.items():
@@ -128,27 +125,25 @@ class Walk:
         ])  # fmt: skip
         return int(function(fields.ctypes.data, steps.start, steps.stop))
 
-    def forward(self, bound: dict[int, Bound], buffers: Buffers, drawn: Any = None) -> int:
-        """Returns the first step that has not run. Its gradients are then not tracked."""
+    def forward(
+        self, bound: dict[int, Bound], buffers: Buffers, drawn: Sequence[Tensor] = ()
+    ) -> int:
+        """Run the steps and return where they stopped. After a fault, none is in the graph."""
         frames, table, steps = {}, self._table, self._steps
         for kind, (program, _, shared, has_gradients) in bound.items():
             stages, sizes = program.stages, self._sizes[kind]
             totals = [int(x.sum()) for x in sizes]
-            values = (
-                shared | _rows(stages.saved, totals) | _rows([x[0] for x in stages.drawn], totals)
-            )
+            values = shared | _rows([*stages.saved, *[x.buffer for x in stages.drawn]], totals)
             for place, (buffer, method, numbers, _) in enumerate(stages.drawn):
-                values[buffer] = (
-                    drawn[place] if drawn else getattr(values[buffer], method)(*numbers)
-                )
+                draw = getattr(values[buffer], method)
+                values[buffer] = drawn[place] if drawn else draw(*numbers)
             values |= _by_slot("argument", program.arguments, buffers.of)
             values |= _by_slot("result", program.results, buffers.of)
             frames[kind] = _Frame(program, values, has_gradients or bool(stages.drawn))
         marks, tracked = np.zeros(self.columns.stop, np.bool_), []
         if self._learning:
-            sources = table.sources[
-                slice(*table.read_edges[table.reads[[steps.start, steps.stop]]])
-            ]
+            low, high = table.read_edges[table.reads[[steps.start, steps.stop]]]
+            sources = table.sources[low:high]
             earlier = sources[sources < self.columns.start]
             first = int(earlier.min(initial=self.columns.start))
             read = (np.bincount(earlier - first).nonzero()[0] + first).tolist()
@@ -157,9 +152,7 @@ class Walk:
         learning = (marks[self.columns.start :].nonzero()[0] + self.columns.start).tolist()
         if stop == steps.stop and learning and self._learning:
             self._sources, self._gradients, self._learners = tracked, buffers.gradients, learning
-            self._done = {
-                kind: frames[kind].fields[_SAVED:_EMITTED_ROWS] for kind in self._learning
-            }
+            self._done = {x: frames[x].fields[_SAVED:_EMITTED_ROWS] for x in self._learning}
             weights = [x for kind in self._learning for x in bound[kind].weights]
             with torch.enable_grad():
                 kept = [x for kind in self._learning for x in self._kept(kind, frames[kind].values)]
@@ -167,54 +160,40 @@ class Walk:
             buffers.track(learning, token)
         return stop
 
-    def _keys(self, kind: int) -> list[Any]:
+    def _keys(self, kind: int) -> list[Buffer | tuple[str, int]]:
+        """Return the keys of all that a kind saves for backward."""
         program = self._programs[kind]
-        drawn, slots = [x[0] for x in program.stages.drawn], range(len(program.arguments))
-        return [
-            *program.in_backward,
-            *program.stages.saved,
-            *drawn,
-            *[("argument", x) for x in slots],
-        ]
+        drawn = [x.buffer for x in program.stages.drawn]
+        arguments = [("argument", x) for x in range(len(program.arguments))]
+        return [*program.in_backward, *program.stages.saved, *drawn, *arguments]
 
-    def _kept(self, kind: int, values: dict[Any, Tensor]) -> Iterable[Tensor]:
+    def _kept(self, kind: int, values: Values) -> Iterable[Tensor]:
         for key in self._keys(kind):
             x = values[key]
-            if (
-                type(key) is tuple
-            ):  # later steps write other rows, which `.data` hides from autograd
-                yield x.data
-            elif (
-                key.level is None
-                and not x.requires_grad
-                and x.numel() <= _MAX_COPIED
-                and x.is_contiguous()
-            ):
-                yield x.clone()  # a loop's backward might not read it, as with a running mean
+            if isinstance(key, tuple):
+                yield x.data  # later steps write other rows, which `.data` hides from autograd
+            elif key.level is None and not x.requires_grad and x.numel() <= _MAX_COPIED:
+                # A loop's backward might not read it, as with a running mean, so it may change.
+                yield x.clone() if x.is_contiguous() else x
             else:
                 yield x
 
     def backward(self, kept: Sequence[Tensor], weights: Sequence[Node]) -> list[Tensor | None]:
-        """The gradients of the weights, kind after kind."""
+        """Run the steps' backward, and return the gradients of the weights, kind after kind."""
         gradients, marks = self._gradients.get(), np.zeros(self.columns.stop, np.bool_)
         require_first_derivative(*gradients.values())
         marks[list(gradients.reached.intersection(self._learners))] = True
-        totals: dict[int, Any] = {
-            x: [None] * len(self._programs[x].stages.weights) for x in self._learning
-        }
+        missing: list[Tensor | None] = [None]
+        totals = {x: missing * len(self._programs[x].stages.weights) for x in self._learning}
         followed = self._followed
         is_whole = not followed or (marks.any() and followed.mark_if_wholly_live())
         if followed and not is_whole:
             followed.expect_none(weights)
         if marks.any():
             remaining = iter(kept)
-            frames = {
-                kind: _Frame(x, {}, False)
-                for kind, x in self._programs.items()
-                if kind not in totals
-            }
+            frames = {k: _Frame(x, {}, False) for k, x in self._programs.items() if k not in totals}
             for kind in self._learning:
-                values = {key: next(remaining) for key in self._keys(kind)}
+                values: Values = {key: next(remaining) for key in self._keys(kind)}
                 frames[kind] = self._backward_frame(kind, values, gradients)
 
             def take_emitted() -> None:
@@ -275,7 +254,7 @@ class Walk:
                 emitted[level] = start + len(rows)
 
     def _of_distinct(self, step: int, frame: _Frame, is_live: Bools) -> Bools:
-        """The runtime computes calls with equal ids once. Says of each whether any is live."""
+        """Tell for each group of calls with equal ids, which run once, whether any is live."""
         table = self._table
         edges = table.read_edges[table.reads.item(step) : table.reads.item(step + 1) + 1]
         ids = [
@@ -286,9 +265,7 @@ class Walk:
         found: Bools = np.bincount(groups.ravel(), is_live)[firsts.argsort()] > 0
         return found
 
-    def _backward_frame(
-        self, kind: int, values: dict[Any, Any], gradients: GradientBuffers
-    ) -> _Frame:
+    def _backward_frame(self, kind: int, values: Values, gradients: GradientBuffers) -> _Frame:
         program, sizes = self._programs[kind], self._sizes[kind]
         stages, row = program.stages, sum(x.size * x.dtype.itemsize for x in program.stages.emitted)
         usual = max(thresholds.emitted_bytes // max(row, 1), 512)
@@ -301,12 +278,11 @@ class Walk:
         values |= _rows(stages.emitted, room) | _by_slot("tangent", program.results, of)
         tracked = int(np.bitwise_or.reduce(self._tracked))
         for slot, x in enumerate(program.arguments):
-            values["gradient", slot] = of(x.type) if tracked >> slot & 1 else None
+            if tracked >> slot & 1 and (gradient := of(x.type)) is not None:
+                values["gradient", slot] = gradient
         frame = _Frame(program, values, True)
-        frame.fields[_SAVED:_EMITTED_ROWS], frame.fields[_ROOM:][: len(room)] = (
-            self._done[kind],
-            room,
-        )
+        frame.fields[_SAVED:_EMITTED_ROWS] = self._done[kind]
+        frame.fields[_ROOM:][: len(room)] = room
         return frame
 
     def _take_emitted(self, kind: int, frame: _Frame) -> list[Tensor | None]:
@@ -317,16 +293,13 @@ class Walk:
 
 
 class _Walked(Function):
-    """Its result is the token that readers of the walk's columns take."""
+    """A walk's node in autograd's graph. It gives the token that readers of its columns take."""
 
     @staticmethod
     def forward(ctx: Any, walk: Walk, kept: list[Tensor], *weights_and_tokens: Tensor) -> Tensor:
         save(ctx, kept)
-        ctx.set_materialize_grads(False)
-        ctx.walk, ctx.weights = (
-            walk,
-            sum(x.requires_grad and x.numel() > 0 for x in weights_and_tokens),
-        )
+        ctx.walk = walk
+        ctx.weights = sum(x.requires_grad and x.numel() > 0 for x in weights_and_tokens)
         return torch.empty(0, device="cpu")
 
     @staticmethod

@@ -58,8 +58,8 @@ class Traceable(NamedTuple):
     key: Hashable
     """The same in every batch."""
     run: Callable[[Batch], Sequence[Tensor]]
-    is_for_one: bool = False
-    """Whether its code was written for one example."""
+    weights: Sequence[Tensor] | None = None
+    """For a trace, its constants and shared arguments, with any repeats. None for opaque code."""
 
 
 @dataclass(eq=False)

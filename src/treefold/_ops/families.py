@@ -341,10 +341,19 @@ class LiftedSignature(Recorded):
         return self.trace.requests(sizes) if self.trace else ()
 
     def traceable(self) -> Traceable | None:
-        is_usual = self.target.traced and self.trace and not self.outcome.overwrites
+        trace, family, sizes = self.trace, self._family, self.sizes
+        is_usual = self.target.traced and trace and not self.outcome.overwrites
         if not (is_usual and self.arguments and self.surroundings.hold()):
             return None
-        return Traceable((self.trace, self.sizes), self.run, is_for_one=True)
+        family._unchanged.require()
+
+        def run(batch: Batch) -> Sequence[Tensor]:
+            given, device = list(map(as_jagged, batch.tensors)), batch.tensors[0].device
+            results = trace.run(batch.rows, device, given, family._shared, sizes)
+            return as_columns(results, self.results)
+
+        constants = [x for x in trace.constants if x is not None]
+        return Traceable((trace, sizes), run, [*family._shared, *constants])
 
     def run(self, batch: Batch) -> Sequence[Any]:
         results = self._family.run(self, batch)

@@ -39,6 +39,7 @@ from treefold._run.weights import DeferredWeights
 from treefold._torch.host import HOST
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
+from treefold._tuning import counts
 
 Rows = Tensor | list[Tensor]
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -125,6 +126,7 @@ class Execution:
     def ran(self, steps: range, columns: range, walk: "Compiled") -> None:
         """Note steps that compiled code has run."""
         self.done = steps.stop
+        counts.compiled_steps += len(steps)
         if self.liveness:
             walk.follow(self.liveness, self.plan)
         if self._early:

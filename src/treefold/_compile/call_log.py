@@ -1,83 +1,81 @@
-"""Tell which torch calls an operation makes today, by running its Python without arithmetic.
+"""Log the torch calls of an opaque operation, and replay them to tell what it does today.
 
-That one look per batch replaces guards per call: a changed flag, attribute or weight shows as
-another torch call or another outside tensor.
+A replay runs the operation's Python without arithmetic. One per batch replaces guards per call: a
+changed flag, attribute or weight shows as another torch call or another outside tensor.
 """
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._compile.errors import Unfusable
 from treefold._torch.facts import facts
 from treefold._torch.internals import GET_DATA, SET_DATA, inside_autograd_function
 from treefold._torch.mode import current_mode
 
-_PLAIN = (
-    int,
-    float,
-    str,
-    np.number,
-    EllipsisType,
-    torch.dtype,
-    torch.device,
-    torch.memory_format,
-    torch.layout,
-)
+_T = TypeVar("_T")
+_TORCH_OPTION = torch.dtype | torch.device | torch.memory_format | torch.layout
+_PLAIN = int | float | str | np.number | EllipsisType | _TORCH_OPTION
 _ASK_AGAIN = object()
-BY_COUNT = "what it does depends on the number of rows"
-MIXES_ROWS = "it does not keep each row to itself"
 
 
-class Unfusable(Exception):
-    """Its message completes "cannot be fused, since ..."."""
-
-
-class Unknown(BaseException):
-    """Stops an operation before a call that was not seen before, and may change something."""
+class UnseenCall(BaseException):
+    """Stops a replay before a call that is in no log, and that may change something."""
 
 
 class _Made(NamedTuple):
-    """A tensor in a call's result: its number, and one of the same type that takes no memory."""
+    """A tensor in a call's result: its number, and a meta tensor of its shape and dtype."""
 
     number: int
-    stand_in: Tensor
+    meta: Tensor
 
 
-@dataclass
-class Branch:
-    """The sequences of torch calls that an operation has made, as a tree."""
+@dataclass(eq=False)
+class CallTree:
+    """The sequences of torch calls that an operation has made. Each leaf stands for a variant."""
 
-    result: Any = None
-    """That of the call that leads here."""
-    next: dict[Hashable, "Branch"] = field(default_factory=dict)
-    compiled: Any = None
+    result: object = None
+    """The result of the call that leads here."""
+    next: dict[Hashable, "CallTree"] = field(default_factory=dict)
 
 
-class _Observer(TorchFunctionMode):
+def require_loggable(func: object) -> None:
+    """Refuse a torch call that does more than its ATen operators show."""
+    if func in (GET_DATA, SET_DATA):
+        raise Unfusable("it uses .data, which a trace does not see")
+    if facts(func).reads or facts(func).exposes_memory:
+        raise Unfusable("it reads a value")
+    if inside_autograd_function() or facts(func).works_on_graph:
+        raise Unfusable("it has a backward of its own, or works on autograd's graph")
+
+
+def describe_weight(x: Tensor) -> Hashable:
+    """Return all that compiled code assumes of a weight."""
+    if not x.is_cpu or x.layout != torch.strided:
+        raise Unfusable("it uses a tensor that is sparse, or not on the CPU")
+    return x.shape, x.stride(), x.dtype, x.requires_grad
+
+
+class _CallDescriber(TorchFunctionMode):
     """Numbers tensors as they appear, so that a call can be described without them."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.weights: list[Tensor] = []
-        """The tensors that it neither was given nor made, in order of first use."""
+        """The tensors that the operation neither was given nor made, in order of first use."""
         self._tensors = list(inputs)  # kept, or another might take an id
         self._numbers = {id(x): number for number, x in enumerate(inputs)}
 
-    def _call(self, func: Any, args: Any, kwargs: Any) -> tuple[Hashable, ...]:
-        if func in (GET_DATA, SET_DATA):
-            raise Unfusable("it uses .data, which a trace does not see")
-        if facts(func).reads or facts(func).exposes_memory:
-            raise Unfusable("it reads a value")
-        if inside_autograd_function() or facts(func).works_on_graph:
-            raise Unfusable("it has a backward of its own, or works on autograd's graph")
-        return func, current_mode(), self._describe((*args, *kwargs.items()))
+    def _call(self, func: object, *arguments: object) -> tuple[Hashable, ...]:
+        require_loggable(func)
+        return func, current_mode(), self._describe(arguments)
 
     def _number(self, x: Tensor) -> int:
         if id(x) not in self._numbers:
@@ -89,7 +87,7 @@ class _Observer(TorchFunctionMode):
         self._number(x)
         self.weights.append(x)
 
-    def _describe(self, x: Any) -> Hashable:
+    def _describe(self, x: object) -> Hashable:
         if (number := self._numbers.get(id(x))) is not None:
             return number
         if x is None or isinstance(x, _PLAIN):
@@ -100,27 +98,24 @@ class _Observer(TorchFunctionMode):
             return slice, self._describe((x.start, x.stop, x.step))
         if not isinstance(x, Tensor):
             raise Unfusable(f"it passes torch a {type(x).__name__}")
-        if not x.is_cpu or x.layout != torch.strided:
-            raise Unfusable("it uses a tensor that is sparse, or not on the CPU")
         self._add_weight(x)
-        return x.shape, x.stride(), x.dtype, x.requires_grad
+        return describe_weight(x)
 
 
-class Watch(_Observer):
-    """Makes an operation's torch calls, and notes them."""
+class CallLog(_CallDescriber):
+    """Makes an operation's torch calls, and notes each with its result."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__(inputs)
         self.calls: list[tuple[Hashable, ...]] = []
         self.before: list[tuple[Tensor, Tensor]] = []
-        """The buffers that it used, each with its values at the start."""
-        self.outcome: list[Tensor] = []
-        self._inputs, self._results = len(inputs), list[Any]()
+        """Each outside tensor that needs no gradient, with its values at the start."""
+        self._inputs, self._results = len(inputs), list[object]()
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self.calls.append(self._call(func, args, kwargs or {}))
+        self, func: Any, _: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        self.calls.append(self._call(func, *args, *(kwargs or {}).items()))
         result = func(*args, **kwargs or {})
         # Switches must be thrown, and what a weight says of itself may change.
         on_rows = any(isinstance(x, Tensor) and not self._is_weight(x) for x in args)
@@ -129,16 +124,17 @@ class Watch(_Observer):
         return result
 
     def finish(self, results: Sequence[Tensor]) -> None:
-        self.calls.append(self._call(None, results, {}))
-        self.outcome = [x.detach().clone() for x in results]
+        self.calls.append(self._call(None, *results))
         self._results.append(None)
 
     def made(self) -> list[weakref.ref[Tensor]]:
+        """Return a weak reference to each tensor that the operation made."""
         return [weakref.ref(x) for x in self._tensors[self._inputs :] if not self._is_weight(x)]
 
-    def add_to(self, tree: Branch) -> Branch:
+    def add_to(self, tree: CallTree) -> CallTree:
+        """Add the calls to a tree, and return the leaf that they lead to."""
         for call, result in zip(self.calls, self._results, strict=True):
-            tree = tree.next.setdefault(call, Branch(result))
+            tree = tree.next.setdefault(call, CallTree(result))
         return tree
 
     def _is_weight(self, x: Tensor) -> bool:
@@ -153,36 +149,36 @@ class Watch(_Observer):
         return _Made(self._number(x), torch.empty(x.shape, dtype=x.dtype, device="meta"))
 
 
-class Replay(_Observer):
+class CallReplay(_CallDescriber):
     """Answers an operation's torch calls with what they gave before."""
 
-    def __init__(self, inputs: Sequence[Tensor], known: Branch) -> None:
+    def __init__(self, inputs: Sequence[Tensor], known: CallTree) -> None:
         super().__init__(inputs)
         self.branch = known
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        self._follow(self._call(func, args, kwargs or {}))
+        self, func: Any, _: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        self._follow(self._call(func, *args, *(kwargs or {}).items()))
         if self.branch.result is _ASK_AGAIN:
             return func(*args, **kwargs or {})
         return _map(self._tensor, self.branch.result, _Made)
 
     def finish(self, results: Sequence[Tensor]) -> None:
-        self._follow(self._call(None, results, {}))
+        self._follow(self._call(None, *results))
 
     def _follow(self, call: Hashable) -> None:
         if (branch := self.branch.next.get(call)) is None:
-            raise Unknown
+            raise UnseenCall
         self.branch = branch
 
     def _tensor(self, made: _Made) -> Tensor:
         if made.number == len(self._tensors):
-            self._number(made.stand_in)
+            self._number(made.meta)
         return self._tensors[made.number]
 
 
-def _map(function: Callable[[Any], Any], result: Any, kind: type) -> Any:
+def _map(function: Callable[[_T], object], result: object, kind: type[_T]) -> object:
     """Map the items of one kind in a torch call's result. Without any, it stays the same object."""
     if isinstance(result, kind):
         return function(result)
