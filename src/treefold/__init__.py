@@ -9,24 +9,24 @@ from treefold._inspect.explain import explain
 from treefold._model.collation import Schedule
 from treefold._model.examples import each
 from treefold._model.markers import ragged, shared
-from treefold._model.model import autobatch
+from treefold._model.model import Autobatch, autobatch
 from treefold._model.operation import batched, traced
 from treefold._model.sampler import BalancedSampler
 from treefold._model.server import Server
 from treefold._pause.runner import fork
 from treefold._ragged.ragged import Ragged
+from treefold._shipping import publish as _publish
 from treefold._weave.files import load_weaves, save_weaves
 from treefold._weave.weave import Weave
 
 if TYPE_CHECKING:
     from treefold._blocks import *
 
-_pickles.install()
-
 __all__ = [
     "FC",
     "RNN",
     "AllOf",
+    "Autobatch",
     "BalancedSampler",
     "Block",
     "Broadcast",
@@ -112,9 +112,12 @@ __all__ = [
     "traced",
 ]
 
+_publish(globals())
+_pickles.install()
+
 
 def __getattr__(name: str) -> Any:
-    """The blocks and `treefold.graph` are most of the package, so they load when first used."""
+    """Load the blocks and `treefold.graph` when first used, as they are most of the package."""
     if name in ("blocks", "graph", "loom"):
         return importlib.import_module(f"treefold.{name}")
     if name not in __all__:
@@ -123,10 +126,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [
-        *__all__,
-        "blocks",
-        "graph",
-        "loom",
-        *(name for name in globals() if name.startswith("__")),
-    ]
+    return [*__all__, "blocks", "graph", "loom", *(x for x in globals() if x.startswith("__"))]

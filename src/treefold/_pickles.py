@@ -14,12 +14,12 @@ from types import ModuleType
 
 from treefold._ir.tape import Calls, Tape
 from treefold._ragged.arrays import ints
-from treefold._weave import format
+from treefold._weave.format import TAGS
 
 
 def _as_class(make: Callable[..., object]) -> type:
     """Wrap a function as a class, since pickle insists on one to make a named tuple."""
-    return type(make.__name__, (), {"__new__": lambda _, *fields: make(*fields)})
+    return type("Record", (), {"__new__": lambda _, *fields: make(*fields)})
 
 
 class _Tape(Tape):
@@ -49,7 +49,7 @@ _GRAPH = {
 _OF_B897A72: dict[str, Members] = {
     **{f"graph._{x}": {"*": f"graph.{y}.{x}"} for y in _GRAPH for x in _GRAPH[y].split()},
     "_autobatch": {},
-    "_autobatch.callee": {"Callee": "_ops.target:Target", "Outcome": _as_class(format.outcome)},
+    "_autobatch.callee": {"Callee": "_ops.target:Target", "Outcome": _as_class(TAGS["outcome"])},
     "_autobatch.collation": {"*": "_model.collation"},
     "_autobatch.constants": {"Group": "_ir.values:ConstantRows", "Setting": "_ir.values"},
     "_autobatch.lists": {"ragged": "_model.markers"},
@@ -61,11 +61,11 @@ _OF_B897A72: dict[str, Members] = {
     "_autobatch.spec": {"Whole": "_ir.structure:Static", "shared": "_model.markers"},
     "_autobatch.structure": {"Keyed": "_ir.containers"},
     "_autobatch.weave": {
-        "Portable": format.signature,
+        "Portable": TAGS["signature"],
         **dict.fromkeys(["Weave", "Precision"], "_weave.weave"),
         "*": "_weave.names",
     },
-    "_autobatch.weights": {"Recipe": _as_class(format.recipe)},
+    "_autobatch.weights": {"Recipe": _as_class(TAGS["recipe"])},
     "_blocks.kernels": {"Kernel": "_blocks.functions:BatchFunction", "*": "_blocks.functions"},
     "graph._cells": {
         **dict.fromkeys(["fully_connected", "linear"], "graph._layers.dense"),

@@ -1,7 +1,9 @@
+import copy
 import multiprocessing
 import pickle
 import random
 import re
+from fractions import Fraction
 
 import pytest
 import torch
@@ -102,6 +104,7 @@ def test_stored_weaves_run_on_a_copy_and_bad_files_are_refused_by_name(tmp_path)
     with pytest.raises(ValueError, match=r"(?s)another model.*trees.safetensors"):
         plain()(td.load_weaves(path))
     data = path.read_bytes()
+    assert b'"version":"3"' in data
     with pytest.raises(TypeError, match="cannot be saved"):
         td.save_weaves([td.autobatch(lambda x: object()).weave(1)], path)
     assert path.read_bytes() == data
@@ -130,8 +133,54 @@ def test_plain_torch_calls_are_planned_ahead_too():
     assert_close(model(schedule), model([1, 2]))
 
 
-def test_a_schedule_from_another_release_is_planned_anew():
+def test_a_schedule_from_other_source_code_is_planned_anew(monkeypatch):
     model = td.autobatch(td.batched(lambda x: 2 * x))
     schedule = model.collate([3, 4])
-    vars(schedule).update(_planned=b"of another engine", _version=0)
-    assert model(pickle.loads(pickle.dumps(schedule))).tolist() == [6, 8]
+    schedule._planned = b"of another engine"
+    stored = pickle.dumps(schedule)
+    assert pickle.loads(stored)._planned == schedule._planned
+    monkeypatch.setattr("treefold._model.collation._source_checksum", lambda: 0)
+    assert model(pickle.loads(stored)).tolist() == [6, 8]
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.table = 2.0, [1.0, 3.0]
+        self.look_up = td.batched(lambda x, table: x * table[1])
+
+    def forward(self, x):
+        return self.look_up(x * self.scale, td.shared(self.table))
+
+
+def test_pickled_weaves_share_what_they_shared():
+    model = td.autobatch(Scaled())
+    first, second = pickle.loads(pickle.dumps([model.weave(1.0), model.weave(2.0)]))
+    assert first._reads and first._reads is second._reads
+    assert first._signatures == second._signatures
+    assert model([first, second]).tolist() == [6, 12]
+
+
+def test_a_pickled_result_keeps_its_objects_and_its_sharing():
+    def example(x):
+        nested = (x, Fraction(1, 3))
+        for _ in range(50):
+            nested = [nested, nested]
+        return nested
+
+    model = td.autobatch(example, stack=False)
+    result = pickle.loads(pickle.dumps(model.weave(1)))._result
+    for _ in range(50):
+        assert result[0] is result[1]
+        result = result[0]
+    assert result == (1, Fraction(1, 3))
+
+
+def test_a_weave_with_an_ambiguous_name_can_only_be_copied_shallowly():
+    double, increment = td.batched(lambda x: 2 * x, name="f"), td.batched(lambda x: x + 1, name="f")
+    model = td.autobatch(lambda x: increment(double(x)))
+    weave = model.weave(3)
+    assert model([copy.copy(weave)]).tolist() == [7]
+    for copier in copy.deepcopy, pickle.dumps:
+        with pytest.raises(pickle.PicklingError, match="exactly one operation"):
+            copier(weave)

@@ -63,7 +63,10 @@ def test_made_up_arguments_cannot_make_it_assert(device, sim):
     def example(x):
         return shifted(layer(x).argmax() + 1) + rounded(layer(x) * 0)
 
-    td.autobatch(example)(torch.randn(3, 2, device=device))
+    rows = torch.randn(3, 2, device=device)
+    found = td.autobatch(example)(rows)
+    assert not sim.take_assert()
+    torch.testing.assert_close(found.cpu(), torch.stack([example(x) for x in rows]).cpu())
 
 
 def test_an_index_that_only_the_device_knows_blames_nobody_but_is_found_by_check(device, sim):

@@ -1,10 +1,12 @@
 """What has been released keeps working: its names and signatures, and the files it stored.
 
-`surface.txt` may gain lines, and parameters with defaults. The files beside it never change.
+`surface.txt` has what the docs show. It may gain lines, and parameters with defaults.
+The files beside it never change.
 """
 
-import importlib
 import inspect
+import pkgutil
+import re
 from pathlib import Path
 
 import numpy as np
@@ -17,25 +19,7 @@ import treefold as td
 import treefold.graph as tf
 
 HERE = Path(__file__).parent
-MODULES = ["", ".nn", ".loom", ".graph"] + [
-    f".graph.{name}"
-    for name in [
-        "contrib.layers",
-        "contrib.rnn",
-        "control_flow_ops",
-        "errors",
-        "gfile",
-        "layers",
-        "logging",
-        "summary",
-        "app",
-        "math",
-        "nn",
-        "random",
-        "tensor_array_ops",
-        "train",
-    ]
-]
+SURFACE = (HERE / "surface.txt").read_text("utf-8").splitlines()
 TREES = [(1, (2, 0)), 2]
 
 
@@ -50,26 +34,15 @@ def parameters(function):
         return ""
 
 
-def described(name, x):
-    yield name + parameters(x)
-    for base in getattr(x, "__mro__", ()):
-        # What a class inherits from a public one is listed there.
-        if base is x or (base.__module__.startswith("treefold") and not hasattr(td, base.__name__)):
-            for member, value in vars(base).items():
-                if not member.startswith("_"):
-                    yield f"{name}.{member}{parameters(getattr(value, '__func__', value))}"
-
-
-def surface():
-    lines = []
-    for suffix in MODULES:
-        module = importlib.import_module(f"treefold{suffix}")
-        for name in module.__all__:
-            lines += described(f"{module.__name__}.{name}", getattr(module, name))
-    model = td.autobatch(abs)
-    lines += described("autobatch()", type(model))
-    lines += described("explain()", type(td.explain(model, [1])))
-    return sorted(set(lines))
+def current(line):
+    """A line of `surface.txt` as it would be today. Only some lines pin parameters."""
+    name, pinned = re.fullmatch(r"((?:explain\(\))?[\w.]+)(.*)", line).groups()
+    path, _, member = name.rpartition(".")
+    is_report = path == "explain()"
+    owner = type(td.explain(td.autobatch(abs), [1])) if is_report else pkgutil.resolve_name(path)
+    x = getattr(owner, member)
+    x = getattr(x, "__func__", x) if inspect.isclass(owner) else x
+    return name + (pinned and parameters(x))
 
 
 class Encoder(nn.Module):
@@ -103,7 +76,12 @@ def trainer():
 
 
 def test_the_public_names_and_signatures_are_pinned():
-    assert surface() == (HERE / "surface.txt").read_text("utf-8").splitlines()
+    assert list(map(current, SURFACE)) == SURFACE
+
+
+def test_every_exported_name_is_pinned():
+    pinned = {line.partition("(")[0] for line in SURFACE}
+    assert {f"{x.__name__}.{name}" for x in (td, td.nn, td.loom) for name in x.__all__} <= pinned
 
 
 def test_stored_weights_and_weaves_give_the_stored_results():

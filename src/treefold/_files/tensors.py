@@ -19,7 +19,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], format: str, version
 
 
 def load_tensors(path: Path, format: str, version: int) -> dict[str, Tensor]:
-    """Raises a `ValueError` for a file that is damaged, of another format or of a later version."""
+    """Read a file. Raise a `ValueError` if it is damaged, of another format or too new."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -48,7 +48,7 @@ def format_of(path: Path) -> str | None:
 
 
 def version_of(path: Path) -> int:
-    """That of a file which `load_tensors` has accepted."""
+    """Return the format version of a file that `load_tensors` has accepted."""
     with safetensors.safe_open(path, "pt") as file:
         return int(file.metadata()["version"])
 

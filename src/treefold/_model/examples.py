@@ -1,7 +1,7 @@
 """Turn the arguments of a model's call into those of each example."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from treefold._ir.values import materialise
 from treefold._model.collation import Schedule
@@ -9,23 +9,27 @@ from treefold._model.sources import Source
 from treefold._weave.weave import Weave
 
 Examples = list[tuple[Any, ...]]
+Result = TypeVar("Result")
 
 
 class Each:
     """What `each` returns."""
 
-    def __init__(self, items: list[Any]) -> None:
+    def __init__(self, items: list[object]) -> None:
         self.items = items
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(self.items)
 
     def __len__(self) -> int:
         return len(self.items)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return each, (self.items,)
 
-def each(items: Iterable[Any]) -> Each:
-    """As a keyword argument of a model, a value for each example.
+
+def each(items: Iterable[object]) -> Each:
+    """Mark a keyword argument of a model as having a value for each example.
 
     As a positional one it is just the examples, in a form that DDP and Lightning leave alone.
 
@@ -46,16 +50,18 @@ def each(items: Iterable[Any]) -> Each:
     return Each(_column(items, "the argument of td.each"))
 
 
-def batch_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Examples, dict[str, Any]]:
-    """The positional arguments of each example, and the keywords."""
-    if args and isinstance(args[0], Schedule):
+def batch_of(
+    args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[Examples, dict[str, object]]:
+    """Split a model's arguments into each example's positional ones, and the keywords."""
+    if args and isinstance(schedule := args[0], Schedule):
         if len(args) > 1 or kwargs:
             raise TypeError(
                 "a schedule holds all its arguments already; give them to model.collate"
             )
-        if not any(type(x) is Each for x in args[0]._kwargs.values()):
-            return args[0]._examples(), args[0]._kwargs
-        args, kwargs = [[item for (item,) in args[0]._examples()]], args[0]._kwargs
+        if not any(type(x) is Each for x in schedule._kwargs.values()):
+            return schedule._examples(), schedule._kwargs
+        args, kwargs = [[item for (item,) in schedule._examples()]], schedule._kwargs
     columns = [_column(arg, f"argument {position}") for position, arg in enumerate(args)]
     counts = [*map(len, columns), *(len(x.items) for x in kwargs.values() if type(x) is Each)]
     if not counts:
@@ -68,7 +74,7 @@ def batch_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Examples, dic
     return list(zip(*columns, strict=True)) if columns else [()] * counts[0], kwargs
 
 
-def _column(items: Any, name: str) -> list[Any]:
+def _column(items: Any, name: str) -> list[object]:
     iterable = hasattr(items, "__iter__") or hasattr(items, "__getitem__")
     if isinstance(items, Mapping | str | bytes) or not iterable:
         raise TypeError(
@@ -77,22 +83,22 @@ def _column(items: Any, name: str) -> list[Any]:
         )
     if not isinstance(items, Iterator):
         return list(materialise(items))
-    Source(items).take(None, column := list[Any]())
+    Source(items).take(None, column := list[object]())
     return column
 
 
 def for_example(
-    function: Callable[..., Any], examples: Examples, kwargs: dict[str, Any]
-) -> Callable[[int], Any]:
-    """A function that runs the example with a given index."""
+    function: Callable[..., Result], examples: Examples, kwargs: dict[str, object]
+) -> Callable[[int], Result]:
+    """Return a function that runs the example with a given index."""
     own = {name: x.items for name, x in kwargs.items() if type(x) is Each}
     if not own:
         return lambda i: function(*examples[i], **kwargs)
     return lambda i: function(*examples[i], **kwargs | {name: x[i] for name, x in own.items()})
 
 
-def arguments_of(examples: Examples, kwargs: dict[str, Any], index: int) -> list[object]:
-    """All that the example with this index is given."""
+def arguments_of(examples: Examples, kwargs: dict[str, object], index: int) -> list[object]:
+    """Return all arguments of the example with this index, keywords included."""
     keywords = [x.items[index] if type(x) is Each else x for x in kwargs.values()]
     return [*examples[index], *keywords]
 

@@ -5,6 +5,7 @@ Weaves and plans know the model's device only as its home, so they run on the or
 
 import io
 import pickle
+from collections.abc import MutableMapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -24,26 +25,27 @@ class HostCopies:
     """Lets all the workers that start together share one copy of each weight."""
 
     def __init__(self) -> None:
-        self._known = WeakIdKeyDictionary()
+        self._known: MutableMapping[Tensor, tuple[int, Tensor]] = WeakIdKeyDictionary()
 
     def of(self, x: Tensor) -> Tensor:
-        before, copy = self._known.get(x, (None, None))
-        if before != version(x):
+        """Return a tensor's copy on the host, which is made again if the tensor has changed."""
+        if x not in self._known or self._known[x][0] != version(x):
             copy = x.detach().to(HOST, copy=True).requires_grad_(x.requires_grad)
             copy = nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy
             self._known[x] = version(x), copy
-        found: Tensor = copy
-        return found
+        return self._known[x][1]
 
 
 class HostModel:
-    def __init__(self, model: Any, setting: Setting, copies: HostCopies) -> None:
-        self._parts: list[Any] = []
+    """A pickled model whose tensors and home device are replaced by the host's."""
+
+    def __init__(self, model: object, setting: Setting, copies: HostCopies) -> None:
+        self._parts: list[Tensor | torch.device] = []
         self._pickled = b""
         parts, file = self._parts, io.BytesIO()
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(self, x: Any) -> int | None:
+            def persistent_id(self, x: object) -> int | None:
                 if isinstance(x, Tensor) and not x.is_cpu:
                     parts.append(copies.of(x))
                 elif type(x) is torch.device and exact(x) == setting.device:
@@ -60,11 +62,11 @@ class HostModel:
 
     @cached_property
     def model(self) -> Any:
-        """Only for the worker: beside the original, its operations' names would be ambiguous."""
+        """The copy. Only a worker may open it: beside the original, names would be ambiguous."""
         parts = self._parts
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, place: int) -> Any:
+            def persistent_load(self, place: int) -> object:
                 return parts[place]
 
         return Unpickler(io.BytesIO(self._pickled)).load()

@@ -60,7 +60,7 @@ class BalancedSampler(Sampler[list[int]]):
         self._shuffle, self._seed, self._drop_last, self._epoch = shuffle, seed, drop_last, 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch, on every rank, for a new order."""
+        """Choose the order for an epoch. Call it before each one, on every rank."""
         self._epoch = epoch
 
     def __len__(self) -> int:

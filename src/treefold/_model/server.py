@@ -50,12 +50,12 @@ class Server:
             raise ValueError(f"max_queue must be an integer that is 0 or more, not {max_queue!r}")
         self._scheduler, self._max_queue, self._numbers = scheduler, max_queue, count()
         self._changed, self._is_closed = threading.Condition(), False
-        self._open: dict[int, Future[Any]] = {}  # all that are accepted, until they are done
+        self._open: dict[int, Future[object]] = {}  # all that are accepted, until they are done
         self._waiting: dict[int, Invocation] = {}
         self._thread = threading.Thread(target=self._work, name="treefold server", daemon=True)
         self._thread.start()
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, /, *args: object, **kwargs: object) -> Future[Any]:
         """Ask for the result of one example, from any thread.
 
         Args:
@@ -83,8 +83,8 @@ class Server:
             self._changed.notify()
         return future
 
-    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """`submit`, for asyncio. Cancelling the task cancels the request."""
+    async def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Submit an example and await its result. Cancelling the task cancels the request."""
         return await asyncio.wrap_future(self.submit(*args, **kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -114,7 +114,7 @@ class Server:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.shutdown)
 
-    def _drop(self, index: int, future: Future[Any]) -> None:
+    def _drop(self, index: int, future: Future[object]) -> None:
         with self._changed:
             self._open.pop(index, None)
             if self._waiting.pop(index, None) is not None:
@@ -122,7 +122,7 @@ class Server:
 
     def _work(self) -> None:
         # These futures are not marked as running, since they could then not be cancelled.
-        started: dict[int, Future[Any]] = {}
+        started: dict[int, Future[object]] = {}
         try:
             while self._take_turn(started):
                 pass
@@ -134,7 +134,8 @@ class Server:
                 with suppress(RuntimeError):  # It has ended already.
                     _answer(future, Failure(error))
 
-    def _take_turn(self, started: dict[int, Future[Any]]) -> bool:
+    def _take_turn(self, started: dict[int, Future[object]]) -> bool:
+        """Admit waiting requests and advance them all once. Return false when none will come."""
         scheduler = self._scheduler
         with self._changed:
             self._changed.wait_for(lambda: started or self._waiting or self._is_closed)
@@ -168,7 +169,7 @@ def _answer(future: Future[object], outcome: object) -> None:
 
 
 def _for_asyncio(error: BaseException) -> BaseException:
-    """Its futures refuse a `StopIteration`, and would never end."""
+    """Wrap a `StopIteration`, which an asyncio future would refuse and so never end."""
     if not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError("the model raised StopIteration")

@@ -43,7 +43,7 @@ class Source(Generic[Item]):
 
 
 def _as_it_was(item: Item, snapshot: Snapshot, changes: Sequence[Change]) -> Item:
-    """A copy of an item's data, as it was before these changes. Modules and weights are shared."""
+    """Copy an item's data as it was before these changes. Modules and weights are shared."""
     if not snapshot.can_undo(changes) or snapshot.reach.opaque:
         raise RuntimeError(
             "the iterable changes an example after it has given it, and examples are taken ahead. "

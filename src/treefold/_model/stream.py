@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from typing import Any
 
 from treefold._model.examples import Each
 from treefold._model.scheduler import Failure, Scheduler
@@ -15,7 +14,7 @@ _AHEAD = 16  # times `max_examples`, the results that may wait behind a slow exa
 class Invocations:
     """The calls of a stream, which are made of its iterable's items only when there is room."""
 
-    def __init__(self, examples: Iterable[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, examples: Iterable[object], kwargs: dict[str, object]) -> None:
         if isinstance(examples, Mapping | str | bytes):
             raise TypeError(
                 f"a stream takes an iterable of examples, not a {type(examples).__name__}. "
@@ -26,7 +25,8 @@ class Invocations:
         """What the iterable has raised, after which it is asked no more."""
 
     def take(self, count: int) -> dict[int, Invocation]:
-        items, calls = list[Any](), dict[int, Invocation]()
+        """Return up to this many further calls, by their index in the stream."""
+        items, calls = list[object](), dict[int, Invocation]()
         own = {name: x.items for name, x in self._kwargs.items() if type(x) is Each}
         try:
             self._source.take(0 if self.error else count, items)
@@ -45,8 +45,9 @@ class Invocations:
 
 def stream(
     scheduler: Scheduler, calls: Invocations, ordered: bool, return_exceptions: bool
-) -> Generator[Any, None, None]:
-    done, given = dict[int, Any](), 0
+) -> Generator[object, None, None]:
+    """Yield each call's result, or without `ordered` its index and result as soon as it ends."""
+    done, given = dict[int, object](), 0
     with closing(scheduler):
         while True:
             ahead = _AHEAD * scheduler.max_examples - len(done) - len(scheduler.held)

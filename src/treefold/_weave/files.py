@@ -1,68 +1,31 @@
-"""Save weaves to a file and load them. `format` describes the format.
+"""Save weaves to a safetensors file, and load them without importing or running any code.
 
-Later versions are read in the same way. Version 2 has signatures that version 1 could not: those
-whose method is "trace", and those that turn a tensor of any length into a list or back, or move one
-to another device. A "type" or "group" that is away from the model's device has that device last.
-
-Version 3 adds JSON in the array `reads`. Its "states" are lists of the fields of a `Checksum`, and its
-"weaves" has the place there of each weave's own. A file is written in the first version that fits.
+The file has one array for each dtype, and JSON in two more. In `index`, "weaves" has an item of
+`format` for each weave, and "shared" the items that many have in common. In `reads`, which is new
+in version 3, "states" are lists of checksums, and "weaves" has the place there of each weave's own.
 """
 
+import dataclasses
 import json
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from treefold._files import load_tensors, save_tensors
-from treefold._ir.containers import Keyed, split_any
-from treefold._ir.outcome import TRACE, Outcome
-from treefold._ir.rows import RowType, Slot
-from treefold._ir.structure import Container, Static
-from treefold._ir.tape import Calls
-from treefold._ir.values import ConstantRows, PackedList, Value, ValueGroup, with_packed_lists
-from treefold._ops.moves import MOVE
-from treefold._ops.regrouping import RAGGED_ROWS, STACK, UNBIND
-from treefold._ragged.ragged import Ragged
-from treefold._record.weights import Recipe
-from treefold._torch.mode import Mode
-from treefold._weave import format
-from treefold._weave.names import Derived, Name, NamedSignature, TorchName
+from treefold._ir.values import with_packed_lists
+from treefold._weave.format import TAGS, VERSION, Common, Tags, Writer, as_json, decode
 from treefold._weave.reads import Checksum, Checksums
-from treefold._weave.weave import Precision, Weave, unstorable
+from treefold._weave.weave import WEAVE_TAGS, Weave
 
-_FORMAT, _VERSION = "treefold weave file", 3
-_BUILT_IN = {x._target.label for x in (MOVE, RAGGED_ROWS, STACK, UNBIND)}
-_ARRAYS = "bool", "int", "uint", "float", "bfloat", "complex"
-_KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
-# For each class, its tag and the attributes that the format has, whatever else the class may hold.
-_RECORDS: dict[type, tuple[str, str]] = {
-    Weave: ("weave", "_calls _signatures _constants _weights _flags _result _precision"),
-    Calls: ("calls", "table operands lengths values"),
-    ConstantRows: ("group", "values rows"),
-    Value: ("stored", "row_type value"),
-    ValueGroup: ("members", "member_type members"),
-    Precision: ("precision", "dtype autocast"),
-    NamedSignature: ("signature", "name label arguments outcome mode"),
-    Outcome: ("outcome", "results overwrites views same method"),
-    Recipe: ("recipe", "function structure mode result"),
-    Derived: ("derived", "recipe"),
-    Mode: ("mode", "grad inference autocast"),
-    RowType: ("type", "shape dtype"),
-    Slot: ("slot", "type list_index"),
-    Static: ("whole", "value"),
-    Keyed: ("keyed", "container keys"),
-    range: ("range", "start stop step"),
-    slice: ("slice", "start stop step"),
-    complex: ("complex", "real imag"),
-    torch.device: ("device", "type index"),
-}
+_FORMAT = "treefold weave file"
 
 
 def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
@@ -81,15 +44,17 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
         >>> model(td.load_weaves("train.safetensors"))
         tensor([6])
     """
-    writer, roots, places = _Writer(), [], []
+    writer, roots, places = _FileWriter(), [], []
     states: dict[int, tuple[int, Checksums]] = {}
     for index, weave in enumerate(weaves):
         try:
             if not isinstance(weave, Weave):
                 raise TypeError(f"expected a weave from model.weave, not {weave!r:.60}")
             if weave._obstacle:
-                raise TypeError(unstorable(weave))
-            roots.append(writer.encode(weave))
+                raise TypeError(
+                    f"this weave only holds its example, so it cannot be saved: {weave._obstacle}"
+                )
+            roots.append(weave._encode(writer))
             places.append(states.setdefault(id(weave._reads), (len(states), weave._reads))[0])
         except Exception as error:
             error.add_note(f"  weave:     {index} (counting from 0)")
@@ -97,10 +62,9 @@ def save_weaves(weaves: Iterable[Weave], path: str | os.PathLike[str]) -> None:
     tensors = {name: torch.cat(parts) for name, parts in writer.arrays.items()}
     if "complex128" in tensors:  # which safetensors has no name for
         tensors["complex128"] = tensors["complex128"].view(torch.float64)
-    tensors["index"] = _as_json({"shared": writer.shared, "weaves": roots})
-    if any(reads := [x for _, x in states.values()]):
-        tensors["reads"], writer.version = _as_json({"states": reads, "weaves": places}), 3
-    save_tensors(Path(path), tensors, _FORMAT, writer.version)
+    tensors["index"] = _as_array({"shared": writer.shared, "weaves": roots})
+    tensors["reads"] = _as_array({"states": [x for _, x in states.values()], "weaves": places})
+    save_tensors(Path(path), tensors, _FORMAT, VERSION)
 
 
 def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
@@ -121,93 +85,102 @@ def load_weaves(path: str | os.PathLike[str]) -> list[Weave]:
         >>> model(td.load_weaves("train.safetensors"))
         tensor([6])
     """
-    arrays = load_tensors(Path(path), _FORMAT, _VERSION)
-    if "index" not in arrays:
-        raise ValueError(f"{path} is damaged: it has no index")
+    arrays = load_tensors(Path(path), _FORMAT, VERSION)
     try:
-        weaves = format.read(arrays)
+        weaves = _read(arrays)
+    except TypeError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
     except LookupError as error:
-        if type(error) is KeyError and str(error.args[0]).startswith(_ARRAYS):
-            raise ValueError(f"{path} is damaged: it has no array {error}") from None
         raise ValueError(
             f"{path} needs {error.args[0]}, which this program does not have"
         ) from None
     for weave in weaves:
         weave._file, weave._result = os.fspath(path), with_packed_lists(weave._result)
+    return weaves
+
+
+def _read(arrays: dict[str, Tensor]) -> list[Weave]:
+    """Raise a `TypeError` for damage, and a `LookupError` for what this program does not have."""
+
+    def part(dtype: str, start: int, *shape: int) -> Tensor:
+        whole = named(dtype).view(torch.complex128) if dtype == "complex128" else named(dtype)
+        return whole[start : start + torch.Size(shape).numel()].view(shape)
+
+    def named(name: str) -> Tensor:
+        if name not in arrays:
+            raise TypeError(f"it has no array {name!r}")
+        return arrays[name]
+
+    index, shared = json.loads(named("index").numpy().tobytes()), list[Common]()
+    tags: Tags = {
+        **TAGS,
+        **WEAVE_TAGS,
+        "shared": shared.__getitem__,
+        "tensor": lambda *place: part(*place).clone(),
+        "array": lambda *place: part(*place).numpy(),
+        "scalar": lambda *place: part(*place).numpy()[()],
+        "class": partial(_imported, is_enum=False),
+        "enum": lambda module, name, member: _imported(module, name, is_enum=True)[member],  # type: ignore[index]
+    }
+    for item in index["shared"]:
+        shared.append(decode(item, tags, {}))
+    weaves = [decode(item, tags, {}) for item in index["weaves"]]
     if "reads" in arrays:
         found = json.loads(arrays["reads"].numpy().tobytes())
-        states = [tuple(map(Checksum._make, state)) for state in found["states"]]
+        states = [Checksums(map(Checksum._make, state)) for state in found["states"]]
         for weave, place in zip(weaves, found["weaves"], strict=True):
             weave._reads = states[place]
     return weaves
 
 
-def _as_json(x: object) -> Tensor:
-    text = json.dumps(x, separators=(",", ":"))
-    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+def _is_container(kind: type) -> bool:
+    return issubclass(kind, tuple | dict) or dataclasses.is_dataclass(kind)
 
 
-class _Writer:
+def _imported(module: str, name: str, is_enum: bool) -> type:
+    """Return an enum or a container class from a module that is imported already."""
+    kind = reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+    if isinstance(kind, type) and (issubclass(kind, Enum) if is_enum else _is_container(kind)):
+        return kind
+    raise LookupError(f"the class {module}.{name}")
+
+
+def _as_array(x: object) -> Tensor:
+    return torch.frombuffer(bytearray(as_json(x).encode()), dtype=torch.uint8)
+
+
+class _FileWriter(Writer):
     def __init__(self) -> None:
+        super().__init__()
         self.arrays: dict[str, list[Tensor]] = defaultdict(list)
-        self.shared: list[Any] = []
-        """Signatures and types, which many weaves have in common."""
-        self.version = 1
-        self._places: dict[Any, int] = {}
+        self.shared: list[object] = []
+        self._places: dict[Common, int] = {}
         self._filled: dict[str, int] = defaultdict(int)
 
-    def encode(self, x: Any) -> Any:
-        if type(x) not in (NamedSignature, RowType):
-            return self._encode(x)
+    def _shared(self, x: Common) -> object:
         if x not in self._places:
-            if type(x) is NamedSignature and (x.outcome.method == TRACE or x.label in _BUILT_IN):
-                self.version = 2
-            self.shared.append(self._encode(x))
+            self.shared.append(self._record(x))
             self._places[x] = len(self.shared) - 1
         return ["shared", self._places[x]]
 
-    def _encode(self, x: Any) -> Any:
-        if type(x) is Slot and x.list_index < 0:
-            return self.encode(x.type)
-        kind = list if type(x) is PackedList else type(x)
-        if x is None or kind in (bool, int, float, str):
-            return x
-        if kind in _RECORDS:
-            tag, fields = _RECORDS[kind]
-            if isinstance(x, RowType | ConstantRows) and x.device:
-                self.version, fields = 2, f"{fields} device"
-            return [tag, *[self.encode(getattr(x, name)) for name in fields.split()]]
-        if kind in (tuple, list, torch.Size):
-            return [_KINDS[kind], *map(self.encode, x)]
+    def _other(self, x: object) -> object:
         match x:
-            case Container():
-                return ["tuple", *map(self.encode, (x.kind, *x.items))]
-            case Name():
-                return ["name", *x.__reduce__()[1]]
-            case TorchName() if path := torch.overrides.resolve_name(x.function):
-                return ["function", path]
             case Tensor():
-                return ["tensor", *self._appended(x)]
+                return self._appended("tensor", x)
             case np.ndarray() | np.generic() if x.dtype.kind in "biufc":
                 tag = "array" if isinstance(x, np.ndarray) else "scalar"
-                return [tag, *self._appended(torch.from_numpy(np.array(x)))]
-            case type() if x in _KINDS:
-                return ["kind", _KINDS[x]]
-            case type() if format.is_container(x):
+                return self._appended(tag, torch.from_numpy(np.array(x)))
+            case type() if _is_container(x):
                 return ["class", x.__module__, x.__qualname__]
             case Enum():
-                return ["enum", kind.__module__, kind.__qualname__, x.name]
-        if x is ... or isinstance(x, torch.dtype | torch.layout | torch.memory_format):
-            return ["constant", str(x).removeprefix("torch.")]
-        if parts := split_any(x):
-            return ["container", *map(self.encode, (parts[0], *parts[1]))]
+                return ["enum", type(x).__module__, type(x).__qualname__, x.name]
         raise TypeError(
-            f"a {kind.__name__} in a weave cannot be saved. "
+            f"a {type(x).__name__} in a weave cannot be saved. "
             "Use numbers, strings, arrays, tuples, lists, dicts and dataclasses."
         )
 
-    def _appended(self, x: Tensor) -> list[Any]:
+    def _appended(self, tag: str, x: Tensor) -> object:
         dtype = str(x.dtype).removeprefix("torch.")
         self.arrays[dtype].append(x.detach().cpu().flatten())
         self._filled[dtype] += x.numel()
-        return [dtype, self._filled[dtype] - x.numel(), *x.shape]
+        return [tag, dtype, self._filled[dtype] - x.numel(), *x.shape]

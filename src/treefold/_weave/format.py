@@ -1,150 +1,224 @@
-"""Read version 1 of the weave file. This module is frozen: it describes files that exist.
+"""Turn the parts of a weave into plain items and back, for weave files and for pickles.
 
-The file has one array for each dtype, and JSON in the array `index`. Its "weaves" has an item for
-each weave, and "shared" those that many have in common. An item is a JSON scalar, or a list of a
-tag and further items. `_Reader.decode` has every tag. Loading imports nothing and runs no code.
-
-Version 1 wrote a structure as a type, a slot, a shared value or a tuple of a kind and structures.
+An item is a JSON scalar, or a list of a tag and further items. No item names a class of treefold's,
+so classes may move freely. Stored items must decode for ever, so a tag never changes its meaning.
+In a pickle, an item may also be any object but a list, which stands for itself.
+A structure is written as a type, a slot, a static value, or a tuple of a kind and structures.
 """
 
-import dataclasses
 import json
-import sys
-from enum import Enum
-from functools import reduce
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from treefold._ir.containers import Keyed, join
+from treefold._ir.containers import Keyed, join, leaves, split_any
 from treefold._ir.outcome import Outcome
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.structure import Container, Static, Structure
+from treefold._ir.structure import Container, Static, Structure, is_plain
 from treefold._ir.tape import Calls
-from treefold._ir.values import ConstantRows, Value, ValueGroup
+from treefold._ir.values import ConstantRows, PackedList, Value, ValueGroup
+from treefold._ragged.arrays import Ints
 from treefold._ragged.ragged import Ragged
 from treefold._record.weights import Recipe
 from treefold._torch.mode import Mode
 from treefold._weave.names import Derived, Name, NamedSignature, TorchName, interned
-from treefold._weave.weave import Precision, Weave
 
+VERSION = 3
+Tags = Mapping[str, Callable[..., object]]
+"""For each tag, the function that makes its value from the decoded items that follow it."""
+Common = NamedSignature | RowType | Derived
+"""What many weaves have in common, and is therefore stored once."""
+
+_SCALARS = frozenset([type(None), bool, int, float, str])
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
-_KINDS = {"tuple": tuple, "list": list, "size": torch.Size, "slice": slice, "ragged": Ragged}
+_KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
+# For each class, its tag and the attributes that the format has, whatever else the class may hold.
+_RECORDS: dict[type, tuple[str, ...]] = {
+    Calls: ("calls", "table", "operands", "lengths", "values"),
+    ConstantRows: ("group", "values", "rows", "device"),
+    Value: ("stored", "row_type", "value"),
+    ValueGroup: ("members", "member_type", "members"),
+    NamedSignature: ("signature", "name", "label", "arguments", "outcome", "mode"),
+    Outcome: ("outcome", "results", "overwrites", "views", "same", "method"),
+    Recipe: ("recipe", "function", "structure", "mode", "result"),
+    Derived: ("derived", "recipe"),
+    Mode: ("mode", "grad", "inference", "autocast"),
+    RowType: ("type", "shape", "dtype", "device"),
+    Slot: ("slot", "type", "list_index"),
+    Static: ("whole", "value"),
+    Keyed: ("keyed", "container", "keys"),
+    range: ("range", "start", "stop", "step"),
+    slice: ("slice", "start", "stop", "step"),
+    complex: ("complex", "real", "imag"),
+    torch.device: ("device", "type", "index"),
+}
 
 
-def structure(old: Any) -> Structure:
-    if type(old) is tuple:
-        return Container(old[0], tuple(map(structure, old[1:])))
-    if type(old) is RowType:
-        return Slot(old)
-    return old if isinstance(old, Slot | Static) else Static(None)
+def _structure(x: object) -> Structure:
+    if type(x) is tuple:
+        return Container(x[0], tuple(map(_structure, x[1:])))
+    if type(x) is RowType:
+        return Slot(x)
+    return x if isinstance(x, Slot | Static) else Static(None)
 
 
-def signature(name: Any, label: Any, arguments: Any, outcome: Any, mode: Any) -> NamedSignature:
-    return interned(name, label, structure(arguments), outcome, mode)
+def _constant(name: str) -> object:
+    if name != "Ellipsis" and not isinstance(vars(torch).get(name), _TORCH_CONSTANTS):
+        raise LookupError(f"torch.{name}")
+    return vars(torch).get(name, ...)
 
 
-def outcome(results: Any, overwrites: Any, views: Any, same: bool, method: str) -> Outcome:
-    return Outcome(structure(results), overwrites, views, same, method)
+TAGS: Tags = {record[0]: kind for kind, record in _RECORDS.items()} | {
+    "signature": lambda name, label, x, *rest: interned(name, label, _structure(x), *rest),
+    "outcome": lambda results, *rest: Outcome(_structure(results), *rest),
+    "recipe": lambda function, x, *rest: Recipe(function, _structure(x), *rest),
+    "tuple": lambda *items: items,
+    "list": lambda *items: list(items),
+    "size": lambda *items: torch.Size(items),
+    "container": lambda kind, *items: join(kind, items),
+    "kind": {name: kind for kind, name in _KINDS.items()}.__getitem__,
+    "name": Name,
+    "function": TorchName.from_path,
+    "constant": _constant,
+}
 
 
-def recipe(function: Any, arguments: Any, mode: Mode, result: int) -> Recipe:
-    return Recipe(function, structure(arguments), mode, result)
+def decode(item: Any, tags: Tags, done: dict[int, object]) -> Any:
+    """Return the value of a tagged list. `done` has the values of lists met before, by id."""
+    if (key := id(item)) not in done:
+        tag, *parts = item
+        if list in map(type, parts):
+            parts = [decode(x, tags, done) if type(x) is list else x for x in parts]
+        done[key] = tags[tag](*parts)
+    return done[key]
 
 
-def read(arrays: dict[str, Tensor]) -> list[Weave]:
-    """Raises a `LookupError` for a class or function that this program does not have."""
-    if "complex128" in arrays:  # which safetensors has no name for
-        arrays["complex128"] = arrays["complex128"].view(torch.complex128)
-    index, reader = json.loads(arrays["index"].numpy().tobytes()), _Reader(arrays)
-    for item in index["shared"]:
-        reader.shared.append(reader.decode(item))
-    return list(map(reader.decode, index["weaves"]))
+def as_json(x: object) -> str:
+    return json.dumps(x, separators=(",", ":"))
 
 
-class _Reader:
-    def __init__(self, arrays: dict[str, Tensor]) -> None:
-        self._arrays = arrays
-        self.shared: list[Any] = []
+class Writer(ABC):
+    """Encodes values as items. A subclass decides on what files and pickles keep differently."""
 
-    def decode(self, x: Any) -> Any:
-        if not isinstance(x, list):
+    def __init__(self) -> None:
+        # A result may hold one container many times, at every depth.
+        self._containers: dict[int, tuple[object, object]] = {}
+
+    def encode(self, x: Any) -> object:
+        """Return the item for a value."""
+        if (kind := type(x)) in _SCALARS:
             return x
-        if x[0] == "shared":
-            return self.shared[x[1]]
-        match x[0], *map(self.decode, x[1:]):
-            case "stored", type, value:
-                return Value(type, value)
-            case (("tuple" | "list" | "size") as kind, *items):
-                return _KINDS[kind](items)
-            case (("tensor" | "array" | "scalar") as tag, dtype, start, *shape):
-                found = self._arrays[dtype][start : start + torch.Size(shape).numel()].view(shape)
-                array = found.clone() if tag == "tensor" else found.numpy()
-                return array[()] if tag == "scalar" else array
-            case "weave", calls, signatures, constants, weights, flags, result, precision:
-                return Weave(calls, signatures, constants, weights, flags, result, precision)
-            case "calls", table, operands, lengths, values:
-                return Calls(table, operands, lengths, values)
-            case "group", values, rows, *device:
-                return ConstantRows(values, rows, *device)
-            case "members", type, members:
-                return ValueGroup(type, members)
-            case "precision", dtype, autocast:
-                return Precision(dtype, autocast)
-            case "signature", *parts:
-                return signature(*parts)
-            case "outcome", *parts:
-                return outcome(*parts)
-            case "recipe", *parts:
-                return recipe(*parts)
-            case "derived", how:
-                return Derived(how)
-            case "mode", grad, inference, autocast:
-                return Mode(grad, inference, autocast)
-            case "type", shape, dtype, *device:
-                return RowType(shape, dtype, *device)
-            case "slot", type, list_index:
-                return Slot(type, list_index)
-            case "whole", value:
-                return Static(value)
-            case "name", text:
-                return Name(text)
-            case "function", path:
-                return TorchName.from_path(path)
-            case "kind", name:
-                return _KINDS[name]
-            case "keyed", container, keys:
-                return Keyed(container, keys)
-            case "container", kind, *members:
-                return join(kind, members)
-            case "class", module, name if is_container(kind := _imported(module, name)):
-                return kind
-            case "enum", module, name, member if issubclass(kind := _imported(module, name), Enum):
-                return kind[member]
-            case "range", start, stop, step:
-                return range(start, stop, step)
-            case "slice", start, stop, step:
-                return slice(start, stop, step)
-            case "complex", real, imaginary:
-                return complex(real, imaginary)
-            case "device", type, index:
-                return torch.device(type, index)
-            case "constant", "Ellipsis":
-                return ...
-            case "constant", name if isinstance(vars(torch)[name], _TORCH_CONSTANTS):
-                return vars(torch)[name]
-        raise LookupError(x)
+        if kind is NamedSignature or kind is RowType or kind is Derived:
+            return self._shared(x)
+        if kind in _RECORDS:
+            return self._shared(x.type) if kind is Slot and x.list_index < 0 else self._record(x)
+        if kind is tuple or kind is list or kind is torch.Size:
+            return self._container(x, _KINDS[kind], x)
+        if kind is np.ndarray:  # early, as every weave has several
+            return self._other(x)
+        if kind is PackedList:
+            return self._packed(x)
+        if kind is Container:
+            return ["tuple", *map(self.encode, (x.kind, *x.items))]
+        if kind is Name:
+            return ["name", *x.__reduce__()[1]]  # which refuses a name that is ambiguous
+        if kind is TorchName and (path := torch.overrides.resolve_name(x.function)):
+            return ["function", path]
+        if isinstance(x, type) and x in _KINDS:
+            return ["kind", _KINDS[x]]
+        if x is ... or isinstance(x, _TORCH_CONSTANTS):
+            return ["constant", str(x).removeprefix("torch.")]
+        if parts := split_any(x):
+            return self._container(x, "container", (parts[0], *parts[1]))
+        return self._other(x)
+
+    def _record(self, x: object) -> object:
+        tag, *fields = _RECORDS[type(x)]
+        return [tag, *[self.encode(getattr(x, name)) for name in fields]]
+
+    def _container(self, x: object, tag: str, members: Sequence[object]) -> object:
+        if id(x) not in self._containers:
+            self._containers[id(x)] = x, [tag, *map(self.encode, members)]
+        return self._containers[id(x)][1]
+
+    def _packed(self, x: PackedList) -> object:
+        return self._container(x, "list", x)
+
+    @abstractmethod
+    def _shared(self, x: Common) -> object:
+        """Encode a value so that it is stored once for all weaves."""
+
+    @abstractmethod
+    def _other(self, x: object) -> object:
+        """Encode a tensor, an array, a class or any other object."""
 
 
-def is_container(kind: Any) -> bool:
-    return isinstance(kind, type) and (
-        issubclass(kind, tuple | dict) or dataclasses.is_dataclass(kind)
-    )
+# Pickle writes an object only once, so all weaves give it the same item for a common value.
+_items: weakref.WeakKeyDictionary[Common, object] = weakref.WeakKeyDictionary()
+_decoded: weakref.WeakValueDictionary[Hashable, Common] = weakref.WeakValueDictionary()
 
 
-def _imported(module: str, name: str) -> Any:
-    found = reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
-    if found is None:
-        raise LookupError(f"the class {module}.{name}")
+class PickleWriter(Writer):
+    """Leaves tensors, arrays and the user's own objects in the items, for pickle to write."""
+
+    def _packed(self, x: PackedList) -> object:
+        return ["packed", self.encode(x.row_type), x.numbers]
+
+    def _shared(self, x: Common) -> object:
+        if (item := _items.get(x)) is None:
+            writer = _JsonWriter()
+            item = _items[x] = ["json", as_json(writer.encode(x)), tuple(writer.objects)]
+        return item
+
+    def _other(self, x: object) -> object:
+        return x
+
+
+class _JsonWriter(Writer):
+    """Encodes a common value for a pickle. What JSON cannot hold goes to `objects`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.objects: list[object] = []
+
+    def _shared(self, x: Common) -> object:
+        return self._record(x)
+
+    def _record(self, x: object) -> object:
+        # Calls share a step only if such an argument is one object, and pickle keeps it so.
+        if type(x) is Static and not is_plain(x.value) and not _has_names(x.value):
+            return ["whole", self._other(x.value)]
+        return super()._record(x)
+
+    def _other(self, x: object) -> object:
+        if type(x) is TorchName:
+            return ["callable", self._other(x.function)]
+        self.objects.append(x)
+        return ["object", len(self.objects) - 1]
+
+
+def _has_names(value: object) -> bool:
+    return any(type(x) in (Name, Derived) for x in leaves(value))
+
+
+def _from_json(text: str, objects: tuple[object, ...]) -> Common:
+    key = (text, Static(objects)) if objects else text
+    if (found := _decoded.get(key)) is None:
+        tags: Tags = {**TAGS, "object": objects.__getitem__, "callable": TorchName}
+        found = _decoded[key] = decode(json.loads(text), tags, {})
     return found
+
+
+def _from_packed(row_type: RowType | None, numbers: Ints) -> PackedList:
+    members = numbers.tolist()
+    result = PackedList(members if row_type is None else map(partial(Value, row_type), members))
+    result.row_type, result.numbers = row_type, numbers
+    return result
+
+
+PICKLE_TAGS: Tags = {**TAGS, "json": _from_json, "packed": _from_packed}

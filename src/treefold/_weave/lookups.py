@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
@@ -21,7 +20,7 @@ _SETTING = nn.Module.__setattr__.__code__
 
 
 class AttributeLog:
-    """Those that one recorder's examples have made, each by its object's id and its name."""
+    """The attributes that one recorder's examples have used, by object id and name."""
 
     def __init__(self, reader: object) -> None:
         self.reader = reader
@@ -47,12 +46,12 @@ class _Name(str):
                 lookups.read[key] = self.holder, vars(self.holder)[self]
         return str.__eq__(self, other)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return str, (str.__str__(self),)
 
 
-def _rename(variables: dict[str, Any], old: list[str], new: list[str]) -> None:
-    """All keys are given, to keep their order. It is one call into C, so no thread sees a gap."""
+def _rename(variables: dict[str, object], old: list[str], new: list[str]) -> None:
+    """Replace all keys in order, in one call into C so that no thread sees a gap."""
     variables.update(zip(new, map(variables.pop, old), strict=False))
 
 
@@ -60,7 +59,7 @@ def _rename(variables: dict[str, Any], old: list[str], new: list[str]) -> None:
 def noting_lookups(
     attributes: Iterable[tuple[object, Collection[str]]], reader: object
 ) -> Iterator[AttributeLog]:
-    """`attributes` are objects, each of which comes once, with the names that are of interest."""
+    """Log the recorder's lookups of these names in these objects, which must be distinct."""
     lookups, renamed = AttributeLog(reader), []
 
     def key(holder: object, name: str) -> str:

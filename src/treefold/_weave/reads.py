@@ -7,11 +7,12 @@ What marked operations read is no part of that, as they run anew.
 """
 
 import dis
+import json
 import threading
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, filterfalse
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -40,7 +41,22 @@ class Checksum(NamedTuple):
     """Whether examples add to it, as to a vocabulary. Then only its start counts."""
 
 
-Checksums = tuple[Checksum, ...]
+class Checksums(tuple[Checksum, ...]):
+    """All that one example read. Weaves that read the same share one, so it is compared once."""
+
+    @cached_property
+    def text(self) -> str:
+        """JSON for pickles, which write the one string once for all weaves."""
+        return json.dumps(self)
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def restored(stored: str | tuple[Checksum, ...]) -> "Checksums":
+        """Return the checksums for a `text`, or for the plain tuple that 812cf98 pickled."""
+        rows = json.loads(stored) if isinstance(stored, str) else stored
+        return Checksums(map(Checksum._make, rows))
+
+
 Attribute = tuple[int, str]
 """An object's id, and a name."""
 
@@ -56,12 +72,14 @@ class ModelState:
 
     @staticmethod
     def of(namespace: Namespace) -> "ModelState":
+        """Return the model's state, brought up to date."""
         state: ModelState = namespace.cache.state or ModelState(namespace.root)
         namespace.cache.state = state
         state.catch_up(state.snapshot.changes())
         return state
 
     def catch_up(self, changes: Sequence[Change], by_examples: bool = False) -> None:
+        """Update the checksums of what has changed, or search anew if the model has new parts."""
         grown = [x.place for x in changes if by_examples and has_only_grown(x)]
         self._growing.update(self._paths.get(place, "") for place in grown)
         counted = [change for change in changes if not self._is_of_buffer(change.place)]
@@ -75,13 +93,13 @@ class ModelState:
         return None
 
     def reads(self, looked_up: Iterable[Attribute], has_inlined: bool) -> Checksums:
-        """Those of an example that has looked up these attributes. Equal ones are one object.
+        """Return the checksums of all that an example may have read through these attributes.
 
         If it `has_inlined` a traced function, it may also have read what only operations reach.
         """
         key = frozenset(looked_up), has_inlined
         if key not in self._reads:
-            self._reads[key] = tuple(
+            self._reads[key] = Checksums(
                 Checksum(path, len(sums := self._sums[path]) - 1, sums[-1], path in self._growing)
                 for place, path in self._paths.items()
                 if self._may_be_read(place, *key)
@@ -91,7 +109,7 @@ class ModelState:
     def _may_be_read(
         self, place: Place[Any], looked_up: frozenset[Attribute], has_inlined: bool
     ) -> bool:
-        """The nearest attribute on the way to it tells, unless there are other ways too."""
+        """Tell whether the last attribute on the way to a place was read, or can be bypassed."""
         reach, holder, name = self.snapshot.reach, place.holder, place.key
         is_near, is_only_way = has_inlined or (id(holder), name) in self._near, True
         while name not in self.attributes.get(id(holder), (None, ()))[1]:
@@ -110,7 +128,7 @@ class ModelState:
         return {(id(place.holder), place.key) for place in reach.places}
 
     def first_change(self, reads: Checksums) -> str | None:
-        """The path of something that is not as it was. What this model lacks is passed over."""
+        """Return the first path whose checksum differs. Paths that this model lacks are skipped."""
         for path, size, checksum, may_grow in () if reads in self._reads.values() else reads:
             sums = self._sums.get(path)
             is_longer = sums is not None and len(sums) > size + 1 and not may_grow
@@ -150,11 +168,12 @@ class ModelState:
 
 
 def first_change(reads: Checksums, namespace: Namespace) -> str | None:
-    """The path of something that a weave read, and that this model has otherwise."""
+    """Return the path of something that a weave read and that differs in this model, if any."""
     return ModelState.of(namespace).first_change(reads) if reads else None
 
 
 def has_only_grown(change: Change) -> bool:
+    """Tell whether a change only added items to a container, at its end if it has an order."""
     place, old, new = change
     if not (type(place) is Contents and isinstance(old, list) and isinstance(new, list)):
         return False
@@ -167,7 +186,7 @@ def has_only_grown(change: Change) -> bool:
 
 
 def _notices(holder: object) -> bool:
-    """Lookups in a class, a Python module or a function are cached, or go another way."""
+    """Tell whether `noting_lookups` works on an object. These kinds cache or bypass lookups."""
     return not isinstance(holder, type | ModuleType | FunctionType | threading.local)
 
 
@@ -176,10 +195,10 @@ def _is_weight(x: Tensor) -> bool:
 
 
 def _checksums(place: Place[Any], known: list[int]) -> list[int]:
-    """That of nothing, and then that of each longer start. Those that are `known` are kept."""
+    """Return a checksum for each prefix of a place's items, of which the first are `known`."""
     with without_function_modes():
         if type(place) is Contents:
-            items: list[Any] = list(zip(*place.views, strict=True))
+            items: Sequence[object] = list(zip(*place.views, strict=True))
             if isinstance(place.holder, set):  # which has no order
                 items, known = sorted(map(_text, items)), []
         elif type(place) is Numbers and place.holder.layout == torch.strided:
@@ -196,7 +215,7 @@ def _loads_number(step: dis.Instruction) -> bool:
 
 
 def _text(x: object) -> str:
-    """A value as far as it is not a place of its own, in words that suit any process."""
+    """Describe a value in the same way in any process, leaving out the places inside it."""
     kind = type(x)
     if x is MISSING or kind is torch.device or kind is torch.dtype:  # which a weave follows
         return ""

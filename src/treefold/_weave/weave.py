@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from itertools import filterfalse
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._run.blame import name_example
 from treefold._state.places import Place
 from treefold._torch.mode import TRAINING, current_mode
+from treefold._weave.format import PICKLE_TAGS, VERSION, PickleWriter, Tags, Writer, decode
 from treefold._weave.names import Binder, Derived, Name, NamedSignature
 from treefold._weave.reads import Checksums, first_change
 
@@ -37,8 +38,8 @@ class Precision(NamedTuple):
 class Invocation(NamedTuple):
     """The arguments of one example."""
 
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
 
 
 class Origin(NamedTuple):
@@ -63,42 +64,64 @@ class Weave:
         tensor([6, 8])
     """
 
-    _reads: Checksums = ()
+    _reads = Checksums()
     """What the example's own code may have read of the model, and what that held."""
     _origin: Origin | None = None
-    """It runs in place of a weave that is out of date. A stored weave has none."""
+    """The example, which runs in place of a weave that is out of date. A stored weave has none."""
     _obstacle = ""
     """Why the example could not be recorded ahead, if so. It then runs in the weave's place."""
+    _size: int | None = None
+    """If the weave holds several examples, how many. Its result is then a list of theirs."""
+    _file: str | None = None
 
     def __init__(
         self,
-        _calls: Calls,
-        _signatures: tuple[NamedSignature, ...],
-        _constants: list[ConstantRows],
-        _weights: list[tuple[int, Name | Derived]],
-        _flags: tuple[tuple[Name, bool], ...],
-        _result: Any,
-        _precision: Precision,
-        _size: int | None = None,
-        _file: str | None = None,
-        _converted: Any = ...,
+        calls: Calls,
+        signatures: tuple[NamedSignature, ...],
+        constants: list[ConstantRows],
+        weights: list[tuple[int, Name | Derived]],
+        flags: tuple[tuple[Name, bool], ...],
+        result: Any,
+        precision: Precision,
     ) -> None:
-        self._calls, self._signatures, self._constants = _calls, _signatures, _constants
-        self._result, self._precision, self._file = _result, _precision, _file
-        self._weights = _weights
+        self._calls, self._signatures, self._constants = calls, signatures, constants
+        self._result, self._precision = result, precision
+        self._weights = weights
         """Values that are parameters or buffers, or follow from them."""
-        self._flags = _flags
+        self._flags = flags
         """The modules whose training flag the example read, and what it saw."""
-        self._size = _size
-        """If it holds several examples, how many. Its result is then a list of theirs."""
-        self._converted: dict[Precision, Weave] = {} if _converted is ... else _converted
+        self._converted: dict[Precision, Weave] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The example is left out, unless it is all that this holds."""
-        state = {name: x for name, x in vars(self).items() if name != "_origin"}
+    def _encode(self, writer: Writer) -> object:
+        parts = self._calls, self._signatures, self._constants, self._weights, self._flags
+        precision = ["precision", *map(writer.encode, self._precision)]
+        return ["weave", *map(writer.encode, (*parts, self._result)), precision]
+
+    def _origin_for_copies(self) -> Origin | None:
+        """Return the example only if it is all that the weave holds."""
         if self._obstacle and self._origin and self._origin.is_unchanged():
-            state["_origin"] = Origin(self._origin.call, ())
-        return state
+            return Origin(self._origin.call, ())
+        return None
+
+    def __copy__(self) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self), _origin=self._origin_for_copies())
+        return new
+
+    def __getstate__(self) -> tuple[object, ...]:
+        origin = self._origin_for_copies()
+        rest = self._size, self._file, self._obstacle, origin and tuple(origin.call)
+        return VERSION, self._encode(PickleWriter()), self._reads.text, *rest
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):  # b897a72 and 812cf98 pickled the attributes
+            vars(self).update(state, _reads=Checksums.restored(state.get("_reads", ())))
+            return
+        if state[0] > VERSION:
+            raise ValueError(f"a pickled weave has format version {state[0]}. Upgrade treefold.")
+        _, item, reads, self._size, self._file, self._obstacle, call = state
+        vars(self).update(vars(decode(item, _TAGS, {})), _reads=Checksums.restored(reads))
+        self._origin = call and Origin(Invocation(*call), ())
 
     def __len__(self) -> int:
         return len(self._calls.table)
@@ -107,12 +130,12 @@ class Weave:
         return f"<Weave of {len(self)} calls>"
 
 
-def unstorable(weave: Weave) -> str:
-    return f"this weave only holds its example, so it cannot be saved: {weave._obstacle}"
+WEAVE_TAGS: Tags = {"weave": Weave, "precision": Precision}
+_TAGS = {**PICKLE_TAGS, **WEAVE_TAGS}
 
 
 def why_out_of_date(weaves: Iterable[Weave], namespace: Namespace) -> dict[int, str]:
-    """By its place, why each of these weaves that cannot run on this model now cannot."""
+    """Map the index of each weave that cannot run on this model now to the reason."""
     changes: dict[int, str | None] = {}  # by id, since weaves of one state have one tuple
     found = {}
     for index, weave in enumerate(weaves):
@@ -130,8 +153,8 @@ class Merged(NamedTuple):
     names: list[NamedSignature]
     signatures: list[Signature]
     constants: list[ConstantRows]
-    """All their rows are tensors."""
-    results: list[Any]
+    """The rows of these are tensors, never arrays."""
+    results: list[object]
     first_values: Ints
     """For each example, what to add to the numbers in its result."""
 
@@ -141,13 +164,14 @@ class Merged(NamedTuple):
 
 
 def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting) -> Merged:
+    """Join the weaves' tapes, and look up the operations and weights that they name."""
     sizes = [1 if weave._size is None else weave._size for weave in weaves]
     first_examples = bounds(sizes)[:-1]
     first_values = bounds([weave._calls.values for weave in weaves])[:-1]
     bind, signatures = Binder(namespace, setting, current_mode()), list[Signature]()
     numbers: dict[NamedSignature, int] = {}
     renumbered: dict[tuple[NamedSignature, ...], list[int]] = {}
-    groups: defaultdict[Any, list[tuple[int, Ints, Any]]] = defaultdict(list)
+    groups: defaultdict[Hashable, list[tuple[int, ConstantRows]]] = defaultdict(list)
     weights: dict[Name | Derived, tuple[Tensor, list[int]]] = {}
     flags: set[Hashable] = {()}
     own_numbers = []
@@ -171,13 +195,14 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
             if weave._file:
                 error.add_note(f"  file:      {weave._file}")
             raise
-        for values, rows, device in weave._constants:
+        for part in weave._constants:
+            rows = part.rows
             assert not isinstance(rows, list)
-            kind = device, rows.dtype, rows.shape[1:], getattr(rows, "device", None)
-            groups[kind].append((first, values, rows))
+            kind = part.device, rows.dtype, rows.shape[1:], getattr(rows, "device", None)
+            groups[kind].append((first, part))
 
     with TRAINING.entered():
-        constants = [_joined(group, kind[0], setting) for kind, group in groups.items()]
+        constants = [_joined(group, setting) for group in groups.values()]
         for weight, found in weights.values():
             rows = torch.stack([weight] * len(found))
             constants.append(ConstantRows(ints(found), rows, setting.away(weight.device)))
@@ -187,18 +212,19 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
     return Merged(calls, list(numbers), signatures, constants, results, first_values.repeat(sizes))
 
 
-def _joined(group: list[tuple[int, Ints, Any]], device: Any, setting: Setting) -> ConstantRows:
-    firsts, values, rows = zip(*group, strict=True)
+def _joined(group: list[tuple[int, ConstantRows]], setting: Setting) -> ConstantRows:
+    firsts, parts = zip(*group, strict=True)
+    values, rows, devices = zip(*parts, strict=True)
     joined = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
     shifted = np.concatenate(values) + ints(firsts).repeat(list(map(len, values)))
-    return ConstantRows(shifted, setting.as_tensor(joined), device)
+    return ConstantRows(shifted, setting.as_tensor(joined), devices[0])
 
 
-def _with_lists(constants: list[Any]) -> list[ConstantRows]:
-    """The same, with tensors of many sizes together in lists."""
+def _with_lists(constants: list[ConstantRows]) -> list[ConstantRows]:
+    """Put constants that differ only in sizes together in one list, if there are many sizes."""
     types = [RowType.of_rows(rows).on(device) for _, rows, device in constants]
     many, result = of_many_sizes(set(types)), list[ConstantRows]()
-    loose: defaultdict[Hashable, list[Any]] = defaultdict(list)
+    loose: defaultdict[Hashable, list[ConstantRows]] = defaultdict(list)
     for type, own in zip(types, constants, strict=True):
         (loose[type.pattern, own.rows.device] if type.pattern in many else result).append(own)
     for values, rows, devices in (zip(*group, strict=True) for group in loose.values()):
@@ -208,6 +234,7 @@ def _with_lists(constants: list[Any]) -> list[ConstantRows]:
 
 
 def check_flags(weave: Weave, namespace: Namespace) -> None:
+    """Raise if a training flag that the example read has changed since."""
     for name, training in weave._flags:
         if name.find(namespace).training != training:
             then, now = ("train", "eval") if training else ("eval", "train")
