@@ -16,7 +16,7 @@ ENTRIES = [
     for name in re.findall(r"^::: (.*)", expand(page.read_text("utf-8")), re.M)
 ]
 # Only treefold makes these.
-MADE = {"Autobatch", "Operation", "Report", "Schedule", "Server", "Step", "Weave", "Weaver"}
+MADE = {"Autobatch", "Operation", "Report", "Schedule", "Server", "ReportedStep", "Weave", "Weaver"}
 
 
 def missing(x, has_arguments=True):

@@ -15,6 +15,7 @@ from treefold._blocks.standalone import program_for
 from treefold._blocks.types import PY, VOID
 from treefold._eager.recorder import apart, current_recorder
 from treefold._model.model import autobatch
+from treefold._model.ways import run_batch
 from treefold.graph._runtime.run import Run
 from treefold.graph._state.foreign import OwnStore, evaluate_alone, initialise_missing
 
@@ -38,7 +39,7 @@ def evaluate(block: Compilable, example: Any, feed_dict: Any, session: Any, toli
         else:
             values = evaluate_alone(run := Run(OwnStore()), program.graph_tensors, feed_dict or {})
         scratch = program.scratch(run, dict(zip(program.graph_tensors, values, strict=True)))
-        (result,) = BlockModel(program, stack=False)._run([(example,)], {}, scratch=scratch)
+        (result,) = run_batch(BlockModel(program, stack=False), [(example,)], {}, scratch=scratch)
         run.commit()
 
     def convert(_: Any, x: torch.Tensor) -> Any:

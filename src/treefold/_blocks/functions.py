@@ -22,6 +22,7 @@ from treefold._eager.recorder import apart
 from treefold._ir.containers import leaves, map_leaves
 from treefold._model.base import MAX_CALLS
 from treefold._model.model import Autobatch
+from treefold._model.ways import run_batch
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.namespace import Namespace, variables_of
 from treefold._state.dry_run import dry_run
@@ -66,7 +67,7 @@ class RowByRow(Autobatch):
             remaining = iter(row)
             return map_leaves(lambda _: next(remaining), args)
 
-        return self._run(list(map(example, zip(*leaves(args), strict=True))), kwargs)
+        return run_batch(self, list(map(example, zip(*leaves(args), strict=True))), kwargs)
 
 
 def try_function(

@@ -17,10 +17,12 @@ from treefold._compile.errors import BadSample, Unfusable
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Ints, ranges
+from treefold._run.backend import Rule
 from treefold._run.executor import Execution
 from treefold._state.dry_run import dry_run
 from treefold._torch.host import HOST
 from treefold._torch.internals import is_profiling, versions
+from treefold._torch.mode import current_mode
 
 if TYPE_CHECKING:
     from treefold._compile.program import Program
@@ -133,8 +135,14 @@ class Fuser:
         self.warn(f"{signature.name} is not fused, since {reason}")
         return None
 
-    def has_kernels(self) -> bool:
-        """Tell whether the kernels for sizes that vary exist. The first call may compile them."""
+    def kernel_for(self, rule: Rule) -> Rule:
+        """Return the kernel that replaces a rule for sizes that vary, or else the rule."""
+        from treefold._compile.kernels import KERNELS  # which loads the compiler
+
+        suits = rule in KERNELS and not current_mode().autocast and self._builds_kernels()
+        return KERNELS[rule] if suits else rule  # type: ignore[return-value]
+
+    def _builds_kernels(self) -> bool:
         from treefold._compile import build
 
         if self._has_kernels is None:

@@ -22,7 +22,7 @@ from treefold._trace.rules.recurrent import run_layers
 from treefold._trace.trace import per_call
 
 
-def _product(op: object, out: Shapes, x: Any, y: Any) -> Jagged:
+def _product(op: Callable[..., Tensor], out: Shapes, x: Any, y: Any) -> Jagged:
     is_padded = type(x) is type(y) is Jagged and (x.shapes.varying or y.shapes.varying)
     if is_padded and pairs.suits(out, x, y):
         return pairs.product(out, x, y)

@@ -181,8 +181,8 @@ class Aliases:
     def catch_up(self) -> None:
         tape = self._tape
         for index, signature in enumerate(tape.signatures_from(self._calls_seen), self._calls_seen):
-            if isinstance(signature, Recorded) and signature.outcome.views:
-                self._add(signature, *tape[index][2:])
+            if signature.outcome.views:
+                self._add(cast(Recorded, signature), *tape[index][2:])
         self._calls_seen = len(tape)
         while self._marks:
             value, new = self._marks.pop()

@@ -55,7 +55,7 @@ def _true_places(recorder: TorchRecorder, mask: Tensor) -> Sequence[Tensor]:
         type_ = RowType(places[0].shape, torch.int64, mask.row_type.device)
         found = [builder.pending(type_, builder.constants.add_fresh(type_, x)) for x in places]
         reader.true_places[mask.value] = found
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _is_own(recorder: TorchRecorder, x: Any) -> bool:

@@ -26,7 +26,6 @@ from treefold._eager.deferred import (
 from treefold._eager.effects import Effects, pending_in
 from treefold._eager.functions import AutogradFunctions, unseen_function
 from treefold._eager.gradients import Gradients, only_if_reached
-from treefold._eager.is_torch_call import MAX_STACKED_REUSED, OPTIONS, Datum
 from treefold._eager.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
 from treefold._eager.rows import ROW_CALLS, RowIndexer
 from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
@@ -36,12 +35,14 @@ from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
+from treefold._ops.splitter import OPTIONS, Datum
 from treefold._ops.target import Target
 from treefold._pause.recorder import Result
+from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.placement import MAY_BE_STAGED
-from treefold._record.shortcuts import INDEXING, TorchHooks
+from treefold._record.shortcuts import INDEXING, DataAdders, TorchHooks
 from treefold._record.weights import Weights
 from treefold._torch.branching import calling_frame
 from treefold._torch.facts import facts
@@ -88,7 +89,7 @@ _FLAT = _SETTLED | {Deferred}  # which hold no other tensors, and cannot change 
 _REAL = (Tensor, nn.Parameter)
 _ONE = Slot(RowType((2,), torch.float32))  # stands for one tensor of any type
 _gives_one_tensor: set[Hashable] = set()
-"""Kinds of call, as `_rough_kind` gives them, that can be put off without knowing their arguments."""
+"""The calls, by their `_rough_kind`, that can be put off without knowing their arguments."""
 
 
 class TorchCalls(TorchFunctionMode):
@@ -113,7 +114,7 @@ class TorchCalls(TorchFunctionMode):
         """How many function modes are on when this one is the innermost."""
         self.without_shortcut = 0
         add_data = partial(_add_data, self._builder, self._weights, effects.writes)
-        adders = {Tensor: add_data, Staged: partial(_without_modes, add_data)}
+        adders: DataAdders = {Tensor: add_data, Staged: partial(_without_modes, add_data)}
         self._hooks = TorchHooks(self._signatures.add_traced, adders, effects.write_alone)
 
     def __torch_function__(

@@ -11,7 +11,7 @@ from treefold._eager.recorder import apart
 from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
 from treefold._ir.rows import first_positions
-from treefold._ir.signature import Kind, Signature
+from treefold._ir.signature import Signature
 from treefold._ir.tape import EXAMPLE, Calls
 from treefold._journal import (
     PLANNING,
@@ -218,7 +218,7 @@ class _JournalReader:
             case Looped(cause):
                 self.looped = self.looped or cause
 
-    def _add(self, signature: Signature[Kind], rows: int, is_compiled: bool) -> None:
+    def _add(self, signature: Signature, rows: int, is_compiled: bool) -> None:
         varies = any(x.type.varies for x in signature.arguments + signature.results)
         how = "compiled" if is_compiled else "packed" if varies else ReportedStep.how
         if signature.obstacle:

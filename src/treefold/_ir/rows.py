@@ -29,8 +29,8 @@ class RowType:
         "erased",
         "numel",
         "pattern",
-        "shape",
         "proxy",
+        "shape",
         "varies",
     )
     shape: torch.Size

@@ -6,10 +6,11 @@ sizes. Calls with one signature can share a step, whose arguments are a `Batch`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 from treefold._device.transfers import numbers_of
 from treefold._ir.outcome import AT_ONCE, Outcome
@@ -96,7 +97,7 @@ class Kind(ABC):
         return None
 
 
-K = TypeVar("K", bound=Kind, covariant=True)
+K = TypeVar("K", bound=Kind, covariant=True, default=Kind)
 
 
 class Signature(Generic[K]):
@@ -179,8 +180,3 @@ class Signature(Generic[K]):
 
     def traceable(self) -> Traceable | None:
         return None if self.is_across else self.kind.traceable(self)
-
-    is_torch_call = property(lambda x: x.kind.is_torch_call)  # TEMPORARY
-    weight_size = property(lambda x: x.kind.weight_size)  # TEMPORARY
-    is_weightless = property(lambda x: x.kind.is_weightless)  # TEMPORARY
-    has_widths = property(lambda x: x.kind.has_widths)  # TEMPORARY

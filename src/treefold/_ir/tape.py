@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treefold._ir.signature import Kind, Signature
+from treefold._ir.signature import Signature
 from treefold._ragged.arrays import Ints, ints, packed, with_room
 
 # The columns of the table of calls.
@@ -89,7 +89,7 @@ class Tape:
         """The signature of each call from this one on."""
         return map(self.signatures.__getitem__, self.table[start * _COLUMNS :: _COLUMNS])
 
-    def add_signature(self, signature: Signature[Kind]) -> None:
+    def add_signature(self, signature: Signature) -> None:
         """Give a signature its number on this tape."""
         signature.number = len(self.signatures)
         self.signatures.append(signature)

@@ -211,7 +211,7 @@ class _LoomKind(Kind):
     def __init__(self, name: str, compute: Callable[..., list[torch.Tensor]]) -> None:
         self._name, self._compute, self.mode = name, compute, current_mode()
 
-    def signature(self, op: LoomOp) -> Signature[Kind]:
+    def signature(self, op: LoomOp) -> Signature:
         arguments, results = (
             tuple(Slot(_row_type(kind)) for kind in kinds)
             for kinds in (op.input_type_shapes, op.output_type_shapes)
@@ -222,7 +222,7 @@ class _LoomKind(Kind):
     def name(self) -> str:
         return self._name
 
-    def run(self, signature: Signature[Kind], batch: Batch) -> Sequence[torch.Tensor]:
+    def run(self, signature: Signature, batch: Batch) -> Sequence[torch.Tensor]:
         results = self._compute(*batch.tensors)
         for x, (type, _) in zip(results, signature.results, strict=True):
             if x.shape != (batch.rows, *type.shape):

@@ -70,7 +70,7 @@ class FunctionOperation(Operation):
         self._mark(target, mixes_rows)
         self.module = target.function
 
-    def __get__(self, owner: object, _: type | None = None) -> "FunctionOperation":
+    def __get__(self, owner: object, kind: type | None = None) -> "FunctionOperation":
         """Bind like a function, so that a method can be decorated."""
         if (
             owner is None

@@ -159,7 +159,7 @@ def run_whole(
         note(StepRun(signature, Batch(count, ()), np.arange(count)))
     try:
         with phase(STEPS), sent_ahead(trace.requests(matrix), setting.device):
-            kernels = fuser and fuser.kernel_for
+            kernels = fuser.kernel_for if fuser else None
             outputs = trace.run(count, setting.device, arguments, (), matrix, kernels)
     except (RuntimeError, IndexError):  # the recorder finds the example to blame
         return NotImplemented

@@ -154,8 +154,8 @@ class BatchedKind(CallKind):
         ):
             raise ChangedOutcome(
                 f"an operation returned {show(structure)} for each call, where it had returned "
-                f"{show(signature.outcome.results)}. These types must not depend on the values or the "
-                "number of rows. If the model has changed, make its weaves again."
+                f"{show(signature.outcome.results)}. These types must not depend on the values "
+                "or the number of rows. If the model has changed, make its weaves again."
             )
         return tensors
 

@@ -46,7 +46,7 @@ class Memory:
         self._lasting = True
         # Torch's functions last, and not all of them can be referred to weakly.
         function = target if target.is_torch_call else self._typed(target.function)
-        self._key = (function, self._typed_pattern(pattern), *circumstances)
+        self._key: Hashable = (function, self._typed_pattern(pattern), *circumstances)
 
     def recall(self) -> Any:
         entry = self._store.get(self._key) if self._lasting else None
@@ -59,12 +59,12 @@ class Memory:
         if self._lasting:
             self._store[self._key] = _Entry(outcome, self._objects)
 
-    def _typed_pattern(self, x: Structure) -> Hashable:
+    def _typed_pattern(self, x: Structure) -> object:
         if isinstance(x, Container):
             return x.kind, *map(self._typed_pattern, x.items)
         return self._typed(x.value) if isinstance(x, Static) else x
 
-    def _typed(self, value: object) -> Hashable:
+    def _typed(self, value: object) -> object:
         if is_plain(value):
             return type(value), repr(value)
         if isinstance(value, Tensor | np.ndarray):

@@ -60,7 +60,7 @@ class _Tables:
 
 
 class Learned:
-    """What a model's batches have found out about it, for the later ones. No copy takes it along."""
+    """What a model's batches have found out about it, for the later ones. It is never stored."""
 
     def __init__(self) -> None:
         self.tables: _Tables | None = None

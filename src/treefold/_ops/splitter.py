@@ -183,7 +183,7 @@ class Splitter(Generic[Operand]):
             self.groups += (len(self.operands),)
             return self._slot(x.row_type, self.whole(x))
         found = self.shared_or_data(x if type(x) is Tensor else materialise(x), self._function)
-        if type(found) is Static:
+        if isinstance(found, Static):
             return found
         if self._is_traced and is_group(found):
             self.groups += (len(self.operands),)

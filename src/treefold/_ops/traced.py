@@ -224,7 +224,16 @@ class TracedKind(CallKind):
         is_usual = self.target.is_traced and signature.trace and not signature.outcome.overwrites
         if not (is_usual and signature.arguments and self.guard.holds()):
             return None
-        return Traceable((signature.trace, signature.sizes), signature.run, is_for_one=True)
+        self.require_unchanged()
+        trace, sizes = signature.trace, signature.sizes
+
+        def run(batch: Batch) -> Sequence[Tensor]:
+            given, device = list(map(as_jagged, batch.tensors)), batch.tensors[0].device
+            results = trace.run(batch.rows, device, given, self.shared, sizes)
+            return [x.rows.contiguous() for x in results]
+
+        constants = [x for x in trace.constants if x is not None]
+        return Traceable((trace, sizes), run, [*self.shared, *constants])
 
 
 def covers(signature: Recorded, sizes: Any) -> bool:

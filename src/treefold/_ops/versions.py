@@ -80,7 +80,7 @@ class TracedFunctions:
     def versions_of(self, target: Target) -> Versions:
         """Return a function's versions, and count it as used in this batch."""
         known, key = self._known, identity(target.function)
-        versions = known[key] = known.pop(key, None) or Versions(target)
+        versions = known[key] = known.pop(key) if key in known else Versions(target)
         versions.last_used = self.clock
         while len(known) > _MAX_FUNCTIONS:
             if known[oldest := next(iter(known))].last_used > self.clock - _RECENT:

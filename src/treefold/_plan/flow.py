@@ -57,7 +57,7 @@ def passes_gradients(signature: Signature) -> bool:
     return (
         signature.mode.grad
         and any(is_differentiable(slot.type) for slot in signature.results)
-        and not (signature.is_torch_call and signature.name.endswith("detach"))
+        and not (signature.kind.is_torch_call and signature.name.endswith("detach"))
     )
 
 

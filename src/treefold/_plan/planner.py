@@ -165,7 +165,7 @@ def _ordered(
         targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
         targets[found[len(operands) :]] = True
         kinds = kinds + groups.count * ~reaching(targets[:-1], writers, readers)
-    if layout.types and any(signatures[number].is_weightless for number in groups.firsts):
+    if layout.types and any(signatures[number].kind.is_weightless for number in groups.firsts):
         is_data = layout.is_data[layout.column_of[operands]] > 0
         pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
         if pure is not None:

@@ -18,7 +18,7 @@ def pure_calls(
 
     `writers` has each operand's call, or -1. For the latter, `is_data` tells whether it is data.
     """
-    pure = ints([x.is_weightless for x in signatures]).astype(np.bool_)[numbers]
+    pure = ints([x.kind.is_weightless for x in signatures]).astype(np.bool_)[numbers]
     readers = owners(counts)
     pure[readers[(writers < 0) & ~is_data]] = False
     edges = (writers >= 0) & pure[readers]

@@ -66,7 +66,7 @@ class Groups:
         parts: list[list[int]] = []
         for members in found.values():
             fixed = [x for x in members if x in is_fixed] if is_fixed else []
-            if len(fixed) > _MAX_WIDTHS or not present[members[0]].has_widths:
+            if len(fixed) > _MAX_WIDTHS or not present[members[0]].kind.has_widths:
                 fixed = []
             rest = [x for x in members if x not in fixed] if fixed else members
             for own in filter(None, [rest, *([x] for x in fixed)]):
@@ -107,7 +107,7 @@ class Groups:
         signature, rows = self._signatures[self.firsts[family]], self._rows[calls]
         sizes, examples = self._sizes[family][rows], self._examples[calls]
         last, parts = sizes.shape[1] - _dimensions(signature.results), [np.arange(len(calls))]
-        if signature.has_widths and np.bincount(examples).max() > 1:
+        if signature.kind.has_widths and np.bincount(examples).max() > 1:
             parts = _by_use(examples, sizes[:, last:]) or _by_width(sizes, examples)
         if self._sizes[family].max(initial=0) > _MIN_LONG:
             axes = np.concatenate(

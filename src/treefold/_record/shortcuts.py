@@ -16,8 +16,8 @@ arguments to the function before it, and in the end to the general path. For `ce
         operands = x2.value, x3.value, add_integer(x1)
         ...  # `TapeBuilder.record`, written out
 
-One for a torch function serves a whole kind: it checks only ranks and dtypes, and finds the signature
-by the call's sizes.
+One for a torch function serves a whole kind: it checks only ranks and dtypes, and finds the
+signature by the call's sizes.
 """
 
 from collections import Counter
@@ -50,6 +50,7 @@ from treefold._torch.mode import Mode
 from treefold._tuning import thresholds
 
 Shortcut = Callable[[tuple[Any, ...]], Any]
+DataAdders = dict[type, Callable[[Tensor], tuple[RowType, int] | None]]
 _MAX_ARGUMENTS, _MAX_CHAIN = 40, 6
 INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
@@ -68,7 +69,7 @@ class TorchHooks(NamedTuple):
     """What the shortcuts of torch calls need of the recorder."""
 
     add_signature: Callable[[TracedKind, Details, Sequence[int]], Recorded | None]
-    add_data: dict[type, Callable[[Tensor], tuple[RowType, int] | None]]
+    add_data: DataAdders
     """By a real tensor's class, what makes a constant of it, unless it may be shared."""
     write_alone: Callable[[Recorded, Sequence[int], object], bool]
 
@@ -83,7 +84,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
         self._misses: dict[Hashable, int] = {}
         self._tables: dict[Hashable, dict[int, Shortcut]] = {}
 
-    def note(self, operation: Marked, signature: Recorded, args: tuple[object, ...]) -> None:
+    def note(self, operation: Marked, signature: Recorded, args: Sequence[object]) -> None:
         """Count a plain call without keywords that took the general path."""
         kind = signature.kind
         if self._is_due(signature, thresholds.shortcut_calls):

@@ -160,7 +160,7 @@ class Execution:
         run = signature.run if varies else executor._weights.runner(signature)
         if is_profiling():
             run = torch.profiler.record_function(signature.name)(run)
-        tally, weight_size = executor.tally, signature.weight_size
+        tally, weight_size = executor.tally, signature.kind.weight_size
         has_gradients = signature.mode.grad
         liveness = self.liveness if has_gradients else None
         if liveness and not any(is_differentiable(x.type) for x in signature.results):
@@ -343,7 +343,9 @@ class Executor:
         tally.plans += bool(plan.steps)
         counts.steps += len(plan.steps)
         counts.plans += bool(plan.steps)
-        tally.has_operations |= not all(signatures[x.signature].is_torch_call for x in plan.kinds)
+        tally.has_operations |= not all(
+            signatures[x.signature].kind.is_torch_call for x in plan.kinds
+        )
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:

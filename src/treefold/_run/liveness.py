@@ -131,7 +131,11 @@ class Liveness:
                 tensors[place] = like(tensors[place], x)
             batch, entrance = batch._replace(tensors=tensors), entered[0].grad_fn
         # Without weights, and with one result, it is enough to mask the arguments' gradients.
-        is_bare = signature.is_torch_call and not signature.weight_size and len(values.results) == 1
+        is_bare = (
+            signature.kind.is_torch_call
+            and not signature.kind.weight_size
+            and len(values.results) == 1
+        )
         draws = None if is_bare or caches_parametrizations() else draws_of(device)
         # As they are now: the step may give a `Jagged` its other form, which is then inside.
         arguments = [like(x, tensor_of(x)) for x in batch.tensors] if draws else []

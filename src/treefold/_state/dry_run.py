@@ -148,6 +148,7 @@ def dry_run(
     def on_call(module: nn.Module, _: object) -> None:
         if threading.get_ident() == thread:
             seen.protect(module)
+            generators.enter(module)
 
     with ExitStack() as stack:
         stack.enter_context(_undoing_draws(seen, generators, device))

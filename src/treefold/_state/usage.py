@@ -102,7 +102,7 @@ class Usage:
         """Note the names in framework code, if it is a layer's. No other looks into the model."""
         owner = variables.get(code.co_qualname.partition(".")[0])
         kind = owner if isinstance(owner, type) and issubclass(owner, nn.Module) else nn.Module
-        is_layer = home.startswith(("torch.nn.", "torch.ao.", "treefold.nn."))
+        is_layer = home.startswith(("torch.nn.", "torch.ao.", "treefold.nn"))
         is_layer |= kind is owner and home.startswith("torch.")
         if not is_layer or home == "torch.nn.functional":
             return

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from treefold._torch.host import HOST
@@ -55,9 +56,15 @@ class PrivateGenerators(BaseHandler):
         self._states: dict[torch.device, Tensor] = {}
         self.lazy: list[nn.Module] = []
         """The modules that had no weights when a dry run first met them."""
+        self._may_initialise = False
         self.initialisations = 0
         """How many operators have drawn from a global generator to initialise weights."""
         self.others_ran = watch_other_threads()
+
+    def enter(self, module: nn.Module) -> None:
+        """Note a module's call. One that makes its own weights may do so until the next call."""
+        own = [*module.parameters(False), *module.buffers(False)] if self.lazy else []
+        self._may_initialise = any(map(is_lazy, own)) and not isinstance(module, LazyModuleMixin)
 
     def state(self, device: torch.device) -> Tensor:
         device = _indexed(device)
@@ -83,7 +90,9 @@ class PrivateGenerators(BaseHandler):
         device = _device_of(tensors, kwargs.get("device"))
         if device.type == "meta" or any(isinstance(x, torch.Generator) for x in given):
             return op(*args, **kwargs)
-        if self.lazy and (inside_lazy_initialisation() or self._fills_weight(op, tensors)):
+        if self.lazy and (
+            self._may_initialise or inside_lazy_initialisation() or self._fills_weight(op, tensors)
+        ):
             self.initialisations += 1
             return op(*args, **kwargs)
         position = generator_position(op)
