@@ -7,8 +7,8 @@ import torch
 from models import assert_same
 from torch.testing import assert_close
 
-from treefold._ir.kind.rows import RowType, Slot
 from treefold._ir.outcome import Outcome
+from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Kind, Signature
 from treefold._ir.tape import Tape
 from treefold._plan.layout import Layout

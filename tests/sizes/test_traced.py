@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._ops import traces as forms
+from treefold._tuning import counts
 
 
 def sentences(*lengths):
@@ -314,11 +314,12 @@ class TestBothWays:
             model([torch.ones(n) for n in (3, 2, 4)], [torch.ones(n) for n in (3, 4, 2)])
         assert caught.value.example_index == 1
 
-    def test_a_new_size_needs_no_probe(self, mark, monkeypatch):
+    def test_a_new_size_needs_no_probe(self, mark):
         model = td.autobatch(mark(Classifier()))
         model(sentences())
-        monkeypatch.delattr(forms.Form, "probe")
+        before = counts.traces
         assert model(sentences(11, 12, 13)).shape == (3, 2)
+        assert counts.traces == before
 
     def test_a_long_example_has_steps_of_its_own(self, mark):
         embed = nn.Embedding(10, 4)

@@ -21,14 +21,14 @@ class FollowedWalk:
     ) -> None:
         self._passes, self._plan, self._steps, self._stages = liveness.passes, plan, steps, stages
         assert plan.table is not None
-        kinds = plan.table.kinds[steps.start : steps.stop].tolist()
+        step_types = plan.table.step_types[steps.start : steps.stop].tolist()
         taught, are_states, follows_rows = {}, {}, False
         self._passes_all = True  # whether each step sends a gradient to every argument
-        for kind in set(kinds):
-            own, (_, arguments, results, *_) = stages.get(kind), plan.kinds[kind]
-            taught[kind] = [bool(own and own.teaches >> x & 1) for x in range(len(results))]
-            are_states[kind] = states(arguments, results)
-            pairs = zip(results, taught[kind], strict=True)
+        for step_type in set(step_types):
+            own, (_, arguments, results, *_) = stages.get(step_type), plan.step_types[step_type]
+            taught[step_type] = [bool(own and own.teaches >> x & 1) for x in range(len(results))]
+            are_states[step_type] = states(arguments, results)
+            pairs = zip(results, taught[step_type], strict=True)
             follows_rows |= any(is_differentiable(x.type) and not y for x, y in pairs)
             for slot, x in enumerate(arguments):
                 self._passes_all &= bool(own and own.reaches[slot]) or not is_differentiable(x.type)
@@ -36,12 +36,14 @@ class FollowedWalk:
         values = results.of_steps(steps.start, steps.stop)
         edges = results.edges[results.slots[steps.start] : results.slots[steps.stop] + 1]
         columns = owners(np.diff(edges))
-        liveness.learns[values] = np.array([x for y in kinds for x in taught[y]], bool)[columns]
-        is_state = np.array([x for y in kinds for x in are_states[y]], bool)
+        liveness.learns[values] = np.array([x for y in step_types for x in taught[y]], bool)[
+            columns
+        ]
+        is_state = np.array([x for y in step_types for x in are_states[y]], bool)
         liveness.is_state[values] = is_state[columns]
-        for step, kind in zip(steps, kinds, strict=True) if follows_rows else ():
-            if kind in stages and not all(taught[kind]):
-                self._note_learning(self.values(step), stages[kind], liveness.learns)
+        for step, step_type in zip(steps, step_types, strict=True) if follows_rows else ():
+            if step_type in stages and not all(taught[step_type]):
+                self._note_learning(self.values(step), stages[step_type], liveness.learns)
 
     @staticmethod
     def _note_learning(values: StepValues, stages: Stages, learns: Bools) -> None:
@@ -62,11 +64,11 @@ class FollowedWalk:
             state.live[operands] = True
         return is_whole
 
-    def mark(self, values: StepValues, kind: int) -> list[tuple[list[int], Bools]]:
+    def mark(self, values: StepValues, step_type: int) -> list[tuple[list[int], Bools]]:
         """Mark the operands of a step's live calls. Return the `patterns` of those calls."""
         live = self._passes.get().live
         calls = values.live_calls(live)
-        for slot, bits in enumerate(self._stages[kind].reaches):
+        for slot, bits in enumerate(self._stages[step_type].reaches):
             values.mark(live, slot, any_of(calls, [x for x in range(len(calls)) if bits >> x & 1]))
         return patterns(calls)
 

@@ -61,27 +61,29 @@ class Fuser:
         """Run all the steps. A kind is looked at when its first step has its arguments."""
         table = execution.table
         bound: dict[int, Bound | None] = {}
-        for start, stop in _stretches(table.kinds):
-            kinds, firsts = np.unique(table.kinds[start:stop], return_index=True)
-            for first, kind in sorted(zip((firsts + start).tolist(), kinds.tolist(), strict=True)):
-                key, traceable = _key(execution, kind)
+        for start, stop in _stretches(table.step_types):
+            step_types, firsts = np.unique(table.step_types[start:stop], return_index=True)
+            for first, step_type in sorted(
+                zip((firsts + start).tolist(), step_types.tolist(), strict=True)
+            ):
+                key, traceable = _key(execution, step_type)
                 if traceable and key not in self._operations:  # its sample needs the steps before
                     self._run(execution, range(start, first), bound)
                     start = first
-                bound[kind] = self._bind(execution, kind, first)
+                bound[step_type] = self._bind(execution, step_type, first)
             self._run(execution, range(start, stop), bound)
 
     def _run(self, execution: Execution, steps: range, bound: dict[int, "Bound | None"]) -> None:
         table = execution.table
-        kinds = table.kinds[steps.start : steps.stop]
-        is_fused = np.zeros(len(execution.plan.kinds), np.bool_)
-        is_fused[[kind for kind, x in bound.items() if x]] = True
-        flags = is_fused[kinds] & table.is_plain[steps.start : steps.stop]
+        step_types = table.step_types[steps.start : steps.stop]
+        is_fused = np.zeros(len(execution.plan.step_types), np.bool_)
+        is_fused[[step_type for step_type, x in bound.items() if x]] = True
+        flags = is_fused[step_types] & table.is_plain[steps.start : steps.stop]
         cuts = [0, *((flags[1:] != flags[:-1]).nonzero()[0] + 1).tolist(), len(steps)]
         for start, stop in pairwise(cuts if steps else ()):
             if flags[start]:
-                used = np.bincount(kinds[start:stop]).nonzero()[0].tolist()
-                own = {kind: x for kind in used if (x := bound[kind])}
+                used = np.bincount(step_types[start:stop]).nonzero()[0].tolist()
+                own = {step_type: x for step_type in used if (x := bound[step_type])}
                 self._walk(execution, steps[start:stop], own)
             else:
                 execution.run(steps[start:stop])
@@ -98,17 +100,17 @@ class Fuser:
         # Torch raises for the fault, and names its example. Earlier rows may have been used again.
         execution.run(range(stop if execution.plan.recycled else steps.start, steps.stop))
 
-    def _bind(self, execution: Execution, kind: int, first: int) -> "Bound | None":
+    def _bind(self, execution: Execution, step_type: int, first: int) -> "Bound | None":
         """Return a kind's program with today's weights, or None if it takes the default path."""
         from treefold._compile.walk import bind
 
-        (key, traceable), signature = _key(execution, kind), execution.signatures[kind]
+        (key, traceable), signature = _key(execution, step_type), execution.signatures[step_type]
         if traceable is None:
             return None
         if key not in self._operations:
             if len(self._operations) >= _MAX_OPERATIONS:
                 self._operations.clear()
-            levels = _levels(execution.plan, kind)
+            levels = _levels(execution.plan, step_type)
             self._operations[key] = _Operation(execution.sample(first), levels)
         if (operation := self._operations[key]).refused:
             return None
@@ -159,33 +161,33 @@ class Fuser:
             warnings.warn(f"{message}. It takes the default path.", stacklevel=2)
 
 
-def _key(execution: Execution, kind: int) -> tuple[Hashable, Traceable | None]:
+def _key(execution: Execution, step_type: int) -> tuple[Hashable, Traceable | None]:
     """Return what identifies a kind's operation in every batch, and its computation, if any."""
-    if kind not in execution.memo:
-        signature = execution.signatures[kind]
+    if step_type not in execution.memo:
+        signature = execution.signatures[step_type]
         varies = any(x.type.varies for x in signature.arguments + signature.results)
         traceable = None if varies else signature.traceable()
-        levels = traceable and _levels(execution.plan, kind)
+        levels = traceable and _levels(execution.plan, step_type)
         key = traceable and (traceable.key, levels, signature.arguments, signature.mode)
-        execution.memo[kind] = key, traceable
-    found: tuple[Hashable, Traceable | None] = execution.memo[kind]
+        execution.memo[step_type] = key, traceable
+    found: tuple[Hashable, Traceable | None] = execution.memo[step_type]
     return found
 
 
-def _stretches(kinds: Ints) -> list[tuple[int, int]]:
+def _stretches(step_types: Ints) -> list[tuple[int, int]]:
     """Cut the steps into the shortest runs that share no kind, so backward can skip a run."""
-    steps = np.arange(len(kinds))
-    last = np.zeros(kinds.max(initial=0) + 1, np.int64)
-    last[kinds] = steps
-    stops = ((np.maximum.accumulate(last[kinds]) == steps).nonzero()[0] + 1).tolist()
+    steps = np.arange(len(step_types))
+    last = np.zeros(step_types.max(initial=0) + 1, np.int64)
+    last[step_types] = steps
+    stops = ((np.maximum.accumulate(last[step_types]) == steps).nonzero()[0] + 1).tolist()
     return list(pairwise([0, *stops]))
 
 
-def _levels(plan: Plan, kind: int) -> tuple[int, ...]:
+def _levels(plan: Plan, step_type: int) -> tuple[int, ...]:
     """Number a kind's lists from 1. Lists with equal offsets, as `h` and `c`, share a number."""
-    if not (lists := plan.kinds[kind].lists) or (table := plan.table) is None:
+    if not (lists := plan.step_types[step_type].lists) or (table := plan.table) is None:
         return ()
-    steps = (table.kinds == kind).nonzero()[0]
+    steps = (table.step_types == step_type).nonzero()[0]
     sizes = table.calls[steps + 1] - table.calls[steps] + 1
     starts = [table.list_starts[table.lists[steps] + place] for place in range(lists)]
     offsets = [plan.indices[ranges(x, sizes)].tobytes() for x in starts]

@@ -96,7 +96,7 @@ def require_agreement(program: Program, signature: Signature, weights: Sequence[
     layout.is_data[:] = 1  # or a call with only empty lists would get a step of its own
     plan = make_plan(layout, [signature], tape.calls(), (), all_needed=True)
     buffers.begin(plan, torch.from_numpy(plan.indices))
-    bound = {plan.steps[0].kind: bind(program, weights, False)}
+    bound = {plan.steps[0].step_type: bind(program, weights, False)}
     drawn = [x.sample for x in program.stages.drawn]
     ran = Walk(plan, range(1), bound).forward(bound, buffers, drawn)
     found = map(buffers.look_at, plan.steps[0].results)

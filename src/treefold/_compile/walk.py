@@ -78,30 +78,30 @@ class Walk:
 
     def __init__(self, plan: Plan, steps: range, bound: dict[int, Bound]) -> None:
         assert plan.table is not None
-        self._table, self._steps, self._kinds = plan.table, steps, len(plan.kinds)
+        self._table, self._steps, self._kinds = plan.table, steps, len(plan.step_types)
         self._indices, self._is_recycled = plan.indices, plan.recycled
         self._tracked = np.zeros(len(steps), np.int64)
-        self._programs = {kind: x.program for kind, x in bound.items()}
-        self._learning = [kind for kind, x in bound.items() if x.has_gradients]
-        self._sizes = {kind: self._sizes_of(kind) for kind in bound}
+        self._programs = {step_type: x.program for step_type, x in bound.items()}
+        self._learning = [step_type for step_type, x in bound.items() if x.has_gradients]
+        self._sizes = {step_type: self._sizes_of(step_type) for step_type in bound}
         self._done: dict[int, Ints] = {}
         self._followed: FollowedWalk | None = None
         first, edges = self._table.first_column, self._table.columns
         self.columns = range(first + edges.item(steps.start), first + edges.item(steps.stop))
 
-    def _sizes_of(self, kind: int) -> list[Ints]:
+    def _sizes_of(self, step_type: int) -> list[Ints]:
         """Return, for each level, the rows in each of a kind's steps."""
         table, steps = self._table, self._steps
-        own = steps.start + (table.kinds[steps.start : steps.stop] == kind).nonzero()[0]
+        own = steps.start + (table.step_types[steps.start : steps.stop] == step_type).nonzero()[0]
         calls = table.calls[own + 1] - table.calls[own]
-        lists = self._programs[kind].level_lists[1:]
+        lists = self._programs[step_type].level_lists[1:]
         starts = [table.list_starts[table.lists[own] + x] for x in lists]
         return [calls, *[self._indices[start + calls] for start in starts]]
 
     def follow(self, liveness: Liveness, plan: Plan) -> None:
         """Let backward go by which calls are live."""
         if self._learning:
-            stages = {kind: self._programs[kind].stages for kind in self._learning}
+            stages = {step_type: self._programs[step_type].stages for step_type in self._learning}
             self._followed = FollowedWalk(liveness, plan, self._steps, stages)
 
     def _call(
@@ -115,8 +115,8 @@ class Walk:
         """Call the runtime on some steps. With `dead`, a flag for each call, on only one."""
         discarded = 0 if dead is None else dead.ctypes.data - self._table.calls.item(steps.start)
         operations = np.zeros(self._kinds, np.int64)
-        for kind, frame in frames.items():
-            operations[kind] = frame.fields.ctypes.data
+        for step_type, frame in frames.items():
+            operations[step_type] = frame.fields.ctypes.data
         fields = ints([
             *[x.ctypes.data for x in (self._indices, *self._table[:9])],
             *(self._table.first_column, self._is_recycled, operations.ctypes.data),
@@ -130,8 +130,8 @@ class Walk:
     ) -> int:
         """Run the steps and return where they stopped. After a fault, none is in the graph."""
         frames, table, steps = {}, self._table, self._steps
-        for kind, (program, _, shared, has_gradients) in bound.items():
-            stages, sizes = program.stages, self._sizes[kind]
+        for step_type, (program, _, shared, has_gradients) in bound.items():
+            stages, sizes = program.stages, self._sizes[step_type]
             totals = [int(x.sum()) for x in sizes]
             values = shared | _rows([*stages.saved, *[x.buffer for x in stages.drawn]], totals)
             for place, (buffer, method, numbers, _) in enumerate(stages.drawn):
@@ -139,7 +139,7 @@ class Walk:
                 values[buffer] = drawn[place] if drawn else draw(*numbers)
             values |= _by_slot("argument", program.arguments, buffers.of)
             values |= _by_slot("result", program.results, buffers.of)
-            frames[kind] = _Frame(program, values, has_gradients or bool(stages.drawn))
+            frames[step_type] = _Frame(program, values, has_gradients or bool(stages.drawn))
         marks, tracked = np.zeros(self.columns.stop, np.bool_), []
         if self._learning:
             low, high = table.read_edges[table.reads[[steps.start, steps.stop]]]
@@ -153,22 +153,26 @@ class Walk:
         if stop == steps.stop and learning and self._learning:
             self._sources, self._gradients, self._learners = tracked, buffers.gradients, learning
             self._done = {x: frames[x].fields[_SAVED:_EMITTED_ROWS] for x in self._learning}
-            weights = [x for kind in self._learning for x in bound[kind].weights]
+            weights = [x for step_type in self._learning for x in bound[step_type].weights]
             with torch.enable_grad():
-                kept = [x for kind in self._learning for x in self._kept(kind, frames[kind].values)]
+                kept = [
+                    x
+                    for step_type in self._learning
+                    for x in self._kept(step_type, frames[step_type].values)
+                ]
                 token = _Walked.apply(self, kept, *weights, *buffers.tokens(tracked))
             buffers.track(learning, token)
         return stop
 
-    def _keys(self, kind: int) -> list[Buffer | tuple[str, int]]:
+    def _keys(self, step_type: int) -> list[Buffer | tuple[str, int]]:
         """Return the keys of all that a kind saves for backward."""
-        program = self._programs[kind]
+        program = self._programs[step_type]
         drawn = [x.buffer for x in program.stages.drawn]
         arguments = [("argument", x) for x in range(len(program.arguments))]
         return [*program.in_backward, *program.stages.saved, *drawn, *arguments]
 
-    def _kept(self, kind: int, values: Values) -> Iterable[Tensor]:
-        for key in self._keys(kind):
+    def _kept(self, step_type: int, values: Values) -> Iterable[Tensor]:
+        for key in self._keys(step_type):
             x = values[key]
             if isinstance(key, tuple):
                 yield x.data  # later steps write other rows, which `.data` hides from autograd
@@ -192,14 +196,14 @@ class Walk:
         if marks.any():
             remaining = iter(kept)
             frames = {k: _Frame(x, {}, False) for k, x in self._programs.items() if k not in totals}
-            for kind in self._learning:
-                values: Values = {key: next(remaining) for key in self._keys(kind)}
-                frames[kind] = self._backward_frame(kind, values, gradients)
+            for step_type in self._learning:
+                values: Values = {key: next(remaining) for key in self._keys(step_type)}
+                frames[step_type] = self._backward_frame(step_type, values, gradients)
 
             def take_emitted() -> None:
-                for kind in self._learning:
-                    found = self._take_emitted(kind, frames[kind])
-                    totals[kind] = list(map(added, totals[kind], found))
+                for step_type in self._learning:
+                    found = self._take_emitted(step_type, frames[step_type])
+                    totals[step_type] = list(map(added, totals[step_type], found))
 
             if followed and not is_whole:
                 for step in reversed(self._steps):
@@ -223,10 +227,13 @@ class Walk:
     ) -> None:
         """Run one step's backward once for each group of calls that have the same live results."""
         table, backward = self._table, build.runtime().backward
-        if (kind := table.kinds.item(step)) not in self._learning:
+        if (step_type := table.step_types.item(step)) not in self._learning:
             return
-        frame, program, values = frames[kind], self._programs[kind], followed.values(step)
-        groups, first = followed.mark(values, kind), table.first_column + table.columns.item(step)
+        frame, program, values = frames[step_type], self._programs[step_type], followed.values(step)
+        groups, first = (
+            followed.mark(values, step_type),
+            table.first_column + table.columns.item(step),
+        )
         takes_ids = not any(x.type.dtype.is_floating_point for x in program.arguments)
         if takes_ids and groups[1:]:  # the runtime adds up equal calls' gradients, in place
             groups = [([x for y, _ in groups for x in y], np.any([x for _, x in groups], 0))]
@@ -265,8 +272,8 @@ class Walk:
         found: Bools = np.bincount(groups.ravel(), is_live)[firsts.argsort()] > 0
         return found
 
-    def _backward_frame(self, kind: int, values: Values, gradients: GradientBuffers) -> _Frame:
-        program, sizes = self._programs[kind], self._sizes[kind]
+    def _backward_frame(self, step_type: int, values: Values, gradients: GradientBuffers) -> _Frame:
+        program, sizes = self._programs[step_type], self._sizes[step_type]
         stages, row = program.stages, sum(x.size * x.dtype.itemsize for x in program.stages.emitted)
         usual = max(thresholds.emitted_bytes // max(row, 1), 512)
         room = [max(int(x.max()), min(int(x.sum()), usual)) for x in sizes]
@@ -281,15 +288,15 @@ class Walk:
             if tracked >> slot & 1 and (gradient := of(x.type)) is not None:
                 values["gradient", slot] = gradient
         frame = _Frame(program, values, True)
-        frame.fields[_SAVED:_EMITTED_ROWS] = self._done[kind]
+        frame.fields[_SAVED:_EMITTED_ROWS] = self._done[step_type]
         frame.fields[_ROOM:][: len(room)] = room
         return frame
 
-    def _take_emitted(self, kind: int, frame: _Frame) -> list[Tensor | None]:
+    def _take_emitted(self, step_type: int, frame: _Frame) -> list[Tensor | None]:
         fields = frame.fields
         rows, live = fields[_EMITTED_ROWS:_ROOM].tolist(), fields.item(_LIVE)
         fields[_EMITTED_ROWS:_ROOM] = fields[_LIVE] = 0
-        return self._programs[kind].weight_gradients(frame.values, rows, live)
+        return self._programs[step_type].weight_gradients(frame.values, rows, live)
 
 
 class _Walked(Function):

@@ -240,7 +240,7 @@ class _JournalReader:
 
     def _draw_all(self, calls: Calls, plan: Plan) -> None:
         for number, step in enumerate(plan.steps, len(self.steps)):
-            signature = plan.kinds[step.kind]
+            signature = plan.step_types[step.step_type]
             table = calls.table[plan.order[step.calls]]
             shown = table[table[:, EXAMPLE] < _MAX_EXAMPLES].tolist()
             for _, example, first, operand, count, length in shown:

@@ -69,7 +69,7 @@ def _identity(value: Any) -> object:
 class Container(NamedTuple):
     """A tuple, list, dict or dataclass. Of kind `Ragged`, a list of lists: lengths, members."""
 
-    kind: Shell
+    shell: Shell
     items: tuple["Structure", ...]
 
     def __str__(self) -> str:
@@ -94,11 +94,11 @@ def build(structure: Structure, tensors: Iterator[Any], offsets: Sequence[Tensor
     if isinstance(structure, Static):
         return structure.value
     items = [build(x, tensors, offsets) for x in structure.items]
-    if structure.kind is Ragged:
+    if structure.shell is Ragged:
         lengths, members = items
         edges = offsets_of(lengths.values)
         return map_leaves(lambda x: Ragged(Ragged(x.values, edges), lengths.offsets), members)
-    return tuple(items) if structure.kind is tuple else join(structure.kind, items)
+    return tuple(items) if structure.shell is tuple else join(structure.shell, items)
 
 
 def call_with(
@@ -117,7 +117,7 @@ def map_structure(function: Callable[[Any], Structure], structure: Structure) ->
     """Replace each `Slot` and `Static`."""
     if isinstance(structure, Container):
         items = tuple([map_structure(function, x) for x in structure.items])
-        return Container(structure.kind, items)
+        return Container(structure.shell, items)
     return function(structure)
 
 
@@ -223,7 +223,7 @@ def is_flat(structure: Structure) -> bool:
     """Whether it is a plain tuple of single values."""
     if not isinstance(structure, Container):
         return False
-    return structure.kind is tuple and all(map(is_single, structure.items))
+    return structure.shell is tuple and all(map(is_single, structure.items))
 
 
 def is_positional(arguments: Any) -> bool:

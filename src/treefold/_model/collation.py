@@ -61,8 +61,8 @@ class Planned(NamedTuple):
     ) -> object:
         """Return the result, or `NotImplemented` if a step's sizes now need different traces."""
         signatures = list(map(Binder(namespace, setting, current_mode()), self.signatures))
-        for step in self.plan.steps if any(x.across_sizes for x in self.plan.kinds) else ():
-            signature = signatures[self.plan.kinds[step.kind].signature]
+        for step in self.plan.steps if any(x.across_sizes for x in self.plan.step_types) else ():
+            signature = signatures[self.plan.step_types[step.step_type].signature]
             if step.sizes is not None and not covers(signature, step.sizes):
                 return NotImplemented
         for constants in self.constants:

@@ -44,7 +44,7 @@ Assemble = Callable[[Sequence[Tensor]], Any]
 
 
 class _Form(NamedTuple):
-    kind: Shell
+    shell: Shell
     size: int
 
 
@@ -372,7 +372,7 @@ def _show(form: Any, item: Any) -> str:
         return "a list"
     if not isinstance(form, _Form):
         return "None" if item is None else f"a {type(item).__name__}"
-    return f"a {type(item).__name__} of {getattr(form.kind, 'keys', form.size)}"
+    return f"a {type(item).__name__} of {getattr(form.shell, 'keys', form.size)}"
 
 
 def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -> list[Tensor]:

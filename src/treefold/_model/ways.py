@@ -175,8 +175,10 @@ def prepare(model: ModelBase, items: list[Any], kwargs: dict[str, Any]) -> tuple
         layout.add_constants(type_of_column(rows, device), values)
     plan = make_plan(layout, merged.signatures, merged.calls, results.outputs, model._max_rows)
     circumstances = _circumstances(model, setting, is_fused)
-    used = list(dict.fromkeys(kind.signature for kind in plan.kinds))
-    plan = plan._replace(kinds=[x._replace(signature=used.index(x.signature)) for x in plan.kinds])
+    used = list(dict.fromkeys(step_type.signature for step_type in plan.step_types))
+    plan = plan._replace(
+        step_types=[x._replace(signature=used.index(x.signature)) for x in plan.step_types]
+    )
     names = [merged.names[number] for number in used]
     return weaves, Planned(circumstances, names, merged.constants, results.extras, plan, assemble)
 

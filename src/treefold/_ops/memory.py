@@ -61,7 +61,7 @@ class Memory:
 
     def _typed_pattern(self, x: Structure) -> object:
         if isinstance(x, Container):
-            return x.kind, *map(self._typed_pattern, x.items)
+            return x.shell, *map(self._typed_pattern, x.items)
         return self._typed(x.value) if isinstance(x, Static) else x
 
     def _typed(self, value: object) -> object:

@@ -93,9 +93,9 @@ class Layout:
         new = ints(sorted(set(new.tolist()) - self.varying)) if self.varying else _distinct(new)
         types = list(map(self.types.__getitem__, new.tolist()))
         numbers = {type: number for number, type in enumerate(dict.fromkeys(types))}
-        kinds = packed(list(map(numbers.__getitem__, types)))
+        step_types = packed(list(map(numbers.__getitem__, types)))
         for type, number in numbers.items():
-            own = new[kinds == number]
+            own = new[step_types == number]
             edges = self.buffer_sizes.get(type, 0) + bounds(self.sizes[own])
             self.starts[own], self.buffer_sizes[type] = edges[:-1], edges.item(-1)
         return new
@@ -183,10 +183,10 @@ class Layout:
 
 def _joined(types: Sequence[RowType], sizes: Ints, alone: Bools, steps: Ints, limit: int) -> Ints:
     """Return the bounds of the reads. Neighbouring tensors of up to `limit` numbers share one."""
-    numbers, kinds = sizes * packed([x.numel for x in types]), packed(list(map(id, types)))
+    numbers, step_types = sizes * packed([x.numel for x in types]), packed(list(map(id, types)))
     alone = alone | (numbers == 0) | (numbers > limit)
     starts = np.ones(len(types) + 1, np.bool_)
-    starts[1:-1] = alone[1:] | alone[:-1] | (kinds[1:] != kinds[:-1])
+    starts[1:-1] = alone[1:] | alone[:-1] | (step_types[1:] != step_types[:-1])
     starts[steps] = True
     return starts.nonzero()[0]
 

@@ -20,9 +20,9 @@ Item = TypeVar("Item")
 _AT_ONCE = 32  # items; more would set off the cycle collector
 
 
-def records(kind: type[Item], *fields: Iterable[object]) -> list[Item]:
+def records(step_type: type[Item], *fields: Iterable[object]) -> list[Item]:
     """Build named tuples from a column for each field, without a Python call for each tuple."""
-    return list(map(tuple.__new__, repeat(kind), zip(*fields, strict=False)))  # type: ignore[arg-type]
+    return list(map(tuple.__new__, repeat(step_type), zip(*fields, strict=False)))  # type: ignore[arg-type]
 
 
 def parts_between(edges: Sequence[int], part: slice) -> Iterator[slice]:
@@ -123,8 +123,8 @@ class StepType(NamedTuple):
 
 
 class Step(NamedTuple):
-    kind: int
-    """The index of its step type in the plan's `kinds`."""
+    step_type: int
+    """The index of its step type in the plan's `step_types`."""
     calls: slice
     """A part of the plan's `order`."""
     reads: list[Read]
@@ -140,7 +140,7 @@ class Step(NamedTuple):
 class Table(NamedTuple):
     """The steps as arrays, for compiled code. An array with one entry too many holds bounds."""
 
-    kinds: Ints
+    step_types: Ints
     calls: Ints
     reads: Ints
     """The bounds of each step's reads, of which it has one for each argument."""
@@ -164,37 +164,40 @@ class Table(NamedTuple):
 class TableSteps(OnDemand[Step]):
     """The steps of a table whose arguments all come from buffers. Only the table is pickled."""
 
-    def __init__(self, table: Table, kinds: Sequence[StepType]) -> None:
-        super().__init__(partial(self._steps, table, kinds), range(len(table.kinds)))
-        self._parts = table, kinds
+    def __init__(self, table: Table, step_types: Sequence[StepType]) -> None:
+        super().__init__(partial(self._steps, table, step_types), range(len(table.step_types)))
+        self._parts = table, step_types
 
     def __reduce__(self) -> tuple[object, ...]:
         return TableSteps, self._parts
 
     @classmethod
-    def _steps(cls, table: Table, kinds: Sequence[StepType], part: slice) -> list[Step]:
-        return [cls._step(table, kinds, place) for place in range(part.start, part.stop)]
+    def _steps(cls, table: Table, step_types: Sequence[StepType], part: slice) -> list[Step]:
+        return [cls._step(table, step_types, place) for place in range(part.start, part.stop)]
 
     @staticmethod
-    def _step(table: Table, kinds: Sequence[StepType], place: int) -> Step:
-        kind, calls = kinds[table.kinds[place]], slice(*table.calls[place : place + 2].tolist())
+    def _step(table: Table, step_types: Sequence[StepType], place: int) -> Step:
+        step_type, calls = (
+            step_types[table.step_types[place]],
+            slice(*table.calls[place : place + 2].tolist()),
+        )
         reads, results = [], []
-        for read, (type, _) in enumerate(kind.arguments, table.reads[place]):
+        for read, (type, _) in enumerate(step_type.arguments, table.reads[place]):
             rows = slice(*table.read_edges[read : read + 2].tolist())
             sources = sorted(set(table.sources[rows].tolist()))
             reads.append(Read(type, False, sources, rows, [rows.stop - rows.start], [len(sources)]))
-        for column, (type, _) in enumerate(kind.results, table.columns.item(place)):
+        for column, (type, _) in enumerate(step_type.results, table.columns.item(place)):
             rows = slice(start := table.places.item(column), start + table.sizes.item(column))
             results.append(Column(table.first_column + column, type, rows))
-        starts = table.list_starts[table.lists[place] :][: kind.lists].tolist()
+        starts = table.list_starts[table.lists[place] :][: step_type.lists].tolist()
         offsets = [slice(start, start + calls.stop - calls.start + 1) for start in starts]
-        return Step(table.kinds.item(place), calls, reads, offsets, results)
+        return Step(table.step_types.item(place), calls, reads, offsets, results)
 
 
 class Plan(NamedTuple):
     steps: Sequence[Step]
     outputs: list[Read]
-    kinds: list[StepType]
+    step_types: list[StepType]
     indices: Ints
     """Buffer rows and list offsets for all steps, so that one copy takes them to the device."""
     order: Ints

@@ -94,7 +94,7 @@ def make_plan(
         for step, own in enumerate([] if is_bare else reads[: len(rows)]):
             is_plain[step] = not any(read.whole or read.pieces for read in own)
         table = Table(
-            *(steps.kinds, steps.edges, arguments.edges, taken.edges),
+            *(steps.step_types, steps.edges, arguments.edges, taken.edges),
             *(layout.column_of[operands], lists, list_edges, results.edges),
             *(layout.starts[made], results.sizes, first, is_plain),
         )
@@ -102,11 +102,11 @@ def make_plan(
         planned: Sequence[Step] = TableSteps(table, present)
     else:
         columns, parts = layout.columns(made), slices(list_edges)
-        kind, call = steps.kinds.tolist(), steps.edges.tolist()
+        step_type, call = steps.step_types.tolist(), steps.edges.tolist()
 
         def some_steps(part: slice) -> list[Step]:
             own = grouped(parts, lists, part), grouped(columns, results.edges, part)
-            fields = kind[part], parts_between(call, part), reads[part], *own, sizes[part]
+            fields = step_type[part], parts_between(call, part), reads[part], *own, sizes[part]
             return records(Step, *fields, repeat(()))
 
         planned = OnDemand(some_steps, range(len(rows)))
@@ -127,15 +127,17 @@ def make_plan(
     )
 
 
-def _further_results(kinds: Sequence[StepType], signatures: Sequence[Signature]) -> Bools:
+def _further_results(step_types: Sequence[StepType], signatures: Sequence[Signature]) -> Bools:
     """Tell for each result slot of each step type whether it can be dead in a live call."""
     found = [
-        len(kind.results) > 1
-        and signatures[kind.signature].mode.grad
+        len(step_type.results) > 1
+        and signatures[step_type.signature].mode.grad
         and is_differentiable(slot.type)
         and not is_state
-        for kind in kinds
-        for slot, is_state in zip(kind.results, states(kind.arguments, kind.results), strict=True)
+        for step_type in step_types
+        for slot, is_state in zip(
+            step_type.results, states(step_type.arguments, step_type.results), strict=True
+        )
     ]
     return np.array(found, np.bool_)
 
@@ -160,17 +162,19 @@ def _ordered(
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
     writers, readers = _edges(found[: len(operands)], owners(counts))
     groups = Groups(signatures, numbers, examples)
-    kinds = groups.of_calls
+    step_types = groups.of_calls
     if not all_needed:
-        targets = np.zeros(len(kinds) + 1, dtype=np.bool_)
+        targets = np.zeros(len(step_types) + 1, dtype=np.bool_)
         targets[found[len(operands) :]] = True
-        kinds = kinds + groups.count * ~reaching(targets[:-1], writers, readers)
+        step_types = step_types + groups.count * ~reaching(targets[:-1], writers, readers)
     if layout.types and any(signatures[number].kind.is_weightless for number in groups.firsts):
         is_data = layout.is_data[layout.column_of[operands]] > 0
         pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
         if pure is not None:
-            kinds = np.where(pure & (kinds < groups.count), kinds + 2 * groups.count, kinds)
-    steps = groups.steps(kinds, *order_calls(kinds, writers, readers, max_rows))
+            step_types = np.where(
+                pure & (step_types < groups.count), step_types + 2 * groups.count, step_types
+            )
+    steps = groups.steps(step_types, *order_calls(step_types, writers, readers, max_rows))
     firsts = [signatures[number] for number in groups.firsts]
     if all_needed or any(x.is_apart for x in outputs):
         return steps, False
@@ -231,22 +235,22 @@ class _Steps:
 
     def __init__(self, calls: Calls, steps: Steps) -> None:
         self._calls, self._order, self._rows = calls, steps.order, steps.rows
-        self.kinds, self.edges = steps.numbers, bounds(steps.rows)
+        self.step_types, self.edges = steps.numbers, bounds(steps.rows)
 
     def columns(self, slots: list[tuple[Slot, ...]], first: int) -> _Columns:
         """Regroup operands or results by each step type's slots. `first` is a table column."""
         firsts = self._calls.table[:, first].copy()
-        counts = ints([len(kind) for kind in slots])
+        counts = ints([len(step_type) for step_type in slots])
         call, position, sizes, edges = self._cells(counts)
-        flat = [slot for kind in slots for slot in kind]
-        of_columns = ranges(bounds(counts)[self.kinds], counts[self.kinds])
+        flat = [slot for step_type in slots for slot in step_type]
+        of_columns = ranges(bounds(counts)[self.step_types], counts[self.step_types])
         if any(slot.list_index >= 0 for slot in flat):
             index = ints([slot.list_index for slot in flat])[of_columns].repeat(sizes)
             members, listed = np.ones_like(call), index >= 0
             members[listed] = self._lengths(call[listed], index[listed])
             # A cell's items come after those of the call's earlier slots.
             of_calls = np.empty_like(self._order)
-            of_calls[self._order] = counts[self.kinds].repeat(self._rows)
+            of_calls[self._order] = counts[self.step_types].repeat(self._rows)
             cell, in_call_order = bounds(of_calls)[call], np.empty_like(members)
             in_call_order[cell + position] = members
             before = bounds(in_call_order)
@@ -259,7 +263,7 @@ class _Steps:
     def offsets(self, lists: list[int], start: int) -> tuple[Ints, Ints, Ints]:
         """Return all list offsets, each list's bounds from `start`, and each step's bounds."""
         if not any(lists):
-            return ints([]), ints([start]), np.zeros(len(self.kinds) + 1, np.int64)
+            return ints([]), ints([start]), np.zeros(len(self.step_types) + 1, np.int64)
         call, index, rows, edges = self._cells(ints(lists))
         totals, firsts = bounds(self._lengths(call, index)), bounds(rows)[:-1]
         offsets = totals[ranges(firsts, rows + 1)] - totals[firsts].repeat(rows + 1)
@@ -267,7 +271,7 @@ class _Steps:
 
     def _cells(self, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Return each cell's call and slot, the columns' sizes, and each step's column bounds."""
-        counts = counts[self.kinds]
+        counts = counts[self.step_types]
         rows = self._rows.repeat(counts)
         call = self._order[ranges(self.edges[:-1].repeat(counts), rows)]
         return call, ranges(0, counts).repeat(rows), rows, bounds(counts)

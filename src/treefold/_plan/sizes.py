@@ -38,8 +38,8 @@ class Steps(NamedTuple):
     """The calls, in the order of their steps."""
     rows: Ints
     numbers: Ints
-    """For each step, the index of its step type in `kinds`."""
-    kinds: list[StepType]
+    """For each step, the index of its step type in `step_types`."""
+    step_types: list[StepType]
     sizes: list[Ints | None]
 
 
@@ -86,19 +86,19 @@ class Groups:
         """
         of_steps = groups[order[bounds(rows)[:-1]]]
         if not self._sizes:
-            kinds = [self._step_type(number, None) for number in self.firsts]
-            return Steps(order, rows, of_steps, kinds * 3, [None] * len(rows))
+            step_types = [self._step_type(number, None) for number in self.firsts]
+            return Steps(order, rows, of_steps, step_types * 3, [None] * len(rows))
         known: dict[tuple[int, StepType], int] = {}
         steps: list[tuple[Ints, int, Ints | None]] = []
         for part, group in zip(slices(bounds(rows)), of_steps.tolist(), strict=True):
             for calls, sizes in self._parted(order[part], group % self.count):
-                kind = self._step_type(self._numbers.item(calls[0]), sizes)
+                step_type = self._step_type(self._numbers.item(calls[0]), sizes)
                 if sizes is not None:
-                    kind = kind._replace(signature=self.firsts[group % self.count])
-                steps.append((calls, known.setdefault((group, kind), len(known)), sizes))
+                    step_type = step_type._replace(signature=self.firsts[group % self.count])
+                steps.append((calls, known.setdefault((group, step_type), len(known)), sizes))
         parts, numbers, matrices = zip(*steps, strict=True)
-        rows, kinds = ints(list(map(len, parts))), [kind for _, kind in known]
-        return Steps(np.concatenate(parts), rows, ints(numbers), kinds, list(matrices))
+        rows, step_types = ints(list(map(len, parts))), [step_type for _, step_type in known]
+        return Steps(np.concatenate(parts), rows, ints(numbers), step_types, list(matrices))
 
     def _parted(self, calls: Ints, family: int) -> list[tuple[Ints, Ints | None]]:
         """Part calls into steps, each with its matrix of sizes or None if those are all equal."""

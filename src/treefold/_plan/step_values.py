@@ -13,7 +13,7 @@ class StepValues:
 
     def __init__(self, plan: Plan, place: int, step: Step) -> None:
         self.operands, self.results = plan.operands.by_slot(place), plan.results.by_slot(place)
-        self.rows, self._kind = step.calls.stop - step.calls.start, plan.kinds[step.kind]
+        self.rows, self._kind = step.calls.stop - step.calls.start, plan.step_types[step.step_type]
         self._indices, self._offsets = plan.indices, step.offsets
 
     def calls_of_list(self, index: int) -> Ints:

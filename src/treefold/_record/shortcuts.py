@@ -270,7 +270,7 @@ class _Code:
         if type(part) is Static:
             self.require(f"type({x}) is list and not {x}")
             return True
-        has_tuples = type(part) is Container and part.kind is tuple
+        has_tuples = type(part) is Container and part.shell is tuple
         members_parts = items_of(part) if has_tuples else [part]
         if len(slots := [y for y in members_parts if type(y) is Slot]) < len(members_parts):
             return False
@@ -349,6 +349,6 @@ class _Code:
     def _result(self, structure: Structure, results: Iterator[str]) -> str:
         if isinstance(structure, Container):
             items = _tuple([self._result(x, results) for x in structure.items])
-            is_tuple = structure.kind is tuple
-            return items if is_tuple else f"{self.name(partial(join, structure.kind))}({items})"
+            is_tuple = structure.shell is tuple
+            return items if is_tuple else f"{self.name(partial(join, structure.shell))}({items})"
         return next(results) if isinstance(structure, Slot) else self.name(structure.value)

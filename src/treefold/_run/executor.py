@@ -102,8 +102,8 @@ class Execution:
         self, executor: "Executor", plan: Plan, signatures: Sequence[Signature], early: bool
     ) -> None:
         self._executor, self.plan, self._early = executor, plan, early
-        self.signatures = [_signature(kind, signatures) for kind in plan.kinds]
-        """By kind."""
+        self.signatures = [_signature(step_type, signatures) for step_type in plan.step_types]
+        """By step type."""
         self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[Any, Any]()
         """A backend keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
         self.liveness = executor._liveness if executor._liveness.is_on else None
@@ -117,9 +117,11 @@ class Execution:
 
     def run(self, steps: range) -> None:
         self.done = steps.start
-        for kind, own in groupby(self.plan.steps[steps.start : steps.stop], attrgetter("kind")):
-            with self.signatures[kind].mode.entered():
-                self._run_segment(self.signatures[kind], own)
+        for step_type, own in groupby(
+            self.plan.steps[steps.start : steps.stop], attrgetter("kind")
+        ):
+            with self.signatures[step_type].mode.entered():
+                self._run_segment(self.signatures[step_type], own)
 
     def ran(self, steps: range, columns: range, walk: Compiled) -> None:
         """Note steps that compiled code has run."""
@@ -127,7 +129,7 @@ class Execution:
         counts.compiled_steps += len(steps)
         for step in self.plan.steps[steps.start : steps.stop] if current.journal else ():
             examples = self.plan.examples[step.calls]
-            note(StepRun(self.signatures[step.kind], Batch(len(examples), ()), examples, True))
+            note(StepRun(self.signatures[step.step_type], Batch(len(examples), ()), examples, True))
         if self.liveness:
             walk.follow(self.liveness, self.plan)
         if self._early:
@@ -137,7 +139,7 @@ class Execution:
     def sample(self, place: int) -> Batch:
         """Two copies of a step's first call, outside autograd."""
         step = self.plan.steps[place]
-        signature = self.signatures[step.kind]
+        signature = self.signatures[step.step_type]
         with TRAINING.entered(), torch.no_grad():
             return self._arguments(signature, step).take(signature.arguments, [0, 0])
 
@@ -328,13 +330,20 @@ class Executor:
 
         `parcel` is what `parcel_for` gives, if that was made ahead.
         """
-        kinds, buffers = [_signature(kind, signatures) for kind in plan.kinds], self._buffers
-        if last and not (torch.is_grad_enabled() or any(x.mode.grad for x in kinds)):
+        step_types, buffers = (
+            [_signature(step_type, signatures) for step_type in plan.step_types],
+            self._buffers,
+        )
+        if last and not (torch.is_grad_enabled() or any(x.mode.grad for x in step_types)):
             plan = economise(plan)
-        elif last and any(kind.across_sizes for kind in plan.kinds):  # whose columns are large
+        elif last and any(
+            step_type.across_sizes for step_type in plan.step_types
+        ):  # whose columns are large
             plan = with_frees(plan)
         liveness, tally = self._liveness, self.tally
-        if not plan.is_uniform and (self.has_learning_constants or any(x.mode.grad for x in kinds)):
+        if not plan.is_uniform and (
+            self.has_learning_constants or any(x.mode.grad for x in step_types)
+        ):
             liveness.is_on = True
         if liveness.is_on:
             liveness.begin(plan)
@@ -344,14 +353,16 @@ class Executor:
         counts.steps += len(plan.steps)
         counts.plans += bool(plan.steps)
         tally.has_operations |= not all(
-            signatures[x.signature].kind.is_torch_call for x in plan.kinds
+            signatures[x.signature].kind.is_torch_call for x in plan.step_types
         )
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:
             if self._backend and plan.steps:
                 self._backend(execution)
-            elif self.device != HOST and any(kind.across_sizes for kind in plan.kinds):
+            elif self.device != HOST and any(
+                step_type.across_sizes for step_type in plan.step_types
+            ):
                 with sent_ahead(_requests(plan, signatures), self.device):
                     execution.run(range(len(plan.steps)))
             else:
@@ -464,13 +475,17 @@ class Executor:
 def _requests(plan: Plan, signatures: Sequence[Signature]) -> Iterable[Request]:
     for step in plan.steps:
         if step.sizes is not None:
-            signature = signatures[plan.kinds[step.kind].signature]
+            signature = signatures[plan.step_types[step.step_type].signature]
             yield from signature.kind.requests(signature, step.sizes)
 
 
-def _signature(kind: StepType, signatures: Sequence[Signature]) -> Signature:
-    signature = signatures[kind.signature]
-    return signature.across(kind.arguments, kind.results) if kind.across_sizes else signature
+def _signature(step_type: StepType, signatures: Sequence[Signature]) -> Signature:
+    signature = signatures[step_type.signature]
+    return (
+        signature.across(step_type.arguments, step_type.results)
+        if step_type.across_sizes
+        else signature
+    )
 
 
 def type_of_column(rows: Rows, device: torch.device | None) -> RowType:

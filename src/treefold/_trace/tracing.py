@@ -186,7 +186,7 @@ def _traced_run(
 
     def value(x: Structure) -> Any:
         if isinstance(x, Container):
-            return join(x.kind, list(map(value, x.items)))
+            return join(x.shell, list(map(value, x.items)))
         if isinstance(x, Slot):
             return next(remaining)
         if isinstance(x.value, Tensor):

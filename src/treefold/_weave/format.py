@@ -124,7 +124,7 @@ class Writer(ABC):
         if kind is PackedList:
             return self._packed(x)
         if kind is Container:
-            return ["tuple", *map(self.encode, (x.kind, *x.items))]
+            return ["tuple", *map(self.encode, (x.shell, *x.items))]
         if kind is Name:
             return ["name", *x.__reduce__()[1]]  # which refuses a name that is ambiguous
         if kind is TorchName and (path := torch.overrides.resolve_name(x.function)):
