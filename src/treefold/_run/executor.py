@@ -118,7 +118,7 @@ class Execution:
     def run(self, steps: range) -> None:
         self.done = steps.start
         for step_type, own in groupby(
-            self.plan.steps[steps.start : steps.stop], attrgetter("kind")
+            self.plan.steps[steps.start : steps.stop], attrgetter("step_type")
         ):
             with self.signatures[step_type].mode.entered():
                 self._run_segment(self.signatures[step_type], own)
