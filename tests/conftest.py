@@ -1,9 +1,11 @@
+import dataclasses
 import os
 import shutil
 
 import pytest
 import torch
 
+from treefold import _tuning
 from treefold._tuning import thresholds
 
 torch.set_num_threads(1)
@@ -33,6 +35,14 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _same_random_state():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def counts():
+    """Give the counts of the paths that batches take, from zero."""
+    for field in dataclasses.fields(_tuning.counts):
+        setattr(_tuning.counts, field.name, 0)
+    return _tuning.counts
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from programs import Loop, Machine, Pair, draw, expected_steps, flat
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._plan import planner
+from treefold._tuning import thresholds
 
 
 def unstacked(result):
@@ -77,7 +77,7 @@ def test_batching_changes_neither_values_nor_gradients(
 
     result = model(batch)
     assert_equals_loop(unstacked(result) if stack else result, machine, program, seed)
-    monkeypatch.setattr(planner, "pure_calls", lambda *_: None)  # which gives data its own steps
+    monkeypatch.setattr(thresholds, "parts_data", False)
     steps = Counter((step.op, step.rows) for step in td.explain(model, batch).steps)
     renamed = Counter({("embed" if op == "table" else op, n): k for (op, n), k in steps.items()})
     by_depth = expected_steps(program.examples, max_rows)
@@ -111,7 +111,7 @@ def test_nor_in_weaves_of_lists_and_torch_calls(seed, options, tmp_path):
 
 
 def test_dropping_unused_values_at_every_pause_changes_nothing(seed, monkeypatch):
-    monkeypatch.setattr("treefold._record.evaluator.Evaluator.worth_compacting", lambda _: True)
+    monkeypatch.setattr(thresholds, "garbage_bytes", -(2**40))
     program, machine = draw(seed, more_rules=FREE_RULES), Machine(td, seed)
     with torch.no_grad():
         actual = td.autobatch(machine, stack=False)(program.examples)

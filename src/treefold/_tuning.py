@@ -33,6 +33,8 @@ class Thresholds:
     """The numbers in a plan's buffers from which their rows are used again."""
     deferred_weight: int = 2**12
     """The numbers in a weight on the host from which its gradient is made once for all steps."""
+    parts_data: bool = True
+    """Whether calls on data alone get steps of their own, which backward never enters."""
     freed_bytes: int = 2**22
     """The bytes that a run without gradients must make before it frees values on the way."""
     garbage_bytes: int = 2**22
@@ -62,7 +64,9 @@ class Counts:
     traces: int = 0
     """Tries at tracing a function."""
     plans: int = 0
+    """Plans of calls that were made."""
     steps: int = 0
+    """Steps that were run."""
     compiled_steps: int = 0
     """Those among `steps` that ran in compiled code."""
     kernel_calls: int = 0
@@ -78,6 +82,8 @@ class Counts:
     deferred_gradients: int = 0
     """Uses of a weight whose gradient is made once for all steps."""
     onednn_products: int = 0
+    most_buffer_rows: int = 0
+    """The rows of the largest buffer that a plan has needed."""
 
 
 thresholds, counts = Thresholds(), Counts()

@@ -107,3 +107,33 @@ def test_helper_threads_leave_a_seeded_run_as_it_is(monkeypatch):
     found = td.autobatch(td.batched(helped))(torch.ones(4, 8))
     torch.manual_seed(0)
     assert torch.equal(found, torch.dropout(torch.ones(4, 8), 0.5, True))
+
+
+class OwnLazy(nn.Module):
+    """Makes its weight in `forward`, from numbers that are drawn into another tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.UninitializedParameter()
+
+    def forward(self, x):
+        if nn.parameter.is_lazy(self.weight):
+            self.weight.materialize((3, 3))
+            nn.init.orthogonal_(self.weight)
+        return x @ self.weight
+
+
+class OrthogonalLinear(nn.LazyLinear):
+    def reset_parameters(self):
+        if not self.has_uninitialized_params() and self.in_features:
+            nn.init.orthogonal_(self.weight)
+
+
+@pytest.mark.parametrize("mark", [td.batched, td.traced])
+@pytest.mark.parametrize("make", [OwnLazy, lambda: OrthogonalLinear(3, bias=False)])
+def test_lazy_layers_get_the_weights_of_the_loop(mark, make):
+    batch, found = torch.randn(4, 3), []
+    for wrap in (lambda f: lambda xs: torch.stack(list(map(f, xs))), td.autobatch):
+        torch.manual_seed(1)
+        found.append(wrap(nn.Sequential(mark(make()), mark(make())))(batch))
+    torch.testing.assert_close(*found)

@@ -9,7 +9,6 @@ from models import assert_same, loop
 from torch import nn
 
 import treefold as td
-from treefold._eager.torch_calls import TorchCalls
 
 Pair = namedtuple("Pair", "first second")
 USUAL = 40  # calls, enough for a shortcut
@@ -126,10 +125,8 @@ def test_a_shortcut_for_zero_does_not_take_minus_zero():
     assert td.autobatch(signs)(zeros)[:, 0].tolist() == [False] * 20 + [True]
 
 
-def test_each_frequent_way_to_make_a_call_gets_a_shortcut(monkeypatch):
-    embed, general = nn.Embedding(4, 4), []
-    record = TorchCalls.record
-    monkeypatch.setattr(TorchCalls, "record", lambda *x: general.append(x[1]) or record(*x))
+def test_each_frequent_way_to_make_a_call_gets_a_shortcut(counts):
+    embed = nn.Embedding(4, 4)
 
     def decode(word):
         embed(word), embed(word)  # these indices are real, and most later ones pending
@@ -140,7 +137,7 @@ def test_each_frequent_way_to_make_a_call_gets_a_shortcut(monkeypatch):
     words = [torch.tensor(i % 4) for i in range(100)]
     found = td.autobatch(decode)(words)
     assert found.tolist() == [decode(word) for word in words]
-    assert len(general) < 50
+    assert 0 < counts.general_calls < 50
 
 
 @td.batched

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 import treefold as td
 from treefold._plan.agenda import heights, lower_bound
 from treefold._plan.order import depths_of, order_calls
-from treefold._run.buffers import Buffers
 from treefold._tuning import thresholds
 
 
@@ -48,14 +47,8 @@ def test_chains_that_are_out_of_phase_still_share_steps():
 
 
 @pytest.mark.parametrize("woven", [False, True])
-def test_inference_needs_rows_only_for_a_level_or_two(woven, monkeypatch):
-    sizes, original = [], Buffers.begin
+def test_inference_needs_rows_only_for_a_level_or_two(woven, monkeypatch, counts):
     monkeypatch.setattr(thresholds, "recycled_numbers", 0)
-    monkeypatch.setattr(
-        Buffers,
-        "begin",
-        lambda x, plan, *rest: (sizes.extend(plan.buffer_sizes.values()), original(x, plan, *rest)),
-    )
     mix = td.batched(lambda a, b: (a + 2 * b).sin())
 
     def chain(length):
@@ -67,5 +60,5 @@ def test_inference_needs_rows_only_for_a_level_or_two(woven, monkeypatch):
     model, lengths = td.autobatch(chain), range(10, 60)
     with torch.no_grad():
         actual = model(list(map(model.weave, lengths)) if woven else lengths)
-    assert 0 < max(sizes) <= 4 * len(lengths)
+    assert 0 < counts.most_buffer_rows <= 4 * len(lengths)
     assert_close(actual, model(lengths))

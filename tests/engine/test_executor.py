@@ -90,7 +90,7 @@ def test_execution_resumes_on_earlier_values(seed):
             signature = rng.choice(functions)
             operands = rng.choices(range(len(values))[-6:], k=len(signature.arguments))
             rig.call(signature, *operands)
-            values.append(signature.function(*(values[i] for i in operands)))
+            values.append(signature.kind.function(*(values[i] for i in operands)))
         outputs = rng.choices(range(len(values)), k=rng.randint(1, 3))
         actual.append(rig.run(outputs))
         expected += [values[i] for i in outputs]

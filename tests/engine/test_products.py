@@ -15,14 +15,11 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
-    calls, real = [], products.onednn_linear
-    monkeypatch.setattr(products, "onednn_linear", lambda *x: calls.append(1) or real(*x))
+def _always_onednn(monkeypatch):
     monkeypatch.setattr(thresholds, "prefers_onednn", True)
     monkeypatch.setattr(thresholds, "onednn_side", 1)
     monkeypatch.setattr(thresholds, "onednn_multiplications", 1)
     monkeypatch.setattr(thresholds, "onednn_rows", 1)
-    return calls
 
 
 LAYOUTS = {
@@ -47,17 +44,17 @@ def test_any_layout_gives_the_same_products(first, second, rows, width, out):
     assert_close(products.weight_gradient(x, gradient), gradient.T @ x)
 
 
-def test_a_model_gets_the_gradients_of_the_loop(calls, small_weights_deferred):
+def test_a_model_gets_the_gradients_of_the_loop(counts, small_weights_deferred):
     assert_like_loop(Encoder(nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 4))))
-    assert calls
+    assert counts.onednn_products
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_so_does_one_without_gradients(calls, mode):
+def test_so_does_one_without_gradients(counts, mode):
     encoder = Encoder(nn.Sequential(nn.Linear(8, 12), nn.ReLU(inplace=True), nn.Linear(12, 4)))
     with mode():
         assert_close(td.autobatch(encoder)(TREES), loop(encoder))
-    assert calls
+    assert counts.onednn_products
 
 
 def test_second_derivatives_are_right():
@@ -72,7 +69,7 @@ def test_second_derivatives_are_right():
 
 
 @pytest.mark.filterwarnings("ignore:.*TF32")
-def test_torchs_switch_turns_it_off(calls):
+def test_torchs_switch_turns_it_off(counts):
     with torch.backends.mkldnn.flags(enabled=False):
         assert_like_loop(Encoder())
-    assert not calls
+    assert not counts.onednn_products

@@ -1,15 +1,6 @@
 import pytest
 
-from treefold import _tuning
 from treefold._compile.fuser import Fuser
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    """The counts of compiled steps and kernel calls, from zero."""
-    monkeypatch.setattr(_tuning.counts, "compiled_steps", 0)
-    monkeypatch.setattr(_tuning.counts, "kernel_calls", 0)
-    return _tuning.counts
 
 
 @pytest.fixture

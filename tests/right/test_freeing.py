@@ -10,8 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._record import evaluator
-from treefold._run.buffers import Buffers
 from treefold._tuning import thresholds
 
 
@@ -41,13 +39,7 @@ def chain(mix, length, start):
 
 
 @pytest.mark.parametrize("fuse", [False, True])
-def test_rows_are_used_again_between_reads(eager, fuse, monkeypatch):
-    sizes, begin = [], Buffers.begin
-    monkeypatch.setattr(
-        Buffers,
-        "begin",
-        lambda x, plan, *rest: (sizes.extend(plan.buffer_sizes.values()), begin(x, plan, *rest)),
-    )
+def test_rows_are_used_again_between_reads(eager, fuse, counts):
     mix = td.batched(lambda a, b: (a + b / 2).sin())
 
     def function(length):
@@ -59,7 +51,7 @@ def test_rows_are_used_again_between_reads(eager, fuse, monkeypatch):
 
     lengths = range(40, 50)
     assert_like_loop(function, lengths, fuse=fuse)
-    assert 0 < max(sizes) < sum(lengths) / 2
+    assert 0 < counts.most_buffer_rows < sum(lengths) / 2
 
 
 def test_a_stream_goes_on_after_a_step_fails(eager):
@@ -105,13 +97,9 @@ def test_a_buffer_is_written_between_reads(eager):
     assert_like_loop(function, [torch.randn(n, 4) for n in (2, 3, 5, 3)])
 
 
-def test_a_tape_with_writes_starts_afresh(monkeypatch):
-    starts, compact = [], evaluator.Evaluator.compact
+def test_a_tape_with_writes_starts_afresh(monkeypatch, counts):
     monkeypatch.setattr(thresholds, "garbage_bytes", 2**16)
     monkeypatch.setattr(thresholds, "freed_bytes", 2**16)
-    monkeypatch.setattr(
-        evaluator.Evaluator, "compact", lambda x, kept: starts.append(1) or compact(x, kept)
-    )
 
     def function(start):
         x = torch.full([3], start)
@@ -124,7 +112,7 @@ def test_a_tape_with_writes_starts_afresh(monkeypatch):
         assert_close(
             td.autobatch(function)([1.0, 2.0]), torch.stack([function(1.0), function(2.0)])
         )
-    assert len(starts) > 1
+    assert counts.compactions > 1
 
 
 GENERATION = """

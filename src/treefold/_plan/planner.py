@@ -38,6 +38,7 @@ from treefold._plan.plan import (
 from treefold._plan.purity import pure_calls
 from treefold._plan.sizes import Groups, Steps
 from treefold._ragged.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
+from treefold._tuning import counts, thresholds
 
 
 def make_plan(
@@ -54,6 +55,7 @@ def make_plan(
     never enters. In a shared step, their zero gradient times an infinite derivative would put NaN
     into the weights' gradients.
     """
+    counts.plans += bool(len(calls.table))
     layout.reserve(calls.values)
     wanted = np.concatenate([ints([]), *(output.values for output in outputs)])
     ordered, is_uniform = _ordered(layout, signatures, calls, outputs, wanted, max_rows, all_needed)
@@ -152,24 +154,25 @@ def _ordered(
     all_needed: bool,
 ) -> tuple[Steps, bool]:
     """Sort calls into steps. Also tell whether each step's calls are live or dead together."""
-    numbers, examples, first_results, first_operands, counts, _ = calls.table.T.copy()
+    numbers, examples, first_results, first_operands, arities, _ = calls.table.T.copy()
     operands = calls.operands
-    if len(operands) != counts.sum():  # some calls of a tape
-        operands = operands[ranges(first_operands, counts)]
+    if len(operands) != arities.sum():  # some calls of a tape
+        operands = operands[ranges(first_operands, arities)]
 
     # A value that is placed already has the writer -1.
     values = np.concatenate([operands, wanted])
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
-    writers, readers = _edges(found[: len(operands)], owners(counts))
+    writers, readers = _edges(found[: len(operands)], owners(arities))
     groups = Groups(signatures, numbers, examples)
     step_types = groups.of_calls
     if not all_needed:
         targets = np.zeros(len(step_types) + 1, dtype=np.bool_)
         targets[found[len(operands) :]] = True
         step_types = step_types + groups.count * ~reaching(targets[:-1], writers, readers)
-    if layout.types and any(signatures[number].kind.is_weightless for number in groups.firsts):
+    has_data = layout.types and thresholds.parts_data
+    if has_data and any(signatures[number].kind.is_weightless for number in groups.firsts):
         is_data = layout.is_data[layout.column_of[operands]] > 0
-        pure = pure_calls(signatures, numbers, counts, found[: len(operands)], is_data)
+        pure = pure_calls(signatures, numbers, arities, found[: len(operands)], is_data)
         if pure is not None:
             step_types = np.where(
                 pure & (step_types < groups.count), step_types + 2 * groups.count, step_types
@@ -240,17 +243,17 @@ class _Steps:
     def columns(self, slots: list[tuple[Slot, ...]], first: int) -> _Columns:
         """Regroup operands or results by each step type's slots. `first` is a table column."""
         firsts = self._calls.table[:, first].copy()
-        counts = ints([len(step_type) for step_type in slots])
-        call, position, sizes, edges = self._cells(counts)
+        arities = ints([len(step_type) for step_type in slots])
+        call, position, sizes, edges = self._cells(arities)
         flat = [slot for step_type in slots for slot in step_type]
-        of_columns = ranges(bounds(counts)[self.step_types], counts[self.step_types])
+        of_columns = ranges(bounds(arities)[self.step_types], arities[self.step_types])
         if any(slot.list_index >= 0 for slot in flat):
             index = ints([slot.list_index for slot in flat])[of_columns].repeat(sizes)
             members, listed = np.ones_like(call), index >= 0
             members[listed] = self._lengths(call[listed], index[listed])
             # A cell's items come after those of the call's earlier slots.
             of_calls = np.empty_like(self._order)
-            of_calls[self._order] = counts[self.step_types].repeat(self._rows)
+            of_calls[self._order] = arities[self.step_types].repeat(self._rows)
             cell, in_call_order = bounds(of_calls)[call], np.empty_like(members)
             in_call_order[cell + position] = members
             before = bounds(in_call_order)
@@ -269,12 +272,12 @@ class _Steps:
         offsets = totals[ranges(firsts, rows + 1)] - totals[firsts].repeat(rows + 1)
         return offsets, start + bounds(rows + 1), edges
 
-    def _cells(self, counts: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+    def _cells(self, arities: Ints) -> tuple[Ints, Ints, Ints, Ints]:
         """Return each cell's call and slot, the columns' sizes, and each step's column bounds."""
-        counts = counts[self.step_types]
-        rows = self._rows.repeat(counts)
-        call = self._order[ranges(self.edges[:-1].repeat(counts), rows)]
-        return call, ranges(0, counts).repeat(rows), rows, bounds(counts)
+        arities = arities[self.step_types]
+        rows = self._rows.repeat(arities)
+        call = self._order[ranges(self.edges[:-1].repeat(arities), rows)]
+        return call, ranges(0, arities).repeat(rows), rows, bounds(arities)
 
     def _lengths(self, call: Ints, index: Ints) -> Ints:
         places: Ints = self._calls.table[call, FIRST_LENGTH] + index

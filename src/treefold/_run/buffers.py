@@ -28,6 +28,7 @@ from treefold._ragged.sizes import on_device
 from treefold._run.passes import PerPass
 from treefold._torch.internals import Function, is_batched_by_vmap, shares_memory
 from treefold._torch.mode import TRAINING, current_mode
+from treefold._tuning import counts
 
 _MAX_TAKEN = 2
 _NO_INDICES, _NO_ROWS = torch.empty(0, dtype=torch.int64), ints([])
@@ -64,6 +65,7 @@ class Buffers:
         self._indices = _Indices(indices, plan.indices)
         with TRAINING.entered():  # the first reader may be under no_grad, and the next not
             for type, size in plan.buffer_sizes.items():
+                counts.most_buffer_rows = max(counts.most_buffer_rows, size)
                 old = self._buffers.get(type)
                 if old is None:
                     self._buffers[type] = type.empty(size, self._device)

@@ -351,7 +351,6 @@ class Executor:
         tally.steps += len(plan.steps)
         tally.plans += bool(plan.steps)
         counts.steps += len(plan.steps)
-        counts.plans += bool(plan.steps)
         tally.has_operations |= not all(
             signatures[x.signature].kind.is_torch_call for x in plan.step_types
         )
