@@ -17,8 +17,7 @@ from treefold._compile.errors import BadSample, Unfusable
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Ints, ranges
-from treefold._run.backend import Rule
-from treefold._run.executor import Execution
+from treefold._run.executor import Execution, Rule
 from treefold._state.dry_run import dry_run
 from treefold._torch.host import HOST
 from treefold._torch.internals import is_profiling, versions

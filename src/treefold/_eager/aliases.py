@@ -17,8 +17,8 @@ from treefold._eager.strides import Strides
 from treefold._ir.outcome import STATIC, NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import call_with
+from treefold._ops.builtin import UNBIND
 from treefold._ops.kind import Recorded
-from treefold._ops.regrouping import UNBIND
 from treefold._ragged.arrays import ints
 from treefold._record.builder import TapeBuilder
 from treefold._record.memory import Reachable

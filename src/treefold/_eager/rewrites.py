@@ -15,8 +15,8 @@ from treefold._eager.deferred import deferred, make_deferred_calls
 from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
+from treefold._ops.builtin import STACK, UNBIND
 from treefold._ops.context import context
-from treefold._ops.regrouping import STACK, UNBIND
 from treefold._record.pending import Pending
 from treefold._record.placement import MOVES, destination
 from treefold._torch.branching import calling_frame, only_branches

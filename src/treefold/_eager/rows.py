@@ -25,7 +25,7 @@ from treefold._eager.deferred import Deferred, defer_in_place, split_rows
 from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.writes import Writes
 from treefold._ir.rows import RowType
-from treefold._ops.regrouping import STACK, UNBIND
+from treefold._ops.builtin import STACK, UNBIND
 from treefold._record.pending import Pending
 from treefold._torch.internals import without_function_modes
 

@@ -17,8 +17,8 @@ from treefold._eager.replay import Rehearsal
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType, first_positions
 from treefold._ir.tape import Call
+from treefold._ops.builtin import STACK, UNBIND
 from treefold._ops.kind import Recorded
-from treefold._ops.regrouping import STACK, UNBIND
 from treefold._ops.samples import filler
 from treefold._record.builder import TapeBuilder
 from treefold._torch.internals import without_function_modes

@@ -1,7 +1,7 @@
 """Take tuples, lists, namedtuples, dataclasses and dicts apart, and put them together again.
 
->>> kind, items = split({"h": 1, "c": 2})
->>> join(kind, [10 * x for x in items])
+>>> shell, items = split({"h": 1, "c": 2})
+>>> join(shell, [10 * x for x in items])
 {'h': 10, 'c': 20}
 """
 
@@ -16,70 +16,73 @@ from treefold._ragged.ragged import Ragged
 
 
 class Keyed(NamedTuple):
-    """The kind of a dict or dataclass. That of a tuple or list is just its class."""
+    """The shell of a dict or dataclass: its class and its keys."""
 
     container: type
     keys: tuple[Hashable, ...]
 
 
 Shell = type | Keyed
+"""A container without its items. For a tuple or list, that is just its class."""
+Parts = tuple[Shell, Sequence[Any]]
 
 
-def split(value: Any) -> tuple[Shell, Sequence[Any]] | None:
-    """The kind and items of a container whose length is fixed. None for all else, lists too."""
-    kind = type(value)
+def split(value: object) -> Parts | None:
+    """Return the shell and items of a container of fixed length, or None for all else."""
+    cls = type(value)
     if isinstance(value, tuple):
-        return None if kind is torch.Size else (kind, value)
+        return None if cls is torch.Size else (cls, value)
     if isinstance(value, dict):
-        return Keyed(kind, tuple(value)), list(value.values())
-    if hasattr(kind, "__dataclass_fields__") and not isinstance(value, Ragged | torch.nn.Module):
-        names = tuple(field.name for field in dataclasses.fields(value))
-        return Keyed(kind, names), [getattr(value, name) for name in names]
+        return Keyed(cls, tuple(value)), list(value.values())
+    if hasattr(cls, "__dataclass_fields__") and not isinstance(value, Ragged | torch.nn.Module):
+        names = tuple(field.name for field in dataclasses.fields(value))  # type: ignore[arg-type]
+        return Keyed(cls, names), [getattr(value, name) for name in names]
     return None
 
 
-def split_any(value: Any) -> tuple[Shell, Sequence[Any]] | None:
-    """`split`, for lists and slices too."""
+def split_any(value: object) -> Parts | None:
+    """Take a container apart as `split` does, and a list or a slice too."""
     if type(value) is slice:
         return slice, (value.start, value.stop, value.step)
     return (list, value) if isinstance(value, list) else split(value)
 
 
-def columns(items: Sequence[Any]) -> tuple[Shell, list[Sequence[Any]]] | None:
-    """The kind of some like containers, and what they have in each place. None for others."""
+def columns(items: Sequence[Any]) -> Parts | None:
+    """Return the shell of like containers and their items by place, or None for other values."""
     if not items or not (first := split(items[0])):
         return None
     if set(map(type, items)) == {tuple} and len(set(map(len, items))) == 1:
         return tuple, list(zip(*items, strict=True))
-    kind, size = first[0], len(first[1])
+    shell, size = first[0], len(first[1])
     rows = []
     for item in items:
-        if isinstance(item, dict) and isinstance(kind, Keyed) and item.keys() == set(kind.keys):
-            rows.append([item[key] for key in kind.keys])
-        elif (parts := split(item)) and parts[0] == kind and len(parts[1]) == size:
+        if isinstance(item, dict) and isinstance(shell, Keyed) and item.keys() == set(shell.keys):
+            rows.append([item[key] for key in shell.keys])
+        elif (parts := split(item)) and parts[0] == shell and len(parts[1]) == size:
             rows.append(list(parts[1]))
         else:
             raise TypeError(f"the members of a list differ in form: {items[0]!r:.60}, {item!r:.60}")
-    return kind, list(zip(*rows, strict=True))
+    return shell, list(zip(*rows, strict=True))
 
 
-def join(kind: Shell, items: Iterable[Any]) -> Any:
-    if not isinstance(kind, Keyed):
-        return slice(*items) if kind is slice else getattr(kind, "_make", kind)(items)
+def join(shell: Shell, items: Iterable[object]) -> Any:
+    """Put items into a new container with this shell, which undoes `split`."""
+    if not isinstance(shell, Keyed):
+        return slice(*items) if shell is slice else getattr(shell, "_make", shell)(items)
     # Constructors are bypassed: they may check or convert fields that now hold a whole batch.
-    result = kind.container.__new__(kind.container)  # type: ignore[call-overload]
+    result = shell.container.__new__(shell.container)  # type: ignore[call-overload]
     assign: Any = type(result).__setitem__ if isinstance(result, dict) else object.__setattr__
-    for key, item in zip(kind.keys, items, strict=True):
+    for key, item in zip(shell.keys, items, strict=True):
         assign(result, key, item)
     return result
 
 
-def map_leaves(function: Callable[[Any], Any], root: Any) -> Any:
-    """Rebuild containers, lists too, around mapped leaves. Any depth will do."""
-    done: list[Any] = []
-    rebuilt: dict[int, Any] = {}
+def map_leaves(function: Callable[[Any], object], root: object) -> Any:
+    """Rebuild containers, lists too, around mapped leaves, without recursion."""
+    done: list[object] = []
+    rebuilt: dict[int, object] = {}
     unfinished: set[int] = set()
-    stack: list[tuple[Any, tuple[Shell, Sequence[Any]] | None]] = [(root, None)]
+    stack: list[tuple[Any, Parts | None]] = [(root, None)]
     while stack:
         value, parts = stack.pop()
         if parts:
@@ -102,19 +105,19 @@ def map_leaves(function: Callable[[Any], Any], root: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _may_split(kind: type) -> bool:
-    return issubclass(kind, tuple | list | dict | slice) or hasattr(kind, "__dataclass_fields__")
+def _may_split(cls: type) -> bool:
+    return issubclass(cls, tuple | list | dict | slice) or hasattr(cls, "__dataclass_fields__")
 
 
 def leaves(root: Any) -> list[Any]:
-    """In order. A container that is met again is skipped."""
+    """List what nested containers hold, in order. A container that is met again is skipped."""
     found, stack, seen = [], [root], set()
     while stack:
         value = stack.pop()
-        kind = value.__class__
-        if kind is tuple or kind is list:
+        cls = value.__class__
+        if cls is tuple or cls is list:
             items = value
-        elif _may_split(kind) and (parts := split_any(value)):
+        elif _may_split(cls) and (parts := split_any(value)):
             items = parts[1]
         else:
             found.append(value)

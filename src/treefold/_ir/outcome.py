@@ -17,11 +17,13 @@ Views = tuple[tuple[int | None, tuple[int, ...]], ...]
 
 
 class Outcome(NamedTuple):
+    """The types of a call's results, what it writes to, and how it can be batched."""
+
     results: Structure
     overwrites: tuple[int, ...] = ()
     """The argument slots that are written to. Their new values follow the results."""
     views: Views = ()
-    """Results that share memory, by what with: a slot, `STATIC`, or None for only one another."""
+    """Pairs of a base and the results that view it. A base is a slot, `STATIC`, or None if new."""
     same: bool = False
     """Whether the result is the first argument itself."""
     method: str = VMAP
@@ -48,6 +50,7 @@ class NeedsLoop(BaseException):
     """
 
     def as_error(self) -> RuntimeError:
+        """Return the error that the user sees when the batch cannot be undone."""
         error = RuntimeError(
             f"the examples must run in a loop, and what they had done by then could not be undone: "
             f"{self}"
@@ -59,7 +62,7 @@ class NeedsLoop(BaseException):
 def find_views(
     results: Sequence[Tensor], stacked: Sequence[Tensor], static: Sequence[Tensor]
 ) -> Views:
-    """Which of a call's results share memory with its arguments, or with one another."""
+    """Find the results that share memory with the call's arguments, or with one another."""
     found: dict[int | None, list[int]] = {}
     bases = [*enumerate(stacked), *((STATIC, x) for x in static)]
     strided = {place: x for place, x in enumerate(results) if x.layout == torch.strided}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Cause(Enum):
-    """A kind of reason. Its value is the remedy."""
+    """The category of a reason. Its value is the remedy."""
 
     READ = "Use torch.where, or mark only the code between reads."
     FIXED_SIZE = (

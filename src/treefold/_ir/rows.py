@@ -36,12 +36,12 @@ class RowType:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device | None
-    """None for the model's own, its home, so that weaves and plans can follow the model."""
+    """None means the model's own device, so that weaves and plans can follow the model."""
     varies: bool
     numel: int
-    """0 if it varies."""
+    """The number of elements, or 0 if a size varies."""
     pattern: "RowType"
-    """The same with every size varying."""
+    """This type with every size varying."""
     erased: "Slot"
     """The slot of that pattern, which stands for the value in a kind of call."""
     proxy: "RowType"
@@ -69,11 +69,12 @@ class RowType:
 
     @staticmethod
     def of(tensor: Tensor) -> "RowType":
-        """As if it were at home."""
+        """Return a tensor's type, as if the tensor were on the model's own device."""
         return RowType(tensor.shape, tensor.dtype)
 
     @staticmethod
     def of_rows(tensor: Tensor) -> "RowType":
+        """Return the type of each of a tensor's rows, likewise without a device."""
         return RowType(tensor.shape[1:], tensor.dtype)
 
     def sized(self, shape: Sequence[int]) -> "RowType":
@@ -105,6 +106,6 @@ class Slot(NamedTuple):
 
 
 def first_positions(slots: Sequence[Slot], lengths: Sequence[int]) -> list[int]:
-    """Where each slot's values start among those of one call, and where the last stop."""
+    """Return where each slot's values start among a call's, and where the last ones stop."""
     sizes = (1 if slot.list_index < 0 else lengths[slot.list_index] for slot in slots)
     return list(accumulate(sizes, initial=0))

@@ -17,7 +17,7 @@ from treefold._ir.outcome import AT_ONCE, Outcome
 from treefold._ir.reason import Reason
 from treefold._ir.rows import Slot
 from treefold._ir.structure import NO_KEYWORDS, Container, Details, Structure, slots, with_details
-from treefold._ragged.arrays import bounds, ints, ranges
+from treefold._ragged.arrays import Ints, bounds, ints, ranges
 from treefold._ragged.forecast import Request
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import on_device
@@ -29,15 +29,15 @@ class Batch(NamedTuple):
 
     rows: int
     tensors: Sequence[Any]
-    """One whose type varies may be a `Jagged`."""
+    """A slot whose sizes vary may have a `Jagged` in place of a tensor."""
     offsets: Sequence[Tensor] = ()
-    sizes: Any = None
+    sizes: Ints | None = None
     """If the calls have different signatures of one family, the `sizes` of each, as a matrix."""
-    kernels: Callable[[Any], Any] | None = None
+    kernels: Callable[..., Any] | None = None
     """For such calls, gives the compiled kernel that replaces a rule, or else that rule."""
 
     def take(self, slots: Sequence[Slot], rows: Sequence[int]) -> "Batch":
-        """A copy that holds only these calls."""
+        """Return a copy of the batch that holds only these calls."""
         chosen = ints(rows)
         members, offsets = [], []
         for tensor in self.offsets:
@@ -51,7 +51,7 @@ class Batch(NamedTuple):
             for (_, n), x in zip(slots, self.tensors, strict=True)
         ]
         return Batch(
-            len(chosen), tensors, offsets, self.sizes if self.sizes is None else self.sizes[chosen]
+            len(rows), tensors, offsets, None if self.sizes is None else self.sizes[chosen]
         )
 
 
@@ -59,7 +59,7 @@ class Traceable(NamedTuple):
     """A signature's computation without its checks, for a compiler."""
 
     key: Hashable
-    """The same in every batch."""
+    """Identifies the computation, and is equal in every batch."""
     run: Callable[[Batch], Sequence[Tensor]]
     weights: Sequence[Tensor] | None = None
     """For a trace, its constants and shared arguments, with any repeats. None for opaque code."""
@@ -73,7 +73,7 @@ class Kind(ABC):
     """The structure of `(kwargs, *args)`. Sizes stay in it unless the function is traced."""
     is_torch_call = False
     weight_size = 0
-    """The numbers in the weights among its arguments, which a loop would read at every call."""
+    """How many elements its shared weights have, which a loop would read at every call."""
     is_weightless = False
     """Whether its results are known to need a gradient only if its arguments do."""
     has_widths = True
@@ -85,10 +85,10 @@ class Kind(ABC):
         """The function's name in errors and reports."""
 
     @abstractmethod
-    def run(self, signature: "Signature[Self]", batch: Batch) -> Sequence[Any]:
+    def run(self, signature: "Signature[Self]", batch: Batch) -> Sequence[Tensor | Jagged]:
         """Run a step, and return a column for each result slot. The batch must stay unchanged."""
 
-    def requests(self, signature: "Signature[Self]", sizes: Any) -> Iterable[Request]:
+    def requests(self, signature: "Signature[Self]", sizes: Ints) -> Iterable[Request]:
         """List the index tensors that a step with these sizes will probably want on a device."""
         return ()
 

@@ -43,19 +43,19 @@ class Static(Generic[T]):
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return sys.modules["treefold"].shared, (self.value,)  # by its public name
 
     def __repr__(self) -> str:
         return f"shared({self.value!r})"
 
 
-def _identity(value: Any) -> object:
-    kind = type(value)
+def _identity(value: object) -> object:
+    cls = type(value)
     if isinstance(value, float):
-        return kind, repr(value)  # 0.0 equals -0.0, and NaN does not equal itself
+        return cls, repr(value)  # 0.0 equals -0.0, and NaN does not equal itself
     if isinstance(value, tuple):
-        return kind, *map(_identity, value)
+        return cls, *map(_identity, value)
     if isinstance(value, Tensor):
         with without_function_modes():
             return id(value), version(value)
@@ -63,11 +63,11 @@ def _identity(value: Any) -> object:
         hash(value)
     except TypeError:
         return id(value)
-    return kind, value
+    return cls, value
 
 
 class Container(NamedTuple):
-    """A tuple, list, dict or dataclass. Of kind `Ragged`, a list of lists: lengths, members."""
+    """A tuple, list, dict or dataclass. The shell `Ragged` holds lists' lengths and members."""
 
     shell: Shell
     items: tuple["Structure", ...]
@@ -76,18 +76,19 @@ class Container(NamedTuple):
         return f"({', '.join(map(show, self.items))})"
 
 
-Structure = Slot | Static[Any] | Container
+Leaf = Slot | Static[Any]
+Structure = Leaf | Container
 
 
-def structure_of(root: Any, leaf: Callable[[Any], Structure]) -> Structure:
-    """That of a value in which a list is a container like any other, as it is for torch."""
+def structure_of(root: object, leaf: Callable[[Any], Structure]) -> Structure:
+    """Return a value's structure. A list counts as a container, as it does for torch."""
     if parts := split_any(root):
         return Container(parts[0], tuple(structure_of(x, leaf) for x in parts[1]))
     return leaf(root)
 
 
 def build(structure: Structure, tensors: Iterator[Any], offsets: Sequence[Tensor] = ()) -> Any:
-    """The value, with the next of `tensors` in each slot. With `offsets`, lists are `Ragged`s."""
+    """Make the value, with the next tensor in each slot. Given `offsets`, lists are `Ragged`s."""
     if isinstance(structure, Slot):
         listed = offsets and structure.list_index >= 0
         return Ragged(next(tensors), offsets[structure.list_index]) if listed else next(tensors)
@@ -102,39 +103,39 @@ def build(structure: Structure, tensors: Iterator[Any], offsets: Sequence[Tensor
 
 
 def call_with(
-    function: Callable[..., Any],
-    arguments: Any,
+    function: Callable[..., T],
+    arguments: Structure,
     tensors: Iterable[Tensor],
     offsets: Sequence[Tensor] = (),
-) -> Any:
-    """Call a function. The structure of its arguments is that of `(kwargs, *args)`."""
-    remaining, (keywords, *others) = iter(tensors), arguments.items
-    kwargs = build(keywords, remaining, offsets) if keywords.items else {}
+) -> T:
+    """Call a function with arguments that `build` makes from the structure of `(kwargs, *args)`."""
+    remaining, (keywords, *others) = iter(tensors), arguments.items  # type: ignore[union-attr]
+    kwargs = build(keywords, remaining, offsets) if keywords.items else {}  # type: ignore[union-attr]
     return function(*[build(x, remaining, offsets) for x in others], **kwargs)
 
 
-def map_structure(function: Callable[[Any], Structure], structure: Structure) -> Structure:
-    """Replace each `Slot` and `Static`."""
+def map_structure(function: Callable[[Leaf], Structure], structure: Structure) -> Structure:
+    """Replace each `Slot` and `Static` by what the function returns for it."""
     if isinstance(structure, Container):
         items = tuple([map_structure(function, x) for x in structure.items])
         return Container(structure.shell, items)
     return function(structure)
 
 
-def map_statics(function: Callable[[Any], Any], structure: Structure) -> Structure:
+def map_statics(function: Callable[[Any], object], structure: Structure) -> Structure:
     """Replace the value of each `Static`."""
-    return map_structure(lambda x: x if type(x) is Slot else Static(function(x.value)), structure)
+    return map_structure(lambda x: Static(function(x.value)) if type(x) is Static else x, structure)
 
 
 def with_types(structure: Structure, types: Iterator[RowType]) -> Structure:
-    """The structure with the next of these types in each slot."""
+    """Return the structure with the next of these types in each slot."""
     return map_structure(
         lambda x: Slot(next(types), x.list_index) if type(x) is Slot else x, structure
     )
 
 
 def on_devices(structure: Structure, devices: Iterable[torch.device | None]) -> Structure:
-    """The structure with each slot's type on the next of these."""
+    """Return the structure with each slot's type on the next of these devices."""
     return with_types(structure, map(RowType.on, [x.type for x in slots(structure)], devices))
 
 
@@ -143,7 +144,8 @@ def items_of(structure: Structure) -> tuple[Structure, ...]:
     return structure.items if isinstance(structure, Container) else ()
 
 
-def parts_of(structure: Structure) -> list[Slot | Static[Any]]:
+def parts_of(structure: Structure) -> list[Leaf]:
+    """List the leaves of a structure, in order."""
     if isinstance(structure, Container):
         return [x for item in structure.items for x in parts_of(item)]
     return [structure]
@@ -182,7 +184,7 @@ def erase(structure: Structure, floats: bool) -> tuple[Structure, Details]:
     types: list[RowType] = []
     numbers: list[float] = []
 
-    def leaf(x: Slot | Static[object]) -> Structure:
+    def leaf(x: Leaf) -> Structure:
         if isinstance(x, Slot):
             types.append(x.type)
             return x.type.erased
@@ -195,11 +197,11 @@ def erase(structure: Structure, floats: bool) -> tuple[Structure, Details]:
 
 
 def with_details(pattern: Structure, details: Iterable[object]) -> Structure:
-    """Undo `erase`. Any detail that is no `RowType` takes the place of a number."""
+    """Undo `erase`. Each detail that is no `RowType` takes the place of a number."""
     types = (x for x in details if type(x) is RowType)
     numbers = (x for x in details if type(x) is not RowType)
 
-    def leaf(x: Slot | Static[object]) -> Structure:
+    def leaf(x: Leaf) -> Structure:
         if isinstance(x, Slot):
             return Slot(next(types))
         return Static(next(numbers)) if type(x.value) is Erased else x
@@ -216,23 +218,12 @@ def sizes_in(details: Details) -> list[float]:
 
 
 def is_single(structure: Structure) -> bool:
+    """Tell whether a structure is one value for each call, and no list or container."""
     return type(structure) is Slot and structure.list_index < 0
 
 
-def is_flat(structure: Structure) -> bool:
-    """Whether it is a plain tuple of single values."""
-    if not isinstance(structure, Container):
-        return False
-    return structure.shell is tuple and all(map(is_single, structure.items))
-
-
-def is_positional(arguments: Any) -> bool:
-    """Whether a call's arguments are single values, without keywords."""
-    return not arguments.items[0].items and all(map(is_single, arguments.items[1:]))
-
-
-def is_plain(value: Any) -> bool:
-    """Whether a value never changes, and holds no tensor."""
+def is_plain(value: object) -> bool:
+    """Tell whether a value never changes, and holds no tensor."""
     return isinstance(value, _PLAIN)
 
 

@@ -39,12 +39,12 @@ class Calls(NamedTuple):
     """How many values are numbered, constants included."""
 
     def maker(self, signatures: Sequence[Signature], value: int) -> Signature:
-        """As `Tape.maker`."""
+        """Return the signature of the last call whose results do not start after this value."""
         call = bisect_right(self.table[:, FIRST_RESULT], value) - 1
         return signatures[self.table.item(call, SIGNATURE)]
 
     def select(self, chosen: Ints) -> "Calls":
-        """Only these calls. Operands and lengths stay where they are."""
+        """Return only the chosen calls. Operands and lengths stay where they are."""
         return self._replace(table=self.table[chosen])
 
 
@@ -65,7 +65,7 @@ class Tape:
         self.table: list[int] = []
         self.operands: list[int] = []
         self.lengths: list[int] = []
-        """As in `Calls`. They stay the same lists, since shortcuts add to them too."""
+        """These three are as in `Calls`. They are never replaced, as shortcuts append to them."""
         self._first_results: list[int] = []  # a column of the table, to search in
         self._arrays, self._copied = [ints([])] * 3, [0] * 3
 
@@ -86,7 +86,7 @@ class Tape:
         return Call(signature, example, result, self.operands[operand : operand + count], lengths)
 
     def signatures_from(self, start: int) -> Iterator[Signature]:
-        """The signature of each call from this one on."""
+        """Yield the signature of each call, from the call with this index on."""
         return map(self.signatures.__getitem__, self.table[start * _COLUMNS :: _COLUMNS])
 
     def add_signature(self, signature: Signature) -> None:
@@ -123,7 +123,7 @@ class Tape:
         self._arrays, self._copied = [ints([])] * 3, [0] * 3
 
     def ancestors(self, values: Iterable[int], known: Callable[[int], bool]) -> list[int]:
-        """The calls that these values wait for, in order. Constants must be `known`."""
+        """List the calls that these values wait for, in order. Constants must be `known`."""
         table, operands, first_results = self.table, self.operands, self._starts()
         found: set[int] = set()
         stack = list(values)
@@ -135,7 +135,7 @@ class Tape:
         return sorted(found)
 
     def replace(self, old: int, new: int, has_run: Callable[[int], bool]) -> bool:
-        """Let the calls that read one value read another. False if one of them has run.
+        """Make the calls that read `old` read `new`. Return False if one of them has run.
 
         `has_run` is given a call's first result.
         """
@@ -154,7 +154,7 @@ class Tape:
         return True
 
     def maker(self, value: int) -> Signature:
-        """The signature of the last call whose results do not start after this value."""
+        """Return the signature of the last call whose results do not start after this value."""
         return self.signatures[self.table[(bisect_right(self._starts(), value) - 1) * _COLUMNS]]
 
     def _starts(self) -> list[int]:
@@ -163,7 +163,7 @@ class Tape:
         return known
 
     def calls(self) -> Calls:
-        """All calls so far, in time that follows only those since the last time."""
+        """Return all calls so far as arrays. Only those added since the last time are copied."""
         parts = []
         for i, numbers in enumerate([self.table, self.operands, self.lengths]):
             start, stop = self._copied[i], len(numbers)

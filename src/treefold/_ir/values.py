@@ -47,16 +47,16 @@ class PackedList(list[Any]):
     row_type: RowType | None
 
 
-def with_packed_lists(x: Any) -> Any:
-    """A weave's result with its outer lists packed, as they may have an item for each node."""
+def with_packed_lists(x: object) -> Any:
+    """Pack the outer lists of a weave's result, since they may have an item for each node."""
     if type(x) is tuple:
         return tuple([y if type(y) is tuple else with_packed_lists(y) for y in x])
     if type(x) is dict:
         return {key: y if type(y) is dict else with_packed_lists(y) for key, y in x.items()}
-    if type(x) is not list or (kinds := set(map(type, x))) not in ({Value}, {int}):
+    if type(x) is not list or (classes := set(map(type, x))) not in ({Value}, {int}):
         return x
     result = PackedList(x)
-    if kinds == {int}:
+    if classes == {int}:
         result.numbers, result.row_type = np.array(x), None
         return result if result.numbers.dtype == np.int64 else x
     result.numbers, result.row_type = packed([y.value for y in x]), x[0].row_type
@@ -74,7 +74,7 @@ class ConstantRows(NamedTuple):
 
 
 def of_many_sizes(types: Iterable[RowType]) -> set[RowType]:
-    """The patterns that so many of these distinct types have that they are best kept as one."""
+    """Return the patterns that so many of these types have that they are best stored as one."""
     return {pattern for pattern, n in Counter(x.pattern for x in types).items() if n > 2}
 
 
@@ -86,11 +86,11 @@ class Setting(NamedTuple):
     is_spread: bool = False
     """Whether some of its weights are on another device."""
 
-    def tensor(self, value: Any) -> Tensor:
+    def tensor(self, value: object) -> Tensor:
         return moved(self.as_tensor(value), self.device)
 
-    def as_tensor(self, value: Any) -> Any:
-        """A number or array as a tensor on the host. A tensor, or a list of them, as it is."""
+    def as_tensor(self, value: object) -> Any:
+        """Convert a number or array to a host tensor. A tensor or a list is returned as it is."""
         if isinstance(value, Tensor | list):
             return value
         array = np.array(value, dtype=np.int64 if isinstance(value, np.integer) else None)
@@ -100,7 +100,7 @@ class Setting(NamedTuple):
         return x.to(self.dtype) if array.dtype.kind == "f" else x
 
     def away(self, device: torch.device) -> torch.device | None:
-        """A device as a `RowType` has it."""
+        """Return the device for a `RowType`, which is None if it is the model's own."""
         return None if device == self.device else device
 
 
@@ -118,17 +118,18 @@ class Placeholder(Tensor):
         raise NotImplementedError
 
 
-def materialise(x: Any) -> Any:
-    """The real tensor for a placeholder, computed now if need be. Anything else as it is."""
+def materialise(x: object) -> Any:
+    """Return a placeholder's real tensor, computing it if need be, or any other value as it is."""
     return x._materialise() if isinstance(x, Placeholder) else x
 
 
-def is_list(x: Any) -> bool:
-    """Whether this is a list, or a group that counts as one."""
+def is_list(x: object) -> bool:
+    """Tell whether a value is a list, or a `td.ragged` group that counts as one."""
     return isinstance(x, list | ValueGroup) or (isinstance(x, Tensor) and is_group(x))
 
 
-def members_of(x: Any) -> Sequence[Any]:
+def members_of(x: Tensor | ValueGroup | list[object]) -> Sequence[object]:
+    """Return the members of a value for which `is_list` holds."""
     if isinstance(x, Placeholder | ValueGroup):
         return [Value(x.member_type, value) for value in x.members]
     with without_function_modes():

@@ -21,10 +21,9 @@ from treefold._ir.structure import Static, build, slots
 from treefold._ir.values import NUMERIC, Setting, is_list
 from treefold._ops.batched import call
 from treefold._ops.context import INSIDE_OPERATION, context, switched
-from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
 from treefold._ops.samples import repeated
-from treefold._ops.splitter import Splitter, UnknownMembers
+from treefold._ops.splitter import Splitter, UnknownMembers, guess_members
 from treefold._ops.target import Marked, Target
 from treefold._ops.wrapper import Wrapper
 from treefold._ragged.ragged import as_group

@@ -31,10 +31,10 @@ from treefold._ir.structure import (
 from treefold._ir.values import Setting
 from treefold._journal import STEPS, current, note, phase
 from treefold._model.examples import Each, Examples
-from treefold._ops.kinds import Kinds
 from treefold._ops.namespace import Namespace
 from treefold._ops.splitter import Splitter
 from treefold._ops.target import Kwargs, Target
+from treefold._ops.traced import Kinds
 from treefold._plan.sizes import by_length
 from treefold._ragged.arrays import Ints, bounds
 from treefold._ragged.forecast import sent_ahead

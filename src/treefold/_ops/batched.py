@@ -22,9 +22,8 @@ from treefold._ir.structure import (
     Static,
     Structure,
     call_with,
-    is_flat,
-    is_positional,
     is_single,
+    items_of,
     on_devices,
     show,
     slots,
@@ -47,14 +46,16 @@ class BatchedKind(CallKind):
     """If it mixes rows on purpose, the state that its steps change. They may then change more."""
     mixes_rows = False
     vet: Callable[[CallKind, Batch], Reason | None] | None = None
-    """For calls that were not probed in this batch, tells from a sample why they run singly."""
+    """Probes a weave's calls at their first step, and returns a reason if they must run singly."""
 
     def signature(self, outcome: Outcome) -> Signature[Self]:
         """Make its signature, for the outcome that a probe or a weave gives."""
-        self._is_flat = is_positional(self.pattern) and not outcome.overwrites
+        (keywords, *args), results = items_of(self.pattern), outcome.results
+        self._is_flat = all(map(is_single, args)) and not (items_of(keywords) or outcome.overwrites)
         self._rows, self._promised = -1, list[object]()  # the results' traits in the last step
-        self._is_tuple = is_flat(outcome.results)
-        self._is_plain = not outcome.overwrites and (self._is_tuple or is_single(outcome.results))
+        self._is_tuple = isinstance(results, Container) and results.shell is tuple
+        returned = items_of(results) if self._is_tuple else [results]
+        self._is_plain = all(map(is_single, returned)) and not outcome.overwrites
         return Signature(self, slots(self.pattern), outcome)
 
     def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor]:
@@ -87,7 +88,7 @@ class BatchedKind(CallKind):
         return results
 
     def _require_no_effect(self) -> None:
-        """The probe saw none, but one may come of other numbers."""
+        """Ask for a loop if a step changed state, as it may for numbers that no probe had."""
         snapshot = self.guard.snapshot
         if changes := snapshot.changes(bulk=False):
             raise NeedsLoop(
@@ -133,6 +134,7 @@ class BatchedKind(CallKind):
         return [*self._checked(signature, result, batch), *(copies[i] for i in overwrites)]
 
     def _checked(self, signature: Recorded, result: Any, batch: Batch) -> Sequence[Tensor]:
+        """Return a result's tensors, or raise if their types are not the signature's."""
         tensors: list[Tensor] = []
         with without_function_modes():
             if self._is_tuple == (type(result) is tuple) and self._is_plain:
@@ -148,13 +150,11 @@ class BatchedKind(CallKind):
                 except AttributeError:  # one is no tensor
                     pass
             structure = _describe(result, batch, signature.results, tensors)
-        if structure not in (
-            signature.outcome.results,
-            on_devices(signature.outcome.results, repeat(None)),
-        ):
+        promised = signature.outcome.results
+        if structure not in (promised, on_devices(promised, repeat(None))):
             raise ChangedOutcome(
                 f"an operation returned {show(structure)} for each call, where it had returned "
-                f"{show(signature.outcome.results)}. These types must not depend on the values "
+                f"{show(promised)}. These types must not depend on the values "
                 "or the number of rows. If the model has changed, make its weaves again."
             )
         return tensors
@@ -172,7 +172,7 @@ def call(target: Target, arguments: Structure, batch: Batch) -> tuple[Structure,
         return _describe(result, batch, (), tensors), tensors
 
 
-def _call(target: Target, arguments: Structure, batch: Batch) -> Any:
+def _call(target: Target, arguments: Structure, batch: Batch) -> object:
     before, context.recorder = context.recorder, INSIDE_OPERATION
     try:
         return call_with(target.function, arguments, batch.tensors, batch.offsets)
@@ -181,20 +181,19 @@ def _call(target: Target, arguments: Structure, batch: Batch) -> Any:
 
 
 def _describe(
-    result: Any, batch: Batch, promised: Sequence[Slot], tensors: list[Tensor]
+    result: object, batch: Batch, promised: Sequence[Slot], tensors: list[Tensor]
 ) -> Structure:
-    """The structure of a result, whose tensors are added to the list."""
+    """Return the structure of a result, and append its tensors to `tensors`."""
     if isinstance(result, Tensor):
-        if type(result) is not Tensor:
-            result = materialise(result)
-        shape = tuple(result.shape)
+        tensor = result if type(result) is Tensor else materialise(result)
+        shape = tuple(tensor.shape)
         if shape[:1] != (batch.rows,):
             raise ValueError(
                 f"an operation must return one row per call, but for {batch.rows} it returned "
                 f"shape {list(shape)}. Keep the first axis: a loss needs reduction='none'."
             )
-        tensors.append(result)
-        return Slot(RowType(shape[1:], result.dtype))
+        tensors.append(tensor)
+        return Slot(RowType(shape[1:], tensor.dtype))
     if type(result) is Ragged and isinstance(values := result.values, Tensor):
         index = _list_index(result, batch, promised[len(tensors) : len(tensors) + 1])
         tensors.append(values)
@@ -211,7 +210,7 @@ def _describe(
 
 
 def _list_index(result: Ragged, batch: Batch, promised: Sequence[Slot]) -> int:
-    """Which of the call's lists a result follows."""
+    """Return the index of the call's list whose groups a `Ragged` result has."""
     candidates = [slot.list_index for slot in promised if slot.list_index >= 0]
     candidates += range(len(batch.offsets))
     for index in sorted(candidates, key=lambda i: batch.offsets[i] is not result.offsets):

@@ -17,11 +17,11 @@ class _Context(threading.local):
     recorder: object = None
     """The recorder whose example is running, or `INSIDE_OPERATION`. Only `_eager` calls it."""
     setting: Setting | None = None
-    """The model's, while `check` runs it outside `autobatch`."""
-    scratch: dict[Any, Any] | None = None
+    """The model's device and dtype, for operations that run at once outside a recorder."""
+    scratch: dict[object, Any] | None = None
     """Where operations keep what they compute once per batch."""
     max_depth = sys.maxsize
-    """Of forks outside a recorded batch."""
+    """How deeply forks may nest outside a recorded batch."""
     is_host_copy = False
     """Whether the model is a copy on the host, which a worker has for one on a device."""
     checks_rows = True
@@ -34,7 +34,7 @@ context = _Context()
 class switched:
     """A block in which some fields of `context` have other values."""
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, **fields: object) -> None:
         self._fields = fields
 
     def __enter__(self) -> None:

@@ -6,7 +6,7 @@ made, so each kind's steps put the guarded state back while they run.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
 from torch import Tensor
 
@@ -15,42 +15,44 @@ from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.settings import current_settings, under_settings
 
-Exposure = Callable[[object], bool]
-"""Tells whether the examples' own code can reach an object, without going through an operation."""
-
 
 class Guard:
+    """Holds while the snapshot's state, which must be current, and torch's settings are unchanged.
+
+    `is_exposed` tells whether the examples' own code can reach an object without an operation.
+    """
+
     def __init__(
-        self, snapshot: Snapshot | None, has_settings: bool, is_exposed: Exposure = lambda _: False
+        self,
+        snapshot: Snapshot | None,
+        has_settings: bool,
+        is_exposed: Callable[[object], bool] = lambda _: False,
     ) -> None:
-        """The snapshot has all that the call's code reads, and must be of how things are now."""
         self.snapshot, self._is_exposed = snapshot or _NOTHING, is_exposed
         self.settings = current_settings() if has_settings else None
-        self.surely_holds = self._test()
-        """The quickest test of all but the settings. It may fail though nothing has changed."""
+        self.follow_snapshot()
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Those that the call reads without being given them."""
+        """The tensors that the call reads without being given them."""
         return self.snapshot.reach.tensors
 
     def holds(self) -> bool:
         if not self.surely_holds():
             if self.snapshot.changes(bulk=False):
                 return False
-            self.surely_holds = self._test()
+            self.follow_snapshot()
         return self.settings is None or self.settings == current_settings()
 
     def follow_snapshot(self) -> None:
-        """Call it when the snapshot has grown, since more of the code has run."""
-        self.surely_holds = self._test()
-
-    def _test(self) -> Callable[[], bool]:
-        """Large data is left out of it only where the examples' own code cannot change that."""
+        """Make `surely_holds` anew, as is needed when the snapshot has grown."""
+        # Large data is left out only where the examples' own code cannot change it.
         self.snapshot.look_often_at(self._is_exposed)
-        return self.snapshot.quick_test()
+        self.surely_holds = self.snapshot.quick_test()
+        """The quickest test of all but the settings. It may fail though nothing has changed."""
 
     def require_real(self) -> None:
+        """Raise if a module that the call reads has pending values as its parameters."""
         for place, saved in self.snapshot.items():
             members = getattr(place.holder, "__dict__", {}).get("_parameters", ())
             if isinstance(saved, Placeholder) and place.key in members:
@@ -61,10 +63,9 @@ class Guard:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.settings:
-                stack.enter_context(under_settings(self.settings))
-            stack.enter_context(self.snapshot.restored())
+        """Open a block in which the guarded state and settings are as they were at the call."""
+        settings = under_settings(self.settings) if self.settings else nullcontext()
+        with settings, self.snapshot.restored():
             yield
 
 

@@ -29,7 +29,7 @@ class CallKind(Kind):
         """The tensors among its arguments that are not stacked."""
         self._versions = list(map(version, self.shared))
         self.signatures: dict[Details, Signature[Self]] = {}
-        """Those that a recorder has put on its tape."""
+        """The signatures of this kind that a recorder has put on its tape."""
 
     @property
     def name(self) -> str:

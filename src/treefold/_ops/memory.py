@@ -6,7 +6,7 @@ What is remembered must itself tell whether it still holds for the model as it i
 import weakref
 from collections.abc import Hashable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -16,48 +16,39 @@ from treefold._ops.target import Target
 
 _MAX_REMEMBERED, _MAX_PER_MODEL = 20_000, 2_000
 
+Known = TypeVar("Known")
+Store = dict[Hashable, tuple[Any, list[weakref.ref[object]]]]
+"""Maps a key to what is known, and to the objects that the key names by id and needs alive."""
 
-class _Entry(NamedTuple):
-    outcome: Any
-    """A list of `Probed`, or for code that is written for one example its `Traces`."""
-    objects: list[weakref.ref[Any]]
-    """What the key names by id, which means nothing once they are gone."""
-
-
-_remembered: dict[Hashable, _Entry] = {}
+_remembered: Store = {}
 
 
-class Memory:
-    """The place where one signature's outcome is remembered.
+class Memory(Generic[Known]):
+    """The place where what is known of one kind of call is remembered.
 
-    That of a torch function is kept for the whole process. That of a marked one refers to the
+    For a torch function it is kept for the whole process. For a marked function it refers to the
     model, and so goes into a `store` of the model's own.
     """
 
     def __init__(
-        self,
-        target: Target,
-        pattern: Structure,
-        *circumstances: Hashable,
-        store: dict[Hashable, Any] | None = None,
+        self, target: Target, pattern: Structure, *details: Hashable, store: Store | None = None
     ) -> None:
         self._store = _remembered if store is None else store
-        self._objects: list[weakref.ref[Any]] = []
+        self._objects: list[weakref.ref[object]] = []
         self._lasting = True
         # Torch's functions last, and not all of them can be referred to weakly.
         function = target if target.is_torch_call else self._typed(target.function)
-        self._key: Hashable = (function, self._typed_pattern(pattern), *circumstances)
+        self._key: Hashable = (function, self._typed_pattern(pattern), *details)
 
-    def recall(self) -> Any:
-        entry = self._store.get(self._key) if self._lasting else None
-        is_gone = entry is None or any(ref() is None for ref in entry.objects)
-        return None if entry is None or is_gone else entry.outcome
+    def recall(self) -> Known | None:
+        known, objects = self._store.get(self._key, (None, ())) if self._lasting else (None, ())
+        return None if any(ref() is None for ref in objects) else known
 
-    def remember(self, outcome: Any) -> None:
+    def remember(self, known: Known) -> None:
         if len(self._store) >= (_MAX_REMEMBERED if self._store is _remembered else _MAX_PER_MODEL):
             self._store.clear()
         if self._lasting:
-            self._store[self._key] = _Entry(outcome, self._objects)
+            self._store[self._key] = known, self._objects
 
     def _typed_pattern(self, x: Structure) -> object:
         if isinstance(x, Container):
@@ -65,6 +56,7 @@ class Memory:
         return self._typed(x.value) if isinstance(x, Static) else x
 
     def _typed(self, value: object) -> object:
+        """Return a key for a static argument, which keeps no model's object alive."""
         if is_plain(value):
             return type(value), repr(value)
         if isinstance(value, Tensor | np.ndarray):

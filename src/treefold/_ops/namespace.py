@@ -7,12 +7,11 @@
 True
 """
 
-import dis
 import functools
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from itertools import chain, filterfalse
+from operator import is_
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -21,7 +20,16 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
-from treefold._ops.target import Marked, Target, everywhere, identity, same_objects, unmarked
+from treefold._ops.memory import Store
+from treefold._ops.target import (
+    Marked,
+    Target,
+    closure_of,
+    everywhere,
+    identity,
+    operands_of,
+    unmarked,
+)
 from treefold._ops.wrapper import Wrapper
 from treefold._state.reach import Reach
 from treefold._state.usage import Purpose
@@ -31,15 +39,15 @@ _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of o
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 Part = TypeVar("Part")
-_Seen = tuple[list[str], list[Any]]
+Named = tuple[str, object]
 
 
 class _Tables:
     """What is found by walking a model. It stays true while all that was looked at is the same."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self._root, tops = root, list(_surroundings(root))
-        self.entries: dict[str, list[Any]] = {}
+        self.entries: dict[str, list[object]] = {}
         for name, x in _named(tops):
             self.entries.setdefault(name, []).append(x)
         pairs = [(identity(x), name) for name, found in self.entries.items() for x in found]
@@ -50,9 +58,9 @@ class _Tables:
 
     def is_current(self) -> bool:
         names, objects = self._look()
-        return names == self._seen[0] and same_objects(objects, self._seen[1])
+        return names == self._seen[0] and all(map(is_, objects, self._seen[1]))  # one for each name
 
-    def _look(self) -> _Seen:
+    def _look(self) -> tuple[list[str], list[object]]:
         named = list(_surroundings(self._root))
         keys = [x.keys() for x in self._dicts]  # those of a scripted module cannot be iterated
         names = [*(name for name, _ in named), *chain(*keys)]
@@ -65,7 +73,7 @@ class Learned:
     def __init__(self) -> None:
         self.tables: _Tables | None = None
         self.has_warned = False
-        self.probes: dict[Hashable, Any] = {}
+        self.probes: Store = {}
         """The store for the `Memory` of its `td.batched` operations."""
         self._modules: set[int] = set()
         self._parts: dict[object, Any] = {}
@@ -101,6 +109,7 @@ class Namespace:
         self.learned.drop_stale_names()
 
     def modules(self) -> Iterator[nn.Module]:
+        """Yield the outermost modules that the root is or refers to."""
         return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
 
     @cached_property
@@ -108,7 +117,7 @@ class Namespace:
         return [module for top in self.modules() for module in top.modules()]
 
     def is_exposed(self, x: object) -> bool:
-        """Whether the examples' own code can reach an object, other than through an operation."""
+        """Tell whether the examples' own code can reach an object without an operation."""
         return id(x) in self._exposed
 
     @cached_property
@@ -118,19 +127,15 @@ class Namespace:
             reach.add([self.root])
         return reach.found
 
-    def weights(self) -> Iterator[Tensor]:
-        return (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))
-
     def devices(self) -> list[torch.device]:
-        """Those of the weights."""
-        weights = [
-            x for m in self.all_modules for x in (*m._parameters.values(), *m._buffers.values())
-        ]
-        return list({x.device: None for x in weights if x is not None})
+        """List the devices that the weights are on."""
+        tables = [x for m in self.all_modules for x in (m._parameters, m._buffers)]
+        return list({x.device: None for table in tables for x in table.values() if x is not None})
 
-    def setting(self, device: torch.device | None = None, hints: Any = ()) -> Setting:
-        """That of the weights, else of the tensors among `hints`, else torch's defaults."""
-        for x in chain(self.weights(), _lazily(hints)):
+    def setting(self, device: torch.device | None = None, hints: object = ()) -> Setting:
+        """Return the device and dtype of the weights, else of `hints`, else torch's defaults."""
+        weights = (x for m in self.modules() for x in chain(m.parameters(), m.buffers()))
+        for x in chain(weights, chain.from_iterable(map(leaves, [hints]))):  # only if need be
             if isinstance(x, Tensor):
                 device = device or x.device
                 if x.is_floating_point():
@@ -138,7 +143,7 @@ class Namespace:
         return Setting(device or torch.get_default_device(), torch.get_default_dtype())
 
     def title(self, target: Target) -> str:
-        """A short name, for people."""
+        """Return a target's short name, for errors and reports."""
         function: Any = target.function
         own: str = getattr(function, "__name__", type(function).__name__)
         if target.is_torch_call:
@@ -146,7 +151,8 @@ class Namespace:
             return own.removeprefix("__").removesuffix("__")
         return target.label or self.name(function) or own
 
-    def name(self, target: Any) -> str | None:
+    def name(self, target: object) -> str | None:
+        """Return the name of a module, weight or operation's function, or None if it has none."""
         if (name := self._tables.names.get(identity(target))) is not None:
             return name
         if isinstance(target, MethodType) and (owner := self.name(target.__self__)) is not None:
@@ -154,17 +160,14 @@ class Namespace:
         return None
 
     def find(self, name: str) -> list[Any]:
-        """Everything by this name. More than one is a collision."""
+        """List everything that has this name. More than one is a collision."""
         found = self._tables.entries.get(name)
         if not found:
             owner, _, method = name.rpartition(".")
             members = [getattr(x, method, None) for x in self._tables.entries.get(owner, ())]
-            functions = [unmarked(x) for x in members]
-            found = [x for x in functions if isinstance(x, MethodType)]
+            found = [x for x in map(unmarked, members) if isinstance(x, MethodType)]
         if not found:
-            found = [
-                op._target.function for op in list(everywhere) if global_name(op._target) == name
-            ]
+            found = [x._target.function for x in list(everywhere) if global_name(x._target) == name]
         return list({identity(x): x for x in found}.values())
 
     @cached_property
@@ -174,7 +177,7 @@ class Namespace:
         return tables
 
 
-def _named(tops: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+def _named(tops: Iterable[Named]) -> Iterator[Named]:
     for prefix, found in tops:
         if isinstance(found, Marked):
             yield found._target.label or prefix, found._target.function
@@ -193,22 +196,18 @@ def _named(tops: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def global_name(target: Target) -> str:
-    """The name of an operation that the model reaches in a way that cannot be followed."""
+    """Return a name for an operation that the model reaches in a way that cannot be followed."""
     function = target.function
     described = function if hasattr(function, "__qualname__") else type(function)
     return target.label or f"{getattr(described, '__module__', '')}:{described.__qualname__}"
 
 
-def _lazily(root: Any) -> Iterator[Any]:
-    yield from leaves(root)
-
-
-def _surroundings(root: Any) -> Iterator[tuple[str, Any]]:
-    """The root and what it refers to, following functions from its own file and small tables."""
+def _surroundings(root: object) -> Iterator[Named]:
+    """Yield the modules and operations that the root reaches by its own file and small tables."""
     if isinstance(root, nn.Module) and not isinstance(root, Marked | Wrapper):
         yield "", root
         return
-    queue, seen = [("", root)], set()
+    queue, seen = list[Named]([("", root)]), set()
     home = getattr(getattr(root, "func", root), "__module__", None)
     for name, x in queue:
         if id(x) in seen:
@@ -231,18 +230,12 @@ def _surroundings(root: Any) -> Iterator[tuple[str, Any]]:
             queue += [(f"{name}.{key}", item) for key, item in items if callable(item)]
 
 
-def variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not assigned yet
-            yield name, cell.cell_contents
+def variables_of(function: FunctionType) -> Iterator[Named]:
+    """Yield the name and value of each closure variable and global that a function uses."""
+    yield from closure_of(function)
     codes = [function.__code__]
     for code in codes:
         codes += [x for x in code.co_consts if isinstance(x, CodeType)]
-        for name in global_names(code):
+        for name in operands_of(code, "LOAD_GLOBAL"):
             if name in function.__globals__:
                 yield name, function.__globals__[name]
-
-
-@functools.lru_cache(maxsize=1024)
-def global_names(code: CodeType) -> list[str]:
-    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]

@@ -6,8 +6,9 @@ What is learned holds for as long as all that the operation's code reads stays t
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,33 +17,35 @@ from torch import Tensor, nn
 from treefold._ir.outcome import AT_ONCE, Outcome, find_views
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.signature import Batch
-from treefold._ir.structure import Static, Structure, on_devices, slots, statics
+from treefold._ir.structure import Static, on_devices, slots
 from treefold._ops.batched import call
 from treefold._ops.context import context
 from treefold._ops.kind import CallKind
-from treefold._ops.memory import Memory
+from treefold._ops.memory import Memory, Store
 from treefold._ops.row_trials import RowTrials
 from treefold._ops.samples import counting, owner_of
 from treefold._ops.target import Target
 from treefold._state.dry_run import DryRun, dry_run, plain_saving
-from treefold._state.effects import observe
+from treefold._state.effects import Observed, observe
 from treefold._state.places import Place
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
-from treefold._torch.mode import Mode
 from treefold._torch.random_state import RandomState
 from treefold._tuning import counts
 
 ALONE = Outcome(Static(None), method=AT_ONCE)
-"""That of a call which runs by itself, and so needs no types."""
+"""The outcome of a call that runs by itself, and so needs no types."""
 
+Result = TypeVar("Result")
 _MAX_KEPT = 4  # for one kind of call, such as one under train() and one under eval()
 
 
 class Probed(NamedTuple):
+    """What a probe found out about a kind of call."""
+
     outcome: Outcome
     snapshot: Snapshot
     """All that the operation's code reads."""
@@ -53,22 +56,20 @@ class Probed(NamedTuple):
     has_weights: bool = True
     is_random: bool = False
     written: Sequence[Place[Any]] = ()
-    """For one that mixes rows on purpose, the Python state that each of its steps changes."""
+    """If it mixes rows on purpose, the Python state that each of its steps changes."""
 
 
 class Prober:
     """Finds what is known of one batch's calls, and probes those that are new."""
 
-    def __init__(
-        self, store: dict[Hashable, Any], circumstances: Hashable, device: torch.device
-    ) -> None:
+    def __init__(self, store: Store, circumstances: Hashable, device: torch.device) -> None:
         """`store` is the model's. `circumstances` are all else that an outcome may depend on."""
         self._store, self._circumstances, self._device = store, circumstances, device
-        self.initialised_weights = False
+        self.has_initialised_weights = False
 
     def recall(self, kind: CallKind, mixes_rows: bool) -> Probed | None:
         """Return what an earlier probe found of this kind, if that still holds."""
-        known: list[Probed] = self._memory(kind, mixes_rows).recall() or []
+        known = self._memory(kind, mixes_rows).recall() or []
         outcomes = {probed.outcome for probed in known}
         is_steady = len(known) == _MAX_KEPT and len(outcomes) == 1
         for probed in known:
@@ -89,19 +90,18 @@ class Prober:
             return self._probe(kind, mixes_rows, sample)
 
     def _probe(self, kind: CallKind, mixes_rows: bool, sample: Batch) -> Probed:
-        structure, mode = kind.pattern, kind.mode
-        trial = _Trial(kind.target, structure, mode, sample, self._device)
+        trial = _Trial(kind, sample, self._device)
         probed, seen = trial.observed(mixes_rows)
         if seen.lazy:  # whose weights and hooks the next run will be the first to show
-            self.initialised_weights = True
+            self.has_initialised_weights = True
             probed, seen = trial.observed(mixes_rows)
         if not (mixes_rows or probed.obstacle):
             others = OtherThreads()
-            rows = RowTrials(trial.run, slots(structure), sample, probed.is_random)
+            rows = RowTrials(trial.run, slots(kind.pattern), sample, probed.is_random)
             effect = observe(rows.on_far_numbers, probed.snapshot, is_for_one=False).effect
             mixes = not effect and rows.surely_mix()
             obstacle = effect or (not mixes and rows.why_they_may_mix()) or ""
-            if mode.grad and not (mixes or obstacle):
+            if kind.mode.grad and not (mixes or obstacle):
                 backward = observe(rows.gradients_mix, probed.snapshot, is_for_one=False)
                 effect, obstacle = backward.effect, "mixes gradients" * bool(backward.result)
             if effect := effect or _undone(probed.snapshot, others):
@@ -116,7 +116,7 @@ class Prober:
         memory.remember([probed, *(memory.recall() or [])][:_MAX_KEPT])
         return probed
 
-    def _memory(self, kind: CallKind, mixes_rows: bool) -> Memory:
+    def _memory(self, kind: CallKind, mixes_rows: bool) -> Memory[list[Probed]]:
         details = kind.mode, self._circumstances, mixes_rows, has_global_hooks()
         return Memory(kind.target, kind.pattern, *details, store=self._store)
 
@@ -129,40 +129,34 @@ _MIXES_ROWS = (
 )
 
 
-class _Trial:
-    def __init__(
-        self, target: Target, structure: Structure, mode: Mode, sample: Batch, device: torch.device
-    ) -> None:
-        self._target, self._structure, self._mode = target, structure, counting(mode)
-        self._sample, self._device = sample, device
+class _Trial(NamedTuple):
+    """Makes dry runs of a kind of call, on copies of the first call in `sample`."""
 
-    def _dry_run(self) -> AbstractContextManager[DryRun]:
-        return dry_run(self._device, owner_of(self._target))
+    kind: CallKind
+    sample: Batch
+    device: torch.device
 
     def run(self, batch: Batch, block: AbstractContextManager[object]) -> Sequence[Tensor]:
-        with self._dry_run(), self._mode.entered(), block:
-            return call(self._target, self._structure, batch)[1]
+        kind = self.kind
+        with dry_run(self.device, owner_of(kind.target)), counting(kind.mode).entered(), block:
+            return call(kind.target, kind.pattern, batch)[1]
 
     def observed(self, mixes_rows: bool) -> tuple[Probed, DryRun]:
-        """It runs on two rows, since one would hide a lost axis."""
-        target, structure, given = self._target, self._structure, statics(self._structure)
-        shared = [x for x in given if isinstance(x, Tensor)]
-        snapshot = reads_of(target, [x for x in given if not isinstance(x, Tensor)])
-        with self._dry_run() as seen, self._mode.entered():
-            batch = self._sample.take(slots(structure), [0, 0])
+        """Find the call's outcome and effects. It runs on two rows: one would hide a lost axis."""
+        kind, sample, device = self
+        target, shared = kind.target, kind.shared
+        snapshot = reads_of(target, [x for x in kind.statics if not isinstance(x, Tensor)])
+        with dry_run(device, owner_of(target)) as seen, counting(kind.mode).entered():
+            batch = sample.take(slots(kind.pattern), [0, 0])
+            run = partial(call, target, kind.pattern, batch)
             versions = list(map(version, batch.tensors))
             found, effect, changes = effects_of(
-                lambda: call(target, structure, batch),
-                snapshot,
-                seen,
-                shared=shared,
-                is_for_one=False,
-                may_stop=not mixes_rows,
+                run, snapshot, seen, shared=shared, is_for_one=False, may_stop=not mixes_rows
             )
         if found is None or (effect and not mixes_rows):
             return Probed(ALONE, snapshot, Reason(Cause.EFFECT, effect)), seen
         snapshot.forget(written := [change.place for change in changes])
-        (results, tensors), device = found, self._device
+        results, tensors = found
         results = on_devices(results, [None if x.device == device else x.device for x in tensors])
         overwrites = tuple(i for i, x in enumerate(batch.tensors) if version(x) != versions[i])
         used = [x for x in (*shared, *snapshot.reach.tensors) if id(x) in seen.tensors]
@@ -178,13 +172,15 @@ class _Trial:
 
 
 def reads_of(target: Target, given: Sequence[object] = ()) -> Snapshot:
-    """The start of a snapshot of what a marked function reads, which `effects_of` completes."""
+    """Start a snapshot of what a marked function reads, which `effects_of` completes."""
     global_hooks = vars(nn.modules.module)["_global_forward_hooks"]
     return Snapshot.of(Purpose.OPERATION, [target.function, *given, global_hooks])
 
 
-def effects_of(run: Callable[[], Any], snapshot: Snapshot, seen: DryRun, **options: Any) -> Any:
-    """`observe`, inside the dry run `seen`, with the effects that only that can show."""
+def effects_of(
+    run: Callable[[], Result], snapshot: Snapshot, seen: DryRun, **options: Any
+) -> Observed[Result]:
+    """Call `observe` inside the dry run `seen`, and add the effects that only a dry run shows."""
     before = RandomState.capture(torch.device("cpu"))
     found = observe(run, snapshot, **options)
     modules = snapshot.reach.modules
@@ -207,7 +203,7 @@ def _undone(snapshot: Snapshot, others: OtherThreads) -> str:
 
 
 def _is_alike(change: Change, is_smooth: bool) -> bool:
-    """Whether a change is too slight to be worth a probe in every batch.
+    """Tell whether a change is too slight to be worth a probe in every batch.
 
     A weight that is lent in place of a like one is. So is a number that rises or falls, once the
     operation `is_smooth`: it has no thresholds, and several probes have found the same for it.

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch
+from treefold._ops.target import Args, Kwargs
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.facts import facts
 from treefold._torch.frames import is_library, users_line
@@ -27,6 +28,7 @@ from treefold._torch.random_state import RandomState
 
 Run = Callable[[Batch, AbstractContextManager[object]], Sequence[Tensor]]
 """A dry run of the operation, with its own code inside the block that is given."""
+Alteration = Callable[[Tensor], Tensor]
 
 _MAX_ROWS, _MAX_NUMBERS = 1025, 2**20  # of the largest run, and of all that its calls make
 
@@ -39,18 +41,18 @@ class RowTrials:
         self._expected, self._calls = self._logged(2)
 
     def on_far_numbers(self) -> None:
-        """Run it on the numbers of later trials, which may take it down a branch with an effect."""
+        """Run the operation on extreme numbers, which may take it down a branch with an effect."""
         for change in _EXTREMES:
             with suppress(Exception):
                 batch = self._copies(2)
                 self._run(batch._replace(tensors=list(map(change, batch.tensors))), nullcontext())
 
     def surely_mix(self) -> bool:
-        """Whether one call's results change when only the other's floats do."""
+        """Tell whether one call's results change when only the other call's floats do."""
         return not self._is_random and self._differ_by(_moved_floats)
 
     def why_they_may_mix(self) -> str:
-        """A phrase such as "pools its rows at model.py:41", or the empty string."""
+        """Return a phrase such as "pools its rows at model.py:41", or "" if rows stay apart."""
         changes = [_moved_floats] * self._is_random + [_halved_integers, _next_integers]
         if any(map(self._differ_by, changes)) or any(map(self._differ_when, _EXTREMES)):
             return "mixes rows"
@@ -68,12 +70,18 @@ class RowTrials:
         results = self._run(batch, log)
         return results, [*log.calls, _Call(None, log.sources(results), (), (), "")]
 
-    def _differ_by(self, change: Callable[[Tensor], Tensor]) -> bool:
-        def is_as_before(half: int, change: Callable[[Tensor], Tensor]) -> bool:
-            batch = self._copies(2)
-            tensors = [_with_half(x, half, change) for x in batch.tensors]
-            found = self._run(batch._replace(tensors=tensors), nullcontext())
-            return _agree(found, 2, 1 - half, self._expected, 1 - half)
+    def _run_changed(self, change: Alteration, *halves: int) -> Sequence[Tensor]:
+        """Run two copies of the call, with changed numbers in those that `halves` names."""
+        batch = self._copies(2)
+        for half in halves:
+            batch = batch._replace(tensors=[_with_half(x, half, change) for x in batch.tensors])
+        return self._run(batch, nullcontext())
+
+    def _differ_by(self, change: Alteration) -> bool:
+        """Tell whether a call's results differ when only the other call's numbers are changed."""
+
+        def is_as_before(half: int, change: Alteration) -> bool:
+            return _agree(self._run_changed(change, half), 2, 1 - half, self._expected, 1 - half)
 
         if all(change(x) is x for x in self._sample.tensors):
             return False
@@ -83,16 +91,9 @@ class RowTrials:
         except Exception:  # it does not take those numbers
             return False
 
-    def _differ_when(self, change: Callable[[Tensor], Tensor]) -> bool:
-        """Whether it matters to a changed or a usual call which of the two is beside it."""
-
-        def run(*halves: int) -> Sequence[Tensor]:
-            batch = self._copies(2)
-            tensors = batch.tensors
-            for half in halves:
-                tensors = [_with_half(x, half, change) for x in tensors]
-            return self._run(batch._replace(tensors=tensors), nullcontext())
-
+    def _differ_when(self, change: Alteration) -> bool:
+        """Tell whether a changed or a usual call's results depend on which one is beside it."""
+        run = partial(self._run_changed, change)
         if not any(x.is_floating_point() for x in self._sample.tensors):
             return False
         try:
@@ -104,7 +105,7 @@ class RowTrials:
             return False
 
     def gradients_mix(self) -> bool:
-        """Whether the gradient for one call's arguments depends on that of the other's results.
+        """Tell whether one call's argument gradients depend on the other's result gradients.
 
         An `autograd.Function` runs its own backward in this, so watch for effects meanwhile.
         """
@@ -115,7 +116,7 @@ class RowTrials:
             if not all(x.is_cpu for x in results) and any(map(runs_python, results)):
                 return False  # it would run on a device's own thread, unwatched
 
-            def gradients(change: Callable[[Tensor], Tensor], half: int) -> list[Tensor]:
+            def gradients(change: Alteration, half: int) -> list[Tensor]:
                 return gradients_of(results, given, lambda x: _with_half(uneven(x), half, change))
 
             both = gradients(torch.clone, 0)
@@ -125,7 +126,7 @@ class RowTrials:
         return False
 
     def _count_rows(self) -> bool:
-        """Whether a call's results depend on how many others there are, or on its own place."""
+        """Tell whether a call's results depend on the number of calls, or on its own place."""
         per_row = sum(size for call in self._calls for size in call.sizes) // 2 + 1
         most = min(_MAX_NUMBERS // per_row, _MAX_ROWS)
         for count in () if self._is_random else {1, max(most, 3)}:
@@ -136,6 +137,7 @@ class RowTrials:
         return False
 
     def _pooling(self, others: list["_Call"]) -> str:
+        """Compare the torch calls with those for more rows, and describe any that pools rows."""
         if [x.function for x in self._calls] != [x.function for x in others]:
             return "depends on its number of rows" if self._is_random else ""  # it may loop on them
         pooled: dict[int, str] = {}  # by a call's place, how its result comes to serve all rows
@@ -158,7 +160,7 @@ class RowTrials:
         return pooled.get(len(others) - 1, "")
 
     def _only_checks(self, place: int) -> bool:
-        """Whether a test of a value raises if it goes the other way, as an `assert` does."""
+        """Tell whether a test of a value raises if it goes the other way, as `assert` does."""
         try:
             self._logged(2, flipped=place)
         except Exception:
@@ -188,7 +190,13 @@ class _Log(TorchFunctionMode):
     def sources(self, arguments: object) -> list[int]:
         return [self._makers[id(x)][0] for x in tensors_among(arguments) if id(x) in self._makers]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         kwargs, known = kwargs or {}, facts(func)
         with without_function_modes():
             before = RandomState.capture(self._device) if self._may_draw else None
@@ -209,14 +217,14 @@ class _Log(TorchFunctionMode):
 
 
 def _agree(found: Sequence[Tensor], count: int, row: int, pair: Sequence[Tensor], own: int) -> bool:
-    """Whether one call's results among `count` are those of the call `own` in a pair."""
+    """Tell whether call `row` among `count` has the results of call `own` in a pair."""
     return all(
         close(x.detach().tensor_split(count)[row], y.detach().tensor_split(2)[own])
         for x, y in zip(found, pair, strict=True)
     )
 
 
-def _with_half(x: Tensor, half: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+def _with_half(x: Tensor, half: int, change: Alteration) -> Tensor:
     halves = list(x.detach().tensor_split(2))
     halves[half] = change(halves[half])
     return torch.cat(halves).requires_grad_(x.requires_grad).clone()
@@ -241,5 +249,5 @@ def _halved_integers(x: Tensor) -> Tensor:
 
 
 def _next_integers(x: Tensor) -> Tensor:
-    """For a sample of zeros, which halving leaves as it is."""
+    """Add one to integers, for a sample of zeros, which halving leaves as it is."""
     return x if x.is_floating_point() or x.dtype is torch.bool else x + 1

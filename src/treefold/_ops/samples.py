@@ -24,7 +24,7 @@ from treefold._torch.mode import TRAINING, Mode
 
 
 class Samples:
-    """Those for the calls of one tape."""
+    """Supplies sample arguments for the calls of one tape."""
 
     def __init__(
         self, tape: Tape, device: torch.device, known: Callable[[int], Tensor | None]
@@ -34,7 +34,7 @@ class Samples:
         self._samples: dict[int, Tensor] = {}
 
     def rows(self, types: Sequence[RowType], operands: Sequence[int], real: bool) -> list[Tensor]:
-        """A call's operands. Unless `real`, those that need computing get filler instead."""
+        """Return a call's operands. Unless `real`, those that need computing get filler."""
         if real:
             self.compute(operands)
             return [self._samples[value] for value in operands]
@@ -43,7 +43,7 @@ class Samples:
         return [filler(type, self._device) if x is None else _cut_off(x) for type, x in pairs]
 
     def forget(self) -> None:
-        """Values have been renumbered."""
+        """Drop all samples, since the tape's values have been renumbered."""
         self._samples.clear()
 
     def compute(self, values: Sequence[int]) -> None:
@@ -77,7 +77,7 @@ class Samples:
     def twice(
         self, slots: Sequence[Slot], operands: Sequence[int], lengths: Sequence[int]
     ) -> Batch:
-        """A batch of one call, repeated: one row would hide a lost axis and upset BatchNorm."""
+        """Make a batch of one call twice: one row would hide a lost axis and upset BatchNorm."""
         rows = [self._samples[value] for value in operands]
         return repeated(2, slots, rows, lengths, self._device)
 
@@ -89,7 +89,7 @@ def repeated(
     lengths: Sequence[int],
     device: torch.device,
 ) -> Batch:
-    """A batch that holds copies of one call."""
+    """Make a batch that holds copies of one call."""
     tensors = []
     edges = pairwise(first_positions(slots, lengths))
     for (type, list_index), (start, stop) in zip(slots, edges, strict=True):
@@ -106,7 +106,7 @@ def repeated(
 
 
 def filler(type: RowType, device: torch.device) -> Tensor:
-    """Numbers that most operators take: floats between 0 and 1, and indices that are 0."""
+    """Make a tensor that most operators accept: floats between 0 and 1, or indices that are 0."""
     device = type.device or device
     if not (type.dtype.is_floating_point or type.dtype.is_complex):
         return torch.zeros(type.shape, dtype=type.dtype, device=device)
@@ -116,16 +116,16 @@ def filler(type: RowType, device: torch.device) -> Tensor:
 
 
 def _cut_off(x: Tensor) -> Tensor:
-    """Out of the real graph, but still differentiable: an operation may take its own gradients."""
+    """Detach a tensor but keep it differentiable, since an operation may take its own gradients."""
     return x.detach().requires_grad_(x.requires_grad)
 
 
 def counting(mode: Mode) -> Mode:
-    """Inference mode keeps no versions, and lazy weights made in it could never be trained."""
+    """Turn inference mode off, since it counts no writes and makes lazy weights untrainable."""
     return mode._replace(inference=False)
 
 
 def owner_of(target: Target) -> list[nn.Module]:
-    """The module that a function is, or is a method of, if there is one."""
+    """Return a list of the module that a function is, or is a method of, if there is one."""
     owner = getattr(target.function, "__self__", target.function)
     return [owner] if isinstance(owner, nn.Module) else []

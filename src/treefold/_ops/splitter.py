@@ -6,15 +6,16 @@ and lists are stacked too, the pattern keeps its sizes, and there are no details
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, count
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.containers import Keyed, columns, split, split_any
+from treefold._ir.containers import Keyed, columns, leaves, map_leaves, split, split_any
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import (
     ANY_FLOAT,
@@ -35,12 +36,16 @@ from treefold._ir.values import (
     materialise,
     members_of,
 )
-from treefold._ops.target import ListPlace, Marked
-from treefold._ragged.ragged import Ragged, is_group
+from treefold._ops.namespace import Namespace
+from treefold._ops.target import Args, Kwargs, ListPlace, Marked
+from treefold._ragged.ragged import Ragged, as_group, is_group
+from treefold._state.dry_run import dry_run
 from treefold._torch.mode import current_mode
 
 Operand = TypeVar("Operand", covariant=True)
+Members = RowType | tuple[RowType, ...]
 
+_MAX_WIDTHS = 12  # that are tried for the members of an empty list
 _CONSTANTS = frozenset([str, bool, type(None), type(...), torch.dtype])
 OPTIONS = _CONSTANTS | {int, float}
 """The classes of arguments that hold no tensor and never change."""
@@ -156,27 +161,27 @@ class Splitter(Generic[Operand]):
         return type.erased
 
     def _one_item(self, x: Any) -> Structure:
-        kind = type(x)
-        if kind in _CONSTANTS:
+        cls = type(x)
+        if cls in _CONSTANTS:
             return _constant(x)
         if is_erasable(x, self._is_traced):
             self._numbers.append(x)
-            return ANY_INT if kind is int else ANY_FLOAT
-        if kind is list or kind is tuple:
-            return Container(kind, self._items(x))
-        if kind is Datum:
+            return ANY_INT if cls is int else ANY_FLOAT
+        if cls is list or cls is tuple:
+            return Container(cls, self._items(x))
+        if cls is Datum:
             return self._slot(*self._sink.add(x.number))
-        if kind is Tensor or isinstance(x, Tensor):
+        if cls is Tensor or isinstance(x, Tensor):
             return self._tensor(x)
         if isinstance(x, np.ndarray) and not self._is_traced:
             return self._slot(*self._sink.add(torch.from_numpy(x.copy())))
         if isinstance(x, np.generic) and not isinstance(plain := x.item(), np.generic):
             return self._one_item(plain)
-        if kind is torch.Size and not self._is_traced:
+        if cls is torch.Size and not self._is_traced:
             return Container(tuple, self._items(x))
         if parts := split_any(x):
             return Container(parts[0], self._items(parts[1]))
-        return x if kind is Static else Static(x)
+        return x if cls is Static else Static(x)
 
     def _tensor(self, x: Tensor) -> Structure:
         if isinstance(x, Placeholder) and x.example is self.example and is_group(x):
@@ -216,7 +221,7 @@ class Splitter(Generic[Operand]):
         self.lengths.append(len(self.operands) - before)
         return Slot(type, len(self.lengths) - 1)
 
-    def _list(self, items: Sequence[Any]) -> Structure:
+    def _list(self, items: Sequence[object]) -> Structure:
         """Split a list. An empty one takes the type that the operation last had in its place."""
         operation, first = self._operation, len(self.lengths)
         if not items and takes_empty_as_none(operation):
@@ -244,13 +249,13 @@ class Splitter(Generic[Operand]):
         return self._members(items)
 
     def _members(self, items: Sequence[Any]) -> Slot:
-        kinds = set(map(type, items))
-        if kinds != {self._pending} and (odd := [x for x in items if not _is_single(x)]):
+        classes = set(map(type, items))
+        if classes != {self._pending} and (odd := [x for x in items if not _is_single(x)]):
             raise TypeError(
                 f"a list for an operation must hold tensors or numbers, alone or in like "
                 f"containers, not {odd[0]!r:.60}. td.shared passes a list as it is."
             )
-        found = self._items(map(float, items) if kinds == {int, float} else items)
+        found = self._items(map(float, items) if classes == {int, float} else items)
         if found.count(first := found[0]) < len(found) or not isinstance(first, Slot):
             types = " and ".join(map(str, dict.fromkeys(found)))
             raise TypeError(f"the members of a list must have one type, not {types}")
@@ -281,3 +286,53 @@ def list_place(operation: Marked, first: int, floats: torch.dtype) -> ListPlace:
 
 def _is_single(x: object) -> bool:
     return isinstance(x, (Value, *NUMERIC)) and not is_list(x)
+
+
+def guess_members(
+    error: UnknownMembers, operation: Marked, given: tuple[Args, Kwargs], setting: Setting
+) -> None:
+    """Give the operation a member type for the empty list that `error` names, or raise `error`.
+
+    Every bottom-up recursion starts at a leaf. Likely types are tried on filler like the `given`
+    arguments, so no recorder may be active. A type that the operation itself returns is preferred,
+    since a node's children are results of the same operation.
+    """
+
+    def filled(x: object) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        zeros = torch.zeros(x.shape, dtype=x.dtype, device=setting.device)
+        return as_group(zeros) if is_group(x) else zeros
+
+    args, kwargs = map_leaves(filled, given)
+    known, place = operation._last_lists, error.place
+    assert place is not None
+
+    def result_with(members: Members) -> Members | None:
+        if isinstance(members, tuple):
+            slots = tuple(map(Slot, members, count(place.first)))
+            known[place] = Container(tuple, slots), len(members)
+        else:
+            known[place] = Slot(members, place.first), 1
+        with suppress(Exception), dry_run(setting.device), torch.no_grad():
+            result = operation(*args, **kwargs)  # type: ignore[operator]
+            return tuple(map(RowType.of, result)) if type(result) is tuple else RowType.of(result)
+        del known[place]
+        return None
+
+    others = [x for x in leaves((args, kwargs)) if isinstance(x, NUMERIC)]
+    for members in _candidates(operation, others, setting) if others else ():
+        if (result := result_with(members)) is not None:
+            if result_with(result) != result:
+                result_with(members)
+            return
+    raise error
+
+
+def _candidates(operation: Marked, others: Sequence[object], setting: Setting) -> Iterator[Members]:
+    tensors = [x for x in others if isinstance(x, Tensor) and x.is_floating_point() and x.dim()]
+    weights = [x for module in Namespace(operation).modules() for x in module.parameters()]
+    widths = list(dict.fromkeys(size for x in weights for size in x.shape[::-1]))[:_MAX_WIDTHS]
+    types = [*map(RowType.of, tensors), *(RowType((n,), setting.dtype) for n in widths)]
+    for type in dict.fromkeys(types):
+        yield from (type, (type, type))

@@ -3,9 +3,8 @@
 import dis
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from operator import is_
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -66,27 +65,24 @@ class Marked(Wraps):
         return [self._target.function]
 
 
-def may_mix_rows(function: Any) -> bool:
-    """Whether any operation of this function says so. A weave knows only the function."""
+def may_mix_rows(function: object) -> bool:
+    """Tell whether any operation of this function has `mixes_rows`, which no weave stores."""
     own = function, getattr(function, "__func__", None)
     marked = [x._target.function for x in list(everywhere) if x._mixes_rows]
     return isinstance(function, OwnFunction) or any(x == y for x in marked for y in own)
 
 
-def unmarked(x: Any) -> Any:
+def unmarked(x: object) -> Any:
     return x._target.function if isinstance(x, Marked) else x
 
 
-def identity(x: Any) -> Hashable:
+def identity(x: object) -> Hashable:
+    """Return an object's id, or a key that is equal for one method each time it is bound."""
     return (id(x.__self__), id(x.__func__)) if isinstance(x, MethodType) else id(x)
 
 
-def same_objects(now: Sequence[Any], before: Sequence[Any]) -> bool:
-    return len(now) == len(before) and all(map(is_, now, before))
-
-
 class OwnFunction:
-    """One that treefold itself makes an operation of, and so knows more about."""
+    """A function that treefold itself makes an operation of, and so knows more about."""
 
     only_moves = False
     """Whether it computes nothing, which leaves nothing to fuse."""
@@ -95,17 +91,22 @@ class OwnFunction:
         """Do what serves the whole batch, and so must stay out of a step's trace."""
 
 
-def closed_over(function: Callable[..., Any]) -> dict[str, Any]:
-    """The variables of enclosing functions that this one reads and does not assign."""
-    found = {}
-    if type(function) is FunctionType and function.__closure__:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__, strict=True):
-            if name not in _assigned(function.__code__):
-                with suppress(ValueError):  # it has no value yet
-                    found[name] = cell.cell_contents
-    return found
+def closed_over(function: object) -> dict[str, object]:
+    """Return the variables of enclosing functions that this one reads and does not assign."""
+    if type(function) is not FunctionType or not function.__closure__:
+        return {}
+    assigned = operands_of(function.__code__, "STORE_DEREF")
+    return {name: x for name, x in closure_of(function) if name not in assigned}
 
 
-@functools.lru_cache(maxsize=1024)
-def _assigned(code: CodeType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
+def closure_of(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """Yield the name and value of each variable in a function's closure."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            yield name, cell.cell_contents
+
+
+@functools.lru_cache(maxsize=2048)
+def operands_of(code: CodeType, opname: str) -> list[str]:
+    """List the names that the bytecode instructions with this `opname` refer to."""
+    return [step.argval for step in dis.get_instructions(code) if step.opname == opname]

@@ -4,10 +4,10 @@ Each set of sizes has a signature, which is cheap to make. The planner lets the 
 have one trace share a step.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat, zip_longest
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -22,12 +22,13 @@ from treefold._ir.values import Setting
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.guard import Guard
 from treefold._ops.kind import CallKind, Recorded
+from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
-from treefold._ops.probe import effects_of
-from treefold._ops.samples import filler, owner_of
-from treefold._ops.target import Target
-from treefold._ops.traces import Traces, new_signature
-from treefold._ops.versions import Version
+from treefold._ops.probe import Prober, effects_of
+from treefold._ops.samples import counting, filler, owner_of
+from treefold._ops.target import Target, identity
+from treefold._ops.traces import TracedFunctions, Traces, Version, new_signature
+from treefold._ragged.arrays import Ints
 from treefold._ragged.forecast import Request
 from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._ragged.ragged import as_group, is_group
@@ -37,6 +38,7 @@ from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
 from treefold._torch.mode import Mode
 from treefold._torch.symbols import SYMBOLIC
+from treefold._trace.trace import Trace
 from treefold._trace.vectorise import run_batched
 
 _MAX_TRACES = 24  # of one function
@@ -91,7 +93,7 @@ class TracedKind(CallKind):
         return self.failure or (self._version and self._version.obstacle) or self.traces.obstacle
 
     def has_effects(self, details: Details, rows: Sequence[Tensor]) -> bool:
-        """Run a traced function once as it is, which also shows what it reads. See `effect`.
+        """Run a traced function as it is, to learn what it reads and whether it has an `effect`.
 
         A first call may only fill a cache or log a notice, so it takes two to give up.
         """
@@ -126,14 +128,14 @@ class TracedKind(CallKind):
         with (
             switched(recorder=None if version else INSIDE_OPERATION, setting=self._setting),
             dry_run(self._setting.device, modules) as seen,
-            self.mode._replace(inference=False).entered(),
+            counting(self.mode).entered(),
         ):
             yield seen
         self.has_initialised_weights |= bool(seen.lazy)
 
     @contextmanager
     def probing(self) -> Iterator[DryRun]:
-        """A block in which `traces` may run the function on a sample. It must have no effects."""
+        """Open a block in which `traces` may run the function, which must have no effects."""
         before = list(self.traces.all)
         try:
             with self._dry_run() as seen:
@@ -185,9 +187,8 @@ class TracedKind(CallKind):
             if self.effect:
                 raise StaleOperation(self.name, self.effect)
             trace = traces.covering(details)
-        if trace and trace.results_for(sizes_in(details)) != on_devices(
-            outcome.results, repeat(None)
-        ):
+        results = trace and trace.results_for(sizes_in(details))
+        if trace and results != on_devices(outcome.results, repeat(None)):
             trace = None
         return self.own(new_signature(self, details, outcome, trace))
 
@@ -197,16 +198,14 @@ class TracedKind(CallKind):
                 return self.run(signature, batch)
         if self.shared:
             self.require_unchanged()
-        trace, outcome = signature.trace, signature.outcome
+        trace: Trace | None = signature.trace
+        outcome = signature.outcome
         if trace and (batch.sizes is not None or outcome.method == TRACE):
             sizes = signature.sizes if batch.sizes is None else batch.sizes
             arguments = list(map(as_jagged, batch.tensors))
             device = arguments[0].device if arguments else self._setting.device
             kernels = batch.kernels if self._version else None
-            found: list[Jagged] = trace.run(
-                batch.rows, device, arguments, self.shared, sizes, kernels
-            )
-            return found
+            return trace.run(batch.rows, device, arguments, self.shared, sizes, kernels)
         outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
         with switched(recorder=None, setting=self._setting):
             results = run_batched(
@@ -217,7 +216,7 @@ class TracedKind(CallKind):
                 raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
         return results
 
-    def requests(self, signature: Recorded, sizes: Any) -> Iterable[Request]:
+    def requests(self, signature: Recorded, sizes: Ints) -> Iterable[Request]:
         return signature.trace.requests(sizes) if signature.trace else ()
 
     def traceable(self, signature: Recorded) -> Traceable | None:
@@ -236,15 +235,13 @@ class TracedKind(CallKind):
         return Traceable((trace, sizes), run, [*self.shared, *constants])
 
 
-def covers(signature: Recorded, sizes: Any) -> bool:
+def covers(signature: Recorded, sizes: Ints) -> bool:
     """Tell whether a signature can run a step with these sizes, which another process planned."""
     if not (trace := signature.trace):
         return not isinstance(signature.kind, TracedKind)
     rows = set(map(tuple, sizes[:, : len(trace.kinds)].tolist()))
-    return all(
-        trace.check([kind(x) for kind, x in zip(trace.kinds, row, strict=True)]) is not None
-        for row in rows
-    )
+    typed = ([cls(x) for cls, x in zip(trace.kinds, row, strict=True)] for row in rows)
+    return all(trace.check(row) is not None for row in typed)
 
 
 def string_that_varies(calls: Collection[tuple[str, ...]]) -> Reason | None:
@@ -258,3 +255,38 @@ def string_that_varies(calls: Collection[tuple[str, ...]]) -> Reason | None:
 
 def _has_symbol(x: object) -> bool:
     return any(issubclass(type(leaf), SYMBOLIC) for leaf in leaves(x))
+
+
+class Kinds:
+    """The maker of kinds for one batch, which runs under these function modes."""
+
+    def __init__(
+        self, namespace: Namespace, setting: Setting, function_modes: Sequence[object]
+    ) -> None:
+        self._namespace, self._setting = namespace, setting
+        training = next((module.training for module in namespace.modules()), None)
+        self._circumstances = setting, training, *map(type, function_modes)
+        self.prober = Prober(namespace.learned.probes, self._circumstances, setting.device)
+        self._functions = namespace.learned.of(TracedFunctions)
+        self._functions.clock += 1
+        self._versions: dict[Hashable, Version] = {}
+
+    def traced(
+        self, target: Target, pattern: Structure, mode: Mode, extra: Hashable = ()
+    ) -> TracedKind:
+        """Make a kind for code that is written for one example. `extra` parts it from others."""
+        version = self._version_of(target) if target.is_traced else None
+        extra = (extra, has_global_hooks(), caches_parametrizations()) if version else ()
+        store, details = version.traces if version else None, (self._circumstances, extra)
+        memory: Memory[Traces] = Memory(target, pattern, mode, *details, store=store)
+        if (traces := memory.recall()) is None:
+            memory.remember(traces := Traces())
+        return TracedKind(target, pattern, mode, self._namespace, self._setting, traces, version)
+
+    def _version_of(self, target: Target) -> Version:
+        """Return the version of a traced function for the present state of all that it reads."""
+        last = self._versions.get(key := identity(target.function))
+        if last is None or (not last.obstacle and last.snapshot.changes(bulk=False)):
+            versions = self._functions.versions_of(target)
+            last = self._versions[key] = versions.current(is_new_batch=last is None)
+        return last

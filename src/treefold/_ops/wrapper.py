@@ -1,4 +1,4 @@
-"""A module that stands in for another without adding a level to its names."""
+"""A module that wraps another without adding a level to its names."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -12,7 +12,7 @@ class Wrapper(nn.Module):
     module: Any
     _inner: nn.Module
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: object) -> None:
         inner = module if isinstance(module, nn.Module) else nn.Module()
         own = vars(nn.Module()) | {name: vars(inner)[name] for name in _SHARED}
         del own["training"]
@@ -40,10 +40,10 @@ class Wrapper(nn.Module):
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._inner.state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: object, **kwargs: object) -> None:
         self._inner._load_from_state_dict(*args, **kwargs)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+    def _apply(self, *args: object, **kwargs: object) -> Self:
         self._inner._apply(*args, **kwargs)
         return self
 

@@ -9,9 +9,7 @@ import torch
 
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure
-from treefold._ops.builtin import Builtin
-from treefold._ops.moves import MOVE
-from treefold._ops.regrouping import RAGGED, RAGGED_ROWS, Regroup
+from treefold._ops.builtin import MOVE, RAGGED, RAGGED_ROWS, Builtin, Regroup
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, PendingGroup, drop_anchor
 from treefold._record.signatures import SignatureCache

@@ -18,10 +18,9 @@ from treefold._ir.structure import Structure
 from treefold._ir.values import Setting
 from treefold._journal import current, note
 from treefold._ops.context import switched
-from treefold._ops.empty_lists import guess_members
 from treefold._ops.kind import Recorded
 from treefold._ops.namespace import Namespace
-from treefold._ops.splitter import UnknownMembers
+from treefold._ops.splitter import UnknownMembers, guess_members
 from treefold._ops.target import Args, Kwargs, Marked
 from treefold._record.arguments import TapeSplitter
 from treefold._record.builder import TapeBuilder

@@ -18,12 +18,11 @@ from treefold._ops.builtin import Builtin, BuiltinKind
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.guard import Guard
 from treefold._ops.kind import CallKind, Recorded
-from treefold._ops.kinds import Kinds
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import ALONE, Probed
 from treefold._ops.samples import Samples, counting
 from treefold._ops.target import Marked, Target, may_mix_rows
-from treefold._ops.traced import TracedKind
+from treefold._ops.traced import Kinds, TracedKind
 from treefold._ragged.ragged import as_group
 from treefold._record.builder import TapeBuilder
 from treefold._record.placement import Placement
@@ -168,7 +167,7 @@ class SignatureCache:
                 error.add_note("Numbers and flags are stacked; td.shared keeps one whole.")
             raise
         finally:
-            self.has_initialised_weights |= prober.initialised_weights
+            self.has_initialised_weights |= prober.has_initialised_weights
 
     def _from_probe(self, kind: BatchedKind, probed: Probed, operation: Marked | None) -> Recorded:
         signature = kind.signature(probed.outcome)

@@ -1,7 +1,6 @@
 """Say which example and operation an exception came from. It keeps its class and traceback."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -10,12 +9,10 @@ from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import Ints
 from treefold._state.dry_run import dry_run
 from treefold._torch.host import HOST
-from treefold._torch.internals import is_profiling
-
-_UNNAMED = nullcontext()
 
 
 def name_example(error: BaseException, index: int, total: int | None) -> None:
+    """Add a note that says which of `total` examples raised an error."""
     if is_late(error):
         return _blame_nobody(error)
     among = "" if total is None else f"of {total}, "
@@ -25,7 +22,7 @@ def name_example(error: BaseException, index: int, total: int | None) -> None:
 
 
 def rename_example(error: BaseException, index: int) -> None:
-    """Give an example's place in a stream, instead of that in a batch."""
+    """Make an error name the example's place in a stream, instead of that in a batch."""
     notes = getattr(error, "__notes__", ())
     vars(error)["__notes__"] = [note for note in notes if not note.startswith("  example:")]
     name_example(error, index, None)
@@ -39,6 +36,7 @@ def _blame_nobody(error: BaseException) -> None:
 
 
 def name_operation(error: BaseException, name: str, arguments: Sequence[object] = ()) -> None:
+    """Add a note that says which operation raised an error, and for what argument types."""
     types = f", called with {', '.join(map(str, arguments))}" if arguments else ""
     error.add_note(f"  operation: {name}{types}")
     if "more than 1 value per channel" in str(error):
@@ -49,11 +47,6 @@ def name_operation(error: BaseException, name: str, arguments: Sequence[object] 
         )
 
 
-def profiled(signature: Signature) -> AbstractContextManager[object]:
-    """Give a step its operation's name in `torch.profiler`, at no cost without one."""
-    return torch.profiler.record_function(signature.name) if is_profiling() else _UNNAMED
-
-
 def blame_step(
     error: Exception,
     signature: Signature,
@@ -62,7 +55,7 @@ def blame_step(
     total: int | None,
     device: torch.device,
 ) -> None:
-    """Add the notes to an error that a step raised. `examples` says whose each row is."""
+    """Note on a step's error which example and operation failed. `examples` has each row's."""
     if is_late(error):  # and nothing more can run there
         return _blame_nobody(error)
     if (row := _failing_row(signature, batch, error, device)) is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -30,7 +30,6 @@ from treefold._plan.step_values import StepValues
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.forecast import Request, sent_ahead
 from treefold._ragged.jagged import Jagged
-from treefold._run.backend import Backend, Compiled
 from treefold._run.blame import blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
@@ -43,7 +42,25 @@ from treefold._torch.mode import TRAINING
 from treefold._tuning import counts
 
 Rows = Tensor | list[Tensor]
+Rule = TypeVar("Rule", bound=Callable[..., object])
 _REQUIRES_GRAD = attrgetter("requires_grad")
+
+
+class Backend(Protocol):
+    """A compiler, which is a layer above. It runs a plan's steps in place of the executor."""
+
+    def __call__(self, execution: "Execution") -> None:
+        """Run all the steps of a plan. Those that it has no code for go to `execution.run`."""
+
+    def kernel_for(self, rule: Rule) -> Rule:
+        """Return the compiled kernel that replaces a rule for sizes that vary, or else the rule."""
+
+
+class Compiled(Protocol):
+    """Some steps that compiled code has run."""
+
+    def follow(self, liveness: Liveness, plan: Plan) -> None:
+        """Make their backward go by which calls are live."""
 
 
 class PlanMade(NamedTuple):
@@ -59,7 +76,7 @@ class StepRun(NamedTuple):
     signature: Signature
     batch: Batch
     examples: Ints
-    """Whose each row is."""
+    """The example that each row belongs to."""
     is_compiled: bool = False
 
 
@@ -71,9 +88,9 @@ class Tally:
     steps: int = 0
     plans: int = 0
     reads: int = 0
-    """Of one example's values, as real tensors."""
+    """How often an example's values were read as real tensors."""
     spared: int = 0
-    """The numbers in weights that its steps did not go through again, as a loop would have."""
+    """How many more elements of weights a loop would have read than the steps did."""
     has_operations: bool = False
     """Whether anything but plain torch calls has run."""
 
@@ -82,7 +99,7 @@ class Needs(NamedTuple):
     """What must outlast a plan."""
 
     values: Ints
-    """Those that may be read later."""
+    """The values that may be read later."""
     has_gradients: bool
     """Whether backward may follow, which needs every row of the buffers to keep its place."""
 
@@ -102,9 +119,9 @@ class Execution:
         self, executor: "Executor", plan: Plan, signatures: Sequence[Signature], early: bool
     ) -> None:
         self._executor, self.plan, self._early = executor, plan, early
-        self.signatures = [_signature(step_type, signatures) for step_type in plan.step_types]
-        """By step type."""
-        self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[Any, Any]()
+        self.signatures = signatures
+        """The signature of each step type."""
+        self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[int, Any]()
         """A backend keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
         self.liveness = executor._liveness if executor._liveness.is_on else None
         self.done = 0
@@ -116,10 +133,10 @@ class Execution:
         return self.plan.table
 
     def run(self, steps: range) -> None:
+        """Run a range of the plan's steps in torch."""
         self.done = steps.start
-        for step_type, own in groupby(
-            self.plan.steps[steps.start : steps.stop], attrgetter("step_type")
-        ):
+        chosen = self.plan.steps[steps.start : steps.stop]
+        for step_type, own in groupby(chosen, attrgetter("step_type")):
             with self.signatures[step_type].mode.entered():
                 self._run_segment(self.signatures[step_type], own)
 
@@ -137,7 +154,7 @@ class Execution:
             self._executor.layout.is_data[columns.start : columns.stop] = is_data
 
     def sample(self, place: int) -> Batch:
-        """Two copies of a step's first call, outside autograd."""
+        """Return a batch with two copies of a step's first call, outside autograd."""
         step = self.plan.steps[place]
         signature = self.signatures[step.step_type]
         with TRAINING.entered(), torch.no_grad():
@@ -150,10 +167,8 @@ class Execution:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
         backend = None if step.sizes is None else self._executor._backend
-        tensors = buffers.gather(step.reads)
-        return Batch(
-            calls.stop - calls.start, tensors, offsets, step.sizes, backend and backend.kernel_for
-        )
+        tensors, kernels = buffers.gather(step.reads), backend.kernel_for if backend else None
+        return Batch(calls.stop - calls.start, tensors, offsets, step.sizes, kernels)
 
     def _run_segment(self, signature: Signature, steps: Iterable[Step]) -> None:
         executor, plan, early, buffers = self._executor, self.plan, self._early, self.buffers
@@ -167,7 +182,7 @@ class Execution:
         liveness = self.liveness if has_gradients else None
         if liveness and not any(is_differentiable(x.type) for x in signature.results):
             liveness = None
-        run_step: Callable[[Batch], Sequence[Any]] = run
+        run_step: Callable[[Batch], Sequence[Tensor | Jagged]] = run
         for step in steps:
             if liveness:
                 values = StepValues(plan, self.done, step)
@@ -179,9 +194,8 @@ class Execution:
                 note(StepRun(signature, shown, plan.examples[step.calls]))
             try:
                 before = varies or versions(batch.tensors)
-                if executor._known and (
-                    known := executor._known.integers(step.reads, batch.tensors)
-                ):
+                known = executor._known and executor._known.integers(step.reads, batch.tensors)
+                if known:
                     with CheckedLookups(known):
                         results = run_step(batch)
                 else:
@@ -214,7 +228,7 @@ class Executor:
         examples: int | None,
         device: torch.device,
         max_rows: int | None = None,
-        backend: Backend[Execution] | None = None,
+        backend: Backend | None = None,
     ) -> None:
         if inside_func_transform() or in_forward_ad():
             raise RuntimeError(
@@ -235,7 +249,7 @@ class Executor:
         self.layout = Layout(stores_all=self._backend is not None)
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
-        self._kept: dict[Any, Any] = {}
+        self._kept: dict[object, Any] = {}
         self._liveness = Liveness()
         self._constants: set[int] = set()  # columns, which are never dropped
         self._stopped: tuple[Plan, int] | None = None  # one that failed, after so many steps
@@ -243,7 +257,7 @@ class Executor:
     def load(
         self, values: Ints, rows: Rows, device: torch.device | None = None, constant: bool = True
     ) -> None:
-        """Give values that no call makes: a row of the tensor, or an item of the list, for each.
+        """Load values that no call makes: a row of the tensor, or an item of the list, for each.
 
         `device` is as in their type. Data on the host goes home along with the next plan. Later
         calls may use a `constant` though no pending value refers to it.
@@ -266,7 +280,7 @@ class Executor:
         self._buffers.add([column], [tensors if isinstance(rows, list) else tensors[0]])
 
     def whole_columns(self, values: Ints) -> list[Whole]:
-        """The columns of data outside the buffers that hold none but these distinct values."""
+        """Find the columns of data outside the buffers that hold only these distinct values."""
         layout, found = self.layout, []
         values = values[np.lexsort((layout.row_of[values], layout.column_of[values]))]
         numbers, starts, counts = np.unique(
@@ -330,20 +344,15 @@ class Executor:
 
         `parcel` is what `parcel_for` gives, if that was made ahead.
         """
-        step_types, buffers = (
-            [_signature(step_type, signatures) for step_type in plan.step_types],
-            self._buffers,
-        )
-        if last and not (torch.is_grad_enabled() or any(x.mode.grad for x in step_types)):
+        signatures = [_signature(step_type, signatures) for step_type in plan.step_types]
+        has_gradients = any(x.mode.grad for x in signatures)
+        is_across = any(x.across_sizes for x in plan.step_types)
+        if last and not (torch.is_grad_enabled() or has_gradients):
             plan = economise(plan)
-        elif last and any(
-            step_type.across_sizes for step_type in plan.step_types
-        ):  # whose columns are large
+        elif last and is_across:  # whose columns are large
             plan = with_frees(plan)
-        liveness, tally = self._liveness, self.tally
-        if not plan.is_uniform and (
-            self.has_learning_constants or any(x.mode.grad for x in step_types)
-        ):
+        buffers, liveness, tally = self._buffers, self._liveness, self.tally
+        if not plan.is_uniform and (self.has_learning_constants or has_gradients):
             liveness.is_on = True
         if liveness.is_on:
             liveness.begin(plan)
@@ -352,17 +361,13 @@ class Executor:
         tally.plans += bool(plan.steps)
         counts.steps += len(plan.steps)
         counts.plans += bool(plan.steps)
-        tally.has_operations |= not all(
-            signatures[x.signature].kind.is_torch_call for x in plan.step_types
-        )
+        tally.has_operations |= not all(x.kind.is_torch_call for x in signatures)
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:
             if self._backend and plan.steps:
                 self._backend(execution)
-            elif self.device != HOST and any(
-                step_type.across_sizes for step_type in plan.step_types
-            ):
+            elif self.device != HOST and is_across:
                 with sent_ahead(_requests(plan, signatures), self.device):
                     execution.run(range(len(plan.steps)))
             else:
@@ -375,7 +380,7 @@ class Executor:
         tensors = [x.clone() if direct and type(x) is not Jagged else x for direct, x in found]
         return [*map(self._handed_out, plan.wanted, tensors), *[x.clone() for x in extras]]
 
-    def _handed_out(self, output: Output, x: Tensor | Jagged) -> Any:
+    def _handed_out(self, output: Output, x: Tensor | Jagged) -> Rows | Jagged:
         liveness = self._liveness if self._liveness.is_on and x.requires_grad else None
         if not output.is_apart:
             return like(x, *liveness.returned([output.values], [tensor_of(x)])) if liveness else x
@@ -387,11 +392,11 @@ class Executor:
         return [row.squeeze(0) if is_split else row.clone() for row in rows]
 
     def expect_reads(self) -> None:
-        """Values may be read after the last plan, and backward may start from any of them."""
+        """Note that values may be read after the last plan, so backward may start anywhere."""
         self._liveness.is_on |= torch.is_grad_enabled()
 
     def _begin(self, plan: Plan, parcel: Parcel | None) -> Sequence[Tensor]:
-        """Send all that the steps need from the host in one copy. Returns the extras."""
+        """Send all that the steps need from the host in one copy, and return the extras."""
         columns, extras, self._unsent, self.extras = self._unsent, self.extras, [], ()
         with TRAINING.entered():
             if self.device == HOST:
@@ -408,12 +413,10 @@ class Executor:
         return list(sent)
 
     def read(self, output: Output) -> Tensor:
-        """Values of one type that are computed already, as a new tensor."""
+        """Return values of one type, which are computed already, as a new tensor."""
         self.tally.reads += 1
         found: Tensor | Jagged = self.execute(plan_reading(self.layout, output), ())[0]
-        if isinstance(found, Jagged):
-            return found.rows.clone()
-        return found
+        return found.rows.clone() if isinstance(found, Jagged) else found
 
     def take_back(self, first: int) -> None:
         """Undo what is left of a plan that has failed, whose first column was this one.
@@ -436,12 +439,12 @@ class Executor:
         layout.starts[buffers.unstored()] = -1
 
     def forget_weights(self) -> None:
-        """They may have changed, or been frozen, since steps last used them."""
+        """Drop what was derived from weights, which may have changed or been frozen since."""
         self._kept.clear()
         self._weights = DeferredWeights()
 
     def bytes_from(self, first: int) -> int:
-        """The memory of the columns from this one on, if none of them has been freed."""
+        """Return the bytes in the columns from this one on, if none of them has been freed."""
         layout, total = self.layout, 0
         for column, type in enumerate(layout.types[first:], first):
             if type.varies:
@@ -451,13 +454,13 @@ class Executor:
         return total
 
     def bytes_held(self) -> int:
-        """The memory of all the columns that have not been freed."""
+        """Return the bytes in all the columns that have not been freed."""
         sizes, buffers = self.layout.buffer_sizes, self._buffers
         stored = sum(rows * x.numel * x.dtype.itemsize for x, rows in sizes.items())
         return stored + sum(map(buffers.bytes_in, buffers.unstored()))
 
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
-        """Computed values on the host, only to be looked at. The device is waited for once."""
+        """Return computed values on the host, not to be written to. It waits for a device once."""
         layout, chosen = self.layout, ints(values)
         sizes = Counter(numbers := layout.column_of[chosen].tolist())
         columns: dict[int, Any] = {}
@@ -475,17 +478,13 @@ class Executor:
 def _requests(plan: Plan, signatures: Sequence[Signature]) -> Iterable[Request]:
     for step in plan.steps:
         if step.sizes is not None:
-            signature = signatures[plan.step_types[step.step_type].signature]
+            signature = signatures[step.step_type]
             yield from signature.kind.requests(signature, step.sizes)
 
 
 def _signature(step_type: StepType, signatures: Sequence[Signature]) -> Signature:
-    signature = signatures[step_type.signature]
-    return (
-        signature.across(step_type.arguments, step_type.results)
-        if step_type.across_sizes
-        else signature
-    )
+    own = signatures[step_type.signature]
+    return own.across(step_type.arguments, step_type.results) if step_type.across_sizes else own
 
 
 def type_of_column(rows: Rows, device: torch.device | None) -> RowType:
@@ -498,9 +497,11 @@ def as_list(rows: Rows) -> list[Tensor]:
 
 
 def goes_by_parcel(rows: Rows, device: torch.device | None) -> bool:
+    """Tell whether constants can travel to the model's device in the plan's one copy."""
     return device is None and all(x.is_cpu and not x.requires_grad for x in as_list(rows))
 
 
 def parcel_for(plan: Plan, constants: Sequence[Rows], extras: Sequence[Tensor]) -> Parcel:
+    """Pack a plan's indices, constants and extras for one copy to a device."""
     tensors = [x for rows in constants for x in as_list(rows)]
     return Parcel([torch.from_numpy(plan.indices), *tensors, *extras])

@@ -23,10 +23,9 @@ from treefold._journal import PROBING, phase
 from treefold._ops.batched import BatchedKind
 from treefold._ops.builtin import Builtin, BuiltinKind
 from treefold._ops.kind import CallKind, Recorded
-from treefold._ops.kinds import Kinds
 from treefold._ops.namespace import Namespace, global_name
 from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
-from treefold._ops.traced import TracedKind
+from treefold._ops.traced import Kinds, TracedKind
 from treefold._record.thread_state import TorchState
 from treefold._record.weights import Recipe, Weights
 from treefold._torch.internals import without_function_modes
