@@ -26,34 +26,30 @@ def warn_if_slow(
     `alone` counts by line the reads that could not pause. `not_in_steps` counts by cause the calls
     of marked functions that ran as plain Python.
     """
-    # A first call or two may only have filled a cache.
-    causes = [f"{cause}, which is slower" for cause, count in not_in_steps.items() if count > 2]
-    warn_once(
-        learned,
-        examples,
-        lambda: (
-            _mostly_singly(tape, signatures) or _unpaused(alone, examples) or "".join(causes[:1])
-        ),
-    )
+
+    def advice() -> str:
+        if message := _mostly_singly(tape, signatures):
+            return message
+        if alone.total() >= len(examples):
+            return (
+                f"examples cannot pause at {alone.most_common(1)[0][0]}, so the calls that they "
+                "need there run one at a time"
+            )
+        # A first call or two may only have filled a cache.
+        return next((f"{x}, which is slower" for x, count in not_in_steps.items() if count > 2), "")
+
+    warn_once(learned, examples, advice)
 
 
 def warn_once(learned: Learned, examples: Sized, advice: Callable[[], str]) -> None:
-    """`advice` is asked only if a warning is due, since it may go through the whole tape."""
+    """Warn if `advice` gives a message. That may be slow, so it is asked only if one is due."""
     if not learned.has_warned and len(examples) >= _MIN_EXAMPLES and (message := advice()):
         learned.has_warned = True
         warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
 
 
-def _unpaused(alone: Counter[str], examples: Sized) -> str:
-    if alone.total() < len(examples):
-        return ""
-    return (
-        f"examples cannot pause at {alone.most_common(1)[0][0]}, so the calls that they need there "
-        "run one at a time"
-    )
-
-
 def _mostly_singly(tape: Tape, signatures: SignatureCache) -> str:
+    """Return a warning if a large share of the tape's calls run one at a time, or else ""."""
     kinds = [kind for kind in signatures.kinds() if isinstance(kind, TracedKind)]
     if not any(kind.has_obstacles for kind in kinds):
         return ""

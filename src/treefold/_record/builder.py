@@ -3,8 +3,8 @@
 import sys
 import weakref
 from bisect import bisect_right
-from collections.abc import Collection, Sequence
-from typing import Any, cast
+from collections.abc import Collection, Iterable, Sequence
+from typing import cast
 
 from torch import Tensor
 
@@ -21,13 +21,18 @@ from treefold._record.pool import Pool, placeholder
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import TRAINING
 
-# What these count as towards `max_calls`, for their memory and their time.
+Operands = Sequence[int]  # the numbers of the values that a call reads, slot by slot
+Lengths = Sequence[int]  # how many members each of a call's lists has
+
+# How many calls a level of recursion and a read count as, for their memory and their time.
 CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20
 
 
 class TapeBuilder:
+    """Holds a tape with its constants, and the pending values that refer to it."""
+
     example: Example
-    """The one whose code is running."""
+    """The example whose code is running."""
 
     def __init__(self, setting: Setting, max_calls: int | None) -> None:
         self.tape, self.pool = Tape(), Pool()
@@ -45,10 +50,11 @@ class TapeBuilder:
         """The examples that may hold a tensor which is split into rows."""
         self._deferred: dict[Example, list[weakref.ref[Pending]]] = {}
         self.anchored: dict[Example, dict[int, weakref.ref[Pending]]] = {}
+        """By id, each example's values that stand for a real tensor which needs a gradient."""
         self._groups: list[weakref.ref[Pending]] = []
 
-    def bind(self, signature: Recorded, operands: Sequence[int], lengths: Sequence[int]) -> int:
-        """Every call goes through here, or through a shortcut's copy. Gives its first result."""
+    def bind(self, signature: Recorded, operands: Operands, lengths: Lengths) -> int:
+        """Put a call on the tape and return its first result. Shortcuts have a copy of this."""
         example = self.example
         example.calls += 1
         if example.calls > self.max_calls:
@@ -56,8 +62,8 @@ class TapeBuilder:
         size = signature.size or first_positions(signature.results, lengths)[-1]
         return self.tape.add_call(signature.number, example.index, operands, lengths, size)
 
-    def record(self, signature: Recorded, operands: Sequence[int], lengths: Sequence[int]) -> Any:
-        """Bind a usual call, and return its results as the function would."""
+    def record(self, signature: Recorded, operands: Operands, lengths: Lengths) -> object:
+        """Bind a call that only makes new values, and return its results as the function would."""
         first, example, take = self.bind(signature, operands, lengths), self.example, self.pool.take
         structure = signature.outcome.results
         if type(structure) is Slot:
@@ -66,7 +72,7 @@ class TapeBuilder:
         return build(structure, iter(results))
 
     def record_slots(
-        self, signature: Recorded, operands: Sequence[int], lengths: Sequence[int]
+        self, signature: Recorded, operands: Operands, lengths: Lengths
     ) -> list[Pending]:
         """Bind any call, and return a pending value or group for each of its result slots."""
         value, results = self.bind(signature, operands, lengths), []
@@ -81,14 +87,14 @@ class TapeBuilder:
         return self.pool.take(self.example, type, value)
 
     def group(self, type: RowType, members: Sequence[int]) -> Pending:
-        x: Pending = placeholder(PendingGroup, type.sized((len(members), *type.shape)))
+        x = placeholder(PendingGroup, type.sized((len(members), *type.shape)))
         x.example, x.value, x.member_type, x.members = self.example, -1, type, members
         as_group(x)
         self._groups.append(weakref.ref(x))
         return x
 
     def note_successor(self, new: int, old: int) -> None:
-        """A tensor that had the old value has the new one now."""
+        """Note that a tensor which had the old value has the new one now."""
         if new != old:
             self.origins[new] = self.origins.get(old, old)
 
@@ -96,7 +102,7 @@ class TapeBuilder:
         return cast(Recorded, self.tape.signatures[call.signature])
 
     def maker(self, value: int) -> Call | None:
-        """The call that made a value. None for a constant."""
+        """Return the call that made a value, or None for a constant."""
         if (index := self._last_call_by(value)) < 0:
             return None
         call = self.tape[index]
@@ -104,7 +110,7 @@ class TapeBuilder:
         return call if value < call.first_result + count else None
 
     def calls_since(self, value: int) -> list[Call]:
-        """All the calls that can have made or used a value."""
+        """Return all the calls that can have made or used a value."""
         return [self.tape[i] for i in range(max(self._last_call_by(value), 0), len(self.tape))]
 
     def _last_call_by(self, value: int) -> int:
@@ -118,14 +124,14 @@ class TapeBuilder:
         self._deferred.setdefault(self.example, []).append(weakref.ref(x))
 
     def is_waiting(self) -> bool:
-        """Whether the example has put off a call that is still to be made."""
+        """Tell whether the example has put off a call that is still to be made."""
         refs = self._deferred.get(self.example, [])
         while refs and not ((x := refs[-1]()) is not None and x._deferral):
             refs.pop()
         return bool(refs)
 
     def take_deferred(self) -> list[Pending]:
-        return [x for ref in self._deferred.pop(self.example, ()) if (x := ref()) is not None]
+        return _alive(self._deferred.pop(self.example, ()))
 
     def become(self, x: Pending, other: Tensor) -> None:
         """Make a pending value stand for another, or for a real tensor that it then holds."""
@@ -141,25 +147,24 @@ class TapeBuilder:
         self.pool.add(x)
 
     def follow_anchors(self) -> None:
-        """A call on real tensors may have changed one that a pending value stands for."""
-        for ref in list(self.anchored.get(self.example, {}).values()) if self.anchored else ():
-            anchor = None if (x := ref()) is None else x._anchor
-            if x is not None and anchor and version(anchor.tensor) != anchor.version:
+        """Update each pending value whose real tensor has been written to since it was copied."""
+        for x in _alive(self.anchored.get(self.example, {}).values()) if self.anchored else ():
+            if (anchor := x._anchor) and version(anchor.tensor) != anchor.version:
                 self.become(x, anchor.tensor)
 
     def in_use(self) -> list[Pending]:
-        """The pending values that something still refers to."""
+        """Return the pending values and groups that something still refers to."""
         found = [x for x in self.pool.sweep() if type(x) is Pending]  # a split one holds its rows
-        groups = [x for ref in self._groups if (x := ref()) is not None]
+        groups = _alive(self._groups)
         self._groups = list(map(weakref.ref, groups))
         return found + groups
 
     def live(self) -> list[Pending]:
-        """Those of the running example, without its groups."""
+        """Return the running example's pending values that are in use, without its groups."""
         return [x for x in self.pool.in_use_by(self.example) if type(x) is Pending]
 
     def let_go(self, examples: Collection[Example]) -> list[Pending]:
-        """Forget examples that have ended. Returns those of their values that are still in use."""
+        """Forget examples that have ended, and return their values that are still in use."""
         for example in examples:
             self._deferred.pop(example, None)
             self.anchored.pop(example, None)
@@ -167,12 +172,17 @@ class TapeBuilder:
         if found := [x for x in self.in_use() if x.example in examples]:
             self.pool.let_go(examples)
             self._groups = [
-                y for y in self._groups if (x := y()) is None or x.example not in examples
+                ref for ref in self._groups if (x := ref()) is None or x.example not in examples
             ]
         return found
 
 
+def _alive(refs: Iterable[weakref.ref[Pending]]) -> list[Pending]:
+    return [x for ref in refs if (x := ref()) is not None]
+
+
 def runaway(max_calls: int) -> RuntimeError:
+    """Return the error for an example that has made too many calls."""
     return RuntimeError(
         f"an example made more than {max_calls:,} calls, with {CALLS_PER_READ} for each "
         "read. If it is meant to, give the model a higher max_calls, or None."

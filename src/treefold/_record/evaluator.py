@@ -6,23 +6,15 @@ the tape starts afresh from the values in use.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from treefold._ir.rows import RowType
-from treefold._ir.tape import (
-    EXAMPLE,
-    FIRST_OPERAND,
-    FIRST_RESULT,
-    OPERAND_COUNT,
-    Calls,
-    Tape,
-)
+from treefold._ir.tape import EXAMPLE, FIRST_OPERAND, FIRST_RESULT, OPERAND_COUNT, Calls, Tape
 from treefold._ir.values import changed_after_recording
 from treefold._plan.plan import Output
-from treefold._ragged.arrays import Ints, ints, ranges
+from treefold._ragged.arrays import Bools, Ints, ints, ranges
 from treefold._record.constants import Constants
 from treefold._record.memory import Costs, Reachable
 from treefold._record.pending import Pending, PendingGroup, member_type_of, values_of
@@ -40,6 +32,8 @@ def all_values_of(pending: Iterable[Pending]) -> list[int]:
 
 
 class Evaluator:
+    """Chooses which of a tape's calls to run, and sends them to the executor."""
+
     def __init__(self, tape: Tape, constants: Constants, executor: Executor) -> None:
         self._tape, self._constants, self.executor = tape, constants, executor
         self._early: list[Ints] = []
@@ -49,12 +43,13 @@ class Evaluator:
         self.failure: BaseException | None = None
         """What interrupted a run. Values are missing since, so nothing else may run."""
         self.fail: Callable[[int, Exception], None] | None = None
-        """Ends one example, where they fail alone. A failed run is then taken back instead."""
+        """In a stream, ends one example. A failed run is then taken back, and is no `failure`."""
         self._settled = 0  # calls that have run, or never will
         self.held: Callable[[], Reachable | None] = lambda: None
         """Gives the values that the examples can still reach, or None if that is not known."""
 
     def compute(self, values: Iterable[int]) -> None:
+        """Run just the calls that these values wait for."""
         self.load_constants()
         if calls := self._tape.ancestors(values, self.executor.layout.has):
             self._early.append(ints(calls))
@@ -62,14 +57,12 @@ class Evaluator:
 
     def compute_examples(
         self, indices: Sequence[int], outputs: Sequence[Output], later: Sequence[Output] = ()
-    ) -> list[Any]:
+    ) -> list[Tensor]:
         """Run all that these examples have recorded, and return a tensor for each of `outputs`.
 
         `later` will be asked for, though no pending value may refer to them any more.
         """
-        table, layout = self._tape.calls().table[self._settled :], self.executor.layout
-        layout.reserve(self._tape.values + 1)
-        waits = layout.column_of[table[:, FIRST_RESULT]] < 0
+        table, waits = self._unsettled()
         chosen = (waits & np.isin(table[:, EXAMPLE], indices, kind="sort")).nonzero()[0]
         return self._run(self._settled + chosen, outputs, early=True, later=later)
 
@@ -81,21 +74,26 @@ class Evaluator:
         self.abandon_rest()
 
     def abandon_rest(self) -> None:
-        """The calls that have not run are those of failed examples."""
+        """Give up the calls that have not run, which are those of failed examples."""
         self._settled, self._early = len(self._tape), []
 
     def finish(
         self, outputs: Sequence[Output], kept: Sequence[Pending], last: bool = False
-    ) -> list[Any]:
+    ) -> list[Tensor]:
         """Run all other calls; return a tensor for each of `outputs`. `last` drops the rest."""
-        executor = self.executor
-        last = last and not executor.layout.types
+        last = last and not self.executor.layout.types
         self.load_constants()
         if kept:
-            executor.expect_reads()
+            self.executor.expect_reads()
         if not (self._early or self._settled):
             return self._run(None, outputs, last=last)
         return self._run(self._waiting(), outputs)
+
+    def _unsettled(self) -> tuple[Ints, Bools]:
+        """Return the table of the calls since the last full run, and which have no result yet."""
+        table, layout = self._tape.calls().table[self._settled :], self.executor.layout
+        layout.reserve(self._tape.values + 1)
+        return table, layout.column_of[table[:, FIRST_RESULT]] < 0
 
     def _waiting(self) -> Ints:
         waiting = np.ones(len(self._tape), dtype=np.bool_)
@@ -103,7 +101,7 @@ class Evaluator:
         return waiting.nonzero()[0]
 
     def worth_compacting(self) -> bool:
-        """Backward needs the whole record, so only calls without gradients can be forgotten.
+        """Tell whether the tape should start afresh. With gradients it cannot: backward needs it.
 
         Views are followed no further after that, and a write through one then raises. So while any
         are held it is put off: for good if the tape has writes, which run in grad mode.
@@ -113,9 +111,8 @@ class Evaluator:
         has_grad_mode = any(x.mode.grad for x in self._tape.signatures)
         if has_grad_mode and self._has_gradients():
             return False
-        if (held := self.held()) and not held.share_memory:
-            return True
-        if size > 2 * self._limit and not has_grad_mode:
+        has_no_views = (held := self.held()) and not held.share_memory
+        if has_no_views or (size > 2 * self._limit and not has_grad_mode):
             return True
         self._next_look = size + thresholds.garbage_bytes // 4
         return False
@@ -124,6 +121,7 @@ class Evaluator:
         return self.executor.has_learning_constants or self._costs.of(self._tape).has_gradients
 
     def is_overgrown(self) -> bool:
+        """Tell whether the tape is far past the size at which it should have started afresh."""
         return self._size() > self._limit + thresholds.max_garbage_bytes
 
     def compact(self, kept: Sequence[Pending]) -> dict[int, int]:
@@ -155,17 +153,14 @@ class Evaluator:
                 x.value, x.members = -1, [numbers[value] for value in x.members]
             else:
                 x.value = numbers[x.value]
-        self._early, self._columns_counted, self._bytes = [], 0, 0
+        self._early = []
+        self._columns_counted = self._bytes = self._settled = self._next_look = 0
         # Only what had to be copied makes the next time costly.
-        self._settled, self._next_look, self._limit = (
-            0,
-            0,
-            thresholds.garbage_bytes + 2 * self._size() - moved,
-        )
+        self._limit = thresholds.garbage_bytes + 2 * self._size() - moved
         return numbers
 
     def known(self, value: int) -> Tensor | None:
-        """The tensor of a constant, or of a value that is computed already."""
+        """Return the tensor of a constant or of a value that is computed already, or else None."""
         layout = self.executor.layout
         if not layout.has(value):
             return self._constants.find(value)
@@ -199,15 +194,11 @@ class Evaluator:
         early: bool = False,
         last: bool = False,
         later: Sequence[Output] = (),
-    ) -> list[Any]:
+    ) -> list[Tensor]:
         tape = self._tape
         calls = tape.calls() if chosen is None else tape.calls().select(chosen)
         signatures, columns = tape.signatures, len(self.executor.layout.types)
-        needs = None if last else self._needs(calls, chosen if early else None)
-        if needs and later:
-            needs = needs._replace(
-                values=np.concatenate([needs.values, *(x.values for x in later)])
-            )
+        needs = None if last else self._needs(calls, chosen if early else None, later)
         if not early:  # its lists take several times the memory of the arrays
             tape.clear()
             self._costs = Costs()
@@ -224,26 +215,23 @@ class Evaluator:
             self._columns_counted = len(self.executor.layout.types)
         return tensors
 
-    def _needs(self, calls: Calls, early: Ints | None) -> Needs | None:
-        """What must outlast a run of these calls. None if nothing can be freed, or too little."""
-        if (
-            not len(calls.table)
-            or self._costs.of(self._tape).bytes_made_by(calls) < thresholds.freed_bytes
-        ):
+    def _needs(self, calls: Calls, early: Ints | None, later: Sequence[Output]) -> Needs | None:
+        """Return what must outlast a run of these calls, or None if too little can be freed."""
+        if not len(calls.table):
             return None
-        if (held := self.held()) is None:
+        made = self._costs.of(self._tape).bytes_made_by(calls)
+        if made < thresholds.freed_bytes or (held := self.held()) is None:
             return None
-        if early is None:
-            return Needs(held.values, self._has_gradients())
-        tape, layout = self._tape.calls(), self.executor.layout
-        layout.reserve(tape.values + 1)
-        table = tape.table[self._settled :]
-        waits = layout.column_of[table[:, FIRST_RESULT]] < 0
-        waits[early - self._settled] = False
-        read = tape.operands[ranges(table[waits, FIRST_OPERAND], table[waits, OPERAND_COUNT])]
-        return Needs(np.concatenate([held.values, read]), self._has_gradients())
+        values = [held.values]
+        if early is not None:
+            table, waits = self._unsettled()
+            waits[early - self._settled] = False
+            places = ranges(table[waits, FIRST_OPERAND], table[waits, OPERAND_COUNT])
+            values.append(self._tape.calls().operands[places])
+        return Needs(np.concatenate(values + [x.values for x in later]), self._has_gradients())
 
     def _size(self) -> int:
+        """Estimate the bytes that the tape and the computed values take."""
         tape, columns = self._tape, len(self.executor.layout.types)
         self._bytes += self.executor.bytes_from(self._columns_counted)
         self._columns_counted = columns

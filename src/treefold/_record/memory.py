@@ -12,13 +12,13 @@ class Reachable(NamedTuple):
     """The values that examples can still reach."""
 
     values: Ints
-    """Those of the pending values in use, and all that a write through one of them would read."""
+    """The pending values in use, and all that a write through one of them would read."""
     share_memory: bool
     """Whether one of those in use shares its memory with another, or with a real tensor."""
 
 
 def _may_learn(signature: Signature) -> bool:
-    """Whether in grad mode a result may need a gradient though no argument does."""
+    """Tell whether in grad mode a result may need a gradient though no argument does."""
     has_weights = signature.kind.weight_size or not signature.kind.is_torch_call
     dtypes = [slot.type.dtype for slot in signature.results]
     return bool(has_weights) and any(x.is_floating_point or x.is_complex for x in dtypes)
@@ -32,6 +32,7 @@ class Costs:
         self._bytes, self._count = ints([]), 0
 
     def of(self, tape: Tape) -> "Costs":
+        """Take in the tape's new signatures, and return this object."""
         if new := tape.signatures[self._count :]:
             modes = [x.kind.mode.grad for x in new]
             self.has_gradients = self.has_gradients or any(map(_may_learn, compress(new, modes)))
@@ -44,5 +45,5 @@ class Costs:
         return self
 
     def bytes_made_by(self, calls: Calls) -> int:
-        """Calls with gradients do not count, since backward keeps most of what they make."""
+        """Return the bytes of the calls' results, except in grad mode: backward keeps those."""
         return int(self._bytes[calls.table[:, SIGNATURE]].sum())

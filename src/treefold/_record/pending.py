@@ -14,7 +14,9 @@ from torch import Tensor
 from treefold._ir.containers import map_leaves
 from treefold._ir.rows import RowType
 from treefold._ir.values import Placeholder, materialise
-from treefold._torch.internals import without_function_modes
+from treefold._ops.target import Args, Kwargs
+from treefold._ragged.arrays import Array
+from treefold._torch.internals import Func, without_function_modes
 
 
 class ValueSource(Protocol):
@@ -24,16 +26,18 @@ class ValueSource(Protocol):
     finished: bool
 
     def read(self, x: "Pending") -> Tensor:
-        """The numbers on the host, only to be looked at."""
+        """Return a value's numbers on the host. The caller must not change them."""
 
     def materialise(self, x: "Pending") -> Tensor:
-        """A tensor of its own, with its gradient."""
+        """Return a real tensor for a value, which is part of autograd's graph."""
 
-    def lend(self, x: "Pending", array: Any) -> None:
-        """The example has been given the numbers as a NumPy array."""
+    def lend(self, x: "Pending", array: Array) -> None:
+        """Note that the example has been given a value's numbers as a NumPy array."""
 
 
 class Example:
+    """One example of a batch, with the number of calls that it has made."""
+
     __slots__ = ("calls", "errors", "index", "source")
 
     def __init__(self, source: ValueSource, index: int) -> None:
@@ -42,25 +46,26 @@ class Example:
         """In a stream, why it is to end at its next read."""
 
 
-def _reading(read: Callable[..., Any], copy: bool = False) -> Any:
-    """A method that needs the numbers. Examples pause only here, outside torch's own frames."""
+def _reading(read: Func, copy: bool = False) -> Any:
+    """Make a method that needs the numbers. Examples pause only here, outside torch's frames."""
 
-    def method(x: "Pending", *args: Any, **kwargs: Any) -> Any:
+    def method(x: "Pending", *args: object, **kwargs: object) -> object:
         source = x.example.source
         tensor = source.read(x)
         with without_function_modes():
-            result = read(
-                tensor.clone() if copy and not source.finished else tensor, *args, **kwargs
-            )
+            tensor = tensor.clone() if copy and not source.finished else tensor
+            result = read(tensor, *args, **kwargs)
         if copy and x.is_cpu:
-            source.lend(x, result)
+            source.lend(x, result)  # type: ignore[arg-type]
         return result
 
     return method
 
 
 def _of_real_tensor(name: str) -> Any:
-    def get(x: "Pending") -> Any:
+    """Make a property that computes the value and gives its real tensor's attribute."""
+
+    def get(x: "Pending") -> object:
         tensor = materialise(x)
         with without_function_modes():
             return getattr(tensor, name)
@@ -88,7 +93,7 @@ class Deferral:
     """A call that was put off, since its example could not pause where it was made."""
 
     make: Callable[[], Tensor]
-    builder: "Builder"
+    builder: Builder
     copy_of: "Pending | None" = None
     """For a copy to the host, its source, which can be read without making the copy."""
     rows: object = None
@@ -138,26 +143,26 @@ class Pending(Placeholder):
     def numel(self) -> int:
         return self.row_type.numel
 
-    def __contains__(self, x: Any) -> bool:
-        return bool((self == x).any())
+    def __contains__(self, x: object) -> bool:
+        return bool((self == x).any())  # type: ignore[attr-defined]
 
     def __len__(self) -> int:
         if not self.row_type.shape:
             raise TypeError("len() of a 0-d tensor")
         return self.row_type.shape[0]
 
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
         if self.example.source.finished:
             return repr(materialise(self))
         return f"<pending {self.row_type}>"
 
-    def __array_wrap__(self, array: Any, *_: Any) -> Tensor:
+    def __array_wrap__(self, array: Array, *_: object) -> Tensor:
         return torch.tensor(array)
 
-    ndim: Any = property(dim)
-    is_nested: Any = False
-    is_cpu: Any = property(lambda x: x.device.type == "cpu")
-    is_cuda: Any = property(lambda x: x.device.type == "cuda")
+    ndim = property(dim)
+    is_nested = False
+    is_cpu = property(lambda x: x.device.type == "cpu")
+    is_cuda = property(lambda x: x.device.type == "cuda")
 
     __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
     __complex__, __format__ = _reading(complex), _reading(format)
@@ -175,12 +180,8 @@ class Pending(Placeholder):
 
     @classmethod
     def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        cls, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         args, kwargs = map_leaves(materialise, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -195,8 +196,8 @@ class PendingGroup(Pending):
     """Whether that piece was made under `no_grad`, and so cannot serve a use with gradients."""
 
 
-def tracked_anchor(x: Any) -> Tensor | None:
-    """The real tensor that a value stands for, if autograd knows it as a leaf or by a hook."""
+def tracked_anchor(x: object) -> Tensor | None:
+    """Return the real tensor that a value stands for, if that needs a gradient."""
     anchor = x._anchor if type(x) is Pending else None
     with without_function_modes():
         return anchor.tensor if anchor and anchor.tensor.requires_grad else None

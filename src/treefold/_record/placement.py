@@ -16,13 +16,14 @@ from treefold._device.transfers import exact, moved
 from treefold._ir.containers import leaves
 from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Marked
+from treefold._ops.target import Args, Kwargs, Marked
 from treefold._record.constants import Constants
 from treefold._record.pending import Pending
 from treefold._record.weights import Weights
 from treefold._torch.facts import facts
 from treefold._torch.host import HOST
 from treefold._torch.internals import (
+    Func,
     inside_autograd_function,
     parse_to,
     tensors_among,
@@ -38,8 +39,10 @@ MOVES = {Tensor.to, Tensor.type_as, Tensor.cuda, Tensor.cpu}
 MAY_BE_STAGED = frozenset(_FROM_DATA | _FROM_SIZES | _NEW | _LIKE | MOVES)
 
 
-def destination(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, torch.dtype]:
-    """The device and dtype that one of the `MOVES` gives."""
+def destination(
+    func: Func, x: Tensor, *args: Any, **kwargs: Any
+) -> tuple[torch.device, torch.dtype]:
+    """Return the device and dtype that a call of one of the `MOVES` gives."""
     if func is Tensor.cpu:
         return HOST, x.dtype
     if func is Tensor.cuda:
@@ -53,6 +56,8 @@ def destination(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, t
 
 
 class Placement:
+    """Chooses the device for each call's constants, and stages what examples make."""
+
     def __init__(self, constants: Constants, weights: Weights, weaving: bool) -> None:
         self._constants, self._weights = constants, weights
         self._home = home = constants.setting.device
@@ -66,8 +71,8 @@ class Placement:
     def spread(self) -> None:
         self.is_spread = self.is_needed = True
 
-    def for_operation(self, operation: Marked, arguments: Any) -> AbstractContextManager[None]:
-        """A block in which to split a call. If its weights are spread, tensors stay as given."""
+    def for_operation(self, operation: Marked, arguments: Args) -> AbstractContextManager[None]:
+        """Open a block in which to split a call. If its weights are spread, tensors stay put."""
         if not self.is_spread:
             return nullcontext()
         with without_function_modes():
@@ -77,12 +82,13 @@ class Placement:
             device = devices[0] if devices else self._device_for(arguments)
         return self._constants.placed(device, (lambda _: True) if devices[1:] else None)
 
-    def for_torch_call(self, func: Any, arguments: Any) -> AbstractContextManager[None]:
+    def for_torch_call(self, func: Func, arguments: object) -> AbstractContextManager[None]:
+        """Open a block in which to split a torch call. Any lengths stay on the host."""
         device = self._device_for(arguments) if self.is_spread else self._home
-        has_lengths = facts(func).takes_host_lengths
-        return self._constants.placed(device, _is_lengths if has_lengths else None)
+        stays = (lambda x: x.dtype is torch.int64) if facts(func).takes_host_lengths else None
+        return self._constants.placed(device, stays)
 
-    def _device_for(self, arguments: Any) -> torch.device:
+    def _device_for(self, arguments: object) -> torch.device:
         devices = [
             device_of(x)
             for x in leaves(arguments)
@@ -91,8 +97,8 @@ class Placement:
         ]
         return devices[0] if devices and self._home not in devices else self._home
 
-    def staged(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The result of a call that `MAY_BE_STAGED`, if it makes data for the model's device."""
+    def staged(self, func: Func, args: Args, kwargs: Kwargs) -> Tensor | None:
+        """Make a call that `MAY_BE_STAGED` on the host, if it makes data for the model's device."""
         tensors = tensors_among((args, kwargs))
         if any(kwargs.get(x) for x in ("requires_grad", "pin_memory")) or "out" in kwargs:
             return None
@@ -102,7 +108,7 @@ class Placement:
             return None
         with without_function_modes():
             if context.is_host_copy:
-                return self._as_if_sent(func, *args, **kwargs) if func is Tensor.to else None
+                return self._as_if_sent(*args, **kwargs) if func is Tensor.to else None
             if func in MOVES:
                 return self._sent(func, *args, **kwargs)
             like = args[0] if args and (func in _NEW or func in _LIKE) else None
@@ -112,13 +118,13 @@ class Placement:
             if like is not None:
                 shape = like.shape if func in _LIKE else 0
                 args = torch.empty(shape, dtype=like.dtype, device=HOST), *args[1:]
-            x: Tensor = func(*args, **kwargs | {"device": HOST})
+            x: Tensor = func(*args, **kwargs | {"device": HOST})  # type: ignore[assignment]
             if func in _FROM_DATA:  # its memory may be that of an array
                 return self._copied(x, x.dtype)
             is_small = x.numel() <= _MAX_STAGED and x.layout == torch.strided
             return stage(x, self._home) if is_small else None
 
-    def _sent(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    def _sent(self, func: Func, x: Tensor, *args: object, **kwargs: object) -> Tensor | None:
         if not x.is_cpu or x.requires_grad or x.layout != torch.strided or self._weights.static(x):
             return None
         device, dtype = destination(func, x, *args, **kwargs)
@@ -128,18 +134,14 @@ class Placement:
         is_there = type(x) is Staged and dtype == x.dtype and not copies
         return x if is_there else self._copied(x, dtype)
 
-    def _as_if_sent(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        """A move to the device would copy, so a write to its result must not reach the data."""
+    def _as_if_sent(self, x: Tensor, *args: object, **kwargs: object) -> Tensor | None:
+        """Copy a tensor in place of a move to the device, so that writes do not reach the data."""
         names_a_device = torch.device in map(type, [*args, *kwargs.values()])
         if not names_a_device or self._weights.static(x):
             return None
-        return x.to(destination(func, x, *args, **kwargs)[1], copy=True)
+        return x.to(destination(Tensor.to, x, *args, **kwargs)[1], copy=True)
 
     def _copied(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         if x.numel() > _MAX_STAGED:
             return moved(x.to(dtype), self._home)
         return stage(x.to(dtype, copy=True), self._home)
-
-
-def _is_lengths(x: Tensor) -> bool:
-    return x.dtype is torch.int64

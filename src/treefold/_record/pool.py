@@ -11,17 +11,16 @@ import weakref
 from collections import defaultdict
 from collections.abc import Container
 from sys import getrefcount
-from typing import Any
 
 import torch
 
 from treefold._ir.rows import RowType
 from treefold._record.pending import Example, Pending
+from treefold._torch.host import HOST
 from treefold._torch.internals import tensor_without_storage
 
 _MAX_SPARE = 2**15  # for each thread; under 15 MB
 _REFILL = 256  # few enough to be still in the cache when they are searched
-_CPU = torch.device("cpu")
 
 
 class _Spare(threading.local):
@@ -33,19 +32,20 @@ _spare = _Spare()
 
 
 def forget_spare_values() -> None:
-    """An interrupt may have left one in two lists."""
+    """Drop this thread's spare values, since an interrupt may have left one in two lists."""
     _spare.by_type.clear()
 
 
-def placeholder(kind: type[Pending], type: RowType) -> Any:
-    shape = type.proxy.shape  # torch's own code does not look at more
-    x = tensor_without_storage(kind, shape, None, None, None, type.dtype, torch.strided, _CPU)
+def placeholder(cls: type[Pending], type: RowType) -> Pending:
+    """Make a new pending value of this class, outside any pool."""
+    shape, dtype = type.proxy.shape, type.dtype  # torch's own code does not look at more
+    x: Pending = tensor_without_storage(cls, shape, None, None, None, dtype, torch.strided, HOST)
     x.row_type = type
     return x
 
 
-def _partition(values: list[Any]) -> tuple[list[Pending], list[Pending]]:
-    """Those that only this list refers to and that are as good as new, and those in use."""
+def _partition(values: list[Pending]) -> tuple[list[Pending], list[Pending]]:
+    """Return the values that only this list holds and that are as new, and those in use."""
     if not values:
         return [], []
     held = object()
@@ -70,7 +70,7 @@ class Pool:
         """By `proxy` type, values to pop. When a list is empty, call `refill`."""
         self._young: dict[RowType, list[Pending]] = {}  # the last refill, the free ones last
         self._old: defaultdict[RowType, list[Pending]] = defaultdict(list)
-        self._parked: defaultdict[Example, list[Pending]] = defaultdict(list)
+        self._parked = defaultdict[Example, list[Pending]](list)  # set aside by `in_use_by`
         self._added: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         self._searched: dict[RowType, int] = {}  # how many were in use at the last full search
 
@@ -104,7 +104,7 @@ class Pool:
         self._added[id(x)] = x
 
     def in_use_by(self, example: Example) -> list[Pending]:
-        """Other examples' values are set aside, so that this takes no longer as the batch grows."""
+        """Return an example's values in use. Others' are set aside, so as not to be met again."""
         self._unpark([example])
         found = self._sweep()
         for old in self._old.values():
@@ -120,7 +120,7 @@ class Pool:
         return list({id(x): x for x in (*self._sweep(), *self._added.values())}.values())
 
     def let_go(self, examples: Container[Example]) -> None:
-        """After a `sweep`, stop following the values of these."""
+        """Stop following the values of these examples. Call it after a `sweep`."""
         for old in self._old.values():
             old[:] = [x for x in old if x.example not in examples]
         for key in [key for key, x in self._added.items() if x.example in examples]:

@@ -7,7 +7,7 @@ gives pending values. The `Evaluator` later sends the tape on to be planned and 
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple, TypeVar
 
@@ -23,10 +23,9 @@ from treefold._ops.kind import Recorded
 from treefold._ops.namespace import Namespace
 from treefold._ops.splitter import UnknownMembers
 from treefold._ops.target import Args, Kwargs, Marked
-from treefold._record.arguments import TapeSplitter
-from treefold._record.builder import TapeBuilder
+from treefold._record.arguments import Regrouper, TapeSplitter
+from treefold._record.builder import Lengths, TapeBuilder
 from treefold._record.evaluator import Evaluator
-from treefold._record.groups import Regrouper
 from treefold._record.pending import Pending
 from treefold._record.placement import Placement
 from treefold._record.signatures import SignatureCache
@@ -86,23 +85,13 @@ class Recorder(ABC):
 
     @abstractmethod
     def prepare_write(
-        self,
-        signature: Recorded,
-        operands: list[int],
-        lengths: Sequence[int],
-        args: Args,
-        kwargs: Kwargs,
+        self, signature: Recorded, operands: list[int], lengths: Lengths, args: Args, kwargs: Kwargs
     ) -> bool:
         """Get ready for a call that writes to an argument. Tell whether it must be split again."""
 
     @abstractmethod
     def record_unusual(
-        self,
-        signature: Recorded,
-        operands: list[int],
-        lengths: Sequence[int],
-        args: Args,
-        kwargs: Kwargs,
+        self, signature: Recorded, operands: list[int], lengths: Lengths, args: Args, kwargs: Kwargs
     ) -> object:
         """Record a call for which `is_usual` does not hold, and return what it would."""
 

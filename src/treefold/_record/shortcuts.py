@@ -34,11 +34,10 @@ from treefold._ir.structure import ANY_INT, Container, Details, Static, Structur
 from treefold._ops.guard import NO_GUARD, Guard
 from treefold._ops.kind import CallKind, Recorded
 from treefold._ops.splitter import list_place, takes_empty_as_none
-from treefold._ops.target import Marked
+from treefold._ops.target import Args, Kwargs, Marked
 from treefold._ops.traced import TracedKind
-from treefold._record.builder import TapeBuilder, runaway
+from treefold._record.builder import Operands, TapeBuilder, runaway
 from treefold._record.pending import Pending
-from treefold._record.pool import Pool
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     inside_autograd_function,
@@ -49,7 +48,7 @@ from treefold._torch.internals import (
 from treefold._torch.mode import Mode
 from treefold._tuning import thresholds
 
-Shortcut = Callable[[tuple[Any, ...]], Any]
+Shortcut = Callable[[Args], Any]
 DataAdders = dict[type, Callable[[Tensor], tuple[RowType, int] | None]]
 _MAX_ARGUMENTS, _MAX_CHAIN = 40, 6
 INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
@@ -68,37 +67,37 @@ _NAMES = {
 class TorchHooks(NamedTuple):
     """What the shortcuts of torch calls need of the recorder."""
 
-    add_signature: Callable[[TracedKind, Details, Sequence[int]], Recorded | None]
+    add_signature: Callable[[TracedKind, Details, Operands], Recorded | None]
     add_data: DataAdders
     """By a real tensor's class, what makes a constant of it, unless it may be shared."""
-    write_alone: Callable[[Recorded, Sequence[int], object], bool]
+    write_alone: Callable[[Recorded, Operands, object], bool]
 
 
 class Shortcuts(dict[Hashable, Shortcut]):
-    """By operation or torch function. One returns None for a call that it does not know."""
+    """Maps an operation or torch function to its shortcut, which returns None on a miss."""
 
     def __init__(self, builder: TapeBuilder) -> None:
         self.has_many_examples = False
-        """If so, a call that comes once will come again."""
+        """Whether the batch is so large that a call which comes once will come again."""
         self._builder, self._counts = builder, Counter[Hashable]()
         self._misses: dict[Hashable, int] = {}
-        self._tables: dict[Hashable, dict[int, Shortcut]] = {}
+        self._tables: dict[Hashable, dict[Hashable, Shortcut]] = {}
 
     def note(self, operation: Marked, signature: Recorded, args: Sequence[object]) -> None:
         """Count a plain call without keywords that took the general path."""
         kind = signature.kind
         if self._is_due(signature, thresholds.shortcut_calls):
-            code = _Code(self._builder.constants.setting.dtype, kind.mode)
+            code = _Code(self._builder, kind.mode)
             code.operation = None if kind.target.is_traced else operation
             if code.unpack("args", args, items_of(signature.structure)[1:]):
                 code.require_same(kind.guard)
                 if kind.target.is_traced:
                     code.require_distinct()
-                code.give(signature, self._builder.pool)
+                code.give(signature)
                 self._add(operation._key, code, signature)
 
     def note_torch_call(
-        self, signature: Recorded, args: Any, kwargs: dict[str, object], hooks: TorchHooks
+        self, signature: Recorded, args: Args, kwargs: Kwargs, hooks: TorchHooks
     ) -> None:
         """Count a torch call that is plain, returns its argument, or only writes to that.
 
@@ -108,7 +107,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
         if not self._is_due(kind, 1 if self.has_many_examples else thresholds.shortcut_torch_calls):
             return
         function, keywords = kind.target.function, kwargs or {}
-        code = _Code(self._builder.constants.setting.dtype, kind.mode, hooks)
+        code = _Code(self._builder, kind.mode, hooks)
         code.require_same(kind.guard)
         # A real tensor that is indexed by numbers gives a real view.
         code.takes_numbers = function not in INDEXING or type(args[0]) in (Pending, nn.Parameter)
@@ -121,15 +120,14 @@ class Shortcuts(dict[Hashable, Shortcut]):
                 code.require(f"-(size := args[0].shape[{axis}]) <= args[1][{place}] < size")
             code.find_signature(kind)
             if signature.is_plain:
-                code.give(signature, self._builder.pool)
+                code.give(signature)
             else:
                 target = f"args[{len(keywords)}]"
                 if signature.outcome.overwrites:
                     code.require(f"{code.name(hooks.write_alone)}(signature, operands, {target})")
                 code.lines.append(f"return {target}")
-            weight = next((i for i, x in enumerate(items) if type(x) is nn.Parameter), None)
             key = (function, *keywords) if keywords else function
-            self._add(key, code, signature, None if weight is None else (weight, id(items[weight])))
+            self._add(key, code, signature, items)
 
     def _is_due(self, missed: Hashable, first: int) -> bool:
         """Count a miss. A shortcut is due at `first`, and then ever more rarely.
@@ -139,43 +137,43 @@ class Shortcuts(dict[Hashable, Shortcut]):
         misses = self._misses[missed] = self._misses.get(missed, 0) + 1
         return misses in (first, 8 * first, 64 * first)
 
-    def _add(self, key: Hashable, code: "_Code", signature: Recorded, weight: Any = None) -> None:
-        """Those for calls with a weight, of which a model may have hundreds, are in a table."""
-        table: dict[Any, Shortcut] = self
-        if weight:
-            if (key, weight[0]) not in self._tables:
-                own = self._tables[key, weight[0]] = {}
-                self[key] = partial(_by_weight, own, weight[0], self.get(key, _unknown))
-            table, key = self._tables[key, weight[0]], weight[1]
+    def _add(self, key: Hashable, code: "_Code", signature: Recorded, items: Args = ()) -> None:
+        """Compile a shortcut, and put it before the others of its key.
+
+        A model may have hundreds of weights, so the first among the `items` picks its own chain.
+        """
+        table: dict[Hashable, Shortcut] = self
+        place = next((i for i, x in enumerate(items) if type(x) is nn.Parameter), None)
+        if place is not None:
+            if (key, place) not in self._tables:
+                own = self._tables[key, place] = {}
+                self[key] = partial(_by_weight, own, place, self.get(key, _unknown))
+            table, key = self._tables[key, place], id(items[place])
         if self._counts[id(table), key] < _MAX_CHAIN and not code.autocast:
             make = _compiled("\n  ".join(code.lines), len(code.constants))
             table[key] = make(self._builder, signature, table.get(key, _unknown), *code.constants)
             self._counts[id(table), key] += 1
 
     def forget(self) -> None:
-        self.clear()
-        self._counts.clear()
-        self._tables.clear()
-        self._misses.clear()
+        for known in (self, self._counts, self._tables, self._misses):
+            known.clear()
 
 
 def _tuple(items: Sequence[str]) -> str:
     return f"({', '.join([*items, ''])})"
 
 
-def _unknown(args: tuple[Any, ...]) -> None:
+def _unknown(args: Args) -> None:
     return None
 
 
-def _by_weight(
-    table: dict[int, Shortcut], place: int, miss: Shortcut, args: tuple[Any, ...]
-) -> Any:
+def _by_weight(table: dict[Hashable, Shortcut], place: int, miss: Shortcut, args: Args) -> object:
     return (table.get(id(args[place]), miss) if place < len(args) else miss)(args)
 
 
 @lru_cache(maxsize=512)
 def _compiled(body: str, constants: int) -> Callable[..., Shortcut]:
-    """The text depends only on the form of a call, and all else is bound to a name."""
+    """Compile a shortcut's maker. Its text depends only on a call's form, and so recurs."""
     names = dict(_NAMES)
     exec(
         f"def make(builder, known, miss, {', '.join(f'k{i}' for i in range(constants))}):\n"
@@ -190,31 +188,34 @@ def _compiled(body: str, constants: int) -> Callable[..., Shortcut]:
 
 
 class _Code:
-    def __init__(self, floats: torch.dtype, mode: Mode, hooks: TorchHooks | None = None) -> None:
+    """The source of one shortcut, as it is written. It has `hooks` if it is for a torch call."""
+
+    def __init__(self, builder: TapeBuilder, mode: Mode, hooks: TorchHooks | None = None) -> None:
         self.lines: list[str] = []
-        self.constants: list[Any] = []
+        self.constants: list[object] = []
         self._operands: list[str] = []
         self._types: list[str] = []
         self._numbers: list[str] = []
         self._lengths: list[str] = []
         self.operation: Marked | None = None
-        """If it is `batched`, and so takes lists of any length."""
-        self._hooks, self._floats, self._variables = hooks, floats, 0
+        """The operation, if it is `batched` and so takes lists of any length."""
+        self._hooks, self._variables = hooks, 0
+        self._pool, self._floats = builder.pool, builder.constants.setting.dtype
         self.autocast, self.takes_numbers = mode.autocast, True
-        self.require(
-            f"grad() is {self.name(mode.grad)} and inference() is {self.name(mode.inference)}"
-        )
+        grad, inference = self.name(mode.grad), self.name(mode.inference)
+        self.require(f"grad() is {grad} and inference() is {inference}")
         self.require("not autocast()" if mode.grad else "not (autocast() or inside_function())")
 
-    def name(self, constant: Any) -> str:
+    def name(self, constant: object) -> str:
+        """Return the name by which the code refers to an object."""
         self.constants.append(constant)
         return f"k{len(self.constants) - 1}"
 
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return miss(args)")
 
-    def unpack(self, source: str, items: Sequence[Any], parts: Sequence[Structure]) -> bool:
-        """Write the checks for a sequence's items. False if one is of a kind that has none."""
+    def unpack(self, source: str, items: Args, parts: Sequence[Structure]) -> bool:
+        """Write the checks for a sequence's items. Tell whether each of them can be checked."""
         names = [f"x{self._variables + i}" for i in range(len(items))]
         self._variables += len(items)
         self.require(f"len({source}) == {len(items)}")
@@ -223,42 +224,38 @@ class _Code:
 
     def _check(self, x: str, item: Any, part: Structure) -> bool:
         """Write the checks for one argument, as the splitter's `part` for it says."""
-        kind, own = type(item), part.type if type(part) is Slot else None
-        if kind is Pending:
+        cls, own = type(item), part.type if type(part) is Slot else None
+        is_itself = type(part) is Static and part.value is item
+        if cls is Pending:
             self._require_own(x, "row_type.pattern" if self._hooks else "row_type", own)
             self._add(f"{x}.value", f"{x}.row_type")
-        elif self._hooks and (add := self._hooks.add_data.get(kind)) and add(item):
-            self.require(f"type({x}) is {self.name(kind)} and ({x} := {self.name(add)}({x}))")
+        elif self._hooks and (add := self._hooks.add_data.get(cls)) and add(item):
+            self.require(f"type({x}) is {self.name(cls)} and ({x} := {self.name(add)}({x}))")
             self.require(f"{x}[0].pattern is {self.name(own)}")
             self._add(f"{x}[1]", f"{x}[0]")
-        elif kind is int and part is ANY_INT:
+        elif cls is int and part is ANY_INT:
             self.require(f"type({x}) is int and -2**52 < {x} < 2**52")
             self._numbers.append(x)
-        elif kind is int and own is RowType((), torch.int64) and self.takes_numbers:
+        elif cls is int and own is RowType((), torch.int64) and self.takes_numbers:
             self.require(f"type({x}) is int and -2**63 < {x} < 2**63")
             self._add(f"add_integer({x})", self.name(own))
-        elif kind in (int, float) and own is RowType((), self._floats):
-            self.require(f"type({x}) is {kind.__name__}")
+        elif cls in (int, float) and own is RowType((), self._floats):
+            self.require(f"type({x}) is {cls.__name__}")
             self._add(f"add_float(float({x}))", self.name(own))
-        elif kind is list and self.operation:
+        elif cls is list and self.operation:
             return self._check_list(x, part, self.operation)
-        elif kind is tuple or (kind in (list, torch.Size) and self._hooks):
-            self.require(f"type({x}) is {self.name(kind)}")
+        elif cls is tuple or (cls in (list, torch.Size) and self._hooks):
+            self.require(f"type({x}) is {self.name(cls)}")
             return type(part) is Container and self.unpack(x, item, part.items)
-        elif kind is slice and self._hooks:
+        elif cls is slice and self._hooks:
             self.require(f"type({x}) is slice")
             self.lines.append(f"{x} = {x}.start, {x}.stop, {x}.step")
             return self.unpack(x, (item.start, item.stop, item.step), items_of(part))
-        elif (kind in _PLAIN or kind is float) and type(part) is Static:
-            self.require(f"type({x}) is {self.name(kind)} and {x} == {self.name(item)}")
-            if kind is float and not item:  # whose sign counts
+        elif (cls in _PLAIN or cls is float) and type(part) is Static:
+            self.require(f"type({x}) is {self.name(cls)} and {x} == {self.name(item)}")
+            if cls is float and not item:  # whose sign counts
                 self.require(f"{x}.hex() == {self.name(item.hex())}")
-        elif (
-            kind is nn.Parameter
-            and type(part) is Static
-            and part.value is item
-            and not item.is_inference()
-        ):
+        elif cls is nn.Parameter and is_itself and not item.is_inference():
             unchanged = f"version({x}) == {self.name(version(item))}"
             self.require(f"{x} is {self.name(item)} and {unchanged}")
         else:
@@ -302,16 +299,19 @@ class _Code:
         self._types.append(type)
 
     def require_same(self, guard: Guard) -> None:
+        """Write the check that a guard still holds."""
         if guard.settings:
             self.require(f"{self.name(guard.holds)}()")
         elif guard is not NO_GUARD:
             self.require(f"{self.name(guard.surely_holds)}()")
 
     def require_distinct(self) -> None:
+        """Write the check that no value is passed twice, which a trace may depend on."""
         if len(self._operands) > 1:
             self.require(f"len({{{', '.join(self._operands)}}}) == {len(self._operands)}")
 
     def find_signature(self, kind: CallKind) -> None:
+        """Write the code that finds a torch call's signature by its sizes."""
         assert self._hooks is not None
         details = _tuple(self._types + self._numbers)
         self.lines.append(f"operands, details = {_tuple(self._operands)}, {details}")
@@ -319,8 +319,8 @@ class _Code:
         self.lines.append(f"signature = {self.name(kind.signatures)}.get(details) or {add}")
         self.require("signature.form is known.form")  # or else its results may have another form
 
-    def give(self, signature: Recorded, pool: Pool) -> None:
-        """`TapeBuilder.record`, written out: three calls of Python would double the cost."""
+    def give(self, signature: Recorded) -> None:
+        """Write out `TapeBuilder.record`, since three calls of Python would double the cost."""
         results = [f"y{i}" for i in range(len(signature.types))]
         count = "len(operands)" if self._lengths else len(self._operands)
         number = "signature.number" if self._hooks else self.name(signature.number)
@@ -337,9 +337,9 @@ class _Code:
             if self._hooks:
                 own, free = "own", "free"
                 self.lines.append(f"own = signature.types[{place}]")
-                self.lines.append(f"free = {self.name(pool.free)}[own.proxy]")
+                self.lines.append(f"free = {self.name(self._pool.free)}[own.proxy]")
             else:
-                own, free = self.name(type), self.name(pool.free[type.proxy])
+                own, free = self.name(type), self.name(self._pool.free[type.proxy])
             self.lines += [
                 f"{y} = {free}.pop() if {free} else refill({own}.proxy)",
                 f"{y}.example = example; {y}.row_type = {own}; {y}.value = value + {place}",

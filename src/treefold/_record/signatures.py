@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from torch import Tensor
 
@@ -25,14 +26,14 @@ from treefold._ops.samples import Samples, counting
 from treefold._ops.target import Marked, Target, may_mix_rows
 from treefold._ops.traced import TracedKind
 from treefold._ragged.ragged import as_group
-from treefold._record.builder import TapeBuilder
+from treefold._record.builder import Lengths, Operands, TapeBuilder
 from treefold._record.placement import Placement
 from treefold._record.shortcuts import Shortcuts
 from treefold._record.thread_state import Outside
 from treefold._run.blame import name_operation
 from treefold._state.dry_run import plain_saving
 from treefold._state.snapshot import Snapshot
-from treefold._torch.internals import without_function_modes
+from treefold._torch.internals import Func, without_function_modes
 from treefold._torch.mode import Mode, current_mode
 
 _MAX_GUARDS = 8  # that are tried, or probed, for one function and pattern in one batch
@@ -64,7 +65,7 @@ class SignatureCache:
         self._snapshots: dict[Snapshot, None] = {}  # of what the operations so far read
         self.shortcuts, self.probes = Shortcuts(builder), 0
         self.by_caller: dict[Hashable, Recorded] = {}
-        """For callers that know their types and have keys of their own, such as blocks."""
+        """The signatures of callers that have keys of their own, such as blocks."""
         self.at_once = Counter[Recorded]()
         """How many calls of each signature could not wait, and so are not on the tape."""
         self.has_initialised_weights = False
@@ -84,7 +85,7 @@ class SignatureCache:
         return None
 
     def batched(
-        self, operation: Marked, pattern: Structure, operands: Sequence[int], lengths: Sequence[int]
+        self, operation: Marked, pattern: Structure, operands: Operands, lengths: Lengths
     ) -> Recorded:
         """Return the signature for a call of a `td.batched` or built-in operation."""
         key = operation._key, (mode := current_mode()), pattern
@@ -103,8 +104,8 @@ class SignatureCache:
         target: Target,
         pattern: Structure,
         mode: Mode,
-        operands: Sequence[int],
-        lengths: Sequence[int] = (),
+        operands: Operands,
+        lengths: Lengths = (),
         outcome: Outcome | None = None,
         operation: Marked | None = None,
     ) -> Recorded:
@@ -115,24 +116,23 @@ class SignatureCache:
         signature: Recorded
         if isinstance(function := target.function, Builtin):
             signature = BuiltinKind(function, pattern, mode).signature()
-        elif outcome:
-            with without_function_modes():
-                kind = BatchedKind(target, pattern, mode, self._namespace.title)
-            signature = kind.signature(outcome)
         else:
             with without_function_modes():
                 kind = BatchedKind(target, pattern, mode, self._namespace.title)
-            kind.mixes_rows = operation._mixes_rows if operation else may_mix_rows(function)
-            probed = self._recall_or_probe(key, kind, operands, lengths)
-            with without_function_modes():
-                signature = self._from_probe(kind, probed, operation)
+            if outcome:
+                signature = kind.signature(outcome)
+            else:
+                kind.mixes_rows = operation._mixes_rows if operation else may_mix_rows(function)
+                probed = self._recall_or_probe(key, kind, operands, lengths)
+                with without_function_modes():
+                    signature = self._from_probe(kind, probed, operation)
         if any(type.device for type in signature.types):
             self._placement.spread()
         self._builder.tape.add_signature(signature)
         return signature
 
     def _recall_or_probe(
-        self, key: Hashable, kind: BatchedKind, operands: Sequence[int], lengths: Sequence[int]
+        self, key: Hashable, kind: BatchedKind, operands: Operands, lengths: Lengths
     ) -> Probed:
         # What this looks at, such as a training flag, is not the example's doing.
         with switched(recorder=INSIDE_OPERATION), without_function_modes():
@@ -148,9 +148,7 @@ class SignatureCache:
         with phase(PROBING), self._outside.entered(INSIDE_OPERATION):
             return self._probe_batched(kind, operands, lengths)
 
-    def _probe_batched(
-        self, kind: BatchedKind, operands: Sequence[int], lengths: Sequence[int]
-    ) -> Probed:
+    def _probe_batched(self, kind: BatchedKind, operands: Operands, lengths: Lengths) -> Probed:
         arguments, prober = slots(kind.pattern), self._maker.prober
         self._samples.compute(operands)
         try:
@@ -171,11 +169,12 @@ class SignatureCache:
             self.has_initialised_weights |= prober.initialised_weights
 
     def _from_probe(self, kind: BatchedKind, probed: Probed, operation: Marked | None) -> Recorded:
+        """Give a kind what its probe found, and return its signature."""
         signature = kind.signature(probed.outcome)
         if probed.obstacle:
             if not callable(operation):
                 raise NeedsLoop(f"{kind.name} {probed.obstacle}")
-            kind.target = Target(_Alone(operation, self._setting), kind.name)
+            kind.target = Target(partial(_alone, operation, self._setting), kind.name)
             signature.singly, signature.obstacle = True, probed.obstacle
             return signature
         if probed.is_random:
@@ -187,15 +186,11 @@ class SignatureCache:
         return signature
 
     def traced(
-        self,
-        function: Hashable,
-        target: Target,
-        pattern: Structure,
-        mode: Mode,
-        extra: Hashable = (),
+        self, key: Hashable, target: Target, pattern: Structure, mode: Mode, extra: Hashable = ()
     ) -> TracedKind:
-        """Return the kind of a call to code for one example. `function` is a key for its target."""
-        kind: TracedKind | None = self._guarded(key := (function, mode, pattern, extra))  # type: ignore[assignment]
+        """Return the kind of a call to code for one example. The `key` identifies its target."""
+        key = key, mode, pattern, extra
+        kind: TracedKind | None = self._guarded(key)  # type: ignore[assignment]
         if kind is None:
             with switched(recorder=INSIDE_OPERATION), without_function_modes():
                 kind = self._maker.traced(target, pattern, mode, extra)
@@ -204,11 +199,7 @@ class SignatureCache:
         return kind
 
     def add_traced(
-        self,
-        kind: TracedKind,
-        details: Details,
-        operands: Sequence[int],
-        groups: Sequence[int] = (),
+        self, kind: TracedKind, details: Details, operands: Operands, groups: Sequence[int] = ()
     ) -> Signature[TracedKind] | None:
         """Put a kind's signature for new sizes on the tape. None means that it is not traced."""
         if (known := kind.traces.recall(kind, details)) is None:
@@ -224,7 +215,7 @@ class SignatureCache:
         return signature
 
     def _probe_traced(
-        self, kind: TracedKind, details: Details, operands: Sequence[int], groups: Sequence[int]
+        self, kind: TracedKind, details: Details, operands: Operands, groups: Sequence[int]
     ) -> Recorded | None:
         """Probe a call on filler, and if that tells nothing on its real numbers."""
         is_traced, types = kind.target.is_traced, [x for x in details if type(x) is RowType]
@@ -257,6 +248,7 @@ class SignatureCache:
         return probe(is_real=True)
 
     def _require_free_draws(self) -> None:
+        """Ask for a loop if random draws cannot be put off and reordered."""
         if self._seeds():
             raise NeedsLoop("they may seed a random generator, so their draws must come in order")
 
@@ -289,12 +281,7 @@ class SignatureCache:
         self._samples.forget()
 
 
-class _Alone:
-    """Calls an operation on one example's real values, as a loop would."""
-
-    def __init__(self, operation: Callable[..., object], setting: Setting) -> None:
-        self._operation, self._setting = operation, setting
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        with switched(setting=self._setting):
-            return self._operation(*args, **kwargs)
+def _alone(operation: Func, setting: Setting, /, *args: object, **kwargs: object) -> object:
+    """Call an operation on one example's real values, as a loop would."""
+    with switched(setting=setting):
+        return operation(*args, **kwargs)

@@ -4,7 +4,9 @@ import gc
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
+
+from torch.overrides import TorchFunctionMode
 
 from treefold._ir.outcome import NeedsLoop
 from treefold._ops.context import context, switched
@@ -28,7 +30,7 @@ Result = TypeVar("Result")
 
 class TorchState(NamedTuple):
     mode: Mode
-    function_modes: list[Any]
+    function_modes: list[TorchFunctionMode]
     settings: Settings
 
     @classmethod
@@ -36,7 +38,7 @@ class TorchState(NamedTuple):
         return cls(current_mode(), function_modes(), current_settings())
 
     def has_its_modes(self) -> bool:
-        """Whether just its function modes are on. They are a stack, so the top one tells."""
+        """Tell whether just its function modes are on. They are a stack, so the top one tells."""
         count = function_mode_count()
         if count != len(self.function_modes):
             return False
@@ -110,7 +112,7 @@ def restoring(function: Callable[[], Result], forget: Callable[[], None]) -> Res
 
 
 def _is_interrupt(error: BaseException | None) -> bool:
-    """It may have made another error on its way out."""
+    """Tell whether an error is an interrupt, or was raised while one was on its way out."""
     return error is not None and (
         not isinstance(error, Exception | NeedsLoop) or _is_interrupt(error.__context__)
     )

@@ -5,7 +5,7 @@ use the first of these in place of the others, so that they can share a step.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,9 +18,11 @@ from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.structure import Static, Structure, structure_of
 from treefold._ops.namespace import Namespace
+from treefold._ops.target import Args, Kwargs
 from treefold._torch.facts import facts
 from treefold._torch.internals import (
     GET_DATA,
+    Func,
     inside_autograd_function,
     shares_memory,
     tensors_among,
@@ -35,21 +37,16 @@ _MAX_STACKED = 2**10
 _PLAIN = frozenset([int, float, bool, str, type(None), torch.dtype])
 
 
-def _are_equal(x: Tensor, y: Tensor) -> bool:
-    with without_function_modes():
-        return x.layout == torch.strided and (x.is_set_to(y) or torch.equal(x, y))
-
-
-def _cuts(function: Any, args: Any) -> bool:
-    """Whether a call gives a part whose size is up to the caller, as `positions[:n]` does."""
+def _cuts(function: Func, args: Args) -> bool:
+    """Tell whether a call gives a part whose size is up to the caller, as `positions[:n]` does."""
     if function is not Tensor.__getitem__:
         return function in _CUTS
     index = args[1] if type(args[1]) is tuple else args[1:]
     return any(type(x) is slice and x != slice(None) for x in index)
 
 
-def _follows_from_weights(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether the same call by another example would give an interchangeable tensor."""
+def _follows_from_weights(function: Func, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether the same call by another example would give an interchangeable tensor."""
     return not (
         facts(function).uses_only_type
         or facts(function).works_on_graph
@@ -63,6 +60,7 @@ class Recipe(NamedTuple):
     """How a tensor follows from weights: it is one of the results of a call."""
 
     function: Any
+    """A torch function, or in a weave its name."""
     structure: Structure
     mode: Mode
     result: int
@@ -72,6 +70,7 @@ class _Known(NamedTuple):
     tensor: weakref.ref[Tensor]
     version: int
     first: Static[Tensor]
+    """The first tensor with the same recipe, which calls use in place of this one."""
     first_version: int
     recipe: Recipe | None
     is_cut: bool
@@ -80,6 +79,8 @@ class _Known(NamedTuple):
 
 
 class Weights:
+    """Knows which real tensors are shared, and which of those equal one another."""
+
     def __init__(self, namespace: Namespace, device: torch.device) -> None:
         self._namespace, self._device = namespace, device
         self._known: dict[int, _Known] = {}
@@ -91,7 +92,7 @@ class Weights:
         """Whether an example turned one into Python values."""
 
     def static(self, x: Tensor) -> Static[Tensor] | None:
-        """What stands for this tensor in a call, if it is shared."""
+        """Return the static argument that calls use for a tensor, or None if it is not shared."""
         known = self._known.get(id(x))
         if known and known.tensor() is x and known.version == version(x):
             unchanged = known.first.value is x or version(known.first.value) == known.first_version
@@ -107,46 +108,46 @@ class Weights:
         """The ids of the buffers, and of any tensor that has been found to be shared."""
         return set(self._buffers)
 
-    def are_surely_data(self, items: Iterable[Any]) -> bool:
-        """A quick way to know of most calls that they have no shared or pending tensor."""
+    def are_surely_data(self, items: Args) -> bool:
+        """Tell quickly whether these arguments surely hold no shared or pending tensor."""
         for x in items:
-            if (kind := type(x)) is Tensor:
+            if (cls := type(x)) is Tensor:
                 if id(x) in self.suspects or vars(x):
                     return False
-            elif kind in _PLAIN:
+            elif cls in _PLAIN:
                 continue
-            elif issubclass(kind, tuple | list | slice):
-                inner = (x.start, x.stop, x.step) if kind is slice else x
+            elif issubclass(cls, tuple | list | slice):
+                inner = (x.start, x.stop, x.step) if cls is slice else x
                 if not (_PLAIN.issuperset(map(type, inner)) or self.are_surely_data(inner)):
                     return False
-            elif issubclass(kind, Tensor):
+            elif issubclass(cls, Tensor):
                 return False
         return True
 
     def recipe(self, x: Tensor) -> Recipe | None:
-        """That of a tensor that was computed from weights, even if it has changed since."""
+        """Return how a tensor was computed from weights, even if it has changed since."""
         known = self._known.get(id(x))
         return known.recipe if known and known.tensor() is x else None
 
-    def is_cut(self, x: Any) -> bool:
-        """Whether a shared tensor's size may be one example's own."""
+    def is_cut(self, x: object) -> bool:
+        """Tell whether a shared tensor's size may be one example's own."""
         known = self._known.get(id(x))
         return bool(known and known.is_cut and known.tensor() is x)
 
     def is_copy(self, x: Tensor) -> bool:
-        """Whether a tensor follows from weights, but its example may write to it and its views."""
+        """Tell whether a tensor follows from weights, but has memory of its example's own."""
         known = self._known.get(id(x))
         return bool(known and known.is_copy and known.tensor() is x)
 
-    def is_data(self, x: Tensor, function: Any) -> bool:
-        """Whether a shared tensor is better stacked for this call, as others have their own."""
+    def is_data(self, x: Tensor, function: object) -> bool:
+        """Tell whether a shared tensor is better stacked, as other examples have their own."""
         known = self._known[id(x)]
         if not known.recipe or x.numel() <= _MAX_STACKED:  # as `table[i : i + 1]` is
             return bool(known.recipe) and not facts(function).convolves
         return known.is_cut and not (x.is_floating_point() and facts(function).takes_weights)
 
-    def derive(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """Make a call whose only tensors are shared."""
+    def derive(self, function: Func, args: Args, kwargs: Kwargs) -> object:
+        """Make a call whose only tensors are shared, and note its results as shared too."""
         self.were_read |= facts(function).reads
         if not _follows_from_weights(function, args, kwargs):
             self.set_apart(function, args[0] if args else None)
@@ -170,11 +171,11 @@ class Weights:
         return result
 
     def doubt(self) -> None:
-        """Weights may have changed in ways that versions miss, as through `.data`."""
+        """Compare each recipe's next result with its first: versions miss writes to `.data`."""
         self._doubted = set(self._first)
 
     def before_uncounted_write(self, x: Tensor) -> None:
-        """A copy that is written to no longer equals the others, though its version stays."""
+        """Stop sharing a copy that is about to get a write which its version will miss."""
         self.doubt()
         if self.is_copy(x):
             with without_function_modes():
@@ -185,7 +186,7 @@ class Weights:
                         self._first.pop(known.recipe, None)
 
     def start_afresh(self) -> None:
-        """What was computed from weights so far stands for no tensor that is computed later."""
+        """Let no tensor that was computed from weights so far stand for a later one."""
         self._first.clear()
 
     def forget(self) -> None:
@@ -193,8 +194,8 @@ class Weights:
             known.clear()
         vars(self).pop("suspects", None)
 
-    def set_apart(self, function: Callable[..., Any], x: Any) -> None:
-        """A tensor with a hook of its own, or the like, no longer equals its copies."""
+    def set_apart(self, function: Func, x: object) -> None:
+        """Stop sharing a tensor if this call gives it a hook of its own, or the like."""
         if facts(function).works_on_graph and isinstance(x, Tensor) and (recipe := self.recipe(x)):
             if id(self._known.pop(id(x)).first.value) in self._lent:
                 raise NeedsLoop(
@@ -204,16 +205,16 @@ class Weights:
             self._first.pop(recipe, None)
 
     def release(self, x: Tensor) -> None:
-        """A copy that is to be written to or viewed, as `state.clone()` may be, is plain data."""
+        """Make plain data of a copy, such as `state.clone()`, that is to be viewed or changed."""
         known = self._known.pop(id(x))
         if known.recipe and known.first.value is x:
             self._first.pop(known.recipe, None)
 
     def is_lent(self, x: Tensor) -> bool:
-        """Whether it has stood for other examples' tensors."""
+        """Tell whether calls have used this tensor in place of other examples' tensors."""
         return id(x) in self._lent
 
-    def _describe(self, x: Any) -> Structure:
+    def _describe(self, x: object) -> Structure:
         return (isinstance(x, Tensor) and self.static(x)) or Static(x)
 
     def _note(
@@ -223,8 +224,10 @@ class Weights:
         if recipe:
             if recipe in self._doubted:
                 self._doubted.remove(recipe)
-                if not _are_equal(self._first.setdefault(recipe, known).first.value, x):
-                    del self._first[recipe]
+                y = self._first.setdefault(recipe, known).first.value
+                with without_function_modes():
+                    if y.layout != torch.strided or not (y.is_set_to(x) or torch.equal(y, x)):
+                        del self._first[recipe]
             first = self._first.setdefault(recipe, known)
             if version(first.first.value) == first.first_version:
                 known = known._replace(first=first.first, first_version=first.first_version)
