@@ -13,7 +13,7 @@ The model runs them again once those that remain have ended.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ _MAX_GIVEN = 10_000  # objects from a stream's arguments that are watched along 
 
 
 class Withdrawn(Exception):
-    """Among an example's errors: it is to run again."""
+    """Among an example's errors, marks it as one that is to run again."""
 
 
 @dataclass(eq=False, slots=True)
@@ -49,11 +49,11 @@ class _Turn:
     lost: str = ""
     """If its arguments were saved only after it had started, what it may have changed in them."""
     has_paused: bool = False
-    hidden: Sequence[Change] = field(default=())
+    hidden: Sequence[Change] = ()
 
 
 class Isolation:
-    """That of the examples of one recorder. `arguments` gives an example's own, by its index.
+    """Keeps one recorder's examples apart. `arguments` gives an example's own, by its index.
 
     Unless they must take effect `in_order`, any order of whole examples will do.
     """
@@ -100,11 +100,11 @@ class Isolation:
 
     @property
     def cost(self) -> int:
-        """That of `prepare` and of `verify`, in the units of `Place.cost`."""
+        """The cost of `prepare` and of `verify`, in the units of `Place.cost`."""
         return self._shared.reach.bulk_cost if self._shared else 0
 
     def prepare(self) -> None:
-        """Call it while no example runs, first and after the caller may have changed the model.
+        """Take or renew the snapshot, between examples: first, and if the model may have changed.
 
         A model that has never needed a snapshot is spared a large one, until an example pauses.
         """
@@ -121,11 +121,11 @@ class Isolation:
         self._seed = torch.default_generator.initial_seed()
 
     def admit(self, example: Example) -> bool:
-        """Whether the example may start. If not, it counts as withdrawn."""
+        """Tell whether an example may start, and note it as running or as withdrawn."""
         turn, shared = _Turn(example), self._shared
         is_due = self._sharing.is_wary or self._sharing.example_size <= _FEW_IN_EXAMPLE
         if shared is not None and is_due and not self.is_closed:
-            self._save_arguments(turn)
+            self._save_arguments(turn, shared)
             if self._running:
                 self._share_arguments(turn)
                 if cause := self._unwatched():
@@ -141,12 +141,12 @@ class Isolation:
         return True
 
     def _must_not_risk(self, turn: _Turn) -> bool:
-        """Whether it may well have to run again in a loop, and its arguments would not let it."""
+        """Tell whether an example may well have to run again, but could not be put back."""
         sharing, is_opaque = self._sharing, bool(turn.arguments and turn.arguments.opaque)
         return is_opaque and sharing.has_loop and (self.seeds or sharing.has_been_too_late)
 
     def switch(self, example: Example | None) -> None:
-        """The code of another example is about to run, or of none."""
+        """Note that the code of another example is about to run, or that of none."""
         if self._current is not None:
             self._after_pause(self._current)
         self._current = turn = None if example is None else self._running.get(example.index)
@@ -155,6 +155,7 @@ class Isolation:
             turn.hidden = ()
 
     def end(self, example: Example) -> None:
+        """Note that an example has ended, and deal with what it has changed."""
         turn, self._current = self._running[example.index], None
         self._look_at_lent()
         if self._have_overlapped or turn is self._alone:
@@ -169,7 +170,7 @@ class Isolation:
             self._learn_from_end()
 
     def before_uncounted_write(self, x: Tensor) -> None:
-        """The running example is about to write to a tensor in a way that its version misses."""
+        """Call `before_change` if a write that no version will show is to reach a shared tensor."""
         with without_function_modes():
             watched = self._shared.reach.tensors if self._shared else ()
             is_shared = any(y.layout == x.layout and shares_memory(x, y) for y in watched)
@@ -177,23 +178,20 @@ class Isolation:
             self.before_change(is_counted=False)
 
     def before_change(self, is_counted: bool = True) -> None:
-        """The running example is about to change weights or gradients, which cannot be hidden.
+        """Let the running example go on alone, or stop it: it is to change weights or gradients.
 
         Unless the change `is_counted` by a version, nothing will show that it was made.
         """
         if (turn := self._current) is not None and turn is not self._alone:
-            self._go_first(turn)
+            self._close(f"they change weights or gradients at {users_line()}")
+            if turn.example.index in self.withdrawn or not self._is_oldest(turn):
+                self.withdraw_from(turn.example.index)
+                raise Stop
+            self._go_alone(turn)
         self._is_prepared &= is_counted
 
-    def _go_first(self, turn: _Turn) -> None:
-        self._close(f"they change weights or gradients at {users_line()}")
-        if turn.example.index not in self.withdrawn and self._is_oldest(turn):
-            return self._go_alone(turn)
-        self.withdraw_from(turn.example.index)
-        raise Stop
-
     def withdraw_from(self, first: int) -> None:
-        """This example and all later ones are to run again, if at all."""
+        """Withdraw this example and all later ones, which are to run again if at all."""
         self._withdraw([x for index, x in self._turns.items() if index >= first])
 
     def withdraw_failed(self, index: int) -> None:
@@ -207,31 +205,25 @@ class Isolation:
         self._sharing.to_loop += 1
 
     def is_overgrown(self) -> bool:
-        """Whether it watches far more objects from the examples' arguments than from the model."""
+        """Tell whether far more objects are watched in the arguments than in the model."""
         shared, of_model = self._shared, self._of_model
         return bool(shared and of_model and shared.reach.size > of_model.reach.size + _MAX_GIVEN)
 
     def verify(self) -> None:
-        """Call it before results become final. It looks at what is too slow to look at often."""
+        """Ask for a loop if a full look shows a conflict. Call it before results become final."""
         if self._seed != torch.default_generator.initial_seed() and not self.seeds:
             self._sharing.seeds = True
             raise NeedsLoop("they seed torch's random generator")
-        if cause := self._doubt or self._unseen_change():
-            raise NeedsLoop(cause)
-
-    def _unseen_change(self) -> str:
-        shared = self._shared
-        if shared is None:
-            return ""
-        if self._have_overlapped and self._alone is None:
-            for change in shared.changes()[:1]:
-                return about_changing(shared.name(change))
+        if self._doubt:
+            raise NeedsLoop(self._doubt)
+        if self._shared is not None and self._have_overlapped and self._alone is None:
+            if changes := self._shared.changes():
+                raise NeedsLoop(about_changing(self._shared.name(changes[0])))
             if write_to_overlap([x.arguments for x in self._turns.values() if x.arguments]):
-                return "they write to arguments that share memory"
-        return ""
+                raise NeedsLoop("they write to arguments that share memory")
 
     def may_release(self) -> bool:
-        """Not while an example may yet be taken back whose changes are mixed with earlier ones'."""
+        """Tell whether results may become final: no undo could take back their changes too."""
         is_running = self._alone is not None and self._alone.example.index in self._running
         return not (is_running and self._has_others_changes)
 
@@ -244,7 +236,7 @@ class Isolation:
             del self._given[key]
 
     def take_back(self) -> bool:
-        """Undo all that the examples since the last release did, unless that cannot be done."""
+        """Undo all that the examples did since the last release. Tell whether that was possible."""
         turns, shared = list(self._turns.values()), self._shared
         self._sharing.is_wary = True
         if shared is None or not self._can_take_back(turns):
@@ -259,7 +251,7 @@ class Isolation:
         return True
 
     def has_seen_changes(self) -> bool:
-        """Whether the examples have changed their arguments, or the state that they share."""
+        """Tell whether the examples have changed their arguments, or the state that they share."""
         if self._kept or (self._shared and self._shared.changes()):
             return True
         return any(turn.arguments and turn.arguments.changed() for turn in self._turns.values())
@@ -293,7 +285,7 @@ class Isolation:
         self._look(turn, may_hide=self._sharing.restores and self._is_up_to_date)
 
     def _sees_bulk(self) -> bool:
-        """Whether each look takes in the bulk too. Code and classes are not worth that."""
+        """Tell whether each look takes in large containers. Code and classes are not worth it."""
         return bool(self._shared and self._shared.reach.large) and self.cost <= _CHEAP
 
     def _look_at_lent(self) -> None:
@@ -301,7 +293,7 @@ class Isolation:
             self._doubt, self.is_closed = "they write to a tensor through a NumPy array", True
 
     def _sample_bulk(self, shared: Snapshot) -> None:
-        """A change that is put back before the example ends would be gone by `verify`."""
+        """Look at large containers now, since a change that is put back is gone by `verify`."""
         for change in [x for x in shared.changes() if x.place.is_bulk and not x.is_resize][:1]:
             self._doubt, self.is_closed = about_changing(shared.name(change)), True
             self._sharing.pauses = 0
@@ -316,28 +308,28 @@ class Isolation:
             self._keep(changes)
         elif turn.example.index in self.withdrawn:
             shared.undo([x for x in changes if shared.can_undo([x])])
-        elif may_hide and _can_be_hidden(changes) and self._can_undo(changes):
+        elif may_hide and _can_be_hidden(changes) and self._can_undo(shared, changes):
             shared.undo(changes)
             turn.hidden = changes
         elif self._is_oldest(turn):
             self._go_alone(turn)
         else:
-            self._give_way(turn, changes)
+            self._give_way(turn, shared, changes)
 
-    def _give_way(self, turn: _Turn, changes: Sequence[Change]) -> None:
-        """An example has changed something that older ones, still in progress, must not see."""
-        assert self._shared is not None
-        self._close(cause := about_changing(self._shared.name(changes[0])))
-        if self._can_undo(changes):
-            self._shared.undo(changes)
+    def _give_way(self, turn: _Turn, shared: Snapshot, changes: Sequence[Change]) -> None:
+        """Withdraw an example that has changed what older ones in progress must not see."""
+        self._close(cause := about_changing(shared.name(changes[0])))
+        if self._can_undo(shared, changes):
+            shared.undo(changes)
             self.withdraw_from(turn.example.index)
-        elif self._in_order and not self._shared.can_undo(changes):
+        elif self._in_order and not shared.can_undo(changes):
             self.failures[turn.example.index] = _too_late(cause, "the change cannot be undone")
             self.withdraw_from(0)
         else:
             self._go_alone(turn)
 
     def _go_alone(self, turn: _Turn) -> None:
+        """Let an example keep its changes, and withdraw the later ones and those in progress."""
         shared, others = self._shared, [x for x in self._running.values() if x is not turn]
         others += [x for i, x in self._turns.items() if i > turn.example.index]
         changes = shared.changes() if shared else []
@@ -367,6 +359,7 @@ class Isolation:
         sharing.is_proven |= not lasting
 
     def _close(self, cause: str) -> None:
+        """Let no more examples start, and tell the model why."""
         if not self._has_conflict:
             self._sharing.note_conflict(cause)
         self.is_closed = self._has_conflict = True
@@ -387,10 +380,9 @@ class Isolation:
         name = self._shared.reach.unwatched if self._shared else ""
         return name and f"they share {name}"
 
-    def _can_undo(self, changes: Sequence[Change]) -> bool:
-        assert self._shared is not None
+    def _can_undo(self, shared: Snapshot, changes: Sequence[Change]) -> bool:
         is_own = not (self._threads and self._threads.may_have_made(changes))
-        return is_own and self._shared.can_undo(changes)
+        return is_own and shared.can_undo(changes)
 
     def _can_take_back(self, turns: Sequence[_Turn]) -> bool:
         if not self._is_prepared or self._unwatched():
@@ -400,19 +392,18 @@ class Isolation:
         return not any(map(_lost, turns))
 
     def _save_arguments_late(self, turn: _Turn) -> None:
-        """That is in time only for those that cannot change, or that show that they have not."""
+        """Save a started example's arguments, and note if they may have changed already."""
         if turn.arguments is None and self._shared is not None:
-            own = self._save_arguments(turn)
+            own = self._save_arguments(turn, self._shared)
             if any(type(x) is not Numbers or version(x.holder) for x, _ in own.items()):
                 turn.lost = "an argument that it may have changed"
 
-    def _save_arguments(self, turn: _Turn) -> SavedArguments:
-        assert self._shared is not None
-        known = self._given, self._shared.reach.found
+    def _save_arguments(self, turn: _Turn, shared: Snapshot) -> SavedArguments:
+        known = self._given, shared.reach.found
         own = turn.arguments = SavedArguments(self._arguments(turn.example.index), known)
         self._sizes.append(own.size)
         self._given |= own.objects
-        own.show_code(self._shared)
+        own.show_code(shared)
         return own
 
     def _share_arguments(self, turn: _Turn) -> None:
@@ -434,14 +425,14 @@ class Isolation:
 
 
 def _lost(turn: _Turn) -> str:
-    """What among an example's arguments may have changed for good, if anything."""
+    """Name what among an example's arguments may have changed for good, if anything."""
     if turn.lost or (own := turn.arguments) is None:
         return turn.lost
     return own.opaque or ("" if own.can_put_back() else "a tensor that it has written to")
 
 
 def _can_be_hidden(changes: Sequence[Change]) -> bool:
-    """Neither a lock can, nor a tensor's numbers, which the example's calls read when they run."""
+    """Tell whether no change is to a lock, or to numbers that recorded calls are yet to read."""
     return not any(type(change.place) in (Held, Numbers) for change in changes)
 
 

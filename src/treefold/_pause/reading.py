@@ -3,29 +3,29 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
-from greenlet import getcurrent
-from numpy.typing import NDArray
+from greenlet import getcurrent, greenlet
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from treefold._ir.outcome import NeedsLoop
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._pause.isolation import Isolation
 from treefold._pause.runner import Runner, Stop
 from treefold._plan.plan import Output
-from treefold._ragged.arrays import ints
+from treefold._ragged.arrays import Array, ints
 from treefold._ragged.ragged import as_group
-from treefold._record.builder import CALLS_PER_READ, TapeBuilder
-from treefold._record.evaluator import Evaluator, all_values_of
+from treefold._record.builder import CALLS_PER_READ
+from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Anchor, Pending, PendingGroup, member_type_of, values_of
-from treefold._record.thread_state import Outside
+from treefold._record.recorder import Recorder
 from treefold._run.executor import Executor
 from treefold._torch.frames import users_line
 from treefold._torch.host import HOST
 from treefold._torch.internals import (
+    Func,
     function_mode_count,
     inside_autograd_function,
     pop_function_mode,
@@ -34,13 +34,15 @@ from treefold._torch.internals import (
 )
 from treefold._torch.mode import TRAINING
 
+Request = TypeVar("Request")
+Result = TypeVar("Result")
 _AS_IT_IS = nullcontext()
 
 
 class Loan(NamedTuple):
     """A NumPy array that an example was given, which in a loop would share a value's memory."""
 
-    array: NDArray[np.generic]
+    array: Array
     numbers: bytes
     """What it held at first."""
     value: int
@@ -50,27 +52,19 @@ class Loan(NamedTuple):
 
 
 class Reader:
-    """The `Source` of a running batch. An example that reads waits until all the others do."""
+    """The `ValueSource` of a running batch. An example that reads waits until all the others do."""
 
     finished = False
 
-    def __init__(
-        self,
-        builder: TapeBuilder,
-        evaluator: Evaluator,
-        runner: Runner,
-        outside: Outside,
-        weaving: bool,
-        isolation: Isolation,
-    ) -> None:
-        self.isolation = isolation
-        self._builder, self._evaluator, self._executor = builder, evaluator, evaluator.executor
-        self._runner, self.outside, self._weaving = runner, outside, weaving
-        self.hidden_mode: Any = None
+    def __init__(self, recorder: Recorder, runner: Runner, isolation: Isolation) -> None:
+        self._runner, self.isolation, self.outside = runner, isolation, recorder.outside
+        self._builder, self._evaluator = recorder.builder, recorder.evaluator
+        self._executor, self._weaving = recorder.evaluator.executor, recorder.weaving
+        self.hidden_mode: TorchFunctionMode | None = None
         """The recorder's function mode, while it is off but no C++ frame is on the stack."""
-        self._insisting: set[Any] = set()
-        self._requests: dict[Callable[..., Any], list[list[Any]]] = {}
-        self.device = evaluator.executor.device
+        self._insisting: set[greenlet] = set()  # those inside `without_putting_off`
+        self._requests: dict[Callable[..., Sequence[object]], list[tuple[object, Func]]] = {}
+        self.device = self._executor.device
         self.loans: list[Loan] = []
         self.alone = Counter[str]()
         """By the user's line, how often values were computed there without a pause."""
@@ -106,7 +100,7 @@ class Reader:
         with self.outside.entered():
             return _tensor(self._executor, x)
 
-    def lend(self, x: Pending, array: Any) -> None:
+    def lend(self, x: Pending, array: Array) -> None:
         """Note a NumPy array, which in a loop would share the value's memory."""
         if self.outside.mode.grad and inside_autograd_function():
             raise RuntimeError(
@@ -118,7 +112,7 @@ class Reader:
         )
 
     def own(self, x: Pending) -> Pending:
-        """The value, if the running example may use it."""
+        """Return a pending value, or raise if the running code may not use it."""
         if context.recorder is INSIDE_OPERATION:
             raise RuntimeError(
                 f"a pending {x.row_type} reached an operation through a closure, an attribute or a "
@@ -154,13 +148,12 @@ class Reader:
                 self._runner.pause()
         if example.errors:
             raise Stop
-        if pauses:
-            return
-        with self._without_pausing():
-            self._evaluator.compute(values)
+        if not pauses:
+            with self._without_pausing():
+                self._evaluator.compute(values)
 
     def _without_pausing(self) -> AbstractContextManager[None]:
-        """A block in which one example has steps run for it. It is counted in `alone`."""
+        """Open a block in which steps run for one example alone, and count it in `alone`."""
         self.alone[users_line()] += 1
         return self.outside.entered()
 
@@ -170,7 +163,7 @@ class Reader:
         return all(map(self._executor.layout.has, values))
 
     def compute_alone(self, pending: Sequence[Pending]) -> None:
-        """The same without a pause, so that no other example's code runs meanwhile."""
+        """Compute these values without a pause, so that no other example's code runs meanwhile."""
         if self._weaving:
             self.wait_for(pending)
         self.isolation.before_change(is_counted=False)
@@ -195,7 +188,7 @@ class Reader:
     def should_put_off(
         self, pending: Sequence[Pending] | None = None, numbers: bool = False
     ) -> bool:
-        """Whether to wait for these values, or for any, the example would have to run alone."""
+        """Tell whether the example cannot pause here, and these values, or any, are not ready."""
         if self._weaving or getcurrent() in self._insisting or inside_autograd_function():
             return False
         if pending is not None and self._are_ready(all_values_of(pending), numbers):
@@ -205,7 +198,8 @@ class Reader:
         with self._mode_shown():
             return not self._runner.can_pause()
 
-    def without_putting_off(self, function: Callable[..., Any], *args: Any) -> Any:
+    def without_putting_off(self, function: Callable[..., Result], *args: object) -> Result:
+        """Call a function during which `should_put_off` is false for this example."""
         if (current := getcurrent()) in self._insisting:
             return function(*args)
         self._insisting.add(current)
@@ -214,19 +208,23 @@ class Reader:
         finally:
             self._insisting.discard(current)
 
-    def together(self, function: Callable[[list[Any]], list[Any]], request: Any) -> Any:
-        """The answer to a request, from one call of `function` with all the examples' requests."""
+    def together(
+        self, function: Callable[[list[Request]], list[Result]], request: Request
+    ) -> Result:
+        """Pause, and return this request's answer from one call of `function` for all examples."""
         with self._mode_shown():
             if self._runner.can_pause():
-                self._requests.setdefault(function, []).append(box := [request])
+                answers: list[Result] = []
+                self._requests.setdefault(function, []).append((request, answers.append))
                 self._runner.pause()
-                if box[1:]:
-                    return box[1]
+                if answers:
+                    return answers[0]
         with self.outside.entered():
             return function([request])[0]
 
     @contextmanager
     def _mode_shown(self) -> Iterator[None]:
+        """Open a block in which the `hidden_mode`, if there is one, is on again."""
         mode, self.hidden_mode = self.hidden_mode, None
         if mode:
             push_function_mode(mode)
@@ -239,24 +237,22 @@ class Reader:
 
     def catch_up(self, tidy: Callable[[], None]) -> None:
         """Compute and fetch what the paused examples wait for. `tidy` may renumber the values."""
-        wanted, self._wanted, self._fetched = (
-            [x for x in self._wanted if not x.example.errors],
-            [],
-            {},
-        )
+        wanted = [x for x in self._wanted if not x.example.errors]
+        self._wanted, self._fetched = [], {}
         requests, self._requests, self.true_places = self._requests, {}, {}
         with self.outside.entered():
-            for function, boxes in requests.items():
+            for function, asked in requests.items():
                 with suppress(RuntimeError):  # each then asks alone, and the right one raises
-                    for box, answer in zip(boxes, function([x[0] for x in boxes]), strict=True):
-                        box.append(answer)
+                    answers = function([request for request, _ in asked])
+                    for (_, give), answer in zip(asked, answers, strict=True):
+                        give(answer)
             self._evaluator.compute(all_values_of(wanted))
             tidy()
             self._fetch(all_values_of(wanted))
 
 
 class Ended:
-    """The `Source` of values that are kept past their batch. Without an executor, it failed."""
+    """The `ValueSource` of a batch that has ended. Without an executor, that batch failed."""
 
     def __init__(self, device: torch.device, executor: Executor | None = None) -> None:
         self.device, self._executor, self.finished = device, executor, executor is not None
@@ -273,7 +269,7 @@ class Ended:
 
     read = materialise
 
-    def lend(self, x: Pending, array: Any) -> None:
+    def lend(self, x: Pending, array: Array) -> None:
         pass
 
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,7 +41,7 @@ class PausingRecorder(Recorder):
         self.isolation = own = isolation or Isolation(Sharing(None))
         super().__init__(namespace, setting, executor, max_calls, weaving, lambda: own.seeds)
         self.runner = Runner(self.builder.max_calls // CALLS_PER_LEVEL)
-        self.reader = Reader(self.builder, self.evaluator, self.runner, self.outside, weaving, own)
+        self.reader = Reader(self, self.runner, own)
         self.examples: list[Example] = []
         self.unfollowed = ""
         """The message for a call that came from code which cannot be followed, if one has."""
@@ -59,15 +59,12 @@ class PausingRecorder(Recorder):
         """Start the tape afresh from the values in use, if that is worth its copying."""
 
     def run(
-        self, function: Callable[[int], Any], indices: Iterable[int], limit: int | None = None
+        self, function: Callable[[int], object], indices: Iterable[int], limit: int | None = None
     ) -> list[Any]:
-        """Run `function(index)` as each example. Its results hold pending values.
-
-        One that `isolation` has withdrawn gives None.
-        """
+        """Return `function(index)` for each example, with pending values. None if withdrawn."""
         errors: dict[int, Exception] = {}
 
-        def run_one(example: Example) -> Any:
+        def run_one(example: Example) -> object:
             result, error = self._attempt(example, partial(function, example.index))
             if error is not None and error is self.evaluator.failure:  # which has its own example
                 raise error
@@ -80,9 +77,10 @@ class PausingRecorder(Recorder):
 
         self.examples = [Example(self.reader, index) for index in indices]
         self.shortcuts.has_many_examples = len(self.examples) > _FEW_EXAMPLES
-        catch_up = partial(self.reader.catch_up, self._compact)
-        with self.recording():
-            results = self.runner.run(run_one, self.examples, limit, catch_up, self._enter)
+        with self.recording(), closing(self.runner) as runner:
+            results = runner.start(run_one, self.examples, limit, self._enter)
+            while runner.advance():
+                self.reader.catch_up(self._compact)
         if not self.weaving:
             self.isolation.verify()
         if failed := errors.keys() - self.isolation.withdrawn:
@@ -93,9 +91,9 @@ class PausingRecorder(Recorder):
         return results
 
     def _attempt(
-        self, example: Example, function: Callable[[], Any]
-    ) -> tuple[Any, Exception | None]:
-        """Run one example, unless no more may start. Gives its result or its error."""
+        self, example: Example, function: Callable[[], object]
+    ) -> tuple[object, Exception | None]:
+        """Run one example, unless no more may start. Return its result and its error."""
         if not self.isolation.admit(example):
             return None, None
         try:

@@ -19,6 +19,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from treefold._ops.context import context
 from treefold._record.thread_state import TorchState
 from treefold._torch.internals import (
+    Func,
     function_modes,
     hooks_and_dispatch_modes,
     inside_autograd_function,
@@ -40,15 +41,15 @@ class Stop(BaseException):
 
 class _Worker(greenlet):
     runner: "Runner | None"
+    parent: greenlet
     depth = 0
     """How many forks deep the item that it runs is."""
-
     is_reusable = False
-    """A greenlet keeps the depth of recursion at which it was made, and outlives its thread."""
+    """Whether it may be kept. It has its maker's depth of recursion, and outlives its thread."""
 
 
 def _serve(*_: object) -> None:
-    worker: Any = getcurrent()
+    worker: _Worker = getcurrent()  # type: ignore[assignment]
     while worker.runner:
         worker.runner._work(worker)
         worker.runner = None
@@ -63,7 +64,7 @@ _PADDED_SERVE = reduce(MethodType, range(64), _serve)
 
 
 class _Spare(local):
-    """Starting and ending a greenlet maps memory, which costs more than all the rest of a pause."""
+    """Idle workers. Making a greenlet maps memory, which costs more than the rest of a pause."""
 
     def __init__(self) -> None:
         self.workers: list[_Worker] = []
@@ -76,7 +77,7 @@ class _Job:
     """Items to run side by side: a batch's examples, or those of one `fork`."""
 
     def __init__(
-        self, function: Callable[[Any], Any], items: Sequence[Any], owner: Any, state: TorchState
+        self, function: Func, items: Sequence[object], owner: object, state: TorchState
     ) -> None:
         self.function, self.items, self.owner = function, items, owner
         self.state, self.variables = state, contextvars.copy_context()
@@ -93,30 +94,12 @@ class Runner:
 
     def __init__(self, max_depth: int) -> None:
         self.max_depth = max_depth
-        self._owner: Any = None
+        self._owner: object = None  # the example whose code is running
         self._forks: list[_Job] = []
         self._ready: deque[greenlet] = deque()
         self._paused: list[greenlet] = []
         self._workers: dict[_Worker, None] = {}  # those that are busy
         self._main, self._closing = getcurrent(), False
-
-    def run(
-        self,
-        function: Callable[[Item], Result],
-        examples: Sequence[Item],
-        limit: int | None = None,
-        catch_up: Callable[[], None] = lambda: None,
-        enter: Callable[[Item | None], None] = lambda _: None,
-    ) -> list[Result]:
-        """`function` of each example, with at most `limit` of them in progress.
-
-        `catch_up` is called when all wait. `enter` is told whose code is about to run, or None.
-        """
-        with closing(self):
-            results = self.start(function, examples, limit, enter)
-            while self.advance():
-                catch_up()
-            return results
 
     def start(
         self,
@@ -125,15 +108,28 @@ class Runner:
         limit: int | None,
         enter: Callable[[Item | None], None],
     ) -> list[Result]:
-        """Give it more examples, once all others have started. `advance` fills the list."""
-        self._enter, self._owner = enter, None
+        """Add examples once all others have started, and return the list that `advance` fills.
+
+        At most `limit` are in progress. `enter` is told whose code is about to run, or None.
+        """
+        self._enter: Func = enter
+        self._owner = None
         self._batch = _Job(function, examples, None, TorchState.capture())
         self._limit, self._hooks = limit or sys.maxsize, hooks_and_dispatch_modes()
-        self._return_here()
+        if self._workers and self._main is not getcurrent():
+            try:
+                for worker in self._workers:
+                    worker.parent = getcurrent()
+            except ValueError:
+                raise RuntimeError(
+                    "a stream whose examples read values must be read by one thread. "
+                    "For several, use model.serve."
+                ) from None
+        self._main = getcurrent()
         return self._batch.results
 
     def advance(self) -> bool:
-        """Run until every example waits or has ended. Says whether any waits."""
+        """Run until every example waits or has ended. Tell whether any waits."""
         self._ready += self._paused
         self._paused.clear()
         while self._ready or self._open_job():
@@ -163,22 +159,11 @@ class Runner:
         for name in ("_batch", "_owner", "_enter"):
             vars(self).pop(name, None)
 
-    def _return_here(self) -> None:
-        if self._workers and self._main is not getcurrent():
-            try:
-                for worker in self._workers:
-                    worker.parent = getcurrent()
-            except ValueError:
-                raise RuntimeError(
-                    "a stream whose examples read values must be read by one thread. "
-                    "For several, use model.serve."
-                ) from None
-        self._main = getcurrent()
-
     def can_pause(self) -> bool:
-        """Not within a torch function or handler: C++ keeps pointers into such a stack.
+        """Tell whether the running example may switch away.
 
-        Nor where the other examples would see what this one has changed for a while.
+        It may not within a torch function or handler, since C++ keeps pointers into such a stack,
+        nor where the other examples would see what this one has changed for a while.
         """
         if getattr(getcurrent(), "runner", None) is not self or self._closing:
             return False
@@ -191,7 +176,7 @@ class Runner:
         )
 
     def pause(self) -> None:
-        """Return in the next round."""
+        """Let the other examples run, and return in the next round."""
         self._paused.append(getcurrent())
         self._suspend()
 
@@ -204,7 +189,7 @@ class Runner:
         """Run the items here, in order. Whenever one waits, other workers take the rest."""
         state = self._batch.state
         job = _Job(function, items, self._owner, state if state.is_current() else state.capture())
-        worker: Any = getcurrent()
+        worker: _Worker = getcurrent()  # type: ignore[assignment]
         job.depth = worker.depth + 1
         if job.depth > self.max_depth:
             raise too_deep(self.max_depth)
@@ -232,12 +217,13 @@ class Runner:
         finally:
             self._become(owner)
 
-    def _become(self, owner: Any) -> None:
+    def _become(self, owner: object) -> None:
         if owner is not self._owner:
             self._owner = owner
             self._enter(owner)
 
     def _open_job(self) -> _Job | None:
+        """Return the job whose next item should start: the innermost fork's, else the batch's."""
         forks, batch = self._forks, self._batch
         while forks and not forks[-1].open:
             forks.pop()
@@ -260,7 +246,7 @@ class Runner:
         job.started += 1
         job.open = job.started < len(job.items)
         job.running += 1
-        worker: Any = getcurrent()
+        worker: _Worker = getcurrent()  # type: ignore[assignment]
         outer, worker.depth = worker.depth, job.depth
         try:
             job.results[index] = job.function(job.items[index])
@@ -283,6 +269,7 @@ def too_deep(limit: int) -> RecursionError:
 
 
 def is_deep() -> bool:
+    """Tell whether the stack is so deep that a fork should go on in a fresh greenlet."""
     try:
         sys._getframe(_MAX_FRAMES)
     except ValueError:
@@ -314,5 +301,8 @@ def fork(f: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     items = list(items)
     runner: Runner | None = getattr(getcurrent(), "runner", None)
     if runner is None:
-        return Runner(context.max_depth).run(lambda _: fork(f, items), [None])[0]
+        with closing(Runner(context.max_depth)) as runner:
+            results = runner.start(lambda _: fork(f, items), [None], None, lambda _: None)
+            runner.advance()  # outside a batch, nothing pauses
+        return results[0]
     return runner.fork(f, items) if items and runner.can_pause() else [f(x) for x in items]

@@ -56,7 +56,7 @@ class Sharing:
         """Whether its examples may seed a global random generator, or restore its state."""
 
     def take(self, more: Sequence[object] = ()) -> Snapshot:
-        """A snapshot of all that the model can reach now. No other thread gets it until `keep`."""
+        """Return a snapshot of all that the model reaches. No other thread gets it until `keep`."""
         last, self._snapshot = self._snapshot, None
         snapshot = None if last is None or more else last.renewed()
         if snapshot is None:
@@ -70,6 +70,7 @@ class Sharing:
         return snapshot
 
     def keep(self, snapshot: Snapshot) -> None:
+        """Take back a snapshot for the next batch, and learn from what it found."""
         snapshot.drop_gradients()
         usage, self._snapshot = snapshot.reach.usage, snapshot
         self.model_size = snapshot.reach.size
@@ -77,7 +78,7 @@ class Sharing:
         self.is_wary |= usage.catches or usage.seeds
 
     def note_conflict(self, cause: str) -> None:
-        """Some examples could not run side by side, for a cause such as "they change 'log'"."""
+        """Note that examples could not overlap, for a cause such as "they change 'log'"."""
         if self._patience and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"the examples run one after another, since {cause}", stacklevel=2)
@@ -88,7 +89,7 @@ class Sharing:
         self._patience //= 2
 
     def run_in_loop(self, example: Callable[[], Result]) -> Result:
-        """The last one before batching is tried again must change nothing, or it is put off."""
+        """Run one example as plain Python. If the last one changes anything, the loop goes on."""
         self.to_loop = max(self.to_loop - 1, 0)
         if self.to_loop:
             return example()
