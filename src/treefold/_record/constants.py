@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,15 +27,6 @@ from treefold._torch.internals import version, view_base, without_function_modes
 from treefold._torch.mode import TRAINING
 
 _INTEGER = RowType((), torch.int64)
-
-
-class Given(NamedTuple):
-    """A real tensor that was passed to a call, with its version and its value at that time."""
-
-    tensor: Tensor
-    version: int
-    value: int
-    example: int
 
 
 class Constants:
@@ -65,8 +56,9 @@ class Constants:
         """Whether a value has pending views, which would have to follow a change of its tensor."""
         self.example = 0
         """The index of the example that is giving constants."""
-        self.tensors: dict[int, Given] = {}
-        """By id, which is negated for a tensor that was given as rows."""
+        self.tensors: dict[int, tuple[Tensor, int, int, int]] = {}
+        """By id, negated if it was given as rows: each tensor, its version, its value, and the
+        example that first gave it. A named tuple would take longer to make."""
 
     @contextmanager
     def placed(
@@ -98,7 +90,8 @@ class Constants:
         device = self._device_for(x) if self._stays else self._device
         type = RowType(x.shape, x.dtype, device)
         value = self._add_tensor(id(x), x, self._groups[type, x.device], 1)
-        self._from_tensors[value] = weakref.ref(x), self.tensors[id(x)].version
+        _, given_version, _, _ = self.tensors[id(x)]
+        self._from_tensors[value] = weakref.ref(x), given_version
         if not x.is_contiguous():
             self.strides[value] = x.stride()
         return type, value
@@ -145,14 +138,16 @@ class Constants:
 
     def _add_tensor(self, key: int, tensor: Tensor, kept: dict[int, Tensor], values: int) -> int:
         """Return a tensor's first value. Unless it is in `kept` and unchanged, add it there."""
-        known, now = self.tensors.get(key), version(tensor)
-        if known and known.version != now and self._must_not_change(known.value):
-            raise changed_after_recording(tensor)
-        if known and known.version == now and (value := known.value) in kept:
-            # The version misses writes through NumPy, so a host tensor must be compared.
-            was_copied = value in self._copied
-            if not was_copied or (tensor.is_cpu and torch.equal(tensor, kept[value])):
-                return value
+        now = version(tensor)
+        if known := self.tensors.get(key):
+            _, before, value, _ = known
+            if before != now and self._must_not_change(value):
+                raise changed_after_recording(tensor)
+            if before == now and value in kept:
+                # The version misses writes through NumPy, so a host tensor must be compared.
+                was_copied = value in self._copied
+                if not was_copied or (tensor.is_cpu and torch.equal(tensor, kept[value])):
+                    return value
         if tensor.layout != torch.strided or tensor.is_meta:  # raise now, in its own example
             moved(torch.stack([tensor]), self.setting.device)
         value = self._tape.values
@@ -163,8 +158,7 @@ class Constants:
         else:
             kept[value], address = tensor, tensor.untyped_storage().data_ptr()
             self._borrowed.setdefault(address, []).append((kept, value, key))
-        # A named tuple's own constructor is Python, and would add a twentieth to this.
-        self.tensors[key] = tuple.__new__(Given, (tensor, now, value, self.example))
+        self.tensors[key] = tensor, now, value, self.example
         return value
 
     def copy_borrowed(self, storage: UntypedStorage) -> None:
@@ -238,7 +232,10 @@ class Constants:
 
     def take_back(self, first: int) -> None:
         """Let the tensors from this value on change freely, since no call uses them."""
-        while self.tensors and next(reversed(self.tensors.values())).value >= first:
+        while self.tensors:
+            _, _, value, _ = next(reversed(self.tensors.values()))
+            if value < first:
+                break
             self.tensors.popitem()
 
     def changed(self) -> Iterator[tuple[Tensor, int]]:
