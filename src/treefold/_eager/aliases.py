@@ -1,5 +1,6 @@
 """Know which pending values would share memory in a loop, and where in it each one lies.
 
+Values that may share memory have one *owner*: the number of one of them.
 Most models never ask, so this is found late, from the tape. A view's place is found by taking the
 same view of a tensor that numbers its root's elements.
 """
@@ -28,7 +29,7 @@ from treefold._torch.internals import shares_memory, without_function_modes
 from treefold._trace.vectorise import tensors_in
 
 REAL = -1
-"""The family of the views of weights."""
+"""The owner of the memory of weights' views."""
 
 
 class Region(NamedTuple):
@@ -66,7 +67,7 @@ class Part(NamedTuple):
 
 @dataclass
 class Notes:
-    """What a write to a family's memory must take into account."""
+    """What a write to some memory must take into account."""
 
     has_data: bool = False
     """Whether `.data` was taken, so that autograd may not count the write."""
@@ -83,24 +84,24 @@ class Aliases:
         """`number` gives the tensor of a value that is used as an index."""
         self._builder, self._tape, self._calls_seen = builder, builder.tape, 0
         self.strides, self._number = strides, number
-        self._families: dict[int, int] = {}
+        self._owners: dict[int, int] = {}
         self._places: dict[int, Region | _View | None] = {}  # None if it cannot be followed
         self._parts: dict[int, Part] = {}
         self._roots: set[int] = set()
-        self._marks: list[tuple[int, Notes]] = []  # until `catch_up` has found their families
+        self._marks: list[tuple[int, Notes]] = []  # until `catch_up` has found their owners
         self.notes: dict[int, Notes] = {}
-        """By family."""
+        """By the owner of the memory."""
         self.lenders = weakref.WeakKeyDictionary[UntypedStorage, int]()
         """For each real tensor's memory that is in a `lent`, its value."""
 
-    def family(self, value: int) -> int | None:
-        """The same for values that may share memory. None for one that shares it with no other."""
+    def owner(self, value: int) -> int | None:
+        """Return the owner of a value's memory, or None if no other value may share that."""
         self.catch_up()
-        return self._families.get(value)
+        return self._owners.get(value)
 
     def memory(self, value: int) -> int:
-        """The family, or else the value itself."""
-        return value if (family := self.family(value)) is None else family
+        """Return the owner of a value's memory, or else the value itself."""
+        return value if (owner := self.owner(value)) is None else owner
 
     def may_be_view(self, value: int) -> bool:
         if value in self._places or value in self._parts:
@@ -108,7 +109,7 @@ class Aliases:
         return bool(len(self._tape) and cast(Recorded, self._tape.maker(value)).outcome.views)
 
     def place(self, value: int, type: RowType) -> Region | None:
-        """None if the view cannot be followed, as when an operation returns it."""
+        """Return a value's region, or None if that is unknown, as for an operation's view."""
         known = self._places[value] if value in self._places else Region.whole(value, type)
         if isinstance(known, _View):
             known = self._places[value] = self._followed(value, type, known)
@@ -122,7 +123,7 @@ class Aliases:
         return outer._replace(elements=elements, detached=detached)
 
     def behind(self, value: int) -> list[int]:
-        """The values that `place` goes on to from this one: what it is a view of, and indices."""
+        """Return the values that `place` needs for this one: what it is a view of, and indices."""
         known, part = self._places.get(value), self._parts.get(value)
         found = [part.base] if part else []
         if known is not None:
@@ -130,21 +131,21 @@ class Aliases:
         return found
 
     def make_roots(self, values: Iterable[int]) -> None:
-        """These were just made as views of a value that is not used again."""
+        """Give values memory of their own, since what they are views of is not used again."""
         for value in values:
             self._roots.add(value)
-            self._families.pop(value, None)
+            self._owners.pop(value, None)
             self._places.pop(value, None)
 
     def make_part(self, value: int, part: Part) -> None:
-        """A root turns out to lie in another value. Its views must be moved to that family too."""
-        self._parts[value], family = part, self.memory(part.base)
-        self._families[part.base] = self._families[value] = family
+        """Note that a root lies in another value. The caller must `move` its views there too."""
+        self._parts[value], owner = part, self.memory(part.base)
+        self._owners[part.base] = self._owners[value] = owner
         if notes := self.notes.pop(value, None):
             self._marks.append((value, notes))
 
-    def move(self, value: int, family: int) -> None:
-        self._families[value] = family
+    def move(self, value: int, owner: int) -> None:
+        self._owners[value] = owner
 
     def note_data(self, value: int) -> None:
         self._marks.append((value, Notes(has_data=True)))
@@ -153,13 +154,13 @@ class Aliases:
         self._marks.append((value, Notes(uncopied=[(value, type)])))
 
     def lend(self, value: int, x: Tensor) -> None:
-        """A real tensor has a copy of the value, where in a loop it would share its memory."""
+        """Note that a real tensor is a copy of a value, whose memory it would share in a loop."""
         with without_function_modes():
             self.lenders[storage := x.untyped_storage()] = value
         self._marks.append((value, Notes(lent=[weakref.ref(storage)])))
 
     def require_uncopied(self, value: int) -> None:
-        """Call it before a change to a value that `contiguous` may have returned as it was."""
+        """Refuse a change to a value that `contiguous` left as it was, but would have copied."""
         notes = self.notes.get(self.memory(value))
         while notes and notes.uncopied:
             if not self.strides.ask(*notes.uncopied[-1], Tensor.is_contiguous):
@@ -170,15 +171,18 @@ class Aliases:
             notes.uncopied.pop()
 
     def put(self, value: int, place: Region) -> None:
-        self._families[value] = self._families[place.root] = place.root
+        """Note that a value lies in a region, whatever the call that made it says."""
+        self.catch_up()
+        self._owners[value] = self._owners[place.root] = place.root
         self._places[value] = place
 
     def join(self, value: int, other: int) -> None:
         """Note a value that takes another's place in memory, which cannot be followed there."""
-        family = self._families.setdefault(other, self.memory(other))
-        self._families[value], self._places[value] = family, None
+        owner = self._owners.setdefault(other, self.memory(other))
+        self._owners[value], self._places[value] = owner, None
 
     def catch_up(self) -> None:
+        """Take in the views and notes that were recorded since the last time."""
         tape = self._tape
         for index, signature in enumerate(tape.signatures_from(self._calls_seen), self._calls_seen):
             if signature.outcome.views:
@@ -186,23 +190,23 @@ class Aliases:
         self._calls_seen = len(tape)
         while self._marks:
             value, new = self._marks.pop()
-            notes = self.notes.setdefault(self._families.setdefault(value, value), Notes())
+            notes = self.notes.setdefault(self._owners.setdefault(value, value), Notes())
             notes.has_data |= new.has_data
             notes.lent += new.lent
             notes.uncopied += new.uncopied
 
     def renumber(self, numbers: Mapping[int, int]) -> None:
-        """The tape has started afresh, after a `catch_up`. Views are followed no further."""
-        kept = {old: family for old, family in self._families.items() if old in numbers}
-        sizes = Counter(kept.values())  # a value that shares memory with no other needs no family
+        """Take the numbers of a fresh tape, after a `catch_up`. Views are followed no further."""
+        kept = {old: owner for old, owner in self._owners.items() if old in numbers}
+        sizes = Counter(kept.values())  # a value that shares memory with no other needs no owner
         kept = {old: x for old, x in kept.items() if sizes[x] > 1 or x == REAL or x in self.notes}
-        firsts = {family: numbers[old] for old, family in kept.items()} | {REAL: REAL}
-        self._families = {numbers[old]: firsts[family] for old, family in kept.items()}
-        self._places, self._calls_seen = dict.fromkeys(self._families), 0
+        firsts = {owner: numbers[old] for old, owner in kept.items()} | {REAL: REAL}
+        self._owners = {numbers[old]: firsts[owner] for old, owner in kept.items()}
+        self._places, self._calls_seen = dict.fromkeys(self._owners), 0
         self._parts, self._roots = {}, set()
         self.notes = {firsts[old]: notes for old, notes in self.notes.items() if old in firsts}
-        for family, notes in self.notes.items():
-            notes.uncopied = [(family, type) for _, type in notes.uncopied[:1]]
+        for owner, notes in self.notes.items():
+            notes.uncopied = [(owner, type) for _, type in notes.uncopied[:1]]
         lenders = [(x, numbers[old]) for x, old in self.lenders.items() if old in numbers]
         self.lenders = weakref.WeakKeyDictionary(lenders)
         self.strides.renumber(numbers.values())
@@ -212,28 +216,25 @@ class Aliases:
     def _add(
         self, signature: Recorded, first: int, operands: Sequence[int], lengths: Sequence[int]
     ) -> None:
-        starts, outcome = first_positions(signature.results, lengths), signature.outcome
+        starts = [first + x for x in first_positions(signature.results, lengths)]
+        outcome, target = signature.outcome, signature.kind.target
         for slot, places in outcome.views:
-            family, follows = REAL if slot == STATIC else first + starts[places[0]], False
+            owner, follows = REAL if slot == STATIC else starts[places[0]], False
             if slot is not None and slot in outcome.overwrites:
                 written = len(signature.results) - len(outcome.overwrites)
-                family = first + starts[written + outcome.overwrites.index(slot)]
-                self._families[family] = family
+                owner = starts[written + outcome.overwrites.index(slot)]
+                self._owners[owner] = owner
             elif slot is not None and slot != STATIC and signature.arguments[slot].list_index < 0:
                 base = operands[first_positions(signature.arguments, lengths)[slot]]
-                family = self._families.setdefault(base, base)
-                follows = (
-                    signature.kind.target.is_torch_call
-                    or cast(object, signature.kind.target.function) is UNBIND
-                )
+                owner = self._owners.setdefault(base, base)
+                follows = target.is_torch_call or cast(object, target.function) is UNBIND
             for place in places:
-                for row, value in enumerate(
-                    range(first + starts[place], first + starts[place + 1])
-                ):
-                    if value in self._roots:
-                        continue
-                    view = _View(signature, operands, cast(int, slot), place + row)
-                    self._families[value], self._places[value] = family, view if follows else None
+                for result, value in enumerate(range(starts[place], starts[place + 1]), place):
+                    if value not in self._roots:
+                        view = (
+                            _View(signature, operands, cast(int, slot), result) if follows else None
+                        )
+                        self._owners[value], self._places[value] = owner, view
 
     def _followed(self, value: int, type: RowType, view: _View) -> Region | None:
         signature, operands, slot, result = view
@@ -259,10 +260,10 @@ class Aliases:
             rows[slot] = x
             return tensors_in(call_with(function, signature.structure, rows))[result]
 
-        may_copy = facts(function).may_copy
-        if may_copy and not self.strides.ask(
-            operands[slot], types[slot], lambda x: shares_memory(taken(x), x)
-        ):
+        def is_view(x: Tensor) -> bool:
+            return shares_memory(taken(x), x)
+
+        if facts(function).may_copy and not self.strides.ask(operands[slot], types[slot], is_view):
             return Region.whole(value, type)
         with without_function_modes():
             elements = taken(base.elements.contiguous())  # so that any `view` works
@@ -271,15 +272,15 @@ class Aliases:
 
 
 def held_values(builder: TapeBuilder, aliases: Aliases) -> Reachable | None:
-    """None while some code holds values by their bare numbers."""
+    """Return the values that examples can still reach, or None while bare numbers are held."""
     if builder.pins:
         return None
     in_use = builder.in_use()
     found = {*(y for x in in_use for y in values_of(x)), *(x.value for x in in_use if x.value >= 0)}
     values = list(found)
-    families = [x for value in values if (x := aliases.family(value)) is not None]
-    is_real = [x == REAL or builder.constants.is_tensor(x) for x in families]
-    share_memory = any(is_real) or len(set(families)) < len(families)
+    owners = [x for value in values if (x := aliases.owner(value)) is not None]
+    is_real = [x == REAL or builder.constants.is_tensor(x) for x in owners]
+    share_memory = any(is_real) or len(set(owners)) < len(owners)
     for value in values:
         if new := set(aliases.behind(value)) - found:
             found |= new

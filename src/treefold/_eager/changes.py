@@ -5,8 +5,8 @@ that they read where it is, such as a weight, all the calls that wait are run fi
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Hashable, Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,45 +14,43 @@ from torch.nn.parameter import is_lazy
 
 from treefold._eager.aliases import REAL
 from treefold._eager.deferred import make_deferred_calls
-from treefold._eager.torch_recorder import TorchRecorder
+from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
 from treefold._eager.writes import Writes
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.signature import Signature
 from treefold._ir.structure import statics
 from treefold._ops.kind import Recorded
+from treefold._ops.target import Args, Kwargs
 from treefold._record.pending import Pending
 from treefold._torch.facts import facts
 from treefold._torch.internals import SET_DATA, tensors_among, without_function_modes
 
 
-def writes_in_place(func: Callable[..., Any], kwargs: dict[str, Any] | None) -> bool:
-    """Whether a torch call changes a tensor that it is given, to judge by its names."""
-    if facts(func).in_place:
-        return True
-    return bool(kwargs and ("out" in kwargs or kwargs.get("inplace")))
+def writes_in_place(func: TorchFunction, kwargs: Kwargs | None) -> bool:
+    """Tell whether a torch call changes a tensor that it is given, to judge by its names."""
+    return facts(func).in_place or bool(kwargs and ("out" in kwargs or kwargs.get("inplace")))
 
 
 class Changes:
     def __init__(self, recorder: TorchRecorder, writes: Writes) -> None:
-        self._builder, self._signatures = recorder.builder, recorder.signatures
-        self._reader, self._weights, self._aliases = (
-            recorder.reader,
-            recorder.weights,
-            recorder.aliases,
-        )
-        self._writes, self._weaving = writes, recorder.weaving
+        self._builder, self._reader, self._writes = recorder.builder, recorder.reader, writes
+        self._signatures, self._weights = recorder.signatures, recorder.weights
+        self._aliases, self._weaving = recorder.aliases, recorder.weaving
         self._unversioned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         """Memory that `.data` was taken of, so that its version may miss a write."""
-        self._read: set[UntypedStorage] = set()  # by calls that may be waiting
-        self._known: list[Signature] = []
-        self._count, self._families = 0, set[Hashable]()  # of the signatures that `_read` covers
+        self._watch([], 0)
+
+    def _watch(self, signatures: list[Signature], start: int) -> None:
+        """Begin again to collect the memory that waiting calls read, from one signature on."""
+        self._known, self._count = signatures, start
+        self._read, self._families = set[UntypedStorage](), set[Hashable]()
 
     def note_data(self, x: Tensor) -> None:
-        """The example has taken `.data` of a real tensor."""
+        """Note that the example has taken `.data` of a real tensor."""
         self._unversioned.update(_storages([x]))
 
-    def before_call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        """Call it before a call on real tensors for which `writes_in_place` holds."""
+    def before_call(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+        """Prepare for a call on real tensors for which `writes_in_place` holds."""
         if func == SET_DATA:
             self.note_data(args[0])
         elif facts(func).works_on_graph:
@@ -65,7 +63,7 @@ class Changes:
             self.before_write(tensors_among((args, kwargs)))
 
     def before_write(self, tensors: Iterable[Tensor]) -> None:
-        """Call it before any write to the memory of these real tensors."""
+        """Prepare for any write to the memory of these real tensors."""
         for x in tensors:
             for storage in _storages([x]):
                 is_unversioned = storage in self._unversioned
@@ -78,7 +76,7 @@ class Changes:
                     self._weights.before_uncounted_write(x)
 
     def before_flag(self, x: Tensor, requires_grad: bool) -> None:
-        """Calls read a real tensor's flag when they run, so it must not change while they wait."""
+        """Prepare for a change of `requires_grad`, which waiting calls read only when they run."""
         with without_function_modes():
             if x.requires_grad == requires_grad:
                 return
@@ -91,19 +89,20 @@ class Changes:
             self._run_waiting_calls()
 
     def is_read(self, storage: UntypedStorage) -> bool:
-        """Whether a call that may be waiting reads this memory where it is."""
+        """Tell whether a call that may be waiting reads this memory where it is."""
         if (signatures := self._builder.tape.signatures) is not self._known:
-            self._known, self._count = signatures, 0
-            self._read, self._families = set(), set()
+            self._watch(signatures, 0)
         for signature in signatures[self._count :]:
             if (family := signature.family or signature) not in self._families:
                 self._families.add(family)
-                self._read.update(_storages(_read_in_place(cast(Recorded, signature))))
+                if signature.outcome.method != AT_ONCE:
+                    guarded = cast(Recorded, signature).kind.guard.tensors
+                    self._read.update(_storages([*statics(signature.structure), *guarded]))
         self._count = len(signatures)
         return storage in self._read
 
     def require_current_reads(self) -> None:
-        """Calls that read real memory where it is would miss what its stand-in was given."""
+        """Refuse calls that read adopted memory where it is, and so would miss its stand-in."""
         if any(map(self.is_read, self._writes.adopted_memory())):
             raise NeedsLoop(
                 "a pending value was written into a tensor that an operation reads through self "
@@ -116,7 +115,7 @@ class Changes:
                 "a weight or a shared tensor is changed in place after the example has used it, "
                 "which a weave would not do again. Change it between batches, or do without weaves."
             )
-        if any(self._aliases.family(x.value) == REAL for x in self._builder.in_use()):
+        if any(self._aliases.owner(x.value) == REAL for x in self._builder.in_use()):
             raise NeedsLoop(
                 "a weight is changed in place while a pending view of a weight, such as a row of "
                 "a table, is in use and would not see the change. Use a clone of the view."
@@ -129,18 +128,11 @@ class Changes:
         self._reader.compute_rest()
         self._weights.start_afresh()
         self._signatures.look_again(has_changed=True)  # so later calls get new signatures
-        self._known = self._builder.tape.signatures
-        self._count, self._read, self._families = len(self._known), set(), set()
-
-
-def _read_in_place(signature: Recorded) -> Iterator[object]:
-    if signature.outcome.method != AT_ONCE:
-        yield from statics(signature.structure)
-        yield from signature.kind.guard.tensors
+        self._watch(signatures := self._builder.tape.signatures, len(signatures))
 
 
 def _storages(items: Iterable[object]) -> list[UntypedStorage]:
-    """The memory of those that are real tensors, and have any."""
+    """Return the memory of those items that are real tensors, and have any."""
     with without_function_modes():
         tensors = [x for x in items if isinstance(x, Tensor) and not isinstance(x, Pending)]
         return [

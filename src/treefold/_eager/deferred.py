@@ -38,9 +38,9 @@ class Deferred(Pending):
             return object.__getattribute__(self, name)
         if deferral := self._deferral:
             if name in _READS and (source := deferral.copy_of) is not None:
-                return (
-                    (lambda: source.detach().cpu()) if name == "detach" else getattr(source, name)
-                )
+                if name == "detach":
+                    return lambda: source.detach().cpu()
+                return getattr(source, name)
             if name in _WHILE_SPLIT and deferral.rows:
                 return getattr(super(), name)
         return getattr(resolved(self), name)
@@ -50,7 +50,7 @@ class Deferred(Pending):
         return tensor
 
 
-def _forwarding(name: str) -> Callable[..., Any]:
+def _forwarding(name: str) -> Callable[..., object]:
     return lambda self, *args, **kwargs: Deferred.__getattribute__(self, name)(*args, **kwargs)
 
 
@@ -63,9 +63,9 @@ for _name in _SPECIAL.split() + [p + x for x in _BINARY.split() for p in ("", "r
 
 def deferred(
     builder: TapeBuilder, like: RowType, make: Callable[[], Tensor], copy_of: Pending | None = None
-) -> Any:
+) -> Pending:
     """Put off a call. Only torch's argument parser looks at `like`, for its rank and dtype."""
-    x = placeholder(Deferred, like)
+    x: Pending = placeholder(Deferred, like)
     x.example = builder.example
     x._deferral = Deferral(make, builder, copy_of)
     builder.defer(x)
@@ -88,7 +88,8 @@ def split_rows(x: Pending) -> object:
     return x._deferral and x._deferral.rows
 
 
-def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[], Any]) -> Any:
+def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[], Any]) -> object:
+    """Put off a call, and return a deferred tensor in the place of each of its results."""
     if type(results) is Slot:
         return deferred(builder, results.type, call)
     made: list[Tensor] = []
@@ -104,8 +105,8 @@ def deferred_results(builder: TapeBuilder, results: Structure, call: Callable[[]
     return build(results, (deferred(builder, x, lambda i=i: make(i)) for i, x in enumerate(types)))  # type: ignore[misc]
 
 
-def resolved(x: Any) -> Any:
-    """A deferred result as a pending value, which it then is for good. Anything else as it is."""
+def resolved(x: Tensor) -> Any:
+    """Make a deferred result, which is a pending value from then on. Return others as they are."""
     if type(x) is not Deferred:
         return x
     if (deferral := x._deferral) is None:

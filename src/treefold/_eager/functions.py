@@ -4,23 +4,20 @@ One that may become a node of autograd's graph is applied to real tensors, after
 is only its forward, whose calls are recorded as usual.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
-from treefold._eager.changes import Changes, writes_in_place
+from treefold._eager.changes import writes_in_place
 from treefold._eager.deferred import make_deferred_calls
 from treefold._eager.effects import Effects
+from treefold._eager.torch_recorder import TorchFunction
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
 from treefold._ops.context import context
-from treefold._pause.reading import Reader
-from treefold._record.builder import TapeBuilder
+from treefold._ops.target import Args, Kwargs
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._torch.applying import Apply, apply_without_node, skip_if_unreached
 from treefold._torch.internals import GET_DATA, tensors_among, version, without_function_modes
@@ -34,53 +31,49 @@ def unseen_function() -> NeedsLoop:
     )
 
 
-class AutogradFunctions:
-    def __init__(
-        self, builder: TapeBuilder, reader: Reader, effects: Effects, changes: Changes
-    ) -> None:
-        self._builder, self._reader = builder, reader
-        self._effects, self._changes = effects, changes
-
-    def apply(self, function: type[Function], apply: Apply, /, *args: Any, **kwargs: Any) -> Any:
-        """Stand in for `function.apply`. `apply` is torch's own."""
-        given = [self._effects.settled(x) for x in (*args, *kwargs.values()) if _is_tensor(x)]
-        if not (torch.is_grad_enabled() and any(map(_may_need_gradient, given))):
-            return apply_without_node(function, *args, **kwargs)
-        make_deferred_calls(self._builder, joins=False)
-        nested = map(self._effects.settled, filter(_is_tensor, leaves((args, kwargs))))
-        self._reader.wait_for([x for x in nested if isinstance(x, Pending)])
-        real = _RealTensors(self._effects, self._changes)
-        args, kwargs = tuple(map(real.of, args)), {k: real.of(x) for k, x in kwargs.items()}
-        with self._reader.outside.entered(), real:
-            result = apply(*args, **kwargs)
-        results = result if isinstance(result, tuple) else (result,)
-        if stray := [x for x in results if isinstance(x, Pending)]:
-            for x in stray:
-                x._is_retired = True
-            raise NeedsLoop(
-                "an autograd.Function returns a pending value that is not one of its arguments. "
-                "Pass it as one, or return a clone."
-            )
-        with without_function_modes():
-            for node in {x.grad_fn for x in results if isinstance(x, Tensor)}:
-                skip_if_unreached(node)
-        self._builder.follow_anchors()
-        return real.give_back(result)
+def apply_function(
+    effects: Effects, function: type[Function], apply: Apply, /, *args: object, **kwargs: object
+) -> object:
+    """Do what `function.apply` would in a loop. `apply` is torch's own."""
+    builder, reader = effects.builder, effects.reader
+    given = [effects.settled(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if not (torch.is_grad_enabled() and any(map(_may_need_gradient, given))):
+        return apply_without_node(function, *args, **kwargs)
+    make_deferred_calls(builder, joins=False)
+    nested = [effects.settled(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    reader.wait_for([x for x in nested if isinstance(x, Pending)])
+    real = _RealTensors(effects)
+    args, kwargs = tuple(map(real.of, args)), {k: real.of(x) for k, x in kwargs.items()}
+    with reader.outside.entered(), real:
+        result = apply(*args, **kwargs)
+    results = result if isinstance(result, tuple) else (result,)
+    if stray := [x for x in results if isinstance(x, Pending)]:
+        for x in stray:
+            x._is_retired = True
+        raise NeedsLoop(
+            "an autograd.Function returns a pending value that is not one of its arguments. "
+            "Pass it as one, or return a clone."
+        )
+    with without_function_modes():
+        for node in {x.grad_fn for x in results if isinstance(x, Tensor)}:
+            skip_if_unreached(node)
+    builder.follow_anchors()
+    return real.give_back(result)
 
 
 class _RealTensors(TorchFunctionMode):
     """Gives a forward real tensors for the pending values that it reaches, by whatever way."""
 
-    def __init__(self, effects: Effects, changes: Changes) -> None:
-        self._effects, self._changes = effects, changes
+    def __init__(self, effects: Effects) -> None:
+        self._effects, self._changes = effects, effects.changes
         self._lent: dict[int, tuple[Pending, Tensor, Tensor, int]] = {}
         """By a pending value's id: itself, its numbers, the copy that is lent, and its version."""
         self._given: dict[int, Tensor] = {}  # by the id of a copy, what it stands for
         self._has_taken_data = False
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if any(self.of(x) is not x for x in tensors_among((args, kwargs))):
             args, kwargs = map_leaves(self.of, (args, kwargs))
@@ -91,9 +84,9 @@ class _RealTensors(TorchFunctionMode):
             self._changes.before_call(func, args, kwargs)
         return func(*args, **kwargs)
 
-    def of(self, given: Any) -> Any:
-        """The real tensor for a pending value or an adopted tensor. Anything else as it is."""
-        if not _is_tensor(given):
+    def of(self, given: object) -> object:
+        """Return the real tensor for a pending value or adopted tensor, and all else as it is."""
+        if not isinstance(given, Tensor):
             return given
         if not context.recorder and self._effects.writes.is_view_of_adopted(given):
             raise NeedsLoop(
@@ -113,7 +106,7 @@ class _RealTensors(TorchFunctionMode):
             self._given[id(copy)] = given
         return self._lent[id(x)][2]
 
-    def give_back(self, result: Any) -> Any:
+    def give_back(self, result: object) -> object:
         """Pass the forward's writes on to the pending values, and return its result."""
         for x, numbers, copy, before in self._lent.values():
             with without_function_modes():
@@ -130,10 +123,6 @@ class _RealTensors(TorchFunctionMode):
         if type(result) is tuple:
             return tuple([self._given.get(id(x), x) for x in result])
         return self._given.get(id(result), result)
-
-
-def _is_tensor(x: object) -> bool:
-    return isinstance(x, Tensor)
 
 
 def _differs(x: Tensor, y: Tensor) -> bool:

@@ -6,20 +6,30 @@ it gets a real tensor of its own, which all the calls that use it then read.
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from treefold._eager.deferred import make_deferred_calls
-from treefold._eager.effects import Effects
-from treefold._eager.torch_recorder import TorchRecorder
+from treefold._eager.effects import Effects, pending_in
+from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
+from treefold._ops.target import Args, Kwargs
 from treefold._record.pending import Pending, drop_anchor, tracked_anchor
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
+
+
+class _Request(NamedTuple):
+    """The arguments of one example's call of `autograd.grad`."""
+
+    outputs: Sequence[Tensor]
+    inputs: Sequence[Tensor]
+    weights: Args
+    options: Kwargs
 
 
 class Gradients:
@@ -28,7 +38,7 @@ class Gradients:
         self._aliases, self._groups = recorder.aliases, recorder.groups
         self._writes, self._saved = effects.writes, effects.saved
 
-    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, function: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         """Make a torch call that works on autograd's graph."""
         name, x = function.__name__, args[0]
         make_deferred_calls(self._builder)
@@ -37,7 +47,7 @@ class Gradients:
         if name == "backward":  # other examples share the graph
             inputs = kwargs.get("inputs") and self._all_anchored(leaves(kwargs["inputs"]))
             if not inputs:  # and the weights' `grad`, which this one may have just cleared
-                self._reader.compute_alone([y for y in leaves(args) if isinstance(y, Pending)])
+                self._reader.compute_alone(pending_in(args, {}))
             self._note_backward(x, kwargs)
             args, kwargs = map_leaves(materialise, (args, kwargs))
             return function(*args, **kwargs | {"inputs": inputs or None, "retain_graph": True})
@@ -45,7 +55,8 @@ class Gradients:
             return function(*map_leaves(materialise, args), **kwargs)
         self._aliases.require_uncopied(x.value)
         if function == SET_DATA:
-            return self._set_data(x, args[1])
+            self._set_data(x, args[1])
+            return None
         if name == "detach_" and self._has_views(x):
             raise NeedsLoop(
                 "detach_ is used on a pending value while a view shares its memory. Write "
@@ -69,16 +80,17 @@ class Gradients:
             return function(tensor, *map_leaves(materialise, args[1:]), **kwargs)
 
     def _has_views(self, x: Pending) -> bool:
-        """Whether a value in use shares its memory, other than by way of `detach`."""
+        """Tell whether a value in use shares the memory of `x`, other than through `detach`."""
         places = [self._aliases.place(y.value, y.row_type) for y in self._writes.sharers(x) or ()]
         return not all(place and place.detached for place in places)
 
-    def _note_backward(self, outputs: Any, options: dict[str, Any]) -> None:
+    def _note_backward(self, outputs: object, options: Kwargs) -> None:
         if not (options.get("retain_graph") or options.get("create_graph")):
             self._saved.note_backward(x.value for x in leaves(outputs) if type(x) is Pending)
 
     def _set_data(self, x: Pending, numbers: Tensor) -> None:
-        """It gets other memory, so its views stay as they were. It keeps its place in the graph."""
+        """Record `x.data = numbers`. Its views, and its place in the graph, stay as they were."""
+        emit = self._recorder.emit
         self._saved.require_unsaved([x.value])
         if (anchor := tracked_anchor(x)) is not None:
             real = materialise(numbers)
@@ -87,13 +99,11 @@ class Gradients:
             return self._builder.become(x, anchor)
         if (numbers.shape, numbers.dtype) != (x.shape, x.dtype):
             x._is_retired = True
-            return self._builder.become(
-                x, self._recorder.emit(Tensor.clone, self._recorder.emit(Tensor.detach, numbers))
-            )
+            return self._builder.become(x, emit(Tensor.clone, emit(Tensor.detach, numbers)))
         with torch.set_grad_enabled(self._reader.outside.mode.grad):
-            new = self._recorder.emit(Tensor.clone, x)
+            new = emit(Tensor.clone, x)
         with torch.no_grad():
-            self._recorder.emit(Tensor.copy_, new, numbers)
+            emit(Tensor.copy_, new, numbers)
         self._groups.point_at(x, new)
 
     def _anchor(self, x: Pending, tensor: Tensor) -> None:
@@ -102,20 +112,20 @@ class Gradients:
         self._builder.note_successor(x.value, old)
         self._aliases.join(x.value, old)
 
-    def _all_anchored(self, inputs: Sequence[Any]) -> list[Any]:
-        """Earlier values first, since computing a later one runs their uses."""
+    def _all_anchored(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Anchor several values, the earlier first, since computing a later one runs their uses."""
         for x in sorted((x for x in inputs if type(x) is Pending), key=attrgetter("value")):
             self.anchored(x)
         return list(map(self.anchored, inputs))
 
-    def anchored(self, x: Any) -> Any:
-        """The tensor through which every use of a value sends its gradient."""
+    def anchored(self, x: Tensor) -> Tensor:
+        """Return the real tensor through which every use of a value sends its gradient."""
         if isinstance(x, Pending) and not x._anchor and not self._anchor_uses(x):
             raise NeedsLoop(
                 "a hook or a gradient is asked of a pending value whose uses have run already, for "
                 "a read or another gradient. Call retain_grad() on it when it is made."
             )
-        return materialise(x)
+        return materialise(x)  # type: ignore[no-any-return]
 
     def _anchor_uses(self, x: Pending) -> bool:
         """Anchor a value for its earlier uses too, unless one of those has run."""
@@ -133,34 +143,33 @@ class Gradients:
             drop_anchor(x)
         return is_done
 
-    def _grad(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+    def _grad(
+        self, outputs: Args, inputs: Args, grad_outputs: object = None, **options: object
+    ) -> object:
         inputs = self._all_anchored(inputs)
-        self._reader.wait_for(
-            [x for x in leaves((outputs, grad_outputs)) if isinstance(x, Pending)]
-        )
+        self._reader.wait_for(pending_in((outputs, grad_outputs), {}))
         self._note_backward(outputs, options)
         outputs, weights = map_leaves(materialise, (list(outputs), grad_outputs))
         weights = [weights] if isinstance(weights, Tensor) else weights or [None] * len(outputs)
-        request = outputs, inputs, list(weights), options | {"retain_graph": True}
+        request = _Request(outputs, inputs, list(weights), options | {"retain_graph": True})
         return self._reader.together(_differentiate, request)
 
 
 def only_if_reached(hook: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
-    """A backward pass visits the tensors of examples whose results it ignores, unlike a loop's."""
+    """Wrap a hook so that a backward pass which ignores its example skips it, as in a loop."""
     return lambda gradient: None if gradient is None else hook(gradient)
 
 
-def _differentiate(requests: Sequence[Any]) -> list[Any]:
-    """Examples that ask about tensors of their own share one backward pass."""
-    inputs = [x for request in requests for x in request[1]]
-    options, count = requests[0][3], len(requests[0][1])
-    alike = all(request[3] == options and len(request[1]) == count for request in requests)
-    own = len(set(map(id, inputs))) == len(inputs) and not any(
-        isinstance(x, nn.Parameter) for x in inputs
-    )
+def _differentiate(requests: Sequence[_Request]) -> list[tuple[Tensor, ...]]:
+    """Return each request's gradients, from one backward pass if each has inputs of its own."""
+    inputs = [x for request in requests for x in request.inputs]
+    options, count = requests[0].options, len(requests[0].inputs)
+    alike = all(x.options == options and len(x.inputs) == count for x in requests)
+    own = len({id(x) for x in inputs if not isinstance(x, nn.Parameter)}) == len(inputs)
     if len(requests) > 1 and not (alike and own and not options.get("is_grads_batched")):
         return [_differentiate([request])[0] for request in requests]
-    outputs, weights = ([x for request in requests for x in request[place]] for place in (0, 2))
+    outputs = [x for request in requests for x in request.outputs]
+    weights = [x for request in requests for x in request.weights]
     given = weights if any(x is not None for x in weights) else None
     found = torch.autograd.grad(outputs, inputs, given, **options)
     return [found[start : start + count] for start in range(0, len(found), count)]

@@ -5,7 +5,7 @@ and would leave the example unable to pause.
 """
 
 import sys
-from collections.abc import Callable
+import weakref
 from types import EllipsisType, MethodDescriptorType, NoneType
 from typing import Any
 
@@ -14,29 +14,25 @@ import torch
 from torch import Tensor, nn
 
 from treefold._device.staged import Staged
-from treefold._eager.deferred import Deferred
+from treefold._eager.deferred import Deferred, deferred
+from treefold._eager.functions import unseen_function
 from treefold._eager.recorder import running
 from treefold._eager.rows import ROW_CALLS
+from treefold._eager.torch_recorder import TorchFunction
 from treefold._ops.target import Args
+from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, PendingGroup
 from treefold._torch.branching import may_catch
-from treefold._torch.internals import function_mode_count
+from treefold._torch.internals import (
+    function_mode_count,
+    inside_autograd_function,
+    without_function_modes,
+)
 
 _SIMPLE = frozenset([Pending, int, float, bool, slice, NoneType, EllipsisType])
 # Any other class may have its own idea of what an operator does.
-_KNOWN = _SIMPLE | {
-    Deferred,
-    PendingGroup,
-    Tensor,
-    Staged,
-    nn.Parameter,
-    tuple,
-    list,
-    torch.Size,
-    torch.dtype,
-    torch.device,
-    str,
-}
+_KNOWN = _SIMPLE | {Deferred, PendingGroup, Tensor, Staged, nn.Parameter}
+_KNOWN |= {tuple, list, str, torch.Size, torch.dtype, torch.device}
 # What torch reports each operator as, so that both ways lead to one signature.
 _OPERATORS = {f"__{x}__": x for x in ["add", "sub", "mul", "neg", "matmul", "lt", "le", "gt", "ge"]}
 _OPERATORS |= {"__truediv__": "div", "__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_"}
@@ -45,12 +41,14 @@ _OPERATORS |= {"__setitem__": "__setitem__"}
 
 
 def _below_autograd(
-    _: type, func: Any, types: object, args: Args = (), kwargs: object = None
-) -> Any:
+    _: type, func: object, types: object, args: Args = (), kwargs: object = None
+) -> Pending:
     """Handle an operator that torch's C++ calls on a pending value, unseen by the function mode."""
     recorder = running.recorder
-    if recorder and (result := recorder.below_autograd(func, args[0])) is not None:
-        return result
+    if recorder and func is torch.ops.aten.view.default and inside_autograd_function():
+        raise unseen_function()  # which has returned its input as it is
+    if recorder and func is torch.ops.aten.detach.default and type(args[0]) is Pending:
+        return _variable(recorder.builder, args[0])
     message = (
         f"{func} was given a pending value by code that treefold cannot follow, such as a "
         "torch.func transform or a scripted function. Mark that code with td.batched."
@@ -58,6 +56,19 @@ def _below_autograd(
     if recorder:
         recorder.unfollowed = message
     raise RuntimeError(message)
+
+
+def _variable(builder: TapeBuilder, x: Pending) -> Pending:
+    """Put off the `detach` of `Variable(x)`, which goes on to set `requires_grad` on the result."""
+
+    def make() -> Tensor:
+        with without_function_modes():
+            is_leaf = Tensor.requires_grad.__get__(ref())  # type: ignore[attr-defined]
+        return own.detach().requires_grad_() if is_leaf else own.detach()
+
+    own = builder.pending(x.row_type, x.value)
+    ref = weakref.ref(result := deferred(builder, x.row_type, make))
+    return result
 
 
 def install_methods() -> None:
@@ -70,22 +81,21 @@ def install_methods() -> None:
     }
     for name, reported in (methods | _OPERATORS).items():
         if name not in vars(Pending):
-            setattr(Pending, name, _shortcut(getattr(Tensor, name), getattr(Tensor, reported)))
+            setattr(Pending, name, _direct(getattr(Tensor, name), getattr(Tensor, reported)))
 
 
-def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+def _direct(original: TorchFunction, function: TorchFunction) -> TorchFunction:
+    """Return a method that records a call of `function`, or else falls back on `original`."""
     is_operator = original.__name__.startswith("__") and "item" not in original.__name__
     picks_rows, is_view = function in ROW_CALLS, function is Tensor.view
 
-    def method(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: Any, **kwargs: object) -> object:
         recorder = running.recorder
-        if not recorder or function_mode_count() != recorder.torch_calls.depth:
+        if not recorder or function_mode_count() != (calls := recorder.torch_calls).depth:
             return original(*args, **kwargs)
         if picks_rows and not kwargs:
-            calls = recorder.torch_calls
-            if (
-                result := calls.from_python(calls.rows.index, function, args)
-            ) is not NotImplemented:
+            result = calls.from_python(calls.rows.index, function, args)
+            if result is not NotImplemented:
                 return result
         # A step's values are contiguous, so `view` would work where a loop handles its error.
         if is_view and may_catch(sys._getframe(1)) and type(x := args[0]) is Pending:
@@ -102,18 +112,14 @@ def _shortcut(original: Callable[..., Any], function: Callable[..., Any]) -> Cal
             shortcut = recorder.shortcuts.get((function, *kwargs) if kwargs else function)
             results = shortcut and shortcut(items)
             if results is None:
-                calls = recorder.torch_calls
                 return calls.from_python(calls.record, function, args, kwargs)
             return results
         if is_operator and type(args[-1]) is np.ndarray:
             # NumPy would read the value, and lose its gradient.
             return method(args[0], torch.tensor(args[-1]))
-        if _KNOWN.issuperset(map(type, items)) and (
-            isinstance(args[-1], Tensor) or not is_operator
-        ):
-            return recorder.torch_calls.from_python(
-                recorder.torch_calls.call, function, args, kwargs
-            )
+        is_known = _KNOWN.issuperset(map(type, items))
+        if is_known and (isinstance(args[-1], Tensor) or not is_operator):
+            return calls.from_python(calls.call, function, args, kwargs)
         return original(*args, **kwargs)
 
     return method

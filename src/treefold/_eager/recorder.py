@@ -11,16 +11,13 @@ from torch import Tensor
 from torch.autograd import Function
 
 from treefold._eager.aliases import Aliases, held_values
-from treefold._eager.changes import Changes
-from treefold._eager.deferred import deferred, make_deferred_calls
+from treefold._eager.deferred import make_deferred_calls
 from treefold._eager.effects import Effects
-from treefold._eager.functions import unseen_function
-from treefold._eager.replay import Rehearsal
+from treefold._eager.functions import apply_function
 from treefold._eager.saved import Saved
-from treefold._eager.strides import Strides
+from treefold._eager.strides import Rehearsal, Strides
 from treefold._eager.torch_calls import TorchCalls
 from treefold._eager.torch_recorder import TorchRecorder
-from treefold._eager.writes import Writes
 from treefold._ir.rows import RowType
 from treefold._ir.values import Setting
 from treefold._ops.context import context, switched
@@ -33,10 +30,9 @@ from treefold._pause.recorder import Result
 from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_slow
 from treefold._record.evaluator import all_values_of
-from treefold._record.pending import Example, Pending
+from treefold._record.pending import Example
 from treefold._run.executor import Executor
 from treefold._torch.applying import Apply, Interception
-from treefold._torch.internals import inside_autograd_function, without_function_modes
 from treefold._tuning import counts
 
 
@@ -56,13 +52,11 @@ class EagerRecorder(TorchRecorder):
         super().__init__(namespace, setting, executor, max_calls, isolation)
         builder, rehearsal = self.builder, Rehearsal(self.outside, executor.device)
         self.aliases = aliases = Aliases(builder, Strides(builder, rehearsal), self._index_tensor)
-        builder.constants.is_viewed = lambda value: aliases.family(value) is not None
+        builder.constants.is_viewed = lambda value: aliases.owner(value) is not None
         self.evaluator.held = partial(held_values, builder, aliases)
         own = weakref.proxy(self)  # a cycle would keep a batch's tensors until the next collection
-        saved = Saved(builder, aliases, rehearsal)
-        changes = Changes(own, writes := Writes(own, saved))
-        self._effects = Effects(own, writes, saved, changes)
-        self.torch_calls, self._finished = TorchCalls(own, self._effects, changes), False
+        self._effects = Effects(own, Saved(builder, aliases, rehearsal))
+        self.torch_calls, self._finished = TorchCalls(own, self._effects), False
 
     def _index_tensor(self, value: int) -> Tensor:
         known = self.builder.constants.find(value, on_host=True)
@@ -77,7 +71,7 @@ class EagerRecorder(TorchRecorder):
                 yield
         finally:
             _INTERCEPTION.stop(self)
-        self.torch_calls.changes.require_current_reads()
+        self._effects.changes.require_current_reads()
 
     def with_stand_ins(self, root: Result) -> Result:
         found: Result = self._effects.settled(root)
@@ -109,26 +103,7 @@ class EagerRecorder(TorchRecorder):
     ) -> object:
         return self._effects.record(signature, operands, lengths, args, kwargs)
 
-    def anchor(self, x: Tensor) -> None:
-        self.torch_calls.gradients.anchored(x)
-
-    def below_autograd(self, operator: Any, x: Any) -> Any:
-        """The two calls that torch's C++ makes of a pending value by itself, or None."""
-        if operator is torch.ops.aten.view.default and inside_autograd_function():
-            raise unseen_function()  # which has returned its input as it is
-        if operator is not torch.ops.aten.detach.default or type(x) is not Pending:
-            return None
-
-        def variable() -> Any:  # of `Variable(x)`, which sets the flag on what it is given
-            with without_function_modes():
-                is_leaf = torch.Tensor.requires_grad.__get__(ref())  # type: ignore[attr-defined]
-            return own.detach().requires_grad_() if is_leaf else own.detach()
-
-        own = self.builder.pending(x.row_type, x.value)
-        ref = weakref.ref(result := deferred(self.builder, x.row_type, variable))
-        return result
-
-    def finish(self, outputs: Sequence[Output], extras: Sequence[torch.Tensor]) -> list[Any]:
+    def finish(self, outputs: Sequence[Output], extras: Sequence[Tensor]) -> list[Any]:
         """Run all calls, and return a tensor for each of `outputs` and then of `extras`."""
         self.signatures.require_unchanged_bulk()
         if withdrawn := self.isolation.withdrawn:
@@ -139,13 +114,10 @@ class EagerRecorder(TorchRecorder):
         counted = self.examples, self.reader.alone, self.not_in_steps
         warn_if_slow(self.namespace.learned, self.builder.tape, self.signatures, *counted)
         self.reader.true_places = {}
-        frugal = not self.outside.mode.grad or any(
-            len(x.signatures) > 1 for x in self.signatures.kinds()
-        )
+        has_sizes = (len(x.signatures) > 1 for x in self.signatures.kinds())
+        frugal = not self.outside.mode.grad or any(has_sizes)
         kept = self.builder.in_use()
-        self._effects.require_unwritten_arrays(
-            x for output in outputs for x in output.values.tolist()
-        )
+        self._effects.require_unwritten_arrays(x for y in outputs for x in y.values.tolist())
         self.evaluator.executor.extras = extras
         tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
         self._finished = True
@@ -155,7 +127,7 @@ class EagerRecorder(TorchRecorder):
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Values that are still in use get what they need, and the others keep nothing alive."""
+        """End the batch: values still in use get what they need, and others keep nothing alive."""
         device, self.reader.true_places = self.setting.device, {}
         ended = Ended(device, self.evaluator.executor if self._finished else None)
         kept, nothing = Example(ended, -1), Ended(device)
@@ -176,6 +148,8 @@ class EagerRecorder(TorchRecorder):
             self.aliases.renumber(self.evaluator.compact(self.builder.in_use()))
             for part in (self.signatures, self.builder.constants, self.weights):
                 part.forget()
+            self._effects.saved.forget()
+            self.torch_calls.rows.forget()
 
 
 class _Running(Protocol):
@@ -199,7 +173,7 @@ def apart() -> AbstractContextManager[None]:
 
 def _handle(function: type[Function], apply: Apply) -> Apply:
     recorder = running.recorder
-    return partial(recorder.torch_calls.functions.apply, function, apply) if recorder else apply
+    return partial(apply_function, recorder._effects, function, apply) if recorder else apply
 
 
 _INTERCEPTION = Interception(_handle)

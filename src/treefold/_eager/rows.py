@@ -8,7 +8,6 @@ a tensor of its own, and the whole is a `Deferred` that stacks them when it is n
 """
 
 import weakref
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,10 +21,9 @@ from torch import Tensor
 from treefold._device.staged import DATA
 from treefold._eager.aliases import Part
 from treefold._eager.deferred import Deferred, defer_in_place, split_rows
-from treefold._eager.torch_recorder import TorchRecorder
+from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
 from treefold._eager.writes import Writes
-from treefold._ir.rows import RowType
-from treefold._ops.regrouping import STACK, UNBIND
+from treefold._ops.target import Args
 from treefold._record.pending import Pending
 from treefold._torch.internals import without_function_modes
 
@@ -43,8 +41,8 @@ class _Pick(NamedTuple):
 
     axis: int
     rows: range
-    rest: tuple[Any, ...]
-    """For the one row, or for several when they are stacked along the axis."""
+    rest: tuple[object, ...]
+    """The index into the one row, or into several when they are stacked along the axis."""
 
 
 @dataclass(slots=True)
@@ -72,7 +70,7 @@ class _Split:
     group: Pending
     inference: bool
     rows: dict[int, Pending] = field(default_factory=dict)
-    """Those that were used since, as they are now."""
+    """The rows that were used since the split, as they are now."""
 
 
 class RowIndexer:
@@ -82,9 +80,13 @@ class RowIndexer:
         self._uses: dict[int, _Use] = {}
         self._unbound = weakref.WeakValueDictionary[int, _Unbound]()  # its tensor keeps each
         self._last = -1, -1  # the value that a row was last read from, and the row
-        self._numbering = self._builder.origins
 
-    def index(self, func: Callable[..., Any], args: Any) -> Any:
+    def forget(self) -> None:
+        """Drop all that is known by the numbers of values, as the tape has started afresh."""
+        self._uses = {}
+        self._unbound.clear()
+
+    def index(self, func: TorchFunction, args: Args) -> object:
         """Make one of `ROW_CALLS` by rows, or give `NotImplemented` if that would not pay."""
         x, builder = args[0], self._builder
         if type(x) is not Pending:
@@ -93,9 +95,6 @@ class RowIndexer:
                 return self._index_split(x, split, func, args)
         if type(x) is not Pending or x.row_type.numel <= _SMALL or x.example is not builder.example:
             return NotImplemented
-        if self._numbering is not builder.origins:  # the tape has started afresh
-            self._numbering, self._uses = builder.origins, {}
-            self._unbound.clear()
         memory = builder.origins.get(x.value, x.value)
         use = self._uses.get(memory) or self._uses.setdefault(memory, _Use())
         use.calls += 1
@@ -114,15 +113,15 @@ class RowIndexer:
             return self._index_split(x, split, func, args)
         return NotImplemented if func is _SET else self._read(x, self._unbind(x, pick.axis), pick)
 
-    def _pick(self, func: Callable[..., Any], args: Any, shape: torch.Size) -> _Pick | None:
+    def _pick(self, func: TorchFunction, args: Args, shape: torch.Size) -> _Pick | None:
         index = args[1] if func in (_GET, _SET) else _as_index(func, len(shape), *args[1:])
         if type(index) is int and -shape[0] <= index < shape[0]:  # quickly, as is usual
             return _Pick(0, range(t := index % shape[0], t + 1), ())
         items = index if type(index) is tuple else (index,)
         return _pick([self._plain(x) for x in items], shape, spans=func is _SET)
 
-    def _plain(self, item: Any) -> Any:
-        """An integer as an `int`, such as one that comes of looping over `torch.arange(n)`."""
+    def _plain(self, item: object) -> object:
+        """Return an integer as an `int`, such as one from a loop over `torch.arange(n)`."""
         if isinstance(item, np.integer):
             return int(item)
         if type(item) is not Tensor or not self._weights.are_surely_data([item]):
@@ -132,13 +131,13 @@ class RowIndexer:
             return int(item) if is_number and not self._writes.has_adopted(item) else item
 
     def _unbind(self, x: Pending, axis: int) -> _Unbound:
-        unbound = _Unbound(axis, torch.is_grad_enabled(), self._rows_along(x, axis))
+        unbound = _Unbound(axis, torch.is_grad_enabled(), self._recorder.unbind(x, axis))
         self._unbound[x.value] = x._unbound = unbound
         if self._last[1] == x.value and (outer := self._unbound.get(self._last[0])):
             outer.inner.append(unbound)
         return unbound
 
-    def _read(self, x: Pending, unbound: _Unbound, pick: _Pick) -> Any:
+    def _read(self, x: Pending, unbound: _Unbound, pick: _Pick) -> object:
         group, builder = unbound.group, self._builder
         if len(pick.rows) == 1:
             value = group.members[pick.rows.start]
@@ -149,7 +148,7 @@ class RowIndexer:
             unbound.taken.add(value)
         else:
             values = [group.members[t] for t in pick.rows]
-            result = self._stacked_along(group.member_type, values, pick.axis)
+            result = self._recorder.stack(group.member_type, values, pick.axis)
             where = (*[_ALL] * pick.axis, slice(pick.rows.start, pick.rows.stop, pick.rows.step))
             self._aliases.make_roots([result.value])
             self._aliases.make_part(result.value, Part(x.value, x.row_type, where, unbound.grad))
@@ -157,13 +156,14 @@ class RowIndexer:
         return self._call(_GET, result, pick.rest) if pick.rest else result
 
     def _split(self, x: Pending, axis: int) -> _Split | None:
-        """None if a tensor that shares its memory is anything but one of its rows."""
+        """Split a tensor into rows. Return None if its memory is shared, except with its rows."""
         others = self._writes.sharers(x) if vars(x).keys() <= {"_unbound"} else None
         if others is None or None in (places := [self._row_of(y, x, axis) for y in others]):
             return None
-        inference, before = torch.is_inference_mode_enabled(), self._copy(x)
+        inference = torch.is_inference_mode_enabled()
+        before = self._builder.pending(x.row_type, x.value)
         with _as_writes_are():
-            split = _Split(axis, before, self._rows_along(before, axis), inference)
+            split = _Split(axis, before, self._recorder.unbind(before, axis), inference)
             self._aliases.make_roots(split.group.members)
             for y, t in zip(others, places, strict=True):
                 assert t is not None
@@ -171,11 +171,8 @@ class RowIndexer:
         defer_in_place(self._builder, x, partial(self._join, split), split)
         return split
 
-    def _copy(self, x: Pending) -> Pending:
-        return self._builder.pending(x.row_type, x.value)
-
     def _row_of(self, y: Pending, x: Pending, axis: int) -> int | None:
-        """Which row of `x` a view of it is."""
+        """Return which row of `x` the view `y` is, or None if it is no row."""
         place = self._aliases.place(y.value, y.row_type)
         if place is None or place.root != x.value or (place.detached and self._grad) or vars(y):
             return None
@@ -192,12 +189,12 @@ class RowIndexer:
             split.rows[t] = self._builder.pending(split.group.member_type, split.group.members[t])
         return split.rows[t]
 
-    def _index_split(self, x: Pending, split: _Split, func: Callable[..., Any], args: Any) -> Any:
+    def _index_split(self, x: Pending, split: _Split, func: TorchFunction, args: Args) -> object:
         pick = self._pick(func, args, x.shape)
         is_usable = split.inference == torch.is_inference_mode_enabled()
-        if not (pick and is_usable and pick.axis == split.axis):
-            return NotImplemented
-        if x.example is not self._builder.example:
+        if not (
+            pick and is_usable and pick.axis == split.axis and x.example is self._builder.example
+        ):
             return NotImplemented
         if len(pick.rows) > 1:
             return self._write_rows(x, split, pick, args[2]) if func is _SET else NotImplemented
@@ -209,7 +206,7 @@ class RowIndexer:
             return self._call(_GET, row, pick.rest or ...)
         return row
 
-    def _write_rows(self, x: Pending, split: _Split, pick: _Pick, new: Any) -> Any:
+    def _write_rows(self, x: Pending, split: _Split, pick: _Pick, new: object) -> object:
         shape = (*x.shape[: pick.axis], len(pick.rows), *x.shape[pick.axis + 1 :])
         if pick.rest or (isinstance(new, Tensor) and new.shape != shape):
             return NotImplemented
@@ -232,43 +229,34 @@ class RowIndexer:
         values = [used.get(t, value) for t, value in enumerate(split.group.members)]
         split.rows.clear()
         with _as_writes_are():
-            whole = self._stacked_along(split.group.member_type, values, split.axis)
+            whole = self._recorder.stack(split.group.member_type, values, split.axis)
         aliases.make_roots([whole.value])
         builder.note_successor(whole.value, split.before.value)
         live = [y.value for y in builder.live()]
-        families = {value: aliases.memory(value) for value in live}
+        owners = {value: aliases.memory(value) for value in live}
         rows = {value: t for t, value in used.items()}
-        for row in rows.keys() & families.values():
+        for row in rows.keys() & owners.values():
             where: tuple[int | slice, ...] = (*[_ALL] * split.axis, rows[row])
             aliases.make_part(row, Part(whole.value, whole.row_type, where))
             builder.conflated.update([row, whole.value])
-        for value, family in families.items():
-            if family in rows:
+        for value, owner in owners.items():
+            if owner in rows:
                 aliases.move(value, whole.value)
         return whole
 
-    def _call(self, func: Callable[..., Any], *args: object) -> Any:
-        result = self.index(func, args) if func in ROW_CALLS else NotImplemented
-        return (
-            self._recorder.torch_calls.call(func, args, {}) if result is NotImplemented else result
-        )
-
-    def _rows_along(self, x: Pending, axis: int) -> Pending:
-        moved = self._recorder.emit(Tensor.movedim, x, axis, 0) if axis else x
-        return self._recorder.groups.rows_of(UNBIND, moved)
-
-    def _stacked_along(self, type: RowType, values: list[int], axis: int) -> Pending:
-        whole = self._recorder.groups.stacked(STACK, type, values)
-        return self._recorder.emit(Tensor.movedim, whole, 0, axis) if axis else whole
+    def _call(self, func: TorchFunction, *args: object) -> Any:
+        if func in ROW_CALLS and (result := self.index(func, args)) is not NotImplemented:
+            return result
+        return self._recorder.torch_calls.call(func, args, {})
 
 
 def _as_writes_are() -> AbstractContextManager[None]:
-    """A tensor that is written to under no_grad keeps its gradient, so its rows must."""
+    """Turn gradients on: a tensor that is written to under no_grad keeps its own, so rows must."""
     return torch.set_grad_enabled(not torch.is_inference_mode_enabled())
 
 
-def _as_index(func: Callable[..., Any], rank: int, *numbers: Any) -> tuple[Any, ...]:
-    """The index that `select` or `narrow` amounts to. An empty one if it is unusual."""
+def _as_index(func: TorchFunction, rank: int, *numbers: int) -> tuple[int | slice, ...]:
+    """Return the index that `select` or `narrow` amounts to, or an empty one if it is unusual."""
     if list(map(type, numbers)) != [int] * (2 if func in _SELECTS else 3):
         return ()
     axis, start = numbers[:2]
@@ -278,7 +266,7 @@ def _as_index(func: Callable[..., Any], rank: int, *numbers: Any) -> tuple[Any, 
 
 
 def _pick(items: list[Any], shape: torch.Size, spans: bool) -> _Pick | None:
-    """The first integer, or else the narrowest slice. Only with `spans` may that be a long one."""
+    """Pick rows by an index's first integer, or else its narrowest slice (long with `spans`)."""
     count = next((i for i, x in enumerate(items) if type(x) not in _BASIC), len(items))
     if dots := [i for i, x in enumerate(items) if x is ...]:
         missing = len(shape) - sum(x is not None for x in items) + 1
@@ -305,11 +293,8 @@ def _pick(items: list[Any], shape: torch.Size, spans: bool) -> _Pick | None:
     return _Pick(axis, rows, _rest(items, place, None if length == 1 else _ALL))
 
 
-def _rest(items: list[Any], place: int, *instead: Any) -> tuple[Any, ...]:
-    """The index with one item replaced or left out. It is empty if it would change nothing."""
+def _rest(items: list[object], place: int, *instead: object) -> tuple[object, ...]:
+    """Return the index with one item replaced or left out, or `()` if that changes nothing."""
     rest = (*items[:place], *instead, *items[place + 1 :])
-    return () if all(type(x) is slice and _is_all(x) for x in rest) else rest
-
-
-def _is_all(x: slice) -> bool:
-    return x.start is None and x.stop is None and x.step is None
+    is_all = (type(x) is slice and x.start is x.stop is x.step is None for x in rest)
+    return () if all(is_all) else rest

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from treefold._eager.aliases import Aliases
-from treefold._eager.replay import Rehearsal
+from treefold._eager.strides import Rehearsal
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import first_positions
 from treefold._ops.builtin import BuiltinKind
@@ -22,23 +22,20 @@ from treefold._torch.internals import shares_memory
 
 
 class Saved:
-    def __init__(self, builder: TapeBuilder, aliases: Aliases, replay: Rehearsal) -> None:
-        self._builder, self._aliases, self._replay = builder, aliases, replay
+    def __init__(self, builder: TapeBuilder, aliases: Aliases, rehearsal: Rehearsal) -> None:
+        self._builder, self._aliases, self._rehearsal = builder, aliases, rehearsal
         self._places: dict[Hashable, list[int] | None] = {}
         self._spent: set[int] = set()
-        self._numbering = builder.origins
 
     def note_backward(self, outputs: Iterable[int]) -> None:
-        """A backward pass from these values has freed what their calls had saved."""
-        self._forget_if_renumbered()
+        """Note that a backward pass from these values has freed what their calls had saved."""
         self._spent.update(outputs)
 
     def require_unsaved(self, values: Collection[int]) -> None:
-        """Call it before a write that autograd does not count, to the memory of these values."""
+        """Refuse a write that autograd does not count, if these values' memory may be saved."""
         if not values:
             return
-        self._forget_if_renumbered()
-        family, memory = self._aliases.family, set(map(self._aliases.memory, values))
+        owner, memory = self._aliases.owner, set(map(self._aliases.memory, values))
         for call in reversed(self._builder.calls_since(min(memory))):
             signature = self._builder.signature_of(call)
             count = first_positions(signature.results, call.lengths)[-1]
@@ -46,7 +43,7 @@ class Saved:
             if not self._spent.isdisjoint(results):
                 self._spent.update(call.operands)
             elif signature.kind.mode.grad and not isinstance(signature.kind, BuiltinKind):
-                used = [x in memory or family(x) in memory for x in (*call.operands, *results)]
+                used = [x in memory or owner(x) in memory for x in (*call.operands, *results)]
                 if any(used) and self._may_save(signature, used):
                     raise NeedsLoop(
                         f"a tensor that {signature.name} may have saved for backward is changed "
@@ -55,30 +52,28 @@ class Saved:
                     )
 
     def _may_save(self, signature: Recorded, used: list[bool]) -> bool:
-        if (
-            not signature.kind.target.is_torch_call
-        ):  # the user's code, which is not run just to find out
+        if not signature.kind.target.is_torch_call:  # the user's code is not run just to find out
             return True
         if (key := signature.family or signature) not in self._places:
             self._places[key] = self._saved_places(signature)
         return (places := self._places[key]) is None or any(used[i] for i in places)
 
     def _saved_places(self, signature: Recorded) -> list[int] | None:
-        """Which of a torch call's operands and results it saves. None if the trial fails."""
+        """Return which of a torch call's operands and results it saves, or None if it fails."""
         saved: list[Tensor] = []
 
         def keep(x: Tensor) -> None:
             saved.append(x.detach())
 
-        with self._replay.aside() as device:
+        with self._rehearsal.aside() as device:
             rows = [filler(type, device).clone() for type, _ in signature.arguments]
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-                results = self._replay.call(signature, rows)
+                results = self._rehearsal.call(signature, rows)
             if results is None:
                 return None
             tensors = enumerate([*rows, *results])
             return [i for i, x in tensors if any(shares_memory(x, y) for y in saved)]
 
-    def _forget_if_renumbered(self) -> None:
-        if self._numbering is not self._builder.origins:
-            self._numbering, self._places, self._spent = self._builder.origins, {}, set()
+    def forget(self) -> None:
+        """Drop all that is known by the numbers of values, as the tape has started afresh."""
+        self._places, self._spent = {}, set()

@@ -7,21 +7,28 @@ The user's own code is not run for this. Its results are taken once to be contig
 as far from that as can be. An answer counts only if it is the same both ways.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from treefold._eager.replay import Rehearsal
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType, first_positions
+from treefold._ir.structure import call_with
 from treefold._ir.tape import Call
+from treefold._ops.context import INSIDE_OPERATION
 from treefold._ops.kind import Recorded
 from treefold._ops.regrouping import STACK, UNBIND
 from treefold._ops.samples import filler
 from treefold._record.builder import TapeBuilder
+from treefold._record.thread_state import Outside
+from treefold._state.dry_run import dry_run
 from treefold._torch.internals import without_function_modes
+from treefold._torch.mode import TRAINING
+from treefold._trace.vectorise import tensors_in
 
 Answer = TypeVar("Answer")
 Steps = tuple[int, ...]
@@ -30,9 +37,34 @@ Order = tuple[int, ...]
 _UNKNOWN: tuple[Steps, ...] = ()
 
 
+class Rehearsal:
+    """Makes recorded torch calls on made-up tensors, to learn what they would do in a loop."""
+
+    def __init__(self, outside: Outside, device: torch.device) -> None:
+        self._outside, self._device = outside, device
+
+    @contextmanager
+    def aside(self) -> Iterator[torch.device]:
+        """Open a block in which nothing is recorded and draws are undone. It gives the device."""
+        outside = self._outside.entered(INSIDE_OPERATION)
+        with outside, TRAINING.entered(), dry_run(self._device, swaps=False):
+            yield self._device
+
+    def call(self, signature: Recorded, rows: list[Tensor]) -> list[Tensor] | None:
+        """Return a tensor for each result slot, or None if the call refuses such numbers."""
+        outcome = signature.outcome
+        try:
+            with signature.kind.mode._replace(inference=False).entered():
+                result = call_with(signature.kind.target.function, signature.structure, rows)
+        except (RuntimeError, ValueError, IndexError):
+            return None
+        made = [] if outcome.same and outcome.overwrites else tensors_in(result)
+        return made + [rows[slot] for slot in outcome.overwrites]
+
+
 class Strides:
-    def __init__(self, builder: TapeBuilder, replay: Rehearsal) -> None:
-        self._builder, self._replay = builder, replay
+    def __init__(self, builder: TapeBuilder, rehearsal: Rehearsal) -> None:
+        self._builder, self._rehearsal = builder, rehearsal
         self._found: dict[int, Sequence[Steps] | None] = {}
         """By value: its strides both ways, None if it is contiguous, or `_UNKNOWN`."""
         self._orders: dict[Hashable, list[Order] | None] = {}
@@ -66,14 +98,14 @@ class Strides:
             raise RuntimeError(message)
 
     def note_contiguous(self, value: int) -> None:
-        """The calls that made this value stand for another, whose result is contiguous."""
+        """Note that a value is contiguous in a loop, whichever calls were recorded for it."""
         self._found[value] = None
 
     def note_unknown(self, value: int) -> None:
         self._found[value] = _UNKNOWN
 
     def renumber(self, values: Iterable[int]) -> None:
-        """The tape has started afresh with these values, whose calls are gone."""
+        """Note that the tape has started afresh with these values, whose calls are gone."""
         self._found = dict.fromkeys(values, _UNKNOWN)
         self._orders.clear()
 
@@ -105,7 +137,7 @@ class Strides:
                 found[value] = (given, given) if given else None
 
     def _needed(self, call: Call) -> Sequence[int]:
-        """The operands whose strides matter. A new vector is contiguous whatever they are."""
+        """Return the operands whose strides matter. A new vector is contiguous in any case."""
         signature = self._builder.signature_of(call)
         outcome = signature.outcome
         if signature.kind.target.is_torch_call:
@@ -117,9 +149,8 @@ class Strides:
         signature = self._builder.signature_of(call)
         count, outcome = first_positions(signature.results, call.lengths)[-1], signature.outcome
         if not self._needed(call):
-            return [
-                None if signature.kind.target.is_torch_call or _is(signature, STACK) else _UNKNOWN
-            ] * count
+            is_contiguous = signature.kind.target.is_torch_call or _is(signature, STACK)
+            return [None if is_contiguous else _UNKNOWN] * count
         types = [slot.type for slot in signature.arguments]
         given = list(map(self._both, call.operands, types))
         if _is(signature, UNBIND):
@@ -134,37 +165,26 @@ class Strides:
         return [*zip(first, last, strict=True)][: count - len(written)] + written
 
     def _made(self, signature: Recorded, given: Sequence[Steps]) -> list[Steps] | None:
-        """New tensors are dense, so one trial gives the order of their axes at all like sizes."""
+        """Return the results' strides. New tensors are dense, so one trial serves like sizes."""
         if signature.outcome.views:
-            return self._viewed(signature, given)
+            with without_function_modes():
+                return self._tried(signature, given, _without_numbers)
         shapes = [slot.type.shape for slot in signature.arguments]
-        key = signature.family or signature, *map(_pattern, shapes, given)
+        key = signature.family or signature, *map(_layout_key, shapes, given)
         shapes = [slot.type.shape for slot in signature.results]
         if key not in self._orders:
-            tried = self._tried(signature, given)
+            with self._rehearsal.aside() as device:
+                tried = self._tried(signature, given, partial(_with_filler, device))
             self._orders[key] = None if tried is None else list(map(_order, shapes, tried))
         return None if (orders := self._orders[key]) is None else list(map(_dense, shapes, orders))
 
-    def _viewed(self, signature: Recorded, given: Sequence[Steps]) -> list[Steps] | None:
-        """A view costs nothing to take. Its indices are made up, and may be read on the host."""
-        with without_function_modes():
-            rows = [
-                torch.empty_strided(type.shape, steps, dtype=type.dtype, device="meta")
-                if type.shape
-                else torch.zeros((), dtype=type.dtype, device="cpu")
-                for (type, _), steps in zip(signature.arguments, given, strict=True)
-            ]
-            results = self._replay.call(signature, rows)
-            return None if results is None else [x.stride() for x in results]
-
-    def _tried(self, signature: Recorded, given: Sequence[Steps]) -> list[Steps] | None:
-        with self._replay.aside() as device:
-            rows = [
-                _with_strides(type, steps, device)
-                for (type, _), steps in zip(signature.arguments, given, strict=True)
-            ]
-            results = self._replay.call(signature, rows)
-            return None if results is None else [x.stride() for x in results]
+    def _tried(
+        self, signature: Recorded, given: Sequence[Steps], make: Callable[[RowType, Steps], Tensor]
+    ) -> list[Steps] | None:
+        """Return the strides of a call's results on operands from `make`, or None if it fails."""
+        rows = [make(x.type, steps) for x, steps in zip(signature.arguments, given, strict=True)]
+        results = self._rehearsal.call(signature, rows)
+        return None if results is None else [x.stride() for x in results]
 
 
 def _is(signature: Recorded, builtin: object) -> bool:
@@ -182,13 +202,20 @@ def _order(shape: Sequence[int], strides: Steps) -> Order:
     return tuple(sorted(range(len(shape)), key=lambda i: (-strides[i], shape[i] <= 1)))
 
 
-def _pattern(shape: Sequence[int], strides: Steps) -> Hashable:
-    """All about an operand's layout that a result's may depend on."""
+def _layout_key(shape: Sequence[int], strides: Steps) -> Hashable:
+    """Return all about an operand's layout that a result's layout may depend on."""
     order = _order(shape, strides)
     is_dense = strides == _dense(shape, order)
     return order, is_dense, *[(n <= 1, step == 0) for n, step in zip(shape, strides, strict=True)]
 
 
-def _with_strides(type: RowType, strides: Steps, device: torch.device) -> Tensor:
+def _without_numbers(type: RowType, strides: Steps) -> Tensor:
+    """Make an operand for a view. A scalar may be an index, which is read on the host."""
+    if not type.shape:
+        return torch.zeros((), dtype=type.dtype, device="cpu")
+    return torch.empty_strided(type.shape, strides, dtype=type.dtype, device="meta")
+
+
+def _with_filler(device: torch.device, type: RowType, strides: Steps) -> Tensor:
     span = 1 + sum(max(n - 1, 0) * step for n, step in zip(type.shape, strides, strict=True))
     return filler(type.sized((span,)), device).detach().as_strided(type.shape, strides)

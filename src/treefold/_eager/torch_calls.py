@@ -5,7 +5,7 @@ A call is recorded if it has a pending argument, or applies a weight to an examp
 """
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from treefold._device.staged import DATA, Staged, device_of, unstage_for
-from treefold._eager.changes import Changes, writes_in_place
+from treefold._eager.changes import writes_in_place
 from treefold._eager.deferred import (
     Deferred,
     deferred_results,
@@ -24,9 +24,9 @@ from treefold._eager.deferred import (
     split_rows,
 )
 from treefold._eager.effects import Effects, pending_in
-from treefold._eager.functions import AutogradFunctions, unseen_function
+from treefold._eager.functions import unseen_function
 from treefold._eager.gradients import Gradients, only_if_reached
-from treefold._eager.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, into_out
+from treefold._eager.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, Rewriter
 from treefold._eager.rows import ROW_CALLS, RowIndexer
 from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
 from treefold._eager.writes import Writes
@@ -36,7 +36,7 @@ from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.splitter import OPTIONS, Datum
-from treefold._ops.target import Target
+from treefold._ops.target import Args, Kwargs, Target
 from treefold._pause.recorder import Result
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import TapeBuilder
@@ -63,14 +63,13 @@ from treefold._torch.mode import current_mode
 from treefold._tuning import counts
 
 _ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
-_OPERATORS = frozenset(
+_WITH_NUMBERS = INDEXING | {
     function
     for name in _ARITHMETIC.split()
     for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
     for owner in (Tensor, torch)
     if (function := getattr(owner, form.format(name), None))
-)
-_WITH_NUMBERS = _OPERATORS | INDEXING
+}
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 _GRAPH_QUERIES = {
@@ -80,8 +79,8 @@ _SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.detach_, SET_REQUIRES_GRAD
 # These matter even if they are given only data.
 _LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, Tensor.register_hook}
 _TYPE_QUERIES = frozenset(
-    [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "ndim", "is_nested", "is_sparse")]
-    + [Tensor.device.__get__]
+    [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim")]
+    + [getattr(Tensor, x).__get__ for x in ("is_nested", "is_sparse")]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
 )
 _SETTLED = OPTIONS | {Pending, nn.Parameter}
@@ -89,27 +88,26 @@ _FLAT = _SETTLED | {Deferred}  # which hold no other tensors, and cannot change 
 _REAL = (Tensor, nn.Parameter)
 _ONE = Slot(RowType((2,), torch.float32))  # stands for one tensor of any type
 _gives_one_tensor: set[Hashable] = set()
-"""The calls, by their `_rough_kind`, that can be put off without knowing their arguments."""
+"""The outlines of the calls that can be put off before their arguments' types are known."""
 
 
 class TorchCalls(TorchFunctionMode):
-    """The function mode that is on while examples run."""
+    """The function mode that is on while examples run.
 
-    def __init__(self, recorder: TorchRecorder, effects: Effects, changes: Changes) -> None:
-        self._recorder, self._effects, self.changes = recorder, effects, changes
-        self._builder, self._reader, self._weights = (
-            recorder.builder,
-            recorder.reader,
-            recorder.weights,
-        )
+    A call takes a shortcut if it has one. Else `dispatch` puts stand-ins among its arguments and
+    decides whether it is to be recorded, and `record` finds its signature.
+    """
+
+    def __init__(self, recorder: TorchRecorder, effects: Effects) -> None:
+        self._recorder, self._builder, self._reader = recorder, recorder.builder, recorder.reader
+        self._effects, self._writes, self._changes = effects, effects.writes, effects.changes
         self._signatures, self._shortcuts = recorder.signatures, recorder.shortcuts
         self._splitter, self._placement = recorder.splitter, recorder.placement
+        self._weights = recorder.weights
         self._guards_functions = torch.is_grad_enabled() and not inside_autograd_function()
-        self.gradients, self.rows = (
-            Gradients(recorder, effects),
-            RowIndexer(recorder, effects.writes),
-        )
-        self.functions = AutogradFunctions(self._builder, self._reader, effects, changes)
+        self._gradients = Gradients(recorder, effects)
+        self._rewriter = Rewriter(recorder, self._gradients)
+        self.rows = RowIndexer(recorder, effects.writes)
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
         self.without_shortcut = 0
@@ -118,21 +116,20 @@ class TorchCalls(TorchFunctionMode):
         self._hooks = TorchHooks(self._signatures.add_traced, adders, effects.write_alone)
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self, func: TorchFunction, types: Any, args: Any = (), kwargs: Kwargs | None = None
+    ) -> object:
         if not context.recorder:
             return func(*args, **kwargs or {})
         is_by_rows = func in ROW_CALLS and not kwargs
         if is_by_rows and (results := self.rows.index(func, args)) is not NotImplemented:
             return results
-        shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
-        if (
-            shortcut
-            and (results := shortcut((*kwargs.values(), *args) if kwargs else args)) is not None
-        ):
-            return results
+        if shortcut := self._shortcuts.get((func, *kwargs) if kwargs else func):
+            results = shortcut((*kwargs.values(), *args) if kwargs else args)
+            if results is not None:
+                return results
         if func in _TYPE_QUERIES and type(args[0]) in _REAL:
             return func(*args, **kwargs or {})
+        # Most other calls only work on the example's own data, and need no further look.
         builder, placement = self._builder, self._placement
         if (
             not (placement.is_needed or placement.stages or builder.has_stand_ins)
@@ -141,7 +138,7 @@ class TorchCalls(TorchFunctionMode):
             and not (builder.anchored or inside_autograd_function())
         ):
             if writes_in_place(func, kwargs):
-                self.changes.before_call(func, args, kwargs or {})
+                self._changes.before_call(func, args, kwargs or {})
             return func(*args, **kwargs) if kwargs else func(*args)
         if sys._getframe(1).f_code is not handle_torch_function.__code__:
             return self.dispatch(func, args, kwargs or {}, Pending in types)
@@ -151,7 +148,7 @@ class TorchCalls(TorchFunctionMode):
         finally:
             self._reader.hidden_mode = None
 
-    def from_python(self, handle: Callable[..., Any], *call: Any) -> Any:
+    def from_python(self, handle: Callable[..., Result], *call: object) -> Result:
         """Handle a call that torch has not seen, and during which the example may pause."""
         pop_function_mode()
         self._reader.hidden_mode = self
@@ -161,8 +158,8 @@ class TorchCalls(TorchFunctionMode):
             self._reader.hidden_mode = None
             push_function_mode(self)
 
-    def call(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        """`dispatch`, by a shortcut if there is one."""
+    def call(self, func: TorchFunction, args: Any, kwargs: Kwargs) -> Any:
+        """Record a call by its shortcut if it has one, and else dispatch it."""
         shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
         results = shortcut and shortcut((*kwargs.values(), *args) if kwargs else args)
         if results is None:
@@ -170,110 +167,118 @@ class TorchCalls(TorchFunctionMode):
         return results
 
     def dispatch(
-        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], pending: bool = False
-    ) -> Any:
-        """Record a call, or make it now. `pending` is whether an argument is known to be."""
-        if self._guards_functions and inside_autograd_function():
-            _require_own_function()
+        self, func: TorchFunction, args: Args, kwargs: Kwargs, pending: bool = False
+    ) -> object:
+        """Record a call, or make it now. With `pending`, an argument is known to be pending."""
+        is_unseen = self._guards_functions and inside_autograd_function()
+        if is_unseen and not _is_engines_own():
+            raise unseen_function()
         if func is Tensor.register_hook:
             args = args[0], only_if_reached(args[1])
         items = (*args, *kwargs.values())
         if self._builder.has_stand_ins and ("out" in kwargs or not {*map(type, items)} <= _SETTLED):
-            if kwargs.get("out") is not None:
-                return into_out(self._recorder, func, args, kwargs)
-            if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
-                self.changes.before_call(func, args, kwargs)
-                return func(*args, **kwargs)
-            if func == SET_DATA and type(args[0]) in DATA:  # it is the tensor that must change
-                x, numbers = args[0], self._effects.settled(args[1])
-                if not self._effects.writes.takes_back(x, numbers):
-                    self.changes.before_call(func, args, {})
-                    self.gradients.call(func, (x, numbers), {})
-                return None
-            if facts(func).works_on_graph:
-                self._effects.writes.refuse_views(_asked_of(func, args, kwargs))
-            if func in _GRAPH_QUERIES and (x := self._effects.settled(args[0])) is not args[0]:
-                return getattr(x, _GRAPH_QUERIES[func])
+            if (result := self._on_tensor_itself(func, args, kwargs)) is not NotImplemented:
+                return result
             found = items if _FLAT.issuperset(map(type, items)) else leaves(items)
             waits = [x for x in found if type(x) is Deferred and not split_rows(x)]
-            can_wait = waits and _rough_kind(func, args, kwargs) in _gives_one_tensor
+            can_wait = waits and _outline(func, args, kwargs) in _gives_one_tensor
             if can_wait and self._reader.should_put_off():
                 return self._put_off(_ONE, func, args, kwargs, waits)
             args, kwargs = self._effects.settled((args, kwargs), found)
             if waits:  # and now it may have a shortcut
                 return self.call(func, args, kwargs)
-        if pending:
-            return self.record(func, args, kwargs)
-        if self._effects.weaving and func in _GRAPH_QUERIES and not is_library(calling_frame()):
-            self._require_no_weight(args[0], _GRAPH_QUERIES[func])
-        stages = self._placement.stages and func in MAY_BE_STAGED
-        if stages and (staged := self._placement.staged(func, args, kwargs)) is not None:
+        return self.record(func, args, kwargs) if pending else self._sort(func, args, kwargs)
+
+    def _on_tensor_itself(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        """Make a call for which a stand-in cannot replace its tensor, or give `NotImplemented`."""
+        if kwargs.get("out") is not None:
+            return self._rewriter.into_out(func, args, kwargs)
+        if func in RESHAPES and type(args[0]) in DATA:  # which leaves its memory as it is
+            self._changes.before_call(func, args, kwargs)
+            return func(*args, **kwargs)
+        if func == SET_DATA and type(args[0]) in DATA:
+            x, numbers = args[0], self._effects.settled(args[1])
+            if not self._writes.takes_back(x, numbers):
+                self._work_on_graph(func, (x, numbers), {})
+            return None
+        if facts(func).works_on_graph:
+            self._writes.refuse_views(_asked_of(func, args, kwargs))
+        if func in _GRAPH_QUERIES and (x := self._effects.settled(args[0])) is not args[0]:
+            return getattr(x, _GRAPH_QUERIES[func])
+        return NotImplemented
+
+    def _sort(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+        """Record a call or make it now, by whether its tensors are data, weights or pending."""
+        weights, placement = self._weights, self._placement
+        attribute = self._effects.weaving and _GRAPH_QUERIES.get(func)
+        if attribute and not is_library(calling_frame()) and weights.static(args[0]):
+            raise NeedsLoop(f"the example reads a weight's {attribute}, which may change")
+        stages = placement.stages and func in MAY_BE_STAGED
+        if stages and (staged := placement.staged(func, args, kwargs)) is not None:
             return staged
         if func == GET_DATA:
-            self.changes.note_data(args[0])
+            self._changes.note_data(args[0])
         elif func in _SETS_FLAG and not isinstance(args[0], Pending):
             requires_grad = [*args[1:], *kwargs.values(), func != Tensor.detach_][0]
-            self.changes.before_flag(args[0], requires_grad)
-        if tensors := _tensors_in((*args, *kwargs.values())):
-            if writes_in_place(func, kwargs) and not any(isinstance(x, Pending) for x in tensors):
-                if self._builder.has_stand_ins and not self._weights.are_surely_data(tensors):
-                    make_deferred_calls(self._builder, joins=False)
-                self.changes.before_call(func, args, kwargs)
-            if func in _DIFFERENTIATES:
-                return self._work_on_graph(func, args, kwargs)
-            if self._weights.are_surely_data(tensors):
-                result = func(*args, **kwargs)
-                self._builder.follow_anchors()
-                return result
-            shared = [not isinstance(x, Pending) and self._weights.static(x) for x in tensors]
-            if len(tensors) > 1 and all(shared):  # positions that are looked up are data
-                cut = [not x.is_floating_point() and self._weights.is_cut(x) for x in tensors]
-                if any(cut) and any(x.is_floating_point() for x in tensors):
-                    return self.record(func, args, kwargs)
-            if _is_recorded(func, kwargs, tensors, shared) or self._is_lookup(func, args, shared):
-                return self.record(func, args, kwargs)
-            if all(shared):
-                return self._weights.derive(func, args, kwargs)
-            unstage_for(func, tensors)
+            self._changes.before_flag(args[0], requires_grad)
+        if not (tensors := _tensors_in((*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        has_pending = any(isinstance(x, Pending) for x in tensors)
+        if (writes := writes_in_place(func, kwargs)) and not has_pending:
+            if self._builder.has_stand_ins and not weights.are_surely_data(tensors):
+                make_deferred_calls(self._builder, joins=False)
+            self._changes.before_call(func, args, kwargs)
+        if func in _DIFFERENTIATES:
+            return self._work_on_graph(func, args, kwargs)
+        if weights.are_surely_data(tensors):
+            result = func(*args, **kwargs)
+            self._builder.follow_anchors()
+            return result
+        shared = [not isinstance(x, Pending) and weights.static(x) for x in tensors]
+        if all(shared) and not self._is_lookup(func, args, tensors):
+            return weights.derive(func, args, kwargs)
+        if all(shared) or has_pending or (any(shared) and not writes):
+            return self.record(func, args, kwargs)
+        unstage_for(func, tensors)
         return func(*args, **kwargs)
 
-    def _require_no_weight(self, x: Tensor, attribute: str) -> None:
-        if self._weights.static(x):
-            raise NeedsLoop(f"the example reads a weight's {attribute}, which may change")
-
-    def _is_lookup(self, func: Any, args: Any, shared: list[Any]) -> bool:
-        """Whether a weight is used as an embedding. A copy's row must stay a real view of it."""
-        if func is not Tensor.__getitem__ or len(shared) > 1 or type(args[1]) not in (int, list):
+    def _is_lookup(self, func: TorchFunction, args: Args, shared: list[Tensor]) -> bool:
+        """Tell whether a call on shared tensors looks up rows, as an embedding does."""
+        if len(shared) > 1:  # positions that are cut to an example's length are its data
+            indices = [x for x in shared if not x.is_floating_point()]
+            return len(indices) < len(shared) and any(map(self._weights.is_cut, indices))
+        if func is not Tensor.__getitem__ or type(args[1]) not in (int, list):
             return False
-        table = args[0]
-        is_table = shared[0] and table.dim() == 2 and table.shape[1] <= MAX_STACKED_REUSED
-        return bool(is_table) and not (type(args[1]) is int and self._weights.is_copy(table))
+        is_table = (table := shared[0]).dim() == 2 and table.shape[1] <= MAX_STACKED_REUSED
+        # A copy's row must stay a real view of it.
+        return is_table and not (type(args[1]) is int and self._weights.is_copy(table))
 
-    def record(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def record(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
         """Record a call, and return what it would."""
         if self._guards_functions and inside_autograd_function():
             raise unseen_function()
         self.without_shortcut += 1
         counts.general_calls += 1
         if kwargs and kwargs.get("out") is not None:
-            return into_out(self._recorder, func, args, kwargs)
-        if rewrite := REWRITES.get(func):
+            return self._rewriter.into_out(func, args, kwargs)
+        if func in REWRITES:
             try:
-                if (result := rewrite(self._recorder, func, *args, **kwargs)) is not NotImplemented:
+                if (result := self._rewriter.rewrite(func, args, kwargs)) is not NotImplemented:
                     return result
             except NeedsValues:
                 if func is not Tensor.__setitem__:
                     return self._put_off(_ONE, func, args, kwargs)
         elif func == GET_DATA:
             if (anchor := tracked_anchor(args[0])) is not None:  # a write to it must reach that
-                self.changes.note_data(anchor)
+                self._changes.note_data(anchor)
                 return anchor.data
             data = self.record(Tensor.detach, args, kwargs)
             self._effects.aliases.note_data(data.value)
             return data
         if args and type(args[0]) is Tensor and self._weights.is_copy(x := args[0]):
-            picks = func is Tensor.__getitem__ and _gives_view(args[1])
-            if picks or (writes_in_place(func, {}) and not self._weights.is_lent(x)):
+            picks = func is Tensor.__getitem__ and type(args[1]) is not list
+            is_viewed = picks and not any(y.dim() for y in _tensors_in(args[1:]))
+            if is_viewed or (writes_in_place(func, {}) and not self._weights.is_lent(x)):
                 self._weights.release(x)
         given = self._with_data(func, args) if func in _WITH_NUMBERS else args
         splitter, cache = self._splitter, self._signatures
@@ -282,86 +287,85 @@ class TorchCalls(TorchFunctionMode):
                 pattern = splitter.for_one(func, given, kwargs, False)
         else:
             pattern = splitter.for_one(func, given, kwargs, False)
-        operands, details, (target, works_on_graph) = (
-            splitter.operands,
-            splitter.details,
-            _target_of(func),
-        )
+        operands, details = splitter.operands, splitter.details
+        target, works_on_graph = _target_of(func)
         if works_on_graph:
             return self._work_on_graph(func, args, kwargs)
         kind = cache.traced(func, target, pattern, current_mode())
         signature = kind.signatures.get(details) or cache.add_traced(kind, details, operands)
         assert signature is not None  # a torch call that cannot be traced runs singly
-        outcome = signature.outcome
+        outcome, effects = signature.outcome, self._effects
         is_simple = signature.is_plain or (
-            self._effects.changes_nothing(signature) and type(args[0]) is Pending
+            effects.changes_nothing(signature) and type(args[0]) is Pending
         )
         if is_simple and func not in ALWAYS_LOOKED_AT:
             self._shortcuts.note_torch_call(signature, args, kwargs, self._hooks)
         if self._recorder.is_usual(signature):
             if type(outcome.results) is Slot:
-                _gives_one_tensor.add(_rough_kind(func, args, kwargs))
+                _gives_one_tensor.add(_outline(func, args, kwargs))
             return self._builder.record(signature, operands, ())
 
-        if outcome.overwrites and args and self._effects.write_alone(signature, operands, args[0]):
-            self._shortcuts.note_torch_call(signature, args, kwargs, self._hooks)
-            return args[0] if outcome.same else None
-        if outcome.overwrites and self._effects.prepare_write(
-            signature, operands, (), args, kwargs
-        ):
-            return self.dispatch(func, args, kwargs)
-        can_wait = slots(outcome.results) and not (outcome.overwrites or statics(outcome.results))
-        stuck = (
-            outcome.method == AT_ONCE
-            and can_wait
-            and self._reader.should_put_off(pending_in(args, kwargs))
-        )
-        if stuck:
-            return self._put_off(outcome.results, func, args, kwargs)
-        return self._effects.record(signature, operands, (), args, kwargs)
+        if outcome.overwrites:
+            if args and effects.write_alone(signature, operands, args[0]):
+                self._shortcuts.note_torch_call(signature, args, kwargs, self._hooks)
+                return args[0] if outcome.same else None
+            if effects.prepare_write(signature, operands, (), args, kwargs):
+                return self.dispatch(func, args, kwargs)
+        elif outcome.method == AT_ONCE:
+            gives_only_tensors = slots(outcome.results) and not statics(outcome.results)
+            if gives_only_tensors and self._reader.should_put_off(pending_in(args, kwargs)):
+                return self._put_off(outcome.results, func, args, kwargs)
+        return effects.record(signature, operands, (), args, kwargs)
 
-    def _work_on_graph(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _work_on_graph(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
         for x in _tensors_in(args[1:2]) if func is torch.autograd.grad else ():
             self._weights.set_apart(func, x)
         if func == SET_DATA and not isinstance(args[0], Pending):
-            self.changes.before_call(func, args, {})
-        return self.gradients.call(func, args, kwargs)
+            self._changes.before_call(func, args, {})
+        return self._gradients.call(func, args, kwargs)
 
     def _put_off(
-        self, results: Structure, func: Any, args: Any, kwargs: Any, waits: Sequence[Any] = ()
-    ) -> Any:
-        """A write to a pending value makes it first. Of other data it gets its own copies."""
-        builder, mode = self._builder, current_mode()
+        self,
+        results: Structure,
+        func: TorchFunction,
+        args: Args,
+        kwargs: Kwargs,
+        waits: Sequence[Tensor] = (),
+    ) -> object:
+        """Return deferred results for a call, which is made after the deferred ones in `waits`."""
+        mode = current_mode()
+        # A write to a pending argument makes this call first. Other data may change unseen.
         if not _FLAT.issuperset(map(type, (*args, *kwargs.values()))):
             is_view = func is Tensor.__getitem__ and not _tensors_in(_without_slices(args[1]))
-            args = self._own(args, is_view)
-            kwargs = {name: self._own(x, is_view) for name, x in kwargs.items()}
+            args = self._copied(args, is_view)
+            kwargs = {name: self._copied(x, is_view) for name, x in kwargs.items()}
 
-        def now() -> Any:
+        def now() -> object:
             for x in waits:  # first, so that the call may take a shortcut
                 resolved(x)
             return self.call(func, args, kwargs)
 
-        def call() -> Any:
+        def make() -> object:
             handle = [self.from_python] * (function_mode_count() == self.depth)
             with mode.entered():
                 return self._reader.without_putting_off(*handle, now)
 
-        return deferred_results(builder, results, call)
+        return deferred_results(self._builder, results, make)
 
-    def _own(self, x: Any, is_view: bool) -> Any:
-        kind = type(x)
-        if kind is tuple or kind is list:
-            return kind([self._own(y, is_view) for y in x])
-        if kind in DATA and not is_view and (y := self._effects.writes.stand_in(x)) is not x:
+    def _copied(self, x: Any, is_view: bool) -> Any:
+        """Return an argument with copies of its data. A view's tensors must stay what they are."""
+        cls = type(x)
+        if cls is tuple or cls is list:
+            return cls([self._copied(y, is_view) for y in x])
+        if cls in DATA and not is_view and (y := self._writes.stand_in(x)) is not x:
             return y
-        is_data = kind is Staged or (kind is Tensor and self._weights.are_surely_data([x]))
+        is_data = cls is Staged or (cls is Tensor and self._weights.are_surely_data([x]))
         if is_data and not is_view:
             return x.clone()
-        return x.copy() if kind is np.ndarray else x
+        return x.copy() if cls is np.ndarray else x
 
-    def _with_data(self, func: Callable[..., Any], args: Any) -> Any:
-        """The arguments, with integer indices and arithmetic operands marked as data."""
+    def _with_data(self, func: TorchFunction, args: Args) -> Args:
+        """Return the arguments, with integer indices and arithmetic operands marked as data."""
         if func in INDEXING:
             x, index, *value = args
             return x, _index_as_data(x, index), *[self._operand(x, number) for number in value]
@@ -369,14 +373,14 @@ class TorchCalls(TorchFunctionMode):
             return args
         return args[0], self._operand(*args)
 
-    def _operand(self, x: Any, number: Any) -> Any:
-        """Data only where a tensor of the number would give the same dtype and precision."""
-        kind, dtype = type(number), getattr(x, "dtype", None)
-        if kind not in (int, float) and isinstance(number, np.number):
+    def _operand(self, x: object, number: Any) -> object:
+        """Mark a number as data if its tensor would give the same dtype and precision with `x`."""
+        cls, dtype = type(number), getattr(x, "dtype", None)
+        if cls not in (int, float) and isinstance(number, np.number):
             return self._operand(x, number.item())
-        if kind is int and dtype is torch.int64 and abs(number) < 2**63:
+        if cls is int and dtype is torch.int64 and abs(number) < 2**63:
             return Datum(number)
-        if kind in (int, float) and dtype in (torch.float32, torch.float64):
+        if cls in (int, float) and dtype in (torch.float32, torch.float64):
             usual = dtype is self._builder.constants.setting.dtype
             return Datum(float(number) if usual else torch.tensor(number, dtype=dtype, device=HOST))
         return number
@@ -407,28 +411,28 @@ def _without_modes(function: Callable[[Tensor], Result], x: Tensor) -> Result:
         return function(x)
 
 
-def _require_own_function() -> None:
-    """The engine's own functions run here if a value of an earlier batch is read."""
-    if not calling_frame().f_globals["__name__"].startswith("treefold."):
-        raise unseen_function()
+def _is_engines_own() -> bool:
+    """Tell whether treefold is the caller, as it is when a value of an earlier batch is read."""
+    return bool(calling_frame().f_globals["__name__"].startswith("treefold."))
 
 
-def _rough_kind(func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
+def _outline(func: TorchFunction, args: Args, kwargs: Kwargs) -> Hashable:
+    """Return a key of a call's function, the places of its tensors, and its keywords."""
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
 
 
-def _asked_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Sequence[Any]:
-    """The tensors whose own place in autograd's graph a call needs."""
+def _asked_of(func: TorchFunction, args: Args, kwargs: Kwargs) -> Sequence[Tensor]:
+    """Return the tensors whose own place in autograd's graph a call needs."""
     if func not in _DIFFERENTIATES:
         return [args[0]]
     return leaves(args[1] if func is torch.autograd.grad else kwargs.get("inputs"))
 
 
-def _without_slices(index: Any) -> list[Any]:
+def _without_slices(index: object) -> list[object]:
     return [x for x in (index if type(index) is tuple else [index]) if type(x) is not slice]
 
 
-def _tensors_in(items: Any) -> list[Tensor]:
+def _tensors_in(items: Iterable[object]) -> list[Tensor]:
     found = []
     for x in items:
         if isinstance(x, list | tuple):
@@ -441,20 +445,7 @@ def _tensors_in(items: Any) -> list[Tensor]:
     return found
 
 
-def _gives_view(index: Any) -> bool:
-    return all(not x.dim() for x in _tensors_in([index])) and type(index) is not list
-
-
-def _is_recorded(func: Any, kwargs: Any, tensors: list[Tensor], shared: list[Any]) -> bool:
-    """Whether to record a call in which torch itself saw no plain pending value."""
-    if not any(shared):
-        return any(isinstance(x, Pending) for x in tensors)
-    if not all(shared):
-        return not writes_in_place(func, kwargs) or any(isinstance(x, Pending) for x in tensors)
-    return False
-
-
-def _index_as_data(x: Tensor, index: Any) -> Any:
+def _index_as_data(x: Tensor, index: Any) -> object:
     if type(index) is int or isinstance(index, np.integer):
         return _position(x, 0, int(index))
     if type(index) is list and index and all(type(i) is int for i in index):
@@ -465,7 +456,7 @@ def _index_as_data(x: Tensor, index: Any) -> Any:
 
 
 def _position(x: Tensor, axis: int, index: int) -> Datum:
-    """One that is out of bounds raises now, where the example can catch it."""
+    """Mark an index as data. If it is out of bounds, raise now, where the example can catch it."""
     if -x.dim() <= axis < x.dim() and not -(size := x.shape[axis]) <= index < size:
         raise IndexError(
             f"index {index} is out of bounds for dimension {axis % x.dim()} with size {size}"

@@ -4,21 +4,23 @@ A write or a rewritten call is recorded as further torch calls. So each part is 
 typed by this class, and never looks it up.
 """
 
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from treefold._eager.aliases import Aliases
+from treefold._ir.rows import RowType
+from treefold._ops.regrouping import STACK, UNBIND
 from treefold._ops.target import Args, Kwargs
 from treefold._pause.recorder import PausingRecorder
+from treefold._record.pending import Pending
 
 TorchFunction = Callable[..., Any]
 
 
 class TorchCallHandler(Protocol):
-    """The three ways into `TorchCalls`, from the outermost."""
+    """The three ways into `TorchCalls`. Each one leaves out the first step of the one above."""
 
     def call(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any: ...
 
@@ -33,10 +35,15 @@ class TorchRecorder(PausingRecorder):
     aliases: Aliases
     torch_calls: TorchCallHandler
 
-    def emit(self, func: TorchFunction, *args: object, **kwargs: object) -> Any:
+    def emit(self, func: TorchFunction, *args: object, **kwargs: object) -> Pending:
         """Record a torch call, even from where the recorder's function mode is off."""
-        return self.torch_calls.record(func, args, kwargs)
+        return self.torch_calls.record(func, args, kwargs)  # type: ignore[no-any-return]
 
-    @abstractmethod
-    def anchor(self, x: Tensor) -> None:
-        """Give a pending value a real tensor, through which all its uses send their gradients."""
+    def stack(self, type: RowType, values: list[int], axis: int) -> Pending:
+        """Return one tensor that has these values as its rows along an axis."""
+        whole = self.groups.stacked(STACK, type, values)
+        return self.emit(Tensor.movedim, whole, 0, axis) if axis else whole
+
+    def unbind(self, x: Pending, axis: int) -> Pending:
+        """Return the group of a tensor's rows along an axis."""
+        return self.groups.rows_of(UNBIND, self.emit(Tensor.movedim, x, axis, 0) if axis else x)

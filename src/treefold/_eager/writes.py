@@ -7,7 +7,7 @@ pending value stands in for it, and at the end it is given its numbers.
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,40 +28,36 @@ class _Adopted(NamedTuple):
     tensor: weakref.ref[Tensor]
     pending: Pending
     has_history: bool = True
-    """False if the tensor is only a stand-in for memory whose own tensor has gaps."""
+    """False if the tensor was made here, to cover memory whose own tensor has gaps."""
 
 
 class Writes:
     def __init__(self, recorder: TorchRecorder, saved: Saved) -> None:
         self._recorder, self._builder, self._aliases = recorder, recorder.builder, recorder.aliases
         self._grad = torch.is_grad_enabled()
-        self._adopted: weakref.WeakKeyDictionary[Any, _Adopted] = weakref.WeakKeyDictionary()
+        self._adopted = weakref.WeakKeyDictionary[UntypedStorage, _Adopted]()
         self._saved, self._is_plain = saved, False
 
     def point(self, x: Pending, new: Pending) -> None:
-        """`x` has been written to, and `new` is what it holds now."""
+        """Make `x`, which was written to, hold `new`, and show the change to its views."""
         aliases, builder = self._aliases, self._builder
-        if self._is_plain or (family := aliases.family(x.value)) is None:
+        if self._is_plain or (owner := aliases.owner(x.value)) is None:
             return self._point(x, new)
-        if notes := aliases.notes.get(family):
+        if notes := aliases.notes.get(owner):
             aliases.require_uncopied(x.value)
             if any(ref() is not None for ref in notes.lent):
                 raise _unseen_change(x.row_type)
             if notes.has_data:
                 self._saved.require_unsaved([x.value])
-        if family != REAL and family not in builder.constants.owned:
-            self._adopt_viewed(family)
-        others = self._others(x, family)
-        if not others and self._is_followed(family):
+        if owner != REAL and owner not in builder.constants.owned:
+            self._adopt_viewed(owner)
+        others = self._others(x, owner)
+        if not others and self._is_followed(owner):
             return self._point(x, new)
-        own = None if family == REAL else aliases.place(x.value, x.row_type)
+        own = None if owner == REAL else aliases.place(x.value, x.row_type)
         places = [aliases.place(y.value, y.row_type) for y in others]
-        if (
-            own is None
-            or None in places
-            or any(map(_is_anchored, others))
-            or not self._is_followed(own.root)
-        ):
+        is_anchored = any(tracked_anchor(y) is not None for y in others)
+        if own is None or None in places or is_anchored or not self._is_followed(own.root):
             raise _unseen_change(x.row_type)
         shared = [(y, p) for y, p in zip(others, places, strict=True) if p and p.root == own.root]
         if not shared:
@@ -75,21 +71,21 @@ class Writes:
             self._builder.note_successor(new.value, x.value)
         self._recorder.groups.point_at(x, new)
 
-    def _others(self, x: Pending, family: int | None) -> list[Pending]:
-        live = self._builder.live() if family is not None else ()
-        return [y for y in live if y is not x and self._aliases.family(y.value) == family]
+    def _others(self, x: Pending, owner: int | None) -> list[Pending]:
+        live = self._builder.live() if owner is not None else ()
+        return [y for y in live if y is not x and self._aliases.owner(y.value) == owner]
 
     def sharers(self, x: Pending) -> list[Pending] | None:
-        """The other values in use that may share its memory. None if a real tensor may."""
-        if (family := self._aliases.family(x.value)) is None:
+        """Return the other values in use that may share its memory, or None if real ones may."""
+        if (owner := self._aliases.owner(x.value)) is None:
             return []
-        is_plain = self._is_followed(family) and family not in self._aliases.notes
-        return self._others(x, family) if is_plain else None
+        is_plain = self._is_followed(owner) and owner not in self._aliases.notes
+        return self._others(x, owner) if is_plain else None
 
     def require_unshared(
         self, storage: UntypedStorage, stacked: Sequence[int], is_unversioned: bool
     ) -> None:
-        """Call it before a write to real memory, of which these values are copies."""
+        """Refuse a write to real memory that views of its `stacked` copies would not see."""
         aliases, builder = self._aliases, self._builder
         if not (stacked or builder.anchored or aliases.lenders):  # quickly, as is usual
             return
@@ -98,9 +94,9 @@ class Writes:
         values = [*stacked, *[x.value for x in anchored]]
         if (lender := aliases.lenders.get(storage)) is not None:
             values.append(lender)
-        if families := set(map(aliases.family, values)) - {None}:
+        if owners := set(map(aliases.owner, values)) - {None}:
             for y in builder.in_use() if stacked else builder.live():
-                if aliases.family(y.value) in families and not any(y is x for x in anchored):
+                if aliases.owner(y.value) in owners and not any(y is x for x in anchored):
                     raise _unseen_change(y.row_type)
         if is_unversioned:
             self._saved.require_unsaved(values)
@@ -108,7 +104,7 @@ class Writes:
             x._anchor = x._anchor and Anchor(x._anchor.tensor)  # so that it follows any write
 
     def _adopt_viewed(self, value: int) -> None:
-        """A real tensor that a pending index has picked from, as in `counts[k] += 1`."""
+        """Adopt the real tensor that a pending index has picked from, as in `counts[k] += 1`."""
         with without_function_modes():
             x = self._builder.constants.origin(value)
             if x is None or type(x) not in DATA or self.has_adopted(x):
@@ -118,14 +114,14 @@ class Writes:
         self.adopt(x)
 
     def _is_followed(self, root: int) -> bool:
-        """Whether a root is no real tensor, or has a pending value that stands for it."""
+        """Tell whether a root is no real tensor, or has a stand-in."""
         constants = self._builder.constants
         return root != REAL and (not constants.is_tensor(root) or root in constants.owned)
 
     def _spread(
         self, x: Pending, new: Pending, place: Region, others: list[tuple[Pending, Region]]
     ) -> None:
-        """As in torch, each view is taken anew, so that its gradient goes through the root."""
+        """Write to the root and take each view anew, so its gradient goes through the root."""
         root = self._builder.pending(place.root_type, place.root)
         self._is_plain = True
         try:
@@ -133,7 +129,10 @@ class Writes:
                 root.value = new.value
             else:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not place.detached):
-                    _put(self._recorder, root, place, new)
+                    if index := _coordinates(place):
+                        self._recorder.emit(Tensor.index_put_, root, index, new)
+                    else:
+                        self._recorder.emit(Tensor.put_, root, place.elements, new)
         finally:
             self._is_plain = False
         self._builder.note_successor(root.value, place.root)
@@ -142,13 +141,16 @@ class Writes:
                 self._point(y, root)
             else:
                 self._point(y, new if y is x and own.detached else self._view(root, own))
-                self._aliases.catch_up()
                 self._aliases.put(y.value, own._replace(root=root.value))
 
     def _view(self, root: Pending, place: Region) -> Pending:
+        emit = self._recorder.emit
         with torch.set_grad_enabled(self._grad):
-            view = _take(self._recorder, root, place)
-            return self._recorder.emit(Tensor.detach, view) if place.detached else view
+            if index := _coordinates(place):
+                view = emit(torch.ops.aten.index.Tensor, root, index)
+            else:
+                view = emit(torch.take, root, place.elements)
+            return emit(Tensor.detach, view) if place.detached else view
 
     def adopt(self, x: Tensor) -> None:
         """Let a pending value stand in for all of a real tensor's memory."""
@@ -171,10 +173,10 @@ class Writes:
         self._builder.has_stand_ins = True
 
     def _viewed_value(self, root: Tensor) -> Pending | None:
-        """The constant that a real tensor is already, if the example holds pending views of it."""
+        """Return the constant that a real tensor is already, if pending views of it are in use."""
         builder, constants = self._builder, self._builder.constants
-        families = {self._aliases.family(x.value) for x in builder.live()}
-        origins = {value: constants.origin(value) for value in families if value is not None}
+        owners = {self._aliases.owner(x.value) for x in builder.live()}
+        origins = {value: constants.origin(value) for value in owners if value is not None}
         viewed = [value for value, x in origins.items() if x is not None and shares_memory(x, root)]
         if not viewed:
             return None
@@ -186,22 +188,31 @@ class Writes:
         return builder.pending(row_type, viewed[0])
 
     def __bool__(self) -> bool:
-        """Whether any real tensor has a stand-in."""
+        """Tell whether any real tensor has a stand-in."""
         return bool(self._adopted)
 
     def has_adopted(self, x: Tensor) -> bool:
-        """Function modes must be off."""
+        """Tell whether a tensor's memory has a stand-in. Function modes must be off."""
         return bool(self._adopted) and x.untyped_storage() in self._adopted
 
     def adopted_memory(self) -> list[UntypedStorage]:
         return list(self._adopted)
 
     def stand_in(self, x: Tensor) -> Tensor:
-        """The pending value for a real tensor whose memory is adopted, or else the tensor."""
-        return self._stand_in(*found) if (found := self._find(x)) else x
+        """Return the pending value for a tensor whose memory is adopted, or else the tensor."""
+        if not (found := self._find(x)):
+            return x
+        root, place = found
+        if place is None:
+            return root
+        view = self._view(root, place)
+        self._aliases.put(view.value, place)
+        if place.detached:  # it would need a history of its own
+            self._aliases.join(view.value, root.value)
+        return view
 
     def whole_stand_in(self, x: Tensor) -> Tensor:
-        """The same for a tensor that is all of its memory. The value may be split into rows."""
+        """Return the stand-in, even a split one, of a tensor that is all its memory. Else `x`."""
         with without_function_modes():
             found = x.layout == torch.strided and self._adopted.get(x.untyped_storage())
             return found.pending if found and _is_all_of(x, found) else x
@@ -210,16 +221,15 @@ class Writes:
         return bool(self) and type(x) in DATA and (self._find(x) or (x, None))[1] is not None
 
     def refuse_views(self, tensors: Iterable[Tensor]) -> None:
-        """Each use of a real view takes it anew, so no one value would get all its gradient."""
-        for found in [self._find(x) for x in tensors if type(x) in DATA]:
-            if found and found[1]:
-                raise NeedsLoop(
-                    "a hook or a gradient is asked of a view of a tensor that pending values were "
-                    "written into. Ask it of a clone, and use that."
-                )
+        """Refuse views of adopted tensors: each use takes one anew, which splits its gradient."""
+        if any(map(self.is_view_of_adopted, tensors)):
+            raise NeedsLoop(
+                "a hook or a gradient is asked of a view of a tensor that pending values were "
+                "written into. Ask it of a clone, and use that."
+            )
 
     def _find(self, x: Tensor) -> tuple[Pending, Region | None] | None:
-        """The stand-in for all of a tensor's memory, and its place there unless it is that."""
+        """Return the stand-in for a tensor's memory, and the tensor's place if it is a view."""
         with without_function_modes():
             found = x.layout == torch.strided and self._adopted.get(x.untyped_storage())
             if not found:
@@ -241,18 +251,8 @@ class Writes:
             elements = place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
         return root, place._replace(elements=elements, detached=is_detached)
 
-    def _stand_in(self, root: Pending, place: Region | None) -> Pending:
-        if place is None:
-            return root
-        view = self._view(root, place)
-        self._aliases.catch_up()
-        self._aliases.put(view.value, place)
-        if place.detached:  # it would need a history of its own
-            self._aliases.join(view.value, root.value)
-        return view
-
     def _has_its_history(self, x: Tensor, found: _Adopted) -> bool:
-        """False for what came of `detach` or `.data`, which shares only the memory."""
+        """Tell whether a view shares the gradient too, unlike one from `detach` or `.data`."""
         base = view_base(x)
         if base is found.tensor() or not found.has_history:
             return True
@@ -263,16 +263,15 @@ class Writes:
             )
         return False
 
-    def takes_back(self, x: Tensor, numbers: Any) -> bool:
-        """Whether `x.data = numbers` gives a real tensor its own memory, as in `x.data += y`."""
+    def takes_back(self, x: Tensor, numbers: Tensor) -> bool:
+        """Record `x.data = numbers` if that is its own memory, as in `x.data += y`. Tell if so."""
         with without_function_modes():
             found = self._adopted.get(storage := x.untyped_storage())
             if not found or found.pending is not numbers or x.requires_grad:
                 return False
             self._adopted[storage] = found._replace(tensor=weakref.ref(view_base(x)))
-        self._recorder.groups.point_at(
-            numbers, self._recorder.emit(Tensor.clone, self._recorder.emit(Tensor.detach, numbers))
-        )
+        detached = self._recorder.emit(Tensor.detach, numbers)
+        self._recorder.groups.point_at(found.pending, self._recorder.emit(Tensor.clone, detached))
         return True
 
     def finish(self) -> None:
@@ -301,37 +300,21 @@ def _unseen_change(type: RowType) -> NeedsLoop:
 
 
 def _coordinates(place: Region) -> list[Tensor] | None:
-    """In deterministic mode, which refuses the quicker `put_` and so the derivative of `take`."""
+    """Return an index for a region in deterministic mode, which refuses the quicker `put_`."""
     if not (torch.are_deterministic_algorithms_enabled() and place.root_type.shape):
         return None
     with without_function_modes():
         return list(torch.unravel_index(place.elements, place.root_type.shape))
 
 
-def _put(recorder: TorchRecorder, root: Pending, place: Region, x: Pending) -> None:
-    if index := _coordinates(place):
-        recorder.emit(Tensor.index_put_, root, index, x)
-    else:
-        recorder.emit(Tensor.put_, root, place.elements, x)
-
-
-def _take(recorder: TorchRecorder, root: Pending, place: Region) -> Pending:
-    index = _coordinates(place)
-    call = (
-        (torch.ops.aten.index.Tensor, root, index) if index else (torch.take, root, place.elements)
-    )
-    view: Pending = recorder.emit(*call)
-    return view
-
-
 def can_adopt(x: Tensor) -> bool:
-    """NumPy, which fixes the size of the memory that it shares, would not see a stand-in."""
+    """Tell whether a tensor has memory that NumPy, which would miss a stand-in, does not share."""
     with without_function_modes():
         return bool(x.numel() and (not x.is_cpu or x.untyped_storage().resizable()))
 
 
-def _all_of(storage: Any, like: Tensor) -> Tensor:
-    """A flat tensor over some memory, which is staged if its other tensors are."""
+def _all_of(storage: UntypedStorage, like: Tensor) -> Tensor:
+    """Return a flat tensor over some memory, which is staged if `like` is."""
     with without_function_modes():
         x = torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage)
         return x if (home := device_of(like)) == x.device else stage(x, home)
@@ -349,10 +332,6 @@ def _is_over(x: Pending, storage: UntypedStorage) -> bool:
     anchor = tracked_anchor(x)
     with without_function_modes():
         return anchor is not None and anchor.untyped_storage() is storage
-
-
-def _is_anchored(x: Pending) -> bool:
-    return tracked_anchor(x) is not None
 
 
 def _is_whole(place: Region) -> bool:
