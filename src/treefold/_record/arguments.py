@@ -16,9 +16,7 @@ from treefold._device.staged import Staged, unstage
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure
 from treefold._ir.values import Placeholder
-from treefold._ops.builtin import Builtin
-from treefold._ops.moves import MOVE
-from treefold._ops.regrouping import RAGGED, RAGGED_ROWS, Regroup
+from treefold._ops.builtin import MOVE, RAGGED, RAGGED_ROWS, Builtin, Regroup
 from treefold._ops.splitter import Splitter
 from treefold._record.builder import Lengths, Operands, TapeBuilder
 from treefold._record.pending import Pending, PendingGroup, drop_anchor
