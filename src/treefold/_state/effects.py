@@ -5,9 +5,8 @@ profile hook shows each piece of code before it starts, so all that the code may
 time. The run is stopped before anything that could not be undone, and the rest is undone after it.
 """
 
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -33,7 +32,8 @@ from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
-from treefold._torch.frames import users_line
+from treefold._torch.frames import profiled, users_line
+from treefold._torch.generators import private_generators
 from treefold._torch.internals import (
     shares_memory,
     tensors_among,
@@ -89,7 +89,7 @@ def observe(
     watch, result = _EffectDetector(snapshot, shared, is_for_one, may_stop), None
     others = OtherThreads()
     try:
-        with suppress(_Stop), watch, watching_operators(watch), _profiled(watch.on_event):
+        with suppress(_Stop), watch, watching_operators(watch), profiled(watch.on_event):
             result = run()
     except Exception:
         if not watch.effect:  # otherwise the error came from stopping the run
@@ -121,18 +121,6 @@ def _hands_back(result: object, *before: Snapshot) -> str:
     return "returns a container that it did not make" if is_own else ""
 
 
-@contextmanager
-def _profiled(hook: Callable[[FrameType, str, object], None]) -> Iterator[None]:
-    before: object = sys.getprofile()
-    sys.setprofile(hook)
-    try:
-        yield
-    finally:
-        sys.setprofile(before if callable(before) else None)
-        if hasattr(before, "enable"):  # cProfile's hook is in C, and only it can set that
-            before.enable()
-
-
 class _EffectDetector(TorchFunctionMode):
     """Looks for side effects in each call of Python, C, a torch function or an ATen operator."""
 
@@ -143,12 +131,13 @@ class _EffectDetector(TorchFunctionMode):
         self._is_for_one, self._may_stop = is_for_one, may_stop
         self._passed: set[CodeType] = set()
         self._import: FrameType | None = None
-        self._is_in_kernel = False
+        self._is_in_kernel, self._generators = False, private_generators()
         self.effect = ""
 
     def _stop(self, effect: str) -> None:
         self.effect = self.effect or f"{effect} at {users_line()}"
-        if self._may_stop:
+        # A lazy module that is stopped halfway would keep weights without numbers.
+        if self._may_stop and not (self._generators and self._generators.is_initialising()):
             raise _Stop
 
     def may_have_made(self, change: Change) -> bool:

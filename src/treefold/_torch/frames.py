@@ -1,7 +1,8 @@
 """Tell which code is running: the user's line, which reports name, or a caller in torch."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from traceback import walk_tb
 from types import CodeType, FrameType
@@ -66,3 +67,21 @@ def line_of(error: BaseException) -> str:
     """Return the user's innermost line in an exception's traceback."""
     lines = [(x.f_code, n) for x, n in walk_tb(error.__traceback__) if not is_library(x)]
     return line_in(*lines[-1]) if lines else users_line()
+
+
+@contextmanager
+def profiled(hook: Callable[[FrameType, str, object], None]) -> Iterator[None]:
+    """Show a hook each call and return within the block, and then put any profiler back."""
+    before: object = sys.getprofile()
+
+    def both(frame: FrameType, event: str, argument: object) -> None:
+        before(frame, event, argument)  # type: ignore[operator]
+        hook(frame, event, argument)
+
+    try:
+        sys.setprofile(both if callable(before) else hook)
+        yield
+    finally:
+        sys.setprofile(before if callable(before) else None)
+        if hasattr(before, "enable"):  # cProfile's hook is in C, and only it can set that
+            before.enable()

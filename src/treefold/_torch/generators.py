@@ -66,6 +66,10 @@ class PrivateGenerators(BaseHandler):
         own = [*module.parameters(False), *module.buffers(False)] if self.lazy else []
         self._may_initialise = any(map(is_lazy, own)) and not isinstance(module, LazyModuleMixin)
 
+    def is_initialising(self) -> bool:
+        """Tell whether a lazy module may be making its weights now."""
+        return bool(self.lazy) and (self._may_initialise or inside_lazy_initialisation())
+
     def state(self, device: torch.device) -> Tensor:
         device = _indexed(device)
         if device not in self._states:
@@ -90,9 +94,7 @@ class PrivateGenerators(BaseHandler):
         device = _device_of(tensors, kwargs.get("device"))
         if device.type == "meta" or any(isinstance(x, torch.Generator) for x in given):
             return op(*args, **kwargs)
-        if self.lazy and (
-            self._may_initialise or inside_lazy_initialisation() or self._fills_weight(op, tensors)
-        ):
+        if self.is_initialising() or (self.lazy and self._fills_weight(op, tensors)):
             self.initialisations += 1
             return op(*args, **kwargs)
         position = generator_position(op)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
-from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -18,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._ir.containers import leaves
 from treefold._ir.structure import is_plain
-from treefold._torch.frames import line_in, package_in, users_line
+from treefold._torch.frames import line_in, package_in, profiled, users_line
 from treefold._torch.internals import Args, Func, Kwargs, tensors_among
 from treefold._torch.symbols import hint
 from treefold._trace.graph import Tracer, Untraceable, active
@@ -103,12 +102,9 @@ class Transcript(TorchFunctionMode):
 
     def _noting_code(self, call: Func) -> object:
         """Make a call under a profile hook that notes all of the user's code that runs."""
-        before: Any = sys.getprofile()
         handler = Transcript.__torch_function__.__code__
 
         def hook(frame: FrameType, event: str, argument: object) -> None:
-            if callable(before):
-                before(frame, event, argument)
             if event == "return" and frame is self._skipped:
                 self._skipped = None
             elif event == "call" and not self._skipped:
@@ -118,13 +114,8 @@ class Transcript(TorchFunctionMode):
                 elif package_in(frame) not in _NOT_USERS:
                     self._codes.add(frame.f_code)
 
-        try:
-            sys.setprofile(hook)
+        with profiled(hook):
             return call()
-        finally:
-            sys.setprofile(before if callable(before) else None)
-            if hasattr(before, "enable"):  # cProfile's hook is in C, and only it can set that
-                before.enable()
 
 
 @lru_cache(maxsize=1024)
