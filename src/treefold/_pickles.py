@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from treefold._ir.tape import Calls, Tape
+from treefold._model.results import container_form
 from treefold._ragged.arrays import ints
 from treefold._weave.format import TAGS
 
@@ -61,7 +62,7 @@ _OF_B897A72: dict[str, Members] = {
     "_autobatch.operation": {"*": "_model.operation"},
     "_autobatch.pausing": {"fork": "_pause.runner"},
     "_autobatch.pending": {"Stored": "_ir.values:Value", "StoredGroup": "_ir.values:ValueGroup"},
-    "_autobatch.results": {"_Container": "_model.results:_Form"},
+    "_autobatch.results": {"_Container": _as_class(container_form)},
     "_autobatch.spec": {"Whole": "_ir.structure:Static", "shared": "_model.markers"},
     "_autobatch.structure": {"Keyed": "_ir.containers"},
     "_autobatch.weave": {
@@ -94,6 +95,7 @@ _OF_812CF98: dict[str, Members] = {
     "_fuse.fuser": {"Fuser": _Dropped},
     "_ir.ragged": {"Ragged": "_ragged.ragged"},
     "_ir.signature": {"RowType": "_ir.rows"},
+    "_model.results": {"_Form": _as_class(container_form)},
     "_ops.namespace": {"NameCache": _Dropped},
     "_ops.operation": {"*": "_model.operation"},
     "_record.markers": {"*": "_model.markers"},

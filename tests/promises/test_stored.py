@@ -126,6 +126,9 @@ def test_new_pickles_of_models_name_nothing_private(name):
     model = MODELS[name]()
     model(TREES)
     assert not private_names_in_pickle(model)
+    empty, expected = (x([]) for x in (pickle.loads(pickle.dumps(model)), model))
+    assert_close(released.tensors_in(empty), released.tensors_in(expected))
+    assert type(empty) is type(expected)
 
 
 THINGS = {

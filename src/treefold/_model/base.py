@@ -73,7 +73,7 @@ class ModelBase(Wraps, Wrapper):
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return the weights, the function and the options. A copy learns all else anew."""
+        """Return the weights, function, options and result forms. A copy learns all else anew."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return {name: x for name, x in state.items() if name not in _LEARNED}
 
@@ -165,7 +165,7 @@ class ModelBase(Wraps, Wrapper):
         return EagerRecorder(namespace, setting, executor, self._max_calls)
 
 
-_LEARNED = frozenset(["_learned", "_fuser", "_forms", "_names", "_experiences"])
+_LEARNED = frozenset(["_learned", "_fuser", "_names", "_experiences"])
 """The attributes that are not stored. The last two are only in pickles of earlier releases."""
 
 

@@ -8,8 +8,8 @@ Numbers and other data on the host are listed in `extras`, and go to the device 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial, reduce
 from itertools import chain
-from operator import itemgetter
-from typing import Any, NamedTuple
+from operator import attrgetter, itemgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,11 +41,9 @@ from treefold._torch.host import HOST
 from treefold._torch.internals import without_function_modes
 
 Assemble = Callable[[Sequence[Tensor]], Any]
-
-
-class _Form(NamedTuple):
-    shell: Shell
-    size: int
+Form = type | tuple[type, Sequence[Hashable]]
+"""What a result has at one path: `Tensor`, `list`, `object`, or a container's class and keys.
+A tuple's keys are a `range`. Models pickle their forms, so these must stay plain data."""
 
 
 class _Extra:
@@ -191,19 +189,15 @@ class Results:
                 list(chain.from_iterable(items)), examples.repeat(lengths), f"{path}[:]"
             )
             return self.grouped(inner, lengths)
-        if form is object:
+        if not isinstance(form, tuple):
             return lambda _: list(items)
-        kind, size = form
-        keys: Sequence[Hashable] = kind.keys if isinstance(kind, Keyed) else range(size)
-        if issubclass(getattr(kind, "container", kind), tuple | dict):
-            columns = [[item[key] for item in items] for key in keys]
-        else:
-            columns = [[getattr(item, str(key)) for item in items] for key in keys]
-        parts = [
-            self._column(column, examples, f"{path}[{key!r}]")
-            for key, column in zip(keys, columns, strict=True)
-        ]
-        return lambda tensors: join(kind, [part(tensors) for part in parts])
+        cls, keys = form
+        parts = []
+        for key in keys:
+            get = itemgetter(key) if issubclass(cls, tuple | dict) else attrgetter(str(key))
+            parts.append(self._column(list(map(get, items)), examples, f"{path}[{key!r}]"))
+        shell = cls if isinstance(keys, range) else Keyed(cls, tuple(keys))
+        return lambda tensors: join(shell, [part(tensors) for part in parts])
 
     def _note_member_type(self, lists: Sequence[Any], path: str) -> None:
         """A group has a type even if it is empty."""
@@ -217,7 +211,7 @@ class Results:
         form = self._forms[path] = _form(items[0])
         if kinds == {tuple} and len(set(map(len, items))) == 1:
             return form
-        if isinstance(form, _Form) or len(kinds) > 1 or Tensor in kinds:
+        if isinstance(form, tuple) or len(kinds) > 1 or Tensor in kinds:
             for item, example in zip(items, examples.tolist(), strict=True):
                 if not _alike(other := _form(item), form):
                     raise self._differs(path, _show(form, items[0]), _show(other, item), example)
@@ -329,13 +323,17 @@ class Results:
         return error
 
 
-def _form(item: Any) -> Any:
+def _form(item: object) -> Form:
     if is_list(item):
         return list
     if isinstance(item, (Value, *NUMERIC)) and not _is_text(item):
         return Tensor
     parts = split(item)
-    return _Form(parts[0], len(parts[1])) if parts else object
+    return container_form(parts[0], len(parts[1])) if parts else object
+
+
+def container_form(shell: Shell, size: int) -> Form:
+    return (shell.container, shell.keys) if isinstance(shell, Keyed) else (shell, range(size))
 
 
 def _are_alike(lists: Sequence[Any]) -> bool:
@@ -356,23 +354,21 @@ def _is_text(item: Any) -> bool:
     return isinstance(item, np.ndarray) and item.dtype.kind not in "biufc"
 
 
-def _alike(one: Any, other: Any) -> bool:
-    """Whether two forms are the same, but for the order of keys."""
-    if one == other:
-        return True
-    a, b = (getattr(form, "kind", None) for form in (one, other))
-    keyed = isinstance(a, Keyed) and isinstance(b, Keyed)
-    return keyed and a.container is b.container and set(a.keys) == set(b.keys)  # type: ignore[union-attr]
+def _alike(one: Form, other: Form) -> bool:
+    """Tell whether two forms are the same, but for the order of keys."""
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return one == other or (one[0] is other[0] and set(one[1]) == set(other[1]))
+    return one is other
 
 
-def _show(form: Any, item: Any) -> str:
+def _show(form: Form, item: object) -> str:
     if form is Tensor:
         return "a tensor or number"
     if form is list:
         return "a list"
-    if not isinstance(form, _Form):
+    if not isinstance(form, tuple):
         return "None" if item is None else f"a {type(item).__name__}"
-    return f"a {type(item).__name__} of {getattr(form.shell, 'keys', form.size)}"
+    return f"a {type(item).__name__} of {len(form[1]) if type(form[1]) is range else form[1]}"
 
 
 def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -> list[Tensor]:
