@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,11 +13,12 @@ from treefold._inspect.explain import require_autobatch
 from treefold._ir.containers import leaves
 from treefold._ir.signature import Batch
 from treefold._journal import Journal, journaling
-from treefold._model.examples import batch_of, for_example, has_weaves
+from treefold._model.examples import for_example, has_weaves
 from treefold._model.model import Autobatch
-from treefold._model.results import Results
-from treefold._model.ways import run_batch
+from treefold._model.results import without_steps
+from treefold._model.ways import batch_of, run_batch
 from treefold._ops.context import switched
+from treefold._ops.target import Args
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged
 from treefold._run.blame import name_example, name_operation
@@ -26,6 +26,9 @@ from treefold._run.executor import StepRun
 from treefold._state.dry_run import dry_run
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.mode import Mode, current_mode
+
+Fault = tuple[int, str]
+"""A row of a step, and what is wrong with its call."""
 
 _MIXES_GRADIENTS = "mixes rows: a call's gradient depends on the others in its step"
 _DROPOUTS = {
@@ -38,7 +41,7 @@ _DROPOUTS = {
 }
 
 
-def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
+def check(model: Autobatch, /, *args: object, **kwargs: object) -> None:
     """Raise an `AssertionError` unless `model(*args, **kwargs)` equals one call at a time.
 
     Output and gradients are compared, and the error names the operation that mixes rows. It also
@@ -63,15 +66,12 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
     setting = model._setting(namespace, examples)
     journal = Journal(is_for_check=True)
 
-    def loop() -> Any:
-        results = Results(setting, {}, np.zeros(len(examples), np.int64))
+    def one_at_a_time() -> object:
+        if has_weaves(examples):
+            return run_batch(model, examples, kwargs, max_rows=1)
         run = for_example(model._function, examples, kwargs)
         with switched(setting=setting):
-            returned = list(map(run, range(len(examples))))
-            return results.without_steps(model._collect(results, returned))
-
-    def alone() -> Any:
-        return run_batch(model, examples, kwargs, max_rows=1)
+            return without_steps(model._collect, setting, {}, [*map(run, range(len(examples)))])
 
     with (
         apart(),
@@ -89,7 +89,7 @@ def check(model: Autobatch, /, *args: Any, **kwargs: Any) -> None:
                 _blame(steps[::-1], _infinite_derivative, len(examples))
                 raise AssertionError("the gradients are not finite, even where the loss is ignored")
             if not seen.random and examples:
-                _compare(actual, _tensors(alone() if has_weaves(examples) else loop()))
+                _compare(actual, _tensors(one_at_a_time()))
 
 
 def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
@@ -107,9 +107,8 @@ def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
     )
 
 
-def _blame(
-    steps: list[StepRun], find: Callable[[StepRun], tuple[int, str] | None], total: int
-) -> None:
+def _blame(steps: list[StepRun], find: Callable[[StepRun], Fault | None], total: int) -> None:
+    """Raise for the first step in which `find` sees a fault, naming its example and operation."""
     for step in steps:
         if step.signature.singly:
             continue
@@ -122,7 +121,7 @@ def _blame(
             raise error
 
 
-def _mixes_rows(step: StepRun) -> tuple[int, str] | None:
+def _mixes_rows(step: StepRun) -> Fault | None:
     if step.batch.sizes is not None or not step.batch.tensors:  # it was written for one example
         return None
     found = _differs_alone(step)
@@ -137,7 +136,8 @@ def _mixes_rows(step: StepRun) -> tuple[int, str] | None:
         return found
 
 
-def _differs_alone(step: StepRun) -> tuple[int, str] | None:
+def _differs_alone(step: StepRun) -> Fault | None:
+    """Find a call whose result or gradient changes when it runs without the rest of its step."""
     signature, rows = step.signature, step.batch.rows
     batch = _differentiable(step.batch)
     device = batch.tensors[0].device
@@ -174,7 +174,7 @@ def _differs_alone(step: StepRun) -> tuple[int, str] | None:
     return None
 
 
-def _infinite_derivative(step: StepRun) -> tuple[int, str] | None:
+def _infinite_derivative(step: StepRun) -> Fault | None:
     for row in range(step.batch.rows):
         single = _differentiable(step.batch.take(step.signature.arguments, [row]))
         results = [x.rows if type(x) is Jagged else x for x in step.signature.run(single)]
@@ -193,7 +193,7 @@ def _differentiable(batch: Batch) -> Batch:
     return batch._replace(tensors=copies)
 
 
-def _tensors(result: Any) -> list[Tensor]:
+def _tensors(result: object) -> list[Tensor]:
     found = leaves(result)
     for x in found:
         if isinstance(x, Ragged):
@@ -202,7 +202,7 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 def _weights(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Every leaf of the outputs' graph, so that closures count as well as parameters."""
+    """List every leaf of the outputs' graph, so that closures count as well as parameters."""
     stack: list[Any] = [x.grad_fn for x in outputs]
     seen, found = {None}, []
     while stack:
@@ -219,8 +219,6 @@ def _finite(tensors: Sequence[Tensor]) -> bool:
 
 
 class _WithoutDropout(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         return func(*args, **(kwargs | {"training": False} if func in _DROPOUTS else kwargs))

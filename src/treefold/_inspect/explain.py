@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from treefold._eager.recorder import apart
 from treefold._inspect import picture
@@ -13,19 +12,12 @@ from treefold._inspect.advice import Findings, advise
 from treefold._ir.rows import first_positions
 from treefold._ir.signature import Signature
 from treefold._ir.tape import EXAMPLE, Calls
-from treefold._journal import (
-    PLANNING,
-    PROBING,
-    RECORDING,
-    STEPS,
-    Journal,
-    journaling,
-)
+from treefold._journal import PLANNING, PROBING, RECORDING, STEPS, Journal, journaling
 from treefold._model.collation import Schedule
-from treefold._model.examples import batch_of, has_weaves
+from treefold._model.examples import has_weaves
 from treefold._model.model import Autobatch
 from treefold._model.unbatched import Looped
-from treefold._model.ways import run_batch
+from treefold._model.ways import batch_of, run_batch
 from treefold._ops.kind import CallKind
 from treefold._ops.target import identity
 from treefold._ops.traced import TracedKind
@@ -129,13 +121,13 @@ def _shares(seconds: dict[str, float]) -> str:
     return text + f"; and {probing:.0f} ms to probe new calls, once" * (probing >= 0.5)
 
 
-def _table(alignment: str, header: tuple[str, ...], rows: list[Any]) -> str:
+def _table(alignment: str, header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     formats = [f"{align}{width}" for align, width in zip(alignment, widths, strict=True)]
     return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in [header, *rows])
 
 
-def explain(model: Autobatch, /, *args: Any, **kwargs: Any) -> Report:
+def explain(model: Autobatch, /, *args: object, **kwargs: object) -> Report:
     """Run `model(*args, **kwargs)`, and report its steps, where its time went, and what to change.
 
     Only the forward pass runs. Buffers and random state stay as they are.
@@ -209,7 +201,8 @@ class _JournalReader:
                 self._add(signature, batch.rows, is_compiled)
             case Padded() if self.steps and self.steps[-1].batched:
                 self._padded.append(entry)
-                how = f"padded, {_padding(self._padded):.0%} padding"
+                real, total = map(sum, zip(*self._padded, strict=True))
+                how = f"padded, {1 - real / total if total else 0:.0%} padding"
                 self.steps[-1] = replace(self.steps[-1], how=how)
             case RanSingly(why) if self.steps and self.steps[-1].batched:
                 self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {why}")
@@ -240,13 +233,13 @@ class _JournalReader:
 
     def _draw_all(self, calls: Calls, plan: Plan) -> None:
         for number, step in enumerate(plan.steps, len(self.steps)):
-            signature = plan.step_types[step.step_type]
+            step_type = plan.step_types[step.step_type]
             table = calls.table[plan.order[step.calls]]
             shown = table[table[:, EXAMPLE] < _MAX_EXAMPLES].tolist()
             for _, example, first, operand, count, length in shown:
                 operands = calls.operands[operand : operand + count].tolist()
-                lengths = calls.lengths[length : length + signature.lists].tolist()
-                made = range(first, first + first_positions(signature.results, lengths)[-1])
+                lengths = calls.lengths[length : length + step_type.lists].tolist()
+                made = range(first, first + first_positions(step_type.results, lengths)[-1])
                 self._draw(example, number, operands, made)
 
     def _draw(self, example: int, step: int, operands: list[int], made: range) -> None:
@@ -256,12 +249,6 @@ class _JournalReader:
             sources = [x for x in makers if self.dots[x].example == example]
             self._makers.update(dict.fromkeys(made, len(self.dots)))
             self.dots.append(picture.Dot(example, step, sources))
-
-
-def _padding(counts: Sequence[tuple[int, int]]) -> float:
-    """The share of some padded tensors that belongs to no call."""
-    real, total = map(sum, zip(*counts, strict=True))
-    return 1 - real / total if total else 0.0
 
 
 def require_autobatch(model: object) -> None:

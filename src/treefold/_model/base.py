@@ -1,7 +1,7 @@
 """What all ways of running a batch need of a model: its options, and what it has learned."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,13 +21,7 @@ from treefold._pause.sharing import Sharing
 from treefold._run.executor import Executor
 from treefold._state.reach import Wraps
 from treefold._torch.host import HOST
-from treefold._torch.internals import (
-    has_hooks,
-)
-from treefold._torch.mode import current_mode
-from treefold._weave.conversion import convert
-from treefold._weave.weave import Invocation, Precision, Weave
-from treefold._weave.weaving import weave_one
+from treefold._torch.internals import has_hooks
 
 MAX_CALLS = 2_000_000
 
@@ -35,11 +29,11 @@ MAX_CALLS = 2_000_000
 class ModelBase(Wraps, Wrapper):
     """A function for one example, with the options of `autobatch`."""
 
-    _function: Callable[..., Any]
+    _function: Callable[..., object]
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         stack: bool,
         fuse: bool,
         max_rows: int | None,
@@ -69,17 +63,17 @@ class ModelBase(Wraps, Wrapper):
 
     @cached_property
     def _forms(self) -> dict[str, Any]:
-        """The structure of earlier results, which an empty batch or list is given."""
+        """The forms and types of earlier results by path, which an empty batch or list is given."""
         return {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Return the weights, function, options and result forms. A copy learns all else anew."""
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
         return {name: x for name, x in state.items() if name not in _LEARNED}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({name: x for name, x in state.items() if name not in _LEARNED})
-        self._fuse = state.get("_fuse", state.get("_fuser") is not None)  # as releases had it
+        self._fuse = bool(state.get("_fuse", state.get("_fuser")))  # releases stored the fuser
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = (
@@ -95,8 +89,8 @@ class ModelBase(Wraps, Wrapper):
     def _namespace(self) -> Namespace:
         return Namespace(self._function, self._learned)
 
-    def _setting(self, namespace: Namespace, examples: Sequence[Any] = ()) -> Setting:
-        """Home is the first device of the weights that is not the host, or else of the data."""
+    def _setting(self, namespace: Namespace, examples: Sequence[object] = ()) -> Setting:
+        """Choose the dtype and home device: the weights' first accelerator, or else the data's."""
         namespace.learned.note_modules(namespace.all_modules)
         devices = namespace.devices()
         given = devices or [x.device for x in leaves(examples[:1]) if isinstance(x, Tensor)]
@@ -105,6 +99,7 @@ class ModelBase(Wraps, Wrapper):
         return setting._replace(is_spread=any(x != setting.device for x in devices))
 
     def _fuser_for(self, namespace: Namespace, setting: Setting) -> Fuser | None:
+        """Return the fuser if this batch can use it, and warn if it cannot."""
         if self._fuser and not is_on_host(setting):
             self._fuser.warn("only a model on the CPU is fused")
             return None
@@ -113,7 +108,10 @@ class ModelBase(Wraps, Wrapper):
             return None
         return self._fuser
 
-    def _collect(self, results: Results, returned: Sequence[Any]) -> Assemble:
+    def _stream_executor(self, namespace: Namespace, setting: Setting) -> Executor:
+        return Executor(None, setting.device, self._max_rows, self._fuser_for(namespace, setting))
+
+    def _collect(self, results: Results, returned: Sequence[object]) -> Assemble:
         return (self._stacked if self._stack else self._separate)(results, returned)
 
     def _stacked(self, results: Results, returned: Sequence[Any]) -> Assemble:
@@ -136,29 +134,8 @@ class ModelBase(Wraps, Wrapper):
         forget_outcomes()
         self._learned.probes.clear()
 
-    def _weaves(
-        self, examples: list[tuple[Any, ...]], kwargs: dict[str, Any], setting: Setting
-    ) -> list[Weave]:
-        """A weave for each example, with the dtypes of this batch."""
-        if kwargs or max(map(len, examples)) > 1:
-            raise TypeError("a weave holds all its arguments already; give them to model.weave")
-        precision = Precision(setting.dtype, current_mode().autocast)
-        weaves = []
-        for index, (weave,) in enumerate(examples):
-            if not isinstance(weave, Weave):
-                weaver, call = partial(self._weaver, len(examples)), Invocation((weave,), {})
-                if (weave := weave_one(weaver, self._namespace(), call, index))._obstacle:
-                    raise ValueError(f"an example cannot run among weaves: {weave._obstacle}")
-            elif weave._precision != precision:
-                if precision not in weave._converted:
-                    with self._weaver(len(examples)) as recorder:
-                        weave._converted[precision] = convert(recorder, weave, index)
-                weave = weave._converted[precision]
-            weaves.append(weave)
-        return weaves
-
     def _weaver(self, total: int | None) -> EagerRecorder:
-        """A recorder that runs nothing. `total` is the number of examples, for errors."""
+        """Return a recorder that runs nothing. `total` is the number of examples, for errors."""
         namespace = self._namespace()
         setting = self._setting(namespace)
         executor = Executor(total, setting.device)

@@ -10,31 +10,38 @@ import weakref
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
-import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
+from torch.utils.weak import WeakIdKeyDictionary
 
 from treefold._device.transfers import Parcel
-from treefold._ir.outcome import NeedsLoop
+from treefold._ir.outcome import NeedsLoop, StaleOperation
 from treefold._ir.values import ConstantRows, Setting
-from treefold._model.host_copy import HostCopies, HostModel
-from treefold._model.results import Assemble
-from treefold._ops.context import switched
+from treefold._model.base import ModelBase, is_on_host
+from treefold._model.examples import Each
+from treefold._model.host_copy import HostModel
+from treefold._model.results import Assemble, Results
+from treefold._model.woven import as_weaves
+from treefold._ops.context import context, switched
 from treefold._ops.namespace import Namespace
+from treefold._ops.target import Kwargs
 from treefold._ops.traced import covers
+from treefold._plan.layout import Layout
 from treefold._plan.plan import Plan
-from treefold._run.executor import Executor, goes_by_parcel, parcel_for
+from treefold._plan.planner import make_plan
+from treefold._run.executor import Executor, as_list, goes_by_parcel, parcel_for, type_of_column
 from treefold._shipping import Shipped
 from treefold._torch.host import HOST
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, NamedSignature
-from treefold._weave.reads import Checksums
-from treefold._weave.weave import Weave
+from treefold._weave.reads import Checksums, first_change
+from treefold._weave.weave import Weave, merge_weaves, why_out_of_date
+from treefold._weave.weaving import weave_batch
 
 
 @cache
@@ -75,16 +82,6 @@ class Planned(NamedTuple):
         return parcel_for(self.plan, constants, self.extras)
 
 
-class Preparer(Protocol):
-    """What a `Collator` needs of a model."""
-
-    def _namespace(self) -> Namespace: ...
-    def _setting(self, namespace: Namespace) -> Setting: ...
-    def _prepare(
-        self, items: list[object], kwargs: dict[str, object]
-    ) -> tuple[list[Weave], Planned | None]: ...
-
-
 class Schedule:
     """A batch as `model.collate` prepared it. `model(schedule)` runs it, and `len` counts it.
 
@@ -102,9 +99,7 @@ class Schedule:
     """What its weaves read of the model. If that has changed, `_originals` run instead."""
     _originals: tuple[list[object], dict[str, object]] | bytes | None = None
 
-    def __init__(
-        self, size: int, items: Sequence[object] | bytes, kwargs: dict[str, object]
-    ) -> None:
+    def __init__(self, size: int, items: Sequence[object] | bytes, kwargs: Kwargs) -> None:
         """`items` are weaves or examples, or a pickle of them, for when the plan does not fit."""
         self._size, self._items, self._kwargs = size, items, kwargs
 
@@ -139,6 +134,22 @@ class Schedule:
                 self._parcel = object.__new__(Parcel)
                 vars(self._parcel).update(parcel)
 
+    def _run(self, model: ModelBase) -> object:
+        """Run the plan, or return `NotImplemented` if there is none that still fits the model."""
+        namespace = model._namespace()
+        if any(first_change(reads, namespace) is not None for reads in self._reads):
+            self._fall_back()
+        planned: Planned | None = pickle.loads(self._planned) if self._planned else None
+        fuser = model._fuser_for(namespace, setting := model._setting(namespace))
+        if planned and planned.circumstances == _circumstances(model, setting, bool(fuser)):
+            executor = Executor(self._size, setting.device, backend=fuser)
+            try:
+                with switched(scratch={}):
+                    return planned.run(namespace, setting, executor, self._parcel)
+            except StaleOperation:
+                self._fall_back()
+        return NotImplemented
+
     def _fall_back(self) -> None:
         """Drop the plan, and replace the outdated weaves by the examples if it has those."""
         if (originals := self._originals) is not None:
@@ -146,13 +157,10 @@ class Schedule:
             self._items, self._kwargs = found
         self._planned, self._reads, self._originals = None, (), None
 
-    def _examples(self) -> list[tuple[object, ...]]:
+    def _opened(self) -> Sequence[object]:
         if isinstance(self._items, bytes):
             self._items = pickle.loads(self._items)
-        return [(item,) for item in self._items]
-
-    def _plan(self) -> Planned | None:
-        return pickle.loads(self._planned) if self._planned else None
+        return self._items
 
     def __repr__(self) -> str:
         return f"<Schedule of {self._size} examples>"
@@ -166,8 +174,8 @@ class Collator:
     changed since. For a model on a device, it gets a copy on the host.
     """
 
-    def __init__(self, model: Preparer) -> None:
-        self._model = Shipped[Preparer | HostModel](model)
+    def __init__(self, model: ModelBase) -> None:
+        self._model = Shipped[ModelBase | HostModel](model)
         _source_checksum()  # now, so that forked workers need not each read the source
         _collators.add(self)
 
@@ -182,11 +190,13 @@ class Collator:
     def _schedule(self, items: list[object], kwargs: dict[str, object]) -> Schedule:
         is_host_copy = isinstance(cargo := self._model.cargo, HostModel)
         with switched(is_host_copy=is_host_copy):
-            model: Preparer = cargo.model if isinstance(cargo, HostModel) else cargo
-            is_away = _home(model) != HOST
+            model: ModelBase = cargo.model if isinstance(cargo, HostModel) else cargo
+            setting = model._setting(namespace := model._namespace())
+            is_away = setting.device != HOST
             if is_away and (is_host_copy or get_worker_info()):
                 raise RuntimeError("a worker must not touch the device")
-            weaves, planned = model._prepare(items, kwargs)
+            weaves = _weaves(model, items, kwargs, namespace, setting)
+            planned = _plan(model, weaves, namespace, setting)
         schedule = Schedule(len(items), pickle.dumps(weaves) if get_worker_info() else weaves, {})
         schedule._reads = list({id(x._reads): x._reads for x in weaves}.values())
         if not any(isinstance(item, Weave) for item in items):
@@ -199,21 +209,60 @@ class Collator:
     def __getstate__(self) -> dict[str, object]:
         return {"_model": self._for_worker()}
 
-    def _for_worker(self) -> Shipped[Preparer | HostModel]:
+    def _for_worker(self) -> Shipped[ModelBase | HostModel]:
         model = self._model.cargo
-        if isinstance(model, HostModel) or _home(model) == HOST:
+        setting = None if isinstance(model, HostModel) else model._setting(model._namespace())
+        if not setting or setting.device == HOST:
             return self._model
-        copies = vars(self).setdefault("_copies", HostCopies())
-        return Shipped(HostModel(model, model._setting(model._namespace()), copies))
+        copies = vars(self).setdefault("_copies", WeakIdKeyDictionary())
+        return Shipped(HostModel(model, setting, copies))
 
 
-def _home(model: Preparer) -> torch.device:
-    return model._setting(model._namespace()).device
+def _weaves(
+    model: ModelBase, items: list[object], kwargs: Kwargs, namespace: Namespace, setting: Setting
+) -> list[Weave]:
+    """Return a weave for each item if some are weaves already, and else one weave of them all."""
+    if any(type(x) is Each for x in kwargs.values()):
+        raise NotImplementedError("only keywords that all examples share are prepared ahead")
+    if not any(isinstance(item, Weave) for item in items):
+        with model._weaver(len(items)) as recorder:
+            return [weave_batch(recorder, partial(model._function, **kwargs), items)]
+    weaves = as_weaves(model, [(item,) for item in items], kwargs, setting)
+    if why_out_of_date(dict(enumerate(weaves)), namespace):
+        raise RuntimeError("the model has changed since these weaves were made")
+    return weaves
+
+
+def _plan(
+    model: ModelBase, weaves: list[Weave], namespace: Namespace, setting: Setting
+) -> Planned | None:
+    """Plan the weaves' calls, unless they hold weights, flags or constants on a device."""
+    if any(weave._weights or weave._flags for weave in weaves):
+        return None
+    is_fused = bool(model._fuser) and is_on_host(setting) and not context.is_host_copy
+    merged, layout = merge_weaves(weaves, namespace, setting), Layout(is_fused)
+    if not all(x.is_cpu for _, rows, _ in merged.constants for x in as_list(rows)):
+        return None
+    results = Results(setting, dict(model._forms), (), merged.maker, merged.first_values)
+    assemble = model._collect(results, merged.results)
+    for values, rows, device in merged.constants:
+        layout.add_constants(type_of_column(rows, device), values)
+    plan = make_plan(layout, merged.signatures, merged.calls, results.outputs, model._max_rows)
+    used = list(dict.fromkeys(step_type.signature for step_type in plan.step_types))
+    types = [x._replace(signature=used.index(x.signature)) for x in plan.step_types]
+    plan, names = plan._replace(step_types=types), [merged.names[number] for number in used]
+    circumstances = _circumstances(model, setting, is_fused)
+    return Planned(circumstances, names, merged.constants, results.extras, plan, assemble)
+
+
+def _circumstances(model: ModelBase, setting: Setting, is_fused: bool) -> Hashable:
+    """Return all that must be the same when a plan is made and when it runs."""
+    return setting[1:], current_mode().autocast, is_fused, model._max_rows, model._stack
 
 
 # A forked worker cannot even read the weights on a device, so a host copy is made just before.
 _collators: weakref.WeakSet[Collator] = weakref.WeakSet()
-_forking: list[tuple[Collator, Shipped[Preparer | HostModel]]] = []
+_forking: list[tuple[Collator, Shipped[ModelBase | HostModel]]] = []
 
 
 def _before_fork() -> None:

@@ -9,22 +9,18 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from treefold._device.asserts import is_late
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
 from treefold._journal import note
 from treefold._model.base import ModelBase
-from treefold._model.results import Assemble, Results
+from treefold._model.results import Collect, Results, without_steps
 from treefold._model.unbatched import Looped, run_plainly
 from treefold._ops.context import switched
 from treefold._pause.isolation import Isolation
 from treefold._run.executor import Executor
 from treefold._torch.internals import ends_recomputing
-
-Collect = Callable[[Results, Sequence[Any]], Assemble]
 
 
 class Driver:
@@ -44,10 +40,11 @@ class Driver:
         self.collect: Collect = model._collect
         self.sharing = model._sharing()
         self.recorder: EagerRecorder | None = None
-        """The one that took all the examples, if any did."""
+        """The recorder that took all the examples, if any did."""
 
-    def run(self) -> Any:
-        waiting, returned = deque(range(self.count)), dict[int, Any]()
+    def run(self) -> object:
+        """Record as many examples together as can be, and return the batch's result."""
+        waiting, returned = deque(range(self.count)), dict[int, object]()
         while waiting or not returned:
             if waiting and self.sharing.to_loop:
                 index = waiting.popleft()
@@ -64,20 +61,17 @@ class Driver:
     def run_as_loop(self) -> Any:
         return self._joined([self._run_alone(index) for index in range(self.count)])
 
-    def _joined(self, returned: list[Any]) -> Any:
-        results = Results(self.setting, self._model._forms, np.zeros(self.count, np.int64))
-        return results.without_steps(self.collect(results, returned))
+    def _joined(self, returned: list[object]) -> object:
+        return without_steps(self.collect, self.setting, self._model._forms, returned)
 
-    def _run_alone(self, index: int) -> Any:
+    def _run_alone(self, index: int) -> object:
         if not self.sharing.has_loop:
             return self._record([index], is_whole=False)[index]
         with switched(setting=self.setting):
-            return run_plainly(
-                partial(self.function, index), index, self.count, self._model._max_calls
-            )
+            return run_plainly(self.function, index, self.count, self._model._max_calls)
 
     def _record(self, indices: Sequence[int], is_whole: bool) -> Any:
-        """The batch's result if they all finish and `is_whole`. Else each one's that does."""
+        """Return the batch's result if `is_whole` and all finish, or else results by index."""
         model, isolation = self._model, Isolation(self.sharing, self.arguments)
         try:
             isolation.prepare()
@@ -104,14 +98,14 @@ class Driver:
         self.sharing.to_loop += len(indices)
         return {}
 
-    def _finish(self, recorder: EagerRecorder, indices: Sequence[int], is_whole: bool) -> Any:
+    def _finish(self, recorder: EagerRecorder, indices: Sequence[int], is_whole: bool) -> object:
         returned = recorder.run(self.function, indices, self._model._max_examples)
         examples, tape = recorder.examples, recorder.builder.tape
         if withdrawn := recorder.isolation.withdrawn:
             returned = [x for i, x in zip(indices, returned, strict=True) if i not in withdrawn]
             examples = [x for x in examples if x.index not in withdrawn]
-        first_values, maker = np.zeros(len(examples), np.int64), tape.maker if len(tape) else None
-        results = Results(self.setting, self._model._forms, first_values, examples, maker)
+        maker = tape.maker if len(tape) else None
+        results = Results(self.setting, self._model._forms, examples, maker)
         is_whole = is_whole and not withdrawn
         assemble = (self.collect if is_whole else Results.separate)(results, returned)
         del returned  # so that only values that the user keeps stay readable

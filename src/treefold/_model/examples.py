@@ -1,15 +1,21 @@
 """Turn the arguments of a model's call into those of each example."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
 
 from treefold._ir.values import materialise
-from treefold._model.collation import Schedule
-from treefold._model.sources import Source
+from treefold._state.places import Numbers
+from treefold._state.snapshot import Change, Snapshot
+from treefold._state.usage import Purpose
+from treefold._torch.internals import without_function_modes
 from treefold._weave.weave import Weave
 
-Examples = list[tuple[Any, ...]]
-Result = TypeVar("Result")
+Examples = list[tuple[object, ...]]
+Item = TypeVar("Item")
 
 
 class Each:
@@ -47,34 +53,11 @@ def each(items: Iterable[object]) -> Each:
         >>> power([2, 3], exponent=td.each([3, 2]), offset=100)
         tensor([108, 109])
     """
-    return Each(_column(items, "the argument of td.each"))
+    return Each(column_of(items, "the argument of td.each"))
 
 
-def batch_of(
-    args: Sequence[object], kwargs: dict[str, object]
-) -> tuple[Examples, dict[str, object]]:
-    """Split a model's arguments into each example's positional ones, and the keywords."""
-    if args and isinstance(schedule := args[0], Schedule):
-        if len(args) > 1 or kwargs:
-            raise TypeError(
-                "a schedule holds all its arguments already; give them to model.collate"
-            )
-        if not any(type(x) is Each for x in schedule._kwargs.values()):
-            return schedule._examples(), schedule._kwargs
-        args, kwargs = [[item for (item,) in schedule._examples()]], schedule._kwargs
-    columns = [_column(arg, f"argument {position}") for position, arg in enumerate(args)]
-    counts = [*map(len, columns), *(len(x.items) for x in kwargs.values() if type(x) is Each)]
-    if not counts:
-        raise TypeError(
-            "the model needs a batch: a positional argument with one item per example, or a "
-            "keyword with td.each"
-        )
-    if len(set(counts)) > 1:
-        raise ValueError(f"the arguments have different numbers of examples: {counts}")
-    return list(zip(*columns, strict=True)) if columns else [()] * counts[0], kwargs
-
-
-def _column(items: Any, name: str) -> list[object]:
+def column_of(items: Any, name: str) -> list[object]:
+    """List an argument's item for each example. Errors call the argument by this name."""
     iterable = hasattr(items, "__iter__") or hasattr(items, "__getitem__")
     if isinstance(items, Mapping | str | bytes) or not iterable:
         raise TypeError(
@@ -88,8 +71,8 @@ def _column(items: Any, name: str) -> list[object]:
 
 
 def for_example(
-    function: Callable[..., Result], examples: Examples, kwargs: dict[str, object]
-) -> Callable[[int], Result]:
+    function: Callable[..., object], examples: Examples, kwargs: dict[str, object]
+) -> Callable[[int], object]:
     """Return a function that runs the example with a given index."""
     own = {name: x.items for name, x in kwargs.items() if type(x) is Each}
     if not own:
@@ -105,3 +88,47 @@ def arguments_of(examples: Examples, kwargs: dict[str, object], index: int) -> l
 
 def has_weaves(examples: Examples) -> bool:
     return any(example and isinstance(example[0], Weave) for example in examples)
+
+
+class Source(Generic[Item]):
+    """Takes examples from an iterator ahead of their turn, though it may reuse one buffer for all.
+
+    A loop uses each item before it asks for the next, so such an iterator works there. Here an item
+    that the iterator has overwritten is copied from what it held, and later ones at once.
+    """
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._items, self._is_stored = iter(items), isinstance(items, Sequence | Tensor)
+        self._reuses = False
+
+    def take(self, count: int | None, taken: list[Item]) -> None:
+        """Add up to this many items to a list, which keeps them even if the iterator raises."""
+        if self._is_stored:
+            return taken.extend(islice(self._items, count))
+        first, snapshots = len(taken), list[Snapshot]()
+        try:
+            for item in islice(self._items, count):
+                snapshots.append(Snapshot.of(Purpose.ARGUMENTS, [item]))
+                taken.append(item)
+        finally:
+            changes = [snapshot.changes() for snapshot in snapshots]
+            self._reuses |= any(changes)
+            for place, (snapshot, own) in enumerate(zip(snapshots, changes, strict=True), first):
+                if self._reuses:
+                    taken[place] = _as_it_was(taken[place], snapshot, own)
+        return None
+
+
+def _as_it_was(item: Item, snapshot: Snapshot, changes: Sequence[Change]) -> Item:
+    """Copy an item's data as it was before these changes. Modules and weights are shared."""
+    if not snapshot.can_undo(changes) or snapshot.reach.opaque:
+        raise RuntimeError(
+            "the iterable changes an example after it has given it, and examples are taken ahead. "
+            "Let it give a new object each time."
+        )
+    reach = snapshot.reach
+    with without_function_modes():
+        tensors = [x.holder for x in reach.places if type(x) is Numbers]
+        kept = [*reach.modules, *[x for x in tensors if x.requires_grad]]
+    with snapshot.restored():
+        return copy.deepcopy(item, {id(x): x for x in kept})

@@ -13,27 +13,23 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from treefold._device.transfers import exact
 from treefold._ir.values import Setting
 from treefold._torch.host import HOST
 from treefold._torch.internals import version
 
+HostCopies = MutableMapping[Tensor, tuple[int, Tensor]]
+"""Each weight's version and copy, which all the workers that start together share."""
 
-class HostCopies:
-    """Lets all the workers that start together share one copy of each weight."""
 
-    def __init__(self) -> None:
-        self._known: MutableMapping[Tensor, tuple[int, Tensor]] = WeakIdKeyDictionary()
-
-    def of(self, x: Tensor) -> Tensor:
-        """Return a tensor's copy on the host, which is made again if the tensor has changed."""
-        if x not in self._known or self._known[x][0] != version(x):
-            copy = x.detach().to(HOST, copy=True).requires_grad_(x.requires_grad)
-            copy = nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy
-            self._known[x] = version(x), copy
-        return self._known[x][1]
+def _copy_of(x: Tensor, copies: HostCopies) -> Tensor:
+    """Return a tensor's copy on the host, which is made again if the tensor has changed."""
+    if x not in copies or copies[x][0] != version(x):
+        copy = x.detach().to(HOST, copy=True).requires_grad_(x.requires_grad)
+        copy = nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy
+        copies[x] = version(x), copy
+    return copies[x][1]
 
 
 class HostModel:
@@ -47,7 +43,7 @@ class HostModel:
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, x: object) -> int | None:
                 if isinstance(x, Tensor) and not x.is_cpu:
-                    parts.append(copies.of(x))
+                    parts.append(_copy_of(x, copies))
                 elif type(x) is torch.device and exact(x) == setting.device:
                     parts.append(HOST)
                 else:

@@ -15,16 +15,12 @@ from treefold._eager.recorder import apart
 from treefold._journal import current, journaling
 from treefold._model.base import MAX_CALLS, ModelBase
 from treefold._model.collation import Collator, Schedule
-from treefold._model.examples import batch_of
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
 from treefold._model.stream import Invocations, stream
-from treefold._model.ways import prepare, run_batch, run_schedule
+from treefold._model.ways import batch_of, run_batch
 from treefold._record.thread_state import restoring
-from treefold._torch.internals import (
-    is_rebuilt_by_ddp,
-    outside_dynamo,
-)
+from treefold._torch.internals import is_rebuilt_by_ddp, outside_dynamo
 from treefold._weave.weave import Invocation, Weave
 from treefold._weave.weaving import weave_one
 
@@ -44,7 +40,7 @@ class Autobatch(ModelBase):
         tensor([2., 5.])
     """
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         """Run a batch. An example's exception gets its place as `example_index`.
 
         Args:
@@ -58,14 +54,14 @@ class Autobatch(ModelBase):
         Raises:
             ValueError: If the arguments differ in length, or the results cannot be stacked.
         """
-        return outside_dynamo(
-            partial(restoring, partial(self._forward, args, kwargs), self._forget)
-        )
+        run = partial(self._forward, args, kwargs)
+        return outside_dynamo(partial(restoring, run, self._forget))
 
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         with apart(), journaling(None) if current.journal else nullcontext():
-            if len(args) == 1 and not kwargs and isinstance(args[0], Schedule):
-                return run_schedule(self, args[0])
+            schedule = args[0] if len(args) == 1 and not kwargs else None
+            if isinstance(schedule, Schedule) and (x := schedule._run(self)) is not NotImplemented:
+                return x
             if is_rebuilt_by_ddp(self) and _is_nested(args, 4):
                 warnings.warn(_REBUILT, stacklevel=2)
             return run_batch(self, *batch_of(args, kwargs))
@@ -75,7 +71,7 @@ class Autobatch(ModelBase):
         """A `DataLoader`'s `collate_fn`, which records and schedules the batch in its worker."""
         return Collator(self)
 
-    def weave(self, *args: Any, **kwargs: Any) -> Weave:
+    def weave(self, *args: object, **kwargs: object) -> Weave:
         """Record one example's calls, so that later batches need not run its Python again.
 
         Args:
@@ -89,22 +85,22 @@ class Autobatch(ModelBase):
             RuntimeError: If the example reads a computed value or draws random numbers.
         """
 
+        call = Invocation(args, kwargs)
+
         def weave() -> Weave:
             with apart():
-                return weave_one(
-                    partial(self._weaver, 1), self._namespace(), Invocation(args, kwargs)
-                )
+                return weave_one(partial(self._weaver, 1), self._namespace(), call)
 
         return restoring(weave, self._forget)
 
     def stream(
         self,
-        examples: Iterable[Any],
+        examples: Iterable[object],
         *,
         max_examples: int = 64,
         ordered: bool = True,
         return_exceptions: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Generator[Any, None, None]:
         """Give each example's result, without gradients. A new example starts as one finishes.
 
@@ -153,18 +149,15 @@ class Autobatch(ModelBase):
     def __repr__(self) -> str:
         return f"autobatch({self._function!r})"
 
-    def _prepare(self, items: list[Any], kwargs: dict[str, Any]) -> tuple[list[Weave], Any]:
-        return prepare(self, items, kwargs)
 
-
-def _is_nested(x: Any, depth: int) -> bool:
+def _is_nested(x: object, depth: int) -> bool:
     if not depth or not isinstance(x, list | tuple | dict):
         return not depth
     return any(_is_nested(y, depth - 1) for y in (x.values() if isinstance(x, dict) else x))
 
 
 def autobatch(
-    f: Callable[..., Any],
+    f: Callable[..., object],
     *,
     stack: bool = True,
     fuse: bool = False,

@@ -41,6 +41,9 @@ from treefold._torch.host import HOST
 from treefold._torch.internals import without_function_modes
 
 Assemble = Callable[[Sequence[Tensor]], Any]
+"""Makes a result from the tensors that the executor gives for `outputs` and `extras`."""
+Collect = Callable[["Results", Sequence[Any]], Assemble]
+"""Notes in a `Results` what it needs of the values that some examples returned."""
 Form = type | tuple[type, Sequence[Hashable]]
 """What a result has at one path: `Tensor`, `list`, `object`, or a container's class and keys.
 A tuple's keys are a `range`. Models pickle their forms, so these must stay plain data."""
@@ -52,27 +55,29 @@ class _Extra:
 
 
 class Results:
+    """Lists the values that a batch's result needs, and makes the functions that assemble it.
+
+    `forms` has the form and type that earlier batches had at each path, for empty lists there.
+    `maker` gives the signature of the call that made a value. `first_values` is what each
+    example's value numbers start from, if that is not 0 for all the `examples`.
+    """
+
     def __init__(
         self,
         setting: Setting,
         forms: dict[str, Any],
-        first_values: Ints,
         examples: Sequence[Example] = (),
         maker: Callable[[int], Signature] | None = None,
+        first_values: Ints | None = None,
     ) -> None:
-        """`forms` tells what earlier batches had at each path, for when this one has nothing there.
-
-        `first_values` is what each example's value numbers start from. `maker` gives the
-        signature of the call that made a value.
-        """
-        self._maker = maker
         self.outputs: list[Output] = []
         self.extras: list[Tensor] = []
-        """Their copies must follow the tensors of `outputs`."""
-        self.setting, self._forms = setting, forms
-        self._first_values, self._examples = first_values, examples
+        """Data on the host. The executor gives their copies after the tensors of `outputs`."""
+        self.setting, self._forms, self._examples, self._maker = setting, forms, examples, maker
+        self._first_values = ints([0] * len(examples)) if first_values is None else first_values
 
-    def stacked(self, results: Sequence[Any]) -> Assemble:
+    def stacked(self, results: Sequence[object]) -> Assemble:
+        """Stack the examples' results item by item, with lists as `Ragged`."""
         if not results and "result" not in self._forms:
             raise ValueError(
                 "the batch is empty, and the model has not run yet, so the types of its results "
@@ -80,15 +85,15 @@ class Results:
             )
         return self._column(results, np.arange(len(results)), "result")
 
-    def tensor(self, items: Sequence[Any], examples: Ints, type: RowType) -> Assemble:
+    def tensor(self, items: Sequence[object], examples: Ints, type: RowType) -> Assemble:
         """Stack tensors, given whose each is, and their type in case there are none."""
         if not items:
             return self._sent(type.empty(0, HOST))
         return self._column(items, examples, "result")
 
-    def without_steps(self, assemble: Assemble) -> Any:
-        """The result, if it has no pending values."""
-        return assemble([moved(x, self.setting.device) for x in self.extras])
+    def _request(self, row_type: RowType, values: Ints) -> Assemble:
+        self.outputs.append(Output(row_type, values))
+        return itemgetter(len(self.outputs) - 1)
 
     def _sent(self, x: Tensor) -> Assemble:
         self.extras.insert(0, x)
@@ -104,14 +109,13 @@ class Results:
         if set(map(type, lists)) != {PackedList} or len({x.row_type for x in lists}) > 1:
             return None
         numbers, row_type = np.concatenate([x.numbers for x in lists]), lists[0].row_type
-        self._forms[path] = Tensor
         if row_type is None:
             return self._noting_type(self._plain(numbers), path)
         numbers += self._first_values[examples].repeat(list(map(len, lists)))
-        self.outputs.append(Output(row_type, numbers))
-        return self._noting_type(itemgetter(len(self.outputs) - 1), path)
+        return self._noting_type(self._request(row_type, numbers), path)
 
-    def separate(self, results: Sequence[Any]) -> Assemble:
+    def separate(self, results: Sequence[object]) -> Assemble:
+        """Keep a result for each example, with tensors in place of its pending values."""
         # What different operations made is gathered apart, so that backward from one result does
         # not enter, and free, the graph of another that has nothing to do with it.
         numbers: dict[tuple[RowType, Hashable], dict[int, None]] = {}
@@ -122,7 +126,7 @@ class Results:
             numbers.setdefault((x.row_type, maker and (maker.family or maker)), {})[value] = None
             return Value(x.row_type, value)
 
-        def note(x: Any, example: int) -> Any:
+        def note(x: Any, example: int) -> object:
             if isinstance(x := self._own(x, example), PendingGroup | ValueGroup):
                 if not x.members:
                     return _Extra(self._sent(x.member_type.on(None).empty(0, HOST)), True)
@@ -142,11 +146,11 @@ class Results:
             Output(own, ints(list(found)), is_apart=True) for (own, _), found in numbers.items()
         ]
 
-        def assemble(tensors: Sequence[Tensor]) -> Any:
+        def assemble(tensors: Sequence[Tensor]) -> object:
             rows = chain.from_iterable(tensors[: len(numbers)])
             by_value = dict(zip(chain.from_iterable(numbers.values()), rows, strict=True))
 
-            def real(x: Any) -> Any:
+            def real(x: object) -> object:
                 if type(x) is _Extra:
                     return as_group(x.get(tensors)) if x.is_group else x.get(tensors)
                 if type(x) is ValueGroup:
@@ -157,7 +161,8 @@ class Results:
 
         return assemble
 
-    def _own(self, x: Any, example: int) -> Any:
+    def _own(self, x: object, example: int) -> object:
+        """Return an item as it is, or its real tensor if another example recorded it."""
         if not isinstance(x, Pending) or (self._examples and x.example is self._examples[example]):
             return x
         try:
@@ -168,22 +173,22 @@ class Results:
 
     def _column(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
         """Stack what the examples have at one path. `examples` says whose each item is."""
-        if (output := self._pending(items, examples)) is not None:
-            self._forms[path] = Tensor
-            return self._noting_type(itemgetter(output), path)
-        kinds = set(map(type, items))
-        form = self._form(items, kinds, examples, path)
+        if stack := self._pending(items, examples):
+            return self._noting_type(stack, path)
+        classes = set(map(type, items))
+        form = self._form(items, classes, examples, path)
+        if form is Tensor and not items:
+            shape, dtype = self._forms.get(f"{path}.type", ((), None))
+            return self._sent(RowType(shape, dtype or self.setting.dtype).empty(0, HOST))
         if form is Tensor:
-            return self._tensor(items, kinds, examples, path)
+            is_plain = classes <= {bool, int, float}
+            stack = self._plain(items) if is_plain else self._mixed(items, examples, path)
+            return self._noting_type(stack, path)
         if form is list:
-            if not kinds <= {list, PackedList}:
+            if not classes <= {list, PackedList}:
                 items = list(map(self._own, items, examples.tolist()))
                 self._note_member_type(items, f"{path}[:]")
-                items = (
-                    list(map(_members, items))
-                    if _are_alike(items)
-                    else list(map(members_of, items))
-                )
+                items = list(map(_packed if _are_alike(items) else members_of, items))
             lengths = list(map(len, items))
             inner = self.packed(items, examples, f"{path}[:]") or self._column(
                 list(chain.from_iterable(items)), examples.repeat(lengths), f"{path}[:]"
@@ -200,37 +205,28 @@ class Results:
         return lambda tensors: join(shell, [part(tensors) for part in parts])
 
     def _note_member_type(self, lists: Sequence[Any], path: str) -> None:
-        """A group has a type even if it is empty."""
+        """Remember the type of a group's members, which even an empty group has."""
         if (x := next((x for x in lists if not isinstance(x, list)), None)) is not None:
             type = getattr(x, "member_type", None) or RowType(x.shape[1:], x.dtype)
             self._forms[path], self._forms[f"{path}.type"] = Tensor, (type.shape, type.dtype)
 
-    def _form(self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str) -> Any:
+    def _form(self, items: Sequence[Any], classes: set[type], examples: Ints, path: str) -> Form:
+        """Return and remember the form that the items share, or raise if they differ."""
+        form: Form = self._forms.get(path, Tensor)
         if not items:
-            return self._forms.get(path, Tensor)
-        form = self._forms[path] = _form(items[0])
-        if kinds == {tuple} and len(set(map(len, items))) == 1:
             return form
-        if isinstance(form, tuple) or len(kinds) > 1 or Tensor in kinds:
+        form = self._forms[path] = _form(items[0])
+        if classes == {tuple} and len(set(map(len, items))) == 1:
+            return form
+        if isinstance(form, tuple) or len(classes) > 1 or Tensor in classes:
             for item, example in zip(items, examples.tolist(), strict=True):
                 if not _alike(other := _form(item), form):
                     raise self._differs(path, _show(form, items[0]), _show(other, item), example)
         return form
 
-    def _tensor(
-        self, items: Sequence[Any], kinds: set[type], examples: Ints, path: str
-    ) -> Assemble:
-        setting, forms = self.setting, self._forms
-        if not items:
-            shape, dtype = forms.get(f"{path}.type", ((), None))
-            return self._sent(torch.empty(0, *shape, dtype=dtype or setting.dtype, device=HOST))
-        if kinds <= {bool, int, float}:
-            return self._noting_type(self._plain(items), path)
-        items = list(map(self._own, items, examples.tolist()))
-        return self._noting_type(self._mixed(items, examples, path), path)
-
     def _noting_type(self, stack: Assemble, path: str) -> Assemble:
         dtype, forms = self.setting.dtype, self._forms
+        forms[path] = Tensor
 
         def assemble(tensors: Sequence[Tensor]) -> Tensor:
             result: Tensor = stack(tensors)
@@ -240,19 +236,19 @@ class Results:
 
         return assemble
 
-    def _plain(self, numbers: Any) -> Assemble:
+    def _plain(self, numbers: Sequence[float] | Ints) -> Assemble:
         return self._sent(self.setting.as_tensor(np.array(numbers)))
 
-    def _pending(self, items: Sequence[Any], examples: Ints) -> int | None:
+    def _pending(self, items: Sequence[Any], examples: Ints) -> Assemble | None:
         """Ask for the items if they are their examples' own values, and of one type.
 
-        Returns which output they will be. A result at every node makes such columns long.
+        This is a fast path, since a result at every node makes such columns long.
         """
-        kind = type(items[0]) if items else None
-        if kind is not Value and not (kind is Pending and self._examples):
+        cls = type(items[0]) if items else None
+        if cls is not Value and not (cls is Pending and self._examples):
             return None
         row_type, owners = items[0].row_type, map(self._examples.__getitem__, examples.tolist())
-        if kind is Value:
+        if cls is Value:
             values = [x.value for x in items if type(x) is Value and x.row_type is row_type]
         else:
             values = [
@@ -262,16 +258,11 @@ class Results:
             ]
         if len(values) < len(items):
             return None
-        self.outputs.append(Output(row_type, packed(values) + self._first_values[examples]))
-        return len(self.outputs) - 1
-
-    def _request(self, items: Sequence[Any], examples: Ints) -> int:
-        """Ask for pending values of one type, and return which output they will be."""
-        values = ints([x.value for x in items]) + self._first_values[examples]
-        self.outputs.append(Output(items[0].row_type, values))
-        return len(self.outputs) - 1
+        return self._request(row_type, packed(values) + self._first_values[examples])
 
     def _mixed(self, items: Sequence[Any], examples: Ints, path: str) -> Assemble:
+        """Stack any mixture of pending values, real tensors and numbers of one shape."""
+        items = list(map(self._own, items, examples.tolist()))
         shapes = [tuple(getattr(getattr(x, "row_type", x), "shape", ())) for x in items]
         for shape, example in zip(shapes, examples.tolist(), strict=True):
             if shape != shapes[0]:
@@ -279,21 +270,17 @@ class Results:
         places: dict[RowType | None, list[int]] = {}
         for place, item in enumerate(items):
             places.setdefault(getattr(item, "row_type", None), []).append(place)
-        real, kinds = places.pop(None, []), list(filter(None, places))
-        parts: list[Assemble] = [
-            itemgetter(self._request([items[i] for i in part], examples[part]))
-            for part in places.values()
+        real, firsts = places.pop(None, []), self._first_values[examples]
+        types, order = list(filter(None, places)), list(chain(*places.values()))
+        parts = [
+            self._request(row_type, ints([items[i].value for i in part]) + firsts[part])
+            for row_type, part in zip(types, places.values(), strict=True)
         ]
-        order = list(chain(*places.values()))
         with without_function_modes():
-            tensors = _as_tensors([items[place] for place in real], kinds, self.setting)
+            tensors = _as_tensors([items[place] for place in real], types, self.setting)
+            are_data = [x.is_cpu and not x.requires_grad for x in tensors]
             for is_data in (True, False):
-                own = [
-                    i
-                    for i, x in enumerate(tensors)
-                    if (x.is_cpu and not x.requires_grad) == is_data
-                ]
-                if own:
+                if own := [i for i, x in enumerate(are_data) if x == is_data]:
                     order += [real[i] for i in own]
                     parts.append(self._stacked([tensors[i] for i in own], is_data))
         if len(parts) == 1:
@@ -323,10 +310,20 @@ class Results:
         return error
 
 
+def without_steps(
+    collect: Collect, setting: Setting, forms: dict[str, Any], returned: Sequence[object]
+) -> object:
+    """Return the batch's result for examples that have returned real values, as in a loop."""
+    results = Results(setting, forms, first_values=np.zeros(len(returned), np.int64))
+    assemble = collect(results, returned)
+    return assemble([moved(x, setting.device) for x in results.extras])
+
+
 def _form(item: object) -> Form:
     if is_list(item):
         return list
-    if isinstance(item, (Value, *NUMERIC)) and not _is_text(item):
+    is_text = isinstance(item, np.ndarray) and item.dtype.kind not in "biufc"
+    if isinstance(item, (Value, *NUMERIC)) and not is_text:
         return Tensor
     parts = split(item)
     return container_form(parts[0], len(parts[1])) if parts else object
@@ -337,21 +334,17 @@ def container_form(shell: Shell, size: int) -> Form:
 
 
 def _are_alike(lists: Sequence[Any]) -> bool:
-    """Whether these are groups with members of one type."""
+    """Tell whether these are groups with members of one type."""
     if not set(map(type, lists)) <= {PendingGroup, ValueGroup}:
         return False
     return len({x.member_type for x in lists}) == 1
 
 
-def _members(group: Any) -> PackedList:
-    """Its items are not looked at."""
+def _packed(group: PendingGroup | ValueGroup) -> Sequence[object]:
+    """Return a group as a list for `Results.packed`, which reads only its numbers and type."""
     result = PackedList(group.members)
     result.numbers, result.row_type = packed(result), group.member_type
     return result
-
-
-def _is_text(item: Any) -> bool:
-    return isinstance(item, np.ndarray) and item.dtype.kind not in "biufc"
 
 
 def _alike(one: Form, other: Form) -> bool:
@@ -371,8 +364,8 @@ def _show(form: Form, item: object) -> str:
     return f"a {type(item).__name__} of {len(form[1]) if type(form[1]) is range else form[1]}"
 
 
-def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -> list[Tensor]:
-    """Real tensors and numbers. Numbers take the dtype of the tensors, if they fit it."""
+def _as_tensors(items: list[object], beside: Sequence[RowType], setting: Setting) -> list[Tensor]:
+    """Turn the numbers among the items into tensors, in the others' dtype if they fit it."""
     dtypes = [x.dtype for x in (*beside, *items) if isinstance(x, Tensor | RowType)]
     if not dtypes:
         return list(setting.as_tensor(np.array(items)))
@@ -380,7 +373,7 @@ def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -
     if dtype.is_floating_point:
         setting = setting._replace(dtype=dtype)
 
-    def convert(item: Any) -> Tensor:
+    def convert(item: object) -> Tensor:
         if isinstance(item, Tensor):
             return item
         tensor: Tensor = setting.as_tensor(item)
@@ -390,8 +383,8 @@ def _as_tensors(items: list[Any], beside: Sequence[RowType], setting: Setting) -
     return list(map(convert, items))
 
 
-def _grouped(members: Any, edges: Ints, offsets: Tensor) -> Any:
-    """A list of tuples gives a tuple of `Ragged`s."""
+def _grouped(members: Any, edges: Ints, offsets: Tensor) -> object:
+    """Cut stacked members into lists at these edges. Tuples of members give tuples of `Ragged`."""
     if members is None:
         return None
     if isinstance(members, list):

@@ -7,45 +7,38 @@ nothing is left undone, and the model may change.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import leaves
-from treefold._ir.values import Setting
-from treefold._ops.namespace import Namespace
+from treefold._model.base import ModelBase
+from treefold._model.examples import Examples
+from treefold._model.results import Collect, Results
 from treefold._pause.isolation import Isolation
 from treefold._pause.reading import Ended
 from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Anchor, Example, Pending
 from treefold._run.blame import name_example
-from treefold._run.executor import Executor
 from treefold._torch.internals import versions
 
 _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a round's own time
 
 
 class Rounds(EagerRecorder):
-    def __init__(
-        self,
-        namespace: Namespace,
-        setting: Setting,
-        executor: Executor,
-        max_calls: int | None,
-        isolation: Isolation,
-    ) -> None:
-        super().__init__(namespace, setting, executor, max_calls, isolation)
+    def __init__(self, model: ModelBase, first: Examples, isolation: Isolation) -> None:
+        setting = model._setting(namespace := model._namespace(), first)
+        executor = model._stream_executor(namespace, setting)
+        super().__init__(namespace, setting, executor, model._max_calls, isolation)
         self.running: dict[int, Example] = {}
         self.evaluator.fail, self._ended = self.fail, Ended(setting.device)
         self._ended.finished = True
-        self._model: list[Any] | None = None  # when results go out, and the caller may change it
+        self._model: list[int] | None = None  # as it was when results last went to the caller
 
     def fail(self, index: int, error: Exception) -> None:
-        """The example's calls run no more, and it ends at its next read."""
+        """Give an example an error. Its calls run no more, and it ends at its next read."""
         if example := self.running.get(index):
             example.errors += (error,)
 
     def is_full(self) -> bool:
-        """Whether memory must wait for the examples in progress to end, before more may start."""
+        """Tell whether so much memory is held that those in progress must end before more start."""
         return self.evaluator.is_overgrown() or self.isolation.is_overgrown()
 
     def retry_failed(self, cancelled: Collection[int]) -> None:
@@ -56,16 +49,16 @@ class Rounds(EagerRecorder):
                 isolation.withdraw_failed(index)
 
     def between_looks(self) -> int:
-        """How many rounds should run between `resume` and `verify`, for those to cost little."""
+        """Return how many rounds must run between `resume` and `verify` for those to be cheap."""
         return 1 + (self.isolation.cost + self.signatures.bulk_cost) // _COST_PER_ROUND
 
     def verify(self) -> None:
-        """Call it before results become final, or the caller gets to change the model."""
+        """Raise if examples have changed shared data. Call it before results go to the caller."""
         self.signatures.require_unchanged_bulk()
         self.isolation.verify()
 
     def resume(self) -> None:
-        """Call it before a round, if the caller may have changed the model since the last."""
+        """Take in what the caller may have changed in the model since the last round."""
         if self._model is not None:
             self.signatures.look_again(self._model != self._look_at_model())
             self.weights.doubt()
@@ -73,9 +66,9 @@ class Rounds(EagerRecorder):
             self._model = None
         self.isolation.prepare()
 
-    def record_round(self, new: Mapping[int, Callable[[], Any]]) -> dict[int, Any]:
+    def record_round(self, new: Mapping[int, Callable[[], object]]) -> dict[int, object]:
         """Start some examples and resume the others. Returns the results of those that end."""
-        self._new, self._returned = new, dict[int, Any]()
+        self._new, self._returned = new, dict[int, object]()
         examples = [Example(self.reader, index) for index in new]
         self.running.update(zip(new, examples, strict=True))
         with self.recording():
@@ -85,7 +78,7 @@ class Rounds(EagerRecorder):
         return self._returned
 
     def _run_one(self, example: Example) -> None:
-        def run() -> Any:
+        def run() -> object:
             result = self.settled(self._new[index]())
             if self.reader.loans:
                 pending = [x for x in leaves(result) if isinstance(x, Pending)]
@@ -99,14 +92,22 @@ class Rounds(EagerRecorder):
                 name_example(error, index, None)
             self.fail(index, error)
 
-    def end(
-        self, indices: Collection[int], gather: Callable[[Sequence[Pending]], Sequence[Tensor]]
-    ) -> None:
-        """Let examples go. Their values that are still in use get tensors from `gather`."""
+    def gather(
+        self, collect: Collect, values: Sequence[object], owners: list[Example], indices: list[int]
+    ) -> list[Any]:
+        """Run the calls of the examples at `indices`, and return the owners' values as tensors."""
+        results = Results(self.setting, {}, owners)
+        assemble = collect(results, values)
+        self.evaluator.executor.extras = results.extras
+        return list(assemble(self.evaluator.compute_examples(indices, results.outputs)))
+
+    def end(self, indices: Collection[int]) -> None:
+        """Let examples go, and give tensors to those of their values that are still in use."""
         ended = {self.running.pop(index) for index in indices}
-        kept = [x for x in self.builder.let_go(ended) if not x.example.errors]
-        for x, tensor in zip(kept, gather(kept) if kept else (), strict=True):
-            x._anchor = x._anchor or Anchor(tensor)
+        if kept := [x for x in self.builder.let_go(ended) if not x.example.errors]:
+            tensors = self.gather(Results.separate, kept, [x.example for x in kept], [])
+            for x, tensor in zip(kept, tensors, strict=True):
+                x._anchor = x._anchor or Anchor(tensor)
         for example in ended:
             example.source = self._ended
         self._effects.writes.finish()
@@ -129,7 +130,7 @@ class Rounds(EagerRecorder):
                 self.fail(index, error)
         super()._compact()
 
-    def _look_at_model(self) -> list[Any]:
+    def _look_at_model(self) -> list[int]:
         modules = list(self.namespace.modules())
         found = [y for x in modules for y in (*x._parameters.values(), *x._buffers.values())]
         weights = [x for x in found if x is not None]

@@ -4,23 +4,19 @@
 in between, its thread has torch's usual state.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple, TypeVar
 
 from treefold._eager.recorder import apart
-from treefold._ir.outcome import ChangedOutcome, NeedsLoop, StaleOperation
+from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._model.base import ModelBase
-from treefold._model.results import Results
+from treefold._model.driver import Driver
 from treefold._model.rounds import Rounds
-from treefold._model.stale import out_of_date, unwoven
-from treefold._model.ways import run_alone, run_weaves
+from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
 from treefold._pause.isolation import Isolation
-from treefold._record.pending import Pending
 from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
 from treefold._run.executor import Executor
@@ -29,6 +25,8 @@ from treefold._torch.settings import current_settings
 from treefold._weave.weave import Invocation, Weave
 
 Result = TypeVar("Result")
+Outcomes = dict[int, object]
+"""A result or a `Failure` for each of some examples, by its index."""
 
 
 class Failure(NamedTuple):
@@ -36,7 +34,7 @@ class Failure(NamedTuple):
 
 
 class Scheduler:
-    """It runs without gradients, and otherwise in the state in which it was made.
+    """Runs examples as they come: without gradients, but else in the state in which it was made.
 
     If it is `in_order`, no result is given before those of earlier examples are final. An earlier
     one may yet change state that they share, and the later one must then run again.
@@ -50,15 +48,15 @@ class Scheduler:
             state = TorchState.capture()
         self._state = state._replace(mode=state.mode._replace(grad=False))
         self._rounds: Rounds | None = None
-        self._scratch: dict[Any, Any] = {}
+        self._scratch: dict[object, object] = {}
         self._calls: dict[int, Invocation] = {}  # all that it was given, until they have an outcome
         self._waiting: set[int] = set()  # those that are to start, or to start again
         self._cancelled: set[int] = set()
-        self.held: dict[int, Any] = {}
+        self.held: Outcomes = {}
         """The outcomes that are not final yet."""
 
     def __len__(self) -> int:
-        """The examples in progress."""
+        """Count the examples in progress."""
         return len(self._calls) - len(self.held)
 
     @property
@@ -68,8 +66,8 @@ class Scheduler:
             return 0
         return max(self.max_examples - len(self), 0)
 
-    def advance(self, new: dict[int, Invocation]) -> dict[int, Any]:
-        """Run one round. Returns a result or a `Failure` for each example that has ended."""
+    def advance(self, new: dict[int, Invocation]) -> Outcomes:
+        """Take new examples, run one round, and return the outcomes of those that have ended."""
         return self._entered(partial(self._advance, new))
 
     def cancel(self, index: int) -> None:
@@ -78,7 +76,7 @@ class Scheduler:
             self._rounds.fail(index, CancelledError())
 
     def close(self) -> None:
-        """Unwind the examples in progress. It can be used again."""
+        """Unwind the examples in progress. The scheduler can be used again."""
         if self._rounds:
             self._entered(self._close)
         for known in (self._calls, self._waiting, self._cancelled, self.held):
@@ -90,19 +88,17 @@ class Scheduler:
             with apart(), state.entered(), switched(scratch=self._scratch):
                 return function()
 
-        result: Result = outside_dynamo(partial(restoring, run, self._model._forget))
-        return result
+        return outside_dynamo(partial(restoring, run, self._model._forget))
 
     def _close(self) -> None:
         rounds, self._rounds = self._rounds, None
         if rounds:
             rounds.__exit__()
 
-    def _advance(self, new: dict[int, Invocation]) -> dict[int, Any]:
+    def _advance(self, new: dict[int, Invocation]) -> Outcomes:
         self._calls |= new
         woven = [i for i, (args, _) in new.items() if args and isinstance(args[0], Weave)]
-        outcomes = self._each_alone_if_need_be(self._replay, woven) if woven else {}
-        outcomes = {index: x for index, x in outcomes.items() if x is not _UNWOVEN}
+        outcomes = self._each_alone_if_need_be(self._replay, woven)
         self._waiting |= new.keys() - outcomes.keys()
         outcomes |= dict.fromkeys(self._waiting & self._cancelled, Failure(CancelledError()))
         self._waiting -= self._cancelled
@@ -118,34 +114,39 @@ class Scheduler:
             self._scratch.clear()
         return outcomes
 
-    def _replay(self, indices: list[int]) -> Any:
-        """A result for each weave. If any is out of date, their examples take their place."""
-        examples = [self._calls[index].args for index in indices]
-        keywords = {name: x for index in indices for name, x in self._calls[index].kwargs.items()}
-        namespace = self._model._namespace()
-        if keywords or not (causes := out_of_date(examples, namespace)):
-            try:
-                return run_weaves(self._model, examples, keywords)
-            except StaleOperation as error:
-                causes = {0: str(error)}
-        self._calls.update(zip(indices, unwoven(examples, causes, namespace), strict=True))
-        return [_UNWOVEN] * len(indices)
+    def _replay(self, indices: list[int]) -> Outcomes:
+        """Run weaves. If any is out of date, none has an outcome, and their examples are to run."""
+        model, examples = self._model, [self._calls[index].args for index in indices]
+        kwargs = {name: x for index in indices for name, x in self._calls[index].kwargs.items()}
+        setting = model._setting(namespace := model._namespace(), examples)
+        executor = model._stream_executor(namespace, setting)
+        found = run_weaves(model, examples, kwargs, namespace, setting, executor, model._separate)
+        if type(found) is not Unwoven:
+            return dict(zip(indices, found, strict=True))
+        self._calls.update(zip(indices, found.calls, strict=True))
+        return {}
 
-    def _alone(self, index: int) -> Any:
+    def _alone(self, index: int) -> object:
+        """Run an example that must not overlap with others, and return its outcome."""
+        model, call = self._model, self._calls[index]
         try:
-            return run_alone(self._model, self._calls[index])
+            setting = model._setting(model._namespace(), [call.args])
+            run, executor = call.of(model._function), partial(Executor, None, setting.device)
+            driver = Driver(model, lambda _: run(), lambda _: call, 1, setting, executor)
+            driver.collect = model._separate
+            return driver.run_as_loop()[0]
         except Exception as error:
-            rename_example(error, index)
-            return Failure(error)
+            return _failure(error, index)
 
     def _arguments(self, index: int) -> Iterable[object]:
         args, kwargs = self._calls[index]
         return *args, *kwargs.values()
 
-    def _side_by_side(self) -> dict[int, Any]:
+    def _side_by_side(self) -> Outcomes:
         starting = sorted(self._waiting)[: self.max_examples]
         if not self._rounds:
-            self._rounds = self._new_rounds(starting)
+            isolation = Isolation(self._model._sharing(), self._arguments, self._in_order)
+            self._rounds = Rounds(self._model, [self._calls[i].args for i in starting], isolation)
         rounds, isolation = self._rounds, self._rounds.isolation
         starting = [] if isolation.is_closed else starting
         self._waiting.difference_update(starting)
@@ -165,26 +166,16 @@ class Scheduler:
             self._close()
         return outcomes
 
-    def _new_rounds(self, starting: list[int]) -> Rounds:
-        model, examples = self._model, [self._calls[index].args for index in starting]
-        isolation = Isolation(model._sharing(), self._arguments, self._in_order)
-        setting = model._setting(namespace := model._namespace(), examples)
-        executor = Executor(
-            None, setting.device, model._max_rows, model._fuser_for(namespace, setting)
-        )
-        return Rounds(namespace, setting, executor, model._max_calls, isolation)
-
     def _queue_withdrawn(self, isolation: Isolation) -> None:
         for index in isolation.withdrawn & self.held.keys():
             if error := isolation.failures.get(index):
-                rename_example(error, index)
-                self.held[index] = Failure(error)
+                self.held[index] = _failure(error, index)
             else:
                 del self.held[index]
                 self._waiting.add(index)
                 isolation.release(index)
 
-    def _final(self, rounds: Rounds) -> dict[int, Any]:
+    def _final(self, rounds: Rounds) -> Outcomes:
         """Take the outcomes that nothing can change any more."""
         if not rounds.isolation.may_release():
             return {}
@@ -194,26 +185,21 @@ class Scheduler:
             rounds.isolation.release(index)
         return {index: self.held.pop(index) for index in final}
 
-    def _take_back(self, isolation: Isolation, signal: NeedsLoop) -> dict[int, Any]:
-        """All that have started are to run again in a loop, or else fail for this cause."""
+    def _take_back(self, isolation: Isolation, signal: NeedsLoop) -> Outcomes:
+        """Undo the examples that have started, to run them in a loop. Failing that, they fail."""
         started, sharing = self._calls.keys() - self._waiting, self._model._sharing()
         self._close()
         self.held.clear()
         sharing.note_conflict(str(signal))
         if not (isolation.take_back() and sharing.has_loop):
-            errors = {index: signal.as_error() for index in started}
-            for index, error in errors.items():
-                rename_example(error, index)
-            return {index: Failure(error) for index, error in errors.items()}
+            return {index: _failure(signal.as_error(), index) for index in started}
         self._waiting |= started
         sharing.to_loop += len(started)
         return {}
 
-    def _round(self, rounds: Rounds, starting: list[int]) -> dict[int, Any]:
-        function, running, calls = self._model._function, rounds.running, self._calls
-        returned = rounds.record_round(
-            {i: partial(function, *calls[i].args, **calls[i].kwargs) for i in starting}
-        )
+    def _round(self, rounds: Rounds, starting: list[int]) -> Outcomes:
+        function, running = self._model._function, rounds.running
+        returned = rounds.record_round({i: self._calls[i].of(function) for i in starting})
         alive = [index for index, example in running.items() if not example.errors]
         computed = self._each_alone_if_need_be(partial(self._compute, rounds, returned), alive)
         for index, outcome in computed.items():
@@ -223,45 +209,35 @@ class Scheduler:
         outcomes = {i: Failure(x[0]) if (x := running[i].errors) else computed[i] for i in returned}
         returned.clear()  # so that only values that the user keeps are in use
         if outcomes:
-            rounds.end(outcomes, partial(_gather, rounds))
+            rounds.end(outcomes)
         if running:
             rounds.finish_round()
         return outcomes
 
-    def _compute(self, rounds: Rounds, returned: dict[int, Any], indices: list[int]) -> list[Any]:
-        """Run these examples' calls. Returns the result of each that has ended, or else None."""
+    def _compute(self, rounds: Rounds, returned: dict[int, object], indices: list[int]) -> Outcomes:
+        """Run these examples' calls, and return the results of those that have ended."""
         if not (ended := [index for index in indices if index in returned]):
             rounds.evaluator.compute_examples(indices, ())
-            return [None] * len(indices)
-        examples = [rounds.running[index] for index in ended]
-        results = Results(rounds.setting, {}, np.zeros(len(ended), np.int64), examples)
-        assemble = self._model._separate(results, [returned[index] for index in ended])
-        rounds.evaluator.executor.extras = results.extras
-        found = assemble(rounds.evaluator.compute_examples(indices, results.outputs))
-        return list(map(dict(zip(ended, found, strict=True)).get, indices))
+            return {}
+        values, owners = [returned[i] for i in ended], [rounds.running[i] for i in ended]
+        found = rounds.gather(self._model._separate, values, owners, indices)
+        return dict(zip(ended, found, strict=True))
 
     def _each_alone_if_need_be(
-        self, run: Callable[[list[int]], Sequence[Any]], indices: list[int]
-    ) -> dict[int, Any]:
-        """The outcome of each example. If they fail together, each half is tried apart."""
+        self, run: Callable[[list[int]], Outcomes], indices: list[int]
+    ) -> Outcomes:
+        """Run these examples together. If that raises, find the culprits by trying each half."""
         try:
-            return dict(zip(indices, run(indices), strict=True)) if indices else {}
+            return run(indices) if indices else {}
         except Exception as error:
             if isinstance(error, ChangedOutcome):
                 self._model._forget_outcomes()
             if len(indices) == 1:
-                rename_example(error, indices[0])
-                return {indices[0]: Failure(error)}
+                return {indices[0]: _failure(error, indices[0])}
         halves = indices[: len(indices) // 2], indices[len(indices) // 2 :]
         return {i: x for half in halves for i, x in self._each_alone_if_need_be(run, half).items()}
 
 
-_UNWOVEN = object()
-
-
-def _gather(rounds: Rounds, values: Sequence[Pending]) -> Any:
-    examples = [x.example for x in values]
-    results = Results(rounds.setting, {}, np.zeros(len(values), np.int64), examples)
-    assemble = results.separate(values)
-    rounds.evaluator.executor.extras = results.extras
-    return assemble(rounds.evaluator.compute_examples([], results.outputs))
+def _failure(error: Exception, index: int) -> Failure:
+    rename_example(error, index)
+    return Failure(error)

@@ -3,9 +3,8 @@
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 
-from treefold._model.examples import Each
+from treefold._model.examples import Each, Source
 from treefold._model.scheduler import Failure, Scheduler
-from treefold._model.sources import Source
 from treefold._weave.weave import Invocation
 
 _AHEAD = 16  # times `max_examples`, the results that may wait behind a slow example

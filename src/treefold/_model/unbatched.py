@@ -13,11 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._eager.recorder import EagerRecorder
 from treefold._ops.context import switched
+from treefold._ops.target import Args
 from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._run.blame import name_example
-from treefold._torch.frames import users_line
-from treefold._torch.host import HOST
-from treefold._torch.random_state import RandomState
 from treefold._tuning import counts
 
 # Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.
@@ -29,7 +27,7 @@ _LOOPS = 63  # which spreads the cost of each try thinly
 
 
 class Looped(NamedTuple):
-    """A journal entry: examples run as a plain loop, since this holds of them."""
+    """A journal entry: examples run as a plain loop, for this reason."""
 
     cause: str
 
@@ -38,11 +36,13 @@ class Experience:
     """What a model's last recorded batches say about the next ones."""
 
     def __init__(self) -> None:
-        self._loops = self._examples = self._batches = 0
+        self.loops = 0
+        """How many more batches are to run as loops."""
+        self._examples = self._batches = 0
         self._loss = 0.0  # of the last futile batches, less the gain of the one before them
 
     def note(self, recorder: EagerRecorder) -> bool:
-        """Count a batch that has run. Says whether the next ones had better be loops."""
+        """Count a batch that has run, and tell whether the next ones had better be loops."""
         examples, tally = len(recorder.examples), recorder.evaluator.executor.tally
         cost = _STEP * tally.steps + _PLAN * tally.plans + _READ * tally.reads
         self._batches += 1
@@ -52,39 +52,11 @@ class Experience:
         loss = cost - tally.calls - tally.spared / _WEIGHTS_PER_CALL
         is_futile = loss > 0 and cost >= _MIN_COST and not tally.has_operations
         self._loss = self._loss + loss if is_futile else min(loss, 0)
-        self._loops, self._examples = _LOOPS * (self._loss >= _MAX_LOSS), examples
-        return self._loops > 0
-
-    def stop_looping(self) -> None:
-        self._loops = 0
+        self.loops, self._examples = _LOOPS * (self._loss >= _MAX_LOSS), examples
+        return self.loops > 0
 
     def says_to_loop(self, examples: int) -> bool:
-        return self._loops > 0 and 0 < examples < 2 * self._examples
-
-    def count_down(self) -> None:
-        self._loops -= 1
-
-
-class Trial:
-    """One batch, which goes the way that experience says, and adds to it."""
-
-    def __init__(self, experience: Experience, examples: int) -> None:
-        self.is_loop = experience.says_to_loop(examples)
-        experience.count_down()
-        self._experience, self._random = experience, RandomState.capture(HOST)
-
-    def note_draws(self) -> bool:
-        """Whether the batch has drawn random numbers, which ends the loops."""
-        if has_drawn := RandomState.capture(HOST) != self._random:
-            self._experience.stop_looping()
-        return has_drawn
-
-    def note(self, recorder: EagerRecorder) -> str:
-        """For a batch that was recorded. Gives a warning if batching gains nothing."""
-        if not self._experience.note(recorder):
-            return ""
-        then = "a loop would be faster" if self.note_draws() else "it will run as a plain loop"
-        return f"the examples of the model at {users_line()} share so little work that {then}"
+        return self.loops > 0 and 0 < examples < 2 * self._examples
 
 
 class _Counting(TorchFunctionMode):
@@ -93,20 +65,20 @@ class _Counting(TorchFunctionMode):
     def __init__(self, limit: int) -> None:
         self._limit = self._left = limit
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
         self._left -= 1
         if self._left < 0:
             raise runaway(self._limit)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def run_plainly(example: Callable[[], Any], index: int, total: int, max_calls: int | None) -> Any:
-    """Run one example of a batch as ordinary Python, within the model's limits."""
-    limit = max_calls or sys.maxsize
+def run_plainly(run: Callable[[int], object], index: int, total: int, limit: int | None) -> object:
+    """Run one example of a batch as ordinary Python, with at most `limit` torch calls."""
+    limit = limit or sys.maxsize
     counts.looped_examples += 1
     try:
         with switched(max_depth=limit // CALLS_PER_LEVEL), _Counting(limit):
-            return example()
+            return run(index)
     except Exception as error:
         name_example(error, index, total)
         raise

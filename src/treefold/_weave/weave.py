@@ -5,7 +5,7 @@ weights that this model has then.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import filterfalse
 from typing import Any, NamedTuple, Self
@@ -40,6 +40,9 @@ class Invocation(NamedTuple):
 
     args: tuple[object, ...]
     kwargs: dict[str, object]
+
+    def of(self, function: Callable[..., object]) -> Callable[[], object]:
+        return partial(function, *self.args, **self.kwargs)
 
 
 class Origin(NamedTuple):
@@ -134,16 +137,17 @@ WEAVE_TAGS: Tags = {"weave": Weave, "precision": Precision}
 _TAGS = {**PICKLE_TAGS, **WEAVE_TAGS}
 
 
-def why_out_of_date(weaves: Iterable[Weave], namespace: Namespace) -> dict[int, str]:
-    """Map the index of each weave that cannot run on this model now to the reason."""
-    changes: dict[int, str | None] = {}  # by id, since weaves of one state have one tuple
-    found = {}
-    for index, weave in enumerate(weaves):
-        if id(weave._reads) not in changes:
-            changes[id(weave._reads)] = first_change(weave._reads, namespace)
-        if weave._obstacle or (path := changes[id(weave._reads)]) is not None:
-            found[index] = weave._obstacle or f"its example read {path!r}, which has changed since"
-    return found
+def why_out_of_date(weaves: dict[int, Weave], namespace: Namespace) -> tuple[int, str] | None:
+    """Return the key of the first weave that cannot run on this model now, and the reason."""
+    current = set[int]()  # by id, since weaves of one state have one tuple
+    for index, weave in weaves.items():
+        if weave._obstacle:
+            return index, weave._obstacle
+        if id(weave._reads) not in current:
+            if (path := first_change(weave._reads, namespace)) is not None:
+                return index, f"its example read {path!r}, which has changed since"
+            current.add(id(weave._reads))
+    return None
 
 
 class Merged(NamedTuple):
@@ -198,8 +202,8 @@ def merge_weaves(weaves: Sequence[Weave], namespace: Namespace, setting: Setting
         for part in weave._constants:
             rows = part.rows
             assert not isinstance(rows, list)
-            kind = part.device, rows.dtype, rows.shape[1:], getattr(rows, "device", None)
-            groups[kind].append((first, part))
+            key = part.device, rows.dtype, rows.shape[1:], getattr(rows, "device", None)
+            groups[key].append((first, part))
 
     with TRAINING.entered():
         constants = [_joined(group, setting) for group in groups.values()]
