@@ -1,4 +1,4 @@
-"""From what `explain` has seen of a batch, the one change that should gain most."""
+"""Choose, from what `explain` has seen of a batch, the one change that should gain most."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -15,24 +15,23 @@ _SHORT_STEP = 1e-3  # seconds, below which much of a step is Python
 
 @dataclass
 class Findings:
+    """What `explain` has counted in a batch. Counters and sets are by the operation's name."""
+
     examples: int
     is_recorded_ahead: bool
     may_fuse: bool
-    """Whether it is on the host, and not fused yet."""
+    """Whether the model is on the host, and not fused yet."""
     plans: int = 0
     """One more than the rounds of reads."""
     calls: Counter[str] = field(default_factory=Counter)
     steps: Counter[str] = field(default_factory=Counter)
     plain_calls: int = 0
-    """Those of torch's functions, outside any operation."""
+    """The calls of torch's functions, outside any operation."""
     fusable_calls: int = 0
     singly: Counter[str] = field(default_factory=Counter)
-    functions: defaultdict[str, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
-    shapes: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    strings: defaultdict[str, set[tuple[str, ...]]] = field(
-        default_factory=lambda: defaultdict(set)
-    )
-    """These three by the name of a marked operation."""
+    functions: dict[str, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
+    shapes: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    strings: dict[str, set[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(set))
     not_traced: dict[str, Reason] = field(default_factory=dict)
 
 
@@ -46,7 +45,7 @@ def advise(seen: Findings, seconds: dict[str, float]) -> str:
 
 
 def _of_obstacles(seen: Findings) -> str | None:
-    """What keeps calls apart that could share a step."""
+    """Advise on what keeps calls apart that could share a step, if anything does."""
     for name, reason in seen.not_traced.items():
         return f"Change {name} so that it can be traced. It {reason}. {reason.remedy}"
     if seen.examples > 1 and seen.singly.total() > seen.steps.total() / 2:

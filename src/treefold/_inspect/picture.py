@@ -21,7 +21,7 @@ class Dot(NamedTuple):
 def draw(
     examples: int, steps: Sequence[tuple[str, int]], calls: Sequence[Dot], animate: bool
 ) -> str:
-    """`steps` are each an operation and its rows. `calls` are those of the examples to show."""
+    """Return the SVG. `steps` has each step's operation and rows, and `calls` the dots to show."""
     colours = dict(zip(dict.fromkeys(op for op, _ in steps), _COLOURS, strict=False))
     shown = sorted({call.example for call in calls})
     left, bars = _MARGIN + _PANEL * len(shown) + _MARGIN, _bars(steps)
@@ -73,7 +73,7 @@ def draw(
 
 
 def _bars(steps: Sequence[tuple[str, int]]) -> list[tuple[int, int, str, int]]:
-    """The first step, number of steps, operation and rows of each bar. Many steps share bars."""
+    """List each bar's first step, step count, operation and rows. Too many steps share bars."""
     numbered = list(enumerate(steps))
     groups = [[x] for x in numbered]
     if len(groups) > _MAX_BARS:
@@ -94,7 +94,7 @@ def _bars(steps: Sequence[tuple[str, int]]) -> list[tuple[int, int, str, int]]:
 def _places(
     calls: Sequence[Dot], example: int, left: int, height: int
 ) -> dict[int, tuple[float, float]]:
-    """Inputs at the bottom, in the order they are read; each other call above its sources."""
+    """Place an example's dots: inputs at the bottom, in order, and others above their sources."""
     own = [index for index, call in enumerate(calls) if call.example == example]
     across = {index: float(place) for place, index in enumerate(_inputs(calls, own))}
     columns = len(across)

@@ -169,7 +169,7 @@ class Schedule:
 class Collator:
     """A model's `collate`: from examples or weaves to a `Schedule`. Keywords go to every example.
 
-    It can be sent to any kind of worker. What cannot be recorded ahead, such as a model that reads
+    It can be sent to any worker. What cannot be recorded ahead, such as a model that reads
     values, is left to `model(schedule)`. So is a batch whose examples read something that has
     changed since. For a model on a device, it gets a copy on the host.
     """

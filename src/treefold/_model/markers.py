@@ -41,8 +41,8 @@ def shared(value: T) -> Static[T]:
     return value if isinstance(value, Static) else Static(value)
 
 
-def ragged(items: Iterable[Any] | Tensor, like: Any = None) -> Any:
-    """A list, or a tensor's rows, as one value of varying length that many calls can use.
+def ragged(items: Iterable[object] | Tensor, like: object = None) -> Any:
+    """Make a list, or a tensor's rows, into one value of varying length that many calls can use.
 
     Passed unchanged to an operation, or returned from a model, it arrives as a `Ragged`.
 
@@ -77,7 +77,8 @@ def ragged(items: Iterable[Any] | Tensor, like: Any = None) -> Any:
     return _of_members([like], 0)
 
 
-def _of_members(members: list[Any], size: int) -> Tensor:
+def _of_members(members: list[object], size: int) -> Tensor:
+    """Group the first `size` members. For an empty group, the one member only gives the type."""
     if odd := [x for x in members if not isinstance(x, NUMERIC)]:
         raise TypeError(
             f"td.ragged takes tensors or numbers, alone or in like containers, not {odd[0]!r:.60}"
@@ -99,11 +100,9 @@ def _of_rows(tensor: Tensor) -> Tensor:
         return tensor
     if isinstance(tensor, Pending) and tensor.example is recorder.builder.example:
         return recorder.groups.as_ragged(tensor)
-    if recorder.weaving and recorder.weights.static(tensor):  # by name, so they do not freeze
-        rows = [tensor[row] for row in range(len(tensor))]
-    else:
+    if not (recorder.weaving and recorder.weights.static(tensor)):
         return recorder.builder.group(*recorder.builder.constants.add_rows(materialise(tensor)))
-    if rows:
+    if rows := [tensor[row] for row in range(len(tensor))]:  # by name, so they do not freeze
         return _of_members(rows, len(rows))
     with without_function_modes():
         return _of_members([torch.empty(tensor.shape[1:], dtype=tensor.dtype)], 0)

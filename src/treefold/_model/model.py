@@ -4,7 +4,7 @@ This module has the public methods. `ways` chooses how a batch runs.
 """
 
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from treefold._eager.recorder import apart
 from treefold._journal import current, journaling
 from treefold._model.base import MAX_CALLS, ModelBase
 from treefold._model.collation import Collator, Schedule
+from treefold._model.operation import Code, require_code
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
 from treefold._model.stream import Invocations, stream
@@ -157,7 +158,7 @@ def _is_nested(x: object, depth: int) -> bool:
 
 
 def autobatch(
-    f: Callable[..., object],
+    f: Code,
     *,
     stack: bool = True,
     fuse: bool = False,
@@ -195,8 +196,5 @@ def autobatch(
         >>> td.autobatch(total)([(1, (2, 3)), (4, 5), 6])
         tensor([6, 9, 6])
     """
-    if not callable(f) or isinstance(f, type):
-        raise TypeError(
-            f"td.autobatch needs a module instance, a function or a method, not {f!r:.80}"
-        )
+    require_code(f, "autobatch")
     return Autobatch(f, stack, fuse, max_rows, max_examples, max_calls, device)

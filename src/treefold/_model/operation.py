@@ -25,7 +25,7 @@ from treefold._ops.empty_lists import guess_members
 from treefold._ops.namespace import Namespace
 from treefold._ops.samples import repeated
 from treefold._ops.splitter import Splitter, UnknownMembers
-from treefold._ops.target import Marked, Target
+from treefold._ops.target import Kwargs, Marked, Target
 from treefold._ops.wrapper import Wrapper
 from treefold._ragged.ragged import as_group
 from treefold._run.blame import name_operation
@@ -34,9 +34,14 @@ from treefold._trace.graph import active, current_graph
 
 install_methods()
 
+Code = Callable[..., object]
+"""A module, function or method."""
+
 
 class Operation(Marked):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    """What `batched` and `traced` return: a callable that records its calls under `autobatch`."""
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if recorder := running.recorder:
             shortcut = None if kwargs else recorder.shortcuts.get(self._key)
             if shortcut is None or (results := shortcut(args)) is None:
@@ -52,7 +57,7 @@ class Operation(Marked):
     def _marker(self) -> str:
         return "traced" if self._target.is_traced else "batched"
 
-    def _remarked(self) -> tuple[Any, ...]:
+    def _remarked(self) -> tuple[object, ...]:
         """Tell pickle to mark the function again, so that it stores no private name."""
         function, name, _, is_traced = self._target
         marker = traced if is_traced else functools.partial(batched, mixes_rows=self._mixes_rows)
@@ -70,26 +75,23 @@ class FunctionOperation(Operation):
         self._mark(target, mixes_rows)
         self.module = target.function
 
-    def __get__(self, owner: object, kind: type | None = None) -> "FunctionOperation":
+    def __get__(self, owner: object, cls: type | None = None) -> "FunctionOperation":
         """Bind like a function, so that a method can be decorated."""
-        if (
-            owner is None
-            or not hasattr(type(self.module), "__get__")
-            or hasattr(self.module, "__self__")
-        ):
+        function = self.module
+        if owner is None or not hasattr(type(function), "__get__") or hasattr(function, "__self__"):
             return self
-        bound, method = object.__new__(FunctionOperation), MethodType(self.module, owner)
+        bound, method = object.__new__(FunctionOperation), MethodType(function, owner)
         _, label, _, is_traced = self._target
         bound.module, bound._target = method, Target(method, label, False, is_traced)
         bound._last_lists, bound._mixes_rows = self._last_lists, self._mixes_rows
-        bound._key = (id(owner), id(self.module)), label, is_traced, self._mixes_rows
+        bound._key = (id(owner), id(function)), label, is_traced, self._mixes_rows
         return bound
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         # A decorated function's own name now leads to this wrapper, so pickle could not find it.
         path = getattr(self.module, "__qualname__", "")
-        home = sys.modules.get(getattr(self.module, "__module__", ""))
-        found: Any = functools.reduce(lambda x, name: getattr(x, name, None), path.split("."), home)
+        home: object = sys.modules.get(getattr(self.module, "__module__", ""))
+        found = functools.reduce(lambda x, name: getattr(x, name, None), path.split("."), home)
         return path if found is self else self._remarked()
 
     def __repr__(self) -> str:
@@ -103,18 +105,18 @@ class ModuleOperation(Operation, Wrapper):
         # Hooks belong to the real module, since that is what gets called.
         vars(self).update({name: x for name, x in vars(self._inner).items() if "hooks" in name})
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return self(*args, **kwargs)
 
     def register_full_backward_hook(self, *args: Any, **kwargs: Any) -> Any:
         return self._inner.register_full_backward_hook(*args, **kwargs)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "__class__":  # as parametrizations do
             raise TypeError("this changes a module's class, so apply it to the operation's .module")
         setattr(self._inner, name, value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._remarked()
 
     def __repr__(self) -> str:
@@ -122,14 +124,10 @@ class ModuleOperation(Operation, Wrapper):
 
 
 @overload
-def batched(f: Callable[..., Any], *, name: str | None = None, mixes_rows: bool = False) -> Any: ...
+def batched(f: Code, *, name: str | None = None, mixes_rows: bool = False) -> Any: ...
 @overload
-def batched(
-    *, name: str | None = None, mixes_rows: bool = False
-) -> Callable[[Callable[..., Any]], Any]: ...
-def batched(
-    f: Callable[..., Any] | None = None, *, name: str | None = None, mixes_rows: bool = False
-) -> Any:
+def batched(*, name: str | None = None, mixes_rows: bool = False) -> Callable[[Code], Any]: ...
+def batched(f: Code | None = None, *, name: str | None = None, mixes_rows: bool = False) -> Any:
     """Mark a module, function or method, written for a leading batch axis, as one operation.
 
     The wrapper is called with one example's values. Under `autobatch` its calls are recorded and
@@ -161,10 +159,10 @@ def batched(
 
 
 @overload
-def traced(f: Callable[..., Any], *, name: str | None = None) -> Any: ...
+def traced(f: Code, *, name: str | None = None) -> Any: ...
 @overload
-def traced(*, name: str | None = None) -> Callable[[Callable[..., Any]], Any]: ...
-def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> Any:
+def traced(*, name: str | None = None) -> Callable[[Code], Any]: ...
+def traced(f: Code | None = None, *, name: str | None = None) -> Any:
     """Mark a module, function or method, written for one example, as one operation.
 
     Under `autobatch` its Python runs once for each kind of call, and again when something that it
@@ -192,31 +190,31 @@ def traced(f: Callable[..., Any] | None = None, *, name: str | None = None) -> A
     return f if isinstance(f, Operation) and not f._target.is_traced else _marked(f, name, "traced")
 
 
-def _marked(
-    f: Callable[..., Any], name: str | None, marker: str, mixes_rows: bool = False
-) -> Operation:
+def _marked(f: Code, name: str | None, marker: str, mixes_rows: bool = False) -> Operation:
     if isinstance(f, Operation):
         mixes_rows |= f._mixes_rows
         f, name = f._target.function, name or f._target.label  # type: ignore[attr-defined]
-    if not callable(f) or isinstance(f, type):
-        raise TypeError(
-            f"td.{marker} needs a module instance, a function or a method, not {f!r:.80}"
-        )
+    require_code(f, marker)
     target = Target(f, name, is_traced=marker == "traced")
     return (ModuleOperation if isinstance(f, nn.Module) else FunctionOperation)(target, mixes_rows)
+
+
+def require_code(f: object, name: str) -> None:
+    if not callable(f) or isinstance(f, type):
+        raise TypeError(f"td.{name} needs a module instance, a function or a method, not {f!r:.80}")
 
 
 class _Tensors:
     """Turns one call's constants into tensors."""
 
-    def __init__(self, namespace: Namespace, hints: Any) -> None:
+    def __init__(self, namespace: Namespace, hints: object) -> None:
         self._namespace, self._hints = namespace, hints
 
     @functools.cached_property
     def setting(self) -> Setting:
         return context.setting or self._namespace.setting(hints=self._hints)
 
-    def add(self, constant: Any) -> tuple[RowType, Tensor]:
+    def add(self, constant: object) -> tuple[RowType, Tensor]:
         tensor = constant if isinstance(constant, Tensor) else self.setting.tensor(constant)
         return RowType.of(tensor), tensor
 
@@ -224,7 +222,8 @@ class _Tensors:
         return RowType.of_rows(tensor), tensor.unbind()
 
 
-def _call_alone(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_alone(operation: Operation, args: tuple[object, ...], kwargs: Kwargs) -> object:
+    """Run one call of a batched operation outside `autobatch`, as a batch of one row."""
     target = operation._target
     namespace = Namespace(target.function)
     constants = _Tensors(namespace, (args, kwargs))
@@ -249,11 +248,11 @@ def _call_alone(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, A
     return build(results, (x.squeeze(0) if n < 0 else as_group(x[:]) for (_, n), x in pairs))
 
 
-def _call_in_trace(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The same while code is traced, where sizes are symbols and so make no types."""
+def _call_in_trace(target: Target, args: tuple[object, ...], kwargs: Kwargs) -> object:
+    """Run one call as a batch of one row in a trace, where symbolic sizes can make no `RowType`."""
     setting = context.setting or Namespace(target.function).setting()
 
-    def batch_of_one(x: Any) -> Any:
+    def batch_of_one(x: object) -> Any:
         if is_list(x):
             current_graph().refuse("gives a list to a td.batched operation")
         if isinstance(x, SYMBOLIC):

@@ -179,7 +179,9 @@ class Results:
         form = self._form(items, classes, examples, path)
         if form is Tensor and not items:
             shape, dtype = self._forms.get(f"{path}.type", ((), None))
-            return self._sent(RowType(shape, dtype or self.setting.dtype).empty(0, HOST))
+            return self._sent(
+                torch.empty(0, *shape, dtype=dtype or self.setting.dtype, device=HOST)
+            )
         if form is Tensor:
             is_plain = classes <= {bool, int, float}
             stack = self._plain(items) if is_plain else self._mixed(items, examples, path)

@@ -5,7 +5,6 @@ them. Any batch that is not as simple as that is left to the recorder, which als
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -36,7 +35,7 @@ from treefold._ops.namespace import Namespace
 from treefold._ops.splitter import Splitter
 from treefold._ops.target import Kwargs, Target
 from treefold._plan.sizes import by_length
-from treefold._ragged.arrays import Ints, bounds
+from treefold._ragged.arrays import Ints, bounds, slices
 from treefold._ragged.forecast import sent_ahead
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged, is_group
@@ -50,7 +49,7 @@ _TRAITS = attrgetter("dtype", "ndim", "device", "layout")
 
 
 class _Unusual(Exception):
-    pass
+    """The batch's arguments are not simple enough to run without a tape."""
 
 
 class _Columns:
@@ -86,9 +85,8 @@ class _Columns:
             parts: list[Any] = [(tuple, x) for x in items] if is_tuple else [*map(split_any, items)]
             if len({(shell, len(members)) for shell, members in parts}) > 1:
                 raise _Unusual
-            for own, column in zip(
-                part.items, zip(*[x for _, x in parts], strict=True), strict=True
-            ):
+            columns = zip(*[members for _, members in parts], strict=True)
+            for own, column in zip(part.items, columns, strict=True):
                 self.collect(own, column)
         elif type(part.value) is Erased and all(is_erasable(x, floats=True) for x in items):
             self.numbers.append(items)
@@ -126,32 +124,23 @@ def run_whole(
             break
     else:
         return NotImplemented
-    types = [slot.type for slot in slots(trace.results)]
-    if (
-        trace.overwrites
-        or trace.singly
-        or statics(trace.results) != [None] * len(statics(trace.results))
-    ):
+    if trace.overwrites or trace.singly or any(x is not None for x in statics(trace.results)):
         return NotImplemented
 
-    matrix, shapes = (
-        np.array(sizes).reshape(count, -1),
-        np.array(found, np.int64).reshape(count, -1),
-    )
-    edges = list(pairwise(bounds([len(type.shape) for type in types]).tolist()))
-    ragged = [place in trace.groups for place in range(len(types))]
+    matrix = np.array(sizes).reshape(count, -1)
+    shapes = np.array(found, np.int64).reshape(count, -1)
+    made = slices(bounds([len(slot.type.shape) for slot in slots(trace.results)]))
     same = (shapes == shapes[0]).all(0).tolist()
-    if not all(
-        all(same[start + own : stop]) for (start, stop), own in zip(edges, ragged, strict=True)
-    ):
+    # Results must stack, but for the length of a group.
+    if not all(all(same[part][i in trace.groups :]) for i, part in enumerate(made)):
         return NotImplemented
-    given = list(pairwise(bounds([len(x[0]) for x in columns.shapes]).tolist()))
-    axes = np.concatenate([matrix[:, : given[-1][1] if given else 0].astype(np.int64), shapes], 1)
+    edges = bounds([len(x[0]) for x in columns.shapes])
+    axes = np.concatenate([matrix[:, : edges[-1]].astype(np.int64), shapes], 1)
     if len(by_length(np.arange(count), axes)) > 1:
         return NotImplemented
     arguments = [
-        Jagged.of(tensors, Shapes.of(axes[:, start:stop], setting.device))
-        for tensors, (start, stop) in zip(columns.tensors, given, strict=True)
+        Jagged.of(tensors, Shapes.of(axes[:, part], setting.device))
+        for tensors, part in zip(columns.tensors, slices(edges), strict=True)
     ]
     if current.journal and (first := kind.traces.recall(kind, splitter.details)):
         first = kind.own(first)
@@ -165,10 +154,10 @@ def run_whole(
         return NotImplemented
     counts.untaped_batches += 1
     results = [
-        _as_ragged(x, shapes[:, start])
-        if is_ragged
+        _as_ragged(x, shapes[:, part.start])
+        if place in trace.groups
         else x.rows.clone(memory_format=torch.contiguous_format)
-        for x, (start, _), is_ragged in zip(outputs, edges, ragged, strict=True)
+        for place, (x, part) in enumerate(zip(outputs, made, strict=True))
     ]
     return build(trace.results, iter(results))
 
@@ -179,7 +168,7 @@ def _varying(own: Sequence[Slot], sizes: Ints) -> tuple[Slot, ...]:
     return tuple([Slot(x.type.sized([next(common) for _ in x.type.shape])) for x in own])
 
 
-def _as_ragged(x: Jagged, lengths: Any) -> Ragged:
+def _as_ragged(x: Jagged, lengths: Ints) -> Ragged:
     offsets = bounds(lengths)
     values = x.flat().view(offsets.item(-1), *x.shapes.row[1:]).clone()
     return Ragged(values, on_device(offsets, x.device))

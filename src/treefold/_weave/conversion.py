@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import map_leaves
@@ -19,7 +18,7 @@ from treefold._weave.weaving import pack
 
 
 def convert(recorder: EagerRecorder, old: Weave, index: int) -> Weave:
-    """The same calls with today's dtypes. Errors name it as the example with this index."""
+    """Return a weave of the same calls in the recorder's dtypes. Errors blame this index."""
 
     def as_example(_: int) -> Weave:
         with recorder.outside.entered():
@@ -46,17 +45,15 @@ class _Replay:
             for value, row in zip(values.tolist(), rows, strict=True):
                 self._types[value] = constants.restore(value, row, device)
         for value, name in old._weights:
-            weight = name.find(namespace)
-            self._types[value] = constants.restore(
-                value, weight, recorder.setting.away(weight.device)
-            )
+            device = recorder.setting.away((weight := name.find(namespace)).device)
+            self._types[value] = constants.restore(value, weight, device)
         signatures = list(map(Binder(namespace, recorder.setting, TRAINING), old._signatures))
         calls = Tape.of(old._calls)
         for call in map(calls.__getitem__, range(len(calls))):
             self._add(call, signatures[call.signature])
         recorder.builder.tape.values = old._calls.values
 
-    def retyped(self, x: Any) -> Any:
+    def retyped(self, x: object) -> object:
         if type(x) is ValueGroup:
             return ValueGroup(self._type_of(x.members, x.member_type), x.members)
         return Value(self._types[x.value], x.value) if type(x) is Value else x
@@ -70,11 +67,8 @@ class _Replay:
             for slot, (start, stop) in zip(old.arguments, edges, strict=True)
         ]
         if (signature := cache.by_caller.get(key := (number, *types))) is None:
-            structure, target, mode = (
-                with_types(old.structure, iter(types)),
-                old.kind.target,
-                old.kind.mode,
-            )
+            target, mode = old.kind.target, old.kind.mode
+            structure = with_types(old.structure, iter(types))
             if mode.autocast == self._before.autocast:
                 mode = mode._replace(autocast=current_mode().autocast)
             if target.is_torch_call or target.is_traced:
@@ -99,15 +93,11 @@ class _Replay:
         return signature
 
     def _type_of(self, values: Sequence[int], before: RowType) -> RowType:
-        """The new type of a value or of a list's members."""
+        """Return the new type of a value or of a list's members."""
         found = {self._types[value] for value in values}
         if len(found) > 1:
             raise TypeError(f"the members of a list must have one type, not {found}")
         if found:
             return found.pop()
-        follows_model = before.dtype == self._before.dtype
-        return (
-            RowType(before.shape, self._recorder.setting.dtype, before.device)
-            if follows_model
-            else before
-        )
+        dtype = self._recorder.setting.dtype if before.dtype == self._before.dtype else before.dtype
+        return RowType(before.shape, dtype, before.device)

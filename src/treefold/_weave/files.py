@@ -133,15 +133,15 @@ def _read(arrays: dict[str, Tensor]) -> list[Weave]:
     return weaves
 
 
-def _is_container(kind: type) -> bool:
-    return issubclass(kind, tuple | dict) or dataclasses.is_dataclass(kind)
+def _is_container(cls: type) -> bool:
+    return issubclass(cls, tuple | dict) or dataclasses.is_dataclass(cls)
 
 
 def _imported(module: str, name: str, is_enum: bool) -> type:
     """Return an enum or a container class from a module that is imported already."""
-    kind = reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
-    if isinstance(kind, type) and (issubclass(kind, Enum) if is_enum else _is_container(kind)):
-        return kind
+    cls = reduce(lambda x, part: getattr(x, part, None), name.split("."), sys.modules.get(module))
+    if isinstance(cls, type) and (issubclass(cls, Enum) if is_enum else _is_container(cls)):
+        return cls
     raise LookupError(f"the class {module}.{name}")
 
 

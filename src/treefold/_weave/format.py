@@ -3,7 +3,7 @@
 An item is a JSON scalar, or a list of a tag and further items. No item names a class of treefold's,
 so classes may move freely. Stored items must decode for ever, so a tag never changes its meaning.
 In a pickle, an item may also be any object but a list, which stands for itself.
-A structure is written as a type, a slot, a static value, or a tuple of a kind and structures.
+A structure is written as a type, a slot, a static value, or a tuple of a shell and structures.
 """
 
 import json
@@ -36,7 +36,7 @@ Common = NamedSignature | RowType | Derived
 
 _SCALARS = frozenset([type(None), bool, int, float, str])
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
-_KINDS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
+_SHELLS = {tuple: "tuple", list: "list", torch.Size: "size", slice: "slice", Ragged: "ragged"}
 # For each class, its tag and the attributes that the format has, whatever else the class may hold.
 _RECORDS: dict[type, tuple[str, ...]] = {
     Calls: ("calls", "table", "operands", "lengths", "values"),
@@ -73,15 +73,15 @@ def _constant(name: str) -> object:
     return vars(torch).get(name, ...)
 
 
-TAGS: Tags = {record[0]: kind for kind, record in _RECORDS.items()} | {
+TAGS: Tags = {record[0]: cls for cls, record in _RECORDS.items()} | {
     "signature": lambda name, label, x, *rest: interned(name, label, _structure(x), *rest),
     "outcome": lambda results, *rest: Outcome(_structure(results), *rest),
     "recipe": lambda function, x, *rest: Recipe(function, _structure(x), *rest),
     "tuple": lambda *items: items,
     "list": lambda *items: list(items),
     "size": lambda *items: torch.Size(items),
-    "container": lambda kind, *items: join(kind, items),
-    "kind": {name: kind for kind, name in _KINDS.items()}.__getitem__,
+    "container": lambda cls, *items: join(cls, items),
+    "kind": {name: cls for cls, name in _SHELLS.items()}.__getitem__,
     "name": Name,
     "function": TorchName.from_path,
     "constant": _constant,
@@ -111,26 +111,26 @@ class Writer(ABC):
 
     def encode(self, x: Any) -> object:
         """Return the item for a value."""
-        if (kind := type(x)) in _SCALARS:
+        if (cls := type(x)) in _SCALARS:
             return x
-        if kind is NamedSignature or kind is RowType or kind is Derived:
+        if cls is NamedSignature or cls is RowType or cls is Derived:
             return self._shared(x)
-        if kind in _RECORDS:
-            return self._shared(x.type) if kind is Slot and x.list_index < 0 else self._record(x)
-        if kind is tuple or kind is list or kind is torch.Size:
-            return self._container(x, _KINDS[kind], x)
-        if kind is np.ndarray:  # early, as every weave has several
+        if cls in _RECORDS:
+            return self._shared(x.type) if cls is Slot and x.list_index < 0 else self._record(x)
+        if cls is tuple or cls is list or cls is torch.Size:
+            return self._container(x, _SHELLS[cls], x)
+        if cls is np.ndarray:  # early, as every weave has several
             return self._other(x)
-        if kind is PackedList:
+        if cls is PackedList:
             return self._packed(x)
-        if kind is Container:
+        if cls is Container:
             return ["tuple", *map(self.encode, (x.shell, *x.items))]
-        if kind is Name:
+        if cls is Name:
             return ["name", *x.__reduce__()[1]]  # which refuses a name that is ambiguous
-        if kind is TorchName and (path := torch.overrides.resolve_name(x.function)):
+        if cls is TorchName and (path := torch.overrides.resolve_name(x.function)):
             return ["function", path]
-        if isinstance(x, type) and x in _KINDS:
-            return ["kind", _KINDS[x]]
+        if isinstance(x, type) and x in _SHELLS:
+            return ["kind", _SHELLS[x]]
         if x is ... or isinstance(x, _TORCH_CONSTANTS):
             return ["constant", str(x).removeprefix("torch.")]
         if parts := split_any(x):

@@ -38,7 +38,7 @@ _MOVED_CELLS = "treefold.nn._tree_lstm:", "treefold.nn:"  # as weaves of 812cf98
 class Name:
     """Stands for an operation, module or weight of the model."""
 
-    def __init__(self, text: str, unfindable: Any = None, model: Any = None) -> None:
+    def __init__(self, text: str, unfindable: object = None, model: object = None) -> None:
         """`unfindable` is the thing itself, in `model`, if the name does not single it out."""
         self.text, self.unfindable, self.model = text, unfindable, model
 
@@ -48,12 +48,13 @@ class Name:
     def __hash__(self) -> int:
         return hash(self.text)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self.unfindable is not None:
             raise pickle.PicklingError(self._refusal("be saved or sent"))
         return Name, (self.text,)
 
     def find(self, namespace: Namespace) -> Any:
+        """Return the one part of a model that has this name, or raise a `ValueError`."""
         if self.unfindable is not None:
             if namespace.root != self.model:
                 raise ValueError(self._refusal("run on another model"))
@@ -76,7 +77,7 @@ class Name:
 class TorchName:
     """Stands for one of torch's functions."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
 
     def __eq__(self, other: object) -> bool:
@@ -85,16 +86,16 @@ class TorchName:
     def __hash__(self) -> int:
         return hash(self.function)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         path = torch.overrides.resolve_name(self.function)
         return (TorchName.from_path, (path,)) if path else (TorchName, (self.function,))
 
-    def find(self, namespace: Namespace) -> Any:
+    def find(self, namespace: Namespace) -> Callable[..., object]:
         return self.function
 
     @staticmethod  # cloudpickle would take a class method's globals along
     def from_path(path: str) -> "TorchName":
-        """Only a function that works on tensors, whatever else the path may lead to."""
+        """Look up a function on tensors. Refuse anything else that a stored path may lead to."""
         root = torch if path.startswith("torch.") else torch.ops
         with suppress(AttributeError, TypeError):
             function = attrgetter(path.removeprefix("torch."))(root)
@@ -132,12 +133,12 @@ class NamedSignature:
     outcome: Outcome
     mode: Mode
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return interned, (self.name, self.label, self.arguments, self.outcome, self.mode)
 
     @cached_property
     def erased(self) -> "tuple[NamedSignature, Details] | None":
-        """For code that is written for one example, its kind as a key, and its details."""
+        """Its kind, as a key, and its details. None unless the code is written for one example."""
         is_torch_call = type(self.name) is TorchName
         if not (is_torch_call or self.outcome.method == TRACE):
             return None
@@ -146,7 +147,7 @@ class NamedSignature:
 
 
 class Binder:
-    """Gives the signatures of names on a model, for a batch that runs under the `outer` mode."""
+    """Turns named signatures into those of one model, for a batch under the `outer` mode."""
 
     def __init__(self, namespace: Namespace, setting: Setting, outer: Mode) -> None:
         self._namespace, self._setting, self._outer = namespace, setting, outer
@@ -159,9 +160,8 @@ class Binder:
         namespace, (grad, inference, autocast) = self._namespace, named.mode
         mode = Mode(grad and self._outer.grad, inference or self._outer.inference, autocast)
         function, is_torch_call = named.name.find(namespace), type(named.name) is TorchName
-        target = Target(
-            function, named.label, is_torch_call, bool(named.erased) and not is_torch_call
-        )
+        is_traced = bool(named.erased) and not is_torch_call
+        target = Target(function, named.label, is_torch_call, is_traced)
         arguments = _bound(named.arguments, namespace)
         if not any(slot.type.device for slot in slots(named.outcome.results)):
             arguments = map_statics(partial(_at_home, self._setting.device, function), arguments)
@@ -193,8 +193,8 @@ class Binder:
         return Kinds(self._namespace, self._setting, self._state.function_modes)
 
 
-def _at_home(home: torch.device, function: Any, x: Any) -> Any:
-    """A device among the arguments of a call that stays at home was the home of its day."""
+def _at_home(home: torch.device, function: object, x: object) -> object:
+    """Replace a device argument by today's home, for a call whose results were at home."""
     is_device = type(x) is torch.device or (type(x) is str and function is Tensor.to)
     return home if is_device else x
 
@@ -210,10 +210,10 @@ def _bound(structure: Structure, namespace: Namespace) -> Structure:
     return _map_parts(lambda x: x.find(namespace) if type(x) in (Name, Derived) else x, structure)
 
 
-def _map_parts(function: Callable[[Any], Any], structure: Structure) -> Structure:
+def _map_parts(function: Callable[[Any], object], structure: Structure) -> Structure:
     """Map the leaves of the static values. One stays the same object if its leaves all do."""
 
-    def mapped(value: Any) -> Any:
+    def mapped(value: object) -> object:
         same = all(function(leaf) is leaf for leaf in leaves(value))
         return value if same else map_leaves(function, value)
 
@@ -221,7 +221,7 @@ def _map_parts(function: Callable[[Any], Any], structure: Structure) -> Structur
 
 
 class Namer:
-    """Names what one recording used."""
+    """Gives names to the operations, modules and weights that one recording used."""
 
     def __init__(self, namespace: Namespace, weights: Weights) -> None:
         self._namespace, self._weights = namespace, weights
@@ -246,8 +246,8 @@ class Namer:
             return Name(text, function, namespace.root)
         return Name(text)
 
-    def part(self, x: Any) -> Any:
-        """A part of the model as its name. Anything else as it is, unless it needs a gradient."""
+    def part(self, x: Any) -> object:
+        """Return the name of a part of the model. Other values stay, unless they need gradients."""
         if not isinstance(x, Tensor):
             known = callable(x) and self._namespace.name(x) is not None
             return self.target(Target(x)) if known or isinstance(x, nn.Module) else x

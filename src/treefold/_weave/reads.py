@@ -185,7 +185,7 @@ def has_only_grown(change: Change) -> bool:
 
 
 def _notices(holder: object) -> bool:
-    """Tell whether `noting_lookups` works on an object. These kinds cache or bypass lookups."""
+    """Tell whether `noting_lookups` works on an object. These classes cache or bypass lookups."""
     return not isinstance(holder, type | ModuleType | FunctionType | threading.local)
 
 
@@ -215,23 +215,23 @@ def _loads_number(step: dis.Instruction) -> bool:
 
 def _text(x: object) -> str:
     """Describe a value in the same way in any process, leaving out the places inside it."""
-    kind = type(x)
-    if x is MISSING or kind is torch.device or kind is torch.dtype:  # which a weave follows
+    cls = type(x)
+    if x is MISSING or cls is torch.device or cls is torch.dtype:  # which a weave follows
         return ""
     if isinstance(x, tuple | frozenset):
         texts = list(map(_text, x))
         return repr(texts if isinstance(x, tuple) else sorted(texts))
     if isinstance(x, np.generic):
         return repr(x.item())
-    if is_plain(x) or kind is range or kind is slice:
+    if is_plain(x) or cls is range or cls is slice:
         return repr(x)
     if isinstance(x, FunctionType) and x.__name__ == "<lambda>":
         steps = list(dis.get_instructions(x))  # which differ between Pythons, but for these parts
         operators = [step.argrepr for step in steps if step.opname == "BINARY_OP"]
         numbers = [step.argval for step in steps if _loads_number(step)]
         return repr((x.__code__.co_names, [y for y in operators if y != "[]"], numbers))
-    if issubclass(kind, Tensor | Wraps):
-        return "tensor" if issubclass(kind, Tensor) else "operation"
+    if issubclass(cls, Tensor | Wraps):
+        return "tensor" if issubclass(cls, Tensor) else "operation"
     if isinstance(x, FunctionType | MethodType | BuiltinFunctionType | type):
         return str(getattr(x, "__name__", ""))
-    return kind.__name__
+    return cls.__name__

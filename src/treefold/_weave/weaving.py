@@ -33,12 +33,12 @@ Weaver = Callable[[], EagerRecorder]
 
 
 def weave_one(weaver: Weaver, namespace: Namespace, call: Invocation, index: int = 0) -> Weave:
-    """The weave of one example. Errors name it as the one with this index.
+    """Record one example as a weave. Errors name it as the example with this index.
 
     An example whose calls cannot stand for it, as when it counts its runs, gives a weave that only
     holds it. It is tried twice, since its first run may just fill a cache.
     """
-    function, undo = partial(namespace.root, *call.args, **call.kwargs), list[Change]()
+    function, undo = call.of(namespace.root), list[Change]()
     given = _given(namespace, [*call.args, *call.kwargs.values()])
     weave, obstacle = None, ""
     for _ in range(2):
@@ -70,14 +70,13 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Invocation, index: int
 
 
 def _weave_one(
-    recorder: EagerRecorder, state: ModelState, given: Snapshot, function: partial[Any], index: int
+    recorder: EagerRecorder, state: ModelState, given: Snapshot, run: Callable[[], object], i: int
 ) -> tuple[Weave, AttributeLog]:
-    recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     device = recorder.setting.device
     before, others_ran = RandomState.capture(device), watch_other_threads()
     with _noting(recorder, state, given) as lookups:
-        (result,) = _record(recorder, lambda _: function(), [index])
-    with _blaming(recorder, index):
+        (result,) = _record(recorder, lambda _: run(), [i])
+    with _blaming(recorder, i):
         drew = RandomState.capture(device) != before
         if drew and others_ran():
             raise NeedsLoop("the example, or another thread, drew random numbers")
@@ -99,15 +98,13 @@ _DREW = (
 )
 
 
-def weave_batch(recorder: EagerRecorder, function: partial[Any], items: Sequence[Any]) -> Weave:
-    """One weave of a batch that is to run once, so draws from the global generators are fine.
+def weave_batch(recorder: EagerRecorder, function: partial[object], items: list[object]) -> Weave:
+    """Record a batch as one weave. It is to run only once, so it may draw random numbers.
 
     If it raises, all that the examples did is undone, so that they can run with the model instead.
     """
-    namespace = recorder.namespace
-    state = ModelState.of(namespace)
-    given = _given(namespace, [*items, *function.keywords.values()])
-    recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
+    state = ModelState.of(recorder.namespace)
+    given = _given(recorder.namespace, [*items, *function.keywords.values()])
     try:
         with _noting(recorder, state, given) as lookups:
             weave = weave_together(recorder, lambda i: function(items[i]), range(len(items)))
@@ -125,26 +122,27 @@ def _noting(
     recorder: EagerRecorder, state: ModelState, given: Snapshot
 ) -> AbstractContextManager[AttributeLog]:
     """Open a block that logs the model's attributes that are read, and all modules' flags."""
+    recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
     tops = [*recorder.namespace.modules(), *state.snapshot.reach.modules, *given.reach.modules]
     modules = [x for top in tops for x in top.modules() if "training" in vars(x)]
     flags = {id(x): (x, {"training"}) for x in modules}
     return noting_lookups((flags | state.attributes).values(), recorder)
 
 
-def _flags(lookups: AttributeLog) -> list[Any]:
-    """Each module whose training flag was read, with what that was."""
+def _flags(lookups: AttributeLog) -> list[tuple[nn.Module, bool]]:
+    """List each module whose training flag was read, with the flag's value."""
     found = [x for (_, name), x in lookups.read.items() if name == "training"]
-    return [(x, flag) for x, flag in found if isinstance(x, nn.Module)]
+    return [(x, bool(flag)) for x, flag in found if isinstance(x, nn.Module)]
 
 
 def _reads(recorder: EagerRecorder, state: ModelState, lookups: AttributeLog) -> Checksums:
-    """A training flag that was read is no part of these, since a weave keeps it by itself."""
+    """Return checksums of what was read, but for training flags, which a weave keeps itself."""
     flags = {(id(module), "training") for module, _ in _flags(lookups)}
     return state.reads(lookups.read.keys() - flags | lookups.written, recorder.has_inlined)
 
 
 def _given(namespace: Namespace, arguments: Sequence[object]) -> Snapshot:
-    """A snapshot of an example's own data, without the parts of the model that it holds."""
+    """Take a snapshot of an example's own data, without the parts of the model that it holds."""
     of_model = ModelState.of(namespace).snapshot.reach.found
     snapshot = Snapshot(Reach(Purpose.ARGUMENTS, [of_model]))
     snapshot.add(arguments)
@@ -157,20 +155,18 @@ def _undo(snapshot: Snapshot, changes: Sequence[Change]) -> bool:
     return len(possible) == len(changes)
 
 
-def weave_together(
-    recorder: EagerRecorder, function: Callable[[int], Any], indices: range
-) -> Weave:
-    """One weave of several examples, without asking what it freezes."""
-    weave = pack(recorder, _record(recorder, function, indices))
+def weave_together(recorder: EagerRecorder, run: Callable[[int], object], indices: range) -> Weave:
+    """Record several examples as one weave, without checking what it freezes."""
+    weave = pack(recorder, _record(recorder, run, indices))
     weave._calls.table[:, EXAMPLE] -= indices.start
     weave._size = len(indices)
     return weave
 
 
 def pack(
-    recorder: EagerRecorder, result: Any, read: Iterable[tuple[nn.Module, bool]] = ()
+    recorder: EagerRecorder, result: object, read: Iterable[tuple[nn.Module, bool]] = ()
 ) -> Weave:
-    """The recorder's tape as a weave. The result has `Value`s in place of its tensors."""
+    """Make a weave of the recorder's tape. The result holds `Value`s in place of tensors."""
     constants, tape = recorder.builder.constants, recorder.builder.tape
     recorder.evaluator.require_unchanged_constants()
     namer, weights = Namer(recorder.namespace, recorder.weights), []
@@ -185,8 +181,10 @@ def pack(
     return Weave(tape.calls(), signatures, constants.drain(), weights, flags, result, precision)
 
 
-def _record(recorder: EagerRecorder, function: Callable[[int], Any], indices: Iterable[int]) -> Any:
-    def store(x: Any) -> Any:
+def _record(recorder: EagerRecorder, run: Callable[[int], object], indices: Iterable[int]) -> Any:
+    """Run examples, and list their results with a `Value` in place of each tensor."""
+
+    def store(x: object) -> object:
         if isinstance(x, Pending) and x.example is recorder.builder.example:
             group = type(x) is PendingGroup
             return ValueGroup(x.member_type, x.members) if group else Value(x.row_type, x.value)
@@ -197,9 +195,7 @@ def _record(recorder: EagerRecorder, function: Callable[[int], Any], indices: It
 
     # Gradients stay on, so that a weave made under no_grad can be trained on.
     with Mode(grad=True, autocast=current_mode().autocast).entered():
-        return recorder.run(
-            lambda index: map_leaves(store, recorder.settled(function(index))), indices
-        )
+        return recorder.run(lambda index: map_leaves(store, recorder.settled(run(index))), indices)
 
 
 @contextmanager
