@@ -1,6 +1,6 @@
 """`shared` and `ragged`, with which an example says how an argument is to reach an operation."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -77,7 +77,7 @@ def ragged(items: Iterable[object] | Tensor, like: object = None) -> Any:
     return _of_members([like], 0)
 
 
-def _of_members(members: list[object], size: int) -> Tensor:
+def _of_members(members: Sequence[object], size: int) -> Tensor:
     """Group the first `size` members. For an empty group, the one member only gives the type."""
     if odd := [x for x in members if not isinstance(x, NUMERIC)]:
         raise TypeError(
