@@ -15,7 +15,12 @@ PAGES = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES)
+def _needs(page):
+    """A page that prints compiled steps needs a compiler."""
+    return [pytest.mark.fuses] * any("compiled" in shown for _, shown in PAGES[page])
+
+
+@pytest.mark.parametrize("page", [pytest.param(x, marks=_needs(x)) for x in PAGES])
 @pytest.mark.filterwarnings("ignore:.*td.explain shows", "ignore:the examples run one after")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_page_runs(page, capsys):
