@@ -247,7 +247,7 @@ def test_a_copy_leaves_an_unrelated_graph_behind_and_joins_with_its_own_weights(
 
 
 def test_finding_a_functions_type_draws_no_numbers(monkeypatch):
-    monkeypatch.setattr("treefold._torch.generators.watch_other_threads", lambda: lambda: True)
+    monkeypatch.setattr("treefold._device.generators.watch_other_threads", lambda: lambda: True)
     state = torch.get_rng_state()
     assert (td.Vector(3) >> td.Function(torch.tanh)).eval([0, 0, 0]).tolist() == [0, 0, 0]
     assert torch.equal(torch.get_rng_state(), state)

@@ -10,7 +10,7 @@ from models import TREES, Encoder, gradients
 
 import treefold as td
 from treefold._device.transfers import moved
-from treefold._torch.host import HOST
+from treefold._device.transfers import HOST
 from treefold._torch.mode import current_mode
 
 

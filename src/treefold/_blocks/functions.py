@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 import treefold.graph as tf
 from treefold._blocks.inference import IOBase
 from treefold._blocks.types import ResultType, TensorType, TupleType
+from treefold._device.transfers import HOST
 from treefold._eager.recorder import apart
 from treefold._ir.containers import leaves, map_leaves
 from treefold._model.base import MAX_CALLS
@@ -26,7 +27,6 @@ from treefold._model.ways import run_batch
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.namespace import Namespace, variables_of
 from treefold._state.dry_run import dry_run
-from treefold._torch.host import HOST
 from treefold._torch.internals import versions
 from treefold._torch.mode import TRAINING
 from treefold.graph._core.dims import show

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treefold._blocks.functions import BatchFunction
 from treefold._blocks.types import ResultType, TensorType
-from treefold._device.transfers import moved
+from treefold._device.transfers import HOST, moved
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import Outcome
 from treefold._ir.rows import RowType, Slot
@@ -18,7 +18,6 @@ from treefold._ir.values import Value, materialise
 from treefold._ops.kind import Recorded
 from treefold._ops.target import OwnFunction, Target
 from treefold._record.pending import Pending
-from treefold._torch.host import HOST
 from treefold._torch.mode import current_mode
 from treefold.graph._state.foreign import Traced
 

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from treefold._compile.call_log import CallReplay, CallTree, UnseenCall, describe_weight
 from treefold._compile.errors import BadSample, Unfusable
+from treefold._device.transfers import HOST
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Ints, ranges
 from treefold._run.executor import Execution, Rule
 from treefold._state.dry_run import dry_run
-from treefold._torch.host import HOST
 from treefold._torch.internals import is_profiling, versions
 from treefold._torch.mode import current_mode
 

@@ -14,7 +14,7 @@ from treefold._compile.errors import BY_COUNT, MIXES_ROWS, Unfusable
 from treefold._compile.operator_log import Location, LoggedCall, OperatorLog
 from treefold._compile.rules import RULES, copy
 from treefold._compile.statements import Buffer, Eager, Role, Statement, View, read_by, tangents_of
-from treefold._torch.internals import Operator
+from treefold._torch.calls import Operator
 
 _DRAWS = {"bernoulli_", "uniform_", "normal_", "exponential_"}
 _DRAWS_NEW = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_"}

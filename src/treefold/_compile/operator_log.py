@@ -17,7 +17,8 @@ from treefold._compile.call_log import require_loggable
 from treefold._compile.decompositions import DECOMPOSITIONS, repeat
 from treefold._compile.errors import Unfusable
 from treefold._ir.signature import Batch
-from treefold._torch.internals import Operator, tensors_among, watching_operators
+from treefold._torch.calls import Operator, tensors_among
+from treefold._torch.internals import watching_operators
 
 BatchFunction = Callable[[Batch], Sequence[Tensor]]
 _UNSAFE_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")

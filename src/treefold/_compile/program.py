@@ -17,8 +17,8 @@ from treefold._compile.statements import Buffer, Eager, Product, Statement, Valu
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import bounds, ints
 from treefold._run.products import weight_gradient
+from treefold._torch.calls import tensors_among
 from treefold._torch.compare import uneven
-from treefold._torch.internals import tensors_among
 
 MAX_LEVELS, _MAX_SLOTS = 8, 60
 # For each log, the rows of each level. No two levels grow by the same factor.

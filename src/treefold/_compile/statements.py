@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from treefold._torch.internals import Operator
+from treefold._torch.calls import Operator
 
 Role = Literal["argument", "result", "tangent", "gradient", "offsets", "owners", "count", "own"]
 

@@ -15,6 +15,8 @@ from treefold._compile.errors import BY_COUNT, BadSample, Unfusable
 from treefold._compile.operator_log import BatchFunction
 from treefold._compile.program import Program
 from treefold._compile.walk import Walk, bind
+from treefold._device.random_state import RandomState
+from treefold._device.transfers import HOST
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import Tape
 from treefold._plan.layout import Layout
@@ -23,8 +25,6 @@ from treefold._plan.planner import make_plan
 from treefold._run.buffers import Buffers
 from treefold._state.dry_run import dry_run, plain_saving
 from treefold._torch.compare import close
-from treefold._torch.host import HOST
-from treefold._torch.random_state import RandomState
 
 _MANY = 1009  # rows
 

@@ -12,19 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._device.transfers import Numbers
+from treefold._device.transfers import HOST, Numbers
+from treefold._torch.calls import Args, Func, Kwargs, Operator, map_tensors
 from treefold._torch.facts import facts
-from treefold._torch.host import HOST
-from treefold._torch.internals import (
-    Args,
-    Func,
-    Kwargs,
-    Operator,
-    function_modes,
-    map_tensors,
-    under_vmap,
-    watching_operators,
-)
+from treefold._torch.internals import function_modes, under_vmap, watching_operators
 
 
 def is_late(error: BaseException) -> bool:

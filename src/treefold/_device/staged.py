@@ -11,15 +11,11 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from treefold._device.transfers import moved
+from treefold._device.transfers import HOST, moved
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.facts import facts, name_of
-from treefold._torch.host import HOST
 from treefold._torch.internals import (
-    Args,
-    Func,
-    Kwargs,
     swap_contents,
-    tensors_among,
     without_function_modes,
     without_subclass_functions,
 )

@@ -12,9 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from treefold._torch.host import HOST
-
 Numbers = NDArray[Any]
+HOST = torch.device("cpu")
 _ALIGNMENT = 16  # bytes in the widest dtype
 
 

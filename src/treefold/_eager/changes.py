@@ -14,19 +14,19 @@ from torch.nn.parameter import is_lazy
 
 from treefold._eager.aliases import REAL
 from treefold._eager.deferred import make_deferred_calls
-from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.writes import Writes
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.signature import Signature
 from treefold._ir.structure import statics
 from treefold._ops.kind import Recorded
-from treefold._ops.target import Args, Kwargs
 from treefold._record.pending import Pending
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.facts import facts
-from treefold._torch.internals import SET_DATA, tensors_among, without_function_modes
+from treefold._torch.internals import SET_DATA, without_function_modes
 
 
-def writes_in_place(func: TorchFunction, kwargs: Kwargs | None) -> bool:
+def writes_in_place(func: Func, kwargs: Kwargs | None) -> bool:
     """Tell whether a torch call changes a tensor that it is given, to judge by its names."""
     return facts(func).in_place or bool(kwargs and ("out" in kwargs or kwargs.get("inplace")))
 
@@ -49,7 +49,7 @@ class Changes:
         """Note that the example has taken `.data` of a real tensor."""
         self._unversioned.update(_storages([x]))
 
-    def before_call(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> None:
+    def before_call(self, func: Func, args: Args, kwargs: Kwargs) -> None:
         """Prepare for a call on real tensors for which `writes_in_place` holds."""
         if func == SET_DATA:
             self.note_data(args[0])

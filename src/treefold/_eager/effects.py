@@ -23,13 +23,14 @@ from treefold._ir.structure import build, statics
 from treefold._ir.values import materialise
 from treefold._journal import current, note
 from treefold._ops.kind import Recorded
-from treefold._ops.target import Args, Kwargs
 from treefold._ragged.arrays import ints
 from treefold._record.builder import runaway
 from treefold._record.pending import Pending, PendingGroup, tracked_anchor
+from treefold._record.recorder import SplitCall
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import StepRun
-from treefold._torch.internals import shares_memory, tensors_among, version
+from treefold._torch.calls import Args, Kwargs, tensors_among
+from treefold._torch.internals import shares_memory, version
 
 
 class Effects:
@@ -74,23 +75,16 @@ class Effects:
         builder.note_successor(x.value, operands[0])
         return True
 
-    def prepare_write(
-        self,
-        signature: Recorded,
-        operands: list[int],
-        lengths: Sequence[int],
-        args: Args,
-        kwargs: Kwargs,
-    ) -> bool:
+    def prepare_write(self, call: SplitCall) -> bool:
         """Make deferred calls and adopt written tensors. Tell whether to split the call again."""
         if self.builder.has_stand_ins and make_deferred_calls(self.builder, joins=False):
             return True
-        constants = self.builder.constants
-        if signature.kind.target.is_torch_call:
+        constants, args, kwargs = self.builder.constants, call.args, call.kwargs
+        if call.signature.kind.target.is_torch_call:
             if not pending_in(args, kwargs):
                 return False
             args, kwargs = args[:1], {}  # the rest may be state, such as running statistics
-        values = {value for _, value in _written(signature, operands, lengths) if value is not None}
+        values = {value for _, value in _written(call) if value is not None}
         if not any(map(constants.is_tensor, values)):
             return False
         real = [x for x in leaves((args, kwargs)) if type(x) in DATA and id(x) in constants.tensors]
@@ -99,15 +93,9 @@ class Effects:
             self.writes.adopt(x)
         return bool(targets)
 
-    def record(
-        self,
-        signature: Recorded,
-        operands: list[int],
-        lengths: Sequence[int],
-        args: Args,
-        kwargs: Kwargs,
-    ) -> object:
+    def record(self, call: SplitCall) -> object:
         """Record a call with its effects, and return what it would."""
+        signature, operands, lengths, args, kwargs = call
         outcome, (function, _, is_torch_call, is_traced) = signature.outcome, signature.kind.target
         if outcome.same and not outcome.overwrites:
             if self._is_returned_as_is(signature, args[0]):
@@ -128,7 +116,7 @@ class Effects:
             if is_torch_call and (not given or on_real or is_anchored):
                 return self._call_at_once(signature, args, kwargs)
             try:
-                targets = self._targets(signature, operands, lengths, given)
+                targets = self._targets(call, given)
             except RuntimeError as error:
                 name_operation(error, signature.name)
                 raise
@@ -161,18 +149,13 @@ class Effects:
         by_strides = not is_torch_call or function is Tensor.contiguous or function is Tensor.to
         return outcome.same and not (outcome.overwrites or by_strides or self.weaving)
 
-    def _targets(
-        self, signature: Recorded, operands: list[int], lengths: Sequence[int], given: list[Pending]
-    ) -> list[Pending | None]:
+    def _targets(self, call: SplitCall, given: list[Pending]) -> list[Pending | None]:
         """Return the pending value in each written slot, or None for a copy, such as a list's."""
         own = {x.value: x for x in given if x.example is self.builder.example}
-        written, is_tensor = (
-            _written(signature, operands, lengths),
-            self.builder.constants.is_tensor,
-        )
+        written, is_tensor = _written(call), self.builder.constants.is_tensor
         for slot, value in written:
             is_real = value is not None and value not in own and is_tensor(value)
-            if slot == STATIC or (is_real and signature.arguments[slot].type.numel > 0):
+            if slot == STATIC or (is_real and call.signature.arguments[slot].type.numel > 0):
                 raise NeedsLoop(
                     "a call that runs later writes to a weight, or to another tensor that "
                     "examples share, which would not see the change. Make a new tensor instead."
@@ -254,10 +237,9 @@ class Effects:
             self.builder.become(x, real)
 
 
-def _written(
-    signature: Recorded, operands: list[int], lengths: Sequence[int]
-) -> list[tuple[int, int | None]]:
+def _written(call: SplitCall) -> list[tuple[int, int | None]]:
     """Return each slot that a call writes to, with its value unless it is static or in a list."""
+    signature, operands, lengths, *_ = call
     starts, slots = first_positions(signature.arguments, lengths), signature.arguments
     return [
         (i, operands[starts[i]] if i != STATIC and slots[i].list_index < 0 else None)

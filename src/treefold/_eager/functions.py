@@ -12,15 +12,14 @@ from torch.overrides import TorchFunctionMode
 from treefold._eager.changes import writes_in_place
 from treefold._eager.deferred import make_deferred_calls
 from treefold._eager.effects import Effects
-from treefold._eager.torch_recorder import TorchFunction
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
 from treefold._ops.context import context
-from treefold._ops.target import Args, Kwargs
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._torch.applying import Apply, apply_without_node, skip_if_unreached
-from treefold._torch.internals import GET_DATA, tensors_among, version, without_function_modes
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
+from treefold._torch.internals import GET_DATA, version, without_function_modes
 from treefold._torch.mode import TRAINING
 
 
@@ -72,7 +71,7 @@ class _RealTensors(TorchFunctionMode):
         self._has_taken_data = False
 
     def __torch_function__(
-        self, func: TorchFunction, types: object, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         if any(self.of(x) is not x for x in tensors_among((args, kwargs))):

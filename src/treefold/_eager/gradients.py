@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from treefold._eager.deferred import make_deferred_calls
 from treefold._eager.effects import Effects, pending_in
-from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
-from treefold._ops.target import Args, Kwargs
 from treefold._record.pending import Pending, drop_anchor, tracked_anchor
+from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
 
@@ -38,7 +38,7 @@ class Gradients:
         self._aliases, self._groups = recorder.aliases, recorder.groups
         self._writes, self._saved = effects.writes, effects.saved
 
-    def call(self, function: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def call(self, function: Func, args: Args, kwargs: Kwargs) -> object:
         """Make a torch call that works on autograd's graph."""
         name, x = function.__name__, args[0]
         make_deferred_calls(self._builder)

@@ -18,11 +18,10 @@ from treefold._eager.deferred import Deferred, deferred
 from treefold._eager.functions import unseen_function
 from treefold._eager.recorder import running
 from treefold._eager.rows import ROW_CALLS
-from treefold._eager.torch_recorder import TorchFunction
-from treefold._ops.target import Args
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, PendingGroup
 from treefold._torch.branching import may_catch
+from treefold._torch.calls import Args, Func
 from treefold._torch.internals import (
     function_mode_count,
     inside_autograd_function,
@@ -84,7 +83,7 @@ def install_methods() -> None:
             setattr(Pending, name, _direct(getattr(Tensor, name), getattr(Tensor, reported)))
 
 
-def _direct(original: TorchFunction, function: TorchFunction) -> TorchFunction:
+def _direct(original: Func, function: Func) -> Func:
     """Return a method that records a call of `function`, or else falls back on `original`."""
     is_operator = original.__name__.startswith("__") and "item" not in original.__name__
     picks_rows, is_view = function in ROW_CALLS, function is Tensor.view

@@ -19,11 +19,7 @@ from treefold._eager.strides import Rehearsal, Strides
 from treefold._eager.torch_calls import TorchCalls
 from treefold._eager.torch_recorder import TorchRecorder
 from treefold._ir.rows import RowType
-from treefold._ir.values import Setting
 from treefold._ops.context import context, switched
-from treefold._ops.kind import Recorded
-from treefold._ops.namespace import Namespace
-from treefold._ops.target import Args, Kwargs
 from treefold._pause.isolation import Isolation
 from treefold._pause.reading import Ended
 from treefold._pause.recorder import Result
@@ -31,7 +27,7 @@ from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_slow
 from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Example
-from treefold._run.executor import Executor
+from treefold._record.recorder import Job
 from treefold._torch.applying import Apply, Interception
 from treefold._tuning import counts
 
@@ -39,24 +35,18 @@ from treefold._tuning import counts
 class EagerRecorder(TorchRecorder):
     """Records one batch or weave. Use it in a `with` block, whose end ends the batch."""
 
+    effects: Effects
     torch_calls: TorchCalls
 
-    def __init__(
-        self,
-        namespace: Namespace,
-        setting: Setting,
-        executor: Executor,
-        max_calls: int | None,
-        isolation: Isolation | None = None,
-    ) -> None:
-        super().__init__(namespace, setting, executor, max_calls, isolation)
-        builder, rehearsal = self.builder, Rehearsal(self.outside, executor.device)
+    def __init__(self, job: Job, isolation: Isolation | None = None) -> None:
+        super().__init__(job, isolation)
+        builder, rehearsal = self.builder, Rehearsal(self.outside, job.executor.device)
         self.aliases = aliases = Aliases(builder, Strides(builder, rehearsal), self._index_tensor)
         builder.constants.is_viewed = lambda value: aliases.owner(value) is not None
         self.evaluator.held = partial(held_values, builder, aliases)
         own = weakref.proxy(self)  # a cycle would keep a batch's tensors until the next collection
-        self._effects = Effects(own, Saved(builder, aliases, rehearsal))
-        self.torch_calls, self._finished = TorchCalls(own, self._effects), False
+        self.effects = Effects(own, Saved(builder, aliases, rehearsal))
+        self.torch_calls, self._finished = TorchCalls(own, self.effects), False
 
     def _index_tensor(self, value: int) -> Tensor:
         known = self.builder.constants.find(value, on_host=True)
@@ -71,37 +61,13 @@ class EagerRecorder(TorchRecorder):
                 yield
         finally:
             _INTERCEPTION.stop(self)
-        self._effects.changes.require_current_reads()
-
-    def with_stand_ins(self, root: Result) -> Result:
-        found: Result = self._effects.settled(root)
-        return found
+        self.effects.changes.require_current_reads()
 
     def settled(self, result: Result) -> Result:
-        if not self.builder.has_stand_ins:
-            return result
-        make_deferred_calls(self.builder)
-        return self.with_stand_ins(result)
-
-    def prepare_write(
-        self,
-        signature: Recorded,
-        operands: list[int],
-        lengths: Sequence[int],
-        args: Args,
-        kwargs: Kwargs,
-    ) -> bool:
-        return self._effects.prepare_write(signature, operands, lengths, args, kwargs)
-
-    def record_unusual(
-        self,
-        signature: Recorded,
-        operands: list[int],
-        lengths: Sequence[int],
-        args: Args,
-        kwargs: Kwargs,
-    ) -> object:
-        return self._effects.record(signature, operands, lengths, args, kwargs)
+        if self.builder.has_stand_ins:
+            make_deferred_calls(self.builder)
+            result = self.effects.settled(result)
+        return result
 
     def finish(self, outputs: Sequence[Output], extras: Sequence[Tensor]) -> list[Any]:
         """Run all calls, and return a tensor for each of `outputs` and then of `extras`."""
@@ -117,7 +83,7 @@ class EagerRecorder(TorchRecorder):
         has_sizes = (len(x.signatures) > 1 for x in self.signatures.kinds())
         frugal = not self.outside.mode.grad or any(has_sizes)
         kept = self.builder.in_use()
-        self._effects.require_unwritten_arrays(x for y in outputs for x in y.values.tolist())
+        self.effects.require_unwritten_arrays(x for y in outputs for x in y.values.tolist())
         self.evaluator.executor.extras = extras
         tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
         self._finished = True
@@ -138,17 +104,17 @@ class EagerRecorder(TorchRecorder):
         self.signatures.forget()
         del self.aliases._number, self.builder.constants.is_viewed  # which close cycles
         if self._finished:
-            self._effects.writes.finish()
+            self.effects.writes.finish()
 
     def _compact(self) -> None:
         if not self.builder.pins and self.evaluator.worth_compacting():
             counts.compactions += 1
             self.aliases.catch_up()
-            self._effects.require_unwritten_arrays(all_values_of(self.builder.in_use()))
+            self.effects.require_unwritten_arrays(all_values_of(self.builder.in_use()))
             self.aliases.renumber(self.evaluator.compact(self.builder.in_use()))
             for part in (self.signatures, self.builder.constants, self.weights):
                 part.forget()
-            self._effects.saved.forget()
+            self.effects.saved.forget()
             self.torch_calls.rows.forget()
 
 
@@ -173,7 +139,7 @@ def apart() -> AbstractContextManager[None]:
 
 def _handle(function: type[Function], apply: Apply) -> Apply:
     recorder = running.recorder
-    return partial(apply_function, recorder._effects, function, apply) if recorder else apply
+    return partial(apply_function, recorder.effects, function, apply) if recorder else apply
 
 
 _INTERCEPTION = Interception(_handle)

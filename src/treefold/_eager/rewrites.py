@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import Staged
+from treefold._device.transfers import HOST
 from treefold._eager.deferred import deferred, make_deferred_calls
 from treefold._eager.gradients import Gradients
-from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ops.context import context
-from treefold._ops.target import Args, Kwargs
 from treefold._record.pending import Pending
 from treefold._record.placement import MOVES, destination
 from treefold._torch.branching import calling_frame, only_branches
-from treefold._torch.host import HOST
+from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import current_mode
 
@@ -38,13 +38,13 @@ class Rewriter:
         self._recorder, self._builder, self._reader = recorder, recorder.builder, recorder.reader
         self._aliases, self._groups, self._gradients = recorder.aliases, recorder.groups, gradients
 
-    def rewrite(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def rewrite(self, func: Func, args: Args, kwargs: Kwargs) -> object:
         """Record a call of one of `REWRITES` as other calls, or return `NotImplemented`."""
         if func in _OF_OWN_VALUE and not (args and self._is_own(args[0])):
             return NotImplemented
         return REWRITES[func](self, func, *args, **kwargs)
 
-    def into_out(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def into_out(self, func: Func, args: Args, kwargs: Kwargs) -> object:
         """Record a call with `out=` as the call without it, and a copy."""
         options, dispatch = dict(kwargs), self._recorder.torch_calls.dispatch
         out = options.pop("out")
@@ -85,7 +85,7 @@ class Rewriter:
             reader.true_places[mask.value] = found
         return found
 
-    def _join(self, func: TorchFunction, xs: Args = (), dim: int = 0, **options: object) -> object:
+    def _join(self, func: Func, xs: Args = (), dim: int = 0, **options: object) -> object:
         """Record `stack` or `cat` of many tensors as one call that takes any number of them."""
         if options or type(dim) is not int or len(xs) <= _FEW:
             return NotImplemented
@@ -102,14 +102,14 @@ class Rewriter:
             return whole
         return emit(Tensor.clone, whole, memory_format=torch.contiguous_format) if dim else whole
 
-    def _unbind(self, _: TorchFunction, x: Pending, dim: int = 0, **options: object) -> object:
+    def _unbind(self, _: Func, x: Pending, dim: int = 0, **options: object) -> object:
         """Record `unbind` into many rows as one call that gives any number of them."""
         if options or type(dim) is not int or not -x.dim() <= dim < x.dim() or x.shape[dim] <= _FEW:
             return NotImplemented
         group = self._recorder.unbind(x, dim)
         return tuple([self._builder.pending(group.member_type, y) for y in group.members])
 
-    def _index(self, func: TorchFunction, x: Tensor, index: object, *value: object) -> object:
+    def _index(self, func: Func, x: Tensor, index: object, *value: object) -> object:
         """Index by a mask's true places instead of the mask, and read a slice's pending bounds."""
         items, dim = index if type(index) is tuple else (index,), 0
         plain: list[object] = []
@@ -133,7 +133,7 @@ class Rewriter:
         index = tuple(plain) if plain[1:] else plain[0]
         return self._recorder.torch_calls.call(func, (x, index, *value), {})
 
-    def _select(self, _: TorchFunction, x: Any = None, mask: Any = None, **more: object) -> object:
+    def _select(self, _: Func, x: Any = None, mask: Any = None, **more: object) -> object:
         """Record `masked_select` as indexing by the mask."""
         if more or x.shape != mask.shape or mask.dtype is not torch.bool or not x.dim():
             return NotImplemented
@@ -141,7 +141,7 @@ class Rewriter:
 
     def _repeat(
         self,
-        _: TorchFunction,
+        _: Func,
         x: Any = None,
         repeats: object = None,
         dim: Any = None,
@@ -158,7 +158,7 @@ class Rewriter:
         index = torch.repeat_interleave(self._read(repeats))
         return self._recorder.torch_calls.dispatch(torch.index_select, (x, dim, index), {})
 
-    def _compare(self, func: TorchFunction, *args: Tensor, **options: object) -> object:
+    def _compare(self, func: Func, *args: Tensor, **options: object) -> object:
         """Give a pending value for `equal` or `allclose`, since the example cannot pause here.
 
         A caller that only branches on the result cannot tell it from a `bool`, and pauses there.
@@ -170,7 +170,7 @@ class Rewriter:
         each = torch.isclose if func is torch.allclose else torch.eq
         return self._recorder.emit(Tensor.all, self._recorder.emit(each, *args, **options))
 
-    def _reshape(self, func: TorchFunction, x: Pending, *args: Any, **options: object) -> object:
+    def _reshape(self, func: Func, x: Pending, *args: Any, **options: object) -> object:
         """Record a change of shape in place, such as `squeeze_`, as a view that `x` becomes."""
         emit = self._recorder.emit
         make_deferred_calls(self._builder)
@@ -186,13 +186,13 @@ class Rewriter:
         x.row_type, x._is_retired = new.row_type, True
         return x
 
-    def _new(self, _: TorchFunction, x: Tensor, *args: Any, **options: Any) -> object:
+    def _new(self, _: Func, x: Tensor, *args: Any, **options: Any) -> object:
         """Make `x.new(...)` now, since it needs only the dtype and the device."""
         if any(isinstance(y, Pending) for y in args):
             return NotImplemented
         return torch.empty(0, dtype=x.dtype, device=x.device).new(*args, **options)
 
-    def _move(self, func: TorchFunction, x: Tensor, *args: object, **options: object) -> object:
+    def _move(self, func: Func, x: Tensor, *args: object, **options: object) -> object:
         """Record a copy to a device. One to the host is put off: often it is only read."""
         if not isinstance(x, Pending) or x.example is not self._builder.example:
             return NotImplemented
@@ -222,18 +222,18 @@ class Rewriter:
 
         return deferred(self._builder, source.row_type, copy, copy_of=source)
 
-    def _ask(self, func: TorchFunction, x: Pending, *args: object, **options: object) -> object:
+    def _ask(self, func: Func, x: Pending, *args: object, **options: object) -> object:
         """Answer a question about the strides that a value would have in a loop."""
         return self._aliases.strides.ask(x.value, x.row_type, lambda y: func(y, *args, **options))
 
-    def _in_format(self, func: TorchFunction, x: Pending, *args: object, **how: object) -> object:
+    def _in_format(self, func: Func, x: Pending, *args: object, **how: object) -> object:
         """Return a value as it is if it has the wanted `memory_format`, and else a clone."""
         if args or not how:
             return NotImplemented
         is_same = self._ask(lambda y: func(y, **how) is y, x)
         return x if is_same else self._recorder.emit(Tensor.clone, x, **how)
 
-    def _by_memory(self, func: TorchFunction, x: Pending, *_: object, **__: object) -> object:
+    def _by_memory(self, func: Func, x: Pending, *_: object, **__: object) -> object:
         """Allow a call that counts from the start of memory only if the value fills its own."""
         if self._aliases.may_be_view(x.value) or not self._ask(Tensor.is_contiguous, x):
             raise NeedsLoop(
@@ -242,7 +242,7 @@ class Rewriter:
             )
         return NotImplemented
 
-    def _view_as(self, _: TorchFunction, x: Pending, other: object = None, **__: object) -> object:
+    def _view_as(self, _: Func, x: Pending, other: object = None, **__: object) -> object:
         """Anchor `x.view_as(x)`, which `torch.autograd.functional` makes to differentiate by."""
         if x is not other or self._recorder.weaving or not torch.is_grad_enabled():
             return NotImplemented
@@ -256,7 +256,7 @@ _BY_MEMORY = [torch.as_strided, torch.as_strided_scatter, Tensor.storage_offset]
 _BY_MEMORY += [Tensor.as_strided, Tensor.as_strided_scatter]
 ALWAYS_LOOKED_AT = {torch.unbind, Tensor.unbind, Tensor.view_as, *_BY_MEMORY}
 """These get no shortcuts, since their types alone do not tell how to record them."""
-_OF_OWN_VALUE: dict[object, TorchFunction] = {
+_OF_OWN_VALUE: dict[object, Func] = {
     Tensor.contiguous: Rewriter._in_format,
     Tensor.view_as: Rewriter._view_as,
     **dict.fromkeys([torch.unbind, Tensor.unbind], Rewriter._unbind),
@@ -265,7 +265,7 @@ _OF_OWN_VALUE: dict[object, TorchFunction] = {
     **dict.fromkeys([Tensor.stride, Tensor.is_contiguous, Tensor.dim_order], Rewriter._ask),
 }
 """These apply only if the first argument is a pending value of the running example."""
-REWRITES: dict[object, TorchFunction] = {
+REWRITES: dict[object, Func] = {
     **_OF_OWN_VALUE,
     **dict.fromkeys([torch.stack, torch.cat], Rewriter._join),
     **dict.fromkeys([Tensor.__getitem__, Tensor.__setitem__], Rewriter._index),

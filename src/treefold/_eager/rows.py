@@ -21,10 +21,10 @@ from torch import Tensor
 from treefold._device.staged import DATA
 from treefold._eager.aliases import Part
 from treefold._eager.deferred import Deferred, defer_in_place, split_rows
-from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.writes import Writes
-from treefold._ops.target import Args
 from treefold._record.pending import Pending
+from treefold._torch.calls import Args, Func
 from treefold._torch.internals import without_function_modes
 
 _GET, _SET = Tensor.__getitem__, Tensor.__setitem__
@@ -86,7 +86,7 @@ class RowIndexer:
         self._uses = {}
         self._unbound.clear()
 
-    def index(self, func: TorchFunction, args: Args) -> object:
+    def index(self, func: Func, args: Args) -> object:
         """Make one of `ROW_CALLS` by rows, or give `NotImplemented` if that would not pay."""
         x, builder = args[0], self._builder
         if type(x) is not Pending:
@@ -113,7 +113,7 @@ class RowIndexer:
             return self._index_split(x, split, func, args)
         return NotImplemented if func is _SET else self._read(x, self._unbind(x, pick.axis), pick)
 
-    def _pick(self, func: TorchFunction, args: Args, shape: torch.Size) -> _Pick | None:
+    def _pick(self, func: Func, args: Args, shape: torch.Size) -> _Pick | None:
         index = args[1] if func in (_GET, _SET) else _as_index(func, len(shape), *args[1:])
         if type(index) is int and -shape[0] <= index < shape[0]:  # quickly, as is usual
             return _Pick(0, range(t := index % shape[0], t + 1), ())
@@ -189,7 +189,7 @@ class RowIndexer:
             split.rows[t] = self._builder.pending(split.group.member_type, split.group.members[t])
         return split.rows[t]
 
-    def _index_split(self, x: Pending, split: _Split, func: TorchFunction, args: Args) -> object:
+    def _index_split(self, x: Pending, split: _Split, func: Func, args: Args) -> object:
         pick = self._pick(func, args, x.shape)
         is_usable = split.inference == torch.is_inference_mode_enabled()
         if not (
@@ -244,7 +244,7 @@ class RowIndexer:
                 aliases.move(value, whole.value)
         return whole
 
-    def _call(self, func: TorchFunction, *args: object) -> Any:
+    def _call(self, func: Func, *args: object) -> Any:
         if func in ROW_CALLS and (result := self.index(func, args)) is not NotImplemented:
             return result
         return self._recorder.torch_calls.call(func, args, {})
@@ -255,7 +255,7 @@ def _as_writes_are() -> AbstractContextManager[None]:
     return torch.set_grad_enabled(not torch.is_inference_mode_enabled())
 
 
-def _as_index(func: TorchFunction, rank: int, *numbers: int) -> tuple[int | slice, ...]:
+def _as_index(func: Func, rank: int, *numbers: int) -> tuple[int | slice, ...]:
     """Return the index that `select` or `narrow` amounts to, or an empty one if it is unusual."""
     if list(map(type, numbers)) != [int] * (2 if func in _SELECTS else 3):
         return ()

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from treefold._device.staged import DATA, Staged, device_of, unstage_for
+from treefold._device.transfers import HOST
 from treefold._eager.changes import writes_in_place
 from treefold._eager.deferred import (
     Deferred,
@@ -28,7 +29,7 @@ from treefold._eager.functions import unseen_function
 from treefold._eager.gradients import Gradients, only_if_reached
 from treefold._eager.rewrites import ALWAYS_LOOKED_AT, RESHAPES, REWRITES, NeedsValues, Rewriter
 from treefold._eager.rows import ROW_CALLS, RowIndexer
-from treefold._eager.torch_recorder import TorchFunction, TorchRecorder
+from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.writes import Writes
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, NeedsLoop
@@ -36,18 +37,19 @@ from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.splitter import OPTIONS, Datum
-from treefold._ops.target import Args, Kwargs, Target
+from treefold._ops.target import Target
 from treefold._pause.recorder import Result
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.placement import MAY_BE_STAGED
+from treefold._record.recorder import SplitCall
 from treefold._record.shortcuts import INDEXING, DataAdders, TorchHooks
 from treefold._record.weights import Weights
 from treefold._torch.branching import calling_frame
+from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.facts import facts
 from treefold._torch.frames import is_library
-from treefold._torch.host import HOST
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     GET_DATA,
@@ -116,7 +118,7 @@ class TorchCalls(TorchFunctionMode):
         self._hooks = TorchHooks(self._signatures.add_traced, adders, effects.write_alone)
 
     def __torch_function__(
-        self, func: TorchFunction, types: Any, args: Any = (), kwargs: Kwargs | None = None
+        self, func: Func, types: Any, args: Any = (), kwargs: Kwargs | None = None
     ) -> object:
         if not context.recorder:
             return func(*args, **kwargs or {})
@@ -158,7 +160,7 @@ class TorchCalls(TorchFunctionMode):
             self._reader.hidden_mode = None
             push_function_mode(self)
 
-    def call(self, func: TorchFunction, args: Any, kwargs: Kwargs) -> Any:
+    def call(self, func: Func, args: Any, kwargs: Kwargs) -> Any:
         """Record a call by its shortcut if it has one, and else dispatch it."""
         shortcut = self._shortcuts.get((func, *kwargs) if kwargs else func)
         results = shortcut and shortcut((*kwargs.values(), *args) if kwargs else args)
@@ -166,9 +168,7 @@ class TorchCalls(TorchFunctionMode):
             return self.dispatch(func, args, kwargs, Pending in map(type, args))
         return results
 
-    def dispatch(
-        self, func: TorchFunction, args: Args, kwargs: Kwargs, pending: bool = False
-    ) -> object:
+    def dispatch(self, func: Func, args: Args, kwargs: Kwargs, pending: bool = False) -> object:
         """Record a call, or make it now. With `pending`, an argument is known to be pending."""
         is_unseen = self._guards_functions and inside_autograd_function()
         if is_unseen and not _is_engines_own():
@@ -189,7 +189,7 @@ class TorchCalls(TorchFunctionMode):
                 return self.call(func, args, kwargs)
         return self.record(func, args, kwargs) if pending else self._sort(func, args, kwargs)
 
-    def _on_tensor_itself(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def _on_tensor_itself(self, func: Func, args: Args, kwargs: Kwargs) -> object:
         """Make a call for which a stand-in cannot replace its tensor, or give `NotImplemented`."""
         if kwargs.get("out") is not None:
             return self._rewriter.into_out(func, args, kwargs)
@@ -207,7 +207,7 @@ class TorchCalls(TorchFunctionMode):
             return getattr(x, _GRAPH_QUERIES[func])
         return NotImplemented
 
-    def _sort(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def _sort(self, func: Func, args: Args, kwargs: Kwargs) -> object:
         """Record a call or make it now, by whether its tensors are data, weights or pending."""
         weights, placement = self._weights, self._placement
         attribute = self._effects.weaving and _GRAPH_QUERIES.get(func)
@@ -242,7 +242,7 @@ class TorchCalls(TorchFunctionMode):
         unstage_for(func, tensors)
         return func(*args, **kwargs)
 
-    def _is_lookup(self, func: TorchFunction, args: Args, shared: list[Tensor]) -> bool:
+    def _is_lookup(self, func: Func, args: Args, shared: list[Tensor]) -> bool:
         """Tell whether a call on shared tensors looks up rows, as an embedding does."""
         if len(shared) > 1:  # positions that are cut to an example's length are its data
             indices = [x for x in shared if not x.is_floating_point()]
@@ -253,7 +253,7 @@ class TorchCalls(TorchFunctionMode):
         # A copy's row must stay a real view of it.
         return is_table and not (type(args[1]) is int and self._weights.is_copy(table))
 
-    def record(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any:
+    def record(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         """Record a call, and return what it would."""
         if self._guards_functions and inside_autograd_function():
             raise unseen_function()
@@ -309,15 +309,15 @@ class TorchCalls(TorchFunctionMode):
             if args and effects.write_alone(signature, operands, args[0]):
                 self._shortcuts.note_torch_call(signature, args, kwargs, self._hooks)
                 return args[0] if outcome.same else None
-            if effects.prepare_write(signature, operands, (), args, kwargs):
+            if effects.prepare_write(SplitCall(signature, operands, (), args, kwargs)):
                 return self.dispatch(func, args, kwargs)
         elif outcome.method == AT_ONCE:
             gives_only_tensors = slots(outcome.results) and not statics(outcome.results)
             if gives_only_tensors and self._reader.should_put_off(pending_in(args, kwargs)):
                 return self._put_off(outcome.results, func, args, kwargs)
-        return effects.record(signature, operands, (), args, kwargs)
+        return effects.record(SplitCall(signature, operands, (), args, kwargs))
 
-    def _work_on_graph(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> object:
+    def _work_on_graph(self, func: Func, args: Args, kwargs: Kwargs) -> object:
         for x in _tensors_in(args[1:2]) if func is torch.autograd.grad else ():
             self._weights.set_apart(func, x)
         if func == SET_DATA and not isinstance(args[0], Pending):
@@ -327,7 +327,7 @@ class TorchCalls(TorchFunctionMode):
     def _put_off(
         self,
         results: Structure,
-        func: TorchFunction,
+        func: Func,
         args: Args,
         kwargs: Kwargs,
         waits: Sequence[Tensor] = (),
@@ -364,7 +364,7 @@ class TorchCalls(TorchFunctionMode):
             return x.clone()
         return x.copy() if cls is np.ndarray else x
 
-    def _with_data(self, func: TorchFunction, args: Args) -> Args:
+    def _with_data(self, func: Func, args: Args) -> Args:
         """Return the arguments, with integer indices and arithmetic operands marked as data."""
         if func in INDEXING:
             x, index, *value = args
@@ -387,7 +387,7 @@ class TorchCalls(TorchFunctionMode):
 
 
 @lru_cache(maxsize=4096)
-def _target_of(func: TorchFunction) -> tuple[Target, bool]:
+def _target_of(func: Func) -> tuple[Target, bool]:
     """Return a torch function's target, and whether it works on autograd's graph."""
     return Target(func, is_torch_call=True), facts(func).works_on_graph
 
@@ -416,12 +416,12 @@ def _is_engines_own() -> bool:
     return bool(calling_frame().f_globals["__name__"].startswith("treefold."))
 
 
-def _outline(func: TorchFunction, args: Args, kwargs: Kwargs) -> Hashable:
+def _outline(func: Func, args: Args, kwargs: Kwargs) -> Hashable:
     """Return a key of a call's function, the places of its tensors, and its keywords."""
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
 
 
-def _asked_of(func: TorchFunction, args: Args, kwargs: Kwargs) -> Sequence[Tensor]:
+def _asked_of(func: Func, args: Args, kwargs: Kwargs) -> Sequence[Tensor]:
     """Return the tensors whose own place in autograd's graph a call needs."""
     if func not in _DIFFERENTIATES:
         return [args[0]]

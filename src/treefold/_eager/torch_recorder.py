@@ -4,7 +4,6 @@ A write or a rewritten call is recorded as further torch calls. So each part is 
 typed by this class, and never looks it up.
 """
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -12,21 +11,19 @@ from torch import Tensor
 from treefold._eager.aliases import Aliases
 from treefold._ir.rows import RowType
 from treefold._ops.builtin import STACK, UNBIND
-from treefold._ops.target import Args, Kwargs
 from treefold._pause.recorder import PausingRecorder
 from treefold._record.pending import Pending
-
-TorchFunction = Callable[..., Any]
+from treefold._torch.calls import Args, Func, Kwargs
 
 
 class TorchCallHandler(Protocol):
     """The three ways into `TorchCalls`. Each one leaves out the first step of the one above."""
 
-    def call(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any: ...
+    def call(self, func: Func, args: Args, kwargs: Kwargs) -> Any: ...
 
-    def dispatch(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any: ...
+    def dispatch(self, func: Func, args: Args, kwargs: Kwargs) -> Any: ...
 
-    def record(self, func: TorchFunction, args: Args, kwargs: Kwargs) -> Any: ...
+    def record(self, func: Func, args: Args, kwargs: Kwargs) -> Any: ...
 
 
 class TorchRecorder(PausingRecorder):
@@ -35,7 +32,7 @@ class TorchRecorder(PausingRecorder):
     aliases: Aliases
     torch_calls: TorchCallHandler
 
-    def emit(self, func: TorchFunction, *args: object, **kwargs: object) -> Pending:
+    def emit(self, func: Func, *args: object, **kwargs: object) -> Pending:
         """Record a torch call, even from where the recorder's function mode is off."""
         return self.torch_calls.record(func, args, kwargs)  # type: ignore[no-any-return]
 

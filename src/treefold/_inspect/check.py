@@ -1,5 +1,6 @@
 """`check`: compare a batch with one call at a time, and find the operation to blame."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,12 +19,12 @@ from treefold._model.model import Autobatch
 from treefold._model.results import without_steps
 from treefold._model.ways import batch_of, run_batch
 from treefold._ops.context import switched
-from treefold._ops.target import Args
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged
 from treefold._run.blame import name_example, name_operation
 from treefold._run.executor import StepRun
 from treefold._state.dry_run import dry_run
+from treefold._torch.calls import Args
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.mode import Mode, current_mode
 
@@ -68,7 +69,9 @@ def check(model: Autobatch, /, *args: object, **kwargs: object) -> None:
 
     def one_at_a_time() -> object:
         if has_weaves(examples):
-            return run_batch(model, examples, kwargs, max_rows=1)
+            singly = copy.copy(model)
+            singly._max_rows = 1
+            return run_batch(singly, examples, kwargs)
         run = for_example(model._function, examples, kwargs)
         with switched(setting=setting):
             return without_steps(model._collect, setting, {}, [*map(run, range(len(examples)))])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from treefold._device.transfers import HOST
 from treefold._eager.recorder import apart
 from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
@@ -26,7 +27,6 @@ from treefold._ragged.jagged import Padded
 from treefold._record.recorder import NotTraced
 from treefold._run.executor import PlanMade, StepRun
 from treefold._state.dry_run import dry_run
-from treefold._torch.host import HOST
 from treefold._trace.trace import RanSingly
 
 _MAX_LINES = 60

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treefold._compile.fuser import Fuser
-from treefold._device.transfers import exact
+from treefold._device.transfers import HOST, exact
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import leaves
 from treefold._ir.values import Setting
@@ -18,9 +18,9 @@ from treefold._ops.namespace import Learned, Namespace
 from treefold._ops.target import unmarked
 from treefold._ops.wrapper import Wrapper
 from treefold._pause.sharing import Sharing
+from treefold._record.recorder import Job
 from treefold._run.executor import Executor
 from treefold._state.reach import Wraps
-from treefold._torch.host import HOST
 from treefold._torch.internals import has_hooks
 
 MAX_CALLS = 2_000_000
@@ -108,8 +108,12 @@ class ModelBase(Wraps, Wrapper):
             return None
         return self._fuser
 
-    def _stream_executor(self, namespace: Namespace, setting: Setting) -> Executor:
-        return Executor(None, setting.device, self._max_rows, self._fuser_for(namespace, setting))
+    def _job(self, examples: Sequence[object], total: int | None, may_fuse: bool = True) -> Job:
+        """Set up a batch like these examples. `total` is their number, for errors."""
+        setting = self._setting(namespace := self._namespace(), examples)
+        fuser = self._fuser_for(namespace, setting) if may_fuse else None
+        executor = Executor(total, setting.device, self._max_rows, fuser)
+        return Job(namespace, setting, executor, self._max_calls)
 
     def _collect(self, results: Results, returned: Sequence[object]) -> Assemble:
         return (self._stacked if self._stack else self._separate)(results, returned)
@@ -120,9 +124,9 @@ class ModelBase(Wraps, Wrapper):
     def _separate(self, results: Results, returned: Sequence[Any]) -> Assemble:
         return results.separate(returned)
 
-    def _sharing(self) -> Sharing:
+    def _sharing(self, namespace: Namespace | None = None) -> Sharing:
         """Return what is known of the state that the examples share, under today's flags."""
-        flags = tuple(x.training for x in self._namespace().modules())
+        flags = tuple(x.training for x in (namespace or self._namespace()).modules())
         return self._learned.of(Sharing, self._function, key=flags)
 
     def _forget(self) -> None:
@@ -136,10 +140,7 @@ class ModelBase(Wraps, Wrapper):
 
     def _weaver(self, total: int | None) -> EagerRecorder:
         """Return a recorder that runs nothing. `total` is the number of examples, for errors."""
-        namespace = self._namespace()
-        setting = self._setting(namespace)
-        executor = Executor(total, setting.device)
-        return EagerRecorder(namespace, setting, executor, self._max_calls)
+        return EagerRecorder(self._job((), total, may_fuse=False))
 
 
 _LEARNED = frozenset(["_learned", "_fuser", "_names", "_experiences"])

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 from torch.utils.weak import WeakIdKeyDictionary
 
-from treefold._device.transfers import Parcel
+from treefold._device.transfers import HOST, Parcel
 from treefold._ir.outcome import NeedsLoop, StaleOperation
 from treefold._ir.values import ConstantRows, Setting
 from treefold._model.base import ModelBase, is_on_host
@@ -29,14 +29,13 @@ from treefold._model.results import Assemble, Results
 from treefold._model.woven import as_weaves
 from treefold._ops.context import context, switched
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Kwargs
 from treefold._ops.traced import covers
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Plan
 from treefold._plan.planner import make_plan
 from treefold._run.executor import Executor, as_list, goes_by_parcel, parcel_for, type_of_column
 from treefold._shipping import Shipped
-from treefold._torch.host import HOST
+from treefold._torch.calls import Kwargs
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._weave.names import Binder, NamedSignature
 from treefold._weave.reads import Checksums, first_change
@@ -140,9 +139,10 @@ class Schedule:
         if any(first_change(reads, namespace) is not None for reads in self._reads):
             self._fall_back()
         planned: Planned | None = pickle.loads(self._planned) if self._planned else None
-        fuser = model._fuser_for(namespace, setting := model._setting(namespace))
-        if planned and planned.circumstances == _circumstances(model, setting, bool(fuser)):
-            executor = Executor(self._size, setting.device, backend=fuser)
+        _, setting, executor, _ = model._job((), self._size)
+        if planned and planned.circumstances == _circumstances(
+            model, setting, bool(executor.backend)
+        ):
             try:
                 with switched(scratch={}):
                     return planned.run(namespace, setting, executor, self._parcel)

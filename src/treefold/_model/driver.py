@@ -12,15 +12,16 @@ from typing import Any
 from treefold._device.asserts import is_late
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
-from treefold._ir.values import Setting
 from treefold._journal import note
 from treefold._model.base import ModelBase
 from treefold._model.results import Collect, Results, without_steps
 from treefold._model.unbatched import Looped, run_plainly
 from treefold._ops.context import switched
 from treefold._pause.isolation import Isolation
-from treefold._run.executor import Executor
+from treefold._record.recorder import Job
 from treefold._torch.internals import ends_recomputing
+
+Arguments = Callable[[int], Iterable[object]]
 
 
 class Driver:
@@ -29,16 +30,15 @@ class Driver:
     def __init__(
         self,
         model: ModelBase,
+        job: Job,
         function: Callable[[int], object],
-        arguments: Callable[[int], Iterable[object]],
+        arguments: Arguments,
         count: int,
-        setting: Setting,
-        new_executor: Callable[[], Executor],
     ) -> None:
-        self._model, self.function, self.arguments = model, function, arguments
-        self.count, self.setting, self._new_executor = count, setting, new_executor
+        self._model, self._job, self.function, self.arguments = model, job, function, arguments
+        self.count, self.setting, self._has_started = count, job.setting, False
         self.collect: Collect = model._collect
-        self.sharing = model._sharing()
+        self.sharing = model._sharing(job.namespace)
         self.recorder: EagerRecorder | None = None
         """The recorder that took all the examples, if any did."""
 
@@ -67,17 +67,19 @@ class Driver:
     def _run_alone(self, index: int) -> object:
         if not self.sharing.has_loop:
             return self._record([index], is_whole=False)[index]
+        self._has_started = True
         with switched(setting=self.setting):
-            return run_plainly(self.function, index, self.count, self._model._max_calls)
+            return run_plainly(self.function, index, self.count, self._job.max_calls)
 
     def _record(self, indices: Sequence[int], is_whole: bool) -> Any:
         """Return the batch's result if `is_whole` and all finish, or else results by index."""
-        model, isolation = self._model, Isolation(self.sharing, self.arguments)
+        job, isolation = self._job, Isolation(self.sharing, self.arguments)
+        if self._has_started:  # and so the model may have changed
+            job = job._replace(namespace=self._model._namespace(), executor=job.executor.afresh())
+        self._has_started = True
         try:
             isolation.prepare()
-            with EagerRecorder(
-                model._namespace(), self.setting, self._new_executor(), model._max_calls, isolation
-            ) as recorder:
+            with EagerRecorder(job, isolation) as recorder:
                 return self._finish(recorder, indices, is_whole)
         except NeedsLoop as signal:
             self.sharing.note_conflict(str(signal))

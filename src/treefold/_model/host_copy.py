@@ -14,9 +14,8 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from treefold._device.transfers import exact
+from treefold._device.transfers import HOST, exact
 from treefold._ir.values import Setting
-from treefold._torch.host import HOST
 from treefold._torch.internals import version
 
 HostCopies = MutableMapping[Tensor, tuple[int, Tensor]]

@@ -24,10 +24,11 @@ from treefold._ops.context import INSIDE_OPERATION, context, switched
 from treefold._ops.namespace import Namespace
 from treefold._ops.samples import repeated
 from treefold._ops.splitter import Splitter, UnknownMembers, guess_members
-from treefold._ops.target import Kwargs, Marked, Target
+from treefold._ops.target import Marked, Target
 from treefold._ops.wrapper import Wrapper
 from treefold._ragged.ragged import as_group
 from treefold._run.blame import name_operation
+from treefold._torch.calls import Kwargs
 from treefold._torch.symbols import SYMBOLIC, hint
 from treefold._trace.graph import active, current_graph
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import Staged
-from treefold._device.transfers import moved, with_numbers
+from treefold._device.transfers import HOST, moved, with_numbers
 from treefold._ir.containers import Keyed, Shell, join, map_leaves, split
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Signature
@@ -37,7 +37,6 @@ from treefold._ragged.ragged import Ragged, as_group, is_group
 from treefold._ragged.sizes import on_device
 from treefold._record.pending import Example, Pending, PendingGroup
 from treefold._run.blame import name_example
-from treefold._torch.host import HOST
 from treefold._torch.internals import without_function_modes
 
 Assemble = Callable[[Sequence[Tensor]], Any]

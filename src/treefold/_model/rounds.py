@@ -9,13 +9,12 @@ from typing import Any
 
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import leaves
-from treefold._model.base import ModelBase
-from treefold._model.examples import Examples
 from treefold._model.results import Collect, Results
 from treefold._pause.isolation import Isolation
 from treefold._pause.reading import Ended
 from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Anchor, Example, Pending
+from treefold._record.recorder import Job
 from treefold._run.blame import name_example
 from treefold._torch.internals import versions
 
@@ -23,12 +22,10 @@ _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a 
 
 
 class Rounds(EagerRecorder):
-    def __init__(self, model: ModelBase, first: Examples, isolation: Isolation) -> None:
-        setting = model._setting(namespace := model._namespace(), first)
-        executor = model._stream_executor(namespace, setting)
-        super().__init__(namespace, setting, executor, model._max_calls, isolation)
+    def __init__(self, job: Job, isolation: Isolation) -> None:
+        super().__init__(job, isolation)
         self.running: dict[int, Example] = {}
-        self.evaluator.fail, self._ended = self.fail, Ended(setting.device)
+        self.evaluator.fail, self._ended = self.fail, Ended(job.setting.device)
         self._ended.finished = True
         self._model: list[int] | None = None  # as it was when results last went to the caller
 
@@ -82,7 +79,7 @@ class Rounds(EagerRecorder):
             result = self.settled(self._new[index]())
             if self.reader.loans:
                 pending = [x for x in leaves(result) if isinstance(x, Pending)]
-                self._effects.require_unwritten_arrays(all_values_of(pending), index)
+                self.effects.require_unwritten_arrays(all_values_of(pending), index)
             return result
 
         index = example.index
@@ -110,7 +107,7 @@ class Rounds(EagerRecorder):
                 x._anchor = x._anchor or Anchor(tensor)
         for example in ended:
             example.source = self._ended
-        self._effects.writes.finish()
+        self.effects.writes.finish()
         for example in ended:  # which spare values refer to
             example.errors = ()
         self._model = self._look_at_model() if self.running else None
@@ -125,7 +122,7 @@ class Rounds(EagerRecorder):
             return  # one that failed holds values that were never computed
         for index in {loan.example for loan in self.reader.loans}:
             try:
-                self._effects.require_unwritten_arrays(all_values_of(self.builder.in_use()), index)
+                self.effects.require_unwritten_arrays(all_values_of(self.builder.in_use()), index)
             except RuntimeError as error:
                 self.fail(index, error)
         super()._compact()

@@ -19,7 +19,6 @@ from treefold._ops.context import switched
 from treefold._pause.isolation import Isolation
 from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
-from treefold._run.executor import Executor
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.settings import current_settings
 from treefold._weave.weave import Invocation, Weave
@@ -118,9 +117,7 @@ class Scheduler:
         """Run weaves. If any is out of date, none has an outcome, and their examples are to run."""
         model, examples = self._model, [self._calls[index].args for index in indices]
         kwargs = {name: x for index in indices for name, x in self._calls[index].kwargs.items()}
-        setting = model._setting(namespace := model._namespace(), examples)
-        executor = model._stream_executor(namespace, setting)
-        found = run_weaves(model, examples, kwargs, namespace, setting, executor, model._separate)
+        found = run_weaves(model, model._job(examples, None), examples, kwargs, model._separate)
         if type(found) is not Unwoven:
             return dict(zip(indices, found, strict=True))
         self._calls.update(zip(indices, found.calls, strict=True))
@@ -130,9 +127,8 @@ class Scheduler:
         """Run an example that must not overlap with others, and return its outcome."""
         model, call = self._model, self._calls[index]
         try:
-            setting = model._setting(model._namespace(), [call.args])
-            run, executor = call.of(model._function), partial(Executor, None, setting.device)
-            driver = Driver(model, lambda _: run(), lambda _: call, 1, setting, executor)
+            run, job = call.of(model._function), model._job([call.args], None, may_fuse=False)
+            driver = Driver(model, job, lambda _: run(), lambda _: call, 1)
             driver.collect = model._separate
             return driver.run_as_loop()[0]
         except Exception as error:
@@ -146,7 +142,9 @@ class Scheduler:
         starting = sorted(self._waiting)[: self.max_examples]
         if not self._rounds:
             isolation = Isolation(self._model._sharing(), self._arguments, self._in_order)
-            self._rounds = Rounds(self._model, [self._calls[i].args for i in starting], isolation)
+            self._rounds = Rounds(
+                self._model._job([self._calls[i].args for i in starting], None), isolation
+            )
         rounds, isolation = self._rounds, self._rounds.isolation
         starting = [] if isolation.is_closed else starting
         self._waiting.difference_update(starting)

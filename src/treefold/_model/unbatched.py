@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._eager.recorder import EagerRecorder
 from treefold._ops.context import switched
-from treefold._ops.target import Args
 from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._run.blame import name_example
+from treefold._torch.calls import Args
 from treefold._tuning import counts
 
 # Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.

@@ -8,15 +8,17 @@
 A `Schedule` has had this choice made ahead. It comes here only if its plan no longer fits.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from treefold._device.random_state import RandomState
+from treefold._device.transfers import HOST
 from treefold._ir.outcome import ChangedOutcome
 from treefold._journal import current, note
 from treefold._model.base import MAX_CALLS, ModelBase, is_on_host
 from treefold._model.collation import Schedule
-from treefold._model.driver import Driver
+from treefold._model.driver import Arguments, Driver
 from treefold._model.examples import (
     Each,
     Examples,
@@ -30,57 +32,44 @@ from treefold._model.whole import run_whole
 from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Kwargs, Marked
+from treefold._ops.target import Marked
 from treefold._pause.sharing import Sharing
 from treefold._record.advice import warn_once
-from treefold._run.executor import Executor
+from treefold._torch.calls import Kwargs
 from treefold._torch.frames import users_line
-from treefold._torch.host import HOST
 from treefold._torch.internals import may_be_checkpointed
-from treefold._torch.random_state import RandomState
 
 
 def run_batch(
-    model: ModelBase,
-    examples: Examples,
-    kwargs: Kwargs,
-    scratch: dict[object, Any] | None = None,
-    max_rows: int | None = None,
+    model: ModelBase, examples: Examples, kwargs: Kwargs, scratch: dict[object, Any] | None = None
 ) -> Any:
-    """Run a batch and return its result. `max_rows` replaces the model's, for `check`."""
-    namespace, function = model._namespace(), model._function
-    setting, journal = model._setting(namespace, examples), current.journal
-    is_check = bool(journal and journal.is_for_check)
-    fuser = None if is_check else model._fuser_for(namespace, setting)
+    """Run a batch and return its result. Blocks start from the values in `scratch`."""
+    function, is_check = model._function, bool(current.journal and current.journal.is_for_check)
+    job = model._job(examples, len(examples), may_fuse=not is_check)
     # What earlier batches taught must not send a checkpoint's two runs different ways.
-    may_adapt = not (is_check or max_rows or may_be_checkpointed())
-
+    may_adapt = not (is_check or may_be_checkpointed())
     is_one_call = model._stack and bool(model._forms and examples) and not model._max_rows
     if may_adapt and is_one_call and isinstance(function, Marked) and function._target.is_traced:
-        result = run_whole(function._target, namespace, setting, examples, kwargs, fuser)
+        result = run_whole(function._target, job, examples, kwargs)
         if result is not NotImplemented:
             return result
-
-    executor = partial(Executor, len(examples), setting.device, max_rows or model._max_rows, fuser)
     run = for_example(function, examples, kwargs)
-    arguments: Callable[[int], Iterable[object]] = partial(arguments_of, examples, kwargs)
+    arguments: Arguments = partial(arguments_of, examples, kwargs)
     try:
         with switched(scratch=scratch or {}):
             if is_woven := has_weaves(examples):
-                collect = model._collect
-                found = run_weaves(model, examples, kwargs, namespace, setting, executor(), collect)
+                found = run_weaves(model, job, examples, kwargs, model._collect)
                 if type(found) is not Unwoven:
                     return found
-                calls = found.calls
+                calls, job = found.calls, job._replace(executor=job.executor.afresh())
                 run, arguments = lambda i: calls[i].of(function)(), calls.__getitem__
-
-            driver = Driver(model, run, arguments, len(examples), setting, executor)
+            driver = Driver(model, job, run, arguments, len(examples))
             if may_be_checkpointed():
                 driver.sharing = Sharing(function)
             # A loop counts more calls than a tape does, so it needs a high limit.
             is_limited = (model._max_calls or MAX_CALLS) < MAX_CALLS or model._device
-            if may_adapt and is_on_host(setting) and not (is_limited or is_woven):
-                return _loop_or_record(driver, namespace)
+            if may_adapt and is_on_host(job.setting) and not (is_limited or is_woven):
+                return _loop_or_record(driver, job.namespace)
             return driver.run()
     except ChangedOutcome:
         model._forget_outcomes()

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._compile.fuser import Fuser
 from treefold._ir.containers import split_any
 from treefold._ir.rows import VARIES, RowType, Slot
 from treefold._ir.signature import Batch
@@ -30,9 +29,8 @@ from treefold._ir.structure import (
 from treefold._ir.values import Setting
 from treefold._journal import STEPS, current, note, phase
 from treefold._model.examples import Each, Examples
-from treefold._ops.namespace import Namespace
 from treefold._ops.splitter import Splitter
-from treefold._ops.target import Kwargs, Target
+from treefold._ops.target import Target
 from treefold._ops.traced import Kinds
 from treefold._plan.sizes import by_length
 from treefold._ragged.arrays import Ints, bounds, slices
@@ -40,7 +38,9 @@ from treefold._ragged.forecast import sent_ahead
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged, is_group
 from treefold._ragged.sizes import Shapes, on_device
+from treefold._record.recorder import Job
 from treefold._run.executor import StepRun
+from treefold._torch.calls import Kwargs
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
 from treefold._tuning import counts
@@ -94,15 +94,9 @@ class _Columns:
             raise _Unusual
 
 
-def run_whole(
-    target: Target,
-    namespace: Namespace,
-    setting: Setting,
-    examples: Examples,
-    kwargs: Kwargs,
-    fuser: Fuser | None,
-) -> object:
+def run_whole(target: Target, job: Job, examples: Examples, kwargs: Kwargs) -> object:
     """Run a batch as one traced call. Return the stacked results, or else `NotImplemented`."""
+    namespace, setting, backend = job.namespace, job.setting, job.executor.backend
     count, columns = len(examples), _Columns(setting)
     own = [x.items if type(x) is Each else [x] * count for x in kwargs.values()]
     keywords = [dict(zip(kwargs, row, strict=True)) for row in zip(*own, strict=True)]
@@ -148,7 +142,7 @@ def run_whole(
         note(StepRun(signature, Batch(count, ()), np.arange(count)))
     try:
         with phase(STEPS), sent_ahead(trace.requests(matrix), setting.device):
-            kernels = fuser.kernel_for if fuser else None
+            kernels = backend.kernel_for if backend else None
             outputs = trace.run(count, setting.device, arguments, (), matrix, kernels)
     except (RuntimeError, IndexError):  # the recorder finds the example to blame
         return NotImplemented

@@ -10,10 +10,10 @@ from treefold._model.base import ModelBase
 from treefold._model.examples import Examples
 from treefold._model.results import Collect, Results
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Kwargs
 from treefold._record.advice import warn_once
+from treefold._record.recorder import Job
 from treefold._run.blame import name_example
-from treefold._run.executor import Executor
+from treefold._torch.calls import Kwargs
 from treefold._torch.mode import current_mode
 from treefold._weave.conversion import convert
 from treefold._weave.weave import Invocation, Precision, Weave, merge_weaves, why_out_of_date
@@ -27,15 +27,10 @@ class Unwoven(NamedTuple):
 
 
 def run_weaves(
-    model: ModelBase,
-    examples: Examples,
-    kwargs: Kwargs,
-    namespace: Namespace,
-    setting: Setting,
-    executor: Executor,
-    collect: Collect,
+    model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs, collect: Collect
 ) -> Any:
     """Return the batch's result, or `Unwoven` if a weave is out of date."""
+    namespace, setting, executor, _ = job
     given = {i: x[0] for i, x in enumerate(examples) if len(x) == 1 and isinstance(x[0], Weave)}
     if not kwargs and (stale := why_out_of_date(given, namespace)):
         return _unwoven(examples, given, namespace, *stale)

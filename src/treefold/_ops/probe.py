@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from treefold._device.random_state import RandomState
 from treefold._ir.outcome import AT_ONCE, Outcome, find_views
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.signature import Batch
@@ -33,7 +34,6 @@ from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
-from treefold._torch.random_state import RandomState
 from treefold._tuning import counts
 
 ALONE = Outcome(Static(None), method=AT_ONCE)

@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._device.random_state import RandomState
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch
-from treefold._ops.target import Args, Kwargs
+from treefold._torch.calls import Args, Kwargs, tensors_among
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.facts import facts
 from treefold._torch.frames import is_library, users_line
 from treefold._torch.graph import runs_python
-from treefold._torch.internals import tensors_among, without_function_modes
-from treefold._torch.random_state import RandomState
+from treefold._torch.internals import without_function_modes
 
 Run = Callable[[Batch, AbstractContextManager[object]], Sequence[Tensor]]
 """A dry run of the operation, with its own code inside the block that is given."""

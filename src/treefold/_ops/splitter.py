@@ -37,9 +37,10 @@ from treefold._ir.values import (
     members_of,
 )
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Args, Kwargs, ListPlace, Marked
+from treefold._ops.target import ListPlace, Marked
 from treefold._ragged.ragged import Ragged, as_group, is_group
 from treefold._state.dry_run import dry_run
+from treefold._torch.calls import Args, Kwargs
 from treefold._torch.mode import current_mode
 
 Operand = TypeVar("Operand", covariant=True)

@@ -3,7 +3,7 @@
 import dis
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -13,10 +13,6 @@ import torch
 from treefold._ir.structure import Structure
 from treefold._state.reach import Wraps
 from treefold._torch.mode import Autocast
-
-Args = Sequence[Any]
-Kwargs = dict[str, Any]
-"""The arguments of a call that a user's code makes, which may be anything."""
 
 everywhere: weakref.WeakSet["Marked"] = weakref.WeakSet()
 """All operations, for a weave to find one that its model does not lead to."""

@@ -10,6 +10,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._device.transfers import HOST
 from treefold._ir.outcome import NeedsLoop
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._pause.isolation import Isolation
@@ -22,10 +23,9 @@ from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Anchor, Pending, PendingGroup, member_type_of, values_of
 from treefold._record.recorder import Recorder
 from treefold._run.executor import Executor
+from treefold._torch.calls import Func
 from treefold._torch.frames import users_line
-from treefold._torch.host import HOST
 from treefold._torch.internals import (
-    Func,
     function_mode_count,
     inside_autograd_function,
     pop_function_mode,

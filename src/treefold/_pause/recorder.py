@@ -1,6 +1,6 @@
 """Run a batch's examples side by side, each pausing when it needs a value."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, closing
 from functools import partial
@@ -8,17 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from treefold._ir.values import Setting
-from treefold._ops.namespace import Namespace
 from treefold._pause.isolation import Isolation
 from treefold._pause.reading import Ended, Reader
 from treefold._pause.runner import Runner, Stop
 from treefold._pause.sharing import Sharing
 from treefold._record.builder import CALLS_PER_LEVEL
 from treefold._record.pending import Example
-from treefold._record.recorder import Recorder
+from treefold._record.recorder import Job, Recorder
 from treefold._run.blame import name_example
-from treefold._run.executor import Executor
 
 Result = TypeVar("Result")
 
@@ -26,20 +23,13 @@ _FEW_EXAMPLES = 4
 _NOBODY = Example(Ended(torch.device("cpu")), -1)
 
 
-class PausingRecorder(Recorder):
+class PausingRecorder(Recorder, ABC):
     """A recorder that runs its examples. Without an `isolation` it weaves, and none may pause."""
 
-    def __init__(
-        self,
-        namespace: Namespace,
-        setting: Setting,
-        executor: Executor,
-        max_calls: int | None,
-        isolation: Isolation | None = None,
-    ) -> None:
+    def __init__(self, job: Job, isolation: Isolation | None = None) -> None:
         weaving = isolation is None
         self.isolation = own = isolation or Isolation(Sharing(None))
-        super().__init__(namespace, setting, executor, max_calls, weaving, lambda: own.seeds)
+        super().__init__(job, weaving, lambda: own.seeds)
         self.runner = Runner(self.builder.max_calls // CALLS_PER_LEVEL)
         self.reader = Reader(self, self.runner, own)
         self.examples: list[Example] = []

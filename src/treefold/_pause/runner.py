@@ -18,8 +18,8 @@ from greenlet import GreenletExit, getcurrent, greenlet
 
 from treefold._ops.context import context
 from treefold._record.thread_state import TorchState
+from treefold._torch.calls import Func
 from treefold._torch.internals import (
-    Func,
     function_modes,
     hooks_and_dispatch_modes,
     inside_autograd_function,

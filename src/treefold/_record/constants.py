@@ -17,12 +17,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from treefold._device.staged import device_of
-from treefold._device.transfers import moved
+from treefold._device.transfers import HOST, moved
 from treefold._ir.rows import RowType
 from treefold._ir.tape import Tape
 from treefold._ir.values import ConstantRows, Setting, changed_after_recording, of_many_sizes
 from treefold._ragged.arrays import Array, ints, packed, ranges
-from treefold._torch.host import HOST
 from treefold._torch.internals import version, view_base, without_function_modes
 from treefold._torch.mode import TRAINING
 

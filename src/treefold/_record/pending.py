@@ -14,9 +14,9 @@ from torch import Tensor
 from treefold._ir.containers import map_leaves
 from treefold._ir.rows import RowType
 from treefold._ir.values import Placeholder, materialise
-from treefold._ops.target import Args, Kwargs
 from treefold._ragged.arrays import Array
-from treefold._torch.internals import Func, without_function_modes
+from treefold._torch.calls import Args, Func, Kwargs
+from treefold._torch.internals import without_function_modes
 
 
 class ValueSource(Protocol):

@@ -12,23 +12,17 @@ import torch
 from torch import Tensor
 
 from treefold._device.staged import Staged, device_of, stage
-from treefold._device.transfers import exact, moved
+from treefold._device.transfers import HOST, exact, moved
 from treefold._ir.containers import leaves
 from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Args, Kwargs, Marked
+from treefold._ops.target import Marked
 from treefold._record.constants import Constants
 from treefold._record.pending import Pending
 from treefold._record.weights import Weights
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.facts import facts
-from treefold._torch.host import HOST
-from treefold._torch.internals import (
-    Func,
-    inside_autograd_function,
-    parse_to,
-    tensors_among,
-    without_function_modes,
-)
+from treefold._torch.internals import inside_autograd_function, parse_to, without_function_modes
 
 _MAX_STAGED = 2**14  # numbers; a larger tensor is worth a kernel or a copy of its own
 _FROM_DATA = {torch.tensor, torch.as_tensor, Tensor.new_tensor}

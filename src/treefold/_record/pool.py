@@ -14,9 +14,9 @@ from sys import getrefcount
 
 import torch
 
+from treefold._device.transfers import HOST
 from treefold._ir.rows import RowType
 from treefold._record.pending import Example, Pending
-from treefold._torch.host import HOST
 from treefold._torch.internals import tensor_without_storage
 
 _MAX_SPARE = 2**15  # for each thread; under 15 MB

@@ -5,11 +5,10 @@ A call takes one way down. The `TapeSplitter` parts its arguments into operands 
 gives pending values. The `Evaluator` later sends the tape on to be planned and run.
 """
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
@@ -21,7 +20,7 @@ from treefold._ops.context import switched
 from treefold._ops.kind import Recorded
 from treefold._ops.namespace import Namespace
 from treefold._ops.splitter import UnknownMembers, guess_members
-from treefold._ops.target import Args, Kwargs, Marked
+from treefold._ops.target import Marked
 from treefold._record.arguments import Regrouper, TapeSplitter
 from treefold._record.builder import Lengths, TapeBuilder
 from treefold._record.evaluator import Evaluator
@@ -32,12 +31,12 @@ from treefold._record.thread_state import Outside
 from treefold._record.weights import Weights
 from treefold._run.blame import name_operation
 from treefold._run.executor import Executor
+from treefold._torch.calls import Args, Kwargs
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import current_mode
 from treefold._tuning import counts
 
-Root = TypeVar("Root")
-
+_NOT_TRACED = "{} is not traced, since it {}. Its torch calls are recorded one by one"
 _MAX_NOTED = 16  # calls that are not traced, which is enough for a warning
 
 
@@ -48,21 +47,45 @@ class NotTraced(NamedTuple):
     reason: Reason
 
 
-class Recorder(ABC):
-    """Records one batch, or one weave. `seeds` tells whether examples may seed a generator.
+class Job(NamedTuple):
+    """One batch on one model: where its names lead, where its values go, and its limit."""
 
-    What a call does besides making new values is left to a subclass in `_eager`.
-    """
+    namespace: Namespace
+    setting: Setting
+    executor: Executor
+    max_calls: int | None
 
-    def __init__(
-        self,
-        namespace: Namespace,
-        setting: Setting,
-        executor: Executor,
-        max_calls: int | None,
-        weaving: bool,
-        seeds: Callable[[], bool],
-    ) -> None:
+
+class SplitCall(NamedTuple):
+    """A call whose signature is known, with its arguments both split and as they were given."""
+
+    signature: Recorded
+    operands: list[int]
+    lengths: Lengths
+    args: Args
+    kwargs: Kwargs
+
+
+class EffectHandler(Protocol):
+    """Does what a call does besides making new values. `_eager` has it."""
+
+    def settled(self, root: object) -> Any:
+        """Return arguments or results with a pending value for each deferred or adopted tensor."""
+
+    def prepare_write(self, call: SplitCall) -> bool:
+        """Get ready for a call that writes to an argument. Tell whether it must be split again."""
+
+    def record(self, call: SplitCall) -> object:
+        """Record a call for which `Recorder.is_usual` does not hold, and return what it would."""
+
+
+class Recorder:
+    """Records one batch, or one weave. `seeds` tells whether examples may seed a generator."""
+
+    effects: EffectHandler
+
+    def __init__(self, job: Job, weaving: bool, seeds: Callable[[], bool]) -> None:
+        namespace, setting, executor, max_calls = job
         self.namespace, self.setting, self.weaving = namespace, setting, weaving
         builder = self.builder = TapeBuilder(setting, max_calls)
         self.outside, self.weights = Outside(), Weights(namespace, setting.device)
@@ -78,22 +101,6 @@ class Recorder(ABC):
         self.has_inlined = False
         """Whether the Python of a traced function has run as the example's own."""
 
-    @abstractmethod
-    def with_stand_ins(self, root: Root) -> Root:
-        """Return arguments or results with a pending value for each deferred or adopted tensor."""
-
-    @abstractmethod
-    def prepare_write(
-        self, signature: Recorded, operands: list[int], lengths: Lengths, args: Args, kwargs: Kwargs
-    ) -> bool:
-        """Get ready for a call that writes to an argument. Tell whether it must be split again."""
-
-    @abstractmethod
-    def record_unusual(
-        self, signature: Recorded, operands: list[int], lengths: Lengths, args: Args, kwargs: Kwargs
-    ) -> object:
-        """Record a call for which `is_usual` does not hold, and return what it would."""
-
     def is_usual(self, signature: Recorded) -> bool:
         """Tell whether a call only makes new values, and is surely in no `autograd.Function`."""
         return signature.is_plain and signature.kind.mode.grad >= self.outside.mode.grad
@@ -102,7 +109,7 @@ class Recorder(ABC):
         """Record a call of a marked operation, and return what it would."""
         counts.general_calls += 1
         if self.builder.has_stand_ins:
-            args, kwargs = self.with_stand_ins((args, kwargs))
+            args, kwargs = self.effects.settled((args, kwargs))
         if operation._target.is_traced:
             return self._call_traced(operation, args, kwargs)
         try:
@@ -122,10 +129,10 @@ class Recorder(ABC):
             if self.weaving:
                 raise NeedsLoop(cause)
             self.not_in_steps[cause] += 1
-        call = signature, operands, lengths, args, kwargs
-        if signature.outcome.overwrites and self.prepare_write(*call):
+        call = SplitCall(signature, operands, lengths, args, kwargs)
+        if signature.outcome.overwrites and self.effects.prepare_write(call):
             return self.call(operation, args, kwargs)
-        return self.record_unusual(*call)
+        return self.effects.record(call)
 
     def _split(self, operation: Marked, args: Args, kwargs: Kwargs) -> Structure:
         try:
@@ -155,7 +162,8 @@ class Recorder(ABC):
             if current.journal or self.not_in_steps.total() < _MAX_NOTED:
                 reason = None if signature else kind.why_not_traced(details)
                 effect = "writes to a real tensor" if signature else kind.effect
-                self._note_not_traced(kind.name, reason or Reason(Cause.EFFECT, effect))
+                note(entry := NotTraced(kind.name, reason or Reason(Cause.EFFECT, effect)))
+                self.not_in_steps[_NOT_TRACED.format(*entry)] += 1
             return self._inline(operation, args, kwargs, first_new)
         ragged = signature.trace.groups
         if signature.is_plain and not (kwargs or ragged or repeats):
@@ -163,7 +171,7 @@ class Recorder(ABC):
         if self.is_usual(signature):
             result = self.builder.record(signature, operands, ())
         else:
-            result = self.record_unusual(signature, operands, (), args, kwargs)
+            result = self.effects.record(SplitCall(signature, operands, (), args, kwargs))
         if not ragged:
             return result
         places, as_ragged = count(), self.groups.as_ragged
@@ -171,11 +179,6 @@ class Recorder(ABC):
             lambda x: as_ragged(x) if isinstance(x, Pending) and next(places) in ragged else x,
             result,
         )
-
-    def _note_not_traced(self, name: str, reason: Reason) -> None:
-        note(NotTraced(name, reason))
-        cause = f"{name} is not traced, since it {reason}. Its torch calls are recorded one by one"
-        self.not_in_steps[cause] += 1
 
     def _inline(self, operation: Marked, args: Args, kwargs: Kwargs, first_new: int) -> object:
         """Run a traced function as the example's own code. The split's constants go unused."""

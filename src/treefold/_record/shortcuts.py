@@ -34,10 +34,11 @@ from treefold._ir.structure import ANY_INT, Container, Details, Static, Structur
 from treefold._ops.guard import NO_GUARD, Guard
 from treefold._ops.kind import CallKind, Recorded
 from treefold._ops.splitter import list_place, takes_empty_as_none
-from treefold._ops.target import Args, Kwargs, Marked
+from treefold._ops.target import Marked
 from treefold._ops.traced import TracedKind
 from treefold._record.builder import Operands, TapeBuilder, runaway
 from treefold._record.pending import Pending
+from treefold._torch.calls import Args, Kwargs
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     inside_autograd_function,

@@ -32,7 +32,8 @@ from treefold._record.thread_state import Outside
 from treefold._run.blame import name_operation
 from treefold._state.dry_run import plain_saving
 from treefold._state.snapshot import Snapshot
-from treefold._torch.internals import Func, without_function_modes
+from treefold._torch.calls import Func
+from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode, current_mode
 
 _MAX_GUARDS = 8  # that are tried, or probed, for one function and pattern in one batch

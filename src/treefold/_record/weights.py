@@ -14,23 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from treefold._device.random_state import RandomState
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.structure import Static, Structure, structure_of
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Args, Kwargs
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.facts import facts
 from treefold._torch.internals import (
     GET_DATA,
-    Func,
     inside_autograd_function,
     shares_memory,
-    tensors_among,
     version,
     without_function_modes,
 )
 from treefold._torch.mode import Mode, current_mode
-from treefold._torch.random_state import RandomState
 
 _CUTS = frozenset([Tensor.narrow, torch.narrow, Tensor.expand, Tensor.repeat])
 _MAX_STACKED = 2**10

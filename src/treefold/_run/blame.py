@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from treefold._device.asserts import is_late
+from treefold._device.transfers import HOST
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import Ints
 from treefold._state.dry_run import dry_run
-from treefold._torch.host import HOST
 
 
 def name_example(error: BaseException, index: int, total: int | None) -> None:

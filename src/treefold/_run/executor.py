@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from treefold._device.asserts import CheckedLookups
-from treefold._device.transfers import Parcel, moved, to_host
+from treefold._device.transfers import HOST, Parcel, moved, to_host
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.tape import Calls
@@ -36,7 +36,6 @@ from treefold._run.known import KnownColumns
 from treefold._run.liveness import Liveness
 from treefold._run.rerun import like, tensor_of
 from treefold._run.weights import DeferredWeights
-from treefold._torch.host import HOST
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
 from treefold._tuning import counts
@@ -166,7 +165,7 @@ class Execution:
         if step.offsets:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        backend = None if step.sizes is None else self._executor._backend
+        backend = None if step.sizes is None else self._executor.backend
         tensors, kernels = buffers.gather(step.reads), backend.kernel_for if backend else None
         return Batch(calls.stop - calls.start, tensors, offsets, step.sizes, kernels)
 
@@ -236,7 +235,7 @@ class Executor:
                 "use backward or torch.autograd.grad"
             )
         self.examples, self.device = examples, device
-        self.max_rows, self._backend = max_rows, backend
+        self.max_rows, self.backend = max_rows, backend
         self.tally = Tally()
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
@@ -244,9 +243,13 @@ class Executor:
         """Whether a tensor that needs a gradient has been loaded."""
         self.clear()
 
+    def afresh(self) -> "Executor":
+        """Return an empty executor with the same options."""
+        return Executor(self.examples, self.device, self.max_rows, self.backend)
+
     def clear(self) -> None:
         """Forget all values."""
-        self.layout = Layout(stores_all=self._backend is not None)
+        self.layout = Layout(stores_all=self.backend is not None)
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
         self._kept: dict[object, Any] = {}
@@ -364,8 +367,8 @@ class Executor:
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:
-            if self._backend and plan.steps:
-                self._backend(execution)
+            if self.backend and plan.steps:
+                self.backend(execution)
             elif self.device != HOST and is_across:
                 with sent_ahead(_requests(plan, signatures), self.device):
                     execution.run(range(len(plan.steps)))

@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 from torch.overrides import TorchFunctionMode
 
-from treefold._device.transfers import numbers_of
+from treefold._device.generators import global_state, private_generators
+from treefold._device.transfers import HOST, numbers_of
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import Bools, Ints, owners
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import on_device
 from treefold._state.dry_run import dry_run
+from treefold._torch.calls import map_tensors
 from treefold._torch.compare import close
-from treefold._torch.generators import global_state, private_generators
 from treefold._torch.graph import (
     Edge,
     edge_of,
@@ -30,8 +31,6 @@ from treefold._torch.graph import (
     next_node_number,
     number_of,
 )
-from treefold._torch.host import HOST
-from treefold._torch.internals import map_tensors
 from treefold._torch.mode import TRAINING
 
 Rows = Tensor | Jagged

@@ -5,7 +5,7 @@ Probes, `check` and `explain` all run operations more often than a loop would.
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
@@ -14,15 +14,11 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.asserts import tried_on_host
+from treefold._device.generators import PrivateGenerators, private_generators
+from treefold._device.random_state import RandomState
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.compare import are_identical
-from treefold._torch.generators import PrivateGenerators, private_generators
-from treefold._torch.internals import (
-    saved_tensor_hook,
-    tensors_among,
-    watching_operators,
-    without_function_modes,
-)
-from treefold._torch.random_state import RandomState
+from treefold._torch.internals import saved_tensor_hook, watching_operators, without_function_modes
 
 
 class DryRun(TorchFunctionMode):
@@ -69,11 +65,7 @@ class DryRun(TorchFunctionMode):
                     self._swapped.append((module, name, buffer))
 
     def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         self.functions.add(func)
         if func in (Tensor.backward, torch.autograd.backward):

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._device.generators import private_generators
 from treefold._state.code import (
     SETS_GENERATOR,
     assigns,
@@ -31,15 +32,10 @@ from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.threads import OtherThreads
 from treefold._state.usage import Purpose
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.facts import facts
 from treefold._torch.frames import profiled, users_line
-from treefold._torch.generators import private_generators
-from treefold._torch.internals import (
-    shares_memory,
-    tensors_among,
-    watching_operators,
-    without_function_modes,
-)
+from treefold._torch.internals import shares_memory, watching_operators, without_function_modes
 
 Result = TypeVar("Result")
 
@@ -187,11 +183,7 @@ class _EffectDetector(TorchFunctionMode):
             self._stop("draws random numbers with Python" if is_random else f"calls {name}")
 
     def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         if facts(func).works_on_graph and (

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._torch.internals import Func, without_function_modes
+from treefold._torch.calls import Func
+from treefold._torch.internals import without_function_modes
 
 _PLAIN = (int, np.integer, slice, EllipsisType, NoneType)
 

@@ -1,26 +1,18 @@
-"""Every private torch name that treefold uses, so that a new release is checked in one place."""
+"""The private torch names that treefold uses, so that a new release is checked in one place."""
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from treefold._torch.calls import Args, Block, Kwargs, Operator, T
 from treefold._torch.frames import CallerTest
-
-T = TypeVar("T")
-# What the handler of a function mode or a dispatch mode is given.
-Operator: TypeAlias = "torch._ops.OpOverload[..., object]"
-Func = Callable[..., object]
-Args = Sequence[object]
-Kwargs = Mapping[str, object]
-Block = AbstractContextManager[None]
 
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
@@ -183,19 +175,6 @@ def generator_position(op: Operator) -> int | None:
 def run_cpu_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
     """Run an operator's kernel directly, so that dispatch modes see only what it calls in turn."""
     return op.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], arguments: T) -> T:
-    return tree_map_only(Tensor, function, arguments)  # type: ignore[no-any-return]
-
-
-def tensors_among(arguments: Any) -> list[Tensor]:
-    """Return the tensors in a torch call's arguments or result, at any depth."""
-    kind = type(arguments)
-    if kind is tuple or kind is list or kind is dict:
-        items = arguments.values() if kind is dict else arguments
-        return [x for item in items if type(item) not in (int, float) for x in tensors_among(item)]
-    return [arguments] if isinstance(arguments, Tensor) else []
 
 
 def under_vmap(x: Tensor) -> Tensor:

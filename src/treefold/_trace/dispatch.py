@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 
+from treefold._device.random_state import RandomState
+from treefold._device.transfers import HOST
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import AT_ONCE, SINGLY
 from treefold._ir.reason import Cause
@@ -20,21 +22,15 @@ from treefold._ir.signature import Batch
 from treefold._ir.structure import Container, Static, Structure, structure_of
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._torch.calls import Args, Func, Kwargs, Operator, tensors_among
 from treefold._torch.facts import Facts, facts
-from treefold._torch.host import HOST
 from treefold._torch.internals import (
-    Args,
-    Func,
-    Kwargs,
-    Operator,
     dispatching_to,
     inside_autograd_function,
     inside_func_transform,
-    tensors_among,
     without_dispatch_modes,
 )
 from treefold._torch.mode import Autocast, autocasting, current_mode
-from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import pinned
 from treefold._trace.graph import (
     Graph,

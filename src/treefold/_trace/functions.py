@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.reason import Cause
+from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import users_line
 from treefold._torch.indexing import index_by_tensors
-from treefold._torch.internals import GET_DATA, Args, Func, Kwargs, without_dispatch_modes
+from treefold._torch.internals import GET_DATA, without_dispatch_modes
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
 from treefold._torch.symbols import SYMBOLIC, hint, pinned

@@ -18,14 +18,11 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.reason import Cause, Reason
+from treefold._torch.calls import Args, Func, Kwargs, Operator
 from treefold._torch.facts import facts
 from treefold._torch.frames import knows_symbols, users_line
 from treefold._torch.internals import (
     NO_TORCH_FUNCTION,
-    Args,
-    Func,
-    Kwargs,
-    Operator,
     shares_memory,
     tensor_without_storage,
     without_dispatch_modes,

@@ -20,7 +20,8 @@ from treefold._journal import note
 from treefold._ragged.forecast import Forecast, Request
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, size_of
-from treefold._torch.internals import Args, Func, quick_autocast_enabled
+from treefold._torch.calls import Args, Func
+from treefold._torch.internals import quick_autocast_enabled
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import NUMBER_ERRORS
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from treefold._device.random_state import RandomState
 from treefold._ir.containers import join, leaves
 from treefold._ir.outcome import TRACE, Outcome, find_views
 from treefold._ir.reason import Cause, Reason
@@ -31,12 +32,12 @@ from treefold._ir.structure import (
     structure_of,
 )
 from treefold._ragged.ragged import as_group, is_group
+from treefold._torch.calls import Func
 from treefold._torch.compare import close
 from treefold._torch.frames import line_of
-from treefold._torch.internals import Func, dispatching_to
+from treefold._torch.internals import dispatching_to
 from treefold._torch.interrupts import holding_interrupts
 from treefold._torch.numbers import as_number
-from treefold._torch.random_state import RandomState
 from treefold._torch.symbols import SYMBOLIC, Symbol, hint, pinned, simplified
 from treefold._trace.dispatch import Dispatcher, singly
 from treefold._trace.functions import AutogradBarrier, FunctionRules

@@ -17,8 +17,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._ir.containers import leaves
 from treefold._ir.structure import is_plain
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.frames import line_in, package_in, profiled, users_line
-from treefold._torch.internals import Args, Func, Kwargs, tensors_among
 from treefold._torch.symbols import hint
 from treefold._trace.graph import Tracer, Untraceable, active
 

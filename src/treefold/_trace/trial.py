@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treefold._device.random_state import RandomState
 from treefold._ir.outcome import AT_ONCE, SINGLY, STATIC, VMAP, Outcome, find_views
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch
@@ -27,18 +28,11 @@ from treefold._ir.structure import (
     statics,
     structure_of,
 )
+from treefold._torch.calls import Func, Kwargs
 from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.facts import facts
-from treefold._torch.internals import (
-    Func,
-    Kwargs,
-    load_vmap_rules,
-    operators_under_vmap,
-    shares_memory,
-    version,
-)
+from treefold._torch.internals import load_vmap_rules, operators_under_vmap, shares_memory, version
 from treefold._torch.mode import current_mode
-from treefold._torch.random_state import RandomState
 from treefold._trace.made_up import Distribution, positive, signed, tied
 from treefold._trace.vectorise import aten_operator, run_batched, run_one, tensors_in
 

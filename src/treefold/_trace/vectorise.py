@@ -13,9 +13,10 @@ from treefold._ir.containers import leaves
 from treefold._ir.outcome import SINGLY, VMAP, Outcome
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Structure, call_with
+from treefold._torch.calls import Func, Operator
 from treefold._torch.facts import facts
 from treefold._torch.indexing import indexing_under_vmap
-from treefold._torch.internals import Func, Operator, vmap, without_function_modes
+from treefold._torch.internals import vmap, without_function_modes
 from treefold._torch.mode import Mode
 
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from treefold._device.random_state import RandomState, watch_other_threads
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
@@ -23,7 +24,6 @@ from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.mode import Mode, current_mode
-from treefold._torch.random_state import RandomState, watch_other_threads
 from treefold._weave.lookups import AttributeLog, noting_lookups
 from treefold._weave.names import Derived, Name, Namer
 from treefold._weave.reads import Checksums, ModelState, has_only_grown

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treefold._device.transfers import HOST
 from treefold._journal import note
 from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.jagged import Jagged, Pad, Padded, Unpad
 from treefold._ragged.sizes import Axis, Padding, Shapes, on_device, values_of
-from treefold._torch.host import HOST
 from treefold._trace.graph import require
 from treefold._trace.rules.address import moved, padded_for
 from treefold._trace.rules.padding import require_finite, with_padding

@@ -12,10 +12,10 @@ from functools import wraps
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import HOST
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._torch.compare import close
-from treefold._torch.host import HOST
 from treefold._torch.internals import without_dispatch_modes, without_function_modes
 from treefold._trace.graph import current_graph, emit_each, on_samples, sample_of
 from treefold._trace.rules.table import Operand, Results

@@ -19,10 +19,7 @@ from treefold.graph._ops.elementwise import clip_by_value, sigmoid, tanh
 from treefold.graph._ops.random import dropout
 from treefold.graph._ops.reductions import matmul
 from treefold.graph._ops.sources import zeros
-from treefold.graph._state.initializers import (
-    ones_initializer,
-    zeros_initializer,
-)
+from treefold.graph._state.initializers import ones_initializer, zeros_initializer
 from treefold.graph._state.scopes import AUTO_REUSE, VariableScope, get_variable, variable_scope
 from treefold.graph._state.variables import Variable
 

@@ -5,12 +5,7 @@ from typing import Any
 from treefold.graph._core.dtypes import int64
 from treefold.graph._core.graph import Graph, GraphKeys, get_default_graph
 from treefold.graph._core.tensor import Runs
-from treefold.graph._state.scopes import (
-    AUTO_REUSE,
-    VariableScope,
-    get_variable,
-    variable_scope,
-)
+from treefold.graph._state.scopes import AUTO_REUSE, VariableScope, get_variable, variable_scope
 from treefold.graph._state.variables import Variable
 
 

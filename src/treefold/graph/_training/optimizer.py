@@ -23,9 +23,7 @@ from treefold.graph._ops.slices import IndexedSlices, to_dense
 from treefold.graph._ops.sources import fill
 from treefold.graph._runtime.run import Run
 from treefold.graph._state.gradients import gradients
-from treefold.graph._state.scopes import (
-    get_variable_scope,
-)
+from treefold.graph._state.scopes import get_variable_scope
 from treefold.graph._state.variables import Variable, assign_add, trainable_variables
 
 Tensors = Sequence[torch.Tensor]

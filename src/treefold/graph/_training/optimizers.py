@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from treefold.graph._core.build import (
-    control_dependencies,
-    untuned,
-)
+from treefold.graph._core.build import control_dependencies, untuned
 from treefold.graph._core.dtypes import float64, int64
 from treefold.graph._core.graph import Graph, get_default_graph
 from treefold.graph._core.tensor import Operand

@@ -11,10 +11,7 @@ from treefold.graph._layers.dense import (
 )
 from treefold.graph._layers.normalization import batch_norm
 from treefold.graph._left_out import explain_missing
-from treefold.graph._state.initializers import (
-    variance_scaling_initializer,
-    xavier_initializer,
-)
+from treefold.graph._state.initializers import variance_scaling_initializer, xavier_initializer
 from treefold.graph._state.initializers import xavier_initializer as xavier_initializer_conv2d
 
 __all__ = [

@@ -11,19 +11,16 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from treefold._torch.host import HOST
+from treefold._device.transfers import HOST
+from treefold._torch.calls import Args, Kwargs, Operator, tensors_among
 from treefold._torch.internals import (
-    Args,
     BaseHandler,
-    Kwargs,
-    Operator,
     base_handler,
     generator_position,
     inside_lazy_initialisation,
     pass_on,
     run_cpu_kernel,
     shares_memory,
-    tensors_among,
     watching_operators,
     without_function_modes,
 )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from treefold._torch.generators import global_state, private_generators, set_global_state
-from treefold._torch.host import HOST
+from treefold._device.generators import global_state, private_generators, set_global_state
+from treefold._device.transfers import HOST
 from treefold._torch.threads import watch_other_threads
 
 __all__ = ["RandomState", "watch_other_threads"]

@@ -1,5 +1,0 @@
-"""The device of the host, on which examples' Python runs."""
-
-import torch
-
-HOST = torch.device("cpu")
