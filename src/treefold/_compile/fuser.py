@@ -155,6 +155,7 @@ class Fuser:
         return self._has_kernels
 
     def warn(self, message: str) -> None:
+        """Warn that something is not compiled, unless this model has given that message before."""
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(f"{message}. It takes the default path.", stacklevel=2)

@@ -297,6 +297,10 @@ class Results:
         return assemble
 
     def _stacked(self, tensors: list[Tensor], is_data: bool) -> Assemble:
+        """Return a function that gives these real tensors, stacked on the model's device.
+
+        With `is_data`, they are on the host and need no gradient, so they go with the `extras`.
+        """
         if is_data:
             return self._sent(torch.stack(tensors))
         device = self.setting.device

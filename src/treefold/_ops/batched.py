@@ -74,6 +74,7 @@ class BatchedKind(CallKind):
             return self._run_here(signature, batch)
 
     def _run_here(self, signature: Recorded, batch: Batch) -> Sequence[Tensor]:
+        """Run a step with the guarded state in place, and ask for a loop if it changes that."""
         if self._is_flat:  # the usual step, with as little Python as will do
             before, context.recorder = context.recorder, INSIDE_OPERATION
             try:
@@ -125,6 +126,10 @@ class BatchedKind(CallKind):
         return tensors
 
     def _compute(self, signature: Recorded, batch: Batch) -> Sequence[Tensor]:
+        """Call the function on a batch, and return its results once their types are checked.
+
+        It gets copies of the operands that it overwrites, and these are returned after its results.
+        """
         overwrites = signature.outcome.overwrites
         if not overwrites:
             return self._checked(signature, _call(self.target, self.pattern, batch), batch)

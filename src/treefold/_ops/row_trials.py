@@ -249,5 +249,8 @@ def _halved_integers(x: Tensor) -> Tensor:
 
 
 def _next_integers(x: Tensor) -> Tensor:
-    """Add one to integers, for a sample of zeros, which halving leaves as it is."""
+    """Add one to a tensor unless it holds floats or bools.
+
+    This changes a sample of integer zeros, which halving leaves as it is.
+    """
     return x if x.is_floating_point() or x.dtype is torch.bool else x + 1

@@ -73,6 +73,7 @@ def may_mix_rows(function: object) -> bool:
 
 
 def unmarked(x: object) -> Any:
+    """Return the function behind a `batched` or `traced` wrapper, and all else as it is."""
     return x._target.function if isinstance(x, Marked) else x
 
 

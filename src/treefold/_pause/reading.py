@@ -211,7 +211,10 @@ class Reader:
     def together(
         self, function: Callable[[list[Request]], list[Result]], request: Request
     ) -> Result:
-        """Pause, and return this request's answer from one call of `function` for all examples."""
+        """Pause, and return this request's answer from one call of `function` for all examples.
+
+        An example that cannot pause, or resumes with no answer, calls it on its request alone.
+        """
         with self._mode_shown():
             if self._runner.can_pause():
                 answers: list[Result] = []

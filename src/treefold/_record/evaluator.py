@@ -28,6 +28,7 @@ _PER_SIGNATURE, _PER_COLUMN, _PER_VALUE = 2**12, 2**10, 2**7
 
 
 def all_values_of(pending: Iterable[Pending]) -> list[int]:
+    """Return the tape's numbers for these pending values. A group gives those of its members."""
     return [value for x in pending for value in values_of(x)]
 
 

@@ -347,6 +347,7 @@ class _Code:
         self.lines.append(f"return {self._result(signature.outcome.results, iter(results))}")
 
     def _result(self, structure: Structure, results: Iterator[str]) -> str:
+        """Return source that builds a call's result from the pending values named in `results`."""
         if isinstance(structure, Container):
             items = _tuple([self._result(x, results) for x in structure.items])
             is_tuple = structure.shell is tuple

@@ -192,6 +192,7 @@ class Search(ABC):
         self._meet(variable.save(), variable.holder, variable.key, is_bulk)
 
     def _meet_class(self, kind: type) -> None:
+        """Queue a class to be searched and note its module, unless it is a framework's."""
         if not is_framework(kind.__module__):
             self._homes.add(kind.__module__)
             self._meet(kind, None, kind.__qualname__, False)

@@ -204,9 +204,10 @@ class Graph:
         return self.captured[id(x)]
 
     def may_alias(self, result: Tracer, x: Tracer) -> None:
-        """Note a result that is a view or a copy, as a call's strides and sizes decide.
+        """Note that `result` is a view of `x` or a copy, as a call's strides and sizes decide.
 
-        It is traced as a copy, which is right for both unless a write could show the difference.
+        It is traced as a copy. After a write to one of the two, the trace is refused if the other
+        is an input or is used again.
         """
         twins = x.root.twins = x.root.twins or [weakref.ref(x.root)]
         twins.append(weakref.ref(result))

@@ -231,6 +231,7 @@ def _as_array(numbers: Sequence[float]) -> object:
 
 
 def _detached(x: Tensor | Jagged | Sequence[Tensor | Jagged]) -> object:
+    """Detach a node's result from autograd, or each result if it has several."""
     return x.detach() if isinstance(x, Tensor | Jagged) else list(map(_detached, x))
 
 
