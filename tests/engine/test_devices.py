@@ -9,8 +9,7 @@ import torch
 from models import TREES, Encoder, gradients
 
 import treefold as td
-from treefold._device.transfers import moved
-from treefold._device.transfers import HOST
+from treefold._device.transfers import HOST, moved
 from treefold._torch.mode import current_mode
 
 

@@ -15,9 +15,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treefold as td
-from treefold._state.dry_run import dry_run
-from treefold._device.transfers import HOST
 from treefold._device.random_state import RandomState
+from treefold._device.transfers import HOST
+from treefold._state.dry_run import dry_run
 from treefold._torch.threads import watch_other_threads
 
 DRAWS = {

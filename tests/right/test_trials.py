@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import treefold as td
+from treefold._device.transfers import HOST
 from treefold._ir.outcome import SINGLY, VMAP
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, structure_of
 from treefold._torch.compare import close
-from treefold._device.transfers import HOST
 from treefold._trace.trial import examine
 
 SAMPLES = {

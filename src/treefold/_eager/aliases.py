@@ -22,7 +22,7 @@ from treefold._ops.builtin import UNBIND
 from treefold._ops.kind import Recorded
 from treefold._ragged.arrays import ints
 from treefold._record.builder import TapeBuilder
-from treefold._record.memory import Reachable
+from treefold._record.evaluator import Reachable
 from treefold._record.pending import values_of
 from treefold._torch.facts import facts
 from treefold._torch.internals import shares_memory, without_function_modes

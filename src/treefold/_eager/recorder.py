@@ -77,8 +77,7 @@ class EagerRecorder(TorchRecorder):
             remaining = [x.index for x in self.examples if x.index not in withdrawn]
             self.evaluator.compute_examples(remaining, (), later=outputs)
             self.evaluator.abandon_rest()
-        counted = self.examples, self.reader.alone, self.not_in_steps
-        warn_if_slow(self.namespace.learned, self.builder.tape, self.signatures, *counted)
+        warn_if_slow(self, self.examples, self.reader.alone)
         self.reader.true_places = {}
         has_sizes = (len(x.signatures) > 1 for x in self.signatures.kinds())
         frugal = not self.outside.mode.grad or any(has_sizes)

@@ -140,12 +140,7 @@ class Rewriter:
         return self._index(Tensor.__getitem__, x, mask)
 
     def _repeat(
-        self,
-        _: Func,
-        x: Any = None,
-        repeats: object = None,
-        dim: Any = None,
-        **more: object,
+        self, _: Func, x: Any = None, repeats: object = None, dim: Any = None, **more: object
     ) -> object:
         """Record `repeat_interleave` by a tensor of counts as `index_select`."""
         if (

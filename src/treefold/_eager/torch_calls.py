@@ -325,12 +325,7 @@ class TorchCalls(TorchFunctionMode):
         return self._gradients.call(func, args, kwargs)
 
     def _put_off(
-        self,
-        results: Structure,
-        func: Func,
-        args: Args,
-        kwargs: Kwargs,
-        waits: Sequence[Tensor] = (),
+        self, results: Structure, func: Func, args: Args, kwargs: Kwargs, waits: Args = ()
     ) -> object:
         """Return deferred results for a call, which is made after the deferred ones in `waits`."""
         mode = current_mode()

@@ -23,6 +23,7 @@ from torch import Tensor
 from treefold._ir.containers import Shell, join, map_leaves, split_any
 from treefold._ir.rows import RowType, Slot
 from treefold._ragged.ragged import Ragged, offsets_of
+from treefold._torch.calls import Func
 from treefold._torch.internals import version, without_function_modes
 
 T = TypeVar("T")
@@ -103,11 +104,8 @@ def build(structure: Structure, tensors: Iterator[Any], offsets: Sequence[Tensor
 
 
 def call_with(
-    function: Callable[..., T],
-    arguments: Structure,
-    tensors: Iterable[Tensor],
-    offsets: Sequence[Tensor] = (),
-) -> T:
+    function: Func, arguments: Structure, tensors: Iterable[Tensor], offsets: Sequence[Tensor] = ()
+) -> Any:
     """Call a function with arguments that `build` makes from the structure of `(kwargs, *args)`."""
     remaining, (keywords, *others) = iter(tensors), arguments.items  # type: ignore[union-attr]
     kwargs = build(keywords, remaining, offsets) if keywords.items else {}  # type: ignore[union-attr]

@@ -24,6 +24,8 @@ from treefold._ragged.arrays import Ints, ints, packed, with_room
 # The columns of the table of calls.
 SIGNATURE, EXAMPLE, FIRST_RESULT, FIRST_OPERAND, OPERAND_COUNT, FIRST_LENGTH = range(6)
 _COLUMNS = 6
+Operands = Sequence[int]  # the numbers of the values that a call reads, slot by slot
+Lengths = Sequence[int]  # how many members each of a call's lists has
 
 
 class Calls(NamedTuple):
@@ -100,12 +102,7 @@ class Tape:
         return self.values - count
 
     def add_call(
-        self,
-        signature: int,
-        example: int,
-        operands: Sequence[int],
-        lengths: Sequence[int],
-        results: int,
+        self, signature: int, example: int, operands: Operands, lengths: Lengths, results: int
     ) -> int:
         """Record a call and return the number of its first result."""
         first, all_operands, all_lengths = self.values, self.operands, self.lengths

@@ -31,7 +31,7 @@ from treefold._journal import STEPS, current, note, phase
 from treefold._model.examples import Each, Examples
 from treefold._ops.splitter import Splitter
 from treefold._ops.target import Target
-from treefold._ops.traced import Kinds
+from treefold._ops.traced import Kinds, TracedKind
 from treefold._plan.sizes import by_length
 from treefold._ragged.arrays import Ints, bounds, slices
 from treefold._ragged.forecast import sent_ahead
@@ -110,7 +110,7 @@ def run_whole(target: Target, job: Job, examples: Examples, kwargs: Kwargs) -> o
         return NotImplemented
     if any(len(set(map(id, row))) < len(row) for row in zip(*columns.tensors, strict=True)):
         return NotImplemented
-    kind = Kinds(namespace, setting, function_modes()).traced(target, pattern, current_mode())
+    kind = TracedKind(Kinds(namespace, setting, function_modes()), target, pattern, current_mode())
     parts = zip(*columns.shapes, *[zip(x) for x in columns.numbers], strict=True)
     sizes = [sum(map(tuple, row), ()) for row in parts] or [()] * count
     for trace in kind.traces.all:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.signature import Batch
-from treefold._ir.tape import Tape
+from treefold._ir.tape import Lengths, Tape
 from treefold._ops.kind import Recorded
 from treefold._ops.target import Target
 from treefold._ragged.arrays import bounds
@@ -86,7 +86,7 @@ def repeated(
     times: int,
     slots: Sequence[Slot],
     rows: Sequence[Tensor],
-    lengths: Sequence[int],
+    lengths: Lengths,
     device: torch.device,
 ) -> Batch:
     """Make a batch that holds copies of one call."""

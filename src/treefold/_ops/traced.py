@@ -20,8 +20,7 @@ from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._ir.structure import Details, Structure, build, on_devices, sizes_in, with_details
 from treefold._ir.values import Setting
 from treefold._ops.context import INSIDE_OPERATION, switched
-from treefold._ops.guard import Guard
-from treefold._ops.kind import CallKind, Recorded
+from treefold._ops.kind import CallKind, Guard, Recorded
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import Prober, effects_of
@@ -48,21 +47,20 @@ _FEW_STRINGS = 4  # which are options, and not data
 class TracedKind(CallKind):
     """One batch's calls of a function that differ only in sizes.
 
-    `version` is None for a torch function, which reads no Python state.
+    `extra` is whatever else parts its calls from others with the same pattern.
     """
 
     def __init__(
-        self,
-        target: Target,
-        pattern: Structure,
-        mode: Mode,
-        namespace: Namespace,
-        setting: Setting,
-        traces: Traces,
-        version: Version | None,
+        self, maker: "Kinds", target: Target, pattern: Structure, mode: Mode, extra: Hashable = ()
     ) -> None:
-        super().__init__(target, pattern, mode, namespace.title)
-        self.traces, self._version, self._setting = traces, version, setting
+        super().__init__(target, pattern, mode, maker.namespace.title)
+        version = maker.version_of(target) if target.is_traced else None
+        extra = (extra, has_global_hooks(), caches_parametrizations()) if version else ()
+        store, details = version.traces if version else None, (maker.circumstances, extra)
+        memory: Memory[Traces] = Memory(target, pattern, mode, *details, store=store)
+        if (traces := memory.recall()) is None:
+            memory.remember(traces := Traces())
+        self.traces, self._version, self._setting = traces, version, maker.setting
         self.is_torch_call = self.has_widths = target.is_torch_call
         self.has_obstacles = self.has_initialised_weights = False
         self.failure: Reason | None = None
@@ -72,7 +70,7 @@ class TracedKind(CallKind):
         self.strings = tuple([x for x in self.statics if type(x) is str])
         self.weight_size = sum([x.numel() for x in self.shared if not is_lazy(x)])
         if version and not version.obstacle:
-            self.guard = Guard(version.snapshot, True, namespace.is_exposed)
+            self.guard = Guard(version.snapshot, True, maker.namespace.is_exposed)
         elif not version and facts(target.function).follows_settings:
             self.guard = Guard(None, has_settings=True)
 
@@ -258,32 +256,20 @@ def _has_symbol(x: object) -> bool:
 
 
 class Kinds:
-    """The maker of kinds for one batch, which runs under these function modes."""
+    """What the kinds of one batch share. The batch runs under these function modes."""
 
     def __init__(
         self, namespace: Namespace, setting: Setting, function_modes: Sequence[object]
     ) -> None:
-        self._namespace, self._setting = namespace, setting
+        self.namespace, self.setting = namespace, setting
         training = next((module.training for module in namespace.modules()), None)
-        self._circumstances = setting, training, *map(type, function_modes)
-        self.prober = Prober(namespace.learned.probes, self._circumstances, setting.device)
+        self.circumstances = setting, training, *map(type, function_modes)
+        self.prober = Prober(namespace.learned.probes, self.circumstances, setting.device)
         self._functions = namespace.learned.of(TracedFunctions)
         self._functions.clock += 1
         self._versions: dict[Hashable, Version] = {}
 
-    def traced(
-        self, target: Target, pattern: Structure, mode: Mode, extra: Hashable = ()
-    ) -> TracedKind:
-        """Make a kind for code that is written for one example. `extra` parts it from others."""
-        version = self._version_of(target) if target.is_traced else None
-        extra = (extra, has_global_hooks(), caches_parametrizations()) if version else ()
-        store, details = version.traces if version else None, (self._circumstances, extra)
-        memory: Memory[Traces] = Memory(target, pattern, mode, *details, store=store)
-        if (traces := memory.recall()) is None:
-            memory.remember(traces := Traces())
-        return TracedKind(target, pattern, mode, self._namespace, self._setting, traces, version)
-
-    def _version_of(self, target: Target) -> Version:
+    def version_of(self, target: Target) -> Version:
         """Return the version of a traced function for the present state of all that it reads."""
         last = self._versions.get(key := identity(target.function))
         if last is None or (not last.obstacle and last.snapshot.changes(bulk=False)):

@@ -13,9 +13,31 @@ import numpy as np
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Signature
 from treefold._plan.order import reaching
-from treefold._ragged.arrays import Bools, Ints, bounds, ints
+from treefold._ragged.arrays import Bools, Ints, bounds, ints, owners
 
 _MAX_OUTPUTS = 4  # each takes a search of the calls; with more, steps count as not uniform
+
+
+def pure_calls(
+    signatures: Sequence[Signature], numbers: Ints, counts: Ints, writers: Ints, is_data: Bools
+) -> Bools | None:
+    """Tell for each call whether it only turns data into data. Return None if no call does.
+
+    In one step with a prediction, such a call's result would come to need a gradient.
+    `writers` has each operand's call, or -1. For the latter, `is_data` tells whether it is data.
+    """
+    pure = ints([x.kind.is_weightless for x in signatures]).astype(np.bool_)[numbers]
+    readers = owners(counts)
+    pure[readers[(writers < 0) & ~is_data]] = False
+    edges = (writers >= 0) & pure[readers]
+    pure[readers[edges & ~pure[writers]]] = False
+    edges &= pure[readers]
+    if pure.sum() == len(np.unique(readers[edges])):  # none starts from data alone
+        return None
+    found = pure.tolist()
+    for writer, reader in zip(writers[edges].tolist(), readers[edges].tolist(), strict=True):
+        found[reader] = found[reader] and found[writer]
+    return np.array(found, np.bool_)
 
 
 class Values(NamedTuple):

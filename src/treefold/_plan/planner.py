@@ -19,6 +19,7 @@ from treefold._plan.flow import (
     are_uniform,
     is_differentiable,
     passes_gradients,
+    pure_calls,
     states,
 )
 from treefold._plan.layout import Layout
@@ -35,7 +36,6 @@ from treefold._plan.plan import (
     parts_between,
     records,
 )
-from treefold._plan.purity import pure_calls
 from treefold._plan.sizes import Groups, Steps
 from treefold._ragged.arrays import Bools, Ints, bounds, ints, owners, ranges, slices
 from treefold._tuning import counts, thresholds

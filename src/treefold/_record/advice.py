@@ -4,41 +4,29 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Sized
 
-from treefold._ir.tape import Tape
 from treefold._ops.namespace import Learned
 from treefold._ops.traced import TracedKind
-from treefold._record.signatures import SignatureCache
+from treefold._record.recorder import Recorder
 
 _MIN_EXAMPLES, _MAX_SIZES = 8, 3  # a few sizes that stay apart still make large steps
 _SHARE = 1 / 3  # of the operators; a call that runs alone costs many times one that does not
 
 
-def warn_if_slow(
-    learned: Learned,
-    tape: Tape,
-    signatures: SignatureCache,
-    examples: Sized,
-    alone: Counter[str],
-    not_in_steps: Counter[str],
-) -> None:
-    """Warn of the worst obstacle that a batch has met, if that is bad enough.
-
-    `alone` counts by line the reads that could not pause. `not_in_steps` counts by cause the calls
-    of marked functions that ran as plain Python.
-    """
+def warn_if_slow(recorder: Recorder, examples: Sized, alone: Counter[str]) -> None:
+    """Warn of a batch's worst obstacle. `alone` counts by line the reads that could not pause."""
 
     def advice() -> str:
-        if message := _mostly_singly(tape, signatures):
+        if message := _mostly_singly(recorder):
             return message
         if alone.total() >= len(examples):
             return (
                 f"examples cannot pause at {alone.most_common(1)[0][0]}, so the calls that they "
                 "need there run one at a time"
             )
-        # A first call or two may only have filled a cache.
-        return next((f"{x}, which is slower" for x, count in not_in_steps.items() if count > 2), "")
+        counted = recorder.not_in_steps.items()  # a first call or two may only fill a cache
+        return next((f"{x}, which is slower" for x, count in counted if count > 2), "")
 
-    warn_once(learned, examples, advice)
+    warn_once(recorder.namespace.learned, examples, advice)
 
 
 def warn_once(learned: Learned, examples: Sized, advice: Callable[[], str]) -> None:
@@ -48,7 +36,8 @@ def warn_once(learned: Learned, examples: Sized, advice: Callable[[], str]) -> N
         warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
 
 
-def _mostly_singly(tape: Tape, signatures: SignatureCache) -> str:
+def _mostly_singly(recorder: Recorder) -> str:
+    tape, signatures = recorder.builder.tape, recorder.signatures
     """Return a warning if a large share of the tape's calls run one at a time, or else ""."""
     kinds = [kind for kind in signatures.kinds() if isinstance(kind, TracedKind)]
     if not any(kind.has_obstacles for kind in kinds):

@@ -15,10 +15,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from treefold._device.staged import Staged, unstage
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure
+from treefold._ir.tape import Lengths, Operands
 from treefold._ir.values import Placeholder
 from treefold._ops.builtin import MOVE, RAGGED, RAGGED_ROWS, Builtin, Regroup
 from treefold._ops.splitter import Splitter
-from treefold._record.builder import Lengths, Operands, TapeBuilder
+from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, PendingGroup, drop_anchor
 from treefold._record.signatures import SignatureCache
 from treefold._record.weights import Weights

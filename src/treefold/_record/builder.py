@@ -11,7 +11,7 @@ from torch import Tensor
 from treefold._device.staged import unstage
 from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.structure import build
-from treefold._ir.tape import FIRST_RESULT, Call, Tape
+from treefold._ir.tape import FIRST_RESULT, Call, Lengths, Operands, Tape
 from treefold._ir.values import Setting
 from treefold._ops.kind import Recorded
 from treefold._ragged.ragged import as_group
@@ -20,9 +20,6 @@ from treefold._record.pending import Anchor, Example, Pending, PendingGroup, dro
 from treefold._record.pool import Pool, placeholder
 from treefold._torch.internals import version, without_function_modes
 from treefold._torch.mode import TRAINING
-
-Operands = Sequence[int]  # the numbers of the values that a call reads, slot by slot
-Lengths = Sequence[int]  # how many members each of a call's lists has
 
 # How many calls a level of recursion and a read count as, for their memory and their time.
 CALLS_PER_LEVEL, CALLS_PER_READ = 10, 20

@@ -56,7 +56,7 @@ def _reading(read: Func, copy: bool = False) -> Any:
             tensor = tensor.clone() if copy and not source.finished else tensor
             result = read(tensor, *args, **kwargs)
         if copy and x.is_cpu:
-            source.lend(x, result)  # type: ignore[arg-type]
+            source.lend(x, result)
         return result
 
     return method

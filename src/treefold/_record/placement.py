@@ -112,7 +112,7 @@ class Placement:
             if like is not None:
                 shape = like.shape if func in _LIKE else 0
                 args = torch.empty(shape, dtype=like.dtype, device=HOST), *args[1:]
-            x: Tensor = func(*args, **kwargs | {"device": HOST})  # type: ignore[assignment]
+            x: Tensor = func(*args, **kwargs | {"device": HOST})
             if func in _FROM_DATA:  # its memory may be that of an array
                 return self._copied(x, x.dtype)
             is_small = x.numel() <= _MAX_STAGED and x.layout == torch.strided

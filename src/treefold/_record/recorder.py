@@ -14,6 +14,7 @@ from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.structure import Structure
+from treefold._ir.tape import Lengths
 from treefold._ir.values import Setting
 from treefold._journal import current, note
 from treefold._ops.context import switched
@@ -22,7 +23,7 @@ from treefold._ops.namespace import Namespace
 from treefold._ops.splitter import UnknownMembers, guess_members
 from treefold._ops.target import Marked
 from treefold._record.arguments import Regrouper, TapeSplitter
-from treefold._record.builder import Lengths, TapeBuilder
+from treefold._record.builder import TapeBuilder
 from treefold._record.evaluator import Evaluator
 from treefold._record.pending import Pending
 from treefold._record.placement import Placement

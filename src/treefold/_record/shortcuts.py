@@ -31,12 +31,12 @@ from torch import Tensor, nn
 from treefold._ir.containers import join
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import ANY_INT, Container, Details, Static, Structure, items_of, statics
-from treefold._ops.guard import NO_GUARD, Guard
-from treefold._ops.kind import CallKind, Recorded
+from treefold._ir.tape import Operands
+from treefold._ops.kind import NO_GUARD, CallKind, Guard, Recorded
 from treefold._ops.splitter import list_place, takes_empty_as_none
 from treefold._ops.target import Marked
 from treefold._ops.traced import TracedKind
-from treefold._record.builder import Operands, TapeBuilder, runaway
+from treefold._record.builder import TapeBuilder, runaway
 from treefold._record.pending import Pending
 from treefold._torch.calls import Args, Kwargs
 from treefold._torch.indexing import integer_axes

@@ -12,20 +12,20 @@ from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Signature
 from treefold._ir.structure import Details, Structure, slots
+from treefold._ir.tape import Lengths, Operands
 from treefold._ir.values import Setting
 from treefold._journal import PROBING, phase
 from treefold._ops.batched import BatchedKind
 from treefold._ops.builtin import Builtin, BuiltinKind
 from treefold._ops.context import INSIDE_OPERATION, switched
-from treefold._ops.guard import Guard
-from treefold._ops.kind import CallKind, Recorded
+from treefold._ops.kind import CallKind, Guard, Recorded
 from treefold._ops.namespace import Namespace
 from treefold._ops.probe import ALONE, Probed
 from treefold._ops.samples import Samples, counting
 from treefold._ops.target import Marked, Target, may_mix_rows
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._ragged.ragged import as_group
-from treefold._record.builder import Lengths, Operands, TapeBuilder
+from treefold._record.builder import TapeBuilder
 from treefold._record.placement import Placement
 from treefold._record.shortcuts import Shortcuts
 from treefold._record.thread_state import Outside
@@ -193,7 +193,7 @@ class SignatureCache:
         kind: TracedKind | None = self._guarded(key)  # type: ignore[assignment]
         if kind is None:
             with switched(recorder=INSIDE_OPERATION), without_function_modes():
-                kind = self._maker.traced(target, pattern, mode, extra)
+                kind = TracedKind(self._maker, target, pattern, mode, extra)
             self._snapshots[kind.guard.snapshot] = None
             self._kinds[key].insert(0, kind)
         return kind

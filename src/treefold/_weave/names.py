@@ -166,7 +166,7 @@ class Binder:
             arguments = map_statics(partial(_at_home, self._setting.device, function), arguments)
         if named.erased:
             pattern = erase(arguments, target.is_traced)[0]
-            self._known[named.erased[0]] = self._kinds.traced(target, pattern, mode)
+            self._known[named.erased[0]] = TracedKind(self._kinds, target, pattern, mode)
             return self(named)
         if isinstance(function, Builtin):
             return BuiltinKind(function, arguments, mode).signature()
