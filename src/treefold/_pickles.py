@@ -93,6 +93,8 @@ _OF_B897A72: dict[str, Members] = {
 _OF_812CF98: dict[str, Members] = {
     "_fuse": {},
     "_fuse.fuser": {"Fuser": _Dropped},
+    "_inspect.explain": {"Step": "_inspect.explain:ReportedStep"},
+    "_inspect.picture": {"Call": "_inspect.picture:Dot"},
     "_ir.ragged": {"Ragged": "_ragged.ragged"},
     "_ir.signature": {"RowType": "_ir.rows"},
     "_model.results": {"_Form": _as_class(container_form)},

@@ -8,8 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import treefold as td
-from treefold._plan.agenda import heights, lower_bound
-from treefold._plan.order import depths_of, order_calls
+from treefold._plan.order import depths_of, heights, lower_bound, order_calls
 from treefold._tuning import thresholds
 
 

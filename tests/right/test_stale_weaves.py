@@ -1,6 +1,8 @@
 """A weave or a collated batch gives what the model does when it runs, not when it was made."""
 
+import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,3 +113,29 @@ def test_a_loaders_workers_do_not_repeat_the_draws_of_the_models_generator(autob
         loader = DataLoader(list(torch.randn(8, 4)), 4, collate_fn=model.collate, num_workers=2)
         results += map(model, loader)
     return results
+
+
+def test_a_weave_sees_the_flag_of_a_lazy_module_that_is_no_part_of_the_model():
+    holder = SimpleNamespace(layer=nn.LazyLinear(2))
+    model = td.autobatch(lambda x: x * (2 if holder.layer.training else 3))
+    weave = model.weave(torch.ones(2))
+    holder.layer.eval()
+    with pytest.raises(ValueError, match="training flag"):
+        model([weave])
+
+
+def test_the_weave_that_initialises_a_lazy_module_follows_its_attributes():
+    layer, x = td.batched(nn.LazyLinear(2)), torch.ones(2)
+    layer.scale = 2.0
+    model = td.autobatch(example := lambda x: layer(x) * layer.scale)
+    weave = model.weave(x)
+    assert len(weave) > 0
+    layer.scale = 5.0
+    torch.testing.assert_close(model([weave])[0], example(x))
+
+
+def test_a_weave_does_not_freeze_the_item_of_an_iterator():
+    holder = SimpleNamespace(scales=itertools.cycle([2.0, 2.0, 3.0]))
+    model = td.autobatch(lambda x: x * next(holder.scales))
+    weave = model.weave(torch.ones(()))
+    assert {model([weave]).item() for _ in range(3)} == {2.0, 3.0}

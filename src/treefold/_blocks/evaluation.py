@@ -13,7 +13,7 @@ from treefold._blocks.program import Program, on_tensors
 from treefold._blocks.run import MeasuredRun
 from treefold._blocks.standalone import program_for
 from treefold._blocks.types import PY, VOID
-from treefold._eager.recorder import apart, current_recorder
+from treefold._eager.recorder import apart, running
 from treefold._model.model import autobatch
 from treefold._model.ways import run_batch
 from treefold.graph._runtime.run import Run
@@ -55,8 +55,8 @@ def depth_of(block: Compilable, example: Any) -> int:
     program = _compiled(block)
 
     def measure(example: Any) -> int:
-        recorder = current_recorder()
-        assert recorder is not None
+        recorder = running.recorder
+        assert recorder
         recorder.builder.pins += 1
         program.apply_to(run := MeasuredRun(recorder), example)
         return run.depth

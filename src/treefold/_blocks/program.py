@@ -14,7 +14,7 @@ from treefold._blocks.run import BlockOperation, MeasuredRun, Run
 from treefold._blocks.settling import metric_types, settle_types
 from treefold._blocks.trail import add_notes
 from treefold._blocks.types import PY, ResultType, TensorType
-from treefold._eager.recorder import apart, current_recorder
+from treefold._eager.recorder import apart, running
 from treefold._model.model import autobatch
 from treefold._model.operation import batched
 from treefold._ops.context import context
@@ -147,7 +147,7 @@ class Program(Wraps, nn.Module):
         example = inputs[0] if len(inputs) == 1 else inputs
         if type(example) is Tensor and not example.requires_grad:
             example = example.numpy(force=True)[()]  # a tensor would be a key by its identity
-        if not (recorder := current_recorder()):
+        if not (recorder := running.recorder):
             alone: Recorded = autobatch(self.record, stack=False, max_rows=1)([example])[0]
             return alone
         recorder.builder.pins += 1
@@ -170,7 +170,7 @@ class Program(Wraps, nn.Module):
 
     def forward(self, value: Any) -> Any:
         """The block's result for one example; with metrics, that and a list for each."""
-        if not (recorder := current_recorder()):
+        if not (recorder := running.recorder):
             return autobatch(self, stack=False)([value])[0]
         run = Run(recorder)
         recorder.builder.pins += 1

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from treefold._blocks.compilable import Compilable, walk
 from treefold._blocks.program import Program
 from treefold._blocks.types import PY, ResultType, SequenceType, TensorType, TupleType
-from treefold._eager.recorder import current_recorder
+from treefold._eager.recorder import running
 from treefold._ir.containers import leaves
 
 
@@ -23,7 +23,7 @@ def program_for(block: Compilable, value: Any = None) -> Program:
 
 def _type_of(value: Any) -> ResultType:
     if isinstance(value, Tensor):
-        usual = (recorder := current_recorder()) and value.dtype is recorder.setting.dtype
+        usual = (recorder := running.recorder) and value.dtype is recorder.setting.dtype
         return TensorType(value.shape, "float32" if usual else value.dtype)
     if not isinstance(value, list | tuple) or not any(map(torch.is_tensor, leaves(value))):
         return PY

@@ -17,6 +17,7 @@ from treefold._torch.internals import (
     BaseHandler,
     base_handler,
     generator_position,
+    has_lazy_weights,
     inside_lazy_initialisation,
     pass_on,
     run_cpu_kernel,
@@ -60,8 +61,7 @@ class PrivateGenerators(BaseHandler):
 
     def enter(self, module: nn.Module) -> None:
         """Note a module's call. One that makes its own weights may do so until the next call."""
-        own = [*module.parameters(False), *module.buffers(False)] if self.lazy else []
-        self._may_initialise = any(map(is_lazy, own)) and not isinstance(module, LazyModuleMixin)
+        self._may_initialise = has_lazy_weights(module) and not isinstance(module, LazyModuleMixin)
 
     def is_initialising(self) -> bool:
         """Tell whether a lazy module may be making its weights now."""

@@ -27,8 +27,7 @@ from treefold._ragged.arrays import ints
 from treefold._record.builder import runaway
 from treefold._record.pending import Pending, PendingGroup, tracked_anchor
 from treefold._record.recorder import SplitCall
-from treefold._run.blame import name_example, name_operation
-from treefold._run.executor import StepRun
+from treefold._run.blame import StepRun, name_example, name_operation
 from treefold._torch.calls import Args, Kwargs, tensors_among
 from treefold._torch.internals import shares_memory, version
 

@@ -20,8 +20,8 @@ from treefold._eager.recorder import running
 from treefold._eager.rows import ROW_CALLS
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, PendingGroup
-from treefold._torch.branching import may_catch
 from treefold._torch.calls import Args, Func
+from treefold._torch.frames import may_catch
 from treefold._torch.internals import (
     function_mode_count,
     inside_autograd_function,

@@ -1,10 +1,10 @@
 """The whole recorder: marked calls, pauses, and torch calls that act as they would in a loop."""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
-from typing import Any, Literal, Protocol, Self, cast
+from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,32 +21,49 @@ from treefold._eager.torch_recorder import TorchRecorder
 from treefold._ir.rows import RowType
 from treefold._ops.context import context, switched
 from treefold._pause.isolation import Isolation
-from treefold._pause.reading import Ended
-from treefold._pause.recorder import Result
+from treefold._pause.reading import Ended, Reader
+from treefold._pause.runner import Runner, Stop
+from treefold._pause.sharing import Sharing
 from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_slow
+from treefold._record.builder import CALLS_PER_LEVEL
 from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Example
 from treefold._record.recorder import Job
+from treefold._run.blame import name_example
 from treefold._torch.applying import Apply, Interception
 from treefold._tuning import counts
 
+Result = TypeVar("Result")
+
+_FEW_EXAMPLES = 4
+_NOBODY = Example(Ended(torch.device("cpu")), -1)
+
 
 class EagerRecorder(TorchRecorder):
-    """Records one batch or weave. Use it in a `with` block, whose end ends the batch."""
+    """Runs a batch's examples in a `with` block. Without an `isolation`, it makes a weave."""
 
     effects: Effects
     torch_calls: TorchCalls
 
     def __init__(self, job: Job, isolation: Isolation | None = None) -> None:
-        super().__init__(job, isolation)
+        weaving = isolation is None
+        self.isolation = own = isolation or Isolation(Sharing(None))
+        super().__init__(job, weaving, lambda: own.seeds)
+        self.runner = Runner(self.builder.max_calls // CALLS_PER_LEVEL)
+        self.reader = Reader(self, self.runner, own)
+        self.examples: list[Example] = []
+        self.unfollowed = ""
+        """The message for a call that came from code which cannot be followed, if one has."""
         builder, rehearsal = self.builder, Rehearsal(self.outside, job.executor.device)
         self.aliases = aliases = Aliases(builder, Strides(builder, rehearsal), self._index_tensor)
         builder.constants.is_viewed = lambda value: aliases.owner(value) is not None
         self.evaluator.held = partial(held_values, builder, aliases)
-        own = weakref.proxy(self)  # a cycle would keep a batch's tensors until the next collection
-        self.effects = Effects(own, Saved(builder, aliases, rehearsal))
-        self.torch_calls, self._finished = TorchCalls(own, self.effects), False
+        proxy = weakref.proxy(
+            self
+        )  # a cycle would keep a batch's tensors until the next collection
+        self.effects = Effects(proxy, Saved(builder, aliases, rehearsal))
+        self.torch_calls, self._finished = TorchCalls(proxy, self.effects), False
 
     def _index_tensor(self, value: int) -> Tensor:
         known = self.builder.constants.find(value, on_host=True)
@@ -55,6 +72,7 @@ class EagerRecorder(TorchRecorder):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        """Open a block in which this thread's calls come to this recorder."""
         _INTERCEPTION.start(self)
         try:
             with switched(recorder=self), self.torch_calls:
@@ -63,7 +81,63 @@ class EagerRecorder(TorchRecorder):
             _INTERCEPTION.stop(self)
         self.effects.changes.require_current_reads()
 
+    def run(
+        self, function: Callable[[int], object], indices: Iterable[int], limit: int | None = None
+    ) -> list[Any]:
+        """Return `function(index)` for each example, with pending values. None if withdrawn."""
+        errors: dict[int, Exception] = {}
+
+        def run_one(example: Example) -> object:
+            result, error = self._attempt(example, partial(function, example.index))
+            if error is not None and error is self.evaluator.failure:  # which has its own example
+                raise error
+            # It is raised once the older examples have ended, which it may have needed to wait for.
+            if error is not None and example.index not in self.isolation.withdrawn:
+                name_example(error, example.index, self.evaluator.executor.examples)
+                errors[example.index], example.errors = error, (error,)
+                self.isolation.withdraw_from(example.index + 1)
+            return result
+
+        self.examples = [Example(self.reader, index) for index in indices]
+        self.shortcuts.has_many_examples = len(self.examples) > _FEW_EXAMPLES
+        with self.recording(), closing(self.runner) as runner:
+            results = runner.start(run_one, self.examples, limit, self._enter)
+            while runner.advance():
+                self.reader.catch_up(self._compact)
+        if not self.weaving:
+            self.isolation.verify()
+        if failed := errors.keys() - self.isolation.withdrawn:
+            raise errors.pop(min(failed))
+        for index, failure in self.isolation.failures.items():
+            name_example(failure, index, self.evaluator.executor.examples)
+            raise failure
+        return results
+
+    def _attempt(
+        self, example: Example, function: Callable[[], object]
+    ) -> tuple[object, Exception | None]:
+        """Run one example, unless no more may start. Return its result and its error."""
+        if not self.isolation.admit(example):
+            return None, None
+        try:
+            return self.settled(function()), None
+        except Stop:
+            return None, None
+        except Exception as error:
+            if (cause := self.unfollowed) and cause not in str(error):  # TorchScript drops it
+                error.add_note(cause)
+            return None, error
+        finally:
+            self.isolation.end(example)
+
+    def _enter(self, example: Example | None) -> None:
+        self.isolation.switch(example)
+        example = example or _NOBODY
+        self.builder.example = self.splitter.example = example
+        self.builder.constants.example = example.index
+
     def settled(self, result: Result) -> Result:
+        """Return an example's result, with nothing in it or elsewhere still deferred."""
         if self.builder.has_stand_ins:
             make_deferred_calls(self.builder)
             result = self.effects.settled(result)
@@ -106,6 +180,7 @@ class EagerRecorder(TorchRecorder):
             self.effects.writes.finish()
 
     def _compact(self) -> None:
+        """Start the tape afresh from the values in use, if that is worth its copying."""
         if not self.builder.pins and self.evaluator.worth_compacting():
             counts.compactions += 1
             self.aliases.catch_up()
@@ -123,11 +198,6 @@ class _Running(Protocol):
 
 running = cast(_Running, context)
 """The thread's context, typed for the entry points through which examples reach their recorder."""
-
-
-def current_recorder() -> EagerRecorder | None:
-    """Return the recorder of the example whose own code is running, if there is one."""
-    return running.recorder or None
 
 
 def apart() -> AbstractContextManager[None]:

@@ -20,8 +20,8 @@ from treefold._ir.rows import RowType
 from treefold._ops.context import context
 from treefold._record.pending import Pending
 from treefold._record.placement import MOVES, destination
-from treefold._torch.branching import calling_frame, only_branches
 from treefold._torch.calls import Args, Func, Kwargs
+from treefold._torch.frames import calling_frame, only_branches
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import current_mode
 

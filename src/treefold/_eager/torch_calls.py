@@ -38,7 +38,6 @@ from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
 from treefold._ops.splitter import OPTIONS, Datum
 from treefold._ops.target import Target
-from treefold._pause.recorder import Result
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
@@ -46,10 +45,9 @@ from treefold._record.placement import MAY_BE_STAGED
 from treefold._record.recorder import SplitCall
 from treefold._record.shortcuts import INDEXING, DataAdders, TorchHooks
 from treefold._record.weights import Weights
-from treefold._torch.branching import calling_frame
-from treefold._torch.calls import Args, Func, Kwargs
+from treefold._torch.calls import Args, Func, Kwargs, T
 from treefold._torch.facts import facts
-from treefold._torch.frames import is_library
+from treefold._torch.frames import calling_frame, is_library
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     GET_DATA,
@@ -150,7 +148,7 @@ class TorchCalls(TorchFunctionMode):
         finally:
             self._reader.hidden_mode = None
 
-    def from_python(self, handle: Callable[..., Result], *call: object) -> Result:
+    def from_python(self, handle: Callable[..., T], *call: object) -> T:
         """Handle a call that torch has not seen, and during which the example may pause."""
         pop_function_mode()
         self._reader.hidden_mode = self
@@ -401,7 +399,7 @@ def _add_data(
     return builder.constants.add_tensor(x) if is_home else None
 
 
-def _without_modes(function: Callable[[Tensor], Result], x: Tensor) -> Result:
+def _without_modes(function: Callable[[Tensor], T], x: Tensor) -> T:
     with without_function_modes():
         return function(x)
 

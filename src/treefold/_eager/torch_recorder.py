@@ -11,8 +11,9 @@ from torch import Tensor
 from treefold._eager.aliases import Aliases
 from treefold._ir.rows import RowType
 from treefold._ops.builtin import STACK, UNBIND
-from treefold._pause.recorder import PausingRecorder
+from treefold._pause.reading import Reader
 from treefold._record.pending import Pending
+from treefold._record.recorder import Recorder
 from treefold._torch.calls import Args, Func, Kwargs
 
 
@@ -26,9 +27,10 @@ class TorchCallHandler(Protocol):
     def record(self, func: Func, args: Args, kwargs: Kwargs) -> Any: ...
 
 
-class TorchRecorder(PausingRecorder):
+class TorchRecorder(Recorder):
     """A recorder that also takes torch calls."""
 
+    reader: Reader
     aliases: Aliases
     torch_calls: TorchCallHandler
 

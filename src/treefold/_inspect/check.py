@@ -21,8 +21,7 @@ from treefold._model.ways import batch_of, run_batch
 from treefold._ops.context import switched
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged
-from treefold._run.blame import name_example, name_operation
-from treefold._run.executor import StepRun
+from treefold._run.blame import StepRun, name_example, name_operation
 from treefold._state.dry_run import dry_run
 from treefold._torch.calls import Args
 from treefold._torch.compare import close, gradients_of, uneven

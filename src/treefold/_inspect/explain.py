@@ -15,9 +15,9 @@ from treefold._ir.signature import Signature
 from treefold._ir.tape import EXAMPLE, Calls
 from treefold._journal import PLANNING, PROBING, RECORDING, STEPS, Journal, journaling
 from treefold._model.collation import Schedule
+from treefold._model.driver import Looped
 from treefold._model.examples import has_weaves
 from treefold._model.model import Autobatch
-from treefold._model.unbatched import Looped
 from treefold._model.ways import batch_of, run_batch
 from treefold._ops.kind import CallKind
 from treefold._ops.target import identity
@@ -25,7 +25,8 @@ from treefold._ops.traced import TracedKind
 from treefold._plan.plan import Plan
 from treefold._ragged.jagged import Padded
 from treefold._record.recorder import NotTraced
-from treefold._run.executor import PlanMade, StepRun
+from treefold._run.blame import StepRun
+from treefold._run.executor import PlanMade
 from treefold._state.dry_run import dry_run
 from treefold._trace.trace import RanSingly
 

@@ -14,9 +14,10 @@ from typing_extensions import TypeVar
 
 from treefold._device.transfers import numbers_of
 from treefold._ir.outcome import AT_ONCE, Outcome
+from treefold._ir.pattern import Details, with_details
 from treefold._ir.reason import Reason
 from treefold._ir.rows import Slot
-from treefold._ir.structure import NO_KEYWORDS, Container, Details, Structure, slots, with_details
+from treefold._ir.structure import NO_KEYWORDS, Container, Structure, slots
 from treefold._ragged.arrays import Ints, bounds, ints, ranges
 from treefold._ragged.forecast import Request
 from treefold._ragged.jagged import Jagged

@@ -84,7 +84,7 @@ class ModelBase(Wraps, Wrapper):
         (super() if own else self._inner).__setattr__(name, value)
 
     def _wrapped(self) -> list[object]:
-        return [self._function]
+        return [self._function, self._inner]
 
     def _namespace(self) -> Namespace:
         return Namespace(self._function, self._learned)

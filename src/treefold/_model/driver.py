@@ -4,10 +4,13 @@ Nearly always one recorder takes them all. If some turn out to depend on each ot
 those that it can. A few then run in a plain loop, and a new recorder tries the rest.
 """
 
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch.overrides import TorchFunctionMode
 
 from treefold._device.asserts import is_late
 from treefold._eager.recorder import EagerRecorder
@@ -15,13 +18,45 @@ from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._journal import note
 from treefold._model.base import ModelBase
 from treefold._model.results import Collect, Results, without_steps
-from treefold._model.unbatched import Looped, run_plainly
 from treefold._ops.context import switched
-from treefold._pause.isolation import Isolation
+from treefold._pause.isolation import Arguments, Isolation
+from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._record.recorder import Job
+from treefold._run.blame import name_example
+from treefold._torch.calls import Args
 from treefold._torch.internals import ends_recomputing
+from treefold._tuning import counts
 
-Arguments = Callable[[int], Iterable[object]]
+
+class Looped(NamedTuple):
+    """A journal entry: examples run as a plain loop, for this reason."""
+
+    cause: str
+
+
+class _Counting(TorchFunctionMode):
+    """Stops an example that never ends."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._left = limit
+
+    def __torch_function__(self, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
+        self._left -= 1
+        if self._left < 0:
+            raise runaway(self._limit)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def run_plainly(run: Callable[[int], object], index: int, total: int, limit: int | None) -> object:
+    """Run one example of a batch as ordinary Python, with at most `limit` torch calls."""
+    limit = limit or sys.maxsize
+    counts.looped_examples += 1
+    try:
+        with switched(max_depth=limit // CALLS_PER_LEVEL), _Counting(limit):
+            return run(index)
+    except Exception as error:
+        name_example(error, index, total)
+        raise
 
 
 class Driver:

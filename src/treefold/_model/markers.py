@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from treefold._eager.recorder import current_recorder
+from treefold._eager.recorder import running
 from treefold._ir.containers import columns, join, split
 from treefold._ir.structure import Static, T
 from treefold._ir.values import NUMERIC, materialise
@@ -34,7 +34,7 @@ def shared(value: T) -> Static[T]:
         >>> project(torch.ones(2), td.shared(torch.eye(2)))
         tensor([1., 1.])
     """
-    recorder = current_recorder()
+    recorder = running.recorder
     if recorder and isinstance(value, Tensor) and not isinstance(value, Pending):
         with without_function_modes():  # each example has its own `weights[k]`, and all are equal
             return cast(Static[T], recorder.weights.static(value) or Static(value))
@@ -62,7 +62,7 @@ def ragged(items: Iterable[object] | Tensor, like: object = None) -> Any:
         tensor([ 0,  3, 12])
     """
     members: Any = items if isinstance(items, Tensor) else list(items)
-    if recorder := current_recorder():
+    if recorder := running.recorder:
         members = recorder.settled(members)
     if isinstance(members, Tensor):
         return _of_rows(members)
@@ -83,7 +83,7 @@ def _of_members(members: Sequence[object], size: int) -> Tensor:
         raise TypeError(
             f"td.ragged takes tensors or numbers, alone or in like containers, not {odd[0]!r:.60}"
         )
-    if recorder := current_recorder():
+    if recorder := running.recorder:
         slot = recorder.splitter.for_list(members)
         return recorder.builder.group(slot.type, recorder.splitter.operands[:size])
     setting = context.setting or Namespace(None).setting(hints=members)
@@ -93,7 +93,7 @@ def _of_members(members: Sequence[object], size: int) -> Tensor:
 def _of_rows(tensor: Tensor) -> Tensor:
     if tensor.dim() == 0:
         raise TypeError("td.ragged needs a list or a tensor with rows, not a 0-d tensor")
-    recorder = current_recorder()
+    recorder = running.recorder
     if not recorder:
         return as_group(tensor[:])
     if type(tensor) is PendingGroup:

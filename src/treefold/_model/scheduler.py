@@ -20,7 +20,7 @@ from treefold._pause.isolation import Isolation
 from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
 from treefold._torch.internals import outside_dynamo
-from treefold._torch.settings import current_settings
+from treefold._torch.mode import current_settings
 from treefold._weave.weave import Invocation, Weave
 
 Result = TypeVar("Result")

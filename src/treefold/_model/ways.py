@@ -5,6 +5,10 @@
 3. Examples that have shared too little work lately run as a plain loop.
 4. All others are recorded. The `Driver` loops over those that turn out to depend on each other.
 
+Recording costs more than a plain call. So after batches of plain torch calls that shared hardly any
+work, the next batches of that size are plain loops, and then it tries again. Only rounding may show
+the change, so a model that draws random numbers stays batched: a loop draws in another order.
+
 A `Schedule` has had this choice made ahead. It comes here only if its plan no longer fits.
 """
 
@@ -14,11 +18,12 @@ from typing import Any
 
 from treefold._device.random_state import RandomState
 from treefold._device.transfers import HOST
+from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome
 from treefold._journal import current, note
 from treefold._model.base import MAX_CALLS, ModelBase, is_on_host
 from treefold._model.collation import Schedule
-from treefold._model.driver import Arguments, Driver
+from treefold._model.driver import Driver, Looped
 from treefold._model.examples import (
     Each,
     Examples,
@@ -27,17 +32,51 @@ from treefold._model.examples import (
     for_example,
     has_weaves,
 )
-from treefold._model.unbatched import Experience, Looped
 from treefold._model.whole import run_whole
 from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked
+from treefold._pause.isolation import Arguments
 from treefold._pause.sharing import Sharing
 from treefold._record.advice import warn_once
 from treefold._torch.calls import Kwargs
 from treefold._torch.frames import users_line
 from treefold._torch.internals import may_be_checkpointed
+
+# Costs, in the calls of a loop. They are about a third of the true ones, to favour batching.
+_STEP, _PLAN, _READ, _PROBE, _WITHOUT_SHORTCUT = 3, 7, 3, 50, 2
+_WEIGHTS_PER_CALL = 15_000  # numbers that a loop goes through in the time of a call
+_MIN_COST, _MAX_LOSS = 100, 400  # less takes no time either way
+_WARM_UP = 4  # batches, in which any model meets new kinds of call
+_LOOPS = 63  # which spreads the cost of each try thinly
+
+
+class Experience:
+    """What a model's last recorded batches say about the next ones."""
+
+    def __init__(self) -> None:
+        self.loops = 0
+        """How many more batches are to run as loops."""
+        self._examples = self._batches = 0
+        self._loss = 0.0  # of the last futile batches, less the gain of the one before them
+
+    def note(self, recorder: EagerRecorder) -> bool:
+        """Count a batch that has run, and tell whether the next ones had better be loops."""
+        examples, tally = len(recorder.examples), recorder.evaluator.executor.tally
+        cost = _STEP * tally.steps + _PLAN * tally.plans + _READ * tally.reads
+        self._batches += 1
+        if self._batches > _WARM_UP:
+            cost += _PROBE * recorder.signatures.probes
+            cost += _WITHOUT_SHORTCUT * recorder.torch_calls.without_shortcut
+        loss = cost - tally.calls - tally.spared / _WEIGHTS_PER_CALL
+        is_futile = loss > 0 and cost >= _MIN_COST and not tally.has_operations
+        self._loss = self._loss + loss if is_futile else min(loss, 0)
+        self.loops, self._examples = _LOOPS * (self._loss >= _MAX_LOSS), examples
+        return self.loops > 0
+
+    def says_to_loop(self, examples: int) -> bool:
+        return self.loops > 0 and 0 < examples < 2 * self._examples
 
 
 def run_batch(

@@ -13,19 +13,10 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import split_any
+from treefold._ir.pattern import Erased, is_erasable
 from treefold._ir.rows import VARIES, RowType, Slot
 from treefold._ir.signature import Batch
-from treefold._ir.structure import (
-    Container,
-    Erased,
-    Static,
-    Structure,
-    build,
-    is_erasable,
-    is_plain,
-    slots,
-    statics,
-)
+from treefold._ir.structure import Container, Static, Structure, build, is_plain, slots, statics
 from treefold._ir.values import Setting
 from treefold._journal import STEPS, current, note, phase
 from treefold._model.examples import Each, Examples
@@ -39,7 +30,7 @@ from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import Ragged, is_group
 from treefold._ragged.sizes import Shapes, on_device
 from treefold._record.recorder import Job
-from treefold._run.executor import StepRun
+from treefold._run.blame import StepRun
 from treefold._torch.calls import Kwargs
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode

@@ -11,15 +11,15 @@ from typing import Self
 
 from torch import Tensor
 
+from treefold._ir.pattern import Details, Erased
 from treefold._ir.signature import Kind, Signature
-from treefold._ir.structure import Details, Erased, Structure, statics
+from treefold._ir.structure import Structure, statics
 from treefold._ir.values import Placeholder, changed_after_recording
 from treefold._ops.target import Target
 from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.internals import version
-from treefold._torch.mode import Mode
-from treefold._torch.settings import current_settings, under_settings
+from treefold._torch.mode import Mode, current_settings, under_settings
 
 
 class Guard:

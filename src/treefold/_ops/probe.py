@@ -26,11 +26,10 @@ from treefold._ops.memory import Memory, Store
 from treefold._ops.row_trials import RowTrials
 from treefold._ops.samples import counting, owner_of
 from treefold._ops.target import Target
-from treefold._state.dry_run import DryRun, dry_run, plain_saving
+from treefold._state.dry_run import DryRun, dry_run
 from treefold._state.effects import Observed, observe
 from treefold._state.places import Place
-from treefold._state.snapshot import Change, Snapshot
-from treefold._state.threads import OtherThreads
+from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
@@ -86,10 +85,6 @@ class Prober:
     def probe(self, kind: CallKind, mixes_rows: bool, sample: Batch) -> Probed:
         """Probe a kind of call and remember the result. The first call of `sample` is of it."""
         counts.probes += 1
-        with plain_saving():
-            return self._probe(kind, mixes_rows, sample)
-
-    def _probe(self, kind: CallKind, mixes_rows: bool, sample: Batch) -> Probed:
         trial = _Trial(kind, sample, self._device)
         probed, seen = trial.observed(mixes_rows)
         if seen.lazy:  # whose weights and hooks the next run will be the first to show

@@ -16,17 +16,9 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import Keyed, columns, leaves, map_leaves, split, split_any
+from treefold._ir.pattern import ANY_FLOAT, ANY_INT, Details, is_erasable
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.structure import (
-    ANY_FLOAT,
-    ANY_INT,
-    NO_KEYWORDS,
-    Container,
-    Details,
-    Static,
-    Structure,
-    is_erasable,
-)
+from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure
 from treefold._ir.values import (
     NUMERIC,
     Placeholder,

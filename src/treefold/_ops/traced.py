@@ -14,10 +14,11 @@ from torch.nn.parameter import is_lazy
 
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
+from treefold._ir.pattern import Details, sizes_in, with_details
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch, Signature, Traceable
-from treefold._ir.structure import Details, Structure, build, on_devices, sizes_in, with_details
+from treefold._ir.structure import Structure, build, on_devices
 from treefold._ir.values import Setting
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.kind import CallKind, Guard, Recorded

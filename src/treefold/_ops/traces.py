@@ -12,18 +12,11 @@ import torch
 from torch import Tensor
 
 from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, VMAP, Outcome
+from treefold._ir.pattern import Details, erase, sizes_in, with_details
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Signature
-from treefold._ir.structure import (
-    Details,
-    erase,
-    is_plain,
-    on_devices,
-    sizes_in,
-    statics,
-    with_details,
-)
+from treefold._ir.structure import is_plain, on_devices, statics
 from treefold._ops.kind import CallKind, Recorded
 from treefold._ops.memory import Store
 from treefold._ops.probe import reads_of

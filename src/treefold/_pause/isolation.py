@@ -22,11 +22,9 @@ from treefold._ir.outcome import NeedsLoop
 from treefold._pause.runner import Stop
 from treefold._pause.sharing import Sharing, about_changing
 from treefold._record.pending import Example
-from treefold._state.arguments import SavedArguments
-from treefold._state.memory import arrays_of_tensors, write_to_overlap
+from treefold._state.arguments import SavedArguments, arrays_of_tensors, write_to_overlap
 from treefold._state.places import Held, Numbers, Place
-from treefold._state.snapshot import Change, Snapshot
-from treefold._state.threads import OtherThreads
+from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._torch.frames import users_line
 from treefold._torch.internals import shares_memory, version, without_function_modes
 
@@ -34,6 +32,7 @@ from treefold._torch.internals import shares_memory, version, without_function_m
 _FEW_IN_MODEL, _FEW_IN_EXAMPLE = 10_000, 32
 _CHEAP = 4000  # bulk that costs no more than this is looked at whenever an example pauses
 _MAX_GIVEN = 10_000  # objects from a stream's arguments that are watched along with the model's
+Arguments = Callable[[int], Iterable[object]]
 
 
 class Withdrawn(Exception):
@@ -59,10 +58,7 @@ class Isolation:
     """
 
     def __init__(
-        self,
-        sharing: Sharing,
-        arguments: Callable[[int], Iterable[object]] = lambda _: (),
-        in_order: bool = True,
+        self, sharing: Sharing, arguments: Arguments = lambda _: (), in_order: bool = True
     ) -> None:
         self._sharing, self._arguments, self._in_order = sharing, arguments, in_order
         self._shared: Snapshot | None = None

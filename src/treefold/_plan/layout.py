@@ -10,18 +10,17 @@ from itertools import repeat
 import numpy as np
 
 from treefold._ir.rows import RowType
+from treefold._plan.order import distinct_pairs, stable_order
 from treefold._plan.plan import Column, OnDemand, Read, grouped, parts_between, records
 from treefold._ragged.arrays import (
     Bools,
     Ints,
     bounds,
-    distinct_pairs,
     ints,
     owners,
     packed,
     ranges,
     slices,
-    stable_order,
     with_room,
 )
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from treefold._ir.rows import RowType
 from treefold._plan.layout import Layout
+from treefold._plan.order import stable_order
 from treefold._plan.plan import Column, Plan, Read, TableSteps, simple_reads
-from treefold._ragged.arrays import Ints, ints, stable_order
+from treefold._ragged.arrays import Ints, ints
 from treefold._tuning import counts, thresholds
 
 _MANY_STEPS = 256  # for each such number of steps, planning must save as much again

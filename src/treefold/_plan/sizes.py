@@ -13,18 +13,9 @@ import numpy as np
 
 from treefold._ir.rows import VARIES, Slot
 from treefold._ir.signature import Signature
+from treefold._plan.order import distinct_pairs, stable_order
 from treefold._plan.plan import StepType
-from treefold._ragged.arrays import (
-    Ints,
-    bounds,
-    distinct_pairs,
-    ints,
-    owners,
-    packed,
-    ranges,
-    slices,
-    stable_order,
-)
+from treefold._ragged.arrays import Ints, bounds, ints, owners, packed, ranges, slices
 
 # Sizes that nearly every example uses, if there are only a few such, are the model's own widths.
 _NEARLY_ALL, _MAX_WIDTHS = 0.9, 8

@@ -62,19 +62,6 @@ def owners(sizes: Ints) -> Ints:
     return np.arange(len(sizes)).repeat(sizes)
 
 
-def stable_order(keys: Ints) -> Ints:
-    """Return the stable argsort of non-negative keys, by NumPy's radix sort if they are small."""
-    return (keys.astype(np.uint16) if keys.max(initial=0) < 2**16 else keys).argsort(kind="stable")
-
-
-def distinct_pairs(left: Ints, right: Ints) -> tuple[Ints, Ints]:
-    """Return the distinct pairs in two columns of non-negative numbers, sorted."""
-    width = int(right.max(initial=0)) + 1
-    codes = left * width + right
-    dense = codes.max(initial=0) < 8 * len(codes)
-    return np.divmod(np.bincount(codes).nonzero()[0] if dense else np.unique(codes), width)
-
-
 def with_room(array: Ints, size: int) -> Ints:
     """Pad an array with -1 to at least this size. Doubling keeps repeated growth linear."""
     if size <= len(array):

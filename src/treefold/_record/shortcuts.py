@@ -29,8 +29,9 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import join
+from treefold._ir.pattern import ANY_INT, Details
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.structure import ANY_INT, Container, Details, Static, Structure, items_of, statics
+from treefold._ir.structure import Container, Static, Structure, items_of, statics
 from treefold._ir.tape import Operands
 from treefold._ops.kind import NO_GUARD, CallKind, Guard, Recorded
 from treefold._ops.splitter import list_place, takes_empty_as_none

@@ -8,10 +8,11 @@ from functools import partial
 from torch import Tensor
 
 from treefold._ir.outcome import NeedsLoop, Outcome
+from treefold._ir.pattern import Details
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Signature
-from treefold._ir.structure import Details, Structure, slots
+from treefold._ir.structure import Structure, slots
 from treefold._ir.tape import Lengths, Operands
 from treefold._ir.values import Setting
 from treefold._journal import PROBING, phase
@@ -152,9 +153,10 @@ class SignatureCache:
         arguments, prober = slots(kind.pattern), self._maker.prober
         self._samples.compute(operands)
         try:
-            with counting(kind.mode).entered(), plain_saving():
-                sample = self._samples.twice(arguments, operands, lengths)
-            return prober.probe(kind, kind.mixes_rows, sample)
+            with plain_saving():
+                with counting(kind.mode).entered():
+                    sample = self._samples.twice(arguments, operands, lengths)
+                return prober.probe(kind, kind.mixes_rows, sample)
         except Exception as error:
             name_operation(error, kind.name, arguments)
             scalars = [slot.list_index for slot in arguments if slot.type.shape == ()]

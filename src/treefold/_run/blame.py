@@ -1,6 +1,7 @@
 """Say which example and operation an exception came from. It keeps its class and traceback."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -9,6 +10,16 @@ from treefold._device.transfers import HOST
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import Ints
 from treefold._state.dry_run import dry_run
+
+
+class StepRun(NamedTuple):
+    """A journal entry for one step. Its batch has tensors only if the journal `is_for_check`."""
+
+    signature: Signature
+    batch: Batch
+    examples: Ints
+    """The example that each row belongs to."""
+    is_compiled: bool = False
 
 
 def name_example(error: BaseException, index: int, total: int | None) -> None:
@@ -47,15 +58,9 @@ def name_operation(error: BaseException, name: str, arguments: Sequence[object] 
         )
 
 
-def blame_step(
-    error: Exception,
-    signature: Signature,
-    batch: Batch,
-    examples: Ints,
-    total: int | None,
-    device: torch.device,
-) -> None:
-    """Note on a step's error which example and operation failed. `examples` has each row's."""
+def blame_step(error: Exception, step: StepRun, total: int | None, device: torch.device) -> None:
+    """Note on a step's error which example and operation failed."""
+    signature, batch, examples, _ = step
     if is_late(error):  # and nothing more can run there
         return _blame_nobody(error)
     if (row := _failing_row(signature, batch, error, device)) is None:

@@ -30,7 +30,7 @@ from treefold._plan.step_values import StepValues
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.forecast import Request, sent_ahead
 from treefold._ragged.jagged import Jagged
-from treefold._run.blame import blame_step
+from treefold._run.blame import StepRun, blame_step
 from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
 from treefold._run.liveness import Liveness
@@ -67,16 +67,6 @@ class PlanMade(NamedTuple):
 
     calls: Calls
     plan: Plan
-
-
-class StepRun(NamedTuple):
-    """A journal entry for one step. Its batch has tensors only if the journal `is_for_check`."""
-
-    signature: Signature
-    batch: Batch
-    examples: Ints
-    """The example that each row belongs to."""
-    is_compiled: bool = False
 
 
 @dataclass
@@ -202,8 +192,8 @@ class Execution:
                 if not varies and versions(batch.tensors) != before:
                     raise RuntimeError("an operation writes to its arguments for some values only")
             except Exception as error:
-                examples = plan.examples[step.calls]
-                blame_step(error, signature, batch, examples, executor.examples, executor.device)
+                failed = StepRun(signature, batch, plan.examples[step.calls])
+                blame_step(error, failed, executor.examples, executor.device)
                 raise
             buffers.add(step.results, results)
             if early:  # for the plans to come

@@ -18,7 +18,12 @@ from treefold._device.generators import PrivateGenerators, private_generators
 from treefold._device.random_state import RandomState
 from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.compare import are_identical
-from treefold._torch.internals import saved_tensor_hook, watching_operators, without_function_modes
+from treefold._torch.internals import (
+    has_lazy_weights,
+    saved_tensor_hook,
+    watching_operators,
+    without_function_modes,
+)
 
 
 class DryRun(TorchFunctionMode):
@@ -50,7 +55,7 @@ class DryRun(TorchFunctionMode):
             if id(module) in self.modules:
                 continue
             self.modules[id(module)] = module
-            if any(map(is_lazy, [*module.parameters(False), *module.buffers(False)])):
+            if has_lazy_weights(module):
                 self.lazy.append(module)
                 self._generators.lazy.append(module)
             for name, buffer in module._buffers.items():

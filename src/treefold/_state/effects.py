@@ -29,8 +29,7 @@ from treefold._state.code import (
 from treefold._state.dry_run import DryRun
 from treefold._state.places import Contents, Numbers
 from treefold._state.reach import Reach
-from treefold._state.snapshot import Change, Snapshot
-from treefold._state.threads import OtherThreads
+from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.facts import facts

@@ -47,6 +47,7 @@ from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
 from treefold._state.tables import GRADIENT, VariableTable, dictionary_of, slots_of
 from treefold._state.usage import Purpose
+from treefold._torch.internals import has_lazy_weights
 
 # Past these sizes a container or array is bulk. An operation's is looked at for each of its calls.
 _MAX_ITEMS, _MAX_ITEMS_OF_OPERATION, _BYTES_PER_ITEM = 4096, 256, 16
@@ -106,7 +107,7 @@ class Reach(Search):
             self._keep(Gauge(x, x.is_set), is_bulk)
         elif kind in (io.StringIO, io.BytesIO) and self.purpose is not Purpose.WEAVE:
             self._keep(places.of_buffer(x), is_bulk)
-        elif _has_no_state(kind) or is_plain(x):
+        elif _has_no_state(kind, self.purpose is Purpose.WEAVE) or is_plain(x):
             pass
         elif issubclass(kind, Wraps):
             for inner in x._wrapped() if self._enters_operations or not x._is_operation else ():
@@ -231,8 +232,8 @@ class Reach(Search):
 
     def _open_module(self, x: nn.Module) -> None:
         own = vars(x)
-        if any(is_lazy(y) for name in _MEMBERS[:2] for y in own[name].values()):
-            return self._lazy.append(x)  # its first call changes it for good, as in a loop
+        if has_lazy_weights(x):
+            return self.lazy.append(x)  # its first call changes it for good, as in a loop
         self.modules.append(x)
         self._keep_seldom(places.of_attributes(x, "__class__"))
         self._packages.update([package_of(base.__module__) for base in type(x).__mro__[:-1]])
@@ -261,9 +262,10 @@ class Reach(Search):
 
 
 @lru_cache(maxsize=1024)
-def _has_no_state(kind: type) -> bool:
+def _has_no_state(kind: type, only_reads: bool) -> bool:
     """Tell whether a class is immutable, or serves files or threads, which nothing can undo."""
-    bases = [x for x in kind.__mro__ if x is not threading.local]
+    # A weave undoes nothing, so it may watch the attributes of a user's own subclass.
+    bases = [x for x in kind.__mro__[: 1 if only_reads else None] if x is not threading.local]
     is_shared = any(is_between_threads(x.__module__) for x in bases)
     return is_shared or issubclass(kind, _CONSTANT + _OUTSIDE)
 

@@ -88,7 +88,8 @@ class Search(ABC):
         self._read: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, int] = {}  # the index in `tables`, by the id of the globals
         self._queue: deque[tuple[object, bool]] = deque()
-        self._lazy: list[nn.Module] = []
+        self.lazy: list[nn.Module] = []
+        """The modules that had no weights yet, and so were not opened."""
         self._generators: list[Gauge] = []
         self._bytes = 0
 
@@ -109,8 +110,8 @@ class Search(ABC):
         self._search()
 
     def add_initialised(self) -> None:
-        self._queue += [(module, False) for module in self._lazy]
-        self._lazy = []
+        self._queue += [(module, False) for module in self.lazy]
+        self.lazy = []
         self._search()
 
     def has_read(self, code: CodeType, variables: Mapping[str, object]) -> bool:

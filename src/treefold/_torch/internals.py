@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin
 from torch.overrides import TorchFunctionMode
 
 from treefold._torch.calls import Args, Block, Kwargs, Operator, T
@@ -312,6 +313,12 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 def view_base(tensor: Tensor) -> Tensor:
     """Return the tensor that this one is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def has_lazy_weights(module: torch.nn.Module) -> bool:
+    """Tell whether any of a module's own parameters or buffers has no shape yet."""
+    tables = module._parameters, module._buffers
+    return any(isinstance(x, UninitializedTensorMixin) for table in tables for x in table.values())
 
 
 def has_hooks(root: torch.nn.Module) -> bool:

@@ -3,9 +3,11 @@
 Each way in `vectorise` is tried against the real function, in values and gradients, on made-up
 numbers. If none agrees, the calls of a step run one at a time. A call whose result types depend on
 its numbers cannot be recorded at all, and runs at once.
+
+A real call's numbers could hide a wrong batching: they may be all zeros, all equal or NaN.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
@@ -33,11 +35,46 @@ from treefold._torch.compare import close, gradients_of, uneven
 from treefold._torch.facts import facts
 from treefold._torch.internals import load_vmap_rules, operators_under_vmap, shares_memory, version
 from treefold._torch.mode import current_mode
-from treefold._trace.made_up import Distribution, positive, signed, tied
 from treefold._trace.vectorise import aten_operator, run_batched, run_one, tensors_in
 
 _MAX_MADE_UP = 2**20  # numbers in a shared tensor
 _READ_LARGE_WEIGHTS = (F.linear, F.embedding, torch.matmul, Tensor.matmul)
+
+
+def signed(x: Tensor, generator: torch.Generator) -> Tensor:
+    return x.uniform_(-2, 2, generator=generator)
+
+
+def positive(x: Tensor, generator: torch.Generator) -> Tensor:
+    """Fill a tensor with numbers that `log`, `acos` and functions of probabilities take."""
+    return x.uniform_(0.1, 0.9, generator=generator)
+
+
+def tied(x: Tensor, _: torch.Generator) -> Tensor:
+    return x.fill_(0.5)
+
+
+class Distribution(NamedTuple):
+    """A recipe for the numbers of a trial."""
+
+    floats: Callable[[Tensor, torch.Generator], Tensor] | None
+    """Fills a tensor of floats. None keeps the real call's."""
+    integers_below: int | None = None
+    """The bound of integers, which start at 0. None keeps the real call's, and its booleans."""
+
+    def like(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """Return a new leaf that has the type, strides and `requires_grad` of `x`."""
+        is_float = x.is_floating_point() or x.is_complex()
+        is_dense = x.layout == torch.strided and not (x.is_quantized or x.is_nested)
+        if is_dense and is_float and self.floats:
+            dtype = x.dtype if x.is_complex() or x.itemsize > 1 else torch.float32
+            made = self.floats(torch.empty_like(x, dtype=dtype, device="cpu"), generator)
+        elif is_dense and not is_float and self.integers_below:
+            bound = 2 if x.dtype == torch.bool else self.integers_below
+            made = torch.empty_like(x, device="cpu").random_(bound, generator=generator)
+        else:
+            made = x.detach().clone()
+        return made.to(x.device, x.dtype).requires_grad_(x.requires_grad)
 
 
 def _describe(result: object, dtype: torch.dtype | None = None) -> Structure:

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.containers import map_leaves
+from treefold._ir.pattern import erase
 from treefold._ir.rows import RowType, first_positions
-from treefold._ir.structure import Structure, erase, with_types
+from treefold._ir.structure import Structure, with_types
 from treefold._ir.tape import Call, Tape
 from treefold._ir.values import Value, ValueGroup
 from treefold._ops.kind import Recorded

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.outcome import TRACE, NeedsLoop, Outcome, StaleOperation
+from treefold._ir.pattern import Details, erase
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType
 from treefold._ir.signature import Batch
-from treefold._ir.structure import Details, Structure, call_with, erase, map_statics, slots, statics
+from treefold._ir.structure import Structure, call_with, map_statics, slots, statics
 from treefold._ir.values import Setting
 from treefold._journal import PROBING, phase
 from treefold._ops.batched import BatchedKind
@@ -28,6 +29,7 @@ from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._record.thread_state import TorchState
 from treefold._record.weights import Recipe, Weights
+from treefold._state.dry_run import plain_saving
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
 
@@ -181,7 +183,7 @@ class Binder:
         with without_function_modes():
             probed = prober.recall(kind, False) or prober.recall(kind, True)
         if probed is None:
-            with phase(PROBING), self._state.entered():
+            with phase(PROBING), self._state.entered(), plain_saving():
                 probed = prober.probe(kind, may_mix_rows(kind.target.function), sample)
         if probed.obstacle and probed.obstacle.cause is Cause.EFFECT:
             raise StaleOperation(kind.name, str(probed.obstacle))

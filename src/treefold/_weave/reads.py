@@ -29,7 +29,7 @@ from treefold._state.reach import Reach, Wraps
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.tables import dictionary_of
 from treefold._state.usage import Purpose
-from treefold._torch.internals import without_function_modes
+from treefold._torch.internals import has_lazy_weights, without_function_modes
 
 
 class Checksum(NamedTuple):
@@ -77,13 +77,17 @@ class ModelState:
         state.catch_up(state.snapshot.changes())
         return state
 
+    def has_initialised(self) -> bool:
+        """Tell whether a lazy module, whose attributes are not watched yet, has got its weights."""
+        return not all(map(has_lazy_weights, self.snapshot.reach.lazy))
+
     def catch_up(self, changes: Sequence[Change], by_examples: bool = False) -> None:
         """Update the checksums of what has changed, or search anew if the model has new parts."""
         grown = [x.place for x in changes if by_examples and has_only_grown(x)]
         self._growing.update(self._paths.get(place, "") for place in grown)
         counted = [change for change in changes if not self._is_of_buffer(change.place)]
         is_known = all(change.place in self._paths for change in counted)
-        if changes and not (is_known and self.snapshot.renewed()):
+        if self.has_initialised() or (changes and not (is_known and self.snapshot.renewed())):
             return self._search()
         for change in counted:
             path = self._paths[change.place]

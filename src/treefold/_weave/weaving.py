@@ -54,6 +54,8 @@ def weave_one(weaver: Weaver, namespace: Namespace, call: Invocation, index: int
                 raise RuntimeError(_DREW)
         if lasting := [x for x in changes if not has_only_grown(x)]:
             obstacle = obstacle or f"the example changes {state.snapshot.name(lasting[0])!r}"
+        if unseen := state.snapshot.reach.unwatched or "a lazy module" * state.has_initialised():
+            obstacle = obstacle or f"the example may use {unseen}"
         undo[:0] = changes
         state.catch_up(changes, by_examples=True)
         if not obstacle or not _undo(given, given.changes()):
@@ -123,7 +125,8 @@ def _noting(
 ) -> AbstractContextManager[AttributeLog]:
     """Open a block that logs the model's attributes that are read, and all modules' flags."""
     recorder.isolation.may_seed |= state.snapshot.reach.usage.seeds
-    tops = [*recorder.namespace.modules(), *state.snapshot.reach.modules, *given.reach.modules]
+    reached = [x for y in (state.snapshot.reach, given.reach) for x in y.modules + y.lazy]
+    tops = [*recorder.namespace.modules(), *reached]
     modules = [x for top in tops for x in top.modules() if "training" in vars(x)]
     flags = {id(x): (x, {"training"}) for x in modules}
     return noting_lookups((flags | state.attributes).values(), recorder)
