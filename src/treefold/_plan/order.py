@@ -5,8 +5,8 @@ depth or an agenda, so a signature in no cycle runs once. Calls are numbered in 
 recording; an edge goes from the call that writes a value to one that reads it, and edges come
 sorted by reader. Each call has a group, and only calls of one group share a step.
 
-No schedule has fewer steps of a group than there are calls of it on one path. So the group to run
-next is the one with the largest share ready of the calls that head its longest remaining paths:
+No schedule has fewer steps of a group than there are calls of it on one path. So an agenda runs
+next the group with the largest share ready of the calls that head its longest remaining paths:
 if all are ready, that step brings the bound down by one.
 """
 

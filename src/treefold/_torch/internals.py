@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
 from torch.overrides import TorchFunctionMode
 
 from treefold._torch.calls import Args, Block, Kwargs, Operator, T
@@ -317,8 +316,8 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def has_lazy_weights(module: torch.nn.Module) -> bool:
     """Tell whether any of a module's own parameters or buffers has no shape yet."""
-    tables = module._parameters, module._buffers
-    return any(isinstance(x, UninitializedTensorMixin) for table in tables for x in table.values())
+    own = *module._parameters.values(), *module._buffers.values()
+    return any(x is not None and torch.nn.parameter.is_lazy(x) for x in own)
 
 
 def has_hooks(root: torch.nn.Module) -> bool:
