@@ -37,6 +37,10 @@ class Facts(NamedTuple):
     """It adds, subtracts, multiplies, divides or raises to a power."""
     may_copy: bool
     """It gives a view if the strides allow that, and else a copy."""
+    makes_sparse: bool
+    """It gives a sparse tensor, even if it is given a dense one."""
+    makes_dense: bool
+    """It gives a dense tensor for a sparse and a dense one, unless it `makes_sparse`."""
     pools: bool
     """It takes the maximum or the mean of each window."""
     takes_weights: bool
@@ -81,7 +85,7 @@ _SIMPLE = (
 _INDEXING = (
     "index index_select index_add index_copy index_fill index_put index_put_impl index_reduce "
     "gather scatter* take put embedding embedding_bag* embedding_renorm nll_loss*forward "
-    "*margin_loss* max_unpool* repeat_interleave"
+    "*margin_loss* max_unpool* repeat_interleave masked_scatter"
 )
 
 
@@ -102,6 +106,8 @@ _NAMES = {
     "uses_type_of_second": "to *_as",
     "arithmetic": _each("{} {}_ r{} __{}__ __r{}__ __i{}__", _ARITHMETIC),
     "may_copy": "contiguous reshape reshape_as flatten ravel",
+    "makes_sparse": "sparse_* to_sparse* _spdiags smm hspmm hsmm sspaddmm",
+    "makes_dense": "*mm *mv *matmul* linear add sub __add__ __sub__",
     "pools": "max_pool[123]d avg_pool[123]d",
     "takes_weights": "*linear* *mm* *mv* *matmul* *_cell* conv* embedding* rnn* lstm gru einsum "
     "tensordot cdist index_select gather __getitem__",
@@ -113,7 +119,8 @@ _NAMES = {
     "takes_strides": "*as_strided*",
     "depends_on_layout": "as_strided* _reshape_alias* set* resize*",
     "stays_whole": "linalg_* norm* nuclear_norm* svd* pinverse* ctc_loss* embedding_bag*",
-    "checks_values": "index* gather* scatter* embedding* binary_cross_entropy* bernoulli* poisson*",
+    "checks_values": "index* gather* scatter* embedding* binary_cross_entropy* bernoulli* poisson* "
+    "masked_scatter*",
     "divides": "div floor_divide remainder fmod",
     "gives_contiguous": "linear mm bmm addmm embedding index_select",
     "changes_strides": "permute transpose t slice narrow select expand broadcast_to unfold "
