@@ -29,7 +29,7 @@ from treefold._record.pending import Pending, PendingGroup, tracked_anchor
 from treefold._record.recorder import SplitCall
 from treefold._run.blame import StepRun, name_example, name_operation
 from treefold._torch.calls import Args, Kwargs, tensors_among
-from treefold._torch.internals import shares_memory, version
+from treefold._torch.internals import shares_memory, version, view_base, without_function_modes
 
 
 class Effects:
@@ -91,6 +91,20 @@ class Effects:
         for x in targets:
             self.writes.adopt(x)
         return bool(targets)
+
+    def before_tracked_write(self, tensors: Sequence[Tensor]) -> None:
+        """Prepare for a write to the first of these real tensors, which may get a history by it.
+
+        That sets its `requires_grad`, which fails the guard of any function that reads it, and
+        could not be undone once the guard had shown it.
+        """
+        with without_function_modes():
+            if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors[1:])):
+                return
+            if (root := view_base(tensors[0])).requires_grad:
+                return
+        if any(x is root for kind in self._recorder.signatures.kinds() for x in kind.guard.tensors):
+            self.changes.before_flag(root, True)
 
     def record(self, call: SplitCall) -> object:
         """Record a call with its effects, and return what it would."""
@@ -212,6 +226,7 @@ class Effects:
         args, kwargs = map_leaves(lambda x: real.get(id(x), x), (args, kwargs))
         if outcome.overwrites:
             self.changes.before_write(tensors_among(args[:1] or kwargs))
+            self.before_tracked_write(tensors_among((args, kwargs)))
         elif statics(outcome.results) == [None]:  # as BatchNorm's does
             self.changes.before_write(tensors_among(statics(signature.structure)))
         with self.reader.outside.entered():

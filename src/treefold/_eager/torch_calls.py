@@ -180,7 +180,7 @@ class TorchCalls(TorchFunctionMode):
             found = items if _FLAT.issuperset(map(type, items)) else leaves(items)
             waits = [x for x in found if type(x) is Deferred and not split_rows(x)]
             can_wait = waits and _outline(func, args, kwargs) in _gives_one_tensor
-            if can_wait and self._reader.should_put_off():
+            if can_wait and _gives_dense(func, items) and self._reader.should_put_off():
                 return self._put_off(_ONE, func, args, kwargs, waits)
             args, kwargs = self._effects.settled((args, kwargs), found)
             if waits:  # and now it may have a shortcut
@@ -226,6 +226,7 @@ class TorchCalls(TorchFunctionMode):
             if self._builder.has_stand_ins and not weights.are_surely_data(tensors):
                 make_deferred_calls(self._builder, joins=False)
             self._changes.before_call(func, args, kwargs)
+            self._effects.before_tracked_write(tensors)
         if func in _DIFFERENTIATES:
             return self._work_on_graph(func, args, kwargs)
         if weights.are_surely_data(tensors):
@@ -311,7 +312,8 @@ class TorchCalls(TorchFunctionMode):
                 return self.dispatch(func, args, kwargs)
         elif outcome.method == AT_ONCE:
             gives_only_tensors = slots(outcome.results) and not statics(outcome.results)
-            if gives_only_tensors and self._reader.should_put_off(pending_in(args, kwargs)):
+            can_wait = gives_only_tensors and _gives_dense(func, (*args, *kwargs.values()))
+            if can_wait and self._reader.should_put_off(pending_in(args, kwargs)):
                 return self._put_off(outcome.results, func, args, kwargs)
         return effects.record(SplitCall(signature, operands, (), args, kwargs))
 
@@ -412,6 +414,14 @@ def _is_engines_own() -> bool:
 def _outline(func: Func, args: Args, kwargs: Kwargs) -> Hashable:
     """Return a key of a call's function, the places of its tensors, and its keywords."""
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
+
+
+def _gives_dense(func: Func, items: Args) -> bool:
+    """Tell whether a call's results are surely dense, as a deferred result has to be."""
+    if (known := facts(func)).makes_sparse or known.makes_dense:
+        return not known.makes_sparse
+    with without_function_modes():
+        return all(isinstance(x, Pending) or x.layout == torch.strided for x in _tensors_in(items))
 
 
 def _asked_of(func: Func, args: Args, kwargs: Kwargs) -> Sequence[Tensor]:
