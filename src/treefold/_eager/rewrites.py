@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -114,7 +115,8 @@ class Rewriter:
         items, dim = index if type(index) is tuple else (index,), 0
         plain: list[object] = []
         is_changed, has_dots = False, EllipsisType in map(type, items)
-        fills = value and not (isinstance(value[0], Tensor) and value[0].dim())  # needs no count
+        # One number that is written by a mask alone needs no count of the mask's places.
+        fills = value and not _is_array(value[0]) and sum(map(_is_array, items)) == 1
         for item in items:
             bounds = (item.start, item.stop, item.step) if type(item) is slice else ()
             if Pending in map(type, bounds):
@@ -243,6 +245,10 @@ class Rewriter:
             return NotImplemented
         self._gradients.anchored(view := self._recorder.emit(Tensor.view, x, x.shape))
         return view
+
+
+def _is_array(x: object) -> bool:
+    return x.ndim > 0 if isinstance(x, Tensor | np.ndarray) else isinstance(x, list | tuple)
 
 
 RESHAPES = {Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_, Tensor.transpose_}

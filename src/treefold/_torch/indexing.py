@@ -1,9 +1,10 @@
-"""Where an index's integers apply, and indexing by 0-d tensors under `vmap`.
+"""Where an index's integers apply, and indexing by symbols and 0-d tensors without reading them.
 
-Some releases of torch read such a tensor as a number. There, the basic part of the index is applied
-first, and the tensors go straight to `aten.index`.
+Torch pins a symbol in an index, so it goes to `select` first. Some releases read a 0-d tensor as a
+number. There, the basic part of the index is applied first, and the tensors go to `aten.index`.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from types import EllipsisType, NoneType
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._torch.calls import Func
+from treefold._torch.calls import Func, tensors_among
 from treefold._torch.internals import without_function_modes
 
 _PLAIN = (int, np.integer, slice, EllipsisType, NoneType)
@@ -52,6 +53,49 @@ def _vmap_can_index() -> bool:
     return True
 
 
+def index_in_trace(function: Func, x: Tensor, index: object, *value: object) -> object:
+    """Run `__getitem__` or `__setitem__` without pinning a symbol or reading a 0-d index."""
+    symbols, index = _take_out(_is_symbol, index, x.dim())
+    for axis, symbol in reversed(symbols.items()):
+        x = x.select(axis, symbol)
+    scalars, rest = _take_out(_is_scalar_index, index, x.dim())
+    if not (value and scalars and tensors_among(rest)):
+        return index_by_tensors(function, x, index, *value)
+    where = tuple([scalars.get(axis, slice(None)) for axis in range(x.dim())])
+    part = index_by_tensors(Tensor.__getitem__, x, where)  # a copy, which must be written back
+    function(part, rest, *value)
+    return index_by_tensors(function, x, where, part)
+
+
+def _take_out(
+    is_wanted: Callable[[object], bool], index: object, rank: int
+) -> tuple[dict[int, Any], object]:
+    """Return some integers of an index by their axes, and the rest of the index.
+
+    Torch also applies integers before all else, so the result's axes stay in the same order.
+    """
+    items = index if type(index) is tuple else (index,)
+    spans = [span for span in map(_span, items) if span is not None]
+    if len(spans) < len(items) or not any(map(is_wanted, items)):
+        return {}, index
+    found, axis = {}, 0
+    for item, span in zip(items, spans, strict=True):
+        if is_wanted(item):
+            found[axis] = item
+        axis += rank - sum(spans) if item is ... else span
+    return found, tuple([item for item in items if not is_wanted(item)])
+
+
+def _span(item: object) -> int | None:
+    """Count the axes that an item of an index names, or return None if it is of an unusual kind."""
+    if item is None or item is ...:
+        return 0
+    if isinstance(item, Tensor):
+        return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1
+    is_list = type(item) is list and all(type(i) is int for i in item)
+    return 1 if is_list or type(item) is slice or _is_int(item) else None
+
+
 def index_by_tensors(function: Func, x: Tensor, index: object, *value: Any) -> object:
     """Run `__getitem__` or `__setitem__` without reading the number of a 0-d index."""
     items = index if type(index) is tuple else (index,)
@@ -73,7 +117,11 @@ def index_by_tensors(function: Func, x: Tensor, index: object, *value: Any) -> o
 
 
 def _is_int(i: object) -> bool:
-    return type(i) is int or isinstance(i, torch.SymInt)
+    return type(i) is int or _is_symbol(i)
+
+
+def _is_symbol(i: object) -> bool:
+    return issubclass(type(i), torch.SymInt)
 
 
 def _is_scalar_index(i: object) -> bool:

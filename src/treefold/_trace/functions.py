@@ -11,7 +11,7 @@ from treefold._ir.reason import Cause
 from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import users_line
-from treefold._torch.indexing import index_by_tensors
+from treefold._torch.indexing import index_in_trace
 from treefold._torch.internals import GET_DATA, without_dispatch_modes
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
@@ -57,7 +57,7 @@ class FunctionRules(TorchFunctionMode):
         if is_tracer and name in ("view", "view_as"):
             _guard_view(graph.current(args[0]))
         if func in (Tensor.__getitem__, Tensor.__setitem__):
-            return index_by_tensors(func, *args)
+            return index_in_trace(func, *args)
         if known.pools and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
             return whole
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):

@@ -1,7 +1,10 @@
 """Operators that read or write at indices, which for each call point into its own tensor."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,11 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._device.asserts import require_in_range
+from treefold._device.transfers import HOST
 from treefold._ir.reason import Cause
-from treefold._ragged.arrays import bounds
+from treefold._ragged.arrays import bounds, ints, ranges
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Shapes, values_of
-from treefold._trace.graph import current_graph, is_shared, require
+from treefold._ragged.sizes import Shapes, Size, on_device, values_of
+from treefold._torch.symbols import hint
+from treefold._trace.graph import current_graph, is_shared, on_samples, require
 from treefold._trace.rules.address import Address, Write, rows_for
 from treefold._trace.rules.shapes import SymSize, broadcast, from_end, replaced, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
@@ -68,11 +73,15 @@ class _Places(NamedTuple):
         return address
 
 
-def _advanced(x: Tensor, indices: _Indices) -> tuple[_Places, list[SymSize]]:
-    """Return the places and the shape of `x[indices]`, by the rules of advanced indexing."""
-    require(len(indices) <= x.dim())
-    dims = [dim for dim, index in enumerate(indices, -x.dim()) if index is not None]
-    middle = broadcast(*[index.shape for index in indices if index is not None])
+def _advanced(x: Tensor, indices: _Indices, count: SymSize = 1) -> tuple[_Places, list[SymSize]]:
+    """Return the places and the shape of `x[indices]`, by the rules of advanced indexing.
+
+    A mask acts as one vector for each of its dimensions, which is `count` long.
+    """
+    each = [index for index in indices for _ in range(_span(index))]
+    require(len(each) <= x.dim())
+    dims = [dim for dim, index in enumerate(each, -x.dim()) if index is not None]
+    middle = broadcast(*[[count] if _is_mask(index) else index.shape for index in _given(each)])
     rest = [dim for dim in range(-x.dim(), 0) if dim not in dims]
     together = dims[-1] - dims[0] == len(dims) - 1
     before = [dim for dim in rest if together and dim < dims[0]]
@@ -82,7 +91,7 @@ def _advanced(x: Tensor, indices: _Indices) -> tuple[_Places, list[SymSize]]:
     return _Places(dims, dict(zip(rest, places, strict=True)), len(after), True), shape
 
 
-def _is_mask(index: Tensor | None) -> bool:
+def _is_mask(index: Operand | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
@@ -127,6 +136,29 @@ def _gather(op: Aten, x: Tensor, dim: int, index: Tensor, **options: object) -> 
     return emit_one(op, run, shape, x, dim, index)
 
 
+@rule("take_along_dim")
+def _take_along(op: Aten, x: Tensor, index: Tensor, dim: int | None) -> object:
+    if dim is None:
+        return x.reshape(-1).gather(0, index.reshape(-1))
+    if not x.dim():
+        return NotImplemented
+    require(x.dim() == index.dim())
+    dim = from_end(dim, x.dim())
+    shape = broadcast(replaced(x.shape, dim, 1), replaced(index.shape, dim, 1))
+    places = index % x.shape[dim] if _takes_along_modulo_size() else index
+    whole = x.expand(replaced(shape, dim, x.shape[dim]))
+    return whole.gather(dim, places.expand(replaced(shape, dim, index.shape[dim])))
+
+
+@cache
+def _takes_along_modulo_size() -> bool:
+    """Tell whether `take_along_dim` wraps an index that is out of range. Older releases raise."""
+    with on_samples(), suppress(RuntimeError, IndexError):
+        torch.zeros(1, device=HOST).take_along_dim(torch.tensor([-1], device=HOST), 0)
+        return True
+    return False
+
+
 def _alike(one: Shapes, other: Shapes) -> bool:
     return (one.varying, one.axes) == (other.varying, other.axes)
 
@@ -143,8 +175,13 @@ def _written(
 
     def run(op: Single, out: Shapes, x: Operand, indices: list[Operand], values: Operand) -> Jagged:
         values = per_call(values, out.count)
-        address = places.address(per_call(x, out.count), values.shapes, _given(indices))
-        return address.write(write, values.rows)
+        at, plain = values.shapes, list[Operand]()
+        for index in _given(indices):
+            if _is_mask(index):
+                plain += _true_places(per_call(index, out.count), at.sizes[-places.trailing - 1])
+            else:
+                plain.append(index)
+        return places.address(per_call(x, out.count), at, plain).write(write, values.rows)
 
     return emit_one(one, run, x.shape, x, indices, values)
 
@@ -167,39 +204,69 @@ def _reducing(how: str, include_self: bool = True) -> Write:
 
 @rule("index_put")
 def _index_put(op: Aten, x: Tensor, indices: _Indices, values: Tensor, accumulate: bool) -> object:
-    if any(map(_is_mask, indices)):
-        if accumulate or len(_given(indices)) > 1:
+    count = 1  # of the true places in each mask, as the other arguments imply it
+    if masks := [index for index in _given(indices) if _is_mask(index)]:
+        if not all(mask.dim() for mask in masks):
             return NotImplemented
-        return _masked_put(op, x, indices, values)
-    places, shape = _advanced(x, indices)
+        _require_masks_fit(x, indices)
+        if len(_given(indices)) == 1:
+            (mask,), first = (
+                masks,
+                [*map(_is_mask, indices)].index(True),
+            )
+            trailing = x.dim() - first - mask.dim()
+            if values.dim() <= trailing:  # the same for every place
+                if accumulate:
+                    return NotImplemented
+                return torch.where(mask.bool()[(..., *[None] * trailing)], values, x)
+            count = values.shape[-trailing - 1]
+        else:
+            middle = broadcast(*[i.shape for i in _given(indices) if not _is_mask(i)])
+            if not middle or (values.dim() and hint(middle[-1]) == 1):
+                return NotImplemented
+            count = middle[-1]
+    places, shape = _advanced(x, indices, count)
     values = values.view(values.shape[max(values.dim() - len(shape), 0) :]).expand(shape)
     write = _add if accumulate else _put
     return _written(lambda *args: op(*args, accumulate), write, places, x, indices, values)
 
 
-def _masked_put(op: Aten, x: Tensor, indices: _Indices, values: Tensor) -> object:
-    (mask,) = _given(indices)
-    first = next(dim for dim, index in enumerate(indices) if index is not None)
-    trailing = x.dim() - first - mask.dim()
-    require_equal(mask.shape, x.shape[first : first + mask.dim()])
-    if values.dim() <= trailing:  # the same for every place
-        return torch.where(mask.bool()[(..., *[None] * trailing)], values, x)
-    if first or mask.dim() > 1 or values.dim() != x.dim():
-        return NotImplemented
-    require_equal(values.shape[1:], x.shape[1:])
-    places = _along(x, -x.dim(), trailing)
+def _require_masks_fit(x: Tensor, indices: _Indices) -> None:
+    starts = itertools.accumulate(map(_span, indices), initial=0)
+    for index, start in zip(indices, starts, strict=False):
+        if index is not None and _is_mask(index):
+            require_equal(index.shape, x.shape[start : start + index.dim()])
 
-    def run(op: Single, out: Shapes, x: Operand, indices: list[Operand], values: Operand) -> Jagged:
-        x, mask, values = (per_call(y, out.count) for y in (x, indices[0], values))
-        chosen, own, at = mask.rows.bool(), mask.shapes, values.shapes
-        counts = own.packing.owners[:, None].expand_as(chosen)[chosen].bincount(minlength=out.count)
-        if counts.tolist() != at.matrix()[:, 0].tolist():
-            raise Unsupported("broadcasts to a mask")
-        positions = own.position(-1).masked_select(chosen)
-        index = Jagged.from_flat(at.with_sizes(at.sizes[:1]), positions)
-        return places.address(x, at, [index]).write(_put, values.rows)
 
-    return emit_one(op, run, x.shape, x, indices, values)
+def _span(index: Tensor | None) -> int:
+    """Count the dimensions that an index applies to."""
+    return index.dim() if index is not None and _is_mask(index) else 1
+
+
+def _true_places(mask: Jagged, count: Size) -> list[Jagged]:
+    """Return the indices where each call's mask is true, of which there must be `count`."""
+    calls, *places = mask.padded(mask.shapes.varying).nonzero(as_tuple=True)
+    shapes = mask.shapes.with_sizes([count])
+    if calls.bincount(minlength=shapes.count).tolist() != shapes.matrix()[:, 0].tolist():
+        raise Unsupported("broadcasts to a mask")
+    return [Jagged.from_flat(shapes, x) for x in places]
+
+
+@rule("masked_scatter")
+def _masked_scatter(op: Aten, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    def run(op: Single, out: Shapes, *operands: Operand) -> Jagged:
+        x, mask, source = (per_call(y, out.count) for y in operands)
+        wanted = ints(mask.padded(out.varying).reshape(out.count, -1).sum(1).tolist())
+        given, numbers = source.shapes.matrix().prod(1), source.flat()
+        if (wanted > given).any():
+            raise Unsupported("has fewer numbers than its mask asks for")
+        if (wanted < given).any():  # what one call leaves over must not go to the next
+            used = ranges(bounds(given)[:-1], wanted)
+            numbers = numbers.index_select(0, on_device(used, out.device))
+        return Jagged.from_flat(out, op(x.flat(), mask.flat(), numbers))
+
+    shape = broadcast(x.shape, mask.shape)
+    return emit_one(op, run, shape, x.expand(shape), mask.expand(shape), source)
 
 
 @rule("index_add index_copy index_fill index_reduce")

@@ -228,14 +228,20 @@ def _select(op: Aten, x: Tensor, dim: int, index: SymSize) -> object:
         if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], index)):
             return moved(x, out, x.tensor.select(dim, index))
         follows = {d: d + (d < dim) for d in range(-out.rank - 1, 0)}
-        return Address(x, out, {dim: out.spread(index)}, follows).read()
+        size = x.shapes.sizes[dim] if isinstance(x, Jagged) else x.shape[dim]
+        place = out.spread(index) % out.spread(size) if wraps else out.spread(index)
+        return Address(x, out, {dim: place}, follows).read()
 
     dim, shape = from_end(dim, x.dim()), list(x.shape)
     size = shape.pop(dim)
-    index = index + size if index < 0 else index
-    require(index >= 0 and index < size)
-    view = emit_one(torch.select, run, shape, x, dim, index)
-    return with_put(view, lambda old, new: _with_slice(old, new.unsqueeze(dim), dim, index, 1))
+    require(-size <= index < size)
+    wraps = type(index) is not int  # a test of its sign would leave a guard
+    index = index + size if not wraps and index < 0 else index
+
+    def put(old: Tensor, new: Tensor) -> Tensor:
+        return _with_slice(old, new.unsqueeze(dim), dim, index % size if wraps else index, 1)
+
+    return with_put(emit_one(torch.select, run, shape, x, dim, index), put)
 
 
 @rule("slice_scatter select_scatter", symbolic="start end index")
