@@ -55,7 +55,7 @@ class Facts(NamedTuple):
     stays_whole: bool
     """The operator's decomposition depends on whether autograd is on, so a trace cannot use it."""
     checks_values: bool
-    """The operator has a rule, and fails for some indices or probabilities."""
+    """The operator has a rule, and fails for some indices, probabilities, lengths or matrices."""
     divides: bool
     """The operator fails if its divisor is the integer 0."""
     gives_contiguous: bool
@@ -113,7 +113,8 @@ _NAMES = {
     "takes_strides": "*as_strided*",
     "depends_on_layout": "as_strided* _reshape_alias* set* resize*",
     "stays_whole": "linalg_* norm* nuclear_norm* svd* pinverse* ctc_loss* embedding_bag*",
-    "checks_values": "index* gather* scatter* embedding* binary_cross_entropy* bernoulli* poisson*",
+    "checks_values": "index* gather* scatter* embedding* binary_cross_entropy* bernoulli* poisson* "
+    "ctc_loss *cholesky* inverse linalg_inv* linalg_solve linalg_solve_ex *matrix_power",
     "divides": "div floor_divide remainder fmod",
     "gives_contiguous": "linear mm bmm addmm embedding index_select",
     "changes_strides": "permute transpose t slice narrow select expand broadcast_to unfold "

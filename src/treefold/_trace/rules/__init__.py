@@ -8,7 +8,9 @@ CONTRIBUTING.md shows how to write one.
 from treefold._trace.rules import (  # noqa: F401 (importing a module registers its rules)
     attention,
     factories,
+    fourier,
     indexing,
+    linalg,
     losses,
     norms,
     pointwise,

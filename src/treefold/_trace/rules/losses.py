@@ -2,17 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treefold._device.asserts import require_in_range
+from treefold._device.transfers import numbers_of
+from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Shapes, Size
+from treefold._ragged.sizes import Shapes, Size, on_device, values_of
 from treefold._trace.graph import require
 from treefold._trace.rules.pointwise import on_rows
 from treefold._trace.rules.shapes import broadcast, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, emit_one, rule
-from treefold._trace.trace import per_call
+from treefold._trace.trace import Unsupported, per_call
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -90,3 +93,66 @@ def _checked(op: Single, out: Shapes, x: Operand, low: int, classes: Size, ignor
 
 def _weighed(losses: Tensor, counted: Tensor, reduction: int) -> Tensor:
     return losses.sum() / counted.sum() if reduction == _MEAN else _reduced(losses, reduction)
+
+
+@rule("ctc_loss")
+def _ctc(
+    op: Aten,
+    scores: Tensor,
+    targets: Tensor,
+    frames: Tensor | list[int],
+    labels: Tensor | list[int],
+    *options: int,
+) -> Tensor:
+    """Join the calls' sequences into one batch, since torch's kernel takes each one's lengths."""
+    require(scores.dim() in (2, 3) and all(size > 0 for size in scores.shape))
+    sequences = scores.shape[1] if scores.dim() == 3 else 1
+    for lengths in frames, labels:
+        require((lengths.numel() if isinstance(lengths, Tensor) else len(lengths)) == sequences)
+    require(targets.dim() == 1 or targets.shape[0] == sequences)
+    shape = scores.shape[1:-1] if options[1] == _NONE else []
+    return emit_one(op, _ctc_together, shape, scores, targets, frames, labels, *options)
+
+
+def _ctc_together(
+    op: Single,
+    out: Shapes,
+    scores: Operand,
+    targets: Operand,
+    frames: Operand | list[int],
+    labels: Operand | list[int],
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Jagged:
+    scores, targets = per_call(scores, out.count), per_call(targets, out.count)
+    time, *others = scores.shapes.sizes
+    if not all(isinstance(size, int) for size in others):
+        raise Unsupported("has a number of classes or of sequences that varies")
+    classes = scores.shapes.longest[-1]
+    spans, counts = _lengths(frames, out.count), _lengths(labels, out.count)
+    # Torch checks lengths only against the padded sizes, and labels not at all.
+    is_joined, room = targets.shapes.rank == 1, values_of(targets.shapes.sizes[-1])
+    fits = counts.sum(1) == room if is_joined else counts.max(1) <= room
+    if min(spans.min(), counts.min()) < 0 or not (fits & (spans.max(1) <= values_of(time))).all():
+        raise Unsupported("has a length that does not fit")
+    if is_joined:
+        joined = targets.flat()
+    else:
+        used = np.arange(targets.shapes.longest[-1]) < counts[..., None]
+        joined = targets.padded().take(on_device(np.flatnonzero(used), out.device))
+    if ((joined < 0) | (joined >= classes)).any():
+        raise Unsupported("has a label that is out of range")
+    batch = scores.padded().transpose(0, 1).reshape(-1, counts.size, classes)
+    lengths = spans.ravel().tolist(), counts.ravel().tolist()
+    losses = torch.ctc_loss(batch, joined, *lengths, blank, _NONE, zero_infinity).view(counts.shape)
+    if reduction == _MEAN:
+        return Jagged(out, (losses / on_device(counts.clip(1), out.device)).mean(1))
+    return Jagged(out, losses.sum(1) if reduction == _SUM else losses.view(out.count, *out.row))
+
+
+def _lengths(lengths: Operand | list[int], count: int) -> Ints:
+    """Return the lengths of all sequences on the host, with a row for each call."""
+    if isinstance(lengths, list):
+        return np.tile(ints(lengths), (count, 1))
+    return ints(numbers_of(per_call(lengths, count).flat())).reshape(count, -1)

@@ -198,15 +198,16 @@ def _pad_with_own(op: Aten, x: Tensor, pad: list[int]) -> Tensor:
 
 @rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d", symbolic="output_size")
 @rule("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", symbolic="output_size")
+@rule("upsample_bicubic2d", symbolic="output_size")
 @for_finite
 def _resize(op: Aten, x: Tensor, sizes: list[SymSize] | None, *options: Any) -> object:
     if op._overloadname != "vec" or not x.is_floating_point():
         return NotImplemented
-    scales, linear = options[-1], len(options) > 1
+    scales, blends = options[-1], len(options) > 1
     if not all(x == int(x) or x in (0.5, 0.25) for x in scales or ()):
         return NotImplemented  # torch then has special cases
     # Places are found in the precision that torch's kernels use, since they are then rounded.
-    dtype = torch.promote_types(x.dtype, torch.float32) if linear else torch.float32
+    dtype = torch.promote_types(x.dtype, torch.float32) if blends else torch.float32
     for dim in range(2, x.dim()):
         old = x.shape[dim]
         new = sizes[dim - 2] if sizes else math.floor(old * scales[dim - 2])
@@ -214,14 +215,30 @@ def _resize(op: Aten, x: Tensor, sizes: list[SymSize] | None, *options: Any) -> 
         place = torch.arange(new, dtype=dtype, device=x.device)
         ratio = 1 / scales[dim - 2] if scales else old / new
         step = torch.scalar_tensor(ratio, dtype=dtype, device=x.device)
-        if not linear:
+        if not blends:
             x = x.index_select(dim, (place * step).long().clamp(max=old - 1))
             continue
         if options[0]:
             place = place * ((old - 1) / torch.sym_max(new - 1, 1))
         else:
-            place = ((place + 0.5) * step - 0.5).clamp(min=0)
+            place = (place + 0.5) * step - 0.5
+        if base_name(op) == "upsample_bicubic2d":
+            x = _cubic(x, dim, place)
+            continue
+        place = place.clamp(min=0)
         low = place.long().clamp(max=old - 1)
         share = (place - low).to(x.dtype).view(-1, *[1] * (x.dim() - dim - 1))
         x = x.index_select(dim, low).lerp(x.index_select(dim, (low + 1).clamp(max=old - 1)), share)
     return x
+
+
+def _cubic(x: Tensor, dim: int, place: Tensor) -> Tensor:
+    """Interpolate along a dimension from each place's four neighbours, with Keys' cubic kernel."""
+    a = -0.75  # torch's choice of the kernel's parameter
+    neighbours = place.floor() + torch.arange(-1, 3, device=x.device)[:, None]
+    gap = (neighbours - place).abs()
+    near, far = ((a + 2) * gap - (a + 3)) * gap * gap + 1, a * (((gap - 5) * gap + 8) * gap - 4)
+    weights = near.where(gap <= 1, far).view(4, -1, *[1] * (x.dim() - dim - 1))
+    indices = neighbours.long().clamp(min=0).clamp(max=x.shape[dim] - 1)
+    first, *others = [x.index_select(dim, indices[i]) * weights[i] for i in range(4)]
+    return sum(others, first).to(x.dtype)
