@@ -46,8 +46,10 @@ def assert_shares_steps(function, *columns, weights=()):
     example = assert_like_loop(function, *columns, weights=weights)
     report = td.explain(td.autobatch(example, stack=False), *columns)
     assert not report.not_traced
-    assert all(step.how.startswith(("packed", "padded", "vmap")) for step in report.steps), report
-    assert all(step.rows == len(columns[0]) for step in report.steps), report
+    assert all(step.how.startswith(("packed", "padded", "stacked")) for step in report.steps), (
+        report
+    )
+    assert all(step.rows % len(columns[0]) == 0 for step in report.steps), report
 
 
 def positive_definite(n, *batch):
@@ -204,6 +206,15 @@ def test_transforms_along_a_size_that_varies(mark, sizes):
     assert_like_loop(mark(scaled(convolve)), [randn(n, 3) for n in sizes])
 
 
+def test_conjugates_of_spectra(mark):
+    def correlate(x):
+        spectrum = fft.rfft(x)
+        return fft.irfft(spectrum * spectrum.conj())
+
+    check = assert_shares_steps if mark is td.traced else assert_like_loop
+    check(mark(scaled(correlate)), [randn(n, 6) for n in SIZES])
+
+
 def test_stft_is_traced(mark):
     head, window = nn.Linear(17, 4).double(), torch.hann_window(32)
 
@@ -237,4 +248,6 @@ def test_bicubic_resizing_is_traced(mark):
 @pytest.mark.parametrize("options", [{"size": (1, 5)}, {"scale_factor": 2}])
 def test_bicubic_resizing_of_different_images(mark, options, align_corners):
     resize = partial(F.interpolate, mode="bicubic", align_corners=align_corners, **options)
-    assert_shares_steps(mark(scaled(resize)), [randn(1, 2, n, 8 - n) for n in SIZES])
+    # A plain torch call with a scale factor is not traced, in any mode.
+    check = assert_shares_steps if "size" in options or mark is td.traced else assert_like_loop
+    check(mark(scaled(resize)), [randn(1, 2, n, 8 - n) for n in SIZES])

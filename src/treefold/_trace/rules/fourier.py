@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, Size, values_of
-from treefold._trace.graph import require
+from treefold._trace.graph import Tracer, current_graph, require
 from treefold._trace.rules.padding import with_padding, without_padding
 from treefold._trace.rules.shapes import SymSize, dims_of, from_end, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
@@ -81,6 +81,15 @@ def _shift(op: Aten, x: Tensor, axes: list[int] | None) -> object:
         return NotImplemented
     dims, is_inverse = dims_of(x, axes), base_name(op) == "fft_ifftshift"
     return x.roll([(x.shape[dim] + int(is_inverse)) // 2 for dim in dims], dims)
+
+
+@rule("_conj")
+def _conjugate(op: Aten, x: Tensor) -> Tensor:
+    """Trace torch's lazy view as a copy. A write to either side then refuses the trace."""
+    graph = current_graph()
+    result: Tracer = graph.current(x.conj_physical())
+    graph.may_alias(result, graph.current(x))
+    return result
 
 
 @rule("stft")

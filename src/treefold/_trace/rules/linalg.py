@@ -126,5 +126,5 @@ def _attempt(op: _OnMatrices, *matrices: Tensor) -> Sequence[Tensor]:
     """Return an operator's results. If it fails, the call at fault must raise its own error."""
     try:
         return tensors_in(op(*matrices))
-    except torch.linalg.LinAlgError:
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
         raise Unsupported("cannot factorise a matrix") from None
