@@ -98,6 +98,7 @@ _OF_812CF98: dict[str, Members] = {
     "_ir.ragged": {"Ragged": "_ragged.ragged"},
     "_ir.signature": {"RowType": "_ir.rows"},
     "_model.results": {"_Form": _as_class(container_form)},
+    "_model.unbatched": {"Experience": _Dropped},
     "_ops.namespace": {"NameCache": _Dropped},
     "_ops.operation": {"*": "_model.operation"},
     "_record.markers": {"*": "_model.markers"},
