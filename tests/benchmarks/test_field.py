@@ -1,0 +1,28 @@
+from dataclasses import replace
+from itertools import count
+
+import field
+import pytest
+import torch
+
+
+@pytest.fixture
+def drifting(monkeypatch):
+    """Add a program whose results differ from one run to the next."""
+    calls = count()
+    program = replace(field.build("images"), run=lambda image: image.sum() + next(calls))
+    monkeypatch.setitem(field.PROGRAMS, "drifting", lambda: program)
+
+
+@pytest.mark.parametrize("name", field.PROGRAMS)
+def test_a_program_agrees_with_the_loop(name):
+    field.require_agreement(name, size=3, turns=1)
+
+
+def test_it_prints_a_speed_or_a_failure_for_each_program(drifting, capsys, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    field.main(["ctc", "drifting", "--batch-size", "2", "--steps", "1"])
+    timed, failed, summary = capsys.readouterr().out.splitlines()
+    assert timed.startswith("ctc") and "first batch" in timed
+    assert failed.startswith("drifting") and "FAILS: AssertionError" in failed
+    assert "of 2 faster" in summary
