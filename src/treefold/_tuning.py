@@ -29,6 +29,10 @@ class Thresholds:
     """The calls of one marked operation after which it gets a shortcut."""
     shortcut_torch_calls: int = 2
     """The same for one kind of torch call."""
+    traced_examples: int = 2
+    """The examples in a batch from which unmarked code is traced."""
+    traced_torch_calls: int = 2
+    """The torch calls from which an unmarked function is traced."""
     recycled_numbers: int = 2**20
     """The numbers in a plan's buffers from which their rows are used again."""
     deferred_weight: int = 2**12

@@ -1,25 +1,28 @@
 """Batches for a device that come from workers, and through DDP and Lightning."""
 
 import pickle
+import queue
 from typing import NamedTuple
 
 import pytest
 import torch
-from models import TREES, Encoder, Outside, assert_same, loop
+from models import TREES, Encoder, assert_same, loop
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import treefold as td
 
+CALLERS = queue.Queue()  # which does not count as state of the model's
+
 
 class Unmarked(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.cell, self.calls = nn.Embedding(10, 4), nn.GRUCell(4, 4), Outside()
+        self.embed, self.cell = nn.Embedding(10, 4), nn.GRUCell(4, 4)
 
     def forward(self, tree):
-        self.calls.append(None)
+        CALLERS.put(self)
         if isinstance(tree, tuple):
             return self.cell(self(tree[0]), self(tree[1]))
         h = self.embed(torch.tensor(tree, device=self.embed.weight.device))
@@ -41,7 +44,7 @@ def test_a_worker_records_and_plans_on_the_host(device, sim, counts, prepare):
     schedule = prepare(model).pin_memory()
     found = counts(lambda: model(schedule).sum().backward())
     assert [found.total_of(x) for x in ("sync", "h2d", "pinned")] == [0, 1, 1]
-    assert not module.calls
+    assert module not in CALLERS.queue
     assert_same(model(schedule), loop(module), module.parameters())
 
 
@@ -50,7 +53,7 @@ def test_the_model_may_move_after_the_loader_is_made(device):
     loader = DataLoader(TREES, 2, num_workers=2, collate_fn=model.collate)
     model.to(device)
     results = torch.cat(list(map(model, loader)))
-    assert not module.calls
+    assert module not in CALLERS.queue
     assert_same(results, loop(module), module.parameters())
 
 

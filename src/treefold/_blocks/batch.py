@@ -20,6 +20,7 @@ from treefold._ragged.arrays import Ints, owners
 
 class BlockModel(Autobatch):
     module: Program
+    _is_traced_by_default = False  # blocks are all operations
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from treefold._eager.saved import Saved
 from treefold._eager.strides import Rehearsal, Strides
 from treefold._eager.torch_calls import TorchCalls
 from treefold._eager.torch_recorder import TorchRecorder
+from treefold._eager.traced_calls import TracedCalls
 from treefold._ir.rows import RowType
 from treefold._ops.context import context, switched
 from treefold._pause.isolation import Isolation
@@ -63,6 +64,7 @@ class EagerRecorder(TorchRecorder):
             self
         )  # a cycle would keep a batch's tensors until the next collection
         self.effects = Effects(proxy, Saved(builder, aliases, rehearsal))
+        self.traced_calls = TracedCalls(proxy)
         self.torch_calls, self._finished = TorchCalls(proxy, self.effects), False
 
     def _index_tensor(self, value: int) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from treefold._device.transfers import HOST
 from treefold._eager.recorder import apart
+from treefold._eager.traced_calls import NotTraced
 from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
 from treefold._ir.rows import first_positions
@@ -24,7 +25,6 @@ from treefold._ops.target import identity
 from treefold._ops.traced import TracedKind
 from treefold._plan.plan import Plan
 from treefold._ragged.jagged import Padded
-from treefold._record.recorder import NotTraced
 from treefold._run.blame import StepRun
 from treefold._run.executor import PlanMade
 from treefold._state.dry_run import dry_run
@@ -207,7 +207,7 @@ class _JournalReader:
                 self.steps[-1] = replace(self.steps[-1], how=how)
             case RanSingly(why) if self.steps and self.steps[-1].batched:
                 self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {why}")
-            case NotTraced(name, reason):
+            case NotTraced(name, reason, _):
                 self._findings.not_traced.setdefault(name, reason)
             case Looped(cause):
                 self.looped = self.looped or cause

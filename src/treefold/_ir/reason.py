@@ -1,8 +1,9 @@
 """Why some code is not traced, or its calls do not share a step, and what a user can do about it.
 
 >>> reason = Reason(Cause.READ, "reads a value", "model.py:41")
->>> print(f"encode {reason}. {reason.remedy}")
-encode reads a value at model.py:41. Use torch.where, or mark only the code between reads.
+>>> print(f"encode {reason}.\\n{reason.remedy}")
+encode reads a value at model.py:41.
+Use torch.where, or move the code between reads into a function of its own.
 """
 
 from enum import Enum
@@ -12,20 +13,22 @@ from typing import NamedTuple
 class Cause(Enum):
     """The category of a reason. Its value is the remedy."""
 
-    READ = "Use torch.where, or mark only the code between reads."
+    READ = "Use torch.where, or move the code between reads into a function of its own."
     FIXED_SIZE = (
-        "For a loop, move its body into a method and mark that. For arithmetic, write n ** 0.5 or "
+        "For a loop, move its body into a function of its own. For arithmetic, write n ** 0.5 or "
         "torch.tensor(n).log() in place of math's functions."
     )
-    SHAPE_FROM_VALUES = "Multiply by the mask, or mark only the code before and after."
+    SHAPE_FROM_VALUES = "Move the code before and after it into functions of their own."
     ARGUMENT = "Pass it only the tensors and numbers that it needs."
-    HOOKS = "Mark only the parts that have none."
+    HOOKS = "Remove them when they are not needed."
     CHANGING_STATE = "Pass it as an argument, or return it."
-    MANY_KINDS = "Mark the cell that it repeats instead, or stack its lists into tensors."
+    MANY_KINDS = "Move the part that repeats into a function, or stack its lists into tensors."
     EFFECT = "Move that out of it."
     MIXED_ROWS = "If it is meant to, give td.batched mixes_rows=True."
     NO_RULE = "Write that call with other torch functions."
-    OTHER = "Mark only the code before and after."
+    MARKED = "Nothing: its operations are batched as they are."
+    LITTLE_WORK = "Nothing: there is too little to gain."
+    OTHER = "Move that into a function of its own, so that the rest can be traced."
 
 
 class Reason(NamedTuple):

@@ -170,7 +170,11 @@ def is_plain(value: object) -> bool:
     return isinstance(value, _PLAIN)
 
 
-_PLAIN = str | bytes | int | float | complex | EllipsisType | Enum | torch.Size | None
+class Plain:
+    """A base for treefold's own values that never change."""
+
+
+_PLAIN = Plain | str | bytes | int | float | complex | EllipsisType | Enum | torch.Size | None
 _PLAIN |= torch.dtype | torch.device | torch.memory_format | torch.layout
 
 

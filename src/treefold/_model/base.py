@@ -21,7 +21,8 @@ from treefold._pause.sharing import Sharing
 from treefold._record.recorder import Job
 from treefold._run.executor import Executor
 from treefold._state.reach import Wraps
-from treefold._torch.internals import has_hooks
+from treefold._torch.internals import has_hooks, may_be_checkpointed
+from treefold._tuning import thresholds
 
 MAX_CALLS = 2_000_000
 
@@ -30,6 +31,7 @@ class ModelBase(Wraps, Wrapper):
     """A function for one example, with the options of `autobatch`."""
 
     _function: Callable[..., object]
+    _is_traced_by_default = True
 
     def __init__(
         self,
@@ -40,6 +42,7 @@ class ModelBase(Wraps, Wrapper):
         max_examples: int | None,
         max_calls: int | None,
         device: torch.device | str | None,
+        trace: bool = False,
     ) -> None:
         limits = {"max_rows": max_rows, "max_examples": max_examples, "max_calls": max_calls}
         for name, limit in limits.items():
@@ -51,7 +54,7 @@ class ModelBase(Wraps, Wrapper):
         self._stack, self._max_rows, self._max_calls = stack, max_rows, max_calls
         self._max_examples = max_examples
         self._device = None if device is None else torch.device(device)
-        self._fuse = fuse
+        self._fuse, self._trace = fuse, trace
 
     @cached_property
     def _learned(self) -> Learned:
@@ -74,6 +77,7 @@ class ModelBase(Wraps, Wrapper):
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({name: x for name, x in state.items() if name not in _LEARNED})
         self._fuse = bool(state.get("_fuse", state.get("_fuser")))  # releases stored the fuser
+        self._trace = bool(state.get("_trace", self._is_traced_by_default))
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = (
@@ -113,7 +117,10 @@ class ModelBase(Wraps, Wrapper):
         setting = self._setting(namespace := self._namespace(), examples)
         fuser = self._fuser_for(namespace, setting) if may_fuse else None
         executor = Executor(total, setting.device, self._max_rows, fuser)
-        return Job(namespace, setting, executor, self._max_calls)
+        # What earlier batches taught must not send a checkpoint's two runs different ways.
+        is_large = total is None or total >= thresholds.traced_examples
+        traces = self._trace and is_large and not may_be_checkpointed()
+        return Job(namespace, setting, executor, self._max_calls, traces)
 
     def _collect(self, results: Results, returned: Sequence[object]) -> Assemble:
         return (self._stacked if self._stack else self._separate)(results, returned)

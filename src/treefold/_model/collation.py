@@ -139,7 +139,7 @@ class Schedule:
         if any(first_change(reads, namespace) is not None for reads in self._reads):
             self._fall_back()
         planned: Planned | None = pickle.loads(self._planned) if self._planned else None
-        _, setting, executor, _ = model._job((), self._size)
+        _, setting, executor, *_ = model._job((), self._size)
         if planned and planned.circumstances == _circumstances(
             model, setting, bool(executor.backend)
         ):

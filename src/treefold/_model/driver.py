@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.overrides import TorchFunctionMode
 
+from treefold._auto.recorder import AutoRecorder
 from treefold._device.asserts import is_late
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
@@ -25,6 +26,7 @@ from treefold._record.recorder import Job
 from treefold._run.blame import name_example
 from treefold._torch.calls import Args
 from treefold._torch.internals import ends_recomputing
+from treefold._trace.trace import Sizes
 from treefold._tuning import counts
 
 
@@ -74,6 +76,8 @@ class Driver:
         self.count, self.setting, self._has_started = count, job.setting, False
         self.collect: Collect = model._collect
         self.sharing = model._sharing(job.namespace)
+        self.sizes: Sequence[Sizes] = ()
+        """The sizes of the examples, if they differ only in those."""
         self.recorder: EagerRecorder | None = None
         """The recorder that took all the examples, if any did."""
 
@@ -114,7 +118,8 @@ class Driver:
         self._has_started = True
         try:
             isolation.prepare()
-            with EagerRecorder(job, isolation) as recorder:
+            with AutoRecorder(job, isolation) as recorder:
+                recorder.sizes = self.sizes
                 return self._finish(recorder, indices, is_whole)
         except NeedsLoop as signal:
             self.sharing.note_conflict(str(signal))

@@ -20,6 +20,7 @@ from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
 from treefold._model.stream import Invocations, stream
 from treefold._model.ways import batch_of, run_batch
+from treefold._ops.context import refuse_if_trying
 from treefold._record.thread_state import restoring
 from treefold._torch.internals import is_rebuilt_by_ddp, outside_dynamo
 from treefold._weave.weave import Invocation, Weave
@@ -55,6 +56,7 @@ class Autobatch(ModelBase):
         Raises:
             ValueError: If the arguments differ in length, or the results cannot be stacked.
         """
+        refuse_if_trying("runs a batch of its own")
         run = partial(self._forward, args, kwargs)
         return outside_dynamo(partial(restoring, run, self._forget))
 
@@ -161,6 +163,7 @@ def autobatch(
     f: Code,
     *,
     stack: bool = True,
+    trace: bool = True,
     fuse: bool = False,
     max_rows: int | None = None,
     max_examples: int | None = None,
@@ -176,6 +179,8 @@ def autobatch(
     Args:
         f: The model for one example. It, or a method's owner, becomes `.module`.
         stack: Stack the results by example, with lists as `Ragged`. If false, give a plain list.
+        trace: Trace code that is not marked, so that its Python runs once and not for each example.
+            False helps in a debugger.
         fuse: Compile the operations to C++, which takes a few seconds once for each machine.
         max_rows: The most calls in one step.
         max_examples: The most examples in progress. The next starts when one finishes.
@@ -197,4 +202,4 @@ def autobatch(
         tensor([6, 9, 6])
     """
     require_code(f, "autobatch")
-    return Autobatch(f, stack, fuse, max_rows, max_examples, max_calls, device)
+    return Autobatch(f, stack, fuse, max_rows, max_examples, max_calls, device, trace)

@@ -20,7 +20,7 @@ from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, build, slots
 from treefold._ir.values import NUMERIC, Setting, is_list
 from treefold._ops.batched import call
-from treefold._ops.context import INSIDE_OPERATION, context, switched
+from treefold._ops.context import INSIDE_OPERATION, context, refuse_if_trying, switched
 from treefold._ops.namespace import Namespace
 from treefold._ops.samples import repeated
 from treefold._ops.splitter import Splitter, UnknownMembers, guess_members
@@ -45,8 +45,11 @@ class Operation(Marked):
         if recorder := running.recorder:
             shortcut = None if kwargs else recorder.shortcuts.get(self._key)
             if shortcut is None or (results := shortcut(args)) is None:
+                if self._target.is_traced:
+                    return recorder.traced_calls.marked(self, args, kwargs)
                 return recorder.call(self, args, kwargs)
             return results
+        refuse_if_trying("calls a marked operation")
         if recorder is INSIDE_OPERATION or self._target.is_traced:
             return self._target.function(*args, **kwargs)
         if active.graph:

@@ -7,7 +7,7 @@ nothing is left undone, and the model may change.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from treefold._eager.recorder import EagerRecorder
+from treefold._auto.recorder import AutoRecorder
 from treefold._ir.containers import leaves
 from treefold._model.results import Collect, Results
 from treefold._pause.isolation import Isolation
@@ -21,7 +21,7 @@ from treefold._torch.internals import versions
 _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a round's own time
 
 
-class Rounds(EagerRecorder):
+class Rounds(AutoRecorder):
     def __init__(self, job: Job, isolation: Isolation) -> None:
         super().__init__(job, isolation)
         self.running: dict[int, Example] = {}

@@ -9,6 +9,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from treefold._auto.recorder import traced_where_it_pays
 from treefold._eager.recorder import apart
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._model.base import ModelBase
@@ -196,7 +197,7 @@ class Scheduler:
         return {}
 
     def _round(self, rounds: Rounds, starting: list[int]) -> Outcomes:
-        function, running = self._model._function, rounds.running
+        function, running = traced_where_it_pays(self._model._function), rounds.running
         returned = rounds.record_round({i: self._calls[i].of(function) for i in starting})
         alive = [index for index, example in running.items() if not example.errors]
         computed = self._each_alone_if_need_be(partial(self._compute, rounds, returned), alive)

@@ -16,13 +16,20 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
+from treefold._auto.choices import Way
+from treefold._auto.recorder import choice_for_model, choices_for, traced_where_it_pays
 from treefold._device.random_state import RandomState
 from treefold._device.transfers import HOST
 from treefold._eager.recorder import EagerRecorder
+from treefold._eager.traced_calls import Declined, Scope
 from treefold._ir.outcome import ChangedOutcome
+from treefold._ir.reason import Cause, Reason
 from treefold._journal import current, note
 from treefold._model.base import MAX_CALLS, ModelBase, is_on_host
 from treefold._model.collation import Schedule
+from treefold._model.columns import differ_in_form
 from treefold._model.driver import Driver, Looped
 from treefold._model.examples import (
     Each,
@@ -32,14 +39,15 @@ from treefold._model.examples import (
     for_example,
     has_weaves,
 )
-from treefold._model.whole import run_whole
+from treefold._model.whole import Whole
 from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Marked
+from treefold._ops.target import Marked, Target
 from treefold._pause.isolation import Arguments
 from treefold._pause.sharing import Sharing
 from treefold._record.advice import warn_once
+from treefold._record.recorder import Job
 from treefold._torch.calls import Kwargs
 from treefold._torch.frames import users_line
 from treefold._torch.internals import may_be_checkpointed
@@ -87,22 +95,23 @@ def run_batch(
     job = model._job(examples, len(examples), may_fuse=not is_check)
     # What earlier batches taught must not send a checkpoint's two runs different ways.
     may_adapt = not (is_check or may_be_checkpointed())
-    is_one_call = model._stack and bool(model._forms and examples) and not model._max_rows
-    if may_adapt and is_one_call and isinstance(function, Marked) and function._target.is_traced:
-        result = run_whole(function._target, job, examples, kwargs)
-        if result is not NotImplemented:
+    is_woven = has_weaves(examples)
+    if whole := None if is_woven else _as_one_call(model, job, examples, kwargs):
+        may_skip_tape = may_adapt and not model._max_rows and (model._forms or not model._stack)
+        if may_skip_tape and (result := whole.run(model)) is not NotImplemented:
             return result
-    run = for_example(function, examples, kwargs)
+    run = for_example(traced_where_it_pays(function) if job.traces else function, examples, kwargs)
     arguments: Arguments = partial(arguments_of, examples, kwargs)
     try:
         with switched(scratch=scratch or {}):
-            if is_woven := has_weaves(examples):
+            if is_woven:
                 found = run_weaves(model, job, examples, kwargs, model._collect)
                 if type(found) is not Unwoven:
                     return found
                 calls, job = found.calls, job._replace(executor=job.executor.afresh())
                 run, arguments = lambda i: calls[i].of(function)(), calls.__getitem__
             driver = Driver(model, job, run, arguments, len(examples))
+            driver.sizes = whole.columns.sizes if whole and whole.columns else ()
             if may_be_checkpointed():
                 driver.sharing = Sharing(function)
             # A loop counts more calls than a tape does, so it needs a high limit.
@@ -113,6 +122,28 @@ def run_batch(
     except ChangedOutcome:
         model._forget_outcomes()
         raise
+
+
+def _as_one_call(model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> Whole | None:
+    """Look at the examples as calls of the model's own function, if that may be traced."""
+    function = model._function
+    if isinstance(function, Marked):
+        is_wanted = function._target.is_traced and (model._stack or not torch.is_grad_enabled())
+        return (
+            Whole(function._target, job, examples, kwargs, False)
+            if is_wanted and examples
+            else None
+        )
+    choice = choice_for_model(choices_for(job.namespace), function) if job.traces else None
+    if not (choice and examples and choice.way is Way.TRACED):
+        return None
+    if choice.served and torch.is_grad_enabled() and not model._stack:
+        return None
+    whole = Whole(Target(function, is_traced=True), job, examples, kwargs, True)
+    if not (whole.columns or choice.served) and differ_in_form(examples, kwargs):
+        reason = Reason(Cause.MANY_KINDS, "is given examples that differ in form")
+        choice.note(Declined(reason, Scope.ALWAYS))
+    return whole
 
 
 def _loop_or_record(driver: Driver, namespace: Namespace) -> object:

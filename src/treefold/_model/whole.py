@@ -1,150 +1,208 @@
-"""Run a model that is one traced call, and whose trace is known, without a tape.
+"""Run a model that is one traced call, and whose traces are known, without a tape.
 
 Nothing then needs recording or planning: the examples' tensors are packed, and the trace runs on
 them. Any batch that is not as simple as that is left to the recorder, which also learns the traces.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import Any, NoReturn
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from treefold._ir.containers import split_any
-from treefold._ir.pattern import Erased, is_erasable
-from treefold._ir.rows import VARIES, RowType, Slot
+from treefold._ir.outline import LEAF, Outline
+from treefold._ir.rows import VARIES, Slot
 from treefold._ir.signature import Batch
-from treefold._ir.structure import Container, Static, Structure, build, is_plain, slots, statics
-from treefold._ir.values import Setting
+from treefold._ir.structure import Container, Structure, build, items_of, slots, statics
 from treefold._journal import STEPS, current, note, phase
-from treefold._model.examples import Each, Examples
-from treefold._ops.splitter import Splitter
+from treefold._model.base import ModelBase
+from treefold._model.columns import Columns, Unusual, keywords_of
+from treefold._model.examples import Examples
+from treefold._model.results import without_steps
+from treefold._ops.objects import are_flat
 from treefold._ops.target import Target
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._plan.sizes import by_length
-from treefold._ragged.arrays import Ints, bounds, slices
+from treefold._ragged.arrays import Ints, bounds
 from treefold._ragged.forecast import sent_ahead
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.ragged import Ragged, is_group
-from treefold._ragged.sizes import Shapes, on_device
+from treefold._ragged.ragged import Ragged, as_group
+from treefold._ragged.sizes import on_device
 from treefold._record.recorder import Job
 from treefold._run.blame import StepRun
+from treefold._state.effects import Refused
 from treefold._torch.calls import Kwargs
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
+from treefold._trace.trace import Sizes, Trace, Values
 from treefold._tuning import counts
 
-_TRAITS = attrgetter("dtype", "ndim", "device", "layout")
+
+class _Step(NamedTuple):
+    """Some examples that one trace holds for."""
+
+    trace: Trace
+    examples: Ints
+    sizes: Sequence[Sizes]
+    values: Values | None = None
+    """What its prelude has computed, if it has one."""
 
 
-class _Unusual(Exception):
-    """The batch's arguments are not simple enough to run without a tape."""
+class Whole:
+    """A batch as calls of one function. `columns` is None if they are not all of one kind."""
+
+    def __init__(
+        self, target: Target, job: Job, examples: Examples, kwargs: Kwargs, is_automatic: bool
+    ) -> None:
+        self._job, self._kinds = job, Kinds(job.namespace, job.setting, function_modes())
+        keywords, setting = keywords_of(examples, kwargs), job.setting
+        self.columns: Columns | None = None
+
+        def kind_for(columns: Columns) -> TracedKind:
+            self.columns, mode = columns, current_mode()
+            return TracedKind(self._kinds, target, columns.pattern, mode, (), is_automatic)
+
+        try:
+            if is_flat := are_flat(examples[0]) and are_flat(keywords[0].values()):
+                self._kind = kind_for(Columns(setting, examples, keywords))
+            if not is_flat or self._kind.traces.needs_outline:
+                version = self._kinds.version_of(target)
+                known = version.snapshot.reach.found, version.opened
+                self._kind = kind_for(Columns.of_objects(setting, examples, keywords, *known))
+        except (Unusual, Refused):
+            self.columns = None
+
+    def run(self, model: ModelBase) -> object:
+        """Return the batch's result, or else `NotImplemented`."""
+        if (columns := self.columns) is None or self._kind.refusal:
+            return NotImplemented
+        try:
+            with phase(STEPS):
+                steps = self._steps(columns, model._stack)
+                found = [self._run(columns, step) for step in steps]
+        except (RuntimeError, IndexError):  # the recorder finds the example to blame
+            return NotImplemented
+        if not steps:
+            return NotImplemented
+        counts.untaped_batches += 1
+        trace, is_one_step = steps[0].trace, len(steps) == 1 and model._stack
+        if is_one_step and (result := _stacked(trace, found[0])) is not NotImplemented:
+            return result
+        returned: list[object] = [None] * columns.count
+        for step, outputs in zip(steps, found, strict=True):
+            for index, result in zip(step.examples, _apart(step, outputs), strict=True):
+                flat = columns.flattened[index] if columns.flattened else None
+                returned[index] = flat.apply(result[0], result[1:]) if flat else result
+        return without_steps(model._collect, self._job.setting, model._forms, returned)
+
+    def _steps(self, columns: Columns, is_stacked: bool) -> list[_Step]:
+        """Share out all the examples among the traces, or else return no steps."""
+        traces, steps, left = self._kind.traces, list[_Step](), np.arange(columns.count)
+        for trace in (*traces.all, *traces.reading):
+            if len(left) and _can_run_alone(trace, columns, is_stacked):
+                steps += (new := self._admitted(trace, columns, left))
+                left = (
+                    np.setdiff1d(left, np.concatenate([x.examples for x in new])) if new else left
+                )
+        # The draws must come in the order that they have on a tape.
+        return [] if len(left) or (traces.is_random and len(steps) > 1) else steps
+
+    def _admitted(self, trace: Trace, columns: Columns, examples: Ints) -> list[_Step]:
+        sizes, first = columns.sizes, trace.prelude.reads[0] if trace.prelude else trace
+        found = {i: x for i in examples.tolist() if (x := first.check(sizes[i])) is not None}
+        if not found:
+            return []
+        chosen, steps = np.array(list(found)), []
+        results = np.array(list(found.values())).reshape(len(found), -1)
+        if any(type(x) in (int, float, bool) for x in statics(first.results)):
+            results = results[:, :0]  # since they are not all sizes
+        axes = np.concatenate([columns.axes[chosen], results], 1)
+        for part in by_length(np.arange(len(chosen)), axes):
+            step = _Step(trace, chosen[part], [sizes[i] for i in chosen[part].tolist()])
+            if not trace.prelude:
+                steps.append(step)
+            elif own := self._kind.admit(trace, columns.packed(step.examples), step.sizes):
+                steps.append(_Step(trace, step.examples[own.calls], own.sizes, own.values))
+        return steps
+
+    def _run(self, columns: Columns, step: _Step) -> list[Jagged]:
+        trace, count, device = step.trace, len(step.examples), self._job.setting.device
+        backend, is_all = self._job.executor.backend, step.values is None and count == columns.count
+        matrix = columns.matrix if is_all else np.array(step.sizes).reshape(count, -1)
+        kernels = backend.kernel_for if backend else None
+        if current.journal:
+            self._note(step, columns)
+        if trace.prelude and step.values is not None:
+            return trace.prelude.rest.resume(step.values, count, device, matrix, kernels)
+        with sent_ahead(trace.requests(matrix), device):
+            return trace.run(count, device, columns.packed(step.examples), (), matrix, kernels)
+
+    def _note(self, step: _Step, columns: Columns) -> None:
+        first = self._kind.own(self._kind.traces.first(step.trace))
+        types = [slots(step.trace.results_for(x) or first.outcome.results) for x in step.sizes]
+        shapes = np.array([[n for y in x for n in y.type.shape] for x in types])
+        arguments = _varying(first.arguments, columns.axes[step.examples])
+        signature = first.across(arguments, _varying(first.results, shapes))
+        note(StepRun(signature, Batch(len(step.examples), ()), step.examples))
 
 
-class _Columns:
-    """What the examples have at each place of their arguments. It is also a splitter's sink."""
-
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
-        self.tensors: list[Sequence[Tensor]] = []
-        self.shapes: list[list[torch.Size]] = []
-        self.numbers: list[Sequence[float]] = []
-
-    def add(self, constant: Tensor) -> tuple[RowType, None]:
-        if type(constant) is not Tensor or constant.layout != torch.strided:
-            raise _Unusual
-        return RowType.of(constant), None
-
-    def add_rows(self, tensor: Tensor) -> NoReturn:
-        raise _Unusual
-
-    def collect(self, part: Structure, items: Sequence[Any]) -> None:
-        """Take the examples' values for one part of the first example's pattern."""
-        if len(set(map(type, items))) > 1:
-            raise _Unusual
-        if isinstance(part, Slot):
-            if len(set(map(_TRAITS, items))) > 1 or any(map(is_group, items)):
-                raise _Unusual
-            if items[0].device != self.setting.device:
-                raise _Unusual
-            self.tensors.append(items)
-            self.shapes.append([x.shape for x in items])
-        elif isinstance(part, Container):
-            is_tuple = type(items[0]) is tuple
-            parts: list[Any] = [(tuple, x) for x in items] if is_tuple else [*map(split_any, items)]
-            if len({(shell, len(members)) for shell, members in parts}) > 1:
-                raise _Unusual
-            columns = zip(*[members for _, members in parts], strict=True)
-            for own, column in zip(part.items, columns, strict=True):
-                self.collect(own, column)
-        elif type(part.value) is Erased and all(is_erasable(x, floats=True) for x in items):
-            self.numbers.append(items)
-        elif not (is_plain(items[0]) and set(map(Static, items)) == {part}):
-            raise _Unusual
+def _after(trace: Trace) -> Outline | None:
+    """Return the outline of what a trace's code leaves behind, if it takes or gives objects."""
+    return next((x for x in statics(trace.results)[:1] if type(x) is Outline), None)
 
 
-def run_whole(target: Target, job: Job, examples: Examples, kwargs: Kwargs) -> object:
-    """Run a batch as one traced call. Return the stacked results, or else `NotImplemented`."""
-    namespace, setting, backend = job.namespace, job.setting, job.executor.backend
-    count, columns = len(examples), _Columns(setting)
-    own = [x.items if type(x) is Each else [x] * count for x in kwargs.values()]
-    keywords = [dict(zip(kwargs, row, strict=True)) for row in zip(*own, strict=True)]
-    try:
-        splitter = Splitter(columns)
-        pattern = splitter.for_one(target.function, examples[0], keywords[0] if own else {}, True)
-        if kwargs:
-            columns.collect(pattern.items[0], keywords)
-        columns.collect(Container(tuple, pattern.items[1:]), examples)
-    except _Unusual:
+def _can_run_alone(trace: Trace, columns: Columns, is_stacked: bool) -> bool:
+    """Tell whether a trace needs none of the care that a tape would take."""
+    if trace.overwrites or trace.singly:
+        return False
+    if trace.asks_attributes and any(vars(x) for column in columns.tensors for x in column):
+        return False
+    parts = after.parts if (after := _after(trace)) else ()
+    old = len(columns.flattened[0].objects) if parts else 0
+    changed = [id(x.objects[i]) for i in range(old) if parts[i] for x in columns.flattened]
+    given = [id(y) for x in columns.flattened for y in x.objects] if changed else []
+    if sum(map(set(changed).__contains__, given)) > len(changed) or len({*changed}) < len(changed):
+        return False  # one example would see what another has changed
+    # Only a tape keeps a result that the loss ignores from spoiling the others' gradients.
+    stacks = all(x is None or issubclass(x.cls, tuple | list | dict) for x in parts)
+    return not torch.is_grad_enabled() or (is_stacked and stacks and not changed)
+
+
+def _stacked(trace: Trace, outputs: Sequence[Jagged]) -> object:
+    """Return the stacked results of one step, or `NotImplemented` if that takes more than a copy."""
+    structure = trace.results
+    if (after := _after(trace)) and not any(after.parts) and after.root == (LEAF, 0):
+        structure = items_of(structure)[1]
+    varying = [x.shapes.varying for x in outputs]
+    allowed = [(-x.shapes.rank,) * (place in trace.groups) for place, x in enumerate(outputs)]
+    if not _is_simple(structure) or any(
+        x not in ((), y) for x, y in zip(varying, allowed, strict=True)
+    ):
         return NotImplemented
-    if any(len(set(map(id, row))) < len(row) for row in zip(*columns.tensors, strict=True)):
-        return NotImplemented
-    kind = TracedKind(Kinds(namespace, setting, function_modes()), target, pattern, current_mode())
-    parts = zip(*columns.shapes, *[zip(x) for x in columns.numbers], strict=True)
-    sizes = [sum(map(tuple, row), ()) for row in parts] or [()] * count
-    for trace in kind.traces.all:
-        if None not in (found := list(map(trace.check, sizes))):
-            break
-    else:
-        return NotImplemented
-    if trace.overwrites or trace.singly or any(x is not None for x in statics(trace.results)):
-        return NotImplemented
-
-    matrix = np.array(sizes).reshape(count, -1)
-    shapes = np.array(found, np.int64).reshape(count, -1)
-    made = slices(bounds([len(slot.type.shape) for slot in slots(trace.results)]))
-    same = (shapes == shapes[0]).all(0).tolist()
-    # Results must stack, but for the length of a group.
-    if not all(all(same[part][i in trace.groups :]) for i, part in enumerate(made)):
-        return NotImplemented
-    edges = bounds([len(x[0]) for x in columns.shapes])
-    axes = np.concatenate([matrix[:, : edges[-1]].astype(np.int64), shapes], 1)
-    if len(by_length(np.arange(count), axes)) > 1:
-        return NotImplemented
-    arguments = [
-        Jagged.of(tensors, Shapes.of(axes[:, part], setting.device))
-        for tensors, part in zip(columns.tensors, slices(edges), strict=True)
-    ]
-    if current.journal and (first := kind.traces.recall(kind, splitter.details)):
-        first = kind.own(first)
-        signature = first.across(_varying(first.arguments, axes), _varying(first.results, shapes))
-        note(StepRun(signature, Batch(count, ()), np.arange(count)))
-    try:
-        with phase(STEPS), sent_ahead(trace.requests(matrix), setting.device):
-            kernels = backend.kernel_for if backend else None
-            outputs = trace.run(count, setting.device, arguments, (), matrix, kernels)
-    except (RuntimeError, IndexError):  # the recorder finds the example to blame
-        return NotImplemented
-    counts.untaped_batches += 1
     results = [
-        _as_ragged(x, shapes[:, part.start])
+        _as_ragged(x)
         if place in trace.groups
         else x.rows.clone(memory_format=torch.contiguous_format)
-        for place, (x, part) in enumerate(zip(outputs, made, strict=True))
+        for place, x in enumerate(outputs)
     ]
-    return build(trace.results, iter(results))
+    return build(structure, iter(results))
+
+
+def _is_simple(structure: Structure) -> bool:
+    if isinstance(structure, Container):
+        return structure.shell is not list and all(map(_is_simple, items_of(structure)))
+    return isinstance(structure, Slot)
+
+
+def _apart(step: _Step, outputs: Sequence[Jagged]) -> list[tuple[Outline, ...]]:
+    """Return each example's result, with tensors of its own."""
+    trace, found = step.trace, []
+    columns = [[row.clone() for row in x.unbind()] for x in outputs]
+    has_numbers = any(type(x) in (int, float, bool) for x in statics(trace.results))
+    for row, sizes in enumerate(step.sizes):
+        own = (as_group(x[row]) if i in trace.groups else x[row] for i, x in enumerate(columns))
+        found.append(build((has_numbers and trace.results_for(sizes)) or trace.results, own))
+    return found
 
 
 def _varying(own: Sequence[Slot], sizes: Ints) -> tuple[Slot, ...]:
@@ -153,7 +211,7 @@ def _varying(own: Sequence[Slot], sizes: Ints) -> tuple[Slot, ...]:
     return tuple([Slot(x.type.sized([next(common) for _ in x.type.shape])) for x in own])
 
 
-def _as_ragged(x: Jagged, lengths: Ints) -> Ragged:
-    offsets = bounds(lengths)
+def _as_ragged(x: Jagged) -> Ragged:
+    offsets = bounds(x.shapes.matrix()[:, 0])
     values = x.flat().view(offsets.item(-1), *x.shapes.row[1:]).clone()
     return Ragged(values, on_device(offsets, x.device))

@@ -30,7 +30,7 @@ def run_weaves(
     model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs, collect: Collect
 ) -> Any:
     """Return the batch's result, or `Unwoven` if a weave is out of date."""
-    namespace, setting, executor, _ = job
+    namespace, setting, executor, *_ = job
     given = {i: x[0] for i, x in enumerate(examples) if len(x) == 1 and isinstance(x[0], Weave)}
     if not kwargs and (stale := why_out_of_date(given, namespace)):
         return _unwoven(examples, given, namespace, *stale)

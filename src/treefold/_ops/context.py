@@ -8,7 +8,9 @@ import sys
 import threading
 from typing import Any, Final
 
+from treefold._ir.reason import Cause, Reason
 from treefold._ir.values import Setting
+from treefold._state.effects import Refused
 
 INSIDE_OPERATION: Final = False
 
@@ -22,6 +24,8 @@ class _Context(threading.local):
     """Where operations keep what they compute once per batch."""
     max_depth = sys.maxsize
     """How deeply forks may nest outside a recorded batch."""
+    is_trying = False
+    """Whether code that nobody has marked is being tried, to see if it can be traced."""
     is_host_copy = False
     """Whether the model is a copy on the host, which a worker has for one on a device."""
     checks_rows = True
@@ -29,6 +33,12 @@ class _Context(threading.local):
 
 
 context = _Context()
+
+
+def refuse_if_trying(what: str) -> None:
+    """Keep unmarked code from being traced, since it does something that the user has arranged."""
+    if context.is_trying:
+        raise Refused(Reason(Cause.MARKED, what))
 
 
 class switched:

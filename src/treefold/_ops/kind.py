@@ -11,6 +11,7 @@ from typing import Self
 
 from torch import Tensor
 
+from treefold._ir.outline import Outline
 from treefold._ir.pattern import Details, Erased
 from treefold._ir.signature import Kind, Signature
 from treefold._ir.structure import Structure, statics
@@ -18,6 +19,7 @@ from treefold._ir.values import Placeholder, changed_after_recording
 from treefold._ops.target import Target
 from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
+from treefold._torch.calls import Func
 from treefold._torch.internals import version
 from treefold._torch.mode import Mode, current_settings, under_settings
 
@@ -83,6 +85,9 @@ class CallKind(Kind):
     """A kind of call that examples make. `title` gives a target's name, when one is needed."""
 
     guard = NO_GUARD
+    is_automatic = False
+    outline: Outline | None = None
+    """For a traced function that takes or gives objects, the outline of its arguments."""
 
     def __init__(
         self, target: Target, pattern: Structure, mode: Mode, title: Callable[[Target], str]
@@ -98,6 +103,11 @@ class CallKind(Kind):
     @property
     def name(self) -> str:
         return self._title(self.target)
+
+    @property
+    def function(self) -> Func:
+        """What to call with the arguments that the pattern describes."""
+        return self.target.function
 
     def require_unchanged(self) -> None:
         """Raise if a shared argument was written to between the call and its step."""

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
+from treefold._ir.outline import Outline
 from treefold._ir.structure import Container, Static, Structure, is_plain
 from treefold._ops.target import Target
 
@@ -57,6 +58,8 @@ class Memory(Generic[Known]):
 
     def _typed(self, value: object) -> object:
         """Return a key for a static argument, which keeps no model's object alive."""
+        if type(value) is Outline:
+            return value
         if is_plain(value):
             return type(value), repr(value)
         if isinstance(value, Tensor | np.ndarray):

@@ -92,6 +92,9 @@ class Learned:
             self.probes.clear()
             self._parts.clear()
 
+    def has_module(self, module: object) -> bool:
+        return id(module) in self._modules
+
     def drop_stale_names(self) -> None:
         if (tables := self.tables) and not tables.is_current():
             self.tables = None
@@ -149,6 +152,8 @@ class Namespace:
         if target.is_torch_call:
             own = function.__self__.__name__ if own == "__get__" else own  # as `x.T` comes
             return own.removeprefix("__").removesuffix("__")
+        if isinstance(function, MethodType) and own == "_call_impl":  # as a module is called
+            return self.title(Target(function.__self__))  # type: ignore[arg-type]
         return target.label or self.name(function) or own
 
     def name(self, target: object) -> str | None:

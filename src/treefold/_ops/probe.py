@@ -145,7 +145,7 @@ class _Trial(NamedTuple):
             batch = sample.take(slots(kind.pattern), [0, 0])
             run = partial(call, target, kind.pattern, batch)
             versions = list(map(version, batch.tensors))
-            found, effect, changes = effects_of(
+            found, effect, changes, _ = effects_of(
                 run, snapshot, seen, shared=shared, is_for_one=False, may_stop=not mixes_rows
             )
         if found is None or (effect and not mixes_rows):

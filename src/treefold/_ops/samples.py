@@ -42,6 +42,10 @@ class Samples:
         pairs = zip(types, found, strict=True)
         return [filler(type, self._device) if x is None else _cut_off(x) for type, x in pairs]
 
+    def are_known(self, operands: Sequence[int]) -> bool:
+        """Tell whether none of these values needs computing."""
+        return all(self._known(value) is not None for value in operands)
+
     def forget(self) -> None:
         """Drop all samples, since the tape's values have been renumbered."""
         self._samples.clear()

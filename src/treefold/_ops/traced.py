@@ -5,7 +5,8 @@ have one trace share a step.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import repeat, zip_longest
 from typing import Self
 
@@ -14,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
+from treefold._ir.outline import Outline
 from treefold._ir.pattern import Details, sizes_in, with_details
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType
@@ -24,6 +26,7 @@ from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.kind import CallKind, Guard, Recorded
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
+from treefold._ops.objects import call_flattened
 from treefold._ops.probe import Prober, effects_of
 from treefold._ops.samples import counting, filler, owner_of
 from treefold._ops.target import Target, identity
@@ -33,35 +36,53 @@ from treefold._ragged.forecast import Request
 from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._ragged.ragged import as_group, is_group
 from treefold._state.dry_run import DryRun, dry_run
+from treefold._state.effects import Limits, Refused
+from treefold._torch.calls import Func
 from treefold._torch.facts import facts
 from treefold._torch.frames import users_line
 from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
 from treefold._torch.mode import Mode
 from treefold._torch.symbols import SYMBOLIC
-from treefold._trace.trace import Trace
+from treefold._trace.graph import NeedsNumbers
+from treefold._trace.prelude import Admitted, run_prelude
+from treefold._trace.trace import Sizes, Trace
 from treefold._trace.vectorise import run_batched
+from treefold._tuning import thresholds
 
 _MAX_TRACES = 24  # of one function
+_OF_MARKED = Limits(reads=256)
+_OF_UNMARKED = Limits(reads=32, torch_calls=5000, idle_calls=20_000, recursion=False)
 _FEW_STRINGS = 4  # which are options, and not data
 
 
 class TracedKind(CallKind):
     """One batch's calls of a function that differ only in sizes.
 
-    `extra` is whatever else parts its calls from others with the same pattern.
+    `extra` is whatever else parts its calls from others with the same pattern. `is_automatic` says
+    that nobody has marked the function, so that it is traced only where that is likely to pay.
     """
 
     def __init__(
-        self, maker: "Kinds", target: Target, pattern: Structure, mode: Mode, extra: Hashable = ()
+        self,
+        maker: "Kinds",
+        target: Target,
+        pattern: Structure,
+        mode: Mode,
+        extra: Hashable = (),
+        is_automatic: bool = False,
     ) -> None:
         super().__init__(target, pattern, mode, maker.namespace.title)
         version = maker.version_of(target) if target.is_traced else None
-        extra = (extra, has_global_hooks(), caches_parametrizations()) if version else ()
+        extra = (
+            (extra, is_automatic, has_global_hooks(), caches_parametrizations()) if version else ()
+        )
         store, details = version.traces if version else None, (maker.circumstances, extra)
         memory: Memory[Traces] = Memory(target, pattern, mode, *details, store=store)
         if (traces := memory.recall()) is None:
             memory.remember(traces := Traces())
         self.traces, self._version, self._setting = traces, version, maker.setting
+        self.is_automatic = is_automatic
+        self.outline = next((x for x in self.statics[:1] if type(x) is Outline), None)
         self.is_torch_call = self.has_widths = target.is_torch_call
         self.has_obstacles = self.has_initialised_weights = False
         self.failure: Reason | None = None
@@ -74,6 +95,17 @@ class TracedKind(CallKind):
             self.guard = Guard(version.snapshot, True, maker.namespace.is_exposed)
         elif not version and facts(target.function).follows_settings:
             self.guard = Guard(None, has_settings=True)
+
+    @property
+    def function(self) -> Func:
+        if not (self.outline and self._version):
+            return self.target.function
+        return partial(call_flattened, self.target.function, self._version.snapshot.reach.found)
+
+    @property
+    def version(self) -> Version:
+        assert self._version is not None
+        return self._version
 
     def own(self, known: Recorded) -> Signature[Self]:
         """Return this kind's copy of a signature that `traces` has given."""
@@ -99,22 +131,26 @@ class TracedKind(CallKind):
         if not (version := self._version):
             return False
         version.snapshot.add([x for x in self.statics if not isinstance(x, Tensor)])
+        version.snapshot.add(self.outline.constants() if self.outline else ())
         structure, had_effect = with_details(self.pattern, details), bool(version.effect)
         copies = {id(x): as_group(x.clone()) if is_group(x) else x.clone() for x in rows}
         kwargs, *args = build(structure, (copies[id(x)] for x in rows))
         try:
             with self._dry_run() as seen:
-                _, self.effect, _ = effects_of(
-                    lambda: self.target.function(*args, **kwargs),
+                _, self.effect, _, torch_calls = effects_of(
+                    partial(self.function, *args, **kwargs),
                     version.snapshot,
                     seen,
                     shared=self.shared,
                     arguments=[*args, *kwargs.values()],
                     is_for_one=True,
+                    limits=_OF_UNMARKED if self.is_automatic else _OF_MARKED,
                 )
         finally:
             version.snapshot.add_initialised()
             self.guard.follow_snapshot()
+        if self.is_automatic and not self.effect and torch_calls < thresholds.traced_torch_calls:
+            raise Refused(Reason(Cause.LITTLE_WORK, "makes hardly any torch calls"))
         version.effect = self.effect or version.effect
         if self.effect and had_effect:
             self.traces.give_up(Reason(Cause.EFFECT, self.effect))
@@ -126,6 +162,7 @@ class TracedKind(CallKind):
         modules = [*owner_of(self.target), *version.snapshot.reach.modules] if version else ()
         with (
             switched(recorder=None if version else INSIDE_OPERATION, setting=self._setting),
+            switched(is_trying=self.is_automatic),
             dry_run(self._setting.device, modules) as seen,
             counting(self.mode).entered(),
         ):
@@ -135,14 +172,14 @@ class TracedKind(CallKind):
     @contextmanager
     def probing(self) -> Iterator[DryRun]:
         """Open a block in which `traces` may run the function, which must have no effects."""
-        before = list(self.traces.all)
+        before = [*self.traces.all, *self.traces.reading]
         try:
             with self._dry_run() as seen:
                 yield seen
         finally:
             if self._version:
                 self._version.tries.append(self.strings)
-                for new in set(self.traces.all).difference(before):
+                for new in {*self.traces.all, *self.traces.reading}.difference(before):
                     new.constants[:] = map(seen.original, new.constants)
         self.traces.is_random |= seen.random
         # A size that it stores may be the very number that was there. As a symbol it is not.
@@ -178,7 +215,7 @@ class TracedKind(CallKind):
         trace = traces.covering(details)
         if trace is None and (is_traced or not traces.why_not(self, details)):
             rows = [filler(x, device) for x in details if type(x) is RowType]
-            with suppress(Exception):
+            with suppress(Exception, Refused, NeedsNumbers):
                 has_effects = all(self.has_effects(details, rows) for _ in range(2))
                 if not (has_effects or (is_traced and self.why_not_traced(details))):
                     with self.probing():
@@ -190,6 +227,15 @@ class TracedKind(CallKind):
         if trace and results != on_devices(outcome.results, repeat(None)):
             trace = None
         return self.own(new_signature(self, details, outcome, trace))
+
+    def admit(
+        self, trace: Trace, arguments: Sequence[Jagged | None], sizes: Sequence[Sizes]
+    ) -> Admitted | None:
+        """Run a trace's prelude on some calls, to find those that it holds for."""
+        self.require_unchanged()
+        device = next((x.device for x in arguments if x), self._setting.device)
+        with nullcontext() if self.guard.holds() else self.guard.entered(), self.mode.entered():
+            return run_prelude(trace, device, arguments, self.shared, sizes)
 
     def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor | Jagged]:
         if not self.guard.holds():
@@ -207,9 +253,7 @@ class TracedKind(CallKind):
             return trace.run(batch.rows, device, arguments, self.shared, sizes, kernels)
         outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
         with switched(recorder=None, setting=self._setting):
-            results = run_batched(
-                self.target.function, signature.structure, outcome, self.mode, batch
-            )
+            results = run_batched(self.function, signature.structure, outcome, self.mode, batch)
         for x, type in zip(results, signature.types, strict=True):
             if x.shape[1:] != type.shape or x.dtype != type.dtype:
                 raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
@@ -220,7 +264,9 @@ class TracedKind(CallKind):
 
     def traceable(self, signature: Recorded) -> Traceable | None:
         is_usual = self.target.is_traced and signature.trace and not signature.outcome.overwrites
-        if not (is_usual and signature.arguments and self.guard.holds()):
+        if not (
+            is_usual and not signature.trace.prelude and signature.arguments and self.guard.holds()
+        ):
             return None
         self.require_unchanged()
         trace, sizes = signature.trace, signature.sizes

@@ -25,7 +25,7 @@ from treefold._state.snapshot import Snapshot
 from treefold._torch.interrupts import holding_interrupts
 from treefold._trace.graph import Untraceable
 from treefold._trace.trace import Trace
-from treefold._trace.tracing import Number, trace
+from treefold._trace.tracing import Number, ReturnsObjects, trace
 from treefold._trace.trial import examine, with_copies
 
 _MAX_SIGNATURES, _MAX_TRACES = 2048, 64
@@ -44,6 +44,12 @@ class Traces:
         """Why calls of this kind are not traced, if it is of a traced function."""
         self.is_random = False
         """Whether a call was seen to draw random numbers."""
+        self.needs_outline = False
+        """Whether the results of such a call are objects, which only an outline describes."""
+        self.reading: list[Trace] = []
+        """The traces that read values. Which one holds for a call shows only when they run."""
+        self.branches = 0
+        """How many of those were made since a call's values failed the guards of the others."""
         self._signatures: dict[Details, Recorded] = {}  # copies, which have no kind
         self._firsts: dict[Trace, Recorded] = {}  # the one that each trace was made for
         self._forms: dict[Hashable, object] = {}
@@ -51,18 +57,17 @@ class Traces:
         self._untraceable: dict[Details, Reason] = {}
         self._at_once: dict[Details, Outcome] = {}
 
+    def first(self, trace: Trace) -> Recorded:
+        """Return the signature of the call that a trace was made for."""
+        return self._firsts[trace]
+
     def recall(self, kind: CallKind, details: Details) -> Recorded | None:
         """Return the signature of a call, or None if finding it takes a probe."""
         if (known := self._signatures.get(details)) is not None:
             return known
-        sizes = sizes_in(details)
-        for found, first in self._firsts.items():
-            if (results := found.results_for(sizes)) is not None:
-                _, overwrites, views, same, method = first.outcome
-                # The trial of `vmap` says nothing of empty tensors.
-                empty = any(type(x) is RowType and not x.numel for x in details)
-                outcome = Outcome(results, overwrites, views, same, TRACE if empty else method)
-                return self._keep(new_signature(kind, details, outcome, found), first.form)
+        for trace in self.all:
+            if signature := self.signature_for(kind, details, trace):
+                return self._keep(signature, signature.form)
         if self._at_once and (at_once := self._at_once.get(numbers := _numbers(details))):
             return new_signature(kind, details, at_once, None, self._untraceable.get(numbers))
         return None
@@ -82,28 +87,54 @@ class Traces:
 
     def give_up(self, reason: Reason) -> None:
         """Drop all traces, and trace no more."""
-        self.obstacle, self.all, self._firsts, self._signatures = reason, [], {}, {}
+        self.obstacle, self._firsts, self._signatures = reason, {}, {}
+        self.all, self.reading = [], []
+
+    def signature_for(self, kind: CallKind, details: Details, trace: Trace) -> Recorded | None:
+        """Return a call's signature by one trace, or None if it fails that one's guards."""
+        first = self._firsts.get(trace)
+        if first is None or (results := trace.results_for(sizes_in(details))) is None:
+            return None
+        _, overwrites, views, same, method = first.outcome
+        # The trial of `vmap` says nothing of empty tensors.
+        empty = any(type(x) is RowType and not x.numel for x in details)
+        outcome = Outcome(results, overwrites, views, same, TRACE if empty else method)
+        signature = new_signature(kind, details, outcome, trace)
+        signature.form = first.form
+        return signature
 
     def add(
-        self, kind: CallKind, details: Details, rows: Sequence[Tensor], device: torch.device
+        self,
+        kind: CallKind,
+        details: Details,
+        rows: Sequence[Tensor],
+        device: torch.device,
+        is_real: bool = False,
     ) -> tuple[Trace, Outcome] | None:
         """Trace a call with these stacked arguments. It raises whatever the call itself does."""
         if self.why_not(kind, details):
             return None
-        function, _, is_torch_call, is_traced = kind.target
+        function, (_, _, is_torch_call, is_traced) = kind.function, kind.target
         symbolic = [x if isinstance(x, RowType) else Number(x) for x in details]
         structure = with_details(kind.pattern, symbolic)
         if is_torch_call:  # which may write to a buffer, as BatchNorm does
             structure = with_copies(structure, function=function)
         try:
-            for x in statics(structure):
+            for x in () if kind.outline else statics(structure):
                 is_part = is_traced and (callable(x) and not isinstance(x, type))
                 if not (is_plain(x) or isinstance(x, Tensor | Number) or is_part):
                     raise Untraceable(f"is given a {type(x).__name__}", Cause.ARGUMENT)
             if len(devices := {x.device for x in rows} or {device}) > 1:
                 raise Untraceable("is given tensors on several devices")
-            found, outcome = trace(function, structure, rows, devices.pop(), is_torch_call)
+            found, outcome = trace(function, structure, rows, devices.pop(), is_torch_call, is_real)
+            # A result may be an argument itself, and the caller must then get that very tensor.
+            has_views = any(base is not None for base, _ in outcome.views) and not outcome.same
+            if kind.is_automatic and has_views and not kind.outline:
+                raise ReturnsObjects
             reason = found.singly[0] if is_torch_call and found.singly else None
+        except ReturnsObjects:
+            self.needs_outline = True
+            return None
         except Untraceable as error:
             reason = error.reason
         if reason:
@@ -111,7 +142,7 @@ class Traces:
                 self.give_up(reason)
             self._untraceable[_numbers(details)] = reason
             return None
-        self.all.append(found)
+        (self.reading if found.prelude else self.all).append(found)
         if len(self.all) > _MAX_TRACES:
             self._firsts.pop(self.all.pop(0), None)
         return found, outcome
@@ -127,11 +158,18 @@ class Traces:
     ) -> Recorded | None:
         """Learn a call's signature from sample arguments, by a trace or else a trial of `vmap`.
 
-        It gives None if the call cannot be traced, or if it needs real numbers and these are not.
+        It gives None if the call cannot be traced, if it needs real numbers and these are not, or if
+        its trace reads values.
         """
         target, pinned = kind.target, next(iter(self._broken_pins(details)), None)
-        traced = self.add(kind, details, rows, device) if rows or target.is_traced else None
+        traced = (
+            self.add(kind, details, rows, device, is_real) if rows or target.is_traced else None
+        )
         found, outcome = traced or (None, None)
+        if found and found.prelude and outcome:
+            self._firsts[found] = first = new_signature(kind, details, outcome, found)
+            del first.kind
+            return None
         if target.is_torch_call:
             structure = with_details(kind.pattern, details)
             tried = examine(target.function, structure, rows, device, only_vmap=bool(found))
@@ -153,7 +191,7 @@ class Traces:
 
     def _broken_pins(self, details: Details) -> list[Reason]:
         sizes = sizes_in(details)
-        return [why for x in self.all if (why := x.broken_pin(sizes))]
+        return [why for x in (*self.all, *self.reading) if (why := x.broken_pin(sizes))]
 
     def _keep(self, signature: Recorded, form: object) -> Recorded:
         for known in (self._signatures, self._untraceable, self._at_once):
@@ -201,6 +239,8 @@ class Version:
         """What it was last seen to do besides returning a value, if anything."""
         self.traces: Store = {}
         """The `Traces` of each kind of call to it."""
+        self.opened: set[Hashable] = set()
+        """The names under which its arguments hold strings that it uses."""
         self.tries: list[tuple[str, ...]] = []
         """For each try at tracing it, the strings among its arguments."""
 

@@ -20,7 +20,14 @@ from treefold._ragged.arrays import Array, ints
 from treefold._ragged.ragged import as_group
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.evaluator import all_values_of
-from treefold._record.pending import Anchor, Pending, PendingGroup, member_type_of, values_of
+from treefold._record.pending import (
+    Anchor,
+    Example,
+    Pending,
+    PendingGroup,
+    member_type_of,
+    values_of,
+)
 from treefold._record.recorder import Recorder
 from treefold._run.executor import Executor
 from treefold._torch.calls import Func
@@ -51,6 +58,15 @@ class Loan(NamedTuple):
     example: int
 
 
+class _Asked(NamedTuple):
+    """One example's part in a call of `Reader.together`."""
+
+    example: Example
+    request: object
+    needs: Sequence[int]
+    give: Func
+
+
 class Reader:
     """The `ValueSource` of a running batch. An example that reads waits until all the others do."""
 
@@ -63,7 +79,7 @@ class Reader:
         self.hidden_mode: TorchFunctionMode | None = None
         """The recorder's function mode, while it is off but no C++ frame is on the stack."""
         self._insisting: set[greenlet] = set()  # those inside `without_putting_off`
-        self._requests: dict[Callable[..., Sequence[object]], list[tuple[object, Func]]] = {}
+        self._requests: dict[Callable[..., Sequence[object]], list[_Asked]] = {}
         self.device = self._executor.device
         self.loans: list[Loan] = []
         self.alone = Counter[str]()
@@ -113,7 +129,7 @@ class Reader:
 
     def own(self, x: Pending) -> Pending:
         """Return a pending value, or raise if the running code may not use it."""
-        if context.recorder is INSIDE_OPERATION:
+        if context.recorder is INSIDE_OPERATION or context.is_trying:
             raise RuntimeError(
                 f"a pending {x.row_type} reached an operation through a closure, an attribute or a "
                 "shared object. Pass it as an argument, alone or in a tuple, list, dataclass or "
@@ -209,20 +225,30 @@ class Reader:
             self._insisting.discard(current)
 
     def together(
-        self, function: Callable[[list[Request]], list[Result]], request: Request
+        self,
+        function: Callable[[list[Request]], list[Result]],
+        request: Request,
+        needs: Sequence[int] = (),
     ) -> Result:
         """Pause, and return this request's answer from one call of `function` for all examples.
 
-        An example that cannot pause, or resumes with no answer, calls it on its request alone.
+        The values that it `needs` are computed first. An example that cannot pause, or resumes with
+        no answer, calls it on its request alone.
         """
+        example, answers = self._builder.example, list[Result]()
+        self._runner.require_running()
         with self._mode_shown():
-            if self._runner.can_pause():
-                answers: list[Result] = []
-                self._requests.setdefault(function, []).append((request, answers.append))
+            if pauses := not example.errors and self._runner.can_pause():
+                asked = _Asked(example, request, needs, answers.append)
+                self._requests.setdefault(function, []).append(asked)
                 self._runner.pause()
-                if answers:
-                    return answers[0]
+        if example.errors:
+            raise Stop
+        if answers:
+            return answers[0]
         with self.outside.entered():
+            if needs and not pauses:
+                self._evaluator.compute(needs)
             return function([request])[0]
 
     @contextmanager
@@ -244,12 +270,14 @@ class Reader:
         self._wanted, self._fetched = [], {}
         requests, self._requests, self.true_places = self._requests, {}, {}
         with self.outside.entered():
-            for function, asked in requests.items():
+            asking = {f: [x for x in own if not x.example.errors] for f, own in requests.items()}
+            needs = [value for asked in asking.values() for x in asked for value in x.needs]
+            self._evaluator.compute(all_values_of(wanted) + needs)
+            for function, asked in asking.items():
                 with suppress(RuntimeError):  # each then asks alone, and the right one raises
-                    answers = function([request for request, _ in asked])
-                    for (_, give), answer in zip(asked, answers, strict=True):
-                        give(answer)
-            self._evaluator.compute(all_values_of(wanted))
+                    answers = function([x.request for x in asked]) if asked else []
+                    for x, answer in zip(asked, answers, strict=True):
+                        x.give(answer)
             tidy()
             self._fetch(all_values_of(wanted))
 

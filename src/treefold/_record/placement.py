@@ -16,7 +16,7 @@ from treefold._device.transfers import HOST, exact, moved
 from treefold._ir.containers import leaves
 from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import Marked
+from treefold._ops.target import Target, identity
 from treefold._record.constants import Constants
 from treefold._record.pending import Pending
 from treefold._record.weights import Weights
@@ -65,14 +65,14 @@ class Placement:
     def spread(self) -> None:
         self.is_spread = self.is_needed = True
 
-    def for_operation(self, operation: Marked, arguments: Args) -> AbstractContextManager[None]:
+    def for_operation(self, target: Target, arguments: Args) -> AbstractContextManager[None]:
         """Open a block in which to split a call. If its weights are spread, tensors stay put."""
         if not self.is_spread:
             return nullcontext()
         with without_function_modes():
-            if operation._key not in self._devices:
-                self._devices[operation._key] = Namespace(operation._target.function).devices()
-            devices = self._devices[operation._key]
+            if (key := identity(target.function)) not in self._devices:
+                self._devices[key] = Namespace(target.function).devices()
+            devices = self._devices[key]
             device = devices[0] if devices else self._device_for(arguments)
         return self._constants.placed(device, (lambda _: True) if devices[1:] else None)
 

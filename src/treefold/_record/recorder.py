@@ -7,16 +7,12 @@ gives pending values. The `Evaluator` later sends the tape on to be planned and 
 
 from collections import Counter
 from collections.abc import Callable
-from itertools import count
 from typing import Any, NamedTuple, Protocol
 
-from treefold._ir.containers import map_leaves
 from treefold._ir.outcome import NeedsLoop
-from treefold._ir.reason import Cause, Reason
 from treefold._ir.structure import Structure
 from treefold._ir.tape import Lengths
 from treefold._ir.values import Setting
-from treefold._journal import current, note
 from treefold._ops.context import switched
 from treefold._ops.kind import Recorded
 from treefold._ops.namespace import Namespace
@@ -25,7 +21,6 @@ from treefold._ops.target import Marked
 from treefold._record.arguments import Regrouper, TapeSplitter
 from treefold._record.builder import TapeBuilder
 from treefold._record.evaluator import Evaluator
-from treefold._record.pending import Pending
 from treefold._record.placement import Placement
 from treefold._record.signatures import SignatureCache
 from treefold._record.thread_state import Outside
@@ -33,19 +28,7 @@ from treefold._record.weights import Weights
 from treefold._run.blame import name_operation
 from treefold._run.executor import Executor
 from treefold._torch.calls import Args, Kwargs
-from treefold._torch.internals import without_function_modes
-from treefold._torch.mode import current_mode
 from treefold._tuning import counts
-
-_NOT_TRACED = "{} is not traced, since it {}. Its torch calls are recorded one by one"
-_MAX_NOTED = 16  # calls that are not traced, which is enough for a warning
-
-
-class NotTraced(NamedTuple):
-    """A journal entry: the Python of a `td.traced` function ran as the example's own."""
-
-    name: str
-    reason: Reason
 
 
 class Job(NamedTuple):
@@ -55,6 +38,8 @@ class Job(NamedTuple):
     setting: Setting
     executor: Executor
     max_calls: int | None
+    traces: bool = False
+    """Whether code that nobody has marked may be traced."""
 
 
 class SplitCall(NamedTuple):
@@ -86,7 +71,7 @@ class Recorder:
     effects: EffectHandler
 
     def __init__(self, job: Job, weaving: bool, seeds: Callable[[], bool]) -> None:
-        namespace, setting, executor, max_calls = job
+        namespace, setting, executor, max_calls, _ = job
         self.namespace, self.setting, self.weaving = namespace, setting, weaving
         builder = self.builder = TapeBuilder(setting, max_calls)
         self.outside, self.weights = Outside(), Weights(namespace, setting.device)
@@ -99,22 +84,18 @@ class Recorder:
         self.splitter = TapeSplitter(builder, self.weights, self.groups)
         self.not_in_steps = Counter[str]()
         """By its cause, each call of a marked function that ran as plain Python."""
-        self.has_inlined = False
-        """Whether the Python of a traced function has run as the example's own."""
 
     def is_usual(self, signature: Recorded) -> bool:
         """Tell whether a call only makes new values, and is surely in no `autograd.Function`."""
         return signature.is_plain and signature.kind.mode.grad >= self.outside.mode.grad
 
     def call(self, operation: Marked, args: Args, kwargs: Kwargs) -> object:
-        """Record a call of a marked operation, and return what it would."""
+        """Record a call of a `td.batched` operation, and return what it would."""
         counts.general_calls += 1
         if self.builder.has_stand_ins:
             args, kwargs = self.effects.settled((args, kwargs))
-        if operation._target.is_traced:
-            return self._call_traced(operation, args, kwargs)
         try:
-            with self.placement.for_operation(operation, (args, kwargs)):
+            with self.placement.for_operation(operation._target, (args, kwargs)):
                 pattern = self._split(operation, args, kwargs)
         except Exception as error:
             name_operation(error, self.namespace.title(operation._target))
@@ -122,7 +103,7 @@ class Recorder:
         operands, lengths = self.splitter.operands, self.splitter.lengths
         signature = self.signatures.batched(operation, pattern, operands, lengths)
         if signature.is_plain and args and not kwargs:
-            self.shortcuts.note(operation, signature, args)
+            self.shortcuts.note(operation._key, signature, args, operation)
         if self.is_usual(signature):
             return self.builder.record(signature, operands, lengths)
         if signature.obstacle:
@@ -142,47 +123,3 @@ class Recorder:
             with self.outside.entered(), switched(setting=self.setting):
                 guess_members(error, operation, (args, kwargs), self.setting)
         return self._split(operation, args, kwargs)
-
-    def _call_traced(self, operation: Marked, args: Args, kwargs: Kwargs) -> object:
-        target, splitter, cache = operation._target, self.splitter, self.signatures
-        constants, first_new = self.builder.constants, self.builder.tape.values
-        with self.placement.for_operation(operation, (args, kwargs)), without_function_modes():
-            pattern = splitter.for_one(target.function, args, kwargs, is_traced=True)
-        operands, details, groups = splitter.operands, splitter.details, splitter.groups
-        repeats = len(set(operands)) < len(operands)
-        if repeats and self.weaving:  # a weave's signatures would not tell
-            return self._inline(operation, args, kwargs, first_new)
-        same = tuple(map(operands.index, operands)) if repeats else ()
-        extra = (groups, same) if groups or same else ()
-        kind = cache.traced(operation._key, target, pattern, current_mode(), extra)
-        signature = kind.signatures.get(details)
-        if signature is None and not kind.refusal:
-            signature = cache.add_traced(kind, details, operands, groups)
-        written = signature.outcome.overwrites if signature else ()
-        if signature is None or any(constants.is_tensor(operands[slot]) for slot in written):
-            if current.journal or self.not_in_steps.total() < _MAX_NOTED:
-                reason = None if signature else kind.why_not_traced(details)
-                effect = "writes to a real tensor" if signature else kind.effect
-                note(entry := NotTraced(kind.name, reason or Reason(Cause.EFFECT, effect)))
-                self.not_in_steps[_NOT_TRACED.format(*entry)] += 1
-            return self._inline(operation, args, kwargs, first_new)
-        ragged = signature.trace.groups
-        if signature.is_plain and not (kwargs or ragged or repeats):
-            self.shortcuts.note(operation, signature, args)
-        if self.is_usual(signature):
-            result = self.builder.record(signature, operands, ())
-        else:
-            result = self.effects.record(SplitCall(signature, operands, (), args, kwargs))
-        if not ragged:
-            return result
-        places, as_ragged = count(), self.groups.as_ragged
-        return map_leaves(
-            lambda x: as_ragged(x) if isinstance(x, Pending) and next(places) in ragged else x,
-            result,
-        )
-
-    def _inline(self, operation: Marked, args: Args, kwargs: Kwargs, first_new: int) -> object:
-        """Run a traced function as the example's own code. The split's constants go unused."""
-        self.builder.constants.take_back(first_new)
-        self.has_inlined = True
-        return operation._target.function(*args, **kwargs)

@@ -85,18 +85,23 @@ class Shortcuts(dict[Hashable, Shortcut]):
         self._misses: dict[Hashable, int] = {}
         self._tables: dict[Hashable, dict[Hashable, Shortcut]] = {}
 
-    def note(self, operation: Marked, signature: Recorded, args: Sequence[object]) -> None:
-        """Count a plain call without keywords that took the general path."""
+    def note(
+        self, key: Hashable, signature: Recorded, args: Args, operation: Marked | None = None
+    ) -> None:
+        """Count a plain call without keywords that took the general path.
+
+        The `operation` is given if it is marked with `td.batched`.
+        """
         kind = signature.kind
         if self._is_due(signature, thresholds.shortcut_calls):
             code = _Code(self._builder, kind.mode)
-            code.operation = None if kind.target.is_traced else operation
+            code.operation = operation
             if code.unpack("args", args, items_of(signature.structure)[1:]):
                 code.require_same(kind.guard)
                 if kind.target.is_traced:
                     code.require_distinct()
                 code.give(signature)
-                self._add(operation._key, code, signature)
+                self._add(key, code, signature)
 
     def note_torch_call(
         self, signature: Recorded, args: Args, kwargs: Kwargs, hooks: TorchHooks

@@ -21,10 +21,12 @@ from treefold._ops.builtin import Builtin, BuiltinKind
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.kind import CallKind, Guard, Recorded
 from treefold._ops.namespace import Namespace
+from treefold._ops.objects import Unopened
 from treefold._ops.probe import ALONE, Probed
 from treefold._ops.samples import Samples, counting
 from treefold._ops.target import Marked, Target, may_mix_rows
 from treefold._ops.traced import Kinds, TracedKind
+from treefold._ops.traces import Version
 from treefold._ragged.ragged import as_group
 from treefold._record.builder import TapeBuilder
 from treefold._record.placement import Placement
@@ -32,10 +34,12 @@ from treefold._record.shortcuts import Shortcuts
 from treefold._record.thread_state import Outside
 from treefold._run.blame import name_operation
 from treefold._state.dry_run import plain_saving
+from treefold._state.effects import Refused
 from treefold._state.snapshot import Snapshot
 from treefold._torch.calls import Func
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode, current_mode
+from treefold._trace.graph import NeedsNumbers
 
 _MAX_GUARDS = 8  # that are tried, or probed, for one function and pattern in one batch
 
@@ -188,17 +192,28 @@ class SignatureCache:
         return signature
 
     def traced(
-        self, key: Hashable, target: Target, pattern: Structure, mode: Mode, extra: Hashable = ()
+        self,
+        key: Hashable,
+        target: Target,
+        pattern: Structure,
+        mode: Mode,
+        extra: Hashable = (),
+        is_automatic: bool = False,
     ) -> TracedKind:
         """Return the kind of a call to code for one example. The `key` identifies its target."""
-        key = key, mode, pattern, extra
+        key = key, mode, pattern, extra, is_automatic
         kind: TracedKind | None = self._guarded(key)  # type: ignore[assignment]
         if kind is None:
             with switched(recorder=INSIDE_OPERATION), without_function_modes():
-                kind = TracedKind(self._maker, target, pattern, mode, extra)
+                kind = TracedKind(self._maker, target, pattern, mode, extra, is_automatic)
             self._snapshots[kind.guard.snapshot] = None
             self._kinds[key].insert(0, kind)
         return kind
+
+    def version_of(self, target: Target) -> Version:
+        """Return the version of a traced function for the present state of all that it reads."""
+        with switched(recorder=INSIDE_OPERATION), without_function_modes():
+            return self._maker.version_of(target)
 
     def add_traced(
         self, kind: TracedKind, details: Details, operands: Operands, groups: Sequence[int] = ()
@@ -210,9 +225,13 @@ class SignatureCache:
                 known = self._probe_traced(kind, details, operands, groups)
         if known is None or (kind.traces.obstacle and kind.target.is_traced):
             return None
+        return self.add_known(kind, details, known)
+
+    def add_known(self, kind: TracedKind, key: Details, known: Recorded) -> Signature[TracedKind]:
+        """Put on the tape a signature that a kind's `traces` have given."""
         if kind.traces.is_random:
             self._require_free_draws()
-        signature = kind.signatures[details] = kind.own(known)
+        signature = kind.signatures[key] = kind.own(known)
         self._builder.tape.add_signature(signature)
         return signature
 
@@ -235,6 +254,13 @@ class SignatureCache:
                 with kind.probing():
                     found = kind.traces.probe(kind, details, rows, self._setting.device, is_real)
                 return None if kind.effect else found
+            except Unopened as refusal:
+                kind.version.opened.add(refusal.name)
+                kind.failure = refusal.reason
+                return None
+            except Refused as refusal:
+                kind.traces.give_up(refusal.reason)
+                return None
             except Exception as error:
                 if is_real and is_traced:  # which comes again, at the call that it belongs to
                     kind.failure = Reason(Cause.OTHER, f"raises {error!r:.200} when it runs alone")
@@ -244,9 +270,10 @@ class SignatureCache:
             finally:
                 self.has_initialised_weights |= kind.has_initialised_weights
 
-        with suppress(Exception):
-            if (found := probe(is_real=False)) or kind.effect:
-                return found
+        if not (is_traced and self._samples.are_known(operands)):
+            with suppress(Exception, NeedsNumbers):
+                if (found := probe(is_real=False)) or kind.effect or kind.traces.needs_outline:
+                    return found
         return probe(is_real=True)
 
     def _require_free_draws(self) -> None:

@@ -406,9 +406,14 @@ class Executor:
 
     def read(self, output: Output) -> Tensor:
         """Return values of one type, which are computed already, as a new tensor."""
+        found = self.read_column(output)
+        return found.rows.clone() if isinstance(found, Jagged) else found
+
+    def read_column(self, output: Output) -> Tensor | Jagged:
+        """Return computed values, whose sizes may differ. The caller must not change them."""
         self.tally.reads += 1
         found: Tensor | Jagged = self.execute(plan_reading(self.layout, output), ())[0]
-        return found.rows.clone() if isinstance(found, Jagged) else found
+        return found
 
     def take_back(self, first: int) -> None:
         """Undo what is left of a plan that has failed, whose first column was this one.

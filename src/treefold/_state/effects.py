@@ -5,6 +5,7 @@ profile hook shows each piece of code before it starts, so all that the code may
 time. The run is stopped before anything that could not be undone, and the rest is undone after it.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -17,11 +18,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.generators import private_generators
+from treefold._ir.reason import Cause, Reason
 from treefold._state.code import (
     SETS_GENERATOR,
     assigns,
     is_between_threads,
     is_framework,
+    is_installed,
     is_standard,
     package_of,
     words,
@@ -31,7 +34,7 @@ from treefold._state.places import Contents, Numbers
 from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._state.usage import Purpose
-from treefold._torch.calls import Args, Func, Kwargs, tensors_among
+from treefold._torch.calls import Func, Kwargs, tensors_among
 from treefold._torch.facts import facts
 from treefold._torch.frames import profiled, users_line
 from treefold._torch.internals import shares_memory, watching_operators, without_function_modes
@@ -59,6 +62,26 @@ class Observed(NamedTuple, Generic[Result]):
     """A description of its first side effect, such as "changes 'calls'", or ""."""
     changes: Sequence[Change]
     """What it changed in the snapshot, all of which has been undone."""
+    torch_calls: int
+
+
+class Refused(BaseException):
+    """Code cannot be traced, whichever call is tried. The code's own `except` does not see this."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Limits(NamedTuple):
+    """How much a run may do before it is refused, since its trace would not repay the making."""
+
+    reads: int = sys.maxsize
+    torch_calls: int = sys.maxsize
+    idle_calls: int = sys.maxsize
+    """Calls of other functions, in a row."""
+    recursion: bool = True
+    """Whether the user's code may call itself, so that each tree would need its own trace."""
 
 
 class _Stop(BaseException):
@@ -73,6 +96,7 @@ def observe(
     arguments: Iterable[object] = (),
     is_for_one: bool,
     may_stop: bool = True,
+    limits: Limits = Limits(),  # noqa: B008
 ) -> Observed[Result]:
     """Call a function to find its side effects, and add all that it reads to the snapshot.
 
@@ -81,7 +105,7 @@ def observe(
     """
     given = Snapshot(Reach(Purpose.ARGUMENTS, [snapshot.reach.found]))
     given.add(arguments)
-    watch, result = _EffectDetector(snapshot, shared, is_for_one, may_stop), None
+    watch, result = _EffectDetector(snapshot, shared, is_for_one, may_stop, limits), None
     others = OtherThreads()
     try:
         with suppress(_Stop), watch, watching_operators(watch), profiled(watch.on_event):
@@ -100,7 +124,7 @@ def observe(
         snapshot.reach.unwatched and f"uses {snapshot.reach.unwatched}",
         _hands_back(result, given, snapshot) if is_for_one else "",
     ]
-    return Observed(result, next(filter(None, effects), ""), changes)
+    return Observed(result, next(filter(None, effects), ""), changes, watch.torch_calls)
 
 
 def _hands_back(result: object, *before: Snapshot) -> str:
@@ -120,8 +144,14 @@ class _EffectDetector(TorchFunctionMode):
     """Looks for side effects in each call of Python, C, a torch function or an ATen operator."""
 
     def __init__(
-        self, snapshot: Snapshot, shared: Sequence[Tensor], is_for_one: bool, may_stop: bool
+        self,
+        snapshot: Snapshot,
+        shared: Sequence[Tensor],
+        is_for_one: bool,
+        may_stop: bool,
+        limits: Limits,
     ) -> None:
+        self._limits, self._reads, self._idle, self.torch_calls = limits, 0, 0, 0
         self._snapshot, self._shared = snapshot, shared
         self._is_for_one, self._may_stop = is_for_one, may_stop
         self._passed: set[CodeType] = set()
@@ -142,13 +172,41 @@ class _EffectDetector(TorchFunctionMode):
 
     def on_event(self, frame: FrameType, event: str, function: object) -> None:
         if self._is_in_kernel:
-            pass
-        elif self._import is not None:  # an import happens only once, so it is no effect
+            return
+        if self._import is not None:  # an import happens only once, so it is no effect
             self._import = None if event == "return" and frame is self._import else self._import
-        elif event == "call" and frame.f_code not in self._passed:
+            return
+        self._idle += not is_framework(frame.f_globals.get("__name__"))
+        if self._idle > 2 * self._limits.idle_calls:  # each has an event for its end too
+            self._refuse("spends most of its time in Python", Cause.LITTLE_WORK)
+        if event == "call" and frame.f_code is Tensor.__hash__.__code__:
+            self._before_identity(frame.f_back)
+        if event == "call" and not self._limits.recursion and self._is_recursive(frame):
+            self._refuse("calls itself", Cause.MANY_KINDS)
+        if event == "call" and frame.f_code not in self._passed:
             self._before_code(frame)
         elif event == "c_call" and type(function) is BuiltinFunctionType:
             self._before_c(frame, function)
+
+    def _refuse(self, what: str, cause: Cause) -> None:
+        if not (self._generators and self._generators.is_initialising()):
+            raise Refused(Reason(cause, what, users_line()))
+
+    def _is_recursive(self, frame: FrameType) -> bool:
+        """Tell whether the user's function is running already, for the same module if for any."""
+        home, code, outer = str(frame.f_globals.get("__name__")), frame.f_code, frame.f_back
+        if code not in self._passed or is_framework(home) or is_installed(home):
+            return False
+        while outer and outer.f_code is not observe.__code__:
+            if outer.f_code is code and _module_in(outer) is _module_in(frame):
+                return True
+            outer = outer.f_back
+        return False
+
+    def _before_identity(self, frame: FrameType | None) -> None:
+        """Stop code that may look up an object by its identity, which a copy does not have."""
+        if self._is_for_one and not _is_for_framework(frame):
+            self._stop("uses an object's identity")
 
     def _before_code(self, frame: FrameType) -> None:
         home = frame.f_globals.get("__name__")
@@ -168,6 +226,8 @@ class _EffectDetector(TorchFunctionMode):
 
     def _before_c(self, frame: FrameType, function: BuiltinFunctionType) -> None:
         owner, name = function.__self__, function.__name__
+        if function is id and not is_standard(frame.f_globals.get("__name__")):
+            self._before_identity(frame)
         if type(owner) is torch.Generator and name in SETS_GENERATOR:
             if package_of(frame.f_globals.get("__name__")) != "treefold":
                 self._stop("sets a random generator")
@@ -182,7 +242,7 @@ class _EffectDetector(TorchFunctionMode):
             self._stop("draws random numbers with Python" if is_random else f"calls {name}")
 
     def __torch_function__(
-        self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Func, types: object, args: Any = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         if facts(func).works_on_graph and (
@@ -194,7 +254,16 @@ class _EffectDetector(TorchFunctionMode):
             keeps_statistics = args[1 if func is F.batch_norm else 3] is not None
             if keeps_statistics or not self._is_for_one:
                 self._stop("uses BatchNorm in training")
-        return func(*args, **kwargs)
+        self._idle, self._reads = 0, self._reads + facts(func).reads
+        if self._reads > self._limits.reads:
+            self._refuse(f"reads more than {self._limits.reads} values", Cause.READ)
+        if self._is_for_one and facts(func).reads_all and args[0].dim():
+            self._refuse("reads a tensor's values", Cause.READ)
+        result = func(*args, **kwargs)
+        self.torch_calls += isinstance(result, Tensor | tuple) and type(result) is not torch.Size
+        if self.torch_calls > self._limits.torch_calls:
+            self._refuse(f"makes more than {self._limits.torch_calls:,} torch calls", Cause.OTHER)
+        return result
 
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
@@ -220,6 +289,12 @@ class _EffectDetector(TorchFunctionMode):
                 for x in tensors_among(targets)
                 for y in shared
             )
+
+
+def _module_in(frame: FrameType) -> object:
+    """Return the module whose method a frame runs, if there is one."""
+    first = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+    return first if issubclass(type(first), torch.nn.Module) else None
 
 
 def _is_for_framework(frame: FrameType | None) -> bool:

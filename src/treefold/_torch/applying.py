@@ -5,7 +5,6 @@ need gradients. So while any batch is recorded, `apply` goes through a handler. 
 torch is left as it is.
 """
 
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,40 +15,25 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction, FunctionCtx, _SingleLevelFunction
 
+from treefold._torch.patches import Patch
+
 Apply = Callable[..., object]
 Handler = Callable[[type[Function], Apply], Apply]
 
 # Where `Function.apply` is written in Python, it ends by calling its base class. A handler there
 # also sees calls through a name that was bound earlier, as in `swish = Swish.apply`.
 _OWNER: Any = _SingleLevelFunction if hasattr(Function.apply, "__code__") else Function
-_OWN = vars(_OWNER).get("apply")
-_APPLY = _OWN or next(vars(x)["apply"] for x in _OWNER.__mro__ if "apply" in vars(x))
+_APPLY = next(vars(x)["apply"] for x in _OWNER.__mro__ if "apply" in vars(x))
 
 
-class Interception:
+class Interception(Patch):
     """A patch of `Function.apply` that calls what `handler(function, apply)` returns instead."""
 
     def __init__(self, handler: Handler) -> None:
         def apply(function: type[Function], /, *args: object, **kwargs: object) -> object:
             return handler(function, _APPLY.__get__(None, function))(*args, **kwargs)
 
-        self._apply, self._lock = classmethod(apply), threading.Lock()
-        self._users: set[int] = set()  # not a count, which an interrupt could make too low
-
-    def start(self, user: object) -> None:
-        with self._lock:
-            self._users.add(id(user))
-            _OWNER.apply = self._apply
-
-    def stop(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(id(user))
-            if self._users or vars(_OWNER).get("apply") is _OWN:
-                return
-            if _OWN is None:
-                del _OWNER.apply
-            else:
-                _OWNER.apply = _OWN
+        super().__init__(_OWNER, "apply", classmethod(apply))
 
 
 def skip_if_unreached(node: object) -> None:

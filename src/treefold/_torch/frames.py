@@ -1,6 +1,7 @@
 """Tell which code is running, at which of the user's lines, and what it may do next."""
 
 import dis
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from traceback import walk_tb
 from types import CodeType, FrameType
 
 _LIBRARIES = frozenset(["torch", "treefold", "contextlib", "functools"])
+_STANDARD = str(Path(dis.__file__).parent)
 
 
 _TAKES_TRUTH = re.compile("POP_JUMP.*_IF_(TRUE|FALSE)|UNARY_NOT|TO_BOOL")
@@ -70,15 +72,28 @@ def knows_symbols(frame: FrameType) -> bool:
 
 
 def line_in(code: CodeType, number: int) -> str:
-    return f"{Path(code.co_filename).name}:{number}"
+    return f"{os.path.basename(code.co_filename)}:{number}"
 
 
 def users_line() -> str:
-    """Return the innermost line that is neither torch's nor treefold's, as `model.py:41`."""
+    """Return the innermost line that is neither torch's nor treefold's, as `model.py:41`.
+
+    If that is an installed package's, the user's own line that led to it comes first.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and is_library(frame):
         frame = frame.f_back
-    return line_in(frame.f_code, frame.f_lineno) if frame else "an unknown line"
+    if (own := frame) is None:
+        return "an unknown line"
+    while own and (is_library(own) or _is_installed(own.f_code.co_filename)):
+        own = own.f_back
+    lines = [line_in(x.f_code, x.f_lineno) for x in (own, frame) if x]
+    return lines[-1] if own in (frame, None) else "{} (in {})".format(*lines)
+
+
+@lru_cache(maxsize=1024)
+def _is_installed(file: str) -> bool:
+    return "-packages" in file or file.startswith((_STANDARD, "<frozen"))
 
 
 class CallerTest:

@@ -322,10 +322,18 @@ def has_lazy_weights(module: torch.nn.Module) -> bool:
 
 def has_hooks(root: torch.nn.Module) -> bool:
     """Tell whether calling the module or one inside it would run a hook."""
-    return any(
+    return any(map(_has_own_hooks, root.modules()))
+
+
+def _has_own_hooks(x: torch.nn.Module) -> bool:
+    return bool(
         x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
-        for x in root.modules()
     )
+
+
+def runs_hooks(module: torch.nn.Module) -> bool:
+    """Tell whether a module's call does more than run its `forward`."""
+    return _has_own_hooks(module) or has_global_hooks()
 
 
 def is_rebuilt_by_ddp(module: torch.nn.Module) -> bool:
@@ -338,10 +346,15 @@ def caches_parametrizations() -> bool:
     return bool(torch.nn.utils.parametrize._cache_enabled)
 
 
+_GLOBAL_HOOKS = [
+    vars(torch.nn.modules.module)[f"_global_{kind}_hooks"]
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
 def has_global_hooks() -> bool:
     """Tell whether a hook is registered for all modules, other than by treefold's dry runs."""
-    kinds = "forward", "forward_pre", "backward", "backward_pre"
-    hooks = [
-        x for kind in kinds for x in vars(torch.nn.modules.module)[f"_global_{kind}_hooks"].values()
-    ]
+    if not any(_GLOBAL_HOOKS):
+        return False
+    hooks = [x for table in _GLOBAL_HOOKS for x in table.values()]
     return any(not str(getattr(x, "__module__", "")).startswith("treefold.") for x in hooks)

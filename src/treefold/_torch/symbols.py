@@ -71,6 +71,10 @@ class Symbols:
         self._inputs.append(f"x{len(self._inputs)}")
         return _wrap(SymNode(self, self._inputs[-1], value, is_size))
 
+    def add_unused(self, place: int, count: int) -> None:
+        """Let the functions that are compiled from now on take further inputs at this place."""
+        self._inputs[place:place] = [f"unused{i}" for i in range(count)]
+
     def compile(self, wanted: Sequence[Symbol | float], guarded: bool) -> Callable[..., Any]:
         """Return a function from the inputs' values to a tuple of the wanted values.
 

@@ -4,7 +4,7 @@ In this order: a write becomes a new value; an operator with a rule follows it; 
 composes of others is taken apart; and any other holds only for the sizes that it has in the sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -31,7 +31,7 @@ from treefold._torch.internals import (
     without_dispatch_modes,
 )
 from treefold._torch.mode import Autocast, autocasting, current_mode
-from treefold._torch.symbols import pinned
+from treefold._torch.symbols import SYMBOLIC, name_of, pinned
 from treefold._trace.graph import (
     Graph,
     Tracer,
@@ -53,6 +53,7 @@ class Dispatcher:
     def __init__(self, graph: Graph, writable: Sequence[Tracer]) -> None:
         self._graph, self._inference = graph, torch.is_inference_mode_enabled()
         self._writable = set(map(id, writable))
+        self._made: dict[Hashable, list[int]] = {}  # the results' places, by the call
 
     def __torch_dispatch__(
         self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -71,12 +72,36 @@ class Dispatcher:
                 args = graph.current(tuple(args))
                 if not outer[0]:
                     graph.autocast = self._autocast_inside(op, args, kwargs)
+                call = self._described(op, args, kwargs)
                 result = self._apply(op, name, list(args), kwargs)
-            for node in graph.nodes[first:] if _may_raise(known, args) else ():
-                node.may_raise = True
+            is_repeat = self._reuse(call, result, graph.nodes[first:])
+            for node in graph.nodes[first:] if is_repeat or _may_raise(known, args) else ():
+                node.may_raise = not is_repeat
             return result
         finally:
             graph.operator, graph.facts, graph.is_random, graph.autocast = outer
+
+    def _described(self, op: Operator, args: Args, kwargs: Kwargs) -> Hashable:
+        """Return a key that is equal for calls with equal results, or None if there is none."""
+        if op._schema.is_mutable or self._graph.is_torch_call:
+            return None
+        items = [*args, *kwargs, *kwargs.values()]
+        return op, torch.is_grad_enabled(), self._graph.autocast, _key(self._graph.current(items))
+
+    def _reuse(self, call: Hashable, result: object, nodes: Sequence[Node]) -> bool:
+        """Point a call's results at those of an equal one before it. Tell whether there was one.
+
+        Libraries often work out the same masks and indices in every layer.
+        """
+        made = {place for node in nodes for place in node.results}
+        results = [x for x in leaves(result) if type(x) is Tracer]
+        is_new = results and all(x.place in made for x in results)
+        if call is None or not is_new or any(node.is_random for node in nodes):
+            return False
+        places = self._made.setdefault(call, own := [x.place for x in results])
+        for x, place in zip(results, places, strict=True):
+            x.place = place
+        return places is not own
 
     def _autocast_inside(self, op: Operator, args: Args, kwargs: Kwargs) -> Autocast:
         """Return the code's autocast if it acts on this operator's parts, as in a GRU."""
@@ -183,6 +208,14 @@ class Dispatcher:
             slots, samples = [structure_of(x, _leaf) for x in args], [x.sample for x in tracers]
             graph.later.append(partial(_vectorise, graph.nodes[-1], slots, samples))
         return tuple(found) if type(result) is tuple else found
+
+
+def _key(x: object) -> Hashable:
+    if type(x) is list:
+        return tuple(map(_key, x))
+    if type(x) is Tracer:
+        return x.place
+    return name_of(x) if isinstance(x, SYMBOLIC) else Static(x)
 
 
 def _may_raise(known: Facts, args: Args) -> bool:

@@ -45,7 +45,7 @@ class FunctionRules(TorchFunctionMode):
         name, known = name_of(func).removeprefix("."), facts(func)
         is_tracer = bool(args) and type(args[0]) is Tracer
         if known.reads:
-            graph.refuse("reads a value", Cause.READ)
+            return _read(graph, name, *args, **kwargs)
         if known.works_on_graph or kwargs.get("requires_grad"):
             graph.refuse("works on autograd's graph", Cause.EFFECT)
         if is_tracer and (known.asks_layout or known.asks_autograd or known.exposes_memory):
@@ -69,6 +69,23 @@ class FunctionRules(TorchFunctionMode):
                     like: Any = func(*sample_of(args), **kwargs)
                 return _tensor_of(data, like.dtype, like.device)
         return as_number(func(*args, **kwargs))
+
+
+def _read(graph: Graph, name: str, x: Tensor, *others: Any, **options: Any) -> object:
+    """Trace a call that gives Python the number in a tensor, or the outcome of a comparison."""
+    if name in ("equal", "allclose") and x.dtype == others[0].dtype:
+        if name == "equal" and x.shape != others[0].shape:
+            return False
+        each = torch.eq if name == "equal" else torch.isclose
+        return _read(graph, "item", each(x, *others, **options).all())
+    if name == "__bool__":
+        return _read(graph, "item", x != 0)
+    if name not in ("item", "__int__", "__float__", "__index__") and (name != "tolist" or x.dim()):
+        graph.refuse("reads a value", Cause.READ)
+    number: Any = as_number(graph.read(x))
+    if name in ("item", "tolist"):
+        return number != 0 if x.dtype is torch.bool else number
+    return getattr(pinned(number), name)()  # Python takes only its own numbers from these
 
 
 def _view_or_copy(graph: Graph, func: Func, x: Tracer, *args: object, **kwargs: object) -> object:

@@ -11,12 +11,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import leaves, map_leaves
+from treefold._ir.pattern import is_erasable
 from treefold._ir.reason import Cause, Reason
 from treefold._torch.calls import Args, Func, Kwargs, Operator
 from treefold._torch.facts import facts
@@ -29,7 +30,7 @@ from treefold._torch.internals import (
 )
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import SYMBOLIC, Symbol, Symbols, hint, name_of, pinned, simplified
-from treefold._trace.trace import OWN, SHARED, SIZED, Node, Ref, Refs
+from treefold._trace.trace import OWN, SHARED, SIZED, Node, Ref, Refs, Trace
 
 _DOUBTFUL = "writes to a tensor that is a view in some calls and a copy in others,"
 Shape = Sequence[int | Symbol]
@@ -44,6 +45,10 @@ class Untraceable(Exception):
 
     def __str__(self) -> str:
         return str(self.reason)
+
+
+class NeedsNumbers(BaseException):
+    """Code reads a value, and the sample has only filler. The code's `except` must not see this."""
 
 
 class Tracer(Tensor):
@@ -94,6 +99,12 @@ class Tracer(Tensor):
             active.graph.refuse("reads a value", Cause.READ)
         return "<tracer>" if active.graph else repr(self.sample)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        """Note that the code looks for an attribute, which the tensor of another call may have."""
+        if active.graph and not knows_symbols(sys._getframe(1)):
+            active.graph.asks_attributes = True
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
     @property
     def root(self) -> "Tracer":
         return self if self.source is None else self.source.root
@@ -119,8 +130,18 @@ def on_samples(autocast: Autocast = ()) -> Iterator[None]:
         yield
 
 
+class Read(NamedTuple):
+    """A number that the code has read."""
+
+    symbol: Symbol
+    trace: Trace
+    """Has the guards and the formulas from before the read. It gets its nodes at the end."""
+    line: str
+
+
 class Graph:
-    def __init__(self, device: torch.device, is_torch_call: bool = False) -> None:
+    def __init__(self, device: torch.device, is_torch_call: bool, is_real: bool) -> None:
+        self._is_real = is_real
         self.device, self.symbols, self.is_torch_call = device, Symbols(), is_torch_call
         self.nodes: list[Node] = []
         self.constants: list[Tensor | None] = []
@@ -135,7 +156,14 @@ class Graph:
         """The autocast under which the operator's nodes must run."""
         self.moves_draws = False
         """Whether numbers that the code draws on the host are drawn on the device instead."""
-        self.must_retry = False
+        self.must_retry = self.asks_attributes = False
+        self.kinds: list[type] = []
+        """Whether each of a call's sizes so far is an `int` or a `float`."""
+        self.reads: dict[int, Read] = {}
+        """The numbers that the code has read, by the place of their tensors."""
+        self.inexact: set[int] = set()
+        """The places of the floating-point values that nodes compute."""
+        self.ranks: dict[int, int] = {}
         self.obstacle: Untraceable | None = None
         """The first refusal, which is kept in case the code catches it."""
         self.later: list[Callable[[], None]] = []
@@ -144,6 +172,46 @@ class Graph:
     def refuse(self, what: str, cause: Cause = Cause.OTHER) -> NoReturn:
         self.obstacle = self.obstacle or Untraceable(what, cause, users_line())
         raise Untraceable(*self.obstacle.args)
+
+    def symbol(self, value: float, is_size: bool = True) -> Symbol:
+        """Return the symbol for the next of a call's sizes."""
+        self.kinds.append(type(value))
+        return self.symbols.input(value, is_size)
+
+    def read(self, x: Tensor, is_size: bool = False) -> Symbol:
+        """Return a symbol for the one number in a tensor. A `bool` becomes an integer."""
+        own: Tracer = self.current(x)
+        if own.place not in self.reads:
+            if self.is_torch_call or own.dtype.is_complex:
+                self.refuse("reads a value", Cause.READ)
+            if not self._is_real:
+                raise NeedsNumbers
+            require(own.numel() == 1)
+            with on_samples():
+                value = own.sample.item() + 0
+            if not is_erasable(value, floats=True):
+                self.refuse(f"reads the value {value}", Cause.READ)
+            trace = self.trace([own.place], [])
+            self.reads[own.place] = Read(self.symbol(value, is_size), trace, users_line())
+        return self.reads[own.place].symbol
+
+    def trace(self, outputs: list[int], wanted: Sequence[Symbol | float]) -> Trace:
+        """Return a trace with the guards so far and no nodes. Its check gives the `wanted`."""
+        symbols, numbers = self.symbols, [x for _, x in self.numbers.values()]
+        return Trace(
+            nodes=[],
+            constants=self.constants,
+            shapes=list(self.shapes),
+            numbers=[place for place, _ in self.numbers.values()],
+            kinds=self.kinds.copy(),
+            evaluate=symbols.compile(numbers, guarded=False),
+            given=symbols.places(numbers),
+            guarded=symbols.compile(wanted, guarded=True),
+            outputs=outputs,
+            pins=symbols.compile([pin.size for pin in symbols.pins], guarded=False),
+            pinned=[(x.value, Reason(Cause.FIXED_SIZE, x.reason, x.line)) for x in symbols.pins],
+            asks_attributes=self.asks_attributes,
+        )
 
     def tracer(self, sample: Tensor, shape: Shape, depends: int) -> Tracer:
         """Return a tracer for a new value of the trace."""
@@ -174,7 +242,7 @@ class Graph:
 
     def close(self) -> None:
         """Let go of all tracers."""
-        self._inputs, self.captured = [], {}
+        self._inputs, self.captured, self.reads = [], {}, {}
         self.symbols.close()
 
     def current(self, x: Any) -> Any:
@@ -263,7 +331,12 @@ class Graph:
             *([x.place for x in results], places if each else places[0], depends),
             *(torch.is_grad_enabled(), self.autocast),
         )
+        node.is_random, node.work = self.is_random, self._work(args, samples)
         self.nodes.append(node)
+        for x in results:
+            self.ranks[x.place] = x.sample.dim()
+            if x.sample.is_floating_point() or x.sample.is_complex():
+                self.inexact.add(x.place)
         source = args[0] if args else None
         is_contiguous = self.facts.gives_contiguous or (
             not self.facts.changes_strides
@@ -281,6 +354,12 @@ class Graph:
                     _view_again, node.grad, place, op, run, shapes, each, args, kwargs
                 )
         return results[0] if isinstance(result, Tensor) else results
+
+    def _work(self, args: Args, results: Sequence[Tensor]) -> int:
+        weights = [x.sample for x in args if type(x) is Tracer and x.depends == SHARED]
+        inner = [x.numel() // len(x) for x in weights if x.dim() > 1 and x.numel()]
+        multiplies = self.facts.takes_weights and not self.facts.checks_values
+        return sum(x.numel() for x in results) * (max(inner, default=1) if multiplies else 1)
 
     def _shape(self, shape: Shape) -> int:
         key = tuple([self.reference(simplified(x)) for x in shape])

@@ -32,6 +32,8 @@ Sizes = Sequence[float]
 AllSizes = tuple[float, ...] | Numbers
 """A tuple that holds for all the calls of a step, or a matrix with a row for each."""
 Fused = Callable[[Func], Func]
+Values = list[Any]
+"""By its place, each value of a run: a `Jagged`, or a tensor or number that all calls share."""
 
 
 class Unsupported(Exception):
@@ -77,11 +79,43 @@ class Node:
     frees: Sequence[int] = ()
     may_raise: bool = False
     """Whether some values make it fail, so that it must run even if nothing reads its results."""
+    is_random: bool = False
+    work: int = 0
+    """About how many multiplications it takes in the sample, or else how many numbers it makes."""
+
+
+class Prelude(NamedTuple):
+    """The part of a trace that must run before the types of a call's results are known."""
+
+    reads: Sequence["Trace"]
+    """For each number that the code reads, a trace that goes on from the last and computes it."""
+    kinds: Sequence[type]
+    """Whether each of those is an `int` or a `float`."""
+    rest: "Trace"
+    """Goes on from the last read to the results."""
+    decisions: Sequence[int]
+    """Masks and indices that it computes from floats. Rounding could change them, so a run that
+    starts afresh is given them as its last arguments."""
+    first_number: int
+    """Where among a call's sizes those of the decisions go: after those of the other arguments."""
+    reason: Reason
+    """The first read."""
+
+    needs: frozenset[int]
+    """The values that the reads take, among them some of the arguments."""
+    work: int
+
+
+_NOTHING = Static(None)
 
 
 @dataclass(eq=False)
 class Trace:
-    """A list of nodes over numbered values: the stacked arguments, the shared ones, all others."""
+    """A list of nodes over numbered values: the stacked arguments, the shared ones, all others.
+
+    If the code reads values, each number that it reads is one more of a call's sizes. `prelude`
+    says how those are computed.
+    """
 
     nodes: list[Node]
     constants: list[Any]
@@ -97,19 +131,22 @@ class Trace:
     """Where among the sizes each of those numbers is, unless some must be computed."""
     guarded: Callable[..., Sizes | None]
     """Computes the results' sizes and numbers from one call's sizes, or None if a guard fails."""
-    results: Structure
-    """The structure of the results, with the sample's sizes."""
     outputs: list[int]
     """The results' tensors, then the new values of the arguments that are written to."""
-    overwrites: tuple[int, ...]
-    groups: tuple[int, ...]
+    results: Structure = _NOTHING
+    """The structure of the results, with the sample's sizes."""
+    overwrites: tuple[int, ...] = ()
+    groups: tuple[int, ...] = ()
     """Which results went through `td.ragged`."""
-    singly: list[Reason]
+    singly: Sequence[Reason] = ()
     """A reason for each node that has no batched form."""
-    pins: Callable[..., Sizes | None]
+    pins: Callable[..., Sizes | None] = lambda *_: ()
     """Computes, from one call's sizes, the sizes that the code needed as plain numbers."""
-    pinned: list[tuple[float, Reason]]
+    pinned: Sequence[tuple[float, Reason]] = ()
     """Each pinned size's value in the sample, and why it was needed."""
+    prelude: "Prelude | None" = None
+    asks_attributes: bool = False
+    """Whether the code looks for an attribute on a tensor, which the sample did not have."""
     forecast: Forecast = field(default_factory=Forecast)
 
     def check(self, sizes: Sizes) -> Sequence[Any] | None:
@@ -136,6 +173,8 @@ class Trace:
 
     def broken_pin(self, sizes: Sizes) -> Reason | None:
         """Return why the code needed a size as a plain number, if this call differs in it."""
+        if self.prelude:
+            return self.prelude.reads[0].broken_pin(sizes)
         try:
             found = self.pins(*sizes) or ()
         except NUMBER_ERRORS:
@@ -152,9 +191,28 @@ class Trace:
         fused: Fused | None = None,
     ) -> list[Jagged]:
         """Run `count` calls together. `fused` gives what to call in place of a node's `run`."""
+        return self.resume(self.start(count, arguments, shared), count, device, sizes, fused)
+
+    def start(
+        self, count: int, arguments: Sequence[Jagged | None], shared: Sequence[Tensor]
+    ) -> Values:
+        """Return the values that a run starts from."""
         values = self.constants.copy()
-        own = [x.rows.squeeze(0) for x in arguments] if count == 1 else arguments
-        values[: len(arguments) + len(shared)] = *own, *shared
+        own = [x.rows.squeeze(0) if x and count == 1 else x for x in arguments]
+        for place in reversed(self.prelude.decisions) if self.prelude else ():
+            values[place] = own.pop()
+        values[: len(own) + len(shared)] = *own, *shared
+        return values
+
+    def resume(
+        self,
+        values: Values,
+        count: int,
+        device: torch.device,
+        sizes: AllSizes,
+        fused: Fused | None = None,
+    ) -> list[Jagged]:
+        """Run the nodes on these values, add theirs, and return the outputs."""
         given, numbers = self._numbers(sizes)
         for place, number in zip(self.numbers, numbers, strict=True):
             values[place] = size_of(number)

@@ -4,22 +4,21 @@ The code runs once as it is, too. A trace whose torch calls or results differ fr
 refused.
 """
 
-import builtins
 import gc
-import sys
-import threading
-from collections.abc import Iterator, Sequence, Sized
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from treefold._device.random_state import RandomState
-from treefold._ir.containers import join, leaves
-from treefold._ir.outcome import TRACE, Outcome, find_views
-from treefold._ir.reason import Cause, Reason
+from treefold._ir.containers import join, leaves, split_any
+from treefold._ir.outcome import STATIC, TRACE, Outcome, find_views
+from treefold._ir.reason import Cause
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import (
     Container,
@@ -38,16 +37,20 @@ from treefold._torch.frames import line_of
 from treefold._torch.internals import dispatching_to
 from treefold._torch.interrupts import holding_interrupts
 from treefold._torch.numbers import as_number
-from treefold._torch.symbols import SYMBOLIC, Symbol, hint, pinned, simplified
-from treefold._trace.dispatch import Dispatcher, singly
+from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
+from treefold._trace.assembly import Assembly
+from treefold._trace.dispatch import Dispatcher
 from treefold._trace.functions import AutogradBarrier, FunctionRules
 from treefold._trace.graph import Graph, Tracer, Untraceable, active, sample_of
-from treefold._trace.rules.attention import fuse_attention
-from treefold._trace.rules.recurrent import drop_unused_states
-from treefold._trace.trace import OWN, SHARED, Node, Trace, places_in
+from treefold._trace.lending import Retry, lending_builtins
+from treefold._trace.trace import OWN, SHARED, Trace
 from treefold._trace.transcript import Transcript
 from treefold._trace.vectorise import tensors_in
 from treefold._tuning import counts
+
+
+class ReturnsObjects(Exception):
+    """Code returns more than tensors and plain values in containers, which a `Structure` holds."""
 
 
 class Number(NamedTuple):
@@ -63,12 +66,14 @@ def trace(
     rows: Sequence[Tensor],
     device: torch.device,
     is_torch_call: bool = False,
+    is_real: bool = True,
 ) -> tuple[Trace, Outcome]:
     """Trace a call with these stacked arguments, and return the trace and the call's outcome.
 
     A trace's sizes are those of the rows and then the `Number`s, in the structure's order. Raises
     `Untraceable`, or whatever the code itself raises for this call. Torch's own functions are
-    written for symbols, so of those only the results are compared.
+    written for symbols, so of those only the results are compared. Unless the rows' numbers are
+    real, code that reads one raises `NeedsNumbers`: it might go a way that no call takes.
     """
     counts.traces += 1
     start = RandomState.capture(device)
@@ -79,12 +84,14 @@ def trace(
     if end[:2] != start[:2]:
         raise Untraceable("draws random numbers with Python or NumPy", Cause.EFFECT)
     while True:
-        graph, traced = Graph(device, is_torch_call), plain and Transcript()
+        graph, traced = Graph(device, is_torch_call, is_real), plain and Transcript()
         if end != start:  # with the same draws, the results can be compared
             start.restore()
         try:
-            with _seeing_through_len(), suppress(_Retry):
-                found, samples = _traced_run(graph, function, structure, rows, traced)
+            with lending_builtins(), suppress(Retry):
+                finish, *found, samples, shared = _traced_run(
+                    graph, function, structure, rows, traced
+                )
                 break
         except Untraceable:
             raise
@@ -97,19 +104,15 @@ def trace(
     if any(ref() is not None for ref in graph.made) and _are_kept(graph):
         _plain_run(function, structure, rows, None)  # so that what it keeps is no tracer
         raise Untraceable("keeps a tensor that it computes", Cause.CHANGING_STATE)
-    same = found.results == outcome.results and found.overwrites == outcome.overwrites
+    same = found == [outcome.results, outcome.overwrites]
     if not (same and (graph.moves_draws or all(map(close, samples, expected)))):
         raise Untraceable("gives other results when it is traced")
     if plain and traced:
         plain.require_same(traced, bool(tensors_in(statics(structure))))
-    for work in graph.later:
-        work()
-    found.singly = [
-        Reason(Cause.NO_RULE, f"calls {node.name}, which has no batched form,", node.line)
-        for node in found.nodes
-        if node.run is singly and node.depends != SHARED
-    ]
-    return found, outcome
+    if shared and not is_torch_call:  # so that no write to such a result is lost
+        others = [(base, tuple(x for x in own if x not in shared)) for base, own in outcome.views]
+        outcome = outcome._replace(views=(*[x for x in others if x[1]], (STATIC, shared)))
+    return finish(), outcome
 
 
 def _are_kept(graph: Graph) -> bool:
@@ -141,12 +144,33 @@ def _plain_run(
     overwrites = tuple([i for i, x in enumerate(copies) if x._version != before[i]])
     same = bool(args) and isinstance(result, Tensor) and result is args[0]
     result = None if same and overwrites else result
+    if transcript:
+        _require_described(result)
     tensors = tensors_in(result)
     others = [x for x in tensors_in([args, kwargs]) if not any(x is y for y in copies)]
     outcome = Outcome(
         _describe(result), overwrites, find_views(tensors, copies, others), same, TRACE
     )
     return outcome, [x.detach() for x in (*tensors, *(copies[i] for i in overwrites))]
+
+
+def _require_described(result: object) -> None:
+    """Raise unless a result's structure tells all about it, so that it can be built again."""
+    stack, met = [result], set[int]()
+    for x in stack:
+        if parts := split_any(x):
+            own, again = (getattr(y, "__dict__", {}) for y in (x, join(*parts)))
+            is_whole = own.keys() == again.keys() and not isinstance(x, defaultdict)
+            stack += parts[1]
+        elif isinstance(x, Tensor):
+            is_whole = type(x) is not nn.Parameter
+            if type(x) not in (Tensor, nn.Parameter) or (vars(x) and not is_group(x)):
+                raise Untraceable("returns a tensor with a class or attributes of its own")
+        else:
+            is_whole = is_plain(x) and not isinstance(x, np.generic)
+        if not is_whole or (id(x) in met and type(x) is not tuple and not is_plain(x)):
+            raise ReturnsObjects
+        met.add(id(x))
 
 
 def _describe(result: object) -> Structure:
@@ -167,15 +191,13 @@ def _traced_run(
     structure: Structure,
     rows: Sequence[Tensor],
     transcript: Transcript | None,
-) -> tuple[Trace, list[Tensor]]:
-    """Run the code on tracers. Return the trace, and its outputs' values in the sample."""
-    symbols, shared = graph.symbols, list[Tracer]()
-    kinds: list[type] = []
+) -> tuple[Callable[[], Trace], Structure, tuple[int, ...], list[Tensor], tuple[int, ...]]:
+    """Run the code on tracers.
 
-    def symbol(value: float, is_size: bool = True) -> Symbol:
-        kinds.append(type(value))
-        return symbols.input(value, is_size)
-
+    Return what makes the trace. With it come the sample's results, writes and outputs' values, and
+    which results are views of tensors that calls share.
+    """
+    symbol, shared = graph.symbol, list[Tracer]()
     stacked = [graph.tracer(x.contiguous(), [*map(symbol, x.shape)], OWN) for x in rows]
     for row, x in zip(rows, stacked, strict=True):
         if is_group(row):
@@ -201,7 +223,7 @@ def _traced_run(
     with _tracing(graph), FunctionRules(graph), dispatching_to(Dispatcher(graph, stacked)):
         result = transcript.run(call, given) if transcript else call()
         if graph.must_retry:  # the code caught it
-            raise _Retry
+            raise Retry
         # A number that it stores in an argument may be the sample's own. It is not that symbol.
         if list(map(id, items)) != list(map(id, leaves([args, kwargs]))):
             raise Untraceable("changes an argument", Cause.CHANGING_STATE)
@@ -220,47 +242,15 @@ def _traced_run(
         if isinstance(x, (Tensor, int, float, *SYMBOLIC)) and type(hint(x)) in _SIZED
         for size in (x.shape if isinstance(x, Tensor) else [x])
     ]
-    places = [x.place for x in outputs]
-    fuse_attention(_needed(graph.nodes, places), places, graph.device)
-    drop_unused_states(nodes := _needed(graph.nodes, places))
-    if nodes and not places:  # such a call is never run
-        raise Untraceable(f"returns no tensor, but calls {nodes[-1].name}, which may fail")
-    numbers = list(graph.numbers.values())
-    found = Trace(
-        nodes=nodes,
-        constants=graph.constants,
-        shapes=list(graph.shapes),
-        numbers=[place for place, _ in numbers],
-        kinds=kinds,
-        evaluate=symbols.compile([x for _, x in numbers], guarded=False),
-        given=symbols.places([x for _, x in numbers]),
-        guarded=symbols.compile(wanted, guarded=True),
-        results=results,
-        outputs=places,
-        overwrites=overwrites,
-        groups=tuple([i for i, x in enumerate(tensors) if is_group(x)]),
-        singly=[],
-        pins=symbols.compile([pin.size for pin in symbols.pins], guarded=False),
-        pinned=[(x.value, Reason(Cause.FIXED_SIZE, x.reason, x.line)) for x in symbols.pins],
-    )
-    return found, [x.sample.detach() for x in outputs]
+    groups = tuple([i for i, x in enumerate(tensors) if is_group(x)])
+    assembly = Assembly(graph, [x.place for x in outputs], wanted, sum(x.dim() for x in rows))
+    finish = partial(assembly.finish, results=results, overwrites=overwrites, groups=groups)
+    captured = set(map(id, graph.captured.values()))
+    views = tuple([i for i, x in enumerate(outputs[: len(tensors)]) if id(x.root) in captured])
+    return finish, results, overwrites, [x.sample.detach() for x in outputs], views
 
 
 _SIZED = (Tracer, Tensor, nn.Parameter, int, float, bool)
-
-
-def _needed(nodes: list[Node], outputs: Sequence[int]) -> list[Node]:
-    """Return the nodes that lead to an output, or whose error the code would see.
-
-    Each learns which values it is the last to read.
-    """
-    live, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.results) or node.may_raise:
-            node.frees = list({*places_in(node.args), *node.results} - live)
-            live.update(node.frees)
-            kept.append(node)
-    return kept[::-1]
 
 
 @contextmanager
@@ -275,43 +265,3 @@ def _tracing(graph: Graph) -> Iterator[None]:
         active.graph = before
         torch.set_autocast_cache_enabled(cached)
         torch.clear_autocast_cache()  # which the code may have switched on again
-
-
-# The built-in `len` turns a symbolic size into a plain one. So a module that calls it on a tracer
-# gets a `len` of its own while code is traced, which for anything else is the built-in.
-class _Retry(BaseException):
-    pass
-
-
-_calls_len: dict[int, dict[str, object]] = {}
-_lock = threading.RLock()
-
-
-def _len(x: Sized, /) -> int:
-    return x.shape[0] if type(x) is Tracer and active.graph and x.dim() else builtins.len(x)
-
-
-def _tracer_len(x: Tracer) -> int:
-    frame = sys._getframe(1)
-    names = frame.f_globals
-    if active.graph and "len" in frame.f_code.co_names and "len" not in names and x.dim():
-        _calls_len[id(names)] = names
-        active.graph.must_retry = True
-        raise _Retry
-    return int(Tensor.__len__(x))  # type: ignore[no-untyped-call]
-
-
-Tracer.__len__ = _tracer_len  # type: ignore[method-assign,assignment]
-
-
-@contextmanager
-def _seeing_through_len() -> Iterator[None]:
-    with _lock:
-        lent = [names for names in _calls_len.values() if "len" not in names]
-        for names in lent:
-            names["len"] = _len
-        try:
-            yield
-        finally:
-            for names in lent:
-                del names["len"]

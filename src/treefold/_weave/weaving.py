@@ -141,7 +141,9 @@ def _flags(lookups: AttributeLog) -> list[tuple[nn.Module, bool]]:
 def _reads(recorder: EagerRecorder, state: ModelState, lookups: AttributeLog) -> Checksums:
     """Return checksums of what was read, but for training flags, which a weave keeps itself."""
     flags = {(id(module), "training") for module, _ in _flags(lookups)}
-    return state.reads(lookups.read.keys() - flags | lookups.written, recorder.has_inlined)
+    return state.reads(
+        lookups.read.keys() - flags | lookups.written, recorder.traced_calls.has_inlined
+    )
 
 
 def _given(namespace: Namespace, arguments: Sequence[object]) -> Snapshot:

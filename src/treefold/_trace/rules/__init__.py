@@ -17,6 +17,7 @@ from treefold._trace.rules import (  # noqa: F401 (importing a module registers 
     products,
     recurrent,
     reductions,
+    values,
     views,
     windows,
 )

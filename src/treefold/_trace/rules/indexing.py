@@ -102,8 +102,12 @@ def _given(indices: Sequence[_T | None]) -> list[_T]:
 @rule("index")
 def _index(op: Aten, x: Tensor, indices: _Indices) -> Tensor:
     if any(map(_is_mask, indices)):
-        why = "indexes by a mask, so that a shape depends on values,"
-        current_graph().refuse(why, Cause.SHAPE_FROM_VALUES)
+        if current_graph().is_torch_call or not all(i.dim() for i in indices if _is_mask(i)):  # type: ignore[union-attr]
+            why = "indexes by a mask, so that a shape depends on values,"
+            current_graph().refuse(why, Cause.SHAPE_FROM_VALUES)
+        _require_masks_fit(x, indices)
+        each = [i.nonzero().unbind(1) if i is not None and _is_mask(i) else [i] for i in indices]
+        indices = list(itertools.chain(*each))
     places, shape = _advanced(x, indices)
 
     def run(op: Single, out: Shapes, x: Operand, indices: list[Operand | None]) -> Jagged:

@@ -21,7 +21,7 @@ from treefold._trace.graph import emit_each, is_shared, require
 from treefold._trace.rules.padding import require_finite
 from treefold._trace.rules.shapes import require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, rule
-from treefold._trace.trace import Node, Unsupported, per_call
+from treefold._trace.trace import Node, Unsupported, per_call, places_in
 
 _Outputs = tuple[Tensor, list[Tensor]]  # at every time step, and the last states
 _SATURATED = 1e4  # its sigmoid is exactly 1
@@ -98,11 +98,12 @@ def run_layers(
     return [*map(Jagged, outs, [rows, *stacked]), *stacked[len(outs) - 1 :]]
 
 
-def drop_unused_states(nodes: list[Node]) -> None:
+def drop_unused_states(nodes: list[Node], outputs: Sequence[int]) -> None:
     """Tell each LSTM whose last cell state is never read to skip the work of finding it."""
+    used = {*outputs, *(place for node in nodes for place in places_in(node.args))}
     for node in nodes:
         if node.run is run_layers and isinstance(node.shapes, list) and node.results[2:]:
-            node.shapes = node.shapes[:2] if node.results[2] in node.frees else node.shapes
+            node.shapes = node.shapes if node.results[2] in used else node.shapes[:2]
 
 
 def _ends(lengths: Ints) -> list[Ints]:

@@ -1,0 +1,228 @@
+"""A recorder that tries to trace each module and function that the examples call.
+
+Calls of modules are caught through the slot that `Module.compile` uses. Calls of functions are caught
+in their callers, which run from rewritten code for as long as that leads to any trace.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from treefold._auto.choices import Choice, Choices, Way
+from treefold._auto.source import with_code, with_hook
+from treefold._eager.recorder import EagerRecorder
+from treefold._eager.traced_calls import Callee, Declined, NotTraced, Scope
+from treefold._ir.reason import Cause, Reason
+from treefold._journal import current, note
+from treefold._ops.context import context
+from treefold._ops.namespace import Namespace
+from treefold._ops.target import Marked, Target, identity
+from treefold._ops.traced import TracedKind
+from treefold._pause.isolation import Isolation
+from treefold._record.builder import CALLS_PER_READ
+from treefold._record.recorder import Job
+from treefold._torch.calls import Func
+from treefold._torch.internals import inside_autograd_function, runs_hooks
+from treefold._torch.patches import ModuleCalls
+from treefold._trace.trace import Sizes, Trace
+from treefold._tuning import thresholds
+
+_MAX_FRUITLESS = 256  # calls of rewritten code under which nothing is traced
+_MAX_REPEATED_WORK = 2**21  # multiplications, which take as long as recording a few calls
+
+
+def choices_for(namespace: Namespace) -> Choices:
+    return namespace.learned.of(Choices, key=tuple(x.training for x in namespace.modules()))
+
+
+def choice_for_model(choices: Choices, function: object) -> Choice:
+    if isinstance(function, nn.Module) and _is_called_as_usual(function):
+        return choices.of_module(function, is_model=True)
+    return choices.of_callable(function)
+
+
+def _is_called_as_usual(module: nn.Module) -> bool:
+    return type(module).__call__ is nn.Module.__call__ and "_compiled_call_impl" not in vars(module)
+
+
+def traced_where_it_pays(function: Func) -> Func:
+    """Return a model's function as its examples are to call it."""
+
+    def enter(*args: object, **kwargs: object) -> object:
+        recorder = context.recorder
+        is_on = isinstance(recorder, AutoRecorder) and recorder.choices
+        return (recorder.entry(function) if is_on else function)(*args, **kwargs)  # type: ignore[attr-defined]
+
+    return function if isinstance(function, Marked) else enter
+
+
+class AutoRecorder(EagerRecorder):
+    """Records examples, with one call for each function that can be traced."""
+
+    def __init__(self, job: Job, isolation: Isolation) -> None:
+        super().__init__(job, isolation)
+        self.choices = choices_for(job.namespace) if job.traces else None
+        self.sizes: Sequence[Sizes] = ()
+        """The sizes of all the examples, if they are known and differ only in those."""
+        self.declined: dict[Choice, Reason] = {}
+        """What is not to be tried again in this batch."""
+        self._entry: Choice | None = None
+        self._opened: dict[int, Choice] = {}  # by the id of their rewritten code
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        if self.choices:
+            _MODULE_CALLS.start(self)
+        try:
+            with super().recording():
+                yield
+        finally:
+            _MODULE_CALLS.stop(self)
+
+    def entry(self, function: Func) -> Func:
+        """Return what to call in place of the model's own function."""
+        assert self.choices is not None
+        self._entry = choice = choice_for_model(self.choices, function)
+        is_caught = isinstance(function, nn.Module) and _is_called_as_usual(function)
+        return function if is_caught else self._way(choice, function)
+
+    def function(self, function: FunctionType | MethodType) -> Func:
+        """Return what to call in place of a function or a method."""
+        assert self.choices is not None
+        inner = function.__func__ if isinstance(function, MethodType) else function
+        if type(inner) is not FunctionType:
+            return function
+        choice = self.choices.of_function(inner, getattr(function, "__self__", None))
+        return function if choice.way is Way.PLAIN else self._way(choice, function)
+
+    def module(self, module: nn.Module) -> Func | None:
+        """Return what to call in place of a module, or None to call it as usual."""
+        assert self.choices is not None
+        choice = self.choices.of_module(module)
+        if choice.way is Way.PLAIN and not (choice.reason and current.journal):
+            return None
+        return self._way(choice, module if _is_called_as_usual(module) else module._call_impl)
+
+    def _way(self, choice: Choice, function: Func) -> Func:
+        if choice.way is Way.WATCHED:
+            return partial(self._watch, choice, function)
+        if choice.way is Way.TRACED and choice not in self.declined:
+            return partial(self._try, choice, function)
+        return self._inline(choice, function, choice.reason or self.declined.get(choice))
+
+    def _watch(self, choice: Choice, function: Func, /, *args: object, **kwargs: object) -> object:
+        """Run a library's function, and try it next time only if it records several calls.
+
+        Libraries have many small functions, and each try takes milliseconds.
+        """
+        example, before = self.builder.example, self.builder.example.calls
+        has_tensors = any(issubclass(type(x), Tensor) for x in (*args, *kwargs.values()))
+        result = (self._inline(choice, function) if has_tensors else function)(*args, **kwargs)
+        if choice.way is Way.WATCHED:
+            calls = example.calls - before
+            way = Way.TRACED if calls < CALLS_PER_READ * _FEW_READS else Way.OPENED
+            choice.way = way if calls > thresholds.traced_torch_calls else Way.PLAIN
+        return result
+
+    def _try(self, choice: Choice, function: Func, /, *args: object, **kwargs: object) -> object:
+        key = identity(function), Way.TRACED
+        shortcut = None if kwargs else self.shortcuts.get(key)
+        if shortcut is None or (found := shortcut(args)) is None:
+            if inside_autograd_function():
+                return self._inline(choice, function)(*args, **kwargs)
+            callee = Callee(Target(function, is_traced=True), key, _Judge(self, choice, function))
+            if type(found := self.traced_calls.call(callee, args, kwargs)) is Declined:
+                choice.note(found)
+                if found.scope is not Scope.CALL:
+                    self.declined[choice] = found.reason
+                return self._inline(choice, function, found.reason)(*args, **kwargs)
+            if not (choice.served or isinstance(_owner_if_module(function), nn.Module)):
+                self._note_useful(sys._getframe(1))
+        choice.served += 1
+        choice.budget.served += 1
+        return found
+
+    def _note_useful(self, frame: FrameType | None) -> None:
+        while frame:
+            if choice := self._opened.get(id(frame.f_code)):
+                choice.is_useful = True
+            frame = frame.f_back
+
+    def _inline(self, choice: Choice, function: Any, reason: Reason | None = None) -> Func:
+        """Return what runs a function's Python, with its own callees tried if that may pay."""
+        if reason and current.journal:
+            note(NotTraced(self.namespace.title(Target(function)), reason, is_marked=False))
+        choice.inlined += 1
+        is_fruitless = choice.inlined > _MAX_FRUITLESS and not choice.is_useful
+        if is_fruitless and choice.way is Way.OPENED:
+            choice.way = Way.PLAIN
+        if (module := _owner_if_module(function)) is not None:
+            if is_fruitless or runs_hooks(module):
+                return module._call_impl
+            function = module.forward
+        inner: Any = function.__func__ if type(function) is MethodType else function
+        is_open = type(inner) is FunctionType and not is_fruitless
+        if not (is_open and (code := with_hook(inner.__code__, _callee))):
+            return function  # type: ignore[no-any-return]
+        self._opened[id(code)], new = choice, with_code(inner, code)
+        return new if inner is function else MethodType(new, function.__self__)
+
+
+_FEW_READS = 8
+
+
+def _owner_if_module(function: object) -> nn.Module | None:
+    """Return the module that a call of this function is a call of, if there is one."""
+    if isinstance(function, nn.Module):
+        return function if _is_called_as_usual(function) else None
+    is_call = type(function) is MethodType and function.__name__ == "_call_impl"
+    return function.__self__ if is_call else None  # type: ignore[attr-defined]
+
+
+class _Judge:
+    """Decides for one call whether a trace is worth making and using."""
+
+    def __init__(self, recorder: AutoRecorder, choice: Choice, function: Func) -> None:
+        self._recorder, self._choice, self._function = recorder, choice, function
+
+    def before_probe(self) -> Declined | None:
+        choice, module = self._choice, _owner_if_module(self._function)
+        is_free = not choice.has_tried and self._recorder.namespace.learned.has_module(module)
+        choice.has_tried = True
+        return None if is_free else choice.budget.spend()
+
+    def before_use(self, trace: Trace, kind: TracedKind) -> Declined | None:
+        recorder, choice = self._recorder, self._choice
+        if choice is recorder._entry:
+            for reason in filter(None, map(trace.broken_pin, recorder.sizes)):
+                return Declined(reason, Scope.ALWAYS)
+            recorder.sizes = ()
+        if choice.is_library and kind.traces.is_random:  # its first call drew in another order
+            return Declined(Reason(Cause.OTHER, "draws random numbers"), Scope.ALWAYS)
+        if (prelude := trace.prelude) and prelude.work > _MAX_REPEATED_WORK:  # it would run twice
+            return Declined(prelude.reason, Scope.BATCH)
+        return None
+
+
+def _callee(function: Any) -> Any:
+    """Return what rewritten code is to call in place of something."""
+    if type(function) is FunctionType or type(function) is MethodType:
+        recorder = context.recorder
+        if isinstance(recorder, AutoRecorder) and recorder.choices:
+            return recorder.function(function)
+    return function
+
+
+def _module_call(module: nn.Module) -> Callable[..., object] | None:
+    recorder = context.recorder
+    return (
+        recorder.module(module) if isinstance(recorder, AutoRecorder) and recorder.choices else None
+    )
+
+
+_MODULE_CALLS = ModuleCalls(_module_call)

@@ -1,0 +1,157 @@
+"""Compile a function again so that a hook sees whatever it is about to call.
+
+Each call `f(x)` becomes `hook(f)(x)`. The new code keeps the file, the lines and the variables of the
+old, so tracebacks and closures are as they were. Code whose source is missing, or is not what it was
+compiled from, is left alone.
+
+>>> import textwrap
+>>> code = with_hook(textwrap.dedent.__code__, lambda f: f)
+>>> with_code(textwrap.dedent, code)("  a")
+'a'
+"""
+
+import __future__
+
+import ast
+import dis
+import linecache
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any
+
+Definition = ast.FunctionDef | ast.Lambda
+Hook = Callable[[object], object]
+
+_HOOK = "<treefold's hook>"  # a constant of the new code, until the hook takes its place
+_FUTURE = __future__.annotations.compiler_flag
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+# Which of these the compiler picks for a call depends on what the file imports.
+_UNSTEADY = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "PRECALL", "KW_NAMES")
+
+
+def with_code(function: FunctionType, code: CodeType) -> FunctionType:
+    """Return a function like this one, with other code."""
+    new = FunctionType(
+        code, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
+
+
+@lru_cache(maxsize=4096)
+def _with_hook(code: CodeType, file: str, hook: Hook) -> CodeType | None:
+    if not (found := definition_of(code)):
+        return None
+    definition, owner = found
+    body = definition.body if isinstance(definition.body, list) else [definition.body]
+    for call in [x for part in body for x in _own_nodes(part) if isinstance(x, ast.Call)]:
+        if not (isinstance(call.func, ast.Name) and call.func.id == "super"):
+            caller = ast.Attribute(ast.Constant(_HOOK), "call", ast.Load())
+            call.func = ast.copy_location(ast.Call(caller, [call.func], []), call.func)
+    return _finished(compiled(definition, owner, code), code, _Holder(call=hook))
+
+
+def with_hook(code: CodeType, hook: Hook) -> CodeType | None:
+    """Return code that calls whatever the hook gives for each callee, or None if it cannot."""
+    return _with_hook(code, code.co_filename, hook)  # equal code may be from different files
+
+
+class _Holder(SimpleNamespace):
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+
+def definition_of(code: CodeType) -> tuple[Definition, str] | None:
+    """Return a fresh syntax tree of a function's source, and the name of the class that it is in."""
+    source = "".join(linecache.getlines(code.co_filename))
+    for node, owner in _definitions(source).get((code.co_name, code.co_firstlineno), ()):
+        copy: Definition = pickle.loads(pickle.dumps(node))  # much faster than `deepcopy`
+        try:
+            if _steps(compiled(copy, owner, code)) == _steps(code):
+                return copy, owner
+        except (SyntaxError, StopIteration):
+            continue
+    return None
+
+
+@lru_cache(maxsize=16)
+def _definitions(source: str) -> dict[tuple[str, int], list[tuple[Definition, str]]]:
+    """Find a file's functions, by their names and first lines."""
+    found: dict[tuple[str, int], list[tuple[Definition, str]]] = {}
+    try:
+        stack: list[tuple[ast.AST, str]] = [(_quietly(source, "", ast.PyCF_ONLY_AST), "")]
+    except (SyntaxError, ValueError):
+        return found
+    for node, owner in stack:
+        if isinstance(node, ast.FunctionDef):
+            first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
+            found.setdefault((node.name, first), []).append((node, owner))
+        elif isinstance(node, ast.Lambda):
+            found.setdefault(("<lambda>", node.lineno), []).append((node, owner))
+        owner = node.name if isinstance(node, ast.ClassDef) else owner
+        stack += [(child, owner) for child in ast.iter_child_nodes(node)]
+    return found
+
+
+def compiled(definition: Definition, owner: str, like: CodeType) -> CodeType:
+    """Compile a function in the class `owner`, with the free variables of other code."""
+    free = ", ".join(x for x in like.co_freevars if x != "__class__" or not owner)
+    # The class gives private names their prefix. Its own name must not become a free variable.
+    source = f"class {owner or 'outer'}:\n def outer({free}): pass"
+    tree: ast.Module = ast.parse(source if owner else f"def outer({free}): pass")
+    outer: Any = tree.body[0].body[0] if owner else tree.body[0]  # type: ignore[attr-defined]
+    outer.body = [ast.Expr(definition) if isinstance(definition, ast.Lambda) else definition]
+    if isinstance(definition, ast.FunctionDef) and definition.name not in like.co_freevars:
+        outer.body.insert(0, ast.Global([definition.name]))
+    code = _quietly(ast.fix_missing_locations(tree), like.co_filename, like.co_flags & _FUTURE)
+    for _ in range(2 + bool(owner)):
+        code = _inner(code)[-1]
+    return code  # type: ignore[no-any-return]
+
+
+def _quietly(source: str | ast.Module, file: str, flags: int) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Python has warned when it first compiled it
+        return compile(source, file, "exec", flags, dont_inherit=True)
+
+
+def _inner(code: CodeType) -> list[CodeType]:
+    return [x for x in code.co_consts if type(x) is CodeType]
+
+
+def _steps(code: CodeType) -> list[object]:
+    """List all about code that an edit of its source would change."""
+    steps: list[object] = [code.co_freevars, code.co_varnames, code.co_argcount]
+    for step in dis.get_instructions(code):
+        if type(step.argval) is CodeType:
+            steps.append(_steps(step.argval))
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "CALL"):
+            steps.append(step.argval)
+        elif step.opname not in _UNSTEADY:
+            is_jump = step.opcode in dis.hasjrel
+            steps.append((step.opname, is_jump or (type(step.argval), step.argval), step.positions))
+    return [*steps, [x for x in code.co_consts if type(x) is tuple]]
+
+
+def _own_nodes(root: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes under a root, but not those of inner functions, which may outlive the call."""
+    stack = [root]
+    for node in stack:
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
+            yield node
+            stack += ast.iter_child_nodes(node)
+
+
+def _finished(new: CodeType, old: CodeType, holder: object) -> CodeType:
+    """Put the hook into new code, and give it back the names and inner functions of the old."""
+    originals = {(x.co_name, *x.co_positions()): x for x in _inner(old)}
+
+    def constant(x: object) -> object:
+        if type(x) is not CodeType:
+            return holder if type(x) is str and x == _HOOK else x
+        if x.co_name in _COMPREHENSIONS:
+            return _finished(x, x, holder)
+        return originals.get((x.co_name, *x.co_positions()), x)
+
+    return new.replace(co_consts=tuple(map(constant, new.co_consts)), co_qualname=old.co_qualname)

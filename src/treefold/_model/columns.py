@@ -1,0 +1,136 @@
+"""Turn examples that differ only in sizes and numbers into one pattern and a column for each slot."""
+
+from collections.abc import Container as Ids
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.containers import split_any
+from treefold._ir.pattern import Erased, is_erasable
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.structure import Container, Static, Structure
+from treefold._ir.values import Setting
+from treefold._model.examples import Each, Examples
+from treefold._ops.objects import Flattened
+from treefold._ops.splitter import Splitter
+from treefold._ragged.arrays import Ints, bounds, slices
+from treefold._ragged.jagged import Jagged
+from treefold._ragged.ragged import is_group
+from treefold._ragged.sizes import Shapes
+from treefold._record.arguments import MAX_STACKED_REUSED
+from treefold._state.effects import Refused
+from treefold._torch.calls import Kwargs
+
+_SAMPLE = 8
+_TRAITS = attrgetter("dtype", "ndim", "device", "layout")
+
+
+class Unusual(Exception):
+    """The examples differ in more than sizes and numbers, or hold tensors that need more care."""
+
+
+def keywords_of(examples: Examples, kwargs: Kwargs) -> list[Kwargs]:
+    """Return each example's keyword arguments."""
+    own = [x.items if type(x) is Each else [x] * len(examples) for x in kwargs.values()]
+    rows = zip(*own, strict=True)
+    return [dict(zip(kwargs, row, strict=True)) for row in rows] if own else [{}] * len(examples)
+
+
+def differ_in_form(examples: Examples, kwargs: Kwargs) -> bool:
+    """Tell whether most of the first few examples have an outline of their own, as trees do."""
+    pairs = list(zip(examples[:_SAMPLE], keywords_of(examples, kwargs), strict=False))
+    try:
+        return len({Flattened(*x).outline for x in pairs}) > max(len(pairs) // 2, 1)
+    except Refused:
+        return True
+
+
+class Columns:
+    """What the examples have at each place of their arguments. It is also a splitter's sink."""
+
+    def __init__(self, setting: Setting, examples: Examples, keywords: Sequence[Kwargs]) -> None:
+        self.setting, self.count = setting, len(examples)
+        self.tensors: list[Sequence[Tensor]] = []
+        self.flattened: Sequence[Flattened] = ()
+        self._numbers: list[Sequence[float]] = []
+        self.pattern = Splitter(self).for_one(None, examples[0], keywords[0], is_traced=True)
+        if keywords[0]:
+            self._collect(self.pattern.items[0], keywords)
+        self._collect(Container(tuple, self.pattern.items[1:]), examples)
+        if any(len(set(map(id, row))) < len(row) for row in zip(*self.tensors, strict=True)):
+            raise Unusual
+        shapes = [[x.shape for x in column] for column in self.tensors]
+        parts = zip(*shapes, *[zip(x) for x in self._numbers], strict=True)
+        self.sizes: list[tuple[float, ...]] = [sum(map(tuple, x), ()) for x in parts]
+        """For each example, the sizes of its tensors and then its numbers."""
+        self.sizes = self.sizes or [()] * self.count
+        self._edges = bounds([len(x[0]) for x in shapes])
+
+    @staticmethod
+    def of_objects(
+        setting: Setting,
+        examples: Examples,
+        keywords: Sequence[Kwargs],
+        shared: Ids[int],
+        opened: Ids[Hashable],
+    ) -> "Columns":
+        """Take the examples apart by their outlines, which must be equal."""
+        flattened = [Flattened(*x, shared, opened) for x in zip(examples, keywords, strict=True)]
+        leaves = [(x.outline, *x.leaves) for x in flattened]
+        columns = Columns(setting, leaves, [{}])
+        columns.flattened = flattened
+        return columns
+
+    @cached_property
+    def matrix(self) -> Ints:
+        return np.array(self.sizes).reshape(self.count, -1)
+
+    @cached_property
+    def axes(self) -> Ints:
+        """For each example, the sizes of its tensors."""
+        return self.matrix[:, : self._edges[-1]].astype(np.int64)
+
+    def packed(self, chosen: Ints) -> list[Jagged]:
+        """Return the tensors of some examples, slot by slot."""
+        is_all, axes, device = len(chosen) == self.count, self.axes[chosen], self.setting.device
+        return [
+            Jagged.of(x if is_all else [x[i] for i in chosen], Shapes.of(axes[:, part], device))
+            for x, part in zip(self.tensors, slices(self._edges), strict=True)
+        ]
+
+    def add(self, constant: Tensor) -> tuple[RowType, None]:
+        if type(constant) is not Tensor or constant.layout != torch.strided:
+            raise Unusual
+        return RowType.of(constant), None
+
+    def add_rows(self, tensor: Tensor) -> NoReturn:
+        raise Unusual
+
+    def _collect(self, part: Structure, items: Sequence[Any]) -> None:
+        """Take the examples' values for one part of the first example's pattern."""
+        if len(set(map(type, items))) > 1:
+            raise Unusual
+        if isinstance(part, Slot):
+            if len(set(map(_TRAITS, items))) > 1 or any(map(is_group, items)):
+                raise Unusual
+            is_reused = items[0] is items[-1] and items[0].numel() > MAX_STACKED_REUSED
+            if items[0].device != self.setting.device or (is_reused and self.count > 1):
+                raise Unusual
+            self.tensors.append(items)
+        elif isinstance(part, Container):
+            is_tuple = type(items[0]) is tuple
+            parts: list[Any] = [(tuple, x) for x in items] if is_tuple else [*map(split_any, items)]
+            if len({(shell, len(members)) for shell, members in parts}) > 1:
+                raise Unusual
+            columns = zip(*[members for _, members in parts], strict=True)
+            for own, column in zip(part.items, columns, strict=True):
+                self._collect(own, column)
+        elif type(part.value) is Erased and all(is_erasable(x, floats=True) for x in items):
+            self._numbers.append(items)
+        elif {x if type(x) is Static else Static(x) for x in items} != {part}:
+            raise Unusual
