@@ -240,7 +240,7 @@ class Aliases:
         signature, operands, slot, result = view
         types, function = [x.type for x in signature.arguments], signature.kind.target.function
         base = self.place(operands[slot], types[slot])
-        if base is None or type.dtype != types[slot].dtype:
+        if base is None or type.dtype != types[slot].dtype or facts(function).resolves_sign:
             return None
         if signature.outcome.same and function is not Tensor.contiguous:
             return base
@@ -267,6 +267,11 @@ class Aliases:
             return Region.whole(value, type)
         with without_function_modes():
             elements = taken(base.elements.contiguous())  # so that any `view` works
+            # A region tells where numbers lie, but not that a view conjugates or negates them.
+            if elements.is_neg() or (
+                type.dtype.is_complex and taken(base.elements.contiguous() * 1j).is_conj()
+            ):
+                return None
         detaches = function in (Tensor.detach, torch.detach) or not signature.kind.mode.grad
         return base._replace(elements=elements, detached=base.detached or detaches)
 

@@ -23,6 +23,10 @@ class Facts(NamedTuple):
     """It gives access to a tensor's memory."""
     asks_layout: bool
     """It tells how a tensor lies in memory."""
+    asks_sign: bool
+    """It tells whether a tensor is a view that conjugates or negates the numbers in its memory."""
+    resolves_sign: bool
+    """It copies such a view, and returns any other tensor as it is."""
     asks_autograd: bool
     """It tells a tensor's place in autograd's graph."""
     works_on_graph: bool
@@ -75,6 +79,7 @@ class Facts(NamedTuple):
 _ARITHMETIC = "add sub mul div truediv floordiv pow"
 _AUGMENTED = f"{_ARITHMETIC} mod matmul and or xor lshift rshift"
 _READS_ALL = "tolist numpy __array__ __dlpack__"
+_ASKS_SIGN = "is_conj is_neg"
 _SIMPLE = (
     "size dim numel len stride is_inference is_contiguous is_floating_point is_complex item tolist "
     "bool int float index long double getitem setitem unbind view reshape flatten squeeze "
@@ -98,7 +103,10 @@ _NAMES = {
     + _each("__{}__", "bool int float complex index format repr deepcopy reduce_ex"),
     "reads_all": _READS_ALL,
     "exposes_memory": "data_ptr untyped_storage storage",
-    "asks_layout": "stride is_contiguous dim_order storage_offset ._base _is_view ._version",
+    "asks_layout": "stride is_contiguous dim_order storage_offset ._base _is_view ._version "
+    + _ASKS_SIGN,
+    "asks_sign": _ASKS_SIGN,
+    "resolves_sign": "resolve_conj resolve_neg",
     "asks_autograd": ".requires_grad .grad_fn .grad .is_leaf",
     "works_on_graph": "backward grad register_hook retain_grad requires_grad_ detach_ __set__",
     "in_place": "*[!_]_ *[!_]_.* __set__ __setitem__ " + _each("__i{}__", _AUGMENTED),

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._device.random_state import RandomState
-from treefold._ir.outcome import AT_ONCE, SINGLY, STATIC, VMAP, Outcome, find_views
+from treefold._ir.outcome import AT_ONCE, SINGLY, STATIC, VMAP, NeedsLoop, Outcome, find_views
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch
 from treefold._ir.structure import (
@@ -127,6 +127,11 @@ def examine(
     """
     if not rows or any(isinstance(x, torch.Generator) for x in statics(structure)):
         return Outcome(Static(None), method=AT_ONCE)
+    if facts(function).asks_sign and (rows[0].is_complex() or rows[0].is_floating_point()):
+        raise NeedsLoop(
+            f"{function.__name__} is asked of a pending value, which does not know the answer. "
+            "Call resolve_conj() or resolve_neg() without asking."
+        )
     trial, random_state = _Trial(structure, rows, None, function), _torch_generators(device)
     kwargs, *args = build(trial.structure, iter(trial.rows))
     before = list(map(version, trial.rows + trial.statics))
@@ -147,6 +152,7 @@ def examine(
             return Outcome(Static(None), (STATIC,) * is_target, method=AT_ONCE)
 
     same = bool(args) and isinstance(result, Tensor) and result is args[0]
+    same &= not facts(function).resolves_sign  # in a loop, its argument may be a lazy view
     results = None if same and overwrites else result
     tensors = tensors_in(results)
     views = find_views(tensors, trial.rows, trial.statics)

@@ -83,11 +83,12 @@ def _shift(op: Aten, x: Tensor, axes: list[int] | None) -> object:
     return x.roll([(x.shape[dim] + int(is_inverse)) // 2 for dim in dims], dims)
 
 
-@rule("_conj")
-def _conjugate(op: Aten, x: Tensor) -> Tensor:
-    """Trace torch's lazy view as a copy. A write to either side then refuses the trace."""
+@rule("_conj _neg_view resolve_conj resolve_neg")
+def _lazy_sign(op: Aten, x: Tensor) -> Tensor:
+    """Trace a lazy view, or what may be one, as a copy. A write to either refuses the trace."""
     graph = current_graph()
-    result: Tracer = graph.current(x.conj_physical())
+    copy = {"_conj": torch.conj_physical, "_neg_view": torch.neg}.get(base_name(op), torch.clone)
+    result: Tracer = graph.current(copy(x))
     graph.may_alias(result, graph.current(x))
     return result
 
