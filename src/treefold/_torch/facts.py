@@ -129,7 +129,8 @@ _NAMES = {
     "stays_whole": "linalg_* norm* nuclear_norm* svd* pinverse* ctc_loss* embedding_bag*",
     "checks_values": "index* gather* scatter* embedding* binary_cross_entropy* bernoulli* poisson* "
     "masked_scatter* ctc_loss *cholesky* inverse linalg_inv* linalg_solve linalg_solve_ex "
-    "*matrix_power",
+    "*matrix_power linalg_eig* *svd linalg_svdvals linalg_pinv pinverse "
+    "linalg_matrix_rank linalg_matrix_norm istft",
     "divides": "div floor_divide remainder fmod",
     "gives_contiguous": "linear mm bmm addmm embedding index_select",
     "changes_strides": "permute transpose t slice narrow select expand broadcast_to unfold "

@@ -1,19 +1,19 @@
 """Fourier transforms, of whole signals and of their frames."""
 
-from collections import defaultdict
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Axis, Shapes, Size, values_of
-from treefold._trace.graph import Tracer, current_graph, require
+from treefold._ragged.sizes import Axis, Shapes, Size
+from treefold._trace.graph import Tracer, current_graph, is_shared, require
+from treefold._trace.rules.by_size import by_size
 from treefold._trace.rules.padding import with_padding, without_padding
 from treefold._trace.rules.shapes import SymSize, dims_of, from_end, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
-from treefold._trace.trace import Unsupported, per_call
+from treefold._trace.trace import per_call
 
 _KINDS = "fft", "ifft", "rfft", "irfft", "hfft", "ihfft"
 
@@ -51,28 +51,13 @@ def _transform(
 
     def run(op: Single, out: Shapes, x: Operand, lengths: list[Size]) -> Jagged:
         x = per_call(x, out.count)
-        if Axis in map(type, lengths):
-            return _by_length(op, out, x, lengths)
+        if Axis in map(type, lengths):  # padding a signal would change all of its frequencies
+            return by_size(lambda x, *own: op(x, list(own)), [out], x.shapes.rank, [x], lengths)[0]
         if set(dims).isdisjoint(x.shapes.varying):
             return Jagged(out, op(x.rows, lengths))
         return with_padding(out, op(x.padded(dims), lengths))  # torch itself pads with zeros
 
     return emit_one(transform, run, shape, x, lengths)
-
-
-def _by_length(op: Single, out: Shapes, x: Jagged, lengths: list[Size]) -> Jagged:
-    """Transform equal signals together. Padding one would change all of its frequencies."""
-    sizes = np.column_stack([np.broadcast_to(values_of(n), out.count) for n in lengths]).tolist()
-    groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for call, shape in enumerate(x.shapes.matrix().tolist()):
-        groups[(*shape, *sizes[call])].append(call)
-    if len(groups) == out.count:
-        raise Unsupported("transforms along a size that varies")
-    signals, results = x.unbind(), dict[int, Tensor]()
-    for calls in groups.values():
-        found = op(torch.stack([signals[call] for call in calls]), sizes[calls[0]])
-        results.update(zip(calls, found.unbind(), strict=True))
-    return Jagged.of([results[call] for call in range(out.count)], out)
 
 
 @rule("fft_fftshift fft_ifftshift")
@@ -127,3 +112,26 @@ def _short_time(
 def _frames(op: Single, out: Shapes, x: Jagged, *options: int) -> Jagged:
     """Cut signals into frames. The rule for `unfold` would compute an index for each number."""
     return without_padding(out, op(x.padded(), *options))
+
+
+@rule("istft", symbolic="length")
+def _from_frames(op: Aten, x: Tensor, size: int, hop: int | None, *options: Any) -> object:
+    def one(x: Tensor, window: Tensor | None, length: int) -> Tensor:
+        result: Tensor = op(x, size, hop, width, window, *flags, length, return_complex)
+        return result
+
+    def run(op: Single, out: Shapes, x: Jagged, window: Tensor | None, length: Size) -> Jagged:
+        def stacked(x: Tensor, length: int) -> Tensor:
+            signals: Tensor = op(x.flatten(0, -3), window, length)
+            return signals.view(*x.shape[:-2], length)
+
+        return by_size(stacked, [out], 2, [x], [length])[0]
+
+    width, window, *flags, length, return_complex = options
+    if not is_shared(window) or is_shared(x):
+        return NotImplemented
+    require(all(n > 0 for n in x.shape))
+    if length is None:
+        length = (x.shape[-1] - 1) * (hop or size // 4) + (size % 2 if flags[0] else size)
+    require(length > 0)
+    return emit_one(one, run, [*x.shape[:-2], length], x, window, length)

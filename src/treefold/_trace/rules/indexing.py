@@ -21,6 +21,7 @@ from treefold._ragged.sizes import Shapes, Size, on_device, values_of
 from treefold._torch.symbols import hint
 from treefold._trace.graph import current_graph, is_shared, on_samples, require
 from treefold._trace.rules.address import Address, Write, rows_for
+from treefold._trace.rules.reductions import highest
 from treefold._trace.rules.shapes import SymSize, broadcast, from_end, replaced, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
 from treefold._trace.rules.views import run_reshape, sliced
@@ -403,3 +404,27 @@ def _bucketize(op: Aten, x: Tensor | float, edges: Tensor, **options: object) ->
     if not (isinstance(x, Tensor) and is_shared(edges)):
         return NotImplemented
     return emit_one(op, run, x.shape, x, edges, **options)
+
+
+@rule("searchsorted")
+def _search(op: Aten, edges: Tensor, x: Tensor | float, **options: object) -> object:
+    def run(op: Single, out: Shapes, edges: Operand, x: Operand, **options: object) -> Jagged:
+        x = per_call(x, out.count)
+        if isinstance(edges, Tensor) and edges.dim() == 1:
+            return Jagged(out, op(edges, x.rows.contiguous(), **options))
+        edges = per_call(edges, out.count)
+        padded = edges.padded(edges.shapes.varying, highest(edges.dtype)).contiguous()
+        # Where a search ends among unsorted numbers or NaN depends on how many there are.
+        is_padded = -1 in edges.shapes.varying
+        if is_padded and not (padded.is_cpu and (padded[..., 1:] >= padded[..., :-1]).all()):
+            raise Unsupported("searches numbers that may not be sorted")
+        values = x.padded() if padded.dim() > 2 else x.padded().reshape(out.count, -1)
+        found = op(padded, values.contiguous(), **options).view(out.count, *out.longest)
+        places = Jagged(out, padded=found).rows
+        return Jagged(out, places.clamp(max=out.spread(edges.shapes.sizes[-1])).to(found.dtype))
+
+    if not isinstance(x, Tensor) or options.get("sorter") is not None:
+        return NotImplemented
+    if edges.dim() > 1:
+        require_equal(edges.shape[:-1], x.shape[:-1])
+    return emit_one(op, run, x.shape, edges, x, **options)

@@ -2,7 +2,8 @@
 
 A smaller matrix is padded with the identity, and its right-hand side with zeros. The padded matrix
 is block diagonal, so its factor, inverse or solution holds the call's own in the top left corner,
-and its determinant is the call's own.
+and its determinant is the call's own. Eigenvalues, singular values and QR take no such padding, so
+those run by size.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,8 +15,9 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._trace.graph import emit_each, require
+from treefold._trace.rules.by_size import by_size
 from treefold._trace.rules.padding import cleared, require_finite
-from treefold._trace.rules.shapes import broadcast
+from treefold._trace.rules.shapes import SymSize, broadcast, dims_of, from_end
 from treefold._trace.rules.table import Aten, Operand, Results, base_name, rule
 from treefold._trace.trace import Unsupported, per_call
 from treefold._trace.vectorise import tensors_in
@@ -89,6 +91,69 @@ def _system(solve: _OnMatrices, a: Tensor, b: Tensor, left: bool, results: int =
     require(b.dim() > 1 and b.shape[dim] == a.shape[-1])
     shape = [*broadcast(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]]
     return _returned(emit_each(solve, run, [shape, a.shape[:-2]][:results], a, b))
+
+
+def _by_matrix(
+    op: Aten, a: Tensor, ends: Sequence[Sequence[SymSize]], *options: object, **named: object
+) -> object:
+    """Add a node that takes no padding. `ends` are the results' shapes for a single matrix."""
+
+    def run(op: _OnMatrices, outs: list[Shapes], a: Jagged) -> list[Jagged]:
+        return by_size(partial(_attempt, op), outs, 2, [a])
+
+    if any(isinstance(x, Tensor) for x in (*options, *named.values())):
+        return NotImplemented
+    if ends[1:] and not a.is_cpu:  # there a batch has another algorithm, which picks other signs
+        return NotImplemented
+    shapes = [[*a.shape[:-2], *end] for end in ends]
+    return _returned(emit_each(lambda a: op(a, *options, **named), run, shapes, a))
+
+
+@rule("linalg_eigh linalg_eigvalsh linalg_eig linalg_eigvals")
+def _eigenvalues(op: Aten, a: Tensor, *options: object) -> object:
+    _require_square(a)
+    return _by_matrix(op, a, [a.shape[-1:], a.shape[-2:]][: len(op._schema.returns)], *options)
+
+
+@rule("linalg_svd linalg_svdvals svd")
+def _singular_values(op: Aten, a: Tensor, *options: bool, **named: object) -> object:
+    (m, n), name = a.shape[-2:], base_name(op)
+    k = torch.sym_min(m, n)
+    if name == "linalg_svdvals":
+        return _by_matrix(op, a, [[k]], **named)
+    is_full = options[0] if name == "linalg_svd" else not all(options)
+    left, right = (m, n) if is_full else (k, k)
+    last = [right, n] if name == "linalg_svd" else [n, right]
+    return _by_matrix(op, a, [[m, left], [k], last], *options, **named)
+
+
+@rule("linalg_qr")
+def _qr(op: Aten, a: Tensor, mode: str) -> object:
+    m, n = a.shape[-2:]
+    k = m if mode == "complete" else torch.sym_min(m, n)
+    return NotImplemented if mode == "r" else _by_matrix(op, a, [[m, k], [k, n]], mode)
+
+
+@rule("linalg_pinv pinverse")
+def _pseudoinverse(op: Aten, a: Tensor, *options: object, **named: object) -> object:
+    return _by_matrix(op, a, [[a.shape[-1], a.shape[-2]]], *options, **named)
+
+
+@rule("linalg_matrix_rank")
+def _rank(op: Aten, a: Tensor, *options: object, **named: object) -> object:
+    return _by_matrix(op, a, [[]], *options, **named)
+
+
+@rule("linalg_matrix_norm")
+def _matrix_norm(
+    op: Aten, a: Tensor, order: float | str, dim: list[int], keepdim: bool, **named: object
+) -> object:
+    if order == "fro":
+        return torch.linalg.vector_norm(a, 2, dim, keepdim, **named)
+    if dims_of(a, dim) != [-2, -1]:
+        return NotImplemented
+    last = [from_end(d, a.dim()) for d in dim]
+    return _by_matrix(op, a, [[1, 1] * keepdim], order, last, keepdim, **named)
 
 
 def _require_square(a: Tensor) -> None:

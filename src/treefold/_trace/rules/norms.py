@@ -9,7 +9,7 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._trace.graph import current_graph, is_shared, require
-from treefold._trace.rules.padding import for_finite
+from treefold._trace.rules.padding import for_finite, with_padding
 from treefold._trace.rules.shapes import SymSize, require_equal
 from treefold._trace.rules.table import Aten, Single, base_name, emit_one, rule
 
@@ -65,12 +65,21 @@ def _group_norm(op: Aten, x: Tensor, groups: int, *args: Any) -> Tensor:
     return _affine(result.flatten(1, 2), weight, bias, x.dim() - 2)
 
 
+def _by_channel(op: Single, out: Shapes, x: Jagged, *others: object) -> Jagged:
+    """Scale and shift each channel by torch's own kernel, in the form that the images have."""
+    result = op(x.tensor.flatten(0, 1), *others).view(x.tensor.shape)
+    return Jagged(out, result) if x.is_packed else with_padding(out, result)
+
+
 @rule("batch_norm instance_norm")
 @for_finite
 def _batch_norm(op: Aten, x: Tensor, *args: Any) -> Tensor:
     weight, bias, mean, variance, uses_own_statistics, _, eps, _ = args
     require(x.dim() >= 2)
     trailing = x.dim() - 2
+    if not uses_own_statistics and trailing and is_shared(weight, bias, mean, variance):
+        require(x.shape[1] == mean.numel())
+        return emit_one(op, _by_channel, x.shape, x, *args)
     if not uses_own_statistics:
         scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
         return _affine(x, scale, -mean * scale if bias is None else bias - mean * scale, trailing)

@@ -40,6 +40,19 @@ def require_finite(*tensors: Tensor) -> None:
         raise Unsupported("has NaN or infinity")
 
 
+class Exact:
+    """The function for one call of a node that checks a formula, whose results it ignores."""
+
+    __name__ = "exact"
+
+    def __init__(self, op: Callable[..., Results], formula: frozenset[int]) -> None:
+        self._op, self.formula = op, formula
+        """The places of the values that only the formula needs."""
+
+    def __call__(self, _: object, *args: object, **kwargs: object) -> Results:
+        return self._op(*args, **kwargs)
+
+
 def for_finite(apply: Callable[..., object]) -> Callable[..., object]:
     """Mark a rule whose formula equals torch's kernel only for finite numbers.
 
@@ -48,15 +61,13 @@ def for_finite(apply: Callable[..., object]) -> Callable[..., object]:
 
     @wraps(apply)
     def checked(op: Callable[..., Results], *args: object, **kwargs: object) -> object:
-        def exact(_: object, *args: object, **kwargs: object) -> Results:
-            return op(*args, **kwargs)
-
         graph = current_graph()
         before, result = len(graph.nodes), apply(op, *args, **kwargs)
         is_formula = result is not NotImplemented and len(graph.nodes) > before + 1
         if not is_formula or graph.device != HOST:
             return result
         parts = tensors_in(result)
+        exact = Exact(op, frozenset(x for node in graph.nodes[before:] for x in node.results))
         found = emit_each(exact, _if_finite, [x.shape for x in parts], parts, *args, **kwargs)
         # The trace's sample now comes from the kernel, so the formula is checked here.
         pairs = zip(sample_of(graph.current(parts)), sample_of(tensors_in(found)), strict=True)

@@ -1,6 +1,6 @@
 """Operators that work number by number, with broadcasting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -46,15 +46,15 @@ def pointwise(op: Aten, *args: Any, **kwargs: object) -> Any:
     operands = [args[i] for i in places]
     if any(isinstance(x, SYMBOLIC) or not x.dim() for x in operands) and name != "_to_copy":
         dtype = operands[0].dtype if name == "masked_fill" else _common_dtype(operands)
-        if any(isinstance(x, SYMBOLIC) for x in operands):
+        if is_symbolic := any(isinstance(x, SYMBOLIC) for x in operands):
             if name in ("mul", "div") and dtype in (torch.float16, torch.bfloat16):
                 # Torch does not round such a factor to the tensor's precision.
                 wide = [x.float() if isinstance(x, Tensor) else x for x in args]
                 return pointwise(op, *wide, **kwargs).to(dtype)
             if name == "pow" and isinstance(args[1], SYMBOLIC) and not dtype.is_floating_point:
                 require(args[1] >= 0)  # torch raises for a number, but not for a tensor
-            op = op.overloadpacket
         args = tuple([_as(x, dtype) if i in places else x for i, x in enumerate(args)])
+        op = _overload_for(op, args, kwargs) if is_symbolic else op
     if name == "masked_fill" and not isinstance(args[2], int | float) and not is_shared(args[2]):
         return torch.where(args[1], args[2], args[0])
     shape = broadcast(*[x.shape for x in args if isinstance(x, Tensor)])
@@ -65,6 +65,24 @@ def pointwise(op: Aten, *args: Any, **kwargs: object) -> Any:
 
 
 RULE = RULES["where"]
+
+
+def _overload_for(op: Aten, args: Sequence[object], kwargs: Collection[str]) -> Any:
+    """Return the overload that takes tensors where `args` has them, or else leave that to torch.
+
+    Torch would search at every call, and print the tensors for each overload that does not fit.
+    """
+    packet = op.overloadpacket
+    for found in [getattr(packet, name) for name in packet.overloads()]:
+        schema = found._schema
+        types = [str(x.type) for x in schema.arguments if not x.kwarg_only]
+        fits = len(types) == len(args) and all(
+            x is None or isinstance(x, Tensor) == ("Tensor" in type)
+            for x, type in zip(args, types, strict=True)
+        )
+        if fits and not schema.is_mutable and {x.name for x in schema.arguments} >= {*kwargs}:
+            return found
+    return packet
 
 
 def _common_dtype(operands: list[Tensor | Scalar]) -> torch.dtype:

@@ -13,7 +13,7 @@ from treefold._run.products import any_linear
 from treefold._trace.graph import is_shared, require
 from treefold._trace.rules.address import padded_for, rows_for
 from treefold._trace.rules.padding import for_finite, with_padding
-from treefold._trace.rules.shapes import SymSize, broadcast, require_equal
+from treefold._trace.rules.shapes import SymSize, broadcast, from_end, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
 from treefold._trace.rules.views import reshaped
 from treefold._trace.trace import per_call
@@ -140,3 +140,33 @@ def _cdist(op: Aten, a: Tensor, b: Tensor, *options: object) -> Tensor:
     require(a.dim() > 1 and b.dim() > 1 and a.shape[-1] == b.shape[-1])
     shape = [*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]]
     return emit_one(op, run, shape, a, b, *options)
+
+
+@rule("linalg_cross cross")
+def _cross(op: Aten, a: Tensor, b: Tensor, dim: int | None = -1) -> object:
+    def run(op: Single, out: Shapes, a: Operand, b: Operand, dim: int) -> Jagged:
+        rows = [rows_for(per_call(x, out.count), out) for x in (a, b)]
+        return Jagged(out, op(rows[0], rows[1], dim))
+
+    if dim is None:  # the first of size 3
+        dim = next(d for d, size in enumerate(a.shape) if size == 3)
+    dim = from_end(dim, a.dim())
+    require(a.dim() == b.dim() and a.shape[dim] == 3 and b.shape[dim] == 3)
+    return emit_one(torch.cross, run, broadcast(a.shape, b.shape), a, b, dim)
+
+
+@rule("linalg_vecdot vdot")
+def _vector_product(op: Aten, a: Tensor, b: Tensor, *, dim: int = -1) -> Tensor:
+    if base_name(op) == "vdot":
+        require_equal(a.shape, b.shape)
+    return ((a.conj_physical() if a.is_complex() else a) * b).sum(dim, dtype=a.dtype)
+
+
+@rule("kron")
+def _kronecker(op: Aten, a: Tensor, b: Tensor) -> Tensor:
+    rank = max(a.dim(), b.dim())
+    left, right = ([1] * (rank - x.dim()) + list(x.shape) for x in (a, b))
+    product = a.reshape([k for n in left for k in (n, 1)]) * b.reshape(
+        [k for n in right for k in (1, n)]
+    )
+    return product.reshape([m * n for m, n in zip(left, right, strict=True)]).clone()

@@ -136,19 +136,19 @@ def _plain(op: Aten, x: Tensor, dim: Dims = None, keepdim: bool = False, **optio
     return _reduced(lambda x, dims: one(x, dims, True), run, x, dim, keepdim)
 
 
-@rule("max min argmax argmin prod median")
+@rule("max min argmax argmin prod")
 def _along_one(op: Aten, x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     name = base_name(op)
     if isinstance(dim, Tensor):
         return torch.maximum(x, dim) if name == "max" else torch.minimum(x, dim)
     if dim is None:
-        if name in ("max", "min", "median"):  # these share a gradient among ties
-            return NotImplemented if name == "median" else _extreme(op, x)
+        if name in ("max", "min"):  # these share a gradient among ties
+            return _extreme(op, x)
         result = getattr(torch, name)(x.flatten(), 0, **options)
         return result.view([1] * x.dim()) if keepdim else result
     if name != "prod":
         _require_nonempty(x, dim)
-    neutral = None if name == "median" else lowest if "max" in name else highest
+    neutral = lowest if "max" in name else highest
     one = getattr(torch, name)
     run = {"max": _largest, "prod": _product}.get(name) or partial(_ignoring, neutral)
     return _reduced(lambda x, dims: one(x, dims[0], True, **options), run, x, dim, keepdim)
@@ -324,6 +324,58 @@ def _topk(op: Aten, x: Tensor, k: SymSize, dim: int, largest: bool, is_sorted: b
         return [Address(y, out, {}).read() for y in found]
 
     return emit(op, run, replaced(x.shape, dim, k), x, k, dim, largest)
+
+
+@rule("median nanmedian")
+def _median(op: Aten, x: Tensor, dim: int | None = None, keepdim: bool = False) -> object:
+    def of_all(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
+        if not x.tensor.is_cpu:
+            raise Unsupported("shares its gradient among ties")
+        return _ranked(out, x, -1, None)[0]
+
+    if dim is not None:
+        return _by_rank(lambda x, dim: op(x, dim, True), x, dim, keepdim, None)
+    if x.numel() == 0:
+        return NotImplemented
+    return _reduced(lambda x, _: op(x).unsqueeze(0), of_all, x.flatten(), 0, False)
+
+
+@rule("kthvalue")
+def _kth_value(op: Aten, x: Tensor, k: int, dim: int, keepdim: bool) -> object:
+    require(not x.dim() or k <= x.shape[dim])
+    return _by_rank(lambda x, dim: op(x, k, dim, True), x, dim, keepdim, k - 1)
+
+
+def _by_rank(one: Single, x: Tensor, dim: int, keepdim: bool, rank: int | None) -> object:
+    """Add a node that picks the number of some rank along a dimension, or else the median."""
+
+    def run(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> object:
+        if _varies(x, dims) and x.tensor.is_cpu:
+            return _ranked(out, x, dims[0], rank)
+        return _ignoring(None, op, out, x, dims)
+
+    _require_nonempty(x, dim)
+    return _reduced(lambda x, dims: one(x, dims[0]), run, x, dim, keepdim)
+
+
+def _ranked(out: Shapes, x: Jagged, dim: int, rank: int | None) -> list[Jagged]:
+    """Return the values and places of one rank. NaN counts as a tie, and so runs singly."""
+    found = _stably_sorted(x, dim, False)
+    _require_no_ties(found[0], dim, x.shapes.longest[dim])
+    place = (out.spread(x.shapes.sizes[dim]) - 1) // 2 if rank is None else rank
+    return [Address(y, out, {dim: place}).read() for y in found]
+
+
+@rule("mode")
+def _mode(op: Aten, x: Tensor, dim: int, keepdim: bool) -> object:
+    _require_nonempty(x, dim)
+    run = partial(_ignoring, None)
+    return _reduced(lambda x, dims: op(x, dims[0], True), run, x, dim, keepdim)
+
+
+@rule("dist")
+def _distance(op: Aten, x: Tensor, y: Tensor, order: float) -> object:
+    return torch.linalg.vector_norm(x - y, order)
 
 
 @rule("glu")

@@ -397,6 +397,8 @@ def _diag_embed(op: Aten, x: Tensor, offset: int, first: int, second: int) -> ob
 
 
 @rule("permute_copy squeeze_copy unsqueeze_copy transpose_copy t_copy expand_copy diagonal_copy")
+@rule("alias_copy unfold_copy")
+@rule("view_copy narrow_copy", symbolic="size start length")
 def _copied(op: Aten, *args: object, **options: object) -> Tensor:
     view: Single = getattr(torch.ops.aten, base_name(op).removesuffix("_copy"))
     return view(*args, **options).clone()
@@ -406,3 +408,51 @@ def _copied(op: Aten, *args: object, **options: object) -> Tensor:
 def _trace(op: Aten, x: Tensor) -> Tensor:
     require(x.dim() == 2)
     return x.diagonal().sum()
+
+
+@rule("linalg_diagonal")
+def _last_diagonal(
+    op: Aten, x: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1
+) -> Tensor:
+    return x.diagonal(offset, dim1, dim2)
+
+
+@rule("rot90")
+def _rotate(op: Aten, x: Tensor, turns: int, dims: list[int]) -> Tensor:
+    flipped = x.flip([[], dims[1:], dims, dims[:1]][turns % 4])
+    return flipped.transpose(dims[0], dims[1]).clone() if turns % 2 else flipped
+
+
+@rule("block_diag")
+def _block_diagonal(op: Aten, blocks: list[Tensor]) -> object:
+    if not blocks or any(size == 0 for x in blocks for size in x.shape):
+        return NotImplemented  # torch's derivative treats an empty block in a way of its own
+    blocks = [x[(None,) * (2 - x.dim())] for x in blocks]
+    *starts, total = accumulate([x.shape[1] for x in blocks], initial=0)
+    pairs = zip(blocks, starts, strict=True)
+    return torch.cat([torch.constant_pad_nd(x, [at, total - at - x.shape[1]]) for x, at in pairs])
+
+
+@rule("pixel_shuffle")
+def _pixel_shuffle(op: Aten, x: Tensor, n: int) -> Tensor:
+    *front, channels, height, width = x.shape
+    require(channels % (n * n) == 0)
+    grid = reshaped(x, [*front, channels // (n * n), n, n, height, width]).movedim(
+        (-4, -3), (-3, -1)
+    )
+    return reshaped(grid, [*front, channels // (n * n), height * n, width * n]).clone()
+
+
+@rule("pixel_unshuffle")
+def _pixel_unshuffle(op: Aten, x: Tensor, n: int) -> Tensor:
+    *front, channels, height, width = x.shape
+    require(height % n == 0 and width % n == 0)
+    grid = reshaped(x, [*front, channels, height // n, n, width // n, n]).movedim(
+        (-3, -1), (-4, -3)
+    )
+    return reshaped(grid, [*front, channels * n * n, height // n, width // n]).clone()
+
+
+@rule("channel_shuffle")
+def _channel_shuffle(op: Aten, x: Tensor, groups: int) -> object:
+    return x.unflatten(1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +11,15 @@ from torch import Tensor
 from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Shapes
-from treefold._trace.graph import is_shared, require
+from treefold._ragged.sizes import Shapes, Size
+from treefold._trace.graph import emit, is_shared, require
 from treefold._trace.rules.address import Address
+from treefold._trace.rules.by_size import by_size
 from treefold._trace.rules.padding import for_finite, require_finite, with_padding, without_padding
 from treefold._trace.rules.reductions import lowest
 from treefold._trace.rules.shapes import SymSize
-from treefold._trace.rules.table import Aten, Single, base_name, emit_one, rule
-from treefold._trace.trace import Unsupported
+from treefold._trace.rules.table import Aten, Operand, Results, Single, base_name, emit_one, rule
+from treefold._trace.trace import Unsupported, per_call
 
 
 def _per_axis(values: Sequence[int], axes: int) -> list[int]:
@@ -35,6 +36,60 @@ def _on_images(op: Single, x: Tensor, axes: int, *args: object) -> Tensor:
 def _varies(x: Jagged, axes: int) -> bool:
     """Tell whether any of the last `axes` dimensions differs between the calls."""
     return max(x.shapes.varying, default=-axes - 1) >= -axes
+
+
+def numbers(x: Shapes) -> int:
+    return x.total * math.prod(x.row)
+
+
+def padded_numbers(x: Shapes) -> int:
+    return x.count * math.prod(x.longest)
+
+
+class ConvolutionCosts(NamedTuple):
+    """What a convolution costs on a CPU in each way, where reading or writing a number costs 1."""
+
+    alone: float
+    """One call at a time."""
+    padded: float
+    packed: float
+    """On packed rows, which is infinite if that cannot be done."""
+
+
+_MULTIPLICATION = 1 / 16
+_KERNEL = 100_000  # to start a convolution
+_PADDING = 4  # for each padded number, which is copied, masked and checked
+_GATHERED = 2  # for each number in a window
+_PLACE = 40  # to find and fetch each row of a window
+
+
+def convolution_costs(
+    x: Shapes,
+    out: Shapes,
+    weight: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    transposed: bool,
+    groups: int,
+) -> ConvolutionCosts:
+    """Estimate the costs from counts. `weight` is the weight's shape."""
+    axes, window = tuple(range(2 - len(weight), 0)), math.prod(weight[2:])
+    each, places = math.prod(weight[1:]) * _MULTIPLICATION, x if transposed else out
+    work = each * numbers(places)
+    padded, packed = work, math.inf
+    if _is_end_to_end(x, out, stride, transposed):
+        padded += _PADDING * (numbers(x) + numbers(out))
+    elif not set(axes).isdisjoint(x.varying):
+        padded = each * padded_numbers(places)
+        padded += _PADDING * (padded_numbers(x) + padded_numbers(out))
+    if x.varying == out.varying == axes and x.row[0] == groups == 1 and not transposed:
+        gathers = window > 1 or max(stride) > 1 or any(padding)
+        packed = work + gathers * out.total * window * (_PLACE + _GATHERED * weight[1])
+    return ConvolutionCosts(work + _KERNEL * x.count, padded + _KERNEL, packed + _KERNEL)
+
+
+def _is_end_to_end(x: Shapes, out: Shapes, stride: Sequence[int], transposed: bool) -> bool:
+    return x.varying == out.varying == (-1,) and list(stride) == [1] and not transposed
 
 
 @rule("convolution")
@@ -56,11 +111,40 @@ def _convolution(op: Aten, x: Tensor, weight: Tensor, bias: Tensor | None, *opti
     def run(op: Single, out: Shapes, x: Jagged, *others: Any) -> Jagged:
         if not _varies(x, axes):
             return Jagged(out, _on_images(op, x.rows, axes, *others))
-        if x.shapes.varying == out.varying == (-1,) and stride == [1] and not transposed:
+        if _is_end_to_end(x.shapes, out, stride, transposed):
             return _end_to_end(out, x, others[0], others[1], padding[0], dilation[0], groups)
+        if x.tensor.is_cpu:
+            kernel = others[0].shape
+            costs = convolution_costs(x.shapes, out, kernel, stride, padding, transposed, groups)
+            if costs.packed < costs.padded:
+                return _by_windows(out, x, others[0], others[1], stride, padding, dilation)
         return with_padding(out, _on_images(op, x.padded(range(-axes, 0)), axes, *others))
 
     return emit_one(op, run, shape, x, weight, bias, *options)
+
+
+def _by_windows(
+    out: Shapes, x: Jagged, weight: Tensor, bias: Tensor | None, *options: Sequence[int]
+) -> Jagged:
+    """Convolve packed rows: gather each result's window into a row, and multiply those."""
+    own, rows, kernel = x.shapes, x.rows.flatten(1), weight.shape[2:]
+    stride, padding, dilation = options
+    if kernel.numel() > 1 or max(stride) > 1 or any(padding):
+        lines, inside = torch.zeros((), dtype=torch.int64), torch.tensor(True)
+        for i, dim in enumerate(out.varying):
+            taps = torch.arange(kernel[i]).view(-1, *[1] * (-dim - 1)) * dilation[i] - padding[i]
+            place, size = out.position(dim) * stride[i] + taps, out.spread(own.sizes[dim])
+            lines, inside = lines * size + place, inside & (place >= 0) & (place < size)
+        lines = lines + out.first_rows(own)
+        if any(padding):
+            lines, rows = lines.where(inside, own.total), F.pad(rows, (0, 0, 0, 1))
+        rows = rows.contiguous().index_select(0, lines.flatten()).view(out.total, -1)
+    # As an image with its channels last, the product goes to a faster library than `linear` would.
+    image = rows.contiguous()[None, None].permute(0, 3, 1, 2)
+    result = F.conv2d(image, weight.movedim(1, -1).reshape(len(weight), -1, 1, 1), bias)
+    if any(padding):  # a kernel may skip the zeros, and so not multiply them by infinity
+        require_finite(result)
+    return Jagged(out, result.permute(0, 2, 3, 1).reshape(out.total, *out.row))
 
 
 def _end_to_end(
@@ -107,9 +191,24 @@ def _max_pool(op: Aten, x: Tensor, *options: Any) -> Tensor:
         if not _varies(x, axes):
             return Jagged(out, _on_images(op, x.rows, axes, *options))
         padded = x.padded(range(-axes, 0), lowest(x.dtype))
+        if axes == 2 and padded.is_cpu:  # the kernel is vectorised only over the channels
+            padded = padded.movedim(-3, -1).contiguous().movedim(-1, -3)
         return without_padding(out, _on_images(op, padded, axes, *options))
 
     return emit_one(op, run, _pooled_shape(x, axes, options[4], *options[:4]), x, *options)
+
+
+@rule("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices")
+def _max_pool_with_places(op: Aten, x: Tensor, *options: Any) -> object:
+    def run(op: Single, out: Shapes, x: Jagged, *options: object) -> list[Jagged]:
+        def stacked(x: Tensor) -> Results:
+            results = op(x.flatten(0, -axes - 2), *options)
+            return [y.unflatten(0, x.shape[: -axes - 1]) for y in results]
+
+        return by_size(stacked, [out, out], axes, [x])
+
+    axes = int(base_name(op)[8])
+    return tuple(emit(op, run, _pooled_shape(x, axes, options[4], *options[:4]), x, *options))
 
 
 @rule("avg_pool1d avg_pool2d avg_pool3d")
@@ -133,11 +232,10 @@ def _average_pool(op: Aten, x: Tensor, *options: Any) -> Tensor:
     return emit_one(op, run, shape, x, *options)
 
 
-def _bins(x: Tensor, dim: int, bins: SymSize) -> Tensor:
-    """Return a `[bins, size]` mask that is true where an adaptive pool's bin holds a place."""
-    size = x.shape[dim]
-    place = torch.arange(size, device=x.device)
-    start = torch.arange(bins, device=x.device)[:, None] * size
+def _bins(size: SymSize | Tensor, places: SymSize, bins: SymSize, device: torch.device) -> Tensor:
+    """Return a `[bins, places]` mask that is true where an adaptive pool's bin holds a place."""
+    place = torch.arange(places, device=device)
+    start = torch.arange(bins, device=device)[:, None] * size
     inside: Tensor = (place >= start // bins) & (place * bins < start + size)
     return inside
 
@@ -148,6 +246,8 @@ def _adaptive_average(op: Aten, x: Tensor, sizes: list[SymSize]) -> Tensor:
     require(x.dim() > len(sizes) and all(size > 0 for size in x.shape[-len(sizes) :]))
     if all(size == 1 for size in sizes):
         return x.mean(list(range(-len(sizes), 0)), True)
+    if x.is_cpu and x.dtype in (torch.float32, torch.float64) and {*map(type, sizes)} == {int}:
+        return emit_one(op, _by_products, [*x.shape[: -len(sizes)], *sizes], x, sizes)
     for dim, size in enumerate(sizes, -len(sizes)):
         # A product with a matrix of weights would spread NaN from one bin to all.
         length, bins = x.shape[dim], torch.arange(size, device=x.device)[:, None]
@@ -159,6 +259,21 @@ def _adaptive_average(op: Aten, x: Tensor, sizes: list[SymSize]) -> Tensor:
     return x
 
 
+def _by_products(op: Single, out: Shapes, x: Jagged, sizes: list[int]) -> Jagged:
+    """Average bins by a product along each axis. That is right only for finite numbers."""
+    if not _varies(x, len(sizes)):
+        return Jagged(out, _on_images(op, x.rows, len(sizes), sizes))
+    result, lengths = x.padded(), x.shapes.matrix()
+    for dim, size in reversed(list(enumerate(sizes, -len(sizes)))):
+        length = torch.from_numpy(lengths[:, dim, None, None])
+        inside = _bins(length, x.shapes.longest[dim], size, x.device).to(x.dtype)
+        lines = result.movedim(dim, -1)
+        means = lines.flatten(1, -2) @ (inside / inside.sum(-1, True)).mT
+        result = means.view(*lines.shape[:-1], size).movedim(-1, dim)
+    require_finite(result)
+    return Jagged(out, padded=result)
+
+
 @rule("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d")
 @for_finite
 def _adaptive_max(op: Aten, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
@@ -167,7 +282,8 @@ def _adaptive_max(op: Aten, x: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor
     for dim, size in reversed(list(enumerate(sizes, -len(sizes)))):  # as ties go to the first
         length = x.shape[dim]
         bins = x.movedim(dim, -1).unsqueeze(-2)
-        bins = bins if size == 1 else torch.where(_bins(x, dim, size), bins, -math.inf)
+        if size != 1:
+            bins = torch.where(_bins(length, length, size, x.device), bins, -math.inf)
         x, place = (y.movedim(-1, dim) for y in bins.max(-1))
         index = place if index is None else index.gather(dim, place) + place * stride
         stride = stride * length
@@ -205,7 +321,7 @@ def _resize(op: Aten, x: Tensor, sizes: list[SymSize] | None, *options: Any) -> 
         return NotImplemented
     scales, blends = options[-1], len(options) > 1
     if not all(x == int(x) or x in (0.5, 0.25) for x in scales or ()):
-        return NotImplemented  # torch then has special cases
+        return _resize_by_size(op, x, sizes, *options)  # torch then has special cases
     # Places are found in the precision that torch's kernels use, since they are then rounded.
     dtype = torch.promote_types(x.dtype, torch.float32) if blends else torch.float32
     for dim in range(2, x.dim()):
@@ -242,3 +358,79 @@ def _cubic(x: Tensor, dim: int, place: Tensor) -> Tensor:
     indices = neighbours.long().clamp(min=0).clamp(max=x.shape[dim] - 1)
     first, *others = [x.index_select(dim, indices[i]) * weights[i] for i in range(4)]
     return sum(others, first).to(x.dtype)
+
+
+@rule("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", symbolic="output_size")
+@rule("_upsample_nearest_exact1d _upsample_nearest_exact2d", symbolic="output_size")
+@rule("_upsample_nearest_exact3d", symbolic="output_size")
+def _resize_by_size(op: Aten, x: Tensor, sizes: list[SymSize] | None, *options: Any) -> object:
+    def one(x: Tensor, new: list[int]) -> object:
+        return op(x, None if scales else new, *options)
+
+    def run(op: Single, out: Shapes, x: Operand, new: list[Size]) -> Jagged:
+        def stacked(x: Tensor, *new: int) -> Tensor:
+            return _on_images(op, x, len(new), list(new))
+
+        return by_size(stacked, [out], len(new), [per_call(x, out.count)], new)[0]
+
+    if op._overloadname != "vec":
+        return NotImplemented
+    scales = options[-1]
+    new = sizes or [math.floor(old * k) for old, k in zip(x.shape[2:], scales, strict=True)]
+    require(all(size > 0 for size in [*x.shape[1:], *new]))
+    return emit_one(one, run, [*x.shape[:2], *new], x, new)
+
+
+@rule("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _sample(op: Aten, x: Tensor, grid: Tensor, *options: object) -> Tensor:
+    def run(op: Single, out: Shapes, x: Operand, grid: Operand, *options: object) -> Jagged:
+        def stacked(x: Tensor, grid: Tensor) -> Tensor:
+            result = op(x.flatten(0, 1), grid.flatten(0, 1), *options)
+            return result.view(*x.shape[:2], *result.shape[1:])
+
+        x, grid = per_call(x, out.count), per_call(grid, out.count)
+        if x.shapes.varying:  # coordinates are relative to an image's size
+            return by_size(stacked, [out], out.rank, [x, grid])[0]
+        return with_padding(out, stacked(x.rows, grid.padded(grid.shapes.varying)))
+
+    require(x.shape[0] == grid.shape[0] and grid.shape[-1] == x.dim() - 2)
+    require(all(size > 0 for size in x.shape[2:]))
+    return emit_one(op, run, [*x.shape[:2], *grid.shape[1:-1]], x, grid, *options)
+
+
+def _patches(
+    x: Tensor, image: Sequence[SymSize], *options: Sequence[int]
+) -> tuple[Tensor, list[SymSize], list[int]]:
+    """Find the patches of `unfold` and `fold` in an image that has been padded and flattened.
+
+    Return their `[kernel, patches]` places, the padded image's shape, and the padding.
+    """
+    kernel, dilation, padding, stride = (_per_axis(option, 2) for option in options)
+    shape = [size + 2 * extra for size, extra in zip(image, padding, strict=True)]
+    places = []
+    for i, size in enumerate(shape):
+        count = (size - dilation[i] * (kernel[i] - 1) - 1) // stride[i] + 1
+        require(count > 0 and image[i] > 0)
+        taps = torch.arange(kernel[i], device=x.device)[:, None] * dilation[i]
+        places.append(taps + torch.arange(count, device=x.device) * stride[i])
+    grid = places[0][:, None, :, None] * shape[1] + places[1][:, None]
+    return grid.flatten(2).flatten(0, 1), shape, padding
+
+
+@rule("im2col")
+def _unfold_patches(op: Aten, x: Tensor, *options: Sequence[int]) -> Tensor:
+    require(x.shape[-3] > 0)
+    places, _, (top, left) = _patches(x, x.shape[-2:], *options)
+    flat = torch.constant_pad_nd(x, [left, left, top, top]).flatten(-2)
+    found: Tensor = torch.ops.aten.index(flat, [*[None] * (flat.dim() - 1), places])
+    return found.flatten(-3, -2).clone()
+
+
+@rule("col2im", symbolic="output_size")
+def _fold_patches(op: Aten, x: Tensor, image: list[SymSize], *options: Sequence[int]) -> object:
+    places, shape, (top, left) = _patches(x, image, *options)
+    require(x.shape[-2] > 0 and x.shape[-1] == places.shape[1])
+    values = x.unflatten(-2, (-1, places.shape[0])).flatten(-2)
+    totals = x.new_zeros(*values.shape[:-1], math.prod(shape))
+    padded = totals.index_add(-1, places.flatten(), values).unflatten(-1, shape)
+    return padded.narrow(-2, top, image[0]).narrow(-1, left, image[1]).clone()
