@@ -75,6 +75,8 @@ class Counts:
     """Those among `steps` that ran in compiled code."""
     kernel_calls: int = 0
     """Calls of the compiled kernels for sizes that vary."""
+    stretches: int = 0
+    """Stretches of a trace's nodes that ran one call at a time, since that cost less."""
     untaped_batches: int = 0
     """Batches that ran as one traced call, without a tape."""
     looped_examples: int = 0

@@ -93,3 +93,16 @@ def test_asking_whether_a_view_is_lazy(mark):
         return s * (1 + s.conj().is_conj() + 2 * s.conj().imag.is_neg() + 4 * s.is_conj())
 
     assert_like_loop(mark(example))
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("to_view", [True, False], ids=["view", "base"])
+def test_a_pending_value_is_written_into_data(mark, name, to_view):
+    def example(x):
+        s = x.clone()
+        view = VIEWS[name](s)
+        target, amount = view if to_view else s, (x * weight).sum()
+        target.add_(amount if target.is_complex() else amount.real)
+        return s * 1, view * 1
+
+    assert_like_loop(mark(example))

@@ -241,7 +241,10 @@ class Writes:
                     f"{root.row_type} tensor that examples share. Let each make its own, or "
                     "return the value."
                 )
-            is_all = _is_all_of(x, found)
+            is_all, tensor = _is_all_of(x, found), found.tensor()
+            # A region tells where numbers lie, but not that a view conjugates or negates them.
+            if not is_all and any(y.is_conj() or y.is_neg() for y in (x, tensor) if y is not None):
+                raise _unseen_change(root.row_type)
         root = resolved(root)
         if is_all:
             return root, None

@@ -6,13 +6,19 @@ from itertools import islice
 
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.structure import Structure
+from treefold._ragged.forecast import Forecast
 from treefold._torch.symbols import Symbol
+from treefold._trace.cost import Stretches
 from treefold._trace.dispatch import singly
 from treefold._trace.graph import Graph, Untraceable
 from treefold._trace.prelude import leading_to, with_frees
 from treefold._trace.rules.attention import fuse_attention
 from treefold._trace.rules.recurrent import drop_unused_states
 from treefold._trace.trace import SHARED, Node, Prelude, Trace, places_in
+
+
+def _with_nodes(trace: Trace, nodes: list[Node]) -> Trace:
+    return replace(trace, nodes=nodes, run_nodes=Stretches(nodes).run, forecast=Forecast())
 
 
 class Assembly:
@@ -66,8 +72,8 @@ class Assembly:
         ]
         found.prelude = self._prelude(found) if self._reads else None
         nodes = leading_to(found.outputs, self._nodes, self._decisions, raising=True)
-        found.nodes = with_frees(list(map(self._sparing_decisions, nodes)), found.outputs)
-        return found
+        nodes = list(map(self._sparing_decisions, nodes))
+        return _with_nodes(found, with_frees(nodes, found.outputs))
 
     def _sparing_decisions(self, node: Node) -> Node:
         """Keep a node that runs again, for another result or its error, from replacing one."""
@@ -86,14 +92,15 @@ class Assembly:
         traces, kinds, lines = zip(*self._reads, strict=True)
         kept = [*whole.outputs, *self._decisions, *(x.outputs[0] for x in traces)]
         nodes = iter(with_frees([node for part in (*parts, left) for node in part], kept))
-        for trace, part in zip(traces, parts, strict=True):
-            trace.nodes = list(islice(nodes, len(part)))
+        reads = [
+            _with_nodes(x, [*islice(nodes, len(y))]) for x, y in zip(traces, parts, strict=True)
+        ]
         reason = Reason(Cause.READ, "reads a value", lines[0])
-        rest = replace(whole, nodes=list(nodes))
+        rest = _with_nodes(whole, list(nodes))
         early = [node for part in parts for node in part]
         needs = {place for node in early for place in places_in(node.args)}
         needs.update(x.outputs[0] for x in traces)
         work = sum(node.work for node in early)
         return Prelude(
-            traces, kinds, rest, self._decisions, self._sizes, reason, frozenset(needs), work
+            reads, kinds, rest, self._decisions, self._sizes, reason, frozenset(needs), work
         )

@@ -19,6 +19,7 @@ from treefold._ragged.sizes import Axis, Shapes
 from treefold._trace.rules.padding import Exact
 from treefold._trace.rules.windows import convolution_costs, numbers, padded_numbers
 from treefold._trace.trace import SHARED, Node, Ref, places_in
+from treefold._tuning import counts
 
 Run = Callable[[Sequence[Node], list[Any], int], None]
 """Runs some nodes for so many calls. It reads and writes the list of a run's values."""
@@ -52,7 +53,10 @@ class Stretches:
             made = node.op.formula if isinstance(node.op, Exact) else ()
             while self._units and self._units[-1].node.results[0] in made:
                 parts.insert(0, self._units.pop())
-            reads = [place for place in places_in(node.args) if place not in made]
+            own = {place for x in _with_formulas(parts) for place in x.results}
+            if not own <= {place for x in (*_with_formulas(parts), node) for place in x.frees}:
+                self._units, parts, own = self._units + parts, [], set()  # a later node reuses one
+            reads = [place for place in places_in(node.args) if place not in own]
             self._units.append(_Unit(node, _with_formulas(parts), reads))
         self._alone = [unit.node for unit in self._units]
         self._windows = [x for x in nodes if x.name.startswith(_WINDOWS) and x.depends != SHARED]
@@ -140,6 +144,7 @@ def _moved(count: float) -> float:
 
 def _run_apart(run: Run, units: Sequence[_Unit], values: list[Any], count: int) -> None:
     """Run a stretch for each call in turn, and join the results that later nodes read."""
+    counts.stretches += 1
     nodes = [unit.node for unit in units]
     # What follows from weights alone is computed once, and must last until the last call.
     run([replace(node, frees=()) for node in nodes if node.depends == SHARED], values, 1)

@@ -6,6 +6,7 @@ then runs any number of such calls, with each operator once for them all.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -144,6 +145,8 @@ class Trace:
     """Computes, from one call's sizes, the sizes that the code needed as plain numbers."""
     pinned: Sequence[tuple[float, Reason]] = ()
     """Each pinned size's value in the sample, and why it was needed."""
+    run_nodes: Callable[..., None] = lambda *_: None
+    """`Stretches.run` for the nodes."""
     prelude: "Prelude | None" = None
     asks_attributes: bool = False
     """Whether the code looks for an attribute on a tensor, which the sample did not have."""
@@ -217,11 +220,12 @@ class Trace:
         for place, number in zip(self.numbers, numbers, strict=True):
             values[place] = size_of(number)
         shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
+        run = partial(_run_nodes, shapes, fused if device.type == "cpu" else None)
         if device.type == "cpu":
-            self._run_nodes(values, shapes, count, fused)
+            self.run_nodes(run, values, shapes, count)
         else:
             with self.forecast.noting(self._sizes_first(given, numbers)):
-                self._run_nodes(values, shapes, count, None)
+                self.run_nodes(run, values, shapes, count)
         return [per_call(values[place], count) for place in self.outputs]
 
     def requests(self, sizes: AllSizes) -> Iterable[Request]:
@@ -252,34 +256,35 @@ class Trace:
         found = zip(*map(self.evaluate, *columns), strict=True)
         return given, [_as_array(x) for x in found]
 
-    def _run_nodes(
-        self, values: list[object], shapes: list[Shapes], count: int, fused: Fused | None
-    ) -> None:
-        if quick_autocast_enabled():  # the casts that it made are among the nodes
-            with autocasting(()):
-                return self._run_nodes(values, shapes, count, fused)
-        before = grad = torch.is_grad_enabled()
-        try:
-            for node in self.nodes:
-                if node.grad is not grad:
-                    torch.set_grad_enabled(grad := node.grad)
-                if node.autocast:
-                    with autocasting(node.autocast, cache=False):
-                        results = _run(node, _bound(node.args, values), shapes, count, None)
-                else:
-                    results = _run(node, _bound(node.args, values), shapes, count, fused)
-                if before and not grad:  # a rule may hand back its argument
-                    results = _detached(results)
-                if isinstance(results, tuple | list):
-                    for place, x in zip(node.results, results, strict=True):
-                        values[place] = x
-                else:
-                    values[node.results[0]] = results
-                del results
-                for place in node.frees:
-                    values[place] = None
-        finally:
-            torch.set_grad_enabled(before)
+
+def _run_nodes(
+    shapes: list[Shapes], fused: Fused | None, nodes: Sequence[Node], values: Values, count: int
+) -> None:
+    if quick_autocast_enabled():  # the casts that it made are among the nodes
+        with autocasting(()):
+            return _run_nodes(shapes, fused, nodes, values, count)
+    before = grad = torch.is_grad_enabled()
+    try:
+        for node in nodes:
+            if node.grad is not grad:
+                torch.set_grad_enabled(grad := node.grad)
+            if node.autocast:
+                with autocasting(node.autocast, cache=False):
+                    results = _run(node, _bound(node.args, values), shapes, count, None)
+            else:
+                results = _run(node, _bound(node.args, values), shapes, count, fused)
+            if before and not grad:  # a rule may hand back its argument
+                results = _detached(results)
+            if isinstance(results, tuple | list):
+                for place, x in zip(node.results, results, strict=True):
+                    values[place] = x
+            else:
+                values[node.results[0]] = results
+            del results
+            for place in node.frees:
+                values[place] = None
+    finally:
+        torch.set_grad_enabled(before)
 
 
 def _as_array(numbers: Sequence[float]) -> object:
