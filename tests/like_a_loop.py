@@ -1,5 +1,7 @@
 """Compare programs of the form `body(net, x)` with a plain loop: in values, gradients and state."""
 
+from functools import partial
+
 import torch
 from models import Outside
 from torch import nn
@@ -44,10 +46,10 @@ def assert_like_a_loop(body, lengths=(3, 5, 4, 3), grad=True, is_recorded=True):
         plain.append(type(nn.functional.linear(x, net.a.weight)) is torch.Tensor)
         return body(net, x)
 
-    def batch(net, xs):
-        return td.autobatch(net, stack=False)(xs)
+    def batch(trace, net, xs):
+        return td.autobatch(net, stack=False, trace=trace)(xs)
 
     expected = _outcome(body, lambda net, xs: list(map(net, xs)), lengths, grad)
-    for _ in range(2):  # the second batch knows more kinds of call
-        assert_close(_outcome(watched, batch, lengths, grad), expected)
+    for trace in (False, False, True):  # the second batch knows more kinds of call
+        assert_close(_outcome(watched, partial(batch, trace), lengths, grad), expected)
     assert not (is_recorded and any(plain))

@@ -17,7 +17,7 @@ from treefold._eager.traced_calls import Declined, Scope
 from treefold._ir.reason import Cause, Reason
 from treefold._state.code import is_framework, is_installed, is_standard
 
-_FREE_TRIES, _CALLS_PER_TRY = 3, 4
+_FREE_TRIES, _CALLS_PER_TRY = 3, 16
 _FEW_DECLINED = 8
 _MAX_CHOICES = 4096
 _RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -198,9 +198,13 @@ class _Judge:
 
     def before_use(self, trace: Trace, kind: TracedKind) -> Declined | None:
         recorder, choice = self._recorder, self._choice
-        if choice is recorder._entry:
+        if choice is recorder._entry and recorder.sizes:
             for reason in filter(None, map(trace.broken_pin, recorder.sizes)):
                 return Declined(reason, Scope.ALWAYS)
+            first = trace.prelude.reads[0] if trace.prelude else trace
+            if sum(first.check(x) is not None for x in recorder.sizes) < len(recorder.sizes) / 3:
+                what = "goes its own way for nearly every size or number"
+                return Declined(Reason(Cause.MANY_KINDS, what), Scope.CALL)
             recorder.sizes = ()
         if choice.is_library and kind.traces.is_random:  # its first call drew in another order
             return Declined(Reason(Cause.OTHER, "draws random numbers"), Scope.ALWAYS)

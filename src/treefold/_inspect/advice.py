@@ -33,6 +33,8 @@ class Findings:
     shapes: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     strings: dict[str, set[tuple[str, ...]]] = field(default_factory=lambda: defaultdict(set))
     not_traced: dict[str, Reason] = field(default_factory=dict)
+    marked: set[str] = field(default_factory=set)
+    """Those of `not_traced` that the user has marked with `td.traced`."""
 
 
 def advise(seen: Findings, seconds: dict[str, float]) -> str:
@@ -46,8 +48,8 @@ def advise(seen: Findings, seconds: dict[str, float]) -> str:
 
 def _of_obstacles(seen: Findings) -> str | None:
     """Advise on what keeps calls apart that could share a step, if anything does."""
-    for name, reason in seen.not_traced.items():
-        return f"Change {name} so that it can be traced. It {reason}. {reason.remedy}"
+    for name in [x for x in seen.not_traced if x in seen.marked]:
+        return _to_trace(name, seen.not_traced[name])
     if seen.examples > 1 and seen.singly.total() > seen.steps.total() / 2:
         return f"Replace {seen.singly.most_common(1)[0][0]}, which runs one call at a time."
     for name, steps in seen.steps.most_common():
@@ -64,15 +66,21 @@ def _of_obstacles(seen: Findings) -> str | None:
     return None
 
 
+def _to_trace(name: str, reason: Reason) -> str:
+    return f"Change {name} so that it can be traced. It {reason}. {reason.remedy}"
+
+
 def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
     total, calls = sum(seconds[x] for x in (RECORDING, PLANNING, STEPS)), seen.calls.total()
     records_much, reads = seconds[RECORDING] > _MUCH * total, seen.plans > 1
     is_narrow = calls < _FEW_ROWS * seen.steps.total()
     if seen.plain_calls > calls / 2 and (records_much or not seen.is_recorded_ahead):
+        for name in reversed(seen.not_traced):  # the innermost
+            return _to_trace(name, seen.not_traced[name])
         part = "the code between two reads of a value" if reads else "the model, or else its cell,"
         if any(seen.functions.values()):
             part = "the code before and after your operations"
-        return f"Mark {part} with td.traced. Each torch call is now recorded by itself."
+        return f"Trace {part} as one function. Each torch call is now recorded by itself."
     if is_narrow and seen.examples < _LARGE_BATCH / 4:
         return "Give it more examples at once. Its steps have hardly any calls to share them."
     if records_much and not (reads or seen.is_recorded_ahead) and calls > 4 * seen.examples:

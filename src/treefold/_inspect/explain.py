@@ -11,6 +11,7 @@ from treefold._eager.recorder import apart
 from treefold._eager.traced_calls import NotTraced
 from treefold._inspect import picture
 from treefold._inspect.advice import Findings, advise
+from treefold._ir.reason import Cause
 from treefold._ir.rows import first_positions
 from treefold._ir.signature import Signature
 from treefold._ir.tape import EXAMPLE, Calls
@@ -30,6 +31,7 @@ from treefold._run.executor import PlanMade
 from treefold._state.dry_run import dry_run
 from treefold._trace.trace import RanSingly
 
+_NO_OBSTACLES = Cause.MARKED, Cause.LITTLE_WORK
 _MAX_LINES = 60
 _MAX_EXAMPLES, _MAX_CALLS = 3, 150  # in a picture, and of each
 
@@ -67,13 +69,15 @@ class Report:
     steps: list[ReportedStep]
     _calls: list[picture.Dot]
     not_traced: dict[str, str] = field(default_factory=dict)
-    """For each function whose torch calls were recorded though it is `traced`, where and why."""
+    """For each function that was tried and ran as Python instead, where and why."""
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
     """The host's time for "recording", "planning" and "steps", and for "probing" new calls."""
     advice: str = field(default="", compare=False)
     """The one change that should gain most."""
     looped: str = ""
     """Why examples run as a plain loop, if any do."""
+    traced: Sequence[str] = ()
+    """The functions and modules that were traced, so that each call of one is a single call."""
 
     def save(self, path: str | os.PathLike[str], *, animate: bool = False) -> None:
         """Write the picture as an SVG file. With `animate`, its steps light up in turn."""
@@ -101,6 +105,7 @@ class Report:
         head = f"examples: {self.examples:,}, calls: {calls.total():,}, steps: {len(self.steps):,}"
         singly = Counter(step.op for step in self.steps if not step.batched)
         warning = f"\nnot batched, so run one call at a time: {', '.join(singly)}" if singly else ""
+        warning += f"\ntraced: {', '.join(self.traced)}" * bool(self.traced)
         warning += "".join(
             f"\n{name} is not traced: it {why}" for name, why in self.not_traced.items()
         )
@@ -176,7 +181,16 @@ def explain(model: Autobatch, /, *args: object, **kwargs: object) -> Report:
     seconds = {x: journal.seconds[x] for x in (RECORDING, PLANNING, STEPS, PROBING)}
     not_traced = {name: str(reason) for name, reason in seen.not_traced.items()}
     advice = advise(seen, seconds)
-    return Report(size, reader.steps, reader.dots, not_traced, seconds, advice, reader.looped)
+    return Report(
+        size,
+        reader.steps,
+        reader.dots,
+        not_traced,
+        seconds,
+        advice,
+        reader.looped,
+        [*reader.traced],
+    )
 
 
 class _JournalReader:
@@ -186,6 +200,7 @@ class _JournalReader:
         self._findings, self.looped = findings, ""
         self.steps: list[ReportedStep] = []
         self.dots: list[picture.Dot] = []
+        self.traced: dict[str, None] = {}
         self._padded: list[Padded] = []  # in the last step
         self._makers: dict[int, int] = {}
         self._drawn: Counter[int] = Counter()
@@ -207,8 +222,9 @@ class _JournalReader:
                 self.steps[-1] = replace(self.steps[-1], how=how)
             case RanSingly(why) if self.steps and self.steps[-1].batched:
                 self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {why}")
-            case NotTraced(name, reason, _):
+            case NotTraced(name, reason, is_marked) if reason.cause not in _NO_OBSTACLES:
                 self._findings.not_traced.setdefault(name, reason)
+                self._findings.marked.update([name] * is_marked)
             case Looped(cause):
                 self.looped = self.looped or cause
 
@@ -229,6 +245,7 @@ class _JournalReader:
             seen.functions[name].add(identity(kind.target.function))
             if isinstance(kind, TracedKind):
                 seen.strings[name].add(kind.strings)
+                self.traced[name] = None
             else:
                 seen.shapes[name].add(arguments)
 

@@ -51,7 +51,14 @@ from treefold._tuning import thresholds
 
 _MAX_TRACES = 24  # of one function
 _OF_MARKED = Limits(reads=256)
-_OF_UNMARKED = Limits(reads=32, torch_calls=5000, idle_calls=20_000, recursion=False)
+_OF_UNMARKED = Limits(
+    reads=32,
+    torch_calls=5000,
+    idle_calls=20_000,
+    reads_in_loop=3,
+    indexing_in_loop=16,
+    recursion=False,
+)
 _FEW_STRINGS = 4  # which are options, and not data
 
 

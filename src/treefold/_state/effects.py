@@ -6,9 +6,12 @@ time. The run is stopped before anything that could not be undone, and the rest 
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
+from traceback import walk_stack
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -52,6 +55,7 @@ _IMPURE = words(
 )
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
+_INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__, Tensor.select, Tensor.narrow])
 _DRY_RUNS_OWN = frozenset([DryRun.protect.__code__, DryRun.restore.__code__])
 
 
@@ -80,6 +84,10 @@ class Limits(NamedTuple):
     torch_calls: int = sys.maxsize
     idle_calls: int = sys.maxsize
     """Calls of other functions, in a row."""
+    reads_in_loop: int = sys.maxsize
+    """Reads at one place in the code, which make each number of turns another trace."""
+    indexing_in_loop: int = sys.maxsize
+    """The same for indexing, for each turn of which a trace would copy the whole tensor."""
     recursion: bool = True
     """Whether the user's code may call itself, so that each tree would need its own trace."""
 
@@ -157,7 +165,7 @@ class _EffectDetector(TorchFunctionMode):
         self._passed: set[CodeType] = set()
         self._import: FrameType | None = None
         self._is_in_kernel, self._generators = False, private_generators()
-        self.effect = ""
+        self._visits, self.effect = Counter[Hashable](), ""
 
     def _stop(self, effect: str) -> None:
         self.effect = self.effect or f"{effect} at {users_line()}"
@@ -203,6 +211,18 @@ class _EffectDetector(TorchFunctionMode):
             outer = outer.f_back
         return False
 
+    def _turns(self) -> int:
+        """Count a visit to this place in the code. Each layer of a model is a place of its own."""
+        frames = [
+            x
+            for x, _ in takewhile(
+                lambda x: x[0].f_code is not observe.__code__, walk_stack(sys._getframe(1))
+            )
+        ]
+        module = next((x for x in map(_module_in, frames) if x is not None), None)
+        self._visits[place := (id(module), *[(id(x.f_code), x.f_lasti) for x in frames])] += 1
+        return self._visits[place]
+
     def _before_identity(self, frame: FrameType | None) -> None:
         """Stop code that may look up an object by its identity, which a copy does not have."""
         if self._is_for_one and not _is_for_framework(frame):
@@ -232,6 +252,8 @@ class _EffectDetector(TorchFunctionMode):
             if package_of(frame.f_globals.get("__name__")) != "treefold":
                 self._stop("sets a random generator")
             return
+        if self._is_for_one and _serves_threads(type(owner)) and not _is_for_framework(frame):
+            self._stop("uses an object that is there for threads")
         if owner is None or type(owner) is ModuleType:
             module = function.__module__
         else:
@@ -257,6 +279,10 @@ class _EffectDetector(TorchFunctionMode):
         self._idle, self._reads = 0, self._reads + facts(func).reads
         if self._reads > self._limits.reads:
             self._refuse(f"reads more than {self._limits.reads} values", Cause.READ)
+        if facts(func).reads and self._turns() > self._limits.reads_in_loop:
+            self._refuse("reads values in a loop", Cause.READ)
+        if func in _INDEXING and self._turns() > self._limits.indexing_in_loop:
+            self._refuse("indexes in a long loop", Cause.FIXED_SIZE)
         if self._is_for_one and facts(func).reads_all and args[0].dim():
             self._refuse("reads a tensor's values", Cause.READ)
         result = func(*args, **kwargs)
@@ -309,6 +335,13 @@ def _is_own_work(frame: FrameType | None) -> bool:
     while frame and package_of(frame.f_globals.get("__name__")) == "torch":
         frame = frame.f_back
     return frame is not None and frame.f_code in _DRY_RUNS_OWN
+
+
+@lru_cache(maxsize=4096)
+def _serves_threads(kind: type) -> bool:
+    """Tell whether a container is also a queue or the like, whose changes no snapshot sees."""
+    bases = [x.__module__ for x in kind.__mro__]
+    return issubclass(kind, list | dict | set | deque) and any(map(is_between_threads, bases))
 
 
 @lru_cache(maxsize=4096)
