@@ -29,6 +29,8 @@ class Thresholds:
     """The calls of one marked operation after which it gets a shortcut."""
     shortcut_torch_calls: int = 2
     """The same for one kind of torch call."""
+    matcher_calls: int = 16
+    """The calls with objects of one outline after which that gets a matcher."""
     traced_examples: int = 2
     """The examples in a batch from which unmarked code is traced."""
     traced_torch_calls: int = 2

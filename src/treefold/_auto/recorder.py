@@ -17,12 +17,13 @@ from treefold._auto.choices import Choice, Choices, Way
 from treefold._auto.source import with_code, with_hook
 from treefold._eager.recorder import EagerRecorder
 from treefold._eager.traced_calls import Callee, Declined, NotTraced, Scope
+from treefold._ir.outcome import STATIC
 from treefold._ir.reason import Cause, Reason
 from treefold._journal import current, note
 from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked, Target, identity
-from treefold._ops.traced import TracedKind
+from treefold._ops.traced import MAX_REPEATED_WORK, TracedKind
 from treefold._pause.isolation import Isolation
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
@@ -33,7 +34,6 @@ from treefold._trace.trace import Sizes, Trace
 from treefold._tuning import thresholds
 
 _MAX_FRUITLESS = 256  # calls of rewritten code under which nothing is traced
-_MAX_REPEATED_WORK = 2**21  # multiplications, which take as long as recording a few calls
 
 
 def choices_for(namespace: Namespace) -> Choices:
@@ -206,9 +206,13 @@ class _Judge:
                 what = "goes its own way for nearly every size or number"
                 return Declined(Reason(Cause.MANY_KINDS, what), Scope.CALL)
             recorder.sizes = ()
+        bases = [base for base, _ in kind.traces.first(trace).outcome.views]
+        if choice is not recorder._entry and any(base not in (None, STATIC) for base in bases):
+            # A write through such a result could not be followed.
+            return Declined(Reason(Cause.OTHER, "returns a view of its argument"), Scope.ALWAYS)
         if choice.is_library and kind.traces.is_random:  # its first call drew in another order
             return Declined(Reason(Cause.OTHER, "draws random numbers"), Scope.ALWAYS)
-        if (prelude := trace.prelude) and prelude.work > _MAX_REPEATED_WORK:  # it would run twice
+        if (prelude := trace.prelude) and prelude.work > MAX_REPEATED_WORK:  # it would run twice
             return Declined(prelude.reason, Scope.BATCH)
         return None
 

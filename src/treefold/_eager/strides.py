@@ -20,7 +20,7 @@ from treefold._ir.rows import RowType, first_positions
 from treefold._ir.structure import call_with
 from treefold._ir.tape import Call
 from treefold._ops.builtin import STACK, UNBIND
-from treefold._ops.context import INSIDE_OPERATION
+from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.kind import Recorded
 from treefold._ops.samples import filler
 from treefold._record.builder import TapeBuilder
@@ -52,10 +52,10 @@ class Rehearsal:
 
     def call(self, signature: Recorded, rows: list[Tensor]) -> list[Tensor] | None:
         """Return a tensor for each result slot, or None if the call refuses such numbers."""
-        outcome = signature.outcome
+        outcome, kind = signature.outcome, signature.kind
         try:
-            with signature.kind.mode._replace(inference=False).entered():
-                result = call_with(signature.kind.target.function, signature.structure, rows)
+            with kind.mode._replace(inference=False).entered(), kind.guard.entered():
+                result = call_with(kind.function, signature.structure, rows)
         except (RuntimeError, ValueError, IndexError):
             return None
         made = [] if outcome.same and outcome.overwrites else tensors_in(result)
@@ -143,12 +143,12 @@ class Strides:
         if signature.kind.target.is_torch_call:
             has_axes = any(len(type.shape) > 1 for type, _ in signature.results)
             return call.operands if has_axes or outcome.views or outcome.overwrites else ()
-        return call.operands if _is(signature, UNBIND) else ()
+        return call.operands if _is(signature, UNBIND) or _is_plain_trace(signature) else ()
 
     def _results(self, call: Call) -> Sequence[Sequence[Steps] | None]:
         signature = self._builder.signature_of(call)
         count, outcome = first_positions(signature.results, call.lengths)[-1], signature.outcome
-        if not self._needed(call):
+        if not (self._needed(call) or _is_plain_trace(signature)):
             is_contiguous = signature.kind.target.is_torch_call or _is(signature, STACK)
             return [None if is_contiguous else _UNKNOWN] * count
         types = [slot.type for slot in signature.arguments]
@@ -158,7 +158,8 @@ class Strides:
         written = [given[slot] for slot in outcome.overwrites]
         if len(written) == count:
             return written
-        ways = [self._made(signature, way) for way in dict.fromkeys(zip(*given, strict=True))]
+        given_ways = dict.fromkeys(zip(*given, strict=True)) or [()]
+        ways = [self._made(signature, way) for way in given_ways]
         first, last = ways[0], ways[-1]
         if first is None or last is None:
             return [_UNKNOWN] * count
@@ -166,6 +167,9 @@ class Strides:
 
     def _made(self, signature: Recorded, given: Sequence[Steps]) -> list[Steps] | None:
         """Return the results' strides. New tensors are dense, so one trial serves like sizes."""
+        if _is_plain_trace(signature):  # whose results may be slices
+            with self._rehearsal.aside() as device, switched(recorder=None):
+                return self._tried(signature, given, partial(_with_filler, device))
         if signature.outcome.views:
             with without_function_modes():
                 return self._tried(signature, given, _without_numbers)
@@ -189,6 +193,11 @@ class Strides:
 
 def _is(signature: Recorded, builtin: object) -> bool:
     return signature.kind.target.function is builtin
+
+
+def _is_plain_trace(signature: Recorded) -> bool:
+    """Tell whether a call is of a traced function that goes the same way for any numbers."""
+    return signature.kind.target.is_traced and bool(signature.trace) and not signature.trace.prelude
 
 
 def _dense(shape: Sequence[int], order: Order, step: int = 1) -> Steps:

@@ -117,7 +117,7 @@ class TracedCalls:
         is_flat = key not in self._outlined and are_flat(args) and are_flat(kwargs.values())
         if not (is_flat or recorder.weaving):
             version = self._versions.get(key) or self._cache.version_of(target)
-            flat = Flattened(args, kwargs, version.snapshot.reach.found, version.opened)
+            flat = version.flatten(args, kwargs)
             args, kwargs = (flat.outline, *flat.leaves), {}
         if builder.has_stand_ins:
             args, kwargs = recorder.effects.settled((args, kwargs))
@@ -156,7 +156,7 @@ class TracedCalls:
         reading: Reading | None,
     ) -> Signature[TracedKind] | Declined | _Again:
         """Find the signature of a call that is new on this tape, or whose trace reads values."""
-        traces, judge, opened = kind.traces, callee.judge, len(kind.version.opened)
+        traces, judge, opened = kind.traces, callee.judge, len(kind.version.flatten.opened)
         if reading and not reading.is_current(traces):
             reading = None
         if reading and reading.trace:
@@ -171,7 +171,7 @@ class TracedCalls:
                 return declined
             before = len(traces.reading)
             signature = self._cache.add_traced(kind, details, operands, groups)
-            if len(traces.reading) > before or len(kind.version.opened) > opened:
+            if len(traces.reading) > before or len(kind.version.flatten.opened) > opened:
                 traces.branches += reading is not None
                 return _Again()
         else:

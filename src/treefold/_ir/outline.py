@@ -120,7 +120,7 @@ class Outline(Plain):
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Outline and vars(self) == vars(other)
+        return other is self or type(other) is Outline and vars(self) == vars(other)
 
     def __repr__(self) -> str:
         return "<objects>"

@@ -1,7 +1,6 @@
 """Turn examples that differ only in sizes and numbers into one pattern and a column for each slot."""
 
-from collections.abc import Container as Ids
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -16,7 +15,7 @@ from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Container, Static, Structure
 from treefold._ir.values import Setting
 from treefold._model.examples import Each, Examples
-from treefold._ops.objects import Flattened
+from treefold._ops.objects import Flattened, Flattener
 from treefold._ops.splitter import Splitter
 from treefold._ragged.arrays import Ints, bounds, slices
 from treefold._ragged.jagged import Jagged
@@ -45,7 +44,7 @@ def differ_in_form(examples: Examples, kwargs: Kwargs) -> bool:
     """Tell whether most of the first few examples have an outline of their own, as trees do."""
     pairs = list(zip(examples[:_SAMPLE], keywords_of(examples, kwargs), strict=False))
     try:
-        return len({Flattened(*x).outline for x in pairs}) > max(len(pairs) // 2, 1)
+        return len({Flattener()(*x).outline for x in pairs}) > max(len(pairs) // 2, 1)
     except Refused:
         return True
 
@@ -76,11 +75,10 @@ class Columns:
         setting: Setting,
         examples: Examples,
         keywords: Sequence[Kwargs],
-        shared: Ids[int],
-        opened: Ids[Hashable],
+        flatten: Flattener,
     ) -> "Columns":
         """Take the examples apart by their outlines, which must be equal."""
-        flattened = [Flattened(*x, shared, opened) for x in zip(examples, keywords, strict=True)]
+        flattened = list(map(flatten, examples, keywords))
         leaves = [(x.outline, *x.leaves) for x in flattened]
         columns = Columns(setting, leaves, [{}])
         columns.flattened = flattened
@@ -132,5 +130,7 @@ class Columns:
                 self._collect(own, column)
         elif type(part.value) is Erased and all(is_erasable(x, floats=True) for x in items):
             self._numbers.append(items)
-        elif {x if type(x) is Static else Static(x) for x in items} != {part}:
-            raise Unusual
+        else:
+            distinct = {id(x): x for x in items}.values()
+            if {x if type(x) is Static else Static(x) for x in distinct} != {part}:
+                raise Unusual

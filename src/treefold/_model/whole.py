@@ -66,9 +66,8 @@ class Whole:
             if is_flat := are_flat(examples[0]) and are_flat(keywords[0].values()):
                 self._kind = kind_for(Columns(setting, examples, keywords))
             if not is_flat or self._kind.traces.needs_outline:
-                version = self._kinds.version_of(target)
-                known = version.snapshot.reach.found, version.opened
-                self._kind = kind_for(Columns.of_objects(setting, examples, keywords, *known))
+                flatten = self._kinds.version_of(target).flatten
+                self._kind = kind_for(Columns.of_objects(setting, examples, keywords, flatten))
         except (Unusual, Refused):
             self.columns = None
 

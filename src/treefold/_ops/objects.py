@@ -8,7 +8,7 @@ What it returns and what it changes become a second outline, which is applied to
 >>> def advance(state):
 ...     state.log.append(state.steps)
 ...     return state
->>> call = Flattened((state,), {})
+>>> call = Flattener()((state,), {})
 >>> after, *leaves = call_flattened(advance, (), call.outline, *call.leaves)
 >>> state.log, leaves
 ([], [3])
@@ -17,12 +17,13 @@ What it returns and what it changes become a second outline, which is applied to
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from operator import is_
 from types import ModuleType, NoneType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -42,12 +43,15 @@ from treefold._ir.outline import (
 )
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.structure import Static, is_plain
+from treefold._ops.matchers import Matcher, matcher
 from treefold._state.effects import Refused
 from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.frames import users_line
 from treefold._torch.symbols import SYMBOLIC
+from treefold._tuning import thresholds
 
 _MAX_SIZE, _MAX_DEPTH = 2048, 48
+_MAX_OUTLINES = 8  # of one function, that may get matchers
 _FLAGS = frozenset([NoneType, bool, torch.dtype, torch.device])
 _FLAT = _FLAGS | {int, float, str, Static, type(...)}
 _constant = lru_cache(maxsize=1024, typed=True)(lambda x: (CONSTANT, Static(x)))
@@ -135,29 +139,70 @@ def _is_fixed(x: object, layout: Layout) -> bool:
     return is_plain(x) or object.__getattribute__(x, "__dict__") is x
 
 
-class Flattened(_Walk):
+class Flattened(NamedTuple):
     """One call's arguments, as an outline and leaves.
 
     Code and the model's own objects are leaves, which the calls of a step must share. Any other
     object that cannot be taken apart is sealed: calls may differ in it, and the code must leave it
-    alone. So is a string inside an argument, unless its name is among the `opened`.
+    alone. So is a string inside an argument, until the code is seen to use one of that name.
     """
 
-    def __init__(
-        self,
-        args: Args,
-        kwargs: Kwargs,
-        shared: Container[int] = (),
-        opened: Container[Hashable] = (),
-    ) -> None:
+    outline: Outline
+    objects: list[object]
+    leaves: list[object]
+    sealed: list[object]
+
+    def meets(self, shared: Container[int]) -> bool:
+        """Tell whether any object that was taken apart or sealed has one of these ids."""
+        own = (x for x in (*self.objects, *self.sealed) if type(x) not in (tuple, str))
+        return any(id(x) in shared for x in own)
+
+    def apply(self, after: Outline, leaves: Sequence[object]) -> object:
+        """Make the changes that the traced code made to its copies, and return its result."""
+        return after.build(leaves, self.sealed, self.objects[:], self.leaves)
+
+
+class Flattener:
+    """Takes apart the arguments of one function. `shared` has the ids of the model's objects."""
+
+    def __init__(self, shared: Container[int] = ()) -> None:
+        self._shared, self.opened = shared, set[Hashable]()
+        """The names under which arguments hold strings that the function uses."""
+        self._matchers: list[tuple[Outline, Matcher]] = []
+        self._walks = Counter[Outline]()
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Flattened:
+        given = tuple(kwargs), *args, *kwargs.values()
+        for outline, match in self._matchers:
+            if found := match(given, self._shared):
+                return Flattened(outline, *found)
+        flat = _Arguments(self._shared, self.opened).flattened(given)
+        if len(self._walks) < _MAX_OUTLINES or flat.outline in self._walks:
+            self._walks[flat.outline] += 1
+            if self._walks[flat.outline] == thresholds.matcher_calls:
+                self._matchers.append((flat.outline, matcher(flat.outline, flat.leaves)))
+        return flat
+
+    def open(self, name: Hashable) -> None:
+        """Give the function its strings of this name from now on."""
+        self.opened.add(name)
+        self._matchers, self._walks = [], Counter()
+
+
+class _Arguments(_Walk):
+    def __init__(self, shared: Container[int], opened: Container[Hashable]) -> None:
         super().__init__(shared)
         self._opened, self._sealed = opened, list[tuple[object, Hashable]]()
+
+    def flattened(self, given: Args) -> Flattened:
+        """Describe the names of a call's keywords, followed by all of its arguments."""
         self._parts.append(None)
-        self.objects.append(())  # in place of the root, which no code can change
-        given = [*args, *kwargs.values()]
-        items = [_constant(x) if type(x) is str else self._reference(x) for x in given]
-        self._parts[0] = Part(tuple, (_constant(tuple(kwargs)), *items), (), ())
-        self.outline = Outline((PART, 0), self._parts, [(type(x), y) for x, y in self._sealed])
+        self.objects.append(given)
+        names, *values = given
+        items = [_constant(x) if type(x) is str else self._reference(x) for x in values]
+        self._parts[0] = Part(tuple, (_constant(names), *items), (), ())
+        outline = Outline((PART, 0), self._parts, [(type(x), y) for x, y in self._sealed])
+        return Flattened(outline, self.objects, self.leaves, [x for x, _ in self._sealed])
 
     def _whole(self, x: object, name: Hashable) -> Reference:
         if isinstance(x, Tensor | Static):
@@ -173,15 +218,6 @@ class Flattened(_Walk):
             return self._leaf(x, Static(x))
         self._sealed.append((x, None))
         return self._met.setdefault(id(x), (SEALED, len(self._sealed) - 1))
-
-    def meets(self, shared: Container[int]) -> bool:
-        """Tell whether any object that was taken apart or sealed has one of these ids."""
-        own = (x for x in chain(self.objects, *self._sealed) if type(x) not in (tuple, str))
-        return any(id(x) in shared for x in own)
-
-    def apply(self, after: Outline, leaves: Sequence[object]) -> object:
-        """Make the changes that the traced code made to its copies, and return its result."""
-        return after.build(leaves, [x for x, _ in self._sealed], self.objects[:], self.leaves)
 
 
 class _Aftermath(_Walk):

@@ -51,7 +51,9 @@ from treefold._tuning import thresholds
 
 _MAX_TRACES = 24  # of one function
 _OF_MARKED = Limits(reads=256)
+MAX_REPEATED_WORK = 2**21  # multiplications, which take as long as recording a few calls
 _OF_UNMARKED = Limits(
+    work_before_read=MAX_REPEATED_WORK,
     reads=32,
     torch_calls=5000,
     idle_calls=20_000,

@@ -19,6 +19,7 @@ from treefold._ir.signature import Signature
 from treefold._ir.structure import is_plain, on_devices, statics
 from treefold._ops.kind import CallKind, Recorded
 from treefold._ops.memory import Store
+from treefold._ops.objects import Flattener
 from treefold._ops.probe import reads_of
 from treefold._ops.target import Target, identity
 from treefold._state.snapshot import Snapshot
@@ -115,7 +116,7 @@ class Traces:
         if self.why_not(kind, details):
             return None
         function, (_, _, is_torch_call, is_traced) = kind.function, kind.target
-        symbolic = [x if isinstance(x, RowType) else Number(x) for x in details]
+        symbolic = [x if isinstance(x, RowType) else Number(x, kind.is_automatic) for x in details]
         structure = with_details(kind.pattern, symbolic)
         if is_torch_call:  # which may write to a buffer, as BatchNorm does
             structure = with_copies(structure, function=function)
@@ -239,8 +240,7 @@ class Version:
         """What it was last seen to do besides returning a value, if anything."""
         self.traces: Store = {}
         """The `Traces` of each kind of call to it."""
-        self.opened: set[Hashable] = set()
-        """The names under which its arguments hold strings that it uses."""
+        self.flatten = Flattener(snapshot.reach.found)
         self.tries: list[tuple[str, ...]] = []
         """For each try at tracing it, the strings among its arguments."""
 

@@ -255,7 +255,7 @@ class SignatureCache:
                     found = kind.traces.probe(kind, details, rows, self._setting.device, is_real)
                 return None if kind.effect else found
             except Unopened as refusal:
-                kind.version.opened.add(refusal.name)
+                kind.version.flatten.open(refusal.name)
                 kind.failure = refusal.reason
                 return None
             except Refused as refusal:

@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from treefold._device.generators import private_generators
 from treefold._ir.reason import Cause, Reason
@@ -56,6 +57,7 @@ _IMPURE = words(
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__, Tensor.select, Tensor.narrow])
+_FUNCTIONS = type(torch.autograd.Function)
 _DRY_RUNS_OWN = frozenset([DryRun.protect.__code__, DryRun.restore.__code__])
 
 
@@ -88,6 +90,8 @@ class Limits(NamedTuple):
     """Reads at one place in the code, which make each number of turns another trace."""
     indexing_in_loop: int = sys.maxsize
     """The same for indexing, for each turn of which a trace would copy the whole tensor."""
+    work_before_read: int = sys.maxsize
+    """Multiplications by weights that a read may wait for, since a tape would make them twice."""
     recursion: bool = True
     """Whether the user's code may call itself, so that each tree would need its own trace."""
 
@@ -165,6 +169,7 @@ class _EffectDetector(TorchFunctionMode):
         self._passed: set[CodeType] = set()
         self._import: FrameType | None = None
         self._is_in_kernel, self._generators = False, private_generators()
+        self._work = WeakTensorKeyDictionary()  # the multiplications that lead to each tensor
         self._visits, self.effect = Counter[Hashable](), ""
 
     def _stop(self, effect: str) -> None:
@@ -184,7 +189,7 @@ class _EffectDetector(TorchFunctionMode):
         if self._import is not None:  # an import happens only once, so it is no effect
             self._import = None if event == "return" and frame is self._import else self._import
             return
-        self._idle += not is_framework(frame.f_globals.get("__name__"))
+        self._idle += _is_users(frame.f_globals.get("__name__"))
         if self._idle > 2 * self._limits.idle_calls:  # each has an event for its end too
             self._refuse("spends most of its time in Python", Cause.LITTLE_WORK)
         if event == "call" and frame.f_code is Tensor.__hash__.__code__:
@@ -246,6 +251,8 @@ class _EffectDetector(TorchFunctionMode):
 
     def _before_c(self, frame: FrameType, function: BuiltinFunctionType) -> None:
         owner, name = function.__self__, function.__name__
+        if self._is_for_one and name == "apply" and isinstance(owner, _FUNCTIONS):
+            self._refuse("applies an autograd.Function", Cause.EFFECT)
         if function is id and not is_standard(frame.f_globals.get("__name__")):
             self._before_identity(frame)
         if type(owner) is torch.Generator and name in SETS_GENERATOR:
@@ -285,7 +292,14 @@ class _EffectDetector(TorchFunctionMode):
             self._refuse("indexes in a long loop", Cause.FIXED_SIZE)
         if self._is_for_one and facts(func).reads_all and args[0].dim():
             self._refuse("reads a tensor's values", Cause.READ)
+        given = tensors_among((args, kwargs))
+        work = max([self._work.get(x, 0) for x in given], default=0)
+        if facts(func).reads and work > self._limits.work_before_read:
+            self._refuse("reads a value that it computes", Cause.READ)
         result = func(*args, **kwargs)
+        for x in tensors_among(result):
+            if total := work + _multiplications(func, given, x):
+                self._work[x] = total
         self.torch_calls += isinstance(result, Tensor | tuple) and type(result) is not torch.Size
         if self.torch_calls > self._limits.torch_calls:
             self._refuse(f"makes more than {self._limits.torch_calls:,} torch calls", Cause.OTHER)
@@ -315,6 +329,20 @@ class _EffectDetector(TorchFunctionMode):
                 for x in tensors_among(targets)
                 for y in shared
             )
+
+
+@lru_cache(maxsize=4096)
+def _is_users(module: str | None) -> bool:
+    return not (is_framework(module) or is_standard(module))
+
+
+def _multiplications(func: Func, given: Sequence[Tensor], result: Tensor) -> int:
+    """Estimate the multiplications by weights that one result of a torch call has taken."""
+    if not facts(func).takes_weights or facts(func).checks_values or func is Tensor.__getitem__:
+        return 0
+    with without_function_modes():
+        weights = [x for x in given if type(x) is torch.nn.Parameter and x.dim() > 1 and x.numel()]
+        return sum(result.numel() * x.numel() // len(x) for x in weights)
 
 
 def _module_in(frame: FrameType) -> object:

@@ -140,8 +140,11 @@ class Read(NamedTuple):
 
 
 class Graph:
-    def __init__(self, device: torch.device, is_torch_call: bool, is_real: bool) -> None:
-        self._is_real = is_real
+    def __init__(
+        self, device: torch.device, is_torch_call: bool, is_real: bool, draws: bool
+    ) -> None:
+        """Start a graph. `draws` tells whether the code's plain run drew any random number."""
+        self._is_real, self._draws = is_real, draws
         self.device, self.symbols, self.is_torch_call = device, Symbols(), is_torch_call
         self.nodes: list[Node] = []
         self.constants: list[Tensor | None] = []
@@ -331,7 +334,7 @@ class Graph:
             *([x.place for x in results], places if each else places[0], depends),
             *(torch.is_grad_enabled(), self.autocast),
         )
-        node.is_random, node.work = self.is_random, self._work(args, samples)
+        node.is_random, node.work = self.is_random and self._draws, self._work(args, samples)
         self.nodes.append(node)
         for x in results:
             self.ranks[x.place] = x.sample.dim()

@@ -283,6 +283,9 @@ def _run_nodes(
             del results
             for place in node.frees:
                 values[place] = None
+    except (RuntimeError, IndexError) as error:
+        error.add_note(f"  in:        {node.name} at {node.line}")
+        raise
     finally:
         torch.set_grad_enabled(before)
 

@@ -57,6 +57,8 @@ class Number(NamedTuple):
     """A leaf of a call's structure: a Python number that may differ from call to call."""
 
     value: float
+    is_like_size: bool = False
+    """Whether tracing is given up if the code needs it as a plain number, and calls differ in it."""
 
 
 @holding_interrupts()
@@ -84,7 +86,7 @@ def trace(
     if end[:2] != start[:2]:
         raise Untraceable("draws random numbers with Python or NumPy", Cause.EFFECT)
     while True:
-        graph, traced = Graph(device, is_torch_call, is_real), plain and Transcript()
+        graph, traced = Graph(device, is_torch_call, is_real, end != start), plain and Transcript()
         if end != start:  # with the same draws, the results can be compared
             start.restore()
         try:
@@ -215,7 +217,7 @@ def _traced_run(
         if isinstance(x.value, Tensor):
             shared.append(graph.tracer(x.value, x.value.shape, SHARED))
             return shared[-1]
-        return as_number(symbol(x.value.value, False)) if type(x.value) is Number else x.value
+        return as_number(symbol(*x.value)) if type(x.value) is Number else x.value
 
     kwargs, *args = value(structure)
     graph.set_inputs(stacked + shared)
