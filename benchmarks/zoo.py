@@ -32,7 +32,7 @@ def ways(model: Any, fuse: bool = False) -> dict[str, Callable[[Batch], Tensor]]
         "loop": lambda batch: torch.stack(list(map(model, batch))),
         "by_hand": model.by_hand,
         "traced": td.autobatch(td.traced(model), fuse=fuse),
-        "unmarked": td.autobatch(model),
+        "unmarked": td.autobatch(model, fuse=fuse),
     }
 
 
@@ -68,7 +68,7 @@ def require_agreement(name: str, fuse: bool = False) -> None:
 
 
 def speeds(names: Sequence[str], options: argparse.Namespace) -> str:
-    rows = [["", "loop ms", "by_hand ms", "traced / by_hand", "traced / loop", "unmarked / loop"]]
+    rows = [["", "loop ms", "by_hand ms", "over by_hand", "over loop", "td.traced, over loop"]]
     straight = []
     for name in names:
         require_agreement(name, options.fuse)
@@ -78,7 +78,7 @@ def speeds(names: Sequence[str], options: argparse.Namespace) -> str:
         times = harness.take_turns(
             contenders(model, fuse=options.fuse), batches, WARM_UP, time.thread_time
         )
-        pairs = ("by_hand", "traced"), ("loop", "traced"), ("loop", "unmarked")
+        pairs = ("by_hand", "unmarked"), ("loop", "unmarked"), ("loop", "traced")
         gains = [harness.ratio(times, *pair) for pair in pairs]
         medians = [f"{1e3 * statistics.median(times[way]):.1f}" for way in ("loop", "by_hand")]
         rows.append([name, *medians, *[f"{gain:.2f}x" for gain in gains]])
@@ -148,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("names", nargs="*", help=f"any of {', '.join(ZOO)} (default: all)")
     add("--batch-size", type=positive, default=64, help="(default: 64)")
     add("--steps", type=positive, default=15, help="(default: 15)")
-    add("--fuse", action="store_true", help="for the traced model")
+    add("--fuse", action="store_true")
     add("--long", action="store_true", help="one example is 100 times as long as the others")
     add("--first", action="store_true", help="the first step of a new process")
     options = parser.parse_args(argv)

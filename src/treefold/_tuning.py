@@ -35,6 +35,8 @@ class Thresholds:
     """The examples in a batch from which unmarked code is traced."""
     traced_torch_calls: int = 2
     """The torch calls from which an unmarked function is traced."""
+    loss_before_loop: int = 3000
+    """The torch calls' worth of time that batching must lose before a model runs as a loop."""
     recycled_numbers: int = 2**20
     """The numbers in a plan's buffers from which their rows are used again."""
     deferred_weight: int = 2**12

@@ -17,14 +17,17 @@ from treefold._auto.choices import Choice, Choices, Way
 from treefold._auto.source import with_code, with_hook
 from treefold._eager.recorder import EagerRecorder
 from treefold._eager.traced_calls import Callee, Declined, NotTraced, Scope
-from treefold._ir.outcome import STATIC
+from treefold._ir.outcome import STATIC, Outcome
+from treefold._ir.pattern import Details
 from treefold._ir.reason import Cause, Reason
+from treefold._ir.rows import RowType
 from treefold._journal import current, note
 from treefold._ops.context import context
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked, Target, identity
 from treefold._ops.traced import MAX_REPEATED_WORK, TracedKind
 from treefold._pause.isolation import Isolation
+from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
 from treefold._torch.calls import Func
@@ -37,7 +40,7 @@ _MAX_FRUITLESS = 256  # calls of rewritten code under which nothing is traced
 
 
 def choices_for(namespace: Namespace) -> Choices:
-    return namespace.learned.of(Choices, key=tuple(x.training for x in namespace.modules()))
+    return namespace.learned.of(Choices, key=namespace.flags())
 
 
 def choice_for_model(choices: Choices, function: object) -> Choice:
@@ -77,12 +80,12 @@ class AutoRecorder(EagerRecorder):
     @contextmanager
     def recording(self) -> Iterator[None]:
         if self.choices:
-            _MODULE_CALLS.start(self)
+            MODULE_CALLS.start(self)
         try:
             with super().recording():
                 yield
         finally:
-            _MODULE_CALLS.stop(self)
+            MODULE_CALLS.stop(self)
 
     def entry(self, function: Func) -> Func:
         """Return what to call in place of the model's own function."""
@@ -196,25 +199,41 @@ class _Judge:
         choice.has_tried = True
         return None if is_free else choice.budget.spend()
 
-    def before_use(self, trace: Trace, kind: TracedKind) -> Declined | None:
+    def before_use(self, trace: Trace, kind: TracedKind, details: Details) -> Declined | None:
         recorder, choice = self._recorder, self._choice
-        if choice is recorder._entry and recorder.sizes:
-            for reason in filter(None, map(trace.broken_pin, recorder.sizes)):
-                return Declined(reason, Scope.ALWAYS)
-            first = trace.prelude.reads[0] if trace.prelude else trace
-            if sum(first.check(x) is not None for x in recorder.sizes) < len(recorder.sizes) / 3:
-                what = "goes its own way for nearly every size or number"
-                return Declined(Reason(Cause.MANY_KINDS, what), Scope.CALL)
+        if choice is not recorder._entry:
+            if declined := _costly_inside(trace, kind.traces.first(trace).outcome, details):
+                return declined
+        elif declined := _unfit_for_most(trace, recorder.sizes):
+            return declined
+        else:
             recorder.sizes = ()
-        bases = [base for base, _ in kind.traces.first(trace).outcome.views]
-        if choice is not recorder._entry and any(base not in (None, STATIC) for base in bases):
-            # A write through such a result could not be followed.
-            return Declined(Reason(Cause.OTHER, "returns a view of its argument"), Scope.ALWAYS)
         if choice.is_library and kind.traces.is_random:  # its first call drew in another order
             return Declined(Reason(Cause.OTHER, "draws random numbers"), Scope.ALWAYS)
         if (prelude := trace.prelude) and prelude.work > MAX_REPEATED_WORK:  # it would run twice
             return Declined(prelude.reason, Scope.BATCH)
         return None
+
+
+def _unfit_for_most(trace: Trace, sizes: Sequence[Sizes]) -> Declined | None:
+    """Decline a trace of the whole model that few of the examples, with these sizes, could use."""
+    for reason in filter(None, map(trace.broken_pin, sizes)):
+        return Declined(reason, Scope.ALWAYS)
+    first = trace.prelude.reads[0] if trace.prelude else trace
+    if sum(first.check(x) is not None for x in sizes) >= len(sizes) / 3:
+        return None
+    what = "goes its own way for nearly every size or number"
+    return Declined(Reason(Cause.MANY_KINDS, what), Scope.CALL)
+
+
+def _costly_inside(trace: Trace, outcome: Outcome, details: Details) -> Declined | None:
+    """Decline a trace of a part of the model whose torch calls the tape would handle better."""
+    if outcome.overwrites or any(base not in (None, STATIC) for base, _ in outcome.views):
+        return Declined(Reason(Cause.OTHER, "views or writes to its argument"), Scope.ALWAYS)
+    for place, x in enumerate(details):  # a step copies its operands whole
+        if type(x) is RowType and x.numel > MAX_STACKED_REUSED and place in trace.only_indexed:
+            return Declined(Reason(Cause.OTHER, "takes a part of a large argument"), Scope.CALL)
+    return None
 
 
 def _callee(function: Any) -> Any:
@@ -227,10 +246,10 @@ def _callee(function: Any) -> Any:
 
 
 def _module_call(module: nn.Module) -> Callable[..., object] | None:
-    recorder = context.recorder
-    return (
-        recorder.module(module) if isinstance(recorder, AutoRecorder) and recorder.choices else None
-    )
+    if (recorder := context.recorder) is None:
+        context.on_module_call()
+    is_on = isinstance(recorder, AutoRecorder) and recorder.choices
+    return recorder.module(module) if is_on else None  # type: ignore[attr-defined]
 
 
-_MODULE_CALLS = ModuleCalls(_module_call)
+MODULE_CALLS = ModuleCalls(_module_call)

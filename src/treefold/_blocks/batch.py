@@ -38,6 +38,9 @@ class BlockModel(Autobatch):
     def _setting(self, namespace: Namespace, examples: Sequence[Any] = ()) -> Setting:
         return super()._setting(namespace)._replace(dtype=self.module.floats)
 
+    def _may_loop(self, setting: Setting) -> bool:
+        return False
+
     def _separate(self, results: Results, returned: Sequence[Recorded]) -> Assemble:
         return _separate(self.module, results, returned)
 

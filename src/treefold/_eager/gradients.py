@@ -36,6 +36,7 @@ class Gradients:
     def __init__(self, recorder: TorchRecorder, effects: Effects) -> None:
         self._recorder, self._builder, self._reader = recorder, recorder.builder, recorder.reader
         self._aliases, self._groups = recorder.aliases, recorder.groups
+        self._tally = recorder.evaluator.executor.tally
         self._writes, self._saved = effects.writes, effects.saved
 
     def call(self, function: Func, args: Args, kwargs: Kwargs) -> object:
@@ -50,6 +51,7 @@ class Gradients:
                 self._reader.compute_alone(pending_in(args, {}))
             self._note_backward(x, kwargs)
             args, kwargs = map_leaves(materialise, (args, kwargs))
+            self._tally.differentiated += self._tally.loop_operators
             return function(*args, **kwargs | {"inputs": inputs or None, "retain_graph": True})
         if not isinstance(x, Pending):
             return function(*map_leaves(materialise, args), **kwargs)
@@ -152,24 +154,24 @@ class Gradients:
         outputs, weights = map_leaves(materialise, (list(outputs), grad_outputs))
         weights = [weights] if isinstance(weights, Tensor) else weights or [None] * len(outputs)
         request = _Request(outputs, inputs, list(weights), options | {"retain_graph": True})
-        return self._reader.together(_differentiate, request)
+        return self._reader.together(self._differentiate, request)
+
+    def _differentiate(self, requests: Sequence[_Request]) -> list[tuple[Tensor, ...]]:
+        """Return each request's gradients, from one backward pass if each has inputs of its own."""
+        inputs = [x for request in requests for x in request.inputs]
+        options, count = requests[0].options, len(requests[0].inputs)
+        alike = all(x.options == options and len(x.inputs) == count for x in requests)
+        own = len({id(x) for x in inputs if not isinstance(x, nn.Parameter)}) == len(inputs)
+        if len(requests) > 1 and not (alike and own and not options.get("is_grads_batched")):
+            return [self._differentiate([request])[0] for request in requests]
+        outputs = [x for request in requests for x in request.outputs]
+        weights = [x for request in requests for x in request.weights]
+        given = weights if any(x is not None for x in weights) else None
+        self._tally.differentiated += self._tally.loop_operators
+        found = torch.autograd.grad(outputs, inputs, given, **options)
+        return [found[start : start + count] for start in range(0, len(found), count)]
 
 
 def only_if_reached(hook: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
     """Wrap a hook so that a backward pass which ignores its example skips it, as in a loop."""
     return lambda gradient: None if gradient is None else hook(gradient)
-
-
-def _differentiate(requests: Sequence[_Request]) -> list[tuple[Tensor, ...]]:
-    """Return each request's gradients, from one backward pass if each has inputs of its own."""
-    inputs = [x for request in requests for x in request.inputs]
-    options, count = requests[0].options, len(requests[0].inputs)
-    alike = all(x.options == options and len(x.inputs) == count for x in requests)
-    own = len({id(x) for x in inputs if not isinstance(x, nn.Parameter)}) == len(inputs)
-    if len(requests) > 1 and not (alike and own and not options.get("is_grads_batched")):
-        return [_differentiate([request])[0] for request in requests]
-    outputs = [x for request in requests for x in request.outputs]
-    weights = [x for request in requests for x in request.weights]
-    given = weights if any(x is not None for x in weights) else None
-    found = torch.autograd.grad(outputs, inputs, given, **options)
-    return [found[start : start + count] for start in range(0, len(found), count)]

@@ -54,6 +54,7 @@ class EagerRecorder(TorchRecorder):
         self.runner = Runner(self.builder.max_calls // CALLS_PER_LEVEL)
         self.reader = Reader(self, self.runner, own)
         self.examples: list[Example] = []
+        job.executor.tally.recorders += 1
         self.unfollowed = ""
         """The message for a call that came from code which cannot be followed, if one has."""
         builder, rehearsal = self.builder, Rehearsal(self.outside, job.executor.device)
@@ -121,6 +122,7 @@ class EagerRecorder(TorchRecorder):
         """Run one example, unless no more may start. Return its result and its error."""
         if not self.isolation.admit(example):
             return None, None
+        self.evaluator.executor.tally.examples += 1
         try:
             return self.settled(function()), None
         except Stop:

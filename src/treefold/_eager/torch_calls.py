@@ -110,7 +110,7 @@ class TorchCalls(TorchFunctionMode):
         self.rows = RowIndexer(recorder, effects.writes)
         self.depth = function_mode_count() + 1
         """How many function modes are on when this one is the innermost."""
-        self.without_shortcut = 0
+        self._tally = recorder.evaluator.executor.tally
         add_data = partial(_add_data, self._builder, self._weights, effects.writes)
         adders: DataAdders = {Tensor: add_data, Staged: partial(_without_modes, add_data)}
         self._hooks = TorchHooks(self._signatures.add_traced, adders, effects.write_alone)
@@ -120,6 +120,7 @@ class TorchCalls(TorchFunctionMode):
     ) -> object:
         if not context.recorder:
             return func(*args, **kwargs or {})
+        self._tally.seen_calls += 1
         is_by_rows = func in ROW_CALLS and not kwargs
         if is_by_rows and (results := self.rows.index(func, args)) is not NotImplemented:
             return results
@@ -256,7 +257,7 @@ class TorchCalls(TorchFunctionMode):
         """Record a call, and return what it would."""
         if self._guards_functions and inside_autograd_function():
             raise unseen_function()
-        self.without_shortcut += 1
+        self._tally.split_torch_calls += 1
         counts.general_calls += 1
         if kwargs and kwargs.get("out") is not None:
             return self._rewriter.into_out(func, args, kwargs)

@@ -60,7 +60,7 @@ class Judge(Protocol):
     def before_probe(self) -> Declined | None:
         """Count a try at tracing, or decline it."""
 
-    def before_use(self, trace: Trace, kind: TracedKind) -> Declined | None:
+    def before_use(self, trace: Trace, kind: TracedKind, details: Details) -> Declined | None:
         """Decline a trace that is not worth using."""
 
 
@@ -103,6 +103,7 @@ class TracedCalls:
     def call(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
         """Record a call and return what it would, or else do nothing and return `Declined`."""
         counts.general_calls += 1
+        self._recorder.evaluator.executor.tally.split_calls += 1
         found: object = _Again()
         while type(found) is _Again:
             try:
@@ -176,7 +177,7 @@ class TracedCalls:
                 return _Again()
         else:
             signature = self._cache.add_known(kind, details, known) if known else None
-        if signature and judge and (declined := judge.before_use(signature.trace, kind)):
+        if signature and judge and (declined := judge.before_use(signature.trace, kind, details)):
             del kind.signatures[details]
             return declined
         if traces.needs_outline and not (signature or kind.outline or self._recorder.weaving):
@@ -196,7 +197,7 @@ class TracedCalls:
         assert traces[0].prelude is not None
         if self._recorder.weaving:
             return Declined(traces[0].prelude.reason, Scope.BATCH)
-        declined = callee.judge and callee.judge.before_use(traces[0], kind)
+        declined = callee.judge and callee.judge.before_use(traces[0], kind, details)
         return declined or _Again(self._preludes.read(kind, traces, details, operands))
 
     def _unfit(self, call: SplitCall) -> Declined | None:

@@ -73,6 +73,8 @@ class Kind(ABC):
     pattern: Structure = Container(tuple, (NO_KEYWORDS,))
     """The structure of `(kwargs, *args)`. Sizes stay in it unless the function is traced."""
     is_torch_call = False
+    is_for_batch = False
+    """Whether it is the user's code, written for a batch."""
     weight_size = 0
     """How many elements its shared weights have, which a loop would read at every call."""
     is_weightless = False

@@ -133,8 +133,16 @@ class ModelBase(Wraps, Wrapper):
 
     def _sharing(self, namespace: Namespace | None = None) -> Sharing:
         """Return what is known of the state that the examples share, under today's flags."""
-        flags = tuple(x.training for x in (namespace or self._namespace()).modules())
+        flags = (namespace or self._namespace()).flags()
         return self._learned.of(Sharing, self._function, key=flags)
+
+    def _may_loop(self, setting: Setting) -> bool:
+        """Tell whether a plain loop may replace batching where it is faster.
+
+        It counts only the calls of modules, so a low limit on calls rules it out.
+        """
+        is_limited = (self._max_calls or MAX_CALLS) < MAX_CALLS or self._device
+        return is_on_host(setting) and not is_limited
 
     def _forget(self) -> None:
         """Drop all that was learned, which an interrupt may have left half written."""

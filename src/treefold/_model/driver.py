@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from torch.overrides import TorchFunctionMode
 
-from treefold._auto.recorder import AutoRecorder
+from treefold._auto.recorder import MODULE_CALLS, AutoRecorder
 from treefold._device.asserts import is_late
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
+from treefold._ir.values import Setting
 from treefold._journal import note
 from treefold._model.base import ModelBase
 from treefold._model.results import Collect, Results, without_steps
@@ -59,6 +60,37 @@ def run_plainly(run: Callable[[int], object], index: int, total: int, limit: int
     except Exception as error:
         name_example(error, index, total)
         raise
+
+
+def run_freely(
+    run: Callable[[int], object], total: int, setting: Setting, limit: int | None
+) -> list[object]:
+    """Run the examples of a model that gains nothing from batching, as fast as the user's loop.
+
+    Counting torch calls would take a third more time, so the limit is on the calls of modules.
+    """
+    limit = left = limit or sys.maxsize
+    returned: list[object] = []
+
+    def count() -> None:
+        nonlocal left
+        left -= 1
+        if left < 0:
+            raise runaway(limit)
+
+    counts.looped_examples += total
+    MODULE_CALLS.start(count)
+    try:
+        with switched(setting=setting, max_depth=limit // CALLS_PER_LEVEL, on_module_call=count):
+            for index in range(total):
+                left = limit
+                returned.append(run(index))
+    except Exception as error:
+        name_example(error, len(returned), total)
+        raise
+    finally:
+        MODULE_CALLS.stop(count)
+    return returned
 
 
 class Driver:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from treefold._auto.recorder import AutoRecorder
+from treefold._device.random_state import RandomState
+from treefold._device.transfers import HOST
 from treefold._ir.containers import leaves
 from treefold._model.results import Collect, Results
 from treefold._pause.isolation import Isolation
@@ -26,13 +28,17 @@ class Rounds(AutoRecorder):
         super().__init__(job, isolation)
         self.running: dict[int, Example] = {}
         self.evaluator.fail, self._ended = self.fail, Ended(job.setting.device)
-        self._ended.finished = True
+        self._ended.finished, self._random = True, RandomState.capture(HOST)
         self._model: list[int] | None = None  # as it was when results last went to the caller
 
     def fail(self, index: int, error: Exception) -> None:
         """Give an example an error. Its calls run no more, and it ends at its next read."""
         if example := self.running.get(index):
             example.errors += (error,)
+
+    def has_drawn(self) -> bool:
+        """Tell whether any random numbers have been drawn since the first round."""
+        return RandomState.capture(HOST) != self._random
 
     def is_full(self) -> bool:
         """Tell whether so much memory is held that those in progress must end before more start."""

@@ -12,8 +12,10 @@ from typing import NamedTuple, TypeVar
 from treefold._auto.recorder import traced_where_it_pays
 from treefold._eager.recorder import apart
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
+from treefold._ir.values import Setting
 from treefold._model.base import ModelBase
-from treefold._model.driver import Driver
+from treefold._model.driver import Driver, run_freely
+from treefold._model.experience import Experience
 from treefold._model.rounds import Rounds
 from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
@@ -52,6 +54,8 @@ class Scheduler:
         self._calls: dict[int, Invocation] = {}  # all that it was given, until they have an outcome
         self._waiting: set[int] = set()  # those that are to start, or to start again
         self._cancelled: set[int] = set()
+        self._learning: tuple[Experience, Setting] | None = None  # as of the last rounds
+        self._most = 0  # examples in progress at once, since the rounds were last judged
         self.held: Outcomes = {}
         """The outcomes that are not final yet."""
 
@@ -105,6 +109,9 @@ class Scheduler:
         if self._waiting and not self._rounds and (sharing := self._model._sharing()).to_loop:
             self._waiting.remove(index := min(self._waiting))
             outcomes[index] = sharing.run_in_loop(partial(self._alone, index))
+        elif self._waiting and not self._rounds and self._loop_is_faster():
+            self._waiting.remove(index := min(self._waiting))
+            outcomes[index] = self._freely(index)
         elif self._waiting or self._rounds:
             outcomes |= self._side_by_side()
         for index in outcomes:
@@ -135,6 +142,33 @@ class Scheduler:
         except Exception as error:
             return _failure(error, index)
 
+    def _loop_is_faster(self) -> bool:
+        return bool(self._learning and self._learning[0].says_to_loop(len(self._waiting)))
+
+    def _freely(self, index: int) -> object:
+        """Run an example in less time than batching it would take, and return its outcome."""
+        assert self._learning is not None
+        (experience, setting), model = self._learning, self._model
+        experience.note_loop(len(self._waiting) + 1, 1)
+        run = self._calls[index].of(model._function)
+        try:
+            return run_freely(lambda _: run(), 1, setting, model._max_calls)[0]
+        except Exception as error:
+            return _failure(error, index)
+
+    def _judge(self, rounds: Rounds) -> None:
+        """Add the latest rounds to the model's experience. If a loop is faster, start no more."""
+        tally, self._most = rounds.evaluator.executor.tally, max(self._most, len(rounds.running))
+        if rounds.running and tally.examples < len(rounds.running) + self.max_examples:
+            return
+        if self._model._may_loop(rounds.setting):
+            experience = Experience.of(rounds.namespace)
+            experience.note(tally, most := self._most or tally.examples, rounds.has_drawn())
+            self._learning = experience, rounds.setting
+            rounds.isolation.is_closed |= experience.says_to_loop(most)
+        tally.clear()
+        self._most = 0
+
     def _arguments(self, index: int) -> Iterable[object]:
         args, kwargs = self._calls[index]
         return *args, *kwargs.values()
@@ -161,6 +195,7 @@ class Scheduler:
             outcomes = self._final(rounds)
         except NeedsLoop as signal:
             return self._take_back(isolation, signal)
+        self._judge(rounds)
         if not rounds.running:
             self._close()
         return outcomes

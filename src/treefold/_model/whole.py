@@ -4,15 +4,17 @@ Nothing then needs recording or planning: the examples' tensors are packed, and 
 them. Any batch that is not as simple as that is left to the recorder, which also learns the traces.
 """
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from treefold._ir.outline import LEAF, Outline
-from treefold._ir.rows import VARIES, Slot
-from treefold._ir.signature import Batch
+from treefold._ir.rows import VARIES, RowType, Slot
+from treefold._ir.signature import Batch, Signature
 from treefold._ir.structure import Container, Structure, build, items_of, slots, statics
 from treefold._journal import STEPS, current, note, phase
 from treefold._model.base import ModelBase
@@ -30,11 +32,13 @@ from treefold._ragged.ragged import Ragged, as_group
 from treefold._ragged.sizes import on_device
 from treefold._record.recorder import Job
 from treefold._run.blame import StepRun
+from treefold._run.liveness import run_apart
 from treefold._state.effects import Refused
 from treefold._torch.calls import Kwargs
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
-from treefold._trace.trace import Sizes, Trace, Values
+from treefold._trace.prelude import Admitted
+from treefold._trace.trace import Sizes, Trace
 from treefold._tuning import counts
 
 
@@ -44,8 +48,7 @@ class _Step(NamedTuple):
     trace: Trace
     examples: Ints
     sizes: Sequence[Sizes]
-    values: Values | None = None
-    """What its prelude has computed, if it has one."""
+    prelude: Admitted | None = None
 
 
 class Whole:
@@ -75,30 +78,42 @@ class Whole:
         """Return the batch's result, or else `NotImplemented`."""
         if (columns := self.columns) is None or self._kind.refusal:
             return NotImplemented
+        if model._stack and not model._forms:  # which an empty batch needs, and the tape notes
+            return NotImplemented
+        may_be_ignored = torch.is_grad_enabled() and (not model._stack or columns.flattened)
+        if may_be_ignored and any(x.requires_grad for own in columns.tensors for x in own):
+            return NotImplemented  # only a tape gives such an argument None for a gradient
         try:
             with phase(STEPS):
-                steps = self._steps(columns, model._stack)
-                found = [self._run(columns, step) for step in steps]
+                if not (steps := self._steps(columns)):
+                    return NotImplemented
+                stacks = model._stack and all(_stacks(x.trace, columns) for x in steps)
+                if torch.is_grad_enabled() and not stacks:
+                    found = [self._run_apart(columns, step) for step in steps]
+                else:
+                    outputs = [self._run(columns, step) for step in steps]
+                    is_one = stacks and len(steps) == 1
+                    result = _stacked(steps[0].trace, outputs[0]) if is_one else NotImplemented
+                    if result is not NotImplemented:
+                        counts.untaped_batches += 1
+                        return result
+                    found = [[x.unbind() for x in own] for own in outputs]
         except (RuntimeError, IndexError):  # the recorder finds the example to blame
             return NotImplemented
-        if not steps:
-            return NotImplemented
         counts.untaped_batches += 1
-        trace, is_one_step = steps[0].trace, len(steps) == 1 and model._stack
-        if is_one_step and (result := _stacked(trace, found[0])) is not NotImplemented:
-            return result
         returned: list[object] = [None] * columns.count
-        for step, outputs in zip(steps, found, strict=True):
-            for index, result in zip(step.examples, _apart(step, outputs), strict=True):
+        for step, rows in zip(steps, found, strict=True):
+            self._job.executor.tally.packed += len(rows) * len(step.examples)
+            for index, result in zip(step.examples.tolist(), _results(step, rows), strict=True):
                 flat = columns.flattened[index] if columns.flattened else None
                 returned[index] = flat.apply(result[0], result[1:]) if flat else result
         return without_steps(model._collect, self._job.setting, model._forms, returned)
 
-    def _steps(self, columns: Columns, is_stacked: bool) -> list[_Step]:
+    def _steps(self, columns: Columns) -> list[_Step]:
         """Share out all the examples among the traces, or else return no steps."""
         traces, steps, left = self._kind.traces, list[_Step](), np.arange(columns.count)
         for trace in (*traces.all, *traces.reading):
-            if len(left) and _can_run_alone(trace, columns, is_stacked):
+            if len(left) and _can_run_alone(trace, columns):
                 steps += (new := self._admitted(trace, columns, left))
                 left = (
                     np.setdiff1d(left, np.concatenate([x.examples for x in new])) if new else left
@@ -113,7 +128,7 @@ class Whole:
             return []
         chosen, steps = np.array(list(found)), []
         results = np.array(list(found.values())).reshape(len(found), -1)
-        if any(type(x) in (int, float, bool) for x in statics(first.results)):
+        if _has_numbers(first):
             results = results[:, :0]  # since they are not all sizes
         axes = np.concatenate([columns.axes[chosen], results], 1)
         for part in by_length(np.arange(len(chosen)), axes):
@@ -121,28 +136,59 @@ class Whole:
             if not trace.prelude:
                 steps.append(step)
             elif own := self._kind.admit(trace, columns.packed(step.examples), step.sizes):
-                steps.append(_Step(trace, step.examples[own.calls], own.sizes, own.values))
+                steps.append(_Step(trace, step.examples[own.calls], own.sizes, own))
         return steps
 
     def _run(self, columns: Columns, step: _Step) -> list[Jagged]:
-        trace, count, device = step.trace, len(step.examples), self._job.setting.device
-        backend, is_all = self._job.executor.backend, step.values is None and count == columns.count
-        matrix = columns.matrix if is_all else np.array(step.sizes).reshape(count, -1)
-        kernels = backend.kernel_for if backend else None
-        if current.journal:
-            self._note(step, columns)
-        if trace.prelude and step.values is not None:
-            return trace.prelude.rest.resume(step.values, count, device, matrix, kernels)
+        trace, device = step.trace, self._job.setting.device
+        count, _, _, matrix, kernels = batch = self._batch(columns, step, step.prelude is None)
+        assert matrix is not None
+        self._note(step, columns, self._signature(step, columns) if current.journal else None)
+        if trace.prelude and step.prelude:
+            return trace.prelude.rest.resume(step.prelude.values, count, device, matrix, kernels)
         with sent_ahead(trace.requests(matrix), device):
-            return trace.run(count, device, columns.packed(step.examples), (), matrix, kernels)
+            return trace.run(count, device, batch.tensors, (), matrix, kernels)
 
-    def _note(self, step: _Step, columns: Columns) -> None:
-        first = self._kind.own(self._kind.traces.first(step.trace))
-        types = [slots(step.trace.results_for(x) or first.outcome.results) for x in step.sizes]
-        shapes = np.array([[n for y in x for n in y.type.shape] for x in types])
+    def _run_apart(self, columns: Columns, step: _Step) -> list[Sequence[Tensor]]:
+        """Run a step whose results the loss may ignore one by one."""
+        self._note(step, columns, signature := self._signature(step, columns))
+        return run_apart(signature, self._job.setting.device, self._batch(columns, step, True))
+
+    def _batch(self, columns: Columns, step: _Step, packs: bool) -> Batch:
+        count, backend = len(step.examples), self._job.executor.backend
+        is_all = step.prelude is None and count == columns.count
+        matrix = columns.matrix if is_all else np.array(step.sizes).reshape(count, -1)
+        tensors = columns.packed(step.examples) if packs else []
+        tensors += step.prelude.decisions if step.prelude else ()
+        return Batch(count, tensors, (), matrix, backend.kernel_for if backend else None)
+
+    def _signature(self, step: _Step, columns: Columns) -> Signature:
+        """Return the signature that a plan would have for a step."""
+        trace, first = step.trace, self._kind.own(self._kind.traces.first(step.trace))
         arguments = _varying(first.arguments, columns.axes[step.examples])
-        signature = first.across(arguments, _varying(first.results, shapes))
-        note(StepRun(signature, Batch(len(step.examples), ()), step.examples))
+        for x in step.prelude.decisions if step.prelude else ():
+            arguments += (Slot(RowType((VARIES,) * x.shapes.rank, x.dtype)),)
+        if _has_numbers(trace):
+            types = [slots(trace.results_for(x) or trace.results) for x in step.sizes]
+            shapes = [[n for y in x for n in y.type.shape] for x in types]
+        else:
+            shapes = list(map(trace.check, step.sizes))  # type: ignore[arg-type]
+        return first.across(arguments, _varying(first.results, np.array(shapes)))
+
+    def _note(self, step: _Step, columns: Columns, signature: Signature | None) -> None:
+        count, tally = len(step.examples), self._job.executor.tally
+        first = self._kind.own(self._kind.traces.first(step.trace))
+        first.is_across = step.sizes.count(step.sizes[0]) < count
+        tally.add_step(first, count)
+        tally.steps += 1
+        tally.packed += count * (len(columns.tensors) + bool(columns.flattened))
+        if signature:
+            note(StepRun(signature, Batch(count, ()), step.examples))
+
+
+def _has_numbers(trace: Trace) -> bool:
+    """Tell whether there are Python numbers among a trace's results."""
+    return any(type(x) in (int, float, bool) for x in statics(trace.results))
 
 
 def _after(trace: Trace) -> Outline | None:
@@ -150,21 +196,29 @@ def _after(trace: Trace) -> Outline | None:
     return next((x for x in statics(trace.results)[:1] if type(x) is Outline), None)
 
 
-def _can_run_alone(trace: Trace, columns: Columns, is_stacked: bool) -> bool:
+def _changed(trace: Trace, columns: Columns) -> list[int]:
+    """Return the ids of the examples' objects that a trace changes."""
+    parts = after.parts[: len(columns.flattened[0].objects)] if (after := _after(trace)) else ()
+    return [id(x.objects[i]) for i, part in enumerate(parts) if part for x in columns.flattened]
+
+
+def _can_run_alone(trace: Trace, columns: Columns) -> bool:
     """Tell whether a trace needs none of the care that a tape would take."""
-    if trace.overwrites or trace.singly:
+    if trace.overwrites or trace.singly or not trace.outputs:
         return False
     if trace.asks_attributes and any(vars(x) for column in columns.tensors for x in column):
         return False
+    if not (changed := _changed(trace, columns)):
+        return True
+    holders = Counter(id(y) for x in columns.flattened for y in x.objects)
+    return all(holders[x] == 1 for x in changed)  # or one would see what another has changed
+
+
+def _stacks(trace: Trace, columns: Columns) -> bool:
+    """Tell whether all of a trace's tensors can be stacked, or some stay in the examples' objects."""
     parts = after.parts if (after := _after(trace)) else ()
-    old = len(columns.flattened[0].objects) if parts else 0
-    changed = [id(x.objects[i]) for i in range(old) if parts[i] for x in columns.flattened]
-    given = [id(y) for x in columns.flattened for y in x.objects] if changed else []
-    if sum(map(set(changed).__contains__, given)) > len(changed) or len({*changed}) < len(changed):
-        return False  # one example would see what another has changed
-    # Only a tape keeps a result that the loss ignores from spoiling the others' gradients.
-    stacks = all(x is None or issubclass(x.cls, tuple | list | dict) for x in parts)
-    return not torch.is_grad_enabled() or (is_stacked and stacks and not changed)
+    are_containers = all(x is None or issubclass(x.cls, tuple | list | dict) for x in parts)
+    return are_containers and not _changed(trace, columns)
 
 
 def _stacked(trace: Trace, outputs: Sequence[Jagged]) -> object:
@@ -193,14 +247,14 @@ def _is_simple(structure: Structure) -> bool:
     return isinstance(structure, Slot)
 
 
-def _apart(step: _Step, outputs: Sequence[Jagged]) -> list[tuple[Outline, ...]]:
+def _results(step: _Step, rows: Sequence[Sequence[Tensor]]) -> list[Any]:
     """Return each example's result, with tensors of its own."""
-    trace, found = step.trace, []
-    columns = [[row.clone() for row in x.unbind()] for x in outputs]
-    has_numbers = any(type(x) in (int, float, bool) for x in statics(trace.results))
-    for row, sizes in enumerate(step.sizes):
-        own = (as_group(x[row]) if i in trace.groups else x[row] for i, x in enumerate(columns))
-        found.append(build((has_numbers and trace.results_for(sizes)) or trace.results, own))
+    trace, found, has_numbers = step.trace, [], _has_numbers(step.trace)
+    copies = [[x.clone() for x in own] for own in rows]
+    for place in trace.groups:
+        copies[place] = list(map(as_group, copies[place]))
+    for sizes, own in zip(step.sizes, zip(*copies, strict=True), strict=True):
+        found.append(build((has_numbers and trace.results_for(sizes)) or trace.results, iter(own)))
     return found
 
 

@@ -42,6 +42,7 @@ _TRAITS = attrgetter("__class__", "dtype", "shape")
 class BatchedKind(CallKind):
     """Calls of a `td.batched` function. Only a probe shows its types, so it has one signature."""
 
+    is_for_batch = True
     written: Sequence[Place[Any]] = ()
     """If it mixes rows on purpose, the state that its steps change. They may then change more."""
     mixes_rows = False

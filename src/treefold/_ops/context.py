@@ -6,6 +6,7 @@ it runs at once, on a batch of one.
 
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, Final
 
 from treefold._ir.reason import Cause, Reason
@@ -24,6 +25,8 @@ class _Context(threading.local):
     """Where operations keep what they compute once per batch."""
     max_depth = sys.maxsize
     """How deeply forks may nest outside a recorded batch."""
+    on_module_call: Callable[[], None] = type(None)
+    """Counts a module's call in a plain loop."""
     is_trying = False
     """Whether code that nobody has marked is being tried, to see if it can be traced."""
     is_host_copy = False

@@ -115,6 +115,10 @@ class Namespace:
         """Yield the outermost modules that the root is or refers to."""
         return (x for _, x in _surroundings(self.root) if isinstance(x, nn.Module))
 
+    def flags(self) -> tuple[bool, ...]:
+        """Return the training flags of the outermost modules."""
+        return tuple([x.training for x in self.modules()])
+
     @cached_property
     def all_modules(self) -> list[nn.Module]:
         return [module for top in self.modules() for module in top.modules()]

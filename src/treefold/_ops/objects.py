@@ -95,7 +95,8 @@ class _Walk:
             return LEAF, len(self.leaves) - 1
         if known := self._met.get(id(x)):
             return known
-        layout = None if cls is str or issubclass(cls, Tensor) else layout_of(cls)
+        is_whole: bool = cls is str or issubclass(cls, Tensor)
+        layout = None if is_whole else layout_of(cls)
         if cls is weakref.ref and (x.__callback__ or id(x()) not in self._met):
             layout = None
         if layout is None or (id(x) in self._shared and cls is not tuple) or _is_fixed(x, layout):

@@ -99,6 +99,11 @@ class Isolation:
         """The cost of `prepare` and of `verify`, in the units of `Place.cost`."""
         return self._shared.reach.bulk_cost if self._shared else 0
 
+    @property
+    def places(self) -> int:
+        """How many places of shared state there are to look at."""
+        return len(self._shared.reach.places) if self._shared else 0
+
     def prepare(self) -> None:
         """Take or renew the snapshot, between examples: first, and if the model may have changed.
 

@@ -161,12 +161,18 @@ class Reader:
         with self._mode_shown() if self.hidden_mode else _AS_IT_IS:
             if pauses := not example.errors and self._runner.can_pause():
                 self._wanted += pending
-                self._runner.pause()
+                self._pause()
         if example.errors:
             raise Stop
         if not pauses:
             with self._without_pausing():
                 self._evaluator.compute(values)
+
+    def _pause(self) -> None:
+        tally = self._executor.tally
+        tally.pauses += 1
+        tally.looks += self.isolation.places
+        self._runner.pause()
 
     def _without_pausing(self) -> AbstractContextManager[None]:
         """Open a block in which steps run for one example alone, and count it in `alone`."""
@@ -241,7 +247,7 @@ class Reader:
             if pauses := not example.errors and self._runner.can_pause():
                 asked = _Asked(example, request, needs, answers.append)
                 self._requests.setdefault(function, []).append(asked)
-                self._runner.pause()
+                self._pause()
         if example.errors:
             raise Stop
         if answers:

@@ -2,19 +2,31 @@
 
 import numpy as np
 
-from treefold._plan.plan import Plan, Step
+from treefold._ir.signature import Signature
+from treefold._plan.plan import Plan, Step, StepType
 from treefold._ragged.arrays import Bools, Ints, owners
 
 
 class StepValues:
-    """The operands and results of `step`, which has the index `place` in the plan."""
+    """The operands and results of a step, slot by slot."""
 
     __slots__ = ("_indices", "_kind", "_offsets", "operands", "results", "rows")
 
     def __init__(self, plan: Plan, place: int, step: Step) -> None:
+        """Take those of `step`, which has the index `place` in the plan."""
         self.operands, self.results = plan.operands.by_slot(place), plan.results.by_slot(place)
-        self.rows, self._kind = step.calls.stop - step.calls.start, plan.step_types[step.step_type]
+        self.rows = step.calls.stop - step.calls.start
+        self._kind: StepType | Signature = plan.step_types[step.step_type]
         self._indices, self._offsets = plan.indices, step.offsets
+
+    @classmethod
+    def alone(cls, signature: Signature, rows: int) -> "StepValues":
+        """Number the results of a step that is in no plan, and has data and no lists as operands."""
+        new = object.__new__(cls)
+        new.rows, new._kind = rows, signature
+        new.operands = [np.arange(0)] * len(signature.arguments)
+        new.results = list(np.arange(len(signature.results) * rows).reshape(-1, rows))
+        return new
 
     def calls_of_list(self, index: int) -> Ints:
         """Return the call of each member of a list. For index -1, return each call once."""

@@ -78,7 +78,13 @@ class Recorder:
         self.evaluator = Evaluator(builder.tape, builder.constants, executor)
         self.placement = Placement(builder.constants, self.weights, weaving)
         self.signatures = SignatureCache(
-            builder, namespace, self.outside, self.placement, self.evaluator.known, seeds
+            builder,
+            namespace,
+            self.outside,
+            self.placement,
+            self.evaluator.known,
+            seeds,
+            executor.tally,
         )
         self.shortcuts, self.groups = self.signatures.shortcuts, Regrouper(builder, self.signatures)
         self.splitter = TapeSplitter(builder, self.weights, self.groups)

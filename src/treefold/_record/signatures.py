@@ -33,6 +33,7 @@ from treefold._record.placement import Placement
 from treefold._record.shortcuts import Shortcuts
 from treefold._record.thread_state import Outside
 from treefold._run.blame import name_operation
+from treefold._run.tally import Tally
 from treefold._state.dry_run import plain_saving
 from treefold._state.effects import Refused
 from treefold._state.snapshot import Snapshot
@@ -59,6 +60,7 @@ class SignatureCache:
         placement: Placement,
         known: Callable[[int], Tensor | None],
         seeds: Callable[[], bool],
+        tally: Tally,
     ) -> None:
         self._builder, self._namespace, self._outside = builder, namespace, outside
         self._placement, self._seeds, self._setting = placement, seeds, builder.constants.setting
@@ -68,7 +70,7 @@ class SignatureCache:
         self._kinds: defaultdict[Hashable, list[CallKind]] = defaultdict(list)
         self._probed = Counter[Hashable]()
         self._snapshots: dict[Snapshot, None] = {}  # of what the operations so far read
-        self.shortcuts, self.probes = Shortcuts(builder), 0
+        self.shortcuts, self._tally = Shortcuts(builder), tally
         self.by_caller: dict[Hashable, Recorded] = {}
         """The signatures of callers that have keys of their own, such as blocks."""
         self.at_once = Counter[Recorded]()
@@ -220,7 +222,7 @@ class SignatureCache:
     ) -> Signature[TracedKind] | None:
         """Put a kind's signature for new sizes on the tape. None means that it is not traced."""
         if (known := kind.traces.recall(kind, details)) is None:
-            self.probes += 1
+            self._tally.probes += 1
             with phase(PROBING), self._outside.entered(INSIDE_OPERATION):
                 known = self._probe_traced(kind, details, operands, groups)
         if known is None or (kind.traces.obstacle and kind.target.is_traced):

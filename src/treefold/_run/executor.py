@@ -5,7 +5,6 @@ One executor serves one batch. It may be given more calls later, which read what
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -35,6 +34,7 @@ from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
 from treefold._run.liveness import Liveness
 from treefold._run.rerun import like, tensor_of
+from treefold._run.tally import Tally
 from treefold._run.weights import DeferredWeights
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
@@ -67,21 +67,6 @@ class PlanMade(NamedTuple):
 
     calls: Calls
     plan: Plan
-
-
-@dataclass
-class Tally:
-    """What a batch has taken so far."""
-
-    calls: int = 0
-    steps: int = 0
-    plans: int = 0
-    reads: int = 0
-    """How often an example's values were read as real tensors."""
-    spared: int = 0
-    """How many more elements of weights a loop would have read than the steps did."""
-    has_operations: bool = False
-    """Whether anything but plain torch calls has run."""
 
 
 class Needs(NamedTuple):
@@ -166,7 +151,6 @@ class Execution:
         run = signature.run if varies else executor._weights.runner(signature)
         if is_profiling():
             run = torch.profiler.record_function(signature.name)(run)
-        tally, weight_size = executor.tally, signature.kind.weight_size
         has_gradients = signature.mode.grad
         liveness = self.liveness if has_gradients else None
         if liveness and not any(is_differentiable(x.type) for x in signature.results):
@@ -177,7 +161,7 @@ class Execution:
                 values = StepValues(plan, self.done, step)
                 run_step = partial(liveness.run, run, values, signature, executor.device)
             batch = self._arguments(signature, step)
-            tally.spared += (batch.rows - 1) * weight_size
+            executor.tally.add_step(signature, batch.rows)
             if journal:
                 shown = batch if journal.is_for_check else Batch(batch.rows, ())
                 note(StepRun(signature, shown, plan.examples[step.calls]))
@@ -234,8 +218,10 @@ class Executor:
         self.clear()
 
     def afresh(self) -> "Executor":
-        """Return an empty executor with the same options."""
-        return Executor(self.examples, self.device, self.max_rows, self.backend)
+        """Return an empty executor with the same options, which adds to the same tally."""
+        new = Executor(self.examples, self.device, self.max_rows, self.backend)
+        new.tally = self.tally
+        return new
 
     def clear(self) -> None:
         """Forget all values."""
@@ -353,7 +339,7 @@ class Executor:
         tally.steps += len(plan.steps)
         tally.plans += bool(plan.steps)
         counts.steps += len(plan.steps)
-        tally.has_operations |= not all(x.kind.is_torch_call for x in signatures)
+        tally.has_batched_operations |= any(x.kind.is_for_batch for x in signatures)
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:

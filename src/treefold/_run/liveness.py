@@ -166,6 +166,21 @@ class Liveness:
             learns[values.results[result]] = has_weights or values.made_from(result, slots, learns)
 
 
+def run_apart(signature: Signature, device: torch.device, batch: Batch) -> list[Sequence[Tensor]]:
+    """Run a step on data, and return for each result the calls' own tensors.
+
+    A call whose tensors get no gradient then adds nothing to those of the weights, as in a loop.
+    """
+    liveness, values = Liveness(), StepValues.alone(signature, batch.rows)
+    liveness._reserve(len(values.results) * batch.rows)
+    liveness.is_on = liveness._flags[0][_IS_READ] = True
+    results = liveness.run(signature.run, values, signature, device, batch)
+    return [
+        liveness.returned(own.tolist(), x.unbind()) if x.requires_grad else x.unbind()
+        for own, x in zip(values.results, results, strict=True)
+    ]
+
+
 def _form(x: Rows) -> Rows:
     """Return a column's shapes and form, without its numbers."""
     return like(x, _EMPTY)

@@ -253,13 +253,14 @@ class _EffectDetector(TorchFunctionMode):
         owner, name = function.__self__, function.__name__
         if self._is_for_one and name == "apply" and isinstance(owner, _FUNCTIONS):
             self._refuse("applies an autograd.Function", Cause.EFFECT)
+        kind: type = type(owner)
         if function is id and not is_standard(frame.f_globals.get("__name__")):
             self._before_identity(frame)
         if type(owner) is torch.Generator and name in SETS_GENERATOR:
             if package_of(frame.f_globals.get("__name__")) != "treefold":
                 self._stop("sets a random generator")
             return
-        if self._is_for_one and _serves_threads(type(owner)) and not _is_for_framework(frame):
+        if self._is_for_one and _serves_threads(kind) and not _is_for_framework(frame):
             self._stop("uses an object that is there for threads")
         if owner is None or type(owner) is ModuleType:
             module = function.__module__

@@ -6,7 +6,7 @@ then runs any number of such calls, with each operator once for them all.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,6 +108,7 @@ class Prelude(NamedTuple):
 
 
 _NOTHING = Static(None)
+_PICKS = "select", "slice", "index", "index_select", "narrow"
 
 
 @dataclass(eq=False)
@@ -148,9 +149,25 @@ class Trace:
     run_nodes: Callable[..., None] = lambda *_: None
     """`Stretches.run` for the nodes."""
     prelude: "Prelude | None" = None
+    torch_calls: int = 1
+    """How many torch calls the code makes."""
     asks_attributes: bool = False
     """Whether the code looks for an attribute on a tensor, which the sample did not have."""
     forecast: Forecast = field(default_factory=Forecast)
+
+    @cached_property
+    def only_indexed(self) -> frozenset[int]:
+        """The values that nodes take only parts of."""
+        uses = [(place, x.name in _PICKS) for x in self.nodes for place in places_in(x.args[:1])]
+        others = {place for x in self.nodes for place in places_in(x.args[1:])}
+        return frozenset({x for x, _ in uses} - {x for x, picks in uses if not picks} - others)
+
+    @cached_property
+    def weight_size(self) -> int:
+        """How many elements the weights have that it multiplies by, and is not given."""
+        nodes = [x for x in self.nodes if x.work > 0 and x.name not in (*_PICKS, "embedding")]
+        weights = [self.constants[place] for x in nodes for place in places_in(x.args)]
+        return sum(x.numel() for x in weights if x is not None)
 
     def check(self, sizes: Sizes) -> Sequence[Any] | None:
         """Return the sizes and numbers of a call's results, or None if its sizes fail a guard."""

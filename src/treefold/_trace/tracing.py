@@ -114,7 +114,9 @@ def trace(
     if shared and not is_torch_call:  # so that no write to such a result is lost
         others = [(base, tuple(x for x in own if x not in shared)) for base, own in outcome.views]
         outcome = outcome._replace(views=(*[x for x in others if x[1]], (STATIC, shared)))
-    return finish(), outcome
+    made = finish()
+    made.torch_calls = plain.torch_calls if plain else 1
+    return made, outcome
 
 
 def _are_kept(graph: Graph) -> bool:

@@ -46,6 +46,10 @@ class Transcript(TorchFunctionMode):
         self._skipped: FrameType | None = None
         self._codes: set[CodeType] = set()
 
+    @property
+    def torch_calls(self) -> int:
+        return len(self._calls) - 1
+
     def run(self, call: Func, rows: Sequence[Tensor]) -> object:
         """Run `call`, and note its torch calls. `rows` are its stacked arguments."""
         self._note_results(rows)

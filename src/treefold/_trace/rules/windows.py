@@ -246,7 +246,8 @@ def _adaptive_average(op: Aten, x: Tensor, sizes: list[SymSize]) -> Tensor:
     require(x.dim() > len(sizes) and all(size > 0 for size in x.shape[-len(sizes) :]))
     if all(size == 1 for size in sizes):
         return x.mean(list(range(-len(sizes), 0)), True)
-    if x.is_cpu and x.dtype in (torch.float32, torch.float64) and {*map(type, sizes)} == {int}:
+    is_usual = x.is_cpu and x.dtype in (torch.float32, torch.float64)
+    if is_usual and {*map(type, sizes)} == {int} and not torch.is_grad_enabled():
         return emit_one(op, _by_products, [*x.shape[: -len(sizes)], *sizes], x, sizes)
     for dim, size in enumerate(sizes, -len(sizes)):
         # A product with a matrix of weights would spread NaN from one bin to all.
@@ -260,7 +261,10 @@ def _adaptive_average(op: Aten, x: Tensor, sizes: list[SymSize]) -> Tensor:
 
 
 def _by_products(op: Single, out: Shapes, x: Jagged, sizes: list[int]) -> Jagged:
-    """Average bins by a product along each axis. That is right only for finite numbers."""
+    """Average bins by a product along each axis. That is right only for finite numbers.
+
+    A gradient cannot be checked for that, so this serves only without one.
+    """
     if not _varies(x, len(sizes)):
         return Jagged(out, _on_images(op, x.rows, len(sizes), sizes))
     result, lengths = x.padded(), x.shapes.matrix()
