@@ -19,7 +19,7 @@ from treefold._ragged.arrays import bounds, ints, ranges
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, Size, on_device, values_of
 from treefold._torch.symbols import hint
-from treefold._trace.graph import current_graph, is_shared, on_samples, require
+from treefold._trace.graph import current_graph, is_shared, on_samples, require, sample_of
 from treefold._trace.rules.address import Address, Write, rows_for
 from treefold._trace.rules.reductions import highest
 from treefold._trace.rules.shapes import SymSize, broadcast, from_end, replaced, require_equal
@@ -310,6 +310,8 @@ def _scatter(
         return NotImplemented
     dim = from_end(dim, x.dim())
     _require_within(x, dim, index)
+    if isinstance(values, Tensor) and values.dim() == x.dim() and _names_whole_rows(x, dim, index):
+        return _scatter_rows(op, x, dim, index, values, *args, **kwargs)
     one = _with_one_index(op if isinstance(values, Tensor) else torch.scatter, dim, *args, **kwargs)
     values = values if isinstance(values, Tensor) else x.new_full(index.shape, values)
     require(values.dim() == x.dim())
@@ -319,6 +321,32 @@ def _scatter(
             values = sliced(values, d, 0, size)
     write = {"scatter": _put, "scatter_add": _add}.get(name) or _reducing(*args, **kwargs)
     return _written(one, write, _along(x, dim, 0), x, [index], values)
+
+
+def _names_whole_rows(x: Tensor, dim: int, index: Tensor) -> bool:
+    """Tell whether an index is a vector that was expanded to the tensor's other sizes."""
+    others, strides = [d for d in range(-x.dim(), 0) if d != dim], sample_of(index).stride()
+    if not others or any(strides[d] or hint(index.shape[d]) < 2 for d in others):
+        return False
+    return all(index.shape[d] == x.shape[d] and x.shape[d] > 0 for d in others)
+
+
+def _scatter_rows(
+    op: Aten, x: Tensor, dim: int, index: Tensor, values: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Scatter by one index for each row, as graph libraries do, and not for each number."""
+
+    def one(x: Tensor, indices: list[Tensor], values: Tensor) -> Tensor:
+        whole = indices[0].view(-1, *[1] * (-dim - 1)).expand_as(values)
+        found: Tensor = op(x, dim, whole, values, *args, **kwargs)
+        return found
+
+    require(all(n <= m for n, m in zip(index.shape, values.shape, strict=True)))
+    for d, size in enumerate(index.shape, -x.dim()):
+        values = values if values.shape[d] == size else sliced(values, d, 0, size)
+    line = index[tuple([slice(None) if d == dim else 0 for d in range(-x.dim(), 0)])]
+    write = {"scatter": _put, "scatter_add": _add}.get(base_name(op)) or _reducing(*args, **kwargs)
+    return _written(one, write, _along(x, dim, -dim - 1), x, [line], values)
 
 
 @rule("max_unpool2d max_unpool3d", symbolic="output_size")
