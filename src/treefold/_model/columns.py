@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -26,7 +27,8 @@ from treefold._state.effects import Refused
 from treefold._torch.calls import Kwargs
 
 _SAMPLE = 8
-_TRAITS = attrgetter("dtype", "ndim", "device", "layout")
+# Packing raises for a tensor on another device, and the recorder then takes the batch.
+_SHAPE, _TRAITS = attrgetter("shape"), attrgetter("dtype", "is_cpu", "layout")
 
 
 class Unusual(Exception):
@@ -56,19 +58,20 @@ class Columns:
         self.setting, self.count = setting, len(examples)
         self.tensors: list[Sequence[Tensor]] = []
         self.flattened: Sequence[Flattened] = ()
+        self._axes: list[Sequence[int]] = []
         self._numbers: list[Sequence[float]] = []
         self.pattern = Splitter(self).for_one(None, examples[0], keywords[0], is_traced=True)
         if keywords[0]:
             self._collect(self.pattern.items[0], keywords)
         self._collect(Container(tuple, self.pattern.items[1:]), examples)
-        if any(len(set(map(id, row))) < len(row) for row in zip(*self.tensors, strict=True)):
+        given = [*chain.from_iterable(self.tensors)] if self.tensors[1:] else []
+        rows = zip(*self.tensors, strict=True) if len(set(map(id, given))) < len(given) else ()
+        if any(len(set(map(id, row))) < len(row) for row in rows):
             raise Unusual
-        shapes = [[x.shape for x in column] for column in self.tensors]
-        parts = zip(*shapes, *[zip(x) for x in self._numbers], strict=True)
-        self.sizes: list[tuple[float, ...]] = [sum(map(tuple, x), ()) for x in parts]
+        self.sizes: list[tuple[float, ...]] = list(zip(*self._axes, *self._numbers, strict=True))
         """For each example, the sizes of its tensors and then its numbers."""
         self.sizes = self.sizes or [()] * self.count
-        self._edges = bounds([len(x[0]) for x in shapes])
+        self._edges = bounds([x[0].ndim for x in self.tensors])
 
     @staticmethod
     def of_objects(
@@ -86,7 +89,7 @@ class Columns:
 
     @cached_property
     def matrix(self) -> Ints:
-        return np.array(self.sizes).reshape(self.count, -1)
+        return np.array([*self._axes, *self._numbers]).reshape(-1, self.count).T
 
     @cached_property
     def axes(self) -> Ints:
@@ -114,19 +117,24 @@ class Columns:
         if len(set(map(type, items))) > 1:
             raise Unusual
         if isinstance(part, Slot):
-            if len(set(map(_TRAITS, items))) > 1 or any(map(is_group, items)):
+            shapes = list(map(_SHAPE, items))
+            if len(set(map(_TRAITS, items))) > 1 or len(set(map(len, shapes))) > 1:
                 raise Unusual
+            if any(map(is_group, items)):
+                raise Unusual
+            self._axes += zip(*shapes, strict=True)
             is_reused = items[0] is items[-1] and items[0].numel() > MAX_STACKED_REUSED
             if items[0].device != self.setting.device or (is_reused and self.count > 1):
                 raise Unusual
             self.tensors.append(items)
         elif isinstance(part, Container):
-            is_tuple = type(items[0]) is tuple
-            parts: list[Any] = [(tuple, x) for x in items] if is_tuple else [*map(split_any, items)]
-            if len({(shell, len(members)) for shell, members in parts}) > 1:
+            if type(items[0]) is not tuple:
+                shells, items = zip(*map(split_any, items), strict=True)  # type: ignore[arg-type]
+                if len(set(shells)) > 1:
+                    raise Unusual
+            if len(set(map(len, items))) > 1:
                 raise Unusual
-            columns = zip(*[members for _, members in parts], strict=True)
-            for own, column in zip(part.items, columns, strict=True):
+            for own, column in zip(part.items, zip(*items, strict=True), strict=True):
                 self._collect(own, column)
         elif type(part.value) is Erased and all(is_erasable(x, floats=True) for x in items):
             self._numbers.append(items)

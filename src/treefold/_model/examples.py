@@ -87,7 +87,7 @@ def arguments_of(examples: Examples, kwargs: dict[str, object], index: int) -> l
 
 
 def has_weaves(examples: Examples) -> bool:
-    return any(example and isinstance(example[0], Weave) for example in examples)
+    return any(issubclass(x, Weave) for x in {type(example[0]) for example in examples if example})
 
 
 class Source(Generic[Item]):

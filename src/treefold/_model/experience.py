@@ -80,6 +80,11 @@ class Experience:
     def says_to_loop(self, examples: int) -> bool:
         return self._looping(examples) is not None
 
+    def is_in_doubt(self, examples: int) -> bool:
+        """Tell whether a batch of this size may be, or lead to, a loop."""
+        record = self._records.get(examples.bit_length())
+        return not record or record.loss >= 0 or self.says_to_loop(examples)
+
     def note_loop(self, examples: int, done: int, draws: bool = False) -> None:
         """Count examples that have run in a loop, in place of a batch of so many."""
         if record := self._looping(examples):

@@ -64,7 +64,7 @@ def run_batch(
         if is_loop:
             note(Looped("they share too little work in these steps"))
         return _batched(model, job, examples, kwargs, scratch, may_adapt)
-    random = RandomState.capture(HOST)
+    random = RandomState.capture(HOST) if experience.is_in_doubt(count) else None
     if is_loop:
         with switched(scratch={}):
             run = for_example(model._function, examples, kwargs)
@@ -72,7 +72,7 @@ def run_batch(
         experience.note_loop(count, count, RandomState.capture(HOST) != random)
         return without_steps(model._collect, job.setting, model._forms, returned)
     result = _batched(model, job, examples, kwargs, scratch, may_adapt)
-    loss = experience.note(tally, count, RandomState.capture(HOST) != random)
+    loss = experience.note(tally, count, random is None or RandomState.capture(HOST) != random)
     if loss >= thresholds.loss_before_loop and tally.steps:
         is_loop = experience.says_to_loop(count)
         then = "it will run as a plain loop" if is_loop else "a loop would be faster"

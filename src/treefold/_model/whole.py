@@ -6,12 +6,14 @@ them. Any batch that is not as simple as that is left to the recorder, which als
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import HOST
 from treefold._ir.outline import LEAF, Outline
 from treefold._ir.rows import VARIES, RowType, Slot
 from treefold._ir.signature import Batch, Signature
@@ -115,24 +117,26 @@ class Whole:
         for trace in (*traces.all, *traces.reading):
             if len(left) and _can_run_alone(trace, columns):
                 steps += (new := self._admitted(trace, columns, left))
-                left = (
-                    np.setdiff1d(left, np.concatenate([x.examples for x in new])) if new else left
-                )
+                is_left = np.ones(columns.count, np.bool_)
+                for step in new:
+                    is_left[step.examples] = False
+                left = left[is_left[left]]
         # The draws must come in the order that they have on a tape.
         return [] if len(left) or (traces.is_random and len(steps) > 1) else steps
 
     def _admitted(self, trace: Trace, columns: Columns, examples: Ints) -> list[_Step]:
-        sizes, first = columns.sizes, trace.prelude.reads[0] if trace.prelude else trace
-        found = {i: x for i in examples.tolist() if (x := first.check(sizes[i])) is not None}
+        first, sizes = trace.prelude.reads[0] if trace.prelude else trace, columns.sizes
+        own = sizes if len(examples) == columns.count else [sizes[i] for i in examples.tolist()]
+        if None in (found := list(map(first.check, own))):
+            examples = examples[[x is not None for x in found]]
+            found = [x for x in found if x is not None]
         if not found:
             return []
-        chosen, steps = np.array(list(found)), []
-        results = np.array(list(found.values())).reshape(len(found), -1)
-        if _has_numbers(first):
-            results = results[:, :0]  # since they are not all sizes
-        axes = np.concatenate([columns.axes[chosen], results], 1)
-        for part in by_length(np.arange(len(chosen)), axes):
-            step = _Step(trace, chosen[part], [sizes[i] for i in chosen[part].tolist()])
+        steps, axes = [], columns.axes[examples]
+        if not (_has_numbers(first) or found.count(found[0]) == len(found)):
+            axes = np.concatenate([axes, np.array(found)], 1)
+        for part in by_length(np.arange(len(examples)), axes):
+            step = _Step(trace, examples[part], [sizes[i] for i in examples[part].tolist()])
             if not trace.prelude:
                 steps.append(step)
             elif own := self._kind.admit(trace, columns.packed(step.examples), step.sizes):
@@ -146,7 +150,7 @@ class Whole:
         self._note(step, columns, self._signature(step, columns) if current.journal else None)
         if trace.prelude and step.prelude:
             return trace.prelude.rest.resume(step.prelude.values, count, device, matrix, kernels)
-        with sent_ahead(trace.requests(matrix), device):
+        with nullcontext() if device == HOST else sent_ahead(trace.requests(matrix), device):
             return trace.run(count, device, batch.tensors, (), matrix, kernels)
 
     def _run_apart(self, columns: Columns, step: _Step) -> list[Sequence[Tensor]]:

@@ -159,6 +159,8 @@ def _by_use(examples: Ints, results: Ints) -> list[Ints]:
 
 def by_length(calls: Ints, axes: Ints) -> list[Ints]:
     """Part calls so that none is padded to many times its size for the sake of a few."""
+    if axes.max(initial=0) <= _MIN_LONG:
+        return [calls]
     ordered = np.sort(axes[calls], axis=0)
     longest, median = ordered[-1], ordered[(len(calls) - 1) // 2]
     if not (spread := (longest > _MAX_SPREAD * median) & (longest > _MIN_LONG)).any():

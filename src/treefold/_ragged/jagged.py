@@ -94,12 +94,12 @@ class Jagged:
         if len(shapes.varying) > 1 and not all(x.is_packed for x in parts):
             return Jagged(shapes, padded=torch.cat([_resized(x.padded(), shapes) for x in parts]))
         if all(x.shapes.varying in (shapes.varying, ()) for x in parts):
-            return Jagged(shapes, torch.cat([x._rows_along(shapes.varying) for x in parts]))
+            return Jagged(shapes, torch.cat([x.rows_along(shapes.varying) for x in parts]))
         if _rows_are_flat(shapes):
             return Jagged.from_flat(shapes, torch.cat([x.flat() for x in parts]))
         return Jagged.of([x for part in parts for x in part.unbind()])
 
-    def _rows_along(self, dims: tuple[int, ...]) -> Tensor:
+    def rows_along(self, dims: tuple[int, ...]) -> Tensor:
         """Return the rows as if `dims` varied. Either exactly those vary, or none does."""
         if self.shapes.varying == dims:
             return self.rows

@@ -18,6 +18,7 @@ from treefold._torch.internals import is_plain_eager, onednn_linear
 from treefold._tuning import counts, thresholds
 
 Result = TypeVar("Result")
+_FEW_ROWS, _MANY_COLUMNS = range(6, 49), 768
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,6 +30,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x.shape[0]
     if extra := -rows % _grain(rows):
         x = torch.cat([x, x[:extra]])
+    if rows in _FEW_ROWS and weight.is_contiguous() and len(weight) >= _MANY_COLUMNS:
+        # oneDNN rearranges its second operand, which for a few rows takes as long as the product.
+        y = onednn_linear(weight, x, None).t()[:rows]
+        return y.contiguous() if bias is None else torch.add(y, bias, out=x.new_empty(y.shape))
     return onednn_linear(x, weight, bias if bias is None else bias.contiguous())[:rows]
 
 

@@ -13,6 +13,7 @@ from treefold._trace.dispatch import singly
 from treefold._trace.graph import Graph, Untraceable
 from treefold._trace.prelude import leading_to, with_frees
 from treefold._trace.rules.attention import fuse_attention
+from treefold._trace.rules.messages import fuse_messages
 from treefold._trace.rules.recurrent import drop_unused_states
 from treefold._trace.trace import SHARED, Node, Prelude, Trace, places_in
 
@@ -33,6 +34,7 @@ class Assembly:
         self._graph, self._sizes, read = graph, sizes, list(graph.reads)
         ends = [*outputs, *read]
         fuse_attention(leading_to(ends, graph.nodes, raising=True), ends, graph.device)
+        fuse_messages(leading_to(ends, graph.nodes, raising=True), ends, graph)
         self._nodes = leading_to(ends, graph.nodes, raising=True)
         drop_unused_states(self._nodes, ends)
         early = leading_to(read, self._nodes)

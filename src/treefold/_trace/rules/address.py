@@ -13,6 +13,7 @@ from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._torch.internals import Function
 from treefold._trace.rules.table import Operand
 
 Write = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -58,7 +59,7 @@ class Address:
         grid = [1 if d in kept else n for d, n in enumerate(at.row, -at.rank)]
         if not isinstance(number, Tensor):
             number = torch.full((), number, device=at.device)
-        self._lines = number.expand(at.total, *grid).flatten()
+        self.lines = number.expand(at.total, *grid).flatten()
 
     def of(self, x: Operand | None) -> "Address":
         """Return the same places in another tensor of these shapes. None lets go of the tensor."""
@@ -66,14 +67,15 @@ class Address:
         new._rows = x.rows if isinstance(x, Jagged) else x if x is None else x[None]
         return new
 
-    def _table(self) -> Tensor:
+    def table(self) -> Tensor:
+        """Return the tensor with a line for each place. `lines` says which are meant."""
         grid: Tensor = self._rows.movedim(self._named, tuple(range(1, len(self._named) + 1)))
         return grid.reshape(grid.shape[: len(self._named) + 1].numel(), *self._line)
 
     def read(self) -> Jagged:
-        at, found = self._at, self._table().index_select(0, self._lines)
-        if found.requires_grad and found.is_cpu:  # a strided gradient is added six times as slowly
-            found.register_hook(_contiguous)
+        at, table = self._at, self.table()
+        is_tracked = table.requires_grad and table.is_cpu and torch.is_grad_enabled()
+        found = _Take.apply(table, self.lines) if is_tracked else table.index_select(0, self.lines)
         rest = [n for dim, n in enumerate(at.row, -at.rank) if dim not in self._kept]
         grid = found.view(at.total, *rest, *self._line)
         return Jagged(at, grid.movedim(tuple(range(-len(self._kept), 0)), self._kept))
@@ -82,15 +84,31 @@ class Address:
         """Return a copy of `x` with new values here. `rows` broadcast to the rows of `at`."""
         grid = rows.expand(self._at.total, *self._at.row)
         grid = grid.movedim(self._kept, tuple(range(-len(self._kept), 0)))
-        table = write(self._table(), self._lines, grid.reshape(len(self._lines), *self._line))
+        values = grid.reshape(len(self.lines), *self._line)
+        return self.from_table(write(self.table(), self.lines, values))
+
+    def from_table(self, table: Tensor) -> Jagged:
+        """Undo `table`."""
         own, named = self._own, self._named
         rest = [n for dim, n in enumerate(own.row, -own.rank) if dim not in named]
         grid = table.reshape(own.total, *[own.row[dim] for dim in named], *rest)
         return Jagged(own, grid.movedim(tuple(range(1, len(named) + 1)), named))
 
 
-def _contiguous(gradient: Tensor | None) -> Tensor | None:
-    return gradient if gradient is None else gradient.contiguous()
+class _Take(Function):
+    """`index_select`, whose own backward adds a strided gradient six times as slowly."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, lines: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.shape, ctx.lines = table.shape, lines
+        return table.index_select(0, lines)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        if gradient is None:
+            return None, None
+        return gradient.new_zeros(ctx.shape).index_add_(0, ctx.lines, gradient.contiguous()), None
 
 
 def _spans(coordinates: Mapping[int, object], dim: int) -> bool:

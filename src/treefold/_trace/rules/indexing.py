@@ -61,17 +61,67 @@ class _Places(NamedTuple):
             own = index.shapes.with_sizes([*index.shapes.sizes, *[1] * self.trailing])
             place = rows_for(run_reshape(None, own, index), at).long()
             size = at.spread(sizes[dim])
-            if self.wraps:
-                place = place.where(place >= 0, place + size)
-            is_wrong = (place < 0) | (place >= size)  # it would reach another call's numbers
-            if not place.is_cpu:  # asking would wait, so the kernel is left to assert
-                place = place.masked_fill(is_wrong, (x.rows if type(x) is Jagged else x).numel())
-            elif is_wrong.any():
-                raise Unsupported("has an index out of range")
+            place = self._checked(place, size, (x.rows if type(x) is Jagged else x).numel())
             coordinates[dim] = place
         address = Address(x, at, coordinates, self.follows)
         memo[key] = address.of(None)
         return address
+
+    def _checked(self, place: Tensor, size: Tensor | int, beyond: int) -> Tensor:
+        """Count indices from the start. One out of range must not reach another call's numbers."""
+        if place.is_cpu and type(place) is Tensor:
+            limits = size.numpy() if isinstance(size, Tensor) else size
+            if ((numbers := place.numpy()) < limits).all() and numbers.min(initial=0) >= 0:
+                return place
+        if self.wraps:
+            place = place.where(place >= 0, place + size)
+        is_wrong = (place < 0) | (place >= size)
+        if not place.is_cpu:  # asking would wait, so the kernel is left to assert
+            return place.masked_fill(is_wrong, beyond)
+        if is_wrong.any():
+            raise Unsupported("has an index out of range")
+        return place
+
+
+class Reading(NamedTuple):
+    """The `run` of a node that reads at indices, which are its last argument."""
+
+    places: _Places
+
+    def address(self, out: Shapes, x: Operand, *args: Any) -> Address:
+        indices = _given(args[-1]) if type(args[-1]) is list else [args[-1]]
+        return self.places.address(x, out, indices)
+
+    def __call__(self, op: Single, out: Shapes, x: Operand, *args: object) -> Jagged:
+        return self.address(out, x, *args).read()
+
+
+class Writing(NamedTuple):
+    """The `run` of a node that writes at indices."""
+
+    places: _Places
+    write: Write
+
+    def address(self, at: Shapes, x: Operand, indices: list[Operand]) -> Address:
+        plain = list[Operand]()
+        for index in _given(indices):
+            if _is_mask(index):
+                plain += _true_places(
+                    per_call(index, at.count), at.sizes[-self.places.trailing - 1]
+                )
+            else:
+                plain.append(index)
+        return self.places.address(per_call(x, at.count), at, plain)
+
+    def __call__(
+        self, op: Single, out: Shapes, x: Operand, indices: list[Operand], values: Operand
+    ) -> Jagged:
+        values = per_call(values, out.count)
+        return self.address(values.shapes, x, indices).write(self.write, values.rows)
+
+    @property
+    def adds(self) -> bool:
+        return self.write is _add
 
 
 def _advanced(x: Tensor, indices: _Indices, count: SymSize = 1) -> tuple[_Places, list[SymSize]]:
@@ -110,11 +160,7 @@ def _index(op: Aten, x: Tensor, indices: _Indices) -> Tensor:
         each = [i.nonzero().unbind(1) if i is not None and _is_mask(i) else [i] for i in indices]
         indices = list(itertools.chain(*each))
     places, shape = _advanced(x, indices)
-
-    def run(op: Single, out: Shapes, x: Operand, indices: list[Operand | None]) -> Jagged:
-        return places.address(x, out, _given(indices)).read()
-
-    return emit_one(op, run, shape, x, indices)
+    return emit_one(op, Reading(places), shape, x, indices)
 
 
 def _along(x: Tensor, dim: int, trailing: int) -> _Places:
@@ -134,11 +180,11 @@ def _gather(op: Aten, x: Tensor, dim: int, index: Tensor, **options: object) -> 
         places, shape = _along(x, dim, -dim - 1), replaced(x.shape, dim, index.numel())
 
     def run(op: Single, out: Shapes, x: Operand, dim: int, index: Operand) -> Jagged:
-        if is_gather and type(x) is Jagged and dim not in out.varying and _alike(x.shapes, out):
+        if type(x) is Jagged and dim not in out.varying and _alike(x.shapes, out):
             return Jagged(out, op(x.rows, dim, per_call(index, out.count).rows))
         return places.address(x, out, [index]).read()
 
-    return emit_one(op, run, shape, x, dim, index)
+    return emit_one(op, run if is_gather else Reading(places), shape, x, dim, index)
 
 
 @rule("take_along_dim")
@@ -177,18 +223,7 @@ def _written(
     one: Single, write: Write, places: _Places, x: Tensor, indices: _Indices, values: Tensor
 ) -> Tensor:
     """Add a node that writes `values`, shaped as a read at the indices would be, to a copy of x."""
-
-    def run(op: Single, out: Shapes, x: Operand, indices: list[Operand], values: Operand) -> Jagged:
-        values = per_call(values, out.count)
-        at, plain = values.shapes, list[Operand]()
-        for index in _given(indices):
-            if _is_mask(index):
-                plain += _true_places(per_call(index, out.count), at.sizes[-places.trailing - 1])
-            else:
-                plain.append(index)
-        return places.address(per_call(x, out.count), at, plain).write(write, values.rows)
-
-    return emit_one(one, run, x.shape, x, indices, values)
+    return emit_one(one, Writing(places, write), x.shape, x, indices, values)
 
 
 def _put(table: Tensor, lines: Tensor, values: Tensor) -> Tensor:

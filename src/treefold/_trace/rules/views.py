@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Axis, Shapes, Size, size_of, values_of
+from treefold._ragged.arrays import Ints, bounds, ranges
+from treefold._ragged.forecast import from_sizes
+from treefold._ragged.jagged import Jagged, Pad
+from treefold._ragged.sizes import Axis, Padding, Shapes, Size, size_of, values_of
 from treefold._torch.symbols import hint, pinned
 from treefold._trace.graph import emit, emit_each, require, with_put
 from treefold._trace.rules.address import Address, moved, rows_for, with_rank
@@ -303,6 +306,8 @@ def _cat(op: Aten, tensors: list[Tensor], dim: int) -> Tensor:
         sizes = [x.shapes.sizes[dim] for x in parts]
         if Axis not in map(type, sizes):
             return Jagged(out, torch.cat([x.rows for x in parts], dim))
+        if {out.varying, *[x.shapes.varying for x in parts]} <= {(dim,), ()} and out.varying:
+            return _interleaved(out, parts, dim)
         result = Jagged(out, torch.empty(out.total, *out.row, dtype=dtype, device=out.device))
         for x, start in zip(parts, accumulate(map(values_of, sizes), initial=0), strict=False):
             result = _put(result, x, dim, start)
@@ -317,6 +322,24 @@ def _cat(op: Aten, tensors: list[Tensor], dim: int) -> Tensor:
         require_equal(replaced(x.shape, dim, 0), replaced(tensors[0].shape, dim, 0))
     shape = replaced(tensors[0].shape, dim, sum(x.shape[dim] for x in tensors))
     return emit_one(torch.cat, run, shape, tensors, dim)
+
+
+def _interleaved(out: Shapes, parts: Sequence[Jagged], dim: int) -> Jagged:
+    """Join along the only axis that varies: lay the parts' rows end to end, and sort them by call."""
+    lengths, known = [x.shapes.sizes[dim] for x in parts], out.axes[0].packings
+    if (key := ("joined", out.device, *[getattr(x, "key", x) for x in lengths])) not in known:
+        sizes = (out.count, *map(values_of, lengths))
+        known[key] = Padding(*from_sizes(_joining, out.device, *sizes))
+    rows = torch.cat([x.rows_along((dim,)) for x in parts])
+    return Jagged(out, Pad.apply(rows, known[key], 0))
+
+
+def _joining(count: int, *lengths: Any) -> list[Ints]:
+    sizes = np.stack([np.broadcast_to(x, count) for x in lengths])
+    sources = ranges(bounds(sizes.ravel())[:-1].reshape(-1, count).T.ravel(), sizes.T.ravel())
+    slots = np.empty_like(sources)
+    slots[sources] = np.arange(len(sources))
+    return [slots, sources[:0], sources]
 
 
 @rule("stack")
