@@ -1,4 +1,5 @@
 import dataclasses
+import math
 import os
 import shutil
 
@@ -52,14 +53,23 @@ def small_weights_deferred(monkeypatch):
 
 
 @pytest.fixture
+def always_batched(monkeypatch):
+    """Keep batching a model that is too small to gain from it."""
+    monkeypatch.setattr(thresholds, "loss_before_loop", math.inf)
+
+
+@pytest.fixture
 def options(request, seed, monkeypatch):
     """Give the options of the models in property tests.
 
-    Two seeds in five run on the defaults. The others take the paths meant for large batches.
+    Two seeds in five run on the defaults. The others take the paths meant for large batches,
+    and one in ten traces no unmarked code.
     """
     if seed % 5 < 3:
         monkeypatch.setattr(thresholds, "shortcut_calls", 1 + seed % 3)
         monkeypatch.setattr(thresholds, "shortcut_torch_calls", 1 + seed % 4)
         monkeypatch.setattr(thresholds, "recycled_numbers", 0)
+        monkeypatch.setattr(thresholds, "matcher_calls", 1 + seed % 2)
+        request.getfixturevalue("always_batched")
         request.getfixturevalue("small_weights_deferred")
-    return {"fuse": seed < request.config.getoption("fused")}
+    return {"fuse": seed < request.config.getoption("fused"), "trace": seed % 10 != 7}

@@ -1,6 +1,7 @@
 """Run the property tests on many more random programs than pytest could collect."""
 
 import argparse
+import math
 import multiprocessing
 import random
 import sys
@@ -78,6 +79,8 @@ def choose_thresholds(seed, patch):
         patch.setattr(thresholds, "shortcut_torch_calls", generator.randint(1, 4))
         patch.setattr(thresholds, "recycled_numbers", 0)
         patch.setattr(thresholds, "deferred_weight", 0)
+        patch.setattr(thresholds, "matcher_calls", generator.randint(1, 2))
+        patch.setattr(thresholds, "loss_before_loop", math.inf)
 
 
 def run(task, fuse):
@@ -93,7 +96,7 @@ def run(task, fuse):
         ):
             choose_thresholds(seed, patch)
             warnings.filterwarnings("error", ".*(compiler failed|other values)")
-            front_end(seed, {"fuse": fuse}, Path(folder))
+            front_end(seed, {"fuse": fuse, "trace": seed % 7 > 0}, Path(folder))
     except Exception:
         return front_end.__name__, f"{front_end.__name__}, seed {seed}\n{traceback.format_exc()}"
     return front_end.__name__, None

@@ -5,13 +5,13 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from models import assert_same, loop
+from models import Outside, assert_same, loop
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import treefold as td
-from treefold._model import ways as autobatching
+from treefold._model import base
 
 
 def test_where_nothing_batches_later_batches_are_loops():
@@ -31,13 +31,13 @@ def test_where_nothing_batches_later_batches_are_loops():
 
 def looped_batches(example, batches):
     """For each batch, whether it ran as a plain loop."""
-    kinds = []
+    kinds = Outside()
 
     def watched(x):
         kinds.append(type(result := example(x)) is torch.Tensor)
         return result
 
-    model = td.autobatch(watched)
+    model = td.autobatch(watched, trace=False)
     return [(model(batch), kinds[-1])[1] for batch in batches]
 
 
@@ -133,9 +133,9 @@ def test_a_loop_has_the_limits_too(monkeypatch):
 
     def calls(x):
         while True:
-            x = x + 1
+            x = chain.layer(x)
 
-    monkeypatch.setattr(autobatching, "MAX_CALLS", 1000)
+    monkeypatch.setattr(base, "MAX_CALLS", 1000)
     model, batch = td.autobatch(chain := Chain(), max_calls=1000), torch.rand(1, 4)
     model(batch)
     with pytest.raises(RecursionError, match="more than 100 deep"):

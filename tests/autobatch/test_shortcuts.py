@@ -135,7 +135,7 @@ def test_each_frequent_way_to_make_a_call_gets_a_shortcut(counts):
         return word
 
     words = [torch.tensor(i % 4) for i in range(100)]
-    found = td.autobatch(decode)(words)
+    found = td.autobatch(decode, trace=False)(words)
     assert found.tolist() == [decode(word) for word in words]
     assert 0 < counts.general_calls < 50
 

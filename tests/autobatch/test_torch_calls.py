@@ -108,7 +108,7 @@ def test_a_torch_call_gives_the_values_and_gradients_of_the_loop(name):
 
 @pytest.mark.parametrize("name", BATCHED)
 def test_a_torch_call_is_batched_across_examples(name):
-    report = td.explain(td.autobatch(Calls(BATCHED[name])), WORDS)
+    report = td.explain(td.autobatch(Calls(BATCHED[name]), trace=False), WORDS)
     assert all(step.batched and step.rows >= len(WORDS) for step in report.steps), report
 
 
@@ -122,7 +122,7 @@ def test_a_weave_of_torch_calls_follows_the_weights(name):
 
 @pytest.mark.parametrize("name", ["nonzero", "gradients by frequency"])
 def test_explain_says_what_is_not_batched(name):
-    report = td.explain(td.autobatch(Calls(OTHERS[name])), WORDS)
+    report = td.explain(td.autobatch(Calls(OTHERS[name]), trace=False), WORDS)
     assert not all(step.batched for step in report.steps)
     assert "not batched" in str(report)
 
@@ -366,12 +366,13 @@ def test_a_line_that_cannot_pause_is_named():
         td.autobatch(example)(torch.rand(8, 2))
 
 
-def test_a_failing_torch_call_names_its_example():
-    model = td.autobatch(Calls(lambda m, x, i: x))
+@pytest.mark.parametrize(("trace", "name"), [(False, "embedding"), (True, "Calls")])
+def test_a_failing_torch_call_names_its_example(trace, name):
+    model = td.autobatch(Calls(lambda m, x, i: x), trace=trace)
     with pytest.raises(IndexError) as caught:
         model([0, 1, 9, 2])
     assert caught.value.example_index == 2
-    assert "embedding" in caught.value.__notes__[-1]
+    assert name in caught.value.__notes__[-1]
 
 
 def test_an_upward_pass_feeds_a_downward_one_between_batched_tensors():
@@ -406,7 +407,8 @@ def test_a_scripted_function_is_told_to_be_marked():
     layer, scripted, batch = nn.Linear(2, 2), torch.jit.script(swish), torch.rand(3, 2)
     expected = loop(lambda x: scripted(layer(x)), batch)
     with pytest.raises(RuntimeError, match="Mark that code with"):
-        td.autobatch(lambda x: scripted(layer(x)))(batch)
+        td.autobatch(lambda x: scripted(layer(x)), trace=False)(batch)
+    assert_close(td.autobatch(lambda x: scripted(layer(x)))(batch), expected)
     marked = td.batched(lambda x: scripted(x))
     assert_same(td.autobatch(lambda x: marked(layer(x)))(batch), expected, layer.parameters())
 

@@ -164,7 +164,9 @@ def test_gradients_that_compiled_code_cannot_give_are_refused(options):
 
 def test_plain_torch_calls_keep_their_second_derivative():
     batch = [torch.randn(n, 2, dtype=torch.float64, requires_grad=True) for n in (2, 3)]
-    model = td.autobatch(lambda x, scale: ((x * scale) @ (x * scale).T).sin().sum(), fuse=True)
+    model = td.autobatch(
+        lambda x, scale: ((x * scale) @ (x * scale).T).sin().sum(), fuse=True, trace=False
+    )
     scale = nn.Parameter(torch.ones(2, dtype=torch.float64))
     assert torch.autograd.gradgradcheck(lambda *xs: model(xs, scale=scale), batch)
 

@@ -44,14 +44,14 @@ SHIFT = td.batched(lambda x: x + 1)
 @pytest.mark.parametrize(
     ("function", "advice"),
     [
-        (lambda x: LAYER(x).tanh().sum(0), "Mark the model"),
-        (lambda x: LAYER(x).sum().item() * LAYER(x).sum(), "between two reads"),
-        (td.traced(lambda x: LAYER(x).sum().item()), "can be traced"),
+        (lambda x: sum(LAYER(row).tanh() for row in x), "move its body into a function"),
+        (lambda x: LAYER(x).sum(0).tolist()[0] * LAYER(x).sum(), "between reads"),
+        (td.traced(lambda x: LAYER(x).sum(1).tolist()), "can be traced"),
         (td.traced(lambda x: LAYER(x).sum() / math.log(len(x))), "torch.tensor(n).log()"),
         (lambda x: LAYER(SHIFT(x[0])).tanh().sum(), "before and after your operations"),
         (lambda x: td.batched(lambda y: y * 2)(x[0]), "once, outside forward"),
         (POOL, "Write pool for one example"),
-        (lambda x: LAYER(x).flatten().unique().sum(), "Replace unique"),
+        (lambda x: torch.histogram(LAYER(x).detach(), 3).hist, "Replace histogram"),
         (lambda x: x.sum(), "Nothing was batched"),
     ],
 )
@@ -76,6 +76,6 @@ def test_or_else_what_takes_the_time(recording, steps, plans, advice):
 @pytest.mark.parametrize("count", [12, 40])
 @pytest.mark.filterwarnings("ignore:.*td.explain shows")
 def test_advice_names_a_string_that_parts_the_calls(count):
-    model = td.autobatch(td.traced(lambda example: LAYER(example["points"]).sum()))
+    model = td.autobatch(td.traced(lambda example: LAYER(example["points"]) * len(example["id"])))
     batch = [{"kind": "set", "id": f"id{i}", "points": torch.ones(3, 2)} for i in range(count)]
     assert "such as 'id9'. Pass it only the tensors" in td.explain(model, batch).advice

@@ -39,7 +39,7 @@ def test_data_new_is_not_run_call_by_call():
 def test_a_linear_layer_shares_a_step_across_lengths():
     """Linear, LayerNorm, GELU and Embedding treat positions alike, whatever their number."""
     embed, layer = nn.Embedding(10, 4), nn.Linear(4, 4)
-    model = td.autobatch(lambda words: layer(embed(words)).mean(0))
+    model = td.autobatch(lambda words: layer(embed(words)).mean(0), trace=False)
     report = td.explain(model, [torch.randint(10, (n,)) for n in (2, 3, 4, 5)])
     assert len(steps(report, "linear")) == 1
 

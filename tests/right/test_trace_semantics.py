@@ -354,7 +354,10 @@ def test_no_gradient_passes_through_a_view_that_is_taken_without_gradients():
 
 @MARKS
 @pytest.mark.parametrize("method", ["simplest", "is_int", "__repr__"])
-def test_ctrl_c_inside_a_symbol_reaches_the_user(mark, method, monkeypatch):
+def test_ctrl_c_inside_a_symbol_reaches_the_user(mark, method, monkeypatch, request):
+    # A shell starts its background jobs with the signal ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     original, left = getattr(symbols.SymNode, method), [0]
 
     def interrupted(*args):

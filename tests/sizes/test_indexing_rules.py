@@ -39,7 +39,7 @@ def assert_like_loop(function, *columns, weights=()):
 
 def batched_steps(function, *columns):
     """Return the names of the steps, none of which may run its calls one at a time."""
-    report = td.explain(td.autobatch(function, stack=False), *columns)
+    report = td.explain(td.autobatch(function, stack=False, trace=False), *columns)
     assert all(step.batched for step in report.steps), report
     return [step.op for step in report.steps]
 

@@ -162,10 +162,9 @@ def keeps(x, kept=SimpleNamespace()):  # noqa: B008
 
 
 UNTRACEABLE = {
-    "reads a value at test_traced.py": lambda x: x.sum() * (2 if x.sum() > 0 else 3),
+    "reads a tensor's values at test_traced.py": lambda x: x.sum() * max(x.tolist()),
     "size as a Python number at test_traced.py": lambda x: x.sum() / math.sqrt(len(x)),
     "uses a size": lambda x: sum(row for row in x),
-    "indexes by a mask": lambda x: x[x > 0].sum(),
     "random numbers with Python": lambda x: x.sum() + 0 * random.random(),
     "changes '__defaults__[0].last'": keeps,
     "random numbers with Python at": lambda x, rng=random.Random(0): x.sum() + (rng.random() > 2),  # noqa: B008
@@ -181,6 +180,17 @@ def test_what_cannot_be_traced_is_recorded_and_explained(reason):
     assert_same(model(batch), loop(lambda x: function(x * weight), batch), [weight])
     report = td.explain(model, batch)
     assert reason in report.not_traced["f"] and "f is not traced: it " in str(report)
+
+
+@pytest.mark.parametrize("run", [loop, lambda f, batch: td.autobatch(f)(batch)])
+def test_shared_values_reach_a_function_that_runs_as_python(run):
+    scale, batch = torch.tensor(2.0), torch.rand(3, 2)
+    counted = td.traced(lambda x, a, more, b: x * a * more[0] * b + 0 * random.random())
+
+    def example(x):
+        return counted(x, td.shared(scale), [td.shared(3)], b=td.shared(scale))
+
+    assert_close(run(example, batch), batch * 12)
 
 
 def test_a_custom_derivative_is_never_lost():
@@ -206,7 +216,7 @@ def test_a_scripted_layer_may_be_inside():
     assert_same(td.autobatch(td.traced(module))(batch), loop(module, batch), module.parameters())
 
 
-def test_tracing_stops_while_an_attribute_keeps_changing():
+def test_tracing_stops_while_an_attribute_keeps_changing(always_batched):
     module, batch = nn.LeakyReLU(), torch.randn(3, 2)
     model = td.autobatch(td.traced(module))
     for _ in range(10):
@@ -359,7 +369,7 @@ class TestBothWays:
 
 def test_explain_says_how_each_step_ran():
     embed = nn.Embedding(10, 4)
-    model = td.autobatch(lambda words: embed(words).softmax(0).median(0).values)
+    model = td.autobatch(lambda words: embed(words).softmax(0).median(0).values, trace=False)
     hows = [step.how for step in td.explain(model, sentences(1, 3)).steps]
     assert hows[:2] == ["packed", "padded, 33% padding"]
     assert hows[2].startswith("singly: median at test_traced.py:")
@@ -367,7 +377,8 @@ def test_explain_says_how_each_step_ran():
 
 def test_a_model_that_mostly_runs_singly_warns_once_with_the_line():
     embed = nn.Embedding(10, 4)
-    model, batch = td.autobatch(lambda words: embed(words).unique().sum()), sentences(*range(1, 9))
+    model = td.autobatch(lambda words: embed(words).unique().sum(), trace=False)
+    batch = sentences(*range(1, 9))
     with torch.no_grad(), pytest.warns(UserWarning, match=r"one at a time.* at test_traced.py:\d+"):
         model(batch)
     with torch.no_grad(), warnings.catch_warnings(action="error"):

@@ -46,7 +46,7 @@ def test_it_pulls_only_what_it_needs_and_unwinds_when_left():
     assert not module.running
 
 
-def test_new_examples_pass_a_slow_one_but_only_so_far():
+def test_new_examples_pass_a_slow_one_but_only_so_far(always_batched):
     model = td.autobatch(Decoder())
     unordered = model.stream([50, 1, 1, 1], max_examples=2, ordered=False)
     assert [index for index, _ in unordered] == [1, 2, 3, 0]

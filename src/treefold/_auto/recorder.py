@@ -37,6 +37,8 @@ from treefold._trace.trace import Sizes, Trace
 from treefold._tuning import thresholds
 
 _MAX_FRUITLESS = 256  # calls of rewritten code under which nothing is traced
+_CALLS_PER_PRELUDE = 8  # torch calls that are recorded in the time of one traced call that reads
+_FEW_READS = 8  # a library's function with more is a loop of its own, and is not tried
 
 
 def choices_for(namespace: Namespace) -> Choices:
@@ -176,9 +178,6 @@ class AutoRecorder(EagerRecorder):
         return new if inner is function else MethodType(new, function.__self__)
 
 
-_FEW_READS = 8
-
-
 def _owner_if_module(function: object) -> nn.Module | None:
     """Return the module that a call of this function is a call of, if there is one."""
     if isinstance(function, nn.Module):
@@ -230,6 +229,8 @@ def _costly_inside(trace: Trace, outcome: Outcome, details: Details) -> Declined
     """Decline a trace of a part of the model whose torch calls the tape would handle better."""
     if outcome.overwrites or any(base not in (None, STATIC) for base, _ in outcome.views):
         return Declined(Reason(Cause.OTHER, "views or writes to its argument"), Scope.ALWAYS)
+    if trace.prelude and trace.torch_calls < _CALLS_PER_PRELUDE:
+        return Declined(Reason(Cause.LITTLE_WORK, "does little but read a value"), Scope.ALWAYS)
     for place, x in enumerate(details):  # a step copies its operands whole
         if type(x) is RowType and x.numel > MAX_STACKED_REUSED and place in trace.only_indexed:
             return Declined(Reason(Cause.OTHER, "takes a part of a large argument"), Scope.CALL)

@@ -140,8 +140,9 @@ class Fuser:
         """Return the kernel that replaces a rule for sizes that vary, or else the rule."""
         from treefold._compile.kernels import KERNELS  # which loads the compiler
 
-        suits = rule in KERNELS and not current_mode().autocast and self._builds_kernels()
-        return KERNELS[rule] if suits else rule  # type: ignore[return-value]
+        kernel = KERNELS.get(id(rule))
+        suits = kernel and not current_mode().autocast and self._builds_kernels()
+        return kernel if suits else rule  # type: ignore[return-value]
 
     def _builds_kernels(self) -> bool:
         from treefold._compile import build

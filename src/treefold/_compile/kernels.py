@@ -62,9 +62,10 @@ def _layers(op: Any, outs: list[Shapes], x: Any, state: Any, weights: Any, *opti
     return [*map(Jagged, outs, results), *results[len(outs) :]]
 
 
-KERNELS: dict[object, Callable[..., object]] = {
-    run_product: _product,
-    run_attention: _attention,
-    run_written_out: partial(run_written_out, attend=_attention),
-    run_layers: _layers,
+KERNELS: dict[int, Callable[..., object]] = {
+    id(run_product): _product,
+    id(run_attention): _attention,
+    id(run_written_out): partial(run_written_out, attend=_attention),
+    id(run_layers): _layers,
 }
+"""The kernel for each rule that has one, by the rule's id, since other rules may be unhashable."""

@@ -98,7 +98,7 @@ class TracedCalls:
             name = recorder.namespace.title(operation._target)
             note(NotTraced(name, found.reason))
             recorder.not_in_steps[_NOT_TRACED.format(name, found.reason)] += 1
-        return operation._target.function(*args, **kwargs)
+        return operation._call_directly(args, kwargs)
 
     def call(self, callee: Callee, args: Args, kwargs: Kwargs) -> object:
         """Record a call and return what it would, or else do nothing and return `Declined`."""

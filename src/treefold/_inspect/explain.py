@@ -155,6 +155,7 @@ def explain(model: Autobatch, /, *args: object, **kwargs: object) -> Report:
         ...     return add(total(tree[0]), total(tree[1])) if isinstance(tree, tuple) else tree
         >>> td.explain(td.autobatch(total), [(1, (2, 3)), (4, 5)])  # doctest: +ELLIPSIS
         examples: 2, calls: 3, steps: 2
+        total is not traced: it is given examples that differ in form
         <BLANKLINE>
         operation  calls  steps  rows per step
         add            3      2            1.5

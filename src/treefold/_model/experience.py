@@ -68,7 +68,7 @@ class Experience:
         cost = sum(getattr(tally, name) * x for name, x in _COSTS.items())
         cost += _PROBE * tally.probes * (self._batches > _WARM_UP)
         in_loop = tally.loop_operators + tally.spared / _WEIGHTS_PER_CALL
-        loss = 0 if tally.has_batched_operations else cost - in_loop
+        loss = 0 if tally.beats_any_loop else cost - in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss
         record.may_draw = record.loss >= _WHILE_DRAWING * thresholds.loss_before_loop

@@ -37,7 +37,7 @@ class Autobatch(ModelBase):
     """What `autobatch` returns: a module with the weights and `state_dict` keys of `.module`.
 
     Examples:
-        >>> model = td.autobatch(td.traced(lambda x: x.sum()))
+        >>> model = td.autobatch(lambda x: x.sum())
         >>> model([torch.ones(2), torch.ones(5)])
         tensor([2., 5.])
     """

@@ -51,7 +51,7 @@ class Operation(Marked):
             return results
         refuse_if_trying("calls a marked operation")
         if recorder is INSIDE_OPERATION or self._target.is_traced:
-            return self._target.function(*args, **kwargs)
+            return self._call_directly(args, kwargs)
         if active.graph:
             return _call_in_trace(self._target, args, kwargs)
         return _call_alone(self, args, kwargs)
@@ -168,13 +168,13 @@ def traced(*, name: str | None = None) -> Callable[[Code], Any]: ...
 def traced(f: Code | None = None, *, name: str | None = None) -> Any:
     """Mark a module, function or method, written for one example, as one operation.
 
-    Under `autobatch` its Python runs once for each kind of call, and again when something that it
-    reads has changed. Calls share a step even if their sizes differ. If it cannot be traced, as
-    when it has side effects, its torch calls are recorded one by one, and `explain` says where and
-    why. Elsewhere it is `f`, which is the wrapper's `.module`; `state_dict` keys do not change.
+    `autobatch` traces unmarked code too, where that is likely to pay. Marked code is always tried,
+    in weaves and blocks as well, and a warning says if it cannot be traced. Its torch calls are
+    then recorded one by one. Outside `autobatch` it is `f`, which is the wrapper's `.module`, and
+    `state_dict` keys do not change.
 
     Args:
-        f: The code for one example. It must not read values, as `if x > 0` does.
+        f: The code for one example.
         name: What errors, `explain` and weaves call it. By default its place in the model.
 
     Returns:

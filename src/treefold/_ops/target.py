@@ -5,13 +5,15 @@ import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from operator import is_
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 
-from treefold._ir.structure import Structure
+from treefold._ir.structure import Static, Structure
 from treefold._state.reach import Wraps
+from treefold._torch.calls import Args, Kwargs
 from treefold._torch.mode import Autocast
 
 everywhere: weakref.WeakSet["Marked"] = weakref.WeakSet()
@@ -59,6 +61,23 @@ class Marked(Wraps):
 
     def _wrapped(self) -> Iterable[object]:
         return [self._target.function]
+
+    def _call_directly(self, args: Args, kwargs: Kwargs) -> object:
+        """Run the function's own Python, which knows nothing of `td.shared`."""
+        return self._target.function(*_unshared(args), **_unshared(kwargs))
+
+
+def _unshared(x: Any, depth: int = 3) -> Any:
+    """Take off the marks of `td.shared`. A container without any stays the same object."""
+    cls = type(x)
+    if cls is Static:
+        return x.value
+    if not depth or cls not in (tuple, list, dict):
+        return x
+    old = x.values() if cls is dict else x
+    if all(map(is_, new := [_unshared(y, depth - 1) for y in old], old)):
+        return x
+    return dict(zip(x, new, strict=True)) if cls is dict else cls(new)
 
 
 def may_mix_rows(function: object) -> bool:

@@ -98,7 +98,6 @@ class TracedKind(CallKind):
         """Why a traced function could not be run by itself, in this batch."""
         self.effect = ""
         """What it did besides returning a value, when it was last tried in this batch."""
-        self.strings = tuple([x for x in self.statics if type(x) is str])
         self.weight_size = sum([x.numel() for x in self.shared if not is_lazy(x)])
         if version and not version.obstacle:
             self.guard = Guard(version.snapshot, True, maker.namespace.is_exposed)
@@ -110,6 +109,12 @@ class TracedKind(CallKind):
         if not (self.outline and self._version):
             return self.target.function
         return partial(call_flattened, self.target.function, self._version.snapshot.reach.found)
+
+    @property
+    def strings(self) -> tuple[str, ...]:
+        """The strings that its calls have in common."""
+        given = *self.statics, *(self.outline.constants() if self.outline else ())
+        return tuple([x for x in given if type(x) is str])
 
     @property
     def version(self) -> Version:

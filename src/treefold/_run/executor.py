@@ -118,6 +118,7 @@ class Execution:
         """Note steps that compiled code has run."""
         self.done = steps.stop
         counts.compiled_steps += len(steps)
+        self._executor.tally.beats_any_loop = True
         for step in self.plan.steps[steps.start : steps.stop] if current.journal else ():
             examples = self.plan.examples[step.calls]
             note(StepRun(self.signatures[step.step_type], Batch(len(examples), ()), examples, True))
@@ -339,7 +340,7 @@ class Executor:
         tally.steps += len(plan.steps)
         tally.plans += bool(plan.steps)
         counts.steps += len(plan.steps)
-        tally.has_batched_operations |= any(x.kind.is_for_batch for x in signatures)
+        tally.beats_any_loop |= any(x.kind.is_for_batch for x in signatures)
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:

@@ -4,7 +4,9 @@ from dataclasses import dataclass, fields
 
 from treefold._ir.signature import Signature
 
-_WITH_GRADIENT = 3  # an operator's cost with its node and its backward, over that without
+# An operator's cost with its node and its backward, over that without. A loop also adds up the
+# weights' gradients at every call.
+_WITH_GRADIENT, _IN_LOOP_WITH_GRADIENT = 3, 4.5
 
 
 @dataclass(slots=True)
@@ -35,14 +37,14 @@ class Tally:
     """The tensors that were packed or handed out, in a batch without a tape."""
     reads: int = 0
     """How often an example's values were read as real tensors."""
-    differentiated: int = 0
+    differentiated: float = 0
     """For each backward pass that examples made, the `loop_operators` so far."""
-    loop_operators: int = 0
+    loop_operators: float = 0
     """The torch calls that a loop would have made in place of the recorded calls."""
-    spared: int = 0
+    spared: float = 0
     """How many more elements of weights a loop would have read than the steps did."""
-    has_batched_operations: bool = False
-    """Whether code that is written for a batch has run, which a loop can only call slowly."""
+    beats_any_loop: bool = False
+    """Whether compiled code has run, or code for a batch, which a loop can only call slowly."""
 
     def clear(self) -> None:
         for field in fields(self):
@@ -50,11 +52,12 @@ class Tally:
 
     def add_step(self, signature: Signature, rows: int) -> None:
         trace, is_whole = signature.trace, signature.trace and not signature.kind.is_torch_call
-        weight = _WITH_GRADIENT if signature.mode.grad else 1
-        operators = weight * (len(trace.nodes) if is_whole else 1)
+        in_step = _WITH_GRADIENT if signature.mode.grad else 1
+        operators = in_step * (len(trace.nodes) if is_whole else 1)
         self.operators += operators
         self.varying_operators += operators * signature.is_across
-        self.operators += weight * rows * signature.singly
+        self.operators += in_step * rows * signature.singly
+        weight = _IN_LOOP_WITH_GRADIENT if signature.mode.grad else 1
         self.loop_operators += weight * rows * (trace.torch_calls if is_whole else 1)
         weight_size = signature.kind.weight_size + (trace.weight_size if is_whole else 0)
         self.spared += weight * (rows - 1) * weight_size
