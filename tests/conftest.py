@@ -70,6 +70,7 @@ def options(request, seed, monkeypatch):
         monkeypatch.setattr(thresholds, "shortcut_torch_calls", 1 + seed % 4)
         monkeypatch.setattr(thresholds, "recycled_numbers", 0)
         monkeypatch.setattr(thresholds, "matcher_calls", 1 + seed % 2)
+        monkeypatch.setattr(thresholds, "message_numbers", 0)
         request.getfixturevalue("always_batched")
         request.getfixturevalue("small_weights_deferred")
     return {"fuse": seed < request.config.getoption("fused"), "trace": seed % 10 != 7}

@@ -39,6 +39,10 @@ class Thresholds:
     """The torch calls' worth of time that batching must lose before a model runs as a loop."""
     recycled_numbers: int = 2**20
     """The numbers in a plan's buffers from which their rows are used again."""
+    step_numbers: int = 2**22
+    """The numbers in one result from which a step without gradients or a tape is halved."""
+    message_numbers: int = 2**14
+    """The numbers on a step's edges from which sorting those pays, for one sparse product."""
     deferred_weight: int = 2**12
     """The numbers in a weight on the host from which its gradient is made once for all steps."""
     parts_data: bool = True
@@ -81,6 +85,8 @@ class Counts:
     """Calls of the compiled kernels for sizes that vary."""
     stretches: int = 0
     """Stretches of a trace's nodes that ran one call at a time, since that cost less."""
+    sparse_products: int = 0
+    """Gathers and sums over edges that ran as one product."""
     untaped_batches: int = 0
     """Batches that ran as one traced call, without a tape."""
     looped_examples: int = 0

@@ -41,7 +41,7 @@ def looped_batches(example, batches):
     return [(model(batch), kinds[-1])[1] for batch in batches]
 
 
-@pytest.mark.parametrize(("width", "loops"), [(2, True), (512, False)])
+@pytest.mark.parametrize(("width", "loops"), [(2, True), (1024, False)])
 def test_small_steps_are_worth_it_only_for_large_weights(width, loops):
     layer = nn.Linear(width, width)
 
@@ -53,15 +53,11 @@ def test_small_steps_are_worth_it_only_for_large_weights(width, loops):
     assert looped_batches(chain, [torch.ones(2, width)] * 4)[-1] == loops
 
 
-def test_a_model_that_keeps_probing_becomes_a_loop_and_says_so():
-    layer = nn.Linear(2, 2)
-    batches = [torch.rand(8, 2) for _ in range(8)]
-
-    def example(x):
-        return F.leaky_relu(layer(x), x[0].item()).sin().cos().exp()
-
+def test_a_model_that_keeps_probing_becomes_a_loop():
+    layer = nn.Linear(1024, 1024)
+    batches = [torch.rand(32, 1024) for _ in range(8)]
     with pytest.warns(UserWarning, match="will run as a plain loop"):
-        looped = looped_batches(example, batches)
+        looped = looped_batches(lambda x: F.leaky_relu(layer(x), x[0].item()), batches)
     assert not any(looped[:4]) and looped[-1]
     with warnings.catch_warnings(action="error"):
         assert not any(looped_batches(lambda x: F.leaky_relu(layer(x), 0.1), batches))
@@ -145,6 +141,7 @@ def test_a_loop_has_the_limits_too(monkeypatch):
     assert chain.looped == [False, True, True]
 
 
+@pytest.mark.filterwarnings("ignore:.*td.explain shows")
 def test_one_odd_batch_does_not_end_batching():
     model, batch = td.autobatch(chain := Chain()), torch.rand(64, 4)
     for lengths in ([20] * 64, [200] + [1] * 63, [20] * 64):

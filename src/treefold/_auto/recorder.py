@@ -1,7 +1,7 @@
 """A recorder that tries to trace each module and function that the examples call.
 
-Calls of modules are caught through the slot that `Module.compile` uses. Calls of functions are caught
-in their callers, which run from rewritten code for as long as that leads to any trace.
+Calls of modules are caught through the slot that `Module.compile` uses. Calls of functions are
+caught in their callers, which run from rewritten code for as long as that leads to any trace.
 """
 
 import sys

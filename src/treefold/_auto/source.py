@@ -1,8 +1,8 @@
 """Compile a function again so that a hook sees whatever it is about to call.
 
-Each call `f(x)` becomes `hook(f)(x)`. The new code keeps the file, the lines and the variables of the
-old, so tracebacks and closures are as they were. Code whose source is missing, or is not what it was
-compiled from, is left alone.
+Each call `f(x)` becomes `hook(f)(x)`. The new code keeps the file, the lines and the variables of
+the old, so tracebacks and closures are as they were. Code whose source is missing, or is not what
+it was compiled from, is left alone.
 
 >>> import textwrap
 >>> code = with_hook(textwrap.dedent.__code__, lambda f: f)
@@ -64,7 +64,7 @@ class _Holder(SimpleNamespace):
 
 
 def definition_of(code: CodeType) -> tuple[Definition, str] | None:
-    """Return a fresh syntax tree of a function's source, and the name of the class that it is in."""
+    """Return a fresh syntax tree of a function's source, and the name of its class."""
     source = "".join(linecache.getlines(code.co_filename))
     for node, owner in _definitions(source).get((code.co_name, code.co_firstlineno), ()):
         copy: Definition = pickle.loads(pickle.dumps(node))  # much faster than `deepcopy`
@@ -135,7 +135,7 @@ def _steps(code: CodeType) -> list[object]:
 
 
 def _own_nodes(root: ast.AST) -> Iterator[ast.AST]:
-    """Yield the nodes under a root, but not those of inner functions, which may outlive the call."""
+    """Yield the nodes under a root, except in inner functions, which may outlive the call."""
     stack = [root]
     for node in stack:
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):

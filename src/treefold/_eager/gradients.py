@@ -51,7 +51,7 @@ class Gradients:
                 self._reader.compute_alone(pending_in(args, {}))
             self._note_backward(x, kwargs)
             args, kwargs = map_leaves(materialise, (args, kwargs))
-            self._tally.differentiated += self._tally.loop_operators
+            self._tally.differentiated += self._tally.in_loop
             return function(*args, **kwargs | {"inputs": inputs or None, "retain_graph": True})
         if not isinstance(x, Pending):
             return function(*map_leaves(materialise, args), **kwargs)
@@ -167,7 +167,7 @@ class Gradients:
         outputs = [x for request in requests for x in request.outputs]
         weights = [x for request in requests for x in request.weights]
         given = weights if any(x is not None for x in weights) else None
-        self._tally.differentiated += self._tally.loop_operators
+        self._tally.differentiated += self._tally.in_loop
         found = torch.autograd.grad(outputs, inputs, given, **options)
         return [found[start : start + count] for start in range(0, len(found), count)]
 

@@ -62,9 +62,10 @@ class Layout(NamedTuple):
                 base.__setitem__(x, key, item)
         for place, slot in enumerate(slots):
             with suppress(AttributeError):
-                slot.__set__(x, attributes.pop(place)) if place in attributes else slot.__delete__(
-                    x
-                )
+                if place in attributes:
+                    slot.__set__(x, attributes.pop(place))
+                else:
+                    slot.__delete__(x)
         if has_dictionary:
             (own := object.__getattribute__(x, "__dict__")).clear()
             own.update(attributes)
@@ -120,7 +121,7 @@ class Outline(Plain):
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return other is self or type(other) is Outline and vars(self) == vars(other)
+        return other is self or (type(other) is Outline and vars(self) == vars(other))
 
     def __repr__(self) -> str:
         return "<objects>"
@@ -142,37 +143,43 @@ class Outline(Plain):
 
         The new ones are added to that list.
         """
-        made, parts = [] if objects is None else objects, self.parts
-        old = len(made)
-        made += [None] * (len(parts) - old)
+        made = [] if objects is None else objects
         tables = {LEAF: leaves, OLD_LEAF: old_leaves, SEALED: sealed}
+        builder = _Builder(self.parts, tables, made, old := len(made))
+        made += [None] * (len(self.parts) - old)
+        for place in range(old):
+            if self.parts[place]:
+                builder.make(place)
+        return builder.value(self.root)
 
-        def value(reference: Reference) -> object:
-            how, x = reference
-            if how == PART:
-                return make(x) if made[x] is None else made[x]
-            found = x if how == CONSTANT else tables[how][x]
-            return found.value if type(found) is Static else found
 
-        def make(place: int) -> object:
-            cls, items, names, attributes = parts[place]  # type: ignore[misc]
-            layout: Layout = layout_of(cls)  # type: ignore[assignment]
-            if is_fixed := issubclass(cls, tuple | weakref.ref):
-                own = list(map(value, items))
-                if made[place] is None:
-                    made[place] = (
-                        cls(own[0]) if cls is weakref.ref else layout.base.__new__(cls, own)
-                    )
-            elif place >= old:
-                made[place] = layout.base.__new__(cls)
-            own = [] if is_fixed else list(map(value, items))
-            layout.fill(made[place], own, dict(zip(names, map(value, attributes), strict=True)))
-            return made[place]
+class _Builder(NamedTuple):
+    """Makes the objects of an outline. The first `old` exist already, and are only filled."""
 
-        try:
-            for place in range(old):
-                if parts[place]:
-                    make(place)
-            return value(self.root)
-        finally:
-            del value, make  # which form a cycle, and would keep the leaves alive
+    parts: Sequence[Part | None]
+    tables: dict[int, Sequence[object]]
+    made: list[object]
+    old: int
+
+    def value(self, reference: Reference) -> object:
+        how, x = reference
+        if how == PART:
+            return self.make(x) if self.made[x] is None else self.made[x]
+        found = x if how == CONSTANT else self.tables[how][x]
+        return found.value if type(found) is Static else found
+
+    def make(self, place: int) -> object:
+        part, made, value = self.parts[place], self.made, self.value
+        assert part is not None
+        cls, items, names, attributes = part
+        layout = layout_of(cls)
+        assert layout is not None
+        if is_fixed := issubclass(cls, tuple | weakref.ref):
+            own = list(map(value, items))  # which may lead back to this object, and make it
+            if made[place] is None:
+                made[place] = cls(own[0]) if cls is weakref.ref else layout.base.__new__(cls, own)
+        elif place >= self.old:
+            made[place] = layout.base.__new__(cls)
+        own = [] if is_fixed else list(map(value, items))
+        layout.fill(made[place], own, dict(zip(names, map(value, attributes), strict=True)))
+        return made[place]

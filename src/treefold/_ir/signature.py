@@ -75,8 +75,8 @@ class Kind(ABC):
     is_torch_call = False
     is_for_batch = False
     """Whether it is the user's code, written for a batch."""
-    weight_size = 0
-    """How many elements its shared weights have, which a loop would read at every call."""
+    weight_sizes: Sequence[int] = ()
+    """How many elements each of its shared weights has, which a loop would read at every call."""
     is_weightless = False
     """Whether its results are known to need a gradient only if its arguments do."""
     has_widths = True

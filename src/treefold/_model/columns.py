@@ -1,4 +1,4 @@
-"""Turn examples that differ only in sizes and numbers into one pattern and a column for each slot."""
+"""Turn examples that differ only in sizes and numbers into a pattern and a column per slot."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -129,7 +129,7 @@ class Columns:
             self.tensors.append(items)
         elif isinstance(part, Container):
             if type(items[0]) is not tuple:
-                shells, items = zip(*map(split_any, items), strict=True)  # type: ignore[arg-type]
+                shells, items = zip(*map(split_any, items), strict=True)
                 if len(set(shells)) > 1:
                     raise Unusual
             if len(set(map(len, items))) > 1:

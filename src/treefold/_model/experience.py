@@ -1,8 +1,10 @@
 """Learn, from counts, whether batching a model's examples costs more than a loop over them.
 
-After batches that have lost to the loop, the next ones of that size or less are plain loops, and then
-batching is tried again. Costs are in the torch calls of a loop, some 3 microseconds each. They were
-fitted to the times of `benchmarks/field.py` at several batch sizes.
+After batches that have lost to the loop, the next ones of that size or less are plain loops, and
+then batching is tried again. The unit of cost is a small torch call, some 3 microseconds. The costs
+here and in `_run/tally.py` were fitted by least squares to the difference in time between a batch
+and a loop, over the programs of `field.py`, `zoo.py` and `unbatchable.py` in `benchmarks/`, at 2 to
+48 examples.
 """
 
 from dataclasses import dataclass
@@ -12,25 +14,25 @@ from treefold._run.tally import Tally
 from treefold._tuning import thresholds
 
 _COSTS = {
-    "calls": 1,
-    "split_calls": 16,
-    "split_torch_calls": 24,
-    "seen_calls": 1.8,
-    "examples": 35,
-    "recorders": 700,
+    "calls": 0.5,
+    "split_calls": 6,
+    "split_torch_calls": 34,
+    "seen_calls": 0.4,
+    "examples": 80,
+    "recorders": 300,
     "pauses": 12,
-    "looks": 0.08,
-    "plans": 140,
-    "steps": 40,
-    "operators": 4,
-    "varying_operators": 2,
-    "packed": 1,
-    "reads": 200,
-    "differentiated": 0.3,
+    "looks": 0.09,
+    "plans": 110,
+    "steps": 36,
+    "operators": 2.6,
+    "varying_operators": 9,
+    "varying_calls": 4,
+    "packed": 3.8,
+    "reads": 38,
+    "differentiated": 0.1,
 }
-_PROBE = 1000  # which counts only once a model has met its usual kinds of call
+_PROBE = 3000  # which counts only once a model has met its usual kinds of call
 _WARM_UP = 4  # batches
-_WEIGHTS_PER_CALL = 15_000  # numbers that a loop goes through in the time of a call
 _MIN_LOOPS, _SHARE_OF_TRIES = 63, 0.05
 _WHILE_DRAWING = 50  # times the usual loss, before a model that draws random numbers is a loop
 
@@ -67,13 +69,13 @@ class Experience:
         self._batches += 1
         cost = sum(getattr(tally, name) * x for name, x in _COSTS.items())
         cost += _PROBE * tally.probes * (self._batches > _WARM_UP)
-        in_loop = tally.loop_operators + tally.spared / _WEIGHTS_PER_CALL
-        loss = 0 if tally.beats_any_loop else cost - in_loop
+        loss = 0 if tally.beats_any_loop else cost - tally.in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss
         record.may_draw = record.loss >= _WHILE_DRAWING * thresholds.loss_before_loop
         if record.may_draw or (record.loss >= thresholds.loss_before_loop and not draws):
-            batches = max(loss / max(in_loop + tally.seen_calls, 1) / _SHARE_OF_TRIES, _MIN_LOOPS)
+            in_loop = max(tally.in_loop + tally.seen_calls, 1)
+            batches = max(loss / in_loop / _SHARE_OF_TRIES, _MIN_LOOPS)
             record.loops = int(batches) * max(examples, tally.examples)
         return loss
 

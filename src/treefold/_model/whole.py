@@ -41,7 +41,9 @@ from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
 from treefold._trace.prelude import Admitted
 from treefold._trace.trace import Sizes, Trace
-from treefold._tuning import counts
+from treefold._tuning import counts, thresholds
+
+_WIDE = 2**16  # numbers in a weight, below which a step is too quick to be worth measuring
 
 
 class _Step(NamedTuple):
@@ -136,12 +138,31 @@ class Whole:
         if not (_has_numbers(first) or found.count(found[0]) == len(found)):
             axes = np.concatenate([axes, np.array(found)], 1)
         for part in by_length(np.arange(len(examples)), axes):
-            step = _Step(trace, examples[part], [sizes[i] for i in examples[part].tolist()])
-            if not trace.prelude:
-                steps.append(step)
-            elif own := self._kind.admit(trace, columns.packed(step.examples), step.sizes):
-                steps.append(_Step(trace, step.examples[own.calls], own.sizes, own))
+            steps += self._fitted(trace, columns, examples[part])
         return steps
+
+    def _fitted(self, trace: Trace, columns: Columns, examples: Ints) -> list[_Step]:
+        """Return the steps for those of these examples that pass the guards on their values.
+
+        Huge tensors come fresh from the system each time, which is slow. So a step that makes them
+        is halved, unless going through its weights twice would cost more.
+        """
+        step = _Step(trace, examples, [columns.sizes[i] for i in examples.tolist()])
+        if trace.prelude:
+            if not (own := self._kind.admit(trace, columns.packed(examples), step.sizes)):
+                return []
+            step = _Step(trace, examples[own.calls], own.sizes, own)
+        count, weight = len(step.examples), max(trace.weight_sizes, default=0)
+        may_halve = self._job.setting.device == HOST and not self._kind.traces.is_random
+        if not may_halve or torch.is_grad_enabled() or count < 2 or weight < _WIDE:
+            return [step]
+        numbers = trace.largest_product(np.array(step.sizes).reshape(count, -1))
+        if numbers.sum() <= max(thresholds.step_numbers, 2 * weight):
+            return [step]
+        order = numbers.argsort(kind="stable")  # which also spares padding
+        middle = np.searchsorted(numbers[order].cumsum(), numbers.sum() / 2).clip(1, count - 1)
+        halves = np.split(step.examples[order], [middle])
+        return [x for half in halves for x in self._fitted(trace, columns, half)]
 
     def _run(self, columns: Columns, step: _Step) -> list[Jagged]:
         trace, device = step.trace, self._job.setting.device
@@ -185,7 +206,9 @@ class Whole:
         first.is_across = step.sizes.count(step.sizes[0]) < count
         tally.add_step(first, count)
         tally.steps += 1
-        tally.packed += count * (len(columns.tensors) + bool(columns.flattened))
+        reads = len(step.trace.prelude.reads) if step.trace.prelude else 0
+        tally.plans += reads  # each of which costs about as much
+        tally.packed += count * (len(columns.tensors) + bool(columns.flattened) + reads)
         if signature:
             note(StepRun(signature, Batch(count, ()), step.examples))
 
@@ -219,14 +242,14 @@ def _can_run_alone(trace: Trace, columns: Columns) -> bool:
 
 
 def _stacks(trace: Trace, columns: Columns) -> bool:
-    """Tell whether all of a trace's tensors can be stacked, or some stay in the examples' objects."""
+    """Tell whether all of a trace's tensors can be stacked, or some stay in objects."""
     parts = after.parts if (after := _after(trace)) else ()
     are_containers = all(x is None or issubclass(x.cls, tuple | list | dict) for x in parts)
     return are_containers and not _changed(trace, columns)
 
 
 def _stacked(trace: Trace, outputs: Sequence[Jagged]) -> object:
-    """Return the stacked results of one step, or `NotImplemented` if that takes more than a copy."""
+    """Return the stacked results of one step, or `NotImplemented` if a copy will not do."""
     structure = trace.results
     if (after := _after(trace)) and not any(after.parts) and after.root == (LEAF, 0):
         structure = items_of(structure)[1]

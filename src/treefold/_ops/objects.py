@@ -1,7 +1,7 @@
 """Let traced code take objects, return them and change them.
 
 It never sees the caller's own. It is given copies, built around its symbolic tensors and numbers.
-What it returns and what it changes become a second outline, which is applied to each call's objects.
+What it returns and what it changes become a second outline, which is applied to each call's own.
 
 >>> from types import SimpleNamespace
 >>> state = SimpleNamespace(steps=3, log=[])

@@ -50,7 +50,7 @@ from treefold._trace.vectorise import run_batched
 from treefold._tuning import thresholds
 
 _MAX_TRACES = 24  # of one function
-_OF_MARKED = Limits(reads=256)
+_OF_MARKED = Limits(reads=256, reads_in_loop=8)
 MAX_REPEATED_WORK = 2**21  # multiplications, which take as long as recording a few calls
 _OF_UNMARKED = Limits(
     work_before_read=MAX_REPEATED_WORK,
@@ -98,7 +98,7 @@ class TracedKind(CallKind):
         """Why a traced function could not be run by itself, in this batch."""
         self.effect = ""
         """What it did besides returning a value, when it was last tried in this batch."""
-        self.weight_size = sum([x.numel() for x in self.shared if not is_lazy(x)])
+        self.weight_sizes = [x.numel() for x in self.shared if not is_lazy(x)]
         if version and not version.obstacle:
             self.guard = Guard(version.snapshot, True, maker.namespace.is_exposed)
         elif not version and facts(target.function).follows_settings:

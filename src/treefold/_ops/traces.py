@@ -66,8 +66,8 @@ class Traces:
         """Return the signature of a call, or None if finding it takes a probe."""
         if (known := self._signatures.get(details)) is not None:
             return known
-        for trace in self.all:
-            if signature := self.signature_for(kind, details, trace):
+        for candidate in self.all:
+            if signature := self.signature_for(kind, details, candidate):
                 return self._keep(signature, signature.form)
         if self._at_once and (at_once := self._at_once.get(numbers := _numbers(details))):
             return new_signature(kind, details, at_once, None, self._untraceable.get(numbers))
@@ -159,8 +159,8 @@ class Traces:
     ) -> Recorded | None:
         """Learn a call's signature from sample arguments, by a trace or else a trial of `vmap`.
 
-        It gives None if the call cannot be traced, if it needs real numbers and these are not, or if
-        its trace reads values.
+        It gives None if the call cannot be traced, if it needs real numbers and these are not, or
+        if its trace reads values.
         """
         target, pinned = kind.target, next(iter(self._broken_pins(details)), None)
         traced = (

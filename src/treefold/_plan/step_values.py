@@ -21,7 +21,7 @@ class StepValues:
 
     @classmethod
     def alone(cls, signature: Signature, rows: int) -> "StepValues":
-        """Number the results of a step that is in no plan, and has data and no lists as operands."""
+        """Number the results of a step that is in no plan, and whose operands are plain data."""
         new = object.__new__(cls)
         new.rows, new._kind = rows, signature
         new.operands = [np.arange(0)] * len(signature.arguments)

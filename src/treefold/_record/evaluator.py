@@ -48,7 +48,7 @@ class Reachable(NamedTuple):
 
 def _may_learn(signature: Signature) -> bool:
     """Tell whether in grad mode a result may need a gradient though no argument does."""
-    has_weights = signature.kind.weight_size or not signature.kind.is_torch_call
+    has_weights = any(signature.kind.weight_sizes) or not signature.kind.is_torch_call
     dtypes = [slot.type.dtype for slot in signature.results]
     return bool(has_weights) and any(x.is_floating_point or x.is_complex for x in dtypes)
 

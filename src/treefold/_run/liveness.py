@@ -133,7 +133,7 @@ class Liveness:
         # Without weights, and with one result, it is enough to mask the arguments' gradients.
         is_bare = (
             signature.kind.is_torch_call
-            and not signature.kind.weight_size
+            and not any(signature.kind.weight_sizes)
             and len(values.results) == 1
         )
         draws = None if is_bare or caches_parametrizations() else draws_of(device)

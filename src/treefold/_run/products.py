@@ -1,7 +1,8 @@
-"""The matrix products of deferred linear layers, by the faster of torch's two CPU libraries.
+"""The matrix products of linear layers, by the faster of torch's two CPU libraries.
 
 Torch multiplies with MKL, which uses AVX-512 only on Intel processors. On AMD's, oneDNN is twice
-as fast. It has no derivative, so it serves only where autograd is not looking.
+as fast. It has no derivative, so it serves only where autograd is not looking, as inside a
+`Function`.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch
-from treefold._torch.internals import is_plain_eager, onednn_linear
+from treefold._torch.internals import Function, is_batched_by_vmap, is_plain_eager, onednn_linear
 from treefold._tuning import counts, thresholds
 
 Result = TypeVar("Result")
@@ -60,10 +61,38 @@ def weight_gradient(x: Tensor, gradient: Tensor, total: Tensor | None = None) ->
 
 def any_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `F.linear` of a contiguous tensor of any rank, with gradients or without."""
-    may_pay = thresholds.prefers_onednn and not torch.is_grad_enabled() and x.numel()
-    if not (may_pay and _are_ordinary(x, weight, bias) and is_plain_eager()):
+    work = x.numel() * weight.shape[0] if thresholds.prefers_onednn and x.is_cpu else 0
+    may_pay = work and work >= thresholds.onednn_multiplications and _are_ordinary(x, weight, bias)
+    if not (may_pay and is_plain_eager()):
         return F.linear(x, weight, bias)
-    return linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], weight.shape[0])
+    run = _Linear.apply if torch.is_grad_enabled() else linear
+    return run(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], weight.shape[0])
+
+
+class _Linear(Function):
+    """Gives `linear` a derivative, whose products may go to oneDNN as well."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        by_x, by_weight, _ = ctx.needs_input_grad
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if by_weight else None, weight if by_x else None)
+        return linear(
+            x, weight, bias
+        ).detach()  # autograd forbids writes to a view that is made here
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, None, None
+        (x, weight), (by_x, by_weight, by_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        if torch.is_grad_enabled() or not is_plain_eager() or is_batched_by_vmap(gradient):
+            of_x = gradient @ weight if by_x else None
+            of_weight = gradient.t() @ x if by_weight else None
+        else:
+            of_x = product(gradient := gradient.contiguous(), weight) if by_x else None
+            of_weight = weight_gradient(x, gradient) if by_weight else None
+        return of_x, of_weight, gradient.sum(0) if by_bias else None
 
 
 def with_faster_products(run: Callable[[Batch], Result]) -> Callable[[Batch], Result]:

@@ -1,12 +1,24 @@
 """Count what recording and running examples has taken, and what a loop would have."""
 
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from treefold._ir.signature import Signature
 
-# An operator's cost with its node and its backward, over that without. A loop also adds up the
-# weights' gradients at every call.
-_WITH_GRADIENT, _IN_LOOP_WITH_GRADIENT = 3, 4.5
+_WITH_GRADIENT = 3  # a step's operator with its node and its backward, over one without
+
+
+class _InLoop(NamedTuple):
+    """What one call costs in a loop, in the unit of `_model/experience.py`."""
+
+    operator: float
+    weight: float
+    """For each use of a weight. With gradients, one is made and added to the total."""
+    element: float
+    """For each element of that weight."""
+
+
+_INFERRING, _TRAINING = _InLoop(0.53, 0.7, 1 / 38_000), _InLoop(1.64, 4, 1 / 5900)
 
 
 @dataclass(slots=True)
@@ -33,16 +45,16 @@ class Tally:
     """The operators that the steps ran."""
     varying_operators: int = 0
     """Those among them that ran on calls of different sizes."""
+    varying_calls: int = 0
+    """The calls in such steps."""
     packed: int = 0
     """The tensors that were packed or handed out, in a batch without a tape."""
     reads: int = 0
     """How often an example's values were read as real tensors."""
     differentiated: float = 0
-    """For each backward pass that examples made, the `loop_operators` so far."""
-    loop_operators: float = 0
-    """The torch calls that a loop would have made in place of the recorded calls."""
-    spared: float = 0
-    """How many more elements of weights a loop would have read than the steps did."""
+    """For each backward pass that examples made, `in_loop` as it then stood."""
+    in_loop: float = 0
+    """What a loop would have spent on the recorded calls, apart from their arithmetic."""
     beats_any_loop: bool = False
     """Whether compiled code has run, or code for a batch, which a loop can only call slowly."""
 
@@ -51,13 +63,13 @@ class Tally:
             setattr(self, field.name, field.default)
 
     def add_step(self, signature: Signature, rows: int) -> None:
-        trace, is_whole = signature.trace, signature.trace and not signature.kind.is_torch_call
-        in_step = _WITH_GRADIENT if signature.mode.grad else 1
+        trace, kind, grad = signature.trace, signature.kind, signature.mode.grad
+        in_step, in_loop = (_WITH_GRADIENT, _TRAINING) if grad else (1, _INFERRING)
+        is_whole = trace and not kind.is_torch_call
         operators = in_step * (len(trace.nodes) if is_whole else 1)
-        self.operators += operators
+        self.operators += operators + in_step * rows * signature.singly
         self.varying_operators += operators * signature.is_across
-        self.operators += in_step * rows * signature.singly
-        weight = _IN_LOOP_WITH_GRADIENT if signature.mode.grad else 1
-        self.loop_operators += weight * rows * (trace.torch_calls if is_whole else 1)
-        weight_size = signature.kind.weight_size + (trace.weight_size if is_whole else 0)
-        self.spared += weight * (rows - 1) * weight_size
+        self.varying_calls += rows * signature.is_across
+        weights = [*kind.weight_sizes, *(trace.weight_sizes if is_whole else ())]
+        each = in_loop.operator * (trace.operators if trace else 1) + in_loop.weight * len(weights)
+        self.in_loop += rows * each + (rows - 1) * sum(weights) * in_loop.element

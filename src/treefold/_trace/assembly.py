@@ -86,7 +86,7 @@ class Assembly:
         return replace(node, results=[spare if x in self._decisions else x for x in node.results])
 
     def _prelude(self, whole: Trace) -> Prelude:
-        """Give each read the nodes that it needs and no earlier one did, and the rest to the end."""
+        """Give each node to the first read that needs it, or else to the end."""
         parts, left = list[list[Node]](), self._nodes
         for trace, _, _ in self._reads:
             parts.append(leading_to(trace.outputs, left))

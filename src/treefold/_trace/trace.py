@@ -4,6 +4,7 @@
 then runs any number of such calls, with each operator once for them all.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -18,6 +19,7 @@ from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, Structure, map_structure
 from treefold._journal import note
+from treefold._ragged.arrays import Ints
 from treefold._ragged.forecast import Forecast, Request
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, size_of
@@ -108,6 +110,8 @@ class Prelude(NamedTuple):
 
 
 _NOTHING = Static(None)
+_PRODUCTS = ("linear", "matmul")
+_SLOW_TO_CALL = {"convolution": 5} | dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], 100)
 _PICKS = "select", "slice", "index", "index_select", "narrow"
 
 
@@ -163,11 +167,24 @@ class Trace:
         return frozenset({x for x, _ in uses} - {x for x, picks in uses if not picks} - others)
 
     @cached_property
-    def weight_size(self) -> int:
-        """How many elements the weights have that it multiplies by, and is not given."""
+    def weight_sizes(self) -> list[int]:
+        """How many elements each weight has that it multiplies by, and is not given."""
         nodes = [x for x in self.nodes if x.work > 0 and x.name not in (*_PICKS, "embedding")]
         weights = [self.constants[place] for x in nodes for place in places_in(x.args)]
-        return sum(x.numel() for x in weights if x is not None)
+        return [x.numel() for x in weights if x is not None]
+
+    @cached_property
+    def operators(self) -> int:
+        """How many small operators take as long to call as its nodes do."""
+        return sum(_SLOW_TO_CALL.get(x.name, 1) for x in self.nodes)
+
+    def largest_product(self, sizes: Ints) -> Ints:
+        """Count each call's elements in the matrix product whose result is the largest."""
+        numbers = dict(zip(self.numbers, self._numbers(sizes)[1], strict=True))
+        places = {x.shapes for x in self.nodes if x.name in _PRODUCTS and x.depends == OWN}
+        shapes = [_bound(self.shapes[x], numbers) for x in places]  # type: ignore[arg-type, index]
+        ones = np.ones(len(sizes), np.int64)
+        return max([math.prod(x, start=ones) for x in shapes], key=np.sum, default=ones)
 
     def check(self, sizes: Sizes) -> Sequence[Any] | None:
         """Return the sizes and numbers of a call's results, or None if its sizes fail a guard."""

@@ -58,7 +58,7 @@ class Number(NamedTuple):
 
     value: float
     is_like_size: bool = False
-    """Whether tracing is given up if the code needs it as a plain number, and calls differ in it."""
+    """Whether to give up if the code needs it as a plain number, and calls differ in it."""
 
 
 @holding_interrupts()

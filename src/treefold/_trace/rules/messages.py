@@ -1,7 +1,7 @@
 """Run a graph layer's gather, scaling and sum over edges as one sparse product.
 
-Written out, they make two tensors with a row for each edge, and backward makes two more. The product
-goes from the nodes' rows straight to the nodes' rows.
+Written out, they make two tensors with a row for each edge, and backward makes two more. The
+product goes from the nodes' rows straight to the nodes' rows.
 """
 
 from collections import Counter
@@ -24,38 +24,45 @@ from treefold._trace.rules.address import rows_for
 from treefold._trace.rules.indexing import Reading, Writing
 from treefold._trace.rules.table import Operand, Single
 from treefold._trace.trace import OWN, Node, Ref, per_call, places_in
-
-_MIN_NUMBERS = 2**14  # on the edges, below which sorting them costs more than it saves
+from treefold._tuning import counts, thresholds
 
 
 def fuse_messages(nodes: list[Node], outputs: Sequence[int], graph: Graph) -> None:
-    """Make `base.index_add(0, targets, x[sources] * scales)` one node, if nothing reads its parts."""
+    """Make `base.index_add(0, targets, x[sources] * scales)` one node, if its parts go unread."""
     makers = {node.results[0]: node for node in nodes if len(node.results) == 1}
     uses = Counter([*outputs, *(place for node in nodes for place in places_in(node.args))])
     shapes = list(graph.shapes)
 
-    def maker(x: object, like: Node) -> Node | None:
+    def only_for(reader: Node, x: object) -> Node | None:
+        """Return the node that makes a value, if nothing else reads that."""
         node = makers.get(x.place) if type(x) is Ref and uses[x.place] == 1 else None
-        return node if node and node.grad == like.grad and not node.autocast else None
+        return node if node and node.grad == reader.grad and not node.autocast else None
 
-    def takes_rows(node: Node | None, run: type[Reading | Writing]) -> bool:
-        is_one = node and isinstance(node.run, run) and node.run.places.dims == [-2]
-        return bool(is_one and graph.ranks[node.results[0]] == 2)  # type: ignore[union-attr]
+    def shape(node: Node | None) -> tuple[object, ...]:
+        return shapes[node.shapes] if node and isinstance(node.shapes, int) else ()
 
-    for last in [x for x in nodes if takes_rows(x, Writing) and x.run.adds and x.depends == OWN]:  # type: ignore[attr-defined]
-        gather, scales = maker(last.args[2], last), None
-        if gather and gather.name == "mul" and {*map(type, gather.args)} == {Ref}:
-            for rows, other in (gather.args, gather.args[::-1]):
-                is_column = other.place in makers and shapes[makers[other.place].shapes][1:] == (1,)  # type: ignore[index]
-                if is_column and (found := maker(rows, last)) and found.shapes == gather.shapes:
-                    is_each = shapes[makers[other.place].shapes][0] == shapes[found.shapes][0]  # type: ignore[index]
-                    if is_each and takes_rows(found, Reading):
-                        gather, scales = found, other
-                        break
-        if gather and takes_rows(gather, Reading):
-            fused = _Fused(gather.op, gather.run, last.op, last.run)  # type: ignore[arg-type]
-            last.args = (*last.args[:2], scales, *gather.args)
-            last.op, last.run, last.may_raise, gather.may_raise = fused.one, fused.run, True, False
+    for last in nodes:
+        writing = last.run
+        if not (type(writing) is Writing and writing.places.dims == [-2] and writing.adds):
+            continue
+        if last.depends != OWN or len(shape(last)) != 2:
+            continue
+        ways: list[tuple[Node | None, Ref | None]] = [(made := only_for(last, last.args[2]), None)]
+        if made and made.name == "mul" and {*map(type, made.args)} == {Ref}:
+            ways = [
+                (gather, scales)
+                for rows, scales in (made.args, made.args[::-1])
+                if shape(gather := only_for(last, rows)) == shape(made)
+                and shape(makers.get(scales.place)) == (*shape(made)[:1], 1)
+            ]
+        for gather, scales in ways:
+            reading = gather.run if gather and len(shape(gather)) == 2 else None
+            if gather and type(reading) is Reading and reading.places.dims == [-2]:
+                fused = _Fused(gather.op, reading, last.op, writing)
+                last.args = (*last.args[:2], scales, *gather.args)
+                last.op, last.run = fused.one, fused.run
+                last.may_raise, gather.may_raise = True, False
+                break
 
 
 class _Fused(NamedTuple):
@@ -82,7 +89,7 @@ class _Fused(NamedTuple):
     ) -> Jagged:
         given = index[-1] if type(index[-1]) is list else index[-1:]
         sources = per_call(next(y for y in given if y is not None), out.count)
-        width = (x.shapes.sizes if type(x) is Jagged else x.shape)[-1]
+        width = (x.shape if isinstance(x, Tensor) else x.shapes.sizes)[-1]
         at = out.with_sizes([*(sources.shapes.sizes or [1]), width])
         source, target = (
             self.reading.address(at, x, *index),
@@ -92,11 +99,12 @@ class _Fused(NamedTuple):
         table, start = source.table(), target.table()
         is_usual = table.dim() == start.dim() == 2 and table.is_cpu and -1 not in at.varying
         is_usual &= table.dtype in (torch.float32, torch.float64) and start.dtype == table.dtype
-        if not (is_usual and len(source.lines) * table.shape[1] >= _MIN_NUMBERS) or (
+        if not (is_usual and len(source.lines) * table.shape[1] >= thresholds.message_numbers) or (
             column and column.dtype != table.dtype
         ):
             rows = source.read().rows
             return target.write(self.writing.write, rows * rows_for(column, at) if column else rows)
+        counts.sparse_products += 1
         key = _Edges, id(target.lines), id(source.lines)
         make = partial(_Edges, source.lines, target.lines, len(table), len(start))
         edges = sources.memo[key] = sources.memo.get(key) or make()
@@ -112,7 +120,7 @@ class _Edges:
 
     @cached_property
     def by_target(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The order that sorts them by target, their sources in it, and where each target starts."""
+        """The order that sorts them by target, their sources in it, and each target's start."""
         targets = self.targets.numpy()
         keys = targets.astype(np.uint16) if self.sums <= 2**16 else targets  # for a radix sort
         order = np.argsort(keys, kind="stable")

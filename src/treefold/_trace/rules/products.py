@@ -36,8 +36,7 @@ def _varying(x: Operand) -> tuple[int, ...]:
 
 def run_product(op: Single, out: Shapes, a: Any, b: Any) -> Jagged:
     if type(b) is not Jagged and b.dim() == 2:
-        rows = a.rows.contiguous()
-        return Jagged(out, rows @ b if torch.is_grad_enabled() else any_linear(rows, b.t()))
+        return Jagged(out, any_linear(a.rows.contiguous(), b.t()))
     if type(a) is not Jagged and a.dim() == 2:
         return Jagged(out, (b.rows.mT @ a.mT).mT)
     if max([*_varying(a), *_varying(b)], default=-3) < -2:

@@ -325,7 +325,7 @@ def _cat(op: Aten, tensors: list[Tensor], dim: int) -> Tensor:
 
 
 def _interleaved(out: Shapes, parts: Sequence[Jagged], dim: int) -> Jagged:
-    """Join along the only axis that varies: lay the parts' rows end to end, and sort them by call."""
+    """Join along the only axis that varies: lay the rows end to end, and sort them by call."""
     lengths, known = [x.shapes.sizes[dim] for x in parts], out.axes[0].packings
     if (key := ("joined", out.device, *[getattr(x, "key", x) for x in lengths])) not in known:
         sizes = (out.count, *map(values_of, lengths))
