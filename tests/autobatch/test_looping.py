@@ -141,12 +141,37 @@ def test_a_loop_has_the_limits_too(monkeypatch):
     assert chain.looped == [False, True, True]
 
 
-@pytest.mark.filterwarnings("ignore:.*td.explain shows")
+@pytest.mark.filterwarnings("error")
 def test_one_odd_batch_does_not_end_batching():
     model, batch = td.autobatch(chain := Chain()), torch.rand(64, 4)
     for lengths in ([20] * 64, [200] + [1] * 63, [20] * 64):
         model(batch, length=td.each(lengths))
     assert not any(chain.looped)
+
+
+def test_lone_requests_to_a_server_run_as_a_loop_and_crowds_do_not(counts):
+    layer = nn.Linear(256, 256)
+
+    def request(x):
+        for _ in range(20):
+            x = layer(x).tanh()
+        return x
+
+    model, batch = td.autobatch(request), torch.rand(64, 256)
+    with model.serve() as server:
+        results = [server.submit(x).result() for x in batch[:20]]
+    assert counts.looped_examples > 10
+    assert_close(torch.stack(results), request(batch[:20]))
+    counts.looped_examples = 0
+    assert_close(torch.stack(list(model.stream(batch))), request(batch))
+    assert not counts.looped_examples
+
+
+def test_a_stream_that_gains_nothing_becomes_a_loop(counts):
+    chain, batch = Chain(), torch.rand(30, 4)
+    results = list(td.autobatch(chain).stream(batch, max_examples=1))
+    assert counts.looped_examples > 20
+    assert_close(torch.stack(results), chain(batch))
 
 
 def test_a_number_among_results_gets_the_widest_dtype():

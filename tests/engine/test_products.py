@@ -68,6 +68,27 @@ def test_second_derivatives_are_right():
     assert_close(second(td.autobatch(encoder)(TREES)), second(loop(encoder)))
 
 
+@pytest.mark.parametrize("frozen", ["", "weight", "bias"])
+def test_a_trace_trains_with_it_to_the_second_derivative(counts, frozen):
+    layer, batch = nn.Linear(5, 5), [torch.randn(n, 5) for n in (20, 3, 14)]
+    getattr(layer, frozen, torch.ones(1)).requires_grad_(False)
+    weights = list(layer.parameters())
+
+    def example(x):
+        return (layer(layer(x).relu_()) @ layer.weight).tanh().sum(0)
+
+    def derivatives(result):
+        plain = gradients(result, weights, retain_graph=True)
+        learning, basis = [x for x in weights if x.requires_grad], torch.eye(15).view(15, 3, 5)
+        rows = torch.autograd.grad(result, learning, basis, True, is_grads_batched=True)
+        first = gradients(result, weights, create_graph=True)
+        return plain, rows, gradients(torch.cat([x.sin().flatten() for x in first]), weights)
+
+    found = derivatives(td.autobatch(example)(batch))
+    assert_close(found, derivatives(loop(example, batch)), rtol=1e-3, atol=1e-3)
+    assert counts.onednn_products
+
+
 @pytest.mark.filterwarnings("ignore:.*TF32")
 def test_torchs_switch_turns_it_off(counts):
     with torch.backends.mkldnn.flags(enabled=False):

@@ -6,6 +6,7 @@
 """
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -87,7 +88,10 @@ def map_leaves(function: Callable[[Any], object], root: object) -> Any:
         value, parts = stack.pop()
         if parts:
             start = len(done) - len(parts[1])
-            done[start:] = [rebuilt.setdefault(id(value), join(parts[0], done[start:]))]
+            new = join(parts[0], done[start:])
+            if type(new) not in (tuple, list, dict):
+                _copy_attributes(value, new)
+            done[start:] = [rebuilt.setdefault(id(value), new)]
         elif id(value) in rebuilt:
             done.append(rebuilt[id(value)])
         elif _may_split(value.__class__) and (parts := split_any(value)):
@@ -102,6 +106,14 @@ def map_leaves(function: Callable[[Any], object], root: object) -> Any:
         else:
             done.append(function(value))
     return done[0]
+
+
+def _copy_attributes(old: object, new: object) -> None:
+    """Give a rebuilt container what the old one had beside its items."""
+    if isinstance(old, defaultdict):
+        object.__setattr__(new, "default_factory", old.default_factory)
+    for name, x in getattr(old, "__dict__", {}).items():
+        vars(new).setdefault(name, x)
 
 
 @lru_cache(maxsize=256)

@@ -72,9 +72,10 @@ def run_batch(
         experience.note_loop(count, count, RandomState.capture(HOST) != random)
         return without_steps(model._collect, job.setting, model._forms, returned)
     result = _batched(model, job, examples, kwargs, scratch, may_adapt)
-    loss = experience.note(tally, count, random is None or RandomState.capture(HOST) != random)
-    if loss >= thresholds.loss_before_loop and tally.steps:
-        is_loop = experience.says_to_loop(count)
+    has_drawn = random is not None and RandomState.capture(HOST) != random
+    loss = experience.note(tally, count, draws=has_drawn or random is None)
+    is_loop = experience.says_to_loop(count)
+    if loss >= thresholds.loss_before_loop and tally.steps and (is_loop or has_drawn):
         then = "it will run as a plain loop" if is_loop else "a loop would be faster"
         advice = f"the examples of the model at {users_line()} share so little work that {then}"
         warn_once(job.namespace.learned, examples, lambda: advice)

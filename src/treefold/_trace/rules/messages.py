@@ -23,7 +23,7 @@ from treefold._trace.graph import Graph
 from treefold._trace.rules.address import rows_for
 from treefold._trace.rules.indexing import Reading, Writing
 from treefold._trace.rules.table import Operand, Single
-from treefold._trace.trace import OWN, Node, Ref, per_call, places_in
+from treefold._trace.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 from treefold._tuning import counts, thresholds
 
 
@@ -52,8 +52,9 @@ def fuse_messages(nodes: list[Node], outputs: Sequence[int], graph: Graph) -> No
             ways = [
                 (gather, scales)
                 for rows, scales in (made.args, made.args[::-1])
-                if shape(gather := only_for(last, rows)) == shape(made)
-                and shape(makers.get(scales.place)) == (*shape(made)[:1], 1)
+                if shape(gather := only_for(last, rows))[1:] == shape(made)[1:]
+                and (column := shape(makers.get(scales.place)))[1:] == (1,)
+                and column[0] != 1
             ]
         for gather, scales in ways:
             reading = gather.run if gather and len(shape(gather)) == 2 else None
@@ -91,11 +92,11 @@ class _Fused(NamedTuple):
         sources = per_call(next(y for y in given if y is not None), out.count)
         width = (x.shape if isinstance(x, Tensor) else x.shapes.sizes)[-1]
         at = out.with_sizes([*(sources.shapes.sizes or [1]), width])
-        source, target = (
-            self.reading.address(at, x, *index),
-            self.writing.address(at, base, targets),
-        )
         column = None if scales is None else per_call(scales, out.count)
+        if column and column.shapes.sizes[0] != at.sizes[0]:
+            raise Unsupported("has one scale for all its rows, or one row for all its scales")
+        source = self.reading.address(at, x, *index)
+        target = self.writing.address(at, base, targets)
         table, start = source.table(), target.table()
         is_usual = table.dim() == start.dim() == 2 and table.is_cpu and -1 not in at.varying
         is_usual &= table.dtype in (torch.float32, torch.float64) and start.dtype == table.dtype

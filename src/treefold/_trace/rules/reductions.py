@@ -108,6 +108,13 @@ def _require_nonempty(x: Tensor, dim: Dims) -> None:
     require(not x.dim() or all(x.shape[d] > 0 for d in dims_of(x, dim)))
 
 
+@rule("_is_all_true _is_any_true")
+def _check(op: Aten, x: Tensor) -> object:
+    if x.dtype != torch.bool:
+        return NotImplemented
+    return x.all() if base_name(op) == "_is_all_true" else x.any()
+
+
 @rule("amax amin logsumexp any all nansum count_nonzero")
 def _plain(op: Aten, x: Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> Any:
     name = base_name(op)
