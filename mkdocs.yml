@@ -42,6 +42,7 @@ nav:
       - moving.md
   - Topics:
       - guide.md
+      - tracing.md
       - sizes.md
       - programs.md
       - state.md

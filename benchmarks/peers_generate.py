@@ -66,7 +66,7 @@ class Generation:
         return td.autobatch(generate, stack=False)
 
     def own_loop(self) -> td.Autobatch:
-        """Wrap a hand-written decoder with a traced step, as in `examples/generate.py`."""
+        """Wrap a hand-written decoder with a traced step, whose cache is plain tensors."""
         from transformers import DynamicCache
 
         model, stops, limit = self.model, self.stops, self.limit

@@ -4,7 +4,9 @@ import contextlib
 import io
 import random
 import re
+import runpy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -14,6 +16,7 @@ if __name__ == "__main__":
         random.seed(0)
         torch.manual_seed(0)
         blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            exec("\n".join(blocks), {"__name__": page.stem})
+        with TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()) as output:
+            (script := Path(folder, f"{page.stem}.py")).write_text("\n".join(blocks), "utf-8")
+            runpy.run_path(str(script))
         print(page.stem, *re.findall(".*as fast.*", output.getvalue()), sep="\n  ")

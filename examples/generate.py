@@ -15,7 +15,6 @@ import treefold as td
 
 NAME = "distilbert/distilgpt2"
 PROMPTS = ["The old bridge", "When the rain stopped, we", "A tree is a graph that", "She said"]
-Cache = tuple[tuple[Tensor, Tensor], ...]
 
 
 class Writer(nn.Module):
@@ -25,19 +24,15 @@ class Writer(nn.Module):
         self.lm = AutoModelForCausalLM.from_pretrained(name)
         self.stops = {self.tokenizer.eos_token_id, *(self.tokenizer.encode(x)[0] for x in ".!?\n")}
 
-    @td.traced
-    def step(self, ids: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
-        """The likeliest next token, and the keys and values of all tokens so far."""
-        past = DynamicCache(cache)
-        states = self.lm.transformer(ids[None], past).last_hidden_state
-        token = self.lm.lm_head(states[0, -1]).argmax()
-        return token, tuple((layer.keys, layer.values) for layer in past.layers)
+    def step(self, ids: Tensor, cache: DynamicCache) -> Tensor:
+        """Return the likeliest next token, and add these tokens' keys and values to the cache."""
+        states = self.lm.transformer(ids[None], cache).last_hidden_state
+        return self.lm.lm_head(states[0, -1]).argmax()
 
     def forward(self, prompt: Sequence[int], limit: int = 64) -> list[int]:
-        ids, cache, written = torch.tensor(prompt), None, []
+        ids, cache, written = torch.tensor(prompt), DynamicCache(), []
         while len(written) < limit and not (written and written[-1] in self.stops):
-            token, cache = self.step(ids, cache)
-            written.append(token.item())
+            written.append(self.step(ids, cache).item())
             ids = torch.tensor(written[-1:])
         return written
 

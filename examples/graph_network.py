@@ -59,10 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     rng = random.Random(args.seed)
     train, held_out = ([generate(rng) for _ in range(n)] for n in (args.train, args.held_out))
-    model, solve = (
-        td.autobatch(td.traced(Network())),
-        td.autobatch(td.traced(lambda x: td.ragged(distances(x)))),
-    )
+    model, solve = td.autobatch(Network()), td.autobatch(lambda x: td.ragged(distances(x)))
     truth = solve(held_out).values
     print(f"the most common distance: accuracy {truth.bincount().max() / len(truth):.1%}")
 

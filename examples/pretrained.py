@@ -1,6 +1,6 @@
 """Find each text's nearest neighbour, with a Hugging Face model that sees one text at a time.
 
-The model is not changed, and gets neither padding nor an attention mask. It needs the extra
+The model is not changed, and gets what its tokenizer gives for one text. It needs the extra
 `transformers`, and downloads about 90 MB the first time.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, BatchEncoding
 
 import treefold as td
 
@@ -29,14 +29,12 @@ def embed(texts: Sequence[str], name: str = NAME) -> Tensor:
     """A unit vector for each text."""
     tokenizer, encoder = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
 
-    @td.traced
-    def one(ids: Tensor) -> Tensor:
-        states = encoder(input_ids=ids[None]).last_hidden_state[0]
-        return F.normalize(states.mean(0), dim=0)
+    def one(inputs: BatchEncoding) -> Tensor:
+        return F.normalize(encoder(**inputs).last_hidden_state[0].mean(0), dim=0)
 
-    ids = tokenizer(list(texts), truncation=True).input_ids
+    batch = [tokenizer(text, truncation=True, return_tensors="pt") for text in texts]
     with torch.no_grad():
-        vectors: Tensor = td.autobatch(one)(map(torch.tensor, ids))
+        vectors: Tensor = td.autobatch(one)(batch)
     return vectors
 
 

@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     best = {word: count for (word, _), count in reversed(pairs.most_common())}
     print(f"each word's most common tag: accuracy {sum(best.values()) / pairs.total():.1%}")
 
-    model = td.autobatch(td.traced(Tagger()))
+    model = td.autobatch(Tagger())
 
     def loss(batch: list[tuple[Tensor, Tensor]]) -> Tensor:
         words, tags = zip(*batch, strict=True)

@@ -23,9 +23,11 @@ def _needs(page):
 @pytest.mark.parametrize("page", [pytest.param(x, marks=_needs(x)) for x in PAGES])
 @pytest.mark.filterwarnings("ignore:.*td.explain shows", "ignore:the examples run one after")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_page_runs(page, capsys):
+def test_a_page_runs(page, capsys, tmp_path):
     namespace = {"__name__": "page"}
-    for code, shown in PAGES[page]:
+    for number, (source, shown) in enumerate(PAGES[page]):
+        (path := tmp_path / f"block{number}.py").write_text(source, "utf-8")  # for tracing to read
+        code = compile(source, path, "exec")
         if re.match(r"\w+Error: ", shown):
             with pytest.raises(Exception) as caught:
                 exec(code, namespace)

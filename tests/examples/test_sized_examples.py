@@ -27,7 +27,7 @@ def test_each_is_one_step():
         (tagger.Tagger(), [tagger.generate(rng)[0] for _ in range(5)]),
         (graph_network.Network(), [graph_network.generate(rng) for _ in range(5)]),
     ]:
-        td.check(model := td.autobatch(td.traced(module)), batch)
+        td.check(model := td.autobatch(module), batch)
         assert td.explain(model, batch).steps[0].rows == 5
 
 

@@ -83,7 +83,9 @@ def test_a_size_may_depend_on_values(mark, name):
     batch = rows(*range(4, 12))
     keys = [torch.randperm(len(x)) % (3 + len(x) % 2) for x in batch]
     example = mark(lambda x, k: SIZES[name](LAYER(x), k).tanh())
-    assert_one_step(example, batch, keys, weights=LAYER.parameters())
+    report = assert_like_loop(example, batch, keys, weights=LAYER.parameters())
+    assert report.traced and not report.not_traced
+    assert len(report.steps) <= 2  # a selection of one row, or none, may get its own trace
 
 
 @marks
