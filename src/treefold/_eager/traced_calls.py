@@ -119,6 +119,7 @@ class TracedCalls:
         if not (is_flat or recorder.weaving):
             version = self._versions.get(key) or self._cache.version_of(target)
             flat = version.flatten(args, kwargs)
+            recorder.evaluator.executor.tally.flattened += len(flat.objects) + len(flat.leaves)
             args, kwargs = (flat.outline, *flat.leaves), {}
         if builder.has_stand_ins:
             args, kwargs = recorder.effects.settled((args, kwargs))
@@ -142,7 +143,7 @@ class TracedCalls:
                 found = _Again()  # the probe has shown that the model holds one of those objects
         if type(found) is Signature:
             call = SplitCall(found, operands, (), args, kwargs)
-            found = self._unfit(call) or self._record(callee, call, flat, repeats)
+            found = self._unfit(call, kind) or self._record(callee, call, flat, repeats)
         if type(found) in (Declined, _Again):  # and so the split's constants go unused
             builder.constants.take_back(first_new)
         return found
@@ -200,14 +201,16 @@ class TracedCalls:
         declined = callee.judge and callee.judge.before_use(traces[0], kind, details)
         return declined or _Again(self._preludes.read(kind, traces, details, operands))
 
-    def _unfit(self, call: SplitCall) -> Declined | None:
+    def _unfit(self, call: SplitCall, kind: TracedKind) -> Declined | None:
         """Decline a call whose tensors differ from the sample's in more than their types."""
         signature, is_tensor = call.signature, self._builder.constants.is_tensor
         if any(is_tensor(call.operands[slot]) for slot in signature.outcome.overwrites):
             return Declined(Reason(Cause.EFFECT, "writes to a real tensor"), Scope.CALL)
-        for x in leaves((call.args, call.kwargs)) if signature.trace.asks_attributes else ():
-            if isinstance(x, Tensor) and vars(x):
-                return Declined(Reason(Cause.ARGUMENT, "reads a tensor's attribute"), Scope.CALL)
+        if signature.trace.is_particular:
+            held = kind.version.snapshot.reach.found
+            given = [x for x in leaves((call.args, call.kwargs)) if isinstance(x, Tensor)]
+            if what := signature.trace.tells_from_sample(given, held):
+                return Declined(Reason(Cause.ARGUMENT, what), Scope.CALL)
         return None
 
     def _record(
@@ -216,7 +219,7 @@ class TracedCalls:
         recorder, (signature, operands, _, args, kwargs) = self._recorder, call
         trace: Trace = signature.trace
         is_simple = not (flat or kwargs or repeats or trace.groups or trace.prelude)
-        if signature.is_plain and is_simple and not trace.asks_attributes:
+        if signature.is_plain and is_simple and not trace.is_particular:
             recorder.shortcuts.note(callee.key, signature, args)
         if recorder.is_usual(signature):
             result: Any = self._builder.record(signature, operands, ())

@@ -66,9 +66,11 @@ def find_views(
     found: dict[int | None, list[int]] = {}
     bases = [*enumerate(stacked), *((STATIC, x) for x in static)]
     strided = {place: x for place, x in enumerate(results) if x.layout == torch.strided}
-    starts = Counter(x.data_ptr() for x in strided.values())
+    # Parts of one tensor count even if they are apart, since at other sizes they may overlap.
+    memory = {place: x.untyped_storage().data_ptr() for place, x in strided.items()}
+    sharers = Counter(memory.values())
     for place, x in strided.items():
         slot = next((slot for slot, base in bases if shares_memory(x, base)), None)
-        if slot is not None or (x.data_ptr() and starts[x.data_ptr()] > 1):
+        if slot is not None or (memory[place] and sharers[memory[place]] > 1):
             found.setdefault(slot, []).append(place)
     return tuple((slot, tuple(places)) for slot, places in found.items())

@@ -6,7 +6,7 @@ so one mechanism serves a dict, a dataclass, a library's cache and a user's own 
 
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
@@ -20,6 +20,7 @@ from treefold._ir.structure import Plain, Static
 
 _BUILT_IN = (torch.Size, tuple, list, OrderedDict, defaultdict, dict, SimpleNamespace, object)
 _POINTER = tuple.__itemsize__
+_NO_KEY = object()
 
 PART, LEAF, OLD_LEAF, SEALED, CONSTANT = range(5)
 Reference = tuple[int, Any]
@@ -57,9 +58,7 @@ class Layout(NamedTuple):
         if base is list:
             list.__setitem__(x, slice(None), items)  # type: ignore[call-overload]
         elif issubclass(base, dict):
-            base.clear(x)
-            for key, item in zip(items[::2], items[1::2], strict=True):
-                base.__setitem__(x, key, item)
+            _refill(base, x, items[::2], items[1::2])
         for place, slot in enumerate(slots):
             with suppress(AttributeError):
                 if place in attributes:
@@ -67,8 +66,21 @@ class Layout(NamedTuple):
                 else:
                     slot.__delete__(x)
         if has_dictionary:
-            (own := object.__getattribute__(x, "__dict__")).clear()
-            own.update(attributes)
+            _refill(
+                dict, object.__getattribute__(x, "__dict__"), [*attributes], attributes.values()
+            )
+
+
+def _is_same_key(old: object, new: object) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in (str, int) and old == new)
+
+
+def _refill(base: Any, x: object, keys: list[object], values: Iterable[object]) -> None:
+    """Make a dict hold just these items. If it only gains keys, its iterators keep their places."""
+    if base.__len__(x) and not all(map(_is_same_key, base.keys(x), chain(keys, [_NO_KEY]))):
+        base.clear(x)
+    for key, value in zip(keys, values, strict=True):
+        base.__setitem__(x, key, value)
 
 
 @lru_cache(maxsize=1024)

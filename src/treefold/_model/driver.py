@@ -7,6 +7,7 @@ those that it can. A few then run in a plain loop, and a new recorder tries the 
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
 from treefold._journal import note
-from treefold._model.base import ModelBase
+from treefold._model.base import MAX_CALLS, ModelBase
 from treefold._model.results import Collect, Results, without_steps
 from treefold._ops.context import switched
 from treefold._pause.isolation import Arguments, Isolation
@@ -37,59 +38,51 @@ class Looped(NamedTuple):
     cause: str
 
 
-class _Counting(TorchFunctionMode):
+class _Counter(TorchFunctionMode):
     """Stops an example that never ends."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = self._left = limit
+        self._limit, self.calls = limit, 0
+
+    def count(self) -> None:
+        self.calls += 1
+        if self.calls > self._limit:
+            raise runaway(self._limit)
 
     def __torch_function__(self, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
-        self._left -= 1
-        if self._left < 0:
-            raise runaway(self._limit)
+        self.count()
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-def run_plainly(run: Callable[[int], object], index: int, total: int, limit: int | None) -> object:
-    """Run one example of a batch as ordinary Python, with at most `limit` torch calls."""
-    limit = limit or sys.maxsize
-    counts.looped_examples += 1
-    try:
-        with switched(max_depth=limit // CALLS_PER_LEVEL), _Counting(limit):
-            return run(index)
-    except Exception as error:
-        name_example(error, index, total)
-        raise
-
-
-def run_freely(
-    run: Callable[[int], object], total: int, setting: Setting, limit: int | None
+def run_as_python(
+    run: Callable[[int], object],
+    indices: Sequence[int],
+    total: int,
+    setting: Setting,
+    limit: int | None,
 ) -> list[object]:
-    """Run the examples of a model that gains nothing from batching, as fast as the user's loop.
+    """Run some of a batch's examples one after another, each with at most `limit` calls.
 
-    Counting torch calls would take a third more time, so the limit is on the calls of modules.
+    Counting torch calls would take a third more time. So unless the user has lowered the limit, it
+    is on the calls of modules.
     """
-    limit = left = limit or sys.maxsize
-    returned: list[object] = []
-
-    def count() -> None:
-        nonlocal left
-        left -= 1
-        if left < 0:
-            raise runaway(limit)
-
-    counts.looped_examples += total
-    MODULE_CALLS.start(count)
+    counter, returned = _Counter(limit := limit or sys.maxsize), list[object]()
+    counts.looped_examples += len(indices)
+    is_strict, depth = limit < MAX_CALLS, limit // CALLS_PER_LEVEL
     try:
-        with switched(setting=setting, max_depth=limit // CALLS_PER_LEVEL, on_module_call=count):
-            for index in range(total):
-                left = limit
+        MODULE_CALLS.start(counter)
+        with (
+            switched(setting=setting, max_depth=depth, on_module_call=counter.count),
+            counter if is_strict else nullcontext(),
+        ):
+            for index in indices:
+                counter.calls = 0
                 returned.append(run(index))
     except Exception as error:
-        name_example(error, len(returned), total)
+        name_example(error, indices[len(returned)], total)
         raise
     finally:
-        MODULE_CALLS.stop(count)
+        MODULE_CALLS.stop(counter)
     return returned
 
 
@@ -139,8 +132,9 @@ class Driver:
         if not self.sharing.has_loop:
             return self._record([index], is_whole=False)[index]
         self._has_started = True
-        with switched(setting=self.setting):
-            return run_plainly(self.function, index, self.count, self._job.max_calls)
+        return run_as_python(self.function, [index], self.count, self.setting, self._job.max_calls)[
+            0
+        ]
 
     def _record(self, indices: Sequence[int], is_whole: bool) -> Any:
         """Return the batch's result if `is_whole` and all finish, or else results by index."""

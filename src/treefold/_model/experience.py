@@ -22,6 +22,8 @@ _COSTS = {
     "recorders": 300,
     "pauses": 12,
     "looks": 0.09,
+    "compared": 0.008,
+    "flattened": 0.08,
     "plans": 110,
     "steps": 36,
     "operators": 2.6,

@@ -14,7 +14,7 @@ from treefold._eager.recorder import apart
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
 from treefold._model.base import ModelBase
-from treefold._model.driver import Driver, run_freely
+from treefold._model.driver import Driver, run_as_python
 from treefold._model.experience import Experience
 from treefold._model.rounds import Rounds
 from treefold._model.woven import Unwoven, run_weaves
@@ -25,6 +25,8 @@ from treefold._run.blame import rename_example
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.mode import current_settings
 from treefold._weave.weave import Invocation, Weave
+
+_LOOPED_AT_ONCE = 16
 
 Result = TypeVar("Result")
 Outcomes = dict[int, object]
@@ -110,8 +112,12 @@ class Scheduler:
             self._waiting.remove(index := min(self._waiting))
             outcomes[index] = sharing.run_in_loop(partial(self._alone, index))
         elif self._waiting and not self._rounds and self._loop_is_faster():
-            self._waiting.remove(index := min(self._waiting))
-            outcomes[index] = self._freely(index)
+            # Where each result is awaited by itself, none is to wait for another.
+            for index in sorted(self._waiting)[: _LOOPED_AT_ONCE if self._in_order else 1]:
+                self._waiting.remove(index)
+                outcomes[index] = self._freely(index)
+                if type(outcomes[index]) is Failure:
+                    break
         elif self._waiting or self._rounds:
             outcomes |= self._side_by_side()
         for index in outcomes:
@@ -143,7 +149,11 @@ class Scheduler:
             return _failure(error, index)
 
     def _loop_is_faster(self) -> bool:
-        return bool(self._learning and self._learning[0].says_to_loop(len(self._waiting)))
+        if self._learning is None:  # earlier streams and batches may have shown it
+            namespace, first = self._model._namespace(), self._calls[min(self._waiting)]
+            self._learning = Experience.of(namespace), self._model._setting(namespace, [first.args])
+        experience, setting = self._learning
+        return self._model._may_loop(setting) and experience.says_to_loop(len(self._waiting))
 
     def _freely(self, index: int) -> object:
         """Run an example in less time than batching it would take, and return its outcome."""
@@ -152,7 +162,7 @@ class Scheduler:
         experience.note_loop(len(self._waiting) + 1, 1)
         run = self._calls[index].of(model._function)
         try:
-            return run_freely(lambda _: run(), 1, setting, model._max_calls)[0]
+            return run_as_python(lambda _: run(), [0], 1, setting, model._max_calls)[0]
         except Exception as error:
             return _failure(error, index)
 

@@ -23,7 +23,7 @@ from treefold._journal import current, note
 from treefold._model.base import ModelBase
 from treefold._model.collation import Schedule
 from treefold._model.columns import differ_in_form
-from treefold._model.driver import Driver, Looped, run_freely
+from treefold._model.driver import Driver, Looped, run_as_python
 from treefold._model.examples import (
     Each,
     Examples,
@@ -68,7 +68,7 @@ def run_batch(
     if is_loop:
         with switched(scratch={}):
             run = for_example(model._function, examples, kwargs)
-            returned = run_freely(run, count, job.setting, job.max_calls)
+            returned = run_as_python(run, range(count), count, job.setting, job.max_calls)
         experience.note_loop(count, count, RandomState.capture(HOST) != random)
         return without_steps(model._collect, job.setting, model._forms, returned)
     result = _batched(model, job, examples, kwargs, scratch, may_adapt)

@@ -5,7 +5,7 @@ them. Any batch that is not as simple as that is left to the recorder, which als
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from treefold._model.base import ModelBase
 from treefold._model.columns import Columns, Unusual, keywords_of
 from treefold._model.examples import Examples
 from treefold._model.results import without_steps
-from treefold._ops.objects import are_flat
+from treefold._ops.objects import are_flat, identities
 from treefold._ops.target import Target
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._plan.sizes import by_length
@@ -61,7 +61,8 @@ class Whole:
     def __init__(
         self, target: Target, job: Job, examples: Examples, kwargs: Kwargs, is_automatic: bool
     ) -> None:
-        self._job, self._kinds = job, Kinds(job.namespace, job.setting, function_modes())
+        self._job, tally = job, job.executor.tally
+        self._kinds = Kinds(job.namespace, job.setting, function_modes(), tally)
         keywords, setting = keywords_of(examples, kwargs), job.setting
         self.columns: Columns | None = None
 
@@ -74,7 +75,11 @@ class Whole:
                 self._kind = kind_for(Columns(setting, examples, keywords))
             if not is_flat or self._kind.traces.needs_outline:
                 flatten = self._kinds.version_of(target).flatten
-                self._kind = kind_for(Columns.of_objects(setting, examples, keywords, flatten))
+                self._kind = kind_for(
+                    columns := Columns.of_objects(setting, examples, keywords, flatten)
+                )
+                first = columns.flattened[0]
+                tally.flattened += len(examples) * (len(first.objects) + len(first.leaves))
         except (Unusual, Refused):
             self.columns = None
 
@@ -116,8 +121,9 @@ class Whole:
     def _steps(self, columns: Columns) -> list[_Step]:
         """Share out all the examples among the traces, or else return no steps."""
         traces, steps, left = self._kind.traces, list[_Step](), np.arange(columns.count)
+        held = self._kind.version.snapshot.reach.found
         for trace in (*traces.all, *traces.reading):
-            if len(left) and _can_run_alone(trace, columns):
+            if len(left) and _can_run_alone(trace, columns, held):
                 steps += (new := self._admitted(trace, columns, left))
                 is_left = np.ones(columns.count, np.bool_)
                 for step in new:
@@ -226,18 +232,18 @@ def _after(trace: Trace) -> Outline | None:
 def _changed(trace: Trace, columns: Columns) -> list[int]:
     """Return the ids of the examples' objects that a trace changes."""
     parts = after.parts[: len(columns.flattened[0].objects)] if (after := _after(trace)) else ()
-    return [id(x.objects[i]) for i, part in enumerate(parts) if part for x in columns.flattened]
+    return identities(x.objects[i] for i, y in enumerate(parts) if y for x in columns.flattened)
 
 
-def _can_run_alone(trace: Trace, columns: Columns) -> bool:
+def _can_run_alone(trace: Trace, columns: Columns, held: Collection[int]) -> bool:
     """Tell whether a trace needs none of the care that a tape would take."""
     if trace.overwrites or trace.singly or not trace.outputs:
         return False
-    if trace.asks_attributes and any(vars(x) for column in columns.tensors for x in column):
+    if trace.is_particular and any(trace.tells_from_sample(x, held) for x in columns.tensors):
         return False
     if not (changed := _changed(trace, columns)):
         return True
-    holders = Counter(id(y) for x in columns.flattened for y in x.objects)
+    holders = Counter(identities(y for x in columns.flattened for y in x.objects))
     return all(holders[x] == 1 for x in changed)  # or one would see what another has changed
 
 

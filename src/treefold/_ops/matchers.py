@@ -84,6 +84,8 @@ def matcher(outline: Outline, leaves: Args) -> Matcher:
         else:
             lines.append(f"items, own = {constant(layout.contents)}({x})")
             require(f"len(items) == {len(items)}")
+        if layout.has_dictionary:
+            distinct.append(f"get({x}, '__dict__')")
         require(f"tuple(own) == {constant(attribute_names)}")
         return unpack("*items, *own.values()," if items else "own.values()", items + attributes)
 

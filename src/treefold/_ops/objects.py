@@ -23,7 +23,7 @@ from functools import lru_cache
 from itertools import chain
 from operator import is_
 from types import ModuleType, NoneType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,9 +44,9 @@ from treefold._ir.outline import (
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.structure import Static, is_plain
 from treefold._ops.matchers import Matcher, matcher
+from treefold._ops.seals import Seals
 from treefold._state.effects import Refused
 from treefold._torch.calls import Args, Func, Kwargs
-from treefold._torch.frames import users_line
 from treefold._torch.symbols import SYMBOLIC
 from treefold._tuning import thresholds
 
@@ -55,14 +55,6 @@ _MAX_OUTLINES = 8  # of one function, that may get matchers
 _FLAGS = frozenset([NoneType, bool, torch.dtype, torch.device])
 _FLAT = _FLAGS | {int, float, str, Static, type(...)}
 _constant = lru_cache(maxsize=1024, typed=True)(lambda x: (CONSTANT, Static(x)))
-
-
-class Unopened(Refused):
-    """Traced code has used a string that was sealed, since each call might have had its own."""
-
-    def __init__(self, reason: Reason, name: Hashable) -> None:
-        super().__init__(reason)
-        self.name = name
 
 
 def are_flat(items: Iterable[object], depth: int = _MAX_DEPTH) -> bool:
@@ -140,6 +132,13 @@ def _is_fixed(x: object, layout: Layout) -> bool:
     return is_plain(x) or object.__getattribute__(x, "__dict__") is x
 
 
+def identities(objects: Iterable[object]) -> list[int]:
+    """Return the ids of some parts, and of their `__dict__`s, through which they may change too."""
+    own = [x for x in objects if type(x) is not tuple]
+    tables = [object.__getattribute__(x, "__dict__") for x in own if type(x).__dictoffset__]
+    return list(map(id, own + tables))
+
+
 class Flattened(NamedTuple):
     """One call's arguments, as an outline and leaves.
 
@@ -184,9 +183,9 @@ class Flattener:
                 self._matchers.append((flat.outline, matcher(flat.outline, flat.leaves)))
         return flat
 
-    def open(self, name: Hashable) -> None:
-        """Give the function its strings of this name from now on."""
-        self.opened.add(name)
+    def open(self, names: Iterable[Hashable]) -> None:
+        """Give the function its strings of these names from now on."""
+        self.opened.update(names)
         self._matchers, self._walks = [], Counter()
 
 
@@ -202,6 +201,8 @@ class _Arguments(_Walk):
         names, *values = given
         items = [_constant(x) if type(x) is str else self._reference(x) for x in values]
         self._parts[0] = Part(tuple, (_constant(names), *items), (), ())
+        if len(set(held := identities(self.objects))) < len(held):
+            raise Refused(Reason(Cause.ARGUMENT, "is given an object and its attributes apart"))
         outline = Outline((PART, 0), self._parts, [(type(x), y) for x, y in self._sealed])
         return Flattened(outline, self.objects, self.leaves, [x for x, _ in self._sealed])
 
@@ -255,31 +256,9 @@ def call_flattened(
     function: Func, shared: Container[int], outline: Outline, /, *leaves: object
 ) -> tuple[Any, ...]:
     """Call a function on copies of its arguments. Return the outline after it, and its leaves."""
-    seals, copies = [_seal_class(cls)(name) for cls, name in outline.sealed], list[object]()
-    names, *given = outline.build(leaves, seals, copies)
-    walk, first = _Aftermath(shared, copies, leaves, seals), len(given) - len(names)
-    result = function(*given[:first], **dict(zip(names, given[first:], strict=True)))
+    seals, copies = Seals(outline.sealed), list[object]()
+    names, *given = outline.build(leaves, seals.all, copies)
+    walk, first = _Aftermath(shared, copies, leaves, seals.all), len(given) - len(names)
+    with seals.watching():
+        result = function(*given[:first], **dict(zip(names, given[first:], strict=True)))
     return walk.outline(result), *walk.leaves
-
-
-@lru_cache(maxsize=256)
-def _seal_class(cls: type) -> type:
-    """Return a class whose objects pass for this one's, and stop the trace at any other use."""
-
-    def start(seal: object, name: Hashable) -> None:
-        object.__setattr__(seal, "name", name)
-
-    def get(seal: object, name: str) -> object:
-        return cls if name == "__class__" else refuse(seal)
-
-    def refuse(seal: object, *_: object, **__: object) -> NoReturn:
-        reason = Reason(Cause.ARGUMENT, f"uses a {cls.__name__} that it is given", users_line())
-        name = object.__getattribute__(seal, "name")
-        raise Unopened(reason, name) if cls is str else Refused(reason)
-
-    special = [x for x in dir(cls) if x.startswith("__") and callable(getattr(cls, x, None))]
-    members: dict[str, object] = {x: refuse for x in (*special, "__radd__") if x not in _OF_CLASS}
-    return type("Sealed", (), members | {"__init__": start, "__getattribute__": get})
-
-
-_OF_CLASS = "__class__", "__new__", "__del__", "__init_subclass__", "__subclasshook__"

@@ -35,6 +35,7 @@ from treefold._ragged.arrays import Ints
 from treefold._ragged.forecast import Request
 from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._ragged.ragged import as_group, is_group
+from treefold._run.tally import Tally
 from treefold._state.dry_run import DryRun, dry_run
 from treefold._state.effects import Limits, Refused
 from treefold._torch.calls import Func
@@ -320,9 +321,9 @@ class Kinds:
     """What the kinds of one batch share. The batch runs under these function modes."""
 
     def __init__(
-        self, namespace: Namespace, setting: Setting, function_modes: Sequence[object]
+        self, namespace: Namespace, setting: Setting, function_modes: Sequence[object], tally: Tally
     ) -> None:
-        self.namespace, self.setting = namespace, setting
+        self.namespace, self.setting, self._tally = namespace, setting, tally
         training = next((module.training for module in namespace.modules()), None)
         self.circumstances = setting, training, *map(type, function_modes)
         self.prober = Prober(namespace.learned.probes, self.circumstances, setting.device)
@@ -336,4 +337,5 @@ class Kinds:
         if last is None or (not last.obstacle and last.snapshot.changes(bulk=False)):
             versions = self._functions.versions_of(target)
             last = self._versions[key] = versions.current(is_new_batch=last is None)
+            self._tally.compared += last.snapshot.reach.bulk_cost
         return last

@@ -11,7 +11,8 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from treefold._ir.outcome import AT_ONCE, SINGLY, TRACE, VMAP, Outcome
+from treefold._ir.outcome import AT_ONCE, SINGLY, STATIC, TRACE, VMAP, Outcome
+from treefold._ir.outline import Outline
 from treefold._ir.pattern import Details, erase, sizes_in, with_details
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType, Slot
@@ -130,8 +131,13 @@ class Traces:
             found, outcome = trace(function, structure, rows, devices.pop(), is_torch_call, is_real)
             # A result may be an argument itself, and the caller must then get that very tensor.
             has_views = any(base is not None for base, _ in outcome.views) and not outcome.same
+            views_argument = any(base not in (None, STATIC) for base, _ in outcome.views)
             if kind.is_automatic and has_views and not kind.outline:
                 raise ReturnsObjects
+            if views_argument and _changes_objects(kind, outcome):
+                raise Untraceable(
+                    "changes an object, and keeps a view of a tensor that it is given"
+                )
             reason = found.singly[0] if is_torch_call and found.singly else None
         except ReturnsObjects:
             self.needs_outline = True
@@ -223,6 +229,13 @@ def new_signature(
         signature.singly, obstacle = True, obstacle or Reason(Cause.NO_RULE, what)
     signature.obstacle = obstacle
     return signature
+
+
+def _changes_objects(kind: CallKind, outcome: Outcome) -> bool:
+    match (*kind.statics[:1], *statics(outcome.results)[:1]):
+        case Outline() as before, Outline() as after:
+            return any(after.parts[: len(before.parts)])
+    return False
 
 
 def _numbers(details: Details) -> Details:

@@ -21,9 +21,9 @@ from treefold._ops.builtin import Builtin, BuiltinKind
 from treefold._ops.context import INSIDE_OPERATION, switched
 from treefold._ops.kind import CallKind, Guard, Recorded
 from treefold._ops.namespace import Namespace
-from treefold._ops.objects import Unopened
 from treefold._ops.probe import ALONE, Probed
 from treefold._ops.samples import Samples, counting
+from treefold._ops.seals import Unopened
 from treefold._ops.target import Marked, Target, may_mix_rows
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._ops.traces import Version
@@ -65,7 +65,7 @@ class SignatureCache:
         self._builder, self._namespace, self._outside = builder, namespace, outside
         self._placement, self._seeds, self._setting = placement, seeds, builder.constants.setting
         self._samples = Samples(builder.tape, self._setting.device, known)
-        self._maker = Kinds(namespace, self._setting, outside.function_modes)
+        self._maker = Kinds(namespace, self._setting, outside.function_modes, tally)
         # By function, mode and pattern, the kinds with different guards, the last used first.
         self._kinds: defaultdict[Hashable, list[CallKind]] = defaultdict(list)
         self._probed = Counter[Hashable]()
@@ -257,7 +257,7 @@ class SignatureCache:
                     found = kind.traces.probe(kind, details, rows, self._setting.device, is_real)
                 return None if kind.effect else found
             except Unopened as refusal:
-                kind.version.flatten.open(refusal.name)
+                kind.version.flatten.open(refusal.names)
                 kind.failure = refusal.reason
                 return None
             except Refused as refusal:
@@ -300,7 +300,9 @@ class SignatureCache:
         """Give later calls new kinds, if the model is known or found to have changed."""
         if has_changed or any(x.changes() for x in self._snapshots):
             self.forget()
-            self._maker = Kinds(self._namespace, self._setting, self._outside.function_modes)
+            self._maker = Kinds(
+                self._namespace, self._setting, self._outside.function_modes, self._tally
+            )
 
     def forget(self) -> None:
         """Drop all kinds, as the tape has started afresh or the batch has ended."""

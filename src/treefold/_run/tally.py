@@ -6,6 +6,7 @@ from typing import NamedTuple
 from treefold._ir.signature import Signature
 
 _WITH_GRADIENT = 3  # a step's operator with its node and its backward, over one without
+_PYTHON_CALL = 0.8  # of the user's or a library's, which a trace spares
 
 
 class _InLoop(NamedTuple):
@@ -39,6 +40,10 @@ class Tally:
     pauses: int = 0
     looks: int = 0
     """Places of shared state that were compared at those."""
+    compared: int = 0
+    """The `Place.cost` of the large state that was compared, to see that traces still hold."""
+    flattened: int = 0
+    """The objects and leaves that arguments were taken apart into."""
     plans: int = 0
     steps: int = 0
     operators: int = 0
@@ -72,4 +77,5 @@ class Tally:
         self.varying_calls += rows * signature.is_across
         weights = [*kind.weight_sizes, *(trace.weight_sizes if is_whole else ())]
         each = in_loop.operator * (trace.operators if trace else 1) + in_loop.weight * len(weights)
+        each += _PYTHON_CALL * trace.python_calls if is_whole else 0
         self.in_loop += rows * each + (rows - 1) * sum(weights) * in_loop.element

@@ -9,6 +9,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from functools import lru_cache
 from itertools import takewhile
 from traceback import walk_stack
@@ -51,6 +52,7 @@ _PURE = words(
     "string contextvars weakref typing types decimal json hashlib sha2 sha256 md5 zlib binascii "
     "array sre unicodedata codecs statistics symtable opcode warnings thread sys"
 )
+_HIDE_STATE = words("hashlib sha2 sha256 md5 zlib")  # in objects that no snapshot opens
 _IMPURE = words(
     "print input open breakpoint start_new_thread start_joinable_thread setprofile exit"
 )
@@ -115,6 +117,21 @@ def observe(
     It must not write to the `shared` tensors or change the `arguments`. `is_for_one` means that it
     is code for one example, which is to be traced. Without `may_stop` it runs on past an effect.
     """
+    # A context variable that had no value cannot be put back, so the run gets a copy of them all.
+    return copy_context().run(
+        _observe, run, snapshot, shared, arguments, is_for_one, may_stop, limits
+    )
+
+
+def _observe(
+    run: Callable[[], Result],
+    snapshot: Snapshot,
+    shared: Sequence[Tensor],
+    arguments: Iterable[object],
+    is_for_one: bool,
+    may_stop: bool,
+    limits: Limits,
+) -> Observed[Result]:
     given = Snapshot(Reach(Purpose.ARGUMENTS, [snapshot.reach.found]))
     given.add(arguments)
     watch, result = _EffectDetector(snapshot, shared, is_for_one, may_stop, limits), None
@@ -266,7 +283,9 @@ class _EffectDetector(TorchFunctionMode):
             module = function.__module__
         else:
             module = _defining_module(owner if isinstance(owner, type) else type(owner), name)
-        is_pure = package_of(module).lstrip("_") in _PURE and name not in _IMPURE
+        is_pure = (package := package_of(module).lstrip("_")) in _PURE and name not in _IMPURE
+        if package in _HIDE_STATE and type(owner) is not ModuleType:
+            is_pure = id(owner) not in self._snapshot.reach.found
         if not (is_pure or is_framework(module) or _is_for_framework(frame)):
             is_random = module == "_random"
             self._stop("draws random numbers with Python" if is_random else f"calls {name}")

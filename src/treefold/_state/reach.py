@@ -70,6 +70,7 @@ _CONSTANT = (
 )
 _OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
 _FOREIGN = ctypes._SimpleCData, ctypes.Array, ctypes.Structure
+_VIEWS: tuple[type, ...] = MappingProxyType, type({}.keys()), type({}.values()), type({}.items())
 _CACHED = type(lru_cache(print))
 _MEMBERS = "_parameters", "_buffers", "_modules"
 
@@ -160,7 +161,8 @@ class Reach(Search):
             self._keep(Gauge(x, read, write), is_bulk or len(x) > self._max_items)
         elif issubclass(kind, _FOREIGN):
             if self.purpose is not Purpose.EXAMPLES:  # for examples, C's memory is outside Python
-                self._keep(Gauge(x, partial(bytes, x)), is_bulk)
+                write_back = partial(_write_memory, x)
+                self._keep(Gauge(x, partial(bytes, x), write_back), is_bulk)
         elif issubclass(kind, np.random.Generator):
             self._meet(x.bit_generator, x, "", is_bulk)
         elif issubclass(kind, places.Generator):
@@ -173,7 +175,7 @@ class Reach(Search):
                 self._meet(x.get(None), x, "", is_bulk)
         elif issubclass(kind, weakref.ref):
             self._meet(weakref.ref.__call__(x), x, "", is_bulk)
-        elif kind is MappingProxyType:
+        elif issubclass(kind, _VIEWS):
             self._meet(gc.get_referents(x)[0], x, "", is_bulk)
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.usage.widen()
@@ -268,6 +270,10 @@ def _has_no_state(kind: type, only_reads: bool) -> bool:
     bases = [x for x in kind.__mro__[: 1 if only_reads else None] if x is not threading.local]
     is_shared = any(is_between_threads(x.__module__) for x in bases)
     return is_shared or issubclass(kind, _CONSTANT + _OUTSIDE)
+
+
+def _write_memory(x: Any, saved: bytes) -> None:
+    ctypes.memmove(ctypes.addressof(x), saved, len(saved))
 
 
 def _referent(proxy: object) -> object:

@@ -5,7 +5,7 @@ then runs any number of such calls, with each operator once for them all.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -157,7 +157,26 @@ class Trace:
     """How many torch calls the code makes."""
     asks_attributes: bool = False
     """Whether the code looks for an attribute on a tensor, which the sample did not have."""
+    tests_identity: bool = False
+    """Whether it has an `is`, which could tell an argument that is one of the model's tensors."""
+    python_calls: int = 0
+    """How many calls of the user's and of libraries' Python functions the code makes."""
     forecast: Forecast = field(default_factory=Forecast)
+
+    @property
+    def is_particular(self) -> bool:
+        """Whether its calls' tensors need a look by `tells_from_sample`."""
+        return self.asks_attributes or self.tests_identity
+
+    def tells_from_sample(self, tensors: Sequence[Tensor], held: Container[int]) -> str:
+        """Say how the code could tell any of these from a fresh tensor, or return "".
+
+        `held` has the ids of the objects that the code can reach by itself.
+        """
+        if self.asks_attributes and any(map(vars, tensors)):
+            return "reads a tensor's attribute"
+        is_held = self.tests_identity and any(id(x) in held for x in tensors if type(x) is Tensor)
+        return "may test which tensor it is given" * is_held
 
     @cached_property
     def only_indexed(self) -> frozenset[int]:

@@ -44,7 +44,7 @@ from treefold._trace.functions import AutogradBarrier, FunctionRules
 from treefold._trace.graph import Graph, Tracer, Untraceable, active, sample_of
 from treefold._trace.lending import Retry, lending_builtins
 from treefold._trace.trace import OWN, SHARED, Trace
-from treefold._trace.transcript import Transcript
+from treefold._trace.transcript import Transcript, tests_identity
 from treefold._trace.vectorise import tensors_in
 from treefold._tuning import counts
 
@@ -115,7 +115,9 @@ def trace(
         others = [(base, tuple(x for x in own if x not in shared)) for base, own in outcome.views]
         outcome = outcome._replace(views=(*[x for x in others if x[1]], (STATIC, shared)))
     made = finish()
-    made.torch_calls = plain.torch_calls if plain else 1
+    if plain:
+        made.torch_calls, made.python_calls = plain.torch_calls, plain.python_calls
+        made.tests_identity = any(map(tests_identity, plain.codes))
     return made, outcome
 
 

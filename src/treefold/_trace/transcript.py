@@ -44,7 +44,9 @@ class Transcript(TorchFunctionMode):
         self._origins = WeakTensorKeyDictionary()
         self._failure = ""
         self._skipped: FrameType | None = None
-        self._codes: set[CodeType] = set()
+        self.codes: set[CodeType] = set()
+        """The user's and libraries' code that has run."""
+        self.python_calls = 0
 
     @property
     def torch_calls(self) -> int:
@@ -66,7 +68,7 @@ class Transcript(TorchFunctionMode):
         for one, other, line in zip(self._calls, traced._calls, self._lines, strict=False):
             if one != other:
                 raise Untraceable(f"goes another way when it is traced, before {line}")
-        for code in self._codes:
+        for code in self.codes:
             if number := _asks_identity(code, shares_tensors):
                 what = "tests a type or an identity that a trace cannot guard,"
                 raise Untraceable(what, line=line_in(code, number))
@@ -116,7 +118,8 @@ class Transcript(TorchFunctionMode):
                 if package_in(frame) == "importlib" or frame.f_code is handler:
                     self._skipped = frame
                 elif package_in(frame) not in _NOT_USERS:
-                    self._codes.add(frame.f_code)
+                    self.codes.add(frame.f_code)
+                    self.python_calls += 1
 
         with profiled(hook):
             return call()
@@ -129,7 +132,7 @@ def _asks_identity(code: CodeType, of_tensors: bool) -> int | None:
     With `of_tensors`, any `is` counts unless it tests for a constant such as `None`, since a weight
     that is an argument may be another one in the next call.
     """
-    steps = [x for x in dis.get_instructions(code) if x.opname not in ("PRECALL", "PUSH_NULL")]
+    steps = _steps(code)
     names = {x.argval for x in steps if x.opname == "LOAD_GLOBAL"}
     names_a_type = names & {"int", "float"} or {"Tensor", "Parameter"} & {*code.co_names}
     for place, (one, other) in enumerate(pairwise(steps)):
@@ -142,6 +145,25 @@ def _asks_identity(code: CodeType, of_tensors: bool) -> int | None:
         if found:
             return (one.positions and one.positions.lineno) or code.co_firstlineno
     return None
+
+
+@lru_cache(maxsize=4096)
+def tests_identity(code: CodeType) -> bool:
+    """Tell whether code has an `is` that tests for anything but a constant such as `None`."""
+    pairs = pairwise(_steps(code))
+    return any(y.opname == "IS_OP" and x.opname != "LOAD_CONST" for x, y in pairs)
+
+
+@lru_cache(maxsize=4096)
+def tests_type(code: CodeType) -> bool:
+    """Tell whether code may go by what `type` gives it."""
+    steps = _steps(code) if "type" in code.co_names else []
+    places = [i for i, x in enumerate(steps) if (x.opname, x.argval) == ("LOAD_GLOBAL", "type")]
+    return any(_decides_by_type(steps[i:]) for i in places)
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [x for x in dis.get_instructions(code) if x.opname not in ("PRECALL", "PUSH_NULL")]
 
 
 def _decides_by_type(steps: list[dis.Instruction]) -> bool:

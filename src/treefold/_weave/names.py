@@ -29,6 +29,7 @@ from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._record.thread_state import TorchState
 from treefold._record.weights import Recipe, Weights
+from treefold._run.tally import Tally
 from treefold._state.dry_run import plain_saving
 from treefold._torch.internals import without_function_modes
 from treefold._torch.mode import Mode
@@ -191,7 +192,7 @@ class Binder:
 
     @cached_property
     def _kinds(self) -> Kinds:
-        return Kinds(self._namespace, self._setting, self._state.function_modes)
+        return Kinds(self._namespace, self._setting, self._state.function_modes, Tally())
 
 
 def _at_home(home: torch.device, function: object, x: object) -> object:
