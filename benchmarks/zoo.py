@@ -132,7 +132,7 @@ def first_step(name: str, way: str, size: int) -> float:
 
 
 def first_steps(names: Sequence[str], options: argparse.Namespace) -> str:
-    rows = [["seconds", "traced", "unmarked"]]
+    rows = [["seconds", "loop", "unmarked"]]
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import math
 import os
 import shutil
@@ -21,6 +22,12 @@ def pytest_addoption(parser):
 def pytest_ignore_collect(collection_path, config):
     """The simulated device cannot be undone, so `test_devices.py` gives it a process."""
     return (collection_path.name == "devices" and not config.getoption("device")) or None
+
+
+def pytest_collection_finish():
+    """Keep the tests and all that they import out of the many garbage collections to come."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -19,7 +19,9 @@ def test_a_random_block_agrees_with_its_interpreter_in_both_worlds(seed, sess, o
     maker = Maker(seed, branches=seed % 2)
     block, meaning, example = maker.leaf(3)
     examples = [example() for _ in range(4)]
-    model = td.Compiler.create(block >> td.AllOf(td.Identity(), td.Metric("seen")), **options)
+    model = td.Compiler.create(
+        block >> td.AllOf(td.Identity(), td.Metric("seen")), fuse=options["fuse"]
+    )
     sess.run(tf.global_variables_initializer())
     maker.values = list(map(parameter_of, maker.variables))
     modules = [*maker.linear.parameters(), *maker.mix.parameters()]

@@ -177,8 +177,9 @@ def test_a_traceback_shows_the_line_in_rewritten_code():
 
 
 def test_modules_are_called_as_usual_after_a_batch():
+    before = vars(nn.Module)["_compiled_call_impl"]  # which another test's stream may still hold
     td.autobatch(cell := Cell(), stack=False)(rows())
-    assert cell._compiled_call_impl is None and vars(nn.Module)["_compiled_call_impl"] is None
+    assert cell._compiled_call_impl is None and vars(nn.Module)["_compiled_call_impl"] is before
 
 
 def test_a_stream_and_a_server_trace_too(counts):

@@ -81,9 +81,9 @@ class AutoRecorder(EagerRecorder):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        if self.choices:
-            MODULE_CALLS.start(self)
         try:
+            if self.choices:
+                MODULE_CALLS.start(self)
             with super().recording():
                 yield
         finally:

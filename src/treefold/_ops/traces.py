@@ -135,9 +135,7 @@ class Traces:
             if kind.is_automatic and has_views and not kind.outline:
                 raise ReturnsObjects
             if views_argument and _changes_objects(kind, outcome):
-                raise Untraceable(
-                    "changes an object, and keeps a view of a tensor that it is given"
-                )
+                raise Untraceable("changes an object, and keeps a view of an argument")
             reason = found.singly[0] if is_torch_call and found.singly else None
         except ReturnsObjects:
             self.needs_outline = True
