@@ -25,7 +25,7 @@ def speeds(page: str) -> dict[str, tuple[float, float, float]]:
 
     found = {}
     for name, title in MODELS.items():
-        over_hand, _, over_loop, _ = ratios(name)
+        over_hand, _, over_loop = ratios(name)
         found[title] = over_hand / over_loop, 1.0, over_hand
     for size, loop, fused in zip((25, 256), ratios("loop"), ratios("treefold-fused"), strict=True):
         found[f"TreeLSTM, compiled\nbatch {size}"] = loop, 1.0, fused
