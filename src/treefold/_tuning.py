@@ -37,6 +37,10 @@ class Thresholds:
     """The torch calls from which an unmarked function is traced."""
     loss_before_loop: int = 3000
     """The torch calls' worth of time that batching must lose before a model runs as a loop."""
+    lockstep_dearness: float = 1
+    """How many times the tape's cost lockstep may have, and still be taken."""
+    is_strict: bool = False
+    """Whether an error in lockstep is raised, and not left for the tape to find again."""
     recycled_numbers: int = 2**20
     """The numbers in a plan's buffers from which their rows are used again."""
     step_numbers: int = 2**22
@@ -89,6 +93,8 @@ class Counts:
     """Gathers and sums over edges that ran as one product."""
     untaped_batches: int = 0
     """Batches that ran as one traced call, without a tape."""
+    lockstep_batches: int = 0
+    """Batches that ran in lockstep."""
     looped_examples: int = 0
     """Examples that ran as plain Python."""
     compactions: int = 0

@@ -31,7 +31,7 @@ from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
 from treefold._torch.calls import Func
-from treefold._torch.internals import inside_autograd_function, runs_hooks
+from treefold._torch.internals import inside_autograd_function, is_called_as_usual, runs_hooks
 from treefold._torch.patches import ModuleCalls
 from treefold._trace.trace import Sizes, Trace
 from treefold._tuning import thresholds
@@ -46,13 +46,9 @@ def choices_for(namespace: Namespace) -> Choices:
 
 
 def choice_for_model(choices: Choices, function: object) -> Choice:
-    if isinstance(function, nn.Module) and _is_called_as_usual(function):
+    if isinstance(function, nn.Module) and is_called_as_usual(function):
         return choices.of_module(function, is_model=True)
     return choices.of_callable(function)
-
-
-def _is_called_as_usual(module: nn.Module) -> bool:
-    return type(module).__call__ is nn.Module.__call__ and "_compiled_call_impl" not in vars(module)
 
 
 def traced_where_it_pays(function: Func) -> Func:
@@ -93,7 +89,7 @@ class AutoRecorder(EagerRecorder):
         """Return what to call in place of the model's own function."""
         assert self.choices is not None
         self._entry = choice = choice_for_model(self.choices, function)
-        is_caught = isinstance(function, nn.Module) and _is_called_as_usual(function)
+        is_caught = isinstance(function, nn.Module) and is_called_as_usual(function)
         return function if is_caught else self._way(choice, function)
 
     def function(self, function: FunctionType | MethodType) -> Func:
@@ -111,7 +107,7 @@ class AutoRecorder(EagerRecorder):
         choice = self.choices.of_module(module)
         if choice.way is Way.PLAIN and not (choice.reason and current.journal):
             return None
-        return self._way(choice, module if _is_called_as_usual(module) else module._call_impl)
+        return self._way(choice, module if is_called_as_usual(module) else module._call_impl)
 
     def _way(self, choice: Choice, function: Func) -> Func:
         if choice.way is Way.WATCHED:
@@ -181,7 +177,7 @@ class AutoRecorder(EagerRecorder):
 def _owner_if_module(function: object) -> nn.Module | None:
     """Return the module that a call of this function is a call of, if there is one."""
     if isinstance(function, nn.Module):
-        return function if _is_called_as_usual(function) else None
+        return function if is_called_as_usual(function) else None
     is_call = type(function) is MethodType and function.__name__ == "_call_impl"
     return function.__self__ if is_call else None  # type: ignore[attr-defined]
 

@@ -19,6 +19,7 @@ from treefold._journal import PLANNING, PROBING, RECORDING, STEPS, Journal, jour
 from treefold._model.collation import Schedule
 from treefold._model.driver import Looped
 from treefold._model.examples import has_weaves
+from treefold._model.lockstep import InLockstep
 from treefold._model.model import Autobatch
 from treefold._model.ways import batch_of, run_batch
 from treefold._ops.kind import CallKind
@@ -78,6 +79,8 @@ class Report:
     """Why examples run as a plain loop, if any do."""
     traced: Sequence[str] = ()
     """The functions and modules that were traced, so that each call of one is a single call."""
+    lockstep: str = ""
+    """That the model runs in lockstep, or why it cannot, once that has been tried."""
 
     def save(self, path: str | os.PathLike[str], *, animate: bool = False) -> None:
         """Write the picture as an SVG file. With `animate`, its steps light up in turn."""
@@ -105,6 +108,7 @@ class Report:
         head = f"examples: {self.examples:,}, calls: {calls.total():,}, steps: {len(self.steps):,}"
         singly = Counter(step.op for step in self.steps if not step.batched)
         warning = f"\nnot batched, so run one call at a time: {', '.join(singly)}" if singly else ""
+        warning += f"\nthe model {self.lockstep}" * bool(self.lockstep)
         warning += f"\ntraced: {', '.join(self.traced)}" * bool(self.traced)
         warning += "".join(
             f"\n{name} is not traced: it {why}" for name, why in self.not_traced.items()
@@ -191,6 +195,7 @@ def explain(model: Autobatch, /, *args: object, **kwargs: object) -> Report:
         advice,
         reader.looped,
         [*reader.traced],
+        reader.lockstep,
     )
 
 
@@ -198,7 +203,7 @@ class _JournalReader:
     """Turns a journal into all the steps, and dots for the first calls of the first examples."""
 
     def __init__(self, findings: Findings) -> None:
-        self._findings, self.looped = findings, ""
+        self._findings, self.looped, self.lockstep = findings, "", ""
         self.steps: list[ReportedStep] = []
         self.dots: list[picture.Dot] = []
         self.traced: dict[str, None] = {}
@@ -226,6 +231,10 @@ class _JournalReader:
             case NotTraced(name, reason, is_marked) if reason.cause not in _NO_OBSTACLES:
                 self._findings.not_traced.setdefault(name, reason)
                 self._findings.marked.update([name] * is_marked)
+            case InLockstep(obstacle):
+                self.lockstep = (
+                    f"cannot run in lockstep: it {obstacle}" if obstacle else "runs in lockstep"
+                )
             case Looped(cause):
                 self.looped = self.looped or cause
 

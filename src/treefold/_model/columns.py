@@ -1,12 +1,10 @@
 """Turn examples that differ only in sizes and numbers into a pattern and a column per slot."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +16,7 @@ from treefold._ir.values import Setting
 from treefold._model.examples import Each, Examples
 from treefold._ops.objects import Flattened, Flattener
 from treefold._ops.splitter import Splitter
+from treefold._ops.steps import Calls
 from treefold._ragged.arrays import Ints, bounds, slices
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import is_group
@@ -51,7 +50,7 @@ def differ_in_form(examples: Examples, kwargs: Kwargs) -> bool:
         return True
 
 
-class Columns:
+class Columns(Calls):
     """What the examples have at each place of their arguments. It is also a splitter's sink."""
 
     def __init__(self, setting: Setting, examples: Examples, keywords: Sequence[Kwargs]) -> None:
@@ -68,9 +67,8 @@ class Columns:
         rows = zip(*self.tensors, strict=True) if len(set(map(id, given))) < len(given) else ()
         if any(len(set(map(id, row))) < len(row) for row in rows):
             raise Unusual
-        self.sizes: list[tuple[float, ...]] = list(zip(*self._axes, *self._numbers, strict=True))
-        """For each example, the sizes of its tensors and then its numbers."""
-        self.sizes = self.sizes or [()] * self.count
+        self.sizes = list(zip(*self._axes, *self._numbers, strict=True)) or [()] * self.count
+        self.rank = len(self._axes)
         self._edges = bounds([x[0].ndim for x in self.tensors])
 
     @staticmethod
@@ -87,17 +85,7 @@ class Columns:
         columns.flattened = flattened
         return columns
 
-    @cached_property
-    def matrix(self) -> Ints:
-        return np.array([*self._axes, *self._numbers]).reshape(-1, self.count).T
-
-    @cached_property
-    def axes(self) -> Ints:
-        """For each example, the sizes of its tensors."""
-        return self.matrix[:, : self._edges[-1]].astype(np.int64)
-
     def packed(self, chosen: Ints) -> list[Jagged]:
-        """Return the tensors of some examples, slot by slot."""
         is_all, axes, device = len(chosen) == self.count, self.axes[chosen], self.setting.device
         return [
             Jagged.of(x if is_all else [x[i] for i in chosen], Shapes.of(axes[:, part], device))

@@ -26,6 +26,8 @@ _COSTS = {
     "flattened": 0.08,
     "plans": 110,
     "steps": 36,
+    "regions": 40,
+    "statements": 0.05,
     "operators": 2.6,
     "varying_operators": 9,
     "varying_calls": 4,
@@ -39,12 +41,19 @@ _MIN_LOOPS, _SHARE_OF_TRIES = 63, 0.05
 _WHILE_DRAWING = 50  # times the usual loss, before a model that draws random numbers is a loop
 
 
+def cost_of(tally: Tally) -> float:
+    """Return what a batch has taken apart from arithmetic, and from learning its kinds of call."""
+    return float(sum(getattr(tally, name) * x for name, x in _COSTS.items()))
+
+
 @dataclass(slots=True)
 class _Record:
     """What is known of the batches of about one size."""
 
     loss: float = 0
     """That of the last batches that lost, less the gain of the one before them."""
+    last: float = 0
+    """That of the last batch, if it had any steps."""
     loops: int = 0
     """How many more examples are to run in a loop."""
     may_draw: bool = False
@@ -69,11 +78,12 @@ class Experience:
         in each batch, one that `draws` is given up only after a large loss.
         """
         self._batches += 1
-        cost = sum(getattr(tally, name) * x for name, x in _COSTS.items())
-        cost += _PROBE * tally.probes * (self._batches > _WARM_UP)
+        cost = cost_of(tally) + _PROBE * tally.probes * (self._batches > _WARM_UP)
         loss = 0 if tally.beats_any_loop else cost - tally.in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss
+        record.last = loss * bool(tally.steps)
+        record.loops = record.loops if loss > 0 else 0
         record.may_draw = record.loss >= _WHILE_DRAWING * thresholds.loss_before_loop
         if record.may_draw or (record.loss >= thresholds.loss_before_loop and not draws):
             in_loop = max(tally.in_loop + tally.seen_calls, 1)
@@ -83,6 +93,11 @@ class Experience:
 
     def says_to_loop(self, examples: int) -> bool:
         return self._looping(examples) is not None
+
+    def has_lost_much(self, examples: int) -> bool:
+        """Tell whether one batch alone lost so much that these examples are to run in a loop."""
+        record = self._looping(examples)
+        return bool(record and record.last >= thresholds.loss_before_loop)
 
     def is_in_doubt(self, examples: int) -> bool:
         """Tell whether a batch of this size may be, or lead to, a loop."""

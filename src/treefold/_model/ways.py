@@ -1,9 +1,10 @@
 """Choose how a batch runs. `run_batch` takes the first of these ways that suits it.
 
 1. Examples whose batches have lately cost more than a loop run as a plain loop.
-2. A model that is one traced call, with known traces, runs those without a tape.
-3. Weaves that are still current are merged into a tape.
-4. All others are recorded. The `Driver` loops over those that turn out to depend on each other.
+2. A model that loops or branches, and has been recorded once, runs in lockstep if it can.
+3. A model that is one traced call, with known traces, runs those without a tape.
+4. Weaves that are still current are merged into a tape.
+5. All others are recorded. The `Driver` loops over those that turn out to depend on each other.
 
 A `Schedule` has had this choice made ahead. It comes here only if its plan no longer fits.
 """
@@ -33,6 +34,7 @@ from treefold._model.examples import (
     has_weaves,
 )
 from treefold._model.experience import Experience
+from treefold._model.lockstep import Lockstep
 from treefold._model.results import without_steps
 from treefold._model.whole import Whole
 from treefold._model.woven import Unwoven, run_weaves
@@ -58,28 +60,43 @@ def run_batch(
     may_adapt = not (is_check or is_woven or may_be_checkpointed())
     if not (may_adapt and model._may_loop(job.setting)):
         return _batched(model, job, examples, kwargs, scratch, may_adapt)
-    experience, tally = Experience.of(job.namespace), job.executor.tally
-    is_loop = experience.says_to_loop(count)
-    if current.journal:  # whose reader is also to see the steps that were not worth taking
-        if is_loop:
-            note(Looped("they share too little work in these steps"))
-        return _batched(model, job, examples, kwargs, scratch, may_adapt)
+    experience, lockstep = Experience.of(job.namespace), Lockstep.of(job.namespace)
+    tally, may_step = (
+        job.executor.tally,
+        job.traces and not (model._fuse or model._max_rows or scratch),
+    )
+    is_loop = experience.says_to_loop(count) and not (may_step and lockstep.is_untried(count))
     random = RandomState.capture(HOST) if experience.is_in_doubt(count) else None
-    if is_loop:
+    result = NotImplemented
+    if may_step and lockstep.is_wanted(count) and (current.journal or not is_loop):
+        result = lockstep.run(model, job, examples, kwargs)
+        is_loop = experience.says_to_loop(count) and (is_loop or result is NotImplemented)
+    if is_loop and not current.journal:
+        if experience.has_lost_much(count):
+            _warn_of_loop(job, examples, "it will run as a plain loop")
         with switched(scratch={}):
             run = for_example(model._function, examples, kwargs)
             returned = run_as_python(run, range(count), count, job.setting, job.max_calls)
         experience.note_loop(count, count, RandomState.capture(HOST) != random)
         return without_steps(model._collect, job.setting, model._forms, returned)
-    result = _batched(model, job, examples, kwargs, scratch, may_adapt)
+    if result is NotImplemented:
+        result = _batched(model, job, examples, kwargs, scratch, may_adapt)
+        if may_step:
+            lockstep.note_tape(tally, count)
+    if current.journal:  # whose reader has also seen the steps that were not worth taking
+        if is_loop:
+            note(Looped("they share too little work in these steps"))
+        return result
     has_drawn = random is not None and RandomState.capture(HOST) != random
     loss = experience.note(tally, count, draws=has_drawn or random is None)
-    is_loop = experience.says_to_loop(count)
-    if loss >= thresholds.loss_before_loop and tally.steps and (is_loop or has_drawn):
-        then = "it will run as a plain loop" if is_loop else "a loop would be faster"
-        advice = f"the examples of the model at {users_line()} share so little work that {then}"
-        warn_once(job.namespace.learned, examples, lambda: advice)
+    if has_drawn and loss >= thresholds.loss_before_loop and tally.steps:
+        _warn_of_loop(job, examples, "a loop would be faster")
     return result
+
+
+def _warn_of_loop(job: Job, examples: Examples, then: str) -> None:
+    advice = "the examples of the model at {} share so little work that {}"
+    warn_once(job.namespace.learned, examples, lambda: advice.format(users_line(), then))
 
 
 def _batched(

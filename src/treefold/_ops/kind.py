@@ -86,6 +86,8 @@ class CallKind(Kind):
 
     guard = NO_GUARD
     is_automatic = False
+    is_region = False
+    """Whether it is a run of statements, which is traced however small it is."""
     outline: Outline | None = None
     """For a traced function that takes or gives objects, the outline of its arguments."""
 

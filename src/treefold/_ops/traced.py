@@ -164,7 +164,8 @@ class TracedKind(CallKind):
         finally:
             version.snapshot.add_initialised()
             self.guard.follow_snapshot()
-        if self.is_automatic and not self.effect and torch_calls < thresholds.traced_torch_calls:
+        is_small = torch_calls < thresholds.traced_torch_calls and not self.is_region
+        if self.is_automatic and is_small and not self.effect:
             raise Refused(Reason(Cause.LITTLE_WORK, "makes hardly any torch calls"))
         version.effect = self.effect or version.effect
         if self.effect and had_effect:

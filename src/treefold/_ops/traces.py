@@ -132,7 +132,7 @@ class Traces:
             # A result may be an argument itself, and the caller must then get that very tensor.
             has_views = any(base is not None for base, _ in outcome.views) and not outcome.same
             views_argument = any(base not in (None, STATIC) for base, _ in outcome.views)
-            if kind.is_automatic and has_views and not kind.outline:
+            if kind.is_automatic and has_views and not (kind.outline or kind.is_region):
                 raise ReturnsObjects
             if views_argument and _changes_objects(kind, outcome):
                 raise Untraceable("changes an object, and keeps a view of an argument")

@@ -20,12 +20,11 @@ class StepValues:
         self._indices, self._offsets = plan.indices, step.offsets
 
     @classmethod
-    def alone(cls, signature: Signature, rows: int) -> "StepValues":
-        """Number the results of a step that is in no plan, and whose operands are plain data."""
+    def alone(cls, signature: Signature, operands: list[Ints], results: list[Ints]) -> "StepValues":
+        """Take those of a step that is in no plan, and has no lists. Data may be left out."""
         new = object.__new__(cls)
-        new.rows, new._kind = rows, signature
-        new.operands = [np.arange(0)] * len(signature.arguments)
-        new.results = list(np.arange(len(signature.results) * rows).reshape(-1, rows))
+        new.rows, new._kind, new.results = len(results[0]), signature, results
+        new.operands = operands + [np.arange(0)] * (len(signature.arguments) - len(operands))
         return new
 
     def calls_of_list(self, index: int) -> Ints:

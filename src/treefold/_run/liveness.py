@@ -67,7 +67,7 @@ class Liveness:
     """Follows which of a batch's values get a gradient. It does nothing until it `is_on`."""
 
     def __init__(self) -> None:
-        self.is_on = False
+        self.is_on, self._count = False, 0
         self._flags = [np.zeros((4, 0), np.bool_)]  # a row for each flag, which passes see grow
         self.passes = PerPass(partial(Pass, self._flags))
 
@@ -94,6 +94,12 @@ class Liveness:
         self._reserve(max(read.max(initial=0), plan.results.numbers.max(initial=0)) + 1)
         self._flags[0][_IS_READ, read] = True
 
+    def new_values(self, count: int) -> Ints:
+        """Number some values, in a batch that has no tape to do that."""
+        self._count += count
+        self._reserve(self._count)
+        return np.arange(self._count - count, self._count)
+
     def note_learning(self, values: Ints) -> None:
         """Note that these values need a gradient, though no followed step has made them."""
         self._reserve(values.max(initial=0) + 1)
@@ -105,9 +111,37 @@ class Liveness:
         found: Tensor = _Given.apply((self, values), x)
         return found
 
+    def joined(self, values: Ints, members: Ints, counts: Ints, x: Tensor) -> Tensor:
+        """Wrap the numbers of some values, each of which is just the next so many `members`."""
+        self._flags[0][_IS_READ, members] = True
+        self.learns[values.repeat(counts)[self.learns[members]]] = x.requires_grad
+        return (
+            _Joined.apply((self.passes, values.repeat(counts), members), x)
+            if x.requires_grad
+            else x
+        )
+
+    def run_unplanned(
+        self,
+        run: Callable[[Batch], Sequence[Rows]],
+        signature: Signature,
+        device: torch.device,
+        batch: Batch,
+        operands: list[Ints],
+        results: list[Ints],
+    ) -> Sequence[Rows]:
+        """Run a step that reads and makes these values. Any further slots hold plain data."""
+        for own in operands:
+            self._flags[0][_IS_READ, own] = True
+        return self.run(
+            run, StepValues.alone(signature, operands, results), signature, device, batch
+        )
+
     def returned(self, values: Sequence[Ints | int], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Wrap tensors that leave the batch, so that a gradient marks their values as live."""
         learns = self.learns
+        for own in values:
+            self._flags[0][_IS_READ, own] = True
         found = _Returned.apply((self.passes, values), *tensors)
         return [x if learns[y].any() else x.detach() for x, y in zip(found, values, strict=True)]
 
@@ -171,13 +205,13 @@ def run_apart(signature: Signature, device: torch.device, batch: Batch) -> list[
 
     A call whose tensors get no gradient then adds nothing to those of the weights, as in a loop.
     """
-    liveness, values = Liveness(), StepValues.alone(signature, batch.rows)
-    liveness._reserve(len(values.results) * batch.rows)
-    liveness.is_on = liveness._flags[0][_IS_READ] = True
-    results = liveness.run(signature.run, values, signature, device, batch)
+    liveness = Liveness()
+    values = [liveness.new_values(batch.rows) for _ in signature.results]
+    liveness.is_on = True
+    results = liveness.run_unplanned(signature.run, signature, device, batch, [], values)
     return [
         liveness.returned(own.tolist(), x.unbind()) if x.requires_grad else x.unbind()
-        for own, x in zip(values.results, results, strict=True)
+        for own, x in zip(values, results, strict=True)
     ]
 
 
@@ -354,6 +388,20 @@ class _Given(Function):
         if ctx.liveness.is_on and not (state := ctx.liveness.passes.get()).live[ctx.values].any():
             state.expect_none([ctx])
             return None, None
+        return None, gradient
+
+
+class _Joined(Function):
+    @staticmethod
+    def forward(ctx: Any, job: tuple[PerPass[Pass], Ints, Ints], x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.passes, ctx.wholes, ctx.members = job
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
+        live = ctx.passes.get().live
+        live[ctx.members[live[ctx.wholes]]] = True
         return None, gradient
 
 

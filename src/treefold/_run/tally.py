@@ -46,6 +46,10 @@ class Tally:
     """The objects and leaves that arguments were taken apart into."""
     plans: int = 0
     steps: int = 0
+    regions: int = 0
+    """Those among them that ran in lockstep, and so gathered their arguments by themselves."""
+    statements: int = 0
+    """The statements that ran on stand-ins in lockstep, counted for each example."""
     operators: int = 0
     """The operators that the steps ran."""
     varying_operators: int = 0

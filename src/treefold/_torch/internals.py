@@ -331,6 +331,12 @@ def _has_own_hooks(x: torch.nn.Module) -> bool:
     )
 
 
+def is_called_as_usual(module: torch.nn.Module) -> bool:
+    """Tell whether a module has torch's own `__call__`, and has not been compiled."""
+    is_compiled = "_compiled_call_impl" in vars(module)
+    return type(module).__call__ is torch.nn.Module.__call__ and not is_compiled
+
+
 def runs_hooks(module: torch.nn.Module) -> bool:
     """Tell whether a module's call does more than run its `forward`."""
     return _has_own_hooks(module) or has_global_hooks()

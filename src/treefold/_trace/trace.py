@@ -17,7 +17,7 @@ from torch import Tensor
 from treefold._device.transfers import Numbers
 from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.structure import Static, Structure, map_structure
+from treefold._ir.structure import Static, Structure, map_structure, parts_of, statics
 from treefold._journal import note
 from treefold._ragged.arrays import Ints
 from treefold._ragged.forecast import Forecast, Request
@@ -177,6 +177,20 @@ class Trace:
             return "reads a tensor's attribute"
         is_held = self.tests_identity and any(id(x) in held for x in tensors if type(x) is Tensor)
         return "may test which tensor it is given" * is_held
+
+    @cached_property
+    def size_places(self) -> list[int]:
+        """The places of the sizes in what `check` gives. The others hold the results' numbers."""
+        are_sizes: list[bool] = []
+        for x in parts_of(self.results):
+            is_number = type(x) is Static and type(x.value) in (int, float, bool)
+            are_sizes += [True] * len(x.type.shape) if type(x) is Slot else [False] * is_number
+        return [place for place, x in enumerate(are_sizes) if x]
+
+    @cached_property
+    def has_numbers(self) -> bool:
+        """Whether there are Python numbers among its results."""
+        return any(type(x) in (int, float, bool) for x in statics(self.results))
 
     @cached_property
     def only_indexed(self) -> frozenset[int]:

@@ -1,0 +1,254 @@
+"""A function in the form that lockstep runs, with the code that is compiled from its statements."""
+
+import ast
+import copy
+import inspect
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from treefold._auto.source import definition_of
+from treefold._ir.reason import Cause, Reason
+from treefold._lockstep.syntax import Block, Lowering, Statement, free_names
+from treefold._ops.target import Target
+from treefold._state.effects import Refused
+
+_RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Plain(NamedTuple):
+    """Code for stand-ins. It takes a value for each of `names`, local or not, and gives a tuple."""
+
+    names: Sequence[str]
+    function: Callable[..., tuple[Any, ...]]
+
+
+class Lookup(NamedTuple):
+    """An expression such as `states[-1]` or `self.cell`, which takes a part of a local variable."""
+
+    root: str
+    text: str
+    code: Plain
+
+
+@dataclass(eq=False)
+class Region:
+    """A run of statements, as a function that can be traced."""
+
+    target: Target
+    inputs: Sequence[str]
+    """The variables that it takes. The values of its lookups come after those."""
+    outputs: Sequence[str]
+    """The variables that it gives: those that it assigns, and that may be read later."""
+    failure: Reason | None = None
+
+
+class Program:
+    """One function. Making it raises `Refused` if there is no source, or that cannot be lowered."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function, code = function, function.__code__
+        if code.co_flags & _RESUMES or not (found := definition_of(code)):
+            what = "is a generator" if code.co_flags & _RESUMES else "has no source"
+            raise Refused(Reason(Cause.OTHER, f"calls {code.co_name}, which {what}"))
+        definition, self._file = found[0], os.path.basename(code.co_filename)
+        body = definition.body
+        body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
+        arguments = [x for x in ast.walk(_bare(definition.args)) if isinstance(x, ast.arg)]
+        self.parameters = [x.arg for x in arguments]
+        variables = {*self.parameters, *(x for y in body for x in _assigned(y))}
+        self._lowering = Lowering(variables, self._file)
+        self.variables, self.body = variables, self._lowering.function(body)
+        self._binder = self._compiled(definition.args, [_returning(self.parameters)], ())
+        self._plain: dict[Statement, Plain] = {}
+        self._lookups: dict[Statement, list[Lookup]] = {}
+        self._regions: dict[object, Region] = {}
+
+    def binder(self, lift: Callable[[object], object]) -> Callable[..., tuple[Any, ...]]:
+        """Return a function that takes this one's arguments, and gives its parameters' values."""
+        defaults = tuple(map(lift, self.function.__defaults__ or ()))
+        bind = FunctionType(self._binder, {}, None, defaults)
+        bind.__kwdefaults__ = {k: lift(x) for k, x in (self.function.__kwdefaults__ or {}).items()}
+        return bind
+
+    def outer(self, name: str) -> object:
+        """Return the value of a name that is not local."""
+        function, free = self.function, self.function.__code__.co_freevars
+        if name in free and function.__closure__:
+            return function.__closure__[free.index(name)].cell_contents
+        return (function.__globals__ if name in function.__globals__ else function.__builtins__)[
+            name
+        ]
+
+    def line(self, statement: Statement) -> str:
+        return f"{self._file}:{statement.node.lineno}"
+
+    def parts(self, statement: Statement) -> Block:
+        statement.parts = statement.parts or self._lowering.parts(statement)
+        return statement.parts
+
+    def plain(self, statement: Statement) -> Plain:
+        """Return a statement's code for stand-ins, which gives the values that it assigns."""
+        if (found := self._plain.get(statement)) is None:
+            body = [statement.node, _returning(statement.stores)]
+            found = self._plain[statement] = self._for_stand_ins(free_names(statement.node), body)
+        return found
+
+    def call(self, statement: Statement) -> Plain | None:
+        """If a statement is one call, return code that gives its callee, arguments and keywords."""
+        call = getattr(statement.node, "value", None)
+        if not isinstance(call, ast.Call) or statement.written:
+            return None
+        keys = [x.arg and ast.Constant(x.arg) for x in call.keywords]
+        keywords = ast.Dict(keys, [x.value for x in call.keywords])  # type: ignore[arg-type]
+        parts = ast.Tuple([call.func, ast.Tuple(call.args, ast.Load()), keywords], ast.Load())
+        return self._for_stand_ins(free_names(call), [ast.Return(parts)])
+
+    def assignment(self, statement: Statement) -> Callable[[object], tuple[Any, ...]]:
+        """Return code that takes the value of a statement's call, and gives what that assigns."""
+        targets, value = getattr(statement.node, "targets", None), ast.Name("_", ast.Load())
+        body = [ast.Assign(targets, value)] if targets else []
+        return self._for_stand_ins(["_"], [*body, _returning(statement.stores)]).function
+
+    def lookups(self, statement: Statement) -> list[Lookup]:
+        """List the longest lookups in a statement, and after each the shorter ones inside it."""
+        if (found := self._lookups.get(statement)) is None:
+            own = {ast.dump(x): (root, x) for root, x in _lookups(statement.node)}
+            found = self._lookups[statement] = [
+                Lookup(root, text, self._for_stand_ins(free_names(x), [_returning([x])]))
+                for text, (root, x) in own.items()
+                if root in self.variables
+            ]
+        return found
+
+    def region(
+        self,
+        statements: tuple[Statement, ...],
+        looked_up: tuple[tuple[Statement, str], ...],
+        in_place: tuple[str, ...],
+    ) -> Region:
+        """Return the region for a run of statements.
+
+        It is given the values of the lookups with these texts. The variables `in_place` hold
+        tensors, which an operator such as `+=` changes without giving them another.
+        """
+        if (found := self._regions.get(key := (statements, looked_up, in_place))) is None:
+            found = self._regions[key] = self._region(*key)
+        return found
+
+    def _region(
+        self,
+        statements: tuple[Statement, ...],
+        looked_up: tuple[tuple[Statement, str], ...],
+        in_place: tuple[str, ...],
+    ) -> Region:
+        given = {key: f"_treefold_given_{i}" for i, key in enumerate(looked_up)}
+        body, inputs, stored = list[ast.stmt](), dict[str, None](), dict[str, None]()
+        early = set[str]()  # the variables that a later turn of a loop would read
+        for statement in statements:
+            own = {text: name for (x, text), name in given.items() if x is statement}
+            body.append(_Replacing(own).visit(copy.deepcopy(statement.node)))
+            names = [x for x in free_names(body[-1]) if x in self.variables and x not in stored]
+            early.update(x for x in statement.loads if x not in stored)
+            inputs |= dict.fromkeys(names)
+            stored |= dict.fromkeys(statement.stores)
+        readers, inside = self._lowering.readers, set(statements)
+        outputs = [x for x in stored if (x in early or readers[x] - inside) and x not in in_place]
+        outer = {x for node in body for x in free_names(node)} - self.variables
+        free = [x for x in self.function.__code__.co_freevars if x in outer]
+        code = self._compiled(
+            _taking([*inputs, *given.values()]), [*body, _returning(outputs)], free
+        )
+        cells = dict(
+            zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True)
+        )
+        closure = tuple([cells[x] for x in code.co_freevars])
+        function = FunctionType(code, self.function.__globals__, None, None, closure)
+        label = f"{self.function.__name__} at {self.line(statements[0])}"
+        return Region(Target(function, label, is_traced=True), [*inputs], outputs)
+
+    def _for_stand_ins(self, names: Sequence[str], body: list[ast.stmt]) -> Plain:
+        return Plain(names, FunctionType(self._compiled(_taking(names), body, ()), {}))
+
+    def _compiled(
+        self, args: ast.arguments, body: list[ast.stmt], free: Collection[str]
+    ) -> CodeType:
+        """Compile a function that has the file, the lines and the name of the whole one."""
+        code = self.function.__code__
+        tree: Any = ast.parse(f"def outer({', '.join(free)}):\n def _treefold_inner(): pass")
+        inner = ast.increment_lineno(tree, code.co_firstlineno - 1).body[0].body[0]
+        inner.args, inner.body = args, body
+        found = compile(
+            ast.fix_missing_locations(tree), code.co_filename, "exec", dont_inherit=True
+        )
+        for _ in range(2):
+            found = next(x for x in found.co_consts if type(x) is CodeType)
+        return found.replace(co_name=code.co_name, co_qualname=code.co_qualname)  # type: ignore[no-any-return]
+
+
+def _bare(args: ast.arguments) -> ast.arguments:
+    """Take the defaults and annotations, which were evaluated long ago, off some parameters."""
+    args.defaults, args.kw_defaults = [], [None] * len(args.kwonlyargs)
+    for x in ast.walk(args):
+        if isinstance(x, ast.arg):
+            x.annotation = None
+    return args
+
+
+def _taking(names: Sequence[str]) -> ast.arguments:
+    return ast.arguments([], [ast.arg(x) for x in names], None, [], [], None, [])
+
+
+def _returning(items: Sequence[str | ast.expr]) -> ast.stmt:
+    values = [ast.Name(x, ast.Load()) if isinstance(x, str) else x for x in items]
+    return ast.Return(ast.Tuple(values, ast.Load()))
+
+
+def _assigned(node: ast.AST) -> Iterator[str]:
+    """Yield the names that a statement makes local to its function."""
+    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+        yield node.id
+    elif isinstance(node, ast.ExceptHandler) and node.name:
+        yield node.name
+    if not isinstance(node, ast.comprehension):
+        for child in ast.iter_child_nodes(node):
+            yield from _assigned(child)
+
+
+_OWN_SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
+
+
+def _lookups(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    if isinstance(node, ast.expr) and not isinstance(node, ast.Name) and (root := _root(node)):
+        yield root, node
+    for child in () if isinstance(node, _OWN_SCOPES) else ast.iter_child_nodes(node):
+        yield from _lookups(child)
+
+
+def _root(node: ast.expr) -> str | None:
+    """Return the variable that an expression only takes a part or the length of, if there is one."""
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(holder, _, ast.Load()) | ast.Call(ast.Name("len"), [holder], []):
+            return _root(holder)
+        case ast.Subscript(holder, index, ast.Load()):
+            calls = [x for x in ast.walk(index) if isinstance(x, (ast.Call, *_OWN_SCOPES))]
+            return None if any(_root(x) is None for x in calls) else _root(holder)
+    return None
+
+
+class _Replacing(ast.NodeTransformer):
+    """Puts a variable in the place of each expression that has one of some texts."""
+
+    def __init__(self, names: dict[str, str]) -> None:
+        self._names = names
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, _OWN_SCOPES) or not self._names:
+            return node
+        if name := self._names.get(ast.dump(node)):
+            return ast.copy_location(ast.Name(name, ast.Load()), node)
+        return self.generic_visit(node)

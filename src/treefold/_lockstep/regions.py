@@ -1,0 +1,318 @@
+"""Run a region for a group of examples: one step for each trace that their calls need."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.containers import join, split_any
+from treefold._ir.outcome import STATIC
+from treefold._ir.pattern import ANY_FLOAT, ANY_INT, is_erasable
+from treefold._ir.reason import Cause, Reason
+from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Batch
+from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure, is_plain, items_of
+from treefold._journal import PROBING, STEPS, phase
+from treefold._lockstep.columns import Column, Value, columns_of, gather
+from treefold._lockstep.objects import Held, Lifter, holding
+from treefold._lockstep.program import Region
+from treefold._ops.steps import Calls, Step, Steps
+from treefold._ops.traced import Kinds, TracedKind
+from treefold._ragged.arrays import Ints, ints
+from treefold._ragged.jagged import Jagged, as_jagged
+from treefold._ragged.sizes import Axis
+from treefold._record.recorder import Job
+from treefold._state.effects import Refused
+from treefold._torch.internals import function_modes
+from treefold._torch.mode import current_mode
+from treefold._trace.trace import Trace
+
+Items = Sequence[Any]
+"""One object for each example of a group."""
+_MAX_ITEMS = 64  # of a container that a region is given
+
+
+class Untraced(Exception):
+    """A region cannot be traced. Nothing has run, and its statements may yet be, one by one."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+class _Mixed(Exception):
+    """The calls of a group have different patterns. Those with equal `keys` may have one."""
+
+    def __init__(self, keys: Iterable[Hashable]) -> None:
+        self.keys = list(keys)
+
+
+class _RegionKind(TracedKind):
+    is_region = True
+
+
+class _Arguments(Calls):
+    """The calls of a region that have one pattern, given a column of items for each parameter."""
+
+    def __init__(self, columns: Sequence[Items], places: Sequence[int]) -> None:
+        self.count, self.places = len(places), places
+        self.values: list[Sequence[Value]] = []
+        self.numbers: list[Sequence[float]] = []
+        self.pattern = Container(tuple, (NO_KEYWORDS, *map(self._part, columns)))
+        gathered = list(map(gather, self.values))
+        self.tensors, self.operands = [x for x, _ in gathered], [x for _, x in gathered]
+        sizes = [x for tensor in self.tensors for x in tensor.shapes.sizes]
+        axes = [x.values.tolist() if type(x) is Axis else [x] * self.count for x in sizes]
+        self.rank = len(axes)
+        self.sizes = list(zip(*axes, *self.numbers, strict=True)) or [()] * self.count
+
+    def packed(self, chosen: Ints) -> list[Jagged]:
+        return [x if len(chosen) == self.count else x.take(chosen) for x in self.tensors]
+
+    def _part(self, items: Items) -> Structure:
+        if len(classes := set(map(type, items))) > 1:
+            raise _Mixed(map(type, items))
+        if (cls := classes.pop()) is Value:
+            return self._slot(items)
+        if cls is int or cls is float:
+            if not all(erasable := list(map(is_erasable, items, repeat(True)))):
+                if any(erasable):
+                    raise _Mixed(erasable)
+                return _same(items)
+            self.numbers.append(items)
+            return ANY_INT if cls is int else ANY_FLOAT
+        if cls is Held:
+            return self._held(items)
+        if not issubclass(cls, tuple | list | dict | slice) or cls is torch.Size:
+            if not (is_plain(items[0]) or callable(items[0])):
+                raise Untraced(Reason(Cause.ARGUMENT, f"uses a {cls.__name__}"))
+            return _same(items)
+        return self._container([split_any(x) for x in items])
+
+    def _slot(self, items: Sequence[Value]) -> Slot:
+        columns = columns_of(items)
+        if any(x.is_group for x in columns):
+            raise Untraced(Reason(Cause.ARGUMENT, "uses what td.ragged gives"))
+        if len({x.pattern for x in columns}) > 1:
+            raise _Mixed(x._column.pattern for x in items)
+        self.values.append(items)
+        return columns.pop().pattern.erased
+
+    def _held(self, items: Sequence[Held]) -> Structure:
+        held = list(map(holding, items if len(set(map(id, items))) > 1 else items[:1]))
+        if len({type(x.value) for x in held}) > 1:
+            raise _Mixed(type(x.value) for x in held)
+        if isinstance(x := held[0].value, Tensor) or callable(x) or is_plain(x):
+            if len(held) > 1:
+                raise _Mixed(map(id, items))
+            return Static(x)
+        parts = [split_any(x.value) if _is_only_items(x.value) else None for x in held]
+        lifted = [x and (x[0], [*map(y.part, x[1])]) for x, y in zip(parts, held, strict=True)]
+        return self._container(lifted * (len(items) // len(held)))
+
+    def _container(self, parts: Sequence[Any]) -> Container:
+        if None in parts or max(len(x[1]) for x in parts) > _MAX_ITEMS:
+            raise Untraced(Reason(Cause.ARGUMENT, "uses an object or a long list"))
+        if len(set(forms := [(shell, len(own)) for shell, own in parts])) > 1:
+            raise _Mixed(forms)
+        columns = zip(*(own for _, own in parts), strict=True)
+        return Container(parts[0][0], tuple(map(self._part, columns)))
+
+
+def _is_only_items(x: object) -> bool:
+    cls = type(x)
+    return cls in (tuple, list, dict) or (cls.__bases__ == (tuple,) and "_fields" in vars(cls))
+
+
+def _same(items: Items) -> Static[object]:
+    first = items[0]
+    if len(set(map(id, items))) > 1 and len(set(keys := list(map(Static, items)))) > 1:
+        raise _Mixed(keys)
+    return Static(first)
+
+
+def _by_pattern(columns: Sequence[Items], places: Sequence[int]) -> list[_Arguments]:
+    try:
+        return [_Arguments(columns, places)]
+    except _Mixed as mixed:
+        parts = defaultdict[Hashable, list[int]](list)
+        for place, key in enumerate(mixed.keys):
+            parts[key].append(place)
+    return [
+        x
+        for own in parts.values()
+        for x in _by_pattern([[y[i] for i in own] for y in columns], [places[i] for i in own])
+    ]
+
+
+class Regions:
+    """Traces and runs the regions of one batch."""
+
+    def __init__(self, job: Job, lifter: Lifter) -> None:
+        self._executor, self._device = job.executor, job.setting.device
+        self._maker = Kinds(job.namespace, job.setting, function_modes(), job.executor.tally)
+        self._kinds: dict[Hashable, TracedKind] = {}
+        self._lifter, self._store = lifter, lifter.store
+
+    def run(self, region: Region, columns: Sequence[Items], group: Sequence[int]) -> list[Items]:
+        """Return each output's items. If it raises `Untraced`, nothing has changed."""
+        planned = []
+        for calls in _by_pattern(columns, range(len(group))):
+            kind = self._kind(region, calls.pattern)
+            planned.append(
+                (
+                    kind,
+                    calls,
+                    steps := Steps(kind, calls, self._executor),
+                    self._shared_out(kind, calls, steps),
+                )
+            )
+        outputs: list[list[object]] = [[None] * len(group) for _ in region.outputs]
+        for kind, calls, steps, own in planned:
+            for step in own:
+                places = [calls.places[i] for i in step.calls.tolist()]
+                steps.note(step, ints(group)[places])
+                self._executor.tally.regions += 1
+                with phase(STEPS):
+                    found = self._run(kind, calls, steps, step)
+                if len(places) == len(group):
+                    return found
+                for output, items in zip(outputs, found, strict=True):
+                    for place, x in zip(places, items, strict=True):
+                        output[place] = x
+        return list(outputs)
+
+    def _kind(self, region: Region, pattern: Structure) -> TracedKind:
+        if (kind := self._kinds.get(key := (region, pattern, mode := current_mode()))) is None:
+            kind = self._kinds[key] = _RegionKind(
+                self._maker, region.target, pattern, mode, (), True
+            )
+        return kind
+
+    def _shared_out(self, kind: TracedKind, calls: _Arguments, steps: Steps) -> list[Step]:
+        """Find a step for each call, and trace the region for those that have none."""
+        found, left = steps.share_out(np.arange(calls.count), lambda _: not kind.refusal)
+        while len(left):
+            # Sizes of 0 and 1 would give a trace that suits few others.
+            sample = int(left[calls.axes[left].clip(max=2).sum(1).argmax()])
+            with phase(PROBING):
+                new = self._trace(kind, calls, sample)
+            more, left = steps.share_out(left, lambda x, new=new: x is new)  # type: ignore[misc]
+            if sample in left:
+                raise Untraced(Reason(Cause.OTHER, "goes another way each time"))
+            found += more
+        if kind.traces.is_random:
+            raise Refused(Reason(Cause.OTHER, "draws random numbers"))
+        return found
+
+    def _trace(self, kind: TracedKind, calls: _Arguments, sample: int) -> Trace:
+        rows = [x.detach().take(ints([sample])).unbind()[0].contiguous() for x in calls.tensors]
+        details = *map(RowType.of, rows), *(x[sample] for x in calls.numbers)
+        traces, before = kind.traces, {*kind.traces.all, *kind.traces.reading}
+        self._executor.tally.probes += 1
+        try:
+            if (
+                len(traces.reading) <= _MAX_BRANCHES
+                and not kind.why_not_traced(details)
+                and not kind.has_effects(details, rows)
+            ):
+                with kind.probing():
+                    traces.probe(kind, details, rows, self._device, True)
+        except Refused as refusal:
+            raise Untraced(refusal.reason) from None
+        for new in {*traces.all, *traces.reading} - before:
+            return new
+        other = (
+            Reason(Cause.EFFECT, kind.effect)
+            if kind.effect
+            else Reason(Cause.OTHER, "branches, or gives objects")
+        )
+        raise Untraced(kind.why_not_traced(details) or other)
+
+    def _run(self, kind: TracedKind, calls: _Arguments, steps: Steps, step: Step) -> list[Items]:
+        trace, store, chosen = step.trace, self._store, step.calls.tolist()
+        is_all, outcome = len(chosen) == calls.count, kind.traces.first(trace).outcome
+        given = calls.values if is_all else [[x[i] for i in chosen] for x in calls.values]
+        if trace.overwrites or trace.is_particular:
+            _require_apart(kind, trace, given)
+        columns = self._columns(calls, steps, step) if trace.outputs else []
+        values, written = [x.values() for x in columns], len(columns) - len(trace.overwrites)
+        for slot, new in zip(trace.overwrites, columns[written:], strict=True):
+            for row, x in enumerate(given[slot]):
+                x._column, x._row = new, row
+        for slot, places in outcome.views:
+            base = [] if slot is None or slot == STATIC else given[slot]
+            for x in chain(base, *(values[place] for place in places)):
+                x._is_aliased = True
+        tensors, numbers = iter(values), iter(zip(*step.results, strict=True))
+
+        def items(part: Structure) -> Items:
+            if isinstance(part, Container):
+                inner = (
+                    zip(*map(items, part.items), strict=True) if part.items else [()] * len(chosen)
+                )
+                if not (
+                    part.shell in (tuple, list) or getattr(part.shell, "container", None) is dict
+                ):
+                    raise Refused(Reason(Cause.OTHER, "keeps a container with a class of its own"))
+                return [join(part.shell, x) for x in inner]
+            if isinstance(part, Slot):
+                for _ in part.type.shape:
+                    next(numbers)
+                return next(tensors)
+            if type(part.value) in (int, float, bool):
+                return next(numbers)
+            return [self._lifter.shared(part.value)] * len(chosen)
+
+        try:
+            return list(map(items, items_of(trace.results)))
+        finally:
+            items = None  # type: ignore[assignment]  # which refers to itself
+
+    def _columns(self, calls: _Arguments, steps: Steps, step: Step) -> list[Column]:
+        """Run a step. With gradients, those of calls that lead to no result must stay out."""
+        store, count = self._store, len(step.calls)
+        numbers = [store.liveness.new_values(count) for _ in step.trace.outputs]
+        signature, batch = steps.signature(step), steps.batch(step)
+        padded: list[bool] = []
+
+        def run(batch: Batch) -> Sequence[Tensor | Jagged]:
+            found = signature.run(batch)
+            padded[:] = [x.is_padded and bool(x.shapes.varying) for x in batch.tensors]
+            return found
+
+        if torch.is_grad_enabled():
+            operands = [x[step.calls] for x in calls.operands]
+            results = store.liveness.run_unplanned(
+                run, signature, self._device, batch, operands, numbers
+            )
+        else:
+            results = run(batch)
+        for values, is_padded in zip(calls.values, padded, strict=False):
+            if is_padded:
+                values[0]._column.note_padding()
+        groups = [place in step.trace.groups for place in range(len(numbers))]
+        return list(map(Column, repeat(store), map(as_jagged, results), numbers, groups))
+
+
+_MAX_BRANCHES = 3
+
+
+def _require_apart(kind: TracedKind, trace: Trace, given: Sequence[Sequence[Value]]) -> None:
+    """Raise if the code writes to memory that is shared, or could tell its tensors from others."""
+    repeats = any(len(set(map(id, x))) < len(x) for x in zip(*given, strict=True))
+    written = [x for slot in trace.overwrites for x in given[slot]]
+    is_hidden = not torch.is_grad_enabled() and any(
+        x.jagged.requires_grad for x in columns_of(written)
+    )
+    if (repeats and written) or is_hidden or any(x._is_aliased for x in written):
+        raise Refused(Reason(Cause.OTHER, "writes to a tensor whose memory another may share"))
+    sources = [x._source for own in given for x in own if x._source is not None]
+    is_alike = trace.tests_identity and (
+        repeats or any(x._is_aliased and x._source is None for own in given for x in own)
+    )
+    if is_alike or trace.tells_from_sample(sources, kind.version.snapshot.reach.found):
+        raise Refused(Reason(Cause.ARGUMENT, "may test which tensor it is given"))

@@ -1,0 +1,452 @@
+"""Lower a function's syntax tree to a few kinds of node, whose tests and results are variables.
+
+Whatever must stand in a statement of its own is moved there, with all that Python would evaluate
+before it. So the order of evaluation stays. For `y = f(x) * g(x).item()` that is:
+
+    t0 = f(x); t1 = g(x); t2 = t1.item(); y = t0 * t2
+"""
+
+import ast
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple, NoReturn
+
+from treefold._ir.reason import Cause, Reason
+from treefold._state.code import words
+from treefold._state.effects import Refused
+
+ITERATORS = words("zip enumerate reversed")
+_CONVERSIONS, _READS = words("int float bool"), words("item tolist")
+_JOINS, _CONSUMERS = words("stack cat"), words("sum list tuple min max sorted")
+_MUTATORS = words("append extend insert pop remove clear sort reverse update setdefault popitem")
+_SEE_THE_FRAME = words("locals vars dir eval exec globals super")
+_SUSPEND_OR_BIND = ast.Await, ast.Yield, ast.YieldFrom, ast.NamedExpr
+_SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
+_NOT_PLAIN = ast.Lambda, ast.GeneratorExp, ast.Set, ast.SetComp  # which outlive it, or change
+
+
+@dataclass(eq=False)
+class Statement:
+    """An assignment or an expression, which runs on stand-ins or else as part of a trace."""
+
+    node: ast.stmt
+    loads: tuple[str, ...]
+    stores: tuple[str, ...]
+    waits: bool = False
+    """Whether the statements before it must have run, since it reads a value or changes a list."""
+    written: str = ""
+    """The variable whose object it changes in place, by an item or an operator such as `+=`."""
+    may_be_plain: bool = True
+    iterates: bool = False
+    """Whether it gives a `for` its iterable, which alone may be an iterator."""
+    is_atomic: bool = False
+    """Whether it has been taken apart already, as far as can be."""
+    parts: "Block | None" = None
+    """The smaller statements that replace it, once it has failed to be traced."""
+
+
+class If(NamedTuple):
+    test: str
+    body: "Block"
+    orelse: "Block"
+
+
+class Loop(NamedTuple):
+    """A `for` that puts each of the `items` into `variable`, or a `while` whose `head` sets that."""
+
+    items: str | None
+    head: "Block"
+    variable: str
+    body: "Block"
+    orelse: "Block"
+
+
+class With(NamedTuple):
+    manager: str
+    body: "Block"
+
+
+class Jump(NamedTuple):
+    kind: type[ast.Break | ast.Continue | ast.Return | ast.Raise]
+    result: str = ""
+
+
+Block = list["Statement | If | Loop | With | Jump"]
+
+
+@dataclass
+class Lowering:
+    """Lowers the statements of one function, in this file, whose local variables are known."""
+
+    variables: set[str]
+    file: str
+    readers: dict[str, set[object]] = field(default_factory=lambda: defaultdict(set))
+    """For each variable, the statements that read it, and None if any other node does."""
+    _numbers: Iterator[int] = field(default_factory=count)
+    _is_thorough: bool = False
+
+    def function(self, body: Sequence[ast.stmt]) -> Block:
+        for statement in body:
+            self._require_known(statement)
+        return self._block([*body, ast.copy_location(ast.Return(None), body[-1])])
+
+    def parts(self, statement: Statement) -> Block:
+        """Return a statement as smaller ones, each with at most one call, lookup or loop."""
+        self._is_thorough, out = True, Block()
+        try:
+            self._simple(copy.deepcopy(statement.node), out, iterates=statement.iterates)
+        finally:
+            self._is_thorough = False
+        return out
+
+    def refuse(self, what: str, node: ast.AST) -> NoReturn:
+        raise Refused(Reason(Cause.OTHER, what, f"{self.file}:{getattr(node, 'lineno', 0)}"))
+
+    def _require_known(self, statement: ast.stmt) -> None:
+        """Refuse what would mean something else once it is moved, or is given stand-ins."""
+        nodes = list(ast.walk(statement))
+        called = {x.func for x in nodes if isinstance(x, ast.Call)}
+        for x in nodes:
+            name = (
+                x.id if isinstance(x, ast.Name) else x.attr if isinstance(x, ast.Attribute) else ""
+            )
+            if name.startswith("__") or (isinstance(x, ast.Name) and name in _SEE_THE_FRAME):
+                self.refuse(f"uses {name}", x)
+            if isinstance(x, ast.Attribute) and name in _MUTATORS and x not in called:
+                self.refuse(f"passes on a method {name}", x)
+            if isinstance(x, _SUSPEND_OR_BIND):
+                self.refuse(f"has the syntax {type(x).__name__}", x)
+            for test, other in (
+                zip(x.ops, x.comparators, strict=True) if type(x) is ast.Compare else ()
+            ):
+                if isinstance(test, ast.Is | ast.IsNot) and not isinstance(other, ast.Constant):
+                    self.refuse("tests an identity", x)
+            match x:
+                case ast.Call(ast.Name(id), [ast.GeneratorExp() as items, *_]) if id in _CONSUMERS:
+                    x.args[0] = ast.copy_location(ast.ListComp(items.elt, items.generators), items)
+
+    def _block(self, statements: Sequence[ast.stmt]) -> Block:
+        out = Block()
+        for statement in statements:
+            self._statement(statement, out)
+        return out
+
+    def _statement(self, node: ast.stmt, out: Block) -> None:
+        match node:
+            case ast.Assign() | ast.AugAssign() | ast.Expr():
+                self._simple(node, out)
+            case ast.AnnAssign(target, _, value) if value:
+                self._simple(ast.copy_location(ast.Assign([target], value), node), out)
+            case ast.Pass() | ast.AnnAssign():
+                pass
+            case ast.If(test, body, orelse):
+                out.append(If(self._test(test, out), self._block(body), self._block(orelse)))
+            case ast.Assert(test):
+                out.append(If(self._test(test, out), [], [Jump(ast.Raise)]))
+            case ast.While(test, body, orelse):
+                variable = self._test(test, head := Block())
+                out.append(Loop(None, head, variable, self._block(body), self._block(orelse)))
+            case ast.For(target, items, body, orelse):
+                iterable, item = self._read(self._iterable(items, out)), self._new(items)
+                first = ast.copy_location(ast.Assign([target], item), target)
+                out.append(
+                    Loop(iterable, [], item.id, self._block([first, *body]), self._block(orelse))
+                )
+            case ast.With([ast.withitem(manager, None)], body):
+                out.append(With(self._read(self._variable(manager, out)), self._block(body)))
+            case ast.Try(body, _, orelse, []):  # any error gives the batch to the tape
+                out += self._block([*body, *orelse])
+            case ast.Return(value):
+                result = self._variable(value or ast.copy_location(ast.Constant(None), node), out)
+                out.append(Jump(ast.Return, self._read(result)))
+            case ast.Break() | ast.Continue() | ast.Raise():
+                out.append(Jump(type(node)))
+            case _:
+                self.refuse(f"has a statement {type(node).__name__}", node)
+
+    def _simple(self, node: ast.stmt, out: Block, iterates: bool = False) -> None:
+        """Add an assignment or an expression, with all that must be moved before it."""
+        written = ""
+        match node:
+            case ast.Assign([ast.Subscript() as target]):
+                node.value = self._variable(node.value, out)
+                target.value = holder = self._variable(target.value, out)
+                self._operands(target, out, everything=self._is_thorough)
+                written = holder.id
+            case ast.AugAssign(ast.Subscript() as target, operator, value):
+                target.value = self._variable(target.value, out)
+                self._operands(target, out, everything=True)
+                item = self._variable(
+                    ast.copy_location(
+                        ast.Subscript(target.value, target.slice, ast.Load()), target
+                    ),
+                    out,
+                )
+                self._simple(
+                    ast.copy_location(ast.AugAssign(_stored(item), operator, value), node), out
+                )
+                return self._simple(
+                    ast.copy_location(ast.Assign([copy.deepcopy(target)], item), node), out
+                )
+            case ast.AugAssign(ast.Name(written)):
+                node.value = self._variable(node.value, out)
+            case ast.Assign(targets) if all(map(_binds_names, targets)):
+                node.value = self._residue(node.value, out, iterates)
+            case ast.Expr():
+                node.value = self._residue(node.value, out)
+            case _:
+                self.refuse("assigns to an attribute, or to an item among other targets", node)
+        self._add(node, out, written, iterates)
+
+    def _add(self, node: Any, out: Block, written: str, iterates: bool) -> None:
+        loads = [x for x in free_names(node) if x in self.variables]
+        targets = getattr(node, "targets", [node.target] if type(node) is ast.AugAssign else [])
+        stores = [
+            x.id
+            for y in targets
+            for x in ast.walk(y)
+            if type(x) is ast.Name and type(x.ctx) is ast.Store
+        ]
+        statement = Statement(
+            ast.fix_missing_locations(node), tuple(loads), tuple(dict.fromkeys(stores))
+        )
+        statement.waits, statement.written = iterates or _waits(node.value), written
+        statement.iterates, statement.is_atomic = iterates, self._is_thorough
+        statement.may_be_plain = _may_be_plain(node, iterates)
+        for name in loads:
+            self.readers[name].add(statement)
+        out.append(statement)
+
+    def _new(self, place: ast.AST) -> ast.Name:
+        self.variables.add(name := f"_treefold_{next(self._numbers)}")
+        return ast.copy_location(ast.Name(name, ast.Load()), place)
+
+    def _read(self, variable: ast.Name) -> str:
+        self.readers[variable.id].add(None)
+        return variable.id
+
+    def _assign(
+        self, variable: ast.Name, value: ast.expr, out: Block, iterates: bool = False
+    ) -> ast.Name:
+        self._simple(
+            ast.copy_location(ast.Assign([_stored(variable)], value), value), out, iterates
+        )
+        return variable
+
+    def _variable(self, value: ast.expr, out: Block, iterates: bool = False) -> ast.Name:
+        """Return a local variable that holds an expression's value."""
+        if isinstance(value, ast.Name) and value.id in self.variables:
+            return value
+        return self._assign(self._new(value), value, out, iterates)
+
+    def _iterable(self, items: ast.expr, out: Block) -> ast.Name:
+        if _makes_iterator(items):
+            assert isinstance(items, ast.Call)
+            for slot in _slots(items):
+                slot.put(self._iterable(slot.value, out))
+        return self._variable(items, out, iterates=_makes_iterator(items))
+
+    def _test(self, test: ast.expr, out: Block) -> str:
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            test = ast.copy_location(
+                ast.UnaryOp(ast.Not(), self._variable(test.operand, out)), test
+            )
+        return self._read(self._variable(test, out))
+
+    def _residue(self, value: ast.expr, out: Block, iterates: bool = False) -> ast.expr:
+        """Move out of an expression what must stand alone, and return what is left of it."""
+        if isinstance(value, ast.IfExp):
+            test, result = self._test(value.test, out), self._new(value)
+            out.append(branch := If(test, [], []))
+            self._assign(result, value.body, branch.body)
+            self._assign(result, value.orelse, branch.orelse)
+            return result
+        if isinstance(value, ast.BoolOp):
+            result = self._assign(self._new(value), value.values[0], out)
+            for operand in value.values[1:]:
+                out.append(branch := If(self._read(result), [], []))
+                out = branch.body if isinstance(value.op, ast.And) else branch.orelse
+                self._assign(result, operand, out)
+            return result
+        if isinstance(value, ast.ListComp) and self._is_thorough:
+            return self._unrolled(value, out)
+        if not (iterates and _makes_iterator(value)):
+            self._operands(value, out, everything=self._is_thorough or _waits(value))
+        return value
+
+    def _operands(self, value: ast.expr, out: Block, everything: bool) -> None:
+        """Move an expression's operands into variables, up to the last one that needs that."""
+        slots = list(_slots(value))
+        needs = [i for i, x in enumerate(slots) if everything or _has_to_move(x.value)]
+        for place, slot in enumerate(slots[: needs[-1] + 1] if needs else ()):
+            if isinstance(slot.holder, ast.Starred) and any(
+                map(_changes, (x.value for x in slots[place:]))
+            ):
+                self.refuse("unpacks a list in the expression that changes one", value)
+            if isinstance(slot.value, ast.Constant | ast.Name):
+                continue
+            is_last = place == needs[-1] and not (everything or _stands_alone(slot.value))
+            slot.put((self._residue if is_last else self._variable)(slot.value, out))
+
+    def _unrolled(self, value: ast.ListComp, out: Block) -> ast.Name:
+        """Add the loops that a list comprehension stands for, and return the list's variable."""
+        inner = [x for x in ast.walk(value) if isinstance(x, _SCOPES) and x is not value]
+        own = _bound_by(value)
+        if any(own & _bound_by(x) for x in inner):
+            self.refuse("has comprehensions that hide one another's variables", value)
+        names, first = {name: self._new(value).id for name in own}, value.generators[0].iter
+        for x in set(ast.walk(value)) - set(ast.walk(first)):
+            if isinstance(x, ast.Name):
+                x.id = names.get(x.id, x.id)
+        result = self._assign(
+            self._new(value), ast.copy_location(ast.List([], ast.Load()), value), out
+        )
+        body: ast.stmt = ast.Expr(
+            ast.Call(ast.Attribute(result, "append", ast.Load()), [value.elt], [])
+        )
+        for loop in reversed(value.generators):
+            for test in reversed(loop.ifs):
+                body = ast.If(test, [body], [])
+            body = ast.For(loop.target, loop.iter, [body], [])
+        self._is_thorough = False  # its body may yet be traced whole
+        self._statement(ast.fix_missing_locations(ast.copy_location(body, value)), out)
+        self._is_thorough = True
+        return result
+
+
+class Slot(NamedTuple):
+    """The place of one operand in a syntax tree."""
+
+    holder: ast.AST | list[Any]
+    key: Any
+
+    @property
+    def value(self) -> ast.expr:
+        holder, key = self
+        return holder[key] if isinstance(holder, list) else getattr(holder, key)  # type: ignore[no-any-return]
+
+    def put(self, value: ast.expr) -> None:
+        if isinstance(self.holder, list):
+            self.holder[self.key] = value
+        else:
+            setattr(self.holder, self.key, value)
+
+
+def _slots(node: ast.expr) -> Iterator[Slot]:
+    """Yield the operands that are always evaluated, in that order. A callee's name is none."""
+    found: list[Slot] = []
+    match node:
+        case ast.Call(function, args, keywords):
+            if not _is_dotted_name(function):
+                is_method = isinstance(function, ast.Attribute)
+                found.append(Slot(function, "value") if is_method else Slot(node, "func"))
+            found += [
+                *(Slot(args, i) for i in range(len(args))),
+                *(Slot(x, "value") for x in keywords),
+            ]
+        case ast.Compare(_, [_], others):
+            found = [Slot(node, "left"), Slot(others, 0)]
+        case ast.Tuple(items) | ast.List(items):
+            found = [Slot(items, i) for i in range(len(items))]
+        case ast.Dict(keys, items):
+            found = [Slot(x, i) for i in range(len(keys)) for x in (keys, items)]
+        case (
+            ast.BinOp()
+            | ast.UnaryOp()
+            | ast.Subscript()
+            | ast.Slice()
+            | ast.Attribute()
+            | ast.Starred()
+        ):
+            found = [
+                Slot(node, name) for name, x in ast.iter_fields(node) if isinstance(x, ast.expr)
+            ]
+    for slot in found:
+        is_index = isinstance(node, ast.Subscript) and slot.key == "slice"
+        if isinstance(slot.value, ast.Starred | ast.Slice) or (
+            is_index and type(slot.value) is ast.Tuple
+        ):
+            yield from _slots(slot.value)
+        elif slot.value is not None:
+            yield slot
+
+
+def _is_dotted_name(node: ast.expr) -> bool:
+    return _is_dotted_name(node.value) if type(node) is ast.Attribute else type(node) is ast.Name
+
+
+def _changes(node: ast.AST) -> bool:
+    return any(type(x) is ast.Attribute and x.attr in _MUTATORS for x in ast.walk(node))
+
+
+def _waits(node: ast.expr) -> bool:
+    """Tell whether an expression reads a tensor, changes a container or joins a list's tensors."""
+    match node:
+        case ast.Call(ast.Attribute(_, name), args):
+            joins = name in _JOINS and any(type(x) is ast.Name for x in args[:1])
+            return joins or name in _READS or name in _MUTATORS
+        case ast.Call(ast.Name(name), args):
+            return name in _CONVERSIONS or (
+                name == "sum" and any(type(x) is ast.Name for x in args)
+            )
+        case ast.UnaryOp(ast.Not()):
+            return True
+    return False
+
+
+def _stands_alone(node: ast.expr) -> bool:
+    return isinstance(node, ast.IfExp | ast.BoolOp) or _waits(node)
+
+
+def _has_to_move(node: ast.expr) -> bool:
+    return _stands_alone(node) or any(_has_to_move(x.value) for x in _slots(node))
+
+
+def _makes_iterator(node: ast.expr) -> bool:
+    is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    return is_call and node.func.id in ITERATORS  # type: ignore[attr-defined]
+
+
+def _may_be_plain(node: Any, iterates: bool) -> bool:
+    """Tell whether a statement that fails on stand-ins leaves them as they were, to be traced."""
+    nodes = list(ast.walk(node))
+    consumed = {y for x in nodes if isinstance(x, ast.comprehension) for y in ast.walk(x.iter)}
+    made = [x for x in nodes if isinstance(x, ast.Name) and x.id in ITERATORS and x not in consumed]
+    if (made and not iterates) or any(isinstance(x, _NOT_PLAIN) for x in nodes):
+        return False
+    return _waits(node.value) or not _changes(node)
+
+
+def _binds_names(target: ast.expr) -> bool:
+    if isinstance(target, ast.Tuple | ast.List):
+        return all(map(_binds_names, target.elts))
+    return isinstance(target.value if isinstance(target, ast.Starred) else target, ast.Name)
+
+
+def _stored(variable: ast.Name) -> ast.Name:
+    return ast.copy_location(ast.Name(variable.id, ast.Store()), variable)
+
+
+def _bound_by(scope: ast.AST) -> set[str]:
+    """Return the variables of a lambda or a comprehension."""
+    if isinstance(scope, ast.Lambda):
+        return {x.arg for x in ast.walk(scope.args) if isinstance(x, ast.arg)}
+    targets = [x.target for x in scope.generators]  # type: ignore[attr-defined]
+    return {x.id for target in targets for x in ast.walk(target) if isinstance(x, ast.Name)}
+
+
+def free_names(node: ast.AST, bound: Collection[str] = ()) -> list[str]:
+    """List, once each, the names that a statement or expression takes from around it."""
+    if isinstance(node, ast.Name):
+        return [node.id] * (type(node.ctx) is ast.Load and node.id not in bound)
+    found = (
+        [node.target.id] if type(node) is ast.AugAssign and type(node.target) is ast.Name else []
+    )
+    if isinstance(node, _SCOPES):
+        outer = node.args if isinstance(node, ast.Lambda) else node.generators[0].iter
+        found, bound = free_names(outer, bound), {*bound, *_bound_by(node)}
+    found += [x for child in ast.iter_child_nodes(node) for x in free_names(child, bound)]
+    return list(dict.fromkeys(found))

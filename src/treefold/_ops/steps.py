@@ -1,0 +1,175 @@
+"""Share out many calls of one traced function among its traces, where there is no tape to do it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from treefold._device.transfers import HOST
+from treefold._ir.rows import VARIES, RowType, Slot
+from treefold._ir.signature import Batch, Signature
+from treefold._journal import current, note
+from treefold._ops.traced import TracedKind
+from treefold._plan.sizes import by_length
+from treefold._ragged.arrays import Ints
+from treefold._ragged.forecast import sent_ahead
+from treefold._ragged.jagged import Jagged
+from treefold._run.blame import StepRun
+from treefold._run.executor import Executor
+from treefold._trace.prelude import Admitted
+from treefold._trace.trace import Sizes, Trace
+from treefold._tuning import thresholds
+
+_WIDE = 2**16  # numbers in a weight, below which a step is too quick to be worth measuring
+
+
+class Calls:
+    """Calls that have one pattern. A subclass finds their sizes, and packs their tensors."""
+
+    count: int
+    sizes: list[tuple[float, ...]]
+    """For each call, the sizes of its tensors and then its numbers."""
+    rank: int
+    """How many of those are sizes."""
+
+    @cached_property
+    def matrix(self) -> Ints:
+        return np.array(self.sizes).reshape(self.count, -1)
+
+    @cached_property
+    def axes(self) -> Ints:
+        """For each call, the sizes of its tensors."""
+        return self.matrix[:, : self.rank].astype(np.int64)
+
+    def packed(self, chosen: Ints) -> list[Jagged]:
+        """Return the tensors of some calls, slot by slot."""
+        raise NotImplementedError
+
+
+class Step(NamedTuple):
+    """Some calls that one trace holds for."""
+
+    trace: Trace
+    calls: Ints
+    sizes: Sequence[Sizes]
+    results: Sequence[Sizes]
+    """For each call, the sizes and the numbers of its results."""
+    prelude: Admitted | None = None
+
+
+class Steps:
+    """Makes and runs the steps for some calls of one kind."""
+
+    def __init__(self, kind: TracedKind, calls: Calls, executor: Executor) -> None:
+        self._kind, self._calls, self._executor = kind, calls, executor
+
+    def share_out(self, left: Ints, is_usable: Callable[[Trace], bool]) -> tuple[list[Step], Ints]:
+        """Return the steps for these calls, and the calls that no known trace holds for."""
+        traces, steps = self._kind.traces, list[Step]()
+        for trace in (*traces.all, *traces.reading):
+            if len(left) and is_usable(trace):
+                steps += (new := self._admitted(trace, left))
+                is_left = np.ones(self._calls.count, np.bool_)
+                for step in new:
+                    is_left[step.calls] = False
+                left = left[is_left[left]]
+        return steps, left
+
+    def _admitted(self, trace: Trace, chosen: Ints) -> list[Step]:
+        first, sizes = trace.prelude.reads[0] if trace.prelude else trace, self._calls.sizes
+        own = sizes if len(chosen) == len(sizes) else _at(sizes, chosen)
+        checked = list(map(first.check, own))
+        if len(found := [x for x in checked if x is not None]) < len(checked):
+            chosen = chosen[[x is not None for x in checked]]
+            own = _at(sizes, chosen)
+        if not found:
+            return []
+        axes, step = self._calls.axes[chosen], Step(trace, chosen, own, found)
+        if not (first.has_numbers or found.count(found[0]) == len(found)):
+            axes = np.concatenate([axes, np.array(found)], 1)
+        if len(parts := by_length(np.arange(len(chosen)), axes)) == 1:
+            return self._fitted(step)
+        return [x for part in parts for x in self._fitted(_part(step, part))]
+
+    def _fitted(self, whole: Step) -> list[Step]:
+        """Return the steps for those of these calls that pass the guards on their values.
+
+        Huge tensors come fresh from the system each time, which is slow. So a step that makes them
+        is halved, unless going through its weights twice would cost more.
+        """
+        step, trace = whole, whole.trace
+        if trace.prelude:
+            if not (own := self._kind.admit(trace, self._calls.packed(step.calls), step.sizes)):
+                return []
+            whole, results = _part(whole, own.calls), [trace.check(x) or () for x in own.sizes]
+            step = Step(trace, whole.calls, own.sizes, results, own)
+        count, weight = len(step.calls), max(trace.weight_sizes, default=0)
+        may_halve = self._executor.device == HOST and not self._kind.traces.is_random
+        if not may_halve or torch.is_grad_enabled() or count < 2 or weight < _WIDE:
+            return [step]
+        numbers = trace.largest_product(np.array(step.sizes).reshape(count, -1))
+        if numbers.sum() <= max(thresholds.step_numbers, 2 * weight):
+            return [step]
+        order = numbers.argsort(kind="stable")  # which also spares padding
+        middle = np.searchsorted(numbers[order].cumsum(), numbers.sum() / 2).clip(1, count - 1)
+        return [x for half in np.split(order, [middle]) for x in self._fitted(_part(whole, half))]
+
+    def run(self, step: Step) -> list[Jagged]:
+        """Run a step, going on from what its prelude has computed."""
+        trace, device = step.trace, self._executor.device
+        count, tensors, _, matrix, kernels = self.batch(step, packs=step.prelude is None)
+        assert matrix is not None
+        if trace.prelude and step.prelude:
+            return trace.prelude.rest.resume(step.prelude.values, count, device, matrix, kernels)
+        with nullcontext() if device == HOST else sent_ahead(trace.requests(matrix), device):
+            return trace.run(count, device, tensors, self._kind.shared, matrix, kernels)
+
+    def batch(self, step: Step, packs: bool = True) -> Batch:
+        count, calls, backend = len(step.calls), self._calls, self._executor.backend
+        is_all = step.prelude is None and count == calls.count
+        matrix = calls.matrix if is_all else np.array(step.sizes).reshape(count, -1)
+        tensors = calls.packed(step.calls) if packs else []
+        tensors += step.prelude.decisions if step.prelude else ()
+        return Batch(count, tensors, (), matrix, backend.kernel_for if backend else None)
+
+    def signature(self, step: Step) -> Signature:
+        """Return the signature that a plan would have for a step."""
+        trace, first = step.trace, self._kind.own(self._kind.traces.first(step.trace))
+        arguments = _varying(first.arguments, self._calls.axes[step.calls])
+        for x in step.prelude.decisions if step.prelude else ():
+            arguments += (Slot(RowType((VARIES,) * x.shapes.rank, x.dtype)),)
+        shapes = np.array(step.results).reshape(len(step.calls), -1)[:, trace.size_places]
+        results = _varying(
+            first.results[: len(trace.outputs) - len(trace.overwrites)], shapes.astype(np.int64)
+        )
+        return first.across(arguments, (*results, *(arguments[slot] for slot in trace.overwrites)))
+
+    def note(self, step: Step, examples: Ints) -> None:
+        """Count a step that is to run. `examples` says whose each call is."""
+        count, tally = len(step.calls), self._executor.tally
+        first = self._kind.own(self._kind.traces.first(step.trace))
+        first.is_across = step.sizes.count(step.sizes[0]) < count
+        tally.add_step(first, count)
+        tally.steps += 1
+        reads = len(step.trace.prelude.reads) if step.trace.prelude else 0
+        tally.plans += reads  # each of which costs about as much
+        tally.packed += count * reads
+        if current.journal:
+            note(StepRun(self.signature(step), Batch(count, ()), examples))
+
+
+def _at(items: Sequence[Sizes], places: Ints) -> list[Sizes]:
+    return [items[i] for i in places.tolist()]
+
+
+def _part(step: Step, places: Ints) -> Step:
+    return Step(step.trace, step.calls[places], _at(step.sizes, places), _at(step.results, places))
+
+
+def _varying(own: Sequence[Slot], sizes: Ints) -> tuple[Slot, ...]:
+    """Return one call's slots with `VARIES` for each size in which the rows of a matrix differ."""
+    common = iter(np.where((sizes == sizes[0]).all(0), sizes[0], VARIES).tolist())
+    return tuple([Slot(x.type.sized([next(common) for _ in x.type.shape])) for x in own])

@@ -1,0 +1,153 @@
+"""Random programs, as Python source, that loop, branch, keep lists and write in place.
+
+Each has the vectors `a`, `b` and `c`, the matrix `x` whose length varies, the integer `k`, the float
+`t`, the list of vectors `vs` and the dictionary `d`. It can reach two layers, a weight and a log.
+"""
+
+import random
+import runpy
+import textwrap
+
+import torch
+from torch import nn
+
+HEAD = """
+import math
+import torch
+
+def build(one, two, weight, log):
+    def refine(v, times, *, scale=0.5):
+        for _ in range(times):
+            v = two(v).tanh()
+            if v.sum() > 0.5:
+                return v * scale
+        return v
+
+    def example(x, k, t):
+        a, b, c = one(x).mean(0), x[0] * 1, x.sum(0).tanh()
+        vs, d = [a * 2], {"v": c * 1, "n": 0}
+"""
+RESULTS = ["a + b + c", "(a, k, t * b)", "torch.stack(vs).sum(0) + d['v']", "[a, *vs]", "x * c"]
+
+
+class Writer:
+    def __init__(self, seed):
+        self.rng, self.counters = random.Random(seed), 0
+        self.result = self.rng.choice(RESULTS)
+
+    def pick(self, *templates):
+        """Choose a template, and fill each of its fields by the method of that name."""
+        return self.rng.choice(templates).format_map(self)
+
+    def __getitem__(self, name):
+        return getattr(self, name)()
+
+    def name(self):
+        return self.rng.choice("abc")
+
+    def atom(self):
+        return self.pick(*["{name}"] * 5, "vs[-1]", "vs[k % len(vs)]", "d['v']", "x[k % len(x)]")
+
+    def vector(self):
+        return self.pick(
+            "one({atom}).tanh()",
+            "two({atom} * {atom}).sin()",
+            "({atom} + t * {atom}).tanh()",
+            "{atom} * weight",
+            "{atom}.detach() + 1",
+            "(x @ {atom}).softmax(0) @ x",
+            "x[x[:, 0] > {atom}[1]].sum(0)",
+            "({atom} * 2 if {test} else -{atom})",
+            "refine({atom}, k % 3) * 1",
+            "torch.stack(vs).mean(0)",
+            "torch.cat(vs)[-4:] * 1",
+            "sum([one(row) * {name} for row in x]).tanh()",
+            "{atom} / math.sqrt(len(x))",
+            "({atom} * two({atom})).relu().sqrt()",
+        )
+
+    def test(self):
+        return self.pick(
+            "{atom}.sum() > 0.1",
+            "not {atom}[1] > 0.1",
+            "{atom}.argmax().item() == k % 4",
+            "k % 2",
+            "len(vs) > 2",
+            "len(x) > 3 and {atom}[0] < 0.1",
+            "t > 0.5 or float({atom}[2]) > 0.3",
+        )
+
+    def simple(self):
+        return self.pick(
+            *["{name} = {vector}"] * 8,
+            *["vs.append({vector})"] * 2,
+            "{name} = {atom}",
+            "{name}, {name} = {vector}, {name}",
+            "vs.append({name})",
+            "vs[0] = {vector}",
+            "vs += [{vector}]",
+            "vs = [{vector}]",
+            "{name} = vs.pop() * 2 if len(vs) > 1 else {vector}",
+            "d['v'] = {vector}",
+            "d['n'] += 1; k = k + d['n']",
+            "a = a * 1; b = a; a += {vector}",
+            "c = c + 0; c[k % 4] = {atom}.sum()",
+            "b = b * 2; vs.append(b); b.add_(t)",
+            "k = int({atom}.argmax()) + len(vs)",
+            "t = min(1.0, abs({atom}[0].item()) + 0.1)",
+            "t *= 0.9; k += 1",
+            "x = torch.cat([x, {atom}[None]])[-6:]",
+            self.rng.choice(["log.append(k)", "c = c * 1; e = c[1:]; c *= 2; a = a + e.sum()", *["pass"] * 4]),
+        )
+
+    def block(self, depth, in_loop):
+        lines = [self.statement(depth, in_loop) for _ in range(self.rng.randint(1, 3))]
+        return textwrap.indent("\n".join(lines), "    ")
+
+    def statement(self, depth, in_loop):
+        kind = self.rng.randrange(12) if depth else 11
+        if kind < 2:
+            tail = f"\nelse:\n{self.block(depth - 1, in_loop)}" * kind
+            return f"if {self.test()}:\n{self.block(depth - 1, in_loop)}{tail}"
+        if kind < 4:
+            tail = f"\nelse:\n{self.block(0, in_loop)}" * (self.rng.random() < 0.2)
+            return f"{self.loop()}\n{self.block(depth - 1, True)}{tail}"
+        if kind == 4 or (kind == 11 and self.rng.random() < 0.1):
+            jump = self.rng.choice(["break", "continue"] * 2 * in_loop + [f"return {self.result}"])
+            return f"if {self.test()}:\n    {jump}"
+        if kind == 5:
+            body = self.block(depth - 1, in_loop)
+            guarded = f"try:\n{body}\nexcept KeyError:\n    k = 0"
+            return self.rng.choice([guarded, self.pick("with torch.no_grad():\n    {name} = {vector}")])
+        return self.simple()
+
+    def loop(self):
+        self.counters += 1
+        i = f"i{self.counters}"
+        return self.pick(
+            "for row in x:\n    {name} = ({name} + row).tanh()",
+            f"for {i} in range(len(x)):\n    k = k + {i}",
+            f"for {i}, (p, q) in enumerate(zip(x[1:], reversed(x))):\n    b = (p * q + {i} * b).sin()",
+            "for v in vs[-2:]:\n    {name} = two(v).tanh()",
+            "for layer in (one, two):\n    {name} = layer({name}).tanh()",
+            f"{i} = 0\nwhile {i} < 3 and ({{test}}):\n    {i} += 1",
+        )
+
+    def source(self):
+        body = "\n".join([self.block(2, False), self.block(2, False), f"    return {self.result}"])
+        return f"{HEAD}{textwrap.indent(body, '    ')}\n    return example\n"
+
+
+def program(seed, folder):
+    """Return a function for one example, its weights and its log."""
+    (path := folder / f"program_{seed}.py").write_text(Writer(seed).source(), "utf-8")
+    torch.manual_seed(seed)
+    one, two = nn.Linear(4, 4).double(), nn.Linear(4, 4).double()
+    weight, log = nn.Parameter(torch.rand(4, dtype=torch.float64)), []
+    example = runpy.run_path(str(path))["build"](one, two, weight, log)
+    return example, [*one.parameters(), *two.parameters(), weight], log
+
+
+def examples(rng, count=5):
+    matrices = [torch.randn(rng.randint(1, 5), 4, dtype=torch.float64) for _ in range(count)]
+    return matrices, [rng.randrange(6) for _ in matrices], [rng.random() for _ in matrices]
