@@ -1,6 +1,7 @@
 """Run the property tests on many more random programs than pytest could collect."""
 
 import argparse
+import gc
 import math
 import multiprocessing
 import random
@@ -20,9 +21,9 @@ import treefold.graph as tf
 from treefold._tuning import thresholds
 
 HERE = Path(__file__).parent
-PLAIN, STATEFUL, SIZES, BLOCKS, GRAPH = (
+PLAIN, STATEFUL, SIZES, LOCKSTEP, BLOCKS, GRAPH = (
     run_path(str(HERE / folder / "test_properties.py"))
-    for folder in (".", "right", "sizes", "blocks", "graph")
+    for folder in (".", "right", "sizes", "lockstep", "blocks", "graph")
 )
 SOURCES = ["raw", "weaves", "pickled", "saved", "collated"]
 
@@ -54,6 +55,15 @@ def sizes(seed, options, folder):
         SIZES["test_nor_in_weaves_and_schedules"](seed // 4, options, folder)
 
 
+def lockstep(seed, options, folder):
+    warnings.filterwarnings("ignore", category=UserWarning, append=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(thresholds, "loss_before_loop", math.inf)
+        patch.setattr(thresholds, "lockstep_dearness", math.inf)
+        patch.setattr(thresholds, "is_strict", True)
+        LOCKSTEP["check"](seed, folder)
+
+
 def blocks(seed, options, folder):
     with tf.Graph().as_default(), tf.Session() as session:
         test = BLOCKS["test_a_random_block_agrees_with_its_interpreter_in_both_worlds"]
@@ -65,7 +75,14 @@ def graph(seed, options, folder):
         GRAPH["test_a_random_graph_agrees_with_torch"](seed, session)
 
 
-COUNTS = {plain: 20_000, stateful: 10_000, sizes: 5_000, blocks: 15_000, graph: 50_000}
+COUNTS = {
+    plain: 20_000,
+    stateful: 10_000,
+    sizes: 5_000,
+    lockstep: 5_000,
+    blocks: 15_000,
+    graph: 50_000,
+}
 
 
 def choose_thresholds(seed, patch):
@@ -115,6 +132,7 @@ def main():
     tasks.sort(key=lambda task: task[1] / counts[task[0]])  # so that all advance together
     tasks = [(x, options.first_seed + i) for x, i in tasks]
     done, failures = Counter(), 0
+    gc.freeze()
     with multiprocessing.Pool() as pool:
         chunk = 1 if options.fuse else 50
         for name, report in pool.imap_unordered(partial(run, fuse=options.fuse), tasks, chunk):

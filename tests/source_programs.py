@@ -1,7 +1,7 @@
 """Random programs, as Python source, that loop, branch, keep lists and write in place.
 
-Each has the vectors `a`, `b` and `c`, the matrix `x` whose length varies, the integer `k`, the float
-`t`, the list of vectors `vs` and the dictionary `d`. It can reach two layers, a weight and a log.
+Each has the vectors `a`, `b` and `c`, the matrix `x` whose length varies, the integer `k`, the
+float `t`, the list `vs` and the dictionary `d`. It can reach two layers, a weight and a log.
 """
 
 import random
@@ -22,6 +22,13 @@ def build(one, two, weight, log):
             if v.sum() > 0.5:
                 return v * scale
         return v
+
+    def push(items, v):
+        items.append(one(v).sin())
+
+    def halve(v):
+        v *= 0.5
+        return v.sum()
 
     def example(x, k, t):
         a, b, c = one(x).mean(0), x[0] * 1, x.sum(0).tanh()
@@ -84,6 +91,10 @@ class Writer:
             "{name} = {atom}",
             "{name}, {name} = {vector}, {name}",
             "vs.append({name})",
+            "push(vs, {name}); k = len(vs); {name} = vs[-1]",
+            "b = b + 1; t = float(halve(b) + b[0].item()) % 1",
+            "vs[-1] = vs[-1] + 1; vs[-1] += {name}",
+            "a, (b, *more) = {atom}, [{vector}, *vs]; k = len(more)",
             "vs[0] = {vector}",
             "vs += [{vector}]",
             "vs = [{vector}]",
@@ -97,7 +108,9 @@ class Writer:
             "t = min(1.0, abs({atom}[0].item()) + 0.1)",
             "t *= 0.9; k += 1",
             "x = torch.cat([x, {atom}[None]])[-6:]",
-            self.rng.choice(["log.append(k)", "c = c * 1; e = c[1:]; c *= 2; a = a + e.sum()", *["pass"] * 4]),
+            self.rng.choice(
+                ["log.append(k)", "c = c * 1; e = c[1:]; c *= 2; a = a + e.sum()", *["pass"] * 4]
+            ),
         )
 
     def block(self, depth, in_loop):
@@ -118,7 +131,9 @@ class Writer:
         if kind == 5:
             body = self.block(depth - 1, in_loop)
             guarded = f"try:\n{body}\nexcept KeyError:\n    k = 0"
-            return self.rng.choice([guarded, self.pick("with torch.no_grad():\n    {name} = {vector}")])
+            return self.rng.choice(
+                [guarded, self.pick("with torch.no_grad():\n    {name} = {vector}")]
+            )
         return self.simple()
 
     def loop(self):
@@ -127,7 +142,7 @@ class Writer:
         return self.pick(
             "for row in x:\n    {name} = ({name} + row).tanh()",
             f"for {i} in range(len(x)):\n    k = k + {i}",
-            f"for {i}, (p, q) in enumerate(zip(x[1:], reversed(x))):\n    b = (p * q + {i} * b).sin()",
+            f"for {i}, (p, q) in enumerate(zip(x[1:], reversed(x))):\n    b = (p * q + {i}).sin()",
             "for v in vs[-2:]:\n    {name} = two(v).tanh()",
             "for layer in (one, two):\n    {name} = layer({name}).tanh()",
             f"{i} = 0\nwhile {i} < 3 and ({{test}}):\n    {i} += 1",

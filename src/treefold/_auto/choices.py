@@ -20,8 +20,8 @@ from treefold._state.code import is_framework, is_installed, is_standard
 _FREE_TRIES, _CALLS_PER_TRY = 3, 16
 _FEW_DECLINED = 8
 _MAX_CHOICES = 4096
-_RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_LOOKS_AT_FRAMES = frozenset(["_getframe", "currentframe", "f_back", "extract_stack"])
+RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+LOOKS_AT_FRAMES = frozenset(["_getframe", "currentframe", "f_back", "extract_stack"])
 
 
 class Way(Enum):
@@ -87,8 +87,8 @@ class Choices:
         if found := self._known.get(key := (id(function.__code__), id(code), id(owner))):
             return found
         home = str(getattr(inner, "__globals__", function.__globals__).get("__name__"))
-        is_plain = is_framework(home) or is_standard(home) or code.co_flags & _RESUMES
-        if is_plain or not _LOOKS_AT_FRAMES.isdisjoint(code.co_names):
+        is_plain = is_framework(home) or is_standard(home) or code.co_flags & RESUMES
+        if is_plain or not LOOKS_AT_FRAMES.isdisjoint(code.co_names):
             way = Way.PLAIN
         else:
             way = Way.WATCHED if is_installed(home) else Way.TRACED

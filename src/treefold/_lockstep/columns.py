@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import repeat
+from itertools import accumulate, repeat
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ from treefold._ir.rows import VARIES, RowType
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import is_group
-from treefold._ragged.sizes import Shapes, values_of
+from treefold._ragged.sizes import Shapes, on_device, values_of
 from treefold._run.liveness import Liveness
 
 _COLUMN, _ROW = attrgetter("_column"), attrgetter("_row")
@@ -27,14 +27,20 @@ class Opaque(Exception):
 
 
 class StandIn:
-    """An object on which nothing works, unless a subclass says so. Most raise `TypeError` anyway."""
+    """An object on which nothing works, unless a subclass says so."""
 
     __slots__ = ()
+
+    def __bool__(self) -> bool:
+        raise Opaque
+
+    def __contains__(self, item: object) -> bool:
+        raise Opaque
 
     def _refuse(self, *_: object) -> NoReturn:
         raise Opaque
 
-    __bool__ = __eq__ = __ne__ = __repr__ = __format__ = __contains__ = _refuse  # type: ignore[assignment]
+    __eq__ = __ne__ = __repr__ = __format__ = _refuse
     __hash__ = None  # type: ignore[assignment]
 
 
@@ -43,6 +49,7 @@ class Store:
 
     def __init__(self) -> None:
         self.liveness = Liveness()
+        self.liveness.is_on = True
         self.is_current = True
         """Whether no statement is waiting to run, which could yet write to a tensor."""
 
@@ -62,8 +69,12 @@ class Column:
     def take(self, rows: list[int]) -> Jagged:
         """Return some of its rows. A loop asks for the same ones until an example leaves it."""
         if rows != self._last[0]:
-            is_all = len(rows) == len(self.numbers) and rows == [*range(len(rows))]
-            self._last = rows, self.jagged if is_all else self.jagged.take(ints(rows))
+            x, is_all = self.jagged, len(rows) == len(self.numbers) and rows == [*range(len(rows))]
+            if not (is_all or x.shapes.varying):
+                x = Jagged.stacked(x.rows.index_select(0, on_device(ints(rows), HOST)))
+            elif not is_all:
+                x = x.take(ints(rows))
+            self._last = rows, x
         return self._last[1]
 
     def note_padding(self) -> None:
@@ -150,7 +161,7 @@ class Value(StandIn):
         return map(Value, self._column.slices[:length], repeat(self._row), repeat(True))
 
     def __reversed__(self) -> Iterator["Value"]:
-        return reversed([*self])
+        return iter([*self][::-1])
 
 
 def columns_of(values: Sequence[Value]) -> set[Column]:
@@ -163,14 +174,21 @@ def gather(values: Sequence[Value]) -> tuple[Jagged, Ints]:
     with torch.enable_grad():  # a later reader may need the gradient of what is kept
         if columns.count(column := columns[0]) == len(columns):
             return column.take(rows), column.numbers[rows]
-        places = defaultdict[Column, list[int]](list)
-        for place, column in enumerate(columns):
-            places[column].append(place)
-        own = [(column, [rows[i] for i in x]) for column, x in places.items()]
-        joined = Jagged.join([column.take(x) for column, x in own])
-        order = np.argsort(np.concatenate(list(places.values())))
-        numbers = np.concatenate([column.numbers[x] for column, x in own])
-        return joined.take(order), numbers[order]
+        distinct = list(dict.fromkeys(columns))
+        starts = dict(
+            zip(distinct, accumulate((len(x.numbers) for x in distinct), initial=0), strict=False)
+        )
+        places = ints(list(map(starts.__getitem__, columns))) + rows
+        numbers = np.concatenate([x.numbers for x in distinct])[places]
+        if len({x.jagged.shapes.sizes for x in distinct}) == 1 and not column.jagged.shapes.varying:
+            whole = torch.cat([x.jagged.rows for x in distinct])
+            x = Jagged.stacked(whole.index_select(0, on_device(places, HOST)))
+        else:
+            x = Jagged.join([x.jagged for x in distinct]).take(places)
+    merged = Column(column.store, x, numbers, column.is_group)  # so that it is done only once
+    for row, value in enumerate(values):
+        value._column, value._row = merged, row
+    return x, numbers
 
 
 def values_for(store: Store, tensors: Sequence[Tensor]) -> list[Value]:

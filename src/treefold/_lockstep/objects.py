@@ -64,6 +64,10 @@ class Lifter:
             list(map(self.shared, large.values()))
         self._known.update(zip(map(id, tensors), values_for(self.store, tensors), strict=True))
 
+    def close(self) -> None:
+        """Let go of the stand-ins, which refer to this lifter, and so would hold their tensors."""
+        self._known.clear()
+
     def shared(self, x: object) -> Any:
         """Return the stand-in for something that all examples can reach."""
         return self.lift(x, False)
@@ -117,11 +121,14 @@ class Held(StandIn):
     def __getattr__(self, name: str) -> object:
         x = self.__holding.value
         if type(x) in _MAPPINGS and name in ("keys", "values", "items", "get"):
-            found = getattr({key: self[key] for key in self}, name)
+            found = self.__get if name == "get" else getattr({key: self[key] for key in self}, name)
         else:
             found = self.__holding.part(_attribute(x, name))
         vars(self)[name] = found
         return found
+
+    def __get(self, key: object, default: object = None) -> object:
+        return self[key] if key in self else default  # noqa: SIM401
 
     def __container(self) -> Any:
         cls = type(x := self.__holding.value)
@@ -134,13 +141,19 @@ class Held(StandIn):
         return len(self.__container())
 
     def __bool__(self) -> bool:
-        return bool(len(self))
+        cls = type(self.__holding.value)
+        return not (hasattr(cls, "__bool__") or hasattr(cls, "__len__")) or bool(len(self))
+
+    def __contains__(self, key: object) -> bool:
+        if type(x := self.__container()) in _MAPPINGS and type(key) in PLAIN:
+            return key in x
+        return key in [*self]
 
     def __iter__(self) -> Iterator[object]:
         return map(self.__holding.part, self.__container())
 
     def __reversed__(self) -> Iterator[object]:
-        return reversed([*self])
+        return iter([*self][::-1])
 
     def __getitem__(self, key: object) -> object:
         x = self.__container()
@@ -158,9 +171,9 @@ class Held(StandIn):
             return Joining(function, *args, **kwargs)
         if any(function is x for x in GRAD_MODES) and not (args or kwargs):
             return lifter.shared(GRAD_MODES[function])
-        if function is torch.tensor and args and type(args[0]) is list:
-            if PLAIN.issuperset(map(type, leaves([args, kwargs]))):
-                return lifter.lift(torch.tensor(*args, **kwargs))
+        is_of_list = function is torch.tensor and args and type(args[0]) is list
+        if is_of_list and PLAIN.issuperset(map(type, leaves([args, kwargs]))):
+            return lifter.lift(torch.tensor(*args, **kwargs))
         raise Opaque
 
 

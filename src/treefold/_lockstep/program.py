@@ -1,21 +1,20 @@
 """A function in the form that lockstep runs, with the code that is compiled from its statements."""
 
 import ast
+import builtins
 import copy
-import inspect
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from treefold._auto.choices import RESUMES
 from treefold._auto.source import definition_of
 from treefold._ir.reason import Cause, Reason
-from treefold._lockstep.syntax import Block, Lowering, Statement, free_names
+from treefold._lockstep.syntax import SCOPES, Block, Lowering, Statement, free_names
 from treefold._ops.target import Target
 from treefold._state.effects import Refused
-
-_RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Plain(NamedTuple):
@@ -49,9 +48,9 @@ class Program:
     """One function. Making it raises `Refused` if there is no source, or that cannot be lowered."""
 
     def __init__(self, function: FunctionType) -> None:
-        self.function, code = function, function.__code__
-        if code.co_flags & _RESUMES or not (found := definition_of(code)):
-            what = "is a generator" if code.co_flags & _RESUMES else "has no source"
+        self.function, self.code = function, (code := function.__code__)
+        if code.co_flags & RESUMES or not (found := definition_of(code)):
+            what = "is a generator" if code.co_flags & RESUMES else "has no source"
             raise Refused(Reason(Cause.OTHER, f"calls {code.co_name}, which {what}"))
         definition, self._file = found[0], os.path.basename(code.co_filename)
         body = definition.body
@@ -78,9 +77,7 @@ class Program:
         function, free = self.function, self.function.__code__.co_freevars
         if name in free and function.__closure__:
             return function.__closure__[free.index(name)].cell_contents
-        return (function.__globals__ if name in function.__globals__ else function.__builtins__)[
-            name
-        ]
+        return function.__globals__[name] if name in function.__globals__ else vars(builtins)[name]
 
     def line(self, statement: Statement) -> str:
         return f"{self._file}:{statement.node.lineno}"
@@ -99,7 +96,7 @@ class Program:
     def call(self, statement: Statement) -> Plain | None:
         """If a statement is one call, return code that gives its callee, arguments and keywords."""
         call = getattr(statement.node, "value", None)
-        if not isinstance(call, ast.Call) or statement.written:
+        if not isinstance(call, ast.Call) or statement.written or not statement.may_be_plain:
             return None
         keys = [x.arg and ast.Constant(x.arg) for x in call.keywords]
         keywords = ast.Dict(keys, [x.value for x in call.keywords])  # type: ignore[arg-type]
@@ -185,7 +182,7 @@ class Program:
         )
         for _ in range(2):
             found = next(x for x in found.co_consts if type(x) is CodeType)
-        return found.replace(co_name=code.co_name, co_qualname=code.co_qualname)  # type: ignore[no-any-return]
+        return found.replace(co_name=code.co_name, co_qualname=code.co_qualname)
 
 
 def _bare(args: ast.arguments) -> ast.arguments:
@@ -217,25 +214,24 @@ def _assigned(node: ast.AST) -> Iterator[str]:
             yield from _assigned(child)
 
 
-_OWN_SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
-
-
 def _lookups(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
     if isinstance(node, ast.expr) and not isinstance(node, ast.Name) and (root := _root(node)):
         yield root, node
-    for child in () if isinstance(node, _OWN_SCOPES) else ast.iter_child_nodes(node):
+    for child in () if isinstance(node, SCOPES) else ast.iter_child_nodes(node):
         yield from _lookups(child)
 
 
 def _root(node: ast.expr) -> str | None:
-    """Return the variable that an expression only takes a part or the length of, if there is one."""
+    """Return the variable that an expression only takes a part or the length of, if any."""
     match node:
         case ast.Name(name):
             return name
+        case ast.Attribute(_, name) if name.startswith("__"):
+            return None
         case ast.Attribute(holder, _, ast.Load()) | ast.Call(ast.Name("len"), [holder], []):
             return _root(holder)
         case ast.Subscript(holder, index, ast.Load()):
-            calls = [x for x in ast.walk(index) if isinstance(x, (ast.Call, *_OWN_SCOPES))]
+            calls = [x for x in ast.walk(index) if isinstance(x, (ast.Call, *SCOPES))]
             return None if any(_root(x) is None for x in calls) else _root(holder)
     return None
 
@@ -247,7 +243,7 @@ class _Replacing(ast.NodeTransformer):
         self._names = names
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, _OWN_SCOPES) or not self._names:
+        if isinstance(node, SCOPES) or not self._names:
             return node
         if name := self._names.get(ast.dump(node)):
             return ast.copy_location(ast.Name(name, ast.Load()), node)

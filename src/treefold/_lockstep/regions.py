@@ -1,20 +1,22 @@
 """Run a region for a group of examples: one step for each trace that their calls need."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, repeat
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, compress, repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._ir.containers import join, split_any
+from treefold._ir.containers import Keyed, join, split_any
 from treefold._ir.outcome import STATIC
-from treefold._ir.pattern import ANY_FLOAT, ANY_INT, is_erasable
+from treefold._ir.pattern import ANY_FLOAT, ANY_INT, Details, is_erasable
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType, Slot
-from treefold._ir.signature import Batch
+from treefold._ir.signature import Batch, Signature
 from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure, is_plain, items_of
 from treefold._journal import PROBING, STEPS, phase
 from treefold._lockstep.columns import Column, Value, columns_of, gather
@@ -33,6 +35,7 @@ from treefold._trace.trace import Trace
 
 Items = Sequence[Any]
 """One object for each example of a group."""
+_MAX_BRANCHES = 3  # further traces that read values, for calls that take other ways
 _MAX_ITEMS = 64  # of a container that a region is given
 
 
@@ -104,7 +107,7 @@ class _Arguments(Calls):
     def _held(self, items: Sequence[Held]) -> Structure:
         held = list(map(holding, items if len(set(map(id, items))) > 1 else items[:1]))
         if len({type(x.value) for x in held}) > 1:
-            raise _Mixed(type(x.value) for x in held)
+            raise _Mixed(id(type(x.value)) for x in held)
         if isinstance(x := held[0].value, Tensor) or callable(x) or is_plain(x):
             if len(held) > 1:
                 raise _Mixed(map(id, items))
@@ -155,6 +158,7 @@ class Regions:
         self._executor, self._device = job.executor, job.setting.device
         self._maker = Kinds(job.namespace, job.setting, function_modes(), job.executor.tally)
         self._kinds: dict[Hashable, TracedKind] = {}
+        self._even: dict[Hashable, Signature] = {}
         self._lifter, self._store = lifter, lifter.store
 
     def run(self, region: Region, columns: Sequence[Items], group: Sequence[int]) -> list[Items]:
@@ -175,7 +179,7 @@ class Regions:
             for step in own:
                 places = [calls.places[i] for i in step.calls.tolist()]
                 steps.note(step, ints(group)[places])
-                self._executor.tally.regions += 1
+                self._executor.tally.add_region(step.trace.weight_sizes, kind.mode.grad)
                 with phase(STEPS):
                     found = self._run(kind, calls, steps, step)
                 if len(places) == len(group):
@@ -200,7 +204,7 @@ class Regions:
             sample = int(left[calls.axes[left].clip(max=2).sum(1).argmax()])
             with phase(PROBING):
                 new = self._trace(kind, calls, sample)
-            more, left = steps.share_out(left, lambda x, new=new: x is new)  # type: ignore[misc]
+            more, left = steps.share_out(left, partial(is_, new))
             if sample in left:
                 raise Untraced(Reason(Cause.OTHER, "goes another way each time"))
             found += more
@@ -210,30 +214,24 @@ class Regions:
 
     def _trace(self, kind: TracedKind, calls: _Arguments, sample: int) -> Trace:
         rows = [x.detach().take(ints([sample])).unbind()[0].contiguous() for x in calls.tensors]
-        details = *map(RowType.of, rows), *(x[sample] for x in calls.numbers)
+        details: Details = (*map(RowType.of, rows), *[x[sample] for x in calls.numbers])
         traces, before = kind.traces, {*kind.traces.all, *kind.traces.reading}
+        if len(traces.reading) > _MAX_BRANCHES:
+            raise Untraced(Reason(Cause.READ, "branches on values in many ways"))
         self._executor.tally.probes += 1
         try:
-            if (
-                len(traces.reading) <= _MAX_BRANCHES
-                and not kind.why_not_traced(details)
-                and not kind.has_effects(details, rows)
-            ):
+            if not (kind.why_not_traced(details) or kind.has_effects(details, rows)):
                 with kind.probing():
                     traces.probe(kind, details, rows, self._device, True)
         except Refused as refusal:
             raise Untraced(refusal.reason) from None
         for new in {*traces.all, *traces.reading} - before:
             return new
-        other = (
-            Reason(Cause.EFFECT, kind.effect)
-            if kind.effect
-            else Reason(Cause.OTHER, "branches, or gives objects")
-        )
+        other = Reason(Cause.EFFECT, kind.effect or "keeps an object that it makes")
         raise Untraced(kind.why_not_traced(details) or other)
 
     def _run(self, kind: TracedKind, calls: _Arguments, steps: Steps, step: Step) -> list[Items]:
-        trace, store, chosen = step.trace, self._store, step.calls.tolist()
+        trace, chosen = step.trace, step.calls.tolist()
         is_all, outcome = len(chosen) == calls.count, kind.traces.first(trace).outcome
         given = calls.values if is_all else [[x[i] for i in chosen] for x in calls.values]
         if trace.overwrites or trace.is_particular:
@@ -243,62 +241,60 @@ class Regions:
         for slot, new in zip(trace.overwrites, columns[written:], strict=True):
             for row, x in enumerate(given[slot]):
                 x._column, x._row = new, row
-        for slot, places in outcome.views:
-            base = [] if slot is None or slot == STATIC else given[slot]
+        for viewed, places in outcome.views:
+            base = [] if viewed is None or viewed == STATIC else given[viewed]
             for x in chain(base, *(values[place] for place in places)):
                 x._is_aliased = True
         tensors, numbers = iter(values), iter(zip(*step.results, strict=True))
+        return [self._built(x, len(chosen), tensors, numbers) for x in items_of(trace.results)]
 
-        def items(part: Structure) -> Items:
-            if isinstance(part, Container):
-                inner = (
-                    zip(*map(items, part.items), strict=True) if part.items else [()] * len(chosen)
-                )
-                if not (
-                    part.shell in (tuple, list) or getattr(part.shell, "container", None) is dict
-                ):
-                    raise Refused(Reason(Cause.OTHER, "keeps a container with a class of its own"))
-                return [join(part.shell, x) for x in inner]
-            if isinstance(part, Slot):
-                for _ in part.type.shape:
-                    next(numbers)
-                return next(tensors)
-            if type(part.value) in (int, float, bool):
-                return next(numbers)
-            return [self._lifter.shared(part.value)] * len(chosen)
+    def _built(
+        self, part: Structure, count: int, tensors: Iterator[Items], numbers: Iterator[Items]
+    ) -> Items:
+        """Make each call's value for a part of the results. `numbers` has their sizes too."""
+        if isinstance(part, Slot):
+            for _ in part.type.shape:
+                next(numbers)
+            return next(tensors)
+        if isinstance(part, Static):
+            is_number = type(part.value) in (int, float, bool)
+            return next(numbers) if is_number else [self._lifter.shared(part.value)] * count
+        cls = part.shell.container if isinstance(part.shell, Keyed) else part.shell
+        if cls.__module__ not in ("builtins", "torch.return_types"):  # its methods would run
+            raise Refused(Reason(Cause.OTHER, f"keeps a {cls.__name__}"))
+        inner = [self._built(x, count, tensors, numbers) for x in part.items]
+        return [join(part.shell, x) for x in (zip(*inner, strict=True) if inner else [()] * count)]
 
-        try:
-            return list(map(items, items_of(trace.results)))
-        finally:
-            items = None  # type: ignore[assignment]  # which refers to itself
+    def _signature(self, steps: Steps, step: Step) -> Signature:
+        """Return a step's signature. A loop often makes many steps whose calls are all alike."""
+        if step.prelude or not step.is_even:
+            return steps.signature(step)
+        if (found := self._even.get(key := (steps.kind, step.trace, step.sizes[0]))) is None:
+            found = self._even[key] = steps.signature(step)
+        return found
 
     def _columns(self, calls: _Arguments, steps: Steps, step: Step) -> list[Column]:
         """Run a step. With gradients, those of calls that lead to no result must stay out."""
         store, count = self._store, len(step.calls)
         numbers = [store.liveness.new_values(count) for _ in step.trace.outputs]
-        signature, batch = steps.signature(step), steps.batch(step)
-        padded: list[bool] = []
-
-        def run(batch: Batch) -> Sequence[Tensor | Jagged]:
-            found = signature.run(batch)
-            padded[:] = [x.is_padded and bool(x.shapes.varying) for x in batch.tensors]
-            return found
-
         if torch.is_grad_enabled():
+            signature, batch, padded = self._signature(steps, step), steps.batch(step), list[bool]()
+
+            def run(batch: Batch) -> Sequence[Tensor | Jagged]:
+                found = signature.run(batch)
+                padded[:] = [x.is_padded and bool(x.shapes.varying) for x in batch.tensors]
+                return found
+
             operands = [x[step.calls] for x in calls.operands]
             results = store.liveness.run_unplanned(
                 run, signature, self._device, batch, operands, numbers
             )
-        else:
-            results = run(batch)
-        for values, is_padded in zip(calls.values, padded, strict=False):
-            if is_padded:
+            for values in compress(calls.values, padded):  # as the step had copies, which are gone
                 values[0]._column.note_padding()
+        else:
+            results = steps.run(step)
         groups = [place in step.trace.groups for place in range(len(numbers))]
         return list(map(Column, repeat(store), map(as_jagged, results), numbers, groups))
-
-
-_MAX_BRANCHES = 3
 
 
 def _require_apart(kind: TracedKind, trace: Trace, given: Sequence[Sequence[Value]]) -> None:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple, NoReturn
 
+from treefold._auto.choices import LOOKS_AT_FRAMES
 from treefold._ir.reason import Cause, Reason
 from treefold._state.code import words
 from treefold._state.effects import Refused
@@ -22,9 +23,9 @@ ITERATORS = words("zip enumerate reversed")
 _CONVERSIONS, _READS = words("int float bool"), words("item tolist")
 _JOINS, _CONSUMERS = words("stack cat"), words("sum list tuple min max sorted")
 _MUTATORS = words("append extend insert pop remove clear sort reverse update setdefault popitem")
-_SEE_THE_FRAME = words("locals vars dir eval exec globals super")
+_SEE_THE_FRAME = words("locals vars dir eval exec globals super") | LOOKS_AT_FRAMES
 _SUSPEND_OR_BIND = ast.Await, ast.Yield, ast.YieldFrom, ast.NamedExpr
-_SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
+SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
 _NOT_PLAIN = ast.Lambda, ast.GeneratorExp, ast.Set, ast.SetComp  # which outlive it, or change
 
 
@@ -55,7 +56,7 @@ class If(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """A `for` that puts each of the `items` into `variable`, or a `while` whose `head` sets that."""
+    """A `for` that puts its `items` into `variable`, or a `while` whose `head` sets that."""
 
     items: str | None
     head: "Block"
@@ -113,7 +114,8 @@ class Lowering:
             name = (
                 x.id if isinstance(x, ast.Name) else x.attr if isinstance(x, ast.Attribute) else ""
             )
-            if name.startswith("__") or (isinstance(x, ast.Name) and name in _SEE_THE_FRAME):
+            is_mangled = name.startswith("__") and (type(x) is ast.Name or not name.endswith("__"))
+            if is_mangled or name in (_SEE_THE_FRAME if type(x) is ast.Name else LOOKS_AT_FRAMES):
                 self.refuse(f"uses {name}", x)
             if isinstance(x, ast.Attribute) and name in _MUTATORS and x not in called:
                 self.refuse(f"passes on a method {name}", x)
@@ -293,7 +295,7 @@ class Lowering:
 
     def _unrolled(self, value: ast.ListComp, out: Block) -> ast.Name:
         """Add the loops that a list comprehension stands for, and return the list's variable."""
-        inner = [x for x in ast.walk(value) if isinstance(x, _SCOPES) and x is not value]
+        inner = [x for x in ast.walk(value) if isinstance(x, SCOPES) and x is not value]
         own = _bound_by(value)
         if any(own & _bound_by(x) for x in inner):
             self.refuse("has comprehensions that hide one another's variables", value)
@@ -415,6 +417,8 @@ def _may_be_plain(node: Any, iterates: bool) -> bool:
     nodes = list(ast.walk(node))
     consumed = {y for x in nodes if isinstance(x, ast.comprehension) for y in ast.walk(x.iter)}
     made = [x for x in nodes if isinstance(x, ast.Name) and x.id in ITERATORS and x not in consumed]
+    if any(isinstance(x, ast.Attribute) and x.attr.startswith("__") for x in nodes):
+        return False  # a stand-in has special attributes of its own
     if (made and not iterates) or any(isinstance(x, _NOT_PLAIN) for x in nodes):
         return False
     return _waits(node.value) or not _changes(node)
@@ -445,7 +449,7 @@ def free_names(node: ast.AST, bound: Collection[str] = ()) -> list[str]:
     found = (
         [node.target.id] if type(node) is ast.AugAssign and type(node.target) is ast.Name else []
     )
-    if isinstance(node, _SCOPES):
+    if isinstance(node, SCOPES):
         outer = node.args if isinstance(node, ast.Lambda) else node.generators[0].iter
         found, bound = free_names(outer, bound), {*bound, *_bound_by(node)}
     found += [x for child in ast.iter_child_nodes(node) for x in free_names(child, bound)]

@@ -1,11 +1,11 @@
 """Walk a program once for a group of examples, which parts at each branch and joins again after."""
 
 import ast
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress, repeat
-from operator import itemgetter
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -28,7 +28,8 @@ from treefold._torch.internals import is_called_as_usual, runs_hooks
 Group = list[int]
 """Some examples, by their places in the batch, in order."""
 Programs = dict[FunctionType, Program]
-_UNBOUND, _MAX_DEPTH = object(), 24
+_UNBOUND, _CONTAINERS = object(), frozenset([list, dict, tuple])
+_MAX_DEPTH, _MAX_PROGRAMS = 24, 256
 
 
 class Failed(Exception):
@@ -63,12 +64,21 @@ class _Frame:
 
 @dataclass
 class _Run:
-    """The statements that are waiting to run as one region, with the lookups that they are given."""
+    """The statements that wait to run as one region, with the lookups that they are given."""
 
     statements: list[Statement] = field(default_factory=list)
     loads: set[str] = field(default_factory=set)
     stores: set[str] = field(default_factory=set)
     looked_up: dict[tuple[Statement, str], Items] = field(default_factory=dict)
+    takes_containers: bool = False
+    """Whether any is given a container, which a function that it calls may turn out to change."""
+
+    def must_precede(self, statement: Statement, takes_containers: bool) -> bool:
+        """Tell whether a later statement, which reads none of their results, must still wait."""
+        is_apart = self.loads.isdisjoint(statement.stores) and self.stores.isdisjoint(
+            statement.stores
+        )
+        return not is_apart or (takes_containers and self.takes_containers)
 
 
 class Walker:
@@ -78,14 +88,17 @@ class Walker:
         self._programs, self._lifter, self._count = programs, lifter, count
         self._store, self._tally = lifter.store, job.executor.tally
         self._regions, self._stack = Regions(job, lifter), list[object]()
-        self._turns_left = (job.max_calls or float("inf")) / CALLS_PER_READ
+        self._turns_left = (job.max_calls or math.inf) / CALLS_PER_READ
 
     def call(self, callee: object, group: Group, calls: Sequence[tuple[Any, Any]]) -> Items:
         """Step through a function, given each example's arguments and keywords for it."""
         function, owner = _opened(callee)
         if (key := (function, id(owner))) in self._stack or len(self._stack) > _MAX_DEPTH:
             raise Refused(Reason(Cause.MANY_KINDS, f"calls {function.__name__} recursively"))
-        if (program := self._programs.get(function)) is None:
+        program = self._programs.get(function)
+        if program is None or program.code is not function.__code__:
+            if len(self._programs) >= _MAX_PROGRAMS:  # a model may be given ever new functions
+                self._programs.clear()
             program = self._programs[function] = Program(function)
         frame, bind = _Frame(program, self._count), program.binder(self._lifter.shared)
         first = () if owner is None else (self._lifter.shared(owner),)
@@ -129,9 +142,9 @@ class Walker:
         )
         ended: Group = []
         while group:
-            if (turns := self._turns_left - 1) < 0:
+            self._turns_left -= 1
+            if self._turns_left < 0:
                 raise Failed
-            self._turns_left = turns
             if iterators is None:
                 self._block(loop.head, frame, group)
                 group, done = _parted(frame.get(loop.variable, group), group)
@@ -150,34 +163,30 @@ class Walker:
     def _within(self, node: With, frame: _Frame, group: Group) -> Group:
         given, *others = {id(x): x for x in frame.get(node.manager, group)}.values()
         manager = holding(given).value if type(given) is Held and not others else None
-        if type(manager) not in GRAD_MODES:
+        if (mode := type(manager)) not in GRAD_MODES:
             raise Refused(Reason(Cause.OTHER, "has a `with` that does more than switch gradients"))
-        with type(manager)():  # type: ignore[attr-defined]
+        with torch.set_grad_enabled(mode is torch.enable_grad):
             return self._block(node.body, frame, group)
 
     def _statement(self, statement: Statement, run: _Run, frame: _Frame, group: Group) -> _Run:
         """Run a statement as Python if that can be done, or else add it to those that wait."""
-        written = statement.written
-        is_container = (
-            written
-            and written not in run.stores
-            and self._holds(written, (list, dict), frame, group)
-        )
-        if statement.waits or is_container:
+        containers = [
+            name
+            for name in statement.loads
+            if name not in run.stores
+            and not _CONTAINERS.isdisjoint(map(type, frame.get(name, group)))
+        ]
+        if statement.waits or statement.written in containers:
             run = self._flush(run, frame, group)
+        found = None
         if statement.may_be_plain and run.stores.isdisjoint(statement.loads):
-            if not (
-                run.loads.isdisjoint(statement.stores) and run.stores.isdisjoint(statement.stores)
-            ):
-                found = None if written else self._try_plain(statement, frame, group)
-                if found is not None:  # the waiting statements must still find the old values
-                    run = self._flush(run, frame, group)
-            else:
-                found = self._try_plain(statement, frame, group)
-            if found is not None:
-                for name, items in zip(statement.stores, found, strict=True):
-                    frame.put(name, group, items)
-                return run
+            found = self._try_plain(statement, frame, group)
+        if found is not None and run.must_precede(statement, bool(containers)):
+            return self._statement(statement, self._flush(run, frame, group), frame, group)
+        if found is not None:
+            for name, items in zip(statement.stores, found, strict=True):
+                frame.put(name, group, items)
+            return run
         if statement.parts:
             self._flush(run, frame, group)
             self._block(statement.parts, frame, group)
@@ -186,11 +195,9 @@ class Walker:
         run.statements.append(statement)
         run.loads.update(statement.loads)
         run.stores.update(statement.stores)
+        run.takes_containers |= bool(containers)
         self._store.is_current = False
         return run
-
-    def _holds(self, name: str, classes: tuple[type, ...], frame: _Frame, group: Group) -> bool:
-        return not set(map(type, frame.get(name, group))).isdisjoint(classes)
 
     def _evaluate(self, code: Plain, frame: _Frame, group: Group) -> list[tuple[Any, ...]] | None:
         """Run code on each example's stand-ins. Return None if that fails for any."""
@@ -230,10 +237,10 @@ class Walker:
             raise Opaque
         function, lists = items[0]._function, [x._members for x in items]
         x, numbers = stacked(self._store, lists, joins=function is torch.cat)
+        if function is sum and not x.dtype.is_floating_point:  # whose total may have another dtype
+            raise Opaque
         if function is sum:
-            x = Jagged.stacked(
-                x.padded(x.shapes.varying).sum(1) if x.dtype.is_floating_point else _opaque()
-            )
+            x = Jagged.stacked(x.padded(x.shapes.varying).sum(1))
         self._tally.regions += 1
         return Column(self._store, x, numbers).values()
 
@@ -249,12 +256,12 @@ class Walker:
                 or type(x) in PLAIN
                 or (type(x) is Held and callable(holding(x).value))
             )
-            if not is_whole and (rows := self._evaluate(code, frame, group)):
-                if all(
-                    type(x[0]) is Held or not callable(x[0]) for x in rows
-                ):  # not a list's method
-                    run.looked_up[statement, text] = list(map(itemgetter(0), rows))
-                    done.append(text)
+            rows = None if is_whole else self._evaluate(code, frame, group)
+            if rows and all(
+                type(x) is Held or not callable(x) for (x,) in rows
+            ):  # no list's method
+                run.looked_up[statement, text] = [x for (x,) in rows]
+                done.append(text)
 
     def _flush(self, run: _Run, frame: _Frame, group: Group) -> _Run:
         """Run the statements that wait: as one trace, or else each by itself, or else in parts."""
@@ -317,10 +324,6 @@ class Walker:
             values = zip(*map(program.assignment(statement), results), strict=True)
             for name, items in zip(statement.stores, values, strict=True):
                 frame.put(name, own, items)
-
-
-def _opaque() -> Any:
-    raise Opaque
 
 
 def _parted(tests: Items, group: Group) -> tuple[Group, Group]:

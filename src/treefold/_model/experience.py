@@ -27,6 +27,7 @@ _COSTS = {
     "plans": 110,
     "steps": 36,
     "regions": 40,
+    "accumulated": 1,
     "statements": 0.05,
     "operators": 2.6,
     "varying_operators": 9,

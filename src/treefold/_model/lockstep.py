@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.reason import Cause, Reason
 from treefold._journal import current, note
-from treefold._lockstep.columns import Store, Value, columns_of, gather
+from treefold._lockstep.columns import Opaque, Store, Value, columns_of, gather
 from treefold._lockstep.objects import PLAIN, Held, Lifter, holding
 from treefold._lockstep.walker import Programs, Walker
 from treefold._model.base import ModelBase
@@ -49,9 +50,13 @@ class Lockstep:
     def of(namespace: Namespace) -> "Lockstep":
         return namespace.learned.of(Lockstep, key=namespace.flags())
 
-    def note_tape(self, tally: Tally, examples: int) -> None:
+    def note_tape(self, job: Job, examples: int) -> None:
         """Count a recorded batch. Lockstep is for those whose examples each made several calls."""
-        if tally.calls > examples and tally.recorders == 1 and not tally.beats_any_loop:
+        executor, tally = job.executor, job.executor.tally
+        may_trace = job.traces and not (
+            executor.backend or executor.max_rows or tally.beats_any_loop
+        )
+        if may_trace and tally.calls > examples and tally.recorders == 1:
             self._on_tape[examples.bit_length()] = _dearness(tally)
         if self._obstacle:
             note(InLockstep(self._obstacle))
@@ -68,16 +73,20 @@ class Lockstep:
         entries = current.journal.entries if current.journal else []
         before, tally, size = len(entries), job.executor.tally, len(examples).bit_length()
         try:
-            with switched(setting=job.setting):
-                finish = _walk(model, job, self._programs, examples, kwargs)
+            with switched(setting=job.setting), closing(Lifter(Store())) as lifter:
+                finish = _walk(model, job, self._programs, lifter, examples, kwargs)
         except (Refused, Exception) as error:  # the tape raises an example's error, and names it
-            if thresholds.is_strict and not isinstance(error, Refused):
+            if thresholds.is_strict and not isinstance(error, Refused | Opaque):
                 raise
             self._failures += 1
             if isinstance(error, Refused):
                 self._obstacle = error.reason
+            elif isinstance(error, Opaque):
+                self._obstacle = Reason(
+                    Cause.ARGUMENT, "tests, loops over or takes an unusual object"
+                )
             elif self._failures >= _MAX_FAILURES:
-                self._obstacle = Reason(Cause.OTHER, f"has raised {type(error).__name__} there")
+                self._obstacle = Reason(Cause.OTHER, "has raised an error in several batches")
             del entries[before:]
             tally.clear()
             return NotImplemented
@@ -94,11 +103,15 @@ def _dearness(tally: Tally) -> float:
 
 
 def _walk(
-    model: ModelBase, job: Job, programs: Programs, examples: Examples, kwargs: Kwargs
+    model: ModelBase,
+    job: Job,
+    programs: Programs,
+    lifter: Lifter,
+    examples: Examples,
+    kwargs: Kwargs,
 ) -> Callable[[], object]:
     """Run the examples, and return what puts their results together."""
-    lifter = Lifter(store := Store())
-    store.liveness.is_on = True
+    store = lifter.store
     own = {name: x.items for name, x in kwargs.items() if type(x) is Each}
     shared = {name: lifter.shared(x) for name, x in kwargs.items() if name not in own}
     lifter.add_tensors([examples, own])
@@ -139,7 +152,7 @@ def _real(store: Store, returned: Sequence[Any]) -> list[object]:
     for x in {
         id(x): x for x in leaves(list(returned)) if type(x) is Value and x._source is None
     }.values():
-        by_pattern[x._column.pattern].append(x)
+        by_pattern[x._column.pattern, x._column.is_group].append(x)
     for values in by_pattern.values():
         column, numbers = gather(values)
         own = [x.clone(memory_format=torch.contiguous_format) for x in column.unbind()]

@@ -60,38 +60,40 @@ def run_batch(
     may_adapt = not (is_check or is_woven or may_be_checkpointed())
     if not (may_adapt and model._may_loop(job.setting)):
         return _batched(model, job, examples, kwargs, scratch, may_adapt)
-    experience, lockstep = Experience.of(job.namespace), Lockstep.of(job.namespace)
-    tally, may_step = (
-        job.executor.tally,
-        job.traces and not (model._fuse or model._max_rows or scratch),
-    )
-    is_loop = experience.says_to_loop(count) and not (may_step and lockstep.is_untried(count))
+    experience, tally = Experience.of(job.namespace), job.executor.tally
     random = RandomState.capture(HOST) if experience.is_in_doubt(count) else None
-    result = NotImplemented
-    if may_step and lockstep.is_wanted(count) and (current.journal or not is_loop):
+    is_loop, lockstep = experience.says_to_loop(count), Lockstep.of(job.namespace)
+    # A report also shows the steps that were not worth taking.
+    may_batch, is_new = current.journal or not is_loop, lockstep.is_untried(count)
+    result: object = NotImplemented
+    if lockstep.is_wanted(count) and (may_batch or is_new):
         result = lockstep.run(model, job, examples, kwargs)
-        is_loop = experience.says_to_loop(count) and (is_loop or result is NotImplemented)
-    if is_loop and not current.journal:
-        if experience.has_lost_much(count):
-            _warn_of_loop(job, examples, "it will run as a plain loop")
-        with switched(scratch={}):
-            run = for_example(model._function, examples, kwargs)
-            returned = run_as_python(run, range(count), count, job.setting, job.max_calls)
-        experience.note_loop(count, count, RandomState.capture(HOST) != random)
-        return without_steps(model._collect, job.setting, model._forms, returned)
-    if result is NotImplemented:
+        is_loop &= result is NotImplemented or not is_new
+    if result is NotImplemented and may_batch:
         result = _batched(model, job, examples, kwargs, scratch, may_adapt)
-        if may_step:
-            lockstep.note_tape(tally, count)
-    if current.journal:  # whose reader has also seen the steps that were not worth taking
-        if is_loop:
-            note(Looped("they share too little work in these steps"))
-        return result
-    has_drawn = random is not None and RandomState.capture(HOST) != random
-    loss = experience.note(tally, count, draws=has_drawn or random is None)
-    if has_drawn and loss >= thresholds.loss_before_loop and tally.steps:
-        _warn_of_loop(job, examples, "a loop would be faster")
+        lockstep.note_tape(job, count)
+    if result is NotImplemented:
+        result = _looped(model, job, examples, kwargs, experience)
+        experience.note_loop(count, count, RandomState.capture(HOST) != random)
+    elif current.journal and is_loop:
+        note(Looped("they share too little work in these steps"))
+    elif not current.journal:
+        has_drawn = random is not None and RandomState.capture(HOST) != random
+        loss = experience.note(tally, count, draws=has_drawn or random is None)
+        if has_drawn and loss >= thresholds.loss_before_loop and tally.steps:
+            _warn_of_loop(job, examples, "a loop would be faster")
     return result
+
+
+def _looped(
+    model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs, experience: Experience
+) -> object:
+    if experience.has_lost_much(count := len(examples)):
+        _warn_of_loop(job, examples, "it will run as a plain loop")
+    with switched(scratch={}):
+        run = for_example(model._function, examples, kwargs)
+        returned = run_as_python(run, range(count), count, job.setting, job.max_calls)
+    return without_steps(model._collect, job.setting, model._forms, returned)
 
 
 def _warn_of_loop(job: Job, examples: Examples, then: str) -> None:

@@ -59,16 +59,21 @@ class Step(NamedTuple):
     """For each call, the sizes and the numbers of its results."""
     prelude: Admitted | None = None
 
+    @property
+    def is_even(self) -> bool:
+        """Whether all its calls have the same sizes and numbers."""
+        return self.sizes.count(self.sizes[0]) == len(self.sizes)
+
 
 class Steps:
     """Makes and runs the steps for some calls of one kind."""
 
     def __init__(self, kind: TracedKind, calls: Calls, executor: Executor) -> None:
-        self._kind, self._calls, self._executor = kind, calls, executor
+        self.kind, self._calls, self._executor = kind, calls, executor
 
     def share_out(self, left: Ints, is_usable: Callable[[Trace], bool]) -> tuple[list[Step], Ints]:
         """Return the steps for these calls, and the calls that no known trace holds for."""
-        traces, steps = self._kind.traces, list[Step]()
+        traces, steps = self.kind.traces, list[Step]()
         for trace in (*traces.all, *traces.reading):
             if len(left) and is_usable(trace):
                 steps += (new := self._admitted(trace, left))
@@ -87,7 +92,10 @@ class Steps:
             own = _at(sizes, chosen)
         if not found:
             return []
-        axes, step = self._calls.axes[chosen], Step(trace, chosen, own, found)
+        step = Step(trace, chosen, own, found)
+        if step.is_even:
+            return self._fitted(step)
+        axes = self._calls.axes[chosen]
         if not (first.has_numbers or found.count(found[0]) == len(found)):
             axes = np.concatenate([axes, np.array(found)], 1)
         if len(parts := by_length(np.arange(len(chosen)), axes)) == 1:
@@ -102,12 +110,12 @@ class Steps:
         """
         step, trace = whole, whole.trace
         if trace.prelude:
-            if not (own := self._kind.admit(trace, self._calls.packed(step.calls), step.sizes)):
+            if not (own := self.kind.admit(trace, self._calls.packed(step.calls), step.sizes)):
                 return []
             whole, results = _part(whole, own.calls), [trace.check(x) or () for x in own.sizes]
             step = Step(trace, whole.calls, own.sizes, results, own)
         count, weight = len(step.calls), max(trace.weight_sizes, default=0)
-        may_halve = self._executor.device == HOST and not self._kind.traces.is_random
+        may_halve = self._executor.device == HOST and not self.kind.traces.is_random
         if not may_halve or torch.is_grad_enabled() or count < 2 or weight < _WIDE:
             return [step]
         numbers = trace.largest_product(np.array(step.sizes).reshape(count, -1))
@@ -125,7 +133,7 @@ class Steps:
         if trace.prelude and step.prelude:
             return trace.prelude.rest.resume(step.prelude.values, count, device, matrix, kernels)
         with nullcontext() if device == HOST else sent_ahead(trace.requests(matrix), device):
-            return trace.run(count, device, tensors, self._kind.shared, matrix, kernels)
+            return trace.run(count, device, tensors, self.kind.shared, matrix, kernels)
 
     def batch(self, step: Step, packs: bool = True) -> Batch:
         count, calls, backend = len(step.calls), self._calls, self._executor.backend
@@ -137,7 +145,7 @@ class Steps:
 
     def signature(self, step: Step) -> Signature:
         """Return the signature that a plan would have for a step."""
-        trace, first = step.trace, self._kind.own(self._kind.traces.first(step.trace))
+        trace, first = step.trace, self.kind.own(self.kind.traces.first(step.trace))
         arguments = _varying(first.arguments, self._calls.axes[step.calls])
         for x in step.prelude.decisions if step.prelude else ():
             arguments += (Slot(RowType((VARIES,) * x.shapes.rank, x.dtype)),)
@@ -150,8 +158,8 @@ class Steps:
     def note(self, step: Step, examples: Ints) -> None:
         """Count a step that is to run. `examples` says whose each call is."""
         count, tally = len(step.calls), self._executor.tally
-        first = self._kind.own(self._kind.traces.first(step.trace))
-        first.is_across = step.sizes.count(step.sizes[0]) < count
+        first = self.kind.own(self.kind.traces.first(step.trace))
+        first.is_across = not step.is_even
         tally.add_step(first, count)
         tally.steps += 1
         reads = len(step.trace.prelude.reads) if step.trace.prelude else 0

@@ -1,5 +1,6 @@
 """Count what recording and running examples has taken, and what a loop would have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -50,6 +51,8 @@ class Tally:
     """Those among them that ran in lockstep, and so gathered their arguments by themselves."""
     statements: int = 0
     """The statements that ran on stand-ins in lockstep, counted for each example."""
+    accumulated: float = 0
+    """What those have spent on adding up weights' gradients, which a tape makes once for all."""
     operators: int = 0
     """The operators that the steps ran."""
     varying_operators: int = 0
@@ -70,6 +73,10 @@ class Tally:
     def clear(self) -> None:
         for field in fields(self):
             setattr(self, field.name, field.default)
+
+    def add_region(self, weight_sizes: Sequence[int], grad: bool) -> None:
+        self.regions += 1
+        self.accumulated += grad * sum(weight_sizes) * _TRAINING.element
 
     def add_step(self, signature: Signature, rows: int) -> None:
         trace, kind, grad = signature.trace, signature.kind, signature.mode.grad

@@ -98,6 +98,9 @@ def _span(item: object) -> int | None:
 
 def index_by_tensors(function: Func, x: Tensor, index: object, *value: Any) -> object:
     """Run `__getitem__` or `__setitem__` without reading the number of a 0-d index."""
+    if value and _fits_mask(x, index, *value):  # torch would first test if its length is 1
+        torch.ops.aten.index_put_(x, [index], *value)
+        return None
     items = index if type(index) is tuple else (index,)
     tensors = [i for i in items if not (i is None or i is ... or type(i) is slice or _is_int(i))]
     if not tensors or not all(map(_is_scalar_index, tensors)):
@@ -114,6 +117,14 @@ def index_by_tensors(function: Func, x: Tensor, index: object, *value: Any) -> o
         return torch.ops.aten.index(view, indices)
     torch.ops.aten.index_put_(view, indices, torch.as_tensor(*value).to(x.device, x.dtype))
     return None
+
+
+def _fits_mask(x: Tensor, index: object, value: object) -> bool:
+    """Tell whether `x[index] = value` has a mask, and a value with a row for each place in that."""
+    if not (isinstance(index, Tensor) and isinstance(value, Tensor) and index.dtype is torch.bool):
+        return False
+    is_alike = value.dtype is x.dtype and value.device == x.device
+    return is_alike and 0 < index.dim() <= x.dim() and value.dim() == x.dim() - index.dim() + 1
 
 
 def _is_int(i: object) -> bool:
