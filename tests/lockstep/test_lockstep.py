@@ -117,6 +117,45 @@ def a_weight_that_only_dead_results_use(x):
     return h
 
 
+@STEPPED
+def a_product_that_is_assigned_with_its_operator(x):
+    h = old = a_loop_over_rows(x)
+    h @= TWO.weight
+    return h, old
+
+
+@STEPPED
+def a_join_inside_a_container(x):
+    h, history = ONE(x[0]).detach(), []
+    for row in x:
+        history += [torch.cat([row, h])]
+        h += row
+    return history, torch.cat([h, TWO(h)])
+
+
+def _put(items, value):
+    items[len(items)] = TWO(value)
+
+
+@STEPPED
+def containers_that_a_callee_changes(x):
+    items = {0: a_loop_over_rows(x)}
+    keys = items.keys()
+    _put(items, x[0])
+    count, before = len(keys), [*keys, _put(items, x[0])]
+    return count, len(before), {**items, -1: items.pop(0)}
+
+
+@RECORDED
+def modes_that_are_set_by_hand(x):
+    h, before = a_loop_over_rows(x), torch.is_grad_enabled()
+    torch.set_grad_enabled(False)
+    if TWO(h).sum() > 0:
+        h = h + 0
+    torch.set_grad_enabled(before)
+    return TWO(h) + a_loop_over_rows(x)
+
+
 @RECORDED
 def a_write_through_a_view(x):
     h = ONE(x[0])
@@ -167,6 +206,7 @@ def test_it_goes_to_the_tape_and_says_why(name, counts):
     report = assert_like_loop(RECORDED[name], rows(), weights=LAYERS.parameters())
     assert not counts.lockstep_batches
     assert name == "a_write_to_the_argument" or "cannot run in lockstep: it " in str(report)
+    assert torch.is_grad_enabled()
 
 
 def stepping(function, batch, **options):
@@ -268,6 +308,29 @@ def test_an_error_names_its_example_and_its_line(counts):
     assert traceback.extract_tb(caught.tb)[-1].line == "return h * (1 / (len(x) - 9))"
     model(rows(3, 7, 5, 2))
     assert counts.lockstep_batches == 1
+
+
+def test_rows_that_are_taken_without_gradients_send_none():
+    def example(x):
+        states = ONE(x)
+        with torch.no_grad():
+            for row in states:
+                last = row
+        return TWO(last) + sum(TWO(row) for row in x)
+
+    assert_like_loop(example, rows(), weights=LAYERS.parameters())
+
+
+def test_a_sum_in_low_precision_rounds_as_in_a_loop():
+    def example(x):
+        return sum([(ONE(row) * 0 + 1).bfloat16() for row in x], torch.tensor(256).bfloat16())
+
+    def without_start(x):
+        terms = [(ONE(row) * 0 + (1 if i else 256)).bfloat16() for i, row in enumerate(x)]
+        return sum(terms)
+
+    for function in (example, without_start):
+        assert_like_loop(function, rows(3, 4, 3, 4))
 
 
 def test_a_model_that_draws_keeps_its_draws(counts):

@@ -52,6 +52,8 @@ class Store:
         self.liveness.is_on = True
         self.is_current = True
         """Whether no statement is waiting to run, which could yet write to a tensor."""
+        self.may_join = False
+        """Whether the running statement is just one call, whose result can be joined at once."""
 
 
 class Column:
@@ -157,6 +159,8 @@ class Value(StandIn):
         return int(self.item())
 
     def __iter__(self) -> Iterator["Value"]:
+        if self._column.jagged.requires_grad and not torch.is_grad_enabled():
+            raise Opaque  # the slices are kept for all readers, with their gradient
         self._is_aliased, length = True, len(self)
         return map(Value, self._column.slices[:length], repeat(self._row), repeat(True))
 

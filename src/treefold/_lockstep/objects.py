@@ -42,6 +42,11 @@ GRAD_MODES = {torch.no_grad: torch.no_grad(), torch.enable_grad: torch.enable_gr
 """One manager of each class, which stands for all that a `with` is given."""
 
 
+def is_pure(x: object) -> bool:
+    """Tell whether something is one of Python's functions that only compute a result."""
+    return id(x) in _PURE_IDS
+
+
 class Lifter:
     """Makes the one stand-in for each object of a batch."""
 
@@ -77,7 +82,7 @@ class Lifter:
         return x if name in ITERATORS and x is getattr(builtins, name) else self.shared(x)
 
     def lift(self, x: Any, is_own: bool = True) -> Any:
-        if (cls := type(x)) in PLAIN or id(x) in _PURE_IDS:
+        if (cls := type(x)) in PLAIN or is_pure(x):
             return x
         if cls is tuple and PLAIN.issuperset(map(type, x)):
             return x
@@ -167,7 +172,8 @@ class Held(StandIn):
         function, lifter, _ = self.__holding
         if function is sum and not any(type(x) is Value for x in _items(args)):
             return sum(*args, **kwargs)
-        if function is torch.stack or function is torch.cat or (function is sum and len(args) == 1):
+        joins = function is torch.stack or function is torch.cat
+        if lifter.store.may_join and (joins or (function is sum and len(args) == 1)):
             return Joining(function, *args, **kwargs)
         if any(function is x for x in GRAD_MODES) and not (args or kwargs):
             return lifter.shared(GRAD_MODES[function])

@@ -20,7 +20,7 @@ from treefold._ir.signature import Batch, Signature
 from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure, is_plain, items_of
 from treefold._journal import PROBING, STEPS, phase
 from treefold._lockstep.columns import Column, Value, columns_of, gather
-from treefold._lockstep.objects import Held, Lifter, holding
+from treefold._lockstep.objects import Held, Lifter, holding, is_pure
 from treefold._lockstep.program import Region
 from treefold._ops.steps import Calls, Step, Steps
 from treefold._ops.traced import Kinds, TracedKind
@@ -90,7 +90,7 @@ class _Arguments(Calls):
         if cls is Held:
             return self._held(items)
         if not issubclass(cls, tuple | list | dict | slice) or cls is torch.Size:
-            if not (is_plain(items[0]) or callable(items[0])):
+            if not (is_plain(items[0]) or all(map(is_pure, items))):
                 raise Untraced(Reason(Cause.ARGUMENT, f"uses a {cls.__name__}"))
             return _same(items)
         return self._container([split_any(x) for x in items])
@@ -299,12 +299,14 @@ class Regions:
 
 def _require_apart(kind: TracedKind, trace: Trace, given: Sequence[Sequence[Value]]) -> None:
     """Raise if the code writes to memory that is shared, or could tell its tensors from others."""
-    repeats = any(len(set(map(id, x))) < len(x) for x in zip(*given, strict=True))
+    calls = [list(map(id, x)) for x in zip(*given, strict=True)]
+    repeats = any(len(set(x)) < len(x) for x in calls)
+    is_given_twice = any(x.count(x[slot]) > 1 for slot in trace.overwrites for x in calls)
     written = [x for slot in trace.overwrites for x in given[slot]]
     is_hidden = not torch.is_grad_enabled() and any(
         x.jagged.requires_grad for x in columns_of(written)
     )
-    if (repeats and written) or is_hidden or any(x._is_aliased for x in written):
+    if is_given_twice or is_hidden or any(x._is_aliased for x in written):
         raise Refused(Reason(Cause.OTHER, "writes to a tensor whose memory another may share"))
     sources = [x._source for own in given for x in own if x._source is not None]
     is_alike = trace.tests_identity and (

@@ -193,6 +193,12 @@ class Lowering:
                 return self._simple(
                     ast.copy_location(ast.Assign([copy.deepcopy(target)], item), node), out
                 )
+            case ast.AugAssign(ast.Name(name) as target, ast.MatMult() as operator, value):
+                # Unlike the other operators, this one gives a tensor's variable a new one.
+                product = ast.copy_location(
+                    ast.BinOp(ast.Name(name, ast.Load()), operator, value), node
+                )
+                return self._simple(ast.copy_location(ast.Assign([target], product), node), out)
             case ast.AugAssign(ast.Name(written)):
                 node.value = self._variable(node.value, out)
             case ast.Assign(targets) if all(map(_binds_names, targets)):
@@ -284,10 +290,8 @@ class Lowering:
         slots = list(_slots(value))
         needs = [i for i, x in enumerate(slots) if everything or _has_to_move(x.value)]
         for place, slot in enumerate(slots[: needs[-1] + 1] if needs else ()):
-            if isinstance(slot.holder, ast.Starred) and any(
-                map(_changes, (x.value for x in slots[place:]))
-            ):
-                self.refuse("unpacks a list in the expression that changes one", value)
+            if place < needs[-1] and (copied := _copied(slot, value)):
+                slot.put(self._variable(copied, out))  # a later operand may change the original
             if isinstance(slot.value, ast.Constant | ast.Name):
                 continue
             is_last = place == needs[-1] and not (everything or _stands_alone(slot.value))
@@ -374,6 +378,19 @@ def _slots(node: ast.expr) -> Iterator[Slot]:
             yield from _slots(slot.value)
         elif slot.value is not None:
             yield slot
+
+
+def _copied(slot: Slot, parent: ast.expr) -> ast.expr | None:
+    """If an operand is unpacked by `*` or `**`, return an expression for a copy of its items."""
+    if isinstance(slot.holder, ast.Starred):
+        items = ast.List([ast.Starred(slot.value, ast.Load())], ast.Load())
+        return ast.copy_location(items, parent)
+    is_merged = (
+        isinstance(parent, ast.Dict) and slot.holder is parent.values and not parent.keys[slot.key]
+    )
+    if is_merged or (isinstance(slot.holder, ast.keyword) and not slot.holder.arg):
+        return ast.copy_location(ast.Dict([None], [slot.value]), parent)
+    return None
 
 
 def _is_dotted_name(node: ast.expr) -> bool:

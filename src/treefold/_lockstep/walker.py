@@ -28,7 +28,8 @@ from treefold._torch.internals import is_called_as_usual, runs_hooks
 Group = list[int]
 """Some examples, by their places in the batch, in order."""
 Programs = dict[FunctionType, Program]
-_UNBOUND, _CONTAINERS = object(), frozenset([list, dict, tuple])
+_UNBOUND = object()
+_FIXED = PLAIN | {Value, Held}  # all else is, or shows, a container that the example may change
 _MAX_DEPTH, _MAX_PROGRAMS = 24, 256
 
 
@@ -173,8 +174,7 @@ class Walker:
         containers = [
             name
             for name in statement.loads
-            if name not in run.stores
-            and not _CONTAINERS.isdisjoint(map(type, frame.get(name, group)))
+            if name not in run.stores and not _FIXED.issuperset(map(type, frame.get(name, group)))
         ]
         if statement.waits or statement.written in containers:
             run = self._flush(run, frame, group)
@@ -218,7 +218,10 @@ class Walker:
             return None
 
     def _try_plain(self, statement: Statement, frame: _Frame, group: Group) -> list[Items] | None:
-        if (rows := self._evaluate(frame.program.plain(statement), frame, group)) is None:
+        self._store.may_join = statement.waits and not statement.iterates
+        rows = self._evaluate(frame.program.plain(statement), frame, group)
+        self._store.may_join = False
+        if rows is None:
             return None
         try:
             return [
@@ -229,16 +232,12 @@ class Walker:
 
     def _joined(self, items: Sequence[Joining]) -> Items:
         """Stack, concatenate or add up each example's list of tensors."""
-        if (
-            set(map(type, items)) != {Joining}
-            or len({id(x._function) for x in items}) > 1
-            or not self._store.is_current
-        ):
+        if set(map(type, items)) != {Joining} or len({id(x._function) for x in items}) > 1:
             raise Opaque
         function, lists = items[0]._function, [x._members for x in items]
         x, numbers = stacked(self._store, lists, joins=function is torch.cat)
-        if function is sum and not x.dtype.is_floating_point:  # whose total may have another dtype
-            raise Opaque
+        if function is sum and x.dtype not in (torch.float32, torch.float64):
+            raise Opaque  # added one by one, it would have another dtype, or round far more
         if function is sum:
             x = Jagged.stacked(x.padded(x.shapes.varying).sum(1))
         self._tally.regions += 1
@@ -302,6 +301,8 @@ class Walker:
                 outputs = self._regions.run(region, columns, group)
             except Untraced as error:
                 region.failure = error.reason
+            except Refused as refusal:
+                raise Refused(_placed(refusal.reason, frame.program, statements[0])) from None
             else:
                 for name, items in zip(region.outputs, outputs, strict=True):
                     frame.put(name, group, items)
@@ -310,7 +311,7 @@ class Walker:
     def _step_into(self, statement: Statement, frame: _Frame, group: Group, reason: Reason) -> None:
         """Run a call that cannot be traced by walking the function that it calls."""
         program = frame.program
-        refusal = Refused(reason._replace(line=reason.line or program.line(statement)))
+        refusal = Refused(_placed(reason, program, statement))
         if not ((code := program.call(statement)) and (rows := self._evaluate(code, frame, group))):
             raise refusal
         parts = defaultdict[int, list[int]](list)
@@ -324,6 +325,12 @@ class Walker:
             values = zip(*map(program.assignment(statement), results), strict=True)
             for name, items in zip(statement.stores, values, strict=True):
                 frame.put(name, own, items)
+
+
+def _placed(reason: Reason, program: Program, statement: Statement) -> Reason:
+    """Give a reason the line of a statement, unless it names one already."""
+    has_line = reason.line or " at " in reason.what
+    return reason if has_line else reason._replace(line=program.line(statement))
 
 
 def _parted(tests: Items, group: Group) -> tuple[Group, Group]:

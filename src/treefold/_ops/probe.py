@@ -33,6 +33,7 @@ from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
+from treefold._torch.mode import current_mode, current_settings, set_settings
 from treefold._tuning import counts
 
 ALONE = Outcome(Static(None), method=AT_ONCE)
@@ -177,10 +178,18 @@ def effects_of(
 ) -> Observed[Result]:
     """Call `observe` inside the dry run `seen`, and add the effects that only a dry run shows."""
     before = RandomState.capture(torch.device("cpu"))
-    found = observe(run, snapshot, **options)
+    mode, settings, dtype = state = current_mode(), current_settings(), torch.get_default_dtype()
+    try:
+        found = observe(run, snapshot, **options)
+    finally:
+        if has_switched := state != (current_mode(), current_settings(), torch.get_default_dtype()):
+            mode.restore()
+            set_settings(settings)
+            torch.set_default_dtype(dtype)
     modules = snapshot.reach.modules
     effects = [
         found.effect,
+        "leaves one of torch's modes or settings changed" * has_switched,
         "changes a buffer" * seen.has_changed_buffers(),
         "draws random numbers with NumPy"
         * (RandomState.capture(torch.device("cpu")).numpy != before.numpy),
