@@ -36,9 +36,10 @@ def test_frequent_calls_take_a_shortcut(mark, counts):
 
 
 @pytest.mark.parametrize("mark", [td.batched, td.traced, lambda x: x])
-def test_a_later_batch_needs_no_probe_and_no_trace(mark, counts):
+def test_a_later_batch_needs_no_probe_and_no_trace(mark, counts, always_batched):
     model = td.autobatch(Chain(mark, width=5))
-    model([2, 3])
+    for _ in range(2):  # the second batch tries lockstep
+        model([2, 3])
     before = counts.probes, counts.traces
     assert sum(before) > 0
     assert_like_loop(model, [4, 1, 2])
@@ -47,7 +48,7 @@ def test_a_later_batch_needs_no_probe_and_no_trace(mark, counts):
 
 def test_a_model_with_hundreds_of_traced_functions_traces_each_once(counts):
     layers = [td.traced(lambda x, k=k: x + k) for k in range(300)]
-    model = td.autobatch(lambda x: sum(layer(x) for layer in layers))
+    model = td.autobatch(lambda x: sum(layer(x) for layer in layers), trace=False)
     model(sentences(2, 2))
     before = counts.traces
     assert before >= len(layers)

@@ -87,6 +87,17 @@ def calls_that_loop(x):
     return TWO(a_loop_over_rows(x) + jumps(x * 2)).sin()
 
 
+CELL = td.traced(lambda h, row: ONE(h + row).tanh())
+
+
+@STEPPED
+def a_marked_cell(x):
+    h = x[0]
+    for row in x:
+        h = CELL(h, row)
+    return h
+
+
 @STEPPED
 def settings_and_no_grad(x):
     for _ in range(SETTINGS.turns + len(x)):

@@ -53,10 +53,8 @@ class Lockstep:
     def note_tape(self, job: Job, examples: int) -> None:
         """Count a recorded batch. Lockstep is for those whose examples each made several calls."""
         executor, tally = job.executor, job.executor.tally
-        may_trace = job.traces and not (
-            executor.backend or executor.max_rows or tally.beats_any_loop
-        )
-        if may_trace and tally.calls > examples and tally.recorders == 1:
+        is_special = executor.backend or executor.max_rows or tally.beats_any_loop
+        if tally.calls > examples and tally.recorders == 1 and not is_special:
             self._on_tape[examples.bit_length()] = _dearness(tally)
         if self._obstacle:
             note(InLockstep(self._obstacle))

@@ -178,7 +178,7 @@ class TracedKind(CallKind):
         modules = [*owner_of(self.target), *version.snapshot.reach.modules] if version else ()
         with (
             switched(recorder=None if version else INSIDE_OPERATION, setting=self._setting),
-            switched(is_trying=self.is_automatic),
+            switched(is_trying=self.is_automatic, is_in_region=self.is_region),
             dry_run(self._setting.device, modules) as seen,
             counting(self.mode).entered(),
         ):
