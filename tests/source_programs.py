@@ -89,6 +89,7 @@ class Writer:
             *["{name} = {vector}"] * 8,
             *["vs.append({vector})"] * 2,
             "{name} = {atom}",
+            "c = c * 1; b = c.view(4)\nif {test}:\n    {name} += 1",
             "a = a * 1; a @= weight.outer(weight)",
             "a = a * 1; d = {{**d, 'v': torch.cat([a[:2], b[2:]])}}; a += 1",
             "vs = [*vs, push(vs, {name}) or {name}][-4:]",

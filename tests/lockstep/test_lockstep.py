@@ -233,6 +233,11 @@ def test_a_loop_takes_a_step_to_start_and_one_for_each_turn():
     assert_same(model(batch), torch.stack([*map(a_loop_over_rows, batch)]), ONE.parameters())
 
 
+def test_a_marked_model_that_cannot_be_traced_whole_runs_in_lockstep(counts):
+    assert_like_loop(td.traced(a_loop_over_rows), rows(), weights=ONE.parameters())
+    assert counts.lockstep_batches
+
+
 def test_second_derivatives(counts):
     batch = [x.double().requires_grad_() for x in rows(2, 4, 3)]
     weight = nn.Parameter(torch.ones((), dtype=torch.float64))

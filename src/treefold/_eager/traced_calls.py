@@ -94,6 +94,7 @@ class TracedCalls:
         if type(found) is not Declined:
             return found
         recorder, self.has_inlined = self._recorder, True
+        recorder.evaluator.executor.tally.inlined += 1
         if current.journal or recorder.not_in_steps.total() < _MAX_NOTED:
             name = recorder.namespace.title(operation._target)
             note(NotTraced(name, found.reason))

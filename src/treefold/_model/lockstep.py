@@ -20,6 +20,7 @@ from treefold._model.experience import cost_of
 from treefold._model.results import without_steps
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
+from treefold._ops.target import unmarked
 from treefold._ragged.ragged import as_group
 from treefold._record.recorder import Job
 from treefold._run.tally import Tally
@@ -50,11 +51,16 @@ class Lockstep:
     def of(namespace: Namespace) -> "Lockstep":
         return namespace.learned.of(Lockstep, key=namespace.flags())
 
-    def note_tape(self, job: Job, examples: int) -> None:
-        """Count a recorded batch. Lockstep is for those whose examples each made several calls."""
+    def note_tape(self, job: Job, examples: int, traced_whole: int) -> None:
+        """Count a recorded batch, of whose examples so many were one traced call.
+
+        Lockstep is for batches in which more than an odd one was not, and made several calls.
+        """
         executor, tally = job.executor, job.executor.tally
+        is_python = examples - traced_whole > min(examples / 2, max(examples / 16, 2))
         is_special = executor.backend or executor.max_rows or tally.beats_any_loop
-        if tally.calls > examples and tally.recorders == 1 and not is_special:
+        is_usual = job.traces and tally.recorders == 1 and not is_special
+        if is_usual and is_python and tally.calls > examples:
             self._on_tape[examples.bit_length()] = _dearness(tally)
         if self._obstacle:
             note(InLockstep(self._obstacle))
@@ -124,7 +130,7 @@ def _walk(
         for i, x in enumerate(examples)
     ]
     walker = Walker(job, programs, lifter, len(examples))
-    returned = walker.call(model._function, [*range(len(examples))], calls)
+    returned = walker.call(unmarked(model._function), [*range(len(examples))], calls)
     job.executor.tally.packed += len(examples)
     if model._stack and (stacked := _stacked(store, returned)) is not None:
         return lambda: stacked

@@ -70,10 +70,13 @@ def run_batch(
         result = lockstep.run(model, job, examples, kwargs)
         is_loop &= result is NotImplemented or not is_new
     if result is NotImplemented and may_batch:
-        before = _calls_served(model, job)
+        choice = choice_for_model(choices_for(job.namespace), model._function)
+        before = choice.served
         result = _batched(model, job, examples, kwargs, scratch, may_adapt)
-        if before is not None and (_calls_served(model, job) or 0) - before < count / 2:
-            lockstep.note_tape(job, count)
+        is_marked = isinstance(model._function, Marked)
+        lockstep.note_tape(
+            job, count, count - tally.inlined if is_marked else choice.served - before
+        )
     if result is NotImplemented:
         result = _looped(model, job, examples, kwargs, experience)
         experience.note_loop(count, count, RandomState.capture(HOST) != random)
@@ -85,13 +88,6 @@ def run_batch(
         if has_drawn and loss >= thresholds.loss_before_loop and tally.steps:
             _warn_of_loop(job, examples, "a loop would be faster")
     return result
-
-
-def _calls_served(model: ModelBase, job: Job) -> int | None:
-    """Count the examples for which the model was traced whole, or give None if it is not tried."""
-    if not job.traces or isinstance(model._function, Marked):
-        return None
-    return choice_for_model(choices_for(job.namespace), model._function).served
 
 
 def _looped(

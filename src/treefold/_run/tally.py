@@ -37,6 +37,8 @@ class Tally:
     """Torch calls that went through the function mode, whether or not they were recorded."""
     probes: int = 0
     examples: int = 0
+    inlined: int = 0
+    """Calls of `td.traced` functions that ran as Python."""
     recorders: int = 0
     pauses: int = 0
     looks: int = 0
