@@ -54,16 +54,19 @@ class Lockstep:
     def note_tape(self, job: Job, examples: int, traced_whole: int) -> None:
         """Count a recorded batch, of whose examples so many were one traced call.
 
-        Lockstep is for batches in which more than an odd one was not, and made several calls.
+        Lockstep is for batches in which any was not, and they made several calls.
         """
         executor, tally = job.executor, job.executor.tally
-        is_python = examples - traced_whole > min(examples / 2, max(examples / 16, 2))
         is_special = executor.backend or executor.max_rows or tally.beats_any_loop
         is_usual = job.traces and tally.recorders == 1 and not is_special
-        if is_usual and is_python and tally.calls > examples:
+        if is_usual and traced_whole < examples < tally.calls:
             self._on_tape[examples.bit_length()] = _dearness(tally)
         if self._obstacle:
             note(InLockstep(self._obstacle))
+
+    def forget(self, examples: int) -> None:
+        """Note that a batch of this size has needed no tape after all."""
+        del self._on_tape[examples.bit_length()]
 
     def is_wanted(self, examples: int) -> bool:
         size = examples.bit_length()

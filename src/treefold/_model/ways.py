@@ -66,6 +66,10 @@ def run_batch(
     # A report also shows the steps that were not worth taking.
     may_batch, is_new = current.journal or not is_loop, lockstep.is_untried(count)
     result: object = NotImplemented
+    if is_new and (whole := _as_one_call(model, job, examples, kwargs)):
+        result = whole.run(model)  # its first calls may only have filled caches
+        if result is not NotImplemented:
+            lockstep.forget(count)
     if lockstep.is_wanted(count) and (may_batch or is_new):
         result = lockstep.run(model, job, examples, kwargs)
         is_loop &= result is NotImplemented or not is_new
