@@ -18,7 +18,9 @@ from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import is_group
 from treefold._ragged.sizes import Shapes, on_device, values_of
 from treefold._run.liveness import Liveness
+from treefold._trace.rules import windows
 
+_MAX_PADDING = 4  # times the real numbers, for a column to be held padded
 _COLUMN, _ROW = attrgetter("_column"), attrgetter("_row")
 
 
@@ -82,7 +84,9 @@ class Column:
     def note_padding(self) -> None:
         """Count a step that has padded it. From the second, it holds that form alone."""
         self._paddings += 1
-        if self._paddings == 2 and (x := self.jagged).shapes.varying:
+        x = self.jagged
+        is_dense = windows.padded_numbers(x.shapes) <= _MAX_PADDING * windows.numbers(x.shapes)
+        if x.shapes.varying and self._paddings == 2 and is_dense:
             with torch.enable_grad():
                 self.jagged = Jagged(x.shapes, None, x.padded(x.shapes.varying), x.shapes.varying)
             self._last = [*range(x.shapes.count)], self.jagged
@@ -104,13 +108,25 @@ class Column:
         return self.jagged.detach().unbind()
 
     @cached_property
-    def slices(self) -> list["Column"]:
-        """For each index along the first axis, a column of all the calls' slices there."""
-        x = self.jagged
-        shapes = x.shapes.with_sizes(x.shapes.sizes[1:])
+    def slices(self) -> tuple[list["Column"], list[int]]:
+        """A column for each index along the first axis, and the row of each call in all those.
+
+        The longest calls come first, so that each column can stop at the last one that has a slice.
+        """
+        x, lengths = self.jagged, self.jagged.shapes.matrix()[:, 0]
         with torch.enable_grad():
-            parts = x.padded().unbind(1)
-        return [Column(self.store, Jagged(shapes, None, y), self.numbers) for y in parts]
+            if x.shapes.varying != (-x.shapes.rank,):
+                shapes = x.shapes.with_sizes(x.shapes.sizes[1:])
+                parts = [Jagged(shapes, None, y) for y in x.padded().unbind(1)]
+                return [Column(self.store, y, self.numbers) for y in parts], [*range(len(lengths))]
+            order = np.argsort(-lengths, kind="stable")
+            indices, calls = (np.arange(lengths.max())[:, None] < lengths[order]).nonzero()
+            rows = on_device(x.shapes.packing.starts[order][calls] + indices, HOST)
+            split = x.rows.squeeze(1).index_select(0, rows).split(np.bincount(indices).tolist())
+        columns = [
+            Column(self.store, Jagged.stacked(y), self.numbers[order[: len(y)]]) for y in split
+        ]
+        return columns, order.argsort().tolist()
 
 
 class Value(StandIn):
@@ -162,7 +178,8 @@ class Value(StandIn):
         if self._column.jagged.requires_grad and not torch.is_grad_enabled():
             raise Opaque  # the slices are kept for all readers, with their gradient
         self._is_aliased, length = True, len(self)
-        return map(Value, self._column.slices[:length], repeat(self._row), repeat(True))
+        columns, rows = self._column.slices
+        return map(Value, columns[:length], repeat(rows[self._row]), repeat(True))
 
     def __reversed__(self) -> Iterator["Value"]:
         return iter([*self][::-1])
