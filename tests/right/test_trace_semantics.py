@@ -178,7 +178,7 @@ def test_a_weight_among_the_arguments_is_a_parameter():
     def example(x):
         return by_kind(x, first) + by_identity(x, first) + by_identity(x, second)
 
-    batch, model = rows(2, 3), td.autobatch(example)
+    batch, model = rows(2, 3), td.autobatch(example, trace=False)
     assert_same(model(batch), torch.stack([*map(example, batch)]), [first, second])
     assert len(td.explain(model, batch).not_traced) == 1
 
