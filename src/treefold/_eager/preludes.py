@@ -24,7 +24,7 @@ from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._trace.trace import Prelude, Trace
 
 
-class Reading(NamedTuple):
+class PreludeResult(NamedTuple):
     """What the preludes of a kind's traces have found for one call."""
 
     traces: Traces
@@ -70,14 +70,14 @@ class Preludes:
 
     def read(
         self, kind: TracedKind, traces: Sequence[Trace], details: Details, operands: Sequence[int]
-    ) -> Reading:
+    ) -> PreludeResult:
         """Pause, and return what these traces' preludes find for a call."""
         needs = [x for i, x in enumerate(operands) if any(i in _prelude(y).needs for y in traces)]
         request = _Request(kind, traces, details, operands)
         return self._recorder.reader.together(self._answer, request, needs)
 
-    def _answer(self, requests: list[_Request]) -> list[Reading]:
-        found: dict[int, Reading] = {}
+    def _answer(self, requests: list[_Request]) -> list[PreludeResult]:
+        found: dict[int, PreludeResult] = {}
         for kind, trace in dict.fromkeys((x.kind, y) for x in requests for y in x.traces):
             asking = {
                 place: x
@@ -90,7 +90,7 @@ class Preludes:
 
     def _admitted(
         self, kind: TracedKind, trace: Trace, asking: dict[int, _Request]
-    ) -> dict[int, Reading]:
+    ) -> dict[int, PreludeResult]:
         places, requests, prelude = list(asking), list(asking.values()), _prelude(trace)
         slots = range(len(requests[0].operands))
         arguments = [self._column(requests, i) if i in prelude.needs else None for i in slots]
@@ -118,7 +118,7 @@ class Preludes:
             return as_jagged(self._executor.read_column(output))
 
     def signature(
-        self, kind: TracedKind, details: Details, operands: list[int], reading: Reading
+        self, kind: TracedKind, details: Details, operands: list[int], reading: PreludeResult
     ) -> Signature[TracedKind]:
         """Return the signature of a call that a trace holds for, and add to its operands."""
         assert reading.trace is not None
@@ -133,6 +133,6 @@ class Preludes:
         return recorder.signatures.add_known(kind, key, known)
 
 
-def _nothing(request: _Request) -> Reading:
+def _nothing(request: _Request) -> PreludeResult:
     traces, reason = request.kind.traces, _prelude(request.traces[0]).reason
-    return Reading(traces, len(traces.reading), reason._replace(what="branches on a value"))
+    return PreludeResult(traces, len(traces.reading), reason._replace(what="branches on a value"))

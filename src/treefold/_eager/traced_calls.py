@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from treefold._eager.preludes import Preludes, Reading
+from treefold._eager.preludes import PreludeResult, Preludes
 from treefold._eager.torch_recorder import TorchRecorder
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.pattern import Details
@@ -19,7 +19,7 @@ from treefold._ir.signature import Signature
 from treefold._journal import current, note
 from treefold._ops.objects import Flattened, are_flat
 from treefold._ops.target import Marked, Target
-from treefold._ops.traced import TracedKind
+from treefold._ops.traced import MAX_BRANCHES, TracedKind
 from treefold._ops.traces import Version
 from treefold._record.pending import Pending
 from treefold._record.recorder import SplitCall
@@ -32,7 +32,6 @@ from treefold._tuning import counts
 
 _NOT_TRACED = "{} is not traced, since it {}. Its torch calls are recorded one by one"
 _MAX_NOTED = 16  # calls that are not traced, which is enough for a warning
-_MAX_BRANCHES = 3  # further traces of one kind, for calls whose values take other ways
 
 
 class Scope(Enum):
@@ -76,7 +75,7 @@ class Callee(NamedTuple):
 class _Again(NamedTuple):
     """The call must be split again, since something has been learned or the example has paused."""
 
-    reading: Reading | None = None
+    reading: PreludeResult | None = None
 
 
 class TracedCalls:
@@ -113,7 +112,9 @@ class TracedCalls:
                 return Declined(refusal.reason, Scope.ALWAYS)
         return found
 
-    def _try(self, callee: Callee, args: Args, kwargs: Kwargs, reading: Reading | None) -> object:
+    def _try(
+        self, callee: Callee, args: Args, kwargs: Kwargs, reading: PreludeResult | None
+    ) -> object:
         recorder, builder, (target, key, judge) = self._recorder, self._builder, callee
         flat = version = None
         is_flat = key not in self._outlined and are_flat(args) and are_flat(kwargs.values())
@@ -156,7 +157,7 @@ class TracedCalls:
         details: Details,
         operands: list[int],
         groups: Sequence[int],
-        reading: Reading | None,
+        reading: PreludeResult | None,
     ) -> Signature[TracedKind] | Declined | _Again:
         """Find the signature of a call that is new on this tape, or whose trace reads values."""
         traces, judge, opened = kind.traces, callee.judge, len(kind.version.flatten.opened)
@@ -168,7 +169,7 @@ class TracedCalls:
         if known is None and not (kind.refusal or traces.needs_outline):
             if not reading and (candidates := self._preludes.candidates(traces, details)):
                 return self._read(callee, kind, candidates, details, operands)
-            if reading and (reading.has_failed or traces.branches >= _MAX_BRANCHES):
+            if reading and (reading.has_failed or traces.branches >= MAX_BRANCHES):
                 return Declined(reading.reason, Scope.CALL)
             if judge and not kind.why_not_traced(details) and (declined := judge.before_probe()):
                 return declined

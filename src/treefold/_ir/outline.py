@@ -29,7 +29,7 @@ Name = str | int
 """An attribute's name, or a slot's index in the layout."""
 
 
-class Layout(NamedTuple):
+class ClassLayout(NamedTuple):
     """Where the objects of one class keep their state."""
 
     base: Any
@@ -84,10 +84,10 @@ def _refill(base: Any, x: object, keys: list[object], values: Iterable[object]) 
 
 
 @lru_cache(maxsize=1024)
-def layout_of(cls: type) -> Layout | None:
+def layout_of(cls: type) -> ClassLayout | None:
     """Return a class's layout, or None if a copy of its items and attributes would not do."""
     if cls is weakref.ref:
-        return Layout(cls)
+        return ClassLayout(cls)
     base: Any = next(x for x in _BUILT_IN if issubclass(cls, x))
     own = [x for x in cls.__mro__ if "__slots__" in vars(x) or x is defaultdict]
     slots = [x for y in own for x in vars(y).values() if type(x) is MemberDescriptorType]
@@ -99,11 +99,11 @@ def layout_of(cls: type) -> Layout | None:
         return None
     with suppress(TypeError):  # which Python raises for a class that is written in C
         base.__new__(cls)
-        return Layout(base, tuple(slots), bool(cls.__dictoffset__))
+        return ClassLayout(base, tuple(slots), bool(cls.__dictoffset__))
     return None
 
 
-class Part(NamedTuple):
+class OutlinePart(NamedTuple):
     """One object of an outline."""
 
     cls: Any
@@ -122,7 +122,7 @@ class Outline(Plain):
     def __init__(
         self,
         root: Reference,
-        parts: Sequence[Part | None],
+        parts: Sequence[OutlinePart | None],
         sealed: Sequence[tuple[type, Hashable]] = (),
     ) -> None:
         self.root, self.parts, self.sealed = root, tuple(parts), tuple(sealed)
@@ -168,7 +168,7 @@ class Outline(Plain):
 class _Builder(NamedTuple):
     """Makes the objects of an outline. The first `old` exist already, and are only filled."""
 
-    parts: Sequence[Part | None]
+    parts: Sequence[OutlinePart | None]
     tables: dict[int, Sequence[object]]
     made: list[object]
     old: int

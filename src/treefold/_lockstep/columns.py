@@ -58,7 +58,7 @@ class Store:
         """Whether the running statement is just one call, whose result can be joined at once."""
 
 
-class Column:
+class HandleColumn:
     """One tensor for each of several calls. `numbers` are those by which `Liveness` knows them."""
 
     def __init__(self, store: Store, x: Jagged, numbers: Ints, is_group: bool = False) -> None:
@@ -67,18 +67,14 @@ class Column:
         self._paddings = 0
         self._last: tuple[list[int], Jagged] = [*range(x.shapes.count)], x
 
-    def values(self) -> list["Value"]:
-        return list(map(Value, repeat(self), range(len(self.numbers))))
+    def values(self) -> list["Handle"]:
+        return list(map(Handle, repeat(self), range(len(self.numbers))))
 
     def take(self, rows: list[int]) -> Jagged:
         """Return some of its rows. A loop asks for the same ones until an example leaves it."""
         if rows != self._last[0]:
-            x, is_all = self.jagged, len(rows) == len(self.numbers) and rows == [*range(len(rows))]
-            if not (is_all or x.shapes.varying):
-                x = Jagged.stacked(x.rows.index_select(0, on_device(ints(rows), HOST)))
-            elif not is_all:
-                x = x.take(ints(rows))
-            self._last = rows, x
+            is_all = len(rows) == len(self.numbers) and rows == [*range(len(rows))]
+            self._last = rows, self.jagged if is_all else self.jagged.take(ints(rows))
         return self._last[1]
 
     def note_padding(self) -> None:
@@ -108,7 +104,7 @@ class Column:
         return self.jagged.detach().unbind()
 
     @cached_property
-    def slices(self) -> tuple[list["Column"], list[int]]:
+    def slices(self) -> tuple[list["HandleColumn"], list[int]]:
         """A column for each index along the first axis, and the row of each call in all those.
 
         The longest calls come first, so that each column can stop at the last one that has a slice.
@@ -118,18 +114,21 @@ class Column:
             if x.shapes.varying != (-x.shapes.rank,):
                 shapes = x.shapes.with_sizes(x.shapes.sizes[1:])
                 parts = [Jagged(shapes, None, y) for y in x.padded().unbind(1)]
-                return [Column(self.store, y, self.numbers) for y in parts], [*range(len(lengths))]
+                return [HandleColumn(self.store, y, self.numbers) for y in parts], [
+                    *range(len(lengths))
+                ]
             order = np.argsort(-lengths, kind="stable")
             indices, calls = (np.arange(lengths.max())[:, None] < lengths[order]).nonzero()
             rows = on_device(x.shapes.packing.starts[order][calls] + indices, HOST)
             split = x.rows.squeeze(1).index_select(0, rows).split(np.bincount(indices).tolist())
         columns = [
-            Column(self.store, Jagged.stacked(y), self.numbers[order[: len(y)]]) for y in split
+            HandleColumn(self.store, Jagged.stacked(y), self.numbers[order[: len(y)]])
+            for y in split
         ]
         return columns, order.argsort().tolist()
 
 
-class Value(StandIn):
+class Handle(StandIn):
     """One example's tensor. Python can read it and go through it, and all else needs a trace.
 
     A write in place gives this very object another row, so that all who hold it see the write.
@@ -137,7 +136,7 @@ class Value(StandIn):
 
     __slots__ = ("_column", "_is_aliased", "_row", "_source")
 
-    def __init__(self, column: Column, row: int, is_aliased: bool = False) -> None:
+    def __init__(self, column: HandleColumn, row: int, is_aliased: bool = False) -> None:
         self._column, self._row = column, row
         self._is_aliased = is_aliased
         """Whether any other tensor may share its memory, so that a write would not reach that."""
@@ -145,7 +144,7 @@ class Value(StandIn):
         """The real tensor that it stands for, if it was given one."""
 
     @property
-    def _current(self) -> Column:
+    def _current(self) -> HandleColumn:
         if not self._column.store.is_current or self._column.is_group:
             raise Opaque
         return self._column
@@ -174,22 +173,22 @@ class Value(StandIn):
     def __int__(self) -> int:
         return int(self.item())
 
-    def __iter__(self) -> Iterator["Value"]:
+    def __iter__(self) -> Iterator["Handle"]:
         if self._column.jagged.requires_grad and not torch.is_grad_enabled():
             raise Opaque  # the slices are kept for all readers, with their gradient
         self._is_aliased, length = True, len(self)
         columns, rows = self._column.slices
-        return map(Value, columns[:length], repeat(rows[self._row]), repeat(True))
+        return map(Handle, columns[:length], repeat(rows[self._row]), repeat(True))
 
-    def __reversed__(self) -> Iterator["Value"]:
+    def __reversed__(self) -> Iterator["Handle"]:
         return iter([*self][::-1])
 
 
-def columns_of(values: Sequence[Value]) -> set[Column]:
+def columns_of(values: Sequence[Handle]) -> set[HandleColumn]:
     return set(map(_COLUMN, values))
 
 
-def gather(values: Sequence[Value]) -> tuple[Jagged, Ints]:
+def gather(values: Sequence[Handle]) -> tuple[Jagged, Ints]:
     """Return the tensors of values that have one pattern, and their numbers."""
     rows, columns = list(map(_ROW, values)), list(map(_COLUMN, values))
     with torch.enable_grad():  # a later reader may need the gradient of what is kept
@@ -202,19 +201,18 @@ def gather(values: Sequence[Value]) -> tuple[Jagged, Ints]:
         places = ints(list(map(starts.__getitem__, columns))) + rows
         numbers = np.concatenate([x.numbers for x in distinct])[places]
         if len({x.jagged.shapes.sizes for x in distinct}) == 1 and not column.jagged.shapes.varying:
-            whole = torch.cat([x.jagged.rows for x in distinct])
-            x = Jagged.stacked(whole.index_select(0, on_device(places, HOST)))
+            x = Jagged.stacked(torch.cat([x.jagged.rows for x in distinct])).take(places)
         else:
             x = Jagged.join([x.jagged for x in distinct]).take(places)
-    merged = Column(column.store, x, numbers, column.is_group)  # so that it is done only once
+    merged = HandleColumn(column.store, x, numbers, column.is_group)  # so that it is done only once
     for row, value in enumerate(values):
         value._column, value._row = merged, row
     return x, numbers
 
 
-def values_for(store: Store, tensors: Sequence[Tensor]) -> list[Value]:
+def values_for(store: Store, tensors: Sequence[Tensor]) -> list[Handle]:
     """Pack real tensors into columns. They stay their owners', so nothing may write to them."""
-    places, found = defaultdict[object, list[int]](list), dict[int, Value]()
+    places, found = defaultdict[object, list[int]](list), dict[int, Handle]()
     for place, x in enumerate(tensors):
         if (
             type(x) is not Tensor
@@ -234,13 +232,13 @@ def values_for(store: Store, tensors: Sequence[Tensor]) -> list[Value]:
             ]
             packed = Jagged.of(followed)
         for place, x, value in zip(
-            own, given, Column(store, packed, numbers).values(), strict=True
+            own, given, HandleColumn(store, packed, numbers).values(), strict=True
         ):
             value._source, value._is_aliased, found[place] = x, True, value
     return [found[place] for place in range(len(tensors))]
 
 
-def stacked(store: Store, lists: Sequence[Sequence[Value]], joins: bool) -> tuple[Jagged, Ints]:
+def stacked(store: Store, lists: Sequence[Sequence[Handle]], joins: bool) -> tuple[Jagged, Ints]:
     """Stack each list's members, or if it `joins` concatenate them, along the first axis."""
     members, counts = [x for own in lists for x in own], ints(list(map(len, lists)))
     columns = columns_of(members)

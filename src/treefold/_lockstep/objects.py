@@ -24,8 +24,8 @@ import torch
 from torch import Tensor, nn
 
 from treefold._ir.containers import leaves
-from treefold._lockstep.columns import Opaque, StandIn, Store, Value, values_for
-from treefold._lockstep.syntax import ITERATORS
+from treefold._lockstep.columns import Handle, Opaque, StandIn, Store, values_for
+from treefold._lockstep.expressions import ITERATORS
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._state.code import words
 
@@ -45,6 +45,10 @@ GRAD_MODES = {torch.no_grad: torch.no_grad(), torch.enable_grad: torch.enable_gr
 def is_pure(x: object) -> bool:
     """Tell whether something is one of Python's functions that only compute a result."""
     return id(x) in _PURE_IDS
+
+
+def is_named_tuple(cls: type) -> bool:
+    return cls.__bases__ == (tuple,) and "_fields" in vars(cls)
 
 
 class Lifter:
@@ -88,7 +92,9 @@ class Lifter:
             return x
         if (found := self._known.get(id(x))) is None:
             is_data = is_own and cls is Tensor
-            found = values_for(self.store, [x])[0] if is_data else Held(Holding(x, self, is_own))
+            found = (
+                values_for(self.store, [x])[0] if is_data else HeldObject(Holding(x, self, is_own))
+            )
             self._known[id(x)] = found
             self._kept.append(x)
         return found
@@ -107,15 +113,15 @@ class Holding(NamedTuple):
 class Joining(StandIn):
     """A list of one example's tensors that is to be joined, together with those of the others."""
 
-    __slots__ = ("_dim", "_function", "_members")
+    __slots__ = ("_function", "_members")
 
     def __init__(self, function: object, members: object, dim: int = 0) -> None:
-        if type(members) not in (list, tuple) or set(map(type, members)) != {Value} or dim != 0:  # type: ignore[call-overload]
+        if type(members) not in (list, tuple) or set(map(type, members)) != {Handle} or dim != 0:  # type: ignore[call-overload]
             raise Opaque
-        self._function, self._members = function, list[Value](members)  # type: ignore[call-overload]
+        self._function, self._members = function, list[Handle](members)  # type: ignore[call-overload]
 
 
-class Held(StandIn):
+class HeldObject(StandIn):
     """Any other object. Its attributes and items can be read, if that runs none of its code."""
 
     __slots__ = ("__dict__", "__holding")
@@ -137,8 +143,7 @@ class Held(StandIn):
 
     def __container(self) -> Any:
         cls = type(x := self.__holding.value)
-        is_named_tuple = cls.__bases__ == (tuple,) and "_fields" in vars(cls)
-        if not (cls in _SEQUENCES or cls in _MAPPINGS or is_named_tuple):
+        if not (cls in _SEQUENCES or cls in _MAPPINGS or is_named_tuple(cls)):
             raise Opaque
         return x
 
@@ -170,7 +175,7 @@ class Held(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
         function, lifter, _ = self.__holding
-        if function is sum and not any(type(x) is Value for x in _items(args)):
+        if function is sum and not any(type(x) is Handle for x in _items(args)):
             return sum(*args, **kwargs)
         joins = function is torch.stack or function is torch.cat
         if lifter.store.may_join and (joins or (function is sum and len(args) == 1)):
@@ -183,8 +188,8 @@ class Held(StandIn):
         raise Opaque
 
 
-def holding(x: Held) -> Holding:
-    found: Holding = object.__getattribute__(x, "_Held__holding")
+def holding(x: HeldObject) -> Holding:
+    found: Holding = object.__getattribute__(x, "_HeldObject__holding")
     return found
 
 

@@ -7,17 +7,22 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from treefold._auto.choices import RESUMES
 from treefold._auto.source import definition_of
 from treefold._ir.reason import Cause, Reason
-from treefold._lockstep.syntax import SCOPES, Block, Lowering, Statement, free_names
+from treefold._lockstep.expressions import SCOPES, free_names
+from treefold._lockstep.syntax import Block, Lowerer, Statement
 from treefold._ops.target import Target
 from treefold._state.effects import Refused
 
+Owner = TypeVar("Owner", bound="LoweredFunction")
+Key = TypeVarTuple("Key")
+Made = TypeVar("Made")
 
-class Plain(NamedTuple):
+
+class PlainCode(NamedTuple):
     """Code for stand-ins. It takes a value for each of `names`, local or not, and gives a tuple."""
 
     names: Sequence[str]
@@ -29,11 +34,11 @@ class Lookup(NamedTuple):
 
     root: str
     text: str
-    code: Plain
+    code: PlainCode
 
 
 @dataclass(eq=False)
-class Region:
+class RegionCode:
     """A run of statements, as a function that can be traced."""
 
     target: Target
@@ -44,7 +49,21 @@ class Region:
     failure: Reason | None = None
 
 
-class Program:
+def _once(
+    method: Callable[[Owner, *Key], Made],
+) -> Callable[[Owner, *Key], Made]:
+    """Keep a method's results with its object. Compiling is too slow for each turn of a loop."""
+
+    def remembered(self: Owner, /, *key: *Key) -> Made:
+        if (method, key) not in self._made:
+            self._made[method, key] = method(self, *key)
+        found: Made = self._made[method, key]
+        return found
+
+    return remembered
+
+
+class LoweredFunction:
     """One function. Making it raises `Refused` if there is no source, or that cannot be lowered."""
 
     def __init__(self, function: FunctionType) -> None:
@@ -58,12 +77,10 @@ class Program:
         arguments = [x for x in ast.walk(_bare(definition.args)) if isinstance(x, ast.arg)]
         self.parameters = [x.arg for x in arguments]
         variables = {*self.parameters, *(x for y in body for x in _assigned(y))}
-        self._lowering = Lowering(variables, self._file)
+        self._lowering = Lowerer(variables, self._file)
         self.variables, self.body = variables, self._lowering.function(body)
         self._binder = self._compiled(definition.args, [_returning(self.parameters)], ())
-        self._plain: dict[Statement, Plain] = {}
-        self._lookups: dict[Statement, list[Lookup]] = {}
-        self._regions: dict[object, Region] = {}
+        self._made: dict[object, Any] = {}
 
     def binder(self, lift: Callable[[object], object]) -> Callable[..., tuple[Any, ...]]:
         """Return a function that takes this one's arguments, and gives its parameters' values."""
@@ -86,14 +103,14 @@ class Program:
         statement.parts = statement.parts or self._lowering.parts(statement)
         return statement.parts
 
-    def plain(self, statement: Statement) -> Plain:
+    @_once
+    def plain(self, statement: Statement) -> PlainCode:
         """Return a statement's code for stand-ins, which gives the values that it assigns."""
-        if (found := self._plain.get(statement)) is None:
-            body = [statement.node, _returning(statement.stores)]
-            found = self._plain[statement] = self._for_stand_ins(free_names(statement.node), body)
-        return found
+        body = [statement.node, _returning(statement.stores)]
+        return self._for_stand_ins(free_names(statement.node), body)
 
-    def call(self, statement: Statement) -> Plain | None:
+    @_once
+    def call(self, statement: Statement) -> PlainCode | None:
         """If a statement is one call, return code that gives its callee, arguments and keywords."""
         call = getattr(statement.node, "value", None)
         if not isinstance(call, ast.Call) or statement.written or not statement.may_be_plain:
@@ -103,44 +120,35 @@ class Program:
         parts = ast.Tuple([call.func, ast.Tuple(call.args, ast.Load()), keywords], ast.Load())
         return self._for_stand_ins(free_names(call), [ast.Return(parts)])
 
+    @_once
     def assignment(self, statement: Statement) -> Callable[[object], tuple[Any, ...]]:
         """Return code that takes the value of a statement's call, and gives what that assigns."""
         targets, value = getattr(statement.node, "targets", None), ast.Name("_", ast.Load())
         body = [ast.Assign(targets, value)] if targets else []
         return self._for_stand_ins(["_"], [*body, _returning(statement.stores)]).function
 
+    @_once
     def lookups(self, statement: Statement) -> list[Lookup]:
         """List the longest lookups in a statement, and after each the shorter ones inside it."""
-        if (found := self._lookups.get(statement)) is None:
-            own = {ast.dump(x): (root, x) for root, x in _lookups(statement.node)}
-            found = self._lookups[statement] = [
-                Lookup(root, text, self._for_stand_ins(free_names(x), [_returning([x])]))
-                for text, (root, x) in own.items()
-                if root in self.variables
-            ]
-        return found
+        own = {ast.dump(x): (root, x) for root, x in _lookups(statement.node)}
+        return [
+            Lookup(root, text, self._for_stand_ins(free_names(x), [_returning([x])]))
+            for text, (root, x) in own.items()
+            if root in self.variables
+        ]
 
+    @_once
     def region(
         self,
         statements: tuple[Statement, ...],
         looked_up: tuple[tuple[Statement, str], ...],
         in_place: tuple[str, ...],
-    ) -> Region:
+    ) -> RegionCode:
         """Return the region for a run of statements.
 
         It is given the values of the lookups with these texts. The variables `in_place` hold
         tensors, which an operator such as `+=` changes without giving them another.
         """
-        if (found := self._regions.get(key := (statements, looked_up, in_place))) is None:
-            found = self._regions[key] = self._region(*key)
-        return found
-
-    def _region(
-        self,
-        statements: tuple[Statement, ...],
-        looked_up: tuple[tuple[Statement, str], ...],
-        in_place: tuple[str, ...],
-    ) -> Region:
         given = {key: f"_treefold_given_{i}" for i, key in enumerate(looked_up)}
         body, inputs, stored = list[ast.stmt](), dict[str, None](), dict[str, None]()
         early = set[str]()  # the variables that a later turn of a loop would read
@@ -164,10 +172,10 @@ class Program:
         closure = tuple([cells[x] for x in code.co_freevars])
         function = FunctionType(code, self.function.__globals__, None, None, closure)
         label = f"{self.function.__name__} at {self.line(statements[0])}"
-        return Region(Target(function, label, is_traced=True), [*inputs], outputs)
+        return RegionCode(Target(function, label, is_traced=True), [*inputs], outputs)
 
-    def _for_stand_ins(self, names: Sequence[str], body: list[ast.stmt]) -> Plain:
-        return Plain(names, FunctionType(self._compiled(_taking(names), body, ()), {}))
+    def _for_stand_ins(self, names: Sequence[str], body: list[ast.stmt]) -> PlainCode:
+        return PlainCode(names, FunctionType(self._compiled(_taking(names), body, ()), {}))
 
     def _compiled(
         self, args: ast.arguments, body: list[ast.stmt], free: Collection[str]

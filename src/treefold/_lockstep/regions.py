@@ -19,11 +19,11 @@ from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch, Signature
 from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure, is_plain, items_of
 from treefold._journal import PROBING, STEPS, phase
-from treefold._lockstep.columns import Column, Value, columns_of, gather
-from treefold._lockstep.objects import Held, Lifter, holding, is_pure
-from treefold._lockstep.program import Region
-from treefold._ops.steps import Calls, Step, Steps
-from treefold._ops.traced import Kinds, TracedKind
+from treefold._lockstep.columns import Handle, HandleColumn, columns_of, gather
+from treefold._lockstep.objects import HeldObject, Lifter, holding, is_named_tuple, is_pure
+from treefold._lockstep.program import RegionCode
+from treefold._ops.steps import AlikeCalls, StepMaker, TraceStep
+from treefold._ops.traced import MAX_BRANCHES, Kinds, TracedKind
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._ragged.sizes import Axis
@@ -35,7 +35,6 @@ from treefold._trace.trace import Trace
 
 Items = Sequence[Any]
 """One object for each example of a group."""
-_MAX_BRANCHES = 3  # further traces that read values, for calls that take other ways
 _MAX_ITEMS = 64  # of a container that a region is given
 
 
@@ -57,12 +56,12 @@ class _RegionKind(TracedKind):
     is_region = True
 
 
-class _Arguments(Calls):
+class _Arguments(AlikeCalls):
     """The calls of a region that have one pattern, given a column of items for each parameter."""
 
     def __init__(self, columns: Sequence[Items], places: Sequence[int]) -> None:
         self.count, self.places = len(places), places
-        self.values: list[Sequence[Value]] = []
+        self.values: list[Sequence[Handle]] = []
         self.numbers: list[Sequence[float]] = []
         self.pattern = Container(tuple, (NO_KEYWORDS, *map(self._part, columns)))
         gathered = list(map(gather, self.values))
@@ -78,7 +77,7 @@ class _Arguments(Calls):
     def _part(self, items: Items) -> Structure:
         if len(classes := set(map(type, items))) > 1:
             raise _Mixed(map(type, items))
-        if (cls := classes.pop()) is Value:
+        if (cls := classes.pop()) is Handle:
             return self._slot(items)
         if cls is int or cls is float:
             if not all(erasable := list(map(is_erasable, items, repeat(True)))):
@@ -87,7 +86,7 @@ class _Arguments(Calls):
                 return _same(items)
             self.numbers.append(items)
             return ANY_INT if cls is int else ANY_FLOAT
-        if cls is Held:
+        if cls is HeldObject:
             return self._held(items)
         if not issubclass(cls, tuple | list | dict | slice) or cls is torch.Size:
             if not (is_plain(items[0]) or all(map(is_pure, items))):
@@ -95,7 +94,7 @@ class _Arguments(Calls):
             return _same(items)
         return self._container([split_any(x) for x in items])
 
-    def _slot(self, items: Sequence[Value]) -> Slot:
+    def _slot(self, items: Sequence[Handle]) -> Slot:
         columns = columns_of(items)
         if any(x.is_group for x in columns):
             raise Untraced(Reason(Cause.ARGUMENT, "uses what td.ragged gives"))
@@ -104,7 +103,7 @@ class _Arguments(Calls):
         self.values.append(items)
         return columns.pop().pattern.erased
 
-    def _held(self, items: Sequence[Held]) -> Structure:
+    def _held(self, items: Sequence[HeldObject]) -> Structure:
         held = list(map(holding, items if len(set(map(id, items))) > 1 else items[:1]))
         if len({type(x.value) for x in held}) > 1:
             raise _Mixed(id(type(x.value)) for x in held)
@@ -126,8 +125,7 @@ class _Arguments(Calls):
 
 
 def _is_only_items(x: object) -> bool:
-    cls = type(x)
-    return cls in (tuple, list, dict) or (cls.__bases__ == (tuple,) and "_fields" in vars(cls))
+    return type(x) in (tuple, list, dict) or is_named_tuple(type(x))
 
 
 def _same(items: Items) -> Static[object]:
@@ -161,7 +159,9 @@ class Regions:
         self._even: dict[Hashable, Signature] = {}
         self._lifter, self._store = lifter, lifter.store
 
-    def run(self, region: Region, columns: Sequence[Items], group: Sequence[int]) -> list[Items]:
+    def run(
+        self, region: RegionCode, columns: Sequence[Items], group: Sequence[int]
+    ) -> list[Items]:
         """Return each output's items. If it raises `Untraced`, nothing has changed."""
         planned = []
         for calls in _by_pattern(columns, range(len(group))):
@@ -170,7 +170,7 @@ class Regions:
                 (
                     kind,
                     calls,
-                    steps := Steps(kind, calls, self._executor),
+                    steps := StepMaker(kind, calls, self._executor),
                     self._shared_out(kind, calls, steps),
                 )
             )
@@ -189,14 +189,14 @@ class Regions:
                         output[place] = x
         return list(outputs)
 
-    def _kind(self, region: Region, pattern: Structure) -> TracedKind:
+    def _kind(self, region: RegionCode, pattern: Structure) -> TracedKind:
         if (kind := self._kinds.get(key := (region, pattern, mode := current_mode()))) is None:
             kind = self._kinds[key] = _RegionKind(
                 self._maker, region.target, pattern, mode, (), True
             )
         return kind
 
-    def _shared_out(self, kind: TracedKind, calls: _Arguments, steps: Steps) -> list[Step]:
+    def _shared_out(self, kind: TracedKind, calls: _Arguments, steps: StepMaker) -> list[TraceStep]:
         """Find a step for each call, and trace the region for those that have none."""
         found, left = steps.share_out(np.arange(calls.count), lambda _: not kind.refusal)
         while len(left):
@@ -216,7 +216,7 @@ class Regions:
         rows = [x.detach().take(ints([sample])).unbind()[0].contiguous() for x in calls.tensors]
         details: Details = (*map(RowType.of, rows), *[x[sample] for x in calls.numbers])
         traces, before = kind.traces, {*kind.traces.all, *kind.traces.reading}
-        if len(traces.reading) > _MAX_BRANCHES:
+        if len(traces.reading) > MAX_BRANCHES:
             raise Untraced(Reason(Cause.READ, "branches on values in many ways"))
         self._executor.tally.probes += 1
         try:
@@ -230,7 +230,9 @@ class Regions:
         other = Reason(Cause.EFFECT, kind.effect or "keeps an object that it makes")
         raise Untraced(kind.why_not_traced(details) or other)
 
-    def _run(self, kind: TracedKind, calls: _Arguments, steps: Steps, step: Step) -> list[Items]:
+    def _run(
+        self, kind: TracedKind, calls: _Arguments, steps: StepMaker, step: TraceStep
+    ) -> list[Items]:
         trace, chosen = step.trace, step.calls.tolist()
         is_all, outcome = len(chosen) == calls.count, kind.traces.first(trace).outcome
         given = calls.values if is_all else [[x[i] for i in chosen] for x in calls.values]
@@ -265,7 +267,7 @@ class Regions:
         inner = [self._built(x, count, tensors, numbers) for x in part.items]
         return [join(part.shell, x) for x in (zip(*inner, strict=True) if inner else [()] * count)]
 
-    def _signature(self, steps: Steps, step: Step) -> Signature:
+    def _signature(self, steps: StepMaker, step: TraceStep) -> Signature:
         """Return a step's signature. A loop often makes many steps whose calls are all alike."""
         if step.prelude or not step.is_even:
             return steps.signature(step)
@@ -273,7 +275,7 @@ class Regions:
             found = self._even[key] = steps.signature(step)
         return found
 
-    def _columns(self, calls: _Arguments, steps: Steps, step: Step) -> list[Column]:
+    def _columns(self, calls: _Arguments, steps: StepMaker, step: TraceStep) -> list[HandleColumn]:
         """Run a step. With gradients, those of calls that lead to no result must stay out."""
         store, count = self._store, len(step.calls)
         numbers = [store.liveness.new_values(count) for _ in step.trace.outputs]
@@ -294,10 +296,10 @@ class Regions:
         else:
             results = steps.run(step)
         groups = [place in step.trace.groups for place in range(len(numbers))]
-        return list(map(Column, repeat(store), map(as_jagged, results), numbers, groups))
+        return list(map(HandleColumn, repeat(store), map(as_jagged, results), numbers, groups))
 
 
-def _require_apart(kind: TracedKind, trace: Trace, given: Sequence[Sequence[Value]]) -> None:
+def _require_apart(kind: TracedKind, trace: Trace, given: Sequence[Sequence[Handle]]) -> None:
     """Raise if the code writes to memory that is shared, or could tell its tensors from others."""
     calls = [list(map(id, x)) for x in zip(*given, strict=True)]
     repeats = any(len(set(x)) < len(x) for x in calls)

@@ -9,24 +9,34 @@ before it. So the order of evaluation stays. For `y = f(x) * g(x).item()` that i
 import ast
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple, NoReturn
 
 from treefold._auto.choices import LOOKS_AT_FRAMES
 from treefold._ir.reason import Cause, Reason
+from treefold._lockstep.expressions import (
+    MUTATORS,
+    SCOPES,
+    binds_names,
+    bound_by,
+    copy_of_unpacked,
+    free_names,
+    has_to_move,
+    makes_iterator,
+    may_be_plain,
+    places_of,
+    stands_alone,
+    stored,
+    waits,
+)
 from treefold._state.code import words
 from treefold._state.effects import Refused
 
-ITERATORS = words("zip enumerate reversed")
-_CONVERSIONS, _READS = words("int float bool"), words("item tolist")
-_JOINS, _CONSUMERS = words("stack cat"), words("sum list tuple min max sorted")
-_MUTATORS = words("append extend insert pop remove clear sort reverse update setdefault popitem")
+_CONSUMERS = words("sum list tuple min max sorted")
 _SEE_THE_FRAME = words("locals vars dir eval exec globals super") | LOOKS_AT_FRAMES
 _SUSPEND_OR_BIND = ast.Await, ast.Yield, ast.YieldFrom, ast.NamedExpr
-SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
-_NOT_PLAIN = ast.Lambda, ast.GeneratorExp, ast.Set, ast.SetComp  # which outlive it, or change
 
 
 @dataclass(eq=False)
@@ -55,7 +65,7 @@ class If(NamedTuple):
     orelse: "Block"
 
 
-class Loop(NamedTuple):
+class Repeat(NamedTuple):
     """A `for` that puts its `items` into `variable`, or a `while` whose `head` sets that."""
 
     items: str | None
@@ -75,11 +85,11 @@ class Jump(NamedTuple):
     result: str = ""
 
 
-Block = list["Statement | If | Loop | With | Jump"]
+Block = list["Statement | If | Repeat | With | Jump"]
 
 
 @dataclass
-class Lowering:
+class Lowerer:
     """Lowers the statements of one function, in this file, whose local variables are known."""
 
     variables: set[str]
@@ -117,7 +127,7 @@ class Lowering:
             is_mangled = name.startswith("__") and (type(x) is ast.Name or not name.endswith("__"))
             if is_mangled or name in (_SEE_THE_FRAME if type(x) is ast.Name else LOOKS_AT_FRAMES):
                 self.refuse(f"uses {name}", x)
-            if isinstance(x, ast.Attribute) and name in _MUTATORS and x not in called:
+            if isinstance(x, ast.Attribute) and name in MUTATORS and x not in called:
                 self.refuse(f"passes on a method {name}", x)
             if isinstance(x, _SUSPEND_OR_BIND):
                 self.refuse(f"has the syntax {type(x).__name__}", x)
@@ -150,12 +160,12 @@ class Lowering:
                 out.append(If(self._test(test, out), [], [Jump(ast.Raise)]))
             case ast.While(test, body, orelse):
                 variable = self._test(test, head := Block())
-                out.append(Loop(None, head, variable, self._block(body), self._block(orelse)))
+                out.append(Repeat(None, head, variable, self._block(body), self._block(orelse)))
             case ast.For(target, items, body, orelse):
                 iterable, item = self._read(self._iterable(items, out)), self._new(items)
                 first = ast.copy_location(ast.Assign([target], item), target)
                 out.append(
-                    Loop(iterable, [], item.id, self._block([first, *body]), self._block(orelse))
+                    Repeat(iterable, [], item.id, self._block([first, *body]), self._block(orelse))
                 )
             case ast.With([ast.withitem(manager, None)], body):
                 out.append(With(self._read(self._variable(manager, out)), self._block(body)))
@@ -188,7 +198,7 @@ class Lowering:
                     out,
                 )
                 self._simple(
-                    ast.copy_location(ast.AugAssign(_stored(item), operator, value), node), out
+                    ast.copy_location(ast.AugAssign(stored(item), operator, value), node), out
                 )
                 return self._simple(
                     ast.copy_location(ast.Assign([copy.deepcopy(target)], item), node), out
@@ -201,7 +211,7 @@ class Lowering:
                 return self._simple(ast.copy_location(ast.Assign([target], product), node), out)
             case ast.AugAssign(ast.Name(written)):
                 node.value = self._variable(node.value, out)
-            case ast.Assign(targets) if all(map(_binds_names, targets)):
+            case ast.Assign(targets) if all(map(binds_names, targets)):
                 node.value = self._residue(node.value, out, iterates)
             case ast.Expr():
                 node.value = self._residue(node.value, out)
@@ -221,9 +231,9 @@ class Lowering:
         statement = Statement(
             ast.fix_missing_locations(node), tuple(loads), tuple(dict.fromkeys(stores))
         )
-        statement.waits, statement.written = iterates or _waits(node.value), written
+        statement.waits, statement.written = iterates or waits(node.value), written
         statement.iterates, statement.is_atomic = iterates, self._is_thorough
-        statement.may_be_plain = _may_be_plain(node, iterates)
+        statement.may_be_plain = may_be_plain(node, iterates)
         for name in loads:
             self.readers[name].add(statement)
         out.append(statement)
@@ -239,9 +249,7 @@ class Lowering:
     def _assign(
         self, variable: ast.Name, value: ast.expr, out: Block, iterates: bool = False
     ) -> ast.Name:
-        self._simple(
-            ast.copy_location(ast.Assign([_stored(variable)], value), value), out, iterates
-        )
+        self._simple(ast.copy_location(ast.Assign([stored(variable)], value), value), out, iterates)
         return variable
 
     def _variable(self, value: ast.expr, out: Block, iterates: bool = False) -> ast.Name:
@@ -251,17 +259,13 @@ class Lowering:
         return self._assign(self._new(value), value, out, iterates)
 
     def _iterable(self, items: ast.expr, out: Block) -> ast.Name:
-        if _makes_iterator(items):
+        if makes_iterator(items):
             assert isinstance(items, ast.Call)
-            for slot in _slots(items):
+            for slot in places_of(items):
                 slot.put(self._iterable(slot.value, out))
-        return self._variable(items, out, iterates=_makes_iterator(items))
+        return self._variable(items, out, iterates=makes_iterator(items))
 
     def _test(self, test: ast.expr, out: Block) -> str:
-        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            test = ast.copy_location(
-                ast.UnaryOp(ast.Not(), self._variable(test.operand, out)), test
-            )
         return self._read(self._variable(test, out))
 
     def _residue(self, value: ast.expr, out: Block, iterates: bool = False) -> ast.expr:
@@ -281,27 +285,27 @@ class Lowering:
             return result
         if isinstance(value, ast.ListComp) and self._is_thorough:
             return self._unrolled(value, out)
-        if not (iterates and _makes_iterator(value)):
-            self._operands(value, out, everything=self._is_thorough or _waits(value))
+        if not (iterates and makes_iterator(value)):
+            self._operands(value, out, everything=self._is_thorough or waits(value))
         return value
 
     def _operands(self, value: ast.expr, out: Block, everything: bool) -> None:
         """Move an expression's operands into variables, up to the last one that needs that."""
-        slots = list(_slots(value))
-        needs = [i for i, x in enumerate(slots) if everything or _has_to_move(x.value)]
+        slots = list(places_of(value))
+        needs = [i for i, x in enumerate(slots) if everything or has_to_move(x.value)]
         for place, slot in enumerate(slots[: needs[-1] + 1] if needs else ()):
-            if place < needs[-1] and (copied := _copied(slot, value)):
+            if place < needs[-1] and (copied := copy_of_unpacked(slot, value)):
                 slot.put(self._variable(copied, out))  # a later operand may change the original
             if isinstance(slot.value, ast.Constant | ast.Name):
                 continue
-            is_last = place == needs[-1] and not (everything or _stands_alone(slot.value))
+            is_last = place == needs[-1] and not (everything or stands_alone(slot.value))
             slot.put((self._residue if is_last else self._variable)(slot.value, out))
 
     def _unrolled(self, value: ast.ListComp, out: Block) -> ast.Name:
         """Add the loops that a list comprehension stands for, and return the list's variable."""
         inner = [x for x in ast.walk(value) if isinstance(x, SCOPES) and x is not value]
-        own = _bound_by(value)
-        if any(own & _bound_by(x) for x in inner):
+        own = bound_by(value)
+        if any(own & bound_by(x) for x in inner):
             self.refuse("has comprehensions that hide one another's variables", value)
         names, first = {name: self._new(value).id for name in own}, value.generators[0].iter
         for x in set(ast.walk(value)) - set(ast.walk(first)):
@@ -321,153 +325,3 @@ class Lowering:
         self._statement(ast.fix_missing_locations(ast.copy_location(body, value)), out)
         self._is_thorough = True
         return result
-
-
-class Slot(NamedTuple):
-    """The place of one operand in a syntax tree."""
-
-    holder: ast.AST | list[Any]
-    key: Any
-
-    @property
-    def value(self) -> ast.expr:
-        holder, key = self
-        return holder[key] if isinstance(holder, list) else getattr(holder, key)  # type: ignore[no-any-return]
-
-    def put(self, value: ast.expr) -> None:
-        if isinstance(self.holder, list):
-            self.holder[self.key] = value
-        else:
-            setattr(self.holder, self.key, value)
-
-
-def _slots(node: ast.expr) -> Iterator[Slot]:
-    """Yield the operands that are always evaluated, in that order. A callee's name is none."""
-    found: list[Slot] = []
-    match node:
-        case ast.Call(function, args, keywords):
-            if not _is_dotted_name(function):
-                is_method = isinstance(function, ast.Attribute)
-                found.append(Slot(function, "value") if is_method else Slot(node, "func"))
-            found += [
-                *(Slot(args, i) for i in range(len(args))),
-                *(Slot(x, "value") for x in keywords),
-            ]
-        case ast.Compare(_, [_], others):
-            found = [Slot(node, "left"), Slot(others, 0)]
-        case ast.Tuple(items) | ast.List(items):
-            found = [Slot(items, i) for i in range(len(items))]
-        case ast.Dict(keys, items):
-            found = [Slot(x, i) for i in range(len(keys)) for x in (keys, items)]
-        case (
-            ast.BinOp()
-            | ast.UnaryOp()
-            | ast.Subscript()
-            | ast.Slice()
-            | ast.Attribute()
-            | ast.Starred()
-        ):
-            found = [
-                Slot(node, name) for name, x in ast.iter_fields(node) if isinstance(x, ast.expr)
-            ]
-    for slot in found:
-        is_index = isinstance(node, ast.Subscript) and slot.key == "slice"
-        if isinstance(slot.value, ast.Starred | ast.Slice) or (
-            is_index and type(slot.value) is ast.Tuple
-        ):
-            yield from _slots(slot.value)
-        elif slot.value is not None:
-            yield slot
-
-
-def _copied(slot: Slot, parent: ast.expr) -> ast.expr | None:
-    """If an operand is unpacked by `*` or `**`, return an expression for a copy of its items."""
-    if isinstance(slot.holder, ast.Starred):
-        items = ast.List([ast.Starred(slot.value, ast.Load())], ast.Load())
-        return ast.copy_location(items, parent)
-    is_merged = (
-        isinstance(parent, ast.Dict) and slot.holder is parent.values and not parent.keys[slot.key]
-    )
-    if is_merged or (isinstance(slot.holder, ast.keyword) and not slot.holder.arg):
-        return ast.copy_location(ast.Dict([None], [slot.value]), parent)
-    return None
-
-
-def _is_dotted_name(node: ast.expr) -> bool:
-    return _is_dotted_name(node.value) if type(node) is ast.Attribute else type(node) is ast.Name
-
-
-def _changes(node: ast.AST) -> bool:
-    return any(type(x) is ast.Attribute and x.attr in _MUTATORS for x in ast.walk(node))
-
-
-def _waits(node: ast.expr) -> bool:
-    """Tell whether an expression reads a tensor, changes a container or joins a list's tensors."""
-    match node:
-        case ast.Call(ast.Attribute(_, name), args):
-            joins = name in _JOINS and any(type(x) is ast.Name for x in args[:1])
-            return joins or name in _READS or name in _MUTATORS
-        case ast.Call(ast.Name(name), args):
-            return name in _CONVERSIONS or (
-                name == "sum" and any(type(x) is ast.Name for x in args)
-            )
-        case ast.UnaryOp(ast.Not()):
-            return True
-    return False
-
-
-def _stands_alone(node: ast.expr) -> bool:
-    return isinstance(node, ast.IfExp | ast.BoolOp) or _waits(node)
-
-
-def _has_to_move(node: ast.expr) -> bool:
-    return _stands_alone(node) or any(_has_to_move(x.value) for x in _slots(node))
-
-
-def _makes_iterator(node: ast.expr) -> bool:
-    is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    return is_call and node.func.id in ITERATORS  # type: ignore[attr-defined]
-
-
-def _may_be_plain(node: Any, iterates: bool) -> bool:
-    """Tell whether a statement that fails on stand-ins leaves them as they were, to be traced."""
-    nodes = list(ast.walk(node))
-    consumed = {y for x in nodes if isinstance(x, ast.comprehension) for y in ast.walk(x.iter)}
-    made = [x for x in nodes if isinstance(x, ast.Name) and x.id in ITERATORS and x not in consumed]
-    if any(isinstance(x, ast.Attribute) and x.attr.startswith("__") for x in nodes):
-        return False  # a stand-in has special attributes of its own
-    if (made and not iterates) or any(isinstance(x, _NOT_PLAIN) for x in nodes):
-        return False
-    return _waits(node.value) or not _changes(node)
-
-
-def _binds_names(target: ast.expr) -> bool:
-    if isinstance(target, ast.Tuple | ast.List):
-        return all(map(_binds_names, target.elts))
-    return isinstance(target.value if isinstance(target, ast.Starred) else target, ast.Name)
-
-
-def _stored(variable: ast.Name) -> ast.Name:
-    return ast.copy_location(ast.Name(variable.id, ast.Store()), variable)
-
-
-def _bound_by(scope: ast.AST) -> set[str]:
-    """Return the variables of a lambda or a comprehension."""
-    if isinstance(scope, ast.Lambda):
-        return {x.arg for x in ast.walk(scope.args) if isinstance(x, ast.arg)}
-    targets = [x.target for x in scope.generators]  # type: ignore[attr-defined]
-    return {x.id for target in targets for x in ast.walk(target) if isinstance(x, ast.Name)}
-
-
-def free_names(node: ast.AST, bound: Collection[str] = ()) -> list[str]:
-    """List, once each, the names that a statement or expression takes from around it."""
-    if isinstance(node, ast.Name):
-        return [node.id] * (type(node.ctx) is ast.Load and node.id not in bound)
-    found = (
-        [node.target.id] if type(node) is ast.AugAssign and type(node.target) is ast.Name else []
-    )
-    if isinstance(node, SCOPES):
-        outer = node.args if isinstance(node, ast.Lambda) else node.generators[0].iter
-        found, bound = free_names(outer, bound), {*bound, *_bound_by(node)}
-    found += [x for child in ast.iter_child_nodes(node) for x in free_names(child, bound)]
-    return list(dict.fromkeys(found))

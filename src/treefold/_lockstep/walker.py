@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from treefold._ir.reason import Cause, Reason
-from treefold._lockstep.columns import Column, Opaque, Value, stacked
-from treefold._lockstep.objects import GRAD_MODES, PLAIN, Held, Joining, Lifter, holding
-from treefold._lockstep.program import Plain, Program
+from treefold._lockstep.columns import Handle, HandleColumn, Opaque, stacked
+from treefold._lockstep.objects import GRAD_MODES, PLAIN, HeldObject, Joining, Lifter, holding
+from treefold._lockstep.program import LoweredFunction, PlainCode
 from treefold._lockstep.regions import Items, Regions, Untraced
-from treefold._lockstep.syntax import Block, If, Jump, Loop, Statement, With
+from treefold._lockstep.syntax import Block, If, Jump, Repeat, Statement, With
 from treefold._ragged.jagged import Jagged
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
@@ -27,9 +27,12 @@ from treefold._torch.internals import is_called_as_usual, runs_hooks
 
 Group = list[int]
 """Some examples, by their places in the batch, in order."""
-Programs = dict[FunctionType, Program]
+Programs = dict[FunctionType, LoweredFunction]
 _UNBOUND = object()
-_FIXED = PLAIN | {Value, Held}  # all else is, or shows, a container that the example may change
+_FIXED = PLAIN | {
+    Handle,
+    HeldObject,
+}  # all else is, or shows, a container that the example may change
 _MAX_DEPTH, _MAX_PROGRAMS = 24, 256
 
 
@@ -41,7 +44,7 @@ class Failed(Exception):
 class _Frame:
     """One call of a function by a group. Each variable has an item for all the batch's examples."""
 
-    program: Program
+    program: LoweredFunction
     count: int
     variables: dict[str, list[Any]] = field(default_factory=dict)
     outer: dict[str, object] = field(default_factory=dict)
@@ -100,7 +103,7 @@ class Walker:
         if program is None or program.code is not function.__code__:
             if len(self._programs) >= _MAX_PROGRAMS:  # a model may be given ever new functions
                 self._programs.clear()
-            program = self._programs[function] = Program(function)
+            program = self._programs[function] = LoweredFunction(function)
         frame, bind = _Frame(program, self._count), program.binder(self._lifter.shared)
         first = () if owner is None else (self._lifter.shared(owner),)
         values = zip(*[bind(*first, *args, **kwargs) for args, kwargs in calls], strict=True)
@@ -125,7 +128,7 @@ class Walker:
                 yes, no = _parted(frame.get(node.test, group), group)
                 ends = self._block(node.body, frame, yes) + self._block(node.orelse, frame, no)
                 group = group if len(ends) == len(group) else sorted(ends)
-            elif isinstance(node, Loop):
+            elif isinstance(node, Repeat):
                 group = self._loop(node, frame, group)
             elif isinstance(node, With):
                 group = self._within(node, frame, group)
@@ -134,7 +137,7 @@ class Walker:
         self._flush(run, frame, group)
         return group
 
-    def _loop(self, loop: Loop, frame: _Frame, group: Group) -> Group:
+    def _loop(self, loop: Repeat, frame: _Frame, group: Group) -> Group:
         outer = frame.jumps.pop(ast.Break, []), frame.jumps.pop(ast.Continue, [])
         iterators = (
             dict(zip(group, map(iter, frame.get(loop.items, group)), strict=True))
@@ -163,7 +166,7 @@ class Walker:
 
     def _within(self, node: With, frame: _Frame, group: Group) -> Group:
         given, *others = {id(x): x for x in frame.get(node.manager, group)}.values()
-        manager = holding(given).value if type(given) is Held and not others else None
+        manager = holding(given).value if type(given) is HeldObject and not others else None
         if (mode := type(manager)) not in GRAD_MODES:
             raise Refused(Reason(Cause.OTHER, "has a `with` that does more than switch gradients"))
         with torch.set_grad_enabled(mode is torch.enable_grad):
@@ -199,7 +202,9 @@ class Walker:
         self._store.is_current = False
         return run
 
-    def _evaluate(self, code: Plain, frame: _Frame, group: Group) -> list[tuple[Any, ...]] | None:
+    def _evaluate(
+        self, code: PlainCode, frame: _Frame, group: Group
+    ) -> list[tuple[Any, ...]] | None:
         """Run code on each example's stand-ins. Return None if that fails for any."""
         program, columns = frame.program, list[Any]()
         for name in code.names:
@@ -241,7 +246,7 @@ class Walker:
         if function is sum:
             x = Jagged.stacked(x.padded(x.shapes.varying).sum(1))
         self._tally.regions += 1
-        return Column(self._store, x, numbers).values()
+        return HandleColumn(self._store, x, numbers).values()
 
     def _look_up(self, statement: Statement, run: _Run, frame: _Frame, group: Group) -> None:
         """Take out of containers and objects the parts that a statement needs, for its trace."""
@@ -251,13 +256,13 @@ class Walker:
                 continue
             x = frame.get(root, group[:1])[0]
             is_whole = (
-                type(x) is Value
+                type(x) is Handle
                 or type(x) in PLAIN
-                or (type(x) is Held and callable(holding(x).value))
+                or (type(x) is HeldObject and callable(holding(x).value))
             )
             rows = None if is_whole else self._evaluate(code, frame, group)
             if rows and all(
-                type(x) is Held or not callable(x) for (x,) in rows
+                type(x) is HeldObject or not callable(x) for (x,) in rows
             ):  # no list's method
                 run.looked_up[statement, text] = [x for (x,) in rows]
                 done.append(text)
@@ -285,12 +290,12 @@ class Walker:
         assigned = {name for x in statements for name in x.stores if name != x.written}
         in_place = []
         for name in dict.fromkeys(x.written for x in statements if x.written in x.stores):
-            if name not in assigned and Value in (
+            if name not in assigned and Handle in (
                 classes := set(map(type, frame.get(name, group)))
             ):
                 in_place.append(name)
                 if len(classes) > 1:  # `+=` changes some examples' tensors, and others' variables
-                    is_tensor = [type(x) is Value for x in frame.get(name, group)]
+                    is_tensor = [type(x) is Handle for x in frame.get(name, group)]
                     for part in _parted(is_tensor, group):
                         self._block(list(statements), frame, part)
                     return None
@@ -319,7 +324,7 @@ class Walker:
             parts[id(callee)].append(place)
         for places in parts.values():
             callee, own = rows[places[0]][0], [group[i] for i in places]
-            if type(callee) is not Held or not _can_open(holding(callee).value):
+            if type(callee) is not HeldObject or not _can_open(holding(callee).value):
                 raise refusal
             results = self.call(holding(callee).value, own, [rows[i][1:] for i in places])
             values = zip(*map(program.assignment(statement), results), strict=True)
@@ -327,7 +332,7 @@ class Walker:
                 frame.put(name, own, items)
 
 
-def _placed(reason: Reason, program: Program, statement: Statement) -> Reason:
+def _placed(reason: Reason, program: LoweredFunction, statement: Statement) -> Reason:
     """Give a reason the line of a statement, unless it names one already."""
     has_line = reason.line or " at " in reason.what
     return reason if has_line else reason._replace(line=program.line(statement))

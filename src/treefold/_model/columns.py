@@ -16,7 +16,7 @@ from treefold._ir.values import Setting
 from treefold._model.examples import Each, Examples
 from treefold._ops.objects import Flattened, Flattener
 from treefold._ops.splitter import Splitter
-from treefold._ops.steps import Calls
+from treefold._ops.steps import AlikeCalls
 from treefold._ragged.arrays import Ints, bounds, slices
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.ragged import is_group
@@ -50,7 +50,7 @@ def differ_in_form(examples: Examples, kwargs: Kwargs) -> bool:
         return True
 
 
-class Columns(Calls):
+class Columns(AlikeCalls):
     """What the examples have at each place of their arguments. It is also a splitter's sink."""
 
     def __init__(self, setting: Setting, examples: Examples, keywords: Sequence[Kwargs]) -> None:

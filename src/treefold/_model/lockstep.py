@@ -11,8 +11,8 @@ from torch import Tensor
 from treefold._ir.containers import leaves, map_leaves
 from treefold._ir.reason import Cause, Reason
 from treefold._journal import current, note
-from treefold._lockstep.columns import Opaque, Store, Value, columns_of, gather
-from treefold._lockstep.objects import PLAIN, Held, Lifter, holding
+from treefold._lockstep.columns import Handle, Opaque, Store, columns_of, gather
+from treefold._lockstep.objects import PLAIN, HeldObject, Lifter, holding
 from treefold._lockstep.walker import Programs, Walker
 from treefold._model.base import ModelBase
 from treefold._model.examples import Each, Examples
@@ -143,7 +143,7 @@ def _walk(
 
 def _stacked(store: Store, returned: Sequence[Any]) -> Tensor | None:
     """Return the batch's result, if each example has returned one tensor and all are alike."""
-    columns = columns_of(returned) if set(map(type, returned)) == {Value} else ()
+    columns = columns_of(returned) if set(map(type, returned)) == {Handle} else ()
     if len({x.pattern for x in columns}) != 1 or any(x.is_group for x in columns):
         return None
     x, numbers = gather(returned)
@@ -155,9 +155,9 @@ def _stacked(store: Store, returned: Sequence[Any]) -> Tensor | None:
 
 def _real(store: Store, returned: Sequence[Any]) -> list[object]:
     """Return the examples' results with real objects in place of the stand-ins."""
-    by_pattern, tensors = defaultdict[object, list[Value]](list), dict[int, Tensor]()
+    by_pattern, tensors = defaultdict[object, list[Handle]](list), dict[int, Tensor]()
     for x in {
-        id(x): x for x in leaves(list(returned)) if type(x) is Value and x._source is None
+        id(x): x for x in leaves(list(returned)) if type(x) is Handle and x._source is None
     }.values():
         by_pattern[x._column.pattern, x._column.is_group].append(x)
     for values in by_pattern.values():
@@ -168,10 +168,10 @@ def _real(store: Store, returned: Sequence[Any]) -> list[object]:
         tensors |= {id(x): as_group(y) if x._column.is_group else y for x, y in pairs}
 
     def real(x: Any) -> object:
-        if type(x) is Value:
+        if type(x) is Handle:
             return tensors[id(x)] if x._source is None else x._source
-        if type(x) is not Held and type(x) not in PLAIN:
+        if type(x) is not HeldObject and type(x) not in PLAIN:
             raise Refused(Reason(Cause.OTHER, f"returns a {type(x).__name__}"))
-        return holding(x).value if type(x) is Held else x
+        return holding(x).value if type(x) is HeldObject else x
 
     return [map_leaves(real, x) for x in returned]

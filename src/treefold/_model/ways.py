@@ -36,7 +36,7 @@ from treefold._model.examples import (
 from treefold._model.experience import Experience
 from treefold._model.lockstep import Lockstep
 from treefold._model.results import without_steps
-from treefold._model.whole import Whole
+from treefold._model.whole import WholeBatch
 from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
 from treefold._ops.target import Marked, Target
@@ -146,20 +146,22 @@ def _batched(
     return result
 
 
-def _as_one_call(model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> Whole | None:
+def _as_one_call(
+    model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs
+) -> WholeBatch | None:
     """Look at the examples as calls of the model's own function, if that may be traced."""
     function = model._function
     if isinstance(function, Marked):
         is_wanted = function._target.is_traced
         return (
-            Whole(function._target, job, examples, kwargs, False)
+            WholeBatch(function._target, job, examples, kwargs, False)
             if is_wanted and examples
             else None
         )
     choice = choice_for_model(choices_for(job.namespace), function) if job.traces else None
     if not (choice and examples and choice.way is Way.TRACED):
         return None
-    whole = Whole(Target(function, is_traced=True), job, examples, kwargs, True)
+    whole = WholeBatch(Target(function, is_traced=True), job, examples, kwargs, True)
     if not (whole.columns or choice.served) and differ_in_form(examples, kwargs):
         reason = Reason(Cause.MANY_KINDS, "is given examples that differ in form")
         choice.note(Declined(reason, Scope.ALWAYS))

@@ -22,7 +22,7 @@ from treefold._model.columns import Columns, Unusual, keywords_of
 from treefold._model.examples import Examples
 from treefold._model.results import without_steps
 from treefold._ops.objects import are_flat, identities
-from treefold._ops.steps import Step, Steps
+from treefold._ops.steps import StepMaker, TraceStep
 from treefold._ops.target import Target
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._ragged.arrays import bounds
@@ -39,7 +39,7 @@ from treefold._trace.trace import Trace
 from treefold._tuning import counts
 
 
-class Whole:
+class WholeBatch:
     """A batch as calls of one function. `columns` is None if they are not all of one kind."""
 
     def __init__(
@@ -76,9 +76,9 @@ class Whole:
         may_be_ignored = torch.is_grad_enabled() and (not model._stack or columns.flattened)
         if may_be_ignored and any(x.requires_grad for own in columns.tensors for x in own):
             return NotImplemented  # only a tape gives such an argument None for a gradient
-        maker, device = Steps(self._kind, columns, self._job.executor), self._job.setting.device
+        maker, device = StepMaker(self._kind, columns, self._job.executor), self._job.setting.device
 
-        def run(step: Step, is_apart: bool) -> Sequence[Any]:
+        def run(step: TraceStep, is_apart: bool) -> Sequence[Any]:
             maker.note(step, step.calls)
             if is_apart:  # the loss may ignore some of its results
                 return run_apart(maker.signature(step), device, maker.batch(step))
@@ -110,7 +110,7 @@ class Whole:
                 returned[index] = flat.apply(result[0], result[1:]) if flat else result
         return without_steps(model._collect, self._job.setting, model._forms, returned)
 
-    def _shared_out(self, maker: Steps, columns: Columns) -> list[Step]:
+    def _shared_out(self, maker: StepMaker, columns: Columns) -> list[TraceStep]:
         """Share out all the examples among the traces, or else return no steps."""
         held = self._kind.version.snapshot.reach.found
         is_usable = partial(_can_run_alone, columns=columns, held=held)
@@ -179,7 +179,7 @@ def _is_simple(structure: Structure) -> bool:
     return isinstance(structure, Slot)
 
 
-def _results(step: Step, rows: Sequence[Sequence[Tensor]]) -> list[Any]:
+def _results(step: TraceStep, rows: Sequence[Sequence[Tensor]]) -> list[Any]:
     """Return each example's result, with tensors of its own."""
     trace, found, has_numbers = step.trace, [], step.trace.has_numbers
     copies = [[x.clone() for x in own] for own in rows]

@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import Tensor
 
-from treefold._ir.outline import CONSTANT, LEAF, PART, Layout, Outline, Reference, layout_of
+from treefold._ir.outline import CONSTANT, LEAF, PART, ClassLayout, Outline, Reference, layout_of
 from treefold._ir.structure import Static
 from treefold._torch.calls import Args
 
@@ -69,7 +69,7 @@ def matcher(outline: Outline, leaves: Args) -> Matcher:
 
     def check_part(x: str, place: int) -> None:
         cls, items, attribute_names, attributes = outline.parts[place]  # type: ignore[misc]
-        layout: Layout = layout_of(cls)  # type: ignore[assignment]
+        layout: ClassLayout = layout_of(cls)  # type: ignore[assignment]
         require(f"type({x}) is {constant(cls)}")
         distinct.append(x)
         if cls is not tuple:

@@ -35,9 +35,9 @@ from treefold._ir.outline import (
     OLD_LEAF,
     PART,
     SEALED,
-    Layout,
+    ClassLayout,
     Outline,
-    Part,
+    OutlinePart,
     Reference,
     layout_of,
 )
@@ -73,7 +73,7 @@ class _Walk:
     def __init__(self, shared: Container[int]) -> None:
         self._shared, self._depth = shared, 0
         self._met: dict[int, Reference] = {}
-        self._parts: list[Part | None] = []
+        self._parts: list[OutlinePart | None] = []
         self.objects: list[object] = []
         self.leaves: list[object] = []
 
@@ -99,7 +99,7 @@ class _Walk:
         self._parts[found[1]] = self._part(x, layout)
         return found
 
-    def _part(self, x: object, layout: Layout) -> Part:
+    def _part(self, x: object, layout: ClassLayout) -> OutlinePart:
         cls, reference = type(x), self._reference
         if self._depth > _MAX_DEPTH or len(self._parts) + len(self.leaves) > _MAX_SIZE:
             raise Refused(Reason(Cause.ARGUMENT, f"takes or gives a very large {cls.__name__}"))
@@ -110,7 +110,7 @@ class _Walk:
             own = tuple(chain(*zip(keys, map(reference, items[1::2], keys), strict=True)))
         else:
             own = tuple(map(reference, items))
-        part = Part(
+        part = OutlinePart(
             cls, own, tuple(attributes), tuple(map(reference, attributes.values(), attributes))
         )
         self._depth -= 1
@@ -125,7 +125,7 @@ class _Walk:
         raise NotImplementedError
 
 
-def _is_fixed(x: object, layout: Layout) -> bool:
+def _is_fixed(x: object, layout: ClassLayout) -> bool:
     """Tell whether an object is a member of an enumeration, or is its own `__dict__`."""
     if not layout.has_dictionary:
         return False
@@ -200,7 +200,7 @@ class _Arguments(_Walk):
         self.objects.append(given)
         names, *values = given
         items = [_constant(x) if type(x) is str else self._reference(x) for x in values]
-        self._parts[0] = Part(tuple, (_constant(names), *items), (), ())
+        self._parts[0] = OutlinePart(tuple, (_constant(names), *items), (), ())
         if len(set(held := identities(self.objects))) < len(held):
             raise Refused(Reason(Cause.ARGUMENT, "is given an object and its attributes apart"))
         outline = Outline((PART, 0), self._parts, [(type(x), y) for x, y in self._sealed])

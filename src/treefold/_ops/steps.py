@@ -26,7 +26,7 @@ from treefold._tuning import thresholds
 _WIDE = 2**16  # numbers in a weight, below which a step is too quick to be worth measuring
 
 
-class Calls:
+class AlikeCalls:
     """Calls that have one pattern. A subclass finds their sizes, and packs their tensors."""
 
     count: int
@@ -49,7 +49,7 @@ class Calls:
         raise NotImplementedError
 
 
-class Step(NamedTuple):
+class TraceStep(NamedTuple):
     """Some calls that one trace holds for."""
 
     trace: Trace
@@ -65,15 +65,17 @@ class Step(NamedTuple):
         return self.sizes.count(self.sizes[0]) == len(self.sizes)
 
 
-class Steps:
+class StepMaker:
     """Makes and runs the steps for some calls of one kind."""
 
-    def __init__(self, kind: TracedKind, calls: Calls, executor: Executor) -> None:
+    def __init__(self, kind: TracedKind, calls: AlikeCalls, executor: Executor) -> None:
         self.kind, self._calls, self._executor = kind, calls, executor
 
-    def share_out(self, left: Ints, is_usable: Callable[[Trace], bool]) -> tuple[list[Step], Ints]:
+    def share_out(
+        self, left: Ints, is_usable: Callable[[Trace], bool]
+    ) -> tuple[list[TraceStep], Ints]:
         """Return the steps for these calls, and the calls that no known trace holds for."""
-        traces, steps = self.kind.traces, list[Step]()
+        traces, steps = self.kind.traces, list[TraceStep]()
         for trace in (*traces.all, *traces.reading):
             if len(left) and is_usable(trace):
                 steps += (new := self._admitted(trace, left))
@@ -83,7 +85,7 @@ class Steps:
                 left = left[is_left[left]]
         return steps, left
 
-    def _admitted(self, trace: Trace, chosen: Ints) -> list[Step]:
+    def _admitted(self, trace: Trace, chosen: Ints) -> list[TraceStep]:
         first, sizes = trace.prelude.reads[0] if trace.prelude else trace, self._calls.sizes
         own = sizes if len(chosen) == len(sizes) else _at(sizes, chosen)
         checked = list(map(first.check, own))
@@ -92,7 +94,7 @@ class Steps:
             own = _at(sizes, chosen)
         if not found:
             return []
-        step = Step(trace, chosen, own, found)
+        step = TraceStep(trace, chosen, own, found)
         if step.is_even:
             return self._fitted(step)
         axes = self._calls.axes[chosen]
@@ -102,7 +104,7 @@ class Steps:
             return self._fitted(step)
         return [x for part in parts for x in self._fitted(_part(step, part))]
 
-    def _fitted(self, whole: Step) -> list[Step]:
+    def _fitted(self, whole: TraceStep) -> list[TraceStep]:
         """Return the steps for those of these calls that pass the guards on their values.
 
         Huge tensors come fresh from the system each time, which is slow. So a step that makes them
@@ -113,7 +115,7 @@ class Steps:
             if not (own := self.kind.admit(trace, self._calls.packed(step.calls), step.sizes)):
                 return []
             whole, results = _part(whole, own.calls), [trace.check(x) or () for x in own.sizes]
-            step = Step(trace, whole.calls, own.sizes, results, own)
+            step = TraceStep(trace, whole.calls, own.sizes, results, own)
         count, weight = len(step.calls), max(trace.weight_sizes, default=0)
         may_halve = self._executor.device == HOST and not self.kind.traces.is_random
         if not may_halve or torch.is_grad_enabled() or count < 2 or weight < _WIDE:
@@ -125,7 +127,7 @@ class Steps:
         middle = np.searchsorted(numbers[order].cumsum(), numbers.sum() / 2).clip(1, count - 1)
         return [x for half in np.split(order, [middle]) for x in self._fitted(_part(whole, half))]
 
-    def run(self, step: Step) -> list[Jagged]:
+    def run(self, step: TraceStep) -> list[Jagged]:
         """Run a step, going on from what its prelude has computed."""
         trace, device = step.trace, self._executor.device
         count, tensors, _, matrix, kernels = self.batch(step, packs=step.prelude is None)
@@ -135,7 +137,7 @@ class Steps:
         with nullcontext() if device == HOST else sent_ahead(trace.requests(matrix), device):
             return trace.run(count, device, tensors, self.kind.shared, matrix, kernels)
 
-    def batch(self, step: Step, packs: bool = True) -> Batch:
+    def batch(self, step: TraceStep, packs: bool = True) -> Batch:
         count, calls, backend = len(step.calls), self._calls, self._executor.backend
         is_all = step.prelude is None and count == calls.count
         matrix = calls.matrix if is_all else np.array(step.sizes).reshape(count, -1)
@@ -143,7 +145,7 @@ class Steps:
         tensors += step.prelude.decisions if step.prelude else ()
         return Batch(count, tensors, (), matrix, backend.kernel_for if backend else None)
 
-    def signature(self, step: Step) -> Signature:
+    def signature(self, step: TraceStep) -> Signature:
         """Return the signature that a plan would have for a step."""
         trace, first = step.trace, self.kind.own(self.kind.traces.first(step.trace))
         arguments = _varying(first.arguments, self._calls.axes[step.calls])
@@ -155,7 +157,7 @@ class Steps:
         )
         return first.across(arguments, (*results, *(arguments[slot] for slot in trace.overwrites)))
 
-    def note(self, step: Step, examples: Ints) -> None:
+    def note(self, step: TraceStep, examples: Ints) -> None:
         """Count a step that is to run. `examples` says whose each call is."""
         count, tally = len(step.calls), self._executor.tally
         first = self.kind.own(self.kind.traces.first(step.trace))
@@ -173,8 +175,10 @@ def _at(items: Sequence[Sizes], places: Ints) -> list[Sizes]:
     return [items[i] for i in places.tolist()]
 
 
-def _part(step: Step, places: Ints) -> Step:
-    return Step(step.trace, step.calls[places], _at(step.sizes, places), _at(step.results, places))
+def _part(step: TraceStep, places: Ints) -> TraceStep:
+    return TraceStep(
+        step.trace, step.calls[places], _at(step.sizes, places), _at(step.results, places)
+    )
 
 
 def _varying(own: Sequence[Slot], sizes: Ints) -> tuple[Slot, ...]:

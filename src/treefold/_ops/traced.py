@@ -51,6 +51,7 @@ from treefold._trace.vectorise import run_batched
 from treefold._tuning import thresholds
 
 _MAX_TRACES = 24  # of one function
+MAX_BRANCHES = 3  # further traces of one kind, for calls whose values take other ways
 _OF_MARKED = Limits(reads=256, reads_in_loop=8)
 MAX_REPEATED_WORK = 2**21  # multiplications, which take as long as recording a few calls
 _OF_UNMARKED = Limits(

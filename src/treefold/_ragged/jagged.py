@@ -199,13 +199,15 @@ class Jagged:
 
     def take(self, calls: Ints) -> "Jagged":
         """Return a copy that holds only these calls."""
+        if not self.shapes.varying:
+            return Jagged.stacked(self.rows.index_select(0, on_device(calls, self.device)))
         old, new = self.shapes, self.shapes.take(calls)
         if self._rows is None:
             padded = self.tensor[(slice(None), *map(slice, new.longest))]
             chosen = padded.index_select(0, on_device(calls, old.device))
             return Jagged(new, padded=chosen, clean=self.clean)
         packing = old.packing
-        places = ranges(packing.starts[calls], packing.counts[calls]) if old.varying else calls
+        places = ranges(packing.starts[calls], packing.counts[calls])
         rows = self._rows.index_select(0, on_device(places, old.device))
         if new.varying == old.varying:
             return Jagged(new, rows)

@@ -130,7 +130,7 @@ def on_samples(autocast: Autocast = ()) -> Iterator[None]:
         yield
 
 
-class Read(NamedTuple):
+class ValueRead(NamedTuple):
     """A number that the code has read."""
 
     symbol: Symbol
@@ -162,7 +162,7 @@ class Graph:
         self.must_retry = self.asks_attributes = False
         self.kinds: list[type] = []
         """Whether each of a call's sizes so far is an `int` or a `float`."""
-        self.reads: dict[int, Read] = {}
+        self.reads: dict[int, ValueRead] = {}
         """The numbers that the code has read, by the place of their tensors."""
         self.inexact: set[int] = set()
         """The places of the floating-point values that nodes compute."""
@@ -195,7 +195,7 @@ class Graph:
             if not is_erasable(value, floats=True):
                 self.refuse(f"reads the value {value}", Cause.READ)
             trace = self.trace([own.place], [])
-            self.reads[own.place] = Read(self.symbol(value, is_size), trace, users_line())
+            self.reads[own.place] = ValueRead(self.symbol(value, is_size), trace, users_line())
         return self.reads[own.place].symbol
 
     def trace(self, outputs: list[int], wanted: Sequence[Symbol | float]) -> Trace:
