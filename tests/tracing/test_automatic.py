@@ -199,3 +199,42 @@ def test_a_step_with_huge_results_is_halved_without_gradients(monkeypatch):
         model(batch)
         assert_close(model(batch), torch.stack([*map(example, batch)]))
         assert len(td.explain(model, batch).steps) > 1
+
+
+def test_a_table_that_is_keyed_by_the_id_of_a_module_is_traced():
+    cell = Cell()
+    scales = {id(cell): 3.0}
+
+    def example(x):
+        return cell(x).sum(0) * scales[id(cell)]
+
+    assert_one_step(example, rows(), weights=cell.parameters())
+
+
+@pytest.mark.parametrize("choose", [True, False])
+def test_the_id_of_an_argument_is_the_real_one(choose):
+    cell, batch = Cell(), rows()
+    scales = {id(x): float(i) for i, x in enumerate([cell, *batch])}
+
+    def example(x):
+        return cell(x).sum(0) * scales.get(id(x if choose else cell), -1.0)
+
+    for _ in range(3):
+        assert_close(td.autobatch(example)(batch), torch.stack([example(x) for x in batch]))
+
+
+def test_a_subclass_of_list_among_the_results_keeps_its_class():
+    class Path(list):
+        pass
+
+    def example(x):
+        path = Path([cell(x), cell(x * 2)])
+        path.name = len(x)
+        return path
+
+    cell, batch = Cell(), rows()
+    model = td.autobatch(example, stack=False)
+    for _ in range(3):
+        for found, x in zip(model(batch), batch, strict=True):
+            assert type(found) is Path and found.name == len(x)
+            assert_close(list(found), list(example(x)))

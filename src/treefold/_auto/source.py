@@ -14,11 +14,14 @@ import __future__
 
 import ast
 import dis
+import inspect
 import linecache
-import pickle
+import re
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
+from tokenize import TokenError
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
@@ -65,34 +68,30 @@ class _Holder(SimpleNamespace):
 
 def definition_of(code: CodeType) -> tuple[Definition, str] | None:
     """Return a fresh syntax tree of a function's source, and the name of its class."""
-    source = "".join(linecache.getlines(code.co_filename))
-    for node, owner in _definitions(source).get((code.co_name, code.co_firstlineno), ()):
-        copy: Definition = pickle.loads(pickle.dumps(node))  # much faster than `deepcopy`
-        try:
-            if _steps(compiled(copy, owner, code)) == _steps(code):
-                return copy, owner
-        except (SyntaxError, StopIteration):
-            continue
+    classes = re.findall(r"(\w+)\.(?!<locals>)", code.co_qualname)
+    owner = classes[-1] if classes else ""
+    with suppress(SyntaxError, ValueError, TokenError):
+        for node in _definitions(code):
+            with suppress(SyntaxError):
+                if _steps(compiled(node, owner, code)) == _steps(code):
+                    return node, owner
     return None
 
 
-@lru_cache(maxsize=16)
-def _definitions(source: str) -> dict[tuple[str, int], list[tuple[Definition, str]]]:
-    """Find a file's functions, by their names and first lines."""
-    found: dict[tuple[str, int], list[tuple[Definition, str]]] = {}
-    try:
-        stack: list[tuple[ast.AST, str]] = [(_quietly(source, "", ast.PyCF_ONLY_AST), "")]
-    except (SyntaxError, ValueError):
-        return found
-    for node, owner in stack:
-        if isinstance(node, ast.FunctionDef):
-            first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
-            found.setdefault((node.name, first), []).append((node, owner))
-        elif isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append((node, owner))
-        owner = node.name if isinstance(node, ast.ClassDef) else owner
-        stack += [(child, owner) for child in ast.iter_child_nodes(node)]
-    return found
+def _definitions(code: CodeType) -> list[Definition]:
+    """Parse the functions that start on the first line of some code.
+
+    A library's file has a syntax tree of many megabytes, so a `def` is parsed by itself.
+    """
+    lines, first = linecache.getlines(code.co_filename), code.co_firstlineno
+    if code.co_name != "<lambda>":
+        block = inspect.getblock(lines[first - 1 :])
+        before = ["\n" * (first - 2), "if 1:\n"] if block and block[0][0].isspace() else []
+        lines = [*(before or ["\n" * (first - 1)]), *block]
+    nodes = ast.walk(_quietly("".join(lines), "", ast.PyCF_ONLY_AST))
+    if code.co_name == "<lambda>":
+        return [x for x in nodes if type(x) is ast.Lambda and x.lineno == first]
+    return [x for x in nodes if type(x) is ast.FunctionDef and x.name == code.co_name][:1]
 
 
 def compiled(definition: Definition, owner: str, like: CodeType) -> CodeType:

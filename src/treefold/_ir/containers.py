@@ -89,6 +89,8 @@ def map_leaves(function: Callable[[Any], object], root: object) -> Any:
         if parts:
             start = len(done) - len(parts[1])
             new = join(parts[0], done[start:])
+            if parts[0] is list and not type(value).__module__.startswith(("builtins", "treefold")):
+                list.extend(new := list.__new__(type(value)), done[start:])
             if type(new) not in (tuple, list, dict):
                 _copy_attributes(value, new)
             done[start:] = [rebuilt.setdefault(id(value), new)]

@@ -41,7 +41,7 @@ from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.calls import Func, Kwargs, tensors_among
 from treefold._torch.facts import facts
-from treefold._torch.frames import profiled, users_line
+from treefold._torch.frames import last_argument, profiled, users_line
 from treefold._torch.internals import shares_memory, watching_operators, without_function_modes
 
 Result = TypeVar("Result")
@@ -60,6 +60,7 @@ _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__, Tensor.select, Tensor.narrow])
 _FUNCTIONS = type(torch.autograd.Function)
+_NOT_COPIED = torch.nn.Module, FunctionType
 _DRY_RUNS_OWN = frozenset([DryRun.protect.__code__, DryRun.restore.__code__])
 
 
@@ -272,7 +273,10 @@ class _EffectDetector(TorchFunctionMode):
             self._refuse("applies an autograd.Function", Cause.EFFECT)
         kind: type = type(owner)
         if function is id and not is_standard(frame.f_globals.get("__name__")):
-            self._before_identity(frame)
+            # The model's own modules and functions are never copied.
+            x = last_argument(frame)
+            if not (issubclass(type(x), _NOT_COPIED) and id(x) in self._snapshot.reach.found):
+                self._before_identity(frame)
         if type(owner) is torch.Generator and name in SETS_GENERATOR:
             if package_of(frame.f_globals.get("__name__")) != "treefold":
                 self._stop("sets a random generator")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from traceback import walk_tb
 from types import CodeType, FrameType
@@ -55,6 +55,22 @@ def _only_branches(code: CodeType, offset: int) -> bool:
     current += steps[current].opname == "PRECALL"  # where Python 3.11 calls some builtins
     is_call = steps[current].opname.startswith("CALL")
     return is_call and bool(_TAKES_TRUTH.fullmatch(steps[current + 1].opname))
+
+
+def last_argument(frame: FrameType) -> object:
+    """Return the last argument of a frame's call if it is just a local variable, or else None."""
+    name = _last_argument(frame.f_code, frame.f_lasti)
+    return frame.f_locals.get(name) if name else None
+
+
+@lru_cache(maxsize=256)
+def _last_argument(code: CodeType, offset: int) -> str:
+    steps = [x for x in dis.get_instructions(code) if x.offset <= offset]
+    call = list(takewhile(lambda x: x.opname in ("CALL", "PRECALL"), reversed(steps)))
+    load = steps[-len(call) - 1]
+    is_local = load.opname in ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
+    is_direct = sum(x.opname == "CALL" for x in call) == 1 and not call[-1].is_jump_target
+    return load.argval if is_local and is_direct else ""
 
 
 def package_in(frame: FrameType) -> str:

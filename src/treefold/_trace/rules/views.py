@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import HOST
 from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged, Pad
@@ -330,8 +331,13 @@ def _interleaved(out: Shapes, parts: Sequence[Jagged], dim: int) -> Jagged:
     if (key := ("joined", out.device, *[getattr(x, "key", x) for x in lengths])) not in known:
         sizes = (out.count, *map(values_of, lengths))
         known[key] = Padding(*from_sizes(_joining, out.device, *sizes))
-    rows = torch.cat([x.rows_along((dim,)) for x in parts])
-    return Jagged(out, Pad.apply(rows, known[key], 0))
+    rows = [x.rows_along((dim,)) for x in parts]
+    if out.device != HOST or any(x.requires_grad for x in rows):
+        return Jagged(out, Pad.apply(torch.cat(rows), known[key], 0))
+    joined = rows[0].new_empty(out.total, *out.row)  # a long cache is copied once, and not twice
+    for x, slots in zip(rows, known[key].slots.split(list(map(len, rows))), strict=True):
+        joined.index_copy_(0, slots, x)
+    return Jagged(out, joined)
 
 
 def _joining(count: int, *lengths: Any) -> list[Ints]:
