@@ -95,6 +95,10 @@ class Counts:
     """Batches that ran as one traced call, without a tape."""
     lockstep_batches: int = 0
     """Batches that ran in lockstep."""
+    lockstep_rounds: int = 0
+    """Rounds of streams that did."""
+    replays: int = 0
+    """Batches in lockstep that backward had to make again, to follow their dead calls."""
     looped_examples: int = 0
     """Examples that ran as plain Python."""
     compactions: int = 0

@@ -1,11 +1,13 @@
-"""The tensors of examples in lockstep: each is a row of some column, and is gathered when read."""
+"""Columns of tensors in lockstep, and the history of how each was made.
+
+Every column comes from a *recipe*, which takes columns and gives columns. A recipe holds no column
+itself, so the same batch can be made again from the recipes alone.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import accumulate, repeat
-from operator import attrgetter
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,249 +15,251 @@ from torch import Tensor
 
 from treefold._device.transfers import HOST
 from treefold._ir.rows import VARIES, RowType
-from treefold._ragged.arrays import Ints, ints
+from treefold._ragged.arrays import Array, Bools, Ints, bounds
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.ragged import is_group
 from treefold._ragged.sizes import Shapes, on_device, values_of
 from treefold._run.liveness import Liveness
 from treefold._trace.rules import windows
 
 _MAX_PADDING = 4  # times the real numbers, for a column to be held padded
-_COLUMN, _ROW = attrgetter("_column"), attrgetter("_row")
+_LARGE = 2**15  # numbers in a column, from which copying all for the sake of a few does not pay
+
+Recipe = Callable[..., list["HandleColumn"]]
+"""Takes a `Store` and some columns, and gives new columns."""
 
 
-class Opaque(Exception):
-    """Code has done something to a stand-in that only a trace can do."""
+class Made(NamedTuple):
+    """One use of a recipe. Its operands are numbered in the order in which columns were made."""
 
-
-class StandIn:
-    """An object on which nothing works, unless a subclass says so."""
-
-    __slots__ = ()
-
-    def __bool__(self) -> bool:
-        raise Opaque
-
-    def __contains__(self, item: object) -> bool:
-        raise Opaque
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Opaque
-
-    __eq__ = __ne__ = __repr__ = __format__ = _refuse
-    __hash__ = None  # type: ignore[assignment]
+    recipe: Recipe
+    operands: list[int]
 
 
 class Store:
-    """What the columns of one batch have in common."""
+    """Makes the columns of one batch.
 
-    def __init__(self) -> None:
-        self.liveness = Liveness()
-        self.liveness.is_on = True
+    With a `liveness`, backward follows which calls are dead. Any tensor that needs a gradient is
+    replaced by what `alias` gives for it. A `history` is filled with the recipes that were used.
+    """
+
+    def __init__(
+        self,
+        liveness: Liveness | None = None,
+        alias: Callable[[Tensor], Tensor] = lambda x: x,
+        history: list[Made] | None = None,
+    ) -> None:
+        self.liveness, self.alias, self._history, self._count = liveness, alias, history, 0
         self.is_current = True
         """Whether no statement is waiting to run, which could yet write to a tensor."""
-        self.may_join = False
-        """Whether the running statement is just one call, whose result can be joined at once."""
+        self.may_ask = False
+        """Whether the running statement is just one call, which may give a `Request`."""
+        self.lend: Callable[[Array, Tensor], None] | None = None
+        """Is told of an array that stands for a tensor's memory. Without it, none can be had."""
+
+    def apply(self, recipe: Recipe, *operands: "HandleColumn") -> list["HandleColumn"]:
+        if torch.is_grad_enabled() or not any(x.jagged.requires_grad for x in operands):
+            return self.note(recipe, operands, recipe(self, *operands))
+        with torch.enable_grad():  # a later reader may need the gradient of what is kept
+            return self.note(recipe, operands, recipe(self, *operands))
+
+    def note(
+        self, recipe: Recipe, operands: Sequence["HandleColumn"], results: list["HandleColumn"]
+    ) -> list["HandleColumn"]:
+        """Add to the history a recipe that gives these results, and return them."""
+        if self._history is not None:
+            self._history.append(Made(recipe, [x.place for x in operands]))
+            for x in results:
+                x.place, self._count = self._count, self._count + 1
+        return results
+
+    def new_numbers(self, count: int) -> Ints | None:
+        return self.liveness.new_values(count) if self.liveness else None
 
 
 class HandleColumn:
-    """One tensor for each of several calls. `numbers` are those by which `Liveness` knows them."""
+    """One tensor for each of several calls.
 
-    def __init__(self, store: Store, x: Jagged, numbers: Ints, is_group: bool = False) -> None:
-        self.store, self.jagged, self.numbers, self.is_group = store, x, numbers, is_group
-        self.pattern = RowType((VARIES,) * x.shapes.rank, x.dtype)
-        self._paddings = 0
-        self._last: tuple[list[int], Jagged] = [*range(x.shapes.count)], x
+    `numbers` are those by which a `Liveness` knows them. `learns` tells which would need a gradient
+    in a loop, and is None if all are alike in that.
+    """
 
-    def values(self) -> list["Handle"]:
-        return list(map(Handle, repeat(self), range(len(self.numbers))))
+    place = -1
+    is_group = False
+    is_aliased = False
+    """Whether other tensors may share the memory of any, so that a write would not reach those."""
+    sources: Sequence[Tensor] = ()
+    """The real tensors that it was packed from, if it was."""
+    successors: dict[int, tuple["HandleColumn", int]] | None = None
+    """For each row that has been written to in place, the column and the row of its new value."""
 
-    def take(self, rows: list[int]) -> Jagged:
-        """Return some of its rows. A loop asks for the same ones until an example leaves it."""
-        if rows != self._last[0]:
-            is_all = len(rows) == len(self.numbers) and rows == [*range(len(rows))]
-            self._last = rows, self.jagged if is_all else self.jagged.take(ints(rows))
-        return self._last[1]
+    def __init__(
+        self, store: Store, x: Jagged, numbers: Ints | None = None, learns: Bools | None = None
+    ) -> None:
+        self.store, self.jagged, self.numbers = store, x, numbers
+        self.learns = None if learns is None or learns.all() else learns
+        self.count = x.shapes.count
 
-    def note_padding(self) -> None:
-        """Count a step that has padded it. From the second, it holds that form alone."""
-        self._paddings += 1
-        x = self.jagged
-        is_dense = windows.padded_numbers(x.shapes) <= _MAX_PADDING * windows.numbers(x.shapes)
-        if x.shapes.varying and self._paddings == 2 and is_dense:
-            with torch.enable_grad():
-                self.jagged = Jagged(x.shapes, None, x.padded(x.shapes.varying), x.shapes.varying)
-            self._last = [*range(x.shapes.count)], self.jagged
+    def __len__(self) -> int:
+        return self.count
+
+    @cached_property
+    def pattern(self) -> RowType:
+        return RowType((VARIES,) * self.jagged.shapes.rank, self.jagged.dtype)
 
     @cached_property
     def shapes(self) -> list[torch.Size]:
         return list(map(torch.Size, self.jagged.shapes.matrix().tolist()))
 
     @cached_property
-    def items(self) -> list[Any]:
+    def items(self) -> list[complex | None]:
         """The one number of each row, or None for a row with more or fewer."""
-        x = self.jagged.detach()
-        if not x.shapes.varying and x.rows.numel() == x.shapes.count:
-            return x.rows.flatten().tolist()
-        return [y.item() if y.numel() == 1 else None for y in x.unbind()]
+        x = self.jagged
+        if not x.shapes.varying and x.rows.numel() == self.count:
+            return (x.rows.flatten() if x.shapes.rank else x.rows).tolist()
+        return [y.item() if y.numel() == 1 else None for y in self.rows]
 
     @cached_property
-    def lists(self) -> Sequence[Tensor]:
+    def rows(self) -> Sequence[Tensor]:
+        """Each call's tensor, outside autograd. They must not be written to."""
         return self.jagged.detach().unbind()
 
     @cached_property
-    def slices(self) -> tuple[list["HandleColumn"], list[int]]:
-        """A column for each index along the first axis, and the row of each call in all those.
+    def arrays(self) -> list[Array]:
+        """A copy of each call's tensor, which the example may not change."""
+        assert self.store.lend is not None
+        copy = self.jagged.with_tensor(self.jagged.tensor.detach().clone())
+        copy = Jagged(copy.shapes, copy.rows.contiguous())
+        self.store.lend(copy.rows.numpy(), copy.rows.clone())
+        self.is_aliased = True
+        return [x.numpy() for x in copy.unbind()]
 
-        The longest calls come first, so that each column can stop at the last one that has a slice.
-        """
-        x, lengths = self.jagged, self.jagged.shapes.matrix()[:, 0]
-        with torch.enable_grad():
-            if x.shapes.varying != (-x.shapes.rank,):
-                shapes = x.shapes.with_sizes(x.shapes.sizes[1:])
-                parts = [Jagged(shapes, None, y) for y in x.padded().unbind(1)]
-                return [HandleColumn(self.store, y, self.numbers) for y in parts], [
-                    *range(len(lengths))
-                ]
-            order = np.argsort(-lengths, kind="stable")
-            indices, calls = (np.arange(lengths.max())[:, None] < lengths[order]).nonzero()
-            rows = on_device(x.shapes.packing.starts[order][calls] + indices, HOST)
-            split = x.rows.squeeze(1).index_select(0, rows).split(np.bincount(indices).tolist())
-        columns = [
-            HandleColumn(self.store, Jagged.stacked(y), self.numbers[order[: len(y)]])
-            for y in split
-        ]
-        return columns, order.argsort().tolist()
+    @cached_property
+    def slices(self) -> tuple[list["HandleColumn"], list[list[int]]]:
+        """A column for each index along the first axis, and for each call its rows in those."""
+        columns, self.is_aliased = self.store.apply(_sliced, self), True
+        for x in columns:
+            x.is_aliased = True
+        return columns, (_has_slice(self.jagged.shapes).cumsum(1) - 1).T.tolist()
 
-
-class Handle(StandIn):
-    """One example's tensor. Python can read it and go through it, and all else needs a trace.
-
-    A write in place gives this very object another row, so that all who hold it see the write.
-    """
-
-    __slots__ = ("_column", "_is_aliased", "_row", "_source")
-
-    def __init__(self, column: HandleColumn, row: int, is_aliased: bool = False) -> None:
-        self._column, self._row = column, row
-        self._is_aliased = is_aliased
-        """Whether any other tensor may share its memory, so that a write would not reach that."""
-        self._source: Tensor | None = None
-        """The real tensor that it stands for, if it was given one."""
-
-    @property
-    def _current(self) -> HandleColumn:
-        if not self._column.store.is_current or self._column.is_group:
-            raise Opaque
-        return self._column
-
-    @property
-    def shape(self) -> torch.Size:
-        return self._current.shapes[self._row]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def item(self) -> Any:
-        if (number := self._current.items[self._row]) is None:
-            raise Opaque
-        return number
-
-    def tolist(self) -> Any:
-        return self._current.lists[self._row].tolist()
-
-    def __bool__(self) -> bool:
-        return bool(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __iter__(self) -> Iterator["Handle"]:
-        if self._column.jagged.requires_grad and not torch.is_grad_enabled():
-            raise Opaque  # the slices are kept for all readers, with their gradient
-        self._is_aliased, length = True, len(self)
-        columns, rows = self._column.slices
-        return map(Handle, columns[:length], repeat(rows[self._row]), repeat(True))
-
-    def __reversed__(self) -> Iterator["Handle"]:
-        return iter([*self][::-1])
-
-
-def columns_of(values: Sequence[Handle]) -> set[HandleColumn]:
-    return set(map(_COLUMN, values))
-
-
-def gather(values: Sequence[Handle]) -> tuple[Jagged, Ints]:
-    """Return the tensors of values that have one pattern, and their numbers."""
-    rows, columns = list(map(_ROW, values)), list(map(_COLUMN, values))
-    with torch.enable_grad():  # a later reader may need the gradient of what is kept
-        if columns.count(column := columns[0]) == len(columns):
-            return column.take(rows), column.numbers[rows]
-        distinct = list(dict.fromkeys(columns))
-        starts = dict(
-            zip(distinct, accumulate((len(x.numbers) for x in distinct), initial=0), strict=False)
+    def part(self, x: Jagged, calls: Ints) -> "HandleColumn":
+        """Return a column for what has been taken from some of this one's calls."""
+        numbers = None if self.numbers is None else self.numbers[calls]
+        return HandleColumn(
+            self.store, x, numbers, None if self.learns is None else self.learns[calls]
         )
-        places = ints(list(map(starts.__getitem__, columns))) + rows
-        numbers = np.concatenate([x.numbers for x in distinct])[places]
-        if len({x.jagged.shapes.sizes for x in distinct}) == 1 and not column.jagged.shapes.varying:
-            x = Jagged.stacked(torch.cat([x.jagged.rows for x in distinct])).take(places)
-        else:
-            x = Jagged.join([x.jagged for x in distinct]).take(places)
-    merged = HandleColumn(column.store, x, numbers, column.is_group)  # so that it is done only once
-    for row, value in enumerate(values):
-        value._column, value._row = merged, row
-    return x, numbers
+
+    def learning(self) -> Bools:
+        is_uniform = self.learns is None
+        return np.full(self.count, self.jagged.requires_grad) if is_uniform else self.learns  # type: ignore[return-value]
 
 
-def values_for(store: Store, tensors: Sequence[Tensor]) -> list[Handle]:
-    """Pack real tensors into columns. They stay their owners', so nothing may write to them."""
-    places, found = defaultdict[object, list[int]](list), dict[int, Handle]()
+def packed(tensors: Sequence[Tensor], store: Store) -> list[HandleColumn]:
+    """The recipe for a column of real tensors that have one dtype and rank."""
+    numbers, learns = store.new_numbers(len(tensors)), [x.requires_grad for x in tensors]
+    if not any(learns):
+        return [HandleColumn(store, Jagged.of(tensors), numbers)]
+    with torch.enable_grad():
+        given = [store.alias(x) if x.requires_grad else x for x in tensors]
+        if store.liveness and numbers is not None:
+            for place in np.flatnonzero(learns).tolist():
+                given[place] = store.liveness.given(numbers[place : place + 1], given[place])
+        return [HandleColumn(store, Jagged.of(given), numbers, np.array(learns))]
+
+
+def constant(x: Jagged, store: Store) -> list[HandleColumn]:
+    """The recipe for data that is packed already, and so is safe from later writes."""
+    return [HandleColumn(store, x, store.new_numbers(x.shapes.count))]
+
+
+def pack(store: Store, tensors: Sequence[Tensor]) -> list[tuple[HandleColumn, int]]:
+    """Pack real tensors, and return the column and the row of each."""
+    places, found = defaultdict[object, list[int]](list), dict[int, tuple[HandleColumn, int]]()
     for place, x in enumerate(tensors):
-        if (
-            type(x) is not Tensor
-            or x.layout != torch.strided
-            or not x.is_cpu
-            or vars(x)
-            or is_group(x)
-        ):
-            raise Opaque
         places[x.dtype, x.dim()].append(place)
     for own in places.values():
-        numbers, given = store.liveness.new_values(len(own)), [tensors[i] for i in own]
-        with torch.enable_grad():
-            followed = [
-                store.liveness.given(numbers[i : i + 1], x) if x.requires_grad else x
-                for i, x in enumerate(given)
-            ]
-            packed = Jagged.of(followed)
-        for place, x, value in zip(
-            own, given, HandleColumn(store, packed, numbers).values(), strict=True
-        ):
-            value._source, value._is_aliased, found[place] = x, True, value
+        given = [tensors[i] for i in own]
+        (column,) = packed(given, store)
+        x = column.jagged
+        store.note(
+            partial(packed, given) if x.requires_grad else partial(constant, x), (), [column]
+        )
+        column.sources, column.is_aliased = given, True  # they stay their owners'
+        found.update((place, (column, row)) for row, place in enumerate(own))
     return [found[place] for place in range(len(tensors))]
 
 
-def stacked(store: Store, lists: Sequence[Sequence[Handle]], joins: bool) -> tuple[Jagged, Ints]:
-    """Stack each list's members, or if it `joins` concatenate them, along the first axis."""
-    members, counts = [x for own in lists for x in own], ints(list(map(len, lists)))
-    columns = columns_of(members)
-    if (
-        not counts.all()
-        or len({x.pattern for x in columns}) > 1
-        or any(x.is_group for x in columns)
-    ):
-        raise Opaque
-    x, numbers = gather(members)
-    if x.shapes.rank < joins or set(x.shapes.varying) - ({-x.shapes.rank} if joins else set()):
-        raise Opaque
-    rest, lengths = x.shapes.row[joins:], counts
+def taken(calls: Ints, store: Store, column: HandleColumn) -> list[HandleColumn]:
+    """The recipe for some of a column's calls."""
+    x = column.jagged
+    if x.shapes.varying and x.is_padded and x.is_packed:  # so the next reader will pad it too
+        if windows.padded_numbers(x.shapes) <= _MAX_PADDING * windows.numbers(x.shapes):
+            x = Jagged(x.shapes, None, x.padded(), x.clean)
+    return [column.part(x.take(calls), calls)]
+
+
+def joined(which: Ints, rows: Ints, store: Store, *columns: HandleColumn) -> list[HandleColumn]:
+    """The recipe for calls from several columns: for each, `which` one it is in, and its row."""
+    parts, rows = list(columns), rows.copy()
+    for place, x in enumerate(columns):
+        if x.jagged.tensor.numel() > _LARGE and (own := which == place).sum() < x.count:
+            (parts[place],), rows[own] = taken(rows[own], store, x), np.arange(own.sum())
+    jagged, first = [x.jagged for x in parts], parts[0].jagged.shapes
+    if first.varying or any(x.shapes.sizes != first.sizes for x in jagged):
+        whole = Jagged.join(jagged)
+    else:
+        whole = Jagged.stacked(torch.cat([x.rows for x in jagged]))
+    is_alike = len({x.requires_grad for x in jagged}) == 1 and all(x.learns is None for x in parts)
+    numbers = np.concatenate([x.numbers for x in parts]) if store.liveness else None  # type: ignore[misc]
+    learns = None if is_alike else np.concatenate([x.learning() for x in parts])
+    calls = bounds([x.count for x in parts])[which] + rows
+    return taken(calls, store, HandleColumn(store, whole, numbers, learns))
+
+
+def _has_slice(shapes: Shapes) -> Bools:
+    """Tell for each index along the first axis which calls have a row in the column for it."""
+    lengths = shapes.matrix()[:, 0]
+    is_packed = shapes.varying == (-shapes.rank,)
+    return np.arange(lengths.max())[:, None] < (
+        lengths if is_packed else lengths * 0 + lengths.max()
+    )  # type: ignore[no-any-return]
+
+
+def _sliced(store: Store, column: HandleColumn) -> list[HandleColumn]:
+    x, has_slice = column.jagged, _has_slice(column.jagged.shapes)
+    indices, calls = has_slice.nonzero()
+    edges = bounds(has_slice.sum(1)).tolist()
+    if x.shapes.varying == (-x.shapes.rank,):
+        rows = on_device(x.shapes.packing.starts[calls] + indices, HOST)
+        split = x.rows.squeeze(1).index_select(0, rows).split(np.diff(edges).tolist())
+        parts = list(map(Jagged.stacked, split))
+    else:
+        shapes = x.shapes.with_sizes(x.shapes.sizes[1:])
+        parts = [Jagged(shapes, None, y) for y in x.padded().unbind(1)]
+    return [column.part(y, calls[i:j]) for y, i, j in zip(parts, edges, edges[1:], strict=False)]
+
+
+def can_stack(shapes: Shapes, joins: bool) -> bool:
+    """Tell whether `stacked` suits members of these shapes."""
+    return shapes.rank >= joins and shapes.varying in ((), (-shapes.rank,) * joins)
+
+
+def stacked(counts: Ints, joins: bool, store: Store, members: HandleColumn) -> list[HandleColumn]:
+    """The recipe that stacks each so many members, or if it `joins` concatenates them."""
+    x, lengths, starts = members.jagged, counts, counts.cumsum() - counts
     if joins:
-        each = np.broadcast_to(values_of(x.shapes.sizes[0]), len(members))
-        lengths = np.add.reduceat(each, counts.cumsum() - counts)
-    sizes = np.column_stack([lengths, *(np.full(len(lists), n) for n in rest)])
-    own = store.liveness.new_values(len(lists))
-    rows = store.liveness.joined(own, numbers, counts, x.flat())
-    return Jagged.from_flat(Shapes.of(sizes, HOST), rows), own
+        lengths = np.add.reduceat(
+            np.broadcast_to(values_of(x.shapes.sizes[0]), len(members)), starts
+        )
+    sizes = np.column_stack([lengths, *(np.full(len(counts), n) for n in x.shapes.row[joins:])])
+    numbers, flat = store.new_numbers(len(counts)), x.flat()
+    if store.liveness and numbers is not None and members.numbers is not None:
+        flat = store.liveness.joined(numbers, members.numbers, counts, flat)
+    learns = None if members.learns is None else np.logical_or.reduceat(members.learns, starts)
+    return [HandleColumn(store, Jagged.from_flat(Shapes.of(sizes, HOST), flat), numbers, learns)]
+
+
+def summed(store: Store, column: HandleColumn) -> list[HandleColumn]:
+    """The recipe for each call's sum along its first axis."""
+    x = column.jagged
+    total = Jagged.stacked(x.padded(x.shapes.varying).sum(1))
+    return [HandleColumn(store, total, column.numbers, column.learns)]

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from treefold._state.code import words
 
 ITERATORS = words("zip enumerate reversed")
-_CONVERSIONS, _READS = words("int float bool"), words("item tolist")
+_CONVERSIONS, _READS = words("int float bool"), words("item tolist numpy")
 _JOINS = words("stack cat")
 MUTATORS = words("append extend insert pop remove clear sort reverse update setdefault popitem")
+MUTATORS |= words("fill put resize partition setfield setflags byteswap")  # of NumPy's arrays
+_WRITE_FILES = words("tofile dump")
 SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
 _NOT_PLAIN = ast.Lambda, ast.GeneratorExp, ast.Set, ast.SetComp  # which outlive it, or change
 
@@ -92,7 +94,7 @@ def _is_dotted_name(node: ast.expr) -> bool:
     return _is_dotted_name(node.value) if type(node) is ast.Attribute else type(node) is ast.Name
 
 
-def _changes(node: ast.AST) -> bool:
+def changes(node: ast.AST) -> bool:
     return any(type(x) is ast.Attribute and x.attr in MUTATORS for x in ast.walk(node))
 
 
@@ -131,9 +133,11 @@ def may_be_plain(node: Any, iterates: bool) -> bool:
     made = [x for x in nodes if isinstance(x, ast.Name) and x.id in ITERATORS and x not in consumed]
     if any(isinstance(x, ast.Attribute) and x.attr.startswith("__") for x in nodes):
         return False  # a stand-in has special attributes of its own
+    if any(getattr(x, "attr", "") in _WRITE_FILES or getattr(x, "arg", "") == "out" for x in nodes):
+        return False
     if (made and not iterates) or any(isinstance(x, _NOT_PLAIN) for x in nodes):
         return False
-    return waits(node.value) or not _changes(node)
+    return waits(node.value) or not changes(node)
 
 
 def binds_names(target: ast.expr) -> bool:

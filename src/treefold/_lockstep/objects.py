@@ -8,7 +8,7 @@ import builtins
 import inspect
 import math
 from collections import OrderedDict, _tuplegetter  # type: ignore[attr-defined]
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import (
     BuiltinFunctionType,
     EllipsisType,
@@ -20,17 +20,23 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treefold._ir.containers import leaves
-from treefold._lockstep.columns import Handle, Opaque, StandIn, Store, values_for
+from treefold._lockstep.columns import Store, pack
 from treefold._lockstep.expressions import ITERATORS
+from treefold._lockstep.handles import Handle, Opaque, StandIn
+from treefold._ragged.ragged import is_group
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._state.code import words
 
 PLAIN = frozenset([int, float, bool, complex, str, bytes, NoneType, EllipsisType, range])
 PLAIN |= {torch.dtype, torch.device, torch.Size}
+SCALARS = frozenset(np.dtype(x).type for x in "?bhilqBHILQefdFD")
+"""The classes of NumPy's numbers."""
+_AS_THEY_ARE = PLAIN | SCALARS
+_NOBODYS = nn.Module, FunctionType, ModuleType, type  # even as arguments, these are the model's
 _BUILT_IN = words("len min max abs int float bool range round list tuple sorted all any divmod pow")
 _PURE = [*(getattr(builtins, x) for x in _BUILT_IN), *vars(math).values()]
 _PURE_IDS = {id(x) for x in _PURE if isinstance(x, BuiltinFunctionType | type)}
@@ -51,31 +57,51 @@ def is_named_tuple(cls: type) -> bool:
     return cls.__bases__ == (tuple,) and "_fields" in vars(cls)
 
 
+def is_constant(x: Any) -> bool:
+    """Tell whether examples can share a value, since nothing that they do can change it."""
+    if (cls := type(x)) is HeldObject:
+        return not holding(x).is_own
+    if cls is tuple:
+        return all(map(is_constant, x))
+    return cls in _AS_THEY_ARE or is_pure(x) or cls is Closure
+
+
 class Lifter:
-    """Makes the one stand-in for each object of a batch."""
+    """Makes the stand-ins of a batch.
 
-    def __init__(self, store: Store) -> None:
-        self.store, self._known = store, dict[int, object]()
+    Examples get NumPy's arrays as they are, so `watch` is called first, to save what they may
+    change.
+    """
+
+    def __init__(self, store: Store, watch: Callable[[], None]) -> None:
+        self.store, self._watch, self._known = store, watch, dict[int, Any]()
         self._kept: list[object] = []  # since they are known by id
+        self.packed: list[Handle] = []
+        self.is_simple: dict[tuple[type, str], bool] = {}
+        """For an attribute of a class's objects, whether reading it runs none of their code."""
 
-    def add_tensors(self, examples: object) -> None:
-        """Pack the tensors in the examples' containers together, before any is asked for."""
-        given = [x for x in leaves(examples) if type(x) is Tensor]
-        tensors = list({id(x): x for x in given}.values())
-        if len(tensors) < len(given):  # each example would get a copy of a large one
-            last = {id(x): i for i, x in enumerate(given)}
-            large = {
-                id(x): x
-                for i, x in enumerate(given)
-                if last[id(x)] > i and x.numel() > MAX_STACKED_REUSED
-            }
-            tensors = [x for x in tensors if id(x) not in large]
-            list(map(self.shared, large.values()))
-        self._known.update(zip(map(id, tensors), values_for(self.store, tensors), strict=True))
+    def add_tensors(self, given: Iterable[object]) -> None:
+        """Pack the tensors among these objects together, before any is asked for."""
+        tensors = dict[int, Tensor]()
+        for x in given:
+            if type(x) is Tensor and id(x) not in self._known:
+                if id(x) in tensors and x.numel() > MAX_STACKED_REUSED:  # each would get a copy
+                    self.shared(tensors.pop(id(x)))
+                elif x.layout == torch.strided and x.is_cpu and not (vars(x) or is_group(x)):
+                    tensors[id(x)] = x
+                else:
+                    raise Opaque
+        handles = [Handle(*x) for x in pack(self.store, list(tensors.values()))]
+        self._known.update(zip(tensors, handles, strict=True))
+        self._kept += tensors.values()
+        self.packed += handles
 
-    def close(self) -> None:
-        """Let go of the stand-ins, which refer to this lifter, and so would hold their tensors."""
-        self._known.clear()
+    def forget(self) -> None:
+        """Let go of the stand-ins, which refer to this lifter, and of all that they have read."""
+        for x in self._known.values():
+            if type(x) is HeldObject:
+                vars(x).clear()
+        self._known, self._kept, self.packed, self.is_simple = {}, [], [], {}
 
     def shared(self, x: object) -> Any:
         """Return the stand-in for something that all examples can reach."""
@@ -86,18 +112,22 @@ class Lifter:
         return x if name in ITERATORS and x is getattr(builtins, name) else self.shared(x)
 
     def lift(self, x: Any, is_own: bool = True) -> Any:
-        if (cls := type(x)) in PLAIN or is_pure(x):
+        if (cls := type(x)) in _AS_THEY_ARE or is_pure(x):
             return x
-        if cls is tuple and PLAIN.issuperset(map(type, x)):
+        if cls is np.ndarray and x.dtype.type in SCALARS:
+            self._watch()
             return x
-        if (found := self._known.get(id(x))) is None:
-            is_data = is_own and cls is Tensor
-            found = (
-                values_for(self.store, [x])[0] if is_data else HeldObject(Holding(x, self, is_own))
-            )
-            self._known[id(x)] = found
-            self._kept.append(x)
-        return found
+        if cls is tuple and _AS_THEY_ARE.issuperset(map(type, x)):
+            return x
+        if (found := self._known.get(id(x))) is not None:
+            return found
+        if is_own and cls is Tensor:
+            self.add_tensors([x])
+            return self._known[id(x)]
+        if is_own and not issubclass(cls, (*_NOBODYS, Tensor)):
+            return HeldObject(Holding(x, self, True))
+        self._kept.append(x)
+        return self._known.setdefault(id(x), HeldObject(Holding(x, self, False)))
 
 
 class Holding(NamedTuple):
@@ -107,7 +137,16 @@ class Holding(NamedTuple):
     """Whether it came from an example's arguments, so that its tensors are that one's data."""
 
     def part(self, x: object) -> Any:
-        return self.lifter.lift(x, self.is_own and not isinstance(self.value, nn.Module))
+        return self.lifter.lift(x, self.is_own)
+
+
+class Closure(StandIn):
+    """A function that an example has defined. It reads the variables of the `frame` that did."""
+
+    __slots__ = ("_frame", "_program")
+
+    def __init__(self, program: Any, frame: Any) -> None:
+        self._program, self._frame = program, frame
 
 
 class Joining(StandIn):
@@ -130,12 +169,13 @@ class HeldObject(StandIn):
         self.__holding = holding
 
     def __getattr__(self, name: str) -> object:
-        x = self.__holding.value
+        x, lifter, is_own = self.__holding
         if type(x) in _MAPPINGS and name in ("keys", "values", "items", "get"):
             found = self.__get if name == "get" else getattr({key: self[key] for key in self}, name)
         else:
-            found = self.__holding.part(_attribute(x, name))
-        vars(self)[name] = found
+            found = self.__holding.part(_attribute(x, name, lifter.is_simple))
+        if not is_own:  # which code that runs for real may change
+            vars(self)[name] = found
         return found
 
     def __get(self, key: object, default: object = None) -> object:
@@ -169,7 +209,7 @@ class HeldObject(StandIn):
         x = self.__container()
         if type(key) is slice and type(x) in (list, tuple):
             return type(x)(map(self.__holding.part, x[key]))
-        if type(key) not in PLAIN:
+        if type(key) not in _AS_THEY_ARE:
             raise Opaque
         return self.__holding.part(x[key])
 
@@ -178,13 +218,10 @@ class HeldObject(StandIn):
         if function is sum and not any(type(x) is Handle for x in _items(args)):
             return sum(*args, **kwargs)
         joins = function is torch.stack or function is torch.cat
-        if lifter.store.may_join and (joins or (function is sum and len(args) == 1)):
+        if lifter.store.may_ask and (joins or (function is sum and len(args) == 1)):
             return Joining(function, *args, **kwargs)
         if any(function is x for x in GRAD_MODES) and not (args or kwargs):
             return lifter.shared(GRAD_MODES[function])
-        is_of_list = function is torch.tensor and args and type(args[0]) is list
-        if is_of_list and PLAIN.issuperset(map(type, leaves([args, kwargs]))):
-            return lifter.lift(torch.tensor(*args, **kwargs))
         raise Opaque
 
 
@@ -197,16 +234,22 @@ def _items(args: Sequence[Any]) -> Sequence[object]:
     return args[0] if args and type(args[0]) in (list, tuple) else ()
 
 
-def _attribute(x: object, name: str) -> object:
+def _attribute(x: object, name: str, is_simple: dict[tuple[type, str], bool]) -> object:
     """Return an attribute, unless finding it could run any code but `nn.Module`'s own."""
-    cls, own = type(x), inspect.getattr_static(x, name, _MISSING)
-    if type(cls.__getattribute__) is not WrapperDescriptorType:
-        raise Opaque
-    if own is _MISSING:
-        if getattr(cls, "__getattr__", None) is not nn.Module.__getattr__:
-            raise Opaque
-    elif (
-        cls is not ModuleType and hasattr(type(own), "__get__") and not isinstance(own, _BIND_ONLY)
-    ):
+    if (found := is_simple.get(key := (type(x), name))) is None or isinstance(x, type):
+        found = is_simple[key] = _is_simple(x, name)
+    if not (found or (type(x) is ModuleType and name in vars(x))):
         raise Opaque
     return getattr(x, name)
+
+
+def _is_simple(x: object, name: str) -> bool:
+    cls, own = (
+        type(x),
+        inspect.getattr_static(x if isinstance(x, type) else type(x), name, _MISSING),
+    )
+    if type(cls.__getattribute__) is not WrapperDescriptorType or cls is ModuleType:
+        return False
+    if own is _MISSING:
+        return getattr(cls, "__getattr__", nn.Module.__getattr__) is nn.Module.__getattr__
+    return not hasattr(type(own), "__get__") or isinstance(own, _BIND_ONLY)

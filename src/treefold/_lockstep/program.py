@@ -10,10 +10,11 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from treefold._auto.choices import RESUMES
-from treefold._auto.source import definition_of
+from treefold._auto.source import Definition, definition_of
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.expressions import SCOPES, free_names
-from treefold._lockstep.syntax import Block, Lowerer, Statement
+from treefold._lockstep.lifetimes import note_live
+from treefold._lockstep.syntax import Block, Define, Lowerer, Statement
 from treefold._ops.target import Target
 from treefold._state.effects import Refused
 
@@ -23,10 +24,10 @@ Made = TypeVar("Made")
 
 
 class PlainCode(NamedTuple):
-    """Code for stand-ins. It takes a value for each of `names`, local or not, and gives a tuple."""
+    """Code for stand-ins. It takes a value for each of `names`, local or not."""
 
     names: Sequence[str]
-    function: Callable[..., tuple[Any, ...]]
+    function: Callable[..., Any]
 
 
 class Lookup(NamedTuple):
@@ -64,26 +65,48 @@ def _once(
 
 
 class LoweredFunction:
-    """One function. Making it raises `Refused` if there is no source, or that cannot be lowered."""
+    """One function, or one that is defined inside it and reads the variables that are `captured`.
 
-    def __init__(self, function: FunctionType) -> None:
-        self.function, self.code = function, (code := function.__code__)
-        if code.co_flags & RESUMES or not (found := definition_of(code)):
-            what = "is a generator" if code.co_flags & RESUMES else "has no source"
-            raise Refused(Reason(Cause.OTHER, f"calls {code.co_name}, which {what}"))
-        definition, self._file = found[0], os.path.basename(code.co_filename)
-        body = definition.body
+    Making it raises `Refused` if the function cannot be lowered.
+    """
+
+    def __init__(
+        self, function: FunctionType, definition: Definition, outer: Collection[str] = ()
+    ) -> None:
+        self.function, self.code = function, function.__code__
+        self._file, body = os.path.basename(self.code.co_filename), definition.body
         body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
         arguments = [x for x in ast.walk(_bare(definition.args)) if isinstance(x, ast.arg)]
         self.parameters = [x.arg for x in arguments]
-        variables = {*self.parameters, *(x for y in body for x in _assigned(y))}
-        self._lowering = Lowerer(variables, self._file)
-        self.variables, self.body = variables, self._lowering.function(body)
+        own = {*self.parameters, *(x for y in body for x in _assigned(y))}
+        self.captured = [x for x in _names_in(body) if x in outer and x not in own]
+        self.variables = own.union(self.captured)
+        inner = [x for y in body for x in ast.walk(y) if isinstance(x, Definition)]
+        self.has_closures = bool(inner)
+        self._kept = frozenset(self.variables.intersection(_names_in(inner)))
+        self._lowering = Lowerer(self.variables, self._file)
+        self.body = self._lowering.function(body)
+        note_live(self.body, self._kept, self._kept)
         self._binder = self._compiled(definition.args, [_returning(self.parameters)], ())
         self._made: dict[object, Any] = {}
+        self._is_inner = bool(outer)
+
+    @staticmethod
+    def of(function: FunctionType) -> "LoweredFunction":
+        code = function.__code__
+        if code.co_flags & RESUMES or not (found := definition_of(code)):
+            what = "is a generator" if code.co_flags & RESUMES else "has no source"
+            raise Refused(Reason(Cause.OTHER, f"calls {code.co_name}, which {what}"))
+        return LoweredFunction(function, found[0])
+
+    @_once
+    def inner(self, node: Define) -> "LoweredFunction":
+        return LoweredFunction(self.function, copy.deepcopy(node.definition), self.variables)
 
     def binder(self, lift: Callable[[object], object]) -> Callable[..., tuple[Any, ...]]:
         """Return a function that takes this one's arguments, and gives its parameters' values."""
+        if self._is_inner:
+            return FunctionType(self._binder, {})
         defaults = tuple(map(lift, self.function.__defaults__ or ()))
         bind = FunctionType(self._binder, {}, None, defaults)
         bind.__kwdefaults__ = {k: lift(x) for k, x in (self.function.__kwdefaults__ or {}).items()}
@@ -100,20 +123,22 @@ class LoweredFunction:
         return f"{self._file}:{statement.node.lineno}"
 
     def parts(self, statement: Statement) -> Block:
-        statement.parts = statement.parts or self._lowering.parts(statement)
+        if statement.parts is None:
+            note_live(parts := self._lowering.parts(statement), statement.live, self._kept)
+            statement.parts = parts
         return statement.parts
 
     @_once
     def plain(self, statement: Statement) -> PlainCode:
-        """Return a statement's code for stand-ins, which gives the values that it assigns."""
-        body = [statement.node, _returning(statement.stores)]
+        """Return a statement's code for stand-ins. It gives what it assigns, or a tuple of those."""
+        body = [statement.node, _giving(statement.stores)]
         return self._for_stand_ins(free_names(statement.node), body)
 
     @_once
     def call(self, statement: Statement) -> PlainCode | None:
         """If a statement is one call, return code that gives its callee, arguments and keywords."""
         call = getattr(statement.node, "value", None)
-        if not isinstance(call, ast.Call) or statement.written or not statement.may_be_plain:
+        if not isinstance(call, ast.Call) or statement.written:
             return None
         keys = [x.arg and ast.Constant(x.arg) for x in call.keywords]
         keywords = ast.Dict(keys, [x.value for x in call.keywords])  # type: ignore[arg-type]
@@ -121,21 +146,34 @@ class LoweredFunction:
         return self._for_stand_ins(free_names(call), [ast.Return(parts)])
 
     @_once
-    def assignment(self, statement: Statement) -> Callable[[object], tuple[Any, ...]]:
+    def assignment(self, statement: Statement) -> Callable[[object], object]:
         """Return code that takes the value of a statement's call, and gives what that assigns."""
         targets, value = getattr(statement.node, "targets", None), ast.Name("_", ast.Load())
         body = [ast.Assign(targets, value)] if targets else []
-        return self._for_stand_ins(["_"], [*body, _returning(statement.stores)]).function
+        return self._for_stand_ins(["_"], [*body, _giving(statement.stores)]).function
 
     @_once
     def lookups(self, statement: Statement) -> list[Lookup]:
         """List the longest lookups in a statement, and after each the shorter ones inside it."""
         own = {ast.dump(x): (root, x) for root, x in _lookups(statement.node)}
         return [
-            Lookup(root, text, self._for_stand_ins(free_names(x), [_returning([x])]))
+            Lookup(root, text, self._for_stand_ins(free_names(x), [ast.Return(x)]))
             for text, (root, x) in own.items()
             if root in self.variables
         ]
+
+    @_once
+    def inputs(self, statement: Statement, looked_up: tuple[str, ...]) -> list[str]:
+        """List the variables that a statement reads, apart from the lookups with these texts."""
+        node = _Replacing(dict.fromkeys(looked_up, "_")).visit(copy.deepcopy(statement.node))
+        return [x for x in free_names(node) if x in statement.loads]
+
+    @_once
+    def augmented(self, statements: tuple[Statement, ...]) -> list[str]:
+        """List the variables that some statements assign only by an operator such as `+=`."""
+        assigned = {name for x in statements for name in x.stores if name != x.written}
+        names = dict.fromkeys(x.written for x in statements if x.written in x.stores)
+        return [x for x in names if x not in assigned]
 
     @_once
     def region(
@@ -151,16 +189,13 @@ class LoweredFunction:
         """
         given = {key: f"_treefold_given_{i}" for i, key in enumerate(looked_up)}
         body, inputs, stored = list[ast.stmt](), dict[str, None](), dict[str, None]()
-        early = set[str]()  # the variables that a later turn of a loop would read
         for statement in statements:
             own = {text: name for (x, text), name in given.items() if x is statement}
             body.append(_Replacing(own).visit(copy.deepcopy(statement.node)))
             names = [x for x in free_names(body[-1]) if x in self.variables and x not in stored]
-            early.update(x for x in statement.loads if x not in stored)
             inputs |= dict.fromkeys(names)
             stored |= dict.fromkeys(statement.stores)
-        readers, inside = self._lowering.readers, set(statements)
-        outputs = [x for x in stored if (x in early or readers[x] - inside) and x not in in_place]
+        outputs = [x for x in stored if x in statements[-1].live and x not in in_place]
         outer = {x for node in body for x in free_names(node)} - self.variables
         free = [x for x in self.function.__code__.co_freevars if x in outer]
         code = self._compiled(
@@ -206,18 +241,25 @@ def _taking(names: Sequence[str]) -> ast.arguments:
     return ast.arguments([], [ast.arg(x) for x in names], None, [], [], None, [])
 
 
-def _returning(items: Sequence[str | ast.expr]) -> ast.stmt:
-    values = [ast.Name(x, ast.Load()) if isinstance(x, str) else x for x in items]
-    return ast.Return(ast.Tuple(values, ast.Load()))
+def _returning(names: Sequence[str]) -> ast.stmt:
+    return ast.Return(ast.Tuple([ast.Name(x, ast.Load()) for x in names], ast.Load()))
+
+
+def _giving(names: Sequence[str]) -> ast.stmt:
+    return ast.Return(ast.Name(names[0], ast.Load())) if len(names) == 1 else _returning(names)
+
+
+def _names_in(nodes: Sequence[ast.AST]) -> list[str]:
+    return list({x.id: None for node in nodes for x in ast.walk(node) if type(x) is ast.Name})
 
 
 def _assigned(node: ast.AST) -> Iterator[str]:
     """Yield the names that a statement makes local to its function."""
     if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
         yield node.id
-    elif isinstance(node, ast.ExceptHandler) and node.name:
+    elif isinstance(node, ast.ExceptHandler | ast.FunctionDef) and node.name:
         yield node.name
-    if not isinstance(node, ast.comprehension):
+    if not isinstance(node, ast.comprehension | ast.FunctionDef):
         for child in ast.iter_child_nodes(node):
             yield from _assigned(child)
 

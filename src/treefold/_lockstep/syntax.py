@@ -8,19 +8,20 @@ before it. So the order of evaluation stays. For `y = f(x) * g(x).item()` that i
 
 import ast
 import copy
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple, NoReturn
 
 from treefold._auto.choices import LOOKS_AT_FRAMES
+from treefold._auto.source import Definition
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.expressions import (
     MUTATORS,
     SCOPES,
     binds_names,
     bound_by,
+    changes,
     copy_of_unpacked,
     free_names,
     has_to_move,
@@ -50,13 +51,24 @@ class Statement:
     """Whether the statements before it must have run, since it reads a value or changes a list."""
     written: str = ""
     """The variable whose object it changes in place, by an item or an operator such as `+=`."""
+    changes: bool = False
+    """Whether it calls a method that changes a container."""
     may_be_plain: bool = True
+    copies: str = ""
+    reads: str = ""
+    """The variable `y`, if it is just `x = y` or `x = y.item()`."""
+    live: frozenset[str] = frozenset()
+    """The variables that may be read after it, before they are assigned again."""
     iterates: bool = False
     """Whether it gives a `for` its iterable, which alone may be an iterator."""
     is_atomic: bool = False
     """Whether it has been taken apart already, as far as can be."""
     parts: "Block | None" = None
     """The smaller statements that replace it, once it has failed to be traced."""
+    is_opaque: bool = False
+    """Whether it is atomic, and cannot be traced."""
+    obstacle: Reason | None = None
+    """Why not, if that took a try."""
 
 
 class If(NamedTuple):
@@ -65,7 +77,8 @@ class If(NamedTuple):
     orelse: "Block"
 
 
-class Repeat(NamedTuple):
+@dataclass(eq=False)
+class Repeat:
     """A `for` that puts its `items` into `variable`, or a `while` whose `head` sets that."""
 
     items: str | None
@@ -73,6 +86,21 @@ class Repeat(NamedTuple):
     variable: str
     body: "Block"
     orelse: "Block"
+    live: frozenset[str] = frozenset()
+    """The variables that an example may read once it has left the loop."""
+
+    @property
+    def iterators(self) -> str:
+        """The variable that holds the iterators of a `for`."""
+        return f"{self.variable}*"
+
+
+@dataclass(eq=False)
+class Define:
+    """A `def` or a `lambda` that is given a name."""
+
+    name: str
+    definition: Definition
 
 
 class With(NamedTuple):
@@ -85,7 +113,7 @@ class Jump(NamedTuple):
     result: str = ""
 
 
-Block = list["Statement | If | Repeat | With | Jump"]
+Block = list["Statement | If | Repeat | With | Jump | Define"]
 
 
 @dataclass
@@ -94,8 +122,6 @@ class Lowerer:
 
     variables: set[str]
     file: str
-    readers: dict[str, set[object]] = field(default_factory=lambda: defaultdict(set))
-    """For each variable, the statements that read it, and None if any other node does."""
     _numbers: Iterator[int] = field(default_factory=count)
     _is_thorough: bool = False
 
@@ -152,6 +178,8 @@ class Lowerer:
                 self._simple(node, out)
             case ast.AnnAssign(target, _, value) if value:
                 self._simple(ast.copy_location(ast.Assign([target], value), node), out)
+            case ast.FunctionDef(name, decorator_list=[]):
+                out.append(self._defined(name, node))
             case ast.Pass() | ast.AnnAssign():
                 pass
             case ast.If(test, body, orelse):
@@ -162,18 +190,18 @@ class Lowerer:
                 variable = self._test(test, head := Block())
                 out.append(Repeat(None, head, variable, self._block(body), self._block(orelse)))
             case ast.For(target, items, body, orelse):
-                iterable, item = self._read(self._iterable(items, out)), self._new(items)
+                iterable, item = self._iterable(items, out).id, self._new(items)
                 first = ast.copy_location(ast.Assign([target], item), target)
                 out.append(
                     Repeat(iterable, [], item.id, self._block([first, *body]), self._block(orelse))
                 )
             case ast.With([ast.withitem(manager, None)], body):
-                out.append(With(self._read(self._variable(manager, out)), self._block(body)))
+                out.append(With(self._variable(manager, out).id, self._block(body)))
             case ast.Try(body, _, orelse, []):  # any error gives the batch to the tape
                 out += self._block([*body, *orelse])
             case ast.Return(value):
                 result = self._variable(value or ast.copy_location(ast.Constant(None), node), out)
-                out.append(Jump(ast.Return, self._read(result)))
+                out.append(Jump(ast.Return, result.id))
             case ast.Break() | ast.Continue() | ast.Raise():
                 out.append(Jump(type(node)))
             case _:
@@ -183,6 +211,8 @@ class Lowerer:
         """Add an assignment or an expression, with all that must be moved before it."""
         written = ""
         match node:
+            case ast.Assign([ast.Name(name)], ast.Lambda() as function):
+                return out.append(self._defined(name, function))
             case ast.Assign([ast.Subscript() as target]):
                 node.value = self._variable(node.value, out)
                 target.value = holder = self._variable(target.value, out)
@@ -219,6 +249,11 @@ class Lowerer:
                 self.refuse("assigns to an attribute, or to an item among other targets", node)
         self._add(node, out, written, iterates)
 
+    def _defined(self, name: str, function: Definition) -> Define:
+        if function.args.defaults or any(function.args.kw_defaults):
+            self.refuse("defines a function with default arguments", function)
+        return Define(name, function)
+
     def _add(self, node: Any, out: Block, written: str, iterates: bool) -> None:
         loads = [x for x in free_names(node) if x in self.variables]
         targets = getattr(node, "targets", [node.target] if type(node) is ast.AugAssign else [])
@@ -234,17 +269,17 @@ class Lowerer:
         statement.waits, statement.written = iterates or waits(node.value), written
         statement.iterates, statement.is_atomic = iterates, self._is_thorough
         statement.may_be_plain = may_be_plain(node, iterates)
-        for name in loads:
-            self.readers[name].add(statement)
+        statement.changes = changes(node)
+        match node:
+            case ast.Assign([ast.Name()], ast.Name(name)) if loads:
+                statement.copies = name
+            case ast.Assign([ast.Name()], ast.Call(ast.Attribute(ast.Name(name), "item"), [], [])):
+                statement.reads = name if loads else ""
         out.append(statement)
 
     def _new(self, place: ast.AST) -> ast.Name:
         self.variables.add(name := f"_treefold_{next(self._numbers)}")
         return ast.copy_location(ast.Name(name, ast.Load()), place)
-
-    def _read(self, variable: ast.Name) -> str:
-        self.readers[variable.id].add(None)
-        return variable.id
 
     def _assign(
         self, variable: ast.Name, value: ast.expr, out: Block, iterates: bool = False
@@ -266,7 +301,7 @@ class Lowerer:
         return self._variable(items, out, iterates=makes_iterator(items))
 
     def _test(self, test: ast.expr, out: Block) -> str:
-        return self._read(self._variable(test, out))
+        return self._variable(test, out).id
 
     def _residue(self, value: ast.expr, out: Block, iterates: bool = False) -> ast.expr:
         """Move out of an expression what must stand alone, and return what is left of it."""
@@ -279,7 +314,7 @@ class Lowerer:
         if isinstance(value, ast.BoolOp):
             result = self._assign(self._new(value), value.values[0], out)
             for operand in value.values[1:]:
-                out.append(branch := If(self._read(result), [], []))
+                out.append(branch := If(result.id, [], []))
                 out = branch.body if isinstance(value.op, ast.And) else branch.orelse
                 self._assign(result, operand, out)
             return result

@@ -1,377 +1,422 @@
-"""Walk a program once for a group of examples, which parts at each branch and joins again after."""
+"""Walk a program once for a group of examples, which parts at each branch and joins again after.
+
+In a stream, a *round* is one walk. Each loop then takes only a few turns, and parks the examples
+that are still in it. The next round's new examples join them there.
+"""
 
 import ast
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import compress, repeat
-from types import FunctionType, MethodType
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from itertools import compress, product, repeat
+from operator import is_not
 from typing import Any
 
 import torch
 from torch import nn
 
+from treefold._ir.containers import leaves
 from treefold._ir.reason import Cause, Reason
-from treefold._lockstep.columns import Handle, HandleColumn, Opaque, stacked
-from treefold._lockstep.objects import GRAD_MODES, PLAIN, HeldObject, Joining, Lifter, holding
-from treefold._lockstep.program import LoweredFunction, PlainCode
-from treefold._lockstep.regions import Items, Regions, Untraced
-from treefold._lockstep.syntax import Block, If, Jump, Repeat, Statement, With
-from treefold._ragged.jagged import Jagged
+from treefold._lockstep.arguments import Untraced
+from treefold._lockstep.callees import Opened, Programs
+from treefold._lockstep.frames import Frame
+from treefold._lockstep.handles import Handle, Opaque, Tensors
+from treefold._lockstep.objects import GRAD_MODES, Closure, HeldObject, Lifter, holding, is_constant
+from treefold._lockstep.outside import Call, Outside
+from treefold._lockstep.regions import Regions
+from treefold._lockstep.runs import Run
+from treefold._lockstep.syntax import Block, Define, If, Jump, Repeat, Statement, With
+from treefold._lockstep.variables import (
+    NOBODY,
+    Failed,
+    Group,
+    Same,
+    Vector,
+    each_of,
+    joined_groups,
+    vector_of,
+)
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
-from treefold._state.code import is_framework
+from treefold._state.code import is_installed
 from treefold._state.effects import Refused
-from treefold._torch.internals import is_called_as_usual, runs_hooks
 
-Group = list[int]
-"""Some examples, by their places in the batch, in order."""
-Programs = dict[FunctionType, LoweredFunction]
-_UNBOUND = object()
-_FIXED = PLAIN | {
-    Handle,
-    HeldObject,
-}  # all else is, or shows, a container that the example may change
-_MAX_DEPTH, _MAX_PROGRAMS = 24, 256
-
-
-class Failed(Exception):
-    """An example raises an error, or never ends. The tape will say which, and where."""
-
-
-@dataclass
-class _Frame:
-    """One call of a function by a group. Each variable has an item for all the batch's examples."""
-
-    program: LoweredFunction
-    count: int
-    variables: dict[str, list[Any]] = field(default_factory=dict)
-    outer: dict[str, object] = field(default_factory=dict)
-    jumps: dict[type, Group] = field(default_factory=lambda: defaultdict(list))
-
-    def get(self, name: str, group: Group) -> Items:
-        own = self.variables.get(name) or [_UNBOUND] * self.count
-        items = own[:] if len(group) == self.count else [own[i] for i in group]
-        if object in map(type, items):
-            raise Failed
-        return items
-
-    def put(self, name: str, group: Group, items: Items) -> None:
-        if len(group) == self.count:
-            self.variables[name] = list(items)
-            return
-        own = self.variables.setdefault(name, [_UNBOUND] * self.count)
-        for example, x in zip(group, items, strict=True):
-            own[example] = x
-
-
-@dataclass
-class _Run:
-    """The statements that wait to run as one region, with the lookups that they are given."""
-
-    statements: list[Statement] = field(default_factory=list)
-    loads: set[str] = field(default_factory=set)
-    stores: set[str] = field(default_factory=set)
-    looked_up: dict[tuple[Statement, str], Items] = field(default_factory=dict)
-    takes_containers: bool = False
-    """Whether any is given a container, which a function that it calls may turn out to change."""
-
-    def must_precede(self, statement: Statement, takes_containers: bool) -> bool:
-        """Tell whether a later statement, which reads none of their results, must still wait."""
-        is_apart = self.loads.isdisjoint(statement.stores) and self.stores.isdisjoint(
-            statement.stores
-        )
-        return not is_apart or (takes_containers and self.takes_containers)
+_END = object()
+_MAX_DEPTH = 24
+_RETURN = "return"  # the variable that holds a function's result
 
 
 class Walker:
-    """Runs one batch. It raises `Refused` or `Failed` to give that up, having changed nothing."""
+    """Runs examples. It raises `Refused` or `Failed` to give them up.
 
-    def __init__(self, job: Job, programs: Programs, lifter: Lifter, count: int) -> None:
-        self._programs, self._lifter, self._count = programs, lifter, count
-        self._store, self._tally = lifter.store, job.executor.tally
-        self._regions, self._stack = Regions(job, lifter), list[object]()
-        self._turns_left = (job.max_calls or math.inf) / CALLS_PER_READ
+    Without an `outside`, no code runs for real. With a number of `turns`, it walks in rounds.
+    """
 
-    def call(self, callee: object, group: Group, calls: Sequence[tuple[Any, Any]]) -> Items:
-        """Step through a function, given each example's arguments and keywords for it."""
-        function, owner = _opened(callee)
-        if (key := (function, id(owner))) in self._stack or len(self._stack) > _MAX_DEPTH:
-            raise Refused(Reason(Cause.MANY_KINDS, f"calls {function.__name__} recursively"))
-        program = self._programs.get(function)
-        if program is None or program.code is not function.__code__:
-            if len(self._programs) >= _MAX_PROGRAMS:  # a model may be given ever new functions
-                self._programs.clear()
-            program = self._programs[function] = LoweredFunction(function)
-        frame, bind = _Frame(program, self._count), program.binder(self._lifter.shared)
-        first = () if owner is None else (self._lifter.shared(owner),)
-        values = zip(*[bind(*first, *args, **kwargs) for args, kwargs in calls], strict=True)
-        for name, items in zip(program.parameters, values, strict=True):
-            frame.put(name, group, items)
+    def __init__(
+        self, programs: Programs, lifter: Lifter, outside: Outside | None, turns: float = math.inf
+    ) -> None:
+        self._programs, self._lifter, self._outside, self._turns = programs, lifter, outside, turns
+        self._run, self._stack, self._turns_taken = Run(), list[Hashable](), 0
+        self._roots: dict[Hashable, Frame] = {}
+        self.cancelled: set[int] = set()
+        """Parked examples that are to go no further."""
+
+    def walk(
+        self, job: Job, regions: Regions, function: object, group: Group, calls: Sequence[Call]
+    ) -> list[tuple[Group, Vector]]:
+        """Start these examples, go on with any that are parked, and return those that have ended."""
+        self._tally, self._regions = job.executor.tally, regions
+        self._max_turns = (job.max_calls or math.inf) / CALLS_PER_READ
+        if isinstance(opened := self._programs.open(function), Reason):
+            raise Refused(opened)
+        ended = self._call(self._roots, [(opened, None, group, calls)] if group else [])
+        self._turns_taken *= not ended
+        return ended
+
+    def _call(
+        self,
+        frames: dict[Hashable, Frame],
+        starting: Sequence[tuple[Opened, Frame | None, Group, Sequence[Call]]],
+    ) -> list[tuple[Group, Vector]]:
+        """Step through some functions, and through the `frames` in which examples are parked.
+
+        Each comes with the frame whose variables it captures, its examples, and their calls.
+        """
+        groups = dict.fromkeys(frames, NOBODY)
+        for (program, owner, grad), outer, group, calls in starting:
+            is_own = self._is_own(calls[0][0])
+            key = program, None if is_own else id(owner), grad
+            if key in self._stack or len(self._stack) > _MAX_DEPTH:
+                what = f"calls {program.function.__name__} recursively"
+                raise Refused(Reason(Cause.MANY_KINDS, what))
+            frame = frames.setdefault(key, Frame(program, self._lifter, self._tally))
+            self._bind(frame, group, calls, owner, outer)
+            groups[key] = groups.get(key, NOBODY) | group
+        return [x for key, group in groups.items() if (x := self._through(frames, key, group))[0]]
+
+    def _is_own(self, callee: object) -> bool:
+        return type(callee) is HeldObject and holding(callee).is_own
+
+    def _bind(
+        self, frame: Frame, group: Group, calls: Sequence[Call], owner: object, outer: Frame | None
+    ) -> None:
+        program, lifter = frame.program, self._lifter
+        bind = program.binder(lifter.shared)
+        if owner is None:
+            values = [bind(*args, **kwargs) for _, args, kwargs in calls]
+        elif self._is_own(calls[0][0]):
+            owners = [lifter.lift(holding(x).value.__self__) for x, _, _ in calls]  # type: ignore[arg-type]
+            values = [bind(x, *y[1], **y[2]) for x, y in zip(owners, calls, strict=True)]
+        else:
+            first = lifter.shared(owner)
+            values = [bind(first, *args, **kwargs) for _, args, kwargs in calls]
+        for name, items in zip(program.parameters, zip(*values, strict=True), strict=True):
+            frame.variables[name].put(group, vector_of(list(items)))
+        for name in program.captured if outer else ():
+            frame.variables[name].put(group, outer.get(name, group))  # type: ignore[union-attr]
+
+    def _through(
+        self, frames: dict[Hashable, Frame], key: Any, group: Group
+    ) -> tuple[Group, Vector]:
+        """Walk one frame, and return the examples that have returned from it, with their results."""
+        frame, turns = frames[key], self._turns
+        frame.outer, frame.tally = {}, self._tally
+        if frame.program.has_closures and self._stack:  # which may outlive the call
+            self._turns = math.inf
         self._stack.append(key)
-        self._block(program.body, frame, group)
+        with nullcontext() if key[-1] is None else torch.set_grad_enabled(key[-1]):
+            self._block(frame.program.body, frame, group)
         self._stack.pop()
-        return frame.get("return", group)
+        ended, self._turns = joined_groups(frame.jumps.pop(ast.Return, ()), group), turns
+        results = frame.variables[_RETURN].get(ended) if ended else []
+        if frame.has_parked:
+            frame.forget(ended)
+        else:
+            del frames[key]
+        return ended, results
 
-    def _block(self, block: Block, frame: _Frame, group: Group) -> Group:
+    def _block(self, block: Block, frame: Frame, group: Group) -> Group:
         """Run a block, and return the examples that come to its end."""
-        run = _Run()
-        for node in block:
-            if not group:
-                break
-            if isinstance(node, Statement):
-                run = self._statement(node, run, frame, group)
-                continue
-            run = self._flush(run, frame, group)
-            if isinstance(node, If):
-                yes, no = _parted(frame.get(node.test, group), group)
-                ends = self._block(node.body, frame, yes) + self._block(node.orelse, frame, no)
-                group = group if len(ends) == len(group) else sorted(ends)
-            elif isinstance(node, Repeat):
-                group = self._loop(node, frame, group)
-            elif isinstance(node, With):
-                group = self._within(node, frame, group)
-            else:
-                group = _jump(node, frame, group)
-        self._flush(run, frame, group)
+        group = self._nodes(block, frame, group)
+        self._flush(frame, group)
         return group
 
-    def _loop(self, loop: Repeat, frame: _Frame, group: Group) -> Group:
-        outer = frame.jumps.pop(ast.Break, []), frame.jumps.pop(ast.Continue, [])
-        iterators = (
-            dict(zip(group, map(iter, frame.get(loop.items, group)), strict=True))
-            if loop.items
-            else None
-        )
-        ended: Group = []
-        while group:
-            self._turns_left -= 1
-            if self._turns_left < 0:
-                raise Failed
-            if iterators is None:
-                self._block(loop.head, frame, group)
-                group, done = _parted(frame.get(loop.variable, group), group)
-            else:
-                items = [next(iterators[i], _UNBOUND) for i in group]
-                frame.put(loop.variable, group, items)
-                group, done = _parted([x is not _UNBOUND for x in items], group)
-            ended += done
-            group = self._block(loop.body, frame, group)
-            if continued := frame.jumps.pop(ast.Continue, None):
-                group = sorted(group + continued)
-        broken = frame.jumps.pop(ast.Break, [])
-        frame.jumps[ast.Break], frame.jumps[ast.Continue] = outer
-        return sorted(self._block(loop.orelse, frame, sorted(ended)) + broken)
+    def _nodes(self, block: Block, frame: Frame, group: Group) -> Group:
+        """Do the same, but leave the last statements waiting."""
+        for node in block:
+            if not (group.members or frame.has_parked):
+                break
+            if type(node) is Statement:
+                group = self._statement(node, frame, group)
+                continue
+            self._flush(frame, group)
+            if type(node) is If:
+                yes, no = _parted(frame, node.test, group)
+                ends = self._block(node.body, frame, yes), self._block(node.orelse, frame, no)
+                group = joined_groups(ends, group) if all(ends) else ends[0] or ends[1]
+            elif type(node) is Repeat:
+                group = self._loop(node, frame, group)
+            elif type(node) is With:
+                group = self._within(node, frame, group)
+            elif type(node) is Define and group:
+                frame.variables[node.name].put(
+                    group, Same(Closure(frame.program.inner(node), frame))
+                )
+            elif type(node) is Jump and group:
+                group = _jump(node, frame, group)
+        return group
 
-    def _within(self, node: With, frame: _Frame, group: Group) -> Group:
-        given, *others = {id(x): x for x in frame.get(node.manager, group)}.values()
-        manager = holding(given).value if type(given) is HeldObject and not others else None
-        if (mode := type(manager)) not in GRAD_MODES:
-            raise Refused(Reason(Cause.OTHER, "has a `with` that does more than switch gradients"))
-        with torch.set_grad_enabled(mode is torch.enable_grad):
+    def _loop(self, loop: Repeat, frame: Frame, group: Group) -> Group:
+        jumps, entered, turns = frame.jumps, group, 0
+        outer, ended, broken = (jumps.pop(ast.Break, []), jumps.pop(ast.Continue, [])), [], []
+        shared = self._start_iterating(loop, frame, group) if loop.items and group else None
+        if parked := frame.parked.pop(loop, None):
+            parked, dropped = parked.parted([x not in self.cancelled for x in parked.members])
+            group |= parked
+            frame.forget(dropped)
+        while (group or frame.has_parked) and turns < self._turns:
+            turns, self._turns_taken = turns + 1, self._turns_taken + bool(group)
+            if self._turns_taken > self._max_turns:
+                raise Failed
+            if loop.items:
+                group, done = _next_items(loop, frame, group, shared)
+            else:
+                group, done = _parted(frame, loop.variable, self._block(loop.head, frame, group))
+            group = self._block(loop.body, frame, group)
+            if continued := jumps.pop(ast.Continue, None):
+                group = joined_groups([group, *continued], group)
+            for own, left in (ended, [done]), (broken, jumps.pop(ast.Break, [])):
+                own += filter(None, left)
+                for x in left if group and frame.may_forget else ():
+                    frame.forget(x, loop.live)
+        if group:
+            frame.parked[loop] = group
+        jumps[ast.Break], jumps[ast.Continue] = outer
+        group = self._block(loop.orelse, frame, joined_groups(ended, entered))
+        return joined_groups([group, *broken], entered)
+
+    def _start_iterating(self, loop: Repeat, frame: Frame, group: Group) -> Any:
+        """Give each example its iterator, or return one for all if they stay in step."""
+        assert loop.items is not None
+        items = frame.get(loop.items, group)
+        if type(items) is Same and self._turns == math.inf:
+            return iter(items.value)
+        frame.variables[loop.iterators].put(group, list(map(iter, each_of(items, len(group)))))
+        return None
+
+    def _within(self, node: With, frame: Frame, group: Group) -> Group:
+        if group:
+            given = frame.get(node.manager, group)
+            is_held = type(given) is Same and type(given.value) is HeldObject
+            mode = type(holding(given.value).value) if is_held else None  # type: ignore[union-attr]
+            if mode not in GRAD_MODES or frame.modes.setdefault(node.manager, mode) is not mode:
+                raise Refused(
+                    Reason(Cause.OTHER, "has a `with` that does more than switch gradients")
+                )
+        with torch.set_grad_enabled(frame.modes.get(node.manager) is torch.enable_grad):
             return self._block(node.body, frame, group)
 
-    def _statement(self, statement: Statement, run: _Run, frame: _Frame, group: Group) -> _Run:
+    def _statement(self, statement: Statement, frame: Frame, group: Group) -> Group:
         """Run a statement as Python if that can be done, or else add it to those that wait."""
-        containers = [
-            name
-            for name in statement.loads
-            if name not in run.stores and not _FIXED.issuperset(map(type, frame.get(name, group)))
-        ]
-        if statement.waits or statement.written in containers:
-            run = self._flush(run, frame, group)
-        found = None
-        if statement.may_be_plain and run.stores.isdisjoint(statement.loads):
-            found = self._try_plain(statement, frame, group)
-        if found is not None and run.must_precede(statement, bool(containers)):
-            return self._statement(statement, self._flush(run, frame, group), frame, group)
-        if found is not None:
-            for name, items in zip(statement.stores, found, strict=True):
-                frame.put(name, group, items)
-            return run
-        if statement.parts:
-            self._flush(run, frame, group)
-            self._block(statement.parts, frame, group)
-            return _Run()
-        self._look_up(statement, run, frame, group)
-        run.statements.append(statement)
-        run.loads.update(statement.loads)
-        run.stores.update(statement.stores)
-        run.takes_containers |= bool(containers)
-        self._store.is_current = False
-        return run
+        if statement.parts is not None:
+            return self._nodes(statement.parts, frame, group)
+        if not group:
+            return self._untraced(statement, frame, group) if statement in frame.callees else group
+        run = self._run
+        containers = run.containers(statement, frame, group)
+        changes = statement.changes or statement.written in containers
+        if run.statements and (statement.waits or changes):
+            self._flush(frame, group)
+            return self._statement(statement, frame, group)
+        is_ready, found = run.stores.isdisjoint(statement.loads), None
+        if is_ready and statement.may_be_plain and statement not in frame.callees:
+            found = frame.try_plain(statement, group, changes)
+        if found is None and not statement.is_opaque:
+            if run.add(statement, frame, group, containers):
+                self._lifter.store.is_current = False
+                return group
+            if not statement.is_atomic:
+                return self._nodes(frame.program.parts(statement), frame, group)
+            statement.is_opaque = True
+        if run.statements and (not is_ready or run.must_precede(statement, containers)):
+            self._flush(frame, group)
+            return self._statement(statement, frame, group)
+        if found is None:
+            return self._untraced(statement, frame, group)
+        frame.assign(statement, group, found)
+        if changes and self._outside:  # its array may be one that the examples share
+            self._outside.look()
+        return group
 
-    def _evaluate(
-        self, code: PlainCode, frame: _Frame, group: Group
-    ) -> list[tuple[Any, ...]] | None:
-        """Run code on each example's stand-ins. Return None if that fails for any."""
-        program, columns = frame.program, list[Any]()
-        for name in code.names:
-            if name in program.variables:
-                columns.append(frame.get(name, group))
-                continue
-            if name not in frame.outer:
-                frame.outer[name] = self._lifter.named(name, program.outer(name))
-            columns.append(repeat(frame.outer[name], len(group)))
-        self._tally.statements += len(group)
-        try:
-            return (
-                list(map(code.function, *columns)) if columns else [code.function() for _ in group]
-            )
-        except Exception:
-            return None
-
-    def _try_plain(self, statement: Statement, frame: _Frame, group: Group) -> list[Items] | None:
-        self._store.may_join = statement.waits and not statement.iterates
-        rows = self._evaluate(frame.program.plain(statement), frame, group)
-        self._store.may_join = False
-        if rows is None:
-            return None
-        try:
-            return [
-                self._joined(x) if Joining in map(type, x) else x for x in zip(*rows, strict=True)
-            ]
-        except Opaque:
-            return None
-
-    def _joined(self, items: Sequence[Joining]) -> Items:
-        """Stack, concatenate or add up each example's list of tensors."""
-        if set(map(type, items)) != {Joining} or len({id(x._function) for x in items}) > 1:
-            raise Opaque
-        function, lists = items[0]._function, [x._members for x in items]
-        x, numbers = stacked(self._store, lists, joins=function is torch.cat)
-        if function is sum and x.dtype not in (torch.float32, torch.float64):
-            raise Opaque  # added one by one, it would have another dtype, or round far more
-        if function is sum:
-            x = Jagged.stacked(x.padded(x.shapes.varying).sum(1))
-        self._tally.regions += 1
-        return HandleColumn(self._store, x, numbers).values()
-
-    def _look_up(self, statement: Statement, run: _Run, frame: _Frame, group: Group) -> None:
-        """Take out of containers and objects the parts that a statement needs, for its trace."""
-        done: list[str] = []
-        for root, text, code in frame.program.lookups(statement):
-            if any(text in x for x in done) or not run.stores.isdisjoint(code.names):
-                continue
-            x = frame.get(root, group[:1])[0]
-            is_whole = (
-                type(x) is Handle
-                or type(x) in PLAIN
-                or (type(x) is HeldObject and callable(holding(x).value))
-            )
-            rows = None if is_whole else self._evaluate(code, frame, group)
-            if rows and all(
-                type(x) is HeldObject or not callable(x) for (x,) in rows
-            ):  # no list's method
-                run.looked_up[statement, text] = [x for (x,) in rows]
-                done.append(text)
-
-    def _flush(self, run: _Run, frame: _Frame, group: Group) -> _Run:
+    def _flush(self, frame: Frame, group: Group) -> None:
         """Run the statements that wait: as one trace, or else each by itself, or else in parts."""
-        if not run.statements:
-            return run
-        self._store.is_current = True
+        if not (run := self._run).statements:
+            return
+        self._run, self._lifter.store.is_current = Run(), True
         if (reason := self._try_region(run, frame, group)) is None:
-            return _Run()
-        statement, *others = run.statements
-        if others:
-            for statement in run.statements:
-                self._block([statement], frame, group)
-        elif not statement.is_atomic:
-            self._block(frame.program.parts(statement), frame, group)
-        else:
-            self._step_into(statement, frame, group, reason)
-        return _Run()
+            return
+        if len(run.statements) == 1:
+            (statement,) = run.statements
+            statement.is_opaque, statement.obstacle = statement.is_atomic, reason
+            if not statement.is_atomic:
+                frame.program.parts(statement)
+        self._catch_up([[x] for x in run.statements], frame, [group])
 
-    def _try_region(self, run: _Run, frame: _Frame, group: Group) -> Reason | None:
+    def _catch_up(self, blocks: Sequence[Block], frame: Frame, groups: Sequence[Group]) -> None:
+        """Run statements that later ones have gone ahead of.
+
+        So no example may park among them, or let go of a variable that seems dead there.
+        """
+        before = self._turns, frame.parked, frame.callees, frame.may_forget
+        self._turns, frame.parked, frame.callees, frame.may_forget = math.inf, {}, {}, False
+        for block, group in product(blocks, groups):
+            self._block(block, frame, group)
+        self._turns, frame.parked, frame.callees, frame.may_forget = before
+
+    def _try_region(self, run: Run, frame: Frame, group: Group) -> Reason | None:
         """Run statements as one trace, or return why that cannot be done."""
-        statements = tuple(run.statements)
-        assigned = {name for x in statements for name in x.stores if name != x.written}
-        in_place = []
-        for name in dict.fromkeys(x.written for x in statements if x.written in x.stores):
-            if name not in assigned and Handle in (
-                classes := set(map(type, frame.get(name, group)))
-            ):
-                in_place.append(name)
-                if len(classes) > 1:  # `+=` changes some examples' tensors, and others' variables
-                    is_tensor = [type(x) is Handle for x in frame.get(name, group)]
-                    for part in _parted(is_tensor, group):
-                        self._block(list(statements), frame, part)
-                    return None
+        statements, in_place = tuple(run.statements), []
+        for name in frame.program.augmented(statements):
+            vector = frame.get(name, group)
+            are_tensors = [type(x) is Handle for x in vector] if type(vector) is list else []
+            if any(are_tensors) and not all(are_tensors):
+                # `+=` changes some examples' tensors, and others' variables.
+                self._catch_up([list(statements)], frame, group.parted(are_tensors))
+                return None
+            in_place += [name] * (type(vector) is Tensors or any(are_tensors))
         region = frame.program.region(statements, tuple(run.looked_up), tuple(in_place))
         if region.failure is None:
-            columns = [*(frame.get(x, group) for x in region.inputs), *run.looked_up.values()]
+            vectors = [*[frame.get(x, group) for x in region.inputs], *run.looked_up.values()]
             try:
-                outputs = self._regions.run(region, columns, group)
+                outputs = self._regions.run(region, vectors, group.members)
             except Untraced as error:
                 region.failure = error.reason
             except Refused as refusal:
-                raise Refused(_placed(refusal.reason, frame.program, statements[0])) from None
+                raise _placed(refusal.reason, frame, statements[0]) from None
             else:
-                for name, items in zip(region.outputs, outputs, strict=True):
-                    frame.put(name, group, items)
+                for name, vector in zip(region.outputs, outputs, strict=True):
+                    frame.variables[name].put(group, vector)
         return region.failure
 
-    def _step_into(self, statement: Statement, frame: _Frame, group: Group, reason: Reason) -> None:
-        """Run a call that cannot be traced by walking the function that it calls."""
-        program = frame.program
-        refusal = Refused(_placed(reason, program, statement))
-        if not ((code := program.call(statement)) and (rows := self._evaluate(code, frame, group))):
-            raise refusal
-        parts = defaultdict[int, list[int]](list)
-        for place, (callee, _, _) in enumerate(rows):
-            parts[id(callee)].append(place)
+    def _untraced(self, statement: Statement, frame: Frame, group: Group) -> Group:
+        """Run an atomic statement that cannot be traced: by stepping into its callee, or for real."""
+        program, calls = frame.program, list[Any]()
+        if group and (code := program.call(statement)):
+            calls = each_of(frame.evaluate(code, group) or [], len(group))
+        opened = self._opened(calls, group)
+        if group and not opened:
+            return self._for_real(statement, frame, group, calls)
+        self._flush(frame, group)
+        frames = frame.callees.pop(statement, {})
+        ended = self._call(frames, opened or [])
+        if frames:
+            frame.callees[statement] = frames
+        for own, results in ended:
+            if len(statement.stores) != 1 or type(statement.node.targets[0]) is not ast.Name:  # type: ignore[attr-defined]
+                results = list(map(program.assignment(statement), each_of(results, len(own))))
+            frame.assign(statement, own, results)
+        return joined_groups([own for own, _ in ended], group)
+
+    def _opened(
+        self, calls: Sequence[Call], group: Group
+    ) -> list[tuple[Opened, Frame | None, Group, Sequence[Call]]] | None:
+        """Sort calls by the function that they run, or return None if any is to run for real."""
+        parts, found = defaultdict[int, list[int]](list), []
+        for place, (callee, _, _) in enumerate(calls):
+            value = holding(callee).value if self._is_own(callee) else callee  # type: ignore[arg-type]
+            parts[id(getattr(value, "__func__", value) if value is not callee else value)].append(
+                place
+            )
         for places in parts.values():
-            callee, own = rows[places[0]][0], [group[i] for i in places]
-            if type(callee) is not HeldObject or not _can_open(holding(callee).value):
-                raise refusal
-            results = self.call(holding(callee).value, own, [rows[i][1:] for i in places])
-            values = zip(*map(program.assignment(statement), results), strict=True)
-            for name, items in zip(statement.stores, values, strict=True):
-                frame.put(name, own, items)
+            callee, args, kwargs = calls[places[0]]
+            own = group.at(places), [calls[i] for i in places]
+            if type(callee) is Closure:
+                found.append((Opened(callee._program, None, None), callee._frame, *own))
+                continue
+            opened = (
+                self._programs.open(holding(callee).value) if type(callee) is HeldObject else None
+            )
+            if not isinstance(opened, Opened):
+                return None
+            is_library = is_installed(str(opened.program.function.__module__))
+            is_apart = self._is_own(callee) or (
+                is_library and not isinstance(opened.owner, nn.Module)
+            )
+            if is_apart and {Handle, Closure}.isdisjoint(map(type, leaves([args, kwargs]))):
+                return None
+            if self._is_own(callee) and type(holding(callee).value).__name__ != "method":
+                return None
+            found.append((opened, None, *own))
+        return found
+
+    def _for_real(
+        self, statement: Statement, frame: Frame, group: Group, calls: list[Call]
+    ) -> Group:
+        program, obstacle = frame.program, statement.obstacle
+        obstacle = obstacle or Reason(Cause.ARGUMENT, "uses an object that no trace takes")
+        if self._outside is None or statement in frame.callees:
+            raise _placed(obstacle, frame, statement)
+        if not self._lifter.store.is_current and any(type(x) is Handle for x in leaves(calls)):
+            self._flush(frame, group)
+        assign = program.assignment(statement)
+        if not calls:  # it reads a property, say
+            code, assign = program.plain(statement), None
+            is_lookup = isinstance(
+                getattr(statement.node, "value", None), ast.Attribute | ast.Subscript
+            )
+            if statement.written or not is_lookup or len(statement.stores) != 1:
+                raise _placed(obstacle, frame, statement)
+            columns = [each_of(frame.get(x, group), len(group)) for x in code.names]
+            calls = [(code.function, args, {}) for args in zip(*columns, strict=True)]
+        try:
+            results = self._outside.run(statement, calls, self._lifter)
+        except (Refused, Opaque) as error:
+            is_first = statement.obstacle or type(error) is Opaque
+            raise _placed(obstacle if is_first else error.reason, frame, statement) from None  # type: ignore[union-attr]
+        self._tally.statements += 8 * len(group)
+        frame.assign(statement, group, list(map(assign, results)) if assign else results)
+        return group
 
 
-def _placed(reason: Reason, program: LoweredFunction, statement: Statement) -> Reason:
+def _placed(reason: Reason, frame: Frame, statement: Statement) -> Refused:
     """Give a reason the line of a statement, unless it names one already."""
     has_line = reason.line or " at " in reason.what
-    return reason if has_line else reason._replace(line=program.line(statement))
+    return Refused(reason if has_line else reason._replace(line=frame.program.line(statement)))
 
 
-def _parted(tests: Items, group: Group) -> tuple[Group, Group]:
-    """Return the examples for which a test holds, and the others."""
-    truths = list(map(bool, tests))
-    if all(truths):
-        return group, []
-    return [*compress(group, truths)], [i for i, x in zip(group, truths, strict=True) if not x]
+def _parted(frame: Frame, test: str, group: Group) -> tuple[Group, Group]:
+    """Return the examples for which a variable is true, and the others."""
+    if not group:
+        return group, group
+    if type(vector := frame.variables[test].get(group)) is Same:
+        return (group, NOBODY) if vector.value else (NOBODY, group)
+    return group.parted(vector.items() if type(vector) is Tensors else vector)  # type: ignore[arg-type]
 
 
-def _jump(jump: Jump, frame: _Frame, group: Group) -> Group:
+def _next_items(loop: Repeat, frame: Frame, group: Group, shared: Any) -> tuple[Group, Group]:
+    """Give the examples their next items. Return those that have one, and the others."""
+    if not group:
+        return group, group
+    if shared is not None:
+        if (item := next(shared, _END)) is _END:
+            return NOBODY, group
+        vector = Same(item) if is_constant(item) else vector_of([item] * len(group))
+        frame.variables[loop.variable].put(group, vector)
+        return group, NOBODY
+    items = list(map(next, frame.variables[loop.iterators].get(group), repeat(_END)))  # type: ignore[arg-type]
+    group, done = group.parted(has_item := list(map(is_not, items, repeat(_END))))
+    if group:
+        frame.variables[loop.variable].put(
+            group, vector_of([*compress(items, has_item)] if done else items)
+        )
+    return group, done
+
+
+def _jump(jump: Jump, frame: Frame, group: Group) -> Group:
     if jump.kind is ast.Raise:
         raise Failed
     if jump.kind is ast.Return:
-        frame.put("return", group, frame.get(jump.result, group))
-    else:
-        frame.jumps[jump.kind] += group
-    return []
-
-
-def _parts_of(callee: object) -> tuple[object, object]:
-    """Return the function that a call runs, and the object that it is a method of, if any."""
-    if isinstance(callee, nn.Module) and is_called_as_usual(callee) and not runs_hooks(callee):
-        callee = callee.forward
-    return (callee.__func__, callee.__self__) if type(callee) is MethodType else (callee, None)
-
-
-def _can_open(callee: object) -> bool:
-    function = _parts_of(callee)[0]
-    is_container = isinstance(callee, nn.Sequential)
-    return type(function) is FunctionType and (
-        is_container or not is_framework(function.__module__)
-    )
-
-
-def _opened(callee: object) -> tuple[FunctionType, object]:
-    if not _can_open(callee):
-        raise Refused(Reason(Cause.OTHER, "is no function of Python's, or has hooks"))
-    return _parts_of(callee)  # type: ignore[return-value]
+        frame.variables[_RETURN].put(group, frame.get(jump.result, group))
+    frame.jumps[jump.kind].append(group)
+    return NOBODY

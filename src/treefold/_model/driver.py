@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from treefold._auto.recorder import MODULE_CALLS, AutoRecorder
 from treefold._device.asserts import is_late
+from treefold._device.random_state import RandomState
+from treefold._device.transfers import HOST
 from treefold._eager.recorder import EagerRecorder
 from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
@@ -105,6 +107,9 @@ class Driver:
         """The sizes of the examples, if they differ only in those."""
         self.recorder: EagerRecorder | None = None
         """The recorder that took all the examples, if any did."""
+        self.random: RandomState | None = None
+        self.has_only_drawn = False
+        """Whether the batch has drawn since that state, and is known to have changed nothing."""
 
     def run(self) -> object:
         """Record as many examples together as can be, and return the batch's result."""
@@ -146,7 +151,10 @@ class Driver:
             isolation.prepare()
             with AutoRecorder(job, isolation) as recorder:
                 recorder.sizes = self.sizes
-                return self._finish(recorder, indices, is_whole)
+                found = self._finish(recorder, indices, is_whole)
+            if self.recorder and self.random and self.random != RandomState.capture(HOST):
+                self.has_only_drawn = isolation.has_left_no_trace()
+            return found
         except NeedsLoop as signal:
             self.sharing.note_conflict(str(signal))
             if not ((self.sharing.has_loop or len(indices) > 1) and isolation.take_back()):

@@ -26,7 +26,7 @@ _COSTS = {
     "flattened": 0.08,
     "plans": 110,
     "steps": 36,
-    "regions": 40,
+    "regions": 25,
     "accumulated": 1,
     "statements": 0.05,
     "operators": 2.6,
@@ -83,7 +83,7 @@ class Experience:
         loss = 0 if tally.beats_any_loop else cost - tally.in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss
-        record.last = loss * bool(tally.steps)
+        record.last = loss * bool(tally.steps or tally.regions)
         record.loops = record.loops if loss > 0 else 0
         record.may_draw = record.loss >= _WHILE_DRAWING * thresholds.loss_before_loop
         if record.may_draw or (record.loss >= thresholds.loss_before_loop and not draws):

@@ -1,34 +1,43 @@
-"""Run a batch in lockstep, for as long as that works and costs less than the tape."""
+"""Run examples in lockstep, for as long as that works and costs less than the tape."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
 
-from treefold._ir.containers import leaves, map_leaves
+from treefold._device.generators import global_state, set_global_state
+from treefold._device.transfers import HOST
+from treefold._ir.containers import leaves
 from treefold._ir.reason import Cause, Reason
 from treefold._journal import current, note
-from treefold._lockstep.columns import Handle, Opaque, Store, columns_of, gather
-from treefold._lockstep.objects import PLAIN, HeldObject, Lifter, holding
-from treefold._lockstep.walker import Programs, Walker
+from treefold._lockstep.callees import Programs
+from treefold._lockstep.columns import Store
+from treefold._lockstep.handles import Opaque
+from treefold._lockstep.history import History, careful_store, hand_out
+from treefold._lockstep.objects import Lifter
+from treefold._lockstep.outside import Call, Outside
+from treefold._lockstep.regions import Regions
+from treefold._lockstep.results import HandOut, real_results, stacked_result
+from treefold._lockstep.variables import Group
+from treefold._lockstep.walker import Walker
 from treefold._model.base import ModelBase
-from treefold._model.examples import Each, Examples
+from treefold._model.examples import Each, Examples, arguments_of
 from treefold._model.experience import cost_of
 from treefold._model.results import without_steps
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
-from treefold._ops.target import unmarked
-from treefold._ragged.ragged import as_group
 from treefold._record.recorder import Job
 from treefold._run.tally import Tally
 from treefold._state.effects import Refused
 from treefold._torch.calls import Kwargs
 from treefold._tuning import counts, thresholds
+from treefold._weave.weave import Invocation
 
 _MAX_FAILURES = 3  # batches in a row
+_CAREFUL_BATCHES = 32  # that follow their dead calls at once, after one has had to be made again
+_MAX_RUNS = 4  # of one batch that draws, until it has nothing more to learn
+_TURNS_IN_ROUND = 4
 
 
 class InLockstep(NamedTuple):
@@ -38,140 +47,211 @@ class InLockstep(NamedTuple):
 
 
 class Lockstep:
-    """What a model has learned about running in lockstep, under one setting of its flags."""
+    """What a model has learned about lockstep, in batches or in streams, under its present flags.
+
+    It is learned anew for each size of batch, to within a factor of two.
+    """
 
     def __init__(self) -> None:
-        self._programs: Programs = {}
+        self.programs = Programs()
         self._obstacle: Reason | None = None
-        self._failures = 0
+        self._failures = self._careful = 0
         self._on_tape: dict[int, float] = {}  # by the number of bits in the batch's size
         self._is_slower: dict[int, bool] = {}
 
     @staticmethod
-    def of(namespace: Namespace) -> "Lockstep":
-        return namespace.learned.of(Lockstep, key=namespace.flags())
+    def of(namespace: Namespace, is_stream: bool = False) -> "Lockstep":
+        return namespace.learned.of(Lockstep, key=(namespace.flags(), is_stream))
 
-    def note_tape(self, job: Job, examples: int, traced_whole: int) -> None:
-        """Count a recorded batch, of whose examples so many were one traced call.
+    def note_tape(self, job: Job, examples: int, traced_whole: int, size: int) -> None:
+        """Count so many recorded examples, of which some were one traced call.
 
-        Lockstep is for batches in which any was not, and they made several calls.
+        Lockstep is for those that were not, and that made several calls.
         """
         executor, tally = job.executor, job.executor.tally
         is_special = executor.backend or executor.max_rows or tally.beats_any_loop
-        is_usual = job.traces and tally.recorders == 1 and not is_special
+        is_usual = job.traces and tally.recorders <= 1 and not is_special
         if is_usual and traced_whole < examples < tally.calls:
-            self._on_tape[examples.bit_length()] = _dearness(tally)
+            self._on_tape[size.bit_length()] = _dearness(tally)
         if self._obstacle:
             note(InLockstep(self._obstacle))
 
-    def forget(self, examples: int) -> None:
-        """Note that a batch of this size has needed no tape after all."""
-        del self._on_tape[examples.bit_length()]
+    def note_success(self, tally: Tally, size: int, has_drawn: bool = False) -> None:
+        """Compare lockstep's cost with the tape's. A model that draws must keep to one of them."""
+        self._failures, bits = 0, size.bit_length()
+        if not (has_drawn and bits in self._is_slower):
+            limit = self._on_tape[bits] * thresholds.lockstep_dearness
+            self._is_slower[bits] = _dearness(tally) > limit
 
-    def is_wanted(self, examples: int) -> bool:
-        size = examples.bit_length()
-        return not self._obstacle and size in self._on_tape and not self._is_slower.get(size)
+    def note_failure(self, error: BaseException) -> None:
+        """Learn from what has ended a run. The tape raises an example's error, and names it."""
+        if thresholds.is_strict and not isinstance(error, Refused | Opaque):
+            raise error
+        self._failures += 1
+        if isinstance(error, Refused):
+            self._obstacle = error.reason
+        elif isinstance(error, Opaque):
+            self._obstacle = Reason(Cause.ARGUMENT, "tests, loops over or takes an unusual object")
+        elif self._failures >= _MAX_FAILURES:
+            self._obstacle = Reason(Cause.OTHER, "has raised an error in several batches")
 
-    def is_untried(self, examples: int) -> bool:
-        return self.is_wanted(examples) and examples.bit_length() not in self._is_slower
+    def forget(self, size: int) -> None:
+        """Note that batches of this size are to do without lockstep, until the tape asks again."""
+        self._on_tape.pop(size.bit_length(), None)
+
+    def rule_out(self, size: int) -> None:
+        self._is_slower[size.bit_length()] = True
+
+    def is_wanted(self, size: int) -> bool:
+        bits = size.bit_length()
+        return not self._obstacle and bits in self._on_tape and not self._is_slower.get(bits)
+
+    def is_unknown(self, size: int) -> bool:
+        return not self._obstacle and size.bit_length() not in self._is_slower
+
+    def is_untried(self, size: int) -> bool:
+        return self.is_wanted(size) and self.is_unknown(size)
 
     def run(self, model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> object:
-        """Return the batch's result, or else `NotImplemented`, with nothing done."""
+        """Return the batch's result, or else `NotImplemented`, with nothing done.
+
+        What a batch draws depends on how it is cut into steps. So one that has learned anything
+        about that runs again, and a seed gives the same draws in every batch.
+        """
         entries = current.journal.entries if current.journal else []
-        before, tally, size = len(entries), job.executor.tally, len(examples).bit_length()
-        try:
-            with switched(setting=job.setting), closing(Lifter(Store())) as lifter:
-                finish = _walk(model, job, self._programs, lifter, examples, kwargs)
-        except (Refused, Exception) as error:  # the tape raises an example's error, and names it
-            if thresholds.is_strict and not isinstance(error, Refused | Opaque):
-                raise
-            self._failures += 1
-            if isinstance(error, Refused):
-                self._obstacle = error.reason
-            elif isinstance(error, Opaque):
-                self._obstacle = Reason(
-                    Cause.ARGUMENT, "tests, loops over or takes an unusual object"
-                )
-            elif self._failures >= _MAX_FAILURES:
-                self._obstacle = Reason(Cause.OTHER, "has raised an error in several batches")
-            del entries[before:]
-            tally.clear()
-            return NotImplemented
-        self._failures, counts.lockstep_batches = 0, counts.lockstep_batches + 1
-        self._is_slower[size] = (
-            _dearness(tally) > self._on_tape[size] * thresholds.lockstep_dearness
-        )
-        note(InLockstep(None))
-        return finish()
+        before, tally, draws = len(entries), job.executor.tally, global_state(HOST)
+        for runs in range(1, _MAX_RUNS + 1):
+            batch = _Batch(model, job, examples, kwargs)
+            try:
+                finish = batch.run(self.programs, *self._store())
+                if not (batch.has_drawn and tally.probes) or runs == _MAX_RUNS:
+                    counts.lockstep_batches += 1
+                    self.note_success(tally, len(examples), batch.has_drawn)
+                    note(InLockstep(None))
+                    break
+                finish = None
+            except (Refused, Exception) as error:
+                finish = None
+                self.note_failure(error)
+                return NotImplemented
+            finally:
+                batch.close(undo=finish is None)
+                if finish is None:
+                    set_global_state(draws, HOST)
+                    del entries[before:]
+                    tally.clear()
+        return finish()  # type: ignore[misc]
+
+    def _store(self) -> tuple[Store, HandOut]:
+        if not torch.is_grad_enabled():
+            return Store(), hand_out
+        if self._careful:
+            self._careful -= 1
+            return careful_store(), hand_out
+        history = History(partial(setattr, self, "_careful", _CAREFUL_BATCHES))
+        return history.store(), history.hand_out
 
 
 def _dearness(tally: Tally) -> float:
     return cost_of(tally) / max(tally.in_loop, 1)
 
 
-def _walk(
-    model: ModelBase,
-    job: Job,
-    programs: Programs,
-    lifter: Lifter,
-    examples: Examples,
-    kwargs: Kwargs,
-) -> Callable[[], object]:
-    """Run the examples, and return what puts their results together."""
-    store = lifter.store
-    own = {name: x.items for name, x in kwargs.items() if type(x) is Each}
-    shared = {name: lifter.shared(x) for name, x in kwargs.items() if name not in own}
-    lifter.add_tensors([examples, own])
-    calls = [
-        (
-            [*map(lifter.lift, x)],
-            {
-                name: shared[name] if name in shared else lifter.lift(own[name][i])
-                for name in kwargs
-            },
-        )
-        for i, x in enumerate(examples)
-    ]
-    walker = Walker(job, programs, lifter, len(examples))
-    returned = walker.call(unmarked(model._function), [*range(len(examples))], calls)
-    job.executor.tally.packed += len(examples)
-    if model._stack and (stacked := _stacked(store, returned)) is not None:
-        return lambda: stacked
-    results = _real(store, returned)
-    return lambda: without_steps(model._collect, job.setting, model._forms, results)
+class _Batch:
+    """One try at running a batch in lockstep."""
+
+    def __init__(self, model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> None:
+        self._model, self._job, self._examples, self._kwargs = model, job, examples, kwargs
+        arguments = map(partial(arguments_of, examples, kwargs), range(len(examples)))
+        self._outside = Outside(model._sharing(job.namespace), arguments)
+        self.has_drawn = False
+
+    def run(self, programs: Programs, store: Store, hand_out: HandOut) -> Callable[[], object]:
+        """Run the examples, and return what puts their results together."""
+        model, job, outside, count = self._model, self._job, self._outside, len(self._examples)
+        self._lifter = lifter = Lifter(store, outside.watch)
+        store.lend, regions = outside.lend, Regions(job, lifter)
+        with switched(setting=job.setting):
+            calls, walker = self._calls(lifter), Walker(programs, lifter, outside)
+            ((_, returned),) = walker.walk(
+                job, regions, model._function, Group([*range(count)]), calls
+            )
+        outside.verify(lifter)
+        self.has_drawn = regions.has_drawn
+        job.executor.tally.packed += count
+        if model._stack and (stacked := stacked_result(returned, hand_out)) is not None:
+            return lambda: stacked
+        results = real_results(returned, count, hand_out)
+        return partial(without_steps, model._collect, job.setting, model._forms, results)
+
+    def _calls(self, lifter: Lifter) -> list[Call]:
+        kwargs, examples = self._kwargs, self._examples
+        own = {name: x.items for name, x in kwargs.items() if type(x) is Each}
+        shared = {name: lifter.shared(x) for name, x in kwargs.items() if name not in own}
+        lifter.add_tensors(leaves([examples, own]))
+        keywords = [
+            {name: lifter.lift(own[name][i]) if name in own else shared[name] for name in kwargs}
+            for i in range(len(examples) if own else 0)
+        ] or [shared] * len(examples)
+        return [(None, [*map(lifter.lift, x)], y) for x, y in zip(examples, keywords, strict=True)]  # type: ignore[misc]
+
+    def close(self, undo: bool) -> None:
+        if undo:
+            self._outside.undo()
+        self._outside.close()
+        self._lifter.forget()
 
 
-def _stacked(store: Store, returned: Sequence[Any]) -> Tensor | None:
-    """Return the batch's result, if each example has returned one tensor and all are alike."""
-    columns = columns_of(returned) if set(map(type, returned)) == {Handle} else ()
-    if len({x.pattern for x in columns}) != 1 or any(x.is_group for x in columns):
-        return None
-    x, numbers = gather(returned)
-    if x.shapes.varying:
-        return None
-    rows = x.rows.clone(memory_format=torch.contiguous_format)
-    return store.liveness.returned([numbers], [rows])[0] if rows.requires_grad else rows
+class SteppedStream:
+    """The examples of a stream that are in progress in lockstep. No code runs for real there."""
+
+    def __init__(self, model: ModelBase, lockstep: Lockstep) -> None:
+        self._model, self.lockstep, self.tally = model, lockstep, Tally()
+        self._lifter = Lifter(Store(), _refuse_arrays)
+        self._walker = Walker(lockstep.programs, self._lifter, None, _TURNS_IN_ROUND)
+        self._slots: dict[int, int] = {}  # the index of each example, by its number in the walker
+        self._started = 0
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def cancel(self, indices: Iterable[int]) -> None:
+        numbers = {number for number, index in self._slots.items() if index in indices}
+        self._walker.cancelled |= numbers
+        self._slots = {number: x for number, x in self._slots.items() if number not in numbers}
+
+    def advance(self, job: Job, new: Mapping[int, Invocation]) -> dict[int, object] | None:
+        """Start some examples, run one round, and return the results of those that have ended.
+
+        It returns None if all those in progress must start again in another way.
+        """
+        lifter, draws, job.executor.tally = self._lifter, global_state(HOST), self.tally
+        group = Group([*range(self._started, self._started + len(new))])
+        self._slots.update(zip(group.members, new, strict=True))
+        self._started += len(new)
+        try:
+            lifter.add_tensors(leaves([list(x.args) for x in new.values()]))
+            calls = [
+                (None, [*map(lifter.lift, args)], {k: lifter.lift(x) for k, x in kwargs.items()})
+                for args, kwargs in new.values()
+            ]
+            with switched(setting=job.setting):
+                regions = Regions(job, lifter)
+                ended = self._walker.walk(job, regions, self._model._function, group, calls)  # type: ignore[arg-type]
+            if regions.has_drawn:  # a seed must give what it does in a stream that is recorded
+                raise Refused(Reason(Cause.OTHER, "draws random numbers"))
+            results = [(x, real_results(y, len(x), hand_out)) for x, y in ended]
+        except (Refused, Exception) as error:
+            set_global_state(draws, HOST)
+            self.lockstep.note_failure(error)
+            return None
+        finally:
+            lifter.forget()
+        counts.lockstep_rounds += 1
+        self.tally.plans += 1  # as a round costs about as much
+        self.tally.packed += 2 * len(new)
+        pairs = [pair for x, own in results for pair in zip(x.members, own, strict=True)]
+        return {self._slots.pop(number): x for number, x in pairs}
 
 
-def _real(store: Store, returned: Sequence[Any]) -> list[object]:
-    """Return the examples' results with real objects in place of the stand-ins."""
-    by_pattern, tensors = defaultdict[object, list[Handle]](list), dict[int, Tensor]()
-    for x in {
-        id(x): x for x in leaves(list(returned)) if type(x) is Handle and x._source is None
-    }.values():
-        by_pattern[x._column.pattern, x._column.is_group].append(x)
-    for values in by_pattern.values():
-        column, numbers = gather(values)
-        own = [x.clone(memory_format=torch.contiguous_format) for x in column.unbind()]
-        own = store.liveness.returned(numbers.tolist(), own) if own[0].requires_grad else own
-        pairs = zip(values, own, strict=True)
-        tensors |= {id(x): as_group(y) if x._column.is_group else y for x, y in pairs}
-
-    def real(x: Any) -> object:
-        if type(x) is Handle:
-            return tensors[id(x)] if x._source is None else x._source
-        if type(x) is not HeldObject and type(x) not in PLAIN:
-            raise Refused(Reason(Cause.OTHER, f"returns a {type(x).__name__}"))
-        return holding(x).value if type(x) is HeldObject else x
-
-    return [map_leaves(real, x) for x in returned]
+def _refuse_arrays() -> NoReturn:
+    raise Refused(Reason(Cause.OTHER, "uses NumPy's arrays in a stream"))

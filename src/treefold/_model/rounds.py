@@ -7,6 +7,7 @@ nothing is left undone, and the model may change.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from treefold._auto.choices import Way
 from treefold._auto.recorder import AutoRecorder
 from treefold._device.random_state import RandomState
 from treefold._device.transfers import HOST
@@ -26,6 +27,7 @@ _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a 
 class Rounds(AutoRecorder):
     def __init__(self, job: Job, isolation: Isolation) -> None:
         super().__init__(job, isolation)
+        self.job = job
         self.running: dict[int, Example] = {}
         self.evaluator.fail, self._ended = self.fail, Ended(job.setting.device)
         self._ended.finished, self._random = True, RandomState.capture(HOST)
@@ -39,6 +41,13 @@ class Rounds(AutoRecorder):
     def has_drawn(self) -> bool:
         """Tell whether any random numbers have been drawn since the first round."""
         return RandomState.capture(HOST) != self._random
+
+    def traced_whole(self) -> int:
+        """Count the examples, among those in the tally, that may have been one traced call."""
+        tally, entry = self.job.executor.tally, self._entry
+        if entry is None:  # the model is marked
+            return tally.examples - tally.inlined
+        return tally.examples * (entry.way is Way.TRACED and entry.served > entry.declined)
 
     def is_full(self) -> bool:
         """Tell whether so much memory is held that those in progress must end before more start."""

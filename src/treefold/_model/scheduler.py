@@ -16,6 +16,7 @@ from treefold._ir.values import Setting
 from treefold._model.base import ModelBase
 from treefold._model.driver import Driver, run_as_python
 from treefold._model.experience import Experience
+from treefold._model.lockstep import Lockstep, SteppedStream
 from treefold._model.rounds import Rounds
 from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
@@ -27,6 +28,7 @@ from treefold._torch.mode import current_settings
 from treefold._weave.weave import Invocation, Weave
 
 _LOOPED_AT_ONCE = 16
+_ANY_SIZE = 0  # what is learned of lockstep holds for a stream however full it is
 
 Result = TypeVar("Result")
 Outcomes = dict[int, object]
@@ -52,12 +54,16 @@ class Scheduler:
             state = TorchState.capture()
         self._state = state._replace(mode=state.mode._replace(grad=False))
         self._rounds: Rounds | None = None
+        self._stepped: SteppedStream | None = None
         self._scratch: dict[object, object] = {}
         self._calls: dict[int, Invocation] = {}  # all that it was given, until they have an outcome
         self._waiting: set[int] = set()  # those that are to start, or to start again
         self._cancelled: set[int] = set()
         self._learning: tuple[Experience, Setting] | None = None  # as of the last rounds
-        self._most = 0  # examples in progress at once, since the rounds were last judged
+        self._lockstep: Lockstep | None = None
+        self._may_step_on = False  # whether new examples may join those in lockstep
+        # Since the rounds were last judged: the most in progress at once, and how many have ended.
+        self._most = self._ended = 0
         self.held: Outcomes = {}
         """The outcomes that are not final yet."""
 
@@ -85,6 +91,7 @@ class Scheduler:
         """Unwind the examples in progress. The scheduler can be used again."""
         if self._rounds:
             self._entered(self._close)
+        self._stepped = None
         for known in (self._calls, self._waiting, self._cancelled, self.held):
             known.clear()
 
@@ -108,9 +115,12 @@ class Scheduler:
         self._waiting |= new.keys() - outcomes.keys()
         outcomes |= dict.fromkeys(self._waiting & self._cancelled, Failure(CancelledError()))
         self._waiting -= self._cancelled
-        if self._waiting and not self._rounds and (sharing := self._model._sharing()).to_loop:
+        is_idle = not self._rounds and self._stepped is None
+        if self._waiting and is_idle and (sharing := self._model._sharing()).to_loop:
             self._waiting.remove(index := min(self._waiting))
             outcomes[index] = sharing.run_in_loop(partial(self._alone, index))
+        elif self._stepped is not None or (self._waiting and not self._rounds and self._may_step()):
+            outcomes |= self._in_lockstep()
         elif self._waiting and not self._rounds and self._loop_is_faster():
             # Where each result is awaited by itself, none is to wait for another.
             for index in sorted(self._waiting)[: _LOOPED_AT_ONCE if self._in_order else 1]:
@@ -155,6 +165,46 @@ class Scheduler:
         experience, setting = self._learning
         return self._model._may_loop(setting) and experience.says_to_loop(len(self._waiting))
 
+    def _may_step(self) -> bool:
+        """Tell whether to start in lockstep. It gets one try even if the tape has lost to a loop."""
+        if (lockstep := self._lockstep) is None:  # an earlier stream may have shown it
+            lockstep = self._lockstep = Lockstep.of(self._model._namespace(), is_stream=True)
+        return lockstep.is_wanted(_ANY_SIZE) and (
+            lockstep.is_untried(_ANY_SIZE) or not self._loop_is_faster()
+        )
+
+    def _in_lockstep(self) -> Outcomes:
+        """Run one round in lockstep. If that fails, all the examples in progress start again."""
+        assert self._lockstep is not None
+        is_open = self._stepped is None or self._may_step_on
+        if (stepped := self._stepped) is None:
+            self._stepped = stepped = SteppedStream(self._model, self._lockstep)
+            self._may_step_on = True
+        cancelled = self._cancelled - self._waiting
+        stepped.cancel(cancelled)
+        starting = {i: self._calls[i] for i in sorted(self._waiting)[: self.max_examples * is_open]}
+        self._waiting -= starting.keys()
+        job = self._model._job([x.args for x in starting.values()], None)
+        outcomes = stepped.advance(job, starting) if self._model._may_loop(job.setting) else None
+        if outcomes is None:
+            self._waiting, self._stepped = self._calls.keys() - self.held.keys(), None
+            self._lockstep.forget(_ANY_SIZE)
+            return {}
+        tally, self._most = stepped.tally, max(self._most, len(stepped) + len(outcomes))
+        self._ended += len(outcomes)
+        if not stepped or self._ended >= self.max_examples:
+            experience = Experience.of(job.namespace)
+            if self._most > self.max_examples // 2 or self._lockstep.is_untried(_ANY_SIZE):
+                self._lockstep.note_success(tally, _ANY_SIZE)
+            experience.note(tally, self._most)
+            self._learning = experience, job.setting
+            is_wanted = self._lockstep.is_wanted(_ANY_SIZE)
+            self._may_step_on = is_wanted and not experience.says_to_loop(self._most)
+            self._most = self._ended = 0
+            tally.clear()
+        self._stepped = stepped or None
+        return outcomes | dict.fromkeys(cancelled, Failure(CancelledError()))
+
     def _freely(self, index: int) -> object:
         """Run an example in less time than batching it would take, and return its outcome."""
         assert self._learning is not None
@@ -175,7 +225,12 @@ class Scheduler:
             experience = Experience.of(rounds.namespace)
             experience.note(tally, most := self._most or tally.examples, rounds.has_drawn())
             self._learning = experience, rounds.setting
-            rounds.isolation.is_closed |= experience.says_to_loop(most)
+            self._lockstep = lockstep = Lockstep.of(rounds.namespace, is_stream=True)
+            lockstep.note_tape(rounds.job, tally.examples, rounds.traced_whole(), _ANY_SIZE)
+            if rounds.has_drawn():
+                lockstep.rule_out(_ANY_SIZE)
+            is_beaten = lockstep.is_wanted(_ANY_SIZE) or experience.says_to_loop(most)
+            rounds.isolation.is_closed |= is_beaten
         tally.clear()
         self._most = 0
 

@@ -59,39 +59,77 @@ def run_batch(
     # What earlier batches taught must not send a checkpoint's two runs different ways.
     may_adapt = not (is_check or is_woven or may_be_checkpointed())
     if not (may_adapt and model._may_loop(job.setting)):
-        return _batched(model, job, examples, kwargs, scratch, may_adapt)
-    experience, tally = Experience.of(job.namespace), job.executor.tally
+        return _batched(model, job, examples, kwargs, scratch, may_adapt)[0]
+    experience, lockstep = Experience.of(job.namespace), Lockstep.of(job.namespace)
     random = RandomState.capture(HOST) if experience.is_in_doubt(count) else None
-    is_loop, lockstep = experience.says_to_loop(count), Lockstep.of(job.namespace)
-    # A report also shows the steps that were not worth taking.
-    may_batch, is_new = current.journal or not is_loop, lockstep.is_untried(count)
-    result: object = NotImplemented
-    if is_new and (whole := _as_one_call(model, job, examples, kwargs)):
-        result = whole.run(model)  # its first calls may only have filled caches
-        if result is not NotImplemented:
-            lockstep.forget(count)
-    if lockstep.is_wanted(count) and (may_batch or is_new):
-        result = lockstep.run(model, job, examples, kwargs)
-        is_loop &= result is NotImplemented or not is_new
-    if result is NotImplemented and may_batch:
-        choice = choice_for_model(choices_for(job.namespace), model._function)
-        before = choice.served
-        result = _batched(model, job, examples, kwargs, scratch, may_adapt)
-        is_marked = isinstance(model._function, Marked)
-        lockstep.note_tape(
-            job, count, count - tally.inlined if is_marked else choice.served - before
-        )
-    if result is NotImplemented:
+    # Lockstep gets one try even if the tape has lost to the loop.
+    is_loop = experience.says_to_loop(count) and not lockstep.is_untried(count)
+    if is_loop and not current.journal:  # a report also shows the steps that were not worth taking
         result = _looped(model, job, examples, kwargs, experience)
         experience.note_loop(count, count, RandomState.capture(HOST) != random)
-    elif current.journal and is_loop:
+        return result
+    if (result := _stepped(model, job, examples, kwargs)) is NotImplemented:
+        result, job = _recorded(model, job, examples, kwargs, scratch, random)
+    if is_loop:
         note(Looped("they share too little work in these steps"))
     elif not current.journal:
+        tally = job.executor.tally
         has_drawn = random is not None and RandomState.capture(HOST) != random
         loss = experience.note(tally, count, draws=has_drawn or random is None)
-        if has_drawn and loss >= thresholds.loss_before_loop and tally.steps:
+        if has_drawn and loss >= thresholds.loss_before_loop and (tally.steps or tally.regions):
             _warn_of_loop(job, examples, "a loop would be faster")
     return result
+
+
+def _stepped(model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> object:
+    """Return the batch's result if lockstep is wanted and works, or else `NotImplemented`."""
+    lockstep, count = Lockstep.of(job.namespace), len(examples)
+    if lockstep.is_untried(count) and (whole := _as_one_call(model, job, examples, kwargs)):
+        if (result := whole.run(model)) is not NotImplemented:  # its first calls only filled caches
+            lockstep.forget(count)
+            return result
+    return (
+        lockstep.run(model, job, examples, kwargs) if lockstep.is_wanted(count) else NotImplemented
+    )
+
+
+def _recorded(
+    model: ModelBase,
+    job: Job,
+    examples: Examples,
+    kwargs: Kwargs,
+    scratch: dict[object, Any] | None,
+    random: RandomState | None,
+) -> tuple[object, Job]:
+    """Run a batch without lockstep, and learn whether the next should try that.
+
+    Lockstep draws in another order, and a seed must give the same draws in every batch. So a model
+    that draws runs this very batch again in lockstep, or else never does. `random` is the state of
+    the generators before it. The job that gave the result is returned with it.
+    """
+    lockstep, count, tally = Lockstep.of(job.namespace), len(examples), job.executor.tally
+    choice = choice_for_model(choices_for(job.namespace), model._function)
+    before, is_new = choice.served, lockstep.is_unknown(count)
+    result, has_left_no_trace = _batched(
+        model, job, examples, kwargs, scratch, True, random if is_new else None
+    )
+    is_marked = isinstance(model._function, Marked)
+    traced_whole = count - tally.inlined if is_marked else choice.served - before
+    lockstep.note_tape(job, count, traced_whole, count)
+    if not lockstep.is_untried(count) or (after := RandomState.capture(HOST)) == random:
+        return result, job
+    if current.journal or random is None:
+        lockstep.forget(count)
+        return result, job
+    if has_left_no_trace and traced_whole < count / 2:
+        random.restore()
+        again = model._job(examples, count)
+        found = lockstep.run(model, again, examples, kwargs)
+        if found is not NotImplemented and lockstep.is_wanted(count):
+            return found, again
+        after.restore()
+    lockstep.rule_out(count)
+    return result, job
 
 
 def _looped(
@@ -117,12 +155,14 @@ def _batched(
     kwargs: Kwargs,
     scratch: dict[object, Any] | None,
     may_adapt: bool,
-) -> object:
+    random: RandomState | None = None,
+) -> tuple[object, bool]:
+    """Return the result, and whether the batch has left no trace but draws since `random`."""
     function, is_woven, tally = model._function, has_weaves(examples), job.executor.tally
     whole = None if is_woven else _as_one_call(model, job, examples, kwargs)
     may_skip_tape = may_adapt and not model._max_rows
     if whole and may_skip_tape and (result := whole.run(model)) is not NotImplemented:
-        return result
+        return result, False
     run = for_example(traced_where_it_pays(function) if job.traces else function, examples, kwargs)
     arguments: Arguments = partial(arguments_of, examples, kwargs)
     try:
@@ -130,20 +170,21 @@ def _batched(
             if is_woven:
                 found = run_weaves(model, job, examples, kwargs, model._collect)
                 if type(found) is not Unwoven:
-                    return found
+                    return found, False
                 calls, job = found.calls, job._replace(executor=job.executor.afresh())
                 run, arguments = lambda i: calls[i].of(function)(), calls.__getitem__
             driver = Driver(model, job, run, arguments, len(examples))
             driver.sizes = whole.columns.sizes if whole and whole.columns else ()
             if may_be_checkpointed():
                 driver.sharing = Sharing(function)
+            driver.random = random
             result = driver.run()
     except ChangedOutcome:
         model._forget_outcomes()
         raise
     if whole and may_skip_tape and tally.probes and tally.calls == len(examples):
         tally.clear()  # the next batches will need no tape, so this one says nothing of them
-    return result
+    return result, driver.has_only_drawn
 
 
 def _as_one_call(

@@ -80,6 +80,7 @@ class WholeBatch:
 
         def run(step: TraceStep, is_apart: bool) -> Sequence[Any]:
             maker.note(step, step.calls)
+            self._job.executor.tally.steps += 1
             if is_apart:  # the loss may ignore some of its results
                 return run_apart(maker.signature(step), device, maker.batch(step))
             return maker.run(step)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,8 @@ class AlikeCalls:
     """For each call, the sizes of its tensors and then its numbers."""
     rank: int
     """How many of those are sizes."""
+    is_even = False
+    """Whether all the calls are known to have the same sizes and numbers."""
 
     @cached_property
     def matrix(self) -> Ints:
@@ -79,6 +81,8 @@ class StepMaker:
         for trace in (*traces.all, *traces.reading):
             if len(left) and is_usable(trace):
                 steps += (new := self._admitted(trace, left))
+                if sum([len(x.calls) for x in new]) == len(left):
+                    return steps, left[:0]
                 is_left = np.ones(self._calls.count, np.bool_)
                 for step in new:
                     is_left[step.calls] = False
@@ -88,14 +92,16 @@ class StepMaker:
     def _admitted(self, trace: Trace, chosen: Ints) -> list[TraceStep]:
         first, sizes = trace.prelude.reads[0] if trace.prelude else trace, self._calls.sizes
         own = sizes if len(chosen) == len(sizes) else _at(sizes, chosen)
-        checked = list(map(first.check, own))
-        if len(found := [x for x in checked if x is not None]) < len(checked):
+        checked = [first.check(own[0])] * len(own) if self._calls.is_even else first.check_all(own)
+        found: list[Any] = checked
+        if None in checked:
+            found = [x for x in checked if x is not None]
             chosen = chosen[[x is not None for x in checked]]
             own = _at(sizes, chosen)
         if not found:
             return []
         step = TraceStep(trace, chosen, own, found)
-        if step.is_even:
+        if step.is_even or not (self._calls.rank or first.size_places):
             return self._fitted(step)
         axes = self._calls.axes[chosen]
         if not (first.has_numbers or found.count(found[0]) == len(found)):
@@ -129,46 +135,52 @@ class StepMaker:
 
     def run(self, step: TraceStep) -> list[Jagged]:
         """Run a step, going on from what its prelude has computed."""
-        trace, device = step.trace, self._executor.device
-        count, tensors, _, matrix, kernels = self.batch(step, packs=step.prelude is None)
-        assert matrix is not None
+        trace, device, kind = step.trace, self._executor.device, self.kind
+        count, tensors, _, sizes, kernels = self.batch(step, packs=step.prelude is None)
+        assert sizes is not None
         if trace.prelude and step.prelude:
-            return trace.prelude.rest.resume(step.prelude.values, count, device, matrix, kernels)
-        with nullcontext() if device == HOST else sent_ahead(trace.requests(matrix), device):
-            return trace.run(count, device, tensors, self.kind.shared, matrix, kernels)
+            return trace.prelude.rest.resume(step.prelude.values, count, device, sizes, kernels)
+        with nullcontext() if device == HOST else sent_ahead(trace.requests(sizes), device):
+            return trace.run(count, device, tensors, kind.shared, sizes, kernels, kind.alias)
+
+    def sizes(self, step: TraceStep) -> Ints:
+        """Return a matrix with the sizes and numbers of each of a step's calls."""
+        is_all = step.prelude is None and len(step.calls) == self._calls.count
+        return self._calls.matrix if is_all else np.array(step.sizes).reshape(len(step.calls), -1)
 
     def batch(self, step: TraceStep, packs: bool = True) -> Batch:
-        count, calls, backend = len(step.calls), self._calls, self._executor.backend
-        is_all = step.prelude is None and count == calls.count
-        matrix = calls.matrix if is_all else np.array(step.sizes).reshape(count, -1)
-        tensors = calls.packed(step.calls) if packs else []
+        tensors, backend = self._calls.packed(step.calls) if packs else [], self._executor.backend
         tensors += step.prelude.decisions if step.prelude else ()
-        return Batch(count, tensors, (), matrix, backend.kernel_for if backend else None)
+        kernels = backend.kernel_for if backend else None
+        return Batch(len(step.calls), tensors, (), self.sizes(step), kernels)
 
     def signature(self, step: TraceStep) -> Signature:
         """Return the signature that a plan would have for a step."""
-        trace, first = step.trace, self.kind.own(self.kind.traces.first(step.trace))
-        arguments = _varying(first.arguments, self._calls.axes[step.calls])
-        for x in step.prelude.decisions if step.prelude else ():
-            arguments += (Slot(RowType((VARIES,) * x.shapes.rank, x.dtype)),)
-        shapes = np.array(step.results).reshape(len(step.calls), -1)[:, trace.size_places]
-        results = _varying(
-            first.results[: len(trace.outputs) - len(trace.overwrites)], shapes.astype(np.int64)
-        )
-        return first.across(arguments, (*results, *(arguments[slot] for slot in trace.overwrites)))
+        decisions = step.prelude.decisions if step.prelude else ()
+        return signature_of(self.kind, step, self._calls.axes[step.calls], decisions)
 
     def note(self, step: TraceStep, examples: Ints) -> None:
         """Count a step that is to run. `examples` says whose each call is."""
         count, tally = len(step.calls), self._executor.tally
-        first = self.kind.own(self.kind.traces.first(step.trace))
-        first.is_across = not step.is_even
-        tally.add_step(first, count)
-        tally.steps += 1
+        tally.add_trace(self.kind, step.trace, count, not step.is_even)
         reads = len(step.trace.prelude.reads) if step.trace.prelude else 0
         tally.plans += reads  # each of which costs about as much
         tally.packed += count * reads
         if current.journal:
             note(StepRun(self.signature(step), Batch(count, ()), examples))
+
+
+def signature_of(
+    kind: TracedKind, step: TraceStep, axes: Ints, decisions: Sequence[Jagged]
+) -> Signature:
+    """Return the signature of a step whose arguments have these sizes."""
+    trace, first = step.trace, kind.own(kind.traces.first(step.trace))
+    arguments = _varying(first.arguments, axes)
+    arguments += tuple([Slot(RowType((VARIES,) * x.shapes.rank, x.dtype)) for x in decisions])
+    shapes = np.array(step.results).reshape(len(step.calls), -1)[:, trace.size_places]
+    returned = first.results[: len(trace.outputs) - len(trace.overwrites)]
+    results = _varying(returned, shapes.astype(np.int64))
+    return first.across(arguments, (*results, *(arguments[slot] for slot in trace.overwrites)))
 
 
 def _at(items: Sequence[Sizes], places: Ints) -> list[Sizes]:

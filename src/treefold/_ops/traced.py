@@ -46,7 +46,7 @@ from treefold._torch.mode import Mode
 from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import NeedsNumbers
 from treefold._trace.prelude import Admitted, run_prelude
-from treefold._trace.trace import Sizes, Trace
+from treefold._trace.trace import Alias, Sizes, Trace
 from treefold._trace.vectorise import run_batched
 from treefold._tuning import thresholds
 
@@ -72,6 +72,8 @@ class TracedKind(CallKind):
     `extra` is whatever else parts its calls from others with the same pattern. `is_automatic` says
     that nobody has marked the function, so that it is traced only where that is likely to pay.
     """
+
+    alias: Alias | None = None
 
     def __init__(
         self,
@@ -252,7 +254,7 @@ class TracedKind(CallKind):
         self.require_unchanged()
         device = next((x.device for x in arguments if x), self._setting.device)
         with nullcontext() if self.guard.holds() else self.guard.entered(), self.mode.entered():
-            return run_prelude(trace, device, arguments, self.shared, sizes)
+            return run_prelude(trace, device, arguments, self.shared, sizes, self.alias)
 
     def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor | Jagged]:
         if not self.guard.holds():
@@ -267,7 +269,7 @@ class TracedKind(CallKind):
             arguments = list(map(as_jagged, batch.tensors))
             device = arguments[0].device if arguments else self._setting.device
             kernels = batch.kernels if self._version else None
-            return trace.run(batch.rows, device, arguments, self.shared, sizes, kernels)
+            return trace.run(batch.rows, device, arguments, self.shared, sizes, kernels, self.alias)
         outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
         with switched(recorder=None, setting=self._setting):
             results = run_batched(self.function, signature.structure, outcome, self.mode, batch)

@@ -257,6 +257,10 @@ class Isolation:
             return True
         return any(turn.arguments and turn.arguments.changed() for turn in self._turns.values())
 
+    def has_left_no_trace(self) -> bool:
+        """Tell whether the examples are known to have changed nothing at all."""
+        return self._can_take_back(list(self._turns.values())) and not self.has_seen_changes()
+
     def finish(self) -> None:
         """Hand what was learned to the model."""
         if self._of_model is not None:

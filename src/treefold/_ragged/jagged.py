@@ -113,6 +113,11 @@ class Jagged:
         return self._padded if self._rows is None else self._rows  # type: ignore[return-value]
 
     @property
+    def forms(self) -> list[Tensor]:
+        """The forms that exist so far."""
+        return [x for x in (self._rows, self._padded) if x is not None]
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.tensor.dtype
 

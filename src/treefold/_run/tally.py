@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from treefold._ir.signature import Signature
+from treefold._ir.signature import Kind, Signature
 
 _WITH_GRADIENT = 3  # a step's operator with its node and its backward, over one without
 _PYTHON_CALL = 0.8  # of the user's or a library's, which a trace spares
@@ -50,7 +50,7 @@ class Tally:
     plans: int = 0
     steps: int = 0
     regions: int = 0
-    """Those among them that ran in lockstep, and so gathered their arguments by themselves."""
+    """The steps that ran in lockstep, which are not among those."""
     statements: int = 0
     """The statements that ran on stand-ins in lockstep, counted for each example."""
     accumulated: float = 0
@@ -82,13 +82,27 @@ class Tally:
 
     def add_step(self, signature: Signature, rows: int) -> None:
         trace, kind, grad = signature.trace, signature.kind, signature.mode.grad
+        if trace and not kind.is_torch_call:
+            return self.add_trace(kind, trace, rows, signature.is_across)
+        self._add(
+            grad, rows, 1, signature.is_across, trace.operators if trace else 1, kind.weight_sizes
+        )
+        self.operators += (_WITH_GRADIENT if grad else 1) * rows * signature.singly
+        return None
+
+    def add_trace(self, kind: Kind, trace: Any, rows: int, is_across: bool) -> None:
+        """Count a step of a function that is traced whole."""
+        weights = [*kind.weight_sizes, *trace.weight_sizes]
+        self._add(kind.mode.grad, rows, len(trace.nodes), is_across, trace.operators, weights)
+        self.in_loop += rows * _PYTHON_CALL * trace.python_calls
+
+    def _add(
+        self, grad: bool, rows: int, nodes: int, is_across: bool, each: int, weights: Sequence[int]
+    ) -> None:
         in_step, in_loop = (_WITH_GRADIENT, _TRAINING) if grad else (1, _INFERRING)
-        is_whole = trace and not kind.is_torch_call
-        operators = in_step * (len(trace.nodes) if is_whole else 1)
-        self.operators += operators + in_step * rows * signature.singly
-        self.varying_operators += operators * signature.is_across
-        self.varying_calls += rows * signature.is_across
-        weights = [*kind.weight_sizes, *(trace.weight_sizes if is_whole else ())]
-        each = in_loop.operator * (trace.operators if trace else 1) + in_loop.weight * len(weights)
-        each += _PYTHON_CALL * trace.python_calls if is_whole else 0
-        self.in_loop += rows * each + (rows - 1) * sum(weights) * in_loop.element
+        self.operators += in_step * nodes
+        if is_across:
+            self.varying_operators += in_step * nodes
+            self.varying_calls += rows
+        self.in_loop += rows * (in_loop.operator * each + in_loop.weight * len(weights))
+        self.in_loop += (rows - 1) * sum(weights) * in_loop.element

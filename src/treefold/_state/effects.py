@@ -283,14 +283,10 @@ class _EffectDetector(TorchFunctionMode):
             return
         if self._is_for_one and _serves_threads(kind) and not _is_for_framework(frame):
             self._stop("uses an object that is there for threads")
-        if owner is None or type(owner) is ModuleType:
-            module = function.__module__
-        else:
-            module = _defining_module(owner if isinstance(owner, type) else type(owner), name)
-        is_pure = (package := package_of(module).lstrip("_")) in _PURE and name not in _IMPURE
-        if package in _HIDE_STATE and type(owner) is not ModuleType:
+        module, is_pure = home_in_c(function), is_pure_in_c(function)
+        if package_of(module).lstrip("_") in _HIDE_STATE and type(owner) is not ModuleType:
             is_pure = id(owner) not in self._snapshot.reach.found
-        if not (is_pure or is_framework(module) or _is_for_framework(frame)):
+        if not (is_pure or _is_for_framework(frame)):
             is_random = module == "_random"
             self._stop("draws random numbers with Python" if is_random else f"calls {name}")
 
@@ -353,6 +349,19 @@ class _EffectDetector(TorchFunctionMode):
                 for x in tensors_among(targets)
                 for y in shared
             )
+
+
+def home_in_c(function: BuiltinFunctionType) -> str:
+    """Return the name of the module that implements a function or a method in C."""
+    if (owner := function.__self__) is None or type(owner) is ModuleType:
+        return function.__module__
+    return _defining_module(owner if isinstance(owner, type) else type(owner), function.__name__)
+
+
+def is_pure_in_c(function: BuiltinFunctionType) -> bool:
+    """Tell whether a function in C is known to change nothing but its arguments."""
+    package = package_of(module := home_in_c(function)).lstrip("_")
+    return (package in _PURE and function.__name__ not in _IMPURE) or is_framework(module)
 
 
 @lru_cache(maxsize=4096)

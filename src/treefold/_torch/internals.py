@@ -364,3 +364,17 @@ def has_global_hooks() -> bool:
         return False
     hooks = [x for table in _GLOBAL_HOOKS for x in table.values()]
     return any(not str(getattr(x, "__module__", "")).startswith("treefold.") for x in hooks)
+
+
+def under_grad_mode(function: object) -> tuple[object, bool | None]:
+    """Take `torch.no_grad()` or `enable_grad()` off a function. Return it, and which it had."""
+    if getattr(function, "__code__", None) is not _DECORATED:
+        return function, None
+    cells = dict(zip(_DECORATED.co_freevars, function.__closure__, strict=True))  # type: ignore[attr-defined]
+    manager = type(getattr(cells["ctx_factory"].cell_contents, "__self__", None))
+    if manager not in (torch.no_grad, torch.enable_grad):
+        return function, None
+    return cells["func"].cell_contents, manager is torch.enable_grad
+
+
+_DECORATED = torch.no_grad()(lambda: None).__code__

@@ -16,7 +16,7 @@ from torch import Tensor
 from treefold._ir.pattern import is_erasable
 from treefold._ragged.arrays import Ints
 from treefold._ragged.jagged import Jagged
-from treefold._trace.trace import Node, Prelude, Sizes, Trace, Values, per_call, places_in
+from treefold._trace.trace import Alias, Node, Prelude, Sizes, Trace, Values, per_call, places_in
 
 
 class Admitted(NamedTuple):
@@ -36,6 +36,7 @@ def run_prelude(
     arguments: Sequence[Jagged | None],
     shared: Sequence[Tensor],
     sizes: Sequence[Sizes],
+    alias: Alias | None = None,
 ) -> Admitted | None:
     """Find out which of these calls a trace holds for. Return None if it holds for none.
 
@@ -45,7 +46,7 @@ def run_prelude(
     calls = np.arange(len(sizes))
     while len(calls):
         own = arguments if len(calls) == len(sizes) else [x and x.take(calls) for x in arguments]
-        values = trace.prelude.rest.start(len(calls), own, shared)
+        values = trace.prelude.rest.start(len(calls), own, shared, alias)
         found = _read(
             trace, trace.prelude, device, values, [tuple(sizes[i]) for i in calls.tolist()]
         )

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,8 @@ Sizes = Sequence[float]
 AllSizes = tuple[float, ...] | Numbers
 """A tuple that holds for all the calls of a step, or a matrix with a row for each."""
 Fused = Callable[[Func], Func]
+Alias = Callable[[Tensor], Tensor]
+"""Gives the tensor to use in place of a weight that needs a gradient."""
 Values = list[Any]
 """By its place, each value of a run: a `Jagged`, or a tensor or number that all calls share."""
 
@@ -226,6 +229,13 @@ class Trace:
         except NUMBER_ERRORS:
             return None
 
+    def check_all(self, calls: Sequence[Sizes]) -> list[Sequence[Any] | None]:
+        """Return what `check` gives for each of several calls."""
+        try:
+            return list(starmap(self.guarded, calls))
+        except NUMBER_ERRORS:
+            return list(map(self.check, calls))
+
     def results_for(self, sizes: Sizes) -> Structure | None:
         """Return the structure of a call's results, or None if its sizes fail a guard."""
         if (found := self.check(sizes)) is None:
@@ -259,12 +269,17 @@ class Trace:
         shared: Sequence[Tensor],
         sizes: AllSizes,
         fused: Fused | None = None,
+        alias: Alias | None = None,
     ) -> list[Jagged]:
         """Run `count` calls together. `fused` gives what to call in place of a node's `run`."""
-        return self.resume(self.start(count, arguments, shared), count, device, sizes, fused)
+        return self.resume(self.start(count, arguments, shared, alias), count, device, sizes, fused)
 
     def start(
-        self, count: int, arguments: Sequence[Jagged | None], shared: Sequence[Tensor]
+        self,
+        count: int,
+        arguments: Sequence[Jagged | None],
+        shared: Sequence[Tensor],
+        alias: Alias | None = None,
     ) -> Values:
         """Return the values that a run starts from."""
         values = self.constants.copy()
@@ -272,7 +287,14 @@ class Trace:
         for place in reversed(self.prelude.decisions) if self.prelude else ():
             values[place] = own.pop()
         values[: len(own) + len(shared)] = *own, *shared
+        for place in (*self._captured, *range(len(own), len(own) + len(shared))) if alias else ():
+            if values[place].requires_grad:
+                values[place] = alias(values[place])  # type: ignore[misc]
         return values
+
+    @cached_property
+    def _captured(self) -> list[int]:
+        return [place for place, x in enumerate(self.constants) if x is not None]
 
     def resume(
         self,

@@ -1,0 +1,57 @@
+"""Turn what examples have returned in lockstep into real objects."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._ir.containers import leaves, map_leaves
+from treefold._ir.reason import Cause, Reason
+from treefold._lockstep.columns import HandleColumn
+from treefold._lockstep.handles import Handle, Tensors
+from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, holding
+from treefold._lockstep.variables import Vector, each_of
+from treefold._ragged.ragged import as_group
+from treefold._state.effects import Refused
+
+HandOut = Callable[[Sequence[HandleColumn], bool], list[Tensor]]
+"""Gives the tensors that leave a batch: one for each row of some columns, or for each column."""
+_REAL = PLAIN | SCALARS | {np.ndarray}
+
+
+def stacked_result(returned: Vector, hand_out: HandOut) -> Tensor | None:
+    """Return the batch's result, if each example has returned one tensor and all are alike."""
+    if type(returned) is not Tensors or returned.columns[0].is_group:
+        return None
+    column = returned.gathered()
+    return None if column.jagged.shapes.varying else hand_out([column], False)[0]
+
+
+def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object]:
+    """Return each example's result, with real objects in place of the stand-ins."""
+    results, by_pattern = each_of(returned, count), defaultdict[object, dict[Any, Handle]](dict)
+    for x in results if type(returned) is Tensors else leaves(results):
+        if type(x) is Handle and not (column := x._follow()).sources:
+            by_pattern[column.pattern, column.is_group][column, x._row] = x
+    parts = [Tensors.of([*own.values()]) for own in by_pattern.values()]
+    tensors = hand_out([x.gathered() for x in parts if x is not None], True)
+    by_place = dict(zip([x for own in by_pattern.values() for x in own], tensors, strict=True))
+
+    def real(x: Any) -> object:
+        if type(x) is Handle and x._column.sources:
+            return x._column.sources[x._row]
+        if type(x) is Handle:
+            tensor = by_place[x._column, x._row]
+            return as_group(tensor) if x._column.is_group else tensor
+        if type(x) is not HeldObject and type(x) not in _REAL:
+            raise Refused(Reason(Cause.OTHER, f"returns a {type(x).__name__}"))
+        return holding(x).value if type(x) is HeldObject else x
+
+    if not torch.is_grad_enabled() and any(
+        x.jagged.requires_grad for y in by_pattern.values() for x, _ in y
+    ):
+        raise Refused(Reason(Cause.OTHER, "returns a tensor with a gradient, under no_grad"))
+    return list(map(real, results)) if type(returned) is Tensors else map_leaves(real, results)
