@@ -86,7 +86,7 @@ class Arguments(AlikeCalls):
         return found.T  # type: ignore[return-value]
 
     def packed(self, chosen: Ints) -> list[Jagged]:
-        is_all = len(chosen) == self.count and (chosen[0] == 0 and (np.diff(chosen) > 0).all())
+        is_all = len(chosen) == self.count
         return [x.jagged if is_all else x.jagged.take(chosen) for x in self.columns]
 
     def _part(self, vector: Vector) -> Structure:

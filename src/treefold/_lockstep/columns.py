@@ -6,7 +6,7 @@ itself, so the same batch can be made again from the recipes alone.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -97,18 +97,18 @@ class HandleColumn:
     ) -> None:
         self.store, self.jagged, self.numbers = store, x, numbers
         self.learns = None if learns is None or learns.all() else learns
-        self.count = x.shapes.count
+        self.count, self.pattern = x.shapes.count, _pattern(x.shapes.rank, x.dtype)
 
     def __len__(self) -> int:
         return self.count
 
     @cached_property
-    def pattern(self) -> RowType:
-        return RowType((VARIES,) * self.jagged.shapes.rank, self.jagged.dtype)
-
-    @cached_property
     def shapes(self) -> list[torch.Size]:
         return list(map(torch.Size, self.jagged.shapes.matrix().tolist()))
+
+    @cached_property
+    def lengths(self) -> Ints:
+        return self.jagged.shapes.matrix()[:, 0]
 
     @cached_property
     def items(self) -> list[complex | None]:
@@ -134,12 +134,12 @@ class HandleColumn:
         return [x.numpy() for x in copy.unbind()]
 
     @cached_property
-    def slices(self) -> tuple[list["HandleColumn"], list[list[int]]]:
-        """A column for each index along the first axis, and for each call its rows in those."""
+    def slices(self) -> tuple[list["HandleColumn"], Ints]:
+        """A column for each index along the first axis, and for each index the calls' rows in it."""
         columns, self.is_aliased = self.store.apply(_sliced, self), True
         for x in columns:
             x.is_aliased = True
-        return columns, (_has_slice(self.jagged.shapes).cumsum(1) - 1).T.tolist()
+        return columns, _has_slice(self.jagged.shapes).cumsum(1) - 1
 
     def part(self, x: Jagged, calls: Ints) -> "HandleColumn":
         """Return a column for what has been taken from some of this one's calls."""
@@ -151,6 +151,11 @@ class HandleColumn:
     def learning(self) -> Bools:
         is_uniform = self.learns is None
         return np.full(self.count, self.jagged.requires_grad) if is_uniform else self.learns  # type: ignore[return-value]
+
+
+@cache
+def _pattern(rank: int, dtype: torch.dtype) -> RowType:
+    return RowType((VARIES,) * rank, dtype)
 
 
 def packed(tensors: Sequence[Tensor], store: Store) -> list[HandleColumn]:

@@ -85,7 +85,7 @@ class Frame:
             found += (
                 map(code.function, *columns)
                 if columns
-                else [code.function() for _ in group.members]
+                else [code.function() for _ in group]
             )
         except Exception:
             if found and changes:

@@ -6,7 +6,7 @@ example gets a `Handle` for each.
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import compress, repeat
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -68,7 +68,9 @@ class Handle(StandIn):
         return self._column.shapes[self._row]
 
     def __len__(self) -> int:
-        return self.shape[0]
+        if self._column.is_group:
+            raise Opaque
+        return self._column.lengths.item(self._row)
 
     def item(self) -> Any:
         if (number := self._current().items[self._row]) is None:
@@ -97,7 +99,7 @@ class Handle(StandIn):
         if column.jagged.requires_grad and not torch.is_grad_enabled():
             raise Opaque  # the slices are kept for all readers, with their gradient
         columns, rows = column.slices
-        return map(Handle, columns[:length], rows[self._row])
+        return map(Handle, columns[:length], rows[:length, self._row].tolist())
 
     def __reversed__(self) -> Iterator["Handle"]:
         return iter([*self][::-1])
@@ -146,11 +148,31 @@ class Tensors:
     def taken(self, places: Ints) -> "Tensors":
         columns, which = self.columns, None
         if self.which is not None:
-            used, which = np.unique(self.which[places], return_inverse=True)
-            columns, which = [columns[i] for i in used.tolist()], which if len(used) > 1 else None
+            is_used = np.bincount(which := self.which[places], minlength=len(columns)) > 0
+            if len(used := list(compress(columns, is_used.tolist()))) < len(columns):
+                columns, which = used, (is_used.cumsum() - 1)[which] if len(used) > 1 else None
         found = Tensors(columns, places if self.rows is None else self.rows[places], which)
         found._near = None if self._gathered is None else (self._gathered, places)
         return found
+
+    def selected(self, indices: Ints) -> "Tensors | None":
+        """Return one slice of each along its first axis, or None if that is not as simple."""
+        self.follow()
+        column, calls = self.columns[0], slice(None) if self.rows is None else self.rows
+        x = column.jagged
+        if self.which is not None or column.is_group or not x.shapes.rank:
+            return None
+        lengths = column.lengths[calls]
+        is_followed = torch.is_grad_enabled() or not x.requires_grad
+        if not (is_followed and indices.min() >= 0 and (indices < lengths).all()):
+            return None
+        columns, rows = column.slices
+        rows = rows[indices, np.arange(column.count)[calls]]
+        if (indices == indices[0]).all():
+            own = columns[indices[0]]
+            return Tensors((own,), None if self.rows is None and len(rows) == own.count else rows)
+        used, which = np.unique(indices, return_inverse=True)
+        return Tensors([columns[i] for i in used.tolist()], rows, which)
 
     def first(self) -> Handle:
         column = self.columns[0 if self.which is None else self.which.item(0)]

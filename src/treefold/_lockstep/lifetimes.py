@@ -4,6 +4,7 @@ A region gives only those, and an example that leaves a loop lets go of all othe
 """
 
 import ast
+from collections.abc import Iterator
 
 from treefold._lockstep.syntax import Block, Define, If, Jump, Repeat, Statement, With
 
@@ -35,6 +36,27 @@ def note_live(
             case Repeat():
                 live = _before_loop(node, live, kept, jumps)
     return live
+
+
+def note_steady(block: Block) -> None:
+    """Tell each statement in a loop which variables stay as they are while that runs."""
+    written = {x.written for x in _statements(block)}
+    for node in block:
+        if type(node) is Repeat:
+            inside = list(_statements([node]))
+            changed = written.union(*[x.stores for x in inside])
+            for x in inside:
+                x.steady = Names(x.loads) - changed
+        elif isinstance(node, If | With):
+            note_steady([*node.body, *getattr(node, "orelse", ())])
+
+
+def _statements(block: Block) -> Iterator[Statement]:
+    for node in block:
+        if type(node) is Statement:
+            yield node
+        for name in ("head", "body", "orelse"):
+            yield from _statements(getattr(node, name, []))
 
 
 def _before_loop(loop: Repeat, after: Names, kept: Names, jumps: dict[type, Names] | None) -> Names:

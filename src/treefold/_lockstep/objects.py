@@ -42,7 +42,7 @@ _PURE = [*(getattr(builtins, x) for x in _BUILT_IN), *vars(math).values()]
 _PURE_IDS = {id(x) for x in _PURE if isinstance(x, BuiltinFunctionType | type)}
 _SEQUENCES = frozenset([tuple, list, nn.ModuleList, nn.Sequential, nn.ParameterList])
 _MAPPINGS = frozenset([dict, OrderedDict, nn.ModuleDict, nn.ParameterDict])
-_BIND_ONLY = FunctionType, staticmethod, MemberDescriptorType, _tuplegetter
+_BIND_ONLY = classmethod, staticmethod, MemberDescriptorType, _tuplegetter
 _MISSING = object()
 GRAD_MODES = {torch.no_grad: torch.no_grad(), torch.enable_grad: torch.enable_grad()}
 """One manager of each class, which stands for all that a `with` is given."""
@@ -252,4 +252,6 @@ def _is_simple(x: object, name: str) -> bool:
         return False
     if own is _MISSING:
         return getattr(cls, "__getattr__", nn.Module.__getattr__) is nn.Module.__getattr__
-    return not hasattr(type(own), "__get__") or isinstance(own, _BIND_ONLY)
+    if (get := getattr(type(own), "__get__", None)) is None or isinstance(own, _BIND_ONLY):
+        return True
+    return callable(own) and type(get) is WrapperDescriptorType  # a function, in Python or in C

@@ -36,6 +36,7 @@ from treefold._torch.mode import current_mode, current_settings, set_settings
 
 _RAW = PLAIN | SCALARS | {np.ndarray}
 _FROM_DATA = frozenset([torch.tensor, torch.as_tensor, torch.asarray, torch.from_numpy])
+_MAKE_LOCKS = "RLock", "__init__"
 Call = tuple[Func, Args, Kwargs]
 
 
@@ -173,7 +174,8 @@ def _closely(function: Func, args: Args, kwargs: Kwargs) -> object:
     """Make a call, but stop it before an effect outside Python or any use of a weight."""
 
     def on_event(frame: FrameType, event: str, called: object) -> None:
-        if event == "call" and is_between_threads(frame.f_globals.get("__name__")):
+        is_for_threads = event == "call" and is_between_threads(frame.f_globals.get("__name__"))
+        if is_for_threads and frame.f_code.co_name not in _MAKE_LOCKS:
             raise _refusal("uses an object that is there for threads", users_line())
         if event == "c_call" and called is not sys.setprofile and not _may_call(called):
             raise _refusal(f"calls {getattr(called, '__name__', '')}", users_line())

@@ -13,7 +13,7 @@ from treefold._auto.choices import RESUMES
 from treefold._auto.source import Definition, definition_of
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.expressions import SCOPES, free_names
-from treefold._lockstep.lifetimes import note_live
+from treefold._lockstep.lifetimes import note_live, note_steady
 from treefold._lockstep.syntax import Block, Define, Lowerer, Statement
 from treefold._ops.target import Target
 from treefold._state.effects import Refused
@@ -36,6 +36,8 @@ class Lookup(NamedTuple):
     root: str
     text: str
     code: PlainCode
+    place: PlainCode | None
+    """Gives the index, if it is `x[i]` in a loop that changes `i` and leaves `x` as it is."""
 
 
 @dataclass(eq=False)
@@ -87,6 +89,7 @@ class LoweredFunction:
         self._lowering = Lowerer(self.variables, self._file)
         self.body = self._lowering.function(body)
         note_live(self.body, self._kept, self._kept)
+        note_steady(self.body)
         self._binder = self._compiled(definition.args, [_returning(self.parameters)], ())
         self._made: dict[object, Any] = {}
         self._is_inner = bool(outer)
@@ -155,9 +158,14 @@ class LoweredFunction:
     @_once
     def lookups(self, statement: Statement) -> list[Lookup]:
         """List the longest lookups in a statement, and after each the shorter ones inside it."""
+
+        def is_row(x: ast.expr) -> bool:
+            is_steady = type(x) is ast.Subscript and getattr(x.value, "id", "") in statement.steady
+            return is_steady and not statement.steady.issuperset(free_names(x.slice))  # type: ignore[attr-defined]
+
         own = {ast.dump(x): (root, x) for root, x in _lookups(statement.node)}
         return [
-            Lookup(root, text, self._for_stand_ins(free_names(x), [ast.Return(x)]))
+            Lookup(root, text, self._giving(x), self._giving(x.slice) if is_row(x) else None)  # type: ignore[attr-defined]
             for text, (root, x) in own.items()
             if root in self.variables
         ]
@@ -208,6 +216,9 @@ class LoweredFunction:
         function = FunctionType(code, self.function.__globals__, None, None, closure)
         label = f"{self.function.__name__} at {self.line(statements[0])}"
         return RegionCode(Target(function, label, is_traced=True), [*inputs], outputs)
+
+    def _giving(self, value: ast.expr) -> PlainCode:
+        return self._for_stand_ins(free_names(value), [ast.Return(value)])
 
     def _for_stand_ins(self, names: Sequence[str], body: list[ast.stmt]) -> PlainCode:
         return PlainCode(names, FunctionType(self._compiled(_taking(names), body, ()), {}))

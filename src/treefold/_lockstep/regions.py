@@ -69,7 +69,7 @@ class _Step(NamedTuple):
         kind, step, liveness, count = self.kind, self.step, store.liveness, len(self.step.calls)
         with torch.enable_grad():
             own = [
-                x if _is_all(step.calls, x.count) else taken(step.calls, store, x)[0]
+                x if count == x.count else taken(step.calls, store, x)[0]
                 for x in columns
             ]
         # The same draws need the same form, packed or padded.
@@ -87,10 +87,6 @@ class _Step(NamedTuple):
         else:
             found = step.trace.run(count, HOST, given, kind.shared, sizes, None, store.alias)
         return [HandleColumn(store, as_jagged(x), y) for x, y in zip(found, numbers, strict=True)]
-
-
-def _is_all(calls: Ints, count: int) -> bool:
-    return len(calls) == count and bool((calls[1:] > calls[:-1]).all())
 
 
 @contextmanager
@@ -137,7 +133,7 @@ class Regions:
             self._executor.tally.add_region(step.trace.weight_sizes, mode.grad)
             with phase(STEPS):
                 found.append(self._run(kind, calls, maker, step, sources))
-        if len(found) == 1 and _is_all(planned[0][3].calls, len(examples)):
+        if len(found) == 1:
             return found[0]
         places = [calls.places[step.calls] for _, calls, _, step, _ in planned]
         parts = (list(zip(places, x, strict=True)) for x in zip(*found, strict=True))

@@ -10,6 +10,7 @@ from treefold._lockstep.frames import Frame
 from treefold._lockstep.handles import Handle, Tensors
 from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, holding
 from treefold._lockstep.syntax import Statement
+from treefold._ragged.arrays import ints
 from treefold._lockstep.variables import Group, Vector, each_of, first_of, vector_of
 
 _FIXED = PLAIN | SCALARS | {Handle}
@@ -32,6 +33,7 @@ class Run:
             name
             for name in statement.loads
             if name not in self.stores
+            and frame.variables[name].has_lists
             and type(x := frame.variables[name].get(group)) is list
             and not _FIXED.issuperset(map(type, x))
         ]
@@ -72,17 +74,22 @@ class Run:
     def _look_up(self, statement: Statement, frame: Frame, group: Group) -> dict[str, Vector]:
         """Take out of containers and objects the parts that a statement needs, for its trace."""
         found = dict[str, Vector]()
-        for root, text, code in frame.program.lookups(statement):
-            if not self.stores.isdisjoint(code.names) or _is_whole(
-                frame.variables[root].get(group)
-            ):
+        for root, text, code, place in frame.program.lookups(statement):
+            if not self.stores.isdisjoint(code.names) or any(text in x for x in found):
                 continue
-            if not any(text in x for x in found) and (x := frame.evaluate(code, group)) is not None:
-                if type(first := first_of(x)) is HeldObject or not callable(
-                    first
-                ):  # no list's method
-                    found[text] = vector_of(x) if type(x) is list else x
+            if type(vector := frame.variables[root].get(group)) is Tensors:
+                rows = place and _rows(vector, frame.evaluate(place, group), len(group))
+                found |= {text: rows} if rows else {}
+            elif not _is_whole(vector) and (x := frame.evaluate(code, group)) is not None:
+                if type(first := first_of(x)) is HeldObject or not callable(first):
+                    found[text] = vector_of(x) if type(x) is list else x  # and is no list's method
         return found
+
+
+def _rows(tensors: Tensors, places: Vector | None, count: int) -> Tensors | None:
+    """Take a row of each tensor. A trace would copy them whole whenever the group changes."""
+    indices = [] if places is None or type(places) is Tensors else each_of(places, count)
+    return tensors.selected(ints(indices)) if set(map(type, indices)) == {int} else None
 
 
 def _is_operator(statement: Statement) -> bool:
@@ -91,6 +98,6 @@ def _is_operator(statement: Statement) -> bool:
 
 def _is_whole(vector: Vector) -> bool:
     """Tell whether a trace takes such values themselves, and looks into them as it runs."""
-    if type(vector) is Tensors or type(x := first_of(vector)) in _FIXED:
+    if type(x := first_of(vector)) in _FIXED:
         return True
     return type(x) is HeldObject and not holding(x).is_own and callable(holding(x).value)

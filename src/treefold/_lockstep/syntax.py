@@ -57,6 +57,8 @@ class Statement:
     copies: str = ""
     reads: str = ""
     """The variable `y`, if it is just `x = y` or `x = y.item()`."""
+    steady: frozenset[str] = frozenset()
+    """If it is in a loop, the variables that it reads and that no loop around it changes."""
     live: frozenset[str] = frozenset()
     """The variables that may be read after it, before they are assigned again."""
     iterates: bool = False

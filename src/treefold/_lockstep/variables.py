@@ -5,7 +5,7 @@ example.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from operator import is_, not_
 from typing import Any, NamedTuple
 
@@ -20,39 +20,37 @@ class Failed(Exception):
     """An example raises an error, or never ends. The tape will say which, and where."""
 
 
-class Group:
-    """Some examples, by their numbers, in order."""
+class Group(list[int]):
+    """Some examples, by their numbers, in order. It is never changed."""
 
-    __slots__ = ("_places", "members", "set")
+    __slots__ = ("_places", "set")
 
-    def __init__(self, members: list[int]) -> None:
-        self.members, self.set = members, frozenset(members)
-        self._places: tuple[list[int], Ints] | None = None
-
-    def __len__(self) -> int:
-        return len(self.members)
+    def __init__(self, members: Iterable[int]) -> None:
+        super().__init__(members)
+        self.set = frozenset(self)
+        self._places: tuple[frozenset[int], Ints] | None = None
 
     def __or__(self, other: "Group") -> "Group":
-        if not (self.members and other.members):
-            return self if self.members else other
-        return Group(sorted(self.members + other.members))
+        if not (self and other):
+            return self if self else other
+        return Group(sorted(self + other))
 
     def places_in(self, larger: "Group") -> Ints:
-        if self._places is None or self._places[0] is not larger.members:
-            self._places = larger.members, ints(larger.members).searchsorted(ints(self.members))
+        if self._places is None or self._places[0] is not larger.set:
+            self._places = larger.set, ints(larger).searchsorted(ints(self))
         return self._places[1]
 
     def at(self, places: Sequence[int]) -> "Group":
         """Return the members in some places, which are in order."""
-        if len(places) == len(self.members):
+        if len(places) == len(self):
             return self
-        found = Group([self.members[i] for i in places])
-        found._places = self.members, ints(places)
+        found = Group(map(self.__getitem__, places))
+        found._places = self.set, ints(places)
         return found
 
     def parted(self, truths: Sequence[object]) -> tuple["Group", "Group"]:
         """Return the members for which a test holds, and the others."""
-        yes = list(compress(places := range(len(self.members)), truths))
+        yes = list(compress(places := range(len(self)), truths))
         if len(yes) in (0, len(places)):
             return (self, NOBODY) if yes else (NOBODY, self)
         return self.at(yes), self.at(list(compress(places, map(not_, truths))))
@@ -92,7 +90,7 @@ def first_of(vector: Vector) -> Any:
 
 def part_of(vector: Vector, places: Ints) -> Vector:
     if type(vector) is list:
-        return [vector[i] for i in places.tolist()]
+        return list(map(vector.__getitem__, places.tolist()))
     return vector.taken(places) if type(vector) is Tensors else vector
 
 
@@ -119,11 +117,13 @@ class _Part(NamedTuple):
 class Variable:
     """A local variable. It keeps the vectors that it was given, and the latest that it gave."""
 
-    __slots__ = ("_parts", "_views")
+    __slots__ = ("_parts", "_views", "has_lists")
 
     def __init__(self) -> None:
         self._parts: list[_Part] = []
         self._views: list[_Part] = []  # each is of a part of the group before it
+        self.has_lists = False
+        """Whether any of its vectors has been a list."""
 
     def get(self, group: Group) -> Vector:
         if self._parts and (part := self._parts[-1]).holders is group.set:
@@ -151,7 +151,7 @@ class Variable:
         raise Failed
 
     def put(self, group: Group, vector: Vector) -> None:
-        parts = self._parts
+        parts, self.has_lists = self._parts, self.has_lists or type(vector) is list
         if parts and parts[-1].holders is group.set and not self._views:
             parts.pop()
         else:
@@ -170,7 +170,7 @@ class Variable:
 
 def joined_groups(groups: Iterable[Group], like: Group) -> Group:
     """Return all the examples of some groups. If those are the ones of `like`, it is that group."""
-    members = [x for group in groups for x in group.members]
+    members = list(chain.from_iterable(groups))
     return (
         like
         if len(members) == len(like) and like.set.issuperset(members)

@@ -43,7 +43,7 @@ from treefold._state.code import is_installed
 from treefold._state.effects import Refused
 
 _END = object()
-_MAX_DEPTH = 24
+_MAX_DEPTH, _TURNS_TO_FORGET = 24, 8
 _RETURN = "return"  # the variable that holds a function's result
 
 
@@ -145,7 +145,7 @@ class Walker:
     def _nodes(self, block: Block, frame: Frame, group: Group) -> Group:
         """Do the same, but leave the last statements waiting."""
         for node in block:
-            if not (group.members or frame.has_parked):
+            if not (group or frame.has_parked):
                 break
             if type(node) is Statement:
                 group = self._statement(node, frame, group)
@@ -170,9 +170,10 @@ class Walker:
     def _loop(self, loop: Repeat, frame: Frame, group: Group) -> Group:
         jumps, entered, turns = frame.jumps, group, 0
         outer, ended, broken = (jumps.pop(ast.Break, []), jumps.pop(ast.Continue, [])), [], []
+        gone = list[Group]()
         shared = self._start_iterating(loop, frame, group) if loop.items and group else None
         if parked := frame.parked.pop(loop, None):
-            parked, dropped = parked.parted([x not in self.cancelled for x in parked.members])
+            parked, dropped = parked.parted([x not in self.cancelled for x in parked])
             group |= parked
             frame.forget(dropped)
         while (group or frame.has_parked) and turns < self._turns:
@@ -186,10 +187,11 @@ class Walker:
             group = self._block(loop.body, frame, group)
             if continued := jumps.pop(ast.Continue, None):
                 group = joined_groups([group, *continued], group)
-            for own, left in (ended, [done]), (broken, jumps.pop(ast.Break, [])):
-                own += filter(None, left)
-                for x in left if group and frame.may_forget else ():
-                    frame.forget(x, loop.live)
+            left = jumps.pop(ast.Break, [])
+            ended, broken, gone = ended + [done] * bool(done), broken + left, [*gone, done, *left]
+            if group and turns % _TURNS_TO_FORGET == 0 and frame.may_forget:
+                frame.forget(joined_groups(gone, entered), loop.live)
+                gone = []
         if group:
             frame.parked[loop] = group
         jumps[ast.Break], jumps[ast.Continue] = outer
@@ -289,7 +291,7 @@ class Walker:
         if region.failure is None:
             vectors = [*[frame.get(x, group) for x in region.inputs], *run.looked_up.values()]
             try:
-                outputs = self._regions.run(region, vectors, group.members)
+                outputs = self._regions.run(region, vectors, group)
             except Untraced as error:
                 region.failure = error.reason
             except Refused as refusal:
@@ -362,11 +364,6 @@ class Walker:
         assign = program.assignment(statement)
         if not calls:  # it reads a property, say
             code, assign = program.plain(statement), None
-            is_lookup = isinstance(
-                getattr(statement.node, "value", None), ast.Attribute | ast.Subscript
-            )
-            if statement.written or not is_lookup or len(statement.stores) != 1:
-                raise _placed(obstacle, frame, statement)
             columns = [each_of(frame.get(x, group), len(group)) for x in code.names]
             calls = [(code.function, args, {}) for args in zip(*columns, strict=True)]
         try:

@@ -226,7 +226,7 @@ class SteppedStream:
         """
         lifter, draws, job.executor.tally = self._lifter, global_state(HOST), self.tally
         group = Group([*range(self._started, self._started + len(new))])
-        self._slots.update(zip(group.members, new, strict=True))
+        self._slots.update(zip(group, new, strict=True))
         self._started += len(new)
         try:
             lifter.add_tensors(leaves([list(x.args) for x in new.values()]))
@@ -249,7 +249,7 @@ class SteppedStream:
         counts.lockstep_rounds += 1
         self.tally.plans += 1  # as a round costs about as much
         self.tally.packed += 2 * len(new)
-        pairs = [pair for x, own in results for pair in zip(x.members, own, strict=True)]
+        pairs = [pair for x, own in results for pair in zip(x, own, strict=True)]
         return {self._slots.pop(number): x for number, x in pairs}
 
 

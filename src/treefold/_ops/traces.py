@@ -7,6 +7,7 @@ Each such state is a version of the function, with traces of its own.
 
 from collections.abc import Hashable, Sequence
 from itertools import repeat
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -148,6 +149,7 @@ class Traces:
             self._untraceable[_numbers(details)] = reason
             return None
         (self.reading if found.prelude else self.all).append(found)
+        self.reading.sort(key=attrgetter("has_empty"))
         if len(self.all) > _MAX_TRACES:
             self._firsts.pop(self.all.pop(0), None)
         return found, outcome

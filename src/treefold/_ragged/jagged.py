@@ -205,7 +205,8 @@ class Jagged:
     def take(self, calls: Ints) -> "Jagged":
         """Return a copy that holds only these calls."""
         if not self.shapes.varying:
-            return Jagged.stacked(self.rows.index_select(0, on_device(calls, self.device)))
+            shapes = Shapes(len(calls), self.shapes.sizes, self.device)
+            return Jagged(shapes, self.rows.index_select(0, on_device(calls, shapes.device)))
         old, new = self.shapes, self.shapes.take(calls)
         if self._rows is None:
             padded = self.tensor[(slice(None), *map(slice, new.longest))]

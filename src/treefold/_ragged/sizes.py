@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._device.transfers import moved, with_numbers
+from treefold._device.transfers import HOST, moved, with_numbers
 from treefold._ragged.arrays import Array, Bools, Ints, bounds, ints, owners, ranges
 from treefold._ragged.forecast import from_sizes
 
@@ -58,7 +58,8 @@ def on_device(array: Array, device: torch.device) -> Tensor:
     if torch.is_inference_mode_enabled():  # it is kept, and backward could not save it
         with torch.inference_mode(False):
             return on_device(array, device)
-    return with_numbers(moved(torch.from_numpy(array), device), array)
+    x = torch.from_numpy(array)
+    return x if device == HOST else with_numbers(moved(x, device), array)
 
 
 class Packing:
@@ -164,12 +165,14 @@ class Shapes:
         self.count, self.sizes, self.device, self.rank = count, tuple(sizes), device, len(sizes)
         self.varying: tuple[int, ...] = ()
         self.axes: tuple[Axis, ...] = ()
-        row: list[Any] = list(sizes)
-        for dim, size in enumerate(sizes, -self.rank):
-            if type(size) is Axis:
-                self.varying, self.axes, row[dim] = (*self.varying, dim), (*self.axes, size), 1
-        self.row: tuple[int, ...] = tuple(row)
+        self.row: tuple[int, ...] = self.sizes  # type: ignore[assignment]
         """The shape of one row, which has 1 for each varying axis."""
+        if Axis in map(type, sizes):
+            row: list[Any] = list(sizes)
+            for dim, size in enumerate(sizes, -self.rank):
+                if type(size) is Axis:
+                    self.varying, self.axes, row[dim] = (*self.varying, dim), (*self.axes, size), 1
+            self.row = tuple(row)
 
     @staticmethod
     def of(shapes: Ints | Sequence[Sequence[int]], device: torch.device) -> "Shapes":

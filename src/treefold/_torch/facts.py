@@ -62,6 +62,8 @@ class Facts(NamedTuple):
     """The ATen operator's result depends on how its tensor lies in memory."""
     stays_whole: bool
     """The operator's decomposition depends on whether autograd is on, so a trace cannot use it."""
+    suits_empty: bool
+    """The operator's rule is right if the tensors of only some calls are empty."""
     checks_values: bool
     """The operator has a rule, and fails for some indices, probabilities, lengths or matrices."""
     divides: bool
@@ -131,6 +133,8 @@ _NAMES = {
     "masked_scatter* ctc_loss *cholesky* inverse linalg_inv* linalg_solve linalg_solve_ex "
     "*matrix_power linalg_eig* *svd linalg_svdvals linalg_pinv pinverse "
     "linalg_matrix_rank linalg_matrix_norm istft",
+    "suits_empty": "nonzero unbind index index_put index_put_ index_select index_add index_add_ "
+    "linear embedding view unsqueeze expand alias detach _to_copy sum gelu silu leaky_relu",
     "divides": "div floor_divide remainder fmod",
     "gives_contiguous": "linear mm bmm addmm embedding index_select",
     "changes_strides": "permute transpose t slice narrow select expand broadcast_to unfold "

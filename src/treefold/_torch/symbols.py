@@ -62,6 +62,7 @@ class Symbols:
     def __init__(self) -> None:
         self.pins: list[Pin] = []
         self._reasons = ["uses a size as a Python number"]
+        self._is_guarding = True
         self._inputs: list[str] = []
         self._formulas: dict[str, SymNode] = {}
         self._guards: dict[str, SymNode] = {}
@@ -114,6 +115,15 @@ class Symbols:
         finally:
             self._reasons.pop()
 
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        """Run a block whose decisions follow the sample and leave no guard."""
+        self._is_guarding = False
+        try:
+            yield
+        finally:
+            self._is_guarding = True
+
     def close(self) -> None:
         """Drop the formulas, which form a reference cycle with this object."""
         self.pins, self._formulas, self._guards = [], {}, {}
@@ -148,7 +158,7 @@ class Symbols:
         return self._formulas.setdefault(formula, node)
 
     def _guard(self, node: "SymNode") -> float:
-        if (node := node.simplest()).is_literal:
+        if (node := node.simplest()).is_literal or not self._is_guarding:
             return node.hint
         self._guards[f"{node.name} == {node.hint!r}"] = node
         is_number = node.is_int() or node.is_float()

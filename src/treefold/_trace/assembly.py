@@ -15,6 +15,7 @@ from treefold._trace.prelude import leading_to, with_frees
 from treefold._trace.rules.attention import fuse_attention
 from treefold._trace.rules.messages import fuse_messages
 from treefold._trace.rules.recurrent import drop_unused_states
+from treefold._trace.simplify import skip_idle_views, with_bindings
 from treefold._trace.trace import SHARED, Node, Prelude, Trace, places_in
 
 
@@ -33,6 +34,7 @@ class Assembly:
     ) -> None:
         self._graph, self._sizes, read = graph, sizes, list(graph.reads)
         ends = [*outputs, *read]
+        skip_idle_views(graph.nodes)
         fuse_attention(leading_to(ends, graph.nodes, raising=True), ends, graph.device)
         fuse_messages(leading_to(ends, graph.nodes, raising=True), ends, graph)
         self._nodes = leading_to(ends, graph.nodes, raising=True)
@@ -66,6 +68,7 @@ class Assembly:
         """Try the nodes that have no rule, which needs autograd, and return the trace."""
         for work in self._graph.later:
             work()
+        with_bindings(self._nodes)
         found = replace(self._trace, results=results, overwrites=overwrites, groups=groups)
         found.singly = [
             Reason(Cause.NO_RULE, f"calls {node.name}, which has no batched form,", node.line)

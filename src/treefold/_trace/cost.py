@@ -65,6 +65,8 @@ class Stretches:
         """Run all the nodes for `count` calls."""
         if count == 1:
             return run(self._alone, values, 1)
+        if not self._windows:
+            return run(self._nodes, values, count)
         images = (x for node in self._windows for x in _results(node, shapes))
         if not any(padded_numbers(x) >= _SMALL * count and x.device.type == "cpu" for x in images):
             return run(self._nodes, values, count)

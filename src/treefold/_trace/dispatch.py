@@ -37,6 +37,7 @@ from treefold._trace.graph import (
     Tracer,
     Untraceable,
     emit_each,
+    guard_emptiness,
     on_samples,
     require,
     sample_of,
@@ -63,13 +64,16 @@ class Dispatcher:
             graph.refuse("applies an autograd.Function or a torch.func transform", Cause.EFFECT)
         if torch.is_inference_mode_enabled() != self._inference:
             graph.refuse("switches inference mode", Cause.EFFECT)
-        outer = graph.operator, graph.facts, graph.is_random, graph.autocast
+        outer = graph.operator, graph.facts, graph.is_random, graph.autocast, graph.suits_empty
         first, graph.operator, graph.facts = len(graph.nodes), name, known
         graph.is_random = torch.Tag.nondeterministic_seeded in op.tags
         try:
             args, kwargs = self._on_device(name, args, kwargs or {})
             with dispatching_to(self):
                 args = graph.current(tuple(args))
+                graph.suits_empty = known.suits_empty or torch.Tag.pointwise in op.tags
+                for x in tensors_among(args) if graph.reads and not graph.suits_empty else ():
+                    guard_emptiness(x.shape)
                 if not outer[0]:
                     graph.autocast = self._autocast_inside(op, args, kwargs)
                 call = self._described(op, args, kwargs)
@@ -79,7 +83,7 @@ class Dispatcher:
                 node.may_raise = not is_repeat
             return result
         finally:
-            graph.operator, graph.facts, graph.is_random, graph.autocast = outer
+            graph.operator, graph.facts, graph.is_random, graph.autocast, graph.suits_empty = outer
 
     def _described(self, op: Operator, args: Args, kwargs: Kwargs) -> Hashable:
         """Return a key that is equal for calls with equal results, or None if there is none."""

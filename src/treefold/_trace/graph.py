@@ -159,7 +159,9 @@ class Graph:
         """The autocast under which the operator's nodes must run."""
         self.moves_draws = False
         """Whether numbers that the code draws on the host are drawn on the device instead."""
-        self.must_retry = self.asks_attributes = False
+        self.suits_empty = False
+        """Whether that rule is right for empty tensors and others alike."""
+        self.must_retry = self.asks_attributes = self.has_empty = False
         self.kinds: list[type] = []
         """Whether each of a call's sizes so far is an `int` or a `float`."""
         self.reads: dict[int, ValueRead] = {}
@@ -214,16 +216,18 @@ class Graph:
             pins=symbols.compile([pin.size for pin in symbols.pins], guarded=False),
             pinned=[(x.value, Reason(Cause.FIXED_SIZE, x.reason, x.line)) for x in symbols.pins],
             asks_attributes=self.asks_attributes,
+            has_empty=self.has_empty,
         )
 
     def tracer(self, sample: Tensor, shape: Shape, depends: int) -> Tracer:
         """Return a tracer for a new value of the trace."""
         if sample.layout != torch.strided or sample.is_nested:
             self.refuse("uses a sparse or nested tensor")
-        for size in shape if not sample.numel() else ():
-            bool(size == 0)  # operators take short cuts for empty tensors
+        if not (self.suits_empty and sample.numel()):
+            guard_emptiness(shape)
+        self.has_empty |= not sample.numel()
         sizes, strides = list(map(simplified, shape)), [1] * len(shape)
-        with without_dispatch_modes():
+        with without_dispatch_modes(), self.symbols.unguarded():
             x: Tracer = tensor_without_storage(
                 Tracer, sizes, strides, dtype=sample.dtype, device=sample.device
             )
@@ -367,6 +371,12 @@ class Graph:
     def _shape(self, shape: Shape) -> int:
         key = tuple([self.reference(simplified(x)) for x in shape])
         return self.shapes.setdefault(key, len(self.shapes))
+
+
+def guard_emptiness(shape: Shape) -> None:
+    """Keep calls whose tensor is empty apart from others, as operators take short cuts for it."""
+    for size in shape:
+        bool(size == 0)
 
 
 def _other_twins(root: Tracer) -> list[Tracer]:

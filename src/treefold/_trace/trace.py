@@ -160,6 +160,8 @@ class Trace:
     """How many torch calls the code makes."""
     asks_attributes: bool = False
     """Whether the code looks for an attribute on a tensor, which the sample did not have."""
+    has_empty: bool = False
+    """Whether any of the sample's tensors is empty, so that it holds for few other calls."""
     tests_identity: bool = False
     """Whether it has an `is`, which could tell an argument that is one of the model's tensors."""
     python_calls: int = 0

@@ -41,7 +41,7 @@ from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
 from treefold._trace.assembly import Assembly
 from treefold._trace.dispatch import Dispatcher
 from treefold._trace.functions import AutogradBarrier, FunctionRules
-from treefold._trace.graph import Graph, Tracer, Untraceable, active, sample_of
+from treefold._trace.graph import Graph, Tracer, Untraceable, active, guard_emptiness, sample_of
 from treefold._trace.lending import Retry, lending_builtins
 from treefold._trace.trace import OWN, SHARED, Trace
 from treefold._trace.transcript import Transcript, tests_identity
@@ -239,6 +239,7 @@ def _traced_run(
         tensors = [x for x in returned if isinstance(x, Tensor)]
         outputs = graph.current(tensors + [stacked[i] for i in overwrites])
         graph.require_known_aliases(outputs)
+        guard_emptiness([size for x in outputs for size in x.shape])
     if graph.obstacle:
         raise graph.obstacle
     results = _describe(result)

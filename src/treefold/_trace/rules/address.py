@@ -121,6 +121,8 @@ def rows_for(x: Any, out: Shapes) -> Any:
     if type(x) is not Jagged:
         return x
     own = x.shapes
+    if own.rank == out.rank and own.varying == out.varying:
+        return x.rows
     if own.varying and own.varying != out.varying:
         sizes = [1] * (out.rank - own.rank) + list(own.sizes)
         for dim in out.varying:
@@ -138,7 +140,7 @@ def padded_for(x: Any, out: Shapes, dims: Collection[int] = (), fill: float = 0)
 def with_rank(x: Tensor, rank: int) -> Tensor:
     """Give each call in a packed or padded tensor this rank, by leading dimensions of size 1."""
     missing = rank + 1 - x.dim()
-    return x[(slice(None), *[None] * missing)] if missing > 0 else x
+    return x.unsqueeze(1) if missing == 1 else x[:, *[None] * missing] if missing > 0 else x
 
 
 def moved(x: Jagged, out: Shapes, tensor: Tensor) -> Jagged:

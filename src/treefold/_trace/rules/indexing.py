@@ -285,7 +285,11 @@ def _span(index: Tensor | None) -> int:
 
 def _true_places(mask: Jagged, count: Size) -> list[Jagged]:
     """Return the indices where each call's mask is true, of which there must be `count`."""
-    calls, *places = mask.padded(mask.shapes.varying).nonzero(as_tuple=True)
+    if mask.shapes.rank == 1 and mask.shapes.varying and mask.is_packed:
+        rows, packing = mask.rows.flatten().nonzero().flatten(), mask.shapes.packing
+        calls, *places = (x.index_select(0, rows) for x in (packing.owners, *packing.positions))
+    else:
+        calls, *places = mask.padded(mask.shapes.varying).nonzero(as_tuple=True)
     shapes = mask.shapes.with_sizes([count])
     if calls.bincount(minlength=shapes.count).tolist() != shapes.matrix()[:, 0].tolist():
         raise Unsupported("broadcasts to a mask")

@@ -115,8 +115,10 @@ def _maybe_padded(
     name: str, is_arithmetic: bool, op: Single, out: Shapes, *args: Any, **kwargs: object
 ) -> object:
     """Run an operator of `_PADDED` in the form, packed or padded, that its operands have."""
+    if not out.varying:
+        return on_rows(op, out, *args, **kwargs)
     packed = [x.is_packed and x.shapes.varying == out.varying for x in args if type(x) is Jagged]
-    if not out.varying or (all if len(out.varying) > 1 else any)(packed):
+    if (all if len(out.varying) > 1 else any)(packed):
         return on_rows(op, out, *args, **kwargs)
     if torch.float16 in [kwargs.get("dtype"), *[getattr(x, "dtype", None) for x in args]]:
         return on_rows(op, out, *args, **kwargs)  # its padding would soon overflow

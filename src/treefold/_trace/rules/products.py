@@ -40,8 +40,17 @@ def run_product(op: Single, out: Shapes, a: Any, b: Any) -> Jagged:
     if type(a) is not Jagged and a.dim() == 2:
         return Jagged(out, (b.rows.mT @ a.mT).mT)
     if max([*_varying(a), *_varying(b)], default=-3) < -2:
-        return Jagged(out, rows_for(a, out) @ rows_for(b, out))
-    return with_padding(out, padded_for(a, out, [-1]) @ padded_for(b, out, [-2]))
+        return Jagged(out, _product(rows_for(a, out), rows_for(b, out)))
+    return with_padding(out, _product(padded_for(a, out, [-1]), padded_for(b, out, [-2])))
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b`. On a CPU, torch is several times slower with a column than with a row."""
+    if b.shape[-1] != 1 or a.shape[-2] == 1 or not a.is_cpu:
+        return a @ b
+    if a.requires_grad and a.dtype in (torch.float32, torch.float64):
+        return (a * b.mT).sum(-1, keepdim=True)
+    return (b.mT @ a.mT).mT
 
 
 @rule("matmul mm bmm mv dot")

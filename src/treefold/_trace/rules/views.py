@@ -33,6 +33,8 @@ def reshaped(x: Tensor, shape: Sequence[SymSize]) -> Tensor:
 
 def run_reshape(op: object, out: Shapes, x: Operand, *_: object) -> Jagged:
     x = per_call(x, out.count)
+    if not (out.varying or x.shapes.varying):
+        return Jagged(out, x.rows.reshape(out.count, *out.row))
     if x.shapes.axes != out.axes or _between(x.shapes) != _between(out):
         return Jagged.from_flat(out, x.flat())
     shape = (out.total, *out.row) if x.is_packed else (out.count, *out.longest)
@@ -213,6 +215,8 @@ def _slice(
     start = clamped(0 if start is None else start)
     end = clamped(_NO_END if end is None or (type(end) is int and end > _NO_END) else end)
     length = end if _is_same(start, 0) else torch.sym_max(end - start, 0)
+    if step == 1 and _is_same(start, 0) and _is_same(end, size):
+        return torch.ops.aten.alias(x)
     return sliced(x, dim, start, length if step == 1 else (length + step - 1) // step, step)
 
 
@@ -231,6 +235,9 @@ def _select(op: Aten, x: Tensor, dim: int, index: SymSize) -> object:
     def run(op: Single, out: Shapes, x: Operand, dim: int, index: Any) -> Jagged:
         if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], index)):
             return moved(x, out, x.tensor.select(dim, index))
+        if type(x) is Jagged and dim == -x.shapes.rank and x.shapes.varying in ((), (dim,)):
+            starts = from_sizes(_selected, out.device, out.count, *map(values_of, (x.shapes.sizes[0], index)))
+            return Jagged(out, x.rows.flatten(0, 1).index_select(0, starts[0]))
         follows = {d: d + (d < dim) for d in range(-out.rank - 1, 0)}
         size = x.shapes.sizes[dim] if isinstance(x, Jagged) else x.shape[dim]
         place = out.spread(index) % out.spread(size) if wraps else out.spread(index)
@@ -246,6 +253,13 @@ def _select(op: Aten, x: Tensor, dim: int, index: SymSize) -> object:
         return _with_slice(old, new.unsqueeze(dim), dim, index % size if wraps else index, 1)
 
     return with_put(emit_one(torch.select, run, shape, x, dim, index), put)
+
+
+def _selected(count: int, lengths: Any, index: Any) -> list[Ints]:
+    """Return the row that each call selects, among those of all the calls."""
+    is_even = type(lengths) is int
+    starts = np.arange(0, count * lengths, lengths) if is_even else lengths.cumsum() - lengths
+    return [starts + index % lengths]
 
 
 @rule("slice_scatter select_scatter", symbolic="start end index")
