@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import harness
 import sst_baselines
@@ -29,10 +30,9 @@ EMBEDDING, HIDDEN = 300, 150
 class Encoder(nn.Module):
     """One tree to the state and the label of each of its nodes, like the plain loop."""
 
-    def __init__(self, cells: Cells) -> None:
+    def __init__(self, cells: Cells, mark: Callable[[nn.Module], Any] = td.batched) -> None:
         super().__init__()
-        self.leaf = td.batched(cells.leaf)
-        self.join = td.batched(cells.join)
+        self.leaf, self.join = mark(cells.leaf), mark(cells.join)
 
     def forward(self, tree: Tree) -> tuple[list[Tensor], list[int]]:
         states: list[Tensor] = []
@@ -52,8 +52,33 @@ class Encoder(nn.Module):
         return h, c
 
 
-def treefold(cells: Cells, *, woven: bool, fuse: bool = False) -> Contender:
-    model = td.autobatch(Encoder(cells), fuse=fuse)
+class Unmarked(Encoder):
+    """The same with nothing marked, and with its cells written in line."""
+
+    def __init__(self, cells: Cells) -> None:
+        super().__init__(cells, lambda cell: cell)
+
+    def encode(self, tree: Tree, states: list[Tensor], labels: list[int]) -> State:
+        if len(tree) == 2:
+            word = torch.tensor(tree[1])
+            i, o, u = self.leaf.gates(self.leaf.embed(word)).chunk(3, -1)
+            c = i.sigmoid() * u.tanh()
+            h = o.sigmoid() * c.tanh()
+        else:
+            left_h, left_c = self.encode(tree[1], states, labels)
+            right_h, right_c = self.encode(tree[2], states, labels)
+            i, left_f, right_f, o, u = self.join.gates(torch.cat([left_h, right_h])).chunk(5, -1)
+            c = i.sigmoid() * u.tanh() + left_f.sigmoid() * left_c + right_f.sigmoid() * right_c
+            h = o.sigmoid() * c.tanh()
+        states.append(h)
+        labels.append(tree[0])
+        return h, c
+
+
+def treefold(
+    cells: Cells, *, woven: bool, fuse: bool = False, encoder: type[Encoder] = Encoder
+) -> Contender:
+    model = td.autobatch(encoder(cells), fuse=fuse)
 
     def loss(batch: Batch) -> Tensor:
         states, labels = model(batch)
@@ -84,6 +109,7 @@ CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
     "dynet": sst_baselines.dynet,
     "torchfold": sst_baselines.torchfold,
     "hand": sst_baselines.hand,
+    "treefold-unmarked": lambda cells: treefold(cells, woven=False, encoder=Unmarked),
     "treefold-raw": lambda cells: treefold(cells, woven=False),
     "treefold-weaves": lambda cells: treefold(cells, woven=True),
     "treefold-fused": lambda cells: treefold(cells, woven=True, fuse=True),

@@ -61,7 +61,9 @@ def lockstep(seed, options, folder):
         patch.setattr(thresholds, "loss_before_loop", math.inf)
         patch.setattr(thresholds, "lockstep_dearness", math.inf)
         patch.setattr(thresholds, "is_strict", True)
-        LOCKSTEP["check"](seed, folder)
+        # Recording the first batch takes longer than all the rest, so most programs skip it.
+        patch.setattr(thresholds, "is_lockstep_first", seed % 16 > 0)
+        LOCKSTEP["check_stream" if seed % 16 == 1 else "check"](seed, folder)
 
 
 def blocks(seed, options, folder):
@@ -79,7 +81,7 @@ COUNTS = {
     plain: 20_000,
     stateful: 10_000,
     sizes: 5_000,
-    lockstep: 5_000,
+    lockstep: 100_000,
     blocks: 15_000,
     graph: 50_000,
 }
@@ -126,6 +128,7 @@ def main():
         parser.add_argument(f"--{x.__name__}", type=int, default=count, help=f"programs ({count})")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--fuse", action="store_true")
+    parser.add_argument("--processes", type=int, help="(one for each processor)")
     options = parser.parse_args()
     counts = {x: getattr(options, x.__name__) for x in COUNTS}
     tasks = [(x, i) for x, count in counts.items() for i in range(count)]
@@ -133,7 +136,7 @@ def main():
     tasks = [(x, options.first_seed + i) for x, i in tasks]
     done, failures = Counter(), 0
     gc.freeze()
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(options.processes) as pool:
         chunk = 1 if options.fuse else 50
         for name, report in pool.imap_unordered(partial(run, fuse=options.fuse), tasks, chunk):
             done[name] += 1

@@ -1,18 +1,21 @@
 """Random programs, as Python source, that loop, branch, keep lists and write in place.
 
 Each has the vectors `a`, `b` and `c`, the matrix `x` whose length varies, the integer `k`, the
-float `t`, the list `vs` and the dictionary `d`. It can reach two layers, a weight and a log.
+float `t`, the list `vs` and the dictionary `d`. It is given an environment,
+and can reach two layers, a weight and a log.
 """
 
 import random
 import runpy
 import textwrap
 
+import numpy as np
 import torch
 from torch import nn
 
 HEAD = """
 import math
+import numpy as np
 import torch
 
 def build(one, two, weight, log):
@@ -30,11 +33,37 @@ def build(one, two, weight, log):
         v *= 0.5
         return v.sum()
 
-    def example(x, k, t):
+    @torch.no_grad()
+    def settle(v):
+        while v.abs().max() > 0.5:
+            v = v * two(v).sigmoid()
+        return v
+
+    def repeated(step, v, times):
+        for _ in range(times):
+            v = step(v)
+        return v
+
+    def example(x, k, t, world):
         a, b, c = one(x).mean(0), x[0] * 1, x.sum(0).tanh()
         vs, d = [a * 2], {"v": c * 1, "n": 0}
 """
 RESULTS = ["a + b + c", "(a, k, t * b)", "torch.stack(vs).sum(0) + d['v']", "[a, *vs]", "x * c"]
+
+
+class World:
+    """An environment, which changes when it takes a step."""
+
+    def __init__(self, place):
+        self.state, self.steps = np.full(4, place), 0
+
+    @property
+    def is_over(self):
+        return self.steps > 2
+
+    def step(self, action):
+        self.state, self.steps = np.sin(self.state + int(action) + np.arange(4)), self.steps + 1
+        return self.state, self.is_over
 
 
 class Writer:
@@ -69,6 +98,8 @@ class Writer:
             "torch.stack(vs).mean(0)",
             "torch.cat(vs)[-4:] * 1",
             "sum([one(row) * {name} for row in x]).tanh()",
+            "settle({atom}.tanh()) * 1",
+            "one(x[x[:, 1] > t]).sum(0)",
             "{atom} / math.sqrt(len(x))",
             "({atom} * two({atom})).relu().sqrt()",
         )
@@ -79,6 +110,7 @@ class Writer:
             "not {atom}[1] > 0.1",
             "{atom}.argmax().item() == k % 4",
             "k % 2",
+            "world.is_over",
             "len(vs) > 2",
             "len(x) > 3 and {atom}[0] < 0.1",
             "t > 0.5 or float({atom}[2]) > 0.3",
@@ -111,6 +143,11 @@ class Writer:
             "k = int({atom}.argmax()) + len(vs)",
             "t = min(1.0, abs({atom}[0].item()) + 0.1)",
             "t *= 0.9; k += 1",
+            "def mix(v):\n    return (v * {name} + t).sin()\nt /= 2\n{name} = mix({atom})",
+            "{name} = repeated(lambda v: two(v + a).tanh(), {atom}, k % 3) * 1",
+            "seen, over = world.step(k); {name} = {name} * torch.from_numpy(seen); k += over",
+            "world.step({atom}.argmax()); {name} = {name} + world.state[k % 4]",
+            "n = {atom}.detach().numpy() * 2; n[k % 4] += t; k = int(np.argmax(n))",
             "x = torch.cat([x, {atom}[None]])[-6:]",
             self.rng.choice(
                 ["log.append(k)", "c = c * 1; e = c[1:]; c *= 2; a = a + e.sum()", *["pass"] * 4]
@@ -147,13 +184,15 @@ class Writer:
             "for row in x:\n    {name} = ({name} + row).tanh()",
             f"for {i} in range(len(x)):\n    k = k + {i}",
             f"for {i}, (p, q) in enumerate(zip(x[1:], reversed(x))):\n    b = (p * q + {i}).sin()",
+            f"for {i} in range(k % len(x) + 1):\n    c = (c + x[{i} % len(x)]).sin()",
             "for v in vs[-2:]:\n    {name} = two(v).tanh()",
             "for layer in (one, two):\n    {name} = layer({name}).tanh()",
             f"{i} = 0\nwhile {i} < 3 and ({{test}}):\n    {i} += 1",
         )
 
     def source(self):
-        body = "\n".join([self.block(2, False), self.block(2, False), f"    return {self.result}"])
+        blocks = [self.block(2, False) for _ in range(self.rng.choice([1, 1, 1, 2]))]
+        body = "\n".join([*blocks, f"    return {self.result}"])
         return f"{HEAD}{textwrap.indent(body, '    ')}\n    return example\n"
 
 
@@ -169,4 +208,5 @@ def program(seed, folder):
 
 def examples(rng, count=5):
     matrices = [torch.randn(rng.randint(1, 5), 4, dtype=torch.float64) for _ in range(count)]
-    return matrices, [rng.randrange(6) for _ in matrices], [rng.random() for _ in matrices]
+    numbers = [[draw() for _ in matrices] for draw in (lambda: rng.randrange(6), rng.random)]
+    return matrices, *numbers, [rng.random() for _ in matrices]

@@ -39,6 +39,8 @@ class Thresholds:
     """The torch calls' worth of time that batching must lose before a model runs as a loop."""
     lockstep_dearness: float = 1
     """How many times the tape's cost lockstep may have, and still be taken."""
+    is_lockstep_first: bool = False
+    """Whether lockstep is tried before a batch has been recorded."""
     is_strict: bool = False
     """Whether an error in lockstep is raised, and not left for the tape to find again."""
     recycled_numbers: int = 2**20

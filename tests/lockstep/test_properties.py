@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from source_programs import examples, program
+from source_programs import World, examples, program
 from torch.testing import assert_close
 from with_loop import tensors_in
 
@@ -17,19 +17,21 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def outcome(run, batch, weights, log, grad):
     """The loss ignores the first example, and the second one's data needs a gradient."""
     matrices = [x.clone().requires_grad_(grad and i == 1) for i, x in enumerate(batch[0])]
+    worlds = list(map(World, batch[3]))
     log.clear()
     with torch.set_grad_enabled(grad):
-        results = run(matrices, *batch[1:])
+        results = run(matrices, *batch[1:3], worlds)
     losses = [(x * i).sin().sum() for i, x in enumerate(tensors_in(results[1:]), 1)]
     inputs, has_loss = [*weights, matrices[1]], grad and any(x.requires_grad for x in losses)
     gradients = has_loss and torch.autograd.grad(sum(losses), inputs, allow_unused=True)
-    return results, gradients, matrices, log[:]
+    return results, gradients, matrices, log[:], [(x.state, x.steps) for x in worlds]
 
 
 def check(seed, folder):
     rng, (example, weights, log) = random.Random(seed), program(seed, folder)
     model = td.autobatch(example, stack=False)
-    for grad in (True, True, seed % 2 == 0):  # the first batch is recorded
+    modes = [seed % 5 > 0] if thresholds.is_lockstep_first else [True, True, seed % 32 == 0]
+    for grad in modes:
         batch = examples(rng)
         try:
             expected = outcome(lambda *x: list(map(example, *x)), batch, weights, log, grad)
@@ -37,6 +39,26 @@ def check(seed, folder):
             continue
         found = outcome(model, batch, weights, log, grad)
         assert_close(found, expected, rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+@torch.no_grad()
+def check_stream(seed, folder):
+    (example, _, log), batch = program(seed, folder), examples(random.Random(seed), 9)
+    found = []
+    for run in (map, lambda f, items: td.autobatch(f).stream(items, max_examples=4)):
+        items = [(x.clone(), k, t, World(place)) for x, k, t, place in zip(*batch, strict=True)]
+        log.clear()
+        results = list(run(lambda item: example(*item), items))
+        found.append((results, log[:], [(x[0], x[3].state) for x in items]))
+    assert_close(*found, rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("first", range(100, 124, 8))
+def test_nor_in_a_stream(first, tmp_path, counts, monkeypatch):
+    monkeypatch.setattr(thresholds, "is_lockstep_first", True)
+    for seed in range(first, first + 8):
+        check_stream(seed, tmp_path)
+    assert counts.lockstep_rounds >= 4
 
 
 @pytest.mark.parametrize("first", range(0, 24, 8))

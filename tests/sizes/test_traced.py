@@ -178,7 +178,7 @@ def test_what_cannot_be_traced_is_recorded_and_explained(reason):
     traced, batch = td.traced(function, name="f"), [torch.randn(n) for n in (2, 5, 3, 7)]
     model = td.autobatch(lambda x: traced(x * weight))
     assert_same(model(batch), loop(lambda x: function(x * weight), batch), [weight])
-    report = td.explain(model, batch)
+    report = td.explain(td.autobatch(lambda x: traced(x * weight)), batch)
     assert reason in report.not_traced["f"] and "f is not traced: it " in str(report)
 
 

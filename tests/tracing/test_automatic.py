@@ -50,7 +50,8 @@ def test_what_a_loop_calls_is_traced_outermost_first():
             x = squashed(x)
         return cell(x)
 
-    report = assert_like_loop(example, rows(), weights=cell.parameters())
+    assert_like_loop(example, rows(), weights=cell.parameters())
+    report = td.explain(td.autobatch(example, stack=False), rows())
     assert list(report.traced) == ["squashed", "cell"]
     assert "test_automatic.py:" in report.not_traced["example"]
 

@@ -104,6 +104,11 @@ class Choices:
         budget = self._budgets.setdefault(type(module), Budget())
         return self._add(key, Choice(way, weakref.ref(module), budget))
 
+    def of_run(self, code: CodeType, variables: dict[str, object]) -> Choice:
+        """Return the choice for a run of statements with these globals. It keeps their function."""
+        found = self._known.get(key := (id(code), id(variables)))
+        return found or self._add(key, Choice(Way.TRACED, FunctionType(code, variables)))
+
     def of_callable(self, model: object) -> Choice:
         """Return the choice for the model's own function, whatever its class."""
         return self._known.get(id(model)) or self._add(id(model), Choice(Way.TRACED, model))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,12 +30,13 @@ from treefold._pause.isolation import Isolation
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
-from treefold._torch.calls import Func
+from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.internals import inside_autograd_function, is_called_as_usual, runs_hooks
 from treefold._torch.patches import ModuleCalls
 from treefold._trace.trace import Sizes, Trace
 from treefold._tuning import thresholds
 
+_INSIDE_FUNCTION = Declined(Reason(Cause.EFFECT, "is inside an autograd.Function"), Scope.CALL)
 _MAX_FRUITLESS = 256  # calls of rewritten code under which nothing is traced
 _CALLS_PER_PRELUDE = 8  # torch calls that are recorded in the time of one traced call that reads
 _FEW_READS = 8  # a library's function with more is a loop of its own, and is not tried
@@ -73,6 +74,8 @@ class AutoRecorder(EagerRecorder):
         self.declined: dict[Choice, Reason] = {}
         """What is not to be tried again in this batch."""
         self._entry: Choice | None = None
+        # A recursive function is asked for again and again, with its owner and its new code.
+        self._last_opened: tuple[object, object, Any] = None, None, None
         self._opened: dict[int, Choice] = {}  # by the id of their rewritten code
 
     @contextmanager
@@ -98,8 +101,15 @@ class AutoRecorder(EagerRecorder):
         inner = function.__func__ if isinstance(function, MethodType) else function
         if type(inner) is not FunctionType:
             return function
-        choice = self.choices.of_function(inner, getattr(function, "__self__", None))
-        return function if choice.way is Way.PLAIN else self._way(choice, function)
+        owner = getattr(function, "__self__", None)
+        if (last := self._last_opened)[0] is inner and last[1] is owner:
+            return last[2]
+        if (choice := self.choices.of_function(inner, owner)).way is Way.PLAIN:
+            return function
+        found = self._way(choice, function)
+        if choice.way is Way.OPENED and choice.is_useful and not inner.__defaults__:
+            self._last_opened = inner, owner, found
+        return found
 
     def module(self, module: nn.Module) -> Func | None:
         """Return what to call in place of a module, or None to call it as usual."""
@@ -130,18 +140,31 @@ class AutoRecorder(EagerRecorder):
             choice.way = way if calls > thresholds.traced_torch_calls else Way.PLAIN
         return result
 
+    def run_of(self, choice: Choice, args: Args) -> tuple[object, ...] | None:
+        """Record a run of statements as one call, or return None if they are to run as they are."""
+        if choice.way is not Way.TRACED or choice in self.declined:
+            return None
+        found: Any = self._traced(choice, choice.keep, args, {})  # type: ignore[arg-type]
+        return None if type(found) is Declined else found
+
     def _try(self, choice: Choice, function: Func, /, *args: object, **kwargs: object) -> object:
+        if type(found := self._traced(choice, function, args, kwargs)) is Declined:
+            return self._inline(choice, function, found.reason)(*args, **kwargs)
+        return found
+
+    def _traced(self, choice: Choice, function: Func, args: Args, kwargs: Kwargs) -> object:
+        """Record a call by its trace and return its result, or else return `Declined`."""
         key = identity(function), Way.TRACED
         shortcut = None if kwargs else self.shortcuts.get(key)
         if shortcut is None or (found := shortcut(args)) is None:
             if inside_autograd_function():
-                return self._inline(choice, function)(*args, **kwargs)
+                return _INSIDE_FUNCTION
             callee = Callee(Target(function, is_traced=True), key, _Judge(self, choice, function))
             if type(found := self.traced_calls.call(callee, args, kwargs)) is Declined:
                 choice.note(found)
                 if found.scope is not Scope.CALL:
                     self.declined[choice] = found.reason
-                return self._inline(choice, function, found.reason)(*args, **kwargs)
+                return found
             if not (choice.served or isinstance(_owner_if_module(function), nn.Module)):
                 self._note_useful(sys._getframe(1))
         choice.served += 1
@@ -168,7 +191,8 @@ class AutoRecorder(EagerRecorder):
             function = module.forward
         inner: Any = function.__func__ if type(function) is MethodType else function
         is_open = type(inner) is FunctionType and not is_fruitless
-        if not (is_open and (code := with_hook(inner.__code__, _callee))):
+        run_hook = None if choice.is_library else _run
+        if not (is_open and (code := with_hook(inner.__code__, _callee, run_hook))):
             return function  # type: ignore[no-any-return]
         self._opened[id(code)], new = choice, with_code(inner, code)
         return new if inner is function else MethodType(new, function.__self__)
@@ -240,6 +264,14 @@ def _callee(function: Any) -> Any:
         if isinstance(recorder, AutoRecorder) and recorder.choices:
             return recorder.function(function)
     return function
+
+
+def _run(codes: Sequence[CodeType], number: int, *args: object) -> tuple[object, ...] | None:
+    """Return the results of a run of the caller's statements, or None if it is to make them."""
+    recorder = context.recorder
+    if not (isinstance(recorder, AutoRecorder) and recorder.choices):
+        return None
+    return recorder.run_of(recorder.choices.of_run(codes[number], sys._getframe(1).f_globals), args)
 
 
 def _module_call(module: nn.Module) -> Callable[..., object] | None:

@@ -18,15 +18,19 @@ import inspect
 import linecache
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from tokenize import TokenError
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
+from treefold._auto.runs import with_runs_apart
+
 Definition = ast.FunctionDef | ast.Lambda
 Hook = Callable[[object], object]
+RunHook = Callable[..., tuple[object, ...] | None]
+"""Takes the code of all runs, one's number and its arguments. Gives its results, or else None."""
 
 _HOOK = "<treefold's hook>"  # a constant of the new code, until the hook takes its place
 _FUTURE = __future__.annotations.compiler_flag
@@ -45,21 +49,35 @@ def with_code(function: FunctionType, code: CodeType) -> FunctionType:
 
 
 @lru_cache(maxsize=4096)
-def _with_hook(code: CodeType, file: str, hook: Hook) -> CodeType | None:
+def _with_hook(code: CodeType, file: str, hook: Hook, run_hook: RunHook | None) -> CodeType | None:
     if not (found := definition_of(code)):
         return None
     definition, owner = found
     body = definition.body if isinstance(definition.body, list) else [definition.body]
-    for call in [x for part in body for x in _own_nodes(part) if isinstance(x, ast.Call)]:
+    calls, runs = [x for part in body for x in _own_nodes(part) if isinstance(x, ast.Call)], []
+    if run_hook and isinstance(definition, ast.FunctionDef):
+        is_method = code.co_qualname.endswith(f"{owner}.{code.co_name}") and bool(owner)
+        runs = with_runs_apart(definition, code, is_method, partial(_from_holder, "run"))
+    for call in calls:
         if not (isinstance(call.func, ast.Name) and call.func.id == "super"):
-            caller = ast.Attribute(ast.Constant(_HOOK), "call", ast.Load())
-            call.func = ast.copy_location(ast.Call(caller, [call.func], []), call.func)
-    return _finished(compiled(definition, owner, code), code, _Holder(call=hook))
+            call.func = ast.copy_location(
+                ast.Call(_from_holder("call"), [call.func], []), call.func
+            )
+    codes = [compiled(x, "", code, ()).replace(co_qualname=code.co_qualname) for x in runs]
+    holder = _Holder(call=hook, run=run_hook and partial(run_hook, codes))
+    return _finished(compiled(definition, owner, code, code.co_freevars), code, holder)
 
 
-def with_hook(code: CodeType, hook: Hook) -> CodeType | None:
-    """Return code that calls whatever the hook gives for each callee, or None if it cannot."""
-    return _with_hook(code, code.co_filename, hook)  # equal code may be from different files
+def with_hook(code: CodeType, hook: Hook, run_hook: RunHook | None = None) -> CodeType | None:
+    """Return code that calls whatever the hook gives for each callee, or None if it cannot.
+
+    If it calls itself, each of its runs of tensor statements is first offered to `run_hook`.
+    """
+    return _with_hook(code, code.co_filename, hook, run_hook)  # equal code may be from other files
+
+
+def _from_holder(name: str) -> ast.expr:
+    return ast.Attribute(ast.Constant(_HOOK), name, ast.Load())
 
 
 class _Holder(SimpleNamespace):
@@ -73,7 +91,7 @@ def definition_of(code: CodeType) -> tuple[Definition, str] | None:
     with suppress(SyntaxError, ValueError, TokenError):
         for node in _definitions(code):
             with suppress(SyntaxError):
-                if _steps(compiled(node, owner, code)) == _steps(code):
+                if _steps(compiled(node, owner, code, code.co_freevars)) == _steps(code):
                     return node, owner
     return None
 
@@ -94,15 +112,17 @@ def _definitions(code: CodeType) -> list[Definition]:
     return [x for x in nodes if type(x) is ast.FunctionDef and x.name == code.co_name][:1]
 
 
-def compiled(definition: Definition, owner: str, like: CodeType) -> CodeType:
-    """Compile a function in the class `owner`, with the free variables of other code."""
-    free = ", ".join(x for x in like.co_freevars if x != "__class__" or not owner)
+def compiled(
+    definition: Definition, owner: str, like: CodeType, outer_names: Sequence[str]
+) -> CodeType:
+    """Compile a function in the class `owner` and the file of other code, with free variables."""
+    free = ", ".join(x for x in outer_names if x != "__class__" or not owner)
     # The class gives private names their prefix. Its own name must not become a free variable.
     source = f"class {owner or 'outer'}:\n def outer({free}): pass"
     tree: ast.Module = ast.parse(source if owner else f"def outer({free}): pass")
     outer: Any = tree.body[0].body[0] if owner else tree.body[0]  # type: ignore[attr-defined]
     outer.body = [ast.Expr(definition) if isinstance(definition, ast.Lambda) else definition]
-    if isinstance(definition, ast.FunctionDef) and definition.name not in like.co_freevars:
+    if isinstance(definition, ast.FunctionDef) and definition.name not in outer_names:
         outer.body.insert(0, ast.Global([definition.name]))
     code = _quietly(ast.fix_missing_locations(tree), like.co_filename, like.co_flags & _FUTURE)
     for _ in range(2 + bool(owner)):

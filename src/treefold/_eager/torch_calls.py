@@ -113,6 +113,7 @@ class TorchCalls(TorchFunctionMode):
         self._tally = recorder.evaluator.executor.tally
         add_data = partial(_add_data, self._builder, self._weights, effects.writes)
         adders: DataAdders = {Tensor: add_data, Staged: partial(_without_modes, add_data)}
+        self._shortcuts.add_data = None if self._placement.is_needed else adders[Staged]
         self._hooks = TorchHooks(self._signatures.add_traced, adders, effects.write_alone)
 
     def __torch_function__(

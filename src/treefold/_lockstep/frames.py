@@ -82,11 +82,7 @@ class Frame:
             columns = [
                 repeat(x[0], count) if type(x) is Same else each_of(x, count) for x in vectors
             ]
-            found += (
-                map(code.function, *columns)
-                if columns
-                else [code.function() for _ in group]
-            )
+            found += map(code.function, *columns) if columns else [code.function() for _ in group]
         except Exception:
             if found and changes:
                 raise Refused(Reason(Cause.OTHER, "changes containers of several kinds")) from None

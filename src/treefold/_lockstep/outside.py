@@ -69,6 +69,7 @@ class Outside:
             if new := [x for x in own.shared if id(x) not in shared.reach.found]:
                 shared = shared.copy() if shared is self._of_model else shared
                 shared.add(new)
+        self._generators = [(x, x.save()) for x in shared.reach.generators]
         if shared.reach.usage.seeds or shared.reach.unwatched:
             raise _refusal(f"uses {shared.reach.unwatched or 'a seed'}")
         self._shared, self._random, self._threads = (
@@ -139,6 +140,8 @@ class Outside:
             shared.undo([x for x in changes if not self._threads.may_have_made([x])])
             for own in reversed(self._saved):
                 own.put_back()
+            for generator, state in self._generators:
+                generator.put(state)
             self._random.restore()
 
     def close(self) -> None:
@@ -151,6 +154,8 @@ def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
     if (cls := type(x)) is HeldObject:
         return holding(x).value
     if cls in _RAW or cls is FunctionType or is_pure(x):
+        return x
+    if cls is BuiltinFunctionType and type(x.__self__) in _RAW:
         return x
     if cls is tuple:
         return tuple([_real(copies, y) for y in x])

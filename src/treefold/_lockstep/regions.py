@@ -68,10 +68,7 @@ class _Step(NamedTuple):
     def run(self, store: Store, columns: Sequence[HandleColumn]) -> list[HandleColumn]:
         kind, step, liveness, count = self.kind, self.step, store.liveness, len(self.step.calls)
         with torch.enable_grad():
-            own = [
-                x if count == x.count else taken(step.calls, store, x)[0]
-                for x in columns
-            ]
+            own = [x if count == x.count else taken(step.calls, store, x)[0] for x in columns]
         # The same draws need the same form, packed or padded.
         given = [Jagged(x.jagged.shapes, x.jagged.rows) if self.draws else x.jagged for x in own]
         sizes, numbers = (

@@ -1,5 +1,6 @@
 """Run examples in lockstep, for as long as that works and costs less than the tape."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, NoReturn
@@ -80,7 +81,7 @@ class Lockstep:
         """Compare lockstep's cost with the tape's. A model that draws must keep to one of them."""
         self._failures, bits = 0, size.bit_length()
         if not (has_drawn and bits in self._is_slower):
-            limit = self._on_tape[bits] * thresholds.lockstep_dearness
+            limit = self._on_tape.get(bits, math.inf) * thresholds.lockstep_dearness
             self._is_slower[bits] = _dearness(tally) > limit
 
     def note_failure(self, error: BaseException) -> None:
@@ -104,7 +105,8 @@ class Lockstep:
 
     def is_wanted(self, size: int) -> bool:
         bits = size.bit_length()
-        return not self._obstacle and bits in self._on_tape and not self._is_slower.get(bits)
+        is_due = bits in self._on_tape or thresholds.is_lockstep_first
+        return is_due and not self._obstacle and not self._is_slower.get(bits)
 
     def is_unknown(self, size: int) -> bool:
         return not self._obstacle and size.bit_length() not in self._is_slower

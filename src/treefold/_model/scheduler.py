@@ -61,6 +61,7 @@ class Scheduler:
         self._cancelled: set[int] = set()
         self._learning: tuple[Experience, Setting] | None = None  # as of the last rounds
         self._lockstep: Lockstep | None = None
+        self._rounds_run = self._drained_until = 0  # on the tape, and until which none may start
         self._may_step_on = False  # whether new examples may join those in lockstep
         # Since the rounds were last judged: the most in progress at once, and how many have ended.
         self._most = self._ended = 0
@@ -229,8 +230,10 @@ class Scheduler:
             lockstep.note_tape(rounds.job, tally.examples, rounds.traced_whole(), _ANY_SIZE)
             if rounds.has_drawn():
                 lockstep.rule_out(_ANY_SIZE)
-            is_beaten = lockstep.is_wanted(_ANY_SIZE) or experience.says_to_loop(most)
-            rounds.isolation.is_closed |= is_beaten
+            elif lockstep.is_wanted(_ANY_SIZE) and self._rounds_run > 2 * self._drained_until:
+                # Lockstep needs the tape to be empty, which a slow example may put off for long.
+                self._drained_until = self._rounds_run + self._rounds_run // 4
+            rounds.isolation.is_closed |= experience.says_to_loop(most)
         tally.clear()
         self._most = 0
 
@@ -246,7 +249,10 @@ class Scheduler:
                 self._model._job([self._calls[i].args for i in starting], None), isolation
             )
         rounds, isolation = self._rounds, self._rounds.isolation
-        starting = [] if isolation.is_closed else starting
+        self._rounds_run += 1
+        starting = (
+            [] if isolation.is_closed or self._rounds_run <= self._drained_until else starting
+        )
         self._waiting.difference_update(starting)
         try:
             rounds.resume()
@@ -262,6 +268,7 @@ class Scheduler:
             return self._take_back(isolation, signal)
         self._judge(rounds)
         if not rounds.running:
+            self._drained_until = min(self._drained_until, self._rounds_run)
             self._close()
         return outcomes
 

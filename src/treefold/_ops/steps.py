@@ -157,7 +157,8 @@ class StepMaker:
     def signature(self, step: TraceStep) -> Signature:
         """Return the signature that a plan would have for a step."""
         decisions = step.prelude.decisions if step.prelude else ()
-        return signature_of(self.kind, step, self._calls.axes[step.calls], decisions)
+        first = self.kind.own(self.kind.traces.first(step.trace))
+        return signature_of(first, step, self._calls.axes[step.calls], decisions)
 
     def note(self, step: TraceStep, examples: Ints) -> None:
         """Count a step that is to run. `examples` says whose each call is."""
@@ -171,11 +172,10 @@ class StepMaker:
 
 
 def signature_of(
-    kind: TracedKind, step: TraceStep, axes: Ints, decisions: Sequence[Jagged]
+    first: Signature, step: TraceStep, axes: Ints, decisions: Sequence[Jagged]
 ) -> Signature:
-    """Return the signature of a step whose arguments have these sizes."""
-    trace, first = step.trace, kind.own(kind.traces.first(step.trace))
-    arguments = _varying(first.arguments, axes)
+    """Return the signature of a step with these sizes, given that of its trace's first call."""
+    trace, arguments = step.trace, _varying(first.arguments, axes)
     arguments += tuple([Slot(RowType((VARIES,) * x.shapes.rank, x.dtype)) for x in decisions])
     shapes = np.array(step.results).reshape(len(step.calls), -1)[:, trace.size_places]
     returned = first.results[: len(trace.outputs) - len(trace.overwrites)]

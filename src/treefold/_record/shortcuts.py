@@ -20,6 +20,7 @@ One for a torch function serves a whole kind: it checks only ranks and dtypes, a
 signature by the call's sizes.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -81,6 +82,8 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def __init__(self, builder: TapeBuilder) -> None:
         self.has_many_examples = False
         """Whether the batch is so large that a call which comes once will come again."""
+        self.add_data: Callable[[Tensor], tuple[RowType, int] | None] | None = None
+        """Makes a constant of a real tensor for a traced call, unless it may be shared."""
         self._builder, self._counts = builder, Counter[Hashable]()
         self._misses: dict[Hashable, int] = {}
         self._tables: dict[Hashable, dict[Hashable, Shortcut]] = {}
@@ -93,9 +96,10 @@ class Shortcuts(dict[Hashable, Shortcut]):
         The `operation` is given if it is marked with `td.batched`.
         """
         kind = signature.kind
-        if self._is_due(signature, thresholds.shortcut_calls):
+        is_dear = kind.target.is_traced and self.has_many_examples  # on the general path
+        if self._is_due(signature, min(thresholds.shortcut_calls, 3 if is_dear else sys.maxsize)):
             code = _Code(self._builder, kind.mode)
-            code.operation = operation
+            code.operation, code.add_data = operation, None if operation else self.add_data
             if code.unpack("args", args, items_of(signature.structure)[1:]):
                 code.require_same(kind.guard)
                 if kind.target.is_traced:
@@ -206,6 +210,7 @@ class _Code:
         self._lengths: list[str] = []
         self.operation: Marked | None = None
         """The operation, if it is `batched` and so takes lists of any length."""
+        self.add_data: Callable[[Tensor], tuple[RowType, int] | None] | None = None
         self._hooks, self._variables = hooks, 0
         self._pool, self._floats = builder.pool, builder.constants.setting.dtype
         self.autocast, self.takes_numbers = mode.autocast, True
@@ -240,6 +245,10 @@ class _Code:
             self.require(f"type({x}) is {self.name(cls)} and ({x} := {self.name(add)}({x}))")
             self.require(f"{x}[0].pattern is {self.name(own)}")
             self._add(f"{x}[1]", f"{x}[0]")
+        elif cls is Tensor and own and self.add_data:
+            self.require(f"type({x}) is {self.name(cls)} and not vars({x})")
+            self.require(f"({x} := {self.name(self.add_data)}({x})) and {x}[0] is {self.name(own)}")
+            self._add(f"{x}[1]", f"{x}[0]")
         elif cls is int and part is ANY_INT:
             self.require(f"type({x}) is int and -2**52 < {x} < 2**52")
             self._numbers.append(x)
@@ -262,6 +271,8 @@ class _Code:
             self.require(f"type({x}) is {self.name(cls)} and {x} == {self.name(item)}")
             if cls is float and not item:  # whose sign counts
                 self.require(f"{x}.hex() == {self.name(item.hex())}")
+        elif isinstance(item, nn.Module) and is_itself and not (self._hooks or self.operation):
+            self.require(f"{x} is {self.name(item)}")
         elif cls is nn.Parameter and is_itself and not item.is_inference():
             unchanged = f"version({x}) == {self.name(version(item))}"
             self.require(f"{x} is {self.name(item)} and {unchanged}")

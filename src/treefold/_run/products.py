@@ -15,11 +15,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch
-from treefold._torch.internals import Function, is_batched_by_vmap, is_plain_eager, onednn_linear
+from treefold._torch.internals import (
+    Function,
+    function_modes,
+    is_batched_by_vmap,
+    is_plain_eager,
+    onednn_linear,
+)
 from treefold._tuning import counts, thresholds
 
 Result = TypeVar("Result")
 _FEW_ROWS, _MANY_COLUMNS = range(6, 49), 768
+# This many rows make an efficient product by themselves, so holding more would only cost memory.
+FULL_PRODUCT = 512
+
+
+class Defers(TorchFunctionMode):
+    """A mode that makes one product for the weight's gradient of many small calls of `F.linear`."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -65,6 +77,9 @@ def any_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     may_pay = work and work >= thresholds.onednn_multiplications and _are_ordinary(x, weight, bias)
     if not (may_pay and is_plain_eager()):
         return F.linear(x, weight, bias)
+    if torch.is_grad_enabled() and x.shape[:-1].numel() < FULL_PRODUCT:
+        if any(isinstance(mode, Defers) for mode in function_modes()):
+            return F.linear(x, weight, bias)
     run = _Linear.apply if torch.is_grad_enabled() else linear
     return run(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], weight.shape[0])
 

@@ -13,11 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.overrides import TorchFunctionMode
 
 from treefold._ir.signature import Batch, Signature
 from treefold._run.passes import PerPass
-from treefold._run.products import linear, product, weight_gradient, with_faster_products
+from treefold._run.products import (
+    FULL_PRODUCT,
+    Defers,
+    linear,
+    product,
+    weight_gradient,
+    with_faster_products,
+)
 from treefold._torch.internals import (
     Function,
     is_plain_eager,
@@ -28,11 +34,8 @@ from treefold._torch.internals import (
 )
 from treefold._tuning import counts, thresholds
 
-# This many rows make an efficient product by themselves, so holding more would only cost memory.
-FULL_PRODUCT = 512
 
-
-class DeferredWeights(TorchFunctionMode):
+class DeferredWeights(Defers):
     """Takes over `F.linear`, `x @ weight` and `F.embedding` on trainable weights, in one batch."""
 
     def __init__(self) -> None:

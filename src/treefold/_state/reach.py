@@ -166,7 +166,7 @@ class Reach(Search):
         elif issubclass(kind, np.random.Generator):
             self._meet(x.bit_generator, x, "", is_bulk)
         elif issubclass(kind, places.Generator):
-            self._generators.append(places.of_generator(x))
+            self.generators.append(places.of_generator(x))
         elif kind is CellType:
             self._keep_variable(Field(x, vars(CellType)["cell_contents"], ""), is_bulk)
         elif kind is contextvars.ContextVar:

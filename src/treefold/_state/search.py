@@ -90,7 +90,8 @@ class Search(ABC):
         self._queue: deque[tuple[object, bool]] = deque()
         self.lazy: list[nn.Module] = []
         """The modules that had no weights yet, and so were not opened."""
-        self._generators: list[Gauge] = []
+        self.generators: list[Gauge] = []
+        """The random generators that were found, and are not among the places."""
         self._bytes = 0
 
     def copy(self) -> Self:
@@ -161,7 +162,7 @@ class Search(ABC):
             for table in self.tables[:] if names or has_widened else ():
                 if has_widened or not table.variables.keys().isdisjoint(names):
                     self._follow(table)
-        if self._generators or usage.seeds:
+        if self.generators or usage.seeds:
             self._watch_generators()
 
     def _watch_generators(self) -> None:
@@ -170,10 +171,10 @@ class Search(ABC):
         if is_for_examples and usage.seeds and id(torch.default_generator) not in self.found:
             for name, x in places.global_generators().items():
                 self.found[id(x)] = x, None, name
-                self._generators.append(places.of_generator(x))
+                self.generators.append(places.of_generator(x))
         if usage.sets_a_generator or usage.seeds or not is_for_examples:
-            self.places += self._generators
-            self._generators = []
+            self.places += self.generators
+            self.generators = []
 
     def _keep(self, place: Place[object], is_bulk: bool) -> None:
         place.is_bulk = is_bulk

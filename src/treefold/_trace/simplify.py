@@ -36,5 +36,10 @@ def with_bindings(nodes: Sequence[Node]) -> None:
         if torch.Tag.pointwise in getattr(op, "tags", ()) and op.namespace == "aten":  # type: ignore[attr-defined]
             given = [str(x.type) for x in op._schema.arguments if not x.kwarg_only]  # type: ignore[attr-defined]
             function = getattr(torch._C._VariableFunctions, op.overloadpacket.__name__, None)  # type: ignore[attr-defined]
-            if function and set(given) == {"Tensor"} and type(node.args[0]) is Ref and not node.kwargs:
+            if (
+                function
+                and set(given) == {"Tensor"}
+                and type(node.args[0]) is Ref
+                and not node.kwargs
+            ):
                 node.op = function

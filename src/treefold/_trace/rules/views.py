@@ -236,7 +236,9 @@ def _select(op: Aten, x: Tensor, dim: int, index: SymSize) -> object:
         if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], index)):
             return moved(x, out, x.tensor.select(dim, index))
         if type(x) is Jagged and dim == -x.shapes.rank and x.shapes.varying in ((), (dim,)):
-            starts = from_sizes(_selected, out.device, out.count, *map(values_of, (x.shapes.sizes[0], index)))
+            starts = from_sizes(
+                _selected, out.device, out.count, *map(values_of, (x.shapes.sizes[0], index))
+            )
             return Jagged(out, x.rows.flatten(0, 1).index_select(0, starts[0]))
         follows = {d: d + (d < dim) for d in range(-out.rank - 1, 0)}
         size = x.shapes.sizes[dim] if isinstance(x, Jagged) else x.shape[dim]
