@@ -199,7 +199,7 @@ def _closely(function: Func, args: Args, kwargs: Kwargs) -> object:
 
 
 def _may_call(x: object) -> bool:
-    return type(x) is BuiltinFunctionType and (is_pure_in_c(x) or home_in_c(x) == "_random")
+    return isinstance(x, BuiltinFunctionType) and (is_pure_in_c(x) or home_in_c(x) == "_random")
 
 
 class _WithoutWeights(TorchFunctionMode):

@@ -26,6 +26,7 @@ from treefold._lockstep.handles import Tensors
 from treefold._lockstep.objects import Lifter
 from treefold._lockstep.program import RegionCode
 from treefold._lockstep.variables import Same, Vector, each_of, merged, vector_of
+from treefold._ops.kind import Recorded
 from treefold._ops.steps import StepMaker, TraceStep, signature_of
 from treefold._ops.traced import MAX_BRANCHES, Kinds, TracedKind
 from treefold._ragged.arrays import Bools, Ints, ints
@@ -54,6 +55,8 @@ class _Step(NamedTuple):
     """The recipe for a step, which takes the columns of all the calls that have its pattern."""
 
     kind: _RegionKind
+    first: Recorded
+    """The signature that the trace was made for, which the kind may forget before a replay."""
     step: TraceStep
     """It has no prelude, whose values are in autograd's graph."""
     decisions: Sequence[Jagged]
@@ -78,7 +81,7 @@ class _Step(NamedTuple):
         given += self.decisions
         if liveness and kind.mode.grad:
             axes = np.concatenate([ints([[]] * count), *[x.jagged.shapes.matrix() for x in own]], 1)
-            signature = signature_of(kind.with_alias(store.alias), step, axes, self.decisions)
+            signature = signature_of(kind.with_alias(store.alias).own(self.first), step, axes, self.decisions)
             operands, batch = [x.numbers for x in own], Batch(count, given, (), sizes)
             found = liveness.run_unplanned(signature.run, signature, HOST, batch, operands, numbers)  # type: ignore[arg-type]
         else:
@@ -241,9 +244,8 @@ class Regions:
             step.prelude.decisions if step.prelude else (),
         )
         draws = draws_of(HOST) if kind.traces.is_random else None
-        recipe = _Step(
-            kind, step._replace(prelude=None) if step.prelude else step, decisions, draws
-        )
+        bare = step._replace(prelude=None) if step.prelude else step
+        recipe = _Step(kind, kind.traces.first(step.trace), bare, decisions, draws)
         if store.liveness or draws:
             found = recipe.run(store, calls.columns)
         elif calls.is_even and not step.prelude and count == calls.count:
