@@ -39,6 +39,16 @@ def build(one, two, weight, log):
             v = v * two(v).sigmoid()
         return v
 
+    @torch.enable_grad()
+    def slope(v, rows, times):
+        v = v.detach().requires_grad_()
+        total = (rows @ refine(v, times)).sin().sum()
+        return torch.autograd.grad(total, v, create_graph=times > 0)[0]
+
+    @torch.enable_grad()
+    def by_weight(v):
+        return torch.autograd.grad(one(v.detach()).sin().sum(), one.weight)[0].sum(0)
+
     def repeated(step, v, times):
         for _ in range(times):
             v = step(v)
@@ -98,6 +108,8 @@ class Writer:
             "torch.stack(vs).mean(0)",
             "torch.cat(vs)[-4:] * 1",
             "sum([one(row) * {name} for row in x]).tanh()",
+            "slope({atom}, x, k % 2) * 1",
+            "by_weight({atom}) * 1",
             "settle({atom}.tanh()) * 1",
             "one(x[x[:, 1] > t]).sum(0)",
             "{atom} / math.sqrt(len(x))",

@@ -31,12 +31,19 @@ from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
 from treefold._torch.calls import Args, Func, Kwargs
-from treefold._torch.internals import inside_autograd_function, is_called_as_usual, runs_hooks
+from treefold._torch.internals import (
+    inside_autograd_function,
+    inside_func_transform,
+    is_called_as_usual,
+    runs_hooks,
+)
 from treefold._torch.patches import ModuleCalls
 from treefold._trace.trace import Sizes, Trace
 from treefold._tuning import thresholds
 
-_INSIDE_FUNCTION = Declined(Reason(Cause.EFFECT, "is inside an autograd.Function"), Scope.CALL)
+_INSIDE_FUNCTION = Declined(
+    Reason(Cause.EFFECT, "is inside a function that torch differentiates"), Scope.CALL
+)
 _MAX_FRUITLESS = 256  # calls of rewritten code under which nothing is traced
 _CALLS_PER_PRELUDE = 8  # torch calls that are recorded in the time of one traced call that reads
 _FEW_READS = 8  # a library's function with more is a loop of its own, and is not tried
@@ -154,6 +161,8 @@ class AutoRecorder(EagerRecorder):
 
     def _traced(self, choice: Choice, function: Func, args: Args, kwargs: Kwargs) -> object:
         """Record a call by its trace and return its result, or else return `Declined`."""
+        if inside_func_transform():
+            return _INSIDE_FUNCTION
         key = identity(function), Way.TRACED
         shortcut = None if kwargs else self.shortcuts.get(key)
         if shortcut is None or (found := shortcut(args)) is None:

@@ -55,6 +55,8 @@ from treefold._torch.internals import (
     SET_REQUIRES_GRAD,
     function_mode_count,
     inside_autograd_function,
+    inside_func_transform,
+    unwrapped,
     pop_function_mode,
     push_function_mode,
     without_function_modes,
@@ -122,6 +124,8 @@ class TorchCalls(TorchFunctionMode):
         if not context.recorder:
             return func(*args, **kwargs or {})
         self._tally.seen_calls += 1
+        if inside_func_transform():
+            return self._in_transform(func, args, kwargs or {})
         is_by_rows = func in ROW_CALLS and not kwargs
         if is_by_rows and (results := self.rows.index(func, args)) is not NotImplemented:
             return results
@@ -149,6 +153,13 @@ class TorchCalls(TorchFunctionMode):
             return self.dispatch(func, args, kwargs or {}, Pending in types)
         finally:
             self._reader.hidden_mode = None
+
+    def _in_transform(self, func: Func, args: Args, kwargs: Kwargs) -> object:
+        """Make a call inside a `torch.func` transform at once, as that needs real tensors."""
+        given = map(unwrapped, _tensors_in((*args, *kwargs.values())))
+        if self._builder.has_stand_ins or any(isinstance(x, Pending) for x in given):
+            raise NeedsLoop("they apply a torch.func transform where it cannot be traced")
+        return func(*args, **kwargs)
 
     def from_python(self, handle: Callable[..., T], *call: object) -> T:
         """Handle a call that torch has not seen, and during which the example may pause."""

@@ -85,6 +85,8 @@ class HandleColumn:
 
     place = -1
     is_group = False
+    is_leaf = False
+    """Whether the examples have made these tensors require a gradient."""
     is_aliased = False
     """Whether other tensors may share the memory of any, so that a write would not reach those."""
     sources: Sequence[Tensor] = ()

@@ -85,6 +85,10 @@ class Handle(StandIn):
             raise Opaque
         return column.arrays[self._row][...]
 
+    def requires_grad_(self, *_: object, **__: object) -> NoReturn:
+        """Stand for the method, whose calls are made for a whole group."""
+        raise Opaque
+
     def __bool__(self) -> bool:
         return bool(self.item())
 

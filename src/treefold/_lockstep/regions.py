@@ -81,7 +81,9 @@ class _Step(NamedTuple):
         given += self.decisions
         if liveness and kind.mode.grad:
             axes = np.concatenate([ints([[]] * count), *[x.jagged.shapes.matrix() for x in own]], 1)
-            signature = signature_of(kind.with_alias(store.alias).own(self.first), step, axes, self.decisions)
+            signature = signature_of(
+                kind.with_alias(store.alias).own(self.first), step, axes, self.decisions
+            )
             operands, batch = [x.numbers for x in own], Batch(count, given, (), sizes)
             found = liveness.run_unplanned(signature.run, signature, HOST, batch, operands, numbers)  # type: ignore[arg-type]
         else:
@@ -273,12 +275,12 @@ class _Learning:
             for x in operands
             if x.learns is not None
             for tensor in x.jagged.forms
-            if tensor.requires_grad
+            if tensor.grad_fn
         }
         self._first = next_node_number() if self.mixed else 0
 
     def of(self, result: Jagged, calls: Ints) -> Bools | None:
-        if not result.requires_grad:
+        if not result.tensor.grad_fn:
             return None
         graph = StepGraph({0: edge_of(result.tensor)}, range(self._first, next_node_number()))
         if not self.mixed.keys() >= set(targets := graph.targets(0)):

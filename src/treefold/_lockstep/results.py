@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from treefold._ir.containers import leaves, map_leaves
@@ -36,6 +35,8 @@ def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object
     for x in results if type(returned) is Tensors else leaves(results):
         if type(x) is Handle and not (column := x._follow()).sources:
             by_pattern[column.pattern, column.is_group][column, x._row] = x
+    if any(column.is_leaf for own in by_pattern.values() for column, _ in own):
+        raise Refused(Reason(Cause.OTHER, "returns a tensor that it has made require a gradient"))
     parts = [Tensors.of([*own.values()]) for own in by_pattern.values()]
     tensors = hand_out([x.gathered() for x in parts if x is not None], True)
     by_place = dict(zip([x for own in by_pattern.values() for x in own], tensors, strict=True))
@@ -50,8 +51,4 @@ def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object
             raise Refused(Reason(Cause.OTHER, f"returns a {type(x).__name__}"))
         return holding(x).value if type(x) is HeldObject else x
 
-    if not torch.is_grad_enabled() and any(
-        x.jagged.requires_grad for y in by_pattern.values() for x, _ in y
-    ):
-        raise Refused(Reason(Cause.OTHER, "returns a tensor with a gradient, under no_grad"))
     return list(map(real, results)) if type(returned) is Tensors else map_leaves(real, results)

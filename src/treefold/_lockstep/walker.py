@@ -21,6 +21,7 @@ from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.arguments import Untraced
 from treefold._lockstep.callees import Opened, Programs
 from treefold._lockstep.frames import Frame
+from treefold._lockstep.gradients import on_graph, works_on_graph
 from treefold._lockstep.handles import Handle, Opaque, Tensors
 from treefold._lockstep.objects import GRAD_MODES, Closure, HeldObject, Lifter, holding, is_constant
 from treefold._lockstep.outside import Call, Outside
@@ -306,6 +307,13 @@ class Walker:
         program, calls = frame.program, list[Any]()
         if group and (code := program.call(statement)):
             calls = each_of(frame.evaluate(code, group) or [], len(group))
+        if calls and (found := self._on_graph(calls, frame, group)) is not None:
+            frame.assign(
+                statement,
+                group,
+                list(map(program.assignment(statement), each_of(found, len(group)))),
+            )
+            return group
         opened = self._opened(calls, group)
         if group and not opened:
             return self._for_real(statement, frame, group, calls)
@@ -319,6 +327,13 @@ class Walker:
                 results = list(map(program.assignment(statement), each_of(results, len(own))))
             frame.assign(statement, own, results)
         return joined_groups([own for own, _ in ended], group)
+
+    def _on_graph(self, calls: Sequence[Call], frame: Frame, group: Group) -> Vector | None:
+        if not works_on_graph(calls):
+            return None
+        self._flush(frame, group)
+        self._tally.regions += 2
+        return on_graph(self._lifter.store, calls)
 
     def _opened(
         self, calls: Sequence[Call], group: Group

@@ -10,6 +10,7 @@ import torch
 from treefold._device.generators import global_state, set_global_state
 from treefold._device.transfers import HOST
 from treefold._ir.containers import leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Cause, Reason
 from treefold._journal import current, note
 from treefold._lockstep.callees import Programs
@@ -86,7 +87,7 @@ class Lockstep:
 
     def note_failure(self, error: BaseException) -> None:
         """Learn from what has ended a run. The tape raises an example's error, and names it."""
-        if thresholds.is_strict and not isinstance(error, Refused | Opaque):
+        if thresholds.is_strict and not isinstance(error, Refused | Opaque | NeedsLoop):
             raise error
         self._failures += 1
         if isinstance(error, Refused):
@@ -132,7 +133,7 @@ class Lockstep:
                     note(InLockstep(None))
                     break
                 finish = None
-            except (Refused, Exception) as error:
+            except (Refused, NeedsLoop, Exception) as error:
                 finish = None
                 self.note_failure(error)
                 return NotImplemented
@@ -242,7 +243,7 @@ class SteppedStream:
             if regions.has_drawn:  # a seed must give what it does in a stream that is recorded
                 raise Refused(Reason(Cause.OTHER, "draws random numbers"))
             results = [(x, real_results(y, len(x), hand_out)) for x, y in ended]
-        except (Refused, Exception) as error:
+        except (Refused, NeedsLoop, Exception) as error:
             set_global_state(draws, HOST)
             self.lockstep.note_failure(error)
             return None

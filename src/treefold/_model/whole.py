@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.outline import LEAF, Outline
 from treefold._ir.rows import Slot
 from treefold._ir.structure import Container, Structure, build, items_of, statics
@@ -100,7 +101,7 @@ class WholeBatch:
                         counts.untaped_batches += 1
                         return result
                     found = [[x.unbind() for x in own] for own in outputs]
-        except (RuntimeError, IndexError):  # the recorder finds the example to blame
+        except (RuntimeError, IndexError, NeedsLoop):  # the recorder finds the example to blame
             return NotImplemented
         counts.untaped_batches += 1
         returned: list[object] = [None] * columns.count

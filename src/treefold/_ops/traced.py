@@ -151,7 +151,8 @@ class TracedKind(CallKind):
         version.snapshot.add([x for x in self.statics if not isinstance(x, Tensor)])
         version.snapshot.add(self.outline.constants() if self.outline else ())
         structure, had_effect = with_details(self.pattern, details), bool(version.effect)
-        copies = {id(x): as_group(x.clone()) if is_group(x) else x.clone() for x in rows}
+        clones = {id(x): x.detach().clone() for x in rows}
+        copies = {id(x): as_group(clones[id(x)]) if is_group(x) else clones[id(x)] for x in rows}
         kwargs, *args = build(structure, (copies[id(x)] for x in rows))
         try:
             with self._dry_run() as seen:
@@ -284,7 +285,10 @@ class TracedKind(CallKind):
     def traceable(self, signature: Recorded) -> Traceable | None:
         is_usual = self.target.is_traced and signature.trace and not signature.outcome.overwrites
         if not (
-            is_usual and not signature.trace.prelude and signature.arguments and self.guard.holds()
+            is_usual
+            and not (signature.trace.prelude or signature.trace.differentiates)
+            and signature.arguments
+            and self.guard.holds()
         ):
             return None
         self.require_unchanged()

@@ -35,6 +35,7 @@ from treefold._state.code import (
     words,
 )
 from treefold._state.dry_run import DryRun
+from treefold._state.own_graph import OwnGraph
 from treefold._state.places import Contents, Numbers
 from treefold._state.reach import Reach
 from treefold._state.snapshot import Change, OtherThreads, Snapshot
@@ -189,6 +190,7 @@ class _EffectDetector(TorchFunctionMode):
         self._is_in_kernel, self._generators = False, private_generators()
         self._work = WeakTensorKeyDictionary()  # the multiplications that lead to each tensor
         self._visits, self.effect = Counter[Hashable](), ""
+        self._own = OwnGraph()
 
     def _stop(self, effect: str) -> None:
         self.effect = self.effect or f"{effect} at {users_line()}"
@@ -255,7 +257,7 @@ class _EffectDetector(TorchFunctionMode):
         home = frame.f_globals.get("__name__")
         if package_of(home) == "importlib":
             self._import = frame
-        elif frame.f_code is torch.autograd.backward.__code__:  # where no mode sees it
+        elif frame.f_code is torch.autograd.backward.__code__ and not self._is_for_one:
             self._stop("works on autograd's graph")
         elif not (is_standard(home) and _is_for_framework(frame)) and not _is_own_work(frame):
             if is_between_threads(home):
@@ -294,9 +296,7 @@ class _EffectDetector(TorchFunctionMode):
         self, func: Func, types: object, args: Any = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if facts(func).works_on_graph and (
-            self._is_for_one or func.__name__ in _ACTS_IN_BACKWARD or self._is_shared(args[:1])
-        ):
+        if facts(func).works_on_graph and not self._may_work_on_graph(func, args, kwargs):
             self._stop("works on autograd's graph")
         is_batch_norm = func in (F.batch_norm, torch.batch_norm)
         if is_batch_norm and kwargs.get("training", args[5:6] == (True,)):
@@ -317,6 +317,7 @@ class _EffectDetector(TorchFunctionMode):
         if facts(func).reads and work > self._limits.work_before_read:
             self._refuse("reads a value that it computes", Cause.READ)
         result = func(*args, **kwargs)
+        self._own.note(result, given)
         for x in tensors_among(result):
             if total := work + _multiplications(func, given, x):
                 self._work[x] = total
@@ -324,6 +325,11 @@ class _EffectDetector(TorchFunctionMode):
         if self.torch_calls > self._limits.torch_calls:
             self._refuse(f"makes more than {self._limits.torch_calls:,} torch calls", Cause.OTHER)
         return result
+
+    def _may_work_on_graph(self, func: Func, args: Any, kwargs: Kwargs) -> bool:
+        if self._is_for_one:
+            return self._own.admits(func, args, kwargs)
+        return not (func.__name__ in _ACTS_IN_BACKWARD or self._is_shared(args[:1]))
 
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[object] = (), kwargs: Any = None

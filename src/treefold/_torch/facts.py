@@ -109,7 +109,7 @@ _NAMES = {
     + _ASKS_SIGN,
     "asks_sign": _ASKS_SIGN,
     "resolves_sign": "resolve_conj resolve_neg",
-    "asks_autograd": ".requires_grad .grad_fn .grad .is_leaf",
+    "asks_autograd": ".requires_grad .grad_fn .grad .is_leaf .retains_grad",
     "works_on_graph": "backward grad register_hook retain_grad requires_grad_ detach_ __set__",
     "in_place": "*[!_]_ *[!_]_.* __set__ __setitem__ " + _each("__i{}__", _AUGMENTED),
     "uses_only_type": "new new_* *_like",

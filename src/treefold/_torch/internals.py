@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from treefold._torch.calls import Args, Block, Kwargs, Operator, T
+from treefold._torch.calls import Args, Block, Kwargs, Operator, T, tensors_among
 from treefold._torch.frames import CallerTest
 
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -28,6 +28,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 SET_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__set__
 GRAD = vars(torch._C.TensorBase)["grad"]
+SET_GRAD = GRAD.__set__
 function_mode_at: Callable[[int], TorchFunctionMode] = torch._C._get_function_stack_at
 push_function_mode: Callable[[TorchFunctionMode], None] = torch._C._push_on_torch_function_stack
 pop_function_mode: Callable[[], TorchFunctionMode] = torch._C._pop_torch_function_stack
@@ -166,6 +167,12 @@ def pass_on(op: Operator, args: Args, kwargs: Kwargs) -> object:
             return op(*args, **kwargs)
 
 
+def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Run torch's own formula for an operator in terms of others, or give `NotImplemented`."""
+    formula = torch._decomp.decomposition_table.get(op)
+    return formula(*args, **kwargs) if formula else NotImplemented
+
+
 def generator_position(op: Operator) -> int | None:
     """Return the place of an operator's `generator` among its arguments, if it has one."""
     names = [x.name for x in op._schema.arguments]
@@ -175,6 +182,25 @@ def generator_position(op: Operator) -> int | None:
 def run_cpu_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
     """Run an operator's kernel directly, so that dispatch modes see only what it calls in turn."""
     return op.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+
+
+def unwrapped(x: Tensor) -> Tensor:
+    """Return the tensor inside all the wrappers of `torch.func`'s transforms."""
+    functorch = torch._C._functorch
+    return unwrapped(functorch.get_unwrapped(x)) if functorch.is_functorch_wrapped_tensor(x) else x
+
+
+def is_transformed(arguments: object) -> bool:
+    """Tell whether a call is inside a `torch.func` transform, or takes tensors that one made."""
+    return inside_func_transform() or any(unwrapped(x) is not x for x in tensors_among(arguments))
+
+
+def take_shape(x: Tensor, shape: Sequence[int]) -> None:
+    """Give a tensor without storage another shape, as an operator such as `squeeze_` must."""
+    keys = torch._C._dispatch_tls_local_include_set().add(torch.DispatchKey.Meta)
+    with torch._C._ForceDispatchKeyGuard(keys, torch._C._dispatch_tls_local_exclude_set()):
+        with torch._C._DisableTorchDispatch():
+            x.as_strided_(shape, [0] * len(shape))
 
 
 def under_vmap(x: Tensor) -> Tensor:

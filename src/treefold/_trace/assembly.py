@@ -20,7 +20,12 @@ from treefold._trace.trace import SHARED, Node, Prelude, Trace, places_in
 
 
 def _with_nodes(trace: Trace, nodes: list[Node]) -> Trace:
-    return replace(trace, nodes=nodes, run_nodes=Stretches(nodes).run, forecast=Forecast())
+    return replace(
+        trace,
+        nodes=nodes,
+        run_nodes=Stretches(nodes, not trace.differentiates).run,
+        forecast=Forecast(),
+    )
 
 
 class Assembly:
@@ -34,7 +39,7 @@ class Assembly:
     ) -> None:
         self._graph, self._sizes, read = graph, sizes, list(graph.reads)
         ends = [*outputs, *read]
-        skip_idle_views(graph.nodes)
+        skip_idle_views([] if graph.differentiates else graph.nodes)
         fuse_attention(leading_to(ends, graph.nodes, raising=True), ends, graph.device)
         fuse_messages(leading_to(ends, graph.nodes, raising=True), ends, graph)
         self._nodes = leading_to(ends, graph.nodes, raising=True)

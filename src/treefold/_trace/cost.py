@@ -46,7 +46,7 @@ class _Unit(NamedTuple):
 class Stretches:
     """Runs a trace's nodes, each in the way that costs least for a step's sizes."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], may_part: bool) -> None:
         self._nodes, self._units = nodes, list[_Unit]()
         for node in nodes:
             parts: list[_Unit] = []
@@ -59,7 +59,8 @@ class Stretches:
             reads = [place for place in places_in(node.args) if place not in own]
             self._units.append(_Unit(node, _with_formulas(parts), reads))
         self._alone = [unit.node for unit in self._units]
-        self._windows = [x for x in nodes if x.name.startswith(_WINDOWS) and x.depends != SHARED]
+        windows = [x for x in nodes if x.name.startswith(_WINDOWS) and x.depends != SHARED]
+        self._windows = windows if may_part else []
 
     def run(self, run: Run, values: list[Any], shapes: Sequence[Shapes], count: int) -> None:
         """Run all the nodes for `count` calls."""

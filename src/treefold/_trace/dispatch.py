@@ -25,9 +25,10 @@ from treefold._ragged.sizes import Shapes
 from treefold._torch.calls import Args, Func, Kwargs, Operator, tensors_among
 from treefold._torch.facts import Facts, facts
 from treefold._torch.internals import (
+    decomposed,
     dispatching_to,
     inside_autograd_function,
-    inside_func_transform,
+    take_shape,
     without_dispatch_modes,
 )
 from treefold._torch.mode import Autocast, autocasting, current_mode
@@ -60,8 +61,10 @@ class Dispatcher:
         self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         graph, name, known = self._graph, op.overloadpacket.__name__, facts(op.overloadpacket)
-        if inside_autograd_function() or inside_func_transform():
-            graph.refuse("applies an autograd.Function or a torch.func transform", Cause.EFFECT)
+        if op.namespace == "profiler":  # as an optimiser marks its steps
+            return op(*args, **kwargs or {})
+        if inside_autograd_function():
+            graph.refuse("applies an autograd.Function", Cause.EFFECT)
         if torch.is_inference_mode_enabled() != self._inference:
             graph.refuse("switches inference mode", Cause.EFFECT)
         outer = graph.operator, graph.facts, graph.is_random, graph.autocast, graph.suits_empty
@@ -87,7 +90,7 @@ class Dispatcher:
 
     def _described(self, op: Operator, args: Args, kwargs: Kwargs) -> Hashable:
         """Return a key that is equal for calls with equal results, or None if there is none."""
-        if op._schema.is_mutable or self._graph.is_torch_call:
+        if op._schema.is_mutable or self._graph.is_torch_call or self._graph.differentiates:
             return None
         items = [*args, *kwargs, *kwargs.values()]
         return op, torch.is_grad_enabled(), self._graph.autocast, _key(self._graph.current(items))
@@ -144,6 +147,8 @@ class Dispatcher:
             graph.refuse(f"calls {name}, which depends on the layout in memory", Cause.NO_RULE)
         if name == "detach_":  # by `torch.tensor`, of what it has just made
             return args[0]
+        if name == "squeeze_" and not graph.is_input(args[0]):
+            return self._reshaped_in_place(args[0], torch.ops.aten.squeeze(*args))
         if schema.is_mutable:
             return self._write(op, name, args, kwargs)
         fallback = pointwise.RULE if torch.Tag.pointwise in op.tags else None
@@ -158,9 +163,26 @@ class Dispatcher:
             try:
                 whole = graph.facts.stays_whole
                 result = NotImplemented if whole else op.decompose(*args, **kwargs)
+                if result is NotImplemented and name.endswith(("_backward", "_backward_data")):
+                    result = decomposed(op, args, kwargs)
             except RuntimeError:  # its C++ asked for plain sizes
                 result = NotImplemented
             return self._fixed(op, name, args, kwargs) if result is NotImplemented else result
+
+    def _reshaped_in_place(self, x: Any, new: Any) -> Tensor:
+        """Let a product lose an axis, as torch's own `matmul` does under `torch.func`."""
+        graph = self._graph
+        if (
+            x.source is not None
+            or x.writes
+            or not graph.nodes[-2:-1]
+            or x.place not in graph.nodes[-2].results
+        ):
+            graph.refuse("calls squeeze_ to change a tensor", Cause.NO_RULE)
+        with graph.symbols.unguarded():
+            take_shape(x, new.shape)
+        graph.point(x, new)
+        return x  # type: ignore[no-any-return]
 
     def _write(self, op: Operator, name: str, args: Sequence[Any], kwargs: Any) -> Tensor:
         graph, x = self._graph, args[0]
@@ -182,7 +204,9 @@ class Dispatcher:
             if (write_back := view.write_back) is None:
                 graph.refuse("writes through a view that cannot be followed", Cause.NO_RULE)
             view, new = source, write_back(graph.current(source), new)
-        if not torch.is_grad_enabled():
+        if view.renewed:
+            new = view.renewed(new)
+        elif not torch.is_grad_enabled():
             new = pointwise.with_gradient_of(view, new)
         graph.note_write(view)
         view.writes += 1

@@ -8,34 +8,47 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._ir.reason import Cause
-from treefold._torch.calls import Args, Func, Kwargs
+from treefold._state.own_graph import OwnGraph
+from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import users_line
 from treefold._torch.indexing import index_in_trace
-from treefold._torch.internals import GET_DATA, without_dispatch_modes
+from treefold._torch.internals import GET_DATA, is_transformed, without_dispatch_modes
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
+from treefold._trace.gradients import Gradients
 from treefold._trace.graph import Graph, Tracer, Untraceable, sample_of
 
 
 class AutogradBarrier(TorchFunctionMode):
-    """A mode that stops a plain run before it adds a gradient or a hook to a real weight."""
+    """A mode that stops a plain run before it adds a gradient or a hook to a real weight.
+
+    With an `own` graph, the code may work on that.
+    """
+
+    def __init__(self, own: OwnGraph | None) -> None:
+        self._own = own
 
     def __torch_function__(
         self, func: Func, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         raise_held_interrupt()
-        if facts(func).works_on_graph:
+        own, kwargs = self._own, kwargs or {}
+        if facts(func).works_on_graph and not (own and own.admits(func, args, kwargs)):
             raise Untraceable("works on autograd's graph", Cause.EFFECT, users_line())
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs)
+        if own:
+            own.note(result, tensors_among((args, kwargs)))
+            own.is_used |= bool(kwargs.get("requires_grad"))
+        return result
 
 
 class FunctionRules(TorchFunctionMode):
     """A mode that traces or refuses the torch calls which do more than their operators show."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self._graph, self.gradients = graph, Gradients(graph)
 
     def __torch_function__(
         self, func: Func, types: object, args: Any = (), kwargs: Any = None
@@ -46,8 +59,17 @@ class FunctionRules(TorchFunctionMode):
         is_tracer = bool(args) and type(args[0]) is Tracer
         if known.reads:
             return _read(graph, name, *args, **kwargs)
+        if known.works_on_graph and is_transformed(args):
+            return func(*args, **kwargs)
         if known.works_on_graph or kwargs.get("requires_grad"):
-            graph.refuse("works on autograd's graph", Cause.EFFECT)
+            if not graph.differentiates:
+                graph.refuse("works on autograd's graph", Cause.EFFECT)
+            if known.works_on_graph:
+                return self.gradients.call(func, args, kwargs)
+            made = self.__torch_function__(func, types, args, kwargs | {"requires_grad": False})
+            return self.gradients.make_leaf(graph.current(made).clone())
+        if known.asks_autograd and self.gradients.is_leaf(args[0]):
+            return self.gradients.answer(func, args[0])
         if is_tracer and (known.asks_layout or known.asks_autograd or known.exposes_memory):
             graph.refuse(f"asks for a tensor's {name}")
         if func == GET_DATA:

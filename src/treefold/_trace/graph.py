@@ -24,9 +24,11 @@ from treefold._torch.facts import facts
 from treefold._torch.frames import knows_symbols, users_line
 from treefold._torch.internals import (
     NO_TORCH_FUNCTION,
+    SET_REQUIRES_GRAD,
     shares_memory,
     tensor_without_storage,
     without_dispatch_modes,
+    without_function_modes,
 )
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import SYMBOLIC, Symbol, Symbols, hint, name_of, pinned, simplified
@@ -51,6 +53,10 @@ class NeedsNumbers(BaseException):
     """Code reads a value, and the sample has only filler. The code's `except` must not see this."""
 
 
+class Retry(BaseException):
+    """The trace must start again, with what this try has found out."""
+
+
 class Tracer(Tensor):
     sample: Tensor
     symbols: Symbols
@@ -64,6 +70,8 @@ class Tracer(Tensor):
     """Takes that view anew."""
     write_back: Callable[[Tensor, Tensor], Tensor] | None = None
     """Computes the source's new value from the source and this view's new value."""
+    renewed: Callable[[Tensor], "Tracer"] | None = None
+    """If the code has made it a leaf of autograd's graph, makes a new value one too."""
     has_known_strides = False
     """Whether in every call it is contiguous, or has the sample's strides."""
     twins: "list[weakref.ref[Tracer]] | None" = None
@@ -83,10 +91,14 @@ class Tracer(Tensor):
 
     @property
     def requires_grad(self) -> bool:  # type: ignore[override]
-        """Refuse the trace: autograd is off during it, so the answer would be wrong."""
-        if active.graph:
+        """Refuse the trace, unless the code has asked for that itself. Calls may differ in it."""
+        if active.graph and not self.renewed:
             active.graph.refuse("asks for a tensor's requires_grad")
-        return False
+        return bool(self.renewed)
+
+    @requires_grad.setter
+    def requires_grad(self, is_on: bool) -> None:
+        SET_REQUIRES_GRAD(self, is_on)
 
     @property
     def _is_param(self) -> bool:  # type: ignore[override]
@@ -118,14 +130,18 @@ def sample_of(x: Any) -> Any:
 
 
 @contextmanager
-def on_samples(autocast: Autocast = ()) -> Iterator[None]:
-    """Run a block in which operators work on real tensors, and add no node."""
+def on_samples(autocast: Autocast = (), grad: bool = False) -> Iterator[None]:
+    """Run a block in which operators work on real tensors, and add no node.
+
+    Autograd is off there, unless it is to be on for `grad`.
+    """
     with without_dispatch_modes(), ExitStack() as stack:
-        if autocast:
+        if autocast or grad:
             # Autograd's kernels take an operator apart. Without them it could reach another
             # dispatch mode whole, and inside that autocast is off.
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.set_grad_enabled(grad))
+            stack.enter_context(without_function_modes())
             stack.enter_context(autocasting(autocast, cache=False))
         yield
 
@@ -144,7 +160,7 @@ class Graph:
         self, device: torch.device, is_torch_call: bool, is_real: bool, draws: bool
     ) -> None:
         """Start a graph. `draws` tells whether the code's plain run drew any random number."""
-        self._is_real, self._draws = is_real, draws
+        self._is_real, self._draws, self._is_own = is_real, draws, False
         self.device, self.symbols, self.is_torch_call = device, Symbols(), is_torch_call
         self.nodes: list[Node] = []
         self.constants: list[Tensor | None] = []
@@ -171,12 +187,39 @@ class Graph:
         self.ranks: dict[int, int] = {}
         self.obstacle: Untraceable | None = None
         """The first refusal, which is kept in case the code catches it."""
+        self.differentiates = False
+        """Whether the code takes gradients itself. The samples are then in autograd's graph."""
+        self.own_weights: dict[int, Tensor] = {}
+        """By id, the weights that each call has a copy of, which is made by `own_copy`."""
+        self.own_copy: Callable[[Tracer], Tracer] = lambda x: x
+        self.anchors: dict[int, int] = {}
+        """For the place of a value that is differentiated by, that of its anchor."""
+        self.data: set[int] = set()
+        """Places of values, among which no argument may need a gradient."""
         self.later: list[Callable[[], None]] = []
         """Work on nodes that needs autograd, and so waits until the code has run."""
 
     def refuse(self, what: str, cause: Cause = Cause.OTHER) -> NoReturn:
         self.obstacle = self.obstacle or Untraceable(what, cause, users_line())
         raise Untraceable(*self.obstacle.args)
+
+    @contextmanager
+    def emitting(self, operator: str) -> Iterator[None]:
+        """Open a block that adds nodes for something that is no ATen operator, for each call."""
+        before = self.operator, self.facts, self.is_random, self.suits_empty
+        self.operator, self.facts, self.is_random, self.suits_empty = (
+            operator,
+            facts(None),
+            False,
+            False,
+        )
+        try:
+            with on_samples():
+                self._is_own = True
+                yield
+        finally:
+            self._is_own = False
+            self.operator, self.facts, self.is_random, self.suits_empty = before
 
     def symbol(self, value: float, is_size: bool = True) -> Symbol:
         """Return the symbol for the next of a call's sizes."""
@@ -217,6 +260,8 @@ class Graph:
             pinned=[(x.value, Reason(Cause.FIXED_SIZE, x.reason, x.line)) for x in symbols.pins],
             asks_attributes=self.asks_attributes,
             has_empty=self.has_empty,
+            differentiates=self.differentiates,
+            data=[place for place in range(len(self._inputs)) if place in self.data],
         )
 
     def tracer(self, sample: Tensor, shape: Shape, depends: int) -> Tracer:
@@ -250,6 +295,7 @@ class Graph:
     def close(self) -> None:
         """Let go of all tracers."""
         self._inputs, self.captured, self.reads = [], {}, {}
+        vars(self).pop("own_copy")
         self.symbols.close()
 
     def current(self, x: Any) -> Any:
@@ -273,6 +319,8 @@ class Graph:
         if id(x) not in self.captured:
             self.captured[id(x)] = self.tracer(x, x.shape, SHARED)
             self.constants[-1] = x
+            if id(x) in self.own_weights:
+                self.captured[id(x)] = self.own_copy(self.captured[id(x)])
         return self.captured[id(x)]
 
     def may_alias(self, result: Tracer, x: Tracer) -> None:
@@ -319,7 +367,7 @@ class Graph:
         args, kwargs = self.current(tuple(args)), {k: pinned(x) for k, x in kwargs.items()}
         if any(isinstance(x, Tensor | torch.Generator) for x in kwargs.values()):
             self.refuse(f"gives {self.operator} a tensor or generator by keyword", Cause.NO_RULE)
-        with on_samples(self.autocast):
+        with on_samples(self.autocast, self.differentiates and torch.is_grad_enabled()):
             result: Any = op(*sample_of(args), **kwargs)
         samples = [result] if isinstance(result, Tensor) else list(result)
         own = shapes if each else [shapes] * len(samples)
@@ -330,9 +378,9 @@ class Graph:
                 self.refuse(
                     f"calls {self.operator} in a way whose shape is not foreseen", Cause.NO_RULE
                 )
-        depends = OWN if self.is_random else _depends(args)
+        depends = OWN if self.is_random or self._is_own else _depends(args)
         results = [self.tracer(x, shape, depends) for x, shape in zip(samples, own, strict=True)]
-        places = list(map(self._shape, own if each else [shapes]))
+        places = list(map(self.place_of_shape, own if each else [shapes]))
         node = Node(
             *(self.operator, users_line(), op, run, tuple(map(self.reference, args)), kwargs),
             *([x.place for x in results], places if each else places[0], depends),
@@ -368,7 +416,7 @@ class Graph:
         multiplies = self.facts.takes_weights and not self.facts.checks_values
         return sum(x.numel() for x in results) * (max(inner, default=1) if multiplies else 1)
 
-    def _shape(self, shape: Shape) -> int:
+    def place_of_shape(self, shape: Shape) -> int:
         key = tuple([self.reference(simplified(x)) for x in shape])
         return self.shapes.setdefault(key, len(self.shapes))
 

@@ -19,11 +19,7 @@ import torch
 
 from treefold._torch.frames import knows_symbols
 from treefold._torch.symbols import SYMBOLIC
-from treefold._trace.graph import Tracer, active
-
-
-class Retry(BaseException):
-    """The trace must start again, since a module needs to be lent a name."""
+from treefold._trace.graph import Retry, Tracer, active
 
 
 class _Callee(str):

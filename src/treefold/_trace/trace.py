@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from treefold._device.transfers import Numbers
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, Structure, map_structure, parts_of, statics
@@ -160,6 +161,10 @@ class Trace:
     """How many torch calls the code makes."""
     asks_attributes: bool = False
     """Whether the code looks for an attribute on a tensor, which the sample did not have."""
+    differentiates: bool = False
+    """Whether the code takes gradients itself."""
+    data: Sequence[int] = ()
+    """The arguments that must need no gradient, or else the code would add to that of weights."""
     has_empty: bool = False
     """Whether any of the sample's tensors is empty, so that it holds for few other calls."""
     tests_identity: bool = False
@@ -289,6 +294,8 @@ class Trace:
         for place in reversed(self.prelude.decisions) if self.prelude else ():
             values[place] = own.pop()
         values[: len(own) + len(shared)] = *own, *shared
+        if self.data and any(getattr(values[x], "requires_grad", False) for x in self.data):
+            raise NeedsLoop("an example calls backward on what follows from its own argument")
         for place in (*self._captured, *range(len(own), len(own) + len(shared))) if alias else ():
             if values[place].requires_grad:
                 values[place] = alias(values[place])  # type: ignore[misc]

@@ -7,7 +7,7 @@ refused.
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from treefold._ir.structure import (
     structure_of,
 )
 from treefold._ragged.ragged import as_group, is_group
+from treefold._state.own_graph import OwnGraph
 from treefold._torch.calls import Func
 from treefold._torch.compare import close
 from treefold._torch.frames import line_of
@@ -41,8 +42,17 @@ from treefold._torch.symbols import SYMBOLIC, hint, pinned, simplified
 from treefold._trace.assembly import Assembly
 from treefold._trace.dispatch import Dispatcher
 from treefold._trace.functions import AutogradBarrier, FunctionRules
-from treefold._trace.graph import Graph, Tracer, Untraceable, active, guard_emptiness, sample_of
-from treefold._trace.lending import Retry, lending_builtins
+from treefold._trace.gradients import anchored
+from treefold._trace.graph import (
+    Graph,
+    Retry,
+    Tracer,
+    Untraceable,
+    active,
+    guard_emptiness,
+    sample_of,
+)
+from treefold._trace.lending import lending_builtins
 from treefold._trace.trace import OWN, SHARED, Trace
 from treefold._trace.transcript import Transcript, tests_identity
 from treefold._trace.vectorise import tensors_in
@@ -80,13 +90,16 @@ def trace(
     counts.traces += 1
     start = RandomState.capture(device)
     plain = None if is_torch_call else Transcript()
-    with AutogradBarrier():
+    own, own_weights = None if is_torch_call else OwnGraph(), dict[int, Tensor]()
+    with AutogradBarrier(own):
         outcome, expected = _plain_run(function, structure, rows, plain)
     end = RandomState.capture(device)
     if end[:2] != start[:2]:
         raise Untraceable("draws random numbers with Python or NumPy", Cause.EFFECT)
     while True:
         graph, traced = Graph(device, is_torch_call, is_real, end != start), plain and Transcript()
+        graph.differentiates, graph.own_weights = bool(own and own.is_used), own_weights
+        graph.own_copy = partial(anchored, graph)
         if end != start:  # with the same draws, the results can be compared
             start.restore()
         try:
@@ -136,7 +149,7 @@ def _plain_run(
     """Run the code on copies of the real tensors. Return its outcome and its result tensors."""
 
     def copy(x: Tensor) -> Tensor:
-        return x.clone(memory_format=torch.contiguous_format)
+        return (x.detach() if transcript else x).clone(memory_format=torch.contiguous_format)
 
     def leaf(x: Structure) -> Structure:
         return Static(x.value.value) if type(x) is Static and type(x.value) is Number else x
@@ -204,7 +217,7 @@ def _traced_run(
     which results are views of tensors that calls share.
     """
     symbol, shared = graph.symbol, list[Tracer]()
-    stacked = [graph.tracer(x.contiguous(), [*map(symbol, x.shape)], OWN) for x in rows]
+    stacked = [graph.tracer(_sample(graph, x), [*map(symbol, x.shape)], OWN) for x in rows]
     for row, x in zip(rows, stacked, strict=True):
         if is_group(row):
             as_group(x)
@@ -226,7 +239,13 @@ def _traced_run(
     kwargs, *args = value(structure)
     graph.set_inputs(stacked + shared)
     call, items = partial(function, *args, **kwargs), leaves([args, kwargs])
-    with _tracing(graph), FunctionRules(graph), dispatching_to(Dispatcher(graph, stacked)):
+    rules = FunctionRules(graph)
+    with (
+        _tracing(graph),
+        closing(rules.gradients),
+        rules,
+        dispatching_to(Dispatcher(graph, stacked)),
+    ):
         result = transcript.run(call, given) if transcript else call()
         if graph.must_retry:  # the code caught it
             raise Retry
@@ -239,6 +258,8 @@ def _traced_run(
         tensors = [x for x in returned if isinstance(x, Tensor)]
         outputs = graph.current(tensors + [stacked[i] for i in overwrites])
         graph.require_known_aliases(outputs)
+        if any(map(rules.gradients.is_leaf, tensors)):
+            raise Untraceable("gives a tensor that it has made require a gradient", Cause.EFFECT)
         guard_emptiness([size for x in outputs for size in x.shape])
     if graph.obstacle:
         raise graph.obstacle
@@ -251,10 +272,14 @@ def _traced_run(
     ]
     groups = tuple([i for i, x in enumerate(tensors) if is_group(x)])
     assembly = Assembly(graph, [x.place for x in outputs], wanted, sum(x.dim() for x in rows))
-    finish = partial(assembly.finish, results=results, overwrites=overwrites, groups=groups)
+    finish = partial(assembly.finish, results, overwrites, groups)
     captured = set(map(id, graph.captured.values()))
     views = tuple([i for i, x in enumerate(outputs[: len(tensors)]) if id(x.root) in captured])
     return finish, results, overwrites, [x.sample.detach() for x in outputs], views
+
+
+def _sample(graph: Graph, row: Tensor) -> Tensor:
+    return (row.detach() if graph.differentiates else row).contiguous()
 
 
 _SIZED = (Tracer, Tensor, nn.Parameter, int, float, bool)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -430,7 +431,15 @@ def _diagonal(op: Aten, x: Tensor, offset: int, first: int, second: int) -> Tens
     rest = [dim for dim in range(-x.dim(), 0) if dim not in (first, second)]
     length = torch.sym_min(x.shape[first] - max(-offset, 0), x.shape[second] - max(offset, 0))
     shape = [*[x.shape[dim] for dim in rest], torch.sym_max(length, 0)]
-    return emit_one(op, run, shape, x, offset, first, second)
+    view = emit_one(op, run, shape, x, offset, first, second)
+    return with_put(view, partial(_with_diagonal, offset)) if (first, second) == (-2, -1) else view
+
+
+def _with_diagonal(offset: int, x: Tensor, new: Tensor) -> Tensor:
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+    before = max(-offset, 0)
+    by_row = torch.constant_pad_nd(new, [before, x.shape[-2] - before - new.shape[-1]])
+    return torch.where(rows[:, None] + offset == columns, by_row[..., None], x)
 
 
 @rule("diag_embed")
