@@ -19,6 +19,7 @@ from treefold._ir.outcome import NeedsLoop
 from treefold._ir.values import materialise
 from treefold._record.pending import Pending, drop_anchor, tracked_anchor
 from treefold._torch.calls import Args, Func, Kwargs
+from treefold._torch.frames import users_line
 from treefold._torch.internals import SET_DATA, without_function_modes
 from treefold._torch.mode import TRAINING
 
@@ -148,6 +149,13 @@ class Gradients:
     def _grad(
         self, outputs: Args, inputs: Args, grad_outputs: object = None, **options: object
     ) -> object:
+        # Each pass would go through the steps of all the examples, which takes quadratic time.
+        is_shared = any(isinstance(x, nn.Parameter) for x in inputs)
+        if is_shared and self._recorder.shortcuts.has_many_examples:
+            cause = (
+                f"each takes a gradient by weights, in code that is not traced, at {users_line()}"
+            )
+            self._reader.isolation.before_change(cause=cause)
         inputs = self._all_anchored(inputs)
         self._reader.wait_for(pending_in((outputs, grad_outputs), {}))
         self._note_backward(outputs, options)

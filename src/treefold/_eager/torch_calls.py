@@ -56,9 +56,9 @@ from treefold._torch.internals import (
     function_mode_count,
     inside_autograd_function,
     inside_func_transform,
-    unwrapped,
     pop_function_mode,
     push_function_mode,
+    unwrapped,
     without_function_modes,
 )
 from treefold._torch.mode import current_mode

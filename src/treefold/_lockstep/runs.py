@@ -10,8 +10,8 @@ from treefold._lockstep.frames import Frame
 from treefold._lockstep.handles import Handle, Tensors
 from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, holding
 from treefold._lockstep.syntax import Statement
-from treefold._ragged.arrays import ints
 from treefold._lockstep.variables import Group, Vector, each_of, first_of, vector_of
+from treefold._ragged.arrays import ints
 
 _FIXED = PLAIN | SCALARS | {Handle}
 _LIKE_NUMBERS = np.float64, np.float32, np.int64, np.int32  # to an operator of torch's

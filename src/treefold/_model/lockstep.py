@@ -39,7 +39,7 @@ from treefold._weave.weave import Invocation
 _MAX_FAILURES = 3  # batches in a row
 _CAREFUL_BATCHES = 32  # that follow their dead calls at once, after one has had to be made again
 _MAX_RUNS = 4  # of one batch that draws, until it has nothing more to learn
-_TURNS_IN_ROUND = 4
+_TURNS_IN_ROUND, _MANY_TRACES = 4, 3
 
 
 class InLockstep(NamedTuple):
@@ -56,6 +56,8 @@ class Lockstep:
 
     def __init__(self) -> None:
         self.programs = Programs()
+        self.has_many_traces = False
+        """Whether the model is traced whole, but goes so many ways that each repeats much work."""
         self._obstacle: Reason | None = None
         self._failures = self._careful = 0
         self._on_tape: dict[int, float] = {}  # by the number of bits in the batch's size
@@ -73,7 +75,9 @@ class Lockstep:
         executor, tally = job.executor, job.executor.tally
         is_special = executor.backend or executor.max_rows or tally.beats_any_loop
         is_usual = job.traces and tally.recorders <= 1 and not is_special
-        if is_usual and traced_whole < examples < tally.calls:
+        if is_usual and not tally.calls and tally.plans >= tally.steps >= _MANY_TRACES:
+            self.has_many_traces = True
+        if is_usual and (traced_whole < examples < tally.calls or self.has_many_traces):
             self._on_tape[size.bit_length()] = _dearness(tally)
         if self._obstacle:
             note(InLockstep(self._obstacle))

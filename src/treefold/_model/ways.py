@@ -84,7 +84,8 @@ def run_batch(
 def _stepped(model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> object:
     """Return the batch's result if lockstep is wanted and works, or else `NotImplemented`."""
     lockstep, count = Lockstep.of(job.namespace), len(examples)
-    if lockstep.is_untried(count) and (whole := _as_one_call(model, job, examples, kwargs)):
+    may_be_whole = lockstep.is_untried(count) and not lockstep.has_many_traces
+    if may_be_whole and (whole := _as_one_call(model, job, examples, kwargs)):
         if (result := whole.run(model)) is not NotImplemented:  # its first calls only filled caches
             lockstep.forget(count)
             return result

@@ -178,13 +178,13 @@ class Isolation:
         if is_shared:
             self.before_change(is_counted=False)
 
-    def before_change(self, is_counted: bool = True) -> None:
+    def before_change(self, is_counted: bool = True, cause: str = "") -> None:
         """Let the running example go on alone, or stop it: it is to change weights or gradients.
 
         Unless the change `is_counted` by a version, nothing will show that it was made.
         """
         if (turn := self._current) is not None and turn is not self._alone:
-            self._close(f"they change weights or gradients at {users_line()}")
+            self._close(cause or f"they change weights or gradients at {users_line()}")
             if turn.example.index in self.withdrawn or not self._is_oldest(turn):
                 self.withdraw_from(turn.example.index)
                 raise Stop

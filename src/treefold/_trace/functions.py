@@ -20,6 +20,8 @@ from treefold._torch.symbols import SYMBOLIC, hint, pinned
 from treefold._trace.gradients import Gradients
 from treefold._trace.graph import Graph, Tracer, Untraceable, sample_of
 
+_TRIANGLES = {torch.triu_indices: torch.triu, torch.tril_indices: torch.tril}
+
 
 class AutogradBarrier(TorchFunctionMode):
     """A mode that stops a plain run before it adds a gradient or a hook to a real weight.
@@ -82,6 +84,8 @@ class FunctionRules(TorchFunctionMode):
             return index_in_trace(func, *args)
         if known.pools and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
             return whole
+        if func in _TRIANGLES and _holds(args, SYMBOLIC):
+            return _triangle_indices(_TRIANGLES[func], *args, **kwargs)
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
             place = int(func is Tensor.new_tensor)
             data = kwargs.pop("data") if "data" in kwargs else args[place]
@@ -145,6 +149,20 @@ def _pooled_whole(
     if list(map(hint, kernel)) != list(map(hint, sizes)) or kernel != sizes:
         return None
     return getattr(F, f"adaptive_{name}")(input, 1)
+
+
+def _triangle_indices(
+    triangle: Func,
+    row: int,
+    col: int,
+    offset: int = 0,
+    dtype: torch.dtype = torch.int64,
+    **options: Any,
+) -> object:
+    """Trace `triu_indices` or `tril_indices`, which take only plain numbers, by a mask."""
+    return (
+        triangle(torch.ones(row, col, dtype=torch.bool, **options), offset).nonzero().t().to(dtype)
+    )
 
 
 def _holds(x: object, kinds: tuple[type, ...]) -> bool:
