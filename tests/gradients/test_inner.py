@@ -233,7 +233,7 @@ def test_backward_still_reaches_what_is_not_the_examples_own(source):
         return own.grad
 
     found = []
-    for wrap in (lambda f: lambda batch: torch.stack([*map(f, batch)]), td.autobatch):
+    for wrap in (lambda f: lambda xs: torch.stack([*map(f, xs)]), td.autobatch):
         net, model = copy.deepcopy(NET), wrap(example)
         torch.manual_seed(0)
         for turn in range(3):

@@ -61,9 +61,17 @@ def test_nor_in_a_stream(first, tmp_path, counts, monkeypatch):
     assert counts.lockstep_rounds >= 4
 
 
+def test_a_model_that_chooses_its_own_way_agrees_with_the_loop(tmp_path, counts, monkeypatch):
+    monkeypatch.setattr(thresholds, "is_strict", True)
+    for seed in range(8, 16):
+        check(seed, tmp_path)
+    assert counts.lockstep_batches >= 4
+
+
 @pytest.mark.parametrize("first", range(0, 24, 8))
 def test_it_changes_neither_values_nor_gradients_nor_effects(first, tmp_path, counts, monkeypatch):
     monkeypatch.setattr(thresholds, "is_strict", True)
+    monkeypatch.setattr(thresholds, "is_lockstep_first", True)  # many are cheaper in a loop
     for seed in range(first, first + 8):
         check(seed, tmp_path)
     assert counts.lockstep_batches >= 4

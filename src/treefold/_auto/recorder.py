@@ -82,7 +82,7 @@ class AutoRecorder(EagerRecorder):
         """What is not to be tried again in this batch."""
         self._entry: Choice | None = None
         # A recursive function is asked for again and again, with its owner and its new code.
-        self._last_opened: tuple[object, object, Any] = None, None, None
+        self._last_opened: tuple[object, object, Func] = None, None, print
         self._opened: dict[int, Choice] = {}  # by the id of their rewritten code
 
     @contextmanager

@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from types import CodeType
+from typing import TypeGuard
 
 from torch import Tensor
 
@@ -123,7 +124,7 @@ def _operations(statements: Sequence[ast.stmt]) -> int:
     return sum(isinstance(x, ast.Call | ast.BinOp) for y in statements for x in ast.walk(y))
 
 
-def _is_read(node: ast.AST) -> bool:
+def _is_read(node: ast.AST) -> TypeGuard[ast.Name]:
     return type(node) is ast.Name and type(node.ctx) is not ast.Store
 
 
@@ -140,7 +141,7 @@ def _reads(run: Sequence[ast.stmt]) -> Iterator[tuple[str, bool]]:
     """Yield each name that a run reads, and whether it has assigned that itself by then."""
     for place, statement in enumerate(run):
         own = _stores(run[:place])
-        yield from ((x.id, x.id in own) for x in ast.walk(statement) if _is_read(x))  # type: ignore[attr-defined]
+        yield from ((x.id, x.id in own) for x in ast.walk(statement) if _is_read(x))
 
 
 def _parsed(source: str, place: ast.stmt) -> ast.stmt:

@@ -96,7 +96,7 @@ def definition_of(code: CodeType) -> tuple[Definition, str] | None:
     return None
 
 
-def _definitions(code: CodeType) -> list[Definition]:
+def _definitions(code: CodeType) -> Sequence[Definition]:
     """Parse the functions that start on the first line of some code.
 
     A library's file has a syntax tree of many megabytes, so a `def` is parsed by itself.

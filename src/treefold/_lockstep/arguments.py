@@ -115,11 +115,11 @@ class Arguments(AlikeCalls):
     def _number(self, items: list[float]) -> Structure:
         is_int, low, high = type(items[0]) is int, min(items), max(items)
         is_usual = is_int or (not low <= 0 <= high and (total := sum(items)) == total)
-        if not (is_usual and is_erasable(low, True) and is_erasable(high, True)):
-            if not all(erasable := list(map(is_erasable, items, repeat(True)))):
-                if any(erasable):
-                    raise _Mixed(erasable)
-                return _same(items)
+        are_all_erasable = is_usual and is_erasable(low, True) and is_erasable(high, True)
+        if not (are_all_erasable or all(erasable := list(map(is_erasable, items, repeat(True))))):
+            if any(erasable):
+                raise _Mixed(erasable)
+            return _same(items)
         self._numbers.append(low if low == high else items)
         return ANY_INT if is_int else ANY_FLOAT
 

@@ -137,7 +137,7 @@ class HandleColumn:
 
     @cached_property
     def slices(self) -> tuple[list["HandleColumn"], Ints]:
-        """A column for each index along the first axis, and for each index the calls' rows in it."""
+        """A column for each index along the first axis, and the calls' rows in each."""
         columns, self.is_aliased = self.store.apply(_sliced, self), True
         for x in columns:
             x.is_aliased = True
@@ -186,10 +186,9 @@ def pack(store: Store, tensors: Sequence[Tensor]) -> list[tuple[HandleColumn, in
     for own in places.values():
         given = [tensors[i] for i in own]
         (column,) = packed(given, store)
-        x = column.jagged
-        store.note(
-            partial(packed, given) if x.requires_grad else partial(constant, x), (), [column]
-        )
+        learns = column.jagged.requires_grad
+        recipe = partial(packed, given) if learns else partial(constant, column.jagged)
+        store.note(recipe, (), [column])
         column.sources, column.is_aliased = given, True  # they stay their owners'
         found.update((place, (column, row)) for row, place in enumerate(own))
     return [found[place] for place in range(len(tensors))]
@@ -198,9 +197,9 @@ def pack(store: Store, tensors: Sequence[Tensor]) -> list[tuple[HandleColumn, in
 def taken(calls: Ints, store: Store, column: HandleColumn) -> list[HandleColumn]:
     """The recipe for some of a column's calls."""
     x = column.jagged
-    if x.shapes.varying and x.is_padded and x.is_packed:  # so the next reader will pad it too
-        if windows.padded_numbers(x.shapes) <= _MAX_PADDING * windows.numbers(x.shapes):
-            x = Jagged(x.shapes, None, x.padded(), x.clean)
+    was_padded = x.shapes.varying and x.is_padded and x.is_packed  # so the next reader will pad too
+    if was_padded and windows.padded_numbers(x.shapes) <= _MAX_PADDING * windows.numbers(x.shapes):
+        x = Jagged(x.shapes, None, x.padded(), x.clean)
     return [column.part(x.take(calls), calls)]
 
 
@@ -216,7 +215,7 @@ def joined(which: Ints, rows: Ints, store: Store, *columns: HandleColumn) -> lis
     else:
         whole = Jagged.stacked(torch.cat([x.rows for x in jagged]))
     is_alike = len({x.requires_grad for x in jagged}) == 1 and all(x.learns is None for x in parts)
-    numbers = np.concatenate([x.numbers for x in parts]) if store.liveness else None  # type: ignore[misc]
+    numbers = np.concatenate([x.numbers for x in parts]) if store.liveness else None
     learns = None if is_alike else np.concatenate([x.learning() for x in parts])
     calls = bounds([x.count for x in parts])[which] + rows
     return taken(calls, store, HandleColumn(store, whole, numbers, learns))
@@ -226,9 +225,8 @@ def _has_slice(shapes: Shapes) -> Bools:
     """Tell for each index along the first axis which calls have a row in the column for it."""
     lengths = shapes.matrix()[:, 0]
     is_packed = shapes.varying == (-shapes.rank,)
-    return np.arange(lengths.max())[:, None] < (
-        lengths if is_packed else lengths * 0 + lengths.max()
-    )  # type: ignore[no-any-return]
+    ends = lengths if is_packed else np.full_like(lengths, lengths.max())
+    return np.arange(lengths.max())[:, None] < ends
 
 
 def _sliced(store: Store, column: HandleColumn) -> list[HandleColumn]:

@@ -14,7 +14,7 @@ from treefold._lockstep.handles import Opaque, Tensors
 from treefold._lockstep.objects import Joining, Lifter, is_constant
 from treefold._lockstep.program import LoweredFunction, PlainCode
 from treefold._lockstep.syntax import Repeat, Statement
-from treefold._lockstep.variables import Group, Same, Variable, Vector, each_of, first_of, vector_of
+from treefold._lockstep.variables import Group, Local, Same, Vector, each_of, first_of, vector_of
 from treefold._ragged.arrays import ints
 from treefold._run.tally import Tally
 from treefold._state.effects import Refused
@@ -25,7 +25,7 @@ class Frame:
 
     def __init__(self, program: LoweredFunction, lifter: Lifter, tally: Tally) -> None:
         self.program, self._lifter, self.tally = program, lifter, tally
-        self.variables = defaultdict[str, Variable](Variable)
+        self.variables = defaultdict[str, Local](Local)
         self.outer: dict[str, Same] = {}
         """The stand-ins for the names that are not local."""
         self.jumps = defaultdict[type, list[Group]](list)

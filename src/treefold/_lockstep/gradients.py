@@ -6,6 +6,7 @@ Examples are independent, so one backward pass of all their outputs gives each i
 from collections.abc import Sequence
 from functools import partial
 from types import MethodType
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -77,7 +78,8 @@ def _arguments(
     if any(x is not None and x is not False for name, x in others.items() if name != "only_inputs"):
         raise Opaque
     given = outputs, inputs, () if grad_outputs is None else grad_outputs
-    first, second, third = (list(x) if isinstance(x, tuple | list) else [x] for x in given)
+    listed = [list(x) if isinstance(x, tuple | list) else [x] for x in given]
+    first, second, third = cast(list[list[Handle]], listed)
     if not third and any(x.shape.numel() != 1 for x in first):
         raise Failed
     return first, second, third, bool(create_graph)

@@ -39,7 +39,7 @@ def _copies(x: Jagged, is_apart: bool) -> list[Tensor]:
 
 
 def hand_out(columns: Sequence[HandleColumn], is_apart: bool) -> list[Tensor]:
-    """Return the tensors that leave a batch: one for each row if `is_apart`, or else each column."""
+    """Return the tensors that leave a batch: one for each column, or if `is_apart`, each row."""
     found = list[Tensor]()
     for column in columns:
         tensors, liveness, numbers = (
@@ -155,8 +155,8 @@ class _Checked(Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, Tensor | None]:
         if gradient is not None and not is_batched_by_vmap(gradient):  # which cannot be looked at
             # A second derivative would enter the dead calls, through a finite gradient too.
-            if torch.is_grad_enabled() or not _is_plainly_right(gradient):
-                gradient = ctx.history.right_gradient(ctx.place, gradient)
+            is_right = not torch.is_grad_enabled() and _is_plainly_right(gradient)
+            gradient = gradient if is_right else ctx.history.right_gradient(ctx.place, gradient)
         if gradient is None:
             spare_hooks_none([ctx], set())
         return None, gradient

@@ -44,7 +44,7 @@ def _refusal(what: str, line: str = "") -> Refused:
     return Refused(Reason(Cause.EFFECT, what, line))
 
 
-class Outside:
+class RealCalls:
     """The real world of one batch. `arguments` gives the real ones of each example."""
 
     def __init__(self, sharing: Sharing, arguments: Iterable[Iterable[object]]) -> None:

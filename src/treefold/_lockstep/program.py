@@ -133,7 +133,7 @@ class LoweredFunction:
 
     @_once
     def plain(self, statement: Statement) -> PlainCode:
-        """Return a statement's code for stand-ins. It gives what it assigns, or a tuple of those."""
+        """Return a statement's code for stand-ins. It gives the value or values it assigns."""
         body = [statement.node, _giving(statement.stores)]
         return self._for_stand_ins(free_names(statement.node), body)
 

@@ -63,7 +63,7 @@ class _Step(NamedTuple):
     draws: Draws | None
     """The state of the generators before it, if it draws."""
 
-    def __call__(self, store: Store, *columns: HandleColumn) -> list[HandleColumn]:
+    def again(self, store: Store, *columns: HandleColumn) -> list[HandleColumn]:
         """Run the step again, with the same draws."""
         with self.kind.mode.entered(), _drawing_from(self.draws):
             return self.run(store, columns)
@@ -260,7 +260,7 @@ class Regions:
             found = [HandleColumn(store, x) for x in maker.run(step)]
         for x in found if sources.mixed and not store.liveness else ():
             x.learns = sources.of(x.jagged, step.calls)
-        return store.note(recipe, calls.columns, found)
+        return store.note(recipe.again, calls.columns, found)
 
 
 class _Learning:

@@ -81,8 +81,9 @@ class Run:
                 rows = place and _rows(vector, frame.evaluate(place, group), len(group))
                 found |= {text: rows} if rows else {}
             elif not _is_whole(vector) and (x := frame.evaluate(code, group)) is not None:
-                if type(first := first_of(x)) is HeldObject or not callable(first):
-                    found[text] = vector_of(x) if type(x) is list else x  # and is no list's method
+                if callable(first := first_of(x)) and type(first) is not HeldObject:
+                    continue  # a list's method, say
+                found[text] = vector_of(x) if type(x) is list else x
         return found
 
 

@@ -114,7 +114,7 @@ class _Part(NamedTuple):
     vector: Vector
 
 
-class Variable:
+class Local:
     """A local variable. It keeps the vectors that it was given, and the latest that it gave."""
 
     __slots__ = ("_parts", "_views", "has_lists")

@@ -11,7 +11,8 @@ from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from itertools import compress, product, repeat
 from operator import is_not
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,7 +25,7 @@ from treefold._lockstep.frames import Frame
 from treefold._lockstep.gradients import on_graph, works_on_graph
 from treefold._lockstep.handles import Handle, Opaque, Tensors
 from treefold._lockstep.objects import GRAD_MODES, Closure, HeldObject, Lifter, holding, is_constant
-from treefold._lockstep.outside import Call, Outside
+from treefold._lockstep.outside import Call, RealCalls
 from treefold._lockstep.regions import Regions
 from treefold._lockstep.runs import Run
 from treefold._lockstep.syntax import Block, Define, If, Jump, Repeat, Statement, With
@@ -48,6 +49,16 @@ _MAX_DEPTH, _TURNS_TO_FORGET = 24, 8
 _RETURN = "return"  # the variable that holds a function's result
 
 
+class _Entry(NamedTuple):
+    """Some examples that are about to step into a function."""
+
+    opened: Opened
+    outer: Frame | None
+    """The frame whose variables the function captures."""
+    group: Group
+    calls: Sequence[Call]
+
+
 class Walker:
     """Runs examples. It raises `Refused` or `Failed` to give them up.
 
@@ -55,7 +66,7 @@ class Walker:
     """
 
     def __init__(
-        self, programs: Programs, lifter: Lifter, outside: Outside | None, turns: float = math.inf
+        self, programs: Programs, lifter: Lifter, outside: RealCalls | None, turns: float = math.inf
     ) -> None:
         self._programs, self._lifter, self._outside, self._turns = programs, lifter, outside, turns
         self._run, self._stack, self._turns_taken = Run(), list[Hashable](), 0
@@ -66,24 +77,19 @@ class Walker:
     def walk(
         self, job: Job, regions: Regions, function: object, group: Group, calls: Sequence[Call]
     ) -> list[tuple[Group, Vector]]:
-        """Start these examples, go on with any that are parked, and return those that have ended."""
+        """Start these examples, go on with the parked ones, and return those that have ended."""
         self._tally, self._regions = job.executor.tally, regions
         self._max_turns = (job.max_calls or math.inf) / CALLS_PER_READ
         if isinstance(opened := self._programs.open(function), Reason):
             raise Refused(opened)
-        ended = self._call(self._roots, [(opened, None, group, calls)] if group else [])
+        ended = self._call(self._roots, [_Entry(opened, None, group, calls)] if group else [])
         self._turns_taken *= not ended
         return ended
 
     def _call(
-        self,
-        frames: dict[Hashable, Frame],
-        starting: Sequence[tuple[Opened, Frame | None, Group, Sequence[Call]]],
+        self, frames: dict[Hashable, Frame], starting: Sequence[_Entry]
     ) -> list[tuple[Group, Vector]]:
-        """Step through some functions, and through the `frames` in which examples are parked.
-
-        Each comes with the frame whose variables it captures, its examples, and their calls.
-        """
+        """Step through some functions, and through the `frames` in which examples are parked."""
         groups = dict.fromkeys(frames, NOBODY)
         for (program, owner, grad), outer, group, calls in starting:
             is_own = self._is_own(calls[0][0])
@@ -120,7 +126,7 @@ class Walker:
     def _through(
         self, frames: dict[Hashable, Frame], key: Any, group: Group
     ) -> tuple[Group, Vector]:
-        """Walk one frame, and return the examples that have returned from it, with their results."""
+        """Walk one frame, and return the examples that have left it, with their results."""
         frame, turns = frames[key], self._turns
         frame.outer, frame.tally = {}, self._tally
         if frame.program.has_closures and self._stack:  # which may outlive the call
@@ -170,8 +176,8 @@ class Walker:
 
     def _loop(self, loop: Repeat, frame: Frame, group: Group) -> Group:
         jumps, entered, turns = frame.jumps, group, 0
-        outer, ended, broken = (jumps.pop(ast.Break, []), jumps.pop(ast.Continue, [])), [], []
-        gone = list[Group]()
+        outer = jumps.pop(ast.Break, []), jumps.pop(ast.Continue, [])
+        ended, broken, gone = list[Group](), list[Group](), list[Group]()
         shared = self._start_iterating(loop, frame, group) if loop.items and group else None
         if parked := frame.parked.pop(loop, None):
             parked, dropped = parked.parted([x not in self.cancelled for x in parked])
@@ -303,7 +309,7 @@ class Walker:
         return region.failure
 
     def _untraced(self, statement: Statement, frame: Frame, group: Group) -> Group:
-        """Run an atomic statement that cannot be traced: by stepping into its callee, or for real."""
+        """Run an atomic statement that has no trace, by stepping into its callee or for real."""
         program, calls = frame.program, list[Any]()
         if group and (code := program.call(statement)):
             calls = each_of(frame.evaluate(code, group) or [], len(group))
@@ -314,12 +320,12 @@ class Walker:
                 list(map(program.assignment(statement), each_of(found, len(group)))),
             )
             return group
-        opened = self._opened(calls, group)
-        if group and not opened:
+        entries = self._entries(calls, group)
+        if group and not entries:
             return self._for_real(statement, frame, group, calls)
         self._flush(frame, group)
         frames = frame.callees.pop(statement, {})
-        ended = self._call(frames, opened or [])
+        ended = self._call(frames, entries or [])
         if frames:
             frame.callees[statement] = frames
         for own, results in ended:
@@ -335,37 +341,30 @@ class Walker:
         self._tally.regions += 2
         return on_graph(self._lifter.store, calls)
 
-    def _opened(
-        self, calls: Sequence[Call], group: Group
-    ) -> list[tuple[Opened, Frame | None, Group, Sequence[Call]]] | None:
+    def _entries(self, calls: Sequence[Call], group: Group) -> list[_Entry] | None:
         """Sort calls by the function that they run, or return None if any is to run for real."""
-        parts, found = defaultdict[int, list[int]](list), []
+        parts = defaultdict[int, list[int]](list)
         for place, (callee, _, _) in enumerate(calls):
-            value = holding(callee).value if self._is_own(callee) else callee  # type: ignore[arg-type]
-            parts[id(getattr(value, "__func__", value) if value is not callee else value)].append(
-                place
-            )
-        for places in parts.values():
-            callee, args, kwargs = calls[places[0]]
-            own = group.at(places), [calls[i] for i in places]
-            if type(callee) is Closure:
-                found.append((Opened(callee._program, None, None), callee._frame, *own))
-                continue
-            opened = (
-                self._programs.open(holding(callee).value) if type(callee) is HeldObject else None
-            )
-            if not isinstance(opened, Opened):
-                return None
-            is_library = is_installed(str(opened.program.function.__module__))
-            is_apart = self._is_own(callee) or (
-                is_library and not isinstance(opened.owner, nn.Module)
-            )
-            if is_apart and {Handle, Closure}.isdisjoint(map(type, leaves([args, kwargs]))):
-                return None
-            if self._is_own(callee) and type(holding(callee).value).__name__ != "method":
-                return None
-            found.append((opened, None, *own))
-        return found
+            value = _value_of(callee) if self._is_own(callee) else callee
+            parts[id(value.__func__ if type(value) is MethodType else value)].append(place)
+        found = [self._entry(group.at(x), [calls[i] for i in x]) for x in parts.values()]
+        return [x for x in found if x] if all(found) else None
+
+    def _entry(self, group: Group, calls: Sequence[Call]) -> _Entry | None:
+        callee: object = calls[0][0]
+        if type(callee) is Closure:
+            return _Entry(Opened(callee._program, None, None), callee._frame, group, calls)
+        if type(callee) is not HeldObject:
+            return None
+        value, is_own = _value_of(callee), self._is_own(callee)
+        opened = self._programs.open(value)
+        if not isinstance(opened, Opened) or (is_own and type(value) is not MethodType):
+            return None
+        is_library = is_installed(str(opened.program.function.__module__))
+        is_apart = is_own or (is_library and not isinstance(opened.owner, nn.Module))
+        if is_apart and {Handle, Closure}.isdisjoint(map(type, leaves(calls[0][1:]))):
+            return None
+        return _Entry(opened, None, group, calls)
 
     def _for_real(
         self, statement: Statement, frame: Frame, group: Group, calls: list[Call]
@@ -376,9 +375,9 @@ class Walker:
             raise _placed(obstacle, frame, statement)
         if not self._lifter.store.is_current and any(type(x) is Handle for x in leaves(calls)):
             self._flush(frame, group)
-        assign = program.assignment(statement)
+        assign = program.assignment(statement) if calls else None
         if not calls:  # it reads a property, say
-            code, assign = program.plain(statement), None
+            code = program.plain(statement)
             columns = [each_of(frame.get(x, group), len(group)) for x in code.names]
             calls = [(code.function, args, {}) for args in zip(*columns, strict=True)]
         try:
@@ -389,6 +388,11 @@ class Walker:
         self._tally.statements += 8 * len(group)
         frame.assign(statement, group, list(map(assign, results)) if assign else results)
         return group
+
+
+def _value_of(held: object) -> object:
+    assert type(held) is HeldObject
+    return holding(held).value
 
 
 def _placed(reason: Reason, frame: Frame, statement: Statement) -> Refused:

@@ -18,7 +18,7 @@ from treefold._lockstep.columns import Store
 from treefold._lockstep.handles import Opaque
 from treefold._lockstep.history import History, careful_store, hand_out
 from treefold._lockstep.objects import Lifter
-from treefold._lockstep.outside import Call, Outside
+from treefold._lockstep.outside import Call, RealCalls
 from treefold._lockstep.regions import Regions
 from treefold._lockstep.results import HandOut, real_results, stacked_result
 from treefold._lockstep.variables import Group
@@ -128,26 +128,25 @@ class Lockstep:
         entries = current.journal.entries if current.journal else []
         before, tally, draws = len(entries), job.executor.tally, global_state(HOST)
         for runs in range(1, _MAX_RUNS + 1):
-            batch = _Batch(model, job, examples, kwargs)
+            batch, is_done = _Batch(model, job, examples, kwargs), False
             try:
                 finish = batch.run(self.programs, *self._store())
                 if not (batch.has_drawn and tally.probes) or runs == _MAX_RUNS:
                     counts.lockstep_batches += 1
                     self.note_success(tally, len(examples), batch.has_drawn)
                     note(InLockstep(None))
+                    is_done = True
                     break
-                finish = None
             except (Refused, NeedsLoop, Exception) as error:
-                finish = None
                 self.note_failure(error)
                 return NotImplemented
             finally:
-                batch.close(undo=finish is None)
-                if finish is None:
+                batch.close(undo=not is_done)
+                if not is_done:
                     set_global_state(draws, HOST)
                     del entries[before:]
                     tally.clear()
-        return finish()  # type: ignore[misc]
+        return finish()
 
     def _store(self) -> tuple[Store, HandOut]:
         if not torch.is_grad_enabled():
@@ -169,7 +168,7 @@ class _Batch:
     def __init__(self, model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> None:
         self._model, self._job, self._examples, self._kwargs = model, job, examples, kwargs
         arguments = map(partial(arguments_of, examples, kwargs), range(len(examples)))
-        self._outside = Outside(model._sharing(job.namespace), arguments)
+        self._outside = RealCalls(model._sharing(job.namespace), arguments)
         self.has_drawn = False
 
     def run(self, programs: Programs, store: Store, hand_out: HandOut) -> Callable[[], object]:

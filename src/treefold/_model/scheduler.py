@@ -167,7 +167,7 @@ class Scheduler:
         return self._model._may_loop(setting) and experience.says_to_loop(len(self._waiting))
 
     def _may_step(self) -> bool:
-        """Tell whether to start in lockstep. It gets one try even if the tape has lost to a loop."""
+        """Tell whether to start in lockstep, which gets one try even if a loop beat the tape."""
         if (lockstep := self._lockstep) is None:  # an earlier stream may have shown it
             lockstep = self._lockstep = Lockstep.of(self._model._namespace(), is_stream=True)
         return lockstep.is_wanted(_ANY_SIZE) and (

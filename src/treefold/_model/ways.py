@@ -85,13 +85,13 @@ def _stepped(model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> 
     """Return the batch's result if lockstep is wanted and works, or else `NotImplemented`."""
     lockstep, count = Lockstep.of(job.namespace), len(examples)
     may_be_whole = lockstep.is_untried(count) and not lockstep.has_many_traces
-    if may_be_whole and (whole := _as_one_call(model, job, examples, kwargs)):
-        if (result := whole.run(model)) is not NotImplemented:  # its first calls only filled caches
-            lockstep.forget(count)
-            return result
-    return (
-        lockstep.run(model, job, examples, kwargs) if lockstep.is_wanted(count) else NotImplemented
-    )
+    whole = _as_one_call(model, job, examples, kwargs) if may_be_whole else None
+    if whole and (result := whole.run(model)) is not NotImplemented:
+        lockstep.forget(count)  # its first calls only filled caches
+        return result
+    if lockstep.is_wanted(count):
+        return lockstep.run(model, job, examples, kwargs)
+    return NotImplemented
 
 
 def _recorded(

@@ -77,9 +77,9 @@ def any_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     may_pay = work and work >= thresholds.onednn_multiplications and _are_ordinary(x, weight, bias)
     if not (may_pay and is_plain_eager()):
         return F.linear(x, weight, bias)
-    if torch.is_grad_enabled() and x.shape[:-1].numel() < FULL_PRODUCT:
-        if any(isinstance(mode, Defers) for mode in function_modes()):
-            return F.linear(x, weight, bias)
+    may_be_deferred = torch.is_grad_enabled() and x.shape[:-1].numel() < FULL_PRODUCT
+    if may_be_deferred and any(isinstance(mode, Defers) for mode in function_modes()):
+        return F.linear(x, weight, bias)
     run = _Linear.apply if torch.is_grad_enabled() else linear
     return run(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], weight.shape[0])
 

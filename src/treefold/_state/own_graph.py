@@ -53,7 +53,7 @@ class OwnGraph:
         if leaves is None or kwargs.get("is_grads_batched"):
             return False
         if func is torch.autograd.grad:
-            return len(inputs) == len(args[1])  # type: ignore[arg-type]
+            return len(inputs) == len(args[1])
         is_backward = func in (Tensor.backward, torch.autograd.backward)
         return is_backward and all(x in self._made for x in inputs or leaves)
 

@@ -198,9 +198,9 @@ def is_transformed(arguments: object) -> bool:
 def take_shape(x: Tensor, shape: Sequence[int]) -> None:
     """Give a tensor without storage another shape, as an operator such as `squeeze_` must."""
     keys = torch._C._dispatch_tls_local_include_set().add(torch.DispatchKey.Meta)
-    with torch._C._ForceDispatchKeyGuard(keys, torch._C._dispatch_tls_local_exclude_set()):
-        with torch._C._DisableTorchDispatch():
-            x.as_strided_(shape, [0] * len(shape))
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    with torch._C._ForceDispatchKeyGuard(keys, excluded), torch._C._DisableTorchDispatch():
+        x.as_strided_(shape, [0] * len(shape))
 
 
 def under_vmap(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from treefold._torch.internals import GET_DATA, is_transformed, without_dispatch
 from treefold._torch.interrupts import raise_held_interrupt
 from treefold._torch.numbers import as_number
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
-from treefold._trace.gradients import Gradients
+from treefold._trace.gradients import Leaves
 from treefold._trace.graph import Graph, Tracer, Untraceable, sample_of
 
 _TRIANGLES = {torch.triu_indices: torch.triu, torch.tril_indices: torch.tril}
@@ -50,7 +50,7 @@ class FunctionRules(TorchFunctionMode):
     """A mode that traces or refuses the torch calls which do more than their operators show."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self.gradients = graph, Gradients(graph)
+        self._graph, self.gradients = graph, Leaves(graph)
 
     def __torch_function__(
         self, func: Func, types: object, args: Any = (), kwargs: Any = None

@@ -65,10 +65,10 @@ def anchored(graph: Graph, x: Tracer) -> Tracer:
     with torch.enable_grad(), graph.emitting("requires_grad_"):
         used, anchor = graph.add(_anchor_one, _anchor, list(x.shape), False, [x], {})
     used.source, graph.anchors[used.place] = None, anchor.place
-    return used  # type: ignore[return-value]
+    return used
 
 
-class Gradients:
+class Leaves:
     """Handles the calls by which traced code works on its own graph, and asks about its leaves."""
 
     def __init__(self, graph: Graph) -> None:
@@ -96,7 +96,8 @@ class Gradients:
             )
         if name_of(func) == "backward":
             weights = kwargs.get("gradient", kwargs.get("grad_tensors"))
-            return self._backward(tensors_among([x]), weights, kwargs)
+            self._backward(tensors_among([x]), weights, kwargs)
+            return None
         if func == SET_GRAD and self.is_leaf(x):
             self._grads[id(x)] = args[1]
             return None

@@ -90,7 +90,7 @@ class Tracer(Tensor):
         return op(*samples, **options)
 
     @property
-    def requires_grad(self) -> bool:  # type: ignore[override]
+    def requires_grad(self) -> bool:
         """Refuse the trace, unless the code has asked for that itself. Calls may differ in it."""
         if active.graph and not self.renewed:
             active.graph.refuse("asks for a tensor's requires_grad")
@@ -288,7 +288,7 @@ class Graph:
             x.place = place
         self._inputs = list(tracers)
 
-    def is_input(self, x: Tracer) -> bool:
+    def is_input(self, x: object) -> bool:
         """Tell whether a tracer is an argument, or a tensor that existed before the code ran."""
         return any(x is y for y in (*self._inputs, *self.captured.values()))
 

@@ -217,7 +217,8 @@ def _slice(
     end = clamped(_NO_END if end is None or (type(end) is int and end > _NO_END) else end)
     length = end if _is_same(start, 0) else torch.sym_max(end - start, 0)
     if step == 1 and _is_same(start, 0) and _is_same(end, size):
-        return torch.ops.aten.alias(x)
+        whole: Tensor = torch.ops.aten.alias(x)
+        return whole
     return sliced(x, dim, start, length if step == 1 else (length + step - 1) // step, step)
 
 
