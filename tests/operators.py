@@ -127,6 +127,8 @@ def main():
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--plant", type=float)
     options, names = parser.parse_args(), defaultdict(list)
+    if unknown := set(options.names) - {op.name for op in op_db if is_repeatable(op)}:
+        parser.error(f"op_db has no repeatable operator named {sorted(unknown)}")
     torch.set_num_threads(1)
     for place, op in enumerate(op_db):
         if is_repeatable(op) and (not options.names or op.name in options.names):

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from with_loop import assert_like_loop, rows
 
 import treefold as td
+from treefold._tuning import thresholds
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_batched")]
 torch.manual_seed(0)
@@ -117,7 +118,7 @@ ONE_STEP["adam"] = relax(lambda x: torch.optim.Adam(x, lr=0.1))
 ONE_STEP["func_grad"] = lambda x: torch.func.grad(energy)(x)
 ONE_STEP["func_vjp"] = lambda x: torch.func.vjp(NET, x)[1](x.sin())[0]
 ONE_STEP["func_jacrev"] = lambda x: torch.func.jacrev(NET)(x.mean(0))
-ONE_STEP["func_hessian"] = lambda x: torch.func.hessian(lambda y: NET[0](y).tanh().sum())(x.mean(0))
+RIGHT["func_hessian"] = lambda x: torch.func.hessian(lambda y: NET[0](y).tanh().sum())(x.mean(0))
 
 
 @STEPPED
@@ -142,7 +143,7 @@ def a_branch_between_the_leaf_and_its_gradient(x):
         total = total + (NET(row).tanh().sum() if row[0] > 0 else row.square().sum())
         if unused.sum() > 1:
             total = total + unused.sum()
-    return torch.autograd.grad(total, x, create_graph=True)[0]
+    return NET(torch.autograd.grad(total, x)[0])
 
 
 @RIGHT
@@ -280,3 +281,23 @@ def test_torchdiffeq(way):
             total = sum(y.sin().sum() for x in results for y in x)
             found.append((results, torch.autograd.grad(total, NET.parameters())))
         assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize("is_lockstep_first", [True, False])
+def test_a_second_derivative_keeps_out_of_an_ignored_example(trace, is_lockstep_first, monkeypatch):
+    def example(x):
+        x = x.detach().requires_grad_()
+        h = NET(x).tanh()
+        if x[0, 0].item() > 5:
+            h = rare(h).tanh()
+        return torch.autograd.grad(h.sin().sum(), x, create_graph=True)[0]
+
+    monkeypatch.setattr(thresholds, "is_lockstep_first", is_lockstep_first)
+    rare, batch, found = nn.Linear(4, 4), rows(2, 3, 4, 3), []
+    batch[0][0, 0] = 9
+    for run in (lambda xs: [*map(example, xs)], td.autobatch(example, stack=False, trace=trace)):
+        loss = torch.cat(run(batch)[1:]).sum()
+        found.append(torch.autograd.grad(loss, [NET[0].weight, rare.weight], allow_unused=True))
+    assert found[0][1] is None
+    assert_close(*found)

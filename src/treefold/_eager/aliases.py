@@ -182,7 +182,7 @@ class Aliases:
         self._owners[value], self._places[value] = owner, None
 
     def catch_up(self) -> None:
-        """Take in the views and notes that were recorded since the last time."""
+        """Find the views among new calls, and give waiting `Notes` to their memory's owners."""
         tape = self._tape
         for index, signature in enumerate(tape.signatures_from(self._calls_seen), self._calls_seen):
             if signature.outcome.views:

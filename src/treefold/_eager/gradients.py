@@ -149,12 +149,14 @@ class Gradients:
     def _grad(
         self, outputs: Args, inputs: Args, grad_outputs: object = None, **options: object
     ) -> object:
-        # Each pass would go through the steps of all the examples, which takes quadratic time.
-        is_shared = any(isinstance(x, nn.Parameter) for x in inputs)
-        if is_shared and self._recorder.shortcuts.has_many_examples:
-            cause = (
-                f"each takes a gradient by weights, in code that is not traced, at {users_line()}"
-            )
+        # By shared weights, each pass would go through the steps of all the examples. And a second
+        # derivative would enter the steps past the nodes that keep it out of dead calls.
+        is_slow = self._recorder.shortcuts.has_many_examples and any(
+            isinstance(x, nn.Parameter) for x in inputs
+        )
+        if is_slow or options.get("create_graph"):
+            what = "by weights" if is_slow else "to differentiate again"
+            cause = f"each takes a gradient {what}, in code that is not traced, at {users_line()}"
             self._reader.isolation.before_change(cause=cause)
         inputs = self._all_anchored(inputs)
         self._reader.wait_for(pending_in((outputs, grad_outputs), {}))
@@ -181,5 +183,5 @@ class Gradients:
 
 
 def only_if_reached(hook: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor | None]:
-    """Wrap a hook so that a backward pass which ignores its example skips it, as in a loop."""
+    """Wrap a hook to skip a gradient of None, which means that backward ignored its example."""
     return lambda gradient: None if gradient is None else hook(gradient)

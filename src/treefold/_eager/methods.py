@@ -58,7 +58,10 @@ def _below_autograd(
 
 
 def _variable(builder: TapeBuilder, x: Pending) -> Pending:
-    """Put off the `detach` of `Variable(x)`, which goes on to set `requires_grad` on the result."""
+    """Return a pending value of the same type as `x`, whose `detach` is put off.
+
+    `Variable(x)` sets `requires_grad` after its `detach`, so the flag must be read later.
+    """
 
     def make() -> Tensor:
         with without_function_modes():

@@ -11,6 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.columns import HandleColumn, Store
 from treefold._lockstep.handles import Handle, Opaque, Tensors
 from treefold._lockstep.history import hand_out
@@ -19,6 +20,10 @@ from treefold._lockstep.outside import Call
 from treefold._lockstep.variables import Failed, Vector
 from treefold._ragged.jagged import Jagged
 from treefold._run.screening import is_finite
+from treefold._state.effects import Refused
+
+_Arguments = tuple[list[Handle], list[Handle], list[Handle]]
+"""The outputs, the inputs and the outputs' weights of one call of `autograd.grad`."""
 
 
 def works_on_graph(calls: Sequence[Call]) -> bool:
@@ -73,22 +78,22 @@ def _arguments(
     retain_graph: object = None,
     create_graph: object = False,
     **others: object,
-) -> tuple[list[Handle], list[Handle], list[Handle], bool]:
+) -> _Arguments:
     """Bring the arguments of `autograd.grad` into one form."""
     if any(x is not None and x is not False for name, x in others.items() if name != "only_inputs"):
         raise Opaque
+    if create_graph:  # a second derivative would enter the dead calls
+        raise Refused(Reason(Cause.OTHER, "takes a gradient with create_graph across a branch"))
     given = outputs, inputs, () if grad_outputs is None else grad_outputs
     listed = [list(x) if isinstance(x, tuple | list) else [x] for x in given]
     first, second, third = cast(list[list[Handle]], listed)
     if not third and any(x.shape.numel() != 1 for x in first):
         raise Failed
-    return first, second, third, bool(create_graph)
+    return first, second, third
 
 
-def _gradients(
-    store: Store, calls: Sequence[tuple[list[Handle], list[Handle], list[Handle], bool]]
-) -> Vector:
-    if len({(*map(len, x[:3]), x[3]) for x in calls}) > 1:
+def _gradients(store: Store, calls: Sequence[_Arguments]) -> Vector:
+    if len({tuple(map(len, x)) for x in calls}) > 1:
         raise Opaque
     outputs, inputs, weights = (
         list(map(_together, zip(*[x[part] for x in calls], strict=True))) for part in range(3)
@@ -96,7 +101,7 @@ def _gradients(
     leaves = list(dict.fromkeys(x for own in inputs for x in own.columns))
     if not all(x.is_leaf for x in leaves) or len(weights) not in (0, len(outputs)):
         raise Opaque
-    recipe = partial(_differentiated, len(outputs), len(weights), calls[0][3])
+    recipe = partial(_differentiated, len(outputs), len(weights))
     columns = store.apply(recipe, *[x.gathered() for x in (*outputs, *weights)], *leaves)
     # A dead call adds zero or NaN, and only a loop can tell whether a NaN is the example's own.
     if not (store.liveness or all(is_finite(x.jagged.tensor) for x in columns)):
@@ -107,7 +112,7 @@ def _gradients(
 
 
 def _differentiated(
-    outputs: int, weights: int, create_graph: bool, store: Store, *columns: HandleColumn
+    outputs: int, weights: int, store: Store, *columns: HandleColumn
 ) -> list[HandleColumn]:
     """The recipe that takes so many outputs, their weights and some leaves, and gives gradients."""
     ends, leaves = columns[:outputs], columns[outputs + weights :]
@@ -116,11 +121,6 @@ def _differentiated(
         tensors = hand_out(ends, False) if store.liveness else [x.jagged.rows for x in ends]
     seeds = seeds or list(map(torch.ones_like, tensors))
     # Examples that are elsewhere may yet go through the same graph.
-    found = torch.autograd.grad(tensors, [x.jagged.rows for x in leaves], seeds, True, create_graph)
-    results = list[HandleColumn]()
-    for x, gradient in zip(leaves, found, strict=True):
-        numbers = store.new_numbers(x.count)
-        if store.liveness and numbers is not None and gradient.requires_grad:
-            store.liveness.note_learning(numbers)
-        results.append(HandleColumn(store, Jagged(x.jagged.shapes, gradient), numbers))
-    return results
+    found = torch.autograd.grad(tensors, [x.jagged.rows for x in leaves], seeds, True)
+    gradients = [Jagged(x.jagged.shapes, y) for x, y in zip(leaves, found, strict=True)]
+    return [HandleColumn(store, x, store.new_numbers(x.shapes.count)) for x in gradients]

@@ -121,7 +121,7 @@ class _Walk:
         return self._met.setdefault(id(x), (LEAF, len(self.leaves) - 1))
 
     def _whole(self, x: object, name: Hashable) -> Reference:
-        """Describe an object that is not taken apart."""
+        """Return a leaf, constant or sealed reference for an object that is not taken apart."""
         raise NotImplementedError
 
 

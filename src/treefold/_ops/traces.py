@@ -81,7 +81,11 @@ class Traces:
         return next((x for x in self.all if x.results_for(sizes) is not None), None)
 
     def why_not(self, kind: CallKind, details: Details) -> Reason | None:
-        """Return a reason not to try tracing a call, if there is one."""
+        """Return a reason not to try tracing a call, if there is one.
+
+        If the call differs in a size that the trace of traced code needs fixed, this also drops all
+        the kind's traces, and no more are made.
+        """
         broken = self._broken_pins(details)
         if kind.target.is_traced and broken:
             self.give_up(broken[0])

@@ -93,10 +93,11 @@ class Outside:
 
 
 def restoring(function: Callable[[], Result], forget: Callable[[], None]) -> Result:
-    """Call a function that runs a batch. If it is interrupted, put this thread's state back.
+    """Call a function that runs a batch. If it raises, put this thread's state back.
 
     An interrupt may come between a change and the `try` that was to undo it. It may also leave
     what the model has learned half written, so that is dropped by a call of `forget`.
+    A `NeedsLoop` that gets this far is raised as an error for the user.
     """
     fields, restore, settings = dict(vars(context)), thread_state(), current_settings()
     try:
