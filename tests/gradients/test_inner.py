@@ -69,7 +69,7 @@ def by_shared_weights(x):
     return slopes[0], torch.stack([slope.norm() for slope in slopes])
 
 
-@ONE_STEP
+@RIGHT
 @torch.enable_grad()
 def by_a_weight_that_is_not_used(x):
     found = torch.autograd.grad(
@@ -301,3 +301,24 @@ def test_a_second_derivative_keeps_out_of_an_ignored_example(trace, is_lockstep_
         found.append(torch.autograd.grad(loss, [NET[0].weight, rare.weight], allow_unused=True))
     assert found[0][1] is None
     assert_close(*found)
+
+
+def test_a_gradient_by_a_weight_goes_through_the_steps_before(monkeypatch):
+    def example(x):
+        for _ in range(int(x[0].argmax()) + 1):
+            x = NET(x).tanh()
+        return torch.autograd.grad(NET(x).square().sum(), NET[0].bias)[0]
+
+    monkeypatch.setattr(thresholds, "is_lockstep_first", True)
+    batch = rows()
+    assert_close(td.autobatch(example)(batch), torch.stack([*map(example, batch)]))
+
+
+@pytest.mark.parametrize("inner", [NET, FROZEN], ids=["used again", "not used again"])
+def test_a_gradient_by_a_weight_goes_through_an_arguments_graph(inner):
+    def example(h):
+        return torch.autograd.grad(inner(h).square().sum(), NET[0].bias, allow_unused=True)[0]
+
+    batch = rows()
+    found = td.autobatch(example, stack=False)([*map(NET, batch)])
+    assert_close(found, [example(NET(x)) for x in batch])

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from torch.utils.hooks import RemovableHandle
 
 from treefold._ir.structure import is_plain
+from treefold._state.caches import CachedResults
 from treefold._state.code import is_standard
 from treefold._state.conditions import Test, all_hold
 from treefold._state.places import MISSING, Condition, Contents, ModuleSetting, Place, Variable
@@ -187,6 +188,8 @@ class Snapshot:
     def _leads_elsewhere(self, change: Change) -> bool:
         """Tell whether a change may alter which objects can be reached."""
         place, old, new = change
+        if type(place) is CachedResults:
+            return True
         if isinstance(place, Contents) and isinstance(old, list) and isinstance(new, list):
             return not all(map(is_plain, chain(old, new)))
         if not isinstance(place, Variable) or type(place) is ModuleSetting or _is_gradient(place):

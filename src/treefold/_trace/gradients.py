@@ -5,7 +5,7 @@ What is differentiated by passes through an *anchor*, a node whose second result
 all its uses flow from. A weight is first repeated for each call, so that each gets its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -140,11 +140,14 @@ class Leaves:
                 with torch.set_grad_enabled(bool(options.get("create_graph"))):
                     self._grads[id(x)] = old + new if torch.is_grad_enabled() else old.add_(new)
 
-    def _require_data(self, tensors: Sequence[Tensor]) -> None:
+    def _require_data(self, tensors: Sequence[Tensor], but: Container[int] = ()) -> None:
         """Note the arguments behind some tensors. In a loop, their own graphs would take part."""
         graph, places = self._graph, [x.place for x in self._graph.current(list(tensors))]
         nodes = leading_to(places, [x for x in graph.nodes if x.grad and x.name != "detach"])
-        graph.data.update(places, (place for node in nodes for place in places_in(node.args)))
+        behind = {*places, *(place for node in nodes for place in places_in(node.args))}
+        if any(getattr(graph.constants[x], "grad_fn", None) for x in behind):
+            graph.refuse("differentiates through a tensor that was computed before", Cause.EFFECT)
+        graph.data.update(x for x in behind if x not in but)
 
     def _gradients(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], weights: Any, options: Kwargs
@@ -156,9 +159,13 @@ class Leaves:
             torch.ones_like(x) if y is None else y for x, y in zip(outputs, weights, strict=True)
         ]
         self._require_own(own)
+        if given := [x.place for x in own if graph.is_input(x)]:  # any other may follow from these
+            self._require_data(outputs, but=given if len(given) == 1 else ())
         with on_samples(grad=True):
             reached = _reached([x.sample for x in outputs])
             used = [x for x in own if x.sample.requires_grad and edge_of(x.sample) in reached]
+        if not {x.place for x in used}.issuperset(given):  # an argument's graph may yet reach it
+            graph.refuse("takes a gradient by a tensor that it has not used", Cause.EFFECT)
         if not used:
             return [None] * len(own)
         shapes, create_graph = [list(x.shape) for x in used], bool(options.get("create_graph"))

@@ -295,7 +295,7 @@ class Trace:
             values[place] = own.pop()
         values[: len(own) + len(shared)] = *own, *shared
         if self.data and any(getattr(values[x], "requires_grad", False) for x in self.data):
-            raise NeedsLoop("an example calls backward on what follows from its own argument")
+            raise NeedsLoop("an example takes a gradient through an argument that has a graph")
         for place in (*self._captured, *range(len(own), len(own) + len(shared))) if alias else ():
             if values[place].requires_grad:
                 values[place] = alias(values[place])  # type: ignore[misc]
