@@ -158,7 +158,7 @@ class TreeLSTM(nn.Module):
 @pytest.mark.parametrize("row", [False, True])
 def test_a_tree_model_is_batched_level_by_level(row):
     assert_like_loop(module := TreeLSTM(row))
-    found = steps(td.autobatch(module), TREES)
+    found = steps(td.autobatch(module, trace=False), TREES)
     assert [rows for op, rows in found if op == "embedding"] == [11]
     assert [rows for op, rows in found if op == "linear"] == [4, 2, 1]
 

@@ -39,5 +39,5 @@ class CachedResults(Gauge):
         super().__init__(
             cached,
             lambda: frozenset(map(id, mutable_results(cached))),
-            lambda before: before or cached.cache_clear(),
+            lambda before: None if before else cached.cache_clear(),
         )
