@@ -131,7 +131,7 @@ class Liveness:
         results: list[Ints],
     ) -> Sequence[Rows]:
         """Run a step that reads and makes these values. Any further slots hold plain data."""
-        for own in operands:
+        for own in (*operands, *results):  # with no plan to tell, any result may be read
             self._flags[0][_IS_READ, own] = True
         return self.run(
             run, StepValues.alone(signature, operands, results), signature, device, batch
