@@ -372,3 +372,24 @@ def test_what_was_kept_for_a_rerun_is_freed_without_the_cycle_collector(backward
         assert all(ref() is None for ref in storages)
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_lockstep_first", [False, True])
+def test_a_state_that_is_not_read_sends_no_gradient(is_lockstep_first, monkeypatch):
+    usual, rare = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def cell(h, c):
+        return usual(h).tanh(), c.sin()
+
+    def example(x):
+        print(end="")
+        is_rare = x[0].item() > 5
+        c = rare(x) if is_rare else usual(x)
+        h, c = cell(x, c)
+        return h if is_rare else h + c
+
+    monkeypatch.setattr("treefold._tuning.thresholds.is_lockstep_first", is_lockstep_first)
+    batch = [torch.full((4,), x) for x in (1.0, 9.0, 2.0)]
+    loss = td.autobatch(example)(batch).sum()
+    assert torch.autograd.grad(loss, rare.weight, allow_unused=True) == (None,)
