@@ -6,7 +6,7 @@ import numpy as np
 from torch.autograd.graph import Node
 
 from treefold._compile.stages import Stages
-from treefold._plan.flow import is_differentiable, states
+from treefold._plan.flow import is_differentiable
 from treefold._plan.plan import Plan
 from treefold._plan.step_values import StepValues, any_of, patterns
 from treefold._ragged.arrays import Bools, owners
@@ -27,7 +27,7 @@ class FollowedWalk:
         for step_type in set(step_types):
             own, (_, arguments, results, *_) = stages.get(step_type), plan.step_types[step_type]
             taught[step_type] = [bool(own and own.teaches >> x & 1) for x in range(len(results))]
-            are_states[step_type] = states(arguments, results)
+            are_states[step_type] = own.states if own else [False] * len(results)
             pairs = zip(results, taught[step_type], strict=True)
             follows_rows |= any(is_differentiable(x.type) and not y for x, y in pairs)
             for slot, x in enumerate(arguments):

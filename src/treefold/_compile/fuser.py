@@ -229,7 +229,9 @@ def _for_opaque(operation: _Operation, signature: Signature, traceable: Traceabl
             with CallReplay([*sample.tensors, *sample.offsets], operation.calls) as replay:
                 results = run(sample)
             replay.finish(results)
-            return operation.programs[replay.branch], replay.weights
+            program = operation.programs[replay.branch]
+            signature.states[:] = program.stages.states
+            return program, replay.weights
     raise Unfusable("its torch calls differ from one call to the next")
 
 

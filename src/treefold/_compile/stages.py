@@ -14,6 +14,7 @@ from treefold._compile.formulas import ADD
 from treefold._compile.lowering import Lowering
 from treefold._compile.rules import copy, loop
 from treefold._compile.statements import Buffer, Eager, Loop, Statement, View, dense_like, read_by
+from treefold._plan.flow import states
 
 WEIGHTS = 62
 """The bit that stands for the weights, in a mask with a bit for each argument."""
@@ -59,6 +60,10 @@ class Stages:
                 self.serves[statement] |= 1 << bit
         self.teaches = reduce(or_, [x.tangents for x in ends], 0)
         """A bit for each result that sends a gradient to a weight."""
+        bits = [*self.reaches, *(x.tangents for x in ends)]
+        self.states = states(
+            [{i for i, x in enumerate(bits) if x >> slot & 1} for slot in range(len(self.results))]
+        )
 
     def _output(self, slot: int, x: View, is_gradient: bool) -> Buffer:
         """Copy `x` to a result, or add it to an argument's gradient."""

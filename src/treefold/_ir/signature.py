@@ -109,7 +109,7 @@ class Signature(Generic[K]):
     __slots__ = (
         *("arguments", "details", "family", "form", "is_across", "is_plain", "kind", "lists"),
         *("mode", "number", "obstacle", "outcome", "results", "singly", "size", "sizes", "trace"),
-        "types",
+        *("states", "types"),
     )
 
     def __init__(
@@ -141,6 +141,8 @@ class Signature(Generic[K]):
         self.obstacle: Reason | None = None
         """Why its calls share no step with other sizes, or with `singly` none at all."""
         self.singly = self.is_across = False
+        self.states: list[bool] = []
+        """Which results are further `states`, once a step has shown that. Copies share it."""
         self.number = -1
         """Its place among the signatures of the tape that it is on."""
 
@@ -151,7 +153,7 @@ class Signature(Generic[K]):
         x.results, x.types, x.lists = self.results, self.types, self.lists
         x.mode, x.size, x.is_plain = self.mode, self.size, self.is_plain
         x.sizes, x.trace, x.form = self.sizes, self.trace, self.form
-        x.obstacle, x.singly = self.obstacle, self.singly
+        x.obstacle, x.singly, x.states = self.obstacle, self.singly, self.states
         x.family, x.is_across, x.number = None, False, -1
         return x
 

@@ -5,12 +5,12 @@ A backward pass may start from only some of a batch's results. The calls that le
 together. Backward then needs no care: a loop would enter all of those calls, or none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
 
-from treefold._ir.rows import RowType, Slot
+from treefold._ir.rows import RowType
 from treefold._ir.signature import Signature
 from treefold._plan.order import reaching
 from treefold._ragged.arrays import Bools, Ints, bounds, ints, owners
@@ -65,14 +65,14 @@ def is_differentiable(type: RowType) -> bool:
     return type.dtype.is_floating_point or type.dtype.is_complex
 
 
-def states(arguments: Sequence[Slot], results: Sequence[Slot]) -> list[bool]:
-    """Tell which results look like the further states of a recurrence, such as an LSTM's cell.
+def states(sources: Sequence[Set[object]]) -> list[bool]:
+    """Tell which results are the further states of a recurrence, such as an LSTM's cell.
 
     Nothing reads those of a sequence's last call. They count as live with their call, or else every
-    such model would pay for dead calls at each step.
+    such model would pay for dead calls at each step. That changes no gradient, since the first
+    result follows from all their `sources` too.
     """
-    types = [slot.type for slot in arguments]
-    return [place > 0 and slot.type in types for place, slot in enumerate(results)]
+    return [place > 0 and own <= sources[0] for place, own in enumerate(sources)]
 
 
 def passes_gradients(signature: Signature) -> bool:

@@ -20,7 +20,6 @@ from treefold._plan.flow import (
     is_differentiable,
     passes_gradients,
     pure_calls,
-    states,
 )
 from treefold._plan.layout import Layout
 from treefold._plan.order import order_calls, reaching
@@ -135,11 +134,9 @@ def _further_results(step_types: Sequence[StepType], signatures: Sequence[Signat
         len(step_type.results) > 1
         and signatures[step_type.signature].mode.grad
         and is_differentiable(slot.type)
-        and not is_state
+        and not any(signatures[step_type.signature].states[place : place + 1])
         for step_type in step_types
-        for slot, is_state in zip(
-            step_type.results, states(step_type.arguments, step_type.results), strict=True
-        )
+        for place, slot in enumerate(step_type.results)
     ]
     return np.array(found, np.bool_)
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from treefold._ir.signature import Batch, Signature
-from treefold._plan.flow import states
+from treefold._plan.flow import is_differentiable, states
 from treefold._plan.plan import Plan
 from treefold._plan.step_values import StepValues, any_of, patterns
 from treefold._ragged.arrays import Bools, Ints
@@ -180,7 +180,7 @@ class Liveness:
         if is_bare or not roots:
             return results
         if len(results) > 1:
-            for own in compress(values.results, states(signature.arguments, signature.results)):
+            for own in compress(values.results, signature.states or _states(signature, inside)):
                 self.is_state[own] = True
         saved = [*arguments, *results] if draws else []
         if draws:
@@ -198,6 +198,15 @@ class Liveness:
         for result in inside.graph.roots:
             slots, has_weights = inside.sources(result) if is_mixed else ([], True)
             learns[values.results[result]] = has_weights or values.made_from(result, slots, learns)
+
+
+def _states(signature: Signature, inside: "_Inside") -> list[bool]:
+    """Find a step's further states. If all its arguments took part, that holds for every step."""
+    graph, results = inside.graph, range(len(signature.results))
+    found = states([set(graph.targets(x) if x in graph.roots else ()) for x in results])
+    if len(inside.places) == sum(is_differentiable(x.type) for x in signature.arguments):
+        signature.states[:] = found
+    return found
 
 
 def run_apart(signature: Signature, device: torch.device, batch: Batch) -> list[Sequence[Tensor]]:
