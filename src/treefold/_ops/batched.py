@@ -49,7 +49,7 @@ class BatchedKind(CallKind):
     vet: Callable[[CallKind, Batch], Reason | None] | None = None
     """Probes a weave's calls at their first step, and returns a reason if they must run singly."""
 
-    def signature(self, outcome: Outcome) -> Signature[Self]:
+    def signature(self, outcome: Outcome, states: list[bool] | None = None) -> Signature[Self]:
         """Make its signature, for the outcome that a probe or a weave gives."""
         (keywords, *args), results = items_of(self.pattern), outcome.results
         self._is_flat = all(map(is_single, args)) and not (items_of(keywords) or outcome.overwrites)
@@ -57,7 +57,9 @@ class BatchedKind(CallKind):
         self._is_tuple = isinstance(results, Container) and results.shell is tuple
         returned = items_of(results) if self._is_tuple else [results]
         self._is_plain = all(map(is_single, returned)) and not outcome.overwrites
-        return Signature(self, slots(self.pattern), outcome)
+        signature = Signature(self, slots(self.pattern), outcome)
+        signature.states = [] if states is None else states
+        return signature
 
     def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor]:
         if self.shared:

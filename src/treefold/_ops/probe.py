@@ -57,6 +57,8 @@ class Probed(NamedTuple):
     is_random: bool = False
     written: Sequence[Place[Any]] = ()
     """If it mixes rows on purpose, the Python state that each of its steps changes."""
+    states: list[bool] | None = None
+    """The list that its signatures share as their `states`, so that one batch teaches the next."""
 
 
 class Prober:
@@ -80,7 +82,7 @@ class Prober:
                 snapshot = probed.snapshot.copy()
                 snapshot.accept(changes)
                 snapshot.add([change.new for change in changes])
-                return probed._replace(snapshot=snapshot)
+                return probed._replace(snapshot=snapshot, states=None)
         return None
 
     def probe(self, kind: CallKind, mixes_rows: bool, sample: Batch) -> Probed:
@@ -163,6 +165,7 @@ class _Trial(NamedTuple):
             has_weights=any(x.requires_grad or isinstance(x, nn.Parameter) for x in used),
             is_random=seen.random,
             written=written,
+            states=[],
         )
         return probed, seen
 

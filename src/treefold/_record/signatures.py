@@ -178,7 +178,7 @@ class SignatureCache:
 
     def _from_probe(self, kind: BatchedKind, probed: Probed, operation: Marked | None) -> Recorded:
         """Give a kind what its probe found, and return its signature."""
-        signature = kind.signature(probed.outcome)
+        signature = kind.signature(probed.outcome, probed.states)
         if probed.obstacle:
             if not callable(operation):
                 raise NeedsLoop(f"{kind.name} {probed.obstacle}")

@@ -25,6 +25,7 @@ from treefold._ops.batched import BatchedKind
 from treefold._ops.builtin import Builtin, BuiltinKind
 from treefold._ops.kind import CallKind, Recorded
 from treefold._ops.namespace import Namespace, global_name
+from treefold._ops.probe import Probed
 from treefold._ops.target import OwnFunction, Target, closed_over, may_mix_rows
 from treefold._ops.traced import Kinds, TracedKind
 from treefold._record.thread_state import TorchState
@@ -174,16 +175,22 @@ class Binder:
         if isinstance(function, Builtin):
             return BuiltinKind(function, arguments, mode).signature()
         kind = BatchedKind(target, arguments, mode, namespace.title)
-        if not isinstance(function, OwnFunction):
-            kind.vet = self._why_singly
-        return kind.signature(named.outcome)
+        if isinstance(function, OwnFunction):
+            return kind.signature(named.outcome)
+        kind.vet = self._why_singly
+        probed = self._recall(kind) if mode.grad and len(slots(named.outcome.results)) > 1 else None
+        is_same = probed and probed.outcome == named.outcome
+        return kind.signature(named.outcome, probed.states if probed and is_same else None)
+
+    def _recall(self, kind: CallKind) -> Probed | None:
+        prober = self._kinds.prober
+        with without_function_modes():
+            return prober.recall(kind, False) or prober.recall(kind, True)
 
     def _why_singly(self, kind: CallKind, sample: Batch) -> Reason | None:
         """Probe an operation, which may have changed since the weave, as in `train()`."""
         prober = self._kinds.prober
-        with without_function_modes():
-            probed = prober.recall(kind, False) or prober.recall(kind, True)
-        if probed is None:
+        if (probed := self._recall(kind)) is None:
             with phase(PROBING), self._state.entered(), plain_saving():
                 probed = prober.probe(kind, may_mix_rows(kind.target.function), sample)
         if probed.obstacle and probed.obstacle.cause is Cause.EFFECT:
