@@ -57,6 +57,7 @@ def sizes(seed, options, folder):
 
 def lockstep(seed, options, folder):
     warnings.filterwarnings("ignore", category=UserWarning, append=True)
+    warnings.simplefilter("always", LOCKSTEP["ChaosWarning"])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(thresholds, "loss_before_loop", math.inf)
         patch.setattr(thresholds, "lockstep_dearness", math.inf)
