@@ -16,7 +16,13 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=40, help="random programs per property test")
     parser.addoption("--fused", type=int, default=2, help="how many of those run with fuse=True")
+    parser.addoption("--compile", action="store_true", help="make the default compile all, at once")
     parser.addoption("--device", help="run tests/devices on this one, such as sim or cuda")
+
+
+def pytest_configure(config):
+    if config.getoption("compile"):
+        thresholds.seconds_before_compiling, thresholds.kernel_nodes = 0, 1
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -80,4 +86,4 @@ def options(request, seed, monkeypatch):
         monkeypatch.setattr(thresholds, "message_numbers", 0)
         request.getfixturevalue("always_batched")
         request.getfixturevalue("small_weights_deferred")
-    return {"fuse": seed < request.config.getoption("fused"), "trace": seed % 10 != 7}
+    return {"fuse": seed < request.config.getoption("fused") or None, "trace": seed % 10 != 7}

@@ -116,8 +116,13 @@ def run(task, fuse):
             pytest.MonkeyPatch.context() as patch,
         ):
             choose_thresholds(seed, patch)
+            if fuse:
+                patch.setattr(thresholds, "seconds_before_compiling", 0)
+                patch.setattr(thresholds, "kernel_nodes", 1)
             warnings.filterwarnings("error", ".*(compiler failed|other values)")
-            front_end(seed, {"fuse": fuse, "trace": seed % 7 > 0}, Path(folder))
+            front_end(
+                seed, {"fuse": (fuse and seed % 3 > 0) or None, "trace": seed % 7 > 0}, Path(folder)
+            )
     except Exception:
         return front_end.__name__, f"{front_end.__name__}, seed {seed}\n{traceback.format_exc()}"
     return front_end.__name__, None
@@ -128,7 +133,7 @@ def main():
     for x, count in COUNTS.items():
         parser.add_argument(f"--{x.__name__}", type=int, default=count, help=f"programs ({count})")
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--fuse", action="store_true")
+    parser.add_argument("--fuse", action="store_true", help="compile all, at once")
     parser.add_argument("--processes", type=int, help="(one for each processor)")
     options = parser.parse_args()
     counts = {x: getattr(options, x.__name__) for x in COUNTS}

@@ -61,6 +61,12 @@ class Thresholds:
     """The bytes that cannot be dropped yet, beyond which a stream starts no new example."""
     emitted_bytes: int = 2**21
     """The bytes that compiled backward code emits before torch takes them, while still in cache."""
+    seconds_before_compiling: float = 0.3
+    """How long a model must have run, as counts estimate that. At 0, all is compiled at once."""
+    kernel_nodes: int = 2
+    """The nodes of a trace that a kernel must take the place of."""
+    tile_bytes: int = 2**18
+    """The scratch memory of the calls that a trace's kernel takes together."""
     prefers_onednn: bool = _is_onednn_faster()
     """Whether large products go to oneDNN."""
     onednn_side: int = 2
@@ -88,7 +94,7 @@ class Counts:
     compiled_steps: int = 0
     """Those among `steps` that ran in compiled code."""
     kernel_calls: int = 0
-    """Calls of the compiled kernels for sizes that vary."""
+    """Calls of the kernels that traces are compiled to."""
     stretches: int = 0
     """Stretches of a trace's nodes that ran one call at a time, since that cost less."""
     sparse_products: int = 0

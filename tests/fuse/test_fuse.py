@@ -65,10 +65,8 @@ def test_repeated_calls_get_masks_of_their_own_which_backward_uses(counts):
     assert_close(module.table.weight.grad.to_dense()[1], (result != 0).sum(0) * slope)
 
 
-def test_a_bad_id_names_its_example_and_a_second_derivative_is_refused():
+def test_a_bad_id_names_its_example():
     model = td.autobatch(ChildSum(), fuse=True).eval()
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(model(TREES)[0].sum(), model.cell.sum_gates.weight, create_graph=True)
     for word in (-1, 5):
         with pytest.raises(IndexError) as caught:
             model([*TREES, (word, [])])

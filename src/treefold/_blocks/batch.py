@@ -27,7 +27,7 @@ class BlockModel(Autobatch):
         program: Program,
         *,
         stack: bool = True,
-        fuse: bool = False,
+        fuse: bool | None = None,
         max_rows: int | None = None,
         max_examples: int | None = None,
         max_calls: int | None = MAX_CALLS,

@@ -1,5 +1,7 @@
 """The C++ of pointwise operators. `{0}` is the first argument, as the `T` that it computes in."""
 
+import math
+
 _SAME = "sin cos tan asin acos atan sinh cosh asinh acosh atanh exp exp2 expm1 log log2 log10 log1p"
 _SAME += " sqrt tanh erf erfc sigmoid"
 COSTLY = {name: f"tf::{name}({{0}})" for name in _SAME.split()} | {
@@ -60,3 +62,12 @@ REDUCTIONS = {
 }
 """For each reduction, its initial value and the formula that takes in one more number."""
 ADD = REDUCTIONS["sum"][1]
+
+
+def literal(x: object) -> str:
+    """Write a Python number in C++. Anything else stands for an argument that is not used."""
+    if isinstance(x, float) and not math.isfinite(x):
+        return "tf::nan" if math.isnan(x) else "-tf::infinity" if x < 0 else "tf::infinity"
+    if isinstance(x, float):
+        return repr(x)
+    return f"int64_t({x % 2**64}ull)" if isinstance(x, int) else "0"

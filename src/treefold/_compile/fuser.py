@@ -1,34 +1,55 @@
-"""Run a plan's steps through compiled code where there is some, or say once why there is none."""
+"""Run a model's steps through compiled code where there is some, and count towards having it."""
 
 import threading
 import warnings
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from treefold._compile.call_log import CallReplay, CallTree, UnseenCall, describe_weight
 from treefold._compile.errors import BadSample, Unfusable
+from treefold._compile.timetable import Pending, Timetable
+from treefold._device.generators import private_generators
 from treefold._device.transfers import HOST
 from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Ints, ranges
-from treefold._run.executor import Execution, Rule
+from treefold._ragged.sizes import Shapes
+from treefold._run.executor import Execution
+from treefold._run.products import ForSpeed
 from treefold._state.dry_run import dry_run
-from treefold._torch.internals import is_profiling, versions
-from treefold._torch.mode import current_mode
+from treefold._torch.internals import (
+    dispatch_mode_count,
+    function_mode_count,
+    function_modes,
+    has_global_hooks,
+    has_hooks,
+    is_plain_eager,
+    is_profiling,
+    versions,
+)
+from treefold._trace.cost import Run
+from treefold._trace.trace import Kernels, Trace, Values
+from treefold._tuning import thresholds
 
 if TYPE_CHECKING:
     from treefold._compile.program import Program
+    from treefold._compile.traces.tiers import TraceTier
     from treefold._compile.walk import Bound
 
 _Found = tuple["Program", Sequence[Tensor]]
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
+_STEP, _CALL, _NODE, _MULTIPLICATION = 1.5e-4, 4e-6, 2e-5, 4e-11  # seconds in torch, with backward
+_MAX_MISSES = 16  # plans in a row for which nothing is compiled, or on its way
 _lock = threading.RLock()
 _programs: dict[Hashable, "Program"] = {}
 """Opaque operations' programs by their torch calls, so that copies of a model share them."""
@@ -41,23 +62,70 @@ class _Operation:
     calls: CallTree = field(default_factory=CallTree)
     programs: dict[Hashable, "Program"] = field(default_factory=dict)
     """One for each variant: a leaf of `calls`, or for a trace a description of its weights."""
-    count: int = 0
+    pending: dict["Program", Pending] = field(default_factory=dict)
+    """The programs that are being compiled. They are then `ready`."""
+    ready: set["Program"] = field(default_factory=set)
     refused: bool = False
 
 
 class Fuser:
-    """What one model has learned of its operations. A copy of the model starts afresh."""
+    """What one model has learned of its operations. A copy of the model starts afresh.
 
-    def __init__(self) -> None:
+    If it `is_asked` for, it compiles at once, and says what it cannot compile.
+    """
+
+    def __init__(self, is_asked: bool) -> None:
         self._operations: dict[Hashable, _Operation] = {}
+        self._tiers = weakref.WeakKeyDictionary[Trace, "TraceTier"]()
         self._warned: set[str] = set()
-        self._has_kernels: bool | None = None
+        self._is_asked, self._timetable = is_asked, Timetable(is_asked)
+        self._has_retraced = threading.Event()  # which costs more than torch alone would
+        self._walkable = self._misses = 0  # steps, and plans
 
-    def __reduce__(self) -> tuple[type["Fuser"], tuple[()]]:
-        return Fuser, ()
+    def __reduce__(self) -> tuple[type["Fuser"], tuple[bool]]:
+        return Fuser, (self._is_asked,)
+
+    @property
+    def walks(self) -> bool:
+        """Whether plans are to have a table, which costs a little if nothing is compiled."""
+        is_wanted = self._misses < _MAX_MISSES and self._timetable.has_run_long(self._walkable)
+        return self._is_asked or (is_wanted and not self._has_retraced.is_set())
+
+    def kernels(self, kept: dict[object, Any]) -> Kernels:
+        return partial(self._run_trace, kept)
+
+    def _run_trace(
+        self,
+        kept: dict[object, Any],
+        trace: Trace,
+        values: Values,
+        shapes: Sequence[Shapes],
+        count: int,
+        run: Run,
+    ) -> bool:
+        timetable = self._timetable
+        timetable.seconds += (
+            _STEP + _NODE * len(trace.nodes) + count * (_CALL + _MULTIPLICATION * trace.work)
+        )
+        if len(trace.nodes) < thresholds.kernel_nodes or not _is_unwatched():
+            return False
+        if (tier := self._tiers.get(trace)) is None:
+            if not timetable.has_run_long(share=0.5):  # the sizes until then say what may vary
+                return False
+            from treefold._compile.traces.tiers import TraceTier  # which loads the compiler
+
+            tier = self._tiers[trace] = TraceTier(trace, timetable, self._refuse)
+        return tier.run(trace, values, shapes, count, run, kept)
 
     def __call__(self, execution: Execution) -> None:
         """Run all the steps. A kind is looked at when its first step has its arguments."""
+        plan = execution.plan
+        self._timetable.seconds += _STEP * len(plan.steps) + _CALL * len(plan.order)
+        if plan.table is None or not (self.walks and (self._is_asked or _is_unwatched())):
+            if 2 * sum(map(_may_walk, execution.signatures)) >= len(execution.signatures):
+                self._walkable += len(plan.steps)
+            return execution.run(range(len(plan.steps)))
+        self._misses += 1
         table = execution.table
         bound: dict[int, Bound | None] = {}
         for start, stop in _stretches(table.step_types):
@@ -71,6 +139,7 @@ class Fuser:
                     start = first
                 bound[step_type] = self._bind(execution, step_type, first)
             self._run(execution, range(start, stop), bound)
+        return None
 
     def _run(self, execution: Execution, steps: range, bound: dict[int, "Bound | None"]) -> None:
         table = execution.table
@@ -90,7 +159,8 @@ class Fuser:
     def _walk(self, execution: Execution, steps: range, bound: dict[int, "Bound"]) -> None:
         from treefold._compile.walk import Walk
 
-        walk, signatures = Walk(execution.plan, steps, bound), execution.signatures
+        signatures = execution.signatures
+        walk = Walk(execution.plan, steps, bound, signatures, self._has_retraced.set)
         names = is_profiling() and ", ".join(dict.fromkeys(signatures[x].name for x in bound))
         with torch.profiler.record_function(names) if names else nullcontext():
             stop = walk.forward(bound, execution.buffers)
@@ -105,6 +175,7 @@ class Fuser:
 
         (key, traceable), signature = _key(execution, step_type), execution.signatures[step_type]
         if traceable is None:
+            execution.in_kernels.add(step_type)
             return None
         if key not in self._operations:
             if len(self._operations) >= _MAX_OPERATIONS:
@@ -112,54 +183,115 @@ class Fuser:
             levels = _levels(execution.plan, step_type)
             self._operations[key] = _Operation(execution.sample(first), levels)
         if (operation := self._operations[key]).refused:
+            execution.in_kernels.add(step_type)
+            self._misses *= traceable.weights is None
             return None
+        self._misses = 0
         try:
             if signature.mode.autocast:
                 raise Unfusable("it runs under autocast")
             find = _for_opaque if traceable.weights is None else _for_trace
-            with signature.mode.entered():
+            with signature.mode.entered(), _avoiding_hooks(traceable):
                 program, weights = find(operation, signature, traceable)
+                if not (
+                    program in operation.ready
+                    or self._finish(operation, program, signature, weights)
+                ):
+                    return None
+            if program.stages.drawn and not self._is_asked:
+                raise Unfusable("it would draw its random numbers in another order")
             # Packing the weights serves all the rounds of a batch.
             state = program, signature.mode.grad, *map(id, weights), *versions(weights)
             if state not in execution.kept:
                 execution.kept[state] = bind(program, weights, signature.mode.grad)
             found: Bound = execution.kept[state]
             return found
+        except _Hooked:
+            self.warn(f"{signature.name} is not fused while a module that it calls has hooks")
+            return None
         except BadSample:
             del self._operations[key]
             return None
-        except Unfusable as error:
-            reason = str(error)
         except Exception as error:
-            reason = f"compiling it raised {error!r:.200}"
-        operation.refused = True
-        self.warn(f"{signature.name} is not fused, since {reason}")
-        return None
+            operation.refused = True
+            execution.in_kernels.add(step_type)
+            if traceable.weights is None:  # a trace may yet have kernels
+                self._refuse(signature.name, error)
+            return None
 
-    def kernel_for(self, rule: Rule) -> Rule:
-        """Return the kernel that replaces a rule for sizes that vary, or else the rule."""
-        from treefold._compile.kernels import KERNELS  # which loads the compiler
+    def _finish(
+        self,
+        operation: _Operation,
+        program: "Program",
+        signature: Signature,
+        weights: Sequence[Tensor],
+    ) -> bool:
+        """Start to compile a program, and load and check it when that is due. Tell if it is."""
+        from treefold._compile.vetting import require_agreement
 
-        kernel = KERNELS.get(id(rule))
-        suits = kernel and not current_mode().autocast and self._builds_kernels()
-        return kernel if suits else rule  # type: ignore[return-value]
+        if program.stages.drawn and not self._is_asked:
+            return True
+        with _lock:
+            if program not in operation.pending:
+                source = program.source
+                operation.pending[program] = self._timetable.start(
+                    source.text, signature.name, source.size
+                )
+            if not (library := self._timetable.library(operation.pending[program])):
+                return False
+            if not program.is_checked:
+                with dry_run(HOST), signature.mode._replace(inference=False).entered():
+                    program.load(library)
+                    require_agreement(program, signature, weights)
+                program.is_checked, program.gradients = True, []
+            operation.ready.add(program)
+            del operation.pending[program]
+        return True
 
-    def _builds_kernels(self) -> bool:
-        from treefold._compile import build
-
-        if self._has_kernels is None:
-            try:
-                self._has_kernels = bool(build.kernels())
-            except (Unfusable, OSError) as error:
-                self._has_kernels = False
-                self.warn(f"calls of different sizes are not fused, since {error}")
-        return self._has_kernels
+    def _refuse(self, name: str, error: Exception) -> None:
+        reason = error if type(error) is Unfusable else f"compiling it raised {error!r:.200}"
+        self.warn(f"{name} is not fused, since {reason}")
 
     def warn(self, message: str) -> None:
-        """Warn that something is not compiled, unless this model has given that message before."""
-        if message not in self._warned:
+        """Warn once that something is not compiled, if the user has asked for that."""
+        if self._is_asked and message not in self._warned:
             self._warned.add(message)
             warnings.warn(f"{message}. It takes the default path.", stacklevel=2)
+
+
+class _Hooked(BaseException):
+    """An operation calls a module that has hooks. Its own `except` must not see this."""
+
+
+@contextmanager
+def _avoiding_hooks(traceable: Traceable) -> Iterator[None]:
+    """Stop the block before it calls a module with hooks, which compiled code would not run."""
+    thread = threading.get_ident()
+
+    def on_call(module: nn.Module, _: object) -> None:
+        if threading.get_ident() == thread and has_hooks(module):
+            raise _Hooked
+
+    if traceable.weights is None and has_global_hooks():
+        raise _Hooked
+    has_any = any(map(has_hooks, traceable.modules))
+    with register_module_forward_pre_hook(on_call) if has_any else nullcontext():
+        yield
+
+
+def _is_unwatched() -> bool:
+    """Tell whether no mode, cast or check would miss the calls that compiled code leaves out."""
+    if function_mode_count() and not all(isinstance(x, ForSpeed) for x in function_modes()):
+        return False
+    modes = dispatch_mode_count()
+    is_seen = modes and modes > bool(private_generators())  # which watch only for draws
+    return is_plain_eager() and not (is_seen or torch.is_anomaly_enabled())
+
+
+def _may_walk(signature: Signature) -> bool:
+    """Tell whether a signature is of the user's code, and has the same sizes in all its calls."""
+    is_own = signature.kind.is_for_batch or (signature.trace and not signature.kind.is_torch_call)
+    return bool(is_own) and not signature.is_across
 
 
 def _key(execution: Execution, step_type: int) -> tuple[Hashable, Traceable | None]:
@@ -239,19 +371,15 @@ def _compile(
     operation: _Operation, signature: Signature, traceable: Traceable, weights: Sequence[Tensor]
 ) -> "Program":
     from treefold._compile.program import Program
-    from treefold._compile.vetting import require_agreement
 
     with signature.mode._replace(inference=False).entered():
-        program = Program(traceable.run, signature, operation.sample, weights, operation.levels)
-        require_agreement(program, signature, weights)
-    return program
+        return Program(traceable.run, signature, operation.sample, weights, operation.levels)
 
 
 @contextmanager
 def _new_variant(operation: _Operation) -> Iterator[None]:
-    """Count a cache miss, and undo the random draws of the block that compiles for it."""
-    operation.count += 1
-    if operation.count > _MAX_VARIANTS:
+    """Refuse one cache miss too many, and undo the draws of the block that compiles for it."""
+    if len(operation.programs) >= _MAX_VARIANTS:
         raise Unfusable("a number or flag that it reads keeps changing")
     with _lock, dry_run(HOST):
         yield

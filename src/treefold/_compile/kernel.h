@@ -5,8 +5,26 @@
 
 constexpr int MAX_LEVELS = 8;
 
+template <class T> struct Matrix {
+  T* data;
+  int64_t down, across;
+};
+
 template <class T>
-using Multiply = void (*)(const T* x, const T* packed, T* out, int64_t rows, int depth, int width);
+using Multiply = void (*)(Matrix<T> out, Matrix<T> x, Matrix<T> y, int64_t rows, int depth, int width, bool adds, bool is_packed);
+
+// The calls that a trace's kernel is run on. `traces/launch.py` fills it.
+struct Launch {
+  int64_t threads;
+  const int64_t *table, *tiles, *lanes;
+  Multiply<float> multiply_floats;
+  Multiply<double> multiply_doubles;
+  char* scratch;
+  int64_t room;
+  char* saved;
+  int64_t live;
+  void* data[];
+};
 
 // Some calls of one step. Rows are counted from the start of the step.
 struct Tile {
@@ -24,7 +42,6 @@ struct Tile {
   Multiply<double> multiply_doubles;
 };
 
-#define EACH(j, count) _Pragma("omp simd") for (int64_t j = 0; j < count; j++)
 #define INLINE inline __attribute__((always_inline))
 
 namespace tf {
@@ -34,18 +51,18 @@ template <class T> constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
 
 template <class T> INLINE T* take(char*& free, int64_t count) {
   T* taken = (T*)free;
-  free += (count * sizeof(T) + 7) / 8 * 8;
+  free += (count * sizeof(T) + 63) / 64 * 64;
   return taken;
 }
 
 template <class T> INLINE void zero(T* x, int64_t count) { __builtin_memset(x, 0, count * sizeof(T)); }
 
 INLINE void product(const Tile& t, float* x, float* weight, float* out, int64_t rows, int k, int n) {
-  t.multiply_floats(x, weight, out, rows, k, n);
+  t.multiply_floats({out, n, 1}, {x, k, 1}, {weight}, rows, k, n, false, true);
 }
 
 INLINE void product(const Tile& t, double* x, double* weight, double* out, int64_t rows, int k, int n) {
-  t.multiply_doubles(x, weight, out, rows, k, n);
+  t.multiply_doubles({out, n, 1}, {x, k, 1}, {weight}, rows, k, n, false, true);
 }
 
 // On any fault the step runs again in torch, which raises its own error.

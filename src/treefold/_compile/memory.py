@@ -1,6 +1,6 @@
 """Make sure of a tensor's memory before compiled code is given its address."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -43,9 +43,7 @@ def saved(ctx: Any) -> list[Any]:
     return found
 
 
-def require_first_derivative(*gradients: Tensor | None) -> None:
-    """Refuse `create_graph` and `vmap`, which cannot see into a backward in compiled code."""
-    if torch.is_grad_enabled():
-        raise RuntimeError("create_graph=True does not work with fuse=True")
-    if any(x is not None and is_batched_by_vmap(x) for x in gradients):
-        raise RuntimeError("batched gradients do not work with fuse=True")
+def suit_compiled_code(gradients: Iterable[Tensor | None]) -> bool:
+    """Tell whether backward is free of `create_graph` and `vmap`, which must see into it."""
+    is_batched = any(x is not None and is_batched_by_vmap(x) for x in gradients)
+    return not (is_batched or torch.is_grad_enabled())

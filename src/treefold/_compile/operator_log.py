@@ -68,7 +68,7 @@ class OperatorLog:
         arguments = [x.requires_grad_(learns and x.is_floating_point()) for x in copies]
         self.weights, self.arguments = self._places(own), self._places(arguments, by_row=True)
         self.offsets, self.batch = self._places(batch.offsets, by_row=True), batch
-        swap = _Swap(dict(zip(map(id, weights), own, strict=True)))
+        swap = Swap(dict(zip(map(id, weights), own, strict=True)))
         with swap, watching_operators(self):
             results = function(batch._replace(tensors=arguments))
         self.sparse = [any(x is y for y in swap.sparse) for x in own]
@@ -164,7 +164,7 @@ def _alone(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
     return copy.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
 
-class _Swap(TorchFunctionMode):
+class Swap(TorchFunctionMode):
     """Gives the operation leaves of our own for its weights, which have no hooks or history."""
 
     def __init__(self, own: dict[int, Tensor]) -> None:

@@ -10,15 +10,17 @@ from torch import Tensor
 from treefold._compile import build
 from treefold._compile.errors import Unfusable
 from treefold._compile.lowering import Lowering, is_known
-from treefold._compile.operator_log import BatchFunction, OperatorLog
+from treefold._compile.operator_log import BatchFunction, OperatorLog, Swap
 from treefold._compile.source import CppSource
 from treefold._compile.stages import Stages
 from treefold._compile.statements import Buffer, Eager, Product, Statement, Values, View, read_by
+from treefold._device.transfers import HOST
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import bounds, ints
 from treefold._run.products import weight_gradient
+from treefold._state.dry_run import dry_run
 from treefold._torch.calls import tensors_among
-from treefold._torch.compare import uneven
+from treefold._torch.compare import gradients_of, uneven
 
 MAX_LEVELS, _MAX_SLOTS = 8, 60
 # For each log, the rows of each level. No two levels grow by the same factor.
@@ -45,15 +47,18 @@ class Program:
         self.level_lists = [0, *map(list(levels).index, range(1, self.levels))]
         counts = [x[: self.levels] for x in _COUNTS]
         batches = [self._batch(sample, own, levels) for own in counts]
+        with dry_run(HOST):  # so that the first log draws the same
+            self.gradients = _gradients(function, batches[0], weights)
+            """What torch gives the sample's weights and arguments, for `uneven` cotangents."""
         logs = [OperatorLog(function, batch, weights, is_known) for batch in batches]
         self.stages = stages = Stages(Lowering(logs, counts, levels))
         self.sample = logs[0].batch, logs[0].outcome
         pairs = zip(stages.weight_gradients, logs[0].sparse, strict=True)
         self._sparse = _behind([x for x, is_sparse in pairs if x and is_sparse])
         self.source = source = CppSource(stages, self.levels)
-        self._library = build.load(source.text, signature.name)
-        self.header = self._header(levels)
-        """The fields of the runtime's `Operation` that never change."""
+        self.list_levels, self.is_checked = levels, False
+        self.header: list[int] = []
+        """The fields of the runtime's `Operation` that never change, once its library is loaded."""
         shared = [x for x in source.in_backward if type(x) is Buffer and x.level is None]
         shared += [x.weight.buffer for x in source.in_backward if type(x) is Product]
         read_after = [y for x in stages.after for y in read_by(x)]
@@ -74,8 +79,8 @@ class Program:
         lengths = [[counts[x] - counts[0] + 1, 0, *[1] * (counts[0] - 3), 2] for x in levels]
         return Batch(counts[0], tensors, [torch.from_numpy(bounds(x)) for x in lengths])
 
-    def _header(self, levels: Sequence[int]) -> list[int]:
-        stages, library = self.stages, self._library
+    def load(self, library: ctypes.CDLL) -> None:
+        stages, levels = self.stages, self.list_levels
         functions = [library.forward, library.backward, library.scatter]
         products = [x for x in stages.forward if type(x) is Product]
         numbers = sum(x.weight.shape[0] * x.weight.shape[1] for x in products)
@@ -89,7 +94,7 @@ class Program:
             ints(self.level_lists),
             ints(self.source.scratch),
         ]
-        return [
+        self.header = [
             *[ctypes.cast(x, ctypes.c_void_p).value or 0 for x in functions],
             *(len(self.arguments), len(self.results), self.levels),
             *(128 if numbers > _IN_CACHE else 48, work),
@@ -107,12 +112,8 @@ class Program:
 
     def pack(self, product: Product, values: Values) -> Tensor:
         """Return a product's weight in the layout that the runtime multiplies by."""
-        view, x = product.weight, values[product.weight.buffer]
-        packed = torch.empty(view.shape[0] * (view.shape[1] + 16), dtype=x.dtype, device=x.device)
-        address, is_double = x.data_ptr() + view.offset * x.itemsize, x.dtype is torch.float64
-        runtime = build.runtime()
-        runtime.pack_weight(address, *view.shape, *view.strides, packed.data_ptr(), is_double)
-        return packed
+        view = product.weight
+        return build.packed(values[view.buffer], view.offset, *view.shape, *view.strides)
 
     def weight_gradients(self, values: Values, rows: list[int], live: int) -> list[Tensor | None]:
         """Compute the weights' gradients from the `rows` of each level that backward emitted."""
@@ -144,6 +145,16 @@ class Program:
             if not x.is_sparse and x.stride() != view.strides and x.numel():
                 x = x.new_empty_strided(view.shape, view.strides).copy_(x)
             values[view.buffer] = x
+
+
+def _gradients(function: BatchFunction, batch: Batch, weights: Sequence[Tensor]) -> list[Tensor]:
+    if not torch.is_grad_enabled():
+        return []
+    own = [x.detach().requires_grad_(x.requires_grad) for x in weights]
+    tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in batch.tensors]
+    with Swap(dict(zip(map(id, weights), own, strict=True))):
+        results = function(batch._replace(tensors=tensors))
+    return gradients_of(results, [*own, *tensors], uneven)
 
 
 def _tensor(x: object, values: Values, rows: Sequence[int]) -> Any:

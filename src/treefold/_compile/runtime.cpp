@@ -60,7 +60,7 @@ struct Step {
     }
     if (op->takes_only_ids && rows[0] >= MIN_DISTINCT) drop_repeats();
     tile.arguments = arguments.data(), tile.results = results.data(), tile.data = op->data;
-    tile.multiply_floats = multiply<float>, tile.multiply_doubles = multiply<double>;
+    tile.multiply_floats = product<float>, tile.multiply_doubles = product<double>;
   }
 
   void drop_repeats() {
@@ -144,6 +144,9 @@ template <class T> void add_row(char* to, const char* from, i64 bytes) {
 }
 
 extern "C" {
+Multiply<float> product_of_floats = product<float>;
+Multiply<double> product_of_doubles = product<double>;
+
 // Returns `stop`, or the step that met a fault.
 i64 forward(Walk& walk, i64 start, i64 stop) {
   Step step;

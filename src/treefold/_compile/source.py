@@ -4,7 +4,6 @@ Between two products, all statements share one loop over the calls, and their va
 stack. `kernel.h` has the `Tile` and the functions of numbers.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import groupby
@@ -13,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from treefold._compile.errors import Unfusable
-from treefold._compile.formulas import ADD
+from treefold._compile.formulas import ADD, literal
 from treefold._compile.stages import Stages
 from treefold._compile.statements import Buffer, DataKey, Loop, Product, View, read_by, tangents_of
 
@@ -39,7 +38,7 @@ class CppSource:
         lines += self._functions(forward=stages.forward)
         self.in_backward: dict[DataKey, None] = {}
         lines += self._functions(backward=stages.backward, scatter=stages.scatter)
-        self.text = "\n".join(lines)
+        self.text, self.size = "\n".join(lines), len(stages.forward) + len(stages.backward)
 
     def _functions(self, **parts: Sequence[Loop | Product]) -> Iterator[str]:
         """Write functions that run one after another, and share their scratch memory."""
@@ -57,7 +56,7 @@ class CppSource:
         self._local = {x for x in loose if len(users[x]) == 1 and _bytes(x) <= _MAX_ON_STACK}
         self._kept, scratch = kept, [x for x in loose if x not in self._local]
         for level, before in enumerate(self.scratch):
-            needed = sum(_bytes(x) + 8 for x in scratch if x.level == level)
+            needed = sum(_bytes(x) + 64 for x in scratch if x.level == level)
             self.scratch[level] = max(before, needed)
         if max(self.scratch) > _MAX_ROW:
             raise Unfusable("its rows are too large")
@@ -151,7 +150,7 @@ class CppSource:
         )
         is_regular = inner is not None and "bad" not in x.formula
         is_regular = is_regular and not any(y.view.strides[dims[-1][0]] for y in indices)
-        inputs = [f"T({element(y) if type(y) is View else _literal(y)})" for y in x.inputs]
+        inputs = [f"T({element(y) if type(y) is View else literal(y)})" for y in x.inputs]
         out, value = element(x.out), f"{_type(x.out.buffer)}({x.formula.format(*inputs)})"
         body = f"{out} = {x.combine.format(out, value) if x.combine else value};"
         if inner is None or not is_regular:
@@ -225,11 +224,3 @@ def _type(x: Buffer | Loop) -> str:
 
 def _bytes(x: Buffer) -> int:
     return x.size * x.dtype.itemsize
-
-
-def _literal(x: object) -> str:
-    if isinstance(x, float) and not math.isfinite(x):
-        return "tf::nan" if math.isnan(x) else "-tf::infinity" if x < 0 else "tf::infinity"
-    if isinstance(x, float):
-        return repr(x)
-    return f"int64_t({x % 2**64}ull)" if isinstance(x, int) else "0"

@@ -22,9 +22,9 @@ from treefold._ir.tape import Tape
 from treefold._plan.layout import Layout
 from treefold._plan.plan import Column
 from treefold._plan.planner import make_plan
-from treefold._run.buffers import Buffers
+from treefold._run.buffers import Buffers, read_again
 from treefold._state.dry_run import dry_run, plain_saving
-from treefold._torch.compare import close
+from treefold._torch.compare import close, gradients_of, uneven
 
 _MANY = 1009  # rows
 
@@ -80,7 +80,9 @@ def _logged(function: BatchFunction, sample: Batch) -> CallLog:
 
 
 def require_agreement(program: Program, signature: Signature, weights: Sequence[Tensor]) -> None:
-    """Refuse compiled code that does not give what the operation gave while it was logged."""
+    """Refuse compiled code that does not give the values and the gradients of its sample."""
+    learns = bool(program.gradients)
+    own = [x.detach().requires_grad_(x.requires_grad) for x in weights]
     (batch, expected), tape, layout, buffers = program.sample, Tape(), Layout(True), Buffers(HOST)
     firsts = [tape.add_constant(len(x)) for x in batch.tensors]
     edges = [*[x.tolist() for x in batch.offsets], list(range(batch.rows + 1))]
@@ -90,15 +92,25 @@ def require_agreement(program: Program, signature: Signature, weights: Sequence[
         operands = [first + member for first, slot in slots for member in spans[slot.list_index]]
         made = sum(len(spans[slot.list_index]) for slot in signature.results)
         tape.add_call(0, row, operands, [*map(len, spans[:-1])], made)
-    for first, (type, _), x in zip(firsts, signature.arguments, batch.tensors, strict=True):
+    given = [x.detach().requires_grad_(learns and x.is_floating_point()) for x in batch.tensors]
+    for first, (type, _), x in zip(firsts, signature.arguments, given, strict=True):
         number = layout.add_constants(type, first + np.arange(len(x)))
         buffers.add([Column(number, type, None)], [x])
     layout.is_data[:] = 1  # or a call with only empty lists would get a step of its own
     plan = make_plan(layout, [signature], tape.calls(), (), all_needed=True)
     buffers.begin(plan, torch.from_numpy(plan.indices))
-    bound = {plan.steps[0].step_type: bind(program, weights, False)}
+    bound, columns = {plan.steps[0].step_type: bind(program, own, learns)}, plan.steps[0].results
     drawn = [x.sample for x in program.stages.drawn]
-    ran = Walk(plan, range(1), bound).forward(bound, buffers, drawn)
-    found = map(buffers.look_at, plan.steps[0].results)
-    if not (ran and all(map(partial(close, through=weights), found, expected))):
-        raise Unfusable("its compiled code gives other values than it does")
+    if Walk(plan, range(1), bound, [signature]).forward(bound, buffers, drawn):
+        stored = {x.type: buffers.of(x.type) for x in columns}
+        found = read_again(
+            stored, buffers.gradients, columns, buffers.tokens(x.number for x in columns)
+        )
+        found = [
+            x if buffers.tracks([y.number]) else x.detach()
+            for x, y in zip(found, columns, strict=True)
+        ]
+        found += gradients_of(found, [*own, *given], uneven) if learns else ()
+        if all(map(partial(close, through=weights), found, [*expected, *program.gradients])):
+            return
+    raise Unfusable("its compiled code gives other values or gradients than it does")

@@ -10,16 +10,18 @@ from torch.autograd.graph import Node
 
 from treefold._compile import build
 from treefold._compile.followed import FollowedWalk
-from treefold._compile.memory import address, require_first_derivative, save, saved
+from treefold._compile.memory import address, save, saved, suit_compiled_code
 from treefold._compile.program import MAX_LEVELS, Program
+from treefold._compile.retrace import Retrace
 from treefold._compile.statements import Buffer, Product, Values
 from treefold._ir.rows import RowType, Slot
+from treefold._ir.signature import Signature
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Bools, Ints, ints, slices
 from treefold._run.buffers import Buffers, GradientBuffers
 from treefold._run.liveness import Liveness
 from treefold._run.weights import added
-from treefold._torch.graph import edges_of
+from treefold._torch.graph import edges_of, retains_graph
 from treefold._torch.internals import Function
 from treefold._tuning import thresholds
 
@@ -74,10 +76,23 @@ def _by_slot(role: str, slots: Sequence[Slot], of: Callable[[RowType], Tensor | 
 
 
 class Walk:
-    """Some steps of a plan. `bound` has an entry for each of their kinds."""
+    """Some steps of a plan. `bound` has an entry for each of their kinds, as `signatures` do.
 
-    def __init__(self, plan: Plan, steps: range, bound: dict[int, Bound]) -> None:
+    `on_retrace` is called when backward has had to run them again in torch.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        steps: range,
+        bound: dict[int, Bound],
+        signatures: Sequence[Signature],
+        on_retrace: Callable[[], None] = lambda: None,
+    ) -> None:
         assert plan.table is not None
+        self._plan, self._signatures, self._on_retrace = plan, signatures, on_retrace
+        self._liveness: Liveness | None = None
+        self._weights: list[Tensor] = []
         self._table, self._steps, self._kinds = plan.table, steps, len(plan.step_types)
         self._indices, self._is_recycled = plan.indices, plan.recycled
         self._tracked = np.zeros(len(steps), np.int64)
@@ -101,6 +116,7 @@ class Walk:
     def follow(self, liveness: Liveness, plan: Plan) -> None:
         """Let backward go by which calls are live."""
         if self._learning:
+            self._liveness = liveness
             stages = {step_type: self._programs[step_type].stages for step_type in self._learning}
             self._followed = FollowedWalk(liveness, plan, self._steps, stages)
 
@@ -160,7 +176,8 @@ class Walk:
                     for step_type in self._learning
                     for x in self._kept(step_type, frames[step_type].values)
                 ]
-                token = _Walked.apply(self, kept, *weights, *buffers.tokens(tracked))
+                self._weights, tokens = weights, buffers.tokens(tracked)
+                token = _Walked.apply(self, [*kept, *tokens], *weights, *tokens)
             buffers.track(learning, token)
         return stop
 
@@ -185,7 +202,8 @@ class Walk:
     def backward(self, kept: Sequence[Tensor], weights: Sequence[Node]) -> list[Tensor | None]:
         """Run the steps' backward, and return the gradients of the weights, kind after kind."""
         gradients, marks = self._gradients.get(), np.zeros(self.columns.stop, np.bool_)
-        require_first_derivative(*gradients.values())
+        if not suit_compiled_code(gradients.values()):
+            return self._in_torch(kept, weights)
         marks[list(gradients.reached.intersection(self._learners))] = True
         missing: list[Tensor | None] = [None]
         totals = {x: missing * len(self._programs[x].stages.weights) for x in self._learning}
@@ -216,6 +234,30 @@ class Walk:
                     take_emitted()
             gradients.reached.update([x for x in self._sources if marks[x]])
         return [x for own in totals.values() for x in own]
+
+    def let_go(self) -> None:
+        """Drop what only another backward pass could use, which would keep the model alive."""
+        self._signatures, self._weights = (), []
+
+    def _in_torch(self, kept: Sequence[Tensor], weights: Sequence[Node]) -> list[Tensor | None]:
+        if any(x.stages.drawn for x in self._programs.values()):
+            raise RuntimeError(
+                "create_graph and batched gradients do not work where fuse=True has compiled "
+                "an operation that draws random numbers. Leave out fuse."
+            )
+        self._on_retrace()
+        remaining, stored, types = iter(kept), dict[RowType, Tensor](), self._table.step_types
+        for step_type in self._learning:
+            for key, x in zip(self._keys(step_type), remaining, strict=False):
+                if isinstance(key, tuple):
+                    stored[self._programs[step_type].arguments[key[1]].type] = x
+        steps = [x for x in self._steps if types.item(x) in self._learning]
+        if (followed := self._followed) and not followed.mark_if_wholly_live():
+            followed.expect_none(weights)
+            for step in reversed(steps):
+                followed.mark(followed.values(step), types.item(step))
+        given = self._signatures, self._sources, self._gradients, self._liveness
+        return Retrace(self._plan, steps, *given).gradients(stored, self._weights, list(remaining))
 
     def _backward_of_live(
         self,
@@ -312,4 +354,6 @@ class _Walked(Function):
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
         found = ctx.walk.backward(saved(ctx), [x for x, _ in edges_of(ctx)][: ctx.weights])
+        if not retains_graph():
+            ctx.walk.let_go()
         return None, None, *found, *[None] * (len(ctx.needs_input_grad) - 2 - len(found))

@@ -20,7 +20,7 @@ class Findings:
     examples: int
     is_recorded_ahead: bool
     may_fuse: bool
-    """Whether the model is on the host, and not fused yet."""
+    """Whether the model is on the host, and has `fuse=False`."""
     plans: int = 0
     """One more than the rounds of reads."""
     calls: Counter[str] = field(default_factory=Counter)
@@ -87,7 +87,7 @@ def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
         return "Record ahead: keep model.weave(example), or give a DataLoader model.collate."
     is_short = seconds[STEPS] < _SHORT_STEP * seen.steps.total()
     if seen.may_fuse and seen.fusable_calls > calls / 2 and is_short and not records_much:
-        return "Give autobatch fuse=True. Its steps are short, so much of their time is Python."
+        return "Leave out fuse=False. Its steps are short, so much of their time is Python."
     if records_much and calls > 4 * seen.examples:
         return "Make fewer calls: mark all that lies between two reads as one operation."
     if seconds[STEPS] < (1 - _MUCH) * total and seen.examples < _LARGE_BATCH:

@@ -1,7 +1,8 @@
 """`check`: compare a batch with one call at a time, and find the operation to blame."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,12 +76,13 @@ def check(model: Autobatch, /, *args: object, **kwargs: object) -> None:
         with switched(setting=setting):
             return without_steps(model._collect, setting, {}, [*map(run, range(len(examples)))])
 
-    with (
-        apart(),
-        Mode(grad=True, autocast=current_mode().autocast).entered(),
-        _WithoutDropout(),
-        switched(checks_rows=False),
-    ):
+    @contextmanager
+    def checking() -> Iterator[None]:
+        mode = Mode(grad=True, autocast=current_mode().autocast)
+        with apart(), mode.entered(), switched(checks_rows=False):
+            yield
+
+    with checking(), _WithoutDropout() as dropout:
         with dry_run(setting.device, namespace.modules(), swaps=True) as seen, journaling(journal):
             actual = _tensors(run_batch(model, examples, kwargs))
         steps = [x for x in journal.entries if type(x) is StepRun]
@@ -92,6 +94,12 @@ def check(model: Autobatch, /, *args: object, **kwargs: object) -> None:
                 raise AssertionError("the gradients are not finite, even where the loss is ignored")
             if not seen.random and examples:
                 _compare(actual, _tensors(one_at_a_time()))
+    if examples and not (seen.random or dropout.was_on):
+        # That run showed its steps. This one goes the usual way, compiled or in lockstep.
+        with checking(), dry_run(setting.device, namespace.modules(), swaps=True):
+            with journaling(Journal()):
+                actual = _tensors(run_batch(model, examples, kwargs))
+            _compare(actual, _tensors(one_at_a_time()))
 
 
 def _compare(actual: list[Tensor], expected: list[Tensor]) -> None:
@@ -221,6 +229,9 @@ def _finite(tensors: Sequence[Tensor]) -> bool:
 
 
 class _WithoutDropout(TorchFunctionMode):
+    was_on = False
+
     def __torch_function__(self, func: Any, _: object, args: Args = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.was_on |= func in _DROPOUTS and bool(kwargs.get("training") and kwargs.get("p"))
         return func(*args, **(kwargs | {"training": False} if func in _DROPOUTS else kwargs))

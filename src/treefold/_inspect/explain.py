@@ -30,7 +30,7 @@ from treefold._ragged.jagged import Padded
 from treefold._run.blame import StepRun
 from treefold._run.executor import PlanMade
 from treefold._state.dry_run import dry_run
-from treefold._trace.trace import RanSingly
+from treefold._trace.trace import RanCompiled, RanSingly
 
 _NO_OBSTACLES = Cause.MARKED, Cause.LITTLE_WORK
 _MAX_LINES = 60
@@ -178,7 +178,9 @@ def explain(model: Autobatch, /, *args: object, **kwargs: object) -> Report:
     is_ahead, journal = has_weaves(examples), Journal()
     with apart(), dry_run(device, namespace.modules(), swaps=True), journaling(journal):
         run_batch(model, examples, kwargs)
-    reader = _JournalReader(seen := Findings(size, is_ahead, device == HOST and not model._fuse))
+    reader = _JournalReader(
+        seen := Findings(size, is_ahead, device == HOST and model._fuse is False)
+    )
     for entry in journal.entries:
         reader.read(entry)
     for step in reader.steps:
@@ -226,6 +228,8 @@ class _JournalReader:
                 real, total = map(sum, zip(*self._padded, strict=True))
                 how = f"padded, {1 - real / total if total else 0:.0%} padding"
                 self.steps[-1] = replace(self.steps[-1], how=how)
+            case RanCompiled() if self.steps and self.steps[-1].batched:
+                self.steps[-1] = replace(self.steps[-1], how="compiled")
             case RanSingly(why) if self.steps and self.steps[-1].batched:
                 self.steps[-1] = replace(self.steps[-1], batched=False, how=f"singly: {why}")
             case NotTraced(name, reason, is_marked) if reason.cause not in _NO_OBSTACLES:

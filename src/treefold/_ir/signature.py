@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from treefold._device.transfers import numbers_of
@@ -34,8 +34,8 @@ class Batch(NamedTuple):
     offsets: Sequence[Tensor] = ()
     sizes: Ints | None = None
     """If the calls have different signatures of one family, the `sizes` of each, as a matrix."""
-    kernels: Callable[..., Any] | None = None
-    """For such calls, gives the compiled kernel that replaces a rule, or else that rule."""
+    kernels: Callable[..., bool] | None = None
+    """Runs a trace's nodes by compiled code, where there is some."""
 
     def take(self, slots: Sequence[Slot], rows: Sequence[int]) -> "Batch":
         """Return a copy of the batch that holds only these calls."""
@@ -64,6 +64,8 @@ class Traceable(NamedTuple):
     run: Callable[[Batch], Sequence[Tensor]]
     weights: Sequence[Tensor] | None = None
     """For a trace, its constants and shared arguments, with any repeats. None for opaque code."""
+    modules: Sequence[nn.Module] = ()
+    """The modules that opaque code can reach. Compiled code would not run their hooks."""
 
 
 class Kind(ABC):

@@ -253,7 +253,7 @@ class Regions:
         elif calls.is_even and not step.prelude and count == calls.count:
             given = [x.jagged for x in calls.columns]
             results = step.trace.run(
-                count, HOST, given, kind.shared, calls.sizes[0], None, store.alias
+                count, HOST, given, kind.shared, calls.sizes[0], self._executor.kernels, store.alias
             )
             found = [HandleColumn(store, x) for x in results]
         else:

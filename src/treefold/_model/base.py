@@ -21,7 +21,7 @@ from treefold._pause.sharing import Sharing
 from treefold._record.recorder import Job
 from treefold._run.executor import Executor
 from treefold._state.reach import Wraps
-from treefold._torch.internals import has_hooks, may_be_checkpointed
+from treefold._torch.internals import may_be_checkpointed
 from treefold._tuning import thresholds
 
 MAX_CALLS = 2_000_000
@@ -37,7 +37,7 @@ class ModelBase(Wraps, Wrapper):
         self,
         function: Callable[..., object],
         stack: bool,
-        fuse: bool,
+        fuse: bool | None,
         max_rows: int | None,
         max_examples: int | None,
         max_calls: int | None,
@@ -62,7 +62,7 @@ class ModelBase(Wraps, Wrapper):
 
     @cached_property
     def _fuser(self) -> Fuser | None:
-        return Fuser() if self._fuse else None
+        return None if self._fuse is False else Fuser(bool(self._fuse))
 
     @cached_property
     def _forms(self) -> dict[str, Any]:
@@ -76,7 +76,8 @@ class ModelBase(Wraps, Wrapper):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({name: x for name, x in state.items() if name not in _LEARNED})
-        self._fuse = bool(state.get("_fuse", state.get("_fuser")))  # releases stored the fuser
+        fuse = state.get("_fuse", bool(state.get("_fuser")) or None)  # as releases stored it
+        self._fuse = None if fuse is None else bool(fuse)
         self._trace = bool(state.get("_trace", self._is_traced_by_default))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -107,8 +108,7 @@ class ModelBase(Wraps, Wrapper):
         if self._fuser and not is_on_host(setting):
             self._fuser.warn("only a model on the CPU is fused")
             return None
-        if self._fuser and any(map(has_hooks, namespace.modules())):
-            self._fuser.warn("the model is not fused while its modules have hooks")
+        if self._fuse is None and may_be_checkpointed():  # whose two runs must go the same way
             return None
         return self._fuser
 

@@ -140,9 +140,7 @@ class Schedule:
             self._fall_back()
         planned: Planned | None = pickle.loads(self._planned) if self._planned else None
         _, setting, executor, *_ = model._job((), self._size)
-        if planned and planned.circumstances == _circumstances(
-            model, setting, bool(executor.backend)
-        ):
+        if planned and planned.circumstances == _circumstances(model, setting):
             try:
                 with switched(scratch={}):
                     return planned.run(namespace, setting, executor, self._parcel)
@@ -239,6 +237,7 @@ def _plan(
     """Plan the weaves' calls, unless they hold weights, flags or constants on a device."""
     if any(weave._weights or weave._flags for weave in weaves):
         return None
+    # A worker cannot know what the model will have compiled by then, so it plans for that.
     is_fused = bool(model._fuser) and is_on_host(setting) and not context.is_host_copy
     merged, layout = merge_weaves(weaves, namespace, setting), Layout(is_fused)
     if not all(x.is_cpu for _, rows, _ in merged.constants for x in as_list(rows)):
@@ -251,13 +250,13 @@ def _plan(
     used = list(dict.fromkeys(step_type.signature for step_type in plan.step_types))
     types = [x._replace(signature=used.index(x.signature)) for x in plan.step_types]
     plan, names = plan._replace(step_types=types), [merged.names[number] for number in used]
-    circumstances = _circumstances(model, setting, is_fused)
+    circumstances = _circumstances(model, setting)
     return Planned(circumstances, names, merged.constants, results.extras, plan, assemble)
 
 
-def _circumstances(model: ModelBase, setting: Setting, is_fused: bool) -> Hashable:
+def _circumstances(model: ModelBase, setting: Setting) -> Hashable:
     """Return all that must be the same when a plan is made and when it runs."""
-    return setting[1:], current_mode().autocast, is_fused, model._max_rows, model._stack
+    return setting[1:], current_mode().autocast, model._fuse, model._max_rows, model._stack
 
 
 # A forked worker cannot even read the weights on a device, so a host copy is made just before.

@@ -73,7 +73,7 @@ class Lockstep:
         Lockstep is for those that were not, and that made several calls.
         """
         executor, tally = job.executor, job.executor.tally
-        is_special = executor.backend or executor.max_rows or tally.beats_any_loop
+        is_special = executor.max_rows or tally.beats_any_loop
         is_usual = job.traces and tally.recorders <= 1 and not is_special
         if is_usual and not tally.calls and tally.plans >= tally.steps >= _MANY_TRACES:
             self.has_many_traces = True

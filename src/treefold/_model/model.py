@@ -164,7 +164,7 @@ def autobatch(
     *,
     stack: bool = True,
     trace: bool = True,
-    fuse: bool = False,
+    fuse: bool | None = None,
     max_rows: int | None = None,
     max_examples: int | None = None,
     max_calls: int | None = MAX_CALLS,
@@ -181,7 +181,8 @@ def autobatch(
         stack: Stack the results by example, with lists as `Ragged`. If false, give a plain list.
         trace: Trace code that is not marked, so that its Python runs once and not for each example.
             False helps in a debugger.
-        fuse: Compile the operations to C++, which takes a few seconds once for each machine.
+        fuse: None compiles what runs often to C++, if there is a compiler. True compiles at once,
+            and warns about what it cannot compile. False never compiles.
         max_rows: The most calls in one step.
         max_examples: The most examples in progress. The next starts when one finishes.
         max_calls: The most calls by one example, which stops one that never ends.

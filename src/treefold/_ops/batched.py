@@ -118,7 +118,8 @@ class BatchedKind(CallKind):
             return None
         self.require_unchanged()
         own.before_steps()
-        return Traceable(identity(function), partial(self._trace, signature))
+        modules = list(self.guard.snapshot.reach.modules)
+        return Traceable(identity(function), partial(self._trace, signature), None, modules)
 
     def _trace(self, signature: Recorded, batch: Batch) -> list[Tensor]:
         found = leaves(_call(self.target, self.pattern, batch))

@@ -118,7 +118,11 @@ class StepMaker:
         """
         step, trace = whole, whole.trace
         if trace.prelude:
-            if not (own := self.kind.admit(trace, self._calls.packed(step.calls), step.sizes)):
+            if not (
+                own := self.kind.admit(
+                    trace, self._calls.packed(step.calls), step.sizes, self._executor.kernels
+                )
+            ):
                 return []
             whole, results = _part(whole, own.calls), [trace.check(x) or () for x in own.sizes]
             step = TraceStep(trace, whole.calls, own.sizes, results, own)
@@ -149,10 +153,9 @@ class StepMaker:
         return self._calls.matrix if is_all else np.array(step.sizes).reshape(len(step.calls), -1)
 
     def batch(self, step: TraceStep, packs: bool = True) -> Batch:
-        tensors, backend = self._calls.packed(step.calls) if packs else [], self._executor.backend
+        tensors = self._calls.packed(step.calls) if packs else []
         tensors += step.prelude.decisions if step.prelude else ()
-        kernels = backend.kernel_for if backend else None
-        return Batch(len(step.calls), tensors, (), self.sizes(step), kernels)
+        return Batch(len(step.calls), tensors, (), self.sizes(step), self._executor.kernels)
 
     def signature(self, step: TraceStep) -> Signature:
         """Return the signature that a plan would have for a step."""

@@ -46,7 +46,7 @@ from treefold._torch.mode import Mode
 from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import NeedsNumbers
 from treefold._trace.prelude import Admitted, run_prelude
-from treefold._trace.trace import Alias, Sizes, Trace
+from treefold._trace.trace import Alias, Kernels, Sizes, Trace
 from treefold._trace.vectorise import run_batched
 from treefold._tuning import thresholds
 
@@ -249,13 +249,17 @@ class TracedKind(CallKind):
         return self.own(new_signature(self, details, outcome, trace))
 
     def admit(
-        self, trace: Trace, arguments: Sequence[Jagged | None], sizes: Sequence[Sizes]
+        self,
+        trace: Trace,
+        arguments: Sequence[Jagged | None],
+        sizes: Sequence[Sizes],
+        kernels: Kernels | None = None,
     ) -> Admitted | None:
         """Run a trace's prelude on some calls, to find those that it holds for."""
         self.require_unchanged()
         device = next((x.device for x in arguments if x), self._setting.device)
         with nullcontext() if self.guard.holds() else self.guard.entered(), self.mode.entered():
-            return run_prelude(trace, device, arguments, self.shared, sizes, self.alias)
+            return run_prelude(trace, device, arguments, self.shared, sizes, self.alias, kernels)
 
     def run(self, signature: Recorded, batch: Batch) -> Sequence[Tensor | Jagged]:
         if not self.guard.holds():
@@ -288,6 +292,7 @@ class TracedKind(CallKind):
             is_usual
             and not (signature.trace.prelude or signature.trace.differentiates)
             and signature.arguments
+            and float not in signature.trace.kinds  # each value would need its own program
             and self.guard.holds()
         ):
             return None

@@ -10,12 +10,13 @@ arguments, and the latest token stands for all the segment's columns.
 """
 
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, compress
 from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -252,6 +253,22 @@ class GradientBuffers(dict[RowType, Tensor]):
 _Job = tuple[
     dict[RowType, Tensor], _Indices, PerPass[GradientBuffers], list[Column], list[Read], list[bool]
 ]
+
+
+def read_again(
+    stored: Mapping[RowType, Tensor],
+    gradients: PerPass[GradientBuffers],
+    columns: Sequence[Column],
+    tokens: Sequence[Tensor],
+) -> Sequence[Tensor]:
+    """Gather some stored columns differentiably, after the `Buffers` that had them are gone."""
+    rows = np.arange(max([x.rows.stop for x in columns if x.rows], default=0))
+    reads = [
+        Read(x.type, False, [x.number], x.rows, [len(rows[x.rows])], [1]) for x in columns if x.rows
+    ]
+    job = stored, _Indices(torch.from_numpy(rows), rows), gradients, (), reads, ()
+    found: Sequence[Tensor] = _Exchange.apply(job, *tokens) if reads else ()
+    return found
 
 
 def _is_part(x: Tensor, buffer: Tensor | None) -> bool:

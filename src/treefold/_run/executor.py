@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -41,18 +41,21 @@ from treefold._torch.mode import TRAINING
 from treefold._tuning import counts
 
 Rows = Tensor | list[Tensor]
-Rule = TypeVar("Rule", bound=Callable[..., object])
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class Backend(Protocol):
     """A compiler, which is a layer above. It runs a plan's steps in place of the executor."""
 
+    @property
+    def walks(self) -> bool:
+        """Whether plans are to have a table, by which it can run many steps in one call."""
+
     def __call__(self, execution: "Execution") -> None:
         """Run all the steps of a plan. Those that it has no code for go to `execution.run`."""
 
-    def kernel_for(self, rule: Rule) -> Rule:
-        """Return the compiled kernel that replaces a rule for sizes that vary, or else the rule."""
+    def kernels(self, kept: dict[object, Any]) -> Callable[..., bool]:
+        """Return what runs traces by compiled code. It keeps a batch's packed weights in `kept`."""
 
 
 class Compiled(Protocol):
@@ -98,6 +101,8 @@ class Execution:
         self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[int, Any]()
         """A backend keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
         self.liveness = executor._liveness if executor._liveness.is_on else None
+        self.in_kernels: set[int] = set()
+        """The step types of fixed sizes whose traces may run as kernels, as all others may."""
         self.done = 0
         """How many steps have run."""
 
@@ -118,7 +123,11 @@ class Execution:
         """Note steps that compiled code has run."""
         self.done = steps.stop
         counts.compiled_steps += len(steps)
-        self._executor.tally.beats_any_loop = True
+        step_types, edges = self.table.step_types[steps.start : steps.stop], self.table.calls
+        calls = np.bincount(step_types, np.diff(edges[steps.start : steps.stop + 1])).tolist()
+        self._executor.tally.add_walk(
+            len(steps), zip(self.signatures, map(int, calls), strict=False)
+        )
         for step in self.plan.steps[steps.start : steps.stop] if current.journal else ():
             examples = self.plan.examples[step.calls]
             note(StepRun(self.signatures[step.step_type], Batch(len(examples), ()), examples, True))
@@ -141,8 +150,11 @@ class Execution:
         if step.offsets:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        backend = None if step.sizes is None else self._executor.backend
-        tensors, kernels = buffers.gather(step.reads), backend.kernel_for if backend else None
+        has_kernels = step.sizes is not None or step.step_type in self.in_kernels
+        tensors, kernels = (
+            buffers.gather(step.reads),
+            self._executor.kernels if has_kernels else None,
+        )
         return Batch(calls.stop - calls.start, tensors, offsets, step.sizes, kernels)
 
     def _run_segment(self, signature: Signature, steps: Iterable[Step]) -> None:
@@ -226,10 +238,11 @@ class Executor:
 
     def clear(self) -> None:
         """Forget all values."""
-        self.layout = Layout(stores_all=self.backend is not None)
+        self.layout = Layout(stores_all=bool(self.backend and self.backend.walks))
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
         self._kept: dict[object, Any] = {}
+        self.kernels = self.backend.kernels(self._kept) if self.backend else None
         self._liveness = Liveness()
         self._constants: set[int] = set()  # columns, which are never dropped
         self._stopped: tuple[Plan, int] | None = None  # one that failed, after so many steps

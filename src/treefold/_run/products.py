@@ -30,7 +30,11 @@ _FEW_ROWS, _MANY_COLUMNS = range(6, 49), 768
 FULL_PRODUCT = 512
 
 
-class Defers(TorchFunctionMode):
+class ForSpeed(TorchFunctionMode):
+    """A mode that only makes some torch calls faster, so that compiled code may pass it by."""
+
+
+class Defers(ForSpeed):
     """A mode that makes one product for the weight's gradient of many small calls of `F.linear`."""
 
 
@@ -120,7 +124,7 @@ def with_faster_products(run: Callable[[Batch], Result]) -> Callable[[Batch], Re
     return watched if thresholds.prefers_onednn else run
 
 
-class _FasterProducts(TorchFunctionMode):
+class _FasterProducts(ForSpeed):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
     ) -> object:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.generators import global_state, private_generators
@@ -73,7 +73,7 @@ class Rerun(NamedTuple):
 
         `given` has the whole step's gradient for each result that is to be differentiated.
         """
-        create_graph, aliases = torch.is_grad_enabled(), _Aliases(targets)
+        create_graph, aliases = torch.is_grad_enabled(), Aliases(targets)
         chosen, first = calls.nonzero()[0].tolist(), next_node_number()
         slots = [self.signature.results[place] for place in given]
 
@@ -84,7 +84,10 @@ class Rerun(NamedTuple):
             expected = taken([self.results[place] for place in given])
             cotangents = taken([like(self.results[place], x) for place, x in given.items()])
             tensors = [like(x, aliases.of(tensor_of(x))) for x in self.batch.tensors]
-            batch, arguments = self.batch._replace(tensors=tensors), self.signature.arguments
+            batch, arguments = (
+                self.batch._replace(tensors=tensors, kernels=None),
+                self.signature.arguments,
+            )
             found = _flat(self._run(batch.take(arguments, chosen), aliases, given))
             if not all(map(close, found, expected)):
                 # Random draws repeat only for the same shapes, so the other calls get filler.
@@ -99,7 +102,7 @@ class Rerun(NamedTuple):
         )
         return {edge: x for edge, x in zip(inputs, sent, strict=True) if x is not None}
 
-    def _run(self, batch: Batch, aliases: "_Aliases", places: Collection[int]) -> list[Rows]:
+    def _run(self, batch: Batch, aliases: "Aliases", places: Collection[int]) -> list[Rows]:
         with dry_run(self.device):
             generators = private_generators()
             assert generators is not None
@@ -136,7 +139,7 @@ def _filled(batch: Batch, slots: Sequence[Slot], calls: Bools) -> Batch:
     return batch._replace(tensors=tensors)
 
 
-class _Aliases(TorchFunctionMode):
+class Aliases(TorchFunctionMode):
     """Gives torch calls an alias in place of each tensor whose gradient is wanted.
 
     Differentiating against the tensors themselves would call their hooks, and enter every earlier
@@ -165,11 +168,10 @@ class _Aliases(TorchFunctionMode):
         """Map each target to the edge to differentiate against. `made` numbers the new nodes."""
         aliases = {edge_of(x): edge for edge, x in self._aliases.items()}
         ends = {node for node, _ in (*aliases, *self._targets)}
-        found, seen = dict[Edge, GradientEdge](), set[Node]()
+        found, seen = dict[Edge, GradientEdge](), set[Edge]()
         for x in outputs:
-            root = edge_of(x)[0]
             for *_, edge in exits_from(
-                root, lambda x: x not in ends and number_of(x) in made, seen
+                edge_of(x), lambda x: x not in ends and number_of(x) in made, seen
             ):
                 if edge in aliases:
                     found.setdefault(aliases[edge], GradientEdge(*edge))

@@ -31,9 +31,9 @@ class StepGraph:
     def _is_inside(self, node: Node) -> bool:
         return number_of(node) in self._numbers and not _is_shared(node)
 
-    def exits(self, result: int, seen: set[Node]) -> list[Exit]:
-        root = self.roots[result][0]
-        return list(exits_from(root, self._is_inside, seen)) if self._is_inside(root) else []
+    def exits(self, result: int, seen: set[Edge]) -> list[Exit]:
+        root = self.roots[result]
+        return list(exits_from(root, self._is_inside, seen)) if self._is_inside(root[0]) else []
 
     def targets(self, result: int) -> list[Edge]:
         """Return the edges of the arguments and weights that a result depends on."""
@@ -67,8 +67,8 @@ class Screen:
         self._rerun, self._pass = rerun, backward_pass_id()
         self._sent: dict[Edge, Tensor | None] = {}
         self._replaced: set[Edge] = set()
-        nodes: set[Node] = set()
-        exits = [x for result in graph.roots for x in graph.exits(result, nodes)]
+        seen: set[Edge] = set()
+        exits = [x for result in graph.roots for x in graph.exits(result, seen)]
         self._uses = Counter(edge for x in exits for edge in _behind(x.target))
         self.targets = set(self._uses)
         by_node: dict[Node, list[Exit]] = defaultdict(list)
@@ -80,7 +80,7 @@ class Screen:
                 undo.append(screen_use(x.node, must_see, see))
             else:
                 by_node[x.node].append(x)
-        for node in nodes if has_dead_results else by_node:
+        for node in {x for x, _ in seen} if has_dead_results else by_node:
             undo.append(node.register_hook(partial(self._hook, by_node.get(node, ()))).remove)
         after_backward_pass(lambda: [x() for x in undo])
 

@@ -1,12 +1,13 @@
 """Count what recording and running examples has taken, and what a loop would have."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from treefold._ir.signature import Kind, Signature
 
 _WITH_GRADIENT = 3  # a step's operator with its node and its backward, over one without
+_STEPS_PER_WALK = 2
 _PYTHON_CALL = 0.8  # of the user's or a library's, which a trace spares
 
 
@@ -70,7 +71,7 @@ class Tally:
     in_loop: float = 0
     """What a loop would have spent on the recorded calls, apart from their arithmetic."""
     beats_any_loop: bool = False
-    """Whether compiled code has run, or code for a batch, which a loop can only call slowly."""
+    """Whether code for a batch has run, which a loop can only call slowly."""
 
     def clear(self) -> None:
         for field in fields(self):
@@ -79,6 +80,13 @@ class Tally:
     def add_region(self, weight_sizes: Sequence[int], grad: bool) -> None:
         self.regions += 1
         self.accumulated += grad * sum(weight_sizes) * _TRAINING.element
+
+    def add_walk(self, steps: int, calls: Iterable[tuple[Signature, int]]) -> None:
+        """Count compiled steps, which cost as a few do, given the calls of each signature."""
+        self.steps -= max(steps - _STEPS_PER_WALK, 0)
+        for signature, rows in calls:
+            if rows:
+                self.add_step(signature, rows)
 
     def add_step(self, signature: Signature, rows: int) -> None:
         trace, kind, grad = signature.trace, signature.kind, signature.mode.grad

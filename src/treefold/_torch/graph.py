@@ -48,19 +48,23 @@ def is_cast_of_leaf(node: Node) -> bool:
     return node.name() == "ToCopyBackward0" and leaf_of(edges_of(node)[0][0]) is not None
 
 
-def exits_from(root: Node, is_inside: Callable[[Node], bool], seen: set[Node]) -> Iterator[Exit]:
-    """Yield the edges that leave the nodes which are inside. It skips and extends `seen`."""
-    stack = [] if root in seen else [root]
-    seen.add(root)
-    for node in stack:
-        for place, (target, result) in enumerate(node.next_functions):
-            if target is None or target in seen:
+def exits_from(root: Edge, is_inside: Callable[[Node], bool], seen: set[Edge]) -> Iterator[Exit]:
+    """Yield the edges that leave the nodes which are inside. It skips and extends `seen`.
+
+    A node that stands for many operators has `feeds`: for each result, the places of the edges that
+    its gradient goes on to. `seen` has a node with the place of each edge that has been followed.
+    """
+    stack = [root]
+    for node, result in stack:
+        feeds = getattr(node, "feeds", None)
+        for place, (target, own) in enumerate(node.next_functions):
+            if target is None or (feeds and place not in feeds[result]) or (node, place) in seen:
                 continue
+            seen.add((node, place))
             if is_inside(target):
-                seen.add(target)
-                stack.append(target)
+                stack.append((target, own))
             else:
-                yield Exit(node, place, (target, result))
+                yield Exit(node, place, (target, own))
 
 
 def runs_python(x: Tensor) -> bool:

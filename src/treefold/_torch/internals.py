@@ -67,6 +67,9 @@ def is_plain_eager() -> bool:
     return not (any_autocast_enabled() or inside_func_transform() or torch.compiler.is_compiling())
 
 
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
 def function_modes() -> list[TorchFunctionMode]:
     """Return the active function modes, outermost first, except those whose handler is running."""
     return [*map(function_mode_at, range(function_mode_count()))]

@@ -59,7 +59,7 @@ class Stretches:
             reads = [place for place in places_in(node.args) if place not in own]
             self._units.append(_Unit(node, _with_formulas(parts), reads))
         self._alone = [unit.node for unit in self._units]
-        windows = [x for x in nodes if x.name.startswith(_WINDOWS) and x.depends != SHARED]
+        windows = [x for x in nodes if is_window(x) and x.depends != SHARED]
         self._windows = windows if may_part else []
 
     def run(self, run: Run, values: list[Any], shapes: Sequence[Shapes], count: int) -> None:
@@ -105,13 +105,16 @@ class Stretches:
         return min(together, (apart[0] + _COPY * live, apart[1]))[1]
 
 
+def is_window(node: Node) -> bool:
+    return node.name.startswith(_WINDOWS)
+
+
 def _with_formulas(units: Sequence[_Unit]) -> list[Node]:
     return [node for unit in units for node in (*unit.formula, unit.node)]
 
 
 def _results(node: Node, shapes: Sequence[Shapes]) -> list[Shapes]:
-    places = [node.shapes] * len(node.results) if isinstance(node.shapes, int) else node.shapes
-    return [shapes[place] for place in places]
+    return [shapes[place] for place in node.result_shapes]
 
 
 def _costs(
@@ -135,7 +138,7 @@ def _costs(
             tensors[0], tensors[-1], shared[x.place], stride, padding, transposed, groups
         )
         return together + min(costs.padded, costs.packed), apart + costs.alone
-    if node.name.startswith(_WINDOWS) and not unit.formula:
+    if is_window(node) and not unit.formula:
         together += sum(_COPY * padded_numbers(x) for x in tensors if x.varying)
     return together, apart
 

@@ -185,6 +185,7 @@ class Graph:
         self.inexact: set[int] = set()
         """The places of the floating-point values that nodes compute."""
         self.ranks: dict[int, int] = {}
+        self._own: set[int] = set()
         self.obstacle: Untraceable | None = None
         """The first refusal, which is kept in case the code catches it."""
         self.differentiates = False
@@ -256,6 +257,7 @@ class Graph:
             given=symbols.places(numbers),
             guarded=symbols.compile(wanted, guarded=True),
             outputs=outputs,
+            own=self._own,
             pins=symbols.compile([pin.size for pin in symbols.pins], guarded=False),
             pinned=[(x.value, Reason(Cause.FIXED_SIZE, x.reason, x.line)) for x in symbols.pins],
             asks_attributes=self.asks_attributes,
@@ -387,7 +389,9 @@ class Graph:
             *(torch.is_grad_enabled(), self.autocast),
         )
         node.is_random, node.work = self.is_random and self._draws, self._work(args, samples)
+        node.dtypes = [x.dtype for x in samples]
         self.nodes.append(node)
+        self._own.update(x.place for x in leaves(args) if type(x) is Tracer and x.depends != SHARED)
         for x in results:
             self.ranks[x.place] = x.sample.dim()
             if x.sample.is_floating_point() or x.sample.is_complex():

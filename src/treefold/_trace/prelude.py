@@ -16,7 +16,17 @@ from torch import Tensor
 from treefold._ir.pattern import is_erasable
 from treefold._ragged.arrays import Ints
 from treefold._ragged.jagged import Jagged
-from treefold._trace.trace import Alias, Node, Prelude, Sizes, Trace, Values, per_call, places_in
+from treefold._trace.trace import (
+    Alias,
+    Kernels,
+    Node,
+    Prelude,
+    Sizes,
+    Trace,
+    Values,
+    per_call,
+    places_in,
+)
 
 
 class Admitted(NamedTuple):
@@ -37,6 +47,7 @@ def run_prelude(
     shared: Sequence[Tensor],
     sizes: Sequence[Sizes],
     alias: Alias | None = None,
+    kernels: Kernels | None = None,
 ) -> Admitted | None:
     """Find out which of these calls a trace holds for. Return None if it holds for none.
 
@@ -48,7 +59,7 @@ def run_prelude(
         own = arguments if len(calls) == len(sizes) else [x and x.take(calls) for x in arguments]
         values = trace.prelude.rest.start(len(calls), own, shared, alias)
         found = _read(
-            trace, trace.prelude, device, values, [tuple(sizes[i]) for i in calls.tolist()]
+            trace, trace.prelude, device, values, [tuple(sizes[i]) for i in calls.tolist()], kernels
         )
         if isinstance(found, Admitted):
             return found._replace(calls=calls)
@@ -62,13 +73,14 @@ def _read(
     device: torch.device,
     values: Values,
     sizes: list[tuple[float, ...]],
+    kernels: Kernels | None,
 ) -> Admitted | list[bool]:
     """Run a prelude to its end, or to a guard that fails. Then tell which calls pass that."""
     count = len(sizes)
     for read, kind in zip(prelude.reads, prelude.kinds, strict=True):
         if not all(passes := [read.check(x) is not None for x in sizes]):
             return passes
-        (found,) = read.resume(values, count, device, np.array(sizes).reshape(count, -1))
+        (found,) = read.resume(values, count, device, np.array(sizes).reshape(count, -1), kernels)
         numbers = list(map(kind, found.rows.flatten().tolist()))
         if not all(passes := [is_erasable(x, floats=True) for x in numbers]):
             return passes

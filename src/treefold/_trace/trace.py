@@ -36,7 +36,8 @@ Sizes = Sequence[float]
 """One call's sizes, followed by its other numbers that may differ from call to call."""
 AllSizes = tuple[float, ...] | Numbers
 """A tuple that holds for all the calls of a step, or a matrix with a row for each."""
-Fused = Callable[[Func], Func]
+Kernels = Callable[["Trace", "Values", Sequence[Shapes], int, Func], bool]
+"""Runs a trace's nodes by compiled code and returns True, or else leaves them to torch."""
 Alias = Callable[[Tensor], Tensor]
 """Gives the tensor to use in place of a weight that needs a gradient."""
 Values = list[Any]
@@ -51,6 +52,10 @@ class RanSingly(NamedTuple):
     """A journal entry: one operator of a step ran one call at a time."""
 
     why: str
+
+
+class RanCompiled:
+    """A journal entry: some nodes of a step ran as a kernel."""
 
 
 class Ref(NamedTuple):
@@ -89,6 +94,12 @@ class Node:
     is_random: bool = False
     work: int = 0
     """About how many multiplications it takes in the sample, or else how many numbers it makes."""
+    dtypes: Sequence[torch.dtype] = ()
+
+    @property
+    def result_shapes(self) -> list[int]:
+        """The place of each result's shape."""
+        return [self.shapes] * len(self.results) if isinstance(self.shapes, int) else self.shapes
 
 
 class Prelude(NamedTuple):
@@ -143,6 +154,8 @@ class Trace:
     """Computes the results' sizes and numbers from one call's sizes, or None if a guard fails."""
     outputs: list[int]
     """The results' tensors, then the new values of the arguments that are written to."""
+    own: Container[int] = ()
+    """The values that nodes read, and that are not shared by all calls."""
     results: Structure = _NOTHING
     """The structure of the results, with the sample's sizes."""
     overwrites: tuple[int, ...] = ()
@@ -221,6 +234,11 @@ class Trace:
         """How many small operators take as long to call as its nodes do."""
         return sum(_SLOW_TO_CALL.get(x.name, 1) for x in self.nodes)
 
+    @cached_property
+    def work(self) -> int:
+        """About how many multiplications one call takes."""
+        return sum(x.work for x in self.nodes)
+
     def largest_product(self, sizes: Ints) -> Ints:
         """Count each call's elements in the matrix product whose result is the largest."""
         numbers = dict(zip(self.numbers, self._numbers(sizes)[1], strict=True))
@@ -275,11 +293,12 @@ class Trace:
         arguments: Sequence[Jagged],
         shared: Sequence[Tensor],
         sizes: AllSizes,
-        fused: Fused | None = None,
+        kernels: Kernels | None = None,
         alias: Alias | None = None,
     ) -> list[Jagged]:
-        """Run `count` calls together. `fused` gives what to call in place of a node's `run`."""
-        return self.resume(self.start(count, arguments, shared, alias), count, device, sizes, fused)
+        """Run `count` calls together."""
+        values = self.start(count, arguments, shared, alias)
+        return self.resume(values, count, device, sizes, kernels)
 
     def start(
         self,
@@ -311,16 +330,17 @@ class Trace:
         count: int,
         device: torch.device,
         sizes: AllSizes,
-        fused: Fused | None = None,
+        kernels: Kernels | None = None,
     ) -> list[Jagged]:
         """Run the nodes on these values, add theirs, and return the outputs."""
         given, numbers = self._numbers(sizes)
         for place, number in zip(self.numbers, numbers, strict=True):
             values[place] = size_of(number)
         shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
-        run = partial(_run_nodes, shapes, fused if device.type == "cpu" else None)
+        run = partial(_run_nodes, shapes)
         if device.type == "cpu":
-            self.run_nodes(run, values, shapes, count)
+            if not (kernels and kernels(self, values, shapes, count, run)):
+                self.run_nodes(run, values, shapes, count)
         else:
             with self.forecast.noting(self._sizes_first(given, numbers)):
                 self.run_nodes(run, values, shapes, count)
@@ -355,12 +375,10 @@ class Trace:
         return given, [_as_array(x) for x in found]
 
 
-def _run_nodes(
-    shapes: list[Shapes], fused: Fused | None, nodes: Sequence[Node], values: Values, count: int
-) -> None:
+def _run_nodes(shapes: list[Shapes], nodes: Sequence[Node], values: Values, count: int) -> None:
     if quick_autocast_enabled():  # the casts that it made are among the nodes
         with autocasting(()):
-            return _run_nodes(shapes, fused, nodes, values, count)
+            return _run_nodes(shapes, nodes, values, count)
     before = grad = torch.is_grad_enabled()
     try:
         for node in nodes:
@@ -368,9 +386,9 @@ def _run_nodes(
                 torch.set_grad_enabled(grad := node.grad)
             if node.autocast:
                 with autocasting(node.autocast, cache=False):
-                    results = _run(node, _bound(node.args, values), shapes, count, None)
+                    results = _run(node, _bound(node.args, values), shapes, count)
             else:
-                results = _run(node, _bound(node.args, values), shapes, count, fused)
+                results = _run(node, _bound(node.args, values), shapes, count)
             if before and not grad:  # a rule may hand back its argument
                 results = _detached(results)
             if isinstance(results, tuple | list):
@@ -423,13 +441,13 @@ def _varies(x: object) -> bool:
     return type(x) in (Jagged, Axis) or (type(x) is list and any(map(_varies, x)))
 
 
-def _run(node: Node, args: Args, shapes: list[Shapes], count: int, fused: Fused | None) -> Any:
+def _run(node: Node, args: Args, shapes: list[Shapes], count: int) -> Any:
     if count == 1 or node.depends == SHARED or (node.depends == SIZED and not _varies(args)):
         return node.op(*args, **node.kwargs)
     own = node.shapes
     out = shapes[own] if isinstance(own, int) else [shapes[place] for place in own]
     try:
-        return (fused(node.run) if fused else node.run)(node.op, out, *args, **node.kwargs)
+        return node.run(node.op, out, *args, **node.kwargs)
     except Unsupported as reason:
         note(RanSingly(f"{node.name} at {node.line} {reason}"))
     return one_by_one(node.op, count, *args, **node.kwargs)

@@ -6,7 +6,7 @@ blocks of like length, each padded only to its own longest.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -247,7 +247,6 @@ def run_written_out(
     fills: bool,
     dropout: float,
     scale: float,
-    attend: Callable[..., Jagged] = run_attention,
 ) -> Jagged:
     """Run a node that `fuse_attention` made. `keys` are transposed, as the product took them."""
     keys = per_call(keys, out.count)
@@ -260,4 +259,4 @@ def run_written_out(
         mask = per_call(mask, out.count)
         mask = mask.with_tensor(~mask.tensor if fills else mask.tensor.to(k.dtype))
         _require_a_key(mask)
-    return attend(None, out, q, k, v, mask, dropout, False, scale=scale)
+    return run_attention(None, out, q, k, v, mask, dropout, False, scale=scale)

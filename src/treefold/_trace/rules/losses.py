@@ -30,10 +30,11 @@ def _elementwise(op: Aten, *args: Any) -> Tensor:
     place = [x.name for x in op._schema.arguments].index("reduction")
     shape = broadcast(*[x.shape for x in args if isinstance(x, Tensor)])
     operands = [x.expand(shape) if isinstance(x, Tensor) else x for x in args]
+    places = [i for i, x in enumerate(args) if isinstance(x, Tensor)]
 
-    def one(*args: object) -> object:
-        tensors = iter(torch.broadcast_tensors(*[x for x in args if isinstance(x, Tensor)]))
-        return op(*[next(tensors) if isinstance(x, Tensor) else x for x in args])
+    def one(*args: Any) -> object:
+        tensors = iter(torch.broadcast_tensors(*[args[i] for i in places]))
+        return op(*[next(tensors) if i in places else x for i, x in enumerate(args)])
 
     operands[place] = _NONE
     return _reduced(emit_one(one, on_rows, shape, *operands), args[place])

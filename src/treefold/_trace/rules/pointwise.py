@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import HOST
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._torch.facts import facts
@@ -115,6 +116,8 @@ def _maybe_padded(
     name: str, is_arithmetic: bool, op: Single, out: Shapes, *args: Any, **kwargs: object
 ) -> object:
     """Run an operator of `_PADDED` in the form, packed or padded, that its operands have."""
+    if name == "dropout" and out.device == HOST:  # whose draws then follow from the sizes alone
+        return Jagged(out, op(per_call(args[0], out.count).rows.contiguous(), *args[1:]))
     if not out.varying:
         return on_rows(op, out, *args, **kwargs)
     packed = [x.is_packed and x.shapes.varying == out.varying for x in args if type(x) is Jagged]
@@ -183,6 +186,11 @@ def _constant(op: Aten, x: Tensor) -> Tensor:
 @rule("dropout")
 def _dropout(op: Aten, x: Tensor, p: float, train: bool) -> object:
     return pointwise(op, x, p, train) if train and p else x
+
+
+def dropout_factors(dtype: torch.dtype, p: float, train: bool, op: Single, out: Shapes) -> Jagged:
+    """Draw the numbers that a node of `dropout` on the host would multiply by."""
+    return Jagged(out, op(torch.ones(out.total, *out.row, dtype=dtype, device=HOST), p, train))
 
 
 @rule("full_like fill", symbolic="fill_value value")

@@ -90,7 +90,8 @@ def run_layers(
             padded, cell = _one_way(op, inputs, first, own_weights, biased, training, holds)
             if own.varying:  # backward runs through the steps past a sequence's end
                 require_finite(padded)
-            finals.append([padded[torch.arange(count, device=own.device), last], *cell])
+            calls = torch.arange(count, device=own.device) if own.varying else slice(None)
+            finals.append([padded[calls, last], *cell])
             found = Jagged(own.replaced(-1, padded.shape[-1]), padded=padded).rows
             halves.append(flipped(found) if direction else found)
         rows = torch.cat(halves, -1) if bidirectional else halves[0]

@@ -35,7 +35,7 @@ def _number(op: Aten, x: Tensor) -> object:
 @rule("nonzero")
 def _nonzero(op: Aten, x: Tensor) -> object:
     def one(mask: Tensor, count: int) -> Tensor:
-        return torch.nonzero_static(mask, size=count, fill_value=0)
+        return mask.nonzero_static(size=count, fill_value=0)
 
     def run(op: Single, out: Shapes, mask: Operand, _: object) -> Jagged:
         mask, total = per_call(mask, out.count), int(out.matrix()[:, 0].sum())

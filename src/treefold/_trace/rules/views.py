@@ -184,14 +184,15 @@ def sliced(x: Tensor, dim: int, start: SymSize, length: SymSize, step: int = 1) 
     return view
 
 
-def _with_slice(x: Tensor, new: Tensor, dim: int, start: SymSize, step: int) -> Tensor:
-    def one(x: Tensor, new: Tensor, start: int) -> Tensor:
-        return x.slice_scatter(new, dim, start, start + new.shape[dim] * step, step)
+def _with_part(x: Tensor, new: Tensor, start: int, dim: int, step: int) -> Tensor:
+    return x.slice_scatter(new, dim, start, start + new.shape[dim] * step, step)
 
-    def run(op: Single, out: Shapes, x: Operand, new: Operand, start: Size) -> Jagged:
+
+def _with_slice(x: Tensor, new: Tensor, dim: int, start: SymSize, step: int) -> Tensor:
+    def run(op: Single, out: Shapes, x: Operand, new: Operand, start: Size, *_: int) -> Jagged:
         return _put(per_call(x, out.count), per_call(new, out.count), dim, start, step)
 
-    return emit_one(one, run, x.shape, x, new, start)
+    return emit_one(_with_part, run, x.shape, x, new, start, dim, step)
 
 
 def _put(x: Jagged, new: Jagged, dim: int, start: Size, step: int = 1) -> Jagged:

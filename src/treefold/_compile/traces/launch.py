@@ -1,0 +1,338 @@
+"""Run a compiled kernel on the calls of a step, as one node of autograd's graph."""
+
+import ctypes
+import math
+import threading
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treefold._compile import build
+from treefold._compile.memory import readable, save, saved, suit_compiled_code
+from treefold._compile.traces.code import Area
+from treefold._compile.traces.kernel import Kernel
+from treefold._compile.traces.text import ALIGNMENT, KernelText, Packed
+from treefold._device.transfers import HOST
+from treefold._ragged.arrays import Ints, ints
+from treefold._state.dry_run import plain_saving
+from treefold._torch.compare import close, uneven
+from treefold._torch.graph import retains_graph, spare_hooks_none
+from treefold._torch.internals import Function
+from treefold._tuning import counts, thresholds
+
+_TRIES = 3  # steps on which a kernel may disagree, as where rounding moves a number across zero
+_MAX_COPIED = 2**14  # numbers
+_MAX_KEPT_SCRATCH = 2**24  # bytes
+_BYTES_FOR_THREAD = 2**17  # of scratch memory, from which one more thread pays
+Redo = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+"""Computes a kernel's results from its operands in torch."""
+
+
+class Fault(Exception):
+    """Compiled code has met what only torch can answer, such as an index out of range."""
+
+
+class Tiles(NamedTuple):
+    """The calls of a launch: their table, each tile's first call, and each thread's first tile."""
+
+    table: Ints
+    edges: Ints
+    lanes: Ints
+
+
+class Tiling:
+    """Tiles, with what follows from them for one kernel."""
+
+    def __init__(self, text: KernelText, tiles: Tiles) -> None:
+        table, edges, lanes = self._tiles = tiles
+        totals = table[-1].tolist()
+        most = totals if len(edges) == 2 else np.diff(table[edges], axis=0).max(0).tolist()
+        self.threads, self.totals = len(lanes) - 1, totals
+        self.saved = sum(totals[x] * n for x, n in text.saved.items())
+        self.rooms = [
+            (sum(most[x] * n for x, n in own.scratch.items()) + own.slack) & -ALIGNMENT
+            for own in (text.forward, text.backward)
+        ]
+        self.header = [self.threads, *[x.ctypes.data for x in tiles], *build.products()]
+
+
+def table_for(
+    text: KernelText, count: int, variables: Sequence[Any], picks: Mapping[int, Ints]
+) -> Ints:
+    """Make the table of some calls. A variable is a number, or an array with one for each call."""
+    table = np.zeros((count + 1, len(text.columns)), np.int64)
+    for place, (kind, of) in enumerate(text.columns):
+        if kind == "start":
+            sizes = math.prod([variables[x] for x in of])
+            table[1:, place] = (
+                sizes.cumsum() if type(sizes) is np.ndarray else np.arange(1, count + 1) * sizes
+            )
+        elif kind == "pick":
+            table[:-1, place] = picks[of[0]]
+        else:
+            values = np.asarray(variables[of[0]])
+            table[:-1, place] = values.view(np.int64) if values.dtype.kind == "f" else values
+    return table
+
+
+def even_tiles(text: KernelText, table: Ints, weights: int) -> Tiles:
+    """Cut calls into tiles that fit the cache, and repay going through so many weights."""
+    costs, count = text.backward.scratch or text.forward.scratch, len(table) - 1
+    total = sum(table.item(-1, x) * n for x, n in costs.items())
+    threads = max(min(torch.get_num_threads(), total // _BYTES_FOR_THREAD, count), 1)
+    parts = -(-max(total, 1) // (max(thresholds.tile_bytes, 4 * weights) * threads)) * threads
+    if parts == 1:
+        return Tiles(table, ints([0, count]), ints([0, 1]))
+    ends = table[:, list(costs)] @ ints(list(costs.values()))
+    edges = ends.searchsorted(np.arange(parts + 1) * (total / parts))
+    edges[-1] = count
+    return Tiles(table, edges, np.arange(0, parts + 1, parts // threads))
+
+
+class _Scratch(threading.local):
+    memory = torch.empty(0, dtype=torch.uint8, device=HOST)
+
+    def at_least(self, size: int) -> Tensor:
+        if size <= self.memory.numel():
+            return self.memory
+        found = torch.empty(size + size // 4, dtype=torch.uint8, device=HOST)
+        if size <= _MAX_KEPT_SCRATCH:
+            self.memory = found
+        return found
+
+
+_scratch = _Scratch()
+
+
+class Launcher:
+    """A kernel whose code is loaded."""
+
+    def __init__(self, kernel: Kernel, text: KernelText, library: ctypes.CDLL, name: str) -> None:
+        self.kernel, self.text = kernel, text
+        self._functions = [getattr(library, f"{name}_{x}") for x in ("forward", "backward")]
+        for function in self._functions:
+            function.argtypes, function.restype = [ctypes.c_int64], ctypes.c_bool
+        self.packs = [
+            [x for x in own.data if type(x) is Packed] for own in (text.forward, text.backward)
+        ]
+        self.weights = sum(x.depth * x.width for x in self.packs[0])
+        self.shared = [i for i, x in enumerate(kernel.operands) if x.role == "shared"]
+        self.own = [i for i, x in enumerate(kernel.operands) if x.role != "shared"]
+        read = [i for i in self.shared if kernel.inputs[i] in text.backward.data]
+        # A loop's backward might not read these, as with a bias, so they may change before that.
+        self.copied = [i for i in read if kernel.inputs[i].size <= _MAX_COPIED]  # type: ignore[operator]
+        watched = {*self.own, *read, *[x.operand for x in self.packs[1]]}
+        self.saved = sorted(watched.difference(self.copied))
+        self.unreached = [i for i, x in enumerate(kernel.operands) if x.learns > kernel.reaches[i]]
+        self.feeds = [
+            {i for i, bits in enumerate(kernel.reaches) if bits >> result & 1}
+            for result in range(len(kernel.results))
+        ]
+        given: list[object] = [*kernel.inputs, *kernel.results, *self.packs[0]]
+        later: list[object] = [*kernel.inputs, *kernel.tangents, *kernel.gradients, *self.packs[1]]
+        self._places = [
+            list(map(x.index, y.data)) for x, y in [(given, text.forward), (later, text.backward)]
+        ]
+
+    def call(
+        self,
+        is_backward: bool,
+        tiling: Tiling,
+        data: Sequence[Tensor | None],
+        kept: Tensor | None,
+        live: int,
+    ) -> None:
+        """Run one pass. `data` has all that the pass may use, in the order of `_places`."""
+        counts.kernel_calls += 1
+        room = tiling.rooms[is_backward]
+        scratch, chosen = _scratch.at_least(room * tiling.threads), self._places[is_backward]
+        fields = [
+            *tiling.header,
+            scratch.data_ptr(),
+            room,
+            0 if kept is None else kept.data_ptr(),
+            live,
+        ]
+        job = array("q", fields + [0 if (x := data[i]) is None else x.data_ptr() for i in chosen])
+        if self._functions[is_backward](job.buffer_info()[0]):
+            raise Fault
+
+    def require_shared(self, operands: Sequence[Tensor]) -> None:
+        """Raise `Fault` unless the shared operands are as the code takes them to be."""
+        for i in self.shared:
+            x, (shape, dtype, *_) = operands[i], self.kernel.operands[i]
+            if (
+                (x.shape, x.dtype, x.is_cpu) != (shape, dtype, True)
+                or x.is_neg()
+                or not x.data_ptr()
+            ):
+                raise Fault
+
+    def packed(self, is_backward: bool, operands: Sequence[Tensor]) -> list[Tensor]:
+        return [build.packed(operands[x.operand], *x[1:]) for x in self.packs[is_backward]]
+
+
+class Weights:
+    """What a kernel needs of its shared operands, which serves all the steps of a batch."""
+
+    def __init__(self, launcher: Launcher, operands: Sequence[Tensor]) -> None:
+        self.packed = launcher.packed(False, operands)
+        self.for_backward: list[Tensor] | None = None
+        self.copies = {i: operands[i].detach().clone() for i in launcher.copied}
+
+
+class Launch(NamedTuple):
+    """One run of a kernel. Its operands and results are contiguous, in the kernel's layout."""
+
+    launcher: Launcher
+    tiling: Tiling
+    weights: Weights
+    redo: Redo
+
+    def forward(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor | None:
+        """Fill the results, and return what is saved for backward."""
+        launcher, kept = self.launcher, None
+        if areas := len(launcher.kernel.saved):
+            size = self.tiling.saved + areas * ALIGNMENT
+            kept = torch.empty(size, dtype=torch.uint8, device=HOST)
+        launcher.call(False, self.tiling, [*operands, *results, *self.weights.packed], kept, 0)
+        return kept
+
+    def run(self, operands: Sequence[Tensor], results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Fill the results, and return them in autograd's graph. It may raise `Fault`."""
+        launcher, kept = self.launcher, self.forward(operands, results)
+        learning = 0
+        for x, bits in zip(operands, launcher.kernel.reaches, strict=True):
+            if bits and x.requires_grad:
+                learning |= bits
+        if not learning:
+            return results
+        # Backward must not enter the graph of an operand that is only read detached.
+        operands = [*operands]
+        for i in launcher.unreached:
+            operands[i] = operands[i].detach()
+        with torch.enable_grad():
+            found: Sequence[Tensor] = _Launched.apply((self, results, kept, learning), *operands)
+        return found
+
+    def gradients(
+        self,
+        operands: Sequence[Tensor],
+        kept: Tensor | None,
+        tangents: Sequence[Tensor | None],
+        live: int,
+        sums: Sequence[Tensor] = (),
+    ) -> list[Tensor | None]:
+        """Run backward for the results that are `live`. The first gradients are added to `sums`."""
+        launcher, weights, threads = self.launcher, self.weights, self.tiling.threads
+        if weights.for_backward is None:
+            weights.for_backward = launcher.packed(True, operands)
+        pairs = list(zip(operands, launcher.kernel.gradients, strict=True))[len(sums) :]
+        found = [*sums, *[_gradient_for(*x, threads) for x in pairs]]
+        launcher.call(
+            True, self.tiling, [*operands, *tangents, *found, *weights.for_backward], kept, live
+        )
+        for i in launcher.shared if threads > 1 else ():
+            found[i] = None if (x := found[i]) is None else x.sum(0)
+        return found
+
+
+def _gradient_for(x: Tensor, area: Area | None, threads: int) -> Tensor | None:
+    if area is None or area.role == "call":
+        return None if area is None else x.new_empty(x.shape)
+    return x.new_zeros((threads, *x.shape) if threads > 1 and area.role == "shared" else x.shape)
+
+
+def gradients_in_torch(
+    redo: Redo, operands: Sequence[Tensor], tangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Differentiate by running the nodes again, which `create_graph` and `vmap` can see into."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        aliases = [x.view_as(x) for x in operands]  # or the weights' hooks would run twice
+        results = redo(aliases)
+    pairs = [
+        x for x in zip(results, tangents, strict=True) if x[1] is not None and x[0].requires_grad
+    ]
+    if not pairs:
+        return [None] * len(operands)
+    (outputs, seeds), wanted = zip(*pairs, strict=True), [x for x in aliases if x.requires_grad]
+    found = iter(torch.autograd.grad(outputs, wanted, seeds, None, create_graph, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in aliases]
+
+
+class Trial:
+    """Compares a kernel with torch on its first steps, in values and in gradients."""
+
+    def __init__(self) -> None:
+        self._tries = _TRIES
+        self.is_right: bool | None = None
+
+    def require(self, run: Redo, redo: Redo, operands: Sequence[Tensor], kernel: Kernel) -> None:
+        """Raise `Fault` unless the kernel has agreed with torch before, or does so now."""
+        if self.is_right is None:
+            self._tries -= not (agrees := _agree(run, redo, operands, kernel))
+            self.is_right = agrees or (None if self._tries else False)
+        if not self.is_right:
+            raise Fault
+
+
+def _agree(run: Redo, redo: Redo, operands: Sequence[Tensor], kernel: Kernel) -> bool:
+    pairs = zip(operands, kernel.operands, strict=True)
+    own = [x.detach().requires_grad_() if y.learns else x.detach() for x, y in pairs]
+    wanted, outcomes = [x for x in own if x.requires_grad], list[list[Tensor | None]]()
+    for function in run, redo:
+        with torch.set_grad_enabled(any(kernel.reaches)), plain_saving():
+            results = function(own)
+        outcomes.append(found := list[Tensor | None](results))
+        if outputs := [x for x in results if x.requires_grad]:
+            found += torch.autograd.grad(
+                outputs, wanted, [*map(uneven, outputs)], allow_unused=True
+            )
+    return len(outcomes[0]) == len(outcomes[1]) and all(
+        x is y if x is None or y is None else close(x.detach(), y.detach(), own)
+        for x, y in zip(*outcomes, strict=True)
+    )
+
+
+class _Launched(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, job: tuple[Launch, Sequence[Tensor], Tensor | None, int], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
+        launch, results, kept, learning = job
+        ctx.launch, ctx.feeds, launcher = launch, launch.launcher.feeds, launch.launcher
+        save(ctx, [kept, *[operands[i] for i in launcher.saved]])
+        ctx.others = [None if i in launcher.saved else x for i, x in enumerate(operands)]
+        if learning != (1 << len(results)) - 1:
+            ctx.mark_non_differentiable(
+                *[x for i, x in enumerate(results) if not learning >> i & 1]
+            )
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        (kept, *tensors), launch = saved(ctx), ctx.launch
+        operands, launcher = ctx.others[:], launch.launcher
+        for i, x in zip(launcher.saved, tensors, strict=True):
+            operands[i] = x
+        live = sum([1 << i for i, x in enumerate(tangents) if x is not None])
+        found: list[Tensor | None] = [None] * len(operands)
+        if live and suit_compiled_code(tangents):
+            for i, x in launch.weights.copies.items():
+                operands[i] = x
+            found = launch.gradients(operands, kept, list(map(readable, tangents)), live)
+        elif live:
+            found = gradients_in_torch(launch.redo, operands, tangents)
+        for i, bits in enumerate(launcher.kernel.reaches):
+            if not (bits & live and ctx.needs_input_grad[i + 1]):
+                found[i] = None
+                if live and ctx.needs_input_grad[i + 1]:
+                    spare_hooks_none([ctx.next_functions[i][0]], set())
+        if not retains_graph():
+            ctx.others = ctx.launch = None
+        return None, *found
