@@ -3,6 +3,7 @@
 Nothing here knows about a model. A benchmark supplies contenders and batches of examples.
 """
 
+import argparse
 import gc
 import importlib.util
 import itertools
@@ -21,10 +22,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treefold._tuning import counts, thresholds
+
 Batch = Sequence[Any]
 Times = dict[str, list[float]]  # seconds; the same position is the same batch
 
 SLOW_TURNS = 3
+SETTLING = 3.0
+"""The seconds for which treefold runs before it is timed, in which it compiles what runs often."""
 
 MEMORY_METHOD = (
     "The most bytes alive during one step on the first batch, gradients included, beyond what\n"
@@ -149,8 +154,9 @@ def take_turns(
 ) -> Times:
     """Time every contender on one batch before the next, so that all meet the same machine.
 
-    The first `warm_up` batches are not timed. As in training, no batch comes twice, and the
-    garbage collector stays on.
+    The first `warm_up` batches are not timed. A contender that uses treefold repeats them for
+    `SETTLING` seconds. As in training, no timed batch comes twice, and the garbage collector stays
+    on.
     """
     prepared = {
         name: [[*map(contender.prepare, batch)] for batch in batches]
@@ -159,6 +165,9 @@ def take_turns(
     times: Times = {name: [] for name in contenders}
     rng = random.Random(0)
     for turn in range(len(batches)):
+        for name, contender in contenders.items() if 0 < warm_up == turn else ():
+            if not contender.slow:
+                settle(contender, prepared[name][:warm_up])
         # In a fixed order, each would always inherit the same neighbour's cache and heap.
         for name in rng.sample(list(contenders), len(contenders)):
             contender = contenders[name]
@@ -170,6 +179,34 @@ def take_turns(
             if turn >= warm_up:
                 times[name].append(clock() - start)
     return times
+
+
+def settle(contender: Contender, batches: Sequence[Batch]) -> None:
+    """Repeat some prepared batches for `SETTLING` seconds, if they go through treefold."""
+    stop, before = time.perf_counter() + SETTLING, replace(counts)
+    for batch in itertools.cycle(batches):
+        if time.perf_counter() >= stop:
+            return
+        contender.reset()
+        contender.step(batch)
+        if counts == before:
+            return
+
+
+def add_machine_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--threads", type=int, default=1, help="for PyTorch (default: 1)")
+    add("--no-onednn", action="store_true", help="treefold multiplies in torch as others do")
+
+
+def set_up_machine(options: argparse.Namespace) -> None:
+    torch.set_num_threads(options.threads)
+    thresholds.prefers_onednn &= not options.no_onednn
+
+
+def clock() -> Callable[[], float]:
+    """Return a clock. One thread's own time leaves out whatever else the machine is running."""
+    return time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 def device_clock(device: torch.device) -> Callable[[], float]:

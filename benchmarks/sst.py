@@ -8,7 +8,6 @@ With --inference, a step is the forward pass alone, loss included, under no_grad
 
 import argparse
 import random
-import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
@@ -76,7 +75,7 @@ class Unmarked(Encoder):
 
 
 def treefold(
-    cells: Cells, *, woven: bool, fuse: bool = False, encoder: type[Encoder] = Encoder
+    cells: Cells, *, woven: bool, fuse: bool | None = None, encoder: type[Encoder] = Encoder
 ) -> Contender:
     model = td.autobatch(encoder(cells), fuse=fuse)
 
@@ -112,12 +111,13 @@ CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
     "treefold-unmarked": lambda cells: treefold(cells, woven=False, encoder=Unmarked),
     "treefold-raw": lambda cells: treefold(cells, woven=False),
     "treefold-weaves": lambda cells: treefold(cells, woven=True),
-    "treefold-fused": lambda cells: treefold(cells, woven=True, fuse=True),
+    "unmarked-unfused": lambda cells: treefold(cells, woven=False, fuse=False, encoder=Unmarked),
+    "weaves-unfused": lambda cells: treefold(cells, woven=True, fuse=False),
     "blocks-raw": lambda cells: blocks(cells, woven=False),
     "blocks-weaves": lambda cells: blocks(cells, woven=True),
     "floor": sst_baselines.floor,
 }
-CPU_ONLY = {"dynet", "treefold-fused"}
+CPU_ONLY = {"dynet", "unmarked-unfused", "weaves-unfused"}
 
 
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -142,7 +142,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--trees", type=positive, default=4000, help="timed at each batch size (default: 4000)")
     add("--hidden", type=positive, default=HIDDEN, help="the embedding is twice as wide (150)")
     add("--device", type=torch.device, default="cpu", help="such as cuda (default: cpu)")
-    add("--threads", type=positive, default=1, help="for PyTorch; DyNet has one (default: 1)")
+    harness.add_machine_options(parser)
     add("--inference", action="store_true", help="time only the forward pass; leaves out DyNet")
     add("--check-only", action="store_true", help="check agreement and measure nothing")
     options = parser.parse_args(argv)
@@ -182,7 +182,7 @@ def measure(
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(argv)
-    torch.set_num_threads(options.threads)
+    harness.set_up_machine(options)
     torch.manual_seed(0)
     if options.data:
         trees, words = read_trees(options.data / "train.txt")
@@ -194,9 +194,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise SystemExit(f"there are only {len(trees)} trees; choose a smaller batch size")
     rng = random.Random(0)
 
-    # One thread's own time leaves out whatever else the machine is running.
     device, hidden = options.device, options.hidden
-    clock = time.thread_time if options.threads == 1 else time.perf_counter
+    clock = harness.clock()
     if device.type != "cpu":
         clock = harness.device_clock(device)
     print(

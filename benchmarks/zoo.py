@@ -27,7 +27,7 @@ BRANCHING = ("bilstm_crf", "mixture_of_experts", "greedy_decoder", "adaptive_ode
 """These loop or branch on a size or a value, so they cannot be traced whole."""
 
 
-def ways(model: Any, fuse: bool = False) -> dict[str, Callable[[Batch], Tensor]]:
+def ways(model: Any, fuse: bool | None = None) -> dict[str, Callable[[Batch], Tensor]]:
     return {
         "loop": lambda batch: torch.stack(list(map(model, batch))),
         "by_hand": model.by_hand,
@@ -37,7 +37,7 @@ def ways(model: Any, fuse: bool = False) -> dict[str, Callable[[Batch], Tensor]]
 
 
 def contenders(
-    model: nn.Module, names: Sequence[str] = (), fuse: bool = False
+    model: nn.Module, names: Sequence[str] = (), fuse: bool | None = None
 ) -> dict[str, Contender]:
     return {
         name: harness.torch_contender(model, lambda batch, run=run: run(batch).square().mean())
@@ -46,7 +46,7 @@ def contenders(
     }
 
 
-def require_agreement(name: str, fuse: bool = False) -> None:
+def require_agreement(name: str, fuse: bool | None = None) -> None:
     """In float64, since some gradients are zero but for rounding."""
     torch.set_default_dtype(torch.float64)
     try:
@@ -69,25 +69,28 @@ def require_agreement(name: str, fuse: bool = False) -> None:
 
 def speeds(names: Sequence[str], options: argparse.Namespace) -> str:
     rows = [["", "loop ms", "by_hand ms", "over by_hand", "over loop", "td.traced, over loop"]]
-    straight = []
+    rows[0].append("memory over by_hand's")
+    found = {}
     for name in names:
         require_agreement(name, options.fuse)
         size, turns = options.batch_size, options.steps + WARM_UP
         model, examples = ZOO[name](size * turns, 1)
         batches = [examples[i * size : (i + 1) * size] for i in range(turns)]
-        times = harness.take_turns(
-            contenders(model, fuse=options.fuse), batches, WARM_UP, time.thread_time
-        )
+        own = contenders(model, fuse=options.fuse)
+        times = harness.take_turns(own, batches, WARM_UP, harness.clock())
         pairs = ("by_hand", "unmarked"), ("loop", "unmarked"), ("loop", "traced")
         gains = [harness.ratio(times, *pair) for pair in pairs]
         medians = [f"{1e3 * statistics.median(times[way]):.1f}" for way in ("loop", "by_hand")]
-        rows.append([name, *medians, *[f"{gain:.2f}x" for gain in gains]])
-        straight += [gains] * (name not in BRANCHING)
-    for title, summary in [("geometric mean", statistics.geometric_mean), ("worst", min)] * bool(
-        straight
-    ):
-        cells = [f"{summary(column):.2f}x" for column in zip(*straight, strict=True)]
-        rows.append([f"{title}, no branches", "", "", *cells])
+        peaks = [harness.peak_memory(own[x], batches[-1]).total for x in ("unmarked", "by_hand")]
+        rows.append([name, *medians, *[f"{x:.2f}x" for x in gains], f"{peaks[0] / peaks[1]:.2f}"])
+        found[name] = gains
+    for title, summary, chosen in [
+        ("geometric mean, with branches", statistics.geometric_mean, BRANCHING),
+        ("geometric mean", statistics.geometric_mean, names),
+        ("worst", min, names),
+    ]:
+        if columns := list(zip(*[found[x] for x in names if x in chosen], strict=True)):
+            rows.append([title, "", "", *[f"{summary(column):.2f}x" for column in columns], ""])
     return harness.table(rows)
 
 
@@ -114,7 +117,7 @@ def long_example(names: Sequence[str], options: argparse.Namespace) -> str:
     rows = [["/ loop", "traced time", "unmarked time", "traced memory", "unmarked memory"]]
     for name in names:
         model, batch = with_one_long(name, options.batch_size)
-        own = contenders(model, ["loop", "traced", "unmarked"])
+        own = contenders(model, ["loop", "traced", "unmarked"], options.fuse)
         times = harness.take_turns(own, [batch] * (WARM_UP + 3), WARM_UP, time.thread_time)
         peaks = {way: harness.peak_memory(x, batch).total for way, x in own.items()}
         ratios = [harness.ratio(times, way, "loop") for way in ("traced", "unmarked")]
@@ -148,13 +151,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("names", nargs="*", help=f"any of {', '.join(ZOO)} (default: all)")
     add("--batch-size", type=positive, default=64, help="(default: 64)")
     add("--steps", type=positive, default=15, help="(default: 15)")
-    add("--fuse", action="store_true")
+    add(
+        "--fuse", action=argparse.BooleanOptionalAction, help="at once, or never (default: in time)"
+    )
+    harness.add_machine_options(parser)
     add("--long", action="store_true", help="one example is 100 times as long as the others")
     add("--first", action="store_true", help="the first step of a new process")
     options = parser.parse_args(argv)
     if unknown := set(options.names) - set(ZOO):
         parser.error(f"no such model: {', '.join(unknown)}")
-    torch.set_num_threads(1)
+    harness.set_up_machine(options)
     measure = long_example if options.long else first_steps if options.first else speeds
     print(measure(options.names or list(ZOO), options))
 

@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 
+import harness
 import pytest
 import torch
 
@@ -44,6 +45,11 @@ def pytest_runtest_setup(item):
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
+@pytest.fixture(autouse=True)
+def _quick_benchmarks(monkeypatch):
+    monkeypatch.setattr(harness, "SETTLING", 0)
 
 
 @pytest.fixture(autouse=True)
