@@ -16,19 +16,20 @@ from treefold._ir.values import Setting
 from treefold._model.base import ModelBase
 from treefold._model.driver import Driver, run_as_python
 from treefold._model.experience import Experience
-from treefold._model.lockstep import Lockstep, SteppedStream
 from treefold._model.rounds import Rounds
+from treefold._model.stepped_rounds import SteppedRounds
 from treefold._model.woven import Unwoven, run_weaves
 from treefold._ops.context import switched
 from treefold._pause.isolation import Isolation
+from treefold._record.recorder import Job
 from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
+from treefold._run.tally import Tally
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.mode import current_settings
 from treefold._weave.weave import Invocation, Weave
 
 _LOOPED_AT_ONCE = 16
-_ANY_SIZE = 0  # what is learned of lockstep holds for a stream however full it is
 
 Result = TypeVar("Result")
 Outcomes = dict[int, object]
@@ -54,17 +55,14 @@ class Scheduler:
             state = TorchState.capture()
         self._state = state._replace(mode=state.mode._replace(grad=False))
         self._rounds: Rounds | None = None
-        self._stepped: SteppedStream | None = None
+        self._stepped = SteppedRounds(model, max_examples, self._learn)
         self._scratch: dict[object, object] = {}
         self._calls: dict[int, Invocation] = {}  # all that it was given, until they have an outcome
         self._waiting: set[int] = set()  # those that are to start, or to start again
         self._cancelled: set[int] = set()
         self._learning: tuple[Experience, Setting] | None = None  # as of the last rounds
-        self._lockstep: Lockstep | None = None
         self._rounds_run = self._drained_until = 0  # on the tape, and until which none may start
-        self._may_step_on = False  # whether new examples may join those in lockstep
-        # Since the rounds were last judged: the most in progress at once, and how many have ended.
-        self._most = self._ended = 0
+        self._most = 0  # in progress on the tape at once, since its rounds were last judged
         self.held: Outcomes = {}
         """The outcomes that are not final yet."""
 
@@ -92,7 +90,7 @@ class Scheduler:
         """Unwind the examples in progress. The scheduler can be used again."""
         if self._rounds:
             self._entered(self._close)
-        self._stepped = None
+        self._stepped.close()
         for known in (self._calls, self._waiting, self._cancelled, self.held):
             known.clear()
 
@@ -116,13 +114,13 @@ class Scheduler:
         self._waiting |= new.keys() - outcomes.keys()
         outcomes |= dict.fromkeys(self._waiting & self._cancelled, Failure(CancelledError()))
         self._waiting -= self._cancelled
-        is_idle = not self._rounds and self._stepped is None
+        is_idle = not (self._rounds or self._stepped.is_running)
         if self._waiting and is_idle and (sharing := self._model._sharing()).to_loop:
             self._waiting.remove(index := min(self._waiting))
             outcomes[index] = sharing.run_in_loop(partial(self._alone, index))
-        elif self._stepped is not None or (self._waiting and not self._rounds and self._may_step()):
+        elif self._stepped.is_running or (self._waiting and is_idle and self._may_step()):
             outcomes |= self._in_lockstep()
-        elif self._waiting and not self._rounds and self._loop_is_faster():
+        elif self._waiting and is_idle and self._loop_is_faster():
             # Where each result is awaited by itself, none is to wait for another.
             for index in sorted(self._waiting)[: _LOOPED_AT_ONCE if self._in_order else 1]:
                 self._waiting.remove(index)
@@ -168,43 +166,26 @@ class Scheduler:
 
     def _may_step(self) -> bool:
         """Tell whether to start in lockstep, which gets one try even if a loop beat the tape."""
-        if (lockstep := self._lockstep) is None:  # an earlier stream may have shown it
-            lockstep = self._lockstep = Lockstep.of(self._model._namespace(), is_stream=True)
-        return lockstep.is_wanted(_ANY_SIZE) and (
-            lockstep.is_untried(_ANY_SIZE) or not self._loop_is_faster()
-        )
+        stepped = self._stepped
+        return stepped.is_wanted and (stepped.is_untried or not self._loop_is_faster())
 
     def _in_lockstep(self) -> Outcomes:
         """Run one round in lockstep. If that fails, all the examples in progress start again."""
-        assert self._lockstep is not None
-        is_open = self._stepped is None or self._may_step_on
-        if (stepped := self._stepped) is None:
-            self._stepped = stepped = SteppedStream(self._model, self._lockstep)
-            self._may_step_on = True
         cancelled = self._cancelled - self._waiting
-        stepped.cancel(cancelled)
-        starting = {i: self._calls[i] for i in sorted(self._waiting)[: self.max_examples * is_open]}
-        self._waiting -= starting.keys()
-        job = self._model._job([x.args for x in starting.values()], None)
-        outcomes = stepped.advance(job, starting) if self._model._may_loop(job.setting) else None
-        if outcomes is None:
-            self._waiting, self._stepped = self._calls.keys() - self.held.keys(), None
-            self._lockstep.forget(_ANY_SIZE)
+        starting = sorted(self._waiting)[: self.max_examples] if self._stepped.is_open else []
+        self._waiting.difference_update(starting)
+        results = self._stepped.advance({i: self._calls[i] for i in starting}, cancelled)
+        if results is None:
+            self._waiting = self._calls.keys() - self.held.keys()
             return {}
-        tally, self._most = stepped.tally, max(self._most, len(stepped) + len(outcomes))
-        self._ended += len(outcomes)
-        if not stepped or self._ended >= self.max_examples:
-            experience = Experience.of(job.namespace)
-            if self._most > self.max_examples // 2 or self._lockstep.is_untried(_ANY_SIZE):
-                self._lockstep.note_success(tally, _ANY_SIZE)
-            experience.note(tally, self._most)
-            self._learning = experience, job.setting
-            is_wanted = self._lockstep.is_wanted(_ANY_SIZE)
-            self._may_step_on = is_wanted and not experience.says_to_loop(self._most)
-            self._most = self._ended = 0
-            tally.clear()
-        self._stepped = stepped or None
-        return outcomes | dict.fromkeys(cancelled, Failure(CancelledError()))
+        return results | dict.fromkeys(cancelled, Failure(CancelledError()))
+
+    def _learn(self, job: Job, tally: Tally, most: int, has_drawn: bool = False) -> bool:
+        """Add some rounds to the model's experience, and tell whether a loop is faster."""
+        experience = Experience.of(job.namespace)
+        experience.note(tally, most, has_drawn)
+        self._learning = experience, job.setting
+        return experience.says_to_loop(most)
 
     def _freely(self, index: int) -> object:
         """Run an example in less time than batching it would take, and return its outcome."""
@@ -223,17 +204,12 @@ class Scheduler:
         if rounds.running and tally.examples < len(rounds.running) + self.max_examples:
             return
         if self._model._may_loop(rounds.setting):
-            experience = Experience.of(rounds.namespace)
-            experience.note(tally, most := self._most or tally.examples, rounds.has_drawn())
-            self._learning = experience, rounds.setting
-            self._lockstep = lockstep = Lockstep.of(rounds.namespace, is_stream=True)
-            lockstep.note_tape(rounds.job, tally.examples, rounds.traced_whole(), _ANY_SIZE)
-            if rounds.has_drawn():
-                lockstep.rule_out(_ANY_SIZE)
-            elif lockstep.is_wanted(_ANY_SIZE) and self._rounds_run > 2 * self._drained_until:
+            most, has_drawn = self._most or tally.examples, rounds.has_drawn()
+            rounds.isolation.is_closed |= self._learn(rounds.job, tally, most, has_drawn)
+            self._stepped.note_tape(rounds, has_drawn)
+            if self._stepped.is_wanted and self._rounds_run > 2 * self._drained_until:
                 # Lockstep needs the tape to be empty, which a slow example may put off for long.
                 self._drained_until = self._rounds_run + self._rounds_run // 4
-            rounds.isolation.is_closed |= experience.says_to_loop(most)
         tally.clear()
         self._most = 0
 

@@ -183,13 +183,21 @@ class Isolation:
 
         Unless the change `is_counted` by a version, nothing will show that it was made.
         """
+        if self._current is not self._alone:
+            self.run_alone(cause or f"they change weights or gradients at {users_line()}")
+        self._is_prepared &= is_counted
+
+    def run_alone(self, cause: str) -> None:
+        """Let the running example go on alone if it is the oldest, and else stop it to run again.
+
+        The `cause` is what the model's warning says, after "since".
+        """
         if (turn := self._current) is not None and turn is not self._alone:
-            self._close(cause or f"they change weights or gradients at {users_line()}")
+            self._close(cause)
             if turn.example.index in self.withdrawn or not self._is_oldest(turn):
                 self.withdraw_from(turn.example.index)
                 raise Stop
             self._go_alone(turn)
-        self._is_prepared &= is_counted
 
     def withdraw_from(self, first: int) -> None:
         """Withdraw this example and all later ones, which are to run again if at all."""
