@@ -228,3 +228,21 @@ def test_an_error_in_cpp_after_the_reader_has_moved_on_its_stack():
         return next(map(from_depth, [depth - 1])) if depth else next(results)
 
     assert [from_depth(7 * i % 50) for i in range(20)] == list(range(20))
+
+
+def test_examples_that_step_large_environments_can_start_again_late_in_a_stream(always_batched):
+    def example(environment):
+        environment.steps += 1
+        log.append(environment.number)
+        x = double(float(environment.steps))
+        if environment.number == 9:  # which only a loop gets right
+            x.numpy()[...] = 7
+        return double(x)
+
+    log, double = [], td.batched(lambda x: 2 * x)
+    environments = [
+        SimpleNamespace(number=i, steps=0, board=[[] for _ in range(50)]) for i in range(12)
+    ]
+    found = list(td.autobatch(example).stream(environments, max_examples=4))
+    assert found == [4] * 9 + [14, 4, 4]
+    assert log == list(range(12)) and {x.steps for x in environments} == {1}

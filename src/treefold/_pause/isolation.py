@@ -241,8 +241,12 @@ class Isolation:
         turn = self._turns.pop(index, None)
         if turn is self._alone:  # whose changes now stand
             self._kept = []
-        for key in turn.arguments.objects if turn and turn.arguments else ():
-            del self._given[key]
+        if turn and (own := turn.arguments):
+            for key in own.objects:
+                del self._given[key]
+            # Large arguments are soon no longer saved, which will not do if examples change them.
+            if own.size > _FEW_IN_EXAMPLE and not self._sharing.is_wary:
+                self._sharing.is_wary = bool(own.changed())
 
     def take_back(self) -> bool:
         """Undo all that the examples did since the last release. Tell whether that was possible."""

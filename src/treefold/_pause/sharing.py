@@ -41,7 +41,8 @@ class Sharing:
         self.cause = ""
         """Why they last had to."""
         self.is_wary = False
-        """Whether its examples have ever paused or been run again, or its code catches or seeds."""
+        """Whether examples may well have to be put back: some have paused, run again or changed
+        large arguments in a stream, or the code catches errors or seeds a generator."""
         self.model_size = self.example_size = 0
         """How many objects the last snapshots took in: of the model, and of each example."""
         self.restores = False
