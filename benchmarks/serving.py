@@ -7,6 +7,7 @@ has a process, and they take turns. The requests are functions of the standard l
 import argparse
 import ast
 import asyncio
+import gc
 import json
 import multiprocessing
 import socket
@@ -63,6 +64,7 @@ def run_service(listener: socket.socket, is_batched: bool, width: int) -> None:
         return in_plain_torch(namer, tree)
 
     app = service.make_app(td.autobatch(namer).serve() if is_batched else at_once)
+    gc.freeze()  # as the example does
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 

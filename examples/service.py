@@ -5,6 +5,7 @@ curl localhost:8000/score --data-binary 'def f(self): return self.size'
 """
 
 import ast
+import gc
 import queue
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -48,6 +49,9 @@ def make_app(score: Callable[[Node], Awaitable[Tensor]]) -> FastAPI:
 def main(argv: Sequence[str] | None = None) -> None:
     args = start(__doc__, argv, epochs=(3, "of training"), port=(8000, "to listen on"))
     with train(args.epochs, args.seed).eval().serve() as server:
+        # Requests that wait for their batch live long enough to set off full collections, and each
+        # of those would otherwise walk all of torch's own objects.
+        gc.freeze()
         uvicorn.run(make_app(server), port=args.port)
 
 

@@ -14,6 +14,8 @@ from typing import Any, Self
 from treefold._model.scheduler import Failure, Scheduler
 from treefold._weave.weave import Invocation
 
+_QUIET = 0.002  # seconds without a request, after which no more are waited for
+
 
 class _Request(Future[object]):
     """A future whose callbacks cannot end the server's thread, or keep later ones from running."""
@@ -52,6 +54,10 @@ class Server:
         self._changed, self._is_closed = threading.Condition(), False
         self._open: dict[int, Future[object]] = {}  # all that are accepted, until they are done
         self._waiting: dict[int, Invocation] = {}
+        self._clients = 0  # how many requests were open when the last ones were answered
+        self._awaited = 1  # how many must be waiting for the thread to be woken
+        self._answered: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] | None = None
+        """While a round's answers are given, what is to wake the tasks that await them."""
         self._thread = threading.Thread(target=self._work, name="treefold server", daemon=True)
         self._thread.start()
 
@@ -80,12 +86,23 @@ class Server:
             index, future = next(self._numbers), _Request(self._thread)
             self._open[index], self._waiting[index] = future, Invocation(args, kwargs)
             future.add_done_callback(partial(self._drop, index))
-            self._changed.notify()
+            if len(self._waiting) >= self._awaited:
+                self._changed.notify()
         return future
 
     async def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """Submit an example and await its result. Cancelling the task cancels the request."""
-        return await asyncio.wrap_future(self.submit(*args, **kwargs))
+        future, done = self.submit(*args, **kwargs), asyncio.get_running_loop().create_future()
+        future.add_done_callback(partial(self._wake, done))
+        try:
+            await done
+        finally:
+            is_cancelled = future.cancel()
+        if is_cancelled:
+            raise asyncio.CancelledError
+        if (error := future.exception()) is not None:  # `result` would miss one that is falsy
+            raise error
+        return future.result()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Accept no more requests.
@@ -120,12 +137,20 @@ class Server:
             if self._waiting.pop(index, None) is not None:
                 future.set_running_or_notify_cancel()
 
+    def _wake(self, done: asyncio.Future[None], _: Future[object]) -> None:
+        """Wake a task whose request is done, along with the others of its round if it has any."""
+        if threading.current_thread() is self._thread and self._answered is not None:
+            self._answered.setdefault(done.get_loop(), []).append(done)
+        else:
+            _wake_all(done.get_loop(), [done])
+
     def _work(self) -> None:
         # These futures are not marked as running, since they could then not be cancelled.
         started: dict[int, Future[object]] = {}
         try:
             while self._take_turn(started):
                 pass
+            self._scheduler.close()
         except BaseException as error:  # No request may wait for a thread that has ended.
             with self._changed:
                 self._is_closed, futures = True, self._open | started
@@ -139,12 +164,14 @@ class Server:
         scheduler = self._scheduler
         with self._changed:
             self._changed.wait_for(lambda: started or self._waiting or self._is_closed)
+            if not started:
+                self._wait_for_others()
             chosen = list(islice(self._waiting, scheduler.room))
             new = {index: self._waiting.pop(index) for index in chosen}
             cancelled = started.keys() - self._open.keys()
             started |= {index: self._open[index] for index in chosen}
-        if not started:
-            return False
+            if not started:  # Those that had come may have been cancelled since.
+                return not self._is_closed
         for index in cancelled:
             scheduler.cancel(index)
         try:
@@ -153,11 +180,41 @@ class Server:
             outcomes = dict.fromkeys(started, Failure(error))
             scheduler.close()
         with self._changed:  # first, so that whoever is answered finds room to ask again
+            self._clients = len(self._open)
             for index in outcomes:
                 self._open.pop(index, None)
-        for index, outcome in outcomes.items():
-            _answer(started.pop(index), outcome)
+        # Each message to an event loop hands it the GIL, so a loop gets one for the whole round.
+        self._answered = answered = dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]]()
+        try:
+            for index, outcome in outcomes.items():
+                _answer(started.pop(index), outcome)
+        finally:
+            self._answered = None
+            for loop, futures in answered.items():
+                _wake_all(loop, futures)
         return True
+
+    def _wait_for_others(self) -> None:
+        """Wait until as many requests are here as were open lately, while they keep coming.
+
+        Clients that were answered together ask again together. If the first of them got a round of
+        its own, the others would wait for that, and would never share one with it again.
+        """
+        self._awaited, seen = min(self._clients, self._scheduler.room), 0
+        while seen < len(self._waiting) < self._awaited and not self._is_closed:
+            seen = len(self._waiting)
+            self._changed.wait(_QUIET)
+        self._awaited = 1
+
+
+def _wake_all(loop: asyncio.AbstractEventLoop, futures: list[asyncio.Future[None]]) -> None:
+    def wake() -> None:
+        for future in futures:
+            if not future.cancelled():
+                future.set_result(None)
+
+    with suppress(RuntimeError):  # The loop has been closed, so nobody waits.
+        loop.call_soon_threadsafe(wake)
 
 
 def _answer(future: Future[object], outcome: object) -> None:
