@@ -4,12 +4,17 @@ import asyncio
 import queue
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
 
 import treefold as td
+from treefold._tuning import counts
 
 less = td.batched(lambda x: x - 1)
 
@@ -94,3 +99,80 @@ def test_neither_retrying_nor_stop_iteration_keeps_a_request_from_ending():
                     await asyncio.wait_for(server(x), 0.05 if x else 60)
 
     asyncio.run(main())
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(3, 3), nn.Dropout(1.0)).eval()
+        self.layer, self.scale, self.shift = td.batched(nn.Linear(3, 3)), 1.0, torch.zeros(3)
+
+    @td.batched
+    def weigh(self, x, weights):
+        return x * sum(weights) * self.scale + self.shift
+
+    def forward(self, number, weights):
+        x = self.inner(self.layer(torch.full([3], number, dtype=self.layer.weight.dtype)))
+        return self.weigh(x * self.inner[0].bias.exp(), td.shared(weights))
+
+
+def test_requests_that_come_one_at_a_time_find_their_shortcuts_ready():
+    with td.autobatch(lambda x: less(x)).serve() as server:
+        for _ in range(2):
+            before = counts.general_calls
+            assert [server.submit(x).result(60) for x in range(20)] == list(range(-1, 19))
+    assert counts.general_calls == before
+
+
+CHANGES = {
+    "data": lambda m, _: m.inner[0].bias.data.add_(1),
+    "weight": lambda m, _: setattr(m.inner[0], "bias", nn.Parameter(torch.ones(3))),
+    "layer": lambda m, _: m.inner.__setitem__(0, nn.Linear(3, 3)),
+    "number": lambda m, _: setattr(m, "scale", 3.0),
+    "tensor": lambda m, _: setattr(m, "shift", torch.ones(3)),
+    "flag": lambda m, _: m.inner[1].train(),
+    "dtype": lambda m, _: m.double(),
+    "hook": lambda m, _: m.inner[0].register_forward_hook(lambda _, __, y: -y),
+    "argument": lambda _, weights: weights.append(4),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_while_it_is_idle_is_seen(change):
+    module, weights = Scaled(), [1, 2]
+    with td.autobatch(module).serve() as server:
+        for number in range(40):
+            if number == 30:
+                change(module, weights)
+            assert_close(server.submit(number, weights).result(60), module(number, weights))
+
+
+def test_values_that_outlive_their_request_stay_right_and_apart():
+    def example(job):
+        job.kept = [less(job.number), less(2 * job.number)]
+
+    jobs = [SimpleNamespace(number=i) for i in range(9)]
+    with td.autobatch(example).serve() as server:
+        for job in jobs:
+            server.submit(job).result(60)
+    for job in jobs:
+        job.kept[0].add_(1)
+    assert [[x.item() for x in job.kept] for job in jobs] == [[i, 2 * i - 1] for i in range(9)]
+
+
+def test_tasks_on_several_loops_are_woken_by_results_errors_and_cancelling(model):
+    async def main():
+        tasks = [asyncio.create_task(server(x)) for x in [1, 2, "x", -1]]
+        assert await server(9) == 0
+        ready.wait(60)
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    server, ready = model.serve(), threading.Barrier(3)
+    with ThreadPoolExecutor(2) as pool:
+        runs = [pool.submit(asyncio.run, main()) for _ in range(2)]
+        ready.wait(60)
+        server.submit(30).result(60)
+        server.shutdown(cancel_futures=True)
+    for one, two, error, endless in map(Future.result, runs):
+        assert one == two == 0 and type(error) is TypeError
+        assert type(endless) is asyncio.CancelledError

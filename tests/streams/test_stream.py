@@ -230,6 +230,7 @@ def test_an_error_in_cpp_after_the_reader_has_moved_on_its_stack():
     assert [from_depth(7 * i % 50) for i in range(20)] == list(range(20))
 
 
+@pytest.mark.filterwarnings("ignore:the examples run one after another")
 def test_examples_that_step_large_environments_can_start_again_late_in_a_stream(always_batched):
     def example(environment):
         environment.steps += 1

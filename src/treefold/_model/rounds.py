@@ -1,27 +1,58 @@
 """A recorder that examples join and leave while others are in progress, and where each fails alone.
 
 In a round, all examples run until they wait or end, and then all their calls run. So between rounds
-nothing is left undone, and the model may change.
+nothing is left undone, and the model may change. When all have ended the recorder may rest, so that
+the next ones find its signatures and shortcuts ready.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from treefold._auto.choices import Way
 from treefold._auto.recorder import AutoRecorder
 from treefold._device.random_state import RandomState
 from treefold._device.transfers import HOST
 from treefold._ir.containers import leaves
+from treefold._ir.rows import RowType
 from treefold._model.results import Collect, Results
 from treefold._pause.isolation import Isolation
 from treefold._pause.reading import Ended
+from treefold._pause.sharing import Sharing
+from treefold._plan.plan import Output
+from treefold._ragged.arrays import packed
 from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Anchor, Example, Pending
 from treefold._record.recorder import Job
 from treefold._run.blame import name_example
-from treefold._torch.internals import versions
+from treefold._torch.internals import versions, without_function_modes
+from treefold._torch.mode import TRAINING
 
 _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a round's own time
+_SMALL_ROW = 256  # numbers, which take about as much memory as a pending value itself
+
+
+class _Leftovers(Ended):
+    """The `ValueSource` of ended examples' small values. Each gets a tensor only if it is used.
+
+    Most never are, since only a cycle holds them, such as that of a recursive closure.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.finished = True
+        self.rows: dict[RowType, Tensor] = {}
+        """By type, the values. Each one's number is that of its row."""
+
+    def materialise(self, x: Pending) -> Tensor:
+        if x._anchor is None:
+            with without_function_modes(), TRAINING.entered():
+                x._anchor = Anchor(self.rows[x.row_type][x.value].clone())
+        return x._anchor.tensor
+
+    read = materialise
 
 
 class Rounds(AutoRecorder):
@@ -31,6 +62,8 @@ class Rounds(AutoRecorder):
         self.running: dict[int, Example] = {}
         self.evaluator.fail, self._ended = self.fail, Ended(job.setting.device)
         self._ended.finished, self._random = True, RandomState.capture(HOST)
+        self._parts = _parts_of(job)
+        self._is_resting = False
         self._model: list[int] | None = None  # as it was when results last went to the caller
 
     def fail(self, index: int, error: Exception) -> None:
@@ -117,15 +150,51 @@ class Rounds(AutoRecorder):
         """Let examples go, and give tensors to those of their values that are still in use."""
         ended = {self.running.pop(index) for index in indices}
         if kept := [x for x in self.builder.let_go(ended) if not x.example.errors]:
-            tensors = self.gather(Results.separate, kept, [x.example for x in kept], [])
-            for x, tensor in zip(kept, tensors, strict=True):
-                x._anchor = x._anchor or Anchor(tensor)
+            self._keep(kept)
         for example in ended:
             example.source = self._ended
         self.effects.writes.finish()
         for example in ended:  # which spare values refer to
             example.errors = ()
-        self._model = self._look_at_model() if self.running else None
+        self._model = self._look_at_model()
+
+    def _keep(self, values: Sequence[Pending]) -> None:
+        """Copy values out of the executor, since their examples have ended."""
+        small, others = dict[RowType, list[Pending]](), list[Pending]()
+        is_data = not self.evaluator.has_gradients()
+        for x in values:
+            if is_data and type(x) is Pending and x.row_type.numel <= _SMALL_ROW and not x._anchor:
+                small.setdefault(x.row_type, []).append(x)
+            else:
+                others.append(x)
+        if others:
+            tensors = self.gather(Results.separate, others, [x.example for x in others], [])
+            for x, tensor in zip(others, tensors, strict=True):
+                x._anchor = x._anchor or Anchor(tensor)
+        nobody = Example(source := _Leftovers(self.setting.device), -1)
+        for own, members in small.items():
+            output = Output(own, packed([x.value for x in members]))
+            source.rows[own] = self.evaluator.executor.read(output)
+            for row, x in enumerate(members):
+                x.example, x.value = nobody, row
+
+    def rest(self) -> bool:
+        """Get ready to wait for examples, as all have ended. Tell whether that is worth it."""
+        if self.isolation.is_closed or not self.evaluator.is_light():
+            return False
+        self.evaluator.abandon_rest()
+        self.isolation.finish()
+        self._new, self._is_resting = {}, True
+        return True
+
+    def wake(self, job: Job, sharing: Sharing) -> bool:
+        """Get ready for examples after a rest, if a recorder for this job would be no different."""
+        if _parts_of(job) != self._parts or job.setting != self.setting:
+            return False
+        self.isolation.begin(sharing)
+        self.declined.clear()
+        self._random, self._is_resting = RandomState.capture(HOST), False
+        return True
 
     def finish_round(self) -> None:
         """Fetch what the examples wait for. All their calls have run."""
@@ -153,4 +222,13 @@ class Rounds(AutoRecorder):
             self.runner.close()
         self.examples, self.evaluator.fail = list(self.running.values()), None
         super().__exit__()
-        self.isolation.finish()
+        if not self._is_resting:
+            self.isolation.finish()
+
+
+def _parts_of(job: Job) -> list[object]:
+    """List what a recorder takes for granted of its model, in a form to compare with `==`."""
+    modules = job.namespace.all_modules
+    weights = [y for x in modules for y in (*x._parameters.values(), *x._buffers.values())]
+    options = job.namespace.learned, job.executor.backend, job.traces
+    return [*options, *modules, *(x.training for x in modules), *map(id, weights)]

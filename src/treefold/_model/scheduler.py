@@ -55,6 +55,7 @@ class Scheduler:
             state = TorchState.capture()
         self._state = state._replace(mode=state.mode._replace(grad=False))
         self._rounds: Rounds | None = None
+        self._resting: Rounds | None = None  # the last ones, while no example is on the tape
         self._stepped = SteppedRounds(model, max_examples, self._learn)
         self._scratch: dict[object, object] = {}
         self._calls: dict[int, Invocation] = {}  # all that it was given, until they have an outcome
@@ -88,7 +89,7 @@ class Scheduler:
 
     def close(self) -> None:
         """Unwind the examples in progress. The scheduler can be used again."""
-        if self._rounds:
+        if self._rounds or self._resting:
             self._entered(self._close)
         self._stepped.close()
         for known in (self._calls, self._waiting, self._cancelled, self.held):
@@ -103,7 +104,7 @@ class Scheduler:
         return outside_dynamo(partial(restoring, run, self._model._forget))
 
     def _close(self) -> None:
-        rounds, self._rounds = self._rounds, None
+        rounds, self._rounds, self._resting = self._rounds or self._resting, None, None
         if rounds:
             rounds.__exit__()
 
@@ -219,12 +220,8 @@ class Scheduler:
 
     def _side_by_side(self) -> Outcomes:
         starting = sorted(self._waiting)[: self.max_examples]
-        if not self._rounds:
-            isolation = Isolation(self._model._sharing(), self._arguments, self._in_order)
-            self._rounds = Rounds(
-                self._model._job([self._calls[i].args for i in starting], None), isolation
-            )
-        rounds, isolation = self._rounds, self._rounds.isolation
+        rounds = self._rounds = self._rounds or self._rounds_for(starting)
+        isolation = rounds.isolation
         self._rounds_run += 1
         starting = (
             [] if isolation.is_closed or self._rounds_run <= self._drained_until else starting
@@ -245,8 +242,21 @@ class Scheduler:
         self._judge(rounds)
         if not rounds.running:
             self._drained_until = min(self._drained_until, self._rounds_run)
-            self._close()
+            if rounds.rest():
+                self._rounds, self._resting = None, rounds
+            else:
+                self._close()
         return outcomes
+
+    def _rounds_for(self, indices: list[int]) -> Rounds:
+        """Wake the last rounds for these examples, or else make new ones."""
+        job = self._model._job([self._calls[i].args for i in indices], None)
+        sharing = self._model._sharing(job.namespace)
+        if (rounds := self._resting) and rounds.wake(job, sharing):
+            self._resting = None
+            return rounds
+        self._close()
+        return Rounds(job, Isolation(sharing, self._arguments, self._in_order))
 
     def _queue_withdrawn(self, isolation: Isolation) -> None:
         for index in isolation.withdrawn & self.held.keys():

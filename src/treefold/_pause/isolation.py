@@ -60,7 +60,12 @@ class Isolation:
     def __init__(
         self, sharing: Sharing, arguments: Arguments = lambda _: (), in_order: bool = True
     ) -> None:
-        self._sharing, self._arguments, self._in_order = sharing, arguments, in_order
+        self._arguments, self._in_order = arguments, in_order
+        self.begin(sharing)
+
+    def begin(self, sharing: Sharing) -> None:
+        """Start with no examples, and with no snapshot until `prepare`."""
+        self._sharing = sharing
         self._shared: Snapshot | None = None
         self._of_model: Snapshot | None = None  # the same, without objects from the arguments
         self._kept: list[Change] = []  # by the example that went on alone
@@ -274,7 +279,7 @@ class Isolation:
         return self._can_take_back(list(self._turns.values())) and not self.has_seen_changes()
 
     def finish(self) -> None:
-        """Hand what was learned to the model."""
+        """Hand what was learned to the model. Only `begin` may follow."""
         if self._of_model is not None:
             self._sharing.keep(self._of_model)
         if self._sizes:

@@ -161,7 +161,7 @@ class Evaluator:
         if (size := self._size()) <= max(self._limit, self._next_look):
             return False
         has_grad_mode = any(x.mode.grad for x in self._tape.signatures)
-        if has_grad_mode and self._has_gradients():
+        if has_grad_mode and self.has_gradients():
             return False
         has_no_views = (held := self.held()) and not held.share_memory
         if has_no_views or (size > 2 * self._limit and not has_grad_mode):
@@ -169,7 +169,12 @@ class Evaluator:
         self._next_look = size + thresholds.garbage_bytes // 4
         return False
 
-    def _has_gradients(self) -> bool:
+    def is_light(self) -> bool:
+        """Tell whether the tape holds so little that it may be kept though nothing uses it."""
+        return self._size() <= thresholds.garbage_bytes and not self.has_gradients()
+
+    def has_gradients(self) -> bool:
+        """Tell whether any value on the tape may need a gradient."""
         return self.executor.has_learning_constants or self._costs.of(self._tape).has_gradients
 
     def is_overgrown(self) -> bool:
@@ -280,7 +285,7 @@ class Evaluator:
             waits[early - self._settled] = False
             places = ranges(table[waits, FIRST_OPERAND], table[waits, OPERAND_COUNT])
             values.append(self._tape.calls().operands[places])
-        return Needs(np.concatenate(values + [x.values for x in later]), self._has_gradients())
+        return Needs(np.concatenate(values + [x.values for x in later]), self.has_gradients())
 
     def _size(self) -> int:
         """Estimate the bytes that the tape and the computed values take."""
