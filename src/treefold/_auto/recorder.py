@@ -5,16 +5,19 @@ caught in their callers, which run from rewritten code for as long as that leads
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import CodeType, FrameType, FunctionType, MethodType
+from itertools import repeat
+from operator import call
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from treefold._auto.choices import Choice, Choices, Way
-from treefold._auto.source import with_code, with_hook
+from treefold._auto.source import RunCode, with_code, with_hook
 from treefold._eager.recorder import EagerRecorder
 from treefold._eager.traced_calls import Callee, Declined, NotTraced, Scope
 from treefold._ir.outcome import STATIC, Outcome
@@ -27,11 +30,14 @@ from treefold._ops.namespace import Namespace
 from treefold._ops.target import Marked, Target, identity
 from treefold._ops.traced import MAX_REPEATED_WORK, TracedKind
 from treefold._pause.isolation import Isolation
+from treefold._pause.runner import fork
+from treefold._ragged.arrays import ints
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
 from treefold._torch.calls import Args, Func, Kwargs
 from treefold._torch.internals import (
+    function_mode_count,
     inside_autograd_function,
     inside_func_transform,
     is_called_as_usual,
@@ -44,6 +50,8 @@ from treefold._tuning import thresholds
 _INSIDE_FUNCTION = Declined(
     Reason(Cause.EFFECT, "is inside a function that torch differentiates"), Scope.CALL
 )
+_TENSOR = torch.tensor
+_INTEGER, _INTEGERS = RowType((), torch.int64), RowType((1,), torch.int64)
 _MAX_FRUITLESS = 256  # calls of rewritten code under which nothing is traced
 _CALLS_PER_PRELUDE = 8  # torch calls that are recorded in the time of one traced call that reads
 _FEW_READS = 8  # a library's function with more is a loop of its own, and is not tried
@@ -81,8 +89,9 @@ class AutoRecorder(EagerRecorder):
         self.declined: dict[Choice, Reason] = {}
         """What is not to be tried again in this batch."""
         self._entry: Choice | None = None
-        # A recursive function is asked for again and again, with its owner and its new code.
-        self._last_opened: tuple[object, object, Func] = None, None, print
+        # A recursive function is asked for again and again. By the id of its code, these are the
+        # last such function, its owner, and what to call in its place.
+        self._last_opened: dict[int, tuple[FunctionType, object, Func]] = {}
         self._opened: dict[int, Choice] = {}  # by the id of their rewritten code
 
     @contextmanager
@@ -109,13 +118,14 @@ class AutoRecorder(EagerRecorder):
         if type(inner) is not FunctionType:
             return function
         owner = getattr(function, "__self__", None)
-        if (last := self._last_opened)[0] is inner and last[1] is owner:
+        last = self._last_opened.get(id(inner.__code__))
+        if last and last[0] is inner and last[1] is owner:
             return last[2]
         if (choice := self.choices.of_function(inner, owner)).way is Way.PLAIN:
-            return function
+            return _fork if function is fork else function
         found = self._way(choice, function)
         if choice.way is Way.OPENED and choice.is_useful and not inner.__defaults__:
-            self._last_opened = inner, owner, found
+            self._last_opened[id(inner.__code__)] = inner, owner, found
         return found
 
     def module(self, module: nn.Module) -> Func | None:
@@ -147,12 +157,32 @@ class AutoRecorder(EagerRecorder):
             choice.way = way if calls > thresholds.traced_torch_calls else Way.PLAIN
         return result
 
-    def run_of(self, choice: Choice, args: Args) -> tuple[object, ...] | None:
+    def run_of(self, run: RunCode, variables: dict[str, object], args: Args) -> object:
         """Record a run of statements as one call, or return None if they are to run as they are."""
+        assert self.choices is not None
+        choice = self.choices.of_run(run.code, variables)
         if choice.way is not Way.TRACED or choice in self.declined:
             return None
-        found: Any = self._traced(choice, choice.keep, args, {})  # type: ignore[arg-type]
+        if run.takes_data:
+            if variables.get("torch") is not torch or torch.tensor is not _TENSOR:
+                return None
+            args = *args[:-1], self._tensor_of(args[-1])
+        found = self._traced(choice, choice.keep, args, {})  # type: ignore[arg-type]
         return None if type(found) is Declined else found
+
+    def _tensor_of(self, data: Any) -> Tensor:
+        """Return `torch.tensor(data)`. For an integer, alone or in a list, that is a constant."""
+        is_list = type(data) is list and len(data) == 1
+        builder, placement = self.builder, self.placement
+        number = data[0] if is_list else data
+        # Another function mode, or a device, may have its own idea of what the call gives.
+        is_usual = function_mode_count() == 1 and not (placement.is_needed or placement.stages)
+        if not (type(number) is int and is_usual and -(2**63) <= number < 2**63):
+            return torch.tensor(data)
+        if is_list:
+            value = builder.constants.add_exact(_INTEGERS, ints(data))
+            return builder.pending(_INTEGERS, value)
+        return builder.pending(_INTEGER, builder.constants.add_integer(number))
 
     def _try(self, choice: Choice, function: Func, /, *args: object, **kwargs: object) -> object:
         if type(found := self._traced(choice, function, args, kwargs)) is Declined:
@@ -163,7 +193,7 @@ class AutoRecorder(EagerRecorder):
         """Record a call by its trace and return its result, or else return `Declined`."""
         if inside_func_transform():
             return _INSIDE_FUNCTION
-        key = identity(function), Way.TRACED
+        key = identity(function), "unmarked"
         shortcut = None if kwargs else self.shortcuts.get(key)
         if shortcut is None or (found := shortcut(args)) is None:
             if inside_autograd_function():
@@ -174,8 +204,9 @@ class AutoRecorder(EagerRecorder):
                 if found.scope is not Scope.CALL:
                     self.declined[choice] = found.reason
                 return found
-            if not (choice.served or isinstance(_owner_if_module(function), nn.Module)):
-                self._note_useful(sys._getframe(1))
+        # A recursive function may have its first trace before its callers have all been met.
+        if choice.served < _MAX_FRUITLESS and _owner_if_module(function) is None:
+            self._note_useful(sys._getframe(1))
         choice.served += 1
         choice.budget.served += 1
         return found
@@ -272,15 +303,26 @@ def _callee(function: Any) -> Any:
         recorder = context.recorder
         if isinstance(recorder, AutoRecorder) and recorder.choices:
             return recorder.function(function)
-    return function
+    return _map if function is map else function
 
 
-def _run(codes: Sequence[CodeType], number: int, *args: object) -> tuple[object, ...] | None:
+def _map(function: Func, /, *iterables: Iterable[object], **options: object) -> Iterator[object]:
+    """Act as `map`, and look for each call's replacement only when it is due: `map` is lazy."""
+    if options or not iterables or type(function) not in (FunctionType, MethodType):
+        return map(function, *iterables, **options)
+    return map(call, map(_callee, repeat(function)), *iterables)
+
+
+def _fork(f: Func, items: Iterable[object]) -> list[object]:
+    return fork(lambda x: _callee(f)(x), items)
+
+
+def _run(runs: Sequence[RunCode], number: int, *args: object) -> object:
     """Return the results of a run of the caller's statements, or None if it is to make them."""
     recorder = context.recorder
     if not (isinstance(recorder, AutoRecorder) and recorder.choices):
         return None
-    return recorder.run_of(recorder.choices.of_run(codes[number], sys._getframe(1).f_globals), args)
+    return recorder.run_of(runs[number], sys._getframe(1).f_globals, args)
 
 
 def _module_call(module: nn.Module) -> Callable[..., object] | None:

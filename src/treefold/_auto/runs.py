@@ -8,24 +8,28 @@ function of the variables that it reads, and stays in place too, for when that i
         h = gates[:4].sigmoid() * gates[4:].tanh()
     else:
         (h,) = found
+
+A run may start by making a tensor of the example's data, as in `embed(torch.tensor(node.word))`.
+Its last argument is then that data, so that no real tensor need be made.
 """
 
 import ast
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import filterfalse
 from types import CodeType
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from torch import Tensor
 
 from treefold._state.code import words
 
 _MIN_OPERATIONS = 3
-_FOUND = "_treefold_found"
+_FOUND, _DATA = "_treefold_found", "_treefold_data"
 _READS = words("item tolist numpy int float bool")
 _SEE_VARIABLES = words("locals vars eval exec super")
+_LOOKUPS = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.List, ast.expr_context)
 _STRAIGHT = (
     *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Starred, ast.Tuple),
     *(ast.List, ast.Call, ast.keyword, ast.BinOp, ast.UnaryOp, ast.Compare),
@@ -33,9 +37,15 @@ _STRAIGHT = (
 )
 
 
+class Run(NamedTuple):
+    definition: ast.FunctionDef
+    takes_data: bool
+    """Whether its last parameter is what `torch.tensor` gives for its last argument."""
+
+
 def with_runs_apart(
     function: ast.FunctionDef, code: CodeType, is_method: bool, hook: Callable[[], ast.expr]
-) -> list[ast.FunctionDef]:
+) -> list[Run]:
     """Rewrite a function if it calls itself, and return the definitions of its runs.
 
     `hook` makes an expression for what is called with a run's number and its arguments.
@@ -46,20 +56,21 @@ def with_runs_apart(
         return []
     runs = [(block, run) for block in _blocks(function) for run in cutter.runs_in(block)]
     # A variable is dead after a run unless something reads it that no run has just assigned it for.
-    loads = Counter(x.id for x in ast.walk(function) if _is_read(x))
-    loads.update(x.target.id for x in ast.walk(function) if _is_augmented(x))  # type: ignore[attr-defined]
+    loads = cutter.reads.copy()
     for _, run in runs:
         loads.subtract(name for name, is_own in _reads(run) if is_own)
     found = []
     for block, run in runs:
+        start, before = block.index(run[0]), _data_apart(run[0])
         inputs = list(
             dict.fromkeys(x for x, is_own in _reads(run) if not is_own and x in cutter.variables)
         )
-        outputs = [x for x in dict.fromkeys(_stores(run)) if loads[x] > 0 or x in code.co_cellvars]
+        inputs += [_DATA] * len(before)
+        outputs = [x for x in dict.fromkeys(_stores(run)) if loads[x] > 0]
         outputs.sort(key=lambda x: -loads[x])  # later results may go unread at no cost
-        found.append(_definition(function.name, run, inputs, outputs))
-        start = block.index(run[0])
-        block[start : start + len(run)] = [_guarded(run, hook(), len(found) - 1, inputs, outputs)]
+        found.append(Run(_definition(function.name, run, inputs, outputs), bool(before)))
+        guarded = _guarded(run, hook(), len(found) - 1, inputs, outputs)
+        block[start : start + len(run)] = [*before, guarded]
     return found
 
 
@@ -69,6 +80,10 @@ class _Cutter:
             function.name,
             code.co_varnames[0] if is_method and code.co_argcount else "",
         )
+        self.reads = Counter(x.id for x in ast.walk(function) if _is_read(x))
+        """How many places read each name."""
+        self.reads.update(x.target.id for x in ast.walk(function) if _is_augmented(x))  # type: ignore[attr-defined]
+        self.reads.update(dict.fromkeys(code.co_cellvars, 1))  # which closures may read later
         self.variables = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._data = {*code.co_varnames, *code.co_cellvars} - {self._self}
         self._outer = {
@@ -83,15 +98,34 @@ class _Cutter:
         return is_call_of_self or self._name in (getattr(node, "id", ""), getattr(node, "attr", ""))
 
     def runs_in(self, block: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
-        for is_straight, statements in groupby(block[:], self._is_straight):
-            if is_straight and _operations(run := list(statements)) >= _MIN_OPERATIONS:
+        runs = [list[ast.stmt]()]
+        for statement in block:
+            is_straight = self._is_straight(statement)
+            if not is_straight or _first_tensor(statement):
+                runs.append([])
+            if is_straight:
+                runs[-1].append(statement)
+        for run in runs:
+            if run and self._keeps_its_tensor(run):
+                del run[0]
+            if _operations(run) >= _MIN_OPERATIONS:
                 yield run
+
+    def _keeps_its_tensor(self, run: Sequence[ast.stmt]) -> bool:
+        """Tell whether the tensor that a run makes of data is a variable that other code reads."""
+        if not _first_tensor(run[0]):
+            return False
+        own = Counter(name for name, is_own in _reads(run) if is_own)
+        is_bare = getattr(run[0], "value", None) is _first_tensor(run[0])
+        return is_bare and any(self.reads[x] > own[x] for x in _stores(run[:1]))
 
     def _is_straight(self, statement: ast.stmt) -> bool:
         """Tell whether a statement looks like nothing but tensor code. A wrong guess costs time."""
         if not (isinstance(statement, ast.Assign | ast.Return) and _operations([statement])):
             return False
-        for x in list(ast.walk(statement))[1:]:
+        tensor = None if "torch" in self.variables else _first_tensor(statement)
+        apart = set(ast.walk(tensor)) if tensor else set()
+        for x in filterfalse(apart.__contains__, list(ast.walk(statement))[1:]):
             name = getattr(x, "attr", getattr(x, "id", ""))
             is_stored = type(getattr(x, "ctx", None)) is ast.Store
             is_of_data = type(x) is ast.Attribute and getattr(x.value, "id", "") in self._data
@@ -109,6 +143,44 @@ class _Cutter:
             ):
                 return False
         return True
+
+
+def _first_tensor(statement: ast.stmt) -> ast.Call | None:
+    """Find a call `torch.tensor(data)` whose data may be looked up before all of its statement."""
+    node = getattr(statement, "value", None)
+    while type(node) is ast.Call:
+        if type(node.func) is ast.Attribute and not _is_lookup(node.func):
+            node = node.func.value
+        elif not (_is_lookup(node.func) and node.args):
+            break
+        elif ast.unparse(node.func) == "torch.tensor":
+            is_simple = len(node.args) == 1 and not node.keywords and _is_lookup(node.args[0])
+            return node if is_simple else None
+        else:
+            node = node.args[0]
+    return None
+
+
+def _is_lookup(node: ast.expr) -> bool:
+    return all(isinstance(x, _LOOKUPS) for x in ast.walk(node))
+
+
+def _data_apart(statement: ast.stmt) -> list[ast.stmt]:
+    """Give a statement's `_first_tensor` a variable as its data, and return what assigns that."""
+    if not (call := _first_tensor(statement)):
+        return []
+    before = _parsed(f"{_DATA} = _", statement)
+    variable = ast.copy_location(ast.Name(_DATA, ast.Load()), call)
+    before.value, call.args = call.args[0], [variable]  # type: ignore[attr-defined]
+    return [before]
+
+
+class _TensorGiven(ast.NodeTransformer):
+    """Replaces `torch.tensor` of a run's data with the parameter, which is that tensor already."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_of_data = node.args and getattr(node.args[0], "id", "") == _DATA
+        return node.args[0] if is_of_data else self.generic_visit(node)
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
@@ -157,7 +229,7 @@ def _definition(
     """Make the function for a run. It gives a tuple of the outputs, or of what the run returns."""
     definition = _parsed(f"def {name}({', '.join(inputs)}): return ({_tuple(outputs)})", run[0])
     assert isinstance(definition, ast.FunctionDef)
-    definition.body[:0] = body = copy.deepcopy(list(run))
+    definition.body[:0] = body = [_TensorGiven().visit(x) for x in copy.deepcopy(list(run))]
     for x in body:
         if isinstance(x, ast.Return) and x.value:
             x.value = ast.copy_location(ast.Tuple([x.value], ast.Load()), x.value)

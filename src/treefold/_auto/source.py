@@ -23,20 +23,27 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from tokenize import TokenError
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from treefold._auto.runs import with_runs_apart
 
 Definition = ast.FunctionDef | ast.Lambda
 Hook = Callable[[object], object]
 RunHook = Callable[..., tuple[object, ...] | None]
-"""Takes the code of all runs, one's number and its arguments. Gives its results, or else None."""
+"""Takes the `RunCode` of all runs, one's number and its arguments. Gives its results, or None."""
 
 _HOOK = "<treefold's hook>"  # a constant of the new code, until the hook takes its place
 _FUTURE = __future__.annotations.compiler_flag
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 # Which of these the compiler picks for a call depends on what the file imports.
 _UNSTEADY = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "PRECALL", "KW_NAMES")
+
+
+class RunCode(NamedTuple):
+    """A `Run`, compiled."""
+
+    code: CodeType
+    takes_data: bool
 
 
 def with_code(function: FunctionType, code: CodeType) -> FunctionType:
@@ -63,7 +70,10 @@ def _with_hook(code: CodeType, file: str, hook: Hook, run_hook: RunHook | None) 
             call.func = ast.copy_location(
                 ast.Call(_from_holder("call"), [call.func], []), call.func
             )
-    codes = [compiled(x, "", code, ()).replace(co_qualname=code.co_qualname) for x in runs]
+    codes = [
+        RunCode(compiled(x, "", code, ()).replace(co_qualname=code.co_qualname), takes_data)
+        for x, takes_data in runs
+    ]
     holder = _Holder(call=hook, run=run_hook and partial(run_hook, codes))
     return _finished(compiled(definition, owner, code, code.co_freevars), code, holder)
 
