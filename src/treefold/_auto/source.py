@@ -29,7 +29,7 @@ from treefold._auto.runs import with_runs_apart
 
 Definition = ast.FunctionDef | ast.Lambda
 Hook = Callable[[object], object]
-RunHook = Callable[..., tuple[object, ...] | None]
+RunHook = Callable[..., object]
 """Takes the `RunCode` of all runs, one's number and its arguments. Gives its results, or None."""
 
 _HOOK = "<treefold's hook>"  # a constant of the new code, until the hook takes its place

@@ -133,7 +133,7 @@ class Runner:
         self._ready += self._paused
         self._paused.clear()
         while self._ready or self._open_job():
-            if self._ready:
+            if self._is_resume_next():
                 self._ready.popleft().switch()
             else:
                 if _spare.workers:
@@ -231,9 +231,17 @@ class Runner:
             return forks[-1]
         return batch if batch.open and batch.running < self._limit else None
 
+    def _is_resume_next(self) -> bool:
+        """Tell whether a waiting worker is to go on before any item starts.
+
+        A fork's items come first, so that an example does all its work of a round at a stretch.
+        Each change of example costs a look at the state that they share.
+        """
+        return bool(self._ready) and not (self._open_job() and self._forks)
+
     def _work(self, worker: _Worker) -> None:
         state = self._batch.state
-        while not (self._closing or self._ready) and (job := self._open_job()):
+        while not (self._closing or self._is_resume_next()) and (job := self._open_job()):
             self._become(job.owner if job.depth else job.items[job.started])
             with _AS_IT_IS if job.state is state else job.state.entered():
                 job.variables.copy().run(self._run_next, job)
@@ -258,7 +266,7 @@ class Runner:
             job.running -= 1
             worker.depth = outer
         if job.waiter is not None and not (job.open or job.running):
-            self._ready.append(job.waiter)
+            self._ready.appendleft(job.waiter)
 
 
 def too_deep(limit: int) -> RecursionError:
