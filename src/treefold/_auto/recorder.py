@@ -8,8 +8,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import repeat
-from operator import call
 from types import FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -306,15 +304,19 @@ def _callee(function: Any) -> Any:
     return _map if function is map else function
 
 
+def _passed_on(function: Func) -> Func:
+    """Return what `map` or `fork` is to call in place of a function, perhaps after the batch."""
+    if (found := _callee(function)) is function or type(found) is not partial:
+        return found  # type: ignore[no-any-return]
+    return lambda *args: _callee(function)(*args)  # since a try belongs to one recorder
+
+
 def _map(function: Func, /, *iterables: Iterable[object], **options: object) -> Iterator[object]:
-    """Act as `map`, and look for each call's replacement only when it is due: `map` is lazy."""
-    if options or not iterables or type(function) not in (FunctionType, MethodType):
-        return map(function, *iterables, **options)
-    return map(call, map(_callee, repeat(function)), *iterables)
+    return map(_passed_on(function), *iterables, **options)
 
 
 def _fork(f: Func, items: Iterable[object]) -> list[object]:
-    return fork(lambda x: _callee(f)(x), items)
+    return fork(_passed_on(f), items)
 
 
 def _run(runs: Sequence[RunCode], number: int, *args: object) -> object:

@@ -184,6 +184,7 @@ class Rounds(AutoRecorder):
             return False
         self.evaluator.abandon_rest()
         self.isolation.finish()
+        self._last_opened.clear()  # whose closures may hold an example's data
         self._new, self._is_resting = {}, True
         return True
 
@@ -193,6 +194,7 @@ class Rounds(AutoRecorder):
             return False
         self.isolation.begin(sharing)
         self.declined.clear()
+        self.job.executor.tally.recorders += 1  # as the looks at the model cost about as much
         self._random, self._is_resting = RandomState.capture(HOST), False
         return True
 
