@@ -4,6 +4,7 @@ import asyncio
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -54,7 +55,8 @@ class Server:
         self._changed, self._is_closed = threading.Condition(), False
         self._open: dict[int, Future[object]] = {}  # all that are accepted, until they are done
         self._waiting: dict[int, Invocation] = {}
-        self._clients = 0  # how many requests were open when the last ones were answered
+        self._clients = 0  # how many requests were open when the last round ended
+        self._last_seconds = 0.0  # how long that took
         self._awaited = 1  # how many must be waiting for the thread to be woken
         self._answered: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] | None = None
         """While a round's answers are given, what is to wake the tasks that await them."""
@@ -174,13 +176,14 @@ class Server:
                 return not self._is_closed
         for index in cancelled:
             scheduler.cancel(index)
+        start = time.monotonic()
         try:
             outcomes = scheduler.advance(new)
         except BaseException as error:  # such as SystemExit, which no example can catch for itself
             outcomes = dict.fromkeys(started, Failure(error))
             scheduler.close()
         with self._changed:  # first, so that whoever is answered finds room to ask again
-            self._clients = len(self._open)
+            self._clients, self._last_seconds = len(self._open), time.monotonic() - start
             for index in outcomes:
                 self._open.pop(index, None)
         # Each message to an event loop hands it the GIL, so a loop gets one for the whole round.
@@ -195,15 +198,19 @@ class Server:
         return True
 
     def _wait_for_others(self) -> None:
-        """Wait until as many requests are here as were open lately, while they keep coming.
+        """Wait for as many requests as were open lately, while they keep coming.
 
         Clients that were answered together ask again together. If the first of them got a round of
-        its own, the others would wait for that, and would never share one with it again.
+        its own, the others would wait for that, and would never share one with it again. The wait
+        is limited to half a round, or a steady flow would make the rounds ever larger.
         """
         self._awaited, seen = min(self._clients, self._scheduler.room), 0
+        deadline = time.monotonic() + self._last_seconds / 2
         while seen < len(self._waiting) < self._awaited and not self._is_closed:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
             seen = len(self._waiting)
-            self._changed.wait(_QUIET)
+            self._changed.wait(min(left, _QUIET))
         self._awaited = 1
 
 
