@@ -1,6 +1,7 @@
 """Tell which code is running, at which of the user's lines, and what it may do next."""
 
 import dis
+import gc
 import os
 import re
 import sys
@@ -154,10 +155,14 @@ def profiled(hook: Callable[[FrameType, str, object], None]) -> Iterator[None]:
         before(frame, event, argument)  # type: ignore[operator]
         hook(frame, event, argument)
 
+    was_collecting = gc.isenabled()
     try:
+        gc.disable()  # or its callbacks and finalizers would seem to be calls by the block
         sys.setprofile(both if callable(before) else hook)
         yield
     finally:
         sys.setprofile(before if callable(before) else None)
         if hasattr(before, "enable"):  # cProfile's hook is in C, and only it can set that
             before.enable()
+        if was_collecting:
+            gc.enable()

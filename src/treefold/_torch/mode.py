@@ -65,7 +65,9 @@ class Mode(NamedTuple):
 
     def entered(self) -> AbstractContextManager[None]:
         """Return a block that runs in this mode."""
-        return _UNCHANGED if self == current_mode() else self._switched()
+        if self == (now := current_mode()):
+            return _UNCHANGED
+        return _OtherGradMode() if self[1:] == now[1:] else self._switched()
 
     def restore(self) -> None:
         """Set grad mode and autocast to this mode's. Only a block can switch inference mode."""
@@ -95,6 +97,22 @@ def autocasting(wanted: Autocast, cache: bool | None = None) -> Iterator[None]:
         for device, dtype in (dict.fromkeys(dict(current_mode().autocast)) | dict(wanted)).items():
             stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache))
         yield
+
+
+class _OtherGradMode:
+    """A block in which only grad mode differs, which is by far the most common switch."""
+
+    def __enter__(self) -> None:
+        self._before = is_grad_enabled()
+        self._switch(not self._before)
+
+    def __exit__(self, *_: object) -> None:
+        self._switch(self._before)
+
+    @staticmethod
+    def _switch(grad: bool) -> None:
+        torch.set_grad_enabled(grad)
+        torch.clear_autocast_cache()  # or a weight cached under no_grad would get no gradient
 
 
 _UNCHANGED = nullcontext()
