@@ -36,7 +36,7 @@ def train(model: Any, batch: Any) -> None:
 
 def main() -> None:
     rows = [["kernels / copies / waits", "by hand", "treefold"]]
-    cells = Cells(SST_WORDS, 4, 2).to("sim")
+    cells = Cells(SST_WORDS, 4, 2).to("cuda")
     for size in (25, 256):
         trees, row = random.Random(0).sample(random_trees(500), size), [f"TreeLSTM, {size}"]
         for contender in (sst.CONTENDERS[name](cells) for name in ("hand", "treefold-raw")):
@@ -44,9 +44,9 @@ def main() -> None:
         rows.append(row)
     for name in [name for name in ZOO if name not in BRANCHING]:
         module, batch = ZOO[name](64, 0)
-        batch, ways = tree_map(lambda x: x.to("sim"), batch), [module.to("sim").by_hand]
+        batch, ways = tree_map(lambda x: x.to("cuda"), batch), [module.to("cuda").by_hand]
         ways.append(td.autobatch(td.traced(module)))
-        with torch.device("sim"):
+        with torch.device("cuda"):
             rows.append([name, *[counted(partial(train, way, batch)) for way in ways]])
     print(harness.table(rows))
 

@@ -1,4 +1,6 @@
-"""These tests run on the device that pytest's `--device` names. Only "sim" can count."""
+"""These tests run on the device that pytest's `--device` names. Only the simulated one can count."""
+
+import sys
 
 import pytest
 import torch
@@ -8,19 +10,15 @@ collect_ignore = ["simdevice.py"]
 
 @pytest.fixture(scope="session")
 def device(request):
-    if (name := request.config.getoption("device")) == "sim":
-        import simdevice
-
+    if simdevice := sys.modules.get("simdevice"):
         simdevice.forbid_in_children()
-    return torch.empty(0, device=name).device
+    return torch.empty(0, device=request.config.getoption("device")).device
 
 
 @pytest.fixture
 def sim(device):
-    if device.type != "sim":
+    if not (simdevice := sys.modules.get("simdevice")):
         pytest.skip("needs the simulated device")
-    import simdevice
-
     yield simdevice
     assert not simdevice.take_assert()
 

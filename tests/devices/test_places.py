@@ -243,7 +243,5 @@ def test_probes_leave_the_devices_random_state_alone(device):
 
 
 def test_autocast(device):
-    if device.type == "sim":
-        pytest.skip("it has none")
     with torch.autocast(device.type, torch.float16):
         assert_like_loop(Encoder().to(device), [TREES[0], TREES[2]], atol=0.02, rtol=0.02)

@@ -1,4 +1,5 @@
 import copy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,10 +19,13 @@ def test_on_a_device(device, request):
     """The simulated one cannot be undone, so each gets a process of its own."""
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if device == "sim" and torch.__version__ < "2.13":
-        pytest.skip("the simulated device needs torch 2.13")
+    is_pips = (Path(torch.__file__).parent / "include/c10").is_dir() and sys.platform == "linux"
+    suits = is_pips and torch.__version__.startswith("2.13") and shutil.which("c++")
+    if device == "sim" and not (suits and torch.version.cuda is None):
+        pytest.skip("the simulated device needs Linux, a compiler and a CPU build of torch 2.13")
     seeds = str(request.config.getoption("seeds") // 3)
-    command = [sys.executable, "-m", "pytest", "-q", "--device", device, "--seeds", seeds]
+    command = [sys.executable, "-m", "pytest", "-q", "--device", "cuda", "--seeds", seeds]
+    command += ["-p", "simdevice"] * (device == "sim")
     run = subprocess.run(
         [*command, Path(__file__).parents[1] / "devices"], capture_output=True, text=True
     )
