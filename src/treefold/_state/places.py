@@ -81,6 +81,14 @@ class Place(ABC, Generic[Saved]):
     def can_put(self, saved: Any) -> bool:
         return True
 
+    def leads_elsewhere(self, old: Any, new: Any) -> bool:
+        """Tell whether a change between two saved states may alter which objects can be reached."""
+        return False
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.key == "grad" and hasattr(type(self.holder), "grad_fn")
+
 
 def same(new: object, old: object) -> bool:
     """Tell whether two values are indistinguishable, except by `is` on a number or string."""
@@ -104,6 +112,9 @@ class Variable(Place[object]):
 
     def holds(self, saved: object) -> bool:
         return same(self.save(), saved)
+
+    def leads_elsewhere(self, old: object, new: object) -> bool:
+        return not (self.is_gradient or all(x is MISSING or is_plain(x) for x in (old, new)))
 
     def put(self, saved: object) -> None:
         if saved is not MISSING:
@@ -146,6 +157,9 @@ class ModuleSetting(TableEntry):
     """A global of Python's own, such as `sys.stdout`. Nothing is watched in what it holds."""
 
     __slots__ = ()
+
+    def leads_elsewhere(self, old: object, new: object) -> bool:
+        return False
 
 
 class Field(Variable):
@@ -223,6 +237,9 @@ class Contents(Place[list[object]]):
         if self._kind is set:  # whose order changes when it is filled again
             return set(map(id, now)) == set(map(id, saved))
         return all(map(is_, now, saved)) or all(map(same, now, saved))
+
+    def leads_elsewhere(self, old: list[object], new: list[object]) -> bool:
+        return not all(map(is_plain, chain(old, new)))
 
     def put(self, saved: list[object]) -> None:
         kind, half = self._kind, len(saved) // 2

@@ -42,7 +42,7 @@ from treefold._device.staged import Staged
 from treefold._ir.structure import is_plain
 from treefold._ir.values import Placeholder
 from treefold._state import places
-from treefold._state.caches import CachedResults, mutable_results
+from treefold._state.caches import CachedResults
 from treefold._state.code import is_between_threads, is_installed, package_of
 from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
@@ -229,8 +229,8 @@ class Reach(Search):
     def _open_cached(self, x: Any) -> None:
         """Watch an `lru_cache` and its results, and read its function, which a hit would hide."""
         self._keep_seldom(Gauge(x, lambda: x.cache_info()[1:]))
-        self._keep(CachedResults(x), False)
-        for result in mutable_results(x):
+        self._keep(results := CachedResults(x), False)
+        for _, result in results.save():
             self._meet(result, x, "", False)
         if type(inner := x.__wrapped__) is FunctionType:
             self._meet(inner, x, "", False)

@@ -14,17 +14,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from types import CodeType
 from typing import Any, NamedTuple
 
 from torch.utils.hooks import RemovableHandle
 
-from treefold._ir.structure import is_plain
-from treefold._state.caches import CachedResults
 from treefold._state.code import is_standard
 from treefold._state.conditions import Test, all_hold
-from treefold._state.places import MISSING, Condition, Contents, ModuleSetting, Place, Variable
+from treefold._state.places import MISSING, Condition, Contents, Place
 from treefold._state.reach import Reach
 from treefold._state.tables import Slots, VariableTable
 from treefold._state.usage import HOOKS, Purpose
@@ -41,6 +38,10 @@ class Change(NamedTuple):
     def is_resize(self) -> bool:
         """Whether a large container has changed its length, which even a quick check notices."""
         return _is_resized(self.place, self.old)
+
+    @property
+    def leads_elsewhere(self) -> bool:
+        return self.place.leads_elsewhere(self.old, self.new)
 
 
 class Snapshot:
@@ -152,7 +153,7 @@ class Snapshot:
     def accept(self, changes: Sequence[Change]) -> None:
         """Make the new values the saved ones, without searching the objects that they hold."""
         if changes:
-            self._is_outgrown = self._is_outgrown or any(map(self._leads_elsewhere, changes))
+            self._is_outgrown = self._is_outgrown or any(x.leads_elsewhere for x in changes)
             new = {place: new for place, _, new in changes}
             self._saved = [new.get(place, old) for place, old in self.items()]
             self._tests.clear()
@@ -170,7 +171,7 @@ class Snapshot:
     def renewed(self) -> "Snapshot | None":
         """Accept all changes and return `self`, or None if they call for a new search."""
         changes = self.changes()
-        if self._is_outgrown or any(map(self._leads_elsewhere, changes)):
+        if self._is_outgrown or any(x.leads_elsewhere for x in changes):
             return None
         self.accept(changes)
         return self
@@ -182,19 +183,8 @@ class Snapshot:
 
     def drop_gradients(self) -> None:
         """Forget the saved `grad` of each weight, so that the snapshot keeps none alive."""
-        places = [(x, old) for x, old in self.items() if _is_gradient(x) and old is not None]
+        places = [(x, old) for x, old in self.items() if x.is_gradient and old is not None]
         self.accept([Change(place, old, None) for place, old in places])
-
-    def _leads_elsewhere(self, change: Change) -> bool:
-        """Tell whether a change may alter which objects can be reached."""
-        place, old, new = change
-        if type(place) is CachedResults:
-            return True
-        if isinstance(place, Contents) and isinstance(old, list) and isinstance(new, list):
-            return not all(map(is_plain, chain(old, new)))
-        if not isinstance(place, Variable) or type(place) is ModuleSetting or _is_gradient(place):
-            return False
-        return not all(x is MISSING or is_plain(x) for x in (old, new))
 
     def _save_new(self) -> None:
         reach = self.reach
@@ -238,10 +228,6 @@ class Snapshot:
         for table in reach.tables:
             if _is_seldom_added_to(table, reach) is is_bulk and type(table.variables) is not Slots:
                 yield "len({0}) == {1}", table.variables, len(table.variables)
-
-
-def _is_gradient(place: Place[object]) -> bool:
-    return place.key == "grad" and hasattr(type(place.holder), "grad_fn")
 
 
 def _is_resized(place: Place[object], old: Any) -> bool:
