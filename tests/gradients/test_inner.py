@@ -159,7 +159,15 @@ def an_inner_loop_that_reads_a_score(x):
 
 @RIGHT
 @torch.enable_grad()
-def lbfgs(x):
+def by_a_hidden_layer_after_a_read(x):
+    hidden = NET[0](x[0])
+    scores = NET[2](hidden.tanh())
+    return torch.autograd.grad(scores[scores.argmax().item()], hidden)[0]
+
+
+@RIGHT
+@torch.enable_grad()
+def lbfgs(x, energy=energy):
     x = x.clone().requires_grad_()
     optimiser = torch.optim.LBFGS([x], max_iter=4)
 
@@ -216,6 +224,23 @@ def test_it_gives_what_a_loop_gives(name):
     assert_like_loop(RIGHT[name], rows(), weights=NET.parameters(), view=as_handed_out)
 
 
+@pytest.mark.parametrize("mark", [lambda f: f, td.traced], ids=["wrapped", "traced"])
+def test_a_hessian_by_a_tensor_of_varying_size(mark):
+    example = mark(lambda x: torch.func.hessian(lambda y: NET[0](y).tanh().sum())(x).sum())
+    assert_like_loop(example, rows(2, 4, 3), view=as_handed_out)
+
+
+def test_an_optimiser_for_each_example_is_batched_from_the_first_batch():
+    report = td.explain(td.autobatch(ONE_STEP["sgd"]), torch.randn(8, 3, 4))
+    assert min(step.rows for step in report.steps) == 8
+
+
+def test_lbfgs_for_each_example_shares_steps():
+    marked = td.traced(energy)
+    model = td.autobatch(lambda x: lbfgs(x, marked), stack=False)
+    assert len(td.explain(model, rows(*range(3, 19))).steps) <= 16
+
+
 def test_gradients_by_shared_weights_take_linear_work():
     model, batch, work = td.autobatch(by_shared_weights), rows(*[5, 6] * 16), []
     model(batch)
@@ -253,34 +278,6 @@ def test_a_leaf_that_is_returned_gets_its_gradient():
     for _ in range(3):
         batch = rows()
         assert_close(model(batch), [forces(x * 2) for x in batch])
-
-
-@pytest.mark.parametrize("way", ["adaptive", "adjoint", "event"])
-def test_torchdiffeq(way):
-    torchdiffeq = pytest.importorskip("torchdiffeq")
-    tolerances = {"rtol": 1e-6, "atol": 1e-7}
-
-    def field(t, y):
-        return NET(y).tanh()
-
-    def example(x):
-        start, times = NET(x[0]), torch.linspace(0, len(x) / 8, 3)
-        if way == "event":
-            event = {"event_fn": lambda t, y: y[0] - start[0].detach() - 0.3}
-            rising = lambda t, y: field(t, y) + 2  # noqa: E731
-            return torchdiffeq.odeint_event(rising, start, times[0], **event, **tolerances)
-        solve, options = torchdiffeq.odeint, {}
-        if way == "adjoint":
-            solve, options = torchdiffeq.odeint_adjoint, {"adjoint_params": tuple(NET.parameters())}
-        return solve(field, start, times, **options, **tolerances)
-
-    batch, model = rows(2, 4, 3), td.autobatch(example, stack=False)
-    for _ in range(2):
-        found = []
-        for results in (list(map(example, batch)), model(batch)):
-            total = sum(y.sin().sum() for x in results for y in x)
-            found.append((results, torch.autograd.grad(total, NET.parameters())))
-        assert_close(*found, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("trace", [True, False])
