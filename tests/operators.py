@@ -56,7 +56,18 @@ def observe(run, examples):
         if getattr(x, "requires_grad", False):
             mix = torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(seed))
             total = total + (x * mix).real.sum()
-    return results, torch.autograd.grad(total, inputs, materialize_grads=True) if inputs else []
+    gradients = torch.autograd.grad(total, inputs, materialize_grads=True) if inputs else []
+    return {"value": results, "gradient": gradients}
+
+
+def difference(run, examples, expected):
+    """Say whether a value or a gradient differs from the loop's, and how, or else return ""."""
+    for what, found in observe(run, examples).items():
+        try:
+            torch.testing.assert_close(found, expected[what], equal_nan=True)
+        except AssertionError as error:
+            return f"a {what} differs: {error}"
+    return ""
 
 
 def batches(op, sample, planted):
@@ -94,14 +105,16 @@ def classify(op, sample, planted=None):
         for function in (td.traced(lambda example: call(op, *example)), unmarked):
             model = td.autobatch(function, stack=False)
             try:
-                torch.testing.assert_close(observe(model, examples), expected, equal_nan=True)
+                fault = difference(model, examples, expected)
                 steps = [x for x in td.explain(model, examples).steps if x.op != "identity"]
             except Exception as error:
+                fault = f"it raises {error!r}"
+            if fault:
                 shapes = [
                     [list(x.shape) for x in tree_leaves(e) if torch.is_tensor(x)] for e in examples
                 ]
                 options = tree_map(lambda x: ... if torch.is_tensor(x) else x, examples[0][1:])
-                text = " ".join(repr(error).split())[:250]
+                text = " ".join(fault.split())[:250]
                 yield WRONG, f"{function is unmarked=} {text} {shapes!s:.150} {options}"
                 continue
             if function is unmarked and steps:
