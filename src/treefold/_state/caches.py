@@ -114,7 +114,7 @@ def _opened(cached: "Cached[object]") -> tuple[list[Entry], dict[Hashable, objec
 
 def _keywords_mark() -> object:
     """Return the object that comes between the positional arguments and the keywords in a key."""
-    (cached := lru_cache(dict))(keyword=None)
+    (cached := lru_cache(lambda **_: None))(keyword=None)
     key: Any = _opened(cached)[0][0][0]
     return key[0]
 
