@@ -84,6 +84,8 @@ class FunctionRules(TorchFunctionMode):
             return index_in_trace(func, *args)
         if known.pools and (whole := _pooled_whole(name, *args, **kwargs)) is not None:
             return whole
+        if func is Tensor.__rsub__ and isinstance(args[1], SYMBOLIC):
+            return torch.sub(args[1], args[0])  # whose overloads all take `alpha` as a keyword
         if func in _TRIANGLES and _holds(args, SYMBOLIC):
             return _triangle_indices(_TRIANGLES[func], *args, **kwargs)
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
