@@ -118,7 +118,29 @@ ONE_STEP["adam"] = relax(lambda x: torch.optim.Adam(x, lr=0.1))
 ONE_STEP["func_grad"] = lambda x: torch.func.grad(energy)(x)
 ONE_STEP["func_vjp"] = lambda x: torch.func.vjp(NET, x)[1](x.sin())[0]
 ONE_STEP["func_jacrev"] = lambda x: torch.func.jacrev(NET)(x.mean(0))
-RIGHT["func_hessian"] = lambda x: torch.func.hessian(lambda y: NET[0](y).tanh().sum())(x.mean(0))
+ONE_STEP["func_jacfwd"] = lambda x: torch.func.jacfwd(NET)(x.mean(0))
+ONE_STEP["func_jvp"] = lambda x: torch.func.jvp(NET, (x.mean(0),), (x.sin().sum(0),))[1]
+ONE_STEP["func_hessian"] = lambda x: torch.func.hessian(lambda y: NET[0](y).tanh().sum())(x.mean(0))
+RIGHT["func_jvp_by_rows"] = lambda x: torch.func.jvp(lambda y: y * x, (x * 1,), (x.sin(),))[1]
+
+
+@RIGHT
+def a_zero_tangent_times_infinity(x):
+    mask, scale = x.mean(0) > 0.3, x.square().mean(0) + 1
+
+    def scores(y):
+        return (NET(y).masked_fill(mask, -torch.inf) * scale).exp()
+
+    return torch.func.jacfwd(scores)(x.mean(0)).detach()
+
+
+@RIGHT
+def an_axis_that_is_dropped_under_a_view(x):
+    y = NET(x[:1]) * 1
+    first = y[0, :2]
+    y.squeeze_(0)
+    y[0] = 5
+    return first + y.sum()
 
 
 @STEPPED

@@ -48,6 +48,8 @@ from treefold._trace.trace import SHARED, Node, Unsupported, per_call
 from treefold._trace.trial import examine
 from treefold._trace.vectorise import run_batched, tensors_in
 
+_META = torch.device("meta")
+
 
 class Dispatcher:
     """The dispatch handler of a trace. `writable` are the arguments that the code may write to."""
@@ -63,6 +65,10 @@ class Dispatcher:
         graph, name, known = self._graph, op.overloadpacket.__name__, facts(op.overloadpacket)
         if op.namespace == "profiler":  # as an optimiser marks its steps
             return op(*args, **kwargs or {})
+        if graph.device != _META and _has_no_numbers(name, args, kwargs or {}):
+            with graph.symbols.pinning("takes a derivative in forward mode"), on_samples():
+                _pinned([list(x.shape) for x in tensors_among(args)])
+                return op(*sample_of(_pinned(list(args))), **kwargs or {})
         if inside_autograd_function():
             graph.refuse("applies an autograd.Function", Cause.EFFECT)
         if torch.is_inference_mode_enabled() != self._inference:
@@ -139,7 +145,7 @@ class Dispatcher:
             return args, {**kwargs, "device": device}
         return args, kwargs
 
-    def _apply(self, op: Operator, name: str, args: list[object], kwargs: Kwargs) -> object:
+    def _apply(self, op: Operator, name: str, args: list[Any], kwargs: Kwargs) -> object:
         graph, schema = self._graph, op._schema
         given = schema.arguments[len(args) :]
         args += [x.default_value for x in given if not x.kwarg_only]
@@ -147,6 +153,10 @@ class Dispatcher:
             graph.refuse(f"calls {name}, which depends on the layout in memory", Cause.NO_RULE)
         if name == "detach_":  # by `torch.tensor`, of what it has just made
             return args[0]
+        if name == "is_same_size":  # forward mode asks these two of a tangent
+            return args[0].shape == args[1].shape
+        if name == "_has_same_storage_numel":
+            return True
         if name == "squeeze_" and not graph.is_input(args[0]):
             return self._reshaped_in_place(args[0], torch.ops.aten.squeeze(*args))
         if schema.is_mutable:
@@ -172,12 +182,10 @@ class Dispatcher:
     def _reshaped_in_place(self, x: Any, new: Any) -> Tensor:
         """Let a product lose an axis, as torch's own `matmul` does under `torch.func`."""
         graph = self._graph
-        if (
-            x.source is not None
-            or x.writes
-            or not graph.nodes[-2:-1]
-            or x.place not in graph.nodes[-2].results
-        ):
+        has_views = any(
+            y.source is x for ref in graph.made if (y := ref()) is not None and y is not new
+        )
+        if x.source is not None or x.writes or x.renewed or has_views:
             graph.refuse("calls squeeze_ to change a tensor", Cause.NO_RULE)
         with graph.symbols.unguarded():
             take_shape(x, new.shape)
@@ -236,6 +244,16 @@ class Dispatcher:
             slots, samples = [structure_of(x, _leaf) for x in args], [x.sample for x in tracers]
             graph.later.append(partial(_vectorise, graph.nodes[-1], slots, samples))
         return tuple(found) if type(result) is tuple else found
+
+
+def _has_no_numbers(name: str, args: Args, kwargs: Kwargs) -> bool:
+    """Tell whether an operator makes forward mode's zero tangent, or finds the shape of one.
+
+    Real zeros would not do for it, since their product with infinity is not zero.
+    """
+    tensors = tensors_among(args)
+    is_on_meta = bool(tensors) and all(x.is_meta for x in tensors)
+    return name == "_efficientzerotensor" or kwargs.get("device") == _META or is_on_meta
 
 
 def _key(x: object) -> Hashable:
