@@ -178,6 +178,8 @@ class Writer:
         if kind < 4:
             tail = f"\nelse:\n{self.block(0, in_loop)}" * (self.rng.random() < 0.2)
             return f"{self.loop()}\n{self.block(depth - 1, True)}{tail}"
+        if kind in (6, 7):
+            return self.nearly_independent_loop(depth)
         if kind == 4 or (kind == 11 and self.rng.random() < 0.1):
             jump = self.rng.choice(["break", "continue"] * 2 * in_loop + [f"return {self.result}"])
             return f"if {self.test()}:\n    {jump}"
@@ -200,6 +202,43 @@ class Writer:
             "for v in vs[-2:]:\n    {name} = two(v).tanh()",
             "for layer in (one, two):\n    {name} = layer({name}).tanh()",
             f"{i} = 0\nwhile {i} < 3 and ({{test}}):\n    {i} += 1",
+        )
+
+    def nearly_independent_loop(self, depth):
+        """Write a loop whose turns seem to share only lists and totals, and mostly do."""
+        self.counters += 1
+        v = f"v{self.counters}"
+        heads = [
+            f"for {v} in x:",
+            f"for {v} in vs[:3]:",
+            f"for {v}_i in range(k % 4):\n    {v} = x[{v}_i % len(x)] * {v}_i",
+            f"for {v}_i, ({v}, _) in enumerate(zip(x, vs)):",
+        ]
+        lines = [
+            *[f"{v} = ({v} + {{vector}}).sin()"] * 3,
+            f"if {v}.sum() > 0.2:\n    continue",
+            f"if {v}[0] > 0:\n    {v}_all.append(two({v}))",
+            f"{v}_all.append({v})",
+            f"{v}_all.append({{atom}})",
+            f"{v}_sum += one({v}) * {{atom}}",
+            f"if {{test}}:\n    {v}_sum += {v}",
+            f"{{name}} = {{name}} + {v}.tanh() - t",
+            f"c = c + {v}.sum()",
+            f"k += int({v}.argmax())",
+            f"push(vs, {v})",
+            f"{v} = {v} * halve({{name}})",
+            f"{v} = {v} + world.step(1)[1]",
+        ]
+        body = [self.pick(*lines) for _ in range(self.rng.randint(1, 3))]
+        body += [self.nearly_independent_loop(depth - 1)] if depth > 1 and self.counters % 2 else []
+        start = self.pick("0", "0.5", "a * 1", "b")
+        return "\n".join(
+            [
+                f"{v}_all, {v}_sum = {self.rng.choice(['[]', '[]', '[]', 'vs'])}, {start}",
+                self.rng.choice(heads),
+                textwrap.indent("\n".join(body), "    "),
+                f"vs.append((x[0] + sum({v}_all[-3:]) + {v}_sum).tanh())",
+            ]
         )
 
     def source(self):

@@ -362,7 +362,15 @@ def test_a_model_that_draws_keeps_its_draws(counts):
 
 def test_the_tape_is_kept_where_it_takes_far_fewer_steps(monkeypatch, counts):
     monkeypatch.setattr(thresholds, "lockstep_dearness", 1)
-    model = td.autobatch(lambda x: torch.stack([ONE(row).tanh() for row in x]).sum(0))
+
+    def example(x):
+        states, count = [], 0
+        while count < len(x):
+            states.append(ONE(x[count]).tanh())
+            count += 1
+        return torch.stack(states).sum(0)
+
+    model = td.autobatch(example)
     for _ in range(5):
         model(rows(90, 100))
     assert counts.lockstep_batches == 1

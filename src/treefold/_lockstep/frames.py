@@ -15,7 +15,7 @@ from treefold._lockstep.objects import Joining, Lifter, is_constant
 from treefold._lockstep.program import LoweredFunction, PlainCode
 from treefold._lockstep.syntax import Repeat, Statement
 from treefold._lockstep.variables import Group, Local, Same, Vector, each_of, first_of, vector_of
-from treefold._ragged.arrays import ints
+from treefold._ragged.arrays import Ints, ints
 from treefold._run.tally import Tally
 from treefold._state.effects import Refused
 
@@ -42,6 +42,12 @@ class Frame:
     def has_parked(self) -> bool:
         return bool(self.parked or self.callees)
 
+    def afresh(self) -> "Frame":
+        """Return a frame of the same function, without any variables."""
+        new = Frame(self.program, self._lifter, self.tally)
+        new.outer = self.outer
+        return new
+
     def get(self, name: str, group: Group) -> Vector:
         if name in self.program.variables:
             return self.variables[name].get(group)
@@ -51,8 +57,8 @@ class Frame:
 
     def assign(self, statement: Statement, group: Group, found: Vector) -> None:
         """Store what a statement's plain code has given."""
-        if len(names := statement.stores) == 1:
-            vectors = [found]
+        if len(names := statement.stores) <= 1:
+            vectors = [found] * len(names)
         elif type(found) is Same:
             vectors = list(map(Same, found.value))
         else:
@@ -113,7 +119,13 @@ class Frame:
             raise Opaque
         function, counts = items[0]._function, ints([len(x._members) for x in items])
         members = Tensors.of([x for item in items for x in item._members])
-        if members is None or members.columns[0].is_group:
+        if members is None:
+            raise Opaque
+        return self.joined(function, members, counts)
+
+    def joined(self, function: object, members: Tensors, counts: Ints) -> Tensors:
+        """Apply `torch.stack`, `torch.cat` or `sum` to each so many of the members."""
+        if members.columns[0].is_group:
             raise Opaque
         column, store, joins = members.gathered(), self._lifter.store, function is torch.cat
         # Added one by one, a sum would have another dtype, or round far more.

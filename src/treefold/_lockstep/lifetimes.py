@@ -67,4 +67,5 @@ def _before_loop(loop: Repeat, after: Names, kept: Names, jumps: dict[type, Name
         before = start
         body = note_live(loop.body, start, kept, {ast.Break: after, ast.Continue: start})
         start = note_live(loop.head, (body - {loop.variable}).union(ended, own), kept)
+    loop.live_at_start = start
     return start | {loop.items} if loop.items else start

@@ -13,8 +13,9 @@ from treefold._auto.choices import RESUMES
 from treefold._auto.source import Definition, definition_of
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.expressions import SCOPES, free_names
+from treefold._lockstep.independence import Roles, roles_of
 from treefold._lockstep.lifetimes import note_live, note_steady
-from treefold._lockstep.syntax import Block, Define, Lowerer, Statement
+from treefold._lockstep.syntax import Block, Define, Lowerer, Repeat, Statement
 from treefold._ops.target import Target
 from treefold._state.effects import Refused
 
@@ -130,6 +131,18 @@ class LoweredFunction:
             note_live(parts := self._lowering.parts(statement), statement.live, self._kept)
             statement.parts = parts
         return statement.parts
+
+    @_once
+    def roles(self, loop: Repeat) -> Roles | None:
+        return roles_of(loop) if loop.items else None
+
+    @_once
+    def addition(self, loop: Repeat, total: str, is_in_place: bool) -> tuple[str, Block]:
+        """Return a variable for the sum of a loop's terms, and code that adds that to a total."""
+        first = next(x for x in loop.body if type(x) is Statement)
+        term, block = self._lowering.addition(total, is_in_place, first.node)
+        note_live(block, loop.live_at_start, self._kept)
+        return term, block
 
     @_once
     def plain(self, statement: Statement) -> PlainCode:

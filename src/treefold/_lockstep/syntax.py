@@ -90,6 +90,10 @@ class Repeat:
     orelse: "Block"
     live: frozenset[str] = frozenset()
     """The variables that an example may read once it has left the loop."""
+    live_at_start: frozenset[str] = frozenset()
+    """The variables that it may read from the start of a turn on, before it assigns them."""
+    is_in_order: bool = False
+    """Whether its turns have been tried abreast, and cannot or should not run so."""
 
     @property
     def iterators(self) -> str:
@@ -140,6 +144,17 @@ class Lowerer:
         finally:
             self._is_thorough = False
         return out
+
+    def addition(self, total: str, is_in_place: bool, place: ast.AST) -> tuple[str, Block]:
+        """Return a new variable, and a statement that adds it to a total."""
+        term, out = self._new(place), Block()
+        old = ast.copy_location(ast.Name(total, ast.Load()), place)
+        in_place = ast.AugAssign(stored(old), ast.Add(), term)
+        node = (
+            in_place if is_in_place else ast.Assign([stored(old)], ast.BinOp(old, ast.Add(), term))
+        )
+        self._simple(ast.copy_location(node, place), out)
+        return term.id, out
 
     def refuse(self, what: str, node: ast.AST) -> NoReturn:
         raise Refused(Reason(Cause.OTHER, what, f"{self.file}:{getattr(node, 'lineno', 0)}"))

@@ -6,7 +6,7 @@ that are still in it. The next round's new examples join them there.
 
 import ast
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from itertools import compress, product, repeat
@@ -18,12 +18,15 @@ import torch
 from torch import nn
 
 from treefold._ir.containers import leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Cause, Reason
+from treefold._lockstep.abreast import InOrder, StartAgain, Turns, require_small
 from treefold._lockstep.arguments import Untraced
 from treefold._lockstep.callees import Opened, Programs
 from treefold._lockstep.frames import Frame
 from treefold._lockstep.gradients import on_graph, works_on_graph
 from treefold._lockstep.handles import Handle, Opaque, Tensors
+from treefold._lockstep.independence import Roles
 from treefold._lockstep.objects import GRAD_MODES, Closure, HeldObject, Lifter, holding, is_constant
 from treefold._lockstep.outside import Call, RealCalls
 from treefold._lockstep.regions import Regions
@@ -39,6 +42,7 @@ from treefold._lockstep.variables import (
     joined_groups,
     vector_of,
 )
+from treefold._ragged.arrays import Ints, ints
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
 from treefold._state.code import is_installed
@@ -46,6 +50,7 @@ from treefold._state.effects import Refused
 
 _END = object()
 _MAX_DEPTH, _TURNS_TO_FORGET = 24, 8
+_STEPS_TO_WIDEN, _MAX_WASTED_STEPS = 1, 8  # for one loop in one batch
 _RETURN = "return"  # the variable that holds a function's result
 
 
@@ -71,6 +76,8 @@ class Walker:
         self._programs, self._lifter, self._outside, self._turns = programs, lifter, outside, turns
         self._run, self._stack, self._turns_taken = Run(), list[Hashable](), 0
         self._roots: dict[Hashable, Frame] = {}
+        self._owners: Ints | None = None  # while turns run abreast, the example of each
+        self._regions_run, self._spared = 0, Counter[Repeat]()
         self.cancelled: set[int] = set()
         """Parked examples that are to go no further."""
 
@@ -163,7 +170,7 @@ class Walker:
                 ends = self._block(node.body, frame, yes), self._block(node.orelse, frame, no)
                 group = joined_groups(ends, group) if all(ends) else ends[0] or ends[1]
             elif type(node) is Repeat:
-                group = self._loop(node, frame, group)
+                group = self._repeat(node, frame, group)
             elif type(node) is With:
                 group = self._within(node, frame, group)
             elif type(node) is Define and group:
@@ -173,6 +180,43 @@ class Walker:
             elif type(node) is Jump and group:
                 group = _jump(node, frame, group)
         return group
+
+    def _repeat(self, loop: Repeat, frame: Frame, group: Group) -> Group:
+        may_start_again = self._outside is not None  # which a stream cannot
+        if loop.is_in_order or not (may_start_again and (roles := frame.program.roles(loop))):
+            return self._loop(loop, frame, group)
+        try:
+            self._abreast(loop, roles, frame, group)
+        except StartAgain:
+            raise
+        except (Refused, NeedsLoop, Exception):  # which may come from a turn's running too early
+            loop.is_in_order = True
+            raise StartAgain from None
+        return self._block(loop.orelse, frame, group)
+
+    def _abreast(self, loop: Repeat, roles: Roles, frame: Frame, group: Group) -> None:
+        """Run all the turns of a loop at once, and keep count of the steps that this spares."""
+        if not (turns := Turns(loop, roles, frame, group)).group:
+            return
+        outer, regions, steps = self._owners, self._regions_run, self._tally.regions
+        self._owners = self._examples(group)[turns.owners]
+        self._block(loop.body, turns.frame, turns.group)
+        self._owners, in_order = outer, (self._regions_run - regions) * turns.counts.max()
+        self._spared[loop] += in_order - (self._tally.regions - steps) - _STEPS_TO_WIDEN
+        if self._spared[loop] < -_MAX_WASTED_STEPS:
+            raise InOrder
+        for name, adding, sums in turns.hand_on():
+            term, block = frame.program.addition(loop, name, roles.totals[name])
+            frame.variables[term].put(adding, sums)
+            self._block(block, frame, adding)
+
+    def _examples(self, group: Group) -> Ints:
+        return ints(group) if self._owners is None else self._owners[group]
+
+    def _require_order(self) -> None:
+        """Give up running turns abreast, if any are, since what comes next could tell."""
+        if self._owners is not None:
+            raise InOrder
 
     def _loop(self, loop: Repeat, frame: Frame, group: Group) -> Group:
         jumps, entered, turns = frame.jumps, group, 0
@@ -297,8 +341,13 @@ class Walker:
         region = frame.program.region(statements, tuple(run.looked_up), tuple(in_place))
         if region.failure is None:
             vectors = [*[frame.get(x, group) for x in region.inputs], *run.looked_up.values()]
+            examples: list[int] = group
+            if self._owners is not None:
+                require_small(vectors, len(group))
+                examples = self._examples(group).tolist()
+            self._regions_run += 1
             try:
-                outputs = self._regions.run(region, vectors, group)
+                outputs = self._regions.run(region, vectors, examples)
             except Untraced as error:
                 region.failure = error.reason
             except Refused as refusal:
@@ -337,6 +386,7 @@ class Walker:
     def _on_graph(self, calls: Sequence[Call], frame: Frame, group: Group) -> Vector | None:
         if not works_on_graph(calls):
             return None
+        self._require_order()
         self._flush(frame, group)
         self._tally.regions += 2
         return on_graph(self._lifter.store, calls)
@@ -353,6 +403,7 @@ class Walker:
     def _entry(self, group: Group, calls: Sequence[Call]) -> _Entry | None:
         callee: object = calls[0][0]
         if type(callee) is Closure:
+            self._require_order()  # its variables are held by example, and not by turn
             return _Entry(Opened(callee._program, None, None), callee._frame, group, calls)
         if type(callee) is not HeldObject:
             return None
@@ -369,6 +420,7 @@ class Walker:
     def _for_real(
         self, statement: Statement, frame: Frame, group: Group, calls: list[Call]
     ) -> Group:
+        self._require_order()
         program, obstacle = frame.program, statement.obstacle
         obstacle = obstacle or Reason(Cause.ARGUMENT, "uses an object that no trace takes")
         if self._outside is None or statement in frame.callees:

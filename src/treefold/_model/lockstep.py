@@ -1,5 +1,6 @@
 """Run examples in lockstep, for as long as that works and costs less than the tape."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -13,6 +14,7 @@ from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Cause, Reason
 from treefold._journal import current, note
+from treefold._lockstep.abreast import StartAgain
 from treefold._lockstep.callees import Programs
 from treefold._lockstep.columns import Store
 from treefold._lockstep.handles import Opaque
@@ -127,16 +129,18 @@ class Lockstep:
         """
         entries = current.journal.entries if current.journal else []
         before, tally, draws = len(entries), job.executor.tally, global_state(HOST)
-        for runs in range(1, _MAX_RUNS + 1):
+        for runs in itertools.count(1):
             batch, is_done = _Batch(model, job, examples, kwargs), False
             try:
                 finish = batch.run(self.programs, *self._store())
-                if not (batch.has_drawn and tally.probes) or runs == _MAX_RUNS:
+                if not (batch.has_drawn and tally.probes) or runs >= _MAX_RUNS:
                     counts.lockstep_batches += 1
                     self.note_success(tally, len(examples), batch.has_drawn)
                     note(InLockstep(None))
                     is_done = True
                     break
+            except StartAgain:
+                continue
             except (Refused, NeedsLoop, Exception) as error:
                 self.note_failure(error)
                 return NotImplemented

@@ -1,0 +1,187 @@
+"""Run the independent turns of a `for` *abreast*: each is a member of one wider group.
+
+The body is then walked once, however many turns there are. Each turn gets an empty list for every
+list that it appends to, and a zero for every total, and these are put together afterwards.
+"""
+
+import gc
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import chain, islice, pairwise
+from operator import add, is_
+from typing import Any
+
+import numpy as np
+import torch
+
+from treefold._ir.containers import leaves
+from treefold._lockstep.columns import HandleColumn
+from treefold._lockstep.frames import Frame
+from treefold._lockstep.handles import Handle, Tensors
+from treefold._lockstep.independence import Roles
+from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, is_pure
+from treefold._lockstep.syntax import Repeat
+from treefold._lockstep.variables import (
+    Group,
+    Same,
+    Vector,
+    each_of,
+    first_of,
+    part_of,
+    vector_of,
+)
+from treefold._ragged.arrays import bounds, ints
+from treefold._tuning import thresholds
+
+_MAX_TURNS = 2**15  # of all the examples together
+_UNCHANGING = PLAIN | SCALARS | {HeldObject, map, type}  # only a stand-in makes a `map`
+_NUMBERS = frozenset([int, float])
+
+
+class InOrder(Exception):
+    """The turns that are running abreast depend on each other, or gain nothing from it."""
+
+
+class StartAgain(Exception):
+    """A loop has been found to need its turns in order, so the batch must be undone and redone."""
+
+
+class Turns:
+    """All the turns that some examples take in a loop, as one `group` with a `frame` of its own."""
+
+    def __init__(self, loop: Repeat, roles: Roles, outer: Frame, examples: Group) -> None:
+        assert loop.items is not None
+        self._roles, self._outer, self._examples = roles, outer, examples
+        given = {name: outer.get(name, examples) for name in (loop.items, *roles.given)}
+        self._given = _Given(list(given.values()))
+        self._lists = {x: each_of(outer.get(x, examples), len(examples)) for x in roles.lists}
+        self._require_apart()
+        items = _items(given[loop.items], len(examples))
+        self.counts = ints(list(map(len, items)))
+        self.owners = np.arange(len(examples)).repeat(self.counts)
+        """For each turn, the place of its example."""
+        self.group, self.frame = Group(range(len(self.owners))), outer.afresh()
+        if not self.group:
+            return
+        vectors = {name: part_of(given[name], self.owners) for name in roles.given}
+        vectors |= {name: [[] for _ in self.group] for name in roles.lists}
+        vectors |= dict.fromkeys(roles.totals, Same(0))
+        vectors[loop.variable] = vector_of(list(chain.from_iterable(items)))
+        for name, vector in vectors.items():
+            self.frame.variables[name].put(self.group, vector)
+
+    def _require_apart(self) -> None:
+        """Raise if a turn could see, under another name, what the earlier ones hand on."""
+        lists = list(chain.from_iterable(self._lists.values()))
+        ids = set(map(id, lists))
+        if set(map(type, lists)) - {list} or len(ids) < len(lists) or ids & self._given.ids:
+            raise InOrder
+        for name, is_in_place in self._roles.totals.items():
+            start = self._outer.get(name, self._examples)
+            columns = _Given([start]).columns
+            classes = set(map(type, each_of(start, len(self._examples))))
+            is_exact = all(x.jagged.dtype in (torch.float32, torch.float64) for x in columns)
+            is_seen = is_in_place and not columns.keys().isdisjoint(self._given.columns)
+            if classes - _NUMBERS - {Handle} or not is_exact or is_seen:
+                raise InOrder
+            for x in () if is_in_place else columns:
+                x.is_aliased = True  # adding only zeros leaves the total as this very tensor
+
+    def hand_on(self) -> Iterator[tuple[str, Group, Vector]]:
+        """Extend the examples' lists, and add up each total that is a Python number.
+
+        For any other total, yield the examples that have added to it, and the sum of their terms.
+        """
+        if self._given.has_changed():
+            raise InOrder
+        spans = list(pairwise(bounds(self.counts).tolist()))
+        for name, lists in self._lists.items():
+            parts = each_of(self.frame.get(name, self.group), len(self.group))
+            for own, (start, stop) in zip(lists, spans, strict=True):
+                own += chain.from_iterable(parts[start:stop])
+        for name in self._roles.totals:
+            terms, counts = self.frame.get(name, self.group), self.counts
+            if type(terms) is not Tensors:
+                each = each_of(terms, len(self.group))
+                if _NUMBERS.issuperset(map(type, each)):
+                    self._add_numbers(name, [each[start:stop] for start, stop in spans])
+                    continue
+                places = [i for i, x in enumerate(each) if not (type(x) is int and x == 0)]
+                terms = vector_of([each[i] for i in places])
+                counts = np.bincount(self.owners[places], minlength=len(counts))
+            if type(terms) is not Tensors:
+                raise InOrder
+            adding = self._examples.at(np.flatnonzero(counts).tolist())
+            yield name, adding, self._outer.joined(sum, terms, counts[counts > 0])
+
+    def _add_numbers(self, name: str, terms: Sequence[Sequence[float]]) -> None:
+        if all(type(x) is int and x == 0 for own in terms for x in own):
+            return
+        starts = each_of(self._outer.get(name, self._examples), len(self._examples))
+        totals = [reduce(add, own, start) for own, start in zip(terms, starts, strict=True)]
+        self._outer.variables[name].put(self._examples, vector_of(totals))
+
+
+def _items(iterables: Vector, count: int) -> list[list[object]]:
+    """Return what each of so many examples would loop over."""
+    if type(iterables) is Same:
+        found = [list(islice(iterables.value, _MAX_TURNS // count + 1))] * count
+    else:
+        found, left = [], _MAX_TURNS + 1
+        for x in each_of(iterables, count):
+            found.append(list(islice(x, left)))
+            left -= len(found[-1])
+    if sum(map(len, found)) > _MAX_TURNS:
+        raise InOrder
+    return found
+
+
+def require_small(arguments: Sequence[Vector], turns: int) -> None:
+    """Raise if a region's arguments are too large, now that each turn is to get a copy."""
+    handles = [x for x in leaves(list(map(first_of, arguments))) if type(x) is Handle]
+    numbers = sum(x._column.jagged.tensor.numel() / x._column.count for x in handles)
+    if turns * numbers > thresholds.step_numbers:
+        raise InOrder
+
+
+class _Given:
+    """The containers and tensors in some vectors, as they are now. Anything else must be fixed."""
+
+    def __init__(self, vectors: Sequence[Vector]) -> None:
+        self.ids = set[int]()
+        self._containers: list[tuple[Any, list[object]]] = []
+        self._found: set[HandleColumn] = set()
+        for vector in vectors:
+            if type(vector) is Tensors:
+                vector.follow()
+                self._found.update(vector.columns)
+            elif type(vector) is list:
+                self._search(vector)
+        self.columns = {x: len(x.successors or ()) for x in self._found}
+        """How many rows of each column have been written to."""
+
+    def _search(self, items: Sequence[Any]) -> None:
+        for x in () if _UNCHANGING.issuperset(map(type, items)) else items:
+            if (cls := type(x)) is Handle:
+                self._found.add(x._follow())
+            elif cls in _UNCHANGING or is_pure(x) or id(x) in self.ids:
+                continue
+            elif cls is list or cls is dict:
+                self.ids.add(id(x))
+                self._containers.append((x, held := _held(x)))
+                self._search(held)
+            elif isinstance(x, tuple | slice | Iterator):
+                self._search(gc.get_referents(x))
+            else:
+                raise InOrder
+
+    def has_changed(self) -> bool:
+        is_written = any(len(x.successors or ()) != rows for x, rows in self.columns.items())
+        return is_written or not all(
+            len(now := _held(x)) == len(before) and all(map(is_, now, before))
+            for x, before in self._containers
+        )
+
+
+def _held(x: list[object] | dict[object, object]) -> list[object]:
+    return [*x, *x.values()] if isinstance(x, dict) else x[:]
