@@ -1,9 +1,12 @@
+import warnings
 from dataclasses import replace
 from itertools import count
 
 import field
 import pytest
 import torch
+
+import treefold as td
 
 
 @pytest.fixture
@@ -26,3 +29,12 @@ def test_it_prints_a_speed_or_a_failure_for_each_program(drifting, capsys, monke
     assert timed.startswith("ctc") and "first batch" in timed
     assert failed.startswith("drifting") and "FAILS: AssertionError" in failed
     assert "of 2 faster" in summary
+
+
+def test_whole_traces_that_repeat_work_give_way_to_lockstep_and_not_to_the_loop(counts):
+    program = field.build("forces")
+    model = td.autobatch(program.run, stack=False)
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(4):
+            model(*program.draw(64))
+    assert (counts.lockstep_batches, counts.looped_examples) == (2, 0)

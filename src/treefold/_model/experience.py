@@ -7,6 +7,7 @@ and a loop, over the programs of `field.py`, `zoo.py` and `unbatchable.py` in `b
 48 examples.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from treefold._ops.namespace import Namespace
@@ -26,7 +27,7 @@ _COSTS = {
     "flattened": 0.08,
     "plans": 110,
     "steps": 36,
-    "regions": 25,
+    "regions": 60,
     "accumulated": 1,
     "statements": 0.05,
     "operators": 2.6,
@@ -36,6 +37,7 @@ _COSTS = {
     "reads": 38,
     "differentiated": 0.1,
 }
+_IN_LOCKSTEP = _COSTS | {"varying_calls": 0.4}  # whose calls' sizes are in arrays already
 _PROBE = 3000  # which counts only once a model has met its usual kinds of call
 _WARM_UP = 4  # batches
 _MIN_LOOPS, _SHARE_OF_TRIES = 63, 0.05
@@ -44,7 +46,8 @@ _WHILE_DRAWING = 50  # times the usual loss, before a model that draws random nu
 
 def cost_of(tally: Tally) -> float:
     """Return what a batch has taken apart from arithmetic, and from learning its kinds of call."""
-    return float(sum(getattr(tally, name) * x for name, x in _COSTS.items()))
+    costs = _IN_LOCKSTEP if tally.regions else _COSTS
+    return float(sum(getattr(tally, name) * x for name, x in costs.items()))
 
 
 @dataclass(slots=True)
@@ -65,7 +68,7 @@ class Experience:
 
     def __init__(self) -> None:
         self._records: dict[int, _Record] = {}  # by the number of bits in the batch's size
-        self._batches = 0
+        self._batches = Counter[bool]()  # by whether they ran in lockstep, whose traces are its own
 
     @staticmethod
     def of(namespace: Namespace) -> "Experience":
@@ -78,8 +81,8 @@ class Experience:
         A loop draws random numbers in another order. So that a short seeded run has the same draws
         in each batch, one that `draws` is given up only after a large loss.
         """
-        self._batches += 1
-        cost = cost_of(tally) + _PROBE * tally.probes * (self._batches > _WARM_UP)
+        self._batches[way := bool(tally.regions)] += 1
+        cost = cost_of(tally) + _PROBE * tally.probes * (self._batches[way] > _WARM_UP)
         loss = 0 if tally.beats_any_loop else cost - tally.in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss

@@ -88,6 +88,7 @@ def _stepped(model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> 
     whole = _as_one_call(model, job, examples, kwargs) if may_be_whole else None
     if whole and (result := whole.run(model)) is not NotImplemented:
         lockstep.forget(count)  # its first calls only filled caches
+        lockstep.note_tape(job, count, count, count)  # which may yet find it has too many traces
         return result
     if lockstep.is_wanted(count):
         return lockstep.run(model, job, examples, kwargs)
