@@ -99,6 +99,14 @@ def backward_twice(x):
     return x.grad
 
 
+@ONE_STEP
+def steps_of_its_own_length(x):
+    y, force = x * 1, forces(x)
+    y.add_(force, alpha=-1 / len(x))
+    y.addcdiv_(force, force.abs() + 1, value=0.1 / force.norm().item())
+    return torch.sub(y, force, alpha=force.mean()).addcmul(x, x, value=len(x) / 9)
+
+
 def relax(make):
     @torch.enable_grad()
     def example(x):

@@ -21,6 +21,7 @@ from treefold._trace.gradients import Leaves
 from treefold._trace.graph import Graph, Tracer, Untraceable, sample_of
 
 _TRIANGLES = {torch.triu_indices: torch.triu, torch.tril_indices: torch.tril}
+_SCALING = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 
 
 class AutogradBarrier(TorchFunctionMode):
@@ -86,6 +87,8 @@ class FunctionRules(TorchFunctionMode):
             return whole
         if func is Tensor.__rsub__ and isinstance(args[1], SYMBOLIC):
             return torch.sub(args[1], args[0])  # whose overloads all take `alpha` as a keyword
+        if (scaled := _with_factor_applied(name, args, kwargs)) is not None:
+            return func(*scaled)
         if func in _TRIANGLES and _holds(args, SYMBOLIC):
             return _triangle_indices(_TRIANGLES[func], *args, **kwargs)
         if func in (torch.tensor, torch.as_tensor, Tensor.new_tensor):
@@ -114,6 +117,18 @@ def _read(graph: Graph, name: str, x: Tensor, *others: Any, **options: Any) -> o
     if name in ("item", "tolist"):
         return number != 0 if x.dtype is torch.bool else number
     return getattr(pinned(number), name)()  # Python takes only its own numbers from these
+
+
+def _with_factor_applied(name: str, args: Any, kwargs: Kwargs) -> Args | None:
+    """Turn `x.add(y, alpha=t)` and its like into `x.add(y * t)`, as a keyword would be pinned."""
+    if name.removesuffix("_") not in _SCALING or len(kwargs) != 1 or len(args) < 2:
+        return None
+    factor, term = kwargs.get(_SCALING[name.removesuffix("_")]), args[1]
+    dtypes = {getattr(x, "dtype", None) for x in args}
+    if dtypes not in ({torch.float32}, {torch.float64}) or not _holds(factor, (Tracer, *SYMBOLIC)):
+        return None
+    factor = factor.detach().to(term.dtype) if isinstance(factor, Tensor) else factor
+    return args[0], term * factor, *args[2:]
 
 
 def _view_or_copy(graph: Graph, func: Func, x: Tracer, *args: object, **kwargs: object) -> object:
