@@ -50,7 +50,8 @@ from treefold._state.effects import Refused
 
 _END = object()
 _MAX_DEPTH, _TURNS_TO_FORGET = 24, 8
-_STEPS_TO_WIDEN, _MAX_WASTED_STEPS = 1, 8  # for one loop in one batch
+_STEPS_TO_WIDEN = 2  # what it costs to give the turns their values, and to join their results
+_MAX_WASTED_STEPS = 8  # by one loop in one batch
 _RETURN = "return"  # the variable that holds a function's result
 
 
