@@ -151,6 +151,14 @@ def a_total_that_loses_its_history(x):
 
 
 @IN_ORDER
+def a_total_that_is_more_precise_than_its_terms(x):
+    total = x[0, 0].double()
+    for i, row in enumerate(x):
+        total = total + (ONE(row)[0] if i > 1 else row[0] * 0 + (1 - 2 * i) * 1e8)
+    return total + x[0].argmax().item()
+
+
+@IN_ORDER
 def a_closure(x):
     shift = ONE(x[0])
 

@@ -1,18 +1,17 @@
 """Run the independent turns of a `for` *abreast*: each is a member of one wider group.
 
-The body is then walked once, however many turns there are. Each turn gets an empty list for every
-list that it appends to, and a zero for every total, and these are put together afterwards.
+The body is then walked once, however many turns there are. What they append to a list is set
+aside, and each starts every total from zero. Both are put together afterwards.
 """
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MappingView, Sequence
 from functools import reduce
 from itertools import chain, islice, pairwise
 from operator import add, is_
 from typing import Any
 
 import numpy as np
-import torch
 
 from treefold._ir.containers import leaves
 from treefold._lockstep.columns import HandleColumn
@@ -30,7 +29,7 @@ from treefold._lockstep.variables import (
     part_of,
     vector_of,
 )
-from treefold._ragged.arrays import bounds, ints
+from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._tuning import thresholds
 
 _MAX_TURNS = 2**15  # of all the examples together
@@ -54,7 +53,8 @@ class Turns:
         self._roles, self._outer, self._examples = roles, outer, examples
         given = {name: outer.get(name, examples) for name in (loop.items, *roles.given)}
         self._given = _Given(list(given.values()))
-        self._lists = {x: each_of(outer.get(x, examples), len(examples)) for x in roles.lists}
+        real = [x for x in roles.lists if x not in outer.appended]  # others are of outer turns
+        self._lists = {x: each_of(outer.get(x, examples), len(examples)) for x in real}
         self._require_apart()
         items = _items(given[loop.items], len(examples))
         self.counts = ints(list(map(len, items)))
@@ -64,7 +64,7 @@ class Turns:
         if not self.group:
             return
         vectors = {name: part_of(given[name], self.owners) for name in roles.given}
-        vectors |= {name: [[] for _ in self.group] for name in roles.lists}
+        self.frame.appended = {name: [] for name in roles.lists}
         vectors |= dict.fromkeys(roles.totals, Same(0))
         vectors[loop.variable] = vector_of(list(chain.from_iterable(items)))
         for name, vector in vectors.items():
@@ -80,9 +80,8 @@ class Turns:
             start = self._outer.get(name, self._examples)
             columns = _Given([start]).columns
             classes = set(map(type, each_of(start, len(self._examples))))
-            is_exact = all(x.jagged.dtype in (torch.float32, torch.float64) for x in columns)
             is_seen = is_in_place and not columns.keys().isdisjoint(self._given.columns)
-            if classes - _NUMBERS - {Handle} or not is_exact or is_seen:
+            if classes - _NUMBERS - {Handle} or is_seen:
                 raise InOrder
             for x in () if is_in_place else columns:
                 x.is_aliased = True  # adding only zeros leaves the total as this very tensor
@@ -94,25 +93,40 @@ class Turns:
         """
         if self._given.has_changed():
             raise InOrder
-        spans = list(pairwise(bounds(self.counts).tolist()))
-        for name, lists in self._lists.items():
-            parts = each_of(self.frame.get(name, self.group), len(self.group))
-            for own, (start, stop) in zip(lists, spans, strict=True):
-                own += chain.from_iterable(parts[start:stop])
+        for name, parts in self.frame.appended.items():
+            if parts:
+                self._extend(name, parts)
         for name in self._roles.totals:
             terms, counts = self.frame.get(name, self.group), self.counts
             if type(terms) is not Tensors:
                 each = each_of(terms, len(self.group))
                 if _NUMBERS.issuperset(map(type, each)):
-                    self._add_numbers(name, [each[start:stop] for start, stop in spans])
+                    self._add_numbers(name, _cut(each, counts))
                     continue
                 places = [i for i, x in enumerate(each) if not (type(x) is int and x == 0)]
                 terms = vector_of([each[i] for i in places])
                 counts = np.bincount(self.owners[places], minlength=len(counts))
-            if type(terms) is not Tensors:
-                raise InOrder
+            starts = _Given([self._outer.get(name, self._examples)]).columns
+            if type(terms) is not Tensors or any(
+                x.jagged.dtype != terms.columns[0].jagged.dtype for x in starts
+            ):
+                raise InOrder  # a total may be more precise than its terms
             adding = self._examples.at(np.flatnonzero(counts).tolist())
             yield name, adding, self._outer.joined(sum, terms, counts[counts > 0])
+
+    def _extend(self, name: str, parts: Sequence[tuple[Ints, list[object]]]) -> None:
+        turns, items = parts[0]
+        if len(parts) > 1:
+            turns, items = np.concatenate([x for x, _ in parts]), [y for _, x in parts for y in x]
+            order = turns.argsort(kind="stable")
+            turns, items = turns[order], [items[i] for i in order.tolist()]
+        owners = self.owners[turns]
+        if name not in self._lists:
+            self._outer.appended[name].append((ints(self._examples)[owners], items))
+            return
+        counts = np.bincount(owners, minlength=len(self._examples))
+        for own, new in zip(self._lists[name], _cut(items, counts), strict=True):
+            own += new
 
     def _add_numbers(self, name: str, terms: Sequence[Sequence[float]]) -> None:
         if all(type(x) is int and x == 0 for own in terms for x in own):
@@ -120,6 +134,10 @@ class Turns:
         starts = each_of(self._outer.get(name, self._examples), len(self._examples))
         totals = [reduce(add, own, start) for own, start in zip(terms, starts, strict=True)]
         self._outer.variables[name].put(self._examples, vector_of(totals))
+
+
+def _cut(items: list[Any], counts: Ints) -> list[list[Any]]:
+    return [items[start:stop] for start, stop in pairwise(bounds(counts).tolist())]
 
 
 def _items(iterables: Vector, count: int) -> list[list[object]]:
@@ -170,7 +188,7 @@ class _Given:
                 self.ids.add(id(x))
                 self._containers.append((x, held := _held(x)))
                 self._search(held)
-            elif isinstance(x, tuple | slice | Iterator):
+            elif isinstance(x, tuple | slice | Iterator | MappingView):
                 self._search(gc.get_referents(x))
             else:
                 raise InOrder

@@ -33,6 +33,8 @@ class Frame:
         self.may_forget = True
         self.modes: dict[str, type] = {}
         """For each `with`, the class of its manager."""
+        self.appended: dict[str, list[tuple[Ints, list[object]]]] = {}
+        """For each list of turns that run abreast, its new items, with the turn that gave each."""
         self.parked: dict[Repeat, Group] = {}
         """In a stream, the examples that wait at the start of a loop for the next round."""
         self.callees: dict[Statement, dict[Hashable, Frame]] = {}

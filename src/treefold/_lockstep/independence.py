@@ -28,7 +28,7 @@ def roles_of(loop: Repeat) -> Roles | None:
     read, changed, lists, totals = set[str](), set[str](), set[str](), set[tuple[str, bool]]()
     for node, around in _nodes(loop.body, frozenset()):
         match node:
-            case Statement() if name := _appended_to(node):
+            case Statement(appends=(name, _)):
                 lists.add(name)
                 read |= set(node.loads) - {name}
             case Statement() if With not in around and (name := _added_to(node)):
@@ -61,13 +61,6 @@ def _nodes(block: Block, around: frozenset[type]) -> Iterator[tuple[object, froz
         for name in ("head", "body"):
             yield from _nodes(getattr(node, name, []), around | {type(node)})
         yield from _nodes(getattr(node, "orelse", []), around)
-
-
-def _appended_to(statement: Statement) -> str:
-    match statement.node:
-        case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item], [])):
-            return name if name in statement.loads and name not in free_names(item) else ""
-    return ""
 
 
 def _added_to(statement: Statement) -> str:

@@ -57,6 +57,8 @@ class Statement:
     copies: str = ""
     reads: str = ""
     """The variable `y`, if it is just `x = y` or `x = y.item()`."""
+    appends: tuple[str, str] | None = None
+    """The variables `x` and `y`, if it is just `x.append(y)`."""
     steady: frozenset[str] = frozenset()
     """If it is in a loop, the variables that it reads and that no loop around it changes."""
     live: frozenset[str] = frozenset()
@@ -292,6 +294,8 @@ class Lowerer:
                 statement.copies = name
             case ast.Assign([ast.Name()], ast.Call(ast.Attribute(ast.Name(name), "item"), [], [])):
                 statement.reads = name if loads else ""
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(), "append"), [ast.Name()], [])):
+                statement.appends = (loads[0], loads[1]) if len(loads) == 2 else None
         out.append(statement)
 
     def _new(self, place: ast.AST) -> ast.Name:

@@ -199,10 +199,11 @@ class Walker:
         """Run all the turns of a loop at once, and keep count of the steps that this spares."""
         if not (turns := Turns(loop, roles, frame, group)).group:
             return
+        self._count_turns(longest := int(turns.counts.max()))
         outer, regions, steps = self._owners, self._regions_run, self._tally.regions
         self._owners = self._examples(group)[turns.owners]
         self._block(loop.body, turns.frame, turns.group)
-        self._owners, in_order = outer, (self._regions_run - regions) * turns.counts.max()
+        self._owners, in_order = outer, (self._regions_run - regions) * longest
         self._spared[loop] += in_order - (self._tally.regions - steps) - _STEPS_TO_WIDEN
         if self._spared[loop] < -_MAX_WASTED_STEPS:
             raise InOrder
@@ -210,6 +211,11 @@ class Walker:
             term, block = frame.program.addition(loop, name, roles.totals[name])
             frame.variables[term].put(adding, sums)
             self._block(block, frame, adding)
+
+    def _count_turns(self, turns: int) -> None:
+        self._turns_taken += turns
+        if self._turns_taken > self._max_turns:
+            raise Failed
 
     def _examples(self, group: Group) -> Ints:
         return ints(group) if self._owners is None else self._owners[group]
@@ -229,9 +235,8 @@ class Walker:
             group |= parked
             frame.forget(dropped)
         while (group or frame.has_parked) and turns < self._turns:
-            turns, self._turns_taken = turns + 1, self._turns_taken + bool(group)
-            if self._turns_taken > self._max_turns:
-                raise Failed
+            turns += 1
+            self._count_turns(bool(group))
             if loop.items:
                 group, done = _next_items(loop, frame, group, shared)
             else:
@@ -273,6 +278,11 @@ class Walker:
 
     def _statement(self, statement: Statement, frame: Frame, group: Group) -> Group:
         """Run a statement as Python if that can be done, or else add it to those that wait."""
+        if statement.appends and statement.appends[0] in frame.appended:
+            self._flush(frame, group)
+            items = each_of(frame.get(statement.appends[1], group), len(group))
+            frame.appended[statement.appends[0]].append((ints(group), items))
+            return group
         if statement.parts is not None:
             return self._nodes(statement.parts, frame, group)
         if not group:
