@@ -105,6 +105,8 @@ class Counts:
     """Batches that ran in lockstep."""
     lockstep_rounds: int = 0
     """Rounds of streams that did."""
+    scans: int = 0
+    """Loops in lockstep that ran compiled, with no Python between their turns."""
     replays: int = 0
     """Batches in lockstep that backward had to make again, to follow their dead calls."""
     looped_examples: int = 0

@@ -1,4 +1,4 @@
-"""These tests run on the device that pytest's `--device` names. Only the simulated one can count."""
+"""These tests run on the device that `--device` names. Only the simulated one can count."""
 
 import sys
 

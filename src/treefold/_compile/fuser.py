@@ -43,6 +43,7 @@ from treefold._tuning import thresholds
 
 if TYPE_CHECKING:
     from treefold._compile.program import Program
+    from treefold._compile.traces.loops import LoopTier
     from treefold._compile.traces.tiers import TraceTier
     from treefold._compile.walk import Bound
 
@@ -77,6 +78,7 @@ class Fuser:
     def __init__(self, is_asked: bool) -> None:
         self._operations: dict[Hashable, _Operation] = {}
         self._tiers = weakref.WeakKeyDictionary[Trace, "TraceTier"]()
+        self._loops = weakref.WeakKeyDictionary[Trace, "LoopTier"]()
         self._warned: set[str] = set()
         self._is_asked, self._timetable = is_asked, Timetable(is_asked)
         self._has_retraced = threading.Event()  # which costs more than torch alone would
@@ -93,6 +95,25 @@ class Fuser:
 
     def kernels(self, kept: dict[object, Any]) -> Kernels:
         return partial(self._run_trace, kept)
+
+    @property
+    def may_scan(self) -> bool:
+        return self._timetable.has_run_long() and _is_unwatched()
+
+    def scan(
+        self,
+        trace: Trace,
+        values: Values,
+        sizes: tuple[float, ...],
+        states: Sequence[int | None],
+        lengths: Ints,
+    ) -> list[tuple[Tensor, Ints]] | None:
+        from treefold._compile.traces.loops import LoopTier
+
+        with _lock:
+            if trace not in self._loops:
+                self._loops[trace] = LoopTier(trace, self._timetable)
+            return self._loops[trace].run(values, sizes, states, lengths)
 
     def _run_trace(
         self,

@@ -51,7 +51,9 @@ class Parcel:
 
     def on(self, device: torch.device) -> list[Tensor]:
         """Return the tensors on a device, by one copy. They share their memory."""
-        block = moved(self._bytes, device, is_own=True)
+        # A copy from pageable memory may wait for all that is queued on the device.
+        block = self._bytes.pin_memory() if device.type == "cuda" else self._bytes
+        block = moved(block, device, is_own=True)
         return [block[a:b].view(dtype).view(shape) for a, b, dtype, shape in self._places]
 
 

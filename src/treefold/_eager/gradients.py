@@ -157,7 +157,7 @@ class Gradients:
         if is_slow or options.get("create_graph"):
             what = "by weights" if is_slow else "to differentiate again"
             cause = f"each takes a gradient {what}, in code that is not traced, at {users_line()}"
-            self._reader.isolation.before_change(cause=cause)
+            self._reader.isolation.run_alone(cause)
         inputs = self._all_anchored(inputs)
         self._reader.wait_for(pending_in((outputs, grad_outputs), {}))
         self._note_backward(outputs, options)

@@ -14,6 +14,7 @@ from treefold._eager.aliases import Aliases, held_values
 from treefold._eager.deferred import make_deferred_calls
 from treefold._eager.effects import Effects
 from treefold._eager.functions import apply_function
+from treefold._eager.leftovers import Overlapping, overlapping
 from treefold._eager.saved import Saved
 from treefold._eager.strides import Rehearsal, Strides
 from treefold._eager.torch_calls import TorchCalls
@@ -29,7 +30,7 @@ from treefold._plan.plan import Output
 from treefold._record.advice import warn_if_slow
 from treefold._record.builder import CALLS_PER_LEVEL
 from treefold._record.evaluator import all_values_of
-from treefold._record.pending import Example
+from treefold._record.pending import Example, Pending
 from treefold._record.recorder import Job
 from treefold._run.blame import name_example
 from treefold._torch.applying import Apply, Interception
@@ -54,6 +55,7 @@ class EagerRecorder(TorchRecorder):
         self.runner = Runner(self.builder.max_calls // CALLS_PER_LEVEL)
         self.reader = Reader(self, self.runner, own)
         self.examples: list[Example] = []
+        self._overlapping: list[list[Pending]] = []
         job.executor.tally.recorders += 1
         self.unfollowed = ""
         """The message for a call that came from code which cannot be followed, if one has."""
@@ -161,6 +163,9 @@ class EagerRecorder(TorchRecorder):
         frugal = not self.outside.mode.grad or any(has_sizes)
         kept = self.builder.in_use()
         self.effects.require_unwritten_arrays(x for y in outputs for x in y.values.tolist())
+        self._overlapping = list(
+            overlapping([x for x in kept if not x.example.errors], self.aliases)
+        )
         self.evaluator.executor.extras = extras
         tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
         self._finished = True
@@ -176,6 +181,11 @@ class EagerRecorder(TorchRecorder):
         kept, nothing = Example(ended, -1), Ended(device)
         for x in self.builder.in_use():
             x.example = x.example if x.example.errors else kept
+        for values in self._overlapping if self._finished else ():
+            own = Example(Overlapping(device, self.evaluator.executor), -1)
+            for x in values:
+                x.example = own
+        self._overlapping = []
         for example in self.examples:
             example.source = nothing
         self.signatures.forget()

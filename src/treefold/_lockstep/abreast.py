@@ -52,11 +52,11 @@ class Turns:
         assert loop.items is not None
         self._roles, self._outer, self._examples = roles, outer, examples
         given = {name: outer.get(name, examples) for name in (loop.items, *roles.given)}
-        self._given = _Given(list(given.values()))
+        self._given = Reached(list(given.values()))
         real = [x for x in roles.lists if x not in outer.appended]  # others are of outer turns
         self._lists = {x: each_of(outer.get(x, examples), len(examples)) for x in real}
         self._require_apart()
-        items = _items(given[loop.items], len(examples))
+        items = items_of(given[loop.items], len(examples))
         self.counts = ints(list(map(len, items)))
         self.owners = np.arange(len(examples)).repeat(self.counts)
         """For each turn, the place of its example."""
@@ -78,7 +78,7 @@ class Turns:
             raise InOrder
         for name, is_in_place in self._roles.totals.items():
             start = self._outer.get(name, self._examples)
-            columns = _Given([start]).columns
+            columns = Reached([start]).columns
             classes = set(map(type, each_of(start, len(self._examples))))
             is_seen = is_in_place and not columns.keys().isdisjoint(self._given.columns)
             if classes - _NUMBERS - {Handle} or is_seen:
@@ -106,7 +106,7 @@ class Turns:
                 places = [i for i, x in enumerate(each) if not (type(x) is int and x == 0)]
                 terms = vector_of([each[i] for i in places])
                 counts = np.bincount(self.owners[places], minlength=len(counts))
-            starts = _Given([self._outer.get(name, self._examples)]).columns
+            starts = Reached([self._outer.get(name, self._examples)]).columns
             if type(terms) is not Tensors or any(
                 x.jagged.dtype != terms.columns[0].jagged.dtype for x in starts
             ):
@@ -140,7 +140,7 @@ def _cut(items: list[Any], counts: Ints) -> list[list[Any]]:
     return [items[start:stop] for start, stop in pairwise(bounds(counts).tolist())]
 
 
-def _items(iterables: Vector, count: int) -> list[list[object]]:
+def items_of(iterables: Vector, count: int) -> list[list[object]]:
     """Return what each of so many examples would loop over."""
     if type(iterables) is Same:
         found = [list(islice(iterables.value, _MAX_TURNS // count + 1))] * count
@@ -162,7 +162,7 @@ def require_small(arguments: Sequence[Vector], turns: int) -> None:
         raise InOrder
 
 
-class _Given:
+class Reached:
     """The containers and tensors in some vectors, as they are now. Anything else must be fixed."""
 
     def __init__(self, vectors: Sequence[Vector]) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._device.transfers import HOST
 from treefold._ir.rows import VARIES, RowType
 from treefold._ragged.arrays import Array, Bools, Ints, bounds
 from treefold._ragged.jagged import Jagged
@@ -143,6 +142,12 @@ class HandleColumn:
             x.is_aliased = True
         return columns, _has_slice(self.jagged.shapes).cumsum(1) - 1
 
+    @property
+    def has_even_rows(self) -> bool:
+        """Whether its tensors have a first axis, and differ in no other."""
+        shapes = self.jagged.shapes
+        return bool(shapes.rank) and shapes.varying in ((), (-shapes.rank,)) and not self.is_group
+
     def part(self, x: Jagged, calls: Ints) -> "HandleColumn":
         """Return a column for what has been taken from some of this one's calls."""
         numbers = None if self.numbers is None else self.numbers[calls]
@@ -161,7 +166,7 @@ def _pattern(rank: int, dtype: torch.dtype) -> RowType:
 
 
 def packed(tensors: Sequence[Tensor], store: Store) -> list[HandleColumn]:
-    """The recipe for a column of real tensors that have one dtype and rank."""
+    """The recipe for a column of real tensors that have one dtype, rank and device."""
     numbers, learns = store.new_numbers(len(tensors)), [x.requires_grad for x in tensors]
     if not any(learns):
         return [HandleColumn(store, Jagged.of(tensors), numbers)]
@@ -182,7 +187,7 @@ def pack(store: Store, tensors: Sequence[Tensor]) -> list[tuple[HandleColumn, in
     """Pack real tensors, and return the column and the row of each."""
     places, found = defaultdict[object, list[int]](list), dict[int, tuple[HandleColumn, int]]()
     for place, x in enumerate(tensors):
-        places[x.dtype, x.dim()].append(place)
+        places[x.dtype, x.dim(), x.device].append(place)
     for own in places.values():
         given = [tensors[i] for i in own]
         (column,) = packed(given, store)
@@ -234,13 +239,19 @@ def _sliced(store: Store, column: HandleColumn) -> list[HandleColumn]:
     indices, calls = has_slice.nonzero()
     edges = bounds(has_slice.sum(1)).tolist()
     if x.shapes.varying == (-x.shapes.rank,):
-        rows = on_device(x.shapes.packing.starts[calls] + indices, HOST)
+        rows = on_device(x.shapes.packing.starts[calls] + indices, x.device)
         split = x.rows.squeeze(1).index_select(0, rows).split(np.diff(edges).tolist())
         parts = list(map(Jagged.stacked, split))
     else:
         shapes = x.shapes.with_sizes(x.shapes.sizes[1:])
         parts = [Jagged(shapes, None, y) for y in x.padded().unbind(1)]
     return [column.part(y, calls[i:j]) for y, i, j in zip(parts, edges, edges[1:], strict=False)]
+
+
+def end_to_end(store: Store, column: HandleColumn) -> list[HandleColumn]:
+    """The recipe for all the slices along the first axis, call after call."""
+    x, calls = column.jagged, np.arange(column.count).repeat(column.lengths)
+    return [column.part(Jagged.stacked(x.rows.flatten(0, 1)), calls)]
 
 
 def can_stack(shapes: Shapes, joins: bool) -> bool:
@@ -260,7 +271,9 @@ def stacked(counts: Ints, joins: bool, store: Store, members: HandleColumn) -> l
     if store.liveness and numbers is not None and members.numbers is not None:
         flat = store.liveness.joined(numbers, members.numbers, counts, flat)
     learns = None if members.learns is None else np.logical_or.reduceat(members.learns, starts)
-    return [HandleColumn(store, Jagged.from_flat(Shapes.of(sizes, HOST), flat), numbers, learns)]
+    return [
+        HandleColumn(store, Jagged.from_flat(Shapes.of(sizes, x.device), flat), numbers, learns)
+    ]
 
 
 def summed(store: Store, column: HandleColumn) -> list[HandleColumn]:

@@ -87,7 +87,7 @@ class Lifter:
             if type(x) is Tensor and id(x) not in self._known:
                 if id(x) in tensors and x.numel() > MAX_STACKED_REUSED:  # each would get a copy
                     self.shared(tensors.pop(id(x)))
-                elif x.layout == torch.strided and x.is_cpu and not (vars(x) or is_group(x)):
+                elif x.layout == torch.strided and not (vars(x) or is_group(x)):
                     tensors[id(x)] = x
                 else:
                     raise Opaque

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.random_state import RandomState
-from treefold._device.transfers import HOST
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.handles import Handle, Opaque
 from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, Lifter, holding, is_pure
@@ -32,7 +31,8 @@ from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.compare import are_identical
 from treefold._torch.facts import facts
 from treefold._torch.frames import profiled, users_line
-from treefold._torch.mode import current_mode, current_settings, set_settings
+from treefold._torch.mode import current_mode
+from treefold._torch.settings import current_settings, set_settings
 
 _RAW = PLAIN | SCALARS | {np.ndarray}
 _FROM_DATA = frozenset([torch.tensor, torch.as_tensor, torch.asarray, torch.from_numpy])
@@ -47,8 +47,10 @@ def _refusal(what: str, line: str = "") -> Refused:
 class RealCalls:
     """The real world of one batch. `arguments` gives the real ones of each example."""
 
-    def __init__(self, sharing: Sharing, arguments: Iterable[Iterable[object]]) -> None:
-        self._sharing, self._arguments = sharing, arguments
+    def __init__(
+        self, sharing: Sharing, arguments: Iterable[Iterable[object]], device: torch.device
+    ) -> None:
+        self._sharing, self._arguments, self._device = sharing, arguments, device
         self._shared: Snapshot | None = None
         self._saved: list[SavedArguments] = []
         self._loans: list[tuple[Array, Tensor]] = []
@@ -72,11 +74,8 @@ class RealCalls:
         self._generators = [(x, x.save()) for x in shared.reach.generators]
         if shared.reach.usage.seeds or shared.reach.unwatched:
             raise _refusal(f"uses {shared.reach.unwatched or 'a seed'}")
-        self._shared, self._random, self._threads = (
-            shared,
-            RandomState.capture(HOST),
-            OtherThreads(),
-        )
+        self._shared, self._threads = shared, OtherThreads()
+        self._random = RandomState.capture(self._device)
 
     def lend(self, array: Array, numbers: Tensor) -> None:
         """Note an array that must keep these numbers, since in a loop it would be a tensor's."""

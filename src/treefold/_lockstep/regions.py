@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import is_, or_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
-from treefold._device.generators import set_global_state
+from treefold._device.generators import global_state
 from treefold._device.transfers import HOST
 from treefold._ir.containers import Keyed, join
 from treefold._ir.outcome import STATIC
@@ -19,9 +20,10 @@ from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, Structure, items_of
-from treefold._journal import PROBING, STEPS, current, phase
+from treefold._journal import PROBING, STEPS, current, note, phase
+from treefold._lockstep.abreast import InOrder
 from treefold._lockstep.arguments import Arguments, Untraced, by_pattern
-from treefold._lockstep.columns import HandleColumn, Store, taken
+from treefold._lockstep.columns import HandleColumn, Store, joined, taken
 from treefold._lockstep.handles import Tensors
 from treefold._lockstep.objects import Lifter
 from treefold._lockstep.program import RegionCode
@@ -29,16 +31,17 @@ from treefold._lockstep.variables import Same, Vector, each_of, merged, vector_o
 from treefold._ops.kind import Recorded
 from treefold._ops.steps import StepMaker, TraceStep, signature_of
 from treefold._ops.traced import MAX_BRANCHES, Kinds, TracedKind
-from treefold._ragged.arrays import Bools, Ints, ints
+from treefold._ragged.arrays import Bools, Ints, bounds, ints
 from treefold._ragged.jagged import Jagged, as_jagged
 from treefold._record.recorder import Job
-from treefold._run.rerun import Draws, draws_of
+from treefold._run.rerun import Draws, draws_of, set_draws
 from treefold._run.screening import StepGraph
 from treefold._state.effects import Refused
 from treefold._torch.graph import edge_of, next_node_number
 from treefold._torch.internals import function_modes
 from treefold._torch.mode import current_mode
-from treefold._trace.trace import Alias, Trace
+from treefold._trace.trace import Alias, RanCompiled, Trace
+from treefold._tuning import counts
 
 
 class _RegionKind(TracedKind):
@@ -74,33 +77,62 @@ class _Step(NamedTuple):
             own = [x if count == x.count else taken(step.calls, store, x)[0] for x in columns]
         # The same draws need the same form, packed or padded.
         given = [Jagged(x.jagged.shapes, x.jagged.rows) if self.draws else x.jagged for x in own]
-        sizes, numbers = (
-            np.array(step.sizes).reshape(count, -1),
-            [store.new_numbers(count) for _ in step.trace.outputs],
-        )
+        sizes = np.array(step.sizes).reshape(count, -1)
+        numbers = [store.new_numbers(count) for _ in step.trace.outputs]
         given += self.decisions
         if liveness and kind.mode.grad:
             axes = np.concatenate([ints([[]] * count), *[x.jagged.shapes.matrix() for x in own]], 1)
             signature = signature_of(
                 kind.with_alias(store.alias).own(self.first), step, axes, self.decisions
             )
-            operands, batch = [x.numbers for x in own], Batch(count, given, (), sizes)
-            found = liveness.run_unplanned(signature.run, signature, HOST, batch, operands, numbers)  # type: ignore[arg-type]
+            reads, makes = cast(list[Ints], [x.numbers for x in own]), cast(list[Ints], numbers)
+            batch = Batch(count, given, (), sizes)
+            found = liveness.run_unplanned(
+                signature.run, signature, kind.device, batch, reads, makes
+            )
         else:
-            found = step.trace.run(count, HOST, given, kind.shared, sizes, None, store.alias)
+            found = step.trace.run(count, kind.device, given, kind.shared, sizes, None, store.alias)
         return [HandleColumn(store, as_jagged(x), y) for x, y in zip(found, numbers, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """The recipe for a scan, which takes the columns of all its turns and runs them in torch."""
+
+    step: _Step
+    states: Sequence[int | None]
+    lengths: Ints
+    rows: Ints
+    """The row that each turn has in the results."""
+
+    def __call__(self, store: Store, *columns: HandleColumn) -> list[HandleColumn]:
+        starts, whole, found = bounds(self.lengths)[:-1], self.step.step, list[list[HandleColumn]]()
+        which, places = np.empty((2, len(self.rows)), np.int64)
+        running = np.arange(len(starts))
+        for time in range(self.lengths.max()):
+            left = np.flatnonzero(self.lengths[running] > time)
+            running, count = running[left], len(left)
+            turns = starts[running] + time
+            given = [taken(turns, store, x)[0] for x in columns]
+            for slot, x in zip(self.states, found[-1] if found else (), strict=False):
+                if slot is not None:
+                    (given[slot],) = taken(left, store, x)
+            own = TraceStep(
+                whole.trace, np.arange(count), whole.sizes[:count], whole.results[:count]
+            )
+            found.append(self.step._replace(step=own).again(store, *given))
+            which[self.rows[turns]], places[self.rows[turns]] = time, own.calls
+        return [joined(which, places, store, *x)[0] for x in zip(*found, strict=True)]
 
 
 @contextmanager
 def _drawing_from(draws: Draws | None) -> Iterator[None]:
-    before = draws_of(HOST) if draws else {}
+    before = {device: global_state(device) for device in draws or ()}
     try:
-        for device, state in (draws or {}).items():
-            set_global_state(state, device)
+        set_draws(draws or {})
         yield
     finally:
-        for device, state in before.items():
-            set_global_state(state, device)
+        set_draws(before)
 
 
 class Regions:
@@ -117,29 +149,73 @@ class Regions:
         self, region: RegionCode, vectors: Sequence[Vector], examples: list[int]
     ) -> list[Vector]:
         """Return each output's vector. If it raises `Untraced`, nothing has changed."""
-        planned, mode = [], current_mode()
-        for calls in by_pattern(vectors, np.arange(len(examples))):
-            if (kinds := self._kinds.get(key := (region, calls.pattern, mode))) is None:
-                kind = _RegionKind(self._maker, region.target, calls.pattern, mode, (), True)
-                kinds = self._kinds[key] = kind, kind.with_alias(self._store.alias)
-            sources = _Learning(calls.columns)
-            maker = StepMaker(kinds[1], calls, self._executor)
-            planned += [
-                (kinds[0], calls, maker, x, sources) for x in self._shared_out(maker, calls)
-            ]
-        found = []
-        for kind, calls, maker, step, sources in planned:
-            maker.note(
-                step, ints(examples)[calls.places[step.calls]] if current.journal else step.calls
-            )
-            self._executor.tally.add_region(step.trace.weight_sizes, mode.grad)
+        planned, found = list[tuple[_Calls, TraceStep]](), []
+        for arguments in by_pattern(vectors, np.arange(len(examples))):
+            calls = self._calls(region, arguments)
+            planned += [(calls, x) for x in self._shared_out(calls.maker, arguments)]
+        for calls, step in planned:
+            self._note(calls, step, examples)
             with phase(STEPS):
-                found.append(self._run(kind, calls, maker, step, sources))
+                found.append(self._run(calls, step))
         if len(found) == 1:
             return found[0]
-        places = [calls.places[step.calls] for _, calls, _, step, _ in planned]
+        places = [calls.arguments.places[step.calls] for calls, step in planned]
         parts = (list(zip(places, x, strict=True)) for x in zip(*found, strict=True))
         return [merged(x, len(examples)) for x in parts]
+
+    @property
+    def may_scan(self) -> bool:
+        backend = self._executor.backend
+        return backend is not None and not self._store.liveness and backend.may_scan
+
+    def scan(
+        self,
+        region: RegionCode,
+        vectors: Sequence[Vector],
+        states: Sequence[int | None],
+        lengths: Ints,
+        examples: Ints,
+    ) -> list[Tensors] | None:
+        """Run a region as the body of loops, or return None if that is not compiled yet.
+
+        The vectors are for all the turns. For each output, `states` has the one that it replaces
+        in the next turn, if any. It raises if the region does more than compute new tensors.
+        """
+        (arguments,) = by_pattern(vectors, np.arange(len(examples)))
+        calls, store, backend = self._calls(region, arguments), self._store, self._executor.backend
+        (step,), kind = self._shared_out(calls.maker, arguments), calls.kind
+        trace, first = step.trace, kind.traces.first(step.trace)
+        does_more = trace.prelude or trace.overwrites or trace.groups or trace.differentiates
+        is_special = trace.is_particular or kind.traces.is_random or first.outcome.views
+        are_tensors = all(type(x) is Slot for x in items_of(trace.results))
+        is_plain = arguments.is_even and are_tensors and not calls.sources.mixed
+        if does_more or is_special or not (backend and is_plain):
+            raise InOrder
+        slots = [x if x is None else arguments.tensors.index(vectors[x]) for x in states]  # type: ignore[arg-type]
+        given = [x.jagged for x in arguments.columns]
+        values = trace.start(arguments.count, given, kind.shared, store.alias)
+        with phase(STEPS):
+            if (found := backend.scan(trace, values, arguments.sizes[0], slots, lengths)) is None:
+                return None
+        self._note(calls, step, examples)
+        note(RanCompiled())
+        counts.scans += 1
+        recipe = _Loop(_Step(kind, first, step, (), None), slots, lengths, rows := found[0][1])
+        columns = [HandleColumn(store, Jagged.stacked(x)) for x, _ in found]
+        return [Tensors((x,), rows) for x in store.note(recipe, arguments.columns, columns)]
+
+    def _calls(self, region: RegionCode, arguments: Arguments) -> "_Calls":
+        mode = current_mode()
+        if (kinds := self._kinds.get(key := (region, arguments.pattern, mode))) is None:
+            kind = _RegionKind(self._maker, region.target, arguments.pattern, mode, (), True)
+            kinds = self._kinds[key] = kind, kind.with_alias(self._store.alias)
+        sources = _Learning(arguments.columns)
+        return _Calls(kinds[0], arguments, StepMaker(kinds[1], arguments, self._executor), sources)
+
+    def _note(self, calls: "_Calls", step: TraceStep, examples: Sequence[int] | Ints) -> None:
+        own = ints(examples)[calls.arguments.places[step.calls]] if current.journal else step.calls
+        calls.maker.note(step, own)
+        self._executor.tally.add_region(step.trace.weight_sizes, calls.kind.mode.grad)
 
     def _shared_out(self, maker: StepMaker, calls: Arguments) -> list[TraceStep]:
         """Find a step for each call, and trace the region for those that have none."""
@@ -169,7 +245,7 @@ class Regions:
         try:
             if not (kind.why_not_traced(details) or kind.has_effects(details, rows)):
                 with kind.probing():
-                    traces.probe(kind, details, rows, HOST, True)
+                    traces.probe(kind, details, rows, kind.device, True)
         except Refused as refusal:
             raise Untraced(refusal.reason) from None
         for new in {*traces.all, *traces.reading} - before:
@@ -177,24 +253,14 @@ class Regions:
         other = Reason(Cause.EFFECT, kind.effect or "keeps an object that it makes")
         raise Untraced(kind.why_not_traced(details) or other)
 
-    def _run(
-        self,
-        kind: _RegionKind,
-        calls: Arguments,
-        maker: StepMaker,
-        step: TraceStep,
-        sources: "_Learning",
-    ) -> list[Vector]:
-        trace, count, views = (
-            step.trace,
-            len(step.calls),
-            kind.traces.first(step.trace).outcome.views,
-        )
+    def _run(self, calls: "_Calls", step: TraceStep) -> list[Vector]:
+        kind, trace, count = calls.kind, step.trace, len(step.calls)
+        views = kind.traces.first(trace).outcome.views
         given: Sequence[Tensors] = ()
         if views or trace.overwrites or trace.is_particular:
-            given = [x.taken(step.calls) for x in calls.tensors]
+            given = [x.taken(step.calls) for x in calls.arguments.tensors]
             _require_apart(kind, trace, given)
-        columns = self._columns(kind, calls, maker, step, sources) if trace.outputs else []
+        columns = self._columns(calls, step) if trace.outputs else []
         for place in trace.groups:
             columns[place].is_group = True
         for slot, new in zip(trace.overwrites[::-1], columns[::-1], strict=False):
@@ -232,25 +298,16 @@ class Regions:
         inner = [each_of(self._built(x, count, columns, numbers), count) for x in part.items]
         return [join(part.shell, x) for x in (zip(*inner, strict=True) if inner else [()] * count)]
 
-    def _columns(
-        self,
-        kind: _RegionKind,
-        calls: Arguments,
-        maker: StepMaker,
-        step: TraceStep,
-        sources: "_Learning",
-    ) -> list[HandleColumn]:
-        store, count, decisions = (
-            self._store,
-            len(step.calls),
-            step.prelude.decisions if step.prelude else (),
-        )
-        draws = draws_of(HOST) if kind.traces.is_random else None
+    def _columns(self, own: "_Calls", step: TraceStep) -> list[HandleColumn]:
+        (kind, calls, maker, sources), device = own, self._executor.device
+        store, count = self._store, len(step.calls)
+        decisions = step.prelude.decisions if step.prelude else ()
+        draws = draws_of(device) if kind.traces.is_random else None
         bare = step._replace(prelude=None) if step.prelude else step
         recipe = _Step(kind, kind.traces.first(step.trace), bare, decisions, draws)
         if store.liveness or draws:
             found = recipe.run(store, calls.columns)
-        elif calls.is_even and not step.prelude and count == calls.count:
+        elif calls.is_even and not step.prelude and count == calls.count and device == HOST:
             given = [x.jagged for x in calls.columns]
             results = step.trace.run(
                 count, HOST, given, kind.shared, calls.sizes[0], self._executor.kernels, store.alias
@@ -261,6 +318,15 @@ class Regions:
         for x in found if sources.mixed and not store.liveness else ():
             x.learns = sources.of(x.jagged, step.calls)
         return store.note(recipe.again, calls.columns, found)
+
+
+class _Calls(NamedTuple):
+    """The calls of a region that have one pattern, with what makes their steps."""
+
+    kind: _RegionKind
+    arguments: Arguments
+    maker: StepMaker
+    sources: "_Learning"
 
 
 class _Learning:

@@ -97,6 +97,9 @@ class Repeat:
     is_in_order: bool = False
     """Whether its turns have been tried abreast, and cannot or should not run so."""
 
+    may_scan: bool = True
+    """Whether it has not yet been found to be more than a scan."""
+
     @property
     def iterators(self) -> str:
         """The variable that holds the iterators of a `for`."""

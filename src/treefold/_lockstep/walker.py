@@ -31,6 +31,7 @@ from treefold._lockstep.objects import GRAD_MODES, Closure, HeldObject, Lifter, 
 from treefold._lockstep.outside import Call, RealCalls
 from treefold._lockstep.regions import Regions
 from treefold._lockstep.runs import Run
+from treefold._lockstep.scans import body_of, scan
 from treefold._lockstep.syntax import Block, Define, If, Jump, Repeat, Statement, With
 from treefold._lockstep.variables import (
     NOBODY,
@@ -185,6 +186,8 @@ class Walker:
     def _repeat(self, loop: Repeat, frame: Frame, group: Group) -> Group:
         may_start_again = self._outside is not None  # which a stream cannot
         if loop.is_in_order or not (may_start_again and (roles := frame.program.roles(loop))):
+            if may_start_again and self._scanned(loop, frame, group):
+                return self._block(loop.orelse, frame, group)
             return self._loop(loop, frame, group)
         try:
             self._abreast(loop, roles, frame, group)
@@ -194,6 +197,20 @@ class Walker:
             loop.is_in_order = True
             raise StartAgain from None
         return self._block(loop.orelse, frame, group)
+
+    def _scanned(self, loop: Repeat, frame: Frame, group: Group) -> bool:
+        """Run a loop as a scan if that can be done, and tell whether it was."""
+        is_usual = loop.may_scan and self._owners is None and self._turns == math.inf
+        if not (is_usual and self._regions.may_scan):
+            return False
+        if (body := body_of(loop)) is None:
+            loop.may_scan = False
+            return False
+        try:
+            return scan(loop, body, frame, group, self._regions)
+        except (Refused, NeedsLoop, Exception):  # which may have taken items from an iterator
+            loop.may_scan = False
+            raise StartAgain from None
 
     def _abreast(self, loop: Repeat, roles: Roles, frame: Frame, group: Group) -> None:
         """Run all the turns of a loop at once, and keep count of the steps that this spares."""

@@ -142,7 +142,7 @@ class ModelBase(Wraps, Wrapper):
         It counts only the calls of modules, so a low limit on calls rules it out.
         """
         is_limited = (self._max_calls or MAX_CALLS) < MAX_CALLS or self._device
-        return is_on_host(setting) and not is_limited
+        return not (is_limited or setting.is_spread or setting.device.type == "meta")
 
     def _forget(self) -> None:
         """Drop all that was learned, which an interrupt may have left half written."""

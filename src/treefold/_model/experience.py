@@ -10,6 +10,8 @@ and a loop, over the programs of `field.py`, `zoo.py` and `unbatchable.py` in `b
 from collections import Counter
 from dataclasses import dataclass
 
+import torch
+
 from treefold._ops.namespace import Namespace
 from treefold._run.tally import Tally
 from treefold._tuning import thresholds
@@ -38,6 +40,9 @@ _COSTS = {
     "differentiated": 0.1,
 }
 _IN_LOCKSTEP = _COSTS | {"varying_calls": 0.4}  # whose calls' sizes are in arrays already
+# What a device adds to each operator's cost, as a share of it, and to each read. A batch spares a
+# loop's launches and waits. These two are estimates: they have not been fitted on a GPU.
+_LAUNCH, _WAIT = 2, 5
 _PROBE = 3000  # which counts only once a model has met its usual kinds of call
 _WARM_UP = 4  # batches
 _MIN_LOOPS, _SHARE_OF_TRIES = 63, 0.05
@@ -75,7 +80,7 @@ class Experience:
         """Return a model's experience under its present training flags."""
         return namespace.learned.of(Experience, key=namespace.flags())
 
-    def note(self, tally: Tally, examples: int, draws: bool = False) -> float:
+    def note(self, tally: Tally, examples: int, device: torch.device, draws: bool) -> float:
         """Count the work of a batch of so many examples, and return what it lost to a loop.
 
         A loop draws random numbers in another order. So that a short seeded run has the same draws
@@ -83,6 +88,9 @@ class Experience:
         """
         self._batches[way := bool(tally.regions)] += 1
         cost = cost_of(tally) + _PROBE * tally.probes * (self._batches[way] > _WARM_UP)
+        if device.type != "cpu":
+            launches = tally.in_loop - _COSTS["operators"] * tally.operators
+            cost -= _LAUNCH * launches + _WAIT * (tally.pauses - tally.plans) * bool(tally.pauses)
         loss = 0 if tally.beats_any_loop else cost - tally.in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss

@@ -8,8 +8,6 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from treefold._device.generators import global_state, set_global_state
-from treefold._device.transfers import HOST
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Cause, Reason
@@ -32,6 +30,7 @@ from treefold._model.results import without_steps
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
 from treefold._record.recorder import Job
+from treefold._run.rerun import draws_of, set_draws
 from treefold._run.tally import Tally
 from treefold._state.effects import Refused
 from treefold._torch.calls import Kwargs
@@ -128,7 +127,7 @@ class Lockstep:
         about that runs again, and a seed gives the same draws in every batch.
         """
         entries = current.journal.entries if current.journal else []
-        before, tally, draws = len(entries), job.executor.tally, global_state(HOST)
+        before, tally, draws = len(entries), job.executor.tally, draws_of(job.setting.device)
         for runs in itertools.count(1):
             batch, is_done = _Batch(model, job, examples, kwargs), False
             try:
@@ -147,7 +146,7 @@ class Lockstep:
             finally:
                 batch.close(undo=not is_done)
                 if not is_done:
-                    set_global_state(draws, HOST)
+                    set_draws(draws)
                     del entries[before:]
                     tally.clear()
         return finish()
@@ -172,7 +171,7 @@ class _Batch:
     def __init__(self, model: ModelBase, job: Job, examples: Examples, kwargs: Kwargs) -> None:
         self._model, self._job, self._examples, self._kwargs = model, job, examples, kwargs
         arguments = map(partial(arguments_of, examples, kwargs), range(len(examples)))
-        self._outside = RealCalls(model._sharing(job.namespace), arguments)
+        self._outside = RealCalls(model._sharing(job.namespace), arguments, job.setting.device)
         self.has_drawn = False
 
     def run(self, programs: Programs, store: Store, hand_out: HandOut) -> Callable[[], object]:
@@ -234,7 +233,7 @@ class SteppedStream:
 
         It returns None if all those in progress must start again in another way.
         """
-        lifter, draws, job.executor.tally = self._lifter, global_state(HOST), self.tally
+        lifter, draws, job.executor.tally = self._lifter, draws_of(job.setting.device), self.tally
         group = Group([*range(self._started, self._started + len(new))])
         self._slots.update(zip(group, new, strict=True))
         self._started += len(new)
@@ -251,7 +250,7 @@ class SteppedStream:
                 raise Refused(Reason(Cause.OTHER, "draws random numbers"))
             results = [(x, real_results(y, len(x), hand_out)) for x, y in ended]
         except (Refused, NeedsLoop, Exception) as error:
-            set_global_state(draws, HOST)
+            set_draws(draws)
             self.lockstep.note_failure(error)
             return None
         finally:

@@ -14,7 +14,6 @@ from torch import Tensor
 from treefold._auto.choices import Way
 from treefold._auto.recorder import AutoRecorder
 from treefold._device.random_state import RandomState
-from treefold._device.transfers import HOST
 from treefold._ir.containers import leaves
 from treefold._ir.rows import RowType
 from treefold._model.results import Collect, Results
@@ -61,7 +60,7 @@ class Rounds(AutoRecorder):
         self.job = job
         self.running: dict[int, Example] = {}
         self.evaluator.fail, self._ended = self.fail, Ended(job.setting.device)
-        self._ended.finished, self._random = True, RandomState.capture(HOST)
+        self._ended.finished, self._random = True, RandomState.capture(job.setting.device)
         self._parts = _parts_of(job)
         self._is_resting = False
         self._model: list[int] | None = None  # as it was when results last went to the caller
@@ -73,7 +72,7 @@ class Rounds(AutoRecorder):
 
     def has_drawn(self) -> bool:
         """Tell whether any random numbers have been drawn since the first round."""
-        return RandomState.capture(HOST) != self._random
+        return RandomState.capture(self.setting.device) != self._random
 
     def traced_whole(self) -> int:
         """Count the examples, among those in the tally, that may have been one traced call."""
@@ -195,7 +194,7 @@ class Rounds(AutoRecorder):
         self.isolation.begin(sharing)
         self.declined.clear()
         self.job.executor.tally.recorders += 1  # as the looks at the model cost about as much
-        self._random, self._is_resting = RandomState.capture(HOST), False
+        self._random, self._is_resting = RandomState.capture(self.setting.device), False
         return True
 
     def finish_round(self) -> None:

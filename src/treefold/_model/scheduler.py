@@ -26,7 +26,7 @@ from treefold._record.thread_state import TorchState, restoring
 from treefold._run.blame import rename_example
 from treefold._run.tally import Tally
 from treefold._torch.internals import outside_dynamo
-from treefold._torch.mode import current_settings
+from treefold._torch.settings import current_settings
 from treefold._weave.weave import Invocation, Weave
 
 _LOOPED_AT_ONCE = 16
@@ -184,7 +184,7 @@ class Scheduler:
     def _learn(self, job: Job, tally: Tally, most: int, has_drawn: bool = False) -> bool:
         """Add some rounds to the model's experience, and tell whether a loop is faster."""
         experience = Experience.of(job.namespace)
-        experience.note(tally, most, has_drawn)
+        experience.note(tally, most, job.setting.device, has_drawn)
         self._learning = experience, job.setting
         return experience.says_to_loop(most)
 

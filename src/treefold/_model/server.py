@@ -13,6 +13,7 @@ from itertools import count, islice
 from typing import Any, Self
 
 from treefold._model.scheduler import Failure, Scheduler
+from treefold._torch.settings import Stream, current_stream, set_stream
 from treefold._weave.weave import Invocation
 
 _QUIET = 0.002  # seconds without a request, after which no more are waited for
@@ -60,7 +61,9 @@ class Server:
         self._awaited = 1  # how many must be waiting for the thread to be woken
         self._answered: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] | None = None
         """While a round's answers are given, what is to wake the tasks that await them."""
-        self._thread = threading.Thread(target=self._work, name="treefold server", daemon=True)
+        self._thread = threading.Thread(
+            target=self._work, args=[current_stream()], name="treefold server", daemon=True
+        )
         self._thread.start()
 
     def submit(self, /, *args: object, **kwargs: object) -> Future[Any]:
@@ -146,7 +149,8 @@ class Server:
         else:
             _wake_all(done.get_loop(), [done])
 
-    def _work(self) -> None:
+    def _work(self, stream: Stream | None) -> None:
+        set_stream(stream)  # its creator's, on which the requests' tensors are being made
         # These futures are not marked as running, since they could then not be cancelled.
         started: dict[int, Future[object]] = {}
         try:

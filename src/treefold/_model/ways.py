@@ -16,7 +16,6 @@ from typing import Any
 from treefold._auto.choices import Way
 from treefold._auto.recorder import choice_for_model, choices_for, traced_where_it_pays
 from treefold._device.random_state import RandomState
-from treefold._device.transfers import HOST
 from treefold._eager.traced_calls import Declined, Scope
 from treefold._ir.outcome import ChangedOutcome
 from treefold._ir.reason import Cause, Reason
@@ -61,12 +60,12 @@ def run_batch(
     if not (may_adapt and model._may_loop(job.setting)):
         return _batched(model, job, examples, kwargs, scratch, may_adapt)[0]
     experience, lockstep = Experience.of(job.namespace), Lockstep.of(job.namespace)
-    random = RandomState.capture(HOST) if experience.is_in_doubt(count) else None
+    random = RandomState.capture(job.setting.device) if experience.is_in_doubt(count) else None
     # Lockstep gets one try even if the tape has lost to the loop.
     is_loop = experience.says_to_loop(count) and not lockstep.is_untried(count)
     if is_loop and not current.journal:  # a report also shows the steps that were not worth taking
         result = _looped(model, job, examples, kwargs, experience)
-        experience.note_loop(count, count, RandomState.capture(HOST) != random)
+        experience.note_loop(count, count, RandomState.capture(job.setting.device) != random)
         return result
     if (result := _stepped(model, job, examples, kwargs)) is NotImplemented:
         result, job = _recorded(model, job, examples, kwargs, scratch, random)
@@ -74,8 +73,8 @@ def run_batch(
         note(Looped("they share too little work in these steps"))
     elif not current.journal:
         tally = job.executor.tally
-        has_drawn = random is not None and RandomState.capture(HOST) != random
-        loss = experience.note(tally, count, draws=has_drawn or random is None)
+        has_drawn = random is not None and RandomState.capture(job.setting.device) != random
+        loss = experience.note(tally, count, job.setting.device, has_drawn or random is None)
         if has_drawn and loss >= thresholds.loss_before_loop and (tally.steps or tally.regions):
             _warn_of_loop(job, examples, "a loop would be faster")
     return result
@@ -118,7 +117,10 @@ def _recorded(
     is_marked = isinstance(model._function, Marked)
     traced_whole = count - tally.inlined if is_marked else choice.served - before
     lockstep.note_tape(job, count, traced_whole, count)
-    if not lockstep.is_untried(count) or (after := RandomState.capture(HOST)) == random:
+    if (
+        not lockstep.is_untried(count)
+        or (after := RandomState.capture(job.setting.device)) == random
+    ):
         return result, job
     if current.journal or random is None:
         lockstep.forget(count)

@@ -6,7 +6,6 @@ them. Any batch that is not as simple as that is left to the recorder, which als
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -115,7 +114,13 @@ class WholeBatch:
     def _shared_out(self, maker: StepMaker, columns: Columns) -> list[TraceStep]:
         """Share out all the examples among the traces, or else return no steps."""
         held = self._kind.version.snapshot.reach.found
-        is_usable = partial(_can_run_alone, columns=columns, held=held)
+
+        def is_usable(trace: Trace) -> bool:
+            # Only a tape can tell that tensors which stay in objects would share memory in a loop.
+            has_views = any(x is None for x, _ in self._kind.traces.first(trace).outcome.views)
+            is_plain = not (has_views and _changed(trace, columns))
+            return is_plain and _can_run_alone(trace, columns, held)
+
         steps, left = maker.share_out(np.arange(columns.count), is_usable)
         # The draws must come in the order that they have on a tape.
         if len(left) or (self._kind.traces.is_random and len(steps) > 1):

@@ -21,7 +21,8 @@ from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.calls import Func
 from treefold._torch.internals import version
-from treefold._torch.mode import Mode, current_settings, under_settings
+from treefold._torch.mode import Mode
+from treefold._torch.settings import current_settings, under_settings
 
 
 class Guard:

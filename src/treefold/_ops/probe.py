@@ -33,7 +33,8 @@ from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
-from treefold._torch.mode import current_mode, current_settings, set_settings
+from treefold._torch.mode import current_mode
+from treefold._torch.settings import current_settings, set_settings
 from treefold._tuning import counts
 
 ALONE = Outcome(Static(None), method=AT_ONCE)

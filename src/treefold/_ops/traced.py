@@ -10,6 +10,7 @@ from functools import partial
 from itertools import repeat, zip_longest
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -113,6 +114,11 @@ class TracedKind(CallKind):
         if not (self.outline and self._version):
             return self.target.function
         return partial(call_flattened, self.target.function, self._version.snapshot.reach.found)
+
+    @property
+    def device(self) -> torch.device:
+        """The model's own device."""
+        return self._setting.device
 
     @property
     def strings(self) -> tuple[str, ...]:

@@ -183,13 +183,13 @@ class Isolation:
         if is_shared:
             self.before_change(is_counted=False)
 
-    def before_change(self, is_counted: bool = True, cause: str = "") -> None:
+    def before_change(self, is_counted: bool = True) -> None:
         """Let the running example go on alone, or stop it: it is to change weights or gradients.
 
         Unless the change `is_counted` by a version, nothing will show that it was made.
         """
         if self._current is not self._alone:
-            self.run_alone(cause or f"they change weights or gradients at {users_line()}")
+            self.run_alone(f"they change weights or gradients at {users_line()}")
         self._is_prepared &= is_counted
 
     def run_alone(self, cause: str) -> None:

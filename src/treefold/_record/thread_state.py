@@ -22,14 +22,8 @@ from treefold._torch.internals import (
     set_function_modes,
     thread_state,
 )
-from treefold._torch.mode import (
-    Mode,
-    Settings,
-    current_mode,
-    current_settings,
-    set_settings,
-    under_settings,
-)
+from treefold._torch.mode import Mode, current_mode
+from treefold._torch.settings import Settings, current_settings, set_settings, under_settings
 
 Result = TypeVar("Result")
 

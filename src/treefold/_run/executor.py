@@ -57,6 +57,25 @@ class Backend(Protocol):
     def kernels(self, kept: dict[object, Any]) -> Callable[..., bool]:
         """Return what runs traces by compiled code. It keeps a batch's packed weights in `kept`."""
 
+    @property
+    def may_scan(self) -> bool:
+        """Whether it is time to compile loops."""
+
+    def scan(
+        self,
+        trace: Any,
+        values: list[Any],
+        sizes: tuple[float, ...],
+        states: Sequence[int | None],
+        lengths: Ints,
+    ) -> list[tuple[Tensor, Ints]] | None:
+        """Run a trace as the body of loops of these lengths, or return None if it cannot yet.
+
+        The `values` are for all the turns. `states` has, for each result, the argument that it
+        replaces in the next turn, if any. A result comes with the row of each turn. This raises if
+        the loop cannot be compiled.
+        """
+
 
 class Compiled(Protocol):
     """Some steps that compiled code has run."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
-from treefold._device.generators import global_state, private_generators
+from treefold._device.generators import global_state, private_generators, set_global_state
 from treefold._device.transfers import HOST, numbers_of
 from treefold._ir.rows import Slot
 from treefold._ir.signature import Batch, Signature
@@ -44,6 +44,11 @@ class NoRerun(Exception):
 
 def draws_of(device: torch.device) -> Draws:
     return {x: global_state(x) for x in {HOST, device} if x.type != "meta"}
+
+
+def set_draws(draws: Draws) -> None:
+    for device, state in draws.items():
+        set_global_state(state, device)
 
 
 def tensor_of(x: Rows) -> Tensor:

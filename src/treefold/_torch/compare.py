@@ -31,8 +31,8 @@ def gradients_of(
 
 def uneven(x: Tensor) -> Tensor:
     """Return a random cotangent. It exposes a gradient sent to the wrong row, as ones would not."""
-    weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(x.numel()))
-    return weights.to(x)
+    generator = torch.Generator().manual_seed(x.numel())
+    return torch.randn(x.shape, generator=generator, device=generator.device).to(x)
 
 
 def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> bool:

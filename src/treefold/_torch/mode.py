@@ -1,4 +1,4 @@
-"""Grad mode, inference mode and autocast as one value, and the settings that choose kernels.
+"""Grad mode, inference mode and autocast as one value.
 
 A call runs later than it is recorded, so it carries the `Mode` that it was made under.
 
@@ -11,7 +11,6 @@ False
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from operator import call
 from typing import NamedTuple
 
 import torch
@@ -22,40 +21,6 @@ from treefold._torch.internals import any_autocast_enabled, other_device_type
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 Autocast = tuple[tuple[str, torch.dtype], ...]
 """Each device type that has autocast on, with its dtype."""
-
-
-_NAMES = {f"_get_{x}_sdp_enabled": f"_set_sdp_use_{x}" for x in ("flash", "math", "cudnn")}
-_NAMES |= {"_get_mem_efficient_sdp_enabled": "_set_sdp_use_mem_efficient"}
-_NAMES |= {
-    f"_get_{x}": f"_set_{x}"
-    for x in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")
-}
-_GETTERS = [getattr(torch._C, name) for name in _NAMES]
-_SETTERS = [getattr(torch._C, name) for name in _NAMES.values()]
-Settings = tuple[bool | torch.cuda.Stream | None, ...]
-
-
-def current_settings() -> Settings:
-    """Return the flags, followed by CUDA's current stream, or by None until CUDA is in use."""
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-    return *map(call, _GETTERS), stream
-
-
-def set_settings(settings: Settings) -> None:
-    for put, value in zip(_SETTERS, settings, strict=False):
-        put(value)
-    if settings[-1] is not None:
-        torch.cuda.set_stream(settings[-1])  # type: ignore[arg-type]
-
-
-@contextmanager
-def under_settings(settings: Settings) -> Iterator[None]:
-    before = current_settings()
-    try:
-        set_settings(settings)
-        yield
-    finally:
-        set_settings(before)
 
 
 class Mode(NamedTuple):

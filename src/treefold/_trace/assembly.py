@@ -19,7 +19,8 @@ from treefold._trace.simplify import skip_idle_views, with_bindings
 from treefold._trace.trace import SHARED, Node, Prelude, Trace, places_in
 
 
-def _with_nodes(trace: Trace, nodes: list[Node]) -> Trace:
+def with_nodes(trace: Trace, nodes: list[Node]) -> Trace:
+    """Return a copy of a trace that runs these nodes."""
     return replace(
         trace,
         nodes=nodes,
@@ -83,7 +84,7 @@ class Assembly:
         found.prelude = self._prelude(found) if self._reads else None
         nodes = leading_to(found.outputs, self._nodes, self._decisions, raising=True)
         nodes = list(map(self._sparing_decisions, nodes))
-        return _with_nodes(found, with_frees(nodes, found.outputs))
+        return with_nodes(found, with_frees(nodes, found.outputs))
 
     def _sparing_decisions(self, node: Node) -> Node:
         """Keep a node that runs again, for another result or its error, from replacing one."""
@@ -103,10 +104,10 @@ class Assembly:
         kept = [*whole.outputs, *self._decisions, *(x.outputs[0] for x in traces)]
         nodes = iter(with_frees([node for part in (*parts, left) for node in part], kept))
         reads = [
-            _with_nodes(x, [*islice(nodes, len(y))]) for x, y in zip(traces, parts, strict=True)
+            with_nodes(x, [*islice(nodes, len(y))]) for x, y in zip(traces, parts, strict=True)
         ]
         reason = Reason(Cause.READ, "reads a value", lines[0])
-        rest = _with_nodes(whole, list(nodes))
+        rest = with_nodes(whole, list(nodes))
         early = [node for part in parts for node in part]
         needs = {place for node in early for place in places_in(node.args)}
         needs.update(x.outputs[0] for x in traces)

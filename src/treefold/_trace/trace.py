@@ -430,6 +430,15 @@ def places_in(items: Args) -> Iterator[int]:
         yield from places_in(x) if type(x) is Refs else x if type(x) is Ref else ()
 
 
+def inputs_of(nodes: Sequence[Node], numbers: Iterable[int]) -> list[int]:
+    """List the values that some nodes read and have not made, apart from these numbers."""
+    found, made = dict[int, None](), set(numbers)
+    for node in nodes:
+        found |= {x: None for x in places_in(node.args) if x not in made}
+        made.update(node.results)
+    return list(found)
+
+
 def _bound(items: Args, values: list[object]) -> list[Any]:
     return [
         values[x[0]] if type(x) is Ref else _bound(x, values) if type(x) is Refs else x

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._compile.errors import Unfusable
 from treefold._compile.memory import readable, save, saved, suit_compiled_code
 from treefold._compile.traces.kernel import Kernel, Operand
 from treefold._compile.traces.launch import (
@@ -74,6 +75,16 @@ class Scan:
     ) -> None:
         self._kernel = Kernel(operands, compute)
         self.text, self.trial = KernelText(self._kernel), Trial()
+        results, taught = self._kernel.results, 0
+        for bits in self._kernel.reaches[len(results) :]:
+            taught |= bits
+        for place, (x, state) in enumerate(zip(results, self._kernel.inputs, strict=False)):
+            if (x.dtype, x.size) != (state.dtype, state.size) or self._kernel.shapes[
+                place
+            ] != operands[place].shape:
+                raise Unfusable("its loop changes the shape or the dtype of a state")
+            if state.learns and not taught >> place & 1:  # so only some of its turns might learn
+                raise Unfusable("its loop has a state that learns only from other states")
 
     def load(self, library: ctypes.CDLL, name: str) -> None:
         self.launcher = Launcher(self._kernel, self.text, library, name)
@@ -136,6 +147,7 @@ class _Scanned(Function):
         kept = launch.forward([*states, *operands[len(states) :]], [x[-calls:] for x in states])
         save(ctx, [kept, *states, *operands])
         ctx.launch = launch
+        ctx.mark_non_differentiable(*[x for x in states if not x.is_floating_point()])
         return tuple(states)
 
     @staticmethod

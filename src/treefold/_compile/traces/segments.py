@@ -48,6 +48,7 @@ from treefold._trace.trace import (
     Ref,
     Trace,
     Values,
+    inputs_of,
     per_call,
     places_in,
 )
@@ -291,12 +292,7 @@ class Segments:
         """How many functions the compiler has to make."""
 
     def _reads(self, nodes: Sequence[Node]) -> list[int]:
-        """List the tensors that some nodes read and have not made."""
-        found, made = dict[int, None](), set[int](self._numbers)
-        for node in nodes:
-            found |= {x: None for x in places_in(node.args) if x not in made}
-            made.update(node.results)
-        return list(found)
+        return inputs_of(nodes, self._numbers)
 
     def _groups(self, nodes: Sequence[Node]) -> list[tuple[bool, list[Node]]]:
         """Sort nodes into groups that are by turns for torch and for a kernel."""

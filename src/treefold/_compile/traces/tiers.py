@@ -20,7 +20,7 @@ from treefold._compile.traces.segments import Segments, Step
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes
 from treefold._trace.cost import Run
-from treefold._trace.trace import Trace, Values, places_in
+from treefold._trace.trace import Trace, Values, inputs_of, places_in
 
 _MAX_VARIANTS = 8
 
@@ -88,11 +88,8 @@ class TraceTier:
         self, trace: Trace, timetable: Timetable, refuse: Callable[[str, Exception], None]
     ) -> None:
         self._timetable, self._refuse = timetable, weakref.WeakMethod(refuse)
-        made, inputs = set(trace.numbers), dict[int, None]()
-        for node in trace.nodes:
-            inputs |= {x: None for x in places_in(node.args) if x not in made}
-            made.update(node.results)
-        self._inputs, self._own = list(inputs), [x for x in inputs if x in trace.own]
+        self._inputs = inputs_of(trace.nodes, trace.numbers)
+        self._own = [x for x in self._inputs if x in trace.own]
         self._is_random = any(x.is_random for x in trace.nodes)
         self._pattern: _Pattern | None = None
         self._segments: Segments | None = None

@@ -19,6 +19,7 @@ from treefold._journal import note
 from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.jagged import Jagged, Pad, Padded, Unpad
 from treefold._ragged.sizes import Axis, Padding, Shapes, on_device, values_of
+from treefold._torch.settings import without_cudnn_attention
 from treefold._trace.graph import require
 from treefold._trace.rules.address import moved, padded_for
 from treefold._trace.rules.padding import require_finite, with_padding
@@ -99,6 +100,9 @@ def _in_blocks(lengths: Ints, parts: list[Ints], longest: list[int]) -> Padding:
     return Padding(*[on_device(x, HOST) for x in arrays])
 
 
+_attend_to_new_shapes: Single = without_cudnn_attention()(F.scaled_dot_product_attention)
+
+
 def run_attention(
     op: object,
     out: Shapes,
@@ -113,7 +117,8 @@ def run_attention(
     q, k, v = (per_call(x, out.count) for x in (q, k, v))
     require_finite(q.tensor, k.tensor, v.tensor)  # each of torch's kernels treats them its own way
     stack, keys = out.longest[:-2], k.shapes.sizes[-2]
-    attend: Single = F.scaled_dot_product_attention
+    is_changing = q.tensor.is_cuda and bool(out.varying or k.shapes.varying)
+    attend: Single = _attend_to_new_shapes if is_changing else F.scaled_dot_product_attention
 
     def heads(x: Tensor) -> Tensor:
         """Merge the leading dimensions into one of heads, as the fast kernels take only four."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._ragged.arrays import Array
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes
 from treefold._torch.symbols import SYMBOLIC, hint, simplified
@@ -43,10 +44,17 @@ def _new(op: Aten, x: Tensor, *args: object, **kwargs: object) -> Tensor:
 @rule("scalar_tensor", symbolic="s")
 def _scalar(op: Aten, number: Scalar, **kwargs: Any) -> Tensor:
     def run(op: Single, out: Shapes, number: Axis, **kwargs: Any) -> Jagged:
-        return Jagged(out, out.spread(number).to(kwargs.get("dtype") or torch.get_default_dtype()))
+        dtype = kwargs.get("dtype") or torch.get_default_dtype()
+        is_short = dtype.is_floating_point and dtype is not torch.float64
+        return Jagged(out, out.spread_by(_single if is_short else np.asarray, number).to(dtype))
 
     _require_in_range(number, kwargs.get("dtype") or torch.get_default_dtype())
     return emit_one(op, run, [], number, **kwargs)
+
+
+def _single(numbers: Array) -> Array:
+    """Round floats to float32 while they are on the host, since Apple's GPUs have no float64."""
+    return numbers.astype(np.float32) if numbers.dtype == np.float64 else numbers
 
 
 def _require_in_range(number: Any, dtype: torch.dtype) -> None:
@@ -85,8 +93,15 @@ def _arange(op: Aten, *args: Scalar, **kwargs: Any) -> object:
     count = -((start - end) // step) if whole else math.ceil((end - start) / step)
 
     def run(op: Single, out: Shapes, *args: object, **kwargs: object) -> Jagged:
-        steps = out.position(-1) if whole else out.position(-1).double()
-        start, _, step = map(out.spread, _range(args))
+        is_single = (
+            out.device.type != "cpu" and dtype is not torch.float64
+        )  # as torch's kernels are
+        steps = out.position(-1)
+        steps = steps if whole else steps.float() if is_single else steps.double()
+        start, _, step = (
+            out.spread_by(_single, x) if is_single and type(x) is Axis else out.spread(x)
+            for x in _range(args)
+        )
         return Jagged(out, (steps * step + start).to(dtype).expand(out.total, *out.row))
 
     dtype = kwargs.get("dtype") or _dtype_of(*args)

@@ -1,7 +1,8 @@
 """Recurrent layers and cells.
 
-A layer runs one direction at a time on the padded sequences, which is several times faster than a
-`PackedSequence`. To go backwards, each sequence is mirrored within its own length.
+On a CPU a layer runs one direction at a time on the padded sequences, which is several times faster
+than a `PackedSequence`. To go backwards, each sequence is mirrored within its own length. On CUDA
+all the layers are one packed call, since cuDNN copies any weights but a module's whole set.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,11 +17,11 @@ from torch import Tensor
 from treefold._ragged.arrays import Ints, bounds
 from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Shapes
+from treefold._ragged.sizes import Shapes, values_of
 from treefold._trace.graph import emit_each, is_shared, require
 from treefold._trace.rules.padding import require_finite
 from treefold._trace.rules.shapes import require_equal
-from treefold._trace.rules.table import Aten, Operand, Single, rule
+from treefold._trace.rules.table import Aten, Operand, Single, base_name, rule
 from treefold._trace.trace import Node, Unsupported, per_call, places_in
 
 _Outputs = tuple[Tensor, list[Tensor]]  # at every time step, and the last states
@@ -73,6 +74,9 @@ def run_layers(
         raise Unsupported("has batches of different sizes")
     x, directions = per_call(x, count), 1 + bidirectional
     states = [per_call(y, count).rows for y in (state if type(state) is list else [state])]
+    if own.device.type == "cuda":
+        found = _packed(op, x, states, weights, options[:-1])
+        return [*map(Jagged, outs, found), *found[len(outs) :]]
     length, size = own.sizes[0], len(weights) // (layers * directions)
     last, mirror = from_sizes(_ends, own.device, length.values) if own.varying else (-1, None)
 
@@ -97,6 +101,31 @@ def run_layers(
         rows = torch.cat(halves, -1) if bidirectional else halves[0]
     stacked = [torch.stack(column, 1) for column in zip(*finals, strict=True)]
     return [*map(Jagged, outs, [rows, *stacked]), *stacked[len(outs) - 1 :]]
+
+
+def _packed(
+    op: Single, x: Jagged, states: list[Tensor], weights: list[Tensor], options: Sequence[float]
+) -> list[Tensor]:
+    """Run all the layers in one call, and return the rows of the output and of each last state."""
+    count, batch = x.shapes.count, x.shapes.sizes[-2]
+    lengths = np.broadcast_to(values_of(x.shapes.sizes[-3]), count).copy()
+    order, back, by_time, by_call = from_sizes(_time_major, x.device, lengths)
+    running = torch.from_numpy((count - np.bincount(lengths).cumsum()[:-1]) * batch)
+    first = [y.index_select(0, order).transpose(0, 1).flatten(1, 2).contiguous() for y in states]
+    steps = x.rows.flatten(0, 1).index_select(0, by_time).flatten(0, 1)
+    layers = getattr(torch, base_name(op))
+    output, *last = layers(steps, running, first if first[1:] else first[0], weights, *options)
+    rows = output.unflatten(0, (-1, batch)).index_select(0, by_call)
+    last = [y.unflatten(1, (count, batch)).transpose(0, 1).index_select(0, back) for y in last]
+    return [rows.view(*x.rows.shape[:-1], -1), *last]
+
+
+def _time_major(lengths: Ints) -> list[Ints]:
+    """Return the sequences, longest first, and the rows by time. Each comes with its inverse."""
+    order = (-lengths).argsort(kind="stable")
+    times = np.arange(lengths.sum()) - bounds(lengths)[:-1].repeat(lengths)
+    by_time = np.lexsort((order.argsort().repeat(lengths), times))
+    return [order, order.argsort(), by_time, by_time.argsort()]
 
 
 def drop_unused_states(nodes: list[Node], outputs: Sequence[int]) -> None:

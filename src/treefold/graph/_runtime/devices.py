@@ -1,6 +1,7 @@
 """Run operations on the devices that `tf.device` names, with copies wherever two meet.
 
-An operation without a device runs where its inputs are. A GPU that the machine lacks is ignored.
+An operation without a device runs where its inputs are. A GPU that the machine lacks is ignored,
+and a call that the device has no kernel for runs on the host.
 """
 
 import re
@@ -52,6 +53,14 @@ class _Following(TorchFunctionMode):
             if kwargs.get("generator") is not None:
                 device = kwargs["generator"].device
             args, kwargs = _moved(args, device), {k: _moved(x, device) for k, x in kwargs.items()}
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:  # CUDA has no integer products, for one
+                if writes or "not implemented for" not in str(error):
+                    raise
+            host = torch.device("cpu")
+            args, kwargs = _moved(args, host), {k: _moved(x, host) for k, x in kwargs.items()}
+            return _moved(func(*args, **kwargs), device)
         return func(*args, **kwargs)
 
 
