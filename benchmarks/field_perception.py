@@ -37,14 +37,15 @@ def wav2vec2() -> Program:
 
 def spectrogram() -> Program:
     """Train a classifier on the log of a filtered short-time Fourier transform."""
-    net, window, bank = mlp(16, 32, 8), torch.hann_window(64), torch.rand(16, 33)
+    net = mlp(16, 32, 8)
+    net.window, net.bank = nn.Buffer(torch.hann_window(64)), nn.Buffer(torch.rand(16, 33))
 
     def run(wave):
         spectrum = torch.stft(
-            wave, 64, 16, window=window, center=True, pad_mode="reflect", return_complex=True
+            wave, 64, 16, window=net.window, center=True, pad_mode="reflect", return_complex=True
         )
         power = spectrum.abs() ** 2
-        return net((bank @ power).clamp(min=1e-6).log().T).mean(0)
+        return net((net.bank @ power).clamp(min=1e-6).log().T).mean(0)
 
     def draw(count):
         return [[torch.randn(n) for n in draw_sizes(300, 900, count)]]

@@ -11,11 +11,12 @@ from torch import nn
 
 def potential():
     """Build a network, and the function that gives with it the energy of a set of atoms."""
-    net, centres = mlp(8, 32, 32, 1, activation=nn.SiLU), torch.linspace(0, 3, 8)
+    net = mlp(8, 32, 32, 1, activation=nn.SiLU)
+    net.centres = nn.Buffer(torch.linspace(0, 3, 8))
 
     def energy(places):
         gaps = ((places[:, None] - places[None]).square().sum(-1) + 1e-6).sqrt()
-        features = (-((gaps[..., None] - centres) ** 2)).exp().sum(1)
+        features = (-((gaps[..., None] - net.centres) ** 2)).exp().sum(1)
         return net(features).sum() + 0.5 * places.square().sum()
 
     return net, energy

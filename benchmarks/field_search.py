@@ -146,7 +146,7 @@ def mcts() -> Program:
                     break
                 node = node["children"][action]
             state, prior, value = expand(node["state"], action)
-            node["children"][action] = leaf(state, prior.numpy())
+            node["children"][action] = leaf(state, prior.cpu().numpy())
             value = value.item()
             for node, action in path:
                 node["visits"][action] += 1
@@ -178,7 +178,7 @@ class Episode(nn.Module):
         chance = np.random.default_rng(seed)
         state, history = chance.uniform(-0.05, 0.05, 4).astype(np.float32), []
         for _ in range(200):
-            hidden = self.trunk(torch.from_numpy(state).to(self.trunk.weight.dtype)).relu()
+            hidden = self.trunk(torch.from_numpy(state).to(self.trunk.weight)).relu()
             policy = torch.distributions.Categorical(self.actor(hidden).softmax(-1))
             action = (policy.probs[0] < chance.random()).long()
             history.append((policy.log_prob(action), self.critic(hidden)))

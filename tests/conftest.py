@@ -21,11 +21,6 @@ def pytest_addoption(parser):
     parser.addoption("--device", help="run tests/devices on this one, such as cuda")
 
 
-def pytest_configure(config):
-    if config.getoption("compile"):
-        thresholds.seconds_before_compiling, thresholds.kernel_nodes = 0, 1
-
-
 def pytest_ignore_collect(collection_path, config):
     """The simulated device cannot be undone, so `test_devices.py` gives it a process."""
     return (collection_path.name == "devices" and not config.getoption("device")) or None
@@ -45,6 +40,15 @@ def pytest_runtest_setup(item):
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(metafunc.config.getoption("seeds")))
+
+
+@pytest.fixture(autouse=True)
+def _compile_at_once_if_asked(request, monkeypatch):
+    if request.config.getoption("compile") and not request.node.get_closest_marker(
+        "on_default_path"
+    ):
+        monkeypatch.setattr(thresholds, "seconds_before_compiling", 0)
+        monkeypatch.setattr(thresholds, "kernel_nodes", 1)
 
 
 @pytest.fixture(autouse=True)

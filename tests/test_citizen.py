@@ -133,16 +133,12 @@ def test_several_backwards_and_several_forwards(make, cells):
         assert_close(*[gradients(x, wanted, retain_graph=True) for x in (actual, expected)])
 
 
-def test_a_second_derivative_is_right_or_refused(make, cells):
+def test_a_second_derivative_is_right(make, cells):
     def second(result):
         (first,) = gradients(result, [weight := cells.join.left.weight], create_graph=True)
         return gradients(first * first, [weight])
 
-    if (model := make(cells))._fuser:
-        with pytest.raises(RuntimeError, match="create_graph"):
-            second(model(TREES))
-    else:
-        assert_close(second(model(TREES)), second(cells()))
+    assert_close(second(make(cells)(TREES)), second(cells()))
 
 
 def test_forward_mode_is_refused(make, cells):

@@ -23,6 +23,7 @@ def _needs(page):
 @pytest.mark.parametrize("page", [pytest.param(x, marks=_needs(x)) for x in PAGES])
 @pytest.mark.filterwarnings("ignore:.*td.explain shows", "ignore:the examples run one after")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.on_default_path
 def test_a_page_runs(page, capsys, tmp_path):
     namespace = {"__name__": "page"}
     for number, (source, shown) in enumerate(PAGES[page]):

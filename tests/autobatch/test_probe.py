@@ -54,6 +54,7 @@ def test_a_probe_gets_real_arguments():
     assert td.autobatch(lambda i: sample(one_hot(i)))([7, 5]).tolist() == [2, 0]
 
 
+@pytest.mark.on_default_path
 def test_there_is_one_probe_for_all_batches():
     rows = Outside()
     scale = td.batched(lambda x, by: rows.append(len(x)) or x * by, mixes_rows=True)

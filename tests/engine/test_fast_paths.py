@@ -29,6 +29,7 @@ def sentences(*lengths):
 
 
 @pytest.mark.parametrize("mark", [td.batched, td.traced, lambda x: x])
+@pytest.mark.on_default_path
 def test_frequent_calls_take_a_shortcut(mark, counts):
     assert_like_loop(td.autobatch(Chain(mark)), [40] * 20)
     assert 0 < counts.general_calls < 60
@@ -82,6 +83,7 @@ def test_a_schedule_is_not_planned_again(counts):
     assert counts.plans == before == 1
 
 
+@pytest.mark.on_default_path
 def test_a_wide_layer_defers_its_gradient(counts):
     td.autobatch(Chain(td.batched, width=64))([3, 4]).sum().backward()
     assert counts.deferred_gradients > 0

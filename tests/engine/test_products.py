@@ -50,6 +50,7 @@ def test_a_model_gets_the_gradients_of_the_loop(counts, small_weights_deferred):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.on_default_path
 def test_so_does_one_without_gradients(counts, mode):
     encoder = Encoder(nn.Sequential(nn.Linear(8, 12), nn.ReLU(inplace=True), nn.Linear(12, 4)))
     with mode():

@@ -56,6 +56,7 @@ def test_a_weight_gradient_is_one_product(product):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.on_default_path
 def test_an_embedding_gradient_is_one_scatter(sparse):
     embed = td.batched(nn.Embedding(13, 5, sparse=sparse))
     best = td.batched(lambda x: x.argmax(-1))

@@ -107,6 +107,7 @@ def in_torch(monkeypatch):
 
 
 @pytest.mark.parametrize("name", GROUPS)
+@pytest.mark.on_default_path
 def test_operators(name, in_torch, counts):
     def example(x, i):
         return torch.stack([y.double().mul(0.7).sin().sum() for y in GROUPS[name](x, i)])

@@ -87,6 +87,7 @@ class Alternating(nn.Module):
         return x
 
 
+@pytest.mark.on_default_path
 def test_a_cycle_of_several_operations_is_one_call(walks):
     model = td.autobatch(module := Alternating(), fuse=True)
     model(SENTENCES)

@@ -11,6 +11,7 @@ import treefold as td
 from treefold._inspect.advice import Findings, advise
 
 
+@pytest.mark.on_default_path
 def test_steps_and_table():
     model = td.autobatch(Encoder())
     assert steps(model, TREES) == [("leaf", 11), ("join", 4), ("join", 2), ("join", 1)]
@@ -64,7 +65,12 @@ def test_advice_names_what_keeps_calls_apart(function, advice):
 
 @pytest.mark.parametrize(
     ("recording", "steps", "plans", "advice"),
-    [(9, 1, 1, "weave"), (9, 1, 5, "fewer calls"), (1, 9, 1, "fuse=True"), (1, 900, 1, "None")],
+    [
+        (9, 1, 1, "weave"),
+        (9, 1, 5, "fewer calls"),
+        (1, 9, 1, "Leave out fuse=False"),
+        (1, 900, 1, "None"),
+    ],
 )
 def test_or_else_what_takes_the_time(recording, steps, plans, advice):
     seen = Findings(64, False, True, plans, Counter(a=2000), Counter(a=20), fusable_calls=2000)

@@ -1,5 +1,6 @@
 from xml.etree import ElementTree
 
+import pytest
 import torch
 
 import treefold as td
@@ -30,6 +31,7 @@ def test_a_large_batch_gives_a_small_picture():
     assert len(svg) < 100_000 and "25,000 in 500 steps" in svg
 
 
+@pytest.mark.on_default_path
 def test_steps_have_their_names_in_the_profiler():
     with torch.profiler.profile() as profile:
         td.autobatch(total)([(1, (2, 3))])

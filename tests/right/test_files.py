@@ -119,11 +119,11 @@ def test_a_supervisor_resumes_from_the_newest_that_remains(step, tmp_path, lost,
 def test_a_damaged_library_is_compiled_again(tmp_path, monkeypatch, capsys, kept):
     source = 'extern "C" int answer() { return 42; }'
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "whole"))
-    build.load(source, "it")
+    build.Library(source, "it").load()
     (whole,) = tmp_path.glob("whole/treefold/*")
     data = whole.read_bytes()
     (damaged := tmp_path / "damaged/treefold" / whole.name).parent.mkdir(parents=True)
     damaged.write_bytes(data[: int(kept * len(data))])
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "damaged"))
-    assert [build.load(source, "it").answer() for _ in range(2)] == [42, 42]
+    assert [build.Library(source, "it").load().answer() for _ in range(2)] == [42, 42]
     assert capsys.readouterr().err.count("compiling") == 2

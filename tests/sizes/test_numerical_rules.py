@@ -46,9 +46,8 @@ def assert_shares_steps(function, *columns, weights=()):
     example = assert_like_loop(function, *columns, weights=weights)
     report = td.explain(td.autobatch(example, stack=False), *columns)
     assert not report.not_traced
-    assert all(step.how.startswith(("packed", "padded", "stacked")) for step in report.steps), (
-        report
-    )
+    ways = "packed", "padded", "stacked", "compiled"
+    assert all(step.how.startswith(ways) for step in report.steps), report
     assert all(step.rows % len(columns[0]) == 0 for step in report.steps), report
 
 

@@ -54,6 +54,7 @@ def test_new_examples_pass_a_slow_one_but_only_so_far(always_batched):
     assert 960 < len(list(source)) < 990
 
 
+@pytest.mark.on_default_path
 def test_examples_that_come_later_share_steps_with_earlier_ones():
     rows = Outside()
     step = td.batched(lambda x: rows.append(len(x)) or x - 1, mixes_rows=True)

@@ -39,14 +39,14 @@ def test_an_encoder_takes_a_tokenizers_output_with_its_mask(mark):
         num_hidden_layers=1,
         num_attention_heads=2,
     )
-    model = transformers.BertModel(config).eval()
+    model = transformers.BertModel(config).double().eval()
     example = mark(lambda inputs: model(**inputs))
     assert_one_step(example, prompts(), weights=model.parameters(), view=contents)
 
 
 @marks
 def test_a_warning_about_padding_is_a_guard(mark):
-    model, batch = gpt2(pad_token_id=0), [x["input_ids"] for x in prompts()]
+    model, batch = gpt2(pad_token_id=0).double(), [x["input_ids"] for x in prompts()]
     assert_one_step(mark(lambda ids: model(ids).logits), batch, weights=model.parameters())
 
 

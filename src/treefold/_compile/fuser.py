@@ -295,8 +295,8 @@ def _avoiding_hooks(traceable: Traceable) -> Iterator[None]:
 
     if traceable.weights is None and has_global_hooks():
         raise _Hooked
-    has_any = any(map(has_hooks, traceable.modules))
-    with register_module_forward_pre_hook(on_call) if has_any else nullcontext():
+    is_opaque = traceable.weights is None
+    with register_module_forward_pre_hook(on_call) if is_opaque else nullcontext():
         yield
 
 

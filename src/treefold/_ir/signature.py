@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from typing_extensions import TypeVar
 
 from treefold._device.transfers import numbers_of
@@ -64,8 +64,6 @@ class Traceable(NamedTuple):
     run: Callable[[Batch], Sequence[Tensor]]
     weights: Sequence[Tensor] | None = None
     """For a trace, its constants and shared arguments, with any repeats. None for opaque code."""
-    modules: Sequence[nn.Module] = ()
-    """The modules that opaque code can reach. Compiled code would not run their hooks."""
 
 
 class Kind(ABC):

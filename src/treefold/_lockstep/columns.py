@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treefold._device.transfers import moved
 from treefold._ir.rows import VARIES, RowType
 from treefold._ragged.arrays import Array, Bools, Ints, bounds
 from treefold._ragged.jagged import Jagged
@@ -133,6 +134,21 @@ class HandleColumn:
         self.store.lend(copy.rows.numpy(), copy.rows.clone())
         self.is_aliased = True
         return [x.numpy() for x in copy.unbind()]
+
+    @cached_property
+    def _copies(self) -> dict[tuple[torch.device, torch.dtype], "HandleColumn"]:
+        return {}
+
+    def copy_on(self, device: torch.device, dtype: torch.dtype) -> "HandleColumn":
+        """Return a copy of data on another device. It is shared, so none may write to it."""
+        if (device, dtype) not in self._copies:
+            x = self.jagged
+            copy = Jagged.from_flat(
+                Shapes.of(x.shapes.matrix(), device), moved(x.flat().to(dtype), device)
+            )
+            (column,) = self.store.apply(partial(constant, copy))
+            column.is_aliased, self._copies[device, dtype] = True, column
+        return self._copies[device, dtype]
 
     @cached_property
     def slices(self) -> tuple[list["HandleColumn"], Ints]:

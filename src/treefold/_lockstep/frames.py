@@ -102,6 +102,7 @@ class Frame:
         if statement.copies:
             return self.get(statement.copies, group)
         store = self._lifter.store
+        self.tally.tests += len(group) * (statement.waits and not statement.iterates)
         try:
             if statement.reads and type(x := self.get(statement.reads, group)) is Tensors:
                 return x.items()

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from treefold._device.transfers import HOST, exact
 from treefold._lockstep.columns import HandleColumn, joined, taken
 from treefold._ragged.arrays import Array, Ints, ints
 
@@ -84,6 +85,21 @@ class Handle(StandIn):
         if (column := self._current()).jagged.requires_grad or not column.store.lend:
             raise Opaque
         return column.arrays[self._row][...]
+
+    def to(self, device: torch.device | str, dtype: torch.dtype | None = None) -> "Handle":
+        """Copy data to another device, which no trace can. The whole column goes at once."""
+        if not isinstance(device, torch.device | str):  # it is a weight, say
+            device, dtype = device.device, device.dtype
+        column = self._current()
+        if column.jagged.requires_grad or (device := exact(device)) == column.jagged.device:
+            raise Opaque
+        return Handle(column.copy_on(device, dtype or column.jagged.dtype), self._row)
+
+    def cpu(self) -> "Handle":
+        return self.to(HOST)
+
+    def cuda(self) -> "Handle":
+        return self.to("cuda")
 
     def requires_grad_(self, *_: object, **__: object) -> NoReturn:
         """Stand for the method, whose calls are made for a whole group."""
@@ -231,4 +247,4 @@ class Tensors:
 
 
 def _are_alike(columns: Sequence[HandleColumn]) -> bool:
-    return len({(x.pattern, x.is_group) for x in columns}) == 1
+    return len({(x.pattern, x.is_group, x.jagged.device) for x in columns}) == 1

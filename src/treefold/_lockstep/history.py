@@ -138,8 +138,8 @@ def _is_plainly_right(gradient: Tensor) -> bool:
     numbers = gradient.coalesce().values() if gradient.is_sparse else gradient
     if not numbers.numel():
         return False
-    low, high = torch.aminmax(numbers.abs() if numbers.is_complex() else numbers)
-    return 0 < abs(low.item()) + abs(high.item()) < math.inf
+    ends = torch.stack(torch.aminmax(numbers.abs() if numbers.is_complex() else numbers))
+    return 0 < sum(map(abs, ends.tolist())) < math.inf  # type: ignore[no-any-return]
 
 
 class _Checked(Function):

@@ -172,6 +172,8 @@ class HeldObject(StandIn):
         x, lifter, is_own = self.__holding
         if type(x) in _MAPPINGS and name in ("keys", "values", "items", "get"):
             found = self.__get if name == "get" else getattr({key: self[key] for key in self}, name)
+        elif type(x) in (Tensor, torch.nn.Parameter) and name in ("device", "dtype"):
+            found = getattr(x, name)
         else:
             found = self.__holding.part(_attribute(x, name, lifter.is_simple))
         if not is_own:  # which code that runs for real may change

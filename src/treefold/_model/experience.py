@@ -40,8 +40,8 @@ _COSTS = {
     "differentiated": 0.1,
 }
 _IN_LOCKSTEP = _COSTS | {"varying_calls": 0.4}  # whose calls' sizes are in arrays already
-# What a device adds to each operator's cost, as a share of it, and to each read. A batch spares a
-# loop's launches and waits. These two are estimates: they have not been fitted on a GPU.
+# What a device adds to the cost of each operator and of each read, of which a batch has fewer than
+# a loop. These two are estimates: they have not been fitted on a GPU.
 _LAUNCH, _WAIT = 2, 5
 _PROBE = 3000  # which counts only once a model has met its usual kinds of call
 _WARM_UP = 4  # batches
@@ -89,8 +89,8 @@ class Experience:
         self._batches[way := bool(tally.regions)] += 1
         cost = cost_of(tally) + _PROBE * tally.probes * (self._batches[way] > _WARM_UP)
         if device.type != "cpu":
-            launches = tally.in_loop - _COSTS["operators"] * tally.operators
-            cost -= _LAUNCH * launches + _WAIT * (tally.pauses - tally.plans) * bool(tally.pauses)
+            cost -= _LAUNCH * (tally.operators_in_loop - tally.operators)
+            cost -= _WAIT * max(tally.pauses + tally.tests - tally.plans - tally.regions, 0)
         loss = 0 if tally.beats_any_loop else cost - tally.in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss

@@ -118,8 +118,7 @@ class BatchedKind(CallKind):
             return None
         self.require_unchanged()
         own.before_steps()
-        modules = list(self.guard.snapshot.reach.modules)
-        return Traceable(identity(function), partial(self._trace, signature), None, modules)
+        return Traceable(identity(function), partial(self._trace, signature))
 
     def _trace(self, signature: Recorded, batch: Batch) -> list[Tensor]:
         found = leaves(_call(self.target, self.pattern, batch))

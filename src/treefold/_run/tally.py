@@ -54,6 +54,8 @@ class Tally:
     """The steps that ran in lockstep, which are not among those."""
     statements: int = 0
     """The statements that ran on stand-ins in lockstep, counted for each example."""
+    tests: int = 0
+    """Those among them that test or read a value."""
     accumulated: float = 0
     """What those have spent on adding up weights' gradients, which a tape makes once for all."""
     operators: int = 0
@@ -70,6 +72,8 @@ class Tally:
     """For each backward pass that examples made, `in_loop` as it then stood."""
     in_loop: float = 0
     """What a loop would have spent on the recorded calls, apart from their arithmetic."""
+    operators_in_loop: int = 0
+    """The operators that a loop would have run for those calls."""
     beats_any_loop: bool = False
     """Whether code for a batch has run, which a loop can only call slowly."""
 
@@ -112,5 +116,6 @@ class Tally:
         if is_across:
             self.varying_operators += in_step * nodes
             self.varying_calls += rows
+        self.operators_in_loop += in_step * rows * each
         self.in_loop += rows * (in_loop.operator * each + in_loop.weight * len(weights))
         self.in_loop += (rows - 1) * sum(weights) * in_loop.element

@@ -60,6 +60,11 @@ def _grad(
     return list(map(Jagged, outs, op(*rows, *rest)))
 
 
+def works_on_graph(node: Node) -> bool:
+    """Tell whether a node makes an anchor or takes a gradient, which only autograd can do."""
+    return node.op in (_anchor_one, _grad_one)
+
+
 def anchored(graph: Graph, x: Tracer) -> Tracer:
     """Add an anchor for a value that nothing has used yet, and return what is to be used."""
     with torch.enable_grad(), graph.emitting("requires_grad_"):

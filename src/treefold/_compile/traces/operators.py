@@ -337,10 +337,12 @@ def _attention(
         raise Unfusable("it has attention that draws random numbers, or heads that vary")
     scale = q.shape[-1] ** -0.5 if scale is None else scale  # type: ignore[operator]
     scores = require_finite(q) @ require_finite(k).transpose(-2, -1) * scale
+    # Masks are added, as in torch, so that a gradient that is not finite spreads as it does there.
+    zero = q.code.full([], 0, q.dtype)
     if causal:
-        scores = where(_above(q.code, scores.shape[-2:]) <= 0, scores, -math.inf)
+        scores = scores + where(_above(q.code, scores.shape[-2:]) <= 0, zero, -math.inf)
     if mask is not None:
-        scores = where(mask, scores, -math.inf) if mask.dtype is torch.bool else scores + mask
+        scores = scores + (where(mask, zero, -math.inf) if mask.dtype is torch.bool else mask)
     return require_finite(_softmax(scores, -1) @ v)
 
 

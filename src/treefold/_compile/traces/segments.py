@@ -6,7 +6,7 @@ between those as their order allows. A segment that meets a fault runs its nodes
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, values_of
 from treefold._torch.internals import versions
 from treefold._trace.cost import Run, is_window
+from treefold._trace.gradients import works_on_graph
 from treefold._trace.prelude import with_frees
 from treefold._trace.rules.pointwise import dropout_factors, on_rows
 from treefold._trace.rules.recurrent import run_layers
@@ -56,6 +57,7 @@ from treefold._tuning import thresholds
 
 _FAULT, _MAX_FAULTS = 16, 2  # the steps that make up for a launch in vain, and how many may be owed
 _MAX_TILINGS = 256
+_AS_IT_IS = nullcontext()
 _MAX_SCRATCH = 2**25  # bytes, past which a tile is far from fitting any cache
 _PACKED_PER_NODE = 2**14  # numbers, which take as long to pack as a node does to run in torch
 _DRAW_BY_SIZES = "attention", "scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"
@@ -130,7 +132,8 @@ class Segment:
             return [values[place] for place in outputs]
 
         self.kernel = kernel = Kernel(list(given.values()), compute)
-        self.text, self._nodes = KernelText(kernel), with_frees(nodes, outputs)
+        numbers = [x for x in inputs_of(nodes, ()) if x not in given]
+        self.text, self._nodes = KernelText(kernel), with_frees(nodes, [*outputs, *numbers])
         self.inputs, self.outputs = list(given), outputs
         self._forms = [None if x.role == "shared" else _Form(x.shape) for x in given.values()]
         shapes = {
@@ -138,15 +141,19 @@ class Segment:
         }
         pairs = zip(outputs, kernel.shapes, kernel.results, strict=True)
         self._results = [(shapes[place], _Form(shape), x.dtype) for place, shape, x in pairs]
+        self._constants = [i for i, x in enumerate(given.values()) if not x.learns]
         self._tilings: dict[object, Tiling] = {}
         self.trial, self._faults = Trial(), 0
+        self._has_grad = any(node.grad for node in nodes)
 
     def load(self, library: ctypes.CDLL, name: str) -> None:
         self._launcher = Launcher(self.kernel, self.text, library, name)
 
     def run(self, step: Step) -> None:
         try:
-            self._launch(step)
+            # Changes of layout must stay in the graph of code that turns gradients on for itself.
+            with torch.enable_grad() if self._has_grad > torch.is_grad_enabled() else _AS_IT_IS:
+                self._launch(step)
         except Fault:
             values = step.values[:]
             step.run(self._nodes, values, step.calls)
@@ -164,10 +171,10 @@ class Segment:
             x.contiguous() if form is None else form.of(x, count)
             for x, form in zip(given, self._forms, strict=True)
         ]
-        weights, tiling = (
-            self._weights(launcher, given, operands, step.kept),
-            self._tiling(launcher, step),
-        )
+        if any(operands[i].requires_grad for i in self._constants):
+            raise Fault  # the kernel has no gradient for it
+        weights = self._weights(launcher, given, operands, step.kept)
+        tiling = self._tiling(launcher, step)
         forms = [x.shapes if type(x) is Jagged else x.shape for x in given]
         redo = partial(
             self._redo, step._replace(values=step.values[:0], kept={}), forms, self._numbers(values)
@@ -258,11 +265,8 @@ class Segments:
         ]
         self._lower: _Lower = partial(run_nodes, shapes=shapes, numbers=numbers)  # type: ignore[arg-type]
         self._shapes: list[Any] = shapes
-        self._known, self._numbers, self._differentiates = (
-            dict(given),
-            numbers,
-            trace.differentiates,
-        )
+        self._known, self._numbers = dict(given), numbers
+        self._differentiates = trace.differentiates
         self.segments: list[Segment | Scan] = []
         freed = {place for node in trace.nodes for place in node.frees}
         groups = self._groups(list(_with_draws_apart(trace.nodes)))
@@ -273,7 +277,7 @@ class Segments:
         for is_kernel, nodes in reversed(groups):
             reads = self._reads(nodes)
             made = list(dict.fromkeys(place for node in nodes for place in node.results))
-            part: Segment | list[Node] = with_frees(nodes, list(live))
+            part: Segment | list[Node] = with_frees(nodes, [*live, *numbers])
             if is_kernel:
                 own = Segment(
                     nodes,
@@ -298,10 +302,8 @@ class Segments:
         """Sort nodes into groups that are by turns for torch and for a kernel."""
         turns, groups, of_draws = dict[int, int](), dict[int, list[Node]](), 0
         for node in nodes:
-            turn, is_lowered = (
-                max([turns.get(x, 0) for x in places_in(node.args)], default=0),
-                self._try(node),
-            )
+            turn = max([turns.get(x, 0) for x in places_in(node.args)], default=0)
+            is_lowered = self._try(node)
             if not is_lowered and is_window(node) and node.depends != SHARED:
                 raise Unfusable(f"it calls {node.name}")  # which may run faster one call at a time
             if node.is_random and not is_lowered:
@@ -331,23 +333,15 @@ class Segments:
             self._lower(code, [node], values := dict(zip(given, operands, strict=True)))
             return [values[place] for place in node.results]
 
+        is_lowered = not (node.depends == SHARED or node.autocast or works_on_graph(node))
         try:
-            is_lowered = (
-                node.depends != SHARED
-                and not node.autocast
-                and bool(Kernel(list(given.values()), compute))
-            )
-        except (
-            Unfusable,
-            TypeError,
-            AttributeError,
-        ):  # its function does more than a lazy tensor can
+            is_lowered = is_lowered and bool(Kernel(list(given.values()), compute))
+        except (Unfusable, TypeError, AttributeError):  # it does more than a lazy tensor can
             is_lowered = False
         for place, shape, dtype in zip(node.results, node.result_shapes, node.dtypes, strict=False):
             role: Any = "shared" if node.depends == SHARED else "call"
-            self._known[place] = Operand(
-                self._shapes[shape], dtype, role, learns and dtype.is_floating_point
-            )
+            may_learn = learns and (dtype.is_floating_point or dtype.is_complex)
+            self._known[place] = Operand(self._shapes[shape], dtype, role, may_learn)
         return is_lowered
 
     @property

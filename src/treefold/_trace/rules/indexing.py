@@ -285,14 +285,12 @@ def _span(index: Tensor | None) -> int:
 
 def _true_places(mask: Jagged, count: Size) -> list[Jagged]:
     """Return the indices where each call's mask is true, of which there must be `count`."""
-    if mask.shapes.rank == 1 and mask.shapes.varying and mask.is_packed:
-        rows, packing = mask.rows.flatten().nonzero().flatten(), mask.shapes.packing
-        calls, *places = (x.index_select(0, rows) for x in (packing.owners, *packing.positions))
-    else:
-        calls, *places = mask.padded(mask.shapes.varying).nonzero(as_tuple=True)
     shapes = mask.shapes.with_sizes([count])
-    if calls.bincount(minlength=shapes.count).tolist() != shapes.matrix()[:, 0].tolist():
+    wanted = shapes.matrix()[:, 0]
+    total, flags = int(wanted.sum()), mask.padded(mask.shapes.varying)
+    if flags.flatten(1).count_nonzero(1).tolist() != wanted.tolist():
         raise Unsupported("broadcasts to a mask")
+    _, *places = flags.nonzero_static(size=total).unbind(1)  # which need not wait for a device
     return [Jagged.from_flat(shapes, x) for x in places]
 
 

@@ -257,7 +257,7 @@ def _select(op: Aten, x: Tensor, dim: int, index: SymSize) -> object:
     def put(old: Tensor, new: Tensor) -> Tensor:
         return _with_slice(old, new.unsqueeze(dim), dim, index % size if wraps else index, 1)
 
-    return with_put(emit_one(torch.select, run, shape, x, dim, index), put)
+    return with_put(emit_one(Tensor.select, run, shape, x, dim, index), put)
 
 
 def _selected(count: int, lengths: Any, index: Any) -> list[Ints]:
