@@ -1,7 +1,7 @@
-"""What to use in place of the TensorFlow names that are left out, and where the extras are."""
+"""Which names a module offers, what to use for those that are left out, and the extras."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 _INSTEAD = {
@@ -55,6 +55,12 @@ _INSTEAD = {
     "compat": "Use treefold.graph itself, which has TensorFlow 1's names.",
 }
 _ADVICE = {name: advice for names, advice in _INSTEAD.items() for name in names.split()}
+
+
+def public_names(names: Iterable[str]) -> list[str]:
+    """The `__all__` of a module that gathers names. Type checkers go by its `import x as x`."""
+    tools = {"Any", "TYPE_CHECKING", "importlib", "explain_missing", "from_extra", "public_names"}
+    return sorted(name for name in names if name not in tools and not name.startswith("_"))
 
 
 def explain_missing(module: str) -> Callable[[str], NoReturn]:

@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING
 
-from treefold.graph._layers.dense import conv2d, conv2d_transpose, dense, flatten
-from treefold.graph._layers.normalization import batch_normalization
-from treefold.graph._left_out import explain_missing
-
-__all__ = ["batch_normalization", "conv2d", "conv2d_transpose", "dense", "flatten"]
+from treefold.graph._layers.dense import (
+    conv2d as conv2d,
+    conv2d_transpose as conv2d_transpose,
+    dense as dense,
+    flatten as flatten,
+)
+from treefold.graph._layers.normalization import batch_normalization as batch_normalization
+from treefold.graph._left_out import explain_missing, public_names
 
 if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

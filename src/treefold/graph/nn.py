@@ -2,77 +2,47 @@
 
 from typing import TYPE_CHECKING
 
-from treefold.graph._layers.normalization import moments
-from treefold.graph._layers.normalization import normalize as batch_normalization
-from treefold.graph._layers.recurrence import bidirectional_dynamic_rnn, dynamic_rnn, static_rnn
-from treefold.graph._left_out import explain_missing
-from treefold.graph._ops.elementwise import sigmoid, tanh
+from treefold.graph._layers.normalization import moments as moments, normalize as _normalize
+from treefold.graph._layers.recurrence import (
+    bidirectional_dynamic_rnn as bidirectional_dynamic_rnn,
+    dynamic_rnn as dynamic_rnn,
+    static_rnn as static_rnn,
+)
+from treefold.graph._left_out import explain_missing, public_names
+from treefold.graph._ops.elementwise import sigmoid as sigmoid, tanh as tanh
 from treefold.graph._ops.nn import (
-    elu,
-    embedding_lookup,
-    in_top_k,
-    l2_loss,
-    l2_normalize,
-    leaky_relu,
-    log_softmax,
-    relu,
-    relu6,
-    sigmoid_cross_entropy_with_logits,
-    softmax,
-    softmax_cross_entropy_with_logits,
-    softmax_cross_entropy_with_logits_v2,
-    softplus,
-    sparse_softmax_cross_entropy_with_logits,
-    top_k,
-    xw_plus_b,
-    zero_fraction,
+    elu as elu,
+    embedding_lookup as embedding_lookup,
+    in_top_k as in_top_k,
+    l2_loss as l2_loss,
+    l2_normalize as l2_normalize,
+    leaky_relu as leaky_relu,
+    log_softmax as log_softmax,
+    relu as relu,
+    relu6 as relu6,
+    sigmoid_cross_entropy_with_logits as sigmoid_cross_entropy_with_logits,
+    softmax as softmax,
+    softmax_cross_entropy_with_logits as softmax_cross_entropy_with_logits,
+    softmax_cross_entropy_with_logits_v2 as softmax_cross_entropy_with_logits_v2,
+    softplus as softplus,
+    sparse_softmax_cross_entropy_with_logits as sparse_softmax_cross_entropy_with_logits,
+    top_k as top_k,
+    xw_plus_b as xw_plus_b,
+    zero_fraction as zero_fraction,
 )
-from treefold.graph._ops.random import dropout
+from treefold.graph._ops.random import dropout as dropout
 from treefold.graph._ops.windows import (
-    avg_pool,
-    bias_add,
-    conv1d,
-    conv2d,
-    conv2d_transpose,
-    max_pool,
+    avg_pool as avg_pool,
+    bias_add as bias_add,
+    conv1d as conv1d,
+    conv2d as conv2d,
+    conv2d_transpose as conv2d_transpose,
+    max_pool as max_pool,
 )
-from treefold.graph.contrib import rnn as rnn_cell
+from treefold.graph.contrib import rnn as _rnn
 
-__all__ = [
-    "avg_pool",
-    "batch_normalization",
-    "bias_add",
-    "bidirectional_dynamic_rnn",
-    "conv1d",
-    "conv2d",
-    "conv2d_transpose",
-    "dropout",
-    "dynamic_rnn",
-    "elu",
-    "embedding_lookup",
-    "in_top_k",
-    "l2_loss",
-    "l2_normalize",
-    "leaky_relu",
-    "log_softmax",
-    "max_pool",
-    "moments",
-    "relu",
-    "relu6",
-    "rnn_cell",
-    "sigmoid",
-    "sigmoid_cross_entropy_with_logits",
-    "softmax",
-    "softmax_cross_entropy_with_logits",
-    "softmax_cross_entropy_with_logits_v2",
-    "softplus",
-    "sparse_softmax_cross_entropy_with_logits",
-    "static_rnn",
-    "tanh",
-    "top_k",
-    "xw_plus_b",
-    "zero_fraction",
-]
+batch_normalization, rnn_cell = _normalize, _rnn
+
 
 if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

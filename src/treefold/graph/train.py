@@ -2,62 +2,37 @@
 
 from typing import TYPE_CHECKING
 
-from treefold.graph._left_out import explain_missing
+from treefold.graph._left_out import explain_missing, public_names
 from treefold.graph._training.decay import (
-    exponential_decay,
-    inverse_time_decay,
-    natural_exp_decay,
-    piecewise_constant,
-    polynomial_decay,
+    exponential_decay as exponential_decay,
+    inverse_time_decay as inverse_time_decay,
+    natural_exp_decay as natural_exp_decay,
+    piecewise_constant as piecewise_constant,
+    polynomial_decay as polynomial_decay,
 )
 from treefold.graph._training.global_step import (
-    get_global_step,
-    get_or_create_global_step,
-    global_step,
+    get_global_step as get_global_step,
+    get_or_create_global_step as get_or_create_global_step,
+    global_step as global_step,
 )
-from treefold.graph._training.optimizer import Optimizer
+from treefold.graph._training.optimizer import Optimizer as Optimizer
 from treefold.graph._training.optimizers import (
-    AdadeltaOptimizer,
-    AdagradDAOptimizer,
-    AdagradOptimizer,
-    AdamOptimizer,
-    FtrlOptimizer,
-    GradientDescentOptimizer,
-    MomentumOptimizer,
-    RMSPropOptimizer,
+    AdadeltaOptimizer as AdadeltaOptimizer,
+    AdagradDAOptimizer as AdagradDAOptimizer,
+    AdagradOptimizer as AdagradOptimizer,
+    AdamOptimizer as AdamOptimizer,
+    FtrlOptimizer as FtrlOptimizer,
+    GradientDescentOptimizer as GradientDescentOptimizer,
+    MomentumOptimizer as MomentumOptimizer,
+    RMSPropOptimizer as RMSPropOptimizer,
 )
 from treefold.graph._training.saver import (
-    Saver,
-    checkpoint_exists,
-    get_checkpoint_state,
-    latest_checkpoint,
+    Saver as Saver,
+    checkpoint_exists as checkpoint_exists,
+    get_checkpoint_state as get_checkpoint_state,
+    latest_checkpoint as latest_checkpoint,
 )
-from treefold.graph._training.supervisor import Supervisor
-
-__all__ = [
-    "AdadeltaOptimizer",
-    "AdagradDAOptimizer",
-    "AdagradOptimizer",
-    "AdamOptimizer",
-    "FtrlOptimizer",
-    "GradientDescentOptimizer",
-    "MomentumOptimizer",
-    "Optimizer",
-    "RMSPropOptimizer",
-    "Saver",
-    "Supervisor",
-    "checkpoint_exists",
-    "exponential_decay",
-    "get_checkpoint_state",
-    "get_global_step",
-    "get_or_create_global_step",
-    "global_step",
-    "inverse_time_decay",
-    "latest_checkpoint",
-    "natural_exp_decay",
-    "piecewise_constant",
-    "polynomial_decay",
-]
+from treefold.graph._training.supervisor import Supervisor as Supervisor
 
 if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

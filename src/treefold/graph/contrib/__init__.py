@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from treefold.graph._left_out import explain_missing
-from treefold.graph.contrib import layers, rnn
-
-__all__ = ["layers", "rnn"]
+from treefold.graph._left_out import explain_missing, public_names
+from treefold.graph.contrib import layers as layers, rnn as rnn
 
 if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

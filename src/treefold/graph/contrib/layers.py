@@ -3,28 +3,21 @@
 from typing import TYPE_CHECKING
 
 from treefold.graph._layers.dense import (
-    flatten,
-    fully_connected,
-    l1_regularizer,
-    l2_regularizer,
-    linear,
+    flatten as flatten,
+    fully_connected as fully_connected,
+    l1_regularizer as l1_regularizer,
+    l2_regularizer as l2_regularizer,
+    linear as linear,
 )
-from treefold.graph._layers.normalization import batch_norm
-from treefold.graph._left_out import explain_missing
-from treefold.graph._state.initializers import variance_scaling_initializer, xavier_initializer
-from treefold.graph._state.initializers import xavier_initializer as xavier_initializer_conv2d
+from treefold.graph._layers.normalization import batch_norm as batch_norm
+from treefold.graph._left_out import explain_missing, public_names
+from treefold.graph._state.initializers import (
+    variance_scaling_initializer as variance_scaling_initializer,
+    xavier_initializer as xavier_initializer,
+)
 
-__all__ = [
-    "batch_norm",
-    "flatten",
-    "fully_connected",
-    "l1_regularizer",
-    "l2_regularizer",
-    "linear",
-    "variance_scaling_initializer",
-    "xavier_initializer",
-    "xavier_initializer_conv2d",
-]
+xavier_initializer_conv2d = xavier_initializer
+
 
 if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)
