@@ -5,9 +5,10 @@ usage: python -m treefold.compat script.py [arguments]
 
 import importlib
 import sys
+from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -26,6 +27,15 @@ _TARGETS = {
         for x in ("nn_ops", "rnn", "embedding_ops")
     },
     "tensorflow.python.ops.rnn_cell": "treefold.graph.contrib.rnn",
+    **{
+        f"tensorflow.{x}": "treefold.graph"
+        for x in ("examples", "examples.tutorials", "examples.tutorials.mnist")
+    },
+    "tensorflow.examples.tutorials.mnist.input_data": "treefold.graph.contrib.learn.datasets.mnist",
+    **{
+        f"tensorflow.contrib.learn.{x}": "treefold.graph.contrib.learn"
+        for x in ("python", "python.learn")
+    },
     "tensorflow.python.platform.tf_logging": "treefold.graph.logging",
     **dict.fromkeys(["tensorflow_fold", "tensorflow_fold.public"], "treefold"),
     "tensorflow_fold.loom.loom": "treefold.loom",
@@ -48,6 +58,14 @@ def _target(name: str) -> Any:
     return found
 
 
+def _own_folders(name: str, parents: Sequence[str] | None) -> list[str]:
+    """The folders of a package of Fold's name in which a script may keep modules of its own."""
+    if not name.startswith("tensorflow_fold"):
+        return []
+    roots = [*Path(sys.argv[0]).resolve().parents, *sys.path] if parents is None else parents
+    return [str(x) for root in roots if (x := Path(root, name.rpartition(".")[2])).is_dir()]
+
+
 class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] not in _TARGETS:
@@ -55,8 +73,12 @@ class _Finder(MetaPathFinder, Loader):
         try:
             _target(name)
         except AttributeError as error:
+            if own := path and PathFinder.find_spec(name, path):
+                return own
             raise ImportError(str(error), name=name) from None
-        return ModuleSpec(name, self, is_package=True)
+        spec = ModuleSpec(name, self)
+        spec.submodule_search_locations = _own_folders(name, path)
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = partial(_member, module.__name__)

@@ -12,6 +12,7 @@ from treefold._blocks.layers import FC, Embedding, Layer, ScopedLayer, create_va
 from treefold._blocks.messages import SerializedMessageToTree
 from treefold._blocks.metrics import Metric
 from treefold._blocks.plan_options import (
+    build_learning_rate_decay_from_params,
     build_optimizer_from_params,
     define_plan_flags,
     parse_spec,
@@ -95,6 +96,7 @@ __all__ = [
     "Zeros",
     "Zip",
     "ZipWith",
+    "build_learning_rate_decay_from_params",
     "build_optimizer_from_params",
     "canonicalize_type",
     "convert_to_block",

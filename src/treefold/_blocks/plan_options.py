@@ -4,10 +4,11 @@ import ast
 import inspect
 import re
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import treefold.graph as tf
+from treefold.graph._core.tensor import TensorLike
 
 CLUSTER = {"master": "", "task": 0, "ps_tasks": 0, "worker_replicas": 1, "num_dequeuers": 0}
 _OPTIONS: dict[str, tuple[Any, str]] = {
@@ -103,6 +104,42 @@ def parse_spec(spec: str) -> dict[str, Any]:
     return found
 
 
+def build_learning_rate_decay_from_params(
+    learning_rate_decay_params: Mapping[str, object],
+    global_step: TensorLike,
+    learning_rate: "TensorLike | None",
+) -> tf.Tensor:
+    """Make a decaying learning rate from the name of a decay and its arguments.
+
+    Args:
+        learning_rate_decay_params: The `algorithm`, a decay of `tf.train`, and its arguments.
+        global_step: The number of steps taken.
+        learning_rate: The rate at step 0, which only `piecewise_constant` does without.
+
+    Returns:
+        The rate at `global_step`.
+
+    Raises:
+        ValueError: The algorithm is unknown, or an argument is unknown or missing.
+
+    Examples:
+        >>> decay = {"algorithm": "exponential_decay", "decay_steps": 1, "decay_rate": 0.5}
+        >>> float(sess.run(td.blocks.build_learning_rate_decay_from_params(decay, 2, 1.0)))
+        0.25
+    """
+    decay = dict(learning_rate_decay_params)
+    if (algorithm := str(decay.pop("algorithm", None))) not in _DECAYS.split():
+        raise ValueError(f"the decay's algorithm must be one of {_DECAYS}, not {algorithm}")
+    if algorithm == "piecewise_constant":
+        decay.setdefault("x", global_step)
+    elif decay.setdefault("learning_rate", learning_rate) is None:
+        raise ValueError(f"{algorithm} needs a learning_rate")
+    else:
+        decay.setdefault("global_step", global_step)
+    rate: tf.Tensor = _checked_call(getattr(tf.train, algorithm), decay)
+    return rate
+
+
 def build_optimizer_from_params(
     optimizer: str = "adam",
     global_step: Any = None,
@@ -132,19 +169,11 @@ def build_optimizer_from_params(
     if (name := names.get(optimizer.lower().replace("_", ""))) is None:
         raise ValueError(f"the optimizer must be one of {', '.join(names)}, not {optimizer!r}")
     make = getattr(tf.train, f"{name}Optimizer")
-    if decay := dict(learning_rate_decay_params or {}):
-        if (algorithm := decay.pop("algorithm", None)) not in _DECAYS.split():
-            raise ValueError(f"the decay's algorithm must be one of {_DECAYS}, not {algorithm!r}")
+    if decay := learning_rate_decay_params:
         step = tf.train.get_or_create_global_step() if global_step is None else global_step
-        if algorithm == "piecewise_constant":
-            decay = {"x": step} | decay
-        else:
-            default = inspect.signature(make).parameters["learning_rate"].default
-            rate = kwargs.get("learning_rate", default)
-            decay = {"global_step": step} | {"learning_rate": rate} | decay
-            if decay["learning_rate"] is inspect.Parameter.empty:
-                raise ValueError(f"{algorithm} needs a learning_rate")
-        kwargs["learning_rate"] = _checked_call(getattr(tf.train, algorithm), decay)
+        default = inspect.signature(make).parameters["learning_rate"].default
+        rate = kwargs.get("learning_rate", None if default is inspect.Parameter.empty else default)
+        kwargs["learning_rate"] = build_learning_rate_decay_from_params(decay, step, rate)
     if name == "AdagradDA" and global_step is not None:
         kwargs["global_step"] = global_step
     made: tf.train.Optimizer = _checked_call(make, kwargs)

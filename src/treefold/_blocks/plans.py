@@ -27,7 +27,7 @@ class Plan:
         examples: An iterable of its inputs.
         batch_size: The number of examples in a batch.
         losses: A dict of floating-point tensors, all of whose numbers add up to the loss.
-        metrics: A dict of tensors, whose means an evaluation reports.
+        metrics: A dict of tensors. An evaluation reports each entry's mean over the batches.
         logdir: The folder for this plan's checkpoints and summaries, or None.
         save_summaries_secs: The seconds between summaries of training. 0 turns all summaries off.
         num_multiprocess_processes: The number of workers that record examples; 0 starts none.
@@ -182,13 +182,14 @@ class Plan:
         self.has_finalized_stats = True
 
     def assert_runnable(self) -> None:
-        """Raise a `ValueError` for a missing attribute, or a `RuntimeError` before the stats."""
+        """Raise a `ValueError` for a missing attribute, or a `RuntimeError` for missing stats."""
         for name in self._required:
             x = getattr(self, name)
             is_fed = name != "examples" or self.compiler._loom.examples is None
-            if is_fed and (x is None or (name in ("losses", "outputs", "batch_size") and not x)):
+            is_empty = name != "examples" and isinstance(x, dict | list | tuple | int) and not x
+            if is_fed and (x is None or is_empty):
                 raise ValueError(f"a plan in {self.mode} mode needs {name}")
-        if not self.has_finalized_stats:
+        if (self.losses or self.metrics) and not self.has_finalized_stats:
             raise RuntimeError("call finalize_stats before running the plan")
 
     def create_supervisor(self) -> tf.train.Supervisor:
@@ -205,7 +206,7 @@ class Plan:
 
         Raises:
             ValueError: An attribute is missing, or there is nothing to train on or evaluate.
-            RuntimeError: `finalize_stats` has not been called.
+            RuntimeError: There are losses or metrics, and `finalize_stats` has not been called.
         """
         self.assert_runnable()
         with ExitStack() as stack:
@@ -245,7 +246,14 @@ class Plan:
         loss = float(np.sum(losses, dtype=float)) / sum(sizes)
         found = [("loss", loss)]
         for name in self.metrics:
-            found.append((name, np.average([np.mean(x[name]) for x in metrics], weights=sizes)))
+            values = [x[name] for x in metrics]
+            if len(set(map(np.shape, values))) > 1:
+                raise ValueError(
+                    f"the metric {name!r} has another shape in each batch, so it has no mean. "
+                    "If it has a row for each example, apply tf.reduce_mean."
+                )
+            means = np.ndenumerate(np.average(values, axis=0, weights=sizes))
+            found += [(name + "".join(f"[{i}]" for i in index), float(x)) for index, x in means]
         shown = " ".join(f"{name}: {x:.3e}" for name, x in found)
         self.log_and_print(f"step:{step:8d} {prefix}[{shown}]")
         if self.save_summaries_secs and supervisor.summary_writer:
@@ -401,7 +409,7 @@ class InferPlan(Plan):
     It needs `compiler`, `examples`, `batch_size` and `outputs`.
 
     Attributes:
-        outputs: A list or tuple of tensors, each with one row per example.
+        outputs: A tensor, or a list or tuple of them, each with one row per example.
         key_fn: If set, each result is `(key_fn(example), rows)` and not just the tuple of rows.
         results_fn: Called once with the results, in order. By default it prints them.
         chunk_size: Has no effect.
@@ -433,6 +441,7 @@ class InferPlan(Plan):
             tf.logging.warning("There is no checkpoint in %s to infer from.", self.logdir)
         examples, keyed = tee(self.examples) if self.key_fn else (self.examples, ())
         inputs = self.compiler.build_loom_input_batched(examples, self.batch_size, ordered=True)
-        key, outputs = self.compiler.loom_input_tensor, list(self.outputs)
+        key = self.compiler.loom_input_tensor
+        outputs = [self.outputs] if isinstance(self.outputs, tf.Tensor) else list(self.outputs)
         rows = (row for x in inputs for row in zip(*session.run(outputs, {key: x}), strict=True))
         self.results_fn(zip(map(self.key_fn, keyed), rows, strict=True) if self.key_fn else rows)

@@ -79,7 +79,7 @@ class TensorType(ResultType):
         if not isinstance(shape, list | tuple) or not all(map(_is_size, shape)):
             raise TypeError(f"a shape is a list or tuple of integers >= 0, not {shape!r:.60}")
         self.shape: tuple[int, ...] = tuple(map(int, shape))
-        self.dtype = tf.as_dtype(dtype).name
+        self.dtype = str(tf.as_dtype(dtype)._torch).removeprefix("torch.")  # refuses strings
 
     @property
     def ndim(self) -> int:

@@ -36,6 +36,7 @@ from treefold.graph._core.dtypes import (
     float64 as float64,
     int32 as int32,
     int64 as int64,
+    string as string,
     uint8 as uint8,
 )
 from treefold.graph._core.graph import (
@@ -157,8 +158,9 @@ from treefold.graph._state.variables import (
 )
 from treefold.graph.math import *  # noqa: F403
 
-bool, newaxis, arg_max = _boolean, None, math.argmax
+bool, newaxis, arg_max, arg_min = _boolean, None, math.argmax, math.argmin
 all_variables, initialize_all_variables = global_variables, global_variables_initializer
+initialize_variables = variables_initializer
 __version__ = VERSION = "1.15.5"
 """That of the TensorFlow whose numbers it gives."""
 

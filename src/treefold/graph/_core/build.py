@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from treefold.graph._core.dims import Dims, is_known, product
-from treefold.graph._core.dtypes import INDICES, DType
+from treefold.graph._core.dtypes import INDICES, ONLY_COMPARED, DType, string
 from treefold.graph._core.graph import Graph, get_default_graph
 from treefold.graph._core.nest import flatten
 from treefold.graph._core.tensor import OPERATORS, RUN, Operand, Operation, Plain, Tensor
@@ -16,6 +16,7 @@ from treefold.graph._core.tensor import OPERATORS, RUN, Operand, Operation, Plai
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _MAX_FOLDED = 64
+_FOR_STRINGS = "Const", "Placeholder", "Identity", "Shape", "equal", "not_equal"
 _TUNING = """aggregation_method colocate_gradients_with_ops gate_gradients use_locking sharded
 validate_indices validate_shape a_is_sparse b_is_sparse caching_device use_resource swap_memory
 partition_strategy write_meta_graph write_version save_relative_paths"""
@@ -70,6 +71,9 @@ def make(
     for unknown numbers. With `check`, it sees them again in each run, for where torch would accept
     what TensorFlow refuses.
     """
+    dtypes = [dtype, *(x.dtype for x in arguments if isinstance(x, Tensor))]
+    if kind not in _FOR_STRINGS and any(x is string for x in dtypes):
+        raise TypeError(f"{kind}: {ONLY_COMPARED}")
     if callable(shape):
         compute = checked(compute, shape, arguments) if check else compute
         shape = infer(kind, shape, arguments)

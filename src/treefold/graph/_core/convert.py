@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from treefold.graph._core.build import builds, make, same
 from treefold.graph._core.dims import insert, is_known, merge, product, show, with_rank
-from treefold.graph._core.dtypes import ALL, INDICES, DType, as_dtype, float32, int32, int64
+from treefold.graph._core.dtypes import ALL, INDICES, DType, as_dtype, float32, int32, int64, string
 from treefold.graph._core.nest import flatten
 from treefold.graph._core.shapes import Dimension, TensorShape, as_dims
 from treefold.graph._core.tensor import OPERATORS, Operand, Plain, Tensor
@@ -44,7 +45,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
     """A tensor with a fixed value.
 
     Args:
-        value: An array, list or number, which is copied.
+        value: An array, list, number or string, which is copied.
         dtype: By default an array's own, `float32` for floats, and `int32` for ints that fit.
         shape: The result's shape. If there are too few values for it, the last one repeats.
 
@@ -60,9 +61,12 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
         dims: Any = as_dims(shape)
         if (size := product(dims)) is None or (array.ndim and array.size > size):
             raise ValueError(f"{array.size} values cannot fill shape {show(dims)}")
-        filled = np.full(size, array.flat[-1] if array.size else 0, array.dtype)
+        blank = b"" if array.dtype == object else 0
+        filled = np.full(size, array.flat[-1] if array.size else blank, array.dtype)
         filled[: array.size] = array.ravel()[:size]
         array = filled.reshape(dims)
+    if array.dtype == object:
+        return make("Const", same, [array], string, array.shape, name)
     value = torch.from_numpy(array)
     tensor = make("Const", same, [value], as_dtype(array.dtype), array.shape, name)
     tensor._constant = value
@@ -73,11 +77,15 @@ def to_array(value: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
     """A new array. Python's floats become float32, and its ints int32 if they fit."""
     if isinstance(value, torch.Tensor):
         value = without_gradient(value).numpy(force=True)
+    if dtype is string:
+        return _strings(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return np.array(value, (dtype or as_dtype(value.dtype)).name, order="C")
     value = _without_dimensions(value)
     array = np.array(value)
     kind = array.dtype.kind
+    if kind in "SU" and dtype is None:
+        return _strings(value)
     if kind not in "biuf":
         error = ValueError if any(x is None for x in flatten(value)) else TypeError
         raise error(f"{value!r:.60} cannot be made a tensor")
@@ -90,6 +98,16 @@ def to_array(value: Any, dtype: DType | None) -> np.ndarray[Any, Any]:
     if converted is None or not dtype.is_integer or not np.array_equal(array, converted):
         raise TypeError(f"{value!r:.60} is not of dtype {dtype.name}, and nothing is promoted")
     return converted
+
+
+def _strings(value: object) -> NDArray[np.object_]:
+    """An array of `bytes`. NumPy's own strings would lose any zero bytes at their end."""
+    array = np.array(value, object)
+    for index, x in np.ndenumerate(array):
+        if not isinstance(x, str | bytes):
+            raise TypeError(f"{x!r:.60} is not of dtype string, and nothing is promoted")
+        array[index] = x.encode() if isinstance(x, str) else x
+    return array
 
 
 def without_gradient(x: Any) -> Any:

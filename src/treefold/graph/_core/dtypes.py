@@ -24,7 +24,7 @@ class DType:
     @property
     def as_numpy_dtype(self) -> Any:
         """NumPy's scalar type, such as `np.float32`."""
-        return np.dtype(self.name).type
+        return np.object_ if self is string else np.dtype(self.name).type
 
     @property
     def is_floating(self) -> bool:
@@ -43,6 +43,8 @@ class DType:
 
     @property
     def _torch(self) -> torch.dtype:
+        if self is string:
+            raise TypeError(ONLY_COMPARED)
         dtype: torch.dtype = getattr(torch, self.name)
         return dtype
 
@@ -69,7 +71,10 @@ NUMBERS = (*FLOATS, *INDICES, uint8)
 ALL = (*NUMBERS, boolean)
 OPAQUE = DType("object")
 """That of Python objects that pass through the graph as they are."""
-_BY_NAME = {dtype.name: dtype for dtype in ALL} | {"float": float32, "double": float64}
+string = DType("string")
+"""Its values are NumPy arrays of `bytes`, which torch cannot hold."""
+ONLY_COMPARED = "strings can only be fed, fetched and compared. Turn text into ids in Python."
+_BY_NAME = {dtype.name: dtype for dtype in (*ALL, string)} | {"float": float32, "double": float64}
 
 
 def _named(name: str) -> DType:
@@ -83,7 +88,7 @@ def as_dtype(type_value: Any) -> DType:
         type_value: The name or dtype. Python's `float` is `float32`.
 
     Returns:
-        One of the graph's six dtypes.
+        One of the graph's dtypes.
 
     Examples:
         >>> tf.as_dtype("int64"), tf.as_dtype(np.float32), tf.as_dtype(torch.bool)
@@ -97,6 +102,6 @@ def as_dtype(type_value: Any) -> DType:
     elif isinstance(type_value, np.dtype | type):
         name = np.dtype(type_value).name
     if name not in _BY_NAME:
-        known = ", ".join(dtype.name for dtype in ALL)
+        known = ", ".join(dtype.name for dtype in (*ALL, string))
         raise TypeError(f"{type_value!r:.60} is none of the graph's dtypes: {known}")
     return _BY_NAME[name]

@@ -318,3 +318,22 @@ def device(device_name_or_function: str | None) -> AbstractContextManager[None]:
         pattern, lambda found: f"/device:{found[1].upper()}", device_name_or_function or ""
     )
     return get_default_graph()._at(device=name)
+
+
+def replica_device_setter(ps_tasks: int = 0, **cluster: object) -> None:
+    """Choose no device, as TensorFlow does when there are no parameter servers.
+
+    Args:
+        ps_tasks: The number of parameter servers, which must be 0.
+        **cluster: TensorFlow's other arguments. `cluster` must be None, and the rest are ignored.
+
+    Raises:
+        ValueError: If there are parameter servers or a cluster.
+
+    Examples:
+        >>> with tf.device(tf.train.replica_device_setter(0)):
+        ...     tf.constant(1).device
+        ''
+    """
+    if ps_tasks or cluster.get("cluster") is not None:
+        raise ValueError("sessions run in this process, so there can be no ps_tasks or cluster")

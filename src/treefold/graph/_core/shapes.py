@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
 
+import numpy as np
+
 from treefold.graph._core.dims import Dims, Size, compatible, from_sizes, is_known, product, show
 
 
@@ -28,14 +30,19 @@ def _comparison(compare: Callable[[int, int], bool]) -> Callable[[Any, Any], Any
 
 
 def _is_size(x: Any) -> bool:
-    return x is None or hasattr(x, "__index__")
+    return x is None or hasattr(x, "__index__") or _is_whole_float(x)
+
+
+def _is_whole_float(x: object) -> bool:
+    return isinstance(x, float | np.floating) and float(x).is_integer()
 
 
 class Dimension:
     """A size that may be unknown. Comparing an unknown one gives None.
 
     Args:
-        value: The size, or None if it is unknown. The attribute `value` holds it.
+        value: The size, which may be a whole float, or None if it is unknown. The attribute `value`
+            holds it.
 
     Examples:
         >>> tf.Dimension(3) * 2, tf.Dimension(None) * 2
@@ -44,6 +51,7 @@ class Dimension:
 
     def __init__(self, value: Any) -> None:
         value = value.value if isinstance(value, Dimension) else value
+        value = int(value) if _is_whole_float(value) else value
         self.value: Size = None if value is None else operator.index(value)
         from_sizes([self.value])
 

@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import torch
+from numpy.typing import ArrayLike
 
 from treefold.graph._core.dims import Dims, merge, show
 from treefold.graph._core.dtypes import INDICES, DType, boolean
@@ -67,6 +68,10 @@ class Operand:
         )
 
     __bool__ = __len__ = __iter__ = __array__ = _refuse
+
+
+TensorLike: TypeAlias = "Operand | ArrayLike | Sequence[TensorLike]"
+"""What an operation takes for a tensor."""
 
 
 class Tensor(Operand):

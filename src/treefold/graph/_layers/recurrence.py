@@ -32,7 +32,9 @@ def _step(cell: RNNCell, x: Any, state: Any, time: Any, lengths: Tensor | None) 
         return output, pack(state, flatten(new))
     goes_on = time < lengths
     kept = [where(goes_on, *pair) for pair in zip(flatten(new), flatten(state), strict=True)]
-    return map_nest(lambda y: where(goes_on, y, zeros_like(y)), output), pack(state, kept)
+    # Zeros that are made from the output itself are on its device.
+    output = map_nest(lambda y: where(goes_on, y, zeros_like(y, optimize=False)), output)
+    return output, pack(state, kept)
 
 
 def _swapped(x: Tensor) -> Tensor:

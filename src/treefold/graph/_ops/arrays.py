@@ -6,12 +6,20 @@ from typing import Any
 import torch
 
 from treefold.graph._core.build import builds, checked, fold, infer, make, static
-from treefold.graph._core.convert import axis_of, convert, fixed_integers, integers, operands
+from treefold.graph._core.convert import (
+    axis_of,
+    constant,
+    convert,
+    fixed_integers,
+    integers,
+    operands,
+)
 from treefold.graph._core.dims import (
     Dims,
     Size,
     from_sizes,
     insert,
+    is_known,
     merge,
     position,
     product,
@@ -32,6 +40,8 @@ Sizes = Sequence[Size] | None
 def shape(input: Any, name: str | None = None, out_type: Any = int32) -> Tensor:
     """The sizes of a tensor's axes, as they are in the run.
 
+    If they are all known at build, the result is a constant, and the tensor is not computed.
+
     Args:
         input: A tensor.
         out_type: `int32` or `int64`.
@@ -44,6 +54,8 @@ def shape(input: Any, name: str | None = None, out_type: Any = int32) -> Tensor:
         [2, 3]
     """
     x, dtype = convert(input), index_dtype(out_type)
+    if is_known(x._dims):
+        return constant(x._dims, dtype, name=name or "Shape")
     sizes = make(
         "Shape",
         lambda x: torch.tensor(x.shape, dtype=dtype._torch),
@@ -71,10 +83,10 @@ def size(input: Any, name: str | None = None, out_type: Any = int32) -> Tensor:
         >>> tf.size([[1, 2, 3], [4, 5, 6]]).eval().tolist()
         6
     """
-    x = convert(input)
-    count = make("Size", torch.numel, [x], index_dtype(out_type), (), name)
-    count._hint = product(x._dims)
-    return count
+    x, dtype = convert(input), index_dtype(out_type)
+    if is_known(x._dims):
+        return constant(product(x._dims), dtype, name=name or "Size")
+    return make("Size", torch.numel, [x], dtype, (), name)
 
 
 @builds

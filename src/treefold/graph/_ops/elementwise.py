@@ -21,6 +21,7 @@ from treefold.graph._core.dtypes import (
     float64,
     int32,
     int64,
+    string,
 )
 from treefold.graph._core.tensor import OPERATORS, Plain, Tensor
 from treefold.graph._ops.declarations import About, docstring, named, tensor_of
@@ -97,6 +98,11 @@ def _smaller(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x.where((x <= y) | x.isnan(), y) if x.requires_grad or y.requires_grad else x.minimum(y)
 
 
+def _equal(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """NumPy compares strings, and gives an array."""
+    return torch.as_tensor(x == y)
+
+
 def _power(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if not x.is_floating_point() and (y < 0).any():
         raise ValueError("an integer cannot be raised to a negative power")
@@ -149,17 +155,17 @@ minimum = _binary(
 equal = _binary(
     "equal",
     ("Whether `x == y`, entry by entry.", "[1, 2], 2", "[False, True]"),
-    torch.eq,
+    _equal,
     operator.eq,
-    ALL,
+    (*ALL, string),
     boolean,
 )
 not_equal = _binary(
     "not_equal",
     ("Whether `x != y`, entry by entry.", "[1, 2], 2", "[True, False]"),
-    torch.ne,
+    lambda x, y: ~_equal(x, y),
     operator.ne,
-    ALL,
+    (*ALL, string),
     boolean,
 )
 less = _binary(

@@ -280,7 +280,14 @@ def norm(
 
 @builds
 def matmul(
-    a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: str | None = None
+    a: Any,
+    b: Any,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    name: str | None = None,
+    *,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
 ) -> Tensor:
     """Multiply matrices, not vectors. Leading axes are a batch, and broadcast.
 
@@ -289,6 +296,8 @@ def matmul(
         b: Numbers of the same dtype, `[..., inner, columns]`.
         transpose_a: Whether to swap the last two axes of `a` first.
         transpose_b: The same for `b`.
+        adjoint_a: Another name for `transpose_a`, since all numbers are real.
+        adjoint_b: Another name for `transpose_b`.
 
     Returns:
         The products, `[..., rows, columns]`.
@@ -297,6 +306,9 @@ def matmul(
         >>> tf.matmul([[1, 2], [3, 4]], [[1], [10]]).eval().tolist()
         [[21], [43]]
     """
+    if (transpose_a and adjoint_a) or (transpose_b and adjoint_b):
+        raise ValueError("matmul takes either transpose or adjoint for one matrix, not both")
+    transpose_a, transpose_b = transpose_a or adjoint_a, transpose_b or adjoint_b
 
     def transposing(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)

@@ -9,8 +9,16 @@ import numpy as np
 import torch
 
 from treefold.graph._core.build import builds, make, same
-from treefold.graph._core.convert import axis_of, convert, integer, integers, operand, operands
-from treefold.graph._core.dims import Dims, from_sizes, insert, merge, show, with_rank
+from treefold.graph._core.convert import (
+    axis_of,
+    convert,
+    dtype_in,
+    integer,
+    integers,
+    operand,
+    operands,
+)
+from treefold.graph._core.dims import Dims, from_sizes, insert, is_known, merge, show, with_rank
 from treefold.graph._core.dtypes import (
     FLOATS,
     INDICES,
@@ -74,7 +82,8 @@ def placeholder_with_default(input: Any, shape: Any, name: str | None = None) ->
 def _filled(kind: str, value: int, shape: Any, dtype: Any, name: str | None) -> Tensor:
     dtype = as_dtype(dtype)
     full = partial(torch.full, fill_value=value, dtype=dtype._torch)
-    return make(kind, full, [integers(shape)], dtype, from_sizes, name)
+    sizes = integers(shape if dtype_in(shape) or np.ndim(shape) > 1 else as_dims(shape))
+    return make(kind, full, [sizes], dtype, from_sizes, name)
 
 
 @builds
@@ -113,20 +122,27 @@ def ones(shape: Any, dtype: Any = float32, name: str | None = None) -> Tensor:
     return _filled("ones", 1, shape, dtype, name)
 
 
-def _filled_like(kind: str, value: int, tensor: Any, dtype: Any, name: str | None) -> Tensor:
+def _filled_like(
+    kind: str, value: int, tensor: Any, dtype: Any, name: str | None, optimize: bool
+) -> Tensor:
     x = convert(tensor)
     dtype = x.dtype if dtype is None else as_dtype(dtype)
+    if optimize and is_known(x._dims):
+        return _filled(kind, value, x._dims, dtype, name)
     full = partial(torch.full_like, fill_value=value, dtype=dtype._torch)
     return make(kind, full, [x], dtype, x._dims, name, differentiable=False)
 
 
 @builds
-def zeros_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+def zeros_like(
+    tensor: Any, dtype: Any = None, name: str | None = None, optimize: bool = True
+) -> Tensor:
     """Zeros in the shape of another tensor.
 
     Args:
         tensor: A tensor.
         dtype: The dtype of the result. By default, that of `tensor`.
+        optimize: If the shape is fully known at build, do not compute `tensor`.
 
     Returns:
         A tensor of the same shape.
@@ -135,16 +151,19 @@ def zeros_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tenso
         >>> tf.zeros_like([[3, 4]]).eval().tolist()
         [[0, 0]]
     """
-    return _filled_like("zeros_like", 0, tensor, dtype, name)
+    return _filled_like("zeros_like", 0, tensor, dtype, name, optimize)
 
 
 @builds
-def ones_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor:
+def ones_like(
+    tensor: Any, dtype: Any = None, name: str | None = None, optimize: bool = True
+) -> Tensor:
     """Ones in the shape of another tensor.
 
     Args:
         tensor: A tensor.
         dtype: The dtype of the result. By default, that of `tensor`.
+        optimize: If the shape is fully known at build, do not compute `tensor`.
 
     Returns:
         A tensor of the same shape.
@@ -153,7 +172,7 @@ def ones_like(tensor: Any, dtype: Any = None, name: str | None = None) -> Tensor
         >>> tf.ones_like([[3, 4]]).eval().tolist()
         [[1, 1]]
     """
-    return _filled_like("ones_like", 1, tensor, dtype, name)
+    return _filled_like("ones_like", 1, tensor, dtype, name, optimize)
 
 
 @builds

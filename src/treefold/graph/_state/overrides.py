@@ -8,7 +8,6 @@ import torch
 
 from treefold.graph._core.convert import convert
 from treefold.graph._core.tensor import OPERATORS, RUN, Operation, Tensor
-from treefold.graph._ops.sources import zeros_like
 from treefold.graph._runtime.code import Code
 from treefold.graph._runtime.run import Run
 from treefold.graph._state.foreign import Traced
@@ -51,6 +50,9 @@ class _Overridden(Operation):
             raise LookupError(f"no gradient called {name!r} is registered; use tf.RegisterGradient")
         inputs = [x for x in y.op._arguments if isinstance(x, Tensor)]
 
+        self._reached: list[int] = []
+        """The places among `inputs` of those that get a gradient."""
+
         def gradients(given: list[Tensor]) -> list[Tensor]:
             gradient, output, *xs = given
             op = SimpleNamespace(inputs=xs, outputs=[output], name=y.op.name, type=y.op._kind)
@@ -58,9 +60,8 @@ class _Overridden(Operation):
             found = found if isinstance(found, list | tuple) else [found]
             if len(found) < len(xs):
                 raise ValueError(f"{name} must give {len(xs)} gradients, not {len(found)}")
-            return [
-                zeros_like(x) if g is None else convert(g) for x, g in zip(xs, found, strict=False)
-            ]
+            self._reached = [i for i, g in enumerate(found[: len(xs)], 1) if g is not None]
+            return [convert(found[i - 1]) for i in self._reached]
 
         with y.graph._at(overrides={}):
             self._traced = Traced(gradients, [(x.dtype, x._dims) for x in (y, y, *inputs)])
@@ -68,7 +69,7 @@ class _Overridden(Operation):
         self._for_gradient = self._traced.outside
 
     def _sources(self, output: Tensor) -> Sequence[Tensor]:
-        return self.inputs[1:]
+        return [self.inputs[i] for i in self._reached]
 
     def _emit(self, code: Code) -> None:
         value = code.argument(self.inputs[0])
@@ -89,9 +90,9 @@ class _Apply(torch.autograd.Function):
         op, saved, count = ctx.op, ctx.saved_tensors, len(ctx.op.inputs)
         outside = dict(zip(op._for_gradient, saved[count:], strict=True))
         given = [x.item() if y._is_number else x for x, y in zip(saved, op.inputs, strict=False)]
-        found = op._traced(ctx.run, outside, gradient, *given)
-        pairs = zip(found, ctx.needs_input_grad[3:], strict=False)
-        return None, None, None, *[x if on else None for x, on in pairs], *[None] * len(outside)
+        found = dict(zip(op._reached, op._traced(ctx.run, outside, gradient, *given), strict=True))
+        wanted = enumerate(ctx.needs_input_grad[2:])
+        return None, None, *[found.get(i) if on else None for i, on in wanted]
 
 
 OPERATORS["override"] = lambda y, name: _Overridden(y, name).outputs[0]

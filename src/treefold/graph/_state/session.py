@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from treefold.graph._core.convert import to_array
 from treefold.graph._core.dims import compatible, show
-from treefold.graph._core.dtypes import OPAQUE
+from treefold.graph._core.dtypes import OPAQUE, string
 from treefold.graph._core.graph import Graph, defaults, get_default_graph, pushed
 from treefold.graph._core.nest import flatten, pack
 from treefold.graph._core.tensor import Operand, Operation, Tensor, operation_of
@@ -278,15 +279,17 @@ def fed_value(tensor: Tensor, value: Any) -> Any:
     if tensor.dtype is OPAQUE:
         return value
     try:
-        array = np.asarray(value, tensor.dtype.name).copy()
+        is_text = tensor.dtype is string
+        array = to_array(value, string) if is_text else np.asarray(value, tensor.dtype.name).copy()
     except (TypeError, ValueError, OverflowError) as error:
         error.add_note(f"  fed to: {tensor!r}")
         raise
     if not compatible(array.shape, tensor._dims):
         raise ValueError(f"a value of shape {show(array.shape)} cannot be fed to {tensor!r}")
-    return array.item() if tensor._is_number else torch.from_numpy(array)
+    return array if is_text else array.item() if tensor._is_number else torch.from_numpy(array)
 
 
 def to_numpy(value: Any) -> Any:
     """A copy, and a scalar at rank 0."""
-    return value.numpy(force=True).copy()[()] if isinstance(value, torch.Tensor) else value
+    value = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+    return value.copy()[()] if isinstance(value, np.ndarray) else value

@@ -45,7 +45,7 @@ class Supervisor:
         summary_writer: By default a `FileWriter` for `logdir`.
         init_fn: Called with the session after `init_op`, if there is no checkpoint.
         ready_op: Ignored.
-        recovery_wait_secs: Ignored.
+        recovery_wait_secs: The seconds between looks for a checkpoint that it waits for.
         stop_grace_secs: Ignored.
 
     Raises:
@@ -100,7 +100,7 @@ class Supervisor:
         self.is_chief, self.init_feed_dict, self._init_fn = True, init_feed_dict, init_fn
         self.save_summaries_secs, self.save_model_secs = save_summaries_secs, save_model_secs
         self.save_path = os.path.join(logdir, checkpoint_basename) if logdir else None
-        self._should_stop, self._error = False, None
+        self._recovery_wait_secs, self._should_stop, self._error = recovery_wait_secs, False, None
         self._due: dict[Callable[[Session], None], float] = {}
 
     @cached_property
@@ -109,7 +109,13 @@ class Supervisor:
         return summary.FileWriter(self._logdir) if self._logdir else None
 
     def prepare_or_wait_for_session(
-        self, master: str = "", config: Any = None, *, start_standard_services: bool = True
+        self,
+        master: str = "",
+        config: Any = None,
+        *,
+        start_standard_services: bool = True,
+        wait_for_checkpoint: bool = False,
+        max_wait_secs: float = 7200,
     ) -> Session:
         """Open a new session, restored from `logdir` or else initialised.
 
@@ -117,10 +123,15 @@ class Supervisor:
             master: The session's target.
             config: The session's configuration.
             start_standard_services: Whether the session saves and summarises as it runs.
+            wait_for_checkpoint: First wait until `logdir` has a checkpoint.
+            max_wait_secs: The seconds after which it stops waiting, and initialises the session.
 
         Returns:
             The session, which the caller closes.
         """
+        end = time.monotonic() + max_wait_secs * wait_for_checkpoint
+        while self._logdir and time.monotonic() < end and not get_checkpoint_state(self._logdir):
+            time.sleep(max(min(self._recovery_wait_secs, end - time.monotonic()), 0.1))
         session, self._should_stop = Session(master, self._graph, config), False
         if self.saver and self._logdir and (state := get_checkpoint_state(self._logdir)):
             self.saver.restore(session, state.model_checkpoint_path)
@@ -211,6 +222,11 @@ class Supervisor:
             writer.close()
         if isinstance(error, BaseException) and not isinstance(error, OutOfRangeError):
             raise error
+
+    # The names from before TensorFlow 1.0, which it kept.
+    PrepareSession, StartStandardServices = prepare_or_wait_for_session, start_standard_services
+    SummaryComputed, ShouldStop = summary_computed, should_stop
+    RequestStop, Stop = request_stop, stop
 
     def _do_what_is_due(self, session: Session) -> None:
         for job in [job for job, due in self._due.items() if due <= time.monotonic()]:
