@@ -13,18 +13,14 @@ from treefold._blocks.inference import IOBase, Port
 from treefold._blocks.tensors import Function
 from treefold._blocks.types import TensorType
 from treefold.graph._core.convert import convert
-from treefold.graph._state.scopes import VariableScope
-
-
-class _Taken(set[str]):
-    """The names of the scopes that were created in a graph."""
+from treefold.graph._state.scopes import FormerScopes, VariableScope
 
 
 def create_variable_scope(name: str) -> VariableScope:
     """Make a new variable scope under the current one.
 
     Args:
-        name: The scope's name. It is made unique unless it ends in a slash.
+        name: The scope's name. It is made unique as in Fold, unless it ends in a slash.
 
     Returns:
         The scope, to give to `tf.variable_scope` or to a layer.
@@ -35,18 +31,20 @@ def create_variable_scope(name: str) -> VariableScope:
 
     Examples:
         >>> td.create_variable_scope("tree").name, td.create_variable_scope("tree").name
-        ('tree', 'tree_1')
+        ('tree', 'tree_2')
     """
     if not isinstance(name, str):
         raise TypeError(f"a name must be a string, not {name!r:.60}")
     if not name:
         raise ValueError("a variable scope needs a name")
-    taken = tf.get_default_graph()._extra(_Taken)
-    while True:  # a scope forgets the names inside it when it is left
-        with tf.variable_scope(name[:-1] if name.endswith("/") else None, name) as scope:
-            if name.endswith("/") or scope.reuse or scope.name not in taken:
-                taken.add(scope.name)
-                return scope
+    if not name.endswith("/"):
+        # Fold numbers it among the name scopes, and the names in its checkpoints follow from that.
+        whole = tf.get_variable_scope()._inner(name)
+        with tf.name_scope(None), tf.name_scope(whole) as unique:
+            name += unique[len(whole) : -1]
+        tf.get_default_graph()._extra(FormerScopes).add(unique[:-1], whole)
+    with tf.variable_scope(name.removesuffix("/")) as scope:
+        return scope
 
 
 class Layer(IOBase, Piped):

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import count, islice, tee
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -46,7 +45,7 @@ class Plan:
         ('TrainPlan', 'logs/plan/run_0/train')
     """
 
-    mode_keys = SimpleNamespace(TRAIN="train", EVAL="eval", INFER="infer")
+    mode_keys = tf.contrib.learn.ModeKeys
     mode: ClassVar[str]
     _required: ClassVar[tuple[str, ...]] = ("compiler", "examples", "batch_size")
 

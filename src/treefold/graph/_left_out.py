@@ -5,23 +5,21 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 _INSTEAD = {
-    "string complex64 complex128 qint8 quint8 qint32 float16 half bfloat16 int8 int16 uint16": (
-        "Tensors are float32, float64, uint8, int32, int64 or bool. Turn text into ids in Python."
+    "complex64 complex128 qint8 quint8 qint32 float16 half bfloat16 int8 int16 uint16": (
+        "Tensors are float32, float64, uint8, int32, int64 or bool."
     ),
     "SparseTensor SparseTensorValue sparse sparse_placeholder sparse_to_dense": (
         "Use tf.gather and the segment operations."
     ),
     "RaggedTensor ragged": "Use treefold's blocks, or treefold.Ragged.",
     "data FIFOQueue RandomShuffleQueue PaddingFIFOQueue TFRecordReader TextLineReader "
-    "WholeFileReader python_io io parse_example parse_single_example train.Example train.batch "
+    "WholeFileReader io parse_example parse_single_example train.Example train.batch "
     "train.shuffle_batch train.string_input_producer train.Coordinator train.QueueRunner "
     "train.start_queue_runners": "Read data in Python or with a torch DataLoader, and feed it.",
     "estimator train.MonitoredSession train.MonitoredTrainingSession": (
         "Write a loop around Session.run, with a tf.train.Supervisor."
     ),
-    "distribute train.Server train.ClusterSpec train.replica_device_setter": (
-        "Use torch.distributed."
-    ),
+    "distribute train.Server train.ClusterSpec": ("Use torch.distributed."),
     "summary.audio summary.text": "Fetch the values, and log them with torch.utils.tensorboard.",
     "GraphDef MetaGraphDef import_graph_def saved_model graph_util train.import_meta_graph "
     "train.export_meta_graph train.write_graph train.NewCheckpointReader train.load_checkpoint": (
@@ -30,17 +28,14 @@ _INSTEAD = {
     "enable_eager_execution executing_eagerly function GradientTape keras": "Use PyTorch itself.",
     "custom_gradient": "Use tf.RegisterGradient with Graph.gradient_override_map.",
     "contrib.slim contrib.layers.conv2d contrib.layers.conv2d_transpose": "Use tf.layers.",
-    "layers.dropout contrib.layers.dropout": "Use tf.nn.dropout, with a fed keep_prob.",
-    "layers.max_pooling2d layers.average_pooling2d contrib.layers.max_pool2d layers.conv1d "
-    "nn.convolution nn.atrous_conv2d nn.pool": "Use tf.nn's conv1d, conv2d, max_pool or avg_pool.",
+    "contrib.layers.dropout": "Use tf.layers.dropout.",
+    "layers.max_pooling1d layers.average_pooling1d contrib.layers.max_pool2d "
+    "nn.convolution nn.pool": "Use tf.nn's conv1d, conv2d, max_pool or avg_pool.",
     "nn.fused_batch_norm": "Use tf.nn.moments and tf.nn.batch_normalization.",
-    "contrib.seq2seq contrib.legacy_seq2seq nn.raw_rnn": (
+    "contrib.seq2seq nn.raw_rnn": (
         "Use tf.nn.dynamic_rnn or tf.while_loop, and weigh a loss of tf.nn by tf.sequence_mask."
     ),
-    "losses": "Use tf.nn's losses with tf.reduce_mean.",
-    "train.ExponentialMovingAverage": "Keep a Variable for each average, with tf.assign_sub.",
     "train.SaverDef": "Leave out write_version.",
-    "contrib.framework": "Use tf.train.get_or_create_global_step.",
     "nn.static_bidirectional_rnn contrib.rnn.static_bidirectional_rnn": (
         "Use tf.nn.bidirectional_dynamic_rnn."
     ),
@@ -48,7 +43,7 @@ _INSTEAD = {
     "orthogonal_initializer eye": "Make the array in NumPy, and give it as the value.",
     "scatter_update scatter_add": "Use tf.assign_add of a tf.scatter_nd.",
     "nn.nce_loss nn.sampled_softmax_loss": "Use tf.nn.sparse_softmax_cross_entropy_with_logits.",
-    "metrics": "Fetch the predictions, and count in NumPy.",
+    "metrics.accuracy metrics.mean metrics.auc": "Fetch the predictions, and count in NumPy.",
     "Print print Assert": "Fetch the tensor, and look at it in Python.",
     "fixed_size_partitioner variable_axis_size_partitioner": "Keep each variable in one piece.",
     "py_func py_function numpy_function": "Fetch its inputs, call it, and feed its results.",
@@ -80,5 +75,5 @@ def from_extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        error.add_note('Flags and summaries need an extra: pip install "treefold[scripts]"')
+        error.add_note('This needs an extra: pip install "treefold[scripts]"')
         raise

@@ -6,6 +6,7 @@ from treefold.graph._left_out import explain_missing
 
 __all__ = [
     "AlreadyExistsError",
+    "DataLossError",
     "FailedPreconditionError",
     "InvalidArgumentError",
     "NotFoundError",
@@ -51,6 +52,17 @@ class FailedPreconditionError(OpError):
         >>> tf.Variable(1).eval()  # doctest: +ELLIPSIS
         Traceback (most recent call last):
         treefold.graph.errors.FailedPreconditionError: ...
+    """
+
+
+class DataLossError(OpError, ValueError):
+    """A file is damaged.
+
+    Examples:
+        >>> _ = tf.gfile.Open("records", "w").write("too short")
+        >>> next(tf.python_io.tf_record_iterator("records"))
+        Traceback (most recent call last):
+        treefold.graph.errors.DataLossError: records is damaged in the record at byte 0
     """
 
 

@@ -32,11 +32,13 @@ from treefold.graph._ops.nn import (
 )
 from treefold.graph._ops.random import dropout as dropout
 from treefold.graph._ops.windows import (
+    atrous_conv2d as atrous_conv2d,
     avg_pool as avg_pool,
     bias_add as bias_add,
     conv1d as conv1d,
     conv2d as conv2d,
     conv2d_transpose as conv2d_transpose,
+    depthwise_conv2d as depthwise_conv2d,
     max_pool as max_pool,
 )
 from treefold.graph.contrib import rnn as _rnn

@@ -17,6 +17,7 @@ from treefold.graph._core.dtypes import OPAQUE
 from treefold.graph._core.graph import GraphKeys, add_to_collection, get_collection
 from treefold.graph._core.tensor import Tensor
 from treefold.graph._left_out import explain_missing, from_extra
+from treefold.graph.python_io import framed
 
 __all__ = ["FileWriter", "histogram", "image", "merge", "merge_all", "scalar"]
 
@@ -229,8 +230,7 @@ class FileWriter:
             wall_time=time.time(), **fields
         )
         with self._path.open("ab") as file:
-            writer = from_extra("tensorboard.summary.writer.record_writer").RecordWriter(file)
-            writer.write(event.SerializeToString())
+            file.write(framed(event.SerializeToString()))
 
 
 if not TYPE_CHECKING:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from treefold.graph._core.graph import replica_device_setter as replica_device_setter
 from treefold.graph._left_out import explain_missing, public_names
+from treefold.graph._training.averages import ExponentialMovingAverage as ExponentialMovingAverage
 from treefold.graph._training.decay import (
     exponential_decay as exponential_decay,
     inverse_time_decay as inverse_time_decay,

@@ -30,6 +30,7 @@ class GraphKeys:
     LOCAL_VARIABLES = "local_variables"
     GLOBAL_STEP = "global_step"
     LOSSES = "losses"
+    MOVING_AVERAGE_VARIABLES = "moving_average_variables"
     REGULARIZATION_LOSSES = "regularization_losses"
     SUMMARIES = "summaries"
     UPDATE_OPS = "update_ops"

@@ -8,12 +8,14 @@ from treefold.graph._core.build import builds
 from treefold.graph._core.convert import convert, fixed_integers
 from treefold.graph._core.dims import product, size_at
 from treefold.graph._core.graph import add_to_collection
-from treefold.graph._core.tensor import Tensor
+from treefold.graph._core.shapes import Dimension
+from treefold.graph._core.tensor import Tensor, TensorLike
 from treefold.graph._ops import windows
 from treefold.graph._ops.arrays import reshape, shape
 from treefold.graph._ops.elementwise import abs
 from treefold.graph._ops.nn import l2_loss, relu
 from treefold.graph._ops.reductions import matmul, reduce_sum
+from treefold.graph._ops.windows import Steps
 from treefold.graph._state.initializers import glorot_uniform_initializer, zeros_initializer
 from treefold.graph._state.scopes import VariableScope, get_variable, variable_scope
 
@@ -201,6 +203,61 @@ def _pair(value: Any) -> list[int]:
     return (fixed_integers(value) * 2)[:2]
 
 
+def _convolution(
+    rank: int,
+    inputs: TensorLike,
+    filters: int,
+    kernel_size: Steps,
+    strides: Steps,
+    padding: str,
+    data_format: str,
+    rates: Steps,
+    options: Mapping[str, Any],
+) -> Any:
+    x, axis = convert(inputs), 1 if windows.is_channels_first(data_format) else -1
+    convolve = windows.conv1d if rank == 1 else windows.conv2d
+
+    def apply(kernel: TensorLike) -> Tensor:
+        return convolve(x, kernel, strides, padding.upper(), None, data_format, dilations=rates)
+
+    dims = [*_pair(kernel_size)[:rank], width(x, axis), filters]
+    return _layer(f"conv{rank}d", apply, x.dtype, dims, filters, data_format=data_format, **options)
+
+
+@builds
+def conv1d(
+    inputs: TensorLike,
+    filters: int,
+    kernel_size: Steps,
+    strides: Steps = 1,
+    padding: str = "valid",
+    data_format: str = "channels_last",
+    dilation_rate: Steps = 1,
+    **options: object,
+) -> Tensor:
+    """Apply a new convolution layer to sequences.
+
+    Args:
+        inputs: Sequences, `[batch, width, channels]` by default.
+        filters: The number of output channels.
+        kernel_size: The window's width.
+        strides: The step between windows.
+        padding: `"valid"` pads nothing; with `"same"`, only the strides shorten a sequence.
+        data_format: `"channels_last"` or `"channels_first"`.
+        dilation_rate: The spacing of the positions that a window reads.
+        **options: `activation`, and the options of `dense`.
+
+    Returns:
+        Sequences with `filters` channels.
+
+    Examples:
+        >>> tf.layers.conv1d(tf.ones([1, 8, 3]), 16, 3).shape.as_list()
+        [1, 6, 16]
+    """
+    window = strides, padding, data_format, dilation_rate
+    return convert(_convolution(1, inputs, filters, kernel_size, *window, options))
+
+
 @builds
 def conv2d(
     inputs: Any,
@@ -231,13 +288,8 @@ def conv2d(
         >>> tf.layers.conv2d(tf.ones([1, 8, 8, 3]), 16, 3).shape.as_list()
         [1, 6, 6, 16]
     """
-    x, axis = convert(inputs), 1 if windows.is_channels_first(data_format) else -1
-
-    def apply(kernel: Any) -> Tensor:
-        return windows.conv2d(x, kernel, strides, padding.upper(), None, data_format, dilation_rate)
-
-    dims = [*_pair(kernel_size), width(x, axis), filters]
-    return _layer("conv2d", apply, x.dtype, dims, filters, data_format=data_format, **options)
+    window = strides, padding, data_format, dilation_rate
+    return _convolution(2, inputs, filters, kernel_size, *window, options)
 
 
 @builds
@@ -273,6 +325,7 @@ def conv2d_transpose(
         known_size(x, axis) * stride + max(span - stride, 0) * (padding.upper() == "VALID")
         for axis, span, stride in zip((1 + first, 2 + first), spans, _pair(strides), strict=True)
     ]
+    filters = int(Dimension(filters))
     sizes = [known_size(x, 0), *([filters, *sizes] if first else [*sizes, filters])]
 
     def apply(kernel: Any) -> Tensor:

@@ -11,7 +11,7 @@ from treefold.graph._core.convert import convert, integer, integers, operand, op
 from treefold.graph._core.dims import Dims, broadcast, from_sizes, with_rank
 from treefold.graph._core.dtypes import FLOATS, INDICES, DType, as_dtype, float32, int64
 from treefold.graph._core.graph import get_default_graph
-from treefold.graph._core.tensor import RUN, Operand, Plain, Tensor
+from treefold.graph._core.tensor import RUN, Operand, Plain, Tensor, TensorLike
 from treefold.graph._ops.reductions import index_dtype
 from treefold.graph._runtime.run import Run, Seed
 
@@ -219,6 +219,7 @@ def multinomial(
 def dropout(
     x: Any,
     keep_prob: Any = None,
+    noise_shape: "TensorLike | None" = None,
     *,
     seed: int | None = None,
     rate: Any = None,
@@ -229,6 +230,7 @@ def dropout(
     Args:
         x: A tensor of floats.
         keep_prob: That probability, a scalar in `(0, 1]`.
+        noise_shape: The shape of the draws, which broadcast to that of `x`.
         seed: With a seed, every new session replays the same draws.
         rate: `1 - keep_prob`, to give in its place.
 
@@ -250,7 +252,8 @@ def dropout(
         with_rank(keep.tensor._dims, 0)
     else:
         _require_probability(keep)
-    return draw("dropout", _drop, [x, keep], x.dtype, x._dims, seed, name)
+    sizes = None if noise_shape is None else integers(noise_shape)
+    return draw("dropout", _drop, [x, keep, sizes], x.dtype, x._dims, seed, name)
 
 
 def _require_probability(keep: float) -> None:
@@ -258,6 +261,9 @@ def _require_probability(keep: float) -> None:
         raise ValueError(f"the probability to keep must be in (0, 1], not {keep}")
 
 
-def _drop(generator: Any, x: torch.Tensor, keep: float) -> torch.Tensor:
+def _drop(generator: Any, x: torch.Tensor, keep: float, sizes: list[int] | None) -> torch.Tensor:
     _require_probability(keep)
-    return x if keep == 1 else x * torch.empty_like(x).bernoulli_(keep, generator=generator) / keep
+    if keep == 1:
+        return x
+    draws = torch.empty_like(x) if sizes is None else x.new_empty(sizes)
+    return x * draws.bernoulli_(keep, generator=generator).expand_as(x) / keep

@@ -1,20 +1,32 @@
 """Convolutions and pools, with TensorFlow's layouts. `SAME` pads more at the end, if it must."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 
 from treefold.graph._core.build import builds, make
 from treefold.graph._core.convert import fixed_integers, integers, operand, operands
-from treefold.graph._core.dims import Dims, Size, compatible, merge, show, size_at, with_rank
+from treefold.graph._core.dims import (
+    Dims,
+    Size,
+    compatible,
+    merge,
+    product,
+    show,
+    size_at,
+    with_rank,
+)
 from treefold.graph._core.dtypes import FLOATS, NUMBERS
-from treefold.graph._core.tensor import Tensor
+from treefold.graph._core.tensor import Tensor, TensorLike
+from treefold.graph._ops.declarations import About, docstring, named
 
 Sizes = Sequence[Size]
+Steps = int | Sequence[int]
+"""One number for all axes of a window, or one for each."""
 
 
 def is_channels_first(data_format: str | None) -> bool:
@@ -82,15 +94,21 @@ def _spatial(value: Any, rank: int, channels_first: bool) -> list[int]:
 
 
 def _as_weight(filter: torch.Tensor) -> torch.Tensor:
-    return filter.permute(-1, -2, *range(filter.dim() - 2))
+    # With one channel, torch mistakes the permuted strides for another layout, and its gradient
+    # raises. `contiguous` would leave the strides of such an axis as they are.
+    weight = filter.permute(-1, -2, *range(filter.dim() - 2))
+    return weight.clone(memory_format=torch.contiguous_format)
 
 
-def _convolve(window: _Window, x: torch.Tensor, filter: torch.Tensor) -> torch.Tensor:
+def _convolve(
+    window: _Window, x: torch.Tensor, filter: torch.Tensor, groups: int = 1
+) -> torch.Tensor:
     x, convolve = window.to_torch(x), F.conv1d if filter.dim() == 3 else F.conv2d
     margins = window.margins(x.shape[2:], filter.shape[:-2])
     if margins[::2] != margins[1::2]:
         x, margins = F.pad(x, margins), [0, 0]
-    y = convolve(x, _as_weight(filter), None, window.strides, margins[::-2], window.dilations)
+    weight = _as_weight(filter)
+    y = convolve(x, weight, None, window.strides, margins[::-2], window.dilations, groups)
     return window.from_torch(y)
 
 
@@ -177,6 +195,73 @@ def conv2d(
     return _convolution("Conv2D", window, input, filters if filter is None else filter, name)
 
 
+@builds
+def atrous_conv2d(
+    value: TensorLike, filters: TensorLike, rate: int, padding: str, name: str | None = None
+) -> Tensor:
+    """Apply `conv2d` with strides of 1 and gaps between a filter's taps.
+
+    Args:
+        value: Floats, `[batch, height, width, in]`.
+        filters: The weights, `[height, width, in, out]`.
+        rate: The step between the taps.
+        padding: "VALID" or "SAME".
+
+    Returns:
+        Pictures with `out` channels.
+
+    Examples:
+        >>> tf.nn.atrous_conv2d(tf.ones([1, 5, 5, 1]), tf.ones([2, 2, 1, 3]), 2, "VALID").shape
+        TensorShape([1, 3, 3, 3])
+    """
+    return conv2d(value, filters, 1, padding, dilations=rate, name=name)
+
+
+@builds
+def depthwise_conv2d(
+    input: TensorLike,
+    filter: TensorLike,
+    strides: Steps,
+    padding: str,
+    rate: Steps | None = None,
+    name: str | None = None,
+    data_format: str | None = None,
+) -> Tensor:
+    """Slide filters over each channel by itself.
+
+    Args:
+        input: Floats, `[batch, height, width, in]`.
+        filter: The weights, `[height, width, in, multiplier]`.
+        strides: The steps between windows, as in `conv2d`.
+        padding: "VALID" or "SAME".
+        rate: The steps between a filter's taps, by default 1.
+        data_format: "NHWC" (the default), or "NCHW" for channels before the height.
+
+    Returns:
+        Pictures with `multiplier` adjacent channels for each one of `input`.
+
+    Examples:
+        >>> filter = tf.ones([1, 1, 2, 2])
+        >>> tf.nn.depthwise_conv2d([[[[1.0, 10.0]]]], filter, 1, "SAME").eval().tolist()
+        [[[[1.0, 1.0, 10.0, 10.0]]]]
+    """
+
+    def compute(window: _Window, x: torch.Tensor, filter: torch.Tensor) -> torch.Tensor:
+        return _convolve(window, x, filter.flatten(2).unsqueeze(2), groups=filter.shape[2])
+
+    def shape(window: _Window, dims: Dims, filter: Dims) -> Dims:
+        sizes = with_rank(filter, 4)
+        return _convolved(window, dims, (*sizes[:3], product(sizes[2:])))
+
+    window, xs = (
+        _Window.of(2, strides, padding, data_format, rate),
+        operands([input, filter], FLOATS),
+    )
+    return make(
+        "DepthwiseConv2dNative", compute, [window, *xs], xs[0].dtype, shape, name, check=True
+    )
+
+
 def _transposed(window: _Window, dims: Dims, filter: Dims, sizes: Any) -> Dims:
     result = with_rank(sizes and tuple(None if n == -1 else n for n in sizes), 4)
     batch, *_ = merge(dims, _convolved(window, result, filter)) or ()
@@ -248,74 +333,61 @@ def _average(window: _Window, spans: list[int], x: torch.Tensor) -> torch.Tensor
     )
 
 
-def _pool(kind: str, compute: Any, value: Any, ksize: Any, window: Any, name: str | None) -> Tensor:
+class Pool(Protocol):
+    def __call__(
+        self,
+        value: TensorLike,
+        ksize: Steps,
+        strides: Steps,
+        padding: str,
+        data_format: str | None = None,
+        name: str | None = None,
+    ) -> Tensor: ...
+
+
+def _pool(title: str, kind: str, compute: Callable[..., torch.Tensor], about: About) -> Pool:
     def shape(window: _Window, spans: Sizes, dims: Dims) -> Dims:
         return window.result(dims, spans, window.split(dims)[1])
 
-    x, spans = operand(value, FLOATS), _spatial(ksize, 2, window.channels_first)
-    return make(kind, compute, [window, spans, x], x.dtype, shape, name, check=x._dims is None)
+    def function(
+        value: TensorLike,
+        ksize: Steps,
+        strides: Steps,
+        padding: str,
+        data_format: str | None = None,
+        name: str | None = None,
+    ) -> Tensor:
+        x, window = operand(value, FLOATS), _Window.of(2, strides, padding, data_format)
+        spans = _spatial(ksize, 2, window.channels_first)
+        return make(kind, compute, [window, spans, x], x.dtype, shape, name, check=x._dims is None)
 
-
-@builds
-def max_pool(
-    value: Any,
-    ksize: Any,
-    strides: Any,
-    padding: str,
-    data_format: str | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """The largest number in each window, which is never padding.
-
-    Args:
-        value: Floats, `[batch, height, width, channels]`.
-        ksize: The size of a window: one number, two, or one for each of the four axes.
-        strides: The steps between windows: one number, two, or one for each of the four axes.
-        padding: "VALID" for none, or "SAME", which pads more at the end if it must.
-        data_format: "NHWC" (the default), or "NCHW" for channels before the height.
-
-    Returns:
-        Pictures with one entry per window and channel, in the layout of `value`.
-
-    Examples:
-        >>> x = tf.reshape([1.0, 2.0, 3.0], [1, 1, 3, 1])
-        >>> tf.nn.max_pool(x, [1, 2], [1, 2], "SAME")[0, 0, :, 0].eval().tolist()
-        [2.0, 3.0]
-    """
-    return _pool(
-        "MaxPool", _largest, value, ksize, _Window.of(2, strides, padding, data_format), name
+    doc = docstring(
+        f"nn.{title}",
+        about,
+        "Pictures with one entry per window and channel, in the layout of `value`.",
+        value="Floats, `[batch, height, width, channels]`.",
+        ksize="The size of a window: one number, two, or one for each of the four axes.",
+        strides="The steps between windows, given like `ksize`.",
+        padding='"VALID" for none, or "SAME", which pads more at the end if it must.',
+        data_format='"NHWC" (the default), or "NCHW" for channels before the height.',
     )
+    declared: Pool = named(title, function, doc)
+    return declared
 
 
-@builds
-def avg_pool(
-    value: Any,
-    ksize: Any,
-    strides: Any,
-    padding: str,
-    data_format: str | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """The mean of each window, without its padding.
-
-    Args:
-        value: Floats, `[batch, height, width, channels]`.
-        ksize: The size of a window: one number, two, or one for each of the four axes.
-        strides: The steps between windows: one number, two, or one for each of the four axes.
-        padding: "VALID" for none, or "SAME", which pads more at the end if it must.
-        data_format: "NHWC" (the default), or "NCHW" for channels before the height.
-
-    Returns:
-        Pictures with one entry per window and channel, in the layout of `value`.
-
-    Examples:
-        >>> x = tf.reshape([1.0, 2.0, 3.0], [1, 1, 3, 1])
-        >>> tf.nn.avg_pool(x, [1, 2], [1, 2], "SAME")[0, 0, :, 0].eval().tolist()
-        [1.5, 3.0]
-    """
-    return _pool(
-        "AvgPool", _average, value, ksize, _Window.of(2, strides, padding, data_format), name
-    )
+_ROW = '[[[[1.0], [2.0], [3.0]]]], [1, 2], [1, 2], "SAME"'
+max_pool = _pool(
+    "max_pool",
+    "MaxPool",
+    _largest,
+    ("The largest number in each window, which is never padding.", _ROW, "[[[[2.0], [3.0]]]]"),
+)
+avg_pool = _pool(
+    "avg_pool",
+    "AvgPool",
+    _average,
+    ("The mean of each window, without its padding.", _ROW, "[[[[1.5], [3.0]]]]"),
+)
 
 
 @builds

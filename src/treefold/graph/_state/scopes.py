@@ -50,6 +50,24 @@ class _Registry:
     opened: set[str] = field(default_factory=set)
 
 
+class FormerScopes(dict[str, str]):
+    """Maps the scopes of Fold's layers to their names in checkpoints of versions 1 and 2."""
+
+    def add(self, scope: str, asked_for: str) -> None:
+        """Note a new scope. It had the first free one of `name`, `name_1`, `name_2` and so on."""
+        taken = {*self.values(), *(_registry().opened - self.keys())}
+        self[scope] = next(x for x in _numbered(self.name_for(asked_for)) if x not in taken)
+
+    def name_for(self, name: str) -> str:
+        """Give the former name of a variable or scope, which may lie within one of these."""
+        outer = max((x for x in self if name.startswith(f"{x}/")), key=len, default="")
+        return self.get(outer, "") + name.removeprefix(outer)
+
+
+def _numbered(name: str) -> Iterator[str]:
+    return chain([name], (f"{name}_{n}" for n in count(1)))
+
+
 def _registry() -> _Registry:
     return get_default_graph()._extra(_Registry)
 
@@ -112,9 +130,7 @@ def variable_scope(
         elif isinstance(name_or_scope, str):
             name, label = outer._inner(name_or_scope), name_or_scope
         elif name_or_scope is None and default_name is not None:
-            names = map(
-                outer._inner, chain([default_name], (f"{default_name}_{n}" for n in count(1)))
-            )
+            names = _numbered(outer._inner(default_name))
             name, label = next(x for x in names if x not in opened), default_name
         else:
             raise TypeError("variable_scope needs a name, a scope or a default_name")

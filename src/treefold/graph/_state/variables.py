@@ -46,6 +46,8 @@ class Variable(Operand):
     _has_own_value = _changes_in_loop = False
     _former: tuple[str, Callable[..., Any] | None] | None = None
     """Its name in checkpoints of version 1, and a function to convert the value there."""
+    _about: str | None = None
+    """If it holds an optimizer's state or an average, the name of what that belongs to."""
     _borrowed = False
     """Whether the parameter is a torch module's, which all sessions share and none initialises."""
 
@@ -304,6 +306,23 @@ def trainable_variables(scope: str | None = None) -> list[Variable]:
         ['a:0']
     """
     return get_collection(GraphKeys.TRAINABLE_VARIABLES, scope)
+
+
+def moving_average_variables(scope: str | None = None) -> list[Variable]:
+    """The variables that an `ExponentialMovingAverage` has been applied to.
+
+    Args:
+        scope: A regular expression that their names must start with.
+
+    Returns:
+        A new list.
+
+    Examples:
+        >>> _ = tf.train.ExponentialMovingAverage(0.9).apply([tf.Variable(1.0, name="w")])
+        >>> [x.name for x in tf.moving_average_variables()]
+        ['w:0']
+    """
+    return get_collection(GraphKeys.MOVING_AVERAGE_VARIABLES, scope)
 
 
 def variables_initializer(var_list: Iterable[Variable], name: str = "init") -> Operation:

@@ -1,7 +1,7 @@
 """What all optimizers share: gradients, state, and sparse updates."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -18,7 +18,7 @@ from treefold.graph._core.convert import convert, operand
 from treefold.graph._core.dims import merge, with_rank
 from treefold.graph._core.dtypes import FLOATS, NUMBERS
 from treefold.graph._core.nest import flatten
-from treefold.graph._core.tensor import RUN, Operand, Operation, Plain
+from treefold.graph._core.tensor import RUN, Operand, Operation, Plain, Tensor
 from treefold.graph._ops.slices import IndexedSlices, to_dense
 from treefold.graph._ops.sources import fill
 from treefold.graph._runtime.run import Run
@@ -35,6 +35,14 @@ class FormerNames(Counter[str]):
     def take(self, name: str) -> str:
         self[name] += 1
         return name if self[name] == 1 else f"{name}_{self[name] - 1}"
+
+
+def new_slot(x: Variable | Tensor, name: str, start: Callable[[], Tensor]) -> Variable:
+    """Make a variable for some state about `x`, under the name that TensorFlow gives it."""
+    with name_scope(None), x.graph._at(device=x.device):
+        slot = Variable(start, False, name=get_variable_scope()._inner(f"{x.op.name}/{name}"))
+    slot._about = x.op.name
+    return slot
 
 
 class Optimizer:
@@ -176,14 +184,13 @@ class Optimizer:
         return Operation(f"update_{variable.op.name}", None, self._step, arguments)
 
     def _new_state(self, variable: Variable, start: float) -> Variable:
-        name = f"{variable.op.name}/{self._name}"
-        with name_scope(None), variable.graph._at(device=variable.device):
-            state = Variable(
-                lambda: fill(variable.shape, convert(start, variable.dtype)),
-                trainable=False,
-                name=get_variable_scope()._inner(name),
-            )
-        state._former = variable.graph._extra(FormerNames).take(name), None
+        state = new_slot(
+            variable, self._name, lambda: fill(variable.shape, convert(start, variable.dtype))
+        )
+        state._former = (
+            variable.graph._extra(FormerNames).take(f"{variable.op.name}/{self._name}"),
+            None,
+        )
         return state
 
     @torch.no_grad()

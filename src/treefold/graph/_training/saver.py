@@ -11,11 +11,13 @@ from treefold._files import format_of, load_tensors, save_tensors, version_of, w
 from treefold.graph._core.build import untuned
 from treefold.graph._core.dims import show
 from treefold.graph._core.tensor import Operand
+from treefold.graph._state.scopes import FormerScopes
 from treefold.graph._state.session import Session
 from treefold.graph._state.variables import Variable, global_variables
+from treefold.graph._training.bundles import bundles_in, index_of, listed_in, load_bundle
 from treefold.graph.errors import InvalidArgumentError, NotFoundError
 
-_FORMAT, _VERSION, _INDEX = "treefold checkpoint", 2, "checkpoint"
+_FORMAT, _VERSION, _INDEX = "treefold checkpoint", 3, "checkpoint"
 PathLike = str | os.PathLike[str]
 
 
@@ -27,6 +29,7 @@ class Saver:
     """Saves and restores variables by name.
 
     A checkpoint is the file `<path>.safetensors`. A file `checkpoint` beside it lists those kept.
+    With the extra `scripts`, it also restores TensorFlow's own checkpoints, and never deletes them.
 
     Args:
         var_list: A list of variables, or a dict from saved names; by default the global ones.
@@ -75,9 +78,9 @@ class Saver:
         """Count these checkpoints as its own, so that the oldest are deleted in their turn.
 
         Args:
-            checkpoint_paths: The paths, oldest first. Those that do not exist are left out.
+            checkpoint_paths: The paths, oldest first. Only those that treefold wrote are counted.
         """
-        self.last_checkpoints = list(filter(checkpoint_exists, checkpoint_paths))
+        self.last_checkpoints = [x for x in checkpoint_paths if _file(x).is_file()]
 
     @untuned
     def save(self, sess: Session, save_path: PathLike, global_step: Any = None) -> str:
@@ -109,7 +112,7 @@ class Saver:
         names = [x.removesuffix(".safetensors") for x in files]
         index = {"version": _VERSION, "latest": names[-1], "kept": names}
         write_atomically(file.with_name(_INDEX), json.dumps(index).encode())
-        for old in map(_file, filter(checkpoint_exists, dropped)):
+        for old in filter(Path.is_file, map(_file, dropped)):
             if old.stat().st_mtime > self._next_for_good:
                 self._next_for_good += self._interval
             else:
@@ -124,19 +127,25 @@ class Saver:
             save_path: A path from `save` or `latest_checkpoint`.
 
         Raises:
-            ValueError: There is no such checkpoint, or the session is of another graph.
+            ValueError: The checkpoint is missing or damaged, or the session is of another graph.
             tf.errors.NotFoundError: The checkpoint lacks a variable.
             tf.errors.InvalidArgumentError: A saved value has another shape or dtype.
         """
-        if save_path is None or not _file(save_path).is_file():
+        if save_path is None or not checkpoint_exists(save_path):
             raise ValueError(f"there is no checkpoint at {save_path!r}")
         self._require_graph(sess)
-        run, saved = sess._start(), load_tensors(_file(save_path), _FORMAT, _VERSION)
-        is_old = version_of(_file(save_path)) == 1
+        run, version = sess._start(), _VERSION
+        if (file := _file(save_path)).is_file():
+            saved, version = load_tensors(file, _FORMAT, _VERSION), version_of(file)
+        else:
+            saved = load_bundle(os.fspath(save_path), self._variables)
         for name, variable in self._variables.items():
             convert = None
-            if is_old and variable._former and name == variable.op.name:
-                name, convert = variable._former
+            if version < 3 and name == variable.op.name:
+                if version == 1 and variable._former:
+                    name, convert = variable._former
+                own = variable._about or variable.op.name
+                name = name.replace(own, sess.graph._extra(FormerScopes).name_for(own), 1)
             if (value := saved.get(name)) is None:
                 raise NotFoundError(f"checkpoint {save_path} has no variable {name!r}")
             value = convert(value) if convert else value
@@ -167,7 +176,7 @@ def checkpoint_exists(checkpoint_prefix: PathLike) -> bool:
         checkpoint_prefix: The path as `Saver.save` returns it, without a suffix.
 
     Returns:
-        Whether its file exists.
+        Whether its file exists, or the `.index` file of one that TensorFlow wrote.
 
     Examples:
         >>> sess.run(tf.Variable(1.0).initializer)
@@ -175,7 +184,7 @@ def checkpoint_exists(checkpoint_prefix: PathLike) -> bool:
         >>> tf.train.checkpoint_exists(path), tf.train.checkpoint_exists("other")
         (True, False)
     """
-    return _file(checkpoint_prefix).is_file()
+    return _file(checkpoint_prefix).is_file() or index_of(os.fspath(checkpoint_prefix)).is_file()
 
 
 def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
@@ -192,7 +201,7 @@ def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
             folder has no checkpoint.
 
     Raises:
-        ValueError: The folder's file `checkpoint` is damaged, or was not written by treefold.
+        ValueError: The folder's file `checkpoint` is damaged.
 
     Examples:
         >>> sess.run(tf.Variable(1.0).initializer)
@@ -206,10 +215,11 @@ def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
         return CheckpointState(kept[-1], kept)
     # One that is not listed may have been spared for good, so no saver must take it for its own.
     files = [x for x in Path(checkpoint_dir).glob("*.safetensors") if format_of(x) == _FORMAT]
+    files += bundles_in(Path(checkpoint_dir))
     if not files:
         return None
     newest = max(files, key=lambda x: (x.stat().st_mtime_ns, len(x.name), x.name))
-    name = newest.name.removesuffix(".safetensors")
+    name = newest.name.rpartition(".")[0]
     return CheckpointState(os.path.join(checkpoint_dir, name), [])
 
 
@@ -218,12 +228,13 @@ def _listed(folder: PathLike) -> list[str]:
     if not (index := Path(folder, _INDEX)).is_file():
         return []
     try:
-        found = json.loads(index.read_bytes())
-        latest = found["latest"]
-        names = [*(x for x in found.get("kept", []) if x != latest), latest]
-        return [os.path.join(folder, name) for name in names]
+        if not (names := listed_in(state := index.read_bytes())):
+            found = json.loads(state)
+            names = [*found.get("kept", []), found["latest"]]
+        *kept, latest = names
+        return [os.path.join(folder, x) for x in (*(x for x in kept if x != latest), latest)]
     except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{index} is damaged, or was not written by treefold") from None
+        raise ValueError(f"{index} is damaged, or is no list of checkpoints") from None
 
 
 def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
@@ -236,7 +247,7 @@ def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
         Its path, or None if there is none.
 
     Raises:
-        ValueError: The folder's file `checkpoint` is damaged, or was not written by treefold.
+        ValueError: The folder's file `checkpoint` is damaged.
 
     Examples:
         >>> sess.run(tf.Variable(1.0).initializer)

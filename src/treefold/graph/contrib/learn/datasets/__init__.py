@@ -1,0 +1,5 @@
+"""Data sets, read from local files."""
+
+from treefold.graph.contrib.learn.datasets import mnist
+
+__all__ = ["mnist"]
