@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -62,7 +62,8 @@ def _own_folders(name: str, parents: Sequence[str] | None) -> list[str]:
     """The folders of a package of Fold's name in which a script may keep modules of its own."""
     if not name.startswith("tensorflow_fold"):
         return []
-    roots = [*Path(sys.argv[0]).resolve().parents, *sys.path] if parents is None else parents
+    around = map(str, Path(sys.argv[0]).resolve().parents)
+    roots = [*around, *sys.path] if parents is None else parents
     return [str(x) for root in roots if (x := Path(root, name.rpartition(".")[2])).is_dir()]
 
 
@@ -73,8 +74,8 @@ class _Finder(MetaPathFinder, Loader):
         try:
             _target(name)
         except AttributeError as error:
-            if own := path and PathFinder.find_spec(name, path):
-                return own
+            if path:  # It may be the script's own, which Python's usual finder will look for.
+                return None
             raise ImportError(str(error), name=name) from None
         spec = ModuleSpec(name, self)
         spec.submodule_search_locations = _own_folders(name, path)

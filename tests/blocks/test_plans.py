@@ -13,7 +13,8 @@ def run(folder, mode, examples=(1, 2, 3), change=None, **params):
     def setup(plan):
         w = tf.get_variable("w", initializer=1.0)
         plan.compiler, plan.examples = td.Compiler.create(td.Scalar()), iter(examples)
-        plan.losses["loss"] = plan.metrics["each"] = w * plan.compiler.output_tensors[0]
+        plan.losses["loss"] = w * plan.compiler.output_tensors[0]
+        plan.metrics["mean"] = tf.reduce_mean(plan.losses["loss"])
         plan.outputs, plan.key_fn, plan.results_fn = [plan.losses["loss"]], str, reports.extend
         plan.report_loss = lambda step, loss: reports.append((step, loss))
         vars(plan).update(change or {})

@@ -49,7 +49,8 @@ def assert_matches(actual, expected):
 
 
 @pytest.mark.parametrize(
-    ("case", "expected"), recorded("graph") + recorded("fold") + recorded("programs")
+    ("case", "expected"),
+    [case for suite in ("graph", "fold", "programs", "networks") for case in recorded(suite)],
 )
 def test_a_case_does_what_the_original_did(case, expected):
     with tf.Graph().as_default(), tf.Session():

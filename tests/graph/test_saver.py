@@ -62,11 +62,11 @@ def test_a_restore_that_fails_changes_nothing(sess, w, tmp_path, name, error):
 def test_a_file_that_cannot_be_read_is_refused_by_name(sess, w, tmp_path):
     saver, file = tf.train.Saver(), tmp_path / "m.safetensors"
     path = saver.save(sess, tmp_path / "m")
-    newer = {"format": "treefold checkpoint", "version": "3"}
+    newer = {"format": "treefold checkpoint", "version": "4"}
     for data, complaint in [
         (file.read_bytes()[:-1], "damaged"),
         (safetensors.torch.save({"w": torch.ones(2)}), "not a treefold checkpoint"),
-        (safetensors.torch.save({"w": torch.ones(2)}, newer), "version 3"),
+        (safetensors.torch.save({"w": torch.ones(2)}, newer), "version 4"),
     ]:
         file.write_bytes(data)
         with pytest.raises(ValueError, match=f"m.safetensors .*{complaint}"):

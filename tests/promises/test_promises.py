@@ -154,12 +154,23 @@ def scoped_trainer():
     return w, [first, tf.train.AdamOptimizer(0.01, 0.5).minimize(w)]
 
 
+def layered_trainer():
+    """Up to version 2 its layers were `FC_1`, `FC_1_1` and `FC_1_2`. Now the second is `FC_1_2`."""
+    y = tf.ones([1, 1])
+    for layer in [td.FC(1, None, tf.constant_initializer(start)) for start in (1.0, 2.0, 3.0)]:
+        y = layer(y)
+    with tf.variable_scope("step"):
+        return y, tf.train.AdamOptimizer(0.1).minimize(y * y)
+
+
 @pytest.mark.parametrize(
     ("path", "build"),
     [
         ("model-1", trainer),
         ("scoped-version-1", scoped_trainer),
         ("scoped-version-2", scoped_trainer),
+        ("layered-version-2", layered_trainer),
+        ("layered-version-3", layered_trainer),
     ],
 )
 def test_a_stored_checkpoint_goes_on_training(path, build):

@@ -1,9 +1,11 @@
 """A deferred dataflow graph with TensorFlow 1's names: `import treefold.graph as tf`."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import importlib as _importlib
+import sys as _sys
+from typing import Any as _Any
 
 from treefold.graph import (
+    _left_out,
     contrib as contrib,
     control_flow_ops as control_flow_ops,
     errors as errors,
@@ -55,7 +57,6 @@ from treefold.graph._core.graph import (
 )
 from treefold.graph._core.shapes import Dimension as Dimension, TensorShape as TensorShape
 from treefold.graph._core.tensor import Operation as Operation, Tensor as Tensor
-from treefold.graph._left_out import explain_missing, from_extra, public_names
 from treefold.graph._ops.arrays import (
     concat as concat,
     expand_dims as expand_dims,
@@ -193,14 +194,13 @@ def disable_v2_behavior() -> None:
     """
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _Any:
     """What needs the extra `scripts` loads when it is first used."""
     if name in ("app", "flags"):
-        return importlib.import_module(f"{__name__}.{name}")
+        return _importlib.import_module(f"{__name__}.{name}")
     if name == "Summary":
-        return from_extra("tensorboard.compat.proto.summary_pb2").Summary
-    return explain_missing(__name__)(name)
+        return _left_out.from_extra("tensorboard.compat.proto.summary_pb2").Summary
+    return _left_out.explain_missing(__name__)(name)
 
 
-if not TYPE_CHECKING:
-    __all__ = public_names(globals())
+_left_out.complete(_sys.modules[__name__])

@@ -1,7 +1,8 @@
 """Which names a module offers, what to use for those that are left out, and the extras."""
 
 import importlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NoReturn
 
 _INSTEAD = {
@@ -52,10 +53,17 @@ _INSTEAD = {
 _ADVICE = {name: advice for names, advice in _INSTEAD.items() for name in names.split()}
 
 
-def public_names(names: Iterable[str]) -> list[str]:
-    """The `__all__` of a module that gathers names. Type checkers go by its `import x as x`."""
-    tools = {"Any", "TYPE_CHECKING", "importlib", "explain_missing", "from_extra", "public_names"}
-    return sorted(name for name in names if name not in tools and not name.startswith("_"))
+def complete(module: ModuleType) -> None:
+    """Make a public module, and those within it, explain their missing names.
+
+    One that only gathers names gets its `__all__` here. Type checkers go by its `import x as x`.
+    """
+    names = vars(module)
+    public = sorted(name for name in names if not name.startswith("_"))
+    names.setdefault("__getattr__", explain_missing(module.__name__))
+    for x in map(names.get, names.setdefault("__all__", public)):
+        if isinstance(x, ModuleType):
+            complete(x)
 
 
 def explain_missing(module: str) -> Callable[[str], NoReturn]:

@@ -1,8 +1,6 @@
 """What `Session.run` raises when an operation fails."""
 
-from typing import TYPE_CHECKING, Any
-
-from treefold.graph._left_out import explain_missing
+from typing import Any
 
 __all__ = [
     "AlreadyExistsError",
@@ -104,7 +102,3 @@ class OutOfRangeError(OpError):
         >>> tf.errors.OutOfRangeError("no more batches").message
         'no more batches'
     """
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

@@ -6,10 +6,9 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from treefold.graph import errors
-from treefold.graph._left_out import explain_missing
 
 __all__ = ["Copy", "DeleteRecursively", "Exists", "FastGFile", "GFile", "Glob", "IsDirectory"]
 __all__ += ["ListDirectory", "MakeDirs", "MkDir", "Open", "Remove", "Rename", "Walk"]
@@ -260,7 +259,3 @@ def Rename(oldname: Name, newname: Name, overwrite: bool = False) -> None:
         ['b.txt']
     """
     os.replace(oldname, _free(newname, overwrite))
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

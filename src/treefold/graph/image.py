@@ -1,7 +1,6 @@
 """Operations on pictures."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,7 +9,6 @@ from treefold.graph._core.convert import integers, operand
 from treefold.graph._core.dims import Dims, Size, with_rank
 from treefold.graph._core.dtypes import NUMBERS, float32
 from treefold.graph._core.tensor import Tensor, TensorLike
-from treefold.graph._left_out import explain_missing
 
 __all__ = ["resize_bilinear"]
 
@@ -61,7 +59,3 @@ def resize_bilinear(
         raise ValueError("align_corners and half_pixel_centers cannot both be true")
     arguments = [operand(images, NUMBERS), integers(size)]
     return make("ResizeBilinear", compute, arguments, float32, shape, name, check=True)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

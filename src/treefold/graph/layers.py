@@ -1,7 +1,5 @@
 """Layers as functions that make their variables."""
 
-from typing import TYPE_CHECKING
-
 from treefold.graph._layers.dense import (
     conv1d as conv1d,
     conv2d as conv2d,
@@ -15,7 +13,3 @@ from treefold.graph._layers.weightless import (
     dropout as dropout,
     max_pooling2d as max_pooling2d,
 )
-from treefold.graph._left_out import explain_missing, public_names
-
-if not TYPE_CHECKING:
-    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

@@ -13,9 +13,6 @@ Examples:
 
 import logging
 from logging import DEBUG, ERROR, FATAL, INFO, WARN
-from typing import TYPE_CHECKING
-
-from treefold.graph._left_out import explain_missing
 
 __all__ = ["DEBUG", "ERROR", "FATAL", "INFO", "WARN", "debug", "error", "fatal", "get_verbosity"]
 __all__ += ["info", "log", "set_verbosity", "warn", "warning"]
@@ -29,7 +26,3 @@ if not _logger.handlers:
 debug, info, warning, error = _logger.debug, _logger.info, _logger.warning, _logger.error
 warn, fatal, log = warning, _logger.critical, _logger.log
 set_verbosity, get_verbosity = _logger.setLevel, _logger.getEffectiveLevel
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

@@ -1,6 +1,6 @@
 """Losses that are weighted, reduced to a scalar, and added to `GraphKeys.LOSSES`."""
 
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 import torch
 
@@ -9,7 +9,6 @@ from treefold.graph._core.convert import convert
 from treefold.graph._core.dims import Dims, merge, show
 from treefold.graph._core.graph import GraphKeys, add_to_collection, get_collection
 from treefold.graph._core.tensor import Tensor, TensorLike
-from treefold.graph._left_out import explain_missing
 from treefold.graph._ops import nn
 from treefold.graph._ops.arrays import shape, size, squeeze
 from treefold.graph._ops.elementwise import add_n, cast, equal, not_equal, square
@@ -253,7 +252,3 @@ def get_total_loss(add_regularization_losses: bool = True, name: str = "total_lo
     """
     penalties = get_collection(GraphKeys.REGULARIZATION_LOSSES) if add_regularization_losses else []
     return add_n(get_collection(GraphKeys.LOSSES) + penalties, name)
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

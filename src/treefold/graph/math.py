@@ -1,8 +1,5 @@
 """The elementwise operations and reductions, under their later names."""
 
-from typing import TYPE_CHECKING
-
-from treefold.graph._left_out import explain_missing, public_names
 from treefold.graph._ops.elementwise import (
     abs as abs,
     add as add,
@@ -65,6 +62,3 @@ from treefold.graph._ops.segments import (
     unsorted_segment_sum as unsorted_segment_sum,
 )
 from treefold.graph._ops.slices import scalar_mul as scalar_mul
-
-if not TYPE_CHECKING:
-    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

@@ -1,7 +1,5 @@
 """Metrics that add up over runs, in local variables."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from treefold.graph._core.build import builds, make
@@ -10,7 +8,6 @@ from treefold.graph._core.dims import merge
 from treefold.graph._core.dtypes import float32, float64, int64
 from treefold.graph._core.graph import GraphKeys
 from treefold.graph._core.tensor import Tensor, TensorLike
-from treefold.graph._left_out import explain_missing
 from treefold.graph._ops.elementwise import cast
 from treefold.graph._ops.sources import zeros
 from treefold.graph._state.scopes import variable_scope
@@ -59,7 +56,3 @@ def mean_iou(
         total = Variable(lambda: zeros(dims, float64), False, local, name="total_confusion_matrix")
         update = total.assign_add(make("Confusion", _confusion, [*xs, num_classes], float64, dims))
         return make("MeanIoU", _mean_overlap, [convert(total)], float32, ()), update
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

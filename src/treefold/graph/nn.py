@@ -1,14 +1,11 @@
 """Activations, losses and lookups."""
 
-from typing import TYPE_CHECKING
-
 from treefold.graph._layers.normalization import moments as moments, normalize as _normalize
 from treefold.graph._layers.recurrence import (
     bidirectional_dynamic_rnn as bidirectional_dynamic_rnn,
     dynamic_rnn as dynamic_rnn,
     static_rnn as static_rnn,
 )
-from treefold.graph._left_out import explain_missing, public_names
 from treefold.graph._ops.elementwise import sigmoid as sigmoid, tanh as tanh
 from treefold.graph._ops.nn import (
     elu as elu,
@@ -44,7 +41,3 @@ from treefold.graph._ops.windows import (
 from treefold.graph.contrib import rnn as _rnn
 
 batch_normalization, rnn_cell = _normalize, _rnn
-
-
-if not TYPE_CHECKING:
-    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

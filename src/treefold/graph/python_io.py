@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from treefold.graph import gfile
 from treefold.graph._core.checksums import checksum
-from treefold.graph._left_out import explain_missing
 from treefold.graph.errors import DataLossError
 
 __all__ = ["TFRecordWriter", "tf_record_iterator"]
@@ -35,9 +34,9 @@ class TFRecordWriter:
         self._file = gfile.Open(path, "wb")
         self.flush, self.close = self._file.flush, self._file.close
 
-    def write(self, record: bytes | str) -> None:
-        """Append a record. Text is encoded as UTF-8."""
-        self._file.write(framed(record.encode() if isinstance(record, str) else record))
+    def write(self, record: bytes) -> None:
+        """Append a record."""
+        self._file.write(framed(record))
 
     def __enter__(self) -> Self:
         return self
@@ -72,7 +71,3 @@ def tf_record_iterator(path: str | os.PathLike[str]) -> Iterator[bytes]:
                 raise DataLossError(f"{path} is damaged in the record at byte {start}")
             yield record
             start += len(record) + 16
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import uuid4
 
 import torch
@@ -16,7 +16,7 @@ from treefold.graph._core.dims import with_rank
 from treefold.graph._core.dtypes import OPAQUE
 from treefold.graph._core.graph import GraphKeys, add_to_collection, get_collection
 from treefold.graph._core.tensor import Tensor
-from treefold.graph._left_out import explain_missing, from_extra
+from treefold.graph._left_out import from_extra
 from treefold.graph.python_io import framed
 
 __all__ = ["FileWriter", "histogram", "image", "merge", "merge_all", "scalar"]
@@ -231,7 +231,3 @@ class FileWriter:
         )
         with self._path.open("ab") as file:
             file.write(framed(event.SerializeToString()))
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

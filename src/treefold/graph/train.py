@@ -1,9 +1,6 @@
 """Optimizers and checkpoints."""
 
-from typing import TYPE_CHECKING
-
 from treefold.graph._core.graph import replica_device_setter as replica_device_setter
-from treefold.graph._left_out import explain_missing, public_names
 from treefold.graph._training.averages import ExponentialMovingAverage as ExponentialMovingAverage
 from treefold.graph._training.decay import (
     exponential_decay as exponential_decay,
@@ -35,6 +32,3 @@ from treefold.graph._training.saver import (
     latest_checkpoint as latest_checkpoint,
 )
 from treefold.graph._training.supervisor import Supervisor as Supervisor
-
-if not TYPE_CHECKING:
-    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

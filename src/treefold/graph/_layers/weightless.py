@@ -45,8 +45,7 @@ def _pooling(title: str, pool: Pool, summary: str, result: str) -> Pooling:
         padding='`"valid"` pads nothing; with `"same"`, only the strides shrink the image.',
         data_format='`"channels_last"` or `"channels_first"`.',
     )
-    declared: Pooling = named(title, function, doc)
-    return declared
+    return named(title, function, doc)
 
 
 max_pooling2d = _pooling("max_pooling2d", max_pool, "Apply `nn.max_pool`.", "[[[[4.0]]]]")

@@ -1,9 +1,8 @@
 """Name and document the operations that are declared, many of a kind, and not written out."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from treefold.graph._core.build import builds
+from treefold.graph._core.build import Arguments, Result, builds
 from treefold.graph._core.dtypes import DType, boolean, int32
 from treefold.graph._core.tensor import OPERATORS
 
@@ -40,7 +39,9 @@ def tensor_of(allowed: Sequence[DType]) -> str:
     return "A tensor of numbers." if int32 in allowed else "A tensor of floats."
 
 
-def named(kind: str, function: Any, doc: str | None) -> Any:
+def named(
+    kind: str, function: Callable[Arguments, Result], doc: str | None
+) -> Callable[Arguments, Result]:
     """Finish a function that a declaration made."""
     function.__doc__ = doc
     function.__name__ = function.__qualname__ = kind

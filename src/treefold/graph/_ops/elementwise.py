@@ -23,7 +23,7 @@ from treefold.graph._core.dtypes import (
     int64,
     string,
 )
-from treefold.graph._core.tensor import OPERATORS, Plain, Tensor
+from treefold.graph._core.tensor import OPERATORS, Plain, Tensor, TensorLike
 from treefold.graph._ops.declarations import About, docstring, named, tensor_of
 
 
@@ -41,8 +41,7 @@ def _unary(kind: str, about: About, compute: Callable[..., Any], allowed: Sequen
         return make(kind, compute, [x], x.dtype, x._dims, name)
 
     doc = docstring(kind, about, "A tensor of the same shape and dtype.", x=tensor_of(allowed))
-    declared: Unary = named(kind, function, doc)
-    return declared
+    return named(kind, function, doc)
 
 
 def _binary(
@@ -76,8 +75,7 @@ def _binary(
         x=tensor_of(allowed),
         y="A tensor of the same dtype. The two broadcast.",
     )
-    declared: Binary = named(kind, function, doc)
-    return declared
+    return named(kind, function, doc)
 
 
 def _wrap_around(combine: Callable[[int, int], int], half: int, x: int, y: int) -> int:
@@ -367,36 +365,19 @@ def cast(x: Any, dtype: Any, name: str | None = None) -> Tensor:
     return make("Cast", torch.Tensor.to, [x, dtype._torch], dtype, x._dims, name)
 
 
-def to_int32(x: Any, name: str | None = None) -> Tensor:
-    """Cast a tensor to `int32`.
+def _caster(kind: str, dtype: DType, given: str, result: str) -> Unary:
+    def function(x: TensorLike, name: str | None = None) -> Tensor:
+        return cast(x, dtype, name)
 
-    Args:
-        x: A tensor.
-
-    Returns:
-        Its entries, truncated toward zero.
-
-    Examples:
-        >>> tf.to_int32([1.7, -1.7]).eval().tolist()
-        [1, -1]
-    """
-    return cast(x, int32, name)
+    about = f"Convert a tensor to `{dtype.name}`, as `cast` does.", given, result
+    return named(
+        kind, function, docstring(kind, about, "A tensor of the same shape.", x="A tensor.")
+    )
 
 
-def to_int64(x: Any, name: str | None = None) -> Tensor:
-    """Cast a tensor to `int64`.
-
-    Args:
-        x: A tensor.
-
-    Returns:
-        Its entries, truncated toward zero.
-
-    Examples:
-        >>> tf.to_int64([1.7, -1.7]).eval().tolist()
-        [1, -1]
-    """
-    return cast(x, int64, name)
+to_int32 = _caster("to_int32", int32, "[1.7, -1.7]", "[1, -1]")
+to_int64 = _caster("to_int64", int64, "[1.7, -1.7]", "[1, -1]")
+to_float = _caster("to_float", float32, "[True, False]", "[1.0, 0.0]")
 
 
 def squared_difference(x: Any, y: Any, name: str | None = None) -> Tensor:
@@ -414,22 +395,6 @@ def squared_difference(x: Any, y: Any, name: str | None = None) -> Tensor:
         [1, 9]
     """
     return square(subtract(x, y), name)
-
-
-def to_float(x: Any, name: str | None = None) -> Tensor:
-    """Cast a tensor to `float32`.
-
-    Args:
-        x: A tensor.
-
-    Returns:
-        Its entries as floats.
-
-    Examples:
-        >>> tf.to_float([True, False]).eval().tolist()
-        [1.0, 0.0]
-    """
-    return cast(x, float32, name)
 
 
 @builds

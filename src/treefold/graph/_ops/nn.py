@@ -1,6 +1,7 @@
 """Activations and losses. Classes lie on the last axis, and losses are never averaged."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,9 @@ import torch.nn.functional as F
 from treefold.graph._core.build import builds, make, static
 from treefold.graph._core.convert import axis_of, convert, indices_of, integer, operand, operands
 from treefold.graph._core.dims import Dims, merge, replace, size_at, with_rank
-from treefold.graph._core.dtypes import FLOATS, NUMBERS, boolean, float32, int32
-from treefold.graph._core.tensor import Operation, Tensor
+from treefold.graph._core.dtypes import FLOATS, NUMBERS, DType, boolean, float32, int32
+from treefold.graph._core.tensor import Operation, Tensor, TensorLike
+from treefold.graph._ops.declarations import About, docstring, named, tensor_of
 from treefold.graph._ops.elementwise import (
     add,
     cast,
@@ -24,40 +26,33 @@ from treefold.graph._ops.indexing import gather
 from treefold.graph._ops.reductions import either, matmul, reduce_mean, reduce_sum
 
 
-@builds
-def relu(features: Any, name: str | None = None) -> Tensor:
-    """Replace negative numbers by zero.
-
-    Args:
-        features: A tensor of numbers.
-
-    Returns:
-        `max(features, 0)`.
-
-    Examples:
-        >>> tf.nn.relu([-1, 2]).eval().tolist()
-        [0, 2]
-    """
-    x = operand(features, NUMBERS)
-    return make("Relu", torch.relu, [x], x.dtype, x._dims, name)
+class Activation(Protocol):
+    def __call__(self, features: TensorLike, name: str | None = None) -> Tensor: ...
 
 
-@builds
-def relu6(features: Any, name: str | None = None) -> Tensor:
-    """Limit numbers to the range from 0 to 6.
+def _activation(
+    kind: str, compute: Callable[..., torch.Tensor], allowed: Sequence[DType], about: About
+) -> Activation:
+    def function(features: TensorLike, name: str | None = None) -> Tensor:
+        x = operand(features, allowed)
+        return make(kind.capitalize(), compute, [x], x.dtype, x._dims, name)
 
-    Args:
-        features: A tensor of numbers.
+    doc = docstring(f"nn.{kind}", about, "A tensor of the same shape.", features=tensor_of(allowed))
+    return named(kind, function, doc)
 
-    Returns:
-        `min(max(features, 0), 6)`.
 
-    Examples:
-        >>> tf.nn.relu6([-1.0, 2.0, 9.0]).eval().tolist()
-        [0.0, 2.0, 6.0]
-    """
-    x = operand(features, NUMBERS)
-    return make("Relu6", F.relu6, [x], x.dtype, x._dims, name)
+relu = _activation(
+    "relu", torch.relu, NUMBERS, ("Replace negative numbers by zero.", "[-1, 2]", "[0, 2]")
+)
+relu6 = _activation(
+    "relu6", F.relu6, NUMBERS, ("Limit numbers to the range from 0 to 6.", "[-1, 9]", "[0, 6]")
+)
+elu = _activation(
+    "elu", F.elu, FLOATS, ("Replace each negative `x` by `exp(x) - 1`.", "-100.0", "-1.0")
+)
+softplus = _activation(
+    "softplus", F.softplus, FLOATS, ("Compute `log(1 + exp(x))`, a smooth `relu`.", "50.0", "50.0")
+)
 
 
 @builds
@@ -77,42 +72,6 @@ def leaky_relu(features: Any, alpha: float = 0.2, name: str | None = None) -> Te
     """
     x = operand(features, FLOATS)
     return make("LeakyRelu", F.leaky_relu, [x, float(alpha)], x.dtype, x._dims, name)
-
-
-@builds
-def elu(features: Any, name: str | None = None) -> Tensor:
-    """Replace each negative `x` by `exp(x) - 1`.
-
-    Args:
-        features: A tensor of floats.
-
-    Returns:
-        A tensor of the same shape.
-
-    Examples:
-        >>> tf.nn.elu([-100.0, 0.0, 2.0]).eval().tolist()
-        [-1.0, 0.0, 2.0]
-    """
-    x = operand(features, FLOATS)
-    return make("Elu", F.elu, [x], x.dtype, x._dims, name)
-
-
-@builds
-def softplus(features: Any, name: str | None = None) -> Tensor:
-    """A smooth form of `relu`.
-
-    Args:
-        features: A tensor of floats.
-
-    Returns:
-        `log(1 + exp(features))`.
-
-    Examples:
-        >>> round(tf.nn.softplus(0.0).eval().item(), 3)
-        0.693
-    """
-    x = operand(features, FLOATS)
-    return make("Softplus", F.softplus, [x], x.dtype, x._dims, name)
 
 
 @builds

@@ -70,8 +70,7 @@ def _reduction(
         reduction_indices="An older name for `axis`.",
         keep_dims="An older name for `keepdims`.",
     )
-    declared: Reduction = named(kind, function, doc)
-    return declared
+    return named(kind, function, doc)
 
 
 def _reduce(
@@ -215,8 +214,7 @@ def _search(kind: str, about: About, find: Callable[[torch.Tensor, int], torch.T
         dimension="An older name for `axis`.",
         output_type="`int32` or `int64`.",
     )
-    declared: Search = named(kind, function, doc)
-    return declared
+    return named(kind, function, doc)
 
 
 def index_dtype(dtype: Any) -> DType:

@@ -3,7 +3,7 @@
 import builtins
 import math
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -32,7 +32,8 @@ from treefold.graph._core.dtypes import (
     uint8,
 )
 from treefold.graph._core.shapes import as_dims
-from treefold.graph._core.tensor import Operand, Operation, Plain, Tensor
+from treefold.graph._core.tensor import Operand, Operation, Plain, Tensor, TensorLike
+from treefold.graph._ops.declarations import docstring, named
 
 
 def placeholder(dtype: Any, shape: Any = None, name: str | None = None) -> Tensor:
@@ -79,100 +80,59 @@ def placeholder_with_default(input: Any, shape: Any, name: str | None = None) ->
     return Operation("PlaceholderWithDefault", name, same, [x], [(x.dtype, dims)]).outputs[0]
 
 
-def _filled(kind: str, value: int, shape: Any, dtype: Any, name: str | None) -> Tensor:
-    dtype = as_dtype(dtype)
-    full = partial(torch.full, fill_value=value, dtype=dtype._torch)
-    sizes = integers(shape if dtype_in(shape) or np.ndim(shape) > 1 else as_dims(shape))
-    return make(kind, full, [sizes], dtype, from_sizes, name)
+class Filled(Protocol):
+    def __call__(self, shape: Any, dtype: Any = float32, name: str | None = None) -> Tensor: ...
 
 
-@builds
-def zeros(shape: Any, dtype: Any = float32, name: str | None = None) -> Tensor:
-    """A tensor filled with zeros.
-
-    Args:
-        shape: The sizes of the result.
-        dtype: The dtype of the result.
-
-    Returns:
-        A tensor of `shape`.
-
-    Examples:
-        >>> tf.zeros([2]).eval().tolist()
-        [0.0, 0.0]
-    """
-    return _filled("zeros", 0, shape, dtype, name)
+class FilledLike(Protocol):
+    def __call__(
+        self, tensor: TensorLike, dtype: Any = None, name: str | None = None, optimize: bool = True
+    ) -> Tensor: ...
 
 
-@builds
-def ones(shape: Any, dtype: Any = float32, name: str | None = None) -> Tensor:
-    """A tensor filled with ones.
+def _filled(kind: str, value: int) -> tuple[Filled, FilledLike]:
+    other = f"{kind}_like"
 
-    Args:
-        shape: The sizes of the result.
-        dtype: The dtype of the result.
+    def of_shape(shape: Any, dtype: Any = float32, name: str | None = None) -> Tensor:
+        dtype = as_dtype(dtype)
+        full = partial(torch.full, fill_value=value, dtype=dtype._torch)
+        sizes = integers(shape if dtype_in(shape) or np.ndim(shape) > 1 else as_dims(shape))
+        return make(kind, full, [sizes], dtype, from_sizes, name)
 
-    Returns:
-        A tensor of `shape`.
+    def like(
+        tensor: TensorLike, dtype: Any = None, name: str | None = None, optimize: bool = True
+    ) -> Tensor:
+        x = convert(tensor)
+        dtype = x.dtype if dtype is None else as_dtype(dtype)
+        if optimize and is_known(x._dims):
+            return of_shape(x._dims, dtype, name or other)
+        full = partial(torch.full_like, fill_value=value, dtype=dtype._torch)
+        return make(other, full, [x], dtype, x._dims, name, differentiable=False)
 
-    Examples:
-        >>> tf.ones([1, 2], tf.int32).eval().tolist()
-        [[1, 1]]
-    """
-    return _filled("ones", 1, shape, dtype, name)
-
-
-def _filled_like(
-    kind: str, value: int, tensor: Any, dtype: Any, name: str | None, optimize: bool
-) -> Tensor:
-    x = convert(tensor)
-    dtype = x.dtype if dtype is None else as_dtype(dtype)
-    if optimize and is_known(x._dims):
-        return _filled(kind, value, x._dims, dtype, name)
-    full = partial(torch.full_like, fill_value=value, dtype=dtype._torch)
-    return make(kind, full, [x], dtype, x._dims, name, differentiable=False)
-
-
-@builds
-def zeros_like(
-    tensor: Any, dtype: Any = None, name: str | None = None, optimize: bool = True
-) -> Tensor:
-    """Zeros in the shape of another tensor.
-
-    Args:
-        tensor: A tensor.
-        dtype: The dtype of the result. By default, that of `tensor`.
-        optimize: If the shape is fully known at build, do not compute `tensor`.
-
-    Returns:
-        A tensor of the same shape.
-
-    Examples:
-        >>> tf.zeros_like([[3, 4]]).eval().tolist()
-        [[0, 0]]
-    """
-    return _filled_like("zeros_like", 0, tensor, dtype, name, optimize)
+    doc = docstring(
+        kind,
+        (f"A tensor filled with {kind}.", "[2]", f"[{value}.0, {value}.0]"),
+        "A tensor of `shape`.",
+        shape="The sizes of the result.",
+        dtype="The dtype of the result.",
+    )
+    like_doc = docstring(
+        other,
+        (
+            f"{kind.capitalize()} in the shape of another tensor.",
+            "[[3, 4]]",
+            f"[[{value}, {value}]]",
+        ),
+        "A tensor of the same shape.",
+        tensor="A tensor.",
+        dtype="The dtype of the result. By default, that of `tensor`.",
+        optimize="If the shape is fully known at build, do not compute `tensor`.",
+    )
+    return named(kind, of_shape, doc), named(other, like, like_doc)
 
 
-@builds
-def ones_like(
-    tensor: Any, dtype: Any = None, name: str | None = None, optimize: bool = True
-) -> Tensor:
-    """Ones in the shape of another tensor.
-
-    Args:
-        tensor: A tensor.
-        dtype: The dtype of the result. By default, that of `tensor`.
-        optimize: If the shape is fully known at build, do not compute `tensor`.
-
-    Returns:
-        A tensor of the same shape.
-
-    Examples:
-        >>> tf.ones_like([[3, 4]]).eval().tolist()
-        [[1, 1]]
-    """
-    return _filled_like("ones_like", 1, tensor, dtype, name, optimize)
+zeros, zeros_like = _filled("zeros", 0)
+ones, ones_like = _filled("ones", 1)
 
 
 @builds

@@ -371,8 +371,7 @@ def _pool(title: str, kind: str, compute: Callable[..., torch.Tensor], about: Ab
         padding='"VALID" for none, or "SAME", which pads more at the end if it must.',
         data_format='"NHWC" (the default), or "NCHW" for channels before the height.',
     )
-    declared: Pool = named(title, function, doc)
-    return declared
+    return named(title, function, doc)
 
 
 _ROW = '[[[[1.0], [2.0], [3.0]]]], [1, 2], [1, 2], "SAME"'

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -13,6 +13,7 @@ from treefold.graph._core.dtypes import ALL, NUMBERS, as_dtype
 from treefold.graph._core.graph import GraphKeys, enclosing, get_collection, get_default_graph
 from treefold.graph._core.shapes import TensorShape
 from treefold.graph._core.tensor import RUN, Operand, Operation, Runs, Tensor
+from treefold.graph._ops.declarations import named
 from treefold.graph._runtime.code import Code
 from treefold.graph._runtime.devices import torch_device
 from treefold.graph._runtime.run import Run
@@ -274,8 +275,15 @@ def assign_sub(ref: Variable, value: Any, name: str | None = None) -> Tensor:
     return _change("AssignSub", _subtract, ref, value, name)
 
 
-def global_variables(scope: str | None = None) -> list[Variable]:
-    """The variables in `GraphKeys.GLOBAL_VARIABLES`, which new ones join by default.
+class Listing(Protocol):
+    def __call__(self, scope: str | None = None) -> list[Variable]: ...
+
+
+def _listing(kind: str, which: str) -> Listing:
+    def function(scope: str | None = None) -> list[Variable]:
+        return get_collection(getattr(GraphKeys, kind.upper()), scope)
+
+    doc = f"""The variables in `GraphKeys.{kind.upper()}`, which {which}.
 
     Args:
         scope: A regular expression that their names must start with.
@@ -284,45 +292,17 @@ def global_variables(scope: str | None = None) -> list[Variable]:
         A new list.
 
     Examples:
-        >>> a, b = tf.Variable(1, name="a"), tf.Variable(2, trainable=False, name="b")
-        >>> [x.name for x in tf.global_variables()]
-        ['a:0', 'b:0']
-    """
-    return get_collection(GraphKeys.GLOBAL_VARIABLES, scope)
-
-
-def trainable_variables(scope: str | None = None) -> list[Variable]:
-    """The variables in `GraphKeys.TRAINABLE_VARIABLES`, which optimizers change by default.
-
-    Args:
-        scope: A regular expression that their names must start with.
-
-    Returns:
-        A new list.
-
-    Examples:
-        >>> a, b = tf.Variable(1.0, name="a"), tf.Variable(2.0, trainable=False, name="b")
-        >>> [x.name for x in tf.trainable_variables()]
+        >>> _ = tf.Variable(1.0, False, [tf.GraphKeys.{kind.upper()}], name="a")
+        >>> [x.name for x in tf.{kind}()]
         ['a:0']
     """
-    return get_collection(GraphKeys.TRAINABLE_VARIABLES, scope)
+    return named(kind, function, doc)
 
 
-def moving_average_variables(scope: str | None = None) -> list[Variable]:
-    """The variables that an `ExponentialMovingAverage` has been applied to.
-
-    Args:
-        scope: A regular expression that their names must start with.
-
-    Returns:
-        A new list.
-
-    Examples:
-        >>> _ = tf.train.ExponentialMovingAverage(0.9).apply([tf.Variable(1.0, name="w")])
-        >>> [x.name for x in tf.moving_average_variables()]
-        ['w:0']
-    """
-    return get_collection(GraphKeys.MOVING_AVERAGE_VARIABLES, scope)
+global_variables = _listing("global_variables", "new ones join by default")
+trainable_variables = _listing("trainable_variables", "optimizers change by default")
+local_variables = _listing("local_variables", "a `Saver` leaves out by default")
+moving_average_variables = _listing("moving_average_variables", "have a moving average")
 
 
 def variables_initializer(var_list: Iterable[Variable], name: str = "init") -> Operation:
@@ -356,23 +336,6 @@ def global_variables_initializer() -> Operation:
         3
     """
     return variables_initializer(global_variables())
-
-
-def local_variables(scope: str | None = None) -> list[Variable]:
-    """The variables in `GraphKeys.LOCAL_VARIABLES`.
-
-    Args:
-        scope: A regular expression that their names must start with.
-
-    Returns:
-        A new list.
-
-    Examples:
-        >>> v = tf.Variable(0, False, [tf.GraphKeys.LOCAL_VARIABLES])
-        >>> tf.local_variables() == [v], tf.global_variables()
-        (True, [])
-    """
-    return get_collection(GraphKeys.LOCAL_VARIABLES, scope)
 
 
 def local_variables_initializer() -> Operation:

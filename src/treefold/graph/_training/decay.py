@@ -1,12 +1,13 @@
 """Learning rates that follow the global step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treefold.graph._core.build import builds
 from treefold.graph._core.convert import convert, operand, stack
 from treefold.graph._core.dtypes import FLOATS, float32, float64, int32
-from treefold.graph._core.tensor import Tensor
+from treefold.graph._core.tensor import Tensor, TensorLike
+from treefold.graph._ops.declarations import named
 from treefold.graph._ops.elementwise import cast, ceil, exp, floor, identity, maximum, minimum, pow
 from treefold.graph._ops.indexing import gather
 from treefold.graph._ops.reductions import reduce_sum
@@ -20,100 +21,70 @@ def _progress(rate: Any, step: Any, steps: Any, staircase: bool) -> tuple[Tensor
     return rate, floor(share) if staircase else share
 
 
-@builds
-def exponential_decay(
-    learning_rate: Any,
-    global_step: Any,
-    decay_steps: Any,
-    decay_rate: Any,
-    staircase: bool = False,
-    name: str | None = None,
-) -> Tensor:
-    """Make a learning rate that shrinks by a factor in each period.
+_DOCSTRING = """Make a learning rate {}.
 
-    Args:
-        learning_rate: The rate at step 0.
-        global_step: The number of steps taken.
-        decay_steps: The steps in one period; `t` is `global_step / decay_steps`.
-        decay_rate: The factor.
-        staircase: Use the whole part of `t`.
+Args:
+    learning_rate: The rate at step 0.
+    global_step: The number of steps taken.
+    decay_steps: The steps in one period; `t` is `global_step / decay_steps`.
+    decay_rate: {}.
+    staircase: Use the whole part of `t`.
 
-    Returns:
-        `learning_rate * decay_rate ** t`.
+Returns:
+    `learning_rate {}`.
 
-    Raises:
-        ValueError: `global_step` is None.
+Raises:
+    ValueError: `global_step` is None.
 
-    Examples:
-        >>> float(sess.run(tf.train.exponential_decay(1.0, 200, 100, 0.5)))
-        0.25
-    """
-    rate, t = _progress(learning_rate, global_step, decay_steps, staircase)
-    return identity(rate * pow(decay_rate, t), name)
+Examples:
+    >>> round(float(sess.run(tf.train.{kind}(1.0, 200, 100, 0.5))), 3)
+    {}
+"""
 
 
-@builds
-def inverse_time_decay(
-    learning_rate: Any,
-    global_step: Any,
-    decay_steps: Any,
-    decay_rate: Any,
-    staircase: bool = False,
-    name: str | None = None,
-) -> Tensor:
-    """Make a learning rate whose inverse grows evenly with the steps.
+def _decay(
+    kind: str, decayed: Callable[[Tensor, TensorLike, Tensor], Tensor], *about: str
+) -> Callable[..., Tensor]:
+    """`decayed` takes the first rate, `decay_rate` and `t`. `about` fills the docstring's gaps."""
 
-    Args:
-        learning_rate: The rate at step 0.
-        global_step: The number of steps taken.
-        decay_steps: The steps in one period; `t` is `global_step / decay_steps`.
-        decay_rate: What the divisor grows by in a period.
-        staircase: Use the whole part of `t`.
+    def function(
+        learning_rate: TensorLike,
+        global_step: TensorLike,
+        decay_steps: TensorLike,
+        decay_rate: TensorLike,
+        staircase: bool = False,
+        name: str | None = None,
+    ) -> Tensor:
+        rate, t = _progress(learning_rate, global_step, decay_steps, staircase)
+        return identity(decayed(rate, decay_rate, t), name)
 
-    Returns:
-        `learning_rate / (1 + decay_rate * t)`.
-
-    Raises:
-        ValueError: `global_step` is None.
-
-    Examples:
-        >>> float(sess.run(tf.train.inverse_time_decay(1.0, 200, 100, 0.5)))
-        0.5
-    """
-    rate, t = _progress(learning_rate, global_step, decay_steps, staircase)
-    return identity(rate / (1 + decay_rate * t), name)
+    return named(kind, function, _DOCSTRING.format(*about, kind=kind))
 
 
-@builds
-def natural_exp_decay(
-    learning_rate: Any,
-    global_step: Any,
-    decay_steps: Any,
-    decay_rate: Any,
-    staircase: bool = False,
-    name: str | None = None,
-) -> Tensor:
-    """Make a learning rate whose logarithm falls evenly with the steps.
-
-    Args:
-        learning_rate: The rate at step 0.
-        global_step: The number of steps taken.
-        decay_steps: The steps in one period; `t` is `global_step / decay_steps`.
-        decay_rate: What the logarithm falls by in a period.
-        staircase: Use the whole part of `t`.
-
-    Returns:
-        `learning_rate * exp(-decay_rate * t)`.
-
-    Raises:
-        ValueError: `global_step` is None.
-
-    Examples:
-        >>> round(float(sess.run(tf.train.natural_exp_decay(1.0, 200, 100, 0.5))), 3)
-        0.368
-    """
-    rate, t = _progress(learning_rate, global_step, decay_steps, staircase)
-    return identity(rate * exp(-decay_rate * t), name)
+exponential_decay = _decay(
+    "exponential_decay",
+    lambda rate, decay, t: rate * pow(decay, t),
+    "that shrinks by a factor in each period",
+    "The factor",
+    "* decay_rate ** t",
+    "0.25",
+)
+inverse_time_decay = _decay(
+    "inverse_time_decay",
+    lambda rate, decay, t: rate / (1 + t * decay),
+    "whose inverse grows evenly with the steps",
+    "What the divisor grows by in a period",
+    "/ (1 + decay_rate * t)",
+    "0.5",
+)
+natural_exp_decay = _decay(
+    "natural_exp_decay",
+    lambda rate, decay, t: rate * exp(-t * decay),
+    "whose logarithm falls evenly with the steps",
+    "What the logarithm falls by in a period",
+    "* exp(-decay_rate * t)",
+    "0.368",
+)
 
 
 @builds

@@ -1,7 +1,5 @@
 """Dense layers, batch normalisation, initializers and regularizers."""
 
-from typing import TYPE_CHECKING
-
 from treefold.graph._layers.dense import (
     flatten as flatten,
     fully_connected as fully_connected,
@@ -10,14 +8,9 @@ from treefold.graph._layers.dense import (
     linear as linear,
 )
 from treefold.graph._layers.normalization import batch_norm as batch_norm
-from treefold.graph._left_out import explain_missing, public_names
 from treefold.graph._state.initializers import (
     variance_scaling_initializer as variance_scaling_initializer,
     xavier_initializer as xavier_initializer,
 )
 
 xavier_initializer_conv2d = xavier_initializer
-
-
-if not TYPE_CHECKING:
-    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)

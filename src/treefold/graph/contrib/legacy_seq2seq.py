@@ -1,13 +1,12 @@
 """Decoders and losses over lists that have a tensor for each step."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from treefold.graph._core.build import builds, name_scope
 from treefold.graph._core.tensor import Tensor, TensorLike
 from treefold.graph._layers.cells import RNNCell
 from treefold.graph._layers.dense import Scope
-from treefold.graph._left_out import explain_missing
 from treefold.graph._ops.arrays import reshape
 from treefold.graph._ops.elementwise import add_n
 from treefold.graph._ops.nn import sparse_softmax_cross_entropy_with_logits
@@ -92,7 +91,3 @@ def sequence_loss_by_example(
         loss, steps = softmax_loss_function or entropy, zip(logits, targets, weights, strict=True)
         total = add_n([loss(labels=y, logits=x) * weight for x, y, weight in steps])
         return total / (add_n(weights) + 1e-12) if average_across_timesteps else total
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

@@ -1,7 +1,5 @@
 """Recurrent cells."""
 
-from typing import TYPE_CHECKING
-
 from treefold.graph._layers.cells import (
     BasicLSTMCell as BasicLSTMCell,
     BasicRNNCell as BasicRNNCell,
@@ -13,7 +11,3 @@ from treefold.graph._layers.cells import (
     RNNCell as RNNCell,
 )
 from treefold.graph._layers.recurrence import static_rnn as static_rnn
-from treefold.graph._left_out import explain_missing, public_names
-
-if not TYPE_CHECKING:
-    __all__, __getattr__ = public_names(globals()), explain_missing(__name__)
