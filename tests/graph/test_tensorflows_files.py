@@ -96,8 +96,11 @@ def test_the_list_of_checkpoints_may_be_escaped_retyped_or_stale(folder):
     assert tf.train.get_checkpoint_state(folder) == (second, [first, second])
     for path in first, first.replace("é", r"\303\251"):
         text = f'model_checkpoint_path: "{path}"\r\nall_model_checkpoint_paths: "model-2"\r\n'
-        (folder / "checkpoint").write_bytes(text.encode())
+        (folder / "checkpoint").write_bytes(text.encode("utf-8-sig"))
         assert tf.train.get_checkpoint_state(folder) == (first, [second, first])
+    (folder / "checkpoint").write_text('model_checkpoint_pa\nall_model_checkpoint_paths: "model-1"')
+    with pytest.raises(ValueError, match="checkpoint is damaged"):
+        tf.train.latest_checkpoint(folder)
     (folder / "checkpoint").write_text('model_checkpoint_path: "/moved/away/model-2"')
     (folder / "model-2.index").touch()
     (folder / "search.index").touch()

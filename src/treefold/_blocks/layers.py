@@ -16,6 +16,10 @@ from treefold.graph._core.convert import convert
 from treefold.graph._state.scopes import FormerScopes, VariableScope
 
 
+class _Taken(set[str]):
+    """The names that a graph's layers have in checkpoints of versions 1 and 2."""
+
+
 def create_variable_scope(name: str) -> VariableScope:
     """Make a new variable scope under the current one.
 
@@ -42,7 +46,8 @@ def create_variable_scope(name: str) -> VariableScope:
         whole = tf.get_variable_scope()._inner(name)
         with tf.name_scope(None), tf.name_scope(whole) as unique:
             name += unique[len(whole) : -1]
-        tf.get_default_graph()._extra(FormerScopes).add(unique[:-1], whole)
+        graph = tf.get_default_graph()
+        graph._extra(FormerScopes).add(unique[:-1], whole, graph._extra(_Taken))
     with tf.variable_scope(name.removesuffix("/")) as scope:
         return scope
 

@@ -101,6 +101,10 @@ def _equal(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(x == y)
 
 
+def _unequal(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.as_tensor(x != y)
+
+
 def _power(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if not x.is_floating_point() and (y < 0).any():
         raise ValueError("an integer cannot be raised to a negative power")
@@ -161,7 +165,7 @@ equal = _binary(
 not_equal = _binary(
     "not_equal",
     ("Whether `x != y`, entry by entry.", "[1, 2], 2", "[True, False]"),
-    lambda x, y: ~_equal(x, y),
+    _unequal,
     operator.ne,
     (*ALL, string),
     boolean,

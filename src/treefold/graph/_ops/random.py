@@ -261,7 +261,9 @@ def _require_probability(keep: float) -> None:
         raise ValueError(f"the probability to keep must be in (0, 1], not {keep}")
 
 
-def _drop(generator: Any, x: torch.Tensor, keep: float, sizes: list[int] | None) -> torch.Tensor:
+def _drop(
+    generator: Any, x: torch.Tensor, keep: float, sizes: list[int] | None = None
+) -> torch.Tensor:
     _require_probability(keep)
     if keep == 1:
         return x

@@ -53,10 +53,11 @@ class _Registry:
 class FormerScopes(dict[str, str]):
     """Maps the scopes of Fold's layers to their names in checkpoints of versions 1 and 2."""
 
-    def add(self, scope: str, asked_for: str) -> None:
+    def add(self, scope: str, asked_for: str, taken: set[str]) -> None:
         """Note a new scope. It had the first free one of `name`, `name_1`, `name_2` and so on."""
-        taken = {*self.values(), *(_registry().opened - self.keys())}
-        self[scope] = next(x for x in _numbered(self.name_for(asked_for)) if x not in taken)
+        used = taken | (_registry().opened - self.keys())
+        self[scope] = next(x for x in _numbered(self.name_for(asked_for)) if x not in used)
+        taken.add(self[scope])
 
     def name_for(self, name: str) -> str:
         """Give the former name of a variable or scope, which may lie within one of these."""

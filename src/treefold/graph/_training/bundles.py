@@ -6,6 +6,7 @@ its bytes are in the files `<path>.data-<shard>-of-<count>`. All that is read ha
 
 import glob
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from io import BytesIO
 from pathlib import Path
@@ -19,7 +20,6 @@ from treefold.graph.errors import DataLossError, InvalidArgumentError
 
 _MAGIC, _FOOTER_SIZE = bytes.fromhex("57fb808b247547db"), 48
 _DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 4: "u1", 9: "<i8", 10: "?"}  # by TensorFlow's `DataType`
-_LISTED = re.compile(rb'^(all_)?model_checkpoint_paths?: *"(.*)"\s*$', re.MULTILINE)
 
 
 def index_of(path: str) -> Path:
@@ -32,8 +32,10 @@ def bundles_in(folder: Path) -> list[Path]:
 
 
 def listed_in(state: bytes) -> list[str]:
-    """Read the paths in TensorFlow's file `checkpoint`, with the latest last."""
-    quoted = [path for _, path in sorted(_LISTED.findall(state), key=lambda pair: not pair[0])]
+    """Read the paths in TensorFlow's file `checkpoint`, with the latest last. Others give none."""
+    lines, path = state.removeprefix(BOM_UTF8), rb'\s*:\s*"((?:[^"\\]|\\.)*)"'
+    latest = re.findall(rb"(?m)^\s*model_checkpoint_path" + path, lines)
+    quoted = latest and re.findall(rb"(?m)^\s*all_model_checkpoint_paths" + path, lines) + latest
     return [x.decode("unicode_escape").encode("latin-1").decode() for x in quoted]
 
 
