@@ -1,11 +1,10 @@
 """What `Session.run` raises when an operation fails."""
 
-from typing import TYPE_CHECKING, Any
-
-from treefold.graph._left_out import explain_missing
+from typing import Any
 
 __all__ = [
     "AlreadyExistsError",
+    "DataLossError",
     "FailedPreconditionError",
     "InvalidArgumentError",
     "NotFoundError",
@@ -54,6 +53,17 @@ class FailedPreconditionError(OpError):
     """
 
 
+class DataLossError(OpError, ValueError):
+    """A file is damaged.
+
+    Examples:
+        >>> _ = tf.gfile.Open("records", "w").write("too short")
+        >>> next(tf.python_io.tf_record_iterator("records"))
+        Traceback (most recent call last):
+        treefold.graph.errors.DataLossError: records is damaged in the record at byte 0
+    """
+
+
 class NotFoundError(OpError):
     """A file is missing, or a checkpoint lacks a variable.
 
@@ -92,7 +102,3 @@ class OutOfRangeError(OpError):
         >>> tf.errors.OutOfRangeError("no more batches").message
         'no more batches'
     """
-
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)

@@ -1,12 +1,15 @@
 """Layers as functions that make their variables."""
 
-from typing import TYPE_CHECKING
-
-from treefold.graph._layers.dense import conv2d, conv2d_transpose, dense, flatten
-from treefold.graph._layers.normalization import batch_normalization
-from treefold.graph._left_out import explain_missing
-
-__all__ = ["batch_normalization", "conv2d", "conv2d_transpose", "dense", "flatten"]
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+from treefold.graph._layers.dense import (
+    conv1d as conv1d,
+    conv2d as conv2d,
+    conv2d_transpose as conv2d_transpose,
+    dense as dense,
+    flatten as flatten,
+)
+from treefold.graph._layers.normalization import batch_normalization as batch_normalization
+from treefold.graph._layers.weightless import (
+    average_pooling2d as average_pooling2d,
+    dropout as dropout,
+    max_pooling2d as max_pooling2d,
+)

@@ -1,11 +1,9 @@
-"""Cells and layers."""
+"""Cells, layers and readers of data."""
 
-from typing import TYPE_CHECKING
-
-from treefold.graph._left_out import explain_missing
-from treefold.graph.contrib import layers, rnn
-
-__all__ = ["layers", "rnn"]
-
-if not TYPE_CHECKING:
-    __getattr__ = explain_missing(__name__)
+from treefold.graph.contrib import (
+    framework as framework,
+    layers as layers,
+    learn as learn,
+    legacy_seq2seq as legacy_seq2seq,
+    rnn as rnn,
+)
