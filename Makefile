@@ -19,8 +19,7 @@ docs: .venv/dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: .venv/benchmarks
-	$(BIN)/python benchmarks/sst.py $(if $(SST),--data $(SST))
-	$(BIN)/python benchmarks/workloads.py $(if $(SST),--data $(SST))
+	$(BIN)/python benchmarks/tables.py $(SST)
 
 # In the environment at hand, whose torch suits its GPU's driver.
 gpu:

@@ -1,22 +1,19 @@
-"""Run a program for one example in a loop and under `td.autobatch`, in turns, with nothing marked.
-
-The same turns give the times and the outcomes, so a caller can compare either.
-"""
+"""Compare a program for one example in a loop and under `td.autobatch`, with nothing marked."""
 
 import enum
 import statistics
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import harness
 import torch
-from harness import Batch, Contender, Times
+from harness import Batch, Contender
 from torch import Tensor, nn
 
 import treefold as td
+from treefold._device.transfers import HOST
 
 Outcome = tuple[list[Tensor], list[Tensor | None]]  # one batch's results, and its gradients
 
@@ -51,66 +48,82 @@ class Program:
     mode: Mode
     loss: Callable[[Sequence[Tensor]], Tensor] = sum_of_squares
 
+    def on(self, device: torch.device) -> "Program":
+        """Move the weights to a device, and return the program whose examples are there too."""
 
-def take_turns(program: Program, size: int, turns: int) -> tuple[Times, dict[str, list[Outcome]]]:
-    """Give the thread's time and the outcome of "loop" and "treefold" on each of some batches."""
-    ways = {
-        "loop": lambda *columns: list(map(program.run, *columns)),
-        "treefold": td.autobatch(program.run, stack=False),
-    }
-    outcomes: dict[str, list[Outcome]] = {way: [] for way in ways}
-    latest: dict[str, list[Tensor]] = {}
+        def draw(count: int) -> Sequence[Sequence[Any]]:
+            with HOST:
+                return harness.moved([list(x) for x in self.draw(count)], device)
+
+        return replace(self, draw=draw, weights=self.weights.to(device))
+
+    def batches(self, size: int, count: int) -> list[Batch]:
+        return [list(zip(*self.draw(size), strict=True)) for _ in range(count)]
+
+    def ways(self) -> dict[str, Callable[..., list[Tensor]]]:
+        return {
+            "loop": lambda *columns: list(map(self.run, *columns)),
+            "treefold": td.autobatch(self.run, stack=False),
+        }
+
+    def step(self, way: Callable[..., list[Tensor]], batch: Batch) -> list[Tensor]:
+        with torch.set_grad_enabled(self.mode is not Mode.INFERS):
+            results = way(*map(list, zip(*batch, strict=True)))
+            if self.mode is Mode.TRAINS:
+                self.loss(results).backward()
+        return results
+
+
+def _copy(example: Sequence[Any]) -> list[Any]:
+    return [x.clone() if torch.is_tensor(x) else x for x in example]
+
+
+def outcomes(program: Program, batches: Sequence[Batch]) -> dict[str, list[Outcome]]:
+    """Return what "loop" and "treefold" give for each batch."""
+    found: dict[str, list[Outcome]] = {}
     trained = list(program.weights.parameters()) if program.mode is Mode.TRAINS else []
-
-    def step(way: str, batch: Batch) -> float:
-        with torch.set_grad_enabled(program.mode is not Mode.INFERS):
-            latest[way] = ways[way](*map(list, zip(*batch, strict=True)))
-            if program.mode is Mode.TRAINS:
-                program.loss(latest[way]).backward()
-        return 0.0
-
-    def collect() -> None:
-        """Keep the last step's outcome. This runs between steps, so it is not timed."""
-        while latest:
-            way, results = latest.popitem()
-            outcomes[way].append(([x.detach().clone() for x in results], [p.grad for p in trained]))
-        program.weights.zero_grad()
-
-    def copy(example: Sequence[Any]) -> list[Any]:
-        return [x.clone() if torch.is_tensor(x) else x for x in example]
-
-    contenders = {way: Contender(partial(step, way), reset=collect, prepare=copy) for way in ways}
-    batches = [list(zip(*program.draw(size), strict=True)) for _ in range(turns)]
-    times = harness.take_turns(contenders, batches, 0, time.thread_time)
-    collect()
-    return times, outcomes
+    for name, way in program.ways().items():
+        for batch in batches:
+            program.weights.zero_grad()
+            results = [x.detach().clone() for x in program.step(way, list(map(_copy, batch)))]
+            found.setdefault(name, []).append((results, [x.grad for x in trained]))
+    return found
 
 
-@dataclass(frozen=True, slots=True)
-class Speed:
-    """How treefold's time compares with the loop's.
+class Speed(NamedTuple):
+    """How treefold's time compares with the loop's."""
 
-    Attributes:
-        loop_seconds: The loop's median time for a batch, once warm.
-        gain: The median over the warm turns of the loop's time over treefold's.
-        first_extra: How many seconds longer than the loop treefold took on the first batch.
-    """
-
-    loop_seconds: float
+    seconds: float
+    """Its median time for a batch, once warm."""
+    floor: float
     gain: float
+    """The median over the warm turns of the loop's time over treefold's."""
+    without_onednn: float
     first_extra: float
+    """How many seconds longer than the loop it took on the first batch."""
 
-    @classmethod
-    def of(cls, times: Times, warm_up: int) -> "Speed":
-        warm = {way: seconds[warm_up:] for way, seconds in times.items()}
-        return cls(
-            statistics.median(warm["loop"]),
-            harness.ratio(warm, "loop", "treefold"),
-            times["treefold"][0] - times["loop"][0],
-        )
+    def cells(self) -> list[str]:
+        times = [harness.milliseconds([x]) for x in (self.seconds, self.floor)]
+        gains = [f"{x:.2f}x" for x in (self.gain, self.without_onednn)]
+        return [*times, *gains, f"{self.first_extra:.1f}"]
 
-    def __str__(self) -> str:
-        return (
-            f"{self.gain:5.2f}x the loop of {1e3 * self.loop_seconds:6.0f} ms;"
-            f" first batch {self.first_extra:+.2f} s"
-        )
+
+HEADER = ["", "ms", "Floor, ms", "Over the loop", "Without oneDNN", "First batch, extra s"]
+
+
+def speed(
+    program: Program, size: int, warm_up: int, steps: int, device: torch.device = HOST
+) -> Speed:
+    contenders = {
+        name: Contender(partial(program.step, way), reset=program.weights.zero_grad, prepare=_copy)
+        for name, way in program.ways().items()
+    }
+    clock, batches = harness.clock(device), program.batches(size, warm_up + steps)
+    with harness.on_device(device):
+        first = harness.take_turns(contenders, batches[:1], 0, clock)
+        contenders["no oneDNN"] = harness.twin_without_onednn(contenders["treefold"])
+        times = harness.take_turns(contenders, batches, warm_up, clock)
+        floor = harness.floor_seconds(partial(contenders["loop"].step, batches[-1]), device)
+    gains = [harness.ratio(times, "loop", name) for name in ("treefold", "no oneDNN")]
+    extra = first["treefold"][0] - first["loop"][0]
+    return Speed(statistics.median(times["treefold"]), floor, *gains, extra)

@@ -20,8 +20,8 @@ from pathlib import Path
 
 import harness
 import torch
+from harness import positive
 from nltk import Tree
-from sst import positive
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treefold as td

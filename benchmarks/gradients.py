@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from against_loop import Mode, Program, Speed
 from field_parts import draw_sizes, mlp
-from sst import positive
+from harness import positive
 from torch import Tensor
 
 import treefold as td
@@ -105,9 +105,10 @@ def maml_against_vmap(size: int, steps: int) -> float:
 
 
 def speed(program: Program, size: int, steps: int) -> Speed:
-    times, outcomes = against_loop.take_turns(program, size, WARM_UP + steps)
+    found = against_loop.speed(program, size, WARM_UP, steps)
+    outcomes = against_loop.outcomes(program, program.batches(size, 2))
     torch.testing.assert_close(outcomes["treefold"], outcomes["loop"], rtol=1e-2, atol=1e-2)
-    return Speed.of(times, WARM_UP)
+    return found
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -120,9 +121,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.manual_seed(0)
     random.seed(0)
     warnings.simplefilter("ignore")
+    rows = [against_loop.HEADER]
     for make, count in (clipping, size), (clipping, 8 * size), (maml, size), (dopri5, size):
-        print(f"{make.__name__:10}{count:4} examples {speed(make(), count, steps)}", flush=True)
-    print(f"maml has {maml_against_vmap(size, 3 * steps):.2f}x the speed of torch.vmap")
+        rows.append([f"{make.__name__}, batch {count}", *speed(make(), count, steps).cells()])
+    rows.append(
+        ["maml, over torch.vmap", "", "", f"{maml_against_vmap(size, 3 * steps):.2f}x", "", ""]
+    )
+    print(harness.table(rows))
 
 
 if __name__ == "__main__":

@@ -15,13 +15,20 @@ import sys
 import time
 import tracemalloc
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
+from treefold._device.transfers import HOST
+from treefold._run.products import linear
 from treefold._tuning import counts, thresholds
 
 Batch = Sequence[Any]
@@ -30,12 +37,6 @@ Times = dict[str, list[float]]  # seconds; the same position is the same batch
 SLOW_TURNS = 3
 SETTLING = 3.0
 """The seconds for which treefold runs before it is timed, in which it compiles what runs often."""
-
-MEMORY_METHOD = (
-    "The most bytes alive during one step on the first batch, gradients included, beyond what\n"
-    "was alive before it: tensors from the PyTorch profiler's allocation events, Python objects\n"
-    "and NumPy arrays from tracemalloc. Neither sees autograd's C++ nodes or BLAS workspaces."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,9 +184,9 @@ def take_turns(
 
 def settle(contender: Contender, batches: Sequence[Batch]) -> None:
     """Repeat some prepared batches for `SETTLING` seconds, if they go through treefold."""
-    stop, before = time.perf_counter() + SETTLING, replace(counts)
+    stop, before = time.process_time() + SETTLING, replace(counts)
     for batch in itertools.cycle(batches):
-        if time.perf_counter() >= stop:
+        if time.process_time() >= stop:
             return
         contender.reset()
         contender.step(batch)
@@ -193,30 +194,81 @@ def settle(contender: Contender, batches: Sequence[Batch]) -> None:
             return
 
 
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """Make treefold leave to torch the products that it would give to oneDNN."""
+    before, thresholds.prefers_onednn = thresholds.prefers_onednn, False
+    try:
+        yield
+    finally:
+        thresholds.prefers_onednn = before
+
+
+def twin_without_onednn(contender: Contender) -> Contender:
+    """Return a contender that shares this one's model, and so all that it has compiled."""
+    return replace(contender, step=without_onednn()(contender.step))
+
+
+def floor_seconds(step: Callable[[], object], device: torch.device) -> float:
+    """Return how long a step's matrix products would take at the machine's best rate."""
+    aten = torch.ops.aten
+    with_vectors = {
+        aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
+        aten.addmv: lambda _, matrix, *__, **___: 2 * matrix.numel(),
+    }
+    # The fused kernels for attention and recurrent layers hide their products.
+    with (
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False),
+        torch.backends.cudnn.flags(enabled=False),
+        FlopCounterMode(display=False, custom_mapping=with_vectors) as counter,
+    ):
+        step()
+    return counter.get_total_flops() / _best_rate(device)
+
+
+@cache
+def _best_rate(device: torch.device) -> float:
+    """Return the most operations a second that a large product reaches, in torch or in treefold."""
+    x, now, times = torch.randn(1024, 1024, device=device), clock(device), []
+    for multiply in [torch.mm, linear] * 10:
+        start = now()
+        multiply(x, x)
+        times.append(now() - start)
+    return 2 * len(x) ** 3 / min(times)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
 def add_machine_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--threads", type=int, default=1, help="for PyTorch (default: 1)")
-    add("--no-onednn", action="store_true", help="treefold multiplies in torch as others do")
+    add("--threads", type=positive, default=1, help="for PyTorch (default: 1)")
+    add("--device", type=torch.device, default="cpu", help="such as cuda (default: cpu)")
 
 
-def set_up_machine(options: argparse.Namespace) -> None:
-    torch.set_num_threads(options.threads)
-    thresholds.prefers_onednn &= not options.no_onednn
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Return a block in which programs make their tensors on a device. On the CPU it is free."""
+    return nullcontext() if device.type == "cpu" else device
 
 
-def clock() -> Callable[[], float]:
+def moved(examples: Any, device: torch.device) -> Any:
+    return tree_map_only(Tensor, lambda x: x.to(device), examples)
+
+
+def clock(device: torch.device = HOST) -> Callable[[], float]:
     """Return a clock. One thread's own time leaves out whatever else the machine is running."""
-    return time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
-
-
-def device_clock(device: torch.device) -> Callable[[], float]:
-    """A clock that first waits for all the kernels that were launched."""
 
     def synchronised_perf_counter() -> float:
         torch.get_device_module(device).synchronize()
         return time.perf_counter()
 
-    return synchronised_perf_counter
+    if device.type != "cpu":
+        return synchronised_perf_counter
+    return time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 def ratio(times: Times, name: str, other: str) -> float:
@@ -225,7 +277,12 @@ def ratio(times: Times, name: str, other: str) -> float:
 
 
 def peak_memory(contender: Contender, batch: Batch) -> Peak:
-    """Measure one step of a contender that runs on PyTorch's CPU; see `MEMORY_METHOD`."""
+    """Measure one step of a contender that runs on PyTorch's CPU.
+
+    It counts the most bytes alive during the step, gradients included, beyond what was alive before
+    it. Tensors are seen by torch's profiler, and Python's objects and NumPy's arrays by
+    `tracemalloc`. Neither sees autograd's C++ nodes or the workspaces of BLAS.
+    """
     prepared = [*map(contender.prepare, batch)]
 
     def clear() -> None:
@@ -267,26 +324,20 @@ def _highest(changes: list[tuple[int, int]]) -> int:
 
 
 def time_table(times: Times, reference: str) -> str:
-    rows = [["", "median ms", f"time / {reference}", "speed-up", "steps"]]
+    rows = [["", "ms", f"Speed over {reference}"]]
     for name, seconds in times.items():
-        ms, relative = 1e3 * statistics.median(seconds), ratio(times, name, reference)
-        rows.append(
-            [name, f"{ms:.1f}", f"{relative:.2f}", f"{1 / relative:.2f}x", str(len(seconds))]
-        )
+        rows.append([name, milliseconds(seconds), f"{ratio(times, reference, name):.2f}x"])
     return table(rows)
 
 
-def memory_table(peaks: Mapping[str, Peak], reference: str) -> str:
-    rows = [["peak MiB", "tensors", "with Python", f"/ {reference}"]]
-    for name, peak in peaks.items():
-        sizes = (f"{size / 2**20:.1f}" for size in (peak.tensors, peak.total))
-        rows.append([name, *sizes, f"{peak.total / peaks[reference].total:.2f}"])
-    return table(rows)
+def milliseconds(seconds: Sequence[float]) -> str:
+    return f"{1e3 * statistics.median(seconds):.1f}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligned text, with the first column to the left and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "   ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    )
+    """Return a Markdown table whose columns line up. The first row is its header."""
+    first, *widths = (max(*map(len, column), 3) for column in zip(*rows, strict=True))
+    lines = [[name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in rows]
+    rule = "|".join(["-" * (first + 2), *["-" * (n + 1) + ":" for n in widths]])
+    header, *body = (f"| {' | '.join(x)} |" for x in lines)
+    return "\n".join([header, f"|{rule}|", *body])

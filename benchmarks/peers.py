@@ -4,11 +4,9 @@
     python benchmarks/peers.py generate --data DIR [--model NAME] [--new 12]
     python benchmarks/peers.py graphs [--train] [--compile] [--conv gcn|gin|gat|gps]
 
-The row marked * is `td.autobatch(f)` with nothing marked. Every turn has fresh inputs. The first
-turn warms up, and its time is "first s". "td over it" is the median over the other turns of a
-row's time over the starred row's. "differs" compares a row's results with the first row's.
-"noDNN" rows turn oneDNN off, so that treefold multiplies with MKL as torch does. "floor" rows are
-only the products with the weights, on the real tokens or nodes.
+The row "treefold" is `td.autobatch(f)` with nothing marked. Every turn has fresh inputs, and the
+first warms up. The last column compares a row's results with the first row's. A floor is only the
+products with the weights, on the real tokens or nodes.
 
 A peer that is not installed, or that fails, is named and left out.
 """
@@ -27,8 +25,8 @@ import peers_embed
 import peers_generate
 import peers_graphs
 import torch
+from harness import positive
 from peers_race import chunks, race
-from sst import positive
 
 SIZES = {"embed": 128, "generate": 32, "graphs": 128}
 
@@ -50,7 +48,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--data", type=Path, metavar="DIR", help="the folder with the treebank's dev.txt")
     add("--train", action="store_true", help="run forward and backward, without dropout")
     add("--compile", action="store_true", help="add torch.compile, which is slow the first time")
-    add("--only", default="", metavar="PATTERN", help="the rows to keep beside the starred one")
+    add("--only", default="", metavar="PATTERN", help="the rows to keep beside treefold's")
     add("--turns", type=positive, default=3, help="timed after the first (default: 3)")
     add("--size", type=positive, help="inputs in a turn (default: 32 to generate, or else 128)")
     add("--model", default="distilbert/distilgpt2", help="to generate (default: %(default)s)")

@@ -49,16 +49,8 @@ def optional(only: str, names: Sequence[str], make: Callable[[], Sequence[Row]])
 
 
 def with_and_without_dnn(name: str, run: Callable[[Batch], Result]) -> dict[str, Row]:
-    """Make a row for `run`, and another in which oneDNN is off."""
-
-    def without(inputs: Batch) -> Result:
-        torch.backends.mkldnn.enabled = False
-        try:
-            return run(inputs)
-        finally:
-            torch.backends.mkldnn.enabled = True
-
-    return {name: Row(run), f"{name}, noDNN": Row(without)}
+    """Make a row for `run`, and another in which treefold does without oneDNN."""
+    return {name: Row(run), f"{name}, without oneDNN": Row(harness.without_onednn()(run))}
 
 
 def dnn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -109,13 +101,13 @@ def difference(expected: Sequence[Result], actual: Sequence[Result]) -> str:
 
 
 def race(rows: Mapping[str, Row], turns: Sequence[Batch], only: str) -> str:
-    """Time the starred row and those that match `only`, and give the table."""
+    """Time treefold's row and those that match `only`, and give the table."""
     results: dict[str, list[Result]] = {
         name: [] for name in rows if name == STAR or re.search(only, name)
     }
     times: harness.Times = {name: [] for name in results}
-    # `harness.take_turns` shuffles. Here the starred row must meet each turn's sizes before the
-    # noDNN rows and the floors do, or they would fill treefold's and oneDNN's caches for it.
+    # `harness.take_turns` shuffles. Here treefold's row must meet each turn's sizes before the
+    # other rows and the floors do, or they would fill treefold's and oneDNN's caches for it.
     for inputs, name in itertools.product(turns, times):
         if name not in results:
             continue
@@ -123,6 +115,8 @@ def race(rows: Mapping[str, Row], turns: Sequence[Batch], only: str) -> str:
             prepared, start = rows[name].ahead(inputs), time.process_time()
             results[name].append(rows[name].run(prepared))
             times[name].append(time.process_time() - start)
+            if inputs is turns[0] and name.startswith(STAR):
+                harness.settle(harness.Contender(rows[name].run), [prepared])
         except Exception as error:
             if name == STAR:
                 raise
@@ -132,7 +126,7 @@ def race(rows: Mapping[str, Row], turns: Sequence[Batch], only: str) -> str:
     expected = next(iter(results.values()))
     lines = [
         [
-            f"{name} *" if name == STAR else name,
+            name,
             f"{times[name][0]:.2f}",
             f"{1e3 * statistics.median(warm[name]):.1f}",
             f"{harness.ratio(warm, name, STAR):.2f}x",
@@ -140,4 +134,6 @@ def race(rows: Mapping[str, Row], turns: Sequence[Batch], only: str) -> str:
         ]
         for name, actual in results.items()
     ]
-    return harness.table([["", "first s", "ms", "td over it", "differs"], *lines])
+    return harness.table(
+        [["", "First turn, s", "ms", "treefold's speed over it", "Differs by"], *lines]
+    )

@@ -8,7 +8,6 @@ run downloads about 1.2 GB of weights from Hugging Face.
 
 import argparse
 import random
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,7 +16,7 @@ import harness
 import numpy as np
 import torch
 from against_loop import Mode, Outcome, Program, Speed
-from sst import positive
+from harness import positive
 
 RATE, NEW_TOKENS, TOLERANCE = 16_000, 8, 1e-3
 SUBJECTS = "the teacher", "my old neighbour", "a child", "the woman from the next village"
@@ -144,10 +143,10 @@ def require_agreement(expected: Outcome, actual: Outcome) -> None:
 def measure(name: str, size: int, turns: int) -> Speed:
     random.seed(0)
     torch.manual_seed(0)
-    times, outcomes = against_loop.take_turns(MODELS[name](), size, 1 + turns)
-    for expected, actual in zip(outcomes["loop"], outcomes["treefold"], strict=True):
-        require_agreement(expected, actual)
-    return Speed.of(times, warm_up=1)
+    found = against_loop.speed(program := MODELS[name](), size, 1, turns)
+    outcomes = against_loop.outcomes(program, program.batches(size, 1))
+    require_agreement(outcomes["loop"][0], outcomes["treefold"][0])
+    return found
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -165,16 +164,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     torch.set_num_threads(1)
-    failed = []
+    rows = [against_loop.HEADER]
     for name in options.names or MODELS:
-        try:
-            line = str(measure(name, options.batch_size, options.turns))
-        except Exception as error:
-            failed.append(name)
-            line = f"FAILS: {error!r:.300}"
-        print(f"{name:16}{line}", flush=True)
-    if failed:
-        sys.exit(f"{', '.join(failed)} failed")
+        rows.append([name, *measure(name, options.batch_size, options.turns).cells()])
+    print(harness.table(rows))
 
 
 if __name__ == "__main__":

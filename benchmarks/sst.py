@@ -1,22 +1,22 @@
 """Time one training step of a binary TreeLSTM with treefold and with the alternatives.
 
-A step is forward and backward, with a loss at every node. Recording, merging and scheduling
-count in the time. Only work on a single tree is cached: hand batching's index arrays and
-treefold's weaves. Nothing is timed until all agree on the loss and on every gradient.
-With --inference, a step is the forward pass alone, loss included, under no_grad.
+A step is forward and backward, with a loss at every node. The table has speeds over hand
+batching's, and peak memory over its. Recording, merging and scheduling count in the time. Only work
+on a single tree is cached: hand batching's index arrays and treefold's weaves. Nothing is timed
+until all agree on the loss and on every gradient. With --inference, a step is the forward pass
+alone, loss included, under no_grad.
 """
 
 import argparse
 import random
 from collections.abc import Callable, Mapping, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import harness
 import sst_baselines
 import torch
-from harness import Batch, Contender
+from harness import Batch, Contender, positive
 from sst_data import SST_WORDS, Tree, random_trees, read_trees
 from sst_model import Cells, State
 from torch import Tensor, nn
@@ -59,8 +59,9 @@ class Unmarked(Encoder):
 
     def encode(self, tree: Tree, states: list[Tensor], labels: list[int]) -> State:
         if len(tree) == 2:
-            word = torch.tensor(tree[1])
-            i, o, u = self.leaf.gates(self.leaf.embed(word)).chunk(3, -1)
+            embed = self.leaf.embed
+            word = torch.tensor(tree[1], device=embed.weight.device)
+            i, o, u = self.leaf.gates(embed(word)).chunk(3, -1)
             c = i.sigmoid() * u.tanh()
             h = o.sigmoid() * c.tanh()
         else:
@@ -108,16 +109,15 @@ CONTENDERS: dict[str, Callable[[Cells], Contender]] = {
     "dynet": sst_baselines.dynet,
     "torchfold": sst_baselines.torchfold,
     "hand": sst_baselines.hand,
-    "treefold-unmarked": lambda cells: treefold(cells, woven=False, encoder=Unmarked),
-    "treefold-raw": lambda cells: treefold(cells, woven=False),
-    "treefold-weaves": lambda cells: treefold(cells, woven=True),
-    "unmarked-unfused": lambda cells: treefold(cells, woven=False, fuse=False, encoder=Unmarked),
-    "weaves-unfused": lambda cells: treefold(cells, woven=True, fuse=False),
-    "blocks-raw": lambda cells: blocks(cells, woven=False),
+    "wrapped": lambda cells: treefold(cells, woven=False, encoder=Unmarked),
+    "marked": lambda cells: treefold(cells, woven=False),
+    "weaves": lambda cells: treefold(cells, woven=True),
+    "wrapped-unfused": lambda cells: treefold(cells, woven=False, fuse=False, encoder=Unmarked),
+    "blocks": lambda cells: blocks(cells, woven=False),
     "blocks-weaves": lambda cells: blocks(cells, woven=True),
     "floor": sst_baselines.floor,
 }
-CPU_ONLY = {"dynet", "unmarked-unfused", "weaves-unfused"}
+CPU_ONLY, OURS = {"dynet", "wrapped-unfused"}, ("wrapped", "marked", "weaves", "blocks")
 
 
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -141,7 +141,6 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--batch-sizes", nargs="+", type=positive, default=[25, 256], help="(default: 25 256)")
     add("--trees", type=positive, default=4000, help="timed at each batch size (default: 4000)")
     add("--hidden", type=positive, default=HIDDEN, help="the embedding is twice as wide (150)")
-    add("--device", type=torch.device, default="cpu", help="such as cuda (default: cpu)")
     harness.add_machine_options(parser)
     add("--inference", action="store_true", help="time only the forward pass; leaves out DyNet")
     add("--check-only", action="store_true", help="check agreement and measure nothing")
@@ -153,36 +152,42 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not positive")
-    return int(text)
-
-
 def measure(
-    contenders: Mapping[str, Contender],
-    batches: Sequence[Batch],
-    clock: Callable[[], float],
-    device: torch.device,
-) -> None:
-    times = harness.take_turns(contenders, batches, max(len(batches) // 5, 1), clock)
-    print(f"\n{harness.time_table(times, 'hand')}\n")
-    for name, peer in product(["treefold-raw", "blocks-raw"], ["torchfold", "dynet"]):
-        if name in times and peer in times:
-            print(f"{name} is {harness.ratio(times, peer, name):.2f}x as fast as {peer}")
-    if device.type != "cpu":  # the profiler's events would mix the host's memory with the device's
-        return
-    peaks = {
-        name: harness.peak_memory(contender, batches[0])
-        for name, contender in contenders.items()
-        if name == "hand" or name.startswith("treefold")
+    contenders: Mapping[str, Contender], batches: Sequence[Batch], device: torch.device
+) -> dict[str, list[str]]:
+    """Return each contender's cells in the table, for one size of batch."""
+    twins = {
+        f"{name} without oneDNN": harness.twin_without_onednn(x)
+        for name, x in contenders.items()
+        if name.startswith(OURS) and device.type == "cpu"
     }
-    print(f"\n{harness.memory_table(peaks, 'hand')}", flush=True)
+    warm_up = max(len(batches) // 5, 1)
+    times = harness.take_turns({**contenders, **twins}, batches, warm_up, harness.clock(device))
+    # On a device, the profiler's events would mix the host's memory with the device's.
+    peaks = {
+        name: harness.peak_memory(x, batches[0]).total
+        for name, x in contenders.items()
+        if device.type == "cpu" and name.startswith(("hand", *OURS))
+    }
+
+    def speed(name: str) -> str:
+        return f"{harness.ratio(times, 'hand', name):.2f}x" if name in times else ""
+
+    cells = {
+        name: [
+            speed(name),
+            speed(f"{name} without oneDNN"),
+            f"{peaks[name] / peaks['hand']:.2f}" if name in peaks else "",
+        ]
+        for name in contenders
+    }
+    cells["hand"][0] = f"{harness.milliseconds(times['hand'])} ms"
+    return cells
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(argv)
-    harness.set_up_machine(options)
+    torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     if options.data:
         trees, words = read_trees(options.data / "train.txt")
@@ -195,12 +200,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     rng = random.Random(0)
 
     device, hidden = options.device, options.hidden
-    clock = harness.clock()
-    if device.type != "cpu":
-        clock = harness.device_clock(device)
     print(
         f"Embedding {2 * hidden} (sparse), hidden {hidden}, torch {torch.__version__}, {device}, "
-        f"{options.threads} thread(s), timed by {clock.__name__}"
+        f"{options.threads} thread(s), timed by {harness.clock(device).__name__}"
         + (", forward only under no_grad" if options.inference else "")
     )
 
@@ -220,19 +222,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         contenders = {name: harness.inference(each) for name, each in contenders.items()}
     checked = "Losses" if options.inference else "Loss and gradients"
 
+    rows = {name: [name] for name in ("", *contenders)}
     for size in options.batch_sizes:
         count = max(options.trees // size, 1)
         batches = [rng.sample(trees, size) for _ in range(count + max(count // 4, 1))]
-        print(f"\n== batches of {size} trees ==")
         if errors := harness.check_agreement(contenders, "hand", batches[0]):
             worst, names = max(errors.values()), ", ".join(errors)
             print(f"{checked} match hand's to {worst:.0e}: {names}", flush=True)
         if not options.check_only:
-            measure(contenders, batches, clock, device)
+            rows[""] += [f"Batch {size}", "Without oneDNN", "Memory"]
+            for name, own in measure(contenders, batches, device).items():
+                rows[name] += own
     if not options.check_only:
-        print("\nRatios of times are medians over pairs of steps on the same batch.")
-    if not options.check_only and device.type == "cpu":
-        print(f"Peak memory:\n{harness.MEMORY_METHOD}")
+        print(f"\n{harness.table(list(rows.values()))}")
 
 
 if __name__ == "__main__":

@@ -96,8 +96,8 @@ class Encoder(nn.Module):
         return self.cell(self.embed(node.word), [self.encode(child) for child in node.children])
 
 
-def treefold(weights: Weights, *, woven: bool, fuse: bool = False) -> Contender:
-    model = td.autobatch(Encoder(weights), fuse=fuse)
+def treefold(weights: Weights, *, woven: bool) -> Contender:
+    model = td.autobatch(Encoder(weights))
     prepare = model.weave if woven else lambda tree: tree
     return torch_contender(weights, lambda batch: weights.loss(model(batch)[0]), prepare=prepare)
 
@@ -110,7 +110,6 @@ def contenders(words: int, hidden: int) -> dict[str, Contender]:
     except MissingPeer as error:
         print(f"Skipped pytorch-tree-lstm: {error}")
     return found | {
-        "treefold-raw": treefold(weights, woven=False),
-        "treefold-weaves": treefold(weights, woven=True),
-        "treefold-fused": treefold(weights, woven=True, fuse=True),
+        "marked": treefold(weights, woven=False),
+        "weaves": treefold(weights, woven=True),
     }

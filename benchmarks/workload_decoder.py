@@ -94,8 +94,8 @@ def treefold(cells: Cells, each: Callable[..., Any]) -> Contender:
 def contenders(cells: Cells) -> dict[str, Contender]:
     return {
         "loop": loop(cells),
-        "treefold-recursion": treefold(cells, map),
-        "treefold-fork": treefold(cells, td.fork),
+        "marked": treefold(cells, map),
+        "marked, with td.fork": treefold(cells, td.fork),
     }
 
 

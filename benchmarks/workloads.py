@@ -1,4 +1,4 @@
-"""Time one training step of four kinds of per-example program, with treefold and without.
+"""Time one training step of a child-sum TreeLSTM and of a tree decoder.
 
 A step is forward and backward, on one thread. Recording, merging and scheduling count in the
 time. Nothing is timed until all contenders agree with the plain loop on the loss and on every
@@ -10,19 +10,14 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import harness
-import sst_data
 import syntax_data
 import torch
-import workload_chain
 import workload_child_sum
 import workload_decoder
-import workload_unmodified
-from harness import Batch, Contender
-from sst import positive
+from harness import Batch, Contender, positive
 
 WARM_UP = 2
 
@@ -55,34 +50,9 @@ def decoder(options: argparse.Namespace) -> Workload:
     )
 
 
-def unmodified(options: argparse.Namespace) -> Workload:
-    if options.data:
-        trees, words = sst_data.read_trees(options.data / "train.txt")
-        source = "the Stanford Sentiment Treebank"
-    else:
-        trees, words = sst_data.random_trees(2000), sst_data.SST_WORDS
-        source = "random trees; for the treebank, pass --data DIR"
-    sizes = (2 * sst_data.count_leaves(tree) - 1 for tree in trees)
-    return Workload(
-        f"Binary TreeLSTM with nothing marked, on {source}\n{describe_sizes(sizes)}",
-        workload_unmodified.contenders(words, options.hidden),
-        draw(trees, options),
-    )
-
-
-def chain(options: argparse.Namespace) -> Workload:
-    return Workload(
-        f"One example, a chain of {options.length} calls to a marked LSTMCell",
-        workload_chain.contenders(options.hidden),
-        [[torch.randn(options.length, options.hidden)] for _ in range(WARM_UP + options.steps)],
-    )
-
-
 WORKLOADS: dict[str, Callable[[argparse.Namespace], Workload]] = {
     "child-sum": child_sum,
     "decoder": decoder,
-    "unmodified": unmodified,
-    "chain": chain,
 }
 
 
@@ -111,31 +81,17 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="NAME",
         help=f"any of {', '.join(WORKLOADS)} (default: all)",
     )
-    add(
-        "--data",
-        type=Path,
-        metavar="DIR",
-        help="the folder with the treebank's train.txt, as for sst.py (default: random trees)",
-    )
     add("--batch-size", type=positive, default=64, help=default)
     add("--hidden", type=positive, default=128, help=f"the width of inputs too {default}")
-    add("--length", type=positive, default=1000, help=f"of the chain {default}")
     add("--steps", type=positive, default=15, help=f"timed for each contender {default}")
     add("--check-only", action="store_true", help="check agreement and measure nothing")
-    options = parser.parse_args(argv)
-    if options.data and not (options.data / "train.txt").is_file():
-        parser.error(f"there is no train.txt in {options.data}")
-    return options
+    return parser.parse_args(argv)
 
 
 def measure(contenders: dict[str, Contender], batches: list[Batch]) -> None:
     # One thread's own time leaves out whatever else the machine is running.
     times = harness.take_turns(contenders, batches, WARM_UP, time.thread_time)
     print(f"\n{harness.time_table(times, 'loop')}", flush=True)
-    if (peer := "pytorch-tree-lstm") in times:
-        print()
-        for name in ("treefold-raw", "treefold-weaves", "treefold-fused"):
-            print(f"{name} is {harness.ratio(times, peer, name):.2f}x as fast as {peer}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

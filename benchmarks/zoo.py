@@ -1,6 +1,6 @@
 """Time a training step of models whose examples differ in size, against a loop and hand batching.
 
-A step is forward and backward, on one thread and on fresh examples. Nothing is timed until all
+A step is forward and backward, on fresh examples. Nothing is timed until all
 contenders agree with the loop. `--long` and `--first` measure the other things that a user meets.
 """
 
@@ -10,13 +10,13 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import harness
 import torch
 import zoo_models
-from harness import Batch, Contender
-from sst import positive
+from harness import Batch, Contender, positive
 from torch import Tensor, nn
 from zoo_models import ZOO
 
@@ -27,32 +27,28 @@ BRANCHING = ("bilstm_crf", "mixture_of_experts", "greedy_decoder", "adaptive_ode
 """These loop or branch on a size or a value, so they cannot be traced whole."""
 
 
-def ways(model: Any, fuse: bool | None = None) -> dict[str, Callable[[Batch], Tensor]]:
+def ways(model: Any) -> dict[str, Callable[[Batch], Tensor]]:
     return {
         "loop": lambda batch: torch.stack(list(map(model, batch))),
         "by_hand": model.by_hand,
-        "traced": td.autobatch(td.traced(model), fuse=fuse),
-        "unmarked": td.autobatch(model, fuse=fuse),
+        "wrapped": td.autobatch(model),
     }
 
 
-def contenders(
-    model: nn.Module, names: Sequence[str] = (), fuse: bool | None = None
-) -> dict[str, Contender]:
+def contenders(model: nn.Module) -> dict[str, Contender]:
     return {
         name: harness.torch_contender(model, lambda batch, run=run: run(batch).square().mean())
-        for name, run in ways(model, fuse).items()
-        if name in names or not names
+        for name, run in ways(model).items()
     }
 
 
-def require_agreement(name: str, fuse: bool | None = None) -> None:
+def require_agreement(name: str) -> None:
     """In float64, since some gradients are zero but for rounding."""
     torch.set_default_dtype(torch.float64)
     try:
         model, batch = ZOO[name](8, 0)
         outcomes = {}
-        for way, run in ways(model, fuse).items():
+        for way, run in ways(model).items():
             result = run(batch)
             outcomes[way] = (
                 result,
@@ -67,30 +63,37 @@ def require_agreement(name: str, fuse: bool | None = None) -> None:
         torch.set_default_dtype(torch.float32)
 
 
+def measure(name: str, options: argparse.Namespace) -> tuple[list[str], list[float]]:
+    """Return a model's times, and treefold's speeds and memory, in the order of the table."""
+    require_agreement(name)
+    size, turns, device = options.batch_size, options.steps + WARM_UP, options.device
+    model, examples = ZOO[name](size * turns, 1)
+    batches = [harness.moved(examples[i * size : (i + 1) * size], device) for i in range(turns)]
+    own = contenders(model.to(device))
+    own["no oneDNN"] = harness.twin_without_onednn(own["wrapped"])
+    with harness.on_device(device):
+        times = harness.take_turns(own, batches, WARM_UP, harness.clock(device))
+        floor = harness.floor_seconds(partial(own["loop"].step, batches[-1]), device)
+    pairs = ("loop", "wrapped"), ("by_hand", "wrapped"), ("by_hand", "no oneDNN")
+    ratios = [harness.ratio(times, *pair) for pair in pairs]
+    if device.type == "cpu":
+        peaks = [harness.peak_memory(own[x], batches[-1]).total for x in ("wrapped", "by_hand")]
+        ratios.append(peaks[0] / peaks[1])
+    return [harness.milliseconds(x) for x in (times["wrapped"], [floor])], ratios
+
+
 def speeds(names: Sequence[str], options: argparse.Namespace) -> str:
-    rows = [["", "loop ms", "by_hand ms", "over by_hand", "over loop", "td.traced, over loop"]]
-    rows[0].append("memory over by_hand's")
-    found = {}
-    for name in names:
-        require_agreement(name, options.fuse)
-        size, turns = options.batch_size, options.steps + WARM_UP
-        model, examples = ZOO[name](size * turns, 1)
-        batches = [examples[i * size : (i + 1) * size] for i in range(turns)]
-        own = contenders(model, fuse=options.fuse)
-        times = harness.take_turns(own, batches, WARM_UP, harness.clock())
-        pairs = ("by_hand", "unmarked"), ("loop", "unmarked"), ("loop", "traced")
-        gains = [harness.ratio(times, *pair) for pair in pairs]
-        medians = [f"{1e3 * statistics.median(times[way]):.1f}" for way in ("loop", "by_hand")]
-        peaks = [harness.peak_memory(own[x], batches[-1]).total for x in ("unmarked", "by_hand")]
-        rows.append([name, *medians, *[f"{x:.2f}x" for x in gains], f"{peaks[0] / peaks[1]:.2f}"])
-        found[name] = gains
-    for title, summary, chosen in [
-        ("geometric mean, with branches", statistics.geometric_mean, BRANCHING),
-        ("geometric mean", statistics.geometric_mean, names),
-        ("worst", min, names),
-    ]:
-        if columns := list(zip(*[found[x] for x in names if x in chosen], strict=True)):
-            rows.append([title, "", "", *[f"{summary(column):.2f}x" for column in columns], ""])
+    found = {name: measure(name, options) for name in names}
+    for title, chosen in ("Geometric mean", names), ("The four that branch", BRANCHING):
+        if set(chosen) <= set(names):
+            columns = zip(*[found[x][1] for x in chosen], strict=True)
+            found[title] = ["", ""], list(map(statistics.geometric_mean, columns))
+    header = ["", "ms", "Floor, ms", "Over the loop", "Over hand batching", "Without oneDNN"]
+    rows = [header + ["Memory"] * (options.device.type == "cpu")]
+    for name, (times, ratios) in found.items():
+        if not (options.summary and name in names):
+            gains, memory = [f"{x:.2f}x" for x in ratios[:3]], [f"{x:.2f}" for x in ratios[3:]]
+            rows.append([name, *times, *gains, *memory])
     return harness.table(rows)
 
 
@@ -114,14 +117,13 @@ def with_one_long(name: str, size: int) -> tuple[nn.Module, list[Any]]:
 
 
 def long_example(names: Sequence[str], options: argparse.Namespace) -> str:
-    rows = [["/ loop", "traced time", "unmarked time", "traced memory", "unmarked memory"]]
+    rows = [["Over the loop's", "Time", "Memory"]]
     for name in names:
         model, batch = with_one_long(name, options.batch_size)
-        own = contenders(model, ["loop", "traced", "unmarked"], options.fuse)
+        own = {way: x for way, x in contenders(model).items() if way != "by_hand"}
         times = harness.take_turns(own, [batch] * (WARM_UP + 3), WARM_UP, time.thread_time)
         peaks = {way: harness.peak_memory(x, batch).total for way, x in own.items()}
-        ratios = [harness.ratio(times, way, "loop") for way in ("traced", "unmarked")]
-        ratios += [peaks[way] / peaks["loop"] for way in ("traced", "unmarked")]
+        ratios = harness.ratio(times, "wrapped", "loop"), peaks["wrapped"] / peaks["loop"]
         rows.append([name, *[f"{x:.2f}" for x in ratios]])
     return harness.table(rows)
 
@@ -135,7 +137,7 @@ def first_step(name: str, way: str, size: int) -> float:
 
 
 def first_steps(names: Sequence[str], options: argparse.Namespace) -> str:
-    rows = [["seconds", "loop", "unmarked"]]
+    rows = [["Seconds", "loop", "wrapped"]]
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
@@ -151,18 +153,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("names", nargs="*", help=f"any of {', '.join(ZOO)} (default: all)")
     add("--batch-size", type=positive, default=64, help="(default: 64)")
     add("--steps", type=positive, default=15, help="(default: 15)")
-    add(
-        "--fuse", action=argparse.BooleanOptionalAction, help="at once, or never (default: in time)"
-    )
+    add("--summary", action="store_true", help="print only the means")
     harness.add_machine_options(parser)
     add("--long", action="store_true", help="one example is 100 times as long as the others")
     add("--first", action="store_true", help="the first step of a new process")
     options = parser.parse_args(argv)
     if unknown := set(options.names) - set(ZOO):
         parser.error(f"no such model: {', '.join(unknown)}")
-    harness.set_up_machine(options)
-    measure = long_example if options.long else first_steps if options.first else speeds
-    print(measure(options.names or list(ZOO), options))
+    torch.set_num_threads(options.threads)
+    table = long_example if options.long else first_steps if options.first else speeds
+    print(table(options.names or list(ZOO), options))
 
 
 if __name__ == "__main__":

@@ -25,10 +25,11 @@ def test_a_program_agrees_with_the_loop(name):
 def test_it_prints_a_speed_or_a_failure_for_each_program(drifting, capsys, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     field.main(["ctc", "drifting", "--batch-size", "2", "--steps", "1"])
-    timed, failed, summary = capsys.readouterr().out.splitlines()
-    assert timed.startswith("ctc") and "first batch" in timed
-    assert failed.startswith("drifting") and "FAILS: AssertionError" in failed
-    assert "of 2 faster" in summary
+    error, _, _, timed, failed, mean = capsys.readouterr().out.splitlines()
+    assert error.startswith("drifting fails: AssertionError")
+    assert timed.startswith("| ctc") and "x |" in timed
+    assert failed.startswith("| drifting") and "fails" in failed
+    assert mean.startswith("| Geometric mean")
 
 
 def test_whole_traces_that_repeat_work_give_way_to_lockstep_and_not_to_the_loop(counts):

@@ -26,7 +26,7 @@ def check_against_loop(cells, contender):
     return harness.check_agreement(contenders, "loop", TREES)
 
 
-@pytest.mark.parametrize("name", ["hand", "torchfold", "treefold-raw", "treefold-weaves"])
+@pytest.mark.parametrize("name", ["hand", "torchfold", "marked", "weaves"])
 def test_a_contender_agrees_with_the_loop(cells, name):
     try:
         contender = sst.CONTENDERS[name](cells)
@@ -35,7 +35,7 @@ def test_a_contender_agrees_with_the_loop(cells, name):
     assert "other" in check_against_loop(cells, contender)
 
 
-@pytest.mark.parametrize("name", ["hand", "treefold-raw", "treefold-weaves", "blocks-weaves"])
+@pytest.mark.parametrize("name", ["hand", "marked", "weaves", "blocks-weaves"])
 def test_inference_gives_the_same_loss_and_no_gradients(cells, name):
     contenders = {key: harness.inference(sst.CONTENDERS[key](cells)) for key in ("loop", name)}
     assert name in harness.check_agreement(contenders, "loop", TREES)

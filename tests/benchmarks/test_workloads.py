@@ -11,10 +11,8 @@ import workload_decoder
 import workloads
 from syntax_data import Node
 
-import treefold as td
-
 FILE = next(file for file in syntax_data.library_files() if file.name == "heapq.py")
-TINY = ["--batch-size", "3", "--hidden", "8", "--length", "5", "--steps", "1", "--check-only"]
+TINY = ["--batch-size", "3", "--hidden", "8", "--steps", "1", "--check-only"]
 
 
 @pytest.fixture(autouse=True)
@@ -22,20 +20,8 @@ def one_file(monkeypatch):
     monkeypatch.setattr(syntax_data, "library_files", lambda: [FILE])
 
 
-@pytest.fixture(autouse=True)
-def compile_nothing(monkeypatch):
-    autobatch = td.autobatch
-    monkeypatch.setattr(td, "autobatch", lambda f, fuse=False, **options: autobatch(f, **options))
-
-
 @pytest.mark.parametrize(
-    ("workload", "checked"),
-    [
-        ("child-sum", "treefold-raw, treefold-weaves, treefold-fused"),
-        ("decoder", "treefold-recursion, treefold-fork"),
-        ("unmodified", "treefold"),
-        ("chain", "treefold, treefold-fused"),
-    ],
+    ("workload", "checked"), [("child-sum", "marked, weaves"), ("decoder", "marked, with td.fork")]
 )
 def test_treefold_agrees_with_the_loop(capsys, workload, checked):
     workloads.main(["--workloads", workload, *TINY])

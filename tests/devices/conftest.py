@@ -24,13 +24,19 @@ def sim(device):
 
 
 @pytest.fixture
-def counts(sim):
-    """What a function launches, copies and waits for, once it has run before."""
+def count(request):
+    """What a function launches, copies and waits for, once it has run before.
 
-    def counts(function, *args):
+    On a real device it is None, and a test checks only values.
+    """
+    if "simdevice" not in sys.modules:
+        return None
+    sim = request.getfixturevalue("sim")
+
+    def count(function, *args):
         function(*args)
         with sim.counting() as found:
             function(*args)
         return found
 
-    return counts
+    return count

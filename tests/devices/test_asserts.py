@@ -38,11 +38,11 @@ def test_the_same_among_sentences(device, sim, mark, batch):
     assert_blames(2, td.autobatch(lambda x: embed(torch.tensor(x, device=device)).sum(0)), batch)
 
 
-def test_a_label_beyond_the_classes(device, sim, counts):
+def test_a_label_beyond_the_classes(device, sim, count):
     encoder = Encoder().to(device)
     loss = td.batched(lambda h, label: F.cross_entropy(h, label, reduction="none"))
     model = td.autobatch(lambda tree, label: loss(encoder(tree), label))
-    assert not counts(model, TREES, [0, -100, 3, 1]).total_of("sync")
+    assert not count(model, TREES, [0, -100, 3, 1]).total_of("sync")
     assert_blames(3, model, TREES, [0, -100, 3, 4])
 
 

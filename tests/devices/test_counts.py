@@ -23,9 +23,12 @@ def train(model, batch):
     (result.values if isinstance(result, td.Ragged) else result).sum().backward()
 
 
-def assert_flat(counts, run, batch, waits=0, copies=2):
-    """Four times the examples cost no more."""
-    few, many = counts(run, batch * 2), counts(run, [mapped(own, x) for x in batch * 8])
+def assert_flat(count, run, batch, waits=0, copies=2):
+    """Four times the examples cost no more. A real device only shows that the batch runs."""
+    if count is None:
+        run(batch)
+        return
+    few, many = count(run, batch * 2), count(run, [mapped(own, x) for x in batch * 8])
     assert many.total_of("sync") == waits, many.where("sync")
     assert many.total_of("h2d") <= copies, many.where("h2d")
     assert many.total_of("kernel") <= few.total_of("kernel"), (many - few).where("kernel")
@@ -37,7 +40,7 @@ def own(x):
 
 @pytest.mark.parametrize("source", ["raw", "weaves", "schedule"])
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
-def test_a_step_has_one_copy_and_no_wait(device, counts, source, mode):
+def test_a_step_has_one_copy_and_no_wait(device, sim, count, source, mode):
     encoder = Encoder().to(device)
     model = td.autobatch(lambda tree: (encoder(tree), [1, 2], 0.5))
     prepare = {"raw": list, "weaves": lambda x: [*map(model.weave, x)], "schedule": model.collate}
@@ -47,7 +50,7 @@ def test_a_step_has_one_copy_and_no_wait(device, counts, source, mode):
             states = model(batch)[0]
         return states.requires_grad and states.sum().backward()
 
-    few, many = (counts(step, prepare[source](TREES * n)) for n in (2, 20))
+    few, many = (count(step, prepare[source](TREES * n)) for n in (2, 20))
     assert (many.total_of("sync"), many.total_of("h2d")) == (0, 1)
     assert many.total_of("kernel") == few.total_of("kernel")
 
@@ -79,34 +82,35 @@ class Tree(nn.Module):
 
 
 @pytest.mark.parametrize("leaf", LEAVES)
-def test_what_a_leaf_makes_for_the_device_goes_in_that_copy(device, counts, leaf):
+def test_what_a_leaf_makes_for_the_device_goes_in_that_copy(device, count, leaf):
     tree = Tree(LEAVES[leaf], nn.RNNCell(4, 4)).to(device)
     model = td.autobatch(tree)
     assert_same(model(TREES), loop(tree), tree.parameters())
-    assert_flat(counts, lambda batch: train(model, batch), TREES)
+    assert_flat(count, lambda batch: train(model, batch), TREES)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("woven_on_host", [False, True])
-def test_cells_with_fused_kernels_are_batched(device, counts, kind, woven_on_host):
+def test_cells_with_fused_kernels_are_batched(device, count, kind, woven_on_host):
     tree = Tree(LEAVES["tensor"], kind(4, 4))
     model = td.autobatch(tree)
     batch = list(map(model.weave, TREES)) if woven_on_host else TREES
     tree.to(device)
     assert_same(model(batch), loop(tree), tree.parameters())
-    few, many = (counts(train, model, batch * n) for n in (2, 8))
-    assert (many.total_of("kernel"), many.total_of("sync")) == (few.total_of("kernel"), 0)
+    if count:
+        few, many = (count(train, model, batch * n) for n in (2, 8))
+        assert (many.total_of("kernel"), many.total_of("sync")) == (few.total_of("kernel"), 0)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("sizes", [[3, 3, 3, 3], [2, 3, 5, 4]])
-def test_features_on_the_device_are_not_copied_one_by_one(device, counts, mode, sizes):
+def test_features_on_the_device_are_not_copied_one_by_one(device, sim, count, mode, sizes):
     layer = nn.Linear(4, 4).to(device)
     with mode():
         shared = torch.randn(4, device=device)
         model = td.autobatch(lambda x: (layer(x) + shared + x).sum(0))
         batch = [torch.randn(n, 4, device=device) for n in sizes]
-        assert_flat(counts, model, batch)
+        assert_flat(count, model, batch)
 
 
 READS = {
@@ -122,7 +126,7 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS)
-def test_a_round_of_pauses_is_one_wait(device, counts, read):
+def test_a_round_of_pauses_is_one_wait(device, count, read):
     encoder = Encoder().to(device)
 
     def example(tree):
@@ -133,10 +137,10 @@ def test_a_round_of_pauses_is_one_wait(device, counts, read):
 
     model = td.autobatch(example)
     assert_same(model(TREES), loop(example), encoder.parameters())
-    assert_flat(counts, lambda batch: train(model, batch), TREES, waits=3, copies=4)
+    assert_flat(count, lambda batch: train(model, batch), TREES, waits=3, copies=4)
 
 
-def test_values_that_an_earlier_round_computed_are_fetched_together(device, counts):
+def test_values_that_an_earlier_round_computed_are_fetched_together(device, count):
     encoder = Encoder().to(device)
 
     def example(tree):
@@ -146,16 +150,16 @@ def test_values_that_an_earlier_round_computed_are_fetched_together(device, coun
 
     model = td.autobatch(example)
     assert_same(model(TREES), loop(example), encoder.parameters())
-    assert_flat(counts, lambda batch: train(model, batch), TREES, waits=2, copies=3)
+    assert_flat(count, lambda batch: train(model, batch), TREES, waits=2, copies=3)
 
 
-def test_results_on_the_host_come_in_one_copy(device, counts):
+def test_results_on_the_host_come_in_one_copy(device, count):
     layer = nn.Linear(4, 4).to(device)
     model = td.autobatch(lambda x: td.ragged(layer(x).to("cpu") * 2))
     batch = [torch.randn(n, 4, device=device) for n in (2, 3, 5, 4)]
     assert model(batch).values.is_cpu and model(batch).offsets.is_cpu
     with torch.no_grad():
-        assert_flat(counts, model, batch, waits=1)
+        assert_flat(count, model, batch, waits=1)
 
 
 def through_padding(rows):
@@ -166,52 +170,52 @@ def through_padding(rows):
     "function",
     [td.Ragged.softmax, through_padding, lambda x: td.Ragged.from_packed(x.to_packed())],
 )
-def test_operations_on_lists_do_not_wait(device, counts, function):
+def test_operations_on_lists_do_not_wait(device, count, function):
     embed, operation = td.batched(nn.Embedding(10, 4).to(device)), td.batched(function)
     model = td.autobatch(lambda words: operation([embed(x) for x in words]))
     batch = [[1, 2], [3], [4, 5, 6]]
     assert_same(model(batch).values, torch.cat(list(map(model.module, batch))), embed.parameters())
-    assert_flat(counts, lambda batch: train(model, batch), batch, copies=9)
-    assert not counts(lambda: list(model(batch))).total_of("sync")
+    assert_flat(count, lambda batch: train(model, batch), batch, copies=9)
+    assert not count or not count(lambda: list(model(batch))).total_of("sync")
 
 
-def test_a_copy_from_the_users_pinned_memory_waits_as_in_a_loop(device, counts):
+def test_a_copy_from_the_users_pinned_memory_waits_as_in_a_loop(device, sim, count):
     buffer, layer = torch.zeros(2**15).pin_memory(), nn.Linear(2**15, 1).to(device)
     model = td.autobatch(lambda number: layer(buffer.fill_(number).to(device)))
-    assert counts(model, [1, 2, 3]).total_of("sync") == 3
+    assert count(model, [1, 2, 3]).total_of("sync") == 3
 
 
-def test_separate_results_are_not_copied_one_by_one(device, counts):
+def test_separate_results_are_not_copied_one_by_one(device, count):
     model = td.autobatch(Encoder().to(device), stack=False)
-    assert_flat(counts, model, TREES)
+    assert_flat(count, model, TREES)
     results = model(TREES)
     results[0].mul_(2)
     assert_same(torch.stack(results[1:]), loop(model.module, TREES[1:]), model.parameters())
 
 
-@pytest.mark.parametrize("way", ["treefold-raw", "treefold-weaves", "blocks-raw"])
-def test_the_treebank_step_launches_no_more_kernels_than_hand_batching(device, counts, way):
+@pytest.mark.parametrize("way", ["marked", "weaves", "blocks"])
+def test_the_treebank_step_launches_no_more_kernels_than_hand_batching(device, sim, count, way):
     cells, trees = Cells(30_000, 4, 2).to(device), random.Random(0).sample(random_trees(100), 25)
 
-    def count(name):
+    def cost(name):
         contender = sst.CONTENDERS[name](cells)
-        return counts(contender.step, list(map(contender.prepare, trees)))
+        return count(contender.step, list(map(contender.prepare, trees)))
 
-    ours = count(way)
-    assert ours.total_of("kernel") <= count("hand").total_of("kernel")
+    ours = cost(way)
+    assert ours.total_of("kernel") <= cost("hand").total_of("kernel")
     assert ours.total_of("h2d") == 1
     assert [place for (_, place), _ in ours.where("sync") if "harness" not in place] == []
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if name not in zoo.BRANCHING])
-def test_a_traced_model_launches_about_as_many_as_hand_batching(device, counts, name):
+def test_a_traced_model_launches_about_as_many_as_hand_batching(device, sim, count, name):
     module, batch = ZOO[name](16, 0)
     batch, model = mapped(lambda x: x.to(device), batch), td.autobatch(td.traced(module.to(device)))
     with torch.device(device):
         torch.testing.assert_close(model(batch), module.by_hand(batch), atol=1e-4, rtol=1e-4)
-        ours, by_hand = counts(train, model, batch), counts(train, module.by_hand, batch)
+        ours, by_hand = count(train, model, batch), count(train, module.by_hand, batch)
         assert ours.total_of("kernel") <= 1.5 * by_hand.total_of("kernel"), ours.where("kernel")
-        assert_flat(counts, lambda batch: train(model, batch), batch, copies=1)
+        assert_flat(count, lambda batch: train(model, batch), batch, copies=1)
 
 
 # dense_gcn adds a matrix that it makes to its own data, which no step sees.
@@ -240,10 +244,10 @@ def test_a_number_that_once_equalled_a_size_is_not_taken_for_it(device):
     assert model(batch, [2**40, 2**42]).tolist() == [2**39, 2**40]
 
 
-def test_tf32_neither_stops_batching_nor_fails_the_check(device, counts, sim):
+def test_tf32_neither_stops_batching_nor_fails_the_check(device, count, sim):
     weight, matrix = (nn.Parameter(torch.randn(64, 64, device=device)) for _ in range(2))
     model = td.autobatch(lambda x: F.linear(torch.mv(weight, x), matrix).sum(0, keepdim=True))
     batch = list(torch.randn(3, 64, device=device))
     with sim.tf32():
-        assert_flat(counts, lambda batch: train(model, batch), batch)
+        assert_flat(count, lambda batch: train(model, batch), batch)
         td.check(model, batch)

@@ -1,13 +1,18 @@
 """What CUDA and Apple's GPUs do otherwise than a CPU: autocast, flags, dtypes and copies."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from models import assert_same
 from torch import nn
 
 import treefold as td
 import treefold.graph as tf
 from treefold._device import transfers
+from treefold._model.experience import Experience
+from treefold._run.tally import Tally
+from treefold._trace.rules import recurrent
 
 
 def sequences():
@@ -90,3 +95,58 @@ def test_an_integer_product_on_a_gpu_falls_back_to_the_host():
     config = tf.ConfigProto(allow_soft_placement=True)
     with tf.Graph().as_default(), tf.Session(config=config) as sess, tf.device("/gpu:0"):
         assert sess.run(tf.matmul([[1, 2]], [[3], [4]])) == 11
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("lengths", [(3, 5, 1, 5), (4, 4)])
+def test_recurrent_layers_are_one_packed_call_on_their_own_weights(kind, lengths, monkeypatch):
+    layers, calls = kind(8, 4, 2, bidirectional=True).cuda(), []
+    batch = [torch.randn(n, 2, 8, device="cuda") for n in lengths]
+
+    def example(x):
+        output, last = layers(x)
+        return output.cumsum(0).sum(0).sum() + sum(y.sin().sum() for y in last)
+
+    packed = recurrent._packed
+    monkeypatch.setattr(recurrent, "_packed", lambda *x: calls.append(x[3]) or packed(*x))
+    found, expected = td.autobatch(td.traced(example))(batch), torch.stack([*map(example, batch)])
+    assert_same(found, expected, layers.parameters(), atol=1e-2, rtol=1e-2)
+    assert [x.data_ptr() for x in calls[-1]] == [x.data_ptr() for x in layers._flat_weights]
+
+
+def test_a_loop_replaces_batching_later_on_a_device():
+    tally = Tally(steps=100, plans=1, operators=100, operators_in_loop=4000, in_loop=2000)
+    losses = [Experience().note(tally, 8, torch.device(x), False) for x in ("cpu", "cuda")]
+    assert losses[0] > 0 > losses[1]
+
+
+def test_examples_that_share_nothing_end_up_in_a_loop(counts):
+    layer = nn.Linear(8, 8).cuda()
+
+    def chain(x):
+        for _ in range(50):
+            x = layer(x) * (2 if x[0] > 0 else -1)
+        return x
+
+    model = td.autobatch(chain)
+    for _ in range(4):
+        model([torch.randn(8, device="cuda")])
+    assert counts.looped_examples
+
+
+def test_lockstep_moves_data_between_the_host_and_the_device(counts, always_batched):
+    layer = nn.Linear(4, 4).cuda()
+
+    def example(state):
+        for _ in range(int(state.sum()) % 3 + 2):
+            with torch.no_grad():
+                state = np.sin(layer(torch.from_numpy(state).to("cuda")).cpu().numpy())
+        return torch.from_numpy(state)
+
+    batch, model = (
+        [np.full(4, n, np.float32) for n in range(16)],
+        td.autobatch(example, stack=False),
+    )
+    for _ in range(2):
+        torch.testing.assert_close(model(batch), list(map(example, batch)), atol=1e-2, rtol=1e-2)
+    assert counts.lockstep_batches

@@ -19,7 +19,7 @@ def test_a_case_gives_the_same_on_a_gpu(device, case, expected):
         assert_matches(case(td, tf, loom), expected)
 
 
-def test_training_keeps_its_state_where_it_was_placed(device, counts):
+def test_training_keeps_its_state_where_it_was_placed(device, count):
     with tf.Graph().as_default(), tf.Session() as sess:
         with tf.device("/cpu:0"):
             table = tf.Variable(tf.ones([5, 2]))
@@ -32,7 +32,7 @@ def test_training_keeps_its_state_where_it_was_placed(device, counts):
         sess.run(tf.global_variables_initializer())
         places = [parameter_of(x).device for x in tf.global_variables()]
         assert places == [torch.device("cpu"), device] * 2
-        assert "mm" in dict(dict(counts(sess.run, step).where("kernel")).keys())
+        assert not count or "mm" in dict(dict(count(sess.run, step).where("kernel")).keys())
         assert sess.run(loss) < 16
 
 

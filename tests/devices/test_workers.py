@@ -39,10 +39,10 @@ def by_pickle(model, batch=TREES):
 
 
 @pytest.mark.parametrize("prepare", [from_worker, by_pickle])
-def test_a_worker_records_and_plans_on_the_host(device, sim, counts, prepare):
+def test_a_worker_records_and_plans_on_the_host(device, sim, count, prepare):
     model = td.autobatch(module := Unmarked().to(device))
     schedule = prepare(model).pin_memory()
-    found = counts(lambda: model(schedule).sum().backward())
+    found = count(lambda: model(schedule).sum().backward())
     assert [found.total_of(x) for x in ("sync", "h2d", "pinned")] == [0, 1, 1]
     assert module not in CALLERS.queue
     assert_same(model(schedule), loop(module), module.parameters())

@@ -1,13 +1,16 @@
+import contextlib
 import copy
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import torch
 from models import TREES, Encoder, gradients
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import treefold as td
 from treefold._device.transfers import HOST, moved
@@ -65,3 +68,55 @@ def test_only_a_copy_to_apples_gpus_waits(kind):
     x = Mock(device=HOST, is_cpu=True, is_pinned=lambda: False)
     moved(x, device := torch.device(kind))
     x.to.assert_called_once_with(device, non_blocking=kind != "mps")
+
+
+@contextlib.contextmanager
+def matmul_precision(value):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(value)
+    yield
+    torch.set_float32_matmul_precision(before)
+
+
+SETTINGS = {
+    "tf32": (
+        lambda: torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        lambda: torch.backends.cudnn.allow_tf32,
+    ),
+    "matmul": (lambda: matmul_precision("high"), torch.get_float32_matmul_precision),
+    "attention": (
+        lambda: sdpa_kernel([SDPBackend.MATH, SDPBackend.FLASH_ATTENTION], set_priority=True),
+        lambda: torch._C._get_sdp_priority_order()[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_step_runs_under_the_settings_of_its_call(name):
+    (block, read), seen = SETTINGS[name], []
+    operation, before = td.batched(lambda x: seen.append(read()) or x * 2), read()
+    with block():
+        inside = read()
+
+    def example(x):
+        with block():
+            return operation(x) * operation(x).sum().item()
+
+    td.autobatch(example)([torch.ones(2)] * 3)
+    assert set(seen) == {inside} != {before} == {read()}
+
+
+def test_a_server_works_on_its_creators_stream(monkeypatch):
+    """A stream belongs to a thread, and is played here by a thread's local variable."""
+    local, seen = threading.local(), []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for name, function in {
+        "_cuda_getDevice": lambda: 0,
+        "_cuda_getCurrentStream": lambda _: getattr(local, "stream", (0, 0, 1)),
+        "_cuda_setStream": lambda *stream: setattr(local, "stream", stream),
+    }.items():
+        monkeypatch.setattr(torch._C, name, function, raising=False)
+    local.stream = 7, 1, 1
+    with td.autobatch(td.batched(lambda x: seen.append(local.stream) or x)).serve() as server:
+        server.submit(torch.ones(2)).result()
+    assert set(seen) == {(7, 1, 1)}
