@@ -34,7 +34,8 @@ def count(request):
     sim = request.getfixturevalue("sim")
 
     def count(function, *args):
-        function(*args)
+        for _ in range(2):  # the second may try lockstep
+            function(*args)
         with sim.counting() as found:
             function(*args)
         return found

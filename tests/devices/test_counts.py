@@ -17,6 +17,8 @@ from zoo_models import ZOO
 
 import treefold as td
 
+pytestmark = pytest.mark.usefixtures("always_batched")
+
 
 def train(model, batch):
     result = model(batch)

@@ -107,9 +107,9 @@ def test_waits_do_not_grow_with_the_examples(sim, device, name, always_batched):
     model, batch = zoo.ZOO[name](4, 0)
     batch, model, waits = harness.moved(batch, device), td.autobatch(model.to(device)), []
     with device, torch.no_grad():
-        for copies in 2, 2, 8, 8:
+        for copies in 2, 2, 2, 8, 8, 8:
             given = [torch.utils._pytree.tree_map(torch.clone, x) for x in batch * copies]
             with sim.counting() as counts:
                 model(given)
             waits.append(counts.total_of("sync"))
-    assert 0 < waits[3] == waits[1]
+    assert 0 < waits[5] == waits[2]

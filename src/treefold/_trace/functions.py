@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from treefold._ir.containers import leaves
 from treefold._ir.reason import Cause
 from treefold._state.own_graph import OwnGraph
 from treefold._torch.calls import Args, Func, Kwargs, tensors_among
@@ -98,7 +99,10 @@ class FunctionRules(TorchFunctionMode):
             if not isinstance(data, Tensor) and _holds(data, (Tensor, *SYMBOLIC)):
                 with without_dispatch_modes():
                     like: Any = func(*sample_of(args), **kwargs)
-                return _tensor_of(data, like.dtype, like.device)
+                made: Any = _tensor_of(data, like.dtype, like.device)
+                if not (like.is_cpu or like.is_floating_point() or _holds(data, (Tensor,))):
+                    self._graph.from_numbers[made.place] = leaves(data)
+                return made
         return as_number(func(*args, **kwargs))
 
 

@@ -182,6 +182,8 @@ class Graph:
         """Whether each of a call's sizes so far is an `int` or a `float`."""
         self.reads: dict[int, ValueRead] = {}
         """The numbers that the code has read, by the place of their tensors."""
+        self.from_numbers: dict[int, list[int]] = {}
+        """For the place of a tensor that was made of numbers on a device, those numbers."""
         self.inexact: set[int] = set()
         """The places of the floating-point values that nodes compute."""
         self.ranks: dict[int, int] = {}
@@ -473,6 +475,13 @@ def require(condition: object) -> None:
     """Guard what an operator needs of sizes. A call that fails this gets torch's own error."""
     if not condition:
         current_graph().refuse(f"calls {current_graph().operator} with sizes that do not fit")
+
+
+def require_indices(x: Tensor, size: int, ignored: int | None = None) -> None:
+    """Guard that indices are in range if they are known, since a device's kernel would assert."""
+    graph = current_graph()
+    for number in graph.from_numbers.get(graph.current(x).place, ()):
+        require((number >= 0 and number < size) or number == ignored)
 
 
 def is_shared(*tensors: object) -> bool:

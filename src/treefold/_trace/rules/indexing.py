@@ -19,7 +19,14 @@ from treefold._ragged.arrays import bounds, ints, ranges
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, Size, on_device, values_of
 from treefold._torch.symbols import hint
-from treefold._trace.graph import current_graph, is_shared, on_samples, require, sample_of
+from treefold._trace.graph import (
+    current_graph,
+    is_shared,
+    on_samples,
+    require,
+    require_indices,
+    sample_of,
+)
 from treefold._trace.rules.address import Address, Write, rows_for
 from treefold._trace.rules.reductions import highest
 from treefold._trace.rules.shapes import SymSize, broadcast, from_end, replaced, require_equal
@@ -426,6 +433,7 @@ def _embedding(
     if by_frequency or (sparse and not is_shared(table)):
         current_graph().refuse("looks up an embedding whose gradient depends on the whole call")
     require(table.dim() == 2)
+    require_indices(ids, table.shape[0])
     if not is_shared(table):
         rows = table.index_select(0, ids.flatten()).view(*ids.shape, table.shape[1])
         return rows if padding < 0 else rows.where((ids != padding)[..., None], rows.detach())

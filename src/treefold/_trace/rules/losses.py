@@ -11,7 +11,7 @@ from treefold._device.transfers import numbers_of
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, Size, on_device, values_of
-from treefold._trace.graph import require
+from treefold._trace.graph import require, require_indices
 from treefold._trace.rules.pointwise import on_rows
 from treefold._trace.rules.shapes import broadcast, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, emit_one, rule
@@ -70,6 +70,7 @@ def _picked(scores: Tensor, target: Tensor, weight: Any, ignored: int) -> tuple[
     require(scores.dim())
     dim, shape = min(scores.dim() - 1, 1), list(scores.shape)
     classes = shape.pop(dim)
+    require_indices(target, classes, ignored)
     if not shape and target.dim():
         target = target.view(())
     require_equal(target.shape, shape)

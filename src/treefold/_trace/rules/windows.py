@@ -12,7 +12,7 @@ from treefold._ragged.arrays import Ints, bounds, ranges
 from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, Size
-from treefold._trace.graph import emit, is_shared, require
+from treefold._trace.graph import current_graph, emit, is_shared, require
 from treefold._trace.rules.address import Address
 from treefold._trace.rules.by_size import by_size
 from treefold._trace.rules.padding import for_finite, require_finite, with_padding, without_padding
@@ -323,6 +323,8 @@ def _pad_with_own(op: Aten, x: Tensor, pad: list[int]) -> Tensor:
 def _resize(op: Aten, x: Tensor, sizes: list[SymSize] | None, *options: Any) -> object:
     if op._overloadname != "vec" or not x.is_floating_point():
         return NotImplemented
+    if current_graph().autocast:  # which resizes in float32
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
     scales, blends = options[-1], len(options) > 1
     if not all(x == int(x) or x in (0.5, 0.25) for x in scales or ()):
         return _resize_by_size(op, x, sizes, *options)  # torch then has special cases
