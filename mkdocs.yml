@@ -30,33 +30,29 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Tutorials:
-      - tutorials/sentences.md
-      - tutorials/trees.md
-      - tutorials/decoder.md
-      - tutorials/serving.md
-  - Help:
-      - choosing.md
-      - slow.md
-      - errors.md
+  - start.md
+  - Your field:
+      - huggingface.md
+      - geometric.md
+      - simulation.md
       - moving.md
   - Topics:
-      - guide.md
-      - tracing.md
-      - sizes.md
-      - programs.md
-      - state.md
+      - models.md
       - serving.md
       - training.md
       - devices.md
-      - blocks.md
-      - graph.md
-  - Reference:
+      - state.md
+      - tuning.md
       - reference/core.md
+  - Help:
+      - slow.md
+      - errors.md
+      - guarantees.md
+      - performance.md
+  - TensorFlow Fold:
+      - fold/index.md
+      - fold/blocks.md
+      - fold/graph.md
       - reference/blocks.md
       - reference/loom.md
       - reference/graph.md
-  - About:
-      - guarantees.md
-      - performance.md
-      - engine.md

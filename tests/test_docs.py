@@ -3,6 +3,7 @@
 import re
 import traceback
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 BLOCK = r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?"
 PAGES = {
     path.relative_to(ROOT).as_posix(): blocks
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if (blocks := re.findall(BLOCK, path.read_text("utf-8"), re.M | re.S))
 }
 
@@ -18,6 +19,24 @@ PAGES = {
 def _needs(page):
     """A page that prints compiled steps needs a compiler."""
     return [pytest.mark.fuses] * any("compiled" in shown for _, shown in PAGES[page])
+
+
+@pytest.fixture(autouse=True)
+def _tiny_pretrained_models(request, monkeypatch):
+    """Stand in for the models and tokenizers that a page would download."""
+    if "huggingface" not in request.node.name:
+        return
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 384, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    bert = transformers.BertConfig(**sizes)
+    gpt2 = transformers.GPT2Config(**sizes, bos_token_id=2, eos_token_id=2)
+    for name, made in {
+        "AutoTokenizer": transformers.ByT5Tokenizer(),
+        "AutoModel": transformers.BertModel(bert).eval(),
+        "AutoModelForSequenceClassification": transformers.BertForSequenceClassification(bert),
+        "AutoModelForCausalLM": transformers.GPT2LMHeadModel(gpt2).eval(),
+    }.items():
+        monkeypatch.setattr(getattr(transformers, name), "from_pretrained", Mock(return_value=made))
 
 
 @pytest.mark.parametrize("page", [pytest.param(x, marks=_needs(x)) for x in PAGES])

@@ -90,8 +90,8 @@ class Handle(StandIn):
         """Copy data to another device, which no trace can. The whole column goes at once."""
         if not isinstance(device, torch.device | str):  # it is a weight, say
             device, dtype = device.device, device.dtype
-        column = self._current()
-        if column.jagged.requires_grad or (device := exact(device)) == column.jagged.device:
+        column, device = self._current(), exact(device)
+        if column.jagged.requires_grad or device == column.jagged.device:
             raise Opaque
         return Handle(column.copy_on(device, dtype or column.jagged.dtype), self._row)
 

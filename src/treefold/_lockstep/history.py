@@ -139,7 +139,7 @@ def _is_plainly_right(gradient: Tensor) -> bool:
     if not numbers.numel():
         return False
     ends = torch.stack(torch.aminmax(numbers.abs() if numbers.is_complex() else numbers))
-    return 0 < sum(map(abs, ends.tolist())) < math.inf  # type: ignore[no-any-return]
+    return 0 < sum(map(abs, ends.tolist())) < math.inf
 
 
 class _Checked(Function):

@@ -99,10 +99,10 @@ class FunctionRules(TorchFunctionMode):
             if not isinstance(data, Tensor) and _holds(data, (Tensor, *SYMBOLIC)):
                 with without_dispatch_modes():
                     like: Any = func(*sample_of(args), **kwargs)
-                made: Any = _tensor_of(data, like.dtype, like.device)
+                joined: Any = _tensor_of(data, like.dtype, like.device)
                 if not (like.is_cpu or like.is_floating_point() or _holds(data, (Tensor,))):
-                    self._graph.from_numbers[made.place] = leaves(data)
-                return made
+                    self._graph.from_numbers[joined.place] = leaves(data)
+                return joined
         return as_number(func(*args, **kwargs))
 
 

@@ -66,7 +66,7 @@ def _layers(op: Aten, x: Tensor, state: Any, weights: list[Tensor], *options: An
 
 
 def run_layers(
-    op: Single, outs: list[Any], x: Operand, state: Any, weights: list[Tensor], *options: Any
+    op: Aten, outs: list[Any], x: Operand, state: Any, weights: list[Tensor], *options: Any
 ) -> list[Operand]:
     biased, layers, dropout, training, bidirectional, _ = options
     count, own = outs[0].count, outs[0]
@@ -75,8 +75,8 @@ def run_layers(
     x, directions = per_call(x, count), 1 + bidirectional
     states = [per_call(y, count).rows for y in (state if type(state) is list else [state])]
     if own.device.type == "cuda":
-        found = _packed(op, x, states, weights, options[:-1])
-        return [*map(Jagged, outs, found), *found[len(outs) :]]
+        results = _packed(op, x, states, weights, options[:-1])
+        return [*map(Jagged, outs, results), *results[len(outs) :]]
     length, size = own.sizes[0], len(weights) // (layers * directions)
     last, mirror = from_sizes(_ends, own.device, length.values) if own.varying else (-1, None)
 
@@ -104,7 +104,7 @@ def run_layers(
 
 
 def _packed(
-    op: Single, x: Jagged, states: list[Tensor], weights: list[Tensor], options: Sequence[float]
+    op: Aten, x: Jagged, states: list[Tensor], weights: list[Tensor], options: Sequence[float]
 ) -> list[Tensor]:
     """Run all the layers in one call, and return the rows of the output and of each last state."""
     count, batch = x.shapes.count, x.shapes.sizes[-2]
