@@ -20,8 +20,10 @@ from treefold._compile.errors import Unfusable
 from treefold._files import write_atomically
 
 _HERE = Path(__file__).parent
-_FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-march=native", "-fwrapv", "-ffp-contract=fast"]
+_FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-march=native", "-fwrapv"]
 _FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-w", "-fopenmp-simd"]
+# A user's products must each be rounded, as in torch, or `a * a - a * a` would not be zero.
+_FOR_KERNELS, _FOR_RUNTIME = "-ffp-contract=off", "-ffp-contract=fast"
 
 
 class Library:
@@ -30,10 +32,10 @@ class Library:
     The user is then told its `name`, if it has one.
     """
 
-    def __init__(self, source: str, name: str | None) -> None:
+    def __init__(self, source: str, name: str | None, flag: str = _FOR_KERNELS) -> None:
         command, identity = _compiler(os.environ.get("CXX", "c++"))
-        self._source, self._folder = source, _folder()
-        self._key, self._process = _digest((identity + source).encode()), os.getpid()
+        self._source, self._flag, self._folder = source, flag, _folder()
+        self._key, self._process = _digest((identity + flag + source).encode()), os.getpid()
         self._loaded = self._cached()
         if self._loaded:
             return
@@ -41,13 +43,7 @@ class Library:
             print(f"treefold: compiling {name}, once for this machine", file=sys.stderr)
         self._drafts = drafts = Path(tempfile.mkdtemp(prefix="treefold-"))
         (drafts / "source.cpp").write_text(source, "utf-8")
-        command = [
-            *command,
-            f"-I{_HERE}",
-            str(drafts / "source.cpp"),
-            "-o",
-            str(drafts / "library"),
-        ]
+        command = [*command, flag, f"-I{_HERE}", f"{drafts}/source.cpp", "-o", f"{drafts}/library"]
         with (drafts / "errors").open("w") as errors:
             self._compiler = subprocess.Popen(command, stdout=errors, stderr=errors)
         self._end = weakref.finalize(self, _abandon, self._process, self._compiler, drafts)
@@ -64,7 +60,7 @@ class Library:
     def load(self) -> ctypes.CDLL:
         """Wait for the compiler, keep what it has made, and load that."""
         if not self._loaded and self._process != os.getpid():  # which cannot wait for its parent's
-            self._loaded = Library(self._source, None).load()
+            self._loaded = Library(self._source, None, self._flag).load()
         if not self._loaded:
             if self._compiler.wait():
                 errors = (self._drafts / "errors").read_text("utf-8", "replace")
@@ -94,7 +90,7 @@ def start_runtime(tells: bool) -> Library:
     """Start to compile the code that all kernels call, unless that has been done."""
     if not _runtime:
         source = (_HERE / "runtime.cpp").read_text("utf-8")
-        _runtime.append(Library(source, "its runtime" if tells else None))
+        _runtime.append(Library(source, "its runtime" if tells else None, _FOR_RUNTIME))
     return _runtime[0]
 
 

@@ -129,26 +129,35 @@ template <class T> INLINE T floor_divide(T x, T y, bool& bad) {
   } else return y == 0 ? 0 : y < 0 && y == T(-1) ? -x : x / y - step;
 }
 
+INLINE float horner(float x, float last) { return last; }
+template <class... T> INLINE float horner(float x, float first, T... rest) {
+#if defined __FMA__ || defined __ARM_FEATURE_FMA
+  return __builtin_fmaf(x, horner(x, rest...), first);
+#else
+  return x * horner(x, rest...) + first;
+#endif
+}
+
 // The library's exp, tanh and erf take one float at a time. These have no branch, so loops vectorise.
 INLINE float exp(float x) {
   x = x < -104.f ? -104.f : x > 89.f ? 89.f : x;
-  float shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;  // the nearest integer
-  float r = x - n * 0x1.62ep-1f - n * 0x1.0bfbe8p-15f;                   // x - n log 2
-  float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)))))));
+  float shifted = horner(x, 0x1.8p23f, 1.44269504f), n = shifted - 0x1.8p23f;  // the nearest integer
+  float r = horner(n, horner(n, x, -0x1.62ep-1f), -0x1.0bfbe8p-15f);  // x - n log 2
+  float series = horner(r, 1, 1, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f, 1 / 5040.f);
   int32_t power = __builtin_bit_cast(int32_t, shifted) - 0x4b400000, half = power >> 1;
   return series * __builtin_bit_cast(float, (half + 127) << 23) * __builtin_bit_cast(float, (power - half + 127) << 23);
 }
 
 INLINE float tanh(float x) {
   float y = x * x, far = __builtin_copysignf(1 - 2 / (exp(2 * abs(x)) + 1), x);
-  float near = x + x * y * (-1 / 3.f + y * (2 / 15.f + y * (-17 / 315.f + y * (62 / 2835.f + y * (-1382 / 155925.f)))));
+  float near = x + x * y * horner(y, -1 / 3.f, 2 / 15.f, -17 / 315.f, 62 / 2835.f, -1382 / 155925.f);
   return y < 0.16f ? near : far;
 }
 
 INLINE float erf(float x) {
   float y = x * x, t = 1 / (1 + 0.3275911f * abs(x));  // Abramowitz and Stegun, 7.1.26
-  float tail = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  float near = 1.12837917f * x * (1 + y * (-1 / 3.f + y * (1 / 10.f + y * (-1 / 42.f + y * (1 / 216.f + y * (-1 / 1320.f))))));
+  float tail = t * horner(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  float near = 1.12837917f * x * horner(y, 1, -1 / 3.f, 1 / 10.f, -1 / 42.f, 1 / 216.f, -1 / 1320.f);
   return y < 0.25f ? near : __builtin_copysignf(1 - tail * exp(-y), x);
 }
 

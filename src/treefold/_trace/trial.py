@@ -85,7 +85,7 @@ def _describe(result: object, dtype: torch.dtype | None = None) -> Structure:
 
 
 def _copy(x: Tensor, device: str | None, copy: bool = True) -> Tensor:
-    return x.detach().to(device, copy=copy).requires_grad_(x.requires_grad)
+    return x.detach().to(device, copy=copy or x.is_inference()).requires_grad_(x.requires_grad)
 
 
 def with_copies(

@@ -19,13 +19,13 @@ from treefold._compile.traces.text import ALIGNMENT, KernelText, Packed
 from treefold._device.transfers import HOST
 from treefold._ragged.arrays import Ints, ints
 from treefold._state.dry_run import plain_saving
-from treefold._torch.compare import close, uneven
+from treefold._torch.compare import are_identical, close, uneven
 from treefold._torch.graph import retains_graph, spare_hooks_none
-from treefold._torch.internals import Function
+from treefold._torch.internals import Function, versions
 from treefold._tuning import counts, thresholds
 
 _TRIES = 3  # steps on which a kernel may disagree, as where rounding moves a number across zero
-_MAX_COPIED = 2**14  # numbers
+_SMALL = 2**14  # numbers, which cost little to copy
 _MAX_KEPT_SCRATCH = 2**24  # bytes
 _BYTES_FOR_THREAD = 2**17  # of scratch memory, from which one more thread pays
 Redo = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -122,12 +122,15 @@ class Launcher:
         self.weights = sum(x.depth * x.width for x in self.packs[0])
         self.shared = [i for i, x in enumerate(kernel.operands) if x.role == "shared"]
         self.own = [i for i, x in enumerate(kernel.operands) if x.role != "shared"]
+        # Backward computes much again. A loop's would not read a bias or a mask, so these may change
+        # before it, and are copied. It does read the matrices of products, so those are only saved.
+        small = [i for i in self.shared if kernel.inputs[i].size <= _SMALL]  # type: ignore[operator]
         read = [i for i in self.shared if kernel.inputs[i] in text.backward.data]
-        # A loop's backward might not read these, as with a bias, so they may change before that.
-        self.copied = [i for i in read if kernel.inputs[i].size <= _MAX_COPIED]  # type: ignore[operator]
-        watched = {*self.own, *read, *[x.operand for x in self.packs[1]]}
-        self.saved = sorted(watched.difference(self.copied))
-        self.unreached = [i for i, x in enumerate(kernel.operands) if x.learns > kernel.reaches[i]]
+        self.copied = sorted({*small, *read}) if any(kernel.reaches) else []
+        self.saved = sorted({*self.own, *[x.operand for x in self.packs[1]]})
+        self.unreached = [
+            i for i, x in enumerate(kernel.operands) if x.learns and not kernel.reaches[i]
+        ]
         self.feeds = [
             {i for i, bits in enumerate(kernel.reaches) if bits >> result & 1}
             for result in range(len(kernel.results))
@@ -183,6 +186,7 @@ class Weights:
         self.packed = launcher.packed(False, operands)
         self.for_backward: list[Tensor] | None = None
         self.copies = {i: operands[i].detach().clone() for i in launcher.copied}
+        self.versions = versions([operands[i] for i in launcher.shared])
 
 
 class Launch(NamedTuple):
@@ -218,6 +222,31 @@ class Launch(NamedTuple):
         with torch.enable_grad():
             found: Sequence[Tensor] = _Launched.apply((self, results, kept, learning), *operands)
         return found
+
+    def save(self, ctx: Any, operands: Sequence[Tensor], others: Sequence[Tensor | None]) -> None:
+        """Keep what backward needs: the operands, and some other tensors."""
+        chosen = self.launcher.saved
+        save(ctx, [*[operands[i] for i in chosen], *others])
+        ctx.launch = self
+        ctx.unsaved = [None if i in chosen else x for i, x in enumerate(operands)]
+
+    def saved(self, ctx: Any, is_for_torch: bool) -> tuple[list[Tensor], list[Any]]:
+        """Return what `save` has kept, with the numbers that the operands had then."""
+        launcher, operands, tensors = self.launcher, ctx.unsaved[:], saved(ctx)
+        for i, x in zip(launcher.saved, tensors, strict=False):
+            operands[i] = x
+        copies, now = self.weights.copies, versions([operands[i] for i in launcher.shared])
+        for i, old, new in zip(launcher.shared, self.weights.versions, now, strict=True):
+            x = operands[i]
+            if i in copies and not (is_for_torch and x.requires_grad):
+                operands[i] = copies[i]
+            elif i in copies and not are_identical(x.detach(), copies[i]):
+                operands[i] = x - x.detach() + copies[i]
+            elif is_for_torch and i not in copies and old != new:
+                raise RuntimeError("a weight was modified by an inplace operation before backward")
+        if not retains_graph():
+            ctx.unsaved = ctx.launch = None
+        return operands, tensors[len(launcher.saved) :]
 
     def gradients(
         self,
@@ -299,15 +328,20 @@ def _agree(run: Redo, redo: Redo, operands: Sequence[Tensor], kernel: Kernel) ->
     )
 
 
+def launch_of(ctx: Any) -> Launch:
+    """Return the launch that a node has saved. After its backward, torch's own error is raised."""
+    launch: Launch = ctx.launch or ctx.saved_tensors
+    return launch
+
+
 class _Launched(Function):
     @staticmethod
     def forward(
         ctx: Any, job: tuple[Launch, Sequence[Tensor], Tensor | None, int], *operands: Tensor
     ) -> tuple[Tensor, ...]:
         launch, results, kept, learning = job
-        ctx.launch, ctx.feeds, launcher = launch, launch.launcher.feeds, launch.launcher
-        save(ctx, [kept, *[operands[i] for i in launcher.saved]])
-        ctx.others = [None if i in launcher.saved else x for i, x in enumerate(operands)]
+        launch.save(ctx, operands, [kept])
+        ctx.feeds = launch.launcher.feeds
         if learning != (1 << len(results)) - 1:
             ctx.mark_non_differentiable(
                 *[x for i, x in enumerate(results) if not learning >> i & 1]
@@ -316,15 +350,11 @@ class _Launched(Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (kept, *tensors), launch = saved(ctx), ctx.launch
-        operands, launcher = ctx.others[:], launch.launcher
-        for i, x in zip(launcher.saved, tensors, strict=True):
-            operands[i] = x
+        launch, is_compiled = launch_of(ctx), suit_compiled_code(tangents)
+        (operands, (kept,)), launcher = launch.saved(ctx, not is_compiled), launch.launcher
         live = sum([1 << i for i, x in enumerate(tangents) if x is not None])
         found: list[Tensor | None] = [None] * len(operands)
-        if live and suit_compiled_code(tangents):
-            for i, x in launch.weights.copies.items():
-                operands[i] = x
+        if live and is_compiled:
             found = launch.gradients(operands, kept, list(map(readable, tangents)), live)
         elif live:
             found = gradients_in_torch(launch.redo, operands, tangents)
@@ -333,6 +363,4 @@ class _Launched(Function):
                 found[i] = None
                 if live and ctx.needs_input_grad[i + 1]:
                     spare_hooks_none([ctx.next_functions[i][0]], set())
-        if not retains_graph():
-            ctx.others = ctx.launch = None
         return None, *found

@@ -34,6 +34,7 @@ class Layers:
     def __init__(self, node: Node, known: dict[int, Operand]) -> None:
         x, state, weights, biased, layers, _, _, bidirectional, _ = node.args
         own = [known[place] for place in places_in([weights])]
+        own = [x._replace(learns=x.learns and node.grad) for x in own]
         self._name, self._size = node.name, 4 if biased else 2
         self._directions, dtype = 1 + bidirectional, known[x.place].dtype
         is_projected = len(own) != self._size * layers * self._directions

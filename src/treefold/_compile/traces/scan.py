@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from treefold._compile.errors import Unfusable
-from treefold._compile.memory import readable, save, saved, suit_compiled_code
+from treefold._compile.memory import readable, suit_compiled_code
 from treefold._compile.traces.kernel import Kernel, Operand
 from treefold._compile.traces.launch import (
     Launch,
@@ -26,6 +26,7 @@ from treefold._compile.traces.launch import (
     Trial,
     Weights,
     gradients_in_torch,
+    launch_of,
     table_for,
 )
 from treefold._compile.traces.lazy import Code, Lazy
@@ -145,16 +146,16 @@ class _Scanned(Function):
         for whole, x in zip(states, first, strict=True):
             whole[: len(x)] = x
         kept = launch.forward([*states, *operands[len(states) :]], [x[-calls:] for x in states])
-        save(ctx, [kept, *states, *operands])
-        ctx.launch = launch
+        launch.save(ctx, operands, [kept, *states])
         ctx.mark_non_differentiable(*[x for x in states if not x.is_floating_point()])
         return tuple(states)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (kept, *tensors), launch, count = saved(ctx), ctx.launch, len(tangents)
-        states, operands, reaches = tensors[:count], tensors[count:], launch.launcher.kernel.reaches
-        if not suit_compiled_code(tangents):
+        launch, is_compiled = launch_of(ctx), suit_compiled_code(tangents)
+        operands, (kept, *states) = launch.saved(ctx, not is_compiled)
+        count, reaches = len(states), launch.launcher.kernel.reaches
+        if not is_compiled:
             return None, *gradients_in_torch(launch.redo, operands, tangents)
         live = sum(1 << i for i, x in enumerate(tangents) if x is not None)
         for _ in states:

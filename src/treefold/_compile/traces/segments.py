@@ -41,6 +41,7 @@ from treefold._trace.gradients import works_on_graph
 from treefold._trace.prelude import with_frees
 from treefold._trace.rules.pointwise import dropout_factors, on_rows
 from treefold._trace.rules.recurrent import run_layers
+from treefold._trace.rules.reductions import LONG_SUM
 from treefold._trace.trace import (
     OWN,
     SHARED,
@@ -171,6 +172,8 @@ class Segment:
             x.contiguous() if form is None else form.of(x, count)
             for x, form in zip(given, self._forms, strict=True)
         ]
+        if any(max(x.shapes.longest, default=0) > LONG_SUM for x in given if type(x) is Jagged):
+            raise Fault
         if any(operands[i].requires_grad for i in self._constants):
             raise Fault  # the kernel has no gradient for it
         weights = self._weights(launcher, given, operands, step.kept)

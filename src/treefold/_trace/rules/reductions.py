@@ -65,6 +65,10 @@ def _ignoring(neutral: _Neutral, op: Single, out: Shapes, x: Jagged, dims: list[
     return _each(lambda y: without_padding(out, y), op(padded, dims))
 
 
+LONG_SUM = 2**13
+"""The terms from which float32 additions in a row drift visibly, as torch's cascade does not."""
+
+
 def _sum(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     if not _varies(x, dims):
         return Jagged(out, x.rows.sum(dims, True))
@@ -73,6 +77,8 @@ def _sum(op: Single, out: Shapes, x: Jagged, dims: list[int]) -> Jagged:
     rows = x.rows if len(dims) == 1 and x.dtype.is_floating_point else x.rows.sum(dims, True)
     # Low-precision additions one after another would stall at a few hundred rows.
     wide = rows.float() if rows.element_size() < 4 else rows
+    if rows.is_cpu and rows.is_floating_point() and x.shapes.packing.counts.max() > LONG_SUM:
+        wide = rows.double()
     owners = x.shapes.packing.owners
     totals = wide.new_zeros(out.count, *out.row).index_add_(0, owners, wide.contiguous())
     return Jagged(out, totals.to(rows.dtype))
