@@ -59,9 +59,8 @@ class Unmarked(Encoder):
 
     def encode(self, tree: Tree, states: list[Tensor], labels: list[int]) -> State:
         if len(tree) == 2:
-            embed = self.leaf.embed
-            word = torch.tensor(tree[1], device=embed.weight.device)
-            i, o, u = self.leaf.gates(embed(word)).chunk(3, -1)
+            word = torch.tensor(tree[1])
+            i, o, u = self.leaf.gates(self.leaf.embed(word)).chunk(3, -1)
             c = i.sigmoid() * u.tanh()
             h = o.sigmoid() * c.tanh()
         else:
@@ -79,9 +78,11 @@ def treefold(
     cells: Cells, *, woven: bool, fuse: bool | None = None, encoder: type[Encoder] = Encoder
 ) -> Contender:
     model = td.autobatch(encoder(cells), fuse=fuse)
+    device = cells.classify.weight.device if encoder is Unmarked else harness.HOST
 
     def loss(batch: Batch) -> Tensor:
-        states, labels = model(batch)
+        with harness.on_device(device):
+            states, labels = model(batch)
         return cells.loss(states.values, labels.values)
 
     return harness.torch_contender(cells, loss, prepare=model.weave if woven else lambda x: x)

@@ -94,13 +94,13 @@ SETTINGS = {
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_step_runs_under_the_settings_of_its_call(name):
     (block, read), seen = SETTINGS[name], []
-    operation, before = td.batched(lambda x: seen.append(read()) or x * 2), read()
+    operation, before = td.batched(lambda x: seen.append(read()) or x @ torch.eye(2)), read()
     with block():
         inside = read()
 
     def example(x):
         with block():
-            return operation(x) * operation(x).sum().item()
+            return operation(x)
 
     td.autobatch(example)([torch.ones(2)] * 3)
     assert set(seen) == {inside} != {before} == {read()}

@@ -5,7 +5,7 @@ caught in their callers, which run from rewritten code for as long as that leads
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType, FunctionType, MethodType
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from treefold._auto.choices import Choice, Choices, Way
 from treefold._auto.source import RunCode, with_code, with_hook
+from treefold._device.transfers import HOST
 from treefold._eager.recorder import EagerRecorder
 from treefold._eager.traced_calls import Callee, Declined, NotTraced, Scope
 from treefold._ir.outcome import STATIC, Outcome
@@ -90,6 +91,8 @@ class AutoRecorder(EagerRecorder):
         # A recursive function is asked for again and again. By the id of its code, these are the
         # last such function, its owner, and what to call in its place.
         self._last_opened: dict[int, tuple[FunctionType, object, Func]] = {}
+        # By the id of a run: its globals, itself, its choice and the key of its shortcut.
+        self._runs: dict[int, tuple[object, RunCode, Choice, Hashable]] = {}
         self._opened: dict[int, Choice] = {}  # by the id of their rewritten code
 
     @contextmanager
@@ -112,10 +115,10 @@ class AutoRecorder(EagerRecorder):
     def function(self, function: FunctionType | MethodType) -> Func:
         """Return what to call in place of a function or a method."""
         assert self.choices is not None
-        inner = function.__func__ if isinstance(function, MethodType) else function
+        is_method = type(function) is MethodType
+        inner, owner = (function.__func__, function.__self__) if is_method else (function, None)  # type: ignore[union-attr]
         if type(inner) is not FunctionType:
             return function
-        owner = getattr(function, "__self__", None)
         last = self._last_opened.get(id(inner.__code__))
         if last and last[0] is inner and last[1] is owner:
             return last[2]
@@ -158,25 +161,35 @@ class AutoRecorder(EagerRecorder):
     def run_of(self, run: RunCode, variables: dict[str, object], args: Args) -> object:
         """Record a run of statements as one call, or return None if they are to run as they are."""
         assert self.choices is not None
-        choice = self.choices.of_run(run.code, variables)
-        if choice.way is not Way.TRACED or choice in self.declined:
+        if not (known := self._runs.get(id(run))) or known[0] is not variables:
+            choice = self.choices.of_run(run.code, variables)
+            known = self._runs[id(run)] = variables, run, choice, _key_of(choice.keep)
+        _, _, choice, key = known
+        if choice.way is not Way.TRACED or (self.declined and choice in self.declined):
             return None
         if run.takes_data:
             if variables.get("torch") is not torch or torch.tensor is not _TENSOR:
                 return None
-            args = *args[:-1], self._tensor_of(args[-1])
+            args = *args[:-1], self._tensor_of(*args[-1])
+        # Once a run is known to serve, it needs none of the bookkeeping of `_traced`.
+        shortcut = choice.served >= _MAX_FRUITLESS and self.shortcuts.get(key)
+        if shortcut and not inside_func_transform() and (found := shortcut(args)) is not None:
+            choice.served += 1
+            choice.budget.served += 1
+            return found
         found = self._traced(choice, choice.keep, args, {})  # type: ignore[arg-type]
         return None if type(found) is Declined else found
 
-    def _tensor_of(self, data: Any) -> Tensor:
+    def _tensor_of(self, data: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
         """Return `torch.tensor(data)`. For an integer, alone or in a list, that is a constant."""
         is_list = type(data) is list and len(data) == 1
         builder, placement = self.builder, self.placement
         number = data[0] if is_list else data
         # Another function mode, or a device, may have its own idea of what the call gives.
         is_usual = function_mode_count() == 1 and not (placement.is_needed or placement.stages)
+        is_usual = is_usual and dtype in (None, torch.int64) and device in (None, HOST, "cpu")
         if not (type(number) is int and is_usual and -(2**63) <= number < 2**63):
-            return torch.tensor(data)
+            return torch.tensor(data, dtype=dtype, device=device)
         if is_list:
             value = builder.constants.add_exact(_INTEGERS, ints(data))
             return builder.pending(_INTEGERS, value)
@@ -191,7 +204,7 @@ class AutoRecorder(EagerRecorder):
         """Record a call by its trace and return its result, or else return `Declined`."""
         if inside_func_transform():
             return _INSIDE_FUNCTION
-        key = identity(function), "unmarked"
+        key = _key_of(function)
         shortcut = None if kwargs else self.shortcuts.get(key)
         if shortcut is None or (found := shortcut(args)) is None:
             if inside_autograd_function():
@@ -234,6 +247,10 @@ class AutoRecorder(EagerRecorder):
             return function  # type: ignore[no-any-return]
         self._opened[id(code)], new = choice, with_code(inner, code)
         return new if inner is function else MethodType(new, function.__self__)
+
+
+def _key_of(function: object) -> Hashable:
+    return identity(function), "unmarked"
 
 
 def _owner_if_module(function: object) -> nn.Module | None:

@@ -10,7 +10,7 @@ function of the variables that it reads, and stays in place too, for when that i
         (h,) = found
 
 A run may start by making a tensor of the example's data, as in `embed(torch.tensor(node.word))`.
-Its last argument is then that data, so that no real tensor need be made.
+Its last argument is then that data, its dtype and its device, so that no real tensor is made.
 """
 
 import ast
@@ -19,7 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import filterfalse
 from types import CodeType
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 
@@ -27,6 +27,7 @@ from treefold._state.code import words
 
 _MIN_OPERATIONS = 3
 _FOUND, _DATA = "_treefold_found", "_treefold_data"
+_OPTIONS = "dtype", "device"
 _READS = words("item tolist numpy int float bool")
 _SEE_VARIABLES = words("locals vars eval exec super")
 _LOOKUPS = (ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.List, ast.expr_context)
@@ -154,8 +155,9 @@ def _first_tensor(statement: ast.stmt) -> ast.Call | None:
         elif not (_is_lookup(node.func) and node.args):
             break
         elif ast.unparse(node.func) == "torch.tensor":
-            is_simple = len(node.args) == 1 and not node.keywords and _is_lookup(node.args[0])
-            return node if is_simple else None
+            is_usual = len(node.args) == 1 and all(x.arg in _OPTIONS for x in node.keywords)
+            given = [*node.args, *[x.value for x in node.keywords]]
+            return node if is_usual and all(map(_is_lookup, given)) else None
         else:
             node = node.args[0]
     return None
@@ -169,9 +171,11 @@ def _data_apart(statement: ast.stmt) -> list[ast.stmt]:
     """Give a statement's `_first_tensor` a variable as its data, and return what assigns that."""
     if not (call := _first_tensor(statement)):
         return []
-    before = _parsed(f"{_DATA} = _", statement)
-    variable = ast.copy_location(ast.Name(_DATA, ast.Load()), call)
-    before.value, call.args = call.args[0], [variable]  # type: ignore[attr-defined]
+    before: Any = _parsed(f"{_DATA} = _, None, None", statement)
+    given = {x.arg: x.value for x in call.keywords}
+    before.value.elts[:] = call.args[0], *[given.get(x, before.value.elts[1]) for x in _OPTIONS]
+    new: Any = _parsed(f"_({_DATA}[0], dtype={_DATA}[1], device={_DATA}[2])", statement)
+    call.args, call.keywords = new.value.args, new.value.keywords
     return [before]
 
 
@@ -179,8 +183,10 @@ class _TensorGiven(ast.NodeTransformer):
     """Replaces `torch.tensor` of a run's data with the parameter, which is that tensor already."""
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        is_of_data = node.args and getattr(node.args[0], "id", "") == _DATA
-        return node.args[0] if is_of_data else self.generic_visit(node)
+        match node.args:
+            case [ast.Subscript(ast.Name(name) as variable)] if name == _DATA:
+                return variable
+        return self.generic_visit(node)
 
 
 def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:

@@ -38,6 +38,8 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 # Which of these the compiler picks for a call depends on what the file imports.
 _UNSTEADY = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "PRECALL", "KW_NAMES")
 
+_NEVER_TRACED = frozenset(["super", "len", "isinstance", "type", "range", "append", "extend"])
+
 
 class RunCode(NamedTuple):
     """A `Run`, compiled."""
@@ -66,7 +68,7 @@ def _with_hook(code: CodeType, file: str, hook: Hook, run_hook: RunHook | None) 
         is_method = code.co_qualname.endswith(f"{owner}.{code.co_name}") and bool(owner)
         runs = with_runs_apart(definition, code, is_method, partial(_from_holder, "run"))
     for call in calls:
-        if not (isinstance(call.func, ast.Name) and call.func.id == "super"):
+        if getattr(call.func, "id", getattr(call.func, "attr", "")) not in _NEVER_TRACED:
             call.func = ast.copy_location(
                 ast.Call(_from_holder("call"), [call.func], []), call.func
             )

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from treefold._compile.call_log import CallReplay, CallTree, UnseenCall, describe_weight
 from treefold._compile.errors import BadSample, Unfusable
@@ -28,6 +27,7 @@ from treefold._run.executor import Execution
 from treefold._run.products import ForSpeed
 from treefold._state.dry_run import dry_run
 from treefold._torch.internals import (
+    before_module_calls,
     dispatch_mode_count,
     function_mode_count,
     function_modes,
@@ -296,7 +296,7 @@ def _avoiding_hooks(traceable: Traceable) -> Iterator[None]:
     if traceable.weights is None and has_global_hooks():
         raise _Hooked
     is_opaque = traceable.weights is None
-    with register_module_forward_pre_hook(on_call) if is_opaque else nullcontext():
+    with before_module_calls(on_call) if is_opaque else nullcontext():
         yield
 
 

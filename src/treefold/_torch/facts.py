@@ -123,7 +123,8 @@ _NAMES = {
     "tensordot cdist index_select gather __getitem__",
     "convolves": "conv*",
     "takes_host_lengths": "*pack_*sequence *pad_*sequence lstm gru rnn_* ctc_loss tensor_split",
-    "follows_settings": "*attention* conv* lstm gru rnn_tanh rnn_relu batch_norm ctc_loss",
+    "follows_settings": "*attention* conv* lstm gru rnn_tanh rnn_relu batch_norm ctc_loss "
+    "linear bilinear *matmul* mm bmm addmm baddbmm einsum tensordot cdist *_cell",
     "suits_host": ".shape .dtype .ndim .layout .requires_grad ._version .is_nested .is_sparse .T "
     + _each("{} {}_ __{}__", _SIMPLE),
     "takes_strides": "*as_strided*",

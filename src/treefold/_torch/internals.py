@@ -349,6 +349,20 @@ def has_lazy_weights(module: torch.nn.Module) -> bool:
     return any(x is not None and torch.nn.parameter.is_lazy(x) for x in own)
 
 
+@contextmanager
+def before_module_calls(hook: Callable[[torch.nn.Module, object], None]) -> Iterator[None]:
+    """Call a hook before every module, in a block.
+
+    Registering it in the usual way would count as a new hook, and make every guard look again.
+    """
+    hooks = vars(torch.nn.modules.module)["_global_forward_pre_hooks"]
+    try:
+        hooks[id(hook)] = hook
+        yield
+    finally:
+        hooks.pop(id(hook), None)
+
+
 def has_hooks(root: torch.nn.Module) -> bool:
     """Tell whether calling the module or one inside it would run a hook."""
     return any(map(_has_own_hooks, root.modules()))

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import call
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
@@ -23,6 +23,7 @@ _FLAGS |= {
     f"_get_{x}": f"_set_{x}"
     for x in ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled")
 }
+_FLAGS |= {"_get_sdp_priority_order": "_set_sdp_priority_order"}
 # Torch 2.9 added a precision for each kind of operator. Each inherits from those listed before it.
 _OPERATORS = [("generic", "all"), ("cuda", "all"), ("cuda", "conv"), ("cuda", "rnn")]
 _OPERATORS += [("cuda", "matmul"), ("mkldnn", "matmul")]
@@ -30,25 +31,21 @@ if not hasattr(torch._C, "_get_fp32_precision_getter"):
     _OPERATORS = []
     _FLAGS |= {f"_get_{x}": f"_set_{x}" for x in ("cudnn_allow_tf32", "float32_matmul_precision")}
 
-_GET_FLAGS = [getattr(torch._C, name) for name in _FLAGS]
 _SET_FLAGS = [getattr(torch._C, name) for name in _FLAGS.values()]
 _GET_PRECISIONS = [partial(torch._C._get_fp32_precision_getter, *x) for x in _OPERATORS]
+_PRECISIONS = slice(len(_FLAGS), -1)
 
 Stream = tuple[int, int, int]
 """A CUDA stream's id, with the index and the type of its device."""
+Settings = list[Any]
+"""The flags and the precisions, which all threads share, and last this thread's stream.
 
-
-class Settings(NamedTuple):
-    """All threads share these but for the stream, which is None until CUDA is in use."""
-
-    flags: tuple[bool | str, ...]
-    precisions: tuple[str, ...]
-    attention_order: tuple[int, ...]
-    stream: Stream | None
+They are read at every call of a traced function, so they are kept flat.
+"""
 
 
 def current_stream() -> Stream | None:
-    """Return what `torch.cuda.current_stream` would, without the object that makes that slow."""
+    """Return CUDA's current stream, or None until CUDA is in use. Torch's own function is slow."""
     if not torch.cuda.is_initialized():
         return None
     return torch._C._cuda_getCurrentStream(torch._C._cuda_getDevice())
@@ -60,23 +57,24 @@ def set_stream(stream: Stream | None) -> None:
         torch._C._cuda_setStream(*stream)
 
 
+_GETTERS = [*[getattr(torch._C, name) for name in _FLAGS], *_GET_PRECISIONS, current_stream]
+
+
 def current_settings() -> Settings:
-    flags, precisions = tuple(map(call, _GET_FLAGS)), tuple(map(call, _GET_PRECISIONS))
-    return Settings(flags, precisions, tuple(torch._C._get_sdp_priority_order()), current_stream())
+    return [*map(call, _GETTERS)]
 
 
 def set_settings(settings: Settings) -> None:
     if settings == (before := current_settings()):
         return
-    for put, value in zip(_SET_FLAGS, settings.flags, strict=True):
+    for put, value in zip(_SET_FLAGS, settings, strict=False):
         put(value)
-    if settings.precisions != before.precisions:
-        _set_precisions(settings.precisions, before.precisions)
-    torch._C._set_sdp_priority_order(list(settings.attention_order))
-    set_stream(settings.stream)
+    if settings[_PRECISIONS] != before[_PRECISIONS]:
+        _set_precisions(settings[_PRECISIONS], before[_PRECISIONS])
+    set_stream(settings[-1])
 
 
-def _set_precisions(wanted: tuple[str, ...], before: tuple[str, ...]) -> None:
+def _set_precisions(wanted: list[str], before: list[str]) -> None:
     # Torch's older flags raise when they are read unless they agree with these, so set them first.
     _, _, conv, _, matmul, on_host = wanted
     if wanted[2:4] != before[2:4]:

@@ -122,8 +122,8 @@ class Launcher:
         self.weights = sum(x.depth * x.width for x in self.packs[0])
         self.shared = [i for i, x in enumerate(kernel.operands) if x.role == "shared"]
         self.own = [i for i, x in enumerate(kernel.operands) if x.role != "shared"]
-        # Backward computes much again. A loop's would not read a bias or a mask, so these may change
-        # before it, and are copied. It does read the matrices of products, so those are only saved.
+        # Backward computes much again. A loop's reads no bias or mask, so these may change before
+        # it, and are copied. It does read the matrices of products, so those are only saved.
         small = [i for i in self.shared if kernel.inputs[i].size <= _SMALL]  # type: ignore[operator]
         read = [i for i in self.shared if kernel.inputs[i] in text.backward.data]
         self.copied = sorted({*small, *read}) if any(kernel.reaches) else []
