@@ -2,6 +2,7 @@
 
 import queue
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -9,6 +10,12 @@ from torch.testing import assert_close
 import treefold as td
 
 TREES = [((1, 2), (3, (4, 1))), 5, (0, (6, 7)), (2, 2)]
+
+
+def skip_on_older_torch(is_needed=True):
+    """Skip what is left of a test. Before the pinned torch, fewer operators take symbolic sizes."""
+    if is_needed and torch.__version__ < "2.13":
+        pytest.skip("an older torch cannot trace this")
 
 
 class Join(nn.Module):

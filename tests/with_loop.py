@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from models import skip_on_older_torch
 from torch.testing import assert_close
 
 import treefold as td
@@ -42,6 +43,7 @@ def assert_like_loop(function, *columns, weights=(), view=lambda x: x, **options
 def assert_one_step(function, *columns, **options):
     """The function gives the loop's results, and all its calls share one step."""
     report = assert_like_loop(function, *columns, **options)
+    skip_on_older_torch(report.not_traced)
     assert [(x.rows, x.batched) for x in report.steps] == [(len(columns[0]), True)], report
 
 

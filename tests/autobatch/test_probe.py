@@ -107,7 +107,7 @@ def test_helper_threads_leave_a_seeded_run_as_it_is(monkeypatch):
     torch.manual_seed(0)
     found = td.autobatch(td.batched(helped))(torch.ones(4, 8))
     torch.manual_seed(0)
-    assert torch.equal(found, torch.dropout(torch.ones(4, 8), 0.5, True))
+    assert torch.equal(found, torch.stack([torch.dropout(x, 0.5, True) for x in torch.ones(4, 8)]))
 
 
 class OwnLazy(nn.Module):

@@ -5,6 +5,7 @@ from itertools import count
 import field
 import pytest
 import torch
+from models import skip_on_older_torch
 
 import treefold as td
 
@@ -33,6 +34,7 @@ def test_it_prints_a_speed_or_a_failure_for_each_program(drifting, capsys, monke
 
 
 def test_whole_traces_that_repeat_work_give_way_to_lockstep_and_not_to_the_loop(counts):
+    skip_on_older_torch()
     program = field.build("forces")
     model = td.autobatch(program.run, stack=False)
     with warnings.catch_warnings(action="ignore"):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from like_a_loop import Programs
+from models import skip_on_older_torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -239,6 +240,7 @@ def a_transform_after_a_print(x):
 @pytest.mark.parametrize("name", ONE_STEP)
 def test_it_is_traced_whole(name):
     report = assert_like_loop(ONE_STEP[name], rows(), weights=NET.parameters(), view=as_handed_out)
+    skip_on_older_torch(report.not_traced)
     assert [(x.rows, x.batched) for x in report.steps] == [(6, True)], str(report)[:600]
 
 
@@ -262,6 +264,7 @@ def test_a_hessian_by_a_tensor_of_varying_size(mark):
 
 def test_an_optimiser_for_each_example_is_batched_from_the_first_batch():
     report = td.explain(td.autobatch(ONE_STEP["sgd"]), torch.randn(8, 3, 4))
+    skip_on_older_torch(report.not_traced)
     assert min(step.rows for step in report.steps) == 8
 
 

@@ -92,3 +92,16 @@ def test_a_cell_that_is_written_in_line_is_one_call_for_each_node():
     for _ in range(3):
         assert_close(model(trees), torch.stack([*map(encode, trees)]))
     assert sum(x.rows for x in td.explain(model, trees).steps) == sum(range(7, 23))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.float64])
+def test_a_leaf_may_name_its_tensors_dtype_and_device(dtype):
+    def encode(tree, device="cpu"):
+        if isinstance(tree, int):
+            word = torch.tensor([tree], dtype=dtype, device=device)
+            return POLICY.weight[0] * (word * word) + word.itemsize
+        return encode(tree[0]) * encode(tree[1])
+
+    model, trees = td.autobatch(encode), [(n, (2**16, 1)) for n in range(200)]
+    for _ in range(2):
+        assert_close(model(trees), torch.stack([*map(encode, trees)]))

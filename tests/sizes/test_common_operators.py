@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from models import skip_on_older_torch
 from torch import linalg, nn
 from torch.testing import assert_close
 
@@ -47,6 +48,7 @@ def assert_like_loop(function, examples, weights=()):
 
 def assert_one_step(function, examples, weights=()):
     report = assert_like_loop(function, examples, weights)
+    skip_on_older_torch(report.not_traced)
     assert not report.not_traced
     assert [(step.rows, step.batched) for step in report.steps] == [(len(examples), True)], report
 

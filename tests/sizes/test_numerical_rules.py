@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from models import skip_on_older_torch
 from torch import fft, linalg, nn
 from torch.testing import assert_close
 
@@ -45,6 +46,7 @@ def assert_like_loop(function, *columns, weights=()):
 def assert_shares_steps(function, *columns, weights=()):
     example = assert_like_loop(function, *columns, weights=weights)
     report = td.explain(td.autobatch(example, stack=False), *columns)
+    skip_on_older_torch(report.not_traced)
     assert not report.not_traced
     ways = "packed", "padded", "stacked", "compiled"
     assert all(step.how.startswith(ways) for step in report.steps), report

@@ -59,7 +59,7 @@ def test_an_assertion_raises_for_its_example_alone():
 
 def test_a_distribution_checks_its_arguments_in_a_trace():
     def example(x):
-        return torch.distributions.Normal(LAYER(x), 1 + x.exp()).log_prob(x).sum()
+        return torch.distributions.Normal(LAYER(x), 1 + x.exp()).log_prob(x).mean()
 
     assert_one_step(example, rows(), weights=LAYER.parameters())
 

@@ -6,7 +6,7 @@ from the real object without using it: by its type, by its identity, or by an er
 
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NoReturn
@@ -78,6 +78,10 @@ def _seal_class(cls: type) -> Callable[[Hashable, list[Refused]], object]:
         object.__setattr__(seal, "own", (name, refusals.append))
 
     def get(seal: object, name: str) -> object:
+        if name.startswith("__") and not hasattr(cls, name):
+            with suppress(Refused):  # C code that asks for a protocol would only print the signal
+                refuse(seal)
+            raise AttributeError(name)
         return cls if name == "__class__" else refuse(seal)
 
     def refuse(seal: object, *_: object, **__: object) -> NoReturn:

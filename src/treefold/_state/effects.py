@@ -223,6 +223,7 @@ class _EffectDetector(TorchFunctionMode):
 
     def _refuse(self, what: str, cause: Cause) -> None:
         if not (self._generators and self._generators.is_initialising()):
+            self.effect = self.effect or what  # a finalizer would swallow the signal
             raise Refused(Reason(cause, what, users_line()))
 
     def _is_recursive(self, frame: FrameType) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from treefold.graph._core.build import builds, make, same
@@ -98,7 +99,8 @@ def _smaller(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 def _equal(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     """NumPy compares strings, and gives an array."""
-    return torch.as_tensor(x == y)
+    same = x == y
+    return same if isinstance(same, torch.Tensor) else torch.from_numpy(np.asarray(same))
 
 
 def _unequal(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
