@@ -33,7 +33,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("fuses") and (os.name == "nt" or not shutil.which("c++")):
+    has_compiler = os.name != "nt" and shutil.which(os.environ.get("CXX", "c++").split()[0])
+    if item.get_closest_marker("fuses") and not has_compiler:
         pytest.skip("fusing needs GCC or Clang")
 
 

@@ -1,6 +1,5 @@
 import itertools
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -158,7 +157,7 @@ def test_mistakes_end_in_a_message(argv, message):
         sentiment.main(argv)
 
 
-@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.fuses
 @pytest.mark.filterwarnings("error:.*not fused")
 def test_fusing_trains_the_same_weights():
     for name, flag in [("plain", ""), ("fused", "--fuse")]:

@@ -78,11 +78,13 @@ def _seal_class(cls: type) -> Callable[[Hashable, list[Refused]], object]:
         object.__setattr__(seal, "own", (name, refusals.append))
 
     def get(seal: object, name: str) -> object:
-        if name.startswith("__") and not hasattr(cls, name):
+        if name == "__class__":
+            return cls
+        if name.startswith("__"):
             with suppress(Refused):  # C code that asks for a protocol would only print the signal
                 refuse(seal)
             raise AttributeError(name)
-        return cls if name == "__class__" else refuse(seal)
+        return refuse(seal)
 
     def refuse(seal: object, *_: object, **__: object) -> NoReturn:
         reason = Reason(Cause.ARGUMENT, f"uses a {cls.__name__} that it is given", users_line())
