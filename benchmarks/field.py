@@ -8,6 +8,7 @@ loop's speed. The first program also pays for what a process does once.
 import argparse
 import random
 import statistics
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -75,7 +76,8 @@ def measure(name: str, size: int, steps: int, device: torch.device) -> Speed:
     return found
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
+    """Print the table, and return how many programs have failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help=f"any of {', '.join(PROGRAMS)} (default: all)")
@@ -92,6 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             with warnings.catch_warnings(action="ignore"):
                 speed = measure(name, options.batch_size, options.steps, options.device)
             rows.append([name, *speed.cells()])
+            print(*rows[-1], file=sys.stderr)  # in case it is cut short
             gains.append((speed.gain, speed.without_onednn))
         except Exception as error:
             print(f"{name} fails: {error!r:.300}", flush=True)
@@ -99,7 +102,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             gains.append((FAILED_GAIN, FAILED_GAIN))
     means = [f"{statistics.geometric_mean(x):.2f}x" for x in zip(*gains, strict=True)]
     print(harness.table([*rows, ["Geometric mean", "", "", *means, ""]]))
+    return sum(row[1] == "fails" for row in rows)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -7,6 +7,7 @@ contenders agree with the loop. `--long` and `--first` measure the other things 
 import argparse
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -83,7 +84,10 @@ def measure(name: str, options: argparse.Namespace) -> tuple[list[str], list[flo
 
 
 def speeds(names: Sequence[str], options: argparse.Namespace) -> str:
-    found = {name: measure(name, options) for name in names}
+    found = {}
+    for name in names:
+        found[name] = times, ratios = measure(name, options)
+        print(name, *times, *[f"{x:.2f}" for x in ratios], file=sys.stderr)  # if it is cut short
     for title, chosen in ("Geometric mean", names), ("The four that branch", BRANCHING):
         if set(chosen) <= set(names):
             columns = zip(*[found[x][1] for x in chosen], strict=True)

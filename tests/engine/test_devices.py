@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import treefold as td
 from treefold._device.transfers import HOST, moved
 from treefold._torch.mode import current_mode
+from treefold._torch.settings import current_settings, have_switched
 
 
 @pytest.mark.parametrize("device", ["sim", "cuda"])
@@ -120,3 +121,16 @@ def test_a_server_works_on_its_creators_stream(monkeypatch):
     with td.autobatch(td.batched(lambda x: seen.append(local.stream) or x)).serve() as server:
         server.submit(torch.ones(2)).result()
     assert set(seen) == {(7, 1, 1)}
+
+
+def test_torchs_own_change_of_the_attention_order_is_no_effect():
+    """On CUDA, the first call of attention puts the kernels in the order that suits the device."""
+    before = torch._C._get_sdp_priority_order()
+    try:
+        settings = current_settings()
+        torch._C._set_sdp_priority_order(before[::-1])
+        assert not have_switched(settings)
+        with sdpa_kernel(SDPBackend.MATH):
+            assert have_switched(settings)
+    finally:
+        torch._C._set_sdp_priority_order(before)

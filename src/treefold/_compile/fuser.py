@@ -49,7 +49,8 @@ if TYPE_CHECKING:
 
 _Found = tuple["Program", Sequence[Tensor]]
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
-_STEP, _CALL, _NODE, _MULTIPLICATION = 1.5e-4, 4e-6, 2e-5, 4e-11  # seconds in torch, with backward
+# Seconds in torch, with backward.
+_STEP, _CALL, _NODE, _NUMBER, _MULTIPLICATION = 1.5e-4, 4e-6, 2e-5, 5e-10, 4e-11
 _MAX_MISSES = 16  # plans in a row for which nothing is compiled, or on its way
 _lock = threading.RLock()
 _programs: dict[Hashable, "Program"] = {}
@@ -125,9 +126,8 @@ class Fuser:
         run: Run,
     ) -> bool:
         timetable = self._timetable
-        timetable.seconds += (
-            _STEP + _NODE * len(trace.nodes) + count * (_CALL + _MULTIPLICATION * trace.work)
-        )
+        each = _CALL + _NUMBER * trace.size + _MULTIPLICATION * trace.work
+        timetable.seconds += _STEP + _NODE * len(trace.nodes) + count * each
         if len(trace.nodes) < thresholds.kernel_nodes or not _is_unwatched():
             return False
         if (tier := self._tiers.get(trace)) is None:

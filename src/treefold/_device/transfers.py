@@ -76,6 +76,12 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     return found
 
 
+def nonzero(mask: Tensor, count: int) -> Tensor:
+    """Return `mask.nonzero()`, whose length is known, without waiting for the device."""
+    is_missing = mask.is_mps and torch.__version__ < "2.13"
+    return mask.nonzero() if is_missing else mask.nonzero_static(size=count, fill_value=0)
+
+
 def with_numbers(x: Tensor, numbers: Numbers) -> Tensor:
     """Note what a small tensor on a device holds, as a NumPy array, for `numbers_of`."""
     if not x.is_cpu and not x.is_inference():

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from treefold._ir.reason import Reason
-from treefold._journal import PLANNING, RECORDING, STEPS
+from treefold._journal import PLANNING, PROBING, RECORDING, STEPS
 from treefold._ops.traced import string_that_varies
 
 _FEW_ROWS, _LARGE_BATCH = 4, 64
@@ -21,6 +21,9 @@ class Findings:
     is_recorded_ahead: bool
     may_fuse: bool
     """Whether the model is on the host, and has `fuse=False`."""
+    is_in_lockstep: bool = False
+    is_looped: bool = False
+    """Whether batching loses to a plain loop, which therefore runs."""
     plans: int = 0
     """One more than the rounds of reads."""
     calls: Counter[str] = field(default_factory=Counter)
@@ -40,8 +43,8 @@ class Findings:
 def advise(seen: Findings, seconds: dict[str, float]) -> str:
     if not seen.calls:
         return (
-            "Nothing was batched. Only calls that involve a weight or a marked operation are, and "
-            "only if the examples change no state that they share."
+            "Nothing was batched. Code without weights is batched only if it is traced or runs in "
+            "lockstep, and no code is if the examples change state that they share."
         )
     return _of_obstacles(seen) or _of_time(seen, seconds)
 
@@ -72,7 +75,7 @@ def _to_trace(name: str, reason: Reason) -> str:
 
 def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
     total, calls = sum(seconds[x] for x in (RECORDING, PLANNING, STEPS)), seen.calls.total()
-    records_much, reads = seconds[RECORDING] > _MUCH * total, seen.plans > 1
+    records_much, reads = seconds[RECORDING] > _MUCH * total, seen.plans > 1 or seen.is_in_lockstep
     is_narrow = calls < _FEW_ROWS * seen.steps.total()
     if seen.plain_calls > calls / 2 and (records_much or not seen.is_recorded_ahead):
         for name in reversed(seen.not_traced):  # the innermost
@@ -88,8 +91,13 @@ def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
     is_short = seconds[STEPS] < _SHORT_STEP * seen.steps.total()
     if seen.may_fuse and seen.fusable_calls > calls / 2 and is_short and not records_much:
         return "Leave out fuse=False. Its steps are short, so much of their time is Python."
-    if records_much and calls > 4 * seen.examples:
+    if records_much and calls > 4 * seen.examples and not seen.is_in_lockstep:
         return "Make fewer calls: mark all that lies between two reads as one operation."
     if seconds[STEPS] < (1 - _MUCH) * total and seen.examples < _LARGE_BATCH:
         return "Use larger batches, which share the costs of planning and of each step."
+    if seen.is_looped and seconds.get(PROBING):
+        return (
+            "Give each example its own part of the data. It is traced again in every batch, as "
+            "when all examples read a tensor whose size changes."
+        )
     return "None. Little of the time is treefold's own, or the batch is too quick to tell."

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
-from itertools import repeat
+from functools import cached_property, partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,14 @@ from treefold._ir.containers import split_any
 from treefold._ir.pattern import ANY_FLOAT, ANY_INT, is_erasable
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.structure import NO_KEYWORDS, Container, Static, Structure, is_plain
+from treefold._lockstep.columns import Store, constant
 from treefold._lockstep.handles import Handle, Tensors
 from treefold._lockstep.objects import PLAIN, HeldObject, holding, is_named_tuple, is_pure
 from treefold._lockstep.variables import Same, Vector, part_of, vector_of
 from treefold._ops.steps import AlikeCalls
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Axis, values_of
+from treefold._ragged.sizes import Axis, Shapes, on_device, values_of
 
 _MAX_ITEMS, _MAX_FORMS = 64, 3  # of a container that a region is given, and of those in a group
 _CONTAINERS = tuple, list, dict, slice
@@ -158,6 +159,20 @@ def _same(items: Sequence[object]) -> Static[object]:
     if len(set(map(id, items))) > 1 and len(set(keys := list(map(Static, items)))) > 1:
         raise _Mixed(keys)
     return Static(items[0])
+
+
+def as_indices(vector: Vector, store: Store, device: torch.device) -> Vector:
+    """Turn lists of integers with many lengths into tensors, which index as those do."""
+    if type(vector) is not list:
+        return vector
+    lists: list[Any] = [holding(x).value if type(x) is HeldObject else x for x in vector]
+    if set(map(type, lists)) != {list} or len(set(map(len, lists))) <= _MAX_FORMS:
+        return vector
+    if set(map(type, numbers := [*chain.from_iterable(lists)])) != {int}:
+        return vector
+    shapes = Shapes.of(ints([*map(len, lists)])[:, None], device)
+    packed = Jagged.from_flat(shapes, on_device(ints(numbers), device))
+    return Tensors(store.apply(partial(constant, packed)))
 
 
 def by_pattern(vectors: Sequence[Vector], places: Ints) -> list[Arguments]:

@@ -1,7 +1,7 @@
 """Answer questions about expressions: their operands, their names, and what they may do."""
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from treefold._state.code import words
@@ -138,6 +138,20 @@ def may_be_plain(node: Any, iterates: bool) -> bool:
     if (made and not iterates) or any(isinstance(x, _NOT_PLAIN) for x in nodes):
         return False
     return waits(node.value) or not changes(node)
+
+
+def only_indices(statements: Sequence[ast.stmt]) -> set[str]:
+    """Return the names that stand as a whole index, and otherwise only in `len`."""
+    indices, lengths, names = set[ast.Name](), set[ast.Name](), list[ast.Name]()
+    for node in [x for statement in statements for x in ast.walk(statement)]:
+        match node:
+            case ast.Subscript(_, ast.Name() as name):
+                indices.add(name)
+            case ast.Call(ast.Name("len"), [ast.Name() as name]):
+                lengths.add(name)
+            case ast.Name():
+                names.append(node)
+    return {x.id for x in indices} - {x.id for x in names if x not in indices | lengths}
 
 
 def binds_names(target: ast.expr) -> bool:

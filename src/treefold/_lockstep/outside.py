@@ -32,7 +32,7 @@ from treefold._torch.compare import are_identical
 from treefold._torch.facts import facts
 from treefold._torch.frames import profiled, users_line
 from treefold._torch.mode import current_mode
-from treefold._torch.settings import current_settings, set_settings
+from treefold._torch.settings import current_settings, have_switched, set_settings
 
 _RAW = PLAIN | SCALARS | {np.ndarray}
 _FROM_DATA = frozenset([torch.tensor, torch.as_tensor, torch.asarray, torch.from_numpy])
@@ -102,7 +102,7 @@ class RealCalls:
                     self._tried.add(place)
             del args, kwargs
         finally:
-            if has_switched := (mode, settings) != (current_mode(), current_settings()):
+            if has_switched := mode != current_mode() or have_switched(settings):
                 mode.restore()
                 set_settings(settings)
         if has_switched or not all(is_untouched() for is_untouched in copies):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 from treefold._auto.choices import RESUMES
 from treefold._auto.source import Definition, definition_of
 from treefold._ir.reason import Cause, Reason
-from treefold._lockstep.expressions import SCOPES, free_names
+from treefold._lockstep.expressions import SCOPES, free_names, only_indices
 from treefold._lockstep.independence import Roles, roles_of
 from treefold._lockstep.lifetimes import note_live, note_steady
 from treefold._lockstep.syntax import Block, Define, Lowerer, Repeat, Statement
@@ -50,6 +50,8 @@ class RegionCode:
     """The variables that it takes. The values of its lookups come after those."""
     outputs: Sequence[str]
     """The variables that it gives: those that it assigns, and that may be read later."""
+    indices: Collection[int]
+    """The places of the arguments that it only indexes by or measures. A list may be a tensor."""
     failure: Reason | None = None
 
 
@@ -228,7 +230,9 @@ class LoweredFunction:
         closure = tuple([cells[x] for x in code.co_freevars])
         function = FunctionType(code, self.function.__globals__, None, None, closure)
         label = f"{self.function.__name__} at {self.line(statements[0])}"
-        return RegionCode(Target(function, label, is_traced=True), [*inputs], outputs)
+        names = only_indices([*body, _returning(outputs)])
+        indices = [i for i, x in enumerate([*inputs, *given.values()]) if x in names]
+        return RegionCode(Target(function, label, is_traced=True), [*inputs], outputs, indices)
 
     def _giving(self, value: ast.expr) -> PlainCode:
         return self._for_stand_ins(free_names(value), [ast.Return(value)])

@@ -22,7 +22,7 @@ from treefold._ir.signature import Batch
 from treefold._ir.structure import Static, Structure, items_of
 from treefold._journal import PROBING, STEPS, current, note, phase
 from treefold._lockstep.abreast import InOrder
-from treefold._lockstep.arguments import Arguments, Untraced, by_pattern
+from treefold._lockstep.arguments import Arguments, Untraced, as_indices, by_pattern
 from treefold._lockstep.columns import HandleColumn, Store, joined, taken
 from treefold._lockstep.handles import Tensors
 from treefold._lockstep.objects import Lifter
@@ -150,6 +150,10 @@ class Regions:
     ) -> list[Vector]:
         """Return each output's vector. If it raises `Untraced`, nothing has changed."""
         planned, found = list[tuple[_Calls, TraceStep]](), []
+        vectors = [
+            as_indices(x, self._store, self._executor.device) if place in region.indices else x
+            for place, x in enumerate(vectors)
+        ]
         for arguments in by_pattern(vectors, np.arange(len(examples))):
             calls = self._calls(region, arguments)
             planned += [(calls, x) for x in self._shared_out(calls.maker, arguments)]

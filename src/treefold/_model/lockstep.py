@@ -41,6 +41,7 @@ _MAX_FAILURES = 3  # batches in a row
 _CAREFUL_BATCHES = 32  # that follow their dead calls at once, after one has had to be made again
 _MAX_RUNS = 4  # of one batch that draws, until it has nothing more to learn
 _TURNS_IN_ROUND, _MANY_TRACES = 4, 3
+_SEEN_CALLS = 16  # by each example, from which code that records nothing is worth a try
 
 
 class InLockstep(NamedTuple):
@@ -78,7 +79,9 @@ class Lockstep:
         is_usual = job.traces and tally.recorders <= 1 and not is_special
         if is_usual and not tally.calls and tally.plans >= tally.steps >= _MANY_TRACES:
             self.has_many_traces = True
-        if is_usual and (traced_whole < examples < tally.calls or self.has_many_traces):
+        # Code without weights is not recorded, but its torch calls have been seen.
+        calls = tally.calls or tally.seen_calls // _SEEN_CALLS
+        if is_usual and (traced_whole < examples < calls or self.has_many_traces):
             self._on_tape[size.bit_length()] = _dearness(tally)
         if self._obstacle:
             note(InLockstep(self._obstacle))

@@ -34,7 +34,7 @@ from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
 from treefold._torch.internals import has_global_hooks, version
 from treefold._torch.mode import current_mode
-from treefold._torch.settings import current_settings, set_settings
+from treefold._torch.settings import current_settings, have_switched, set_settings
 from treefold._tuning import counts
 
 ALONE = Outcome(Static(None), method=AT_ONCE)
@@ -182,11 +182,12 @@ def effects_of(
 ) -> Observed[Result]:
     """Call `observe` inside the dry run `seen`, and add the effects that only a dry run shows."""
     before = RandomState.capture(torch.device("cpu"))
-    mode, settings, dtype = state = current_mode(), current_settings(), torch.get_default_dtype()
+    mode, settings, dtype = current_mode(), current_settings(), torch.get_default_dtype()
     try:
         found = observe(run, snapshot, **options)
     finally:
-        if has_switched := state != (current_mode(), current_settings(), torch.get_default_dtype()):
+        has_switched = (mode, dtype) != (current_mode(), torch.get_default_dtype())
+        if has_switched := has_switched or have_switched(settings):
             mode.restore()
             set_settings(settings)
             torch.set_default_dtype(dtype)

@@ -33,7 +33,7 @@ if not hasattr(torch._C, "_get_fp32_precision_getter"):
 
 _SET_FLAGS = [getattr(torch._C, name) for name in _FLAGS.values()]
 _GET_PRECISIONS = [partial(torch._C._get_fp32_precision_getter, *x) for x in _OPERATORS]
-_PRECISIONS = slice(len(_FLAGS), -1)
+_ORDER, _PRECISIONS = [*_FLAGS].index("_get_sdp_priority_order"), slice(len(_FLAGS), -1)
 
 Stream = tuple[int, int, int]
 """A CUDA stream's id, with the index and the type of its device."""
@@ -62,6 +62,15 @@ _GETTERS = [*[getattr(torch._C, name) for name in _FLAGS], *_GET_PRECISIONS, cur
 
 def current_settings() -> Settings:
     return [*map(call, _GETTERS)]
+
+
+def have_switched(before: Settings) -> bool:
+    """Tell whether code has changed the settings.
+
+    The order of attention kernels does not count, as torch itself changes that on first using one.
+    """
+    pairs = enumerate(zip(before, current_settings(), strict=True))
+    return any(x != y for place, (x, y) in pairs if place != _ORDER)
 
 
 def set_settings(settings: Settings) -> None:

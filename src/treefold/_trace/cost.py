@@ -1,8 +1,9 @@
 """Choose, by counts, the stretches of a trace that run one call at a time.
 
 On a CPU, a convolution over a large image is as quick for one call as for many. Batching it adds
-padding, and makes tensors that fall out of the cache. So a *stretch* of nodes may run from its
-start to its end for one call, then for the next, and only its inputs and results are copied.
+padding, and makes tensors that fall out of the cache. So does plain arithmetic on large tensors.
+A *stretch* of nodes may thus run from its start to its end for one call, then for the next. Only
+its inputs and results are copied.
 Costs are in the units of `rules/windows.py`: one is the cost of reading or writing a number.
 """
 
@@ -59,16 +60,20 @@ class Stretches:
             reads = [place for place in places_in(node.args) if place not in own]
             self._units.append(_Unit(node, _with_formulas(parts), reads))
         self._alone = [unit.node for unit in self._units]
-        windows = [x for x in nodes if is_window(x) and x.depends != SHARED]
-        self._windows = windows if may_part else []
+        own = [x for x in nodes if x.depends != SHARED] if may_part else []
+        # With no weight to share, large tensors gain nothing from a batch, and leave the cache.
+        has_weights = any(x.work > x.size for x in own)
+        self._may_be_large = [
+            x for x in own if is_window(x) or (x.size >= _SMALL and own[1:] and not has_weights)
+        ]
 
     def run(self, run: Run, values: list[Any], shapes: Sequence[Shapes], count: int) -> None:
         """Run all the nodes for `count` calls."""
         if count == 1:
             return run(self._alone, values, 1)
-        if not self._windows:
+        if not self._may_be_large:
             return run(self._nodes, values, count)
-        images = (x for node in self._windows for x in _results(node, shapes))
+        images = (x for node in self._may_be_large for x in _results(node, shapes))
         if not any(padded_numbers(x) >= _SMALL * count and x.device.type == "cpu" for x in images):
             return run(self._nodes, values, count)
         ways = zip(self._choose(values, shapes, count), self._units, strict=True)

@@ -391,7 +391,7 @@ class Graph:
             *(torch.is_grad_enabled(), self.autocast),
         )
         node.is_random, node.work = self.is_random and self._draws, self._work(args, samples)
-        node.dtypes = [x.dtype for x in samples]
+        node.dtypes, node.size = [x.dtype for x in samples], sum(x.numel() for x in samples)
         self.nodes.append(node)
         self._own.update(x.place for x in leaves(args) if type(x) is Tracer and x.depends != SHARED)
         for x in results:

@@ -94,6 +94,8 @@ class Node:
     is_random: bool = False
     work: int = 0
     """About how many multiplications it takes in the sample, or else how many numbers it makes."""
+    size: int = 0
+    """How many numbers it makes in the sample."""
     dtypes: Sequence[torch.dtype] = ()
 
     @property
@@ -238,6 +240,11 @@ class Trace:
     def work(self) -> int:
         """About how many multiplications one call takes."""
         return sum(x.work for x in self.nodes)
+
+    @cached_property
+    def size(self) -> int:
+        """About how many numbers one call makes."""
+        return sum(x.size for x in self.nodes if x.depends != SHARED)
 
     def largest_product(self, sizes: Ints) -> Ints:
         """Count each call's elements in the matrix product whose result is the largest."""

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treefold._device.asserts import require_in_range
-from treefold._device.transfers import HOST
+from treefold._device.transfers import HOST, nonzero
 from treefold._ir.reason import Cause
 from treefold._ragged.arrays import bounds, ints, ranges
 from treefold._ragged.jagged import Jagged
@@ -297,7 +297,7 @@ def _true_places(mask: Jagged, count: Size) -> list[Jagged]:
     total, flags = int(wanted.sum()), mask.padded(mask.shapes.varying)
     if flags.flatten(1).count_nonzero(1).tolist() != wanted.tolist():
         raise Unsupported("broadcasts to a mask")
-    _, *places = flags.nonzero_static(size=total).unbind(1)  # which need not wait for a device
+    _, *places = nonzero(flags, total).unbind(1)
     return [Jagged.from_flat(shapes, x) for x in places]
 
 

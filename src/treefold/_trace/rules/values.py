@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treefold._device.transfers import nonzero
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._trace.graph import current_graph, require
@@ -34,9 +35,6 @@ def _number(op: Aten, x: Tensor) -> object:
 
 @rule("nonzero")
 def _nonzero(op: Aten, x: Tensor) -> object:
-    def one(mask: Tensor, count: int) -> Tensor:
-        return mask.nonzero_static(size=count, fill_value=0)
-
     def run(op: Single, out: Shapes, mask: Operand, _: object) -> Jagged:
         mask, total = per_call(mask, out.count), int(out.matrix()[:, 0].sum())
         if mask.shapes.rank == 1 and mask.shapes.varying:
@@ -48,7 +46,7 @@ def _nonzero(op: Aten, x: Tensor) -> object:
         return NotImplemented
     mask = x if x.dtype is torch.bool else x != 0
     count = _size_from(mask.sum())
-    return emit_one(one, run, [count, x.dim()], mask, count)
+    return emit_one(nonzero, run, [count, x.dim()], mask, count)
 
 
 @rule("masked_select")
