@@ -10,9 +10,11 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 import treefold as td
 import treefold.graph as tf
+from treefold._files import save_tensors
 
 
 def test_a_whole_float_is_a_size(sess):
@@ -178,3 +180,71 @@ def test_other_uses_of_strings_are_refused_at_build(use):
 def test_a_vocabulary_can_be_fitted_to_an_iterator():
     processor = tf.contrib.learn.preprocessing.VocabularyProcessor(2)
     assert [x.tolist() for x in processor.fit_transform(iter(["a b", "b"]))] == [[1, 2], [2, 0]]
+
+
+def test_averages_of_moments_have_tensorflows_names(sess):
+    with tf.variable_scope("bn"):
+        tf.train.ExponentialMovingAverage(0.5).apply(tf.nn.moments(tf.ones([4, 3]), [0]))
+    assert [x.op.name for x in tf.global_variables()] == [
+        "bn/bn/moments/Squeeze/ExponentialMovingAverage",
+        "bn/bn/moments/Squeeze_1/ExponentialMovingAverage",
+    ]
+
+
+def test_a_layer_numbered_after_folds_layers_gets_its_own_weights_from_version_2(sess, tmp_path):
+    def scale(x, scope=None):
+        with tf.variable_scope(scope, "scale"):
+            return x * tf.get_variable("k", [1])
+
+    layers = [td.ScopedLayer(scale), td.ScopedLayer(scale), scale]
+    outputs = [layer(tf.ones([1])) for layer in layers]
+    saved = {f"scale{x}/k": torch.tensor([float(i)]) for i, x in enumerate(["", "_1", "_2"])}
+    save_tensors(tmp_path / "old.safetensors", saved, "treefold checkpoint", 2)
+    tf.train.Saver().restore(sess, tmp_path / "old")
+    assert np.ravel(sess.run(outputs)).tolist() == [0, 1, 2]
+
+
+def test_integer_losses_keep_their_fractional_weights(sess):
+    loss = sess.run(tf.losses.compute_weighted_loss([1, 2, 4], [0.5, 0.5, 0.5]))
+    assert (loss, loss.dtype) == (1, np.int32)
+
+
+def test_a_causal_convolution_does_not_read_ahead(sess):
+    x, ones = tf.reshape([1.0, 2.0, 4.0, 8.0], [1, 4, 1]), tf.ones_initializer()
+    y = tf.layers.conv1d(x, 1, 2, padding="causal", dilation_rate=2, kernel_initializer=ones)
+    sess.run(tf.global_variables_initializer())
+    assert sess.run(y).ravel().tolist() == [1, 2, 5, 10]
+
+
+def test_depthwise_conv2d_takes_dilations(sess):
+    x = tf.reshape([1.0, 2.0, 4.0], [1, 1, 3, 1])
+    y = tf.nn.depthwise_conv2d(x, tf.ones([1, 2, 1, 1]), 1, "VALID", dilations=[1, 2])
+    assert sess.run(y).ravel().tolist() == [5]
+
+
+def test_a_pooling_layer_can_be_fetched_by_tensorflows_name(sess):
+    tf.layers.max_pooling2d([[[[1.0], [2.0]]]], [1, 2], 1, name="pool")
+    assert sess.run("pool/MaxPool:0").item() == 2
+
+
+def test_none_in_a_noise_shape_is_the_inputs_size(sess):
+    x = tf.placeholder(tf.float32, [None, 3])
+    y = tf.layers.dropout(x, noise_shape=[None, 1], seed=0, training=True)
+    assert set(sess.run(y, {x: np.ones([50, 3])}).sum(1)) == {0, 6}
+
+
+def test_contribs_dropout_takes_the_share_to_keep(sess):
+    keep, training = tf.placeholder(tf.float32), tf.placeholder(tf.bool)
+    y = tf.contrib.layers.dropout(tf.ones([200]), keep, is_training=training, seed=0)
+    assert set(sess.run(y, {keep: 0.25, training: True})) == {0, 4}
+    assert set(sess.run(y, {keep: 0.25, training: False})) == {1}
+
+
+def test_a_negative_min_frequency_numbers_words_as_they_come():
+    processor = tf.contrib.learn.preprocessing.VocabularyProcessor(3, -1)
+    assert next(processor.fit_transform(["b a a"])).tolist() == [1, 2, 2]
+
+
+def test_gathering_strings_is_refused_at_build(sess):
+    with pytest.raises(TypeError, match="strings can only be"):
+        tf.gather(tf.constant(["a", "b"]), [1])

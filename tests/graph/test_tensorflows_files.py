@@ -150,3 +150,16 @@ def test_mnist_shuffles_images_with_their_labels_and_refuses_damaged_files(tmp_p
         (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(data)
         with pytest.raises(ValueError, match=r"train-images-idx3-ubyte\.gz is damaged"):
             read(tmp_path)
+
+
+@pytest.mark.parametrize("former", ["/moved/away/", r"C:\\runs\\"])
+def test_a_moved_folder_keeps_its_latest_checkpoint_whatever_the_files_dates(folder, former):
+    folder = folder / "trained"
+    (folder / "checkpoint").write_text(f'model_checkpoint_path: "{former}model-1"')
+    (folder / "model-2.index").touch()
+    assert tf.train.latest_checkpoint(folder) == str(folder / "model-1")
+
+
+def test_a_file_given_in_place_of_a_checkpoints_path_gets_advice(sess):
+    with pytest.raises(ValueError, match="Leave out the suffix"):
+        tf.train.Saver([tf.Variable(0)]).restore(sess, WRITTEN / "dtypes.index")

@@ -68,7 +68,7 @@ def compute_weighted_loss(
     """Weigh losses and combine them.
 
     Args:
-        losses: A tensor of floats.
+        losses: A tensor of numbers, whose dtype the result has.
         weights: A scalar, or a tensor of the rank of `losses` that broadcasts to their shape.
         scope: The name scope.
         loss_collection: The collection that the result joins, or None.
@@ -82,7 +82,8 @@ def compute_weighted_loss(
         2.5
     """
     with name_scope(scope, "weighted_loss"):
-        x = convert(losses)
+        given = convert(losses)
+        x = given if given.dtype.is_floating else cast(given, "float32")
         arguments = [cast(weights, x.dtype), x]
         weights = make("Weights", torch.Tensor.expand_as, arguments, x.dtype, _spread, check=True)
         counts = {
@@ -97,6 +98,7 @@ def compute_weighted_loss(
             count = reduce_sum(cast(counts[reduction](), x.dtype))
             is_zero = cast(equal(count, 0), x.dtype)
             loss = loss * (1 - is_zero) / (count + is_zero)
+        loss = cast(loss, given.dtype)
     if loss_collection:
         add_to_collection(loss_collection, loss)
     return loss

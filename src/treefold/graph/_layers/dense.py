@@ -12,6 +12,7 @@ from treefold.graph._core.shapes import Dimension
 from treefold.graph._core.tensor import Tensor, TensorLike
 from treefold.graph._ops import windows
 from treefold.graph._ops.arrays import reshape, shape
+from treefold.graph._ops.coordinates import pad
 from treefold.graph._ops.elementwise import abs
 from treefold.graph._ops.nn import l2_loss, relu
 from treefold.graph._ops.reductions import matmul, reduce_sum
@@ -243,6 +244,7 @@ def conv1d(
         kernel_size: The window's width.
         strides: The step between windows.
         padding: `"valid"` pads nothing; with `"same"`, only the strides shorten a sequence.
+            `"causal"` does that by padding only the start, so that no window reads ahead.
         data_format: `"channels_last"` or `"channels_first"`.
         dilation_rate: The spacing of the positions that a window reads.
         **options: `activation`, and the options of `dense`.
@@ -254,6 +256,10 @@ def conv1d(
         >>> tf.layers.conv1d(tf.ones([1, 8, 3]), 16, 3).shape.as_list()
         [1, 6, 16]
     """
+    if padding.lower() == "causal":
+        margins, axis = [[0, 0], [0, 0], [0, 0]], 1 + windows.is_channels_first(data_format)
+        margins[axis][0] = (_pair(kernel_size)[0] - 1) * _pair(dilation_rate)[0]
+        inputs, padding = pad(inputs, margins), "valid"
     window = strides, padding, data_format, dilation_rate
     return convert(_convolution(1, inputs, filters, kernel_size, *window, options))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from treefold.graph._core.build import builds, control_dependencies
+from treefold.graph._core.build import builds, control_dependencies, name_scope
 from treefold.graph._core.convert import axis_of, convert, operand, operands
 from treefold.graph._core.dtypes import FLOATS, boolean
 from treefold.graph._core.graph import GraphKeys
@@ -43,9 +43,10 @@ def moments(
         >>> [float(x) for x in sess.run(tf.nn.moments([1.0, 5.0], [0]))]
         [3.0, 4.0]
     """
-    mean = reduce_mean(x, axes, True)
-    variance = reduce_mean(squared_difference(x, stop_gradient(mean)), axes, keep_dims, name)
-    return mean if keep_dims else squeeze(mean, axes), variance
+    with name_scope(name, "moments"):  # checkpoints hold their moving averages under these names
+        mean = reduce_mean(x, axes, True, "mean")
+        variance = reduce_mean(squared_difference(x, stop_gradient(mean)), axes, True, "variance")
+        return (mean, variance) if keep_dims else (squeeze(mean, axes), squeeze(variance, axes))
 
 
 @builds

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from treefold.graph._core.build import builds, infer, make
 from treefold.graph._core.convert import axis_of, convert, indices_of, integer, integers, operand
 from treefold.graph._core.dims import Dims, Size, merge, position, replace, show, with_rank
-from treefold.graph._core.dtypes import boolean
+from treefold.graph._core.dtypes import ONLY_COMPARED, boolean, string
 from treefold.graph._core.tensor import OPERATORS, RUN, Operation, Plain, Tensor
 from treefold.graph._runtime.run import Run
 
@@ -187,6 +187,8 @@ def gather(params: Any, indices: Any, *, axis: int = 0, name: str | None = None)
         [30, 10, 30]
     """
     x, axis = convert(params), axis_of(axis)
+    if x.dtype is string:
+        raise TypeError(f"Gather: {ONLY_COMPARED}")
     axis = position(axis, len(x._dims)) if x._dims else axis
     arguments = [x, indices_of(indices), axis]
     dims = infer("Gather", lambda dims, ids, axis: replace(dims, axis, ids), arguments)

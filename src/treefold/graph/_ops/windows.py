@@ -226,6 +226,7 @@ def depthwise_conv2d(
     rate: Steps | None = None,
     name: str | None = None,
     data_format: str | None = None,
+    dilations: Steps | None = None,
 ) -> Tensor:
     """Slide filters over each channel by itself.
 
@@ -236,6 +237,7 @@ def depthwise_conv2d(
         padding: "VALID" or "SAME".
         rate: The steps between a filter's taps, by default 1.
         data_format: "NHWC" (the default), or "NCHW" for channels before the height.
+        dilations: Another name for `rate`.
 
     Returns:
         Pictures with `multiplier` adjacent channels for each one of `input`.
@@ -253,10 +255,8 @@ def depthwise_conv2d(
         sizes = with_rank(filter, 4)
         return _convolved(window, dims, (*sizes[:3], product(sizes[2:])))
 
-    window, xs = (
-        _Window.of(2, strides, padding, data_format, rate),
-        operands([input, filter], FLOATS),
-    )
+    window = _Window.of(2, strides, padding, data_format, dilations if rate is None else rate)
+    xs = operands([input, filter], FLOATS)
     return make(
         "DepthwiseConv2dNative", compute, [window, *xs], xs[0].dtype, shape, name, check=True
     )

@@ -51,11 +51,12 @@ class _Registry:
 
 
 class FormerScopes(dict[str, str]):
-    """Maps the scopes of Fold's layers to their names in checkpoints of versions 1 and 2."""
+    """Maps Fold's scopes, and those numbered after them, to their names in versions 1 and 2."""
 
     def add(self, scope: str, asked_for: str, taken: set[str]) -> None:
         """Note a new scope. It had the first free one of `name`, `name_1`, `name_2` and so on."""
-        used = taken | (_registry().opened - self.keys())
+        opened = (x for x in _registry().opened if x.startswith(asked_for))
+        used = taken | {self.name_for(f"{x}/")[:-1] for x in opened}
         self[scope] = next(x for x in _numbered(self.name_for(asked_for)) if x not in used)
         taken.add(self[scope])
 
@@ -131,8 +132,10 @@ def variable_scope(
         elif isinstance(name_or_scope, str):
             name, label = outer._inner(name_or_scope), name_or_scope
         elif name_or_scope is None and default_name is not None:
-            names = _numbered(outer._inner(default_name))
-            name, label = next(x for x in names if x not in opened), default_name
+            asked_for, former = outer._inner(default_name), graph._extra(FormerScopes)
+            name, label = next(x for x in _numbered(asked_for) if x not in opened), default_name
+            if name not in former and any(x.startswith(asked_for) for x in former):
+                former.add(name, asked_for, set())
         else:
             raise TypeError("variable_scope needs a name, a scope or a default_name")
         initializer = outer.initializer if initializer is None else initializer

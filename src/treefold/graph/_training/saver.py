@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from treefold._files import format_of, load_tensors, save_tensors, version_of, write_atomically
@@ -132,7 +132,9 @@ class Saver:
             tf.errors.InvalidArgumentError: A saved value has another shape or dtype.
         """
         if save_path is None or not checkpoint_exists(save_path):
-            raise ValueError(f"there is no checkpoint at {save_path!r}")
+            advice = ". Leave out the suffix; TensorFlow's old one-file format cannot be read."
+            is_file = save_path is not None and os.path.isfile(save_path)
+            raise ValueError(f"there is no checkpoint at {save_path!r}{advice * is_file}")
         self._require_graph(sess)
         run, version = sess._start(), _VERSION
         if (file := _file(save_path)).is_file():
@@ -223,6 +225,13 @@ def get_checkpoint_state(checkpoint_dir: PathLike) -> CheckpointState | None:
     return CheckpointState(os.path.join(checkpoint_dir, name), [])
 
 
+def _located(folder: PathLike, name: str) -> str:
+    """Find a listed checkpoint. TensorFlow lists absolute paths, whose folder may have moved."""
+    path, listed = os.path.join(folder, name), PureWindowsPath(name)  # which takes either slash
+    is_moved = listed.anchor and not checkpoint_exists(path)
+    return os.path.join(folder, listed.name) if is_moved else path
+
+
 def _listed(folder: PathLike) -> list[str]:
     """Return the paths that a folder's file `checkpoint` lists, oldest first."""
     if not (index := Path(folder, _INDEX)).is_file():
@@ -232,7 +241,7 @@ def _listed(folder: PathLike) -> list[str]:
             found = json.loads(state)
             names = [*found.get("kept", []), found["latest"]]
         *kept, latest = names
-        return [os.path.join(folder, x) for x in (*(x for x in kept if x != latest), latest)]
+        return [_located(folder, x) for x in (*(x for x in kept if x != latest), latest)]
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"{index} is damaged, or is no list of checkpoints") from None
 

@@ -8,9 +8,10 @@ from treefold.graph._layers.dense import (
     linear as linear,
 )
 from treefold.graph._layers.normalization import batch_norm as batch_norm
+from treefold.graph._layers.weightless import contrib_dropout as _dropout
 from treefold.graph._state.initializers import (
     variance_scaling_initializer as variance_scaling_initializer,
     xavier_initializer as xavier_initializer,
 )
 
-xavier_initializer_conv2d = xavier_initializer
+dropout, xavier_initializer_conv2d = _dropout, xavier_initializer

@@ -81,7 +81,7 @@ class VocabularyProcessor:
         counts = Counter(word for words in self._tokenizer(raw_documents) for word in words)
         frequent = (word for word, count in counts.items() if count > self.min_frequency)
         for word in (
-            sorted(frequent, key=lambda x: (-counts[x], x)) if self.min_frequency else counts
+            sorted(frequent, key=lambda x: (-counts[x], x)) if self.min_frequency > 0 else counts
         ):
             self.vocabulary_.get(word)
         self.vocabulary_._freeze = True
