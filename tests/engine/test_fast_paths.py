@@ -115,3 +115,14 @@ def test_fused_steps_run_in_compiled_code_and_explain_says_so(counts):
     assert_like_loop(model, [3, 4])
     assert counts.compiled_steps == counts.steps == 5
     assert {step.how for step in td.explain(model, [3, 4]).steps} == {"compiled"}
+
+
+@pytest.mark.on_default_path
+def test_arithmetic_on_large_tensors_runs_call_by_call(counts):
+    def overlap(x):
+        y = x[:, None] - torch.arange(2.0**14)
+        return (y.abs().clamp(max=3) * y.sign() + 1).square().sqrt().mul(2).sum(1).max()
+
+    batch = [torch.randn(n) for n in range(2, 34)]
+    torch.testing.assert_close(td.autobatch(overlap)(batch), torch.stack([*map(overlap, batch)]))
+    assert counts.stretches

@@ -105,3 +105,37 @@ def test_a_leaf_may_name_its_tensors_dtype_and_device(dtype):
     model, trees = td.autobatch(encode), [(n, (2**16, 1)) for n in range(200)]
     for _ in range(2):
         assert_close(model(trees), torch.stack([*map(encode, trees)]))
+
+
+def test_a_solver_without_weights_runs_in_lockstep(counts):
+    def relax(x):
+        while True:
+            force = x + (x[:, None] - x).tanh().mean(1)
+            if force.abs().max() < 0.01:
+                return x.sum()
+            x = x - 0.2 * force
+
+    model, batch = td.autobatch(relax), [torch.randn(4 + n % 8, 3).double() for n in range(64)]
+    for _ in range(3):
+        assert_close(model(batch), torch.stack([*map(relax, batch)]))
+    assert counts.lockstep_batches == 2
+
+
+def reads(ids):
+    return POLICY(POLICY.weight[ids]).sum(0) * len(ids)
+
+
+def joins_the_lists(ids):
+    return POLICY(POLICY.weight[ids + ids[:1]]).sum(0) + POLICY.weight[ids].sum(0)
+
+
+def asks_for_its_type(ids):
+    return POLICY(POLICY.weight[ids]).sum(0) * (type(ids) is list)
+
+
+@pytest.mark.parametrize("example", [reads, joins_the_lists, asks_for_its_type])
+def test_lists_of_many_lengths_as_indices(example, counts, always_batched):
+    model, batch = td.autobatch(example), [[i % 7 - 3 for i in range(n)] for n in range(32)]
+    for _ in range(3):
+        assert_close(model(batch), torch.stack([*map(example, batch)]))
+    assert counts.lockstep_batches or example is not reads

@@ -230,8 +230,8 @@ class LoweredFunction:
         closure = tuple([cells[x] for x in code.co_freevars])
         function = FunctionType(code, self.function.__globals__, None, None, closure)
         label = f"{self.function.__name__} at {self.line(statements[0])}"
-        names = only_indices([*body, _returning(outputs)])
-        indices = [i for i, x in enumerate([*inputs, *given.values()]) if x in names]
+        used = only_indices([*body, _returning(outputs)])
+        indices = [i for i, x in enumerate([*inputs, *given.values()]) if x in used]
         return RegionCode(Target(function, label, is_traced=True), [*inputs], outputs, indices)
 
     def _giving(self, value: ast.expr) -> PlainCode:

@@ -60,11 +60,11 @@ class Stretches:
             reads = [place for place in places_in(node.args) if place not in own]
             self._units.append(_Unit(node, _with_formulas(parts), reads))
         self._alone = [unit.node for unit in self._units]
-        own = [x for x in nodes if x.depends != SHARED] if may_part else []
+        parted = [x for x in nodes if x.depends != SHARED] if may_part else []
         # With no weight to share, large tensors gain nothing from a batch, and leave the cache.
-        has_weights = any(x.work > x.size for x in own)
+        is_arithmetic = len(parted) > 1 and all(x.work <= x.size for x in parted)
         self._may_be_large = [
-            x for x in own if is_window(x) or (x.size >= _SMALL and own[1:] and not has_weights)
+            x for x in parted if is_window(x) or (is_arithmetic and x.size >= _SMALL)
         ]
 
     def run(self, run: Run, values: list[Any], shapes: Sequence[Shapes], count: int) -> None:
