@@ -19,6 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import treefold as td
+from treefold._tuning import thresholds
 
 OUTCOMES = "WRONG", "crashed", "together", "by size", "skipped"
 WRONG, CRASHED, TOGETHER, APART, SKIPPED = OUTCOMES
@@ -139,10 +140,13 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--plant", type=float)
+    parser.add_argument("--fuse", action="store_true", help="compile all, at once")
     options, names = parser.parse_args(), defaultdict(list)
     if unknown := set(options.names) - {op.name for op in op_db if is_repeatable(op)}:
         parser.error(f"op_db has no repeatable operator named {sorted(unknown)}")
     torch.set_num_threads(1)
+    if options.fuse:
+        thresholds.seconds_before_compiling, thresholds.kernel_nodes = 0, 1
     for place, op in enumerate(op_db):
         if is_repeatable(op) and (not options.names or op.name in options.names):
             # Each in a process of its own, as some of torch's kernels crash on sizes that misfit.

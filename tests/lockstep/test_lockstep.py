@@ -227,6 +227,7 @@ def stepping(function, batch, **options):
     return model
 
 
+@pytest.mark.on_default_path
 def test_a_loop_takes_a_step_to_start_and_one_for_each_turn():
     model = stepping(a_loop_over_rows, batch := rows(3, 7, 5, 2))
     assert [x.rows for x in td.explain(model, batch).steps] == [4, 4, 4, 3, 2, 2, 1, 1]

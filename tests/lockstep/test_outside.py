@@ -107,7 +107,9 @@ def test_a_leaf_may_name_its_tensors_dtype_and_device(dtype):
         assert_close(model(trees), torch.stack([*map(encode, trees)]))
 
 
-def test_a_solver_without_weights_runs_in_lockstep(counts):
+def test_a_solver_without_weights_runs_in_lockstep(counts, monkeypatch):
+    monkeypatch.setattr("treefold._tuning.thresholds.is_lockstep_first", False)
+
     def relax(x):
         while True:
             force = x + (x[:, None] - x).tanh().mean(1)
