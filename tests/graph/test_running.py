@@ -87,7 +87,7 @@ def test_seeded_draws_differ_between_operations_and_iterations(sess):
     ("name", "advice"),
     [
         ("data", "DataLoader"),
-        ("contrib.layers.dropout", "layers.dropout"),
+        ("contrib.layers.conv2d", "tf.layers"),
         ("math.lgamma", "own functions"),
         ("contrib.crf", "PyTorch"),
         ("cumsum", "own functions"),
