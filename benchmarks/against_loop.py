@@ -119,11 +119,12 @@ def speed(
         for name, way in program.ways().items()
     }
     clock, batches = harness.clock(device), program.batches(size, warm_up + steps)
+    others = program.batches(size, steps)
     with harness.on_device(device):
         first = harness.take_turns(contenders, batches[:1], 0, clock)
-        contenders["no oneDNN"] = harness.twin_without_onednn(contenders["treefold"])
         times = harness.take_turns(contenders, batches, warm_up, clock)
+        without = harness.gains_without_onednn(contenders, "loop", others, clock)["treefold"]
         floor = harness.floor_seconds(partial(contenders["loop"].step, batches[-1]), device)
-    gains = [harness.ratio(times, "loop", name) for name in ("treefold", "no oneDNN")]
+    gains = harness.ratio(times, "loop", "treefold"), without
     extra = first["treefold"][0] - first["loop"][0]
     return Speed(statistics.median(times["treefold"]), floor, *gains, extra)

@@ -204,9 +204,19 @@ def without_onednn() -> Iterator[None]:
         thresholds.prefers_onednn = before
 
 
-def twin_without_onednn(contender: Contender) -> Contender:
-    """Return a contender that shares this one's model, and so all that it has compiled."""
-    return replace(contender, step=without_onednn()(contender.step))
+def gains_without_onednn(
+    contenders: Mapping[str, Contender],
+    reference: str,
+    batches: Sequence[Batch],
+    clock: Callable[[], float],
+) -> dict[str, float]:
+    """Return the speeds over a reference of contenders that are warm already.
+
+    The batches must be new to them, since one that comes twice finds its sizes in their caches.
+    """
+    with without_onednn():
+        times = take_turns(contenders, batches, 0, clock)
+    return {name: ratio(times, reference, name) for name in contenders}
 
 
 def floor_seconds(step: Callable[[], object], device: torch.device) -> float:

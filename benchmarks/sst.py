@@ -157,31 +157,17 @@ def measure(
     contenders: Mapping[str, Contender], batches: Sequence[Batch], device: torch.device
 ) -> dict[str, list[str]]:
     """Return each contender's cells in the table, for one size of batch."""
-    twins = {
-        f"{name} without oneDNN": harness.twin_without_onednn(x)
-        for name, x in contenders.items()
-        if name.startswith(OURS) and device.type == "cpu"
-    }
-    warm_up = max(len(batches) // 5, 1)
-    times = harness.take_turns({**contenders, **twins}, batches, warm_up, harness.clock(device))
+    batches, others = batches[len(batches) // 4 :], batches[: len(batches) // 4]
+    warm_up, clock = max(len(batches) // 5, 1), harness.clock(device)
+    times = harness.take_turns(contenders, batches, warm_up, clock)
+    ours = {name: x for name, x in contenders.items() if name.startswith(("hand", *OURS))}
+    is_on_host = device.type == "cpu"
+    without = harness.gains_without_onednn(ours, "hand", others, clock) if is_on_host else {}
     # On a device, the profiler's events would mix the host's memory with the device's.
-    peaks = {
-        name: harness.peak_memory(x, batches[0]).total
-        for name, x in contenders.items()
-        if device.type == "cpu" and name.startswith(("hand", *OURS))
-    }
-
-    def speed(name: str) -> str:
-        return f"{harness.ratio(times, 'hand', name):.2f}x" if name in times else ""
-
-    cells = {
-        name: [
-            speed(name),
-            speed(f"{name} without oneDNN"),
-            f"{peaks[name] / peaks['hand']:.2f}" if name in peaks else "",
-        ]
-        for name in contenders
-    }
+    peaks = {name: harness.peak_memory(ours[name], batches[0]).total for name in without}
+    cells = {name: [f"{harness.ratio(times, 'hand', name):.2f}x", "", ""] for name in contenders}
+    for name, gain in without.items():
+        cells[name][1:] = f"{gain:.2f}x", f"{peaks[name] / peaks['hand']:.2f}"
     cells["hand"][0] = f"{harness.milliseconds(times['hand'])} ms"
     return cells
 
@@ -226,7 +212,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = {name: [name] for name in ("", *contenders)}
     for size in options.batch_sizes:
         count = max(options.trees // size, 1)
-        batches = [rng.sample(trees, size) for _ in range(count + max(count // 4, 1))]
+        batches = [rng.sample(trees, size) for _ in range(count * 5 // 3 + 3)]
         if errors := harness.check_agreement(contenders, "hand", batches[0]):
             worst, names = max(errors.values()), ", ".join(errors)
             print(f"{checked} match hand's to {worst:.0e}: {names}", flush=True)

@@ -67,16 +67,18 @@ def require_agreement(name: str) -> None:
 def measure(name: str, options: argparse.Namespace) -> tuple[list[str], list[float]]:
     """Return a model's times, and treefold's speeds and memory, in the order of the table."""
     require_agreement(name)
-    size, turns, device = options.batch_size, options.steps + WARM_UP, options.device
+    size, turns, device = options.batch_size, 2 * options.steps + WARM_UP, options.device
     model, examples = ZOO[name](size * turns, 1)
     batches = [harness.moved(examples[i * size : (i + 1) * size], device) for i in range(turns)]
     own = contenders(model.to(device))
-    own["no oneDNN"] = harness.twin_without_onednn(own["wrapped"])
+    batches, others = batches[options.steps :], batches[: options.steps]
+    clock = harness.clock(device)
     with harness.on_device(device):
-        times = harness.take_turns(own, batches, WARM_UP, harness.clock(device))
+        times = harness.take_turns(own, batches, WARM_UP, clock)
+        pair = {x: own[x] for x in ("by_hand", "wrapped")}
+        without = harness.gains_without_onednn(pair, "by_hand", others, clock)["wrapped"]
         floor = harness.floor_seconds(partial(own["loop"].step, batches[-1]), device)
-    pairs = ("loop", "wrapped"), ("by_hand", "wrapped"), ("by_hand", "no oneDNN")
-    ratios = [harness.ratio(times, *pair) for pair in pairs]
+    ratios = [*[harness.ratio(times, x, "wrapped") for x in ("loop", "by_hand")], without]
     if device.type == "cpu":
         peaks = [harness.peak_memory(own[x], batches[-1]).total for x in ("wrapped", "by_hand")]
         ratios.append(peaks[0] / peaks[1])
