@@ -238,6 +238,7 @@ def floor_seconds(step: Callable[[], object], device: torch.device) -> float:
 
 
 @cache
+@torch.no_grad()
 def _best_rate(device: torch.device) -> float:
     """Return the most operations a second that a large product reaches, in torch or in treefold."""
     x, now, times = torch.randn(1024, 1024, device=device), clock(device), []

@@ -117,6 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ).start()
     answers = [asyncio.run(load(x, bodies, 64, 0))[2] for x in addresses.values()]
     torch.testing.assert_close(*answers, atol=1e-5, rtol=1e-4)
+    asyncio.run(load(addresses["serve"], bodies, 64, harness.SETTLING))
     rows = [["", "requests/s", "/ loop", "median ms", "99th percentile"]]
     for clients in (1, 8, 64):
         turns = [

@@ -51,6 +51,7 @@ _Found = tuple["Program", Sequence[Tensor]]
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
 # Seconds in torch, with backward.
 _STEP, _CALL, _NODE, _NUMBER, _MULTIPLICATION = 1.5e-4, 4e-6, 2e-5, 5e-10, 4e-11
+_STEPS_PER_CHECK, _CALLS_PER_STEP = (5, 3), 64  # without gradients and with them
 _MAX_MISSES = 16  # plans in a row for which nothing is compiled, or on its way
 _lock = threading.RLock()
 _programs: dict[Hashable, "Program"] = {}
@@ -145,6 +146,8 @@ class Fuser:
         if plan.table is None or not (self.walks and (self._is_asked or _is_unwatched())):
             if 2 * sum(map(_may_walk, execution.signatures)) >= len(execution.signatures):
                 self._walkable += len(plan.steps)
+            return execution.run(range(len(plan.steps)))
+        if not self._timetable.is_eager and _is_too_small(execution):
             return execution.run(range(len(plan.steps)))
         self._misses += 1
         table = execution.table
@@ -326,6 +329,14 @@ def _key(execution: Execution, step_type: int) -> tuple[Hashable, Traceable | No
         execution.memo[step_type] = key, traceable
     found: tuple[Hashable, Traceable | None] = execution.memo[step_type]
     return found
+
+
+def _is_too_small(execution: Execution) -> bool:
+    """Tell whether checking the Python of a plan's operations takes longer than walking saves."""
+    plan, signatures = execution.plan, execution.signatures
+    opaque = sum(x.trace is None for x in signatures)
+    each = _STEPS_PER_CHECK[any(x.mode.grad for x in signatures)]
+    return len(plan.steps) + len(plan.order) // _CALLS_PER_STEP < each * opaque
 
 
 def _stretches(step_types: Ints) -> list[tuple[int, int]]:
