@@ -76,7 +76,7 @@ def test_it_goes_over_at_the_same_batch_whether_or_not_the_cache_is_warm(
     build.runtime()
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     monkeypatch.setattr(thresholds, "seconds_before_compiling", 0.3)
-    module, batch, firsts = kind(), batch * 16, []
+    module, batch, firsts = kind(), batch * 64, []
     for _ in range(2):
         model, before, batches = td.autobatch(module), compiled(counts), 0
         while compiled(counts) == before and batches < 3000:

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 _Found = tuple["Program", Sequence[Tensor]]
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
 # Seconds in torch, with backward.
-_STEP, _CALL, _NODE, _NUMBER, _MULTIPLICATION = 1.5e-4, 4e-6, 2e-5, 5e-10, 4e-11
+_STEP, _CALL, _NODE, _NUMBER, _MULTIPLICATION = 1.5e-4, 4e-6, 2e-5, 1e-9, 4e-11
 _STEPS_PER_CHECK, _CALLS_PER_STEP = (5, 3), 64  # without gradients and with them
 _MAX_MISSES = 16  # plans in a row for which nothing is compiled, or on its way
 _lock = threading.RLock()
@@ -127,8 +127,7 @@ class Fuser:
         run: Run,
     ) -> bool:
         timetable = self._timetable
-        each = _CALL + _NUMBER * trace.size + _MULTIPLICATION * trace.work
-        timetable.seconds += _STEP + _NODE * len(trace.nodes) + count * each
+        timetable.seconds += _seconds_in_torch(trace, shapes, count)
         if len(trace.nodes) < thresholds.kernel_nodes or not _is_unwatched():
             return False
         if (tier := self._tiers.get(trace)) is None:
@@ -329,6 +328,12 @@ def _key(execution: Execution, step_type: int) -> tuple[Hashable, Traceable | No
         execution.memo[step_type] = key, traceable
     found: tuple[Hashable, Traceable | None] = execution.memo[step_type]
     return found
+
+
+def _seconds_in_torch(trace: Trace, shapes: Sequence[Shapes], count: int) -> float:
+    fixed = _STEP + _NODE * trace.operators + _CALL * count
+    each = _NUMBER * trace.size + _MULTIPLICATION * trace.work
+    return fixed + each * trace.samples_in(shapes)
 
 
 def _is_too_small(execution: Execution) -> bool:

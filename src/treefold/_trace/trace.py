@@ -246,6 +246,18 @@ class Trace:
         """About how many numbers one call makes."""
         return sum(x.size for x in self.nodes if x.depends != SHARED)
 
+    @cached_property
+    def _largest(self) -> Node | None:
+        own = [x for x in self.nodes if x.depends != SHARED and x.size]
+        return max(own, key=lambda x: x.size, default=None)
+
+    def samples_in(self, shapes: Sequence[Shapes]) -> float:
+        """Tell about how many calls like the sample make as many numbers as a step does."""
+        if (node := self._largest) is None:
+            return 0
+        results = [shapes[place] for place in node.result_shapes]
+        return sum([x.total * math.prod(x.row) for x in results]) / node.size
+
     def largest_product(self, sizes: Ints) -> Ints:
         """Count each call's elements in the matrix product whose result is the largest."""
         numbers = dict(zip(self.numbers, self._numbers(sizes)[1], strict=True))
