@@ -54,6 +54,7 @@ from treefold._torch.internals import (
     SET_DATA,
     SET_REQUIRES_GRAD,
     function_mode_count,
+    has_fixed_results,
     inside_autograd_function,
     inside_func_transform,
     pop_function_mode,
@@ -324,8 +325,8 @@ class TorchCalls(TorchFunctionMode):
             if effects.prepare_write(SplitCall(signature, operands, (), args, kwargs)):
                 return self.dispatch(func, args, kwargs)
         elif outcome.method == AT_ONCE:
-            gives_only_tensors = slots(outcome.results) and not statics(outcome.results)
-            can_wait = gives_only_tensors and _gives_dense(func, (*args, *kwargs.values()))
+            items = (*args, *kwargs.values())
+            can_wait = _always_gives(func, outcome.results) and _gives_dense(func, items)
             if can_wait and self._reader.should_put_off(pending_in(args, kwargs)):
                 return self._put_off(outcome.results, func, args, kwargs)
         return effects.record(SplitCall(signature, operands, (), args, kwargs))
@@ -427,6 +428,12 @@ def _is_engines_own() -> bool:
 def _outline(func: Func, args: Args, kwargs: Kwargs) -> Hashable:
     """Return a key of a call's function, the places of its tensors, and its keywords."""
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
+
+
+def _always_gives(func: Func, results: Structure) -> bool:
+    """Tell whether a call gives only tensors, and as many as these results whatever its values."""
+    is_fixed = type(results) is Slot or facts(func).counts_by_rank or has_fixed_results(func)
+    return is_fixed and bool(slots(results)) and not statics(results)
 
 
 def _gives_dense(func: Func, items: Args) -> bool:

@@ -45,6 +45,8 @@ class Facts(NamedTuple):
     """It gives a sparse tensor, even if it is given a dense one."""
     makes_dense: bool
     """It gives a dense tensor for a sparse and a dense one, unless it `makes_sparse`."""
+    counts_by_rank: bool
+    """Ranks and options decide how many tensors it gives, though no schema says so."""
     pools: bool
     """It takes the maximum or the mean of each window."""
     takes_weights: bool
@@ -118,6 +120,7 @@ _NAMES = {
     "may_copy": "contiguous reshape reshape_as flatten ravel",
     "makes_sparse": "sparse_* to_sparse* _spdiags smm hspmm hsmm sspaddmm",
     "makes_dense": "*mm *mv *matmul* linear add sub __add__ __sub__",
+    "counts_by_rank": "where unique unique_consecutive",
     "pools": "max_pool[123]d avg_pool[123]d",
     "takes_weights": "*linear* *mm* *mv* *matmul* *_cell* conv* embedding* rnn* lstm gru einsum "
     "tensordot cdist index_select gather __getitem__",

@@ -182,6 +182,16 @@ def generator_position(op: Operator) -> int | None:
     return names.index("generator") if "generator" in names else None
 
 
+def has_fixed_results(function: object) -> bool:
+    """Tell whether a function is an operator whose schemas say how many tensors it gives."""
+    op: Any = function
+    if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        op = getattr(torch.ops.aten, getattr(function, "__name__", ""), None)
+    schemas = [op._schema] if hasattr(op, "_schema") else getattr(op, "_schemas", {}).values()
+    results = [x.type for schema in schemas for x in schema.returns]
+    return bool(results) and not any(isinstance(x, torch.ListType) for x in results)
+
+
 def run_cpu_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
     """Run an operator's kernel directly, so that dispatch modes see only what it calls in turn."""
     return op.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
