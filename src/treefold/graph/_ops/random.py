@@ -12,6 +12,7 @@ from treefold.graph._core.dims import Dims, broadcast, from_sizes, with_rank
 from treefold.graph._core.dtypes import FLOATS, INDICES, DType, as_dtype, float32, int64
 from treefold.graph._core.graph import get_default_graph
 from treefold.graph._core.tensor import RUN, Operand, Plain, Tensor, TensorLike
+from treefold.graph._ops.declarations import About, docstring, named
 from treefold.graph._ops.reductions import index_dtype
 from treefold.graph._runtime.run import Run, Seed
 
@@ -123,60 +124,37 @@ def random_uniform(
     return draw("random_uniform", compute, arguments, dtype, from_sizes(static(sizes)), seed, name)
 
 
-@builds
-def random_normal(
-    shape: Any,
-    mean: Any = 0.0,
-    stddev: Any = 1.0,
-    dtype: Any = float32,
-    seed: int | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """Draw numbers from a normal distribution, anew in each run.
+def _gaussian(kind: str, fill: Callable[..., torch.Tensor], about: About) -> Callable[..., Tensor]:
+    def function(
+        shape: TensorLike,
+        mean: TensorLike = 0.0,
+        stddev: TensorLike = 1.0,
+        dtype: Any = float32,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> Tensor:
+        return _scaled(kind, fill, shape, [mean, stddev], dtype, seed, name)
 
-    Args:
-        shape: The sizes of the result.
-        mean: The centre of the distribution.
-        stddev: Its standard deviation.
-        dtype: A float dtype.
-        seed: With a seed, every new session replays the same draws.
-
-    Returns:
-        A tensor of `shape`.
-
-    Examples:
-        >>> round(tf.random_normal([10000], mean=5.0).eval().mean().item())
-        5
-    """
-    return _scaled("random_normal", _normal, shape, [mean, stddev], dtype, seed, name)
+    doc = docstring(
+        kind,
+        about,
+        "A tensor of `shape`, which is drawn anew in each run.",
+        shape="The sizes of the result.",
+        mean="The centre of the distribution.",
+        stddev="Its standard deviation, before any tails are cut off.",
+        dtype="A float dtype.",
+        seed="With a seed, every new session replays the same draws.",
+    )
+    return named(kind, function, doc)
 
 
-@builds
-def truncated_normal(
-    shape: Any,
-    mean: Any = 0.0,
-    stddev: Any = 1.0,
-    dtype: Any = float32,
-    seed: int | None = None,
-    name: str | None = None,
-) -> Tensor:
-    """Draw normal numbers that lie within two `stddev` of the mean, anew in each run.
-
-    Args:
-        shape: The sizes of the result.
-        mean: The centre of the distribution.
-        stddev: The standard deviation before the tails are cut off.
-        dtype: A float dtype.
-        seed: With a seed, every new session replays the same draws.
-
-    Returns:
-        A tensor of `shape`.
-
-    Examples:
-        >>> abs(tf.truncated_normal([1000]).eval()).max().item() <= 2
-        True
-    """
-    return _scaled("truncated_normal", _truncated, shape, [mean, stddev], dtype, seed, name)
+_EXAMPLE = "[2], mean=5.0, stddev=0.0", "[5.0, 5.0]"
+random_normal = _gaussian("random_normal", _normal, ("Draw normal numbers.", *_EXAMPLE))
+truncated_normal = _gaussian(
+    "truncated_normal",
+    _truncated,
+    ("Draw normal numbers that lie within two `stddev` of the mean.", *_EXAMPLE),
+)
 
 
 @builds
