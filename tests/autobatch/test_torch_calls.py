@@ -400,17 +400,54 @@ def test_an_upward_pass_feeds_a_downward_one_between_batched_tensors():
 
 
 @pytest.mark.filterwarnings("ignore:.*jit")
-def test_a_scripted_function_is_told_to_be_marked():
+def test_a_scripted_function_is_traced_or_marked_or_else_runs_in_a_loop():
     def swish(x):
         return x * torch.sigmoid(x) + 1
 
     layer, scripted, batch = nn.Linear(2, 2), torch.jit.script(swish), torch.rand(3, 2)
     expected = loop(lambda x: scripted(layer(x)), batch)
-    with pytest.raises(RuntimeError, match="Mark that code with"):
-        td.autobatch(lambda x: scripted(layer(x)), trace=False)(batch)
+    model = td.autobatch(lambda x: scripted(layer(x)), trace=False)
+    assert "Mark such a scripted function" in str(td.explain(model, batch))
+    assert_close(model(batch), expected)
     assert_close(td.autobatch(lambda x: scripted(layer(x)))(batch), expected)
     marked = td.batched(lambda x: scripted(x))
     assert_same(td.autobatch(lambda x: marked(layer(x)))(batch), expected, layer.parameters())
+
+
+def scripted_branch():
+    def branch(x):
+        return x.sin() if bool(x[0] > 0) else x * 2
+
+    return torch.jit.script(branch)
+
+
+def with_fallback():
+    branch = scripted_branch()
+
+    def attempt(x):
+        with contextlib.suppress(RuntimeError):
+            return branch(x)
+        return x
+
+    return attempt
+
+
+def by_address():
+    """Like a C++ extension, `to_dlpack` takes the address of the numbers, unseen by any mode."""
+    return lambda x: x * torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach()))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [scripted_branch, with_fallback, by_address])
+@pytest.mark.parametrize("mark", [lambda x: x, td.batched])
+def test_code_that_cannot_be_followed_gives_the_loops_result(make, mark):
+    layer, hidden, batch = nn.Linear(2, 2), make(), 3 * torch.randn(12, 2)
+    first, expected = mark(layer), loop(lambda x: hidden(layer(x)), batch)
+    model = td.autobatch(lambda x: hidden(first(x)))
+    with torch.no_grad():
+        assert_close(torch.stack(list(model.stream(batch))), expected)
+    for _ in range(3):
+        assert_same(model(batch), loop(lambda x: hidden(layer(x)), batch), layer.parameters())
 
 
 @pytest.mark.parametrize("index", [(2, 0), (0, -4), (None, 1, ..., 3), (..., 2, slice(2))])

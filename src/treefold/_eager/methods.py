@@ -48,13 +48,13 @@ def _below_autograd(
         raise unseen_function()  # which has returned its input as it is
     if recorder and func is torch.ops.aten.detach.default and type(args[0]) is Pending:
         return _variable(recorder.builder, args[0])
-    message = (
-        f"{func} was given a pending value by code that treefold cannot follow, such as a "
-        "torch.func transform or a scripted function. Mark that code with td.batched."
+    cause = (
+        f"a computed value goes to code that treefold cannot follow, which calls {func}. "
+        "Mark such a scripted function or C++ extension with td.batched"
     )
     if recorder:
-        recorder.unfollowed = message
-    raise RuntimeError(message)
+        recorder.unfollowed = cause
+    raise RuntimeError(cause)
 
 
 def _variable(builder: TapeBuilder, x: Pending) -> Pending:

@@ -20,6 +20,7 @@ from treefold._eager.strides import Rehearsal, Strides
 from treefold._eager.torch_calls import TorchCalls
 from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.traced_calls import TracedCalls
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ops.context import context, switched
 from treefold._pause.isolation import Isolation
@@ -34,6 +35,7 @@ from treefold._record.pending import Example, Pending
 from treefold._record.recorder import Job
 from treefold._run.blame import name_example
 from treefold._torch.applying import Apply, Interception
+from treefold._torch.internals import has_missed_storage
 from treefold._tuning import counts
 
 Result = TypeVar("Result")
@@ -58,7 +60,7 @@ class EagerRecorder(TorchRecorder):
         self._overlapping: list[list[Pending]] = []
         job.executor.tally.recorders += 1
         self.unfollowed = ""
-        """The message for a call that came from code which cannot be followed, if one has."""
+        """How the examples have given a pending value to code that cannot be followed, if so."""
         builder, rehearsal = self.builder, Rehearsal(self.outside, job.executor.device)
         self.aliases = aliases = Aliases(builder, Strides(builder, rehearsal), self._index_tensor)
         builder.constants.is_viewed = lambda value: aliases.owner(value) is not None
@@ -130,11 +132,13 @@ class EagerRecorder(TorchRecorder):
         except Stop:
             return None, None
         except Exception as error:
-            if (cause := self.unfollowed) and cause not in str(error):  # TorchScript drops it
-                error.add_note(cause)
+            if has_missed_storage(error):
+                self.unfollowed = "a computed value goes to C++ that reads its memory"
             return None, error
         finally:
             self.isolation.end(example)
+            if self.unfollowed:  # whose error that code, or the example, may have caught
+                raise NeedsLoop(self.unfollowed)
 
     def _enter(self, example: Example | None) -> None:
         self.isolation.switch(example)

@@ -23,7 +23,6 @@ without_subclass_functions: Callable[[], Block] = torch._C.DisableTorchFunctionS
 swap_contents: Callable[[Tensor, Tensor], None] = torch._C._swap_tensor_impl
 parse_to: Callable[..., Any] = torch._C._nn._parse_to
 other_device_type: Callable[[], str] = torch._C._get_privateuse1_backend_name
-tensor_without_storage: Callable[..., Any] = Tensor._make_wrapper_subclass
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 GET_DATA, SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 SET_REQUIRES_GRAD = vars(torch._C.TensorBase)["requires_grad"].__set__
@@ -158,6 +157,19 @@ class _DispatchStack:
             torch._C._push_on_torch_dispatch_stack(mode)  # type: ignore[arg-type]
 
     __enter__ = __exit__ = _exchange
+
+
+def tensor_without_storage(cls: type[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """Make a tensor of a subclass that has no numbers. C++ that asks for their address raises."""
+    x = Tensor._make_wrapper_subclass(cls, *args, **kwargs)
+    torch._C._set_throw_on_mutable_data_ptr(x)
+    return x
+
+
+def has_missed_storage(error: Exception) -> bool:
+    """Tell whether an error is torch's own for C++ that wants the numbers of such a tensor."""
+    texts = "Cannot access data pointer", "Cannot access storage", "data is not allocated yet"
+    return isinstance(error, RuntimeError) and any(x in str(error) for x in texts)
 
 
 def pass_on(op: Operator, args: Args, kwargs: Kwargs) -> object:
