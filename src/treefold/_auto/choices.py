@@ -16,6 +16,7 @@ from torch import nn
 from treefold._eager.traced_calls import Declined, Scope
 from treefold._ir.reason import Cause, Reason
 from treefold._state.code import is_framework, is_installed, is_standard
+from treefold._torch.internals import is_training
 
 _FREE_TRIES, _CALLS_PER_TRY = 3, 16
 _FEW_DECLINED = 8
@@ -96,7 +97,7 @@ class Choices:
 
     def of_module(self, module: nn.Module, is_model: bool = False) -> Choice:
         """Return a module's choice. One of torch's own layers is about one call as it is."""
-        found = self._known.get(key := (id(module), module.training))
+        found = self._known.get(key := (id(module), is_training(module)))
         if found and isinstance(found.keep, weakref.ref) and found.keep() is module:
             return found
         is_layer = not module._modules and is_framework(type(module).forward.__module__)

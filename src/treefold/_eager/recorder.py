@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
+from threading import get_ident
 from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 import torch
@@ -35,7 +36,7 @@ from treefold._record.pending import Example, Pending
 from treefold._record.recorder import Job
 from treefold._run.blame import name_example
 from treefold._torch.applying import Apply, Interception
-from treefold._torch.internals import has_missed_storage
+from treefold._torch.internals import dispatch_mode_count
 from treefold._tuning import counts
 
 Result = TypeVar("Result")
@@ -81,6 +82,7 @@ class EagerRecorder(TorchRecorder):
     def recording(self) -> Iterator[None]:
         """Open a block in which this thread's calls come to this recorder."""
         _INTERCEPTION.start(self)
+        self.builder.dispatch_modes, self.reader.thread = dispatch_mode_count(), get_ident()
         try:
             with switched(recorder=self), self.torch_calls:
                 yield
@@ -128,17 +130,22 @@ class EagerRecorder(TorchRecorder):
             return None, None
         self.evaluator.executor.tally.examples += 1
         try:
-            return self.settled(function()), None
+            result = self.settled(function())
         except Stop:
             return None, None
         except Exception as error:
-            if has_missed_storage(error):
-                self.unfollowed = "a computed value goes to C++ that reads its memory"
+            self._require_followed()
             return None, error
+        else:
+            self._require_followed()
+            return result, None
         finally:
             self.isolation.end(example)
-            if self.unfollowed:  # whose error that code, or the example, may have caught
-                raise NeedsLoop(self.unfollowed)
+
+    def _require_followed(self) -> None:
+        """Ask for a loop after such a call, whose error TorchScript or the example may hide."""
+        if self.unfollowed:
+            raise NeedsLoop(self.unfollowed)
 
     def _enter(self, example: Example | None) -> None:
         self.isolation.switch(example)

@@ -46,7 +46,7 @@ from treefold._record.recorder import SplitCall
 from treefold._record.shortcuts import INDEXING, DataAdders, TorchHooks
 from treefold._record.weights import Weights
 from treefold._torch.calls import Args, Func, Kwargs, T
-from treefold._torch.facts import facts
+from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import calling_frame, is_library
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
@@ -270,6 +270,8 @@ class TorchCalls(TorchFunctionMode):
         """Record a call, and return what it would."""
         if self._guards_functions and inside_autograd_function():
             raise unseen_function()
+        if facts(func).exposes_memory:
+            raise NeedsLoop(f"they use the memory of a computed value, by {name_of(func)}")
         self._tally.split_torch_calls += 1
         counts.general_calls += 1
         if kwargs and kwargs.get("out") is not None:

@@ -27,7 +27,7 @@ from treefold._ops.context import switched
 from treefold._pause.isolation import Arguments, Isolation
 from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._record.recorder import Job
-from treefold._run.blame import name_example
+from treefold._run.blame import may_be_spurious, name_example
 from treefold._torch.calls import Args
 from treefold._torch.internals import ends_recomputing
 from treefold._trace.trace import Sizes
@@ -165,10 +165,13 @@ class Driver:
             )
             if is_final or not self.sharing.has_loop:
                 raise
-            # Calls run after the examples' own code. So a `try` has had no chance at this error,
-            # and code has run that a loop would never have come to.
-            if not ((isolation.catches or isolation.has_seen_changes()) and isolation.take_back()):
+            # Code may fail just because its tensors are pending or batched. Calls also run after
+            # the examples' own code, so a `try` has had no chance at this error, and code has run
+            # that a loop would never have come to.
+            is_unsure = isolation.catches or may_be_spurious(error, self.setting.device)
+            if not ((is_unsure or isolation.has_seen_changes()) and isolation.take_back()):
                 raise
+            self.sharing.cause = f"they raise {type(error).__name__} when they are batched"
         finally:
             isolation.finish()
         self.sharing.to_loop += len(indices)

@@ -25,8 +25,8 @@ from treefold._ragged.arrays import packed
 from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Anchor, Example, Pending
 from treefold._record.recorder import Job
-from treefold._run.blame import name_example
-from treefold._torch.internals import versions, without_function_modes
+from treefold._run.blame import may_be_spurious, name_example
+from treefold._torch.internals import is_training, versions, without_function_modes
 from treefold._torch.mode import TRAINING
 
 _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a round's own time
@@ -86,10 +86,12 @@ class Rounds(AutoRecorder):
         return self.evaluator.is_overgrown() or self.isolation.is_overgrown()
 
     def retry_failed(self, cancelled: Collection[int]) -> None:
-        """Withdraw examples that may catch their errors, which they can only in a loop."""
-        isolation, failed = self.isolation, [i for i, x in self.running.items() if x.errors]
-        for index in failed if isolation.catches else ():
-            if index not in isolation.withdrawn and index not in cancelled:
+        """Withdraw examples that might catch their errors in a loop, or not meet them there."""
+        isolation, device = self.isolation, self.setting.device
+        failed = {i: x.errors[0] for i, x in self.running.items() if x.errors}
+        for index, error in failed.items():
+            is_unsure = isolation.catches or may_be_spurious(error, device)
+            if is_unsure and index not in isolation.withdrawn and index not in cancelled:
                 isolation.withdraw_failed(index)
 
     def between_looks(self) -> int:
@@ -216,7 +218,7 @@ class Rounds(AutoRecorder):
         modules = list(self.namespace.modules())
         found = [y for x in modules for y in (*x._parameters.values(), *x._buffers.values())]
         weights = [x for x in found if x is not None]
-        return [*(x.training for x in modules), *map(id, weights), *versions(weights)]
+        return [*map(is_training, modules), *map(id, weights), *versions(weights)]
 
     def __exit__(self, *_: object) -> None:
         with self.recording():
@@ -232,4 +234,4 @@ def _parts_of(job: Job) -> list[object]:
     modules = job.namespace.all_modules
     weights = [y for x in modules for y in (*x._parameters.values(), *x._buffers.values())]
     options = job.namespace.learned, job.executor.backend, job.traces
-    return [*options, *modules, *(x.training for x in modules), *map(id, weights)]
+    return [*options, *modules, *map(is_training, modules), *map(id, weights)]

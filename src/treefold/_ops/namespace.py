@@ -33,7 +33,7 @@ from treefold._ops.target import (
 from treefold._ops.wrapper import Wrapper
 from treefold._state.reach import Reach
 from treefold._state.usage import Purpose
-from treefold._torch.internals import without_function_modes
+from treefold._torch.internals import is_training, without_function_modes
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -117,7 +117,7 @@ class Namespace:
 
     def flags(self) -> tuple[bool, ...]:
         """Return the training flags of the outermost modules."""
-        return tuple([x.training for x in self.modules()])
+        return tuple(map(is_training, self.modules()))
 
     @cached_property
     def all_modules(self) -> list[nn.Module]:

@@ -42,7 +42,12 @@ from treefold._state.effects import Limits, Refused
 from treefold._torch.calls import Func
 from treefold._torch.facts import facts
 from treefold._torch.frames import users_line
-from treefold._torch.internals import caches_parametrizations, has_global_hooks, has_hooks
+from treefold._torch.internals import (
+    caches_parametrizations,
+    has_global_hooks,
+    has_hooks,
+    is_training,
+)
 from treefold._torch.mode import Mode
 from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import NeedsNumbers
@@ -343,7 +348,7 @@ class Kinds:
         self, namespace: Namespace, setting: Setting, function_modes: Sequence[object], tally: Tally
     ) -> None:
         self.namespace, self.setting, self._tally = namespace, setting, tally
-        training = next((module.training for module in namespace.modules()), None)
+        training = next(map(is_training, namespace.modules()), None)
         self.circumstances = setting, training, *map(type, function_modes)
         self.prober = Prober(namespace.learned.probes, self.circumstances, setting.device)
         self._functions = namespace.learned.of(TracedFunctions)

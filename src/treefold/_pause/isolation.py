@@ -223,6 +223,10 @@ class Isolation:
         shared, of_model = self._shared, self._of_model
         return bool(shared and of_model and shared.reach.size > of_model.reach.size + _MAX_GIVEN)
 
+    def doubt(self, cause: str) -> None:
+        """Let no more examples start, and make `verify` ask for a loop."""
+        self._doubt, self.is_closed = cause, True
+
     def verify(self) -> None:
         """Ask for a loop if a full look shows a conflict. Call it before results become final."""
         if self._seed != torch.default_generator.initial_seed() and not self.seeds:
@@ -312,12 +316,12 @@ class Isolation:
 
     def _look_at_lent(self) -> None:
         if self._lent and not all(place.holds(old) for place, old in self._lent):
-            self._doubt, self.is_closed = "they write to a tensor through a NumPy array", True
+            self.doubt("they write to a tensor through a NumPy array")
 
     def _sample_bulk(self, shared: Snapshot) -> None:
         """Look at large containers now, since a change that is put back is gone by `verify`."""
         for change in [x for x in shared.changes() if x.place.is_bulk and not x.is_resize][:1]:
-            self._doubt, self.is_closed = about_changing(shared.name(change)), True
+            self.doubt(about_changing(shared.name(change)))
             self._sharing.pauses = 0
 
     def _look(self, turn: _Turn, may_hide: bool) -> None:

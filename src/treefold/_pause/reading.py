@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from threading import Lock, get_ident
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -81,6 +82,7 @@ class Reader:
         self._insisting: set[greenlet] = set()  # those inside `without_putting_off`
         self._requests: dict[Callable[..., Sequence[object]], list[_Asked]] = {}
         self.device = self._executor.device
+        self.thread, self._turn = get_ident(), Lock()
         self.loans: list[Loan] = []
         self.alone = Counter[str]()
         """By the user's line, how often values were computed there without a pause."""
@@ -90,6 +92,8 @@ class Reader:
         """The indices that masks were turned into since the last round, by the mask's value."""
 
     def read(self, x: Pending) -> Tensor:
+        if get_ident() != self.thread:
+            return self._for_other_thread(self.read, x)
         self.wait_for([self.own(x)], numbers=True)
         if type(x) is not PendingGroup and x.value in self._fetched:
             return self._fetched[x.value]
@@ -104,7 +108,19 @@ class Reader:
     def _fetch(self, values: Sequence[int]) -> None:
         self._fetched.update(zip(values, self._executor.fetch(values), strict=True))
 
+    def _for_other_thread(self, get: Callable[[Pending], Tensor], x: Pending) -> Tensor:
+        """Serve such threads in turn. They race with the recording, so the batch must run again."""
+        self.isolation.doubt("they give a computed value to another thread")
+        with self._turn:
+            thread, self.thread = self.thread, get_ident()
+            try:
+                return get(x)
+            finally:
+                self.thread = thread
+
     def materialise(self, x: Pending) -> Tensor:
+        if get_ident() != self.thread:
+            return self._for_other_thread(self.materialise, x)
         self.own(x).value  # noqa: B018  (one that is deferred is made now)
         if x._anchor:
             return x._anchor.tensor

@@ -9,6 +9,7 @@ from typing import cast
 from torch import Tensor
 
 from treefold._device.staged import unstage
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType, Slot, first_positions
 from treefold._ir.structure import build
 from treefold._ir.tape import FIRST_RESULT, Call, Lengths, Operands, Tape
@@ -18,7 +19,7 @@ from treefold._ragged.ragged import as_group
 from treefold._record.constants import Constants
 from treefold._record.pending import Anchor, Example, Pending, PendingGroup, drop_anchor
 from treefold._record.pool import Pool, placeholder
-from treefold._torch.internals import version, without_function_modes
+from treefold._torch.internals import dispatch_mode_count, version, without_function_modes
 from treefold._torch.mode import TRAINING
 
 # How many calls a level of recursion and a read count as, for their memory and their time.
@@ -35,6 +36,8 @@ class TapeBuilder:
         self.tape, self.pool = Tape(), Pool()
         self.constants = Constants(self.tape, setting)
         self.max_calls = max_calls or sys.maxsize
+        self.dispatch_modes = dispatch_mode_count()
+        """How many of torch's dispatch modes are on outside the examples, and so for the steps."""
         self.pins = 0
         """How many holders of bare value numbers there are, which forbid renumbering."""
         self.has_stand_ins = False
@@ -52,6 +55,8 @@ class TapeBuilder:
 
     def bind(self, signature: Recorded, operands: Operands, lengths: Lengths) -> int:
         """Put a call on the tape and return its first result. Shortcuts have a copy of this."""
+        if dispatch_mode_count() != self.dispatch_modes:
+            raise NeedsLoop("they turn on a dispatch mode, which must see each call as it is made")
         example = self.example
         example.calls += 1
         if example.calls > self.max_calls:

@@ -175,7 +175,6 @@ class Pending(Placeholder):
         lambda x, y: setattr(materialise(x), "grad", materialise(y))
     )
     grad_fn, is_leaf = map(_of_real_tensor, ["grad_fn", "is_leaf"])
-    data_ptr, untyped_storage = map(_of_real_tensor, ["data_ptr", "untyped_storage"])
     __deepcopy__, __reduce_ex__ = map(_of_real_tensor, ["__deepcopy__", "__reduce_ex__"])
 
     @classmethod

@@ -43,6 +43,7 @@ from treefold._record.pending import Pending
 from treefold._torch.calls import Args, Kwargs
 from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
+    dispatch_mode_count,
     inside_autograd_function,
     quick_autocast_enabled,
     tracked_version,
@@ -57,10 +58,12 @@ _MAX_ARGUMENTS, _MAX_CHAIN = 40, 6
 INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__])
 _PLAIN = frozenset([int, str, bool, type(None), type(...), torch.dtype])
 _NAMES = {
+    "__name__": __name__,  # so that the code counts as treefold's own
     "Pending": Pending,
     "grad": torch.is_grad_enabled,
     "inference": torch.is_inference_mode_enabled,
     "autocast": quick_autocast_enabled,
+    "modes": dispatch_mode_count,
     "inside_function": inside_autograd_function,
     "version": tracked_version,
     "runaway": runaway,
@@ -216,6 +219,7 @@ class _Code:
         self.autocast, self.takes_numbers = mode.autocast, True
         grad, inference = self.name(mode.grad), self.name(mode.inference)
         self.require(f"grad() is {grad} and inference() is {inference}")
+        self.require("modes() == builder.dispatch_modes")
         self.require("not autocast()" if mode.grad else "not (autocast() or inside_function())")
 
     def name(self, constant: object) -> str:

@@ -32,7 +32,7 @@ from treefold._record.builder import TapeBuilder
 from treefold._record.placement import Placement
 from treefold._record.shortcuts import Shortcuts
 from treefold._record.thread_state import Outside
-from treefold._run.blame import name_operation
+from treefold._run.blame import name_operation, vouch_for
 from treefold._run.tally import Tally
 from treefold._state.dry_run import plain_saving
 from treefold._state.effects import Refused
@@ -165,6 +165,7 @@ class SignatureCache:
                 return prober.probe(kind, kind.mixes_rows, sample)
         except Exception as error:
             name_operation(error, kind.name, arguments)
+            vouch_for(error)
             scalars = [slot.list_index for slot in arguments if slot.type.shape == ()]
             if any(index >= 0 for index in scalars):
                 error.add_note(

@@ -10,6 +10,7 @@ from treefold._device.transfers import HOST
 from treefold._ir.signature import Batch, Signature
 from treefold._ragged.arrays import Ints
 from treefold._state.dry_run import dry_run
+from treefold._torch.frames import is_refusal
 
 
 class StepRun(NamedTuple):
@@ -39,6 +40,22 @@ def rename_example(error: BaseException, index: int) -> None:
     name_example(error, index, None)
 
 
+def may_be_spurious(error: BaseException, device: torch.device) -> bool:
+    """Tell whether an error may come from tensors' being pending or batched, and not in a loop.
+
+    On a device, a `RuntimeError` may be for a bad index, for which a loop would set off an assert.
+    """
+    is_usual = isinstance(error, TypeError | AttributeError | AssertionError) or (
+        isinstance(error, RuntimeError) and device == HOST
+    )
+    return is_usual and not (is_refusal(error) or hasattr(error, "_is_certain"))
+
+
+def vouch_for(error: BaseException) -> None:
+    """Note that an error is not to be tried again in a loop."""
+    vars(error)["_is_certain"] = True
+
+
 def _blame_nobody(error: BaseException) -> None:
     error.add_note(
         "A device reports an assert late, so the example and the operation are not known. "
@@ -63,6 +80,8 @@ def blame_step(error: Exception, step: StepRun, total: int | None, device: torch
     signature, batch, examples, _ = step
     if is_late(error):  # and nothing more can run there
         return _blame_nobody(error)
+    if signature.kind.is_for_batch:  # whose fault a loop would hide
+        vouch_for(error)
     if (row := _failing_row(signature, batch, error, device)) is None:
         error.add_note(f"  example:   none fails alone, only these {batch.rows} calls together")
     else:

@@ -39,6 +39,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treefold._device.staged import Staged
+from treefold._ir.containers import leaves
 from treefold._ir.structure import is_plain
 from treefold._ir.values import Placeholder
 from treefold._state import places
@@ -48,7 +49,7 @@ from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
 from treefold._state.tables import GRADIENT, VariableTable, dictionary_of, slots_of
 from treefold._state.usage import Purpose
-from treefold._torch.internals import has_lazy_weights
+from treefold._torch.internals import has_lazy_weights, script_attributes
 
 # Past these sizes a container or array is bulk. An operation's is looked at for each of its calls.
 _MAX_ITEMS, _MAX_ITEMS_OF_OPERATION, _BYTES_PER_ITEM = 4096, 256, 16
@@ -237,24 +238,42 @@ class Reach(Search):
             self._read_code(inner.__code__, inner.__globals__, {})
 
     def _open_module(self, x: nn.Module) -> None:
-        own = vars(x)
+        own, members = vars(x), [getattr(x, name) for name in _MEMBERS]
         if has_lazy_weights(x):
             return self.lazy.append(x)  # its first call changes it for good, as in a loop
         self.modules.append(x)
         self._keep_seldom(places.of_attributes(x, "__class__"))
         self._packages.update([package_of(base.__module__) for base in type(x).__mro__[:-1]])
         if self.purpose is Purpose.WEAVE and isinstance(x, Iterable):  # which may be added to
-            self._keep(Gauge(x, lambda: tuple(chain(*[own[y] for y in _MEMBERS])), key="*"), False)
-        if "training" not in own:  # a scripted module keeps it in C++, with all its other state
-            read, write = (partial(way, x, "training") for way in (getattr, setattr))
-            self._keep(Gauge(x, read, write, "training"), False)
-        for variables in (own, *(own[name] for name in _MEMBERS)):
+            self._keep(
+                Gauge(x, lambda: tuple(chain(*[getattr(x, y).keys() for y in _MEMBERS])), key="*"),
+                False,
+            )
+        if isinstance(x, torch.jit.ScriptModule):
+            self._open_script(x, {name for own in members for name in own.keys()})  # noqa: SIM118
+        for variables in (own, *members):
             if isinstance(variables, dict):
                 self._add_table(VariableTable(x, variables))
             else:  # a scripted module's
                 for name, member in variables.items():
                     self._meet(member, x, name, False)
         self._meet_class(type(x))
+
+    def _open_script(self, x: torch.jit.ScriptModule, members: set[str]) -> None:
+        """Watch what a scripted module keeps in C++, such as its training flag or a state."""
+
+        def read(name: str) -> tuple[list[int], object]:
+            value = getattr(x, name)  # the ids come first, as `==` cannot tell tensors apart
+            return [id(y) for y in leaves(value) if isinstance(y, Tensor)], value
+
+        def write(name: str, saved: tuple[object, object]) -> None:
+            setattr(x, name, saved[1])
+
+        for name, value in script_attributes(x):
+            is_data = not any(isinstance(y, torch.ScriptObject) for y in leaves(value))
+            if is_data and name not in members and name != "_is_full_backward_hook":
+                self._keep(Gauge(x, partial(read, name), partial(write, name), name), False)
+                self._meet(value, x, name, False)
 
     def _note_opaque(self, x: object) -> None:
         """Note an object whose state cannot be seen from Python."""

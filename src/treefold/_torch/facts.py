@@ -20,7 +20,7 @@ class Facts(NamedTuple):
     reads_all: bool
     """It does so for a whole tensor, and not for a single number."""
     exposes_memory: bool
-    """It gives access to a tensor's memory."""
+    """It gives access to a tensor's memory, or writes to it without counting that."""
     asks_layout: bool
     """It tells how a tensor lies in memory."""
     asks_sign: bool
@@ -106,7 +106,8 @@ _NAMES = {
     "reads": f"{_READS_ALL} item equal allclose "
     + _each("__{}__", "bool int float complex index format repr deepcopy reduce_ex"),
     "reads_all": _READS_ALL,
-    "exposes_memory": "data_ptr untyped_storage storage",
+    "exposes_memory": "*data_ptr untyped_storage storage _typed_storage __dlpack__ "
+    "apply_ map_ map2_",
     "asks_layout": "stride is_contiguous dim_order storage_offset ._base _is_view ._version "
     + _ASKS_SIGN,
     "asks_sign": _ASKS_SIGN,

@@ -140,6 +140,16 @@ class CallerTest:
         return frame is not None
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Tell whether treefold has raised an error on purpose, by a `raise` of its own."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or package_in(last.tb_frame) != "treefold":
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
 def line_of(error: BaseException) -> str:
     """Return the user's innermost line in an exception's traceback."""
     lines = [(x.f_code, n) for x, n in walk_tb(error.__traceback__) if not is_library(x)]

@@ -166,12 +166,6 @@ def tensor_without_storage(cls: type[Tensor], *args: Any, **kwargs: Any) -> Any:
     return x
 
 
-def has_missed_storage(error: Exception) -> bool:
-    """Tell whether an error is torch's own for C++ that wants the numbers of such a tensor."""
-    texts = "Cannot access data pointer", "Cannot access storage", "data is not allocated yet"
-    return isinstance(error, RuntimeError) and any(x in str(error) for x in texts)
-
-
 def pass_on(op: Operator, args: Args, kwargs: Kwargs) -> object:
     """Run an operator from a dispatch handler as it would have run without the handler."""
     with without_function_modes():  # which would not have seen an operator that C++ calls
@@ -383,6 +377,17 @@ def before_module_calls(hook: Callable[[torch.nn.Module, object], None]) -> Iter
         yield
     finally:
         hooks.pop(id(hook), None)
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> list[tuple[str, object]]:
+    """Return the attributes that a scripted or traced module keeps in C++."""
+    found = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+    return list(found["named_attributes"])
+
+
+def is_training(module: torch.nn.Module) -> bool:
+    """Return a module's flag, which `torch.jit.freeze` takes away."""
+    return getattr(module, "training", False)
 
 
 def has_hooks(root: torch.nn.Module) -> bool:

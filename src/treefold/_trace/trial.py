@@ -145,6 +145,9 @@ def examine(
         )
     written = [version(x) != n for x, n in zip(trial.rows + trial.statics, before, strict=True)]
     overwrites = tuple(i for i in range(len(rows)) if written[i])
+    pairs = zip(trial.rows, rows, written, strict=False)
+    if any(not counted and _differs(x, original) for x, original, counted in pairs):
+        raise NeedsLoop("they make a call that writes to a computed value without counting that")
     originals = tensors_in(statics(structure))
     for x, original, counted in zip(trial.statics, originals, written[len(rows) :], strict=True):
         if counted or _differs(x, original):  # BatchNorm's statistics keep no count
