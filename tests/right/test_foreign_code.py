@@ -1,16 +1,19 @@
 """Code that torch's function modes cannot see into gives the loop's values and gradients."""
 
+import copy
 import ctypes
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from models import assert_same
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treefold as td
@@ -76,7 +79,46 @@ def only_plain_tensors(h):
     return h
 
 
+def by_class(h):
+    return 2 if type(h) is torch.Tensor and type(h[h > 0]) in (torch.Tensor, list) else 3
+
+
+def by_array(h):
+    y = h.detach().clone()
+    np.asarray(y)[0] = 3
+    return y
+
+
+def by_shallow_copy(h):
+    copy.copy(y := h.detach().clone()).add_(1)
+    return y
+
+
+def with_a_hook_on_its_node(h):
+    if (y := h.sin()).grad_fn is not None:
+        y.grad_fn.register_prehook(lambda gradients: (3 * gradients[0],))
+    return y
+
+
+class Doubled:
+    """An object that handles torch's calls, as a linear operator does."""
+
+    def __init__(self, x):
+        self.x = x
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return func(*[2 * y.x if type(y) is cls else y for y in args])
+
+
 CASES = [
+    by_class,
+    by_array,
+    by_shallow_copy,
+    with_a_hook_on_its_node,
+    lambda h: torch.add(h, Doubled(h)),
+    lambda h: sum(map(ord, str(h.argmax(1)) + repr([h[h > 0].long()]))),
+    lambda h: pad_packed_sequence(pack_sequence([h[:1], h], enforce_sorted=False))[0],
     by_address,
     by_dlpack,
     running_statistics,
@@ -158,6 +200,14 @@ def test_a_scripted_module_that_keeps_a_state(mark):
         module.count, module.last = 0, torch.zeros(3, dtype=torch.float64)
 
     assert_as_in_a_loop(module, mark, reset)
+
+
+def test_a_test_of_the_class_costs_no_batching_and_leaves_nothing_behind():
+    layer, names = nn.Linear(3, 3), set(map(str, globals()))
+    model = td.autobatch(lambda x: layer(x).tanh() * by_class(layer(x)))
+    steps = td.explain(model, torch.ones(32, 3)).steps
+    assert steps and all(step.rows >= 32 for step in steps)
+    assert set(map(str, globals())) == names
 
 
 def test_an_error_that_a_loop_has_too_names_its_example():

@@ -55,7 +55,7 @@ def _forwarding(name: str) -> Callable[..., object]:
 
 
 # Python looks these up on the class. The example can pause in them.
-_SPECIAL = "len bool int float complex index format repr array contains iter setitem neg invert"
+_SPECIAL = "len bool int float complex index format repr str array contains iter setitem neg invert"
 _BINARY = "add sub mul truediv floordiv mod pow and or"
 for _name in _SPECIAL.split() + [p + x for x in _BINARY.split() for p in ("", "r", "i")]:
     setattr(Deferred, f"__{_name}__", _forwarding(f"__{_name}__"))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from treefold._eager.aliases import Aliases, held_values
+from treefold._eager.classes import hiding_classes
 from treefold._eager.deferred import make_deferred_calls
 from treefold._eager.effects import Effects
 from treefold._eager.functions import apply_function
@@ -84,7 +85,9 @@ class EagerRecorder(TorchRecorder):
         _INTERCEPTION.start(self)
         self.builder.dispatch_modes, self.reader.thread = dispatch_mode_count(), get_ident()
         try:
-            with switched(recorder=self), self.torch_calls:
+            testers = self.isolation.class_testers
+            classes = hiding_classes(testers) if testers else nullcontext()
+            with switched(recorder=self), self.torch_calls, classes:
                 yield
         finally:
             _INTERCEPTION.stop(self)

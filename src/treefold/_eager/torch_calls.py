@@ -272,6 +272,8 @@ class TorchCalls(TorchFunctionMode):
             raise unseen_function()
         if facts(func).exposes_memory:
             raise NeedsLoop(f"they use the memory of a computed value, by {name_of(func)}")
+        if any(map(_overrides_torch, args)):
+            raise NeedsLoop("they give torch a computed value with an object that overrides torch")
         self._tally.split_torch_calls += 1
         counts.general_calls += 1
         if kwargs and kwargs.get("out") is not None:
@@ -430,6 +432,11 @@ def _is_engines_own() -> bool:
 def _outline(func: Func, args: Args, kwargs: Kwargs) -> Hashable:
     """Return a key of a call's function, the places of its tensors, and its keywords."""
     return func, *[isinstance(x, Tensor) for x in args], *kwargs
+
+
+def _overrides_torch(x: object) -> bool:
+    """Tell whether an object that is no tensor handles torch's calls, with tensors of its own."""
+    return hasattr(type(x), "__torch_function__") and not isinstance(x, Tensor)
 
 
 def _always_gives(func: Func, results: Structure) -> bool:

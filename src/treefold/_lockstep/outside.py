@@ -31,6 +31,7 @@ from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.compare import are_identical
 from treefold._torch.facts import facts
 from treefold._torch.frames import profiled, users_line
+from treefold._torch.internals import memory_users
 from treefold._torch.mode import current_mode
 from treefold._torch.settings import current_settings, have_switched, set_settings
 
@@ -162,6 +163,8 @@ def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
         column.is_aliased, row = True, column.rows[x._row]
         tensor = column.sources[x._row] if column.sources else row.clone()
         copies.append(partial(are_identical, tensor, row))
+        if not column.sources:  # a write to a view or an array of the copy would be lost
+            copies.append(partial(_has_no_alias, tensor, memory_users(tensor)))
         return tensor
     if cls is list:
         items = x if _RAW.issuperset(map(type, x)) else [_real(copies, y) for y in x]
@@ -169,6 +172,10 @@ def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
         copies.append(lambda: sys.getrefcount(held[0]) == _UNHELD and list(map(id, held[0])) == ids)
         return held[0]
     raise Opaque
+
+
+def _has_no_alias(x: Tensor, users: int) -> bool:
+    return memory_users(x) == users
 
 
 _UNHELD = (lambda held: sys.getrefcount(held[0]))([[]])

@@ -6,6 +6,7 @@ the next ones find its signatures and shortcuts ready.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from treefold._auto.choices import Way
 from treefold._auto.recorder import AutoRecorder
 from treefold._device.random_state import RandomState
 from treefold._ir.containers import leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._model.results import Collect, Results
 from treefold._pause.isolation import Isolation
@@ -221,7 +223,7 @@ class Rounds(AutoRecorder):
         return [*map(is_training, modules), *map(id, weights), *versions(weights)]
 
     def __exit__(self, *_: object) -> None:
-        with self.recording():
+        with suppress(NeedsLoop), self.recording():  # which a round has raised already
             self.runner.close()
         self.examples, self.evaluator.fail = list(self.running.values()), None
         super().__exit__()

@@ -96,6 +96,10 @@ class Isolation:
         return self._shared is not None and self._shared.reach.usage.catches
 
     @property
+    def class_testers(self) -> list[dict[str, object]]:
+        return self._sharing.class_testers
+
+    @property
     def seeds(self) -> bool:
         return self.may_seed or (self._shared is not None and self._shared.reach.usage.seeds)
 

@@ -91,6 +91,9 @@ class Reader:
         self.true_places: dict[int, list[Pending]] = {}
         """The indices that masks were turned into since the last round, by the mask's value."""
 
+    def is_running(self, example: Example) -> bool:
+        return example is self._builder.example and bool(context.recorder) and not self._weaving
+
     def read(self, x: Pending) -> Tensor:
         if get_ident() != self.thread:
             return self._for_other_thread(self.read, x)
@@ -321,6 +324,9 @@ class Ended:
         return x._anchor.tensor
 
     read = materialise
+
+    def is_running(self, example: Example) -> bool:
+        return False
 
     def lend(self, x: Pending, array: Array) -> None:
         pass

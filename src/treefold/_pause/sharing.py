@@ -53,6 +53,8 @@ class Sharing:
         """Whether an example had to run again and could not, for what was among its arguments."""
         self.pauses = 0
         """How often its examples have paused."""
+        self.class_testers: list[dict[str, object]] = []
+        """The globals of its code that may compare `type(x)` with `Tensor`."""
         self.seeds = False
         """Whether its examples may seed a global random generator, or restore its state."""
 
@@ -68,6 +70,7 @@ class Sharing:
             snapshot.add_places([ModuleSetting(x, vars(x), name) for x, name in _SWAPPED_BY_BLOCKS])
         if self.seeds and not snapshot.reach.usage.seeds:
             snapshot.add([torch.manual_seed])
+        self.class_testers = [*snapshot.reach.usage.class_testers.values()]
         return snapshot
 
     def keep(self, snapshot: Snapshot) -> None:

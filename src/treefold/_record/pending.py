@@ -4,6 +4,7 @@ One knows its shape, dtype and device, and its number on the tape. Asking for it
 `.item()` does, pauses the example until they are computed.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor
 
 from treefold._ir.containers import map_leaves
+from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ir.values import Placeholder, materialise
 from treefold._ragged.arrays import Array
 from treefold._torch.calls import Args, Func, Kwargs
+from treefold._torch.frames import frame_outside, is_library, is_users_own, only_tests
 from treefold._torch.internals import without_function_modes
 
 
@@ -24,6 +27,9 @@ class ValueSource(Protocol):
 
     device: torch.device
     finished: bool
+
+    def is_running(self, example: "Example") -> bool:
+        """Tell whether the caller is this example's own code, and may read values."""
 
     def read(self, x: "Pending") -> Tensor:
         """Return a value's numbers on the host. The caller must not change them."""
@@ -46,16 +52,16 @@ class Example:
         """In a stream, why it is to end at its next read."""
 
 
-def _reading(read: Func, copy: bool = False) -> Any:
+def _reading(read: Func, lends: bool = False) -> Any:
     """Make a method that needs the numbers. Examples pause only here, outside torch's frames."""
 
     def method(x: "Pending", *args: object, **kwargs: object) -> object:
         source = x.example.source
         tensor = source.read(x)
         with without_function_modes():
-            tensor = tensor.clone() if copy and not source.finished else tensor
+            tensor = tensor.clone() if lends and not source.finished else tensor
             result = read(tensor, *args, **kwargs)
-        if copy and x.is_cpu:
+        if lends and x.is_cpu:
             source.lend(x, result)
         return result
 
@@ -152,9 +158,34 @@ class Pending(Placeholder):
         return self.row_type.shape[0]
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
-        if self.example.source.finished:
+        """Show the numbers to the user's code. A debugger or torch must not make it wait."""
+        return self._text(may_wait=is_users_own(frame_outside()))
+
+    def __str__(self) -> str:
+        return self._text(may_wait=True)
+
+    def _text(self, may_wait: bool) -> str:
+        if (source := self.example.source).finished:
             return repr(materialise(self))
-        return f"<pending {self.row_type}>"
+        if not (may_wait and source.is_running(self.example)):
+            return f"<pending {self.row_type}>"
+        numbers = source.read(self)
+        with without_function_modes():
+            return repr(numbers)
+
+    def __copy__(self) -> object:
+        if not self.example.source.finished:
+            raise NeedsLoop("they make a shallow copy of a computed value, which shares its memory")
+        return copy.copy(materialise(self))
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        frame = frame_outside()
+        if not (self.example.source.finished or is_library(frame) or only_tests(frame)):
+            raise NeedsLoop("they use a node of autograd's graph, which batched calls share")
+        tensor = materialise(self)
+        with without_function_modes():
+            return tensor.grad_fn
 
     def __array_wrap__(self, array: Array, *_: object) -> Tensor:
         return torch.tensor(array)
@@ -167,14 +198,14 @@ class Pending(Placeholder):
     __bool__, __int__, __float__ = _reading(bool), _reading(int), _reading(float)
     __complex__, __format__ = _reading(complex), _reading(format)
     __index__, item, tolist = map(_reading, [Tensor.__index__, Tensor.item, Tensor.tolist])
-    __array__, numpy = _reading(Tensor.__array__, copy=True), _reading(Tensor.numpy, copy=True)
+    __array__, numpy = _reading(Tensor.__array__, lends=True), _reading(Tensor.numpy, lends=True)
 
     # These depend neither on the numbers alone nor on the type alone.
     requires_grad = _of_real_tensor("requires_grad").setter(lambda x, on: x.requires_grad_(on))
     grad = _of_real_tensor("grad").setter(
         lambda x, y: setattr(materialise(x), "grad", materialise(y))
     )
-    grad_fn, is_leaf = map(_of_real_tensor, ["grad_fn", "is_leaf"])
+    is_leaf = _of_real_tensor("is_leaf")
     __deepcopy__, __reduce_ex__ = map(_of_real_tensor, ["__deepcopy__", "__reduce_ex__"])
 
     @classmethod

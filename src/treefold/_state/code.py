@@ -134,6 +134,13 @@ def catches(code: CodeType) -> bool:
     return False
 
 
+@lru_cache(maxsize=2**10)
+def calls_type(code: CodeType) -> bool:
+    """Tell whether code uses the built-in `type`, and not just an attribute of that name."""
+    steps = [step for part in _with_inner(code) for step in dis.get_instructions(part)]
+    return any(x.opname == "LOAD_GLOBAL" and x.argval == "type" for x in steps)
+
+
 def compares(code: CodeType) -> bool:
     """Tell whether code has a comparison such as `step > 100`."""
     return any(_COMPARE in part.co_code[::2] for part in _with_inner(code))

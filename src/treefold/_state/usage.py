@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType, NoneType
+from typing import cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -61,6 +62,8 @@ class Usage:
         """Whether the code may compare a number with a threshold. Set only for an operation."""
         self.lists_attributes = False
         """Whether the code may go through an object's attributes without naming them."""
+        self.class_testers: dict[int, dict[str, object]] = {}
+        """By id, the globals of the code that may compare `type(x)` with `Tensor`."""
         self.seeds = False
         """Whether the code may seed a global random generator, or restore the state of one."""
         self.sets_a_generator = False
@@ -91,6 +94,8 @@ class Usage:
         self.lists_attributes |= is_own and reading.lists_attributes(code)
         if not self._takes_members and any(map(_LISTS_MEMBERS.fullmatch, names)):
             self._takes_members = self.has_widened = True
+        if "type" in names and "Tensor" in names and reading.calls_type(code):
+            self.class_testers[id(variables)] = cast(dict[str, object], variables)
         may_catch = is_own or code.co_name == "__exit__"
         self.catches = self.catches or (may_catch and reading.catches(code))
         if reading.sets_a_generator(code) and not is_standard(home):

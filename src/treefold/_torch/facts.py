@@ -54,6 +54,8 @@ class Facts(NamedTuple):
     convolves: bool
     takes_host_lengths: bool
     """Its integer tensors must stay on the host."""
+    trusts_lengths: bool
+    """It does not check the lengths that it is given, so made-up ones may crash it."""
     follows_settings: bool
     """Torch's settings, such as `sdpa_kernel`, choose its kernel."""
     suits_host: bool
@@ -127,6 +129,8 @@ _NAMES = {
     "tensordot cdist index_select gather __getitem__",
     "convolves": "conv*",
     "takes_host_lengths": "*pack_*sequence *pad_*sequence lstm gru rnn_* ctc_loss tensor_split",
+    "trusts_lengths": "*pack*_sequence* *segment_reduce* *embedding_bag* *ctc_loss* "
+    "lstm* gru* rnn_*",
     "follows_settings": "*attention* conv* lstm gru rnn_tanh rnn_relu batch_norm ctc_loss "
     "linear bilinear *matmul* mm bmm addmm baddbmm einsum tensordot cdist *_cell",
     "suits_host": ".shape .dtype .ndim .layout .requires_grad ._version .is_nested .is_sparse .T "

@@ -34,6 +34,26 @@ def only_branches(frame: FrameType) -> bool:
     return _only_branches(frame.f_code, frame.f_lasti)
 
 
+def only_tests(frame: FrameType) -> bool:
+    """Tell whether the attribute that a frame is getting goes only to `if`, `not` or `is None`."""
+    steps = [x for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti]
+    first, *rest = [x.opname for x in steps if x.opname != "EXTENDED_ARG"][:2]
+    return bool(re.match("POP_JUMP|UNARY_NOT|TO_BOOL", first)) or rest == ["IS_OP"]
+
+
+def frame_outside() -> FrameType:
+    """Return the innermost frame that is not treefold's."""
+    frame = sys._getframe(1)
+    while frame.f_back and package_in(frame) == "treefold":
+        frame = frame.f_back
+    return frame
+
+
+def is_users_own(frame: FrameType) -> bool:
+    """Tell whether a frame runs code that is neither Python's nor an installed package's."""
+    return not _is_installed(frame.f_code.co_filename)
+
+
 def may_catch(frame: FrameType) -> bool:
     """Tell whether a frame's call may be in a `try` with an `except`, or under `suppress`."""
     return bool(frame.f_code.co_exceptiontable) and _may_catch(frame.f_code, frame.f_lasti)

@@ -385,6 +385,12 @@ def script_attributes(module: torch.jit.ScriptModule) -> list[tuple[str, object]
     return list(found["named_attributes"])
 
 
+def memory_users(x: Tensor) -> int:
+    """Count the references to a tensor's memory, of which each view and array has one."""
+    count: int = torch._C._storage_Use_Count(x.untyped_storage()._cdata)
+    return count
+
+
 def is_training(module: torch.nn.Module) -> bool:
     """Return a module's flag, which `torch.jit.freeze` takes away."""
     return getattr(module, "training", False)

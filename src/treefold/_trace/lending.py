@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from functools import lru_cache, partialmethod
 from types import CodeType
+from typing import Self
 
 import torch
 
@@ -22,17 +23,23 @@ from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import Retry, Tracer, active
 
 
-class _Callee(str):
-    """A key of a module's globals that only traced code finds, and only when it calls that name.
+class Callee(str):
+    """A key of a module's globals that code finds only to call that name, and only if `is_wanted`.
 
     So `isinstance(x, int)` and `dtype=int` still get the class.
     """
 
     __hash__ = str.__hash__
+    _is_wanted: Callable[[], bool]
+
+    def __new__(cls, name: str, is_wanted: Callable[[], bool] = lambda: bool(active.graph)) -> Self:
+        key = super().__new__(cls, name)
+        key._is_wanted = is_wanted
+        return key
 
     def __eq__(self, other: object) -> bool:
         frame = sys._getframe(1)
-        is_called = active.graph is not None and frame.f_lasti in _loads_of_callees(frame.f_code)
+        is_called = self._is_wanted() and frame.f_lasti in _loads_of_callees(frame.f_code)
         return is_called and str.__eq__(self, other)
 
 
@@ -57,8 +64,8 @@ def _converting(plain: type, symbolic: Callable[[float], float]) -> Callable[...
 
 _LENT: dict[str, tuple[str, Callable[..., object]]] = {
     "len": ("len", _len),
-    "int": (_Callee("int"), _converting(int, math.trunc)),
-    "float": (_Callee("float"), _converting(float, lambda x: x * 1.0)),
+    "int": (Callee("int"), _converting(int, math.trunc)),
+    "float": (Callee("float"), _converting(float, lambda x: x * 1.0)),
 }
 _borrowers: dict[tuple[int, str], dict[str, object]] = {}  # their globals, by id and name
 _lock = threading.RLock()

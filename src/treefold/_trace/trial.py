@@ -230,7 +230,8 @@ def _pairs(
     has_floats = any(x.is_floating_point() for x in trial.leaves + trial.statics)
     module = str(getattr(function, "__module__", ""))
     is_foreign = module.startswith("torch._ops.") and module != "torch._ops.aten"
-    bounds = [None] if is_foreign else [2, None] if has_floats else [100, 2, None]
+    is_unchecked = is_foreign or facts(function).trusts_lengths
+    bounds = [None] if is_unchecked else [2, None] if has_floats else [100, 2, None]
     tells_enough = False
     for choices in [Distribution(signed, bound) for bound in bounds], [Distribution(positive)]:
         if pair := next(filter(None, map(make, choices)), None):
