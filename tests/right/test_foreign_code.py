@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import math
+import pprint
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -113,6 +114,9 @@ class Doubled:
 
 CASES = [
     by_class,
+    lambda h: 2 if type(h).__name__ == "Tensor" else 3,
+    lambda h: getattr(h, "value", h),
+    lambda h: len(pprint.pformat({"best": h.argmax(1)})),
     by_array,
     by_shallow_copy,
     with_a_hook_on_its_node,

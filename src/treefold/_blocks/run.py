@@ -119,7 +119,7 @@ class Run:
         elif x.dtype is not type.dtype and not (self._mode.autocast and x.is_floating_point()):
             raise TypeError(f"expected a tensor of {wanted}, not one of {x.dtype}")
         if x.__class__ is Pending and x.example.source is self.recorder.reader:
-            return Value(x.row_type, self.recorder.reader.own(x).value)
+            return Value(x.row_type, self.recorder.reader.own(x)._value)
         return Value(*self._builder.constants.add(materialise(x)))
 
     def give(self, x: Value) -> Pending:

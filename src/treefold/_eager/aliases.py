@@ -281,7 +281,10 @@ def held_values(builder: TapeBuilder, aliases: Aliases) -> Reachable | None:
     if builder.pins:
         return None
     in_use = builder.in_use()
-    found = {*(y for x in in_use for y in values_of(x)), *(x.value for x in in_use if x.value >= 0)}
+    found = {
+        *(y for x in in_use for y in values_of(x)),
+        *(x._value for x in in_use if x._value >= 0),
+    }
     values = list(found)
     owners = [x for value in values if (x := aliases.owner(value)) is not None]
     is_real = [x == REAL or builder.constants.is_tensor(x) for x in owners]

@@ -115,7 +115,7 @@ class Changes:
                 "a weight or a shared tensor is changed in place after the example has used it, "
                 "which a weave would not do again. Change it between batches, or do without weaves."
             )
-        if any(self._aliases.owner(x.value) == REAL for x in self._builder.in_use()):
+        if any(self._aliases.owner(x._value) == REAL for x in self._builder.in_use()):
             raise NeedsLoop(
                 "a weight is changed in place while a pending view of a weight, such as a row of "
                 "a table, is in use and would not see the change. Use a clone of the view."

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from treefold._device.staged import Staged
 from treefold._record.pending import Pending
+from treefold._torch.callees import Callee
 from treefold._trace.graph import Tracer
-from treefold._trace.lending import Callee
 
 
 class _Thread(threading.local):

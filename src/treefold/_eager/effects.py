@@ -62,16 +62,16 @@ class Effects:
             or signature.size != 1
             or signature.kind.mode.grad < self._grad
             or not (outcome.same or signature.kind.target.function is Tensor.__setitem__)
-            or not (type(x) is Pending and x.example is builder.example and x.value == operands[0])
+            or not (type(x) is Pending and x.example is builder.example and x._value == operands[0])
             or vars(x)
             or builder.is_waiting()
-            or self.aliases.owner(x.value) is not None
+            or self.aliases.owner(x._value) is not None
         ):
             return False
         if self.reader.loans:
             self._require_no_array(x)
-        x.value = builder.bind(signature, operands, ())
-        builder.note_successor(x.value, operands[0])
+        x._value = builder.bind(signature, operands, ())
+        builder.note_successor(x._value, operands[0])
         return True
 
     def prepare_write(self, call: SplitCall) -> bool:
@@ -113,7 +113,7 @@ class Effects:
         if outcome.same and not outcome.overwrites:
             if self._is_returned_as_is(signature, args[0]):
                 if function is Tensor.contiguous and type(args[0]) is Pending:
-                    self.aliases.note_uncopied(args[0].value, args[0].row_type)
+                    self.aliases.note_uncopied(args[0]._value, args[0].row_type)
                 return args[0]
             if is_torch_call and self.weaving and not any(signature.kind.mode[:2]):
                 with torch.enable_grad():  # the argument itself would keep its gradient
@@ -121,7 +121,7 @@ class Effects:
         targets: list[Pending | None] = []
         if outcome.overwrites:
             given = pending_in(args, kwargs)
-            own = {x.value for x in given}
+            own = {x._value for x in given}
             on_real = not lengths and any(
                 i != STATIC and operands[i] not in own for i in outcome.overwrites
             )
@@ -154,7 +154,7 @@ class Effects:
             return True
         if type(x) is not Pending or self.weaving:
             return False
-        return self.changes_nothing(signature) or not self.aliases.may_be_view(x.value)
+        return self.changes_nothing(signature) or not self.aliases.may_be_view(x._value)
 
     def changes_nothing(self, signature: Recorded) -> bool:
         """Tell whether a call returns its argument at any strides, as dropout does in `eval`."""
@@ -164,7 +164,7 @@ class Effects:
 
     def _targets(self, call: SplitCall, given: list[Pending]) -> list[Pending | None]:
         """Return the pending value in each written slot, or None for a copy, such as a list's."""
-        own = {x.value: x for x in given if x.example is self.builder.example}
+        own = {x._value: x for x in given if x.example is self.builder.example}
         written, is_tensor = _written(call), self.builder.constants.is_tensor
         for slot, value in written:
             is_real = value is not None and value not in own and is_tensor(value)
@@ -178,7 +178,7 @@ class Effects:
     def _require_no_array(self, x: Pending) -> None:
         """Refuse a write to a value whose array from `.numpy()` would see it in a loop."""
         owner = self.aliases.owner
-        if (owner(x.value) or x.value) in {owner(y.value) or y.value for y in self.reader.loans}:
+        if (owner(x._value) or x._value) in {owner(y.value) or y.value for y in self.reader.loans}:
             raise NeedsLoop(
                 "a pending value was written to after .numpy(), whose array would not see the "
                 "change. Make a new tensor instead."
@@ -239,7 +239,7 @@ class Effects:
                 return x
             is_viewed = any(shares_memory(y, real[key]) for y in tensors_among(result))
             if is_viewed and tracked_anchor(x) is None:
-                self.aliases.lend(x.value, real[key])
+                self.aliases.lend(x._value, real[key])
         return result
 
     def take_numbers(self, x: Pending, real: Tensor) -> None:

@@ -113,12 +113,12 @@ class _RealTensors(TorchFunctionMode):
                 may_hide = copy.is_cpu or self._has_taken_data  # as NumPy and `.data` do
                 is_hidden = not is_counted and may_hide and _differs(copy, numbers)
             if is_hidden:
-                self._effects.aliases.note_data(x.value)
+                self._effects.aliases.note_data(x._value)
             if is_counted or is_hidden:
                 with without_function_modes():
                     written = copy.clone()  # or the tape would keep the copy alive
                 self._effects.take_numbers(x, written)
-            self._effects.aliases.lend(x.value, copy)
+            self._effects.aliases.lend(x._value, copy)
         if type(result) is tuple:
             return tuple([self._given.get(id(x), x) for x in result])
         return self._given.get(id(result), result)

@@ -56,7 +56,7 @@ class Gradients:
             return function(*args, **kwargs | {"inputs": inputs or None, "retain_graph": True})
         if not isinstance(x, Pending):
             return function(*map_leaves(materialise, args), **kwargs)
-        self._aliases.require_uncopied(x.value)
+        self._aliases.require_uncopied(x._value)
         if function == SET_DATA:
             self._set_data(x, args[1])
             return None
@@ -84,17 +84,17 @@ class Gradients:
 
     def _has_views(self, x: Pending) -> bool:
         """Tell whether a value in use shares the memory of `x`, other than through `detach`."""
-        places = [self._aliases.place(y.value, y.row_type) for y in self._writes.sharers(x) or ()]
+        places = [self._aliases.place(y._value, y.row_type) for y in self._writes.sharers(x) or ()]
         return not all(place and place.detached for place in places)
 
     def _note_backward(self, outputs: object, options: Kwargs) -> None:
         if not (options.get("retain_graph") or options.get("create_graph")):
-            self._saved.note_backward(x.value for x in leaves(outputs) if type(x) is Pending)
+            self._saved.note_backward(x._value for x in leaves(outputs) if type(x) is Pending)
 
     def _set_data(self, x: Pending, numbers: Tensor) -> None:
         """Record `x.data = numbers`. Its views, and its place in the graph, stay as they were."""
         emit = self._recorder.emit
-        self._saved.require_unsaved([x.value])
+        self._saved.require_unsaved([x._value])
         if (anchor := tracked_anchor(x)) is not None:
             real = materialise(numbers)
             with without_function_modes():
@@ -110,14 +110,14 @@ class Gradients:
         self._groups.point_at(x, new)
 
     def _anchor(self, x: Pending, tensor: Tensor) -> None:
-        old = x.value
+        old = x._value
         self._builder.become(x, tensor)
-        self._builder.note_successor(x.value, old)
-        self._aliases.join(x.value, old)
+        self._builder.note_successor(x._value, old)
+        self._aliases.join(x._value, old)
 
     def _all_anchored(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Anchor several values, the earlier first, since computing a later one runs their uses."""
-        for x in sorted((x for x in inputs if type(x) is Pending), key=attrgetter("value")):
+        for x in sorted((x for x in inputs if type(x) is Pending), key=attrgetter("_value")):
             self.anchored(x)
         return list(map(self.anchored, inputs))
 
@@ -132,17 +132,17 @@ class Gradients:
 
     def _anchor_uses(self, x: Pending) -> bool:
         """Anchor a value for its earlier uses too, unless one of those has run."""
-        if x.value in self._builder.conflated:
+        if x._value in self._builder.conflated:
             raise NeedsLoop(
                 "a hook or a gradient is asked of a tensor that is indexed row by row, or of a row "
                 "that was taken twice. Ask it of a clone, and use that."
             )
-        tensor, old = materialise(x), x.value
+        tensor, old = materialise(x), x._value
         with without_function_modes(), TRAINING.entered():  # a view loses its hooks to a write
             tensor = tensor.clone()
         self._anchor(x, tensor)
-        if not (is_done := self._builder.tape.replace(old, x.value, self._reader.is_computed)):
-            x.value = old
+        if not (is_done := self._builder.tape.replace(old, x._value, self._reader.is_computed)):
+            x._value = old
             drop_anchor(x)
         return is_done
 

@@ -44,7 +44,7 @@ def overlapping(kept: Sequence[Pending], aliases: Aliases) -> Iterator[list[Pend
     """Yield each set of these values in which some may overlap. The batch must not have ended."""
     by_owner = defaultdict[int, list[Pending]](list)
     for x in kept if len(kept) > 1 else ():
-        if type(x) is Pending and (owner := aliases.owner(x.value)) not in (None, REAL):
+        if type(x) is Pending and (owner := aliases.owner(x._value)) not in (None, REAL):
             by_owner[owner].append(x)
     for values in by_owner.values():
         if len(values) > 1 and not _are_apart(values, aliases):
@@ -53,7 +53,7 @@ def overlapping(kept: Sequence[Pending], aliases: Aliases) -> Iterator[list[Pend
 
 def _are_apart(values: Sequence[Pending], aliases: Aliases) -> bool:
     try:
-        places = [aliases.place(x.value, x.row_type) for x in values]
+        places = [aliases.place(x._value, x.row_type) for x in values]
     except NeedsLoop:  # their strides are not known
         return False
     by_root = defaultdict[int, list[Tensor]](list)

@@ -68,7 +68,7 @@ def _variable(builder: TapeBuilder, x: Pending) -> Pending:
             is_leaf = Tensor.requires_grad.__get__(ref())  # type: ignore[attr-defined]
         return own.detach().requires_grad_() if is_leaf else own.detach()
 
-    own = builder.pending(x.row_type, x.value)
+    own = builder.pending(x.row_type, x._value)
     ref = weakref.ref(result := deferred(builder, x.row_type, make))
     return result
 
@@ -102,7 +102,7 @@ def _direct(original: Func, function: Func) -> Func:
         # A step's values are contiguous, so `view` would work where a loop handles its error.
         if is_view and may_catch(sys._getframe(1)) and type(x := args[0]) is Pending:
             recorder.aliases.strides.require_viewable(
-                recorder.reader.own(x).value, x.row_type, lambda y: y.view(*args[1:], **kwargs)
+                recorder.reader.own(x)._value, x.row_type, lambda y: y.view(*args[1:], **kwargs)
             )
         items = (*kwargs.values(), *args) if kwargs else args
         for x in items:

@@ -79,11 +79,11 @@ class Rewriter:
         if type(mask) is not Pending:
             return self._read(mask).nonzero(as_tuple=True)
         reader, builder = self._reader, self._builder
-        if (found := reader.true_places.get(reader.own(mask).value)) is None:
+        if (found := reader.true_places.get(reader.own(mask)._value)) is None:
             places = self._read(mask).numpy().nonzero()
             type_ = RowType(places[0].shape, torch.int64, mask.row_type.device)
             found = [builder.pending(type_, builder.constants.add_fresh(type_, x)) for x in places]
-            reader.true_places[mask.value] = found
+            reader.true_places[mask._value] = found
         return found
 
     def _join(self, func: Func, xs: Args = (), dim: int = 0, **options: object) -> object:
@@ -95,11 +95,11 @@ class Rewriter:
         if not -(rank := xs[0].dim() + (func is torch.stack)) <= dim < rank:
             return NotImplemented
         dim, emit = dim % rank, self._recorder.emit
-        whole = self._recorder.stack(xs[0].row_type, [x.value for x in xs], dim)
+        whole = self._recorder.stack(xs[0].row_type, [x._value for x in xs], dim)
         if func is torch.cat:
             whole = emit(Tensor.flatten, whole, dim, dim + 1)
-            self._aliases.make_roots([whole.value])
-            self._aliases.strides.note_contiguous(whole.value)
+            self._aliases.make_roots([whole._value])
+            self._aliases.strides.note_contiguous(whole._value)
             return whole
         return emit(Tensor.clone, whole, memory_format=torch.contiguous_format) if dim else whole
 
@@ -171,7 +171,7 @@ class Rewriter:
         """Record a change of shape in place, such as `squeeze_`, as a view that `x` becomes."""
         emit = self._recorder.emit
         make_deferred_calls(self._builder)
-        self._aliases.require_uncopied(x.value)
+        self._aliases.require_uncopied(x._value)
         if func is Tensor.resize_:
             shape = torch.empty(*args, device="meta").shape
             flat, extra = emit(Tensor.flatten, x), shape.numel() - x.numel()
@@ -221,7 +221,7 @@ class Rewriter:
 
     def _ask(self, func: Func, x: Pending, *args: object, **options: object) -> object:
         """Answer a question about the strides that a value would have in a loop."""
-        return self._aliases.strides.ask(x.value, x.row_type, lambda y: func(y, *args, **options))
+        return self._aliases.strides.ask(x._value, x.row_type, lambda y: func(y, *args, **options))
 
     def _in_format(self, func: Func, x: Pending, *args: object, **how: object) -> object:
         """Return a value as it is if it has the wanted `memory_format`, and else a clone."""
@@ -232,7 +232,7 @@ class Rewriter:
 
     def _by_memory(self, func: Func, x: Pending, *_: object, **__: object) -> object:
         """Allow a call that counts from the start of memory only if the value fills its own."""
-        if self._aliases.may_be_view(x.value) or not self._ask(Tensor.is_contiguous, x):
+        if self._aliases.may_be_view(x._value) or not self._ask(Tensor.is_contiguous, x):
             raise NeedsLoop(
                 f"{func.__name__} cannot be used with a pending value that is a view or is not "
                 "contiguous. Use it on a contiguous clone, or use unfold."

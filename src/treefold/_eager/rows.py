@@ -95,12 +95,12 @@ class RowIndexer:
                 return self._index_split(x, split, func, args)
         if type(x) is not Pending or x.row_type.numel <= _SMALL or x.example is not builder.example:
             return NotImplemented
-        memory = builder.origins.get(x.value, x.value)
+        memory = builder.origins.get(x._value, x._value)
         use = self._uses.get(memory) or self._uses.setdefault(memory, _Use())
         use.calls += 1
         if use.calls <= _FEW or not (pick := self._pick(func, args, x.row_type.shape)):
             return NotImplemented
-        unbound = self._unbound.get(x.value) if func is not _SET else None
+        unbound = self._unbound.get(x._value) if func is not _SET else None
         if unbound and (unbound.axis, unbound.grad) == (pick.axis, torch.is_grad_enabled()):
             return self._read(x, unbound, pick)
         if use.axis != pick.axis:
@@ -108,7 +108,7 @@ class RowIndexer:
         if use.calls < 2 * _FEW + _SMALL * x.row_type.shape[pick.axis] // x.row_type.numel:
             return NotImplemented
         use.axis = -1
-        is_written = func is _SET or (memory != x.value and len(pick.rows) == 1)
+        is_written = func is _SET or (memory != x._value and len(pick.rows) == 1)
         if is_written and (split := self._split(x, pick.axis)):
             return self._index_split(x, split, func, args)
         return NotImplemented if func is _SET else self._read(x, self._unbind(x, pick.axis), pick)
@@ -132,8 +132,8 @@ class RowIndexer:
 
     def _unbind(self, x: Pending, axis: int) -> _Unbound:
         unbound = _Unbound(axis, torch.is_grad_enabled(), self._recorder.unbind(x, axis))
-        self._unbound[x.value] = x._unbound = unbound
-        if self._last[1] == x.value and (outer := self._unbound.get(self._last[0])):
+        self._unbound[x._value] = x._unbound = unbound
+        if self._last[1] == x._value and (outer := self._unbound.get(self._last[0])):
             outer.inner.append(unbound)
         return unbound
 
@@ -142,7 +142,7 @@ class RowIndexer:
         if len(pick.rows) == 1:
             value = group.members[pick.rows.start]
             result = builder.pool.take(x.example, group.member_type, value)
-            self._last = x.value, value
+            self._last = x._value, value
             if value in unbound.taken:
                 builder.conflated.add(value)
             unbound.taken.add(value)
@@ -150,9 +150,9 @@ class RowIndexer:
             values = [group.members[t] for t in pick.rows]
             result = self._recorder.stack(group.member_type, values, pick.axis)
             where = (*[_ALL] * pick.axis, slice(pick.rows.start, pick.rows.stop, pick.rows.step))
-            self._aliases.make_roots([result.value])
-            self._aliases.make_part(result.value, Part(x.value, x.row_type, where, unbound.grad))
-            self._aliases.strides.note_unknown(result.value)
+            self._aliases.make_roots([result._value])
+            self._aliases.make_part(result._value, Part(x._value, x.row_type, where, unbound.grad))
+            self._aliases.strides.note_unknown(result._value)
         return self._call(_GET, result, pick.rest) if pick.rest else result
 
     def _split(self, x: Pending, axis: int) -> _Split | None:
@@ -161,20 +161,20 @@ class RowIndexer:
         if others is None or None in (places := [self._row_of(y, x, axis) for y in others]):
             return None
         inference = torch.is_inference_mode_enabled()
-        before = self._builder.pending(x.row_type, x.value)
+        before = self._builder.pending(x.row_type, x._value)
         with _as_writes_are():
             split = _Split(axis, before, self._recorder.unbind(before, axis), inference)
             self._aliases.make_roots(split.group.members)
             for y, t in zip(others, places, strict=True):
                 assert t is not None
-                y.value = self._recorder.emit(Tensor.view, self._row(split, t), y.shape).value
+                y._value = self._recorder.emit(Tensor.view, self._row(split, t), y.shape)._value
         defer_in_place(self._builder, x, partial(self._join, split), split)
         return split
 
     def _row_of(self, y: Pending, x: Pending, axis: int) -> int | None:
         """Return which row of `x` the view `y` is, or None if it is no row."""
-        place = self._aliases.place(y.value, y.row_type)
-        if place is None or place.root != x.value or (place.detached and self._grad) or vars(y):
+        place = self._aliases.place(y._value, y.row_type)
+        if place is None or place.root != x._value or (place.detached and self._grad) or vars(y):
             return None
         with without_function_modes():
             if y.numel() * x.shape[axis] != x.numel():
@@ -225,23 +225,23 @@ class RowIndexer:
     def _join(self, split: _Split) -> Pending:
         """Stack the rows. Those that are still in use are views of the whole from now on."""
         builder, aliases = self._builder, self._aliases
-        used = {t: row.value for t, row in split.rows.items()}
+        used = {t: row._value for t, row in split.rows.items()}
         values = [used.get(t, value) for t, value in enumerate(split.group.members)]
         split.rows.clear()
         with _as_writes_are():
             whole = self._recorder.stack(split.group.member_type, values, split.axis)
-        aliases.make_roots([whole.value])
-        builder.note_successor(whole.value, split.before.value)
-        live = [y.value for y in builder.live()]
+        aliases.make_roots([whole._value])
+        builder.note_successor(whole._value, split.before._value)
+        live = [y._value for y in builder.live()]
         owners = {value: aliases.memory(value) for value in live}
         rows = {value: t for t, value in used.items()}
         for row in rows.keys() & owners.values():
             where: tuple[int | slice, ...] = (*[_ALL] * split.axis, rows[row])
-            aliases.make_part(row, Part(whole.value, whole.row_type, where))
-            builder.conflated.update([row, whole.value])
+            aliases.make_part(row, Part(whole._value, whole.row_type, where))
+            builder.conflated.update([row, whole._value])
         for value, owner in owners.items():
             if owner in rows:
-                aliases.move(value, whole.value)
+                aliases.move(value, whole._value)
         return whole
 
     def _call(self, func: Func, *args: object) -> Any:

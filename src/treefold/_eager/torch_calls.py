@@ -290,7 +290,7 @@ class TorchCalls(TorchFunctionMode):
                 self._changes.note_data(anchor)
                 return anchor.data
             data = self.record(Tensor.detach, args, kwargs)
-            self._effects.aliases.note_data(data.value)
+            self._effects.aliases.note_data(data._value)
             return data
         if args and type(args[0]) is Tensor and self._weights.is_copy(x := args[0]):
             picks = func is Tensor.__getitem__ and type(args[1]) is not list

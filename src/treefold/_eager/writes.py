@@ -41,21 +41,21 @@ class Writes:
     def point(self, x: Pending, new: Pending) -> None:
         """Make `x`, which was written to, hold `new`, and show the change to its views."""
         aliases, builder = self._aliases, self._builder
-        if self._is_plain or (owner := aliases.owner(x.value)) is None:
+        if self._is_plain or (owner := aliases.owner(x._value)) is None:
             return self._point(x, new)
         if notes := aliases.notes.get(owner):
-            aliases.require_uncopied(x.value)
+            aliases.require_uncopied(x._value)
             if any(ref() is not None for ref in notes.lent):
                 raise _unseen_change(x.row_type)
             if notes.has_data:
-                self._saved.require_unsaved([x.value])
+                self._saved.require_unsaved([x._value])
         if owner != REAL and owner not in builder.constants.owned:
             self._adopt_viewed(owner)
         others = self._others(x, owner)
         if not others and self._is_followed(owner):
             return self._point(x, new)
-        own = None if owner == REAL else aliases.place(x.value, x.row_type)
-        places = [aliases.place(y.value, y.row_type) for y in others]
+        own = None if owner == REAL else aliases.place(x._value, x.row_type)
+        places = [aliases.place(y._value, y.row_type) for y in others]
         is_anchored = any(tracked_anchor(y) is not None for y in others)
         if own is None or None in places or is_anchored or not self._is_followed(own.root):
             raise _unseen_change(x.row_type)
@@ -64,20 +64,20 @@ class Writes:
             return self._point(x, new)
         self._spread(x, new, own, shared)
         if notes and notes.has_data:
-            aliases.note_data(x.value)
+            aliases.note_data(x._value)
 
     def _point(self, x: Pending, new: Pending) -> None:
         if type(x) is Pending:
-            self._builder.note_successor(new.value, x.value)
+            self._builder.note_successor(new._value, x._value)
         self._recorder.groups.point_at(x, new)
 
     def _others(self, x: Pending, owner: int | None) -> list[Pending]:
         live = self._builder.live() if owner is not None else ()
-        return [y for y in live if y is not x and self._aliases.owner(y.value) == owner]
+        return [y for y in live if y is not x and self._aliases.owner(y._value) == owner]
 
     def sharers(self, x: Pending) -> list[Pending] | None:
         """Return the other values in use that may share its memory, or None if real ones may."""
-        if (owner := self._aliases.owner(x.value)) is None:
+        if (owner := self._aliases.owner(x._value)) is None:
             return []
         is_plain = self._is_followed(owner) and owner not in self._aliases.notes
         return self._others(x, owner) if is_plain else None
@@ -91,12 +91,12 @@ class Writes:
             return
         refs = builder.anchored.get(builder.example, {}).values()
         anchored = [x for ref in refs if (x := ref()) is not None and _is_over(x, storage)]
-        values = [*stacked, *[x.value for x in anchored]]
+        values = [*stacked, *[x._value for x in anchored]]
         if (lender := aliases.lenders.get(storage)) is not None:
             values.append(lender)
         if owners := set(map(aliases.owner, values)) - {None}:
             for y in builder.in_use() if stacked else builder.live():
-                if aliases.owner(y.value) in owners and not any(y is x for x in anchored):
+                if aliases.owner(y._value) in owners and not any(y is x for x in anchored):
                     raise _unseen_change(y.row_type)
         if is_unversioned:
             self._saved.require_unsaved(values)
@@ -126,7 +126,7 @@ class Writes:
         self._is_plain = True
         try:
             if _is_whole(place) and not place.detached:
-                root.value = new.value
+                root._value = new._value
             else:
                 with torch.set_grad_enabled(torch.is_grad_enabled() and not place.detached):
                     if index := _coordinates(place):
@@ -135,13 +135,13 @@ class Writes:
                         self._recorder.emit(Tensor.put_, root, place.elements, new)
         finally:
             self._is_plain = False
-        self._builder.note_successor(root.value, place.root)
+        self._builder.note_successor(root._value, place.root)
         for y, own in [(x, place), *others]:
-            if y.value == place.root:
+            if y._value == place.root:
                 self._point(y, root)
             else:
                 self._point(y, new if y is x and own.detached else self._view(root, own))
-                self._aliases.put(y.value, own._replace(root=root.value))
+                self._aliases.put(y._value, own._replace(root=root._value))
 
     def _view(self, root: Pending, place: Region) -> Pending:
         emit = self._recorder.emit
@@ -175,7 +175,7 @@ class Writes:
     def _viewed_value(self, root: Tensor) -> Pending | None:
         """Return the constant that a real tensor is already, if pending views of it are in use."""
         builder, constants = self._builder, self._builder.constants
-        owners = {self._aliases.owner(x.value) for x in builder.live()}
+        owners = {self._aliases.owner(x._value) for x in builder.live()}
         origins = {value: constants.origin(value) for value in owners if value is not None}
         viewed = [value for value, x in origins.items() if x is not None and shares_memory(x, root)]
         if not viewed:
@@ -206,9 +206,9 @@ class Writes:
         if place is None:
             return root
         view = self._view(root, place)
-        self._aliases.put(view.value, place)
+        self._aliases.put(view._value, place)
         if place.detached:  # it would need a history of its own
-            self._aliases.join(view.value, root.value)
+            self._aliases.join(view._value, root._value)
         return view
 
     def whole_stand_in(self, x: Tensor) -> Tensor:
@@ -250,7 +250,7 @@ class Writes:
             return root, None
         with without_function_modes():
             is_detached = self._grad and not self._has_its_history(x, found)
-            place = Region.whole(root.value, root.row_type)
+            place = Region.whole(root._value, root.row_type)
             elements = place.elements.as_strided(x.shape, x.stride(), x.storage_offset())
         return root, place._replace(elements=elements, detached=is_detached)
 

@@ -107,15 +107,21 @@ class Setting(NamedTuple):
 class Placeholder(Tensor):
     """A tensor without numbers that stands for a value of one example, or for a group of them."""
 
-    __slots__ = ("example", "row_type", "value")
+    __slots__ = ("_value", "example", "row_type")
     example: Any
     row_type: RowType
-    value: int
+    _value: int
+    """Its number on the tape. Users' code may look for a `value` on any object."""
     member_type: RowType
     members: Sequence[int] = ()
 
     def _materialise(self) -> Tensor:
         raise NotImplementedError
+
+
+def number_of(x: Value | Placeholder) -> int:
+    """Return a value's number on the tape."""
+    return x.value if isinstance(x, Value) else x._value
 
 
 def materialise(x: object) -> Any:

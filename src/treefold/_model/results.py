@@ -29,6 +29,7 @@ from treefold._ir.values import (
     is_list,
     materialise,
     members_of,
+    number_of,
     of_many_sizes,
 )
 from treefold._plan.plan import Output
@@ -120,7 +121,7 @@ class Results:
         numbers: dict[tuple[RowType, Hashable], dict[int, None]] = {}
 
         def note_value(x: Any, example: int) -> Value:
-            value = x.value + int(self._first_values[example])
+            value = number_of(x) + int(self._first_values[example])
             maker = self._maker and self._maker(value)
             numbers.setdefault((x.row_type, maker and (maker.family or maker)), {})[value] = None
             return Value(x.row_type, value)
@@ -253,7 +254,7 @@ class Results:
             values = [x.value for x in items if type(x) is Value and x.row_type is row_type]
         else:
             values = [
-                x.value
+                x._value
                 for x, owner in zip(items, owners, strict=True)
                 if type(x) is Pending and x.row_type is row_type and x.example is owner
             ]
@@ -274,7 +275,7 @@ class Results:
         real, firsts = places.pop(None, []), self._first_values[examples]
         types, order = list(filter(None, places)), list(chain(*places.values()))
         parts = [
-            self._request(row_type, ints([items[i].value for i in part]) + firsts[part])
+            self._request(row_type, ints([number_of(items[i]) for i in part]) + firsts[part])
             for row_type, part in zip(types, places.values(), strict=True)
         ]
         with without_function_modes():

@@ -50,7 +50,7 @@ class _Leftovers(Ended):
     def materialise(self, x: Pending) -> Tensor:
         if x._anchor is None:
             with without_function_modes(), TRAINING.entered():
-                x._anchor = Anchor(self.rows[x.row_type][x.value].clone())
+                x._anchor = Anchor(self.rows[x.row_type][x._value].clone())
         return x._anchor.tensor
 
     read = materialise
@@ -176,10 +176,10 @@ class Rounds(AutoRecorder):
                 x._anchor = x._anchor or Anchor(tensor)
         nobody = Example(source := _Leftovers(self.setting.device), -1)
         for own, members in small.items():
-            output = Output(own, packed([x.value for x in members]))
+            output = Output(own, packed([x._value for x in members]))
             source.rows[own] = self.evaluator.executor.read(output)
             for row, x in enumerate(members):
-                x.example, x.value = nobody, row
+                x.example, x._value = nobody, row
 
     def rest(self) -> bool:
         """Get ready to wait for examples, as all have ended. Tell whether that is worth it."""

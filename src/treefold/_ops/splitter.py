@@ -27,6 +27,7 @@ from treefold._ir.values import (
     is_list,
     materialise,
     members_of,
+    number_of,
 )
 from treefold._ops.namespace import Namespace
 from treefold._ops.target import ListPlace, Marked
@@ -127,7 +128,7 @@ class Splitter(Generic[Operand]):
 
     def whole(self, group: Placeholder) -> int:
         """Return the one operand that holds all the members of a `td.ragged` list."""
-        return group.value
+        return group._value
 
     def shared_or_data(self, x: Tensor, function: object) -> Static[Tensor] | Tensor:
         """Decide whether a real tensor is passed whole, or is stacked as one example's data."""
@@ -140,7 +141,7 @@ class Splitter(Generic[Operand]):
             if type(x) is not pending or x.example is not example:
                 found.append(self._one_item(x) if erases else self._batch_item(x))
                 continue
-            self.operands.append(x.value)
+            self.operands.append(x._value)
             if erases:
                 self._types.append(x.row_type)
             found.append(x.row_type.erased if erases else Slot(x.row_type))
@@ -199,7 +200,7 @@ class Splitter(Generic[Operand]):
         if type(x) is Value or self._is_own(x):
             if is_list(x):
                 return self._group(x.member_type, x.members)
-            return self._slot(x.row_type, x.value)
+            return self._slot(x.row_type, number_of(x))
         if isinstance(x, NUMERIC):
             if is_list(x := materialise(x)):
                 return self._group(*self._sink.add_rows(x))

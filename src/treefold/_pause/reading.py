@@ -98,8 +98,8 @@ class Reader:
         if get_ident() != self.thread:
             return self._for_other_thread(self.read, x)
         self.wait_for([self.own(x)], numbers=True)
-        if type(x) is not PendingGroup and x.value in self._fetched:
-            return self._fetched[x.value]
+        if type(x) is not PendingGroup and x._value in self._fetched:
+            return self._fetched[x._value]
         with without_function_modes():
             if any(value not in self._fetched for value in values_of(x)):
                 self._fetch(values_of(x))
@@ -124,14 +124,14 @@ class Reader:
     def materialise(self, x: Pending) -> Tensor:
         if get_ident() != self.thread:
             return self._for_other_thread(self.materialise, x)
-        self.own(x).value  # noqa: B018  (one that is deferred is made now)
+        self.own(x)._value  # noqa: B018  (one that is deferred is made now)
         if x._anchor:
             return x._anchor.tensor
         self.wait_for([x])
         has_no_gradient = not (x.dtype.is_floating_point or x.dtype.is_complex)
-        if has_no_gradient and type(x) is Pending and x.is_cpu and x.value in self._fetched:
+        if has_no_gradient and type(x) is Pending and x.is_cpu and x._value in self._fetched:
             with without_function_modes(), TRAINING.entered():
-                return self._fetched[x.value].clone(memory_format=torch.contiguous_format)
+                return self._fetched[x._value].clone(memory_format=torch.contiguous_format)
         with self.outside.entered():
             return _tensor(self._executor, x)
 
@@ -143,7 +143,7 @@ class Reader:
                 "operation, or its backward would never run."
             )
         self.loans.append(
-            Loan(array, array.tobytes(), x.value, len(self._builder.tape), x.example.index)
+            Loan(array, array.tobytes(), x._value, len(self._builder.tape), x.example.index)
         )
 
     def own(self, x: Pending) -> Pending:

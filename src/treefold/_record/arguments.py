@@ -40,7 +40,7 @@ class Regrouper:
 
     def rows_of(self, how: Regroup, x: Pending) -> Pending:
         """Return the group whose members are a tensor's rows."""
-        return self._record(how, [Slot(x.row_type)], [x.value], [len(x)])
+        return self._record(how, [Slot(x.row_type)], [x._value], [len(x)])
 
     def copied_to(self, x: Pending, device: torch.device) -> Pending:
         """Return a value's copy on another device."""
@@ -58,14 +58,14 @@ class Regrouper:
 
     def in_one_piece(self, x: Pending) -> int:
         """Return the number of a value, or of the one that holds all of a group's members."""
-        if type(x) is PendingGroup and (x.value < 0 or (x.is_cut_off and torch.is_grad_enabled())):
-            x.value = self.stacked(RAGGED, x.member_type, x.members).value
+        if type(x) is PendingGroup and (x._value < 0 or (x.is_cut_off and torch.is_grad_enabled())):
+            x._value = self.stacked(RAGGED, x.member_type, x.members)._value
             x.is_cut_off = not torch.is_grad_enabled()
-        return x.value
+        return x._value
 
     def point_at(self, x: Pending, new: Pending) -> None:
         """Make a pending value or group stand for the result of a change in place."""
-        x.value = new.value
+        x._value = new._value
         drop_anchor(x)
         if isinstance(x, PendingGroup):
             with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):  # as the write was

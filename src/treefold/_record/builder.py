@@ -90,7 +90,7 @@ class TapeBuilder:
 
     def group(self, type: RowType, members: Sequence[int]) -> Pending:
         x = placeholder(PendingGroup, type.sized((len(members), *type.shape)))
-        x.example, x.value, x.member_type, x.members = self.example, -1, type, members
+        x.example, x._value, x.member_type, x.members = self.example, -1, type, members
         as_group(x)
         self._groups.append(weakref.ref(x))
         return x
@@ -139,10 +139,10 @@ class TapeBuilder:
         """Make a pending value stand for another, or for a real tensor that it then holds."""
         drop_anchor(x)
         if isinstance(other, Pending):
-            x.row_type, x.value = other.row_type, other.value
+            x.row_type, x._value = other.row_type, other._value
         else:
             with without_function_modes(), TRAINING.entered():  # it is free to change afterwards
-                x.row_type, x.value = self.constants.add_owned(unstage(other).clone())
+                x.row_type, x._value = self.constants.add_owned(unstage(other).clone())
                 x._anchor = Anchor(other, version(other))
                 if other.requires_grad:
                     self.anchored.setdefault(self.example, {})[id(x)] = weakref.ref(x)

@@ -207,9 +207,9 @@ class Evaluator:
             executor.load(renumbered(values), tensor, type.device, constant=False)
         for x in kept:
             if isinstance(x, PendingGroup):
-                x.value, x.members = -1, [numbers[value] for value in x.members]
+                x._value, x.members = -1, [numbers[value] for value in x.members]
             else:
-                x.value = numbers[x.value]
+                x._value = numbers[x._value]
         self._early = []
         self._columns_counted = self._bytes = self._settled = self._next_look = 0
         # Only what had to be copied makes the next time costly.

@@ -5,6 +5,7 @@ One knows its shape, dtype and device, and its number on the tape. Asking for it
 """
 
 import copy
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -158,8 +159,9 @@ class Pending(Placeholder):
         return self.row_type.shape[0]
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
-        """Show the numbers to the user's code. A debugger or torch must not make it wait."""
-        return self._text(may_wait=is_users_own(frame_outside()))
+        """Show the numbers, except to torch or a debugger, which must not make it wait."""
+        frame = frame_outside()
+        return self._text(is_users_own(frame) or not (is_library(frame) or sys.gettrace()))
 
     def __str__(self) -> str:
         return self._text(may_wait=True)
@@ -239,7 +241,7 @@ def drop_anchor(x: Pending) -> None:
 
 
 def values_of(x: Pending) -> Sequence[int]:
-    return x.members if type(x) is PendingGroup else (x.value,)
+    return x.members if type(x) is PendingGroup else (x._value,)
 
 
 def member_type_of(x: Pending) -> RowType:

@@ -77,7 +77,7 @@ class Pool:
     def take(self, example: Example, type: RowType, value: int) -> Pending:
         free = self.free[type.proxy]
         x = free.pop() if free else self.refill(type.proxy)
-        x.example, x.row_type, x.value = example, type, value
+        x.example, x.row_type, x._value = example, type, value
         return x
 
     def refill(self, type: RowType) -> Pending:

@@ -13,7 +13,7 @@ arguments to the function before it, and in the end to the general path. For `ce
         x2, x3, = x0
         if type(x2) is not Pending or x2.row_type is not k2 or ...: return miss(args)
         ...
-        operands = x2.value, x3.value, add_integer(x1)
+        operands = x2._value, x3._value, add_integer(x1)
         ...  # `TapeBuilder.record`, written out
 
 One for a torch function serves a whole kind: it checks only ranks and dtypes, and finds the
@@ -244,7 +244,7 @@ class _Code:
         is_itself = type(part) is Static and part.value is item
         if cls is Pending:
             self._require_own(x, "row_type.pattern" if self._hooks else "row_type", own)
-            self._add(f"{x}.value", f"{x}.row_type")
+            self._add(f"{x}._value", f"{x}.row_type")
         elif self._hooks and (add := self._hooks.add_data.get(cls)) and add(item):
             self.require(f"type({x}) is {self.name(cls)} and ({x} := {self.name(add)}({x}))")
             self.require(f"{x}[0].pattern is {self.name(own)}")
@@ -305,7 +305,7 @@ class _Code:
         self.lines.append(f"{_tuple(members) if has_tuples else members[0]} = item")
         for y, slot in zip(members, slots, strict=True):
             self._require_own(y, "row_type", slot.type)
-            self.lines.append(f"{y}s.append({y}.value)")
+            self.lines.append(f"{y}s.append({y}._value)")
             self._operands.append(f"*{y}s")
             self._lengths.append(f"len({x})")
         self.lines[start:] = [f" {line}" for line in self.lines[start:]]
@@ -364,7 +364,7 @@ class _Code:
                 own, free = self.name(type), self.name(self._pool.free[type.proxy])
             self.lines += [
                 f"{y} = {free}.pop() if {free} else refill({own}.proxy)",
-                f"{y}.example = example; {y}.row_type = {own}; {y}.value = value + {place}",
+                f"{y}.example = example; {y}.row_type = {own}; {y}._value = value + {place}",
             ]
         self.lines.append(f"return {self._result(signature.outcome.results, iter(results))}")
 

@@ -134,10 +134,14 @@ def catches(code: CodeType) -> bool:
     return False
 
 
-@lru_cache(maxsize=2**10)
-def calls_type(code: CodeType) -> bool:
-    """Tell whether code uses the built-in `type`, and not just an attribute of that name."""
-    steps = [step for part in _with_inner(code) for step in dis.get_instructions(part)]
+def tests_for_tensor(code: CodeType, variables: Mapping[str, object]) -> bool:
+    """Tell whether code uses the built-in `type`, and names `Tensor` in any way."""
+    parts, names = list(_with_inner(code)), names_in(code)
+    texts = [*names, *[x for part in parts for x in part.co_consts[1:] if type(x) is str]]
+    has_alias = any(variables.get(name) is torch.Tensor for name in names)
+    if not (has_alias or any(x == "Tensor" or "torch.Tensor" in x for x in texts)):
+        return False
+    steps = [step for part in parts for step in dis.get_instructions(part)]
     return any(x.opname == "LOAD_GLOBAL" and x.argval == "type" for x in steps)
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from treefold._state import code as reading
 from treefold._state.code import is_framework, is_standard, words
 from treefold._state.tables import GRADIENT, VariableTable
+from treefold._torch.callees import Callee
 
 HOOKS = frozenset(f"_{x}_{y}hooks" for x in ("forward", "backward") for y in ("", "pre_"))
 _BOOKKEEPING = frozenset(vars(nn.Module())) - HOOKS - {"training"}
@@ -94,7 +95,7 @@ class Usage:
         self.lists_attributes |= is_own and reading.lists_attributes(code)
         if not self._takes_members and any(map(_LISTS_MEMBERS.fullmatch, names)):
             self._takes_members = self.has_widened = True
-        if "type" in names and "Tensor" in names and reading.calls_type(code):
+        if "type" in names and reading.tests_for_tensor(code, variables):
             self.class_testers[id(variables)] = cast(dict[str, object], variables)
         may_catch = is_own or code.co_name == "__exit__"
         self.catches = self.catches or (may_catch and reading.catches(code))
@@ -138,7 +139,8 @@ class Usage:
             if self._purpose is not Purpose.OPERATION:
                 found |= keys & {"training"}
         # While a weave is made, keys are of a subclass that notes lookups.
-        return sorted(map(str.__str__, found - table.watched - _UNUSED))
+        new = found - table.watched - _UNUSED
+        return sorted([str.__str__(x) for x in new if type(x) is not Callee])
 
     def _used_unnamed(self, table: VariableTable) -> set[str]:
         """Return a class's special methods and, if names are computed, the table's data too."""

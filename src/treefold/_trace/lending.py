@@ -6,47 +6,23 @@ and for other threads, what is lent acts as the built-in.
 """
 
 import builtins
-import dis
 import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from functools import lru_cache, partialmethod
-from types import CodeType
-from typing import Self
+from functools import partialmethod
 
 import torch
 
+from treefold._torch.callees import Callee
 from treefold._torch.frames import knows_symbols
 from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import Retry, Tracer, active
 
 
-class Callee(str):
-    """A key of a module's globals that code finds only to call that name, and only if `is_wanted`.
-
-    So `isinstance(x, int)` and `dtype=int` still get the class.
-    """
-
-    __hash__ = str.__hash__
-    _is_wanted: Callable[[], bool]
-
-    def __new__(cls, name: str, is_wanted: Callable[[], bool] = lambda: bool(active.graph)) -> Self:
-        key = super().__new__(cls, name)
-        key._is_wanted = is_wanted
-        return key
-
-    def __eq__(self, other: object) -> bool:
-        frame = sys._getframe(1)
-        is_called = self._is_wanted() and frame.f_lasti in _loads_of_callees(frame.f_code)
-        return is_called and str.__eq__(self, other)
-
-
-@lru_cache(maxsize=1024)
-def _loads_of_callees(code: CodeType) -> frozenset[int]:
-    steps = [x for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
-    return frozenset(x.offset for x in steps if x.arg and x.arg & 1)
+def _is_tracing() -> bool:
+    return active.graph is not None
 
 
 def _len(x: Sized, /) -> int:
@@ -64,8 +40,8 @@ def _converting(plain: type, symbolic: Callable[[float], float]) -> Callable[...
 
 _LENT: dict[str, tuple[str, Callable[..., object]]] = {
     "len": ("len", _len),
-    "int": (Callee("int"), _converting(int, math.trunc)),
-    "float": (Callee("float"), _converting(float, lambda x: x * 1.0)),
+    "int": (Callee("int", _is_tracing), _converting(int, math.trunc)),
+    "float": (Callee("float", _is_tracing), _converting(float, lambda x: x * 1.0)),
 }
 _borrowers: dict[tuple[int, str], dict[str, object]] = {}  # their globals, by id and name
 _lock = threading.RLock()

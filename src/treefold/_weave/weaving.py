@@ -192,7 +192,7 @@ def _record(recorder: EagerRecorder, run: Callable[[int], object], indices: Iter
     def store(x: object) -> object:
         if isinstance(x, Pending) and x.example is recorder.builder.example:
             group = type(x) is PendingGroup
-            return ValueGroup(x.member_type, x.members) if group else Value(x.row_type, x.value)
+            return ValueGroup(x.member_type, x.members) if group else Value(x.row_type, x._value)
         if type(x) in (int, float) or not isinstance(x := materialise(x), Tensor):
             return x
         constants = recorder.builder.constants
