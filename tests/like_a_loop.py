@@ -43,7 +43,7 @@ def assert_like_a_loop(body, lengths=(3, 5, 4, 3), grad=True, is_recorded=True):
     plain = Outside()
 
     def watched(net, x):
-        plain.append(type(nn.functional.linear(x, net.a.weight)) is torch.Tensor)
+        plain.append(nn.functional.linear(x, net.a.weight).__class__ is torch.Tensor)
         return body(net, x)
 
     def batch(trace, net, xs):

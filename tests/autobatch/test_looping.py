@@ -20,7 +20,7 @@ def test_where_nothing_batches_later_batches_are_loops():
     def chain(x):
         for _ in range(120):
             x = layer(x).tanh()
-        kinds.append(type(x) is torch.Tensor)
+        kinds.append(x.__class__ is torch.Tensor)
         return x
 
     model, one, many = td.autobatch(chain), torch.ones(1, 2), torch.ones(4, 2)
@@ -34,7 +34,7 @@ def looped_batches(example, batches):
     kinds = Outside()
 
     def watched(x):
-        kinds.append(type(result := example(x)) is torch.Tensor)
+        kinds.append((result := example(x)).__class__ is torch.Tensor)
         return result
 
     model = td.autobatch(watched, trace=False)
@@ -71,7 +71,7 @@ class Chain(nn.Module):
     def forward(self, x, length=120, end=lambda x: x):
         for _ in range(length):
             x = self.layer(x).tanh()
-        self.looped.append(type(x) is torch.Tensor)
+        self.looped.append(x.__class__ is torch.Tensor)
         return end(self.dropout(self.dropout(x) + 1))
 
 

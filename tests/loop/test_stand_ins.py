@@ -169,7 +169,7 @@ def test_after_a_write_a_tensor_and_its_view_have_gradients_of_their_own(base, v
     def f(x, written, asked):
         pair = y, v = (y := BASES[base](h := layer(x))), view(y)
         pair[written].add_(h.sum())
-        if type(h) is torch.Tensor:  # or torch may crash on hooking the view
+        if h.__class__ is torch.Tensor:  # or torch may crash on hooking the view
             assert y.grad_fn and v.grad_fn
         return ask(pair[asked], lambda: (v * v).sum() + y.sin().sum())
 

@@ -76,7 +76,7 @@ def in_a_thread(h):
 
 
 def only_plain_tensors(h):
-    assert type(h) is torch.Tensor
+    assert h.__class__ is torch.Tensor
     return h
 
 
