@@ -185,6 +185,15 @@ def test_a_torchscript_module(convert, mark):
     assert_as_in_a_loop(convert(nn.Sequential(nn.Linear(3, 3), nn.Tanh()).double()), mark)
 
 
+@MARKS
+def test_torchscript_sees_true_sizes_and_strides(mark):
+    def describe(x):
+        return x.size(0) + 10 * x.size(1) + (100 if x.is_contiguous() else 0)
+
+    scripted = torch.jit.script(describe)
+    assert_as_in_a_loop(lambda h: scripted(h) + 2 * scripted(h.T), mark)
+
+
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()

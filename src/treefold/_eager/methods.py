@@ -50,7 +50,7 @@ def _below_autograd(
         return _variable(recorder.builder, args[0])
     cause = (
         f"a computed value goes to code that treefold cannot follow, which calls {func}. "
-        "Mark such a scripted function or C++ extension with td.batched"
+        "Mark such a C++ extension with td.batched"
     )
     if recorder:
         recorder.unfollowed = cause

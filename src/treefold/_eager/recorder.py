@@ -22,6 +22,7 @@ from treefold._eager.strides import Rehearsal, Strides
 from treefold._eager.torch_calls import TorchCalls
 from treefold._eager.torch_recorder import TorchRecorder
 from treefold._eager.traced_calls import TracedCalls
+from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.rows import RowType
 from treefold._ops.context import context, switched
@@ -38,6 +39,7 @@ from treefold._record.recorder import Job
 from treefold._run.blame import name_example
 from treefold._torch.applying import Apply, Interception
 from treefold._torch.internals import dispatch_mode_count
+from treefold._torch.patches import script_patches
 from treefold._tuning import counts
 
 Result = TypeVar("Result")
@@ -82,7 +84,8 @@ class EagerRecorder(TorchRecorder):
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Open a block in which this thread's calls come to this recorder."""
-        _INTERCEPTION.start(self)
+        for patch in _PATCHES:
+            patch.start(self)
         self.builder.dispatch_modes, self.reader.thread = dispatch_mode_count(), get_ident()
         try:
             testers = self.isolation.class_testers
@@ -90,7 +93,8 @@ class EagerRecorder(TorchRecorder):
             with switched(recorder=self), self.torch_calls, classes:
                 yield
         finally:
-            _INTERCEPTION.stop(self)
+            for patch in _PATCHES:
+                patch.stop(self)
         self.effects.changes.require_current_reads()
 
     def run(
@@ -239,4 +243,15 @@ def _handle(function: type[Function], apply: Apply) -> Apply:
     return partial(apply_function, recorder.effects, function, apply) if recorder else apply
 
 
-_INTERCEPTION = Interception(_handle)
+def _before_script(arguments: object) -> None:
+    """Keep pending values from TorchScript, which would see neither their sizes nor strides."""
+    if recorder := running.recorder:
+        cls = Tensor if recorder.builder.has_stand_ins else Pending
+        if any(isinstance(x, cls) for x in leaves(arguments)):
+            raise NeedsLoop(
+                "a computed value goes to TorchScript that is not traced. Mark such a scripted "
+                "function with td.batched"
+            )
+
+
+_PATCHES = Interception(_handle), *script_patches(_before_script)

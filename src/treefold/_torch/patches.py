@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 _MISSING = object()
@@ -30,6 +31,21 @@ class Patch:
                 delattr(self._owner, self._name)
             else:
                 setattr(self._owner, self._name, self._own)
+
+
+def script_patches(look: Callable[[object], None]) -> list[Patch]:
+    """Return patches that show `look` the arguments of each call of TorchScript, before it runs."""
+
+    def patch(owner: type) -> Patch:
+        original = owner.__call__
+
+        def call(*args: object, **kwargs: object) -> object:
+            look((args[1:], kwargs))
+            return original(*args, **kwargs)
+
+        return Patch(owner, "__call__", call)
+
+    return [patch(torch._C.ScriptFunction), patch(torch._C.ScriptMethod)]
 
 
 class ModuleCalls(Patch):
