@@ -1,4 +1,4 @@
-"""Time treefold beside what a user would pick instead, on one thread and in processor time.
+"""Time treefold beside what a user would pick instead, by default on one thread.
 
     python benchmarks/peers.py embed --data DIR [--train] [--compile]
     python benchmarks/peers.py generate --data DIR [--model NAME] [--new 12]
@@ -54,6 +54,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--model", default="distilbert/distilgpt2", help="to generate (default: %(default)s)")
     add("--new", type=positive, default=16, help="the most new tokens (default: 16)")
     add("--conv", default="gcn", choices=peers_graphs.CONVS, help="for graphs (default: gcn)")
+    add("--threads", type=positive, default=1, help="for each contender (default: 1)")
     return parser
 
 
@@ -62,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     size = options.size or SIZES[options.task]
     count = size * (options.turns + 1)
-    torch.set_num_threads(1)
+    torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     random.seed(0)
     if options.task == "graphs":

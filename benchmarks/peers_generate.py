@@ -107,7 +107,10 @@ class Generation:
 
         def row(folder: str, compute_type: str) -> Row:
             engine = ctranslate2.Generator(
-                folder, compute_type=compute_type, inter_threads=1, intra_threads=1
+                folder,
+                compute_type=compute_type,
+                inter_threads=1,
+                intra_threads=torch.get_num_threads(),
             )
 
             def run(prompts: Sequence[Tokens]) -> list[Tokens]:

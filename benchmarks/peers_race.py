@@ -106,15 +106,16 @@ def race(rows: Mapping[str, Row], turns: Sequence[Batch], only: str) -> str:
         name: [] for name in rows if name == STAR or re.search(only, name)
     }
     times: harness.Times = {name: [] for name in results}
+    now = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     # `harness.take_turns` shuffles. Here treefold's row must meet each turn's sizes before the
     # other rows and the floors do, or they would fill treefold's and oneDNN's caches for it.
     for inputs, name in itertools.product(turns, times):
         if name not in results:
             continue
         try:
-            prepared, start = rows[name].ahead(inputs), time.process_time()
+            prepared, start = rows[name].ahead(inputs), now()
             results[name].append(rows[name].run(prepared))
-            times[name].append(time.process_time() - start)
+            times[name].append(now() - start)
             if inputs is turns[0] and name.startswith(STAR):
                 harness.settle(harness.Contender(rows[name].run), [prepared])
         except Exception as error:
