@@ -150,7 +150,7 @@ class EagerRecorder(TorchRecorder):
             self.isolation.end(example)
 
     def _require_followed(self) -> None:
-        """Ask for a loop after such a call, whose error TorchScript or the example may hide."""
+        """Ask for a loop after such a call, whose error C++ or the example may have caught."""
         if self.unfollowed:
             raise NeedsLoop(self.unfollowed)
 

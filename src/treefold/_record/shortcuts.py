@@ -7,6 +7,7 @@ arguments to the function before it, and in the end to the general path. For `ce
     def shortcut(args):
         example = builder.example
         if not (grad() is k0 and inference() is k1 and not autocast()): return miss(args)
+        if modes() != builder.dispatch_modes: return miss(args)
         if len(args) != 2: return miss(args)
         x0, x1, = args
         if type(x0) is not tuple or len(x0) != 2: return miss(args)

@@ -36,7 +36,12 @@ def only_branches(frame: FrameType) -> bool:
 
 def only_tests(frame: FrameType) -> bool:
     """Tell whether the attribute that a frame is getting goes only to `if`, `not` or `is None`."""
-    steps = [x for x in dis.get_instructions(frame.f_code) if x.offset > frame.f_lasti]
+    return _only_tests(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _only_tests(code: CodeType, offset: int) -> bool:
+    steps = [x for x in dis.get_instructions(code) if x.offset > offset]
     first, *rest = [x.opname for x in steps if x.opname != "EXTENDED_ARG"][:2]
     return bool(re.match("POP_JUMP|UNARY_NOT|TO_BOOL", first)) or rest == ["IS_OP"]
 

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -188,6 +189,7 @@ def generator_position(op: Operator) -> int | None:
     return names.index("generator") if "generator" in names else None
 
 
+@lru_cache(maxsize=256)
 def has_fixed_results(function: object) -> bool:
     """Tell whether a function is an operator whose schemas say how many tensors it gives."""
     op: Any = function
