@@ -49,6 +49,8 @@ class Thresholds:
     """The numbers in one result from which a step without gradients or a tape is halved."""
     message_numbers: int = 2**14
     """The numbers on a step's edges from which sorting those pays, for one sparse product."""
+    carried_numbers: int = 2**14
+    """The numbers in one call's argument from which it stays where it is between rounds."""
     deferred_weight: int = 2**12
     """The numbers in a weight on the host from which its gradient is made once for all steps."""
     parts_data: bool = True

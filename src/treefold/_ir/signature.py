@@ -95,6 +95,10 @@ class Kind(ABC):
         """List the index tensors that a step with these sizes will probably want on a device."""
         return ()
 
+    def carried(self, signature: "Signature[Self]") -> Sequence[int]:
+        """List the slots, of the arguments and then the results, that are best left apart."""
+        return ()
+
     def traceable(self, signature: "Signature[Self]") -> Traceable | None:
         """Return the computation for a compiler, or None if compiling it gains nothing."""
         return None

@@ -19,7 +19,6 @@ from treefold._ragged.arrays import Array, Bools, Ints, bounds
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, on_device, values_of
 from treefold._run.liveness import Liveness
-from treefold._trace.rules import windows
 
 _MAX_PADDING = 4  # times the real numbers, for a column to be held padded
 _LARGE = 2**15  # numbers in a column, from which copying all for the sake of a few does not pay
@@ -219,7 +218,7 @@ def taken(calls: Ints, store: Store, column: HandleColumn) -> list[HandleColumn]
     """The recipe for some of a column's calls."""
     x = column.jagged
     was_padded = x.shapes.varying and x.is_padded and x.is_packed  # so the next reader will pad too
-    if was_padded and windows.padded_numbers(x.shapes) <= _MAX_PADDING * windows.numbers(x.shapes):
+    if was_padded and x.shapes.padded_numel <= _MAX_PADDING * x.shapes.numel:
         x = Jagged(x.shapes, None, x.padded(), x.clean)
     return [column.part(x.take(calls), calls)]
 
@@ -228,10 +227,10 @@ def joined(which: Ints, rows: Ints, store: Store, *columns: HandleColumn) -> lis
     """The recipe for calls from several columns: for each, `which` one it is in, and its row."""
     parts, rows = list(columns), rows.copy()
     for place, x in enumerate(columns):
-        if x.jagged.tensor.numel() > _LARGE and (own := which == place).sum() < x.count:
+        if x.jagged.shapes.numel > _LARGE and (own := which == place).sum() < x.count:
             (parts[place],), rows[own] = taken(rows[own], store, x), np.arange(own.sum())
     jagged, first = [x.jagged for x in parts], parts[0].jagged.shapes
-    if first.varying or any(x.shapes.sizes != first.sizes for x in jagged):
+    if first.varying or any(x.is_apart or x.shapes.sizes != first.sizes for x in jagged):
         whole = Jagged.join(jagged)
     else:
         whole = Jagged.stacked(torch.cat([x.rows for x in jagged]))

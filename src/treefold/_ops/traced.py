@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from treefold._device.transfers import HOST
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import SINGLY, TRACE, ChangedOutcome, Outcome, StaleOperation
 from treefold._ir.outline import Outline
@@ -280,7 +281,7 @@ class TracedKind(CallKind):
             self.require_unchanged()
         trace: Trace | None = signature.trace
         outcome = signature.outcome
-        if trace and (batch.sizes is not None or outcome.method == TRACE):
+        if trace and (batch.sizes is not None or signature.is_across or outcome.method == TRACE):
             sizes = signature.sizes if batch.sizes is None else batch.sizes
             arguments = list(map(as_jagged, batch.tensors))
             device = arguments[0].device if arguments else self._setting.device
@@ -296,6 +297,12 @@ class TracedKind(CallKind):
 
     def requests(self, signature: Recorded, sizes: Ints) -> Iterable[Request]:
         return signature.trace.requests(sizes) if signature.trace else ()
+
+    def carried(self, signature: Recorded) -> Sequence[int]:
+        trace: Trace | None = signature.trace
+        if signature.mode.grad or self._setting.device != HOST or not (trace and trace.carried):
+            return ()
+        return trace.carried.slots([x.type.numel for x in signature.arguments])
 
     def traceable(self, signature: Recorded) -> Traceable | None:
         is_usual = self.target.is_traced and signature.trace and not signature.outcome.overwrites

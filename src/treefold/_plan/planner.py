@@ -160,7 +160,7 @@ def _ordered(
     values = np.concatenate([operands, wanted])
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
     writers, readers = _edges(found[: len(operands)], owners(arities))
-    groups = Groups(signatures, numbers, examples)
+    groups = Groups(signatures, numbers, examples, early=all_needed)
     step_types = groups.of_calls
     if not all_needed:
         targets = np.zeros(len(step_types) + 1, dtype=np.bool_)

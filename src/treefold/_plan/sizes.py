@@ -35,9 +35,15 @@ class Steps(NamedTuple):
 
 
 class Groups:
-    """Sorts calls into groups that may share a step. `numbers` has each call's signature."""
+    """Sorts calls into groups that may share a step. `numbers` has each call's signature.
 
-    def __init__(self, signatures: Sequence[Signature], numbers: Ints, examples: Ints) -> None:
+    The plan is `early` if more will follow.
+    """
+
+    def __init__(
+        self, signatures: Sequence[Signature], numbers: Ints, examples: Ints, early: bool
+    ) -> None:
+        self._early = early
         used = np.bincount(numbers).nonzero()[0]
         self.of_calls = places = used.searchsorted(numbers)
         self._examples, self._signatures, self._numbers = examples, signatures, numbers
@@ -117,7 +123,14 @@ class Groups:
             start = len(same) - _dimensions(results)
             arguments = _patterns(arguments, iter(same))
             results = _patterns(results, iter(same[start:]))
-        return StepType(number, arguments, results, signature.lists, sizes is not None)
+        if carried := self._early and signature.kind.carried(signature):
+            # A column whose type varies is never copied into a buffer.
+            slots = [
+                x.type.erased if i in carried else x for i, x in enumerate(arguments + results)
+            ]
+            arguments, results = tuple(slots[: len(arguments)]), tuple(slots[len(arguments) :])
+        is_across = sizes is not None or bool(carried)
+        return StepType(number, arguments, results, signature.lists, is_across)
 
 
 def _dimensions(slots: Sequence[Slot]) -> int:

@@ -1,10 +1,11 @@
 """`Jagged`: one tensor for each of several calls, of one rank but of any sizes.
 
-It has two forms, and makes one from the other when that is asked for:
+It has three forms, and makes one from another when that is asked for:
 
 - `rows`, `[total, *shape]` with 1 for each varying axis. It has no padding, and an operator that
   leaves the varying axes alone works on it as it is.
 - `padded`, `[calls, *longest]`. The padding is always finite, so that a zero gradient stays zero.
+- *Apart*, as a tensor for each call. Large data can then be regrouped without a copy.
 
 >>> x = Jagged.of([torch.ones(2, 3), torch.ones(1, 3)])
 >>> x.rows.shape, x.padded().shape
@@ -35,7 +36,7 @@ class Padded(NamedTuple):
 
 
 class Jagged:
-    __slots__ = ("_padded", "_rows", "clean", "memo", "shapes")
+    __slots__ = ("_padded", "_parts", "_rows", "clean", "memo", "shapes")
 
     def __init__(
         self,
@@ -44,10 +45,11 @@ class Jagged:
         padded: Tensor | None = None,
         clean: Collection[int] = (),
     ) -> None:
-        """Wrap either form. `clean` lists the dimensions whose padding is known to be zero."""
+        """Wrap rows or a padded tensor. `clean` lists the dimensions whose padding is zero."""
         if not shapes.varying:
             rows = padded = padded if rows is None else rows
         self.shapes, self._rows, self._padded, self.clean = shapes, rows, padded, clean
+        self._parts: Sequence[Tensor] = ()
         self.memo: dict[object, Any] = {}
         """A cache for what rules have worked out from its numbers."""
 
@@ -55,6 +57,13 @@ class Jagged:
     def stacked(x: Tensor) -> "Jagged":
         """Wrap a tensor that has a row for each call."""
         return Jagged(Shapes(x.shape[0], x.shape[1:], x.device), x)
+
+    @staticmethod
+    def apart(shapes: Shapes, parts: Sequence[Tensor]) -> "Jagged":
+        """Wrap each call's tensor where it is. None may need a gradient, or ever be written to."""
+        x = Jagged(shapes)
+        x._parts = parts
+        return x
 
     @staticmethod
     def of(tensors: Sequence[Tensor], shapes: Shapes | None = None) -> "Jagged":
@@ -91,6 +100,8 @@ class Jagged:
         if len(parts) == 1:
             return parts[0]
         shapes = Shapes.of(np.concatenate([x.shapes.matrix() for x in parts]), parts[0].device)
+        if any(x.is_apart for x in parts) and not any(x.requires_grad for x in parts):
+            return Jagged.apart(shapes, [x for part in parts for x in part.parts()])
         if len(shapes.varying) > 1 and not all(x.is_packed for x in parts):
             return Jagged(shapes, padded=torch.cat([_resized(x.padded(), shapes) for x in parts]))
         if all(x.shapes.varying in (shapes.varying, ()) for x in parts):
@@ -109,17 +120,17 @@ class Jagged:
 
     @property
     def tensor(self) -> Tensor:
-        """The rows if they exist, and otherwise the padded form."""
-        return self._padded if self._rows is None else self._rows  # type: ignore[return-value]
+        """The padded form if there is no other, and otherwise the rows."""
+        return self.rows if self.is_packed or self._padded is None else self._padded
 
     @property
     def forms(self) -> list[Tensor]:
-        """The forms that exist so far."""
+        """The rows and the padded form, as far as they exist."""
         return [x for x in (self._rows, self._padded) if x is not None]
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
+        return (self._parts[0] if self._parts else self.tensor).dtype
 
     @property
     def device(self) -> torch.device:
@@ -127,11 +138,15 @@ class Jagged:
 
     @property
     def requires_grad(self) -> bool:
-        return self.tensor.requires_grad
+        return not self._parts and self.tensor.requires_grad
+
+    @property
+    def is_apart(self) -> bool:
+        return bool(self._parts)
 
     @property
     def is_packed(self) -> bool:
-        return self._rows is not None
+        return self._rows is not None or bool(self._parts)
 
     @property
     def is_padded(self) -> bool:
@@ -140,6 +155,10 @@ class Jagged:
     @property
     def rows(self) -> Tensor:
         if self._rows is not None:
+            return self._rows
+        if self._parts:
+            with torch.inference_mode(False):  # they are kept, and backward could not save them
+                self._rows = _packed(self._parts, self.shapes)
             return self._rows
         shapes, x = self.shapes, self.tensor
         cells = x.movedim(shapes.varying, _after_batch(shapes.varying)).flatten(
@@ -202,19 +221,25 @@ class Jagged:
         parts = self.flat().split(matrix.prod(1).tolist())
         return [x.view(shape) for x, shape in zip(parts, matrix.tolist(), strict=True)]
 
+    def parts(self) -> Sequence[Tensor]:
+        """Return each call's tensor, if possible without a copy. They are only to be read."""
+        return self._parts or self.unbind()
+
     def take(self, calls: Ints) -> "Jagged":
         """Return a copy that holds only these calls."""
+        if self._parts and len(calls):
+            return Jagged.apart(self.shapes.take(calls), [self._parts[x] for x in calls.tolist()])
         if not self.shapes.varying:
             shapes = Shapes(len(calls), self.shapes.sizes, self.device)
             return Jagged(shapes, self.rows.index_select(0, on_device(calls, shapes.device)))
         old, new = self.shapes, self.shapes.take(calls)
-        if self._rows is None:
+        if not self.is_packed:
             padded = self.tensor[(slice(None), *map(slice, new.longest))]
             chosen = padded.index_select(0, on_device(calls, old.device))
             return Jagged(new, padded=chosen, clean=self.clean)
         packing = old.packing
         places = ranges(packing.starts[calls], packing.counts[calls])
-        rows = self._rows.index_select(0, on_device(places, old.device))
+        rows = self.rows.index_select(0, on_device(places, old.device))
         if new.varying == old.varying:
             return Jagged(new, rows)
         if _rows_are_flat(old):
@@ -233,6 +258,8 @@ class Jagged:
         return Jagged(self.shapes, x) if self.is_packed else Jagged(self.shapes, padded=x)
 
     def detach(self) -> "Jagged":
+        if self._parts:
+            return self
         forms = [x if x is None else x.detach() for x in (self._rows, self._padded)]
         return Jagged(self.shapes, forms[0], forms[1], self.clean)
 
@@ -240,6 +267,14 @@ class Jagged:
 def as_jagged(x: Tensor | Jagged) -> Jagged:
     """Return a `Jagged` as it is, or wrap a tensor that has a row for each call."""
     return x if isinstance(x, Jagged) else Jagged.stacked(x)
+
+
+def _packed(parts: Sequence[Tensor], shapes: Shapes) -> Tensor:
+    """Copy each call's tensor into contiguous rows."""
+    if len(shapes.varying) != 1:
+        return Jagged.of(parts, shapes).rows
+    (dim,) = shapes.varying
+    return torch.cat([x.movedim(dim, 0) for x in parts]).unsqueeze(dim).contiguous()
 
 
 def _resized(padded: Tensor, shapes: Shapes) -> Tensor:

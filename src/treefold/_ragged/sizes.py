@@ -207,6 +207,15 @@ class Shapes:
         """The number of rows."""
         return self.packing.total if self.axes else self.count
 
+    @property
+    def numel(self) -> int:
+        """The number of elements in all the calls."""
+        return self.total * math.prod(self.row)
+
+    @property
+    def padded_numel(self) -> int:
+        return self.count * math.prod(self.longest)
+
     @cached_property
     def packing(self) -> Packing:
         known = self.axes[0].packings if self.axes else {}

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._device.transfers import with_numbers
+from treefold._device.transfers import HOST, with_numbers
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Column, Plan, Read
 from treefold._ragged.arrays import Ints, ints
@@ -29,7 +29,7 @@ from treefold._ragged.sizes import on_device
 from treefold._run.passes import PerPass
 from treefold._torch.internals import Function, is_batched_by_vmap, shares_memory
 from treefold._torch.mode import TRAINING, current_mode
-from treefold._tuning import counts
+from treefold._tuning import counts, thresholds
 
 _MAX_TAKEN = 2
 _NO_INDICES, _NO_ROWS = torch.empty(0, dtype=torch.int64), ints([])
@@ -111,6 +111,8 @@ class Buffers:
     def bytes_in(self, column: int) -> int:
         """Return the bytes in a column that is not stored, or 0 if it has been freed."""
         x = self._unstored.get(column, [])
+        if type(x) is Jagged and x.is_apart:
+            return x.shapes.numel * x.dtype.itemsize
         tensors = x if type(x) is list else [x.tensor if type(x) is Jagged else x]
         return sum([y.numel() * y.itemsize for y in tensors])
 
@@ -187,16 +189,18 @@ class Buffers:
         return [next(remaining) if x is None else x for x in tensors]
 
     def _piece(self, read: Read) -> Jagged:
-        if not (read.whole or read.type.varies):
-            return Jagged.stacked(self.gather([read])[0])
         source, rows = read.sources[0], self._indices.on_host[read.indices]
+        if not (read.whole or read.type.varies):
+            if self.recycled or not _may_stay(buffer := Jagged.stacked(self._buffers[read.type])):
+                return Jagged.stacked(self.gather([read])[0])
+            return Jagged.apart(buffer.shapes.take(rows), [buffer.rows[x] for x in rows.tolist()])
         column, key = self._unstored[source], (rows.tobytes(), current_mode())
         taken = self._taken.setdefault(source, {})
         if key not in taken:
             if len(taken) >= _MAX_TAKEN:
                 del taken[next(iter(taken))]
             chosen = isinstance(column, list) and [column[row] for row in rows.tolist()]
-            taken[key] = Jagged.of(chosen) if chosen else as_jagged(column).take(rows)
+            taken[key] = Jagged.of(chosen) if chosen else _taken(as_jagged(column), rows)
         return taken[key]
 
     def _exchange(self, reads: list[Read], writers: set[_Writer | None]) -> Sequence[Tensor]:
@@ -214,6 +218,17 @@ class Buffers:
         if columns:
             self._writer.token = results[-1]
         return results
+
+
+def _may_stay(x: Jagged) -> bool:
+    """Tell whether a column's rows are so large that they should be copied only on demand."""
+    is_large = x.shapes.numel >= x.shapes.count * thresholds.carried_numbers
+    is_plain = x.is_packed and len(x.shapes.varying) <= 1 and x.device == HOST
+    return is_large and is_plain and not torch.is_grad_enabled()
+
+
+def _taken(x: Jagged, rows: Ints) -> Jagged:
+    return (Jagged.apart(x.shapes, x.detach().parts()) if _may_stay(x) else x).take(rows)
 
 
 def _of_type(type: RowType, x: Jagged) -> Tensor | Jagged:

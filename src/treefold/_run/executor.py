@@ -169,7 +169,7 @@ class Execution:
         if step.offsets:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        has_kernels = step.sizes is not None or step.step_type in self.in_kernels
+        has_kernels = signature.is_across or step.step_type in self.in_kernels
         tensors, kernels = (
             buffers.gather(step.reads),
             self._executor.kernels if has_kernels else None,
@@ -292,17 +292,20 @@ class Executor:
         self._buffers.add([column], [tensors if isinstance(rows, list) else tensors[0]])
 
     def whole_columns(self, values: Ints) -> list[Whole]:
-        """Find the columns of data outside the buffers that hold only these distinct values."""
+        """Find the columns of data that can be cut down to these distinct values without a copy."""
         layout, found = self.layout, []
         values = values[np.lexsort((layout.row_of[values], layout.column_of[values]))]
         numbers, starts, counts = np.unique(
             layout.column_of[values], return_index=True, return_counts=True
         )
-        is_whole = (counts == layout.sizes[numbers]) & (layout.starts[numbers] < 0)
-        for number, start, count in np.stack([numbers, starts, counts], 1)[is_whole].tolist():
-            if number not in self._constants and layout.is_data[number] > 0:
-                rows = self._buffers.column(number)
-                found.append(Whole(values[start : start + count], layout.types[number], rows))
+        is_unstored = (layout.starts[numbers] < 0) & (layout.is_data[numbers] > 0)
+        for number, start, count in np.stack([numbers, starts, counts], 1)[is_unstored].tolist():
+            if number not in self._constants:
+                rows, own = self._buffers.column(number), values[start : start + count]
+                if type(rows) is Jagged and rows.is_apart:
+                    found.append(Whole(own, layout.types[number], rows.take(layout.row_of[own])))
+                elif count == layout.sizes[number]:
+                    found.append(Whole(own, layout.types[number], rows))
         return found
 
     def load_whole(self, values: Ints, column: Whole) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.structure import Structure
 from treefold._ragged.forecast import Forecast
 from treefold._torch.symbols import Symbol
+from treefold._trace.carried import Carried
 from treefold._trace.cost import Stretches
 from treefold._trace.dispatch import singly
 from treefold._trace.graph import Graph, Untraceable
@@ -21,12 +23,14 @@ from treefold._trace.trace import SHARED, Node, Prelude, Trace, places_in
 
 def with_nodes(trace: Trace, nodes: list[Node]) -> Trace:
     """Return a copy of a trace that runs these nodes."""
-    return replace(
-        trace,
-        nodes=nodes,
-        run_nodes=Stretches(nodes, not trace.differentiates).run,
-        forecast=Forecast(),
-    )
+    new = _running(trace, nodes, may_part=not trace.differentiates)
+    new.carried = Carried(nodes, trace, partial(_running, trace, may_part=False))
+    return new
+
+
+def _running(trace: Trace, nodes: list[Node], may_part: bool) -> Trace:
+    run_nodes = Stretches(nodes, may_part).run
+    return replace(trace, nodes=nodes, run_nodes=run_nodes, carried=None, forecast=Forecast())
 
 
 class Assembly:

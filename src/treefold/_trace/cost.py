@@ -18,7 +18,7 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes
 from treefold._trace.rules.padding import Exact
-from treefold._trace.rules.windows import convolution_costs, numbers, padded_numbers
+from treefold._trace.rules.windows import convolution_costs
 from treefold._trace.trace import SHARED, Node, Ref, places_in
 from treefold._tuning import counts
 
@@ -74,7 +74,7 @@ class Stretches:
         if not self._may_be_large:
             return run(self._nodes, values, count)
         images = (x for node in self._may_be_large for x in _results(node, shapes))
-        if not any(padded_numbers(x) >= _SMALL * count and x.device.type == "cpu" for x in images):
+        if not any(x.padded_numel >= _SMALL * count and x.device.type == "cpu" for x in images):
             return run(self._nodes, values, count)
         ways = zip(self._choose(values, shapes, count), self._units, strict=True)
         for is_apart, pairs in groupby(ways, lambda pair: pair[0]):
@@ -88,7 +88,7 @@ class Stretches:
         """Tell for each unit whether it runs apart, on the cheapest path through both ways."""
         own = {place: x.shapes for place, x in enumerate(values) if type(x) is Jagged}
         shared = {place: (*x.shape,) for place, x in enumerate(values) if isinstance(x, Tensor)}
-        live = sum(map(numbers, own.values()))
+        live = sum(x.numel for x in own.values())
         together, apart = (0.0, list[bool]()), (math.inf, list[bool]())
         for unit in self._units:
             node, results = unit.node, _results(unit.node, shapes)
@@ -105,8 +105,8 @@ class Stretches:
             )
             together = together[0] + costs[0], [*together[1], False]
             apart = apart[0] + costs[1], [*apart[1], True]
-            live += sum(numbers(own[place]) for place in node.results if place in own)
-            live -= sum(numbers(own[place]) for place in node.frees if place in own)
+            live += sum(own[place].numel for place in node.results if place in own)
+            live -= sum(own[place].numel for place in node.frees if place in own)
         return min(together, (apart[0] + _COPY * live, apart[1]))[1]
 
 
@@ -133,10 +133,10 @@ def _costs(
     node = unit.node
     tensors = [own[place] for place in (*unit.reads, *node.results) if place in own]
     weights = _WEIGHT * sum(math.prod(shared[place]) for place in unit.reads if place in shared)
-    together = _RULE + weights + sum(_moved(numbers(x)) for x in tensors)
-    apart = count * (_CALL + weights + sum(_moved(numbers(x) / count) for x in tensors))
+    together = _RULE + weights + sum(_moved(x.numel) for x in tensors)
+    apart = count * (_CALL + weights + sum(_moved(x.numel / count) for x in tensors))
     for part in unit.formula:
-        together += _RULE + 2 * sum(_moved(numbers(x)) for x in _results(part, shapes))
+        together += _RULE + 2 * sum(_moved(x.numel) for x in _results(part, shapes))
     if node.name == "convolution" and type(x := node.args[1]) is Ref and x.place in shared:
         _, _, _, stride, padding, _, transposed, _, groups = node.args
         costs = convolution_costs(
@@ -144,7 +144,7 @@ def _costs(
         )
         return together + min(costs.padded, costs.packed), apart + costs.alone
     if is_window(node) and not unit.formula:
-        together += sum(_COPY * padded_numbers(x) for x in tensors if x.varying)
+        together += sum(_COPY * x.padded_numel for x in tensors if x.varying)
     return together, apart
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -132,6 +132,14 @@ _SLOW_TO_CALL = {"convolution": 5} | dict.fromkeys(["lstm", "gru", "rnn_tanh", "
 _PICKS = "select", "slice", "index", "index_select", "narrow"
 
 
+class Carrier(Protocol):
+    """What a trace needs of `Carried`, which is a layer above."""
+
+    def slots(self, numbers: Sequence[int]) -> list[int]: ...
+
+    def variant(self, values: Values, shapes: Sequence[Shapes], count: int) -> "Trace | None": ...
+
+
 @dataclass(eq=False)
 class Trace:
     """A list of nodes over numbered values: the stacked arguments, the shared ones, all others.
@@ -171,6 +179,7 @@ class Trace:
     """Each pinned size's value in the sample, and why it was needed."""
     run_nodes: Callable[..., None] = lambda *_: None
     """`Stretches.run` for the nodes."""
+    carried: Carrier | None = None
     prelude: "Prelude | None" = None
     torch_calls: int = 1
     """How many torch calls the code makes."""
@@ -256,7 +265,7 @@ class Trace:
         if (node := self._largest) is None:
             return 0
         results = [shapes[place] for place in node.result_shapes]
-        return sum([x.total * math.prod(x.row) for x in results]) / node.size
+        return sum([x.numel for x in results]) / node.size
 
     def largest_product(self, sizes: Ints) -> Ints:
         """Count each call's elements in the matrix product whose result is the largest."""
@@ -328,7 +337,7 @@ class Trace:
     ) -> Values:
         """Return the values that a run starts from."""
         values = self.constants.copy()
-        own = [x.rows.squeeze(0) if x and count == 1 else x for x in arguments]
+        own = [_alone(x) if x and count == 1 else x for x in arguments]
         for place in reversed(self.prelude.decisions) if self.prelude else ():
             values[place] = own.pop()
         values[: len(own) + len(shared)] = *own, *shared
@@ -358,8 +367,9 @@ class Trace:
         shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
         run = partial(_run_nodes, shapes)
         if device.type == "cpu":
-            if not (kernels and kernels(self, values, shapes, count, run)):
-                self.run_nodes(run, values, shapes, count)
+            trace = (self.carried and self.carried.variant(values, shapes, count)) or self
+            if not (kernels and kernels(trace, values, shapes, count, run)):
+                trace.run_nodes(run, values, shapes, count)
         else:
             with self.forecast.noting(self._sizes_first(given, numbers)):
                 self.run_nodes(run, values, shapes, count)
@@ -425,6 +435,10 @@ def _run_nodes(shapes: list[Shapes], nodes: Sequence[Node], values: Values, coun
         torch.set_grad_enabled(before)
 
 
+def _alone(x: Jagged) -> Tensor:
+    return x.parts()[0] if x.is_apart else x.rows.squeeze(0)
+
+
 def _as_array(numbers: Sequence[float]) -> object:
     """Return an array of the calls' numbers, or one number if they are the same integer."""
     kind = type(numbers[0])
@@ -483,18 +497,20 @@ def _run(node: Node, args: Args, shapes: list[Shapes], count: int) -> Any:
 
 def one_by_one(op: Callable[..., Any], count: int, *args: object, **kwargs: object) -> Any:
     """Run each call by itself, and join the results."""
-    results: list[Any] = [op(*own, **kwargs) for own in _calls(list(args), count)]
+    results: list[Any] = [op(*own, **kwargs) for own in of_each_call(list(args), count)]
     if isinstance(results[0], Tensor):
         return Jagged.of(results)
     return list(map(Jagged.of, zip(*results, strict=True)))
 
 
-def _calls(x: object, count: int) -> Sequence[Any]:
+def of_each_call(
+    x: object, count: int, split: Callable[[Jagged], Sequence[Tensor]] = Jagged.unbind
+) -> Sequence[Any]:
     """Split an argument into the value that each call has."""
     if type(x) is Jagged:
-        return x.unbind()
+        return split(x)
     if type(x) is Axis:
         return list(x.values.tolist())
     if type(x) is list and x:
-        return list(map(list, zip(*[_calls(item, count) for item in x], strict=True)))
+        return list(map(list, zip(*[of_each_call(item, count, split) for item in x], strict=True)))
     return [x] * count

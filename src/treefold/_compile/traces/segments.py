@@ -36,6 +36,7 @@ from treefold._journal import note
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, values_of
 from treefold._torch.internals import versions
+from treefold._trace.carried import is_carrying
 from treefold._trace.cost import Run, is_window
 from treefold._trace.gradients import works_on_graph
 from treefold._trace.prelude import with_frees
@@ -336,7 +337,8 @@ class Segments:
             self._lower(code, [node], values := dict(zip(given, operands, strict=True)))
             return [values[place] for place in node.results]
 
-        is_lowered = not (node.depends == SHARED or node.autocast or works_on_graph(node))
+        is_for_torch = node.autocast or works_on_graph(node) or is_carrying(node)
+        is_lowered = not (node.depends == SHARED or is_for_torch)
         try:
             is_lowered = is_lowered and bool(Kernel(list(given.values()), compute))
         except (Unfusable, TypeError, AttributeError):  # it does more than a lazy tensor can

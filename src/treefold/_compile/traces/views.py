@@ -87,7 +87,7 @@ def narrowed(x: Lazy, dim: int, start: Lengths, length: Length, step: int = 1) -
     )
 
 
-@lowers("_strided")
+@lowers("strided")
 def _strided(x: Lazy, dim: int, start: Length, length: Length, step: int) -> Lazy:
     return narrowed(x, dim, (start,), length, step)
 

@@ -25,6 +25,7 @@ from treefold._trace.rules.address import moved, padded_for
 from treefold._trace.rules.padding import require_finite, with_padding
 from treefold._trace.rules.shapes import broadcast
 from treefold._trace.rules.table import Aten, Operand, Single, emit_one, rule
+from treefold._trace.rules.views import is_same
 from treefold._trace.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 
 # The CPU's kernel is fastest on multiples of this length, and small batches do not repay blocks.
@@ -38,6 +39,17 @@ def _attention(
     require(min(q.dim(), k.dim(), v.dim()) >= 2)
     require(q.shape[-1] == k.shape[-1] and k.shape[-2] == v.shape[-2])
     if options.get("enable_gqa") and q.shape[-3] != k.shape[-3]:
+        if (
+            mask is None
+            and not any(args)
+            and is_same(q.shape[-2], 1)
+            and k.shape[-3] == v.shape[-3]
+        ):
+            # The heads that share keys can be their queries, which spares a copy of a long cache.
+            require(k.shape[-3] > 0 and q.shape[-3] % k.shape[-3] == 0)
+            q = q.squeeze(-2).unflatten(-2, (k.shape[-3], q.shape[-3] // k.shape[-3]))
+            found: Tensor = _attention(op, q, k, v, None, *args, scale=options.get("scale"))
+            return found.flatten(-3, -2).unsqueeze(-2)
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     stack = broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     if mask is not None:
@@ -218,10 +230,10 @@ def fuse_attention(nodes: list[Node], outputs: Sequence[int], device: torch.devi
         scale = 1 / factor if scaling and "div" in scaling.op.__name__ else factor
         mask, chance = masking and masking.args[1], dropout.args[1] if dropout else 0.0
         last.args = (*product.args, last.args[1], mask, fills, chance, scale)
-        last.name, last.op, last.run = "attention", _written_out, run_written_out
+        last.name, last.op, last.run = "attention", written_out, run_written_out
 
 
-def _written_out(
+def written_out(
     q: Tensor, kt: Tensor, v: Tensor, mask: Tensor | None, fills: bool, dropout: float, scale: float
 ) -> Tensor:
     scores = q @ kt * scale

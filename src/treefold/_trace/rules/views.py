@@ -56,7 +56,7 @@ def _inferred(old: Sequence[SymSize], new: Sequence[SymSize]) -> list[SymSize]:
     if unknown:
         require(all(size != 0 for size in right))
     for size in list(right):  # cancel what both have, so that the formulas stay simple
-        same = (i for i, x in enumerate(left) if _is_same(x, size))
+        same = (i for i, x in enumerate(left) if is_same(x, size))
         if (place := next(same, None)) is not None:
             del left[place], right[next(i for i, x in enumerate(right) if x is size)]
     total, known = math.prod(left), math.prod(right)
@@ -67,7 +67,7 @@ def _inferred(old: Sequence[SymSize], new: Sequence[SymSize]) -> list[SymSize]:
     return replaced(new, unknown, total // known if right else total)
 
 
-def _is_same(one: SymSize, other: SymSize) -> bool:
+def is_same(one: SymSize, other: SymSize) -> bool:
     """Tell whether two sizes are known to be equal, without leaving a guard."""
     return (one == other) is True
 
@@ -142,7 +142,7 @@ def _expand(op: Aten, x: Tensor, sizes: list[SymSize], **_: object) -> Tensor:
     for dim, size in enumerate(x.shape, -x.dim()):
         if shape[dim] == -1:
             shape[dim] = size
-        elif not _is_same(size, 1):
+        elif not is_same(size, 1):
             require(size == shape[dim] if hint(size) == hint(shape[dim]) else size == 1)
     require(all(size >= 0 for size in shape))
     return emit_one(Tensor.expand, run, shape, x, shape)
@@ -162,7 +162,7 @@ def _repeat(op: Aten, x: Tensor, repeats: list[SymSize]) -> Tensor:
     return emit_one(op, run, shape, x, repeats)
 
 
-def _strided(x: Tensor, dim: int, start: int, length: int, step: int) -> Any:
+def strided(x: Tensor, dim: int, start: int, length: int, step: int) -> Any:
     return torch.ops.aten.slice.Tensor(x, dim, start, start + length * step, step)
 
 
@@ -170,7 +170,7 @@ def _run_slice(
     op: object, out: Shapes, x: Operand, dim: int, start: Any, length: Any, step: int
 ) -> Jagged:
     if type(x) is Jagged and Axis not in map(type, (x.shapes.sizes[dim], start, length)):
-        return moved(x, out, _strided(x.tensor, dim, start, length, step))
+        return moved(x, out, strided(x.tensor, dim, start, length, step))
     if type(x) is Jagged and start == 0 and step == 1 and length is x.shapes.sizes[dim]:
         return x
     return Address(x, out, {dim: out.position(dim) * step + out.spread(start)}).read()
@@ -179,7 +179,7 @@ def _run_slice(
 def sliced(x: Tensor, dim: int, start: SymSize, length: SymSize, step: int = 1) -> Tensor:
     """Add a node that takes `length` items along `dim`, without a guard that they exist."""
     shape = replaced(x.shape, dim, length)
-    view = emit_one(_strided, _run_slice, shape, x, dim, start, length, step)
+    view = emit_one(strided, _run_slice, shape, x, dim, start, length, step)
     with_put(view, lambda old, new: _with_slice(old, new, dim, start, step))
     return view
 
@@ -216,8 +216,8 @@ def _slice(
     require(step > 0)
     start = clamped(0 if start is None else start)
     end = clamped(_NO_END if end is None or (type(end) is int and end > _NO_END) else end)
-    length = end if _is_same(start, 0) else torch.sym_max(end - start, 0)
-    if step == 1 and _is_same(start, 0) and _is_same(end, size):
+    length = end if is_same(start, 0) else torch.sym_max(end - start, 0)
+    if step == 1 and is_same(start, 0) and is_same(end, size):
         whole: Tensor = torch.ops.aten.alias(x)
         return whole
     return sliced(x, dim, start, length if step == 1 else (length + step - 1) // step, step)
@@ -380,7 +380,7 @@ def _pad(op: Aten, x: Tensor, pad: list[SymSize], value: float) -> Tensor:
         if before < 0 or after < 0:
             x = x.narrow(dim, start, x.shape[dim] - start + (after if after < 0 else 0))
         left, right = (
-            [] if _is_same(n, 0) or n < 0 else [x.new_full(replaced(x.shape, dim, n), value)]
+            [] if is_same(n, 0) or n < 0 else [x.new_full(replaced(x.shape, dim, n), value)]
             for n in (before, after)
         )
         x = torch.cat([*left, x, *right], dim)

@@ -38,14 +38,6 @@ def _varies(x: Jagged, axes: int) -> bool:
     return max(x.shapes.varying, default=-axes - 1) >= -axes
 
 
-def numbers(x: Shapes) -> int:
-    return x.total * math.prod(x.row)
-
-
-def padded_numbers(x: Shapes) -> int:
-    return x.count * math.prod(x.longest)
-
-
 class ConvolutionCosts(NamedTuple):
     """What a convolution costs on a CPU in each way, where reading or writing a number costs 1."""
 
@@ -75,13 +67,13 @@ def convolution_costs(
     """Estimate the costs from counts. `weight` is the weight's shape."""
     axes, window = tuple(range(2 - len(weight), 0)), math.prod(weight[2:])
     each, places = math.prod(weight[1:]) * _MULTIPLICATION, x if transposed else out
-    work = each * numbers(places)
+    work = each * places.numel
     padded, packed = work, math.inf
     if _is_end_to_end(x, out, stride, transposed):
-        padded += _PADDING * (numbers(x) + numbers(out))
+        padded += _PADDING * (x.numel + out.numel)
     elif not set(axes).isdisjoint(x.varying):
-        padded = each * padded_numbers(places)
-        padded += _PADDING * (padded_numbers(x) + padded_numbers(out))
+        padded = each * places.padded_numel
+        padded += _PADDING * (x.padded_numel + out.padded_numel)
     if x.varying == out.varying == axes and x.row[0] == groups == 1 and not transposed:
         gathers = window > 1 or max(stride) > 1 or any(padding)
         packed = work + gathers * out.total * window * (_PLACE + _GATHERED * weight[1])
