@@ -95,6 +95,7 @@ def options(request, seed, monkeypatch):
         monkeypatch.setattr(thresholds, "recycled_numbers", 0)
         monkeypatch.setattr(thresholds, "matcher_calls", 1 + seed % 2)
         monkeypatch.setattr(thresholds, "message_numbers", 0)
+        monkeypatch.setattr(thresholds, "carried_numbers", 1)
         request.getfixturevalue("always_batched")
         request.getfixturevalue("small_weights_deferred")
     return {"fuse": seed < request.config.getoption("fused") or None, "trace": seed % 10 != 7}

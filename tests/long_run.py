@@ -101,6 +101,7 @@ def choose_thresholds(seed, patch):
         patch.setattr(thresholds, "deferred_weight", 0)
         patch.setattr(thresholds, "matcher_calls", generator.randint(1, 2))
         patch.setattr(thresholds, "message_numbers", 0)
+        patch.setattr(thresholds, "carried_numbers", 1)
         patch.setattr(thresholds, "loss_before_loop", math.inf)
 
 

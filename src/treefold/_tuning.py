@@ -99,6 +99,8 @@ class Counts:
     """Calls of the kernels that traces are compiled to."""
     stretches: int = 0
     """Stretches of a trace's nodes that ran one call at a time, since that cost less."""
+    appended_in_place: int = 0
+    """Times that a cache grew without a copy."""
     sparse_products: int = 0
     """Gathers and sums over edges that ran as one product."""
     untaped_batches: int = 0

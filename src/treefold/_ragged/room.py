@@ -17,6 +17,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from treefold._tuning import counts
+
 _SPARE = 4  # a new storage has room for one such part of its length
 
 _rooms = weakref.WeakKeyDictionary[UntypedStorage, tuple[Hashable, int]]()
@@ -39,6 +41,7 @@ def appended(tensors: Sequence[Tensor], dim: int) -> Tensor:
     shape[dim] += added
     end, room = _rooms.get(first.untyped_storage(), (None, 0))
     if added <= room and end == _end_of(first, dim):
+        counts.appended_in_place += 1
         whole, room = first.as_strided(shape, first.stride()), room - added
     else:
         shape[dim] += (room := shape[dim] // _SPARE + 1)

@@ -31,7 +31,7 @@ from treefold._torch.internals import Function, is_batched_by_vmap, shares_memor
 from treefold._torch.mode import TRAINING, current_mode
 from treefold._tuning import counts, thresholds
 
-_MAX_TAKEN = 2
+_MAX_RECENT = 2
 _NO_INDICES, _NO_ROWS = torch.empty(0, dtype=torch.int64), ints([])
 
 
@@ -50,7 +50,7 @@ class Buffers:
     def __init__(self, device: torch.device) -> None:
         self._device, self._sizes = device, dict[RowType, int]()
         self._unstored: dict[int, Any] = {}  # a tensor, or if its type varies a Jagged or a list
-        self._taken: dict[int, dict[Hashable, Jagged]] = {}  # recent parts, often read again
+        self._recent: dict[int, dict[Hashable, Jagged]] = {}  # reads, by their first source
         self._buffers: dict[RowType, Tensor] = {}
         self._writers: dict[int, _Writer] = {}  # of the stored columns that need a gradient
         self._writer = _Writer()
@@ -132,7 +132,7 @@ class Buffers:
     def free(self, columns: Iterable[int]) -> None:
         for column in columns:
             del self._unstored[column]
-            self._taken.pop(column, None)
+            self._recent.pop(column, None)
 
     def add(self, columns: Sequence[Column], tensors: Sequence[Any]) -> None:
         """Take a step's results, or constants."""
@@ -161,16 +161,12 @@ class Buffers:
         tensors: list[Tensor | Jagged | None] = []
         for read in reads:
             type, whole, sources, part, sizes, _, pieces, _ = read
-            if whole:
-                column = self._unstored[sources[0]]  # which an operation may return as it is
-                if not isinstance(column, Tensor):
-                    jagged = self._piece(read) if isinstance(column, list) else column
-                    column = _of_type(type, jagged)
-                tensors.append(column if grad else column.detach())
-            elif pieces:
-                joined = Jagged.join(list(map(self._piece, pieces)))
-                ordered = joined if read.order is None else joined.take(read.order)
-                tensors.append(_of_type(type, ordered))
+            if whole and isinstance(column := self._unstored[sources[0]], Tensor):
+                tensors.append(
+                    column if grad else column.detach()
+                )  # which may be returned as it is
+            elif whole or pieces:
+                tensors.append(_of_type(type, self._jagged(read)))
             elif not sources:
                 tensors.append(type.empty(0, self._device))
             elif grad and any(own := set(map(self._writers.get, sources))):
@@ -188,20 +184,37 @@ class Buffers:
         remaining = iter(results)
         return [next(remaining) if x is None else x for x in tensors]
 
+    def _jagged(self, read: Read) -> Jagged:
+        """Return rows whose sizes may vary. A recent read of the same rows gives the same object.
+
+        So rows that go from one round to the next unchanged are joined, and padded, only once.
+        """
+        if self.recycled and not all(x.type.varies for x in read.pieces):  # rows are used again
+            return self._joined(read)
+        rows, order = self._indices.on_host[read.indices], read.order
+        key = *read.sources, rows.tobytes(), order is None or order.tobytes(), current_mode()
+        known = self._recent.setdefault(read.sources[0], {})
+        if (found := known.pop(key, None)) is None:
+            found = self._joined(read)
+            if len(known) >= _MAX_RECENT:
+                del known[next(iter(known))]
+        return known.setdefault(key, found)
+
+    def _joined(self, read: Read) -> Jagged:
+        joined = Jagged.join(list(map(self._piece, read.pieces or [read])))
+        return joined if read.order is None else joined.take(read.order)
+
     def _piece(self, read: Read) -> Jagged:
-        source, rows = read.sources[0], self._indices.on_host[read.indices]
+        rows = self._indices.on_host[read.indices]
         if not (read.whole or read.type.varies):
-            if self.recycled or not _may_stay(buffer := Jagged.stacked(self._buffers[read.type])):
+            buffer = Jagged.stacked(self._buffers[read.type])
+            if self.recycled or self.tracks(read.sources) or not may_stay(buffer):
                 return Jagged.stacked(self.gather([read])[0])
             return Jagged.apart(buffer.shapes.take(rows), [buffer.rows[x] for x in rows.tolist()])
-        column, key = self._unstored[source], (rows.tobytes(), current_mode())
-        taken = self._taken.setdefault(source, {})
-        if key not in taken:
-            if len(taken) >= _MAX_TAKEN:
-                del taken[next(iter(taken))]
-            chosen = isinstance(column, list) and [column[row] for row in rows.tolist()]
-            taken[key] = Jagged.of(chosen) if chosen else _taken(as_jagged(column), rows)
-        return taken[key]
+        if isinstance(column := self._unstored[read.sources[0]], list):
+            return Jagged.of([column[row] for row in rows.tolist()])
+        x = as_jagged(column) if torch.is_grad_enabled() else as_jagged(column).detach()
+        return x if read.whole else taken(x, rows)
 
     def _exchange(self, reads: list[Read], writers: set[_Writer | None]) -> Sequence[Tensor]:
         """Store the waiting columns and gather these reads, in one node of autograd's graph."""
@@ -220,15 +233,16 @@ class Buffers:
         return results
 
 
-def _may_stay(x: Jagged) -> bool:
+def may_stay(x: Jagged) -> bool:
     """Tell whether a column's rows are so large that they should be copied only on demand."""
     is_large = x.shapes.numel >= x.shapes.count * thresholds.carried_numbers
     is_plain = x.is_packed and len(x.shapes.varying) <= 1 and x.device == HOST
-    return is_large and is_plain and not torch.is_grad_enabled()
+    return x.is_apart or (is_large and is_plain and not x.requires_grad)
 
 
-def _taken(x: Jagged, rows: Ints) -> Jagged:
-    return (Jagged.apart(x.shapes, x.detach().parts()) if _may_stay(x) else x).take(rows)
+def taken(x: Jagged, rows: Ints) -> Jagged:
+    """Return some rows of a column: where they are if they `may_stay`, and else as a copy."""
+    return (Jagged.apart(x.shapes, x.parts()) if may_stay(x) else x).take(rows)
 
 
 def _of_type(type: RowType, x: Jagged) -> Tensor | Jagged:

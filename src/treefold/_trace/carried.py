@@ -43,6 +43,8 @@ class _Path(NamedTuple):
     """Those that only move or extend it, and so give large results."""
     products: list[Node]
     """Those in which it ends."""
+    copies: bool
+    """Whether a batch would copy it on the way even if it came packed."""
 
 
 class Carried:
@@ -67,7 +69,7 @@ class Carried:
         return {x: path for x in given if (path := self._path(x, readers))}
 
     def _path(self, start: int, readers: defaultdict[int, list[Node]]) -> _Path | None:
-        places, path = [start], _Path([], [])
+        places, path = [start], _Path([], [], False)
         for node in (node for place in places for node in readers[place]):
             if node.op in _MOVES:
                 if node not in path.moves:
@@ -79,7 +81,8 @@ class Carried:
                 return None
         is_returned = not set(places).isdisjoint(self._trace.outputs)
         grows = is_returned and any(_appends_to(node, places) for node in path.moves)
-        return path if grows or any(x.op in _ATTENTION for x in path.products) else None
+        copies = grows or any(x.op in _ATTENTION for x in path.products)
+        return path._replace(copies=copies) if copies or path.products else None
 
     def _is_product(self, node: Node) -> bool:
         if node.op is torch.matmul:  # one with a weight gains too much from a batch
@@ -102,7 +105,8 @@ class Carried:
         for place, path in self._paths.items():
             x = values[place]
             numbers = x.shapes.numel if isinstance(x, Jagged) else x.numel() * count
-            if numbers >= count * thresholds.carried_numbers and not x.requires_grad:
+            is_large = numbers >= count * thresholds.carried_numbers and not x.requires_grad
+            if is_large and (path.copies or (isinstance(x, Jagged) and x.is_apart)):
                 results = [shapes[node.result_shapes[0]].numel for node in path.products]
                 chosen += [place] * (_LEAST_SHRINKING * max(results, default=0) <= numbers)
         if chosen and (key := tuple(chosen)) not in self._variants:
