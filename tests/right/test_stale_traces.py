@@ -36,6 +36,43 @@ def setting(holder, name, value):
     return functools.partial(setattr, holder, name, value)
 
 
+@pytest.mark.parametrize(
+    ("save", "load"),
+    [
+        (np.save, np.load),
+        (np.savetxt, np.loadtxt),
+        (lambda path, x: x.tofile(path), np.fromfile),
+        (lambda path, x: torch.save(torch.tensor(x), path), torch.load),
+    ],
+)
+def test_a_file_that_numpy_or_torch_reads(save, load, tmp_path):
+    layer, path, xs = nn.Linear(4, 2), str(tmp_path / "scale.npy"), torch.randn(32, 4)
+    model = td.autobatch(lambda x: layer(x) * load(path).item())
+    for scale in (1.0, 2.0, 3.0):
+        save(path, np.array([scale]))
+        torch.testing.assert_close(model(xs), layer(xs) * scale)
+
+
+@pytest.mark.parametrize(
+    ("put", "get"),
+    [
+        (torch.manual_seed, torch.initial_seed),
+        (torch.set_num_threads, torch.get_num_threads),
+        (torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled),
+        (torch.set_anomaly_enabled, torch.is_anomaly_enabled),
+    ],
+)
+def test_a_setting_of_the_process(put, get):
+    layer, xs, before = nn.Linear(4, 2), torch.randn(32, 4), get()
+    model = td.autobatch(lambda x: layer(x).tanh() * (get() % 5))
+    try:
+        for value in (before, before, type(before)(before + 1)):
+            put(value)
+            torch.testing.assert_close(model(xs), layer(xs).tanh() * (value % 5))
+    finally:
+        put(before)
+
+
 @same_as_loop
 def test_an_object_behind_a_weak_reference(autobatch):
     reference = weakref.ref(settings := Settings())

@@ -32,6 +32,23 @@ def test_a_changed_attribute(autobatch):
     return model(weaves)
 
 
+@pytest.mark.parametrize(("name", "value"), [("scale", 2), ("shift", 1), ("squash", torch.sin)])
+def test_an_attribute_that_comes_to_exist(name, value):
+    class WithDefaults(nn.Linear):
+        scale = 1
+
+        def squash(self, x):
+            return x.tanh()
+
+        def forward(self, x):
+            return self.squash(super().forward(x)) * self.scale + getattr(self, "shift", 0)
+
+    model, xs = td.autobatch(net := WithDefaults(4, 2)), torch.randn(3, 4)
+    weaves = [model.weave(x) for x in xs]
+    setattr(net, name, value)
+    torch.testing.assert_close(model(weaves), net(xs))
+
+
 @same_as_loop
 def test_a_changed_variable_of_a_closure(autobatch):
     layer, temperature = nn.Linear(4, 4), 1.0

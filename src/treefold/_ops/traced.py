@@ -50,6 +50,7 @@ from treefold._torch.internals import (
     is_training,
 )
 from treefold._torch.mode import Mode
+from treefold._torch.settings import process_flags
 from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import NeedsNumbers
 from treefold._trace.prelude import Admitted, run_prelude
@@ -356,7 +357,7 @@ class Kinds:
     ) -> None:
         self.namespace, self.setting, self._tally = namespace, setting, tally
         training = next(map(is_training, namespace.modules()), None)
-        self.circumstances = setting, training, *map(type, function_modes)
+        self.circumstances = setting, training, process_flags(), *map(type, function_modes)
         self.prober = Prober(namespace.learned.probes, self.circumstances, setting.device)
         self._functions = namespace.learned.of(TracedFunctions)
         self._functions.clock += 1

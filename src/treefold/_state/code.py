@@ -105,6 +105,15 @@ def computes_names(code: CodeType) -> bool:
     return False
 
 
+@lru_cache(maxsize=2**14)
+def optional_names(code: CodeType) -> frozenset[str]:
+    """Return the attributes that code may ask for by `getattr` or `hasattr`, and do without."""
+    parts = [x for x in _with_inner(code) if not _BY_NAME.isdisjoint(x.co_names)]
+    return frozenset(
+        x for part in parts for x in part.co_consts if type(x) is str and x.isidentifier()
+    )
+
+
 def lists_attributes(code: CodeType) -> bool:
     """Tell whether code may go through an object's `__dict__`."""
     return not _LISTS_ATTRIBUTES.isdisjoint(names_in(code))

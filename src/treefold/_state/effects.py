@@ -16,6 +16,7 @@ from traceback import walk_stack
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -59,6 +60,7 @@ _IMPURE = words(
 )
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
+_READ_FILES = np.fromfile, torch.from_file
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__, Tensor.select, Tensor.narrow])
 _FUNCTIONS = type(torch.autograd.Function)
 _NOT_COPIED = torch.nn.Module, FunctionType
@@ -280,15 +282,17 @@ class _EffectDetector(TorchFunctionMode):
             x = last_argument(frame)
             if not (issubclass(type(x), _NOT_COPIED) and id(x) in self._snapshot.reach.found):
                 self._before_identity(frame)
-        if type(owner) is torch.Generator and name in SETS_GENERATOR:
+        if type(owner) is torch.Generator and (name in SETS_GENERATOR or name == "initial_seed"):
             if package_of(frame.f_globals.get("__name__")) != "treefold":
-                self._stop("sets a random generator")
+                self._stop("sets a random generator" if name in SETS_GENERATOR else "reads a seed")
             return
         if self._is_for_one and _serves_threads(kind) and not _is_for_framework(frame):
             self._stop("uses an object that is there for threads")
         module, is_pure = home_in_c(function), is_pure_in_c(function)
         if package_of(module).lstrip("_") in _HIDE_STATE and type(owner) is not ModuleType:
             is_pure = id(owner) not in self._snapshot.reach.found
+        if _reads_file(function, frame):
+            self._stop("reads a file")
         if not (is_pure or _is_for_framework(frame)):
             is_random = module == "_random"
             self._stop("draws random numbers with Python" if is_random else f"calls {name}")
@@ -396,6 +400,18 @@ def _is_for_framework(frame: FrameType | None) -> bool:
     while frame and is_standard(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame is None or is_framework(frame.f_globals.get("__name__"))
+
+
+def _reads_file(function: BuiltinFunctionType, frame: FrameType) -> bool:
+    """Tell whether a call reads a file, which may change, other than to show or compile source."""
+    is_read = home_in_c(function) in ("io", "_io") and function.__name__.startswith(
+        ("open", "read")
+    )
+    if not (is_read or function in _READ_FILES):
+        return False
+    homes = [package_of(x.f_globals.get("__name__")) for x, _ in walk_stack(frame)]
+    first = next((x for x in homes if x == "linecache" or not is_standard(x)), "")
+    return first not in ("linecache", "treefold")
 
 
 def _is_own_work(frame: FrameType | None) -> bool:

@@ -54,6 +54,7 @@ class Usage:
         self._purpose, self._names = purpose, {"forward"}
         self._takes_all, self._takes_members = purpose is Purpose.ARGUMENTS, False
         self._whole_classes: set[str] = set()
+        self._optional: set[str] = set()
         self.new_names: set[str] = set()
         self.has_widened = False
         """Whether whole tables have come to matter. The search resets this and `new_names`."""
@@ -87,6 +88,8 @@ class Usage:
         if is_framework(home):
             return self._read_layer(code, home, variables)
         self._mention(names)
+        if self._purpose is Purpose.WEAVE and not reading.is_installed(home):
+            self._optional |= reading.optional_names(code)
         # A library computes names and catches errors in many functions that a model never runs.
         is_for_examples = self._purpose is Purpose.EXAMPLES and not is_standard(home)
         if (is_own or is_for_examples) and not self._takes_all and reading.computes_names(code):
@@ -141,6 +144,16 @@ class Usage:
         # While a weave is made, keys are of a subclass that notes lookups.
         new = found - table.watched - _UNUSED
         return sorted([str.__str__(x) for x in new if type(x) is not Callee])
+
+    def absent(self, table: VariableTable) -> list[str]:
+        """Return the attributes that an object lacks, and that the code would use if it had them.
+
+        The code now finds them on the class, or has a default.
+        """
+        bases = [x for x in type(table.holder).__mro__[:-1] if not is_framework(x.__module__)]
+        inherited = {name for base in bases for name in vars(base).keys() & self._names}
+        names = inherited | self._optional if bases else ()
+        return sorted(x for x in names if x not in table.variables and not x.startswith("__"))
 
     def _used_unnamed(self, table: VariableTable) -> set[str]:
         """Return a class's special methods and, if names are computed, the table's data too."""

@@ -64,6 +64,12 @@ def current_settings() -> Settings:
     return [*map(call, _GETTERS)]
 
 
+def process_flags() -> tuple[int, bool, bool]:
+    """Return the settings that last for a whole batch, and that code may test."""
+    is_deterministic = torch.are_deterministic_algorithms_enabled()
+    return torch.get_num_threads(), is_deterministic, torch.is_anomaly_enabled()
+
+
 def have_switched(before: Settings) -> bool:
     """Tell whether code has changed the settings.
 

@@ -102,12 +102,21 @@ class ModelState:
         """
         key = frozenset(looked_up), has_inlined
         if key not in self._reads:
-            self._reads[key] = Checksums(
+            present = [
                 Checksum(path, len(sums := self._sums[path]) - 1, sums[-1], path in self._growing)
                 for place, path in self._paths.items()
                 if self._may_be_read(place, *key)
-            )
+            ]
+            absent = self._absent(self.snapshot.reach if has_inlined else self._near_reach)
+            self._reads[key] = Checksums(present + [Checksum(x, 1, 0, False) for x in absent])
         return self._reads[key]
+
+    def _absent(self, reach: Reach) -> list[str]:
+        """List the paths of the attributes that would change the example by coming to exist."""
+        tables = [x for x in reach.tables if id(x.holder) in self.attributes]
+        own = [x for x in tables if x.variables is dictionary_of(x.holder)]
+        paths = [self.snapshot.reach.path(x.holder, y) for x in own for y in reach.usage.absent(x)]
+        return [path for path in paths if path not in self._sums]
 
     def _may_be_read(
         self, place: Place[Any], looked_up: frozenset[Attribute], has_inlined: bool
@@ -123,12 +132,16 @@ class ModelState:
         return (id(holder), name) in looked_up or (is_near and not is_only_way)
 
     @cached_property
-    def _near(self) -> set[Attribute]:
-        """The places that examples reach without going through a marked operation."""
+    def _near_reach(self) -> Reach:
+        """What examples reach without going through a marked operation."""
         reach = Reach(Purpose.WEAVE, enters_operations=False)
         with without_function_modes():
             reach.add([self._function])
-        return {(id(place.holder), place.key) for place in reach.places}
+        return reach
+
+    @cached_property
+    def _near(self) -> set[Attribute]:
+        return {(id(place.holder), place.key) for place in self._near_reach.places}
 
     def first_change(self, reads: Checksums) -> str | None:
         """Return the first path whose checksum differs. Paths that this model lacks are skipped."""
@@ -145,7 +158,8 @@ class ModelState:
     def _search(self) -> None:
         self.snapshot = snapshot = Snapshot.of(Purpose.WEAVE, [self._function])
         reach = snapshot.reach
-        vars(self).pop("_near", None)
+        for name in ("_near", "_near_reach"):
+            vars(self).pop(name, None)
         # A weave has weights and buffers by name, and reads their numbers when it runs.
         self._buffers = {id(x) for module in reach.modules for x in module.buffers(recurse=False)}
         with without_function_modes():
