@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from treefold._ir.reason import Reason
-from treefold._journal import PLANNING, PROBING, RECORDING, STEPS
+from treefold._journal import PLANNING, RECORDING, STEPS
 from treefold._ops.traced import string_that_varies
 
 _FEW_ROWS, _LARGE_BATCH = 4, 64
@@ -22,8 +22,6 @@ class Findings:
     may_fuse: bool
     """Whether the model is on the host, and has `fuse=False`."""
     is_in_lockstep: bool = False
-    is_looped: bool = False
-    """Whether batching loses to a plain loop, which therefore runs."""
     plans: int = 0
     """One more than the rounds of reads."""
     calls: Counter[str] = field(default_factory=Counter)
@@ -95,9 +93,4 @@ def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
         return "Make fewer calls: mark all that lies between two reads as one operation."
     if seconds[STEPS] < (1 - _MUCH) * total and seen.examples < _LARGE_BATCH:
         return "Use larger batches, which share the costs of planning and of each step."
-    if seen.is_looped and seconds.get(PROBING):
-        return (
-            "Give each example its own part of the data. It is traced again in every batch, as "
-            "when all examples read a tensor whose size changes."
-        )
     return "None. Little of the time is treefold's own, or the batch is too quick to tell."

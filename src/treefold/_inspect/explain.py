@@ -185,7 +185,7 @@ def explain(model: Autobatch, /, *args: object, **kwargs: object) -> Report:
         reader.read(entry)
     for step in reader.steps:
         seen.singly[step.op] += step.rows * (not step.batched)
-    seen.is_in_lockstep, seen.is_looped = reader.lockstep.startswith("runs"), bool(reader.looped)
+    seen.is_in_lockstep = reader.lockstep.startswith("runs")
     seconds = {x: journal.seconds[x] for x in (RECORDING, PLANNING, STEPS, PROBING)}
     not_traced = {name: str(reason) for name, reason in seen.not_traced.items()}
     advice = advise(seen, seconds)

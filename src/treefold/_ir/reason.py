@@ -22,6 +22,7 @@ class Cause(Enum):
     ARGUMENT = "Pass it only the tensors and numbers that it needs."
     HOOKS = "Remove them when they are not needed."
     CHANGING_STATE = "Pass it as an argument, or return it."
+    RESIZED = "Give each example its own part of that tensor."
     MANY_KINDS = "Move the part that repeats into a function, or stack its lists into tensors."
     EFFECT = "Move that out of it."
     MIXED_ROWS = "If it is meant to, give td.batched mixes_rows=True."

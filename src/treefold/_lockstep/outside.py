@@ -17,9 +17,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.random_state import RandomState
+from treefold._ir.containers import leaves
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.handles import Handle, Opaque
-from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, Lifter, holding, is_pure
+from treefold._lockstep.objects import (
+    PLAIN,
+    SCALARS,
+    HeldObject,
+    Lifter,
+    holding,
+    is_constant,
+    is_pure,
+)
 from treefold._pause.sharing import Sharing
 from treefold._ragged.arrays import Array
 from treefold._ragged.jagged import Jagged
@@ -31,7 +40,7 @@ from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.compare import are_identical
 from treefold._torch.facts import facts
 from treefold._torch.frames import profiled, users_line
-from treefold._torch.internals import memory_users
+from treefold._torch.internals import memory_users, shares_memory
 from treefold._torch.mode import current_mode
 from treefold._torch.settings import current_settings, have_switched, set_settings
 
@@ -92,8 +101,10 @@ class RealCalls:
         mode, settings, copies = current_mode(), current_settings(), list[Callable[[], bool]]()
         real = partial(_real, copies)
         try:
-            found = []
+            found = list[Any]()
             for function, args, kwargs in calls:
+                if len(found) == 1 and _is_common_view(found[0], calls):
+                    return [lifter.shared(found[0])] * len(calls)  # which spares a copy for each
                 args = args if _RAW.issuperset(map(type, args)) else list(map(real, args))
                 kwargs = kwargs and {name: real(x) for name, x in kwargs.items()}
                 if place in self._tried:
@@ -172,6 +183,21 @@ def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
         copies.append(lambda: sys.getrefcount(held[0]) == _UNHELD and list(map(id, held[0])) == ids)
         return held[0]
     raise Opaque
+
+
+def _is_common_view(result: object, calls: Sequence[Call]) -> bool:
+    """Tell whether all the calls are one method of a shared tensor, and it gives a view of that."""
+    first = calls[0][0]
+    method = holding(first).value if type(first) is HeldObject and is_constant(first) else None
+    owner = method.__self__ if type(method) is BuiltinFunctionType else None
+    if not (type(result) is type(owner) is Tensor and shares_memory(result, owner)):
+        return False
+    is_plain = all(type(x) is int for _, args, kwargs in calls for x in leaves([args, kwargs]))
+    return (
+        is_plain
+        and result is not owner
+        and all(x[0] is first and x[1:] == calls[0][1:] for x in calls)
+    )
 
 
 def _has_no_alias(x: Tensor, users: int) -> bool:

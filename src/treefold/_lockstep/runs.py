@@ -2,8 +2,10 @@
 
 import ast
 from collections.abc import Sequence
+from types import BuiltinMethodType, MethodType
 
 import numpy as np
+from torch import Tensor
 
 from treefold._lockstep.arguments import may_be_argument
 from treefold._lockstep.frames import Frame
@@ -14,6 +16,7 @@ from treefold._lockstep.variables import Group, Vector, each_of, first_of, vecto
 from treefold._ragged.arrays import ints
 
 _FIXED = PLAIN | SCALARS | {Handle}
+_METHODS = BuiltinMethodType, MethodType
 _LIKE_NUMBERS = np.float64, np.float32, np.int64, np.int32  # to an operator of torch's
 
 
@@ -81,8 +84,8 @@ class Run:
                 rows = place and _rows(vector, frame.evaluate(place, group), len(group))
                 found |= {text: rows} if rows else {}
             elif not _is_whole(vector) and (x := frame.evaluate(code, group)) is not None:
-                if callable(first := first_of(x)) and type(first) is not HeldObject:
-                    continue  # a list's method, say
+                if _is_method_of_data(first_of(x)):
+                    continue
                 found[text] = vector_of(x) if type(x) is list else x
         return found
 
@@ -91,6 +94,14 @@ def _rows(tensors: Tensors, places: Vector | None, count: int) -> Tensors | None
     """Take a row of each tensor. A trace would copy them whole whenever the group changes."""
     indices = [] if places is None or type(places) is Tensors else each_of(places, count)
     return tensors.selected(ints(indices)) if set(map(type, indices)) == {int} else None
+
+
+def _is_method_of_data(x: object) -> bool:
+    """Tell whether this is a method of a list or a tensor, which a trace is to look up itself."""
+    if type(x) is not HeldObject:
+        return callable(x)
+    value = holding(x).value
+    return type(value) in _METHODS and isinstance(value.__self__, Tensor)
 
 
 def _is_operator(statement: Statement) -> bool:

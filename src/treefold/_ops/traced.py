@@ -71,6 +71,7 @@ _OF_UNMARKED = Limits(
     indexing_in_loop=16,
     recursion=False,
 )
+_RESIZED = Reason(Cause.RESIZED, "is given a shared tensor whose size keeps changing")
 _FEW_STRINGS = 4  # which are options, and not data
 
 
@@ -99,15 +100,20 @@ class TracedKind(CallKind):
         )
         store, details = version.traces if version else None, (maker.circumstances, extra)
         memory: Memory[Traces] = Memory(target, pattern, mode, *details, store=store)
+        is_passing = False
         if (traces := memory.recall()) is None:
-            memory.remember(traces := Traces())
+            traces = Traces()
+            if version and is_automatic and maker.keeps_resizing(self.shared):
+                is_passing = True
+            else:
+                memory.remember(traces)
         self.traces, self._version, self._setting = traces, version, maker.setting
         self.is_automatic = is_automatic
         self.outline = next((x for x in self.statics[:1] if type(x) is Outline), None)
         self.is_torch_call = self.has_widths = target.is_torch_call
         self.has_obstacles = self.has_initialised_weights = False
-        self.failure: Reason | None = None
-        """Why a traced function could not be run by itself, in this batch."""
+        self.failure = _RESIZED if is_passing else None
+        """Why a traced function is not to be tried in this batch, as when it raises by itself."""
         self.effect = ""
         """What it did besides returning a value, when it was last tried in this batch."""
         self.weight_sizes = [x.numel() for x in self.shared if not is_lazy(x)]
@@ -362,6 +368,9 @@ class Kinds:
         self._functions = namespace.learned.of(TracedFunctions)
         self._functions.clock += 1
         self._versions: dict[Hashable, Version] = {}
+
+    def keeps_resizing(self, shared: Sequence[Tensor]) -> bool:
+        return self._functions.keeps_resizing(shared, batch=self._tally)
 
     def version_of(self, target: Target) -> Version:
         """Return the version of a traced function for the present state of all that it reads."""

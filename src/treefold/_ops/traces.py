@@ -5,12 +5,13 @@ They hold only while every flag, number, array and weight that its Python looked
 Each such state is a version of the function, with traces of its own.
 """
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import repeat
 from operator import attrgetter
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from treefold._ir.outcome import AT_ONCE, SINGLY, STATIC, TRACE, VMAP, Outcome
 from treefold._ir.outline import Outline
@@ -33,7 +34,7 @@ from treefold._trace.trial import examine, with_copies
 
 _MAX_SIGNATURES, _MAX_TRACES = 2048, 64
 _MAX_PINNED = 6  # traces of a torch function that differ only in a size that they need fixed
-_MAX_VERSIONS = 4
+_MAX_VERSIONS, _MAX_RESIZED = 4, 4
 _MAX_FUNCTIONS, _RECENT = 256, 8  # beyond so many, those unused for so many batches are dropped
 _TRACING_COST, _MAX_DEBT = 4, 24  # in the batches that repay it
 
@@ -307,6 +308,21 @@ class TracedFunctions:
         self._known: dict[Hashable, Versions] = {}  # in the order of their last use
         self.clock = 0
         """Counts the batches."""
+        self._resized = deque[tuple[object, set[torch.Size]]](maxlen=_MAX_RESIZED)
+        """The last batches that brought shared data of new sizes, each with those sizes."""
+
+    def keeps_resizing(self, shared: Sequence[Tensor], batch: object) -> bool:
+        """Note a new kind of call. Tell whether its shared data has new sizes, as in every batch.
+
+        A trace holds for one size of each shared tensor, so it would serve only this batch.
+        """
+        earlier = [shapes for other, shapes in self._resized if other is not batch]
+        new = {x.shape for x in shared if not isinstance(x, nn.Parameter)}.difference(*earlier)
+        if new and len(earlier) == len(self._resized):
+            self._resized.append((batch, new))
+        elif new:
+            self._resized[-1][1].update(new)
+        return bool(new) and len(self._resized) == _MAX_RESIZED
 
     def versions_of(self, target: Target) -> Versions:
         """Return a function's versions, and count it as used in this batch."""

@@ -52,6 +52,7 @@ _MULTIPLICATION = 1 / 16
 _KERNEL = 100_000  # to start a convolution
 _PADDING = 4  # for each padded number, which is copied, masked and checked
 _GATHERED = 2  # for each number in a window
+_FEW_CHANNELS, _UNVECTORISED = 4, 4  # torch's kernels are so many times slower with fewer
 _PLACE = 40  # to find and fetch each row of a window
 
 
@@ -69,7 +70,10 @@ def convolution_costs(
     each, places = math.prod(weight[1:]) * _MULTIPLICATION, x if transposed else out
     work = each * places.numel
     padded, packed = work, math.inf
-    if _is_end_to_end(x, out, stride, transposed):
+    if _is_narrow(x, out, weight, stride, transposed, groups):
+        padded += _PADDING * (x.numel + out.numel)
+        work *= _UNVECTORISED
+    elif _is_end_to_end(x, out, stride, transposed):
         padded += _PADDING * (x.numel + out.numel)
     elif not set(axes).isdisjoint(x.varying):
         padded = each * places.padded_numel
@@ -82,6 +86,21 @@ def convolution_costs(
 
 def _is_end_to_end(x: Shapes, out: Shapes, stride: Sequence[int], transposed: bool) -> bool:
     return x.varying == out.varying == (-1,) and list(stride) == [1] and not transposed
+
+
+def _is_narrow(
+    x: Shapes,
+    out: Shapes,
+    weight: Sequence[int],
+    stride: Sequence[int],
+    transposed: bool,
+    groups: int,
+) -> bool:
+    """Tell whether images vary only in height, have few channels, and are about a window wide."""
+    is_plain = len(weight) == 4 and stride[0] == groups == 1 and not transposed
+    if not (is_plain and x.varying == out.varying == (-2,) and x.device.type == "cpu"):
+        return False
+    return weight[1] < _FEW_CHANNELS and x.row[-1] <= 2 * weight[-1]
 
 
 @rule("convolution")
@@ -105,8 +124,9 @@ def _convolution(op: Aten, x: Tensor, weight: Tensor, bias: Tensor | None, *opti
             return Jagged(out, _on_images(op, x.rows, axes, *others))
         if _is_end_to_end(x.shapes, out, stride, transposed):
             return _end_to_end(out, x, others[0], others[1], padding[0], dilation[0], groups)
+        if _is_narrow(x.shapes, out, kernel := others[0].shape, stride, transposed, groups):
+            return _as_sequences(out, x, others[0], others[1], stride, padding, dilation)
         if x.tensor.is_cpu:
-            kernel = others[0].shape
             costs = convolution_costs(x.shapes, out, kernel, stride, padding, transposed, groups)
             if costs.packed < costs.padded:
                 return _by_windows(out, x, others[0], others[1], stride, padding, dilation)
@@ -154,6 +174,28 @@ def _end_to_end(
     result = F.conv2d(image, weight.unsqueeze(2), bias, 1, (0, padding), (1, dilation), groups)
     require_finite(result)  # or backward would multiply it by the zeros of the dropped windows
     return Jagged(out, result.permute(3, 0, 1, 2).contiguous().index_select(0, kept))
+
+
+def _as_sequences(
+    out: Shapes, x: Jagged, weight: Tensor, bias: Tensor | None, *options: Sequence[int]
+) -> Jagged:
+    """Convolve narrow images as sequences, whose channels are the columns of all their own.
+
+    The weight becomes a band matrix from the columns of the image to those of the result.
+    """
+    (_, stride), (above, left), (spacing, dilation) = options
+    starts = torch.arange(out.row[-1])[:, None, None] * stride - left
+    columns = starts + torch.arange(weight.shape[-1]) * dilation
+    is_tap = columns == torch.arange(x.shapes.row[-1])[:, None]
+    band = torch.einsum("ochk,vwk->ovcwh", weight, is_tap.to(weight.dtype)).flatten(2, 3)
+    bias = None if bias is None else bias.repeat_interleave(out.row[-1])
+
+    def merged(own: Shapes) -> Shapes:
+        return own.with_sizes([own.sizes[0], own.row[1] * own.row[3], own.sizes[2]])
+
+    sequences = Jagged(merged(x.shapes), x.rows.flatten(2).unsqueeze(-1))
+    found = _end_to_end(merged(out), sequences, band.flatten(0, 1), bias, above, spacing, 1)
+    return Jagged(out, found.rows.view(out.total, *out.row))
 
 
 def _places(lengths: Ints, windows: Ints, padding: int) -> list[Ints]:
