@@ -164,6 +164,56 @@ def test_images_of_very_different_sizes_are_convolved_without_padding(make, valu
     assert_like_loop(layer, images, [*layer.parameters()])
 
 
+@pytest.mark.parametrize("value", [1.0, math.nan, math.inf])
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(nn.Conv2d, 2, 1, 7, padding=3),
+        partial(nn.Conv2d, 2, 5, (2, 6), bias=False),
+        partial(nn.Conv2d, 2, 3, (2, 3), (1, 2), (3, 1), (2, 2)),
+    ],
+)
+def test_narrow_images_with_few_channels(make, value):
+    layer = make().double()
+    images = [randn(2, 2, n, 6) for n in (3, 9, 2, 5)]
+    images[1][0, 0, 0, 0] = value
+    assert_like_loop(layer, images, [*layer.parameters()])
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_whose_heads_share_keys(queries, is_causal):
+    def attend(x):
+        q = x[:1].sin().repeat(2, 1, 1, 1).view(1, 4, 1, 3).expand(1, 4, queries, 3)
+        k = x.transpose(0, 1)[None]
+        q = q * torch.arange(4)[:, None, None]
+        return F.scaled_dot_product_attention(q, k, k.cos(), is_causal=is_causal, enable_gqa=True)
+
+    assert_one_step(attend, [randn(n, 2, 3) for n in SIZES])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.int8, torch.bool])
+def test_a_size_is_written_into_a_tensor(dtype):
+    def mark(x):
+        marks = torch.zeros(len(x), 2, dtype=dtype)
+        marks[0], marks[x.argmax(), 1], marks[x > 1] = len(x), len(x) - 3, len(x) / 2
+        return marks.sum(0).unsqueeze_(0)
+
+    assert_one_step(mark, [randn(n) for n in SIZES])
+
+
+def test_a_view_that_gains_an_axis_in_place_stays_a_view():
+    def change(x):
+        y = x.sin()
+        column, row = y[:, 0].unsqueeze_(1), y[:1].squeeze_(0)
+        column.mul_(2)
+        y.add_(1)
+        row[1] = 5
+        return y + column + row
+
+    assert_one_step(change, [randn(n, 3) for n in SIZES])
+
+
 @pytest.mark.parametrize(
     ("sizes", "channels", "packs"),
     [(UNLIKE, 32, True), ([(30, 31), (31, 30)], 32, False)],

@@ -68,6 +68,9 @@ class Handle(StandIn):
             raise Opaque
         return self._column.shapes[self._row]
 
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
     def __len__(self) -> int:
         if self._column.is_group:
             raise Opaque

@@ -33,6 +33,7 @@ from treefold._ops.steps import StepMaker, TraceStep, signature_of
 from treefold._ops.traced import MAX_BRANCHES, Kinds, TracedKind
 from treefold._ragged.arrays import Bools, Ints, bounds, ints
 from treefold._ragged.jagged import Jagged, as_jagged
+from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.recorder import Job
 from treefold._run.rerun import Draws, draws_of, set_draws
 from treefold._run.screening import StepGraph
@@ -277,21 +278,30 @@ class Regions:
             for slot in viewed_and_written:
                 columns[trace.overwrites.index(slot) - len(trace.overwrites)].is_aliased = True
         numbers = zip(*step.results, strict=True) if trace.has_numbers else None
-        tensors = iter(columns)
+        of_shared = {place for viewed, places in views if viewed == STATIC for place in places}
+        tensors = (self._vector(x, place in of_shared) for place, x in enumerate(columns))
         return [self._built(x, count, tensors, numbers) for x in items_of(trace.results)]
+
+    def _vector(self, column: HandleColumn, views_shared: bool) -> Vector:
+        """Return a result's vector. One large view of shared data for all calls stays shared."""
+        x = column.jagged
+        is_data = views_shared and not (x.shapes.varying or x.requires_grad or column.is_group)
+        if is_data and x.rows.stride(0) == 0 and x.shapes.numel > len(column) * MAX_STACKED_REUSED:
+            return Same(self._lifter.shared(x.rows[0]))
+        return Tensors((column,))
 
     def _built(
         self,
         part: Structure,
         count: int,
-        columns: Iterator[HandleColumn],
+        tensors: Iterator[Vector],
         numbers: Iterator[Any] | None,
     ) -> Vector:
         """Make the vector for a part of the results. `numbers` has their sizes too."""
         if isinstance(part, Slot):
             for _ in part.type.shape if numbers else ():
                 next(numbers)  # type: ignore[arg-type]
-            return Tensors((next(columns),))
+            return next(tensors)
         if isinstance(part, Static):
             if numbers and type(part.value) in (int, float, bool):
                 return vector_of(list(next(numbers)))
@@ -299,7 +309,7 @@ class Regions:
         cls = part.shell.container if isinstance(part.shell, Keyed) else part.shell
         if cls.__module__ not in ("builtins", "torch.return_types"):  # its methods would run
             raise Refused(Reason(Cause.OTHER, f"keeps a {cls.__name__}"))
-        inner = [each_of(self._built(x, count, columns, numbers), count) for x in part.items]
+        inner = [each_of(self._built(x, count, tensors, numbers), count) for x in part.items]
         return [join(part.shell, x) for x in (zip(*inner, strict=True) if inner else [()] * count)]
 
     def _columns(self, own: "_Calls", step: TraceStep) -> list[HandleColumn]:

@@ -318,11 +318,13 @@ class Lowerer:
         return self._assign(self._new(value), value, out, iterates)
 
     def _iterable(self, items: ast.expr, out: Block) -> ast.Name:
-        if makes_iterator(items):
-            assert isinstance(items, ast.Call)
+        is_range = isinstance(items, ast.Call) and getattr(items.func, "id", "") == "range"
+        if is_range:  # which no trace can give, though one may give its bounds
+            self._operands(items, out, everything=True)
+        elif makes_iterator(items):
             for slot in places_of(items):
                 slot.put(self._iterable(slot.value, out))
-        return self._variable(items, out, iterates=makes_iterator(items))
+        return self._variable(items, out, iterates=is_range or makes_iterator(items))
 
     def _test(self, test: ast.expr, out: Block) -> str:
         return self._variable(test, out).id

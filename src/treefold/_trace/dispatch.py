@@ -44,11 +44,13 @@ from treefold._trace.graph import (
     sample_of,
 )
 from treefold._trace.rules import RULES, pointwise
+from treefold._trace.rules.views import reshaped
 from treefold._trace.trace import SHARED, Node, Unsupported, per_call
 from treefold._trace.trial import examine
 from treefold._trace.vectorise import run_batched, tensors_in
 
 _META = torch.device("meta")
+_RESHAPES = "squeeze_", "unsqueeze_"
 
 
 class Dispatcher:
@@ -157,8 +159,8 @@ class Dispatcher:
             return args[0].shape == args[1].shape
         if name == "_has_same_storage_numel":
             return True
-        if name == "squeeze_" and not graph.is_input(args[0]):
-            return self._reshaped_in_place(args[0], torch.ops.aten.squeeze(*args))
+        if name in _RESHAPES and not graph.is_input(args[0]):
+            return self._reshaped_in_place(args[0], getattr(torch.ops.aten, name[:-1])(*args))
         if schema.is_mutable:
             return self._write(op, name, args, kwargs)
         fallback = pointwise.RULE if torch.Tag.pointwise in op.tags else None
@@ -180,13 +182,17 @@ class Dispatcher:
             return self._fixed(op, name, args, kwargs) if result is NotImplemented else result
 
     def _reshaped_in_place(self, x: Any, new: Any) -> Tensor:
-        """Let a product lose an axis, as torch's own `matmul` does under `torch.func`."""
+        """Let a tensor that the code has made gain or lose an axis of size 1."""
         graph = self._graph
         has_views = any(
             y.source is x for ref in graph.made if (y := ref()) is not None and y is not new
         )
-        if x.source is not None or x.writes or x.renewed or has_views:
-            graph.refuse("calls squeeze_ to change a tensor", Cause.NO_RULE)
+        if x.renewed or has_views:
+            graph.refuse(f"calls {graph.operator} to change a tensor", Cause.NO_RULE)
+        if x.source is not None:  # it stays a view of that
+            before, after, again, write_back = x.shape, new.shape, x.again, x.write_back
+            x.again = lambda: reshaped(again(), after)
+            x.write_back = write_back and (lambda old, y: write_back(old, reshaped(y, before)))
         with graph.symbols.unguarded():
             take_shape(x, new.shape)
         graph.point(x, new)

@@ -82,6 +82,8 @@ class FunctionRules(TorchFunctionMode):
             return _view_or_copy(graph, func, *args, **kwargs)
         if is_tracer and name in ("view", "view_as"):
             _guard_view(graph.current(args[0]))
+        if func is Tensor.__setitem__ and isinstance(args[2], SYMBOLIC):  # torch would pin it
+            args = *args[:2], _tensor_of(args[2], args[0].dtype, args[0].device)
         if func in (Tensor.__getitem__, Tensor.__setitem__):
             return index_in_trace(func, *args)
         if known.pools and (whole := _pooled_whole(name, *args, **kwargs)) is not None:

@@ -84,6 +84,10 @@ class Kernel:
         self.saved: list[Area] = []
         self.backward = self._with_forward(_needed(later, filter(None, self.gradients)), forward)
         self.forward = _needed(forward, [*self.results, *self.saved, *code.checks])
+        self.has_sums = any(
+            isinstance(x, Multiply) or x.combine in ("sum", "running")
+            for x in (*self.forward, *self.backward)
+        )
 
     def _with_forward(
         self, backward: Sequence[Instruction], forward: Sequence[Instruction]

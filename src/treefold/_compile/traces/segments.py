@@ -173,7 +173,8 @@ class Segment:
             x.contiguous() if form is None else form.of(x, count)
             for x, form in zip(given, self._forms, strict=True)
         ]
-        if any(max(x.shapes.longest, default=0) > LONG_SUM for x in given if type(x) is Jagged):
+        sizes = (n for x in given if type(x) is Jagged for n in x.shapes.longest)
+        if self.kernel.has_sums and max(sizes, default=0) > LONG_SUM:
             raise Fault
         if any(operands[i].requires_grad for i in self._constants):
             raise Fault  # the kernel has no gradient for it

@@ -1,0 +1,71 @@
+"""Tensors that all examples are given, and loops that write numbers into tensors."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import treefold as td
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def pooled(layer):
+    def pool(bounds, table):
+        start, end = bounds.tolist()
+        rows = table.view(-1, 4)[start:end]
+        return layer(rows.tanh()).sin().sum(0)
+
+    return pool
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_shared_data_of_new_sizes_is_not_traced_in_every_batch(learns, counts):
+    layer, traces = nn.Linear(4, 3), []
+    model = td.autobatch(pool := pooled(layer))
+    for batch in range(12):
+        edges = torch.tensor([0, 2, 5, 6, 1100 + batch])
+        bounds = torch.stack([edges[:-1], edges[1:]], 1)
+        table = torch.randn(1, 1100 + batch, 4, requires_grad=learns)
+        results = model(bounds, table=table), torch.stack([pool(x, table) for x in bounds])
+        leaves = [layer.weight, table][: 1 + learns]
+        found, expected = ((x, torch.autograd.grad(x.square().sum(), leaves)) for x in results)
+        assert_close(found, expected, rtol=1e-3, atol=1e-3)
+        traces.append(counts.traces)
+    assert traces[-1] == traces[-4]
+
+
+def match(boxes, anchors):
+    gaps = (boxes[:, None] - anchors.data[None]).abs().sum(-1)
+    best, owners = gaps.argmin(1, keepdim=True), gaps.argmin(0, keepdim=True)
+    best.squeeze_(1)
+    owners.squeeze_(0)
+    for j in range(best.size(0)):
+        owners[best[j]] = j
+    return (boxes[owners] - anchors.view(-1, 2)).sum(-1)
+
+
+def test_a_loop_that_writes_its_index_runs_in_lockstep(counts):
+    model, traces = td.autobatch(match), []
+    for _ in range(6):
+        batch, anchors = [torch.randn(n, 2) for n in (3, 5, 2, 7, 4)], torch.randn(2100, 2)
+        assert_close(model(batch, anchors=anchors), torch.stack([match(x, anchors) for x in batch]))
+        traces.append(counts.traces)
+    assert counts.lockstep_batches >= 4
+    assert traces[-1] == traces[-3]
+
+
+def test_a_view_of_shared_data_follows_it_and_passes_on_writes():
+    def example(x, table):
+        part = table[:5000]
+        while x.sum() < 3:
+            x = x + part[: len(x)].abs().sum() + 1
+        if len(x) == table[-1]:
+            part.mul_(2)
+        return x.sum()
+
+    model, batch = td.autobatch(example), [torch.zeros(n) - n for n in (1, 2, 3, 4)]
+    for last in (0, 0, 0, 2):
+        table = torch.cat([torch.rand(6000), torch.tensor([last])])
+        expected = torch.stack([example(x, copy) for copy in [table.clone()] for x in batch])
+        assert_close(model(batch, table=table), expected)
