@@ -69,3 +69,23 @@ def test_a_view_of_shared_data_follows_it_and_passes_on_writes():
         table = torch.cat([torch.rand(6000), torch.tensor([last])])
         expected = torch.stack([example(x, copy) for copy in [table.clone()] for x in batch])
         assert_close(model(batch, table=table), expected)
+
+
+@pytest.mark.parametrize("stack", [True, False])
+def test_a_huge_example_walks_by_itself(stack, counts):
+    layer = nn.Linear(4, 4).double()
+
+    def settle(x):
+        h = x.mean(0)
+        for _ in range(len(x) % 5):
+            h = layer((x @ h).softmax(0) @ x)
+            if h.sum() > 1:
+                break
+        return h
+
+    model = td.autobatch(settle, stack=stack)
+    for _ in range(3):
+        batch = [torch.randn(n, 4).double() for n in (3, 4, 902, 7, 9, 604, 8)]
+        results = torch.stack(list(model(batch))), torch.stack(list(map(settle, batch)))
+        assert_close(*[(x, torch.autograd.grad(x.sin().sum(), layer.weight)) for x in results])
+    assert counts.lockstep_batches == 2

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, NoReturn
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
@@ -21,7 +23,7 @@ from treefold._lockstep.objects import Lifter
 from treefold._lockstep.outside import Call, RealCalls
 from treefold._lockstep.regions import Regions
 from treefold._lockstep.results import HandOut, real_results, stacked_result
-from treefold._lockstep.variables import Group
+from treefold._lockstep.variables import Group, Vector, merged
 from treefold._lockstep.walker import Walker
 from treefold._model.base import ModelBase
 from treefold._model.examples import Each, Examples, arguments_of
@@ -29,6 +31,7 @@ from treefold._model.experience import cost_of
 from treefold._model.results import without_steps
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
+from treefold._ragged.arrays import Ints, ints
 from treefold._record.recorder import Job
 from treefold._run.rerun import draws_of, set_draws
 from treefold._run.tally import Tally
@@ -41,6 +44,7 @@ _MAX_FAILURES = 3  # batches in a row
 _CAREFUL_BATCHES = 32  # that follow their dead calls at once, after one has had to be made again
 _MAX_RUNS = 4  # of one batch that draws, until it has nothing more to learn
 _TURNS_IN_ROUND, _MANY_TRACES = 4, 3
+_MAX_SPREAD, _SMALL = 16, 16  # times the median example's numbers, or at least times so many
 _SEEN_CALLS = 16  # by each example, from which code that records nothing is worth a try
 
 
@@ -168,6 +172,16 @@ def _dearness(tally: Tally) -> float:
     return cost_of(tally) / max(tally.in_loop, 1)
 
 
+def _by_size(examples: Examples) -> list[Ints]:
+    """Part the examples, so that any huge ones walk by themselves.
+
+    Whenever a group changes, its tensors are copied, and backward may keep each copy.
+    """
+    sizes = ints([sum([x.numel() for x in leaves(own) if type(x) is Tensor]) for own in examples])
+    is_huge = sizes > _MAX_SPREAD * max(np.median(sizes), _SMALL)
+    return [own for x in (~is_huge, is_huge) if len(own := x.nonzero()[0])]
+
+
 class _Batch:
     """One try at running a batch in lockstep."""
 
@@ -184,9 +198,13 @@ class _Batch:
         store.lend, regions = outside.lend, Regions(job, lifter)
         with switched(setting=job.setting):
             calls, walker = self._calls(lifter), Walker(programs, lifter, outside)
-            ((_, returned),) = walker.walk(
-                job, regions, model._function, Group([*range(count)]), calls
-            )
+            parts = list[tuple[Ints, Vector]]()
+            for own in _by_size(self._examples):
+                group = Group(own.tolist())
+                given = [calls[i] for i in group]
+                ((_, found),) = walker.walk(job, regions, model._function, group, given)
+                parts.append((own, found))
+        returned = merged(parts, count)
         outside.verify(lifter)
         self.has_drawn = regions.has_drawn
         job.executor.tally.packed += count

@@ -75,6 +75,12 @@ class Layout:
         self.reserve(int(values.max(initial=-1)) + 1)
         return self.add([type], values, ints([len(values)]))
 
+    def column(self, number: int) -> Column:
+        """Return one column, with the buffer rows that it has now."""
+        start = self.starts.item(number)
+        rows = None if start < 0 else slice(start, start + self.sizes.item(number))
+        return Column(number, self.types[number], rows)
+
     def columns(self, numbers: Ints) -> Sequence[Column]:
         """Return the columns with these numbers, with the buffer rows that they have now."""
         starts, types = self.starts[numbers], self.types

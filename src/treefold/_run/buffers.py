@@ -94,7 +94,7 @@ class Buffers:
             x = self._unstored[column.number]
             if type(x) is list:
                 return [row.detach() for row in x]
-            return x.detach().unbind() if type(x) is Jagged else x.detach()
+            return x.detach().parts() if type(x) is Jagged else x.detach()
         return self._buffers[column.type][column.rows]
 
     def unstored(self) -> list[int]:

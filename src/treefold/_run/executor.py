@@ -481,15 +481,14 @@ class Executor:
     def fetch(self, values: Sequence[int]) -> list[Tensor]:
         """Return computed values on the host, not to be written to. It waits for a device once."""
         layout, chosen = self.layout, ints(values)
-        sizes = Counter(numbers := layout.column_of[chosen].tolist())
+        numbers = layout.column_of[chosen].tolist()
         columns: dict[int, Any] = {}
-        for column in layout.columns(ints(list(sizes))):
-            known = self._known.get(column.number)
-            x = self._buffers.look_at(column) if known is None else known
+        for number, size in Counter(numbers).items():
+            known = self._known.get(number)
+            x = self._buffers.look_at(layout.column(number)) if known is None else known
             x = x.contiguous() if isinstance(x, Tensor) and not x.is_cpu else x
-            split = isinstance(x, Tensor) and 4 * sizes[column.number] >= len(x)
             # Splitting a column whole is several times cheaper per row than indexing it.
-            columns[column.number] = x.unbind() if split else x
+            columns[number] = x.unbind() if isinstance(x, Tensor) and 4 * size >= len(x) else x
         rows = [columns[x][row] for x, row in zip(numbers, layout.row_of[chosen].tolist())]  # noqa: B905
         return rows if all(x.is_cpu for x in rows) else to_host(rows)
 
