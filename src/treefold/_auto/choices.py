@@ -16,7 +16,7 @@ from torch import nn
 from treefold._eager.traced_calls import Declined, Scope
 from treefold._ir.reason import Cause, Reason
 from treefold._state.code import is_framework, is_installed, is_standard
-from treefold._torch.internals import is_training
+from treefold._torch.modules import is_training
 
 _FREE_TRIES, _CALLS_PER_TRY = 3, 16
 _FEW_DECLINED = 8

@@ -39,9 +39,8 @@ from treefold._torch.internals import (
     function_mode_count,
     inside_autograd_function,
     inside_func_transform,
-    is_called_as_usual,
-    runs_hooks,
 )
+from treefold._torch.modules import is_called_as_usual, runs_hooks
 from treefold._torch.patches import ModuleCalls
 from treefold._trace.trace import Sizes, Trace
 from treefold._tuning import thresholds

@@ -27,16 +27,14 @@ from treefold._run.executor import Execution
 from treefold._run.products import ForSpeed
 from treefold._state.dry_run import dry_run
 from treefold._torch.internals import (
-    before_module_calls,
     dispatch_mode_count,
     function_mode_count,
     function_modes,
-    has_global_hooks,
-    has_hooks,
     is_plain_eager,
     is_profiling,
     versions,
 )
+from treefold._torch.modules import before_module_calls, has_global_hooks, has_hooks
 from treefold._trace.cost import Run
 from treefold._trace.trace import Kernels, Trace, Values
 from treefold._tuning import thresholds

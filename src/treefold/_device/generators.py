@@ -16,15 +16,13 @@ from treefold._torch.calls import Args, Kwargs, Operator, tensors_among
 from treefold._torch.internals import (
     BaseHandler,
     base_handler,
-    generator_position,
-    has_lazy_weights,
-    inside_lazy_initialisation,
     pass_on,
-    run_cpu_kernel,
     shares_memory,
     watching_operators,
     without_function_modes,
 )
+from treefold._torch.modules import has_lazy_weights, inside_lazy_initialisation
+from treefold._torch.operators import generator_position, run_cpu_kernel
 from treefold._torch.threads import watch_other_threads
 
 

@@ -4,7 +4,6 @@ While examples run, each module that may make such a test is lent a global `type
 """
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from treefold._device.staged import Staged
 from treefold._record.pending import Pending
-from treefold._torch.callees import Callee
+from treefold._torch.callees import Callee, lending
 from treefold._trace.graph import Tracer
 
 
@@ -22,7 +21,6 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _KEY = Callee("type", is_wanted=lambda: bool(_thread.depth))
-_loans, _lock = Counter[int](), threading.Lock()  # by the id of a module's globals
 
 
 def _type(*args: object, **kwargs: object) -> type:
@@ -35,19 +33,9 @@ def _type(*args: object, **kwargs: object) -> type:
 @contextmanager
 def hiding_classes(modules: Sequence[dict[str, object]]) -> Iterator[None]:
     """Open a block in which the modules with these globals see no class of treefold's tensors."""
-    with _lock:
-        borrowers = [x for x in modules if "type" not in x]
-        for names in borrowers:
-            names[_KEY] = _type
-            _loans[id(names)] += 1
-    try:
-        _thread.depth += 1
-        yield
-    finally:
-        _thread.depth -= 1
-        with _lock:
-            for names in borrowers:
-                if _loans[id(names)] == 1:
-                    del names[_KEY], _loans[id(names)]
-                else:
-                    _loans[id(names)] -= 1
+    with lending([(names, _KEY, _type) for names in modules]):
+        try:
+            _thread.depth += 1
+            yield
+        finally:
+            _thread.depth -= 1

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from treefold._device.staged import DATA, Staged, device_of, unstage_for
-from treefold._device.transfers import HOST
 from treefold._eager.changes import writes_in_place
+from treefold._eager.data import WITH_NUMBERS, with_data
 from treefold._eager.deferred import (
     Deferred,
     deferred_results,
@@ -36,25 +36,23 @@ from treefold._ir.outcome import AT_ONCE, NeedsLoop
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Structure, slots, statics
 from treefold._ops.context import context
-from treefold._ops.splitter import OPTIONS, Datum
+from treefold._ops.splitter import OPTIONS
 from treefold._ops.target import Target
 from treefold._record.arguments import MAX_STACKED_REUSED
 from treefold._record.builder import TapeBuilder
 from treefold._record.pending import Pending, tracked_anchor
 from treefold._record.placement import MAY_BE_STAGED
 from treefold._record.recorder import SplitCall
-from treefold._record.shortcuts import INDEXING, DataAdders, TorchHooks
+from treefold._record.shortcuts import DataAdders, TorchHooks
 from treefold._record.weights import Weights
 from treefold._torch.calls import Args, Func, Kwargs, T
 from treefold._torch.facts import facts, name_of
 from treefold._torch.frames import calling_frame, is_library
-from treefold._torch.indexing import integer_axes
 from treefold._torch.internals import (
     GET_DATA,
     SET_DATA,
     SET_REQUIRES_GRAD,
     function_mode_count,
-    has_fixed_results,
     inside_autograd_function,
     inside_func_transform,
     pop_function_mode,
@@ -63,16 +61,9 @@ from treefold._torch.internals import (
     without_function_modes,
 )
 from treefold._torch.mode import current_mode
+from treefold._torch.operators import has_fixed_results
 from treefold._tuning import counts
 
-_ARITHMETIC = "add sub mul div truediv floordiv floor_divide mod remainder pow eq ne lt le gt ge"
-_WITH_NUMBERS = INDEXING | {
-    function
-    for name in _ARITHMETIC.split()
-    for form in ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
-    for owner in (Tensor, torch)
-    if (function := getattr(owner, form.format(name), None))
-}
 _NUMBERS = frozenset([int, float])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 _GRAPH_QUERIES = {
@@ -297,7 +288,11 @@ class TorchCalls(TorchFunctionMode):
             is_viewed = picks and not any(y.dim() for y in _tensors_in(args[1:]))
             if is_viewed or (writes_in_place(func, {}) and not self._weights.is_lent(x)):
                 self._weights.release(x)
-        given = self._with_data(func, args) if func in _WITH_NUMBERS else args
+        given = (
+            with_data(func, args, self._builder.constants.setting.dtype)
+            if func in WITH_NUMBERS
+            else args
+        )
         splitter, cache = self._splitter, self._signatures
         if self._placement.is_needed:
             with self._placement.for_torch_call(func, (args, kwargs)):
@@ -377,27 +372,6 @@ class TorchCalls(TorchFunctionMode):
             return x.clone()
         return x.copy() if cls is np.ndarray else x
 
-    def _with_data(self, func: Func, args: Args) -> Args:
-        """Return the arguments, with integer indices and arithmetic operands marked as data."""
-        if func in INDEXING:
-            x, index, *value = args
-            return x, _index_as_data(x, index), *[self._operand(x, number) for number in value]
-        if len(args) != 2 or type(args[1]) is Pending:
-            return args
-        return args[0], self._operand(*args)
-
-    def _operand(self, x: object, number: Any) -> object:
-        """Mark a number as data if its tensor would give the same dtype and precision with `x`."""
-        cls, dtype = type(number), getattr(x, "dtype", None)
-        if cls not in (int, float) and isinstance(number, np.number):
-            return self._operand(x, number.item())
-        if cls is int and dtype is torch.int64 and abs(number) < 2**63:
-            return Datum(number)
-        if cls in (int, float) and dtype in (torch.float32, torch.float64):
-            usual = dtype is self._builder.constants.setting.dtype
-            return Datum(float(number) if usual else torch.tensor(number, dtype=dtype, device=HOST))
-        return number
-
 
 @lru_cache(maxsize=4096)
 def _target_of(func: Func) -> tuple[Target, bool]:
@@ -475,22 +449,3 @@ def _tensors_in(items: Iterable[object]) -> list[Tensor]:
         elif type(x) not in OPTIONS and isinstance(x, Tensor):
             found.append(x)
     return found
-
-
-def _index_as_data(x: Tensor, index: Any) -> object:
-    if type(index) is int or isinstance(index, np.integer):
-        return _position(x, 0, int(index))
-    if type(index) is list and index and all(type(i) is int for i in index):
-        return Datum(torch.tensor(index, device=HOST))
-    if axes := dict(integer_axes(index)):
-        return tuple(_position(x, axes[n], int(i)) if n in axes else i for n, i in enumerate(index))
-    return index
-
-
-def _position(x: Tensor, axis: int, index: int) -> Datum:
-    """Mark an index as data. If it is out of bounds, raise now, where the example can catch it."""
-    if -x.dim() <= axis < x.dim() and not -(size := x.shape[axis]) <= index < size:
-        raise IndexError(
-            f"index {index} is out of bounds for dimension {axis % x.dim()} with size {size}"
-        )
-    return Datum(index)

@@ -10,7 +10,8 @@ from treefold._lockstep.program import LoweredFunction
 from treefold._ops.target import Marked, unmarked
 from treefold._state.code import is_framework, is_standard
 from treefold._state.effects import Refused
-from treefold._torch.internals import is_called_as_usual, runs_hooks, under_grad_mode
+from treefold._torch.internals import under_grad_mode
+from treefold._torch.modules import is_called_as_usual, runs_hooks
 
 _MAX_PROGRAMS = 256
 

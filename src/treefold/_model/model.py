@@ -22,7 +22,8 @@ from treefold._model.stream import Invocations, stream
 from treefold._model.ways import batch_of, run_batch
 from treefold._ops.context import refuse_if_trying
 from treefold._record.thread_state import restoring
-from treefold._torch.internals import is_rebuilt_by_ddp, outside_dynamo
+from treefold._torch.internals import outside_dynamo
+from treefold._torch.modules import is_rebuilt_by_ddp
 from treefold._weave.weave import Invocation, Weave
 from treefold._weave.weaving import weave_one
 

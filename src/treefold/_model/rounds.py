@@ -28,8 +28,9 @@ from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Anchor, Example, Pending
 from treefold._record.recorder import Job
 from treefold._run.blame import may_be_spurious, name_example
-from treefold._torch.internals import is_training, versions, without_function_modes
+from treefold._torch.internals import versions, without_function_modes
 from treefold._torch.mode import TRAINING
+from treefold._torch.modules import is_training
 
 _COST_PER_ROUND = 10_000  # of looking at large data, which is then a part of a round's own time
 _SMALL_ROW = 256  # numbers, which take about as much memory as a pending value itself

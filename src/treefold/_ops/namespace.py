@@ -33,7 +33,8 @@ from treefold._ops.target import (
 from treefold._ops.wrapper import Wrapper
 from treefold._state.reach import Reach
 from treefold._state.usage import Purpose
-from treefold._torch.internals import is_training, without_function_modes
+from treefold._torch.internals import without_function_modes
+from treefold._torch.modules import is_training
 
 _MAX_TABLE = 256  # a longer list or dict in a closure is data, not a table of operations
 _BOOKKEEPING = frozenset(vars(nn.Module()))

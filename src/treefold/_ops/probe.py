@@ -32,8 +32,9 @@ from treefold._state.places import Place
 from treefold._state.snapshot import Change, OtherThreads, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.facts import facts
-from treefold._torch.internals import has_global_hooks, version
+from treefold._torch.internals import version
 from treefold._torch.mode import current_mode
+from treefold._torch.modules import has_global_hooks
 from treefold._torch.settings import current_settings, have_switched, set_settings
 from treefold._tuning import counts
 

@@ -43,13 +43,13 @@ from treefold._state.effects import Limits, Refused
 from treefold._torch.calls import Func
 from treefold._torch.facts import facts
 from treefold._torch.frames import users_line
-from treefold._torch.internals import (
+from treefold._torch.mode import Mode
+from treefold._torch.modules import (
     caches_parametrizations,
     has_global_hooks,
     has_hooks,
     is_training,
 )
-from treefold._torch.mode import Mode
 from treefold._torch.settings import process_flags
 from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import NeedsNumbers

@@ -24,9 +24,9 @@ from treefold._torch.internals import (
     hooks_and_dispatch_modes,
     inside_autograd_function,
     inside_func_transform,
-    inside_functional_call,
     inside_tensor_constructor,
 )
+from treefold._torch.modules import inside_functional_call
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

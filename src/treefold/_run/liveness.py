@@ -29,12 +29,8 @@ from treefold._run.rerun import Rerun, Rows, calls_of_rows, draws_of, like, tens
 from treefold._run.screening import Screen, StepGraph, Totals
 from treefold._run.weights import added
 from treefold._torch.graph import Edge, edge_of, next_node_number, retains_graph, spare_hooks_none
-from treefold._torch.internals import (
-    Function,
-    after_backward_pass,
-    caches_parametrizations,
-    is_batched_by_vmap,
-)
+from treefold._torch.internals import Function, after_backward_pass, is_batched_by_vmap
+from treefold._torch.modules import caches_parametrizations
 
 _LEARNS, _IS_STATE, _IS_READ, _STAYS_LIVE = range(4)
 _EMPTY = torch.empty(0, device="cpu")

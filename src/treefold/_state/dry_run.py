@@ -18,12 +18,8 @@ from treefold._device.generators import PrivateGenerators, private_generators
 from treefold._device.random_state import RandomState
 from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.compare import are_identical
-from treefold._torch.internals import (
-    has_lazy_weights,
-    saved_tensor_hook,
-    watching_operators,
-    without_function_modes,
-)
+from treefold._torch.internals import saved_tensor_hook, watching_operators, without_function_modes
+from treefold._torch.modules import has_lazy_weights
 
 
 class DryRun(TorchFunctionMode):

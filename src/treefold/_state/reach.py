@@ -49,7 +49,7 @@ from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
 from treefold._state.tables import GRADIENT, VariableTable, dictionary_of, slots_of
 from treefold._state.usage import Purpose
-from treefold._torch.internals import has_lazy_weights, script_attributes
+from treefold._torch.modules import has_lazy_weights, script_attributes
 
 # Past these sizes a container or array is bulk. An operation's is looked at for each of its calls.
 _MAX_ITEMS, _MAX_ITEMS_OF_OPERATION, _BYTES_PER_ITEM = 4096, 256, 16

@@ -1,11 +1,19 @@
-"""Keys by which a module is lent another function in the place of a built-in class."""
+"""Lend a module another function in the place of a built-in one, as a global of that name."""
 
 import dis
 import sys
-from collections.abc import Callable
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType
 from typing import Self
+
+Loan = tuple[dict[str, object], str, Callable[..., object]]
+"""A module's globals, a key for them, and the function that it is to find there."""
+
+_holders, _lock = Counter[tuple[int, int]](), threading.RLock()  # by the ids of globals and key
 
 
 class Callee(str):
@@ -26,6 +34,26 @@ class Callee(str):
         frame = sys._getframe(1)
         is_called = self._is_wanted() and frame.f_lasti in _loads_of_callees(frame.f_code)
         return is_called and str.__eq__(self, other)
+
+
+@contextmanager
+def lending(loans: Iterable[Loan]) -> Iterator[None]:
+    """Open a block with these loans, except in modules that have such a global of their own."""
+    with _lock:
+        made = [
+            (x, key, f) for x, key, f in loans if (id(x), id(key)) in _holders or str(key) not in x
+        ]
+        for names, key, function in made:
+            names[key] = function
+            _holders[id(names), id(key)] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            for names, key, _ in made:
+                _holders[loan := (id(names), id(key))] -= 1
+                if not _holders[loan]:
+                    del names[key], _holders[loan]
 
 
 @lru_cache(maxsize=1024)

@@ -1,10 +1,9 @@
-"""The private torch names that treefold uses, so that a new release is checked in one place."""
+"""Torch's private names for modes, transforms and tensors, to be checked with each release."""
 
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._torch.calls import Args, Block, Kwargs, Operator, T, tensors_among
-from treefold._torch.frames import CallerTest
 
 inside_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
@@ -32,9 +30,6 @@ SET_GRAD = GRAD.__set__
 function_mode_at: Callable[[int], TorchFunctionMode] = torch._C._get_function_stack_at
 push_function_mode: Callable[[TorchFunctionMode], None] = torch._C._push_on_torch_function_stack
 pop_function_mode: Callable[[], TorchFunctionMode] = torch._C._pop_torch_function_stack
-inside_functional_call = CallerTest(torch.nn.utils.stateless._functional_call)
-"""Tells whether `torch.func.functional_call` has lent a module other weights."""
-inside_lazy_initialisation = CallerTest(torch.nn.modules.lazy.LazyModuleMixin._infer_parameters)
 shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 _PYTHON_KEY = torch.DispatchKey.Python
@@ -175,34 +170,6 @@ def pass_on(op: Operator, args: Args, kwargs: Kwargs) -> object:
         # Torch counts no writes inside a handler, but `_foreach_add_` leaves that to its parts.
         with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
             return op(*args, **kwargs)
-
-
-def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> object:
-    """Run torch's own formula for an operator in terms of others, or give `NotImplemented`."""
-    formula = torch._decomp.decomposition_table.get(op)
-    return formula(*args, **kwargs) if formula else NotImplemented
-
-
-def generator_position(op: Operator) -> int | None:
-    """Return the place of an operator's `generator` among its arguments, if it has one."""
-    names = [x.name for x in op._schema.arguments]
-    return names.index("generator") if "generator" in names else None
-
-
-@lru_cache(maxsize=256)
-def has_fixed_results(function: object) -> bool:
-    """Tell whether a function is an operator whose schemas say how many tensors it gives."""
-    op: Any = function
-    if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        op = getattr(torch.ops.aten, getattr(function, "__name__", ""), None)
-    schemas = [op._schema] if hasattr(op, "_schema") else getattr(op, "_schemas", {}).values()
-    results = [x.type for schema in schemas for x in schema.returns]
-    return bool(results) and not any(isinstance(x, torch.ListType) for x in results)
-
-
-def run_cpu_kernel(op: Operator, args: Args, kwargs: Kwargs) -> object:
-    """Run an operator's kernel directly, so that dispatch modes see only what it calls in turn."""
-    return op.redispatch(torch._C.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
 
 
 def unwrapped(x: Tensor) -> Tensor:
@@ -361,87 +328,10 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def has_lazy_weights(module: torch.nn.Module) -> bool:
-    """Tell whether any of a module's own parameters or buffers has no shape yet."""
-    own = *module._parameters.values(), *module._buffers.values()
-    return any(x is not None and torch.nn.parameter.is_lazy(x) for x in own)
-
-
-@contextmanager
-def before_module_calls(hook: Callable[[torch.nn.Module, object], None]) -> Iterator[None]:
-    """Call a hook before every module, in a block.
-
-    Registering it in the usual way would count as a new hook, and make every guard look again.
-    """
-    hooks = vars(torch.nn.modules.module)["_global_forward_pre_hooks"]
-    try:
-        hooks[id(hook)] = hook
-        yield
-    finally:
-        hooks.pop(id(hook), None)
-
-
-def script_attributes(module: torch.jit.ScriptModule) -> list[tuple[str, object]]:
-    """Return the attributes that a scripted or traced module keeps in C++."""
-    found = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
-    return list(found["named_attributes"])
-
-
 def memory_users(x: Tensor) -> int:
     """Count the references to a tensor's memory, of which each view and array has one."""
     count: int = torch._C._storage_Use_Count(x.untyped_storage()._cdata)
     return count
-
-
-def is_training(module: torch.nn.Module) -> bool:
-    """Return a module's flag, which `torch.jit.freeze` takes away."""
-    return getattr(module, "training", False)
-
-
-def has_hooks(root: torch.nn.Module) -> bool:
-    """Tell whether calling the module or one inside it would run a hook."""
-    return any(map(_has_own_hooks, root.modules()))
-
-
-def _has_own_hooks(x: torch.nn.Module) -> bool:
-    return bool(
-        x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
-    )
-
-
-def is_called_as_usual(module: torch.nn.Module) -> bool:
-    """Tell whether a module has torch's own `__call__`, and has not been compiled."""
-    is_compiled = "_compiled_call_impl" in vars(module)
-    return type(module).__call__ is torch.nn.Module.__call__ and not is_compiled
-
-
-def runs_hooks(module: torch.nn.Module) -> bool:
-    """Tell whether a module's call does more than run its `forward`."""
-    return _has_own_hooks(module) or has_global_hooks()
-
-
-def is_rebuilt_by_ddp(module: torch.nn.Module) -> bool:
-    """Tell whether `DistributedDataParallel` is calling the module with arguments that it moved."""
-    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    return wrapper is not None and wrapper.module is module and bool(wrapper.device_ids)
-
-
-def caches_parametrizations() -> bool:
-    return bool(torch.nn.utils.parametrize._cache_enabled)
-
-
-_GLOBAL_HOOKS = [
-    vars(torch.nn.modules.module)[f"_global_{kind}_hooks"]
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
-
-
-def has_global_hooks() -> bool:
-    """Tell whether a hook is registered for all modules, other than by treefold's dry runs."""
-    if not any(_GLOBAL_HOOKS):
-        return False
-    hooks = [x for table in _GLOBAL_HOOKS for x in table.values()]
-    return any(not str(getattr(x, "__module__", "")).startswith("treefold.") for x in hooks)
 
 
 def under_grad_mode(function: object) -> tuple[object, bool | None]:

@@ -25,13 +25,13 @@ from treefold._ragged.sizes import Shapes
 from treefold._torch.calls import Args, Func, Kwargs, Operator, tensors_among
 from treefold._torch.facts import Facts, facts
 from treefold._torch.internals import (
-    decomposed,
     dispatching_to,
     inside_autograd_function,
     take_shape,
     without_dispatch_modes,
 )
 from treefold._torch.mode import Autocast, autocasting, current_mode
+from treefold._torch.operators import decomposed
 from treefold._torch.symbols import SYMBOLIC, name_of, pinned
 from treefold._trace.graph import (
     Graph,

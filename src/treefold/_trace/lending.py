@@ -15,7 +15,7 @@ from functools import partialmethod
 
 import torch
 
-from treefold._torch.callees import Callee
+from treefold._torch.callees import Callee, lending
 from treefold._torch.frames import knows_symbols
 from treefold._torch.symbols import SYMBOLIC
 from treefold._trace.graph import Retry, Tracer, active
@@ -66,13 +66,5 @@ for _name in _LENT:
 @contextmanager
 def lending_builtins() -> Iterator[None]:
     """Open a block in which each module that has asked for a built-in has our version of it."""
-    with _lock:
-        loans = [(x, *_LENT[name]) for (_, name), x in _borrowers.items() if name not in x]
-        loans = [(names, key, x) for names, key, x in loans if key not in names]
-        for names, key, function in loans:
-            names[key] = function
-        try:
-            yield
-        finally:
-            for names, key, _ in loans:
-                del names[key]
+    with _lock, lending([(x, *_LENT[name]) for (_, name), x in _borrowers.items()]):
+        yield

@@ -29,7 +29,8 @@ from treefold._state.reach import Reach, Wraps
 from treefold._state.snapshot import Change, Snapshot
 from treefold._state.tables import dictionary_of
 from treefold._state.usage import Purpose
-from treefold._torch.internals import has_lazy_weights, without_function_modes
+from treefold._torch.internals import without_function_modes
+from treefold._torch.modules import has_lazy_weights
 
 
 class Checksum(NamedTuple):
