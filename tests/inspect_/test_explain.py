@@ -74,7 +74,7 @@ def test_advice_names_what_keeps_calls_apart(function, advice):
 )
 def test_or_else_what_takes_the_time(recording, steps, plans, advice):
     seen = Findings(
-        64, False, True, False, False, plans, Counter(a=2000), Counter(a=20), fusable_calls=2000
+        64, False, True, False, plans, Counter(a=2000), Counter(a=20), fusable_calls=2000
     )
     assert advice in advise(
         seen, {"recording": recording / 1e3, "planning": 0, "steps": steps / 1e3}

@@ -71,6 +71,23 @@ def test_a_view_of_shared_data_follows_it_and_passes_on_writes():
         assert_close(model(batch, table=table), expected)
 
 
+@pytest.mark.parametrize("take", [lambda x: x[1:], lambda x: x.view(3, -1, 3)])
+def test_each_example_reshapes_its_own_view_of_shared_data(take):
+    def example(x, table):
+        h, view = x[0], take(table)
+        for _ in range(len(x)):
+            h = -h if h[0] > 0 else h
+        view.transpose_(0, 1)
+        return view[0].sum() + h, table[2:]
+
+    model, table = td.autobatch(example, stack=False), torch.randn(9000, 3)
+    for _ in range(3):
+        batch = [torch.randn(n, 3) for n in (2, 3, 4)]
+        found = model(batch, table=table)
+        assert_close(found, [example(x, table) for x in batch], atol=1e-3, rtol=1e-3)
+        assert found[0][1] is not found[1][1]
+
+
 @pytest.mark.parametrize("stack", [True, False])
 def test_a_huge_example_walks_by_itself(stack, counts):
     layer = nn.Linear(4, 4).double()

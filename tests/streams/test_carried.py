@@ -79,6 +79,7 @@ def test_a_long_cache_is_copied_only_once(lengths, counts):
     with torch.no_grad():
         found = td.autobatch(decoder, stack=False)(prompts, turns)
         assert_close(found, list(map(decoder, prompts, turns)), rtol=1e-4, atol=1e-4)
+    assert all(x.is_contiguous() for last, _, _ in found for x in last)
     assert counts.appended_in_place >= 2 * (sum(turns) - 2 * len(turns))
 
 
@@ -100,6 +101,16 @@ def test_a_cache_that_backward_has_saved_may_grow(monkeypatch):
     caches = [torch.randn(n, 4) for n in (21, 22, 24)]
     totals = td.autobatch(run)(caches).sum(), sum(map(run, caches))
     assert_close(*[torch.autograd.grad(x, weight) for x in totals])
+
+
+def test_a_large_cache_in_a_batch_without_reads_is_compiled_as_any_argument():
+    grow = td.traced(lambda cache, x: torch.cat([cache, x.tanh()[None]]))
+    model, caches = (
+        td.autobatch(lambda x: grow(grow(x, x[0]), x[1]), fuse=True, trace=False),
+        torch.randn(3, 4100, 4),
+    )
+    with torch.no_grad():
+        assert_close(model(caches), torch.cat([caches, caches[:, :2].tanh()], 1))
 
 
 def test_appending_never_changes_an_earlier_tensor():

@@ -123,14 +123,14 @@ class Fuser:
         shapes: Sequence[Shapes],
         count: int,
         run: Run,
-    ) -> bool:
+    ) -> bool | None:
         timetable = self._timetable
         timetable.seconds += _seconds_in_torch(trace, shapes, count)
         if len(trace.nodes) < thresholds.kernel_nodes or not _is_unwatched():
             return False
         if (tier := self._tiers.get(trace)) is None:
             if not timetable.has_run_long(share=0.5):  # the sizes until then say what may vary
-                return False
+                return None
             from treefold._compile.traces.tiers import TraceTier  # which loads the compiler
 
             tier = self._tiers[trace] = TraceTier(trace, timetable, self._refuse)

@@ -52,7 +52,9 @@ def _of_obstacles(seen: Findings) -> str | None:
     for name in [x for x in seen.not_traced if x in seen.marked]:
         return _to_trace(name, seen.not_traced[name])
     if seen.examples > 1 and seen.singly.total() > seen.steps.total() / 2:
-        return f"Replace {seen.singly.most_common(1)[0][0]}, which runs one call at a time."
+        name = seen.singly.most_common(1)[0][0]
+        what = f"the operator that the step of {name} names" if name in seen.functions else name
+        return f"Replace {what}, which runs one call at a time."
     for name, steps in seen.steps.most_common():
         if steps > seen.steps.total() / 4 and (why := string_that_varies(seen.strings[name])):
             return f"Change {name} so that its calls share steps. It {why}. {why.remedy}"
@@ -93,4 +95,6 @@ def _of_time(seen: Findings, seconds: dict[str, float]) -> str:
         return "Make fewer calls: mark all that lies between two reads as one operation."
     if seconds[STEPS] < (1 - _MUCH) * total and seen.examples < _LARGE_BATCH:
         return "Use larger batches, which share the costs of planning and of each step."
+    if records_much:
+        return "None. Its examples do so little work that recording takes much of the time."
     return "None. Little of the time is treefold's own, or the batch is too quick to tell."

@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     offsets: Sequence[Tensor] = ()
     sizes: Ints | None = None
     """If the calls have different signatures of one family, the `sizes` of each, as a matrix."""
-    kernels: Callable[..., bool] | None = None
+    kernels: Callable[..., bool | None] | None = None
     """Runs a trace's nodes by compiled code, where there is some."""
 
     def take(self, slots: Sequence[Slot], rows: Sequence[int]) -> "Batch":

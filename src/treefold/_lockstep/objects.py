@@ -77,6 +77,8 @@ class Lifter:
         self.store, self._watch, self._known = store, watch, dict[int, Any]()
         self._kept: list[object] = []  # since they are known by id
         self.packed: list[Handle] = []
+        self.views: set[int] = set()
+        """The ids of the tensors that stand for a view which each example has taken itself."""
         self.is_simple: dict[tuple[type, str], bool] = {}
         """For an attribute of a class's objects, whether reading it runs none of their code."""
 
@@ -102,10 +104,16 @@ class Lifter:
             if type(x) is HeldObject:
                 vars(x).clear()
         self._known, self._kept, self.packed, self.is_simple = {}, [], [], {}
+        self.views = set()
 
     def shared(self, x: object) -> Any:
         """Return the stand-in for something that all examples can reach."""
         return self.lift(x, False)
+
+    def common_view(self, x: Tensor) -> Any:
+        """Return one stand-in for equal views of a shared tensor, which spares each a copy."""
+        self.views.add(id(x))
+        return self.shared(x)
 
     def named(self, name: str, x: object) -> object:
         """The same for a global. Only by their own names do the makers of iterators work."""

@@ -104,7 +104,7 @@ class RealCalls:
             found = list[Any]()
             for function, args, kwargs in calls:
                 if len(found) == 1 and _is_common_view(found[0], calls):
-                    return [lifter.shared(found[0])] * len(calls)  # which spares a copy for each
+                    return [lifter.common_view(found[0])] * len(calls)
                 args = args if _RAW.issuperset(map(type, args)) else list(map(real, args))
                 kwargs = kwargs and {name: real(x) for name, x in kwargs.items()}
                 if place in self._tried:
@@ -163,7 +163,11 @@ class RealCalls:
 def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
     """Return the real object for a stand-in. For a copy, add a test that it was only read."""
     if (cls := type(x)) is HeldObject:
-        return holding(x).value
+        value, lifter, _ = holding(x)
+        view = value.__self__ if type(value) in (BuiltinFunctionType, MethodType) else value
+        if id(view) in lifter.views:
+            copies.append(partial(_has_traits, view, _traits(view)))
+        return value
     if cls in _RAW or cls is FunctionType or is_pure(x):
         return x
     if cls is BuiltinFunctionType and type(x.__self__) in _RAW:
@@ -198,6 +202,15 @@ def _is_common_view(result: object, calls: Sequence[Call]) -> bool:
         and result is not owner
         and all(x[0] is first and x[1:] == calls[0][1:] for x in calls)
     )
+
+
+def _traits(x: Tensor) -> object:
+    """Return what code can change in a view and not in its base."""
+    return x.shape, x.stride(), x.data_ptr(), x.requires_grad, x.grad_fn, dict(vars(x))
+
+
+def _has_traits(x: Tensor, traits: object) -> bool:
+    return _traits(x) == traits
 
 
 def _has_no_alias(x: Tensor, users: int) -> bool:

@@ -287,7 +287,7 @@ class Regions:
         x = column.jagged
         is_data = views_shared and not (x.shapes.varying or x.requires_grad or column.is_group)
         if is_data and x.rows.stride(0) == 0 and x.shapes.numel > len(column) * MAX_STACKED_REUSED:
-            return Same(self._lifter.shared(x.rows[0]))
+            return Same(self._lifter.common_view(x.rows[0]))
         return Tensors((column,))
 
     def _built(

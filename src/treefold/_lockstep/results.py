@@ -49,6 +49,9 @@ def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object
             return as_group(tensor) if x._column.is_group else tensor
         if type(x) is not HeldObject and type(x) not in _REAL:
             raise Refused(Reason(Cause.OTHER, f"returns a {type(x).__name__}"))
-        return holding(x).value if type(x) is HeldObject else x
+        if type(x) is not HeldObject:
+            return x
+        value, lifter, _ = holding(x)
+        return value[...] if id(value) in lifter.views else value
 
     return list(map(real, results)) if type(returned) is Tensors else map_leaves(real, results)

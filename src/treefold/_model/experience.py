@@ -35,6 +35,7 @@ _COSTS = {
     "operators": 2.6,
     "varying_operators": 9,
     "varying_calls": 4,
+    "uncached": 1 / 3000,
     "packed": 3.8,
     "reads": 38,
     "differentiated": 0.1,

@@ -138,8 +138,10 @@ class _Trial(NamedTuple):
 
     def run(self, batch: Batch, block: AbstractContextManager[object]) -> Sequence[Tensor]:
         kind = self.kind
-        with dry_run(self.device, owner_of(kind.target)), counting(kind.mode).entered(), block:
-            return call(kind.target, kind.pattern, batch)[1]
+        with dry_run(self.device, owner_of(kind.target)), counting(kind.mode).entered():
+            tensors = [x.clone() if x.is_inference() else x for x in batch.tensors]  # to be written
+            with block:
+                return call(kind.target, kind.pattern, batch._replace(tensors=tensors))[1]
 
     def observed(self, mixes_rows: bool) -> tuple[Probed, DryRun]:
         """Find the call's outcome and effects. It runs on two rows: one would hide a lost axis."""

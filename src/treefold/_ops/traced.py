@@ -6,6 +6,7 @@ have one trace share a step.
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import repeat, zip_longest
 from typing import Self
@@ -100,19 +101,17 @@ class TracedKind(CallKind):
         )
         store, details = version.traces if version else None, (maker.circumstances, extra)
         memory: Memory[Traces] = Memory(target, pattern, mode, *details, store=store)
-        is_passing = False
-        if (traces := memory.recall()) is None:
-            traces = Traces()
-            if version and is_automatic and maker.keeps_resizing(self.shared):
-                is_passing = True
-            else:
-                memory.remember(traces)
+        known = memory.recall()
+        is_resized = not known and is_automatic and maker.note_sizes(self.shared)
+        traces = known or Traces()
+        if not (known or is_resized):
+            memory.remember(traces)
         self.traces, self._version, self._setting = traces, version, maker.setting
         self.is_automatic = is_automatic
         self.outline = next((x for x in self.statics[:1] if type(x) is Outline), None)
         self.is_torch_call = self.has_widths = target.is_torch_call
         self.has_obstacles = self.has_initialised_weights = False
-        self.failure = _RESIZED if is_passing else None
+        self.failure = _RESIZED if is_resized else None
         """Why a traced function is not to be tried in this batch, as when it raises by itself."""
         self.effect = ""
         """What it did besides returning a value, when it was last tried in this batch."""
@@ -326,7 +325,9 @@ class TracedKind(CallKind):
 
         def run(batch: Batch) -> Sequence[Tensor]:
             given, device = list(map(as_jagged, batch.tensors)), batch.tensors[0].device
-            results = trace.run(batch.rows, device, given, self.shared, sizes)
+            results = replace(trace, carried=None).run(
+                batch.rows, device, given, self.shared, sizes
+            )
             return [x.rows.contiguous() for x in results]
 
         constants = [x for x in trace.constants if x is not None]
@@ -369,8 +370,9 @@ class Kinds:
         self._functions.clock += 1
         self._versions: dict[Hashable, Version] = {}
 
-    def keeps_resizing(self, shared: Sequence[Tensor]) -> bool:
-        return self._functions.keeps_resizing(shared, batch=self._tally)
+    def note_sizes(self, shared: Sequence[Tensor]) -> bool:
+        """Note a new kind's shared tensors, and tell whether their sizes keep changing."""
+        return self._functions.note_sizes(shared, batch=self._tally)
 
     def version_of(self, target: Target) -> Version:
         """Return the version of a traced function for the present state of all that it reads."""

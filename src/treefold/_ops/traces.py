@@ -311,7 +311,7 @@ class TracedFunctions:
         self._resized = deque[tuple[object, set[torch.Size]]](maxlen=_MAX_RESIZED)
         """The last batches that brought shared data of new sizes, each with those sizes."""
 
-    def keeps_resizing(self, shared: Sequence[Tensor], batch: object) -> bool:
+    def note_sizes(self, shared: Sequence[Tensor], batch: object) -> bool:
         """Note a new kind of call. Tell whether its shared data has new sizes, as in every batch.
 
         A trace holds for one size of each shared tensor, so it would serve only this batch.

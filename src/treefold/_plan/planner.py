@@ -47,17 +47,19 @@ def make_plan(
     outputs: Sequence[Output],
     max_rows: int | None = None,
     all_needed: bool = False,
+    carries: bool = False,
 ) -> Plan:
     """Plan calls whose operands are in the layout or made by one of them, and add their results.
 
     Unless `all_needed`, calls that lead to none of `outputs` get steps of their own, which backward
     never enters. In a shared step, their zero gradient times an infinite derivative would put NaN
-    into the weights' gradients.
+    into the weights' gradients. If the plan `carries`, large caches stay out of the buffers.
     """
     counts.plans += bool(len(calls.table))
     layout.reserve(calls.values)
     wanted = np.concatenate([ints([]), *(output.values for output in outputs)])
-    ordered, is_uniform = _ordered(layout, signatures, calls, outputs, wanted, max_rows, all_needed)
+    options = max_rows, all_needed, carries
+    ordered, is_uniform = _ordered(layout, signatures, calls, outputs, wanted, *options)
     order, rows, _, present, sizes = ordered
     steps = _Steps(calls, ordered)
     results = steps.columns([x.results for x in present], FIRST_RESULT)
@@ -149,6 +151,7 @@ def _ordered(
     wanted: Ints,
     max_rows: int | None,
     all_needed: bool,
+    carries: bool,
 ) -> tuple[Steps, bool]:
     """Sort calls into steps. Also tell whether each step's calls are live or dead together."""
     numbers, examples, first_results, first_operands, arities, _ = calls.table.T.copy()
@@ -160,7 +163,7 @@ def _ordered(
     values = np.concatenate([operands, wanted])
     found = np.where(layout.column_of[values] < 0, _writers(first_results, values), -1)
     writers, readers = _edges(found[: len(operands)], owners(arities))
-    groups = Groups(signatures, numbers, examples, early=all_needed)
+    groups = Groups(signatures, numbers, examples, carries)
     step_types = groups.of_calls
     if not all_needed:
         targets = np.zeros(len(step_types) + 1, dtype=np.bool_)

@@ -37,13 +37,13 @@ class Steps(NamedTuple):
 class Groups:
     """Sorts calls into groups that may share a step. `numbers` has each call's signature.
 
-    The plan is `early` if more will follow.
+    If the plan `carries`, later ones may append to its large results.
     """
 
     def __init__(
-        self, signatures: Sequence[Signature], numbers: Ints, examples: Ints, early: bool
+        self, signatures: Sequence[Signature], numbers: Ints, examples: Ints, carries: bool
     ) -> None:
-        self._early = early
+        self._carries = carries
         used = np.bincount(numbers).nonzero()[0]
         self.of_calls = places = used.searchsorted(numbers)
         self._examples, self._signatures, self._numbers = examples, signatures, numbers
@@ -123,7 +123,7 @@ class Groups:
             start = len(same) - _dimensions(results)
             arguments = _patterns(arguments, iter(same))
             results = _patterns(results, iter(same[start:]))
-        if carried := self._early and signature.kind.carried(signature):
+        if carried := self._carries and signature.kind.carried(signature):
             # A column whose type varies is never copied into a buffer.
             slots = [
                 x.type.erased if i in carried else x for i, x in enumerate(arguments + results)

@@ -226,7 +226,7 @@ class Jagged:
         return self._parts or self.unbind()
 
     def take(self, calls: Ints) -> "Jagged":
-        """Return a copy that holds only these calls."""
+        """Return only these calls: as a copy, unless they are apart."""
         if self._parts and len(calls):
             return Jagged.apart(self.shapes.take(calls), [self._parts[x] for x in calls.tolist()])
         if not self.shapes.varying:

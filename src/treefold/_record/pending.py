@@ -208,7 +208,12 @@ class Pending(Placeholder):
         lambda x, y: setattr(materialise(x), "grad", materialise(y))
     )
     is_leaf = _of_real_tensor("is_leaf")
-    __deepcopy__, __reduce_ex__ = map(_of_real_tensor, ["__deepcopy__", "__reduce_ex__"])
+    __reduce_ex__ = _of_real_tensor("__reduce_ex__")
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        tensor = materialise(self)  # which `deepcopy` keeps alive, as the memo knows it by its id
+        with without_function_modes():
+            return copy.deepcopy(tensor, memo)
 
     @classmethod
     def __torch_function__(

@@ -162,9 +162,7 @@ class Buffers:
         for read in reads:
             type, whole, sources, part, sizes, _, pieces, _ = read
             if whole and isinstance(column := self._unstored[sources[0]], Tensor):
-                tensors.append(
-                    column if grad else column.detach()
-                )  # which may be returned as it is
+                tensors.append(column if grad else column.detach())
             elif whole or pieces:
                 tensors.append(_of_type(type, self._jagged(read)))
             elif not sources:

@@ -35,12 +35,14 @@ from treefold._run.known import KnownColumns
 from treefold._run.liveness import Liveness
 from treefold._run.rerun import like, tensor_of
 from treefold._run.tally import Tally
+from treefold._run.traffic import run_counted
 from treefold._run.weights import DeferredWeights
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
 from treefold._tuning import counts
 
 Rows = Tensor | list[Tensor]
+_CONTIGUOUS = torch.contiguous_format
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
@@ -54,7 +56,7 @@ class Backend(Protocol):
     def __call__(self, execution: "Execution") -> None:
         """Run all the steps of a plan. Those that it has no code for go to `execution.run`."""
 
-    def kernels(self, kept: dict[object, Any]) -> Callable[..., bool]:
+    def kernels(self, kept: dict[object, Any]) -> Callable[..., bool | None]:
         """Return what runs traces by compiled code. It keeps a batch's packed weights in `kept`."""
 
     @property
@@ -261,10 +263,15 @@ class Executor:
         self._buffers, self._weights = Buffers(self.device), DeferredWeights()
         self._known, self._unsent = KnownColumns(), list[Column]()
         self._kept: dict[object, Any] = {}
-        self.kernels = self.backend.kernels(self._kept) if self.backend else None
+        self._kernels = self.backend.kernels(self._kept) if self.backend else None
         self._liveness = Liveness()
         self._constants: set[int] = set()  # columns, which are never dropped
         self._stopped: tuple[Plan, int] | None = None  # one that failed, after so many steps
+
+    @property
+    def kernels(self) -> Callable[..., bool | None]:
+        """What runs a trace's nodes on the host, by compiled code where there is some."""
+        return partial(run_counted, self.tally, self._kernels)
 
     def load(
         self, values: Ints, rows: Rows, device: torch.device | None = None, constant: bool = True
@@ -332,7 +339,9 @@ class Executor:
         layout, buffers = self.layout, self._buffers
         before = dict(layout.buffer_sizes) if needs else {}
         with phase(PLANNING):
-            plan = make_plan(layout, signatures, calls, outputs, self.max_rows, early)
+            plan = make_plan(
+                layout, signatures, calls, outputs, self.max_rows, early, carries=early
+            )
         note(PlanMade(calls, plan))
         if needs:
             layout.reserve(int(needs.values.max(initial=0)) + 1)
@@ -403,7 +412,9 @@ class Executor:
         is_split = isinstance(x, Tensor) and not x.is_cpu and len(x) > 0
         rows = x.unsafe_split(1) if isinstance(x, Tensor) and is_split else x.unbind()
         rows = liveness.returned(output.values.tolist(), rows) if liveness else rows
-        return [row.squeeze(0) if is_split else row.clone() for row in rows]
+        return [
+            row.squeeze(0) if is_split else row.clone(memory_format=_CONTIGUOUS) for row in rows
+        ]
 
     def expect_reads(self) -> None:
         """Note that values may be read after the last plan, so backward may start anywhere."""

@@ -64,6 +64,8 @@ class Tally:
     """Those among them that ran on calls of different sizes."""
     varying_calls: int = 0
     """The calls in such steps."""
+    uncached: int = 0
+    """The numbers that steps made in large tensors, which a loop would have kept in the cache."""
     packed: int = 0
     """The tensors that were packed or handed out, in a batch without a tape."""
     reads: int = 0

@@ -35,8 +35,13 @@ def uneven(x: Tensor) -> Tensor:
     return torch.randn(x.shape, generator=generator, device=generator.device).to(x)
 
 
-def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> bool:
-    """Tell whether two tensors agree up to the rounding of their dtype or any in `through`."""
+def close(
+    actual: Tensor, expected: Tensor, through: Sequence[Tensor] = (), scale: float = 0
+) -> bool:
+    """Tell whether two tensors agree up to the rounding of their dtype or any in `through`.
+
+    Their numbers are taken to come from terms of at least this `scale`.
+    """
     if _traits(actual) != _traits(expected):
         return False
     if actual.is_complex():
@@ -51,7 +56,7 @@ def close(actual: Tensor, expected: Tensor, through: Sequence[Tensor] = ()) -> b
     # Sums in another order round differently, by an amount that follows the largest entry. But a
     # large entry that was only passed through, as from `torch.empty`, must not excuse the others.
     sizes = expected.detach().nan_to_num(0, 0, 0).abs()
-    scale = float(sizes.where(actual != expected, sizes.clamp(max=1)).max()) + 0.01
+    scale += float(sizes.where(actual != expected, sizes.clamp(max=1)).max()) + 0.01
     return torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 

@@ -108,7 +108,8 @@ class Carried:
             is_large = numbers >= count * thresholds.carried_numbers and not x.requires_grad
             if is_large and (path.copies or (isinstance(x, Jagged) and x.is_apart)):
                 results = [shapes[node.result_shapes[0]].numel for node in path.products]
-                chosen += [place] * (_LEAST_SHRINKING * max(results, default=0) <= numbers)
+                if _LEAST_SHRINKING * max(results, default=0) <= numbers:
+                    chosen.append(place)
         if chosen and (key := tuple(chosen)) not in self._variants:
             self._variants[key] = self._with_nodes(self._nodes_for(chosen))
         return self._variants[key] if chosen else None

@@ -36,8 +36,8 @@ Sizes = Sequence[float]
 """One call's sizes, followed by its other numbers that may differ from call to call."""
 AllSizes = tuple[float, ...] | Numbers
 """A tuple that holds for all the calls of a step, or a matrix with a row for each."""
-Kernels = Callable[["Trace", "Values", Sequence[Shapes], int, Func], bool]
-"""Runs a trace's nodes by compiled code and returns True, or else leaves them to torch."""
+Kernels = Callable[["Trace", "Values", Sequence[Shapes], int, Func], bool | None]
+"""Runs a trace's nodes and returns True, or else leaves them to torch: with None, only for now."""
 Alias = Callable[[Tensor], Tensor]
 """Gives the tensor to use in place of a weight that needs a gradient."""
 Values = list[Any]
@@ -56,6 +56,21 @@ class RanSingly(NamedTuple):
 
 class RanCompiled:
     """A journal entry: some nodes of a step ran as a kernel."""
+
+
+_VIEWS = [
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+    "permute",
+    "transpose",
+    "t",
+    "expand",
+    "detach",
+    "alias",
+]
 
 
 class Ref(NamedTuple):
@@ -97,6 +112,11 @@ class Node:
     size: int = 0
     """How many numbers it makes in the sample."""
     dtypes: Sequence[torch.dtype] = ()
+
+    @property
+    def fills_memory(self) -> bool:
+        """Whether it writes new numbers for each call, with no weight for a batch to share."""
+        return self.depends != SHARED and self.work <= self.size and self.name not in _VIEWS
 
     @property
     def result_shapes(self) -> list[int]:
@@ -259,6 +279,10 @@ class Trace:
     def _largest(self) -> Node | None:
         own = [x for x in self.nodes if x.depends != SHARED and x.size]
         return max(own, key=lambda x: x.size, default=None)
+
+    def largest_in(self, shapes: Sequence[Shapes]) -> Shapes | None:
+        """Return the shapes that a step has for the sample's largest tensor."""
+        return shapes[self._largest.result_shapes[0]] if self._largest else None
 
     def samples_in(self, shapes: Sequence[Shapes]) -> float:
         """Tell about how many calls like the sample make as many numbers as a step does."""

@@ -24,6 +24,7 @@ from treefold._torch.graph import retains_graph, spare_hooks_none
 from treefold._torch.internals import Function, versions
 from treefold._tuning import counts, thresholds
 
+_CANCELLING = 0.1
 _TRIES = 3  # steps on which a kernel may disagree, as where rounding moves a number across zero
 _SMALL = 2**14  # numbers, which cost little to copy
 _MAX_KEPT_SCRATCH = 2**24  # bytes
@@ -323,9 +324,23 @@ def _agree(run: Redo, redo: Redo, operands: Sequence[Tensor], kernel: Kernel) ->
                 outputs, wanted, [*map(uneven, outputs)], allow_unused=True
             )
     return len(outcomes[0]) == len(outcomes[1]) and all(
-        x is y if x is None or y is None else close(x.detach(), y.detach(), own)
-        for x, y in zip(*outcomes, strict=True)
+        x is y if x is None or y is None else close(x.detach(), y.detach(), own, least)
+        for x, y, least in zip(*outcomes, _scales(outcomes[1], kernel), strict=True)
     )
+
+
+def _scales(found: Sequence[Tensor | None], kernel: Kernel) -> list[float]:
+    """Return the least scale of the rounding in each result and gradient.
+
+    A weight's gradient is a long sum, whose terms may cancel. The other weights show their size.
+    """
+    are_weights = [False] * len(kernel.results)
+    are_weights += [x.role == "shared" for x in kernel.operands if x.learns]
+    sums = [
+        x for x, y in zip(found, are_weights, strict=False) if y and x is not None and x.numel()
+    ]
+    scale = max([float(x.nan_to_num(0, 0, 0).abs().max()) for x in sums], default=0)
+    return [scale * _CANCELLING * x for x in are_weights[: len(found)]]
 
 
 def launch_of(ctx: Any) -> Launch:

@@ -105,8 +105,8 @@ class TraceTier:
         count: int,
         run: Run,
         kept: dict[object, Any],
-    ) -> bool:
-        """Run a step by kernels, or else count it and return False."""
+    ) -> bool | None:
+        """Run a step by kernels, or else count it. Return None if kernels are on their way."""
         if self._is_refused or (self._is_random and count == 1):  # whose draws follow its strides
             return False
         try:
@@ -118,7 +118,7 @@ class TraceTier:
                 refuse(name_of(trace), error)
             return False
         if variables is None or segments is None:
-            return False
+            return None
         segments.run(Step(values, shapes, count, run, variables, kept))
         return True
 

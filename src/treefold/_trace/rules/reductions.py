@@ -26,6 +26,7 @@ from treefold._trace.rules.table import Aten, Operand, Results, Single, base_nam
 from treefold._trace.rules.views import reshaped
 from treefold._trace.trace import Unsupported, one_by_one, per_call
 
+_WORTH_A_CALL = 128
 _Neutral = float | Callable[[torch.dtype], float] | None
 
 
@@ -297,12 +298,19 @@ def _require_no_ties(ordered: Jagged, dim: int, count: int) -> None:
         raise Unsupported("has ties, which torch breaks in an order of its own")
 
 
+def _is_worth_calls(x: Jagged) -> bool:
+    """Tell whether calls have so many numbers that sorting them padded costs more than a call."""
+    return x.device.type == "cpu" and x.shapes.numel > _WORTH_A_CALL * x.shapes.count
+
+
 @rule("sort argsort")
 def _sorted(op: Aten, x: Tensor, dim: int = -1, descending: bool = False, **options: Any) -> object:
     def one(x: Tensor) -> Results:
         return x.sort(stable=stable, dim=dim, descending=descending)
 
     def run(op: Single, out: Shapes, x: Jagged) -> list[Jagged]:
+        if dim in x.shapes.varying and _is_worth_calls(x):  # which also settles ties as torch does
+            return list(one_by_one(one, out.count, x))
         found = _stably_sorted(x, dim, descending)
         if not stable:
             _require_no_ties(found[0], dim, out.longest[dim])
@@ -316,9 +324,6 @@ def _sorted(op: Aten, x: Tensor, dim: int = -1, descending: bool = False, **opti
     return indices if base_name(op) == "argsort" else (values, indices)
 
 
-_WORTH_A_CALL = 128  # numbers, past which sorting them all takes longer than a call of `topk`
-
-
 @rule("topk", symbolic="k")
 def _topk(op: Aten, x: Tensor, k: SymSize, dim: int, largest: bool, is_sorted: bool) -> object:
     if not x.dim() or not is_sorted:
@@ -330,7 +335,7 @@ def _topk(op: Aten, x: Tensor, k: SymSize, dim: int, largest: bool, is_sorted: b
         x = per_call(x, out.count)
         if dim not in (*x.shapes.varying, *out.varying):
             return [Jagged(out, y) for y in op(x.rows, k, dim, largest)]
-        if x.tensor.is_cpu and x.tensor.numel() > _WORTH_A_CALL * out.count:
+        if _is_worth_calls(x):
             return one_by_one(op, out.count, x, k, dim, largest)
         found = _stably_sorted(x, dim, largest)
         _require_no_ties(found[0], dim, out.longest[dim])

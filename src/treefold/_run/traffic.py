@@ -1,0 +1,56 @@
+"""Count the memory traffic that batching adds when the examples' tensors are large.
+
+One example's tensors may fit the processor's cache where a batch's do not, and padding adds to
+them. Compiled code takes a few calls at a time, so only the nodes that run in torch count.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from treefold._ragged.sizes import Shapes
+from treefold._run.tally import Tally
+
+_CACHED = 2**17  # numbers in a step's tensor
+_SMALL = 2**12  # numbers in one call's, below which a loop's calls cost more than its memory
+
+_Run = Callable[[Sequence[Any], list[object], int], None]
+
+
+def _uncached(x: Shapes) -> int:
+    """Return the numbers in a step's tensor if they count, and else 0."""
+    numbers = x.padded_numel if len(x.varying) > 1 else x.numel
+    return numbers if numbers > max(_CACHED, _SMALL * x.count) else 0
+
+
+def _counting(
+    tally: Tally,
+    shapes: Sequence[Shapes],
+    run: _Run,
+    nodes: Sequence[Any],
+    values: list[object],
+    count: int,
+) -> None:
+    run(nodes, values, count)
+    if count > 1:
+        made = [place for node in nodes if node.fills_memory for place in node.result_shapes]
+        tally.uncached += sum([_uncached(shapes[place]) for place in made])
+
+
+def run_counted(
+    tally: Tally,
+    kernels: Callable[..., bool | None] | None,
+    trace: Any,
+    values: list[object],
+    shapes: Sequence[Shapes],
+    count: int,
+    run: _Run,
+) -> bool | None:
+    """Offer a step to the `kernels`, and count it if it is large and they will never take it."""
+    if not ((largest := trace.largest_in(shapes)) and _uncached(largest)):
+        return kernels and kernels(trace, values, shapes, count, run)
+    counting = partial(_counting, tally, shapes, run)
+    if (has_run := kernels(trace, values, shapes, count, counting) if kernels else False) is False:
+        trace.run_nodes(counting, values, shapes, count)
+        return True
+    return has_run
