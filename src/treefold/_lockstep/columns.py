@@ -230,7 +230,7 @@ def joined(which: Ints, rows: Ints, store: Store, *columns: HandleColumn) -> lis
         if x.jagged.shapes.numel > _LARGE and (own := which == place).sum() < x.count:
             (parts[place],), rows[own] = taken(rows[own], store, x), np.arange(own.sum())
     jagged, first = [x.jagged for x in parts], parts[0].jagged.shapes
-    if first.varying or any(x.is_apart or x.shapes.sizes != first.sizes for x in jagged):
+    if first.varying or any(x.may_be_apart or x.shapes.sizes != first.sizes for x in jagged):
         whole = Jagged.join(jagged)
     else:
         whole = Jagged.stacked(torch.cat([x.rows for x in jagged]))

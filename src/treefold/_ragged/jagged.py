@@ -26,6 +26,9 @@ from treefold._journal import current, note
 from treefold._ragged.arrays import Ints, ranges
 from treefold._ragged.sizes import Padding, Shapes, on_device
 from treefold._torch.internals import Function
+from treefold._tuning import thresholds
+
+_PER_ROW = 16  # numbers, which take as long to copy as a row does to index
 
 
 class Padded(NamedTuple):
@@ -100,7 +103,7 @@ class Jagged:
         if len(parts) == 1:
             return parts[0]
         shapes = Shapes.of(np.concatenate([x.shapes.matrix() for x in parts]), parts[0].device)
-        if any(x.is_apart for x in parts) and not any(x.requires_grad for x in parts):
+        if any(x.may_be_apart for x in parts) and not any(x.requires_grad for x in parts):
             return Jagged.apart(shapes, [x for part in parts for x in part.parts()])
         if len(shapes.varying) > 1 and not all(x.is_packed for x in parts):
             return Jagged(shapes, padded=torch.cat([_resized(x.padded(), shapes) for x in parts]))
@@ -143,6 +146,17 @@ class Jagged:
     @property
     def is_apart(self) -> bool:
         return bool(self._parts)
+
+    @property
+    def may_be_apart(self) -> bool:
+        """Whether it is data whose calls are so large that they are best copied only on demand."""
+        if self._parts or self._rows is None:
+            return self.is_apart
+        rows, shapes = self._rows, self.shapes
+        if max(rows.numel(), _PER_ROW * len(rows)) < shapes.count * thresholds.carried_numbers:
+            return False
+        has_views = len(shapes.varying) <= 1 or _rows_are_flat(shapes)
+        return has_views and rows.is_cpu and not rows.requires_grad
 
     @property
     def is_packed(self) -> bool:
@@ -226,9 +240,10 @@ class Jagged:
         return self._parts or self.unbind()
 
     def take(self, calls: Ints) -> "Jagged":
-        """Return only these calls: as a copy, unless they are apart."""
-        if self._parts and len(calls):
-            return Jagged.apart(self.shapes.take(calls), [self._parts[x] for x in calls.tolist()])
+        """Return only these calls: apart if they may be, and else as a copy."""
+        if len(calls) and self.may_be_apart:
+            parts = self.parts()
+            return Jagged.apart(self.shapes.take(calls), [parts[x] for x in calls.tolist()])
         if not self.shapes.varying:
             shapes = Shapes(len(calls), self.shapes.sizes, self.device)
             return Jagged(shapes, self.rows.index_select(0, on_device(calls, shapes.device)))
@@ -271,6 +286,8 @@ def as_jagged(x: Tensor | Jagged) -> Jagged:
 
 def _packed(parts: Sequence[Tensor], shapes: Shapes) -> Tensor:
     """Copy each call's tensor into contiguous rows."""
+    if len(shapes.varying) > 1 and _rows_are_flat(shapes):
+        return Jagged.from_flat(shapes, torch.cat([x.flatten() for x in parts])).rows
     if len(shapes.varying) != 1:
         return Jagged.of(parts, shapes).rows
     (dim,) = shapes.varying

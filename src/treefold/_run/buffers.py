@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treefold._device.transfers import HOST, with_numbers
+from treefold._device.transfers import with_numbers
 from treefold._ir.rows import RowType
 from treefold._plan.plan import Column, Plan, Read
 from treefold._ragged.arrays import Ints, ints
@@ -29,7 +29,7 @@ from treefold._ragged.sizes import on_device
 from treefold._run.passes import PerPass
 from treefold._torch.internals import Function, is_batched_by_vmap, shares_memory
 from treefold._torch.mode import TRAINING, current_mode
-from treefold._tuning import counts, thresholds
+from treefold._tuning import counts
 
 _MAX_RECENT = 2
 _NO_INDICES, _NO_ROWS = torch.empty(0, dtype=torch.int64), ints([])
@@ -206,13 +206,13 @@ class Buffers:
         rows = self._indices.on_host[read.indices]
         if not (read.whole or read.type.varies):
             buffer = Jagged.stacked(self._buffers[read.type])
-            if self.recycled or self.tracks(read.sources) or not may_stay(buffer):
+            if self.recycled or self.tracks(read.sources) or not buffer.may_be_apart:
                 return Jagged.stacked(self.gather([read])[0])
             return Jagged.apart(buffer.shapes.take(rows), [buffer.rows[x] for x in rows.tolist()])
         if isinstance(column := self._unstored[read.sources[0]], list):
             return Jagged.of([column[row] for row in rows.tolist()])
         x = as_jagged(column) if torch.is_grad_enabled() else as_jagged(column).detach()
-        return x if read.whole else taken(x, rows)
+        return x if read.whole else x.take(rows)
 
     def _exchange(self, reads: list[Read], writers: set[_Writer | None]) -> Sequence[Tensor]:
         """Store the waiting columns and gather these reads, in one node of autograd's graph."""
@@ -229,18 +229,6 @@ class Buffers:
         if columns:
             self._writer.token = results[-1]
         return results
-
-
-def may_stay(x: Jagged) -> bool:
-    """Tell whether a column's rows are so large that they should be copied only on demand."""
-    is_large = x.shapes.numel >= x.shapes.count * thresholds.carried_numbers
-    is_plain = x.is_packed and len(x.shapes.varying) <= 1 and x.device == HOST
-    return x.is_apart or (is_large and is_plain and not x.requires_grad)
-
-
-def taken(x: Jagged, rows: Ints) -> Jagged:
-    """Return some rows of a column: where they are if they `may_stay`, and else as a copy."""
-    return (Jagged.apart(x.shapes, x.parts()) if may_stay(x) else x).take(rows)
 
 
 def _of_type(type: RowType, x: Jagged) -> Tensor | Jagged:

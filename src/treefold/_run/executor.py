@@ -30,7 +30,7 @@ from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.forecast import Request, sent_ahead
 from treefold._ragged.jagged import Jagged
 from treefold._run.blame import StepRun, blame_step
-from treefold._run.buffers import Buffers, may_stay, taken
+from treefold._run.buffers import Buffers
 from treefold._run.known import KnownColumns
 from treefold._run.liveness import Liveness
 from treefold._run.rerun import like, tensor_of
@@ -311,8 +311,8 @@ class Executor:
                 rows, own = self._buffers.column(number), values[start : start + count]
                 if count == layout.sizes[number]:
                     found.append(Whole(own, layout.types[number], rows))
-                elif type(rows) is Jagged and may_stay(rows):
-                    found.append(Whole(own, layout.types[number], taken(rows, layout.row_of[own])))
+                elif type(rows) is Jagged and rows.may_be_apart:
+                    found.append(Whole(own, layout.types[number], rows.take(layout.row_of[own])))
         return found
 
     def load_whole(self, values: Ints, column: Whole) -> None:
