@@ -50,7 +50,7 @@ class Thresholds:
     message_numbers: int = 2**14
     """The numbers on a step's edges from which sorting those pays, for one sparse product."""
     carried_numbers: int = 2**14
-    """The numbers in one call's argument from which it stays where it is between rounds."""
+    """The float32 numbers in one call's argument from which it stays where it is between rounds."""
     deferred_weight: int = 2**12
     """The numbers in a weight on the host from which its gradient is made once for all steps."""
     parts_data: bool = True

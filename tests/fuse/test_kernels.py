@@ -194,3 +194,24 @@ def test_a_kernel_whose_backward_is_wrong_is_refused(monkeypatch):
     with pytest.warns(UserWarning, match="gives other values"):
         for _ in range(5):
             assert_same(model(xs), torch.stack([x.tanh().sum() for x in xs]), xs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_points_with_few_coordinates_and_long_rows(dtype, counts):
+    anchors = torch.randn(70, 4, dtype=dtype).round()
+
+    def example(boxes):
+        corners = torch.maximum(boxes[:, None, :2], anchors[:, 2:]) / 2
+        gaps = (boxes[:, None, 1:] - anchors[:, :3]).square().sum(-1) + corners[..., 1]
+        best, places = gaps.max(1)
+        windows = boxes.flatten().unfold(0, 3, 1).sin().sum()
+        return torch.stack([best.sum(), places.sum(), gaps.amin(1).sum(), windows])
+
+    model = td.autobatch(td.traced(example), fuse=True)
+    batch = [torch.randn(n, 4, dtype=dtype, requires_grad=True) for n in (2, 35, 3)]
+    assert_same(model(batch), torch.stack([*map(example, batch)]), batch, rtol=1e-4, atol=1e-3)
+    with torch.no_grad():
+        batch[1][7, 3] = math.nan
+        assert_close(model(batch), torch.stack([*map(example, batch)]), equal_nan=True)
+    skip_on_older_torch(not counts.kernel_calls)
+    assert counts.kernel_calls

@@ -40,3 +40,18 @@ def test_only_large_images_run_apart(sizes, is_apart):
     assert_close(observe(list(model(images))), observe(list(map(network, images))))
     assert (counts.stretches > before) == is_apart
     assert [(step.rows, step.batched) for step in td.explain(model, images).steps] == [(3, True)]
+
+
+@pytest.mark.filterwarnings("ignore:.*share so little work")
+@pytest.mark.parametrize(("length", "is_loop"), [(20, False), (30_000, True)])
+def test_large_arithmetic_that_is_not_compiled_goes_back_to_a_loop(length, is_loop, counts):
+    def example(x):
+        for _ in range(20):
+            x = x.cumsum(0).tanh()
+        return head(x[:4])
+
+    head = nn.Linear(4, 1)
+    model, batch = td.autobatch(example, fuse=False), [torch.randn(length + n) for n in range(32)]
+    for _ in range(4):
+        model(batch)
+    assert bool(counts.looped_examples) == is_loop

@@ -12,7 +12,7 @@ from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.columns import HandleColumn
 from treefold._lockstep.handles import Handle, Tensors
 from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, holding
-from treefold._lockstep.variables import Vector, each_of
+from treefold._lockstep.variables import Vector, each_of, vector_of
 from treefold._ragged.ragged import as_group
 from treefold._state.effects import Refused
 
@@ -21,12 +21,21 @@ HandOut = Callable[[Sequence[HandleColumn], bool], list[Tensor]]
 _REAL = PLAIN | SCALARS | {np.ndarray}
 
 
-def stacked_result(returned: Vector, hand_out: HandOut) -> Tensor | None:
-    """Return the batch's result, if each example has returned one tensor and all are alike."""
-    if type(returned) is not Tensors or returned.columns[0].is_group:
+def stacked_result(returned: Vector, hand_out: HandOut) -> Tensor | tuple[Tensor, ...] | None:
+    """Return the batch's result, if the examples have returned like tensors, or tuples of them."""
+    is_tuple = type(returned) is list and set(map(type, returned)) == {tuple}
+    if is_tuple and len(set(map(len, returned))) == 1:  # type: ignore[arg-type]
+        parts = [vector_of(list(x)) for x in zip(*returned, strict=True)]  # type: ignore[misc]
+    else:
+        parts = [returned]
+    tensors = [x for x in parts if type(x) is Tensors and not x.columns[0].is_group]
+    if not parts or len(tensors) < len(parts):
         return None
-    column = returned.gathered()
-    return None if column.jagged.shapes.varying else hand_out([column], False)[0]
+    columns = [x.gathered() for x in tensors]
+    if any(x.jagged.shapes.varying for x in columns):
+        return None
+    found = hand_out(columns, False)
+    return tuple(found) if is_tuple else found[0]
 
 
 def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object]:

@@ -28,7 +28,7 @@ from treefold._pause.isolation import Arguments, Isolation
 from treefold._record.builder import CALLS_PER_LEVEL, runaway
 from treefold._record.recorder import Job
 from treefold._run.blame import may_be_spurious, name_example
-from treefold._torch.calls import Args
+from treefold._torch.calls import Args, Kwargs
 from treefold._torch.internals import ends_recomputing
 from treefold._trace.trace import Sizes
 from treefold._tuning import counts
@@ -105,6 +105,7 @@ class Driver:
         self.sharing = model._sharing(job.namespace)
         self.sizes: Sequence[Sizes] = ()
         """The sizes of the examples, if they differ only in those."""
+        self.keywords: Kwargs = {}
         self.recorder: EagerRecorder | None = None
         """The recorder that took all the examples, if any did."""
         self.random: RandomState | None = None
@@ -151,6 +152,7 @@ class Driver:
             isolation.prepare()
             with AutoRecorder(job, isolation) as recorder:
                 recorder.sizes = self.sizes
+                recorder.splitter.note_shared(self.keywords.values())
                 found = self._finish(recorder, indices, is_whole)
             if self.recorder and self.random and self.random != RandomState.capture(HOST):
                 self.has_only_drawn = isolation.has_left_no_trace()

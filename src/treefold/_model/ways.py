@@ -181,7 +181,7 @@ def _batched(
             driver.sizes = whole.columns.sizes if whole and whole.columns else ()
             if may_be_checkpointed():
                 driver.sharing = Sharing(function)
-            driver.random = random
+            driver.random, driver.keywords = random, kwargs
             result = driver.run()
     except ChangedOutcome:
         model._forget_outcomes()

@@ -153,7 +153,7 @@ class Jagged:
         if self._parts or self._rows is None:
             return self.is_apart
         rows, shapes = self._rows, self.shapes
-        if max(rows.numel(), _PER_ROW * len(rows)) < shapes.count * thresholds.carried_numbers:
+        if max(rows.nbytes // 4, _PER_ROW * len(rows)) < shapes.count * thresholds.carried_numbers:
             return False
         has_views = len(shapes.varying) <= 1 or _rows_are_flat(shapes)
         return has_views and rows.is_cpu and not rows.requires_grad

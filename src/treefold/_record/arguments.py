@@ -4,7 +4,7 @@ A real tensor is either stacked or passed whole. A group has two forms, its memb
 and one tensor for torch calls, and built-in operations go from one to the other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import cast
 
@@ -102,6 +102,12 @@ class TapeSplitter(Splitter[int]):
     def _large(self) -> WeakTensorKeyDictionary:
         """Maps each large tensor to the example that first used it, its uses since, and a copy."""
         return WeakTensorKeyDictionary()
+
+    def note_shared(self, given: Iterable[object]) -> None:
+        """Note what all examples are given, so that no large tensor among that is stacked."""
+        for x in given:
+            if type(x) is Tensor:
+                self._large[x] = -1, 0, None
 
     def _if_reused(self, x: Tensor) -> Tensor | None:
         """Return the tensor to pass whole, unless this may be one example's own data."""

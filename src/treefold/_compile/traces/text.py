@@ -44,6 +44,7 @@ _FORMULAS = FORMULAS | {
 }
 _COMBINED = {name: formula for name, (_, formula) in REDUCTIONS.items()}
 _COMBINED["shift"] = "{0} > {1} ? {0} : {1}"
+_SIMD, _NARROW = '_Pragma("omp simd")', 4
 _IN_VECTORS = {"sum": ("+", "0"), "shift": ("max", "-tf::infinity")}
 _LANES = 16
 _Variables = tuple[int, ...]
@@ -230,15 +231,22 @@ class KernelText:
                 lines[y] += f" const auto {(name := elements[y][:-3])}_only = {elements[y]};"
                 elements[y] = f"{name}_only"
         *outer, last = range(len(counts))
-        yield from (f"for (int64_t i{i} = 0; i{i} < n{i}; i{i}++) {{" for i in outer)
+        is_narrow = _is_narrow(x, loops)
+        for i in outer:
+            simd = _SIMD * (is_narrow and i == outer[-1])
+            yield f"{simd} for (int64_t i{i} = 0; i{i} < n{i}; i{i}++) {{"
         yield from lines.values()
         value = f"{_TYPES[x.out.dtype]}({self._value(x.value, elements, names)})"
         body = " ".join(f"auto {name} = {formula};" for formula, name in names.items())
         is_short = bool(loops) and not (is_flat and not outer) and _is_ragged(loops[-1].size)
         dim = loops[-1].dim if loops else None
-        yield _innermost(
-            x, dim, f"n{last}", is_short and self._has_masks, body, elements[x.out], value
-        )
+        out, has_mask = elements[x.out], is_short and self._has_masks
+        if is_narrow:
+            combined = _COMBINED.get(x.combine, "{1}").format(out, value)
+            yield f'_Pragma("GCC unroll {_NARROW}") for (int64_t i = 0; i < n{last}; i++)'
+            yield f"{{ {body} {out} = {combined}; }}"
+        else:
+            yield _innermost(x, dim, f"n{last}", has_mask, body, out, value)
         yield "}" * len(counts)
 
     def _address(
@@ -325,6 +333,22 @@ def _is_ragged(size: Length) -> bool:
     return isinstance(size, Extent) or (size > 2 and size % _LANES > 0)
 
 
+def _may_fail(x: Assign) -> bool:
+    return any("bad" in _FORMULAS[y.name] for y in parts_of(x.value) if isinstance(y, Term))
+
+
+def _is_narrow(x: Assign, loops: Sequence[_Loop]) -> bool:
+    """Tell whether vectors should run along the last loop but one, as for a list of points."""
+    if len(loops) < 2 or x.combine == "running" or x.out.lookups or _may_fail(x):
+        return False
+    (length, along), (width, across) = loops[-2:]
+    step, stride = x.out.strides[along], x.out.strides[across]
+    if not (type(width) is int and type(step) is int and type(stride) is int):
+        return False
+    is_apart = abs(step) >= max(width * abs(stride), 1)  # so that no two lanes write one place
+    return is_apart and width <= _NARROW and usual(length) >= 2 * _LANES
+
+
 def _innermost(
     x: Assign, dim: int | None, count: str, is_masked: bool, body: str, out: str, value: str
 ) -> str:
@@ -333,12 +357,11 @@ def _innermost(
     If it `is_masked`, the last vector is cut short, which spares a loop over the numbers left over.
     """
     type, combined = _TYPES[x.out.dtype], _COMBINED.get(x.combine, "{1}").format
-    plain, simd = f"for (int64_t i = 0; i < {count}; i++)", '_Pragma("omp simd")'
+    plain, simd = f"for (int64_t i = 0; i < {count}; i++)", _SIMD
     write = f"{body} {out} = {combined(out, value)};"
     if x.combine == "running" and x.shape[-1] != 1:
         return f"{type} sum = 0; {plain} {{ {body} {out} = sum += {value}; }}"
-    may_fail = any("bad" in _FORMULAS[y.name] for y in parts_of(x.value) if isinstance(y, Term))
-    if dim is None or may_fail or any(y.strides[dim] for y, _ in x.out.lookups):
+    if dim is None or _may_fail(x) or any(y.strides[dim] for y, _ in x.out.lookups):
         return f"{plain} {{ {write} }}"
     lanes = f"{simd} for (int j = 0; j < {_LANES}; j++)"
     masked = (
@@ -348,14 +371,16 @@ def _innermost(
     )
     if x.out.strides[dim]:
         return f"{masked} {write} }} }}" if is_masked else f"{simd} {plain} {{ {write} }}"
-    if x.combine not in _IN_VECTORS or not x.out.dtype.is_floating_point:
-        return (
-            f"auto sum = {out}; {plain} {{ {body} sum = {combined('sum', value)}; }} {out} = sum;"
-        )
-    operator, start = _IN_VECTORS[x.combine]
-    if not is_masked:
-        loop = f'_Pragma("omp simd reduction({operator}:sum)") {plain}'
-        return f"auto sum = {out}; {loop} {{ {body} sum = {combined('sum', value)}; }} {out} = sum;"
+    adding = f"{{ {body} sum = {combined('sum', value)}; }} {out} = sum;"
+    if x.combine in ("amax", "amin") and usual(x.shape[dim]) >= 4 * _LANES:
+        start = out  # which each lane may start from, as it counts only once
+    elif x.combine not in _IN_VECTORS or not x.out.dtype.is_floating_point:
+        return f"auto sum = {out}; {plain} {adding}"
+    else:
+        operator, start = _IN_VECTORS[x.combine]
+        if not is_masked:
+            loop = f'_Pragma("omp simd reduction({operator}:sum)") {plain}'
+            return f"auto sum = {out}; {loop} {adding}"
     halves = [
         f"{simd} for (int j = 0; j < {n}; j++) sums[j] = {combined('sums[j]', f'sums[j + {n}]')};"
         for n in (8, 4, 2, 1)
