@@ -1,7 +1,7 @@
 """Time treefold beside what a user would pick instead, by default on one thread.
 
     python benchmarks/peers.py embed --data DIR [--train] [--compile]
-    python benchmarks/peers.py generate --data DIR [--model NAME] [--new 12]
+    python benchmarks/peers.py generate --data DIR [--model NAME] [--new 12] [--long]
     python benchmarks/peers.py graphs [--train] [--compile] [--conv gcn|gin|gat|gps]
 
 The row "treefold" is `td.autobatch(f)` with nothing marked. Every turn has fresh inputs, and the
@@ -53,6 +53,7 @@ def argument_parser() -> argparse.ArgumentParser:
     add("--size", type=positive, help="inputs in a turn (default: 32 to generate, or else 128)")
     add("--model", default="distilbert/distilgpt2", help="to generate (default: %(default)s)")
     add("--new", type=positive, default=16, help="the most new tokens (default: 16)")
+    add("--long", action="store_true", help="generate on past the ends of sentences")
     add("--conv", default="gcn", choices=peers_graphs.CONVS, help="for graphs (default: gcn)")
     add("--threads", type=positive, default=1, help="for each contender (default: 1)")
     return parser
@@ -82,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         with torch.set_grad_enabled(options.train):
             print(race(rows, chunks(sentences, size), options.only))
     else:
-        task = peers_generate.Generation(options.model, options.new)
+        task = peers_generate.Generation(options.model, options.new, options.long)
         rows, turns = task.rows(options.only), chunks(task.prompts(sentences), size)
         with torch.no_grad():
             print(race(rows, turns, options.only))

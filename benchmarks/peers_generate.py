@@ -22,14 +22,15 @@ CTRANSLATE2_TYPES = "float32", "int8"
 class Generation:
     """This holds a language model and its settings, and has a method for each way to run them."""
 
-    def __init__(self, name: str, limit: int) -> None:
+    def __init__(self, name: str, limit: int, is_long: bool = False) -> None:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self.name, self.limit = name, limit
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
         self.pad = self.tokenizer.eos_token_id
-        self.stops = [self.pad, *(self.tokenizer.encode(mark)[0] for mark in ".\n")]
+        marks = "" if is_long else ".\n"
+        self.stops = [self.pad, *(self.tokenizer.encode(mark)[0] for mark in marks)]
         self.settings = {
             "max_new_tokens": limit,
             "do_sample": False,

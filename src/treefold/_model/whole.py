@@ -189,7 +189,7 @@ def _is_simple(structure: Structure) -> bool:
 def _results(step: TraceStep, rows: Sequence[Sequence[Tensor]]) -> list[Any]:
     """Return each example's result, with tensors of its own."""
     trace, found, has_numbers = step.trace, [], step.trace.has_numbers
-    copies = [[x.clone() for x in own] for own in rows]
+    copies = [[x.clone(memory_format=torch.contiguous_format) for x in own] for own in rows]
     for place in trace.groups:
         copies[place] = list(map(as_group, copies[place]))
     for sizes, own in zip(step.sizes, zip(*copies, strict=True), strict=True):
