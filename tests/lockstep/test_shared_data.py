@@ -1,11 +1,15 @@
 """Tensors that all examples are given, and loops that write numbers into tensors."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import treefold as td
+from treefold._tuning import thresholds
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -106,3 +110,76 @@ def test_a_huge_example_walks_by_itself(stack, counts):
         results = torch.stack(list(model(batch))), torch.stack(list(map(settle, batch)))
         assert_close(*[(x, torch.autograd.grad(x.sin().sum(), layer.weight)) for x in results])
     assert counts.lockstep_batches == 2
+
+
+class Box:
+    def keep(self, x):
+        self.x = x
+
+
+def walk(x):
+    h = x[0]
+    for _ in range(len(x)):
+        h = -h if h[0] > 0 else h * 0.5
+    return h
+
+
+def sets_an_attribute(x, own, box, array, table):
+    box.keep(len(x))
+    return walk(x) * box.x
+
+
+def writes_to_an_array(x, own, box, array, table):
+    array[0] = len(x)
+    return walk(x) * float(array[0])
+
+
+ARRAY = np.array([5])
+
+
+def writes_to_a_global_array(x, own, box, array, table):
+    ARRAY[0] = len(x)
+    return walk(x) * float(ARRAY[0])
+
+
+def negates_a_tensor(x, own, box, array, table):
+    h = walk(x) * table[0]
+    table[1:].neg_()
+    return h * table[1]
+
+
+def keeps_a_view(x, own, box, array, table):
+    view, h = table[1:], walk(x)
+    own.keep(view)
+    return h
+
+
+def marks_a_view(x, own, box, array, table):
+    view, h = table[1:], walk(x)
+    setattr(view, "n", getattr(view, "n", 0) + 1)  # noqa: B010
+    return h * view.n
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        sets_an_attribute,
+        writes_to_an_array,
+        writes_to_a_global_array,
+        negates_a_tensor,
+        keeps_a_view,
+        marks_a_view,
+    ],
+)
+def test_what_examples_do_to_shared_objects_shows_even_if_the_last_undoes_it(example, monkeypatch):
+    monkeypatch.setattr(thresholds, "is_lockstep_first", True)
+    batch, found = [torch.randn(n, 3) for n in (2, 3, 4, 5)], []
+    for run in (
+        td.autobatch(example),
+        lambda *x, **y: torch.stack([*map(partial(example, **y), *x)]),
+    ):
+        owns, box = [Box() for _ in batch], Box()
+        box.keep(5)
+        results = run(batch, owns, box=box, array=np.array([5]), table=torch.ones(9000, 3))
+        found.append((results, len({id(getattr(x, "x", x)) for x in owns})))
+    assert_close(*found)

@@ -1,7 +1,7 @@
 """The state of one function's calls by a group, and its statements as Python on stand-ins."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -18,6 +18,13 @@ from treefold._lockstep.variables import Group, Local, Same, Vector, each_of, fi
 from treefold._ragged.arrays import Ints, ints
 from treefold._run.tally import Tally
 from treefold._state.effects import Refused
+
+Look = Callable[[], None]
+
+
+def _after(look: Look, result: object) -> object:
+    look()
+    return result
 
 
 class Frame:
@@ -74,10 +81,13 @@ class Frame:
             if name not in kept:
                 variable.forget(group)
 
-    def evaluate(self, code: PlainCode, group: Group, changes: bool = False) -> Vector | None:
+    def evaluate(
+        self, code: PlainCode, group: Group, changes: bool = False, look: Look | None = None
+    ) -> Vector | None:
         """Run code on each example's stand-ins. Return None if that fails for any.
 
-        Code that `changes` a container must not have run for some examples then.
+        Code that `changes` a container must not have run for some examples then. `look` is called
+        after each example.
         """
         vectors, found = [self.get(name, group) for name in code.names], list[object]()
         classes = set(map(type, vectors))
@@ -90,14 +100,17 @@ class Frame:
             columns = [
                 repeat(x[0], count) if type(x) is Same else each_of(x, count) for x in vectors
             ]
-            found += map(code.function, *columns) if columns else [code.function() for _ in group]
+            results = map(code.function, *columns) if columns else (code.function() for _ in group)
+            found += map(partial(_after, look), results) if look else results
         except Exception:
             if found and changes:
                 raise Refused(Reason(Cause.OTHER, "changes containers of several kinds")) from None
             return None
         return found
 
-    def try_plain(self, statement: Statement, group: Group, changes: bool) -> Vector | None:
+    def try_plain(
+        self, statement: Statement, group: Group, changes: bool, look: Look | None = None
+    ) -> Vector | None:
         """Run a statement as Python, and return what `assign` takes, or None if that fails."""
         if statement.copies:
             return self.get(statement.copies, group)
@@ -107,7 +120,7 @@ class Frame:
             if statement.reads and type(x := self.get(statement.reads, group)) is Tensors:
                 return x.items()
             store.may_ask = statement.waits and not statement.iterates
-            found = self.evaluate(self.program.plain(statement), group, changes)
+            found = self.evaluate(self.program.plain(statement), group, changes, look)
             if store.may_ask and type(found) is list and Joining in map(type, found):
                 return self._joined(found)
             return found

@@ -29,6 +29,7 @@ from treefold._lockstep.objects import (
     is_constant,
     is_pure,
 )
+from treefold._pause.isolation import CHEAP_BULK
 from treefold._pause.sharing import Sharing
 from treefold._ragged.arrays import Array
 from treefold._ragged.jagged import Jagged
@@ -40,7 +41,7 @@ from treefold._torch.calls import Args, Func, Kwargs, tensors_among
 from treefold._torch.compare import are_identical
 from treefold._torch.facts import facts
 from treefold._torch.frames import profiled, users_line
-from treefold._torch.internals import memory_users, shares_memory
+from treefold._torch.internals import memory_users, shares_memory, versions
 from treefold._torch.mode import current_mode
 from treefold._torch.settings import current_settings, have_switched, set_settings
 
@@ -85,6 +86,7 @@ class RealCalls:
         if shared.reach.usage.seeds or shared.reach.unwatched:
             raise _refusal(f"uses {shared.reach.unwatched or 'a seed'}")
         self._shared, self._threads = shared, OtherThreads()
+        self._versions = versions(shared.reach.tensors)
         self._random = RandomState.capture(self._device)
 
     def lend(self, array: Array, numbers: Tensor) -> None:
@@ -112,6 +114,7 @@ class RealCalls:
                 else:
                     found.append(_closely(real(function), args, kwargs))
                     self._tried.add(place)
+                self.look()  # each time, since the next example may put a change back
             del args, kwargs
         finally:
             if has_switched := mode != current_mode() or have_switched(settings):
@@ -119,16 +122,23 @@ class RealCalls:
                 set_settings(settings)
         if has_switched or not all(is_untouched() for is_untouched in copies):
             raise _refusal("switches a mode, or keeps or changes an argument")
-        self.look()
         if _RAW.issuperset(map(type, found)) and np.ndarray not in map(type, found):
             return found
         lifter.add_tensors([y for x in found for y in (x if type(x) is tuple else [x])])
         return [tuple(map(lifter.lift, x)) if type(x) is tuple else lifter.lift(x) for x in found]
 
     def look(self, bulk: bool = False) -> None:
-        """Raise if anything that the examples share has changed."""
-        for change in self._shared.changes(bulk) if self._shared else ():
+        """Raise if anything that the examples share has changed. Costly `bulk` is left out."""
+        shared = self._shared
+        for change in (
+            shared.changes(bulk or shared.reach.bulk_cost <= CHEAP_BULK) if shared else ()
+        ):
             raise _refusal(f"changes {self._shared.name(change)!r}")  # type: ignore[union-attr]
+
+    def look_at_arrays(self) -> None:
+        """Do the same after plain code on stand-ins, which can change no shared state but those."""
+        if self._shared and self._shared.reach.has_arrays:
+            self.look()
 
     def verify(self, lifter: Lifter) -> None:
         """Raise unless the examples have stayed apart, and no copy has gone out of date."""
@@ -137,6 +147,8 @@ class RealCalls:
         if self._shared is None:
             return
         self.look(bulk=True)
+        if versions(self._shared.reach.tensors) != self._versions:  # though the numbers are back
+            raise _refusal("writes to a tensor that the examples share")
         if write_to_overlap(self._saved):
             raise _refusal("writes to arguments that share memory")
         with torch.no_grad():
@@ -164,10 +176,12 @@ def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
     """Return the real object for a stand-in. For a copy, add a test that it was only read."""
     if (cls := type(x)) is HeldObject:
         value, lifter, _ = holding(x)
-        view = value.__self__ if type(value) in (BuiltinFunctionType, MethodType) else value
-        if id(view) in lifter.views:
-            copies.append(partial(_has_traits, view, _traits(view)))
-        return value
+        view: Any = value.__self__ if type(value) in (BuiltinFunctionType, MethodType) else value
+        if id(view) not in lifter.views:
+            return value
+        held: list[Tensor] = [view[...]]  # each example has a view of its own
+        copies.append(partial(_is_only_read, held, _traits(held[0])))
+        return held[0] if view is value else getattr(held[0], value.__name__)
     if cls in _RAW or cls is FunctionType or is_pure(x):
         return x
     if cls is BuiltinFunctionType and type(x.__self__) in _RAW:
@@ -209,8 +223,9 @@ def _traits(x: Tensor) -> object:
     return x.shape, x.stride(), x.data_ptr(), x.requires_grad, x.grad_fn, dict(vars(x))
 
 
-def _has_traits(x: Tensor, traits: object) -> bool:
-    return _traits(x) == traits
+def _is_only_read(held: list[Tensor], traits: object) -> bool:
+    """Tell whether a view still has these traits, and nothing but the list refers to it."""
+    return _traits(held[0]) == traits and sys.getrefcount(held[0]) == _UNHELD
 
 
 def _has_no_alias(x: Tensor, users: int) -> bool:

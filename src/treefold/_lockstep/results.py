@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def stacked_result(returned: Vector, hand_out: HandOut) -> Tensor | tuple[Tensor
     else:
         parts = [returned]
     tensors = [x for x in parts if type(x) is Tensors and not x.columns[0].is_group]
-    if not parts or len(tensors) < len(parts):
+    if len(tensors) < max(len(parts), 1):
         return None
     columns = [x.gathered() for x in tensors]
     if any(x.jagged.shapes.varying for x in columns):
@@ -50,7 +51,7 @@ def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object
     tensors = hand_out([x.gathered() for x in parts if x is not None], True)
     by_place = dict(zip([x for own in by_pattern.values() for x in own], tensors, strict=True))
 
-    def real(x: Any) -> object:
+    def real(views: dict[int, Tensor], x: Any) -> object:
         if type(x) is Handle and x._column.sources:
             return x._column.sources[x._row]
         if type(x) is Handle:
@@ -61,6 +62,8 @@ def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object
         if type(x) is not HeldObject:
             return x
         value, lifter, _ = holding(x)
-        return value[...] if id(value) in lifter.views else value
+        return views.setdefault(id(value), value[...]) if id(value) in lifter.views else value
 
-    return list(map(real, results)) if type(returned) is Tensors else map_leaves(real, results)
+    if type(returned) is Tensors:
+        return [real({}, x) for x in results]
+    return [map_leaves(partial(real, {}), x) for x in results]

@@ -312,7 +312,9 @@ class Walker:
             return self._statement(statement, frame, group)
         is_ready, found = run.stores.isdisjoint(statement.loads), None
         if is_ready and statement.may_be_plain and statement not in frame.callees:
-            found = frame.try_plain(statement, group, changes)
+            # Its array may be one that the examples share, and the next may put a change back.
+            look = self._outside.look_at_arrays if changes and self._outside else None
+            found = frame.try_plain(statement, group, changes, look)
         if found is None and not statement.is_opaque:
             if run.add(statement, frame, group, containers):
                 self._lifter.store.is_current = False
@@ -326,8 +328,6 @@ class Walker:
         if found is None:
             return self._untraced(statement, frame, group)
         frame.assign(statement, group, found)
-        if changes and self._outside:  # its array may be one that the examples share
-            self._outside.look()
         return group
 
     def _flush(self, frame: Frame, group: Group) -> None:

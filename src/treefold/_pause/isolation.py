@@ -30,7 +30,7 @@ from treefold._torch.internals import shares_memory, version, without_function_m
 
 # Up to these numbers of objects, a snapshot takes too little time to be worth leaving out.
 _FEW_IN_MODEL, _FEW_IN_EXAMPLE = 10_000, 32
-_CHEAP = 4000  # bulk that costs no more than this is looked at whenever an example pauses
+CHEAP_BULK = 4000  # bulk that costs no more than this is looked at whenever an example pauses
 _MAX_GIVEN = 10_000  # objects from a stream's arguments that are watched along with the model's
 Arguments = Callable[[int], Iterable[object]]
 
@@ -310,13 +310,13 @@ class Isolation:
                 self._go_alone(turn)
         self._look_at_lent()
         self._sharing.pauses += 1
-        if self.cost > _CHEAP and self._sharing.pauses.bit_count() == 1 and self._alone is None:
+        if self.cost > CHEAP_BULK and self._sharing.pauses.bit_count() == 1 and self._alone is None:
             self._sample_bulk(self._shared)
         self._look(turn, may_hide=self._sharing.restores and self._is_up_to_date)
 
     def _sees_bulk(self) -> bool:
         """Tell whether each look takes in large containers. Code and classes are not worth it."""
-        return bool(self._shared and self._shared.reach.large) and self.cost <= _CHEAP
+        return bool(self._shared and self._shared.reach.large) and self.cost <= CHEAP_BULK
 
     def _look_at_lent(self) -> None:
         if self._lent and not all(place.holds(old) for place, old in self._lent):

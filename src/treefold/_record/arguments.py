@@ -107,7 +107,7 @@ class TapeSplitter(Splitter[int]):
         """Note what all examples are given, so that no large tensor among that is stacked."""
         for x in given:
             if type(x) is Tensor:
-                self._large[x] = -1, 0, None
+                self._large[x] = -1, 0, None  # as if some other example had used it first
 
     def _if_reused(self, x: Tensor) -> Tensor | None:
         """Return the tensor to pass whole, unless this may be one example's own data."""

@@ -106,7 +106,10 @@ class TraceTier:
         run: Run,
         kept: dict[object, Any],
     ) -> bool | None:
-        """Run a step by kernels, or else count it. Return None if kernels are on their way."""
+        """Run a step by kernels and return True, or else count it.
+
+        The answer is then None if kernels are on their way, and False if there will be none.
+        """
         if self._is_refused or (self._is_random and count == 1):  # whose draws follow its strides
             return False
         try:

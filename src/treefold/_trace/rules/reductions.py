@@ -26,7 +26,7 @@ from treefold._trace.rules.table import Aten, Operand, Results, Single, base_nam
 from treefold._trace.rules.views import reshaped
 from treefold._trace.trace import Unsupported, one_by_one, per_call
 
-_WORTH_A_CALL = 128
+_WORTH_A_CALL = 128  # numbers, which take as long to sort as a call does to make
 _Neutral = float | Callable[[torch.dtype], float] | None
 
 
