@@ -81,7 +81,8 @@ def only_plain_tensors(h):
 
 
 def by_class(h):
-    return 2 if type(h) is torch.Tensor and type(h[h > 0]) in (torch.Tensor, list) else 3
+    are_tensors = set(map(type, [h, h * 2])) == {torch.Tensor} and type(h) is torch.Tensor
+    return 2 if are_tensors and type(h[h > 0]) in (torch.Tensor, list) else 3
 
 
 def by_array(h):

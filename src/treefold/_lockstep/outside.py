@@ -179,9 +179,9 @@ def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
         view: Any = value.__self__ if type(value) in (BuiltinFunctionType, MethodType) else value
         if id(view) not in lifter.views:
             return value
-        held: list[Tensor] = [view[...]]  # each example has a view of its own
-        copies.append(partial(_is_only_read, held, _traits(held[0])))
-        return held[0] if view is value else getattr(held[0], value.__name__)
+        own = [view[...]]  # each example has a view of its own
+        copies.append(partial(_is_only_read, own, _traits(own[0])))
+        return own[0] if view is value else getattr(own[0], value.__name__)
     if cls in _RAW or cls is FunctionType or is_pure(x):
         return x
     if cls is BuiltinFunctionType and type(x.__self__) in _RAW:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import Self
 
@@ -58,5 +59,8 @@ def lending(loans: Iterable[Loan]) -> Iterator[None]:
 
 @lru_cache(maxsize=1024)
 def _loads_of_callees(code: CodeType) -> frozenset[int]:
-    steps = [x for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
-    return frozenset(x.offset for x in steps if x.arg and x.arg & 1)
+    """Return the offsets at which code loads a global to call it, itself or through `map`."""
+    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    called = [x for x in steps if x.opname == "LOAD_GLOBAL" and x.arg and x.arg & 1]
+    mapped = [y for x, y in pairwise(steps) if x.argval == "map" and x in called]
+    return frozenset(x.offset for x in called + mapped)
