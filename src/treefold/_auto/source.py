@@ -68,7 +68,9 @@ def _with_hook(code: CodeType, file: str, hook: Hook, run_hook: RunHook | None) 
         is_method = code.co_qualname.endswith(f"{owner}.{code.co_name}") and bool(owner)
         runs = with_runs_apart(definition, code, is_method, partial(_from_holder, "run"))
     for call in calls:
-        if getattr(call.func, "id", getattr(call.func, "attr", "")) not in _NEVER_TRACED:
+        name = getattr(call.func, "id", getattr(call.func, "attr", ""))
+        mapped = getattr(call.args[0], "id", "") if name == "map" and call.args else ""
+        if _NEVER_TRACED.isdisjoint([name, mapped]):
             call.func = ast.copy_location(
                 ast.Call(_from_holder("call"), [call.func], []), call.func
             )
