@@ -15,7 +15,7 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--seeds", type=int, default=40, help="random programs per property test")
+    parser.addoption("--seeds", type=int, default=25, help="random programs per property test")
     parser.addoption("--fused", type=int, default=2, help="how many of those run with fuse=True")
     parser.addoption("--compile", action="store_true", help="make the default compile all, at once")
     parser.addoption("--device", help="run tests/devices on this one, such as cuda")

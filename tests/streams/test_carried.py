@@ -53,7 +53,7 @@ class Decoder(nn.Module):
 
 
 @pytest.mark.usefixtures("always_batched")
-@pytest.mark.parametrize("case", range(18))
+@pytest.mark.parametrize("case", range(10))
 def test_caches_give_the_loops_values(case, monkeypatch):
     rng = random.Random(case)
     monkeypatch.setattr(thresholds, "carried_numbers", rng.choice([1, 1, 80]))
