@@ -19,12 +19,8 @@ from treefold._ragged.arrays import Ints, ints
 from treefold._run.tally import Tally
 from treefold._state.effects import Refused
 
-Look = Callable[[], None]
-
-
-def _after(look: Look, result: object) -> object:
-    look()
-    return result
+Look = Callable[[], bool]
+"""Raises if shared state has changed, and tells whether plain code could change any."""
 
 
 class Frame:
@@ -101,7 +97,11 @@ class Frame:
                 repeat(x[0], count) if type(x) is Same else each_of(x, count) for x in vectors
             ]
             results = map(code.function, *columns) if columns else (code.function() for _ in group)
-            found += map(partial(_after, look), results) if look else results
+            for result in results if look else ():
+                found.append(result)
+                if not look():  # type: ignore[misc]
+                    break
+            found += results
         except Exception:
             if found and changes:
                 raise Refused(Reason(Cause.OTHER, "changes containers of several kinds")) from None

@@ -101,20 +101,23 @@ class RealCalls:
         """
         self.watch()
         mode, settings, copies = current_mode(), current_settings(), list[Callable[[], bool]]()
-        real = partial(_real, copies)
+        real, has_arrays = partial(_real, copies), self.look_at_arrays()
         try:
             found = list[Any]()
             for function, args, kwargs in calls:
                 if len(found) == 1 and _is_common_view(found[0], calls):
                     return [lifter.common_view(found[0])] * len(calls)
-                args = args if _RAW.issuperset(map(type, args)) else list(map(real, args))
+                are_raw = _RAW.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args))
+                args = args if are_raw else list(map(real, args))
                 kwargs = kwargs and {name: real(x) for name, x in kwargs.items()}
                 if place in self._tried:
                     found.append(real(function)(*args, **kwargs))
                 else:
                     found.append(_closely(real(function), args, kwargs))
                     self._tried.add(place)
-                self.look()  # each time, since the next example may put a change back
+                # Each time, since the next example may put a change back.
+                if has_arrays or not (are_raw and _is_numerical(function)):
+                    self.look()
             del args, kwargs
         finally:
             if has_switched := mode != current_mode() or have_switched(settings):
@@ -122,6 +125,7 @@ class RealCalls:
                 set_settings(settings)
         if has_switched or not all(is_untouched() for is_untouched in copies):
             raise _refusal("switches a mode, or keeps or changes an argument")
+        self.look()
         if _RAW.issuperset(map(type, found)) and np.ndarray not in map(type, found):
             return found
         lifter.add_tensors([y for x in found for y in (x if type(x) is tuple else [x])])
@@ -135,10 +139,11 @@ class RealCalls:
         ):
             raise _refusal(f"changes {self._shared.name(change)!r}")  # type: ignore[union-attr]
 
-    def look_at_arrays(self) -> None:
-        """Do the same after plain code on stand-ins, which can change no shared state but those."""
-        if self._shared and self._shared.reach.has_arrays:
+    def look_at_arrays(self) -> bool:
+        """Do the same after code that can change only arrays. Tell whether any is shared."""
+        if has_arrays := bool(self._shared and self._shared.reach.has_arrays):
             self.look()
+        return has_arrays
 
     def verify(self, lifter: Lifter) -> None:
         """Raise unless the examples have stayed apart, and no copy has gone out of date."""
@@ -201,6 +206,13 @@ def _real(copies: list[Callable[[], bool]], x: Any) -> Any:
         copies.append(lambda: sys.getrefcount(held[0]) == _UNHELD and list(map(id, held[0])) == ids)
         return held[0]
     raise Opaque
+
+
+def _is_numerical(callee: object) -> bool:
+    """Tell whether a callee is NumPy's, or else a statement's plain code or an array's method."""
+    if type(callee) is not HeldObject:
+        return True
+    return package_of(getattr(holding(callee).value, "__module__", None)) == "numpy"
 
 
 def _is_common_view(result: object, calls: Sequence[Call]) -> bool:
