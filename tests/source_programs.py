@@ -1,4 +1,4 @@
-"""Random programs, as Python source, that loop, branch, keep lists and write in place.
+"""Random programs, as Python source, that loop, branch, recurse, keep lists and write in place.
 
 Each has the vectors `a`, `b` and `c`, the matrix `x` whose length varies, the integer `k`, the
 float `t`, the list `vs` and the dictionary `d`. It is given an environment,
@@ -17,6 +17,7 @@ HEAD = """
 import math
 import numpy as np
 import torch
+import treefold as td
 
 def build(one, two, weight, log):
     def refine(v, times, *, scale=0.5):
@@ -53,6 +54,21 @@ def build(one, two, weight, log):
         for _ in range(times):
             v = step(v)
         return v
+
+    def split(v, depth):
+        if depth > 2 or v[depth] > 0.3:
+            return [v * 1]
+        left = split(one(v).tanh(), depth + 1)
+        right = split(two(v).sin(), depth + 1) if v.sum() < 0.5 else []
+        return [*left, v + left[0], *right]
+
+    def collect(v, depth, items):
+        if depth and v[0] < 0.3:
+            low, high = map(lambda u: collect(u.sin(), depth - 1, items), (one(v), two(v)))
+            return low * high + len(items)
+        if v[1] > 0.3:
+            items.append(v * 2)
+        return v * 1
 
     def example(x, k, t, world):
         a, b, c = one(x).mean(0), x[0] * 1, x.sum(0).tanh()
@@ -111,6 +127,10 @@ class Writer:
             "slope({atom}, x, k % 2) * 1",
             "by_weight({atom}) * 1",
             "settle({atom}.tanh()) * 1",
+            "sum(split({atom}, k % 3)).tanh()",
+            "collect({atom}, k % 3, vs) * 1",
+            "td.fork(lambda v: split(v * b, 1)[-1], vs[-2:])[0] * 1",
+            "sum(list(map(lambda v: refine(v + a, k % 3), vs[-2:]))).sin()",
             "one(x[x[:, 1] > t]).sum(0)",
             "{atom} / math.sqrt(len(x))",
             "({atom} * two({atom})).relu().sqrt()",

@@ -1,5 +1,7 @@
 """The turns of a loop share steps if they are independent, and keep their order if they are not."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -158,7 +160,7 @@ def a_total_that_is_more_precise_than_its_terms(x):
     return total + x[0].argmax().item()
 
 
-@IN_ORDER
+@ABREAST
 def a_closure(x):
     shift = ONE(x[0])
 
@@ -166,6 +168,30 @@ def a_closure(x):
         return TWO(row + shift) * row.argmax().item()
 
     return [scored(row) for row in x]
+
+
+@IN_ORDER
+def a_closure_that_reads_a_total(x):
+    total = ONE(x[0])
+
+    def scored(row):
+        return TWO(row + total).tanh() * row.argmax().item()
+
+    for row in x:
+        total = total + scored(row)
+    return total
+
+
+@IN_ORDER
+def a_closure_that_reads_a_list(x):
+    states = [ONE(x[0])]
+
+    def scored(row):
+        return TWO(row + states[-1]).tanh() * row.argmax().item()
+
+    for row in x:
+        states.append(scored(row))
+    return states
 
 
 @IN_ORDER
@@ -191,6 +217,30 @@ def test_it_keeps_its_order_in_lockstep(name):
     report = assert_like_loop(IN_ORDER[name], rows(*LENGTHS), weights=LAYERS.parameters())
     assert "the model runs in lockstep" in str(report)
     assert max(x.rows for x in report.steps) == len(LENGTHS)
+
+
+def test_an_array_inside_an_argument_changes_in_order():
+    def example(x, world):
+        states = []
+        for row in x:
+            states.append(ONE(row) * float(world.counts[0]) * row.argmax().item())
+            world.counts[0] = world.counts[0] + 1
+        return states
+
+    worlds = [SimpleNamespace(counts=np.zeros(1)) for _ in LENGTHS]
+    assert_like_loop(example, rows(*LENGTHS), worlds, view=lambda x: getattr(x, "counts", x))
+
+
+def test_a_closure_that_outlives_its_turn_reads_that_turns_variables():
+    def scaler(row):
+        factor = row.argmax().item()
+        return lambda v: ONE(v + row) * factor
+
+    def example(x):
+        scalers = [scaler(row) for row in x]
+        return scalers[-1](x[0])
+
+    assert_like_loop(example, rows(*LENGTHS))
 
 
 def test_no_turn_gets_a_copy_of_a_large_tensor(monkeypatch):

@@ -18,7 +18,8 @@ from treefold._lockstep.columns import HandleColumn
 from treefold._lockstep.frames import Frame
 from treefold._lockstep.handles import Handle, Tensors
 from treefold._lockstep.independence import Roles
-from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, is_pure
+from treefold._lockstep.levels import Level
+from treefold._lockstep.objects import PLAIN, SCALARS, Closure, HeldObject, is_pure
 from treefold._lockstep.syntax import Repeat
 from treefold._lockstep.variables import (
     Group,
@@ -32,17 +33,17 @@ from treefold._lockstep.variables import (
 from treefold._ragged.arrays import Ints, bounds, ints
 from treefold._tuning import thresholds
 
-_MAX_TURNS = 2**15  # of all the examples together
+MAX_WIDTH = 2**15  # the turns or calls of all the examples together
 _UNCHANGING = PLAIN | SCALARS | {HeldObject, map, type}  # only a stand-in makes a `map`
 _NUMBERS = frozenset([int, float])
 
 
 class InOrder(Exception):
-    """The turns that are running abreast depend on each other, or gain nothing from it."""
+    """The turns or calls that are running abreast depend on each other, or gain nothing from it."""
 
 
 class StartAgain(Exception):
-    """A loop has been found to need its turns in order, so the batch must be undone and redone."""
+    """Some turns or calls have been found to need their order, so the batch must be redone."""
 
 
 class Turns:
@@ -61,6 +62,7 @@ class Turns:
         self.owners = np.arange(len(examples)).repeat(self.counts)
         """For each turn, the place of its example."""
         self.group, self.frame = Group(range(len(self.owners))), outer.afresh()
+        self.frame.level = Level(outer.level, ints(examples)[self.owners])
         if not self.group:
             return
         vectors = {name: part_of(given[name], self.owners) for name in roles.given}
@@ -75,6 +77,8 @@ class Turns:
         lists = list(chain.from_iterable(self._lists.values()))
         ids = set(map(id, lists))
         if set(map(type, lists)) - {list} or len(ids) < len(lists) or ids & self._given.ids:
+            raise InOrder
+        if self._given.captured & {*self._roles.totals, *self._roles.lists}:
             raise InOrder
         for name, is_in_place in self._roles.totals.items():
             start = self._outer.get(name, self._examples)
@@ -101,7 +105,7 @@ class Turns:
             if type(terms) is not Tensors:
                 each = each_of(terms, len(self.group))
                 if _NUMBERS.issuperset(map(type, each)):
-                    self._add_numbers(name, _cut(each, counts))
+                    self._add_numbers(name, cut(each, counts))
                     continue
                 places = [i for i, x in enumerate(each) if not (type(x) is int and x == 0)]
                 terms = vector_of([each[i] for i in places])
@@ -125,7 +129,7 @@ class Turns:
             self._outer.appended[name].append((ints(self._examples)[owners], items))
             return
         counts = np.bincount(owners, minlength=len(self._examples))
-        for own, new in zip(self._lists[name], _cut(items, counts), strict=True):
+        for own, new in zip(self._lists[name], cut(items, counts), strict=True):
             own += new
 
     def _add_numbers(self, name: str, terms: Sequence[Sequence[float]]) -> None:
@@ -136,20 +140,20 @@ class Turns:
         self._outer.variables[name].put(self._examples, vector_of(totals))
 
 
-def _cut(items: list[Any], counts: Ints) -> list[list[Any]]:
+def cut(items: list[Any], counts: Ints) -> list[list[Any]]:
     return [items[start:stop] for start, stop in pairwise(bounds(counts).tolist())]
 
 
 def items_of(iterables: Vector, count: int) -> list[list[object]]:
     """Return what each of so many examples would loop over."""
     if type(iterables) is Same:
-        found = [list(islice(iterables.value, _MAX_TURNS // count + 1))] * count
+        found = [list(islice(iterables.value, MAX_WIDTH // count + 1))] * count
     else:
-        found, left = [], _MAX_TURNS + 1
+        found, left = [], MAX_WIDTH + 1
         for x in each_of(iterables, count):
             found.append(list(islice(x, left)))
             left -= len(found[-1])
-    if sum(map(len, found)) > _MAX_TURNS:
+    if sum(map(len, found)) > MAX_WIDTH:
         raise InOrder
     return found
 
@@ -169,14 +173,20 @@ class Reached:
         self.ids = set[int]()
         self._containers: list[tuple[Any, list[object]]] = []
         self._found: set[HandleColumn] = set()
+        self._closures: set[int] = set()
+        self.captured = set[str]()
+        """The names of the variables that the closures among them read."""
+        self._add(vectors)
+        self.columns = {x: len(x.successors or ()) for x in self._found}
+        """How many rows of each column have been written to."""
+
+    def _add(self, vectors: Sequence[Vector]) -> None:
         for vector in vectors:
             if type(vector) is Tensors:
                 vector.follow()
                 self._found.update(vector.columns)
-            elif type(vector) is list:
-                self._search(vector)
-        self.columns = {x: len(x.successors or ()) for x in self._found}
-        """How many rows of each column have been written to."""
+            elif type(vector) is list or type(vector[0]) in (Closure, tuple):  # type: ignore[index]
+                self._search(vector)  # type: ignore[arg-type]
 
     def _search(self, items: Sequence[Any]) -> None:
         for x in () if _UNCHANGING.issuperset(map(type, items)) else items:
@@ -188,6 +198,11 @@ class Reached:
                 self.ids.add(id(x))
                 self._containers.append((x, held := _held(x)))
                 self._search(held)
+            elif cls is Closure:
+                if id(x) not in self._closures:
+                    self._closures.add(id(x))
+                    self.captured.update(names := x._program.captured)
+                    self._add([y for name in names for y in x._frame.variables[name].vectors()])
             elif isinstance(x, tuple | slice | Iterator | MappingView):
                 self._search(gc.get_referents(x))
             else:

@@ -12,6 +12,7 @@ from treefold._state.code import is_framework, is_standard
 from treefold._state.effects import Refused
 from treefold._torch.internals import under_grad_mode
 from treefold._torch.modules import is_called_as_usual, runs_hooks
+from treefold._tuning import thresholds
 
 _MAX_PROGRAMS = 256
 
@@ -31,6 +32,8 @@ class Programs:
 
     def __init__(self) -> None:
         self._known: dict[FunctionType, tuple[object, LoweredFunction | Reason]] = {}
+        self.may_recurse = thresholds.is_lockstep_first
+        """Whether recursion is worth a try. Unless it reads values, a tape takes fewer steps."""
 
     def open(self, callee: object) -> Opened | Reason:
         """Return what a call runs, or why lockstep cannot step into it."""

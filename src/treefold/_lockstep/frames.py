@@ -11,6 +11,7 @@ import torch
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.columns import can_stack, stacked, summed
 from treefold._lockstep.handles import Opaque, Tensors
+from treefold._lockstep.levels import Level
 from treefold._lockstep.objects import Joining, Lifter, is_constant
 from treefold._lockstep.program import LoweredFunction, PlainCode
 from treefold._lockstep.syntax import Repeat, Statement
@@ -26,8 +27,10 @@ Look = Callable[[], bool]
 class Frame:
     """The calls of one function by some examples."""
 
-    def __init__(self, program: LoweredFunction, lifter: Lifter, tally: Tally) -> None:
-        self.program, self._lifter, self.tally = program, lifter, tally
+    def __init__(
+        self, program: LoweredFunction, lifter: Lifter, tally: Tally, level: Level | None
+    ) -> None:
+        self.program, self._lifter, self.tally, self.level = program, lifter, tally, level
         self.variables = defaultdict[str, Local](Local)
         self.outer: dict[str, Same] = {}
         """The stand-ins for the names that are not local."""
@@ -49,7 +52,7 @@ class Frame:
 
     def afresh(self) -> "Frame":
         """Return a frame of the same function, without any variables."""
-        new = Frame(self.program, self._lifter, self.tally)
+        new = Frame(self.program, self._lifter, self.tally, self.level)
         new.outer = self.outer
         return new
 

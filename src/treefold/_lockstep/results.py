@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from treefold._lockstep.columns import HandleColumn
 from treefold._lockstep.handles import Handle, Tensors
 from treefold._lockstep.objects import PLAIN, SCALARS, HeldObject, holding
 from treefold._lockstep.variables import Vector, each_of, vector_of
-from treefold._ragged.ragged import as_group
+from treefold._ragged.arrays import Ints, bounds
+from treefold._ragged.ragged import Ragged, as_group
+from treefold._ragged.sizes import on_device
 from treefold._state.effects import Refused
 
 HandOut = Callable[[Sequence[HandleColumn], bool], list[Tensor]]
@@ -22,21 +25,35 @@ HandOut = Callable[[Sequence[HandleColumn], bool], list[Tensor]]
 _REAL = PLAIN | SCALARS | {np.ndarray}
 
 
-def stacked_result(returned: Vector, hand_out: HandOut) -> Tensor | tuple[Tensor, ...] | None:
-    """Return the batch's result, if the examples have returned like tensors, or tuples of them."""
+def stacked_result(returned: Vector, hand_out: HandOut) -> object:
+    """Return the batch's result, or None unless the examples have returned like tensors.
+
+    Those may be in lists, and in a tuple.
+    """
     is_tuple = type(returned) is list and set(map(type, returned)) == {tuple}
     if is_tuple and len(set(map(len, returned))) == 1:  # type: ignore[arg-type]
-        parts = [vector_of(list(x)) for x in zip(*returned, strict=True)]  # type: ignore[misc]
+        vectors = [vector_of(list(x)) for x in zip(*returned, strict=True)]  # type: ignore[misc]
     else:
-        parts = [returned]
-    tensors = [x for x in parts if type(x) is Tensors and not x.columns[0].is_group]
+        vectors = [returned]
+    parts = list(map(_members, vectors))
+    tensors = [x for x, _ in parts if type(x) is Tensors and not x.columns[0].is_group]
     if len(tensors) < max(len(parts), 1):
         return None
     columns = [x.gathered() for x in tensors]
     if any(x.jagged.shapes.varying for x in columns):
         return None
-    found = hand_out(columns, False)
+    found = [
+        x if edges is None else Ragged(x, on_device(edges, x.device))
+        for x, (_, edges) in zip(hand_out(columns, False), parts, strict=True)
+    ]
     return tuple(found) if is_tuple else found[0]
+
+
+def _members(vector: Vector) -> tuple[Vector, Ints | None]:
+    """Return the members of a vector of lists, with the bounds of each list. Others stay whole."""
+    if type(vector) is not list or set(map(type, vector)) != {list} or not any(vector):
+        return vector, None
+    return vector_of(list(chain.from_iterable(vector))), bounds(list(map(len, vector)))
 
 
 def real_results(returned: Vector, count: int, hand_out: HandOut) -> list[object]:

@@ -65,6 +65,10 @@ class Statement:
     """The variables that may be read after it, before they are assigned again."""
     iterates: bool = False
     """Whether it gives a `for` its iterable, which alone may be an iterator."""
+    is_exhausted: bool = False
+    """Whether all the items of its value are taken at once, if that is an iterator."""
+    is_in_order: bool = False
+    """Whether its calls have been tried abreast, and cannot run so."""
     is_atomic: bool = False
     """Whether it has been taken apart already, as far as can be."""
     parts: "Block | None" = None
@@ -135,6 +139,7 @@ class Lowerer:
     file: str
     _numbers: Iterator[int] = field(default_factory=count)
     _is_thorough: bool = False
+    _exhausted: set[ast.expr] = field(default_factory=set)
 
     def function(self, body: Sequence[ast.stmt]) -> Block:
         for statement in body:
@@ -292,6 +297,8 @@ class Lowerer:
         statement.iterates, statement.is_atomic = iterates, self._is_thorough
         statement.may_be_plain = may_be_plain(node, iterates)
         statement.changes = changes(node)
+        are_unpacked = [isinstance(x, ast.Tuple | ast.List) for x in targets]
+        statement.is_exhausted = are_unpacked == [True] or node.value in self._exhausted
         match node:
             case ast.Assign([ast.Name()], ast.Name(name)) if loads:
                 statement.copies = name
@@ -353,6 +360,11 @@ class Lowerer:
     def _operands(self, value: ast.expr, out: Block, everything: bool) -> None:
         """Move an expression's operands into variables, up to the last one that needs that."""
         slots = list(places_of(value))
+        match value:
+            case ast.Call(ast.Name(name), [items], []) if name in _CONSUMERS - self.variables:
+                self._exhausted.add(items)
+            case ast.List([ast.Starred(items)]):
+                self._exhausted.add(items)
         needs = [i for i, x in enumerate(slots) if everything or has_to_move(x.value)]
         for place, slot in enumerate(slots[: needs[-1] + 1] if needs else ()):
             if place < needs[-1] and (copied := copy_of_unpacked(slot, value)):

@@ -150,6 +150,10 @@ class Local:
                     return vector
         raise Failed
 
+    def vectors(self) -> list[Vector]:
+        """List the values that it has for any examples."""
+        return [x.vector for x in self._parts]
+
     def put(self, group: Group, vector: Vector) -> None:
         parts, self.has_lists = self._parts, self.has_lists or type(vector) is list
         if parts and parts[-1].holders is group.set and not self._views:

@@ -6,32 +6,36 @@ that are still in it. The next round's new examples join them there.
 
 import ast
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import compress, product, repeat
 from operator import is_not
-from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
 
 from treefold._ir.containers import leaves
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Cause, Reason
+from treefold._journal import current
 from treefold._lockstep.abreast import InOrder, StartAgain, Turns, require_small
 from treefold._lockstep.arguments import Untraced
-from treefold._lockstep.callees import Opened, Programs
+from treefold._lockstep.callees import Programs
+from treefold._lockstep.entries import Bound, Callee, Entry, entries_of
 from treefold._lockstep.frames import Frame
 from treefold._lockstep.gradients import on_graph, works_on_graph
 from treefold._lockstep.handles import Handle, Opaque, Tensors
 from treefold._lockstep.independence import Roles
+from treefold._lockstep.levels import Level, owners_at
 from treefold._lockstep.objects import GRAD_MODES, Closure, HeldObject, Lifter, holding, is_constant
 from treefold._lockstep.outside import Call, RealCalls
 from treefold._lockstep.regions import Regions
 from treefold._lockstep.runs import Run
 from treefold._lockstep.scans import body_of, scan
+from treefold._lockstep.siblings import Sibling, Siblings, is_map, mapped
 from treefold._lockstep.syntax import Block, Define, If, Jump, Repeat, Statement, With
 from treefold._lockstep.variables import (
     NOBODY,
@@ -43,27 +47,19 @@ from treefold._lockstep.variables import (
     joined_groups,
     vector_of,
 )
+from treefold._pause.runner import is_deep
 from treefold._ragged.arrays import Ints, ints
 from treefold._record.builder import CALLS_PER_READ
 from treefold._record.recorder import Job
-from treefold._state.code import is_installed
 from treefold._state.effects import Refused
 
 _END = object()
-_MAX_DEPTH, _TURNS_TO_FORGET = 24, 8
+_TURNS_TO_FORGET = 8
+_FRAMES_TO_TRACE = 250  # of Python's stack, which calls must leave free
 _STEPS_TO_WIDEN = 2  # what it costs to give the turns their values, and to join their results
 _MAX_WASTED_STEPS = 8  # by one loop in one batch
+_CALLS_PER_FRAME, _MAX_WASTED_CALLS = 4, 128  # of recursion, counted as calls on a tape
 _RETURN = "return"  # the variable that holds a function's result
-
-
-class _Entry(NamedTuple):
-    """Some examples that are about to step into a function."""
-
-    opened: Opened
-    outer: Frame | None
-    """The frame whose variables the function captures."""
-    group: Group
-    calls: Sequence[Call]
 
 
 class Walker:
@@ -78,8 +74,9 @@ class Walker:
         self._programs, self._lifter, self._outside, self._turns = programs, lifter, outside, turns
         self._run, self._stack, self._turns_taken = Run(), list[Hashable](), 0
         self._roots: dict[Hashable, Frame] = {}
-        self._owners: Ints | None = None  # while turns run abreast, the example of each
-        self._regions_run, self._spared = 0, Counter[Repeat]()
+        self._level: Level | None = None
+        self._siblings = Siblings()  # of the innermost frame
+        self._regions_run, self._spared, self._spared_calls = 0, Counter[Repeat](), 0
         self.cancelled: set[int] = set()
         """Parked examples that are to go no further."""
 
@@ -91,46 +88,34 @@ class Walker:
         self._max_turns = (job.max_calls or math.inf) / CALLS_PER_READ
         if isinstance(opened := self._programs.open(function), Reason):
             raise Refused(opened)
-        ended = self._call(self._roots, [_Entry(opened, None, group, calls)] if group else [])
+        starting = [Entry(opened, None, group, calls).bound(self._lifter, None)] if group else []
+        ended = self._call(self._roots, starting)
         self._turns_taken *= not ended
         return ended
 
     def _call(
-        self, frames: dict[Hashable, Frame], starting: Sequence[_Entry]
+        self, frames: dict[Hashable, Frame], starting: Sequence[Bound]
     ) -> list[tuple[Group, Vector]]:
         """Step through some functions, and through the `frames` in which examples are parked."""
         groups = dict.fromkeys(frames, NOBODY)
-        for (program, owner, grad), outer, group, calls in starting:
-            is_own = self._is_own(calls[0][0])
-            key = program, None if is_own else id(owner), grad
-            if key in self._stack or len(self._stack) > _MAX_DEPTH:
-                what = f"calls {program.function.__name__} recursively"
-                raise Refused(Reason(Cause.MANY_KINDS, what))
-            frame = frames.setdefault(key, Frame(program, self._lifter, self._tally))
-            self._bind(frame, group, calls, owner, outer)
-            groups[key] = groups.get(key, NOBODY) | group
+        for callee, group, variables in starting:
+            self._require_worth_entering(callee, group)
+            if callee not in frames:
+                frames[callee] = Frame(callee.program, self._lifter, self._tally, self._level)
+            for name, vector in variables.items():
+                frames[callee].variables[name].put(group, vector)
+            groups[callee] = groups.get(callee, NOBODY) | group
         return [x for key, group in groups.items() if (x := self._through(frames, key, group))[0]]
 
-    def _is_own(self, callee: object) -> bool:
-        return type(callee) is HeldObject and holding(callee).is_own
-
-    def _bind(
-        self, frame: Frame, group: Group, calls: Sequence[Call], owner: object, outer: Frame | None
-    ) -> None:
-        program, lifter = frame.program, self._lifter
-        bind = program.binder(lifter.shared)
-        if owner is None:
-            values = [bind(*args, **kwargs) for _, args, kwargs in calls]
-        elif self._is_own(calls[0][0]):
-            owners = [lifter.lift(holding(x).value.__self__) for x, _, _ in calls]  # type: ignore[arg-type]
-            values = [bind(x, *y[1], **y[2]) for x, y in zip(owners, calls, strict=True)]
-        else:
-            first = lifter.shared(owner)
-            values = [bind(first, *args, **kwargs) for _, args, kwargs in calls]
-        for name, items in zip(program.parameters, zip(*values, strict=True), strict=True):
-            frame.variables[name].put(group, vector_of(list(items)))
-        for name in program.captured if outer else ():
-            frame.variables[name].put(group, outer.get(name, group))  # type: ignore[union-attr]
+    def _require_worth_entering(self, callee: Callee, group: Group) -> None:
+        """Leave to the tape a recursion that is too deep, or whose groups are too small."""
+        is_recursive = callee in self._stack
+        self._spared_calls += is_recursive * (len(group) - _CALLS_PER_FRAME)
+        may_recurse = self._programs.may_recurse and self._outside is not None
+        is_wasteful = is_recursive and not (may_recurse and self._spared_calls > -_MAX_WASTED_CALLS)
+        if is_wasteful or is_deep(sys.getrecursionlimit() - _FRAMES_TO_TRACE):
+            what = f"calls {callee.program.function.__name__} recursively"
+            raise Refused(Reason(Cause.MANY_KINDS, what))
 
     def _through(
         self, frames: dict[Hashable, Frame], key: Any, group: Group
@@ -154,12 +139,18 @@ class Walker:
 
     def _block(self, block: Block, frame: Frame, group: Group) -> Group:
         """Run a block, and return the examples that come to its end."""
+        group = self._branch(block, frame, group)
+        self._join(frame, group)
+        return group
+
+    def _branch(self, block: Block, frame: Frame, group: Group) -> Group:
+        """Do the same, but leave calls waiting for siblings."""
         group = self._nodes(block, frame, group)
         self._flush(frame, group)
         return group
 
     def _nodes(self, block: Block, frame: Frame, group: Group) -> Group:
-        """Do the same, but leave the last statements waiting."""
+        """Do the same, but leave the last statements waiting too."""
         for node in block:
             if not (group or frame.has_parked):
                 break
@@ -167,9 +158,11 @@ class Walker:
                 group = self._statement(node, frame, group)
                 continue
             self._flush(frame, group)
+            if self._siblings and (type(node) is not If or self._siblings.assign([node.test])):
+                self._join(frame, group)
             if type(node) is If:
                 yes, no = _parted(frame, node.test, group)
-                ends = self._block(node.body, frame, yes), self._block(node.orelse, frame, no)
+                ends = self._branch(node.body, frame, yes), self._branch(node.orelse, frame, no)
                 group = joined_groups(ends, group) if all(ends) else ends[0] or ends[1]
             elif type(node) is Repeat:
                 group = self._repeat(node, frame, group)
@@ -189,18 +182,13 @@ class Walker:
             if may_start_again and self._scanned(loop, frame, group):
                 return self._block(loop.orelse, frame, group)
             return self._loop(loop, frame, group)
-        try:
+        with _or_in_order(loop):
             self._abreast(loop, roles, frame, group)
-        except StartAgain:
-            raise
-        except (Refused, NeedsLoop, Exception):  # which may come from a turn's running too early
-            loop.is_in_order = True
-            raise StartAgain from None
         return self._block(loop.orelse, frame, group)
 
     def _scanned(self, loop: Repeat, frame: Frame, group: Group) -> bool:
         """Run a loop as a scan if that can be done, and tell whether it was."""
-        is_usual = loop.may_scan and self._owners is None and self._turns == math.inf
+        is_usual = loop.may_scan and self._level is None and self._turns == math.inf
         if not (is_usual and self._regions.may_scan):
             return False
         if (body := body_of(loop)) is None:
@@ -217,10 +205,9 @@ class Walker:
         if not (turns := Turns(loop, roles, frame, group)).group:
             return
         self._count_turns(longest := int(turns.counts.max()))
-        outer, regions, steps = self._owners, self._regions_run, self._tally.regions
-        self._owners = self._examples(group)[turns.owners]
+        regions, steps, self._level = self._regions_run, self._tally.regions, turns.frame.level
         self._block(loop.body, turns.frame, turns.group)
-        self._owners, in_order = outer, (self._regions_run - regions) * longest
+        self._level, in_order = frame.level, (self._regions_run - regions) * longest
         self._spared[loop] += in_order - (self._tally.regions - steps) - _STEPS_TO_WIDEN
         if self._spared[loop] < -_MAX_WASTED_STEPS:
             raise InOrder
@@ -234,13 +221,23 @@ class Walker:
         if self._turns_taken > self._max_turns:
             raise Failed
 
-    def _examples(self, group: Group) -> Ints:
-        return ints(group) if self._owners is None else self._owners[group]
-
     def _require_order(self) -> None:
-        """Give up running turns abreast, if any are, since what comes next could tell."""
-        if self._owners is not None:
+        """Give up running turns or calls abreast, if any are, since what comes next could tell."""
+        if self._level is not None:
             raise InOrder
+
+    def _join(self, frame: Frame, group: Group) -> None:
+        """Run the calls that wait for their siblings, and assign their results."""
+        if self._siblings:
+            self._flush(frame, group)  # which may join them too
+        if not self._siblings:
+            return
+        siblings, self._siblings = self._siblings, Siblings()
+        with _or_in_order(*[x.statement for x in siblings]):
+            self._level, calls = siblings.widened(frame.level)
+            ended, self._level = self._call({}, calls), frame.level
+            for sibling, results in siblings.results(ended):
+                _assign(sibling.statement, frame, sibling.group, results)
 
     def _loop(self, loop: Repeat, frame: Frame, group: Group) -> Group:
         jumps, entered, turns = frame.jumps, group, 0
@@ -295,6 +292,13 @@ class Walker:
 
     def _statement(self, statement: Statement, frame: Frame, group: Group) -> Group:
         """Run a statement as Python if that can be done, or else add it to those that wait."""
+        is_whole = statement.parts is None
+        if (
+            self._siblings
+            and is_whole
+            and self._siblings.assign(statement.loads + statement.stores)
+        ):
+            self._join(frame, group)
         if statement.appends and statement.appends[0] in frame.appended:
             self._flush(frame, group)
             items = each_of(frame.get(statement.appends[1], group), len(group))
@@ -312,6 +316,13 @@ class Walker:
             return self._statement(statement, frame, group)
         is_ready, found = run.stores.isdisjoint(statement.loads), None
         if is_ready and statement.may_be_plain and statement not in frame.callees:
+            if (
+                changes
+                and (self._level or self._siblings)
+                and _may_change_array(statement, frame, group)
+            ):
+                self._require_order()
+                self._join(frame, group)
             # Its array may be one that the examples share, and the next may put a change back.
             look = self._outside.look_at_arrays if changes and self._outside else None
             found = frame.try_plain(statement, group, changes, look)
@@ -370,9 +381,11 @@ class Walker:
         if region.failure is None:
             vectors = [*[frame.get(x, group) for x in region.inputs], *run.looked_up.values()]
             examples: list[int] = group
-            if self._owners is not None:
+            if self._level is not None:
                 require_small(vectors, len(group))
-                examples = self._examples(group).tolist()
+                examples = (
+                    owners_at(None, self._level, group).tolist() if current.journal else group
+                )
             self._regions_run += 1
             try:
                 outputs = self._regions.run(region, vectors, examples)
@@ -390,60 +403,63 @@ class Walker:
         program, calls = frame.program, list[Any]()
         if group and (code := program.call(statement)):
             calls = each_of(frame.evaluate(code, group) or [], len(group))
-        if calls and (found := self._on_graph(calls, frame, group)) is not None:
-            frame.assign(
-                statement,
-                group,
-                list(map(program.assignment(statement), each_of(found, len(group)))),
-            )
+        if calls and works_on_graph(calls):
+            return self._on_graph(statement, frame, group, calls)
+        if calls and self._may_widen(statement) and self._wait(statement, frame, group, calls):
             return group
-        entries = self._entries(calls, group)
+        self._join(frame, group)
+        entries = entries_of(calls, group, self._programs)
         if group and not entries:
             return self._for_real(statement, frame, group, calls)
         self._flush(frame, group)
         frames = frame.callees.pop(statement, {})
-        ended = self._call(frames, entries or [])
+        ended = self._call(frames, [x.bound(self._lifter, self._level) for x in entries])
         if frames:
             frame.callees[statement] = frames
         for own, results in ended:
-            if len(statement.stores) != 1 or type(statement.node.targets[0]) is not ast.Name:  # type: ignore[attr-defined]
-                results = list(map(program.assignment(statement), each_of(results, len(own))))
-            frame.assign(statement, own, results)
+            _assign(statement, frame, own, results)
         return joined_groups([own for own, _ in ended], group)
 
-    def _on_graph(self, calls: Sequence[Call], frame: Frame, group: Group) -> Vector | None:
-        if not works_on_graph(calls):
-            return None
+    def _may_widen(self, statement: Statement) -> bool:
+        return self._outside is not None and not statement.is_in_order
+
+    def _wait(self, statement: Statement, frame: Frame, group: Group, calls: list[Call]) -> bool:
+        """Add a statement to the siblings, if it maps a function or recurses. Tell whether so."""
+        counts: Ints | None = None
+        if is_map(statement, calls):
+            self._flush(frame, group)
+            with _or_in_order(statement):
+                counts, calls = mapped(calls)
+        elif not self._recurses(calls[0], group):
+            return False
+        entries = entries_of(calls, Group(range(len(calls))), self._programs)
+        self._flush(frame, group)
+        if frame.program.has_closures:  # which may read the results of those that wait
+            self._join(frame, group)
+        with _or_in_order(statement):
+            if calls and not entries:
+                raise InOrder
+            self._siblings.append(
+                Sibling(statement, group, counts, entries, self._lifter, frame.level)
+            )
+        if frame.program.has_closures:  # or variables that later statements assign
+            self._join(frame, group)
+        return True
+
+    def _recurses(self, call: Call, group: Group) -> bool:
+        return any(
+            x.callee in self._stack for x in entries_of([call], group.at([0]), self._programs)
+        )
+
+    def _on_graph(
+        self, statement: Statement, frame: Frame, group: Group, calls: Sequence[Call]
+    ) -> Group:
         self._require_order()
         self._flush(frame, group)
+        self._join(frame, group)
         self._tally.regions += 2
-        return on_graph(self._lifter.store, calls)
-
-    def _entries(self, calls: Sequence[Call], group: Group) -> list[_Entry] | None:
-        """Sort calls by the function that they run, or return None if any is to run for real."""
-        parts = defaultdict[int, list[int]](list)
-        for place, (callee, _, _) in enumerate(calls):
-            value = _value_of(callee) if self._is_own(callee) else callee
-            parts[id(value.__func__ if type(value) is MethodType else value)].append(place)
-        found = [self._entry(group.at(x), [calls[i] for i in x]) for x in parts.values()]
-        return [x for x in found if x] if all(found) else None
-
-    def _entry(self, group: Group, calls: Sequence[Call]) -> _Entry | None:
-        callee: object = calls[0][0]
-        if type(callee) is Closure:
-            self._require_order()  # its variables are held by example, and not by turn
-            return _Entry(Opened(callee._program, None, None), callee._frame, group, calls)
-        if type(callee) is not HeldObject:
-            return None
-        value, is_own = _value_of(callee), self._is_own(callee)
-        opened = self._programs.open(value)
-        if not isinstance(opened, Opened) or (is_own and type(value) is not MethodType):
-            return None
-        is_library = is_installed(str(opened.program.function.__module__))
-        is_apart = is_own or (is_library and not isinstance(opened.owner, nn.Module))
-        if is_apart and {Handle, Closure}.isdisjoint(map(type, leaves(calls[0][1:]))):
-            return None
-        return _Entry(opened, None, group, calls)
+        _assign(statement, frame, group, on_graph(self._lifter.store, calls))
+        return group
 
     def _for_real(
         self, statement: Statement, frame: Frame, group: Group, calls: list[Call]
@@ -470,9 +486,31 @@ class Walker:
         return group
 
 
-def _value_of(held: object) -> object:
-    assert type(held) is HeldObject
-    return holding(held).value
+@contextmanager
+def _or_in_order(*nodes: Repeat | Statement) -> Iterator[None]:
+    """Start again with these nodes in order after any error, which may come from running early."""
+    try:
+        yield
+    except StartAgain:
+        raise
+    except (Refused, NeedsLoop, Exception):
+        for node in nodes:
+            node.is_in_order = True
+        raise StartAgain from None
+
+
+def _assign(statement: Statement, frame: Frame, group: Group, results: Vector) -> None:
+    """Give the targets of a statement the results of its call."""
+    if len(statement.stores) != 1 or type(statement.node.targets[0]) is not ast.Name:  # type: ignore[attr-defined]
+        results = list(map(frame.program.assignment(statement), each_of(results, len(group))))
+    frame.assign(statement, group, results)
+
+
+def _may_change_array(statement: Statement, frame: Frame, group: Group) -> bool:
+    """Tell whether a statement may write to an array, which `Reached` cannot see in an object."""
+    names = [statement.written] if statement.written else statement.loads[:1]
+    holders = (x for name in names for x in each_of(frame.get(name, group), len(group)))
+    return not {np.ndarray, HeldObject}.isdisjoint(map(type, holders))
 
 
 def _placed(reason: Reason, frame: Frame, statement: Statement) -> Refused:

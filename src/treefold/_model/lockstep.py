@@ -45,6 +45,7 @@ _CAREFUL_BATCHES = 32  # that follow their dead calls at once, after one has had
 _MAX_RUNS = 4  # of one batch that draws, until it has nothing more to learn
 _TURNS_IN_ROUND, _MANY_TRACES = 4, 3
 _MAX_SPREAD, _SMALL = 16, 16  # times the median example's numbers, or at least times so many
+_FEW_PAUSES = 2  # by each example
 _SEEN_CALLS = 16  # by each example, from which code that records nothing is worth a try
 
 
@@ -66,6 +67,7 @@ class Lockstep:
         """Whether the model is traced whole, but goes so many ways that each repeats much work."""
         self._obstacle: Reason | None = None
         self._failures = self._careful = 0
+        self._is_marked = False  # whether its examples call `td.batched` code
         self._on_tape: dict[int, float] = {}  # by the number of bits in the batch's size
         self._is_slower: dict[int, bool] = {}
 
@@ -79,23 +81,32 @@ class Lockstep:
         Lockstep is for those that were not, and that made several calls.
         """
         executor, tally = job.executor, job.executor.tally
-        is_special = executor.max_rows or tally.beats_any_loop
+        # Marked code is at its best on a tape, unless its examples keep waiting for values.
+        reads_often = size > 0 and tally.pauses > _FEW_PAUSES * examples
+        is_special = executor.max_rows or (tally.beats_any_loop and not reads_often)
+        self.programs.may_recurse |= reads_often
+        self._is_marked |= tally.beats_any_loop and reads_often
         is_usual = job.traces and tally.recorders <= 1 and not is_special
         if is_usual and not tally.calls and tally.plans >= tally.steps >= _MANY_TRACES:
             self.has_many_traces = True
         # Code without weights is not recorded, but its torch calls have been seen.
         calls = tally.calls or tally.seen_calls // _SEEN_CALLS
         if is_usual and (traced_whole < examples < calls or self.has_many_traces):
-            self._on_tape[size.bit_length()] = _dearness(tally)
+            self._on_tape[size.bit_length()] = self._dearness(tally, size)
         if self._obstacle:
             note(InLockstep(self._obstacle))
 
     def note_success(self, tally: Tally, size: int, has_drawn: bool = False) -> None:
         """Compare lockstep's cost with the tape's. A model that draws must keep to one of them."""
         self._failures, bits = 0, size.bit_length()
+        tally.beats_any_loop |= self._is_marked
         if not (has_drawn and bits in self._is_slower):
             limit = self._on_tape.get(bits, math.inf) * thresholds.lockstep_dearness
-            self._is_slower[bits] = _dearness(tally) > limit
+            self._is_slower[bits] = self._dearness(tally, size) > limit
+
+    def _dearness(self, tally: Tally, size: int) -> float:
+        """Return a batch's cost for its work. A tape cannot count that inside marked code."""
+        return cost_of(tally) / max(size if self._is_marked else tally.in_loop, 1)
 
     def note_failure(self, error: BaseException) -> None:
         """Learn from what has ended a run. The tape raises an example's error, and names it."""
@@ -166,10 +177,6 @@ class Lockstep:
             return careful_store(), hand_out
         history = History(partial(setattr, self, "_careful", _CAREFUL_BATCHES))
         return history.store(), history.hand_out
-
-
-def _dearness(tally: Tally) -> float:
-    return cost_of(tally) / max(tally.in_loop, 1)
 
 
 def _by_size(examples: Examples) -> list[Ints]:

@@ -49,7 +49,7 @@ class Operation(Marked):
                     return recorder.traced_calls.marked(self, args, kwargs)
                 return recorder.call(self, args, kwargs)
             return results
-        if not (self._target.is_traced and context.is_in_region):
+        if self._mixes_rows or not context.is_in_region:
             refuse_if_trying("calls a marked operation")
         if recorder is INSIDE_OPERATION or self._target.is_traced:
             return self._call_directly(args, kwargs)

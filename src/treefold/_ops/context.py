@@ -30,7 +30,7 @@ class _Context(threading.local):
     is_trying = False
     """Whether code that nobody has marked is being tried, to see if it can be traced."""
     is_in_region = False
-    """Whether that code is a region, whose trace takes in any `td.traced` callee."""
+    """Whether that code is a region, whose trace takes in any marked callee."""
     is_host_copy = False
     """Whether the model is a copy on the host, which a worker has for one on a device."""
     checks_rows = True

@@ -276,10 +276,10 @@ def too_deep(limit: int) -> RecursionError:
     )
 
 
-def is_deep() -> bool:
-    """Tell whether the stack is so deep that a fork should go on in a fresh greenlet."""
+def is_deep(frames: int = _MAX_FRAMES) -> bool:
+    """Tell whether the stack has so many frames. By default, a fork then needs a fresh greenlet."""
     try:
-        sys._getframe(_MAX_FRAMES)
+        sys._getframe(frames)
     except ValueError:
         return False
     return True
