@@ -393,3 +393,19 @@ def test_a_state_that_is_not_read_sends_no_gradient(is_lockstep_first, monkeypat
     batch = [torch.full((4,), x) for x in (1.0, 9.0, 2.0)]
     loss = td.autobatch(example)(batch).sum()
     assert torch.autograd.grad(loss, rare.weight, allow_unused=True) == (None,)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dead_tensor_may_have_been_written_to_after_autograd_saved_it():
+    layer = nn.Linear(4, 4)
+
+    def example(x):
+        state = x.tanh()
+        dead = layer(state * 1)
+        state *= 0.5
+        return layer(x * 2), dead
+
+    xs = [torch.randn(4, requires_grad=True) for _ in range(5)]
+    found, expected = td.autobatch(example, stack=False, trace=False)(xs), map(example, xs)
+    losses = [sum(x.sum() for x, _ in results) for results in (found, expected)]
+    assert_close(*[torch.autograd.grad(x, xs) for x in losses])

@@ -11,6 +11,7 @@ import pytest
 import torch
 from loops import same_as_loop
 from torch import nn
+from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import treefold as td
@@ -123,3 +124,22 @@ def test_a_loaders_worker_passes_on_a_weave_that_only_holds_its_example():
     loader = DataLoader([model.weave(1)], collate_fn=model.collate, num_workers=1, timeout=60)
     assert model(next(iter(loader))).tolist() == [1]
     assert log == [1, 6, 5]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("reads", [False, True])
+def test_an_example_may_change_the_default_dtype_for_a_while(reads):
+    layer = nn.Linear(4, 4)
+
+    def example(x):
+        y = layer(x)
+        scale = y.argmax().item() + 1 if reads else 1
+        torch.set_default_dtype(torch.float64)
+        try:
+            return y.argmin() / 3 * scale
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    model, xs = td.autobatch(example), list(torch.randn(8, 4))
+    for _ in range(3):
+        assert_close(model(xs), torch.stack([*map(example, xs)]))

@@ -1,7 +1,7 @@
 """Log the torch calls of an opaque operation, and replay them to tell what it does today.
 
-A replay runs the operation's Python without arithmetic. One per batch replaces guards per call: a
-changed flag, attribute or weight shows as another torch call or another outside tensor.
+A replay runs the operation's Python without arithmetic, in each batch in which what it reads may
+have changed. Another flag, attribute or weight shows as another torch call or outside tensor.
 """
 
 import weakref

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from treefold._compile.errors import BadSample, Unfusable
 from treefold._compile.timetable import Pending, Timetable
 from treefold._device.generators import private_generators
 from treefold._device.transfers import HOST
-from treefold._ir.signature import Batch, Signature, Traceable
+from treefold._ir.signature import Batch, Reads, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Ints, ranges
 from treefold._ragged.sizes import Shapes
@@ -66,7 +66,18 @@ class _Operation:
     pending: dict["Program", Pending] = field(default_factory=dict)
     """The programs that are being compiled. They are then `ready`."""
     ready: set["Program"] = field(default_factory=set)
+    replays: weakref.WeakKeyDictionary[Reads, "_Replay"] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     refused: bool = False
+
+
+class _Replay(NamedTuple):
+    """What an opaque operation's Python has shown. It holds while all that it reads is the same."""
+
+    program: "Program"
+    weights: Sequence[Tensor]
+    traits: list[Hashable]
 
 
 class Fuser:
@@ -337,9 +348,10 @@ def _seconds_in_torch(trace: Trace, shapes: Sequence[Shapes], count: int) -> flo
 def _is_too_small(execution: Execution) -> bool:
     """Tell whether checking the Python of a plan's operations takes longer than walking saves."""
     plan, signatures = execution.plan, execution.signatures
-    opaque = sum(x.trace is None for x in signatures)
+    opaque = [_key(execution, i)[1] for i, x in enumerate(signatures) if x.trace is None]
     each = _STEPS_PER_CHECK[any(x.mode.grad for x in signatures)]
-    return len(plan.steps) + len(plan.order) // _CALLS_PER_STEP < each * opaque
+    checks = sum(1 if x and x.reads else each for x in opaque)
+    return len(plan.steps) + len(plan.order) // _CALLS_PER_STEP < checks
 
 
 def _stretches(step_types: Ints) -> list[tuple[int, int]]:
@@ -381,6 +393,17 @@ def _for_trace(operation: _Operation, signature: Signature, traceable: Traceable
 
 def _for_opaque(operation: _Operation, signature: Signature, traceable: Traceable) -> _Found:
     """Return the program for the torch calls that an operation makes now, and its weights."""
+    reads = traceable.reads
+    known = operation.replays.get(reads) if reads else None
+    if known is None or known.traits != list(map(describe_weight, known.weights)):
+        known = _replay(operation, signature, traceable)
+        if reads and {*map(id, known.weights)} <= {*map(id, reads.tensors())}:
+            operation.replays[reads] = known
+    signature.states[:] = known.program.stages.states
+    return known.program, known.weights
+
+
+def _replay(operation: _Operation, signature: Signature, traceable: Traceable) -> _Replay:
     from treefold._compile.vetting import vet
 
     sample, levels, run = operation.sample, operation.levels, traceable.run
@@ -396,9 +419,8 @@ def _for_opaque(operation: _Operation, signature: Signature, traceable: Traceabl
             with CallReplay([*sample.tensors, *sample.offsets], operation.calls) as replay:
                 results = run(sample)
             replay.finish(results)
-            program = operation.programs[replay.branch]
-            signature.states[:] = program.stages.states
-            return program, replay.weights
+            traits = list(map(describe_weight, replay.weights))
+            return _Replay(operation.programs[replay.branch], replay.weights, traits)
     raise Unfusable("its torch calls differ from one call to the next")
 
 

@@ -38,6 +38,8 @@ class Changes:
         self._aliases, self._weaving = recorder.aliases, recorder.weaving
         self._unversioned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         """Memory that `.data` was taken of, so that its version may miss a write."""
+        self.has_written = False
+        """Whether any example has written to real memory."""
         self._watch([], 0)
 
     def _watch(self, signatures: list[Signature], start: int) -> None:
@@ -64,6 +66,7 @@ class Changes:
 
     def before_write(self, tensors: Iterable[Tensor]) -> None:
         """Prepare for any write to the memory of these real tensors."""
+        self.has_written = True
         for x in tensors:
             for storage in _storages([x]):
                 is_unversioned = storage in self._unversioned

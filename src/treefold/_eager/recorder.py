@@ -38,6 +38,7 @@ from treefold._record.pending import Example, Pending
 from treefold._record.recorder import Job
 from treefold._run.blame import name_example
 from treefold._torch.applying import Apply, Interception
+from treefold._torch.graph import is_spoiled, next_node_number
 from treefold._torch.internals import dispatch_mode_count
 from treefold._torch.patches import script_patches
 from treefold._tuning import counts
@@ -62,6 +63,7 @@ class EagerRecorder(TorchRecorder):
         self.reader = Reader(self, self.runner, own)
         self.examples: list[Example] = []
         self._overlapping: list[list[Pending]] = []
+        self._first_node = next_node_number()
         job.executor.tally.recorders += 1
         self.unfollowed = ""
         """How the examples have given a pending value to code that cannot be followed, if so."""
@@ -87,6 +89,7 @@ class EagerRecorder(TorchRecorder):
         for patch in _PATCHES:
             patch.start(self)
         self.builder.dispatch_modes, self.reader.thread = dispatch_mode_count(), get_ident()
+        self.builder.default_dtype = torch.get_default_dtype()
         try:
             testers = self.isolation.class_testers
             classes = hiding_classes(testers) if testers else nullcontext()
@@ -175,6 +178,8 @@ class EagerRecorder(TorchRecorder):
             remaining = [x.index for x in self.examples if x.index not in withdrawn]
             self.evaluator.compute_examples(remaining, (), later=outputs)
             self.evaluator.abandon_rest()
+        if self.effects.changes.has_written:
+            self._require_usable_graphs()
         warn_if_slow(self, self.examples, self.reader.alone)
         self.reader.true_places = {}
         has_sizes = (len(x.signatures) > 1 for x in self.signatures.kinds())
@@ -188,6 +193,15 @@ class EagerRecorder(TorchRecorder):
         tensors = self.evaluator.finish(outputs, kept, last=frugal and not kept)
         self._finished = True
         return tensors
+
+    def _require_usable_graphs(self) -> None:
+        """Ask for a loop if a write has spoiled the graph behind a real tensor that calls use.
+
+        Backward enters that even if those calls are dead, where a loop's would not raise.
+        """
+        self.evaluator.load_constants()
+        if is_spoiled(self.evaluator.executor.learning_constants, self._first_node):
+            raise NeedsLoop("they write to a tensor that autograd has saved")
 
     def __enter__(self) -> Self:
         return self

@@ -6,7 +6,7 @@ sizes. Calls with one signature can share a step, whose arguments are a `Batch`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -56,6 +56,12 @@ class Batch(NamedTuple):
         )
 
 
+class Reads(Protocol):
+    """One state of all that some code reads. Another state is another object."""
+
+    def tensors(self) -> Sequence[Tensor]: ...
+
+
 class Traceable(NamedTuple):
     """A signature's computation without its checks, for a compiler."""
 
@@ -64,6 +70,8 @@ class Traceable(NamedTuple):
     run: Callable[[Batch], Sequence[Tensor]]
     weights: Sequence[Tensor] | None = None
     """For a trace, its constants and shared arguments, with any repeats. None for opaque code."""
+    reads: Reads | None = None
+    """For opaque code, all that it reads, if a guard has shown that to be as a probe found it."""
 
 
 class Kind(ABC):

@@ -6,6 +6,7 @@ another. Such a statement waits until a result is needed, and its *siblings* joi
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -86,8 +87,9 @@ def is_map(statement: Statement, calls: Sequence[Call]) -> bool:
 
 def mapped(calls: Sequence[Call]) -> tuple[Ints, list[Call]]:
     """Return how many calls each of these maps makes, and all of those."""
-    items = items_of([zip(*args[1:], strict=False) for _, args, _ in calls], len(calls))
-    inner: list[Call] = [
-        (call[1][0], x, {}) for call, own in zip(calls, items, strict=True) for x in own
-    ]  # type: ignore[misc]
+    items: list[list[Any]] = items_of(
+        [zip(*args[1:], strict=False) for _, args, _ in calls], len(calls)
+    )
+    functions: list[Any] = [args[0] for _, args, _ in calls]
+    inner: list[Call] = [(f, x, {}) for f, own in zip(functions, items, strict=True) for x in own]
     return ints(list(map(len, items))), inner

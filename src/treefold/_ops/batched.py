@@ -30,7 +30,7 @@ from treefold._ir.structure import (
 )
 from treefold._ir.values import materialise
 from treefold._ops.context import INSIDE_OPERATION, context
-from treefold._ops.kind import CallKind, Recorded
+from treefold._ops.kind import NO_GUARD, CallKind, Recorded
 from treefold._ops.target import OwnFunction, Target, identity
 from treefold._ragged.ragged import Ragged
 from treefold._state.places import Place
@@ -118,7 +118,9 @@ class BatchedKind(CallKind):
             return None
         self.require_unchanged()
         own.before_steps()
-        return Traceable(identity(function), partial(self._trace, signature))
+        is_watched = self.guard is not NO_GUARD and not (self.shared or self.mixes_rows)
+        reads = self.guard.snapshot if is_watched else None
+        return Traceable(identity(function), partial(self._trace, signature), None, reads)
 
     def _trace(self, signature: Recorded, batch: Batch) -> list[Tensor]:
         found = leaves(_call(self.target, self.pattern, batch))

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from treefold._device.staged import unstage
@@ -38,6 +39,7 @@ class TapeBuilder:
         self.max_calls = max_calls or sys.maxsize
         self.dispatch_modes = dispatch_mode_count()
         """How many of torch's dispatch modes are on outside the examples, and so for the steps."""
+        self.default_dtype = torch.get_default_dtype()
         self.pins = 0
         """How many holders of bare value numbers there are, which forbid renumbering."""
         self.has_stand_ins = False
@@ -57,6 +59,8 @@ class TapeBuilder:
         """Put a call on the tape and return its first result. Shortcuts have a copy of this."""
         if dispatch_mode_count() != self.dispatch_modes:
             raise NeedsLoop("they turn on a dispatch mode, which must see each call as it is made")
+        if torch.get_default_dtype() is not self.default_dtype:
+            raise NeedsLoop("they change torch's default dtype, which a call reads when it runs")
         example = self.example
         example.calls += 1
         if example.calls > self.max_calls:

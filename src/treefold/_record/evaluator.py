@@ -175,7 +175,7 @@ class Evaluator:
 
     def has_gradients(self) -> bool:
         """Tell whether any value on the tape may need a gradient."""
-        return self.executor.has_learning_constants or self._costs.of(self._tape).has_gradients
+        return bool(self.executor.learning_constants) or self._costs.of(self._tape).has_gradients
 
     def is_overgrown(self) -> bool:
         """Tell whether the tape is far past the size at which it should have started afresh."""

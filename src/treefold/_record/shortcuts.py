@@ -7,7 +7,7 @@ arguments to the function before it, and in the end to the general path. For `ce
     def shortcut(args):
         example = builder.example
         if not (grad() is k0 and inference() is k1 and not autocast()): return miss(args)
-        if modes() != builder.dispatch_modes: return miss(args)
+        if modes() != builder.dispatch_modes or ...: return miss(args)
         if len(args) != 2: return miss(args)
         x0, x1, = args
         if type(x0) is not tuple or len(x0) != 2: return miss(args)
@@ -65,6 +65,7 @@ _NAMES = {
     "inference": torch.is_inference_mode_enabled,
     "autocast": quick_autocast_enabled,
     "modes": dispatch_mode_count,
+    "dtype": torch.get_default_dtype,
     "inside_function": inside_autograd_function,
     "version": tracked_version,
     "runaway": runaway,
@@ -220,7 +221,7 @@ class _Code:
         self.autocast, self.takes_numbers = mode.autocast, True
         grad, inference = self.name(mode.grad), self.name(mode.inference)
         self.require(f"grad() is {grad} and inference() is {inference}")
-        self.require("modes() == builder.dispatch_modes")
+        self.require("modes() == builder.dispatch_modes and dtype() is builder.default_dtype")
         self.require("not autocast()" if mode.grad else "not (autocast() or inside_function())")
 
     def name(self, constant: object) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from treefold._device.asserts import CheckedLookups
 from treefold._device.transfers import HOST, Parcel, moved, to_host
@@ -37,6 +38,7 @@ from treefold._run.rerun import like, tensor_of
 from treefold._run.tally import Tally
 from treefold._run.traffic import run_counted
 from treefold._run.weights import DeferredWeights
+from treefold._torch.graph import edge_of
 from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
 from treefold._torch.mode import TRAINING
 from treefold._tuning import counts
@@ -247,8 +249,8 @@ class Executor:
         self.tally = Tally()
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
-        self.has_learning_constants = False
-        """Whether a tensor that needs a gradient has been loaded."""
+        self.learning_constants: list[Node] = []
+        """The node in autograd's graph of each loaded tensor that needs a gradient."""
         self.clear()
 
     def afresh(self) -> "Executor":
@@ -286,7 +288,7 @@ class Executor:
         if constant:
             self._constants.add(column.number)
         if any(x.requires_grad for x in tensors):
-            self.has_learning_constants = True
+            self.learning_constants += [edge_of(x)[0] for x in tensors if x.requires_grad]
             parts = values[:, None] if isinstance(rows, list) else [values]
             pairs = zip(parts, tensors, strict=True)
             tensors = [self._liveness.given(y, x) if x.requires_grad else x for y, x in pairs]
@@ -376,7 +378,7 @@ class Executor:
         elif last and is_across:  # whose columns are large
             plan = with_frees(plan)
         buffers, liveness, tally = self._buffers, self._liveness, self.tally
-        if not plan.is_uniform and (self.has_learning_constants or has_gradients):
+        if not plan.is_uniform and (self.learning_constants or has_gradients):
             liveness.is_on = True
         if liveness.is_on:
             liveness.begin(plan)

@@ -192,7 +192,7 @@ class _EffectDetector(TorchFunctionMode):
         self._is_in_kernel, self._generators = False, private_generators()
         self._work = WeakTensorKeyDictionary()  # the multiplications that lead to each tensor
         self._visits, self.effect = Counter[Hashable](), ""
-        self._own = OwnGraph()
+        self._own, self._dtype = OwnGraph(), torch.get_default_dtype()
 
     def _stop(self, effect: str) -> None:
         self.effect = self.effect or f"{effect} at {users_line()}"
@@ -303,6 +303,8 @@ class _EffectDetector(TorchFunctionMode):
         kwargs = kwargs or {}
         if facts(func).works_on_graph and not self._may_work_on_graph(func, args, kwargs):
             self._stop("works on autograd's graph")
+        if self._is_for_one and torch.get_default_dtype() is not self._dtype:
+            self._stop("changes torch's default dtype")
         is_batch_norm = func in (F.batch_norm, torch.batch_norm)
         if is_batch_norm and kwargs.get("training", args[5:6] == (True,)):
             keeps_statistics = args[1 if func is F.batch_norm else 3] is not None

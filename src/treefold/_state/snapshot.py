@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from types import CodeType
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from treefold._state.code import is_standard
@@ -105,6 +106,9 @@ class Snapshot:
                 if is_wanted(place.holder):
                     place.is_bulk = False
                     self._tests.clear()
+
+    def tensors(self) -> Sequence[Tensor]:
+        return self.reach.tensors
 
     def items(self) -> Iterator[tuple[Place[object], object]]:
         return zip(self.reach.places, self._saved, strict=True)

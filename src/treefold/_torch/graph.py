@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from treefold._torch.internals import after_backward_pass
+from treefold._torch.internals import after_backward_pass, saved_tensor_hook
 
 Edge = tuple[Node, int]
 """A node, and which of its forward's results a gradient is for."""
@@ -67,15 +67,36 @@ def exits_from(root: Edge, is_inside: Callable[[Node], bool], seen: set[Edge]) -
                 yield Exit(node, place, (target, own))
 
 
-def runs_python(x: Tensor) -> bool:
-    """Tell whether backward from this tensor would come to an `autograd.Function`."""
-    nodes = [x.grad_fn] if x.grad_fn else []
+def _behind(
+    roots: Iterable[Node], is_wanted: Callable[[Node], bool] = lambda _: True
+) -> list[Node]:
+    """List the nodes that backward comes to from these, as long as it passes wanted ones."""
+    nodes = list(filter(is_wanted, dict.fromkeys(roots)))
     seen = set(nodes)
     for node in nodes:
         new = {target for target, _ in edges_of(node)} - seen
         seen |= new
-        nodes += new
+        nodes += filter(is_wanted, new)
+    return nodes
+
+
+def runs_python(x: Tensor) -> bool:
+    """Tell whether backward from this tensor would come to an `autograd.Function`."""
+    nodes = _behind([x.grad_fn] if x.grad_fn else [])
     return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+
+
+def is_spoiled(roots: Iterable[Node], first: int) -> bool:
+    """Tell whether a node behind these, numbered `first` or later, has saved a changed tensor."""
+    for node in [] if saved_tensor_hook() else _behind(roots, lambda x: number_of(x) >= first):
+        for name in dir(node):
+            try:
+                if name.startswith(("_saved_", "saved_tensors")):
+                    getattr(node, name)
+            except RuntimeError as error:
+                if "inplace operation" in str(error):  # and not just freed by a backward pass
+                    return True
+    return False
 
 
 def has_tensor_hooks(node: Node) -> bool:
