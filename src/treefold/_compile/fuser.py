@@ -49,7 +49,7 @@ _Found = tuple["Program", Sequence[Tensor]]
 _MAX_VARIANTS, _MAX_OPERATIONS = 8, 1024
 # Seconds in torch, with backward.
 _STEP, _CALL, _NODE, _NUMBER, _MULTIPLICATION = 1.5e-4, 4e-6, 2e-5, 1e-9, 4e-11
-_STEPS_PER_CHECK, _CALLS_PER_STEP = (5, 3), 64  # without gradients and with them
+_STEPS_PER_CHECK, _CALLS_PER_STEP = (10, 6), 64  # without gradients and with them
 _MAX_MISSES = 16  # plans in a row for which nothing is compiled, or on its way
 _lock = threading.RLock()
 _programs: dict[Hashable, "Program"] = {}
@@ -348,7 +348,8 @@ def _seconds_in_torch(trace: Trace, shapes: Sequence[Shapes], count: int) -> flo
 def _is_too_small(execution: Execution) -> bool:
     """Tell whether checking the Python of a plan's operations takes longer than walking saves."""
     plan, signatures = execution.plan, execution.signatures
-    opaque = [_key(execution, i)[1] for i, x in enumerate(signatures) if x.trace is None]
+    used = set(execution.table.step_types.tolist())
+    opaque = [_key(execution, i)[1] for i in used if signatures[i].trace is None]
     each = _STEPS_PER_CHECK[any(x.mode.grad for x in signatures)]
     checks = sum(1 if x and x.reads else each for x in opaque)
     return len(plan.steps) + len(plan.order) // _CALLS_PER_STEP < checks
