@@ -1,8 +1,12 @@
 """Writes that autograd does not count, and tensors that share memory but not history."""
 
+import numpy as np
 import pytest
 import torch
 from like_a_loop import Programs, assert_like_a_loop
+from torch import nn
+
+import treefold as td
 
 recorded, rare = Programs(), Programs()
 
@@ -173,3 +177,26 @@ def test_it_is_recorded_and_gives_the_loops_result(name, grad):
 @pytest.mark.parametrize("name", rare)
 def test_a_rare_case_gives_the_loops_result(name):
     assert_like_a_loop(rare[name], is_recorded=False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("exposed", [lambda x: x.data, lambda x: x.numpy(), np.asarray])
+@pytest.mark.parametrize("is_in_list", [False, True])
+def test_an_argument_that_is_too_large_to_copy_is_written_to_once(exposed, is_in_list, monkeypatch):
+    monkeypatch.setattr("treefold._state.places._MAX_COPIED", 8)
+    layer, log = nn.Linear(4, 4), []
+
+    def example(given, index):
+        x = given[0] if is_in_list else given
+        first = layer(x[:4]).sum().item()
+        if index > 2:
+            exposed(x)[:] *= 2
+            layer(x[:4]).sum().item()
+            log.append(index)
+        return first
+
+    model = td.autobatch(example)
+    for _ in range(3):
+        xs = [torch.ones(16) for _ in range(6)]
+        model([[x] if is_in_list else x for x in xs], range(6))
+        assert [x[0] for x in xs] == [1, 1, 1, 2, 2, 2]

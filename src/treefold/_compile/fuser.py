@@ -36,7 +36,8 @@ from treefold._torch.internals import (
 )
 from treefold._torch.modules import before_module_calls, has_global_hooks, has_hooks
 from treefold._trace.cost import Run
-from treefold._trace.trace import Kernels, Trace, Values
+from treefold._trace.nodes import Values
+from treefold._trace.trace import Kernels, Trace
 from treefold._tuning import thresholds
 
 if TYPE_CHECKING:

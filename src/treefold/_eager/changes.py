@@ -50,6 +50,12 @@ class Changes:
     def note_data(self, x: Tensor) -> None:
         """Note that the example has taken `.data` of a real tensor."""
         self._unversioned.update(_storages([x]))
+        self.note_exposed(x)
+
+    def note_exposed(self, x: Tensor) -> None:
+        """Note that the example has a way to write to a real tensor that no version counts."""
+        if type(x) is Tensor:
+            self._reader.isolation.before_exposing(x)
 
     def before_call(self, func: Func, args: Args, kwargs: Kwargs) -> None:
         """Prepare for a call on real tensors for which `writes_in_place` holds."""

@@ -70,8 +70,9 @@ _GRAPH_QUERIES = {
     getattr(Tensor, x).__get__: x for x in ("grad", "grad_fn", "is_leaf", "requires_grad")
 }
 _SETS_FLAG = frozenset([Tensor.requires_grad_, Tensor.detach_, SET_REQUIRES_GRAD])
+_TO_NUMPY = frozenset([Tensor.numpy, Tensor.__array__])
 # These matter even if they are given only data.
-_LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, Tensor.register_hook}
+_LOOKED_AT = {*_DIFFERENTIATES, *_SETS_FLAG, GET_DATA, SET_DATA, Tensor.register_hook, *_TO_NUMPY}
 _TYPE_QUERIES = frozenset(
     [getattr(Tensor, x).__get__ for x in ("shape", "dtype", "device", "ndim")]
     + [getattr(Tensor, x).__get__ for x in ("is_nested", "is_sparse")]
@@ -221,6 +222,8 @@ class TorchCalls(TorchFunctionMode):
             return staged
         if func == GET_DATA:
             self._changes.note_data(args[0])
+        elif func in _TO_NUMPY:
+            self._changes.note_exposed(args[0])
         elif func in _SETS_FLAG and not isinstance(args[0], Pending):
             requires_grad = [*args[1:], *kwargs.values(), func != Tensor.detach_][0]
             self._changes.before_flag(args[0], requires_grad)

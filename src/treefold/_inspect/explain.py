@@ -30,7 +30,8 @@ from treefold._ragged.jagged import Padded
 from treefold._run.blame import StepRun
 from treefold._run.executor import PlanMade
 from treefold._state.dry_run import dry_run
-from treefold._trace.trace import RanCompiled, RanSingly
+from treefold._trace.nodes import RanSingly
+from treefold._trace.trace import RanCompiled
 
 _NO_OBSTACLES = Cause.MARKED, Cause.LITTLE_WORK
 _MAX_LINES = 60

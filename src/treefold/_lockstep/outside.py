@@ -77,6 +77,7 @@ class RealCalls:
             self._saved.append(own := SavedArguments(arguments, (given, shared.reach.found)))
             if own.opaque:
                 raise _refusal(f"is given {own.opaque}")
+            own.copy_large()
             given |= own.objects
             own.show_code(shared)
             if new := [x for x in own.shared if id(x) not in shared.reach.found]:

@@ -179,6 +179,11 @@ class Isolation:
         elif turn is self._alone:
             self._learn_from_end()
 
+    def before_exposing(self, x: Tensor) -> None:
+        """Prepare for writes that no version will show, as through `.data` or `.numpy()`."""
+        if self._current and self._current.arguments:
+            self._current.arguments.copy_large(x)
+
     def before_uncounted_write(self, x: Tensor) -> None:
         """Call `before_change` if a write that no version will show is to reach a shared tensor."""
         with without_function_modes():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treefold._state.places import Array, Numbers, Place, is_lent
 from treefold._state.reach import Reach
-from treefold._state.snapshot import Snapshot
+from treefold._state.snapshot import Change, Snapshot
 from treefold._state.usage import Purpose
 from treefold._torch.internals import without_function_modes
 
@@ -67,6 +67,25 @@ class SavedArguments:
             return [(place, old) for place, old, _ in self._snapshot.changes()]
         with without_function_modes():
             return [(place, old) for place, old in self._saved if not place.holds(old)]
+
+    def copy_large(self, exposed: Tensor | None = None) -> None:
+        """Save the numbers of tensors that were too large for that, before an uncounted write.
+
+        Those are the ones that share their memory with `exposed`, or without that all of them.
+        """
+        with without_function_modes():
+            new = [
+                Change(place, old, place.save())
+                for place, old in self.items()
+                if not place.can_put(old)
+                and (exposed is None or _overlap(place.holder, exposed))
+                and place.holds(old)
+                and (type(place) is Numbers and place.start_copying())
+            ]
+        if self._snapshot:
+            self._snapshot.accept(new)
+        elif new:
+            self._saved = [*(dict(self._saved) | {x.place: x.new for x in new}).items()]  # type: ignore[list-item]
 
     def can_put_back(self) -> bool:
         with without_function_modes():

@@ -333,8 +333,13 @@ class Numbers(Place[tuple[int, Tensor | None]]):
 
     def __init__(self, x: Tensor) -> None:
         super().__init__(x)
-        is_cheap = x.is_cpu and x.layout == torch.strided and x.numel() <= _MAX_COPIED
-        self._is_copied = is_cheap and not (x.requires_grad or isinstance(x, nn.Parameter))
+        self._is_copied = _is_data_on_host(x) and x.numel() <= _MAX_COPIED
+
+    def start_copying(self) -> bool:
+        """Compare with a copy from now on, however large that is. Tell whether that is new."""
+        is_new = not self._is_copied and _is_data_on_host(self.holder)
+        self._is_copied |= is_new
+        return is_new
 
     def conditions(self, saved: object) -> list[Condition]:
         x = self.holder
@@ -370,6 +375,11 @@ class Numbers(Place[tuple[int, Tensor | None]]):
 
     def can_put(self, saved: tuple[int, Tensor | None]) -> bool:
         return saved[1] is not None and _traits(self.holder) == _traits(saved[1])
+
+
+def _is_data_on_host(x: Tensor) -> bool:
+    is_weight = x.requires_grad or isinstance(x, nn.Parameter)
+    return x.is_cpu and x.layout == torch.strided and not is_weight
 
 
 def is_lent(x: Tensor) -> bool:

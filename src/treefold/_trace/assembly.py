@@ -13,12 +13,13 @@ from treefold._trace.carried import Carried
 from treefold._trace.cost import Stretches
 from treefold._trace.dispatch import singly
 from treefold._trace.graph import Graph, Untraceable
+from treefold._trace.nodes import SHARED, Node, places_in
 from treefold._trace.prelude import leading_to, with_frees
 from treefold._trace.rules.attention import fuse_attention
 from treefold._trace.rules.messages import fuse_messages
 from treefold._trace.rules.recurrent import drop_unused_states
 from treefold._trace.simplify import skip_idle_views, with_bindings
-from treefold._trace.trace import SHARED, Node, Prelude, Trace, places_in
+from treefold._trace.trace import Prelude, Trace
 
 
 def with_nodes(trace: Trace, nodes: list[Node]) -> Trace:

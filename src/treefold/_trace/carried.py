@@ -19,9 +19,10 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.room import appended
 from treefold._ragged.sizes import Shapes
+from treefold._trace.nodes import Node, Values, of_each_call, places_in
 from treefold._trace.rules.attention import written_out
 from treefold._trace.rules.views import strided
-from treefold._trace.trace import Node, Trace, Values, of_each_call, places_in
+from treefold._trace.trace import Trace
 from treefold._tuning import thresholds
 
 _MOVES = (

@@ -4,7 +4,7 @@ On a CPU, a convolution over a large image is as quick for one call as for many.
 padding, and makes tensors that fall out of the cache. So does plain arithmetic on large tensors.
 A *stretch* of nodes may thus run from its start to its end for one call, then for the next. Only
 its inputs and results are copied.
-Costs are in the units of `rules/windows.py`: one is the cost of reading or writing a number.
+Costs are in the units of `rules/convolution.py`: one is the cost of reading or writing a number.
 """
 
 import math
@@ -17,9 +17,9 @@ from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes
+from treefold._trace.nodes import SHARED, Node, Ref, places_in
+from treefold._trace.rules.convolution import convolution_costs
 from treefold._trace.rules.padding import Exact
-from treefold._trace.rules.windows import convolution_costs
-from treefold._trace.trace import SHARED, Node, Ref, places_in
 from treefold._tuning import counts
 
 Run = Callable[[Sequence[Node], list[Any], int], None]

@@ -43,9 +43,9 @@ from treefold._trace.graph import (
     require,
     sample_of,
 )
+from treefold._trace.nodes import SHARED, Node, Unsupported, per_call
 from treefold._trace.rules import RULES, pointwise
 from treefold._trace.rules.views import reshaped
-from treefold._trace.trace import SHARED, Node, Unsupported, per_call
 from treefold._trace.trial import examine
 from treefold._trace.vectorise import run_batched, tensors_in
 

@@ -21,9 +21,9 @@ from treefold._torch.facts import name_of
 from treefold._torch.graph import edge_of, edges_of
 from treefold._torch.internals import SET_GRAD, SET_REQUIRES_GRAD
 from treefold._trace.graph import Graph, Retry, Tracer, on_samples
+from treefold._trace.nodes import OWN, Node, Ref, per_call, places_in
 from treefold._trace.prelude import leading_to
 from treefold._trace.rules.table import Operand
-from treefold._trace.trace import OWN, Node, Ref, per_call, places_in
 
 _MAX_OWN_WEIGHTS = 2**17  # numbers, beyond which a copy for each call costs what batching gains
 _OF_LEAVES = {".is_leaf": True, ".requires_grad": True, ".retains_grad": False, ".grad_fn": None}

@@ -32,7 +32,8 @@ from treefold._torch.internals import (
 )
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import SYMBOLIC, Symbol, Symbols, hint, name_of, pinned, simplified
-from treefold._trace.trace import OWN, SHARED, SIZED, Node, Ref, Refs, Trace
+from treefold._trace.nodes import OWN, SHARED, SIZED, Node, Ref, Refs
+from treefold._trace.trace import Trace
 
 _DOUBTFUL = "writes to a tensor that is a view in some calls and a copy in others,"
 Shape = Sequence[int | Symbol]

@@ -16,17 +16,8 @@ from torch import Tensor
 from treefold._ir.pattern import is_erasable
 from treefold._ragged.arrays import Ints
 from treefold._ragged.jagged import Jagged
-from treefold._trace.trace import (
-    Alias,
-    Kernels,
-    Node,
-    Prelude,
-    Sizes,
-    Trace,
-    Values,
-    per_call,
-    places_in,
-)
+from treefold._trace.nodes import Node, Values, per_call, places_in
+from treefold._trace.trace import Alias, Kernels, Prelude, Sizes, Trace
 
 
 class Admitted(NamedTuple):

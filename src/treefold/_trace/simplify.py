@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from treefold._trace.nodes import Node, Ref, Refs
 from treefold._trace.rules.views import run_reshape
-from treefold._trace.trace import Node, Ref, Refs
 
 _ALIAS = torch.ops.aten.alias.default
 

@@ -5,7 +5,7 @@ then runs any number of such calls, with each operator once for them all.
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import starmap
@@ -20,18 +20,24 @@ from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
 from treefold._ir.structure import Static, Structure, map_structure, parts_of, statics
-from treefold._journal import note
 from treefold._ragged.arrays import Ints
 from treefold._ragged.forecast import Forecast, Request
 from treefold._ragged.jagged import Jagged
-from treefold._ragged.sizes import Axis, Shapes, size_of
+from treefold._ragged.sizes import Shapes, size_of
 from treefold._torch.calls import Args, Func
-from treefold._torch.internals import quick_autocast_enabled
-from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import NUMBER_ERRORS
+from treefold._trace.nodes import (
+    OWN,
+    SHARED,
+    Node,
+    Ref,
+    Values,
+    bound,
+    per_call,
+    places_in,
+    run_on_calls,
+)
 
-SHARED, SIZED, OWN = range(3)
-"""What a value depends on: only weights, also sizes, or also a call's own numbers."""
 Sizes = Sequence[float]
 """One call's sizes, followed by its other numbers that may differ from call to call."""
 AllSizes = tuple[float, ...] | Numbers
@@ -40,88 +46,10 @@ Kernels = Callable[["Trace", "Values", Sequence[Shapes], int, Func], bool | None
 """Runs a trace's nodes and returns True, or else leaves them to torch: with None, only for now."""
 Alias = Callable[[Tensor], Tensor]
 """Gives the tensor to use in place of a weight that needs a gradient."""
-Values = list[Any]
-"""By its place, each value of a run: a `Jagged`, or a tensor or number that all calls share."""
-
-
-class Unsupported(Exception):
-    """Raised by a rule that cannot run these calls together. They then run one at a time."""
-
-
-class RanSingly(NamedTuple):
-    """A journal entry: one operator of a step ran one call at a time."""
-
-    why: str
 
 
 class RanCompiled:
     """A journal entry: some nodes of a step ran as a kernel."""
-
-
-_VIEWS = [
-    "view",
-    "reshape",
-    "flatten",
-    "squeeze",
-    "unsqueeze",
-    "permute",
-    "transpose",
-    "t",
-    "expand",
-    "detach",
-    "alias",
-]
-
-
-class Ref(NamedTuple):
-    """A value's place in the list of a run's values."""
-
-    place: int
-
-
-class Refs(list[object]):
-    """A list that holds `Ref`s."""
-
-
-@dataclass(eq=False, slots=True)
-class Node:
-    """One operator in a trace. Its arguments and results are places among the trace's values."""
-
-    name: str
-    line: str
-    """The line of the user's code that called the operator."""
-    op: Func
-    """Runs one call, on plain tensors and numbers."""
-    run: Func
-    """Runs all calls. It takes `op`, the results' `Shapes` and the arguments; gives `Jagged`s."""
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    results: list[int]
-    shapes: int | list[int]
-    """Places in the trace's `shapes`: one for all the results, or one for each."""
-    depends: int
-    grad: bool
-    autocast: Autocast
-    """Only for an operator that casts inside itself. All other casts are nodes of their own."""
-    frees: Sequence[int] = ()
-    may_raise: bool = False
-    """Whether some values make it fail, so that it must run even if nothing reads its results."""
-    is_random: bool = False
-    work: int = 0
-    """About how many multiplications it takes in the sample, or else how many numbers it makes."""
-    size: int = 0
-    """How many numbers it makes in the sample."""
-    dtypes: Sequence[torch.dtype] = ()
-
-    @property
-    def fills_memory(self) -> bool:
-        """Whether it writes new numbers for each call, with no weight for a batch to share."""
-        return self.depends != SHARED and self.work <= self.size and self.name not in _VIEWS
-
-    @property
-    def result_shapes(self) -> list[int]:
-        """The place of each result's shape."""
-        return [self.shapes] * len(self.results) if isinstance(self.shapes, int) else self.shapes
 
 
 class Prelude(NamedTuple):
@@ -295,7 +223,7 @@ class Trace:
         """Count each call's elements in the matrix product whose result is the largest."""
         numbers = dict(zip(self.numbers, self._numbers(sizes)[1], strict=True))
         places = {x.shapes for x in self.nodes if x.name in _PRODUCTS and x.depends == OWN}
-        shapes = [_bound(self.shapes[x], numbers) for x in places]  # type: ignore[arg-type, index]
+        shapes = [bound(self.shapes[x], numbers) for x in places]  # type: ignore[arg-type, index]
         ones = np.ones(len(sizes), np.int64)
         return max([math.prod(x, start=ones) for x in shapes], key=np.sum, default=ones)
 
@@ -388,8 +316,8 @@ class Trace:
         given, numbers = self._numbers(sizes)
         for place, number in zip(self.numbers, numbers, strict=True):
             values[place] = size_of(number)
-        shapes = [Shapes(count, _bound(shape, values), device) for shape in self.shapes]
-        run = partial(_run_nodes, shapes)
+        shapes = [Shapes(count, bound(shape, values), device) for shape in self.shapes]
+        run = partial(run_on_calls, shapes)
         if device.type == "cpu":
             trace = (self.carried and self.carried.variant(values, shapes, count)) or self
             if not (kernels and kernels(trace, values, shapes, count, run)):
@@ -428,37 +356,6 @@ class Trace:
         return given, [_as_array(x) for x in found]
 
 
-def _run_nodes(shapes: list[Shapes], nodes: Sequence[Node], values: Values, count: int) -> None:
-    if quick_autocast_enabled():  # the casts that it made are among the nodes
-        with autocasting(()):
-            return _run_nodes(shapes, nodes, values, count)
-    before = grad = torch.is_grad_enabled()
-    try:
-        for node in nodes:
-            if node.grad is not grad:
-                torch.set_grad_enabled(grad := node.grad)
-            if node.autocast:
-                with autocasting(node.autocast, cache=False):
-                    results = _run(node, _bound(node.args, values), shapes, count)
-            else:
-                results = _run(node, _bound(node.args, values), shapes, count)
-            if before and not grad:  # a rule may hand back its argument
-                results = _detached(results)
-            if isinstance(results, tuple | list):
-                for place, x in zip(node.results, results, strict=True):
-                    values[place] = x
-            else:
-                values[node.results[0]] = results
-            del results
-            for place in node.frees:
-                values[place] = None
-    except (RuntimeError, IndexError) as error:
-        error.add_note(f"  in:        {node.name} at {node.line}")
-        raise
-    finally:
-        torch.set_grad_enabled(before)
-
-
 def _alone(x: Jagged) -> Tensor:
     return x.parts()[0] if x.is_apart else x.rows.squeeze(0)
 
@@ -468,73 +365,3 @@ def _as_array(numbers: Sequence[float]) -> object:
     kind = type(numbers[0])
     is_same = kind is not float and numbers.count(numbers[0]) == len(numbers)
     return numbers[0] if is_same else np.array(numbers, kind)
-
-
-def _detached(x: Tensor | Jagged | Sequence[Tensor | Jagged]) -> object:
-    """Detach a node's result from autograd, or each result if it has several."""
-    return x.detach() if isinstance(x, Tensor | Jagged) else list(map(_detached, x))
-
-
-def per_call(x: Tensor | Jagged, count: int) -> Jagged:
-    """Return a `Jagged` as it is, or repeat a shared tensor for each call."""
-    if isinstance(x, Jagged):
-        return x
-    return Jagged.stacked(x.expand(count, *x.shape) if count > 1 else x.unsqueeze(0))
-
-
-def places_in(items: Args) -> Iterator[int]:
-    for x in items:
-        yield from places_in(x) if type(x) is Refs else x if type(x) is Ref else ()
-
-
-def inputs_of(nodes: Sequence[Node], numbers: Iterable[int]) -> list[int]:
-    """List the values that some nodes read and have not made, apart from these numbers."""
-    found, made = dict[int, None](), set(numbers)
-    for node in nodes:
-        found |= {x: None for x in places_in(node.args) if x not in made}
-        made.update(node.results)
-    return list(found)
-
-
-def _bound(items: Args, values: list[object]) -> list[Any]:
-    return [
-        values[x[0]] if type(x) is Ref else _bound(x, values) if type(x) is Refs else x
-        for x in items
-    ]
-
-
-def _varies(x: object) -> bool:
-    return type(x) in (Jagged, Axis) or (type(x) is list and any(map(_varies, x)))
-
-
-def _run(node: Node, args: Args, shapes: list[Shapes], count: int) -> Any:
-    if count == 1 or node.depends == SHARED or (node.depends == SIZED and not _varies(args)):
-        return node.op(*args, **node.kwargs)
-    own = node.shapes
-    out = shapes[own] if isinstance(own, int) else [shapes[place] for place in own]
-    try:
-        return node.run(node.op, out, *args, **node.kwargs)
-    except Unsupported as reason:
-        note(RanSingly(f"{node.name} at {node.line} {reason}"))
-    return one_by_one(node.op, count, *args, **node.kwargs)
-
-
-def one_by_one(op: Callable[..., Any], count: int, *args: object, **kwargs: object) -> Any:
-    """Run each call by itself, and join the results."""
-    results: list[Any] = [op(*own, **kwargs) for own in of_each_call(list(args), count)]
-    if isinstance(results[0], Tensor):
-        return Jagged.of(results)
-    return list(map(Jagged.of, zip(*results, strict=True)))
-
-
-def of_each_call(
-    x: object, count: int, split: Callable[[Jagged], Sequence[Tensor]] = Jagged.unbind
-) -> Sequence[Any]:
-    """Split an argument into the value that each call has."""
-    if type(x) is Jagged:
-        return split(x)
-    if type(x) is Axis:
-        return list(x.values.tolist())
-    if type(x) is list and x:
-        return list(map(list, zip(*[of_each_call(item, count, split) for item in x], strict=True)))
-    return [x] * count

@@ -53,7 +53,8 @@ from treefold._trace.graph import (
     sample_of,
 )
 from treefold._trace.lending import lending_builtins
-from treefold._trace.trace import OWN, SHARED, Trace
+from treefold._trace.nodes import OWN, SHARED
+from treefold._trace.trace import Trace
 from treefold._trace.transcript import Transcript, tests_identity
 from treefold._trace.vectorise import tensors_in
 from treefold._tuning import counts

@@ -29,8 +29,8 @@ from treefold._compile.traces.derivatives import Backward
 from treefold._compile.traces.lazy import OPERATORS, Code, Derivative, Lazy, call
 from treefold._compile.traces.operators import made, require_finite
 from treefold._compile.traces.products import is_weight
+from treefold._trace.nodes import Node, Ref, Refs, places_in
 from treefold._trace.rules.padding import Exact
-from treefold._trace.trace import Node, Ref, Refs, places_in
 
 _MAX_RESULTS = 62  # which each have a bit
 

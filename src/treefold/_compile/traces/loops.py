@@ -19,7 +19,8 @@ from treefold._device.transfers import HOST
 from treefold._ragged.arrays import Ints
 from treefold._ragged.jagged import Jagged
 from treefold._trace.assembly import with_nodes
-from treefold._trace.trace import SHARED, Ref, Trace, Values, inputs_of
+from treefold._trace.nodes import SHARED, Ref, Values, inputs_of
+from treefold._trace.trace import Trace
 
 _MAX_VARIANTS = 4
 

@@ -15,8 +15,8 @@ from treefold._compile.traces.launch import Fault
 from treefold._compile.traces.scan import Scan, Turns
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
+from treefold._trace.nodes import Node, per_call, places_in
 from treefold._trace.rules.recurrent import run_layers
-from treefold._trace.trace import Node, per_call, places_in
 
 _MAX_WEIGHTS = 2**20  # numbers in a cell, whose gradient each turn goes through
 

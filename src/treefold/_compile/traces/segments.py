@@ -39,22 +39,12 @@ from treefold._torch.internals import versions
 from treefold._trace.carried import is_carrying
 from treefold._trace.cost import Run, is_window
 from treefold._trace.gradients import works_on_graph
+from treefold._trace.nodes import OWN, SHARED, Node, Ref, Values, inputs_of, per_call, places_in
 from treefold._trace.prelude import with_frees
 from treefold._trace.rules.pointwise import dropout_factors, on_rows
 from treefold._trace.rules.recurrent import run_layers
 from treefold._trace.rules.reductions import LONG_SUM
-from treefold._trace.trace import (
-    OWN,
-    SHARED,
-    Node,
-    RanCompiled,
-    Ref,
-    Trace,
-    Values,
-    inputs_of,
-    per_call,
-    places_in,
-)
+from treefold._trace.trace import RanCompiled, Trace
 from treefold._tuning import thresholds
 
 _FAULT, _MAX_FAULTS = 16, 2  # the steps that make up for a launch in vain, and how many may be owed

@@ -20,7 +20,8 @@ from treefold._compile.traces.segments import Segments, Step
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes
 from treefold._trace.cost import Run
-from treefold._trace.trace import Trace, Values, inputs_of, places_in
+from treefold._trace.nodes import Values, inputs_of, places_in
+from treefold._trace.trace import Trace
 
 _MAX_VARIANTS = 8
 

@@ -7,6 +7,7 @@ CONTRIBUTING.md shows how to write one.
 
 from treefold._trace.rules import (  # noqa: F401 (importing a module registers its rules)
     attention,
+    convolution,
     factories,
     fourier,
     indexing,
@@ -14,12 +15,13 @@ from treefold._trace.rules import (  # noqa: F401 (importing a module registers 
     losses,
     norms,
     pointwise,
+    pooling,
     products,
     recurrent,
     reductions,
+    resampling,
     values,
     views,
-    windows,
 )
 from treefold._trace.rules.table import RULES
 

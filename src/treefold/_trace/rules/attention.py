@@ -21,12 +21,12 @@ from treefold._ragged.jagged import Jagged, Pad, Padded, Unpad
 from treefold._ragged.sizes import Axis, Padding, Shapes, on_device, values_of
 from treefold._torch.settings import without_cudnn_attention
 from treefold._trace.graph import require
+from treefold._trace.nodes import OWN, Node, Ref, Unsupported, per_call, places_in
 from treefold._trace.rules.address import moved, padded_for
 from treefold._trace.rules.padding import require_finite, with_padding
 from treefold._trace.rules.shapes import broadcast
 from treefold._trace.rules.table import Aten, Operand, Single, emit_one, rule
 from treefold._trace.rules.views import is_same
-from treefold._trace.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 
 # The CPU's kernel is fastest on multiples of this length, and small batches do not repay blocks.
 _GRAIN, _MAX_BLOCKS, _MIN_SCORES = 16, 4, 2**17

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, Size, values_of
+from treefold._trace.nodes import Unsupported
 from treefold._trace.rules.table import Results
-from treefold._trace.trace import Unsupported
 from treefold._trace.vectorise import tensors_in
 
 

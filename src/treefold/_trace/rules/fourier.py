@@ -9,11 +9,11 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Axis, Shapes, Size
 from treefold._trace.graph import Tracer, current_graph, is_shared, require
+from treefold._trace.nodes import per_call
 from treefold._trace.rules.by_size import by_size
 from treefold._trace.rules.padding import with_padding, without_padding
 from treefold._trace.rules.shapes import SymSize, dims_of, from_end, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
-from treefold._trace.trace import per_call
 
 _KINDS = "fft", "ifft", "rfft", "irfft", "hfft", "ihfft"
 

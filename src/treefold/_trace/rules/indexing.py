@@ -27,12 +27,12 @@ from treefold._trace.graph import (
     require_indices,
     sample_of,
 )
+from treefold._trace.nodes import Unsupported, per_call
 from treefold._trace.rules.address import Address, Write, rows_for
 from treefold._trace.rules.reductions import highest
 from treefold._trace.rules.shapes import SymSize, broadcast, from_end, replaced, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
 from treefold._trace.rules.views import run_reshape, sliced
-from treefold._trace.trace import Unsupported, per_call
 
 _Indices = Sequence[Tensor | None]
 _T = TypeVar("_T")

@@ -15,11 +15,11 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._trace.graph import emit_each, require
+from treefold._trace.nodes import Unsupported, per_call
 from treefold._trace.rules.by_size import by_size
 from treefold._trace.rules.padding import cleared, require_finite
 from treefold._trace.rules.shapes import SymSize, broadcast, dims_of, from_end
 from treefold._trace.rules.table import Aten, Operand, Results, base_name, rule
-from treefold._trace.trace import Unsupported, per_call
 from treefold._trace.vectorise import tensors_in
 
 _OnMatrices = Callable[..., Results]  # takes a square matrix, and perhaps a right-hand side

@@ -12,10 +12,10 @@ from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, Size, on_device, values_of
 from treefold._trace.graph import require, require_indices
+from treefold._trace.nodes import Unsupported, per_call
 from treefold._trace.rules.pointwise import on_rows
 from treefold._trace.rules.shapes import broadcast, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, emit_one, rule
-from treefold._trace.trace import Unsupported, per_call
 
 _NONE, _MEAN, _SUM = range(3)
 

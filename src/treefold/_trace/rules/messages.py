@@ -20,10 +20,10 @@ from treefold._ragged.sizes import Shapes
 from treefold._torch.calls import Func
 from treefold._torch.internals import Function, is_batched_by_vmap
 from treefold._trace.graph import Graph
+from treefold._trace.nodes import OWN, Node, Ref, Unsupported, per_call, places_in
 from treefold._trace.rules.address import rows_for
 from treefold._trace.rules.indexing import Reading, Writing
 from treefold._trace.rules.table import Operand, Single
-from treefold._trace.trace import OWN, Node, Ref, Unsupported, per_call, places_in
 from treefold._tuning import counts, thresholds
 
 

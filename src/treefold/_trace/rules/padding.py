@@ -18,8 +18,8 @@ from treefold._ragged.sizes import Shapes
 from treefold._torch.compare import close
 from treefold._torch.internals import without_dispatch_modes, without_function_modes
 from treefold._trace.graph import current_graph, emit_each, on_samples, sample_of
+from treefold._trace.nodes import Unsupported, per_call
 from treefold._trace.rules.table import Operand, Results
-from treefold._trace.trace import Unsupported, per_call
 from treefold._trace.vectorise import tensors_in
 
 

@@ -13,11 +13,11 @@ from treefold._ragged.sizes import Shapes
 from treefold._torch.facts import facts
 from treefold._torch.symbols import SYMBOLIC, hint, pinned
 from treefold._trace.graph import current_graph, emit, is_shared, require, with_put
+from treefold._trace.nodes import per_call
 from treefold._trace.rules.address import padded_for, rows_for
 from treefold._trace.rules.padding import cleared, is_finite
 from treefold._trace.rules.shapes import Scalar, broadcast
 from treefold._trace.rules.table import RULES, Aten, Operand, Single, base_name, emit_one, rule
-from treefold._trace.trace import per_call
 
 _TRACED = (Tensor, *SYMBOLIC)
 # These keep finite padding finite, in values and derivatives, so they can stay in the padded form.

@@ -11,12 +11,12 @@ from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._run.products import any_linear
 from treefold._trace.graph import is_shared, require
+from treefold._trace.nodes import per_call
 from treefold._trace.rules.address import padded_for, rows_for
 from treefold._trace.rules.padding import for_finite, with_padding
 from treefold._trace.rules.shapes import SymSize, broadcast, from_end, require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
 from treefold._trace.rules.views import reshaped
-from treefold._trace.trace import per_call
 
 
 @rule("linear")

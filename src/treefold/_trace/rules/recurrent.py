@@ -19,10 +19,10 @@ from treefold._ragged.forecast import from_sizes
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, values_of
 from treefold._trace.graph import emit_each, is_shared, require
+from treefold._trace.nodes import Node, Unsupported, per_call, places_in
 from treefold._trace.rules.padding import require_finite
 from treefold._trace.rules.shapes import require_equal
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, rule
-from treefold._trace.trace import Node, Unsupported, per_call, places_in
 
 _Outputs = tuple[Tensor, list[Tensor]]  # at every time step, and the last states
 _SATURATED = 1e4  # its sigmoid is exactly 1

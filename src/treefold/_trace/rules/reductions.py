@@ -13,6 +13,7 @@ from torch import Tensor
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes, Size, on_device
 from treefold._trace.graph import emit, require
+from treefold._trace.nodes import Unsupported, one_by_one, per_call
 from treefold._trace.rules.address import Address
 from treefold._trace.rules.padding import (
     cleared,
@@ -24,7 +25,6 @@ from treefold._trace.rules.padding import (
 from treefold._trace.rules.shapes import Dims, SymSize, dims_of, from_end, replaced
 from treefold._trace.rules.table import Aten, Operand, Results, Single, base_name, emit_one, rule
 from treefold._trace.rules.views import reshaped
-from treefold._trace.trace import Unsupported, one_by_one, per_call
 
 _WORTH_A_CALL = 128  # numbers, which take as long to sort as a call does to make
 _Neutral = float | Callable[[torch.dtype], float] | None

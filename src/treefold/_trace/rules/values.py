@@ -12,9 +12,9 @@ from treefold._device.transfers import nonzero
 from treefold._ragged.jagged import Jagged
 from treefold._ragged.sizes import Shapes
 from treefold._trace.graph import current_graph, require
+from treefold._trace.nodes import per_call
 from treefold._trace.rules.shapes import SymSize, broadcast, from_end
 from treefold._trace.rules.table import Aten, Operand, Single, base_name, emit_one, rule
-from treefold._trace.trace import per_call
 
 
 def _size_from(x: Tensor) -> SymSize:

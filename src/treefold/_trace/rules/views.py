@@ -17,10 +17,10 @@ from treefold._ragged.jagged import Jagged, Pad
 from treefold._ragged.sizes import Axis, Padding, Shapes, Size, size_of, values_of
 from treefold._torch.symbols import hint, pinned
 from treefold._trace.graph import emit, emit_each, require, with_put
+from treefold._trace.nodes import per_call
 from treefold._trace.rules.address import Address, moved, rows_for, with_rank
 from treefold._trace.rules.shapes import Dims, SymSize, dims_of, from_end, replaced, require_equal
 from treefold._trace.rules.table import Aten, Operand, Results, Single, base_name, emit_one, rule
-from treefold._trace.trace import per_call
 
 _NO_END = 2**62
 
