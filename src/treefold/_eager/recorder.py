@@ -200,7 +200,8 @@ class EagerRecorder(TorchRecorder):
         Backward enters that even if those calls are dead, where a loop's would not raise.
         """
         self.evaluator.load_constants()
-        if is_spoiled(self.evaluator.executor.learning_constants, self._first_node):
+        roots = self.evaluator.executor.learning_constants
+        if is_spoiled(roots, self._first_node) and self.isolation.may_take_back():
             raise NeedsLoop("they write to a tensor that autograd has saved")
 
     def __enter__(self) -> Self:

@@ -266,18 +266,20 @@ class Isolation:
             if own.size > _FEW_IN_EXAMPLE and not self._sharing.is_wary:
                 self._sharing.is_wary = bool(own.changed())
 
+    def may_take_back(self) -> bool:
+        """Tell whether all that the examples did since the last release can be undone."""
+        if (shared := self._shared) is None or not self._can_take_back([*self._turns.values()]):
+            return False
+        return shared.can_undo([*shared.changes(), *self._kept])
+
     def take_back(self) -> bool:
-        """Undo all that the examples did since the last release. Tell whether that was possible."""
-        turns, shared = list(self._turns.values()), self._shared
+        """Undo it, and tell whether that was possible."""
         self._sharing.is_wary = True
-        if shared is None or not self._can_take_back(turns):
+        if (shared := self._shared) is None or not self.may_take_back():
             self._sharing.has_been_too_late = True
             return False
-        changes = [*shared.changes(), *self._kept[::-1]]
-        if not shared.can_undo(changes):
-            return False
-        shared.undo(changes)
-        for turn in turns[::-1]:
+        shared.undo([*shared.changes(), *self._kept[::-1]])
+        for turn in reversed(self._turns.values()):
             self._put_back_arguments(turn)
         return True
 
