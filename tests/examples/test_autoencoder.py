@@ -34,12 +34,13 @@ def test_generation_equals_the_loop_and_takes_one_step_per_level(trees):
     module.split_score.bias -= module.judge.module(codes)[0].quantile(0.5)  # so half of them split
     decode = td.autobatch(module.decode, stack=False)
     grown = decode(codes)
-    assert grown == [module.decode(code) for code in codes]
+    assert grown == decode(codes) == [module.decode(code) for code in codes]
 
     def depth(tree):
         return 1 if isinstance(tree, str) else 1 + max(map(depth, tree))
 
-    levels = [step for step in td.explain(decode, codes).steps if step.op == "judge"]
+    recorded = td.autobatch(module.decode, stack=False, trace=False)
+    levels = [step for step in td.explain(recorded, codes).steps if step.op == "judge"]
     assert len(levels) == max(map(depth, grown)) > 2
 
 

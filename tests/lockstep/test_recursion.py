@@ -107,6 +107,38 @@ def into_one_tensor(root):
     return total
 
 
+def _along(path, h):
+    path.append(h)
+    if is_leaf(h, len(path)):
+        found = sum(path).tanh()
+    else:
+        found = _along(path, ONE(h).sin()) * _along(path, TWO(h).sin())
+    path.pop()
+    return found
+
+
+@IN_ORDER
+def with_a_list_that_is_put_back(root):
+    return _along([], root)
+
+
+def _grower():
+    def grow(h, nodes, depth=0):
+        nodes.append(h)
+        if not is_leaf(h, depth + 2):
+            grow(ONE(h), nodes, depth + 1)
+            grow(TWO(h), nodes, depth + 1)
+
+    return grow
+
+
+@IN_ORDER
+def with_a_function_that_each_run_makes_anew(root):
+    nodes = []
+    _grower()(root, nodes)
+    return nodes
+
+
 @IN_ORDER
 def with_a_write_between_the_calls(h, depth=0):
     if is_leaf(h, depth + 1):
@@ -146,6 +178,21 @@ def test_lists_are_stacked_as_on_the_tape(counts):
     for lists, doubled in stepped:
         expected = on_tape[0].values, on_tape[0].offsets, on_tape[1]
         assert_close((lists.values, lists.offsets, doubled), expected)
+
+
+@torch.no_grad()
+def test_code_that_mixes_rows_still_gets_all_the_rows_of_its_step():
+    centre = td.batched(lambda x: x - x.mean(0), mixes_rows=True)
+
+    def example(h):
+        for _ in range(4):
+            h = ONE(h) if h[0] < 99 else h
+        return centre(h)
+
+    model = td.autobatch(example)
+    first, *later = [model(ROOTS) for _ in range(3)]
+    assert first.abs().sum() > 0
+    assert_close(later, [first] * 2)
 
 
 def test_one_that_is_too_deep_for_lockstep_is_recorded():

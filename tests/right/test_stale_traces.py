@@ -372,3 +372,30 @@ def test_a_replaced_weight_of_an_lstm(autobatch):
     lstm = nn.LSTM(4, 4)
     change = setting(lstm, "weight_ih_l0", nn.Parameter(torch.ones(16, 4)))
     return around(autobatch, lambda x: lstm(x)[0].sum(0), change)
+
+
+@pytest.mark.parametrize("mark", [td.traced, td.batched])
+@pytest.mark.parametrize("fuse", [False, True])
+def test_a_function_of_torchs_that_is_patched(mark, fuse, monkeypatch):
+    layer, linear = nn.Linear(4, 4), nn.functional.linear
+    cell = mark(lambda x: layer(x).tanh())
+    model, xs = td.autobatch(lambda x: cell(cell(x)), fuse=fuse), torch.randn(8, 4)
+    for holder, name, patch in [
+        (nn.functional, "linear", linear),
+        (nn.functional, "linear", lambda x, weight, bias: linear(x, weight * 2, bias)),
+        (nn.Linear, "forward", lambda self, x: linear(x, self.weight)),
+    ]:
+        monkeypatch.setattr(holder, name, patch)
+        for _ in range(2):
+            torch.testing.assert_close(model(xs), layer(layer(xs).tanh()).tanh())
+
+
+def test_the_default_dtype_of_a_constant_in_compiled_code():
+    cell = td.batched(lambda x: (x + torch.tensor(1000 + 1 / 3)).sin())
+    model, xs = td.autobatch(lambda x: cell(cell(x)), fuse=True), torch.randn(8, 4).double()
+    try:
+        for dtype in torch.float32, torch.float64:
+            torch.set_default_dtype(dtype)
+            torch.testing.assert_close(model(xs), cell.module(cell.module(xs)))
+    finally:
+        torch.set_default_dtype(torch.float32)

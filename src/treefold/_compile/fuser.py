@@ -334,10 +334,15 @@ def _key(execution: Execution, step_type: int) -> tuple[Hashable, Traceable | No
         varies = any(x.type.varies for x in signature.arguments + signature.results)
         traceable = None if varies else signature.traceable()
         levels = traceable and _levels(execution.plan, step_type)
-        key = traceable and (traceable.key, levels, signature.arguments, signature.mode)
+        key = traceable and (traceable.key, levels, *_circumstances(signature))
         execution.memo[step_type] = key, traceable
     found: tuple[Hashable, Traceable | None] = execution.memo[step_type]
     return found
+
+
+def _circumstances(signature: Signature) -> tuple[Hashable, ...]:
+    """Return what a program assumes besides its code. Its own constants have the default dtype."""
+    return signature.arguments, signature.mode, torch.get_default_dtype()
 
 
 def _seconds_in_torch(trace: Trace, shapes: Sequence[Shapes], count: int) -> float:
@@ -413,7 +418,7 @@ def _replay(operation: _Operation, signature: Signature, traceable: Traceable) -
         if is_miss:
             with _new_variant(operation):
                 log = vet(run, sample, signature)
-                key = signature.arguments, signature.results, signature.mode, levels, *log.calls
+                key = *_circumstances(signature), signature.results, levels, *log.calls
                 if key not in _programs:
                     _programs[key] = _compile(operation, signature, traceable, log.weights)
                 operation.programs[log.add_to(operation.calls)] = _programs[key]

@@ -36,6 +36,7 @@ from treefold._tuning import thresholds
 MAX_WIDTH = 2**15  # the turns or calls of all the examples together
 _UNCHANGING = PLAIN | SCALARS | {HeldObject, map, type}  # only a stand-in makes a `map`
 _NUMBERS = frozenset([int, float])
+_ITEMS_PER_STATEMENT = 4
 
 
 class InOrder(Exception):
@@ -62,7 +63,8 @@ class Turns:
         self.owners = np.arange(len(examples)).repeat(self.counts)
         """For each turn, the place of its example."""
         self.group, self.frame = Group(range(len(self.owners))), outer.afresh()
-        self.frame.level = Level(outer.level, ints(examples)[self.owners])
+        self.frame.level = Level(outer.level, ints(examples)[self.owners], self._given.ids)
+        outer.tally.statements += self._given.cost
         if not self.group:
             return
         vectors = {name: part_of(given[name], self.owners) for name in roles.given}
@@ -173,12 +175,18 @@ class Reached:
         self.ids = set[int]()
         self._containers: list[tuple[Any, list[object]]] = []
         self._found: set[HandleColumn] = set()
-        self._closures: set[int] = set()
+        self._seen: dict[int, object] = {}
+        self._items = 0
         self.captured = set[str]()
         """The names of the variables that the closures among them read."""
         self._add(vectors)
         self.columns = {x: len(x.successors or ()) for x in self._found}
         """How many rows of each column have been written to."""
+
+    @property
+    def cost(self) -> int:
+        """How many statements on stand-ins take as long as the search has."""
+        return self._items // _ITEMS_PER_STATEMENT
 
     def _add(self, vectors: Sequence[Vector]) -> None:
         for vector in vectors:
@@ -189,20 +197,21 @@ class Reached:
                 self._search(vector)  # type: ignore[arg-type]
 
     def _search(self, items: Sequence[Any]) -> None:
+        self._items += len(items)
         for x in () if _UNCHANGING.issuperset(map(type, items)) else items:
             if (cls := type(x)) is Handle:
                 self._found.add(x._follow())
-            elif cls in _UNCHANGING or is_pure(x) or id(x) in self.ids:
                 continue
-            elif cls is list or cls is dict:
+            if cls in _UNCHANGING or is_pure(x) or id(x) in self._seen:
+                continue
+            self._seen[id(x)] = x
+            if cls is list or cls is dict:
                 self.ids.add(id(x))
                 self._containers.append((x, held := _held(x)))
                 self._search(held)
             elif cls is Closure:
-                if id(x) not in self._closures:
-                    self._closures.add(id(x))
-                    self.captured.update(names := x._program.captured)
-                    self._add([y for name in names for y in x._frame.variables[name].vectors()])
+                self.captured.update(names := x._program.captured)
+                self._add([y for name in names for y in x._frame.variables[name].vectors()])
             elif isinstance(x, tuple | slice | Iterator | MappingView):
                 self._search(gc.get_referents(x))
             else:

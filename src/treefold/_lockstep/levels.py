@@ -3,7 +3,7 @@
 The members of the narrowest group are examples, and its level is None.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from treefold._ir.reason import Cause, Reason
 from treefold._ragged.arrays import Ints, ints
@@ -13,8 +13,10 @@ from treefold._state.effects import Refused
 class Level:
     """A wider group. `owners` has the member of the outer level that each of its own serves."""
 
-    def __init__(self, outer: "Level | None", owners: Ints) -> None:
+    def __init__(self, outer: "Level | None", owners: Ints, given: Set[int] = frozenset()) -> None:
         self.outer, self.owners = outer, owners
+        self.given: Set[int] = given | outer.given if outer else given
+        """The ids of the containers that its members may share, and so must not change."""
 
 
 def owners_at(wanted: Level | None, level: Level | None, members: Sequence[int]) -> Ints:

@@ -46,6 +46,11 @@ class Sibling:
 class Siblings(list[Sibling]):
     """The calls that wait in one frame."""
 
+    @property
+    def given(self) -> set[int]:
+        """The ids of the containers that they can reach."""
+        return set().union(*[x.given.ids for x in self])
+
     def assign(self, names: Sequence[str]) -> bool:
         """Tell whether any of them is to give one of these variables its value."""
         return any(name in x.statement.stores for x in self for name in names)
@@ -58,7 +63,7 @@ class Siblings(list[Sibling]):
             start += len(sibling.owners)
         if start > MAX_WIDTH:
             raise InOrder
-        return Level(level, np.concatenate([x.owners for x in self])), found
+        return Level(level, np.concatenate([x.owners for x in self]), self.given), found
 
     def results(self, ended: Sequence[tuple[Group, Vector]]) -> Iterator[tuple[Sibling, Vector]]:
         """Share out the results of the wider group. Several calls by one member give a list."""

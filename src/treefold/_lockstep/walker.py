@@ -47,6 +47,7 @@ from treefold._lockstep.variables import (
     joined_groups,
     vector_of,
 )
+from treefold._ops.context import switched
 from treefold._pause.runner import is_deep
 from treefold._ragged.arrays import Ints, ints
 from treefold._record.builder import CALLS_PER_READ
@@ -235,6 +236,7 @@ class Walker:
         siblings, self._siblings = self._siblings, Siblings()
         with _or_in_order(*[x.statement for x in siblings]):
             self._level, calls = siblings.widened(frame.level)
+            self._tally.statements += sum(x.given.cost for x in siblings)
             ended, self._level = self._call({}, calls), frame.level
             for sibling, results in siblings.results(ended):
                 _assign(sibling.statement, frame, sibling.group, results)
@@ -316,13 +318,8 @@ class Walker:
             return self._statement(statement, frame, group)
         is_ready, found = run.stores.isdisjoint(statement.loads), None
         if is_ready and statement.may_be_plain and statement not in frame.callees:
-            if (
-                changes
-                and (self._level or self._siblings)
-                and _may_change_array(statement, frame, group)
-            ):
-                self._require_order()
-                self._join(frame, group)
+            if changes and (self._level or self._siblings):
+                self._before_change(statement, frame, group)
             # Its array may be one that the examples share, and the next may put a change back.
             look = self._outside.look_at_arrays if changes and self._outside else None
             found = frame.try_plain(statement, group, changes, look)
@@ -340,6 +337,17 @@ class Walker:
             return self._untraced(statement, frame, group)
         frame.assign(statement, group, found)
         return group
+
+    def _before_change(self, statement: Statement, frame: Frame, group: Group) -> None:
+        """Keep turns and siblings from seeing a change out of order, even one that is put back."""
+        names = [statement.written] if statement.written else statement.loads[:1]
+        holders = [x for name in names for x in each_of(frame.get(name, group), len(group))]
+        # `Reached` does not see an array inside an object.
+        may_be_array = not {np.ndarray, HeldObject}.isdisjoint(map(type, holders))
+        if self._level and (may_be_array or not self._level.given.isdisjoint(map(id, holders))):
+            raise InOrder
+        if may_be_array or not self._siblings.given.isdisjoint(map(id, holders)):
+            self._join(frame, group)
 
     def _flush(self, frame: Frame, group: Group) -> None:
         """Run the statements that wait: as one trace, or else each by itself, or else in parts."""
@@ -477,7 +485,8 @@ class Walker:
             columns = [each_of(frame.get(x, group), len(group)) for x in code.names]
             calls = [(code.function, args, {}) for args in zip(*columns, strict=True)]
         try:
-            results = self._outside.run(statement, calls, self._lifter)
+            with switched(is_trying=True, is_in_region=True):  # so that `mixes_rows` code refuses
+                results = self._outside.run(statement, calls, self._lifter)
         except (Refused, Opaque) as error:
             is_first = statement.obstacle or type(error) is Opaque
             raise _placed(obstacle if is_first else error.reason, frame, statement) from None  # type: ignore[union-attr]
@@ -504,13 +513,6 @@ def _assign(statement: Statement, frame: Frame, group: Group, results: Vector) -
     if len(statement.stores) != 1 or type(statement.node.targets[0]) is not ast.Name:  # type: ignore[attr-defined]
         results = list(map(frame.program.assignment(statement), each_of(results, len(group))))
     frame.assign(statement, group, results)
-
-
-def _may_change_array(statement: Statement, frame: Frame, group: Group) -> bool:
-    """Tell whether a statement may write to an array, which `Reached` cannot see in an object."""
-    names = [statement.written] if statement.written else statement.loads[:1]
-    holders = (x for name in names for x in each_of(frame.get(name, group), len(group)))
-    return not {np.ndarray, HeldObject}.isdisjoint(map(type, holders))
 
 
 def _placed(reason: Reason, frame: Frame, statement: Statement) -> Refused:

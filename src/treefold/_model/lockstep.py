@@ -42,6 +42,7 @@ from treefold._weave.weave import Invocation
 
 _MAX_FAILURES = 3  # batches in a row
 _CAREFUL_BATCHES = 32  # that follow their dead calls at once, after one has had to be made again
+_MAX_STARTS = 24
 _MAX_RUNS = 4  # of one batch that draws, until it has nothing more to learn
 _TURNS_IN_ROUND, _MANY_TRACES = 4, 3
 _MAX_SPREAD, _SMALL = 16, 16  # times the median example's numbers, or at least times so many
@@ -157,7 +158,11 @@ class Lockstep:
                     is_done = True
                     break
             except StartAgain:
-                continue
+                if runs >= _MAX_STARTS:  # as when each run makes its functions anew
+                    self._obstacle = Reason(
+                        Cause.OTHER, "has many loops that must keep their order"
+                    )
+                    return NotImplemented
             except (Refused, NeedsLoop, Exception) as error:
                 self.note_failure(error)
                 return NotImplemented

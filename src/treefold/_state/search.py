@@ -34,7 +34,7 @@ from treefold._state.code import (
     names_in,
     package_of,
 )
-from treefold._state.places import MISSING, Field, Gauge, Numbers, Place, Variable
+from treefold._state.places import MISSING, Field, Gauge, Numbers, Place, TableEntry, Variable
 from treefold._state.tables import GRADIENT, VariableTable
 from treefold._state.usage import Purpose, Usage
 
@@ -43,6 +43,10 @@ _MAX_OBJECTS = 10**6  # watching more would cost more than batching gains
 ATOMS = frozenset([int, float, str, bool, NoneType, bytes])
 CODE = FunctionType, BuiltinFunctionType, type, ModuleType, staticmethod, classmethod, property
 _NO_DATA = NoneType, Tensor, *CODE
+
+
+def _is_of_torch(x: object) -> bool:
+    return type(x) is ModuleType and package_of(x.__name__) == "torch"
 
 
 class Search(ABC):
@@ -85,6 +89,7 @@ class Search(ABC):
         """The cost of checking all bulk places, in the units of `Place.cost`."""
         self._packages: set[str] = set()  # the installed ones that are the model's own
         self._homes: set[str] = set()  # the modules of the classes that were met
+        self._of_torch: set[tuple[int, str]] = set()
         self._read: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, int] = {}  # the index in `tables`, by the id of the globals
         self._queue: deque[tuple[object, bool]] = deque()
@@ -249,6 +254,8 @@ class Search(ABC):
         self._read.add((code, id(variables)))
         home = variables.get("__name__")
         self.usage.read(code, variables, closure, self._is_own(home))
+        if self.purpose is Purpose.OPERATION and package_of(home) != "treefold":
+            self._watch_torch(code, variables)
         if is_framework(home) or is_standard(home):
             return
         if id(variables) not in self._globals:
@@ -260,6 +267,22 @@ class Search(ABC):
         for name in imports(code):
             if (module := sys.modules.get(name)) and not self._is_far(module, home):
                 self._meet(module, None, name, False)
+
+    def _watch_torch(self, code: CodeType, variables: Mapping[str, object]) -> None:
+        """Watch torch's functions that code is or names, since a patch may replace them."""
+        names, (owner, _, method) = names_in(code), code.co_qualname.rpartition(".")
+        modules = [x for x in map(variables.get, names) if _is_of_torch(x)]
+        found: list[tuple[object, str]] = []
+        if package_of(variables.get("__name__")) == "torch" and owner in variables:
+            found += [(variables[owner], method)] * isinstance(variables[owner], type)
+        for module in modules:
+            own = {name: vars(module)[name] for name in vars(module).keys() & names}
+            modules += [x for x in own.values() if _is_of_torch(x) and x not in modules]
+            found += [(module, name) for name, x in own.items() if callable(x)]
+        for holder, name in found:
+            if (id(holder), name) not in self._of_torch:
+                self._of_torch.add((id(holder), name))
+                self._keep_seldom(TableEntry(holder, vars(holder), name))
 
     def _add_table(self, table: VariableTable) -> None:
         self.tables.append(table)
