@@ -159,6 +159,7 @@ class Writer:
             "vs = [*vs, push(vs, {name}) or {name}][-4:]",
             "{name}, {name} = {vector}, {name}",
             "vs.append({name})",
+            "c = c * 1; vs[0], c[k % 4], k = {vector}, {atom}.sum(), k + 1",
             "push(vs, {name}); k = len(vs); {name} = vs[-1]",
             "b = b + 1; t = float(halve(b) + b[0].item()) % 1",
             "vs[-1] = vs[-1] + 1; vs[-1] += {name}",

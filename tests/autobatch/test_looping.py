@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import treefold as td
 from treefold._model import base
+from treefold._tuning import thresholds
 
 
 def test_where_nothing_batches_later_batches_are_loops():
@@ -180,3 +181,45 @@ def test_a_number_among_results_gets_the_widest_dtype():
         result = model(torch.rand(1, 4), end=lambda x: [torch.ones(()).half(), x.sum(), 1234.5])
         assert result.values[2] == 1234.5
     assert chain.looped == [False, True]
+
+
+def chatty(x):
+    print("started")
+    return x
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("first", "gives_up"), [(torch.clone, True), (chatty, False)])
+def test_a_hopeless_batch_starts_again_as_a_loop_unless_that_could_show(
+    first, gives_up, counts, monkeypatch, capsys
+):
+    layer = nn.Linear(2, 2)
+
+    def fussy(x, log):
+        x = first(x)
+        for _ in range(60):
+            x = layer(x).tanh()
+            log.append(x[0].item() > 0)
+        return x
+
+    monkeypatch.setattr(thresholds, "loss_before_loop", 100)
+    xs, logs, expected = list(torch.randn(3, 2)), [[], [], []], [[], [], []]
+    found = td.autobatch(fussy)(xs, logs)
+    assert counts.looped_examples == 3 * gives_up and (counts.plans < 30) == gives_up
+    assert capsys.readouterr().out.count("started") == 3 * (not gives_up)
+    assert_same(found, torch.stack(list(map(fussy, xs, expected))), layer.parameters())
+    assert logs == expected
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_has_lost_is_not_recorded_again_after_lockstep_refuses_it(counts):
+    layer = nn.Linear(2, 2)
+
+    def steps(x):
+        for _ in range(120):
+            yield (x := layer(x).tanh())[0].item()
+
+    model, xs = td.autobatch(lambda x: sum(steps(x))), torch.randn(2, 2)
+    first, plans = model(xs), counts.plans
+    assert_close(model(xs), first)
+    assert counts.plans == plans and counts.looped_examples == 2

@@ -101,7 +101,11 @@ class EagerRecorder(TorchRecorder):
         self.effects.changes.require_current_reads()
 
     def run(
-        self, function: Callable[[int], object], indices: Iterable[int], limit: int | None = None
+        self,
+        function: Callable[[int], object],
+        indices: Iterable[int],
+        limit: int | None = None,
+        after_round: Callable[[], None] = lambda: None,
     ) -> list[Any]:
         """Return `function(index)` for each example, with pending values. None if withdrawn."""
         errors: dict[int, Exception] = {}
@@ -123,6 +127,7 @@ class EagerRecorder(TorchRecorder):
             results = runner.start(run_one, self.examples, limit, self._enter)
             while runner.advance():
                 self.reader.catch_up(self._compact)
+                after_round()
         if not self.weaving:
             self.isolation.verify()
         if failed := errors.keys() - self.isolation.withdrawn:

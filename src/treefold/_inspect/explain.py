@@ -111,9 +111,8 @@ class Report:
         warning = f"\nnot batched, so run one call at a time: {', '.join(singly)}" if singly else ""
         warning += f"\nthe model {self.lockstep}" * bool(self.lockstep)
         warning += f"\ntraced: {', '.join(self.traced)}" * bool(self.traced)
-        warning += "".join(
-            f"\n{name} is not traced: it {why}" for name, why in self.not_traced.items()
-        )
+        for name, why in self.not_traced.items():
+            warning += f"\n{name} is not {'always ' * (name in self.traced)}traced: it {why}"
         warning += f"\nexamples run as a plain loop, since {self.looped}" * bool(self.looped)
         return "\n\n".join(
             [

@@ -34,6 +34,10 @@ class ChangedOutcome(RuntimeError):
     """An operation did not do what it did when it was probed."""
 
 
+class NotAnArgument(RuntimeError):
+    """Code that is being probed has come by a pending value in some other way."""
+
+
 class StaleOperation(RuntimeError):
     """An operation that a weave calls has come to have effects, so its calls cannot be put off."""
 

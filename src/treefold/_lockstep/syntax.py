@@ -270,10 +270,19 @@ class Lowerer:
                 node.value = self._variable(node.value, out)
             case ast.Assign(targets) if all(map(binds_names, targets)):
                 node.value = self._residue(node.value, out, iterates)
+            case ast.Assign([ast.Tuple(targets)]) if ast.Starred not in map(type, targets):
+                items = [self._new(x) for x in targets]
+                unpacked = ast.Tuple([*map(stored, items)], ast.Store())
+                self._simple(ast.copy_location(ast.Assign([unpacked], node.value), node), out)
+                for place, item in zip(targets, items, strict=True):
+                    self._simple(ast.copy_location(ast.Assign([place], item), node), out)
+                return None
             case ast.Expr():
                 node.value = self._residue(node.value, out)
             case _:
-                self.refuse("assigns to an attribute, or to an item among other targets", node)
+                self.refuse(
+                    "assigns to an attribute, or to several targets in an unusual way", node
+                )
         self._add(node, out, written, iterates)
 
     def _defined(self, name: str, function: Definition) -> Define:

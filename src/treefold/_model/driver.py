@@ -22,6 +22,7 @@ from treefold._ir.outcome import ChangedOutcome, NeedsLoop
 from treefold._ir.values import Setting
 from treefold._journal import note
 from treefold._model.base import MAX_CALLS, ModelBase
+from treefold._model.experience import is_hopeless
 from treefold._model.results import Collect, Results, without_steps
 from treefold._ops.context import switched
 from treefold._pause.isolation import Arguments, Isolation
@@ -38,6 +39,10 @@ class Looped(NamedTuple):
     """A journal entry: examples run as a plain loop, for this reason."""
 
     cause: str
+
+
+class _GivenUp(BaseException):
+    """The examples have cost far more than a loop so far, and can start again in one."""
 
 
 class _Counter(TorchFunctionMode):
@@ -109,6 +114,8 @@ class Driver:
         self.recorder: EagerRecorder | None = None
         """The recorder that took all the examples, if any did."""
         self.random: RandomState | None = None
+        self.may_give_up = False
+        """Whether a loop may take over from a recorder that is losing badly to it."""
         self.has_only_drawn = False
         """Whether the batch has drawn since that state, and is known to have changed nothing."""
 
@@ -157,6 +164,10 @@ class Driver:
             if self.recorder and self.random and self.random != RandomState.capture(HOST):
                 self.has_only_drawn = isolation.has_left_no_trace()
             return found
+        except _GivenUp:
+            self.sharing.cause = "they share too little work"
+            if not isolation.take_back():  # their `finally` blocks have run since it was asked
+                raise NeedsLoop(self.sharing.cause) from None
         except NeedsLoop as signal:
             self.sharing.note_conflict(str(signal))
             if not ((self.sharing.has_loop or len(indices) > 1) and isolation.take_back()):
@@ -179,8 +190,15 @@ class Driver:
         self.sharing.to_loop += len(indices)
         return {}
 
+    def _judge(self, isolation: Isolation) -> None:
+        if self.may_give_up and is_hopeless(self._job.executor.tally):
+            self.may_give_up = False
+            if isolation.may_start_again_unseen():
+                raise _GivenUp
+
     def _finish(self, recorder: EagerRecorder, indices: Sequence[int], is_whole: bool) -> object:
-        returned = recorder.run(self.function, indices, self._model._max_examples)
+        judge = partial(self._judge, recorder.isolation)
+        returned = recorder.run(self.function, indices, self._model._max_examples, judge)
         examples, tape = recorder.examples, recorder.builder.tape
         if withdrawn := recorder.isolation.withdrawn:
             returned = [x for i, x in zip(indices, returned, strict=True) if i not in withdrawn]

@@ -47,6 +47,7 @@ _LAUNCH, _WAIT = 2, 5
 _PROBE = 3000  # which counts only once a model has met its usual kinds of call
 _WARM_UP = 4  # batches
 _MIN_LOOPS, _SHARE_OF_TRIES = 63, 0.05
+_HOPELESS = 4  # times the cost of a loop
 _WHILE_DRAWING = 50  # times the usual loss, before a model that draws random numbers is a loop
 
 
@@ -54,6 +55,13 @@ def cost_of(tally: Tally) -> float:
     """Return what a batch has taken apart from arithmetic, and from learning its kinds of call."""
     costs = _IN_LOCKSTEP if tally.regions else _COSTS
     return float(sum(getattr(tally, name) * x for name, x in costs.items()))
+
+
+def is_hopeless(tally: Tally) -> bool:
+    """Tell whether a batch in progress has lost so much that a loop had best start it afresh."""
+    in_loop, cost = tally.in_loop + tally.seen_calls, cost_of(tally)
+    has_lost_much = cost - in_loop >= _WHILE_DRAWING * thresholds.loss_before_loop
+    return has_lost_much and cost > _HOPELESS * in_loop and not tally.beats_any_loop
 
 
 @dataclass(slots=True)

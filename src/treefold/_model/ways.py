@@ -16,6 +16,7 @@ from typing import Any
 from treefold._auto.choices import Way
 from treefold._auto.recorder import choice_for_model, choices_for, traced_where_it_pays
 from treefold._device.random_state import RandomState
+from treefold._device.transfers import HOST
 from treefold._eager.traced_calls import Declined, Scope
 from treefold._ir.outcome import ChangedOutcome
 from treefold._ir.reason import Cause, Reason
@@ -62,12 +63,15 @@ def run_batch(
     experience, lockstep = Experience.of(job.namespace), Lockstep.of(job.namespace)
     random = RandomState.capture(job.setting.device) if experience.is_in_doubt(count) else None
     # Lockstep gets one try even if the tape has lost to the loop.
-    is_loop = experience.says_to_loop(count) and not lockstep.is_untried(count)
-    if is_loop and not current.journal:  # a report also shows the steps that were not worth taking
+    has_lost = experience.says_to_loop(count)
+    is_loop = has_lost and not lockstep.is_untried(count)
+    may_loop = not current.journal  # a report also shows the steps that were not worth taking
+    result = NotImplemented if is_loop and may_loop else _stepped(model, job, examples, kwargs)
+    if result is NotImplemented and has_lost and may_loop:
         result = _looped(model, job, examples, kwargs, experience)
         experience.note_loop(count, count, RandomState.capture(job.setting.device) != random)
         return result
-    if (result := _stepped(model, job, examples, kwargs)) is NotImplemented:
+    if result is NotImplemented:
         result, job = _recorded(model, job, examples, kwargs, scratch, random)
     if is_loop:
         note(Looped("they share too little work in these steps"))
@@ -182,6 +186,8 @@ def _batched(
             if may_be_checkpointed():
                 driver.sharing = Sharing(function)
             driver.random, driver.keywords = random, kwargs
+            may_loop = may_adapt and driver.sharing.has_loop and model._may_loop(job.setting)
+            driver.may_give_up = may_loop and job.setting.device == HOST and not current.journal
             result = driver.run()
     except ChangedOutcome:
         model._forget_outcomes()

@@ -25,6 +25,7 @@ from treefold._record.pending import Example
 from treefold._state.arguments import SavedArguments, arrays_of_tensors, write_to_overlap
 from treefold._state.places import Held, Numbers, Place
 from treefold._state.snapshot import Change, OtherThreads, Snapshot
+from treefold._state.world import may_act_outside
 from treefold._torch.frames import users_line
 from treefold._torch.internals import shares_memory, version, without_function_modes
 
@@ -272,8 +273,14 @@ class Isolation:
             return False
         return shared.can_undo([*shared.changes(), *self._kept])
 
+    def may_start_again_unseen(self) -> bool:
+        """Tell whether the examples can be taken back, and have no outside effect to repeat."""
+        if (shared := self._shared) is None or not self.may_take_back():
+            return False
+        return not may_act_outside(shared.reach, self._given.values())
+
     def take_back(self) -> bool:
-        """Undo it, and tell whether that was possible."""
+        """Undo all that the examples did since the last release. Tell whether that was possible."""
         self._sharing.is_wary = True
         if (shared := self._shared) is None or not self.may_take_back():
             self._sharing.has_been_too_late = True

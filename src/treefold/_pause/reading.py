@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from treefold._device.transfers import HOST
-from treefold._ir.outcome import NeedsLoop
+from treefold._ir.outcome import NeedsLoop, NotAnArgument
 from treefold._ops.context import INSIDE_OPERATION, context
 from treefold._pause.isolation import Isolation
 from treefold._pause.runner import Runner, Stop
@@ -149,7 +149,7 @@ class Reader:
     def own(self, x: Pending) -> Pending:
         """Return a pending value, or raise if the running code may not use it."""
         if context.recorder is INSIDE_OPERATION or context.is_trying:
-            raise RuntimeError(
+            raise NotAnArgument(
                 f"a pending {x.row_type} reached an operation through a closure, an attribute or a "
                 "shared object. Pass it as an argument, alone or in a tuple, list, dataclass or "
                 "dict."

@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from treefold._ir.outcome import NeedsLoop, Outcome
+from treefold._ir.outcome import NeedsLoop, NotAnArgument, Outcome
 from treefold._ir.pattern import Details
 from treefold._ir.reason import Cause, Reason
 from treefold._ir.rows import RowType
@@ -266,7 +266,7 @@ class SignatureCache:
                 return None
             except Exception as error:
                 if is_real and is_traced:  # which comes again, at the call that it belongs to
-                    kind.failure = Reason(Cause.OTHER, f"raises {error!r:.200} when it runs alone")
+                    kind.failure = _reason_for(error)
                     return None
                 name_operation(error, kind.name, types)
                 raise
@@ -313,6 +313,13 @@ class SignatureCache:
             known.clear()
         self.shortcuts.forget()
         self._samples.forget()
+
+
+def _reason_for(error: Exception) -> Reason:
+    if isinstance(error, NotAnArgument):
+        what = "takes a computed tensor from an attribute or a closure"
+        return Reason(Cause.CHANGING_STATE, what)
+    return Reason(Cause.OTHER, f"raises {error!r:.200} when it runs alone")
 
 
 def _alone(operation: Func, setting: Setting, /, *args: object, **kwargs: object) -> object:

@@ -49,15 +49,13 @@ from treefold._torch.internals import shares_memory, watching_operators, without
 Result = TypeVar("Result")
 
 # Python's C modules that compute only from their arguments, and change nothing but those.
-_PURE = words(
+PURE = words(
     "builtins math cmath itertools collections functools operator re abc bisect heapq struct "
     "string contextvars weakref typing types decimal json hashlib sha2 sha256 md5 zlib binascii "
     "array sre unicodedata codecs statistics symtable opcode warnings thread sys"
 )
 _HIDE_STATE = words("hashlib sha2 sha256 md5 zlib")  # in objects that no snapshot opens
-_IMPURE = words(
-    "print input open breakpoint start_new_thread start_joinable_thread setprofile exit"
-)
+IMPURE = words("print input open breakpoint start_new_thread start_joinable_thread setprofile exit")
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
 _READ_FILES = np.fromfile, torch.from_file
@@ -374,7 +372,7 @@ def home_in_c(function: BuiltinFunctionType) -> str:
 def is_pure_in_c(function: BuiltinFunctionType) -> bool:
     """Tell whether a function in C is known to change nothing but its arguments."""
     package = package_of(module := home_in_c(function)).lstrip("_")
-    return (package in _PURE and function.__name__ not in _IMPURE) or is_framework(module)
+    return (package in PURE and function.__name__ not in IMPURE) or is_framework(module)
 
 
 @lru_cache(maxsize=4096)

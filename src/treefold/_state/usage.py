@@ -71,6 +71,9 @@ class Usage:
         self.sets_a_generator = False
         """Whether the code may seed or restore any generator, global or not."""
 
+    def mentions(self, names: frozenset[str]) -> bool:
+        return not self._names.isdisjoint(names)
+
     def widen(self) -> None:
         """Treat every attribute as used from now on."""
         self.has_widened |= not self._takes_all

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +118,8 @@ def trace(
             ) from None
         finally:
             graph.close()
-    if any(ref() is not None for ref in graph.made) and _are_kept(graph):
+    may_keep = not is_torch_call or isinstance(function, FunctionType)
+    if may_keep and any(ref() is not None for ref in graph.made) and _are_kept(graph):
         _plain_run(function, structure, rows, None)  # so that what it keeps is no tracer
         raise Untraceable("keeps a tensor that it computes", Cause.CHANGING_STATE)
     same = found == [outcome.results, outcome.overwrites]
