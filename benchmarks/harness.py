@@ -184,9 +184,9 @@ def take_turns(
 
 def settle(contender: Contender, batches: Sequence[Batch]) -> None:
     """Repeat some prepared batches for `SETTLING` seconds, if they go through treefold."""
-    stop, before = time.process_time() + SETTLING, replace(counts)
+    stop, before = time.thread_time() + SETTLING, replace(counts)
     for batch in itertools.cycle(batches):
-        if time.process_time() >= stop:
+        if time.thread_time() >= stop:
             return
         contender.reset()
         contender.step(batch)

@@ -2,7 +2,7 @@
 
 Each has the vectors `a`, `b` and `c`, the matrix `x` whose length varies, the integer `k`, the
 float `t`, the list `vs` and the dictionary `d`. It is given an environment,
-and can reach two layers, a weight and a log.
+and can reach two layers, a weight, a log and a memory.
 """
 
 import random
@@ -70,6 +70,16 @@ def build(one, two, weight, log):
             items.append(v * 2)
         return v * 1
 
+    class Memory:
+        def write(self, v):
+            self.last, self.h = self.h, (self.h + two(v)).tanh()
+
+        def read(self, v):
+            return (self.h * v).sin()
+
+    memory = Memory()
+    memory.h = memory.last = torch.zeros(4, dtype=torch.float64)
+
     def example(x, k, t, world):
         a, b, c = one(x).mean(0), x[0] * 1, x.sum(0).tanh()
         vs, d = [a * 2], {"v": c * 1, "n": 0}
@@ -92,10 +102,22 @@ class World:
         return self.state, self.is_over
 
 
+class Shared:
+    def __init__(self, log, memory):
+        self.log, self.memory = log, memory
+
+    def clear(self):
+        self.log.clear()
+        self.memory.h, self.memory.last = torch.zeros(2, 4, dtype=torch.float64)
+
+    def contents(self):
+        return self.log[:], self.memory.h.detach() * 1, self.memory.last.detach() * 1
+
+
 class Writer:
     def __init__(self, seed):
         self.rng, self.counters = random.Random(seed), 0
-        self.result = self.rng.choice(RESULTS)
+        self.result, self.has_memory = self.rng.choice(RESULTS), self.rng.random() < 0.15
 
     def pick(self, *templates):
         """Choose a template, and fill each of its fields by the method of that name."""
@@ -149,6 +171,14 @@ class Writer:
         )
 
     def simple(self):
+        if self.has_memory and self.rng.random() < 0.4:
+            return self.pick(
+                "memory.write({atom})",
+                "{name} = memory.read({atom})",
+                "memory.h = {name} = {vector}",
+                "memory.h = memory.h * 1; memory.h += {atom}",
+                "memory.write(a); {name} = sum([memory.last * v for v in vs]).tanh()",
+            )
         return self.pick(
             *["{name} = {vector}"] * 8,
             *["vs.append({vector})"] * 2,
@@ -263,19 +293,20 @@ class Writer:
         )
 
     def source(self):
-        blocks = [self.block(2, False) for _ in range(self.rng.choice([1, 1, 1, 2]))]
+        blocks = ["    memory.h = a * 1"] * (self.has_memory and self.rng.random() < 0.9)
+        blocks += [self.block(2, False) for _ in range(self.rng.choice([1, 1, 1, 2]))]
         body = "\n".join([*blocks, f"    return {self.result}"])
-        return f"{HEAD}{textwrap.indent(body, '    ')}\n    return example\n"
+        return f"{HEAD}{textwrap.indent(body, '    ')}\n    return example, memory\n"
 
 
 def program(seed, folder):
-    """Return a function for one example, its weights and its log."""
+    """Return a function for one example, its weights, and the state that its examples share."""
     (path := folder / f"program_{seed}.py").write_text(Writer(seed).source(), "utf-8")
     torch.manual_seed(seed)
     one, two = nn.Linear(4, 4).double(), nn.Linear(4, 4).double()
     weight, log = nn.Parameter(torch.rand(4, dtype=torch.float64)), []
-    example = runpy.run_path(str(path))["build"](one, two, weight, log)
-    return example, [*one.parameters(), *two.parameters(), weight], log
+    example, memory = runpy.run_path(str(path))["build"](one, two, weight, log)
+    return example, [*one.parameters(), *two.parameters(), weight], Shared(log, memory)
 
 
 def examples(rng, count=5):

@@ -57,7 +57,7 @@ def test_each_example_steps_its_own_environment(counts):
 def test_no_step_is_taken_twice_when_lockstep_is_given_up(counts):
     def example(corridor):
         h = episode(corridor)
-        corridor.length = 0  # an assignment to an attribute is an obstacle
+        corridor.length = 0  # to assign to its own object's attribute is an obstacle
         return h
 
     assert_plays_like_loop(example)

@@ -20,17 +20,17 @@ class ChaosWarning(Warning):
     """A program could not be judged."""
 
 
-def outcome(run, batch, weights, log, grad):
+def outcome(run, batch, weights, shared, grad):
     """The loss ignores the first example, and the second one's data needs a gradient."""
     matrices = [x.clone().requires_grad_(grad and i == 1) for i, x in enumerate(batch[0])]
     worlds = list(map(World, batch[3]))
-    log.clear()
+    shared.clear()
     with torch.set_grad_enabled(grad):
         results = run(matrices, *batch[1:3], worlds)
     losses = [(x * i).sin().sum() for i, x in enumerate(tensors_in(results[1:]), 1)]
     inputs, has_loss = [*weights, matrices[1]], grad and any(x.requires_grad for x in losses)
     gradients = has_loss and torch.autograd.grad(sum(losses), inputs, allow_unused=True)
-    return results, gradients, matrices, log[:], [(x.state, x.steps) for x in worlds]
+    return results, gradients, matrices, shared.contents(), [(x.state, x.steps) for x in worlds]
 
 
 def assert_agree(found, expected, loop, batch):
@@ -49,11 +49,11 @@ def assert_agree(found, expected, loop, batch):
 
 
 def check(seed, folder):
-    rng, (example, weights, log) = random.Random(seed), program(seed, folder)
+    rng, (example, weights, shared) = random.Random(seed), program(seed, folder)
     model = td.autobatch(example, stack=False)
     modes = [seed % 5 > 0] if thresholds.is_lockstep_first else [True, True, seed % 32 == 0]
     for grad in modes:
-        batch, given = examples(rng), {"weights": weights, "log": log, "grad": grad}
+        batch, given = examples(rng), {"weights": weights, "shared": shared, "grad": grad}
         loop = partial(outcome, lambda *x: list(map(example, *x)), **given)
         try:
             expected = loop(batch)
@@ -64,13 +64,13 @@ def check(seed, folder):
 
 @torch.no_grad()
 def check_stream(seed, folder):
-    (example, _, log), batch = program(seed, folder), examples(random.Random(seed), 9)
+    (example, _, shared), batch = program(seed, folder), examples(random.Random(seed), 9)
 
     def streamed(run, batch):
         items = [(x.clone(), k, t, World(place)) for x, k, t, place in zip(*batch, strict=True)]
-        log.clear()
+        shared.clear()
         results = list(run(lambda item: example(*item), items))
-        return results, log[:], [(x[0], x[3].state) for x in items]
+        return results, shared.contents(), [(x[0], x[3].state) for x in items]
 
     loop = partial(streamed, map)
     found = streamed(lambda f, items: td.autobatch(f).stream(items, max_examples=4), batch)
@@ -92,7 +92,7 @@ def test_a_model_that_chooses_its_own_way_agrees_with_the_loop(tmp_path, counts,
     assert counts.lockstep_batches >= 4
 
 
-@pytest.mark.parametrize("first", range(0, 24, 8))
+@pytest.mark.parametrize("first", range(16, 40, 8))
 def test_it_changes_neither_values_nor_gradients_nor_effects(first, tmp_path, counts, monkeypatch):
     monkeypatch.setattr(thresholds, "is_strict", True)
     monkeypatch.setattr(thresholds, "is_lockstep_first", True)  # many are cheaper in a loop

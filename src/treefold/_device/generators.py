@@ -77,6 +77,9 @@ class PrivateGenerators(BaseHandler):
     def __torch_dispatch__(
         self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if op is torch.ops.aten.empty.memory_format:  # or two runs could never be compared
+            with without_function_modes():
+                return torch.ops.aten.zero_(pass_on(op, args, kwargs or {}))
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
             return pass_on(op, args, kwargs or {})
         if types:  # A tensor subclass goes first, and the operators that it runs come here.

@@ -1,5 +1,6 @@
 """Decide which callees lockstep steps into, and keep their lowered code."""
 
+from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import NamedTuple
 
@@ -32,8 +33,17 @@ class Programs:
 
     def __init__(self) -> None:
         self._known: dict[FunctionType, tuple[object, LoweredFunction | Reason]] = {}
+        self.attributes = frozenset[str]()
         self.may_recurse = thresholds.is_lockstep_first
         """Whether recursion is worth a try. Unless it reads values, a tape takes fewer steps."""
+
+    def learn(self, attributes: Iterable[str]) -> bool:
+        """Note attributes that examples assign. If any is new, all functions are lowered anew."""
+        if self.attributes.issuperset(attributes):
+            return False
+        self.attributes = self.attributes.union(attributes)
+        self._known.clear()
+        return True
 
     def open(self, callee: object) -> Opened | Reason:
         """Return what a call runs, or why lockstep cannot step into it."""
@@ -57,7 +67,7 @@ class Programs:
             if len(self._known) >= _MAX_PROGRAMS:  # a model may be given ever new functions
                 self._known.clear()
             try:
-                found = LoweredFunction.of(function)
+                found = LoweredFunction.of(function, self.attributes)
             except Refused as refusal:
                 found = refusal.reason
             self._known[function] = function.__code__, found

@@ -98,7 +98,10 @@ def _entry(group: Group, calls: Sequence[Call], programs: Programs) -> Entry | N
     opened = programs.open(value)
     if not isinstance(opened, Opened) or (is_own and type(value) is not MethodType):
         return None
-    is_library = is_installed(str(opened.program.function.__module__))
+    program, is_models = opened.program, opened.owner is not None and not is_own
+    if set().union(*program.assigned.values()) - set(program.parameters[:is_models]):
+        return None  # it may change an example's own object, as only real code can
+    is_library = is_installed(str(program.function.__module__))
     is_apart = is_own or (is_library and not isinstance(opened.owner, nn.Module))
     if is_apart and {Handle, Closure}.isdisjoint(map(type, leaves(calls[0][1:]))):
         return None

@@ -16,6 +16,10 @@ SCOPES = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp, ast.Lambda
 _NOT_PLAIN = ast.Lambda, ast.GeneratorExp, ast.Set, ast.SetComp  # which outlive it, or change
 
 
+GET, SET = "_treefold_get", "_treefold_set"
+"""The callees that stand for a read and an assignment of an attribute which examples assign."""
+
+
 class OperandPlace(NamedTuple):
     """The place of one operand in a syntax tree."""
 
@@ -105,8 +109,10 @@ def waits(node: ast.expr) -> bool:
             joins = name in _JOINS and any(type(x) is ast.Name for x in args[:1])
             return joins or name in _READS or name in MUTATORS
         case ast.Call(ast.Name(name), args):
-            return name in _CONVERSIONS or (
-                name == "sum" and any(type(x) is ast.Name for x in args)
+            return (
+                name in _CONVERSIONS
+                or name in (GET, SET)
+                or (name == "sum" and any(type(x) is ast.Name for x in args))
             )
         case ast.UnaryOp(ast.Not()):
             return True
@@ -138,6 +144,37 @@ def may_be_plain(node: Any, iterates: bool) -> bool:
     if (made and not iterates) or any(isinstance(x, _NOT_PLAIN) for x in nodes):
         return False
     return waits(node.value) or not changes(node)
+
+
+def assigned_attributes(definition: ast.AST) -> dict[str, set[str]]:
+    """Map each attribute that a function assigns to the variables from which it is reached."""
+    found: dict[str, set[str]] = {}
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store:
+            root = node.value
+            while isinstance(root, ast.Attribute | ast.Subscript):
+                root = root.value
+            found.setdefault(node.attr, set()).add(getattr(root, "id", ""))
+    return found
+
+
+def attribute_call(callee: str, attribute: ast.Attribute, *value: ast.expr) -> ast.expr:
+    """Return the call of `GET` or `SET` for an attribute."""
+    args = [attribute.value, ast.Constant(attribute.attr), *value]
+    call = ast.Call(ast.Name(callee, ast.Load()), args, [])
+    return ast.fix_missing_locations(ast.copy_location(call, attribute))
+
+
+class ReadsAsCalls(ast.NodeTransformer):
+    """Turns each read of an attribute with one of some names into a call of `GET`."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        is_read = type(node.ctx) is ast.Load and node.attr in self._names
+        return attribute_call(GET, node) if is_read else node
 
 
 def only_indices(statements: Sequence[ast.stmt]) -> set[str]:

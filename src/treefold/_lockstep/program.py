@@ -12,7 +12,13 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 from treefold._auto.choices import RESUMES
 from treefold._auto.source import Definition, definition_of
 from treefold._ir.reason import Cause, Reason
-from treefold._lockstep.expressions import SCOPES, free_names, only_indices
+from treefold._lockstep.expressions import (
+    SCOPES,
+    ReadsAsCalls,
+    assigned_attributes,
+    free_names,
+    only_indices,
+)
 from treefold._lockstep.independence import Roles, roles_of
 from treefold._lockstep.lifetimes import note_live, note_steady
 from treefold._lockstep.syntax import Block, Define, Lowerer, Repeat, Statement
@@ -76,9 +82,16 @@ class LoweredFunction:
     """
 
     def __init__(
-        self, function: FunctionType, definition: Definition, outer: Collection[str] = ()
+        self,
+        function: FunctionType,
+        definition: Definition,
+        attributes: Collection[str],
+        outer: Collection[str] = (),
     ) -> None:
-        self.function, self.code = function, function.__code__
+        self.function, self.code, self._attributes = function, function.__code__, attributes
+        self.assigned = assigned_attributes(definition)
+        """The attributes that it assigns. They must be among `attributes` before it runs."""
+        definition = ReadsAsCalls(attributes).visit(definition) if attributes else definition
         self._file, body = os.path.basename(self.code.co_filename), definition.body
         body = body if isinstance(body, list) else [ast.copy_location(ast.Return(body), body)]
         arguments = [x for x in ast.walk(_bare(definition.args)) if isinstance(x, ast.arg)]
@@ -98,16 +111,18 @@ class LoweredFunction:
         self._is_inner = bool(outer)
 
     @staticmethod
-    def of(function: FunctionType) -> "LoweredFunction":
+    def of(function: FunctionType, attributes: Collection[str]) -> "LoweredFunction":
         code = function.__code__
         if code.co_flags & RESUMES or not (found := definition_of(code)):
             what = "is a generator" if code.co_flags & RESUMES else "has no source"
             raise Refused(Reason(Cause.OTHER, f"calls {code.co_name}, which {what}"))
-        return LoweredFunction(function, found[0])
+        return LoweredFunction(function, found[0], attributes)
 
     @_once
     def inner(self, node: Define) -> "LoweredFunction":
-        return LoweredFunction(self.function, copy.deepcopy(node.definition), self.variables)
+        return LoweredFunction(
+            self.function, copy.deepcopy(node.definition), self._attributes, self.variables
+        )
 
     def binder(self, lift: Callable[[object], object]) -> Callable[..., tuple[Any, ...]]:
         """Return a function that takes this one's arguments, and gives its parameters' values."""

@@ -139,8 +139,9 @@ def _drawing_from(draws: Draws | None) -> Iterator[None]:
 class Regions:
     """Traces and runs the regions of one batch, or of one round of a stream."""
 
-    def __init__(self, job: Job, lifter: Lifter) -> None:
-        self._executor = job.executor
+    def __init__(self, job: Job, lifter: Lifter, attributes: frozenset[str]) -> None:
+        """No trace is made of code that may read these attributes, whose real values are stale."""
+        self._executor, self._attributes = job.executor, attributes
         self._maker = Kinds(job.namespace, job.setting, function_modes(), job.executor.tally)
         self._kinds: dict[Hashable, tuple[_RegionKind, _RegionKind]] = {}
         self._lifter, self._store = lifter, lifter.store
@@ -213,6 +214,7 @@ class Regions:
         mode = current_mode()
         if (kinds := self._kinds.get(key := (region, arguments.pattern, mode))) is None:
             kind = _RegionKind(self._maker, region.target, arguments.pattern, mode, (), True)
+            kind.limits = kind.limits._replace(attributes=self._attributes)
             kinds = self._kinds[key] = kind, kind.with_alias(self._store.alias)
         sources = _Learning(arguments.columns)
         return _Calls(kinds[0], arguments, StepMaker(kinds[1], arguments, self._executor), sources)

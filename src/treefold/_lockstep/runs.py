@@ -23,12 +23,14 @@ _LIKE_NUMBERS = np.float64, np.float32, np.int64, np.int32  # to an operator of 
 class Run:
     """The statements that wait to run as one region. Later ones that need none of them go ahead."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_containers: bool = False) -> None:
         self.statements: list[Statement] = []
         self.loads: set[str] = set()
         self.stores: set[str] = set()
         self.looked_up: dict[tuple[Statement, str], Vector] = {}
-        self._takes_containers = False  # which a function that it calls may turn out to change
+        self._takes_containers = (
+            takes_containers  # which a function that it calls may turn out to change
+        )
 
     def containers(self, statement: Statement, frame: Frame, group: Group) -> list[str]:
         """List the variables that a statement reads, and whose objects an example could change."""

@@ -17,8 +17,11 @@ from treefold._auto.choices import LOOKS_AT_FRAMES
 from treefold._auto.source import Definition
 from treefold._ir.reason import Cause, Reason
 from treefold._lockstep.expressions import (
+    GET,
     MUTATORS,
     SCOPES,
+    SET,
+    attribute_call,
     binds_names,
     bound_by,
     changes,
@@ -59,6 +62,10 @@ class Statement:
     """The variable `y`, if it is just `x = y` or `x = y.item()`."""
     appends: tuple[str, str] | None = None
     """The variables `x` and `y`, if it is just `x.append(y)`."""
+    attribute: tuple[str, str, str] | None = None
+    """For a call of `GET` or `SET`, its object's variable, its name and any value's variable."""
+    hides_attribute: bool = False
+    """Whether it has a call of `GET` further inside, which no trace can make."""
     steady: frozenset[str] = frozenset()
     """If it is in a loop, the variables that it reads and that no loop around it changes."""
     live: frozenset[str] = frozenset()
@@ -245,6 +252,17 @@ class Lowerer:
                 target.value = holder = self._variable(target.value, out)
                 self._operands(target, out, everything=self._is_thorough)
                 written = holder.id
+            case ast.Assign([ast.Attribute() as target]):
+                value = self._variable(node.value, out)
+                target.value = self._variable(target.value, out)
+                node = ast.copy_location(ast.Expr(attribute_call(SET, target, value)), node)
+            case ast.AugAssign(ast.Attribute() as target, operator, value):
+                target.value = self._variable(target.value, out)
+                item = self._variable(attribute_call(GET, target), out)
+                self._simple(
+                    ast.copy_location(ast.AugAssign(stored(item), operator, value), node), out
+                )
+                return self._simple(ast.copy_location(ast.Assign([target], item), node), out)
             case ast.AugAssign(ast.Subscript() as target, operator, value):
                 target.value = self._variable(target.value, out)
                 self._operands(target, out, everything=True)
@@ -277,12 +295,15 @@ class Lowerer:
                 for place, item in zip(targets, items, strict=True):
                     self._simple(ast.copy_location(ast.Assign([place], item), node), out)
                 return None
+            case ast.Assign([_, _, *_] as targets):
+                item = self._assign(self._new(node), node.value, out)
+                for place in targets:
+                    self._simple(ast.copy_location(ast.Assign([place], item), node), out)
+                return None
             case ast.Expr():
                 node.value = self._residue(node.value, out)
             case _:
-                self.refuse(
-                    "assigns to an attribute, or to several targets in an unusual way", node
-                )
+                self.refuse("assigns to an item or an attribute beside a starred target", node)
         self._add(node, out, written, iterates)
 
     def _defined(self, name: str, function: Definition) -> Define:
@@ -306,6 +327,13 @@ class Lowerer:
         statement.iterates, statement.is_atomic = iterates, self._is_thorough
         statement.may_be_plain = may_be_plain(node, iterates)
         statement.changes = changes(node)
+        match node.value:
+            case ast.Call(ast.Name(callee), [ast.Name(holder), ast.Constant(name), *value]) if (
+                callee in (GET, SET)
+            ):
+                statement.attribute = holder, str(name), value[0].id if value else ""  # type: ignore[attr-defined]
+            case _:
+                statement.hides_attribute = GET in free_names(node)
         are_unpacked = [isinstance(x, ast.Tuple | ast.List) for x in targets]
         statement.is_exhausted = are_unpacked == [True] or node.value in self._exhausted
         match node:
@@ -362,6 +390,9 @@ class Lowerer:
             return result
         if isinstance(value, ast.ListComp) and self._is_thorough:
             return self._unrolled(value, out)
+        match value:
+            case ast.Call(ast.Name(callee), [holder, _]) if callee == GET:
+                value.args[0] = self._variable(holder, out)
         if not (iterates and makes_iterator(value)):
             self._operands(value, out, everything=self._is_thorough or waits(value))
         return value

@@ -23,6 +23,7 @@ from treefold._ir.reason import Cause, Reason
 from treefold._journal import current
 from treefold._lockstep.abreast import InOrder, StartAgain, Turns, require_small
 from treefold._lockstep.arguments import Untraced
+from treefold._lockstep.attributes import Attributes
 from treefold._lockstep.callees import Programs
 from treefold._lockstep.entries import Bound, Callee, Entry, entries_of
 from treefold._lockstep.frames import Frame
@@ -73,13 +74,17 @@ class Walker:
         self, programs: Programs, lifter: Lifter, outside: RealCalls | None, turns: float = math.inf
     ) -> None:
         self._programs, self._lifter, self._outside, self._turns = programs, lifter, outside, turns
-        self._run, self._stack, self._turns_taken = Run(), list[Hashable](), 0
+        self._run, self._stack, self._turns_taken = self._new_run(), list[Hashable](), 0
         self._roots: dict[Hashable, Frame] = {}
         self._level: Level | None = None
         self._siblings = Siblings()  # of the innermost frame
         self._regions_run, self._spared, self._spared_calls = 0, Counter[Repeat](), 0
+        self.attributes = Attributes()
         self.cancelled: set[int] = set()
         """Parked examples that are to go no further."""
+
+    def _new_run(self) -> Run:
+        return Run(bool(self._programs.attributes))  # through which a callee may reach containers
 
     def walk(
         self, job: Job, regions: Regions, function: object, group: Group, calls: Sequence[Call]
@@ -101,6 +106,10 @@ class Walker:
         groups = dict.fromkeys(frames, NOBODY)
         for callee, group, variables in starting:
             self._require_worth_entering(callee, group)
+            if callee.program.assigned and self._outside is None:
+                raise Refused(Reason(Cause.EFFECT, "assigns to an attribute in a stream"))
+            if self._programs.learn(callee.program.assigned):
+                raise StartAgain
             if callee not in frames:
                 frames[callee] = Frame(callee.program, self._lifter, self._tally, self._level)
             for name, vector in variables.items():
@@ -310,6 +319,8 @@ class Walker:
             return self._nodes(statement.parts, frame, group)
         if not group:
             return self._untraced(statement, frame, group) if statement in frame.callees else group
+        if statement.attribute or statement.hides_attribute:
+            return self._with_attribute(statement, frame, group)
         run = self._run
         containers = run.containers(statement, frame, group)
         changes = statement.changes or statement.written in containers
@@ -338,6 +349,26 @@ class Walker:
         frame.assign(statement, group, found)
         return group
 
+    def _with_attribute(self, statement: Statement, frame: Frame, group: Group) -> Group:
+        """Run a statement that reads or assigns an attribute, which examples may each have."""
+        if not (statement.attribute or statement.is_atomic):
+            return self._nodes(frame.program.parts(statement), frame, group)
+        self._require_order()
+        self._flush(frame, group)
+        self._join(frame, group)
+        try:
+            if statement.attribute is None:
+                raise Refused(Reason(Cause.OTHER, "reads an attribute inside a comprehension"))
+            holder, name, value = statement.attribute
+            holders = frame.get(holder, group)
+            if value:
+                self.attributes.put(holders, name, group, frame.get(value, group))
+            else:
+                _assign(statement, frame, group, self.attributes.get(holders, name, group))
+        except Refused as refusal:
+            raise _placed(refusal.reason, frame, statement) from None
+        return group
+
     def _before_change(self, statement: Statement, frame: Frame, group: Group) -> None:
         """Keep turns and siblings from seeing a change out of order, even one that is put back."""
         names = [statement.written] if statement.written else statement.loads[:1]
@@ -353,7 +384,7 @@ class Walker:
         """Run the statements that wait: as one trace, or else each by itself, or else in parts."""
         if not (run := self._run).statements:
             return
-        self._run, self._lifter.store.is_current = Run(), True
+        self._run, self._lifter.store.is_current = self._new_run(), True
         if (reason := self._try_region(run, frame, group)) is None:
             return
         if len(run.statements) == 1:
@@ -485,6 +516,7 @@ class Walker:
             columns = [each_of(frame.get(x, group), len(group)) for x in code.names]
             calls = [(code.function, args, {}) for args in zip(*columns, strict=True)]
         try:
+            self.attributes.before_real_code()
             with switched(is_trying=True, is_in_region=True):  # so that `mixes_rows` code refuses
                 results = self._outside.run(statement, calls, self._lifter)
         except (Refused, Opaque) as error:

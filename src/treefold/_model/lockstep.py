@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from treefold._lockstep.objects import Lifter
 from treefold._lockstep.outside import Call, RealCalls
 from treefold._lockstep.regions import Regions
 from treefold._lockstep.results import HandOut, real_results, stacked_result
-from treefold._lockstep.variables import Group, Vector, merged
+from treefold._lockstep.variables import Group, Vector, each_of, merged
 from treefold._lockstep.walker import Walker
 from treefold._model.base import ModelBase
 from treefold._model.examples import Each, Examples, arguments_of
@@ -87,12 +87,20 @@ class Lockstep:
         is_special = executor.max_rows or (tally.beats_any_loop and not reads_often)
         self.programs.may_recurse |= reads_often
         self._is_marked |= tally.beats_any_loop and reads_often
-        is_usual = job.traces and tally.recorders <= 1 and not is_special
-        if is_usual and not tally.calls and tally.plans >= tally.steps >= _MANY_TRACES:
+        is_usual = job.traces and not is_special
+        if (
+            is_usual
+            and tally.recorders <= 1
+            and not tally.calls
+            and tally.plans >= tally.steps >= _MANY_TRACES
+        ):
             self.has_many_traces = True
         # Code without weights is not recorded, but its torch calls have been seen.
         calls = tally.calls or tally.seen_calls // _SEEN_CALLS
-        if is_usual and (traced_whole < examples < calls or self.has_many_traces):
+        if tally.recorders > 1:  # they share state, which may be attributes that each one resets
+            if is_usual and size > 0:
+                self._on_tape[size.bit_length()] = math.inf
+        elif is_usual and (traced_whole < examples < calls or self.has_many_traces):
             self._on_tape[size.bit_length()] = self._dearness(tally, size)
         if self._obstacle:
             note(InLockstep(self._obstacle))
@@ -207,7 +215,7 @@ class _Batch:
         """Run the examples, and return what puts their results together."""
         model, job, outside, count = self._model, self._job, self._outside, len(self._examples)
         self._lifter = lifter = Lifter(store, outside.watch)
-        store.lend, regions = outside.lend, Regions(job, lifter)
+        store.lend, regions = outside.lend, Regions(job, lifter, programs.attributes)
         with switched(setting=job.setting):
             calls, walker = self._calls(lifter), Walker(programs, lifter, outside)
             parts = list[tuple[Ints, Vector]]()
@@ -220,10 +228,21 @@ class _Batch:
         outside.verify(lifter)
         self.has_drawn = regions.has_drawn
         job.executor.tally.packed += count
-        if model._stack and (stacked := stacked_result(returned, hand_out)) is not None:
+        left = walker.attributes.last_values()
+        if (
+            model._stack
+            and not left
+            and (stacked := stacked_result(returned, hand_out)) is not None
+        ):
             return lambda: stacked
-        results = real_results(returned, count, hand_out)
-        return partial(without_steps, model._collect, job.setting, model._forms, results)
+        returned = [*each_of(returned, count), left] if left else returned
+        results: list[Any] = real_results(returned, count + bool(left), hand_out)
+
+        def finish() -> object:
+            walker.attributes.leave(results.pop() if left else ())
+            return without_steps(model._collect, job.setting, model._forms, results)
+
+        return finish
 
     def _calls(self, lifter: Lifter) -> list[Call]:
         kwargs, examples = self._kwargs, self._examples
@@ -277,7 +296,7 @@ class SteppedStream:
                 for args, kwargs in new.values()
             ]
             with switched(setting=job.setting):
-                regions = Regions(job, lifter)
+                regions = Regions(job, lifter, self.lockstep.programs.attributes)
                 ended = self._walker.walk(job, regions, self._model._function, group, calls)  # type: ignore[arg-type]
             if regions.has_drawn:  # a seed must give what it does in a stream that is recorded
                 raise Refused(Reason(Cause.OTHER, "draws random numbers"))

@@ -107,7 +107,7 @@ class TracedKind(CallKind):
         if not (known or is_resized):
             memory.remember(traces)
         self.traces, self._version, self._setting = traces, version, maker.setting
-        self.is_automatic = is_automatic
+        self.is_automatic, self.limits = is_automatic, _OF_UNMARKED if is_automatic else _OF_MARKED
         self.outline = next((x for x in self.statics[:1] if type(x) is Outline), None)
         self.is_torch_call = self.has_widths = target.is_torch_call
         self.has_obstacles = self.has_initialised_weights = False
@@ -181,7 +181,7 @@ class TracedKind(CallKind):
                     shared=self.shared,
                     arguments=[*args, *kwargs.values()],
                     is_for_one=True,
-                    limits=_OF_UNMARKED if self.is_automatic else _OF_MARKED,
+                    limits=self.limits,
                 )
         finally:
             version.snapshot.add_initialised()

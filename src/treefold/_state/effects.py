@@ -28,10 +28,12 @@ from treefold._ir.reason import Cause, Reason
 from treefold._state.code import (
     SETS_GENERATOR,
     assigns,
+    computes_names,
     is_between_threads,
     is_framework,
     is_installed,
     is_standard,
+    names_in,
     package_of,
     words,
 )
@@ -98,6 +100,8 @@ class Limits(NamedTuple):
     """Multiplications by weights that a read may wait for, since a tape would make them twice."""
     recursion: bool = True
     """Whether the user's code may call itself, so that each tree would need its own trace."""
+    attributes: frozenset[str] = frozenset()
+    """The names of attributes that no code may use."""
 
 
 class _Stop(BaseException):
@@ -263,6 +267,8 @@ class _EffectDetector(TorchFunctionMode):
         elif not (is_standard(home) and _is_for_framework(frame)) and not _is_own_work(frame):
             if is_between_threads(home):
                 self._stop("uses an object that is there for threads")
+            if self._limits.attributes and _may_use(frame, self._limits.attributes):
+                self._refuse("uses an attribute that examples assign", Cause.CHANGING_STATE)
             self._passed.add(frame.f_code)
             self._snapshot.add_code(frame.f_code, frame.f_globals)
             if self._snapshot.reach.unwatched:
@@ -400,6 +406,12 @@ def _is_for_framework(frame: FrameType | None) -> bool:
     while frame and is_standard(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame is None or is_framework(frame.f_globals.get("__name__"))
+
+
+def _may_use(frame: FrameType, attributes: frozenset[str]) -> bool:
+    home, code = frame.f_globals.get("__name__"), frame.f_code
+    is_named = package_of(home) != "treefold" and not attributes.isdisjoint(names_in(code))
+    return is_named or (computes_names(code) and not is_framework(home))
 
 
 def _reads_file(function: BuiltinFunctionType, frame: FrameType) -> bool:
