@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import treefold as td
 from treefold._ragged.sizes import Shapes
-from treefold._trace.rules.windows import convolution_costs
+from treefold._trace.rules.convolution import convolution_costs
 
 randn = partial(torch.randn, dtype=torch.float64)
 CPU, UNLIKE = torch.device("cpu"), [(1, 12), (12, 1), (3, 4), (5, 5)]
