@@ -183,13 +183,20 @@ def test_a_number_among_results_gets_the_widest_dtype():
     assert chain.looped == [False, True]
 
 
+def wary(x):
+    warnings.warn("started", stacklevel=1)
+    return x
+
+
 def chatty(x):
     print("started")
     return x
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("first", "gives_up"), [(torch.clone, True), (chatty, False)])
+@pytest.mark.parametrize(
+    ("first", "gives_up"), [(torch.clone, True), (chatty, False), (wary, False)]
+)
 def test_a_hopeless_batch_starts_again_as_a_loop_unless_that_could_show(
     first, gives_up, counts, monkeypatch, capsys
 ):
@@ -206,7 +213,7 @@ def test_a_hopeless_batch_starts_again_as_a_loop_unless_that_could_show(
     xs, logs, expected = list(torch.randn(3, 2)), [[], [], []], [[], [], []]
     found = td.autobatch(fussy)(xs, logs)
     assert counts.looped_examples == 3 * gives_up and (counts.plans < 30) == gives_up
-    assert capsys.readouterr().out.count("started") == 3 * (not gives_up)
+    assert capsys.readouterr().out.count("started") == 3 * (first is chatty)
     assert_same(found, torch.stack(list(map(fussy, xs, expected))), layer.parameters())
     assert logs == expected
 

@@ -1,6 +1,7 @@
 """Examples that reset their state on `self` run in lockstep, and leave what the last one would."""
 
-import copy
+from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,14 +10,24 @@ from torch.testing import assert_close
 from with_loop import rows, tensors_in
 
 import treefold as td
+from treefold._tuning import thresholds
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+TEMPLATE, STEPS_OF, FIVE = "{0.steps}", attrgetter("steps"), SimpleNamespace(size=5)
+
+
+class Box:
+    pass
 
 
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
         self.cell, self.h, self.history, self.steps = nn.GRUCell(4, 4), torch.zeros(4), [], 0
+        self.box, self.space = Box(), SimpleNamespace()
+        self.table = vars(self.box)
 
     def reset(self):
         self.h, self.history = torch.zeros(4), []
@@ -71,6 +82,22 @@ class Stateful(nn.Module):
             self.h = self.cell(row)
         return self.doubled.sum()
 
+    def read_by_a_template(self, x):
+        self.steps = len(x)
+        return sum(self.cell(row).sum() for row in x) * int(TEMPLATE.format(self))
+
+    def read_by_a_getter(self, x):
+        self.steps = len(x)
+        return sum(self.cell(row).sum() for row in x) * STEPS_OF(self)
+
+    def read_through_its_dictionary(self, x):
+        self.box.size = len(x)
+        return sum(self.cell(row).sum() for row in x) * self.table["size"]
+
+    def read_by_code_in_c(self, x):
+        self.space.size = len(x)
+        return sum(self.cell(row).sum() for row in x) * (1 + (self.space == FIVE))
+
     def a_flag_of_a_layer(self, x):
         self.cell.training = len(x) % 2 == 0
         return sum(self.cell(row).sum() * self.cell.training for row in x)
@@ -85,7 +112,8 @@ def _squared(holder, name):
 
 
 def agree(name):
-    modules = [module := Stateful(), copy.deepcopy(module)]
+    modules = [module := Stateful(), Stateful()]
+    modules[1].load_state_dict(module.state_dict())
     model, loop = td.autobatch(getattr(module, name)), getattr(modules[1], name)
     for lengths in [(3, 7, 5, 2, 6, 4), (4, 1, 2, 5, 3, 6), (2, 2, 5, 3, 4, 7)]:
         batch = rows(*lengths)
@@ -113,9 +141,14 @@ def test_state_that_each_example_resets_is_its_own(name, counts):
         "reset_by_only_some",
         "read_by_a_computed_name",
         "read_by_a_property",
+        "read_by_a_template",
+        "read_by_a_getter",
+        "read_through_its_dictionary",
+        "read_by_code_in_c",
         "a_flag_of_a_layer",
     ],
 )
-def test_other_state_is_left_to_the_tape(name, counts):
+def test_other_state_is_left_to_the_tape(name, counts, monkeypatch):
+    monkeypatch.setattr(thresholds, "is_lockstep_first", True)
     agree(name)
     assert counts.lockstep_batches == 0

@@ -6,6 +6,7 @@ import logging
 import queue
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -271,3 +272,22 @@ def test_an_operation_puts_to_a_queue(autobatch, mark):
 
     xs = sequences() if mark is td.traced else [torch.randn(3, 4)] * 3
     return four_batches(autobatch(total), xs), events.qsize()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["partial", "map"])
+def test_a_print_that_only_c_calls_comes_once_for_each_example(how, capsys):
+    layer, log = nn.Linear(4, 4), partial(print, "seen")
+
+    def by_partial(x):
+        log()
+        return layer(x).tanh()
+
+    def by_map(x):
+        list(map(print, ["seen"]))
+        return layer(x).tanh()
+
+    model = td.autobatch(by_partial if how == "partial" else by_map)
+    for _ in range(3):
+        model(torch.randn(5, 4))
+        assert capsys.readouterr().out.count("seen") == 5

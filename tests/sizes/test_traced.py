@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 import random
+import re
 import sys
 import warnings
 from collections import deque
@@ -179,7 +180,9 @@ def test_what_cannot_be_traced_is_recorded_and_explained(reason):
     model = td.autobatch(lambda x: traced(x * weight))
     assert_same(model(batch), loop(lambda x: function(x * weight), batch), [weight])
     report = td.explain(td.autobatch(lambda x: traced(x * weight)), batch)
-    assert reason in report.not_traced["f"] and "f is not traced: it " in str(report)
+    assert reason in report.not_traced["f"] and re.search(
+        "f is not (always )?traced: it ", str(report)
+    )
 
 
 @pytest.mark.parametrize("run", [loop, lambda f, batch: td.autobatch(f)(batch)])

@@ -76,6 +76,8 @@ class Lifter:
     def __init__(self, store: Store, watch: Callable[[], None]) -> None:
         self.store, self._watch, self._known = store, watch, dict[int, Any]()
         self._kept: list[object] = []  # since they are known by id
+        self.assigned = frozenset[str]()
+        """The names of the attributes that examples assign, whose real values may be stale."""
         self.packed: list[Handle] = []
         self.views: set[int] = set()
         """The ids of the tensors that stand for a view which each example has taken itself."""
@@ -178,6 +180,8 @@ class HeldObject(StandIn):
 
     def __getattr__(self, name: str) -> object:
         x, lifter, is_own = self.__holding
+        if name in lifter.assigned:  # as `str.format` may ask for one
+            raise Opaque
         if type(x) in _MAPPINGS and name in ("keys", "values", "items", "get"):
             found = self.__get if name == "get" else getattr({key: self[key] for key in self}, name)
         elif type(x) in (Tensor, torch.nn.Parameter) and name in ("device", "dtype"):
@@ -238,6 +242,13 @@ class HeldObject(StandIn):
 def holding(x: HeldObject) -> Holding:
     found: Holding = object.__getattribute__(x, "_HeldObject__holding")
     return found
+
+
+def real_attribute(x: Any, name: str) -> object:
+    """Return the stand-in for an attribute's real value, even if examples assign that name."""
+    if type(x) is not HeldObject:
+        return getattr(x, name)
+    return holding(x).part(_attribute(holding(x).value, name, holding(x).lifter.is_simple))
 
 
 def _items(args: Sequence[Any]) -> Sequence[object]:

@@ -90,6 +90,12 @@ class RealCalls:
         self._versions = versions(shared.reach.tensors)
         self._random = RandomState.capture(self._device)
 
+    def is_reached(self, x: object) -> bool:
+        """Tell whether the model or the examples' arguments lead to an object."""
+        self.watch()
+        assert self._shared is not None
+        return id(x) in self._shared.reach.found or any(id(x) in y.objects for y in self._saved)
+
     def lend(self, array: Array, numbers: Tensor) -> None:
         """Note an array that must keep these numbers, since in a loop it would be a tensor's."""
         self._loans.append((array, numbers))

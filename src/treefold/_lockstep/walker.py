@@ -74,12 +74,13 @@ class Walker:
         self, programs: Programs, lifter: Lifter, outside: RealCalls | None, turns: float = math.inf
     ) -> None:
         self._programs, self._lifter, self._outside, self._turns = programs, lifter, outside, turns
+        lifter.assigned = programs.attributes
         self._run, self._stack, self._turns_taken = self._new_run(), list[Hashable](), 0
         self._roots: dict[Hashable, Frame] = {}
         self._level: Level | None = None
         self._siblings = Siblings()  # of the innermost frame
         self._regions_run, self._spared, self._spared_calls = 0, Counter[Repeat](), 0
-        self.attributes = Attributes()
+        self.attributes = Attributes(outside.is_reached if outside else lambda _: True)
         self.cancelled: set[int] = set()
         """Parked examples that are to go no further."""
 

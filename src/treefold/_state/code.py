@@ -167,6 +167,13 @@ def imports(code: CodeType) -> frozenset[str]:
     return frozenset(step.argval for step in steps if step.opcode == _IMPORT)
 
 
+@lru_cache(maxsize=2**14)
+def globals_as_values(code: CodeType) -> frozenset[str]:
+    """Return the globals and built-ins that code loads other than to call them at once."""
+    steps = [x for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
+    return frozenset(x.argval for x in steps if not (x.arg or 0) & 1)
+
+
 def assigns(code: CodeType, name: str) -> bool:
     """Tell whether code assigns or deletes a variable or attribute with this name."""
     steps = [step for part in _with_inner(code) for step in dis.get_instructions(part)]

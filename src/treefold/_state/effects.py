@@ -29,6 +29,7 @@ from treefold._state.code import (
     SETS_GENERATOR,
     assigns,
     computes_names,
+    globals_as_values,
     is_between_threads,
     is_framework,
     is_installed,
@@ -267,10 +268,12 @@ class _EffectDetector(TorchFunctionMode):
         elif not (is_standard(home) and _is_for_framework(frame)) and not _is_own_work(frame):
             if is_between_threads(home):
                 self._stop("uses an object that is there for threads")
-            if self._limits.attributes and _may_use(frame, self._limits.attributes):
-                self._refuse("uses an attribute that examples assign", Cause.CHANGING_STATE)
             self._passed.add(frame.f_code)
             self._snapshot.add_code(frame.f_code, frame.f_globals)
+            if (assigned := self._limits.attributes) and _may_use(frame, assigned, self._snapshot):
+                self._refuse("uses an attribute that examples assign", Cause.CHANGING_STATE)
+            if name := _is_users(home) and _called_from_c(frame, self._snapshot):
+                self._stop(f"may call {name}")
             if self._snapshot.reach.unwatched:
                 self._stop(f"uses {self._snapshot.reach.unwatched},")
             if self._snapshot.reach.usage.seeds and self._may_stop:
@@ -408,10 +411,20 @@ def _is_for_framework(frame: FrameType | None) -> bool:
     return frame is None or is_framework(frame.f_globals.get("__name__"))
 
 
-def _may_use(frame: FrameType, attributes: frozenset[str]) -> bool:
-    home, code = frame.f_globals.get("__name__"), frame.f_code
-    is_named = package_of(home) != "treefold" and not attributes.isdisjoint(names_in(code))
-    return is_named or (computes_names(code) and not is_framework(home))
+def _may_use(frame: FrameType, attributes: frozenset[str], snapshot: Snapshot) -> bool:
+    """Tell whether the code of a frame, or what it leads to, may use any of these attributes."""
+    home, names = frame.f_globals.get("__name__"), names_in(frame.f_code)
+    is_named = package_of(home) != "treefold" and not attributes.isdisjoint(names)
+    is_hidden = computes_names(frame.f_code) or not names.isdisjoint(["format", "format_map"])
+    return is_named or (is_hidden and not is_framework(home)) or snapshot.reach.usage.takes_all
+
+
+def _called_from_c(frame: FrameType, snapshot: Snapshot) -> str:
+    """Name a function with effects that `map` or a `partial` may call, which no hook would see."""
+    passed = globals_as_values(frame.f_code).difference(frame.f_globals)
+    found = [*map(frame.f_builtins.get, passed), *[x.func for x in snapshot.reach.partials]]
+    in_c = [x for x in found if type(x) is BuiltinFunctionType]
+    return next((x.__name__ for x in in_c if not is_pure_in_c(x)), "")
 
 
 def _reads_file(function: BuiltinFunctionType, frame: FrameType) -> bool:

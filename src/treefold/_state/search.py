@@ -18,6 +18,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, NoneType
 from typing import Self
 
@@ -78,6 +79,7 @@ class Search(ABC):
         """The ids of the objects that were reached in more than one way."""
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
+        self.partials: list[partial[object]] = []
         self.unwatched = ""
         """A description of something that could change unnoticed, or ""."""
         self.opaque = ""
@@ -222,6 +224,7 @@ class Search(ABC):
             if x is os or not (is_standard(x.__name__) or is_framework(x.__name__)):
                 self._add_table(VariableTable(x, vars(x), names={"environ"} if x is os else None))
         elif not is_seeder(x):
+            self.partials += [x] if isinstance(x, partial) else []
             for name in ("func", "args", "keywords", "__self__", "__func__", "fget", "fset"):
                 if not isinstance(inner := getattr(x, name, None), ModuleType):
                     self._meet(inner, x, "", is_bulk)

@@ -71,6 +71,11 @@ class Usage:
         self.sets_a_generator = False
         """Whether the code may seed or restore any generator, global or not."""
 
+    @property
+    def takes_all(self) -> bool:
+        """Whether the code may use any attribute."""
+        return self._takes_all
+
     def mentions(self, names: frozenset[str]) -> bool:
         return not self._names.isdisjoint(names)
 

@@ -10,7 +10,7 @@ from treefold._state.code import is_framework, is_installed, package_of, words
 from treefold._state.effects import IMPURE, PURE, home_in_c
 from treefold._state.reach import Reach
 
-_HARMLESS = PURE - {"sys"} | words("random copy dataclasses enum numbers fractions")
+_HARMLESS = PURE - {"sys", "warnings"} | words("random copy dataclasses enum numbers fractions")
 # The built-ins and the parts of torch and NumPy that write, or that run other code.
 _ACTING = IMPURE | words("exec __import__ save savez savez_compressed savetxt tofile dump memmap")
 _ACTING_PARTS = words("utils distributed hub multiprocessing")
