@@ -214,15 +214,17 @@ class _EffectDetector(TorchFunctionMode):
         if self._import is not None:  # an import happens only once, so it is no effect
             self._import = None if event == "return" and frame is self._import else self._import
             return
-        self._idle += _is_users(frame.f_globals.get("__name__"))
-        if self._idle > 2 * self._limits.idle_calls:  # each has an event for its end too
-            self._refuse("spends most of its time in Python", Cause.LITTLE_WORK)
-        if event == "call" and frame.f_code is Tensor.__hash__.__code__:
-            self._before_identity(frame.f_back)
-        if event == "call" and not self._limits.recursion and self._is_recursive(frame):
-            self._refuse("calls itself", Cause.MANY_KINDS)
-        if event == "call" and frame.f_code not in self._passed:
-            self._before_code(frame)
+        if _is_users(frame.f_globals.get("__name__")):
+            self._idle += 1
+            if self._idle > 2 * self._limits.idle_calls:  # each has an event for its end too
+                self._refuse("spends most of its time in Python", Cause.LITTLE_WORK)
+            if event == "call" and not self._limits.recursion and self._is_recursive(frame):
+                self._refuse("calls itself", Cause.MANY_KINDS)
+        if event == "call":
+            if frame.f_code is Tensor.__hash__.__code__:
+                self._before_identity(frame.f_back)
+            if frame.f_code not in self._passed:
+                self._before_code(frame)
         elif event == "c_call" and type(function) is BuiltinFunctionType:
             self._before_c(frame, function)
 
@@ -234,7 +236,7 @@ class _EffectDetector(TorchFunctionMode):
     def _is_recursive(self, frame: FrameType) -> bool:
         """Tell whether the user's function is running already, for the same module if for any."""
         home, code, outer = str(frame.f_globals.get("__name__")), frame.f_code, frame.f_back
-        if code not in self._passed or is_framework(home) or is_installed(home):
+        if code not in self._passed or is_installed(home):
             return False
         while outer and outer.f_code is not observe.__code__:
             if outer.f_code is code and _module_in(outer) is _module_in(frame):
@@ -283,24 +285,26 @@ class _EffectDetector(TorchFunctionMode):
         owner, name = function.__self__, function.__name__
         if self._is_for_one and name == "apply" and isinstance(owner, _FUNCTIONS):
             self._refuse("applies an autograd.Function", Cause.EFFECT)
-        kind: type = type(owner)
+        if type(owner) is torch.Generator and (name in SETS_GENERATOR or name == "initial_seed"):
+            if package_of(frame.f_globals.get("__name__")) != "treefold":
+                self._stop("sets a random generator" if name in SETS_GENERATOR else "reads a seed")
+            return
+        if _reads_file(function, frame):
+            self._stop("reads a file")
+        if _is_for_framework(frame):
+            return
         if function is id and not is_standard(frame.f_globals.get("__name__")):
             # The model's own modules and functions are never copied.
             x = last_argument(frame)
             if not (issubclass(type(x), _NOT_COPIED) and id(x) in self._snapshot.reach.found):
                 self._before_identity(frame)
-        if type(owner) is torch.Generator and (name in SETS_GENERATOR or name == "initial_seed"):
-            if package_of(frame.f_globals.get("__name__")) != "treefold":
-                self._stop("sets a random generator" if name in SETS_GENERATOR else "reads a seed")
-            return
-        if self._is_for_one and _serves_threads(kind) and not _is_for_framework(frame):
+        kind: type = type(owner)
+        if self._is_for_one and _serves_threads(kind):
             self._stop("uses an object that is there for threads")
         module, is_pure = home_in_c(function), is_pure_in_c(function)
         if package_of(module).lstrip("_") in _HIDE_STATE and type(owner) is not ModuleType:
             is_pure = id(owner) not in self._snapshot.reach.found
-        if _reads_file(function, frame):
-            self._stop("reads a file")
-        if not (is_pure or _is_for_framework(frame)):
+        if not is_pure:
             is_random = module == "_random"
             self._stop("draws random numbers with Python" if is_random else f"calls {name}")
 
@@ -327,7 +331,7 @@ class _EffectDetector(TorchFunctionMode):
         if self._is_for_one and facts(func).reads_all and args[0].dim():
             self._refuse("reads a tensor's values", Cause.READ)
         given = tensors_among((args, kwargs))
-        work = max([self._work.get(x, 0) for x in given], default=0)
+        work = max([self._work.get(x, 0) for x in given], default=0) if self._work else 0
         if facts(func).reads and work > self._limits.work_before_read:
             self._refuse("reads a value that it computes", Cause.READ)
         result = func(*args, **kwargs)
@@ -406,9 +410,11 @@ def _module_in(frame: FrameType) -> object:
 
 def _is_for_framework(frame: FrameType | None) -> bool:
     """Tell whether a frame is torch's, NumPy's or treefold's, or a standard one they called."""
-    while frame and is_standard(frame.f_globals.get("__name__")):
+    while frame and not is_framework(home := frame.f_globals.get("__name__")):
+        if not is_standard(home):
+            return False
         frame = frame.f_back
-    return frame is None or is_framework(frame.f_globals.get("__name__"))
+    return True
 
 
 def _may_use(frame: FrameType, attributes: frozenset[str], snapshot: Snapshot) -> bool:
@@ -429,9 +435,8 @@ def _called_from_c(frame: FrameType, snapshot: Snapshot) -> str:
 
 def _reads_file(function: BuiltinFunctionType, frame: FrameType) -> bool:
     """Tell whether a call reads a file, which may change, other than to show or compile source."""
-    is_read = home_in_c(function) in ("io", "_io") and function.__name__.startswith(
-        ("open", "read")
-    )
+    is_named_so = function.__name__.startswith(("open", "read"))
+    is_read = is_named_so and home_in_c(function) in ("io", "_io")
     if not (is_read or function in _READ_FILES):
         return False
     homes = [package_of(x.f_globals.get("__name__")) for x, _ in walk_stack(frame)]

@@ -17,7 +17,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partialmethod
+from functools import lru_cache, partialmethod
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,10 @@ _FORMULAS |= {"invert": "~{}", "sym_float": "float({})", "sym_sqrt": "sqrt({})"}
 _FORMULAS |= {"sym_min": "min({}, {})", "sym_max": "max({}, {})"}
 _FORMULAS |= {name: f"{name}({{}})" for name in ("floor", "ceil", "trunc")}
 _MATH = {name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "inf", "nan")}
+_EVALUATE = {
+    name: eval(f"lambda a, b=None: {x.format('a', 'b')}", dict(_MATH))
+    for name, x in _FORMULAS.items()
+}
 _DIVISIONS = ("mod", "floordiv", "int_floordiv")
 # On integers, these never raise and always give the same type.
 _TOTAL = {"add", "sub", "mul", "neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"}
@@ -97,9 +101,7 @@ class Symbols:
             define(node)
         results = "".join(f"{x.node.name if isinstance(x, SYMBOLIC) else x}, " for x in wanted)
         body = "\n ".join([*lines, f"return ({results})"])
-        names = dict(_MATH)
-        exec(f"def evaluate({', '.join(self._inputs)}):\n {body}", names)
-        return names.pop("evaluate")  # type: ignore[no-any-return]
+        return _function(", ".join(self._inputs), body)
 
     def places(self, wanted: Sequence[Symbol]) -> list[int] | None:
         """Return each symbol's place among the inputs, or None if any is a formula."""
@@ -130,13 +132,11 @@ class Symbols:
 
     def _apply(self, method: str, *operands: "SymNode") -> "SymNode":
         operands = tuple([x.simplest() for x in operands])
-        template = _FORMULAS[method]
-        formula = template.format(*[x.name for x in operands])
+        formula = _FORMULAS[method].format(*[x.name for x in operands])
         if formula in self._formulas:
             return self._formulas[formula].simplest()
-        hints = dict(zip("ab", [x.hint for x in operands], strict=False))
         try:
-            value = eval(template.format(*hints), dict(_MATH), hints)
+            value = _EVALUATE[method](*[x.hint for x in operands])
         except NUMBER_ERRORS:  # the code may catch it, and go on in a way that suits only these
             for x in operands:
                 x.guard()
@@ -242,6 +242,13 @@ class SymNode:
     is_channels_last_contiguous_2d = is_channels_last_contiguous_3d = _false
     is_channels_last_strides_2d = is_channels_last_strides_3d = _false
     clone, _graph_repr = simplest, __repr__
+
+
+@lru_cache(maxsize=1024)  # since many traces have the same guards
+def _function(parameters: str, body: str) -> Callable[..., object]:
+    names = dict(_MATH)
+    exec(f"def evaluate({parameters}):\n {body}", names)
+    return names.pop("evaluate")  # type: ignore[no-any-return]
 
 
 SymNode.str = SymNode.__repr__  # type: ignore[attr-defined]
