@@ -245,3 +245,13 @@ def test_probes_leave_the_devices_random_state_alone(device):
 def test_autocast(device):
     with torch.autocast(device.type, torch.float16):
         assert_like_loop(Encoder().to(device), [TREES[0], TREES[2]], atol=0.02, rtol=0.02)
+
+
+def test_the_text_of_a_computed_value_names_no_device(device):
+    layer, xs = nn.Linear(2, 2).to(device), torch.ones(3, 2, device=device)
+
+    def example(x):
+        return "device=" in str(layer(x))
+
+    assert example(xs[0]) == (not xs.is_cpu)
+    assert not td.autobatch(example)(xs).any()

@@ -403,3 +403,16 @@ def test_memory_is_linear_unless_each_turn_copies_a_long_tensor(program):
     layer = nn.Linear(32, 32)
     growth = peak(96) / peak(24)
     assert growth < 5 if program is chain else growth > 8
+
+
+def test_a_warning_points_at_the_line_that_calls_the_model(layer, xs):
+    seen = []
+
+    def example(x):
+        seen.append(len(seen))
+        return layer(x).sum().item() + len(seen)
+
+    model = td.autobatch(example)
+    with pytest.warns(UserWarning, match="one after another") as caught:
+        model([xs[0]] * 16)
+    assert {x.filename for x in caught} == {__file__}

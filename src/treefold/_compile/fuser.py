@@ -1,7 +1,6 @@
 """Run a model's steps through compiled code where there is some, and count towards having it."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -26,6 +25,7 @@ from treefold._ragged.sizes import Shapes
 from treefold._run.executor import Execution
 from treefold._run.products import ForSpeed
 from treefold._state.dry_run import dry_run
+from treefold._torch.frames import warn
 from treefold._torch.internals import (
     dispatch_mode_count,
     function_mode_count,
@@ -289,7 +289,7 @@ class Fuser:
         """Warn once that something is not compiled, if the user has asked for that."""
         if self._is_asked and message not in self._warned:
             self._warned.add(message)
-            warnings.warn(f"{message}. It takes the default path.", stacklevel=2)
+            warn(f"{message}. It takes the default path.")
 
 
 class _Hooked(BaseException):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from threading import get_ident
+from types import FrameType
 from typing import Any, Literal, Protocol, Self, TypeVar, cast
 
 import torch
@@ -37,9 +38,11 @@ from treefold._record.evaluator import all_values_of
 from treefold._record.pending import Example, Pending
 from treefold._record.recorder import Job
 from treefold._run.blame import name_example
+from treefold._state.extensions import takes_tensors_in_cpp
 from treefold._torch.applying import Apply, Interception
+from treefold._torch.frames import profiled, users_line
 from treefold._torch.graph import is_spoiled, next_node_number
-from treefold._torch.internals import dispatch_mode_count
+from treefold._torch.internals import dispatch_mode_count, function_modes, inside_autograd_function
 from treefold._torch.patches import script_patches
 from treefold._tuning import counts
 
@@ -93,12 +96,25 @@ class EagerRecorder(TorchRecorder):
         try:
             testers = self.isolation.class_testers
             classes = hiding_classes(testers) if testers else nullcontext()
-            with switched(recorder=self), self.torch_calls, classes:
+            is_watched = self.isolation.passes_tensors_to_cpp
+            hook = profiled(self._on_event) if is_watched else nullcontext()
+            with switched(recorder=self), self.torch_calls, classes, hook:
                 yield
         finally:
             for patch in _PATCHES:
                 patch.stop(self)
         self.effects.changes.require_current_reads()
+
+    def _on_event(self, frame: FrameType, event: str, function: object) -> None:
+        """Ask for a loop before C++ gets a pending value, which has no data and made-up sizes."""
+        if event == "c_call" and takes_tensors_in_cpp(function):
+            is_recorded = context.recorder is self and self.torch_calls in function_modes()
+            if is_recorded and not inside_autograd_function():
+                self.unfollowed = (
+                    f"they call a C++ extension at {users_line()}. "
+                    "Wrap it in torch.library.custom_op"
+                )
+                raise NeedsLoop(self.unfollowed)
 
     def run(
         self,

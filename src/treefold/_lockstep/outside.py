@@ -84,8 +84,10 @@ class RealCalls:
                 shared = shared.copy() if shared is self._of_model else shared
                 shared.add(new)
         self._generators = [(x, x.save()) for x in shared.reach.generators]
-        if shared.reach.usage.seeds or shared.reach.unwatched:
-            raise _refusal(f"uses {shared.reach.unwatched or 'a seed'}")
+        if unseen := shared.reach.unwatched or shared.reach.foreign:
+            raise _refusal(f"uses {unseen}")
+        if shared.reach.usage.seeds:
+            raise _refusal("uses a seed")
         self._shared, self._threads = shared, OtherThreads()
         self._versions = versions(shared.reach.tensors)
         self._random = RandomState.capture(self._device)

@@ -3,7 +3,6 @@
 This module has the public methods. `ways` chooses how a batch runs.
 """
 
-import warnings
 from collections.abc import Generator, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -22,6 +21,7 @@ from treefold._model.stream import Invocations, stream
 from treefold._model.ways import batch_of, run_batch
 from treefold._ops.context import refuse_if_trying
 from treefold._record.thread_state import restoring
+from treefold._torch.frames import warn
 from treefold._torch.internals import outside_dynamo
 from treefold._torch.modules import is_rebuilt_by_ddp
 from treefold._weave.weave import Invocation, Weave
@@ -67,7 +67,7 @@ class Autobatch(ModelBase):
             if isinstance(schedule, Schedule) and (x := schedule._run(self)) is not NotImplemented:
                 return x
             if is_rebuilt_by_ddp(self) and _is_nested(args, 4):
-                warnings.warn(_REBUILT, stacklevel=2)
+                warn(_REBUILT)
             return run_batch(self, *batch_of(args, kwargs))
 
     @property

@@ -101,6 +101,10 @@ class Isolation:
         return self._sharing.class_testers
 
     @property
+    def passes_tensors_to_cpp(self) -> bool:
+        return self._sharing.passes_tensors_to_cpp
+
+    @property
     def seeds(self) -> bool:
         return self.may_seed or (self._shared is not None and self._shared.reach.usage.seeds)
 

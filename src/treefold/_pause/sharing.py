@@ -16,6 +16,7 @@ from treefold._state.places import Gauge, ModuleSetting
 from treefold._state.reach import Wraps
 from treefold._state.snapshot import Snapshot
 from treefold._state.usage import Purpose
+from treefold._torch.frames import warn
 
 Result = TypeVar("Result")
 
@@ -55,6 +56,8 @@ class Sharing:
         """How often its examples have paused."""
         self.class_testers: list[dict[str, object]] = []
         """The globals of its code that may compare `type(x)` with `Tensor`."""
+        self.passes_tensors_to_cpp = False
+        """Whether its code may hand tensors to a C++ extension."""
         self.seeds = False
         """Whether its examples may seed a global random generator, or restore its state."""
 
@@ -71,6 +74,7 @@ class Sharing:
         if self.seeds and not snapshot.reach.usage.seeds:
             snapshot.add([torch.manual_seed])
         self.class_testers = [*snapshot.reach.usage.class_testers.values()]
+        self.passes_tensors_to_cpp |= snapshot.reach.passes_tensors_to_cpp
         return snapshot
 
     def keep(self, snapshot: Snapshot) -> None:
@@ -85,7 +89,7 @@ class Sharing:
         """Note that examples could not overlap, for a cause such as "they change 'log'"."""
         if self._patience and not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"the examples run one after another, since {cause}", stacklevel=2)
+            warn(f"the examples run one after another, since {cause}")
         self._patience = min(2 * self._patience or 1, _MAX_PATIENCE)
         self.to_loop, self.cause, self.is_wary = self._patience, cause, True
 

@@ -1,12 +1,12 @@
 """Warn, once for each model, if most of its work is not batched, or a trace failed."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sized
 
 from treefold._ops.namespace import Learned
 from treefold._ops.traced import TracedKind
 from treefold._record.recorder import Recorder
+from treefold._torch.frames import warn
 
 _MIN_EXAMPLES, _MAX_SIZES = 8, 3  # a few sizes that stay apart still make large steps
 _SHARE = 1 / 3  # of the operators; a call that runs alone costs many times one that does not
@@ -33,12 +33,12 @@ def warn_once(learned: Learned, examples: Sized, advice: Callable[[], str]) -> N
     """Warn if `advice` gives a message. That may be slow, so it is asked only if one is due."""
     if not learned.has_warned and len(examples) >= _MIN_EXAMPLES and (message := advice()):
         learned.has_warned = True
-        warnings.warn(f"{message}. td.explain shows every step, and what to change.", stacklevel=2)
+        warn(f"{message}. td.explain shows every step, and what to change.")
 
 
 def _mostly_singly(recorder: Recorder) -> str:
-    tape, signatures = recorder.builder.tape, recorder.signatures
     """Return a warning if a large share of the tape's calls run one at a time, or else ""."""
+    tape, signatures = recorder.builder.tape, recorder.signatures
     kinds = [kind for kind in signatures.kinds() if isinstance(kind, TracedKind)]
     if not any(kind.has_obstacles for kind in kinds):
         return ""

@@ -42,6 +42,12 @@ _SEEDERS = {
 }
 _IMPORT, _HANDLER = dis.opmap["IMPORT_NAME"], dis.opmap["PUSH_EXC_INFO"]
 _COMPARE = dis.opmap["COMPARE_OP"]
+# Python's C modules that compute only from their arguments, and change nothing but those.
+PURE = words(
+    "builtins math cmath itertools collections functools operator re abc bisect heapq struct "
+    "string contextvars weakref typing types decimal json hashlib sha2 sha256 md5 zlib binascii "
+    "array sre unicodedata codecs statistics symtable opcode warnings thread sys"
+)
 _MAX_NAME = 80  # a longer string is a message
 
 

@@ -26,6 +26,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from treefold._device.generators import private_generators
 from treefold._ir.reason import Cause, Reason
 from treefold._state.code import (
+    PURE,
     SETS_GENERATOR,
     assigns,
     computes_names,
@@ -51,12 +52,6 @@ from treefold._torch.internals import shares_memory, watching_operators, without
 
 Result = TypeVar("Result")
 
-# Python's C modules that compute only from their arguments, and change nothing but those.
-PURE = words(
-    "builtins math cmath itertools collections functools operator re abc bisect heapq struct "
-    "string contextvars weakref typing types decimal json hashlib sha2 sha256 md5 zlib binascii "
-    "array sre unicodedata codecs statistics symtable opcode warnings thread sys"
-)
 _HIDE_STATE = words("hashlib sha2 sha256 md5 zlib")  # in objects that no snapshot opens
 IMPURE = words("print input open breakpoint start_new_thread start_joinable_thread setprofile exit")
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
@@ -379,7 +374,9 @@ def home_in_c(function: BuiltinFunctionType) -> str:
     """Return the name of the module that implements a function or a method in C."""
     if (owner := function.__self__) is None or type(owner) is ModuleType:
         return function.__module__
-    return _defining_module(owner if isinstance(owner, type) else type(owner), function.__name__)
+    kind = owner if isinstance(owner, type) else type(owner)
+    # The owner of a function of pybind11's is only a record of it.
+    return _defining_module(kind, function.__name__) or function.__module__ or "builtins"
 
 
 def is_pure_in_c(function: BuiltinFunctionType) -> bool:
@@ -460,8 +457,8 @@ def _serves_threads(kind: type) -> bool:
 
 @lru_cache(maxsize=4096)
 def _defining_module(kind: type, method: str) -> str:
-    """Return the module of the base class that implements a method in C, or "builtins"."""
+    """Return the module of the base class that implements a method in C, or ""."""
     in_c = [
         x for x in kind.__mro__ if method in vars(x) and type(vars(x)[method]) is not FunctionType
     ]
-    return str(in_c[0].__module__) if in_c else "builtins"
+    return str(in_c[0].__module__) if in_c else ""

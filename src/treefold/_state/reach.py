@@ -44,7 +44,8 @@ from treefold._ir.structure import is_plain
 from treefold._ir.values import Placeholder
 from treefold._state import places
 from treefold._state.caches import CachedResults
-from treefold._state.code import is_between_threads, is_installed, package_of
+from treefold._state.code import PURE, is_between_threads, is_installed, is_standard, package_of
+from treefold._state.extensions import is_foreign
 from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
 from treefold._state.tables import GRADIENT, VariableTable, dictionary_of, slots_of
@@ -71,7 +72,7 @@ _CONSTANT = (
     slice,
 )
 _OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
-_FOREIGN = ctypes._SimpleCData, ctypes.Array, ctypes.Structure
+_C_DATA = ctypes._SimpleCData, ctypes.Array, ctypes.Structure
 _VIEWS: tuple[type, ...] = MappingProxyType, type({}.keys()), type({}.values()), type({}.items())
 _CACHED = type(lru_cache(print))
 _MEMBERS = "_parameters", "_buffers", "_modules"
@@ -98,6 +99,10 @@ class Reach(Search):
 
     def _open(self, x: Any, is_bulk: bool) -> None:
         kind: type = type(x)
+        if not self.foreign and is_foreign(x):
+            self.foreign = f"{self.path(x) or kind.__name__!r}, which is not written in Python"
+            if self.purpose is Purpose.OPERATION:  # whose calls of it would be skipped
+                self.unwatched = self.unwatched or self.foreign
         if kind is tuple or kind is frozenset:
             self._meet_items(x, x, is_bulk)
         elif kind is list or kind is dict:
@@ -161,7 +166,7 @@ class Reach(Search):
         elif issubclass(kind, bytearray | array.array):
             read, write = partial(copy.copy, x), partial(x.__setitem__, slice(None))
             self._keep(Gauge(x, read, write), is_bulk or len(x) > self._max_items)
-        elif issubclass(kind, _FOREIGN):
+        elif issubclass(kind, _C_DATA):
             if self.purpose is not Purpose.EXAMPLES:  # for examples, C's memory is outside Python
                 write_back = partial(_write_memory, x)
                 self._keep(Gauge(x, partial(bytes, x), write_back), is_bulk)
@@ -177,6 +182,8 @@ class Reach(Search):
                 self._meet(x.get(None), x, "", is_bulk)
         elif issubclass(kind, weakref.ref):
             self._meet(weakref.ref.__call__(x), x, "", is_bulk)
+        elif kind is memoryview and self.purpose is Purpose.OPERATION:
+            self._meet(gc.get_referents(*gc.get_referents(x)), x, "", is_bulk)  # none if released
         elif issubclass(kind, _VIEWS):
             self._meet(gc.get_referents(x)[0], x, "", is_bulk)
         elif kind in (operator.attrgetter, operator.methodcaller):
@@ -208,6 +215,8 @@ class Reach(Search):
                 self._keep(places.Array(x), is_bulk or x.nbytes > _BYTES_PER_ITEM * self._max_items)
             else:
                 self.unwatched = f"{self.path(x)!r}, a writeable array that is too large to watch"
+        elif self.purpose is Purpose.OPERATION:  # the owner of its memory may still write to it
+            self._meet(x.base, x, "", is_bulk)
 
     def _open_attributes(self, x: object, is_bulk: bool) -> bool:
         """Watch an object's `__dict__` and slots, and tell whether it has either."""
@@ -284,6 +293,9 @@ class Reach(Search):
         is_value = kind.__hash__ not in (None, object.__hash__) or kind is object
         if not (is_value or callable(x)):
             self.opaque = self.opaque or name
+            home = package_of(kind.__module__).lstrip("_")
+            if self.purpose is Purpose.OPERATION and is_standard(home) and home not in PURE:
+                self.unwatched = self.unwatched or name  # such as mapped memory or a database
 
 
 @lru_cache(maxsize=1024)

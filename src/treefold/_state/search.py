@@ -35,6 +35,7 @@ from treefold._state.code import (
     names_in,
     package_of,
 )
+from treefold._state.extensions import is_extension_module, is_foreign, takes_tensors_in_cpp
 from treefold._state.places import MISSING, Field, Gauge, Numbers, Place, TableEntry, Variable
 from treefold._state.tables import GRADIENT, VariableTable
 from treefold._state.usage import Purpose, Usage
@@ -80,6 +81,10 @@ class Search(ABC):
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.partials: list[partial[object]] = []
+        self.foreign = ""
+        """A description of a function, a class or an object of a compiled extension, or ""."""
+        self.passes_tensors_to_cpp = False
+        """Whether it has found such a function that takes tensors."""
         self.unwatched = ""
         """A description of something that could change unnoticed, or ""."""
         self.opaque = ""
@@ -225,6 +230,7 @@ class Search(ABC):
                 self._add_table(VariableTable(x, vars(x), names={"environ"} if x is os else None))
         elif not is_seeder(x):
             self.partials += [x] if isinstance(x, partial) else []
+            self.passes_tensors_to_cpp |= takes_tensors_in_cpp(x)
             for name in ("func", "args", "keywords", "__self__", "__func__", "fget", "fset"):
                 if not isinstance(inner := getattr(x, name, None), ModuleType):
                     self._meet(inner, x, "", is_bulk)
@@ -330,6 +336,8 @@ class Search(ABC):
         """
         home = x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", user)
         if self.purpose is Purpose.OPERATION or is_seeder(x) or not is_installed(str(user)):
+            return False
+        if is_foreign(x) or is_extension_module(x):  # which lead no further
             return False
         # Its own package is followed as far as the code that the model's objects have themselves.
         is_near = package_of(home) == package_of(user) and user in self._homes

@@ -6,8 +6,8 @@ The answer errs on the safe side: all that the code can reach must be known to b
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
-from treefold._state.code import is_framework, is_installed, package_of, words
-from treefold._state.effects import IMPURE, PURE, home_in_c
+from treefold._state.code import PURE, is_framework, is_installed, package_of, words
+from treefold._state.effects import IMPURE, home_in_c
 from treefold._state.reach import Reach
 
 _HARMLESS = PURE - {"sys", "warnings"} | words("random copy dataclasses enum numbers fractions")
@@ -18,7 +18,8 @@ _ACTING_PARTS = words("utils distributed hub multiprocessing")
 
 def may_act_outside(reach: Reach, arguments: Iterable[object]) -> bool:
     """Tell whether the code of a search may print or write a file, say, given these objects."""
-    if reach.opaque or reach.unwatched or reach.usage.mentions(_ACTING | _ACTING_PARTS):
+    is_unseen = reach.opaque or reach.unwatched or reach.foreign
+    if is_unseen or reach.usage.mentions(_ACTING | _ACTING_PARTS):
         return True
     found = (x for x, _, _ in reach.found.values())
     return not all(map(_is_harmless, {*map(_home, found), *map(_home, arguments)}))

@@ -5,12 +5,13 @@ import gc
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import pairwise, takewhile
 from pathlib import Path
-from traceback import walk_tb
+from traceback import walk_stack, walk_tb
 from types import CodeType, FrameType
 
 _LIBRARIES = frozenset(["torch", "treefold", "contextlib", "functools"])
@@ -131,6 +132,12 @@ def users_line() -> str:
         own = own.f_back
     lines = [line_in(x.f_code, x.f_lineno) for x in (own, frame) if x]
     return lines[-1] if own in (frame, None) else "{} (in {})".format(*lines)
+
+
+def warn(message: str) -> None:
+    """Give a warning at the innermost line that is neither torch's nor treefold's."""
+    inner = takewhile(is_library, (frame for frame, _ in walk_stack(sys._getframe())))
+    warnings.warn(message, stacklevel=1 + len(list(inner)))
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,110 @@
+"""Code in C may keep a state that nothing shows, so no trace may stand in for its calls."""
+
+import ctypes
+import mmap
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from models import assert_same
+from tokenizers.normalizers import BertNormalizer
+from torch import nn
+
+import treefold as td
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("always_batched")]
+MARKS = pytest.mark.parametrize("mark", [lambda x: x, td.traced], ids=["plain", "traced"])
+
+
+@pytest.fixture
+def disguised(monkeypatch):
+    """Make one of torch's own pybind11 functions pass for an extension's."""
+
+    def disguise(function):
+        monkeypatch.setattr(function, "__module__", "extension")
+        return function
+
+    return disguise
+
+
+def assert_follows(read, prepare, mark, in_loop=False):
+    layer, xs = nn.Linear(3, 3), [torch.randn(n, 3) for n in (4, 2, 5, 3) * 2]
+
+    def scaled(x):
+        return layer(x).tanh().sum() * read()
+
+    def example(x, scaled=scaled):
+        return sum([scaled(row) for row in x]) if in_loop else scaled(x)
+
+    model = td.autobatch(partial(example, scaled=mark(scaled)))
+    for batch in range(4):
+        prepare(batch)
+        expected = torch.stack(list(map(example, xs)))
+        prepare(batch)
+        assert_same(model(xs), expected, layer.parameters())
+
+
+@MARKS
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_function_of_ctypes_is_called_by_each_example(mark, in_loop):
+    library = ctypes.CDLL(None)
+    assert_follows(lambda: library.rand() % 7, library.srand, mark, in_loop)
+
+
+@MARKS
+@pytest.mark.parametrize("wrap", [lambda x: x, partial], ids=["direct", "partial"])
+def test_a_function_of_pybind11_is_asked_again(mark, wrap, disguised, request):
+    write = torch._C._jit_set_num_profiled_runs
+    request.addfinalizer(partial(write, write(1)))
+    read = wrap(disguised(torch._C._jit_get_num_profiled_runs))
+    assert_follows(lambda: read(), write, mark)
+
+
+@MARKS
+def test_an_attribute_that_is_kept_in_rust_is_read_again(mark):
+    normalizer = BertNormalizer()
+
+    def prepare(batch):
+        normalizer.lowercase = batch % 2 == 0
+
+    assert_follows(lambda: 1 + normalizer.lowercase, prepare, mark)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, memoryview, lambda x: np.frombuffer(memoryview(x).toreadonly(), "u1")]
+)
+@pytest.mark.parametrize("make", [bytearray, partial(mmap.mmap, -1)])
+def test_memory_that_another_may_write_to_is_read_again(make, view):
+    shown = view(memory := make(4))
+    assert_follows(lambda: int(shown[0]), partial(memory.__setitem__, 0), lambda x: x)
+
+
+def test_cpp_that_takes_tensors_gets_real_ones(disguised):
+    layer, address_of = nn.Linear(3, 3), disguised(torch._C._data_address)
+
+    def example(x):
+        h = layer(x)
+        return h.sum() * (address_of(h) != 0)
+
+    xs = torch.randn(8, 3)
+    expected = torch.stack(list(map(example, xs)))
+    assert_same(td.autobatch(example)(xs), expected, layer.parameters())
+    torch.testing.assert_close(torch.stack(list(td.autobatch(example).stream(xs))), expected)
+
+
+def test_inside_an_autograd_function_it_costs_no_batching(disguised, counts):
+    layer, address_of = nn.Linear(3, 3), disguised(torch._C._data_address)
+
+    class Copy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * (address_of(x) != 0)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    xs = torch.randn(8, 3)
+    assert_same(td.autobatch(lambda x: Copy.apply(layer(x)))(xs), layer(xs), layer.parameters())
+    assert counts.looped_examples == 0
