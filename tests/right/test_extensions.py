@@ -1,6 +1,7 @@
 """Code in C may keep a state that nothing shows, so no trace may stand in for its calls."""
 
 import ctypes
+import dataclasses
 import mmap
 from functools import partial
 
@@ -69,6 +70,34 @@ def test_an_attribute_that_is_kept_in_rust_is_read_again(mark):
         normalizer.lowercase = batch % 2 == 0
 
     assert_follows(lambda: 1 + normalizer.lowercase, prepare, mark)
+
+
+class Keeper(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.tools, self.read = {"text": [BertNormalizer()]}, read
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, x):
+        assert not dataclasses.is_dataclass(self)  # a library that computes a name
+        return self.layer(x).tanh() * self.read(self)
+
+
+def test_an_object_that_a_model_only_keeps_costs_no_trace():
+    module = Keeper(lambda _: 2)
+    report = td.explain(td.autobatch(module), torch.randn(32, 3))
+    assert [step.op for step in report.steps] == ["Keeper"]
+
+
+@pytest.mark.parametrize(
+    "find", [lambda x: x.tools, lambda x: getattr(x, "TOOLS".lower())], ids=["named", "computed"]
+)
+def test_an_object_that_is_found_late_is_read_again(find):
+    module, xs = Keeper(lambda x: 1 + find(x)["text"][0].lowercase), torch.randn(32, 3)
+    model = td.autobatch(module)
+    for batch in range(4):
+        module.tools["text"][0].lowercase = batch % 2 == 0
+        torch.testing.assert_close(model(xs), module(xs))
 
 
 @pytest.mark.parametrize(

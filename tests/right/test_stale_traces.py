@@ -1,6 +1,7 @@
 """A traced function follows a change, between batches, to anything that it reads."""
 
 import contextvars
+import decimal
 import functools
 import os
 import sys
@@ -71,6 +72,44 @@ def test_a_setting_of_the_process(put, get):
             torch.testing.assert_close(model(xs), layer(xs).tanh() * (value % 5))
     finally:
         put(before)
+
+
+TEMPLATE = "{0.scale}"
+TEMPLATES = {
+    "kept": lambda x: TEMPLATE.format(x),
+    "built": lambda x: ("{0." + "SCALE".lower() + "}").format(x),
+    "chosen": lambda x: (TEMPLATE if x else "0").format(x),
+    "mapped": lambda x: TEMPLATE.replace("0", "x").format_map({"x": x}),
+    "bound": TEMPLATE.format,
+    "partial": functools.partial(str.format, TEMPLATE),
+    "long": lambda x: (  # noqa: UP032
+        "A message that is far too long to be the name of an attribute ends with {0.scale:>9}"
+    ).format(x)[-9:],
+}
+
+
+@pytest.mark.parametrize("show", TEMPLATES.values(), ids=TEMPLATES)
+def test_an_attribute_that_only_a_template_names(show):
+    settings, layer, xs = Settings(), nn.Linear(4, 2), torch.randn(32, 4)
+    model = td.autobatch(lambda x: layer(x).tanh() * float(show(settings)))
+    for settings.scale in (1.0, 1.0, 2.0):
+        torch.testing.assert_close(model(xs), layer(xs).tanh() * settings.scale)
+
+
+@pytest.mark.parametrize(
+    ("under", "read"),
+    [
+        (lambda n: decimal.localcontext(prec=n), lambda: len(str(decimal.Decimal(1) / 3))),
+        (lambda n: np.printoptions(precision=n), lambda: len(str(np.ones(1) / 3))),
+        (lambda n: np.errstate(over=["ignore", "warn"][n % 2]), lambda: len(np.geterr()["over"])),
+    ],
+)
+def test_a_setting_of_numpy_or_decimal(under, read):
+    layer, xs = nn.Linear(4, 2), torch.randn(32, 4)
+    model = td.autobatch(lambda x: layer(x).tanh() * read())
+    for value in (2, 2, 3):
+        with under(value):
+            torch.testing.assert_close(model(xs), layer(xs).tanh() * read())
 
 
 @same_as_loop

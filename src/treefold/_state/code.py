@@ -10,7 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from itertools import pairwise
-from types import CodeType, ModuleType
+from operator import attrgetter, methodcaller
+from types import BuiltinFunctionType, CodeType, MethodDescriptorType, ModuleType
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ _LISTS_ATTRIBUTES = frozenset(["vars", "__dict__"])
 _BY_ANY_NAME = _LISTS_ATTRIBUTES | words(
     "__getattribute__ attrgetter methodcaller asdict astuple globals exec"
 )
+_FILLS_IN = words("format format_map")
 SETS_GENERATOR = words(
     "seed manual_seed manual_seed_all set_rng_state set_rng_state_all fork_rng set_state setstate "
     "set_bit_generator bit_generator"
@@ -91,8 +93,10 @@ def names_in(code: CodeType) -> frozenset[str]:
         names.update(filter(str.isidentifier, part.co_names))  # others are a tool's additions
         for constant in part.co_consts:
             for text in constant if type(constant) in (tuple, frozenset) else [constant]:
-                if type(text) is str and len(text) < _MAX_NAME and (" " not in text or "{" in text):
-                    names.update(re.findall(r"\w+", text))
+                if type(text) is str:
+                    is_name = len(text) < _MAX_NAME and " " not in text
+                    used = text if is_name else " ".join(re.findall(r"\{[^{}]*", text))
+                    names.update(re.findall(r"\w+", used))
     return frozenset(names)
 
 
@@ -100,7 +104,7 @@ def names_in(code: CodeType) -> frozenset[str]:
 def computes_names(code: CodeType) -> bool:
     """Tell whether code may use an attribute that it does not mention, as by `getattr`."""
     for part in _with_inner(code):
-        if not _BY_ANY_NAME.isdisjoint(part.co_names):
+        if not _BY_ANY_NAME.isdisjoint(part.co_names) or _fills_in_unseen_template(part):
             return True
         steps = [] if _BY_NAME.isdisjoint(part.co_names) else list(dis.get_instructions(part))
         for place, step in enumerate(steps):
@@ -109,6 +113,24 @@ def computes_names(code: CodeType) -> bool:
                 if not _is_whole_argument(*rest[:2]) or type(steps[place + 1].argval) is tuple:
                     return True
     return False
+
+
+def _fills_in_unseen_template(code: CodeType) -> bool:
+    """Tell whether code may call `format` on a string that is not one of its constants."""
+    steps = [] if _FILLS_IN.isdisjoint(code.co_names) else dis.get_instructions(code)
+    return any(
+        step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        and step.argval in _FILLS_IN
+        and (before.opname != "LOAD_CONST" or step.is_jump_target)
+        for before, step in pairwise(steps)
+    )
+
+
+def takes_any_attribute(x: object) -> bool:
+    """Tell whether an object in C reads attributes that no code names, as `attrgetter` does."""
+    if type(x) in (BuiltinFunctionType, MethodDescriptorType):
+        return x is getattr or x is vars or getattr(x, "__qualname__", "").startswith("str.format")
+    return type(x) in (attrgetter, methodcaller)
 
 
 @lru_cache(maxsize=2**14)

@@ -418,8 +418,8 @@ def _may_use(frame: FrameType, attributes: frozenset[str], snapshot: Snapshot) -
     """Tell whether the code of a frame, or what it leads to, may use any of these attributes."""
     home, names = frame.f_globals.get("__name__"), names_in(frame.f_code)
     is_named = package_of(home) != "treefold" and not attributes.isdisjoint(names)
-    is_hidden = computes_names(frame.f_code) or not names.isdisjoint(["format", "format_map"])
-    return is_named or (is_hidden and not is_framework(home)) or snapshot.reach.usage.takes_all
+    is_hidden = computes_names(frame.f_code) and not is_framework(home)
+    return is_named or is_hidden or snapshot.reach.usage.takes_all
 
 
 def _called_from_c(frame: FrameType, snapshot: Snapshot) -> str:

@@ -8,7 +8,6 @@ import dataclasses
 import gc
 import io
 import logging
-import operator
 import random
 import threading
 import weakref
@@ -44,7 +43,14 @@ from treefold._ir.structure import is_plain
 from treefold._ir.values import Placeholder
 from treefold._state import places
 from treefold._state.caches import CachedResults
-from treefold._state.code import PURE, is_between_threads, is_installed, is_standard, package_of
+from treefold._state.code import (
+    PURE,
+    is_between_threads,
+    is_installed,
+    is_standard,
+    package_of,
+    takes_any_attribute,
+)
 from treefold._state.extensions import is_foreign
 from treefold._state.places import Contents, Field, Gauge, Numbers
 from treefold._state.search import ATOMS, CODE, Search
@@ -99,7 +105,13 @@ class Reach(Search):
 
     def _open(self, x: Any, is_bulk: bool) -> None:
         kind: type = type(x)
+        if takes_any_attribute(x):
+            return self.usage.widen()
         if not self.foreign and is_foreign(x):
+            # A model may only keep such an object, as it does its tokenizer.
+            is_data = not (callable(x) or dictionary_of(x))
+            if self.purpose is Purpose.OPERATION and is_data and not self._is_asked_for(x):
+                return self._unused.append((x, is_bulk))
             self.foreign = f"{self.path(x) or kind.__name__!r}, which is not written in Python"
             if self.purpose is Purpose.OPERATION:  # whose calls of it would be skipped
                 self.unwatched = self.unwatched or self.foreign
@@ -186,8 +198,6 @@ class Reach(Search):
             self._meet(gc.get_referents(*gc.get_referents(x)), x, "", is_bulk)  # none if released
         elif issubclass(kind, _VIEWS):
             self._meet(gc.get_referents(x)[0], x, "", is_bulk)
-        elif kind in (operator.attrgetter, operator.methodcaller):
-            self.usage.widen()
         else:
             return False
         return True

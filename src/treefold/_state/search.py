@@ -76,8 +76,8 @@ class Search(ABC):
         """The functions, classes and modules among arguments, whose code was not searched."""
         self.found: dict[int, tuple[object, object, str]] = {}
         """Maps each object's id to the object, its holder, and its name or index there."""
-        self.met_again: set[int] = set()
-        """The ids of the objects that were reached in more than one way."""
+        self.met_again: dict[int, list[tuple[object, str]]] = {}
+        """The other holders and names of each object that was reached in more than one way."""
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.partials: list[partial[object]] = []
@@ -100,6 +100,7 @@ class Search(ABC):
         self._read: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, int] = {}  # the index in `tables`, by the id of the globals
         self._queue: deque[tuple[object, bool]] = deque()
+        self._unused: list[tuple[object, bool]] = []  # which more code may yet use
         self.lazy: list[nn.Module] = []
         """The modules that had no weights yet, and so were not opened."""
         self.generators: list[Gauge] = []
@@ -153,15 +154,35 @@ class Search(ABC):
         if type(x) in ATOMS or x is MISSING:
             return None
         if id(x) in self.found:
-            return self.met_again.add(id(x))
+            return self.met_again.setdefault(id(x), []).append((holder, label))
         for known in self._known:
             if id(x) in known:
                 return self.met.append(x)
         self.found[id(x)] = x, holder, label
         return self._queue.append((x, is_bulk))
 
+    def _is_asked_for(self, x: object) -> bool:
+        """Tell whether any way leads to an object other than by a name that a library computes.
+
+        A library computes the names of its settings, and so makes the search take every attribute.
+        """
+        inner, seen = [x], {id(x)}
+        for value in inner:
+            if id(value) not in self.found or callable(value):
+                return True
+            for holder, label in (self.found[id(value)][1:], *self.met_again.get(id(value), ())):
+                if holder is None:
+                    return True
+                is_passable = not label.isidentifier() or self.usage.may_ask_for(label)
+                if is_passable and id(holder) not in seen:
+                    seen.add(id(holder))
+                    inner.append(holder)
+        return False
+
     def _search(self) -> None:
         usage, queue = self.usage, self._queue
+        queue += self._unused
+        self._unused = []
         while queue or usage.new_names or usage.has_widened:
             while queue and self.size < _MAX_OBJECTS:
                 self.size += 1

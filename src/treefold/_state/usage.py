@@ -53,6 +53,7 @@ class Usage:
     def __init__(self, purpose: Purpose) -> None:
         self._purpose, self._names = purpose, {"forward"}
         self._takes_all, self._takes_members = purpose is Purpose.ARGUMENTS, False
+        self._asks_for_any = False
         self._whole_classes: set[str] = set()
         self._optional: set[str] = set()
         self.new_names: set[str] = set()
@@ -79,10 +80,15 @@ class Usage:
     def mentions(self, names: frozenset[str]) -> bool:
         return not self._names.isdisjoint(names)
 
-    def widen(self) -> None:
+    def may_ask_for(self, name: str) -> bool:
+        """Tell whether any code mentions a name, or the user's own code may compute it."""
+        return self._asks_for_any or name in self._names
+
+    def widen(self, is_library: bool = False) -> None:
         """Treat every attribute as used from now on."""
         self.has_widened |= not self._takes_all
         self._takes_all = True
+        self._asks_for_any |= not is_library
 
     def read(
         self,
@@ -100,8 +106,8 @@ class Usage:
             self._optional |= reading.optional_names(code)
         # A library computes names and catches errors in many functions that a model never runs.
         is_for_examples = self._purpose is Purpose.EXAMPLES and not is_standard(home)
-        if (is_own or is_for_examples) and not self._takes_all and reading.computes_names(code):
-            self.widen()
+        if (is_own or is_for_examples) and not self._asks_for_any and reading.computes_names(code):
+            self.widen(is_library=reading.is_installed(home))
         self.compares |= self._purpose is Purpose.OPERATION and reading.compares(code)
         self.lists_attributes |= is_own and reading.lists_attributes(code)
         if not self._takes_members and any(map(_LISTS_MEMBERS.fullmatch, names)):
