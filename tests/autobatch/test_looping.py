@@ -230,3 +230,34 @@ def test_a_model_that_has_lost_is_not_recorded_again_after_lockstep_refuses_it(c
     first, plans = model(xs), counts.plans
     assert_close(model(xs), first)
     assert counts.plans == plans and counts.looped_examples == 2
+
+
+@pytest.mark.parametrize(("size", "loops"), [(4, False), (500, True)])
+def test_single_calls_on_large_tensors_of_varying_size_become_a_loop(size, loops):
+    layer = nn.Linear(2048, 2048)  # which repays batching, if nothing else costs
+
+    def pairs(x):
+        scores = x[:, None] - x + layer(x.mean().expand(2048)).mean()
+        for _ in range(12):
+            scores = (scores * x).softmax(0)
+        return scores.sum()
+
+    batch = [torch.rand(size + i % 8) for i in range(32)]
+    with warnings.catch_warnings(action="ignore"):
+        assert looped_batches(pairs, [batch] * 3)[-1] == loops
+
+
+def test_stretches_that_run_one_call_at_a_time_count_as_no_gain(counts):
+    layers = nn.Sequential(*[nn.Conv1d(8, 8, 3, padding=2**i, dilation=2**i) for i in range(8)])
+
+    def residual(x):
+        for layer in layers:
+            x = (x + layer(x).relu() * 2).tanh()
+        return x.mean()
+
+    model = td.autobatch(residual, fuse=False)
+    batch = [torch.rand(1, 8, 4000 + i) for i in range(32)]
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(8):
+            model(batch)
+    assert counts.stretches and counts.looped_examples

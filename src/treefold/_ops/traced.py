@@ -291,7 +291,7 @@ class TracedKind(CallKind):
             sizes = signature.sizes if batch.sizes is None else batch.sizes
             arguments = list(map(as_jagged, batch.tensors))
             device = arguments[0].device if arguments else self._setting.device
-            kernels = batch.kernels if self._version else None
+            kernels = batch.kernels if self._version or self.is_torch_call else None
             return trace.run(batch.rows, device, arguments, self.shared, sizes, kernels, self.alias)
         outcome = outcome._replace(method=SINGLY) if outcome.method == TRACE else outcome
         with switched(recorder=None, setting=self._setting):

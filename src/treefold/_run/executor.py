@@ -173,11 +173,11 @@ class Execution:
         if step.offsets:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        has_kernels = signature.is_across or step.step_type in self.in_kernels
-        tensors, kernels = (
-            buffers.gather(step.reads),
-            self._executor.kernels if has_kernels else None,
-        )
+        tensors, kernels = buffers.gather(step.reads), None
+        if signature.kind.is_torch_call:  # which has no kernel, but its traffic counts
+            kernels = partial(run_counted, self._executor.tally, None)
+        elif signature.is_across or step.step_type in self.in_kernels:
+            kernels = self._executor.kernels
         return Batch(calls.stop - calls.start, tensors, offsets, step.sizes, kernels)
 
     def _run_segment(self, signature: Signature, steps: Iterable[Step]) -> None:

@@ -101,8 +101,10 @@ class Tally:
         self._add(
             grad, rows, 1, signature.is_across, trace.operators if trace else 1, kind.weight_sizes
         )
-        self.operators += (_WITH_GRADIENT if grad else 1) * rows * signature.singly
-        return None
+        return self.add_operators(rows * signature.singly, grad)
+
+    def add_operators(self, count: int, grad: bool) -> None:
+        self.operators += (_WITH_GRADIENT if grad else 1) * count
 
     def add_trace(self, kind: Kind, trace: Any, rows: int, is_across: bool) -> None:
         """Count a step of a function that is traced whole."""

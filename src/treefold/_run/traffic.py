@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from treefold._ragged.sizes import Shapes
 from treefold._run.tally import Tally
 
@@ -32,7 +34,9 @@ def _counting(
     count: int,
 ) -> None:
     run(nodes, values, count)
-    if count > 1:
+    if count == 1:  # a stretch, which spares none of a loop's operators
+        tally.add_operators(len(nodes), torch.is_grad_enabled())
+    else:
         made = [place for node in nodes if node.fills_memory for place in node.result_shapes]
         tally.uncached += sum([_uncached(shapes[place]) for place in made])
 
@@ -47,7 +51,7 @@ def run_counted(
     run: _Run,
 ) -> bool | None:
     """Offer a step to the `kernels`, and count it if it is large and they will never take it."""
-    if not ((largest := trace.largest_in(shapes)) and _uncached(largest)):
+    if count == 1 or not ((largest := trace.largest_in(shapes)) and _uncached(largest)):
         return kernels and kernels(trace, values, shapes, count, run)
     counting = partial(_counting, tally, shapes, run)
     if (has_run := kernels(trace, values, shapes, count, counting) if kernels else False) is False:
