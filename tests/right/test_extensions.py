@@ -3,12 +3,15 @@
 import ctypes
 import dataclasses
 import mmap
+import re
+from collections import OrderedDict
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from models import assert_same
+from PIL import Image
 from tokenizers.normalizers import BertNormalizer
 from torch import nn
 
@@ -70,6 +73,22 @@ def test_an_attribute_that_is_kept_in_rust_is_read_again(mark):
         normalizer.lowercase = batch % 2 == 0
 
     assert_follows(lambda: 1 + normalizer.lowercase, prepare, mark)
+
+
+@MARKS
+def test_a_class_in_c_that_names_no_module_is_read_again(mark):
+    image = Image.new("L", (2, 2))
+    assert_follows(lambda: image.getpixel((0, 0)), partial(image.putpixel, (0, 0)), mark)
+
+
+def test_pythons_own_classes_that_name_no_module_cost_no_trace():
+    layer, match, keys = nn.Linear(3, 3), re.compile("a").match, type(OrderedDict().keys())
+
+    def example(x):
+        return layer(x).tanh() * bool(match("a") and keys)
+
+    report = td.explain(td.autobatch(example), torch.randn(32, 3))
+    assert [step.op for step in report.steps] == ["example"]
 
 
 class Keeper(nn.Module):

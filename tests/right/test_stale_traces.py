@@ -1,13 +1,15 @@
 """A traced function follows a change, between batches, to anything that it reads."""
 
+import argparse
 import contextvars
+import dataclasses
 import decimal
 import functools
 import os
 import sys
 import threading
 import weakref
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -82,7 +84,7 @@ TEMPLATES = {
     "mapped": lambda x: TEMPLATE.replace("0", "x").format_map({"x": x}),
     "bound": TEMPLATE.format,
     "partial": functools.partial(str.format, TEMPLATE),
-    "long": lambda x: (  # noqa: UP032
+    "long": lambda x: (  # noqa: UP030, UP032
         "A message that is far too long to be the name of an attribute ends with {0.scale:>9}"
     ).format(x)[-9:],
 }
@@ -94,6 +96,31 @@ def test_an_attribute_that_only_a_template_names(show):
     model = td.autobatch(lambda x: layer(x).tanh() * float(show(settings)))
     for settings.scale in (1.0, 1.0, 2.0):
         torch.testing.assert_close(model(xs), layer(xs).tanh() * settings.scale)
+
+
+@dataclasses.dataclass
+class Options:
+    scale: float
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, argparse.Namespace, Options])
+@pytest.mark.parametrize(
+    "read",
+    [lambda x, _: len(str(x)), lambda x, _: len(f"{[x]}"), lambda x, y: 1 + (x == y)],
+    ids=["text", "text of a list", "equality"],
+)
+@pytest.mark.parametrize("rounds", [lambda x: 1, lambda x: int(x[0] > 0) + 1], ids=["flat", "loop"])
+def test_an_attribute_that_is_only_shown_or_compared(kind, read, rounds):
+    options, usual, layer, xs = kind(scale=1), kind(scale=1), nn.Linear(4, 4), torch.randn(32, 4)
+
+    def example(x):
+        for _ in range(rounds(x)):
+            x = layer(x).tanh() * read(options, usual)
+        return x
+
+    model = td.autobatch(example)
+    for options.scale in (1, 1, 1, 20):
+        torch.testing.assert_close(model(xs), torch.stack(list(map(example, xs))))
 
 
 @pytest.mark.parametrize(

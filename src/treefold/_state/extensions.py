@@ -1,7 +1,10 @@
 """Recognise code that is not written in Python, whose state and whose effects cannot be seen."""
 
+import _collections_abc
+import builtins
 import ctypes
 import re
+import types
 from _ctypes import CFuncPtr
 from functools import lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -18,7 +21,10 @@ from treefold._state.code import is_framework, is_standard
 
 _IN_C = WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType
 _IN_ANY_CLASS = "__dict__", "__weakref__"
-_IS_HEAP_TYPE = 1 << 9
+_BUILT_IN = {
+    id(x) for y in (builtins, types, _collections_abc) for x in vars(y).values() if type(x) is type
+}
+_IS_BASE_TYPE = 1 << 10
 
 
 def is_foreign(x: object) -> bool:
@@ -57,8 +63,13 @@ def _is_foreign_class(kind: type) -> bool:
 
 def _is_pythons(kind: type) -> bool:
     if kind.__module__ == "builtins":  # which an extension's class also says, if it names no module
-        return not kind.__flags__ & _IS_HEAP_TYPE
+        return id(kind) in _BUILT_IN or any(map(_is_closed, kind.__bases__))
     return is_standard(kind.__module__)
+
+
+def _is_closed(kind: type) -> bool:
+    """Tell whether only Python itself derives from a class, as from the view of a dict's keys."""
+    return id(kind) in _BUILT_IN and not kind.__flags__ & _IS_BASE_TYPE
 
 
 def _is_in_c(kind: type) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from enum import Enum, auto
 from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType, NoneType
+from types import CodeType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import cast
 
 import numpy as np
@@ -196,10 +196,14 @@ class Usage:
             if self._purpose is Purpose.OPERATION:
                 return any(x.__name__ in self._whole_classes for x in type(holder).__mro__)
         kind: type = type(holder)
-        return _is_stock(kind)
+        return _has_unread_methods(kind)
 
 
 @lru_cache(maxsize=1024)
-def _is_stock(kind: type) -> bool:
-    """Tell whether a class has methods of torch's or NumPy's, which are not searched for names."""
-    return any(is_framework(x.__module__) and x is not nn.Module for x in kind.__mro__)
+def _has_unread_methods(kind: type) -> bool:
+    """Tell whether a class has methods that use its attributes, and are not searched for names.
+
+    Those of torch and NumPy are skipped, and a `SimpleNamespace` is shown and compared in C.
+    """
+    is_stock = any(is_framework(x.__module__) and x is not nn.Module for x in kind.__mro__)
+    return is_stock or issubclass(kind, SimpleNamespace)
