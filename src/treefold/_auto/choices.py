@@ -41,7 +41,7 @@ class Budget:
 
     def spend(self) -> Declined | None:
         if self.tries >= _FREE_TRIES + self.served // _CALLS_PER_TRY:
-            what = "would need a new trace for nearly every call"
+            what = "would need a new trace for nearly every call, as its arguments or state vary"
             return Declined(Reason(Cause.MANY_KINDS, what), Scope.CALL)
         self.tries += 1
         return None

@@ -15,8 +15,8 @@ class Cause(Enum):
 
     READ = "Use torch.where, or move the code between reads into a function of its own."
     FIXED_SIZE = (
-        "For a loop, move its body into a function of its own. For arithmetic, write n ** 0.5 or "
-        "torch.tensor(n).log() in place of math's functions."
+        "If that line loops, move the loop's body into a function of its own. If it computes with "
+        "a size, use torch or an operator, such as n ** 0.5 in place of math.sqrt(n)."
     )
     SHAPE_FROM_VALUES = "Move the code before and after it into functions of their own."
     ARGUMENT = "Pass it only the tensors and numbers that it needs."
