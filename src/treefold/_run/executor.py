@@ -173,7 +173,8 @@ class Execution:
         if step.offsets:
             devices = {index: type.device for type, index in signature.arguments}
             offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        tensors, kernels = buffers.gather(step.reads), None
+        tensors = buffers.gather(step.reads)
+        kernels: Callable[..., bool | None] | None = None
         if signature.kind.is_torch_call:  # which has no kernel, but its traffic counts
             kernels = partial(run_counted, self._executor.tally, None)
         elif signature.is_across or step.step_type in self.in_kernels:
