@@ -247,6 +247,23 @@ def test_single_calls_on_large_tensors_of_varying_size_become_a_loop(size, loops
         assert looped_batches(pairs, [batch] * 3)[-1] == loops
 
 
+def test_a_step_that_is_mostly_padding_does_not_wait_for_its_kernels(counts):
+    layer = nn.Linear(8, 8)
+
+    def pairs(x):
+        scores = torch.einsum("iad,jbd->iajb", layer(x), x)
+        for _ in range(3):
+            scores = (scores * scores.amax(3, keepdim=True)).tanh()
+        return scores.mean()
+
+    model = td.autobatch(pairs)
+    batch = [torch.rand(8 + 2 * i, 20 - i, 8) for i in range(16)]
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(4):
+            model(batch)
+    assert counts.looped_examples
+
+
 def test_stretches_that_run_one_call_at_a_time_count_as_no_gain(counts):
     layers = nn.Sequential(*[nn.Conv1d(8, 8, 3, padding=2**i, dilation=2**i) for i in range(8)])
 

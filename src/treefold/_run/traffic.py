@@ -15,13 +15,19 @@ from treefold._run.tally import Tally
 
 _CACHED = 2**17  # numbers in a step's tensor
 _SMALL = 2**12  # numbers in one call's, below which a loop's calls cost more than its memory
+_MOSTLY_PADDING = 4  # times a step's own numbers, which is too dear to wait for kernels
 
 _Run = Callable[[Sequence[Any], list[object], int], None]
 
 
+def _stored(x: Shapes) -> int:
+    """Return the numbers in a step's tensor, which is padded if several of its sizes vary."""
+    return x.padded_numel if len(x.varying) > 1 else x.numel
+
+
 def _uncached(x: Shapes) -> int:
     """Return the numbers in a step's tensor if they count, and else 0."""
-    numbers = x.padded_numel if len(x.varying) > 1 else x.numel
+    numbers = _stored(x)
     return numbers if numbers > max(_CACHED, _SMALL * x.count) else 0
 
 
@@ -50,11 +56,15 @@ def run_counted(
     count: int,
     run: _Run,
 ) -> bool | None:
-    """Offer a step to the `kernels`, and count it if it is large and they will never take it."""
+    """Offer a step to the `kernels`, and count it if it is large and they do not take it.
+
+    A step whose kernels are on their way counts only if it is mostly padding.
+    """
     if count == 1 or not ((largest := trace.largest_in(shapes)) and _uncached(largest)):
         return kernels and kernels(trace, values, shapes, count, run)
     counting = partial(_counting, tally, shapes, run)
-    if (has_run := kernels(trace, values, shapes, count, counting) if kernels else False) is False:
+    has_run = kernels(trace, values, shapes, count, counting) if kernels else False
+    if has_run is False or (not has_run and _stored(largest) > _MOSTLY_PADDING * largest.numel):
         trace.run_nodes(counting, values, shapes, count)
         return True
     return has_run
