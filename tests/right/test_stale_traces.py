@@ -84,6 +84,9 @@ TEMPLATES = {
     "mapped": lambda x: TEMPLATE.replace("0", "x").format_map({"x": x}),
     "bound": TEMPLATE.format,
     "partial": functools.partial(str.format, TEMPLATE),
+    "state": lambda x: x.__getstate__()[TEMPLATE[3:-1]],
+    "reduced": lambda x: x.__reduce_ex__(2)[2][TEMPLATE[3:-1]],
+    "slot": lambda x, get=object.__getattribute__: get(x, TEMPLATE[3:-1]),
     "long": lambda x: (  # noqa: UP030, UP032
         "A message that is far too long to be the name of an attribute ends with {0.scale:>9}"
     ).format(x)[-9:],
@@ -91,7 +94,7 @@ TEMPLATES = {
 
 
 @pytest.mark.parametrize("show", TEMPLATES.values(), ids=TEMPLATES)
-def test_an_attribute_that_only_a_template_names(show):
+def test_an_attribute_that_no_code_names(show):
     settings, layer, xs = Settings(), nn.Linear(4, 2), torch.randn(32, 4)
     model = td.autobatch(lambda x: layer(x).tanh() * float(show(settings)))
     for settings.scale in (1.0, 1.0, 2.0):
@@ -123,20 +126,85 @@ def test_an_attribute_that_is_only_shown_or_compared(kind, read, rounds):
         torch.testing.assert_close(model(xs), torch.stack(list(map(example, xs))))
 
 
-@pytest.mark.parametrize(
+CONTEXTS = pytest.mark.parametrize(
     ("under", "read"),
     [
+        (lambda n: decimal.localcontext(capitals=n % 2), lambda: decimal.getcontext().capitals),
         (lambda n: decimal.localcontext(prec=n), lambda: len(str(decimal.Decimal(1) / 3))),
         (lambda n: np.printoptions(precision=n), lambda: len(str(np.ones(1) / 3))),
         (lambda n: np.errstate(over=["ignore", "warn"][n % 2]), lambda: len(np.geterr()["over"])),
     ],
 )
+
+
+@CONTEXTS
+def test_a_setting_that_an_example_changes_between_two_calls(under, read):
+    layer, xs = nn.Linear(4, 2), torch.randn(32, 4)
+
+    def scaled(x):
+        return layer(x).tanh().sum() * read()
+
+    def example(x):
+        with under(2):
+            first = scaled(x).tolist()
+        with under(3):
+            return first + scaled(x)
+
+    model = td.autobatch(example)
+    for _ in range(3):
+        torch.testing.assert_close(model(xs), torch.stack(list(map(example, xs))))
+
+
+@CONTEXTS
 def test_a_setting_of_numpy_or_decimal(under, read):
     layer, xs = nn.Linear(4, 2), torch.randn(32, 4)
     model = td.autobatch(lambda x: layer(x).tanh() * read())
     for value in (2, 2, 3):
         with under(value):
             torch.testing.assert_close(model(xs), layer(xs).tanh() * read())
+
+
+SCRIPT = """
+import importlib, sys
+def here(): return sys.modules[__name__]
+def example(x): return layers.out(x).tanh() * {}
+"""
+
+
+def script(monkeypatch, factor):
+    module = ModuleType("script")
+    monkeypatch.setitem(sys.modules, "script", module)
+    module.layers, module.NAME = nn.ModuleDict({"out": nn.Linear(4, 2)}), "scale"
+    exec(SCRIPT.format(factor), vars(module))
+    return module
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        "scale",
+        "eval(NAME)",
+        "globals()[NAME]",
+        "here.__globals__[NAME]",
+        "here().scale",
+        "sys.modules['script'].scale",
+        "importlib.import_module('script').scale",
+    ],
+)
+def test_a_global_however_it_is_reached(factor, monkeypatch):
+    module, xs = script(monkeypatch, factor), torch.randn(32, 4)
+    model = td.autobatch(module.example)
+    for module.scale in (1.0, 1.0, 2.0):
+        torch.testing.assert_close(model(xs), module.example(xs))
+
+
+def test_a_global_that_is_named_like_an_attribute_costs_no_trace(monkeypatch, counts):
+    module, xs = script(monkeypatch, "2"), torch.randn(32, 4)
+    model, module.out = td.autobatch(module.example, fuse=False), None
+    module.out, traces = model(xs), counts.traces
+    for _ in range(4):
+        module.out = model(xs)
+    assert counts.traces == traces > 0 and not counts.looped_examples
 
 
 @same_as_loop

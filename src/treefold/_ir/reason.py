@@ -15,8 +15,8 @@ class Cause(Enum):
 
     READ = "Use torch.where, or move the code between reads into a function of its own."
     FIXED_SIZE = (
-        "If that line loops, move the loop's body into a function of its own. If it computes with "
-        "a size, use torch or an operator, such as n ** 0.5 in place of math.sqrt(n)."
+        "If that line loops, move its body into a function of its own. If it gives a size to one "
+        "of math's functions, write n ** 0.5 or torch.tensor(n).log() instead."
     )
     SHAPE_FROM_VALUES = "Move the code before and after it into functions of their own."
     ARGUMENT = "Pass it only the tensors and numbers that it needs."

@@ -7,11 +7,18 @@ import dis
 import random
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from itertools import pairwise
 from operator import attrgetter, methodcaller
-from types import BuiltinFunctionType, CodeType, MethodDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 
 import numpy as np
 import torch
@@ -28,8 +35,11 @@ _BETWEEN_THREADS = "threading", "thread", "queue", "concurrent", "asyncio"
 _BY_NAME = frozenset(["getattr", "hasattr", "setattr", "delattr"])
 _LISTS_ATTRIBUTES = frozenset(["vars", "__dict__"])
 _BY_ANY_NAME = _LISTS_ATTRIBUTES | words(
-    "__getattribute__ attrgetter methodcaller asdict astuple globals exec"
+    "__getattribute__ __getstate__ __reduce__ __reduce_ex__ attrgetter methodcaller asdict astuple "
+    "globals exec"
 )
+_TAKES_ANY_GLOBAL = words("globals __globals__ f_globals getclosurevars")
+_FINDS_A_MODULE = words("import_module __import__ getmodule")
 _FILLS_IN = words("format format_map")
 SETS_GENERATOR = words(
     "seed manual_seed manual_seed_all set_rng_state set_rng_state_all fork_rng set_state setstate "
@@ -50,6 +60,7 @@ PURE = words(
     "string contextvars weakref typing types decimal json hashlib sha2 sha256 md5 zlib binascii "
     "array sre unicodedata codecs statistics symtable opcode warnings thread sys"
 )
+_IN_C = BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
 _MAX_NAME = 80  # a longer string is a message
 
 
@@ -101,6 +112,30 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(maxsize=2**14)
+def _variables_in(code: CodeType) -> frozenset[str]:
+    """Return the globals and built-ins that code loads, assigns or deletes."""
+    steps = [step for part in _with_inner(code) for step in dis.get_instructions(part)]
+    kinds = "_GLOBAL", "_GLOBALS", "LOAD_NAME", "STORE_NAME", "DELETE_NAME"
+    return names_in(code).intersection(x.argval for x in steps if x.opname.endswith(kinds))
+
+
+def globals_in(code: CodeType, variables: Collection[str]) -> Collection[str]:
+    """Return the names of the globals that code may use, if it has these."""
+    runs_text = not _variables_in(code).isdisjoint(("eval", "exec"))
+    takes_any = runs_text or not _TAKES_ANY_GLOBAL.isdisjoint(names_in(code))
+    return variables if takes_any else _variables_in(code)
+
+
+def looks_up_modules(code: CodeType) -> list[str] | None:
+    """If code may find a module by a string, as in `sys.modules`, return the strings it has."""
+    names = names_in(code)
+    has_table = {"sys", "modules"} <= names or "modules" in _variables_in(code)
+    if not has_table and _FINDS_A_MODULE.isdisjoint(names):
+        return None
+    return [x for part in _with_inner(code) for x in part.co_consts if type(x) is str]
+
+
+@lru_cache(maxsize=2**14)
 def computes_names(code: CodeType) -> bool:
     """Tell whether code may use an attribute that it does not mention, as by `getattr`."""
     for part in _with_inner(code):
@@ -128,8 +163,9 @@ def _fills_in_unseen_template(code: CodeType) -> bool:
 
 def takes_any_attribute(x: object) -> bool:
     """Tell whether an object in C reads attributes that no code names, as `attrgetter` does."""
-    if type(x) in (BuiltinFunctionType, MethodDescriptorType):
-        return x is getattr or x is vars or getattr(x, "__qualname__", "").startswith("str.format")
+    if type(x) in _IN_C:
+        owner, _, name = getattr(x, "__qualname__", "").rpartition(".")
+        return x is getattr or name in _BY_ANY_NAME or (owner == "str" and name in _FILLS_IN)
     return type(x) in (attrgetter, methodcaller)
 
 

@@ -5,6 +5,7 @@ Torch's function modes must be off meanwhile, or they would take this for the ex
 """
 
 import ctypes
+import decimal
 import io
 import logging
 import pickle
@@ -432,6 +433,14 @@ def of_logger(x: logging.Logger) -> Gauge:
 def of_context_variable(x: ContextVar[object]) -> Gauge:
     """Watch a context variable. Its value's id comes first, so that `__eq__` is never called."""
     return Gauge(x, lambda: (id(value := x.get(None)), value), lambda saved: x.set(saved[1]))
+
+
+_OF_DECIMALS = attrgetter("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+CONTEXTS: Mapping[str, Callable[[], object]] = {
+    "decimal": lambda: _OF_DECIMALS(decimal.getcontext()),
+    "numpy": lambda: (np.geterr(), np.get_printoptions()),
+}
+"""By package, a function that reads the settings which its code in C takes from the context."""
 
 
 def of_generator(x: Generator) -> Gauge:

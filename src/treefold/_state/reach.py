@@ -106,7 +106,9 @@ class Reach(Search):
     def _open(self, x: Any, is_bulk: bool) -> None:
         kind: type = type(x)
         if takes_any_attribute(x):
-            return self.usage.widen()
+            # Every class in C has such methods, and code that calls one there must name it.
+            is_in_its_class = self.found[id(x)][1] is getattr(x, "__objclass__", x)
+            return None if is_in_its_class else self.usage.widen()
         if not self.foreign and is_foreign(x):
             # A model may only keep such an object, as it does its tokenizer.
             is_data = not (callable(x) or dictionary_of(x))

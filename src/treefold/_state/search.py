@@ -27,11 +27,13 @@ from torch import Tensor, nn
 
 from treefold._state import places
 from treefold._state.code import (
+    globals_in,
     imports,
     is_framework,
     is_installed,
     is_seeder,
     is_standard,
+    looks_up_modules,
     names_in,
     package_of,
 )
@@ -96,6 +98,7 @@ class Search(ABC):
         """The cost of checking all bulk places, in the units of `Place.cost`."""
         self._packages: set[str] = set()  # the installed ones that are the model's own
         self._homes: set[str] = set()  # the modules of the classes that were met
+        self._contexts: set[str] = set()  # the packages whose settings are watched
         self._of_torch: set[tuple[int, str]] = set()
         self._read: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, int] = {}  # the index in `tables`, by the id of the globals
@@ -186,7 +189,10 @@ class Search(ABC):
         while queue or usage.new_names or usage.has_widened:
             while queue and self.size < _MAX_OBJECTS:
                 self.size += 1
-                self._open(*queue.popleft())
+                x, is_bulk = queue.popleft()
+                if self.purpose is Purpose.OPERATION:
+                    self._watch_context(x)
+                self._open(x, is_bulk)
             if queue:
                 self.unwatched = "more objects than can be watched for changes"
                 return queue.clear()
@@ -221,6 +227,14 @@ class Search(ABC):
         if self.purpose is Purpose.OPERATION:
             place.is_bulk = True
             self.places.append(place)
+
+    def _watch_context(self, x: object) -> None:
+        """For an operation, watch the settings of the package that an object belongs to."""
+        owner = x if issubclass(type(x), CODE) else type(x)
+        name = getattr(owner, "__name__" if type(x) is ModuleType else "__module__", None)
+        if (package := package_of(name)) in places.CONTEXTS and package not in self._contexts:
+            self._contexts.add(package)
+            self._keep(Gauge(None, places.CONTEXTS[package], key=f"{package}'s settings"), False)
 
     def _keep_variable(self, variable: Variable, is_bulk: bool) -> None:
         self._keep(variable, is_bulk)
@@ -291,10 +305,17 @@ class Search(ABC):
         if id(variables) not in self._globals:
             self._globals[id(variables)] = len(self.tables)
             self.tables.append(VariableTable(None, variables, names=set()))
-        table, names = self.tables[self._globals[id(variables)]], names_in(code)
-        table.names = (table.names or set()).union(variables if "globals" in names else names)
+        table, modules = self.tables[self._globals[id(variables)]], imports(code)
+        names: Iterable[str]
+        if is_installed(str(home)):
+            names = variables if "globals" in names_in(code) else names_in(code)
+        else:  # where a script's `out = model(xs)` must not pass for a change of `self.out`
+            names = globals_in(code, variables)
+            if (named := looks_up_modules(code)) is not None:
+                modules = modules.union(named, [str(home)])
+        table.names = (table.names or set()).union(names)
         self._follow(table)
-        for name in imports(code):
+        for name in modules:
             if (module := sys.modules.get(name)) and not self._is_far(module, home):
                 self._meet(module, None, name, False)
 

@@ -9,14 +9,12 @@ A call runs later than it is recorded, so it carries the `Settings` that it was 
 False
 """
 
-import decimal
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import call
 from typing import Any
 
-import numpy as np
 import torch
 
 _FLAGS = {f"_get_{x}_sdp_enabled": f"_set_sdp_use_{x}" for x in ("flash", "math", "cudnn")}
@@ -68,17 +66,10 @@ def current_settings() -> Settings:
 
 def process_flags() -> tuple[Hashable, ...]:
     """Return the settings that last for a whole batch, and that code may test or depend on."""
-    decimals = decimal.getcontext()
     return (
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),
         torch.is_anomaly_enabled(),
-        *np.geterr().values(),
-        *map(str, np.get_printoptions().values()),
-        decimals.prec,
-        decimals.rounding,
-        decimals.Emin,
-        decimals.Emax,
     )
 
 
