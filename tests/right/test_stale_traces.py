@@ -84,6 +84,9 @@ TEMPLATES = {
     "mapped": lambda x: TEMPLATE.replace("0", "x").format_map({"x": x}),
     "bound": TEMPLATE.format,
     "partial": functools.partial(str.format, TEMPLATE),
+    "method": lambda x: getattr(x, "SCALE".lower()),
+    "operator": lambda x: getattr(x, "%cca" % 115 + "le"),  # noqa: UP031
+    "inner call": lambda x: (lambda find: getattr(find("x"), TEMPLATE[3:-1]))({"x": x}.get),
     "state": lambda x: x.__getstate__()[TEMPLATE[3:-1]],
     "reduced": lambda x: x.__reduce_ex__(2)[2][TEMPLATE[3:-1]],
     "slot": lambda x, get=object.__getattribute__: get(x, TEMPLATE[3:-1]),

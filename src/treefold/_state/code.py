@@ -7,9 +7,9 @@ import dis
 import random
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import pairwise
+from itertools import dropwhile, pairwise, takewhile
 from operator import attrgetter, methodcaller
 from types import (
     BuiltinFunctionType,
@@ -144,8 +144,8 @@ def computes_names(code: CodeType) -> bool:
         steps = [] if _BY_NAME.isdisjoint(part.co_names) else list(dis.get_instructions(part))
         for place, step in enumerate(steps):
             if step.opname == "LOAD_GLOBAL" and step.argval in _BY_NAME:
-                rest = [x for x in steps[place + 2 : place + 12] if x.opname != "LOAD_ATTR"]
-                if not _is_whole_argument(*rest[:2]) or type(steps[place + 1].argval) is tuple:
+                loads_two = type(steps[place + 1].argval) is tuple
+                if loads_two or not _ends_in_a_name(steps[place + 2 : place + 14]):
                     return True
     return False
 
@@ -183,14 +183,17 @@ def lists_attributes(code: CodeType) -> bool:
     return not _LISTS_ATTRIBUTES.isdisjoint(names_in(code))
 
 
-def _is_whole_argument(*steps: dis.Instruction) -> bool:
-    """Tell whether instructions load a string, and then call or load a constant default."""
-    return (
-        [x.opname for x in steps[:1]] == ["LOAD_CONST"]
-        and type(steps[0].argval) is str
-        and any(x.opname in ("PRECALL", "CALL", "LOAD_CONST") for x in steps[1:])
-        and type(steps[1].argval) is not str
-    )
+def _ends_in_a_name(steps: Iterable[dis.Instruction]) -> bool:
+    """Tell whether instructions complete a call's first argument, and then load only constants.
+
+    The first of those must be a string, as in `getattr(x.y, "z", None)`.
+    """
+    rest = list(dropwhile(lambda x: x.opname == "LOAD_ATTR", steps))
+    constants = list(takewhile(lambda x: x.opname in ("LOAD_CONST", "LOAD_SMALL_INT"), rest))
+    if not 0 < len(constants) < len(rest) or type(constants[0].argval) is not str:
+        return False
+    call = rest[len(constants)]
+    return call.opname in ("PRECALL", "CALL") and call.arg == 1 + len(constants)
 
 
 @lru_cache(maxsize=2**14)
