@@ -7,6 +7,7 @@ that are still in it. The next round's new examples join them there.
 import ast
 import math
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -77,6 +78,7 @@ class Walker:
         lifter.assigned = programs.attributes
         self._run, self._stack, self._turns_taken = self._new_run(), list[Hashable](), 0
         self._roots: dict[Hashable, Frame] = {}
+        self._defining = weakref.WeakSet[Frame]()  # which their own closures keep alive
         self._level: Level | None = None
         self._siblings = Siblings()  # of the innermost frame
         self._regions_run, self._spared, self._spared_calls = 0, Counter[Repeat](), 0
@@ -99,6 +101,11 @@ class Walker:
         ended = self._call(self._roots, starting)
         self._turns_taken *= not ended
         return ended
+
+    def close(self) -> None:
+        """Free the variables that closures hold, without waiting for the cycle collector."""
+        for frame in list(self._defining):
+            frame.variables.clear()
 
     def _call(
         self, frames: dict[Hashable, Frame], starting: Sequence[Bound]
@@ -180,6 +187,7 @@ class Walker:
             elif type(node) is With:
                 group = self._within(node, frame, group)
             elif type(node) is Define and group:
+                self._defining.add(frame)
                 frame.variables[node.name].put(
                     group, Same(Closure(frame.program.inner(node), frame))
                 )

@@ -209,6 +209,7 @@ class _Batch:
         self._model, self._job, self._examples, self._kwargs = model, job, examples, kwargs
         arguments = map(partial(arguments_of, examples, kwargs), range(len(examples)))
         self._outside = RealCalls(model._sharing(job.namespace), arguments, job.setting.device)
+        self._walker: Walker | None = None
         self.has_drawn = False
 
     def run(self, programs: Programs, store: Store, hand_out: HandOut) -> Callable[[], object]:
@@ -218,7 +219,7 @@ class _Batch:
         store.lend, regions = outside.lend, Regions(job, lifter, programs.attributes)
         with switched(setting=job.setting):
             calls, walker = self._calls(lifter), Walker(programs, lifter, outside)
-            parts = list[tuple[Ints, Vector]]()
+            self._walker, parts = walker, list[tuple[Ints, Vector]]()
             for own in _by_size(self._examples):
                 group = Group(own.tolist())
                 given = [calls[i] for i in group]
@@ -256,6 +257,8 @@ class _Batch:
         return [(None, [*map(lifter.lift, x)], y) for x, y in zip(examples, keywords, strict=True)]  # type: ignore[misc]
 
     def close(self, undo: bool) -> None:
+        if self._walker:
+            self._walker.close()
         if undo:
             self._outside.undo()
         self._outside.close()
