@@ -8,6 +8,7 @@ from torch import nn
 
 import treefold as td
 from treefold._lockstep.frames import Frame
+from treefold._model.garbage import aging_slowly
 
 LAYER = nn.Linear(4, 4)
 
@@ -38,15 +39,21 @@ def test_a_frame_with_a_closure_is_freed_at_once(counts):
         gc.enable()
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_the_collectors_thresholds_are_put_back_unless_an_example_sets_them():
     before = gc.get_threshold()
     try:
-        td.autobatch(lambda x: td.autobatch(LAYER)([x]))(torch.ones(2, 4))
-        with pytest.raises(ZeroDivisionError):
-            td.autobatch(lambda x: 1 // x)([1, 0])
+        with pytest.raises(KeyError), aging_slowly(), aging_slowly():
+            assert gc.get_threshold() != before
+            raise KeyError
         assert gc.get_threshold() == before
-        td.autobatch(lambda n: gc.set_threshold(n, 7) or n)([900])
+        with aging_slowly():
+            gc.set_threshold(900, 7)
         assert gc.get_threshold()[:2] == (900, 7)
     finally:
         gc.set_threshold(*before)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_examples_that_run_one_after_another_keep_the_users_thresholds():
+    model = td.autobatch(lambda _: gc.get_threshold()[1], max_examples=1)
+    assert model([1, 2]).tolist() == [gc.get_threshold()[1]] * 2

@@ -168,7 +168,9 @@ def test_a_setting_of_numpy_or_decimal(under, read):
 
 
 SCRIPT = """
-import importlib, sys
+import importlib, pkgutil, sys
+from sys import modules
+LISTED, TABLE = [sys.modules[__name__]], dict(own=sys.modules[__name__])
 def here(): return sys.modules[__name__]
 def example(x): return layers.out(x).tanh() * {}
 """
@@ -178,6 +180,7 @@ def script(monkeypatch, factor):
     module = ModuleType("script")
     monkeypatch.setitem(sys.modules, "script", module)
     module.layers, module.NAME = nn.ModuleDict({"out": nn.Linear(4, 2)}), "scale"
+    module.load = lambda name: sys.modules[name]
     exec(SCRIPT.format(factor), vars(module))
     return module
 
@@ -190,6 +193,11 @@ def script(monkeypatch, factor):
         "globals()[NAME]",
         "here.__globals__[NAME]",
         "here().scale",
+        "LISTED[0].scale",
+        "TABLE['own'].scale",
+        "modules[__name__].scale",
+        "load(__name__).scale",
+        "pkgutil.resolve_name('script:scale')",
         "sys.modules['script'].scale",
         "importlib.import_module('script').scale",
     ],

@@ -1,8 +1,10 @@
-"""Keep a batch's objects out of the oldest generation of Python's cycle collector.
+"""Keep the objects of a batch in lockstep out of the cycle collector's oldest generation.
 
-A batch makes thousands of objects that live exactly as long as it does. Each that reaches the
+Such a batch makes thousands of objects that live exactly as long as it does. Each that reaches the
 oldest generation brings a full collection nearer, even if it is freed soon after, and a full
 collection walks all of torch's objects, which takes longer than several batches.
+
+Examples that run one after another are left alone, since each one's cycles should go when it ends.
 """
 
 import gc

@@ -28,6 +28,7 @@ from treefold._lockstep.walker import Walker
 from treefold._model.base import ModelBase
 from treefold._model.examples import Each, Examples, arguments_of
 from treefold._model.experience import cost_of
+from treefold._model.garbage import aging_slowly
 from treefold._model.results import without_steps
 from treefold._ops.context import switched
 from treefold._ops.namespace import Namespace
@@ -158,7 +159,8 @@ class Lockstep:
         for runs in itertools.count(1):
             batch, is_done = _Batch(model, job, examples, kwargs), False
             try:
-                finish = batch.run(self.programs, *self._store())
+                with aging_slowly():
+                    finish = batch.run(self.programs, *self._store())
                 if not (batch.has_drawn and tally.probes) or runs >= _MAX_RUNS:
                     counts.lockstep_batches += 1
                     self.note_success(tally, len(examples), batch.has_drawn)

@@ -14,7 +14,6 @@ from treefold._eager.recorder import apart
 from treefold._journal import current, journaling
 from treefold._model.base import MAX_CALLS, ModelBase
 from treefold._model.collation import Collator, Schedule
-from treefold._model.garbage import aging_slowly
 from treefold._model.operation import Code, require_code
 from treefold._model.scheduler import Scheduler
 from treefold._model.server import Server
@@ -63,7 +62,7 @@ class Autobatch(ModelBase):
         return outside_dynamo(partial(restoring, run, self._forget))
 
     def _forward(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-        with apart(), aging_slowly(), journaling(None) if current.journal else nullcontext():
+        with apart(), journaling(None) if current.journal else nullcontext():
             schedule = args[0] if len(args) == 1 and not kwargs else None
             if isinstance(schedule, Schedule) and (x := schedule._run(self)) is not NotImplemented:
                 return x

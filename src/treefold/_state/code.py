@@ -39,7 +39,7 @@ _BY_ANY_NAME = _LISTS_ATTRIBUTES | words(
     "globals exec"
 )
 _TAKES_ANY_GLOBAL = words("globals __globals__ f_globals getclosurevars")
-_FINDS_A_MODULE = words("import_module __import__ getmodule")
+_FINDS_A_MODULE = words("import_module __import__ getmodule resolve_name locate")
 _FILLS_IN = words("format format_map")
 SETS_GENERATOR = words(
     "seed manual_seed manual_seed_all set_rng_state set_rng_state_all fork_rng set_state setstate "
@@ -89,6 +89,12 @@ def is_installed(module: str) -> bool:
     return is_standard(module) or "-packages" in str(file)
 
 
+def is_users(module: object) -> bool:
+    """Tell whether an object is a module that belongs to no framework or installed package."""
+    name = str(vars(module).get("__name__")) if type(module) is ModuleType else "sys"
+    return not (is_framework(name) or is_installed(package_of(name)) or is_installed(name))
+
+
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -126,13 +132,16 @@ def globals_in(code: CodeType, variables: Collection[str]) -> Collection[str]:
     return variables if takes_any else _variables_in(code)
 
 
-def looks_up_modules(code: CodeType) -> list[str] | None:
-    """If code may find a module by a string, as in `sys.modules`, return the strings it has."""
+def modules_looked_up(code: CodeType) -> list[str]:
+    """Return the names of the modules that code may find by a string, as in `sys.modules`.
+
+    Those are its own strings, and all the user's modules, since it may be given any name.
+    """
     names = names_in(code)
-    has_table = {"sys", "modules"} <= names or "modules" in _variables_in(code)
-    if not has_table and _FINDS_A_MODULE.isdisjoint(names):
-        return None
-    return [x for part in _with_inner(code) for x in part.co_consts if type(x) is str]
+    if _FINDS_A_MODULE.isdisjoint(names) and not {"sys", "modules"} <= names:
+        return []
+    texts = [x for part in _with_inner(code) for x in part.co_consts if type(x) is str]
+    return texts + [name for name, x in list(sys.modules.items()) if is_users(x)]
 
 
 @lru_cache(maxsize=2**14)

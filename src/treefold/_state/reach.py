@@ -48,6 +48,7 @@ from treefold._state.code import (
     is_between_threads,
     is_installed,
     is_standard,
+    is_users,
     package_of,
     takes_any_attribute,
 )
@@ -161,8 +162,9 @@ class Reach(Search):
         self.size += count // 16
         is_bulk = is_bulk or count > _MAX_FOLLOWED
         for place, item in () if ATOMS.issuperset(map(type, items)) else enumerate(items):
-            # A table of Python's modules, such as `sys.modules`, would lead everywhere.
-            if type(item) not in ATOMS and type(item) is not ModuleType:
+            # A large table of installed modules, such as `sys.modules`, would lead everywhere.
+            is_far = is_bulk and type(item) is ModuleType and not is_users(item)
+            if type(item) not in ATOMS and not is_far:
                 key = items[place % (count // 2)] if isinstance(holder, dict) else place
                 self._meet(item, holder, f"[{key!r:.40}]" if type(key) in ATOMS else "", is_bulk)
 

@@ -33,7 +33,7 @@ from treefold._state.code import (
     is_installed,
     is_seeder,
     is_standard,
-    looks_up_modules,
+    modules_looked_up,
     names_in,
     package_of,
 )
@@ -310,12 +310,10 @@ class Search(ABC):
         if is_installed(str(home)):
             names = variables if "globals" in names_in(code) else names_in(code)
         else:  # where a script's `out = model(xs)` must not pass for a change of `self.out`
-            names = globals_in(code, variables)
-            if (named := looks_up_modules(code)) is not None:
-                modules = modules.union(named, [str(home)])
+            names, modules = globals_in(code, variables), modules.union(modules_looked_up(code))
         table.names = (table.names or set()).union(names)
         self._follow(table)
-        for name in modules:
+        for name in sorted(modules):
             if (module := sys.modules.get(name)) and not self._is_far(module, home):
                 self._meet(module, None, name, False)
 
