@@ -209,6 +209,14 @@ def test_a_global_however_it_is_reached(factor, monkeypatch):
         torch.testing.assert_close(model(xs), module.example(xs))
 
 
+def test_a_module_that_a_global_string_names(monkeypatch):
+    module, xs = script(monkeypatch, "importlib.import_module(NAME).scale"), torch.randn(32, 4)
+    monkeypatch.setitem(sys.modules, module.NAME, settings := ModuleType(module.NAME))
+    model = td.autobatch(module.example)
+    for settings.scale in (1.0, 1.0, 2.0):
+        torch.testing.assert_close(model(xs), module.example(xs))
+
+
 def test_a_global_that_is_named_like_an_attribute_costs_no_trace(monkeypatch, counts):
     module, xs = script(monkeypatch, "2"), torch.randn(32, 4)
     model, module.out = td.autobatch(module.example, fuse=False), None

@@ -89,12 +89,6 @@ def is_installed(module: str) -> bool:
     return is_standard(module) or "-packages" in str(file)
 
 
-def is_users(module: object) -> bool:
-    """Tell whether an object is a module that belongs to no framework or installed package."""
-    name = str(vars(module).get("__name__")) if type(module) is ModuleType else "sys"
-    return not (is_framework(name) or is_installed(package_of(name)) or is_installed(name))
-
-
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -132,16 +126,18 @@ def globals_in(code: CodeType, variables: Collection[str]) -> Collection[str]:
     return variables if takes_any else _variables_in(code)
 
 
-def modules_looked_up(code: CodeType) -> list[str]:
-    """Return the names of the modules that code may find by a string, as in `sys.modules`.
-
-    Those are its own strings, and all the user's modules, since it may be given any name.
-    """
+def looks_up_modules(code: CodeType) -> bool:
+    """Tell whether code may find a module by a string, as in `sys.modules`."""
     names = names_in(code)
-    if _FINDS_A_MODULE.isdisjoint(names) and not {"sys", "modules"} <= names:
-        return []
-    texts = [x for part in _with_inner(code) for x in part.co_consts if type(x) is str]
-    return texts + [name for name, x in list(sys.modules.items()) if is_users(x)]
+    has_table = {"sys", "modules"} <= names or "modules" in _variables_in(code)
+    return has_table or not _FINDS_A_MODULE.isdisjoint(names)
+
+
+def strings_in(code: CodeType, variables: Mapping[str, object]) -> set[str]:
+    """Return the strings among some code's constants and globals, and its module's name."""
+    found = [x for part in _with_inner(code) for x in part.co_consts]
+    found += map(variables.get, ["__name__", *_variables_in(code)])
+    return {x.partition(":")[0] for x in found if type(x) is str}
 
 
 @lru_cache(maxsize=2**14)

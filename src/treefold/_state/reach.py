@@ -9,6 +9,7 @@ import gc
 import io
 import logging
 import random
+import sys
 import threading
 import weakref
 from _thread import LockType
@@ -48,7 +49,6 @@ from treefold._state.code import (
     is_between_threads,
     is_installed,
     is_standard,
-    is_users,
     package_of,
     takes_any_attribute,
 )
@@ -162,8 +162,7 @@ class Reach(Search):
         self.size += count // 16
         is_bulk = is_bulk or count > _MAX_FOLLOWED
         for place, item in () if ATOMS.issuperset(map(type, items)) else enumerate(items):
-            # A large table of installed modules, such as `sys.modules`, would lead everywhere.
-            is_far = is_bulk and type(item) is ModuleType and not is_users(item)
+            is_far = holder is sys.modules and type(item) is ModuleType  # which leads everywhere
             if type(item) not in ATOMS and not is_far:
                 key = items[place % (count // 2)] if isinstance(holder, dict) else place
                 self._meet(item, holder, f"[{key!r:.40}]" if type(key) in ATOMS else "", is_bulk)

@@ -33,9 +33,10 @@ from treefold._state.code import (
     is_installed,
     is_seeder,
     is_standard,
-    modules_looked_up,
+    looks_up_modules,
     names_in,
     package_of,
+    strings_in,
 )
 from treefold._state.extensions import is_extension_module, is_foreign, takes_tensors_in_cpp
 from treefold._state.places import MISSING, Field, Gauge, Numbers, Place, TableEntry, Variable
@@ -99,6 +100,8 @@ class Search(ABC):
         self._packages: set[str] = set()  # the installed ones that are the model's own
         self._homes: set[str] = set()  # the modules of the classes that were met
         self._contexts: set[str] = set()  # the packages whose settings are watched
+        self._strings: set[str] = set()  # of the user's code, each of which may name a module
+        self._looks_up_modules = False
         self._of_torch: set[tuple[int, str]] = set()
         self._read: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, int] = {}  # the index in `tables`, by the id of the globals
@@ -310,7 +313,11 @@ class Search(ABC):
         if is_installed(str(home)):
             names = variables if "globals" in names_in(code) else names_in(code)
         else:  # where a script's `out = model(xs)` must not pass for a change of `self.out`
-            names, modules = globals_in(code, variables), modules.union(modules_looked_up(code))
+            names = globals_in(code, variables)
+            self._strings |= strings_in(code, variables)
+            self._looks_up_modules |= looks_up_modules(code)
+            if self._looks_up_modules:  # and a helper may be given any of the user's strings
+                modules, self._strings = modules | self._strings, set()
         table.names = (table.names or set()).union(names)
         self._follow(table)
         for name in sorted(modules):
