@@ -4,7 +4,9 @@ import ctypes
 import dataclasses
 import mmap
 import re
+import sqlite3
 from collections import OrderedDict
+from contextlib import closing
 from functools import partial
 
 import numpy as np
@@ -126,6 +128,22 @@ def test_an_object_that_is_found_late_is_read_again(find):
 def test_memory_that_another_may_write_to_is_read_again(make, view):
     shown = view(memory := make(4))
     assert_follows(lambda: int(shown[0]), partial(memory.__setitem__, 0), lambda x: x)
+
+
+def test_an_attribute_of_a_database_is_read_again():
+    with closing(sqlite3.connect(":memory:")) as database:
+        levels, put = ["DEFERRED", "IMMEDIATE"] * 2, partial(setattr, database, "isolation_level")
+        assert_follows(lambda: len(database.isolation_level), lambda n: put(levels[n]), lambda x: x)
+
+
+@pytest.mark.parametrize(("mode", "buffering"), [("rb", 0), ("rb", -1), ("r", -1), ("r+", -1)])
+def test_each_example_takes_its_own_line_of_a_file(mode, buffering, tmp_path):
+    (path := tmp_path / "numbers").write_text("\n".join(map(str, range(96))))
+    layer, xs = nn.Linear(3, 3), torch.randn(32, 3)
+    with path.open(mode, buffering) as file:
+        model = td.autobatch(lambda x: layer(x).tanh() * int(next(file)))
+        for scales in torch.arange(96).view(3, 32, 1):
+            assert_same(model(xs), layer(xs).tanh() * scales, layer.parameters())
 
 
 def test_cpp_that_takes_tensors_gets_real_ones(disguised):

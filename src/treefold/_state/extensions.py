@@ -19,7 +19,7 @@ from typing import cast
 
 from treefold._state.code import is_framework, is_standard
 
-_IN_C = WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType
+_DESCRIPTORS = WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType
 _IN_ANY_CLASS = "__dict__", "__weakref__"
 _BUILT_IN = {
     id(x) for y in (builtins, types, _collections_abc) for x in vars(y).values() if type(x) is type
@@ -74,6 +74,6 @@ def _is_closed(kind: type) -> bool:
 
 def _is_in_c(kind: type) -> bool:
     members = [x for name, x in vars(kind).items() if name not in _IN_ANY_CLASS]
-    owners: list[object] = [x.__objclass__ for x in members if isinstance(x, _IN_C)]
+    owners: list[object] = [x.__objclass__ for x in members if isinstance(x, _DESCRIPTORS)]
     owners += [x.__self__ for x in members if type(x) is BuiltinFunctionType]
     return any(x is kind for x in owners)

@@ -15,7 +15,7 @@ import weakref
 from _thread import LockType
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ContextDecorator
+from contextlib import ContextDecorator, suppress
 from functools import lru_cache, partial, partialmethod
 from itertools import chain
 from pathlib import PurePath
@@ -30,7 +30,7 @@ from types import (
     ModuleType,
     NoneType,
 )
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -79,6 +79,7 @@ _CONSTANT = (
     slice,
 )
 _OUTSIDE = io.IOBase, logging.Logger, random.SystemRandom, torch.UntypedStorage
+_IN_MEMORY = io.StringIO, io.BytesIO
 _C_DATA = ctypes._SimpleCData, ctypes.Array, ctypes.Structure
 _VIEWS: tuple[type, ...] = MappingProxyType, type({}.keys()), type({}.values()), type({}.items())
 _CACHED = type(lru_cache(print))
@@ -110,6 +111,11 @@ class Reach(Search):
             # Every class in C has such methods, and code that calls one there must name it.
             is_in_its_class = self.found[id(x)][1] is getattr(x, "__objclass__", x)
             return None if is_in_its_class else self.usage.widen()
+        if self.purpose is Purpose.OPERATION and _is_open_for_reading(x):
+            if not self._is_asked_for(x):
+                return self._unused.append((x, is_bulk))
+            # A loop over its lines makes no call that a profile hook would see.
+            self.unwatched = self.unwatched or f"{self.path(x) or 'a file'!r}, which is being read"
         if not self.foreign and is_foreign(x):
             # A model may only keep such an object, as it does its tokenizer.
             is_data = not (callable(x) or dictionary_of(x))
@@ -128,7 +134,7 @@ class Reach(Search):
             self._keep(places.Held(x), is_bulk)
         elif self.purpose is Purpose.WEAVE and issubclass(kind, threading.Event):
             self._keep(Gauge(x, x.is_set), is_bulk)
-        elif kind in (io.StringIO, io.BytesIO) and self.purpose is not Purpose.WEAVE:
+        elif kind in _IN_MEMORY and self.purpose is not Purpose.WEAVE:
             self._keep(places.of_buffer(x), is_bulk)
         elif _has_no_state(kind, self.purpose is Purpose.WEAVE) or is_plain(x):
             pass
@@ -306,9 +312,19 @@ class Reach(Search):
         is_value = kind.__hash__ not in (None, object.__hash__) or kind is object
         if not (is_value or callable(x)):
             self.opaque = self.opaque or name
-            home = package_of(kind.__module__).lstrip("_")
-            if self.purpose is Purpose.OPERATION and is_standard(home) and home not in PURE:
-                self.unwatched = self.unwatched or name  # such as mapped memory or a database
+        home = package_of(kind.__module__).lstrip("_")
+        is_outside = not is_value and is_standard(home) and home not in PURE
+        if self.purpose is Purpose.OPERATION and is_outside:
+            self.unwatched = self.unwatched or name  # such as mapped memory or a database
+
+
+def _is_open_for_reading(x: object) -> bool:
+    """Tell whether this is a file that can be read, other than one that is kept in memory."""
+    if not issubclass(type(x), io.IOBase) or type(x) in _IN_MEMORY:
+        return False
+    with suppress(ValueError):  # it is closed
+        return cast(io.IOBase, x).readable()
+    return False
 
 
 @lru_cache(maxsize=1024)
