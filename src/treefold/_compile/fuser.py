@@ -22,7 +22,7 @@ from treefold._ir.signature import Batch, Reads, Signature, Traceable
 from treefold._plan.plan import Plan
 from treefold._ragged.arrays import Ints, ranges
 from treefold._ragged.sizes import Shapes
-from treefold._run.executor import Execution
+from treefold._run.execution import Execution
 from treefold._run.products import ForSpeed
 from treefold._state.dry_run import dry_run
 from treefold._torch.frames import warn

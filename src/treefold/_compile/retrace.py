@@ -30,7 +30,7 @@ class Retrace(NamedTuple):
 
     plan: Plan
     steps: Sequence[int]
-    signatures: Sequence[Signature]
+    signatures: Mapping[int, Signature]
     sources: Sequence[int]
     passes: PerPass[GradientBuffers]
     liveness: Liveness | None

@@ -101,7 +101,7 @@ def require_agreement(program: Program, signature: Signature, weights: Sequence[
     buffers.begin(plan, torch.from_numpy(plan.indices))
     bound, columns = {plan.steps[0].step_type: bind(program, own, learns)}, plan.steps[0].results
     drawn = [x.sample for x in program.stages.drawn]
-    if Walk(plan, range(1), bound, [signature]).forward(bound, buffers, drawn):
+    if Walk(plan, range(1), bound, dict.fromkeys(bound, signature)).forward(bound, buffers, drawn):
         stored = {x.type: buffers.of(x.type) for x in columns}
         found = read_again(
             stored, buffers.gradients, columns, buffers.tokens(x.number for x in columns)

@@ -1,6 +1,6 @@
 """Run many steps of compiled operations in one call, as one node of autograd's graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,11 +86,11 @@ class Walk:
         plan: Plan,
         steps: range,
         bound: dict[int, Bound],
-        signatures: Sequence[Signature],
+        signatures: Sequence[Signature] | Mapping[int, Signature],
         on_retrace: Callable[[], None] = lambda: None,
     ) -> None:
         assert plan.table is not None
-        self._plan, self._signatures, self._on_retrace = plan, signatures, on_retrace
+        self._plan, self._on_retrace = plan, on_retrace
         self._liveness: Liveness | None = None
         self._weights: list[Tensor] = []
         self._table, self._steps, self._kinds = plan.table, steps, len(plan.step_types)
@@ -98,6 +98,7 @@ class Walk:
         self._tracked = np.zeros(len(steps), np.int64)
         self._programs = {step_type: x.program for step_type, x in bound.items()}
         self._learning = [step_type for step_type, x in bound.items() if x.has_gradients]
+        self._signatures = {x: signatures[x].for_backward() for x in self._learning}
         self._sizes = {step_type: self._sizes_of(step_type) for step_type in bound}
         self._done: dict[int, Ints] = {}
         self._followed: FollowedWalk | None = None
@@ -237,7 +238,7 @@ class Walk:
 
     def let_go(self) -> None:
         """Drop what only another backward pass could use, which would keep the model alive."""
-        self._signatures, self._weights = (), []
+        self._signatures, self._weights = {}, []
 
     def _in_torch(self, kept: Sequence[Tensor], weights: Sequence[Node]) -> list[Tensor | None]:
         if any(x.stages.drawn for x in self._programs.values()):

@@ -111,6 +111,14 @@ class Kind(ABC):
         """Return the computation for a compiler, or None if compiling it gains nothing."""
         return None
 
+    def for_backward(self, signature: "Signature[Self]") -> Self:
+        """Return a kind that can run this signature's steps again, and refers to little else.
+
+        Python's collector cannot see through autograd's graph. If the graph led to the model, then
+        a model that keeps a result would never be freed.
+        """
+        return self
+
 
 K = TypeVar("K", bound=Kind, covariant=True, default=Kind)
 
@@ -174,6 +182,12 @@ class Signature(Generic[K]):
         x = self.copy()
         x.kind, x.arguments, x.results = self.kind, arguments, results
         x.is_across, x.obstacle = True, None
+        return x
+
+    def for_backward(self) -> Self:
+        """Return a copy that autograd's graph may hold, as `Kind.for_backward` explains."""
+        x = self.copy()
+        x.kind, x.is_across = self.kind.for_backward(self), self.is_across
         return x
 
     @property

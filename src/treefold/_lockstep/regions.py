@@ -51,7 +51,7 @@ class _RegionKind(TracedKind):
     def with_alias(self, alias: Alias) -> "_RegionKind":
         """Return a copy whose steps use these aliases in place of the weights."""
         new = copy.copy(self)
-        new.alias = alias
+        new.alias, new._without_code, new._for_backward = alias, None, None
         return new
 
 
@@ -206,7 +206,8 @@ class Regions:
         self._note(calls, step, examples)
         note(RanCompiled())
         counts.scans += 1
-        recipe = _Loop(_Step(kind, first, step, (), None), slots, lengths, rows := found[0][1])
+        turn, rows = _Step(kind.without_code(), first, step, (), None), found[0][1]
+        recipe = _Loop(turn, slots, lengths, rows)
         columns = [HandleColumn(store, Jagged.stacked(x)) for x, _ in found]
         return [Tensors((x,), rows) for x in store.note(recipe, arguments.columns, columns)]
 
@@ -320,7 +321,7 @@ class Regions:
         decisions = step.prelude.decisions if step.prelude else ()
         draws = draws_of(device) if kind.traces.is_random else None
         bare = step._replace(prelude=None) if step.prelude else step
-        recipe = _Step(kind, kind.traces.first(step.trace), bare, decisions, draws)
+        recipe = _Step(kind.without_code(), kind.traces.first(step.trace), bare, decisions, draws)
         if store.liveness or draws:
             found = recipe.run(store, calls.columns)
         elif calls.is_even and not step.prelude and count == calls.count and device == HOST:

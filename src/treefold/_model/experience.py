@@ -61,7 +61,7 @@ def is_hopeless(tally: Tally) -> bool:
     """Tell whether a batch in progress has lost so much that a loop had best start it afresh."""
     in_loop, cost = tally.in_loop + tally.seen_calls, cost_of(tally)
     has_lost_much = cost - in_loop >= _WHILE_DRAWING * thresholds.loss_before_loop
-    return has_lost_much and cost > _HOPELESS * in_loop and not tally.beats_any_loop
+    return has_lost_much and cost > _HOPELESS * in_loop and not tally.is_for_batch
 
 
 @dataclass(slots=True)
@@ -100,7 +100,7 @@ class Experience:
         if device.type != "cpu":
             cost -= _LAUNCH * (tally.operators_in_loop - tally.operators)
             cost -= _WAIT * max(tally.pauses + tally.tests - tally.plans - tally.regions, 0)
-        loss = 0 if tally.beats_any_loop else cost - tally.in_loop
+        loss = 0 if tally.is_for_batch else cost - tally.in_loop
         record = self._records.setdefault(examples.bit_length(), _Record())
         record.loss = record.loss + loss if loss > 0 else loss
         record.last = loss * bool(tally.steps or tally.regions)

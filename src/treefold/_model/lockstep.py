@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -69,6 +70,7 @@ class Lockstep:
         """Whether the model is traced whole, but goes so many ways that each repeats much work."""
         self._obstacle: Reason | None = None
         self._failures = self._careful = 0
+        self._has_replayed = threading.Event()  # so that autograd's graph does not lead here
         self._is_marked = False  # whether its examples call `td.batched` code
         self._on_tape: dict[int, float] = {}  # by the number of bits in the batch's size
         self._is_slower: dict[int, bool] = {}
@@ -85,9 +87,9 @@ class Lockstep:
         executor, tally = job.executor, job.executor.tally
         # Marked code is at its best on a tape, unless its examples keep waiting for values.
         reads_often = size > 0 and tally.pauses > _FEW_PAUSES * examples
-        is_special = executor.max_rows or (tally.beats_any_loop and not reads_often)
+        is_special = executor.max_rows or (tally.is_for_batch and not reads_often)
         self.programs.may_recurse |= reads_often
-        self._is_marked |= tally.beats_any_loop and reads_often
+        self._is_marked |= tally.is_for_batch and reads_often
         is_usual = job.traces and not is_special
         if (
             is_usual
@@ -109,7 +111,7 @@ class Lockstep:
     def note_success(self, tally: Tally, size: int, has_drawn: bool = False) -> None:
         """Compare lockstep's cost with the tape's. A model that draws must keep to one of them."""
         self._failures, bits = 0, size.bit_length()
-        tally.beats_any_loop |= self._is_marked
+        tally.is_for_batch |= self._is_marked
         if not (has_drawn and bits in self._is_slower):
             limit = self._on_tape.get(bits, math.inf) * thresholds.lockstep_dearness
             self._is_slower[bits] = self._dearness(tally, size) > limit
@@ -187,10 +189,13 @@ class Lockstep:
     def _store(self) -> tuple[Store, HandOut]:
         if not torch.is_grad_enabled():
             return Store(), hand_out
+        if self._has_replayed.is_set():
+            self._has_replayed.clear()
+            self._careful = _CAREFUL_BATCHES
         if self._careful:
             self._careful -= 1
             return careful_store(), hand_out
-        history = History(partial(setattr, self, "_careful", _CAREFUL_BATCHES))
+        history = History(self._has_replayed.set)
         return history.store(), history.hand_out
 
 

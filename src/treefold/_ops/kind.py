@@ -5,6 +5,7 @@ kernels with `sdpa_kernel`. A call whose guard fails gets a new kind. Calls run 
 made, so each kind's steps put the guarded state back while they run.
 """
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Self
@@ -60,6 +61,12 @@ class Guard:
         self.surely_holds = self.snapshot.quick_test()
         """The quickest test of all but the settings. It may fail though nothing has changed."""
 
+    def for_backward(self, snapshot: Snapshot) -> "Guard":
+        """Return a guard of these settings and a snapshot, which does not lead to the model."""
+        new = copy.copy(self)
+        new.snapshot, new._is_exposed, new.surely_holds = snapshot, lambda _: True, lambda: False
+        return new
+
     def require_real(self) -> None:
         """Raise if a module that the call reads has pending values as its parameters."""
         for place, saved in self.snapshot.items():
@@ -91,6 +98,7 @@ class CallKind(Kind):
     """Whether it is a run of statements, which is traced however small it is."""
     outline: Outline | None = None
     """For a traced function that takes or gives objects, the outline of its arguments."""
+    _for_backward: "Self | None" = None
 
     def __init__(
         self, target: Target, pattern: Structure, mode: Mode, title: Callable[[Target], str]
@@ -117,6 +125,18 @@ class CallKind(Kind):
         for tensor, before in zip(self.shared, self._versions, strict=True):
             if version(tensor) != before:
                 raise changed_after_recording(tensor)
+
+    def for_backward(self, signature: "Recorded") -> Self:
+        if self._for_backward is None:
+            self._for_backward = self._apart_from_model(self.guard.snapshot)
+        return self._for_backward
+
+    def _apart_from_model(self, snapshot: Snapshot) -> Self:
+        """Return a copy that guards this snapshot, and has forgotten the model's names."""
+        new = copy.copy(self)
+        new._title, new.signatures = lambda _: "an operation", {}
+        new.guard = self.guard.for_backward(snapshot)
+        return new
 
     def undone(self) -> AbstractContextManager[None]:
         """Open a block in which steps leave no change in Python's state."""

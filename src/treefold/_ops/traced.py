@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import repeat, zip_longest
-from typing import Self
+from typing import NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -84,6 +84,7 @@ class TracedKind(CallKind):
     """
 
     alias: Alias | None = None
+    _without_code: "Self | None" = None
 
     def __init__(
         self,
@@ -287,7 +288,7 @@ class TracedKind(CallKind):
             self.require_unchanged()
         trace: Trace | None = signature.trace
         outcome = signature.outcome
-        if trace and (batch.sizes is not None or signature.is_across or outcome.method == TRACE):
+        if trace and (batch.sizes is not None or _needs_only_trace(signature)):
             sizes = signature.sizes if batch.sizes is None else batch.sizes
             arguments = list(map(as_jagged, batch.tensors))
             device = arguments[0].device if arguments else self._setting.device
@@ -300,6 +301,19 @@ class TracedKind(CallKind):
             if x.shape[1:] != type.shape or x.dtype != type.dtype:
                 raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
         return results
+
+    def for_backward(self, signature: Recorded) -> Self:
+        if self._version and _needs_only_trace(signature):
+            return self.without_code()
+        return super().for_backward(signature)
+
+    def without_code(self) -> Self:
+        """Return a copy that runs traces, and holds neither the function nor what that reads."""
+        if self._version and not self._without_code:
+            new = self._without_code = self._apart_from_model(self.guard.snapshot.of_numbers())
+            new.target, new.pattern, new.statics = Target(_no_code), CallKind.pattern, []
+            new.traces, new.outline, new._version, new._for_backward = Traces(), None, None, None
+        return self._without_code or self
 
     def requests(self, signature: Recorded, sizes: Ints) -> Iterable[Request]:
         return signature.trace.requests(sizes) if signature.trace else ()
@@ -332,6 +346,14 @@ class TracedKind(CallKind):
 
         constants = [x for x in trace.constants if x is not None]
         return Traceable((trace, sizes), run, [*self.shared, *constants])
+
+
+def _needs_only_trace(signature: Recorded) -> bool:
+    return bool(signature.trace) and (signature.is_across or signature.outcome.method == TRACE)
+
+
+def _no_code(*args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError("backward has kept only the traces of this function")
 
 
 def covers(signature: Recorded, sizes: Ints) -> bool:

@@ -3,27 +3,29 @@
 import numpy as np
 
 from treefold._ir.signature import Signature
-from treefold._plan.plan import Plan, Step, StepType
+from treefold._plan.plan import Plan, Step
 from treefold._ragged.arrays import Bools, Ints, owners
 
 
 class StepValues:
     """The operands and results of a step, slot by slot."""
 
-    __slots__ = ("_indices", "_kind", "_offsets", "operands", "results", "rows")
+    __slots__ = ("_indices", "_offsets", "_read", "_written", "operands", "results", "rows")
 
     def __init__(self, plan: Plan, place: int, step: Step) -> None:
         """Take those of `step`, which has the index `place` in the plan."""
         self.operands, self.results = plan.operands.by_slot(place), plan.results.by_slot(place)
         self.rows = step.calls.stop - step.calls.start
-        self._kind: StepType | Signature = plan.step_types[step.step_type]
+        step_type = plan.step_types[step.step_type]
+        self._read, self._written = step_type.arguments, step_type.results
         self._indices, self._offsets = plan.indices, step.offsets
 
     @classmethod
     def alone(cls, signature: Signature, operands: list[Ints], results: list[Ints]) -> "StepValues":
         """Take those of a step that is in no plan, and has no lists. Data may be left out."""
         new = object.__new__(cls)
-        new.rows, new._kind, new.results = len(results[0]), signature, results
+        new.rows, new.results = len(results[0]), results
+        new._read, new._written = signature.arguments, signature.results
         new.operands = operands + [np.arange(0)] * (len(signature.arguments) - len(operands))
         return new
 
@@ -34,10 +36,10 @@ class StepValues:
         return owners(np.diff(self._indices[self._offsets[index]]))
 
     def readers(self, slot: int) -> Ints:
-        return self.calls_of_list(self._kind.arguments[slot].list_index)
+        return self.calls_of_list(self._read[slot].list_index)
 
     def writers(self, result: int) -> Ints:
-        return self.calls_of_list(self._kind.results[result].list_index)
+        return self.calls_of_list(self._written[result].list_index)
 
     def live_calls(self, live: Bools) -> Bools:
         """Return a matrix `[results, calls]` that tells which results of which calls are live."""

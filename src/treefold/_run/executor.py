@@ -1,91 +1,39 @@
-"""Run recorded calls as batched steps: gather each step's arguments, call it, store its results.
+"""Plan and run a batch's recorded calls, and keep the values that they make.
 
 One executor serves one batch. It may be given more calls later, which read what earlier ones made.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from itertools import groupby
-from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from treefold._device.asserts import CheckedLookups
 from treefold._device.transfers import HOST, Parcel, moved, to_host
 from treefold._ir.rows import RowType
-from treefold._ir.signature import Batch, Signature
+from treefold._ir.signature import Signature
 from treefold._ir.tape import Calls
-from treefold._journal import PLANNING, STEPS, current, note, phase
-from treefold._plan.flow import is_differentiable
-from treefold._plan.layout import Layout
-from treefold._plan.plan import Column, Output, Plan, Step, StepType, Table
+from treefold._journal import PLANNING, STEPS, note, phase
+from treefold._plan.plan import Column, Output, Plan, StepType
 from treefold._plan.planner import make_plan, plan_reading
 from treefold._plan.recycling import economise, economise_around, with_frees
-from treefold._plan.step_values import StepValues
 from treefold._ragged.arrays import Ints, ints
 from treefold._ragged.forecast import Request, sent_ahead
 from treefold._ragged.jagged import Jagged
-from treefold._run.blame import StepRun, blame_step
-from treefold._run.buffers import Buffers
-from treefold._run.known import KnownColumns
-from treefold._run.liveness import Liveness
+from treefold._run.execution import Backend, Execution, Workspace
 from treefold._run.rerun import like, tensor_of
 from treefold._run.tally import Tally
-from treefold._run.traffic import run_counted
 from treefold._run.weights import DeferredWeights
 from treefold._torch.graph import edge_of
-from treefold._torch.internals import in_forward_ad, inside_func_transform, is_profiling, versions
+from treefold._torch.internals import in_forward_ad, inside_func_transform
 from treefold._torch.mode import TRAINING
 from treefold._tuning import counts
 
 Rows = Tensor | list[Tensor]
 _CONTIGUOUS = torch.contiguous_format
-_REQUIRES_GRAD = attrgetter("requires_grad")
-
-
-class Backend(Protocol):
-    """A compiler, which is a layer above. It runs a plan's steps in place of the executor."""
-
-    @property
-    def walks(self) -> bool:
-        """Whether plans are to have a table, by which it can run many steps in one call."""
-
-    def __call__(self, execution: "Execution") -> None:
-        """Run all the steps of a plan. Those that it has no code for go to `execution.run`."""
-
-    def kernels(self, kept: dict[object, Any]) -> Callable[..., bool | None]:
-        """Return what runs traces by compiled code. It keeps a batch's packed weights in `kept`."""
-
-    @property
-    def may_scan(self) -> bool:
-        """Whether it is time to compile loops."""
-
-    def scan(
-        self,
-        trace: Any,
-        values: list[Any],
-        sizes: tuple[float, ...],
-        states: Sequence[int | None],
-        lengths: Ints,
-    ) -> list[tuple[Tensor, Ints]] | None:
-        """Run a trace as the body of loops of these lengths, or return None if it cannot yet.
-
-        The `values` are for all the turns. `states` has, for each result, the argument that it
-        replaces in the next turn, if any. A result comes with the row of each turn. This raises if
-        the loop cannot be compiled.
-        """
-
-
-class Compiled(Protocol):
-    """Some steps that compiled code has run."""
-
-    def follow(self, liveness: Liveness, plan: Plan) -> None:
-        """Make their backward go by which calls are live."""
 
 
 class PlanMade(NamedTuple):
@@ -112,126 +60,8 @@ class Whole(NamedTuple):
     rows: Tensor | Jagged | list[Tensor]
 
 
-class Execution:
-    """One plan while it runs. It is `early` if more will follow."""
-
-    def __init__(
-        self, executor: "Executor", plan: Plan, signatures: Sequence[Signature], early: bool
-    ) -> None:
-        self._executor, self.plan, self._early = executor, plan, early
-        self.signatures = signatures
-        """The signature of each step type."""
-        self.buffers, self.kept, self.memo = executor._buffers, executor._kept, dict[int, Any]()
-        """A backend keeps what it likes in `kept` for the batch, and in `memo` for the plan."""
-        self.liveness = executor._liveness if executor._liveness.is_on else None
-        self.in_kernels: set[int] = set()
-        """The step types of fixed sizes whose traces may run as kernels, as all others may."""
-        self.done = 0
-        """How many steps have run."""
-
-    @property
-    def table(self) -> Table:
-        assert self.plan.table is not None
-        return self.plan.table
-
-    def run(self, steps: range) -> None:
-        """Run a range of the plan's steps in torch."""
-        self.done = steps.start
-        chosen = self.plan.steps[steps.start : steps.stop]
-        for step_type, own in groupby(chosen, attrgetter("step_type")):
-            with self.signatures[step_type].mode.entered():
-                self._run_segment(self.signatures[step_type], own)
-
-    def ran(self, steps: range, columns: range, walk: Compiled) -> None:
-        """Note steps that compiled code has run."""
-        self.done = steps.stop
-        counts.compiled_steps += len(steps)
-        step_types, edges = self.table.step_types[steps.start : steps.stop], self.table.calls
-        calls = np.bincount(step_types, np.diff(edges[steps.start : steps.stop + 1])).tolist()
-        self._executor.tally.add_walk(
-            len(steps), zip(self.signatures, map(int, calls), strict=False)
-        )
-        for step in self.plan.steps[steps.start : steps.stop] if current.journal else ():
-            examples = self.plan.examples[step.calls]
-            note(StepRun(self.signatures[step.step_type], Batch(len(examples), ()), examples, True))
-        if self.liveness:
-            walk.follow(self.liveness, self.plan)
-        if self._early:
-            is_data = [not self.buffers.tracks([column]) for column in columns]
-            self._executor.layout.is_data[columns.start : columns.stop] = is_data
-
-    def sample(self, place: int) -> Batch:
-        """Return a batch with two copies of a step's first call, outside autograd."""
-        step = self.plan.steps[place]
-        signature = self.signatures[step.step_type]
-        with TRAINING.entered(), torch.no_grad():
-            return self._arguments(signature, step).take(signature.arguments, [0, 0])
-
-    def _arguments(self, signature: Signature, step: Step) -> Batch:
-        buffers, calls = self.buffers, step.calls
-        offsets: Sequence[Tensor] = ()
-        if step.offsets:
-            devices = {index: type.device for type, index in signature.arguments}
-            offsets = [buffers.offsets(x, devices.get(i)) for i, x in enumerate(step.offsets)]
-        tensors = buffers.gather(step.reads)
-        kernels: Callable[..., bool | None] | None = None
-        if signature.kind.is_torch_call:  # which has no kernel, but its traffic counts
-            kernels = partial(run_counted, self._executor.tally, None)
-        elif signature.is_across or step.step_type in self.in_kernels:
-            kernels = self._executor.kernels
-        return Batch(calls.stop - calls.start, tensors, offsets, step.sizes, kernels)
-
-    def _run_segment(self, signature: Signature, steps: Iterable[Step]) -> None:
-        executor, plan, early, buffers = self._executor, self.plan, self._early, self.buffers
-        # Steps on varying sizes have many rows, and no user's code that could write to them.
-        varies, journal = any(slot.type.varies for slot in signature.arguments), current.journal
-        run = signature.run if varies else executor._weights.runner(signature)
-        if is_profiling():
-            run = torch.profiler.record_function(signature.name)(run)
-        has_gradients = signature.mode.grad
-        liveness = self.liveness if has_gradients else None
-        if liveness and not any(is_differentiable(x.type) for x in signature.results):
-            liveness = None
-        run_step: Callable[[Batch], Sequence[Tensor | Jagged]] = run
-        for step in steps:
-            if liveness:
-                values = StepValues(plan, self.done, step)
-                run_step = partial(liveness.run, run, values, signature, executor.device)
-            batch = self._arguments(signature, step)
-            executor.tally.add_step(signature, batch.rows)
-            if journal:
-                shown = batch if journal.is_for_check else Batch(batch.rows, ())
-                note(StepRun(signature, shown, plan.examples[step.calls]))
-            try:
-                before = varies or versions(batch.tensors)
-                known = executor._known and executor._known.integers(step.reads, batch.tensors)
-                if known:
-                    with CheckedLookups(known):
-                        results = run_step(batch)
-                else:
-                    results = run_step(batch)
-                if not varies and versions(batch.tensors) != before:
-                    raise RuntimeError("an operation writes to its arguments for some values only")
-            except Exception as error:
-                failed = StepRun(signature, batch, plan.examples[step.calls])
-                blame_step(error, failed, executor.examples, executor.device)
-                raise
-            buffers.add(step.results, results)
-            if early:  # for the plans to come
-                for column, x in zip(step.results, results, strict=True):
-                    executor.layout.is_data[column.number] = not x.requires_grad
-            if not has_gradients and any(map(_REQUIRES_GRAD, results)):
-                # The operation has turned gradients on again.
-                executor._liveness.note_learning(plan.results.of_steps(self.done, self.done + 1))
-            del results, batch  # before the next step makes its own
-            self.done += 1
-            if step.frees:
-                buffers.free(step.frees)
-        buffers.end_segment()
-
-
-class Executor:
-    """The computed values of one batch. `examples` is how many it has, for error messages."""
+class Executor(Workspace):
+    """The computed values of one batch."""
 
     def __init__(
         self,
@@ -239,42 +69,29 @@ class Executor:
         device: torch.device,
         max_rows: int | None = None,
         backend: Backend | None = None,
+        tally: Tally | None = None,
     ) -> None:
         if inside_func_transform() or in_forward_ad():
             raise RuntimeError(
                 "a batch cannot run inside a torch.func transform or under forward-mode AD; "
                 "use backward or torch.autograd.grad"
             )
-        self.examples, self.device = examples, device
-        self.max_rows, self.backend = max_rows, backend
-        self.tally = Tally()
+        super().__init__(examples, device, backend, tally or Tally())
+        self.max_rows = max_rows
         self.extras: Sequence[Tensor] = ()
         """Host tensors to go along with the next plan. Their copies follow its outputs."""
         self.learning_constants: list[Node] = []
         """The node in autograd's graph of each loaded tensor that needs a gradient."""
-        self.clear()
 
     def afresh(self) -> "Executor":
         """Return an empty executor with the same options, which adds to the same tally."""
-        new = Executor(self.examples, self.device, self.max_rows, self.backend)
-        new.tally = self.tally
-        return new
+        return Executor(self.examples, self.device, self.max_rows, self.backend, self.tally)
 
     def clear(self) -> None:
-        """Forget all values."""
-        self.layout = Layout(stores_all=bool(self.backend and self.backend.walks))
-        self._buffers, self._weights = Buffers(self.device), DeferredWeights()
-        self._known, self._unsent = KnownColumns(), list[Column]()
-        self._kept: dict[object, Any] = {}
-        self._kernels = self.backend.kernels(self._kept) if self.backend else None
-        self._liveness = Liveness()
+        super().clear()
+        self._unsent = list[Column]()
         self._constants: set[int] = set()  # columns, which are never dropped
         self._stopped: tuple[Plan, int] | None = None  # one that failed, after so many steps
-
-    @property
-    def kernels(self) -> Callable[..., bool | None]:
-        """What runs a trace's nodes on the host, by compiled code where there is some."""
-        return partial(run_counted, self.tally, self._kernels)
 
     def load(
         self, values: Ints, rows: Rows, device: torch.device | None = None, constant: bool = True
@@ -387,7 +204,7 @@ class Executor:
         tally.steps += len(plan.steps)
         tally.plans += bool(plan.steps)
         counts.steps += len(plan.steps)
-        tally.beats_any_loop |= any(x.kind.is_for_batch for x in signatures)
+        tally.is_for_batch |= any(x.kind.is_for_batch for x in signatures)
         extras = self._begin(plan, None if plan.recycled else parcel)
         execution = Execution(self, plan, signatures, early)
         try:

@@ -181,7 +181,7 @@ class Liveness:
         saved = [*arguments, *results] if draws else []
         if draws:
             forms = Batch(batch.rows, list(map(_form, saved)), *batch[2:])
-            inside.rerun = Rerun(signature, forms, (), draws, device)
+            inside.rerun = Rerun(signature.for_backward(), forms, (), draws, device)
         saved = list(map(tensor_of, saved))
         for place in roots:
             x = _Left.apply((step, inside, place, saved), tensor_of(results[place]))
@@ -323,7 +323,7 @@ class _Left(Function):
             is_whole = step.is_wholly_live(state)
             state.partial[step] = None if is_whole else _Partial(step, inside, state, ctx)
             if not retains_graph():
-                inside.rerun = None  # or the graph would keep the model alive
+                inside.rerun = None  # which may hold the function of an operation
         if gradient is None or not _any(state.live, step.values.results[ctx.place]):
             return None, None
         if own := state.partial[step]:

@@ -24,6 +24,10 @@ class _InLoop(NamedTuple):
 _INFERRING, _TRAINING = _InLoop(0.53, 0.7, 1 / 38_000), _InLoop(1.64, 4, 1 / 5900)
 
 
+def _in_step(grad: bool) -> int:
+    return _WITH_GRADIENT if grad else 1
+
+
 @dataclass(slots=True)
 class Tally:
     """What a batch or a stream has taken so far."""
@@ -76,8 +80,8 @@ class Tally:
     """What a loop would have spent on the recorded calls, apart from their arithmetic."""
     operators_in_loop: int = 0
     """The operators that a loop would have run for those calls."""
-    beats_any_loop: bool = False
-    """Whether code for a batch has run, which a loop can only call slowly."""
+    is_for_batch: bool = False
+    """Whether the model has code that is written for a batch, which a loop can only call slowly."""
 
     def clear(self) -> None:
         for field in fields(self):
@@ -104,7 +108,7 @@ class Tally:
         return self.add_operators(rows * signature.singly, grad)
 
     def add_operators(self, count: int, grad: bool) -> None:
-        self.operators += (_WITH_GRADIENT if grad else 1) * count
+        self.operators += _in_step(grad) * count
 
     def add_trace(self, kind: Kind, trace: Any, rows: int, is_across: bool) -> None:
         """Count a step of a function that is traced whole."""
@@ -115,8 +119,8 @@ class Tally:
     def _add(
         self, grad: bool, rows: int, nodes: int, is_across: bool, each: int, weights: Sequence[int]
     ) -> None:
-        in_step, in_loop = (_WITH_GRADIENT, _TRAINING) if grad else (1, _INFERRING)
-        self.operators += in_step * nodes
+        in_step, in_loop = _in_step(grad), _TRAINING if grad else _INFERRING
+        self.add_operators(nodes, grad)
         if is_across:
             self.varying_operators += in_step * nodes
             self.varying_calls += rows

@@ -33,10 +33,8 @@ from treefold._state.code import (
     is_installed,
     is_seeder,
     is_standard,
-    looks_up_modules,
     names_in,
     package_of,
-    strings_in,
 )
 from treefold._state.extensions import is_extension_module, is_foreign, takes_tensors_in_cpp
 from treefold._state.places import MISSING, Field, Gauge, Numbers, Place, TableEntry, Variable
@@ -100,8 +98,6 @@ class Search(ABC):
         self._packages: set[str] = set()  # the installed ones that are the model's own
         self._homes: set[str] = set()  # the modules of the classes that were met
         self._contexts: set[str] = set()  # the packages whose settings are watched
-        self._strings: set[str] = set()  # of the user's code, each of which may name a module
-        self._looks_up_modules = False
         self._of_torch: set[tuple[int, str]] = set()
         self._read: set[tuple[CodeType, int]] = set()
         self._globals: dict[int, int] = {}  # the index in `tables`, by the id of the globals
@@ -314,10 +310,7 @@ class Search(ABC):
             names = variables if "globals" in names_in(code) else names_in(code)
         else:  # where a script's `out = model(xs)` must not pass for a change of `self.out`
             names = globals_in(code, variables)
-            self._strings |= strings_in(code, variables)
-            self._looks_up_modules |= looks_up_modules(code)
-            if self._looks_up_modules:  # and a helper may be given any of the user's strings
-                modules, self._strings = modules | self._strings, set()
+            modules |= self.usage.modules_named(code, variables)
         table.names = (table.names or set()).union(names)
         self._follow(table)
         for name in sorted(modules):

@@ -56,6 +56,8 @@ class Usage:
         self._asks_for_any = False
         self._whole_classes: set[str] = set()
         self._optional: set[str] = set()
+        self._strings: set[str] = set()  # of the user's code, each of which may name a module
+        self._looks_up_modules = False
         self.new_names: set[str] = set()
         self.has_widened = False
         """Whether whole tables have come to matter. The search resets this and `new_names`."""
@@ -120,6 +122,18 @@ class Usage:
             self.sets_a_generator = True
             self.seeds = self.seeds or reading.seeds(code, {**variables, **closure})
         return None
+
+    def modules_named(self, code: CodeType, variables: Mapping[str, object]) -> set[str]:
+        """Note more of the user's code, and return the further modules that it may now find.
+
+        A helper that looks up a module may be given any of the user's strings.
+        """
+        self._strings |= reading.strings_in(code, variables)
+        self._looks_up_modules |= reading.looks_up_modules(code)
+        if not self._looks_up_modules:
+            return set()
+        found, self._strings = self._strings, set()
+        return found
 
     def _read_layer(self, code: CodeType, home: str, variables: Mapping[str, object]) -> None:
         """Note the names in framework code, if it is a layer's. No other looks into the model."""
