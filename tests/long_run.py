@@ -143,6 +143,7 @@ def main():
     tasks = [(x, options.first_seed + i) for x, i in tasks]
     done, failures = Counter(), 0
     gc.freeze()
+    gc.set_threshold(50_000)  # or collections would take an eighth of the time
     with multiprocessing.Pool(options.processes) as pool:
         chunk = 1 if options.fuse else 50
         for name, report in pool.imap_unordered(partial(run, fuse=options.fuse), tasks, chunk):
