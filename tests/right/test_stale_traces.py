@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import weakref
+from os import lstat
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -25,6 +26,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 class Settings:
     scale = 1.0
+
+
+SYSTEM = SimpleNamespace(ask=os.stat)
 
 
 def around(autobatch, function, change, before=2):
@@ -54,6 +58,24 @@ def test_a_file_that_numpy_or_torch_reads(save, load, tmp_path):
     for scale in (1.0, 2.0, 3.0):
         save(path, np.array([scale]))
         torch.testing.assert_close(model(xs), layer(xs) * scale)
+
+
+@pytest.mark.parametrize(
+    "stats",
+    [
+        lambda x: map(os.stat, x),
+        lambda x: map(lstat, x),
+        lambda x, given=os.stat: map(given, x),
+        lambda x: map(SYSTEM.ask, x),
+    ],
+)
+def test_what_the_system_tells_a_function_that_only_c_calls(stats, tmp_path):
+    layer, path, xs = nn.Linear(4, 2), tmp_path / "file", torch.randn(32, 4)
+    names = [str(path)]
+    model = td.autobatch(lambda x: layer(x).tanh() * next(stats(names)).st_size)
+    for size in (1, 2, 3):
+        path.write_bytes(bytes(size))
+        torch.testing.assert_close(model(xs), layer(xs).tanh() * size)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +222,7 @@ def script(monkeypatch, factor):
         "pkgutil.resolve_name('script:scale')",
         "sys.modules['script'].scale",
         "importlib.import_module('script').scale",
+        "sys.modules['tpircs'[::-1]].scale",
     ],
 )
 def test_a_global_however_it_is_reached(factor, monkeypatch):

@@ -53,6 +53,8 @@ _SEEDERS = {
     if (function := getattr(owner, name))
 }
 _IMPORT, _HANDLER = dis.opmap["IMPORT_NAME"], dis.opmap["PUSH_EXC_INFO"]
+# Before Python 3.13, `PUSH_NULL` comes ahead of the function that is called, and not after it.
+_ENDS_A_CALLEE = "LOAD_ATTR", "LOAD_METHOD", *["PUSH_NULL"] * (sys.version_info >= (3, 13))
 _COMPARE = dis.opmap["COMPARE_OP"]
 # Python's C modules that compute only from their arguments, and change nothing but those.
 PURE = words(
@@ -240,10 +242,26 @@ def imports(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(maxsize=2**14)
-def globals_as_values(code: CodeType) -> frozenset[str]:
-    """Return the globals and built-ins that code loads other than to call them at once."""
-    steps = [x for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"]
-    return frozenset(x.argval for x in steps if not (x.arg or 0) & 1)
+def paths_as_values(code: CodeType) -> frozenset[tuple[str, ...]]:
+    """Return each global, with its attributes, that code loads other than to call it at once.
+
+    >>> paths_as_values((lambda xs: max(map(dis.dis, xs), key=len) + re.compile(xs)).__code__) == {
+    ...     ("dis", "dis"), ("len",)
+    ... }
+    True
+    """
+    found, path = set[tuple[str, ...]](), tuple[str, ...]()
+    for step in dis.get_instructions(code):
+        is_for_call = step.opname in ("LOAD_METHOD", "PUSH_NULL") or " + " in step.argrepr
+        if step.opname == "EXTENDED_ARG":
+            continue
+        if step.opname == "LOAD_ATTR" and path and not is_for_call:
+            path += (step.argval,)
+            continue
+        if path and not (is_for_call and step.opname in _ENDS_A_CALLEE):
+            found.add(path)
+        path = (step.argval,) if step.opname == "LOAD_GLOBAL" and not is_for_call else ()
+    return frozenset(found)
 
 
 def assigns(code: CodeType, name: str) -> bool:

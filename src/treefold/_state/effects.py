@@ -30,13 +30,13 @@ from treefold._state.code import (
     SETS_GENERATOR,
     assigns,
     computes_names,
-    globals_as_values,
     is_between_threads,
     is_framework,
     is_installed,
     is_standard,
     names_in,
     package_of,
+    paths_as_values,
     words,
 )
 from treefold._state.dry_run import DryRun
@@ -56,6 +56,7 @@ _HIDE_STATE = words("hashlib sha2 sha256 md5 zlib")  # in objects that no snapsh
 IMPURE = words("print input open breakpoint start_new_thread start_joinable_thread setprofile exit")
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
+_CALLERS_IN_C = words("map filter starmap")
 _READ_FILES = np.fromfile, torch.from_file
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__, Tensor.select, Tensor.narrow])
 _FUNCTIONS = type(torch.autograd.Function)
@@ -424,8 +425,15 @@ def _may_use(frame: FrameType, attributes: frozenset[str], snapshot: Snapshot) -
 
 def _called_from_c(frame: FrameType, snapshot: Snapshot) -> str:
     """Name a function with effects that `map` or a `partial` may call, which no hook would see."""
-    passed = globals_as_values(frame.f_code).difference(frame.f_globals)
-    found = [*map(frame.f_builtins.get, passed), *[x.func for x in snapshot.reach.partials]]
+    found: list[object] = [x.func for x in snapshot.reach.partials]
+    for name, *attributes in sorted(paths_as_values(frame.f_code)):
+        x = frame.f_globals.get(name, frame.f_builtins.get(name))
+        for attribute in attributes:
+            x = vars(x).get(attribute) if type(x) is ModuleType else None
+        found.append(x)
+    if not _CALLERS_IN_C.isdisjoint(names := frame.f_code.co_names):
+        found += frame.f_locals.values()
+        found += [x for x, _, name in snapshot.reach.found.values() if name in names]
     in_c = [x for x in found if type(x) is BuiltinFunctionType]
     return next((x.__name__ for x in in_c if not is_pure_in_c(x)), "")
 

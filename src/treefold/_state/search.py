@@ -33,6 +33,7 @@ from treefold._state.code import (
     is_installed,
     is_seeder,
     is_standard,
+    looks_up_modules,
     names_in,
     package_of,
 )
@@ -310,7 +311,10 @@ class Search(ABC):
             names = variables if "globals" in names_in(code) else names_in(code)
         else:  # where a script's `out = model(xs)` must not pass for a change of `self.out`
             names = globals_in(code, variables)
-            modules |= self.usage.modules_named(code, variables)
+            if self.purpose is not Purpose.OPERATION:
+                modules |= self.usage.modules_named(code, variables)
+            elif looks_up_modules(code):  # whose name may be computed
+                self.unwatched = self.unwatched or "a module that it looks up by name"
         table.names = (table.names or set()).union(names)
         self._follow(table)
         for name in sorted(modules):
