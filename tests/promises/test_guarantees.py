@@ -5,12 +5,15 @@ Each model is new, and has the default options. Later batches of such tiny model
 
 import copy
 import functools
+import gc
 import io
 import sys
+import time
 import warnings
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from indexing import peak_bytes
@@ -403,6 +406,53 @@ def test_memory_is_linear_unless_each_turn_copies_a_long_tensor(program):
     layer = nn.Linear(32, 32)
     growth = peak(96) / peak(24)
     assert growth < 5 if program is chain else growth > 8
+
+
+def test_a_trace_does_not_notice_numpys_clock(layer, xs):
+    model = td.autobatch(lambda x: layer(x).tanh() * (np.datetime64("now").astype(int).item() % 7))
+    first, start = model(xs), np.datetime64("now")
+    while np.datetime64("now") == start:
+        time.sleep(0.02)
+    assert_close(model(xs), first)
+
+
+def test_cpp_that_map_calls_finds_no_memory_behind_a_computed_value(layer, xs):
+    def example(x):
+        return next(map(torch._C._data_address, [layer(x)])) != 0
+
+    assert example(xs[0]) and not td.autobatch(example, trace=False)(xs).any()
+
+
+def test_an_infinite_gradient_may_be_nan_after_a_convolution_but_stays_in_its_example():
+    layer = nn.Conv2d(1, 2, 3, padding=1)
+    images = [torch.randn(1, n, 6, requires_grad=True) for n in range(4, 20)]
+
+    def corner(x):
+        return layer(x)[0, 0, 0]
+
+    weights = torch.tensor([torch.inf] + [1] * 15)
+    looped = torch.autograd.grad(torch.stack(list(map(corner, images))), images, weights)
+    batched = torch.autograd.grad(td.autobatch(corner)(images), images, weights)
+    assert looped[0].isnan().sum() < batched[0].isnan().sum()
+    assert_close(batched[1:], looped[1:])
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_model_that_keeps_its_marked_methods_result_is_freed_if_it_detaches_it(xs, is_detached):
+    class Model(nn.Linear):
+        @td.batched
+        def cell(self, x):
+            return super().forward(x).tanh()
+
+        def forward(self, x):
+            return self.cell(self.cell(x))
+
+    result = td.autobatch(model := Model(4, 4), stack=False)(xs)[0]
+    model.kept, reference = result.detach() if is_detached else result, weakref.ref(model)
+    del model, result
+    while gc.collect():
+        pass
+    assert (reference() is None) == is_detached
 
 
 def test_a_warning_points_at_the_line_that_calls_the_model(layer, xs):
