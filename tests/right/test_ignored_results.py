@@ -248,11 +248,11 @@ def test_a_rerun_repeats_the_random_draws(way, lengths):
 
 
 @pytest.mark.parametrize("mark", MARKS)
-@pytest.mark.parametrize("width", [4, 64])
-def test_second_derivatives(mark, width):
+@pytest.mark.parametrize(("width", "batched"), [(4, "list"), (64, "list"), (4, "fused")])
+def test_second_derivatives(mark, width, batched):
     net, found = Net(width).double(), []
     xs, weights = [x.double() for x in poisoned([width] * 4)], list(net.parameters())
-    for way in ("list", "loop"):
+    for way in (batched, "loop"):
         first = gradients(finite_sum(run(MARKS[mark](net), xs, way)), weights, create_graph=True)
         found.append(gradients(sum(x.square().sum() for x in first), weights))
     assert_close(*found)

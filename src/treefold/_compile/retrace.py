@@ -44,6 +44,8 @@ class Retrace(NamedTuple):
             given = read_again(stored, self.passes, columns, tokens)
             edges = [edge_of(x) if x.requires_grad else None for x in (*given, *weights)]
             aliases, first = Aliases({x for x in edges if x}), next_node_number()
+            for weight in weights:  # or they would be inside the first step, past any screen
+                aliases.of(weight)
             made = self._run(stored, columns, given, aliases)
             ends = [(x, y) for x, y in made if x.number in outer.reached and y.requires_grad]
         outputs, seeds = [x for _, x in ends], [outer[x.type][x.rows].clone() for x, _ in ends]
@@ -105,7 +107,7 @@ class Retrace(NamedTuple):
                 results = handed = run(batch)
             else:
                 values, live = StepValues(plan, place, step), liveness.passes.get().live
-                results = liveness.run(run, values, signature, HOST, batch)  # type: ignore[assignment]
+                results = liveness.run(run, values, signature, HOST, batch, aliases)  # type: ignore[assignment]
                 handed = [
                     liveness.returned([own[live[own]]], [x])[0] if x.requires_grad else x
                     for own, x in zip(values.results, results, strict=True)

@@ -25,7 +25,7 @@ from treefold._plan.step_values import StepValues, any_of, patterns
 from treefold._ragged.arrays import Bools, Ints
 from treefold._ragged.sizes import on_device
 from treefold._run.passes import PerPass
-from treefold._run.rerun import Rerun, Rows, calls_of_rows, draws_of, like, tensor_of
+from treefold._run.rerun import Aliases, Rerun, Rows, calls_of_rows, draws_of, like, tensor_of
 from treefold._run.screening import Screen, StepGraph, Totals
 from treefold._run.weights import added
 from treefold._torch.graph import Edge, edge_of, next_node_number, retains_graph, spare_hooks_none
@@ -148,8 +148,12 @@ class Liveness:
         signature: Signature,
         device: torch.device,
         batch: Batch,
+        aliases: Aliases | None = None,
     ) -> Sequence[Rows]:
-        """Run a step between an `_Entered` node and a `_Left` node for each result."""
+        """Run a step between an `_Entered` node and a `_Left` node for each result.
+
+        If `run` replaces weights by `aliases`, a rerun must be told of them.
+        """
         step = _Followed(self.passes, values)
         places = [place for place, x in enumerate(batch.tensors) if x.requires_grad]
         entrance = None
@@ -181,7 +185,7 @@ class Liveness:
         saved = [*arguments, *results] if draws else []
         if draws:
             forms = Batch(batch.rows, list(map(_form, saved)), *batch[2:])
-            inside.rerun = Rerun(signature.for_backward(), forms, (), draws, device)
+            inside.rerun = Rerun(signature.for_backward(), forms, (), draws, device, aliases)
         saved = list(map(tensor_of, saved))
         for place in roots:
             x = _Left.apply((step, inside, place, saved), tensor_of(results[place]))

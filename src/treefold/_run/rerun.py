@@ -5,6 +5,7 @@ mixes rows, or whose model has changed since, simply has no rerun.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,8 @@ class Rerun(NamedTuple):
     results: Sequence[Rows]
     draws: Draws
     device: torch.device
+    aliases: "Aliases | None" = None
+    """Those that the step itself ran with, if any."""
 
     def gradients(
         self, calls: Bools, given: dict[int, Tensor], targets: Collection[Edge]
@@ -113,7 +116,7 @@ class Rerun(NamedTuple):
             assert generators is not None
             for device, state in self.draws.items():
                 generators.set_state(state, device)
-            with self.signature.mode.entered(), aliases:
+            with self.signature.mode.entered(), aliases, self.aliases or nullcontext():
                 results = self.signature.run(batch)
         return [results[place] for place in places]
 
