@@ -119,6 +119,15 @@ def test_masked_scatter_takes_no_numbers_from_another_example():
         td.autobatch(scatter)([torch.ones(2), torch.ones(3)], [torch.ones(9), torch.ones(2)])
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_unsorted_topk_is_traced_and_keeps_torchs_order(dim):
+    def best(x):
+        return own(x).tanh().topk(3, dim, sorted=False)[0].cumsum(dim).sum(0)[:3]
+
+    assert_like_loop(best, sets := sequences(range(3, 19)))
+    assert not td.explain(td.autobatch(best), sets).not_traced
+
+
 def test_take_along_dim_shares_a_step():
     score = nn.Linear(4, 1)
 

@@ -16,7 +16,7 @@ class Cause(Enum):
     READ = "Use torch.where, or move the code between reads into a function of its own."
     FIXED_SIZE = (
         "If that line loops, move its body into a function of its own. If it gives a size to one "
-        "of math's functions, write n ** 0.5 or torch.tensor(n).log() instead."
+        "of math's functions or to FloatTensor, write n ** 0.5 or torch.tensor(n) instead."
     )
     SHAPE_FROM_VALUES = "Move the code before and after it into functions of their own."
     ARGUMENT = "Pass it only the tensors and numbers that it needs."

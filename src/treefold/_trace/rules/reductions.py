@@ -326,7 +326,7 @@ def _sorted(op: Aten, x: Tensor, dim: int = -1, descending: bool = False, **opti
 
 @rule("topk", symbolic="k")
 def _topk(op: Aten, x: Tensor, k: SymSize, dim: int, largest: bool, is_sorted: bool) -> object:
-    if not x.dim() or not is_sorted:
+    if not x.dim():
         return NotImplemented
     dim = from_end(dim, x.dim())
     require(k >= 0 and k <= x.shape[dim])
@@ -334,14 +334,14 @@ def _topk(op: Aten, x: Tensor, k: SymSize, dim: int, largest: bool, is_sorted: b
     def run(op: Single, out: Shapes, x: Operand, k: Size, *_: object) -> object:
         x = per_call(x, out.count)
         if dim not in (*x.shapes.varying, *out.varying):
-            return [Jagged(out, y) for y in op(x.rows, k, dim, largest)]
-        if _is_worth_calls(x):
-            return one_by_one(op, out.count, x, k, dim, largest)
+            return [Jagged(out, y) for y in op(x.rows, k, dim, largest, is_sorted)]
+        if _is_worth_calls(x) or not is_sorted:  # an unsorted result has torch's own order
+            return one_by_one(op, out.count, x, k, dim, largest, is_sorted)
         found = _stably_sorted(x, dim, largest)
         _require_no_ties(found[0], dim, out.longest[dim])
         return [Address(y, out, {}).read() for y in found]
 
-    return emit(op, run, replaced(x.shape, dim, k), x, k, dim, largest)
+    return emit(op, run, replaced(x.shape, dim, k), x, k, dim, largest, is_sorted)
 
 
 @rule("median nanmedian")
