@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -52,6 +53,23 @@ class Closure(Whole):
         return states[-1], self.head(states[0]).exp()
 
 
+class Encoded(NamedTuple):
+    model: nn.Module
+    h: torch.Tensor
+
+
+class Returned(Whole):
+    def encode(self, x):
+        return Encoded(self, self.cell(x).tanh() * 2)
+
+    def forward(self, x):
+        for _ in range(3):
+            model, x = self.encode(x)
+            if x.sum() > 1:
+                break
+        return x.sum(0), model.head(x).exp().sum(0)
+
+
 class Marked(Whole):
     def __init__(self):
         super().__init__()
@@ -76,7 +94,8 @@ def test_a_model_that_keeps_a_result_is_freed(has_backward):
         module.kept = results[0][1]
         return weakref.ref(module)
 
-    modules = [used(x, n) for x in (Whole, Loop, Attention, Closure, Marked) for n in (1, 3)]
+    kinds = Whole, Loop, Attention, Closure, Returned, Marked
+    modules = [used(kind, batches) for kind in kinds for batches in (1, 3)]
     while gc.collect():
         pass
     assert [type(x()).__name__ for x in modules if x() is not None] == []

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import decimal
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -28,7 +29,13 @@ class Settings:
     scale = 1.0
 
 
-SYSTEM = SimpleNamespace(ask=os.stat)
+SYSTEM = SimpleNamespace(ask=os.stat, table={"ask": os.lstat})
+
+
+def stats_by_import(names):
+    from os import stat
+
+    return map(stat, names)
 
 
 def around(autobatch, function, change, before=2):
@@ -67,6 +74,9 @@ def test_a_file_that_numpy_or_torch_reads(save, load, tmp_path):
         lambda x: map(lstat, x),
         lambda x, given=os.stat: map(given, x),
         lambda x: map(SYSTEM.ask, x),
+        lambda x: map(SYSTEM.table["ask"], x),
+        lambda x: iter(next(itertools.groupby(x, SYSTEM.ask))[:1]),
+        stats_by_import,
     ],
 )
 def test_what_the_system_tells_a_function_that_only_c_calls(stats, tmp_path):
@@ -192,6 +202,8 @@ def test_a_setting_of_numpy_or_decimal(under, read):
 SCRIPT = """
 import importlib, pkgutil, sys
 from sys import modules
+from importlib import import_module as find
+kept = [find]
 LISTED, TABLE = [sys.modules[__name__]], dict(own=sys.modules[__name__])
 def here(): return sys.modules[__name__]
 def example(x): return layers.out(x).tanh() * {}
@@ -223,6 +235,8 @@ def script(monkeypatch, factor):
         "sys.modules['script'].scale",
         "importlib.import_module('script').scale",
         "sys.modules['tpircs'[::-1]].scale",
+        "find('tpircs'[::-1]).scale",
+        "kept[0]('tpircs'[::-1]).scale",
     ],
 )
 def test_a_global_however_it_is_reached(factor, monkeypatch):
@@ -238,6 +252,21 @@ def test_a_module_that_a_global_string_names(monkeypatch):
     model = td.autobatch(module.example)
     for settings.scale in (1.0, 1.0, 2.0):
         torch.testing.assert_close(model(xs), module.example(xs))
+
+
+def test_each_example_takes_its_own_line_of_standard_input(monkeypatch, tmp_path):
+    (path := tmp_path / "input").write_text("\n".join(map(str, range(32))))
+    layer, xs = nn.Linear(4, 2), torch.randn(32, 4)
+    with path.open() as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        found = td.autobatch(lambda x: layer(x).tanh() * int(next(sys.stdin)))(xs)
+    torch.testing.assert_close(found, layer(xs).tanh() * torch.arange(32)[:, None])
+
+
+def test_names_that_only_sound_like_lookups_cost_no_trace(monkeypatch):
+    module = script(monkeypatch, "modules.locate + len(modules.filter)")
+    module.modules = SimpleNamespace(locate=2, filter="", log=print)
+    assert len(td.explain(td.autobatch(module.example), torch.randn(32, 4)).steps) == 1
 
 
 def test_a_global_that_is_named_like_an_attribute_costs_no_trace(monkeypatch, counts):

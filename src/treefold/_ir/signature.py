@@ -111,13 +111,13 @@ class Kind(ABC):
         """Return the computation for a compiler, or None if compiling it gains nothing."""
         return None
 
-    def for_backward(self, signature: "Signature[Self]") -> Self:
-        """Return a kind that can run this signature's steps again, and refers to little else.
+    def for_backward(self, signature: "Signature[Self]") -> "Signature[Kind]":
+        """Return a signature that can run this one's steps again, and refers to little else.
 
         Python's collector cannot see through autograd's graph. If the graph led to the model, then
         a model that keeps a result would never be freed.
         """
-        return self
+        return signature
 
 
 K = TypeVar("K", bound=Kind, covariant=True, default=Kind)
@@ -184,11 +184,15 @@ class Signature(Generic[K]):
         x.is_across, x.obstacle = True, None
         return x
 
-    def for_backward(self) -> Self:
-        """Return a copy that autograd's graph may hold, as `Kind.for_backward` explains."""
+    def of_kind(self, kind: Any) -> Self:
+        """Return a copy whose steps another kind runs."""
         x = self.copy()
-        x.kind, x.is_across = self.kind.for_backward(self), self.is_across
+        x.kind, x.is_across = kind, self.is_across
         return x
+
+    def for_backward(self) -> "Signature[Kind]":
+        """Return what autograd's graph may hold in its place, as `Kind.for_backward` explains."""
+        return self.kind.for_backward(self)
 
     @property
     def name(self) -> str:

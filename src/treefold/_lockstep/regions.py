@@ -67,6 +67,16 @@ class _Step(NamedTuple):
     draws: Draws | None
     """The state of the generators before it, if it draws."""
 
+    @staticmethod
+    def of(kind: _RegionKind, step: TraceStep, draws: Draws | None) -> "_Step":
+        """Make a recipe. Autograd's graph will hold it, so it must not lead to the model."""
+        first, prelude = kind.traces.first(step.trace), step.prelude
+        if step.trace.returns_objects:
+            first = kind.for_backward(first)
+        if prelude or step.trace.returns_objects:
+            step = step._replace(trace=first.trace, prelude=None)
+        return _Step(kind.without_code(), first, step, prelude.decisions if prelude else (), draws)
+
     def again(self, store: Store, *columns: HandleColumn) -> list[HandleColumn]:
         """Run the step again, with the same draws."""
         with self.kind.mode.entered(), _drawing_from(self.draws):
@@ -206,7 +216,7 @@ class Regions:
         self._note(calls, step, examples)
         note(RanCompiled())
         counts.scans += 1
-        turn, rows = _Step(kind.without_code(), first, step, (), None), found[0][1]
+        turn, rows = _Step.of(kind, step, None), found[0][1]
         recipe = _Loop(turn, slots, lengths, rows)
         columns = [HandleColumn(store, Jagged.stacked(x)) for x, _ in found]
         return [Tensors((x,), rows) for x in store.note(recipe, arguments.columns, columns)]
@@ -318,10 +328,7 @@ class Regions:
     def _columns(self, own: "_Calls", step: TraceStep) -> list[HandleColumn]:
         (kind, calls, maker, sources), device = own, self._executor.device
         store, count = self._store, len(step.calls)
-        decisions = step.prelude.decisions if step.prelude else ()
-        draws = draws_of(device) if kind.traces.is_random else None
-        bare = step._replace(prelude=None) if step.prelude else step
-        recipe = _Step(kind.without_code(), kind.traces.first(step.trace), bare, decisions, draws)
+        recipe = _Step.of(kind, step, draws := draws_of(device) if kind.traces.is_random else None)
         if store.liveness or draws:
             found = recipe.run(store, calls.columns)
         elif calls.is_even and not step.prelude and count == calls.count and device == HOST:

@@ -70,7 +70,7 @@ class Lockstep:
         """Whether the model is traced whole, but goes so many ways that each repeats much work."""
         self._obstacle: Reason | None = None
         self._failures = self._careful = 0
-        self._has_replayed = threading.Event()  # so that autograd's graph does not lead here
+        self._has_replayed = threading.Event()  # set by backward, whose graph must not lead here
         self._is_marked = False  # whether its examples call `td.batched` code
         self._on_tape: dict[int, float] = {}  # by the number of bits in the batch's size
         self._is_slower: dict[int, bool] = {}

@@ -38,7 +38,7 @@ class Guard:
         has_settings: bool,
         is_exposed: Callable[[object], bool] = lambda _: False,
     ) -> None:
-        self.snapshot, self._is_exposed = snapshot or _NOTHING, is_exposed
+        self.snapshot, self._is_exposed = snapshot or NOTHING, is_exposed
         self.settings = current_settings() if has_settings else None
         self.follow_snapshot()
 
@@ -64,6 +64,7 @@ class Guard:
     def for_backward(self, snapshot: Snapshot) -> "Guard":
         """Return a guard of these settings and a snapshot, which does not lead to the model."""
         new = copy.copy(self)
+        # Only the model could tell what is exposed, so all counts as that.
         new.snapshot, new._is_exposed, new.surely_holds = snapshot, lambda _: True, lambda: False
         return new
 
@@ -85,7 +86,7 @@ class Guard:
             yield
 
 
-_NOTHING = Snapshot.of(Purpose.OPERATION, ())
+NOTHING = Snapshot.of(Purpose.OPERATION, ())
 NO_GUARD = Guard(None, False)
 
 
@@ -98,7 +99,7 @@ class CallKind(Kind):
     """Whether it is a run of statements, which is traced however small it is."""
     outline: Outline | None = None
     """For a traced function that takes or gives objects, the outline of its arguments."""
-    _for_backward: "Self | None" = None
+    _for_backward: "CallKind | None" = None
 
     def __init__(
         self, target: Target, pattern: Structure, mode: Mode, title: Callable[[Target], str]
@@ -126,10 +127,10 @@ class CallKind(Kind):
             if version(tensor) != before:
                 raise changed_after_recording(tensor)
 
-    def for_backward(self, signature: "Recorded") -> Self:
+    def for_backward(self, signature: "Recorded") -> "Recorded":
         if self._for_backward is None:
             self._for_backward = self._apart_from_model(self.guard.snapshot)
-        return self._for_backward
+        return signature.of_kind(self._for_backward)
 
     def _apart_from_model(self, snapshot: Snapshot) -> Self:
         """Return a copy that guards this snapshot, and has forgotten the model's names."""

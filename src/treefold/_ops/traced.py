@@ -26,7 +26,7 @@ from treefold._ir.signature import Batch, Signature, Traceable
 from treefold._ir.structure import Structure, build, on_devices
 from treefold._ir.values import Setting
 from treefold._ops.context import INSIDE_OPERATION, switched
-from treefold._ops.kind import CallKind, Guard, Recorded
+from treefold._ops.kind import NOTHING, CallKind, Guard, Recorded
 from treefold._ops.memory import Memory
 from treefold._ops.namespace import Namespace
 from treefold._ops.objects import call_flattened
@@ -302,15 +302,21 @@ class TracedKind(CallKind):
                 raise ChangedOutcome(f"a call gave {RowType.of_rows(x)} where it had given {type}")
         return results
 
-    def for_backward(self, signature: Recorded) -> Self:
-        if self._version and _needs_only_trace(signature):
-            return self.without_code()
-        return super().for_backward(signature)
+    def for_backward(self, signature: Recorded) -> Recorded:
+        if not (self._version and _needs_only_trace(signature)):
+            return super().for_backward(signature)
+        new = signature.of_kind(self.without_code())
+        if new.trace.returns_objects:
+            new.trace = new.trace.without_objects
+            new.outcome = new.outcome._replace(results=new.trace.results)
+        return new
 
     def without_code(self) -> Self:
         """Return a copy that runs traces, and holds neither the function nor what that reads."""
         if self._version and not self._without_code:
-            new = self._without_code = self._apart_from_model(self.guard.snapshot.of_numbers())
+            seen = self.guard.snapshot  # whose arrays a trace's constants may share memory with
+            arrays = seen.of_arrays() if seen.reach.has_arrays else NOTHING
+            new = self._without_code = self._apart_from_model(arrays)
             new.target, new.pattern, new.statics = Target(_no_code), CallKind.pattern, []
             new.traces, new.outline, new._version, new._for_backward = Traces(), None, None, None
         return self._without_code or self

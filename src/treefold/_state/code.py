@@ -3,17 +3,19 @@
 Every answer errs on the safe side: code may do less than is reported here, and never more.
 """
 
+import builtins
 import dis
 import random
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import dropwhile, pairwise, takewhile
 from operator import attrgetter, methodcaller
 from types import (
     BuiltinFunctionType,
     CodeType,
+    FunctionType,
     MethodDescriptorType,
     MethodWrapperType,
     ModuleType,
@@ -53,8 +55,7 @@ _SEEDERS = {
     if (function := getattr(owner, name))
 }
 _IMPORT, _HANDLER = dis.opmap["IMPORT_NAME"], dis.opmap["PUSH_EXC_INFO"]
-# Before Python 3.13, `PUSH_NULL` comes ahead of the function that is called, and not after it.
-_ENDS_A_CALLEE = "LOAD_ATTR", "LOAD_METHOD", *["PUSH_NULL"] * (sys.version_info >= (3, 13))
+_AFTER_A_CALLEE = "PUSH_NULL" if sys.version_info >= (3, 13) else ""  # before, it came ahead
 _COMPARE = dis.opmap["COMPARE_OP"]
 # Python's C modules that compute only from their arguments, and change nothing but those.
 PURE = words(
@@ -128,11 +129,35 @@ def globals_in(code: CodeType, variables: Collection[str]) -> Collection[str]:
     return variables if takes_any else _variables_in(code)
 
 
-def looks_up_modules(code: CodeType) -> bool:
-    """Tell whether code may find a module by a string, as in `sys.modules`."""
-    names = names_in(code)
-    has_table = {"sys", "modules"} <= names or "modules" in _variables_in(code)
-    return has_table or not _FINDS_A_MODULE.isdisjoint(names)
+def objects_named(
+    code: CodeType, variables: Mapping[str, object], only_passed: bool = False
+) -> Iterator[object]:
+    """Yield the globals and built-ins that code loads, or for a module the attribute it takes.
+
+    Inner functions are left out. With `only_passed`, so is what the code calls at once.
+    """
+    for (name, *attributes), is_called in _paths_in(code):
+        x = variables.get(name, vars(builtins).get(name))
+        while attributes and type(x) is ModuleType:
+            x = vars(x).get(attributes.pop(0))
+        if not (only_passed and is_called and not attributes):
+            yield x
+    # A module that the code imports is in a local variable, so any name may be its attribute.
+    for module in () if only_passed else map(sys.modules.get, sorted(imports(code))):
+        yield from map(getattr(module, "__dict__", {}).get, code.co_names)
+
+
+def finds_modules(x: object) -> bool:
+    """Tell whether an object gives the module that a string names, as `sys.modules` does."""
+    is_function = type(x) in (FunctionType, BuiltinFunctionType)
+    return x is sys.modules or (
+        is_function and x.__name__ in _FINDS_A_MODULE and is_standard(x.__module__)  # type: ignore[attr-defined]
+    )
+
+
+def looks_up_modules(code: CodeType, variables: Mapping[str, object]) -> bool:
+    """Tell whether code may find a module by a string."""
+    return any(finds_modules(x) for y in _with_inner(code) for x in objects_named(y, variables))
 
 
 def strings_in(code: CodeType, variables: Mapping[str, object]) -> set[str]:
@@ -242,26 +267,23 @@ def imports(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(maxsize=2**14)
-def paths_as_values(code: CodeType) -> frozenset[tuple[str, ...]]:
-    """Return each global, with its attributes, that code loads other than to call it at once.
+def _paths_in(code: CodeType) -> Sequence[tuple[tuple[str, ...], bool]]:
+    """List each global that code loads, with its attributes, and whether that is called at once.
 
-    >>> paths_as_values((lambda xs: max(map(dis.dis, xs), key=len) + re.compile(xs)).__code__) == {
-    ...     ("dis", "dis"), ("len",)
-    ... }
-    True
+    >>> _paths_in((lambda xs: map(dis.dis, re.sub(*xs))).__code__)
+    [(('map',), True), (('dis', 'dis'), False), (('re', 'sub'), True)]
     """
-    found, path = set[tuple[str, ...]](), tuple[str, ...]()
+    found, path, is_called = list[tuple[tuple[str, ...], bool]](), tuple[str, ...](), False
     for step in dis.get_instructions(code):
-        is_for_call = step.opname in ("LOAD_METHOD", "PUSH_NULL") or " + " in step.argrepr
-        if step.opname == "EXTENDED_ARG":
-            continue
-        if step.opname == "LOAD_ATTR" and path and not is_for_call:
+        is_for_call = " + " in step.argrepr  # as `dis` shows the flag, whose bit differs by version
+        if path and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             path += (step.argval,)
-            continue
-        if path and not (is_for_call and step.opname in _ENDS_A_CALLEE):
-            found.add(path)
-        path = (step.argval,) if step.opname == "LOAD_GLOBAL" and not is_for_call else ()
-    return frozenset(found)
+            is_called |= is_for_call or step.opname == "LOAD_METHOD"
+        elif step.opname != "EXTENDED_ARG":
+            if path:
+                found.append((path, is_called or step.opname == _AFTER_A_CALLEE))
+            path, is_called = (step.argval,) * (step.opname == "LOAD_GLOBAL"), is_for_call
+    return list(dict.fromkeys(found))
 
 
 def assigns(code: CodeType, name: str) -> bool:

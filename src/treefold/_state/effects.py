@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import takewhile
 from traceback import walk_stack
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -30,13 +30,14 @@ from treefold._state.code import (
     SETS_GENERATOR,
     assigns,
     computes_names,
+    imports,
     is_between_threads,
     is_framework,
     is_installed,
     is_standard,
     names_in,
+    objects_named,
     package_of,
-    paths_as_values,
     words,
 )
 from treefold._state.dry_run import DryRun
@@ -56,7 +57,6 @@ _HIDE_STATE = words("hashlib sha2 sha256 md5 zlib")  # in objects that no snapsh
 IMPURE = words("print input open breakpoint start_new_thread start_joinable_thread setprofile exit")
 _ACTS_IN_BACKWARD = frozenset(["backward", "register_hook", "retain_grad"])
 
-_CALLERS_IN_C = words("map filter starmap")
 _READ_FILES = np.fromfile, torch.from_file
 _INDEXING = frozenset([Tensor.__getitem__, Tensor.__setitem__, Tensor.select, Tensor.narrow])
 _FUNCTIONS = type(torch.autograd.Function)
@@ -425,17 +425,19 @@ def _may_use(frame: FrameType, attributes: frozenset[str], snapshot: Snapshot) -
 
 def _called_from_c(frame: FrameType, snapshot: Snapshot) -> str:
     """Name a function with effects that `map` or a `partial` may call, which no hook would see."""
-    found: list[object] = [x.func for x in snapshot.reach.partials]
-    for name, *attributes in sorted(paths_as_values(frame.f_code)):
-        x = frame.f_globals.get(name, frame.f_builtins.get(name))
-        for attribute in attributes:
-            x = vars(x).get(attribute) if type(x) is ModuleType else None
-        found.append(x)
-    if not _CALLERS_IN_C.isdisjoint(names := frame.f_code.co_names):
-        found += frame.f_locals.values()
-        found += [x for x, _, name in snapshot.reach.found.values() if name in names]
+    code, variables, reach = frame.f_code, frame.f_globals, snapshot.reach
+    found = [*objects_named(code, variables, only_passed=True), *[x.func for x in reach.partials]]
+    named = list(objects_named(code, variables))
+    if "key" in names_in(code) or any(map(_calls_in_c, named)):
+        found += *reach.kept_in_c, *frame.f_locals.values(), *(named if imports(code) else ())
     in_c = [x for x in found if type(x) is BuiltinFunctionType]
     return next((x.__name__ for x in in_c if not is_pure_in_c(x)), "")
+
+
+def _calls_in_c(x: object) -> bool:
+    """Tell whether this is one of Python's own ways to call a function on each item."""
+    is_of_itertools = type(x) is type and x.__module__ == "itertools"
+    return is_of_itertools or x is map or x is filter or x is reduce
 
 
 def _reads_file(function: BuiltinFunctionType, frame: FrameType) -> bool:

@@ -115,7 +115,7 @@ class Reach(Search):
             if not self._is_asked_for(x):
                 return self._unused.append((x, is_bulk))
             # A loop over its lines makes no call that a profile hook would see.
-            self.unwatched = self.unwatched or f"{self.path(x) or 'a file'!r}, which is being read"
+            self.unwatched = self.unwatched or f"the readable file {self.path(x)!r}"
         if not self.foreign and is_foreign(x):
             # A model may only keep such an object, as it does its tokenizer.
             is_data = not (callable(x) or dictionary_of(x))

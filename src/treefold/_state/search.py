@@ -13,6 +13,7 @@ A place is *bulk* if it is large data, or code. Those cost too much to check at 
 
 import copy
 import gc
+import io
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -27,14 +28,15 @@ from torch import Tensor, nn
 
 from treefold._state import places
 from treefold._state.code import (
+    finds_modules,
     globals_in,
     imports,
     is_framework,
     is_installed,
     is_seeder,
     is_standard,
-    looks_up_modules,
     names_in,
+    objects_named,
     package_of,
 )
 from treefold._state.extensions import is_extension_module, is_foreign, takes_tensors_in_cpp
@@ -43,9 +45,11 @@ from treefold._state.tables import GRADIENT, VariableTable
 from treefold._state.usage import Purpose, Usage
 
 _MAX_OBJECTS = 10**6  # watching more would cost more than batching gains
+_BY_NAME = "a module that it looks up by name"
 
 ATOMS = frozenset([int, float, str, bool, NoneType, bytes])
 CODE = FunctionType, BuiltinFunctionType, type, ModuleType, staticmethod, classmethod, property
+_HAS_CODE = NoneType, ModuleType, type
 _NO_DATA = NoneType, Tensor, *CODE
 
 
@@ -83,6 +87,8 @@ class Search(ABC):
         self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self.partials: list[partial[object]] = []
+        self.kept_in_c: list[BuiltinFunctionType] = []
+        """For an operation, the functions in C that objects, containers and closures hold."""
         self.foreign = ""
         """A description of a function, a class or an object of a compiled extension, or ""."""
         self.passes_tensors_to_cpp = False
@@ -248,6 +254,9 @@ class Search(ABC):
 
     def _open_callable(self, x: object, is_bulk: bool) -> None:
         self.usage.seeds |= is_seeder(x)
+        if self.purpose is Purpose.OPERATION and not isinstance(self.found[id(x)][1], _HAS_CODE):
+            self.kept_in_c += [x] if type(x) is BuiltinFunctionType else []
+            self.unwatched = self.unwatched or _BY_NAME * finds_modules(x)
         is_listed = is_bulk and self.purpose in (Purpose.EXAMPLES, Purpose.WEAVE)
         if is_listed and is_installed(str(getattr(x, "__module__", ""))):
             return  # a package's registry of all that it can do, of which little will run
@@ -313,13 +322,21 @@ class Search(ABC):
             names = globals_in(code, variables)
             if self.purpose is not Purpose.OPERATION:
                 modules |= self.usage.modules_named(code, variables)
-            elif looks_up_modules(code):  # whose name may be computed
-                self.unwatched = self.unwatched or "a module that it looks up by name"
+            else:
+                self._meet_named(code, variables)
         table.names = (table.names or set()).union(names)
         self._follow(table)
         for name in sorted(modules):
             if (module := sys.modules.get(name)) and not self._is_far(module, home):
                 self._meet(module, None, name, False)
+
+    def _meet_named(self, code: CodeType, variables: Mapping[str, object]) -> None:
+        """Look at what the user's code takes from Python's own modules, which are not searched."""
+        for x in objects_named(code, variables):
+            if finds_modules(x):
+                self.unwatched = self.unwatched or _BY_NAME
+            elif issubclass(type(x), io.IOBase):
+                self._meet(x, None, "", False)
 
     def _watch_torch(self, code: CodeType, variables: Mapping[str, object]) -> None:
         """Watch torch's functions that code is or names, since a patch may replace them."""

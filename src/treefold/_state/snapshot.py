@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from treefold._state.code import is_standard
 from treefold._state.conditions import Test, all_hold
-from treefold._state.places import MISSING, Array, Condition, Contents, Numbers, Place
+from treefold._state.places import MISSING, Array, Condition, Contents, Place
 from treefold._state.reach import Reach
 from treefold._state.tables import Slots, VariableTable
 from treefold._state.usage import HOOKS, Purpose
@@ -54,7 +54,6 @@ class Snapshot:
         self._sizes: list[int] = []  # of the tables, in which variables may be created
         self._tests: dict[bool, Test] = {}  # by whether they are for the bulk
         self._is_outgrown = False  # whether it has accepted objects that it does not watch
-        self._numbers: tuple[list[object], int, Snapshot] | None = None  # and what it was made from
         self._lock = threading.RLock()  # since threads may share a model
         with without_function_modes():
             self._save_new()
@@ -71,15 +70,12 @@ class Snapshot:
         new._is_outgrown = self._is_outgrown
         return new
 
-    def of_numbers(self) -> "Snapshot":
-        """Return a snapshot of just the numbers in tensors and arrays, without their owners."""
-        saved, known = self._saved, self._numbers
-        if not (known and known[0] is saved and known[1] == len(saved)):
-            new = Snapshot(Reach(self.reach.purpose))
-            kept = [x for x in self.items() if isinstance(x[0], Numbers | Array)]
-            new.reach.places, new._saved = [x for x, _ in kept], [x for _, x in kept]
-            known = self._numbers = saved, len(saved), new
-        return known[2]
+    def of_arrays(self) -> "Snapshot":
+        """Return a snapshot of just the numbers in NumPy's arrays, without their owners."""
+        new = Snapshot(Reach(self.reach.purpose))
+        kept = [x for x in self.items() if type(x[0]) is Array]
+        new.reach.places, new._saved = [x for x, _ in kept], [x for _, x in kept]
+        return new
 
     def add(self, roots: Iterable[object]) -> None:
         """Watch all that these objects lead to as well."""

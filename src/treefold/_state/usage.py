@@ -129,7 +129,7 @@ class Usage:
         A helper that looks up a module may be given any of the user's strings.
         """
         self._strings |= reading.strings_in(code, variables)
-        self._looks_up_modules |= reading.looks_up_modules(code)
+        self._looks_up_modules |= reading.looks_up_modules(code, variables)
         if not self._looks_up_modules:
             return set()
         found, self._strings = self._strings, set()

@@ -6,7 +6,7 @@ then runs any number of such calls, with each operator once for them all.
 
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import starmap
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +19,7 @@ from treefold._device.transfers import Numbers
 from treefold._ir.outcome import NeedsLoop
 from treefold._ir.reason import Reason
 from treefold._ir.rows import RowType, Slot
+from treefold._ir.structure import Container as Nested
 from treefold._ir.structure import Static, Structure, map_structure, parts_of, statics
 from treefold._ragged.arrays import Ints
 from treefold._ragged.forecast import Forecast, Request
@@ -75,6 +76,7 @@ class Prelude(NamedTuple):
 
 
 _NOTHING = Static(None)
+_SCALARS = int, float, bool, str, type(None)
 _PRODUCTS = ("linear", "matmul")
 _SLOW_TO_CALL = {"convolution": 5} | dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], 100)
 _PICKS = "select", "slice", "index", "index_select", "narrow"
@@ -168,6 +170,19 @@ class Trace:
             is_number = type(x) is Static and type(x.value) in (int, float, bool)
             are_sizes += [True] * len(x.type.shape) if type(x) is Slot else [False] * is_number
         return [place for place, x in enumerate(are_sizes) if x]
+
+    @cached_property
+    def returns_objects(self) -> bool:
+        """Whether its results have any object that may lead to the model."""
+        return any(type(x) not in _SCALARS for x in statics(self.results))
+
+    @cached_property
+    def without_objects(self) -> "Trace":
+        """A copy whose results have only the tensors and the numbers."""
+        parts = [
+            x for x in parts_of(self.results) if type(x) is not Static or type(x.value) in _SCALARS
+        ]
+        return replace(self, results=Nested(tuple, tuple(parts)))
 
     @cached_property
     def has_numbers(self) -> bool:
