@@ -1,6 +1,7 @@
 """The Python blocks of each page run, one after another, and print or raise what the page says."""
 
 import re
+import tomllib
 import traceback
 from pathlib import Path
 from unittest.mock import Mock
@@ -56,6 +57,19 @@ def test_a_page_runs(page, capsys, tmp_path):
             exec(code, namespace)
         pattern = ".*".join(re.escape(" ".join(x.split())) for x in shown.split("..."))
         assert re.search(pattern, output := " ".join(capsys.readouterr().out.split())), output
+
+
+def test_pip_installs_every_file_of_the_package():
+    options = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]
+    listed = {
+        file
+        for package, patterns in options["package-data"].items()
+        for pattern in patterns
+        for file in (ROOT / "src" / package.replace(".", "/")).glob(pattern)
+    }
+    found = (ROOT / "src/treefold").rglob("*.*")
+    files = {x for x in found if x.suffix not in (".py", ".pyc") and ".ruff" not in str(x)}
+    assert files and files <= listed
 
 
 def test_the_readmes_figures_are_those_of_the_performance_page():

@@ -39,6 +39,16 @@ def test_a_frame_with_a_closure_is_freed_at_once(counts):
         gc.enable()
 
 
+def test_only_lockstep_collects_less_often(counts, monkeypatch):
+    given, put, before = [], gc.set_threshold, gc.get_threshold()
+    monkeypatch.setattr(gc, "set_threshold", lambda *x: given.append(x) or put(*x))
+    model, xs = td.autobatch(with_a_closure), torch.ones(16, 4) * torch.linspace(-1, 1, 16)[:, None]
+    model(xs)
+    assert not given and not counts.lockstep_batches
+    model(xs)
+    assert given[0][1] > before[1] and given[-1] == before
+
+
 def test_the_collectors_thresholds_are_put_back_unless_an_example_sets_them():
     before = gc.get_threshold()
     try:

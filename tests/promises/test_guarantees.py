@@ -71,6 +71,16 @@ def test_prints_come_in_another_order(layer, xs, capsys):
     assert printed != "aAbBcC" and sorted(printed) == sorted("aAbBcC")
 
 
+def test_prints_come_in_order_when_a_batch_runs_as_a_loop(layer, xs, capsys):
+    def example(x, name):
+        print(name, end="")
+        layer(x).sum().item()
+        print(name, end="")
+
+    td.autobatch(example, max_examples=1)(xs[:2], ["a", "b"])
+    assert capsys.readouterr().out == "aabb"
+
+
 def test_prints_repeat_if_an_example_starts_again(layer, xs, capsys):
     def example(x, index):
         print(index)
@@ -416,9 +426,12 @@ def test_a_trace_does_not_notice_numpys_clock(layer, xs):
     assert_close(model(xs), first)
 
 
-def test_cpp_that_map_calls_finds_no_memory_behind_a_computed_value(layer, xs):
+@pytest.mark.parametrize(
+    "call", [lambda f, x: next(map(f, [x])), lambda f, x: functools.partial(f, x)()]
+)
+def test_cpp_that_is_called_unseen_finds_no_memory_behind_a_computed_value(layer, xs, call):
     def example(x):
-        return next(map(torch._C._data_address, [layer(x)])) != 0
+        return call(torch._C._data_address, layer(x)) != 0
 
     assert example(xs[0]) and not td.autobatch(example, trace=False)(xs).any()
 
