@@ -108,6 +108,8 @@ def choose_thresholds(seed, patch):
 def run(task, fuse):
     """The front end's name, and a report if it failed."""
     front_end, seed = task
+    gc.collect()
+    gc.freeze()  # or each full collection would go through all that earlier programs have cached
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
@@ -142,10 +144,10 @@ def main():
     tasks.sort(key=lambda task: task[1] / counts[task[0]])  # so that all advance together
     tasks = [(x, options.first_seed + i) for x, i in tasks]
     done, failures = Counter(), 0
-    gc.freeze()
     gc.set_threshold(50_000)  # or collections would take an eighth of the time
-    with multiprocessing.Pool(options.processes) as pool:
-        chunk = 1 if options.fuse else 50
+    chunk = 1 if options.fuse else 50
+    # What is frozen is never freed, so each process lasts only so long.
+    with multiprocessing.Pool(options.processes, maxtasksperchild=2500 // chunk) as pool:
         for name, report in pool.imap_unordered(partial(run, fuse=options.fuse), tasks, chunk):
             done[name] += 1
             failures += bool(report)
