@@ -48,7 +48,7 @@ SHIFT = td.batched(lambda x: x + 1)
         (lambda x: sum(LAYER(row).tanh() for row in x), "move its body into a function"),
         (lambda x: LAYER(x).sum(0).tolist()[0] * LAYER(x).sum(), "between reads"),
         (td.traced(lambda x: LAYER(x).sum(1).tolist()), "can be traced"),
-        (td.traced(lambda x: LAYER(x).sum() / math.log(len(x))), "torch.tensor(n).log()"),
+        (td.traced(lambda x: LAYER(x).sum() / math.log(len(x))), "torch.tensor(n) instead"),
         (lambda x: LAYER(SHIFT(x[0])).tanh().sum(), "before and after your operations"),
         (lambda x: td.batched(lambda y: y * 2)(x[0]), "once, outside forward"),
         (POOL, "Write pool for one example"),
