@@ -29,6 +29,7 @@ _COSTS = {
     "flattened": 0.08,
     "plans": 110,
     "steps": 36,
+    "followed": 50,  # measured by itself, with the garbage collections that it causes
     "regions": 60,
     "accumulated": 1,
     "statements": 0.05,

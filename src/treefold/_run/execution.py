@@ -181,6 +181,7 @@ class Execution:
         run_step: Callable[[Batch], Sequence[Tensor | Jagged]] = run
         for step in steps:
             if liveness:
+                workspace.tally.followed += 1
                 values = StepValues(plan, self.done, step)
                 run_step = partial(liveness.run, run, values, signature, workspace.device)
             batch = self._arguments(signature, step)

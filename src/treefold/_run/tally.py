@@ -54,6 +54,8 @@ class Tally:
     """The objects and leaves that arguments were taken apart into."""
     plans: int = 0
     steps: int = 0
+    followed: int = 0
+    """Those among them for which backward follows which calls are live."""
     regions: int = 0
     """The steps that ran in lockstep, which are not among those."""
     statements: int = 0

@@ -32,7 +32,7 @@ from treefold._torch.internals import (
 )
 from treefold._torch.mode import Autocast, autocasting
 from treefold._torch.symbols import SYMBOLIC, Symbol, Symbols, hint, name_of, pinned, simplified
-from treefold._trace.nodes import OWN, SHARED, SIZED, Node, Ref, Refs
+from treefold._trace.nodes import OWN, SHARED, SIZED, Node, Ref, Refs, operators_in
 from treefold._trace.trace import Trace
 
 _DOUBTFUL = "writes to a tensor that is a view in some calls and a copy in others,"
@@ -393,6 +393,7 @@ class Graph:
         )
         node.is_random, node.work = self.is_random and self._draws, self._work(args, samples)
         node.dtypes, node.size = [x.dtype for x in samples], sum(x.numel() for x in samples)
+        node.operators = operators_in(node.name, samples)
         self.nodes.append(node)
         self._own.update(x.place for x in leaves(args) if type(x) is Tracer and x.depends != SHARED)
         for x in results:

@@ -74,6 +74,8 @@ class Node:
     size: int = 0
     """How many numbers it makes in the sample."""
     dtypes: Sequence[torch.dtype] = ()
+    operators: int = 1
+    """How many small operators take as long to call as it does in the sample."""
 
     @property
     def fills_memory(self) -> bool:
@@ -84,6 +86,17 @@ class Node:
     def result_shapes(self) -> list[int]:
         """The place of each result's shape."""
         return [self.shapes] * len(self.results) if isinstance(self.shapes, int) else self.shapes
+
+
+def operators_in(name: str, results: Sequence[Tensor]) -> int:
+    """Estimate a node's `operators`. A recurrent layer runs some for each step of its sequence.
+
+    >>> [operators_in("gru", [torch.zeros(steps, 1, 8)]) for steps in (1, 20)]
+    [25, 100]
+    """
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        return min(15 + 10 * len(results[0]), 100)
+    return 5 if name == "convolution" else 1
 
 
 def run_on_calls(shapes: list[Shapes], nodes: Sequence[Node], values: Values, count: int) -> None:

@@ -78,7 +78,6 @@ class Prelude(NamedTuple):
 _NOTHING = Static(None)
 _SCALARS = int, float, bool, str, type(None)
 _PRODUCTS = ("linear", "matmul")
-_SLOW_TO_CALL = {"convolution": 5} | dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], 100)
 _PICKS = "select", "slice", "index", "index_select", "narrow"
 
 
@@ -206,7 +205,7 @@ class Trace:
     @cached_property
     def operators(self) -> int:
         """How many small operators take as long to call as its nodes do."""
-        return sum(_SLOW_TO_CALL.get(x.name, 1) for x in self.nodes)
+        return sum(x.operators for x in self.nodes)
 
     @cached_property
     def work(self) -> int:
