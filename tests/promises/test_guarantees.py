@@ -426,6 +426,12 @@ def test_a_trace_does_not_notice_numpys_clock(layer, xs):
     assert_close(model(xs), first)
 
 
+def test_pythons_own_clock_is_asked_in_every_batch(layer, xs):
+    model = td.autobatch(lambda x: (layer(x).tanh() * 2, time.time()), stack=False)
+    first, second = (model(xs)[0][1] for _ in range(2))
+    assert first < second
+
+
 @pytest.mark.parametrize(
     "call", [lambda f, x: next(map(f, [x])), lambda f, x: functools.partial(f, x)()]
 )
